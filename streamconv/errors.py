@@ -1,0 +1,79 @@
+"""The one family of exceptions. Each names the file, the cause and the way out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from streamconv.text import printable
+
+_MOST_DETAILS = 60
+
+
+class StreamconvError(Exception):
+    def __init__(self, where: object, cause: str, advice: str, details: Sequence[str] = ()) -> None:
+        self.where, self.cause, self.advice, self.details = str(where), cause, advice, list(details)
+
+    def __str__(self) -> str:
+        shown = self.details[:_MOST_DETAILS]
+        if len(self.details) > len(shown):
+            shown.append(f"and {len(self.details) - len(shown):,} more")
+        lines = [f"{self.where}: {self.cause}", *(f"  {line}" for line in shown), self.advice]
+        return "\n".join(printable(line) for line in lines)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.where, self.cause, self.advice, self.details), self.__dict__
+
+
+class UsageError(StreamconvError):
+    """An option's value makes no sense, whatever the source."""
+
+
+class SourceError(StreamconvError):
+    """The source cannot be read rightly."""
+
+
+class SourceChangedError(SourceError):
+    """The source is no longer the one that was planned."""
+
+
+class ConfigError(StreamconvError):
+    """A config value or a tokenizer is missing, malformed or contradicted."""
+
+
+class LayoutError(StreamconvError):
+    """A layout is unknown or has a mistake, or the target cannot express the model."""
+
+
+class MismatchError(StreamconvError):
+    """Tensors are missing, unexpected or of the wrong shape."""
+
+    report: Any = None
+
+
+class DataError(StreamconvError):
+    """The values themselves forbid the conversion, so running again cannot help."""
+
+
+class ResourceError(StreamconvError):
+    """Memory, disk, an optional package or a service is lacking."""
+
+
+class DestinationError(StreamconvError):
+    """The destination cannot be written."""
+
+
+class VerificationError(StreamconvError):
+    """The destination is not what the source should give."""
+
+
+@contextmanager
+def os_errors(kind: type[StreamconvError], where: object, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(error.filename or where, error.strerror or str(error), advice) from error
+
+
+def missing_extra(extra: str, need: str) -> ResourceError:
+    advice = f"Install it from a checkout of streamconv with: pip install '.[{extra}]'"
+    return ResourceError(need, f"needs the optional `{extra}` extra, which is not installed", advice)

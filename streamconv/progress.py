@@ -1,0 +1,30 @@
+"""Bytes done, time taken and memory used."""
+
+import sys
+from collections.abc import Callable
+
+Progress = Callable[[int, int], None]  # called with the bytes done and the bytes in all
+
+
+class Meter:
+    def __init__(self, total: int, progress: Progress | None) -> None:
+        self.total, self.progress, self.done = total, progress, 0
+
+    def advance(self, count: int) -> None:
+        self.done += count
+        if self.progress:
+            self.progress(self.done, self.total)
+
+
+def peak_rss() -> int:
+    if sys.platform == "linux":  # where ru_maxrss can be a large parent's
+        with open("/proc/self/status") as status:
+            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
+    elif sys.platform == "win32":
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
+    else:
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

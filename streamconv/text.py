@@ -1,0 +1,74 @@
+"""Sizes and names as people read and type them."""
+
+import re
+from collections.abc import Iterable
+
+MiB = 1 << 20
+_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
+_LONGEST_LINE = 1000
+
+
+def parse_size(text: str) -> int | None:
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([a-z]*)", text.strip().lower())
+    return int(float(match[1]) * _UNITS[match[2]]) if match and match[2] in _UNITS else None
+
+
+def file_size(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("KB", 1e3)):
+        if count >= size:
+            return f"{count / size:,.2f} {unit}"
+    return f"{count:.0f} B"
+
+
+def memory_size(count: int) -> str:
+    return f"{-(-count // MiB)} MiB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(line: str) -> str:
+    """Spell out control codes, so that text from a file cannot drive the terminal."""
+    if len(line) > _LONGEST_LINE:
+        line = f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"
+    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    from difflib import get_close_matches
+    from itertools import islice
+
+    # The search is quadratic in length, and a file chooses these names.
+    short = (candidate for candidate in known if len(candidate) < 200)
+    return next(iter(get_close_matches(name[:200], list(islice(short, 2000)), n=1, cutoff=0.3)), None)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    match = nearest(name, known)
+    return f"The nearest is {match}. " if match else ""
+
+
+def fold(entries: Iterable[tuple[str, str]]) -> list[str]:
+    """One line for each (name, remark), with runs of layers folded: `layers.{0-3,7}.norm: remark`."""
+    groups: dict[tuple[str, str, str], list[int]] = {}
+    for name, remark in entries:
+        match = re.search(r"(?<![^._])(0|[1-9][0-9]{0,8})(?![^._])", name)
+        before, after = (name[: match.start()], name[match.end() :]) if match else (name, "")
+        groups.setdefault((before, after, remark), []).extend([int(match[0])] if match else [])
+    return [
+        f"{before}{_runs(numbers)}{after}" + (f": {remark}" if remark else "")
+        for (before, after, remark), numbers in groups.items()
+    ]
+
+
+def _runs(numbers: list[int]) -> str:
+    present = set(numbers)
+    firsts = sorted(n for n in present if n - 1 not in present)
+    lasts = sorted(n for n in present if n + 1 not in present)
+    text = ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+    return f"{{{text}}}" if len(present) > 1 else text

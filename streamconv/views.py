@@ -1,0 +1,165 @@
+"""Views of tensors, and pairs of equal-shaped views: this part of the target is that part of the source.
+
+A view holds no data and no name. Interleaved RoPE, for 2 heads of size 4 and a width of 3, is
+
+    Pair(target=whole((8, 3)).unflatten(0, 2, 2, 2),
+         source=whole((8, 3)).unflatten(0, 2, 2, 2).permute(0, 2, 1, 3))
+
+and `swapped` gives the way back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import pairwise
+from math import prod
+from typing import NamedTuple
+
+from msgspec import Struct
+
+Shape = tuple[int, ...]
+Box = tuple[tuple[int, int], ...]  # a start and a stop on each axis
+
+
+class Axis(NamedTuple):
+    """A view's axis walks `size` places along the tensor's axis `base`, `step` at a time."""
+
+    base: int
+    step: int
+    size: int
+
+
+class View(Struct, frozen=True, gc=False):
+    start: Shape
+    axes: tuple[Axis, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def box(self) -> Box:
+        """The smallest box of the tensor that holds the view."""
+        last = list(self.start)
+        for base, step, size in self.axes:
+            last[base] += step * (size - 1)
+        return tuple((start, end + 1) for start, end in zip(self.start, last, strict=True))
+
+    def slice(self, axis: int, start: int, stop: int) -> View:
+        base, step, _ = self.axes[axis]
+        origin = (*self.start[:base], self.start[base] + start * step, *self.start[base + 1 :])
+        return View(origin, (*self.axes[:axis], Axis(base, step, stop - start), *self.axes[axis + 1 :]))
+
+    def unflatten(self, axis: int, *sizes: int) -> View:
+        base, step, size = self.axes[axis]
+        assert prod(sizes) == size
+        digits = (Axis(base, step * prod(sizes[n + 1 :]), digit) for n, digit in enumerate(sizes))
+        return View(self.start, (*self.axes[:axis], *digits, *self.axes[axis + 1 :]))
+
+    def permute(self, *order: int) -> View:
+        return View(self.start, tuple(self.axes[axis] for axis in order))
+
+    def within(self, origin: Sequence[int], strides: Sequence[int]) -> tuple[int, Shape]:
+        """The view's offset and strides inside a strided block that starts at `origin` in the tensor."""
+        offset = sum((at - first) * stride for at, first, stride in zip(self.start, origin, strides, strict=True))
+        return offset, tuple(step * strides[base] for base, step, _ in self.axes)
+
+
+class Pair(Struct, frozen=True, gc=False):
+    target: View
+    source: View
+
+    @property
+    def size(self) -> int:
+        return prod(self.target.shape)
+
+    def swapped(self) -> Pair:
+        return Pair(self.source, self.target)
+
+    def slice(self, axis: int, start: int, stop: int) -> Pair:
+        return Pair(self.target.slice(axis, start, stop), self.source.slice(axis, start, stop))
+
+    def unflatten(self, axis: int, *sizes: int) -> Pair:
+        return Pair(self.target.unflatten(axis, *sizes), self.source.unflatten(axis, *sizes))
+
+
+def whole(shape: Shape) -> View:
+    return View((0,) * len(shape), tuple(Axis(base, 1, size) for base, size in enumerate(shape)))
+
+
+@lru_cache(1024)
+def identity(shape: Shape) -> Pair:
+    return Pair(whole(shape), whole(shape))
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple(stop - start for start, stop in box)
+
+
+def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The boxes, in order, that hold elements start..stop of a row-major tensor."""
+    flat = Pair(whole(shape), whole((prod(shape),)).unflatten(0, *shape))
+    return (piece.target.box for piece in clip(flat, ((start, stop),)))
+
+
+def clip(pair: Pair, box: Box) -> Iterator[Pair]:
+    """The pieces of `pair` whose source lies in `box`. Swap the pair to clip its target."""
+    spans = list(zip(pair.source.box, box, strict=True))
+    if not pair.size or any(max(first, low) >= min(end, high) for (first, end), (low, high) in spans):
+        return
+    for base, ((first, end), (low, high)) in enumerate(spans):
+        if first < low or end > high:
+            axis = _coarsest(pair.source, [n for n, axis in enumerate(pair.source.axes) if axis.base == base])
+            _, step, size = pair.source.axes[axis]
+            run = end - first - step * (size - 1)
+            # Runs start..stop lie wholly inside; only their two neighbours can lie partly inside.
+            start = min(size, max(0, -((first - low) // step)))
+            stop = min(size, max(0, (high - first - run) // step + 1))
+            cuts = sorted({max(0, start - 1), start, stop, min(size, stop + 1)})
+            for cut, next_cut in pairwise(cuts):
+                yield from clip(pair.slice(axis, cut, next_cut), box)
+            return
+    yield pair
+
+
+def compose(outer: Pair, inner: Pair) -> Iterator[Pair]:
+    """Join target-from-middle with middle-from-source. `inner` must cover a box of the middle, with no holes."""
+    for piece in clip(outer, inner.target.box):
+        yield from _follow(piece, inner)
+
+
+def _follow(pair: Pair, inner: Pair) -> Iterator[Pair]:
+    """Each axis of `inner` is a digit of an index into the middle. Cut `pair` until no digit carries."""
+    middle, digits, source = pair.source, inner.target.axes, inner.source
+    homes = [
+        _coarsest(inner.target, [n for n, digit in enumerate(digits) if digit.base == base and step % digit.step == 0])
+        for base, step, _ in middle.axes
+    ]
+    strides = [axis.step // digits[home].step for axis, home in zip(middle.axes, homes, strict=True)]
+    for n, (base, step, size) in enumerate(digits):
+        first = (middle.start[base] - inner.target.start[base]) // step % size
+        walkers = [axis for axis, home in enumerate(homes) if home == n]
+        if first + sum(strides[axis] * (middle.shape[axis] - 1) for axis in walkers) >= size:
+            axis = _coarsest(middle, walkers)
+            length, (period, uneven) = middle.shape[axis], divmod(size, strides[axis])
+            if not uneven and 1 < period < length and length % period == 0:
+                yield from _follow(pair.unflatten(axis, length // period, period), inner)
+            else:
+                yield from _follow(pair.slice(axis, 0, length // 2), inner)
+                yield from _follow(pair.slice(axis, length // 2, length), inner)
+            return
+        source = source.slice(n, first, size)
+    axes = (
+        Axis(source.axes[home].base, source.axes[home].step * stride, size)
+        for home, stride, size in zip(homes, strides, middle.shape, strict=True)
+    )
+    yield Pair(pair.target, View(source.start, tuple(axes)))
+
+
+def _coarsest(view: View, axes: list[int]) -> int:
+    return max(axes, key=lambda axis: (view.axes[axis].size > 1, view.axes[axis].step))
