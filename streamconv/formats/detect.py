@@ -1,0 +1,152 @@
+"""Tell what a file or a folder is, by its content, and hand it to that format."""
+
+import re
+
+from streamconv import limits
+from streamconv.errors import SourceError
+from streamconv.files import File, LocalPlace, Place
+from streamconv.formats import (
+    dcp,
+    index,
+    llama2c,
+    llmc,
+    llmc_gpt2,
+    llmc_llama,
+    llmc_run,
+    ranks,
+    safetensors,
+    torch_file,
+)
+from streamconv.options import Options
+from streamconv.tensors import Checkpoint
+
+# A folder's weights, most telling name first. Other names count only when nothing else could be meant.
+_USUAL_NAMES = (
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+    "consolidated.00.pth",
+    "model.pt",
+    "ckpt.pt",
+)
+_TRAINING_FILES = re.compile(r"optim|schedul|scaler|rng|train(er|ing)?_(state|args)|tokenizer")
+_OTHER_CONTENT = {
+    b"version https://git-lfs": ("a Git LFS pointer, not the weights", "Run `git lfs pull` in its repository."),
+    b"GGUF": ("a GGUF file, which streamconv does not read", "Convert from the checkpoint it was made from."),
+    b"\x89HDF": ("an HDF5 file, which streamconv does not read", "Export the weights as safetensors first."),
+    b"\x1f\x8b\x08": ("a gzip archive", "Unpack it first."),
+    b"<!doctype html": ("a web page, not a checkpoint", "Download the raw file, signing in if the site asks."),
+    b"<html": ("a web page, not a checkpoint", "Download the raw file, signing in if the site asks."),
+}
+
+
+def locate(source: str) -> Place:
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+]+://", source):
+        from streamconv.remote import open_url
+
+        return open_url(source)
+    return LocalPlace(source)
+
+
+def open_checkpoint(source: str, options: Options) -> Checkpoint:
+    place = locate(source)
+    checkpoint = _open_folder(place, options) if place.is_folder() else _open_file(place, options)
+    if options.step is not None and not checkpoint.steps:
+        raise SourceError(place, "is not an llm.c run folder, so it has no steps", "Leave out --step.")
+    if options.master_weights:
+        checkpoint = llmc_run.master_weights(checkpoint)
+    limits.enforce(place, "the tensor count", len(checkpoint.tensors), limits.TENSORS)
+    longest = max(map(len, checkpoint.tensors), default=0)
+    limits.enforce(place, "the length of a tensor's name", longest, limits.NAME_LENGTH)
+    limits.enforce(
+        place,
+        "the size in bytes that its tensors expand to, through zero strides or shared storage,",
+        sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
+        limits.GROWTH_FACTOR * sum(file.size for file in checkpoint.files) + limits.GROWTH_ALLOWANCE,
+    )
+    return checkpoint
+
+
+def _open_folder(folder: Place, options: Options) -> Checkpoint:
+    if folder.has(dcp.METADATA):
+        return dcp.read(folder, options.key)
+    names = folder.names()
+    if llmc_run.is_run(names):
+        return llmc_run.read(folder, options.step, lambda place: _open_file(place, options))
+    usual = next((name for name in _USUAL_NAMES if folder.has(name)), None)
+    if usual == _USUAL_NAMES[0] and folder.has(_USUAL_NAMES[1]):
+        return _open_index_beside_single_file(folder, options)
+    return _open_file(folder / (usual or _only_candidate(folder, names)), options)
+
+
+def _open_index_beside_single_file(folder: Place, options: Options) -> Checkpoint:
+    listing, single = (folder / name for name in _USUAL_NAMES[:2])
+    if single.name not in index.read_index(listing.open()).weight_map.values():
+        cause = f"holds two models: {single.name}, which loaders take, and the shards that {listing.name} lists"
+        raise SourceError(folder, cause, "Name the one you mean as the source.")
+    return _open_file(listing, options)
+
+
+def _only_candidate(folder: Place, names: list[str]) -> str:
+    if any(name.endswith(".distcp") for name in names):
+        raise SourceError(folder, f"has no {dcp.METADATA} file", "The save did not finish, or a copy left it out.")
+    names = [name for name in names if not name.startswith(".") and not _TRAINING_FILES.match(name)]
+    candidates = (
+        [name for name in names if name.endswith(".index.json")]
+        or [name for name in names if name.endswith((".safetensors", ".pt", ".pth", ".ckpt", ".bin"))]
+        or [name for name in names if not (folder / name).is_folder() and _has_weights((folder / name).open())]
+    )
+    if not candidates:
+        raise SourceError(folder, "holds no checkpoint", "Name the weights file, or the folder that directly holds it.")
+    if shard := re.search(r"-\d{5}-of-(\d+)\.", candidates[0]):
+        cause = f"has {len(candidates)} of {int(shard[1])} shards but no index.json"
+        raise SourceError(folder, cause, "Fetch the index and any missing shards.")
+    if len(candidates) > 1 and not all(map(ranks.is_rank, candidates)):
+        raise SourceError(folder, "holds several checkpoints", "Name the one you mean as the source.", candidates)
+    return candidates[0]
+
+
+def _has_weights(file: File) -> bool:
+    head = bytes(file.read(0, 32))
+    return llmc.magic(head) in (llmc.GPT2, llmc.LLAMA) or safetensors.matches(head) or torch_file.matches(head)
+
+
+def _open_file(place: Place, options: Options) -> Checkpoint:
+    if ranks.is_rank(place.name):
+        return ranks.read(place, lambda rank: _read(rank, options))
+    return _read(place, options)
+
+
+def _read(place: Place, options: Options, *, listed: bool = False) -> Checkpoint:
+    file = place.open()
+    head = bytes(file.read(0, 64))
+    if not head:
+        raise SourceError(file, "the file is empty", "Its save or download did not finish. Make or fetch it again.")
+    if torch_file.matches(head):
+        return torch_file.read(place, file, options.key)
+    if not listed and index.matches(head):
+        return index.read(place, file, lambda shard: _read(shard, options, listed=True))
+    checkpoint = _read_flat(place, file, head)
+    if options.key is not None:
+        raise SourceError(file, f"{checkpoint.format} has no nested keys to choose from", "Leave out --key.")
+    return checkpoint
+
+
+def _read_flat(place: Place, file: File, head: bytes) -> Checkpoint:
+    if llmc.magic(head) == llmc.GPT2:
+        return llmc_gpt2.read(place, file)
+    if llmc.magic(head) == llmc.LLAMA:
+        return llmc_llama.read(place, file)
+    if llama2c.has_magic(head):
+        return llama2c.read(place, file)
+    llmc.refuse_other_files(file, head)
+    for start, (what, advice) in _OTHER_CONTENT.items():
+        if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith(start.lower()) and b"\0\0\0\0{" not in head:
+            raise SourceError(file, f"is {what}", advice)
+    if llama2c.could_be_version_0(head):
+        return llama2c.read(place, file)
+    if safetensors.matches(head):
+        return safetensors.read(place, file)
+    advice = "streamconv reads llm.c, llama2.c, safetensors and PyTorch files. If this is one, it is cut or damaged."
+    raise SourceError(file, f"is in no known format (it starts with {head[:8].hex(' ')})", advice)

@@ -1,0 +1,64 @@
+"""Files that are a header and then tensors end to end, in an order that only the format knows."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+from streamconv import limits
+from streamconv.dtypes import DType
+from streamconv.errors import SourceError
+from streamconv.files import File
+from streamconv.tensors import Tensor, dense
+from streamconv.views import Shape
+
+
+class Row(NamedTuple):
+    """One kind of tensor. A name with {i} stands for that tensor of every layer in turn."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+
+
+class Table(NamedTuple):
+    layers: int
+    rows: list[Row]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(prod(shape) * dtype.size * (self.layers if "{i}" in name else 1) for name, shape, dtype in self.rows)
+
+    def expanded(self) -> Iterator[Row]:
+        for name, shape, dtype in self.rows:
+            for layer in range(self.layers if "{i}" in name else 1):
+                yield Row(name.format(i=layer), shape, dtype)
+
+
+def require_dimensions(file: File, layers: int, width: int, heads: int, kv_heads: int, **others: int) -> None:
+    sizes = {"layers": layers, "width": width, "heads": heads, "KV heads": kv_heads} | others
+    problems = [f"{name} is {size}" for name, size in sizes.items() if size < 1]
+    if not problems and (width % heads or heads % kv_heads):
+        problems.append(f"{heads} heads with {kv_heads} KV heads do not fit a width of {width}")
+    if problems:
+        cause = f"the header has impossible sizes: {', '.join(problems)}"
+        raise SourceError(file, cause, "The file is damaged, or was written by a fork. Fetch or save it again.")
+    limits.enforce(file, "the layer count", layers, limits.LAYERS)
+
+
+def wrong_size(file: File, expected: int) -> SourceError:
+    problem, advice = (
+        ("is truncated", "Its save or download did not finish. Wait for it, or fetch it again.")
+        if file.size < expected
+        else ("is oversized", "Something was appended, or a fork wrote tensors that this format does not have.")
+    )
+    return SourceError(file, f"{problem}: its header describes {expected:,} bytes, and it has {file.size:,}", advice)
+
+
+def read_table(file: File, start: int, table: Table) -> dict[str, Tensor]:
+    if start + table.nbytes != file.size:
+        raise wrong_size(file, start + table.nbytes)
+    tensors = {}
+    for name, shape, dtype in table.expanded():
+        tensors[name] = dense(file, start, dtype, shape)
+        start += tensors[name].nbytes
+    return tensors

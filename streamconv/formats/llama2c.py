@@ -1,0 +1,74 @@
+"""llama2.c's exports: version 0, which has no magic number, and version 1."""
+
+import struct
+
+from streamconv.dtypes import F32
+from streamconv.errors import SourceError
+from streamconv.files import File, Place
+from streamconv.formats.flat import Row, Table, read_table, require_dimensions, wrong_size
+from streamconv.tensors import Checkpoint, Settings
+
+_FIELDS = struct.Struct("<7i")
+_KEYS = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "max_seq_len")
+_VERSION_1_HEADER = 256
+_ROPE_TABLES = "rope.freqs"
+
+
+def has_magic(head: bytes) -> bool:
+    return head.startswith(b"24ka")
+
+
+def could_be_version_0(head: bytes) -> bool:
+    if len(head) < _FIELDS.size:
+        return False
+    width, mlp, layers, heads, kv_heads, vocab, positions = _FIELDS.unpack_from(head)
+    in_range = all(0 < size < 1 << 24 for size in (width, mlp, layers, heads, kv_heads, abs(vocab), positions))
+    return in_range and width % (2 * heads) == 0 and heads % kv_heads == 0
+
+
+def read(place: Place, file: File) -> Checkpoint:
+    head = bytes(file.read(0, _VERSION_1_HEADER))
+    if has_magic(head):
+        _require_version_1(file, head)
+        version, start, fields, tied = 1, _VERSION_1_HEADER, list(_FIELDS.unpack_from(head, 8)), bool(head[36])
+    else:
+        version, start, fields = 0, _FIELDS.size, list(_FIELDS.unpack_from(head))
+        tied, fields[5] = fields[5] > 0, abs(fields[5])
+    width, mlp, layers, heads, kv_heads, vocab, positions = fields
+    require_dimensions(file, layers, width, heads, kv_heads, MLP=mlp, vocabulary=vocab, positions=positions)
+
+    head_size = width // heads
+    embedding = Row("tok_embeddings.weight", (vocab, width), F32)
+    attention_norm = Row("layers.{i}.attention_norm.weight", (width,), F32)
+    attention = [
+        Row("layers.{i}.attention.wq.weight", (width, width), F32),
+        Row("layers.{i}.attention.wk.weight", (kv_heads * head_size, width), F32),
+        Row("layers.{i}.attention.wv.weight", (kv_heads * head_size, width), F32),
+        Row("layers.{i}.attention.wo.weight", (width, width), F32),
+    ]
+    ffn_norm = Row("layers.{i}.ffn_norm.weight", (width,), F32)
+    ffn = [
+        Row("layers.{i}.feed_forward.w1.weight", (mlp, width), F32),
+        Row("layers.{i}.feed_forward.w2.weight", (width, mlp), F32),
+        Row("layers.{i}.feed_forward.w3.weight", (mlp, width), F32),
+    ]
+    norm = Row("norm.weight", (width,), F32)
+    rope = Row(_ROPE_TABLES, (2, positions, head_size // 2), F32)
+    output = [] if tied else [Row("output.weight", (vocab, width), F32)]
+    rows = (
+        [attention_norm, ffn_norm, norm, embedding, *attention, *ffn, *output]
+        if version
+        else [embedding, attention_norm, *attention, ffn_norm, *ffn, norm, rope, *output]
+    )
+    settings = Settings("the header", dict(zip(_KEYS, fields, strict=True)) | {"tie_word_embeddings": tied})
+    tensors = read_table(file, start, Table(layers, rows))
+    return Checkpoint(place, f"llama2.c, version {version}", tensors, [file], "meta", [settings])
+
+
+def _require_version_1(file: File, head: bytes) -> None:
+    if len(head) < _VERSION_1_HEADER:
+        raise wrong_size(file, _VERSION_1_HEADER)
+    version = int.from_bytes(head[4:8], "little")
+    if version != 1:
+        what = "version 2, which is quantized to int8" if version == 2 else f"the unknown version {version}"
+        raise SourceError(file, f"is a llama2.c export of {what}", "Convert its ckpt.pt, or export version 0 or 1.")
