@@ -1,0 +1,60 @@
+"""Divide the memory allowed into tiles and windows. The estimates are upper bounds; bench/ checks them."""
+
+import os
+from collections.abc import Iterable
+
+from streamconv.errors import ResourceError
+from streamconv.options import Options
+from streamconv.plans import Budget
+from streamconv.tensors import Checkpoint, Recipe
+from streamconv.text import MiB, memory_size
+
+DEFAULT_LIMIT = 128 * MiB
+_INTERPRETER = 42 * MiB  # Python with numpy and our other imports
+_BYTES_A_TENSOR, _BYTES_A_CHUNK = 600, 300
+_SCRATCH, _CAST_SCRATCH = 1 * MiB, 3 * MiB  # of each worker
+_SMALLEST_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 4 * MiB, 16 * MiB
+_LARGEST_WINDOW = 4 * MiB
+_MOST_WORKERS = 16
+_ROOM_FOR_BUFFERS = 24 * MiB  # what the default grows to leave
+
+
+def make_budget(
+    checkpoint: Checkpoint,
+    recipes: Iterable[Recipe],
+    options: Options,
+    other_memory: int = 0,
+    *,
+    verifying: bool = False,
+) -> Budget:
+    records, casting = len(checkpoint.tensors), False
+    for recipe in recipes:
+        records += 1 + verifying + len(recipe.parts) // 2
+        casting = casting or any(part.tensor.dtype != recipe.dtype for part in recipe.parts)
+    chunks = sum(len(tensor.chunks) for tensor in checkpoint.tensors.values()) + len(checkpoint.checksums)
+    client = max(file.client_memory for file in checkpoint.files)
+    bookkeeping = checkpoint.parsing_memory + _BYTES_A_TENSOR * records + _BYTES_A_CHUNK * chunks
+    fixed = _INTERPRETER + bookkeeping + client + other_memory
+    scratch = _SCRATCH + _CAST_SCRATCH * (casting + verifying or bool(checkpoint.checks))
+    remote = any(file.remote for file in checkpoint.files)
+
+    def window(tile: int) -> int:
+        return tile if remote else min(_LARGEST_WINDOW, tile // 2)
+
+    def cost(tile: int) -> int:
+        return tile + window(tile) * (2 if remote else 1) + scratch  # a client holds a response as it arrives
+
+    limit = options.max_memory or max(DEFAULT_LIMIT, -(-(fixed + _ROOM_FOR_BUFFERS) // MiB) * MiB)
+    if limit < fixed + cost(_SMALLEST_TILE):
+        minimum = memory_size(fixed + cost(_SMALLEST_TILE)).replace(" ", "")
+        advice = f"Give --max-memory {minimum} or more" + (", or --tokenizer none." if other_memory else ".")
+        raise ResourceError(
+            "--max-memory", f"{limit / MiB:.4g} MiB is too small: the minimum here is {minimum}", advice
+        )
+    room = limit - fixed
+    # More workers than cores, so that the cores stay busy while some wait for the disk; but not on tiny tiles.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    wanted = options.workers or max(3, min(6 if remote else cores + 2, room // cost(_GOOD_TILE), 8))
+    workers = min(wanted, _MOST_WORKERS, room // cost(_SMALLEST_TILE))
+    tile = next(size for size in range(_LARGEST_TILE, 0, -MiB // 4) if workers * cost(size) <= room)
+    return Budget(limit, fixed + workers * cost(tile), workers, tile, window(tile), not options.no_mmap)
