@@ -1,0 +1,1 @@
+"""All tensor I/O: one bounded tile of output at a time, from bounded windows of source. It knows no format or model."""

@@ -1,0 +1,74 @@
+"""Survive a mapped file that shrinks, or a disk that fails under it.
+
+Touching such a page raises SIGBUS, which would end the process with no word of why. The handler here maps zeros over
+the faulting thread's window, so that the copy ends, and marks the window so that its result is thrown away. The fault
+comes from inside a memory copy, where no lock is held, which is what makes it safe to run Python in the handler.
+"""
+
+import ctypes
+import mmap
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
+
+
+class Watched:
+    def __init__(self, address: int, length: int) -> None:
+        self.address, self.length, self.faulted = address, length, False
+
+
+_windows: dict[int, Watched] = {}
+_lock = threading.Lock()
+_users = 0
+
+if sys.platform != "win32":  # Windows refuses to shrink a mapped file
+    _libc = ctypes.CDLL(None)
+    _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    _previous_action = ctypes.create_string_buffer(512)  # a struct sigaction, which we never look into
+
+    def _on_bus_error(_: int) -> None:
+        window = _windows.get(threading.get_ident())
+        if window is None or window.faulted:
+            _restore()  # not ours: the instruction faults again, under whatever handled it before
+            return
+        window.faulted = True
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        _libc.mmap(window.address, window.length, mmap.PROT_READ, flags, -1, 0)
+
+    _handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(_on_bus_error)
+
+    def _install() -> None:
+        _libc.sigaction(signal.SIGBUS, None, _previous_action)
+        _libc.signal(signal.SIGBUS, _handler)
+
+    def _restore() -> None:
+        _libc.sigaction(signal.SIGBUS, _previous_action, None)
+
+
+@contextmanager
+def handled() -> Iterator[None]:
+    global _users
+    with _lock:
+        _users += 1
+        if _users == 1 and sys.platform != "win32":
+            _install()
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users and sys.platform != "win32":
+                _restore()
+
+
+@contextmanager
+def watching(address: int, length: int) -> Iterator[Watched]:
+    _windows[threading.get_ident()] = window = Watched(address, length)
+    try:
+        yield window
+    finally:
+        del _windows[threading.get_ident()]

@@ -1,0 +1,140 @@
+"""Casts between floating types, on their bits as unsigned integers, equal to torch's but for NaN payloads.
+
+Like torch, everything goes through float32 and rounds to nearest even.
+"""
+
+from functools import cache, cached_property
+
+import numpy as np
+
+from streamconv.dtypes import BF16, F16, F32, F64, DType
+from streamconv.engine.windows import Array
+
+BLOCK = 1 << 17  # elements at a time: few enough to stay in the cache, many enough to spend the time outside the GIL
+_INFINITY = {BF16: 0x7F80, F16: 0x7C00, F32: 0x7F800000}
+# Mantissa bits, exponent bias, and the codes that are not finite.
+_FLOAT8: dict[str, tuple[int, int, dict[int, float]]] = {
+    "F8_E4M3": (3, 7, {0x7F: np.nan, 0xFF: np.nan}),
+    "F8_E5M2": (2, 15, dict.fromkeys((0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF), np.nan) | {0x7C: np.inf, 0xFC: -np.inf}),
+    "F8_E4M3FNUZ": (3, 8, {0x80: np.nan}),
+    "F8_E5M2FNUZ": (2, 16, {0x80: np.nan}),
+}
+
+
+class Overflow(Exception):
+    """A finite value would become infinite."""
+
+
+def bits(dtype: DType) -> np.dtype:
+    return np.dtype(f"<u{dtype.size}")
+
+
+def is_lossless(source: DType, target: DType) -> bool:
+    return source == target or (target == F32 and source != F64) or source.code in _FLOAT8
+
+
+def can_overflow(source: DType, target: DType) -> bool:
+    return source != F16 and not is_lossless(source, target)
+
+
+class Caster:
+    """One thread's scratch arrays. Every array given to it has at most BLOCK elements."""
+
+    @cached_property
+    def _floats(self) -> Array:
+        return np.empty(BLOCK, np.float32)
+
+    @cached_property
+    def _words(self) -> Array:
+        return np.empty(BLOCK, np.uint32)
+
+    @cached_property
+    def _indices(self) -> Array:
+        return np.empty(BLOCK, np.intp)
+
+    def cast(self, out: Array, target: DType, values: Array, source: DType, scales: Array | None = None) -> None:
+        with np.errstate(all="ignore"):
+            if scales is None and source.size <= 2 and target != F32:
+                self._look_up(out, _table(source, target), values)
+            else:
+                floats = self.widen(values, source, out.view(np.float32) if target == F32 else None)
+                if scales is not None:
+                    np.multiply(floats, scales, out=floats)
+                self.narrow(out, target, floats)
+            if (scales is not None or can_overflow(source, target)) and not all_finite(out, target):
+                self._refuse_overflow(out, target, values, source, scales)
+
+    def widen(self, values: Array, source: DType, out: Array | None = None) -> Array:
+        if source == F32 and out is None:
+            return values.view(np.float32)
+        out = _like(self._floats, values) if out is None else out
+        if source == BF16:
+            words = out.view(np.uint32)
+            words[...] = values
+            np.left_shift(words, 16, out=words)
+        elif source in (F32, F64):
+            out[...] = values.view(f"<f{source.size}")
+        else:
+            self._look_up(out, _values(source), values)
+        return out
+
+    def narrow(self, out: Array, target: DType, floats: Array) -> None:
+        if target == F16:
+            out.view(np.float16)[...] = floats
+        elif target == BF16:
+            words, sums = floats.view(np.uint32), _like(self._words, floats)
+            # Adding just under half, and the kept part's lowest bit, rounds to nearest even.
+            np.right_shift(words, 16, out=sums)
+            np.bitwise_and(sums, 1, out=sums)
+            np.add(sums, words, out=sums)
+            np.add(sums, 0x7FFF, out=sums)
+            np.right_shift(sums, 16, out=sums)
+            out[...] = sums
+            if np.isnan(floats.max()):
+                out[np.isnan(floats)] = 0x7FC0
+
+    def _look_up(self, out: Array, table: Array, values: Array) -> None:
+        indices = _like(self._indices, values)
+        indices[...] = values
+        table.take(indices, out=out, mode="wrap")  # the one mode that skips the bounds check
+
+    def _refuse_overflow(self, out: Array, target: DType, values: Array, source: DType, scales: Array | None) -> None:
+        before = values.view("<f8") if source == F64 else self.widen(values, source)
+        finite = np.isfinite(before) if scales is None else np.isfinite(before) & np.isfinite(scales)
+        lost = finite & ((out << 1) == _INFINITY[target] << 1)
+        if lost.any():
+            raise Overflow(float(before[lost][0]) * (1.0 if scales is None else float(scales[lost][0])))
+
+
+def all_finite(values: Array, dtype: DType) -> bool:
+    """For a 16-bit type or float32. Two reductions and no temporary: the signed one sees only positive values."""
+    signed, sign = values.view(f"<i{dtype.size}"), 1 << (dtype.bits - 1)
+    return max(int(signed.max()), int(values.max()) - sign) < _INFINITY[dtype]
+
+
+def _like(scratch: Array, array: Array) -> Array:
+    return scratch[: array.size].reshape(array.shape)
+
+
+@cache
+def _values(dtype: DType) -> Array:
+    """Every value of float16 or of an 8-bit type, by its bits."""
+    codes = np.arange(1 << dtype.bits)
+    if dtype == F16:
+        return codes.astype(np.uint16).view(np.float16).astype(np.float32)
+    if dtype.code == "F8_E8M0":
+        return np.append(np.ldexp(1.0, codes[:-1] - 127), np.nan).astype(np.float32)
+    width, bias, special = _FLOAT8[dtype.code]
+    exponents, mantissas = np.divmod(codes % 128, 1 << width)
+    values = np.ldexp(mantissas + (exponents > 0) * 2.0**width, np.maximum(exponents, 1) - bias - width)
+    values[128:] *= -1
+    values[list(special)] = list(special.values())
+    return np.asarray(values, np.float32)
+
+
+@cache
+def _table(source: DType, target: DType) -> Array:
+    codes, caster = np.arange(1 << source.bits, dtype=bits(source)), Caster()
+    table = np.empty(len(codes), bits(target))
+    caster.narrow(table, target, caster.widen(codes, source))
+    return table

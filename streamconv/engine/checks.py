@@ -1,0 +1,55 @@
+"""Test what a plan assumes about values: that copies are equal, placeholders zero, and roundings near."""
+
+from collections.abc import Iterable
+from math import prod
+
+import numpy as np
+from msgspec.structs import replace
+
+from streamconv.dtypes import BF16, F32
+from streamconv.engine.casts import BLOCK
+from streamconv.engine.pool import Engine
+from streamconv.engine.tiles import Patch, boxes
+from streamconv.engine.windows import Array
+from streamconv.engine.worker import Worker
+from streamconv.errors import DataError
+from streamconv.tensors import Check
+from streamconv.views import Box, box_shape
+
+
+def run_checks(engine: Engine, checks: Iterable[Check]) -> None:
+    limit = engine.budget.tile // 16  # two patches of the widest type
+    engine.run(_run, ((check, box) for check in checks for box in boxes(check.tensor.shape, limit)))
+
+
+def position(box: Box, index: int) -> list[int]:
+    """Where in its tensor a patch's `index`-th element lies."""
+    return [start + int(at) for (start, _), at in zip(box, np.unravel_index(index, box_shape(box)), strict=True)]
+
+
+def _run(worker: Worker, job: tuple[Check, Box]) -> None:
+    check, box = job
+    tensor, other = check.tensor, check.other
+    if other and other.dtype != tensor.dtype and tensor.dtype.floating and other.dtype.floating:
+        tensor, other = replace(tensor, dtype=F32), replace(other, dtype=F32)
+    ours = worker.fill(Patch(tensor, box))
+    theirs = worker.fill(Patch(other, box), 8 * prod(box_shape(box))) if other else ours
+    for start in range(0, len(ours), BLOCK):
+        failed = _failures(check, ours[start : start + BLOCK], theirs[start : start + BLOCK])
+        if failed.any():
+            where = f"{tensor.name} at {position(box, start + int(failed.argmax()))}"
+            file = tensor.parts[0].tensor.chunks[0].file
+            file.check_unchanged()
+            raise DataError(file, f"{where} {check.cause}", check.advice)
+
+
+def _failures(check: Check, ours: Array, theirs: Array) -> Array:
+    failed: Array
+    if check.relation == "zero":
+        failed = (ours << 1) != 0  # of either sign
+    elif check.relation == "rounded" and check.tensor.dtype == BF16:
+        # llm.c rounds at random, to the bfloat16 just below or just above.
+        failed = ((ours >> 16) - (theirs >> 16) > 1) & np.isfinite(theirs.view(np.float32))
+    else:
+        failed = ours != theirs
+    return failed

@@ -1,0 +1,106 @@
+"""The threads. Tiles are made in parallel and reported in order."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
+from itertools import groupby
+from pathlib import Path
+from typing import Any, TypeVar
+
+from streamconv.engine import bus_errors, spool
+from streamconv.engine.sink import ALIGNMENT, Sink
+from streamconv.engine.tiles import Tile, tiles
+from streamconv.engine.worker import Worker
+from streamconv.plans import Budget, parts_to_spool
+from streamconv.tensors import Recipe
+
+_Job = TypeVar("_Job")
+_Result = TypeVar("_Result")
+# How far the workers may run ahead of what has been reported. It bounds what a crash can lose.
+LOOKAHEAD = 24
+
+
+class Engine:
+    def __init__(self, budget: Budget, spool_path: Path | None, *, plain: bool = False) -> None:
+        self.budget, self.spool_path, self.plain = budget, spool_path, plain
+        self._local, self._exits = threading.local(), ExitStack()
+        self._pending: deque[Future[Any]] = deque()
+
+    def __enter__(self) -> Engine:
+        self._exits.enter_context(bus_errors.handled())
+        self._executor = self._exits.enter_context(ThreadPoolExecutor(self.budget.workers))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._exits:
+            self.halt()
+        if self.spool_path:
+            self.spool_path.unlink(missing_ok=True)
+
+    def halt(self) -> None:
+        """Return when no job is running or waiting, so that what they write to can be closed."""
+        wait([future for future in self._pending if not future.cancel()])
+        self._pending.clear()
+
+    def map(self, work: Callable[[Worker, _Job], _Result], jobs: Iterable[_Job]) -> Iterator[_Result]:
+        for job in jobs:
+            self._pending.append(self._executor.submit(self._on_worker, work, job))
+            if len(self._pending) >= LOOKAHEAD:
+                yield self._next_result()
+        while self._pending:
+            yield self._next_result()
+
+    def run(self, work: Callable[[Worker, _Job], object], jobs: Iterable[_Job]) -> None:
+        deque(self.map(work, jobs), maxlen=0)
+
+    def runs(self, recipes: Iterable[Recipe], offset: int, done: int = 0) -> Iterator[tuple[list[Recipe], int]]:
+        """The tensors in runs, each with its offset and ready to read. Finish with one before asking for the next."""
+
+        def own_run(recipe: Recipe) -> str | None:
+            return recipe.name if self.spool_path and parts_to_spool(recipe, self.budget) else None
+
+        for spooled, group in groupby(recipes, own_run):
+            run = list(group)
+            end = offset + sum(recipe.nbytes for recipe in run)
+            if end > done:
+                yield run if spooled is None else [self._spooled(run[0])], offset
+            offset = end
+
+    def write(self, recipes: Iterable[Recipe], sink: Sink, offset: int, done: int = 0) -> Iterator[int]:
+        """Write the tensors end to end from `offset`, but for what lies before `done`. Yields how far it has come."""
+        for run, start in self.runs(recipes, offset, done):
+            yield from self._write(run, sink, start, done)
+
+    def _write(self, recipes: list[Recipe], sink: Sink, offset: int, done: int) -> Iterator[int]:
+        def write_tile(worker: Worker, tile: Tile) -> int:
+            start = at = tile.offset % ALIGNMENT
+            for patch in tile.patches:
+                at += worker.fill(patch, at).nbytes
+            sink.write(tile.offset, worker.buffer[start:at].data)
+            return tile.end
+
+        return self.map(write_tile, (tile for tile in tiles(recipes, offset, self.budget.tile) if tile.end > done))
+
+    def _spooled(self, recipe: Recipe) -> Recipe:
+        assert self.spool_path is not None
+        bands = list(spool.bands(parts_to_spool(recipe, self.budget), self.budget.tile))
+        with closing(Sink(self.spool_path, sum(band.nbytes for band in bands), cached=True)) as sink:
+            try:
+                deque(self._write(bands, sink, 0, 0), maxlen=0)
+            finally:
+                self.halt()
+        return spool.from_spool(recipe, bands, self.spool_path)
+
+    def _on_worker(self, work: Callable[[Worker, _Job], _Result], job: _Job) -> _Result:
+        if not hasattr(self._local, "worker"):
+            self._local.worker = Worker(self.budget, plain=self.plain)
+        return work(self._local.worker, job)
+
+    def _next_result(self) -> Any:
+        result = self._pending[0].result()
+        self._pending.popleft()
+        return result

@@ -1,0 +1,101 @@
+"""An output file, written around the page cache where the platform allows.
+
+Filling the cache is the slowest part of a plain write, and on a small machine it evicts everything else.
+"""
+
+import ctypes
+import errno
+import mmap
+import os
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+# Direct writes need this of their offset, length and address. A whole page, so none is shared with a plain write.
+ALIGNMENT = max(4096, mmap.PAGESIZE)
+_FLAGS = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
+
+
+class Sink:
+    """Any thread may write. What is there already stays, so that a run can be resumed."""
+
+    def __init__(self, path: Path, size: int, *, cached: bool = False) -> None:
+        self._lock, self._direct, self._going_direct = threading.Lock(), None, False
+        self._plain = os.open(path, _FLAGS, 0o666)
+        try:
+            _reserve(self._plain, size)
+        except OSError:
+            self.close()
+            raise
+        if not cached and hasattr(os, "O_DIRECT"):
+            with suppress(OSError):  # tmpfs, FUSE and others refuse it
+                self._direct, self._going_direct = os.open(path, _FLAGS | os.O_DIRECT), True
+
+    def write(self, offset: int, data: memoryview) -> None:
+        """`data` must be as far from an aligned address as `offset` is from an aligned offset."""
+        head = min(len(data), -offset % ALIGNMENT)
+        tail = len(data) - (len(data) - head) % ALIGNMENT
+        if self._direct is not None and self._going_direct and head < tail:
+            try:
+                self._write_all(self._direct, offset + head, data[head:tail])
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                    raise
+                self._going_direct = False  # it opened but will not write, or a short write broke the alignment
+            else:
+                self.write_plain(offset, data[:head])
+                self.write_plain(offset + tail, data[tail:])
+                return
+        self.write_plain(offset, data)
+
+    def write_plain(self, offset: int, data: memoryview) -> None:
+        self._write_all(self._plain, offset, data)
+
+    def flush(self) -> None:
+        """Put everything written so far on the disk."""
+        flush(self._plain)
+        if not self._going_direct and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):
+                os.posix_fadvise(self._plain, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        if self._direct is not None:
+            os.close(self._direct)
+        os.close(self._plain)
+
+    def _write_all(self, descriptor: int, offset: int, data: memoryview) -> None:
+        while data:
+            if hasattr(os, "pwrite"):
+                count = os.pwrite(descriptor, data, offset)
+            else:
+                with self._lock:
+                    os.lseek(descriptor, offset, os.SEEK_SET)
+                    count = os.write(descriptor, data)
+            if not count:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            offset, data = offset + count, data[count:]
+
+
+def flush(descriptor: int) -> None:
+    if sys.platform == "darwin":  # there fsync stops at the drive's own cache
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    os.fsync(descriptor)
+
+
+def _reserve(descriptor: int, size: int) -> None:
+    """Claim the space now, so that a full disk shows at once and threads do not queue to extend the file."""
+    if (error := _fallocate(descriptor, size)) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        raise OSError(error, os.strerror(error))
+    os.ftruncate(descriptor, size)
+
+
+def _fallocate(descriptor: int, size: int) -> int:
+    # Not os.posix_fallocate: where a file system lacks the call, glibc imitates it by writing to every block.
+    if sys.platform != "linux":
+        return errno.ENOTSUP
+    failed = ctypes.CDLL(None, use_errno=True).fallocate(descriptor, 0, ctypes.c_long(0), ctypes.c_long(size))
+    return ctypes.get_errno() if failed else 0

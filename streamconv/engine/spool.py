@@ -1,0 +1,44 @@
+"""Re-block a matrix on disk, so that transposing it reads its source once instead of once for every tile.
+
+The matrix is read in bands, in the order in which it is stored, and each band is written transposed. A tile of output
+is then one consecutive run from each band. The bands become the tensor's chunks, so nothing else need know.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from streamconv.engine.tiles import boxes
+from streamconv.files import LocalFile
+from streamconv.tensors import Chunk, Part, Recipe
+from streamconv.views import Pair, box_shape, whole
+
+
+def bands(parts: dict[str, Part], size: int) -> Iterator[Recipe]:
+    for name, part in parts.items():
+        tensor = part.tensor
+        for chunk in tensor.chunks:
+            slow, fast = (0, 1) if chunk.strides[0] > chunk.strides[1] else (1, 0)
+            for box in boxes((chunk.shape[slow], chunk.shape[fast]), size // tensor.dtype.size):
+                view = whole(tensor.shape)
+                for axis, (start, stop) in zip((slow, fast), box, strict=True):
+                    view = view.slice(axis, chunk.origin[axis] + start, chunk.origin[axis] + stop)
+                view = view.permute(fast, slow)
+                yield Recipe(name, tensor.dtype, view.shape, (Part(name, tensor, Pair(whole(view.shape), view)),))
+
+
+def from_spool(recipe: Recipe, written: list[Recipe], path: Path) -> Recipe:
+    """The same recipe, reading the bands that were `written` end to end at `path`."""
+    file, offset = LocalFile(str(path)), 0
+    chunks: dict[str, list[Chunk]] = {}
+    for band in written:
+        view = band.parts[0].pair.source
+        strides = (band.shape[1], 1) if view.axes[0].base == 0 else (1, band.shape[1])
+        chunks.setdefault(band.name, []).append(Chunk(file, offset, box_shape(view.box), strides, view.start))
+        offset += band.nbytes
+    parts = (
+        replace(part, tensor=replace(part.tensor, chunks=tuple(chunks[part.name]))) if part.name in chunks else part
+        for part in recipe.parts
+    )
+    return replace(recipe, parts=tuple(parts))

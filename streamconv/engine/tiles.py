@@ -1,0 +1,68 @@
+"""Cut a run of tensors into tiles. Cuts fall between rows, so that no source is read twice for one row."""
+
+from collections.abc import Iterable, Iterator
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from streamconv.tensors import Recipe
+from streamconv.views import Box, Shape, box_shape
+
+_ROUND_ROWS = 128  # a multiple of the usual head sizes and scale blocks, which are cheapest left whole
+
+
+class Patch(NamedTuple):
+    """A box of a tensor whose elements are consecutive."""
+
+    recipe: Recipe
+    box: Box
+
+    @property
+    def shape(self) -> Shape:
+        return box_shape(self.box)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.recipe.dtype.size
+
+
+class Tile(NamedTuple):
+    offset: int
+    end: int
+    patches: list[Patch]
+
+
+def boxes(shape: Shape, limit: int) -> Iterator[Box]:
+    """Row-major boxes of at most `limit` elements, in order and of about equal size."""
+    if prod(shape) <= limit:
+        yield from [tuple((0, size) for size in shape)] if prod(shape) else []
+        return
+    axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= limit)
+    most = limit // prod(shape[axis + 1 :])
+    unit = _ROUND_ROWS if most >= 2 * _ROUND_ROWS else 1
+    cuts = -(-shape[axis] // (most - most % unit))
+    step = -(-shape[axis] // (cuts * unit)) * unit
+    inner = tuple((0, size) for size in shape[axis + 1 :])
+    for outer in product(*map(range, shape[:axis])):
+        for start in range(0, shape[axis], step):
+            yield (*((at, at + 1) for at in outer), (start, min(start + step, shape[axis])), *inner)
+
+
+def slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(start, stop) for start, stop in box)
+
+
+def tiles(recipes: Iterable[Recipe], offset: int, size: int) -> Iterator[Tile]:
+    """Tiles of at most `size` bytes, for tensors that lie end to end from `offset`."""
+    patches: list[Patch] = []
+    end = offset
+    for recipe in recipes:
+        for box in boxes(recipe.shape, size // recipe.dtype.size):
+            patch = Patch(recipe, box)
+            if end + patch.nbytes - offset > size:
+                yield Tile(offset, end, patches)
+                offset, patches = end, []
+            patches.append(patch)
+            end += patch.nbytes
+    if patches:
+        yield Tile(offset, end, patches)
