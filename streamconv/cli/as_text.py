@@ -1,0 +1,150 @@
+"""Results as lines for people."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import singledispatch
+from math import prod
+
+from streamconv.architectures.base import Value
+from streamconv.cli.as_data import part_of
+from streamconv.inspection import Inspection
+from streamconv.plans import Plan
+from streamconv.report import Report
+from streamconv.results import Conversion, Sample, Verification
+from streamconv.tensors import Checkpoint, Recipe, Tensor
+from streamconv.text import counted, file_size, fold, memory_size
+
+
+@singledispatch
+def describe(result: object, verbose: bool) -> Iterator[str]:
+    raise NotImplementedError(type(result))
+
+
+@describe.register
+def _inspection(found: Inspection, verbose: bool) -> Iterator[str]:
+    source = found.source
+    yield from _source(source, found.layout)
+    yield from _section("Model", [_model(found.architecture, source.tensors.values())])
+    yield from _section("Steps", (f"{step}: {state}" for step, state in source.steps.items()))
+    yield from _config(found.config)
+    shapes = [(name, f"{tensor.dtype.name} {list(tensor.shape)}") for name, tensor in source.tensors.items()]
+    yield from _section("Tensors", (": ".join(entry) for entry in shapes) if verbose else fold(shapes))
+    yield from _accounts(found.report or Report())
+    yield from _section("Notes", source.notes)
+    yield from _section("Obstacle", (found.obstacle or "").splitlines())
+
+
+@describe.register
+def _plan(plan: Plan, verbose: bool) -> Iterator[str]:
+    yield from _outline(plan, verbose, in_full=True)
+    budget = plan.budget
+    tiles = f"{counted(budget.workers, 'worker')}, tiles of {file_size(budget.tile)}"
+    yield from _section(
+        "Memory", [f"projected peak {memory_size(budget.peak)} of {memory_size(budget.limit)} ({tiles})"]
+    )
+    short = ": too little" if plan.disk_free is not None and plan.disk_free < plan.disk_needed else ""
+    yield from _section("Disk", [f"{file_size(plan.disk_needed)} needed, {file_size(plan.disk_free or 0)} free{short}"])
+    yield from _section("Notes", plan.notes)
+
+
+@describe.register
+def _conversion(result: Conversion, verbose: bool) -> Iterator[str]:
+    yield from _outline(result.plan, verbose, in_full=verbose)
+    yield from _section("Notes", result.plan.notes)
+    yield from _section(
+        "Resumed", [f"{file_size(result.bytes_resumed)} were written before"] * bool(result.bytes_resumed)
+    )
+    yield from _section("Uploaded", filter(None, [result.url]))
+    written, seconds = result.bytes_written, result.seconds
+    speed = f"{file_size(written)} in {seconds:.2f} s, {file_size(written / seconds)}/s"
+    yield from _section("Done", [f"{speed}, peak RSS {memory_size(result.peak_rss)}"])
+
+
+@describe.register
+def _verification(result: Verification, verbose: bool) -> Iterator[str]:
+    plan, values = result.plan, result.values
+    tensors = [tensor for file in plan.files for tensor in file.tensors]
+    equal = f"all {sum(prod(tensor.shape) for tensor in tensors):,} elements of {counted(len(tensors), 'tensor')}"
+    rest = ", and so do the index and the side files" if plan.is_folder else ", and so does the header"
+    yield from _section("Verified", [f"{plan.destination}: {equal} match {plan.source.place}{rest}"])
+    if plan.source.checksums:
+        yield from _section("Checksums", [f"{len(plan.source.checksums):,} of the source's hold"])
+    for title, field in (("NaN", "nan"), ("Infinite", "infinite")):
+        counts = [(name, f"{getattr(found, field):,}") for name, found in values.items() if getattr(found, field)]
+        yield from _section(title, fold(counts) or ["none"])
+    if any(part.tensor.dtype != tensor.dtype for tensor in tensors for part in tensor.parts):
+        error, name = max(((found.largest_error, name) for name, found in values.items()), default=(0.0, ""))
+        flushed = counted(sum(found.flushed_to_zero for found in values.values()), "value")
+        yield from _section(
+            "Cast", [f"largest error {error:.6g}{f' in {name}' * bool(error)}; {flushed} flushed to zero"]
+        )
+    yield from _section("Notes", result.notes)
+    yield from _section("Done", [f"{result.seconds:.2f} s, peak RSS {memory_size(result.peak_rss)}"])
+
+
+@describe.register
+def _sample(result: Sample, verbose: bool) -> Iterator[str]:
+    yield from (result.prompt + result.continuation).split("\n")
+    yield ""
+    yield f"Perplexity of a fixed English paragraph: {result.perplexity:,.1f} (on {result.device})"
+
+
+def _section(title: str, lines: Iterable[str]) -> Iterator[str]:
+    for n, line in enumerate(lines):
+        yield f"{'' if n else title:<11}{line}"
+
+
+def _source(source: Checkpoint, layout: str) -> Iterator[str]:
+    size = file_size(sum(file.size for file in source.files))
+    return _section("Source", [f"{source.place} ({source.format}; {size}; layout {layout})"])
+
+
+def _model(architecture: str | None, tensors: Iterable[Tensor | Recipe]) -> str:
+    elements: Counter[str] = Counter()
+    for tensor in tensors:
+        elements[tensor.dtype.name] += prod(tensor.shape)
+    dtypes = ", ".join(name for name, _ in elements.most_common())
+    return f"{architecture or 'of no known architecture'}, {elements.total():,} elements, {dtypes}"
+
+
+def _config(config: Mapping[str, Value]) -> Iterator[str]:
+    shown = {key: f"{key} = {json.dumps(found.value, ensure_ascii=False)}" for key, found in config.items()}
+    return _section("Config", (f"{shown[key]:<43} {found.origin}" for key, found in config.items()))
+
+
+def _accounts(report: Report) -> Iterator[str]:
+    yield from _section("Tied", fold((name, f"to {original}") for name, original in report.tied.items()))
+    yield from _section("Dropped", fold(report.dropped.items()))
+    yield from _section("Zeros", fold(report.zeroed.items()))
+
+
+def _outline(plan: Plan, verbose: bool, *, in_full: bool) -> Iterator[str]:
+    tensors = [tensor for file in plan.files for tensor in file.tensors]
+    yield from _source(plan.source, plan.from_layout)
+    yield from _section("Model", [_model(plan.architecture, tensors)])
+    if in_full:
+        yield from _config(plan.config)
+    yield from _section("Mapped", [f"{counted(len(plan.report.mapped), 'tensor')} to {len(tensors):,}"])
+    yield from _accounts(plan.report)
+    if verbose:
+        yield from _section("Tensors", _transforms(plan))
+    files = [f"{plan.destination or 'DST'} (layout {plan.to_layout}; {file_size(plan.size)})"]
+    if plan.is_folder and (in_full or len(plan.files) < 10):
+        files += [
+            f"  {file.name}  {file_size(file.size)}, {counted(len(file.tensors), 'tensor')}" for file in plan.files
+        ]
+    elif plan.is_folder:
+        files.append(f"  {len(plan.files)} shards")
+    yield from _section("Output", files + [f"  {', '.join(file.name for file in plan.side_files)}"] * plan.is_folder)
+    yield from _section("Tokenizer", filter(None, [plan.tokenizer]))
+
+
+def _transforms(plan: Plan) -> Iterator[str]:
+    for file in plan.files:
+        for tensor, offset in file.placed():
+            yield f"{tensor.name} {tensor.dtype.name} {list(tensor.shape)} at {file.name}+{offset}"
+            for part in tensor.parts:
+                yield "  {transform}: {name} at {file}+{offset}".format_map(part_of(tensor, part))
+            if tensor.zeros:
+                yield f"  {tensor.zeros:,} zeros"

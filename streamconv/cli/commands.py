@@ -1,0 +1,192 @@
+"""Each command parses its options, calls the verb of the same name and prints what that returns."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from streamconv import api
+from streamconv.errors import StreamconvError, UsageError
+from streamconv.text import printable
+
+_Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+def _assignments(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for assignment in given:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not key or not equals:
+            raise click.BadParameter(f"{assignment!r} is not KEY=VALUE")
+        try:
+            values[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        except ValueError:
+            values[key] = text
+    return values
+
+
+def _options(*decorators: _Decorator) -> _Decorator:
+    def apply(command: Callable[..., None]) -> Callable[..., None]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+_printing = _options(_json, click.option("-q", "--quiet", is_flag=True, help="Print nothing but errors."))
+_reading = _options(
+    click.option(
+        "--from",
+        "from_",
+        metavar="LAYOUT",
+        help="The source's layout: a name, a TOML file or none. [default: detected]",
+    ),
+    click.option("--config", metavar="FILE", help="The model's config. [default: beside the source]"),
+    click.option(
+        "--set",
+        metavar="KEY=VALUE",
+        multiple=True,
+        callback=_assignments,
+        help="A config value, under Hugging Face's key.",
+    ),
+    click.option("--key", metavar="PATH", help="Where the weights are in a PyTorch checkpoint, such as ema."),
+    click.option(
+        "--drop", metavar="PATTERN", multiple=True, help="Discard the tensors that match, such as '*.value_head.*'."
+    ),
+    click.option(
+        "--step", type=int, metavar="N", help="The step of an llm.c run folder. [default: the newest complete]"
+    ),
+    click.option("--master-weights", is_flag=True, help="Take the float32 weights in llm.c's state files."),
+)
+_converting = _options(
+    click.option("--to", metavar="LAYOUT", help="The layout to write: a name or a TOML file. [default: hf]"),
+    click.option("--dtype", metavar="TYPE", help="bfloat16, float16 or float32 (bf16, fp16, fp32). [default: keep]"),
+    _reading,
+    click.option(
+        "--tokenizer", metavar="PATH|HUB_ID|none", help="[default: beside the source, else GPT-2's for its vocabulary]"
+    ),
+    click.option("--max-shard-size", metavar="SIZE", help="[default: 5GB]"),
+    click.option("--max-memory", metavar="SIZE", help="The most that the whole process may use. [default: 128MiB]"),
+    click.option("--workers", type=int, metavar="N", help="Threads. [default: by cores and memory]"),
+    click.option("--no-mmap", is_flag=True, help="Read the source without mapping it."),
+    click.option("--overwrite", is_flag=True, help="Replace the model in DST."),
+    click.option("--ray", metavar="ADDRESS", help="Write the shards on this Ray cluster."),
+    click.option("--push-to-hub", metavar="REPO_ID", help="Upload the finished model."),
+    click.option("--public", is_flag=True, help="Make a new repository public."),
+    _printing,
+)
+_verbose = click.option("-v", "--verbose", is_flag=True, help="List every tensor.")
+_source = click.argument("source", metavar="SRC")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="streamconv")
+def streamconv() -> None:
+    """Convert huge model checkpoints on small machines."""
+
+
+@streamconv.command()
+@_options(_source, _reading, _verbose, _printing)
+def inspect(source: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
+    """Say what SRC is: format, layout, config, tensors."""
+    _show(api.inspect(source, **options), as_json, quiet, verbose)
+
+
+@streamconv.command()
+@_options(_source, click.argument("destination", metavar="[DST]", required=False), _converting, _verbose)
+def plan(source: str, destination: str | None, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
+    """Say what convert would do. Reads headers, writes nothing."""
+    _show(api.plan(source, destination, **options), as_json, quiet, verbose)
+
+
+@streamconv.command()
+@_options(_source, click.argument("destination", metavar="DST"), _converting, _verbose)
+def convert(source: str, destination: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
+    """Convert SRC to DST. After an interruption, the same command goes on."""
+    with _progress_bar(quiet) as progress:
+        result = api.convert(source, destination, progress=progress, **options)
+    _show(result, as_json, quiet, verbose)
+
+
+@streamconv.command()
+@_options(_source, click.argument("destination", metavar="DST"), _converting)
+def verify(source: str, destination: str, as_json: bool, quiet: bool, **options: Any) -> None:
+    """Compare DST with SRC, element by element. Give it convert's options."""
+    with _progress_bar(quiet) as progress:
+        result = api.verify(source, destination, progress=progress, **options)
+    _show(result, as_json, quiet)
+
+
+@streamconv.command()
+@click.argument("folder", metavar="DIR")
+@click.option("--prompt", default=api.DEFAULT_PROMPT, show_default=True, metavar="TEXT")
+@_printing
+def sample(folder: str, prompt: str, as_json: bool, quiet: bool) -> None:
+    """Generate a few tokens from the model in DIR."""
+    _show(api.sample(folder, prompt), as_json, quiet)
+
+
+@streamconv.command()
+@_options(click.argument("name", required=False), _json)
+def layouts(name: str | None, as_json: bool) -> None:
+    """List the layouts, or print one to copy and edit."""
+    if as_json:
+        click.echo(json.dumps(api.layouts(name) if name else api.layouts(), indent=2))
+    elif name:
+        click.echo(api.layouts(name), nl=False)
+    else:
+        click.echo("\n".join(f"{name:<13}{description}" for name, description in api.layouts().items()))
+
+
+def _show(result: object, as_json: bool, quiet: bool, verbose: bool = False) -> None:
+    from streamconv.cli import as_data, as_text
+
+    if as_json:
+        click.echo(json.dumps(as_data.describe(result), indent=2))
+    elif not quiet:
+        click.echo("\n".join(map(printable, as_text.describe(result, verbose))))
+
+
+@contextmanager
+def _progress_bar(quiet: bool) -> Iterator[Callable[[int, int], None] | None]:
+    if quiet or not sys.stderr.isatty():
+        yield None
+        return
+    from tqdm import tqdm
+
+    bars: list[tqdm[Any]] = []
+
+    def progress(done: int, total: int) -> None:
+        if not bars:  # the first call says how much an earlier run did, which must not count toward the rate
+            bars.append(tqdm(total=total, initial=done, unit="B", unit_scale=True, leave=False))
+        bars[0].update(done - bars[0].n)
+
+    try:
+        yield progress
+    finally:
+        for bar in bars:
+            bar.close()
+
+
+def main() -> None:
+    if "sample" not in sys.argv[1:2]:
+        # numpy's BLAS would start a thread for each core, each with address space of its own, and we use none of it.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        streamconv.main(prog_name="streamconv", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except StreamconvError as error:
+        click.echo(f"error: {error}", err=True)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except (click.Abort, KeyboardInterrupt) as interruption:
+        click.echo(printable(f"Interrupted. {interruption.__cause__ or interruption}".strip()), err=True)
+        sys.exit(130)
