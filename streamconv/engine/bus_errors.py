@@ -5,6 +5,8 @@ the faulting thread's window, so that the copy ends, and marks the window so tha
 comes from inside a memory copy, where no lock is held, which is what makes it safe to run Python in the handler.
 """
 
+from __future__ import annotations
+
 import ctypes
 import mmap
 import signal
@@ -12,16 +14,28 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
 
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 
 
-class Watched:
-    def __init__(self, address: int, length: int) -> None:
-        self.address, self.length, self.faulted = address, length, False
+class Watch:
+    """While it is entered, a bus error on this thread is a fault of this window."""
+
+    def __init__(self, window: np.ndarray[Any, Any]) -> None:
+        self.window, self.faulted = window, False
+
+    def __enter__(self) -> Watch:
+        _watches[threading.get_ident()] = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del _watches[threading.get_ident()], self.window
 
 
-_windows: dict[int, Watched] = {}
+_watches: dict[int, Watch] = {}
 _lock = threading.Lock()
 _users = 0
 
@@ -31,13 +45,13 @@ if sys.platform != "win32":  # Windows refuses to shrink a mapped file
     _previous_action = ctypes.create_string_buffer(512)  # a struct sigaction, which we never look into
 
     def _on_bus_error(_: int) -> None:
-        window = _windows.get(threading.get_ident())
-        if window is None or window.faulted:
+        watch = _watches.get(threading.get_ident())
+        if watch is None or watch.faulted:
             _restore()  # not ours: the instruction faults again, under whatever handled it before
             return
-        window.faulted = True
+        watch.faulted = True
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-        _libc.mmap(window.address, window.length, mmap.PROT_READ, flags, -1, 0)
+        _libc.mmap(watch.window.ctypes.data, len(watch.window), mmap.PROT_READ, flags, -1, 0)
 
     _handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(_on_bus_error)
 
@@ -63,12 +77,3 @@ def handled() -> Iterator[None]:
             _users -= 1
             if not _users and sys.platform != "win32":
                 _restore()
-
-
-@contextmanager
-def watching(address: int, length: int) -> Iterator[Watched]:
-    _windows[threading.get_ident()] = window = Watched(address, length)
-    try:
-        yield window
-    finally:
-        del _windows[threading.get_ident()]

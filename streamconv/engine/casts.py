@@ -4,6 +4,7 @@ Like torch, everything goes through float32 and rounds to nearest even.
 """
 
 from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,13 @@ _FLOAT8: dict[str, tuple[int, int, dict[int, float]]] = {
 
 class Overflow(Exception):
     """A finite value would become infinite."""
+
+
+class Scaling(NamedTuple):
+    """Tables of results for each of 256 codes, and where each element's table starts."""
+
+    tables: Array
+    starts: Array
 
 
 def bits(dtype: DType) -> np.dtype:
@@ -52,17 +60,22 @@ class Caster:
     def _indices(self) -> Array:
         return np.empty(BLOCK, np.intp)
 
-    def cast(self, out: Array, target: DType, values: Array, source: DType, scales: Array | None = None) -> None:
+    def cast(self, out: Array, target: DType, values: Array, source: DType, scaling: Scaling | None = None) -> None:
         with np.errstate(all="ignore"):
-            if scales is None and source.size <= 2 and target != F32:
+            if scaling:
+                indices = np.add(values, scaling.starts, out=_like(self._indices, values))
+                scaling.tables.take(indices, out=out, mode="wrap")
+            elif target == F32:
+                self.widen(values, source, out.view(np.float32))
+            elif source.size <= 2:
                 self._look_up(out, _table(source, target), values)
             else:
-                floats = self.widen(values, source, out.view(np.float32) if target == F32 else None)
-                if scales is not None:
-                    np.multiply(floats, scales, out=floats)
-                self.narrow(out, target, floats)
-            if (scales is not None or can_overflow(source, target)) and not all_finite(out, target):
-                self._refuse_overflow(out, target, values, source, scales)
+                self.narrow(out, target, self.widen(values, source))
+            if (scaling or can_overflow(source, target)) and not all_finite(out, target):
+                before = values.view("<f8") if source == F64 else self.widen(values, source)
+                lost = np.isfinite(before) & ((out << 1) == _INFINITY[target] << 1)
+                if lost.any():
+                    raise Overflow(f"{before[lost][0]:.6g}{' times its scale' if scaling else ''}")
 
     def widen(self, values: Array, source: DType, out: Array | None = None) -> Array:
         if source == F32 and out is None:
@@ -75,13 +88,13 @@ class Caster:
         elif source in (F32, F64):
             out[...] = values.view(f"<f{source.size}")
         else:
-            self._look_up(out, _values(source), values)
+            self._look_up(out, every_value(source), values)
         return out
 
     def narrow(self, out: Array, target: DType, floats: Array) -> None:
-        if target == F16:
-            out.view(np.float16)[...] = floats
-        elif target == BF16:
+        if target != BF16:
+            out.view(f"<f{target.size}")[...] = floats
+        else:
             words, sums = floats.view(np.uint32), _like(self._words, floats)
             # Adding just under half, and the kept part's lowest bit, rounds to nearest even.
             np.right_shift(words, 16, out=sums)
@@ -98,13 +111,6 @@ class Caster:
         indices[...] = values
         table.take(indices, out=out, mode="wrap")  # the one mode that skips the bounds check
 
-    def _refuse_overflow(self, out: Array, target: DType, values: Array, source: DType, scales: Array | None) -> None:
-        before = values.view("<f8") if source == F64 else self.widen(values, source)
-        finite = np.isfinite(before) if scales is None else np.isfinite(before) & np.isfinite(scales)
-        lost = finite & ((out << 1) == _INFINITY[target] << 1)
-        if lost.any():
-            raise Overflow(float(before[lost][0]) * (1.0 if scales is None else float(scales[lost][0])))
-
 
 def all_finite(values: Array, dtype: DType) -> bool:
     """For a 16-bit type or float32. Two reductions and no temporary: the signed one sees only positive values."""
@@ -117,7 +123,7 @@ def _like(scratch: Array, array: Array) -> Array:
 
 
 @cache
-def _values(dtype: DType) -> Array:
+def every_value(dtype: DType) -> Array:
     """Every value of float16 or of an 8-bit type, by its bits."""
     codes = np.arange(1 << dtype.bits)
     if dtype == F16:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from streamconv.dtypes import DType
-from streamconv.engine.casts import BLOCK, Caster
+from streamconv.engine.casts import BLOCK, Caster, Scaling
 from streamconv.engine.tiles import boxes, slices
-from streamconv.engine.windows import Array
+from streamconv.engine.windows import Array, even_cuts
 
 _ROWS, _COLUMNS = 256, 512
 # Rows a power of two apart share cache sets, which slows a transpose tenfold. Padding them avoids it at any width.
@@ -27,30 +27,30 @@ class Transfer:
     def _scratch(self) -> Array:
         return np.empty(_ROWS * (_COLUMNS + _PADDING) * 4, np.uint8)
 
-    def __call__(self, out: Array, target: DType, values: Array, source: DType, scales: Array | None = None) -> None:
+    def __call__(self, out: Array, target: DType, values: Array, source: DType, scaling: Scaling | None = None) -> None:
         along, across = _fastest_axis(values), _fastest_axis(out)
         if self.plain or along == across or min(out.shape[along], out.shape[across]) < _NARROWEST or target.size > 4:
-            self._convert(out, target, values, source, scales)
+            self._convert(out, target, values, source, scaling)
             return
         # In this order the source is row-major, and the output column-major.
         order = [*(axis for axis in range(out.ndim) if axis not in (along, across)), across, along]
         out, values = out.transpose(order), values.transpose(order)
-        scales = None if scales is None else scales.transpose(order)
+        scaling = scaling and scaling._replace(starts=scaling.starts.transpose(order))
         scratch = self._scratch.view(out.dtype)[: _ROWS * (_COLUMNS + _PADDING)].reshape(_ROWS, -1)
-        rows, columns = _even_cuts(out.shape[-2], _ROWS), _even_cuts(out.shape[-1], _COLUMNS)
+        rows, columns = even_cuts(out.shape[-2], _ROWS), even_cuts(out.shape[-1], _COLUMNS)
         at: Any
         for at in product(*map(range, out.shape[:-2]), rows, columns):
             block = values[at]
             padded = scratch[: block.shape[0], : block.shape[1]]
-            self._convert(padded, target, block, source, None if scales is None else scales[at])
+            self._convert(padded, target, block, source, _cut(scaling, at))
             out[at] = padded
 
-    def _convert(self, out: Array, target: DType, values: Array, source: DType, scales: Array | None) -> None:
-        if source == target and scales is None:
+    def _convert(self, out: Array, target: DType, values: Array, source: DType, scaling: Scaling | None) -> None:
+        if source == target and scaling is None:
             out[...] = values
             return
         for at in map(slices, boxes(out.shape, BLOCK)):
-            self.caster.cast(out[at], target, values[at], source, None if scales is None else scales[at])
+            self.caster.cast(out[at], target, values[at], source, _cut(scaling, at))
 
 
 def _fastest_axis(array: Array) -> int:
@@ -59,6 +59,5 @@ def _fastest_axis(array: Array) -> int:
     )
 
 
-def _even_cuts(length: int, most: int) -> list[slice]:
-    step = -(-length // -(-length // most))
-    return [slice(start, start + step) for start in range(0, length, step)]
+def _cut(scaling: Scaling | None, at: Any) -> Scaling | None:
+    return scaling and Scaling(scaling.tables, scaling.starts[at])

@@ -1,7 +1,8 @@
 """Bounded windows onto a source file. Mapped pages count as resident, so each map is small and short-lived."""
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +12,10 @@ from streamconv.engine import bus_errors
 from streamconv.errors import SourceError
 from streamconv.files import File, LocalFile
 from streamconv.plans import Budget
+from streamconv.views import Shape
 
 Array = np.ndarray[Any, Any]
+Cut = tuple[slice, ...]
 
 
 class Windows:
@@ -28,28 +31,63 @@ class Windows:
     def maps(self, file: File) -> bool:
         return self.mapping and not file.remote
 
-    def visit(self, file: File, offset: int, length: int, use: Callable[[Array], None]) -> None:
-        """Call `use` with these bytes, which are gone when it returns."""
-        mapped = self._map(file, offset, length) if self.maps(file) else None
-        if mapped is None:
-            file.read_into(offset, self._buffer[:length].data)
-            use(self._buffer[:length])
-            return
-        with bus_errors.watching(mapped.ctypes.data, len(mapped)) as window:
-            use(mapped[len(mapped) - length :])
-        if window.faulted:
-            file.check_unchanged()
-            raise SourceError(
-                file, f"the disk failed to give the bytes near {offset:,}", "Check the disk, then run again."
-            )
+    def visit(
+        self, file: File, offset: int, shape: Shape, strides: Shape, dtype: np.dtype, use: Callable[[Cut, Array], None]
+    ) -> None:
+        """Call `use` with each cut of a strided array in the file, whose values are gone when it returns."""
+        strides = tuple(stride * dtype.itemsize for stride in strides)
+        with self._descriptor(file) as descriptor:
+            for cut, start, length in _cuts(
+                tuple(slice(0, size) for size in shape), strides, dtype.itemsize, self.size
+            ):
+                window = self._map(descriptor, offset + start, length)
+                if window is None:
+                    window = self._buffer[:length]
+                    file.read_into(offset + start, window.data)
+                sizes = tuple(part.stop - part.start for part in cut)
+                with bus_errors.Watch(window) as watch:
+                    use(cut, np.ndarray(sizes, dtype, window, len(window) - length, strides))
+                del window  # which unmaps it, before the next is mapped
+                if watch.faulted:
+                    file.check_unchanged()
+                    raise SourceError(
+                        file, f"the disk failed near byte {offset + start:,}", "Check the disk, then run again."
+                    )
 
-    def _map(self, file: File, offset: int, length: int) -> Array | None:
-        assert isinstance(file, LocalFile)
+    @contextmanager
+    def _descriptor(self, file: File) -> Iterator[int | None]:
+        if self.mapping and isinstance(file, LocalFile):
+            with file.opened() as stream:
+                yield stream.fileno()
+        else:
+            yield None
+
+    def _map(self, descriptor: int | None, offset: int, length: int) -> Array | None:
+        if descriptor is None or not self.mapping:
+            return None
         lead = offset % mmap.ALLOCATIONGRANULARITY
-        with file.opened() as stream:
-            try:
-                mapping = mmap.mmap(stream.fileno(), lead + length, access=mmap.ACCESS_READ, offset=offset - lead)
-            except (OSError, ValueError):  # the file system cannot map, or the file shrank; a plain read says which
-                self.mapping = False
-                return None
-        return np.frombuffer(mapping, np.uint8)
+        try:
+            return np.frombuffer(
+                mmap.mmap(descriptor, lead + length, access=mmap.ACCESS_READ, offset=offset - lead), np.uint8
+            )
+        except (OSError, ValueError):  # the file system cannot map, or the file shrank; a plain read says which
+            self.mapping = False
+            return None
+
+
+def _cuts(cut: Cut, strides: Shape, element: int, limit: int) -> Iterator[tuple[Cut, int, int]]:
+    """Pieces of a cut that each span at most `limit` bytes, with the offset and the length of that span."""
+    sizes = [part.stop - part.start for part in cut]
+    span = element + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    if span <= limit:
+        yield cut, sum(part.start * stride for part, stride in zip(cut, strides, strict=True)), span
+        return
+    axis = max(range(len(cut)), key=lambda axis: strides[axis] * (sizes[axis] > 1))
+    inner = span - (sizes[axis] - 1) * strides[axis]
+    for part in even_cuts(sizes[axis], max(1, (limit - inner) // strides[axis] + 1)):  # each axis is cut only once
+        yield from _cuts((*cut[:axis], part, *cut[axis + 1 :]), strides, element, limit)
+
+
+def even_cuts(length: int, most: int) -> list[slice]:
+    step = -(-length // -(-length // most))
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]

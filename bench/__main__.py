@@ -1,0 +1,65 @@
+"""Run benchmarks and print a table and JSON. Fails if memory is over budget or a result is wrong, never over time."""
+
+import argparse
+import json
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from bench import conversions, figures, kills
+from bench.harness import Workspace
+
+SUITES = {
+    "budgets": conversions.budgets,
+    "start-up": figures.start_up,
+    "resumable": figures.resumable,
+    "load-into": figures.load_into,
+    "verify": figures.verify,
+    "remote": figures.remote,
+    "evicted": figures.evicted,
+    "plan-700gb": figures.plan_700gb,
+    "kills": kills.kills,
+    "scaling": figures.scaling,
+}
+
+
+def cell(value):
+    return "" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
+
+
+def table(rows):
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    lines = [columns, ["---"] * len(columns), *([cell(row.get(key)) for key in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"default: all of {', '.join([*conversions.JOBS, *SUITES])}"
+    )
+    parser.add_argument("--pairs", type=int, default=5, help="paired runs of each job (default: 5)")
+    parser.add_argument("--peers", action="store_true", help="also run torch and transformers on each job")
+    parser.add_argument("--folder", default=".", help="on the disk to measure; it needs 15 GB, or 65 GB for scaling")
+    parser.add_argument("--plot", type=Path, help="where scaling draws its plot")
+    args = parser.parse_args()
+    suites = {
+        name: partial(conversions.measure, name=name, with_peers=args.peers) for name in conversions.JOBS
+    } | SUITES
+    if unknown := set(args.names) - suites.keys():
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    rows = []
+    with tempfile.TemporaryDirectory(prefix="bench-data-", dir=args.folder) as folder:
+        space = Workspace(folder, args.pairs)
+        for name in args.names or suites:
+            found = list(suites[name](space))
+            print(table(found), end="\n\n", flush=True)
+            rows += found
+            if name == "scaling" and args.plot:
+                figures.plot(found, args.plot)
+    print(json.dumps(rows))
+    if failed := [row["job"] for row in rows if not (row.get("within budget", True) and row.get("holds", True))]:
+        raise SystemExit(f"failed: {', '.join(failed)}")
+
+
+main()

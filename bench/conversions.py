@@ -1,0 +1,95 @@
+"""Conversions timed beside a durable copy, and beside what a user would otherwise run."""
+
+from typing import NamedTuple
+
+from bench.harness import MiB, medians, module, remove, set_cached, size
+
+
+class Job(NamedTuple):
+    input: str
+    options: str = ""
+    target: float | None = None  # the most that it should take, in copies
+    peers: tuple[str, ...] = ()
+    cached: bool = True
+
+
+BOTH = ("torch-cast", "transformers")
+SMALL = "--max-memory 64MiB --tokenizer none"
+JOBS = {
+    "llmc-to-hf": Job("llmc-1600", "", 1.2, ("torch-llmc", "transformers-llmc")),
+    "llmc-to-hf-64MiB": Job("llmc-1600", SMALL, 1.6),
+    "llmc-to-hf-no-mmap": Job("llmc-1600", "--no-mmap"),
+    "llmc-to-hf-uncached": Job("llmc-1600", "", 1.2, cached=False),
+    "llmc-to-hf-4096": Job("llmc-4096", "", 1.2, ("torch-llmc",)),
+    "llmc-to-hf-4096-uncached": Job("llmc-4096", "", 1.2, cached=False),
+    "llmc-to-hf-12288": Job("llmc-12288"),
+    "llmc-to-hf-12288-64MiB": Job("llmc-12288", SMALL),
+    "hf-to-llmc": Job("hf-1600", "--to llmc", 1.2, ("torch-to-llmc",)),
+    "hf-to-llmc-uncached": Job("hf-1600", "--to llmc", 1.2, cached=False),
+    "reshard": Job("hf-1600", "--max-shard-size 1GB", 1.1, BOTH),
+    "bf16-to-fp16": Job("hf-1600", "--dtype float16", 1.6, BOTH),
+    "hf-to-llmc-4096": Job("hf-4096", "--to llmc", 1.2, ("torch-to-llmc",)),
+    "hf-to-llmc-4096-uncached": Job("hf-4096", "--to llmc", 1.2, cached=False),
+    "fp16-to-bf16": Job("hf-fp16", "--dtype bfloat16", 1.6, BOTH),
+    "fp32-to-bf16": Job("hf-774m-fp32", "--dtype bfloat16", 1.6, BOTH),
+    "fp32-to-fp16": Job("hf-774m-fp32", "--dtype float16", 1.6, BOTH),
+    "bf16-to-fp32": Job("hf-774m-bf16", "--dtype float32", 1.6, BOTH),
+    "fp16-to-fp32": Job("hf-774m-fp16", "--dtype float32", 1.6, BOTH),
+    "llama-fused": Job("llama-fused", "", 1.1, ("torch-fused",)),
+    "llmc-llama": Job("llmc-llama", "", 1.1, ("torch-llmc-llama",)),
+    "master-weights": Job("llmc-run", "--master-weights"),
+    "dcp": Job("dcp", "--set tie_word_embeddings=true", None, ("dcp_to_torch_save",)),
+    "fp8-to-bf16": Job("fp8", "--dtype bfloat16", 2.0, ("torch-fp8",)),
+}
+
+
+def memory(space, name, job, results):
+    plan = results[0].json
+    rss = max(result.rss for result in results)
+    return {
+        "job": name,
+        "GB": max(size(space.input(job.input)), plan["bytes_written"]) / 1e9,
+        "rss MiB": rss / MiB,
+        "projected MiB": plan["projected_peak_rss"] / MiB,
+        "within budget": rss <= plan["projected_peak_rss"] <= plan["max_memory"] <= 128 * MiB,
+    }
+
+
+def measure(space, name, with_peers):
+    job = JOBS[name]
+    source, options = space.input(job.input), job.options.split()
+    results = [space.convert(source, *options, keep=True)]  # untimed: it shows which side is the larger
+    space.out.rename(space.reference)
+    # The run folder is mostly optimizer state that nothing reads, so there too the output is what gets copied.
+    copied = space.reference if size(space.reference) > 1.01 * size(source) or job.input == "llmc-run" else source
+    pairs = []
+    for pair in range(space.pairs):
+        copies = space.copy(copied, job.cached) if pair % 2 else None  # neither side always goes first
+        results.append(space.convert(source, *options, cached=job.cached))
+        copies = copies or space.copy(copied, job.cached)
+        pairs.append({"seconds": results[-1].seconds, **copies, "ratio": results[-1].seconds / min(copies.values())})
+    row = memory(space, name, job, results) | medians(pairs) | {"target": job.target, "GB": size(copied) / 1e9}
+    row["ratios"] = sorted(round(pair["ratio"], 2) for pair in pairs)
+    remove(space.reference)
+    peers = [peer(space, kind, source, options) for kind in job.peers if with_peers]
+    return [
+        row,
+        *({"job": f"{name}: {found['job']}"} | {k: found[k] for k in ("seconds", "rss MiB")} for found in peers),
+    ]
+
+
+def peer(space, kind, source, options=()):
+    set_cached(source, True)
+    dtype = options[options.index("--dtype") + 1] if "--dtype" in options else "bfloat16"
+    result = module("peers", kind, source, space.out, dtype, sync=True)
+    remove(space.out)
+    return {"job": kind, "GB": size(source) / 1e9, "seconds": result.seconds, "rss MiB": result.rss / MiB}
+
+
+def budgets(space):
+    """What CI judges: memory, on every path that has a figure for it, under a 1 GiB limit on address space."""
+    limited = ["sh", "-c", 'ulimit -v 1048576 && exec "$@"', "sh"]
+    for name in ("llmc-to-hf", "llmc-to-hf-64MiB", "llmc-to-hf-no-mmap", "llmc-to-hf-12288", "llmc-to-hf-12288-64MiB"):
+        job = JOBS[name]
+        result = space.convert(space.input(job.input), *job.options.split(), prefix=limited)
+        yield memory(space, f"{name}, ulimit -v", job, [result]) | {"seconds": result.seconds}

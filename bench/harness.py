@@ -1,0 +1,115 @@
+"""Time and weigh child processes. This process stays small, since a child's peak RSS can inherit its parent's."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+MiB = 1 << 20
+STREAMCONV = [sys.executable, "-m", "streamconv"]
+
+
+class Run(NamedTuple):
+    seconds: float
+    rss: int
+    bytes_read: int  # from the disk
+    output: str
+
+    @property
+    def json(self):
+        return json.loads(self.output)
+
+
+def run(*command, sync=False):
+    started = time.perf_counter()
+    child = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True)
+    output = child.stdout.read()
+    _, status, usage = os.wait4(child.pid, 0)
+    child.returncode = os.waitstatus_to_exitcode(status)
+    if child.returncode:
+        raise SystemExit(f"exit status {child.returncode} from {' '.join(map(str, command))}")
+    if sync:
+        os.sync()
+    return Run(time.perf_counter() - started, usage.ru_maxrss * 1024, usage.ru_inblock * 512, output)
+
+
+def module(name, *arguments, sync=False):
+    return run(sys.executable, "-m", f"bench.{name}", *arguments, sync=sync)
+
+
+def files(path):
+    return sorted(file for file in ([path] if path.is_file() else path.rglob("*")) if file.stat().st_size > MiB)
+
+
+def size(path):
+    return sum(file.stat().st_size for file in files(path))
+
+
+def remove(path):
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    os.sync()
+
+
+def set_cached(path, cached):
+    buffer = bytearray(MiB)
+    for name in files(path):
+        with open(name, "rb", buffering=0) as file:
+            while cached and file.readinto(buffer):
+                pass
+            if not cached:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def medians(rows):
+    return {key: median(row[key] for row in rows) for key in rows[0]}
+
+
+class Workspace:
+    """Holds one input at a time, so that the disk need only fit the largest job."""
+
+    def __init__(self, folder, pairs):
+        self.folder, self.pairs, self.current = Path(folder), pairs, None
+        self.out, self.reference = self.folder / "out", self.folder / "reference"
+
+    def input(self, name):
+        path = self.folder / name
+        if self.current != path:
+            if self.current:
+                remove(self.current)
+            module("inputs", name, path, sync=True)
+            self.current = path
+        return path
+
+    def convert(self, source, *options, cached=True, keep=False, prefix=()):
+        set_cached(source, cached)
+        result = run(*prefix, *STREAMCONV, "convert", source, self.out, "--json", *options)
+        if not keep:
+            remove(self.out)
+        return result
+
+    def copy(self, source, cached=True):
+        """Seconds for each way to make a durable copy."""
+        ways = {
+            "dd": lambda old, new: [
+                "dd",
+                f"if={old}",
+                f"of={new}",
+                "bs=8M",
+                "oflag=direct",
+                "conv=fsync",
+                "status=none",
+            ],
+            "cp": lambda old, new: ["cp", "--reflink=never", old, new],
+        }
+        seconds = {}
+        for way, command in ways.items():
+            set_cached(source, cached)
+            self.out.mkdir()
+            seconds[way] = sum(run(*command(file, self.out / file.name), sync=True).seconds for file in files(source))
+            remove(self.out)
+        return seconds

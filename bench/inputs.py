@@ -1,0 +1,185 @@
+"""Write the benchmarks' inputs in bounded memory: `python -m bench.inputs NAME PATH`.
+
+The weights are one block of normal random values, repeated. Nothing here uses streamconv.
+"""
+
+import json
+import struct
+import sys
+from functools import cache, partial
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+BLOCK = (1 << 22) + 7  # odd, so that no two rows or tensors are alike
+SIZES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1}
+
+
+@cache
+def block(dtype):
+    values = np.random.default_rng(0).standard_normal(BLOCK, np.float32) * np.float32(0.02)
+    bits = values.view(np.uint32)
+    if dtype == "F8_E4M3":
+        return (bits % 0x7F | (bits >> 24) & 0x80).astype(np.uint8)
+    return {"F32": values, "F16": values.astype(np.float16), "BF16": (bits >> 16).astype(np.uint16)}[dtype]
+
+
+def write_values(file, dtype, count, start=0):
+    while count:
+        piece = block(dtype)[start % BLOCK :][:count]
+        file.write(piece.data)
+        start, count = start + len(piece), count - len(piece)
+
+
+def slots(*values):
+    return struct.pack(f"<{len(values)}i", *values).ljust(1024, b"\0")
+
+
+def gpt2_units(layers, width):
+    """The element count of each tensor, in llm.c's order."""
+    per_layer = [1, 1, 3 * width, 3, width, 1, 1, 1, 4 * width, 4, 4 * width, 1]
+    return [width * rows for rows in (50304, 1024, *(n for n in per_layer for _ in range(layers)), 1, 1)]
+
+
+def llmc_gpt2(path, layers, width, heads):
+    with open(path, "wb") as file:
+        file.write(slots(20240326, 5, 1024, 50257, layers, heads, width, 50304))
+        write_values(file, "BF16", sum(gpt2_units(layers, width)))
+
+
+def llmc_run(path, ranks=8, layers=36, width=1280):
+    """GPT-2 774M at step 1, with ZeRO-1 state. Adam's moments are holes, since nothing reads them."""
+    path.mkdir()
+    llmc_gpt2(path / "model_00000001.bin", layers, width, 20)
+    (path / "DONE_00000001").touch()
+    units = gpt2_units(layers, width)
+    for rank in range(ranks):
+        with open(path / f"state_00000001_{rank:05d}.bin", "wb") as file:
+            file.write(slots(20240527, 1, ranks, rank, 1, 0, 0, 0, 0, 0, 1))
+            file.seek(1024 + 8 * sum(units) // ranks)
+            for start, size in zip(np.cumsum([0, *units]), units, strict=False):
+                write_values(file, "F32", size // ranks, start + rank * size // ranks)
+
+
+def llmc_llama(path):
+    """Variant C in the shape of Llama 3.2 1B, tied."""
+    layers, width, qkv, mlp, vocab = 16, 2048, 3072, 8192, 128256
+    with open(path, "wb") as file:
+        file.write(slots(20240803, 5, 8192, vocab, layers, 32, 8, width, 1024, 1, 1, 3, 2))
+        file.write(struct.pack("<3f", 1.4, 1e-5, 5e5).ljust(1024, b"\0"))
+        write_values(file, "BF16", vocab * width)
+        for rows, columns in [(width, 1), (qkv, width), (width, width), (width, 1), (2 * mlp, width), (width, mlp)]:
+            write_values(file, "BF16", layers * rows * columns)
+            file.write(bytes(2 * layers * rows))
+        write_values(file, "BF16", width)
+        file.write(bytes(2 * width))
+
+
+def safetensors(path, tensors, sparse=False):
+    header, end = {"__metadata__": {"format": "pt"}}, 0
+    for name, (dtype, shape) in tensors.items():
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + prod(shape) * SIZES[dtype]]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path, "wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for dtype, shape in [] if sparse else tensors.values():
+            write_values(file, dtype, prod(shape), file.tell())
+        file.truncate(8 + len(text) + end)
+
+
+def hf_gpt2(path, layers, width, heads, dtype="BF16"):
+    shapes = {"wte.weight": (50257, width), "wpe.weight": (1024, width), "ln_f.weight": (width,), "ln_f.bias": (width,)}
+    linear = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
+    for i in range(layers):
+        shapes |= {f"h.{i}.ln_{n}.{kind}": (width,) for n in (1, 2) for kind in ("weight", "bias")}
+        for name, (rows, columns) in linear.items():
+            shapes[f"h.{i}.{name}.weight"] = (rows * width, columns * width)
+            shapes[f"h.{i}.{name}.bias"] = (columns * width,)
+    path.mkdir()
+    safetensors(path / "model.safetensors", {f"transformer.{name}": (dtype, shape) for name, shape in shapes.items()})
+    config = {"model_type": "gpt2", "n_layer": layers, "n_embd": width, "n_head": heads, "vocab_size": 50257}
+    (path / "config.json").write_text(json.dumps(config))
+
+
+def fp8_tensors(names, shape):
+    scales = tuple(-(-size // 128) for size in shape)
+    kinds = {"weight": ("F8_E4M3", shape), "weight_scale_inv": ("F32", scales)}
+    return {f"{name}.{kind}": entry for name in names for kind, entry in kinds.items()}
+
+
+def fp8_folder(path, shards, experts, shape, sparse=False):
+    path.mkdir()
+    homes = {}
+    for n in range(shards):
+        name = f"model-{n + 1:05d}-of-{shards:05d}.safetensors"
+        tensors = fp8_tensors([f"model.layers.{n}.mlp.experts.{e}.up_proj" for e in range(experts)], shape)
+        safetensors(path / name, tensors, sparse)
+        homes |= dict.fromkeys(tensors, name)
+    (path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (path / "config.json").write_text(json.dumps({"model_type": "deepseek_v3", "quantization_config": quantization}))
+
+
+def fused_state(path):
+    """The 2.4 GB Llama, every tensor a map of one scratch file."""
+    import torch
+
+    width, mlp = 2048, 5472
+    layer = {"attn_norm": (width,), "attn.qkv_proj": (3072, width), "attn.out_proj": (width, width)}
+    layer |= {
+        "ffn_norm": (width,),
+        "ffn.gate_proj": (mlp, width),
+        "ffn.up_proj": (mlp, width),
+        "ffn.down_proj": (width, mlp),
+    }
+    shapes = {"embedding": (64000, width), "norm": (width,)}
+    shapes |= {f"layers.{i}.{name}": shape for i in range(24) for name, shape in layer.items()}
+    path.mkdir()
+    with open(path / "scratch", "wb") as file:
+        write_values(file, "BF16", 64000 * width)
+    mapped = partial(torch.from_file, str(path / "scratch"), shared=False, dtype=torch.bfloat16)
+    state = {f"{name}.weight": mapped(size=prod(shape)).view(shape) for name, shape in shapes.items()}
+    (path / "scratch").unlink()
+    (path / "config.yaml").write_text("d_model: 2048\nn_layers: 24\nn_heads: 16\nn_kv_heads: 4\nrope_theta: 5e5\n")
+    return state
+
+
+def llama_fused(path):
+    import torch
+
+    state = fused_state(path)
+    torch.save(state | {"lm_head.weight": state["embedding.weight"]}, path / "model.pt")
+
+
+def dcp(path):
+    from tests.distributed import save_dcp
+
+    save_dcp(path, {"model": fused_state(path)}, ranks=8)
+
+
+INPUTS = {
+    "llmc-0.25": partial(llmc_gpt2, layers=12, width=768, heads=12),
+    "llmc-0.7": partial(llmc_gpt2, layers=24, width=1024, heads=16),
+    "llmc-1.5": partial(llmc_gpt2, layers=36, width=1280, heads=20),
+    "llmc-1600": partial(llmc_gpt2, layers=48, width=1600, heads=25),
+    "llmc-1600-x10": partial(llmc_gpt2, layers=504, width=1600, heads=25),
+    "llmc-4096": partial(llmc_gpt2, layers=7, width=4096, heads=32),
+    "llmc-12288": partial(llmc_gpt2, layers=1, width=12288, heads=96),
+    "llmc-run": llmc_run,
+    "llmc-llama": llmc_llama,
+    "hf-1600": partial(hf_gpt2, layers=48, width=1600, heads=25),
+    "hf-4096": partial(hf_gpt2, layers=7, width=4096, heads=32),
+    "hf-fp16": partial(hf_gpt2, layers=48, width=1600, heads=25, dtype="F16"),
+    "hf-774m-bf16": partial(hf_gpt2, layers=36, width=1280, heads=20),
+    "hf-774m-fp16": partial(hf_gpt2, layers=36, width=1280, heads=20, dtype="F16"),
+    "hf-774m-fp32": partial(hf_gpt2, layers=36, width=1280, heads=20, dtype="F32"),
+    "llama-fused": llama_fused,
+    "dcp": dcp,
+    "fp8": partial(fp8_folder, shards=2, experts=70, shape=(2048, 7168)),
+    "fp8-700gb": partial(fp8_folder, shards=160, experts=282, shape=(2176, 7168), sparse=True),
+}
+
+if __name__ == "__main__":
+    INPUTS[sys.argv[1]](Path(sys.argv[2]))
