@@ -36,16 +36,16 @@ def slots(*values):
     return struct.pack(f"<{len(values)}i", *values).ljust(1024, b"\0")
 
 
-def gpt2_units(layers, width):
+def gpt2_units(layers, width, vocab=50257):
     """The element count of each tensor, in llm.c's order."""
     per_layer = [1, 1, 3 * width, 3, width, 1, 1, 1, 4 * width, 4, 4 * width, 1]
-    return [width * rows for rows in (50304, 1024, *(n for n in per_layer for _ in range(layers)), 1, 1)]
+    return [width * rows for rows in (vocab + -vocab % 128, 1024, *(n for n in per_layer for _ in range(layers)), 1, 1)]
 
 
-def llmc_gpt2(path, layers, width, heads):
+def llmc_gpt2(path, layers, width, heads, vocab=50257):
     with open(path, "wb") as file:
-        file.write(slots(20240326, 5, 1024, 50257, layers, heads, width, 50304))
-        write_values(file, "BF16", sum(gpt2_units(layers, width)))
+        file.write(slots(20240326, 5, 1024, vocab, layers, heads, width, vocab + -vocab % 128))
+        write_values(file, "BF16", sum(gpt2_units(layers, width, vocab)))
 
 
 def llmc_run(path, ranks=8, layers=36, width=1280):
@@ -160,6 +160,7 @@ def dcp(path):
 
 
 INPUTS = {
+    "llmc-demo": partial(llmc_gpt2, layers=6, width=384, heads=6, vocab=5000),
     "llmc-0.25": partial(llmc_gpt2, layers=12, width=768, heads=12),
     "llmc-0.7": partial(llmc_gpt2, layers=24, width=1024, heads=16),
     "llmc-1.5": partial(llmc_gpt2, layers=36, width=1280, heads=20),

@@ -12,7 +12,9 @@ from streamconv.plans import Budget, WeightsFile
 from streamconv.publishing.journal import Journal
 
 _RETRIES = 5  # of a shard whose worker was lost; each goes on from that shard's recorded progress
-_START_ONE = "Start one with `ray start`, and give its head's HOST:PORT, or `auto`."
+_START_ONE = (
+    "Start one with `ray start`, and give its head's HOST:PORT, or `auto`. Set RAY_AUTH_MODE if it wants a token."
+)
 
 
 def write_on_cluster(
@@ -60,8 +62,8 @@ def _connected(address: str) -> Iterator[Any]:
     try:
         _require_listener(address)
         ray.init(address=address, logging_level="ERROR", log_to_driver=False)
-    except (OSError, ValueError):
-        raise ResourceError(address, "no Ray cluster answers there", _START_ONE) from None
+    except (OSError, ValueError, ray.exceptions.RayError):
+        raise ResourceError(address, "no Ray cluster there accepts us", _START_ONE) from None
     try:
         yield ray
     finally:

@@ -37,7 +37,10 @@ def execute(plan: Plan, destination: Destination, options: Options, meter: Meter
             staging.discard()
             raise
         except StreamconvError as error:
-            error.details.append(staged)
+            if staging.journal.has_progress():
+                error.advice += f" {staged}"
+            else:
+                staging.discard()
             raise
         except KeyboardInterrupt:
             raise KeyboardInterrupt(staged) from None

@@ -112,7 +112,7 @@ def _path(name: str, nested: Any) -> Path:
     if nested and len(nested) > 1:
         return tuple(map(str, msgspec.convert(nested[: limits.NESTING], tuple[str | int, ...])))
     first, dot, rest = name.partition(".")
-    return (first, rest) if dot and state_dicts.is_training_state((first,)) else (name,)
+    return (first, rest) if dot and first in ("optim", "optimizer") else (name,)
 
 
 def _require_cover(listing: File, name: str, entry: _Entry) -> None:

@@ -13,6 +13,7 @@ _TRAINING_STATE = re.compile(
     r"(^|_)(optim|optimizer|optimizers|optimiser|opt|scheduler|schedulers|scaler|rng|random_state|dataloader)(_|$)"
     r"|^(callbacks|loops|param_groups)$"
 )
+_GENERATOR = re.compile(r"(^|_)(rng|random_state)(_|$)")
 _AVERAGE = re.compile(r"(^|[._])(ema|swa|averaged?)([._]|$)", re.IGNORECASE)
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
@@ -26,7 +27,7 @@ def choose(where: object, sizes: Mapping[Path, int], key: str | None) -> tuple[P
     """Where the weights are, given each tensor's path and element count; and what that leaves out, with why."""
     groups: dict[Path, list[int]] = {}
     for path, size in sizes.items():
-        groups.setdefault(path[:-1], []).append(size)
+        groups.setdefault(path[:-1], []).append(1 if _GENERATOR.search(path[-1]) else size)  # no sign of weights
     if not groups:
         raise SourceError(where, "holds no tensors", "Name the file with the weights, such as model.pt.")
     root = _named(where, groups, key) if key is not None else _likeliest(where, groups)
@@ -40,7 +41,7 @@ def choose(where: object, sizes: Mapping[Path, int], key: str | None) -> tuple[P
 
 
 def is_weight(path: Path, root: Path, key: str | None) -> bool:
-    return path[: len(root)] == root and (key is not None or not is_training_state(path[len(root) : -1]))
+    return path[: len(root)] == root and (key is not None or not _is_training_state(path[len(root) : -1]))
 
 
 def plain_names(where: object, paths: list[Path], root: Path) -> dict[str, Path]:
@@ -57,7 +58,7 @@ def _dotted(path: Path) -> str:
     return ".".join(path) or WHOLE
 
 
-def is_training_state(path: Path) -> bool:
+def _is_training_state(path: Path) -> bool:
     return any(_TRAINING_STATE.search(part) for part in path)
 
 
@@ -70,7 +71,7 @@ def _named(where: object, groups: Mapping[Path, list[int]], key: str) -> Path:
 
 
 def _likeliest(where: object, groups: Mapping[Path, list[int]]) -> Path:
-    groups = {path: sizes for path, sizes in groups.items() if not is_training_state(path)}
+    groups = {path: sizes for path, sizes in groups.items() if not _is_training_state(path)}
     if not groups:
         raise SourceError(where, "holds only training state", "Name the file with the weights, or give --key.")
     groups = {path: sizes for path, sizes in groups.items() if max(sizes) > 1} or groups

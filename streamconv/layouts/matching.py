@@ -11,6 +11,7 @@ from streamconv.architectures.base import Config
 from streamconv.layouts.rules import LAYER, Layout, Placement, Rule
 from streamconv.views import Shape
 
+Terms = tuple[tuple[float, str], ...]  # a sum of multiples of dimensions
 _NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])")
 _RESEMBLANCE = 0.5  # a source resembles a layout when it has more than this share of its kinds of weight
 
@@ -88,32 +89,43 @@ def _fitting(found: Match, shapes: Mapping[str, Shape]) -> int:
 
 def measure(found: Match, shapes: Mapping[str, Shape], known: Mapping[str, int] | None = None) -> dict[str, int]:
     """The model's dimensions by a vote of its tensors, so that one of the wrong shape is the one to be blamed."""
-    equations: Counter[tuple[tuple[tuple[float, str], ...], int]] = Counter()
+    equations: Counter[tuple[Terms, int]] = Counter()
     for name, placement in found.found.items():
         if placement.rule.pieces:
             axes = _terms(placement.rule, found)
             if len(axes) == len(shapes[name]):
                 equations.update(zip(axes, shapes[name], strict=True))
-    sizes = dict(known or {})
-    while True:
-        votes: Counter[tuple[str, int]] = Counter()
-        for (terms, total), count in equations.items():
-            unknown = {dimension for _, dimension in terms if dimension not in sizes}
-            if len(unknown) == 1:
-                rest = total - sum(times * sizes[dimension] for times, dimension in terms if dimension in sizes)
-                size = round(rest / sum(times for times, dimension in terms if dimension in unknown))
-                if size > 0:
-                    votes[unknown.pop(), size] += count
-        if not votes:
-            return sizes
-        (dimension, size), _ = votes.most_common(1)[0]
-        sizes[dimension] = size
+    return _solve(equations, dict(known or {}))
 
 
-def _terms(rule: Rule, found: Match) -> list[tuple[tuple[float, str], ...]]:
-    """Each stored axis as a sum of multiples of dimensions."""
+def _solve(equations: Counter[tuple[Terms, int]], sizes: dict[str, int]) -> dict[str, int]:
+    """Fix the dimension with the most votes, and go on. Of its two likeliest sizes, keep the one that fits more axes."""
+    votes: Counter[tuple[str, int]] = Counter()
+    for (terms, total), count in equations.items():
+        unknown = {dimension for _, dimension in terms if dimension not in sizes}
+        if len(unknown) == 1:
+            rest = total - _sum(terms, sizes)
+            size = round(rest / sum(times for times, dimension in terms if dimension in unknown))
+            if size > 0:
+                votes[unknown.pop(), size] += count
+    if not votes:
+        return sizes
+    ranked = [vote for vote, _ in votes.most_common()]
+    candidates = [(dimension, size) for dimension, size in ranked if dimension == ranked[0][0]][:2]
+    return max(
+        (_solve(equations, sizes | {dimension: size}) for dimension, size in candidates),
+        key=lambda found: sum(n for (terms, total), n in equations.items() if abs(_sum(terms, found) - total) < 0.01),
+    )
+
+
+def _sum(terms: Terms, sizes: Mapping[str, int]) -> float:
+    return sum(times * sizes.get(dimension, 0) for times, dimension in terms)
+
+
+def _terms(rule: Rule, found: Match) -> list[Terms]:
+    """The length of each stored axis."""
     slots = [found.layout.model.slots[piece.name] for piece in rule.pieces]
-    axes: list[tuple[tuple[float, str], ...]] = [(term,) for term in slots[0].terms]
+    axes: list[Terms] = [(term,) for term in slots[0].terms]
     joined = [slot.terms[slot.output_axis] for slot in slots]
     axes[slots[0].output_axis] = tuple(
         (times / piece.parts, dimension) for (times, dimension), piece in zip(joined, rule.pieces, strict=True)

@@ -11,9 +11,10 @@ from streamconv.text import MiB, memory_size
 
 DEFAULT_LIMIT = 128 * MiB
 _INTERPRETER = 42 * MiB  # Python with numpy and our other imports
+_RAY_CLIENT = 128 * MiB
 _BYTES_A_TENSOR, _BYTES_A_CHUNK = 600, 300
 _SCRATCH, _CAST_SCRATCH = 1 * MiB, 3 * MiB  # of each worker
-_SMALLEST_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 4 * MiB, 16 * MiB
+_SMALLEST_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
 _LARGEST_WINDOW = 4 * MiB
 _MOST_WORKERS = 16
 _ROOM_FOR_BUFFERS = 24 * MiB  # what the default grows to leave
@@ -32,7 +33,7 @@ def make_budget(
         records += 1 + verifying + len(recipe.parts) // 2
         casting = casting or any(part.tensor.dtype != recipe.dtype for part in recipe.parts)
     chunks = sum(len(tensor.chunks) for tensor in checkpoint.tensors.values()) + len(checkpoint.checksums)
-    client = max(file.client_memory for file in checkpoint.files)
+    client = max(file.client_memory for file in checkpoint.files) + (_RAY_CLIENT if options.ray else 0)
     bookkeeping = checkpoint.parsing_memory + _BYTES_A_TENSOR * records + _BYTES_A_CHUNK * chunks
     fixed = _INTERPRETER + bookkeeping + client + other_memory
     scratch = _SCRATCH + _CAST_SCRATCH * (casting + verifying or bool(checkpoint.checks))
@@ -54,7 +55,7 @@ def make_budget(
     room = limit - fixed
     # More workers than cores, so that the cores stay busy while some wait for the disk; but not on tiny tiles.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    wanted = options.workers or max(3, min(6 if remote else cores + 2, room // cost(_GOOD_TILE), 8))
+    wanted = options.workers or max(2, min(6 if remote else cores + 2, room // cost(_GOOD_TILE), 8))
     workers = min(wanted, _MOST_WORKERS, room // cost(_SMALLEST_TILE))
     tile = next(size for size in range(_LARGEST_TILE, 0, -MiB // 4) if workers * cost(size) <= room)
     return Budget(limit, fixed + workers * cost(tile), workers, tile, window(tile), not options.no_mmap)

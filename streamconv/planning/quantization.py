@@ -61,11 +61,11 @@ def attach_scales(
                 report.unexpected[name] = "scales without an FP8 weight"
         elif tensor.dtype.floating and tensor.dtype.bits == 8:
             scales = scaled.pop(name + _SCALES, None)
-            blocks = tuple(-(-size // side) for size, side in zip(tensor.shape, block, strict=False))
+            blocks = [-(-size // side) for size, side in zip(tensor.shape, block, strict=False)]
             if scales is None:
                 report.missing[name + _SCALES] = ""
-            elif len(tensor.shape) != 2 or scales.shape != blocks or not scales.dtype.floating:
-                report.wrong_shape[name + _SCALES] = f"is {list(scales.shape)}, not {list(blocks)} floats"
+            elif len(tensor.shape) != 2 or list(scales.shape) != blocks or not scales.dtype.floating:
+                report.wrong_shape[name + _SCALES] = f"is {list(scales.shape)}, not {blocks}"
             else:
                 scaled[name] = replace(tensor, scales=BlockScales(scales, block))
                 report.dropped[name + _SCALES] = "multiplied into its weight"

@@ -40,6 +40,9 @@ class Journal:
                 return int(self.read(f"{file.name}.progress") or 0)
         return 0
 
+    def has_progress(self) -> bool:
+        return any(self.folder.glob("*.progress"))
+
     def stage(self, file: WeightsFile, engine: Engine, advance: Callable[[int], None]) -> None:
         """Write what remains of the file, recording progress as it becomes durable."""
 

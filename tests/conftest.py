@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def in_its_own_folder(tmp_path, monkeypatch):
+    """Tests name their files relatively, and leave none behind."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Fetches a real model's folder. Only outside CI may a test skip for want of the hub."""
+    from huggingface_hub import snapshot_download
+
+    def fetch(repo_id):
+        try:
+            return snapshot_download(
+                repo_id, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"
+            )
+        except Exception as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(f"the hub cannot be reached: {error}")
+
+    return fetch
+
+
+@pytest.fixture
+def tiny_tiles(monkeypatch):
+    """Tiles and windows of a few hundred bytes, so that small models are cut as often as large ones."""
+    from msgspec.structs import replace
+
+    from streamconv.planning import budget, planner
+
+    def use(tile=1000, window=400):
+        monkeypatch.setattr(
+            planner, "make_budget", lambda *a, **k: replace(budget.make_budget(*a, **k), tile=tile, window=window)
+        )
+
+    use()
+    return use

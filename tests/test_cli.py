@@ -1,0 +1,147 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from outputs import command, refused, tensors
+from safetensors.torch import save_file
+from sources import bare_tokenizer, fused, hf_folder, llmc_gpt2
+
+import streamconv
+
+
+def test_the_plan_is_the_truth():
+    source = llmc_gpt2().read_bytes()
+    plan = json.loads(command("plan", "model.bin", "out", "--json", "--max-shard-size", "0.1mb").stdout)
+    assert os.listdir() == ["model.bin"]
+    result = json.loads(command("convert", "model.bin", "out", "--json", "--max-shard-size", "0.1mb").stdout)
+    assert result["peak_rss"] <= plan["projected_peak_rss"] <= 128 << 20
+    assert {shard["name"]: shard["size"] for shard in plan["shards"]} == {
+        p.name: p.stat().st_size for p in Path("out").glob("*.safetensors")
+    }
+    assert plan["disk_needed"] == sum(path.stat().st_size for path in Path("out").iterdir())
+    for tensor in plan["tensors"]:
+        (part,), written = tensor["sources"], Path("out", tensor["file"]).read_bytes()
+        assert written[tensor["offset"] :][:4] == source[part["offset"] :][:4]
+        assert (part["transform"] == "transpose") == bool(re.search(r"\.c_\w+\.weight", tensor["name"]))
+
+
+def test_what_each_command_prints():
+    llmc_gpt2()
+    planned = command("plan", "model.bin", "--verbose").stdout
+    for part in (
+        "n_head = 6 +header slot 5",
+        "end of wte: padding",
+        "transpose: qkvw.0 at model.bin",
+        "projected peak",
+        "needed, .* free",
+    ):
+        assert re.search(part, planned)
+    assert "qkvw.{0-1}: float32 [144, 48]" in command("inspect", "model.bin").stdout
+    converted = command("convert", "model.bin", "out")
+    assert re.search(r"in [\d.]+ s, .*B/s, peak RSS \d+ MiB", converted.stdout)
+    assert converted.stderr == ""
+    assert "match model.bin" in command("verify", "model.bin", "out").stdout
+    assert json.loads(command("verify", "model.bin", "out", "--json").stdout)["tensors"] == 28
+    assert json.loads(command("inspect", "out", "--json").stdout)["layout"] == "hf-gpt2"
+    assert command("convert", "model.bin", "quiet", "--quiet").stdout == ""
+    assert "gpt2-linear" in command("layouts").stdout
+    assert command("layouts", "meta").stdout == streamconv.layouts("meta")
+
+
+def test_inspect_describes_what_convert_would_refuse():
+    done = command("inspect", fused(config="d_model: 48"))
+    assert done.returncode == 0
+    assert re.search(r"(?s)layout llama-fused.*Obstacle.*num_attention_heads", done.stdout)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_terminal_gets_a_progress_bar():
+    import fcntl
+    import pty
+    import struct
+    import termios
+
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    subprocess.run([sys.executable, "-m", "streamconv", "convert", llmc_gpt2(), "out"], stderr=theirs, check=True)
+    assert re.search(r"%\|.*/\d+k \[00:00<.*B/s", os.read(ours, 10_000).decode())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["gone.bin", "out"], 1, "gone.bin: No such file"),
+        (["model.bin"], 2, "Missing argument"),
+        (["model.bin", "out", "--dtype", "int8"], 2, "bfloat16"),
+        (["model.bin", "out", "--max-shard-size", "lots"], 2, "not a size"),
+        (["model.bin", "out", "--workers", "0"], 2, "--workers"),
+        (["model.bin", "out", "--set", "n_head"], 2, "KEY=VALUE"),
+        (["model.bin", "out", "--to", "nano"], 1, "nearest is nanogpt"),
+        (["model.bin", "out", "--to", "meta"], 1, "layout of llama"),
+    ],
+)
+def test_exit_statuses(arguments, status, cause):
+    llmc_gpt2()
+    done = command("convert", *arguments)
+    assert (done.returncode, done.stdout, os.listdir()) == (status, "", ["model.bin"])
+    assert cause in done.stderr
+
+
+def test_too_little_memory_names_a_minimum_that_works():
+    refusal = command("convert", llmc_gpt2(), "out", "--max-memory", "10MiB")
+    minimum = re.search(r"minimum here is (\d+)MiB", refusal.stderr)[1]
+    result = json.loads(command("convert", "model.bin", "out", "--json", "--max-memory", f"{minimum}MiB").stdout)
+    assert result["peak_rss"] <= int(minimum) << 20
+
+
+def test_the_default_budget_grows_only_for_bookkeeping():
+    one = torch.ones(1).numpy()
+    from safetensors.numpy import save_file as save_arrays
+
+    save_arrays({f"layers.{n}.weight": one for n in range(60_000)}, "many.safetensors")
+    result = json.loads(command("convert", "many.safetensors", "out", "--json").stdout)
+    assert "budget grew" in result["notes"][-1]
+    assert result["peak_rss"] <= result["projected_peak_rss"] <= result["max_memory"]
+
+
+def test_names_cannot_drive_the_terminal():
+    save_file({"\x1b[2J\x9b\r\nx": torch.tensor([1e9])}, "w.safetensors")
+    for arguments in (["inspect"], ["plan", "-v"], ["plan", "--json"], ["convert", "out", "--dtype", "fp16"]):
+        done = command(arguments[0], "w.safetensors", *arguments[1:])
+        assert "[2J" in done.stdout + done.stderr
+        assert not re.search("[\x1b\x9b\r]|\nx", done.stdout + done.stderr)
+
+
+def test_the_python_verbs_never_print(capfd):
+    bare_tokenizer(fused() / "tokenizer.json")
+    streamconv.inspect("checkpoint"), streamconv.plan("checkpoint"), streamconv.convert("checkpoint", "out")
+    streamconv.verify("checkpoint", "out"), streamconv.sample("out", "a cat")
+    assert capfd.readouterr() == ("", "")
+    with refused("nearest is dtype", streamconv.UsageError):
+        streamconv.plan("checkpoint", dtpye="bf16")
+
+
+def test_sample_says_what_it_lacks(monkeypatch):
+    import psutil
+
+    hf_folder("llama")
+    with refused("no tokenizer"):
+        streamconv.sample("hf")
+    bare_tokenizer("hf/tokenizer.json")
+    state = tensors("hf")
+    state["extra.weight"] = state.pop("model.norm.weight")
+    save_file(state, "hf/model.safetensors", {"format": "pt"})
+    with refused("missing: model.norm.weight.*unexpected: extra.weight"):
+        streamconv.sample("hf")
+    memory = psutil.virtual_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=1000))
+    with refused("too little RAM"):
+        streamconv.sample("hf")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with refused("`torch` extra"):
+        streamconv.sample("hf")

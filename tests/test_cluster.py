@@ -1,0 +1,97 @@
+"""--ray, on a real cluster."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import ray_cluster
+import torch
+from outputs import command, contents
+from safetensors.torch import save_file
+
+import streamconv
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    pytest.importorskip("ray")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, ray_cluster.__file__], env=os.environ | ray_cluster.ENVIRONMENT, **pipes
+    ) as head:
+        head.address = next(line.strip() for line in head.stdout if line.startswith("127.0.0.1:"))
+        yield head
+
+
+def a_worker_in_the_middle_of_a_shard(cluster, driver):
+    while driver.poll() is None:
+        for process in psutil.Process(cluster.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                if any(
+                    "streamconv-partial" in file.path and file.path.endswith(".safetensors")
+                    for file in process.open_files()
+                ):
+                    return process
+        time.sleep(0.005)
+    raise AssertionError(f"it ended first: {driver.stderr.read()}")
+
+
+def test_a_lost_worker_and_a_lost_driver_leave_the_bytes_of_a_local_run(cluster):
+    save_file({f"w{n}": torch.randn(2000, 2500) for n in range(12)}, "w.safetensors")
+    streamconv.convert("w.safetensors", "expected", dtype="fp16", max_shard_size="20MB")
+    arguments = [
+        "convert",
+        "w.safetensors",
+        "out",
+        "--dtype",
+        "fp16",
+        "--max-shard-size",
+        "20MB",
+        "--ray",
+        cluster.address,
+        "--json",
+    ]
+
+    def start():
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            [sys.executable, "-m", "streamconv", *arguments], env=os.environ | ray_cluster.ENVIRONMENT, **pipes
+        )
+
+    with start() as driver:
+        a_worker_in_the_middle_of_a_shard(cluster, driver).kill()
+        assert driver.wait(120) == 0, driver.stderr.read()
+        result = json.loads(driver.stdout.read())
+    assert contents() == contents("expected")
+    assert result["peak_rss"] <= result["projected_peak_rss"]
+
+    arguments[2] = "again"
+    with start() as driver:
+        while not list(Path().glob(".again*/*/*.progress")) and driver.poll() is None:
+            time.sleep(0.005)
+        driver.kill()
+    assert not os.path.exists("again")
+    assert json.loads(command(*arguments, env=ray_cluster.ENVIRONMENT).stdout)["bytes_resumed"] > 0
+    assert contents("again") == contents("expected")
+
+
+def test_a_workers_refusal_reaches_the_user(cluster):
+    save_file({"big": torch.tensor([1e9])}, "w.safetensors")
+    done = command(
+        "convert", "w.safetensors", "out", "--dtype", "fp16", "--ray", cluster.address, env=ray_cluster.ENVIRONMENT
+    )
+    assert (done.returncode, os.listdir()) == (1, ["w.safetensors"])
+    assert "big holds 1e+09" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_it_never_starts_a_cluster_of_its_own():
+    save_file({"w": torch.ones(1)}, "w.safetensors")
+    done = command("convert", "w.safetensors", "out", "--ray", "local", env=ray_cluster.ENVIRONMENT)
+    assert (done.returncode, os.listdir()) == (1, ["w.safetensors"])

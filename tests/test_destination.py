@@ -1,0 +1,113 @@
+"""Whole or absent, and never the source."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from outputs import contents, refused
+from sources import hf_folder, llmc_gpt2, write
+
+import streamconv
+
+
+@pytest.fixture
+def expected():
+    streamconv.convert(llmc_gpt2(), "expected", max_shard_size="100KB")
+    return contents("expected")
+
+
+def convert(destination="out", **options):
+    return streamconv.convert("model.bin", destination, max_shard_size="100KB", **options)
+
+
+def test_overwriting_removes_the_old_model_and_nothing_else(expected):
+    hf_folder("llama", "out")
+    for name in ("pytorch_model.bin", "vocab.json", "notes.txt", "my_lora.safetensors", "logs/run.txt"):
+        write(f"out/{name}", "old")
+    before = contents()
+    with refused("not empty.*--overwrite"):
+        convert()
+    assert contents() == before
+    convert(overwrite=True)
+    assert contents() == expected | {
+        name: before[name] for name in ("notes.txt", "my_lora.safetensors", "logs/run.txt")
+    }
+
+
+@pytest.mark.parametrize("destination", ["hf", "hf/../hf/", "link", "blobs"])
+def test_the_destination_is_never_the_sources_folder(destination):
+    hf_folder("gpt2", "blobs")
+    os.mkdir("hf")
+    for name in os.listdir("blobs"):
+        os.symlink(f"../blobs/{name}", f"hf/{name}")
+    os.symlink("hf", "link")
+    with refused("holds the source"):
+        streamconv.convert("hf", destination, overwrite=True)
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_the_destination_is_never_the_source_file(link):
+    link(llmc_gpt2(), "link.bin")
+    with refused("is the source"):
+        streamconv.convert("model.bin", "link.bin", to="llmc", overwrite=True)
+
+
+def test_the_current_folder_stays_the_same_folder(expected, monkeypatch):
+    os.mkdir("out")
+    monkeypatch.chdir("out")
+    streamconv.convert("../model.bin", ".", max_shard_size="100KB")
+    assert contents(".") == expected
+
+
+def test_a_mount_point_is_staged_inside(expected, monkeypatch):
+    os.makedirs("out/lost+found")
+    monkeypatch.setattr(os.path, "ismount", lambda path: Path(path).name == "out")
+    seen = set()
+    convert(progress=lambda *_: seen.update(os.listdir(), map("out/{}".format, os.listdir("out"))))
+    assert {name for name in seen if "partial" in name} == {"out/.streamconv-partial"}
+    assert contents() == expected
+
+
+def test_missing_parents_are_made_and_links_are_followed(expected):
+    os.symlink("a/b/c", "out")
+    convert()
+    assert contents("a/b/c") == expected
+    assert os.path.islink("out")
+
+
+def test_too_little_disk_is_refused_before_writing(expected, monkeypatch):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    with refused("too little disk.*1.00 KB is free"):
+        convert("new/out")
+
+
+def test_a_read_only_folder(expected, monkeypatch):
+    def mkdir(path, *_):  # permissions do not stop root, so the call itself must refuse
+        raise PermissionError(13, "Permission denied", str(path))
+
+    monkeypatch.setattr(os, "mkdir", mkdir)
+    with refused("Permission denied", streamconv.DestinationError):
+        convert()
+
+
+def test_a_file_and_a_folder_do_not_replace_each_other(expected):
+    write("file", "text")
+    with refused("is a file"):
+        convert("file", overwrite=True)
+    with refused("is not a file"):
+        convert("expected", to="llmc", overwrite=True)
+
+
+def test_a_second_run_is_refused(expected):
+    refusals = []
+
+    def try_another(*_):
+        with refused("already writing") as caught:
+            convert()
+        refusals.append(caught)
+
+    convert(progress=try_another)
+    assert refusals
+    assert contents() == expected

@@ -1,0 +1,137 @@
+"""The same bytes by every path, and no surprise from a source that changes."""
+
+import errno
+import mmap
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from models import LinearGpt2, nanogpt_state
+from outputs import assert_logits, contents, refused
+from sources import llmc_gpt2
+
+import streamconv
+from streamconv import plans
+from streamconv.engine import sink, spool
+
+
+@pytest.fixture
+def expected():
+    """Wide enough for several blocks of the fast transpose, with ragged ones at the edges."""
+    model = LinearGpt2(width=150, layers=1)
+    streamconv.convert(llmc_gpt2(state=nanogpt_state(model)), "expected")
+    assert_logits(model(), "expected")
+    return contents("expected")
+
+
+def failing(code):
+    def fail(*args, **kwargs):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+@pytest.mark.parametrize(("tile", "window"), [(500, 400_000), (200_000, 500), (70_000, 30_000)])
+@pytest.mark.parametrize("options", [{"workers": 1}, {"workers": 7, "no_mmap": True}])
+def test_tiles_windows_and_workers_do_not_change_the_bytes(expected, tiny_tiles, tile, window, options):
+    tiny_tiles(tile, window)
+    streamconv.convert("model.bin", "out", **options)
+    assert contents() == expected
+
+
+@pytest.mark.parametrize("tile", [7000, 50_000])
+def test_spooling_does_not_change_the_bytes(expected, tiny_tiles, monkeypatch, tile):
+    tiny_tiles(tile, 20_000)
+    monkeypatch.setattr(plans, "CACHEABLE", 0)
+    spooled, from_spool = [], spool.from_spool
+    monkeypatch.setattr(spool, "from_spool", lambda recipe, *rest: spooled.append(recipe) or from_spool(recipe, *rest))
+    plan = streamconv.convert("model.bin", "out").plan
+    assert contents() == expected
+    assert len(spooled) == 4
+    assert plan.disk_needed == plan.size + max(recipe.nbytes for recipe in spooled)
+
+
+def refuse_direct_open(patch):
+    real = os.open
+    patch.setattr(
+        os,
+        "open",
+        lambda path, flags, *a, **k: failing(errno.EINVAL)() if flags & os.O_DIRECT else real(path, flags, *a, **k),
+    )
+
+
+def write_a_little(patch):
+    real = os.pwrite
+    patch.setattr(os, "pwrite", lambda descriptor, data, offset: real(descriptor, data[:5000], offset))
+
+
+LACKS = {
+    "mmap": lambda patch: patch.setattr(mmap, "mmap", failing(errno.ENODEV)),
+    "fallocate": lambda patch: patch.setattr(sink, "_fallocate", lambda *_: errno.EOPNOTSUPP),
+    "O_DIRECT": lambda patch: patch.delattr(os, "O_DIRECT"),
+    "pwrite": lambda patch: [patch.delattr(os, name) for name in ("pwrite", "O_DIRECT", "posix_fadvise")],
+    "direct I/O": refuse_direct_open,
+    "whole writes": write_a_little,
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="takes Linux's calls away")
+@pytest.mark.parametrize("lack", LACKS)
+def test_platforms_and_file_systems_that_lack_a_call(expected, monkeypatch, lack):
+    LACKS[lack](monkeypatch)
+    streamconv.convert("model.bin", "out")
+    assert contents() == expected
+
+
+@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs a tmpfs")
+def test_tmpfs(expected):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        streamconv.convert("model.bin", f"{folder}/out")
+        assert contents(f"{folder}/out") == expected
+
+
+def rewrite_in_place():
+    status = os.stat("model.bin")
+    with open("model.bin", "r+b") as file:
+        file.seek(2000)
+        file.write(b"new")
+    os.utime("model.bin", ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize(
+    "change", [rewrite_in_place, lambda: os.truncate("model.bin", 5000), lambda: llmc_gpt2("new").replace("model.bin")]
+)
+@pytest.mark.parametrize("moment", [0.1, 1.0])
+def test_a_source_that_changes_gives_an_error(tiny_tiles, change, moment):
+    llmc_gpt2()
+    pending = [change]
+
+    def progress(done, total):
+        if done >= moment * total and pending:
+            pending.pop()()
+
+    with refused("changed while", streamconv.SourceChangedError):
+        streamconv.convert("model.bin", "out", progress=progress)
+
+
+SHRINK_UNDER_A_MAP = """
+import os
+from streamconv.cli import main
+from streamconv.engine.transfer import Transfer
+
+copy = Transfer.__call__
+Transfer.__call__ = lambda *args: os.truncate("model.bin", 0) or copy(*args)
+main()
+"""
+
+
+def test_a_source_that_shrinks_under_its_map_gives_no_bus_error():
+    llmc_gpt2()
+    done = subprocess.run(
+        [sys.executable, "-c", SHRINK_UNDER_A_MAP, "convert", "model.bin", "out"], capture_output=True, text=True
+    )
+    assert (done.returncode, os.listdir()) == (1, ["model.bin"])
+    assert "changed while" in done.stderr

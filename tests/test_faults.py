@@ -1,0 +1,156 @@
+"""Failures at every step, interruptions and power cuts, each followed by the same command."""
+
+import errno
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from random import Random
+
+import pytest
+from models import LinearGpt2, nanogpt_state
+from outputs import command, contents
+from sources import llmc_gpt2, write
+
+import streamconv
+from streamconv.engine import sink, writer
+
+CALLS = ("pwrite", "fsync", "ftruncate", "rename", "replace", "unlink", "mkdir")
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+def model_in(path):
+    """What a loader would take from it: nothing without a config, or without weights that it can find."""
+    found = contents(path) if os.path.exists(path) else {}
+    loadable = "config.json" in found and not found.keys().isdisjoint(
+        ["model.safetensors", "model.safetensors.index.json"]
+    )
+    return found if loadable or os.path.isfile(path) else None
+
+
+def fail_at(patch, number, error, for_good):
+    """`for_good` is a crash: nothing works afterwards, so no clean-up runs."""
+    counter, failed = itertools.count(), []
+
+    def wrap(real):
+        def call(*args, **kwargs):
+            if next(counter) == number or (failed and for_good):
+                failed.append(real)
+                raise error
+            return real(*args, **kwargs)
+
+        return call
+
+    for name in CALLS:
+        patch.setattr(os, name, wrap(getattr(os, name)))
+    return failed
+
+
+@pytest.mark.parametrize("for_good", [False, True])
+@pytest.mark.parametrize(
+    ("to", "start"), [("hf", "absent"), ("hf", "empty"), ("hf", "old"), ("llmc", "absent"), ("llmc", "old")]
+)
+def test_a_failure_at_every_write_flush_and_rename(to, start, for_good):
+    options = {"to": to, "max_shard_size": "150KB", "overwrite": start == "old", "workers": 1}
+    streamconv.convert(llmc_gpt2(), "old", to=to, dtype="bf16")
+    streamconv.convert(llmc_gpt2(), "new", **options)
+    allowed = [None, contents("new"), *([contents("old")] if start == "old" else [])]
+    for number in itertools.count():
+        os.mkdir(f"run{number}")
+        out = f"run{number}/out"
+        if start != "absent":
+            os.mkdir(out) if start == "empty" else (shutil.copytree if to == "hf" else shutil.copy)("old", out)
+        with pytest.MonkeyPatch.context() as patch:
+            failed = fail_at(patch, number, OSError(errno.ENOSPC, "No space left on device"), for_good)
+            try:
+                streamconv.convert("model.bin", out, **options)
+                finished = True
+            except streamconv.DestinationError:
+                finished = False
+        assert model_in(out) in allowed
+        if not finished:
+            streamconv.convert("model.bin", out, **options)
+            assert os.listdir(f"run{number}") == ["out"]
+        assert contents(out) == contents("new")
+        if not failed:
+            break
+    assert number > 15
+
+
+def interrupt_at(share, error=KeyboardInterrupt):
+    def progress(done, total):
+        if done > share * total:
+            raise error
+
+    return progress
+
+
+@pytest.mark.parametrize("to", ["hf", "llmc"])
+def test_ctrl_c_resumes_inside_a_file_with_other_tiles(tiny_tiles, to):
+    streamconv.convert(llmc_gpt2(), "expected", to=to)
+    with pytest.raises(KeyboardInterrupt, match=r"staged files are in .*\.out\.streamconv-partial"):
+        streamconv.convert("model.bin", "out", to=to, progress=interrupt_at(0.6))
+    assert not os.path.exists("out")
+    tiny_tiles(7000, 5000)
+    result = streamconv.convert("model.bin", "out", to=to, workers=2)
+    assert result.bytes_resumed > result.bytes_written > 0
+    assert contents() == contents("expected")
+
+
+def test_a_power_cut_loses_only_what_was_not_flushed(tiny_tiles, monkeypatch):
+    streamconv.convert(llmc_gpt2(), "expected")
+    monkeypatch.setattr(writer, "FLUSH_EVERY", 30_000)
+    on_disk = {}
+
+    def flush(_):
+        (staged,) = Path().glob(".out*/*/files/model.safetensors")
+        on_disk[staged] = staged.read_bytes()
+
+    monkeypatch.setattr(sink.Sink, "flush", flush)
+    with pytest.raises(SystemExit):
+        streamconv.convert("model.bin", "out", progress=interrupt_at(0.7, SystemExit))
+    for path, content in on_disk.items():
+        write(path, content)
+    result = streamconv.convert("model.bin", "out")
+    assert result.bytes_resumed > 0.7 * os.path.getsize("out/model.safetensors") - 32_000
+    assert contents() == contents("expected")
+
+
+@pytest.mark.parametrize("change", ["source", "options"])
+def test_a_change_starts_afresh(tiny_tiles, change):
+    with pytest.raises(KeyboardInterrupt):
+        streamconv.convert(llmc_gpt2(), "out", progress=interrupt_at(0.6))
+    options = {"dtype": "bf16"} if change == "options" else {}
+    streamconv.convert(llmc_gpt2() if change == "source" else "model.bin", "expected", **options)
+    assert streamconv.convert("model.bin", "out", **options).bytes_resumed == 0
+    assert contents() == contents("expected")
+    assert sorted(os.listdir()) == ["expected", "model.bin", "out"]
+
+
+SIGNAL_AT_A_FLUSH = """
+import itertools, os, sys
+from streamconv.cli import main
+
+number, signal, flush, counter = int(sys.argv.pop(1)), int(sys.argv.pop(1)), os.fsync, itertools.count()
+os.fsync = lambda descriptor: os.kill(os.getpid(), signal) if next(counter) == number else flush(descriptor)
+main()
+"""
+
+
+@pytest.mark.parametrize(("seed", "sent"), [*((seed, signal.SIGKILL) for seed in range(4)), (4, signal.SIGINT)])
+def test_real_signals_at_seeded_moments(seed, sent):
+    streamconv.convert(llmc_gpt2(state=nanogpt_state(LinearGpt2(layers=4))), "expected", max_shard_size="60KB")
+    arguments = ["convert", "model.bin", "out", "--max-shard-size", "60KB"]
+    script = [sys.executable, "-c", SIGNAL_AT_A_FLUSH, str(Random(seed).randint(6, 36)), str(int(sent))]
+    stopped = subprocess.run([*script, *arguments], capture_output=True, text=True)
+    assert stopped.returncode == (130 if sent == signal.SIGINT else -sent)
+    assert (".out.streamconv-partial" in stopped.stderr) == (sent == signal.SIGINT)
+    assert command(*arguments).returncode == 0
+    assert contents() == contents("expected")

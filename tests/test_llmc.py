@@ -1,0 +1,210 @@
+"""llm.c's and llama2.c's files."""
+
+import struct
+from pathlib import Path
+
+import pytest
+import sources
+import torch
+from models import LinearGpt2, meta_logits, meta_state, nanogpt_state
+from outputs import assert_logits, assert_same_bits, contents, document, refused, tensors
+from sources import hf_folder, llmc_gpt2, llmc_llama, slots, write
+
+import streamconv
+
+
+def patched(path, **changes):
+    data = bytearray(Path(path).read_bytes())
+    for slot, value in changes.items():
+        struct.pack_into("<i", data, 4 * int(slot.removeprefix("slot")), value)
+    return write(path, bytes(data))
+
+
+@pytest.mark.parametrize("version", [1, 3, 4, 5])
+def test_gpt2_gives_the_logits_of_a_plain_forward_pass(version):
+    model = LinearGpt2().bfloat16().float()
+    streamconv.convert(patched(llmc_gpt2(state=nanogpt_state(model), version=version), slot9=-77), "out")
+    assert_logits(model())
+    assert tensors()["transformer.ln_f.bias"].dtype == (torch.bfloat16 if version == 5 else torch.float32)
+    assert document("out/config.json")["dtype"] == ("float32" if version < 4 else "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "Git LFS"),
+        (b"<!DOCTYPE html><html>", "web page"),
+        (b"\x01\x02\x03", "no known format"),
+        (slots(20240326, 5)[:100], "truncated"),
+        (slots(20240326, 2, 16, 100, 2, 6, 48), "version 2.*ambiguous"),
+        (slots(20240326, 3, 16, 100, 2, 6, 48, 0), "ambiguous"),
+        (slots(20240326, 9, 16, 100, 2, 6, 48, 128), "unknown version 9"),
+        (slots(20240326, 5, 16, 100, -2, 6, 48, 128), "impossible"),
+        (slots(20240326, 5, 16, 100, 2, 5, 48, 128), "impossible"),
+        (slots(20240326, 5, 16, 100, 2, 6, 48, 64), "impossible"),
+        (slots(20240326, 5, 16, 100, 2**31 - 1, 6, 48, 128), "limit"),
+        (slots(20240326, 5, 8192, 128256, 32, 32, 4096, 128256), "variant D"),
+        (slots(20240803, 3, 4, 64, 10), "debug state"),
+        (slots(20240327, 2, 4, 64), "debug state"),
+        (slots(20240328, 2, 5, 4), "tokenizer"),
+        (slots(20240520, 1, 5), "data shard"),
+        (slots(20240801, 7, 5), "data shard"),
+        (slots(20240522, 1, 5), "evaluation"),
+        (slots(20240527, 1, 1), "--master-weights"),
+        ((b"24ka" + struct.pack("<i", 2)).ljust(300), "version 2.*int8"),
+    ],
+)
+def test_other_files_are_named_for_what_they_are(content, cause):
+    write("model.bin", content)
+    with refused(f"model.bin.*{cause}", streamconv.SourceError):
+        streamconv.convert("model.bin", "out")
+
+
+WRITERS = {
+    "gpt2": llmc_gpt2,
+    **{variant: lambda variant=variant: llmc_llama(meta_state(), variant) for variant in "ABC"},
+    **{f"llama2c-{version}": lambda version=version: sources.llama2c(meta_state(), version) for version in (0, 1)},
+}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize(("change", "cause"), [(-4, "truncated"), (4, "oversized"), (-2 * 3 * 48 * 4, "truncated")])
+def test_the_size_must_be_exact(kind, change, cause):
+    path = WRITERS[kind]()
+    with open(path, "r+b") as file:
+        file.truncate(path.stat().st_size + change)
+    with refused(cause):
+        streamconv.convert(path, "out")
+
+
+@pytest.mark.parametrize(("variant", "tied"), [("A", False), ("B", False), ("C", False), ("C", True)])
+def test_llama_gives_the_logits_of_interleaved_scaled_rope(variant, tied):
+    state = meta_state(tied)
+    plan = streamconv.convert(llmc_llama(state, variant), "out").plan
+    assert_logits(meta_logits(state, 5e5, scaled=True))
+    assert ("lm_head.weight" in tensors()) != tied
+    assert plan.config["rms_norm_eps"].value == 1e-5
+    assert ("size" in plan.config["intermediate_size"].origin) == (variant == "A")
+
+
+def test_rope_scaling_can_be_set():
+    streamconv.convert(llmc_llama(meta_state(), "C"), "out", set={"rope_scaling.factor": 32})
+    scaling = document("out/config.json")["rope_scaling"]
+    assert (scaling["factor"], scaling["rope_type"], scaling["high_freq_factor"]) == (32, "llama3", 4)
+
+
+def test_llama_refuses_b0_and_real_biases():
+    llmc_llama(meta_state(), "B0")
+    with refused("B0"):
+        streamconv.convert("model.bin", "out")
+    llmc_llama(meta_state(), "B", bias=0.5)
+    with refused(r"ln1b\.0 at \[0\] is not zero"):
+        streamconv.convert("model.bin", "out")
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("version", [0, 1])
+def test_llama2c_gives_the_logits_of_a_plain_forward_pass(version, tied):
+    state = meta_state(tied)
+    streamconv.convert(sources.llama2c(state, version), "out")
+    assert_logits(meta_logits(state))
+    assert document("out/config.json")["tie_word_embeddings"] == tied
+
+
+@pytest.mark.parametrize("version", [3, 5])
+def test_writing_gpt2_gives_llmcs_own_bytes(version):
+    streamconv.convert(llmc_gpt2(version=version), "hf")
+    streamconv.convert("hf", "back.bin", to="llmc")
+    assert contents("back.bin") == contents("model.bin")
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_writing_llama_gives_variant_c(tied):
+    streamconv.convert(llmc_llama(meta_state(tied), "C"), "hf")
+    streamconv.convert("hf", "back.bin", to="llmc")
+    written, original = Path("back.bin").read_bytes(), Path("model.bin").read_bytes()
+    assert (written[:32], written[36:48], written[2048:]) == (original[:32], original[36:48], original[2048:])
+    (multiple,), (multiplier, *floats) = struct.unpack_from("<i", written, 32), struct.unpack_from("<3f", written, 1024)
+    assert -(-int(multiplier * (8 * 48 // 3)) // multiple) * multiple == 80
+    assert floats == pytest.approx([1e-5, 5e5])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "options", "way_out"),
+    [
+        ("gpt2", {}, {"dtype": "fp16"}, "--dtype"),
+        ("gpt2", {"tie_word_embeddings": False}, {}, "separate head.*tie_word_embeddings=true"),
+        ("gpt2", {"activation_function": "relu"}, {}, "--set activation_function=gelu_new"),
+        ("gpt2", {"layer_norm_epsilon": 1e-6}, {}, "--set layer_norm_epsilon=1e-05"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {}, "scale_attn_by_inverse_layer_idx=false"),
+        ("gpt2", {"n_inner": 100}, {}, "MLP width"),
+        ("llama", {"attention_bias": True}, {}, "no place.*q_proj.bias"),
+        ("llama", {"head_dim": 16}, {}, "head_dim"),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, {}, "rope_scaling"),
+        ("mistral", {}, {}, "mistral"),
+    ],
+)
+def test_what_llmc_cannot_express_is_refused(architecture, config, options, way_out):
+    hf_folder(architecture, **config)
+    with refused(way_out, streamconv.LayoutError):
+        streamconv.convert("hf", "model.bin", to="llmc", **options)
+
+
+def test_the_named_option_accepts_the_change():
+    hf_folder("gpt2", activation_function="relu")
+    streamconv.convert("hf", "model.bin", to="llmc", set={"activation_function": "gelu_new"})
+    assert streamconv.inspect("model.bin").source.format == "llm.c GPT-2, version 3"
+
+
+def run_folder(step=7, done=True, **states):
+    state = nanogpt_state(LinearGpt2())
+    llmc_gpt2(f"log/model_{step:08d}.bin", state, version=5)
+    if done:
+        write(f"log/DONE_{step:08d}", b"")
+    if states:
+        sources.llmc_states("log", state, step, **states)
+    return state
+
+
+def test_a_run_folder_gives_its_newest_complete_step():
+    steps = {3: run_folder(3), 7: run_folder(7), 9: run_folder(9, done=False)}
+    for step, expected in ((None, 7), (3, 3), (9, 9)):
+        streamconv.convert("log", "out", step=step, overwrite=True)
+        assert torch.equal(tensors()["transformer.wpe.weight"], steps[expected]["transformer.wpe.weight"].bfloat16())
+    assert streamconv.inspect("log").source.steps == {3: "complete", 7: "complete", 9: "incomplete: no DONE marker"}
+    with refused("no model for step 4.*step 3: complete"):
+        streamconv.convert("log", "other", step=4)
+
+
+@pytest.mark.parametrize(
+    "states",
+    [
+        {"ranks": 1},
+        {"ranks": 3},
+        {"ranks": 16, "shuffled": False},
+        {"ranks": 7, "sharded": False},
+        {"ranks": 2, "moment_size": 2},
+    ],
+)
+def test_master_weights_are_the_float32_model(states, tiny_tiles):
+    streamconv.convert(llmc_gpt2(state=run_folder(**states)), "expected")
+    streamconv.convert("log", "out", master_weights=True)
+    assert_same_bits(tensors(), tensors("expected"))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda path: path.unlink(), "rank 2.*missing"),
+        (lambda path: patched(path, slot10=6), "step 6"),
+        (lambda path: patched(path, slot4=0), "without master weights"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-4]), "truncated"),
+        (lambda path: run_folder(), "another model"),
+    ],
+)
+def test_master_weights_need_every_rank_of_this_step(spoil, cause):
+    run_folder(ranks=4)
+    spoil(Path("log/state_00000007_00002.bin"))
+    with refused(cause):
+        streamconv.convert("log", "out", master_weights=True)

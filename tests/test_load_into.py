@@ -1,0 +1,91 @@
+import copy
+
+import pytest
+import torch
+from models import TOKENS, LinearGpt2, nanogpt_state
+from outputs import assert_logits, assert_same_bits, refused, tensors
+from safetensors.torch import save_file
+from sources import fused, hf_folder, hf_model, llmc_gpt2
+
+import streamconv
+
+
+@pytest.mark.parametrize("layout", ["gpt2-linear", None])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_each_parameter_keeps_its_dtype_its_memory_and_its_ties(layout, dtype):
+    original, module = LinearGpt2(), LinearGpt2().to(dtype)
+    module.pos_embed.weight.data = module.pos_embed.weight.data.T.contiguous().T
+    addresses = [parameter.data_ptr() for parameter in module.parameters()]
+    report = streamconv.load_into(module, llmc_gpt2(state=nanogpt_state(original)), layout=layout)
+    assert_same_bits(module.state_dict(), original.to(dtype).state_dict())
+    assert [parameter.data_ptr() for parameter in module.parameters()] == addresses
+    assert module.lm_head.weight is module.tok_embed.weight
+    assert (report.loaded, report.missing, report.unexpected) == (list(module.state_dict()), [], [])
+
+
+def test_a_lone_file_needs_no_head_count():
+    save_file(tensors(hf_folder("gpt2")), "lone.safetensors")
+    module = LinearGpt2()
+    streamconv.load_into(module, "lone.safetensors", layout="gpt2-linear")
+    assert_logits(module(), "hf")
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_transformers_model_takes_a_training_checkpoint(tied):
+    module = hf_model("llama", rope_theta=5e5, tie_word_embeddings=tied)
+    streamconv.load_into(module, fused())
+    streamconv.convert("checkpoint", "out")
+    assert_logits(module(TOKENS).logits[0].detach())
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen2"])
+def test_a_transformers_model_takes_its_own_folder(architecture):
+    module = hf_model(architecture, tie_word_embeddings=True)
+    streamconv.load_into(module, hf_folder(architecture, tie_word_embeddings=True))
+    assert_logits(module(TOKENS).logits[0].detach(), "hf")
+
+
+def test_any_module_takes_its_own_names():
+    saved, module = (torch.nn.Sequential(torch.nn.Conv2d(2, 3, 2), torch.nn.BatchNorm2d(3)) for _ in range(2))
+    saved(torch.randn(2, 2, 4, 4))
+    torch.save({"model": saved.state_dict()}, "w.pt")
+    streamconv.load_into(module, "w.pt")
+    assert_same_bits(module.state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("sizes", "field", "name"),
+    [
+        ({"layers": 1}, "unexpected", "blocks.1.ln1.scale"),
+        ({"layers": 3}, "missing", "blocks.2.ln1.scale"),
+        ({"bias": False}, "unexpected", "blocks.0.attn.qkv.bias"),
+        ({"positions": 8}, "mismatched", "pos_embed.weight"),
+    ],
+)
+def test_a_mismatch_leaves_the_module_untouched(sizes, field, name):
+    module, source = LinearGpt2(**sizes), hf_folder("gpt2")
+    before = copy.deepcopy(module.state_dict())
+    with refused("untouched", streamconv.MismatchError) as caught:
+        streamconv.load_into(module, source, layout="gpt2-linear", strict=field != "mismatched")
+    assert name in getattr(caught.value.report, field)
+    assert_same_bits(module.state_dict(), before)
+    if field != "mismatched":
+        assert name in getattr(streamconv.load_into(module, source, layout="gpt2-linear", strict=False), field)
+        assert torch.equal(module.final_ln.scale, tensors(source)["transformer.ln_f.weight"])
+
+
+@pytest.mark.parametrize(("config", "cause"), [({"tie_word_embeddings": False}, "ties the two"), ({}, "infinite")])
+def test_values_that_do_not_fit_leave_it_untouched_too(config, cause):
+    model, module = hf_model("gpt2", **config), LinearGpt2().half()
+    model.transformer.ln_f.bias.data[3] = 1e6
+    model.save_pretrained("hf")
+    before = copy.deepcopy(module.state_dict())
+    with refused(cause, streamconv.DataError):
+        streamconv.load_into(module, "hf", layout="gpt2-linear")
+    assert_same_bits(module.state_dict(), before)
+
+
+def test_a_module_without_memory_is_refused():
+    source = llmc_gpt2()
+    with refused("to_empty"):
+        streamconv.load_into(LinearGpt2().to("meta"), source)

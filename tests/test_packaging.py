@@ -1,0 +1,62 @@
+"""The package installs and converts outside the checkout, and its imports point one way."""
+
+import ast
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from outputs import contents
+from sources import llmc_gpt2
+
+import streamconv
+
+ROOT = Path(__file__).parents[1]
+# A module may import from its own layer and from those before it.
+LAYERS = [
+    "text errors limits dtypes views files tensors options documents report progress",
+    "architectures remote",
+    "plans results",
+    "formats layouts engine",
+    "tokenizers",
+    "planning publishing",
+    "cluster",
+    "conversion verification inspection loading sampling",
+    "api",
+    "cli __init__ __main__",
+]
+
+
+def test_imports_point_one_way():
+    rank = {name: n for n, layer in enumerate(LAYERS) for name in layer.split()}
+    for path in (ROOT / "streamconv").rglob("*.py"):
+        own = path.relative_to(ROOT / "streamconv").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("streamconv"):
+                for other in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
+                    assert rank[other] <= rank[own], f"{path} imports {other}"
+                    assert other == own or {own, other} - {"formats", "layouts", "engine"}, f"{path} imports {other}"
+
+
+def run(*command):
+    subprocess.run(list(map(str, command)), check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_it_installs_and_converts_elsewhere(origin, tmp_path):
+    if origin == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", ROOT)
+        (package,) = Path("dist").glob("streamconv-*-py3-none-any.whl")
+    else:
+        package = f"git+{ROOT.as_uri()}"
+    venv.create("env")
+    packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "env"}))
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", packages, package)
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    run("env/bin/python", "-c", f"import streamconv; assert streamconv.__file__.startswith({str(packages)!r})")
+    run("env/bin/python", "-m", "streamconv", "convert", llmc_gpt2(), "out")
+    streamconv.convert("model.bin", "expected")
+    assert contents() == contents("expected")
+    assert (packages / "bin/streamconv").exists()

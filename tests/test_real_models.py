@@ -1,0 +1,122 @@
+"""Published weights, from the hub."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import sources
+import torch
+from models import LinearGpt2
+from outputs import assert_same_bits, command, contents, load, logits, tensors
+from transformers import AutoTokenizer
+
+import streamconv
+
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+RELEASED = {  # the SHA-256 of llm.c's gpt2_124M.bin and gpt2_124M_bf16.bin
+    "float32": "3da8b207584030bcdcd207cf7a99952e3421dce92da218b351071857511bf162",
+    "bfloat16": "6661f45628102b4c6e86835d9057b5ba2c024dbf9b81445175e258b7878a1a6f",
+}
+TEXT = "The capital of France is"
+
+
+@pytest.mark.parametrize(("dtype", "version"), [("float32", 3), ("bfloat16", 5)])
+def test_llmcs_released_gpt2_both_ways(hub, dtype, version):
+    published = hub(GPT2)
+    linear = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
+    state = {f"transformer.{name}": t.T if name.endswith(linear) else t for name, t in tensors(published).items()}
+    assert contents(sources.llmc_gpt2(state=state, version=version, heads=12)) == {".": RELEASED[dtype]}
+
+    assert len(streamconv.convert("model.bin", "out", max_shard_size="100MB").plan.files) > 2
+    tokenizer = AutoTokenizer.from_pretrained("out")
+    tokens = tokenizer(TEXT, return_tensors="pt").input_ids
+    assert tokens.tolist() == [AutoTokenizer.from_pretrained(published).encode(TEXT)]
+    assert (tokenizer.decode(tokens[0]), tokenizer.eos_token_id) == (TEXT, 50256)
+    expected = load(published).to(getattr(torch, dtype)).float()(tokens).logits[0]
+    torch.testing.assert_close(logits("out", tokens), expected, atol=1e-4, rtol=1e-5)
+
+    streamconv.convert(published, "written.bin", to="llmc", dtype=dtype)
+    assert contents("written.bin") == {".": RELEASED[dtype]}
+    if dtype == "float32":
+        sample = streamconv.sample("out", "Once upon a time")
+        assert sample.perplexity < 30
+        assert " the " in sample.continuation
+
+
+def test_gpt2_straight_from_the_hub(hub):
+    hub(GPT2)
+    assert command("convert", f"hf://{GPT2}", "gpt2.bin", "--to", "llmc").returncode == 0
+    assert contents("gpt2.bin") == {".": RELEASED["float32"]}
+
+
+@pytest.mark.parametrize(("repo_id", "layers"), [(GPT2, 12), ("distilbert/distilgpt2", 6)])
+def test_published_gpt2_loads_into_a_linear_module(hub, repo_id, layers):
+    module = LinearGpt2(50257, 1024, layers, 768, 12)
+    streamconv.load_into(module, hub(repo_id), layout="gpt2-linear")
+    torch.testing.assert_close(module(), logits(hub(repo_id)), atol=1e-3, rtol=1e-4)
+
+
+def renamed(state, names):
+    return {".".join(filter(None, (names.get(part, part) for part in name.split(".")))): t for name, t in state.items()}
+
+
+def as_fused(state):
+    names = {"model": "", "embed_tokens": "embedding", "self_attn": "attn", "o_proj": "out_proj", "mlp": "ffn"}
+    state = renamed(state, names | {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"})
+    for i in range(30):
+        state[f"layers.{i}.attn.qkv_proj.weight"] = torch.cat(
+            [state.pop(f"layers.{i}.attn.{x}_proj.weight") for x in "qkv"]
+        )
+    sources.fused(state | {"lm_head.weight": state["embedding.weight"]}, "d_model: 576\nn_heads: 9\nrope_theta: 1e5\n")
+    return {"rms_norm_eps": 1e-5}
+
+
+def as_meta(state):
+    names = {"model": "", "embed_tokens": "tok_embeddings", "self_attn": "attention", "mlp": "feed_forward"}
+    names |= {f"{x}_proj": f"w{x}" for x in "qkvo"} | {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+    state = renamed(state, names | {"input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm"})
+    for name in [name for name in state if name.endswith(("wq.weight", "wk.weight"))]:
+        state[name] = state[name].view(-1, 2, 32, 576).transpose(1, 2).reshape(-1, 576)
+    params = {"dim": 576, "n_heads": 9, "n_kv_heads": 3, "norm_eps": 1e-5, "rope_theta": 1e5}
+    sources.meta(state | {"output.weight": state["tok_embeddings.weight"]}, 3, params)
+    return {"tie_word_embeddings": True}
+
+
+@pytest.mark.parametrize("save", [as_fused, as_meta, "llmc"])
+def test_smollm2_comes_back_the_same(hub, save):
+    published = hub(SMOL)
+    if save == "llmc":
+        streamconv.convert(published, "checkpoint", to="llmc")
+    streamconv.convert("checkpoint", "out", set={} if save == "llmc" else save(tensors(published)), tokenizer=published)
+    assert_same_bits(tensors(), tensors(published))
+    assert torch.equal(logits(), logits(published))
+    chat = [{"role": "user", "content": TEXT}]
+    ours, theirs = (AutoTokenizer.from_pretrained(path).apply_chat_template(chat) for path in ("out", published))
+    assert ours["input_ids"] == theirs["input_ids"]
+
+
+ON_TRANSFORMERS_4 = """
+import transformers
+model, info = transformers.AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
+tokenizer = transformers.AutoTokenizer.from_pretrained("out")
+ids = model.generate(**tokenizer("The capital of France is", return_tensors="pt"), max_new_tokens=3)
+print(transformers.__version__, any(info.values()), tokenizer.decode(ids[0]))
+"""
+
+
+def test_an_output_generates_on_transformers_4_and_5(hub):
+    older = os.environ.get("TRANSFORMERS_4")
+    if not older and not os.environ.get("CI"):
+        pytest.skip("scripts/test installs transformers 4 and sets TRANSFORMERS_4")
+    changes = as_fused(tensors(hub(SMOL)))
+    shutil.copy(Path(hub(SMOL), "tokenizer.json"), "checkpoint")
+    streamconv.convert("checkpoint", "out", set=changes)
+    printed = subprocess.check_output(
+        [sys.executable, "-c", ON_TRANSFORMERS_4], text=True, env=os.environ | {"PYTHONPATH": older}
+    )
+    assert re.match(rf"4\.57\.\d+ False {TEXT} Paris", printed)
+    assert streamconv.sample("out", TEXT).continuation.startswith(" Paris")

@@ -1,0 +1,128 @@
+"""Sources behind HTTP and S3 servers on loopback."""
+
+import os
+import traceback
+
+import pytest
+import torch
+from distributed import save_dcp
+from models import LinearGpt2, fused_state, meta_state, nanogpt_state
+from outputs import command, contents, refused
+from servers import FileServer
+from sources import FUSED_CONFIG, bare_tokenizer, fused, hf_model, llmc_gpt2, meta, write
+
+import streamconv
+from streamconv.remote import ranges
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(ranges, "PAUSES", (0.001,) * 6)
+
+
+def s3_environment(url):
+    keys = {
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing-secret",
+        "AWS_DEFAULT_REGION": "us-east-1",
+    }
+    return keys | {"AWS_ENDPOINT_URL": url, "AWS_EC2_METADATA_DISABLED": "true"}
+
+
+def distributed():
+    save_dcp("checkpoint", {"model": fused_state(tied=False)}, 2)
+    write("checkpoint/config.yaml", FUSED_CONFIG)
+
+
+FOLDERS = {
+    "safetensors": lambda: hf_model("llama").save_pretrained("checkpoint", max_shard_size="50KB"),
+    "torch": fused,
+    "ranks": lambda: meta(meta_state(), 2),
+    "dcp": distributed,
+}
+
+
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_a_folder_over_a_bad_connection_gives_the_local_result(kind):
+    FOLDERS[kind]()
+    bare_tokenizer("checkpoint/tokenizer.json")
+    streamconv.convert("checkpoint", "expected")
+    with FileServer(".", lambda number: {1: "drop", 3: "busy", 5: "shift"}.get(number % 9)) as server:
+        streamconv.convert(f"{server.url}/checkpoint", "out")
+        streamconv.verify(f"{server.url}/checkpoint/", "out")
+    assert contents() == contents("expected")
+
+
+def test_a_plan_fetches_headers_and_a_conversion_fetches_once(tiny_tiles):
+    tiny_tiles(30_000, 30_000)
+    size = llmc_gpt2(state=nanogpt_state(LinearGpt2(width=150))).stat().st_size
+    streamconv.convert("model.bin", "expected")
+    with FileServer(".") as server:
+        streamconv.plan(f"{server.url}/model.bin")
+        assert server.bytes_sent < 2000
+        streamconv.convert(f"{server.url}/model.bin", "out")
+        assert server.bytes_sent <= size
+    assert contents() == contents("expected")
+
+
+@pytest.mark.parametrize(
+    ("fault", "name", "cause"),
+    [("whole", "model.bin", "ignores range"), ("busy", "model.bin", "7 tries.*503"), (None, "gone.bin", "404")],
+)
+def test_errors_keep_credentials_to_themselves(fault, name, cause):
+    llmc_gpt2()
+    with FileServer(".", lambda _: fault) as server, refused(cause, streamconv.SourceError) as caught:
+        streamconv.convert(server.url.replace("//", "//ann:hunter2@") + f"/{name}?signature=hunter2", "out")
+    assert "hunter2" not in "".join(traceback.format_exception(type(caught.value), caught.value, None))
+    assert server.requests[0].headers["Authorization"].startswith("Basic")
+
+
+def test_results_keep_credentials_to_themselves(tmp_path):
+    fused()
+    with FileServer(".") as server:
+        done = command(
+            "convert", server.url.replace("//", "//ann:hunter2@") + "/checkpoint/?key=hunter2", "out", "--json"
+        )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "hunter2" not in done.stdout
+    assert not any(b"hunter2" in path.read_bytes() for path in (tmp_path / "out").iterdir())
+
+
+def test_a_file_replaced_on_the_server_is_an_error():
+    llmc_gpt2()
+    with FileServer(".") as server, refused("changed while", streamconv.SourceChangedError):
+        streamconv.convert(f"{server.url}/model.bin", "out", progress=lambda *_: os.utime("model.bin", (1, 1)))
+
+
+def test_s3():
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    FOLDERS["safetensors"]()
+    streamconv.convert("checkpoint", "expected", dtype=torch.bfloat16)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        env = s3_environment("http://{}:{}".format(*server.get_host_and_port()))
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in env.items():
+                patch.setenv(name, value)
+            client = boto3.Session().client("s3")
+            client.create_bucket(Bucket="models")
+            for name in os.listdir("checkpoint"):
+                client.upload_file(f"checkpoint/{name}", "models", f"run/{name}")
+        done = command("convert", "s3://models/run", "out", "--dtype", "bf16", env=env)
+        missing = command("plan", "s3://models/run/gone.bin", env=env)
+    finally:
+        server.stop()
+    assert (done.returncode, done.stderr) == (0, "")
+    assert contents() == contents("expected")
+    assert (missing.returncode, "does not exist" in missing.stderr) == (1, True)
+
+
+def test_s3_over_a_bad_connection_and_without_listing():
+    streamconv.convert(llmc_gpt2("bucket/model.bin"), "expected")
+    with FileServer(".", lambda number: "drop" if number % 3 == 0 else None) as server:
+        done = command("convert", "s3://bucket/model.bin", "out", env=s3_environment(server.url))
+    assert (done.returncode, done.stderr) == (0, "")
+    assert contents() == contents("expected")

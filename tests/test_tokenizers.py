@@ -1,0 +1,119 @@
+import json
+import socket
+from pathlib import Path
+
+import pytest
+import tokenizers
+from models import LinearGpt2, nanogpt_state
+from outputs import command, document, refused
+from sources import bare_tokenizer, fused, llmc_gpt2, slots, write
+from transformers import AutoTokenizer
+
+import streamconv
+
+
+@pytest.mark.parametrize("given", [None, "elsewhere/mine.json"])
+def test_a_bare_tokenizer_gets_its_config_and_the_ids_agree(given):
+    original = bare_tokenizer(given or "checkpoint/tokenizer.json")
+    streamconv.convert(fused(), "out", tokenizer=given)
+    loaded = AutoTokenizer.from_pretrained("out")
+    assert dict(loaded("a cat")) == {"input_ids": original.encode("a cat").ids, "attention_mask": [1] * 6}
+    assert (len(loaded), loaded.pad_token_id, loaded.bos_token_id, loaded.eos_token_id) == (100, 0, 1, 2)
+    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    assert document("out/generation_config.json") == ids
+    assert document("out/config.json").items() >= ids.items()
+
+
+def test_a_tokenizer_saved_by_transformers_5_becomes_portable():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, '"': 1, 'a"': 2}, [("a", '"')]))
+    tokenizer.add_special_tokens(["<stop>"])
+    write("checkpoint/tokenizer.json", tokenizer.to_str(pretty=True))
+    settings = {
+        "tokenizer_class": "TokenizersBackend",
+        "eos_token": "<stop>",
+        "unk_token": "<absent>",
+        "name_or_path": "/home/ann",
+    }
+    write("checkpoint/tokenizer_config.json", settings | {"chat_template": "{{ messages }}"})
+    streamconv.convert(fused(), "out")
+    assert document("out/tokenizer.json")["model"]["merges"] == ['a "']
+    loaded = AutoTokenizer.from_pretrained("out")
+    assert (loaded.encode('a"a'), len(loaded), loaded.chat_template) == ([2, 0], 4, "{{ messages }}")
+    assert document("out/config.json")["eos_token_id"] == 3
+    assert document("out/tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert "ann" not in Path("out/tokenizer_config.json").read_text()
+
+
+def test_a_tokenizer_larger_than_the_embedding_is_refused():
+    bare_tokenizer(fused() / "tokenizer.json", size=101)
+    with refused("101 tokens.*100 rows"):
+        streamconv.convert("checkpoint", "out")
+    assert streamconv.convert("checkpoint", "out", tokenizer="none").plan.tokenizer is None
+
+
+def test_a_mistyped_path_is_refused():
+    fused()
+    with refused("no such tokenizer"):
+        streamconv.convert("checkpoint", "out", tokenizer="checkpoint/tokeniser.json")
+
+
+def gpt2_sized():
+    return llmc_gpt2(state=nanogpt_state(LinearGpt2(vocab=50257, width=6, layers=1)))
+
+
+def test_offline_the_weights_are_still_written(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path / "cache")}
+        done = command("convert", gpt2_sized(), "out", env=env)
+    assert done.returncode == 0
+    assert "cannot be reached" in done.stdout
+    assert "--tokenizer" in done.stdout
+    assert document("out/config.json")["eos_token_id"] == 50256
+    assert command("verify", "model.bin", "out").returncode == 0
+
+
+def test_a_hub_that_never_answers_does_not_hang(monkeypatch, tmp_path):
+    from streamconv.tokenizers import hub
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+        assert "did not answer" in hub.download("owner/name", ("tokenizer.json",), 2)
+
+
+@pytest.mark.parametrize("given", [None, "openai-community/gpt2"])
+def test_gpt2s_tokenizer_is_fetched_into_an_empty_cache(hub, tmp_path, given):
+    original = AutoTokenizer.from_pretrained(hub("openai-community/gpt2"))
+    options = [gpt2_sized(), "out", *(["--tokenizer", given] if given else [])]
+    env = {"HF_HUB_CACHE": str(tmp_path / "cache")}
+    assert "fetched when converting" in command("plan", *options, env=env).stdout
+    assert not (tmp_path / "cache").exists()
+    assert command("convert", *options, env=env).returncode == 0
+    assert AutoTokenizer.from_pretrained("out").encode("Hello, world!") == original.encode("Hello, world!")
+
+
+def test_llmcs_tokenizer_file_gives_the_hubs_merges(hub):
+    import hashlib
+
+    folder = hub("openai-community/gpt2")
+    original = json.loads(Path(folder, "tokenizer.json").read_text("utf-8"))["model"]
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    tokens = [
+        bytes(ord(c) if ord(c) < 256 else others[ord(c) - 256] for c in t)
+        for t in sorted(original["vocab"], key=original["vocab"].get)
+    ]
+    content = slots(20240328, 2, 50257, 50256) + b"".join(bytes([len(token)]) + token for token in tokens)
+    assert hashlib.sha256(content).hexdigest() == "6f3abc21e444e4e8300e225f4e03da48ea121cf17e30f67009b8dad7a66c2f13"
+    write("gpt2_tokenizer.bin", content)
+    assert streamconv.convert(gpt2_sized(), "out").plan.tokenizer == "gpt2_tokenizer.bin"
+    rebuilt = document("out/tokenizer.json")["model"]
+    assert (rebuilt["merges"], rebuilt["vocab"]) == (original["merges"], original["vocab"])
+    text = "  It's 2026:\n\nnaïve 가중치 🙂<|endoftext|>"
+    loaded = AutoTokenizer.from_pretrained("out")
+    assert loaded.encode(text) == AutoTokenizer.from_pretrained(folder).encode(text)
+    assert loaded.decode(loaded.encode(text)) == text
+    write("gpt2_tokenizer.bin", content[:-3])
+    with refused("truncated"):
+        streamconv.convert("model.bin", "other")

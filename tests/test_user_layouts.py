@@ -1,0 +1,142 @@
+"""Layout files that users write."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from models import HEAD, HEADS, KV_HEADS, WIDTH, LinearGpt2, fused_logits, fused_state
+from outputs import assert_logits, assert_same_bits, refused, tensors
+from safetensors.torch import save_file
+from sources import fused, write
+
+import streamconv
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def edited(name, *edits):
+    text = streamconv.layouts(name)
+    for old, new in edits:
+        assert old in text
+        text = text.replace(old, new)
+    return write("mine.toml", text)
+
+
+def both_ways(source, state, expected_logits, **options):
+    streamconv.convert(source, "out", from_="mine.toml", **options)
+    assert_logits(expected_logits)
+    streamconv.convert("out", "back", to="mine.toml")
+    assert_same_bits(tensors("back"), state)
+    streamconv.convert("back", "again")
+    assert_same_bits(tensors("again"), tensors())
+
+
+def test_megatrons_groups_with_interleaved_rope_and_a_transpose(tiny_tiles):
+    plain = fused_state(tied=False)
+    state = dict(plain)
+    for name in [name for name in state if "qkv" in name]:
+        q, k, v = state[name].unflatten(0, (-1, HEAD)).split([HEADS, KV_HEADS, KV_HEADS])
+        q, k = (torch.stack(x.chunk(2, 1), 2).flatten(1, 2) for x in (q, k))
+        state[name] = (
+            torch.cat([x.unflatten(0, (KV_HEADS, -1)) for x in (q, k, v)], 1).reshape(-1, WIDTH).T.contiguous()
+        )
+    edited(
+        "llama-fused",
+        *(
+            (
+                f'    "model.layers.{{i}}.self_attn.{x}_proj.weight",',
+                f'{{ name = "model.layers.{{i}}.self_attn.{x}_proj.weight", interleave = true }},',
+            )
+            for x in "qk"
+        ),
+        (
+            'qkv_proj.weight" = { concat',
+            'qkv_proj.weight" = { groups = "num_key_value_heads", transpose = true, concat',
+        ),
+    )
+    both_ways(fused(state), state, fused_logits(plain))
+    streamconv.convert("checkpoint", "direct", from_="mine.toml", to="meta")
+    streamconv.convert("out", "by-way-of-hf", to="meta")
+    assert_same_bits(tensors("direct"), tensors("by-way-of-hf"))
+
+
+def test_splitting_padding_and_tying():
+    model = LinearGpt2()
+    state = model.state_dict()
+    for name in [name for name in state if "qkv.weight" in name]:
+        state |= {name.replace("qkv", x): t for x, t in zip("qkv", state.pop(name).chunk(3), strict=True)}
+    state["tok_embed.weight"] = torch.cat([state["tok_embed.weight"], torch.zeros(28, WIDTH)])
+    state["lm_head.weight"] = state["tok_embed.weight"].clone()
+    split = '"blocks.{{i}}.attn.{}.weight" = {{ name = "transformer.h.{{i}}.attn.c_attn.weight", part = [{}, 3], transpose = true }}\n'
+    edited(
+        "gpt2-linear",
+        ('"blocks.{i}.attn.qkv.weight"', "".join(split.format(x, n) for n, x in enumerate("qkv", 1)) + "#"),
+        ('"transformer.wte.weight"', '{ name = "transformer.wte.weight", pad = 64 }'),
+        ('= "lm_head.weight"', '= { tied_to = "tok_embed.weight" }'),
+    )
+    torch.save(state, "model.pt")
+    both_ways("model.pt", state, model(), set={"n_head": HEADS, "vocab_size": 100})
+
+
+def test_a_layout_without_an_architecture_renames_any_model():
+    state = {
+        "enc.0.kernel": torch.randn(20, 30),
+        "enc.1.kernel": torch.randn(2, 3),
+        "dec.a.b": torch.randn(2),
+        "kept": torch.randn(1),
+    }
+    save_file(state | {"step": torch.ones(1)}, "w.safetensors")
+    rules = '"enc.{i}.kernel" = { name = "encoder.{i}.weight", transpose = true }\n"dec.{rest}" = "decoder.{rest}"\n'
+    write("mine.toml", "\ufeff" + f'drop = ["step"]\n[tensors]\n{rules}'.replace("\n", "\r\n"))
+    streamconv.convert("w.safetensors", "out", from_="mine.toml")
+    expected = {f"encoder.{i}.weight": state[f"enc.{i}.kernel"].T for i in (0, 1)}
+    assert_same_bits(tensors(), expected | {"decoder.a.b": state["dec.a.b"], "kept": state["kept"]})
+    streamconv.convert("out", "back", to="mine.toml")
+    assert_same_bits(tensors("back"), state)
+    write("mine.toml", '[tensors]\n"enc.{i}.kernal" = "x.{i}"')
+    with refused('rule for "enc.{i}.kernal" matches no tensor.*nearest is enc...kernel'):
+        streamconv.convert("w.safetensors", "other", from_="mine.toml")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (
+            "blocks.{i}.ln1.scale",
+            "blocks.{i}.ln1.scail",
+            'rule for "blocks.{i}.ln1.scail".*nearest name is blocks.0.ln1.scale',
+        ),
+        ("ln_1.weight", "ln1.weight", 'rule for "blocks.{i}.ln1.scale".*nearest is transformer.h.{i}.ln_1.weight'),
+        (
+            'c_fc.weight", transpose',
+            'c_fc.weight", transposed',
+            "fc1.weight.*unknown key `transposed`.*nearest is transpose",
+        ),
+        ('c_fc.weight", transpose = true', 'c_fc.weight"', r"wrong shape: blocks.\{0-1\}.mlp.fc1.weight"),
+        ('"transformer.ln_f.bias"', '{ name = "transformer.ln_f.bias", transpose = true }', "transposes a vector"),
+        ('"transformer.ln_f.weight"', '{ name = "transformer.ln_f.weight", optional = true }', "only a bias"),
+        ('"blocks.{i}.ln2.shift"', '"blocks.0.ln2.shift"', "on both sides"),
+        ('"final_ln.shift"', "#", "ln_f.bias: mine.toml has no rule"),
+        ("n_layer =", "n_layers =", "nearest is n_layer"),
+        ('"gpt2"', '"bert"', "unknown architecture"),
+        ("[tensors]", "[tensors", "not valid TOML.*line"),
+    ],
+)
+def test_a_mistake_names_the_rule_at_fault(old, new, cause):
+    torch.save(LinearGpt2().state_dict(), "model.pt")
+    edited("gpt2-linear", (old, new))
+    with refused(cause):
+        streamconv.convert("model.pt", "out", from_="mine.toml", set={"n_head": HEADS})
+
+
+def test_the_worked_example_in_the_docs():
+    model = LinearGpt2()
+    names = {"tok_embed": "embed", "pos_embed": "pos", "blocks": "stack", "final_ln": "out_norm", "lm_head": "unembed"}
+    names |= {"scale": "g", "shift": "b", "weight": "w", "bias": "b", "out_proj": "out", "fc1": "up", "fc2": "down"}
+    state = {".".join(names.get(part, part) for part in name.split(".")): t for name, t in model.state_dict().items()}
+    state |= {f"stack.{i}.attn.causal": torch.ones(16, 16) for i in range(2)}
+    torch.save({"model": state, "config": {"heads": HEADS}}, "tiny.pt")
+    write("mine.toml", re.search(r"```toml\n(.*?)```", (DOCS / "layouts.md").read_text(), re.DOTALL)[1])
+    streamconv.convert("tiny.pt", "out", from_="mine.toml")
+    assert_logits(model())

@@ -1,0 +1,106 @@
+import os
+from pathlib import Path
+from random import Random
+
+import pytest
+import torch
+from outputs import command, document, refused
+from safetensors.torch import save_file
+from sources import fused, hf_folder, llmc_gpt2, write
+
+import streamconv
+from streamconv.engine import transfer
+from streamconv.results import Values
+
+
+def flip(path, offset, bit=0):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 1 << bit]))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "to", "dtype"),
+    [
+        ("gpt2", "hf", "bf16"),
+        ("gpt2", "llmc", None),
+        ("gpt2", "gpt2-linear", None),
+        ("llama", "llmc", "bf16"),
+        ("llama", "meta", None),
+    ],
+)
+def test_one_flipped_bit_in_any_tensor(architecture, to, dtype):
+    options, rng = {"to": to, "dtype": dtype, "max_shard_size": "50KB"}, Random(0)
+    plan = streamconv.convert(hf_folder(architecture), "out", **options).plan
+    for file in plan.files:
+        path = Path("out", file.name) if plan.is_folder else "out"
+        for tensor, offset in file.placed():
+            at, bit = rng.randrange(tensor.nbytes), rng.randrange(8)
+            position = [int(n) for n in torch.unravel_index(torch.tensor(at // tensor.dtype.size), tensor.shape)]
+            flip(path, offset + at, bit)
+            with refused("differs", streamconv.VerificationError) as caught:
+                streamconv.verify("hf", "out", **options)
+            assert f"{tensor.name} differs at {position}" in str(caught.value)
+            flip(path, offset + at, bit)
+    assert streamconv.verify("hf", "out", **options).notes == []
+
+
+def test_it_does_not_repeat_a_mistake_of_the_fast_transpose(monkeypatch):
+    even_cuts = transfer.even_cuts
+    monkeypatch.setattr(transfer, "even_cuts", lambda length, most: even_cuts(length - 1, most))
+    streamconv.convert(llmc_gpt2(), "out")
+    done = pytest.raises(streamconv.VerificationError, streamconv.verify, "model.bin", "out")
+    assert "c_attn.weight differs" in str(done.value)
+    assert command("verify", "model.bin", "out").returncode == 1
+
+
+def edit(path, **changes):
+    write(path, document(path) | changes)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda: edit("out/config.json", n_head=3), "n_head is 3, and should be 6"),
+        (lambda: os.remove("out/generation_config.json"), "generation_config.json"),
+        (lambda: edit("out/model.safetensors.index.json", metadata={}), "total_size"),
+        (lambda: os.remove("out/model-00002-of-00003.safetensors"), "missing"),
+        (lambda: os.truncate("out/model-00002-of-00003.safetensors", 5000), "truncated"),
+        (lambda: write("out/model.safetensors", "stale"), "model.safetensors"),
+        (
+            lambda: streamconv.convert("model.bin", "out", dtype="bf16", overwrite=True),
+            "is bfloat16.*should be float32",
+        ),
+    ],
+)
+def test_the_rest_of_the_folder_is_checked(spoil, cause):
+    streamconv.convert(llmc_gpt2(), "out", max_shard_size="100KB")
+    streamconv.verify("model.bin", "out")
+    spoil()
+    with refused(cause, streamconv.VerificationError):
+        streamconv.verify("model.bin", "out")
+
+
+def test_an_llmc_header_is_checked():
+    streamconv.convert(llmc_gpt2(), "out", to="llmc")
+    flip("out", 20, bit=2)  # 6 heads become 2, which changes no size
+    with refused("slot 5"):
+        streamconv.verify("model.bin", "out", to="llmc")
+
+
+def test_it_reports_on_the_values():
+    values = torch.tensor([1.0003, torch.nan, -torch.inf, torch.inf, 1e-9, -1e-10, 0, 300.07])
+    save_file({"w": values, "fine": torch.ones(2)}, "w.safetensors")
+    streamconv.convert("w.safetensors", "out", dtype="fp16")
+    error = float(abs(values[-1] - values[-1].half().float()))
+    assert streamconv.verify("w.safetensors", "out", dtype="fp16").values == {"w": Values(1, 2, error, 2)}
+
+
+def test_a_torch_files_checksums_are_checked():
+    chunk = streamconv.inspect(fused()).source.tensors["norm.weight"].chunks[0]
+    flip(chunk.file.path, chunk.offset)
+    streamconv.convert("checkpoint", "out")
+    with refused("fails its CRC"):
+        streamconv.verify("checkpoint", "out")

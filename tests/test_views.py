@@ -1,0 +1,90 @@
+"""Views against a numpy shadow: an array of element numbers that undergoes the same operations."""
+
+from math import prod
+from random import Random
+
+import numpy as np
+import pytest
+
+from streamconv.engine.tiles import boxes, slices
+from streamconv.views import Pair, clip, compose, flat_boxes, row_major, whole
+
+
+def numbered(shape):
+    return np.arange(prod(shape)).reshape(shape)
+
+
+def elements(view, shape):
+    at, strides = view.within([0] * len(shape), row_major(shape))
+    return np.ndarray(view.shape, np.int64, np.arange(prod(shape), dtype=np.int64), 8 * at, [8 * s for s in strides])
+
+
+def mapping(pairs, target, source):
+    ends = ((elements(pair.target, target).ravel(), elements(pair.source, source).ravel()) for pair in pairs)
+    return sorted(link for targets, sources in ends for link in zip(targets.tolist(), sources.tolist(), strict=True))
+
+
+def random_range(rng, size):
+    start = rng.randrange(size)
+    return start, rng.randint(start + 1, size)
+
+
+def scramble(rng, view, shadow, slicing=True):
+    for _ in range(rng.randint(0, 5)):
+        axis, operation = rng.randrange(shadow.ndim), rng.choice(["unflatten", "permute", "slice"][: 2 + slicing])
+        size = shadow.shape[axis]
+        if operation == "slice":
+            start, stop = random_range(rng, size)
+            view, shadow = view.slice(axis, start, stop), shadow.take(range(start, stop), axis)
+        elif operation == "unflatten":
+            outer = rng.choice([n for n in range(1, size + 1) if size % n == 0])
+            view = view.unflatten(axis, outer, size // outer)
+            shadow = shadow.reshape(*shadow.shape[:axis], outer, -1, *shadow.shape[axis + 1 :])
+        else:
+            order = rng.sample(range(shadow.ndim), shadow.ndim)
+            view, shadow = view.permute(*order), shadow.transpose(order)
+    return view, shadow
+
+
+def random_shape(rng):
+    return tuple(rng.choice([1, 4, 6, 12, 24, 30]) for _ in range(rng.randint(1, 2)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_views_and_clipping_match_numpy(seed):
+    rng = Random(seed)
+    for _ in range(200):
+        shape = random_shape(rng)
+        view, shadow = scramble(rng, whole(shape), numbered(shape))
+        assert np.array_equal(elements(view, shape), shadow)
+        box = tuple(random_range(rng, size) for size in shape)
+        inside = set(numbered(shape)[slices(box)].ravel())
+        expected = [(n, element) for n, element in enumerate(shadow.ravel()) if element in inside]
+        assert mapping(clip(Pair(whole(view.shape), view), box), view.shape, shape) == expected
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_composing_equals_going_through_the_middle(seed):
+    rng = Random(seed)
+    for _ in range(300):
+        shape = random_shape(rng)
+        outer, wanted = scramble(rng, whole(shape), numbered(shape))
+        start, stop = rng.choice([(0, shape[0]), random_range(rng, shape[0])])
+        inner, held = scramble(rng, whole(shape).slice(0, start, stop), numbered(shape)[start:stop], slicing=False)
+        homes = {element: n for n, element in enumerate(held.ravel())}
+        expected = [(n, homes[element]) for n, element in enumerate(wanted.ravel()) if element in homes]
+        pairs = compose(Pair(whole(outer.shape), outer), Pair(inner, whole(inner.shape)))
+        assert mapping(pairs, outer.shape, inner.shape) == expected
+
+
+def test_boxes_cover_their_elements_in_order():
+    rng = Random(0)
+    for _ in range(300):
+        shape = tuple(rng.choice(sizes) for sizes in [[1, 3, 700], [1, 7], [5]][: rng.randint(1, 3)])
+        limit, (start, stop) = rng.choice([2, 250, 2000, 80000]), random_range(rng, prod(shape))
+        shadow = numbered(shape)
+        cut = [shadow[slices(box)].ravel() for box in boxes(shape, limit)]
+        assert max(map(len, cut)) <= limit
+        assert np.array_equal(np.concatenate(cut), np.arange(prod(shape)))
+        run = [shadow[slices(box)].ravel() for box in flat_boxes(shape, start, stop)]
+        assert np.array_equal(np.concatenate(run), np.arange(start, stop))
