@@ -99,7 +99,7 @@ def many_tensors():
 BEYOND_THE_LIMITS = {
     "header's size": huge_header,
     "tensor count": many_tensors,
-    "tensor count ": lambda: torch_zip(b"\x80\x02" + b")QK\0" * 200_001 + b"."),
+    "tensor count ": lambda: torch_zip(b"\x80\x02" + b")QK\0" * 210_000 + b"."),
     "one entry": lambda: safetensors(
         b'{"w":{"dtype":"U8","data_offsets":[0,0],"shape":[' + b"0," * 9_000_000 + b"0]}}"
     ),

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import click
@@ -109,7 +109,7 @@ def plan(source: str, destination: str | None, verbose: bool, as_json: bool, qui
 @_options(_source, click.argument("destination", metavar="DST"), _converting, _verbose)
 def convert(source: str, destination: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
     """Convert SRC to DST. After an interruption, the same command goes on."""
-    with _progress_bar(quiet) as progress:
+    with _progress_bar(quiet) as progress, redirect_stdout(sys.stderr):  # where Ray would report a lost worker
         result = api.convert(source, destination, progress=progress, **options)
     _show(result, as_json, quiet, verbose)
 
