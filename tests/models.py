@@ -1,4 +1,4 @@
-"""The oracles: random models and plain forward passes, each in its own code base's terms. Nothing here uses streamconv."""
+"""The oracles: random models and plain forward passes, each in its own code base's terms, without streamconv."""
 
 import math
 

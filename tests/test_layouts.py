@@ -22,7 +22,7 @@ from models import (
 )
 from outputs import assert_logits, assert_same_bits, contents, document, logits, refused, tensors
 from safetensors.torch import save_file
-from sources import FUSED_CONFIG, PARAMS, fused, hf_folder, meta, write
+from sources import FUSED_CONFIG, PARAMS, fused, hf_folder, meta
 
 import streamconv
 

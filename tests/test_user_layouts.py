@@ -68,10 +68,11 @@ def test_splitting_padding_and_tying():
         state |= {name.replace("qkv", x): t for x, t in zip("qkv", state.pop(name).chunk(3), strict=True)}
     state["tok_embed.weight"] = torch.cat([state["tok_embed.weight"], torch.zeros(28, WIDTH)])
     state["lm_head.weight"] = state["tok_embed.weight"].clone()
-    split = '"blocks.{{i}}.attn.{}.weight" = {{ name = "transformer.h.{{i}}.attn.c_attn.weight", part = [{}, 3], transpose = true }}\n'
+    name = 'name = "transformer.h.{i}.attn.c_attn.weight", transpose = true'
+    split = "".join(f'"blocks.{{i}}.attn.{x}.weight" = {{ {name}, part = [{n}, 3] }}\n' for n, x in enumerate("qkv", 1))
     edited(
         "gpt2-linear",
-        ('"blocks.{i}.attn.qkv.weight"', "".join(split.format(x, n) for n, x in enumerate("qkv", 1)) + "#"),
+        ('"blocks.{i}.attn.qkv.weight"', split + "#"),
         ('"transformer.wte.weight"', '{ name = "transformer.wte.weight", pad = 64 }'),
         ('= "lm_head.weight"', '= { tied_to = "tok_embed.weight" }'),
     )

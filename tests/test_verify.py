@@ -51,8 +51,8 @@ def test_it_does_not_repeat_a_mistake_of_the_fast_transpose(monkeypatch):
     even_cuts = transfer.even_cuts
     monkeypatch.setattr(transfer, "even_cuts", lambda length, most: even_cuts(length - 1, most))
     streamconv.convert(llmc_gpt2(), "out")
-    done = pytest.raises(streamconv.VerificationError, streamconv.verify, "model.bin", "out")
-    assert "c_attn.weight differs" in str(done.value)
+    with refused("c_attn.weight differs", streamconv.VerificationError):
+        streamconv.verify("model.bin", "out")
     assert command("verify", "model.bin", "out").returncode == 1
 
 

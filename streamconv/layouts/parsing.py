@@ -101,6 +101,10 @@ def parse(data: bytes | bytearray, name: str) -> Layout:
         document.zeros,
         document.unsupported,
     )
+    if not layout.rules and not layout.drop:
+        raise LayoutError(
+            name, "has no rules under [tensors]", "Start from a copy: streamconv layouts NAME > mine.toml"
+        )
     for rule in layout.rules:
         (_check_rule if architecture else _check_renaming)(layout, rule)
     return layout

@@ -33,7 +33,9 @@ def read_settings(where: object, layout: Layout, sources: Sequence[Settings], ov
     from_transformers = any(section.values.get("model_type") == architecture.name for section in sections)
     for key, field in architecture.fields.items():
         setting = layout.config.get(key, Setting())
-        for value, origin in _stated(key, setting, sections, unset=(None, -1) if field.type is Count else (None,)):
+        for value, origin in _stated(
+            key, setting, sections, unset=(None, -1, "-1") if field.type is Count else (None,)
+        ):
             config.put(key, checked(key, value, field.type, origin), origin)
             break
         if setting.default is not UNSET and not setting.key:
