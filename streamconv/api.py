@@ -27,9 +27,10 @@ _UNREACHABLE = "Check the path and its permissions."
 
 def inspect(source: StrPath, **options: Any) -> Inspection:
     """What the source is: its format, layout, config and tensors."""
-    from streamconv.inspection import inspect_checkpoint
+    from streamconv.inspection import inspect_source
+    from streamconv.options import parse_options
 
-    return inspect_checkpoint(*_open(source, options))
+    return inspect_source(os.fspath(source), parse_options(options))
 
 
 def plan(source: StrPath, destination: StrPath | None = None, **options: Any) -> Plan:
@@ -46,9 +47,10 @@ def plan(source: StrPath, destination: StrPath | None = None, **options: Any) ->
         planned = replace(planned, disk_free=target.free_space())
         if destination is None:
             return planned
-        target.refuse_if_source(checkpoint.files)
+        target.refuse_if_source(planned)
         try:
             target.require_room(overwrite=parsed.overwrite)
+            planned.notes.extend(target.losses(planned))
         except DestinationError as refusal:
             planned.notes.append(f"convert would refuse: {refusal.where} {refusal.cause}. {refusal.advice}")
     return replace(planned, destination=str(target))
@@ -79,7 +81,7 @@ def convert(source: StrPath, destination: StrPath, *, progress: Progress | None 
             if planned.is_folder
             else {target.path.name: target.path}
         )
-        result.url = upload.send(files, target)
+        result.url = upload.send(files, target, planned.notes)
     return result
 
 
@@ -127,7 +129,7 @@ def layouts(name: StrPath | None = None) -> dict[str, str] | str:
     from streamconv.layouts import parsing
 
     if name is None:
-        return {name: parsing.builtin(name).description for name in parsing.builtin_names()}
+        return {layout.name: layout.description for layout in parsing.builtins()}
     found = parsing.load(os.fspath(name))
     if len(found) > 1:
         names = " or ".join(layout.name for layout in found)

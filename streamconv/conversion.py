@@ -18,7 +18,8 @@ def execute(plan: Plan, destination: Destination, options: Options, meter: Meter
     """Returns how many bytes an earlier run had already written."""
     unwritable = "Check its permissions and its disk, or name another destination."
     with os_errors(DestinationError, destination, unwritable):
-        destination.refuse_if_source(plan.source.files if plan.is_folder else plan.inputs)
+        destination.refuse_if_source(plan)
+        plan.notes.extend(destination.losses(plan))
     with (
         os_errors(DestinationError, destination, unwritable),
         Staging(destination, plan, overwrite=options.overwrite) as staging,

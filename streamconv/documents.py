@@ -1,15 +1,12 @@
 """JSON, YAML and TOML files as people save them."""
 
 import json
-import re
 from collections.abc import Iterable
 from typing import Any
 
 from streamconv import limits
 from streamconv.errors import ConfigError
 from streamconv.files import File
-
-_LOCAL_PATH = re.compile(r"(/[^/\s]+/|~/|[A-Za-z]:[\\/])[^\n]*\Z")
 
 
 def read_document(file: File) -> dict[str, Any]:
@@ -30,15 +27,6 @@ def parse_toml(data: bytes | bytearray) -> Any:
     from msgspec import toml
 
     return toml.decode(data.decode("utf-8-sig"))
-
-
-def without_local_paths(document: dict[str, Any]) -> dict[str, Any]:
-    """Libraries record where a model was loaded from, which gives away a user's name and folders."""
-    return {
-        key: without_local_paths(value) if isinstance(value, dict) else value
-        for key, value in document.items()
-        if not str(key).endswith("name_or_path") and not (isinstance(value, str) and _LOCAL_PATH.match(value))
-    }
 
 
 def json_bytes(document: object) -> bytes:
@@ -84,7 +72,7 @@ def _yaml(data: bytearray) -> Any:
 
     def untagged(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> Any:
         # Trainers dump dataclasses and paths under Python tags: keep their fields and build nothing.
-        return loader.construct_mapping(node) if isinstance(node, yaml.MappingNode) else None
+        return loader.construct_mapping(node) if isinstance(node, yaml.MappingNode) else f"<{tag}>"
 
     Loader.add_multi_constructor("", untagged)
     try:

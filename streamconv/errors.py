@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from streamconv.privacy import without_credentials
 from streamconv.text import printable
 
 _MOST_DETAILS = 60
@@ -11,7 +12,12 @@ _MOST_DETAILS = 60
 
 class StreamconvError(Exception):
     def __init__(self, where: object, cause: str, advice: str, details: Sequence[str] = ()) -> None:
-        self.where, self.cause, self.advice, self.details = str(where), cause, advice, list(details)
+        self.where, self.cause, self.advice, self.details = (
+            without_credentials(str(where)),
+            cause,
+            advice,
+            list(details),
+        )
 
     def __str__(self) -> str:
         shown = self.details[:_MOST_DETAILS]

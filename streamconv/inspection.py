@@ -4,8 +4,12 @@ from msgspec import Struct
 
 from streamconv.architectures.base import Value
 from streamconv.errors import StreamconvError
+from streamconv.formats.detect import locate, open_checkpoint
+from streamconv.formats.llmc_run import RunError
 from streamconv.options import Options
+from streamconv.planning.choice import choose_layout
 from streamconv.planning.source import NO_LAYOUT, Source
+from streamconv.planning.target import make_target
 from streamconv.report import Report
 from streamconv.tensors import Checkpoint
 
@@ -19,23 +23,27 @@ class Inspection(Struct):
     obstacle: str | None = None  # why `convert` would refuse it with these options
 
 
-def inspect_checkpoint(checkpoint: Checkpoint, options: Options) -> Inspection:
-    found = Inspection(checkpoint)
+def inspect_source(location: str, options: Options) -> Inspection:
     try:
-        source = Source(checkpoint, options, casting=False)
-        found.report, found.architecture = source.report, source.configs.model_type
-        if source.found:
-            found.layout, found.architecture = source.found.layout.name, source.found.layout.model.name
-        stated = [*checkpoint.settings, *filter(None, [source.configs.json])]
-        found.config = {
-            key: Value(value, settings.origin) for settings in stated for key, value in settings.values.items()
-        }
-        passes_through = source.passes_through
-        model = source.as_stored() if passes_through else source.through_layout()
-        if model.architecture:
-            found.config = model.config_values
-        if model.architecture and not passes_through:
-            model.architecture.hf_config(model.config)
+        result = Inspection(open_checkpoint(location, options))
+    except RunError as error:
+        return Inspection(Checkpoint(locate(location), "llm.c run", {}, [], steps=error.steps), obstacle=str(error))
+    try:
+        _describe(result, Source(result.source, options, casting=False))
     except StreamconvError as error:
-        found.obstacle = str(error)
-    return found
+        result.obstacle = str(error)
+    return result
+
+
+def _describe(result: Inspection, source: Source) -> None:
+    """Fill it in step by step, so that what is known before an obstacle stays."""
+    result.report, result.architecture = source.report, source.configs.model_type
+    for settings in filter(None, [source.configs.json, *source.checkpoint.settings]):
+        result.config |= {key: Value(value, settings.origin) for key, value in settings.values.items()}
+    if found := choose_layout(source):
+        result.layout, result.architecture = found.layout.name, found.layout.model.name
+    target = make_target(source, found, [])
+    if target.model.architecture:
+        result.config = target.model.config_values
+    if target.layout:
+        target.layout.model.hf_config(target.model.config)

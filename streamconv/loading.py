@@ -11,26 +11,24 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
-from streamconv.dtypes import CAST_TARGETS, F32
+from streamconv.dtypes import BY_NAME, CAST_TARGETS, F32
 from streamconv.engine.casts import can_overflow
 from streamconv.engine.checks import run_checks
 from streamconv.engine.pool import Engine
 from streamconv.engine.tiles import Patch, Tile, slices, tiles
 from streamconv.engine.worker import Worker
 from streamconv.errors import MismatchError, UsageError
-from streamconv.formats.state_dicts import unwrapped
+from streamconv.formats.state_dicts import is_extra_state, unwrapped
 from streamconv.layouts import parsing
-from streamconv.layouts.matching import detect, match
-from streamconv.layouts.model import Model
-from streamconv.layouts.renaming import rename
-from streamconv.layouts.rules import matching
-from streamconv.layouts.settings import inexpressible
-from streamconv.layouts.writing import arrange
+from streamconv.layouts.expressing import inexpressible
+from streamconv.layouts.matching import Match, detect, match
+from streamconv.layouts.rules import Layout, matching
 from streamconv.options import Options
 from streamconv.planning.budget import make_budget
-from streamconv.planning.planner import for_architecture
+from streamconv.planning.choice import choose_layout
 from streamconv.planning.quantization import is_packed
-from streamconv.planning.source import NO_LAYOUT, Source
+from streamconv.planning.source import Source
+from streamconv.planning.target import make_target
 from streamconv.tensors import Check, Checkpoint, Recipe
 from streamconv.text import fold
 from streamconv.views import Shape
@@ -50,10 +48,22 @@ class LoadReport(Struct):
 def load(
     module: torch.nn.Module, checkpoint: Checkpoint, layout: str | None, options: Options, *, strict: bool
 ) -> LoadReport:
-    slots = _slots(module)
+    layouts = parsing.load(layout) if layout and layout != "hf" else []
+    slots = _slots(module, [*checkpoint.tensors], [rule.stored for each in layouts for rule in each.rules])
     source = Source(checkpoint, options, casting=not _keeps_packed_weights(slots, checkpoint))
-    report = LoadReport()
-    model, recipes, buffers = _in_the_modules_terms(source, slots, layout, report)
+    found = choose_layout(source)
+    target = make_target(source, found, layouts or _detected(source, found, slots, layout), slots)
+    model, recipes, report = target.model, target.tensors, LoadReport(unexpected=list(target.homeless))
+    buffers = set[str]()
+    if target.layout:
+        spelling = match(target.layout, slots)
+        buffers = {name for name in slots if matching(name.removeprefix(spelling.prefix), target.layout.drop)}
+        # A module may use its embedding as its head, and have no name for that.
+        heads = (spelling.spelled(rule.stored) for rule in target.layout.rules if rule.gives(HEAD) and model.tied)
+        for name in set(heads) - slots.keys():
+            recipes.pop(name, None)
+        for key, value in inexpressible(target.layout, model.config).items():
+            report.notes.append(f"The source has {key} = {model.config[key]}, and {target.layout.name} has {value}.")
     # Zeros that stand for a bias the source never had are no loss to a module without that bias.
     report.unexpected += [name for name, recipe in recipes.items() if name not in slots and recipe.parts]
     recipes = {name: _typed(recipe, slots[name]) for name, recipe in recipes.items() if name in slots}
@@ -84,15 +94,17 @@ def load(
     return report
 
 
-def _slots(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+def _slots(module: torch.nn.Module, *known: list[str]) -> dict[str, torch.Tensor]:
+    """Under names without wrappers, unless the `known` names have them too."""
     import torch
 
-    saved = {unwrapped(name): value for name, value in module.state_dict(keep_vars=True).items()}
-    slots = {
-        name: value
-        for name, value in saved.items()
-        if isinstance(value, torch.Tensor) and not name.endswith("_extra_state")
-    }
+    saved = module.state_dict(keep_vars=True)
+    slots = {name: t for name, t in saved.items() if isinstance(t, torch.Tensor) and not is_extra_state(name)}
+    plain = unwrapped(slots)
+    if len(set(plain.values())) == len(plain) and all(
+        [*unwrapped(names).values()] == [*dict.fromkeys(names)] for names in known
+    ):
+        slots = {plain[name]: slot for name, slot in slots.items()}
     own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
     for name, slot in slots.items():
         if slot.is_meta or torch.nn.parameter.is_lazy(slot):
@@ -114,46 +126,27 @@ def _dtype_name(slot: torch.Tensor) -> str:
     return str(slot.dtype).removeprefix("torch.")
 
 
-def _in_the_modules_terms(
-    source: Source, slots: dict[str, torch.Tensor], spec: str | None, report: LoadReport
-) -> tuple[Model, dict[str, Recipe], set[str]]:
-    """The source's model, its tensors under the module's names, and the module's tensors that are no weights."""
-    layouts = parsing.load(spec) if spec and spec != NO_LAYOUT else []
-    if layouts and layouts[0].architecture is None:
-        model = source.as_stored() if source.passes_through else source.through_layout()
-        return model, rename(layouts[0], model.tensors, model.report, reading=False), set()
-    if spec is None and source.found and not source.quantized:
-        shapes = {name: tuple(slot.shape) for name, slot in slots.items()}
-        found = detect((source.found.layout, *map(parsing.builtin, parsing.builtin_names())), shapes)
-        same_names = found and found.layout is source.found.layout and slots.keys() >= source.tensors.keys()
-        layouts = [found.layout] if found and not same_names else []
-    if not layouts or (spec == "hf" and source.found is None):
-        model = source.as_stored()
-        copies = {name: model.tensors[first] for name, first in model.report.tied.items() if name in slots}
-        return model, model.tensors | {name: replace(recipe, name=name) for name, recipe in copies.items()}, set()
-
-    model = source.through_layout()
-    found = match(for_architecture(layouts, model), slots)
-    wanted = {placement.stored for placement in found.found.values()}
-    tensors, homeless = arrange(model, found.layout, wanted)
-    report.unexpected += homeless
-    for key, value in inexpressible(found.layout, model.config).items():
-        report.notes.append(f"The source has {key} = {model.config[key]}, and {found.layout.name} usually has {value}.")
-    for rule in found.layout.rules:  # a module may use its embedding as its head, and have no name for that
-        if model.tied and rule.stored not in wanted and [piece.name for piece in rule.pieces] == [HEAD]:
-            tensors.pop(rule.stored, None)
-    recipes = {found.spelled(name): replace(recipe, name=found.spelled(name)) for name, recipe in tensors.items()}
-    return model, recipes, {name for name in slots if matching(name.removeprefix(found.prefix), found.layout.drop)}
+def _detected(source: Source, found: Match | None, slots: dict[str, torch.Tensor], stated: str | None) -> list[Layout]:
+    """The module's layout; none if the source's own names will do."""
+    if found is None or source.quantized:
+        return []
+    layouts = parsing.load(stated) if stated else [found.layout, *parsing.builtins()]
+    own = detect(layouts, {name: tuple(slot.shape) for name, slot in slots.items()})
+    return [own.layout] if own and not (own.layout.is_hf and slots.keys() >= source.tensors.keys()) else []
 
 
 def _typed(recipe: Recipe, slot: torch.Tensor) -> Recipe:
     """In the slot's own type where we can cast to it; otherwise in one from which torch loses nothing."""
-    wanted = CAST_TARGETS.get(_dtype_name(slot))
-    if not recipe.dtype.floating:
-        return recipe
-    if wanted:
-        return replace(recipe, dtype=wanted)
-    return replace(recipe, dtype=F32) if any(part.tensor.scales for part in recipe.parts) else recipe
+    ours, theirs = recipe.dtype, BY_NAME.get(_dtype_name(slot))
+    if ours.floating and theirs in CAST_TARGETS.values():
+        return replace(recipe, dtype=CAST_TARGETS[_dtype_name(slot)])
+    if any(part.tensor.scales for part in recipe.parts):
+        recipe = replace(recipe, dtype=F32)
+    wider = theirs and theirs.bits > ours.bits and theirs.floating >= ours.floating and slot.dtype.is_signed
+    if theirs != recipe.dtype and not wider and ours.name != "bool":
+        cause = f"is {ours.name} in the source and {_dtype_name(slot)} in the module, which would lose values"
+        raise MismatchError(recipe.name, cause, "Give the module's tensor a wider dtype.")
+    return recipe
 
 
 def _storage(slot: torch.Tensor) -> object:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from streamconv.errors import ConfigError, MismatchError, ResourceError, SourceError, missing_extra
+from streamconv.errors import ConfigError, DataError, MismatchError, ResourceError, SourceError, missing_extra
 from streamconv.formats.detect import open_checkpoint
 from streamconv.options import Options
 from streamconv.plans import CONFIG
@@ -52,7 +52,9 @@ def sample_from(folder: str, prompt: str) -> Sample:
         room = getattr(model.config, "max_position_embeddings", None) or 1 << 20
         paragraph = _encode(tokenizer, PARAGRAPH, model)[:, :room]
         loss = float(model(paragraph, labels=paragraph).loss)
-        start = _encode(tokenizer, prompt, model)[:, -max(1, room // 2) :]
+        if math.isnan(loss):
+            raise DataError(folder, "the model computes NaN", "`streamconv verify` lists the tensors that hold NaN.")
+        start = _encode(tokenizer, prompt.encode(errors="replace").decode(), model)[:, -max(1, room // 2) :]
         count = min(_NEW_TOKENS, room - start.shape[1])
         ids = model.generate(start, attention_mask=torch.ones_like(start), max_new_tokens=count, do_sample=False)
         # Decoding the new tokens alone would lose the space that some tokenizers put before them.

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from math import prod
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from streamconv.dtypes import F32, DType
 from streamconv.files import File, Place
-from streamconv.views import Box, Pair, Shape, identity, row_major
+from streamconv.views import Box, Pair, Shape, View, identity, row_major
 
 
 class Chunk(Struct, frozen=True, gc=False):
@@ -37,6 +37,11 @@ class Tensor(Struct, frozen=True, gc=False):
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.size
+
+    def transposed(self) -> Tensor:
+        chunks = tuple(Chunk(c.file, c.offset, c.shape[::-1], c.strides[::-1], c.origin[::-1]) for c in self.chunks)
+        scales = self.scales and BlockScales(self.scales.tensor.transposed(), self.scales.block[::-1])
+        return Tensor(self.dtype, self.shape[::-1], chunks, scales)
 
 
 class BlockScales(Struct, frozen=True):
@@ -68,6 +73,13 @@ class Recipe(Struct, frozen=True, gc=False):
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.size
+
+    def transposed(self) -> Recipe:
+        def flipped(view: View) -> View:
+            return View(view.start[::-1], tuple(axis._replace(base=1 - axis.base) for axis in view.axes))
+
+        parts = tuple(Part(p.name, p.tensor, Pair(flipped(p.pair.target), p.pair.source)) for p in self.parts)
+        return Recipe(self.name, self.dtype, self.shape[::-1], parts, self.zeros)
 
 
 def as_stored(name: str, tensor: Tensor) -> Recipe:
@@ -107,6 +119,7 @@ class Settings(Struct, frozen=True):
     origin: str
     values: dict[str, Any]
     origins: dict[str, str] = {}  # for the values that have more to say
+    presumed: bool = False  # it merely lies beside the checkpoint, so neither may overrule the other
 
 
 class Checkpoint(Struct):
@@ -123,7 +136,7 @@ class Checkpoint(Struct):
     checksums: list[Checksum] = []
     notes: list[str] = []
     parsing_memory: int = 0
-    steps: dict[int, str] = field(default_factory=dict)  # in a run folder: the state of each
+    steps: dict[int, str] = {}  # in a run folder: the state of each
 
     @property
     def folder(self) -> Place:

@@ -15,12 +15,12 @@ from streamconv.engine.pool import Engine
 from streamconv.engine.worker import Worker
 from streamconv.errors import ConfigError, SourceError, VerificationError
 from streamconv.files import File, LocalFile, LocalPlace
-from streamconv.formats import index
+from streamconv.formats import index, safetensors
 from streamconv.formats.detect import open_checkpoint
 from streamconv.options import Options
 from streamconv.plans import INDEX, Plan, SideFile
 from streamconv.progress import Meter
-from streamconv.publishing.destination import is_weights_file
+from streamconv.publishing.destination import is_model_file, is_weights_file
 from streamconv.results import Values
 from streamconv.tensors import Checkpoint, Checksum
 from streamconv.text import fold
@@ -31,6 +31,7 @@ def verify_destination(plan: Plan, path: str, meter: Meter) -> tuple[dict[str, V
     """What the values are like, and notes. Raises at the first thing that is wrong."""
     try:
         stored = open_checkpoint(os.path.join(path, INDEX) if plan.is_folder else path, Options())
+        _require_own_files(plan, stored)
         _compare_tables(plan, stored)
         notes = _compare_folder(plan, stored, LocalPlace(path)) if plan.is_folder else _compare_header(plan, stored)
     except (SourceError, ConfigError) as error:
@@ -48,6 +49,14 @@ def verify_destination(plan: Plan, path: str, meter: Meter) -> tuple[dict[str, V
     for file in (*plan.inputs, *stored.files):
         file.check_unchanged()
     return values, notes
+
+
+def _require_own_files(plan: Plan, stored: Checkpoint) -> None:
+    """Someone who is told that it matches may delete the source."""
+    sources = {os.path.realpath(file.path) for file in plan.source.files if isinstance(file, LocalFile)}
+    for file in stored.files:
+        if isinstance(file, LocalFile) and os.path.realpath(file.path) in sources:
+            raise VerificationError(file, "is the source itself, or a link to it", "Name the converted model as DST.")
 
 
 def _compare_tables(plan: Plan, stored: Checkpoint) -> None:
@@ -83,20 +92,24 @@ def _compare_folder(plan: Plan, stored: Checkpoint, folder: LocalPlace) -> list[
     total = sum(tensor.nbytes for tensor in stored.tensors.values())
     if document.metadata is None or document.metadata.total_size != total:
         raise VerificationError(listing, f"its metadata should give a total_size of {total}", WRONG)
-    if stored.metadata.get("format") != "pt":
-        raise VerificationError(folder, 'its shards lack the metadata "format": "pt"', WRONG)
+    for shard in stored.files[1:]:
+        if safetensors.read(folder, shard).metadata.get("format") != "pt":
+            raise VerificationError(shard, 'lacks the metadata "format": "pt"', WRONG)
     if strays := [name for name in folder.names() if is_weights_file(name) and name not in {INDEX, *homes.values()}]:
         raise VerificationError(
             folder, "holds weights that its index does not list, and a loader may prefer:", WRONG, strays
         )
 
-    notes = []
+    expected = {*plan.names, *homes.values()}
+    extras = [name for name in folder.names() if is_model_file(name) and name not in expected]
+    if extras and plan.tokenizer and not plan.tokenizer.startswith(GPT2_REPO):
+        raise VerificationError(folder, "holds files that the source does not give, and a loader reads:", WRONG, extras)
+    notes = [f"Not from the source, so not checked: {', '.join(extras)}"] if extras else []
     # GPT-2's tokenizer is a default that comes from the hub, so the conversion may rightly have gone without it.
     optional = plan.tokenizer == GPT2_REPO and not folder.has("tokenizer.json")
+    notes += ["The destination has no tokenizer."] if optional else []
     for side in plan.side_files:
-        if optional and side.name.startswith("tokenizer"):
-            notes = ["The destination has no tokenizer."]
-        elif side.name != INDEX:
+        if side.name != INDEX and not (optional and side.name.startswith("tokenizer")):
             _compare_side_file(side, (folder / side.name).open())
     return notes
 

@@ -57,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class FileServer(Server):
-    """`fault` maps a request's number to None, "drop", "busy", "shift" or "whole". S3's GetObject works too."""
+    """`fault` maps a request's number to None, "drop", "busy", "shift", "whole" or "untagged". It serves S3 too."""
 
     def __init__(self, folder, fault=lambda number: None):
         super().__init__()
@@ -75,7 +75,8 @@ class FileServer(Server):
         first, last = map(int, re.findall(r"\d+", request.headers.get("Range", f"0-{size}")))
         first, last = (0, size - 1) if fault == "whole" else (first + (fault == "shift"), min(last, size - 1))
         length = last + 1 - first
-        request.start(200 if fault == "whole" else 206, length, ETag=etag, Content_Range=f"bytes {first}-{last}/{size}")
+        headers = {"Content_Range": f"bytes {first}-{last}/{size}"} | ({} if fault == "untagged" else {"ETag": etag})
+        request.start(200 if fault == "whole" else 206, length, **headers)
         request.close_connection = fault == "drop"
         count = 0 if request.command == "HEAD" else length // 2 if fault == "drop" else length
         with self.lock:

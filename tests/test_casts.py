@@ -109,3 +109,13 @@ def test_fp8_needs_every_scale_in_the_configs_block_size():
         streamconv.convert("in", "out", dtype="bf16")
     with refused("missing: x.weight_scale_inv"):
         streamconv.convert("in", "out", dtype="bf16", drop="*_scale_inv")
+
+
+def test_scales_that_are_out_of_sight_still_forbid_a_cast(tmp_path):
+    fp8_folder()
+    (tmp_path / "in/config.json").unlink()
+    with refused("quantized"):
+        streamconv.convert("in", "out", dtype="bf16", drop="*_scale_inv")
+    (tmp_path / "in/a.safetensors").rename("model-00001-of-00002.safetensors")
+    with refused("quantized"):
+        streamconv.convert("model-00001-of-00002.safetensors", "out", dtype="bf16")

@@ -23,15 +23,16 @@ def convert(destination="out", **options):
 
 def test_overwriting_removes_the_old_model_and_nothing_else(expected):
     hf_folder("llama", "out")
-    for name in ("pytorch_model.bin", "vocab.json", "notes.txt", "my_lora.safetensors", "logs/run.txt"):
+    for name in ("pytorch_model.bin", "vocab.json", "notes.txt", "model-best.safetensors", "logs/run.txt"):
         write(f"out/{name}", "old")
     before = contents()
     with refused("not empty.*--overwrite"):
         convert()
     assert contents() == before
-    convert(overwrite=True)
+    notes = convert(overwrite=True).plan.notes
+    assert "Removed with the old model: model.safetensors, pytorch_model.bin, vocab.json" in notes
     assert contents() == expected | {
-        name: before[name] for name in ("notes.txt", "my_lora.safetensors", "logs/run.txt")
+        name: before[name] for name in ("notes.txt", "model-best.safetensors", "logs/run.txt")
     }
 
 
@@ -111,3 +112,8 @@ def test_a_second_run_is_refused(expected):
     convert(progress=try_another)
     assert refusals
     assert contents() == expected
+
+
+def test_an_input_in_the_destination_is_never_lost(expected):
+    with refused("holds the source's expected/config.json"):
+        convert("expected", config="expected/config.json", overwrite=True)

@@ -2,8 +2,10 @@
 
 import io
 import itertools
+import os
 from random import Random
 
+import numpy as np
 import pytest
 import sources
 import torch
@@ -67,6 +69,9 @@ def test_meta_with_more_ranks_than_kv_heads():
     state = {name: t[:8] if name.endswith(("wk.weight", "wv.weight")) else t for name, t in meta_state().items()}
     streamconv.convert(meta(state, 2, PARAMS | {"n_kv_heads": 1}), "out")
     assert_logits(meta_logits(state))
+    os.rename("checkpoint/params.json", "elsewhere.json")
+    streamconv.convert("checkpoint", "again", config="elsewhere.json")
+    assert contents("again") == contents()
 
 
 def test_meta_needs_all_the_ranks_of_one_model(tmp_path):
@@ -260,3 +265,37 @@ def test_every_pair_of_layouts_and_back(architecture, first, second, tiny_tiles)
         streamconv.verify(source, destination, to=layout, set=accepted)
     assert_same_bits(tensors(), tensors("hf"))
     assert_logits(logits("hf"))
+
+
+@pytest.mark.parametrize("config", [lambda c: c, lambda c: c.to_diff_dict(), lambda c: c.to_dict()])
+def test_a_model_that_only_shares_llamas_names_is_never_called_a_llama(config):
+    model = sources.hf_model("gemma", head_dim=8)
+    torch.save({"model": model.state_dict(), "config": config(model.config)}, "ckpt.pt")
+    plan = streamconv.convert("ckpt.pt", "out").plan
+    assert (plan.architecture, plan.from_layout) == ("gemma", "none")
+    with refused("gemma"):
+        streamconv.convert("ckpt.pt", "other", to="meta")
+
+
+def test_a_config_of_another_model_beside_a_known_layout_is_ambiguous():
+    sources.write(meta(meta_state()) / "config.json", {"model_type": "mistral"})
+    with refused("--from meta.*--from none"):
+        streamconv.convert("checkpoint", "out")
+    assert streamconv.plan(fused(config=FUSED_CONFIG + "model_type: mine", folder="b")).from_layout == "llama-fused"
+
+
+@pytest.mark.parametrize(
+    ("saved", "beside", "cause"),
+    [
+        ({"rope_theta": np.float64(5e5)}, "n_heads: 6", "rope_theta = .*numpy.*--set rope_theta"),
+        ({}, "n_heads: 6\nrope: {base: 5e5}", "rope.base = 5e5.*--set rope_theta"),
+        ({"rope_theta": 1e4}, FUSED_CONFIG, "two configs disagree.*--set rope_theta"),
+    ],
+)
+def test_a_default_never_stands_in_for_a_stated_value(saved, beside, cause):
+    state = fused_state()
+    fused({"model": state, "config": saved}, beside + "\ngrad_norm_log_steps: 5")
+    with refused(cause):
+        streamconv.convert("checkpoint", "out")
+    streamconv.convert("checkpoint", "out", set={"rope_theta": 5e5})
+    assert_logits(fused_logits(state))

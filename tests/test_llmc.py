@@ -208,3 +208,17 @@ def test_master_weights_need_every_rank_of_this_step(spoil, cause):
     spoil(Path("log/state_00000007_00002.bin"))
     with refused(cause):
         streamconv.convert("log", "out", master_weights=True)
+
+
+def test_inspect_lists_the_steps_of_a_run_that_cannot_be_converted():
+    run_folder(3, done=False)
+    write("log/model_00000007.bin", slots(20240326, 5, 16, 100, 2, 6, 48, 128))
+    write("log/DONE_00000007", b"")
+    found = streamconv.inspect("log")
+    assert (list(found.source.steps), "truncated" in found.obstacle) == ([3, 7], True)
+
+
+def test_a_folders_one_model_is_known_by_its_content():
+    llmc_gpt2("in/gpt2_124M.bin")
+    write("in/gpt2_124M_debug_state.bin", slots(20240327, 2, 4, 64))
+    assert streamconv.inspect("in").source.place.name == "gpt2_124M.bin"

@@ -89,3 +89,25 @@ def test_a_module_without_memory_is_refused():
     source = llmc_gpt2()
     with refused("to_empty"):
         streamconv.load_into(LinearGpt2().to("meta"), source)
+
+
+class Own(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.module = torch.nn.Parameter(torch.randn(2, 2)), torch.nn.Linear(2, 2, bias=False)
+
+
+def test_only_real_wrappers_are_seen_through():
+    saved, module = Own(), Own()
+    torch.save(torch.nn.DataParallel(saved).state_dict(), "w.pt")
+    streamconv.load_into(torch.nn.DataParallel(module), "w.pt")
+    assert_same_bits(module.state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.float8_e4m3fn])
+def test_floats_are_not_squeezed_into_types_that_need_a_scale(dtype):
+    save_file({"w": torch.tensor([0.3, 1000])}, "w.safetensors")
+    module = torch.nn.Module()
+    module.register_buffer("w", torch.zeros(2, dtype=dtype))
+    with refused("would lose values"):
+        streamconv.load_into(module, "w.safetensors")

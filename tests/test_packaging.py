@@ -16,7 +16,7 @@ import streamconv
 ROOT = Path(__file__).parents[1]
 # A module may import from its own layer and from those before it.
 LAYERS = [
-    "text errors limits dtypes views files tensors options documents report progress",
+    "text privacy errors limits dtypes views files tensors options documents report progress",
     "architectures remote",
     "plans results",
     "formats layouts engine",

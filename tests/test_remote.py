@@ -126,3 +126,16 @@ def test_s3_over_a_bad_connection_and_without_listing():
         done = command("convert", "s3://bucket/model.bin", "out", env=s3_environment(server.url))
     assert (done.returncode, done.stderr) == (0, "")
     assert contents() == contents("expected")
+
+
+def test_without_a_validator_a_replaced_file_is_still_noticed():
+    llmc_gpt2()
+    with FileServer(".", lambda _: "untagged") as server, refused("changed while"):
+        streamconv.convert(f"{server.url}/model.bin", "out", progress=lambda *_: llmc_gpt2("new").replace("model.bin"))
+
+
+def test_a_signed_url_is_sent_as_it_is_spelled():
+    llmc_gpt2()
+    with FileServer(".") as server:
+        streamconv.inspect(f"{server.url}/model.bin?signature=a%2Fb%3Ac")
+    assert server.requests[0].path == "/model.bin?signature=a%2Fb%3Ac"

@@ -165,3 +165,18 @@ def test_a_folder_with_two_models_is_ambiguous():
     handmade({"w": entry()}, bytes(8), "in/model.safetensors")
     with refused("two models"):
         streamconv.convert("in", "out")
+
+
+def test_paths_and_secrets_are_left_out_and_labels_are_not():
+    handmade({"w": entry()}, bytes(8), "in/model.safetensors")
+    public = {
+        "id2label": {"0": "/person/artist", "1": "/home/x"},
+        "url": "https://example.org/data/x",
+        "eos_token": "/",
+    }
+    private = {"hf_token": "ann", "files": ["/home/ann/x"], "argv": "--out /Users/ann/x", "out_dir": "/big/ann/x"}
+    write("in/config.json", public | private | {"nested": {"uri": "file:///ann", "n": 1}})
+    write("in/modules.json", [])
+    plan = streamconv.convert("in", "out").plan
+    assert document("out/config.json") == public | {"nested": {"n": 1}, "torch_dtype": "float32", "dtype": "float32"}
+    assert "Not carried over from the source's folder: modules.json" in plan.notes

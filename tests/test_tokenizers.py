@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 from models import LinearGpt2, nanogpt_state
 from outputs import command, document, refused
-from sources import bare_tokenizer, fused, llmc_gpt2, slots, write
+from sources import bare_tokenizer, fused, hf_folder, llmc_gpt2, slots, write
 from transformers import AutoTokenizer
 
 import streamconv
@@ -116,4 +116,31 @@ def test_llmcs_tokenizer_file_gives_the_hubs_merges(hub):
     assert loaded.decode(loaded.encode(text)) == text
     write("gpt2_tokenizer.bin", content[:-3])
     with refused("truncated"):
+        streamconv.convert("model.bin", "other")
+
+
+@pytest.mark.parametrize(("stated", "stop"), [(3, "<|im_end|>"), (1, "</s>"), (50, "</s>")])
+def test_a_configs_stop_token_holds_unless_its_spelling_says_otherwise(stated, stop):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
+    tokenizer.add_special_tokens(["<s>", "</s>", "<|im_end|>"])
+    write(hf_folder("llama", eos_token_id=stated) / "tokenizer.json", tokenizer.to_str())
+    streamconv.convert("hf", "out")
+    assert AutoTokenizer.from_pretrained("out").eos_token == stop
+    for name in ("config", "generation_config"):
+        assert document(f"out/{name}.json")["eos_token_id"] == tokenizer.token_to_id(stop)
+
+
+def test_another_architectures_tokenizer_is_left_to_its_own_class():
+    bare_tokenizer(hf_folder("qwen2") / "tokenizer.json")
+    streamconv.convert("hf", "out")
+    assert not Path("out/tokenizer_config.json").exists()
+
+
+def test_vocab_json_is_checked_and_gives_its_ids():
+    write("merges.txt", "#version: 0.2")
+    write("vocab.json", {"a": 0, "<|endoftext|>": 99})
+    streamconv.convert(llmc_gpt2(), "out")
+    assert document("out/generation_config.json") == {"bos_token_id": 99, "eos_token_id": 99}
+    write("vocab.json", {"a": 100})
+    with refused("101 tokens"):
         streamconv.convert("model.bin", "other")

@@ -251,3 +251,8 @@ def test_each_way_a_dcp_folder_can_be_wrong(spoil, cause):
     spoil()
     with refused(cause):
         streamconv.convert("in", "out")
+
+
+def test_a_key_may_end_inside_the_names():
+    saved = {"state_dict": {"model.w": torch.randn(3), "ema.w": torch.randn(3)}}
+    assert_same_bits(converted(saved, key="state_dict.ema"), {"w": saved["state_dict"]["ema.w"]})

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 from models import HEAD, HEADS, KV_HEADS, WIDTH, LinearGpt2, fused_logits, fused_state
-from outputs import assert_logits, assert_same_bits, refused, tensors
+from outputs import assert_logits, assert_same_bits, logits, refused, tensors
 from safetensors.torch import save_file
-from sources import fused, write
+from sources import fused, hf_folder, write
 
 import streamconv
 
@@ -141,3 +141,41 @@ def test_the_worked_example_in_the_docs():
     write("mine.toml", re.search(r"```toml\n(.*?)```", (DOCS / "layouts.md").read_text(), re.DOTALL)[1])
     streamconv.convert("tiny.pt", "out", from_="mine.toml")
     assert_logits(model())
+
+
+def test_an_edited_copy_of_hugging_faces_layout_is_not_hugging_faces():
+    hf_folder("gpt2")
+    square = '"transformer.h.{i}.attn.c_proj.weight"'
+    edited("hf-gpt2", (f"= {square}", f"= {{ name = {square}, transpose = true }}  # from /home/ann"))
+    streamconv.convert("hf", "mine", to="mine.toml")
+    assert not Path("mine/config.json").exists()
+    assert "ann" not in Path("mine/streamconv.json").read_text()
+    streamconv.convert("mine", "out")
+    assert_logits(logits("hf"))
+
+
+def test_renaming_comes_before_and_after_everything_else():
+    hf_folder("gpt2")
+    write("mine.toml", '[tensors]\n"head" = "lm_head.weight"\n"net.{x}" = "transformer.{x}"')
+    streamconv.convert("hf", "mine", to="mine.toml")
+    assert torch.equal(tensors("mine")["head"], tensors("mine")["net.wte.weight"])
+    streamconv.convert("mine", "model.bin", to="llmc")
+    streamconv.convert("model.bin", "out")
+    assert_logits(logits("hf"))
+    with refused("missing: transformer.ln_f.bias"):
+        streamconv.convert("mine", "other", drop="net.ln_f.bias")
+
+
+def test_a_renaming_that_could_not_be_read_back_is_refused():
+    save_file({"a.kernel": torch.ones(2, 2), "b.w": torch.ones(2, 2)}, "w.safetensors")
+    write("mine.toml", '[tensors]\n"{x}.w" = { name = "{x}.kernel", transpose = true }')
+    with refused("read that back as b.kernel"):
+        streamconv.convert("w.safetensors", "out", to="mine.toml")
+
+
+def test_version_1_of_the_manifest_stays_readable():
+    save_file({"enc.0.kernel": torch.eye(2, 3)}, write("in/model.safetensors", b""))
+    rules = {"enc.{i}.kernel": {"name": "encoder.{i}.weight", "transpose": True}}
+    write("in/streamconv.json", {"version": 1, "layout": {"tensors": rules}, "config": {}})
+    streamconv.convert("in", "out")
+    assert_same_bits(tensors(), {"encoder.0.weight": torch.eye(3, 2)})

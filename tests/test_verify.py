@@ -6,7 +6,7 @@ import pytest
 import torch
 from outputs import command, document, refused
 from safetensors.torch import save_file
-from sources import fused, hf_folder, llmc_gpt2, write
+from sources import bare_tokenizer, fused, hf_folder, llmc_gpt2, write
 
 import streamconv
 from streamconv.engine import transfer
@@ -103,4 +103,14 @@ def test_a_torch_files_checksums_are_checked():
     flip(chunk.file.path, chunk.offset)
     streamconv.convert("checkpoint", "out")
     with refused("fails its CRC"):
+        streamconv.verify("checkpoint", "out")
+
+
+def test_a_destination_that_depends_on_the_source_or_has_gained_files_fails():
+    bare_tokenizer(fused() / "tokenizer.json")
+    streamconv.convert("checkpoint", "out")
+    with refused("the source itself", streamconv.VerificationError):
+        streamconv.verify("out", "out")
+    write("out/added_tokens.json", {"x": 500})
+    with refused("added_tokens.json", streamconv.VerificationError):
         streamconv.verify("checkpoint", "out")

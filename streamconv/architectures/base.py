@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import UNSET, Meta, Struct
 
@@ -12,6 +12,25 @@ from streamconv.views import Shape
 
 Count = Annotated[int, Meta(gt=0, lt=1 << 40)]
 Positive = Annotated[float, Meta(gt=0, lt=1e30)]
+Activation = Literal[
+    "gelu",
+    "gelu_new",
+    "gelu_10",
+    "gelu_accurate",
+    "quick_gelu",
+    "silu",
+    "relu",
+    "relu2",
+    "relu6",
+    "leaky_relu",
+    "mish",
+    "tanh",
+    "sigmoid",
+    "linear",
+    "laplace",
+]
+EPSILON_KEYS = r"((?<!grad_)norm|rms|ln)_?eps(ilon)?$"
+_SAME_ACTIVATION = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "gelu_python": "gelu", "swish": "silu"}
 TIED = "tie_word_embeddings"
 HEAD = "lm_head.weight"
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -22,6 +41,7 @@ class Field(Struct, frozen=True):
     usual: Any = UNSET  # holds for every layout that does not say otherwise
     transformers: Any = UNSET  # what its absence from a Hugging Face config means
     computes: bool = False  # it changes the model's output, and shapes cannot reveal it
+    lookalike: str | None = None  # a pattern for keys that probably mean it, and so forbid falling back on a default
 
 
 def dropout(transformers: float) -> Field:
@@ -29,6 +49,10 @@ def dropout(transformers: float) -> Field:
 
 
 TOKEN_FIELDS = {key: Field(int | list[int] | None) for key in TOKEN_IDS}
+
+
+def as_ids(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 class Slot(NamedTuple):
@@ -124,4 +148,7 @@ class Architecture(ABC):
 
     def normalised(self, document: dict[str, Any]) -> dict[str, Any]:
         """A config, with keys that have several spellings brought to one."""
-        return document
+        activations = {key: document.get(key) for key, field in self.fields.items() if field.type is Activation}
+        return document | {
+            key: _SAME_ACTIVATION.get(a.lower(), a.lower()) for key, a in activations.items() if isinstance(a, str)
+        }

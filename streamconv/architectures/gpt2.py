@@ -3,9 +3,11 @@
 from typing import Any
 
 from streamconv.architectures.base import (
+    EPSILON_KEYS,
     HEAD,
     TIED,
     TOKEN_FIELDS,
+    Activation,
     Architecture,
     Config,
     Count,
@@ -23,8 +25,8 @@ _FIELDS = {
     "n_inner": Field(Count),
     "n_layer": Field(Count),
     "n_head": Field(Count, computes=True),
-    "activation_function": Field(str, transformers="gelu_new", computes=True),
-    "layer_norm_epsilon": Field(Positive, usual=1e-5, computes=True),
+    "activation_function": Field(Activation, transformers="gelu_new", computes=True),
+    "layer_norm_epsilon": Field(Positive, usual=1e-5, computes=True, lookalike=EPSILON_KEYS),
     "scale_attn_weights": Field(bool, usual=True, computes=True),
     "scale_attn_by_inverse_layer_idx": Field(bool, usual=False, computes=True),
     TIED: Field(bool, transformers=True),
@@ -53,7 +55,6 @@ _SLOTS = {
     "transformer.ln_f.bias": Slot((_WIDTH,)),
     HEAD: Slot(("vocab_size", _WIDTH)),
 }
-_SAME_ACTIVATION = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "gelu_python": "gelu"}
 
 
 class Gpt2(Architecture):
@@ -75,9 +76,3 @@ class Gpt2(Architecture):
         values = {key: config.get(key) for key in self.fields}
         usual_mlp = config["n_inner"] == 4 * config["n_embd"]
         return values | {"n_ctx": config["n_positions"], "n_inner": None if usual_mlp else config["n_inner"]}
-
-    def normalised(self, document: dict[str, Any]) -> dict[str, Any]:
-        activation = document.get("activation_function")
-        if isinstance(activation, str) and activation in _SAME_ACTIVATION:
-            return document | {"activation_function": _SAME_ACTIVATION[activation]}
-        return document

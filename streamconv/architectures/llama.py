@@ -3,9 +3,11 @@
 from typing import Any
 
 from streamconv.architectures.base import (
+    EPSILON_KEYS,
     HEAD,
     TIED,
     TOKEN_FIELDS,
+    Activation,
     Architecture,
     Config,
     Count,
@@ -26,9 +28,11 @@ _FIELDS = {
     _KV_HEADS: Field(Count),
     "head_dim": Field(Count, computes=True),
     "max_position_embeddings": Field(Count),
-    "hidden_act": Field(str, usual="silu", computes=True),
-    "rms_norm_eps": Field(Positive, transformers=1e-6, computes=True),
-    "rope_theta": Field(Positive, transformers=10000.0, computes=True),
+    "hidden_act": Field(Activation, usual="silu", computes=True),
+    "rms_norm_eps": Field(Positive, transformers=1e-6, computes=True, lookalike=EPSILON_KEYS),
+    "rope_theta": Field(
+        Positive, transformers=10000.0, computes=True, lookalike=r"(rope|rotary).*(theta|base)$|^theta$"
+    ),
     "rope_scaling": Field(dict[str, Any] | None, usual=None, computes=True),
     "attention_bias": Field(bool, transformers=False),
     "mlp_bias": Field(bool, transformers=False),
@@ -57,7 +61,10 @@ _SLOTS = {
     "model.norm.weight": Slot((_WIDTH,)),
     HEAD: Slot(("vocab_size", _WIDTH)),
 }
-_LLAMA3_SCALING = {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"}
+_SCALING_KEYS = {
+    "llama3": ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"],
+    "longrope": ["short_factor", "long_factor"],
+}
 
 
 class Llama(Architecture):
@@ -87,7 +94,7 @@ class Llama(Architecture):
         return config[_WIDTH] // config[_HEADS] if key == "head_dim" else super().usual(config, key)
 
     def normalised(self, document: dict[str, Any]) -> dict[str, Any]:
-        document = with_classic_rope(document)
+        document = with_classic_rope(super().normalised(document))
         scaling = document.get("rope_scaling")
         if isinstance(scaling, dict):
             kind = scaling.get("rope_type", scaling.get("type"))
@@ -111,7 +118,7 @@ def _scaling_problems(config: Config) -> list[str]:
     scaling = config.get("rope_scaling")
     if not scaling:
         return []
-    needed = {"rope_type"} | (_LLAMA3_SCALING if scaling.get("rope_type") == "llama3" else set())
+    needed = {"rope_type", *_SCALING_KEYS.get(str(scaling.get("rope_type")), ["factor"])}
     lacking = sorted(needed - scaling.keys())
     return [f"{config.describe('rope_scaling')} lacks {', '.join(lacking)}"] if lacking else []
 

@@ -1,5 +1,6 @@
 """PyTorch's distributed checkpoints: `.metadata` places each chunk, and each chunk is a torch.save zip."""
 
+import re
 from collections import Counter
 from itertools import product
 from math import prod
@@ -47,13 +48,13 @@ def read(folder: Place, key: str | None) -> Checkpoint:
         entries, others = _entries(listing, unpickler.load().fields)
     except (LookupError, TypeError, AttributeError, msgspec.ValidationError):
         raise SourceError(listing, "is damaged, or is no distributed checkpoint's metadata", _SAVE_AGAIN) from None
-    root, left_out = state_dicts.choose(listing, {path: prod(entry.shape) for path, entry in entries.items()}, key)
+    sizes = {path: prod(entry.shape) for path, entry in entries.items()}
+    _, names, left_out = state_dicts.select(listing, sizes, others, key)
     checkpoint = Checkpoint(folder, "PyTorch distributed (DCP)", {}, [listing], dropped=left_out)
     checkpoint.parsing_memory = unpickler.memory
     files: dict[str, File] = {}
-    paths = [path for path in (*entries, *others) if state_dicts.is_weight(path, root, key)]
-    for name, path in state_dicts.plain_names(listing, paths, root).items():
-        if path not in entries or name.endswith("_extra_state"):
+    for name, path in names.items():
+        if path not in entries or state_dicts.is_extra_state(name):
             checkpoint.dropped[name] = "not a weight"
             continue
         dtype, shape, pieces = entries[path]
@@ -111,8 +112,8 @@ def _size(record: Any) -> Shape:
 def _path(name: str, nested: Any) -> Path:
     if nested and len(nested) > 1:
         return tuple(map(str, msgspec.convert(nested[: limits.NESTING], tuple[str | int, ...])))
-    first, dot, rest = name.partition(".")
-    return (first, rest) if dot and first in ("optim", "optimizer") else (name,)
+    first, _, rest = name.partition(".")  # saved flat, so only the plainest names can be taken for training state
+    return (first, rest) if re.fullmatch(r"optim(izers?)?(_\d+)?|rng_state", first) else (name,)
 
 
 def _require_cover(listing: File, name: str, entry: _Entry) -> None:

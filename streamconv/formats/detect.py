@@ -30,7 +30,9 @@ _USUAL_NAMES = (
     "model.pt",
     "ckpt.pt",
 )
-_TRAINING_FILES = re.compile(r"optim|schedul|scaler|rng|train(er|ing)?_(state|args)|tokenizer")
+_TRAINING_FILES = re.compile(
+    r"(optim|optimizer|(lr_)?scheduler|scaler|rng_state|train(er|ing)?_(state|args)|tokenizer)\b|optimizer_|rng_state_"
+)
 _OTHER_CONTENT = {
     b"version https://git-lfs": ("a Git LFS pointer, not the weights", "Run `git lfs pull` in its repository."),
     b"GGUF": ("a GGUF file, which streamconv does not read", "Convert from the checkpoint it was made from."),
@@ -51,6 +53,7 @@ def locate(source: str) -> Place:
 
 def open_checkpoint(source: str, options: Options) -> Checkpoint:
     place = locate(source)
+    place = place.parent if place.name == dcp.METADATA else place
     checkpoint = _open_folder(place, options) if place.is_folder() else _open_file(place, options)
     if options.step is not None and not checkpoint.steps:
         raise SourceError(place, "is not an llm.c run folder, so it has no steps", "Leave out --step.")
@@ -92,10 +95,12 @@ def _only_candidate(folder: Place, names: list[str]) -> str:
     if any(name.endswith(".distcp") for name in names):
         raise SourceError(folder, f"has no {dcp.METADATA} file", "The save did not finish, or a copy left it out.")
     names = [name for name in names if not name.startswith(".") and not _TRAINING_FILES.match(name)]
+    likely = [name for name in names if name.endswith((".safetensors", ".pt", ".pth", ".ckpt", ".bin"))]
     candidates = (
         [name for name in names if name.endswith(".index.json")]
-        or [name for name in names if name.endswith((".safetensors", ".pt", ".pth", ".ckpt", ".bin"))]
-        or [name for name in names if not (folder / name).is_folder() and _has_weights((folder / name).open())]
+        or [name for name in likely if _has_weights(folder / name)]
+        or likely  # so that the error says what it is
+        or [name for name in names if _has_weights(folder / name)]
     )
     if not candidates:
         raise SourceError(folder, "holds no checkpoint", "Name the weights file, or the folder that directly holds it.")
@@ -107,14 +112,15 @@ def _only_candidate(folder: Place, names: list[str]) -> str:
     return candidates[0]
 
 
-def _has_weights(file: File) -> bool:
-    head = bytes(file.read(0, 32))
-    return llmc.magic(head) in (llmc.GPT2, llmc.LLAMA) or safetensors.matches(head) or torch_file.matches(head)
+def _has_weights(place: Place) -> bool:
+    head = b"" if place.is_folder() else bytes(place.open().read(0, 32))
+    tests = (safetensors.matches, torch_file.matches, llama2c.has_magic, llama2c.could_be_version_0)
+    return llmc.magic(head) in (llmc.GPT2, llmc.LLAMA) or any(matches(head) for matches in tests)
 
 
 def _open_file(place: Place, options: Options) -> Checkpoint:
     if ranks.is_rank(place.name):
-        return ranks.read(place, lambda rank: _read(rank, options))
+        return ranks.read(place, options, lambda rank: _read(rank, options))
     return _read(place, options)
 
 

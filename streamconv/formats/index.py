@@ -73,5 +73,6 @@ def read(place: Place, file: File, read_shard: Callable[[Place], Checkpoint]) ->
 def _agree(shard: Checkpoint, listed: set[str], index: File) -> None:
     """A shard may hold more than its index says, as when a tied head goes unlisted, but never less."""
     held = shard.tensors.keys() | shard.dropped.keys() | shard.unreadable.keys()
-    if absent := sorted(name for name in listed - held if unwrapped(name) not in held):
+    plain = unwrapped(listed) if listed - held else {}
+    if absent := sorted(name for name in listed - held if plain[name] not in held):
         raise SourceError(shard.place, f"lacks tensors that {index} puts there:", _FETCH_AGAIN, absent)

@@ -15,6 +15,12 @@ _MARKER = re.compile(r"DONE_(\d{8})")
 _COMPLETE = "complete"
 
 
+class RunError(SourceError):
+    """No step can be read as asked, though the steps can still be listed."""
+
+    steps: dict[int, str]
+
+
 def is_run(names: list[str]) -> bool:
     return any(_MODEL.fullmatch(name) or _MARKER.fullmatch(name) for name in names)
 
@@ -28,18 +34,24 @@ def steps(folder: Place) -> dict[int, str]:
 
 def read(folder: Place, step: int | None, read_model: Callable[[Place], Checkpoint]) -> Checkpoint:
     found = steps(folder)
-    listing = [f"step {number}: {state}" for number, state in found.items()]
+
+    def refusal(where: object, cause: str, advice: str) -> RunError:
+        error = RunError(where, cause, advice, [f"step {number}: {state}" for number, state in found.items()])
+        error.steps = found
+        return error
+
     chosen = max((number for number in found if found[number] == _COMPLETE), default=None) if step is None else step
     if chosen is None:
         advice = "Wait for the trainer to finish a checkpoint, or choose one with --step."
-        raise SourceError(folder, "no step has both its model and its DONE marker:", advice, listing)
+        raise refusal(folder, "no step has both its model and its DONE marker:", advice)
     name = f"model_{chosen:08d}.bin"
     if not folder.has(name):
-        raise SourceError(folder, f"has no model for step {chosen}:", "Choose another --step.", listing)
+        raise refusal(folder, f"has no model for step {chosen}:", "Choose another --step.")
     try:
         checkpoint = read_model(folder / name)
     except SourceError as error:
-        raise SourceError(error.where, error.cause, f"{error.advice} Or choose another --step.", listing) from None
+        found[chosen] = "incomplete: its model cannot be read"
+        raise refusal(error.where, error.cause, f"{error.advice} Or choose another --step.") from None
     why = "the newest that is complete" if step is None else found[chosen]
     return replace(checkpoint, steps=found, notes=[*checkpoint.notes, f"Step {chosen} of {folder}: {why}."])
 

@@ -22,12 +22,13 @@ def read(model: Checkpoint, step: int) -> Checkpoint:
     ranks = slots[_RANKS]
     share = _share(first, slots, elements)
     files = [first]
-    # Without ZeRO every rank has the same copy, and the first is enough.
-    for rank in range(1, ranks if share[0] < elements else 1):
+    for rank in range(1, ranks):
         file, slots = _open_rank(model.folder, step, rank)
         if slots[_RANKS] != ranks or _share(file, slots, elements) != share:
             raise SourceError(file, "is from another run than rank 0's state", _SAME_RUN)
         files.append(file)
+    if share[0] == elements:  # without ZeRO, every rank has it all
+        files = [first]
 
     tensors, offset = {}, share[1]
     for name, tensor in model.tensors.items():

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from streamconv.documents import read_document
 from streamconv.errors import SourceError
-from streamconv.files import Place
+from streamconv.files import LocalFile, Place
+from streamconv.options import Options
 from streamconv.tensors import Check, Checkpoint, Tensor, as_stored
 
 _RANK = re.compile(r"consolidated\.(\d\d)\.(pth|pt|safetensors)")
@@ -20,7 +21,7 @@ def is_rank(name: str) -> bool:
     return bool(_RANK.fullmatch(name))
 
 
-def read(place: Place, read_rank: Callable[[Place], Checkpoint]) -> Checkpoint:
+def read(place: Place, options: Options, read_rank: Callable[[Place], Checkpoint]) -> Checkpoint:
     folder, suffix = place.parent, place.name.rpartition(".")[2]
     names: list[str] = []
     while folder.has(name := f"consolidated.{len(names):02d}.{suffix}"):
@@ -28,8 +29,10 @@ def read(place: Place, read_rank: Callable[[Place], Checkpoint]) -> Checkpoint:
     if not names or any(is_rank(other) and other.endswith(suffix) and other > name for other in folder.names()):
         raise SourceError(folder, f"rank {len(names)}, {name}, is missing", _ALL_RANKS)
     ranks = [read_rank(folder / name) for name in names]
-    whole = ranks[0] if len(ranks) == 1 else _join(ranks)
-    params = _params(folder)
+    file = LocalFile(options.config) if options.config else folder.find("params.json")
+    params = (read_document(file) if file else {}) | options.set
+    kv_heads = str(params.get("num_key_value_heads") or params.get("n_kv_heads"))
+    whole = ranks[0] if len(ranks) == 1 else _join(ranks, int(kv_heads) if re.fullmatch("[0-9]{1,9}", kv_heads) else 0)
     queries = whole.tensors.get(_QUERIES)
     if queries and len(queries.shape) == 2 and queries.shape[0] < queries.shape[1] and "head_dim" not in params:
         cause = f"ranks are missing: with the {len(ranks)} here, {_QUERIES} has the shape {list(queries.shape)}"
@@ -37,12 +40,7 @@ def read(place: Place, read_rank: Callable[[Place], Checkpoint]) -> Checkpoint:
     return whole
 
 
-def _params(folder: Place) -> dict[str, object]:
-    file = folder.find("params.json")
-    return read_document(file) if file else {}
-
-
-def _join(ranks: list[Checkpoint]) -> Checkpoint:
+def _join(ranks: list[Checkpoint], kv_heads: int) -> Checkpoint:
     first = ranks[0]
     whole = replace(first, format=f"{first.format}, {len(ranks)} ranks", tensors={}, files=[], checksums=[])
     for rank in ranks:
@@ -50,14 +48,13 @@ def _join(ranks: list[Checkpoint]) -> Checkpoint:
             raise SourceError(rank.place, f"holds other tensors or shapes than {first.place}", _ALL_RANKS)
         whole.files += rank.files
         whole.checksums += rank.checksums
-    kv_heads = _params(first.folder).get("n_kv_heads")
     for name in first.tensors:
         slices = [rank.tensors[name] for rank in ranks]
         axis = _axis(name, first)
         # Ranks repeat what is not cut at all, and a KV head when there are fewer of those than ranks.
         copies = len(ranks) if axis is None else 1
         if ".wk." in name or ".wv." in name:
-            copies = len(ranks) // kv_heads if isinstance(kv_heads, int) and 0 < kv_heads < len(ranks) else 1
+            copies = len(ranks) // kv_heads if 0 < kv_heads < len(ranks) else 1
         for n, copy in enumerate(slices):
             if n % copies:
                 cause = f"should be a copy of the one in {ranks[n - n % copies].place}, but differs"

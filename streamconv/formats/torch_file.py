@@ -1,5 +1,6 @@
 """A torch.save file: its weights, and whatever config was saved with them."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,16 +30,14 @@ def read(place: Place, file: File, key: str | None) -> Checkpoint:
         archive = LegacyArchive(file)
     leaves = dict(_leaves(file, archive.root))
     sizes = {path: element_count(value) for path, value in leaves.items() if is_tensor(value)}
-    root, left_out = state_dicts.choose(file, sizes, key)
+    root, names, left_out = state_dicts.select(file, sizes, (path for path in leaves if path not in sizes), key)
     kind = "zip" if isinstance(archive, ZipArchive) else "pre-zip"
     checkpoint = Checkpoint(place, f"PyTorch {kind}", {}, [file], dropped=left_out, parsing_memory=archive.memory)
-    if root:
-        checkpoint.notes.append(f"The weights are those under `{'.'.join(root)}`.")
-
-    paths = [path for path in leaves if state_dicts.is_weight(path, root, key)]
-    for name, path in state_dicts.plain_names(file, paths, root).items():
+    if root != state_dicts.WHOLE:
+        checkpoint.notes.append(f"The weights are those under `{root}`.")
+    for name, path in names.items():
         value = leaves[path]
-        if name.endswith("_extra_state"):
+        if state_dicts.is_extra_state(name):
             checkpoint.dropped[name] = "a module's extra state, not a weight"
         elif is_tensor(value):
             try:
@@ -48,7 +47,7 @@ def read(place: Place, file: File, key: str | None) -> Checkpoint:
         elif isinstance(value, Record) and (name.endswith(("weight", "bias")) or _wraps_a_tensor(value)):
             checkpoint.unreadable[name] = f"an object that only running {value.name} could rebuild"
         else:
-            checkpoint.dropped[".".join(path[len(root) : len(root) + 1])] = "not a tensor"
+            checkpoint.dropped[path[0] if root == state_dicts.WHOLE else name] = "not a tensor"
     checkpoint.checksums = list(archive.checksums.values())
     checkpoint.settings = list(_saved_configs(archive.root))
     return checkpoint
@@ -108,18 +107,24 @@ def _wraps_a_tensor(record: Record) -> bool:
 
 def _saved_configs(root: Any) -> Iterator[Settings]:
     for key in _CONFIG_KEYS:
-        values = _plain(root.get(key), 3, [10_000]) if isinstance(root, dict) else None
+        values = _plain(root.get(key), 5, [10_000]) if isinstance(root, dict) else None
         if isinstance(values, dict):
             yield Settings(f"`{key}` in the checkpoint", values)
 
 
 def _plain(value: Any, depth: int, budget: list[int]) -> Any:
-    """A dict, a Namespace or a dataclass as JSON would hold it. What JSON cannot hold becomes None."""
+    """A dict, a Namespace or a dataclass as JSON would hold it. Other objects become `<class>`, which no key takes."""
     budget[0] -= 1
     if isinstance(value, str | int | float):
         return value
-    if isinstance(value, Record) and not is_tensor(value):
-        value = value.entries or value.fields or None
+    if isinstance(value, Record):
+        if value.name.startswith("torch.") and value.args is None:  # a dtype
+            return value.name.removeprefix("torch.")
+        if is_tensor(value) or not (value.entries or value.fields):
+            return f"<{value.name}>"
+        # A transformers config keeps its model_type on its class.
+        family = re.match(r"transformers\.models\.(\w+)\.", value.name)
+        value = ({"model_type": family[1]} if family else {}) | (value.entries or value.fields)
     if depth and budget[0] > 0 and isinstance(value, dict):
         return {key: _plain(item, depth - 1, budget) for key, item in value.items() if isinstance(key, str)}
     if depth and budget[0] > 0 and isinstance(value, list | tuple):

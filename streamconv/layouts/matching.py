@@ -99,7 +99,7 @@ def measure(found: Match, shapes: Mapping[str, Shape], known: Mapping[str, int] 
 
 
 def _solve(equations: Counter[tuple[Terms, int]], sizes: dict[str, int]) -> dict[str, int]:
-    """Fix the dimension with the most votes, and go on. Of its two likeliest sizes, keep the one that fits more axes."""
+    """Fix the dimension with the most votes, and go on. Of its two likeliest sizes, keep the better fit."""
     votes: Counter[tuple[str, int]] = Counter()
     for (terms, total), count in equations.items():
         unknown = {dimension for _, dimension in terms if dimension not in sizes}

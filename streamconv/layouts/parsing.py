@@ -28,7 +28,7 @@ _T = TypeVar("_T", bound=msgspec.Struct)
 class _Document(msgspec.Struct, forbid_unknown_fields=True):
     description: str = ""
     architecture: str | None = None
-    format: Literal["safetensors", "hf", "llmc"] = "safetensors"
+    format: Literal["safetensors", "llmc"] = "safetensors"
     config_file: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*\.(json|yaml|yml)\Z")] = "config.json"
     optional_prefix: str = ""
     drop: tuple[str, ...] = ()
@@ -62,6 +62,10 @@ def builtin(name: str) -> Layout:
     return parse((_FOLDER / f"{name}.toml").read_bytes(), name)
 
 
+def builtins() -> list[Layout]:
+    return [builtin(name) for name in builtin_names()]
+
+
 def load(spec: str) -> list[Layout]:
     """What a name, a family or a file stands for."""
     if spec in FAMILIES:
@@ -80,6 +84,10 @@ def parse(data: bytes | bytearray, name: str) -> Layout:
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         advice = 'Mend it, and save it as UTF-8. A name with dots needs "quotes".'
         raise LayoutError(name, f"is not valid TOML: {error}", advice) from None
+    return from_table(table, name, data.decode("utf-8-sig"))
+
+
+def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout:
     document = _convert(table, _Document, name, "the top level")
     architecture = ARCHITECTURES.get(document.architecture or "")
     if document.architecture is not None and architecture is None:
@@ -89,7 +97,8 @@ def parse(data: bytes | bytearray, name: str) -> Layout:
         raise LayoutError(name, "`config`, `zeros` and `format` need an `architecture`", _SEE_DOCS)
     layout = Layout(
         name,
-        data.decode("utf-8-sig"),
+        text,
+        table,
         document.description,
         architecture,
         tuple(_rule(name, stored, entry) for stored, entry in _flattened(document.tensors)),
@@ -166,6 +175,8 @@ def _check_rule(layout: Layout, rule: Rule) -> None:
     ):
         raise layout.error(rule, f"must have {LAYER} once on both sides or on neither, and no other placeholder")
     if rule.tied_to is not None:
+        if rule.transpose or rule.pad != 1 or rule.groups != 1:
+            raise layout.error(rule, "is a copy of another stored tensor, so it can have no shape of its own")
         originals = [other.stored for other in layout.rules if other.pieces]
         if rule.tied_to not in originals:
             raise layout.error(

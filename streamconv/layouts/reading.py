@@ -92,7 +92,7 @@ class Reading:
             if name in self.tensors and claims.take(placement):
                 chosen.append(placement)
             elif name in self.tensors:
-                self.report.unexpected[name] = "another tensor holds the same weights"
+                self.report.unexpected[name] = "another tensor holds the same weights; a copy needs `tied_to`"
         absent = self._absent_groups(sources, used)
         for name, placement in candidates:
             if name not in self.tensors and claims.take(placement):
@@ -156,7 +156,7 @@ class Reading:
     def _settle_tie(self, recipes: dict[str, Recipe]) -> None:
         config, report = self.config, self.report
         head, embedding = recipes[HEAD], recipes[self.architecture.embedding]
-        head_rules = [rule for rule in self.layout.rules if rule.pieces and rule.pieces[0].name == HEAD]
+        head_rules = [rule for rule in self.layout.rules if rule.gives(HEAD)]
         if head.parts and _same_storage(head, embedding) and config.origins.get(TIED) != OVERRIDE:
             config.put(TIED, True, "the head shares the embedding's storage")
         if not head.parts and all(rule.optional for rule in head_rules):
@@ -176,7 +176,7 @@ class Reading:
         elif head.parts:  # safetensors' save_model keeps either one of a tied pair
             recipes[embedding.name] = replace(head, name=embedding.name)
             for rule in self.layout.rules:
-                if rule.pieces and rule.pieces[0].name == embedding.name:
+                if rule.gives(embedding.name):
                     report.missing.pop(self.found.spelled(rule.stored), None)
 
     def _tie(self, copy: Recipe, original: Recipe, advice: str) -> None:

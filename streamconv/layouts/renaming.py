@@ -1,44 +1,64 @@
 """Layouts that name no architecture: they rename, transpose and drop, and leave other tensors as they are."""
 
 import re
-
-from msgspec.structs import replace
+from typing import TypeVar
 
 from streamconv.errors import LayoutError
 from streamconv.layouts.parsing import PLACEHOLDER
 from streamconv.layouts.rules import Layout, Rule, matching
 from streamconv.report import Report
-from streamconv.tensors import Recipe
+from streamconv.tensors import Recipe, Tensor
 from streamconv.text import suggestion
-from streamconv.views import Pair, View
+
+_T = TypeVar("_T", Tensor, Recipe)
 
 
-def rename(layout: Layout, tensors: dict[str, Recipe], report: Report, *, reading: bool) -> dict[str, Recipe]:
+class Renaming:
     """From the layout's names, left of each rule, when reading; to them when writing. The first rule to match wins."""
-    sides = {rule: (rule.stored, rule.pieces[0].name)[:: 1 if reading else -1] for rule in layout.rules}
-    patterns = {rule: _pattern(old) for rule, (old, _) in sides.items()}
-    renamed: dict[str, Recipe] = {}
-    used: set[Rule] = set()
-    for name, recipe in tensors.items():
-        if pattern := matching(name, layout.drop):
-            report.dropped[name] = f"{layout.name} drops {pattern}"
-            continue
-        for rule, regex in patterns.items():
-            if found := regex.fullmatch(name):
-                used.add(rule)
-                recipe = replace(
-                    _transposed(layout, rule, recipe) if rule.transpose else recipe, name=_fill(sides[rule][1], found)
+
+    def __init__(self, layout: Layout, *, reading: bool) -> None:
+        self.layout = layout
+        self.sides = {rule: (rule.stored, rule.pieces[0].name)[:: 1 if reading else -1] for rule in layout.rules}
+        self.patterns = {rule: _pattern(old) for rule, (old, _) in self.sides.items()}
+
+    def find(self, name: str) -> tuple[Rule | None, str]:
+        """The rule for a name, and its new name."""
+        for rule, pattern in self.patterns.items():
+            if found := pattern.fullmatch(name):
+                return rule, _fill(self.sides[rule][1], found)
+        return None, name
+
+    def apply(self, tensors: dict[str, _T], report: Report) -> dict[str, _T]:
+        layout, used = self.layout, set()
+        renamed: dict[str, _T] = {}
+        for name, tensor in tensors.items():
+            if pattern := matching(name, layout.drop):
+                report.dropped[name] = f"{layout.name} drops {pattern}"
+                continue
+            rule, new_name = self.find(name)
+            used.add(rule)
+            if rule and rule.transpose and (len(tensor.shape) != 2 or tensor.dtype.bits < 8):
+                raise layout.error(rule, f"cannot transpose {name}, which is {tensor.dtype.name} {list(tensor.shape)}")
+            if new_name in renamed:
+                raise LayoutError(
+                    layout.name, f"gives {name} and another tensor one name, {new_name}", "Mend the rules."
                 )
-                break
-        if renamed.setdefault(recipe.name, recipe) is not recipe:
-            raise LayoutError(
-                layout.name, f"gives {name} and another tensor one name, {recipe.name}", "Mend the rules."
-            )
-    for rule, (old, _) in sides.items():
-        if rule not in used and not rule.optional:
-            advice = suggestion(old, tensors) + "Mend the rule, or mark it `optional = true`."
-            raise layout.error(rule, "matches no tensor", advice)
-    return renamed
+            renamed[new_name] = tensor.transposed() if rule and rule.transpose else tensor
+        for rule, (old, _) in self.sides.items():
+            if rule not in used and not rule.optional:
+                advice = suggestion(old, tensors) + "Mend the rule, or mark it `optional = true`."
+                raise layout.error(rule, "matches no tensor", advice)
+        return renamed
+
+
+def require_reversible(layout: Layout, names: list[str]) -> None:
+    """Each name that is written must be read back by the rule that wrote it."""
+    writing, reading = Renaming(layout, reading=False), Renaming(layout, reading=True)
+    for name in names:
+        rule, stored = writing.find(name)
+        if (back := reading.find(stored)) != (rule, name) and not matching(name, layout.drop):
+            cause = f"would write {name} as {stored}, and read that back as {back[1]} by another rule"
+            raise LayoutError(layout.name, cause, "Make the rules' names more specific.")
 
 
 def _pattern(template: str) -> re.Pattern[str]:
@@ -51,14 +71,3 @@ def _pattern(template: str) -> re.Pattern[str]:
 
 def _fill(template: str, found: re.Match[str]) -> str:
     return PLACEHOLDER.sub(lambda placeholder: found[f"_{placeholder[1]}"], template)
-
-
-def _transposed(layout: Layout, rule: Rule, recipe: Recipe) -> Recipe:
-    if len(recipe.shape) != 2 or recipe.dtype.bits < 8:
-        raise layout.error(rule, f"cannot transpose {recipe.name}, which is {recipe.dtype.name} {list(recipe.shape)}")
-
-    def flipped(view: View) -> View:
-        return View(view.start[::-1], tuple(axis._replace(base=1 - axis.base) for axis in view.axes))
-
-    parts = tuple(replace(part, pair=Pair(flipped(part.pair.target), part.pair.source)) for part in recipe.parts)
-    return replace(recipe, shape=recipe.shape[::-1], parts=parts)

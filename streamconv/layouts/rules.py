@@ -41,6 +41,9 @@ class Rule(Struct, frozen=True):
     optional: bool | str = False
     tied_to: str | None = None
 
+    def gives(self, name: str) -> bool:
+        return any(piece.name == name for piece in self.pieces)
+
 
 class Setting(Struct, frozen=True, forbid_unknown_fields=True):
     """How a layout's config spells one of Hugging Face's keys."""
@@ -55,6 +58,7 @@ class Setting(Struct, frozen=True, forbid_unknown_fields=True):
 class Layout(Struct, frozen=True):
     name: str
     text: str
+    table: dict[str, Any]  # the text, parsed
     description: str
     architecture: Architecture | None
     rules: tuple[Rule, ...]
@@ -73,7 +77,9 @@ class Layout(Struct, frozen=True):
 
     @property
     def is_hf(self) -> bool:
-        return self.format == "hf"
+        """Whether every rule maps a name to itself."""
+        same = (rule == Rule(rule.stored, (Piece(rule.stored),), optional=rule.optional) for rule in self.rules)
+        return self.architecture is not None and self.format == "safetensors" and all(same)
 
     def error(self, rule: Rule, cause: str, advice: str = "Mend the rule.") -> LayoutError:
         return LayoutError(self.name, f'the rule for "{rule.stored}" {cause}', advice)

@@ -1,14 +1,16 @@
-"""Between a layout's config keys and Hugging Face's."""
+"""From configs in a layout's keys to values under Hugging Face's."""
 
-import json
+import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import msgspec
 from msgspec import UNSET
+from msgspec.structs import replace
 
-from streamconv.architectures.base import Config, Count
-from streamconv.errors import ConfigError, LayoutError
+from streamconv.architectures.base import Config, Count, Field
+from streamconv.errors import ConfigError
 from streamconv.layouts.rules import Layout, Setting
 from streamconv.tensors import Settings
 from streamconv.text import suggestion
@@ -20,7 +22,7 @@ _SECTIONS = ("model", "model_args", "model_config", "config")
 def read_settings(where: object, layout: Layout, sources: Sequence[Settings], overrides: dict[str, Any]) -> Config:
     """Every value that is stated or implied, before the tensors have their say. Earlier sources win."""
     architecture, config = layout.model, Config(where)
-    sections = [Settings(s.origin, architecture.normalised(s.values), s.origins) for s in _sections(sources)]
+    sections = [replace(section, values=architecture.normalised(section.values)) for section in _sections(sources)]
     config.spellings = {key: setting.key for key, setting in layout.config.items() if setting.key}
     for key in layout.unsupported:
         for section in sections:
@@ -33,11 +35,9 @@ def read_settings(where: object, layout: Layout, sources: Sequence[Settings], ov
     from_transformers = any(section.values.get("model_type") == architecture.name for section in sections)
     for key, field in architecture.fields.items():
         setting = layout.config.get(key, Setting())
-        for value, origin in _stated(
-            key, setting, sections, unset=(None, -1, "-1") if field.type is Count else (None,)
-        ):
-            config.put(key, checked(key, value, field.type, origin), origin)
-            break
+        if key not in overrides:
+            _read_value(config, key, field, setting, sections)
+        stated = key in config or key in overrides
         if setting.default is not UNSET and not setting.key:
             config.default(key, checked(key, setting.default, field.type, layout.name), f"fixed by {layout.name}")
         if setting.default is not UNSET and has_config:
@@ -46,9 +46,39 @@ def read_settings(where: object, layout: Layout, sources: Sequence[Settings], ov
             config.default(key, field.transformers, "the default of transformers")
         if field.usual is not UNSET:
             config.default(key, field.usual, f"usual for {architecture.name}")
+        if field.lookalike and key in config and not stated and not from_transformers:
+            _refuse_lookalikes(config, key, field.lookalike, sources)
     for key, value in architecture.normalised(overridden(config.values, overrides, [*architecture.fields])).items():
         config.put(key, checked(key, value, architecture.fields[key].type, OVERRIDE), OVERRIDE)
     return config
+
+
+def _read_value(config: Config, key: str, field: Field, setting: Setting, sections: list[Settings]) -> None:
+    unset = (None, -1, "-1") if field.type is Count else (None,)
+    for presumed in (False, True):
+        own = [section for section in sections if section.presumed == presumed]
+        for value, origin in islice(_stated(key, setting, own, unset), 1 if field.computes or key not in config else 0):
+            value = checked(key, value, field.type, origin)
+            if key in config and config[key] != value:
+                cause = f"two configs disagree: {config.describe(key)}, but {value} ({origin})"
+                raise ConfigError(config.where, cause, f"Choose with --set {key}=VALUE, or name one with --config.")
+            config.default(key, value, origin)
+
+
+def _refuse_lookalikes(config: Config, key: str, pattern: str, sources: Sequence[Settings]) -> None:
+    """A default must not stand in for a value that a config gives under a key we do not know."""
+    for source in sources:
+        level = list(source.values.items())
+        for _ in range(4):
+            for name, value in level:
+                number = _number(value)
+                if isinstance(number, int | float) and number != config[key] and re.search(pattern, str(name)):
+                    cause = f"has {name} = {value}, which is unread, so {config.describe(key)} would be a guess"
+                    raise ConfigError(source.origin, cause, f"Choose with --set {key}=VALUE")
+            nested = (
+                (f"{name}.{inner}", v) for name, table in level if isinstance(table, dict) for inner, v in table.items()
+            )
+            level = list(islice(nested, 10_000))
 
 
 def stated_flag(sources: Sequence[Settings], key: str) -> tuple[bool, str] | None:
@@ -61,7 +91,7 @@ def _sections(sources: Sequence[Settings]) -> Iterator[Settings]:
     for source in sources:
         for section in _SECTIONS:
             if isinstance(values := source.values.get(section), dict):
-                yield Settings(f"{source.origin}, under {section}", values)
+                yield Settings(f"{source.origin}, under {section}", values, presumed=source.presumed)
         yield source
 
 
@@ -86,7 +116,9 @@ def checked(key: str, value: Any, kind: Any, origin: str) -> Any:
         return msgspec.convert(value.strip() if isinstance(value, str) else value, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         shown = f" = {value!r}" if isinstance(value, str | int | float) else ""
-        raise ConfigError(origin, f"{key}{shown} is not valid: {error}", "Mend the value.") from None
+        raise ConfigError(
+            origin, f"{key}{shown} is not valid: {error}", f"Mend it, or give --set {key}=VALUE"
+        ) from None
 
 
 def _number(value: Any) -> Any:
@@ -115,57 +147,3 @@ def overridden(current: dict[str, Any], overrides: dict[str, Any], known: Sequen
             value = table | overridden(table, {inner: value}, [*table])
         changed[key] = value
     return changed
-
-
-def write_settings(layout: Layout, config: Config) -> dict[str, Any]:
-    """The model's config under the layout's keys."""
-    config.require(*(key for key, setting in layout.config.items() if setting.key and _is_needed(layout, key)))
-    document: dict[str, Any] = {}
-    for key, setting in layout.config.items():
-        value = config.get(key)
-        if setting.key and value is not None:
-            value = True if setting.when_true is not None else value
-            if document.setdefault(setting.key, value) != value and isinstance(value, bool):
-                sharing = " and ".join(key for key, other in layout.config.items() if other.key == setting.key)
-                cause = f"has one key, {setting.key}, for {sharing}, which differ in this model"
-                raise LayoutError(
-                    layout.name, cause, "Choose another target, or give each a key in a copy of the layout."
-                )
-    return document | {rule.optional: True for rule in layout.rules if isinstance(rule.optional, str)}
-
-
-def _is_needed(layout: Layout, key: str) -> bool:
-    field = layout.model.fields.get(key)
-    return field is not None and field.computes and key != "head_dim" and not layout.config[key].optional
-
-
-def inexpressible(layout: Layout, config: Config) -> dict[str, Any]:
-    """The keys on which the layout's code would compute something else, and the values that it would use."""
-    found = {}
-    for key, field in layout.model.fields.items():
-        setting = layout.config.get(key, Setting())
-        if not field.computes or key not in config or layout.is_hf:
-            continue
-        fixed: Any
-        if setting.when_true is not None and config[key] is not None:
-            fixed = setting.when_true
-        elif setting.key:
-            continue
-        else:
-            fixed = setting.default if setting.default is not UNSET else layout.model.usual(config, key)
-        if fixed is not UNSET and fixed != config[key]:
-            found[key] = fixed
-    return found
-
-
-def require_expressible(layout: Layout, config: Config) -> None:
-    if changes := inexpressible(layout, config):
-        details = [f"{config.describe(key)}, but {layout.name} fixes it at {value}" for key, value in changes.items()]
-        flags = " ".join(f"--set {_as_typed(key, value)}" for key, value in changes.items())
-        advice = "Choose another target." if "head_dim" in changes else f"To accept the change, give {flags}"
-        raise LayoutError(config.where, f"{layout.name} cannot express this model:", advice, details)
-
-
-def _as_typed(key: str, value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-    return f"'{key}={text}'" if isinstance(value, dict) else f"{key}={text}"

@@ -1,8 +1,11 @@
 """The config files that go with a checkpoint."""
 
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from streamconv.documents import json_bytes, read_document
 from streamconv.errors import ConfigError
@@ -20,16 +23,17 @@ class _Manifest(msgspec.Struct):
     """Written beside weights in any layout but Hugging Face's, so that they can be read again with no options."""
 
     version: int
-    layout: str  # its TOML text
+    layout: dict[str, Any]  # its TOML, parsed
     config: dict[str, Any]  # under Hugging Face's keys, for what the layout's own config cannot record
 
 
 def manifest(layout: Layout, config: dict[str, Any]) -> SideFile:
-    return SideFile(MANIFEST, json_bytes(msgspec.to_builtins(_Manifest(_MANIFEST_VERSION, layout.text, config))))
+    table = {key: value for key, value in layout.table.items() if key != "description"}
+    return SideFile(MANIFEST, json_bytes(msgspec.to_builtins(_Manifest(_MANIFEST_VERSION, table, config))))
 
 
 class Configs:
-    """Reads each file once, and remembers which it read."""
+    """Remembers which files it read."""
 
     def __init__(self, checkpoint: Checkpoint, given: str | None) -> None:
         self.checkpoint, self.files = checkpoint, list[File]()
@@ -48,8 +52,17 @@ class Configs:
 
     @property
     def model_type(self) -> str | None:
-        model_type = (self.hf or {}).get("model_type")
-        return model_type if isinstance(model_type, str) else None
+        """By any config, since names alone cannot tell Llama from the models that share them."""
+        others = [self.given or self._other, *self.checkpoint.settings]
+        documents = [self.hf or {}, *(settings.values for settings in others if settings)]
+        return next((found for document in documents if isinstance(found := document.get("model_type"), str)), None)
+
+    @cached_property
+    def _other(self) -> Settings | None:
+        """A config that no layout may need, so a fault in it counts only once one does."""
+        with suppress(ConfigError):
+            return None if self.json else self.beside(*_USUAL_FILES[1:])
+        return None
 
     def beside(self, *names: str) -> Settings | None:
         """A header that is the whole config has nothing to do with the files that happen to lie beside it."""
@@ -63,7 +76,7 @@ class Configs:
         names = dict.fromkeys((layout.config_file, *_USUAL_FILES))
         found = (self.json if name == CONFIG else self.beside(name) for name in names)
         first = next(filter(None, found), None)
-        return [*self.checkpoint.settings, *([first] if first else []), *self.saved_values]
+        return [*self.checkpoint.settings, *(replace(s, presumed=True) for s in (first, *self.saved_values) if s)]
 
     def _read(self, file: File) -> Settings:
         self.files.append(file)
@@ -76,5 +89,5 @@ class Configs:
             saved = msgspec.convert(found.values, _Manifest)
         except msgspec.ValidationError as error:
             raise ConfigError(found.origin, f"is damaged: {error}", "Remove it, and give --from.") from None
-        self.saved_layout = parsing.parse(saved.layout.encode(errors="replace"), found.origin)
+        self.saved_layout = parsing.from_table(saved.layout, found.origin)
         self.saved_values = [Settings(found.origin, saved.config)]

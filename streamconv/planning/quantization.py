@@ -8,9 +8,11 @@ from msgspec.structs import replace
 from streamconv.dtypes import F8_E4M3
 from streamconv.errors import SourceError
 from streamconv.report import Report
-from streamconv.tensors import BlockScales, Tensor
+from streamconv.tensors import BlockScales, Checkpoint, Tensor
 
 KEY = "quantization_config"
+SETTINGS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_SHARD = re.compile(r"-\d+-of-\d+\.")
 _SCALES = "_scale_inv"
 _SCALE_NAME = re.compile(r"scale|absmax|SCB$")
 _PACKED = re.compile(r"F[468](_|$)|[IU](8|32)")
@@ -22,17 +24,21 @@ def is_packed(tensor: Tensor) -> bool:
     return len(tensor.shape) > 1 and bool(_PACKED.match(tensor.dtype.code))
 
 
-def scheme(config: dict[str, Any] | None, tensors: dict[str, Tensor]) -> str | None:
-    """How the source is quantized, if it is: by its config, or by narrow tensors with scales beside them."""
+def scheme(config: dict[str, Any] | None, checkpoint: Checkpoint) -> str | None:
+    """How the source is quantized, if it is: by its configs, or by narrow tensors that may have scales."""
     for section in _sections(config):
         if settings := section.get(KEY) or section.get("quantization"):
             return str(settings.get("quant_method", "unnamed")) if isinstance(settings, dict) else "unnamed"
-    narrow = {name.rpartition(".")[0] for name, tensor in tensors.items() if is_packed(tensor)}
-    for name in tensors if narrow else ():
-        module, _, leaf = name.rpartition(".")
-        if _SCALE_NAME.search(leaf) and (module in narrow or module in tensors):
+    packed = {name.rpartition(".")[0] for name, tensor in checkpoint.tensors.items() if is_packed(tensor)}
+    if not packed:
+        return None
+    for name in checkpoint.tensors:
+        parts = name.split(".")
+        if _SCALE_NAME.search(parts[-1]) and any(".".join(parts[:-depth]) in packed for depth in (1, 2)):
             return f"scales such as {name}"
-    return None
+    if _SHARD.search(checkpoint.place.name):
+        return "one shard of narrow weights, whose scales may be in another"
+    return next((name for name in SETTINGS_FILES if checkpoint.folder.has(name)), None)
 
 
 def block_size(config: dict[str, Any] | None) -> tuple[int, int] | None:
@@ -79,7 +85,7 @@ def refusal(where: object, name: str, change: str, *, undoable: bool) -> SourceE
     advice = (
         "Give --dtype to dequantize it first."
         if undoable
-        else "Leave out --dtype and --to and give --from none to reshard it as it is, or dequantize it with its own tools."
+        else "Reshard it as it is, with --from none and no --dtype or --to, or dequantize it with its own tools."
     )
     return SourceError(where, f"is quantized ({name}), and {change} would part its values from their scales", advice)
 

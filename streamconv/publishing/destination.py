@@ -5,22 +5,21 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from streamconv.errors import DestinationError, StreamconvError
-from streamconv.files import File, LocalFile
+from streamconv.files import LocalFile
 from streamconv.formats import index
-from streamconv.plans import CONFIG, GENERATION_CONFIG, INDEX, MANIFEST
+from streamconv.plans import CONFIG, GENERATION_CONFIG, INDEX, MANIFEST, Plan
 from streamconv.tokenizers import finding
 
 _STAGING = ".streamconv-partial"
 _PROBE = ".streamconv-no-such-file"
 _NOT_CONTENT = {_STAGING, "lost+found", ".DS_Store"}
-_WEIGHTS = re.compile(
-    r"(model|consolidated)([-.].*)?\.safetensors(\.index\.json)?"
-    r"|(pytorch_model|tf_model|flax_model)([-.].*)?\.(bin|h5|msgpack)(\.index\.json)?"
+_WEIGHTS = re.compile(  # the names that loaders look for
+    r"(model|consolidated)(-\d+-of-\d+|\.\d+)?\.safetensors(\.index\.json)?"
+    r"|(pytorch_model|tf_model|flax_model)(-\d+-of-\d+)?\.(bin|h5|msgpack)(\.index\.json)?"
 )
 _MODEL_FILES = {CONFIG, GENERATION_CONFIG, MANIFEST, *finding.NAMES}
 
@@ -63,16 +62,27 @@ class Destination:
     def free_space(self) -> int:
         return shutil.disk_usage(next(path for path in (self.path, *self.path.parents) if path.exists())).free
 
-    def refuse_if_source(self, inputs: Iterable[File]) -> None:
-        """By any path or link, it must be neither an input nor the folder that holds one."""
-        if not self.path.exists():
-            return
-        for file in inputs:
+    def refuse_if_source(self, plan: Plan) -> None:
+        """By any path or link, it must not be an input, hold the weights, or hold another input that it would lose."""
+        for file in plan.inputs if self.path.exists() else ():
             if isinstance(file, LocalFile):
-                given, real = Path(file.path), Path(os.path.realpath(file.path))
-                if any(self.path.samefile(path) for path in (real, real.parent, given.parent)):
-                    cause = f"{'holds' if self.path.is_dir() else 'is'} the source, {file}, which is never written to"
-                    raise DestinationError(self, cause, "Name another destination.")
+                paths = (Path(file.path), Path(os.path.realpath(file.path)))
+                at_risk = [
+                    p for p in paths if file in plan.source.files or is_model_file(p.name) or p.name in plan.names
+                ]
+                if any(map(self.path.samefile, (paths[1], *(path.parent for path in at_risk)))):
+                    cause = f"{'holds' if self.path.is_dir() else 'is'} the source's {file}, which is never written to"
+                    raise DestinationError(self, cause, "Name another destination, or move that file out of it.")
+
+    def losses(self, plan: Plan) -> list[str]:
+        """Notes on what --overwrite removes without replacing it, and on other weights that it leaves."""
+        if not self.is_folder or not self.path.is_dir():
+            return []
+        old = self.old_model()
+        removed = [name for name in old if name not in plan.names]
+        left = [name for name in sorted(os.listdir(self.path)) if name.endswith(".safetensors") and name not in old]
+        notes = {"Removed with the old model": removed, "Left in place, where they may mislead a loader": left}
+        return [f"{what}: {', '.join(names)}" for what, names in notes.items() if names]
 
     def require_room(self, *, overwrite: bool) -> None:
         if not self.path.exists():

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from streamconv.errors import ResourceError
+from streamconv.plans import INDEX
 from streamconv.publishing.destination import is_model_file
 
 
@@ -26,21 +27,21 @@ class Upload:
             raise ResourceError(repo_id, "the login's token may only read", log_in)
         self.repo_id = repo_id if "/" in repo_id else f"{user['name']}/{repo_id}"
 
-    def send(self, files: dict[str, Path], kept_at: object) -> str:
-        """One commit, which also deletes the files of an earlier model that would mislead a loader."""
+    def send(self, files: dict[str, Path], kept_at: object, notes: list[str]) -> str:
+        """One commit, which also deletes the files of an earlier model that would mislead a loader of this one."""
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
         advice = f"The model is complete in {kept_at}. Upload it with `hf upload`, or run again with --overwrite."
         with _hub_errors(self.repo_id, "the upload failed", advice):
             url = self.api.create_repo(self.repo_id, private=not self.public, exist_ok=True)
-            stale = [
-                name for name in self.api.list_repo_files(self.repo_id) if is_model_file(name) and name not in files
-            ]
+            present = self.api.list_repo_files(self.repo_id) if INDEX in files else []
+            stale = [name for name in present if is_model_file(name) and name not in files]
             operations: list[CommitOperationAdd | CommitOperationDelete] = [
                 *(CommitOperationAdd(name, path) for name, path in files.items()),
                 *(CommitOperationDelete(name) for name in stale),
             ]
             self.api.create_commit(self.repo_id, operations, commit_message="Upload the model with streamconv")
+        notes += [f"Removed from the repository, whose history keeps them: {', '.join(stale)}"] if stale else []
         return str(url)
 
 

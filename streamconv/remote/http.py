@@ -8,12 +8,15 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
+from yarl import URL
 
 from streamconv.errors import SourceError
 from streamconv.files import File, Place
-from streamconv.remote.ranges import Absent, Answer, RemoteFile
+from streamconv.privacy import without_credentials
+from streamconv.remote.ranges import Absent, Answer, Refused, RemoteFile
 from streamconv.text import MiB
 
+_NO_SUCH_NAME = "streamconv-no-such-file"
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=20, sock_read=60)
 
 
@@ -33,12 +36,13 @@ class HttpFile(RemoteFile):
     async def request(self, byte_range: str) -> AsyncIterator[Answer]:
         # fsspec's own reads hide the status and the headers, and take in the whole file where ranges are ignored.
         session = await self.file_system().set_session()
+        url = URL(quote(self.url, safe="%/:=&?~#+!$,;'@()*[]"), encoded=True)  # a signature covers its exact spelling
         headers = self.headers() | {"Range": byte_range, "Accept-Encoding": "identity"}
-        async with session.get(self.url, headers=headers, timeout=_TIMEOUT, auto_decompress=False) as response:
+        async with session.get(url, headers=headers, timeout=_TIMEOUT, auto_decompress=False) as response:
             yield Answer(response.status, response.headers, response.content)
 
     def file_system(self) -> HTTPFileSystem:
-        return HTTPFileSystem(client_kwargs={"trust_env": True})  # cached by fsspec
+        return HTTPFileSystem(client_kwargs={"trust_env": True, "requote_redirect_url": False})  # cached by fsspec
 
 
 class HttpPlace(Place):
@@ -56,7 +60,7 @@ class HttpPlace(Place):
         raise SourceError("the URL", "has no valid host and port", "Check it; percent-encode any password in it.")
 
     def __str__(self) -> str:
-        return f"{self.url.scheme}://{self.url.netloc.rpartition('@')[2]}{self.url.path}"
+        return without_credentials(self.url.geturl())
 
     @property
     def name(self) -> str:
@@ -79,7 +83,10 @@ class HttpPlace(Place):
         return []
 
     def has(self, name: str) -> bool:
-        return not isinstance((self / name)._lookup(), Absent)
+        found = (self / name)._lookup()
+        if isinstance(found, Refused) and type((self / _NO_SUCH_NAME)._lookup()) is Absent:
+            raise found  # this server has another answer for what does not exist
+        return not isinstance(found, Absent)
 
     def open(self) -> File:
         if isinstance(found := self._lookup(), Absent):

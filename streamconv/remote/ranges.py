@@ -29,7 +29,11 @@ class Answer(NamedTuple):
 
 
 class Absent(SourceError):
-    """There is no such file, or the service will not say."""
+    """There is no such file."""
+
+
+class Refused(Absent):
+    """The service will not give the file, which is also how some say that there is none."""
 
 
 class Transient(Exception):
@@ -48,6 +52,7 @@ class RemoteFile(File):
         self._head = bytes(head[: self.size])
         # With nothing to pin it by, it must never pass for the version that an interrupted run was reading.
         self.version = f"{self.size}-{'-'.join(self.validators.values()) or uuid.uuid4()}"
+        self._samples = self._sample()
 
     @abstractmethod
     def request(self, byte_range: str) -> AbstractAsyncContextManager[Answer]:
@@ -60,7 +65,13 @@ class RemoteFile(File):
             self._fetch(offset, buffer)
 
     def check_unchanged(self) -> None:
-        """Every answer was checked as it came, so what was read is of one version."""
+        """With validators, every answer was checked as it came. Without, a few ranges are read again."""
+        if self._sample() != self._samples:
+            raise self.changed()
+
+    def _sample(self) -> list[bytearray]:
+        offsets = () if self.validators or self.size <= _HEAD else (self.size * n // 4 for n in range(4))
+        return [self.read(offset + 1, _HEAD) for offset in offsets]
 
     def _fetch(self, offset: int, buffer: memoryview) -> None:
         """After a dropped connection, ask only for the rest."""
@@ -103,8 +114,8 @@ class RemoteFile(File):
         if status in (404, 410, 412, 416) and not opening:
             raise self.changed()
         if status not in (200, 206):
-            kind = Absent if opening else SourceError
-            cause = "does not exist" if status in (404, 410) else "the server refused it"
+            kind = SourceError if not opening else Absent if status in (404, 410) else Refused
+            cause = "does not exist" if kind is Absent else "the server refused it"
             raise kind(self, f"{cause} (HTTP {status})", f"Check the address. {self.log_in}")
         length = headers.get("content-length", "")
         found = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+)", headers.get("content-range", ""))

@@ -39,7 +39,7 @@ def _decode(file: File, data: Any, kind: Any) -> Any:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         pointer = bytes(data[:19]) == b"version https://git"
-        cause = "is a Git LFS pointer" if pointer else f"is not a tokenizer.json: {error}"
+        cause = "is a Git LFS pointer" if pointer else f"is not a tokenizer file: {error}"
         raise ConfigError(file, cause, "Fetch it again, give another --tokenizer, or --tokenizer none.") from None
 
 
@@ -54,6 +54,11 @@ def read_vocabulary(file: File) -> Vocabulary:
     ids = vocab if isinstance(vocab, dict) else {token: n for n, (token, _) in enumerate(vocab)}
     ids.update((token.content, token.id) for token in added)
     return Vocabulary(ids, {token.content: token.id for token in added if token.special})
+
+
+def read_plain_vocabulary(file: File) -> Vocabulary:
+    """A vocab.json."""
+    return Vocabulary(_decode(file, _content(file), dict[str, int]), {})
 
 
 def with_string_merges(file: File) -> bytes:

@@ -8,6 +8,7 @@ from streamconv.files import File, LocalPlace, Place
 from streamconv.tokenizers import hub, llmc
 
 FAST = "tokenizer.json"
+VOCABULARY = "vocab.json"
 SETTINGS = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 LLMC = "gpt2_tokenizer.bin"
@@ -15,7 +16,7 @@ GPT2_REPO = "openai-community/gpt2"
 TEMPLATES = "additional_chat_templates"
 VOCABULARIES = (
     FAST,
-    "vocab.json",
+    VOCABULARY,
     "merges.txt",
     "vocab.txt",
     "tokenizer.model",
@@ -26,14 +27,21 @@ VOCABULARIES = (
     "target.spm",
     "tekken.json",
     "tiktoken.model",
+    "qwen.tiktoken",
+    "bpe.codes",
 )
 NAMES = (*VOCABULARIES, SETTINGS, SPECIAL_TOKENS, "added_tokens.json", "chat_template.jinja", "chat_template.json")
 _SECONDS_IF_ASKED, _SECONDS_BY_DEFAULT = 120, 15
 
 
 class Found(NamedTuple):
-    origin: str
-    files: dict[str, File]  # empty if they are still on the hub, or if `origin` says why they could not be had
+    origin: str  # or why there is none
+    files: dict[str, File]
+    pending: bool = False  # still on the hub
+
+    @property
+    def usable(self) -> bool:
+        return self.pending or not self.files.keys().isdisjoint((*VOCABULARIES, LLMC))
 
 
 def beside(folder: Place, *, gpt2: bool) -> Found | None:
@@ -41,14 +49,15 @@ def beside(folder: Place, *, gpt2: bool) -> Found | None:
     if files and folder.has(TEMPLATES):
         templates = folder / TEMPLATES
         files |= {f"{TEMPLATES}/{n}": (templates / n).open() for n in templates.names() if n.endswith(".jinja")}
-    if gpt2 and files.keys().isdisjoint(VOCABULARIES) and folder.has(LLMC):
+    if gpt2 and files.keys().isdisjoint((FAST, VOCABULARY)) and folder.has(LLMC):
         files[LLMC] = (folder / LLMC).open()
-    return Found(str(next(iter(files.values()))), files) if files else None
+    main = next((files[name] for name in (LLMC, *VOCABULARIES) if name in files), f"{folder} has no vocabulary")
+    return Found(str(main), files) if files else None
 
 
 def named(spec: str, *, online: bool) -> Found:
     if os.path.isdir(spec):
-        if found := beside(LocalPlace(spec), gpt2=True):
+        if (found := beside(LocalPlace(spec), gpt2=True)) and found.usable:
             return found
         raise ConfigError(spec, "holds no tokenizer files", f"Name a {FAST}, its folder, or a model on the hub.")
     if os.path.exists(spec):
@@ -61,16 +70,20 @@ def named(spec: str, *, online: bool) -> Found:
     if online and not found:
         cause = f"is no file here, and no tokenizer came from the hub ({problem or 'the repository has none'})"
         raise ConfigError(spec, cause, "Check the name and your login, or give a local path as --tokenizer.")
-    return Found(spec, found.files) if found else Found(f"{spec}, fetched when converting", {})
+    return Found(spec, found.files) if found else _pending(spec)
 
 
 def gpt2_default(*, online: bool) -> Found:
-    snapshot, origin = hub.cached(GPT2_REPO), f"{GPT2_REPO}, fetched when converting"
+    snapshot, problem = hub.cached(GPT2_REPO), ""
     if online and not (snapshot and snapshot.has(FAST)):
-        origin = hub.download(GPT2_REPO, (FAST,), _SECONDS_BY_DEFAULT) or "the hub cannot be reached"
-        snapshot = hub.cached(GPT2_REPO)
-    file = snapshot.find(FAST) if snapshot else None
-    return Found(GPT2_REPO, {FAST: file}) if file else Found(origin, {})
+        problem, snapshot = hub.download(GPT2_REPO, (FAST,), _SECONDS_BY_DEFAULT), hub.cached(GPT2_REPO)
+    if file := snapshot and snapshot.find(FAST):
+        return Found(GPT2_REPO, {FAST: file})
+    return Found(f"GPT-2's could not be fetched ({problem or 'no answer'})", {}) if online else _pending(GPT2_REPO)
+
+
+def _pending(repo_id: str) -> Found:
+    return Found(f"{repo_id}, fetched when converting", {}, pending=True)
 
 
 def _from_file(place: Place) -> Found:

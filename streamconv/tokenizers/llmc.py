@@ -6,6 +6,7 @@ from streamconv import limits
 from streamconv.errors import ConfigError
 from streamconv.files import File
 from streamconv.formats import llmc
+from streamconv.tokenizers.fast import Vocabulary
 
 _GPT2_END_OF_TEXT = 50256  # which version 1 implies
 _LONGEST_LIST = 1 << 19
@@ -19,7 +20,7 @@ def matches(file: File) -> bool:
     return llmc.magic(bytes(file.read(0, 4))) == llmc.TOKENIZER
 
 
-def read_tokens(file: File) -> tuple[list[bytes], int]:
+def _read_tokens(file: File) -> tuple[list[bytes], int]:
     """Every token, and the id of the one that ends a text."""
     _, version, count, end_of_text, *_ = llmc.read_slots(file)
     limits.enforce(file, "the token count", count, _LONGEST_LIST)
@@ -35,22 +36,28 @@ def read_tokens(file: File) -> tuple[list[bytes], int]:
     return tokens, end_of_text
 
 
-def spell(token: bytes) -> str:
+def read_vocabulary(file: File) -> Vocabulary:
+    tokens, end_of_text = _read_tokens(file)
+    ids = {_spell(token): rank for rank, token in enumerate(tokens)}
+    if len(ids) < len(tokens):
+        raise ConfigError(file, "lists a token twice, so it is no byte-pair vocabulary", _WAY_OUT)
+    return Vocabulary(ids, {_spell(tokens[end_of_text]): end_of_text})
+
+
+def _spell(token: bytes) -> str:
     return token.decode("latin-1").translate(_ALPHABET)
 
 
 def tokenizer_json(file: File) -> bytes:
-    tokens, end_of_text = read_tokens(file)
-    vocab = {spell(token): rank for rank, token in enumerate(tokens)}
-    if len(vocab) < len(tokens):
-        raise ConfigError(file, "lists a token twice, so it is no byte-pair vocabulary", _WAY_OUT)
+    vocab, specials = read_vocabulary(file)
+    ((special, end_of_text),) = specials.items()
     merges = [_merge(file, token, vocab) for token, rank in vocab.items() if len(token) > 1 and rank != end_of_text]
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     return msgspec.json.encode(
         {
             "version": "1.0",
-            "added_tokens": [{"id": end_of_text, "content": spell(tokens[end_of_text]), "special": True, **flags}],
+            "added_tokens": [{"id": end_of_text, "content": special, "special": True, **flags}],
             "pre_tokenizer": byte_level,
             "post_processor": byte_level,
             "decoder": byte_level,
