@@ -85,10 +85,10 @@ def test_too_little_disk_is_refused_before_writing(expected, monkeypatch):
 
 
 def test_a_read_only_folder(expected, monkeypatch):
-    def mkdir(path, *_):  # permissions do not stop root, so the call itself must refuse
+    def mkdir(path, **_):  # permissions do not stop root, so the call itself must refuse
         raise PermissionError(13, "Permission denied", str(path))
 
-    monkeypatch.setattr(os, "mkdir", mkdir)
+    monkeypatch.setattr(Path, "mkdir", mkdir)
     with refused("Permission denied", streamconv.DestinationError):
         convert()
 

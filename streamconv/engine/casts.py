@@ -4,7 +4,7 @@ Like torch, everything goes through float32 and rounds to nearest even.
 """
 
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Scaling(NamedTuple):
     starts: Array
 
 
-def bits(dtype: DType) -> np.dtype:
+def bits(dtype: DType) -> np.dtype[Any]:
     return np.dtype(f"<u{dtype.size}")
 
 

@@ -44,12 +44,9 @@ def _run(worker: Worker, job: tuple[Check, Box]) -> None:
 
 
 def _failures(check: Check, ours: Array, theirs: Array) -> Array:
-    failed: Array
     if check.relation == "zero":
-        failed = (ours << 1) != 0  # of either sign
-    elif check.relation == "rounded" and check.tensor.dtype == BF16:
+        return np.asarray((ours << 1) != 0)  # of either sign
+    if check.relation == "rounded" and check.tensor.dtype == BF16:
         # llm.c rounds at random, to the bfloat16 just below or just above.
-        failed = ((ours >> 16) - (theirs >> 16) > 1) & np.isfinite(theirs.view(np.float32))
-    else:
-        failed = ours != theirs
-    return failed
+        return np.asarray(((ours >> 16) - (theirs >> 16) > 1) & np.isfinite(theirs.view(np.float32)))
+    return np.asarray(ours != theirs)

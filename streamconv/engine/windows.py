@@ -32,7 +32,13 @@ class Windows:
         return self.mapping and not file.remote
 
     def visit(
-        self, file: File, offset: int, shape: Shape, strides: Shape, dtype: np.dtype, use: Callable[[Cut, Array], None]
+        self,
+        file: File,
+        offset: int,
+        shape: Shape,
+        strides: Shape,
+        dtype: np.dtype[Any],
+        use: Callable[[Cut, Array], None],
     ) -> None:
         """Call `use` with each cut of a strided array in the file, whose values are gone when it returns."""
         strides = tuple(stride * dtype.itemsize for stride in strides)
