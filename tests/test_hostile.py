@@ -14,7 +14,7 @@ from random import Random
 import hostile
 import pytest
 import torch
-from outputs import refused
+from outputs import document, refused
 from sources import fused, write
 
 import streamconv
@@ -136,3 +136,11 @@ def test_yaml_aliases_are_not_expanded():
     fused(config=f"l0: &l0 [1]\n{levels}n_heads: *l30")
     with refused("not valid"):
         streamconv.convert("checkpoint", "out")
+
+
+@pytest.mark.parametrize("change", [{"config": "\ud800"}, {"layout": {"tensors": "\ud800"}}])
+def test_half_a_character_in_a_manifest(change):
+    streamconv.convert(fused(), "in", to="meta")
+    write("in/streamconv.json", document("in/streamconv.json") | change)
+    with refused("streamconv.json"):
+        streamconv.convert("in", "out")

@@ -125,7 +125,7 @@ def _convert(entry: Any, kind: type[_T], name: str, where: str) -> _T:
         raise LayoutError(name, f"{where} has the unknown key `{key}`", suggestion(key, fields) + _SEE_DOCS)
     try:
         return msgspec.convert(entry, kind)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise LayoutError(name, f"{where} is malformed: {error}", _SEE_DOCS) from None
 
 

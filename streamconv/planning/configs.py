@@ -87,7 +87,7 @@ class Configs:
             raise ConfigError(found.origin, "is of a version that this streamconv does not know", "Upgrade streamconv.")
         try:
             saved = msgspec.convert(found.values, _Manifest)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeError) as error:
             raise ConfigError(found.origin, f"is damaged: {error}", "Remove it, and give --from.") from None
         self.saved_layout = parsing.from_table(saved.layout, found.origin)
         self.saved_values = [Settings(found.origin, saved.config)]
