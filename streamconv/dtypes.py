@@ -12,7 +12,7 @@ class DType(Struct, frozen=True):
     @property
     def size(self) -> int:
         """Bytes in an element. Types narrower than a byte travel as the bytes they are packed in."""
-        return max(1, self.bits // 8)
+        return self.bits // 8 or 1
 
 
 F64 = DType("F64", "float64", 64, True)

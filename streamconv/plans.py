@@ -1,6 +1,7 @@
 """The plan: plain data that `plan` prints, `convert` writes, `verify` compares against and a cluster divides."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -18,14 +19,14 @@ MANIFEST = "streamconv.json"
 CACHEABLE = 256 * MiB
 
 
-class WeightsFile(Struct, frozen=True):
+class WeightsFile(Struct, frozen=True, dict=True):
     """A header, then tensors end to end."""
 
     name: str
     header: bytes
     tensors: tuple[Recipe, ...]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return len(self.header) + sum(tensor.nbytes for tensor in self.tensors)
 
@@ -69,7 +70,7 @@ class Budget(Struct, frozen=True):
     mmap: bool
 
 
-class Plan(Struct, frozen=True):
+class Plan(Struct, frozen=True, dict=True):
     source: Checkpoint
     architecture: str | None
     from_layout: str
@@ -95,9 +96,9 @@ class Plan(Struct, frozen=True):
     def size(self) -> int:
         return sum(file.size for file in self.files) + sum(file.size for file in self.side_files)
 
-    @property
+    @cached_property
     def disk_needed(self) -> int:
-        tensors = (tensor for file in self.files for tensor in file.tensors)
+        tensors = (tensor for file in self.files for tensor in file.tensors if tensor.nbytes > self.budget.tile)
         spools = (
             sum(part.tensor.nbytes for part in parts_to_spool(tensor, self.budget).values()) for tensor in tensors
         )

@@ -14,12 +14,16 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from math import prod
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
 
 Shape = tuple[int, ...]
 Box = tuple[tuple[int, int], ...]  # a start and a stop on each axis
+
+
+_SIZE = attrgetter("size")
 
 
 class Axis(NamedTuple):
@@ -36,7 +40,7 @@ class View(Struct, frozen=True, gc=False):
 
     @property
     def shape(self) -> Shape:
-        return tuple(axis.size for axis in self.axes)
+        return tuple(map(_SIZE, self.axes))
 
     @property
     def box(self) -> Box:
@@ -93,6 +97,7 @@ def identity(shape: Shape) -> Pair:
     return Pair(whole(shape), whole(shape))
 
 
+@lru_cache(1024)
 def row_major(shape: Shape) -> Shape:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

@@ -1,5 +1,6 @@
 """Each command parses its options, calls the verb of the same name and prints what that returns."""
 
+import gc
 import json
 import os
 import sys
@@ -178,6 +179,7 @@ def main() -> None:
     if "sample" not in sys.argv[1:2]:
         # numpy's BLAS would start a thread for each core, each with address space of its own, and we use none of it.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # a plan is many small objects that all stay, so collecting often only costs time
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         streamconv.main(prog_name="streamconv", standalone_mode=False)

@@ -7,6 +7,7 @@ from streamconv.errors import SourceError
 from streamconv.files import File, LocalPlace, Place
 from streamconv.formats import (
     dcp,
+    folders,
     index,
     llama2c,
     llmc,
@@ -20,19 +21,6 @@ from streamconv.formats import (
 from streamconv.options import Options
 from streamconv.tensors import Checkpoint
 
-# A folder's weights, most telling name first. Other names count only when nothing else could be meant.
-_USUAL_NAMES = (
-    "model.safetensors.index.json",
-    "model.safetensors",
-    "pytorch_model.bin.index.json",
-    "pytorch_model.bin",
-    "consolidated.00.pth",
-    "model.pt",
-    "ckpt.pt",
-)
-_TRAINING_FILES = re.compile(
-    r"(optim|optimizer|(lr_)?scheduler|scaler|rng_state|train(er|ing)?_(state|args)|tokenizer)\b|optimizer_|rng_state_"
-)
 _OTHER_CONTENT = {
     b"version https://git-lfs": ("a Git LFS pointer, not the weights", "Run `git lfs pull` in its repository."),
     b"GGUF": ("a GGUF file, which streamconv does not read", "Convert from the checkpoint it was made from."),
@@ -77,45 +65,7 @@ def _open_folder(folder: Place, options: Options) -> Checkpoint:
     names = folder.names()
     if llmc_run.is_run(names):
         return llmc_run.read(folder, options.step, lambda place: _open_file(place, options))
-    usual = next((name for name in _USUAL_NAMES if folder.has(name)), None)
-    if usual == _USUAL_NAMES[0] and folder.has(_USUAL_NAMES[1]):
-        return _open_index_beside_single_file(folder, options)
-    return _open_file(folder / (usual or _only_candidate(folder, names)), options)
-
-
-def _open_index_beside_single_file(folder: Place, options: Options) -> Checkpoint:
-    listing, single = (folder / name for name in _USUAL_NAMES[:2])
-    if single.name not in index.read_index(listing.open()).weight_map.values():
-        cause = f"holds two models: {single.name}, which loaders take, and the shards that {listing.name} lists"
-        raise SourceError(folder, cause, "Name the one you mean as the source.")
-    return _open_file(listing, options)
-
-
-def _only_candidate(folder: Place, names: list[str]) -> str:
-    if any(name.endswith(".distcp") for name in names):
-        raise SourceError(folder, f"has no {dcp.METADATA} file", "The save did not finish, or a copy left it out.")
-    names = [name for name in names if not name.startswith(".") and not _TRAINING_FILES.match(name)]
-    likely = [name for name in names if name.endswith((".safetensors", ".pt", ".pth", ".ckpt", ".bin"))]
-    candidates = (
-        [name for name in names if name.endswith(".index.json")]
-        or [name for name in likely if _has_weights(folder / name)]
-        or likely  # so that the error says what it is
-        or [name for name in names if _has_weights(folder / name)]
-    )
-    if not candidates:
-        raise SourceError(folder, "holds no checkpoint", "Name the weights file, or the folder that directly holds it.")
-    if shard := re.search(r"-\d{5}-of-(\d+)\.", candidates[0]):
-        cause = f"has {len(candidates)} of {int(shard[1])} shards but no index.json"
-        raise SourceError(folder, cause, "Fetch the index and any missing shards.")
-    if len(candidates) > 1 and not all(map(ranks.is_rank, candidates)):
-        raise SourceError(folder, "holds several checkpoints", "Name the one you mean as the source.", candidates)
-    return candidates[0]
-
-
-def _has_weights(place: Place) -> bool:
-    head = b"" if place.is_folder() else bytes(place.open().read(0, 32))
-    tests = (safetensors.matches, torch_file.matches, llama2c.has_magic, llama2c.could_be_version_0)
-    return llmc.magic(head) in (llmc.GPT2, llmc.LLAMA) or any(matches(head) for matches in tests)
+    return _open_file(folder / folders.weights_in(folder, names), options)
 
 
 def _open_file(place: Place, options: Options) -> Checkpoint:

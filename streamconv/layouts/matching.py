@@ -5,9 +5,12 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from streamconv.architectures.base import Config
+from streamconv.layouts.geometry import Geometry
 from streamconv.layouts.rules import LAYER, Layout, Placement, Rule
 from streamconv.views import Shape
 
@@ -38,37 +41,33 @@ class Match(NamedTuple):
 
 def match(layout: Layout, names: Iterable[str]) -> Match:
     """The spelling, with or without prefixes, under which the most names have a rule."""
-    spellings = {name: _patterns(name) for name in names}
+    patterns = _patterns(tuple(names))
     options = []
     for bare in [False, True] if layout.optional_prefix else [False]:
-        tails = tuple(
-            "." + Match(layout, "", bare, {}).spelled(rule.stored) for rule in layout.rules if LAYER in rule.stored
-        )
-        prefixes = Counter(
-            pattern.removesuffix(tail) + "."
-            for patterns in spellings.values()
-            for pattern, _ in patterns
-            if pattern.endswith(tails)
-            for tail in tails
-            if pattern.endswith(tail)
-        )
+        spelled = Match(layout, "", bare, {}).spelled
+        tails = ["." + spelled(rule.stored) for rule in layout.rules if LAYER in rule.stored]
+        layered = (pattern for pattern in patterns if pattern.endswith(tuple(tails)))
+        prefixes = Counter(name.removesuffix(tail) + "." for name in layered for tail in tails if name.endswith(tail))
         for prefix in ["", *(prefix for prefix, _ in prefixes.most_common(1))]:
-            option = Match(layout, prefix, bare, {})
-            rules = {option.spelled(rule.stored): rule for rule in layout.rules}
-            for name, patterns in spellings.items():
-                for pattern, layer in patterns:
-                    if pattern in rules and (layer is not None) == (LAYER in pattern):
-                        option.found[name] = Placement(layout, rules[pattern], layer)
-            options.append(option)
+            found = {
+                name: Placement(rule, layer, rule.stored.replace(LAYER, str(layer)))
+                for rule in layout.rules
+                for name, layer in patterns.get(prefix + spelled(rule.stored), ())
+            }
+            options.append(Match(layout, prefix, bare, found))
     return max(options, key=lambda option: len(option.found))
 
 
-def _patterns(name: str) -> list[tuple[str, int | None]]:
-    numbers = _NUMBER.finditer(name)
-    layered = [
-        (name[: n.start()] + LAYER + name[n.end() :], int(n[0])) for _, n in zip(range(6), numbers, strict=False)
-    ]
-    return [*layered, (name, None)]
+@lru_cache(1)  # detection asks once for each layout
+def _patterns(names: tuple[str, ...]) -> dict[str, list[tuple[str, int | None]]]:
+    """Each way to read one number in a name as its layer, with the names and layers that it stands for."""
+    patterns: dict[str, list[tuple[str, int | None]]] = {name: [(name, None)] for name in names if LAYER not in name}
+    for name in list(patterns):
+        for number in islice(_NUMBER.finditer(name), 6):
+            patterns.setdefault(name[: number.start()] + LAYER + name[number.end() :], []).append(
+                (name, int(number[0]))
+            )
+    return patterns
 
 
 def detect(layouts: Iterable[Layout], shapes: Mapping[str, Shape]) -> Match | None:
@@ -81,20 +80,24 @@ def _fitting(found: Match, shapes: Mapping[str, Shape]) -> int:
     config, sizes = Config(""), measure(found, shapes)
     config.values.update(sizes)
     return sum(
-        placement.padding(config, shapes[name]) is not None
-        for name, placement in found.found.items()
-        if placement.rule.pieces and all(term in sizes for terms in _terms(placement.rule, found) for _, term in terms)
+        count
+        for (rule, shape), count in _shapes_by_rule(found, shapes).items()
+        if all(dimension in sizes for terms in _terms(rule, found) for _, dimension in terms)
+        and Geometry(found.layout, rule, config).padding(shape) is not None
     )
+
+
+def _shapes_by_rule(found: Match, shapes: Mapping[str, Shape]) -> Counter[tuple[Rule, Shape]]:
+    return Counter((placement.rule, shapes[name]) for name, placement in found.found.items() if placement.rule.pieces)
 
 
 def measure(found: Match, shapes: Mapping[str, Shape], known: Mapping[str, int] | None = None) -> dict[str, int]:
     """The model's dimensions by a vote of its tensors, so that one of the wrong shape is the one to be blamed."""
     equations: Counter[tuple[Terms, int]] = Counter()
-    for name, placement in found.found.items():
-        if placement.rule.pieces:
-            axes = _terms(placement.rule, found)
-            if len(axes) == len(shapes[name]):
-                equations.update(zip(axes, shapes[name], strict=True))
+    for (rule, shape), count in _shapes_by_rule(found, shapes).items():
+        axes = _terms(rule, found)
+        for equation in zip(axes, shape, strict=True) if len(axes) == len(shape) else ():
+            equations[equation] += count
     return _solve(equations, dict(known or {}))
 
 

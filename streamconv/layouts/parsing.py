@@ -3,6 +3,7 @@
 import os
 import re
 from functools import cache
+from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -196,11 +197,7 @@ def _check_rule(layout: Layout, rule: Rule) -> None:
     }
     if len(inputs) > 1 or (len(others) > 1 and HEAD in others):
         raise layout.error(rule, "joins tensors that do not fit side by side")
-    if any(
-        a.name == b.name and a.span[0] < b.span[1] and b.span[0] < a.span[1]
-        for n, a in enumerate(rule.pieces)
-        for b in rule.pieces[:n]
-    ):
+    if any(one.overlaps(other) for one, other in combinations(rule.pieces, 2)):
         raise layout.error(rule, "has the same piece twice")
     if rule.transpose and len(slots[0].axes) != 2:
         raise layout.error(rule, "transposes a vector")

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from streamconv import limits
 from streamconv.architectures.base import HEAD, TIED, Config
 from streamconv.dtypes import F32
+from streamconv.layouts.geometry import geometries
 from streamconv.layouts.matching import Match, measure
 from streamconv.layouts.model import Model
 from streamconv.layouts.rules import Claims, Placement, matching, placements
@@ -27,7 +28,7 @@ class Reading:
         self.found, self.tensors, self.report, self.where = found, tensors, report, where
         self.layout, self.architecture = found.layout, found.layout.model
         self.checks: list[Check] = []
-        self.config = Config(where)
+        self.config, self.layers = Config(where), found.layers
 
     def run(self, sources: Sequence[Settings], overrides: dict[str, Any]) -> Model:
         self.config = read_settings(self.where, self.layout, sources, overrides)
@@ -56,12 +57,12 @@ class Reading:
         """Let the tensors give the dimensions and flags, and note where a config says otherwise."""
         config, slots = self.config, self.architecture.slots
         rules = {placement.rule.stored: placement.rule for placement in self.found.found.values()}.values()
-        limits.enforce(self.where, "the layer count", self.found.layers, limits.LAYERS)
+        limits.enforce(self.where, "the layer count", self.layers, limits.LAYERS)
         # Where a layout pads, only a config knows how many of the rows are real.
         padded = (slots[rule.pieces[0].name] for rule in rules if rule.pad > 1 and len(rule.pieces) == 1)
         known = {key: config[key] for slot in padded if (key := slot.terms[slot.output_axis][1]) in config}
         facts: dict[str, Any] = measure(self.found, {name: t.shape for name, t in self.tensors.items()}, known)
-        facts[self.architecture.layer_count] = self.found.layers
+        facts[self.architecture.layer_count] = self.layers
         present = {slots[piece.name].when for rule in rules for piece in rule.pieces}
         facts |= {slot.when: slot.when in present for slot in slots.values() if slot.when}
         for key, fact in facts.items():
@@ -86,7 +87,7 @@ class Reading:
         candidates = [
             (self.found.spelled(placement.stored), placement)
             for rule in sorted(rules, key=lambda rule: rule.stored not in used)
-            for placement in placements(self.layout, rule, self.found.layers)
+            for placement in placements(rule, self.layers)
         ]
         for name, placement in candidates:
             if name in self.tensors and claims.take(placement):
@@ -120,24 +121,25 @@ class Reading:
 
     def _gather(self, sources: Sequence[Settings]) -> dict[str, Recipe]:
         parts: dict[str, list[Part]] = {}
+        by_rule = geometries(self.layout, self.config)
         for placement in self._choose(sources):
             name = self.found.spelled(placement.stored)
-            tensor = self.tensors[name]
-            padding = placement.padding(self.config, tensor.shape)
+            tensor, geometry = self.tensors[name], by_rule[placement.rule.stored]
+            padding = geometry.padding(tensor.shape)
             if padding is None:
-                expected = placement.shape(self.config, padded=False)
-                self.report.wrong_shape[name] = f"is {list(tensor.shape)}, and should be {list(expected)}"
+                self.report.wrong_shape[name] = f"is {list(tensor.shape)}, and should be {list(geometry.shape)}"
                 continue
             self.report.mapped.append(name)
             if padding:
                 self.report.dropped[f"the end of {name}"] = f"padding, {padding:,} elements"
             # With a contradiction in the config the pairs would be meaningless, and the run stops anyway.
-            for link in placement.links(self.config) if not self.report.conflicts else ():
-                parts.setdefault(link.name, []).append(Part(name, tensor, link.pair))
+            for piece, pair in geometry.pairs if not self.report.conflicts else ():
+                parts.setdefault(placement.named(piece.name), []).append(Part(name, tensor, pair))
 
         recipes, usual_dtype = {}, main_dtype(self.tensors.values())
+        shapes = {slot: slot.shape(self.config) for slot in self.architecture.slots.values()}
         for name, slot in self.architecture.slots_of(self.config).items():
-            shape, own = slot.shape(self.config), tuple(parts.get(name, ()))
+            shape, own = shapes[slot], tuple(parts.get(name, ()))
             dtypes = {part.tensor.dtype for part in own} or {usual_dtype}
             zeros = prod(shape) - sum(part.pair.size for part in own)
             recipes[name] = Recipe(name, dtypes.pop() if len(dtypes) == 1 else F32, shape, own, zeros)
@@ -189,9 +191,9 @@ class Reading:
     def _suggest_names(self) -> None:
         strays = [name for name, remark in self.report.unexpected.items() if not remark]
         used = {placement.rule.stored for placement in self.found.found.values()}
-        for rule in self.layout.rules:
-            names = [self.found.spelled(p.stored) for p in placements(self.layout, rule, self.found.layers)]
-            if rule.stored not in used and names[0] in self.report.missing and (near := nearest(names[0], strays)):
+        for rule in (rule for rule in self.layout.rules if rule.stored not in used and strays):
+            names = [self.found.spelled(placement.stored) for placement in placements(rule, self.layers)]
+            if names[0] in self.report.missing and (near := nearest(names[0], strays)):
                 remark = f'the rule for "{rule.stored}" matches nothing; the nearest name is {near}'
                 self.report.missing |= {name: remark for name in names if name in self.report.missing}
 

@@ -1,6 +1,7 @@
 """Hugging Face's tensors in, a layout's out: the pairs that read the layout, with their sides swapped."""
 
 from collections.abc import Collection
+from functools import lru_cache
 from math import prod
 
 from msgspec.structs import replace
@@ -8,11 +9,12 @@ from msgspec.structs import replace
 from streamconv.architectures.base import HEAD, TIED
 from streamconv.dtypes import F32
 from streamconv.errors import LayoutError
+from streamconv.layouts.geometry import Geometry, geometries
 from streamconv.layouts.model import Model
 from streamconv.layouts.rules import Claims, Layout, Placement, placements
 from streamconv.tensors import Part, Recipe
 from streamconv.text import fold
-from streamconv.views import compose
+from streamconv.views import Pair, compose
 
 
 def arrange(model: Model, layout: Layout, wanted: Collection[str] = ()) -> tuple[dict[str, Recipe], list[str]]:
@@ -24,7 +26,7 @@ def arrange(model: Model, layout: Layout, wanted: Collection[str] = ()) -> tuple
     hub = model.tensors | ({HEAD: model.tensors[architecture.embedding]} if model.tied else {})
     order = {name: n for n, name in enumerate(architecture.slots_of(config))}
     layers = config[architecture.layer_count]
-    candidates = [placement for rule in layout.rules for placement in placements(layout, rule, layers)]
+    candidates = [placement for rule in layout.rules for placement in placements(rule, layers)]
 
     claims, chosen = Claims(), []
     for placement in sorted(candidates, key=lambda placement: placement.stored not in wanted):
@@ -36,7 +38,8 @@ def arrange(model: Model, layout: Layout, wanted: Collection[str] = ()) -> tuple
     homeless = [name for name, recipe in model.tensors.items() if recipe.parts and not claims.cover(name)]
 
     chosen.sort(key=lambda placement: order[_first_piece(placement)])
-    tensors = {placement.stored: _recipe(placement, hub, model) for placement in chosen}
+    by_rule = geometries(layout, config)
+    tensors = {placement.stored: _recipe(placement, by_rule[placement.rule.stored], hub) for placement in chosen}
     for placement in candidates:
         if placement.rule.tied_to and (original := tensors.get(placement.named(placement.rule.tied_to))):
             tensors[placement.stored] = replace(original, name=placement.stored)
@@ -47,16 +50,20 @@ def _first_piece(placement: Placement) -> str:
     return placement.named(placement.rule.pieces[0].name) if placement.rule.pieces else ""
 
 
-def _recipe(placement: Placement, hub: dict[str, Recipe], model: Model) -> Recipe:
-    links = list(placement.links(model.config))
+@lru_cache(1024)  # every layer asks the same
+def _through_the_hub(stored: Pair, source: Pair) -> tuple[Pair, ...]:
+    return tuple(compose(stored.swapped(), source))
+
+
+def _recipe(placement: Placement, geometry: Geometry, hub: dict[str, Recipe]) -> Recipe:
+    links = [(hub[placement.named(piece.name)], pair) for piece, pair in geometry.pairs]
     parts = tuple(
         Part(part.name, part.tensor, pair)
-        for link in links
-        for part in hub[link.name].parts
-        for pair in compose(link.pair.swapped(), part.pair)
+        for recipe, link in links
+        for part in recipe.parts
+        for pair in _through_the_hub(link, part.pair)
     )
-    dtypes = {hub[link.name].dtype for link in links}
-    shape = placement.shape(model.config, padded=True)
+    dtypes, shape = {recipe.dtype for recipe, _ in links}, geometry.padded_shape
     zeros = prod(shape) - sum(part.pair.size for part in parts)
     # Pieces of different types are joined in float32, which holds each of them exactly.
     return Recipe(placement.stored, dtypes.pop() if len(dtypes) == 1 else F32, shape, parts, zeros)

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from math import prod
 from typing import Any
 
-from streamconv.documents import json_bytes
+import msgspec
+
 from streamconv.errors import LayoutError
 from streamconv.formats import llmc_gpt2, llmc_llama, safetensors
 from streamconv.layouts.rules import Layout, matching
@@ -42,7 +43,10 @@ def shards(tensors: Iterable[Recipe], limit: int, metadata: dict[str, str]) -> l
 def index(files: list[WeightsFile]) -> SideFile:
     total = sum(file.size - len(file.header) for file in files)
     homes = dict(sorted((tensor.name, file.name) for file in files for tensor in file.tensors))
-    return SideFile(INDEX, json_bytes({"metadata": {"total_size": total}, "weight_map": homes}))
+    return SideFile(
+        INDEX,
+        msgspec.json.format(msgspec.json.encode({"metadata": {"total_size": total}, "weight_map": homes})) + b"\n",
+    )
 
 
 def llmc_file(layout: Layout, settings: dict[str, Any], tensors: dict[str, Recipe]) -> WeightsFile:
