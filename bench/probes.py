@@ -24,21 +24,22 @@ def load_into(source):
 
 
 def evicting(source, out, which):
-    """Convert with a page cache that holds nothing: each window's pages are dropped as soon as it has been read."""
+    """Convert with a page cache that holds nothing: pages are dropped as soon as a tile has read them."""
     from streamconv.engine.windows import Windows
 
     visit = Windows.visit
 
-    def visit_and_drop(windows, file, offset, length, use):
+    def visit_and_drop(windows, file, offset, shape, strides, dtype, use):
+        span = dtype.itemsize * (1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)))
         with open(file.path, "rb") as stream:
             dropping = which == "all" or file.label == source
             if dropping and file.label != source and file.version not in flushed:  # dirty pages cannot be dropped
                 flushed.add(file.version)
                 os.fsync(stream.fileno())
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            visit(windows, file, offset, length, use)
+            visit(windows, file, offset, shape, strides, dtype, use)
             if dropping:
-                os.posix_fadvise(stream.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(stream.fileno(), offset, span, os.POSIX_FADV_DONTNEED)
 
     flushed = set()
     Windows.visit = visit_and_drop
