@@ -18,7 +18,7 @@ _LOG_IN = "Credentials come from the AWS_* variables or ~/.aws; for a public buc
 
 
 class S3File(RemoteFile):
-    client_memory = 56 * MiB
+    client_memory = 48 * MiB
     log_in = _LOG_IN
 
     def __init__(self, path: str) -> None:
