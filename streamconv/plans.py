@@ -89,6 +89,10 @@ class Plan(Struct, frozen=True, dict=True):
     disk_free: int | None = None
 
     @property
+    def tensors(self) -> list[Recipe]:
+        return [tensor for file in self.files for tensor in file.tensors]
+
+    @property
     def names(self) -> list[str]:
         return [file.name for file in self.files] + [file.name for file in self.side_files]
 
@@ -98,7 +102,7 @@ class Plan(Struct, frozen=True, dict=True):
 
     @cached_property
     def disk_needed(self) -> int:
-        tensors = (tensor for file in self.files for tensor in file.tensors if tensor.nbytes > self.budget.tile)
+        tensors = (tensor for tensor in self.tensors if tensor.nbytes > self.budget.tile)
         spools = (
             sum(part.tensor.nbytes for part in parts_to_spool(tensor, self.budget).values()) for tensor in tensors
         )

@@ -24,7 +24,7 @@ from streamconv.publishing.destination import is_model_file, is_weights_file
 from streamconv.results import Values
 from streamconv.tensors import Checkpoint, Checksum
 from streamconv.text import fold
-from streamconv.tokenizers.finding import GPT2_REPO
+from streamconv.tokenizers.finding import FAST, GPT2_REPO
 
 
 def verify_destination(plan: Plan, path: str, meter: Meter) -> tuple[dict[str, Values], list[str]]:
@@ -36,7 +36,6 @@ def verify_destination(plan: Plan, path: str, meter: Meter) -> tuple[dict[str, V
         notes = _compare_folder(plan, stored, LocalPlace(path)) if plan.is_folder else _compare_header(plan, stored)
     except (SourceError, ConfigError) as error:
         raise VerificationError(error.where, error.cause, WRONG, error.details) from None
-    recipes = [tensor for file in plan.files for tensor in file.tensors]
     # Only a remote source is spooled, which spares fetching it in passes. Otherwise nothing at all is written.
     remote = any(file.remote for file in plan.inputs)
     with (
@@ -45,7 +44,7 @@ def verify_destination(plan: Plan, path: str, meter: Meter) -> tuple[dict[str, V
     ):
         engine.run(_check_sum, plan.source.checksums)
         run_checks(engine, plan.checks)
-        values = compare(engine, recipes, stored.tensors, meter.advance)
+        values = compare(engine, plan.tensors, stored.tensors, meter.advance)
     for file in (*plan.inputs, *stored.files):
         file.check_unchanged()
     return values, notes
@@ -60,7 +59,7 @@ def _require_own_files(plan: Plan, stored: Checkpoint) -> None:
 
 
 def _compare_tables(plan: Plan, stored: Checkpoint) -> None:
-    expected = {t.name: f"{t.dtype.name} {list(t.shape)}" for file in plan.files for t in file.tensors}
+    expected = {t.name: f"{t.dtype.name} {list(t.shape)}" for t in plan.tensors}
     actual = {name: f"{t.dtype.name} {list(t.shape)}" for name, t in stored.tensors.items()}
     differing = [
         (name, f"is {actual.get(name, 'absent')}, and should be {expected.get(name, 'absent')}")
@@ -106,7 +105,7 @@ def _compare_folder(plan: Plan, stored: Checkpoint, folder: LocalPlace) -> list[
         raise VerificationError(folder, "holds files that the source does not give, and a loader reads:", WRONG, extras)
     notes = [f"Not from the source, so not checked: {', '.join(extras)}"] if extras else []
     # GPT-2's tokenizer is a default that comes from the hub, so the conversion may rightly have gone without it.
-    optional = plan.tokenizer == GPT2_REPO and not folder.has("tokenizer.json")
+    optional = plan.tokenizer == GPT2_REPO and not folder.has(FAST)
     notes += ["The destination has no tokenizer."] if optional else []
     for side in plan.side_files:
         if side.name != INDEX and not (optional and side.name.startswith("tokenizer")):

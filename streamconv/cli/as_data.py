@@ -57,7 +57,7 @@ def _conversion(result: Conversion) -> dict[str, Any]:
 
 @describe.register
 def _verification(result: Verification) -> dict[str, Any]:
-    tensors = [tensor for file in result.plan.files for tensor in file.tensors]
+    tensors = result.plan.tensors
     return {key: describe(value) for key, value in msgspec.structs.asdict(result).items() if key != "plan"} | {
         "tensors": len(tensors),
         "elements": sum(prod(tensor.shape) for tensor in tensors),

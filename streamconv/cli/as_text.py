@@ -64,7 +64,7 @@ def _conversion(result: Conversion, verbose: bool) -> Iterator[str]:
 @describe.register
 def _verification(result: Verification, verbose: bool) -> Iterator[str]:
     plan, values = result.plan, result.values
-    tensors = [tensor for file in plan.files for tensor in file.tensors]
+    tensors = plan.tensors
     equal = f"all {sum(prod(tensor.shape) for tensor in tensors):,} elements of {counted(len(tensors), 'tensor')}"
     rest = ", and so do the index and the side files" if plan.is_folder else ", and so does the header"
     yield from _section("Verified", [f"{plan.destination}: {equal} match {plan.source.place}{rest}"])
@@ -120,7 +120,7 @@ def _accounts(report: Report) -> Iterator[str]:
 
 
 def _outline(plan: Plan, verbose: bool, *, in_full: bool) -> Iterator[str]:
-    tensors = [tensor for file in plan.files for tensor in file.tensors]
+    tensors = plan.tensors
     yield from _source(plan.source, plan.from_layout)
     yield from _section("Model", [_model(plan.architecture, tensors)])
     if in_full:
