@@ -5,7 +5,7 @@ import os
 import sys
 
 import streamconv
-from streamconv.progress import peak_rss
+from streamconv.support.progress import peak_rss
 
 
 def load_into(source):

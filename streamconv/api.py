@@ -6,19 +6,18 @@ import os
 import time
 from typing import TYPE_CHECKING, Any, overload
 
-import streamconv.layouts  # noqa: F401  (imported later, the package would take the name of the verb)
 from streamconv.errors import DestinationError, LayoutError, os_errors
 
 if TYPE_CHECKING:
     import torch
 
-    from streamconv.inspection import Inspection
-    from streamconv.loading import LoadReport
+    from streamconv.core.plans import Plan
+    from streamconv.core.tensors import Checkpoint
     from streamconv.options import Options
-    from streamconv.plans import Plan
-    from streamconv.progress import Progress
-    from streamconv.results import Conversion, Sample, Verification
-    from streamconv.tensors import Checkpoint
+    from streamconv.support.progress import Progress
+    from streamconv.verbs.inspect import Inspection
+    from streamconv.verbs.load_into import LoadReport
+    from streamconv.verbs.results import Conversion, Sample, Verification
 
 StrPath = str | os.PathLike[str]
 DEFAULT_PROMPT = "The history of the city begins"
@@ -27,8 +26,8 @@ _UNREACHABLE = "Check the path and its permissions."
 
 def inspect(source: StrPath, **options: Any) -> Inspection:
     """What the source is: its format, layout, config and tensors."""
-    from streamconv.inspection import inspect_source
     from streamconv.options import parse_options
+    from streamconv.verbs.inspect import inspect_source
 
     return inspect_source(os.fspath(source), parse_options(options))
 
@@ -61,12 +60,12 @@ def convert(source: StrPath, destination: StrPath, *, progress: Progress | None 
     started = time.perf_counter()
     from msgspec.structs import replace
 
-    from streamconv.conversion import execute
     from streamconv.planning.planner import make_plan
-    from streamconv.progress import Meter, peak_rss
     from streamconv.publishing.destination import Destination
     from streamconv.publishing.upload import Upload
-    from streamconv.results import Conversion
+    from streamconv.support.progress import Meter, peak_rss
+    from streamconv.verbs.convert import execute
+    from streamconv.verbs.results import Conversion
 
     checkpoint, parsed = _open(source, options)
     upload = Upload(parsed.push_to_hub, public=parsed.public) if parsed.push_to_hub else None
@@ -91,9 +90,9 @@ def verify(source: StrPath, destination: StrPath, *, progress: Progress | None =
     from msgspec.structs import replace
 
     from streamconv.planning.planner import make_plan
-    from streamconv.progress import Meter, peak_rss
-    from streamconv.results import Verification
-    from streamconv.verification import verify_destination
+    from streamconv.support.progress import Meter, peak_rss
+    from streamconv.verbs.results import Verification
+    from streamconv.verbs.verify import verify_destination
 
     planned = replace(
         make_plan(*_open(source, options), online=False, verifying=True), destination=os.fspath(destination)
@@ -107,7 +106,7 @@ def load_into(
     module: torch.nn.Module, source: StrPath, layout: StrPath | None = None, *, strict: bool = True, **options: Any
 ) -> LoadReport:
     """Stream the source into the module, whose names follow `layout`. On a mismatch the module is untouched."""
-    from streamconv.loading import load
+    from streamconv.verbs.load_into import load
 
     checkpoint, parsed = _open(source, options)
     return load(module, checkpoint, None if layout is None else os.fspath(layout), parsed, strict=strict)
@@ -115,7 +114,7 @@ def load_into(
 
 def sample(folder: StrPath, prompt: str = DEFAULT_PROMPT) -> Sample:
     """Continue the prompt with a converted model, and measure its perplexity on a fixed paragraph."""
-    from streamconv.sampling import sample_from
+    from streamconv.verbs.sample import sample_from
 
     return sample_from(os.fspath(folder), prompt)
 
@@ -126,7 +125,7 @@ def layouts() -> dict[str, str]: ...
 def layouts(name: StrPath) -> str: ...
 def layouts(name: StrPath | None = None) -> dict[str, str] | str:
     """Each built-in layout's name and description, or one layout's TOML text."""
-    from streamconv.layouts import parsing
+    from streamconv.mapping import parsing
 
     if name is None:
         return {layout.name: layout.description for layout in parsing.builtins()}

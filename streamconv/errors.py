@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from streamconv.privacy import without_credentials
-from streamconv.text import printable
+from streamconv.support.privacy import without_credentials
+from streamconv.support.text import printable
 
 _MOST_DETAILS = 60
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from streamconv.dtypes import CAST_TARGETS, DType
+from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.errors import UsageError
-from streamconv.text import parse_size, suggestion
+from streamconv.support.text import parse_size, suggestion
 
 
 class Options(msgspec.Struct, frozen=True):

@@ -13,7 +13,7 @@ import atheris
 
 with atheris.instrument_imports(include=["streamconv"]):
     for module in pkgutil.walk_packages(import_module("streamconv").__path__, "streamconv."):
-        if not module.name.startswith(("streamconv.__main__", "streamconv.remote")):
+        if not module.name.startswith(("streamconv.__main__", "streamconv.storage.remote")):
             import_module(module.name)
 
 

@@ -14,7 +14,7 @@ from outputs import assert_logits, contents, refused
 from sources import llmc_gpt2
 
 import streamconv
-from streamconv import plans
+from streamconv.core import plans
 from streamconv.engine import sink, spool
 
 

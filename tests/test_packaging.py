@@ -14,30 +14,22 @@ from sources import llmc_gpt2
 import streamconv
 
 ROOT = Path(__file__).parents[1]
-# A module may import from its own layer and from those before it.
-LAYERS = [
-    "text privacy errors limits dtypes views files tensors options documents report progress",
-    "architectures remote",
-    "plans results",
-    "formats layouts engine",
-    "tokenizers",
-    "planning publishing",
-    "cluster",
-    "conversion verification inspection loading sampling",
-    "api",
-    "cli __init__ __main__",
-]
+# A folder imports only from those after it. Any may use errors.py and options.py.
+FOLDERS = (
+    "__main__ __init__ cli api verbs publishing engine planning tokenizers model mapping architectures formats "
+    "storage core support"
+)
 
 
 def test_imports_point_one_way():
-    rank = {name: n for n, layer in enumerate(LAYERS) for name in layer.split()}
+    order = FOLDERS.split()
     for path in (ROOT / "streamconv").rglob("*.py"):
         own = path.relative_to(ROOT / "streamconv").parts[0].removesuffix(".py")
+        below = ["core", "support"] if own in ("errors", "options") else order[order.index(own) :]
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("streamconv"):
                 for other in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert rank[other] <= rank[own], f"{path} imports {other}"
-                    assert other == own or {own, other} - {"formats", "layouts", "engine"}, f"{path} imports {other}"
+                    assert other in (*below, "errors", "options"), f"{path} imports {other}"
 
 
 def run(*command):

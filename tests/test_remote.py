@@ -12,7 +12,7 @@ from servers import FileServer
 from sources import FUSED_CONFIG, bare_tokenizer, fused, hf_model, llmc_gpt2, meta, write
 
 import streamconv
-from streamconv.remote import ranges
+from streamconv.storage.remote import ranges
 
 
 @pytest.fixture(autouse=True)

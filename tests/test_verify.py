@@ -10,7 +10,7 @@ from sources import bare_tokenizer, fused, hf_folder, llmc_gpt2, write
 
 import streamconv
 from streamconv.engine import transfer
-from streamconv.results import Values
+from streamconv.verbs.results import Values
 
 
 def flip(path, offset, bit=0):

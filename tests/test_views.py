@@ -6,8 +6,8 @@ from random import Random
 import numpy as np
 import pytest
 
+from streamconv.core.views import Pair, clip, compose, flat_boxes, row_major, whole
 from streamconv.engine.tiles import boxes, slices
-from streamconv.views import Pair, clip, compose, flat_boxes, row_major, whole
 
 
 def numbered(shape):

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import UNSET, Meta, Struct
 
+from streamconv.core.views import Shape
 from streamconv.errors import ConfigError
-from streamconv.views import Shape
 
 Count = Annotated[int, Meta(gt=0, lt=1 << 40)]
 Positive = Annotated[float, Meta(gt=0, lt=1e30)]

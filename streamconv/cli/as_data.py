@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from streamconv.inspection import Inspection
-from streamconv.plans import Plan, is_transposed
-from streamconv.results import Conversion, Verification
-from streamconv.tensors import Checkpoint, Part, Recipe, Tensor
-from streamconv.views import clip
+from streamconv.core.plans import Plan, is_transposed
+from streamconv.core.tensors import Checkpoint, Part, Recipe, Tensor
+from streamconv.core.views import clip
+from streamconv.verbs.inspect import Inspection
+from streamconv.verbs.results import Conversion, Verification
 
 
 @singledispatch

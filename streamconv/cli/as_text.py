@@ -8,12 +8,12 @@ from math import prod
 
 from streamconv.architectures.base import Value
 from streamconv.cli.as_data import part_of
-from streamconv.inspection import Inspection
-from streamconv.plans import Plan
-from streamconv.report import Report
-from streamconv.results import Conversion, Sample, Verification
-from streamconv.tensors import Checkpoint, Recipe, Tensor
-from streamconv.text import counted, file_size, fold, memory_size
+from streamconv.core.plans import Plan
+from streamconv.core.report import Report
+from streamconv.core.tensors import Checkpoint, Recipe, Tensor
+from streamconv.support.text import counted, file_size, fold, memory_size
+from streamconv.verbs.inspect import Inspection
+from streamconv.verbs.results import Conversion, Sample, Verification
 
 
 @singledispatch

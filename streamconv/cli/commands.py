@@ -12,7 +12,7 @@ import click
 
 from streamconv import api
 from streamconv.errors import StreamconvError, UsageError
-from streamconv.text import printable
+from streamconv.support.text import printable
 
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 

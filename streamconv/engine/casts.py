@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamconv.dtypes import BF16, F16, F32, F64, DType
+from streamconv.core.dtypes import BF16, F16, F32, F64, DType
 from streamconv.engine.windows import Array
 
 BLOCK = 1 << 17  # elements at a time: few enough to stay in the cache, many enough to spend the time outside the GIL

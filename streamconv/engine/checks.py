@@ -6,15 +6,15 @@ from math import prod
 import numpy as np
 from msgspec.structs import replace
 
-from streamconv.dtypes import BF16, F32
+from streamconv.core.dtypes import BF16, F32
+from streamconv.core.tensors import Check
+from streamconv.core.views import Box, box_shape
 from streamconv.engine.casts import BLOCK
 from streamconv.engine.pool import Engine
 from streamconv.engine.tiles import Patch, boxes
 from streamconv.engine.windows import Array
 from streamconv.engine.worker import Worker
 from streamconv.errors import DataError
-from streamconv.tensors import Check
-from streamconv.views import Box, box_shape
 
 
 def run_checks(engine: Engine, checks: Iterable[Check]) -> None:

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 from msgspec.structs import replace
 
-from streamconv.dtypes import BF16, F16, F32, F64, DType
+from streamconv.core.dtypes import BF16, F16, F32, F64, DType
+from streamconv.core.tensors import Recipe, Tensor, as_stored
+from streamconv.core.views import Box
 from streamconv.engine.casts import BLOCK, Caster, all_finite, is_lossless
 from streamconv.engine.checks import position
 from streamconv.engine.pool import Engine
@@ -13,9 +15,7 @@ from streamconv.engine.tiles import Patch, boxes
 from streamconv.engine.windows import Array
 from streamconv.engine.worker import Worker
 from streamconv.errors import VerificationError
-from streamconv.results import Values
-from streamconv.tensors import Recipe, Tensor, as_stored
-from streamconv.views import Box
+from streamconv.verbs.results import Values
 
 WRONG = "Keep the source. If verify has the options that convert had, convert again with --overwrite."
 

@@ -11,12 +11,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
+from streamconv.core.plans import Budget, parts_to_spool
+from streamconv.core.tensors import Recipe
 from streamconv.engine import bus_errors, spool
 from streamconv.engine.sink import ALIGNMENT, Sink
 from streamconv.engine.tiles import Tile, tiles
 from streamconv.engine.worker import Worker
-from streamconv.plans import Budget, parts_to_spool
-from streamconv.tensors import Recipe
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamconv.dtypes import DType
+from streamconv.core.dtypes import DType
+from streamconv.core.views import Box, Pair, View, clip
 from streamconv.engine.casts import BLOCK, Caster, Scaling, bits, every_value
 from streamconv.engine.windows import Array
-from streamconv.views import Box, Pair, View, clip
 
 _MOST_TABLES = BLOCK // 256
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from streamconv.core.tensors import Chunk, Part, Recipe
+from streamconv.core.views import Pair, box_shape, whole
 from streamconv.engine.tiles import boxes
-from streamconv.files import LocalFile
-from streamconv.tensors import Chunk, Part, Recipe
-from streamconv.views import Pair, box_shape, whole
+from streamconv.storage.local import LocalFile
 
 
 def bands(parts: dict[str, Part], size: int) -> Iterator[Recipe]:

@@ -5,8 +5,8 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from streamconv.tensors import Recipe
-from streamconv.views import Box, Shape, box_shape
+from streamconv.core.tensors import Recipe
+from streamconv.core.views import Box, Shape, box_shape
 
 _ROUND_ROWS = 128  # a multiple of the usual head sizes and scale blocks, which are cheapest left whole
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streamconv.dtypes import DType
+from streamconv.core.dtypes import DType
 from streamconv.engine.casts import BLOCK, Caster, Scaling
 from streamconv.engine.tiles import boxes, slices
 from streamconv.engine.windows import Array, even_cuts

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from streamconv.core.files import File
+from streamconv.core.plans import Budget
+from streamconv.core.views import Shape
 from streamconv.engine import bus_errors
 from streamconv.errors import SourceError
-from streamconv.files import File, LocalFile
-from streamconv.plans import Budget
-from streamconv.views import Shape
+from streamconv.storage.local import LocalFile
 
 Array = np.ndarray[Any, Any]
 Cut = tuple[slice, ...]

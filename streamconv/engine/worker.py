@@ -3,7 +3,10 @@
 import numpy as np
 from msgspec.structs import replace
 
-from streamconv.dtypes import F32, DType
+from streamconv.core.dtypes import F32, DType
+from streamconv.core.plans import Budget
+from streamconv.core.tensors import BlockScales, Chunk, Tensor, as_stored
+from streamconv.core.views import Pair, Shape, View, box_shape, clip, row_major, whole
 from streamconv.engine.casts import Overflow, bits
 from streamconv.engine.scales import Grid, blocks_of
 from streamconv.engine.sink import ALIGNMENT
@@ -11,9 +14,6 @@ from streamconv.engine.tiles import Patch, slices
 from streamconv.engine.transfer import Transfer
 from streamconv.engine.windows import Array, Cut, Windows
 from streamconv.errors import DataError
-from streamconv.plans import Budget
-from streamconv.tensors import BlockScales, Chunk, Tensor, as_stored
-from streamconv.views import Pair, Shape, View, box_shape, clip, row_major, whole
 
 
 class Worker:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from streamconv.core.plans import WeightsFile
 from streamconv.engine.pool import Engine
 from streamconv.engine.sink import Sink
-from streamconv.plans import WeightsFile
-from streamconv.text import MiB
+from streamconv.support.text import MiB
 
 # With the engine's lookahead of 24 tiles of at most 16 MiB, a crash loses under 1 GB.
 FLUSH_EVERY = 512 * MiB

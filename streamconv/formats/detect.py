@@ -2,24 +2,19 @@
 
 import re
 
-from streamconv import limits
+from streamconv.core.files import File, Place
+from streamconv.core.tensors import Checkpoint
 from streamconv.errors import SourceError
-from streamconv.files import File, LocalPlace, Place
-from streamconv.formats import (
-    dcp,
-    folders,
-    index,
-    llama2c,
-    llmc,
-    llmc_gpt2,
-    llmc_llama,
-    llmc_run,
-    ranks,
-    safetensors,
-    torch_file,
-)
+from streamconv.formats import folders, index, llama2c, ranks, safetensors
+from streamconv.formats.llmc import gpt2 as llmc_gpt2
+from streamconv.formats.llmc import header as llmc
+from streamconv.formats.llmc import llama as llmc_llama
+from streamconv.formats.llmc import runs as llmc_run
+from streamconv.formats.torch import dcp
+from streamconv.formats.torch import file as torch_file
 from streamconv.options import Options
-from streamconv.tensors import Checkpoint
+from streamconv.storage.local import LocalPlace
+from streamconv.support import limits
 
 _OTHER_CONTENT = {
     b"version https://git-lfs": ("a Git LFS pointer, not the weights", "Run `git lfs pull` in its repository."),
@@ -33,7 +28,7 @@ _OTHER_CONTENT = {
 
 def locate(source: str) -> Place:
     if re.match(r"[a-zA-Z][a-zA-Z0-9+]+://", source):
-        from streamconv.remote import open_url
+        from streamconv.storage.remote import open_url
 
         return open_url(source)
     return LocalPlace(source)

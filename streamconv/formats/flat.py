@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from streamconv import limits
-from streamconv.dtypes import DType
+from streamconv.core.dtypes import DType
+from streamconv.core.files import File
+from streamconv.core.tensors import Tensor, dense
+from streamconv.core.views import Shape
 from streamconv.errors import SourceError
-from streamconv.files import File
-from streamconv.tensors import Tensor, dense
-from streamconv.views import Shape
+from streamconv.support import limits
 
 
 class Row(NamedTuple):

@@ -3,9 +3,12 @@
 import re
 from contextlib import suppress
 
+from streamconv.core.files import Place
 from streamconv.errors import SourceError
-from streamconv.files import Place
-from streamconv.formats import dcp, index, llama2c, llmc, ranks, safetensors, torch_file
+from streamconv.formats import index, llama2c, ranks, safetensors
+from streamconv.formats.llmc import header as llmc
+from streamconv.formats.torch import dcp
+from streamconv.formats.torch import file as torch_file
 
 # A folder's weights, most telling name first. Other names count only when nothing else could be meant.
 _USUAL_NAMES = (

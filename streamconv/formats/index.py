@@ -5,11 +5,11 @@ from pathlib import PureWindowsPath
 
 import msgspec
 
-from streamconv import limits
+from streamconv.core.files import File, Place
+from streamconv.core.tensors import Checkpoint
 from streamconv.errors import SourceError
-from streamconv.files import File, Place
-from streamconv.formats.state_dicts import unwrapped
-from streamconv.tensors import Checkpoint
+from streamconv.formats.torch.state_dicts import unwrapped
+from streamconv.support import limits
 
 _FETCH_AGAIN = "The index and the shards are not from one save. Fetch or save the model again."
 

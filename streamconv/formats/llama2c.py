@@ -2,11 +2,11 @@
 
 import struct
 
-from streamconv.dtypes import F32
+from streamconv.core.dtypes import F32
+from streamconv.core.files import File, Place
+from streamconv.core.tensors import Checkpoint, Settings
 from streamconv.errors import SourceError
-from streamconv.files import File, Place
 from streamconv.formats.flat import Row, Table, read_table, require_dimensions, wrong_size
-from streamconv.tensors import Checkpoint, Settings
 
 _FIELDS = struct.Struct("<7i")
 _KEYS = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "max_seq_len")

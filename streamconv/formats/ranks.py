@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from streamconv.documents import read_document
+from streamconv.core.files import Place
+from streamconv.core.tensors import Check, Checkpoint, Tensor, as_stored
 from streamconv.errors import SourceError
-from streamconv.files import LocalFile, Place
 from streamconv.options import Options
-from streamconv.tensors import Check, Checkpoint, Tensor, as_stored
+from streamconv.storage.documents import read_document
+from streamconv.storage.local import LocalFile
 
 _RANK = re.compile(r"consolidated\.(\d\d)\.(pth|pt|safetensors)")
 _AXES = {"wq": 0, "wk": 0, "wv": 0, "w1": 0, "w3": 0, "output": 0, "wo": 1, "w2": 1}

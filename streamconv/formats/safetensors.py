@@ -5,12 +5,12 @@ from math import prod
 
 import msgspec
 
-from streamconv import limits
-from streamconv.dtypes import BY_CODE
+from streamconv.core.dtypes import BY_CODE
+from streamconv.core.files import File, Place
+from streamconv.core.tensors import Checkpoint, Recipe, Tensor, dense
 from streamconv.errors import SourceError
-from streamconv.files import File, Place
-from streamconv.tensors import Checkpoint, Recipe, Tensor, dense
-from streamconv.text import MiB
+from streamconv.support import limits
+from streamconv.support.text import MiB
 
 METADATA = "__metadata__"
 _FETCH_AGAIN = "Fetch or save the file again."

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterable
 
+from streamconv.core.plans import Budget
+from streamconv.core.tensors import Checkpoint, Recipe
 from streamconv.errors import ResourceError
 from streamconv.options import Options
-from streamconv.plans import Budget
-from streamconv.tensors import Checkpoint, Recipe
-from streamconv.text import MiB, memory_size
+from streamconv.support.text import MiB, memory_size
 
 DEFAULT_LIMIT = 128 * MiB
 _INTERPRETER = 42 * MiB  # Python with numpy and our other imports

@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
-from streamconv.documents import json_bytes
-from streamconv.planning.quantization import SETTINGS_FILES
-from streamconv.planning.source import Source
-from streamconv.plans import SideFile
-from streamconv.privacy import scrubbed
+from streamconv.core.plans import SideFile
+from streamconv.model.quantization import SETTINGS_FILES
+from streamconv.model.source import Source
+from streamconv.storage.documents import json_bytes
+from streamconv.support.privacy import scrubbed
 from streamconv.tokenizers.finding import SETTINGS
 
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")

@@ -5,15 +5,15 @@ from typing import Any
 
 from streamconv.architectures.base import TIED, TOKEN_IDS, Architecture, Config, as_ids
 from streamconv.architectures.llama import with_classic_rope
-from streamconv.dtypes import CAST_TARGETS, DType
+from streamconv.core.dtypes import CAST_TARGETS, DType
+from streamconv.core.plans import GENERATION_CONFIG
+from streamconv.core.tensors import main_dtype
 from streamconv.errors import ConfigError
-from streamconv.layouts.model import Model
-from streamconv.layouts.settings import OVERRIDE, overridden
-from streamconv.planning.source import Source
+from streamconv.mapping.model import Model
+from streamconv.mapping.settings import OVERRIDE, overridden
+from streamconv.model.source import Source
 from streamconv.planning.target import Target
-from streamconv.plans import GENERATION_CONFIG
-from streamconv.privacy import scrubbed
-from streamconv.tensors import main_dtype
+from streamconv.support.privacy import scrubbed
 
 _DTYPE_KEYS = ("torch_dtype", "dtype")  # transformers 4 and MLX read the first, transformers 5 the second
 

@@ -2,24 +2,24 @@
 
 from msgspec.structs import replace
 
-from streamconv.dtypes import DType
+from streamconv.core.dtypes import DType
+from streamconv.core.files import File
+from streamconv.core.plans import Plan
+from streamconv.core.tensors import Checkpoint, Recipe
 from streamconv.errors import SourceError
-from streamconv.files import File
-from streamconv.layouts import parsing
-from streamconv.layouts.expressing import require_expressible, write_settings
-from streamconv.layouts.renaming import require_reversible
-from streamconv.layouts.writing import require_homes
+from streamconv.mapping import parsing
+from streamconv.mapping.expressing import require_expressible, write_settings
+from streamconv.mapping.renaming import require_reversible
+from streamconv.mapping.writing import require_homes
+from streamconv.model.choice import choose_layout
+from streamconv.model.source import Source
 from streamconv.options import Options
 from streamconv.planning import weights
 from streamconv.planning.budget import DEFAULT_LIMIT, make_budget
-from streamconv.planning.choice import choose_layout
 from streamconv.planning.side_files import Side, plan_side_files
-from streamconv.planning.source import Source
 from streamconv.planning.target import make_target
-from streamconv.plans import Plan
-from streamconv.privacy import scrubbed
-from streamconv.tensors import Checkpoint, Recipe
-from streamconv.text import memory_size
+from streamconv.support.privacy import scrubbed
+from streamconv.support.text import memory_size
 
 
 def make_plan(checkpoint: Checkpoint, options: Options, *, online: bool, verifying: bool = False) -> Plan:

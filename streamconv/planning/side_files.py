@@ -5,16 +5,16 @@ from typing import Any
 from msgspec import Struct
 
 from streamconv.architectures.base import TOKEN_IDS, Config, as_ids
-from streamconv.documents import document_bytes
+from streamconv.core.files import File
+from streamconv.core.plans import CONFIG, GENERATION_CONFIG, SideFile
 from streamconv.errors import ConfigError
-from streamconv.files import File
-from streamconv.layouts.expressing import write_settings
-from streamconv.layouts.settings import OVERRIDE
+from streamconv.mapping.expressing import write_settings
+from streamconv.mapping.settings import OVERRIDE
+from streamconv.model.config_files import manifest
+from streamconv.model.source import Source
 from streamconv.planning import companions, hf_configs
-from streamconv.planning.configs import manifest
-from streamconv.planning.source import Source
 from streamconv.planning.target import Target
-from streamconv.plans import CONFIG, GENERATION_CONFIG, SideFile
+from streamconv.storage.documents import document_bytes
 from streamconv.tokenizers import finding
 from streamconv.tokenizers.packaging import package
 

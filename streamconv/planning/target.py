@@ -6,17 +6,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
+from streamconv.core.tensors import Recipe
 from streamconv.errors import LayoutError
-from streamconv.layouts import parsing
-from streamconv.layouts.matching import Match, match
-from streamconv.layouts.model import Model
-from streamconv.layouts.renaming import Renaming
-from streamconv.layouts.rules import Layout
-from streamconv.layouts.writing import arrange
-from streamconv.planning.choice import passes_through
-from streamconv.planning.models import through_layout, under_own_names
-from streamconv.planning.source import Source
-from streamconv.tensors import Recipe
+from streamconv.mapping import parsing
+from streamconv.mapping.matching import Match, match
+from streamconv.mapping.model import Model
+from streamconv.mapping.renaming import Renaming
+from streamconv.mapping.rules import Layout
+from streamconv.mapping.writing import arrange
+from streamconv.model.choice import passes_through
+from streamconv.model.resolve import through_layout, under_own_names
+from streamconv.model.source import Source
 
 
 class Target(NamedTuple):

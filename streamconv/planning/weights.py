@@ -6,11 +6,13 @@ from typing import Any
 
 import msgspec
 
+from streamconv.core.plans import INDEX, SideFile, WeightsFile
+from streamconv.core.tensors import Recipe
 from streamconv.errors import LayoutError
-from streamconv.formats import llmc_gpt2, llmc_llama, safetensors
-from streamconv.layouts.rules import Layout, matching
-from streamconv.plans import INDEX, SideFile, WeightsFile
-from streamconv.tensors import Recipe
+from streamconv.formats import safetensors
+from streamconv.formats.llmc import gpt2 as llmc_gpt2
+from streamconv.formats.llmc import llama as llmc_llama
+from streamconv.mapping.rules import Layout, matching
 
 _LLMC_FORMATS = {"gpt2": llmc_gpt2.lay_out, "llama": llmc_llama.lay_out}
 

@@ -8,10 +8,10 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+from streamconv.core.plans import CONFIG, GENERATION_CONFIG, INDEX, MANIFEST, Plan
 from streamconv.errors import DestinationError, StreamconvError
-from streamconv.files import LocalFile
 from streamconv.formats import index
-from streamconv.plans import CONFIG, GENERATION_CONFIG, INDEX, MANIFEST, Plan
+from streamconv.storage.local import LocalFile
 from streamconv.tokenizers import finding
 
 _STAGING = ".streamconv-partial"

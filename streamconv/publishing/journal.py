@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from streamconv.core.plans import Plan, WeightsFile
 from streamconv.engine.pool import Engine
 from streamconv.engine.sink import flush
 from streamconv.engine.writer import write_weights
-from streamconv.plans import Plan, WeightsFile
 
 
 def fingerprint(plan: Plan) -> str:

@@ -15,11 +15,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from streamconv.core.plans import CONFIG, INDEX, Plan
 from streamconv.errors import DestinationError, ResourceError
-from streamconv.plans import CONFIG, INDEX, Plan
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.journal import Journal, fingerprint, flush_folder
-from streamconv.text import file_size
+from streamconv.support.text import file_size
 
 _LOCK = "lock"
 _COMPLETE = "complete"  # every file is staged; it lists their sizes and the old model's files

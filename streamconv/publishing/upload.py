@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from streamconv.core.plans import INDEX
 from streamconv.errors import ResourceError
-from streamconv.plans import INDEX
 from streamconv.publishing.destination import is_model_file
 
 

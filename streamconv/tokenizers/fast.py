@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from streamconv import limits
+from streamconv.core.files import File
 from streamconv.errors import ConfigError
-from streamconv.files import File
+from streamconv.support import limits
 
 _STRING = rb'"((?:[^"\\]|\\.)*)"'
 _PAIR = re.compile(rb"\[\s*" + _STRING + rb"\s*,\s*" + _STRING + rb"\s*\]")

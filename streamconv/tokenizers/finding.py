@@ -3,8 +3,9 @@
 import os
 from typing import NamedTuple
 
+from streamconv.core.files import File, Place
 from streamconv.errors import ConfigError
-from streamconv.files import File, LocalPlace, Place
+from streamconv.storage.local import LocalPlace
 from streamconv.tokenizers import hub, llmc
 
 FAST = "tokenizer.json"

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from streamconv.files import LocalPlace
+from streamconv.storage.local import LocalPlace
 
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from streamconv import limits
+from streamconv.core.files import File
 from streamconv.errors import ConfigError
-from streamconv.files import File
-from streamconv.formats import llmc
+from streamconv.formats.llmc import header as llmc
+from streamconv.support import limits
 from streamconv.tokenizers.fast import Vocabulary
 
 _GPT2_END_OF_TEXT = 50256  # which version 1 implies

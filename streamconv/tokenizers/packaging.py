@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from streamconv.documents import json_bytes, read_document
+from streamconv.core.files import File
+from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError
-from streamconv.files import File
-from streamconv.plans import SideFile
-from streamconv.privacy import scrubbed
+from streamconv.storage.documents import json_bytes, read_document
+from streamconv.support.privacy import scrubbed
 from streamconv.tokenizers import fast, llmc
 from streamconv.tokenizers.finding import FAST, LLMC, SETTINGS, SPECIAL_TOKENS, VOCABULARY
 from streamconv.tokenizers.special import SPELLINGS, special_tokens

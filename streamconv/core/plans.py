@@ -1,0 +1,131 @@
+"""The plan: plain data that `plan` prints, `convert` writes, `verify` compares against and a cluster divides."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+from msgspec import Struct
+
+from streamconv.architectures.base import Value
+from streamconv.core.files import File
+from streamconv.core.report import Report
+from streamconv.core.tensors import Check, Checkpoint, Part, Recipe
+from streamconv.support.text import MiB
+
+INDEX = "model.safetensors.index.json"
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+MANIFEST = "streamconv.json"
+# The largest tensor that we count on the page cache to hold while it is read in passes.
+CACHEABLE = 256 * MiB
+
+
+class WeightsFile(Struct, frozen=True, dict=True):
+    """A header, then tensors end to end."""
+
+    name: str
+    header: bytes
+    tensors: tuple[Recipe, ...]
+
+    @cached_property
+    def size(self) -> int:
+        return len(self.header) + sum(tensor.nbytes for tensor in self.tensors)
+
+    def placed(self) -> Iterator[tuple[Recipe, int]]:
+        offset = len(self.header)
+        for tensor in self.tensors:
+            yield tensor, offset
+            offset += tensor.nbytes
+
+
+class SideFile(Struct, frozen=True):
+    """Its content: the bytes given, a copy of the file given, or what `make` returns from that file."""
+
+    name: str
+    source: bytes | File
+    make: Callable[[File], bytes] | None = None
+
+    @property
+    def size(self) -> int:
+        """Exact unless it is made."""
+        return len(self.source) if isinstance(self.source, bytes) else self.source.size
+
+    def blocks(self) -> Iterator[bytes | bytearray]:
+        if isinstance(self.source, bytes):
+            yield self.source
+        elif self.make:
+            yield self.make(self.source)
+        else:
+            for offset in range(0, self.source.size, MiB):
+                yield self.source.read(offset, MiB)
+
+
+class Budget(Struct, frozen=True):
+    """How the memory allowed is spent. Each worker has one tile of output and one window of source."""
+
+    limit: int
+    peak: int
+    workers: int
+    tile: int
+    window: int
+    mmap: bool
+
+
+class Plan(Struct, frozen=True, dict=True):
+    source: Checkpoint
+    architecture: str | None
+    from_layout: str
+    to_layout: str
+    config: dict[str, Value]
+    report: Report
+    checks: list[Check]
+    files: list[WeightsFile]
+    side_files: list[SideFile]
+    is_folder: bool  # if not, the destination is the one weights file
+    tokenizer: str | None
+    inputs: list[File]
+    budget: Budget
+    notes: list[str]
+    destination: str | None = None
+    disk_free: int | None = None
+
+    @property
+    def tensors(self) -> list[Recipe]:
+        return [tensor for file in self.files for tensor in file.tensors]
+
+    @property
+    def names(self) -> list[str]:
+        return [file.name for file in self.files] + [file.name for file in self.side_files]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files) + sum(file.size for file in self.side_files)
+
+    @cached_property
+    def disk_needed(self) -> int:
+        tensors = (tensor for tensor in self.tensors if tensor.nbytes > self.budget.tile)
+        spools = (
+            sum(part.tensor.nbytes for part in parts_to_spool(tensor, self.budget).values()) for tensor in tensors
+        )
+        return self.size + max(spools, default=0)
+
+
+def parts_to_spool(recipe: Recipe, budget: Budget) -> dict[str, Part]:
+    """Each tile of a transposed matrix needs a strip of all of it. Where that is too dear, it is spooled first."""
+    if recipe.nbytes <= budget.tile:
+        return {}
+    return {
+        part.name: part
+        for part in recipe.parts
+        if is_transposed(part)
+        and part.tensor.scales is None
+        and (part.tensor.nbytes > CACHEABLE or part.tensor.chunks[0].file.remote)
+    }
+
+
+def is_transposed(part: Part) -> bool:
+    """Whether the output's rows run along the axis on which the source is contiguous."""
+    if len(part.tensor.shape) != 2 or not part.tensor.chunks or len(part.pair.target.start) != 2:
+        return False
+    strides = part.tensor.chunks[0].strides
+    axes = zip(part.pair.target.axes, part.pair.source.axes, strict=True)
+    return any(target.base == 0 and 0 < strides[source.base] < strides[1 - source.base] for target, source in axes)

@@ -1,0 +1,1 @@
+"""llm.c: its model files, run folders and state files."""

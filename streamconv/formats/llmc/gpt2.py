@@ -1,0 +1,71 @@
+"""llm.c's GPT-2 model file."""
+
+from typing import Any
+
+from streamconv.core.dtypes import BF16, F32, DType
+from streamconv.core.files import File, Place
+from streamconv.core.tensors import Checkpoint, Recipe, Settings
+from streamconv.errors import LayoutError, SourceError
+from streamconv.formats.flat import Row, Table, read_table, require_dimensions
+from streamconv.formats.llmc import header as llmc
+from streamconv.formats.llmc import llama as llmc_llama
+
+_SLOTS = ("max_seq_len", "vocab_size", "num_layers", "num_heads", "channels")  # from slot 2 on
+_DTYPES = {1: (F32, F32), 3: (F32, F32), 4: (BF16, F32), 5: (BF16, BF16)}  # of the weights, and of the norms
+_EXPORT_AGAIN = "Export the model again with a current llm.c, which writes version 3 or 5."
+
+
+def table(positions: int, padded_vocab: int, layers: int, width: int, dtype: DType, norms: DType) -> Table:
+    rows = [
+        Row("wte", (padded_vocab, width), dtype),
+        Row("wpe", (positions, width), dtype),
+        Row("ln1w.{i}", (width,), norms),
+        Row("ln1b.{i}", (width,), norms),
+        Row("qkvw.{i}", (3 * width, width), dtype),
+        Row("qkvb.{i}", (3 * width,), dtype),
+        Row("attprojw.{i}", (width, width), dtype),
+        Row("attprojb.{i}", (width,), dtype),
+        Row("ln2w.{i}", (width,), norms),
+        Row("ln2b.{i}", (width,), norms),
+        Row("fcw.{i}", (4 * width, width), dtype),
+        Row("fcb.{i}", (4 * width,), dtype),
+        Row("fcprojw.{i}", (width, 4 * width), dtype),
+        Row("fcprojb.{i}", (width,), dtype),
+        Row("lnfw", (width,), norms),
+        Row("lnfb", (width,), norms),
+    ]
+    return Table(layers, rows)
+
+
+def read(place: Place, file: File) -> Checkpoint:
+    # Later slots go unread: some CUDA builds left garbage in them.
+    _, version, positions, vocab, layers, heads, width, padded_vocab, *_ = slots = llmc.read_slots(file)
+    if version == 2 or (version == 3 and padded_vocab == 0):
+        cause = f"is an early llm.c version {version} file, which is ambiguous: its header fits two tensor orders"
+        raise SourceError(file, cause, _EXPORT_AGAIN)
+    if version not in _DTYPES:
+        raise SourceError(file, f"is an llm.c GPT-2 file of the unknown version {version}", _EXPORT_AGAIN)
+    padded_vocab = vocab if version == 1 else padded_vocab
+    require_dimensions(file, layers, width, heads, heads, positions=positions, vocabulary=vocab)
+    if padded_vocab < vocab:
+        cause = f"the header has impossible sizes: a vocabulary of {vocab} padded to {padded_vocab}"
+        raise SourceError(file, cause, _EXPORT_AGAIN)
+    body = table(positions, padded_vocab, layers, width, *_DTYPES[version])
+    if vocab == padded_vocab == llmc_llama.VOCABULARY and llmc.HEADER + body.nbytes != file.size:
+        cause = "is a Llama 3 checkpoint under GPT-2's header (variant D), which omits its KV heads and MLP width"
+        raise SourceError(file, cause, "Save it again with llm.c's llama3 branch from May 2025 or later.")
+    origins = {key: f"header slot {slot}" for slot, key in enumerate(_SLOTS, 2)}
+    settings = Settings("the header", dict(zip(_SLOTS, slots[2:], strict=False)), origins)
+    tensors = read_table(file, llmc.HEADER, body)
+    return Checkpoint(place, f"llm.c GPT-2, version {version}", tensors, [file], "llmc-gpt2", [settings])
+
+
+def lay_out(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[bytes, Table]:
+    version = llmc.version_for({tensor.dtype for tensor in tensors.values()})
+    positions, vocab, layers, heads, width = (config[key] for key in _SLOTS)
+    padded_vocab, mlp_width = tensors["wte"].shape[0], tensors["fcb.0"].shape[0]
+    if mlp_width != 4 * width:
+        cause = f"llm.c fixes the MLP width at 4 x {width}, and this model's (n_inner) is {mlp_width}"
+        raise LayoutError("--to llmc", cause, "No option can change that; choose another target.")
+    header = llmc.pack_slots(llmc.GPT2, version, positions, vocab, layers, heads, width, padded_vocab)
+    return header, table(positions, padded_vocab, layers, width, *_DTYPES[version])

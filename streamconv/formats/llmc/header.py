@@ -1,0 +1,61 @@
+"""What llm.c's files have in common: a header of 256 int32 slots, the first a magic number."""
+
+import struct
+
+from streamconv.core.dtypes import BF16, F32, DType
+from streamconv.core.files import File
+from streamconv.errors import LayoutError, SourceError
+from streamconv.formats.flat import wrong_size
+
+HEADER = 1024
+GPT2 = 20240326
+LLAMA = 20240803
+STATE = 20240527
+TOKENIZER = 20240328
+DTYPES = {3: F32, 5: BF16}
+
+NAME_THE_MODEL = "Name a model file, such as model_00005000.bin, or the run's folder."
+_OTHER_FILES = {
+    20240327: ("a GPT-2 debug state (test inputs and gradients)", NAME_THE_MODEL),
+    TOKENIZER: ("a tokenizer file", "Give it as --tokenizer, with a model file as the source."),
+    20240520: ("a GPT-2 data shard (training tokens)", NAME_THE_MODEL),
+    20240801: ("a Llama data shard (training tokens)", NAME_THE_MODEL),
+    20240522: ("a multiple-choice evaluation data file", NAME_THE_MODEL),
+    STATE: (
+        "a training state file (optimizer and master weights)",
+        "Name the run's folder, and add --master-weights to export the float32 weights in the state.",
+    ),
+}
+
+
+def magic(head: bytes) -> int:
+    return int.from_bytes(head[:4], "little")
+
+
+def refuse_other_files(file: File, head: bytes) -> None:
+    if magic(head) in _OTHER_FILES:
+        what, advice = _OTHER_FILES[magic(head)]
+        raise SourceError(file, f"is not a model but {what} from llm.c", advice)
+    if int.from_bytes(head[:4], "big") in (GPT2, LLAMA):
+        raise SourceError(file, "is an llm.c model with big-endian data", "Export it on a little-endian machine.")
+
+
+def read_slots(file: File) -> tuple[int, ...]:
+    if file.size < HEADER:
+        raise wrong_size(file, HEADER)
+    return struct.unpack("<256i", file.read(0, HEADER))
+
+
+def pack_slots(*slots: int) -> bytes:
+    if max(slots) >= 1 << 31:
+        raise LayoutError("--to llmc", f"{max(slots):,} does not fit an int32 header slot", "Lower it with --set.")
+    return struct.pack(f"<{len(slots)}i", *slots).ljust(HEADER, b"\0")
+
+
+def version_for(dtypes: set[DType]) -> int:
+    for version, dtype in DTYPES.items():
+        if dtypes == {dtype}:
+            return version
+    found = " and ".join(sorted(dtype.name for dtype in dtypes))
+    cause = f"llm.c's files are all bfloat16 or all float32, and this model would be {found}"
+    raise LayoutError("--to llmc", cause, "Give --dtype float32, which loses nothing, or --dtype bfloat16.")

@@ -1,0 +1,164 @@
+"""llm.c's Llama 3 model file. Variants A, B and C share a magic number; docs/formats.md tells them apart."""
+
+import struct
+from math import isfinite
+from typing import Any, NamedTuple
+
+from streamconv.core.dtypes import DType
+from streamconv.core.files import File, Place
+from streamconv.core.tensors import Checkpoint, Recipe, Settings
+from streamconv.errors import SourceError
+from streamconv.formats.flat import Row, Table, read_table, require_dimensions, wrong_size
+from streamconv.formats.llmc import header as llmc
+
+VOCABULARY = 128256
+_SLOTS = ("max_seq_len", "vocab_size", "num_layers", "num_heads", "num_kv_heads", "channels")  # from slot 2 on
+_TWO_HEADERS = 2 * llmc.HEADER
+_EXPORT_AGAIN = "Export the model again with a current llm.c."
+
+
+class _Sizes(NamedTuple):
+    dtype: DType
+    vocab: int
+    layers: int
+    heads: int
+    kv_heads: int
+    width: int
+
+    @property
+    def qkv(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * (self.width // self.heads)
+
+    def table(self, shapes: dict[str, tuple[int, ...]]) -> Table:
+        return Table(self.layers, [Row(name, shape, self.dtype) for name, shape in shapes.items()])
+
+    def mlp_width(self, multiplier: float, multiple: int, *, single_precision: bool = False) -> int:
+        scaled = multiplier * (8 * self.width // 3)
+        return -(-int(_float32(scaled) if single_precision else scaled) // multiple) * multiple
+
+
+def _table_a(sizes: _Sizes, mlp: int) -> Table:
+    width = sizes.width
+    return sizes.table(
+        {
+            "wte": (sizes.vocab, width),
+            "ln1w.{i}": (width,),
+            "qkvw.{i}": (sizes.qkv, width),
+            "attprojw.{i}": (width, width),
+            "ln2w.{i}": (width,),
+            "upw.{i}": (mlp, width),
+            "gatew.{i}": (mlp, width),
+            "fcprojw.{i}": (width, mlp),
+            "lnfw": (width,),
+            "lm_head": (sizes.vocab, width),
+        }
+    )
+
+
+def _table_bc(sizes: _Sizes, mlp: int, tied: bool) -> Table:
+    width = sizes.width
+    return sizes.table(
+        {
+            "wte": (sizes.vocab, width),
+            **({} if tied else {"lm_head": (sizes.vocab, width)}),
+            "ln1w.{i}": (width,),
+            "ln1b.{i}": (width,),
+            "qkvw.{i}": (sizes.qkv, width),
+            "qkvb.{i}": (sizes.qkv,),
+            "attprojw.{i}": (width, width),
+            "attprojb.{i}": (width,),
+            "ln2w.{i}": (width,),
+            "ln2b.{i}": (width,),
+            "fcw.{i}": (2 * mlp, width),
+            "fcb.{i}": (2 * mlp,),
+            "fcprojw.{i}": (width, mlp),
+            "fcprojb.{i}": (width,),
+            "lnfw": (width,),
+            "lnfb": (width,),
+        }
+    )
+
+
+def read(place: Place, file: File) -> Checkpoint:
+    slots = llmc.read_slots(file)
+    _, version, positions, vocab, layers, heads, kv_heads, width = slots[:8]
+    if not any(slots[5:8]):
+        cause = "is not a model but a Llama debug state (test inputs and gradients) from llm.c"
+        raise SourceError(file, cause, llmc.NAME_THE_MODEL)
+    if version not in llmc.DTYPES:
+        raise SourceError(file, f"is an llm.c Llama file of the unknown version {version}", _EXPORT_AGAIN)
+    require_dimensions(file, layers, width, heads, kv_heads, positions=positions, vocabulary=vocab)
+    sizes = _Sizes(llmc.DTYPES[version], vocab, layers, heads, kv_heads, width)
+    variant, body, settings = _read_a(file, slots, sizes) if slots[14] else _read_bc(file, slots, sizes)
+    settings.values.update(zip(_SLOTS, slots[2:], strict=False))
+    settings.origins.update({key: f"header slot {slot}" for slot, key in enumerate(_SLOTS, 2)})
+    tensors = read_table(file, llmc.HEADER if variant == "A" else _TWO_HEADERS, body)
+    return Checkpoint(place, f"llm.c Llama 3, variant {variant}", tensors, [file], "llmc-llama", [settings])
+
+
+def _read_a(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Table, Settings]:
+    multiplier, multiple, _, theta, scaled = slots[8:13]
+    fixed = _table_a(sizes, 0).nbytes
+    mlp, rest = divmod(file.size - llmc.HEADER - fixed, _table_a(sizes, 1).nbytes - fixed)
+    # Without these tests a cut file could pass for a narrower model. One fork stores the width itself in slot 8.
+    fits = mlp > 0 and multiple > 0 and not rest and not mlp % multiple
+    if not fits or not (
+        mlp == multiplier or sizes.mlp_width(multiplier, multiple) <= mlp <= sizes.mlp_width(multiplier + 1, multiple)
+    ):
+        cause = f"is truncated or oversized: no MLP width that its header allows gives {file.size:,} bytes"
+        raise SourceError(file, cause, "Fetch or save the file again.")
+    values = {"ffn_channels": mlp, "norm_eps": 1e-5, "rope_theta": theta, "use_scaled_rope": bool(scaled)}
+    origins = {
+        "ffn_channels": "solved from the file's size, as the header truncates the multiplier to an integer",
+        "norm_eps": "llm.c's constant, as the header truncates it to 0",
+        "rope_theta": "header slot 11, an integer",
+    }
+    return "A", _table_a(sizes, mlp), Settings("the header", values | {"tied_weights": False}, origins)
+
+
+def _read_bc(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Table, Settings]:
+    multiple, scaled = slots[8:10]
+    if slots[10] == 3:
+        variant, tied = "B", False
+    elif slots[10] in (0, 1) and slots[11] == 3:
+        variant, tied = "C", slots[10] == 1
+    else:
+        raise SourceError(file, "the header fits none of llm.c's Llama variants A, B and C", _EXPORT_AGAIN)
+    if file.size < _TWO_HEADERS:
+        raise wrong_size(file, _TWO_HEADERS)
+    multiplier, eps, theta = floats = struct.unpack("<3f", file.read(llmc.HEADER, 12))
+    if multiple < 1 or not all(isfinite(value) and 0 < value < 1e20 for value in floats):
+        cause = f"the header is impossible: multiple_of {multiple}, multiplier {multiplier}, eps {eps}, theta {theta}"
+        raise SourceError(file, cause, _EXPORT_AGAIN)
+    # Python sizes the MLP in doubles and CUDA in floats. They can disagree, and then the file's size decides.
+    widths = [
+        sizes.mlp_width(_as_typed(multiplier), multiple),
+        sizes.mlp_width(multiplier, multiple, single_precision=True),
+    ]
+    body = file.size - _TWO_HEADERS
+    if variant == "B" and any(_table_a(sizes, mlp).nbytes == body for mlp in widths):
+        raise SourceError(file, "is variant B0 of llm.c's Llama file, which one commit alone wrote", _EXPORT_AGAIN)
+    mlp = next((mlp for mlp in widths if _table_bc(sizes, mlp, tied).nbytes == body), widths[0])
+    values = {"ffn_channels": mlp, "norm_eps": _as_typed(eps), "rope_theta": _as_typed(theta)}
+    flags = {"use_scaled_rope": bool(scaled), "tied_weights": tied}
+    return variant, _table_bc(sizes, mlp, tied), Settings("the header", values | flags)
+
+
+def _float32(value: float) -> float:
+    return float(struct.unpack("<f", struct.pack("<f", value))[0])
+
+
+def _as_typed(value: float) -> float:
+    """The shortest decimal that gives this float32: 1e-05, not 9.99999974e-06."""
+    return next(short for digits in range(1, 10) if _float32(short := float(f"{value:.{digits}g}")) == value)
+
+
+def lay_out(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[bytes, Table]:
+    """Variant C, which readers of B load too unless it is tied."""
+    version = llmc.version_for({tensor.dtype for tensor in tensors.values()})
+    positions, *counts = (config[key] for key in _SLOTS)
+    tied, scaled = bool(config["tied_weights"]), bool(config.get("use_scaled_rope"))
+    slots = (positions, *counts, config["multiple_of"], scaled, tied, 3, 2 if tied else 1)
+    floats = struct.pack("<3f", config["ffn_dim_multiplier"], config["norm_eps"], config["rope_theta"])
+    header = llmc.pack_slots(llmc.LLAMA, version, *slots) + floats.ljust(llmc.HEADER, b"\0")
+    return header, _table_bc(_Sizes(llmc.DTYPES[version], *counts), config["ffn_channels"], tied)

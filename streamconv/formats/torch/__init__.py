@@ -1,0 +1,1 @@
+"""PyTorch: its pickles, its two containers, and distributed checkpoints."""

@@ -1,0 +1,80 @@
+"""--ray: one task for each shard, on a cluster whose machines share the source and the destination."""
+
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from streamconv.core.plans import Budget, WeightsFile
+from streamconv.engine.pool import Engine
+from streamconv.errors import ResourceError, StreamconvError, missing_extra
+from streamconv.publishing.journal import Journal
+
+_RETRIES = 5  # of a shard whose worker was lost; each goes on from that shard's recorded progress
+_START_ONE = (
+    "Start one with `ray start`, and give its head's HOST:PORT, or `auto`. Set RAY_AUTH_MODE if it wants a token."
+)
+
+
+def write_on_cluster(
+    address: str, files: list[WeightsFile], budget: Budget, journal: Journal, advance: Callable[[int], None]
+) -> None:
+    with _connected(address) as ray:
+        task = ray.remote(max_retries=_RETRIES)(_write_shard)
+        remaining = [file.size - journal.durable(file) for file in files]
+        pending = {task.remote(file, budget, journal): count for file, count in zip(files, remaining, strict=True)}
+        try:
+            while pending:
+                (finished,), _ = ray.wait(list(pending))
+                ray.get(finished)
+                advance(pending.pop(finished))
+        except ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", None)
+            if isinstance(cause, StreamconvError | OSError):
+                raise cause from None
+            advice = "Check that every node has this version of streamconv, and is alive."
+            raise ResourceError(address, f"a Ray task failed ({type(cause or error).__name__})", advice) from error
+        finally:
+            for reference in pending:
+                ray.cancel(reference, force=True)
+            if pending:
+                ray.wait(list(pending), num_returns=len(pending), timeout=10)
+
+
+def _write_shard(file: WeightsFile, budget: Budget, journal: Journal) -> None:
+    if not journal.files.is_dir():
+        advice = "Put the source and the destination on a file system that every node mounts at the same path."
+        raise ResourceError(journal.folder.parent, f"the node {socket.gethostname()} cannot see this folder", advice)
+    with Engine(budget, journal.folder / f"{file.name}.spool") as engine:
+        journal.stage(file, engine, lambda _: None)
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    try:
+        import ray
+    except ImportError:
+        raise missing_extra("ray", "--ray") from None
+    if ray.is_initialized():  # the caller's own session, which stays open
+        yield ray
+        return
+    try:
+        _require_listener(address)
+        ray.init(address=address, logging_level="ERROR", log_to_driver=False)
+    except (OSError, ValueError, ray.exceptions.RayError):
+        raise ResourceError(address, "no Ray cluster there accepts us", _START_ONE) from None
+    try:
+        yield ray
+    finally:
+        with suppress(Exception):
+            ray.shutdown()
+
+
+def _require_listener(address: str) -> None:
+    """Ray would retry a wrong address for minutes, and take `local` as an order to start a cluster."""
+    if address != "auto":
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if not parts.hostname or not parts.port:
+            raise ValueError(address)
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()

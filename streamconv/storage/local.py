@@ -1,0 +1,90 @@
+"""Files and folders on this machine."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from streamconv.core.files import File, Place
+from streamconv.errors import SourceError, os_errors
+
+_CHECK_THE_PATH = "Check the path and its permissions."
+
+
+class LocalFile(File):
+    """Opened for each read, so that a thousand shards need no thousand descriptors."""
+
+    def __init__(self, path: str) -> None:
+        self.label = path
+        with os_errors(SourceError, path, _CHECK_THE_PATH):
+            self.path = os.path.join(os.getcwd(), path)
+            status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise SourceError(path, "is not a regular file", "Name a file; save a pipe's content to disk first.")
+        self.size, self.version = status.st_size, _version(status)
+
+    def __repr__(self) -> str:
+        return f"{os.path.realpath(self.path)}@{self.version}"
+
+    @contextmanager
+    def opened(self) -> Iterator[io.FileIO]:
+        with os_errors(SourceError, self, _CHECK_THE_PATH):
+            self.check_unchanged()
+            with io.FileIO(self.path) as file:
+                yield file
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        with self.opened() as file:
+            file.seek(offset)
+            while buffer:
+                count = file.readinto(buffer)
+                if not count:
+                    raise self.changed()
+                buffer = buffer[count:]
+
+    def check_unchanged(self) -> None:
+        try:
+            if _version(os.stat(self.path)) != self.version:
+                raise self.changed()
+        except FileNotFoundError:
+            raise self.changed() from None
+
+
+class LocalPlace(Place):
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __str__(self) -> str:
+        return self.path
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def parent(self) -> Place:
+        return LocalPlace(os.path.dirname(self.path) or ".")
+
+    def __truediv__(self, name: str) -> Place:
+        return LocalPlace(name if self.path == "." else os.path.join(self.path, name))
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.path)
+
+    def names(self) -> list[str]:
+        with os_errors(SourceError, self, _CHECK_THE_PATH):
+            return sorted(os.listdir(self.path))
+
+    def has(self, name: str) -> bool:
+        return os.path.lexists(os.path.join(self.path, name))
+
+    def open(self) -> File:
+        return LocalFile(self.path)
+
+
+def _version(status: os.stat_result) -> str:
+    # The change time gives away a rewrite that put the modification time back.
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"

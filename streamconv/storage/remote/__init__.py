@@ -1,0 +1,26 @@
+"""Sources behind a URL. They are read through fsspec's clients, in ranges, and pinned to one version."""
+
+from importlib.util import find_spec
+
+from streamconv.core.files import Place
+from streamconv.errors import SourceError, missing_extra
+
+
+def open_url(url: str) -> Place:
+    scheme, _, path = url.partition("://")
+    scheme = scheme.lower()
+    if scheme not in ("hf", "http", "https", "s3"):
+        raise SourceError(f"{scheme}://", "is a scheme that streamconv does not read", "Use hf://, https:// or s3://.")
+    if not all(map(find_spec, ("fsspec", "aiohttp", *(["s3fs"] if scheme == "s3" else [])))):
+        raise missing_extra("remote", f"{scheme}://")
+    if scheme == "s3":
+        from streamconv.storage.remote.s3 import S3Place
+
+        return S3Place(path)
+    if scheme == "hf":
+        from streamconv.storage.remote.hub import open_repository
+
+        return open_repository(path)
+    from streamconv.storage.remote.http import HttpPlace
+
+    return HttpPlace.at(url)

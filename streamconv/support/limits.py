@@ -1,0 +1,38 @@
+"""Bounds on what a file may ask of us, each far above real use. docs/limits.md gives the reasons."""
+
+from math import prod
+
+from streamconv.errors import SourceError
+from streamconv.support.text import MiB
+
+HEADER_BYTES = 64 * MiB
+METADATA_BYTES = 4 * MiB
+ZIP_DIRECTORY_BYTES = 16 * MiB
+PICKLE_BYTES = 64 * MiB
+CONFIG_BYTES = 4 * MiB
+TOKENIZER_BYTES = 128 * MiB
+NESTING = 100
+TENSORS = 200_000
+LAYERS = 4096
+AXES = 16
+NAME_LENGTH = 1024
+ELEMENTS = 1 << 48
+# Zero strides and shared storages let a small file describe a vast output.
+GROWTH_FACTOR = 64
+GROWTH_ALLOWANCE = 1024 * MiB
+
+
+def enforce(where: object, what: str, amount: int, limit: int) -> None:
+    if amount > limit:
+        raise SourceError(
+            where,
+            f"{what} is {amount:,}, beyond the limit of {limit:,}",
+            "No real checkpoint comes near this limit, so the file is probably damaged. Fetch or save it again.",
+        )
+
+
+def enforce_shape(where: object, name: str, shape: tuple[int, ...]) -> None:
+    enforce(where, f"the number of axes of {name}", len(shape), AXES)
+    if any(size < 0 for size in shape):
+        raise SourceError(where, f"{name} has the impossible shape {list(shape)}", "Fetch or save the file again.")
+    enforce(where, f"the product of the dimensions of {name}", prod(size or 1 for size in shape), ELEMENTS)

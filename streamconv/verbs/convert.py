@@ -1,0 +1,81 @@
+"""Carry out a plan: stage its files, resuming where an earlier run stopped, and publish them."""
+
+import os
+from pathlib import Path
+
+from streamconv.core.plans import Plan, WeightsFile
+from streamconv.engine.checks import run_checks
+from streamconv.engine.pool import Engine
+from streamconv.errors import ConfigError, DataError, DestinationError, SourceChangedError, StreamconvError, os_errors
+from streamconv.options import Options
+from streamconv.publishing.destination import Destination
+from streamconv.publishing.journal import Journal, write_durably
+from streamconv.publishing.staging import Staging
+from streamconv.support.progress import Meter
+
+
+def execute(plan: Plan, destination: Destination, options: Options, meter: Meter) -> int:
+    """Returns how many bytes an earlier run had already written."""
+    unwritable = "Check its permissions and its disk, or name another destination."
+    with os_errors(DestinationError, destination, unwritable):
+        destination.refuse_if_source(plan)
+        plan.notes.extend(destination.losses(plan))
+    with (
+        os_errors(DestinationError, destination, unwritable),
+        Staging(destination, plan, overwrite=options.overwrite) as staging,
+    ):
+        complete = staging.prepare()
+        resumed = sum(file.size if complete else staging.journal.durable(file) for file in plan.files)
+        meter.advance(resumed)
+        staged = f"The staged files are in {staging.folder}. The same command goes on from there."
+        try:
+            with os_errors(DestinationError, destination, "Mend that, and run it again."):
+                if not complete:
+                    _stage(plan, staging.journal, options, meter)
+                    staging.seal()
+                staging.publish()
+        except (ConfigError, DataError, SourceChangedError):  # running again cannot help
+            staging.discard()
+            raise
+        except StreamconvError as error:
+            if staging.journal.has_progress():
+                error.advice += f" {staged}"
+            else:
+                staging.discard()
+            raise
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(staged) from None
+    return resumed
+
+
+def _stage(plan: Plan, journal: Journal, options: Options, meter: Meter) -> None:
+    for side in plan.side_files:
+        (journal.files / side.name).parent.mkdir(exist_ok=True)
+        write_durably(journal.files / side.name, side.blocks())
+    unfinished = [file for file in plan.files if journal.durable(file) < file.size]
+    with Engine(plan.budget, journal.folder / "spool") as engine:
+        run_checks(engine, plan.checks)
+        for file in unfinished if options.ray is None else ():
+            journal.stage(file, engine, meter.advance)
+    if options.ray is not None:
+        from streamconv.publishing.cluster import write_on_cluster
+
+        write_on_cluster(options.ray, unfinished, plan.budget, journal, meter.advance)
+    for source in plan.inputs:
+        source.check_unchanged()
+    for file in plan.files if plan.is_folder else ():
+        _open_with_reference_reader(journal.files / file.name, file)
+
+
+def _open_with_reference_reader(path: Path, file: WeightsFile) -> None:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(os.fspath(path), "numpy") as shard:
+            problem = "" if len(shard.keys()) == len(file.tensors) else "it finds other tensors"
+    except SafetensorError as error:
+        problem = str(error)
+    except (OSError, MemoryError, UnicodeError):
+        return  # it maps the whole file, which a limit on address space or the file system may forbid
+    if problem:
+        raise DataError(file.name, f"the safetensors library rejects this shard: {problem}", "Upgrade safetensors.")
