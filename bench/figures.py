@@ -79,7 +79,7 @@ def evicted(space):
 
 
 def remote(space):
-    from tests.servers import FileServer
+    from tests.support.servers import FileServer
 
     for name in ("llmc-1600", "llmc-llama"):
         source = space.input(name)

@@ -154,7 +154,7 @@ def llama_fused(path):
 
 
 def dcp(path):
-    from tests.distributed import save_dcp
+    from tests.support.distributed import save_dcp
 
     save_dcp(path, {"model": fused_state(path)}, ranks=8)
 

@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from streamconv.core.tensors import Checkpoint
     from streamconv.options import Options
     from streamconv.support.progress import Progress
+    from streamconv.verbs.convert import Conversion
     from streamconv.verbs.inspect import Inspection
     from streamconv.verbs.load_into import LoadReport
-    from streamconv.verbs.results import Conversion, Sample, Verification
+    from streamconv.verbs.sample import Sample
+    from streamconv.verbs.verify import Verification
 
 StrPath = str | os.PathLike[str]
 DEFAULT_PROMPT = "The history of the city begins"
@@ -64,8 +66,7 @@ def convert(source: StrPath, destination: StrPath, *, progress: Progress | None 
     from streamconv.publishing.destination import Destination
     from streamconv.publishing.upload import Upload
     from streamconv.support.progress import Meter, peak_rss
-    from streamconv.verbs.convert import execute
-    from streamconv.verbs.results import Conversion
+    from streamconv.verbs.convert import Conversion, execute
 
     checkpoint, parsed = _open(source, options)
     upload = Upload(parsed.push_to_hub, public=parsed.public) if parsed.push_to_hub else None
@@ -91,8 +92,7 @@ def verify(source: StrPath, destination: StrPath, *, progress: Progress | None =
 
     from streamconv.planning.planner import make_plan
     from streamconv.support.progress import Meter, peak_rss
-    from streamconv.verbs.results import Verification
-    from streamconv.verbs.verify import verify_destination
+    from streamconv.verbs.verify import Verification, verify_destination
 
     planned = replace(
         make_plan(*_open(source, options), online=False, verifying=True), destination=os.fspath(destination)

@@ -1,16 +1,16 @@
 import os
+import sys
 
 import pytest
-import torch
-
-torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
 def in_its_own_folder(tmp_path, monkeypatch):
     """Tests name their files relatively, and leave none behind."""
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
+    if torch := sys.modules.get("torch"):  # only the tests that need it import it
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing, outside CI: `python tests/fuzz.py PARSER [libFuzzer options]`. It needs atheris."""
+"""Coverage-guided fuzzing, outside CI: `python -m tests.fuzz PARSER [libFuzzer options]`. It needs atheris."""
 
 import json
 import os
@@ -18,15 +18,15 @@ with atheris.instrument_imports(include=["streamconv"]):
 
 
 def main(parser, *options):
-    from hostile import survive
+    from tests.support.hostile import survive
 
-    tests, findings = Path(__file__).resolve().parent, Path.cwd()
+    root, findings = Path(__file__).resolve().parents[1], Path.cwd()
     os.chdir(tempfile.mkdtemp(prefix="fuzz-"))
     os.fsync = lambda descriptor: None
     # The seeds need torch, which would slow every run and hide large allocations, so another process writes them.
-    script = "import hostile, json; print(json.dumps(hostile.seeds()))"
+    script = "from tests.support import hostile; import json; print(json.dumps(hostile.seeds()))"
     seeds = json.loads(
-        subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(tests)})
+        subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(root)})
     )
     if parser not in seeds:
         raise SystemExit(f"choose from {', '.join(seeds)}")

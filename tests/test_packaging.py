@@ -8,10 +8,10 @@ import venv
 from pathlib import Path
 
 import pytest
-from outputs import contents
-from sources import llmc_gpt2
 
 import streamconv
+from tests.support.plain import contents
+from tests.support.sources import llmc_gpt2
 
 ROOT = Path(__file__).parents[1]
 # A folder imports only from those after it. Any may use errors.py and options.py.

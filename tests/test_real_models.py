@@ -8,13 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
-import sources
 import torch
-from models import LinearGpt2
-from outputs import assert_same_bits, command, contents, load, logits, tensors
 from transformers import AutoTokenizer
 
 import streamconv
+from tests.support import sources
+from tests.support.models import LinearGpt2
+from tests.support.outputs import assert_same_bits, load, logits, tensors
+from tests.support.plain import command, contents
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 RELEASED = {  # the SHA-256 of llm.c's gpt2_124M.bin and gpt2_124M_bf16.bin

@@ -9,8 +9,9 @@ import msgspec
 from streamconv.core.plans import Plan, is_transposed
 from streamconv.core.tensors import Checkpoint, Part, Recipe, Tensor
 from streamconv.core.views import clip
+from streamconv.verbs.convert import Conversion
 from streamconv.verbs.inspect import Inspection
-from streamconv.verbs.results import Conversion, Verification
+from streamconv.verbs.verify import Verification
 
 
 @singledispatch

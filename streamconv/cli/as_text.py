@@ -12,8 +12,10 @@ from streamconv.core.plans import Plan
 from streamconv.core.report import Report
 from streamconv.core.tensors import Checkpoint, Recipe, Tensor
 from streamconv.support.text import counted, file_size, fold, memory_size
+from streamconv.verbs.convert import Conversion
 from streamconv.verbs.inspect import Inspection
-from streamconv.verbs.results import Conversion, Sample, Verification
+from streamconv.verbs.sample import Sample
+from streamconv.verbs.verify import Verification
 
 
 @singledispatch

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F16, F32, F64, DType
@@ -15,16 +16,24 @@ from streamconv.engine.tiles import Patch, boxes
 from streamconv.engine.windows import Array
 from streamconv.engine.worker import Worker
 from streamconv.errors import VerificationError
-from streamconv.verbs.results import Values
 
 WRONG = "Keep the source. If verify has the options that convert had, convert again with --overwrite."
 
 
+class Statistics(Struct):
+    """Of one tensor. The last two are of a cast that can lose precision."""
+
+    nan: int = 0
+    infinite: int = 0
+    largest_error: float = 0.0
+    flushed_to_zero: int = 0
+
+
 def compare(
     engine: Engine, recipes: Iterable[Recipe], stored: Mapping[str, Tensor], advance: Callable[[int], None]
-) -> dict[str, Values]:
+) -> dict[str, Statistics]:
     """Raises at the first difference. Returns the tensors that have something to report."""
-    found: dict[str, Values] = {}
+    found: dict[str, Statistics] = {}
     for run, _ in engine.runs(recipes, 0):
         jobs = (
             (recipe, stored[recipe.name], box)
@@ -33,8 +42,8 @@ def compare(
         )
         for patch, values in engine.map(_compare, jobs):
             advance(patch.nbytes)
-            if values != Values():
-                total = found.setdefault(patch.recipe.name, Values())
+            if values != Statistics():
+                total = found.setdefault(patch.recipe.name, Statistics())
                 total.nan += values.nan
                 total.infinite += values.infinite
                 total.flushed_to_zero += values.flushed_to_zero
@@ -48,9 +57,9 @@ def _reference(recipe: Recipe) -> Recipe:
     return recipe if exact else replace(recipe, dtype=F32)
 
 
-def _compare(worker: Worker, job: tuple[Recipe, Tensor, Box]) -> tuple[Patch, Values]:
+def _compare(worker: Worker, job: tuple[Recipe, Tensor, Box]) -> tuple[Patch, Statistics]:
     recipe, tensor, box = job
-    dtype, caster, values = recipe.dtype, worker.transfer.caster, Values()
+    dtype, caster, values = recipe.dtype, worker.transfer.caster, Statistics()
     reference = worker.fill(Patch(_reference(recipe), box))
     actual = worker.fill(Patch(as_stored(recipe.name, tensor), box), reference.nbytes)
     for start in range(0, len(actual), BLOCK):
@@ -72,7 +81,7 @@ def _compare(worker: Worker, job: tuple[Recipe, Tensor, Box]) -> tuple[Patch, Va
     return Patch(recipe, box), values
 
 
-def _measure_loss(values: Values, rounded: Array, exact: Array) -> None:
+def _measure_loss(values: Statistics, rounded: Array, exact: Array) -> None:
     values.flushed_to_zero += int(np.count_nonzero((rounded == 0) & (exact != 0)))
     errors = np.abs(np.subtract(rounded, exact, out=rounded), out=rounded)
     largest = errors.max()

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from msgspec import Struct
+
 from streamconv.core.plans import Plan, WeightsFile
 from streamconv.engine.checks import run_checks
 from streamconv.engine.pool import Engine
@@ -12,6 +14,15 @@ from streamconv.publishing.destination import Destination
 from streamconv.publishing.journal import Journal, write_durably
 from streamconv.publishing.staging import Staging
 from streamconv.support.progress import Meter
+
+
+class Conversion(Struct):
+    plan: Plan
+    seconds: float
+    bytes_written: int
+    bytes_resumed: int  # which an earlier run had written
+    peak_rss: int  # of the whole process, since it started
+    url: str | None = None  # on the hub
 
 
 def execute(plan: Plan, destination: Destination, options: Options, meter: Meter) -> int:

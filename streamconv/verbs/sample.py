@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from msgspec import Struct
+
 from streamconv.core.plans import CONFIG
 from streamconv.core.tensors import Checkpoint
 from streamconv.errors import ConfigError, DataError, MismatchError, ResourceError, SourceError, missing_extra
@@ -14,7 +16,6 @@ from streamconv.formats.detect import open_checkpoint
 from streamconv.options import Options
 from streamconv.support.text import MiB, file_size, fold
 from streamconv.tokenizers.finding import VOCABULARIES
-from streamconv.verbs.results import Sample
 
 PARAGRAPH = (
     "The village lies at the foot of the mountains, where the river leaves the forest and turns toward the sea. "
@@ -23,6 +24,13 @@ PARAGRAPH = (
 )
 _NEW_TOKENS = 40
 _LIBRARIES = 700 * MiB  # torch and transformers, imported and at work
+
+
+class Sample(Struct):
+    prompt: str
+    continuation: str
+    perplexity: float  # of a fixed paragraph
+    device: str
 
 
 def sample_from(folder: str, prompt: str) -> Sample:

@@ -7,11 +7,13 @@ import zlib
 from contextlib import nullcontext
 from pathlib import Path
 
+from msgspec import Struct
+
 from streamconv.core.files import File
 from streamconv.core.plans import INDEX, Plan, SideFile
 from streamconv.core.tensors import Checkpoint, Checksum
 from streamconv.engine.checks import run_checks
-from streamconv.engine.comparison import WRONG, compare
+from streamconv.engine.comparison import WRONG, Statistics, compare
 from streamconv.engine.pool import Engine
 from streamconv.engine.worker import Worker
 from streamconv.errors import ConfigError, SourceError, VerificationError
@@ -25,10 +27,17 @@ from streamconv.support import limits
 from streamconv.support.progress import Meter
 from streamconv.support.text import fold
 from streamconv.tokenizers.finding import FAST, GPT2_REPO
-from streamconv.verbs.results import Values
 
 
-def verify_destination(plan: Plan, path: str, meter: Meter) -> tuple[dict[str, Values], list[str]]:
+class Verification(Struct):
+    plan: Plan
+    seconds: float
+    peak_rss: int
+    values: dict[str, Statistics]  # of the tensors that have something to report
+    notes: list[str]
+
+
+def verify_destination(plan: Plan, path: str, meter: Meter) -> tuple[dict[str, Statistics], list[str]]:
     """What the values are like, and notes. Raises at the first thing that is wrong."""
     try:
         stored = open_checkpoint(os.path.join(path, INDEX) if plan.is_folder else path, Options())

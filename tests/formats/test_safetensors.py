@@ -9,12 +9,13 @@ from random import Random
 import pytest
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
-from outputs import assert_logits, assert_same_bits, document, logits, refused, tensors
 from safetensors import safe_open
 from safetensors.torch import save_file
-from sources import hf_folder, hf_model, write
 
 import streamconv
+from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
+from tests.support.plain import document, refused, write
+from tests.support.sources import hf_folder, hf_model
 
 INDEX = "model.safetensors.index.json"
 

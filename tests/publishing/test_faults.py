@@ -11,12 +11,12 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from models import LinearGpt2, nanogpt_state
-from outputs import command, contents
-from sources import llmc_gpt2, write
 
 import streamconv
 from streamconv.engine import sink, writer
+from tests.support.models import LinearGpt2, nanogpt_state
+from tests.support.plain import command, contents, write
+from tests.support.sources import llmc_gpt2
 
 CALLS = ("pwrite", "fsync", "ftruncate", "rename", "replace", "unlink", "mkdir")
 

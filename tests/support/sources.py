@@ -1,12 +1,24 @@
 """Write checkpoints as their own code bases do. Nothing here uses streamconv."""
 
-import json
 import struct
 from pathlib import Path
 
 import torch
-import transformers
-from models import HEADS, KV_HEADS, LAYERS, MLP, POSITIONS, VOCAB, WIDTH, LinearGpt2, fused_state, nanogpt_state, random
+
+from tests.support.models import (
+    HEADS,
+    KV_HEADS,
+    LAYERS,
+    MLP,
+    POSITIONS,
+    VOCAB,
+    WIDTH,
+    LinearGpt2,
+    fused_state,
+    nanogpt_state,
+    random,
+)
+from tests.support.plain import slots, write
 
 FUSED_CONFIG = f"d_model: {WIDTH}\nn_layers: {LAYERS}\nn_heads: {HEADS}\nn_kv_heads: {KV_HEADS}\nrope_theta: 500000.0\n"
 PARAMS = {
@@ -22,21 +34,6 @@ GPT2_BLOCK = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_p
 
 def raw(tensor):
     return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
-
-
-def slots(*values):
-    return struct.pack(f"<{len(values)}i", *values).ljust(1024, b"\0")
-
-
-def write(path, content):
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(
-        content
-        if isinstance(content, bytes)
-        else (content if isinstance(content, str) else json.dumps(content)).encode()
-    )
-    return path
 
 
 def llmc_units(state, padded=True):
@@ -133,6 +130,8 @@ def meta(state, ranks=1, params=PARAMS, embedding_axis=0, folder="checkpoint"):
 
 
 def hf_model(architecture, **config):
+    import transformers
+
     if architecture == "gpt2":
         sizes = {"n_positions": POSITIONS, "n_embd": WIDTH, "n_layer": LAYERS, "n_head": HEADS}
     else:

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import HEAD, HEADS, KV_HEADS, WIDTH, LinearGpt2, fused_logits, fused_state
-from outputs import assert_logits, assert_same_bits, logits, refused, tensors
 from safetensors.torch import save_file
-from sources import fused, hf_folder, write
 
 import streamconv
+from tests.support.models import HEAD, HEADS, KV_HEADS, WIDTH, LinearGpt2, fused_logits, fused_state
+from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
+from tests.support.plain import refused, write
+from tests.support.sources import fused, hf_folder
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def edited(name, *edits):

@@ -2,12 +2,13 @@ import copy
 
 import pytest
 import torch
-from models import TOKENS, LinearGpt2, nanogpt_state
-from outputs import assert_logits, assert_same_bits, refused, tensors
 from safetensors.torch import save_file
-from sources import fused, hf_folder, hf_model, llmc_gpt2
 
 import streamconv
+from tests.support.models import TOKENS, LinearGpt2, nanogpt_state
+from tests.support.outputs import assert_logits, assert_same_bits, tensors
+from tests.support.plain import refused
+from tests.support.sources import fused, hf_folder, hf_model, llmc_gpt2
 
 
 @pytest.mark.parametrize("layout", ["gpt2-linear", None])

@@ -11,11 +11,12 @@ import streamconv
 
 def seeds():
     """For each parser: the source to name, the file to damage, the options, and how many bytes of it are header."""
-    import sources
     import torch
-    from distributed import save_dcp
-    from models import LinearGpt2, fused_state, meta_state, nanogpt_state
-    from sources import slots, write
+
+    from tests.support import sources
+    from tests.support.distributed import save_dcp
+    from tests.support.models import LinearGpt2, fused_state, meta_state, nanogpt_state
+    from tests.support.plain import slots, write
 
     state = nanogpt_state(LinearGpt2(width=6, layers=1, vocab=260))
     sources.llmc_gpt2("run/model_00000001.bin", state, version=5)

@@ -9,13 +9,14 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from models import LinearGpt2, nanogpt_state
-from outputs import assert_logits, contents, refused
-from sources import llmc_gpt2
 
 import streamconv
 from streamconv.core import plans
 from streamconv.engine import sink, spool
+from tests.support.models import LinearGpt2, nanogpt_state
+from tests.support.outputs import assert_logits
+from tests.support.plain import contents, refused
+from tests.support.sources import llmc_gpt2
 
 
 @pytest.fixture

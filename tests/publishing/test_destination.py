@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from outputs import contents, refused
-from sources import hf_folder, llmc_gpt2, write
 
 import streamconv
+from tests.support.plain import contents, refused, write
+from tests.support.sources import hf_folder, llmc_gpt2
 
 
 @pytest.fixture

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from distributed import save_dcp
-from models import fused_logits, fused_state
-from outputs import assert_logits, assert_same_bits, logits, refused, tensors
-from sources import FUSED_CONFIG, hf_model, write
 
 import streamconv
+from tests.support.distributed import save_dcp
+from tests.support.models import fused_logits, fused_state
+from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
+from tests.support.plain import refused, write
+from tests.support.sources import FUSED_CONFIG, hf_model
 
 DTYPES = (
     "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 uint16 uint32 uint64 "

@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 
 import pytest
-from outputs import command
-from servers import HubServer
-from sources import fused, write
+
+from tests.support.plain import command, write
+from tests.support.servers import HubServer
+from tests.support.sources import fused
 
 
 def push(server, *options, token=HubServer.TOKEN):

@@ -4,13 +4,14 @@ import struct
 from pathlib import Path
 
 import pytest
-import sources
 import torch
-from models import LinearGpt2, meta_logits, meta_state, nanogpt_state
-from outputs import assert_logits, assert_same_bits, contents, document, refused, tensors
-from sources import hf_folder, llmc_gpt2, llmc_llama, slots, write
 
 import streamconv
+from tests.support import sources
+from tests.support.models import LinearGpt2, meta_logits, meta_state, nanogpt_state
+from tests.support.outputs import assert_logits, assert_same_bits, tensors
+from tests.support.plain import contents, document, refused, slots, write
+from tests.support.sources import hf_folder, llmc_gpt2, llmc_llama
 
 
 def patched(path, **changes):

@@ -7,10 +7,13 @@ from random import Random
 
 import numpy as np
 import pytest
-import sources
 import torch
 import yaml
-from models import (
+from safetensors.torch import save_file
+
+import streamconv
+from tests.support import sources
+from tests.support.models import (
     HEADS,
     KV,
     LAYERS,
@@ -22,11 +25,9 @@ from models import (
     meta_state,
     nanogpt_state,
 )
-from outputs import assert_logits, assert_same_bits, contents, document, logits, refused, tensors
-from safetensors.torch import save_file
-from sources import FUSED_CONFIG, PARAMS, fused, hf_folder, meta
-
-import streamconv
+from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
+from tests.support.plain import contents, document, refused
+from tests.support.sources import FUSED_CONFIG, PARAMS, fused, hf_folder, meta
 
 
 def separate_qkv(state):

@@ -11,13 +11,13 @@ import zipfile
 from pathlib import Path
 from random import Random
 
-import hostile
 import pytest
 import torch
-from outputs import document, refused
-from sources import fused, write
 
 import streamconv
+from tests.support import hostile
+from tests.support.plain import document, refused, write
+from tests.support.sources import fused
 
 WORDS = [
     b"null",

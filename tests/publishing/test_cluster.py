@@ -10,12 +10,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-import ray_cluster
 import torch
-from outputs import command, contents
 from safetensors.torch import save_file
 
 import streamconv
+from tests.support import ray_cluster
+from tests.support.plain import command, contents
 
 
 @pytest.fixture(scope="module")

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from outputs import command, refused, tensors
 from safetensors.torch import save_file
-from sources import bare_tokenizer, fused, hf_folder, llmc_gpt2
 
 import streamconv
+from tests.support.outputs import tensors
+from tests.support.plain import command, refused
+from tests.support.sources import bare_tokenizer, fused, hf_folder, llmc_gpt2
 
 
 def test_the_plan_is_the_truth():

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 import tokenizers
-from models import LinearGpt2, nanogpt_state
-from outputs import command, document, refused
-from sources import bare_tokenizer, fused, hf_folder, llmc_gpt2, slots, write
 from transformers import AutoTokenizer
 
 import streamconv
+from tests.support.models import LinearGpt2, nanogpt_state
+from tests.support.plain import command, document, refused, slots, write
+from tests.support.sources import bare_tokenizer, fused, hf_folder, llmc_gpt2
 
 
 @pytest.mark.parametrize("given", [None, "elsewhere/mine.json"])

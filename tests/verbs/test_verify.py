@@ -4,13 +4,13 @@ from random import Random
 
 import pytest
 import torch
-from outputs import command, document, refused
 from safetensors.torch import save_file
-from sources import bare_tokenizer, fused, hf_folder, llmc_gpt2, write
 
 import streamconv
 from streamconv.engine import transfer
-from streamconv.verbs.results import Values
+from streamconv.engine.comparison import Statistics
+from tests.support.plain import command, document, refused, write
+from tests.support.sources import bare_tokenizer, fused, hf_folder, llmc_gpt2
 
 
 def flip(path, offset, bit=0):
@@ -95,7 +95,7 @@ def test_it_reports_on_the_values():
     save_file({"w": values, "fine": torch.ones(2)}, "w.safetensors")
     streamconv.convert("w.safetensors", "out", dtype="fp16")
     error = float(abs(values[-1] - values[-1].half().float()))
-    assert streamconv.verify("w.safetensors", "out", dtype="fp16").values == {"w": Values(1, 2, error, 2)}
+    assert streamconv.verify("w.safetensors", "out", dtype="fp16").values == {"w": Statistics(1, 2, error, 2)}
 
 
 def test_a_torch_files_checksums_are_checked():

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from outputs import assert_same_bits, document, refused, tensors
 from safetensors.torch import save_file
-from sources import write
 
 import streamconv
+from tests.support.outputs import assert_same_bits, tensors
+from tests.support.plain import document, refused, write
 
 TARGETS = [torch.bfloat16, torch.float16, torch.float32]
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu]

@@ -5,14 +5,14 @@ import traceback
 
 import pytest
 import torch
-from distributed import save_dcp
-from models import LinearGpt2, fused_state, meta_state, nanogpt_state
-from outputs import command, contents, refused
-from servers import FileServer
-from sources import FUSED_CONFIG, bare_tokenizer, fused, hf_model, llmc_gpt2, meta, write
 
 import streamconv
 from streamconv.storage.remote import ranges
+from tests.support.distributed import save_dcp
+from tests.support.models import LinearGpt2, fused_state, meta_state, nanogpt_state
+from tests.support.plain import command, contents, refused, write
+from tests.support.servers import FileServer
+from tests.support.sources import FUSED_CONFIG, bare_tokenizer, fused, hf_model, llmc_gpt2, meta
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,55 @@
+"""Helpers that need no torch: writing and reading files, running the command, expecting a refusal."""
+
+import hashlib
+import json
+import os
+import struct
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+import streamconv
+
+
+def slots(*values):
+    return struct.pack(f"<{len(values)}i", *values).ljust(1024, b"\0")
+
+
+def write(path, content):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(
+        content
+        if isinstance(content, bytes)
+        else (content if isinstance(content, str) else json.dumps(content)).encode()
+    )
+    return path
+
+
+def document(path):
+    return json.loads(Path(path).read_text("utf-8"))
+
+
+def contents(path="out"):
+    path = Path(path)
+    files = [path] if path.is_file() else (file for file in path.rglob("*") if file.is_file())
+    return {str(file.relative_to(path)): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
+
+
+@contextmanager
+def refused(pattern, kind=streamconv.StreamconvError):
+    """Our own error, naming the cause, with nothing left behind."""
+    before = set(os.listdir())
+    with pytest.raises(kind, match=f"(?s){pattern}") as caught:
+        yield caught
+    assert set(os.listdir()) == before
+
+
+def command(*arguments, env=None, **options):
+    arguments = [sys.executable, "-m", "streamconv", *map(str, arguments)]
+    return subprocess.run(
+        arguments, capture_output=True, text=True, timeout=120, env=os.environ | (env or {}), **options
+    )
