@@ -11,8 +11,8 @@ from streamconv.errors import DestinationError, LayoutError, os_errors
 if TYPE_CHECKING:
     import torch
 
+    from streamconv.core.checkpoint import Checkpoint
     from streamconv.core.plans import Plan
-    from streamconv.core.tensors import Checkpoint
     from streamconv.options import Options
     from streamconv.support.progress import Progress
     from streamconv.verbs.convert import Conversion

@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.plans import Plan, is_transposed
-from streamconv.core.tensors import Checkpoint, Part, Recipe, Tensor
+from streamconv.core.tensors import Part, Recipe, Stored
 from streamconv.core.views import clip
 from streamconv.verbs.convert import Conversion
 from streamconv.verbs.inspect import Inspection
@@ -71,7 +72,7 @@ def _source(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"source": str(checkpoint.place), "format": checkpoint.format, "steps": checkpoint.steps}
 
 
-def _tensor(tensor: Tensor) -> dict[str, Any]:
+def _tensor(tensor: Stored) -> dict[str, Any]:
     chunks = [
         {"file": str(c.file), "offset": c.offset, "shape": c.shape, "strides": c.strides, "origin": c.origin}
         for c in tensor.chunks
@@ -102,10 +103,11 @@ def _outline(plan: Plan) -> dict[str, Any]:
 def part_of(recipe: Recipe, part: Part) -> dict[str, Any]:
     """Where a part starts in its source, and what is done to it."""
     tensor, pair = part.tensor, part.pair
+    chunks = tensor.chunks if isinstance(tensor, Stored) else ()
     starts = (
-        (str(chunk.file), chunk.offset + piece.source.within(chunk.origin, chunk.strides)[0] * tensor.dtype.size)
-        for chunk in tensor.chunks
-        for piece in clip(pair, chunk.box)
+        (str(chunk.file), chunk.offset + inside.source.within(chunk.origin, chunk.strides)[0] * tensor.dtype.size)
+        for chunk in chunks
+        for inside in clip(pair, chunk.box)
     )
     file, offset = next(starts, (None, None))
     by_target, by_source = (
@@ -116,11 +118,10 @@ def part_of(recipe: Recipe, part: Part) -> dict[str, Any]:
         for view in (pair.target, pair.source)
     )
     steps = {
-        f"join {len(tensor.chunks)} chunks": len(tensor.chunks) > 1,
+        f"join {len(chunks)} chunks": len(chunks) > 1,
         "slice": pair.size < prod(tensor.shape),
         "transpose": is_transposed(part),
         "permute": by_target != by_source and not is_transposed(part),
-        "dequantize": tensor.scales is not None,
         f"cast from {tensor.dtype.name}": tensor.dtype != recipe.dtype,
     }
     transform = ", ".join(step for step, applies in steps.items() if applies) or "copy"

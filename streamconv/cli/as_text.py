@@ -8,10 +8,12 @@ from math import prod
 
 from streamconv.architectures.base import Value
 from streamconv.cli.as_data import part_of
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.names import fold
 from streamconv.core.plans import Plan
 from streamconv.core.report import Report
-from streamconv.core.tensors import Checkpoint, Recipe, Tensor
-from streamconv.support.text import counted, file_size, fold, memory_size
+from streamconv.core.tensors import Recipe, Tensor
+from streamconv.support.text import counted, file_size, memory_size
 from streamconv.verbs.convert import Conversion
 from streamconv.verbs.inspect import Inspection
 from streamconv.verbs.sample import Sample

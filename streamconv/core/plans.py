@@ -1,20 +1,19 @@
 """The plan: plain data that `plan` prints, `convert` writes, `verify` compares against and a cluster divides."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamconv.architectures.base import Value
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import File
 from streamconv.core.report import Report
-from streamconv.core.tensors import Check, Checkpoint, Part, Recipe
+from streamconv.core.tensors import Check, Part, Recipe, Stored
+from streamconv.core.views import row_major
 from streamconv.support.text import MiB
 
-INDEX = "model.safetensors.index.json"
-CONFIG = "config.json"
-GENERATION_CONFIG = "generation_config.json"
-MANIFEST = "streamconv.json"
 # The largest tensor that we count on the page cache to hold while it is read in passes.
 CACHEABLE = 256 * MiB
 
@@ -100,32 +99,37 @@ class Plan(Struct, frozen=True, dict=True):
     def size(self) -> int:
         return sum(file.size for file in self.files) + sum(file.size for file in self.side_files)
 
+    def with_notes(self, notes: Iterable[str]) -> "Plan":
+        return replace(self, notes=[*self.notes, *notes])
+
     @cached_property
     def disk_needed(self) -> int:
-        tensors = (tensor for tensor in self.tensors if tensor.nbytes > self.budget.tile)
-        spools = (
-            sum(part.tensor.nbytes for part in parts_to_spool(tensor, self.budget).values()) for tensor in tensors
-        )
+        spooled = (matrices_to_spool(tensor, self.budget).values() for tensor in self.tensors)
+        spools = (sum(matrix.nbytes for matrix in matrices) for matrices in spooled)
         return self.size + max(spools, default=0)
 
 
-def parts_to_spool(recipe: Recipe, budget: Budget) -> dict[str, Part]:
-    """Each tile of a transposed matrix needs a strip of all of it. Where that is too dear, it is spooled first."""
+def matrices_to_spool(recipe: Recipe, budget: Budget) -> dict[str, Stored]:
+    """The sources that are copied to a scratch file first, by name.
+
+    Each tile of a transposed matrix needs a strip of all of it, which is too dear if it is large or remote.
+    """
     if recipe.nbytes <= budget.tile:
         return {}
     return {
-        part.name: part
+        part.name: part.tensor
         for part in recipe.parts
-        if is_transposed(part)
-        and part.tensor.scales is None
+        if isinstance(part.tensor, Stored)
+        and is_transposed(part)
         and (part.tensor.nbytes > CACHEABLE or part.tensor.chunks[0].file.remote)
     }
 
 
 def is_transposed(part: Part) -> bool:
     """Whether the output's rows run along the axis on which the source is contiguous."""
-    if len(part.tensor.shape) != 2 or not part.tensor.chunks or len(part.pair.target.start) != 2:
+    tensor = part.tensor
+    if len(tensor.shape) != 2 or 0 in tensor.shape or len(part.pair.target.start) != 2:
         return False
-    strides = part.tensor.chunks[0].strides
+    strides = tensor.chunks[0].strides if isinstance(tensor, Stored) else row_major(tensor.shape)
     axes = zip(part.pair.target.axes, part.pair.source.axes, strict=True)
     return any(target.base == 0 and 0 < strides[source.base] < strides[1 - source.base] for target, source in axes)

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
+from streamconv.core.names import fold
 from streamconv.errors import MismatchError
-from streamconv.support.text import fold
 
 
 class Report(Struct):

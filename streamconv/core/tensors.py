@@ -1,17 +1,25 @@
-"""The tensor table that every format yields, and the recipes that make output tensors from it."""
+"""Tensors, stored or computed, and the recipes that make output tensors from them."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from math import prod
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from streamconv.core.dtypes import F32, DType
-from streamconv.core.files import File, Place
+from streamconv.core.files import File
 from streamconv.core.views import Box, Pair, Shape, View, identity, row_major
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    Array = np.ndarray[Any, Any]
+else:
+    Array = Any  # planning must not import numpy
 
 
 class Chunk(Struct, frozen=True, gc=False):
@@ -28,34 +36,88 @@ class Chunk(Struct, frozen=True, gc=False):
         return tuple((start, start + size) for start, size in zip(self.origin, self.shape, strict=True))
 
 
-class Tensor(Struct, frozen=True, gc=False):
+class Stored(Struct, frozen=True, gc=False):
+    """A tensor whose elements lie in files. Its chunks cover it exactly once."""
+
     dtype: DType
     shape: Shape
     chunks: tuple[Chunk, ...]
-    scales: BlockScales | None = None
 
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.size
 
-    def transposed(self) -> Tensor:
-        chunks = tuple(Chunk(c.file, c.offset, c.shape[::-1], c.strides[::-1], c.origin[::-1]) for c in self.chunks)
-        scales = self.scales and BlockScales(self.scales.tensor.transposed(), self.scales.block[::-1])
-        return Tensor(self.dtype, self.shape[::-1], chunks, scales)
+
+class Computed(Struct, frozen=True):
+    """A tensor whose elements an op works out from other tensors, in float32, and rounds once."""
+
+    shape: Shape
+    op: Op
+    dtype: DType = F32
 
 
-class BlockScales(Struct, frozen=True):
-    """A matrix's true value is the stored one times the scale of its block."""
+Tensor = Stored | Computed
+
+
+class Need(NamedTuple):
+    """A box of one of an op's inputs, and the dtype in which the op wants it."""
 
     tensor: Tensor
-    block: tuple[int, int]
+    box: Box
+    dtype: DType
 
 
-def dense(file: File, offset: int, dtype: DType, shape: Shape) -> Tensor:
-    return Tensor(dtype, shape, (Chunk(file, offset, shape, row_major(shape), (0,) * len(shape)),))
+class Floats(Protocol):
+    """What the engine lends an op. Elements of every dtype travel as unsigned integers of their size."""
+
+    def rounded(self, values: Array) -> Array:
+        """float32 values, as elements of the result's dtype."""
+
+    def every_value(self, dtype: DType) -> Array:
+        """The float32 value of each code of an 8-bit type."""
+
+    def look_up(self, out: Array, table: Array, codes: Array, starts: Array) -> None:
+        """`out[...] = table[codes + starts]`, without a large temporary."""
+
+
+class Op(Struct, frozen=True):
+    """One kind of arithmetic. Its fields are all that decides its result, so the resume fingerprint covers them."""
+
+    verb: ClassVar[str]  # what `plan` calls it
+
+    def needs(self, box: Box, dtype: DType) -> list[Need]:
+        """What it reads to give this box in this dtype."""
+        raise NotImplementedError
+
+    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+        """Write the box from what it needs. An element's bits must not depend on which box it is in."""
+        raise NotImplementedError
+
+
+def dense(file: File, offset: int, dtype: DType, shape: Shape) -> Stored:
+    chunk = Chunk(file, offset, shape, strides=row_major(shape), origin=(0,) * len(shape))
+    return Stored(dtype, shape, (chunk,))
+
+
+def first_file(tensor: Tensor) -> File:
+    """The file to name in a message about its values."""
+    if isinstance(tensor, Stored):
+        return tensor.chunks[0].file
+    return next(first_file(field) for field in astuple(tensor.op) if isinstance(field, Stored | Computed))
+
+
+def identify(tensor: Tensor, file_numbers: Mapping[int, int]) -> object:
+    """Plain data that changes with all that decides its values. `file_numbers` goes by each file's `id`."""
+    if isinstance(tensor, Stored):
+        chunks = [(file_numbers[id(c.file)], c.offset, c.shape, c.strides, c.origin) for c in tensor.chunks]
+        return tensor.dtype.code, chunks
+    fields = [identify(f, file_numbers) if isinstance(f, Stored | Computed) else f for f in astuple(tensor.op)]
+    return type(tensor.op).__name__, fields
 
 
 class Part(Struct, frozen=True, gc=False):
+    """A pair of views, and the tensor that its source side looks at."""
+
     name: str  # of the source tensor
     tensor: Tensor
     pair: Pair
@@ -74,15 +136,20 @@ class Recipe(Struct, frozen=True, gc=False):
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.size
 
+    @property
+    def is_computed(self) -> bool:
+        return any(isinstance(part.tensor, Computed) for part in self.parts)
+
     def transposed(self) -> Recipe:
         def flipped(view: View) -> View:
             return View(view.start[::-1], tuple(axis._replace(base=1 - axis.base) for axis in view.axes))
 
-        parts = tuple(Part(p.name, p.tensor, Pair(flipped(p.pair.target), p.pair.source)) for p in self.parts)
-        return Recipe(self.name, self.dtype, self.shape[::-1], parts, self.zeros)
+        parts = tuple(replace(part, pair=Pair(flipped(part.pair.target), part.pair.source)) for part in self.parts)
+        return replace(self, shape=self.shape[::-1], parts=parts)
 
 
-def as_stored(name: str, tensor: Tensor) -> Recipe:
+def copy_of(name: str, tensor: Tensor) -> Recipe:
+    """The recipe that gives the tensor as it is."""
     return Recipe(name, tensor.dtype, tensor.shape, (Part(name, tensor, identity(tensor.shape)),))
 
 
@@ -103,42 +170,3 @@ class Check(Struct, frozen=True):
     other: Recipe | None
     cause: str
     advice: str
-
-
-class Checksum(Struct, frozen=True, gc=False):
-    file: File
-    offset: int
-    length: int
-    crc32: int
-    name: str
-
-
-class Settings(Struct, frozen=True):
-    """Config values from one place, under that place's own keys."""
-
-    origin: str
-    values: dict[str, Any]
-    origins: dict[str, str] = {}  # for the values that have more to say
-    presumed: bool = False  # it merely lies beside the checkpoint, so neither may overrule the other
-
-
-class Checkpoint(Struct):
-    place: Place
-    format: str
-    tensors: dict[str, Tensor]
-    files: list[File]
-    layout: str | None = None  # where the format implies one; its header is then the whole config
-    settings: list[Settings] = []
-    metadata: dict[str, str] = {}
-    dropped: dict[str, str] = {}  # name: why it is no weight
-    unreadable: dict[str, str] = {}  # name: why this weight cannot be read, which matters only if it is needed
-    checks: list[Check] = []
-    checksums: list[Checksum] = []
-    notes: list[str] = []
-    parsing_memory: int = 0
-    steps: dict[int, str] = {}  # in a run folder: the state of each
-
-    @property
-    def folder(self) -> Place:
-        """Where its config and tokenizer would be."""
-        return self.place if self.place.is_folder() else self.place.parent

@@ -4,12 +4,12 @@ Like torch, everything goes through float32 and rounds to nearest even.
 """
 
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from streamconv.core.dtypes import BF16, F16, F32, F64, DType
-from streamconv.engine.windows import Array
+from streamconv.core.tensors import Array
 
 BLOCK = 1 << 17  # elements at a time: few enough to stay in the cache, many enough to spend the time outside the GIL
 _INFINITY = {BF16: 0x7F80, F16: 0x7C00, F32: 0x7F800000}
@@ -24,13 +24,6 @@ _FLOAT8: dict[str, tuple[int, int, dict[int, float]]] = {
 
 class Overflow(Exception):
     """A finite value would become infinite."""
-
-
-class Scaling(NamedTuple):
-    """Tables of results for each of 256 codes, and where each element's table starts."""
-
-    tables: Array
-    starts: Array
 
 
 def bits(dtype: DType) -> np.dtype[Any]:
@@ -60,22 +53,19 @@ class Caster:
     def _indices(self) -> Array:
         return np.empty(BLOCK, np.intp)
 
-    def cast(self, out: Array, target: DType, values: Array, source: DType, scaling: Scaling | None = None) -> None:
+    def cast(self, out: Array, target: DType, values: Array, source: DType) -> None:
         with np.errstate(all="ignore"):
-            if scaling:
-                indices = np.add(values, scaling.starts, out=_like(self._indices, values))
-                scaling.tables.take(indices, out=out, mode="wrap")
-            elif target == F32:
+            if target == F32:
                 self.widen(values, source, out.view(np.float32))
             elif source.size <= 2:
-                self._look_up(out, _table(source, target), values)
+                self.look_up(out, _table(source, target), values)
             else:
                 self.narrow(out, target, self.widen(values, source))
-            if (scaling or can_overflow(source, target)) and not all_finite(out, target):
+            if can_overflow(source, target) and not all_finite(out, target):
                 before = values.view("<f8") if source == F64 else self.widen(values, source)
-                lost = np.isfinite(before) & ((out << 1) == _INFINITY[target] << 1)
+                lost = np.isfinite(before) & infinite(out, target)
                 if lost.any():
-                    raise Overflow(f"{before[lost][0]:.6g}{' times its scale' if scaling else ''}")
+                    raise Overflow(f"{before[lost][0]:.6g}")
 
     def widen(self, values: Array, source: DType, out: Array | None = None) -> Array:
         if source == F32 and out is None:
@@ -88,7 +78,7 @@ class Caster:
         elif source in (F32, F64):
             out[...] = values.view(f"<f{source.size}")
         else:
-            self._look_up(out, every_value(source), values)
+            self.look_up(out, every_value(source), values)
         return out
 
     def narrow(self, out: Array, target: DType, floats: Array) -> None:
@@ -106,10 +96,17 @@ class Caster:
             if np.isnan(floats.max()):
                 out[np.isnan(floats)] = 0x7FC0
 
-    def _look_up(self, out: Array, table: Array, values: Array) -> None:
-        indices = _like(self._indices, values)
-        indices[...] = values
+    def look_up(self, out: Array, table: Array, codes: Array, starts: Array | None = None) -> None:
+        indices = _like(self._indices, codes)
+        if starts is None:
+            indices[...] = codes
+        else:
+            np.add(codes, starts, out=indices)
         table.take(indices, out=out, mode="wrap")  # the one mode that skips the bounds check
+
+
+def infinite(values: Array, dtype: DType) -> Array:
+    return np.asarray((values << 1) == _INFINITY[dtype] << 1)  # the shift drops the sign
 
 
 def all_finite(values: Array, dtype: DType) -> bool:

@@ -7,12 +7,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F32
-from streamconv.core.tensors import Check
+from streamconv.core.tensors import Array, Check, first_file
 from streamconv.core.views import Box, box_shape
 from streamconv.engine.casts import BLOCK
 from streamconv.engine.pool import Engine
 from streamconv.engine.tiles import Patch, boxes
-from streamconv.engine.windows import Array
 from streamconv.engine.worker import Worker
 from streamconv.errors import DataError
 
@@ -38,7 +37,7 @@ def _run(worker: Worker, job: tuple[Check, Box]) -> None:
         failed = _failures(check, ours[start : start + BLOCK], theirs[start : start + BLOCK])
         if failed.any():
             where = f"{tensor.name} at {position(box, start + int(failed.argmax()))}"
-            file = tensor.parts[0].tensor.chunks[0].file
+            file = first_file(tensor.parts[0].tensor)
             file.check_unchanged()
             raise DataError(file, f"{where} {check.cause}", check.advice)
 

@@ -7,13 +7,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F16, F32, F64, DType
-from streamconv.core.tensors import Recipe, Tensor, as_stored
+from streamconv.core.tensors import Array, Recipe, Stored, copy_of
 from streamconv.core.views import Box
 from streamconv.engine.casts import BLOCK, Caster, all_finite, is_lossless
 from streamconv.engine.checks import position
 from streamconv.engine.pool import Engine
 from streamconv.engine.tiles import Patch, boxes
-from streamconv.engine.windows import Array
 from streamconv.engine.worker import Worker
 from streamconv.errors import VerificationError
 
@@ -30,7 +29,7 @@ class Statistics(Struct):
 
 
 def compare(
-    engine: Engine, recipes: Iterable[Recipe], stored: Mapping[str, Tensor], advance: Callable[[int], None]
+    engine: Engine, recipes: Iterable[Recipe], stored: Mapping[str, Stored], advance: Callable[[int], None]
 ) -> dict[str, Statistics]:
     """Raises at the first difference. Returns the tensors that have something to report."""
     found: dict[str, Statistics] = {}
@@ -53,15 +52,15 @@ def compare(
 
 def _reference(recipe: Recipe) -> Recipe:
     """Before a cast that loses precision, so that the loss can be measured."""
-    exact = all(is_lossless(part.tensor.dtype, recipe.dtype) and not part.tensor.scales for part in recipe.parts)
+    exact = all(is_lossless(part.tensor.dtype, recipe.dtype) for part in recipe.parts)
     return recipe if exact else replace(recipe, dtype=F32)
 
 
-def _compare(worker: Worker, job: tuple[Recipe, Tensor, Box]) -> tuple[Patch, Statistics]:
+def _compare(worker: Worker, job: tuple[Recipe, Stored, Box]) -> tuple[Patch, Statistics]:
     recipe, tensor, box = job
     dtype, caster, values = recipe.dtype, worker.transfer.caster, Statistics()
     reference = worker.fill(Patch(_reference(recipe), box))
-    actual = worker.fill(Patch(as_stored(recipe.name, tensor), box), reference.nbytes)
+    actual = worker.fill(Patch(copy_of(recipe.name, tensor), box), reference.nbytes)
     for start in range(0, len(actual), BLOCK):
         found, expected = actual[start : start + BLOCK], reference[start : start + BLOCK]
         if expected.dtype != found.dtype:

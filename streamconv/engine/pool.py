@@ -11,7 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
-from streamconv.core.plans import Budget, parts_to_spool
+from streamconv.core.plans import Budget, matrices_to_spool
 from streamconv.core.tensors import Recipe
 from streamconv.engine import bus_errors, spool
 from streamconv.engine.sink import ALIGNMENT, Sink
@@ -61,7 +61,7 @@ class Engine:
         """The tensors in runs, each with its offset and ready to read. Finish with one before asking for the next."""
 
         def own_run(recipe: Recipe) -> str | None:
-            return recipe.name if self.spool_path and parts_to_spool(recipe, self.budget) else None
+            return recipe.name if self.spool_path and matrices_to_spool(recipe, self.budget) else None
 
         for spooled, group in groupby(recipes, own_run):
             run = list(group)
@@ -87,7 +87,7 @@ class Engine:
 
     def _spooled(self, recipe: Recipe) -> Recipe:
         assert self.spool_path is not None
-        bands = list(spool.bands(parts_to_spool(recipe, self.budget), self.budget.tile))
+        bands = list(spool.bands(matrices_to_spool(recipe, self.budget), self.budget.tile))
         with closing(Sink(self.spool_path, sum(band.nbytes for band in bands), cached=True)) as sink:
             try:
                 deque(self._write(bands, sink, 0, 0), maxlen=0)

@@ -9,15 +9,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from streamconv.core.tensors import Chunk, Part, Recipe
+from streamconv.core.tensors import Chunk, Part, Recipe, Stored
 from streamconv.core.views import Pair, box_shape, whole
 from streamconv.engine.tiles import boxes
 from streamconv.storage.local import LocalFile
 
 
-def bands(parts: dict[str, Part], size: int) -> Iterator[Recipe]:
-    for name, part in parts.items():
-        tensor = part.tensor
+def bands(matrices: dict[str, Stored], size: int) -> Iterator[Recipe]:
+    for name, tensor in matrices.items():
         for chunk in tensor.chunks:
             slow, fast = (0, 1) if chunk.strides[0] > chunk.strides[1] else (1, 0)
             for box in boxes((chunk.shape[slow], chunk.shape[fast]), size // tensor.dtype.size):
@@ -37,8 +36,8 @@ def from_spool(recipe: Recipe, written: list[Recipe], path: Path) -> Recipe:
         strides = (band.shape[1], 1) if view.axes[0].base == 0 else (1, band.shape[1])
         chunks.setdefault(band.name, []).append(Chunk(file, offset, box_shape(view.box), strides, view.start))
         offset += band.nbytes
-    parts = (
-        replace(part, tensor=replace(part.tensor, chunks=tuple(chunks[part.name]))) if part.name in chunks else part
-        for part in recipe.parts
-    )
+    parts = list(recipe.parts)
+    for n, part in enumerate(parts):
+        if part.name in chunks:
+            parts[n] = replace(part, tensor=Stored(part.tensor.dtype, part.tensor.shape, tuple(chunks[part.name])))
     return replace(recipe, parts=tuple(parts))

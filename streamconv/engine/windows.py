@@ -10,12 +10,12 @@ import numpy as np
 
 from streamconv.core.files import File
 from streamconv.core.plans import Budget
+from streamconv.core.tensors import Array
 from streamconv.core.views import Shape
 from streamconv.engine import bus_errors
 from streamconv.errors import SourceError
 from streamconv.storage.local import LocalFile
 
-Array = np.ndarray[Any, Any]
 Cut = tuple[slice, ...]
 
 

@@ -1,19 +1,23 @@
 """Fill a box of an output tensor from its sources."""
 
-import numpy as np
-from msgspec.structs import replace
+from collections.abc import Callable, Iterator
 
-from streamconv.core.dtypes import F32, DType
+import numpy as np
+
+from streamconv.core.dtypes import DType
 from streamconv.core.plans import Budget
-from streamconv.core.tensors import BlockScales, Chunk, Tensor, as_stored
-from streamconv.core.views import Pair, Shape, View, box_shape, clip, row_major, whole
+from streamconv.core.tensors import Array, Chunk, Part, Stored, first_file
+from streamconv.core.views import Box, Pair, Shape, View, box_shape, clip, row_major
 from streamconv.engine.casts import Overflow, bits
-from streamconv.engine.scales import Grid, blocks_of
+from streamconv.engine.computing import compute
 from streamconv.engine.sink import ALIGNMENT
-from streamconv.engine.tiles import Patch, slices
+from streamconv.engine.tiles import Patch, boxes
 from streamconv.engine.transfer import Transfer
-from streamconv.engine.windows import Array, Cut, Windows
+from streamconv.engine.windows import Cut, Windows
 from streamconv.errors import DataError
+
+# A band of a computed tensor, with its inputs, then takes no more memory than a window. The budget counts on it.
+_BYTES_A_COMPUTED_ELEMENT = 8
 
 
 class Worker:
@@ -31,53 +35,54 @@ class Worker:
         return out
 
     def _fill(self, patch: Patch, out: Array) -> None:
-        dtype, origin, strides = patch.recipe.dtype, [start for start, _ in patch.box], row_major(patch.shape)
+        origin, strides = [start for start, _ in patch.box], row_major(patch.shape)
+
+        def place(view: View) -> Array:
+            return _strided(out, view.shape, *view.within(origin, strides))
+
         if patch.recipe.zeros:
             out.fill(0)
         for part in patch.recipe.parts:
             for swapped in clip(part.pair.swapped(), patch.box):
-                for chunk in part.tensor.chunks:
-                    for pair in clip(swapped.swapped(), chunk.box):
-                        target = _strided(out, pair.target.shape, *pair.target.within(origin, strides))
-                        try:
-                            self._read(target, dtype, part.tensor, chunk, pair.source)
-                        except Overflow as overflow:
-                            cause = f"{part.name} holds {overflow}, which would become infinite in {dtype.name}"
-                            raise DataError(
-                                chunk.file, cause, "Choose a wider --dtype, or keep the source's."
-                            ) from None
+                self._copy(part, swapped.swapped(), place, patch.recipe.dtype)
 
-    def _read(self, out: Array, dtype: DType, tensor: Tensor, chunk: Chunk, view: View) -> None:
+    def _copy(self, part: Part, pair: Pair, place: Callable[[View], Array], dtype: DType) -> None:
+        """Copy `pair`, which lies within the part's own, to where `place` says that its target is."""
+        tensor = part.tensor
+        try:
+            if isinstance(tensor, Stored):
+                for chunk in tensor.chunks:
+                    for inside in clip(pair, chunk.box):
+                        self._read(place(inside.target), dtype, tensor, chunk, inside.source)
+                return
+            for band in _bands(pair.source.box, self.windows.size // _BYTES_A_COMPUTED_ELEMENT):
+                values = compute(part.name, tensor, band, dtype, self._fill, self.transfer.caster)
+                for inside in clip(pair, band):
+                    at = inside.source.within([start for start, _ in band], row_major(values.shape))
+                    self.transfer(place(inside.target), dtype, _strided(values, inside.source.shape, *at), dtype)
+                del values  # before the next band is made
+        except Overflow as overflow:
+            cause = f"{part.name} holds {overflow}, which would become infinite in {dtype.name}"
+            raise DataError(first_file(tensor), cause, "Choose a wider --dtype, or keep the source's.") from None
+
+    def _read(self, out: Array, dtype: DType, tensor: Stored, chunk: Chunk, view: View) -> None:
         first, strides = view.within(chunk.origin, chunk.strides)
         offset, strides = chunk.offset + first * tensor.dtype.size, strides or (1,)
         consecutive = out.flags.c_contiguous and _is_row_major(out.shape, strides)
         if consecutive and tensor.dtype == dtype and not self.windows.maps(chunk.file):
             chunk.file.read_into(offset, out.data.cast("B"))
             return
-        grid = self._grid(tensor.scales, view) if tensor.scales else None
 
         def copy(cut: Cut, values: Array) -> None:
-            if grid is None:
-                self.transfer(out[cut], dtype, values, tensor.dtype)
-                return
-            window = view
-            for axis, part in enumerate(cut):
-                window = window.slice(axis, part.start, part.stop)
-            for piece, scaling in grid.pieces(
-                Pair(whole(values.shape), window), tensor.dtype, dtype, self.transfer.caster
-            ):
-                at = slices(piece.target.box)
-                self.transfer(out[cut][at], dtype, values[at], tensor.dtype, scaling)
+            self.transfer(out[cut], dtype, values, tensor.dtype)
 
         self.windows.visit(chunk.file, offset, out.shape, strides, bits(tensor.dtype), copy)
 
-    def _grid(self, scales: BlockScales, view: View) -> Grid:
-        box = blocks_of(view, scales.block)
-        factors = np.empty(box_shape(box), np.float32)
-        self._fill(
-            Patch(replace(as_stored("its scales", scales.tensor), dtype=F32), box), factors.view(np.uint32).ravel()
-        )
-        return Grid(factors, box, scales.block)
+
+def _bands(box: Box, limit: int) -> Iterator[Box]:
+    """The box, cut into boxes of at most `limit` elements."""
+    for band in boxes(box_shape(box), limit):
+        yield tuple((at + start, at + stop) for (at, _), (start, stop) in zip(box, band, strict=True))
 
 
 def _strided(elements: Array, shape: Shape, at: int, strides: Shape) -> Array:

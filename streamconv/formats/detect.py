@@ -2,8 +2,8 @@
 
 import re
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import File, Place
-from streamconv.core.tensors import Checkpoint
 from streamconv.errors import SourceError
 from streamconv.formats import folders, index, llama2c, ranks, safetensors
 from streamconv.formats.llmc import gpt2 as llmc_gpt2

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from streamconv.core.dtypes import DType
 from streamconv.core.files import File
-from streamconv.core.tensors import Tensor, dense
+from streamconv.core.tensors import Stored, dense
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.support import limits
@@ -54,7 +54,7 @@ def wrong_size(file: File, expected: int) -> SourceError:
     return SourceError(file, f"{problem}: its header describes {expected:,} bytes, and it has {file.size:,}", advice)
 
 
-def read_table(file: File, start: int, table: Table) -> dict[str, Tensor]:
+def read_table(file: File, start: int, table: Table) -> dict[str, Stored]:
     if start + table.nbytes != file.size:
         raise wrong_size(file, start + table.nbytes)
     tensors = {}

@@ -5,8 +5,8 @@ from pathlib import PureWindowsPath
 
 import msgspec
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import File, Place
-from streamconv.core.tensors import Checkpoint
 from streamconv.errors import SourceError
 from streamconv.formats.torch.state_dicts import unwrapped
 from streamconv.support import limits

@@ -2,9 +2,9 @@
 
 import struct
 
+from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.dtypes import F32
 from streamconv.core.files import File, Place
-from streamconv.core.tensors import Checkpoint, Settings
 from streamconv.errors import SourceError
 from streamconv.formats.flat import Row, Table, read_table, require_dimensions, wrong_size
 
@@ -60,7 +60,7 @@ def read(place: Place, file: File) -> Checkpoint:
         if version
         else [embedding, attention_norm, *attention, ffn_norm, *ffn, norm, rope, *output]
     )
-    settings = Settings("the header", dict(zip(_KEYS, fields, strict=True)) | {"tie_word_embeddings": tied})
+    settings = ConfigSource("the header", dict(zip(_KEYS, fields, strict=True)) | {"tie_word_embeddings": tied})
     tensors = read_table(file, start, Table(layers, rows))
     return Checkpoint(place, f"llama2.c, version {version}", tensors, [file], "meta", [settings])
 

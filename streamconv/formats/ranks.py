@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import Place
-from streamconv.core.tensors import Check, Checkpoint, Tensor, as_stored
+from streamconv.core.tensors import Check, Stored, copy_of
 from streamconv.errors import SourceError
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
@@ -59,8 +60,8 @@ def _join(ranks: list[Checkpoint], kv_heads: int) -> Checkpoint:
         for n, copy in enumerate(slices):
             if n % copies:
                 cause = f"should be a copy of the one in {ranks[n - n % copies].place}, but differs"
-                original = as_stored(name, slices[n - n % copies])
-                whole.checks.append(Check("equal", as_stored(name, copy), original, cause, _ALL_RANKS))
+                original = copy_of(name, slices[n - n % copies])
+                whole.checks.append(Check("equal", copy_of(name, copy), original, cause, _ALL_RANKS))
         whole.tensors[name] = slices[0] if axis is None else _concatenate(slices[::copies], axis)
     return whole
 
@@ -77,11 +78,11 @@ def _axis(name: str, rank: Checkpoint) -> int | None:
     return axis if axis is not None and axis < len(shape) else None
 
 
-def _concatenate(slices: list[Tensor], axis: int) -> Tensor:
+def _concatenate(slices: list[Stored], axis: int) -> Stored:
     dtype, shape = slices[0].dtype, slices[0].shape
     chunks = tuple(
         replace(chunk, origin=tuple(n * size if at == axis else 0 for at, size in enumerate(shape)))
         for n, tensor in enumerate(slices)
         for chunk in tensor.chunks
     )
-    return Tensor(dtype, tuple(size * len(slices) if at == axis else size for at, size in enumerate(shape)), chunks)
+    return Stored(dtype, tuple(size * len(slices) if at == axis else size for at, size in enumerate(shape)), chunks)

@@ -5,9 +5,10 @@ from math import prod
 
 import msgspec
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.dtypes import BY_CODE
 from streamconv.core.files import File, Place
-from streamconv.core.tensors import Checkpoint, Recipe, Tensor, dense
+from streamconv.core.tensors import Recipe, Stored, dense
 from streamconv.errors import SourceError
 from streamconv.support import limits
 from streamconv.support.text import MiB
@@ -67,7 +68,7 @@ def _parse(file: File, length: int) -> tuple[dict[str, str], dict[str, _Entry]]:
     return strings, {name: _decode_entry(entry) for name, entry in raw.items()}
 
 
-def _tensor(file: File, name: str, entry: _Entry, start: int) -> Tensor:
+def _tensor(file: File, name: str, entry: _Entry, start: int) -> Stored:
     dtype, shape, (begin, end) = BY_CODE.get(entry.dtype), entry.shape, entry.data_offsets
     if dtype is None:
         raise SourceError(file, f"{name} has the unknown dtype {entry.dtype}", "A newer streamconv may know it.")

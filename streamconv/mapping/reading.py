@@ -7,9 +7,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD, TIED, Config
+from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.dtypes import F32
 from streamconv.core.report import Report
-from streamconv.core.tensors import Check, Part, Recipe, Settings, Tensor, as_stored, main_dtype
+from streamconv.core.tensors import Check, Part, Recipe, Tensor, copy_of, main_dtype
 from streamconv.mapping.geometry import geometries
 from streamconv.mapping.matching import Match, measure
 from streamconv.mapping.model import Model
@@ -30,7 +31,7 @@ class Reading:
         self.checks: list[Check] = []
         self.config, self.layers = Config(where), found.layers
 
-    def run(self, sources: Sequence[Settings], overrides: dict[str, Any]) -> Model:
+    def run(self, sources: Sequence[ConfigSource], overrides: dict[str, Any]) -> Model:
         self.config = read_settings(self.where, self.layout, sources, overrides)
         self._sort_out_strays()
         recipes = self._gather(sources) if self._measure() else {}
@@ -47,7 +48,7 @@ class Reading:
                 self.report.dropped[name] = "a placeholder, checked to be zero while converting"
                 cause = f"is not zero, but {self.architecture.model_class} has no place for it"
                 advice = f"The model was trained with it. To discard it anyway, give --drop '{name}'"
-                self.checks.append(Check("zero", as_stored(name, tensor), None, cause, advice))
+                self.checks.append(Check("zero", copy_of(name, tensor), None, cause, advice))
             elif pattern := matching(bare, self.layout.drop):
                 self.report.dropped[name] = f"not a weight ({self.layout.name} drops {pattern})"
             else:
@@ -79,7 +80,7 @@ class Reading:
         self.report.conflicts.append(f"no tensor has a shape that gives {unknown}")
         return False
 
-    def _choose(self, sources: Sequence[Settings]) -> list[Placement]:
+    def _choose(self, sources: Sequence[ConfigSource]) -> list[Placement]:
         """Among alternatives, those that are stored; then note what no stored tensor supplies."""
         slots, claims, chosen = self.architecture.slots, Claims(), []
         used = {placement.rule.stored for placement in self.found.found.values()}
@@ -109,7 +110,7 @@ class Reading:
     def _exists(self, flag: str | None) -> bool:
         return flag is None or bool(self.config[flag])
 
-    def _absent_groups(self, sources: Sequence[Settings], used: set[str]) -> set[str]:
+    def _absent_groups(self, sources: Sequence[ConfigSource], used: set[str]) -> set[str]:
         """Optional tensors that share a config key are all there or all absent, as that key says."""
         groups = {rule.optional for rule in self.layout.rules if isinstance(rule.optional, str)}
         absent = groups - {rule.optional for rule in self.layout.rules if rule.stored in used}
@@ -119,7 +120,7 @@ class Reading:
                 self.report.conflicts.append(f"{key} = {stated[0]} ({stated[1]}), but the tensors say otherwise")
         return absent
 
-    def _gather(self, sources: Sequence[Settings]) -> dict[str, Recipe]:
+    def _gather(self, sources: Sequence[ConfigSource]) -> dict[str, Recipe]:
         parts: dict[str, list[Part]] = {}
         by_rule = geometries(self.layout, self.config)
         for placement in self._choose(sources):
@@ -153,7 +154,7 @@ class Reading:
             original = self.found.spelled(placement.named(placement.rule.tied_to or ""))
             if placement.rule.tied_to and original in self.tensors:
                 copy, first = self.tensors[name], self.tensors[original]
-                self._tie(as_stored(name, copy), as_stored(original, first), "Give it a rule of its own.")
+                self._tie(copy_of(name, copy), copy_of(original, first), "Give it a rule of its own.")
 
     def _settle_tie(self, recipes: dict[str, Recipe]) -> None:
         config, report = self.config, self.report

@@ -1,8 +1,9 @@
 """Layouts that name no architecture: they rename, transpose and drop, and leave other tensors as they are."""
 
 import re
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from streamconv.core.ops import transposed
 from streamconv.core.report import Report
 from streamconv.core.tensors import Recipe, Tensor
 from streamconv.errors import LayoutError
@@ -43,12 +44,16 @@ class Renaming:
                 raise LayoutError(
                     layout.name, f"gives {name} and another tensor one name, {new_name}", "Mend the rules."
                 )
-            renamed[new_name] = tensor.transposed() if rule and rule.transpose else tensor
+            renamed[new_name] = _transposed(tensor) if rule and rule.transpose else tensor
         for rule, (old, _) in self.sides.items():
             if rule not in used and not rule.optional:
                 advice = suggestion(old, tensors) + "Mend the rule, or mark it `optional = true`."
                 raise layout.error(rule, "matches no tensor", advice)
         return renamed
+
+
+def _transposed(tensor: Any) -> Any:
+    return tensor.transposed() if isinstance(tensor, Recipe) else transposed(tensor)
 
 
 def require_reversible(layout: Layout, names: list[str]) -> None:

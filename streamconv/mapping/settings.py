@@ -10,7 +10,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from streamconv.architectures.base import Config, Count, Field
-from streamconv.core.tensors import Settings
+from streamconv.core.checkpoint import ConfigSource
 from streamconv.errors import ConfigError
 from streamconv.mapping.rules import Layout, Setting
 from streamconv.support.text import suggestion
@@ -19,7 +19,7 @@ OVERRIDE = "--set"
 _SECTIONS = ("model", "model_args", "model_config", "config")
 
 
-def read_settings(where: object, layout: Layout, sources: Sequence[Settings], overrides: dict[str, Any]) -> Config:
+def read_settings(where: object, layout: Layout, sources: Sequence[ConfigSource], overrides: dict[str, Any]) -> Config:
     """Every value that is stated or implied, before the tensors have their say. Earlier sources win."""
     architecture, config = layout.model, Config(where)
     sections = [replace(section, values=architecture.normalised(section.values)) for section in _sections(sources)]
@@ -53,10 +53,10 @@ def read_settings(where: object, layout: Layout, sources: Sequence[Settings], ov
     return config
 
 
-def _read_value(config: Config, key: str, field: Field, setting: Setting, sections: list[Settings]) -> None:
+def _read_value(config: Config, key: str, field: Field, setting: Setting, sections: list[ConfigSource]) -> None:
     unset = (None, -1, "-1") if field.type is Count else (None,)
-    for presumed in (False, True):
-        own = [section for section in sections if section.presumed == presumed]
+    for beside in (False, True):
+        own = [section for section in sections if section.beside == beside]
         for value, origin in islice(_stated(key, setting, own, unset), 1 if field.computes or key not in config else 0):
             value = checked(key, value, field.type, origin)
             if key in config and config[key] != value:
@@ -65,7 +65,7 @@ def _read_value(config: Config, key: str, field: Field, setting: Setting, sectio
             config.default(key, value, origin)
 
 
-def _refuse_lookalikes(config: Config, key: str, pattern: str, sources: Sequence[Settings]) -> None:
+def _refuse_lookalikes(config: Config, key: str, pattern: str, sources: Sequence[ConfigSource]) -> None:
     """A default must not stand in for a value that a config gives under a key we do not know."""
     for source in sources:
         level = list(source.values.items())
@@ -81,21 +81,23 @@ def _refuse_lookalikes(config: Config, key: str, pattern: str, sources: Sequence
             level = list(islice(nested, 10_000))
 
 
-def stated_flag(sources: Sequence[Settings], key: str) -> tuple[bool, str] | None:
+def stated_flag(sources: Sequence[ConfigSource], key: str) -> tuple[bool, str] | None:
     for value, origin in _stated(key, Setting(), list(_sections(sources)), unset=(None,)):
         return checked(key, value, bool, origin), origin
     return None
 
 
-def _sections(sources: Sequence[Settings]) -> Iterator[Settings]:
+def _sections(sources: Sequence[ConfigSource]) -> Iterator[ConfigSource]:
     for source in sources:
         for section in _SECTIONS:
             if isinstance(values := source.values.get(section), dict):
-                yield Settings(f"{source.origin}, under {section}", values, presumed=source.presumed)
+                yield ConfigSource(f"{source.origin}, under {section}", values, beside=source.beside)
         yield source
 
 
-def _stated(key: str, setting: Setting, sections: list[Settings], unset: tuple[Any, ...]) -> Iterator[tuple[Any, str]]:
+def _stated(
+    key: str, setting: Setting, sections: list[ConfigSource], unset: tuple[Any, ...]
+) -> Iterator[tuple[Any, str]]:
     for section in sections:
         for spelling in filter(None, (setting.key, *setting.also, key)):
             value = section.values.get(spelling)

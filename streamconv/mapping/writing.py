@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD, TIED
 from streamconv.core.dtypes import F32
+from streamconv.core.names import fold
 from streamconv.core.tensors import Part, Recipe
 from streamconv.core.views import Pair, compose
 from streamconv.errors import LayoutError
 from streamconv.mapping.geometry import Geometry, geometries
 from streamconv.mapping.model import Model
 from streamconv.mapping.rules import Claims, Layout, Placement, placements
-from streamconv.support.text import fold
 
 
 def arrange(model: Model, layout: Layout, wanted: Collection[str] = ()) -> tuple[dict[str, Recipe], list[str]]:

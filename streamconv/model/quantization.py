@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
-from msgspec.structs import replace
-
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.dtypes import F8_E4M3
+from streamconv.core.ops import BlockScaled
 from streamconv.core.report import Report
-from streamconv.core.tensors import BlockScales, Checkpoint, Tensor
+from streamconv.core.tensors import Computed, Tensor
 from streamconv.errors import SourceError
 
 KEY = "quantization_config"
@@ -73,7 +73,7 @@ def attach_scales(
             elif len(tensor.shape) != 2 or list(scales.shape) != blocks or not scales.dtype.floating:
                 report.wrong_shape[name + _SCALES] = f"is {list(scales.shape)}, not {blocks}"
             else:
-                scaled[name] = replace(tensor, scales=BlockScales(scales, block))
+                scaled[name] = Computed(tensor.shape, BlockScaled(tensor, scales, block))
                 report.dropped[name + _SCALES] = "multiplied into its weight"
             if scaled.pop(activation := name.rpartition(".")[0] + ".input_scale", None):
                 report.dropped[activation] = "it scales FP8 activations, and there are none now"

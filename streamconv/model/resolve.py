@@ -2,7 +2,7 @@
 
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import Config
-from streamconv.core.tensors import as_stored
+from streamconv.core.tensors import copy_of
 from streamconv.errors import LayoutError, SourceError
 from streamconv.mapping.matching import Match
 from streamconv.mapping.model import Model
@@ -43,7 +43,7 @@ def under_own_names(source: Source, found: Match | None) -> Model:
         for name in source.tensors if source.is_safetensors else ():
             report.dropped.pop(name, None)  # resharding keeps even the masks
         gone = report.tied.keys() | report.dropped.keys()
-    model.tensors = {name: as_stored(name, tensor) for name, tensor in source.tensors.items() if name not in gone}
+    model.tensors = {name: copy_of(name, tensor) for name, tensor in source.tensors.items() if name not in gone}
     report.mapped = list(model.tensors)
     if not model.tensors:
         raise SourceError(source.where, "holds no tensors to write", "Name the weights' file, or drop less.")

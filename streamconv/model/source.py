@@ -2,8 +2,9 @@
 
 from fnmatch import fnmatchcase
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.report import Report
-from streamconv.core.tensors import Check, Checkpoint
+from streamconv.core.tensors import Check, Tensor
 from streamconv.errors import SourceError
 from streamconv.mapping import parsing
 from streamconv.mapping.renaming import Renaming
@@ -21,7 +22,7 @@ class Source:
         self.checkpoint, self.options, self.where = checkpoint, options, checkpoint.place
         self.configs = Configs(checkpoint, options.config)
         self.hf_config = self.configs.hf
-        self.tensors = dict(checkpoint.tensors)
+        self.tensors: dict[str, Tensor] = dict(checkpoint.tensors)
         self.report = Report(dropped=dict(checkpoint.dropped), unreadable=dict(checkpoint.unreadable))
         self.quantized = quantization.scheme(self.hf_config, checkpoint)
         self._drop_as_asked()

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterable
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.plans import Budget
-from streamconv.core.tensors import Checkpoint, Recipe
+from streamconv.core.tensors import Recipe
 from streamconv.errors import ResourceError
 from streamconv.options import Options
 from streamconv.support.text import MiB, memory_size
@@ -28,10 +29,11 @@ def make_budget(
     *,
     verifying: bool = False,
 ) -> Budget:
-    records, casting = len(checkpoint.tensors), False
+    records, casting, computing = len(checkpoint.tensors), False, False
     for recipe in recipes:
         records += 1 + verifying + len(recipe.parts) // 2
-        casting = casting or any(part.tensor.dtype != recipe.dtype for part in recipe.parts)
+        computing = computing or recipe.is_computed
+        casting = casting or recipe.is_computed or any(part.tensor.dtype != recipe.dtype for part in recipe.parts)
     chunks = sum(len(tensor.chunks) for tensor in checkpoint.tensors.values()) + len(checkpoint.checksums)
     client = max(file.client_memory for file in checkpoint.files) + (_RAY_CLIENT if options.ray else 0)
     bookkeeping = checkpoint.parsing_memory + _BYTES_A_TENSOR * records + _BYTES_A_CHUNK * chunks
@@ -39,11 +41,17 @@ def make_budget(
     scratch = _SCRATCH + _CAST_SCRATCH * (casting + verifying or bool(checkpoint.checks))
     remote = any(file.remote for file in checkpoint.files)
 
+    windows = 1
+    if remote:  # a client holds a response as it arrives
+        windows += 1
+    if computing:  # a band of results and inputs, which one op may fetch from another
+        windows += 2
+
     def window(tile: int) -> int:
         return tile if remote else min(_LARGEST_WINDOW, tile // 2)
 
     def cost(tile: int) -> int:
-        return tile + window(tile) * (2 if remote else 1) + scratch  # a client holds a response as it arrives
+        return tile + windows * window(tile) + scratch
 
     limit = options.max_memory or max(DEFAULT_LIMIT, -(-(fixed + _ROOM_FOR_BUFFERS) // MiB) * MiB)
     if limit < fixed + cost(_SMALLEST_TILE):

@@ -6,7 +6,7 @@ from typing import Any
 from streamconv.architectures.base import TIED, TOKEN_IDS, Architecture, Config, as_ids
 from streamconv.architectures.llama import with_classic_rope
 from streamconv.core.dtypes import CAST_TARGETS, DType
-from streamconv.core.plans import GENERATION_CONFIG
+from streamconv.core.file_names import GENERATION_CONFIG
 from streamconv.core.tensors import main_dtype
 from streamconv.errors import ConfigError
 from streamconv.mapping.model import Model

@@ -2,10 +2,11 @@
 
 from msgspec.structs import replace
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.dtypes import DType
 from streamconv.core.files import File
 from streamconv.core.plans import Plan
-from streamconv.core.tensors import Checkpoint, Recipe
+from streamconv.core.tensors import Recipe
 from streamconv.errors import SourceError
 from streamconv.mapping import parsing
 from streamconv.mapping.expressing import require_expressible, write_settings

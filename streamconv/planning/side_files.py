@@ -5,8 +5,9 @@ from typing import Any
 from msgspec import Struct
 
 from streamconv.architectures.base import TOKEN_IDS, Config, as_ids
+from streamconv.core.file_names import CONFIG, GENERATION_CONFIG
 from streamconv.core.files import File
-from streamconv.core.plans import CONFIG, GENERATION_CONFIG, SideFile
+from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError
 from streamconv.mapping.expressing import write_settings
 from streamconv.mapping.settings import OVERRIDE

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from streamconv.core.plans import INDEX, SideFile, WeightsFile
+from streamconv.core.file_names import INDEX
+from streamconv.core.plans import SideFile, WeightsFile
 from streamconv.core.tensors import Recipe
 from streamconv.errors import LayoutError
 from streamconv.formats import safetensors

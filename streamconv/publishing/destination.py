@@ -8,7 +8,8 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from streamconv.core.plans import CONFIG, GENERATION_CONFIG, INDEX, MANIFEST, Plan
+from streamconv.core.file_names import CONFIG, GENERATION_CONFIG, INDEX, MANIFEST
+from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError, StreamconvError
 from streamconv.formats import index
 from streamconv.storage.local import LocalFile

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from streamconv.core.plans import Plan, WeightsFile
+from streamconv.core.tensors import identify
 from streamconv.engine.pool import Engine
 from streamconv.engine.sink import flush
 from streamconv.engine.writer import write_weights
@@ -20,8 +21,7 @@ def fingerprint(plan: Plan) -> str:
     for file in plan.files:
         digest.update(file.name.encode() + file.header)
         for part in (part for tensor in file.tensors for part in tensor.parts):
-            chunks = [(numbers[id(c.file)], c.offset, c.shape, c.strides, c.origin) for c in part.tensor.chunks]
-            digest.update(repr((part.pair, part.tensor.dtype.code, chunks)).encode())
+            digest.update(repr((part.pair, identify(part.tensor, numbers))).encode())
     for side in plan.side_files:
         digest.update(
             side.name.encode(errors="backslashreplace") + (side.source if isinstance(side.source, bytes) else b"")

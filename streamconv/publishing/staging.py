@@ -15,7 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from streamconv.core.plans import CONFIG, INDEX, Plan
+from streamconv.core.file_names import CONFIG, INDEX
+from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError, ResourceError
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.journal import Journal, fingerprint, flush_folder

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from streamconv.core.plans import INDEX
+from streamconv.core.file_names import INDEX
 from streamconv.errors import ResourceError
 from streamconv.publishing.destination import is_model_file
 

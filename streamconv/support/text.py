@@ -51,24 +51,3 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 def suggestion(name: str, known: Iterable[str]) -> str:
     match = nearest(name, known)
     return f"The nearest is {match}. " if match else ""
-
-
-def fold(entries: Iterable[tuple[str, str]]) -> list[str]:
-    """One line for each (name, remark), with runs of layers folded: `layers.{0-3,7}.norm: remark`."""
-    groups: dict[tuple[str, str, str], list[int]] = {}
-    for name, remark in entries:
-        match = re.search(r"(?<![^._])(0|[1-9][0-9]{0,8})(?![^._])", name)
-        before, after = (name[: match.start()], name[match.end() :]) if match else (name, "")
-        groups.setdefault((before, after, remark), []).extend([int(match[0])] if match else [])
-    return [
-        f"{before}{_runs(numbers)}{after}" + (f": {remark}" if remark else "")
-        for (before, after, remark), numbers in groups.items()
-    ]
-
-
-def _runs(numbers: list[int]) -> str:
-    present = set(numbers)
-    firsts = sorted(n for n in present if n - 1 not in present)
-    lasts = sorted(n for n in present if n + 1 not in present)
-    text = ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
-    return f"{{{text}}}" if len(present) > 1 else text

@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from streamconv.architectures.base import Value
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.report import Report
-from streamconv.core.tensors import Checkpoint
 from streamconv.errors import StreamconvError
 from streamconv.formats.detect import locate, open_checkpoint
 from streamconv.formats.llmc.runs import RunError
@@ -38,7 +38,7 @@ def inspect_source(location: str, options: Options) -> Inspection:
 def _describe(result: Inspection, source: Source) -> None:
     """Fill it in step by step, so that what is known before an obstacle stays."""
     result.report, result.architecture = source.report, source.configs.model_type
-    for settings in filter(None, [source.configs.json, *source.checkpoint.settings]):
+    for settings in filter(None, [source.configs.json, *source.checkpoint.configs]):
         result.config |= {key: Value(value, settings.origin) for key, value in settings.values.items()}
     if found := choose_layout(source):
         result.layout, result.architecture = found.layout.name, found.layout.model.name

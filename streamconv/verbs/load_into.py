@@ -11,8 +11,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
-from streamconv.core.dtypes import BY_NAME, CAST_TARGETS, F32
-from streamconv.core.tensors import Check, Checkpoint, Recipe
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.dtypes import BY_NAME, CAST_TARGETS
+from streamconv.core.names import fold
+from streamconv.core.tensors import Check, Recipe
 from streamconv.core.views import Shape
 from streamconv.engine.casts import can_overflow
 from streamconv.engine.checks import run_checks
@@ -31,7 +33,6 @@ from streamconv.model.source import Source
 from streamconv.options import Options
 from streamconv.planning.budget import make_budget
 from streamconv.planning.target import make_target
-from streamconv.support.text import fold
 
 if TYPE_CHECKING:
     import torch
@@ -84,9 +85,7 @@ def load(
     with tempfile.TemporaryDirectory() as scratch, Engine(budget, Path(scratch, "spool")) as engine:
         run_checks(engine, checks)
         # An overflow must not leave the module half loaded, so the casts that can overflow get a dry run.
-        risky = [
-            r for r in owners.values() if any(can_overflow(p.tensor.dtype, r.dtype) or p.tensor.scales for p in r.parts)
-        ]
+        risky = [r for r in owners.values() if any(can_overflow(p.tensor.dtype, r.dtype) for p in r.parts)]
         _stream(engine, risky, {})
         _stream(engine, owners.values(), slots)
     for file in checkpoint.files:
@@ -140,8 +139,6 @@ def _typed(recipe: Recipe, slot: torch.Tensor) -> Recipe:
     ours, theirs = recipe.dtype, BY_NAME.get(_dtype_name(slot))
     if ours.floating and theirs in CAST_TARGETS.values():
         return replace(recipe, dtype=CAST_TARGETS[_dtype_name(slot)])
-    if any(part.tensor.scales for part in recipe.parts):
-        recipe = replace(recipe, dtype=F32)
     wider = theirs and theirs.bits > ours.bits and theirs.floating >= ours.floating and slot.dtype.is_signed
     if theirs != recipe.dtype and not wider and ours.name != "bool":
         cause = f"is {ours.name} in the source and {_dtype_name(slot)} in the module, which would lose values"

@@ -9,12 +9,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from streamconv.core.plans import CONFIG
-from streamconv.core.tensors import Checkpoint
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.file_names import CONFIG
+from streamconv.core.names import fold
 from streamconv.errors import ConfigError, DataError, MismatchError, ResourceError, SourceError, missing_extra
 from streamconv.formats.detect import open_checkpoint
 from streamconv.options import Options
-from streamconv.support.text import MiB, file_size, fold
+from streamconv.support.text import MiB, file_size
 from streamconv.tokenizers.finding import VOCABULARIES
 
 PARAGRAPH = (

@@ -9,9 +9,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from streamconv.core.checkpoint import Checkpoint, Checksum
+from streamconv.core.file_names import INDEX
 from streamconv.core.files import File
-from streamconv.core.plans import INDEX, Plan, SideFile
-from streamconv.core.tensors import Checkpoint, Checksum
+from streamconv.core.names import fold
+from streamconv.core.plans import Plan, SideFile
 from streamconv.engine.checks import run_checks
 from streamconv.engine.comparison import WRONG, Statistics, compare
 from streamconv.engine.pool import Engine
@@ -25,7 +27,6 @@ from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile, LocalPlace
 from streamconv.support import limits
 from streamconv.support.progress import Meter
-from streamconv.support.text import fold
 from streamconv.tokenizers.finding import FAST, GPT2_REPO
 
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.dtypes import BF16, F32, DType
 from streamconv.core.files import File, Place
-from streamconv.core.tensors import Checkpoint, Recipe, Settings
+from streamconv.core.tensors import Recipe
 from streamconv.errors import LayoutError, SourceError
 from streamconv.formats.flat import Row, Table, read_table, require_dimensions
 from streamconv.formats.llmc import header as llmc
@@ -55,7 +56,7 @@ def read(place: Place, file: File) -> Checkpoint:
         cause = "is a Llama 3 checkpoint under GPT-2's header (variant D), which omits its KV heads and MLP width"
         raise SourceError(file, cause, "Save it again with llm.c's llama3 branch from May 2025 or later.")
     origins = {key: f"header slot {slot}" for slot, key in enumerate(_SLOTS, 2)}
-    settings = Settings("the header", dict(zip(_SLOTS, slots[2:], strict=False)), origins)
+    settings = ConfigSource("the header", dict(zip(_SLOTS, slots[2:], strict=False)), origins)
     tensors = read_table(file, llmc.HEADER, body)
     return Checkpoint(place, f"llm.c GPT-2, version {version}", tensors, [file], "llmc-gpt2", [settings])
 

@@ -4,9 +4,10 @@ import struct
 from math import isfinite
 from typing import Any, NamedTuple
 
+from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.dtypes import DType
 from streamconv.core.files import File, Place
-from streamconv.core.tensors import Checkpoint, Recipe, Settings
+from streamconv.core.tensors import Recipe
 from streamconv.errors import SourceError
 from streamconv.formats.flat import Row, Table, read_table, require_dimensions, wrong_size
 from streamconv.formats.llmc import header as llmc
@@ -96,7 +97,7 @@ def read(place: Place, file: File) -> Checkpoint:
     return Checkpoint(place, f"llm.c Llama 3, variant {variant}", tensors, [file], "llmc-llama", [settings])
 
 
-def _read_a(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Table, Settings]:
+def _read_a(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Table, ConfigSource]:
     multiplier, multiple, _, theta, scaled = slots[8:13]
     fixed = _table_a(sizes, 0).nbytes
     mlp, rest = divmod(file.size - llmc.HEADER - fixed, _table_a(sizes, 1).nbytes - fixed)
@@ -113,10 +114,10 @@ def _read_a(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Tab
         "norm_eps": "llm.c's constant, as the header truncates it to 0",
         "rope_theta": "header slot 11, an integer",
     }
-    return "A", _table_a(sizes, mlp), Settings("the header", values | {"tied_weights": False}, origins)
+    return "A", _table_a(sizes, mlp), ConfigSource("the header", values | {"tied_weights": False}, origins)
 
 
-def _read_bc(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Table, Settings]:
+def _read_bc(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Table, ConfigSource]:
     multiple, scaled = slots[8:10]
     if slots[10] == 3:
         variant, tied = "B", False
@@ -141,7 +142,7 @@ def _read_bc(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Ta
     mlp = next((mlp for mlp in widths if _table_bc(sizes, mlp, tied).nbytes == body), widths[0])
     values = {"ffn_channels": mlp, "norm_eps": _as_typed(eps), "rope_theta": _as_typed(theta)}
     flags = {"use_scaled_rope": bool(scaled), "tied_weights": tied}
-    return variant, _table_bc(sizes, mlp, tied), Settings("the header", values | flags)
+    return variant, _table_bc(sizes, mlp, tied), ConfigSource("the header", values | flags)
 
 
 def _float32(value: float) -> float:

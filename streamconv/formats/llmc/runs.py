@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import Place
-from streamconv.core.tensors import Checkpoint
 from streamconv.errors import SourceError
 from streamconv.formats.llmc import state as llmc_state
 

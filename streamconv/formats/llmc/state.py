@@ -4,9 +4,10 @@ from math import prod
 
 from msgspec.structs import replace
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.dtypes import F32
 from streamconv.core.files import File, Place
-from streamconv.core.tensors import Check, Checkpoint, Chunk, Tensor, as_stored
+from streamconv.core.tensors import Check, Chunk, Stored, copy_of
 from streamconv.core.views import box_shape, flat_boxes, row_major
 from streamconv.errors import SourceError
 from streamconv.formats.llmc import header as llmc
@@ -40,7 +41,7 @@ def read(model: Checkpoint, step: int) -> Checkpoint:
     # Sizes cannot tell two runs of one architecture apart, but the values can.
     cause = "is not its master weight, rounded: the state files are of another model or step"
     checks = [
-        Check("rounded", as_stored(name, model.tensors[name]), as_stored(name, tensor), cause, _SAME_RUN)
+        Check("rounded", copy_of(name, model.tensors[name]), copy_of(name, tensor), cause, _SAME_RUN)
         for name, tensor in tensors.items()
     ]
     how = f"sharded by ZeRO-1 over {ranks} ranks" if len(files) > 1 else "replicated, from rank 0"
@@ -48,7 +49,7 @@ def read(model: Checkpoint, step: int) -> Checkpoint:
     return replace(model, tensors=tensors, files=model.files + files, checks=checks, notes=[*model.notes, note])
 
 
-def _gather(tensor: Tensor, files: list[File], offset: int, run: int) -> Tensor:
+def _gather(tensor: Stored, files: list[File], offset: int, run: int) -> Stored:
     """Each rank holds an equal run of the flattened tensor, which need not end with a row."""
     strides, chunks = row_major(tensor.shape), []
     for rank, file in enumerate(files):
@@ -56,7 +57,7 @@ def _gather(tensor: Tensor, files: list[File], offset: int, run: int) -> Tensor:
         for box in flat_boxes(tensor.shape, rank * run, (rank + 1) * run):
             chunks.append(Chunk(file, at, box_shape(box), strides, tuple(start for start, _ in box)))
             at += prod(box_shape(box)) * F32.size
-    return Tensor(F32, tensor.shape, tuple(chunks))
+    return Stored(F32, tensor.shape, tuple(chunks))
 
 
 def _open_rank(folder: Place, step: int, rank: int) -> tuple[File, tuple[int, ...]]:

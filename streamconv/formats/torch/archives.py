@@ -5,9 +5,9 @@ import struct
 from abc import ABC, abstractmethod
 from typing import Any
 
+from streamconv.core.checkpoint import Checksum
 from streamconv.core.dtypes import BY_NAME, DType
 from streamconv.core.files import File
-from streamconv.core.tensors import Checksum
 from streamconv.errors import SourceError
 from streamconv.formats.torch.pickles import Record, Unpickler
 from streamconv.support import limits

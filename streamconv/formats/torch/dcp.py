@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import File, Place
-from streamconv.core.tensors import Checkpoint, Chunk, Tensor
+from streamconv.core.tensors import Chunk, Stored
 from streamconv.core.views import Box, Shape
 from streamconv.errors import SourceError
 from streamconv.formats import index
@@ -66,7 +67,7 @@ def read(folder: Place, key: str | None) -> Checkpoint:
                 raise SourceError(folder, f"{file_name}, which holds part of {name}, is missing", _SAVE_AGAIN)
             files[file_name] = place.open()
         try:
-            tensor = Tensor(named_dtype(dtype), shape, ())
+            tensor = Stored(named_dtype(dtype), shape, ())
             chunks = tuple(_chunk(name, tensor, piece, files[piece.file], checkpoint) for piece in pieces)
             checkpoint.tensors[name] = replace(tensor, chunks=chunks)
         except Unreadable as reason:
@@ -136,7 +137,7 @@ def _require_cover(listing: File, name: str, entry: _Entry) -> None:
         raise SourceError(listing, f"the chunks of {name} leave a region uncovered, or overlap", _SAVE_AGAIN)
 
 
-def _chunk(name: str, tensor: Tensor, piece: _Piece, file: File, checkpoint: Checkpoint) -> Chunk:
+def _chunk(name: str, tensor: Stored, piece: _Piece, file: File, checkpoint: Checkpoint) -> Chunk:
     if piece.transformed:
         raise Unreadable("compressed or otherwise transformed; save it without DCP extensions")
     if not 0 <= piece.offset < piece.offset + piece.length <= file.size:

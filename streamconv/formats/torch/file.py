@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.files import File, Place
-from streamconv.core.tensors import Checkpoint, Settings
 from streamconv.formats.torch import state_dicts
 from streamconv.formats.torch.archives import LEGACY_MAGIC, ZIP_MAGIC, Archive, LegacyArchive, ZipArchive
 from streamconv.formats.torch.pickles import Record
@@ -49,7 +49,7 @@ def read(place: Place, file: File, key: str | None) -> Checkpoint:
         else:
             checkpoint.dropped[path[0] if root == state_dicts.WHOLE else name] = "not a tensor"
     checkpoint.checksums = list(archive.checksums.values())
-    checkpoint.settings = list(_saved_configs(archive.root))
+    checkpoint.configs = list(_saved_configs(archive.root))
     return checkpoint
 
 
@@ -105,11 +105,11 @@ def _wraps_a_tensor(record: Record) -> bool:
     return any(map(is_tensor, (*(record.args or ()), *record.fields.values())))
 
 
-def _saved_configs(root: Any) -> Iterator[Settings]:
+def _saved_configs(root: Any) -> Iterator[ConfigSource]:
     for key in _CONFIG_KEYS:
         values = _plain(root.get(key), 5, [10_000]) if isinstance(root, dict) else None
         if isinstance(values, dict):
-            yield Settings(f"`{key}` in the checkpoint", values)
+            yield ConfigSource(f"`{key}` in the checkpoint", values)
 
 
 def _plain(value: Any, depth: int, budget: list[int]) -> Any:

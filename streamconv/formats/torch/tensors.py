@@ -4,7 +4,7 @@ from math import prod
 from typing import Any
 
 from streamconv.core.dtypes import BY_NAME, DType
-from streamconv.core.tensors import Chunk, Tensor
+from streamconv.core.tensors import Chunk, Stored
 from streamconv.errors import SourceError
 from streamconv.formats.torch.archives import SAVE_AGAIN, Archive, storage_dtype
 from streamconv.formats.torch.pickles import PERSISTENT, Record
@@ -50,7 +50,7 @@ def named_dtype(record: Any) -> DType:
     return dtype
 
 
-def locate(name: str, value: Record, archive: Archive) -> Tensor:
+def locate(name: str, value: Record, archive: Archive) -> Stored:
     try:
         dtype, key, offset, shape, strides = _describe(*_unwrap(value))
     except (LookupError, TypeError, ValueError, AttributeError):
@@ -59,13 +59,13 @@ def locate(name: str, value: Record, archive: Archive) -> Tensor:
     if dtype.bits < 8 and not shape:
         raise Unreadable("a scalar of a packed dtype")
     if not prod(shape):
-        return Tensor(dtype, shape, ())
+        return Stored(dtype, shape, ())
     start, length = archive.storage(key)
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if min((offset, *strides)) < 0 or (last + 1) * dtype.size > length:
         raise SourceError(archive.file, f"{name} reaches outside its storage of {length:,} bytes", SAVE_AGAIN)
-    return Tensor(dtype, shape, (Chunk(archive.file, start + offset * dtype.size, shape, strides, (0,) * len(shape)),))
+    return Stored(dtype, shape, (Chunk(archive.file, start + offset * dtype.size, shape, strides, (0,) * len(shape)),))
 
 
 def _unwrap(value: Record) -> tuple[str, tuple[Any, ...]]:

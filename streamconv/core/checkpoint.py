@@ -1,0 +1,52 @@
+"""What every format yields: a table of tensors, and whatever else its headers say."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from streamconv.core.files import File, Place
+from streamconv.core.tensors import Check, Stored
+
+# In a config that was pickled as an object, the key of its class's dotted name. Nested configs have one each.
+PICKLED_CLASS = "__class__"
+
+
+class Checksum(Struct, frozen=True, gc=False):
+    file: File
+    offset: int
+    length: int
+    crc32: int
+    name: str
+
+
+class ConfigSource(Struct, frozen=True):
+    """Config values from one place, under that place's own keys."""
+
+    origin: str
+    values: dict[str, Any]
+    origins: dict[str, str] = {}  # for the values that have more to say
+    assumed: frozenset[str] = frozenset()  # the keys whose values that place does not record
+    beside: bool = False  # it merely lies beside the checkpoint, so neither may overrule the other
+
+
+class Checkpoint(Struct):
+    place: Place
+    format: str  # for people; no code depends on it
+    tensors: dict[str, Stored]
+    files: list[File]
+    layout: str | None = None  # where the format implies one; its header is then the whole config
+    configs: list[ConfigSource] = []
+    metadata: dict[str, str] = {}
+    wrapped: dict[str, str] = {}  # name: as it is stored, where the format has taken wrappers out of it
+    dropped: dict[str, str] = {}  # name: why it is no weight
+    unreadable: dict[str, str] = {}  # name: why this weight cannot be read, which matters only if it is needed
+    checks: list[Check] = []
+    checksums: list[Checksum] = []
+    notes: list[str] = []
+    parsing_memory: int = 0
+    steps: dict[int, str] = {}  # in a run folder: the state of each
+
+    @property
+    def folder(self) -> Place:
+        """Where its config and tokenizer would be."""
+        return self.place if self.place.is_folder() else self.place.parent

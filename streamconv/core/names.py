@@ -1,0 +1,149 @@
+"""Tensor names with indices in them, such as `layers.{i}.experts.{e}.weight`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import translate
+from functools import cached_property
+from itertools import product
+
+from msgspec import Struct
+
+Indices = Mapping[str, int | str]
+LAYER = "i"
+
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_NUMBER = "[0-9]{1,9}"
+_DIGITS = re.compile("[0-9]+")
+_FIRST_INDEX = re.compile(r"(?<![^._])(0|[1-9][0-9]{0,8})(?![^._])")
+_LATER_INDEX = re.compile(r"(?<=\.)(0|[1-9][0-9]{0,8})(?![^.])")  # not the 1 in `ln_1`
+_MOST_FOLDED = 3
+_STAND_IN = "\ue000"  # a private-use character, which fnmatch leaves as it is
+
+
+class Template(Struct, frozen=True, dict=True):
+    """A name with placeholders. Each stands for a number, except those in `free`, which stand for any text."""
+
+    text: str
+    free: frozenset[str] = frozenset()
+
+    def __str__(self) -> str:
+        return self.text
+
+    @cached_property
+    def _pieces(self) -> list[str]:
+        """Literal text and placeholders, in turn."""
+        return _PLACEHOLDER.split(self.text)
+
+    @cached_property
+    def indices(self) -> tuple[str, ...]:
+        return tuple(self._pieces[1::2])
+
+    @cached_property
+    def skeleton(self) -> str:
+        """The `skeleton` of every name that it matches, so long as no placeholder is free."""
+        return skeleton(self.format(dict.fromkeys(self.indices, 0)))
+
+    @cached_property
+    def _body(self) -> str:
+        pieces = [re.escape(piece) for piece in self._pieces]
+        pieces[1::2] = [f"({'.+?' if index in self.free else _NUMBER})" for index in self.indices]
+        return "".join(pieces)
+
+    @cached_property
+    def _whole(self) -> re.Pattern[str]:
+        return re.compile(self._body)
+
+    @cached_property
+    def _tail(self) -> re.Pattern[str]:
+        return re.compile(rf"\.{self._body}\Z")
+
+    @cached_property
+    def _wildcard(self) -> re.Pattern[str]:
+        marked = self.format(dict.fromkeys(self.indices, _STAND_IN))
+        return re.compile(translate(marked).replace(_STAND_IN, _NUMBER))
+
+    def format(self, indices: Indices) -> str:
+        if not self.indices:
+            return self.text
+        pieces = list(self._pieces)
+        pieces[1::2] = [str(indices[index]) for index in self.indices]
+        return "".join(pieces)
+
+    def match(self, name: str) -> dict[str, str] | None:
+        """What each placeholder stands for in `name`, as it is spelled there."""
+        found = self._whole.fullmatch(name)
+        return dict(zip(self.indices, found.groups(), strict=True)) if found else None
+
+    def prefix_in(self, name: str) -> str | None:
+        """What comes before the template, its dot included, if `name` ends with it."""
+        found = self._tail.search(name)
+        return name[: found.start() + 1] if found else None
+
+    def covers(self, name: str) -> bool:
+        """Whether it matches as a pattern, in which `*`, `?` and `[...]` mean what they do in a shell."""
+        return bool(self._wildcard.match(name))
+
+    def each(self, counts: Mapping[str, int]) -> Iterator[dict[str, int]]:
+        """Every value of its indices, given how many there are of each."""
+        for numbers in product(*(range(counts[index]) for index in self.indices)):
+            yield dict(zip(self.indices, numbers, strict=True))
+
+
+def skeleton(name: str) -> str:
+    """The name with `#` for each run of digits. Grouping by it spares trying every template on every name."""
+    return _DIGITS.sub("#", name)
+
+
+def covering(patterns: Iterable[Template], name: str) -> Template | None:
+    return next((pattern for pattern in patterns if pattern.covers(name)), None)
+
+
+def fold(entries: Iterable[tuple[str, str]]) -> list[str]:
+    """One line for each (name, remark), with runs of numbers folded: `layers.{0-3,7}.experts.{0-7}.w1: remark`."""
+    groups: dict[tuple[Template, str], list[tuple[int, ...]]] = {}
+    for name, remark in entries:
+        template, numbers = _abstract(name)
+        groups.setdefault((template, remark), []).append(numbers)
+    lines = []
+    for (template, remark), points in groups.items():
+        for runs in _products(points):
+            name = template.format(dict(zip(template.indices, runs, strict=True))).replace(_STAND_IN, "{")
+            lines.append(f"{name}: {remark}" if remark else name)
+    return lines
+
+
+def _abstract(name: str) -> tuple[Template, tuple[int, ...]]:
+    """A template that gives this name, and the numbers that it takes."""
+    name = name.replace("{", _STAND_IN)
+    text, numbers, position = "", list[int](), 0
+    found = _FIRST_INDEX.search(name)
+    while found and len(numbers) < _MOST_FOLDED:
+        text += f"{name[position : found.start()]}{{{len(numbers)}}}"
+        numbers.append(int(found[0]))
+        position = found.end()
+        found = _LATER_INDEX.search(name, position)
+    return Template(text + name[position:]), tuple(numbers)
+
+
+def _products(points: list[tuple[int, ...]]) -> list[tuple[str, ...]]:
+    """The points as products of runs: (0, 0), (0, 1), (1, 0) and (1, 1) give ("{0-1}", "{0-1}")."""
+    if not points[0]:
+        return [()]
+    rests: dict[int, list[tuple[int, ...]]] = {}
+    for point in points:
+        rests.setdefault(point[0], []).append(point[1:])
+    firsts: dict[tuple[str, ...], list[int]] = {}
+    for first, rest in rests.items():
+        for runs in _products(rest):
+            firsts.setdefault(runs, []).append(first)
+    return [(_runs(numbers), *runs) for runs, numbers in firsts.items()]
+
+
+def _runs(numbers: list[int]) -> str:
+    present = set(numbers)
+    firsts = sorted(n for n in present if n - 1 not in present)
+    lasts = sorted(n for n in present if n + 1 not in present)
+    text = ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+    return f"{{{text}}}" if len(present) > 1 else text

@@ -1,0 +1,56 @@
+"""Run an op: fetch what a box of a computed tensor needs, and have the op fill that box."""
+
+from collections.abc import Callable
+
+import numpy as np
+from msgspec.structs import replace
+
+from streamconv.core.dtypes import F32, DType
+from streamconv.core.tensors import Array, Computed, Need, copy_of
+from streamconv.core.views import Box, box_shape
+from streamconv.engine.casts import BLOCK, Caster, Overflow, all_finite, bits, every_value, infinite
+from streamconv.engine.tiles import Patch, boxes, slices
+
+Fill = Callable[[Patch, Array], None]
+
+
+class Rounding:
+    """The engine's `Floats`, for results of one dtype."""
+
+    def __init__(self, dtype: DType, caster: Caster) -> None:
+        self.dtype, self.caster = dtype, caster
+
+    def every_value(self, dtype: DType) -> Array:
+        return every_value(dtype)
+
+    def rounded(self, values: Array) -> Array:
+        out = np.empty(values.shape, bits(self.dtype))
+        for at in map(slices, boxes(values.shape, BLOCK)):
+            self.caster.narrow(out[at], self.dtype, values[at])
+        return out
+
+    def look_up(self, out: Array, table: Array, codes: Array, starts: Array) -> None:
+        starts = np.broadcast_to(starts, codes.shape)
+        for at in map(slices, boxes(codes.shape, BLOCK)):
+            self.caster.look_up(out[at], table, codes[at], starts[at])
+
+
+def compute(name: str, tensor: Computed, box: Box, dtype: DType, fill: Fill, caster: Caster) -> Array:
+    """The box's elements, as unsigned integers. A result that is infinite, and is not in float32, is an overflow."""
+    out = np.empty(box_shape(box), bits(dtype))
+    inputs = [_fetch(name, need, fill) for need in tensor.op.needs(box, dtype)]
+    with np.errstate(all="ignore"):
+        tensor.op.fill(out, box, inputs, Rounding(dtype, caster))
+    del inputs
+    if dtype != F32 and not all_finite(out, dtype):
+        exact = compute(name, tensor, box, F32, fill, caster).view(np.float32)
+        lost = np.isfinite(exact) & infinite(out, dtype)
+        if lost.any():
+            raise Overflow(f"{exact[lost][0]:.6g}")
+    return out
+
+
+def _fetch(name: str, need: Need, fill: Fill) -> Array:
+    elements = np.empty(box_shape(need.box), bits(need.dtype))
+    fill(Patch(replace(copy_of(name, need.tensor), dtype=need.dtype), need.box), elements.reshape(-1))
+    return elements
