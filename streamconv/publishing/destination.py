@@ -85,7 +85,7 @@ class Destination:
         notes = {"Removed with the old model": removed, "Left in place, where they may mislead a loader": left}
         return [f"{what}: {', '.join(names)}" for what, names in notes.items() if names]
 
-    def require_room(self, *, overwrite: bool) -> None:
+    def require_vacant(self, *, overwrite: bool) -> None:
         if not self.path.exists():
             return
         if self.is_folder and not self.path.is_dir():
@@ -97,6 +97,8 @@ class Destination:
             raise DestinationError(
                 self, "is not empty", "Name another destination, or give --overwrite to replace its model."
             )
+
+    require_room = require_vacant
 
     def old_model(self) -> list[str]:
         """The files that would mislead a loader if they stayed, those first without which it loads nothing."""

@@ -54,7 +54,7 @@ class Staging:
         """Refuse what cannot work, and clear away other plans' work. Returns whether every file is staged already."""
         complete = self._is_complete()
         if not (complete and self.journal.read(_CLEARED) is not None):
-            self.destination.require_room(overwrite=self.overwrite)
+            self.destination.require_vacant(overwrite=self.overwrite)
         if complete:
             return True
         staged = sum(_allocated(path) for path in self.folder.rglob("*"))
@@ -77,7 +77,7 @@ class Staging:
     def seal(self) -> None:
         """Declare every file staged."""
         flush_folder(self.journal.files)
-        self.destination.require_room(overwrite=self.overwrite)
+        self.destination.require_vacant(overwrite=self.overwrite)
         old = self.destination.old_model() if self.plan.is_folder and self.destination.path.exists() else []
         sizes = {name: (self.journal.files / name).stat().st_size for name in self.plan.names}
         self.journal.write(_COMPLETE, json.dumps({"sizes": sizes, "old": old}))

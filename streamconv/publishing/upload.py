@@ -28,6 +28,11 @@ class Upload:
         self.repo_id = repo_id if "/" in repo_id else f"{user['name']}/{repo_id}"
 
     def send(self, files: dict[str, Path], kept_at: object, notes: list[str]) -> str:
+        url, more = self.commit(files, kept_at)
+        notes += more
+        return url
+
+    def commit(self, files: dict[str, Path], kept_at: object) -> tuple[str, list[str]]:
         """One commit, which also deletes the files of an earlier model that would mislead a loader of this one."""
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
@@ -41,8 +46,8 @@ class Upload:
                 *(CommitOperationDelete(name) for name in stale),
             ]
             self.api.create_commit(self.repo_id, operations, commit_message="Upload the model with streamconv")
-        notes += [f"Removed from the repository, whose history keeps them: {', '.join(stale)}"] if stale else []
-        return str(url)
+        notes = [f"Removed from the repository, whose history keeps them: {', '.join(stale)}"] if stale else []
+        return str(url), notes
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """Carry out a plan: stage its files, resuming where an earlier run stopped, and publish them."""
 
 import os
+import time
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamconv.core.plans import Plan, WeightsFile
 from streamconv.engine.checks import run_checks
@@ -13,7 +15,8 @@ from streamconv.options import Options
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.journal import Journal, write_durably
 from streamconv.publishing.staging import Staging
-from streamconv.support.progress import Meter
+from streamconv.publishing.upload import Upload
+from streamconv.support.progress import Meter, Progress, peak_rss
 
 
 class Conversion(Struct):
@@ -25,12 +28,36 @@ class Conversion(Struct):
     url: str | None = None  # on the hub
 
 
+def convert(
+    planned: Plan, destination: str, options: Options, upload: Upload | None, progress: Progress | None, started: float
+) -> Conversion:
+    """Write the plan's files to the destination, and upload them. `started` is a `time.perf_counter()`."""
+    planned = replace(planned, destination=destination)
+    target = Destination(destination, is_folder=planned.is_folder)
+    meter = Meter(sum(file.size for file in planned.files), progress)
+    resumed, notes = _write(planned, target, options, meter)
+    seconds, peak, url = time.perf_counter() - started, peak_rss(), None
+    if upload:
+        files = {target.path.name: target.path}
+        if planned.is_folder:
+            files = {name: target.path / name for name in planned.names}
+        url, more = upload.commit(files, target)
+        notes += more
+    return Conversion(planned.with_notes(notes), seconds, meter.total - resumed, resumed, peak, url)
+
+
 def execute(plan: Plan, destination: Destination, options: Options, meter: Meter) -> int:
-    """Returns how many bytes an earlier run had already written."""
+    resumed, notes = _write(plan, destination, options, meter)
+    plan.notes.extend(notes)
+    return resumed
+
+
+def _write(plan: Plan, destination: Destination, options: Options, meter: Meter) -> tuple[int, list[str]]:
+    """Returns how many bytes an earlier run had already written, and notes."""
     unwritable = "Check its permissions and its disk, or name another destination."
     with os_errors(DestinationError, destination, unwritable):
         destination.refuse_if_source(plan)
-        plan.notes.extend(destination.losses(plan))
+        notes = destination.losses(plan)
     with (
         os_errors(DestinationError, destination, unwritable),
         Staging(destination, plan, overwrite=options.overwrite) as staging,
@@ -56,7 +83,7 @@ def execute(plan: Plan, destination: Destination, options: Options, meter: Meter
             raise
         except KeyboardInterrupt:
             raise KeyboardInterrupt(staged) from None
-    return resumed
+    return resumed, notes
 
 
 def _stage(plan: Plan, journal: Journal, options: Options, meter: Meter) -> None:
