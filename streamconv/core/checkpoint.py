@@ -12,6 +12,8 @@ PICKLED_CLASS = "__class__"
 
 
 class Checksum(Struct, frozen=True, gc=False):
+    """The CRC that a container records for a range of its bytes."""
+
     file: File
     offset: int
     length: int
@@ -29,7 +31,9 @@ class ConfigSource(Struct, frozen=True):
     beside: bool = False  # it merely lies beside the checkpoint, so neither may overrule the other
 
 
-class Checkpoint(Struct):
+class Checkpoint(Struct, frozen=True):
+    """Tensors by name and where their bytes lie. A format builds it whole, and nothing changes it afterwards."""
+
     place: Place
     format: str  # for people; no code depends on it
     tensors: dict[str, Stored]
@@ -40,6 +44,7 @@ class Checkpoint(Struct):
     wrapped: dict[str, str] = {}  # name: as it is stored, where the format has taken wrappers out of it
     dropped: dict[str, str] = {}  # name: why it is no weight
     unreadable: dict[str, str] = {}  # name: why this weight cannot be read, which matters only if it is needed
+    incomplete: str | None = None  # why these tensors are no whole model, so that no config may be joined with them
     checks: list[Check] = []
     checksums: list[Checksum] = []
     notes: list[str] = []

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from streamconv.core.dtypes import DType
 from streamconv.core.files import File
+from streamconv.core.names import LAYER, Template
 from streamconv.core.tensors import Stored, dense
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
@@ -21,17 +22,29 @@ class Row(NamedTuple):
 
 
 class Table(NamedTuple):
+    """The rows of a file, in its order."""
+
     layers: int
     rows: list[Row]
 
     @property
     def nbytes(self) -> int:
-        return sum(prod(shape) * dtype.size * (self.layers if "{i}" in name else 1) for name, shape, dtype in self.rows)
+        total = 0
+        for name, shape, dtype in self.rows:
+            copies = prod(self._counts[index] for index in Template(name).indices)
+            total += copies * prod(shape) * dtype.size
+        return total
+
+    @property
+    def _counts(self) -> dict[str, int]:
+        return {LAYER: self.layers}
 
     def expanded(self) -> Iterator[Row]:
+        """A row for each tensor, under its own name."""
         for name, shape, dtype in self.rows:
-            for layer in range(self.layers if "{i}" in name else 1):
-                yield Row(name.format(i=layer), shape, dtype)
+            template = Template(name)
+            for indices in template.each(self._counts):
+                yield Row(template.format(indices), shape, dtype)
 
 
 def require_dimensions(file: File, layers: int, width: int, heads: int, kv_heads: int, **others: int) -> None:
@@ -46,15 +59,16 @@ def require_dimensions(file: File, layers: int, width: int, heads: int, kv_heads
 
 
 def wrong_size(file: File, expected: int) -> SourceError:
-    problem, advice = (
-        ("is truncated", "Its save or download did not finish. Wait for it, or fetch it again.")
-        if file.size < expected
-        else ("is oversized", "Something was appended, or a fork wrote tensors that this format does not have.")
-    )
+    if file.size < expected:
+        problem, advice = "is truncated", "Its save or download did not finish. Wait for it, or fetch it again."
+    else:
+        problem = "is oversized"
+        advice = "Something was appended, or a fork wrote tensors that this format does not have."
     return SourceError(file, f"{problem}: its header describes {expected:,} bytes, and it has {file.size:,}", advice)
 
 
 def read_table(file: File, start: int, table: Table) -> dict[str, Stored]:
+    """The tensors of a table that begins at byte `start`, and must end with the file."""
     if start + table.nbytes != file.size:
         raise wrong_size(file, start + table.nbytes)
     tensors = {}

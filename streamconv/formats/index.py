@@ -1,16 +1,22 @@
 """An index.json and the shards that it lists, safetensors or PyTorch."""
 
-from collections.abc import Callable
+import re
+from contextlib import suppress
 from pathlib import PureWindowsPath
 
 import msgspec
+from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.file_names import is_index
 from streamconv.core.files import File, Place
+from streamconv.core.tensors import Stored
 from streamconv.errors import SourceError
+from streamconv.formats.candidate import Candidate
 from streamconv.formats.torch.state_dicts import unwrapped
 from streamconv.support import limits
 
+SHARD = re.compile(r"-\d+-of-(?P<count>\d{1,9})\.")
 _FETCH_AGAIN = "The index and the shards are not from one save. Fetch or save the model again."
 
 
@@ -23,7 +29,8 @@ class Index(msgspec.Struct):
     metadata: _Metadata | None = None
 
 
-def matches(head: bytes) -> bool:
+def recognises(candidate: Candidate) -> bool:
+    head = candidate.head
     return head.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] == b"{" and b"\0" not in head
 
 
@@ -45,33 +52,63 @@ def member(folder: Place, name: str, listing: File) -> Place:
     return folder / name
 
 
-def read(place: Place, file: File, read_shard: Callable[[Place], Checkpoint]) -> Checkpoint:
-    homes = read_index(file).weight_map
+def read(candidate: Candidate) -> Checkpoint:
+    folder, file = candidate.place.parent, candidate.file
     listed: dict[str, set[str]] = {}
-    for name, home in homes.items():
+    for name, home in read_index(file).weight_map.items():
         listed.setdefault(home, set()).add(name)
-    places = {home: member(place.parent, home, file) for home in sorted(listed)}
-    if missing := [home for home in places if not place.parent.has(home)]:
+    places = {home: member(folder, home, file) for home in sorted(listed)}
+    if missing := [home for home in places if not folder.has(home)]:
         raise SourceError(file, "lists shards that are missing:", "Fetch them into the same folder.", missing)
-    whole = Checkpoint(place, "an index", {}, [file], parsing_memory=2 * file.size)
-    for home, shard_place in places.items():
-        shard = read_shard(shard_place)
+    shards = []
+    tensors: dict[str, Stored] = {}
+    for home, place in places.items():
+        shard = candidate.read_member(place)
         _agree(shard, listed[home], file)
-        whole.format = f"sharded {shard.format}" if len(places) > 1 else shard.format
-        if clashes := whole.tensors.keys() & shard.tensors.keys():
-            raise SourceError(shard_place, f"{min(clashes)} is in another shard too", _FETCH_AGAIN)
-        whole.tensors |= shard.tensors
-        whole.files += shard.files
-        whole.dropped |= shard.dropped
-        whole.unreadable |= shard.unreadable
-        whole.checksums += shard.checksums
-        whole.metadata |= shard.metadata
-        whole.parsing_memory = max(whole.parsing_memory, 2 * file.size + shard.parsing_memory)
-    return whole
+        if clashes := tensors.keys() & shard.tensors.keys():
+            raise SourceError(place, f"{min(clashes)} is in another shard too", _FETCH_AGAIN)
+        tensors |= shard.tensors
+        shards.append(shard)
+    container = shards[-1].format if shards else "an index"
+    return Checkpoint(
+        place=candidate.place,
+        format=f"sharded {container}" if len(shards) > 1 else container,
+        tensors=tensors,
+        files=[file, *(each for shard in shards for each in shard.files)],
+        metadata={key: value for shard in shards for key, value in shard.metadata.items()},
+        wrapped={name: stored for shard in shards for name, stored in shard.wrapped.items()},
+        dropped={name: why for shard in shards for name, why in shard.dropped.items()},
+        unreadable={name: why for shard in shards for name, why in shard.unreadable.items()},
+        checksums=[checksum for shard in shards for checksum in shard.checksums],
+        parsing_memory=2 * file.size + max((shard.parsing_memory for shard in shards), default=0),
+    )
+
+
+def marked_if_a_shard(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint of a file that was named alone, called incomplete if it is one shard of several."""
+    count = _shard_count(checkpoint.place)
+    if count < 2:
+        return checkpoint
+    why = f"{checkpoint.place.name} is one of {count} shards, not a whole model"
+    return replace(checkpoint, incomplete=why, notes=[*checkpoint.notes, f"{why}. Name its folder to get them all."])
+
+
+def _shard_count(place: Place) -> int:
+    """How many files the model has that this one is part of: by its name, or by an index beside it."""
+    if numbered := SHARD.search(place.name):
+        return int(numbered["count"])
+    if is_index(place.name):
+        return 1
+    with suppress(SourceError):  # what lies beside the file may be damaged, or closed to us
+        for name in filter(is_index, place.parent.names()):
+            homes = set(read_index((place.parent / name).open()).weight_map.values())
+            if place.name in homes:
+                return len(homes)
+    return 1
 
 
 def _agree(shard: Checkpoint, listed: set[str], index: File) -> None:
-    """A shard may hold more than its index says, as when a tied head goes unlisted, but never less."""
+    """Refuse a shard that holds less than its index says. It may hold more, as when a tied head goes unlisted."""
     held = shard.tensors.keys() | shard.dropped.keys() | shard.unreadable.keys()
     plain = unwrapped(listed) if listed - held else {}
     if absent := sorted(name for name in listed - held if plain[name] not in held):

@@ -4,8 +4,9 @@ import struct
 
 from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.dtypes import F32
-from streamconv.core.files import File, Place
+from streamconv.core.files import File
 from streamconv.errors import SourceError
+from streamconv.formats.candidate import Candidate
 from streamconv.formats.flat import Row, Table, read_table, require_dimensions, wrong_size
 
 _FIELDS = struct.Struct("<7i")
@@ -14,11 +15,15 @@ _VERSION_1_HEADER = 256
 _ROPE_TABLES = "rope.freqs"
 
 
-def has_magic(head: bytes) -> bool:
+def recognises(candidate: Candidate) -> bool:
+    return _has_magic(candidate.head) or _could_be_version_0(candidate.head)
+
+
+def _has_magic(head: bytes) -> bool:
     return head.startswith(b"24ka")
 
 
-def could_be_version_0(head: bytes) -> bool:
+def _could_be_version_0(head: bytes) -> bool:
     if len(head) < _FIELDS.size:
         return False
     width, mlp, layers, heads, kv_heads, vocab, positions = _FIELDS.unpack_from(head)
@@ -26,15 +31,20 @@ def could_be_version_0(head: bytes) -> bool:
     return in_range and width % (2 * heads) == 0 and heads % kv_heads == 0
 
 
-def read(place: Place, file: File) -> Checkpoint:
+def read(candidate: Candidate) -> Checkpoint:
+    file = candidate.file
     head = bytes(file.read(0, _VERSION_1_HEADER))
-    if has_magic(head):
+    if _has_magic(head):
         _require_version_1(file, head)
-        version, start, fields, tied = 1, _VERSION_1_HEADER, list(_FIELDS.unpack_from(head, 8)), bool(head[36])
+        version, start = 1, _VERSION_1_HEADER
+        values = dict(zip(_KEYS, _FIELDS.unpack_from(head, 8), strict=True))
+        tied = bool(head[8 + _FIELDS.size])
     else:
-        version, start, fields = 0, _FIELDS.size, list(_FIELDS.unpack_from(head))
-        tied, fields[5] = fields[5] > 0, abs(fields[5])
-    width, mlp, layers, heads, kv_heads, vocab, positions = fields
+        version, start = 0, _FIELDS.size
+        values = dict(zip(_KEYS, _FIELDS.unpack_from(head), strict=True))
+        tied = values["vocab_size"] > 0  # the sign is the flag
+        values["vocab_size"] = abs(values["vocab_size"])
+    width, mlp, layers, heads, kv_heads, vocab, positions = values.values()
     require_dimensions(file, layers, width, heads, kv_heads, MLP=mlp, vocabulary=vocab, positions=positions)
 
     head_size = width // heads
@@ -55,14 +65,18 @@ def read(place: Place, file: File) -> Checkpoint:
     norm = Row("norm.weight", (width,), F32)
     rope = Row(_ROPE_TABLES, (2, positions, head_size // 2), F32)
     output = [] if tied else [Row("output.weight", (vocab, width), F32)]
-    rows = (
-        [attention_norm, ffn_norm, norm, embedding, *attention, *ffn, *output]
-        if version
-        else [embedding, attention_norm, *attention, ffn_norm, *ffn, norm, rope, *output]
+    if version == 1:
+        rows = [attention_norm, ffn_norm, norm, embedding, *attention, *ffn, *output]
+    else:
+        rows = [embedding, attention_norm, *attention, ffn_norm, *ffn, norm, rope, *output]
+    return Checkpoint(
+        place=candidate.place,
+        format=f"llama2.c, version {version}",
+        tensors=read_table(file, start, Table(layers, rows)),
+        files=[file],
+        layout="meta",
+        configs=[ConfigSource("the header", values | {"tie_word_embeddings": tied})],
     )
-    settings = ConfigSource("the header", dict(zip(_KEYS, fields, strict=True)) | {"tie_word_embeddings": tied})
-    tensors = read_table(file, start, Table(layers, rows))
-    return Checkpoint(place, f"llama2.c, version {version}", tensors, [file], "meta", [settings])
 
 
 def _require_version_1(file: File, head: bytes) -> None:

@@ -10,6 +10,7 @@ from streamconv.core.dtypes import BY_CODE
 from streamconv.core.files import File, Place
 from streamconv.core.tensors import Recipe, Stored, dense
 from streamconv.errors import SourceError
+from streamconv.formats.candidate import Candidate
 from streamconv.support import limits
 from streamconv.support.text import MiB
 
@@ -27,8 +28,12 @@ class _Entry(msgspec.Struct, gc=False):
 _decode_entry = msgspec.json.Decoder(_Entry).decode
 
 
-def matches(head: bytes) -> bool:
-    return head[8:].lstrip()[:1] == b"{"
+def recognises(candidate: Candidate) -> bool:
+    return candidate.head[8:].lstrip()[:1] == b"{"
+
+
+def read_candidate(candidate: Candidate) -> Checkpoint:
+    return read(candidate.place, candidate.file)
 
 
 def read(place: Place, file: File) -> Checkpoint:
@@ -50,7 +55,9 @@ def read(place: Place, file: File) -> Checkpoint:
         problem = "is truncated" if file.size < start + end else "is oversized"
         cause = f"{problem}: its header describes {start + end:,} bytes, and it has {file.size:,}"
         raise SourceError(file, cause, _FETCH_AGAIN)
-    return Checkpoint(place, "safetensors", tensors, [file], metadata=metadata, parsing_memory=2 * length)
+    return Checkpoint(
+        place=place, format="safetensors", tensors=tensors, files=[file], metadata=metadata, parsing_memory=2 * length
+    )
 
 
 def _parse(file: File, length: int) -> tuple[dict[str, str], dict[str, _Entry]]:

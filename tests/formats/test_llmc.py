@@ -95,6 +95,12 @@ def test_rope_scaling_can_be_set():
     assert (scaling["factor"], scaling["rope_type"], scaling["high_freq_factor"]) == (32, "llama3", 4)
 
 
+@pytest.mark.parametrize(("variant", "assumed"), [("A", {"norm_eps"}), ("C", set())])
+def test_what_a_llama_header_does_not_record_is_called_assumed(variant, assumed):
+    (header,) = streamconv.inspect(llmc_llama(meta_state(), variant)).source.configs
+    assert header.assumed == assumed
+
+
 def test_llama_refuses_b0_and_real_biases():
     llmc_llama(meta_state(), "B0")
     with refused("B0"):

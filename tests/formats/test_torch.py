@@ -13,6 +13,8 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.formats.detect import open_checkpoint
+from streamconv.options import Options
 from tests.support.distributed import save_dcp
 from tests.support.models import fused_logits, fused_state
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
@@ -252,6 +254,15 @@ def test_each_way_a_dcp_folder_can_be_wrong(spoil, cause):
     spoil()
     with refused(cause):
         streamconv.convert("in", "out")
+
+
+def test_the_names_that_lost_a_wrapper_are_recorded():
+    state = {"_orig_mod.a": torch.ones(2), "b": torch.ones(2)}
+    torch.save({"model": state}, "w.pt")
+    save_dcp("dcp", {"model": state}, 2)
+    write("pytorch_model.bin.index.json", {"weight_map": dict.fromkeys(state, "w.pt")})
+    for source in ("w.pt", "dcp", "pytorch_model.bin.index.json"):
+        assert open_checkpoint(source, Options()).wrapped == {"a": "_orig_mod.a"}
 
 
 def test_a_key_may_end_inside_the_names():

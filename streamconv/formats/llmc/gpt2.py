@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from streamconv.core.checkpoint import Checkpoint, ConfigSource
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.dtypes import BF16, F32, DType
-from streamconv.core.files import File, Place
 from streamconv.core.tensors import Recipe
 from streamconv.errors import LayoutError, SourceError
+from streamconv.formats.candidate import Candidate
 from streamconv.formats.flat import Row, Table, read_table, require_dimensions
 from streamconv.formats.llmc import header as llmc
 from streamconv.formats.llmc import llama as llmc_llama
+from streamconv.formats.llmc import state
 
-_SLOTS = ("max_seq_len", "vocab_size", "num_layers", "num_heads", "channels")  # from slot 2 on
+_KEYS = ("max_seq_len", "vocab_size", "num_layers", "num_heads", "channels")  # from slot 2 on
 _DTYPES = {1: (F32, F32), 3: (F32, F32), 4: (BF16, F32), 5: (BF16, BF16)}  # of the weights, and of the norms
 _EXPORT_AGAIN = "Export the model again with a current llm.c, which writes version 3 or 5."
 
@@ -38,15 +39,22 @@ def table(positions: int, padded_vocab: int, layers: int, width: int, dtype: DTy
     return Table(layers, rows)
 
 
-def read(place: Place, file: File) -> Checkpoint:
+def recognises(candidate: Candidate) -> bool:
+    return llmc.magic(candidate.head) == llmc.GPT2
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    file = candidate.file
+    slots = llmc.read_slots(file)
     # Later slots go unread: some CUDA builds left garbage in them.
-    _, version, positions, vocab, layers, heads, width, padded_vocab, *_ = slots = llmc.read_slots(file)
+    _, version, positions, vocab, layers, heads, width, padded_vocab = slots[:8]
     if version == 2 or (version == 3 and padded_vocab == 0):
         cause = f"is an early llm.c version {version} file, which is ambiguous: its header fits two tensor orders"
         raise SourceError(file, cause, _EXPORT_AGAIN)
     if version not in _DTYPES:
         raise SourceError(file, f"is an llm.c GPT-2 file of the unknown version {version}", _EXPORT_AGAIN)
-    padded_vocab = vocab if version == 1 else padded_vocab
+    if version == 1:
+        padded_vocab = vocab
     require_dimensions(file, layers, width, heads, heads, positions=positions, vocabulary=vocab)
     if padded_vocab < vocab:
         cause = f"the header has impossible sizes: a vocabulary of {vocab} padded to {padded_vocab}"
@@ -55,15 +63,21 @@ def read(place: Place, file: File) -> Checkpoint:
     if vocab == padded_vocab == llmc_llama.VOCABULARY and llmc.HEADER + body.nbytes != file.size:
         cause = "is a Llama 3 checkpoint under GPT-2's header (variant D), which omits its KV heads and MLP width"
         raise SourceError(file, cause, "Save it again with llm.c's llama3 branch from May 2025 or later.")
-    origins = {key: f"header slot {slot}" for slot, key in enumerate(_SLOTS, 2)}
-    settings = ConfigSource("the header", dict(zip(_SLOTS, slots[2:], strict=False)), origins)
-    tensors = read_table(file, llmc.HEADER, body)
-    return Checkpoint(place, f"llm.c GPT-2, version {version}", tensors, [file], "llmc-gpt2", [settings])
+    model = Checkpoint(
+        place=candidate.place,
+        format=f"llm.c GPT-2, version {version}",
+        tensors=read_table(file, llmc.HEADER, body),
+        files=[file],
+        layout="llmc-gpt2",
+        configs=[llmc.settings_in(slots, _KEYS)],
+    )
+    return state.master_weights(model) if candidate.options.master_weights else model
 
 
 def lay_out(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[bytes, Table]:
+    """Version 5 for bfloat16, or version 3 for float32."""
     version = llmc.version_for({tensor.dtype for tensor in tensors.values()})
-    positions, vocab, layers, heads, width = (config[key] for key in _SLOTS)
+    positions, vocab, layers, heads, width = (config[key] for key in _KEYS)
     padded_vocab, mlp_width = tensors["wte"].shape[0], tensors["fcb.0"].shape[0]
     if mlp_width != 4 * width:
         cause = f"llm.c fixes the MLP width at 4 x {width}, and this model's (n_inner) is {mlp_width}"

@@ -2,6 +2,7 @@
 
 import struct
 
+from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.dtypes import BF16, F32, DType
 from streamconv.core.files import File
 from streamconv.errors import LayoutError, SourceError
@@ -32,12 +33,24 @@ def magic(head: bytes) -> int:
     return int.from_bytes(head[:4], "little")
 
 
-def refuse_other_files(file: File, head: bytes) -> None:
+def other_file_refusal(file: File, head: bytes) -> SourceError | None:
+    """What the file is, if llm.c wrote it and it is no model that we can read."""
     if magic(head) in _OTHER_FILES:
         what, advice = _OTHER_FILES[magic(head)]
-        raise SourceError(file, f"is not a model but {what} from llm.c", advice)
+        return SourceError(file, f"is not a model but {what} from llm.c", advice)
     if int.from_bytes(head[:4], "big") in (GPT2, LLAMA):
-        raise SourceError(file, "is an llm.c model with big-endian data", "Export it on a little-endian machine.")
+        return SourceError(file, "is an llm.c model with big-endian data", "Export it on a little-endian machine.")
+    return None
+
+
+def settings_in(slots: tuple[int, ...], keys: tuple[str, ...]) -> ConfigSource:
+    """The values of the slots after the magic number and the version, under these keys."""
+    numbers = {key: number for number, key in enumerate(keys, 2)}
+    return ConfigSource(
+        "the header",
+        values={key: slots[number] for key, number in numbers.items()},
+        origins={key: f"header slot {number}" for key, number in numbers.items()},
+    )
 
 
 def read_slots(file: File) -> tuple[int, ...]:

@@ -4,16 +4,20 @@ import struct
 from math import isfinite
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.dtypes import DType
-from streamconv.core.files import File, Place
+from streamconv.core.files import File
 from streamconv.core.tensors import Recipe
 from streamconv.errors import SourceError
+from streamconv.formats.candidate import Candidate
 from streamconv.formats.flat import Row, Table, read_table, require_dimensions, wrong_size
 from streamconv.formats.llmc import header as llmc
+from streamconv.formats.llmc import state
 
 VOCABULARY = 128256
-_SLOTS = ("max_seq_len", "vocab_size", "num_layers", "num_heads", "num_kv_heads", "channels")  # from slot 2 on
+_KEYS = ("max_seq_len", "vocab_size", "num_layers", "num_heads", "num_kv_heads", "channels")  # from slot 2 on
 _TWO_HEADERS = 2 * llmc.HEADER
 _EXPORT_AGAIN = "Export the model again with a current llm.c."
 
@@ -34,8 +38,11 @@ class _Sizes(NamedTuple):
         return Table(self.layers, [Row(name, shape, self.dtype) for name, shape in shapes.items()])
 
     def mlp_width(self, multiplier: float, multiple: int, *, single_precision: bool = False) -> int:
+        """Llama's rule: 8/3 of the width, times the multiplier, rounded up to the multiple."""
         scaled = multiplier * (8 * self.width // 3)
-        return -(-int(_float32(scaled) if single_precision else scaled) // multiple) * multiple
+        if single_precision:
+            scaled = _float32(scaled)
+        return -(-int(scaled) // multiple) * multiple
 
 
 def _table_a(sizes: _Sizes, mlp: int) -> Table:
@@ -80,7 +87,12 @@ def _table_bc(sizes: _Sizes, mlp: int, tied: bool) -> Table:
     )
 
 
-def read(place: Place, file: File) -> Checkpoint:
+def recognises(candidate: Candidate) -> bool:
+    return llmc.magic(candidate.head) == llmc.LLAMA
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    file = candidate.file
     slots = llmc.read_slots(file)
     _, version, positions, vocab, layers, heads, kv_heads, width = slots[:8]
     if not any(slots[5:8]):
@@ -89,12 +101,23 @@ def read(place: Place, file: File) -> Checkpoint:
     if version not in llmc.DTYPES:
         raise SourceError(file, f"is an llm.c Llama file of the unknown version {version}", _EXPORT_AGAIN)
     require_dimensions(file, layers, width, heads, kv_heads, positions=positions, vocabulary=vocab)
-    sizes = _Sizes(llmc.DTYPES[version], vocab, layers, heads, kv_heads, width)
-    variant, body, settings = _read_a(file, slots, sizes) if slots[14] else _read_bc(file, slots, sizes)
-    settings.values.update(zip(_SLOTS, slots[2:], strict=False))
-    settings.origins.update({key: f"header slot {slot}" for slot, key in enumerate(_SLOTS, 2)})
-    tensors = read_table(file, llmc.HEADER if variant == "A" else _TWO_HEADERS, body)
-    return Checkpoint(place, f"llm.c Llama 3, variant {variant}", tensors, [file], "llmc-llama", [settings])
+    sizes = _Sizes(llmc.DTYPES[version], vocab=vocab, layers=layers, heads=heads, kv_heads=kv_heads, width=width)
+    if slots[14]:
+        start = llmc.HEADER
+        variant, body, own = _read_a(file, slots, sizes)
+    else:
+        start = _TWO_HEADERS
+        variant, body, own = _read_bc(file, slots, sizes)
+    common = llmc.settings_in(slots, _KEYS)
+    model = Checkpoint(
+        place=candidate.place,
+        format=f"llm.c Llama 3, variant {variant}",
+        tensors=read_table(file, start, body),
+        files=[file],
+        layout="llmc-llama",
+        configs=[replace(own, values=own.values | common.values, origins=own.origins | common.origins)],
+    )
+    return state.master_weights(model) if candidate.options.master_weights else model
 
 
 def _read_a(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Table, ConfigSource]:
@@ -102,10 +125,8 @@ def _read_a(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Tab
     fixed = _table_a(sizes, 0).nbytes
     mlp, rest = divmod(file.size - llmc.HEADER - fixed, _table_a(sizes, 1).nbytes - fixed)
     # Without these tests a cut file could pass for a narrower model. One fork stores the width itself in slot 8.
-    fits = mlp > 0 and multiple > 0 and not rest and not mlp % multiple
-    if not fits or not (
-        mlp == multiplier or sizes.mlp_width(multiplier, multiple) <= mlp <= sizes.mlp_width(multiplier + 1, multiple)
-    ):
+    is_whole = mlp > 0 and multiple > 0 and not rest and not mlp % multiple
+    if not is_whole or not (mlp == multiplier or _is_within_truncation(sizes, mlp, multiplier, multiple)):
         cause = f"is truncated or oversized: no MLP width that its header allows gives {file.size:,} bytes"
         raise SourceError(file, cause, "Fetch or save the file again.")
     values = {"ffn_channels": mlp, "norm_eps": 1e-5, "rope_theta": theta, "use_scaled_rope": bool(scaled)}
@@ -114,7 +135,13 @@ def _read_a(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Tab
         "norm_eps": "llm.c's constant, as the header truncates it to 0",
         "rope_theta": "header slot 11, an integer",
     }
-    return "A", _table_a(sizes, mlp), ConfigSource("the header", values | {"tied_weights": False}, origins)
+    settings = ConfigSource("the header", values | {"tied_weights": False}, origins, assumed=frozenset({"norm_eps"}))
+    return "A", _table_a(sizes, mlp), settings
+
+
+def _is_within_truncation(sizes: _Sizes, mlp: int, multiplier: int, multiple: int) -> bool:
+    """Whether some multiplier that truncates to this integer gives this MLP width."""
+    return sizes.mlp_width(multiplier, multiple) <= mlp <= sizes.mlp_width(multiplier + 1, multiple)
 
 
 def _read_bc(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Table, ConfigSource]:
@@ -151,15 +178,17 @@ def _float32(value: float) -> float:
 
 def _as_typed(value: float) -> float:
     """The shortest decimal that gives this float32: 1e-05, not 9.99999974e-06."""
-    return next(short for digits in range(1, 10) if _float32(short := float(f"{value:.{digits}g}")) == value)
+    decimals = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    return next(decimal for decimal in decimals if _float32(decimal) == value)
 
 
 def lay_out(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[bytes, Table]:
     """Variant C, which readers of B load too unless it is tied."""
     version = llmc.version_for({tensor.dtype for tensor in tensors.values()})
-    positions, *counts = (config[key] for key in _SLOTS)
+    positions, *counts = (config[key] for key in _KEYS)
     tied, scaled = bool(config["tied_weights"]), bool(config.get("use_scaled_rope"))
-    slots = (positions, *counts, config["multiple_of"], scaled, tied, 3, 2 if tied else 1)
+    release = (3, 2) if tied else (3, 1)  # of Llama: 3.2 is the one that ties its head
+    slots = (positions, *counts, config["multiple_of"], int(scaled), int(tied), *release)
     floats = struct.pack("<3f", config["ffn_dim_multiplier"], config["norm_eps"], config["rope_theta"])
     header = llmc.pack_slots(llmc.LLAMA, version, *slots) + floats.ljust(llmc.HEADER, b"\0")
     return header, _table_bc(_Sizes(llmc.DTYPES[version], *counts), config["ffn_channels"], tied)

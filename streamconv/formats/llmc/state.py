@@ -1,23 +1,38 @@
 """The float32 master weights in llm.c's state files, which have no shapes: the model file supplies those."""
 
 from math import prod
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.dtypes import F32
 from streamconv.core.files import File, Place
-from streamconv.core.tensors import Check, Chunk, Stored, copy_of
-from streamconv.core.views import box_shape, flat_boxes, row_major
+from streamconv.core.tensors import Check, copy_of
 from streamconv.errors import SourceError
+from streamconv.formats.assembly import Run, Subject, gather_runs
 from streamconv.formats.llmc import header as llmc
+from streamconv.formats.llmc.runs import MODEL
 
-_RANKS, _RANK, _HAS_MASTER, _HAS_SHUFFLE, _STEP = 2, 3, 4, 5, 10
+_RANKS, _RANK, _HAS_MASTER, _HAS_SHUFFLE, _STEP = 2, 3, 4, 5, 10  # header slots
 _GENERATOR_BYTES = 2520
 _SAME_RUN = "Use the state files that were saved with this model file."
 
 
-def read(model: Checkpoint, step: int) -> Checkpoint:
+class _Share(NamedTuple):
+    """The master weights in one rank's file."""
+
+    elements: int
+    offset: int
+
+
+def master_weights(model: Checkpoint) -> Checkpoint:
+    """The model with its weights taken from the state files of its step."""
+    numbered = MODEL.fullmatch(model.place.name)
+    if not numbered:
+        advice = "Name an llm.c run folder, or a model_NNNNNNNN.bin beside its state files."
+        raise SourceError(model.place, "has no state files to take --master-weights from", advice)
+    step = int(numbered[1])
     elements = sum(prod(tensor.shape) for tensor in model.tensors.values())
     first, slots = _open_rank(model.folder, step, 0)
     ranks = slots[_RANKS]
@@ -28,15 +43,17 @@ def read(model: Checkpoint, step: int) -> Checkpoint:
         if slots[_RANKS] != ranks or _share(file, slots, elements) != share:
             raise SourceError(file, "is from another run than rank 0's state", _SAME_RUN)
         files.append(file)
-    if share[0] == elements:  # without ZeRO, every rank has it all
+    if share.elements == elements:  # without ZeRO, every rank has it all
         files = [first]
 
-    tensors, offset = {}, share[1]
+    tensors, offset = {}, share.offset
     for name, tensor in model.tensors.items():
+        # Each rank holds an equal run of the flattened tensor.
         run, rest = divmod(prod(tensor.shape), len(files))
         if rest:
             raise SourceError(first, f"is from another model: {name} does not divide among {ranks} ranks", _SAME_RUN)
-        tensors[name] = _gather(tensor, files, offset, run)
+        runs = [Run(file, offset, run) for file in files]
+        tensors[name] = gather_runs(Subject(first, name, _SAME_RUN), F32, tensor.shape, runs)
         offset += run * F32.size
     # Sizes cannot tell two runs of one architecture apart, but the values can.
     cause = "is not its master weight, rounded: the state files are of another model or step"
@@ -47,17 +64,6 @@ def read(model: Checkpoint, step: int) -> Checkpoint:
     how = f"sharded by ZeRO-1 over {ranks} ranks" if len(files) > 1 else "replicated, from rank 0"
     note = f"Master weights: {how}."
     return replace(model, tensors=tensors, files=model.files + files, checks=checks, notes=[*model.notes, note])
-
-
-def _gather(tensor: Stored, files: list[File], offset: int, run: int) -> Stored:
-    """Each rank holds an equal run of the flattened tensor, which need not end with a row."""
-    strides, chunks = row_major(tensor.shape), []
-    for rank, file in enumerate(files):
-        at = offset
-        for box in flat_boxes(tensor.shape, rank * run, (rank + 1) * run):
-            chunks.append(Chunk(file, at, box_shape(box), strides, tuple(start for start, _ in box)))
-            at += prod(box_shape(box)) * F32.size
-    return Stored(F32, tensor.shape, tuple(chunks))
 
 
 def _open_rank(folder: Place, step: int, rank: int) -> tuple[File, tuple[int, ...]]:
@@ -77,20 +83,21 @@ def _open_rank(folder: Place, step: int, rank: int) -> tuple[File, tuple[int, ..
     return file, slots
 
 
-def _share(file: File, slots: tuple[int, ...], elements: int) -> tuple[int, int]:
+def _share(file: File, slots: tuple[int, ...], elements: int) -> _Share:
     """How many master weights the file holds, and where. No flag says, so find the reading that ends with the file."""
     counts = {elements} if elements % slots[_RANKS] else {elements, elements // slots[_RANKS]}
     for count in sorted(counts):
         for moment_size in (4, 2):
             start = llmc.HEADER + 2 * moment_size * count
             if _end(file, start + count * F32.size, bool(slots[_HAS_SHUFFLE])) == file.size:
-                return count, start
+                return _Share(count, start)
     raise SourceError(
         file, f"is truncated, or is the state of another model than one of {elements:,} weights", _SAME_RUN
     )
 
 
 def _end(file: File, position: int, shuffled: bool) -> int:
+    """Where the file ends if its master weights end at `position`. A shuffling data loader's state follows them."""
     if not shuffled:
         return position
     for _ in range(2):  # two counted lists of int32

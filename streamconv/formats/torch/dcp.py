@@ -1,20 +1,20 @@
 """PyTorch's distributed checkpoints: `.metadata` places each chunk, and each chunk is a torch.save zip."""
 
 import re
-from collections import Counter
-from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
-from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.files import File, Place
-from streamconv.core.tensors import Chunk, Stored
-from streamconv.core.views import Box, Shape
+from streamconv.core.checkpoint import Checkpoint, Checksum
+from streamconv.core.dtypes import DType
+from streamconv.core.files import File
+from streamconv.core.tensors import Stored
+from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats import index
+from streamconv.formats.assembly import Placed, Subject, place_boxes
+from streamconv.formats.candidate import Candidate
 from streamconv.formats.torch import state_dicts
 from streamconv.formats.torch.archives import ZIP_MAGIC, ZipArchive
 from streamconv.formats.torch.pickles import Record, Unpickler
@@ -24,10 +24,11 @@ from streamconv.support import limits
 
 METADATA = ".metadata"
 _SAVE_AGAIN = "Copy every file of the checkpoint, from every machine that wrote it, or save it again."
-_MOST_CUT_AXES = 4
 
 
-class _Piece(NamedTuple):
+class _Shard(NamedTuple):
+    """What DCP calls a chunk: its box of the tensor, and where its zip lies."""
+
     origin: Shape
     shape: Shape
     file: str
@@ -39,10 +40,15 @@ class _Piece(NamedTuple):
 class _Entry(NamedTuple):
     dtype: Record
     shape: Shape
-    pieces: list[_Piece]
+    shards: list[_Shard]
 
 
-def read(folder: Place, key: str | None) -> Checkpoint:
+def recognises(candidate: Candidate) -> bool:
+    return candidate.place.has(METADATA) if candidate.is_folder else candidate.place.name == METADATA
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    folder = candidate.place if candidate.is_folder else candidate.place.parent
     listing = (folder / METADATA).open()
     limits.enforce(listing, "the pickle's size in bytes", listing.size, limits.PICKLE_BYTES)
     unpickler = Unpickler(listing, 0, listing.size)
@@ -51,60 +57,76 @@ def read(folder: Place, key: str | None) -> Checkpoint:
     except (LookupError, TypeError, AttributeError, msgspec.ValidationError):
         raise SourceError(listing, "is damaged, or is no distributed checkpoint's metadata", _SAVE_AGAIN) from None
     sizes = {path: prod(entry.shape) for path, entry in entries.items()}
-    _, names, left_out = state_dicts.select(listing, sizes, others, key)
-    checkpoint = Checkpoint(folder, "PyTorch distributed (DCP)", {}, [listing], dropped=left_out)
-    checkpoint.parsing_memory = unpickler.memory
+    selection = state_dicts.select(listing, sizes, others, candidate.options.key)
     files: dict[str, File] = {}
-    for name, path in names.items():
+    tensors, dropped, unreadable = {}, dict(selection.left_out), {}
+    checksums: list[Checksum] = []
+    for name, path in selection.names.items():
         if path not in entries or state_dicts.is_extra_state(name):
-            checkpoint.dropped[name] = "not a weight"
+            dropped[name] = "not a weight"
             continue
-        dtype, shape, pieces = entries[path]
-        _require_cover(listing, name, entries[path])
-        for file_name in {piece.file for piece in pieces} - files.keys():
+        entry = entries[path]
+        for file_name in {shard.file for shard in entry.shards} - files.keys():
             place = index.member(folder, file_name, listing)
             if not folder.has(file_name):
                 raise SourceError(folder, f"{file_name}, which holds part of {name}, is missing", _SAVE_AGAIN)
             files[file_name] = place.open()
         try:
-            tensor = Stored(named_dtype(dtype), shape, ())
-            chunks = tuple(_chunk(name, tensor, piece, files[piece.file], checkpoint) for piece in pieces)
-            checkpoint.tensors[name] = replace(tensor, chunks=chunks)
+            tensors[name], own_checksums = _tensor(Subject(listing, name, _SAVE_AGAIN), entry, files)
+            checksums += own_checksums
         except Unreadable as reason:
-            checkpoint.unreadable[name] = str(reason)
-    checkpoint.files += [files[name] for name in sorted(files)]
-    return checkpoint
+            unreadable[name] = str(reason)
+    return Checkpoint(
+        place=folder,
+        format="PyTorch distributed (DCP)",
+        tensors=tensors,
+        files=[listing, *(files[name] for name in sorted(files))],
+        wrapped=selection.wrapped,
+        dropped=dropped,
+        unreadable=unreadable,
+        checksums=checksums,
+        parsing_memory=unpickler.memory,
+    )
 
 
 def _entries(listing: File, metadata: dict[str, Any]) -> tuple[dict[Path, _Entry], list[Path]]:
+    """The tensors that the metadata describes, and the paths of its other values."""
     homes = {}
     for key, home in metadata["storage_data"].items():
         if key.fields.get("offset") is not None:
             homes[msgspec.convert(key.fields["fqn"], str), _size(key.fields["offset"])] = home.fields
     nesting = metadata.get("planner_data")
+    if not isinstance(nesting, dict):
+        nesting = {}
     entries: dict[Path, _Entry] = {}
     others, chunk_count = [], 0
     limits.enforce(listing, "the tensor count", len(metadata["state_dict_metadata"]), limits.TENSORS)
     for name, record in metadata["state_dict_metadata"].items():
-        path, fields = _path(name, nesting.get(name) if isinstance(nesting, dict) else None), record.fields
+        path, fields = _path(name, nesting.get(name)), record.fields
         if "chunks" not in fields:
             others.append(path)
             continue
         chunk_count += len(fields["chunks"])
         limits.enforce(listing, "the chunk count", chunk_count, 5 * limits.TENSORS)
-        pieces = []
+        shards = []
         for chunk in fields["chunks"]:
             origin, shape = _size(chunk.fields["offsets"]), _size(chunk.fields["sizes"])
             if all(shape):
-                home = homes[name, origin]
-                where = msgspec.convert((home["relative_path"], home["offset"], home["length"]), tuple[str, int, int])
-                pieces.append(_Piece(origin, shape, *where, bool(home.get("transform_descriptors"))))
+                shards.append(_shard(origin, shape, homes[name, origin]))
         properties = fields["properties"].state
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
         if not isinstance(dtype, Record):
             raise TypeError
-        entries[path] = _Entry(dtype, _size(fields["size"]), pieces)
+        entries[path] = _Entry(dtype, _size(fields["size"]), shards)
     return entries, others
+
+
+def _shard(origin: Shape, shape: Shape, home: dict[str, Any]) -> _Shard:
+    file, offset, length = msgspec.convert(
+        (home["relative_path"], home["offset"], home["length"]), tuple[str, int, int]
+    )
+    transformed = bool(home.get("transform_descriptors"))
+    return _Shard(origin, shape, file=file, offset=offset, length=length, transformed=transformed)
 
 
 def _size(record: Any) -> Shape:
@@ -112,42 +134,34 @@ def _size(record: Any) -> Shape:
 
 
 def _path(name: str, nested: Any) -> Path:
+    """Where the value lay in the dict that was saved, before DCP joined its keys with dots."""
     if nested and len(nested) > 1:
         return tuple(map(str, msgspec.convert(nested[: limits.NESTING], tuple[str | int, ...])))
     first, _, rest = name.partition(".")  # saved flat, so only the plainest names can be taken for training state
     return (first, rest) if re.fullmatch(r"optim(izers?)?(_\d+)?|rng_state", first) else (name,)
 
 
-def _require_cover(listing: File, name: str, entry: _Entry) -> None:
-    """Boxes fill a tensor exactly once if and only if their signed corners cancel to the tensor's own."""
-    limits.enforce_shape(listing, name, entry.shape)
-    whole = tuple((0, size) for size in entry.shape)
-    boxes: list[Box] = []
-    for origin, shape, *_ in entry.pieces:
-        if not len(origin) == len(shape) == len(whole) or min(shape, default=1) < 1:
-            raise SourceError(listing, f"a chunk of {name} has the impossible shape {list(shape)}", _SAVE_AGAIN)
-        boxes.append(tuple((start, start + size) for start, size in zip(origin, shape, strict=True)))
-    cut = [axis for axis in range(len(whole)) if any(box[axis] != whole[axis] for box in boxes)]
-    limits.enforce(listing, f"the number of axes on which {name} is sharded", len(cut), _MOST_CUT_AXES)
-    corners: Counter[Shape] = Counter()
-    for sign, box in [(-1 if all(entry.shape) else 0, whole), *((1, box) for box in boxes)]:
-        for ends in product((0, 1), repeat=len(cut)):
-            corners[tuple(box[axis][end] for axis, end in zip(cut, ends, strict=True))] += sign * (-1) ** sum(ends)
-    if any(corners.values()):
-        raise SourceError(listing, f"the chunks of {name} leave a region uncovered, or overlap", _SAVE_AGAIN)
+def _tensor(subject: Subject, entry: _Entry, files: dict[str, File]) -> tuple[Stored, list[Checksum]]:
+    dtype = named_dtype(entry.dtype)
+    placed = []
+    checksums: list[Checksum] = []
+    for shard in entry.shards:
+        stored, archive = _open_shard(subject.name, dtype, shard, files[shard.file])
+        placed.append(Placed(shard.origin, stored))
+        checksums += archive.checksums.values()
+    return place_boxes(subject, dtype, entry.shape, placed), checksums
 
 
-def _chunk(name: str, tensor: Stored, piece: _Piece, file: File, checkpoint: Checkpoint) -> Chunk:
-    if piece.transformed:
+def _open_shard(name: str, dtype: DType, shard: _Shard, file: File) -> tuple[Stored, ZipArchive]:
+    if shard.transformed:
         raise Unreadable("compressed or otherwise transformed; save it without DCP extensions")
-    if not 0 <= piece.offset < piece.offset + piece.length <= file.size:
+    if not 0 <= shard.offset < shard.offset + shard.length <= file.size:
         raise SourceError(file, f"is truncated inside {name}", _SAVE_AGAIN)
-    if file.read(piece.offset, 4) != ZIP_MAGIC:
+    if file.read(shard.offset, 4) != ZIP_MAGIC:
         advice = "If it was saved in DCP's safetensors format, save it in the default one."
-        raise SourceError(file, f"the chunk of {name} at byte {piece.offset:,} is not from torch.save", advice)
-    archive = ZipArchive(file, piece.offset, piece.length)
+        raise SourceError(file, f"the chunk of {name} at byte {shard.offset:,} is not from torch.save", advice)
+    archive = ZipArchive(file, shard.offset, shard.length)
     stored = locate(name, archive.root, archive) if is_tensor(archive.root) else None
-    if stored is None or (stored.dtype, stored.shape) != (tensor.dtype, piece.shape):
+    if stored is None or (stored.dtype, stored.shape) != (dtype, shard.shape):
         raise SourceError(file, f"its chunk of {name} is not the one that {METADATA} describes", _SAVE_AGAIN)
-    checkpoint.checksums += archive.checksums.values()
-    return replace(stored.chunks[0], origin=piece.origin)
+    return stored, archive

@@ -6,6 +6,7 @@ gigabytes or overflow the C stack.
 
 from __future__ import annotations
 
+import pickle
 import re
 import struct
 from collections.abc import Callable
@@ -18,12 +19,13 @@ from streamconv.support import limits
 from streamconv.support.text import MiB
 
 _LONGEST_TEXT = 1 << 16
+_LONGEST_NUMBER = 16
 _DICTS = {"collections.OrderedDict", "collections.defaultdict", "builtins.dict", "__builtin__.dict"}
 # What is built may outweigh what was read this many times. Real checkpoints stay under 20.
 _DENSITY = 32
 _MEMORY_ALLOWANCE = 24 * MiB
 # A persistent id followed by a small integer: the storage and the offset that begin a tensor.
-_TENSOR = re.compile(rb"Q[KMJ]")
+_TENSOR = re.compile(b"%s[%s]" % (pickle.BINPERSID, pickle.BININT1 + pickle.BININT2 + pickle.BININT))
 
 
 class Record:
@@ -65,9 +67,9 @@ class Unpickler:
         self.stream.seek(0)
 
     def load(self) -> Any:
-        read, allowed = self.stream.read, 0
+        read, stop, allowed = self.stream.read, pickle.STOP, 0
         try:
-            while (code := read(1)) != b".":
+            while (code := read(1)) != stop:
                 cost, operation = _OPERATIONS[code]
                 operation(self)
                 self.memory += cost
@@ -92,6 +94,10 @@ class Unpickler:
         self.stream.seek(min(length, limits.PICKLE_BYTES), 1)
         return _BLOB
 
+    def binary(self, length: int) -> bytes | Record:
+        """Only a few bytes are kept, enough for a numpy scalar."""
+        return self.blob(length) if length > _LONGEST_NUMBER else self.stream.read(length)
+
     def text(self, length: int) -> str | Record:
         if length > _LONGEST_TEXT:  # protocol 2 stores bytes as text
             return self.blob(length)
@@ -99,7 +105,9 @@ class Unpickler:
         return self.stream.read(length).decode(errors="replace")
 
     def integer(self, length: int) -> int | Record:
-        return self.blob(length) if length > 16 else int.from_bytes(self.stream.read(length), "little", signed=True)
+        if length > _LONGEST_NUMBER:
+            return self.blob(length)
+        return int.from_bytes(self.stream.read(length), "little", signed=True)
 
     def line(self) -> str:
         return self.stream.readline(_LONGEST_TEXT).decode(errors="replace").rstrip("\n")
@@ -162,7 +170,7 @@ class Unpickler:
 
 
 def _key(key: Any) -> Any:
-    """Hashing a tuple recurses without bound, and wide integers can be made to collide: such keys go by identity."""
+    """A key that is safe to hash. Tuples recurse without bound and wide integers collide, so those go by identity."""
     plain = isinstance(key, str | Record) or key is None or (isinstance(key, int) and abs(key) < 1 << 60)
     return key if plain else Record("a key", (key,))
 
@@ -171,6 +179,8 @@ Operation = tuple[int, Callable[[Unpickler], object]]  # the bytes it may alloca
 
 
 def _push(cost: int, make: Callable[[Unpickler], Any]) -> Operation:
+    """The operation that pushes what `make` gives. `make` runs first, as it may change which stack is on top."""
+
     def operation(unpickler: Unpickler) -> None:
         value = make(unpickler)
         unpickler.stack.append(value)
@@ -178,56 +188,57 @@ def _push(cost: int, make: Callable[[Unpickler], Any]) -> Operation:
     return cost, operation
 
 
+# Only the opcodes' names come from the standard module.
 _OPERATIONS: dict[bytes, Operation] = {
-    b"\x80": (40, lambda u: u.number(1)),  # PROTO
-    b"\x95": (40, lambda u: u.number(8)),  # FRAME
-    b"(": (8, Unpickler.mark),
-    b"0": (80, lambda u: u.stack.pop()),
-    b"1": (80, Unpickler.marked),
-    b"2": _push(80, lambda u: u.stack[-1]),
-    b"q": (100, lambda u: u.memo.__setitem__(u.number(1), u.stack[-1])),
-    b"r": (100, lambda u: u.memo.__setitem__(u.number(4), u.stack[-1])),
-    b"\x94": (100, lambda u: u.memo.__setitem__(len(u.memo), u.stack[-1])),
-    b"h": _push(16, lambda u: u.memo[u.number(1)]),
-    b"j": _push(16, lambda u: u.memo[u.number(4)]),
-    b"N": _push(16, lambda u: None),
-    b"\x88": _push(16, lambda u: True),
-    b"\x89": _push(16, lambda u: False),
-    b"K": _push(16, lambda u: u.number(1)),
-    b"M": _push(48, lambda u: u.number(2)),
-    b"J": _push(48, lambda u: u.integer(4)),
-    b"I": _push(48, lambda u: int(u.line())),
-    b"\x8a": _push(56, lambda u: u.integer(u.number(1))),
-    b"\x8b": _push(56, lambda u: u.integer(u.number(4))),
-    b"G": _push(40, lambda u: struct.unpack(">d", u.stream.read(8))[0]),
-    b"\x8c": _push(64, lambda u: u.text(u.number(1))),
-    b"U": _push(64, lambda u: u.text(u.number(1))),
-    b"X": _push(64, lambda u: u.text(u.number(4))),
-    b"T": _push(64, lambda u: u.text(u.number(4))),
-    b"\x8d": _push(64, lambda u: u.text(u.number(8))),
-    b"C": _push(16, lambda u: u.blob(u.number(1))),
-    b"B": _push(16, lambda u: u.blob(u.number(4))),
-    b"\x8e": _push(16, lambda u: u.blob(u.number(8))),
-    b"\x96": _push(16, lambda u: u.blob(u.number(8))),
-    b")": _push(16, lambda u: ()),
-    b"\x85": _push(56, lambda u: tuple(u.take(1))),
-    b"\x86": _push(56, lambda u: tuple(u.take(2))),
-    b"\x87": _push(56, lambda u: tuple(u.take(3))),
-    b"t": _push(56, lambda u: tuple(u.marked())),
-    b"]": _push(72, lambda u: []),
-    b"\x8f": _push(72, lambda u: []),  # sets become lists
-    b"\x91": _push(72, Unpickler.marked),
-    b"a": (32, lambda u: u.extend(u.take(1))),
-    b"e": (32, lambda u: u.extend(u.marked())),
-    b"\x90": (32, lambda u: u.extend(u.marked())),
-    b"}": _push(72, lambda u: {}),
-    b"s": (120, lambda u: u.update(u.take(2))),
-    b"u": (120, lambda u: u.update(u.marked())),
-    b"c": _push(128, lambda u: u.qualified(u.line(), u.line())),
-    b"\x93": _push(128, lambda u: u.qualified(*u.take(2))),
-    b"R": _push(72, lambda u: u.call(*u.take(2))),
-    b"\x81": _push(72, lambda u: u.call(*u.take(2))),
-    b"\x92": _push(72, lambda u: u.call(*u.take(3))),
-    b"b": (8, Unpickler.build),
-    b"Q": _push(80, Unpickler.persistent),
+    pickle.PROTO: (40, lambda u: u.number(1)),
+    pickle.FRAME: (40, lambda u: u.number(8)),
+    pickle.MARK: (8, Unpickler.mark),
+    pickle.POP: (80, lambda u: u.stack.pop()),
+    pickle.POP_MARK: (80, Unpickler.marked),
+    pickle.DUP: _push(80, lambda u: u.stack[-1]),
+    pickle.BINPUT: (100, lambda u: u.memo.__setitem__(u.number(1), u.stack[-1])),
+    pickle.LONG_BINPUT: (100, lambda u: u.memo.__setitem__(u.number(4), u.stack[-1])),
+    pickle.MEMOIZE: (100, lambda u: u.memo.__setitem__(len(u.memo), u.stack[-1])),
+    pickle.BINGET: _push(16, lambda u: u.memo[u.number(1)]),
+    pickle.LONG_BINGET: _push(16, lambda u: u.memo[u.number(4)]),
+    pickle.NONE: _push(16, lambda u: None),
+    pickle.NEWTRUE: _push(16, lambda u: True),
+    pickle.NEWFALSE: _push(16, lambda u: False),
+    pickle.BININT1: _push(16, lambda u: u.number(1)),
+    pickle.BININT2: _push(48, lambda u: u.number(2)),
+    pickle.BININT: _push(48, lambda u: u.integer(4)),
+    pickle.INT: _push(48, lambda u: int(u.line())),
+    pickle.LONG1: _push(56, lambda u: u.integer(u.number(1))),
+    pickle.LONG4: _push(56, lambda u: u.integer(u.number(4))),
+    pickle.BINFLOAT: _push(40, lambda u: struct.unpack(">d", u.stream.read(8))[0]),
+    pickle.SHORT_BINUNICODE: _push(64, lambda u: u.text(u.number(1))),
+    pickle.SHORT_BINSTRING: _push(64, lambda u: u.text(u.number(1))),
+    pickle.BINUNICODE: _push(64, lambda u: u.text(u.number(4))),
+    pickle.BINSTRING: _push(64, lambda u: u.text(u.number(4))),
+    pickle.BINUNICODE8: _push(64, lambda u: u.text(u.number(8))),
+    pickle.SHORT_BINBYTES: _push(64, lambda u: u.binary(u.number(1))),
+    pickle.BINBYTES: _push(16, lambda u: u.blob(u.number(4))),
+    pickle.BINBYTES8: _push(16, lambda u: u.blob(u.number(8))),
+    pickle.BYTEARRAY8: _push(16, lambda u: u.blob(u.number(8))),
+    pickle.EMPTY_TUPLE: _push(16, lambda u: ()),
+    pickle.TUPLE1: _push(56, lambda u: tuple(u.take(1))),
+    pickle.TUPLE2: _push(56, lambda u: tuple(u.take(2))),
+    pickle.TUPLE3: _push(56, lambda u: tuple(u.take(3))),
+    pickle.TUPLE: _push(56, lambda u: tuple(u.marked())),
+    pickle.EMPTY_LIST: _push(72, lambda u: []),
+    pickle.EMPTY_SET: _push(72, lambda u: []),  # sets become lists
+    pickle.FROZENSET: _push(72, Unpickler.marked),
+    pickle.APPEND: (32, lambda u: u.extend(u.take(1))),
+    pickle.APPENDS: (32, lambda u: u.extend(u.marked())),
+    pickle.ADDITEMS: (32, lambda u: u.extend(u.marked())),
+    pickle.EMPTY_DICT: _push(72, lambda u: {}),
+    pickle.SETITEM: (120, lambda u: u.update(u.take(2))),
+    pickle.SETITEMS: (120, lambda u: u.update(u.marked())),
+    pickle.GLOBAL: _push(128, lambda u: u.qualified(u.line(), u.line())),
+    pickle.STACK_GLOBAL: _push(128, lambda u: u.qualified(*u.take(2))),
+    pickle.REDUCE: _push(72, lambda u: u.call(*u.take(2))),
+    pickle.NEWOBJ: _push(72, lambda u: u.call(*u.take(2))),
+    pickle.NEWOBJ_EX: _push(72, lambda u: u.call(*u.take(3))),
+    pickle.BUILD: (8, Unpickler.build),
+    pickle.BINPERSID: _push(80, Unpickler.persistent),
 }

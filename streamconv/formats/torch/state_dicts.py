@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from streamconv.errors import SourceError
+from streamconv.formats.bookkeeping import NoWeightsError
 from streamconv.support.text import counted
 
 Path = tuple[str, ...]
@@ -13,7 +14,7 @@ WHOLE = "."
 _WEIGHTS = {"model", "state_dict", "model_state_dict", "model_state", "module", "net", "network", "weights"}
 _TRAINING_STATE = re.compile(
     r"(^|_)(optim|optimizer|optimizers|optimiser|opt|scheduler|schedulers|scaler|rng|random_state|dataloader)(_|$)"
-    r"|^(callbacks|loops|param_groups|train(er|ing)?_(state|progress))$"
+    r"|^(callbacks|loops|hyper_parameters|hparams|param_groups|train(er|ing)?_(state|progress))$"
 )
 _GENERATOR = re.compile(r"(^|_)(rng|random_state)(_|$)")
 _AVERAGE = re.compile(r"(^|[._])(ema|swa|averaged?)([._]|$)", re.IGNORECASE)
@@ -24,6 +25,7 @@ _PARALLEL = "module"
 class Selection(NamedTuple):
     root: str
     names: dict[str, Path]  # of what lies under the root, tensors or not
+    wrapped: dict[str, str]  # a tensor's name: as it is stored under the root, where that differs
     left_out: dict[str, str]  # with why
 
 
@@ -49,7 +51,7 @@ def select(where: object, sizes: Mapping[Path, int], others: Iterable[Path], key
     for path, size in sizes.items():
         groups.setdefault(path[:-1], []).append(1 if _GENERATOR.search(path[-1]) else size)  # no sign of weights
     if not groups:
-        raise SourceError(where, "holds no tensors", "Name the file with the weights, such as model.pt.")
+        raise NoWeightsError(where, "holds no tensors", "Name the file with the weights, such as model.pt.")
     root = _dotted(_likeliest(where, groups)) if key is None else key
     prefix = "" if root == WHOLE else f"{root}."
     depth = prefix.count(".")
@@ -71,7 +73,9 @@ def select(where: object, sizes: Mapping[Path, int], others: Iterable[Path], key
         names.setdefault(unwrapped([name])[name], path)
     branches = Counter(_branch(_dotted(path), prefix) for path in sizes if not is_inside(path))
     why = f"outside `{root}`" if prefix else "training state"
-    return Selection(root, names, {branch: f"{why}, {counted(n, 'tensor')}" for branch, n in branches.items()})
+    left_out = {branch: f"{why}, {counted(n, 'tensor')}" for branch, n in branches.items()}
+    wrapped = {name: as_stored for as_stored, name in plain.items() if name != as_stored}
+    return Selection(root=root, names=names, wrapped=wrapped, left_out=left_out)
 
 
 def _branch(name: str, prefix: str) -> str:
@@ -91,7 +95,7 @@ def _is_training_state(path: Path) -> bool:
 def _likeliest(where: object, groups: Mapping[Path, list[int]]) -> Path:
     groups = {path: sizes for path, sizes in groups.items() if not _is_training_state(path)}
     if not groups:
-        raise SourceError(where, "holds only training state", "Name the file with the weights, or give --key.")
+        raise NoWeightsError(where, "holds only training state", "Name the file with the weights, or give --key.")
     groups = {path: sizes for path, sizes in groups.items() if max(sizes) > 1} or groups
     usual = [path for path in groups if path and path[-1] in _WEIGHTS]
     if len(groups) == 1 or (() in groups and not usual and not any(_AVERAGE.search(_dotted(p)) for p in groups)):

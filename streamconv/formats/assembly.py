@@ -1,0 +1,125 @@
+"""The three ways in which shards make up a tensor. Each checks that they cover it exactly once."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from streamconv.core.dtypes import DType
+from streamconv.core.files import File
+from streamconv.core.tensors import Chunk, Stored
+from streamconv.core.views import Box, Shape, box_shape, flat_boxes, row_major
+from streamconv.errors import SourceError
+from streamconv.support import limits
+
+_MOST_CUT_AXES = 4  # a box has two corners to the power of this
+
+
+class Subject(NamedTuple):
+    """The tensor that is being assembled, as a refusal speaks of it."""
+
+    where: object
+    name: str
+    advice: str
+
+    def refusal(self, cause: str) -> SourceError:
+        return SourceError(self.where, cause, self.advice)
+
+
+class Run(NamedTuple):
+    """Elements that follow one another both in a file and in the flattened tensor."""
+
+    file: File
+    offset: int  # in bytes
+    elements: int
+
+
+class Placed(NamedTuple):
+    """A shard, and where its first element lies in the tensor."""
+
+    origin: Shape
+    shard: Stored
+
+
+def join_along(subject: Subject, axis: int, shards: Sequence[Stored]) -> Stored:
+    """The shards end to end along an axis. They must agree on every other."""
+    first = shards[0]
+    placed, length = [], 0
+    for shard in shards:
+        if not axis < len(shard.shape) == len(first.shape):
+            raise subject.refusal(f"a shard of {subject.name}, {list(shard.shape)}, cannot be joined on axis {axis}")
+        origin = tuple(length if at == axis else 0 for at in range(len(first.shape)))
+        placed.append(Placed(origin, shard))
+        length += shard.shape[axis]
+    shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
+    return place_boxes(subject, first.dtype, shape, placed)
+
+
+def gather_runs(subject: Subject, dtype: DType, shape: Shape, runs: Sequence[Run]) -> Stored:
+    """The tensor whose elements, in row-major order, are those of the runs. A run need not end with a row."""
+    held = sum(run.elements for run in runs)
+    if held != prod(shape):
+        raise subject.refusal(f"the shards hold {held:,} elements of {subject.name}, which has {prod(shape):,}")
+    strides, chunks, start = row_major(shape), [], 0
+    for file, offset, elements in runs:
+        if not 0 <= offset <= offset + elements * dtype.size <= file.size:
+            raise subject.refusal(f"a shard of {subject.name} reaches outside {file}")
+        for box in flat_boxes(shape, start, start + elements):
+            origin = tuple(first for first, _ in box)
+            chunks.append(Chunk(file, offset, shape=box_shape(box), strides=strides, origin=origin))
+            offset += prod(box_shape(box)) * dtype.size
+        start += elements
+    return Stored(dtype, shape, tuple(chunks))
+
+
+def place_boxes(subject: Subject, dtype: DType, shape: Shape, placed: Sequence[Placed]) -> Stored:
+    """The tensor in which each shard lies at its origin."""
+    limits.enforce_shape(subject.where, subject.name, shape)
+    chunks = []
+    for origin, shard in placed:
+        if shard.dtype != dtype:
+            raise subject.refusal(f"a shard of {subject.name} is {shard.dtype.name}, not {dtype.name}")
+        if not len(origin) == len(shard.shape) == len(shape):
+            raise subject.refusal(f"a shard of {subject.name} has the impossible shape {list(shard.shape)}")
+        for chunk in shard.chunks:
+            moved = tuple(outer + inner for outer, inner in zip(origin, chunk.origin, strict=True))
+            chunks.append(replace(chunk, origin=moved))
+    _require_cover(subject, shape, [chunk.box for chunk in chunks if all(chunk.shape)])
+    return Stored(dtype, shape, tuple(chunks))
+
+
+def _require_cover(subject: Subject, shape: Shape, boxes: list[Box]) -> None:
+    """Refuse unless the boxes fill the tensor exactly once, in time that is linear in their number.
+
+    Give each corner of a box a sign: +1, negated for each axis on which it is the box's far end. Boxes fill a tensor
+    exactly once if and only if their corners add up to the tensor's own. For a tensor of 4 x 6:
+
+        rows 0:4, columns 0:2    +(0,0) -(0,2) -(4,0) +(4,2)
+        rows 0:1, columns 2:6    +(0,2) -(0,6) -(1,2) +(1,6)
+        rows 1:4, columns 2:6    +(1,2) -(1,6) -(4,2) +(4,6)
+        their sum                +(0,0) -(0,6) -(4,0) +(4,6), the corners of the whole
+
+    Had the last box been rows 0:3, the sizes would still add up to 24, but (1,2), (3,2) and others would be left over.
+    """
+    whole = tuple((0, size) for size in shape)
+    # An axis that every box spans tells nothing, and would double the corners.
+    cut = [axis for axis in range(len(shape)) if any(box[axis] != whole[axis] for box in boxes)]
+    limits.enforce(subject.where, f"the number of axes on which {subject.name} is sharded", len(cut), _MOST_CUT_AXES)
+    left_over: Counter[Shape] = Counter()
+    for box in boxes:
+        left_over.update(_signed_corners(box, cut))
+    if all(shape):
+        left_over.subtract(_signed_corners(whole, cut))
+    if any(left_over.values()):
+        raise subject.refusal(f"the shards of {subject.name} leave a region uncovered, or overlap")
+
+
+def _signed_corners(box: Box, axes: list[int]) -> dict[Shape, int]:
+    corners = {}
+    for ends in product((0, 1), repeat=len(axes)):
+        corner = tuple(box[axis][end] for axis, end in zip(axes, ends, strict=True))
+        corners[corner] = (-1) ** sum(ends)
+    return corners

@@ -1,0 +1,66 @@
+"""Every format, and every kind of run folder. To add one, write its file and give it a row here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.tensors import Recipe
+from streamconv.errors import LayoutError
+from streamconv.formats import index, llama2c, ranks, safetensors
+from streamconv.formats.candidate import Candidate
+from streamconv.formats.flat import Table
+from streamconv.formats.llmc import gpt2 as llmc_gpt2
+from streamconv.formats.llmc import llama as llmc_llama
+from streamconv.formats.llmc import runs as llmc_runs
+from streamconv.formats.runs import RunFolder
+from streamconv.formats.torch import dcp
+from streamconv.formats.torch import file as torch_file
+
+LayOut = Callable[[dict[str, Any], dict[str, Recipe]], tuple[bytes, Table]]
+
+
+class Format(Struct, frozen=True):
+    name: str
+    recognises: Callable[[Candidate], bool]
+    read: Callable[[Candidate], Checkpoint]
+    lay_out: LayOut | None = None  # for a flat file that we write: its header, and the order of its tensors
+    takes_key: bool = False  # `read` heeds --key
+    has_master_weights: bool = False  # `read` heeds --master-weights
+
+
+# The first row that recognises a candidate reads it.
+SINGLE_FILES = (
+    Format("torch", torch_file.recognises, torch_file.read, takes_key=True),
+    Format("llmc-gpt2", llmc_gpt2.recognises, llmc_gpt2.read, llmc_gpt2.lay_out, has_master_weights=True),
+    Format("llmc-llama", llmc_llama.recognises, llmc_llama.read, llmc_llama.lay_out, has_master_weights=True),
+    Format("llama2c", llama2c.recognises, llama2c.read),
+    Format("safetensors", safetensors.recognises, safetensors.read_candidate),
+)
+FORMATS = (
+    Format("dcp", dcp.recognises, dcp.read, takes_key=True),
+    Format("meta-ranks", ranks.recognises, ranks.read, takes_key=True),
+    Format("index", index.recognises, index.read, takes_key=True),
+    *SINGLE_FILES,
+)
+RUN_FOLDERS = (RunFolder("llm.c run", llmc_runs.steps),)
+
+
+def format_of(candidate: Candidate) -> Format | None:
+    """The row that recognises it. A member is always a single file, so that listings cannot lead in a circle."""
+    rows = SINGLE_FILES if candidate.is_member else FORMATS
+    return next((row for row in rows if row.recognises(candidate)), None)
+
+
+def lay_out(
+    format: str, architecture: str, settings: dict[str, Any], tensors: dict[str, Recipe]
+) -> tuple[bytes, Table]:
+    """The header of a flat file, and the tensors that follow it, by the row that is named FORMAT-ARCHITECTURE.
+
+    `settings` and `tensors` go by the layout's own names. A KeyError names one that the format needs and lacks.
+    """
+    for row in FORMATS:
+        if row.name == f"{format}-{architecture}" and row.lay_out:
+            return row.lay_out(settings, tensors)
+    raise LayoutError("--to", f"the {format} format has no file for a {architecture} model", "Choose another target.")
