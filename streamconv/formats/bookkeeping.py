@@ -2,6 +2,9 @@
 
 import re
 
+from msgspec.structs import replace
+
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.errors import SourceError
 
 NAME_THE_MODEL = "Name the file with the model's weights, or its folder."
@@ -22,3 +25,16 @@ class NoWeightsError(SourceError):
 def is_bookkeeping(name: str) -> bool:
     """Whether a trainer gives this name to a file or folder of its own state, such as `rng_state_3.pth`."""
     return bool(_NAME.fullmatch(name))
+
+
+def is_weight(tensor_name: str) -> bool:
+    return tensor_name.endswith(("weight", "bias"))
+
+
+def marked_if_bookkeeping(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint of a file that the user named, called incomplete if nothing in it belies a bookkeeping name."""
+    name = checkpoint.place.name
+    if not is_bookkeeping(name) or checkpoint.layout or any(map(is_weight, checkpoint.tensors)):
+        return checkpoint
+    why = f"{name} is a trainer's own state or data, not a model"
+    return replace(checkpoint, incomplete=why, notes=[*checkpoint.notes, f"{why}."])

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
-from streamconv.formats import folders, index, other_content, runs, table
+from streamconv.formats import bookkeeping, folders, index, other_content, runs, table
 from streamconv.formats.candidate import Candidate
 from streamconv.options import Options
 from streamconv.storage.local import LocalPlace
@@ -48,7 +48,7 @@ def open_place(place: Place, options: Options) -> Checkpoint:
 def _open(place: Place, options: Options) -> Checkpoint:
     candidate = _candidate(place, options, is_folder=place.is_folder())
     if not candidate.is_folder:
-        return index.marked_if_a_shard(_read(candidate))
+        return bookkeeping.marked_if_bookkeeping(index.marked_if_a_shard(_read(candidate)))
     if table.format_of(candidate):
         return _read(candidate)
     for kind in table.RUN_FOLDERS:

@@ -15,6 +15,7 @@ from streamconv.formats.index import SHARD
 from streamconv.formats.library import library_files as library_files
 from streamconv.formats.library import refuse_two_models
 from streamconv.formats.torch import dcp
+from streamconv.formats.torch.one_rank import MERGE_FIRST, RANK_NAME, OneRankError
 
 _TRAINERS_NAMES = ("consolidated.00.pth", "model.pt", "ckpt.pt")
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
@@ -53,7 +54,7 @@ def read(
             raise _no_checkpoint(folder, without_weights)
         case [Checkpoint() as checkpoint]:
             return checkpoint
-        case [SourceError() as refusal]:
+        case [SourceError() as refusal] | [OneRankError() as refusal, OneRankError()]:
             raise refusal
     rivals = sorted(set(names) - set(without_weights), key=_in_number_order)
     raise SourceError(folder, "holds several checkpoints", _NAME_ONE, rivals)
@@ -123,6 +124,8 @@ def _refuse_shards_without_index(folder: Place, names: list[str]) -> None:
 
 def _no_checkpoint(folder: Place, without_weights: list[str]) -> SourceError:
     """The refusal, with the subfolders that do hold one, or else with the files that were passed over."""
+    if len(rank_folders := _rank_folders(folder)) > 1:
+        return OneRankError(folder, "holds the ranks of one model:", MERGE_FIRST, rank_folders)
     walked = islice(_subfolders(folder, _DEEPEST), _MOST_SUBFOLDERS)
     inside = sorted((str(place) for place, has_weights in walked if has_weights), key=_in_number_order)
     if inside:
@@ -149,10 +152,14 @@ def _subfolders(folder: Place, depth: int) -> Iterator[tuple[Place, bool]]:
             files = [inner for inner in _visible_names(place) if not (place / inner).is_folder()]
         except SourceError:  # not ours to list
             continue
-        has_weights = any(file.endswith((*_SUFFIXES, ".distcp")) for file in files)
+        has_weights = any(file.endswith((*_SUFFIXES, ".distcp")) for file in files) or len(_rank_folders(place)) > 1
         yield place, has_weights
         if not has_weights and depth > 1:
             yield from _subfolders(place, depth - 1)
+
+
+def _rank_folders(folder: Place) -> list[str]:
+    return [name for name in folder.names() if RANK_NAME.search(name) and (folder / name).is_folder()]
 
 
 def _in_number_order(name: str) -> str:

@@ -172,8 +172,9 @@ def test_one_ranks_dtensor_is_refused():
         torch.save({"w": DTensor.from_local(torch.ones(2, 3), init_device_mesh("cpu", (2,)), [Shard(0)])}, "w.pt")
     finally:
         torch.distributed.destroy_process_group()
-    with refused("one rank's slice of a DTensor"):
-        streamconv.convert("w.pt", "out")
+    for options in ({}, {"drop": "w"}):
+        with refused("one rank's slice of a DTensor"):
+            streamconv.convert("w.pt", "out", **options)
 
 
 def save_without_data():

@@ -41,6 +41,8 @@ def _storage_kind(storage_class: Record) -> str:
 
 
 class Archive(ABC):
+    """A pickled object, and the storages that its tensors refer to."""
+
     file: File
     root: Any
     memory: int
@@ -48,7 +50,7 @@ class Archive(ABC):
 
     @abstractmethod
     def storage(self, key: str) -> tuple[int, int]:
-        """Its offset in the file and its length, in bytes."""
+        """The storage's offset in the file and its length, in bytes."""
 
     def _big_endian(self) -> SourceError:
         return SourceError(
@@ -57,10 +59,13 @@ class Archive(ABC):
 
 
 class ZipArchive(Archive):
+    """A zip in a range of a file, with `data.pkl` and a member for each storage."""
+
     def __init__(self, file: File, start: int, length: int) -> None:
         import zipfile
 
-        self.file, self.start, self.length, self.checksums = file, start, length, {}
+        self.file, self.start, self.length = file, start, length
+        self.checksums = {}
         try:
             with zipfile.ZipFile(_DirectoryReader(file, start, length)) as archive:
                 members = archive.infolist()
@@ -93,7 +98,7 @@ class ZipArchive(Archive):
         return self._member(name)
 
     def refuse_if_saved_without_data(self) -> None:
-        """Under `skip_data` torch leaves holes, which only their lack of a checksum gives away."""
+        """Refuse a file saved under `skip_data`. Its storages are holes, known only by their lack of a checksum."""
         filled = [member for name, member in self.members.items() if name.startswith("data/") and member.file_size]
         if self.members["data.pkl"].CRC and filled and not any(member.CRC for member in filled):
             raise SourceError(
@@ -101,6 +106,7 @@ class ZipArchive(Archive):
             )
 
     def _member(self, name: str) -> tuple[int, int]:
+        """The offset and length of its data. Its checksum is kept, for `verify`."""
         member = self.members[name]
         if member.compress_type or member.flag_bits & 1:
             cause = f"the member {name} is compressed or encrypted, so it cannot be read in place"
@@ -114,12 +120,14 @@ class ZipArchive(Archive):
         if offset + member.file_size > self.length:
             raise SourceError(self.file, f"is truncated inside its member {name}", SAVE_AGAIN)
         if member.CRC:  # zero when torch was told to skip them
-            self.checksums[name] = Checksum(self.file, self.start + offset, member.file_size, member.CRC, name)
+            self.checksums[name] = Checksum(
+                self.file, self.start + offset, length=member.file_size, crc32=member.CRC, name=name
+            )
         return self.start + offset, member.file_size
 
 
 class _DirectoryReader(io.BufferedReader):
-    """zipfile reads the directory in one call, at whatever size the file claims."""
+    """A stream that limits each read, since zipfile reads the directory in one, at whatever size the file claims."""
 
     def __init__(self, file: File, start: int, length: int) -> None:
         super().__init__(file.stream(start, length).detach(), 1024)

@@ -22,7 +22,7 @@ _MOST_CONFIGS = 10_000  # counting each layer's reference to its model's
 
 
 class Saved(NamedTuple):
-    configs: list[ConfigSource]  # transformers' objects first
+    configs: list[ConfigSource]
     notes: list[str]  # on what they hold that could not be read
 
 
@@ -32,13 +32,13 @@ class _Found(NamedTuple):
     module: str | None  # the path of the nn.Module whose `.config` it is, with a dot after it
 
 
-def saved_configs(file: File, root: Any, weights_key: str) -> Saved:
-    """`weights_key` says which weights were chosen, since each of several pickled modules has its own config."""
+def pickled_configs(file: File, root: Any, weights_key: str) -> Saved:
+    """transformers' config objects. `weights_key` says which weights were chosen, as each module has its own."""
+    found = list(_transformers_configs(root))
+    limits.enforce(file, "the number of configs in the pickle", len(found), _MOST_CONFIGS)
     simplifier = Simplifier()
     configs: list[ConfigSource] = []
     notes = []
-    found = list(_transformers_configs(root))
-    limits.enforce(file, "the number of configs in the pickle", len(found), _MOST_CONFIGS)
     for path, config, _ in _describing(found, weights_key):
         origin = f"`{path}` in the checkpoint"
         known = len(simplifier.opaque)
@@ -54,6 +54,13 @@ def saved_configs(file: File, root: Any, weights_key: str) -> Saved:
             values = {"model_type": family[1]} | values
         if all(values != other.values for other in configs):
             configs.append(ConfigSource(origin, values))
+    return Saved(configs, notes)
+
+
+def saved_settings(root: Any) -> Saved:
+    """What the trainer saved under the usual keys: dicts, Namespaces, dataclasses or OmegaConf's."""
+    simplifier = Simplifier()
+    configs, notes = [], []
     for key in _USUAL_KEYS:
         saved = attributes(root).get(key)
         if saved is None or is_transformers_config(saved):

@@ -1,13 +1,17 @@
 """A torch.save file: its weights, and whatever config was saved with them."""
 
+from math import prod
+
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import File
+from streamconv.formats.bookkeeping import is_weight
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.torch import objects, state_dicts
 from streamconv.formats.torch.archives import LEGACY_MAGIC, ZIP_MAGIC, Archive, LegacyArchive, ZipArchive
-from streamconv.formats.torch.configs import saved_configs
+from streamconv.formats.torch.configs import pickled_configs, saved_settings
+from streamconv.formats.torch.one_rank import OneRankError, refuse_one_rank
 from streamconv.formats.torch.pickles import Record
-from streamconv.formats.torch.tensors import Unreadable, element_count, is_tensor, locate
+from streamconv.formats.torch.tensors import Unreadable, apparent_shape, is_one_ranks_slice, is_tensor, locate
 
 
 def recognises(candidate: Candidate) -> bool:
@@ -19,9 +23,18 @@ def read(candidate: Candidate) -> Checkpoint:
     file = candidate.file
     archive = _open_archive(file)
     leaves = objects.leaves(file, archive.root)
-    sizes = {path: element_count(value) for path, value in leaves.items() if is_tensor(value)}
-    others = [path for path in leaves if path not in sizes]
-    selection = state_dicts.select(file, sizes, others, candidate.options.key)
+    shapes = {path: apparent_shape(value) for path, value in leaves.items() if is_tensor(value)}
+    settings = saved_settings(archive.root)
+    notes = []
+    if not candidate.is_member:
+        notes = refuse_one_rank(candidate.place, archive.root, settings.configs, shapes)
+    selection = state_dicts.select(
+        file,
+        sizes={path: prod(shape) for path, shape in shapes.items()},
+        others=[path for path in leaves if path not in shapes],
+        key=candidate.options.key,
+        is_member=candidate.is_member,
+    )
     is_nested = selection.root != state_dicts.WHOLE
 
     tensors, dropped, unreadable = {}, dict(selection.left_out), {}
@@ -29,29 +42,35 @@ def read(candidate: Candidate) -> Checkpoint:
         value = leaves[path]
         if state_dicts.is_extra_state(name):
             dropped[name] = "a module's extra state, not a weight"
+        elif is_one_ranks_slice(value) and not candidate.is_member:
+            cause = f"is one rank of several: {name} is one rank's slice of a DTensor or a ShardedTensor"
+            raise OneRankError(
+                file, cause, "Save a distributed checkpoint (DCP) or a full state dict, and convert that."
+            )
         elif is_tensor(value):
             try:
                 tensors[name] = locate(name, value, archive)
             except Unreadable as reason:
                 unreadable[name] = str(reason)
-        elif isinstance(value, Record) and (name.endswith(("weight", "bias")) or _wraps_a_tensor(value)):
+        elif isinstance(value, Record) and (is_weight(name) or _wraps_a_tensor(value)):
             unreadable[name] = f"an object that only running {value.name} could rebuild"
         else:
             dropped[name if is_nested else path[0]] = "not a tensor"
 
-    saved = saved_configs(file, archive.root, selection.root)
-    notes = [f"The weights are those under `{selection.root}`."] if is_nested else []
+    pickled = pickled_configs(file, archive.root, selection.root)
+    if is_nested:
+        notes.append(f"The weights are those under `{selection.root}`.")
     return Checkpoint(
         place=candidate.place,
         format="PyTorch zip" if isinstance(archive, ZipArchive) else "PyTorch pre-zip",
         tensors=tensors,
         files=[file],
-        configs=saved.configs,
+        configs=pickled.configs + settings.configs,
         wrapped=selection.wrapped,
         dropped=dropped,
         unreadable=unreadable,
         checksums=list(archive.checksums.values()),
-        notes=notes + saved.notes,
+        notes=notes + pickled.notes + settings.notes,
         parsing_memory=archive.memory,
     )
 

@@ -49,7 +49,7 @@ _BLOB = Record("bytes")
 
 
 class Unpickler:
-    """Reads pickles one after another from a window of a file. `memory` estimates what they hold."""
+    """Reads pickles one after another from a range of a file. `memory` estimates what they hold."""
 
     def __init__(self, file: File, start: int, length: int) -> None:
         self.file, self.memory = file, 0

@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from streamconv.errors import SourceError
-from streamconv.formats.bookkeeping import NoWeightsError
+from streamconv.formats.bookkeeping import NAME_THE_MODEL, NoWeightsError, is_weight
 from streamconv.support.text import counted
 
 Path = tuple[str, ...]
+Groups = Mapping[Path, list[int]]  # for each container of tensors, their element counts
 WHOLE = "."
 _WEIGHTS = {"model", "state_dict", "model_state_dict", "model_state", "module", "net", "network", "weights"}
 _TRAINING_STATE = re.compile(
@@ -23,7 +24,7 @@ _PARALLEL = "module"
 
 
 class Selection(NamedTuple):
-    root: str
+    root: str  # the key of the weights, as --key would give it
     names: dict[str, Path]  # of what lies under the root, tensors or not
     wrapped: dict[str, str]  # a tensor's name: as it is stored under the root, where that differs
     left_out: dict[str, str]  # with why
@@ -31,84 +32,141 @@ class Selection(NamedTuple):
 
 def unwrapped(names: Collection[str]) -> dict[str, str]:
     """Each name without its wrappers. `module` is a wrapper's only child; with siblings, it is the model's own."""
-    parts = {name: name.split(".") for name in names}
-    if any(_PARALLEL in modules for modules in parts.values()):
-        branching = {tuple(p[:n]) for p in parts.values() for n, part in enumerate(p) if part != _PARALLEL}
-        for name, p in parts.items():
-            parts[name] = [
-                part for n, part in enumerate(p) if part != _PARALLEL or tuple(p[:n]) in branching or n == len(p) - 1
-            ]
-    return {name: ".".join([*(part for part in p[:-1] if part not in _WRAPPERS), p[-1]]) for name, p in parts.items()}
+    split = {name: name.split(".") for name in names}
+    has_other_children: set[Path] = set()
+    if any(_PARALLEL in parts for parts in split.values()):
+        for parts in split.values():
+            has_other_children.update(tuple(parts[:n]) for n, part in enumerate(parts) if part != _PARALLEL)
+
+    def is_wrapper(parts: list[str], n: int) -> bool:
+        if parts[n] == _PARALLEL:
+            return tuple(parts[:n]) not in has_other_children
+        return parts[n] in _WRAPPERS
+
+    plain = {}
+    for name, parts in split.items():
+        modules = [part for n, part in enumerate(parts[:-1]) if not is_wrapper(parts, n)]
+        plain[name] = ".".join([*modules, parts[-1]])
+    return plain
 
 
 def is_extra_state(name: str) -> bool:
     return "_extra_state" in name.split(".")
 
 
-def select(where: object, sizes: Mapping[Path, int], others: Iterable[Path], key: str | None) -> Selection:
-    """`sizes` has each tensor's path and element count, and `others` the paths of what is no tensor."""
-    groups: dict[Path, list[int]] = {}
-    for path, size in sizes.items():
-        groups.setdefault(path[:-1], []).append(1 if _GENERATOR.search(path[-1]) else size)  # no sign of weights
-    if not groups:
-        raise NoWeightsError(where, "holds no tensors", "Name the file with the weights, such as model.pt.")
-    root = _dotted(_likeliest(where, groups)) if key is None else key
-    prefix = "" if root == WHOLE else f"{root}."
-    depth = prefix.count(".")
+def select(
+    where: object, sizes: Mapping[Path, int], others: Collection[Path], key: str | None, *, is_member: bool = False
+) -> Selection:
+    """What lies under `key`, or else under the likeliest key.
 
-    def is_inside(path: Path) -> bool:
-        return _dotted(path).startswith(prefix) and (key is not None or not _is_training_state(path[depth:-1]))
+    `sizes` has each tensor's path and element count, and `others` the paths of what is no tensor. A member of a larger
+    checkpoint may hold nothing but scalars.
+    """
+    if not sizes:
+        raise NoWeightsError(where, "holds no tensors", NAME_THE_MODEL)
+    if key is None:
+        root, inside = _likeliest_weights(where, sizes, _optimizers(others), is_member=is_member)
+    else:
+        root, inside = key, [path for path in sizes if _dotted(path).startswith(_prefix(key))]
+    if not inside:
+        raise SourceError(where, f"has no tensors under the key {key}; it has:", "Give one as --key.", _listing(sizes))
+    prefix = _prefix(root)
 
-    stored = {_dotted(path).removeprefix(prefix): path for path in sizes if is_inside(path)}
-    if not stored:
-        raise SourceError(where, f"has no tensors under the key {key}; it has:", "Give one as --key.", _listing(groups))
+    stored = {path: _dotted(path).removeprefix(prefix) for path in inside}
+    plain = unwrapped(stored.values())
     names: dict[str, Path] = {}
-    plain = unwrapped(stored)
-    for path in filter(is_inside, sizes):
-        if names.setdefault(name := plain[_dotted(path).removeprefix(prefix)], path) != path:
+    for path, as_stored in stored.items():
+        name = plain[as_stored]
+        if names.setdefault(name, path) != path:
             cause = f"{_dotted(names[name])} and {_dotted(path)} are both {name} without their wrappers"
             raise SourceError(where, cause, "Save one copy of the model, or choose one with --key.")
-    for path in filter(is_inside, others):
-        name = _dotted(path).removeprefix(prefix)
-        names.setdefault(unwrapped([name])[name], path)
-    branches = Counter(_branch(_dotted(path), prefix) for path in sizes if not is_inside(path))
+    for path in others:
+        if _dotted(path).startswith(prefix) and (
+            key is not None or not _is_training_state(path[prefix.count(".") : -1])
+        ):
+            as_stored = _dotted(path).removeprefix(prefix)
+            names.setdefault(unwrapped([as_stored])[as_stored], path)
+
+    branches = Counter(_branch(_dotted(path), prefix) for path in sizes if path not in stored)
     why = f"outside `{root}`" if prefix else "training state"
-    left_out = {branch: f"{why}, {counted(n, 'tensor')}" for branch, n in branches.items()}
-    wrapped = {name: as_stored for as_stored, name in plain.items() if name != as_stored}
-    return Selection(root=root, names=names, wrapped=wrapped, left_out=left_out)
+    return Selection(
+        root=root,
+        names=names,
+        wrapped={name: as_stored for as_stored, name in plain.items() if name != as_stored},
+        left_out={branch: f"{why}, {counted(count, 'tensor')}" for branch, count in branches.items()},
+    )
 
 
-def _branch(name: str, prefix: str) -> str:
-    """As far as where it parts from the prefix."""
-    parts, shared = name.split("."), prefix.split(".")
-    return ".".join(parts[: 1 + next((n for n, (a, b) in enumerate(zip(parts, shared, strict=False)) if a != b), 0)])
+def _likeliest_weights(
+    where: object, sizes: Mapping[Path, int], optimizers: set[Path], *, is_member: bool
+) -> tuple[str, list[Path]]:
+    """The key of the weights, and the paths of those under it that are not training state."""
+    groups: dict[Path, list[int]] = {}
+    for path, size in sizes.items():
+        groups.setdefault(path[:-1], []).append(1 if _GENERATOR.search(path[-1]) else size)
+    groups = {
+        path: counts
+        for path, counts in groups.items()
+        if not _is_training_state(path) and not any(path[:n] in optimizers for n in range(len(path) + 1))
+    }
+    possible = [path for path in sizes if path[:-1] in groups]
+    # A group of scalars is counters or metrics, unless it is all there is and has the names of weights.
+    larger = {path: counts for path, counts in groups.items() if max(counts) > 1}
+    if not possible or not (larger or is_member or any(is_weight(path[-1]) or not sizes[path] for path in possible)):
+        cause = "holds only training state, such as an optimizer's, counters or a random generator's"
+        raise NoWeightsError(where, cause, f"{NAME_THE_MODEL} To copy it as plain tensors, give --key {WHOLE}")
+    root = _dotted(_likeliest(where, larger or groups))
+    return root, [path for path in possible if _dotted(path).startswith(_prefix(root))]
 
 
-def _dotted(path: Path) -> str:
-    return ".".join(path) or WHOLE
+def _optimizers(others: Collection[Path]) -> set[Path]:
+    """Where optimizers keep their tensors, whatever their own keys: in `state`, beside `param_groups`."""
+    return {(*path[: path.index("param_groups")], "state") for path in others if "param_groups" in path}
+
+
+def _likeliest(where: object, groups: Groups) -> Path:
+    if len(groups) == 1:
+        return next(iter(groups))
+    usual = [path for path in groups if path and path[-1] in _WEIGHTS]
+    averages = [path for path in groups if _AVERAGE.search(_dotted(path))]
+    if () in groups and not usual and not averages:
+        return ()
+    if len(usual) == 1:
+        # Something small beside `model` is a metric. Something large may be another model.
+        (chosen,) = usual
+        rivals = [path for path in groups if path[: len(chosen)] != chosen]
+        size = sum(groups[chosen])
+        if not any(sum(groups[path]) * 4 > size for path in rivals) and set(rivals).isdisjoint(averages):
+            return chosen
+    advice = f"Choose one with --key, or copy them all as plain tensors with --key {WHOLE}"
+    lines = [_line(path, len(counts)) for path, counts in groups.items()]
+    raise SourceError(where, "holds several sets of weights:", advice, lines)
 
 
 def _is_training_state(path: Path) -> bool:
     return any(_TRAINING_STATE.search(part) for part in path)
 
 
-def _likeliest(where: object, groups: Mapping[Path, list[int]]) -> Path:
-    groups = {path: sizes for path, sizes in groups.items() if not _is_training_state(path)}
-    if not groups:
-        raise NoWeightsError(where, "holds only training state", "Name the file with the weights, or give --key.")
-    groups = {path: sizes for path, sizes in groups.items() if max(sizes) > 1} or groups
-    usual = [path for path in groups if path and path[-1] in _WEIGHTS]
-    if len(groups) == 1 or (() in groups and not usual and not any(_AVERAGE.search(_dotted(p)) for p in groups)):
-        return min(groups, key=len)
-    if len(usual) == 1:
-        # Something small beside `model` is a metric. Something large may be another model.
-        rivals = [path for path in groups if path[: len(usual[0])] != usual[0]]
-        size = sum(groups[usual[0]])
-        if not any(_AVERAGE.search(_dotted(path)) or sum(groups[path]) * 4 > size for path in rivals):
-            return usual[0]
-    advice = f"Choose one with --key, or take them all with --key {WHOLE}"
-    raise SourceError(where, "holds several sets of weights:", advice, _listing(groups))
+def _branch(name: str, prefix: str) -> str:
+    """The name as far as where it parts from the prefix: `a.opt` for `a.opt.state.0` and `a.model.`."""
+    parts = name.split(".")
+    for n, (part, shared) in enumerate(zip(parts, prefix.split("."), strict=False)):
+        if part != shared:
+            return ".".join(parts[: n + 1])
+    return parts[0]
 
 
-def _listing(groups: Mapping[Path, list[int]]) -> list[str]:
-    return [f"{_dotted(path)} ({counted(len(sizes), 'tensor')})" for path, sizes in groups.items()]
+def _dotted(path: Path) -> str:
+    return ".".join(path) or WHOLE
+
+
+def _prefix(key: str) -> str:
+    return "" if key == WHOLE else f"{key}."
+
+
+def _listing(tensors: Collection[Path]) -> list[str]:
+    return [_line(path, count) for path, count in Counter(path[:-1] for path in tensors).items()]
+
+
+def _line(path: Path, count: int) -> str:
+    return f"{_dotted(path)} ({counted(count, 'tensor')})"

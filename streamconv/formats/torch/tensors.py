@@ -1,10 +1,11 @@
 """From the record of a pickled torch tensor to its place in the file."""
 
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from streamconv.core.dtypes import BY_NAME, DType
 from streamconv.core.tensors import Chunk, Stored
+from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats.torch.archives import SAVE_AGAIN, Archive, storage_dtype
 from streamconv.formats.torch.pickles import PERSISTENT, Record
@@ -14,6 +15,7 @@ _PLAIN = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_
 _PARAMETERS = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
 _TYPED = "torch._tensor._rebuild_from_type_v2"
 _PLAIN_TYPES = {"torch.Tensor", "torch.nn.parameter.Parameter", "torch.nn.parameter.Buffer"}
+_GENERATOR_SHAPES = {(5056,), (816,), (16,)}  # in bytes: the CPU's, and CUDA's before and since torch 2
 _REFUSED = {
     "DTensor": "one rank's slice of a DTensor; convert a distributed checkpoint (DCP) or a full state dict",
     "ShardedTensor": "one rank's slice of a ShardedTensor; convert a distributed checkpoint (DCP) or a full state dict",
@@ -27,20 +29,42 @@ class Unreadable(Exception):
     """Why a tensor cannot be read rightly. It matters only if the tensor is needed."""
 
 
+class _Description(NamedTuple):
+    dtype: DType
+    storage_key: str
+    offset: int  # in elements, as the strides are
+    shape: Shape
+    strides: Shape
+
+
 def is_tensor(value: Any) -> bool:
-    """Of any class, readable or not."""
+    """Whether it is the record of a tensor of any class, readable or not."""
     if not isinstance(value, Record) or value.args is None:
         return False
     rebuilt = value.name.startswith(("torch._utils._rebuild", "torch._tensor._rebuild"))
     return rebuilt or value.name.endswith(("ShardedTensor", "_in_reduce_ex"))
 
 
-def element_count(value: Record) -> int:
-    """Enough to tell weights from a saved loss. What cannot be measured counts as more than a scalar."""
+def is_one_ranks_slice(value: Any) -> bool:
+    """Whether it is a DTensor or a ShardedTensor, of which a file holds only its own rank's part."""
+    if not is_tensor(value):
+        return False
+    tensor_class = value.args[1] if value.name == _TYPED and len(value.args) > 1 else value
+    return isinstance(tensor_class, Record) and tensor_class.name.endswith((".DTensor", ".ShardedTensor"))
+
+
+def apparent_shape(value: Record) -> Shape:
+    """Enough of its shape to tell weights from a saved loss or a random generator's state, which count as scalars.
+
+    What cannot be measured counts as a short vector.
+    """
     try:
-        return prod(_integers(_unwrap(value)[1][2])[: limits.AXES])
-    except (Unreadable, LookupError, TypeError, AttributeError):
-        return 2
+        function, args = _unwrap(value)
+        shape = _integers(args[2])[: limits.AXES]
+        is_generator = shape in _GENERATOR_SHAPES and _describe(function, args).dtype == BY_NAME["uint8"]
+    except (Unreadable, LookupError, TypeError, ValueError, AttributeError):
+        return (2,)
+    return () if is_generator else shape
 
 
 def named_dtype(record: Any) -> DType:
@@ -51,6 +75,7 @@ def named_dtype(record: Any) -> DType:
 
 
 def locate(name: str, value: Record, archive: Archive) -> Stored:
+    """Where the elements of a tensor's record lie in the archive's file."""
     try:
         dtype, key, offset, shape, strides = _describe(*_unwrap(value))
     except (LookupError, TypeError, ValueError, AttributeError):
@@ -65,10 +90,12 @@ def locate(name: str, value: Record, archive: Archive) -> Stored:
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if min((offset, *strides)) < 0 or (last + 1) * dtype.size > length:
         raise SourceError(archive.file, f"{name} reaches outside its storage of {length:,} bytes", SAVE_AGAIN)
-    return Stored(dtype, shape, (Chunk(archive.file, start + offset * dtype.size, shape, strides, (0,) * len(shape)),))
+    chunk = Chunk(archive.file, start + offset * dtype.size, shape=shape, strides=strides, origin=(0,) * len(shape))
+    return Stored(dtype, shape, (chunk,))
 
 
 def _unwrap(value: Record) -> tuple[str, tuple[Any, ...]]:
+    """The function that would rebuild the plain tensor inside the record, and its arguments."""
     name, args = value.name, value.args or ()
     for _ in range(3):  # at most a parameter, around a tensor with attributes, around a plain tensor
         if name in _PLAIN:
@@ -83,21 +110,24 @@ def _unwrap(value: Record) -> tuple[str, tuple[Any, ...]]:
     raise Unreadable(_REFUSED.get(name.rpartition(".")[2], default))
 
 
-def _describe(function: str, args: tuple[Any, ...]) -> tuple[DType, str, int, tuple[int, ...], tuple[int, ...]]:
+def _describe(function: str, args: tuple[Any, ...]) -> _Description:
     storage, offset, shape, strides = args[0], args[1], _integers(args[2]), _integers(args[3])
     _, storage_class, key, *_ = storage.args
     if storage.name != PERSISTENT or type(key) is not str or type(offset) is not int or len(shape) != len(strides):
         raise TypeError
-    explicit = function.endswith("_v3")
-    dtype = named_dtype(args[6]) if explicit else storage_dtype(storage_class)
+    dtype: DType | None
+    if function.endswith("_v3"):  # which names the dtype, and has untyped storage
+        dtype, metadata = named_dtype(args[6]), args[7:]
+    else:
+        dtype, metadata = storage_dtype(storage_class), args[6:]
     if dtype is None:
         raise Unreadable(f"stored as {storage_class.name}, which safetensors has no dtype for")
-    for flags in args[7 if explicit else 6 :]:
+    for flags in metadata:
         if flags and flags.get("neg"):
             raise Unreadable("stored with lazy negation; save it after .resolve_neg()")
         if flags and flags.get("conj"):
             raise Unreadable("stored with lazy conjugation; save it after .resolve_conj()")
-    return dtype, key, offset, shape, strides
+    return _Description(dtype, storage_key=key, offset=offset, shape=shape, strides=strides)
 
 
 def _integers(value: Any) -> tuple[int, ...]:

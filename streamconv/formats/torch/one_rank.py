@@ -1,0 +1,129 @@
+"""Refuse a file that holds one rank's share of a model. No option lifts this, as no option could make it whole."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.files import Place
+from streamconv.core.names import skeleton
+from streamconv.core.views import Shape
+from streamconv.errors import SourceError
+from streamconv.formats.torch.objects import attributes
+from streamconv.formats.torch.state_dicts import Path
+
+RANK_NAME = re.compile(r"(?:^|_)[mtp]p_rank_\d+")
+MERGE_FIRST = "streamconv does not join these ranks. Merge them with the trainer's own tools, and convert the result."
+_GATHER_FIRST = "Run the zero_to_fp32.py that DeepSpeed saved beside the step's folder, and convert the result."
+_LAYER_FILE = re.compile(r"layer_\d+[-_].*model_states\.pt")
+_TENSOR_PARALLEL = ("tensor_model_parallel_size", "model_parallel_size")
+_PARALLEL_SIZES = (
+    *_TENSOR_PARALLEL,
+    "pipeline_model_parallel_size",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
+)
+_MEGATRON_NAME = re.compile(r"\.linear_(qkv|proj|fc1|fc2)\.|language_model\.(embedding|encoder|transformer)\.")
+_EMBEDDING = re.compile(r"(word_embeddings|tok_embeddings|embed_tokens|embed_in|wte)\.weight$")
+_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
+
+
+class OneRankError(SourceError):
+    """The source is part of a model whose ranks we do not join."""
+
+
+def refuse_one_rank(place: Place, root: Any, settings: list[ConfigSource], shapes: Mapping[Path, Shape]) -> list[str]:
+    """Raise if the file, or its name, says that other ranks hold the rest. Returns notes on what leaves a doubt."""
+    top = attributes(root)
+    _refuse_deepspeed(place, top)
+    notes = []
+    for origin, values in _sections(settings):
+        parallel = {key: values[key] for key in _PARALLEL_SIZES if _count(values, key) > 1}
+        if not parallel:
+            continue
+        said = f"{origin} has {' and '.join(f'{key} = {size}' for key, size in parallel.items())}"
+        named = {".".join(path): shape for path, shape in shapes.items()}
+        if _is_a_share(place, top, values, named):
+            raise OneRankError(place, f"is one rank of several: {said}", MERGE_FIRST)
+        notes.append(f"{said}. That is taken as a record of the training, since no tensor shows the file to be a rank.")
+    _refuse_by_name(place)
+    return notes
+
+
+def _refuse_deepspeed(place: Place, top: dict[Any, Any]) -> None:
+    if "module" not in top:  # a merged checkpoint may keep DeepSpeed's other keys
+        return
+    if _count(top, "mp_world_size") > 1:
+        raise OneRankError(place, f"is one rank of several: its mp_world_size is {top['mp_world_size']}", MERGE_FIRST)
+    if "ds_version" not in top and "ds_config" not in top:
+        return
+    zero = attributes(attributes(top.get("ds_config")).get("zero_optimization"))
+    if _count(zero, "stage") == 3 or place.name.startswith("zero_pp_rank_"):
+        cause = (
+            "is one rank's file of ZeRO stage 3: it holds empty placeholders, and the weights are in *_optim_states.pt"
+        )
+        raise OneRankError(place, cause, _GATHER_FIRST)
+    if top["module"] is None or top.get("num_experts"):
+        raise OneRankError(place, "lacks the layers or experts that DeepSpeed saved in layer_*.pt", MERGE_FIRST)
+
+
+def _refuse_by_name(place: Place) -> None:
+    if _LAYER_FILE.fullmatch(place.name):
+        raise OneRankError(place, "is one layer or expert of a DeepSpeed checkpoint", MERGE_FIRST)
+    for own in (place, place.parent):
+        others = []
+        if RANK_NAME.search(own.name):
+            with suppress(SourceError):  # a folder that we may not list
+                others = [name for name in own.parent.names() if _is_another_rank(name, own.name)]
+        if others:
+            raise OneRankError(place, f"is one rank of several: {others[0]} lies beside {own.name}", MERGE_FIRST)
+
+
+def _is_another_rank(name: str, own: str) -> bool:
+    """Whether the names differ in their ranks' numbers, and not in a step's."""
+    return name != own and skeleton(name) == skeleton(own) and _without_ranks(name) == _without_ranks(own)
+
+
+def _without_ranks(name: str) -> str:
+    return re.sub(r"_rank(_\d+)+", "", name)
+
+
+def _sections(settings: list[ConfigSource]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Megatron's sizes are in `args`, and NeMo's a level below `hyper_parameters`."""
+    for source in settings:
+        yield source.origin, source.values
+        for values in source.values.values():
+            if isinstance(values, dict):
+                yield source.origin, values
+
+
+def _is_a_share(place: Place, top: dict[Any, Any], values: dict[str, Any], shapes: dict[str, Shape]) -> bool:
+    """Whether a file whose settings speak of several ranks is one of them, and not a model that was merged since.
+
+    What Megatron itself saved is a share unless its embedding proves otherwise. Any other file is whole unless its
+    embedding or its layers fall short of its settings.
+    """
+    embeddings = [shape for name, shape in shapes.items() if len(shape) == 2 and _EMBEDDING.search(name)]
+    rows, columns = max(embeddings, default=(None, None))
+    from_megatron = (
+        "checkpoint_version" in top
+        or place.name == "model_optim_rng.pt"
+        or RANK_NAME.search(place.parent.name)
+        or any(map(_MEGATRON_NAME.search, shapes))
+    )
+    if from_megatron:
+        # An embedding can prove only that tensor parallelism was undone.
+        others = _count(values, "pipeline_model_parallel_size") > 1 or _count(values, "expert_model_parallel_size") > 1
+        is_tensor_parallel = any(_count(values, key) > 1 for key in _TENSOR_PARALLEL)
+        return others or not is_tensor_parallel or rows != _count(values, "padded_vocab_size")
+    if rows and columns and (rows < _count(values, "vocab_size") or columns < _count(values, "hidden_size")):
+        return True
+    layers = {found[1] for found in map(_LAYER.search, shapes) if found}
+    return 0 < len(layers) < _count(values, "num_layers")
+
+
+def _count(values: Mapping[Any, Any], key: str) -> int:
+    """The value if it is an integer, and otherwise 0."""
+    value = values.get(key)
+    return value if isinstance(value, int) else 0
