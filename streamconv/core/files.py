@@ -30,7 +30,8 @@ class File(ABC):
         """Fill the whole buffer. Any thread may call this."""
 
     @abstractmethod
-    def check_unchanged(self) -> None: ...
+    def check_unchanged(self) -> None:
+        """Raise `changed()` unless the file is still the version that was opened."""
 
     def read(self, offset: int, length: int) -> bytearray:
         """The bytes at `offset`; fewer than `length` only at the end of the file."""
@@ -44,7 +45,7 @@ class File(ABC):
         return self.read(0, self.size)
 
     def stream(self, start: int, length: int, buffer_size: int = 4096) -> io.BufferedReader:
-        return io.BufferedReader(_Window(self, start, length), buffer_size)
+        return io.BufferedReader(_Range(self, start, length), buffer_size)
 
     def changed(self) -> SourceChangedError:
         advice = "Wait until whatever is writing it has finished, then run the command again."
@@ -86,9 +87,13 @@ class Place(ABC):
         return next(((self / name).open() for name in names if self.has(name)), None)
 
 
-class _Window(io.RawIOBase):
+class _Range(io.RawIOBase):
+    """A range of a file, as a stream of its own."""
+
     def __init__(self, file: File, start: int, length: int) -> None:
-        self.file, self.start, self.length, self.position = file, start, min(length, file.size - start), 0
+        self.file, self.start = file, start
+        self.length = min(length, file.size - start)
+        self.position = 0
 
     def readable(self) -> bool:
         return True
@@ -96,8 +101,9 @@ class _Window(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self.position, self.length)[whence]
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self.position, io.SEEK_END: self.length}
+        position = origins[whence] + offset
         if position < 0:
             raise OSError("seek before the start")
         self.position = position

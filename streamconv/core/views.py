@@ -35,6 +35,8 @@ class Axis(NamedTuple):
 
 
 class View(Struct, frozen=True, gc=False):
+    """Some elements of a tensor, in some order: the index of the first, and the axes that lead on from it."""
+
     start: Shape
     axes: tuple[Axis, ...]
 
@@ -71,6 +73,8 @@ class View(Struct, frozen=True, gc=False):
 
 
 class Pair(Struct, frozen=True, gc=False):
+    """Two views of one shape: each element of the target is the same element of the source."""
+
     target: View
     source: View
 
@@ -139,24 +143,32 @@ def compose(outer: Pair, inner: Pair) -> Iterator[Pair]:
 
 
 def _follow(pair: Pair, inner: Pair) -> Iterator[Pair]:
-    """Each axis of `inner` is a digit of an index into the middle. Cut `pair` until no digit carries."""
+    """`pair` with its source side taken on through `inner`, in as many pieces as that needs.
+
+    Each axis of `inner.target` is a digit of an index into the middle. An axis of `pair` that moves one digit, and
+    never makes it carry, moves evenly in the source too. So cut `pair` until no digit carries.
+
+    Say that the middle has 6 elements, and is the transpose of a source of 3 x 2. Then middle[3a + b] is source[b, a]:
+    the digits are a, of step 3 and size 2, and b, of step 1 and size 3.
+
+        middle[3:6]   a is 1, and b goes 0, 1, 2. Nothing carries, and the result is source[0:3, 1].
+        middle[0:6]   b would reach 5. It wraps every 3 steps, which divides 6, so the axis is unflattened to 2 x 3.
+                      Now one axis moves a and the other b, and the result is still one piece.
+        middle[1:5]   b would go from 1 to 4, and 3 does not divide 4, so the axis is halved. middle[1:3] is
+                      source[1:3, 0], and middle[3:5] is source[0:2, 1].
+    """
     middle, digits, source = pair.source, inner.target.axes, inner.source
-    homes = [
-        _coarsest(inner.target, [n for n, digit in enumerate(digits) if digit.base == base and step % digit.step == 0])
-        for base, step, _ in middle.axes
-    ]
+    # For each axis of `pair`: the digit that it moves, and by how much at each step.
+    homes = [_digit_moved_by(axis, inner.target) for axis in middle.axes]
     strides = [axis.step // digits[home].step for axis, home in zip(middle.axes, homes, strict=True)]
     for n, (base, step, size) in enumerate(digits):
         first = (middle.start[base] - inner.target.start[base]) // step % size
         walkers = [axis for axis, home in enumerate(homes) if home == n]
-        if first + sum(strides[axis] * (middle.shape[axis] - 1) for axis in walkers) >= size:
+        last = first + sum(strides[axis] * (middle.shape[axis] - 1) for axis in walkers)
+        if last >= size:
             axis = _coarsest(middle, walkers)
-            length, (period, uneven) = middle.shape[axis], divmod(size, strides[axis])
-            if not uneven and 1 < period < length and length % period == 0:
-                yield from _follow(pair.unflatten(axis, length // period, period), inner)
-            else:
-                yield from _follow(pair.slice(axis, 0, length // 2), inner)
-                yield from _follow(pair.slice(axis, length // 2, length), inner)
+            for piece in _cut(pair, axis, strides[axis], size):
+                yield from _follow(piece, inner)
             return
         source = source.slice(n, first, size)
     axes = (
@@ -166,5 +178,20 @@ def _follow(pair: Pair, inner: Pair) -> Iterator[Pair]:
     yield Pair(pair.target, View(source.start, tuple(axes)))
 
 
+def _digit_moved_by(axis: Axis, digits: View) -> int:
+    dividing = [n for n, digit in enumerate(digits.axes) if digit.base == axis.base and axis.step % digit.step == 0]
+    return _coarsest(digits, dividing)
+
+
+def _cut(pair: Pair, axis: int, stride: int, digit_size: int) -> list[Pair]:
+    """Shorten an axis that makes a digit carry: into whole periods of the digit if it has them, or else in half."""
+    length = pair.source.axes[axis].size
+    period, uneven = divmod(digit_size, stride)
+    if not uneven and 1 < period < length and length % period == 0:
+        return [pair.unflatten(axis, length // period, period)]
+    return [pair.slice(axis, 0, length // 2), pair.slice(axis, length // 2, length)]
+
+
 def _coarsest(view: View, axes: list[int]) -> int:
+    """Of these axes, the one with the longest step. An axis of size 1 takes no step, so it comes last."""
     return max(axes, key=lambda axis: (view.axes[axis].size > 1, view.axes[axis].step))

@@ -10,6 +10,7 @@ from streamconv.support import limits
 
 
 def read_document(file: File) -> dict[str, Any]:
+    """The keys and values in a file: JSON or TOML by its suffix, and otherwise YAML."""
     data = file.read_all(limits.CONFIG_BYTES)
     suffix = file.label.lower().rpartition(".")[2]
     kind = {"json": "JSON", "toml": "TOML"}.get(suffix, "YAML")
@@ -42,6 +43,7 @@ def document_bytes(name: str, document: dict[str, Any]) -> bytes:
 
 
 def _unambiguous(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """The pairs as a dict. Parsers disagree on which of two values for a key wins, so that is an error."""
     found: dict[Any, Any] = {}
     for key, value in pairs:
         if key in found and found[key] != value:
@@ -54,11 +56,16 @@ def _json(data: bytearray) -> Any:
     document = json.loads(data, object_pairs_hook=_unambiguous)
     level = [document]
     for _ in range(limits.NESTING):
-        nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        level = [member for members in nested for member in members]
+        level = [member for item in level for member in _members(item)]
     if level:
         raise ValueError(f"it is nested beyond the limit of {limits.NESTING}")
     return document
+
+
+def _members(item: Any) -> Iterable[Any]:
+    if isinstance(item, dict):
+        return item.values()
+    return item if isinstance(item, list) else ()
 
 
 def _yaml(data: bytearray) -> Any:
@@ -77,9 +84,6 @@ def _yaml(data: bytearray) -> Any:
     Loader.add_multi_constructor("", untagged)
     try:
         return yaml.load(bytes(data), Loader)
-    except (
-        yaml.YAMLError,
-        AttributeError,
-        LookupError,
-    ) as error:  # a misused tag, such as `!!bool x`, gives the latter
+    # A misused tag, such as `!!bool x`, gives one of the last two.
+    except (yaml.YAMLError, AttributeError, LookupError) as error:
         raise ValueError(str(error).replace('in "<byte string>", ', "at ")) from None

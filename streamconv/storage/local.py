@@ -15,7 +15,7 @@ _CHECK_THE_PATH = "Check the path and its permissions."
 
 
 class LocalFile(File):
-    """Opened for each read, so that a thousand shards need no thousand descriptors."""
+    """A file that is opened for each read, so that a thousand shards need no thousand descriptors."""
 
     def __init__(self, path: str) -> None:
         self.label = path

@@ -88,3 +88,13 @@ def test_boxes_cover_their_elements_in_order():
         assert np.array_equal(np.concatenate(cut), np.arange(prod(shape)))
         run = [shadow[slices(box)].ravel() for box in flat_boxes(shape, start, stop)]
         assert np.array_equal(np.concatenate(run), np.arange(start, stop))
+
+
+@pytest.mark.parametrize(
+    ("start", "stop", "pieces"),
+    [(3, 6, [((0, 3), (1, 2))]), (0, 6, [((0, 3), (0, 2))]), (1, 5, [((1, 3), (0, 1)), ((0, 2), (1, 2))])],
+)
+def test_the_worked_example_of_following_a_pair(start, stop, pieces):
+    transposed = Pair(whole((6,)).unflatten(0, 2, 3), whole((3, 2)).permute(1, 0))
+    outer = Pair(whole((stop - start,)), whole((6,)).slice(0, start, stop))
+    assert [piece.source.box for piece in compose(outer, transposed)] == pieces

@@ -31,7 +31,9 @@ def save_dcp(path, state, ranks, axis=lambda name, tensor: 0):
         along = axis(name, tensor)
         size = tensor.shape[along] if tensor.dim() else 1
         step = -(-size // ranks)
-        for rank in range(min(ranks, -(-size // step) + bool(tensor.dim()))):
+        filled = -(-size // step)
+        holders = min(ranks, filled + 1) if tensor.dim() else 1  # with one empty chunk, if a rank is left for it
+        for rank in range(holders):
             items[rank].append(slices.add(name, tensor, along, min(size, rank * step), min(size, (rank + 1) * step)))
     writer = FileSystemWriter(path)
     writer.set_up_storage_writer(True)

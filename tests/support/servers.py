@@ -73,12 +73,18 @@ class FileServer(Server):
         if request.headers.get("If-Match", etag) != etag:
             return request.reply(412)
         first, last = map(int, re.findall(r"\d+", request.headers.get("Range", f"0-{size}")))
-        first, last = (0, size - 1) if fault == "whole" else (first + (fault == "shift"), min(last, size - 1))
+        last = min(last, size - 1)
+        if fault == "whole":
+            first, last = 0, size - 1
+        if fault == "shift":
+            first += 1
         length = last + 1 - first
         headers = {"Content_Range": f"bytes {first}-{last}/{size}"} | ({} if fault == "untagged" else {"ETag": etag})
         request.start(200 if fault == "whole" else 206, length, **headers)
         request.close_connection = fault == "drop"
-        count = 0 if request.command == "HEAD" else length // 2 if fault == "drop" else length
+        count = length // 2 if fault == "drop" else length
+        if request.command == "HEAD":
+            count = 0
         with self.lock:
             self.bytes_sent += count
         with open(path, "rb") as file, suppress(ConnectionError, ValueError):

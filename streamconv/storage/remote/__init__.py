@@ -11,7 +11,10 @@ def open_url(url: str) -> Place:
     scheme = scheme.lower()
     if scheme not in ("hf", "http", "https", "s3"):
         raise SourceError(f"{scheme}://", "is a scheme that streamconv does not read", "Use hf://, https:// or s3://.")
-    if not all(map(find_spec, ("fsspec", "aiohttp", *(["s3fs"] if scheme == "s3" else [])))):
+    clients = ["fsspec", "aiohttp"]
+    if scheme == "s3":
+        clients.append("s3fs")
+    if not all(map(find_spec, clients)):
         raise missing_extra("remote", f"{scheme}://")
     if scheme == "s3":
         from streamconv.storage.remote.s3 import S3Place

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import time
+from typing import Any
 from urllib.parse import unquote
 
 from huggingface_hub import HfApi, hf_hub_url
@@ -66,17 +67,23 @@ def open_repository(address: str) -> Place:
     if not parts:
         raise SourceError(f"hf://{address}", "names no repository", "Write hf://OWNER/NAME[@REVISION][/PATH].")
     kind, repo_id, revision, path = parts.groups()
-    label = "hf://" + (address[: parts.start(4) - 1] if path is not None else address)
-    for pause in (*ranges.PAUSES[:3], None):
-        try:
-            info = HfApi().repo_info(repo_id, revision=revision and unquote(revision), repo_type=kind, timeout=20)
-            break
-        except Exception as error:  # the client raises its HTTP library's errors, which change between its versions
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if pause is None or (status and status not in ranges.BUSY):
-                cause = f"the hub did not give this repository ({f'HTTP {status}' if status else type(error).__name__})"
-                raise SourceError(label, cause, f"Check its name and your connection. {_LOG_IN}") from None
-            time.sleep(pause)
-    names = [sibling.rfilename for sibling in getattr(info, "siblings", None) or ()]
+    label = f"hf://{address}" if path is None else f"hf://{address}".removesuffix(f"/{path}")
+    info = _repository_info(label, repo_id, kind, unquote(revision) if revision else None)
+    names = [sibling.rfilename for sibling in info.siblings or ()]
     urls = {name: hf_hub_url(repo_id, name, repo_type=kind, revision=info.sha) for name in names}
     return HubPlace(label, urls, (path or "").strip("/"))
+
+
+def _repository_info(label: str, repo_id: str, kind: str | None, revision: str | None) -> Any:
+    """What the hub says of a revision, asking again while it is busy or out of reach."""
+    pauses = list(ranges.PAUSES[:3])
+    while True:
+        try:
+            return HfApi().repo_info(repo_id, revision=revision, repo_type=kind, timeout=20)
+        except Exception as error:  # the client raises its HTTP library's errors, which change between its versions
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            problem = f"HTTP {status}" if status else type(error).__name__
+        if not pauses or (status and status not in ranges.BUSY):
+            cause = f"the hub did not give this repository ({problem})"
+            raise SourceError(label, cause, f"Check its name and your connection. {_LOG_IN}")
+        time.sleep(pauses.pop(0))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 from fsspec.asyn import get_loop, sync
+from msgspec import Struct
 
 from streamconv.core.files import File
 from streamconv.errors import SourceError
@@ -40,7 +41,17 @@ class Transient(Exception):
     """The same request may work later. Its text is safe to show."""
 
 
+class _Transfer(Struct):
+    """A buffer that is being filled from an offset, perhaps over several requests."""
+
+    offset: int
+    buffer: memoryview
+    received: int = 0
+
+
 class RemoteFile(File):
+    """A file that is read in ranges, and pinned to the version that its first answer had."""
+
     remote = True
     log_in = ""  # how to give this service's credentials
 
@@ -65,42 +76,46 @@ class RemoteFile(File):
             self._fetch(offset, buffer)
 
     def check_unchanged(self) -> None:
-        """With validators, every answer was checked as it came. Without, a few ranges are read again."""
+        """Read a few ranges again, unless the file has validators, by which every answer was checked as it came."""
         if self._sample() != self._samples:
             raise self.changed()
 
     def _sample(self) -> list[bytearray]:
-        offsets = () if self.validators or self.size <= _HEAD else (self.size * n // 4 for n in range(4))
-        return [self.read(offset + 1, _HEAD) for offset in offsets]
+        if self.validators or self.size <= _HEAD:
+            return []
+        return [self.read(self.size * quarter // 4 + 1, _HEAD) for quarter in range(4)]
 
     def _fetch(self, offset: int, buffer: memoryview) -> None:
-        """After a dropped connection, ask only for the rest."""
-        received, failures = [0], 0
+        """Fill the buffer, trying again where that may help. After a dropped connection, ask only for the rest."""
+        transfer, failures = _Transfer(offset, buffer), 0
         while True:
-            before = received[0]
+            before = transfer.received
             try:
-                sync(get_loop(), self._receive, offset, buffer, received)
+                sync(get_loop(), self._receive, transfer)
                 return
             except (Transient, aiohttp.ClientError, asyncio.TimeoutError, OSError) as error:
                 # A client's own message may quote the URL, and so its credentials.
                 problem = str(error) if isinstance(error, Transient) else type(error).__name__
-            failures = 0 if received[0] > before else failures + 1
+            if transfer.received > before:
+                failures = 0
+                continue
+            failures += 1
             if failures > len(PAUSES):
                 cause = f"cannot be fetched after {failures} tries ({problem})"
                 raise SourceError(self, cause, "Check the address and the connection, then run the command again.")
-            time.sleep(PAUSES[failures - 1] if failures else 0)
+            time.sleep(PAUSES[failures - 1])
 
-    async def _receive(self, offset: int, buffer: memoryview, received: list[int]) -> None:
-        first, last = offset + received[0], offset + len(buffer) - 1
+    async def _receive(self, transfer: _Transfer) -> None:
+        first, last = transfer.offset + transfer.received, transfer.offset + len(transfer.buffer) - 1
         async with self.request(f"bytes={first}-{last}") as answer:
-            stop = received[0] + self._accept(answer, first, last)
-            while received[0] < stop:
-                data = await answer.body.read(stop - received[0])
+            stop = transfer.received + self._accept(answer, first, last)
+            while transfer.received < stop:
+                data = await answer.body.read(stop - transfer.received)
                 if not data:
                     raise Transient("the answer was cut short")
-                buffer[received[0] : received[0] + len(data)] = data
-                received[0] += len(data)
-            if offset + stop < min(last + 1, self.size):
+                transfer.buffer[transfer.received : transfer.received + len(data)] = data
+                transfer.received += len(data)
+            if transfer.offset + stop < min(last + 1, self.size):
                 raise Transient("the server sent a shorter range")
 
     def _accept(self, answer: Answer, first: int, last: int) -> int:
@@ -114,9 +129,7 @@ class RemoteFile(File):
         if status in (404, 410, 412, 416) and not opening:
             raise self.changed()
         if status not in (200, 206):
-            kind = SourceError if not opening else Absent if status in (404, 410) else Refused
-            cause = "does not exist" if kind is Absent else "the server refused it"
-            raise kind(self, f"{cause} (HTTP {status})", f"Check the address. {self.log_in}")
+            raise self._failure(status, opening=opening)
         length = headers.get("content-length", "")
         found = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+)", headers.get("content-range", ""))
         if status == 200 and first == 0 and length.isdecimal() and int(length) <= last + 1:
@@ -128,9 +141,17 @@ class RemoteFile(File):
             raise SourceError(self, cause, "Download it, and convert the local copy.")
         if opening:
             pin = "etag" if "etag" in headers else "last-modified"
-            self.size, self.validators = size, {pin: headers[pin]} if pin in headers else {}
+            self.size = size
+            self.validators = {pin: headers[pin]} if pin in headers else {}
         if size != self.size or any(headers.get(key, value) != value for key, value in self.validators.items()):
             raise self.changed()
         if start != first or not first <= end <= min(last, size - 1) or length not in ("", str(end - start + 1)):
             raise Transient(f"bytes {first}-{last} were asked for, and others came")
         return end - start + 1
+
+    def _failure(self, status: int, *, opening: bool) -> SourceError:
+        advice = f"Check the address. {self.log_in}"
+        if opening and status in (404, 410):
+            return Absent(self, f"does not exist (HTTP {status})", advice)
+        kind = Refused if opening else SourceError
+        return kind(self, f"the server refused it (HTTP {status})", advice)

@@ -49,7 +49,8 @@ class S3File(RemoteFile):
 
 class S3Place(Place):
     def __init__(self, path: str, listings: dict[str, list[str]] | None = None) -> None:
-        self.path, self.listings = path.strip("/"), {} if listings is None else listings
+        self.path = path.strip("/")
+        self.listings = {} if listings is None else listings  # shared with every place that is reached from this one
         if "@" in self.path.partition("/")[0]:
             raise SourceError("s3://", "takes no credentials in the URL", _LOG_IN)
 
