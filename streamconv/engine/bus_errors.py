@@ -17,22 +17,17 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 
 
-class Watch:
-    """While it is entered, a bus error on this thread is a fault of this window."""
+class Watch(Struct):
+    """Where a window is mapped, and whether touching it has failed."""
 
-    def __init__(self, window: np.ndarray[Any, Any]) -> None:
-        self.window, self.faulted = window, False
-
-    def __enter__(self) -> Watch:
-        _watches[threading.get_ident()] = self
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        del _watches[threading.get_ident()], self.window
+    address: int
+    length: int
+    faulted: bool = False
 
 
 _watches: dict[int, Watch] = {}
@@ -51,7 +46,7 @@ if sys.platform != "win32":  # Windows refuses to shrink a mapped file
             return
         watch.faulted = True
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-        _libc.mmap(watch.window.ctypes.data, len(watch.window), mmap.PROT_READ, flags, -1, 0)
+        _libc.mmap(watch.address, watch.length, mmap.PROT_READ, flags, -1, 0)
 
     _handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(_on_bus_error)
 
@@ -64,16 +59,31 @@ if sys.platform != "win32":  # Windows refuses to shrink a mapped file
 
 
 @contextmanager
-def handled() -> Iterator[None]:
+def _handled() -> Iterator[None]:
+    """The handler is the process's, so it is ours only while some thread has a window mapped."""
     global _users
+    if sys.platform == "win32":
+        yield
+        return
     with _lock:
         _users += 1
-        if _users == 1 and sys.platform != "win32":
+        if _users == 1:
             _install()
     try:
         yield
     finally:
         with _lock:
             _users -= 1
-            if not _users and sys.platform != "win32":
+            if _users == 0:
                 _restore()
+
+
+@contextmanager
+def watching(window: np.ndarray[Any, Any]) -> Iterator[Watch]:
+    """While this is entered, a bus error on this thread is a fault of this mapped window."""
+    watch = _watches[threading.get_ident()] = Watch(window.ctypes.data, len(window))
+    try:
+        with _handled():
+            yield watch
+    finally:
+        del _watches[threading.get_ident()]

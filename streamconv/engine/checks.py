@@ -15,9 +15,12 @@ from streamconv.engine.tiles import Patch, boxes
 from streamconv.engine.worker import Worker
 from streamconv.errors import DataError
 
+_WIDEST = 8  # bytes an element
+
 
 def run_checks(engine: Engine, checks: Iterable[Check]) -> None:
-    limit = engine.budget.tile // 16  # two patches of the widest type
+    """Raise a `DataError` that names the first element to fail."""
+    limit = engine.budget.tile // (2 * _WIDEST)  # a tile holds two patches
     engine.run(_run, ((check, box) for check in checks for box in boxes(check.tensor.shape, limit)))
 
 
@@ -32,7 +35,9 @@ def _run(worker: Worker, job: tuple[Check, Box]) -> None:
     if other and other.dtype != tensor.dtype and tensor.dtype.floating and other.dtype.floating:
         tensor, other = replace(tensor, dtype=F32), replace(other, dtype=F32)
     ours = worker.fill(Patch(tensor, box))
-    theirs = worker.fill(Patch(other, box), 8 * prod(box_shape(box))) if other else ours
+    theirs = ours
+    if other:
+        theirs = worker.fill(Patch(other, box), at=_WIDEST * prod(box_shape(box)))
     for start in range(0, len(ours), BLOCK):
         failed = _failures(check, ours[start : start + BLOCK], theirs[start : start + BLOCK])
         if failed.any():
@@ -43,6 +48,7 @@ def _run(worker: Worker, job: tuple[Check, Box]) -> None:
 
 
 def _failures(check: Check, ours: Array, theirs: Array) -> Array:
+    """Which elements break the relation. They come as unsigned integers, so equal means the same bits."""
     if check.relation == "zero":
         return np.asarray((ours << 1) != 0)  # of either sign
     if check.relation == "rounded" and check.tensor.dtype == BF16:

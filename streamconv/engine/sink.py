@@ -18,10 +18,12 @@ _FLAGS = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
 
 
 class Sink:
-    """Any thread may write. What is there already stays, so that a run can be resumed."""
+    """A file of a known size, to which any thread may write. What is there stays, so that a run can be resumed."""
 
     def __init__(self, path: Path, size: int, *, cached: bool = False) -> None:
-        self._lock, self._direct, self._going_direct = threading.Lock(), None, False
+        self._lock = threading.Lock()
+        self._direct: int | None = None
+        self._going_direct = False
         self._plain = os.open(path, _FLAGS, 0o666)
         try:
             _reserve(self._plain, size)
@@ -30,10 +32,14 @@ class Sink:
             raise
         if not cached and hasattr(os, "O_DIRECT"):
             with suppress(OSError):  # tmpfs, FUSE and others refuse it
-                self._direct, self._going_direct = os.open(path, _FLAGS | os.O_DIRECT), True
+                self._direct = os.open(path, _FLAGS | os.O_DIRECT)
+                self._going_direct = True
 
     def write(self, offset: int, data: memoryview) -> None:
-        """`data` must be as far from an aligned address as `offset` is from an aligned offset."""
+        """Write the whole pages directly, and the ragged ends plainly.
+
+        `data` must be as far from an aligned address as `offset` is from an aligned offset.
+        """
         head = min(len(data), -offset % ALIGNMENT)
         tail = len(data) - (len(data) - head) % ALIGNMENT
         if self._direct is not None and self._going_direct and head < tail:
@@ -78,6 +84,7 @@ class Sink:
 
 
 def flush(descriptor: int) -> None:
+    """Put a file's bytes, or a folder's names, on the disk."""
     if sys.platform == "darwin":  # there fsync stops at the drive's own cache
         import fcntl
 

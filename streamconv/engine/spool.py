@@ -16,6 +16,7 @@ from streamconv.storage.local import LocalFile
 
 
 def bands(matrices: dict[str, Stored], size: int) -> Iterator[Recipe]:
+    """Recipes of at most `size` bytes, each for the transpose of consecutive stored rows of a matrix."""
     for name, tensor in matrices.items():
         for chunk in tensor.chunks:
             slow, fast = (0, 1) if chunk.strides[0] > chunk.strides[1] else (1, 0)
@@ -24,7 +25,8 @@ def bands(matrices: dict[str, Stored], size: int) -> Iterator[Recipe]:
                 for axis, (start, stop) in zip((slow, fast), box, strict=True):
                     view = view.slice(axis, chunk.origin[axis] + start, chunk.origin[axis] + stop)
                 view = view.permute(fast, slow)
-                yield Recipe(name, tensor.dtype, view.shape, (Part(name, tensor, Pair(whole(view.shape), view)),))
+                part = Part(name, tensor, Pair(target=whole(view.shape), source=view))
+                yield Recipe(name, tensor.dtype, view.shape, parts=(part,))
 
 
 def from_spool(recipe: Recipe, written: list[Recipe], path: Path) -> Recipe:
@@ -34,7 +36,8 @@ def from_spool(recipe: Recipe, written: list[Recipe], path: Path) -> Recipe:
     for band in written:
         view = band.parts[0].pair.source
         strides = (band.shape[1], 1) if view.axes[0].base == 0 else (1, band.shape[1])
-        chunks.setdefault(band.name, []).append(Chunk(file, offset, box_shape(view.box), strides, view.start))
+        chunk = Chunk(file, offset, shape=box_shape(view.box), strides=strides, origin=view.start)
+        chunks.setdefault(band.name, []).append(chunk)
         offset += band.nbytes
     parts = list(recipe.parts)
     for n, part in enumerate(parts):

@@ -27,6 +27,8 @@ class Patch(NamedTuple):
 
 
 class Tile(NamedTuple):
+    """The patches that fill an output file from `offset` to `end`: one worker's job."""
+
     offset: int
     end: int
     patches: list[Patch]
@@ -34,18 +36,24 @@ class Tile(NamedTuple):
 
 def boxes(shape: Shape, limit: int) -> Iterator[Box]:
     """Row-major boxes of at most `limit` elements, in order and of about equal size."""
+    if prod(shape) == 0:
+        return
     if prod(shape) <= limit:
-        yield from [tuple((0, size) for size in shape)] if prod(shape) else []
+        yield tuple((0, size) for size in shape)
         return
     axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= limit)
     most = limit // prod(shape[axis + 1 :])
     unit = _ROUND_ROWS if most >= 2 * _ROUND_ROWS else 1
-    cuts = -(-shape[axis] // (most - most % unit))
-    step = -(-shape[axis] // (cuts * unit)) * unit
+    cuts = divide_up(shape[axis], most - most % unit)
+    step = divide_up(shape[axis], cuts * unit) * unit
     inner = tuple((0, size) for size in shape[axis + 1 :])
     for outer in product(*map(range, shape[:axis])):
         for start in range(0, shape[axis], step):
             yield (*((at, at + 1) for at in outer), (start, min(start + step, shape[axis])), *inner)
+
+
+def divide_up(total: int, part: int) -> int:
+    return -(-total // part)
 
 
 def slices(box: Box) -> tuple[slice, ...]:

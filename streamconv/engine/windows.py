@@ -13,6 +13,7 @@ from streamconv.core.plans import Budget
 from streamconv.core.tensors import Array
 from streamconv.core.views import Shape
 from streamconv.engine import bus_errors
+from streamconv.engine.tiles import divide_up
 from streamconv.errors import SourceError
 from streamconv.storage.local import LocalFile
 
@@ -43,23 +44,27 @@ class Windows:
     ) -> None:
         """Call `use` with each cut of a strided array in the file, whose values are gone when it returns."""
         strides = tuple(stride * dtype.itemsize for stride in strides)
+        everything = tuple(slice(0, size) for size in shape)
         with self._descriptor(file) as descriptor:
-            for cut, start, length in _cuts(
-                tuple(slice(0, size) for size in shape), strides, dtype.itemsize, self.size
-            ):
-                window = self._map(descriptor, offset + start, length)
-                if window is None:
-                    window = self._buffer[:length]
-                    file.read_into(offset + start, window.data)
+            for cut, start, length in _cuts(everything, strides, dtype.itemsize, self.size):
                 sizes = tuple(part.stop - part.start for part in cut)
-                with bus_errors.Watch(window) as watch:
-                    use(cut, np.ndarray(sizes, dtype, window, len(window) - length, strides))
+                with self._window(file, descriptor, offset + start, length) as window:
+                    use(cut, np.ndarray(sizes, dtype, buffer=window, strides=strides))
                 del window  # which unmaps it, before the next is mapped
-                if watch.faulted:
-                    file.check_unchanged()
-                    raise SourceError(
-                        file, f"the disk failed near byte {offset + start:,}", "Check the disk, then run again."
-                    )
+
+    @contextmanager
+    def _window(self, file: File, descriptor: int | None, offset: int, length: int) -> Iterator[Array]:
+        """These bytes of the file: mapped where that is possible, and otherwise read."""
+        mapped = self._map(descriptor, offset, length)
+        if mapped is None:
+            file.read_into(offset, self._buffer[:length].data)
+            yield self._buffer[:length]
+            return
+        with bus_errors.watching(mapped) as watch:
+            yield mapped[-length:]
+        if watch.faulted:
+            file.check_unchanged()
+            raise SourceError(file, f"the disk failed near byte {offset:,}", "Check the disk, then run again.")
 
     @contextmanager
     def _descriptor(self, file: File) -> Iterator[int | None]:
@@ -70,16 +75,16 @@ class Windows:
             yield None
 
     def _map(self, descriptor: int | None, offset: int, length: int) -> Array | None:
+        """A map that ends with these bytes, and starts at the page boundary before them."""
         if descriptor is None or not self.mapping:
             return None
         lead = offset % mmap.ALLOCATIONGRANULARITY
         try:
-            return np.frombuffer(
-                mmap.mmap(descriptor, lead + length, access=mmap.ACCESS_READ, offset=offset - lead), np.uint8
-            )
+            pages = mmap.mmap(descriptor, lead + length, access=mmap.ACCESS_READ, offset=offset - lead)
         except (OSError, ValueError):  # the file system cannot map, or the file shrank; a plain read says which
             self.mapping = False
             return None
+        return np.frombuffer(pages, np.uint8)
 
 
 def _cuts(cut: Cut, strides: Shape, element: int, limit: int) -> Iterator[tuple[Cut, int, int]]:
@@ -89,12 +94,15 @@ def _cuts(cut: Cut, strides: Shape, element: int, limit: int) -> Iterator[tuple[
     if span <= limit:
         yield cut, sum(part.start * stride for part, stride in zip(cut, strides, strict=True)), span
         return
-    axis = max(range(len(cut)), key=lambda axis: strides[axis] * (sizes[axis] > 1))
+    divisible = [axis for axis, size in enumerate(sizes) if size > 1]
+    axis = max(divisible, key=lambda axis: strides[axis])
     inner = span - (sizes[axis] - 1) * strides[axis]
     for part in even_cuts(sizes[axis], max(1, (limit - inner) // strides[axis] + 1)):  # each axis is cut only once
         yield from _cuts((*cut[:axis], part, *cut[axis + 1 :]), strides, element, limit)
 
 
 def even_cuts(length: int, most: int) -> list[slice]:
-    step = -(-length // -(-length // most))
+    """The fewest slices of at most `most` that cover `length`, of about equal size."""
+    count = divide_up(length, most)
+    step = divide_up(length, count)
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
