@@ -6,15 +6,16 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
 from streamconv.core.plans import Budget, matrices_to_spool
 from streamconv.core.tensors import Recipe
-from streamconv.engine import bus_errors, spool
+from streamconv.engine import spool
 from streamconv.engine.sink import ALIGNMENT, Sink
+from streamconv.engine.spans import Span, span_of
 from streamconv.engine.tiles import Tile, tiles
 from streamconv.engine.worker import Worker
 
@@ -25,18 +26,19 @@ LOOKAHEAD = 24
 
 
 class Engine:
+    """A pool of workers within a budget. `plain` ones avoid the fast transpose, so that they can check it."""
+
     def __init__(self, budget: Budget, spool_path: Path | None, *, plain: bool = False) -> None:
         self.budget, self.spool_path, self.plain = budget, spool_path, plain
-        self._local, self._exits = threading.local(), ExitStack()
+        self._local = threading.local()
         self._pending: deque[Future[Any]] = deque()
 
     def __enter__(self) -> Engine:
-        self._exits.enter_context(bus_errors.handled())
-        self._executor = self._exits.enter_context(ThreadPoolExecutor(self.budget.workers))
+        self._executor = ThreadPoolExecutor(self.budget.workers)
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._exits:
+        with self._executor:
             self.halt()
         if self.spool_path:
             self.spool_path.unlink(missing_ok=True)
@@ -47,6 +49,7 @@ class Engine:
         self._pending.clear()
 
     def map(self, work: Callable[[Worker, _Job], _Result], jobs: Iterable[_Job]) -> Iterator[_Result]:
+        """Each job's result, in the jobs' order."""
         for job in jobs:
             self._pending.append(self._executor.submit(self._on_worker, work, job))
             if len(self._pending) >= LOOKAHEAD:
@@ -55,7 +58,7 @@ class Engine:
             yield self._next_result()
 
     def run(self, work: Callable[[Worker, _Job], object], jobs: Iterable[_Job]) -> None:
-        deque(self.map(work, jobs), maxlen=0)
+        _exhaust(self.map(work, jobs))
 
     def runs(self, recipes: Iterable[Recipe], offset: int, done: int = 0) -> Iterator[tuple[list[Recipe], int]]:
         """The tensors in runs, each with its offset and ready to read. Finish with one before asking for the next."""
@@ -67,30 +70,36 @@ class Engine:
             run = list(group)
             end = offset + sum(recipe.nbytes for recipe in run)
             if end > done:
-                yield run if spooled is None else [self._spooled(run[0])], offset
+                if spooled is not None:
+                    run = [self._spooled(run[0])]
+                yield run, offset
             offset = end
 
-    def write(self, recipes: Iterable[Recipe], sink: Sink, offset: int, done: int = 0) -> Iterator[int]:
-        """Write the tensors end to end from `offset`, but for what lies before `done`. Yields how far it has come."""
+    def write(self, recipes: Iterable[Recipe], sink: Sink, offset: int, done: int = 0) -> Iterator[Span]:
+        """Write the tensors end to end from `offset`, but for what lies before `done`. Yields the spans, in order."""
         for run, start in self.runs(recipes, offset, done):
             yield from self._write(run, sink, start, done)
 
-    def _write(self, recipes: list[Recipe], sink: Sink, offset: int, done: int) -> Iterator[int]:
-        def write_tile(worker: Worker, tile: Tile) -> int:
-            start = at = tile.offset % ALIGNMENT
+    def _write(self, recipes: list[Recipe], sink: Sink, offset: int, done: int) -> Iterator[Span]:
+        def write_tile(worker: Worker, tile: Tile) -> Span:
+            lead = at = tile.offset % ALIGNMENT
             for patch in tile.patches:
                 at += worker.fill(patch, at).nbytes
-            sink.write(tile.offset, worker.buffer[start:at].data)
-            return tile.end
+            start = max(tile.offset, done)  # an earlier run may have cut its tiles elsewhere
+            data = worker.buffer[lead + start - tile.offset : at].data
+            span = span_of(start, data)
+            sink.write(start, data)
+            return span
 
         return self.map(write_tile, (tile for tile in tiles(recipes, offset, self.budget.tile) if tile.end > done))
 
     def _spooled(self, recipe: Recipe) -> Recipe:
+        """Copy its transposed matrices to the spool, and return the recipe that reads them from there."""
         assert self.spool_path is not None
         bands = list(spool.bands(matrices_to_spool(recipe, self.budget), self.budget.tile))
         with closing(Sink(self.spool_path, sum(band.nbytes for band in bands), cached=True)) as sink:
             try:
-                deque(self._write(bands, sink, 0, 0), maxlen=0)
+                _exhaust(self._write(bands, sink, offset=0, done=0))
             finally:
                 self.halt()
         return spool.from_spool(recipe, bands, self.spool_path)
@@ -104,3 +113,8 @@ class Engine:
         result = self._pending[0].result()
         self._pending.popleft()
         return result
+
+
+def _exhaust(results: Iterator[object]) -> None:
+    for _ in results:
+        pass

@@ -7,6 +7,7 @@ from pathlib import Path
 from streamconv.core.plans import WeightsFile
 from streamconv.engine.pool import Engine
 from streamconv.engine.sink import Sink
+from streamconv.engine.spans import Span, extend, span_of
 from streamconv.support.text import MiB
 
 # With the engine's lookahead of 24 tiles of at most 16 MiB, a crash loses under 1 GB.
@@ -17,29 +18,34 @@ def write_weights(
     engine: Engine,
     file: WeightsFile,
     path: Path,
-    durable: int,
-    record: Callable[[int], None],
+    kept: list[Span],
+    *,
+    record: Callable[[list[Span]], None],
     advance: Callable[[int], None],
-) -> None:
-    """Go on from byte `durable`. `record` hears of each longer prefix on disk, and `advance` of each byte count."""
-    size, written = file.size, durable
-    with closing(Sink(path, size)) as sink:
+) -> list[Span]:
+    """Write what follows the `kept` spans of its tensors, and return the spans of the whole file, now on disk.
+
+    `record` hears of the spans each time that more are on disk, and `advance` of each count of bytes written.
+    """
+    spans = list(kept)
+    flushed = kept[-1].end if kept else len(file.header)
+    with closing(Sink(path, file.size)) as sink:
         try:
-            for end in engine.write(file.tensors, sink, len(file.header), durable):
-                advance(end - written)
-                written = end
-                if durable + FLUSH_EVERY <= written < size:
+            for span in engine.write(file.tensors, sink, len(file.header), done=flushed):
+                extend(spans, span)
+                advance(span.size)
+                if flushed + FLUSH_EVERY <= span.end < file.size:
                     sink.flush()
-                    record(durable := written)
+                    record(spans)
+                    flushed = span.end
         except KeyboardInterrupt:
             engine.halt()
             sink.flush()
-            record(min(written, size - 1))
+            record(spans)
             raise
         finally:
             engine.halt()
         # The header goes last, so that no reader takes a half-written file for a model.
         sink.write_plain(0, memoryview(file.header))
         sink.flush()
-    record(size)
-    advance(size - written)
+    return [*spans, span_of(0, file.header)]

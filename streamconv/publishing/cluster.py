@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from streamconv.core.plans import Budget, WeightsFile
 from streamconv.engine.pool import Engine
 from streamconv.errors import ResourceError, StreamconvError, missing_extra
-from streamconv.publishing.journal import Journal
+from streamconv.publishing.journal import Journal, Record
 
 _RETRIES = 5  # of a shard whose worker was lost; each goes on from that shard's recorded progress
 _START_ONE = (
@@ -18,12 +18,16 @@ _START_ONE = (
 
 
 def write_on_cluster(
-    address: str, files: list[WeightsFile], budget: Budget, journal: Journal, advance: Callable[[int], None]
+    address: str,
+    files: list[tuple[WeightsFile, Record]],
+    budget: Budget,
+    journal: Journal,
+    advance: Callable[[int], None],
 ) -> None:
+    """Finish these files. Each comes with what is known to be staged of it, which `advance` has heard of."""
     with _connected(address) as ray:
         task = ray.remote(max_retries=_RETRIES)(_write_shard)
-        remaining = [file.size - journal.durable(file) for file in files]
-        pending = {task.remote(file, budget, journal): count for file, count in zip(files, remaining, strict=True)}
+        pending = {task.remote(file, budget, journal): file.size - checked.size for file, checked in files}
         try:
             while pending:
                 (finished,), _ = ray.wait(list(pending))
@@ -43,11 +47,14 @@ def write_on_cluster(
 
 
 def _write_shard(file: WeightsFile, budget: Budget, journal: Journal) -> None:
+    """A worker's task. It checks the shard for itself, since it may be taking over from a worker that was lost."""
     if not journal.files.is_dir():
         advice = "Put the source and the destination on a file system that every node mounts at the same path."
         raise ResourceError(journal.folder.parent, f"the node {socket.gethostname()} cannot see this folder", advice)
-    with Engine(budget, journal.folder / f"{file.name}.spool") as engine:
-        journal.stage(file, engine, lambda _: None)
+    checked = journal.check(file.name, journal.files / file.name)
+    if not checked.finished:
+        with Engine(budget, journal.spool_path(file.name)) as engine:
+            journal.stage_weights(file, checked, engine, advance=lambda _: None)
 
 
 @contextmanager
@@ -72,7 +79,7 @@ def _connected(address: str) -> Iterator[Any]:
 
 
 def _require_listener(address: str) -> None:
-    """Ray would retry a wrong address for minutes, and take `local` as an order to start a cluster."""
+    """Fail unless something listens there. Ray would retry for minutes, and start a cluster for `local`."""
     if address != "auto":
         parts = urlsplit(address if "://" in address else f"//{address}")
         if not parts.hostname or not parts.port:

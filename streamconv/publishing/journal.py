@@ -1,86 +1,129 @@
-"""What a run has put safely on disk. It lives in a folder named after the plan, so no other plan can mistake it."""
+"""What a run has put safely on disk, and how a later run finds out how much of that is still there.
 
-import errno
+A record never says that bytes are right, only which CRC they have if they are. So a record that is stale, or whose
+file was damaged since, costs work and nothing else.
+"""
+
 import hashlib
+import json
 import os
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-from streamconv.core.plans import Plan, WeightsFile
+import msgspec
+from msgspec import Struct
+
+from streamconv.core.plans import Plan, SideFile, WeightsFile
 from streamconv.core.tensors import identify
 from streamconv.engine.pool import Engine
-from streamconv.engine.sink import flush
+from streamconv.engine.spans import Span, extend, intact_spans, span_of
 from streamconv.engine.writer import write_weights
+from streamconv.publishing.disk import flush_folder, write_durably
+
+_Entry = TypeVar("_Entry")
+
+
+class Record(Struct, frozen=True):
+    """The spans of one file that are on disk, in the order in which they were written."""
+
+    spans: list[Span] = []
+    finished: bool = False
+
+    @property
+    def size(self) -> int:
+        return sum(span.size for span in self.spans)
 
 
 def fingerprint(plan: Plan) -> str:
-    """Of all that decides the output's bytes, the sources' versions included, and not of workers or memory."""
-    digest = hashlib.sha256(repr((plan.inputs, plan.is_folder)).encode(errors="backslashreplace"))
+    """A name for all that decides the output's bytes: the sources' versions too, but not workers or memory."""
+    digest = hashlib.sha256(_encoded((plan.inputs, plan.is_folder)))
     numbers = {id(file): n for n, file in enumerate(plan.inputs)}
     for file in plan.files:
-        digest.update(file.name.encode() + file.header)
-        for part in (part for tensor in file.tensors for part in tensor.parts):
-            digest.update(repr((part.pair, identify(part.tensor, numbers))).encode())
+        digest.update(_encoded(file.name) + file.header)
+        for tensor in file.tensors:
+            for part in tensor.parts:
+                digest.update(_encoded((part.pair, identify(part.tensor, numbers))))
     for side in plan.side_files:
-        digest.update(
-            side.name.encode(errors="backslashreplace") + (side.source if isinstance(side.source, bytes) else b"")
-        )
+        digest.update(_encoded(side.name))
+        digest.update(side.source if isinstance(side.source, bytes) else _encoded(side.source))
     return digest.hexdigest()[:24]
 
 
 class Journal:
+    """The staged files of one plan, and a record of each. Its folder is named by the plan's fingerprint."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.files = folder, folder / "files"
 
-    def durable(self, file: WeightsFile) -> int:
-        """How many of the file's bytes need not be written again."""
-        with suppress(OSError, ValueError):
-            if (self.files / file.name).stat().st_size == file.size:
-                return int(self.read(f"{file.name}.progress") or 0)
-        return 0
+    def record_path(self, name: str) -> Path:
+        return self.folder / f"{_flat(name)}.progress"
 
-    def has_progress(self) -> bool:
-        return any(self.folder.glob("*.progress"))
+    def spool_path(self, name: str) -> Path:
+        return self.folder / f"{_flat(name)}.spool"
 
-    def stage(self, file: WeightsFile, engine: Engine, advance: Callable[[int], None]) -> None:
-        """Write what remains of the file, recording progress as it becomes durable."""
+    def record(self, name: str) -> Record:
+        """What was written of this file, unchecked."""
+        return self.read(self.record_path(name), Record) or Record()
 
-        def record(durable: int) -> None:
-            self.write(f"{file.name}.progress", str(durable))
+    def check(self, name: str, path: Path) -> Record:
+        """The part of this file's record that the bytes at `path` bear out."""
+        record = self.record(name)
+        intact = intact_spans(path, record.spans)
+        if record.finished and intact == record.spans and path.is_file() and path.stat().st_size == record.size:
+            return record
+        # To go on with a file is to write its start again: a weights file's header, or all of a side file.
+        return Record([span for span in intact if span.start > 0])
 
-        write_weights(engine, file, self.files / file.name, self.durable(file), record, advance)
+    def stage_weights(self, file: WeightsFile, checked: Record, engine: Engine, advance: Callable[[int], None]) -> None:
+        """Write what `checked` lacks of the file, recording progress as it becomes durable."""
+        path = self.record_path(file.name)
+        spans = write_weights(
+            engine,
+            file,
+            self.files / file.name,
+            checked.spans,
+            record=lambda spans: self.write(path, Record(spans)),
+            advance=advance,
+        )
+        self.write(path, Record(spans, finished=True))
+        advance(len(file.header))
 
-    def read(self, name: str) -> str | None:
+    def stage_side_file(self, file: SideFile) -> None:
+        spans: list[Span] = []
+
+        def noted(block: bytes | bytearray) -> bytes | bytearray:
+            extend(spans, span_of(spans[-1].end if spans else 0, block))
+            return block
+
+        write_durably(self.files / file.name, map(noted, file.blocks()))
+        self.write(self.record_path(file.name), Record(spans, finished=True))
+
+    def read(self, path: Path, kind: type[_Entry]) -> _Entry | None:
+        """What `write` put there. None if it is missing or damaged, or was written for another plan or path."""
         try:
-            return (self.folder / name).read_text()
-        except FileNotFoundError:
-            return None
+            seal, _, body = path.read_bytes().partition(b"\n")
+            if seal == self._seal(path, body):
+                return msgspec.convert(json.loads(body), kind)
+        except (OSError, msgspec.ValidationError):
+            pass
+        return None
 
-    def write(self, name: str, text: str) -> None:
-        draft = self.folder / f"{name}.draft"
-        write_durably(draft, [text.encode()])
-        os.replace(draft, self.folder / name)
+    def write(self, path: Path, entry: Struct) -> None:
+        body = json.dumps(msgspec.to_builtins(entry)).encode()  # unlike msgspec, json takes names that are not UTF-8
+        draft = path.with_suffix(".draft")
+        write_durably(draft, [self._seal(path, body), b"\n", body])
+        os.replace(draft, path)
         flush_folder(self.folder)
 
-
-def write_durably(path: Path, blocks: Iterable[bytes | bytearray]) -> None:
-    with path.open("wb") as file:
-        file.writelines(blocks)
-        file.flush()
-        flush(file.fileno())
+    def _seal(self, path: Path, body: bytes) -> bytes:
+        return hashlib.sha256(_encoded((self.folder.name, path.name)) + body).hexdigest().encode()
 
 
-def flush_folder(path: Path) -> None:
-    """Make its names durable. Windows, and some file systems, have no such call."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except PermissionError:
-        return
-    try:
-        flush(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)
+def _flat(name: str) -> str:
+    """A short name without folders, for a file of any name and depth."""
+    return hashlib.sha256(_encoded(name)).hexdigest()[:24]
+
+
+def _encoded(value: object) -> bytes:
+    return ascii(value).encode()

@@ -1,42 +1,48 @@
-"""Hold the staging folder for one run, and move what is in it to the destination.
-
-A destination that does not exist appears in one rename. One that does keeps its other files: the old model's config
-goes first and the new model's index comes last, so that in between no loader takes the folder for a model.
-"""
+"""Hold the staging folder for one run: find what an earlier run left, and publish once every file is there."""
 
 from __future__ import annotations
 
-import errno
-import json
 import os
 import shutil
 import sys
 from contextlib import suppress
-from pathlib import Path
-from typing import BinaryIO
 
-from streamconv.core.file_names import CONFIG, INDEX
 from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError, ResourceError
-from streamconv.publishing.destination import Destination
-from streamconv.publishing.journal import Journal, fingerprint, flush_folder
+from streamconv.publishing import moves
+from streamconv.publishing.changes import PERMISSIONS, Changes, find_changes
+from streamconv.publishing.destination import Destination, folders_of
+from streamconv.publishing.disk import acquire, allocated, flush_folder, sweep
+from streamconv.publishing.journal import Journal, Record, fingerprint
+from streamconv.publishing.refusals import refuse_if_source, require_publishable
 from streamconv.support.text import file_size
-
-_LOCK = "lock"
-_COMPLETE = "complete"  # every file is staged; it lists their sizes and the old model's files
-_CLEARED = "cleared"  # the old model is gone, so whatever the destination holds of a model is ours
 
 
 class Staging:
+    """One run's hold on the staging folder: `prepare`, then `check` and write each file, then `publish`."""
+
     def __init__(self, destination: Destination, plan: Plan, *, overwrite: bool) -> None:
         self.destination, self.plan, self.overwrite = destination, plan, overwrite
         self.folder = destination.staging
         self.journal = Journal(self.folder / fingerprint(plan))
+        self._lock_path = self.folder / "lock"
+        self._changes_path = self.journal.folder / "changes"  # written before the destination is first touched
+        self._placed: set[str] = set()  # the files that an earlier run moved to the destination, and that are intact
+        # The fingerprint cannot see into the function that makes a side file, so each run calls it again.
+        self._made_anew = {side.name for side in plan.side_files if side.make}
 
     def __enter__(self) -> Staging:
-        self._made = [path for path in self.folder.parents if not path.exists()]
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self._lock = _acquire(self.folder / _LOCK, self.destination)
+        self._new_parents = [path for path in self.folder.parents if not path.exists()]
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError:
+            self._permitted_changes()  # which can often say better what is wrong
+            raise
+        lock = acquire(self._lock_path)
+        if lock is None:
+            cause = "another streamconv is already writing it"
+            raise DestinationError(self.destination, cause, "Wait for that run, or stop it.")
+        self._lock = lock
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -44,111 +50,100 @@ class Staging:
         with suppress(OSError):
             if sys.platform == "win32":  # it cannot remove an open file
                 self._lock.close()
-            if os.listdir(self.folder) == [_LOCK]:
-                (self.folder / _LOCK).unlink()
-                for path in (self.folder, *self._made):
+            if os.listdir(self.folder) == [self._lock_path.name]:
+                self._lock_path.unlink()
+                for path in (self.folder, *self._new_parents):
                     path.rmdir()
         self._lock.close()
 
-    def prepare(self) -> bool:
-        """Refuse what cannot work, and clear away other plans' work. Returns whether every file is staged already."""
-        complete = self._is_complete()
-        if not (complete and self.journal.read(_CLEARED) is not None):
-            self.destination.require_vacant(overwrite=self.overwrite)
-        if complete:
-            return True
-        staged = sum(_allocated(path) for path in self.folder.rglob("*"))
-        if self.plan.disk_needed > (free := self.destination.free_space() + staged):
-            cause = (
-                f"too little disk space: {file_size(self.plan.disk_needed)} is needed, and {file_size(free)} is free"
-            )
+    def prepare(self) -> None:
+        """Refuse what cannot work, then clear away other plans' work and stray files."""
+        self._placed = {name for name in self.plan.names if self._is_placed(name)}
+        self._permitted_changes()
+        placed = sum(self.journal.record(name).size for name in self._placed)
+        needed, free = self.plan.disk_needed - placed, self.destination.free_space() + allocated(self.folder)
+        if needed > free:
+            cause = f"too little disk space: {file_size(needed)} is needed, and {file_size(free)} is free"
             raise ResourceError(self.destination, cause, "Free some space, or name a destination on another disk.")
-        for path in self.folder.iterdir():
-            if path.name != _LOCK and (path != self.journal.folder or self.journal.read(_COMPLETE) is not None):
-                shutil.rmtree(path)
-        self.journal.files.mkdir(parents=True, exist_ok=True)
-        for folder in (self.journal.folder, self.folder, self.folder.parent):
-            flush_folder(folder)
-        return False
+        self._sweep()
+        for folder in folders_of(self.plan.names):
+            (self.journal.files / folder).mkdir(parents=True, exist_ok=True)
+        flush_folder(self.journal.folder)
+        for path in (self.journal.folder, self.folder, *self._new_parents):
+            flush_folder(path.parent)
+
+    def check(self, name: str) -> Record:
+        """What earlier runs wrote of this file and is still intact, found by reading it back."""
+        path = self.journal.files / name
+        if name in self._made_anew:
+            checked = Record()
+        elif name in self._placed:
+            return self.journal.record(name)
+        else:
+            checked = self.journal.check(name, path)
+        if checked.finished:
+            return checked
+        if not checked.spans or not os.access(path, os.W_OK):  # it may have taken over a mode that forbids writing
+            path.unlink(missing_ok=True)
+            checked = Record()
+        if name not in self._placed and checked != self.journal.record(name):
+            # Bytes that are written again would fit the old record before they are on the disk.
+            self.journal.write(self.journal.record_path(name), checked)
+        return checked
+
+    def has_progress(self) -> bool:
+        return any(self.journal.record(file.name).spans for file in self.plan.files)
 
     def discard(self) -> None:
         shutil.rmtree(self.journal.folder, ignore_errors=True)
 
-    def seal(self) -> None:
-        """Declare every file staged."""
-        flush_folder(self.journal.files)
-        self.destination.require_vacant(overwrite=self.overwrite)
-        old = self.destination.old_model() if self.plan.is_folder and self.destination.path.exists() else []
-        sizes = {name: (self.journal.files / name).stat().st_size for name in self.plan.names}
-        self.journal.write(_COMPLETE, json.dumps({"sizes": sizes, "old": old}))
+    def publish(self) -> Changes:
+        """Move the staged files to the destination, and return what that did to the files that were there."""
+        self._sweep()
+        staged = [name for name in self.plan.names if (self.journal.files / name).exists()]
+        for name in self.plan.names:
+            self._require_finished(name, is_staged=name in staged)
+        changes = self._permitted_changes()  # the destination may have changed during the work
+        for name in changes.modes.keys() & staged:
+            path = self.journal.files / name
+            if path.stat().st_mode & PERMISSIONS != changes.modes[name]:  # some file systems refuse every chmod
+                path.chmod(changes.modes[name])
+        for folder in folders_of(self.plan.names):
+            flush_folder(self.journal.files / folder)
+        self.journal.write(self._changes_path, changes)
 
-    def publish(self) -> None:
-        target, staged = self.destination.path, self.journal.files
-        if self.journal.read(_CLEARED) is None:
-            if self.plan.is_folder and target.exists():
-                self._clear(json.loads(self.journal.read(_COMPLETE) or "")["old"])
-            self.journal.write(_CLEARED, "")
-        if self.plan.is_folder and not target.exists():
-            os.rename(staged, target)
-        for name in sorted(self.plan.names, key=lambda name: (name == INDEX, name == CONFIG)):
-            if (staged / name).exists():
-                self._home(name).parent.mkdir(exist_ok=True)
-                if name in (CONFIG, INDEX):  # a power cut must not let these overtake the files that they describe
-                    flush_folder(target)
-                os.replace(staged / name, self._home(name))
-        flush_folder(target if self.plan.is_folder else target.parent)
-        flush_folder(target.parent)
-        self.discard()
+        moves.clear(self.destination, self.plan, changes, self._placed)
+        moves.move_in(self.destination, self.journal.files, staged)
+        changes = moves.drop_equal_spares(self.destination, changes)
+        with suppress(OSError):
+            sweep(self.folder, keep=[self._lock_path])
+        return changes
 
-    def _clear(self, old: list[str]) -> None:
-        for name in dict.fromkeys([*old, *self.destination.old_model()]):
-            (self.destination.path / name).unlink(missing_ok=True)
-            if name == CONFIG or name.endswith(".index.json"):
-                flush_folder(self.destination.path)
-        flush_folder(self.destination.path)
+    def _permitted_changes(self) -> Changes:
+        begun = self.journal.read(self._changes_path, Changes)
+        changes = find_changes(self.destination, self.plan, self._placed, begun)
+        refuse_if_source(self.destination, self.plan, changes)
+        require_publishable(self.destination, self.plan, changes, overwrite=self.overwrite, placed=self._placed)
+        return changes
 
-    def _home(self, name: str) -> Path:
-        return self.destination.path / name if self.plan.is_folder else self.destination.path
+    def _is_placed(self, name: str) -> bool:
+        """Whether the destination holds the very bytes that we staged. Any other file there is the user's."""
+        home = self.destination.home(name)
+        if not self.destination.has_file(name) or home.is_symlink() or not home.is_file():
+            return False
+        if os.path.isfile(self.journal.files / name) and name not in self._made_anew:
+            return False
+        return self.journal.check(name, home).finished
 
-    def _is_complete(self) -> bool:
-        """Whether an earlier run stopped while publishing, with each file still staged or already in its place."""
-        marker, cleared = self.journal.read(_COMPLETE), self.journal.read(_CLEARED) is not None
-        return marker is not None and all(
-            any(
-                path.is_file() and path.stat().st_size == size
-                for path in (self.journal.files / name, self._home(name))[: 1 + cleared]
-            )
-            for name, size in json.loads(marker)["sizes"].items()
-        )
+    def _require_finished(self, name: str, *, is_staged: bool) -> None:
+        record = self.journal.record(name)
+        path = self.journal.files / name
+        if not is_staged and name in self._placed:
+            path = self.destination.home(name)
+        if not (record.finished and path.is_file() and path.stat().st_size == record.size):
+            raise DestinationError(path, "was removed or changed during the run", "Run it again.")
 
-
-def _allocated(path: Path) -> int:
-    status = path.lstat()
-    return min(status.st_size, getattr(status, "st_blocks", status.st_size) * 512)
-
-
-def _acquire(path: Path, destination: Destination) -> BinaryIO:
-    """The system releases this lock however the process ends."""
-    file = path.open("ab")
-    try:
-        _lock(file.fileno())
-        held = os.path.samestat(os.fstat(file.fileno()), path.stat())  # not so if its holder has just removed it
-    except OSError as error:
-        held = error.errno in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)  # a file system without locks
-    if not held:
-        file.close()
-        raise DestinationError(
-            destination, "another streamconv is already writing it", "Wait for that run, or stop it."
-        )
-    return file
-
-
-def _lock(descriptor: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    def _sweep(self) -> None:
+        files = [self.journal.files / name for name in self.plan.names]
+        records = [self.journal.record_path(name) for name in self.plan.names]
+        sweep(self.folder, keep=[self._lock_path, self._changes_path, *files, *records])

@@ -1,12 +1,11 @@
 """--push-to-hub: the finished model's files, and nothing else in its folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-from streamconv.core.file_names import INDEX
 from streamconv.errors import ResourceError
-from streamconv.publishing.destination import is_model_file
+from streamconv.publishing.destination import Destination
+from streamconv.publishing.model_files import model_folder, model_folders
 
 
 class Upload:
@@ -27,27 +26,38 @@ class Upload:
             raise ResourceError(repo_id, "the login's token may only read", log_in)
         self.repo_id = repo_id if "/" in repo_id else f"{user['name']}/{repo_id}"
 
-    def send(self, files: dict[str, Path], kept_at: object, notes: list[str]) -> str:
-        url, more = self.commit(files, kept_at)
+    def send(self, files: Iterable[str], destination: Destination, notes: list[str]) -> str:
+        url, more = self.commit(list(files), destination)
         notes += more
         return url
 
-    def commit(self, files: dict[str, Path], kept_at: object) -> tuple[str, list[str]]:
-        """One commit, which also deletes the files of an earlier model that would mislead a loader of this one."""
+    def commit(self, names: list[str], destination: Destination) -> tuple[str, list[str]]:
+        """Upload the published files in one commit, and return the repository's URL and notes.
+
+        The commit also deletes the files of an earlier model that would mislead a loader of this one.
+        """
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-        advice = f"The model is complete in {kept_at}. Upload it with `hf upload`, or run again with --overwrite."
+        paths = [destination.home(name) for name in names]
+        files = {path.relative_to(destination.folder).as_posix(): path for path in paths}
+        advice = f"The model is complete in {destination}. Upload it with `hf upload`, or run again with --overwrite."
         with _hub_errors(self.repo_id, "the upload failed", advice):
             url = self.api.create_repo(self.repo_id, private=not self.public, exist_ok=True)
-            present = self.api.list_repo_files(self.repo_id) if INDEX in files else []
-            stale = [name for name in present if is_model_file(name) and name not in files]
+            stale = _stale(self.api.list_repo_files(self.repo_id), names) if destination.is_folder else []
             operations: list[CommitOperationAdd | CommitOperationDelete] = [
                 *(CommitOperationAdd(name, path) for name, path in files.items()),
                 *(CommitOperationDelete(name) for name in stale),
             ]
             self.api.create_commit(self.repo_id, operations, commit_message="Upload the model with streamconv")
-        notes = [f"Removed from the repository, whose history keeps them: {', '.join(stale)}"] if stale else []
-        return str(url), notes
+        if stale:
+            return str(url), [f"Removed from the repository, whose history keeps them: {', '.join(stale)}"]
+        return str(url), []
+
+
+def _stale(present: list[str], names: list[str]) -> list[str]:
+    """The model files that `names` do not replace, in the folders where a loader of the new model looks."""
+    folders = model_folders(names)
+    return [name for name in present if model_folder(name) in folders and name not in names]
 
 
 @contextmanager
@@ -61,9 +71,8 @@ def _hub_errors(repo_id: str, cause: str, advice: str) -> Iterator[None]:
         yield
     except Exception as error:  # the client raises its HTTP library's errors, which change between its versions
         status = getattr(getattr(error, "response", None), "status_code", None)
-        raise ResourceError(
-            repo_id, f"{cause} ({f'HTTP {status}' if status else type(error).__name__})", advice
-        ) from error
+        reason = f"HTTP {status}" if status else type(error).__name__
+        raise ResourceError(repo_id, f"{cause} ({reason})", advice) from error
     finally:
         if shown:
             enable_progress_bars()

@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec import Struct
@@ -13,13 +15,14 @@ from streamconv.engine.pool import Engine
 from streamconv.errors import ConfigError, DataError, DestinationError, SourceChangedError, StreamconvError, os_errors
 from streamconv.options import Options
 from streamconv.publishing.destination import Destination
-from streamconv.publishing.journal import Journal, write_durably
 from streamconv.publishing.staging import Staging
 from streamconv.publishing.upload import Upload
 from streamconv.support.progress import Meter, Progress, peak_rss
 
 
 class Conversion(Struct):
+    """What `convert` did. The plan's notes include those on the destination and the upload."""
+
     plan: Plan
     seconds: float
     bytes_written: int
@@ -35,85 +38,101 @@ def convert(
     planned = replace(planned, destination=destination)
     target = Destination(destination, is_folder=planned.is_folder)
     meter = Meter(sum(file.size for file in planned.files), progress)
-    resumed, notes = _write(planned, target, options, meter)
-    seconds, peak, url = time.perf_counter() - started, peak_rss(), None
-    if upload:
-        files = {target.path.name: target.path}
-        if planned.is_folder:
-            files = {name: target.path / name for name in planned.names}
-        url, more = upload.commit(files, target)
-        notes += more
-    return Conversion(planned.with_notes(notes), seconds, meter.total - resumed, resumed, peak, url)
+    with (
+        os_errors(DestinationError, target, "Check its permissions and its disk, or name another destination."),
+        Staging(target, planned, overwrite=options.overwrite) as staging,
+    ):
+        staging.prepare()
+        with _resumable(staging):
+            resumed = _stage(planned, staging, options, meter)
+            changes = staging.publish()
+    result = Conversion(
+        plan=planned.with_notes(changes.notes()),
+        seconds=time.perf_counter() - started,
+        bytes_written=meter.total - resumed,
+        bytes_resumed=resumed,
+        peak_rss=peak_rss(),
+    )
+    if upload is None:
+        return result
+    try:
+        url, notes = upload.commit(planned.names, target)
+    except StreamconvError as error:
+        error.details += changes.notes()  # no summary will tell of them
+        raise
+    return replace(result, plan=result.plan.with_notes(notes), url=url)
 
 
 def execute(plan: Plan, destination: Destination, options: Options, meter: Meter) -> int:
-    resumed, notes = _write(plan, destination, options, meter)
-    plan.notes.extend(notes)
-    return resumed
+    result = convert(plan, str(destination), options, None, meter.progress, 0)
+    plan.notes[:] = result.plan.notes
+    return result.bytes_resumed
 
 
-def _write(plan: Plan, destination: Destination, options: Options, meter: Meter) -> tuple[int, list[str]]:
-    """Returns how many bytes an earlier run had already written, and notes."""
-    unwritable = "Check its permissions and its disk, or name another destination."
-    with os_errors(DestinationError, destination, unwritable):
-        destination.refuse_if_source(plan)
-        notes = destination.losses(plan)
-    with (
-        os_errors(DestinationError, destination, unwritable),
-        Staging(destination, plan, overwrite=options.overwrite) as staging,
-    ):
-        complete = staging.prepare()
-        resumed = sum(file.size if complete else staging.journal.durable(file) for file in plan.files)
-        meter.advance(resumed)
-        staged = f"The staged files are in {staging.folder}. The same command goes on from there."
-        try:
-            with os_errors(DestinationError, destination, "Mend that, and run it again."):
-                if not complete:
-                    _stage(plan, staging.journal, options, meter)
-                    staging.seal()
-                staging.publish()
-        except (ConfigError, DataError, SourceChangedError):  # running again cannot help
+@contextmanager
+def _resumable(staging: Staging) -> Iterator[None]:
+    """On a failure, keep the staged files and say where they are, unless running again could not use them."""
+    staged = f"The staged files are in {staging.folder}. The same command goes on from there."
+    try:
+        with os_errors(DestinationError, staging.destination, "Mend that, and run it again."):
+            yield
+    except (ConfigError, DataError, SourceChangedError):
+        staging.discard()
+        raise
+    except StreamconvError as error:
+        if staging.has_progress():
+            error.advice += f" {staged}"
+        else:
             staging.discard()
-            raise
-        except StreamconvError as error:
-            if staging.journal.has_progress():
-                error.advice += f" {staged}"
-            else:
-                staging.discard()
-            raise
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt(staged) from None
-    return resumed, notes
+        raise
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(staged) from None
 
 
-def _stage(plan: Plan, journal: Journal, options: Options, meter: Meter) -> None:
+def _stage(plan: Plan, staging: Staging, options: Options, meter: Meter) -> int:
+    """Write all that is not there and intact. Returns how many bytes of weights were."""
+    journal = staging.journal
     for side in plan.side_files:
-        (journal.files / side.name).parent.mkdir(exist_ok=True)
-        write_durably(journal.files / side.name, side.blocks())
-    unfinished = [file for file in plan.files if journal.durable(file) < file.size]
+        if not staging.check(side.name).finished:
+            journal.stage_side_file(side)
+
+    unfinished = []
+    for file in plan.files:
+        checked = staging.check(file.name)
+        meter.advance(checked.size)
+        if not checked.finished:
+            unfinished.append((file, checked))
+    resumed = meter.done
+
     with Engine(plan.budget, journal.folder / "spool") as engine:
         run_checks(engine, plan.checks)
-        for file in unfinished if options.ray is None else ():
-            journal.stage(file, engine, meter.advance)
+        if options.ray is None:
+            for file, checked in unfinished:
+                journal.stage_weights(file, checked, engine, meter.advance)
     if options.ray is not None:
         from streamconv.publishing.cluster import write_on_cluster
 
         write_on_cluster(options.ray, unfinished, plan.budget, journal, meter.advance)
+
     for source in plan.inputs:
         source.check_unchanged()
-    for file in plan.files if plan.is_folder else ():
-        _open_with_reference_reader(journal.files / file.name, file)
+    if plan.is_folder:
+        for file in plan.files:
+            _open_with_reference_reader(journal.files / file.name, file)
+    return resumed
 
 
 def _open_with_reference_reader(path: Path, file: WeightsFile) -> None:
+    """Refuse a shard that the safetensors library, which loaders use, does not read as we meant it."""
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(os.fspath(path), "numpy") as shard:
-            problem = "" if len(shard.keys()) == len(file.tensors) else "it finds other tensors"
+            if set(shard.keys()) == {tensor.name for tensor in file.tensors}:
+                return
+        problem = "it finds other tensors"
     except SafetensorError as error:
         problem = str(error)
     except (OSError, MemoryError, UnicodeError):
         return  # it maps the whole file, which a limit on address space or the file system may forbid
-    if problem:
-        raise DataError(file.name, f"the safetensors library rejects this shard: {problem}", "Upgrade safetensors.")
+    raise DataError(file.name, f"the safetensors library rejects this shard: {problem}", "Upgrade safetensors.")

@@ -5,7 +5,9 @@ from msgspec.structs import replace
 from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError, os_errors
 from streamconv.options import Options
+from streamconv.publishing.changes import find_changes
 from streamconv.publishing.destination import Destination
+from streamconv.publishing.refusals import refuse_if_source, require_publishable
 
 
 def plan(planned: Plan, destination: str | None, options: Options) -> Plan:
@@ -15,10 +17,12 @@ def plan(planned: Plan, destination: str | None, options: Options) -> Plan:
         planned = replace(planned, disk_free=target.free_space())
         if destination is None:
             return planned
-        target.refuse_if_source(planned)
+        changes = find_changes(target, planned)
+        refuse_if_source(target, planned, changes)
         try:
-            target.require_vacant(overwrite=options.overwrite)
-            notes = target.losses(planned)
+            require_publishable(target, planned, changes, overwrite=options.overwrite)
+            notes = changes.notes()
         except DestinationError as refusal:
-            notes = [f"convert would refuse: {refusal.where} {refusal.cause}. {refusal.advice}"]
+            reason = " ".join([refusal.where, refusal.cause, "; ".join(refusal.details)]).rstrip()
+            notes = [f"convert would refuse: {reason}. {refusal.advice}"]
     return replace(planned, destination=destination).with_notes(notes)

@@ -14,8 +14,11 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.publishing.cluster import _write_shard
+from streamconv.publishing.journal import Journal
 from tests.support import ray_cluster
 from tests.support.plain import command, contents
+from tests.support.publishing import UNET, interrupt, journal_folder, pipeline, run, staged
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +43,13 @@ def a_worker_in_the_middle_of_a_shard(cluster, driver):
                     return process
         time.sleep(0.005)
     raise AssertionError(f"it ended first: {driver.stderr.read()}")
+
+
+def has_a_finished_shard(destination):
+    journals = [Journal(files.parent) for files in Path().glob(f".{destination}*/*/files")]
+    return any(
+        journal.record(shard.name).finished for journal in journals for shard in journal.files.glob("*.safetensors")
+    )
 
 
 def test_a_lost_worker_and_a_lost_driver_leave_the_bytes_of_a_local_run(cluster):
@@ -73,12 +83,44 @@ def test_a_lost_worker_and_a_lost_driver_leave_the_bytes_of_a_local_run(cluster)
 
     arguments[2] = "again"
     with start() as driver:
-        while not list(Path().glob(".again*/*/*.progress")) and driver.poll() is None:
+        while not has_a_finished_shard("again") and driver.poll() is None:
             time.sleep(0.005)
         driver.kill()
     assert not os.path.exists("again")
     assert json.loads(command(*arguments, env=ray_cluster.ENVIRONMENT).stdout)["bytes_resumed"] > 0
     assert contents("again") == contents("expected")
+
+
+WRITE_A_PIPELINE = """
+import sys
+from tests.support import publishing
+
+print(publishing.run(publishing.pipeline(), ray=sys.argv[1]).bytes_resumed)
+"""
+
+
+def test_workers_write_into_subfolders_and_trust_no_damaged_shard(cluster):
+    plan = pipeline()
+    run(plan, "expected")
+    interrupt(plan, 0.8)
+    staged(UNET).write_bytes(bytes(plan.files[0].size))
+    env = os.environ | ray_cluster.ENVIRONMENT | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    resumed = subprocess.check_output([sys.executable, "-c", WRITE_A_PIPELINE, cluster.address], env=env)
+    assert 20_000 < int(resumed.split()[-1]) < plan.files[1].size
+    assert contents() == contents("expected")
+
+
+def test_a_task_that_is_tried_again_checks_what_the_lost_worker_left():
+    plan = pipeline()
+    run(plan, "expected")
+    interrupt(plan, 0.8)
+    journal = Journal(journal_folder())
+    for file in plan.files:
+        staged(file.name).write_bytes(bytes(file.size))
+        _write_shard(file, plan.budget, journal)
+        assert staged(file.name).read_bytes() == Path("expected", file.name).read_bytes()
+    assert len({journal.spool_path(name) for name in ("a/model.safetensors", "b/model.safetensors")}) == 2
+    assert journal.spool_path(UNET).parent == journal.folder
 
 
 def test_a_workers_refusal_reaches_the_user(cluster):

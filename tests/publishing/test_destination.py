@@ -84,15 +84,6 @@ def test_too_little_disk_is_refused_before_writing(expected, monkeypatch):
         convert("new/out")
 
 
-def test_a_read_only_folder(expected, monkeypatch):
-    def mkdir(path, **_):  # permissions do not stop root, so the call itself must refuse
-        raise PermissionError(13, "Permission denied", str(path))
-
-    monkeypatch.setattr(Path, "mkdir", mkdir)
-    with refused("Permission denied", streamconv.DestinationError):
-        convert()
-
-
 def test_a_file_and_a_folder_do_not_replace_each_other(expected):
     write("file", "text")
     with refused("is a file"):

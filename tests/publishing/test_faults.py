@@ -1,6 +1,5 @@
 """Failures at every step, interruptions and power cuts, each followed by the same command."""
 
-import errno
 import itertools
 import os
 import shutil
@@ -16,14 +15,8 @@ import streamconv
 from streamconv.engine import sink, writer
 from tests.support.models import LinearGpt2, nanogpt_state
 from tests.support.plain import command, contents, write
+from tests.support.publishing import failing_at, stop_at
 from tests.support.sources import llmc_gpt2
-
-CALLS = ("pwrite", "fsync", "ftruncate", "rename", "replace", "unlink", "mkdir")
-
-
-@pytest.fixture(autouse=True)
-def no_waiting_for_the_disk(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 def model_in(path):
@@ -33,24 +26,6 @@ def model_in(path):
         ["model.safetensors", "model.safetensors.index.json"]
     )
     return found if loadable or os.path.isfile(path) else None
-
-
-def fail_at(patch, number, error, for_good):
-    """`for_good` is a crash: nothing works afterwards, so no clean-up runs."""
-    counter, failed = itertools.count(), []
-
-    def wrap(real):
-        def call(*args, **kwargs):
-            if next(counter) == number or (failed and for_good):
-                failed.append(real)
-                raise error
-            return real(*args, **kwargs)
-
-        return call
-
-    for name in CALLS:
-        patch.setattr(os, name, wrap(getattr(os, name)))
-    return failed
 
 
 @pytest.mark.parametrize("for_good", [False, True])
@@ -67,8 +42,7 @@ def test_a_failure_at_every_write_flush_and_rename(to, start, for_good):
         out = f"run{number}/out"
         if start != "absent":
             os.mkdir(out) if start == "empty" else (shutil.copytree if to == "hf" else shutil.copy)("old", out)
-        with pytest.MonkeyPatch.context() as patch:
-            failed = fail_at(patch, number, OSError(errno.ENOSPC, "No space left on device"), for_good)
+        with failing_at(number, for_good) as failed:
             try:
                 streamconv.convert("model.bin", out, **options)
                 finished = True
@@ -84,19 +58,11 @@ def test_a_failure_at_every_write_flush_and_rename(to, start, for_good):
     assert number > 15
 
 
-def interrupt_at(share, error=KeyboardInterrupt):
-    def progress(done, total):
-        if done > share * total:
-            raise error
-
-    return progress
-
-
 @pytest.mark.parametrize("to", ["hf", "llmc"])
 def test_ctrl_c_resumes_inside_a_file_with_other_tiles(tiny_tiles, to):
     streamconv.convert(llmc_gpt2(), "expected", to=to)
     with pytest.raises(KeyboardInterrupt, match=r"staged files are in .*\.out\.streamconv-partial"):
-        streamconv.convert("model.bin", "out", to=to, progress=interrupt_at(0.6))
+        streamconv.convert("model.bin", "out", to=to, progress=stop_at(0.6))
     assert not os.path.exists("out")
     tiny_tiles(7000, 5000)
     result = streamconv.convert("model.bin", "out", to=to, workers=2)
@@ -115,7 +81,7 @@ def test_a_power_cut_loses_only_what_was_not_flushed(tiny_tiles, monkeypatch):
 
     monkeypatch.setattr(sink.Sink, "flush", flush)
     with pytest.raises(SystemExit):
-        streamconv.convert("model.bin", "out", progress=interrupt_at(0.7, SystemExit))
+        streamconv.convert("model.bin", "out", progress=stop_at(0.7, SystemExit))
     for path, content in on_disk.items():
         write(path, content)
     result = streamconv.convert("model.bin", "out")
@@ -126,7 +92,7 @@ def test_a_power_cut_loses_only_what_was_not_flushed(tiny_tiles, monkeypatch):
 @pytest.mark.parametrize("change", ["source", "options"])
 def test_a_change_starts_afresh(tiny_tiles, change):
     with pytest.raises(KeyboardInterrupt):
-        streamconv.convert(llmc_gpt2(), "out", progress=interrupt_at(0.6))
+        streamconv.convert(llmc_gpt2(), "out", progress=stop_at(0.6))
     options = {"dtype": "bf16"} if change == "options" else {}
     streamconv.convert(llmc_gpt2() if change == "source" else "model.bin", "expected", **options)
     assert streamconv.convert("model.bin", "out", **options).bytes_resumed == 0

@@ -2,6 +2,8 @@
 
 import getpass
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,8 +13,12 @@ from tests.support.servers import HubServer
 from tests.support.sources import fused
 
 
+def environment(server, token=HubServer.TOKEN):
+    return {"HF_ENDPOINT": server.url, "HF_TOKEN": token, "HF_HOME": os.path.abspath("home"), "HF_HUB_DISABLE_XET": "1"}
+
+
 def push(server, *options, token=HubServer.TOKEN):
-    env = {"HF_ENDPOINT": server.url, "HF_TOKEN": token, "HF_HOME": os.path.abspath("home"), "HF_HUB_DISABLE_XET": "1"}
+    env = environment(server, token)
     return command("convert", fused().resolve(), "out", "--push-to-hub", "tester/model", *options, env=env)
 
 
@@ -39,7 +45,43 @@ def test_the_login_is_checked_before_converting(token, cause):
 
 
 def test_a_failed_upload_keeps_the_local_result():
+    write("out/pytorch_model.bin", "old")
     with HubServer(failing=True) as server:
-        done = push(server)
+        done = push(server, "--overwrite")
     assert (done.returncode, "complete in out" in done.stderr) == (1, True)
     assert command("verify", "checkpoint", "out").returncode == 0
+
+
+UPLOAD_A_PLAN = """
+import sys
+from streamconv.publishing.upload import Upload
+from tests.support import publishing
+
+result = publishing.run(getattr(publishing, sys.argv[1])(), upload=Upload("model", public=False))
+print(result.url, *result.plan.notes, sep="\\n")
+"""
+
+
+def upload(server, plan):
+    """In a process of its own, since the client reads the hub's address when it is imported."""
+    env = os.environ | environment(server) | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    script = [sys.executable, "-c", UPLOAD_A_PLAN, plan]
+    return subprocess.run(script, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+
+
+def test_subfolders_are_uploaded_and_cleared_of_the_old_model():
+    stale = ["adapter_config.json", "unet/diffusion_pytorch_model.bin", "text/encoder/model.safetensors"]
+    others = ["README.md", "unet/notes.txt", "checkpoint-5/model.safetensors", "extras/deep/config.json"]
+    with HubServer(files=[*stale, *others, "unet/config.json"]) as server:
+        url, note = upload(server, "pipeline")
+    local = {path.relative_to("out").as_posix(): path.read_bytes() for path in Path("out").rglob("*.*")}
+    assert len(local) == 6
+    assert server.files == local | dict.fromkeys(others, b"")
+    assert url == f"{server.url}/tester/model"
+    assert note == f"Removed from the repository, whose history keeps them: {', '.join(stale)}"
+
+
+def test_a_lone_file_is_uploaded_beside_the_repositorys_model():
+    with HubServer(files=["config.json", "model.safetensors"]) as server:
+        assert len(upload(server, "lone_file")) == 1
+    assert server.files == {"config.json": b"", "model.safetensors": b"", "out": Path("out").read_bytes()}

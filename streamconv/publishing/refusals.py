@@ -1,0 +1,150 @@
+"""Why a plan may not be published at a destination. All of it is found before any work, and again before deleting."""
+
+import os
+import stat
+import sys
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from posixpath import basename
+
+from streamconv.core.plans import Plan
+from streamconv.errors import DestinationError
+from streamconv.publishing.changes import Changes
+from streamconv.publishing.destination import STAGING, Destination, can_rename, folders_of
+from streamconv.publishing.model_files import is_tokenizer_file, model_folder, redirects_loader
+from streamconv.storage.local import LocalFile
+
+_NOT_CONTENT = {STAGING, "lost+found", ".DS_Store"}
+_MOVE_THEM = "Move them away, or name another destination."
+_Entry = tuple[int, int, int]
+
+
+def refuse_if_source(destination: Destination, plan: Plan, changes: Changes) -> None:
+    """Refuse, by any path or link, to write beside the source's weights or to touch any input."""
+    touched = [destination.home(name) for name in changes.touched if destination.has_file(name)]
+    at_risk = {_entry(path) for path in (*touched, destination.staging) if os.path.lexists(path)}
+    written = [destination.home(name) for name in folders_of(plan.names)]
+    written = [path for path in written if path.exists()]
+    if not at_risk and not written:
+        return
+    weights = {id(file) for file in plan.source.files}
+    for file in plan.inputs:
+        if not isinstance(file, LocalFile):
+            continue
+        path, real = Path(file.path), Path(os.path.realpath(file.path))
+        guarded = [real, path.parent, real.parent] if id(file) in weights else [real]
+        if any(place.samefile(other) for place in written for other in guarded) or at_risk & set(_route(path)):
+            verb = "is" if destination.path.is_file() else "holds"
+            cause = f"{verb} the source's {file}, which is never written to"
+            raise DestinationError(destination, cause, "Name another destination, or move that file out of it.")
+
+
+def require_publishable(
+    destination: Destination, plan: Plan, changes: Changes, *, overwrite: bool, placed: Collection[str] = ()
+) -> None:
+    """What --overwrite cannot mend is refused first, so that the advice to give it is never in vain."""
+    _require_same_kind(destination)
+    if destination.is_folder:
+        _require_clear_way(destination, plan, changes)
+        _require_nothing_misleading(destination, plan, changes)
+    _require_writable(destination, plan, changes)
+    if not overwrite:
+        _require_vacant(destination, plan, changes, placed)
+
+
+def _require_same_kind(destination: Destination) -> None:
+    path = destination.path
+    if not path.exists():
+        return
+    if destination.is_folder and not path.is_dir():
+        raise DestinationError(destination, "is a file, and this target writes a folder", "Name a folder.")
+    if not destination.is_folder and not path.is_file():
+        cause = "is not a file, and this target writes one"
+        raise DestinationError(destination, cause, "Name a file, such as model.bin.")
+
+
+def _require_clear_way(destination: Destination, plan: Plan, changes: Changes) -> None:
+    """A new file never takes a folder's place, and is never written through a link."""
+    obstacles = [f"{name} is a folder, and must be a file" for name in plan.names if destination.has_folder(name)]
+    for name in folders_of(plan.names)[1:]:
+        if destination.has_file(name) and name not in changes.removed:
+            kind = "link" if destination.home(name).is_symlink() else "file"
+            obstacles.append(f"{name} is a {kind}, and must be a folder")
+        elif destination.has_folder(name) and not can_rename(destination.path, destination.home(name)):
+            obstacles.append(f"{name} is on another mount, or a read-only one")
+    if obstacles:
+        raise DestinationError(destination, "holds things in the way of the new files:", _MOVE_THEM, obstacles)
+
+
+def _require_nothing_misleading(destination: Destination, plan: Plan, changes: Changes) -> None:
+    """A config or a tokenizer may stay where the plan brings none. Parts of two tokenizers may not mix."""
+    with_tokenizer = {model_folder(name) for name in plan.names if is_tokenizer_file(name)}
+    misleading = [
+        name
+        for name in changes.left
+        if redirects_loader(name) or (is_tokenizer_file(name) and model_folder(name) in with_tokenizer)
+    ]
+    if misleading:
+        cause = "holds files that would mislead a loader of the new model, and that are of no model to overwrite:"
+        raise DestinationError(destination, cause, _MOVE_THEM, misleading)
+
+
+def _require_writable(destination: Destination, plan: Plan, changes: Changes) -> None:
+    advice = "Change its permissions, or name another destination."
+    touched = [destination.home(name) for name in changes.touched if destination.has_file(name)]
+    folders = {path.parent for path in touched}
+    for name in plan.names:  # the deepest folder on its way that is there, and is not beyond a link
+        parents = destination.home(name).parents
+        folders.add(next(path for path in parents if path.exists() and Path(os.path.realpath(path)) == path))
+    for folder in sorted(folders):
+        if not folder.is_dir():
+            raise DestinationError(folder, "is a file, so nothing can be written in it", "Name another destination.")
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise DestinationError(folder, "may not be written to", advice)
+    for path in touched:
+        if _is_protected(path):
+            raise DestinationError(path, "is another user's, in a folder where only its owner may replace it", advice)
+
+
+def _require_vacant(destination: Destination, plan: Plan, changes: Changes, placed: Collection[str]) -> None:
+    if not destination.is_folder:
+        if destination.path.exists() and not placed and destination.path.stat().st_size:
+            advice = "Name another destination, or give --overwrite to replace it."
+            raise DestinationError(destination, "is not empty", advice)
+        return
+    folders = folders_of(plan.names)
+    names = {name for folder in folders for name in destination.names_in(folder)}
+    ours = {*placed, *filter(destination.has_folder, folders)}
+    if all(basename(name) in _NOT_CONTENT for name in names - ours):
+        return
+    fates = {name: f"remove {name}" for name in changes.removed}
+    fates |= {name: f"replace {name}" for name in changes.replaced}
+    fates |= {name: f"replace {name}, and keep it as {spare}" for name, spare in changes.set_aside.items()}
+    details = [fate for name, fate in fates.items() if destination.has_file(name) and name not in placed]
+    if details:
+        advice = "Name another destination, or give --overwrite to do that. Its other files stay."
+        raise DestinationError(destination, "is not empty, and overwriting would:", advice, details)
+    advice = "Name another destination, or give --overwrite to write beside its files, which all stay."
+    raise DestinationError(destination, "is not empty", advice)
+
+
+def _is_protected(path: Path) -> bool:
+    """Whether the sticky bit of its folder, as /tmp has it, forbids us to remove the file."""
+    folder = path.parent.stat()
+    if sys.platform == "win32" or not folder.st_mode & stat.S_ISVTX:
+        return False
+    return os.geteuid() not in (0, folder.st_uid, path.lstat().st_uid)
+
+
+def _route(path: Path) -> Iterator[_Entry]:
+    """Every folder, link and file that the system passes on its way to this path."""
+    for step in (path, *path.parents):
+        yield _entry(step)
+        if step.is_symlink():
+            yield from _route(step.parent / os.readlink(step))
+
+
+def _entry(path: Path) -> _Entry:
+    """Tells one name in a folder from all others, by whichever path or mount it is reached."""
+    own = path.lstat()
+    return own.st_dev, own.st_ino, path.parent.stat().st_ino
