@@ -117,14 +117,27 @@ def test_a_model_may_begin_like_bookkeeping(name):
             "checkpoint-1000/model.safetensors checkpoint-900/model.safetensors training_args.bin runs/log.txt",
             r"in/checkpoint-900\s+in/checkpoint-1000\s+Name .* highest number is in/checkpoint-1000",
         ),
-        ("iter_0000500/__0_0.distcp iter_0000500/common.pt latest_train_state.pt", "Name in/iter_0000500 as"),
+        (
+            "iter_0000500/.metadata iter_0000600/__0_0.distcp iter_0000600/common.pt latest_train_state.pt",
+            "Name in/iter_0000500 as",
+        ),
+        ("losses.pt checkpoint-5/model.safetensors", "Name in/checkpoint-5 as"),
         ("global_step_5/actor/model_world_size_1_rank_0.pt global_step_5/data.pt", "Name in/global_step_5/actor as"),
-        ("pytorch_model_fsdp_0/__0_0.distcp optimizer_0/__0_0.distcp", "Name in/pytorch_model_fsdp_0 as"),
+        ("pytorch_model_fsdp_0/.metadata optimizer_0/.metadata", "Name in/pytorch_model_fsdp_0 as"),
     ],
 )
 def test_models_in_subfolders_are_listed(names, listing):
     folder(*names.split())
     with refused(listing):
+        opened("in")
+
+
+def test_a_file_in_no_format_is_described_unless_the_models_lie_deeper():
+    write("in/train.bin", b"version https://git-lfs")
+    with refused("Git LFS"):
+        opened("in")
+    folder("step-1/model.pt")
+    with refused("Name in/step-1 as"):
         opened("in")
 
 

@@ -3,6 +3,8 @@
 import argparse
 import enum
 import json
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -145,3 +147,26 @@ def test_values_that_expand_without_end_are_never_cut_in_silence():
     config.vast = vast
     with refused("too many values"):
         opened({"model": WEIGHTS, "config": config})
+
+
+def test_omegaconf_gives_its_plain_values(monkeypatch):
+    """The nodes have the state that OmegaConf's own have."""
+    module = types.ModuleType("omegaconf.nodes")
+    module.Node = type("Node", (), {"__module__": module.__name__})
+    monkeypatch.setitem(sys.modules, "omegaconf", module)
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    def node(value, parent=None):
+        made = module.Node()
+        made._parent = parent
+        if isinstance(value, dict):
+            made._content = {key: node(item, made) for key, item in value.items()}
+        elif isinstance(value, list):
+            made._content = [node(item, made) for item in value]
+        else:
+            made._val = value
+        return made
+
+    given = {"model": {"dim": 16, "mlp": "${model.dim}", "near": "${.dim}", "list": [1, None], "env": "${oc.env:X}"}}
+    (found,) = opened({"state_dict": WEIGHTS, "hyper_parameters": node(given)}).configs
+    assert found.values == {"model": given["model"] | {"mlp": 16, "near": 16}}

@@ -1,0 +1,65 @@
+"""Where a folder's models lie, when it holds none itself. Only names are looked at."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+from streamconv.core.files import Place
+from streamconv.core.names import skeleton
+from streamconv.errors import SourceError
+from streamconv.formats.bookkeeping import is_bookkeeping
+from streamconv.formats.torch import dcp
+from streamconv.formats.torch.one_rank import MERGE_FIRST, RANK_NAME, OneRankError
+
+SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+_DEEPEST = 3  # as in Lightning's lightning_logs/version_0/checkpoints/
+_MOST_VISITED = 10_000
+
+
+def refuse_models_in_subfolders(folder: Place) -> None:
+    """Raise, listing the subfolders that could be named instead, if there are any."""
+    if len(ranks := _rank_folders(folder)) > 1:
+        raise OneRankError(folder, "holds the ranks of one model:", MERGE_FIRST, ranks)
+    visited = islice(_subfolders(folder, _DEEPEST), _MOST_VISITED)
+    found = sorted((str(place) for place, has_weights in visited if has_weights), key=in_number_order)
+    if not found:
+        return
+    advice = "Name the one you mean as the source."
+    if len(found) == 1:
+        advice = f"Name {found[0]} as the source."
+    elif len(set(map(skeleton, found))) == 1:
+        advice += f" The highest number is {found[-1]}."
+    raise SourceError(folder, "holds no model itself, but these folders in it have weights:", advice, found)
+
+
+def visible_names(folder: Place) -> list[str]:
+    """What the folder holds, without hidden files and bookkeeping."""
+    return [name for name in folder.names() if not name.startswith(".") and not is_bookkeeping(name)]
+
+
+def weights_by_suffix(folder: Place) -> Iterator[str]:
+    return (name for name in visible_names(folder) if name.endswith(SUFFIXES) and not (folder / name).is_folder())
+
+
+def in_number_order(name: str) -> str:
+    """A key by which checkpoint-900 comes before checkpoint-1000."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)
+
+
+def _subfolders(folder: Place, depth: int) -> Iterator[tuple[Place, bool]]:
+    """Each subfolder, and whether it seems to hold weights. Those that do are not looked into further."""
+    for name in visible_names(folder):
+        place = folder / name
+        if not place.is_folder():
+            continue
+        try:
+            has_weights = place.has(dcp.METADATA) or any(weights_by_suffix(place)) or len(_rank_folders(place)) > 1
+        except SourceError:  # not ours to list
+            continue
+        yield place, has_weights
+        if not has_weights and depth > 1:
+            yield from _subfolders(place, depth - 1)
+
+
+def _rank_folders(folder: Place) -> list[str]:
+    return [name for name in folder.names() if RANK_NAME.search(name) and (folder / name).is_folder()]
