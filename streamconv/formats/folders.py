@@ -77,16 +77,17 @@ def _usual_name(folder: Place) -> str | None:
             return name
     adapter = _of_stem(folder, sets, ADAPTER)
     if adapter:
-        _refuse_shards_of_a_base(folder, sets)
+        _refuse_a_possible_base(folder, adapter, sets)
     return adapter
 
 
-def _refuse_shards_of_a_base(folder: Place, sets: dict[WeightNames, str]) -> None:
-    """Refuse a library's shards that have lost their index, or an adapter beside them would be taken instead."""
-    orphans = [
-        name for name in folder.names() if name.endswith(SUFFIXES) and library_weights(name) not in (None, *sets)
-    ]
-    _refuse_shards_without_index(folder, orphans)
+def _refuse_a_possible_base(folder: Place, adapter: str, sets: dict[WeightNames, str]) -> None:
+    """Refuse an adapter beside shards that have lost their index, or beside larger weights of an unusual name."""
+    others = [name for name in weights_by_suffix(folder) if library_weights(name) not in sets]
+    _refuse_shards_without_index(folder, others)
+    size = (folder / adapter).open().size
+    if larger := [name for name in others if (folder / name).open().size > size]:
+        raise SourceError(folder, "holds an adapter, and what may be its base:", _NAME_ONE, [adapter, *larger])
 
 
 def _of_stem(folder: Place, sets: dict[WeightNames, str], stem: str) -> str | None:

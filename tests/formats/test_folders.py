@@ -90,6 +90,13 @@ def test_a_folder_with_no_one_model_is_refused(names, cause):
         opened("in")
 
 
+def test_an_adapter_does_not_win_over_a_base_of_an_unusual_name():
+    folder("adapter_model.safetensors")
+    write("in/base.safetensors", save({"w": np.ones(100)}))
+    with refused("may be its base.*base.safetensors"):
+        opened("in")
+
+
 BOOKKEEPING = (
     "training_args.bin optimizer.bin optimizer_1.bin scheduler.bin random_states_0.pkl rng_state_3.pth scaler.pt "
     "train_state.pt latest_train_state.pt optim_000100_rank0.pt bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt "
