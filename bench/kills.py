@@ -18,31 +18,50 @@ def digest(folder):
     return total.hexdigest()
 
 
+def damage(staging, chance):
+    """Flip a bit in a staged shard, or delete it. Returns whether there was one."""
+    shards = sorted(staging.glob("*/files/*.safetensors"))
+    shards = [shard for shard in shards if shard.stat().st_size]
+    if not shards:
+        return False
+    shard = chance.choice(shards)
+    if chance.random() < 0.5:
+        shard.unlink()
+        return True
+    with open(shard, "r+b") as file:
+        at = file.seek(chance.randrange(shard.stat().st_size))
+        (byte,) = file.read(1)
+        file.seek(at)
+        file.write(bytes([byte ^ 1]))
+    return True
+
+
 def kills(space, count=100, seed=0):
-    """Every other run replaces an old model, which is the longer way to publish."""
-    command = [*STREAMCONV, "convert", space.input("llmc-0.25"), space.out, "--max-shard-size", "50MB", "--overwrite"]
-    command, moments = [*map(str, command), "--tokenizer", "none", "--json"], random.Random(seed)
+    """Every other run replaces an old model, which is the longer way to publish. Every third has a shard damaged."""
+    options = ["--max-shard-size", "50MB", "--overwrite", "--tokenizer", "none", "--json"]
+    command = [*STREAMCONV, "convert", str(space.input("llmc-0.25")), str(space.out), *options]
+    staging = space.out.with_name(f".{space.out.name}.streamconv-partial")
+    chance = random.Random(seed)
     seconds, expected = run(*command).seconds, digest(space.out)
-    killed = identical = resumed = 0
-    while killed < count:
-        if killed % 2:
+    counts = dict.fromkeys(["kills", "damaged", "resumed", "identical"], 0)
+    while counts["kills"] < count:
+        if counts["kills"] % 2:
             run(*command, "--dtype", "float16")
         else:
             remove(space.out)
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
             try:
-                child.wait(moments.uniform(0, seconds))
+                child.wait(chance.uniform(0, seconds))
             except subprocess.TimeoutExpired:
                 child.kill()
-        if child.returncode == -signal.SIGKILL:  # one that finished first does not count
-            killed += 1
-            resumed += bool(run(*command).json["bytes_resumed"])
-            identical += digest(space.out) == expected
+        if child.returncode != -signal.SIGKILL:  # one that finished first does not count
+            continue
+        counts["kills"] += 1
+        if counts["kills"] % 3 == 0 and damage(staging, chance):
+            counts["damaged"] += 1
+        if run(*command).json["bytes_resumed"]:
+            counts["resumed"] += 1
+        if digest(space.out) == expected:
+            counts["identical"] += 1
     remove(space.out)
-    yield {
-        "job": "kill -9, then run again",
-        "kills": killed,
-        "resumed": resumed,
-        "identical": identical,
-        "holds": identical == killed,
-    }
+    yield {"job": "kill -9, then run again", **counts, "holds": counts["identical"] == counts["kills"]}

@@ -48,11 +48,12 @@ def evicting(source, out, which):
 
 
 def unresumable(source, out, flushing):
-    """The same conversion with or without the flushes and records that make it resumable."""
-    from streamconv.engine import writer
+    """The same conversion with or without the CRCs, flushes and records that make it resumable."""
+    from streamconv.engine import spans, writer
 
     if flushing == "no":
         writer.FLUSH_EVERY = 1 << 62
+        spans.crc32 = lambda data: 0
     return {"seconds": streamconv.convert(source, out).seconds}
 
 
