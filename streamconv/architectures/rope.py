@@ -5,12 +5,12 @@ silence and reads the *classic* keys: `rope_theta`, `rope_scaling` and `partial_
 for them. 5 reads those too: a `rope_scaling` table replaces `rope_parameters` (in a family with a table for each type
 of layer it is laid over them), and the other classic keys only fill what the table lacks.
 
-The rule: work out the tables as 5 reads them, and write the classic keys that say the same. `rope_parameters` and a
-`rope_scaling` table that is already there stay as they are, so 5 computes what it computed. What has no classic
-spelling is left alone, and so is any value of the wrong type: nothing here raises.
+The rule: work out the tables as 5 reads them, and write the classic keys that say the same. `rope_parameters`, and a
+`rope_scaling` table that is already there, stay as they are, so 5 computes what it computed. What 4.57 has no spelling
+for, or would refuse, is not written. A value of the wrong type is left alone: nothing here raises.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from msgspec import Struct
@@ -19,49 +19,86 @@ Table = dict[str, Any]
 
 _PARAMETERS, _SCALING = "rope_parameters", "rope_scaling"
 _THETA, _PARTIAL, _TYPE, _OLD_TYPE = "rope_theta", "partial_rotary_factor", "rope_type", "type"
+_ORIGINAL = "original_max_position_embeddings"  # at the top level, it outranks the table's in transformers 5
+_TYPES_WITH_ORIGINAL = ("llama3", "yarn", "longrope")
 _EVERY_LAYER, _FULL, _SLIDING = "", "full_attention", "sliding_attention"
 
 
-class _Family(Struct, frozen=True, kw_only=True):
-    """The classic keys of some model types."""
+def _as_it_is(scaling: Table) -> Table | None:
+    return scaling
 
-    thetas: dict[str, str]  # by type of layer
+
+def _linear_or_dynamic(scaling: Table) -> Table | None:
+    if _kind(scaling) in ("linear", "dynamic") and _without(scaling, _TYPE, _OLD_TYPE).keys() == {"factor"}:
+        return {_OLD_TYPE: _kind(scaling), "factor": scaling["factor"]}
+    return None
+
+
+def _longrope_factors(scaling: Table) -> Table | None:
+    factors = _without(scaling, _TYPE, _OLD_TYPE, _ORIGINAL)
+    if _kind(scaling) == "longrope" and factors.keys() == {"short_factor", "long_factor"}:
+        return {_OLD_TYPE: "longrope"} | factors
+    return None
+
+
+def _only_llama3(scaling: Table) -> Table | None:
+    return scaling if _kind(scaling) == "llama3" else None
+
+
+class _Family(Struct, frozen=True, kw_only=True):
+    """How transformers 4.57 spells RoPE's settings for some model types."""
+
+    thetas: tuple[tuple[str, str], ...] = ((_EVERY_LAYER, _THETA),)  # each type of layer, and the key of its base
     scaled: tuple[str, ...] = (_EVERY_LAYER,)  # the types of layer that `rope_scaling` applies to
-    partial: str = _PARTIAL
+    partial: str | None = None  # the key of the share of a head that turns, if unscaled RoPE heeds one in 5
+    has_own_original: bool = False  # its class has a default original length, which outranks a table's
+    accepted: Callable[[Table], Table | None] = _as_it_is  # a scaling in the form that 4.57 takes, if there is one
+
+    @property
+    def layers(self) -> list[str]:
+        return [layer for layer, _ in self.thetas]
 
     @property
     def is_layered(self) -> bool:
-        return _EVERY_LAYER not in self.thetas
+        return self.layers != [_EVERY_LAYER]
 
     def classic_keys(self, layer: str) -> dict[str, str]:
         """The top-level key for each of a table's keys that has one."""
+        theta = dict(self.thetas)[layer]
         if self.is_layered:
-            return {_THETA: self.thetas[layer]}
-        return {_THETA: self.thetas[layer], _PARTIAL: self.partial}
+            return {_THETA: theta}
+        return {_THETA: theta, _PARTIAL: self.partial or _PARTIAL}
 
 
-_USUAL = _Family(thetas={_EVERY_LAYER: _THETA})
-_NEOX = _Family(thetas={_EVERY_LAYER: "rotary_emb_base"}, partial="rotary_pct")
-_GEMMA3 = _Family(thetas={_FULL: _THETA, _SLIDING: "rope_local_base_freq"}, scaled=(_FULL,))
-_MODERNBERT = _Family(thetas={_FULL: "global_rope_theta", _SLIDING: "local_rope_theta"}, scaled=(_FULL, _SLIDING))
+# transformers 4 gains no more model types, so this table is complete.
 _FAMILIES = {
-    "gpt_neox": _NEOX,
-    "gpt_neox_japanese": _NEOX,
-    "gemma3_text": _GEMMA3,
-    "gemma3n_text": _GEMMA3,
-    "modernbert": _MODERNBERT,
-    "modernbert-decoder": _MODERNBERT,
+    "gpt_neox gpt_neox_japanese": _Family(thetas=((_EVERY_LAYER, "rotary_emb_base"),), partial="rotary_pct"),
+    "gemma3_text gemma3n_text": _Family(thetas=((_FULL, _THETA), (_SLIDING, "rope_local_base_freq")), scaled=(_FULL,)),
+    "olmo3": _Family(thetas=((_SLIDING, _THETA), (_FULL, _THETA)), scaled=(_FULL,)),
+    "modernbert modernbert-decoder": _Family(
+        thetas=((_FULL, "global_rope_theta"), (_SLIDING, "local_rope_theta")), scaled=(_FULL, _SLIDING)
+    ),
+    "phi3 phi4_multimodal": _Family(partial=_PARTIAL, has_own_original=True, accepted=_longrope_factors),
+    "chameleon olmo olmo2": _Family(accepted=_linear_or_dynamic),
+    "llama4_text": _Family(accepted=_only_llama3),
+    "bamba efficientloftr fuyu glm glm4 glm4_moe glm4v_moe_text glm4v_text": _Family(partial=_PARTIAL),
+    "moonshine nemotron persimmon phi qwen3_next recurrent_gemma stablelm": _Family(partial=_PARTIAL),
 }
+_BY_MODEL_TYPE = {name: family for names, family in _FAMILIES.items() for name in names.split()}
 
 
 def portable_rope(config: dict[str, Any]) -> dict[str, Any]:
     """The config, and those nested in it, with classic keys that tell transformers 4 what 5 computes."""
-    config = {key: portable_rope(value) if _is_config(key, value) else value for key, value in config.items()}
+    config = config | {key: portable_rope(nested) for key, nested in _nested_configs(config).items()}
     family = _family(config)
     tables = _tables(config, family)
-    if tables is None:
+    if tables is None or not any(tables.values()):
         return config
-    return _with_classic_keys(config, family, tables)
+    config |= _classic_values(config, family, tables)
+    if not config.get(_SCALING):
+        scaling = _shared_scaling(family, tables)
+        config[_SCALING] = family.accepted(scaling) if scaling else None
+    return config
 
 
 def effective_rope(config: dict[str, Any]) -> dict[str, Any]:
@@ -70,96 +107,119 @@ def effective_rope(config: dict[str, Any]) -> dict[str, Any]:
     `rope_scaling` is None, or a table with `rope_type` and no base. What the config does not state stays absent. A
     value that is no single table ends up as `rope_scaling`, for the caller to refuse rather than overlook.
     """
-    rest = {key: value for key, value in config.items() if key != _PARAMETERS}
+    rest = _without(config, _PARAMETERS)
     table = config.get(_SCALING) or config.get(_PARAMETERS)
     if not table:
         return rest | {_SCALING: None} if _SCALING in rest else rest
     if not _is_one_table(table):
         return rest | {_SCALING: table}
-    lifted = {key: table[key] for key in (_THETA, _PARTIAL) if key in table}
-    scaling = _without(table, _THETA, _PARTIAL, _OLD_TYPE) | {_TYPE: _kind(table)}
-    if scaling[_TYPE] == "default":
+    lifted = _only(table, _THETA, _PARTIAL)
+    if _kind(table) == "default":
         return rest | lifted | {_SCALING: None}
+    scaling = _without(table, _THETA, _PARTIAL, _OLD_TYPE) | {_TYPE: _kind(table)}
+    if _kind(table) in _TYPES_WITH_ORIGINAL and config.get(_ORIGINAL) is not None:
+        scaling[_ORIGINAL] = config[_ORIGINAL]
     return rest | lifted | {_SCALING: scaling}
 
 
 def with_rope_settings(config: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
-    """The config after --set changed these dotted paths, with every other spelling made to agree with them."""
+    """A portable config after --set changed these dotted paths, with the other spellings made to agree with them."""
     config = dict(config)
-    for key, value in config.items():
-        if _is_config(key, value):
-            inner = [path.removeprefix(f"{key}.") for path in changed if path.startswith(f"{key}.")]
-            config[key] = portable_rope(value) if key in changed else with_rope_settings(value, inner)
+    for key, nested in _nested_configs(config).items():
+        inner = [path.removeprefix(f"{key}.") for path in changed if path.startswith(f"{key}.")]
+        config[key] = with_rope_settings(portable_rope(nested) if key in changed else nested, inner)
+
     family = _family(config)
-    watched = {_PARAMETERS, _SCALING, _THETA, _PARTIAL, family.partial, *family.thetas.values()}
-    paths = [path.split(".") for path in changed if path.split(".")[0] in watched]
+    watched = {_PARAMETERS, _SCALING, _THETA, _PARTIAL, _ORIGINAL, family.partial, *dict(family.thetas).values()}
+    paths = [path.split(".") for path in changed if path.partition(".")[0] in watched]
     tables = _tables(config, family)
     if not paths or tables is None:
         return config
     tables = {layer: _with_changes(table, config, family, layer, paths) for layer, table in tables.items()}
-    if config.get(_PARAMETERS):
-        config[_PARAMETERS] = config[_PARAMETERS] | tables if family.is_layered else tables[_EVERY_LAYER]
-    if config.get(_SCALING):
+
+    if family.is_layered:
+        config[_PARAMETERS] = (config.get(_PARAMETERS) or {}) | tables
+    elif config.get(_PARAMETERS):
+        config[_PARAMETERS] = tables[_EVERY_LAYER]
+    config |= _classic_values(config, family, tables)
+    if _ORIGINAL in config and [_ORIGINAL] not in paths:
+        config |= _only(tables[family.scaled[0]], _ORIGINAL)
+    # What was asked for is written even if 4.57 refuses it, which is better than its computing something else.
+    if scaling := _shared_scaling(family, tables):
+        config[_SCALING] = family.accepted(scaling) or scaling
+    elif _SCALING in config:
         config[_SCALING] = None
-    return _with_classic_keys(config, family, tables)
+    return config
 
 
 def _with_changes(table: Table, config: dict[str, Any], family: _Family, layer: str, paths: list[list[str]]) -> Table:
-    """One type of layer's table, with each changed value in it, however it was spelled."""
-    parameters = config.get(_PARAMETERS) or {}
-    parameters_path = [_PARAMETERS]
+    """One type of layer's whole table, with each changed value in it, however that was spelled."""
+    parameters, parameters_path = config.get(_PARAMETERS) or {}, [_PARAMETERS]
     if family.is_layered:
         parameters, parameters_path = parameters.get(layer) or {}, [_PARAMETERS, layer]
     classic_keys = family.classic_keys(layer)
-    if [_SCALING] in paths and layer in family.scaled:
-        kept = {key: parameters[key] for key in (_THETA, _PARTIAL) if key in parameters}
-        table = kept | (config.get(_SCALING) or {_TYPE: "default"})
+    stated = {key: config[classic] for key, classic in classic_keys.items() if classic in config}
+    scaling = config.get(_SCALING) or {}
+    is_scaled = layer in family.scaled
+
     if [_PARAMETERS] in paths or parameters_path in paths:
         table = parameters
+    elif [_SCALING] in paths and is_scaled:
+        table = _only(parameters, _THETA, _PARTIAL) | stated | (scaling or {_TYPE: "default"})
+    elif _ORIGINAL in table:
+        table = table | _only(config, _ORIGINAL)
 
-    changes = {}
-    for key, classic in classic_keys.items():
-        for name in (key, classic) if not family.is_layered else (classic,):
-            if [name] in paths and name in config:
-                changes[key] = config[name]
+    changes = {key: value for key, value in stated.items() if [classic_keys[key]] in paths}
     for *parents, key in paths:
-        if parents == parameters_path and key in parameters:
-            changes[key] = parameters[key]
-        elif parents == [_SCALING] and layer in family.scaled and key in (config.get(_SCALING) or {}):
-            changes[key] = config[_SCALING][key]
-    if changes.keys() & {_TYPE, _OLD_TYPE}:
-        changes |= {key: _kind(changes) for key in (_TYPE, _OLD_TYPE) if key in table}
-    stated = {key: config[classic] for key, classic in classic_keys.items() if classic in config}
+        if parents == parameters_path:
+            changes |= _only(parameters, key)
+        elif parents == [_SCALING] and is_scaled:
+            changes |= _only(scaling, key)
+        elif not parents and key in (_THETA, _PARTIAL) and not family.is_layered:
+            changes |= _only(config, key)
+    if _only(changes, _TYPE, _OLD_TYPE):
+        changes |= dict.fromkeys(_only(table, _TYPE, _OLD_TYPE), _kind(changes))
     return table | _without(stated, *table) | changes
 
 
 def _tables(config: dict[str, Any], family: _Family) -> dict[str, Table] | None:
-    """The table of each type of layer as transformers 5 reads it, before the top-level keys fill it up."""
+    """Each type of layer's table as 5 reads it, before classic keys fill it up. None if it has another shape."""
     parameters, scaling = config.get(_PARAMETERS) or {}, config.get(_SCALING) or {}
     if not isinstance(parameters, dict) or not _is_one_table(scaling):
         return None
     if not family.is_layered:
-        table = scaling or parameters
-        return {_EVERY_LAYER: table} if _is_one_table(table) else None
-    tables = {}
-    for layer in family.thetas:
-        table = parameters.get(layer) or {}
-        if not _is_one_table(table):
-            return None
-        tables[layer] = table | scaling if layer in family.scaled else table
-    return tables
+        return {_EVERY_LAYER: scaling or parameters} if _is_one_table(parameters) else None
+    tables = {layer: parameters.get(layer) or {} for layer in family.layers}
+    if not all(map(_is_one_table, tables.values())):
+        return None
+    return tables | {layer: tables[layer] | scaling for layer in family.scaled}
 
 
-def _with_classic_keys(config: dict[str, Any], family: _Family, tables: dict[str, Table]) -> dict[str, Any]:
-    config = dict(config)
+def _classic_values(config: dict[str, Any], family: _Family, tables: dict[str, Table]) -> dict[str, Any]:
+    """The top-level keys, other than `rope_scaling`, that say what the tables say."""
+    values: dict[str, Any] = {}
     for layer, table in tables.items():
-        for key, classic in family.classic_keys(layer).items():
-            if key in table:
-                config[classic] = table[key]
+        classic_keys = family.classic_keys(layer)
+        if family.partial is None and _scaling(table) is None and _PARTIAL not in config:
+            classic_keys.pop(_PARTIAL, None)  # 5 turns the whole head all the same, and 4 would not
+        values |= {classic: table[key] for key, classic in classic_keys.items() if key in table}
+        states_original = _ORIGINAL in config or family.has_own_original
+        if _kind(table) == "longrope" and not states_original and _factor_is_implied(table, config):
+            values[_ORIGINAL] = table[_ORIGINAL]
+    return values
+
+
+def _factor_is_implied(table: Table, config: dict[str, Any]) -> bool:
+    """Whether LongRoPE's factor is the ratio of its two lengths, as 4.57 takes it to be once it is told both."""
+    original, longest = table.get(_ORIGINAL), config.get("max_position_embeddings")
+    if not isinstance(original, int) or not isinstance(longest, int) or not 0 < original <= longest < 1 << 53:
+        return False
+    return table.get("factor") in (None, longest / original)
+
+
+def _shared_scaling(family: _Family, tables: dict[str, Table]) -> Table | None:
     first, *others = (_scaling(tables[layer]) for layer in family.scaled)
-    if any(tables.values()) and not config.get(_SCALING) and all(other == first for other in others):
-        config[_SCALING] = first
-    return config
+    return first if all(other == first for other in others) else None
 
 
 def _scaling(table: Table) -> Table | None:
@@ -170,20 +230,25 @@ def _scaling(table: Table) -> Table | None:
     return scaling
 
 
+def _nested_configs(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    members = {key: value for key, value in _without(config, _PARAMETERS, _SCALING).items() if isinstance(value, dict)}
+    return {key: value for key, value in members.items() if "model_type" in value or str(key).endswith("_config")}
+
+
 def _family(config: dict[str, Any]) -> _Family:
-    return _FAMILIES.get(str(config.get("model_type")), _USUAL)
+    return _BY_MODEL_TYPE.get(str(config.get("model_type")), _Family())
 
 
 def _kind(table: Table) -> Any:
     return table.get(_TYPE, table.get(_OLD_TYPE, "default"))
 
 
-def _is_config(key: str, value: Any) -> bool:
-    return isinstance(value, dict) and key not in (_PARAMETERS, _SCALING)
-
-
 def _is_one_table(value: Any) -> bool:
     return isinstance(value, dict) and not any(isinstance(member, dict) for member in value.values())
+
+
+def _only(table: Table, *keys: str) -> Table:
+    return {key: table[key] for key in keys if key in table}
 
 
 def _without(table: Table, *keys: str) -> Table:

@@ -1,0 +1,103 @@
+"""Tokenizers for tests, and what AutoTokenizer makes of a folder in transformers 4 and 5."""
+
+import base64
+import io
+import json
+import os
+import random
+import subprocess
+import sys
+import unicodedata
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+_ENGLISH = "the a of cat sat then there other The CAT it's WE'LL banana 12345 3.14 (x) ..."
+_OTHER = "naïve café 가중치 日本語 Привет ﬁ ＡＢＣ ½ ｶﾞ नमस्ते น้ำ 🙂"  # noqa: RUF001
+_WORDS = [
+    *_ENGLISH.split(),
+    *_OTHER.split(),
+    "\u0631\u064e\u0628\u0651\u064e",  # marks that NFC would reorder
+    unicodedata.normalize("NFD", "ệ가"),
+]
+_ODDITIES = [" " * 21, "  ", "\n", "\r\n", "\t", "▁", "\xa0", "\u200b", "\x01", "<0x41>", "<sep>", "<sep>x", "[MASK]"]
+_ODDITIES += ["²\u20e3", "Ω", "👨\u200d👩"]
+
+
+def corpus():
+    chance = random.Random(0)
+    return [chance.choice([" ", " ", "   "]).join(chance.choices(_WORDS, k=8)) for _ in range(400)]
+
+
+def varied_texts(count=400):
+    chance = random.Random(1)
+    atoms = [*_WORDS, *_ODDITIES, *[" "] * 12]
+    return ["".join(chance.choices(atoms, k=chance.randint(0, 6))) for _ in range(count)]
+
+
+def train_sentencepiece(**options):
+    import sentencepiece
+
+    model = io.BytesIO()
+    size = 400 if options.get("byte_fallback") else 150
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(corpus()),
+        model_writer=model,
+        **{"vocab_size": size, "hard_vocab_limit": False, "minloglevel": 2, "num_threads": 1} | options,
+    )
+    return model.getvalue()
+
+
+def tiktoken_ranks():
+    """Ranks in a random order, so that tokens overlap, come before their parts, or cannot be made by merging."""
+    chance = random.Random(2)
+    text = " ".join(varied_texts()).encode()
+    starts = (chance.randrange(len(text) - 6) for _ in range(1500))
+    longer = dict.fromkeys(text[start : start + chance.randint(2, 6)] for start in starts)
+    return {token: rank for rank, token in enumerate([*(bytes([byte]) for byte in range(256)), *longer])}
+
+
+def tiktoken_table(ranks):
+    return b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items())
+
+
+def in_transformers_4(module, *arguments):
+    """Runs a module of the tests with transformers 4.57. Only outside CI may a test skip for want of it."""
+    folder = os.environ.get("TRANSFORMERS_4")
+    if not folder and not os.environ.get("CI"):
+        pytest.skip("TRANSFORMERS_4 does not name a folder with transformers 4")
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([folder, str(ROOT)]), "HF_HUB_OFFLINE": "1"}
+    subprocess.run([sys.executable, "-m", module, *map(str, arguments)], env=env, check=True, timeout=600)
+
+
+def describe(folder, texts):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = [tokenizer(text)["input_ids"] for text in texts]
+    return {
+        "ids": ids,
+        "decoded": [tokenizer.decode(each, skip_special_tokens=True) for each in ids],
+        "inputs": sorted(tokenizer("a")),
+        "size": len(tokenizer),
+        "length": tokenizer.model_max_length,
+        **{role: getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad", "unk")},
+    }
+
+
+def in_both_versions(folders, texts):
+    """`describe` of each folder, which must be the same in transformers 4 and 5."""
+    Path("request.json").write_text(json.dumps([list(map(str, folders)), texts]))
+    in_transformers_4(__name__, "request.json", "answer.json")
+    described = [describe(folder, texts) for folder in folders]
+    assert json.loads(Path("answer.json").read_text()) == described
+    return described
+
+
+if __name__ == "__main__":
+    import transformers
+
+    assert transformers.__version__.startswith("4.")
+    folders, texts = json.loads(Path(sys.argv[1]).read_text())
+    Path(sys.argv[2]).write_text(json.dumps([describe(folder, texts) for folder in folders]))
