@@ -8,11 +8,16 @@ from msgspec import Struct
 
 from streamconv.core.files import File, Place
 from streamconv.core.plans import SideFile
+from streamconv.errors import ConfigError
 from streamconv.tokenizers import finding
-from streamconv.tokenizers.packaging import package
+from streamconv.tokenizers.finding import FAST, LLMC, MODEL, SETTINGS, Found
+from streamconv.tokenizers.llmc import GPT2_END_OF_TEXT
+from streamconv.tokenizers.packaging import Owner, Package, as_they_are, packaged
 
 _GPT2_VOCABULARIES = range(50257, 50304 + 1)  # its own size, up to the usual padded one
-_GPT2_IDS = {"bos_token_id": 50256, "eos_token_id": 50256}
+_GPT2_IDS = {"bos_token_id": GPT2_END_OF_TEXT, "eos_token_id": GPT2_END_OF_TEXT}
+_TEXT_MODELS = ("gpt2", "llama", "mistral", "mixtral")  # whose trainers' use of a tokenizer we know
+_GIVE_FAST = f"Give a {FAST} for this model as --tokenizer."
 _ADD_ONE = "To add one, convert again with --tokenizer PATH_OR_HUB_ID, or copy its files into the folder."
 
 
@@ -50,34 +55,83 @@ def choose_tokenizer(
 
     `stated` is the model's config, and `rows` the size of its embedding.
     """
-    by_default = spec is None and use is not Use.FOREIGN
-    carried = use in (Use.OWN, Use.JOINED)
-    own = use is Use.OWN and spec is None
-    found = finding.Found("none lies beside the source", {})
+    owner = Owner(model_type=model_type, stated=stated, rows=rows)
+    is_own = use is Use.OWN and spec is None
     if spec is None:
-        found = finding.beside(folder, gpt2=model_type == "gpt2") or found
-    elif spec != "none":
+        found = finding.beside(folder, gpt2=owner.is_gpt2)
+        found, made, notes = _unasked(found, owner, use)
+    elif spec == "none":
+        found, made, notes = Found("none was wanted", {}), Package(), []
+    else:
         found = finding.named(spec, online=online)
-    default_ids, notes = {}, []
-    if not found.usable and model_type == "gpt2" and stated.get("vocab_size") in _GPT2_VOCABULARIES:
-        default_ids = {} if carried else _GPT2_IDS
-        if by_default:
+        made, notes = _asked_for(found, owner, use)
+
+    default_ids = {}
+    wants_one = spec is None and use is not Use.FOREIGN
+    if not found.usable and owner.is_gpt2 and stated.get("vocab_size") in _GPT2_VOCABULARIES:
+        if use in (Use.BUILT, Use.FOREIGN):
+            default_ids = _GPT2_IDS
+        if wants_one:
             default = finding.gpt2_default(online=online)
-            found, own = default._replace(files=found.files | default.files), False
-    if not found.usable and by_default and not own:
+            found = default._replace(files=found.files | default.files)
+            made = packaged(found, owner, rewrite=_rewrites(found, owner, use))
+
+    # Only its own files tell whether a folder of another kind, such as an image model's, needs a tokenizer.
+    if wants_one and not found.usable and not notes and (not is_own or model_type in _TEXT_MODELS):
         notes.append(f"No tokenizer: {found.origin}. {_ADD_ONE}")
-    complete = {finding.FAST, finding.SETTINGS} <= found.files.keys()
-    verbatim = own or (carried and (complete or model_type not in (None, "gpt2", "llama")))
-    made = package(found.files, rows=None if own else rows, stated=dict(stated), verbatim=verbatim)
-    if found.usable and found.files and not carried and "eos_token_id" not in made.token_ids.keys() | stated.keys():
+    knows_end = "eos_token_id" in made.token_ids or "eos_token_id" in stated
+    if use is Use.BUILT and found.main and not knows_end:
         notes.append(f"No end-of-text token is known in {found.origin}. If it has one, --set eos_token_id=N.")
+    keeps_config_ids = is_own or (
+        use is Use.JOINED and spec is None and found.usable and not _rewrites(found, owner, use)
+    )
     return Tokenizer(
         origin=found.origin if found.usable else None,
         files=made.files,
         inputs=list(found.files.values()),
-        notes=notes,
+        notes=notes + made.notes,
         memory=made.memory,
-        token_ids={} if verbatim and spec is None else dict(made.token_ids),
+        token_ids={} if keeps_config_ids else made.token_ids,
         default_ids=default_ids,
-        replaces_own=not own,
+        replaces_own=not is_own,
     )
+
+
+def _unasked(found: Found, owner: Owner, use: Use) -> tuple[Found, Package, list[str]]:
+    """What becomes of the files beside the source. One that would be wrong is left out, with a note."""
+    if use is Use.OWN and found.main != LLMC:
+        return found, Package(files=as_they_are(found.files)), []
+    rewrite = _rewrites(found, owner, use)
+    made = packaged(found, owner, rewrite=rewrite)
+    left_out = Found(f"{found.origin} was left out", {})
+    if made.doubt and rewrite:
+        advice = "If it is this model's, name it with --tokenizer; if not, name the model's own."
+        return left_out, Package(), [f"{left_out.origin}, as it may be another model's: {made.doubt}. {advice}"]
+    if made.obstacle:
+        note = f"{left_out.origin}, as transformers would give other ids than the trainer: {made.obstacle}."
+        return left_out, made, [f"{note} {_GIVE_FAST}"]
+    return found, made, _doubts(found, made)
+
+
+def _asked_for(found: Found, owner: Owner, use: Use) -> tuple[Package, list[str]]:
+    made = packaged(found, owner, rewrite=_rewrites(found, owner, use))
+    if made.obstacle:
+        cause = f"transformers would give other ids than the trainer: {made.obstacle}"
+        raise ConfigError(found.origin, cause, f"{_GIVE_FAST} Or give --tokenizer none.")
+    return made, _doubts(found, made)
+
+
+def _doubts(found: Found, made: Package) -> list[str]:
+    return [f"Check that {found.origin} is this model's tokenizer: {made.doubt}."] if made.doubt else []
+
+
+def _rewrites(found: Found, owner: Owner, use: Use) -> bool:
+    """Whether we know better than transformers' own classes how this tokenizer is used."""
+    if found.main == LLMC or use is Use.BUILT:
+        return True
+    if use is Use.FOREIGN:
+        return found.main == FAST  # a trainer reads its own kinds of file as they are
+    if found.main == MODEL:
+        return owner.model_type in _TEXT_MODELS
+    is_complete = FAST in found.files and SETTINGS in found.files
+    return not is_complete and owner.model_type in (None, "gpt2", "llama")

@@ -1,17 +1,19 @@
 """tokenizer.json, read without building its merges, which would take many times the file's size."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from streamconv.core.files import File
-from streamconv.errors import ConfigError
 from streamconv.support import limits
+from streamconv.tokenizers.vocabulary import Vocabulary, unreadable
 
 _STRING = rb'"((?:[^"\\]|\\.)*)"'
 _PAIR = re.compile(rb"\[\s*" + _STRING + rb"\s*,\s*" + _STRING + rb"\s*\]")
 _STARTS_WITH_A_PAIR = re.compile(rb"\[\s*\[")
+_BYTES_A_TOKEN = 200
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 class _Added(msgspec.Struct):
@@ -29,49 +31,53 @@ class _Document(msgspec.Struct):
     added_tokens: list[_Added] | None = None
 
 
-class Vocabulary(NamedTuple):
-    ids: dict[str, int]
-    special: dict[str, int]
+def read_vocabulary(file: File) -> Vocabulary:
+    document: _Document = _decode(file, _content(file), _Document)
+    vocab, added = document.model.vocab, document.added_tokens or []
+    ids = vocab if isinstance(vocab, dict) else {token: number for number, (token, _) in enumerate(vocab)}
+    ids.update((token.content, token.id) for token in added)
+    special = {token.content: token.id for token in added if token.special}
+    return Vocabulary(ids=ids, special=special, memory=_memory(file, ids))
+
+
+def read_plain_vocabulary(file: File) -> Vocabulary:
+    """A vocab.json."""
+    ids = _decode(file, _content(file), dict[str, int])
+    return Vocabulary(ids=ids, memory=_memory(file, ids))
+
+
+def with_string_merges(file: File) -> bytes:
+    """The file with merges as "a b", which every version of `tokenizers` reads, unless a token holds a space."""
+    content = _content(file)
+    document = _decode(file, content, dict[str, msgspec.Raw])
+    model = _decode(file, document["model"], dict[str, msgspec.Raw])
+    merges = memoryview(model.get("merges", b""))
+    if not _STARTS_WITH_A_PAIR.match(merges):
+        return bytes(content)
+    joined = bytearray()
+    for pair in _PAIR.finditer(merges):
+        if any(b" " in token or rb"\u0020" in token for token in pair.groups()):
+            return bytes(content)
+        joined += b"," if joined else b"["
+        joined += b'"%s %s"' % (pair[1], pair[2])
+    if not joined:
+        return bytes(content)
+    joined += b"]"
+    return msgspec.json.encode(document | {"model": model | {"merges": msgspec.Raw(joined)}})
+
+
+def _memory(file: File, ids: dict[str, int]) -> int:
+    return 2 * file.size + _BYTES_A_TOKEN * len(ids)
 
 
 def _decode(file: File, data: Any, kind: Any) -> Any:
     try:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
-        pointer = bytes(data[:19]) == b"version https://git"
-        cause = "is a Git LFS pointer" if pointer else f"is not a tokenizer file: {error}"
-        raise ConfigError(file, cause, "Fetch it again, give another --tokenizer, or --tokenizer none.") from None
+        raise unreadable(file, f"is not a tokenizer file: {error}") from None
 
 
 def _content(file: File) -> memoryview:
     data = file.read_all(limits.TOKENIZER_BYTES)
-    return memoryview(data)[3 if data.startswith(b"\xef\xbb\xbf") else 0 :]
-
-
-def read_vocabulary(file: File) -> Vocabulary:
-    document: _Document = _decode(file, _content(file), _Document)
-    vocab, added = document.model.vocab, document.added_tokens or []
-    ids = vocab if isinstance(vocab, dict) else {token: n for n, (token, _) in enumerate(vocab)}
-    ids.update((token.content, token.id) for token in added)
-    return Vocabulary(ids, {token.content: token.id for token in added if token.special})
-
-
-def read_plain_vocabulary(file: File) -> Vocabulary:
-    """A vocab.json."""
-    return Vocabulary(_decode(file, _content(file), dict[str, int]), {})
-
-
-def with_string_merges(file: File) -> bytes:
-    """Merges as "a b", which every version of `tokenizers` reads, unless a token has a space of its own."""
-    content = _content(file)
-    document = _decode(file, content, dict[str, msgspec.Raw])
-    model = _decode(file, document["model"], dict[str, msgspec.Raw])
-    merges, joined = memoryview(model.get("merges", b"")), bytearray()
-    for pair in _PAIR.finditer(merges) if _STARTS_WITH_A_PAIR.match(merges) else ():
-        if any(b" " in token or rb"\u0020" in token for token in pair.groups()):
-            return bytes(content)
-        joined += b'%s"%s %s"' % (b"," if joined else b"[", pair[1], pair[2])
-    if not joined:
-        return bytes(content)
-    joined += b"]"
-    return msgspec.json.encode(document | {"model": model | {"merges": msgspec.Raw(joined)}})
+    start = len(_BYTE_ORDER_MARK) if data.startswith(_BYTE_ORDER_MARK) else 0
+    return memoryview(data)[start:]

@@ -1,4 +1,4 @@
-"""Which files are the tokenizer: those named, else those beside the source, else GPT-2's from the hub."""
+"""The files of a tokenizer: in a folder, as --tokenizer names them, or GPT-2's from the hub."""
 
 import os
 from typing import NamedTuple
@@ -10,6 +10,9 @@ from streamconv.tokenizers import hub, llmc
 
 FAST = "tokenizer.json"
 VOCABULARY = "vocab.json"
+MERGES = "merges.txt"
+MODEL = "tokenizer.model"
+ADDED_TOKENS = "added_tokens.json"
 SETTINGS = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 LLMC = "gpt2_tokenizer.bin"
@@ -18,9 +21,9 @@ TEMPLATES = "additional_chat_templates"
 VOCABULARIES = (
     FAST,
     VOCABULARY,
-    "merges.txt",
+    MERGES,
     "vocab.txt",
-    "tokenizer.model",
+    MODEL,
     "spiece.model",
     "sentencepiece.bpe.model",
     "spm.model",
@@ -31,56 +34,83 @@ VOCABULARIES = (
     "qwen.tiktoken",
     "bpe.codes",
 )
-NAMES = (*VOCABULARIES, SETTINGS, SPECIAL_TOKENS, "added_tokens.json", "chat_template.jinja", "chat_template.json")
+NAMES = (*VOCABULARIES, SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS, "chat_template.jinja", "chat_template.json")
 _SECONDS_IF_ASKED, _SECONDS_BY_DEFAULT = 120, 15
 
 
 class Found(NamedTuple):
     origin: str  # or why there is none
-    files: dict[str, File]
+    files: dict[str, File]  # by their standard names
     pending: bool = False  # still on the hub
 
     @property
+    def main(self) -> str | None:
+        """The file that holds the tokens."""
+        return next((name for name in (LLMC, *VOCABULARIES) if name in self.files and name != MERGES), None)
+
+    @property
     def usable(self) -> bool:
-        return self.pending or not self.files.keys().isdisjoint((*VOCABULARIES, LLMC))
+        return self.pending or self.main is not None
 
 
-def beside(folder: Place, *, gpt2: bool) -> Found | None:
+def beside(folder: Place, *, gpt2: bool) -> Found:
+    """The tokenizer in this folder. llm.c's file counts only for a GPT-2, and then rules out other kinds of file."""
     files = {name: (folder / name).open() for name in NAMES if folder.has(name)}
     if files and folder.has(TEMPLATES):
         templates = folder / TEMPLATES
-        files |= {f"{TEMPLATES}/{n}": (templates / n).open() for n in templates.names() if n.endswith(".jinja")}
+        names = (name for name in templates.names() if name.endswith(".jinja"))
+        files |= {f"{TEMPLATES}/{name}": (templates / name).open() for name in names}
     if gpt2 and files.keys().isdisjoint((FAST, VOCABULARY)) and folder.has(LLMC):
-        files[LLMC] = (folder / LLMC).open()
-    main = next((files[name] for name in (LLMC, *VOCABULARIES) if name in files), f"{folder} has no vocabulary")
-    return Found(str(main), files) if files else None
+        companions = files if Found("", files).main is None else {}
+        files = companions | {LLMC: (folder / LLMC).open()}
+    if main := Found("", files).main:
+        return Found(str(files[main]), files)
+    return Found(f"{folder} has no vocabulary" if files else "none lies beside the source", files)
 
 
 def named(spec: str, *, online: bool) -> Found:
+    """The tokenizer that --tokenizer names: a folder, a file, or a repository on the hub."""
     if os.path.isdir(spec):
-        if (found := beside(LocalPlace(spec), gpt2=True)) and found.usable:
-            return found
-        raise ConfigError(spec, "holds no tokenizer files", f"Name a {FAST}, its folder, or a model on the hub.")
+        found = beside(LocalPlace(spec), gpt2=True)
+        if not found.usable:
+            raise ConfigError(spec, "holds no tokenizer files", f"Name a {FAST}, its folder, or a model on the hub.")
+        return found
     if os.path.exists(spec):
         return _from_file(LocalPlace(spec))
     if not hub.is_repo_id(spec):
         raise ConfigError(spec, "there is no such tokenizer file or folder", "Check the path given as --tokenizer.")
-    problem = hub.download(spec, NAMES, _SECONDS_IF_ASKED) if online else ""
-    snapshot = hub.cached(spec)
-    found = beside(snapshot, gpt2=False) if snapshot else None
-    if online and not found:
-        cause = f"is no file here, and no tokenizer came from the hub ({problem or 'the repository has none'})"
-        raise ConfigError(spec, cause, "Check the name and your login, or give a local path as --tokenizer.")
-    return Found(spec, found.files) if found else _pending(spec)
+    return _from_hub(spec, online=online)
 
 
 def gpt2_default(*, online: bool) -> Found:
-    snapshot, problem = hub.cached(GPT2_REPO), ""
-    if online and not (snapshot and snapshot.has(FAST)):
-        problem, snapshot = hub.download(GPT2_REPO, (FAST,), _SECONDS_BY_DEFAULT), hub.cached(GPT2_REPO)
-    if file := snapshot and snapshot.find(FAST):
+    file, problem = _cached_gpt2(), ""
+    if file is None and online:
+        problem = hub.download(GPT2_REPO, (FAST,), _SECONDS_BY_DEFAULT)
+        file = _cached_gpt2()
+    if file is not None:
         return Found(GPT2_REPO, {FAST: file})
-    return Found(f"GPT-2's could not be fetched ({problem or 'no answer'})", {}) if online else _pending(GPT2_REPO)
+    if online:
+        return Found(f"GPT-2's could not be fetched ({problem or 'no answer'})", {})
+    return _pending(GPT2_REPO)
+
+
+def _cached_gpt2() -> File | None:
+    snapshot = hub.cached(GPT2_REPO)
+    return snapshot.find(FAST) if snapshot else None
+
+
+def _from_hub(repo_id: str, *, online: bool) -> Found:
+    problem = hub.download(repo_id, NAMES, _SECONDS_IF_ASKED) if online else ""
+    snapshot = hub.cached(repo_id)
+    # A download that was cut short may have left the tokens without the settings that say how to use them.
+    if snapshot and (not problem or all(hub.is_settled(snapshot, name) for name in (FAST, SETTINGS))):
+        found = beside(snapshot, gpt2=False)
+        if found.usable:
+            return Found(repo_id, found.files)
+    if online:
+        cause = f"is no file here, and no tokenizer came from the hub ({problem or 'the repository has none'})"
+        raise ConfigError(repo_id, cause, "Check the name and your login, or give a local path as --tokenizer.")
+    return _pending(repo_id)
 
 
 def _pending(repo_id: str) -> Found:
@@ -92,6 +122,8 @@ def _from_file(place: Place) -> Found:
     if llmc.matches(file):
         return Found(str(place), {LLMC: file})
     # Under a standard name it brings its companions, which hold its special tokens and chat template.
-    companions = beside(place.parent, gpt2=False) if place.name in NAMES else None
-    name = "tokenizer.model" if place.name.endswith(".model") else FAST
-    return Found(str(place), companions.files if companions else {name: file})
+    if place.name in NAMES:
+        found = beside(place.parent, gpt2=False)
+        if place.name != MODEL or SETTINGS in found.files:
+            return Found(str(place), found.files)
+    return Found(str(place), {MODEL if place.name.endswith(".model") else FAST: file})

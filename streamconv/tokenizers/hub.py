@@ -3,12 +3,18 @@
 import os
 import re
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from streamconv.storage.local import LocalPlace
 
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# The child keeps our working folder, which relative settings such as HF_HOME refer to, but imports nothing from it.
+_CHILD = f"""
+import sys
+sys.path = [sys.argv[1], *filter(None, sys.path)]
+from {__name__} import fetch
+print(fetch(*sys.argv[2:]))
+"""
 
 
 def is_repo_id(text: str) -> bool:
@@ -16,14 +22,19 @@ def is_repo_id(text: str) -> bool:
 
 
 def cached(repo_id: str) -> LocalPlace | None:
-    """The cache's documented layout, read directly: the client takes longer to import than a plan may."""
-    from huggingface_hub import constants
-
-    repository = Path(constants.HF_HUB_CACHE, "models--" + repo_id.replace("/", "--"))
+    """The repository's folder in the cache, found by its documented layout: the client is too slow to import."""
+    repository = Path(_cache(), "models--" + repo_id.replace("/", "--"))
     try:
-        return LocalPlace(str(repository / "snapshots" / (repository / "refs" / "main").read_text().strip()))
+        commit = (repository / "refs" / "main").read_text().strip()
     except OSError:
         return None
+    return LocalPlace(str(repository / "snapshots" / commit))
+
+
+def is_settled(snapshot: LocalPlace, name: str) -> bool:
+    """Whether the cache holds this file, or has recorded that the repository has none."""
+    folder = Path(str(snapshot))
+    return snapshot.has(name) or (folder.parents[1] / ".no_exist" / folder.name / name).exists()
 
 
 def download(repo_id: str, names: tuple[str, ...], seconds: float) -> str:
@@ -33,37 +44,49 @@ def download(repo_id: str, names: tuple[str, ...], seconds: float) -> str:
     """
     import subprocess
 
-    command = [sys.executable, "-m", __name__, repo_id, *names]
+    package_root = str(Path(__file__).parents[2])
+    command = [sys.executable, "-c", _CHILD, package_root, _cache(), repo_id, *names]
     quiet = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    try:  # it runs beside the package, so that no module in the user's folder is imported in its place
-        done = subprocess.run(command, capture_output=True, timeout=seconds, env=quiet, cwd=Path(__file__).parents[2])
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=seconds, env=quiet)
     except subprocess.TimeoutExpired:
         return f"the hub did not answer in {seconds:.0f} s"
+    if done.returncode != 0:
+        return f"the download ended with status {done.returncode}"
     return done.stdout.decode(errors="replace").strip()
 
 
-def _fetch(repo_id: str, *names: str) -> None:
-    import logging
+def fetch(cache: str, repo_id: str, *names: str) -> str:
+    """The child's part of `download`."""
+    from http import HTTPStatus
 
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
-    class GiveUp(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if "Retrying" in record.getMessage():  # offline, the client would back off for half a minute
-                raise LocalEntryNotFoundError("")
-
-    logging.getLogger("huggingface_hub").addHandler(GiveUp())
+    unreachable = "the hub cannot be reached"
+    try:  # one request that is not retried: offline, a download would back off for half a minute
+        get_hf_file_metadata(hf_hub_url(repo_id, names[0]))
+    except HfHubHTTPError:
+        pass  # an answer, which the download will get too
+    except Exception:  # each version of the client raises its own HTTP library's errors
+        return unreachable
     for name in names:
-        with suppress(EntryNotFoundError):
-            try:
-                hf_hub_download(repo_id, name)
-            except LocalEntryNotFoundError:
-                raise ConnectionError("the hub cannot be reached") from None
+        try:
+            hf_hub_download(repo_id, name, cache_dir=cache)
+        except LocalEntryNotFoundError as error:
+            if not isinstance(error.__cause__, HfHubHTTPError):
+                return unreachable
+            status = error.__cause__.response.status_code
+            if status != HTTPStatus.NOT_FOUND:  # which is all that a mirror says of a file that is not there
+                return f"the hub answered with status {status}"
+        except EntryNotFoundError:
+            continue
+        except Exception as error:  # whatever it was, the parent decides how to go on
+            return f"the download failed with {type(error).__name__}"
+    return ""
 
 
-if __name__ == "__main__":
-    try:
-        _fetch(*sys.argv[1:])
-    except Exception as error:  # whatever it was, the parent goes on without a tokenizer
-        print(error if isinstance(error, ConnectionError) else f"the hub answered with {type(error).__name__}")
+def _cache() -> str:
+    from huggingface_hub import constants
+
+    return str(constants.HF_HUB_CACHE)

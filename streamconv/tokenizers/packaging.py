@@ -1,69 +1,205 @@
-"""The tokenizer's files in the output, and the token ids that the configs must agree with."""
+"""A tokenizer's files in the output, and the token ids that the configs must agree with."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
 
 from streamconv.core.files import File
 from streamconv.core.plans import SideFile
-from streamconv.errors import ConfigError
+from streamconv.errors import ConfigError, StreamconvError
 from streamconv.storage.documents import json_bytes, read_document
-from streamconv.support.privacy import scrubbed
-from streamconv.tokenizers import fast, llmc
-from streamconv.tokenizers.finding import FAST, LLMC, SETTINGS, SPECIAL_TOKENS, VOCABULARY
-from streamconv.tokenizers.special import SPELLINGS, special_tokens
+from streamconv.tokenizers import fast, llama3, llmc, sentencepiece, settings
+from streamconv.tokenizers.finding import (
+    ADDED_TOKENS,
+    FAST,
+    LLMC,
+    MERGES,
+    MODEL,
+    SETTINGS,
+    SPECIAL_TOKENS,
+    VOCABULARY,
+    Found,
+)
+from streamconv.tokenizers.parts import Framing
+from streamconv.tokenizers.special import special_tokens
+from streamconv.tokenizers.vocabulary import Vocabulary
 
-# The one class that takes tokenizer.json at its word in transformers 4 and 5. Others add or change tokens.
-_GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
-_READERS = {FAST: fast.read_vocabulary, LLMC: llmc.read_vocabulary, VOCABULARY: fast.read_plain_vocabulary}
-_MAKERS = {FAST: fast.with_string_merges, LLMC: llmc.tokenizer_json}
-_BYTES_A_TOKEN = {FAST: 200, LLMC: 400, VOCABULARY: 200}
-
-
-class Package(NamedTuple):
-    files: list[SideFile]
-    token_ids: dict[str, int]  # under config.json's keys
-    memory: int
-
-
-def package(files: dict[str, File], *, rows: int | None, stated: dict[str, Any], verbatim: bool) -> Package:
-    """`rows` is the embedding's size, and `stated` the model's config. `verbatim` changes only what would not load."""
-    settings = read_document(files[SETTINGS]) if SETTINGS in files else {}
-    side_files = {name: SideFile(name, file) for name, file in files.items() if name != LLMC}
-    if (portable := _portable(settings)) != settings:
-        side_files[SETTINGS] = SideFile(SETTINGS, json_bytes(portable))
-    main = next((name for name in _READERS if name in files), None)
-    if main is None or (verbatim and not rows and main != LLMC):
-        return Package(list(side_files.values()), {}, 0)
-
-    vocabulary = _READERS[main](files[main])
-    size = 1 + max(vocabulary.ids.values(), default=-1)
-    if rows and size > rows:
-        cause = f"the tokenizer has {size:,} tokens, but the embedding has only {rows:,} rows"
-        raise ConfigError(files[main], cause, "Give the model's own --tokenizer, or --tokenizer none.")
-    declared = read_document(files[SPECIAL_TOKENS]) if SPECIAL_TOKENS in files else {}
-    declared |= {key: value for key, value in portable.items() if value is not None or key not in declared}
-    tokens = special_tokens(declared, vocabulary, stated)
-    if main == LLMC or (main == FAST and not verbatim):
-        side_files.pop(SPECIAL_TOKENS, None)
-        side_files[SETTINGS] = SideFile(SETTINGS, json_bytes(_settings(declared, tokens)))
-        side_files[FAST] = SideFile(FAST, files[main], _MAKERS[main])
-    ids = {f"{role}_token_id": vocabulary.ids[token] for role, token in tokens.items() if role != "unk"}
-    return Package(list(side_files.values()), ids, 2 * files[main].size + _BYTES_A_TOKEN[main] * len(vocabulary.ids))
+_READERS = {FAST: fast.read_vocabulary, VOCABULARY: fast.read_plain_vocabulary, LLMC: llmc.read_vocabulary}
+_GPT2_END_OF_TEXT = "<|endoftext|>"
+# An embedding is padded by up to this many rows, or this share of its rows. More suggests another tokenizer.
+_USUAL_PADDING, _USUAL_PADDING_SHARE = 256, 1 / 8
 
 
-def _settings(declared: dict[str, Any], tokens: dict[str, str]) -> dict[str, Any]:
-    kept = {key: value for key, value in declared.items() if key.removesuffix("_token") not in (*SPELLINGS, "auto_map")}
-    # Only a model's own class acts on these flags, so a tokenizer that relies on them keeps its class.
-    own_class = "tokenizer_class" in kept and (kept.get("add_bos_token") or kept.get("add_eos_token"))
-    named = {f"{role}_token": token for role, token in tokens.items()}
-    return {"clean_up_tokenization_spaces": False} | kept | ({} if own_class else _GENERIC) | named
+class Owner(Struct, frozen=True, kw_only=True):
+    """What a tokenizer must know of the model that it goes with."""
+
+    model_type: str | None
+    stated: Mapping[str, Any]  # its config
+    rows: int | None  # of its embedding
+
+    @property
+    def is_gpt2(self) -> bool:
+        return self.model_type == "gpt2"
+
+    @property
+    def is_llama_3_1(self) -> bool:
+        """Or later. Its scaled RoPE is all that tells it from Llama 3."""
+        tables = (self.stated.get(key) for key in ("rope_scaling", "rope_parameters"))
+        return any(isinstance(table, dict) and table.get("rope_type") == "llama3" for table in tables)
 
 
-def _portable(settings: dict[str, Any]) -> dict[str, Any]:
-    """Without the saver's paths, and without what transformers 5 saves and 4 cannot read."""
-    settings = scrubbed(settings)
-    if settings.get("tokenizer_class") == "TokenizersBackend":
-        settings = {"model_input_names": _GENERIC["model_input_names"]} | settings
-        settings["tokenizer_class"] = _GENERIC["tokenizer_class"]
-    if isinstance(settings.get("extra_special_tokens"), list):
-        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
-    return settings
+class Package(Struct, frozen=True, kw_only=True):
+    files: list[SideFile] = []
+    token_ids: dict[str, int | list[int]] = {}  # under config.json's keys
+    memory: int = 0
+    notes: list[str] = []
+    obstacle: str | None = None  # why it cannot be written rightly; there are then no files
+    doubt: str | None = None  # why it may be another model's
+
+
+def as_they_are(files: dict[str, File]) -> list[SideFile]:
+    """Copies of the files, with only those settings mended that transformers 4 could not load."""
+    copies = {name: SideFile(name, file) for name, file in files.items()}
+    try:
+        saved = read_document(files[SETTINGS]) if SETTINGS in files else {}
+    except StreamconvError:  # what we cannot read, we cannot mend
+        saved = {}
+    if settings.portable(saved) != saved:
+        copies[SETTINGS] = SideFile(SETTINGS, json_bytes(settings.portable(saved)))
+    return list(copies.values())
+
+
+def packaged(found: Found, owner: Owner, *, rewrite: bool) -> Package:
+    """The tokenizer, held against its model. With `rewrite`, in the form that transformers 4 and 5 read alike."""
+    main, files = found.main, found.files
+    can_check = main in _READERS and bool(owner.rows)
+    can_rewrite = main in _READERS or main == MODEL
+    if main is None or not (can_check or (rewrite and can_rewrite)):
+        return Package(files=as_they_are(files))
+
+    file, notes = files[main], []
+    if main != MODEL:
+        vocabulary = _READERS[main](file)
+    elif llama3.matches(file):
+        vocabulary = llama3.read_vocabulary(file, since_3_1=owner.is_llama_3_1)
+        if vocabulary.size != llama3.SIZE:
+            if vocabulary.size != owner.rows:
+                cause = f"it is a tiktoken table, and with Llama 3's special tokens it would have {vocabulary.size:,}"
+                return Package(obstacle=f"{cause} tokens, which is not the embedding's size")
+            notes.append(f"{file} records no special tokens and no rule for splitting words: Llama 3's were assumed.")
+    else:
+        vocabulary = sentencepiece.read_vocabulary(file)
+
+    declared = settings.read_declared(files)
+    tokens = special_tokens(declared, vocabulary, owner.stated)
+    notes += _check_size(file, vocabulary, tokens, owner.rows)
+    if main == MODEL and _is_saved_by_transformers(files, declared):
+        rewrite = False
+    obstacle = _obstacle(found, vocabulary, declared) if rewrite else None
+    if obstacle:
+        side_files = []
+    elif rewrite:
+        side_files = _rewritten(main, files, owner, declared, tokens)
+    else:
+        side_files = as_they_are(files)
+    return Package(
+        files=side_files,
+        token_ids=_token_ids(vocabulary, tokens, owner),
+        memory=vocabulary.memory,
+        notes=notes,
+        obstacle=obstacle,
+        doubt=_doubt(vocabulary, owner.rows),
+    )
+
+
+def _is_saved_by_transformers(files: dict[str, File], declared: dict[str, Any]) -> bool:
+    """Its class and its added tokens then say how a tokenizer.model was used, and it loads as it is."""
+    return settings.CLASS in declared or "added_tokens_decoder" in declared or ADDED_TOKENS in files
+
+
+def _obstacle(found: Found, vocabulary: Vocabulary, declared: dict[str, Any]) -> str | None:
+    if found.main == VOCABULARY and MERGES not in found.files and settings.CLASS not in declared:
+        return f"it has no {MERGES} beside it"
+    return vocabulary.obstacle
+
+
+def _check_size(file: File, vocabulary: Vocabulary, tokens: dict[str, str], rows: int | None) -> list[str]:
+    """Refuses tokens past the embedding, except one that only pads, of which it returns a note."""
+    if not rows or vocabulary.size <= rows:
+        return []
+    beyond = [token for token, number in vocabulary.ids.items() if number >= rows]
+    if beyond == [tokens.get("pad")] and list(tokens.values()).count(beyond[0]) == 1:
+        return [f"The tokenizer's pad token lies past the embedding's {rows:,} rows, so the model cannot take it."]
+    cause = f"the tokenizer has {vocabulary.size:,} tokens, but the embedding has only {rows:,} rows"
+    raise ConfigError(file, cause, "Give the model's own --tokenizer, or --tokenizer none.")
+
+
+def _doubt(vocabulary: Vocabulary, rows: int | None) -> str | None:
+    if rows and rows - vocabulary.size > max(_USUAL_PADDING, rows * _USUAL_PADDING_SHARE):
+        return f"it has only {vocabulary.size:,} tokens for the embedding's {rows:,} rows"
+    return None
+
+
+def _token_ids(vocabulary: Vocabulary, tokens: dict[str, str], owner: Owner) -> dict[str, int | list[int]]:
+    ids: dict[str, int | list[int]] = {}
+    for role, token in tokens.items():
+        if role != "unk" and (not owner.rows or vocabulary.ids[token] < owner.rows):
+            ids[f"{role}_token_id"] = vocabulary.ids[token]
+    end, stated_end = ids.get("eos_token_id"), owner.stated.get("eos_token_id")
+    is_chosen = end == stated_end or (isinstance(stated_end, list) and end in stated_end)
+    if end in vocabulary.stops and not is_chosen:
+        ids["eos_token_id"] = list(vocabulary.stops)
+    return ids
+
+
+def _rewritten(
+    main: str, files: dict[str, File], owner: Owner, declared: dict[str, Any], tokens: dict[str, str]
+) -> list[SideFile]:
+    file = files[main]
+    if owner.is_gpt2:
+        declared = declared | _gpt2_length(owner)
+        if tokens.get("eos") == _GPT2_END_OF_TEXT and "unk" not in tokens:  # as GPT-2's own has it
+            tokens = tokens | {"unk": _GPT2_END_OF_TEXT}
+    replaced = {LLMC, SPECIAL_TOKENS}
+    if main == MODEL and llama3.matches(file):  # under that name, other tools take it for SentencePiece's and fail
+        replaced.add(MODEL)
+    written = {name: SideFile(name, source) for name, source in files.items() if name not in replaced}
+    if main == VOCABULARY:
+        written[SETTINGS] = SideFile(SETTINGS, json_bytes(settings.for_vocab_json(declared, tokens)))
+    else:
+        written[SETTINGS] = SideFile(SETTINGS, json_bytes(settings.for_tokenizer_json(declared, tokens)))
+        written[FAST] = SideFile(FAST, file, _maker(main, file, owner, _framing(owner, declared, tokens)))
+    return list(written.values())
+
+
+def _gpt2_length(owner: Owner) -> dict[str, int]:
+    """Without it, truncation does nothing, and a long text runs past the position embedding."""
+    length = owner.stated.get("n_positions")
+    return {"model_max_length": length} if isinstance(length, int) else {}
+
+
+def _framing(owner: Owner, declared: dict[str, Any], tokens: dict[str, str]) -> Framing:
+    """A tokenizer.model does not say what frames a text. Llama's trainers begin each with a token, and GPT-2's none."""
+    begins = "bos" in tokens and declared.get("add_bos_token", not owner.is_gpt2)
+    ends = "eos" in tokens and declared.get("add_eos_token")
+    return Framing(before=(tokens["bos"],) if begins else (), after=(tokens["eos"],) if ends else ())
+
+
+def _maker(main: str, file: File, owner: Owner, framing: Framing) -> Callable[[File], bytes]:
+    """What makes tokenizer.json from the main file. It runs only when that is written, so that plans stay quick."""
+    if main == FAST:
+        return fast.with_string_merges
+    if main == LLMC:
+        return llmc.tokenizer_json
+    if llama3.matches(file):
+        return partial(llama3.tokenizer_json, since_3_1=owner.is_llama_3_1, framing=framing)
+    return partial(sentencepiece.tokenizer_json, framing=framing)
+
+
+def package(files: dict[str, File], *, rows: int | None, stated: dict[str, Any], verbatim: bool) -> Any:
+    """`packaged`, as planning/side_files.py calls it."""
+    found = Found("", files)
+    owner = Owner(model_type=stated.get("model_type"), stated=stated, rows=rows)
+    return packaged(found, owner, rewrite=not verbatim or found.main == LLMC)

@@ -1,8 +1,9 @@
 """Which tokens begin, end and pad a text."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from streamconv.tokenizers.fast import Vocabulary
+from streamconv.tokenizers.vocabulary import Vocabulary
 
 SPELLINGS = {
     "bos": ("<s>", "<|begin_of_text|>", "<bos>", "[bos]", "<|bos|>", "<|startoftext|>", "<|endoftext|>"),
@@ -10,25 +11,37 @@ SPELLINGS = {
     "pad": ("<pad>", "[pad]", "<|pad|>", "<|padding|>"),
     "unk": ("<unk>", "[unk]", "<|unk|>"),
 }
+_ALL_SPELLINGS = {spelling for spellings in SPELLINGS.values() for spelling in spellings}
 
 
-def special_tokens(settings: dict[str, Any], vocabulary: Vocabulary, stated: dict[str, Any]) -> dict[str, str]:
-    """By the tokenizer's own settings; where they are silent, by the model config's ids or the usual spellings."""
-    marked = vocabulary.special or {token: n for token, n in vocabulary.ids.items() if _roles(token)}
-    by_id, by_spelling = {n: token for token, n in marked.items()}, {token.lower(): token for token in marked}
+def special_tokens(settings: dict[str, Any], vocabulary: Vocabulary, stated: Mapping[str, Any]) -> dict[str, str]:
+    """The token for each role: by the tokenizer's settings, else by the model config's id, else as the file has it."""
+    marked = vocabulary.special
+    if not marked:
+        marked = {token: number for token, number in vocabulary.ids.items() if token.lower() in _ALL_SPELLINGS}
     tokens = {}
-    for role, spellings in SPELLINGS.items():
-        number = stated.get(f"{role}_token_id")
-        token = by_id.get(number) if isinstance(number, int) else None
-        # A config's id is often a library's default, so it loses to a spelling that says otherwise.
-        if token is None or (_roles(token) and role not in _roles(token)):
-            token = next((by_spelling[spelling] for spelling in spellings if spelling in by_spelling), None)
+    for role in SPELLINGS:
+        token = _by_id(role, stated.get(f"{role}_token_id"), marked, vocabulary)
+        if token is None:
+            token = vocabulary.roles.get(role, _by_spelling(role, marked))
         declared = settings.get(f"{role}_token", token)
-        declared = declared.get("content") if isinstance(declared, dict) else declared
+        if isinstance(declared, dict):
+            declared = declared.get("content")
         if isinstance(declared, str) and declared in vocabulary.ids:
             tokens[role] = declared
     return tokens
 
 
-def _roles(token: str) -> list[str]:
-    return [role for role, spellings in SPELLINGS.items() if token.lower() in spellings] if token[:1] in "<[" else []
+def _by_id(role: str, number: Any, marked: dict[str, int], vocabulary: Vocabulary) -> str | None:
+    """The special token with a config's id. That is often a library's default, so a token of another role is none."""
+    token = next((token for token, own in marked.items() if own == number), None)
+    if token is None:
+        return None
+    roles = {other for other, spellings in SPELLINGS.items() if token.lower() in spellings}
+    roles |= {other for other, named in vocabulary.roles.items() if named == token}
+    return token if role in roles or not roles else None
+
+
+def _by_spelling(role: str, marked: dict[str, int]) -> str | None:
+    by_spelling = {token.lower(): token for token in marked}
+    return next((by_spelling[spelling] for spelling in SPELLINGS[role] if spelling in by_spelling), None)

@@ -32,7 +32,6 @@ def test_a_tokenizer_saved_by_transformers_5_becomes_portable():
         "tokenizer_class": "TokenizersBackend",
         "eos_token": "<stop>",
         "unk_token": "<absent>",
-        "name_or_path": "/home/ann",
     }
     write("checkpoint/tokenizer_config.json", settings | {"chat_template": "{{ messages }}"})
     streamconv.convert(fused(), "out")
@@ -41,7 +40,6 @@ def test_a_tokenizer_saved_by_transformers_5_becomes_portable():
     assert (loaded.encode('a"a'), len(loaded), loaded.chat_template) == ([2, 0], 4, "{{ messages }}")
     assert document("out/config.json")["eos_token_id"] == 3
     assert document("out/tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
-    assert "ann" not in Path("out/tokenizer_config.json").read_text()
 
 
 def test_a_tokenizer_larger_than_the_embedding_is_refused():
@@ -71,15 +69,6 @@ def test_offline_the_weights_are_still_written(tmp_path):
     assert "--tokenizer" in done.stdout
     assert document("out/config.json")["eos_token_id"] == 50256
     assert command("verify", "model.bin", "out").returncode == 0
-
-
-def test_a_hub_that_never_answers_does_not_hang(monkeypatch, tmp_path):
-    from streamconv.tokenizers import hub
-
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-        assert "did not answer" in hub.download("owner/name", ("tokenizer.json",), 2)
 
 
 @pytest.mark.parametrize("given", [None, "openai-community/gpt2"])

@@ -1,0 +1,98 @@
+"""Llama 3's tokenizer.model: a tiktoken table, with a line for each token that gives its bytes and its rank.
+
+The rule that splits a text into words, and the 256 special tokens that follow the table, are only in Meta's code.
+"""
+
+import binascii
+import io
+import re
+
+import msgspec
+
+from streamconv.core.files import File
+from streamconv.support import limits
+from streamconv.tokenizers import parts
+from streamconv.tokenizers.merges import LONGEST_TOKEN, last_merge, spell_bytes
+from streamconv.tokenizers.vocabulary import Vocabulary, unreadable
+
+SIZE = 128_256  # of Meta's own, with the special tokens
+
+_SPECIAL_COUNT = 256
+_FILE_COPIES, _BYTES_A_TOKEN = 10, 200
+_BEGIN, _END = "<|begin_of_text|>", "<|end_of_text|>"
+_END_OF_MESSAGE, _END_OF_TURN = "<|eom_id|>", "<|eot_id|>"
+# By their place after the table. The others are reserved, and numbered in order.
+_NAMED_IN_3 = {0: _BEGIN, 1: _END, 6: "<|start_header_id|>", 7: "<|end_header_id|>", 9: _END_OF_TURN}
+_NAMED_SINCE_3_1 = _NAMED_IN_3 | {4: "<|finetune_right_pad_id|>", 8: _END_OF_MESSAGE, 10: "<|python_tag|>"}
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LINE = re.compile(rb"([A-Za-z0-9+/]+={0,2}) (\d{1,9})\r?(?:\n|\Z)")
+
+
+def matches(file: File) -> bool:
+    return _LINE.match(file.read(0, 2 * LONGEST_TOKEN)) is not None
+
+
+def read_vocabulary(file: File, *, since_3_1: bool) -> Vocabulary:
+    ids = _read_ranks(file)
+    special = {token: len(ids) + place for place, token in enumerate(_special_tokens(since_3_1))}
+    obstacle = None
+    if not all(spell_bytes(bytes([byte])) in ids for byte in range(256)):
+        obstacle = "its table lacks some single bytes"
+    if not ids.keys().isdisjoint(special):
+        obstacle = "its table holds special tokens itself"
+    ids.update(special)
+    return Vocabulary(
+        ids=ids,
+        special=special,
+        roles={"bos": _BEGIN, "eos": _END},
+        stops=tuple(special[token] for token in (_END, _END_OF_MESSAGE, _END_OF_TURN) if token in special),
+        obstacle=obstacle,
+        memory=_FILE_COPIES * file.size + _BYTES_A_TOKEN * len(ids),
+    )
+
+
+def tokenizer_json(file: File, *, since_3_1: bool, framing: parts.Framing) -> bytes:
+    vocabulary = read_vocabulary(file, since_3_1=since_3_1)
+    ranks, special = vocabulary.ids, vocabulary.special
+    for token in special:  # in place, as a copy of the table would double the memory
+        del ranks[token]
+    merges = parts.json_list(merge for token in ranks if (merge := last_merge(token, ranks)))
+    byte_level = parts.byte_level(splits_as_gpt2=False)
+    return msgspec.json.encode(
+        {
+            "version": "1.0",
+            "added_tokens": parts.added_tokens(special),
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [parts.isolate(_WORDS), byte_level]},
+            "post_processor": parts.post_processor(framing, special),
+            "decoder": byte_level,
+            # tiktoken looks a whole word up before it merges, and so finds tokens that merging never makes.
+            "model": {"type": "BPE", "ignore_merges": True, "vocab": ranks, "merges": merges},
+        }
+    )
+
+
+def _read_ranks(file: File) -> dict[str, int]:
+    ranks: dict[str, int] = {}
+    for number, line in enumerate(io.BytesIO(file.read_all(limits.TOKENIZER_BYTES)), start=1):
+        if line.isspace():
+            continue
+        fields = _LINE.fullmatch(line)
+        if fields is None or len(fields[1]) % 4 != 0 or int(fields[2]) != len(ranks):
+            raise unreadable(file, f"line {number:,} is not a token in base64 with the rank {len(ranks)}")
+        token = spell_bytes(binascii.a2b_base64(fields[1]))
+        limits.enforce(file, "the length of a token", len(token), LONGEST_TOKEN)
+        if token in ranks:
+            raise unreadable(file, f"line {number:,} repeats a token")
+        ranks[token] = len(ranks)
+    return ranks
+
+
+def _special_tokens(since_3_1: bool) -> list[str]:
+    named = _NAMED_SINCE_3_1 if since_3_1 else _NAMED_IN_3
+    tokens = [f"<|reserved_special_token_{number}|>" for number in range(_SPECIAL_COUNT - len(named))]
+    for place, token in sorted(named.items()):
+        tokens.insert(place, token)
+    return tokens

@@ -1,0 +1,321 @@
+"""Tokenizers alone, without weights, held against the libraries that trainers use."""
+
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import tiktoken
+import tokenizers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+from streamconv import StreamconvError
+from streamconv.storage.local import LocalPlace
+from streamconv.tokenizers.choosing import Use, choose_tokenizer
+from tests.support.plain import contents, document, refused, slots, write
+from tests.support.tokenizer_oracle import (
+    describe,
+    in_both_versions,
+    tiktoken_ranks,
+    tiktoken_table,
+    train_sentencepiece,
+    varied_texts,
+)
+
+UNIGRAM = 1
+AS_LLAMA = {
+    "model_type": "bpe",
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+    "allow_whitespace_only_pieces": True,
+    "split_digits": True,
+}
+USER_PIECES = {"user_defined_symbols": ["<sep>", "<sep>x", "[MASK]", "\n"], "control_symbols": ["<ctl>"]}
+TRAININGS = [
+    AS_LLAMA,
+    AS_LLAMA | USER_PIECES,
+    AS_LLAMA | {"model_type": "unigram"},
+    {"model_type": "bpe"},
+    {"model_type": "bpe", "byte_fallback": True, "remove_extra_whitespaces": False},
+    {"model_type": "bpe", "add_dummy_prefix": False, "normalization_rule_name": "nmt_nfkc_cf"} | USER_PIECES,
+    {"model_type": "unigram", "byte_fallback": True} | USER_PIECES,
+    {"model_type": "unigram", "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
+    {"model_type": "bpe", "bos_id": 2, "eos_id": 1, "bos_piece": "[B]", "eos_piece": "[E]", "unk_piece": "[U]"},
+]
+LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+
+
+def choose(use=Use.BUILT, *, folder="in", spec=None, model_type="llama", rows=None, **stated):
+    Path(folder).mkdir(exist_ok=True)
+    place = LocalPlace(folder)
+    return choose_tokenizer(place, spec, use, model_type=model_type, stated=stated, rows=rows, online=False)
+
+
+def written(tokenizer, folder="out", model_type="llama"):
+    for file in tokenizer.files:
+        write(f"{folder}/{file.name}", b"".join(file.blocks()))
+    write(f"{folder}/config.json", {"model_type": model_type})
+    return folder
+
+
+def with_tied_runs_of_spaces(content):
+    """As Llama 2's own model has them."""
+    model = ModelProto.FromString(content)
+    pieces = [piece for piece in model.pieces if not (len(piece.piece) > 1 and set(piece.piece) == {"▁"})]
+    pieces += [ModelProto.SentencePiece(piece="▁" * length, score=-1e9) for length in (2, 4, 8, 5, 3, 6, 7)]
+    return ModelProto(pieces=pieces, trainer_spec=model.trainer_spec, normalizer_spec=model.normalizer_spec)
+
+
+def small_bpe(*special):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")]))
+    tokenizer.add_special_tokens(list(special))
+    return tokenizer.to_str()
+
+
+def test_sentencepiece_models_give_their_own_ids():
+    models = [train_sentencepiece(**options) for options in TRAININGS]
+    models.append(with_tied_runs_of_spaces(models[0]).SerializeToString())
+    chosen = []
+    for number, model in enumerate(models):
+        write(f"in{number}/tokenizer.model", model)
+        chosen.append(choose(folder=f"in{number}"))
+    texts = varied_texts()
+    folders = [written(tokenizer, f"out{number}") for number, tokenizer in enumerate(chosen)]
+    for model, tokenizer, loaded in zip(models, chosen, in_both_versions(folders, texts), strict=True):
+        original = sentencepiece.SentencePieceProcessor(model_proto=model)
+        expected = original.encode(texts, add_bos=original.bos_id() >= 0)
+        differing = [(ours, theirs) for ours, theirs in zip(loaded["ids"], expected, strict=True) if ours != theirs]
+        if ModelProto.FromString(model).trainer_spec.model_type == UNIGRAM:
+            # The same pieces in another order have the same score, and rounding picks one of them.
+            assert len(differing) < len(texts) / 20
+            differing = [(ours, theirs) for ours, theirs in differing if sorted(ours) != sorted(theirs)]
+        assert differing == []
+        ids = {"bos": original.bos_id(), "eos": original.eos_id(), "pad": original.pad_id()}
+        ids = {role: number for role, number in ids.items() if number >= 0}
+        assert tokenizer.token_ids == {f"{role}_token_id": number for role, number in ids.items()}
+        assert {role: loaded[role] for role in ("bos", "eos", "pad") if loaded[role] is not None} == ids
+        assert (loaded["size"], loaded["unk"]) == (original.vocab_size(), original.unk_id())
+        assert loaded["inputs"] == ["attention_mask", "input_ids"]
+    assert describe("out0", texts)["decoded"] == [text.replace("▁", " ") for text in texts]
+    assert Path("out0/tokenizer.model").read_bytes() == models[0]
+
+
+def test_a_tiktoken_table_gives_its_own_ids_and_llama_3s_special_tokens():
+    ranks = tiktoken_ranks()
+    first, rows = len(ranks), len(ranks) + 256
+    write("in/tokenizer.model", tiktoken_table(ranks))
+    old, new = choose(rows=rows), choose(rows=rows, rope_scaling={"rope_type": "llama3"})
+    assert old.token_ids == {"bos_token_id": first, "eos_token_id": [first + 1, first + 9]}
+    assert new.token_ids == {"bos_token_id": first, "eos_token_id": [first + 1, first + 8, first + 9]}
+    assert choose(rows=rows, eos_token_id=first + 9).token_ids["eos_token_id"] == first + 9
+    assert "Llama 3's were assumed" in old.notes[0]
+
+    texts = varied_texts()
+    original = tiktoken.Encoding("test", pat_str=LLAMA3_WORDS, mergeable_ranks=ranks, special_tokens={})
+    for loaded in in_both_versions([written(old, "3"), written(new, "3.1")], texts):
+        assert loaded["ids"] == [[first, *original.encode(text)] for text in texts]
+        assert loaded["decoded"] == texts
+        assert (loaded["size"], loaded["bos"], loaded["eos"], loaded["unk"]) == (rows, first, first + 1, None)
+    assert not Path("3/tokenizer.model").exists()
+    shared = "<|start_header_id|><|end_header_id|><|eot_id|><|reserved_special_token_2|>"
+    for folder, text, places in [
+        ("3", shared + "<|reserved_special_token_250|>", [0, 6, 7, 9, 4, 255]),
+        ("3.1", shared + "<|eom_id|><|python_tag|><|reserved_special_token_247|>", [0, 6, 7, 9, 5, 8, 10, 255]),
+    ]:
+        assert describe(folder, [text])["ids"] == [[first + place for place in places]]
+
+
+def test_gpt2s_tokenizers_have_its_length_and_unknown_token():
+    original = tokenizers.ByteLevelBPETokenizer()
+    texts = varied_texts()
+    original.train_from_iterator(texts, vocab_size=400, special_tokens=["<|endoftext|>"], show_progress=False)
+    write("fast/tokenizer.json", original.to_str())
+    Path("plain").mkdir()
+    original.save_model("plain")
+    options = {"model_type": "gpt2", "rows": 400, "n_positions": 64}
+    folders = [written(choose(folder=name, **options), f"{name}-out", "gpt2") for name in ("fast", "plain")]
+    folders.append(written(choose(folder="plain", rows=400), "llama-out"))
+    described = in_both_versions(folders, texts)
+    for loaded in described:
+        assert loaded["ids"] == [original.encode(text).ids for text in texts]
+        assert (loaded["size"], loaded["bos"], loaded["eos"]) == (400, 0, 0)
+    assert [(loaded["length"], loaded["unk"]) for loaded in described[:2]] == [(64, 0), (64, 0)]
+
+
+def llmc_tokenizer():
+    tokens = [*(bytes([byte]) for byte in range(256)), b"at", b"cat", b"<|endoftext|>"]
+    return slots(20240328, 2, 259, 258) + b"".join(bytes([len(token)]) + token for token in tokens)
+
+
+def test_llmcs_file_wins_over_a_stray_sentencepiece_model():
+    write("in/gpt2_tokenizer.bin", llmc_tokenizer())
+    write("in/tokenizer.model", train_sentencepiece())
+    loaded = describe(written(choose(model_type="gpt2", rows=259, n_positions=32), model_type="gpt2"), ["cat at"])
+    assert (loaded["ids"], loaded["length"], loaded["unk"]) == ([[257, 32, 256]], 32, 258)
+    assert not Path("out/tokenizer.model").exists()
+
+
+def tied_merges():
+    model = ModelProto.FromString(train_sentencepiece(model_type="bpe"))
+    model.pieces[4].score = model.pieces[3].score
+    return model.SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: train_sentencepiece(model_type="word"), "of the type word"),
+        (lambda: train_sentencepiece(treat_whitespace_as_suffix=True), "does not mark a space"),
+        (lambda: train_sentencepiece(normalization_rule_tsv=write("rules.tsv", "61 62\t63\n")), "rules of its own"),
+        (tied_merges, "the same score"),
+        (lambda: tiktoken_table({bytes([byte]): byte for byte in range(100)}), "356 tokens"),
+    ],
+)
+def test_what_cannot_be_written_rightly_is_left_out_or_refused(make, cause):
+    write("in/tokenizer.model", make())
+    chosen = choose(rows=200)
+    assert (chosen.origin, chosen.files, len(chosen.notes)) == (None, [], 1)
+    assert cause in chosen.notes[0]
+    with refused(cause):
+        choose(rows=200, spec="in/tokenizer.model")
+
+
+def test_another_models_tokenizer_is_not_taken_in_silence():
+    write("in/tokenizer.model", train_sentencepiece())
+    unasked, named = choose(rows=32000), choose(rows=32000, spec="in/tokenizer.model")
+    assert (unasked.origin, unasked.files, unasked.token_ids) == (None, [], {})
+    assert "may be another model's" in unasked.notes[0]
+    assert named.token_ids == {"bos_token_id": 1, "eos_token_id": 2}
+    assert "Check that" in named.notes[0]
+    assert choose(rows=256).notes == []
+    with refused("only 64 rows"):
+        choose(rows=64)
+
+
+def test_a_named_model_is_not_displaced_by_a_file_beside_it():
+    write("other/tokenizer.json", small_bpe())
+    write("other/tokenizer.model", train_sentencepiece())
+    assert choose(spec="other/tokenizer.model").token_ids == {"bos_token_id": 1, "eos_token_id": 2}
+
+
+def test_settings_beside_a_sentencepiece_model_decide_what_frames_a_text():
+    model = train_sentencepiece(**AS_LLAMA)
+    write("in/tokenizer.model", model)
+    write("in/tokenizer_config.json", {"add_bos_token": False, "add_eos_token": True})
+    expected = sentencepiece.SentencePieceProcessor(model_proto=model).encode(["a cat"], add_eos=True)
+    assert describe(written(choose()), ["a cat"])["ids"] == expected
+
+
+@pytest.mark.parametrize(("use", "model_type"), [(Use.FOREIGN, "llama"), (Use.JOINED, "t5"), (Use.JOINED, None)])
+def test_a_model_file_is_only_copied_where_its_use_is_not_ours_to_say(use, model_type):
+    write("in/tokenizer.model", b"anything")
+    chosen = choose(use, model_type=model_type, rows=100)
+    assert [(file.name, b"".join(file.blocks())) for file in chosen.files] == [("tokenizer.model", b"anything")]
+
+
+def test_a_folders_own_tokenizer_goes_through_unread():
+    for name in ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"):
+        write(f"in/{name}", b"not even JSON")
+    write("in/config.json", {"model_type": "llama"})
+    chosen = choose(Use.OWN, rows=1)
+    assert contents(written(chosen)) == contents("in")
+    assert (chosen.token_ids, chosen.notes, chosen.replaces_own) == ({}, [], False)
+    assert choose(Use.OWN, spec="none").replaces_own
+
+
+def test_only_a_text_model_is_told_that_it_has_no_tokenizer():
+    assert choose(Use.OWN, model_type="vit").notes == []
+    assert choose(Use.FOREIGN).notes == []
+    assert "No tokenizer" in choose(Use.OWN).notes[0]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen2"])
+@pytest.mark.parametrize("extra", [[], ["<y>"]])
+def test_mending_a_folders_settings_keeps_transformers_5s_ids(model_type, extra):
+    write("in/tokenizer.json", small_bpe("<s>"))
+    write("in/config.json", {"model_type": model_type})
+    saved = {"tokenizer_class": "TokenizersBackend", "bos_token": "<s>", "additional_special_tokens": ["<x>"]}
+    write("in/tokenizer_config.json", saved | {"extra_special_tokens": extra})
+    written(choose(Use.OWN, model_type=model_type), model_type=model_type)
+    assert document("out/tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
+    texts = ["ab<s>a", "<x>b<y>"]
+    assert describe("out", texts) == describe("in", texts)
+
+
+def test_only_a_pad_token_may_lie_past_the_embedding():
+    write("in/tokenizer.json", small_bpe("</s>", "<pad>"))
+    chosen = choose(rows=4)
+    assert chosen.token_ids == {"eos_token_id": 3}
+    assert "pad token" in chosen.notes[0]
+    with refused("5 tokens"):
+        choose(rows=3)
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "tiktoken"])
+def test_a_damaged_model_file_never_gives_a_traceback(kind):
+    whole = train_sentencepiece(**AS_LLAMA) if kind == "sentencepiece" else tiktoken_table(tiktoken_ranks())
+    rows = 400 if kind == "sentencepiece" else len(tiktoken_ranks()) + 256
+    chance, refusals = random.Random(0), 0
+    for _ in range(150):
+        damaged = bytearray(whole)
+        damaged[chance.randrange(len(whole))] = chance.randrange(256)
+        write("in/tokenizer.model", bytes(damaged))
+        try:
+            written(choose(rows=rows, spec="in"))
+        except StreamconvError:
+            refusals += 1
+    assert refusals > 0
+    for length in chance.sample(range(len(whole) - 20), 100):
+        write("in/tokenizer.model", whole[:length])
+        with refused("tokenizer.model"):
+            choose(rows=rows, spec="in")
+    write("in/tokenizer.model", "version https://git-lfs.github.com/spec/v1\n")
+    with refused("Git LFS pointer"):
+        choose()
+
+
+MEASURE = """
+import re, sys
+from streamconv.storage.local import LocalPlace
+from streamconv.tokenizers.choosing import Use, choose_tokenizer
+
+def status(key):
+    return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+
+before = status("VmRSS")
+chosen = choose_tokenizer(LocalPlace("in"), None, Use.BUILT, model_type="llama", stated={}, rows=None, online=False)
+assert sum(len(block) for file in chosen.files for block in file.blocks()) > 3_000_000
+assert sys.modules.keys().isdisjoint({"sentencepiece", "google.protobuf", "tiktoken", "tokenizers"})
+print(status("VmHWM") - before, chosen.memory)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("kind", ["sentencepiece", "tiktoken"])
+def test_a_real_sized_vocabulary_stays_within_the_memory_it_declares(kind):
+    chance, letters = random.Random(0), " abcdefghijklmnopqrstuvwxyz"
+    tokens = dict.fromkeys(letters)
+    known = list(tokens)
+    while len(tokens) < 128_000 - 256 + len(letters):
+        token = chance.choice(known) + chance.choice(letters)
+        if token not in tokens:
+            tokens[token] = None
+            known.append(token)
+    if kind == "tiktoken":
+        spelled = dict.fromkeys([*(bytes([byte]) for byte in range(256)), *(token.encode() for token in tokens)])
+        write("in/tokenizer.model", tiktoken_table({token: rank for rank, token in enumerate(spelled)}))
+    else:
+        model = ModelProto(trainer_spec={"model_type": "BPE"}, normalizer_spec={"name": "identity"})
+        model.pieces.add(piece="<unk>", type="UNKNOWN")
+        for rank, token in enumerate(tokens):
+            model.pieces.add(piece=token.replace(" ", "▁"), score=-rank)
+        write("in/tokenizer.model", model.SerializeToString())
+    done = subprocess.run([sys.executable, "-c", MEASURE], capture_output=True, text=True, check=True)
+    used, declared = map(int, done.stdout.split())
+    assert used < declared < 60 * 2**20
