@@ -12,7 +12,7 @@ from streamconv.tokenizers.vocabulary import Vocabulary, unreadable
 _STRING = rb'"((?:[^"\\]|\\.)*)"'
 _PAIR = re.compile(rb"\[\s*" + _STRING + rb"\s*,\s*" + _STRING + rb"\s*\]")
 _STARTS_WITH_A_PAIR = re.compile(rb"\[\s*\[")
-_BYTES_A_TOKEN = 200
+_BYTES_A_TOKEN, _BYTES_A_SCORE = 200, 80
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
@@ -37,7 +37,10 @@ def read_vocabulary(file: File) -> Vocabulary:
     ids = vocab if isinstance(vocab, dict) else {token: number for number, (token, _) in enumerate(vocab)}
     ids.update((token.content, token.id) for token in added)
     special = {token.content: token.id for token in added if token.special}
-    return Vocabulary(ids=ids, special=special, memory=_memory(file, ids))
+    memory = _memory(file, ids)
+    if isinstance(vocab, list):
+        memory += _BYTES_A_SCORE * len(vocab)
+    return Vocabulary(ids=ids, special=special, memory=memory)
 
 
 def read_plain_vocabulary(file: File) -> Vocabulary:
