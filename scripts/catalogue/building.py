@@ -1,0 +1,138 @@
+"""Builds transformers' classes on the meta device, and notes which config keys they read."""
+
+import contextlib
+import copy
+import gc
+import re
+import signal
+import sys
+import warnings
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers import PretrainedConfig, PreTrainedModel
+
+Settings = dict[str, Any]  # by dotted key, such as `text_config.hidden_size`
+_LONGEST_BUILD = 10  # seconds of CPU: an odd value can ask for millions of modules
+
+
+class Built(NamedTuple):
+    model: PreTrainedModel
+    config: dict[str, Any]  # as config.json would hold it
+    reads: dict[str, set[tuple[str, int]]]  # for each dotted key, the lines of source that read it
+
+
+def prepare() -> None:
+    """Silence transformers and skip initialisation, which takes most of the time even on the meta device."""
+    warnings.filterwarnings("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    for layer in (torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm, torch.nn.modules.conv._ConvNd):
+        layer.reset_parameters = lambda self: None
+    PreTrainedModel.initialize_weights = lambda self, *args, **kwargs: None
+    PretrainedConfig.__repr__ = object.__repr__
+    for name in ("TimmWrapperModel", "TimmWrapperForImageClassification"):
+        getattr(transformers.models.timm_wrapper, name).__init__ = _stand_in
+    gc.set_threshold(50_000)
+    signal.signal(signal.SIGVTALRM, _give_up)
+
+
+def _stand_in(self: PreTrainedModel, config: PretrainedConfig) -> None:
+    """timm's names depend on its own code, so they stay unknown. This lets the models around them be built."""
+    PreTrainedModel.__init__(self, config)
+    self.timm_model = torch.nn.Linear(1, 1)
+    self.post_init()
+
+
+def _give_up(*_: object) -> None:
+    raise TimeoutError
+
+
+def model_classes() -> dict[str, type[PreTrainedModel]]:
+    """Every model class that transformers exports, and whose own dependencies are installed."""
+    classes = {}
+    for name, module in sorted(transformers._class_to_module.items()):
+        if ".modeling_" not in module or ".auto." in module or re.search("(?i)pretrained|^timm", name):
+            continue
+        with contextlib.suppress(ImportError, AttributeError):
+            found = getattr(transformers, name)
+            if isinstance(found, type) and issubclass(found, PreTrainedModel) and found.config_class:
+                classes[name] = found
+    return classes
+
+
+def nest(settings: Settings) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    nulls = tuple(f"{key}." for key, value in settings.items() if value is None)
+    for key, value in sorted(settings.items()):
+        if key.startswith(nulls):
+            continue
+        *path, last = key.split(".")
+        table = nested
+        for step in path:
+            table = table.setdefault(step, {})
+        table[last] = copy.deepcopy(value)
+    return nested
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for key, value in config.items():
+        if key == "id2label":
+            flat[f"{prefix}num_labels"] = len(value or ())
+        elif isinstance(value, dict) and key != "label2id":
+            flat[f"{prefix}{key}"] = {}
+            flat |= flatten(value, f"{prefix}{key}.")
+        elif key != "label2id":
+            flat[f"{prefix}{key}"] = list(value) if isinstance(value, tuple) else value
+    return flat
+
+
+def nested_configs(config: PretrainedConfig, prefix: str = "") -> dict[str, PretrainedConfig]:
+    """The config and those inside it, by the prefix of their keys."""
+    found = {prefix: config}
+    for key, value in vars(config).items():
+        if isinstance(value, PretrainedConfig):
+            found |= nested_configs(value, f"{prefix}{key}.")
+    return found
+
+
+def build(model_class: type[PreTrainedModel], settings: Settings) -> Built:
+    signal.setitimer(signal.ITIMER_VIRTUAL, _LONGEST_BUILD)
+    try:
+        config = model_class.config_class(**nest(settings))
+        written = config.to_dict()
+        with _watching(config) as reads, torch.device("meta"):
+            model = model_class(config)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    return Built(model, written, reads)
+
+
+@contextlib.contextmanager
+def _watching(config: PretrainedConfig):
+    """Note the reads of a config and of its copies, which models hand to their parts."""
+    configs = nested_configs(config)
+    by_identity = {id(nested): [prefix] for prefix, nested in configs.items()}
+    by_class = defaultdict(list)
+    for prefix, nested in configs.items():
+        by_class[type(nested)].append(prefix)
+    reads = defaultdict(set)
+    plain = PretrainedConfig.__getattribute__
+
+    def watched(self, key):
+        if key[0] != "_" or key.startswith("_remove"):
+            frame = sys._getframe(1)
+            while frame.f_code.co_name in ("__getattribute__", "__getattr__"):
+                frame = frame.f_back
+            stored = type(self).attribute_map.get(key, key)
+            for prefix in by_identity.get(id(self)) or by_class.get(type(self), ()):
+                reads[prefix + stored].add((frame.f_code.co_filename, frame.f_lineno))
+        return plain(self, key)
+
+    PretrainedConfig.__getattribute__ = watched
+    try:
+        yield reads
+    finally:
+        PretrainedConfig.__getattribute__ = plain

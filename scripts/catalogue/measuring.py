@@ -1,0 +1,148 @@
+"""Counts the right models that the catalogue refuses, and the damaged ones that it accepts.
+
+`python -m scripts.catalogue.measuring WORK [PATTERN]`, after the catalogue has been made in WORK.
+"""
+
+import contextlib
+import json
+import random
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from transformers.core_model_loading import revert_weight_conversion
+
+from streamconv.model.catalogue import fit
+from streamconv.model.catalogue.reader import entry_of
+
+from .__main__ import read_study, read_version_4
+from .building import Built, build, model_classes, nest, prepare
+from .evidence import BASE, as_written
+from .observing import Study
+
+Shapes = dict[str, tuple[int, ...]]
+_LAYER = re.compile(r"^.*?\.[0-9]+\.|^[0-9]+\.")
+_FRESH = 2
+
+
+class Case(NamedTuple):
+    kind: str
+    config: dict[str, Any]
+    shapes: Shapes
+    library: bool = False
+
+
+def _shapes(tensors: dict[str, Any]) -> Shapes:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items() if hasattr(tensor, "shape")}
+
+
+def _on_disk(built: Built) -> Shapes:
+    tensors = built.model.state_dict()
+    kept = {name: tensor for name, tensor in tensors.items() if name not in built.model.all_tied_weights_keys}
+    return _shapes(revert_weight_conversion(built.model, kept))
+
+
+def _fresh_builds(model_class: type, study: Study, chance: random.Random) -> Iterator[Built]:
+    """Under configs that the catalogue was not made from: other mixtures, and three times the usual sizes."""
+    base = study.observations[BASE]
+    changes = [seen.change for seen in study.observations if seen.parent == BASE]
+    made = 0
+    for attempt in range(6):
+        settings = dict(base.settings)
+        for change in chance.sample(changes, min(len(changes), 10 - attempt)):
+            for key, value in change.items():
+                usual = base.values.get(key)
+                settings[key] = 3 * usual if type(usual) is int and value == 2 * usual else value
+        with contextlib.suppress(Exception):
+            built = build(model_class, settings)
+            made += 1
+            yield built
+        if made == _FRESH:
+            return
+
+
+def _right_cases(model_class: type, study: Study, older: dict | None, chance: random.Random) -> Iterator[Case]:
+    named = {"architectures": [model_class.__name__]}
+    default = study.observations[0]
+    yield Case("default config", nest(as_written(default)) | named, default.shapes)
+    base = study.observations[BASE]
+    config = nest(as_written(base))
+    wrapped = {f"model.{name}": shape for name, shape in base.shapes.items()}
+    yield Case("behind `model.`", config | named, wrapped)
+    yield Case("no `architectures`", config | {"architectures": None}, base.shapes)
+    for built in _fresh_builds(model_class, study, chance):
+        config = json.loads(json.dumps(built.config, default=str)) | named
+        yield Case("unseen config, in memory", config, _shapes(built.model.state_dict()))
+        with contextlib.suppress(Exception):
+            yield Case("unseen config, on disk", config, _on_disk(built), library=True)
+    if older:
+        shapes = {name: tuple(shape) for name, shape in older["shapes"].items()}
+        yield Case("state dict of 4.57", older["config"] | named, shapes)
+
+
+def _damaged_cases(name: str, study: Study, chance: random.Random) -> Iterator[Case]:
+    base = study.observations[BASE]
+    config, shapes = nest(as_written(base)) | {"architectures": [name]}, base.shapes
+    tied = {*base.ties, *base.ties.values()}
+    weights = [key for key in shapes if key.endswith("weight") and key not in tied]
+    layered = [key for key in weights if _LAYER.match(key)]
+    if not layered:
+        return
+    victim = chance.choice(layered)
+    stack = _LAYER.match(victim)[0].rsplit(".", 2)[0] + "."
+    last = max(int(found[1]) for key in shapes if (found := re.match(rf"{re.escape(stack)}([0-9]+)\.", key)))
+    top = {key: shape for key, shape in shapes.items() if key.startswith(f"{stack}{last}.")}
+    extra = {key.replace(f"{stack}{last}.", f"{stack}{last + 1}.", 1): shape for key, shape in top.items()}
+    module = victim.split(".")[-2]
+    matrices = [key for key in layered if len(shapes[key]) == 2]
+    damaged = {
+        "one tensor gone": {key: shape for key, shape in shapes.items() if key != victim},
+        "last layer gone": {key: shape for key, shape in shapes.items() if key not in top},
+        "one layer more": shapes | extra,
+        "one rule forgotten": {key.replace(f".{module}.", ".w_other."): shape for key, shape in shapes.items()},
+        "a norm more in a layer": shapes | {f"{stack}0.other_norm.weight": (8,)},
+    }
+    if matrices:
+        damaged["a slice of each matrix"] = shapes | {key: (shapes[key][0] // 2, shapes[key][1]) for key in matrices}
+    if type(vocabulary := config.get("vocab_size")) is int and any(vocabulary in shape for shape in shapes.values()):
+        damaged["another vocabulary"] = {
+            key: tuple(size + 3 if size == vocabulary else size for size in shape) for key, shape in shapes.items()
+        }
+    for kind, changed in damaged.items():
+        yield Case(kind, config, changed)
+        yield Case(f"{kind}, as a folder", config, changed, library=True)
+
+
+def _faults(case: Case) -> list[Any] | None:
+    found = fit(case.config, case.shapes, library=case.library, quantized=False)
+    if found is None:
+        return None
+    groups = ("missing", found.missing), ("unexpected", found.unexpected), ("shape", found.wrong_shape)
+    return [(what, len(names), *next(iter(names.items()))) for what, names in groups if names] + found.conflicts
+
+
+def measure(work: Path, pattern: str, older: dict[str, Any]) -> None:
+    tally: dict[tuple[bool, str], Counter[str]] = defaultdict(Counter)
+    for name, model_class in model_classes().items():
+        if not re.search(pattern, name) or entry_of(name) is None:
+            continue
+        study, chance = read_study(work, name), random.Random(name)
+        cases = [(True, case) for case in _right_cases(model_class, study, older.get(name), chance)]
+        with contextlib.suppress(ValueError):
+            cases += [(False, case) for case in _damaged_cases(name, study, chance)]
+        for right, case in cases:
+            faults = _faults(case)
+            wrong = faults is not None and right == bool(faults)
+            tally[right, case.kind].update(cases=1, wrong=int(wrong), unjudged=int(faults is None))
+            if wrong:
+                print("REFUSED" if right else "ACCEPTED", name, case.kind, str(faults)[:400], sep=" | ", flush=True)
+    for (right, kind), counts in tally.items():
+        print("right" if right else "damaged", kind, dict(counts), sep=" | ")
+
+
+if __name__ == "__main__":
+    prepare()
+    measure(Path(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else "", read_version_4(Path(sys.argv[1])))

@@ -1,0 +1,162 @@
+"""A class under one config: its entry, the values of its keys, and the models in its slots."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from msgspec.structs import replace
+
+from .entries import MEMBER, Entry, Formula, Node, Rule, Slot
+from .reader import entry_of, index
+from .values import UNKNOWN, compute, value_of
+
+_NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})")
+_BY_LAYER = ("per_layer_config", "pruned_heads")
+_DEEPEST = 4  # slots within slots
+
+
+def child_key(node: Node, step: str) -> tuple[str, int | None] | None:
+    """The child of a node that one part of a name means, and its number if that child is a stack."""
+    if step in node.children and not step.endswith(MEMBER):
+        return step, None
+    numbered = _NUMBERED.fullmatch(step)
+    if numbered and numbered[1] + MEMBER in node.children:
+        return numbered[1] + MEMBER, int(numbered[2])
+    return None
+
+
+class Assembly:
+    """`config` is None where a nested config is absent: the outer class then chooses values that we do not know."""
+
+    def __init__(self, name: str, entry: Entry, config: Mapping[str, Any] | None, key: str = "") -> None:
+        self.name = name
+        self.entry = entry
+        self.config = config
+        self.key = key  # what comes before its config keys, for messages
+        self._values: dict[str, Any] = {}
+
+    @cached_property
+    def inner(self) -> dict[str, Assembly | None]:
+        """What fills each slot, by module. None where the catalogue cannot tell, as for timm's models."""
+        return {module: self._fill(slot) for module, slot in self.entry.slots.items()}
+
+    def _fill(self, slot: Slot) -> Assembly | None:
+        config = self._table(slot.key)
+        if self.key.count(".") > _DEEPEST or (config is None and slot.role == "backbone"):
+            return None
+        model_type = (config or {}).get("model_type", slot.usual_type)
+        name = index().roles.get(slot.role, {}).get(model_type) if isinstance(model_type, str) else None
+        entry = entry_of(name) if name else None
+        if name is None or entry is None:
+            return None
+        return Assembly(name, entry, config, f"{self.key}{slot.key}.")
+
+    def parts(self, path: str = "") -> Iterator[tuple[str, Assembly]]:
+        """This model and all inside it, each with what comes before its names."""
+        yield path, self
+        for module, inner in self.inner.items():
+            if inner is not None:
+                yield from inner.parts(f"{path}{module}.")
+
+    @cached_property
+    def rules(self) -> list[Rule]:
+        rules = list(self.entry.rules)
+        for module, inner in self.inner.items():
+            outer = self.entry.slots[module].scopes
+            for rule in inner.rules if inner else ():
+                rules.append(replace(rule, scopes=tuple(start + rest for start in outer for rest in rule.scopes)))
+        return rules
+
+    def has_tensor(self, name: str) -> bool:
+        """Whether the class has a tensor of this name in memory, under some config."""
+        for module, inner in self.inner.items():
+            if name.startswith(f"{module}."):
+                return inner is None or inner.has_tensor(name[len(module) + 1 :])
+        node = self._node(name)
+        return node is not None and not node.children and name not in self.inner
+
+    def has_module(self, name: str) -> bool:
+        for module, inner in self.inner.items():
+            if name.startswith(f"{module}."):
+                return inner is None or inner.has_module(name[len(module) + 1 :])
+        node = self._node(name)
+        return node is not None and (bool(node.children) or name in self.inner)
+
+    def _node(self, name: str) -> Node | None:
+        node = self.entry.tree
+        for step in name.split("."):
+            found = child_key(node, step)
+            if found is None:
+                return None
+            node = node.children[found[0]]
+        return node
+
+    def size(self, formula: Formula | None, member: int | None) -> int | None:
+        if formula is None or (not formula.operands and not self._keeps_constants):
+            return None
+        return compute(formula, self.value, member)
+
+    @cached_property
+    def _keeps_constants(self) -> bool:
+        return all(value_of(operand, self.value, None) == value for operand, value in self.entry.unvaried.items())
+
+    @cached_property
+    def has_usual_types(self) -> bool:
+        """Whether no key holds a list where the catalogue saw only a number, or the reverse, or sizes by layer."""
+        tables = [self.config or {}, self._table("text_config") or {}]
+        if any(table.get(key) for table in tables for key in _BY_LAYER):
+            return False
+        for key, default in self.entry.defaults.items():
+            types = {type(default), type(self.value(key))}
+            if list in types and int in types:
+                return False
+        return True
+
+    def value(self, key: str) -> Any:
+        """The value that transformers would take for a key, or UNKNOWN."""
+        if key not in self._values:
+            self._values[key] = UNKNOWN  # ends a circle of keys that follow each other
+            self._values[key] = self._find(key)
+        return self._values[key]
+
+    def _find(self, key: str) -> Any:
+        for module, slot in self.entry.slots.items():
+            if key.startswith(f"{slot.key}."):
+                inner = self.inner[module]
+                return inner.value(key[len(slot.key) + 1 :]) if inner else UNKNOWN
+        path, _, last = key.rpartition(".")
+        table = self._table(path)
+        if table is None:
+            return UNKNOWN
+        spellings = [name.rpartition(".")[2] for name in self.entry.aliases.get(key, ())]
+        given = [table[name] for name in (last, *spellings) if name in table]
+        if last == "num_labels" and isinstance(table.get("id2label"), Mapping):
+            given.append(len(table["id2label"]))
+        if given:
+            return given[0] if all(value == given[0] for value in given) else UNKNOWN
+        if self._has_old_keys:
+            return UNKNOWN
+        if key in self.entry.follows:
+            return self.value(self.entry.follows[key])
+        return self.entry.defaults.get(key, UNKNOWN)
+
+    @cached_property
+    def _has_old_keys(self) -> bool:
+        for key in self.entry.old_keys:
+            path, _, last = key.rpartition(".")
+            if (self._table(path) or {}).get(last) is not None:
+                return True
+        return False
+
+    def _table(self, path: str) -> Mapping[str, Any] | None:
+        """The nested config at a dotted path."""
+        table = self.config
+        for step in path.split(".") if path else ():
+            found = table.get(step) if table is not None else None
+            if found is None and path in self.entry.hoisted:
+                return {key: value for key, value in (self.config or {}).items() if key != "model_type"}
+            table = found if isinstance(found, Mapping) else None
+        return table

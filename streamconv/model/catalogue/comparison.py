@@ -1,0 +1,205 @@
+"""Holds tensors, under their names in memory, against the tree of modules of a class."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from msgspec import Struct
+
+from ...core.views import Shape
+from .assembly import Assembly, child_key
+from .entries import MEMBER, Formula, Node
+from .values import UNKNOWN, decide, key_in
+
+Branch = dict[str, Any]  # by the next part of the name: a Branch, or a tensor's whole name
+_MOST_ABSENT_MEMBERS = 8  # named for each stack, since a config may claim any number
+_LONGEST_VALUE = 60
+
+
+class Conflict(Struct, frozen=True):
+    """A disagreement with the config. It stands only if one of the tensors that show it is not excused."""
+
+    text: str
+    witnesses: list[str]
+
+
+class _Place(Struct, frozen=True):
+    model: Assembly
+    path: str  # with its final dot
+    start: int  # where the names of `model` begin in `path`
+    member: int | None = None  # the number of the outermost stack's member
+
+    def down(self, step: str, number: int | None = None) -> _Place:
+        return _Place(self.model, f"{self.path}{step}.", self.start, number if self.member is None else self.member)
+
+
+class Comparison:
+    """Every name must be one that `model.has_tensor`. A shape of None is not checked."""
+
+    def __init__(self, model: Assembly, shapes: Mapping[str, Shape | None]) -> None:
+        self.missing: dict[str, str] = {}
+        self.unexpected: dict[str, str] = {}
+        self.wrong_shape: dict[str, str] = {}
+        self.conflicts: list[Conflict] = []
+        self.unchecked: list[str] = []
+        self._shapes = shapes
+        self._open: dict[tuple[int, int], list[tuple[_Place, str, Node, bool]]] = {}
+        self._sizes: dict[tuple[int, int | None], int | None] = {}
+        self._module(model.entry.tree, _branches(shapes), _Place(model, "", 0))
+        self._require_uniform()
+
+    def _visit(self, node: Node, found: Branch | str | None, place: _Place) -> None:
+        """Compare what was found at a place, which is None if something should be there and nothing is."""
+        name = place.path[:-1]
+        module = name[place.start :]
+        if module in place.model.inner:
+            self._slot(place.model.inner[module], found, place)
+        elif node.children:
+            before = len(self.missing)
+            self._module(node, found if isinstance(found, dict) else {}, place)
+            if found is None and len(self.missing) == before:
+                self.missing[f"{place.path}*"] = ""
+        elif found is None:
+            self.missing[name] = ""
+        elif isinstance(found, str):
+            self._tensor(node, name, place)
+
+    def _slot(self, inner: Assembly | None, found: Branch | str | None, place: _Place) -> None:
+        if inner is not None:
+            branch = found if isinstance(found, dict) else {}
+            self._module(inner.entry.tree, branch, _Place(inner, place.path, len(place.path)))
+        elif found is None:
+            self.missing[f"{place.path}*"] = ""
+        else:
+            self.unchecked.append(place.path[:-1])
+
+    def _module(self, node: Node, branch: Branch, place: _Place) -> None:
+        stacks: dict[str, dict[int, Branch | str]] = {}
+        for step, found in branch.items():
+            key, number = child_key(node, step) or (step, None)
+            if number is not None:
+                stacks.setdefault(key, {})[number] = found
+        bundles = {child.bundle for key, child in node.children.items() if key in branch or key in stacks} - {0}
+        for key, child in node.children.items():
+            there = key in branch or key in stacks
+            wanted = decide(child.present, place.model.value, place.member)
+            if wanted is None and child.uniform:
+                self._open.setdefault((id(place.model), id(child)), []).append((place, key, child, there))
+            if there and wanted is False:
+                self._refuse(child, key, stacks.get(key) or branch[key], place)
+            elif not there and not wanted and (wanted is False or child.bundle not in bundles):
+                continue
+            elif key.endswith(MEMBER):
+                self._stack(child, key[:-1], stacks.get(key, {}), place)
+            else:
+                self._visit(child, branch.get(key), place.down(key))
+
+    def _refuse(self, node: Node, key: str, found: Any, place: _Place) -> None:
+        assert node.present is not None
+        where = _settings(place.model, [key_in(operand) for operand in node.present.operands if operand != "i==0"])
+        remark = f"{place.model.name} has none here" + (f" with {where}" if where else "")
+        self.unexpected |= dict.fromkeys(_names(found), remark)
+
+    def _stack(self, node: Node, stem: str, members: dict[int, Branch | str], place: _Place) -> None:
+        stated = place.model.size(node.count, place.member)
+        count = max(members, default=0) + 1 if stated is None else stated
+        faults_before = len(self.missing)
+        if not node.gaps:
+            absent = (number for number in range(count) if number not in members)
+            for number in islice(absent, _MOST_ABSENT_MEMBERS):
+                self._visit(node, None, place.down(f"{stem}{number}", number))
+        elif not members:
+            self.missing[f"{place.path}{stem}*"] = ""
+        witnesses = list(islice(reversed(self.missing), len(self.missing) - faults_before))
+        for number, found in members.items():
+            if number < count:
+                self._visit(node, found, place.down(f"{stem}{number}", number))
+            else:
+                beyond = list(_names(found))
+                self.unexpected |= dict.fromkeys(beyond, f"the config gives only {count} of these")
+                witnesses += beyond
+        if witnesses and stated is not None and node.count and node.count.operands:
+            where = _reading(place.model, node.count)
+            text = f"{where} gives {stated} of {place.path}{stem}N, but the tensors have {len(members)}"
+            self.conflicts.append(Conflict(text, witnesses))
+
+    def _tensor(self, node: Node, name: str, place: _Place) -> None:
+        shape = self._shapes[name]
+        if shape is None or node.shape is None:
+            return
+        if len(shape) != len(node.shape):
+            if not (set(shape) <= {1} and len(node.shape) <= 1 and len(shape) <= 1):  # loading forgives [] for [1]
+                self.wrong_shape[name] = f"is {list(shape)}, but should have {len(node.shape)} axes"
+            return
+        for axis, formula in enumerate(node.shape):
+            expected = self._axis(formula, place)
+            if formula is None or expected is None or expected == shape[axis]:
+                continue
+            where = _reading(place.model, formula)
+            self.wrong_shape[name] = f"is {list(shape)}, but {where or place.model.name} makes axis {axis} {expected}"
+            if _is_vocabulary(formula):
+                self.conflicts.append(Conflict(f"{where}, but {name} has {shape[axis]} tokens", [name]))
+            return
+
+    def _axis(self, formula: Formula | None, place: _Place) -> int | None:
+        if formula is None or not (place.model.has_usual_types or _is_vocabulary(formula)):
+            return None
+        key = id(formula), place.member
+        if key not in self._sizes:
+            self._sizes[key] = place.model.size(formula, place.member)
+        return self._sizes[key]
+
+    def _require_uniform(self) -> None:
+        """Where the config leaves a tensor open, the layers must still agree with each other."""
+        for sightings in list(self._open.values()):
+            if any(there for *_, there in sightings):
+                for place, key, node, there in list(sightings):
+                    if not there and not key.endswith(MEMBER):
+                        self._visit(node, None, place.down(key))
+
+
+def _branches(shapes: Mapping[str, object]) -> Branch:
+    root: Branch = {}
+    for name in shapes:
+        *path, last = name.split(".")
+        branch = root
+        for step in path:
+            if not isinstance(branch.get(step), dict):
+                branch[step] = {}
+            branch = branch[step]
+        branch.setdefault(last, name)
+    return root
+
+
+def _names(found: Any) -> Iterator[str]:
+    if isinstance(found, str):
+        yield found
+    else:
+        for inner in found.values():
+            yield from _names(inner)
+
+
+def _is_vocabulary(formula: Formula) -> bool:
+    return len(formula.operands) == 1 and formula.operands[0].endswith("vocab_size")
+
+
+def _reading(model: Assembly, formula: Formula) -> str:
+    return _settings(model, [key_in(operand) for operand in formula.operands])
+
+
+def _settings(model: Assembly, keys: list[str]) -> str:
+    """Some keys with their values: `hidden_size = 48, head_dim = 8`."""
+    known = [key for key in dict.fromkeys(keys) if model.value(key) is not UNKNOWN]
+    return ", ".join(f"{model.key}{key} = {_shown(model.value(key))}" for key in known)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{...}"
+    if isinstance(value, list | tuple) and not all(isinstance(item, int | str) for item in value):
+        return "[...]"
+    text = json.dumps(value, default=str)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
