@@ -39,7 +39,7 @@ def tokenizer_json(file: File) -> bytes:
             "pre_tokenizer": byte_level,
             "post_processor": byte_level,
             "decoder": byte_level,
-            "model": {"type": "BPE", "vocab": vocabulary.ids, "merges": parts.json_list(_merges(file, vocabulary))},
+            "model": {"type": "BPE", "vocab": vocabulary.ids, "merges": list(_merges(file, vocabulary))},
         }
     )
 
@@ -67,10 +67,11 @@ def _read_tokens(file: File) -> tuple[list[str], int]:
 def _merges(file: File, vocabulary: Vocabulary) -> Iterator[str]:
     """An id is the rank of the merge that makes its token."""
     ranks = vocabulary.ids
+    characters = {token for token in ranks if len(token) == 1}
     for token, rank in ranks.items():
         if len(token) < 2 or token in vocabulary.special:
             continue
         merge = last_merge(token, ranks)
-        if merge is None or not all(half in ranks for half in merge.split(" ")):
+        if merge is None or not characters.issuperset(token):
             raise unreadable(file, f"token {rank} is no merge of earlier ones, so its merges cannot be rebuilt")
         yield merge

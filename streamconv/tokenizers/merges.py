@@ -1,10 +1,10 @@
 """Byte-pair merges, rebuilt from a vocabulary that records only each token's rank."""
 
-import math
 from collections.abc import Mapping
 
 LONGEST_TOKEN = 1024  # the work for a token grows with the square of its length
 
+_NO_RANK: float = 1 << 128  # above every float32
 _PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 _ALPHABET = {byte: 256 + number for number, byte in enumerate(_UNPRINTABLE)}
@@ -23,16 +23,13 @@ def last_merge(token: str, ranks: Mapping[str, float]) -> str | None:
     change the order of the merges inside it, so this one merge for each token gives the same ids as the ranks do.
     """
     pieces = list(token)
-    pairs = [ranks.get(token[start : start + 2], math.inf) for start in range(len(token) - 1)]
     while len(pieces) > 2:
-        best = min(pairs)
-        if best == math.inf:
+        best_rank, best_place = _NO_RANK, 0
+        for place in range(1, len(pieces)):
+            rank = ranks.get(pieces[place - 1] + pieces[place])
+            if rank is not None and rank < best_rank:
+                best_rank, best_place = rank, place
+        if best_place == 0:
             return None
-        at = pairs.index(best)
-        pieces[at] += pieces.pop(at + 1)
-        del pairs[at]
-        if at > 0:
-            pairs[at - 1] = ranks.get(pieces[at - 1] + pieces[at], math.inf)
-        if at < len(pairs):
-            pairs[at] = ranks.get(pieces[at] + pieces[at + 1], math.inf)
+        pieces[best_place - 1] += pieces.pop(best_place)
     return " ".join(pieces) if len(pieces) == 2 else None
