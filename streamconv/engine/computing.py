@@ -1,6 +1,7 @@
 """Run an op: fetch what a box of a computed tensor needs, and have the op fill that box."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from math import prod
 
 import numpy as np
 from msgspec.structs import replace
@@ -35,19 +36,34 @@ class Rounding:
             self.caster.look_up(out[at], table, codes[at], starts[at])
 
 
-def compute(name: str, tensor: Computed, box: Box, dtype: DType, fill: Fill, caster: Caster) -> Array:
-    """The box's elements, as unsigned integers. A result that is infinite, and is not in float32, is an overflow."""
-    out = np.empty(box_shape(box), bits(dtype))
+def bands(tensor: Computed, box: Box, dtype: DType, allowance: int, *, held: bool) -> Iterator[Box]:
+    """The box, cut so that a band's inputs take about `allowance` bytes, with its result if that must be `held`."""
+    elements = prod(box_shape(box))
+    cost = sum(prod(box_shape(need.box)) * need.dtype.size for need in tensor.op.needs(box, dtype))
+    if held:
+        cost += elements * dtype.size
+    for band in boxes(box_shape(box), max(1, elements * allowance // cost)):
+        yield _within(box, band)
+
+
+def compute(out: Array, dtype: DType, name: str, tensor: Computed, box: Box, fill: Fill, caster: Caster) -> None:
+    """Write a box of the tensor. An element that is infinite, and is not in float32, is an overflow."""
     inputs = [_fetch(name, need, fill) for need in tensor.op.needs(box, dtype)]
     with np.errstate(all="ignore"):
         tensor.op.fill(out, box, inputs, Rounding(dtype, caster))
     del inputs
-    if dtype != F32 and not all_finite(out, dtype):
-        exact = compute(name, tensor, box, F32, fill, caster).view(np.float32)
-        lost = np.isfinite(exact) & infinite(out, dtype)
+    if dtype == F32 or all_finite(out, dtype):
+        return
+    for inner in boxes(out.shape, BLOCK):
+        exact = _fetch(name, Need(tensor, _within(box, inner), F32), fill).view(np.float32)
+        lost = np.isfinite(exact) & infinite(out[slices(inner)], dtype)
         if lost.any():
             raise Overflow(f"{exact[lost][0]:.6g}")
-    return out
+
+
+def _within(box: Box, inner: Box) -> Box:
+    """`inner`, which is counted from the box's corner, counted from the tensor's."""
+    return tuple((at + start, at + stop) for (at, _), (start, stop) in zip(box, inner, strict=True))
 
 
 def _fetch(name: str, need: Need, fill: Fill) -> Array:

@@ -1,23 +1,20 @@
 """Fill a box of an output tensor from its sources."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from streamconv.core.dtypes import DType
 from streamconv.core.plans import Budget
-from streamconv.core.tensors import Array, Chunk, Part, Stored, first_file
-from streamconv.core.views import Box, Pair, Shape, View, box_shape, clip, row_major
+from streamconv.core.tensors import Array, Chunk, Computed, Part, Stored, first_file
+from streamconv.core.views import Box, Pair, Shape, View, box_shape, clip, row_major, whole
 from streamconv.engine.casts import Overflow, bits
-from streamconv.engine.computing import compute
+from streamconv.engine.computing import bands, compute
 from streamconv.engine.sink import ALIGNMENT
-from streamconv.engine.tiles import Patch, boxes
+from streamconv.engine.tiles import Patch, slices
 from streamconv.engine.transfer import Transfer
 from streamconv.engine.windows import Cut, Windows
 from streamconv.errors import DataError
-
-# A band of a computed tensor, with its inputs, then takes no more memory than a window. The budget counts on it.
-_BYTES_A_COMPUTED_ELEMENT = 8
 
 
 class Worker:
@@ -54,16 +51,27 @@ class Worker:
                 for chunk in tensor.chunks:
                     for inside in clip(pair, chunk.box):
                         self._read(place(inside.target), dtype, tensor, chunk, inside.source)
-                return
-            for band in _bands(pair.source.box, self.windows.size // _BYTES_A_COMPUTED_ELEMENT):
-                values = compute(part.name, tensor, band, dtype, self._fill, self.transfer.caster)
-                for inside in clip(pair, band):
-                    at = inside.source.within([start for start, _ in band], row_major(values.shape))
-                    self.transfer(place(inside.target), dtype, _strided(values, inside.source.shape, *at), dtype)
-                del values  # before the next band is made
+            else:
+                self._compute(part.name, tensor, pair, place, dtype)
         except Overflow as overflow:
             cause = f"{part.name} holds {overflow}, which would become infinite in {dtype.name}"
             raise DataError(first_file(tensor), cause, "Choose a wider --dtype, or keep the source's.") from None
+
+    def _compute(self, name: str, tensor: Computed, pair: Pair, place: Callable[[View], Array], dtype: DType) -> None:
+        """A band at a time: straight into its place if the pair takes a plain box, and else by way of a buffer."""
+        box, caster = pair.source.box, self.transfer.caster
+        plain = pair.source.axes == whole(box_shape(box)).axes
+        for band in bands(tensor, box, dtype, self.windows.size, held=not plain):
+            if plain:
+                out = place(pair.target)[slices(_from_corner(box, band))]
+                compute(out, dtype, name, tensor, band, self._fill, caster)
+                continue
+            values = np.empty(box_shape(band), bits(dtype))
+            compute(values, dtype, name, tensor, band, self._fill, caster)
+            for inside in clip(pair, band):
+                at = inside.source.within([start for start, _ in band], row_major(values.shape))
+                self.transfer(place(inside.target), dtype, _strided(values, inside.source.shape, *at), dtype)
+            del values  # before the next band's is made
 
     def _read(self, out: Array, dtype: DType, tensor: Stored, chunk: Chunk, view: View) -> None:
         first, strides = view.within(chunk.origin, chunk.strides)
@@ -79,10 +87,8 @@ class Worker:
         self.windows.visit(chunk.file, offset, out.shape, strides, bits(tensor.dtype), copy)
 
 
-def _bands(box: Box, limit: int) -> Iterator[Box]:
-    """The box, cut into boxes of at most `limit` elements."""
-    for band in boxes(box_shape(box), limit):
-        yield tuple((at + start, at + stop) for (at, _), (start, stop) in zip(box, band, strict=True))
+def _from_corner(box: Box, inner: Box) -> Box:
+    return tuple((start - at, stop - at) for (at, _), (start, stop) in zip(box, inner, strict=True))
 
 
 def _strided(elements: Array, shape: Shape, at: int, strides: Shape) -> Array:
