@@ -1,5 +1,8 @@
 """Convert huge model checkpoints on small machines. docs/python.md describes these names."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from streamconv.api import convert, inspect, layouts, load_into, plan, sample, verify
 from streamconv.errors import (
     ConfigError,
@@ -15,17 +18,61 @@ from streamconv.errors import (
     VerificationError,
 )
 
+if TYPE_CHECKING:
+    from streamconv.core.config import Value
+    from streamconv.core.plans import Plan
+    from streamconv.core.report import Report
+    from streamconv.engine.comparison import Statistics
+    from streamconv.options import ConvertOptions, ReadOptions
+    from streamconv.verbs.convert import Conversion
+    from streamconv.verbs.inspect import Inspection
+    from streamconv.verbs.load_into import LoadReport
+    from streamconv.verbs.sample import Sample
+    from streamconv.verbs.verify import Verification
+else:
+    _HOMES = {
+        "Value": "core.config",
+        "Plan": "core.plans",
+        "Report": "core.report",
+        "Statistics": "engine.comparison",
+        "ConvertOptions": "options",
+        "ReadOptions": "options",
+        "Conversion": "verbs.convert",
+        "Inspection": "verbs.inspect",
+        "LoadReport": "verbs.load_into",
+        "Sample": "verbs.sample",
+        "Verification": "verbs.verify",
+    }
+
+    def __getattr__(name: str) -> type:
+        """The types, imported when first asked for, so that `--help` starts at once."""
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
 __all__ = [
     "ConfigError",
+    "Conversion",
+    "ConvertOptions",
     "DataError",
     "DestinationError",
+    "Inspection",
     "LayoutError",
+    "LoadReport",
     "MismatchError",
+    "Plan",
+    "ReadOptions",
+    "Report",
     "ResourceError",
+    "Sample",
     "SourceChangedError",
     "SourceError",
+    "Statistics",
     "StreamconvError",
     "UsageError",
+    "Value",
+    "Verification",
     "VerificationError",
     "convert",
     "inspect",

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, overload
 
-from streamconv.errors import DestinationError, LayoutError, os_errors
+from streamconv.errors import LayoutError, UsageError
 
 if TYPE_CHECKING:
     import torch
+    from typing_extensions import Unpack
 
-    from streamconv.core.checkpoint import Checkpoint
     from streamconv.core.plans import Plan
-    from streamconv.options import Options
+    from streamconv.model.libraries import Opened
+    from streamconv.options import ConvertOptions, Options, ReadOptions, StrPath
     from streamconv.support.progress import Progress
     from streamconv.verbs.convert import Conversion
     from streamconv.verbs.inspect import Inspection
@@ -21,102 +23,77 @@ if TYPE_CHECKING:
     from streamconv.verbs.sample import Sample
     from streamconv.verbs.verify import Verification
 
-StrPath = str | os.PathLike[str]
 DEFAULT_PROMPT = "The history of the city begins"
-_UNREACHABLE = "Check the path and its permissions."
 
 
-def inspect(source: StrPath, **options: Any) -> Inspection:
+def inspect(source: StrPath, **options: Unpack[ConvertOptions]) -> Inspection:
     """What the source is: its format, layout, config and tensors."""
     from streamconv.options import parse_options
-    from streamconv.verbs.inspect import inspect_source
+    from streamconv.verbs import inspect
 
-    return inspect_source(os.fspath(source), parse_options(options))
+    return inspect.inspect(_path("source", source), parse_options(options))
 
 
-def plan(source: StrPath, destination: StrPath | None = None, **options: Any) -> Plan:
+def plan(source: StrPath, destination: StrPath | None = None, **options: Unpack[ConvertOptions]) -> Plan:
     """What `convert` would do. It reads headers only, writes nothing, and fetches no tokenizer."""
-    from msgspec.structs import replace
-
     from streamconv.planning.planner import make_plan
-    from streamconv.publishing.destination import Destination
+    from streamconv.verbs import plan
 
-    checkpoint, parsed = _open(source, options)
-    planned = make_plan(checkpoint, parsed, online=False)
-    target = Destination("." if destination is None else os.fspath(destination), is_folder=planned.is_folder)
-    with os_errors(DestinationError, target, _UNREACHABLE):
-        planned = replace(planned, disk_free=target.free_space())
-        if destination is None:
-            return planned
-        target.refuse_if_source(planned)
-        try:
-            target.require_room(overwrite=parsed.overwrite)
-            planned.notes.extend(target.losses(planned))
-        except DestinationError as refusal:
-            planned.notes.append(f"convert would refuse: {refusal.where} {refusal.cause}. {refusal.advice}")
-    return replace(planned, destination=str(target))
+    path = None if destination is None else _path("destination", destination)
+    opened, parsed = _open(source, options)
+    return plan.plan(make_plan(opened, parsed, path, online=False), path, parsed)
 
 
-def convert(source: StrPath, destination: StrPath, *, progress: Progress | None = None, **options: Any) -> Conversion:
+def convert(
+    source: StrPath, destination: StrPath, *, progress: Progress | None = None, **options: Unpack[ConvertOptions]
+) -> Conversion:
     """Write the destination whole or not at all. After an interruption, the same call goes on."""
     started = time.perf_counter()
-    from msgspec.structs import replace
-
     from streamconv.planning.planner import make_plan
-    from streamconv.publishing.destination import Destination
     from streamconv.publishing.upload import Upload
-    from streamconv.support.progress import Meter, peak_rss
-    from streamconv.verbs.convert import Conversion, execute
+    from streamconv.verbs import convert
 
-    checkpoint, parsed = _open(source, options)
+    path = _path("destination", destination)
+    opened, parsed = _open(source, options)
+    planned = make_plan(opened, parsed, path, online=True)
     upload = Upload(parsed.push_to_hub, public=parsed.public) if parsed.push_to_hub else None
-    planned = replace(make_plan(checkpoint, parsed, online=True), destination=os.fspath(destination))
-    target = Destination(os.fspath(destination), is_folder=planned.is_folder)
-    meter = Meter(sum(file.size for file in planned.files), progress)
-    resumed = execute(planned, target, parsed, meter)
-    result = Conversion(planned, time.perf_counter() - started, meter.total - resumed, resumed, peak_rss())
-    if upload:
-        files = (
-            {name: target.path / name for name in planned.names}
-            if planned.is_folder
-            else {target.path.name: target.path}
-        )
-        result.url = upload.send(files, target, planned.notes)
-    return result
+    return convert.convert(planned, path, parsed, upload, progress, started)
 
 
-def verify(source: StrPath, destination: StrPath, *, progress: Progress | None = None, **options: Any) -> Verification:
+def verify(
+    source: StrPath, destination: StrPath, *, progress: Progress | None = None, **options: Unpack[ConvertOptions]
+) -> Verification:
     """Compare every element of the destination with what the source gives, or raise `VerificationError`."""
     started = time.perf_counter()
-    from msgspec.structs import replace
-
     from streamconv.planning.planner import make_plan
-    from streamconv.support.progress import Meter, peak_rss
-    from streamconv.verbs.verify import Verification, verify_destination
+    from streamconv.verbs import verify
 
-    planned = replace(
-        make_plan(*_open(source, options), online=False, verifying=True), destination=os.fspath(destination)
-    )
-    meter = Meter(sum(file.size - len(file.header) for file in planned.files), progress)
-    values, notes = verify_destination(planned, os.fspath(destination), meter)
-    return Verification(planned, time.perf_counter() - started, peak_rss(), values, notes)
+    path = _path("destination", destination)
+    opened, parsed = _open(source, options)
+    return verify.verify(make_plan(opened, parsed, path, online=False, verifying=True), path, progress, started)
 
 
 def load_into(
-    module: torch.nn.Module, source: StrPath, layout: StrPath | None = None, *, strict: bool = True, **options: Any
+    module: torch.nn.Module,
+    source: StrPath,
+    layout: StrPath | None = None,
+    *,
+    strict: bool = True,
+    **options: Unpack[ReadOptions],
 ) -> LoadReport:
     """Stream the source into the module, whose names follow `layout`. On a mismatch the module is untouched."""
-    from streamconv.verbs.load_into import load
+    from streamconv.verbs import load_into
 
-    checkpoint, parsed = _open(source, options)
-    return load(module, checkpoint, None if layout is None else os.fspath(layout), parsed, strict=strict)
+    opened, parsed = _open(source, options)
+    spec = None if layout is None else _path("layout", layout)
+    return load_into.load_into(module, opened, spec, parsed, strict=strict)
 
 
 def sample(folder: StrPath, prompt: str = DEFAULT_PROMPT) -> Sample:
     """Continue the prompt with a converted model, and measure its perplexity on a fixed paragraph."""
-    from streamconv.verbs.sample import sample_from
+    from streamconv.verbs import sample
 
-    return sample_from(os.fspath(folder), prompt)
+    return sample.sample_from(_path("folder", folder), prompt)
 
 
 @overload
@@ -125,20 +102,30 @@ def layouts() -> dict[str, str]: ...
 def layouts(name: StrPath) -> str: ...
 def layouts(name: StrPath | None = None) -> dict[str, str] | str:
     """Each built-in layout's name and description, or one layout's TOML text."""
-    from streamconv.mapping import parsing
+    from streamconv.mapping import finding
 
     if name is None:
-        return {layout.name: layout.description for layout in parsing.builtins()}
-    found = parsing.load(os.fspath(name))
+        return {layout.name: layout.description for layout in finding.builtins()}
+    found = finding.load(_path("name", name))
+    if not isinstance(found, list):
+        return found.text
     if len(found) > 1:
         names = " or ".join(layout.name for layout in found)
         raise LayoutError(name, "stands for one layout for each architecture", f"Name {names}.")
     return found[0].text
 
 
-def _open(source: StrPath, options: dict[str, Any]) -> tuple[Checkpoint, Options]:
-    from streamconv.formats.detect import open_checkpoint
+def _open(source: StrPath, options: Mapping[str, Any]) -> tuple[Opened, Options]:
+    from streamconv.model.libraries import open_source
     from streamconv.options import parse_options
 
     parsed = parse_options(options)
-    return open_checkpoint(os.fspath(source), parsed), parsed
+    return open_source(_path("source", source), parsed), parsed
+
+
+def _path(argument: str, value: object) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or "\0" in path:
+        advice = "Give a str or a pathlib.Path. A model or a state dict must be saved to a file first."
+        raise UsageError(argument, f"this {type(value).__name__} is no path", advice)
+    return path

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import msgspec
 
@@ -12,17 +13,54 @@ from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.errors import UsageError
 from streamconv.support.text import parse_size, suggestion
 
+if TYPE_CHECKING:
+    import torch
+
+StrPath = str | os.PathLike[str]
+
+
+class ReadOptions(TypedDict, total=False):
+    """The keywords that choose what to read, and how. None always stands for the default."""
+
+    from_: StrPath | None
+    config: StrPath | Mapping[str, Any] | None
+    set: Mapping[str, Any] | None
+    ignore_key: str | Sequence[str] | None
+    key: str | None
+    drop: str | Sequence[str] | None
+    step: int | None
+    master_weights: bool | None
+    max_memory: str | int | None
+    workers: int | None
+    no_mmap: bool | None
+
+
+class ConvertOptions(ReadOptions, total=False):
+    """The keywords of `plan`, `convert` and `verify`."""
+
+    to: StrPath | None
+    dtype: str | torch.dtype | None
+    max_shard_size: str | int | None
+    tokenizer: StrPath | None
+    overwrite: bool | None
+    push_to_hub: str | None
+    public: bool | None
+    ray: str | None
+
 
 class Options(msgspec.Struct, frozen=True):
     from_: str | None = None
     to: str = "hf"
     dtype: str | None = None
-    max_shard_size: int = 5 * 10**9
+    max_shard_size: int | None = None
     max_memory: int | None = None
     workers: int | None = None
     no_mmap: bool = False
     config: str | None = None
+    config_values: dict[str, Any] | None = None  # `config`, where it was a mapping
     set: dict[str, Any] = {}
+    set_in_files: dict[str, dict[str, Any]] = {}  # the entries of `set` that were FILE:KEY, by file
+    ignore_key: tuple[str, ...] = ()
     tokenizer: str | None = None
     key: str | None = None
     drop: tuple[str, ...] = ()
@@ -37,12 +75,21 @@ class Options(msgspec.Struct, frozen=True):
     def cast(self) -> DType | None:
         return CAST_TARGETS[self.dtype] if self.dtype else None
 
+    @property
+    def has_config(self) -> bool:
+        return self.config is not None or self.config_values is not None
+
 
 def parse_options(given: Mapping[str, Any]) -> Options:
-    known = Options.__struct_fields__
-    for name in given.keys() - known:
+    known = ConvertOptions.__annotations__
+    if unknown := given.keys() - known:
+        name = min(unknown)
         raise UsageError(name, "there is no such option", suggestion(name, known) + "See docs/python.md.")
     values = {name: _normalise(name, value) for name, value in given.items() if value is not None}
+    if isinstance(values.get("config"), dict):
+        values["config_values"] = values.pop("config")
+    if isinstance(values.get("set"), dict):
+        values["set"], values["set_in_files"] = _by_file(values["set"])
     try:
         options = msgspec.convert(values, Options)
     except msgspec.ValidationError as error:
@@ -66,6 +113,23 @@ def _normalise(name: str, value: Any) -> Any:
         if dtype not in CAST_TARGETS:
             raise UsageError("--dtype", f"cannot cast to {value}", f"Choose from {', '.join(CAST_TARGETS)}.")
         return dtype
-    if name == "drop" and isinstance(value, str):
+    if name in ("drop", "ignore_key") and isinstance(value, str):
         return [value]
+    if isinstance(value, Mapping):
+        try:
+            return json.loads(json.dumps(dict(value)))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UsageError(name, str(error), "Give only values that JSON can hold.") from None
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _by_file(assignments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    plain: dict[str, Any] = {}
+    by_file: dict[str, dict[str, Any]] = {}
+    for name, value in assignments.items():
+        file, colon, key = name.partition(":")
+        if colon:
+            by_file.setdefault(file, {})[key] = value
+        else:
+            plain[name] = value
+    return plain, by_file

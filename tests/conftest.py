@@ -18,11 +18,12 @@ def hub():
     """Fetches a real model's folder. Only outside CI may a test skip for want of the hub."""
     from huggingface_hub import snapshot_download
 
-    def fetch(repo_id):
+    def fetch(repo_id, also=()):
         try:
-            return snapshot_download(
-                repo_id, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"
-            )
+            if also:
+                snapshot_download(repo_id, allow_patterns=list(also))
+            at_the_top = ["*.json", "*.txt", "model.safetensors"]
+            return snapshot_download(repo_id, allow_patterns=at_the_top, ignore_patterns="*/*")
         except Exception as error:
             if os.environ.get("CI"):
                 raise

@@ -1,7 +1,12 @@
-"""GPT-2 and Llama, in Hugging Face's terms: the hub through which every layout converts to every other."""
+"""The architectures that we know, in Hugging Face's terms: the hub through which each layout converts to any other."""
 
-from streamconv.architectures.base import Architecture
-from streamconv.architectures.gpt2 import Gpt2
-from streamconv.architectures.llama import Llama
+from streamconv.architectures.gpt2 import GPT2
+from streamconv.architectures.llama import LLAMA
+from streamconv.architectures.tables import Architecture
 
-ARCHITECTURES: dict[str, Architecture] = {architecture.name: architecture for architecture in (Gpt2(), Llama())}
+ARCHITECTURES = {architecture.name: architecture for architecture in (GPT2, LLAMA)}
+
+
+def members(architecture: Architecture) -> list[Architecture]:
+    """What a layout that names this architecture serves: it, and its family if it is the first of one."""
+    return [other for other in ARCHITECTURES.values() if architecture.name in (other.name, other.family)]

@@ -2,20 +2,23 @@
 
 from typing import Any
 
-from streamconv.architectures.base import (
+from streamconv.architectures.tables import (
+    ACTIVATION_KEYS,
     EPSILON_KEYS,
     HEAD,
-    TIED,
+    NORM_KEYS,
+    POSITION_KEYS,
     TOKEN_FIELDS,
     Activation,
     Architecture,
-    Config,
     Count,
     Field,
     Positive,
-    Slot,
+    Weight,
     dropout,
 )
+from streamconv.core.config import TIED, Config
+from streamconv.core.names import LAYER
 
 _WIDTH, _QKV, _MLP = "n_embd", (3, "n_embd"), "n_inner"
 _FIELDS = {
@@ -25,7 +28,7 @@ _FIELDS = {
     "n_inner": Field(Count),
     "n_layer": Field(Count),
     "n_head": Field(Count, computes=True),
-    "activation_function": Field(Activation, transformers="gelu_new", computes=True),
+    "activation_function": Field(Activation, transformers="gelu_new", computes=True, lookalike=ACTIVATION_KEYS),
     "layer_norm_epsilon": Field(Positive, usual=1e-5, computes=True, lookalike=EPSILON_KEYS),
     "scale_attn_weights": Field(bool, usual=True, computes=True),
     "scale_attn_by_inverse_layer_idx": Field(bool, usual=False, computes=True),
@@ -36,43 +39,56 @@ _FIELDS = {
     **TOKEN_FIELDS,
 }
 # Its linear layers are Conv1D, stored as (in, out).
-_SLOTS = {
-    "transformer.wte.weight": Slot(("vocab_size", _WIDTH)),
-    "transformer.wpe.weight": Slot(("n_positions", _WIDTH)),
-    "transformer.h.{i}.ln_1.weight": Slot((_WIDTH,)),
-    "transformer.h.{i}.ln_1.bias": Slot((_WIDTH,)),
-    "transformer.h.{i}.attn.c_attn.weight": Slot((_WIDTH, _QKV), output_axis=1),
-    "transformer.h.{i}.attn.c_attn.bias": Slot((_QKV,)),
-    "transformer.h.{i}.attn.c_proj.weight": Slot((_WIDTH, _WIDTH), output_axis=1),
-    "transformer.h.{i}.attn.c_proj.bias": Slot((_WIDTH,)),
-    "transformer.h.{i}.ln_2.weight": Slot((_WIDTH,)),
-    "transformer.h.{i}.ln_2.bias": Slot((_WIDTH,)),
-    "transformer.h.{i}.mlp.c_fc.weight": Slot((_WIDTH, _MLP), output_axis=1),
-    "transformer.h.{i}.mlp.c_fc.bias": Slot((_MLP,)),
-    "transformer.h.{i}.mlp.c_proj.weight": Slot((_MLP, _WIDTH), output_axis=1),
-    "transformer.h.{i}.mlp.c_proj.bias": Slot((_WIDTH,)),
-    "transformer.ln_f.weight": Slot((_WIDTH,)),
-    "transformer.ln_f.bias": Slot((_WIDTH,)),
-    HEAD: Slot(("vocab_size", _WIDTH)),
+_WEIGHTS = {
+    "transformer.wte.weight": Weight(("vocab_size", _WIDTH)),
+    "transformer.wpe.weight": Weight(("n_positions", _WIDTH)),
+    "transformer.h.{i}.ln_1.weight": Weight((_WIDTH,)),
+    "transformer.h.{i}.ln_1.bias": Weight((_WIDTH,)),
+    "transformer.h.{i}.attn.c_attn.weight": Weight((_WIDTH, _QKV), output_axis=1),
+    "transformer.h.{i}.attn.c_attn.bias": Weight((_QKV,)),
+    "transformer.h.{i}.attn.c_proj.weight": Weight((_WIDTH, _WIDTH), output_axis=1),
+    "transformer.h.{i}.attn.c_proj.bias": Weight((_WIDTH,)),
+    "transformer.h.{i}.ln_2.weight": Weight((_WIDTH,)),
+    "transformer.h.{i}.ln_2.bias": Weight((_WIDTH,)),
+    "transformer.h.{i}.mlp.c_fc.weight": Weight((_WIDTH, _MLP), output_axis=1),
+    "transformer.h.{i}.mlp.c_fc.bias": Weight((_MLP,)),
+    "transformer.h.{i}.mlp.c_proj.weight": Weight((_MLP, _WIDTH), output_axis=1),
+    "transformer.h.{i}.mlp.c_proj.bias": Weight((_WIDTH,)),
+    "transformer.ln_f.weight": Weight((_WIDTH,)),
+    "transformer.ln_f.bias": Weight((_WIDTH,)),
+    HEAD: Weight(("vocab_size", _WIDTH)),
 }
 
 
-class Gpt2(Architecture):
-    name = "gpt2"
-    model_class = "GPT2LMHeadModel"
-    embedding = "transformer.wte.weight"
-    layer_count = "n_layer"
-    head_count = "n_head"
-    fields = _FIELDS
-    slots = _SLOTS
+def _complete(config: Config) -> tuple[Config, list[str]]:
+    if "n_head" in config and config["n_embd"] % config["n_head"]:
+        return config, [f"{config.describe('n_head')} does not divide {config.describe('n_embd')}"]
+    return config, []
 
-    def complete(self, config: Config) -> list[str]:
-        if "n_head" in config and config["n_embd"] % config["n_head"]:
-            return [f"{config.describe('n_head')} does not divide {config.describe('n_embd')}"]
-        return []
 
-    def hf_config(self, config: Config) -> dict[str, Any]:
-        config.require("n_head", "activation_function")
-        values = {key: config.get(key) for key in self.fields}
-        usual_mlp = config["n_inner"] == 4 * config["n_embd"]
-        return values | {"n_ctx": config["n_positions"], "n_inner": None if usual_mlp else config["n_inner"]}
+def _spell(values: dict[str, Any]) -> dict[str, Any]:
+    usual_mlp = values["n_inner"] == 4 * values["n_embd"]
+    return values | {"n_ctx": values["n_positions"], "n_inner": None if usual_mlp else values["n_inner"]}
+
+
+GPT2 = Architecture(
+    name="gpt2",
+    family="gpt2",
+    model_class="GPT2LMHeadModel",
+    embedding="transformer.wte.weight",
+    head_count="n_head",
+    counts={LAYER: "n_layer"},
+    fields=_FIELDS,
+    weights=_WEIGHTS,
+    complete=_complete,
+    spell=_spell,
+    traits={
+        NORM_KEYS: ("layernorm", "ln", "layer"),
+        POSITION_KEYS: ("learned", "absolute", "learnedabsolute", True),
+        r"^(is_|use_)?(causal|pre_?(norm|ln)|norm_first|layer_?norm)$": (True,),
+    },
+    inert=("reorder_and_upcast_attn", "summary_activation", "task_specific_params"),
+    buffers=("*.attn.bias", "*.attn.masked_bias"),  # causal masks
+    optional_prefix="transformer.",
+    bare_values={"activation_function": "gelu_new"},
+)

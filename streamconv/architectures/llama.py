@@ -2,20 +2,24 @@
 
 from typing import Any
 
-from streamconv.architectures.base import (
+from streamconv.architectures.rope import effective_rope
+from streamconv.architectures.tables import (
+    ACTIVATION_KEYS,
     EPSILON_KEYS,
     HEAD,
-    TIED,
+    NORM_KEYS,
+    POSITION_KEYS,
     TOKEN_FIELDS,
     Activation,
     Architecture,
-    Config,
     Count,
     Field,
     Positive,
-    Slot,
+    Weight,
     dropout,
 )
+from streamconv.core.config import TIED, Basis, Config, Value
+from streamconv.core.names import LAYER
 
 _WIDTH, _MLP, _QUERIES, _KEYS = "hidden_size", "intermediate_size", "query_width", "key_value_width"
 _HEADS, _KV_HEADS = "num_attention_heads", "num_key_value_heads"
@@ -26,9 +30,9 @@ _FIELDS = {
     "num_hidden_layers": Field(Count),
     _HEADS: Field(Count, computes=True),
     _KV_HEADS: Field(Count),
-    "head_dim": Field(Count, computes=True),
+    "head_dim": Field(Count, usual=lambda config: config[_WIDTH] // config[_HEADS], computes=True),
     "max_position_embeddings": Field(Count),
-    "hidden_act": Field(Activation, usual="silu", computes=True),
+    "hidden_act": Field(Activation, usual="silu", computes=True, lookalike=ACTIVATION_KEYS),
     "rms_norm_eps": Field(Positive, transformers=1e-6, computes=True, lookalike=EPSILON_KEYS),
     "rope_theta": Field(
         Positive, transformers=10000.0, computes=True, lookalike=r"(rope|rotary).*(theta|base)$|^theta$"
@@ -40,26 +44,26 @@ _FIELDS = {
     "attention_dropout": dropout(0.0),
     **TOKEN_FIELDS,
 }
-_SLOTS = {
-    "model.embed_tokens.weight": Slot(("vocab_size", _WIDTH)),
-    "model.layers.{i}.input_layernorm.weight": Slot((_WIDTH,)),
-    "model.layers.{i}.self_attn.q_proj.weight": Slot((_QUERIES, _WIDTH)),
-    "model.layers.{i}.self_attn.q_proj.bias": Slot((_QUERIES,), "attention_bias"),
-    "model.layers.{i}.self_attn.k_proj.weight": Slot((_KEYS, _WIDTH)),
-    "model.layers.{i}.self_attn.k_proj.bias": Slot((_KEYS,), "attention_bias"),
-    "model.layers.{i}.self_attn.v_proj.weight": Slot((_KEYS, _WIDTH)),
-    "model.layers.{i}.self_attn.v_proj.bias": Slot((_KEYS,), "attention_bias"),
-    "model.layers.{i}.self_attn.o_proj.weight": Slot((_WIDTH, _QUERIES)),
-    "model.layers.{i}.self_attn.o_proj.bias": Slot((_WIDTH,), "attention_bias"),
-    "model.layers.{i}.post_attention_layernorm.weight": Slot((_WIDTH,)),
-    "model.layers.{i}.mlp.gate_proj.weight": Slot((_MLP, _WIDTH)),
-    "model.layers.{i}.mlp.gate_proj.bias": Slot((_MLP,), "mlp_bias"),
-    "model.layers.{i}.mlp.up_proj.weight": Slot((_MLP, _WIDTH)),
-    "model.layers.{i}.mlp.up_proj.bias": Slot((_MLP,), "mlp_bias"),
-    "model.layers.{i}.mlp.down_proj.weight": Slot((_WIDTH, _MLP)),
-    "model.layers.{i}.mlp.down_proj.bias": Slot((_WIDTH,), "mlp_bias"),
-    "model.norm.weight": Slot((_WIDTH,)),
-    HEAD: Slot(("vocab_size", _WIDTH)),
+_WEIGHTS = {
+    "model.embed_tokens.weight": Weight(("vocab_size", _WIDTH)),
+    "model.layers.{i}.input_layernorm.weight": Weight((_WIDTH,)),
+    "model.layers.{i}.self_attn.q_proj.weight": Weight((_QUERIES, _WIDTH)),
+    "model.layers.{i}.self_attn.q_proj.bias": Weight((_QUERIES,), "attention_bias"),
+    "model.layers.{i}.self_attn.k_proj.weight": Weight((_KEYS, _WIDTH)),
+    "model.layers.{i}.self_attn.k_proj.bias": Weight((_KEYS,), "attention_bias"),
+    "model.layers.{i}.self_attn.v_proj.weight": Weight((_KEYS, _WIDTH)),
+    "model.layers.{i}.self_attn.v_proj.bias": Weight((_KEYS,), "attention_bias"),
+    "model.layers.{i}.self_attn.o_proj.weight": Weight((_WIDTH, _QUERIES)),
+    "model.layers.{i}.self_attn.o_proj.bias": Weight((_WIDTH,), "attention_bias"),
+    "model.layers.{i}.post_attention_layernorm.weight": Weight((_WIDTH,)),
+    "model.layers.{i}.mlp.gate_proj.weight": Weight((_MLP, _WIDTH)),
+    "model.layers.{i}.mlp.gate_proj.bias": Weight((_MLP,), "mlp_bias"),
+    "model.layers.{i}.mlp.up_proj.weight": Weight((_MLP, _WIDTH)),
+    "model.layers.{i}.mlp.up_proj.bias": Weight((_MLP,), "mlp_bias"),
+    "model.layers.{i}.mlp.down_proj.weight": Weight((_WIDTH, _MLP)),
+    "model.layers.{i}.mlp.down_proj.bias": Weight((_WIDTH,), "mlp_bias"),
+    "model.norm.weight": Weight((_WIDTH,)),
+    HEAD: Weight(("vocab_size", _WIDTH)),
 }
 _SCALING_KEYS = {
     "llama3": ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"],
@@ -67,51 +71,26 @@ _SCALING_KEYS = {
 }
 
 
-class Llama(Architecture):
-    name = "llama"
-    model_class = "LlamaForCausalLM"
-    embedding = "model.embed_tokens.weight"
-    layer_count = "num_hidden_layers"
-    head_count = _HEADS
-    fields = _FIELDS
-    slots = _SLOTS
-    derived = ("ffn_multiple_of", "ffn_dim_multiplier")
-
-    def complete(self, config: Config) -> list[str]:
-        scaled = bool(config.get("rope_scaling"))
-        origin = f"not recorded; the usual length {'with' if scaled else 'without'} scaled RoPE"
-        config.default("max_position_embeddings", 131072 if scaled else 2048, origin)
-        # Meta's code and llm.c round multiplier x 8/3 x width up to a multiple. This pair gives any MLP width.
-        config.put("ffn_multiple_of", config[_MLP], "derived")
-        config.put("ffn_dim_multiplier", config[_MLP] / 2 / (8 * config[_WIDTH] // 3), "derived")
-        return _scaling_problems(config) + (_head_problems(config) if _HEADS in config else [])
-
-    def hf_config(self, config: Config) -> dict[str, Any]:
-        config.require(_HEADS, "rms_norm_eps", "rope_theta")
-        return {key: config.get(key) for key in self.fields}
-
-    def usual(self, config: Config, key: str) -> Any:
-        return config[_WIDTH] // config[_HEADS] if key == "head_dim" else super().usual(config, key)
-
-    def normalised(self, document: dict[str, Any]) -> dict[str, Any]:
-        document = with_classic_rope(super().normalised(document))
-        scaling = document.get("rope_scaling")
-        if isinstance(scaling, dict):
-            kind = scaling.get("rope_type", scaling.get("type"))
-            rest = {key: value for key, value in scaling.items() if key != "type"}
-            scaling = None if kind == "default" else rest | ({"rope_type": kind} if kind else {})
-            return document | {"rope_scaling": scaling}
-        return document
-
-
-def with_classic_rope(document: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 saves only `rope_parameters`, which transformers 4 and others silently ignore."""
-    parameters = document.get("rope_parameters")
-    if not isinstance(parameters, dict) or "rope_theta" not in parameters:
-        return document
-    scaling = {key: value for key, value in parameters.items() if key != "rope_theta"}
-    plain = scaling.keys() <= {"rope_type", "type"} and set(map(str, scaling.values())) <= {"default"}
-    return document | {"rope_theta": parameters["rope_theta"], "rope_scaling": None if plain else scaling}
+def _complete(config: Config) -> tuple[Config, list[str]]:
+    if config.get("rope_scaling"):
+        length = Value(131072, "not recorded; the usual length with scaled RoPE", Basis.ASSUMED)
+    else:
+        length = Value(2048, "not recorded; the usual length without scaled RoPE", Basis.ASSUMED)
+    # Meta's code and llm.c round multiplier x 8/3 x width up to a multiple. This pair gives any MLP width.
+    multiplier = config[_MLP] / 2 / (8 * config[_WIDTH] // 3)
+    config = config.with_defaults({"max_position_embeddings": length}).with_values(
+        {
+            "ffn_multiple_of": Value(config[_MLP], "derived", Basis.DERIVED),
+            "ffn_dim_multiplier": Value(multiplier, "derived", Basis.DERIVED),
+        }
+    )
+    if _HEADS not in config:
+        return config, _scaling_problems(config)
+    head_size = max(1, config[_WIDTH] // config[_HEADS])
+    config = config.with_defaults({"head_dim": Value(head_size, f"{_WIDTH} / {_HEADS}", Basis.DERIVED)})
+    kv_heads = Value(config[_KEYS] // config["head_dim"], "the shapes", Basis.DERIVED)
+    config = config.with_defaults({_KV_HEADS: kv_heads})
+    return config, _scaling_problems(config) + _head_problems(config)
 
 
 def _scaling_problems(config: Config) -> list[str]:
@@ -125,14 +104,34 @@ def _scaling_problems(config: Config) -> list[str]:
 
 def _head_problems(config: Config) -> list[str]:
     heads, queries, keys = config[_HEADS], config[_QUERIES], config[_KEYS]
-    config.default("head_dim", max(1, config[_WIDTH] // heads), f"{_WIDTH} / {_HEADS}")
     size = config["head_dim"]
     if heads * size != queries:
         given = f"{config.describe(_HEADS)} times {config.describe('head_dim')}"
         return [f"{given} is not {queries}, the queries' width by the shapes (is this one rank of several?)"]
     if size % 2 or keys % size or heads % (keys // size):
         return [f"{config.describe(_HEADS)} of size {size} do not fit keys of width {keys} under RoPE"]
-    config.default(_KV_HEADS, keys // size, "the shapes")
     if config[_KV_HEADS] != keys // size:
         return [f"{config.describe(_KV_HEADS)}, but the shapes give {keys // size}"]
     return []
+
+
+LLAMA = Architecture(
+    name="llama",
+    family="llama",
+    model_class="LlamaForCausalLM",
+    embedding="model.embed_tokens.weight",
+    head_count=_HEADS,
+    counts={LAYER: "num_hidden_layers"},
+    fields=_FIELDS,
+    weights=_WEIGHTS,
+    complete=_complete,
+    derived=("ffn_multiple_of", "ffn_dim_multiplier"),
+    respell=effective_rope,
+    traits={
+        NORM_KEYS: ("rmsnorm", "rms", "fusedrmsnorm"),
+        POSITION_KEYS: ("rope", "rotary"),
+        r"^(is_|use_)?(causal|pre_?(norm|ln)|norm_first|rms_?norm|swiglu|gated(_mlp)?|rope|rotary(_emb\w*)?)$": (True,),
+        r"^rope_type$": ("default",),
+    },
+    buffers=("*.rotary_emb.inv_freq",),
+)

@@ -8,8 +8,9 @@ import msgspec
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.plans import Plan, is_transposed
-from streamconv.core.tensors import Part, Recipe, Stored
-from streamconv.core.views import clip
+from streamconv.core.report import Fate, Report
+from streamconv.core.tensors import Computed, Part, Recipe, Stored, Tensor
+from streamconv.core.views import Axis, Pair, View, clip
 from streamconv.verbs.convert import Conversion
 from streamconv.verbs.inspect import Inspection
 from streamconv.verbs.verify import Verification
@@ -21,8 +22,15 @@ def describe(result: object) -> Any:
 
 
 @describe.register
+def _report(report: Report) -> dict[str, Any]:
+    by_fate = {fate.name.lower(): report.with_fate(fate) for fate in Fate}
+    return {**by_fate, "mapped": report.mapped, "conflicts": report.conflicts}
+
+
+@describe.register
 def _inspection(found: Inspection) -> dict[str, Any]:
     return _source(found.source) | {
+        "kind": found.kind,
         "layout": found.layout,
         "architecture": found.architecture,
         "config": describe(found.config),
@@ -43,8 +51,9 @@ def _plan(plan: Plan) -> dict[str, Any]:
                 "shape": tensor.shape,
                 "file": file.name,
                 "offset": offset,
+                "zeros": tensor.zeros,
+                "sources": [part_of(tensor, part) for part in tensor.parts],
             }
-            | {"zeros": tensor.zeros, "sources": [part_of(tensor, part) for part in tensor.parts]}
             for file in plan.files
             for tensor, offset in file.placed()
         ]
@@ -83,6 +92,8 @@ def _tensor(tensor: Stored) -> dict[str, Any]:
 def _outline(plan: Plan) -> dict[str, Any]:
     return _source(plan.source) | {
         "destination": plan.destination,
+        "kind": plan.kind,
+        "result": plan.result,
         "architecture": plan.architecture,
         "from": plan.from_layout,
         "to": plan.to_layout,
@@ -104,25 +115,37 @@ def part_of(recipe: Recipe, part: Part) -> dict[str, Any]:
     """Where a part starts in its source, and what is done to it."""
     tensor, pair = part.tensor, part.pair
     chunks = tensor.chunks if isinstance(tensor, Stored) else ()
-    starts = (
-        (str(chunk.file), chunk.offset + inside.source.within(chunk.origin, chunk.strides)[0] * tensor.dtype.size)
-        for chunk in chunks
-        for inside in clip(pair, chunk.box)
-    )
-    file, offset = next(starts, (None, None))
-    by_target, by_source = (
-        sorted(
-            (n for n, axis in enumerate(view.axes) if axis.size > 1),
-            key=lambda n: (view.axes[n].base, -view.axes[n].step),
-        )
-        for view in (pair.target, pair.source)
-    )
-    steps = {
-        f"join {len(chunks)} chunks": len(chunks) > 1,
-        "slice": pair.size < prod(tensor.shape),
-        "transpose": is_transposed(part),
-        "permute": by_target != by_source and not is_transposed(part),
-        f"cast from {tensor.dtype.name}": tensor.dtype != recipe.dtype,
-    }
-    transform = ", ".join(step for step, applies in steps.items() if applies) or "copy"
-    return {"name": part.name, "file": file, "offset": offset, "transform": transform}
+    file, offset = _start(tensor, pair)
+    steps = []
+    if isinstance(tensor, Computed):
+        steps.append(tensor.op.verb)
+    if len(chunks) > 1:
+        steps.append(f"join {len(chunks)} chunks")
+    if pair.size < prod(tensor.shape):
+        steps.append("slice")
+    if is_transposed(part):
+        steps.append("transpose")
+    elif _axis_order(pair.target) != _axis_order(pair.source):
+        steps.append("permute")
+    if tensor.dtype != recipe.dtype:
+        steps.append(f"cast from {tensor.dtype.name}")
+    return {"name": part.name, "file": file, "offset": offset, "transform": ", ".join(steps) or "copy"}
+
+
+def _start(tensor: Tensor, pair: Pair) -> tuple[str | None, int | None]:
+    """The file and the offset of the first element that is read."""
+    if isinstance(tensor, Computed):
+        first = tensor.op.needs(pair.source.box, tensor.dtype)[0]
+        corner = View(tuple(start for start, _ in first.box), axes=(Axis(base=0, step=1, size=1),))
+        return _start(first.tensor, Pair(corner, corner))
+    for chunk in tensor.chunks:
+        for inside in clip(pair, chunk.box):
+            elements, _ = inside.source.within(chunk.origin, chunk.strides)
+            return str(chunk.file), chunk.offset + elements * tensor.dtype.size
+    return None, None
+
+
+def _axis_order(view: View) -> list[int]:
+    """The view's axes, from the slowest in its tensor to the fastest."""
+    long = [n for n, axis in enumerate(view.axes) if axis.size > 1]
+    return sorted(long, key=lambda n: (view.axes[n].base, -view.axes[n].step))

@@ -1,14 +1,15 @@
 """Results as lines for people."""
 
 import json
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import singledispatch
 from math import prod
 
-from streamconv.architectures.base import Value
 from streamconv.cli.as_data import part_of
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.config import Basis, Value
 from streamconv.core.names import fold
 from streamconv.core.plans import Plan
 from streamconv.core.report import Report
@@ -56,9 +57,8 @@ def _plan(plan: Plan, verbose: bool) -> Iterator[str]:
 def _conversion(result: Conversion, verbose: bool) -> Iterator[str]:
     yield from _outline(result.plan, verbose, in_full=verbose)
     yield from _section("Notes", result.plan.notes)
-    yield from _section(
-        "Resumed", [f"{file_size(result.bytes_resumed)} were written before"] * bool(result.bytes_resumed)
-    )
+    if result.bytes_resumed:
+        yield from _section("Resumed", [f"{file_size(result.bytes_resumed)} were written before"])
     yield from _section("Uploaded", filter(None, [result.url]))
     written, seconds = result.bytes_written, result.seconds
     speed = f"{file_size(written)} in {seconds:.2f} s, {file_size(written / seconds)}/s"
@@ -80,9 +80,8 @@ def _verification(result: Verification, verbose: bool) -> Iterator[str]:
     if any(part.tensor.dtype != tensor.dtype for tensor in tensors for part in tensor.parts):
         error, name = max(((found.largest_error, name) for name, found in values.items()), default=(0.0, ""))
         flushed = counted(sum(found.flushed_to_zero for found in values.values()), "value")
-        yield from _section(
-            "Cast", [f"largest error {error:.6g}{f' in {name}' * bool(error)}; {flushed} flushed to zero"]
-        )
+        where = f" in {name}" if error else ""
+        yield from _section("Cast", [f"largest error {error:.6g}{where}; {flushed} flushed to zero"])
     yield from _section("Notes", result.notes)
     yield from _section("Done", [f"{result.seconds:.2f} s, peak RSS {memory_size(result.peak_rss)}"])
 
@@ -117,6 +116,14 @@ def _config(config: Mapping[str, Value]) -> Iterator[str]:
     return _section("Config", (f"{shown[key]:<43} {found.origin}" for key, found in config.items()))
 
 
+def _assumed(config: Mapping[str, Value]) -> Iterator[str]:
+    by_origin: dict[str, list[str]] = {}
+    for key, found in config.items():
+        if found.basis is Basis.ASSUMED:
+            by_origin.setdefault(found.origin, []).append(f"{key} = {json.dumps(found.value, ensure_ascii=False)}")
+    return (f"{', '.join(values)} ({origin})" for origin, values in by_origin.items())
+
+
 def _accounts(report: Report) -> Iterator[str]:
     yield from _section("Tied", fold((name, f"to {original}") for name, original in report.tied.items()))
     yield from _section("Dropped", fold(report.dropped.items()))
@@ -129,6 +136,7 @@ def _outline(plan: Plan, verbose: bool, *, in_full: bool) -> Iterator[str]:
     yield from _section("Model", [_model(plan.architecture, tensors)])
     if in_full:
         yield from _config(plan.config)
+    yield from _section("Assumed", _assumed(plan.config))
     yield from _section("Mapped", [f"{counted(len(plan.report.mapped), 'tensor')} to {len(tensors):,}"])
     yield from _accounts(plan.report)
     if verbose:
@@ -140,7 +148,11 @@ def _outline(plan: Plan, verbose: bool, *, in_full: bool) -> Iterator[str]:
         ]
     elif plan.is_folder:
         files.append(f"  {len(plan.files)} shards")
-    yield from _section("Output", files + [f"  {', '.join(file.name for file in plan.side_files)}"] * plan.is_folder)
+    if plan.side_files:
+        names = ", ".join(file.name for file in plan.side_files)
+        files += [f"  {line}" for line in textwrap.wrap(names, 106, break_long_words=False, break_on_hyphens=False)]
+    yield from _section("Output", files)
+    yield from _section("Result", plan.result)
     yield from _section("Tokenizer", filter(None, [plan.tokenizer]))
 
 

@@ -1,16 +1,19 @@
 """Each command parses its options, calls the verb of the same name and prints what that returns."""
 
 import gc
+import io
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from itertools import takewhile
 from typing import Any
 
 import click
 
 from streamconv import api
+from streamconv.cli.streams import discard_output, print_error
 from streamconv.errors import StreamconvError, UsageError
 from streamconv.support.text import printable
 
@@ -25,7 +28,7 @@ def _assignments(context: click.Context, parameter: click.Parameter, given: tupl
             raise click.BadParameter(f"{assignment!r} is not KEY=VALUE")
         try:
             values[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        except ValueError:
+        except (ValueError, RecursionError):
             values[key] = text
     return values
 
@@ -54,7 +57,10 @@ _reading = _options(
         metavar="KEY=VALUE",
         multiple=True,
         callback=_assignments,
-        help="A config value, under Hugging Face's key.",
+        help="A config value, under Hugging Face's key. FILE:KEY is one in another of the output's files.",
+    ),
+    click.option(
+        "--ignore-key", metavar="KEY", multiple=True, help="A config key that changes nothing that the model computes."
     ),
     click.option("--key", metavar="PATH", help="Where the weights are in a PyTorch checkpoint, such as ema."),
     click.option(
@@ -156,7 +162,7 @@ def _show(result: object, as_json: bool, quiet: bool, verbose: bool = False) -> 
 
 @contextmanager
 def _progress_bar(quiet: bool) -> Iterator[Callable[[int, int], None] | None]:
-    if quiet or not sys.stderr.isatty():
+    if quiet or sys.stderr is None or not sys.stderr.isatty():
         yield None
         return
     from tqdm import tqdm
@@ -180,15 +186,26 @@ def main() -> None:
         # numpy's BLAS would start a thread for each core, each with address space of its own, and we use none of it.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # a plan is many small objects that all stay, so collecting often only costs time
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    as_json = "--json" in takewhile(lambda argument: argument != "--", sys.argv[1:])
     try:
         streamconv.main(prog_name="streamconv", standalone_mode=False)
     except click.ClickException as error:
-        error.show()
+        shown = io.StringIO()
+        error.show(shown)
+        usage = UsageError("the command line", error.format_message(), "See streamconv --help.")
+        print_error(shown.getvalue().rstrip(), usage if as_json else None)
         sys.exit(error.exit_code)
     except StreamconvError as error:
-        click.echo(f"error: {error}", err=True)
+        print_error(f"error: {error}", error if as_json else None)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except (click.Abort, KeyboardInterrupt) as interruption:
-        click.echo(printable(f"Interrupted. {interruption.__cause__ or interruption}".strip()), err=True)
+        advice = printable(str(interruption.__cause__ or interruption))
+        stopped = StreamconvError("streamconv", "interrupted", advice)
+        print_error(f"Interrupted. {advice}".strip(), stopped if as_json else None)
         sys.exit(130)
+    except OSError as error:  # the verbs raise only our own errors, so this is from printing
+        print_error(f"error: standard output: {error.strerror}. The command's own work is done.", None)
+        discard_output()
+        sys.exit(1)

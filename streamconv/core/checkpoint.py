@@ -31,7 +31,7 @@ class ConfigSource(Struct, frozen=True):
     beside: bool = False  # it merely lies beside the checkpoint, so neither may overrule the other
 
 
-class Checkpoint(Struct, frozen=True):
+class Checkpoint(Struct, frozen=True, kw_only=True):
     """Tensors by name and where their bytes lie. A format builds it whole, and nothing changes it afterwards."""
 
     place: Place

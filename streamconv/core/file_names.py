@@ -12,6 +12,7 @@ ADAPTER_CONFIG = "adapter_config.json"  # PEFT
 PIPELINE = "model_index.json"  # diffusers
 MODULES = "modules.json"  # sentence-transformers
 MANIFEST = "streamconv.json"
+WEIGHTS_KEY = "transformers_weights"  # in config.json, the file to load in place of the usual one
 
 MODEL = "model"
 ADAPTER = "adapter_model"

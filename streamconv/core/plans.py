@@ -6,8 +6,9 @@ from functools import cached_property
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.architectures.base import Value
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.config import Value
+from streamconv.core.file_names import WeightNames
 from streamconv.core.files import File
 from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Part, Recipe, Stored
@@ -24,6 +25,7 @@ class WeightsFile(Struct, frozen=True, dict=True):
     name: str
     header: bytes
     tensors: tuple[Recipe, ...]
+    among: WeightNames = WeightNames()  # in a folder, the set of shards that it is one of
 
     @cached_property
     def size(self) -> int:
@@ -71,6 +73,8 @@ class Budget(Struct, frozen=True):
 
 class Plan(Struct, frozen=True, dict=True):
     source: Checkpoint
+    kind: str  # of model
+    result: list[str]  # what the output is, for people
     architecture: str | None
     from_layout: str
     to_layout: str

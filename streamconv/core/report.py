@@ -1,33 +1,86 @@
 """What became of every tensor."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from enum import Enum
+
 from msgspec import Struct
 
 from streamconv.core.names import fold
 from streamconv.errors import MismatchError
 
 
-class Report(Struct):
-    """Each dict maps a tensor's name to a remark."""
+class Fate(Enum):
+    MAPPED = "mapped"
+    TIED = "tied"  # its remark is the name of the original
+    DROPPED = "dropped"
+    ZEROED = "zeroed"
+    UNREADABLE = "unreadable"
+    MISSING = "missing"
+    UNEXPECTED = "unexpected"
+    WRONG_SHAPE = "wrong shape"
 
-    mapped: list[str] = []
-    tied: dict[str, str] = {}
-    dropped: dict[str, str] = {}
-    zeroed: dict[str, str] = {}
-    missing: dict[str, str] = {}
-    unexpected: dict[str, str] = {}
-    wrong_shape: dict[str, str] = {}
-    unreadable: dict[str, str] = {}
+
+_FAULTS = (Fate.UNREADABLE, Fate.MISSING, Fate.UNEXPECTED, Fate.WRONG_SHAPE)
+Fates = dict[str, tuple[Fate, str]]  # by name: the tensor's one fate, and a remark
+
+
+def fated(fate: Fate, names: Mapping[str, str] | Iterable[str]) -> Fates:
+    """The same fate for each of these names. A mapping gives their remarks."""
+    if isinstance(names, Mapping):
+        return {name: (fate, remark) for name, remark in names.items()}
+    return dict.fromkeys(names, (fate, ""))
+
+
+class Report(Struct, frozen=True):
+    fates: Fates = {}
     conflicts: list[str] = []  # between the config and the tensors
 
+    def then(self, later: Report) -> Report:
+        """This report, and that of a later step, which decides the fate of the tensors that reached it."""
+        return Report(self.fates | later.fates, self.conflicts + later.conflicts)
+
+    def with_fate(self, fate: Fate) -> dict[str, str]:
+        return {name: remark for name, (own, remark) in self.fates.items() if own is fate}
+
+    @property
+    def mapped(self) -> list[str]:
+        return list(self.with_fate(Fate.MAPPED))
+
+    @property
+    def tied(self) -> dict[str, str]:
+        return self.with_fate(Fate.TIED)
+
+    @property
+    def dropped(self) -> dict[str, str]:
+        return self.with_fate(Fate.DROPPED)
+
+    @property
+    def zeroed(self) -> dict[str, str]:
+        return self.with_fate(Fate.ZEROED)
+
+    @property
+    def unreadable(self) -> dict[str, str]:
+        return self.with_fate(Fate.UNREADABLE)
+
+    @property
+    def missing(self) -> dict[str, str]:
+        return self.with_fate(Fate.MISSING)
+
+    @property
+    def unexpected(self) -> dict[str, str]:
+        return self.with_fate(Fate.UNEXPECTED)
+
+    @property
+    def wrong_shape(self) -> dict[str, str]:
+        return self.with_fate(Fate.WRONG_SHAPE)
+
     def problems(self) -> list[str]:
-        kinds = {
-            "unreadable": self.unreadable,
-            "missing": self.missing,
-            "unexpected": self.unexpected,
-            "wrong shape": self.wrong_shape,
-        }
-        lines = [f"{kind}: {line}" for kind, names in kinds.items() for line in fold(names.items())]
-        return [f"config: {conflict}" for conflict in self.conflicts] + lines
+        lines = [f"config: {conflict}" for conflict in self.conflicts]
+        for fate in _FAULTS:
+            lines += [f"{fate.value}: {line}" for line in fold(self.with_fate(fate).items())]
+        return lines
 
     def require_clean(self, where: object, cause: str, advice: str) -> None:
         if problems := self.problems():

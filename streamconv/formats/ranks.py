@@ -54,6 +54,8 @@ def _rank_names(named: Place) -> list[str]:
 
 
 def _params(folder: Place, options: Options) -> dict[str, Any]:
+    if options.config_values is not None:
+        return options.config_values | options.set
     file = LocalFile(options.config) if options.config else folder.find("params.json")
     return (read_document(file) if file else {}) | options.set
 

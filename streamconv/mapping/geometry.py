@@ -3,7 +3,7 @@
 from functools import cached_property
 from math import prod
 
-from streamconv.architectures.base import Config
+from streamconv.core.config import Config
 from streamconv.core.views import Pair, Shape, whole
 from streamconv.mapping.rules import Layout, Piece, Rule
 
@@ -13,7 +13,7 @@ class Geometry:
 
     def __init__(self, layout: Layout, rule: Rule, config: Config) -> None:
         self.layout, self.rule, self.config = layout, rule, config
-        self.axis = layout.model.slots[rule.pieces[0].name].output_axis
+        self.axis = layout.weight(rule.pieces[0]).output_axis
 
     @cached_property
     def shape(self) -> Shape:
@@ -28,9 +28,12 @@ class Geometry:
         """How many elements of a stored tensor are padding; None if its shape is wrong."""
         exact = self.shape
         axis = len(exact) - 1 - self.axis if self.rule.transpose else self.axis
-        if self.rule.pad > 1 and len(stored) == len(exact) and stored[axis] > exact[axis]:
-            return prod(stored) - prod(exact) if stored == (*exact[:axis], stored[axis], *exact[axis + 1 :]) else None
-        return 0 if stored == exact else None
+        if stored == exact:
+            return 0
+        may_be_padded = self.rule.pad > 1 and len(stored) == len(exact) and stored[axis] > exact[axis]
+        if may_be_padded and stored == (*exact[:axis], stored[axis], *exact[axis + 1 :]):
+            return prod(stored) - prod(exact)
+        return None
 
     @cached_property
     def pairs(self) -> list[tuple[Piece, Pair]]:
@@ -51,7 +54,7 @@ class Geometry:
         return pairs
 
     def _hub_shape(self, piece: Piece) -> Shape:
-        return self.layout.model.slots[piece.name].shape(self.config)
+        return self.layout.weight(piece).shape(self.config)
 
     def _stored_shape(self, multiple: int) -> Shape:
         shape, total = list(self._hub_shape(self.rule.pieces[0])), sum(map(self._length, self.rule.pieces))
@@ -66,7 +69,7 @@ class Geometry:
 
     def _interleaved(self, pair: Pair) -> Pair:
         """Hugging Face rotates features j and j + size/2 of a head together; the stored tensor, 2j and 2j + 1."""
-        self.config.require(self.layout.model.head_count)
+        self.config.require(self.layout.architecture.head_count)
         axis, size = self.axis + 1, self.config["head_dim"]
         heads, rest = divmod(pair.target.shape[axis], size)
         if rest:
@@ -78,4 +81,4 @@ class Geometry:
 
 
 def geometries(layout: Layout, config: Config) -> dict[str, Geometry]:
-    return {rule.stored: Geometry(layout, rule, config) for rule in layout.rules if rule.pieces}
+    return {rule.stored.text: Geometry(layout, rule, config) for rule in layout.rules if rule.pieces}

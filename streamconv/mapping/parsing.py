@@ -1,28 +1,21 @@
-"""From a layout's TOML text to a `Layout`, naming the rule at fault in any mistake."""
+"""From a layout's TOML text to a `Layout` or a `Renaming`, naming the rule at fault in any mistake."""
 
-import os
-import re
-from functools import cache
 from itertools import combinations
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from streamconv.architectures import ARCHITECTURES
-from streamconv.architectures.base import HEAD, Architecture, Count
+from streamconv.architectures import ARCHITECTURES, members
+from streamconv.architectures.tables import HEAD, Architecture, Count, Field
+from streamconv.core.names import Template
 from streamconv.errors import LayoutError
-from streamconv.mapping.rules import LAYER, Layout, Piece, Rule, Setting
+from streamconv.mapping.rules import FOLDER, Dialect, KeyRule, Layout, Piece, Renaming, Rule
 from streamconv.storage.documents import parse_toml
-from streamconv.storage.local import LocalFile
 from streamconv.support import limits
 from streamconv.support.text import suggestion
 
-PLACEHOLDER = re.compile(r"\{(\w+)\}")
-# A family has one layout for each architecture, and the model picks among them.
-FAMILIES = ("hf", "llmc")
-_FOLDER = Path(__file__).parent / "layouts"
 _SEE_DOCS = "docs/layouts.md lists what a layout may say."
+_NUMBERS_IN_A_RENAMING = ("i", "j", "k")  # its other placeholders stand for any text
 _T = TypeVar("_T", bound=msgspec.Struct)
 
 
@@ -35,7 +28,9 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     drop: tuple[str, ...] = ()
     zeros: tuple[str, ...] = ()
     unsupported: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
     config: dict[str, Any] = {}
+    dialects: list[Any] = []
     tensors: dict[str, Any] = {}
 
 
@@ -54,32 +49,7 @@ class _Rule(_Piece, forbid_unknown_fields=True):
     tied_to: str | None = None
 
 
-def builtin_names() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
-
-
-@cache
-def builtin(name: str) -> Layout:
-    return parse((_FOLDER / f"{name}.toml").read_bytes(), name)
-
-
-def builtins() -> list[Layout]:
-    return [builtin(name) for name in builtin_names()]
-
-
-def load(spec: str) -> list[Layout]:
-    """What a name, a family or a file stands for."""
-    if spec in FAMILIES:
-        return [builtin(f"{spec}-{architecture}") for architecture in ARCHITECTURES]
-    if spec in builtin_names():
-        return [builtin(spec)]
-    if os.path.isfile(spec):
-        return [parse(LocalFile(spec).read_all(limits.CONFIG_BYTES), spec)]
-    advice = suggestion(spec, [*FAMILIES, *builtin_names()]) + "`streamconv layouts` lists them."
-    raise LayoutError(spec, "is neither a layout nor a file", advice)
-
-
-def parse(data: bytes | bytearray, name: str) -> Layout:
+def parse(data: bytes | bytearray, name: str) -> Layout | Renaming:
     try:
         table = parse_toml(data)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
@@ -88,41 +58,48 @@ def parse(data: bytes | bytearray, name: str) -> Layout:
     return from_table(table, name, data.decode("utf-8-sig"))
 
 
-def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout:
+def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Renaming:
     document = _convert(table, _Document, name, "the top level")
-    architecture = ARCHITECTURES.get(document.architecture or "")
-    if document.architecture is not None and architecture is None:
+    if document.architecture is not None and document.architecture not in ARCHITECTURES:
         advice = f"Choose {' or '.join(ARCHITECTURES)}, or leave the line out for any other model."
         raise LayoutError(name, f"names the unknown architecture {document.architecture}", advice)
-    if architecture is None and (document.config or document.zeros or document.format != "safetensors"):
-        raise LayoutError(name, "`config`, `zeros` and `format` need an `architecture`", _SEE_DOCS)
+    rules = tuple(_rule(name, stored, entry) for stored, entry in _flattened(document.tensors))
+    if not rules and not document.drop:
+        advice = "Start from a copy: streamconv layouts NAME > mine.toml"
+        raise LayoutError(name, "has no rules under [tensors]", advice)
+    if document.architecture is None:
+        return _renaming(document, rules, table, name, text)
+    architecture = ARCHITECTURES[document.architecture]
     layout = Layout(
-        name,
-        text,
-        table,
-        document.description,
-        architecture,
-        tuple(_rule(name, stored, entry) for stored, entry in _flattened(document.tensors)),
-        {key: _setting(name, architecture, key, entry) for key, entry in document.config.items() if architecture},
-        document.config_file,
-        document.format,
-        document.optional_prefix,
-        document.drop,
-        document.zeros,
-        document.unsupported,
+        name=name,
+        text=text,
+        table=table,
+        description=document.description,
+        all_rules=rules,
+        drop=tuple(map(Template, document.drop)),
+        architecture=architecture,
+        keys={key: _key_rule(name, architecture, key, entry) for key, entry in document.config.items()},
+        dialects=tuple(_dialect(name, architecture, entry) for entry in document.dialects),
+        config_file=document.config_file,
+        format=document.format,
+        optional_prefix=document.optional_prefix,
+        zeros=tuple(map(Template, document.zeros)),
+        unsupported=document.unsupported,
+        ignore=document.ignore,
     )
-    if not layout.rules and not layout.drop:
-        raise LayoutError(
-            name, "has no rules under [tensors]", "Start from a copy: streamconv layouts NAME > mine.toml"
-        )
-    for rule in layout.rules:
-        (_check_rule if architecture else _check_renaming)(layout, rule)
+    for rule in rules:
+        _check_indices(layout, rule)
+        if rule.tied_to is None:
+            _check_pieces(layout, rule)
+        else:
+            _check_copy(layout, rule)
     return layout
 
 
 def _convert(entry: Any, kind: type[_T], name: str, where: str) -> _T:
     fields = kind.__struct_fields__
-    for key in sorted(entry.keys() - fields) if isinstance(entry, dict) else ():
+    if isinstance(entry, dict) and (unknown := entry.keys() - fields):
+        key = min(unknown)
         raise LayoutError(name, f"{where} has the unknown key `{key}`", suggestion(key, fields) + _SEE_DOCS)
     try:
         return msgspec.convert(entry, kind)
@@ -130,8 +107,13 @@ def _convert(entry: Any, kind: type[_T], name: str, where: str) -> _T:
         raise LayoutError(name, f"{where} is malformed: {error}", _SEE_DOCS) from None
 
 
+def _as_table(entry: Any, key: str) -> Any:
+    """A string is short for a table of one key."""
+    return {key: entry} if isinstance(entry, str) else entry
+
+
 def _flattened(table: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
-    """TOML reads an unquoted `norm.weight = ...` as nested tables. Join those back into the name that was meant."""
+    """The rules by name. TOML reads an unquoted `norm.weight = ...` as nested tables, which are joined again."""
     entries = []
     for key, entry in table.items():
         nested = isinstance(entry, dict) and entry and entry.keys().isdisjoint(_Rule.__struct_fields__)
@@ -144,75 +126,121 @@ def _flattened(table: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]
 
 def _rule(name: str, stored: str, entry: Any) -> Rule:
     where = f'the rule for "{stored}"'
-    rule = _convert({"name": entry} if isinstance(entry, str) else entry, _Rule, name, where)
-    parts = [_convert({"name": part} if isinstance(part, str) else part, _Piece, name, where) for part in rule.concat]
+    rule = _convert(_as_table(entry, "name"), _Rule, name, where)
+    parts = [_convert(_as_table(part, "name"), _Piece, name, where) for part in rule.concat]
     if [rule.name is not None, bool(parts), rule.tied_to is not None].count(True) != 1:
         raise LayoutError(name, f"{where} needs exactly one of `name`, `concat` and `tied_to`", _SEE_DOCS)
-    if rule.name is None and (rule.interleave or rule.part != (1, 1)):
-        raise LayoutError(
-            name, f"{where} has `part` or `interleave` without a `name`", "Put it on a piece of `concat`."
-        )
+    if rule.name is not None:
+        parts = [rule]
+    elif rule.interleave or rule.part != (1, 1):
+        advice = "Put it on a piece of `concat`."
+        raise LayoutError(name, f"{where} has `part` or `interleave` without a `name`", advice)
     pieces = []
-    for part in parts or ([] if rule.tied_to else [rule]):
-        if part.name is None or part.part[0] > part.part[1]:
+    for part in parts:
+        number, count = part.part
+        if part.name is None or number > count:
             raise LayoutError(name, f"{where} has a piece with no `name`, or a `part` past the last", _SEE_DOCS)
-        pieces.append(Piece(part.name, part.part[0] - 1, part.part[1], part.interleave))
-    return Rule(stored, tuple(pieces), rule.groups, rule.pad, rule.transpose, rule.optional, rule.tied_to)
+        pieces.append(Piece(Template(part.name), part=number - 1, parts=count, interleave=part.interleave))
+    return Rule(
+        stored=Template(stored),
+        pieces=tuple(pieces),
+        groups=rule.groups,
+        pad=rule.pad,
+        transpose=rule.transpose,
+        optional=rule.optional,
+        tied_to=None if rule.tied_to is None else Template(rule.tied_to),
+    )
 
 
-def _setting(name: str, architecture: Architecture, key: str, entry: Any) -> Setting:
-    known = [*architecture.fields, *architecture.derived]
+def _family_fields(architecture: Architecture) -> dict[str, Field]:
+    return {key: field for member in members(architecture) for key, field in member.fields.items()}
+
+
+def _require_key(name: str, architecture: Architecture, where: str, key: str) -> None:
+    known = [*_family_fields(architecture), *architecture.derived]
     if key not in known:
         advice = suggestion(key, known) + "Hugging Face's key goes on the left, and yours on the right."
-        raise LayoutError(name, f"[config] has `{key}`, which {architecture.name} lacks", advice)
-    return _convert({"key": entry} if isinstance(entry, str) else entry, Setting, name, f"[config] `{key}`")
+        raise LayoutError(name, f"{where} has `{key}`, which {architecture.name} lacks", advice)
 
 
-def _check_rule(layout: Layout, rule: Rule) -> None:
-    architecture = layout.model
-    others = [piece.name for piece in rule.pieces] or [rule.tied_to or ""]
-    if PLACEHOLDER.findall(rule.stored) not in ([], ["i"]) or any(
-        (LAYER in rule.stored) != (LAYER in n) for n in others
-    ):
-        raise layout.error(rule, f"must have {LAYER} once on both sides or on neither, and no other placeholder")
-    if rule.tied_to is not None:
-        if rule.transpose or rule.pad != 1 or rule.groups != 1:
-            raise layout.error(rule, "is a copy of another stored tensor, so it can have no shape of its own")
-        originals = [other.stored for other in layout.rules if other.pieces]
-        if rule.tied_to not in originals:
-            raise layout.error(
-                rule, f"is tied to {rule.tied_to}, which has no rule", suggestion(rule.tied_to, originals)
-            )
-        return
-    for name in others:
-        if name not in architecture.slots:
-            advice = (
-                suggestion(name, architecture.slots) + "Your name goes on the left, and Hugging Face's on the right."
-            )
+def _key_rule(name: str, architecture: Architecture, key: str, entry: Any) -> KeyRule:
+    _require_key(name, architecture, "[config]", key)
+    return _convert(_as_table(entry, "key"), KeyRule, name, f"[config] `{key}`")
+
+
+def _dialect(name: str, architecture: Architecture, entry: Any) -> Dialect:
+    dialect = _convert(entry, Dialect, name, "[[dialects]]")
+    for key in (*dialect.defaults, *dialect.ask):
+        _require_key(name, architecture, f"the dialect {dialect.name}", key)
+    return dialect
+
+
+def _check_indices(layout: Layout, rule: Rule) -> None:
+    known, own = layout.architecture.counts, sorted(rule.stored.indices)
+    others = [rule.tied_to] if rule.tied_to else [piece.name for piece in rule.pieces]
+    all_known = all(any(index in member.counts for member in members(layout.architecture)) for index in own)
+    if not all_known or len(set(own)) < len(own) or any(sorted(other.indices) != own for other in others):
+        allowed = " and ".join(f"{{{index}}}" for index in known)
+        raise layout.error(rule, f"must have {allowed} once on both sides or on neither, and no other placeholder")
+
+
+def _check_copy(layout: Layout, rule: Rule) -> None:
+    if rule.transpose or rule.pad != 1 or rule.groups != 1:
+        raise layout.error(rule, "is a copy of another stored tensor, so it can have no shape of its own")
+    originals = [other.stored.text for other in layout.all_rules if other.pieces]
+    if str(rule.tied_to) not in originals:
+        advice = suggestion(str(rule.tied_to), originals)
+        raise layout.error(rule, f"is tied to {rule.tied_to}, which has no rule", advice)
+
+
+def _check_pieces(layout: Layout, rule: Rule) -> None:
+    architecture = layout.architecture
+    known = {name: weight for member in members(architecture) for name, weight in member.weights.items()}
+    fields = _family_fields(architecture)
+    names = [piece.name.text for piece in rule.pieces]
+    for name in names:
+        if name not in known:
+            advice = suggestion(name, known) + "Your name goes on the left, and Hugging Face's on the right."
             raise layout.error(rule, f"names {name}, which {architecture.name} lacks", advice)
-    slots = [architecture.slots[name] for name in others]
-    inputs = {
-        (slot.output_axis, slot.when, *slot.axes[: slot.output_axis], *slot.axes[slot.output_axis + 1 :])
-        for slot in slots
-    }
-    if len(inputs) > 1 or (len(others) > 1 and HEAD in others):
+    weights = [known[name] for name in names]
+    inputs = {(w.output_axis, w.when, *w.axes[: w.output_axis], *w.axes[w.output_axis + 1 :]) for w in weights}
+    if len(inputs) > 1 or (len(names) > 1 and HEAD in names):
         raise layout.error(rule, "joins tensors that do not fit side by side")
     if any(one.overlaps(other) for one, other in combinations(rule.pieces, 2)):
         raise layout.error(rule, "has the same piece twice")
-    if rule.transpose and len(slots[0].axes) != 2:
+    if rule.transpose and len(weights[0].axes) != 2:
         raise layout.error(rule, "transposes a vector")
-    if rule.optional and not all(name.endswith(".bias") or name == HEAD for name in others):
+    if rule.optional and not all(name.endswith(".bias") or name == HEAD for name in names):
         raise layout.error(rule, "is optional, but only a bias (zeros) or the head (tied) has a meaning when absent")
-    if "head_dim" not in architecture.fields and any(piece.interleave for piece in rule.pieces):
+    if "head_dim" not in fields and any(piece.interleave for piece in rule.pieces):
         raise layout.error(rule, f"interleaves, but {architecture.name} has no RoPE")
-    counts = [key for key, field in architecture.fields.items() if field.type is Count]
+    counts = [key for key, field in fields.items() if field.type is Count]
     if isinstance(rule.groups, str) and rule.groups not in counts:
         raise layout.error(rule, f"groups by {rule.groups}, which is no count", suggestion(rule.groups, counts))
 
 
-def _check_renaming(layout: Layout, rule: Rule) -> None:
-    if rule.groups != 1 or rule.pad != 1 or len(rule.pieces) != 1 or rule.pieces[0] != Piece(rule.pieces[0].name):
-        raise layout.error(rule, "does more than rename and transpose", "Name an `architecture` for that.")
-    ours, theirs = (PLACEHOLDER.findall(name) for name in (rule.stored, rule.pieces[0].name))
-    if sorted(ours) != sorted(theirs) or len(set(ours)) < len(ours):
-        raise layout.error(rule, "must have each placeholder once on each side")
+def _renaming(document: _Document, rules: tuple[Rule, ...], table: dict[str, Any], name: str, text: str) -> Renaming:
+    if document.config or document.dialects or document.zeros or document.format != FOLDER:
+        raise LayoutError(name, "`config`, `dialects`, `zeros` and `format` need an `architecture`", _SEE_DOCS)
+    renaming = Renaming(
+        name=name,
+        text=text,
+        table=table,
+        description=document.description,
+        all_rules=rules,
+        drop=tuple(map(Template, document.drop)),
+    )
+    for rule in rules:
+        plain = len(rule.pieces) == 1 and rule.pieces[0] == Piece(rule.pieces[0].name)
+        if rule.groups != 1 or rule.pad != 1 or not plain:
+            raise renaming.error(rule, "does more than rename and transpose", "Name an `architecture` for that.")
+        ours, theirs = rule.stored.indices, rule.pieces[0].name.indices
+        if sorted(ours) != sorted(theirs) or len(set(ours)) < len(ours):
+            raise renaming.error(rule, "must have each placeholder once on each side")
+    return msgspec.structs.replace(renaming, all_rules=tuple(map(_with_free_text, rules)))
+
+
+def _with_free_text(rule: Rule) -> Rule:
+    free = frozenset(rule.stored.indices).difference(_NUMBERS_IN_A_RENAMING)
+    piece = Piece(Template(rule.pieces[0].name.text, free))
+    return msgspec.structs.replace(rule, stored=Template(rule.stored.text, free), pieces=(piece,))

@@ -1,203 +1,256 @@
 """Stored tensors in, Hugging Face's out: apply a layout's rules and account for every tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.architectures.base import HEAD, TIED, Config
+from streamconv.architectures.tables import HEAD
 from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.config import TIED, Basis, Config, Value
 from streamconv.core.dtypes import F32
-from streamconv.core.report import Report
+from streamconv.core.names import covering
+from streamconv.core.report import Fate, Fates, Report, fated
 from streamconv.core.tensors import Check, Part, Recipe, Tensor, copy_of, main_dtype
 from streamconv.mapping.geometry import geometries
-from streamconv.mapping.matching import Match, measure
-from streamconv.mapping.model import Model
-from streamconv.mapping.rules import Claims, Placement, matching, placements
-from streamconv.mapping.settings import OVERRIDE, read_settings, stated_flag
+from streamconv.mapping.matching import Match
+from streamconv.mapping.measuring import measure
+from streamconv.mapping.rules import Claims, Placement, placements
+from streamconv.mapping.ties import UNTIE, same_storage, tie
+from streamconv.mapping.values import Statements, read_config, stated_flag
 from streamconv.support import limits
 from streamconv.support.text import nearest
 
-UNTIE = f"If the head was trained separately, give --set {TIED}=false"
+_DUPLICATE = "another tensor holds the same weights; a copy needs `tied_to`"
 
 
-class Reading:
-    """One application of a layout to a table of tensors. It notes problems in the report and raises none of them."""
+class Reading(Struct, frozen=True, kw_only=True):
+    """What a layout makes of a table of tensors. Its problems are in the report; none of them is raised."""
 
-    def __init__(self, found: Match, tensors: dict[str, Tensor], report: Report, where: object) -> None:
-        self.found, self.tensors, self.report, self.where = found, tensors, report, where
-        self.layout, self.architecture = found.layout, found.layout.model
-        self.checks: list[Check] = []
-        self.config, self.layers = Config(where), found.layers
+    tensors: dict[str, Recipe]  # under Hugging Face's names; without the head, when it is tied
+    config: Config
+    report: Report
+    checks: list[Check]
 
-    def run(self, sources: Sequence[ConfigSource], overrides: dict[str, Any]) -> Model:
-        self.config = read_settings(self.where, self.layout, sources, overrides)
-        self._sort_out_strays()
-        recipes = self._gather(sources) if self._measure() else {}
-        self._suggest_names()
-        return Model(self.layout.name, self.architecture, recipes, self.config, self.report, self.checks)
 
-    def _sort_out_strays(self) -> None:
-        for name, tensor in self.tensors.items():
-            bare = name.removeprefix(self.found.prefix)
-            if name in self.found.found:
-                if not tensor.dtype.floating:
-                    self.report.unreadable[name] = f"is {tensor.dtype.name}, so probably quantized"
-            elif matching(bare, self.layout.zeros):
-                self.report.dropped[name] = "a placeholder, checked to be zero while converting"
-                cause = f"is not zero, but {self.architecture.model_class} has no place for it"
-                advice = f"The model was trained with it. To discard it anyway, give --drop '{name}'"
-                self.checks.append(Check("zero", copy_of(name, tensor), None, cause, advice))
-            elif pattern := matching(bare, self.layout.drop):
-                self.report.dropped[name] = f"not a weight ({self.layout.name} drops {pattern})"
-            else:
-                self.report.unexpected[name] = ""
+class _Choice(NamedTuple):
+    """The placements whose tensors are stored, and what is then lacking or left over."""
 
-    def _measure(self) -> bool:
-        """Let the tensors give the dimensions and flags, and note where a config says otherwise."""
-        config, slots = self.config, self.architecture.slots
-        rules = {placement.rule.stored: placement.rule for placement in self.found.found.values()}.values()
-        limits.enforce(self.where, "the layer count", self.layers, limits.LAYERS)
-        # Where a layout pads, only a config knows how many of the rows are real.
-        padded = (slots[rule.pieces[0].name] for rule in rules if rule.pad > 1 and len(rule.pieces) == 1)
-        known = {key: config[key] for slot in padded if (key := slot.terms[slot.output_axis][1]) in config}
-        facts: dict[str, Any] = measure(self.found, {name: t.shape for name, t in self.tensors.items()}, known)
-        facts[self.architecture.layer_count] = self.layers
-        present = {slots[piece.name].when for rule in rules for piece in rule.pieces}
-        facts |= {slot.when: slot.when in present for slot in slots.values() if slot.when}
-        for key, fact in facts.items():
-            if key in config and config[key] != fact:
-                self.report.conflicts.append(f"{config.describe(key)}, but the tensors give {fact}")
-            agreed = key in config and config[key] == fact
-            config.put(key, fact, config.origins[key] if agreed else "the tensors")
-        dimensions = {dimension for slot in slots.values() for _, dimension in slot.terms}
-        if dimensions <= config.values.keys():
-            self.report.conflicts += self.architecture.complete(config)
-            return True
-        self._choose([])
-        unknown = ", ".join(sorted(dimensions - config.values.keys()))
-        self.report.conflicts.append(f"no tensor has a shape that gives {unknown}")
-        return False
+    chosen: dict[str, Placement]
+    duplicates: list[str]
+    absent: dict[str, str]
+    conflicts: list[str]
 
-    def _choose(self, sources: Sequence[ConfigSource]) -> list[Placement]:
-        """Among alternatives, those that are stored; then note what no stored tensor supplies."""
-        slots, claims, chosen = self.architecture.slots, Claims(), []
-        used = {placement.rule.stored for placement in self.found.found.values()}
-        rules = [rule for rule in self.layout.rules if rule.pieces and self._exists(slots[rule.pieces[0].name].when)]
-        candidates = [
-            (self.found.spelled(placement.stored), placement)
-            for rule in sorted(rules, key=lambda rule: rule.stored not in used)
-            for placement in placements(rule, self.layers)
-        ]
-        for name, placement in candidates:
-            if name in self.tensors and claims.take(placement):
-                chosen.append(placement)
-            elif name in self.tensors:
-                self.report.unexpected[name] = "another tensor holds the same weights; a copy needs `tied_to`"
-        absent = self._absent_groups(sources, used)
-        for name, placement in candidates:
-            if name not in self.tensors and claims.take(placement):
-                rule = placement.rule
-                optional = rule.optional in absent if isinstance(rule.optional, str) else rule.optional
-                if not (optional and rule.stored not in used) and name not in self.report.unreadable:
-                    self.report.missing[name] = ""
-        for name in self.architecture.slots_of(self.config):
-            if not claims.cover(name) and name != HEAD:
-                self.report.missing[name] = f"{self.layout.name} has no rule for all of it"
-        return chosen
 
-    def _exists(self, flag: str | None) -> bool:
-        return flag is None or bool(self.config[flag])
+def read(
+    where: object, found: Match, tensors: dict[str, Tensor], unreadable: Mapping[str, str], statements: Statements
+) -> Reading:
+    config, conflicts = _measured(where, found, tensors, read_config(where, found.layout, statements))
+    architecture = found.layout.architecture
+    fates, checks = _strays(found, tensors, unreadable)
+    choice = _choose(found, tensors, config, statements.sources)
+    fates |= fated(Fate.UNEXPECTED, dict.fromkeys(choice.duplicates, _DUPLICATE))
+    absent = {name: remark for name, remark in choice.absent.items() if name not in unreadable}
+    recipes: dict[str, Recipe] = {}
+    if unknown := architecture.dimensions - config.entries.keys():
+        conflicts.append(f"no tensor has a shape that gives {', '.join(sorted(unknown))}")
+    else:
+        config, contradictions = architecture.complete(config)
+        conflicts += contradictions + choice.conflicts
+        # With a contradiction in the config the pairs would be meaningless, and the run stops anyway.
+        stored = _gather(found, tensors, config, choice.chosen, with_pairs=not conflicts)
+        config = _with_tie(found, config, stored.recipes)
+        settled = _settle_copies(found, tensors, config, stored, absent)
+        recipes, absent = settled.recipes, settled.absent
+        fates |= settled.fates
+        checks += settled.checks
+    fates |= fated(Fate.MISSING, _with_suggestions(found, absent, fates))
+    return Reading(tensors=recipes, config=config, report=Report(fates, conflicts), checks=checks)
 
-    def _absent_groups(self, sources: Sequence[ConfigSource], used: set[str]) -> set[str]:
-        """Optional tensors that share a config key are all there or all absent, as that key says."""
-        groups = {rule.optional for rule in self.layout.rules if isinstance(rule.optional, str)}
-        absent = groups - {rule.optional for rule in self.layout.rules if rule.stored in used}
-        for key in sorted(groups):
-            stated = stated_flag(sources, key)
-            if stated and stated[0] == (key in absent):
-                self.report.conflicts.append(f"{key} = {stated[0]} ({stated[1]}), but the tensors say otherwise")
-        return absent
 
-    def _gather(self, sources: Sequence[ConfigSource]) -> dict[str, Recipe]:
-        parts: dict[str, list[Part]] = {}
-        by_rule = geometries(self.layout, self.config)
-        for placement in self._choose(sources):
-            name = self.found.spelled(placement.stored)
-            tensor, geometry = self.tensors[name], by_rule[placement.rule.stored]
-            padding = geometry.padding(tensor.shape)
-            if padding is None:
-                self.report.wrong_shape[name] = f"is {list(tensor.shape)}, and should be {list(geometry.shape)}"
-                continue
-            self.report.mapped.append(name)
-            if padding:
-                self.report.dropped[f"the end of {name}"] = f"padding, {padding:,} elements"
-            # With a contradiction in the config the pairs would be meaningless, and the run stops anyway.
-            for piece, pair in geometry.pairs if not self.report.conflicts else ():
+def _strays(found: Match, tensors: dict[str, Tensor], unreadable: Mapping[str, str]) -> tuple[Fates, list[Check]]:
+    """The fate of each tensor that no rule takes."""
+    layout, checks = found.layout, []
+    fates: Fates = {}
+    for name in [*(name for name in tensors if name not in found.found), *unreadable]:
+        bare = name.removeprefix(found.prefix)
+        if name in tensors and covering(layout.zeros, bare):
+            fates[name] = Fate.DROPPED, "a placeholder, checked to be zero while converting"
+            cause = f"is not zero, but {layout.architecture.model_class} has no place for it"
+            advice = "The model was trained with it, and is another without. --from none writes plain tensors."
+            checks.append(Check("zero", copy_of(name, tensors[name]), None, cause, advice))
+        elif pattern := covering(layout.drop, bare):
+            fates[name] = Fate.DROPPED, f"not a weight ({layout.name} drops {pattern})"
+        elif name in unreadable:
+            fates[name] = Fate.UNREADABLE, unreadable[name]
+        else:
+            fates[name] = Fate.UNEXPECTED, ""
+    return fates, checks
+
+
+def _measured(where: object, found: Match, tensors: dict[str, Tensor], config: Config) -> tuple[Config, list[str]]:
+    """The config with the dimensions and flags that the tensors give, and where it had said otherwise."""
+    layout, architecture, rules = found.layout, found.layout.architecture, found.used_rules
+    # Where a layout pads, only a config knows how many of the rows are real.
+    padded = (layout.weight(rule.pieces[0]) for rule in rules if rule.pad > 1 and len(rule.pieces) == 1)
+    known = {key: config[key] for weight in padded if (key := weight.terms[weight.output_axis][1]) in config}
+    shapes = found.shapes_by_rule({name: tensor.shape for name, tensor in tensors.items()})
+    facts: dict[str, Any] = measure(layout, shapes, known)
+    for index, count in found.counts.items():
+        limits.enforce(where, "the layer count", count, limits.LAYERS)
+        facts[architecture.counts[index]] = count
+    present = {layout.weight(piece).when for rule in rules for piece in rule.pieces}
+    facts |= {weight.when: weight.when in present for weight in architecture.weights.values() if weight.when}
+    news = {key: fact for key, fact in facts.items() if key not in config or config[key] != fact}
+    conflicts = [f"{config.describe(key)}, but the tensors give {fact}" for key, fact in news.items() if key in config]
+    shown = {key: fact for key, fact in facts.items() if key in news or config.basis(key) is Basis.ASSUMED}
+    return config.with_values(
+        {key: Value(fact, "the tensors", Basis.DERIVED) for key, fact in shown.items()}
+    ), conflicts
+
+
+def _choose(found: Match, tensors: dict[str, Tensor], config: Config, sources: Sequence[ConfigSource]) -> _Choice:
+    """Among alternatives, those that are stored; then what no stored tensor supplies."""
+    layout, counts, used = found.layout, found.counts, set(found.used_rules)
+    flags = {rule: layout.weight(rule.pieces[0]).when for rule in layout.rules if rule.pieces}
+    rules = [rule for rule, flag in flags.items() if flag is None or config[flag]]
+    candidates = {
+        found.spelled(placement.stored): placement
+        for rule in sorted(rules, key=lambda rule: rule not in used)
+        for placement in placements(rule, counts)
+    }
+    claims, chosen, duplicates, absent = Claims(), {}, [], {}
+    for name, placement in candidates.items():
+        if name in tensors and claims.take(placement):
+            chosen[name] = placement
+        elif name in tensors:
+            duplicates.append(name)
+    absent_groups, conflicts = _absent_groups(found, sources)
+    for name, placement in candidates.items():
+        if name not in tensors and claims.take(placement):
+            rule = placement.rule
+            optional = rule.optional in absent_groups if isinstance(rule.optional, str) else rule.optional
+            if not optional or rule in used:
+                absent[name] = ""
+    for name in layout.architecture.weights_of(config):
+        if not claims.cover(name) and name != HEAD:
+            absent[name] = f"{layout.name} has no rule for all of it"
+    return _Choice(chosen, duplicates, absent, conflicts)
+
+
+def _absent_groups(found: Match, sources: Sequence[ConfigSource]) -> tuple[set[str], list[str]]:
+    """The keys whose optional tensors are all absent, and where such a key says otherwise."""
+    groups = {rule.optional for rule in found.layout.rules if isinstance(rule.optional, str)}
+    absent = groups - {rule.optional for rule in found.used_rules}
+    conflicts = []
+    for key in sorted(groups):
+        stated = stated_flag(sources, key)
+        if stated and stated.value == (key in absent):
+            conflicts.append(f"{key} = {stated.value} ({stated.origin}), but the tensors say otherwise")
+    return absent, conflicts
+
+
+class _Gathered(NamedTuple):
+    recipes: dict[str, Recipe]
+    fates: Fates
+
+
+def _gather(
+    found: Match, tensors: dict[str, Tensor], config: Config, chosen: dict[str, Placement], *, with_pairs: bool
+) -> _Gathered:
+    """A recipe for every weight, the head too, of the parts that are stored."""
+    architecture, by_rule = found.layout.architecture, geometries(found.layout, config)
+    parts: dict[str, list[Part]] = {}
+    fates: Fates = {}
+    mapped = (Fate.MAPPED, "")
+    for name, placement in chosen.items():
+        tensor, geometry = tensors[name], by_rule[placement.rule.stored.text]
+        padding = geometry.padding(tensor.shape)
+        if not tensor.dtype.floating:
+            fates[name] = Fate.UNREADABLE, f"is {tensor.dtype.name}, so probably quantized"
+        elif padding is None:
+            fates[name] = Fate.WRONG_SHAPE, f"is {list(tensor.shape)}, and should be {list(geometry.shape)}"
+        else:
+            fates[name] = mapped
+        if padding:
+            fates[f"the end of {name}"] = Fate.DROPPED, f"padding, {padding:,} elements"
+        if with_pairs and fates[name] is mapped:
+            for piece, pair in geometry.pairs:
                 parts.setdefault(placement.named(piece.name), []).append(Part(name, tensor, pair))
 
-        recipes, usual_dtype = {}, main_dtype(self.tensors.values())
-        shapes = {slot: slot.shape(self.config) for slot in self.architecture.slots.values()}
-        for name, slot in self.architecture.slots_of(self.config).items():
-            shape, own = shapes[slot], tuple(parts.get(name, ()))
-            dtypes = {part.tensor.dtype for part in own} or {usual_dtype}
-            zeros = prod(shape) - sum(part.pair.size for part in own)
-            recipes[name] = Recipe(name, dtypes.pop() if len(dtypes) == 1 else F32, shape, own, zeros)
-        self._check_copies()
-        self._settle_tie(recipes)
-        self.report.zeroed |= {name: "optional, and absent" for name, recipe in recipes.items() if recipe.zeros}
-        return recipes
+    recipes, usual_dtype = {}, main_dtype(tensors.values())
+    shapes = {weight: weight.shape(config) for weight in architecture.weights.values()}
+    for name, weight in architecture.weights_of(config).items():
+        shape, own = shapes[weight], tuple(parts.get(name, ()))
+        dtypes = {part.tensor.dtype for part in own} or {usual_dtype}
+        zeros = prod(shape) - sum(part.pair.size for part in own)
+        recipes[name] = Recipe(name, dtypes.pop() if len(dtypes) == 1 else F32, shape, own, zeros)
+    return _Gathered(recipes, fates)
 
-    def _check_copies(self) -> None:
-        for name, placement in self.found.found.items():
-            original = self.found.spelled(placement.named(placement.rule.tied_to or ""))
-            if placement.rule.tied_to and original in self.tensors:
-                copy, first = self.tensors[name], self.tensors[original]
-                self._tie(copy_of(name, copy), copy_of(original, first), "Give it a rule of its own.")
 
-    def _settle_tie(self, recipes: dict[str, Recipe]) -> None:
-        config, report = self.config, self.report
-        head, embedding = recipes[HEAD], recipes[self.architecture.embedding]
-        head_rules = [rule for rule in self.layout.rules if rule.gives(HEAD)]
-        if head.parts and _same_storage(head, embedding) and config.origins.get(TIED) != OVERRIDE:
-            config.put(TIED, True, "the head shares the embedding's storage")
-        if not head.parts and all(rule.optional for rule in head_rules):
-            config.default(TIED, True, "no head is stored")
-        config.default(TIED, False, "a head of its own")
-        head_names = [self.found.spelled(rule.stored) for rule in head_rules] or [HEAD]
-        if not config[TIED]:
-            if not head.parts and not {*head_names} & {*report.wrong_shape, *report.mapped, *report.unreadable}:
-                report.missing[head_names[0]] = f"if it is the embedding, give --set {TIED}=true"
-            return
+def _with_tie(found: Match, config: Config, recipes: dict[str, Recipe]) -> Config:
+    """The config, saying whether the head is tied."""
+    head, embedding = recipes[HEAD], recipes[found.layout.architecture.embedding]
+    if head.parts and same_storage(head, embedding) and config.basis(TIED) is not Basis.SET:
+        return config.with_values({TIED: Value(True, "the head shares the embedding's storage", Basis.DERIVED)})
+    if not head.parts and all(rule.optional for rule in found.layout.rules if rule.gives(HEAD)):
+        return config.with_defaults({TIED: Value(True, "no head is stored", Basis.DERIVED)})
+    return config.with_defaults({TIED: Value(False, "a head of its own", Basis.DERIVED)})
+
+
+class _Settled(NamedTuple):
+    recipes: dict[str, Recipe]
+    fates: Fates
+    absent: dict[str, str]
+    checks: list[Check]
+
+
+def _settle_copies(
+    found: Match, tensors: dict[str, Tensor], config: Config, stored: _Gathered, absent: dict[str, str]
+) -> _Settled:
+    """What is written once but stored twice: a tied head, and a layout's `tied_to` rules."""
+    layout, embedding_name = found.layout, found.layout.architecture.embedding
+    copies = []
+    for name, placement in found.found.items():
+        if placement.rule.tied_to and (first := found.spelled(placement.named(placement.rule.tied_to))) in tensors:
+            copies.append(
+                tie(copy_of(name, tensors[name]), copy_of(first, tensors[first]), "Give it a rule of its own.")
+            )
+
+    def stored_names(weight: str) -> list[str]:
+        return [found.spelled(rule.stored.text) for rule in layout.rules if rule.gives(weight)]
+
+    recipes, head, embedding = dict(stored.recipes), stored.recipes[HEAD], stored.recipes[embedding_name]
+    head_names, not_needed = stored_names(HEAD) or [HEAD], []
+    if config[TIED]:
         del recipes[HEAD]
-        for name in head_names:
-            report.missing.pop(name, None)
+        not_needed += head_names
         if head.parts and embedding.parts:
-            report.mapped.remove(head.parts[0].name)
-            self._tie(replace(head, name=head.parts[0].name), replace(embedding, name=embedding.parts[0].name), UNTIE)
+            named = [replace(recipe, name=recipe.parts[0].name) for recipe in (head, embedding)]
+            copies.append(tie(named[0], named[1], UNTIE))
         elif head.parts:  # safetensors' save_model keeps either one of a tied pair
-            recipes[embedding.name] = replace(head, name=embedding.name)
-            for rule in self.layout.rules:
-                if rule.gives(embedding.name):
-                    report.missing.pop(self.found.spelled(rule.stored), None)
+            recipes[embedding_name] = replace(head, name=embedding_name)
+            not_needed += stored_names(embedding_name)
+    elif not any(name in tensors for name in head_names):
+        absent = absent | {head_names[0]: f"if it is the embedding, give --set {TIED}=true"}
 
-    def _tie(self, copy: Recipe, original: Recipe, advice: str) -> None:
-        self.report.tied[copy.name] = original.name
-        if copy.shape != original.shape:
-            self.report.wrong_shape[copy.name] = f"is {list(copy.shape)}, and should be {list(original.shape)}"
-        elif not _same_storage(copy, original):
-            self.checks.append(Check("equal", copy, original, f"is tied to {original.name}, but they differ", advice))
-
-    def _suggest_names(self) -> None:
-        strays = [name for name, remark in self.report.unexpected.items() if not remark]
-        used = {placement.rule.stored for placement in self.found.found.values()}
-        for rule in (rule for rule in self.layout.rules if rule.stored not in used and strays):
-            names = [self.found.spelled(placement.stored) for placement in placements(rule, self.layers)]
-            if names[0] in self.report.missing and (near := nearest(names[0], strays)):
-                remark = f'the rule for "{rule.stored}" matches nothing; the nearest name is {near}'
-                self.report.missing |= {name: remark for name in names if name in self.report.missing}
+    zeroed = {name: "optional, and absent" for name, recipe in recipes.items() if recipe.zeros and name not in tensors}
+    fates = fated(Fate.ZEROED, zeroed) | stored.fates | {copy.name: copy.fate for copy in copies}
+    still_absent = {name: remark for name, remark in absent.items() if name not in not_needed}
+    return _Settled(recipes, fates, still_absent, [copy.check for copy in copies if copy.check])
 
 
-def _same_storage(one: Recipe, other: Recipe) -> bool:
-    return [(part.tensor, part.pair) for part in one.parts] == [(part.tensor, part.pair) for part in other.parts]
+def _with_suggestions(found: Match, absent: dict[str, str], fates: Fates) -> dict[str, str]:
+    """The absent tensors, with the nearest stored name for a rule that matches nothing."""
+    strays = [name for name, fate in fates.items() if fate == (Fate.UNEXPECTED, "")]
+    if not strays:
+        return absent
+    remarks, used = dict[str, str](), found.used_rules
+    for rule in found.layout.rules:
+        names = [found.spelled(placement.stored) for placement in placements(rule, found.counts)]
+        if rule not in used and names[0] in absent and (near := nearest(names[0], strays)):
+            remark = f'the rule for "{rule.stored}" matches nothing; the nearest name is {near}'
+            remarks |= {name: remark for name in names if name in absent}
+    return absent | remarks

@@ -1,78 +1,80 @@
-"""Layouts that name no architecture: they rename, transpose and drop, and leave other tensors as they are."""
+"""Apply a renaming. It goes from the left of each rule when reading, and to it when writing."""
 
-import re
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
+from streamconv.core.names import Template, covering
 from streamconv.core.ops import transposed
-from streamconv.core.report import Report
+from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Recipe, Tensor
 from streamconv.errors import LayoutError
-from streamconv.mapping.parsing import PLACEHOLDER
-from streamconv.mapping.rules import Layout, Rule, matching
+from streamconv.mapping.rules import Renaming, Rule
 from streamconv.support.text import suggestion
 
 _T = TypeVar("_T", Tensor, Recipe)
+_Sides = dict[Rule, tuple[Template, Template]]  # the old name, and the new
 
 
-class Renaming:
-    """From the layout's names, left of each rule, when reading; to them when writing. The first rule to match wins."""
-
-    def __init__(self, layout: Layout, *, reading: bool) -> None:
-        self.layout = layout
-        self.sides = {rule: (rule.stored, rule.pieces[0].name)[:: 1 if reading else -1] for rule in layout.rules}
-        self.patterns = {rule: _pattern(old) for rule, (old, _) in self.sides.items()}
-
-    def find(self, name: str) -> tuple[Rule | None, str]:
-        """The rule for a name, and its new name."""
-        for rule, pattern in self.patterns.items():
-            if found := pattern.fullmatch(name):
-                return rule, _fill(self.sides[rule][1], found)
-        return None, name
-
-    def apply(self, tensors: dict[str, _T], report: Report) -> dict[str, _T]:
-        layout, used = self.layout, set()
-        renamed: dict[str, _T] = {}
-        for name, tensor in tensors.items():
-            if pattern := matching(name, layout.drop):
-                report.dropped[name] = f"{layout.name} drops {pattern}"
-                continue
-            rule, new_name = self.find(name)
-            used.add(rule)
-            if rule and rule.transpose and (len(tensor.shape) != 2 or tensor.dtype.bits < 8):
-                raise layout.error(rule, f"cannot transpose {name}, which is {tensor.dtype.name} {list(tensor.shape)}")
-            if new_name in renamed:
-                raise LayoutError(
-                    layout.name, f"gives {name} and another tensor one name, {new_name}", "Mend the rules."
-                )
-            renamed[new_name] = _transposed(tensor) if rule and rule.transpose else tensor
-        for rule, (old, _) in self.sides.items():
-            if rule not in used and not rule.optional:
-                advice = suggestion(old, tensors) + "Mend the rule, or mark it `optional = true`."
-                raise layout.error(rule, "matches no tensor", advice)
-        return renamed
+def read_renamed(renaming: Renaming, tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], Report]:
+    return _apply(renaming, _reading(renaming), tensors, transposed)
 
 
-def _transposed(tensor: Any) -> Any:
-    return tensor.transposed() if isinstance(tensor, Recipe) else transposed(tensor)
+def write_renamed(renaming: Renaming, tensors: dict[str, Recipe]) -> tuple[dict[str, Recipe], Report]:
+    return _apply(renaming, _writing(renaming), tensors, Recipe.transposed)
 
 
-def require_reversible(layout: Layout, names: list[str]) -> None:
+def written_name(renaming: Renaming, name: str) -> str:
+    return _find(_writing(renaming), name)[1]
+
+
+def require_reversible(renaming: Renaming, names: Iterable[str]) -> None:
     """Each name that is written must be read back by the rule that wrote it."""
-    writing, reading = Renaming(layout, reading=False), Renaming(layout, reading=True)
+    writing, reading = _writing(renaming), _reading(renaming)
     for name in names:
-        rule, stored = writing.find(name)
-        if (back := reading.find(stored)) != (rule, name) and not matching(name, layout.drop):
+        rule, stored = _find(writing, name)
+        back = _find(reading, stored)
+        if back != (rule, name) and not covering(renaming.drop, name):
             cause = f"would write {name} as {stored}, and read that back as {back[1]} by another rule"
-            raise LayoutError(layout.name, cause, "Make the rules' names more specific.")
+            raise LayoutError(renaming.name, cause, "Make the rules' names more specific.")
 
 
-def _pattern(template: str) -> re.Pattern[str]:
-    """{i}, {j} and {k} stand for numbers, and any other placeholder for any text."""
-    pieces = PLACEHOLDER.split(template)
-    for n, piece in enumerate(pieces):
-        pieces[n] = f"(?P<_{piece}>{'[0-9]+' if piece in ('i', 'j', 'k') else '.+?'})" if n % 2 else re.escape(piece)
-    return re.compile("".join(pieces))
+def _reading(renaming: Renaming) -> _Sides:
+    return {rule: (rule.stored, rule.pieces[0].name) for rule in renaming.all_rules}
 
 
-def _fill(template: str, found: re.Match[str]) -> str:
-    return PLACEHOLDER.sub(lambda placeholder: found[f"_{placeholder[1]}"], template)
+def _writing(renaming: Renaming) -> _Sides:
+    return {rule: (rule.pieces[0].name, rule.stored) for rule in renaming.all_rules}
+
+
+def _find(sides: _Sides, name: str) -> tuple[Rule | None, str]:
+    """The first rule that matches a name, and its new name."""
+    for rule, (old, new) in sides.items():
+        if (indices := old.match(name)) is not None:
+            return rule, new.format(indices)
+    return None, name
+
+
+def _apply(
+    renaming: Renaming, sides: _Sides, tensors: dict[str, _T], transpose: Callable[[_T], _T]
+) -> tuple[dict[str, _T], Report]:
+    renamed: dict[str, _T] = {}
+    dropped, used = {}, set()
+    for name, tensor in tensors.items():
+        if pattern := covering(renaming.drop, name):
+            dropped[name] = f"{renaming.name} drops {pattern}"
+            continue
+        rule, new_name = _find(sides, name)
+        used.add(rule)
+        if new_name in renamed:
+            raise LayoutError(renaming.name, f"gives {name} and another tensor one name, {new_name}", "Mend the rules.")
+        if rule is None or not rule.transpose:
+            renamed[new_name] = tensor
+        elif len(tensor.shape) == 2 and tensor.dtype.bits >= 8:
+            renamed[new_name] = transpose(tensor)
+        else:
+            raise renaming.error(rule, f"cannot transpose {name}, which is {tensor.dtype.name} {list(tensor.shape)}")
+    for rule, (old, _) in sides.items():
+        if rule not in used and not rule.optional:
+            advice = suggestion(old.text, tensors) + "Mend the rule, or mark it `optional = true`."
+            raise renaming.error(rule, "matches no tensor", advice)
+    return renamed, Report(fated(Fate.DROPPED, dropped))

@@ -6,44 +6,46 @@ from math import prod
 
 from msgspec.structs import replace
 
-from streamconv.architectures.base import HEAD, TIED
+from streamconv.architectures.tables import HEAD
+from streamconv.core.config import TIED, Config
 from streamconv.core.dtypes import F32
 from streamconv.core.names import fold
 from streamconv.core.tensors import Part, Recipe
 from streamconv.core.views import Pair, compose
 from streamconv.errors import LayoutError
 from streamconv.mapping.geometry import Geometry, geometries
-from streamconv.mapping.model import Model
 from streamconv.mapping.rules import Claims, Layout, Placement, placements
 
 
-def arrange(model: Model, layout: Layout, wanted: Collection[str] = ()) -> tuple[dict[str, Recipe], list[str]]:
+def arrange(
+    tensors: dict[str, Recipe], config: Config, layout: Layout, wanted: Collection[str] = ()
+) -> tuple[dict[str, Recipe], list[str]]:
     """The layout's tensors, and the weights that it has no place for.
 
     Of alternatives the first is taken, unless another's name is `wanted`.
     """
-    architecture, config = layout.model, model.config
-    hub = model.tensors | ({HEAD: model.tensors[architecture.embedding]} if model.tied else {})
-    order = {name: n for n, name in enumerate(architecture.slots_of(config))}
-    layers = config[architecture.layer_count]
-    candidates = [placement for rule in layout.rules for placement in placements(rule, layers)]
+    architecture, tied = layout.architecture, HEAD not in tensors
+    hub = {HEAD: tensors[architecture.embedding]} | tensors
+    order = {name: n for n, name in enumerate(architecture.weights_of(config))}
+    counts = architecture.counts_in(config)
+    candidates = [placement for rule in layout.rules for placement in placements(rule, counts)]
 
     claims, chosen = Claims(), []
     for placement in sorted(candidates, key=lambda placement: placement.stored not in wanted):
         first = _first_piece(placement)
-        spared = first == HEAD and model.tied and placement.rule.optional and placement.stored not in wanted
+        spared = first == HEAD and tied and placement.rule.optional and placement.stored not in wanted
         if first in hub and not spared and claims.take(placement):
             chosen.append(placement)
     # Zeros that were never stored are no loss.
-    homeless = [name for name, recipe in model.tensors.items() if recipe.parts and not claims.cover(name)]
+    homeless = [name for name, recipe in tensors.items() if recipe.parts and not claims.cover(name)]
 
     chosen.sort(key=lambda placement: order[_first_piece(placement)])
     by_rule = geometries(layout, config)
-    tensors = {placement.stored: _recipe(placement, by_rule[placement.rule.stored], hub) for placement in chosen}
+    arranged = {placement.stored: _recipe(placement, by_rule[placement.rule.stored.text], hub) for placement in chosen}
     for placement in candidates:
-        if placement.rule.tied_to and (original := tensors.get(placement.named(placement.rule.tied_to))):
-            tensors[placement.stored] = replace(original, name=placement.stored)
-    return tensors, homeless
+        if placement.rule.tied_to and (original := arranged.get(placement.named(placement.rule.tied_to))):
+            arranged[placement.stored] = replace(original, name=placement.stored)
+    return arranged, homeless
 
 
 def _first_piece(placement: Placement) -> str:
@@ -69,12 +71,12 @@ def _recipe(placement: Placement, geometry: Geometry, hub: dict[str, Recipe]) ->
     return Recipe(placement.stored, dtypes.pop() if len(dtypes) == 1 else F32, shape, parts, zeros)
 
 
-def require_homes(model: Model, layout: Layout, lost: list[str]) -> None:
+def require_homes(where: object, layout: Layout, lost: list[str]) -> None:
     if lost == [HEAD]:
-        advice = f"If the two are equal, give --set {TIED}=true. To discard the head, add --drop with its name."
+        advice = f"Choose another target. Or, if the two are equal, give --set {TIED}=true"
         cause = f"{layout.name} has no room for a separate head, and this model's is not tied to its embedding"
-        raise LayoutError(model.config.where, cause, advice)
+        raise LayoutError(where, cause, advice)
     if lost:
         advice = "Choose another target, or add rules for them to a copy of the layout."
         details = fold((name, "") for name in lost)
-        raise LayoutError(model.config.where, f"{layout.name} has no place for these tensors:", advice, details)
+        raise LayoutError(where, f"{layout.name} has no place for these tensors:", advice, details)

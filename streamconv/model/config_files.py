@@ -1,95 +1,151 @@
-"""The config files that go with a checkpoint."""
+"""The configs that go with a checkpoint, and which of them names the model's class."""
 
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
-import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint, ConfigSource
-from streamconv.core.file_names import CONFIG, MANIFEST
+from streamconv.core.file_names import ADAPTER, CONFIG, MANIFEST, library_weights
 from streamconv.core.files import File
-from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError
-from streamconv.mapping import parsing
 from streamconv.mapping.rules import Layout
-from streamconv.storage.documents import json_bytes, read_document
+from streamconv.mapping.unread import may_compute
+from streamconv.model.manifest import Manifest, parse_manifest
+from streamconv.model.meta_releases import with_release_values
+from streamconv.model.saved_configs import is_transformers_config, model_types_in, own_class, with_model_types
+from streamconv.options import Options
+from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile
 
-_USUAL_FILES = (CONFIG, "config.yaml", "config.yml", "params.json")
-_MANIFEST_VERSION = 1
+_TRAINERS_FILES = ("config.yaml", "config.yml", "params.json")
 
 
-class _Manifest(msgspec.Struct):
-    """Written beside weights in any layout but Hugging Face's, so that they can be read again with no options."""
+class ConfigFiles(Struct, frozen=True, kw_only=True):
+    checkpoint: Checkpoint
+    given: ConfigSource | None  # --config
+    saved: list[ConfigSource]  # in the checkpoint
+    json: ConfigSource | None  # config.json beside it, unless --config replaces that
+    manifest: Manifest | None
+    class_config: ConfigSource | None  # the one that names a Hugging Face class, and so can be a config.json
+    model_type: str | None  # by any config, since names alone cannot tell Llama from the models that share them
+    files: list[File]  # that were read
+    notes: list[str]
 
-    version: int
-    layout: dict[str, Any]  # its TOML, parsed
-    config: dict[str, Any]  # under Hugging Face's keys, for what the layout's own config cannot record
-
-
-def manifest(layout: Layout, config: dict[str, Any]) -> SideFile:
-    table = {key: value for key, value in layout.table.items() if key != "description"}
-    return SideFile(MANIFEST, json_bytes(msgspec.to_builtins(_Manifest(_MANIFEST_VERSION, table, config))))
-
-
-class Configs:
-    """Remembers which files it read."""
-
-    def __init__(self, checkpoint: Checkpoint, given: str | None) -> None:
-        self.checkpoint, self.files = checkpoint, list[File]()
-        self.given = self._read(LocalFile(given)) if given else None
-        self.json = self.given if given and given.lower().endswith(".json") else None if given else self.beside(CONFIG)
-        self.saved_layout: Layout | None = None
-        self.saved_values: list[ConfigSource] = []
-        if "safetensors" in checkpoint.format and (found := self.beside(MANIFEST)):
-            self._read_manifest(found)
-
-    @property
-    def hf(self) -> dict[str, Any] | None:
-        """The document to carry over as config.json."""
-        saved = (s.values for s in self.checkpoint.configs if "model_type" in s.values and "architectures" in s.values)
-        return self.json.values if self.json else next(saved, None)
-
-    @property
-    def model_type(self) -> str | None:
-        """By any config, since names alone cannot tell Llama from the models that share them."""
-        others = [self.given or self._other, *self.checkpoint.configs]
-        documents = [self.hf or {}, *(settings.values for settings in others if settings)]
-        return next((found for document in documents if isinstance(found := document.get("model_type"), str)), None)
-
-    @cached_property
-    def _other(self) -> ConfigSource | None:
-        """A config that no layout may need, so a fault in it counts only once one does."""
-        with suppress(ConfigError):
-            return None if self.json else self.beside(*_USUAL_FILES[1:])
-        return None
-
-    def beside(self, *names: str) -> ConfigSource | None:
-        """A header that is the whole config has nothing to do with the files that happen to lie beside it."""
-        file = None if self.checkpoint.layout else self.checkpoint.folder.find(*names)
-        return self._read(file) if file else None
-
-    def for_layout(self, layout: Layout) -> list[ConfigSource]:
-        """In order of precedence."""
+    def for_layout(self, layout: Layout) -> tuple[list[ConfigSource], list[File]]:
+        """The sources of its values, in order of precedence, and any further file that was read for them."""
+        recorded = [self.manifest.config] if self.manifest else []
         if self.given:
-            return [self.given, *self.checkpoint.configs, *self.saved_values]
-        names = dict.fromkeys((layout.config_file, *_USUAL_FILES))
-        found = (self.json if name == CONFIG else self.beside(name) for name in names)
-        first = next(filter(None, found), None)
-        return [*self.checkpoint.configs, *(replace(s, beside=True) for s in (first, *self.saved_values) if s)]
+            return [with_release_values(self.given), *self.saved, *(replace(s, beside=False) for s in recorded)], []
+        for name in dict.fromkeys((layout.config_file, CONFIG, *_TRAINERS_FILES)):
+            if name == CONFIG and self.json:
+                return [*self.saved, self.json, *recorded], []
+            if name != CONFIG and (file := beside(self.checkpoint, name)):
+                return [*self.saved, with_release_values(_read(file)), *recorded], [file]
+        return [*self.saved, *recorded], []
 
-    def _read(self, file: File) -> ConfigSource:
-        self.files.append(file)
-        return ConfigSource(str(file), read_document(file))
 
-    def _read_manifest(self, found: ConfigSource) -> None:
-        if found.values.get("version") != _MANIFEST_VERSION:
-            raise ConfigError(found.origin, "is of a version that this streamconv does not know", "Upgrade streamconv.")
-        try:
-            saved = msgspec.convert(found.values, _Manifest)
-        except (msgspec.ValidationError, UnicodeError) as error:
-            raise ConfigError(found.origin, f"is damaged: {error}", "Remove it, and give --from.") from None
-        self.saved_layout = parsing.from_table(saved.layout, found.origin)
-        self.saved_values = [ConfigSource(found.origin, saved.config)]
+def beside(checkpoint: Checkpoint, *names: str) -> File | None:
+    """The first of these config files beside the checkpoint. None for llm.c's files, whose header is their config."""
+    return None if checkpoint.layout else checkpoint.folder.find(*names)
+
+
+def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
+    given, json, manifest, files = None, None, None, list[File]()
+    weights = library_weights(checkpoint.place.name)
+    if options.config is not None:
+        files.append(LocalFile(options.config))
+        given = replace(_read(files[-1]), beside=False)
+    elif options.config_values is not None:
+        given = ConfigSource("the given config", options.config_values)
+    elif not (weights and weights.stem == ADAPTER) and (file := beside(checkpoint, CONFIG)):  # that is its base's
+        files.append(file)
+        json = _read(file)
+    if weights and (file := beside(checkpoint, MANIFEST)):
+        files.append(file)
+        manifest = parse_manifest(_read(file))
+
+    saved = with_model_types(checkpoint.configs)
+    is_json = options.config is None or options.config.lower().endswith(".json")  # YAML is never carried over
+    written = next((source for source in (given, json) if source and is_json and _names_a_class(source.values)), None)
+    class_config, notes = _class_config(checkpoint, written, saved, options)
+    if class_config is not written and written is json:
+        json = None
+    others = [given or json or _trainers_file(checkpoint), *saved]
+    return ConfigFiles(
+        checkpoint=checkpoint,
+        given=given,
+        saved=saved,
+        json=json,
+        manifest=manifest,
+        class_config=class_config,
+        model_type=_model_type([class_config, *(s for s in saved if own_class(s.values)), *others]),
+        files=files,
+        notes=notes,
+    )
+
+
+def _read(file: File) -> ConfigSource:
+    return ConfigSource(str(file), read_document(file), beside=True)
+
+
+def _trainers_file(checkpoint: Checkpoint) -> ConfigSource | None:
+    """A config that no layout may need, so a fault in it counts only once one does."""
+    with suppress(ConfigError):
+        file = beside(checkpoint, *_TRAINERS_FILES)
+        return _read(file) if file else None
+    return None
+
+
+def _names_a_class(values: dict[str, Any]) -> bool:
+    classes = values.get("architectures")
+    return isinstance(values.get("model_type"), str) or (isinstance(classes, list) and bool(classes))
+
+
+def _model_type(sources: list[ConfigSource | None]) -> str | None:
+    for source in filter(None, sources):
+        found = own_class(source.values) or source.values.get("model_type")
+        if isinstance(found, str):
+            return found
+    return None
+
+
+def _class_config(
+    checkpoint: Checkpoint, written: ConfigSource | None, saved: list[ConfigSource], options: Options
+) -> tuple[ConfigSource | None, list[str]]:
+    """Of the file that names a class and the configs that were saved with the weights, the one to go by."""
+    own: list[ConfigSource] = []
+    for source in saved:
+        is_new = not any(source.values == other.values for other in own)
+        if is_new and is_transformers_config(source.values) and not own_class(source.values):
+            own.append(source)
+    if not own:
+        return written, []
+    if written is None:
+        if len(own) > 1:
+            details = [f"{source.origin}: {source.values['model_type']}" for source in own]
+            advice = "Save the one that describes these weights as JSON, and give it as --config."
+            raise ConfigError(checkpoint.place, "holds several models' configs:", advice, details)
+        return own[0], []
+
+    first, stated = own[0], written.values.get("model_type")
+    if stated is None or any(stated in model_types_in(source.values) for source in own):
+        if written.beside and len(own) == 1 and stated == first.values["model_type"]:
+            _require_agreement(checkpoint, written, first, options)
+        return written, []
+    disagreement = f"{written.origin} describes a {stated} model, but {first.origin} a {first.values['model_type']}"
+    if written.beside and len(own) == 1:
+        return first, [f"{disagreement}. The checkpoint's own config decides."]
+    if "model_type" in options.ignore_key:
+        return written, []
+    advice = "Leave out --config. Only if the saved config is not that of these weights, give --ignore-key model_type"
+    raise ConfigError(checkpoint.place, f"two configs disagree: {disagreement}", advice)
+
+
+def _require_agreement(checkpoint: Checkpoint, file: ConfigSource, saved: ConfigSource, options: Options) -> None:
+    for key in sorted(file.values.keys() & saved.values.keys() - options.set.keys()):
+        ours, theirs = file.values[key], saved.values[key]
+        if ours != theirs and None not in (ours, theirs) and (may_compute(key) or "head" in key):
+            cause = f"two configs disagree: {key} = {theirs} ({saved.origin}), but {ours} ({file.origin})"
+            raise ConfigError(checkpoint.place, cause, f"Choose with --set {key}=VALUE, or name one with --config.")

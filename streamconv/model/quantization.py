@@ -6,7 +6,7 @@ from typing import Any
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.dtypes import F8_E4M3
 from streamconv.core.ops import BlockScaled
-from streamconv.core.report import Report
+from streamconv.core.report import Fate, Fates, Report, fated
 from streamconv.core.tensors import Computed, Tensor
 from streamconv.errors import SourceError
 
@@ -16,7 +16,8 @@ _SHARD = re.compile(r"-\d+-of-\d+\.")
 _SCALES = "_scale_inv"
 _SCALE_NAME = re.compile(r"scale|absmax|SCB$")
 _PACKED = re.compile(r"F[468](_|$)|[IU](8|32)")
-_SMALLEST_BLOCK = 32  # so that a window's scales weigh little beside it
+_SMALLEST_BLOCK = 32  # so that a band's scales weigh little beside it
+_LEAVE_IT = "Reshard it as it is, with --from none and no --dtype or --to, or dequantize it with its own tools."
 
 
 def is_packed(tensor: Tensor) -> bool:
@@ -56,37 +57,44 @@ def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
     return {k: without_quantization(v) if isinstance(v, dict) else v for k, v in config.items() if k != KEY}
 
 
-def attach_scales(
-    where: object, tensors: dict[str, Tensor], block: tuple[int, int], report: Report
-) -> dict[str, Tensor]:
-    scaled = dict(tensors)
-    for name, tensor in tensors.items():
-        if name.endswith(_SCALES):
-            weight = tensors.get(name.removesuffix(_SCALES))
-            if weight is None or weight.dtype != F8_E4M3:
-                report.unexpected[name] = "scales without an FP8 weight"
-        elif tensor.dtype.floating and tensor.dtype.bits == 8:
-            scales = scaled.pop(name + _SCALES, None)
-            blocks = [-(-size // side) for size, side in zip(tensor.shape, block, strict=False)]
-            if scales is None:
-                report.missing[name + _SCALES] = ""
-            elif len(tensor.shape) != 2 or list(scales.shape) != blocks or not scales.dtype.floating:
-                report.wrong_shape[name + _SCALES] = f"is {list(scales.shape)}, not {blocks}"
-            else:
-                scaled[name] = Computed(tensor.shape, BlockScaled(tensor, scales, block))
-                report.dropped[name + _SCALES] = "multiplied into its weight"
-            if scaled.pop(activation := name.rpartition(".")[0] + ".input_scale", None):
-                report.dropped[activation] = "it scales FP8 activations, and there are none now"
+def dequantized(
+    where: object, tensors: dict[str, Tensor], name: str, config: dict[str, Any] | None
+) -> tuple[dict[str, Tensor], Report]:
+    """The tensors with their scales multiplied in, and what became of the scales. `name` is the scheme's."""
+    block = block_size(config)
+    if block is None:
+        raise _refusal(where, name, "a cast", _LEAVE_IT)
+    result: dict[str, Tensor] = {}
+    fates: Fates = {}
+    for own, tensor in tensors.items():
+        if not (tensor.dtype.floating and tensor.dtype.bits == 8) or own.endswith(_SCALES):
+            result[own] = tensor
+            continue
+        scales = tensors.get(own + _SCALES)
+        blocks = [-(-size // side) for size, side in zip(tensor.shape, block, strict=False)]
+        if scales is None:
+            fates[own + _SCALES] = Fate.MISSING, ""
+        elif len(tensor.shape) != 2 or list(scales.shape) != blocks or not scales.dtype.floating:
+            fates[own + _SCALES] = Fate.WRONG_SHAPE, f"is {list(scales.shape)}, not {blocks}"
+        elif tensor.dtype == F8_E4M3:
+            result[own] = Computed(tensor.shape, BlockScaled(tensor, scales, block))
+            fates[own + _SCALES] = Fate.DROPPED, "multiplied into its weight"
+        if (activation := own.rpartition(".")[0] + ".input_scale") in tensors:
+            fates[activation] = Fate.DROPPED, "it scales FP8 activations, and there are none now"
+    unpaired = (own for own in tensors if own.endswith(_SCALES) and own not in fates)
+    report = Report(fates | fated(Fate.UNEXPECTED, dict.fromkeys(unpaired, "scales without an FP8 weight")))
     report.require_clean(where, "its FP8 weights and their scales do not pair up:", "Check that no shard is left out.")
-    return scaled
+    return {own: tensor for own, tensor in result.items() if own not in fates}, report
 
 
-def refusal(where: object, name: str, change: str, *, undoable: bool) -> SourceError:
-    advice = (
-        "Give --dtype to dequantize it first."
-        if undoable
-        else "Reshard it as it is, with --from none and no --dtype or --to, or dequantize it with its own tools."
-    )
+def refuse_layout(where: object, name: str | None, config: dict[str, Any] | None) -> None:
+    """Refuse to rearrange or rename a source that is quantized, by the scheme of this `name`."""
+    if name:
+        advice = "Give --dtype to dequantize it first." if block_size(config) else _LEAVE_IT
+        raise _refusal(where, name, "another layout", advice)
+
+
+def _refusal(where: object, name: str, change: str, advice: str) -> SourceError:
     return SourceError(where, f"is quantized ({name}), and {change} would part its values from their scales", advice)
 
 

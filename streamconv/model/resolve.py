@@ -1,78 +1,136 @@
-"""The model that a source holds: read through its layout, or under its tensors' own names."""
+"""`resolve`: from a source's checkpoints to the one of four kinds of model that they hold. Every verb starts here."""
+
+from enum import Enum, auto
+from typing import Any
+
+from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
-from streamconv.architectures.base import Config
+from streamconv.core.config import Config
+from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import copy_of
 from streamconv.errors import LayoutError, SourceError
 from streamconv.mapping.matching import Match
-from streamconv.mapping.model import Model
-from streamconv.mapping.reading import Reading
-from streamconv.mapping.rules import matching
-from streamconv.model.source import NO_LAYOUT, Source
+from streamconv.model.advice import for_mismatch
+from streamconv.model.choice import choose_layout
+from streamconv.model.holding import Holding, hold
+from streamconv.model.kinds import JoinedWeights, Library, LibraryFolder, Model, PlainTensors
+from streamconv.model.known import known_model, states_head_count
+from streamconv.model.libraries import Opened, library_of, pipeline_library
+from streamconv.model.source import Source, prepare, require_drops_match
+from streamconv.options import Options
 
-_MEND = "Give --drop PATTERN for extras, --config or --set for values, or --from none to keep the tensors' own names."
+
+class Purpose(Enum):
+    WRITE = auto()  # a Hugging Face folder, or the nearest thing to one
+    REARRANGE = auto()  # another layout, which only a known model can take
+    LOAD = auto()  # a live module, by the source's own names: the module judges them, and not the catalogue
 
 
-def through_layout(source: Source, found: Match | None) -> Model:
+def resolve(opened: Opened, options: Options, purpose: Purpose, *, dequantize: bool) -> Model:
+    require_drops_match(opened.whole, options.drop)
+    source = prepare(opened.own, options, dequantize=dequantize)
+    if opened.own.files:
+        model = _resolve_own(source, purpose)
+    else:
+        model = _library_folder(source, hold(source, None), pipeline_library(opened.own.place))
+    if not isinstance(model, LibraryFolder) or purpose is not Purpose.WRITE:
+        return _require_tensors(model)
+    components = []
+    for folder, checkpoint in opened.components.items():
+        own_options = Options(drop=options.drop, from_=options.from_ if source.keeps_names else None)
+        components.append(_component(prepare(checkpoint, own_options, dequantize=dequantize, folder=folder), folder))
+    return replace(model, components=components) if components else _require_tensors(model)
+
+
+def _resolve_own(source: Source, purpose: Purpose) -> Model:
+    if source.checkpoint.incomplete and purpose is not Purpose.REARRANGE and not source.stated:
+        source.require_readable()
+        return _plain(source)
+    matched, found = choose_layout(source)
+    if found and (purpose is Purpose.REARRANGE or _needs_its_layout(matched, found)):
+        return known_model(matched, found)
+    if purpose is Purpose.REARRANGE:
+        raise _fits_no_layout(source)
+    source.require_readable()
+    library = library_of(source)
+    if source.document is None and library is None:
+        return _plain(source)
+    held = hold(source, library, by_catalogue=purpose is not Purpose.LOAD)
+    if source.keeps_names and (held.renamed or held.report.problems()):
+        return _plain(source)
+    if library:
+        return _library_folder(source, held, library)
+    return JoinedWeights(**_fields(source, held))
+
+
+def _needs_its_layout(source: Source, found: Match) -> bool:
+    """Whether it must be read through the layout. Hugging Face's names need that only for a config to be built."""
+    if source.stated:
+        return True
+    if source.document is not None:
+        return not found.layout.is_hf and "auto_map" not in source.document
+    return not found.layout.is_hf or bool(source.options.set) or states_head_count(source, found.layout)
+
+
+def _fits_no_layout(source: Source) -> LayoutError:
     source.refuse_if_quantized()
-    if found is None:
-        _require_readable(source)
-        model_type = source.configs.model_type
-        if model_type and model_type not in ARCHITECTURES:
-            cause = f"is a {model_type} model, and layouts describe only {' and '.join(ARCHITECTURES)}"
-            raise LayoutError(
-                source.where, cause, "If it computes exactly as one of those, name its layout with --from."
-            )
-        advice = "Give --from a layout that names an architecture; docs/layouts.md shows how to write one."
-        raise LayoutError(source.where, "its tensors' names fit no layout of GPT-2 or Llama", advice)
-    model = _read(source, found)
-    model.report.require_clean(source.where, f"does not fit the {model.layout} layout:", _MEND)
-    return model
+    source.require_readable()
+    model_type, known = source.configs.model_type, " and ".join(ARCHITECTURES)
+    if model_type and model_type not in ARCHITECTURES:
+        cause = f"is a {model_type} model, and layouts describe only {known}"
+        return LayoutError(source.where, cause, "Leave out --to, or give it a layout that only renames.")
+    advice = "Give --from a layout that names an architecture; docs/layouts.md shows how to write one."
+    return LayoutError(source.where, f"its tensors' names fit no layout of {known}", advice)
 
 
-def under_own_names(source: Source, found: Match | None) -> Model:
-    """A complete GPT-2 or Llama is checked too, and its tied head stored once."""
-    _require_readable(source)
-    report = source.report
-    model = Model(NO_LAYOUT, None, {}, Config(source.where), report)
-    gone = set[str]()
-    if found and _claims_to_be_complete(source, found):
-        model = _read(source, found)
-        report.unexpected.clear()
-        report.require_clean(source.where, f"is not the {found.layout.model.name} that its config describes:", _MEND)
-        for name in source.tensors if source.is_safetensors else ():
-            report.dropped.pop(name, None)  # resharding keeps even the masks
-        gone = report.tied.keys() | report.dropped.keys()
-    model.tensors = {name: copy_of(name, tensor) for name, tensor in source.tensors.items() if name not in gone}
-    report.mapped = list(model.tensors)
-    if not model.tensors:
-        raise SourceError(source.where, "holds no tensors to write", "Name the weights' file, or drop less.")
-    return model
+def _component(source: Source, folder: str) -> LibraryFolder:
+    source.require_readable()
+    library = library_of(source)
+    assert library is not None  # or it would not have been opened
+    library = replace(library, weights=replace(library.weights, folder=folder))
+    return _library_folder(source, hold(source, library), library)
 
 
-def _claims_to_be_complete(source: Source, found: Match) -> bool:
-    architecture, config = found.layout.model, source.hf_config or {}
-    return (
-        found.layout.is_hf
-        and not source.quantized
-        and not found.prefix
-        and config.get("model_type") == architecture.name
-        and config.get("architectures", [architecture.model_class]) == [architecture.model_class]
-        and architecture.layer_count in config
+def _library_folder(source: Source, held: Holding, library: Library) -> LibraryFolder:
+    return LibraryFolder(library=library, **_fields(source, held))
+
+
+def _fields(source: Source, held: Holding) -> dict[str, Any]:
+    """Those of `HeldWeights`, once the weights prove to be their class's."""
+    report, model_class = source.report.then(held.report), held.model_class or "model"
+    cause = f"is not the {model_class} that its config describes:"
+    report.require_clean(source.where, cause, for_mismatch(report, model_class))
+    return {
+        "source": source,
+        "tensors": held.tensors,
+        "config": held.config,
+        "report": report,
+        "checks": source.checks(report) + held.checks,
+        "notes": held.notes,
+        "document": held.document,
+        "model_class": held.model_class,
+        "unchecked": held.unchecked,
+        "layout": held.layout,
+        "ties": held.ties,
+    }
+
+
+def _plain(source: Source) -> PlainTensors:
+    notes = []
+    if source.document is not None and source.configs.class_config:
+        notes.append(f"{source.configs.class_config.origin} is left out: as they stand, they are not its model.")
+    return PlainTensors(
+        source=source,
+        tensors={name: copy_of(name, tensor) for name, tensor in source.tensors.items()},
+        config=Config(str(source.where)),
+        report=source.report.then(Report(fated(Fate.MAPPED, source.tensors.keys()))),
+        checks=source.checks(source.report),
+        notes=notes,
     )
 
 
-def _read(source: Source, found: Match) -> Model:
-    layout, report = found.layout, source.report
-    for name in list(report.unreadable):
-        if matching(name.removeprefix(found.prefix), layout.drop):
-            report.dropped[name] = report.unreadable.pop(name)
-    # A config that is carried over may have keys, and so overrides, beyond the architecture's.
-    others = (source.hf_config or {}).keys() - layout.model.fields if layout.is_hf else set()
-    overrides = {key: value for key, value in source.options.set.items() if key.partition(".")[0] not in others}
-    return Reading(found, source.tensors, report, source.where).run(source.configs.for_layout(layout), overrides)
-
-
-def _require_readable(source: Source) -> None:
-    advice = "Save them as plain tensors, or discard them with --drop PATTERN."
-    source.report.require_clean(source.where, "has tensors that cannot be read rightly:", advice)
+def _require_tensors(model: Model) -> Model:
+    if not model.tensors:
+        raise SourceError(model.source.where, "holds no tensors", "Name the weights' file or folder, or drop less.")
+    return model

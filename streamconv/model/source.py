@@ -1,72 +1,121 @@
-"""A checkpoint's tensors as a layout will see them: after --drop, dequantizing and any renaming."""
+"""A checkpoint as `resolve` sees it: after --drop, dequantizing and any renaming, with its configs and its layout."""
 
-from fnmatch import fnmatchcase
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Struct
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.report import Report
+from streamconv.core.names import Template, covering
+from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Check, Tensor
 from streamconv.errors import SourceError
-from streamconv.mapping import parsing
-from streamconv.mapping.renaming import Renaming
-from streamconv.mapping.rules import Layout
+from streamconv.mapping import finding
+from streamconv.mapping.renaming import read_renamed
+from streamconv.mapping.rules import Layout, Renaming
 from streamconv.model import quantization
-from streamconv.model.config_files import Configs
+from streamconv.model.config_files import ConfigFiles, read_config_files
 from streamconv.options import Options
 from streamconv.support.text import suggestion
 
-NO_LAYOUT = "none"
+_PLACEHOLDER_ADVICE = (
+    "They were saved under DeepSpeed's ZeRO-3 without being gathered, and the weights are in its own checkpoint. "
+    "Join that with its zero_to_fp32.py, or save again with stage3_gather_16bit_weights_on_model_save."
+)
 
 
-class Source:
-    def __init__(self, checkpoint: Checkpoint, options: Options, *, casting: bool) -> None:
-        self.checkpoint, self.options, self.where = checkpoint, options, checkpoint.place
-        self.configs = Configs(checkpoint, options.config)
-        self.hf_config = self.configs.hf
-        self.tensors: dict[str, Tensor] = dict(checkpoint.tensors)
-        self.report = Report(dropped=dict(checkpoint.dropped), unreadable=dict(checkpoint.unreadable))
-        self.quantized = quantization.scheme(self.hf_config, checkpoint)
-        self._drop_as_asked()
-        if self.quantized and casting:
-            self._dequantize()
-
-        saved, spec = self.configs.saved_layout, options.from_
-        self.stated: list[Layout] = parsing.load(spec) if spec and spec != NO_LAYOUT else []
-        self.renaming = next((layout for layout in self.stated if layout.architecture is None), None)
-        if spec is None and saved and saved.architecture is None:
-            self.renaming = saved
-        if self.renaming:
-            self.refuse_if_quantized()
-            self.stated = []
-            self.tensors = Renaming(self.renaming, reading=True).apply(self.tensors, self.report)
+class Source(Struct, frozen=True, kw_only=True):
+    checkpoint: Checkpoint
+    options: Options
+    configs: ConfigFiles
+    document: dict[str, Any] | None  # the config that names its class, without what dequantizing has undone
+    tensors: dict[str, Tensor]
+    unreadable: dict[str, str]
+    report: Report  # of the tensors that are already gone
+    quantized: str | None  # how, if it still is
+    renaming: Renaming | None  # which has been applied
+    stated: list[Layout]  # what --from names
 
     @property
-    def checks(self) -> list[Check]:
-        return [check for check in self.checkpoint.checks if check.tensor.name not in self.report.dropped]
+    def where(self) -> object:
+        return self.checkpoint.place
 
     @property
-    def is_safetensors(self) -> bool:
-        return "safetensors" in self.checkpoint.format
+    def keeps_names(self) -> bool:
+        return self.options.from_ == finding.NO_LAYOUT
+
+    def checks(self, report: Report) -> list[Check]:
+        """The checkpoint's own, for the tensors that are not dropped."""
+        dropped = report.dropped
+        return [check for check in self.checkpoint.checks if check.tensor.name not in dropped]
 
     def refuse_if_quantized(self) -> None:
-        if self.quantized:
-            undoable = quantization.block_size(self.hf_config) is not None
-            raise quantization.refusal(self.where, self.quantized, "another layout", undoable=undoable)
+        quantization.refuse_layout(self.where, self.quantized, self.document)
 
-    def _drop_as_asked(self) -> None:
-        for pattern in self.options.drop:
-            known = [*self.checkpoint.tensors, *self.checkpoint.unreadable, *self.checkpoint.dropped]
-            names = [name for name in known if name == pattern or fnmatchcase(name, pattern)]
-            if not names:
-                advice = suggestion(pattern, known) + "A pattern is a whole name, in which * stands for anything."
-                raise SourceError(self.where, f"no tensor matches --drop {pattern}", advice)
-            for name in names:
-                self.tensors.pop(name, None)
-                self.report.unreadable.pop(name, None)
-                self.report.dropped[name] = f"--drop {pattern}"
+    def require_readable(self) -> None:
+        report = Report(fated(Fate.UNREADABLE, self.unreadable))
+        advice = "Save them as plain tensors. If they are no part of the model, --drop PATTERN discards them."
+        report.require_clean(self.where, "has tensors that cannot be read rightly:", advice)
 
-    def _dequantize(self) -> None:
-        block = quantization.block_size(self.hf_config)
-        if block is None or self.hf_config is None:
-            raise quantization.refusal(self.where, str(self.quantized), "a cast", undoable=False)
-        self.tensors = quantization.attach_scales(self.where, self.tensors, block, self.report)
-        self.hf_config, self.quantized = quantization.without_quantization(self.hf_config), None
+
+def prepare(checkpoint: Checkpoint, options: Options, *, dequantize: bool, folder: str = "") -> Source:
+    """`folder` is where a component lies in its pipeline, which --drop has in front of its names."""
+    where, configs = checkpoint.place, read_config_files(checkpoint, options)
+    document = configs.class_config.values if configs.class_config else None
+    # A config that names no class may still say how the weights are quantized.
+    settings = next((source.values for source in (configs.class_config, configs.given, configs.json) if source), None)
+    quantized = quantization.scheme(settings, checkpoint)
+
+    asked = _asked_to_drop([*checkpoint.tensors, *checkpoint.unreadable], options.drop, folder)
+    report = Report(fated(Fate.DROPPED, checkpoint.dropped | asked))
+    tensors: dict[str, Tensor] = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in asked}
+    _refuse_placeholders(where, tensors)
+    if quantized and dequantize:
+        tensors, scales = quantization.dequantized(where, tensors, quantized, settings)
+        report, quantized = report.then(scales), None
+        document = document and quantization.without_quantization(document)
+
+    named: list[Layout] | Renaming = []
+    if options.from_ is None and configs.manifest and isinstance(configs.manifest.layout, Renaming):
+        named = configs.manifest.layout
+    elif options.from_ not in (None, finding.NO_LAYOUT):
+        named = finding.load(str(options.from_))
+    if isinstance(named, Renaming):
+        quantization.refuse_layout(where, quantized, document)
+        tensors, renamed = read_renamed(named, tensors)
+        report = report.then(renamed)
+    return Source(
+        checkpoint=checkpoint,
+        options=options,
+        configs=configs,
+        document=document,
+        tensors=tensors,
+        unreadable={name: why for name, why in checkpoint.unreadable.items() if name not in asked},
+        report=report,
+        quantized=quantized,
+        renaming=named if isinstance(named, Renaming) else None,
+        stated=[] if isinstance(named, Renaming) else named,
+    )
+
+
+def require_drops_match(checkpoint: Checkpoint, patterns: Iterable[str]) -> None:
+    for pattern in patterns:
+        known = [*checkpoint.tensors, *checkpoint.unreadable, *checkpoint.dropped]
+        if not _asked_to_drop(known, [pattern], ""):
+            advice = suggestion(pattern, known) + "A pattern is a whole name, in which * stands for anything."
+            raise SourceError(checkpoint.place, f"no tensor matches --drop {pattern}", advice)
+
+
+def _asked_to_drop(names: list[str], patterns: Iterable[str], folder: str) -> dict[str, str]:
+    dropped: dict[str, str] = {}
+    for pattern in patterns:
+        templates = [Template(pattern)]
+        matched = (name for name in names if folder + name == pattern or covering(templates, folder + name))
+        dropped |= dict.fromkeys(matched, f"--drop {pattern}")
+    return dropped
+
+
+def _refuse_placeholders(where: object, tensors: dict[str, Tensor]) -> None:
+    empty = [name for name, tensor in tensors.items() if tensor.shape == (0,) and name.endswith("weight")]
+    report = Report(fated(Fate.WRONG_SHAPE, dict.fromkeys(empty, "has no elements")))
+    report.require_clean(where, "holds empty placeholders where its weights should be:", _PLACEHOLDER_ADVICE)

@@ -30,21 +30,25 @@ def make_budget(
     verifying: bool = False,
 ) -> Budget:
     records, casting, computing = len(checkpoint.tensors), False, False
+    copies = 2 if verifying else 1  # the destination's table is read too
     for recipe in recipes:
-        records += 1 + verifying + len(recipe.parts) // 2
+        records += copies + len(recipe.parts) // 2
         computing = computing or recipe.is_computed
         casting = casting or recipe.is_computed or any(part.tensor.dtype != recipe.dtype for part in recipe.parts)
     chunks = sum(len(tensor.chunks) for tensor in checkpoint.tensors.values()) + len(checkpoint.checksums)
     client = max(file.client_memory for file in checkpoint.files) + (_RAY_CLIENT if options.ray else 0)
     bookkeeping = checkpoint.parsing_memory + _BYTES_A_TENSOR * records + _BYTES_A_CHUNK * chunks
     fixed = _INTERPRETER + bookkeeping + client + other_memory
-    scratch = _SCRATCH + _CAST_SCRATCH * (casting + verifying or bool(checkpoint.checks))
+    cast_buffers = int(casting) + int(verifying)
+    if checkpoint.checks:  # a check may widen what it compares
+        cast_buffers = max(cast_buffers, 1)
+    scratch = _SCRATCH + cast_buffers * _CAST_SCRATCH
     remote = any(file.remote for file in checkpoint.files)
 
     windows = 1
     if remote:  # a client holds a response as it arrives
         windows += 1
-    if computing:  # a band of results and inputs, which one op may fetch from another
+    if computing:  # a band's inputs; and its own, if one of those is computed too
         windows += 2
 
     def window(tile: int) -> int:

@@ -1,40 +1,59 @@
-"""The other files that a model which passes through needs in order to load."""
+"""The files that loaders look for beside a model, found by name. This serves where a folder is not copied whole."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
-from streamconv.core.plans import SideFile
+from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, MODULES, PIPELINE
+from streamconv.core.files import File, Place
+from streamconv.model.libraries import listed_folders
 from streamconv.model.quantization import SETTINGS_FILES
-from streamconv.model.source import Source
-from streamconv.storage.documents import json_bytes
-from streamconv.support.privacy import scrubbed
-from streamconv.tokenizers.finding import SETTINGS
+from streamconv.storage.documents import read_document
+from streamconv.support.text import MiB
+from streamconv.tokenizers import finding
 
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-_MOST_NAMED = 12
+_OF_A_LIBRARY = (
+    GENERATION_CONFIG,
+    MODULES,
+    PIPELINE,
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    "normalizer.json",
+    ADAPTER_CONFIG,
+    f"{ADAPTER}.safetensors",
+    f"{ADAPTER}.bin",
+    "README.md",
+    "LICENSE",
+    "LICENSE.md",
+    "LICENSE.txt",
+    "NOTICE",
+    "USE_POLICY.md",
+)
+_OF_A_PART = (CONFIG, "scheduler_config.json", *_PROCESSORS, *finding.NAMES)
+_CODE_REFERENCE = re.compile(r"'(\w+)\.\w+'")
+_RELATIVE_IMPORT = re.compile(r"^\s*from \.(?: import )?(\w+)", re.MULTILINE)
 
 
-def find(source: Source, config: dict[str, Any]) -> list[SideFile]:
+def of_a_model(folder: Place, document: dict[str, Any]) -> dict[str, File]:
     """Processor and quantizer settings, and the modules that an `auto_map` names, with those they import."""
-    files, maps = [], [config.get("auto_map")]
-    for name in (*_PROCESSORS, *(SETTINGS_FILES if source.quantized else ()), SETTINGS):
-        if settings := source.configs.beside(name):
-            files += [SideFile(name, json_bytes(scrubbed(settings.values)))] if name != SETTINGS else []
-            maps.append(settings.values.get("auto_map"))
-    pending, seen = sorted(set(re.findall(r"'(\w+)\.\w+'", str(maps)))), set()
+    files = _present(folder, [*_PROCESSORS, *SETTINGS_FILES])
+    naming_code = [*files.values(), *_present(folder, [finding.SETTINGS]).values()]
+    maps = [document.get("auto_map"), *(read_document(file).get("auto_map") for file in naming_code)]
+    pending = sorted(set(_CODE_REFERENCE.findall(str(maps))))
     while pending:
-        if (module := pending.pop()) not in seen and (file := source.checkpoint.folder.find(f"{module}.py")):
-            files.append(SideFile(f"{module}.py", file))
-            pending += re.findall(
-                r"^\s*from \.(?: import )?(\w+)", file.read(0, 1 << 20).decode(errors="replace"), re.M
-            )
-        seen.add(module)
+        name = f"{pending.pop()}.py"
+        if name not in files and (file := folder.find(name)):
+            files[name] = file
+            pending += _RELATIVE_IMPORT.findall(file.read(0, MiB).decode(errors="replace"))
     return files
 
 
-def left_behind(source: Source, written: list[str]) -> list[str]:
-    """A note for someone who is about to delete the source's folder."""
-    taken = {*written, *(str(file).replace("\\", "/").rpartition("/")[2] for file in source.checkpoint.files)}
-    names = [name for name in source.checkpoint.folder.names() if name not in taken and not name.startswith(".")]
-    shown = ", ".join(names[:_MOST_NAMED]) + (", ..." if len(names) > _MOST_NAMED else "")
-    return [f"Not carried over from the source's folder: {shown}"] if names else []
+def of_a_library(folder: Place, document: dict[str, Any]) -> dict[str, File]:
+    """Those of a model, the licence and the card, and what a library keeps in the subfolders that it lists."""
+    in_parts = (f"{path}/{name}" for path in listed_folders(folder) for name in _OF_A_PART)
+    return of_a_model(folder, document) | _present(folder, [*_OF_A_LIBRARY, *in_parts])
+
+
+def _present(folder: Place, names: Iterable[str]) -> dict[str, File]:
+    return {name: (folder / name).open() for name in names if folder.has(name)}

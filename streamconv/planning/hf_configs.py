@@ -1,85 +1,78 @@
 """config.json and generation_config.json: built from an architecture's values, or carried over from the source."""
 
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from streamconv.architectures.base import TIED, TOKEN_IDS, Architecture, Config, as_ids
-from streamconv.architectures.llama import with_classic_rope
+from streamconv.core.config import TOKEN_IDS, Basis, Config, Value, as_ids
 from streamconv.core.dtypes import CAST_TARGETS, DType
-from streamconv.core.file_names import GENERATION_CONFIG
-from streamconv.core.tensors import main_dtype
+from streamconv.core.tensors import Recipe, main_dtype
 from streamconv.errors import ConfigError
-from streamconv.mapping.model import Model
-from streamconv.mapping.settings import OVERRIDE, overridden
-from streamconv.model.source import Source
-from streamconv.planning.target import Target
-from streamconv.support.privacy import scrubbed
+from streamconv.model.kinds import KnownModel
+from streamconv.tokenizers.choosing import Tokenizer
 
 _DTYPE_KEYS = ("torch_dtype", "dtype")  # transformers 4 and MLX read the first, transformers 5 the second
 
 
-def model_config(source: Source, target: Target, from_tokenizer: Collection[str]) -> dict[str, Any] | None:
-    if target.layout:
-        document = _built(source, target.layout.model, target.model.config)
-    elif source.hf_config is not None:
-        document = _carried(source.hf_config, source.options.set, target.model, from_tokenizer)
-    elif source.options.config or source.options.set:
-        cause = "fits no layout, so only a Hugging Face config.json can be carried over or changed"
-        raise ConfigError(source.where, cause, "Give one as --config, or name a layout with --from.")
-    else:
-        return None
-    return _with_dtype(scrubbed(document), source.options.cast, main_dtype(target.tensors.values()))
+def with_token_ids(config: Config, tokenizer: Tokenizer) -> Config:
+    """The config, agreeing with the tokenizer. Its own list of stop tokens stays, if the tokenizer's are in it."""
+    defaults = {key: Value(n, "GPT-2's vocabulary", Basis.ASSUMED) for key, n in tokenizer.default_ids.items()}
+    changes = {
+        key: Value(ids, "the tokenizer")
+        for key, ids in tokenizer.token_ids.items()
+        if config.basis(key) is not Basis.SET and not _includes(config.get(key), ids)
+    }
+    return config.with_defaults(defaults).with_values(changes)
 
 
-def _built(source: Source, architecture: Architecture, config: Config) -> dict[str, Any]:
-    original = source.hf_config or {} if source.configs.model_type == architecture.name else {}
+def without_stray_ids(config: Config) -> Config:
+    """The config without token ids that lie outside its vocabulary, which loaders reject."""
+    changes = {}
+    for key in TOKEN_IDS:
+        if all(0 <= number < config["vocab_size"] for number in as_ids(config.get(key))):
+            continue
+        if config.basis(key) is Basis.SET:
+            raise ConfigError("--set", f"{key} = {config[key]} lies outside the vocabulary", "Mend the value.")
+        changes[key] = Value(None, f"{config.describe(key)} lies outside the vocabulary", Basis.DERIVED)
+    return config.with_values(changes)
+
+
+def built(model: KnownModel, config: Config) -> dict[str, Any]:
+    architecture = model.layout.architecture
+    original = model.document or {}
+    if original.get("model_type") != architecture.name:
+        original = {}
     outdated = ("auto_map", "rope_parameters", *_DTYPE_KEYS)
-    extras = {key: source.options.set.get(key, value) for key, value in original.items() if key not in outdated}
+    extras = {key: value for key, value in original.items() if key not in outdated}
     identity = {"architectures": [architecture.model_class], "model_type": architecture.name}
     return identity | extras | identity | architecture.hf_config(config)
 
 
-def _carried(
-    original: dict[str, Any], overrides: dict[str, Any], model: Model, settled: Collection[str]
-) -> dict[str, Any]:
-    document, config = with_classic_rope(original), model.config
-    fields = model.architecture.fields if model.architecture else {}
-    changes = overridden(document, overrides, [*document, *fields])
-    for key, value in (document | changes).items():
-        config.default(key, value, OVERRIDE if key in changes else "the source's config")
-    # Loaders reject "48" and 48.0 where they expect 48.
-    retyped = (key for key in fields if isinstance(document.get(key), str | float) and not isinstance(config[key], str))
-    document = document | {key: config[key] for key in (*changes, *settled, *retyped, *([TIED] if fields else []))}
-    if changes.keys() & {"rope_theta", "rope_scaling"}:
-        document.pop("rope_parameters", None)  # it would overrule them in transformers 5
-    return document
+def with_dtype(document: dict[str, Any], cast: DType | None, tensors: Iterable[Recipe]) -> dict[str, Any]:
+    if cast:
+        return _with_cast(document, cast)
+    name = document.get("dtype") or document.get("torch_dtype")
+    if not name and (stored := main_dtype(tensors)) in CAST_TARGETS.values():  # loaders reject a float8 config
+        name = stored.name
+    return document | dict.fromkeys(_DTYPE_KEYS, name) if name else document
 
 
-def _with_dtype(document: dict[str, Any], cast: DType | None, stored: DType) -> dict[str, Any]:
-    stated = document.get("dtype") or document.get("torch_dtype")
-    usable = stored.name if stored in CAST_TARGETS.values() else None  # loaders reject a float8 config
-    name = cast.name if cast else stated or usable
+def _with_cast(document: dict[str, Any], cast: DType) -> dict[str, Any]:
     nested = {
-        key: _with_dtype(value, cast, stored)
+        key: _with_cast(value, cast)
         for key, value in document.items()
-        if cast and isinstance(value, dict) and "model_type" in value and not value.keys().isdisjoint(_DTYPE_KEYS)
+        if isinstance(value, dict) and "model_type" in value and not value.keys().isdisjoint(_DTYPE_KEYS)
     }
-    return document | nested | (dict.fromkeys(_DTYPE_KEYS, name) if name else {})
+    return document | nested | dict.fromkeys(_DTYPE_KEYS, cast.name)
 
 
-def generation_config(
-    source: Source, config: Config, from_tokenizer: Collection[str], model_document: dict[str, Any]
-) -> dict[str, Any] | None:
-    """The source's own, or for a Hugging Face model its token ids, with no invented sampling settings."""
-    ids = {key: config[key] for key in TOKEN_IDS if config.get(key) is not None}
-    theirs = source.configs.beside(GENERATION_CONFIG)
-    if theirs is None:
-        return ids if "model_type" in model_document else None
-    document = scrubbed(theirs.values)
-    for key, ours in ids.items():
-        # Its own lists of stop tokens stay, so long as they include what the tokenizer or --set says.
-        if key in (*from_tokenizer, *source.options.set) and any(
-            n not in as_ids(document.get(key)) for n in as_ids(ours)
-        ):
-            document[key] = ours
-    return document
+def token_ids(config: Config) -> dict[str, Any]:
+    return {key: config[key] for key in TOKEN_IDS if config.get(key) is not None}
+
+
+def with_generation_ids(document: dict[str, Any], decided: Mapping[str, Any]) -> dict[str, Any]:
+    """With the ids that the tokenizer or --set decided. Its own lists of stop tokens stay, if they include those."""
+    return document | {key: ids for key, ids in decided.items() if not _includes(document.get(key), ids)}
+
+
+def _includes(ids: Any, others: Any) -> bool:
+    return all(number in as_ids(ids) for number in as_ids(others))

@@ -1,78 +1,182 @@
-"""Source, target layout, files, budget: the steps from a checkpoint to a plan."""
+"""Model, target, files, budget: the steps from a source to a plan."""
 
-from msgspec.structs import replace
+from math import inf
+from typing import NamedTuple
 
-from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.dtypes import DType
+from streamconv.core.config import Config, Value
+from streamconv.core.file_names import MODEL, WeightNames
 from streamconv.core.files import File
-from streamconv.core.plans import Plan
-from streamconv.core.tensors import Recipe
-from streamconv.errors import SourceError
-from streamconv.mapping import parsing
-from streamconv.mapping.expressing import require_expressible, write_settings
+from streamconv.core.plans import Plan, SideFile, WeightsFile
+from streamconv.core.report import Report
+from streamconv.errors import ConfigError
+from streamconv.mapping import finding
+from streamconv.mapping.expressing import require_expressible
 from streamconv.mapping.renaming import require_reversible
+from streamconv.mapping.rules import FOLDER, Layout, Renaming
+from streamconv.mapping.unread import require_all_read
 from streamconv.mapping.writing import require_homes
-from streamconv.model.choice import choose_layout
-from streamconv.model.source import Source
+from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model, PlainTensors
+from streamconv.model.libraries import Opened
+from streamconv.model.resolve import Purpose, resolve
 from streamconv.options import Options
-from streamconv.planning import weights
+from streamconv.planning import editing, weights
 from streamconv.planning.budget import DEFAULT_LIMIT, make_budget
-from streamconv.planning.side_files import Side, plan_side_files
-from streamconv.planning.target import make_target
-from streamconv.support.privacy import scrubbed
+from streamconv.planning.casting import cast
+from streamconv.planning.describing import describe
+from streamconv.planning.side_files import plan_side_files
+from streamconv.planning.target import Target, make_target
 from streamconv.support.text import memory_size
 
+_LLMC_EPSILON = 1e-5
 
-def make_plan(checkpoint: Checkpoint, options: Options, *, online: bool, verifying: bool = False) -> Plan:
+
+class _Output(NamedTuple):
+    files: list[WeightsFile]
+    config: Config
+    notes: list[str]
+    side_files: list[SideFile]
+    inputs: list[File]
+    tokenizer: str | None = None
+    memory: int = 0  # that making the side files takes
+
+
+def make_plan(
+    opened: Opened, options: Options, destination: str | None, *, online: bool, verifying: bool = False
+) -> Plan:
     """`online` allows fetching a tokenizer. Nothing else here uses the network or reads a tensor."""
-    layouts = [] if options.to == "hf" else parsing.load(options.to)
-    source = Source(checkpoint, options, casting=options.cast is not None)
-    target = make_target(source, choose_layout(source), layouts)
-    model, layout = target.model, target.layout
-    target = target._replace(tensors=_cast(target.tensors, options.cast, checkpoint))
-    if layout:
-        require_expressible(layout, model.config)
-        require_homes(model, layout, target.homeless)
-    if target.renaming:
-        require_reversible(target.renaming, list(model.tensors))
-
-    if layout and layout.format == "llmc":
-        side, files = Side(), [weights.llmc_file(layout, write_settings(layout, model.config), target.tensors)]
-        if model.config.get("rms_norm_eps") not in (None, 1e-5):
-            side.notes.append("The header records this model's epsilon, but llm.c's CUDA kernels always use 1e-5.")
+    to: list[Layout] | Renaming = [] if options.to == finding.HF else finding.load(options.to)
+    purpose = Purpose.REARRANGE if isinstance(to, list) and to else Purpose.WRITE
+    model = cast(resolve(opened, options, purpose, dequantize=options.cast is not None), options.cast)
+    target = make_target(model, to)
+    _require_faithful(model, target)
+    is_folder = target.layout is None or target.layout.format == FOLDER
+    if target.layout and not is_folder:
+        output = _flat_file(model, target.layout, target)
     else:
-        side = plan_side_files(source, target, online=online)
-        metadata = {} if layout else scrubbed(checkpoint.metadata)
-        files = weights.shards(target.tensors.values(), options.max_shard_size, metadata)
-        side.files.append(weights.index(files))
+        output = _folder(model, target, opened, destination, online=online)
 
-    budget = make_budget(checkpoint, target.tensors.values(), options, side.memory, verifying=verifying)
-    notes = checkpoint.notes + side.notes
+    checkpoint, parts = opened.whole, _parts(model)
+    recipes = (tensor for file in output.files for tensor in file.tensors)
+    budget = make_budget(checkpoint, recipes, options, output.memory, verifying=verifying)
+    notes = [*checkpoint.notes, *model.source.configs.notes, *(note for part in parts for note in part.notes)]
+    notes += output.notes
     if options.max_memory is None and budget.limit > DEFAULT_LIMIT:
         notes.append(f"The memory budget grew to {memory_size(budget.limit)}, as this source's bookkeeping needs it.")
-    copied = [file.source for file in side.files if isinstance(file.source, File)]
+    config_files = [file for part in parts for file in part.source.configs.files]
+    if isinstance(model, KnownModel):
+        config_files += model.config_files
     return Plan(
         source=checkpoint,
-        architecture=model.architecture.name if model.architecture else source.configs.model_type,
-        from_layout=source.renaming.name if source.renaming else model.layout,
+        kind=model.kind,
+        result=describe(model, target),
+        architecture=architecture_name(model),
+        from_layout=layout_name(model),
         to_layout=options.to,
-        config=model.config_values,
-        report=model.report,
-        checks=source.checks + model.checks,
-        files=files,
-        side_files=side.files,
-        is_folder=not (layout and layout.format == "llmc"),
-        tokenizer=side.tokenizer,
-        inputs=[*checkpoint.files, *source.configs.files, *side.inputs, *copied],
+        config=shown_config(model, output.config),
+        report=_report(model).then(target.report),
+        checks=[check for part in parts for check in part.checks],
+        files=output.files,
+        side_files=output.side_files,
+        is_folder=is_folder,
+        tokenizer=output.tokenizer,
+        inputs=[*checkpoint.files, *config_files, *output.inputs],
         budget=budget,
         notes=notes,
     )
 
 
-def _cast(tensors: dict[str, Recipe], dtype: DType | None, checkpoint: Checkpoint) -> dict[str, Recipe]:
-    if dtype is None:
-        return tensors
-    for name, recipe in tensors.items():
-        if recipe.dtype.bits < 8:
-            raise SourceError(checkpoint.place, f"{name} is quantized to {recipe.dtype.name}", "Leave out --dtype.")
-    return {name: replace(recipe, dtype=dtype) if recipe.dtype.floating else recipe for name, recipe in tensors.items()}
+def architecture_name(model: Model) -> str | None:
+    return model.layout.architecture.name if isinstance(model, KnownModel) else model.source.configs.model_type
+
+
+def layout_name(model: Model) -> str:
+    if model.source.renaming:
+        return model.source.renaming.name
+    if isinstance(model, KnownModel | HeldWeights) and model.layout:
+        return model.layout.name
+    return finding.NO_LAYOUT
+
+
+def shown_config(model: Model, config: Config) -> dict[str, Value]:
+    """Without the values that only a layout's own config has."""
+    layout = model.layout if isinstance(model, KnownModel | HeldWeights) else None
+    hidden = layout.architecture.derived if layout else ()
+    return {key: value for key, value in config.entries.items() if key not in hidden}
+
+
+def _parts(model: Model) -> list[Model]:
+    return [model, *model.components] if isinstance(model, LibraryFolder) else [model]
+
+
+def _report(model: Model) -> Report:
+    if not isinstance(model, LibraryFolder):
+        return model.report
+    fates = {
+        part.library.weights.folder + name: fate
+        for part in model.components
+        for name, fate in part.report.fates.items()
+    }
+    return model.report.then(Report(fates))
+
+
+def _require_faithful(model: Model, target: Target) -> None:
+    """Refuse a result that would lose something of the source, or that would ignore an option."""
+    where, options = model.source.where, model.source.options
+    if isinstance(model, KnownModel) and target.layout:
+        require_all_read(where, model.layout, model.unread)
+        require_expressible(target.layout, model.config)
+        require_homes(where, target.layout, target.homeless)
+    if target.renaming:
+        require_reversible(target.renaming, model.tensors)
+    has_no_class = isinstance(model, PlainTensors) or (isinstance(model, LibraryFolder) and model.document is None)
+    if has_no_class and (options.has_config or (options.set and isinstance(model, PlainTensors))):
+        cause = "fits no layout, and no class that a config names, so --config and --set have nothing to describe"
+        raise ConfigError(where, cause, "Leave them out for plain tensors, or write a layout: see docs/layouts.md.")
+
+
+def _flat_file(model: Model, layout: Layout, target: Target) -> _Output:
+    notes = []
+    if model.config.get("rms_norm_eps") not in (None, _LLMC_EPSILON):
+        notes.append("The header records this model's epsilon, but llm.c's CUDA kernels always use 1e-5.")
+    file = weights.flat_file(layout, model.config, target.tensors)
+    return _Output(files=[file], config=model.config, notes=notes, side_files=[], inputs=[])
+
+
+def _folder(model: Model, target: Target, opened: Opened, destination: str | None, *, online: bool) -> _Output:
+    options = model.source.options
+    assignments = dict(options.set_in_files)
+    if isinstance(model, LibraryFolder) and model.document is None and options.set:
+        main = model.library.config_file
+        assignments[main] = options.set | assignments.get(main, {})
+    side = plan_side_files(model, target, opened.named, destination, online=online)
+    side_files, findings = editing.edited_files(side.files, assignments)
+    files, notes, paths = list[WeightsFile](), side.notes + findings.notes, findings.paths
+
+    for part in _parts(model):
+        tensors = target.tensors if part is model else part.tensors
+        if not tensors:
+            continue
+        names, limit = WeightNames(), float(options.max_shard_size or weights.DEFAULT_SHARD_SIZE)
+        if isinstance(part, LibraryFolder) and not (part is model and target.renaming):
+            names, limit = part.library.weights, limit if part.library.reads_shards else inf
+        stored = {} if isinstance(part, KnownModel) else part.source.checkpoint.metadata
+        metadata, findings = editing.edited_metadata(stored, assignments)
+        shards = weights.shards(tensors.values(), names, limit, metadata)
+        files += shards
+        notes += findings.notes
+        paths += findings.paths
+        if len(shards) > 1 or names.stem == MODEL:
+            side_files.append(weights.index(shards))
+        if limit == inf and options.max_shard_size and shards[0].size > options.max_shard_size:
+            notes.append(f"{shards[0].name} is not split, as its library reads only one file.")
+    if options.push_to_hub:
+        editing.refuse_to_publish(list(dict.fromkeys(paths)), options.push_to_hub)
+    return _Output(
+        files=files,
+        config=side.config,
+        notes=list(dict.fromkeys(notes)),
+        side_files=side_files,
+        inputs=side.inputs,
+        tokenizer=side.tokenizer.origin,
+        memory=side.tokenizer.memory,
+    )

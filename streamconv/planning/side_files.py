@@ -1,106 +1,152 @@
-"""What a folder needs beside its weights: the tokenizer and the configs, agreeing with each other."""
+"""What goes beside a folder's weights: the tokenizer, configs that agree with it, and the source's other files."""
 
 from typing import Any
 
 from msgspec import Struct
 
-from streamconv.architectures.base import TOKEN_IDS, Config, as_ids
+from streamconv.core.config import TOKEN_IDS, Basis, Config
 from streamconv.core.file_names import CONFIG, GENERATION_CONFIG
-from streamconv.core.files import File
+from streamconv.core.files import File, Place
 from streamconv.core.plans import SideFile
-from streamconv.errors import ConfigError
-from streamconv.mapping.expressing import write_settings
-from streamconv.mapping.settings import OVERRIDE
-from streamconv.model.config_files import manifest
-from streamconv.model.source import Source
+from streamconv.mapping.expressing import config_document
+from streamconv.mapping.rules import Layout
+from streamconv.model.config_files import beside
+from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
+from streamconv.model.manifest import manifest_file
+from streamconv.model.quantization import SETTINGS_FILES
 from streamconv.planning import companions, hf_configs
+from streamconv.planning.carrying import folder_contents
 from streamconv.planning.target import Target
-from streamconv.storage.documents import document_bytes
+from streamconv.storage.documents import document_bytes, read_document
 from streamconv.tokenizers import finding
-from streamconv.tokenizers.packaging import package
+from streamconv.tokenizers.choosing import Tokenizer, Use, choose_tokenizer
 
-_GPT2_VOCABULARIES = range(50257, 50304 + 1)  # its own size, up to the usual padded one
-_GPT2_END_OF_TEXT = 50256
-_ADD_ONE = "To add one, convert again with --tokenizer PATH_OR_HUB_ID, or copy its files into the folder."
+_MOST_NAMED = 24
 
 
-class Side(Struct):
-    files: list[SideFile] = []
-    inputs: list[File] = []
-    notes: list[str] = []
-    tokenizer: str | None = None
-    memory: int = 0
-
-    def add(self, name: str, document: dict[str, Any]) -> None:
-        self.files.append(SideFile(name, document_bytes(name, document)))
+class Side(Struct, frozen=True, kw_only=True):
+    files: list[SideFile]
+    inputs: list[File]
+    notes: list[str]
+    config: Config  # the model's, with the tokenizer's ids
+    tokenizer: Tokenizer
 
 
-def plan_side_files(source: Source, target: Target, *, online: bool) -> Side:
-    side, config, layout = Side(), target.model.config, target.layout
-    token_ids = _add_tokenizer(side, source, target, online=online)
-    _settle_token_ids(config, token_ids, source.options.set, check=layout is not None)
-    if layout and not layout.is_hf:
-        document: dict[str, Any] | None = write_settings(layout, config)
-        if document:
-            side.add(layout.config_file, document)
-        unrecorded = (key for key in layout.model.fields if key not in layout.config or not layout.config[key].key)
-        side.files.append(manifest(layout, {key: config[key] for key in unrecorded if key in config}))
-    elif (document := hf_configs.model_config(source, target, token_ids.keys())) is not None:
-        side.add(CONFIG, document)
-    else:
-        side.notes.append(f"No {CONFIG}: none came with the source. To add one, convert again with --config FILE.")
-    if (generation := hf_configs.generation_config(source, config, token_ids.keys(), document or {})) is not None:
-        side.add(GENERATION_CONFIG, generation)
-    if layout is None and document is not None:
-        side.files += companions.find(source, document)
-        side.notes += companions.left_behind(source, [file.name for file in side.files])
-    if target.renaming:
-        side.files.append(manifest(target.renaming, {}))
-    return side
+def plan_side_files(model: Model, target: Target, named: Place, destination: str | None, *, online: bool) -> Side:
+    """`named` is the source as the user gave it."""
+    source = model.source
+    tokenizer = choose_tokenizer(
+        source.checkpoint.folder,
+        source.options.tokenizer,
+        _use(model, target),
+        model_type=model.layout.architecture.name if isinstance(model, KnownModel) else model.config.get("model_type"),
+        stated={**(source.document or {}), **model.config.values},
+        rows=rows if isinstance(rows := model.config.get("vocab_size"), int) else None,
+        online=online,
+    )
+    config = hf_configs.with_token_ids(model.config, tokenizer)
+    decided = [key for key in TOKEN_IDS if key in tokenizer.token_ids or config.basis(key) is Basis.SET]
+    documents: dict[str, dict[str, Any]] = {}
+    manifests = [manifest_file(target.renaming, {})] if target.renaming else []
+    if isinstance(model, KnownModel) and target.layout:
+        config = hf_configs.without_stray_ids(config)
+        documents = _known_documents(model, target.layout, config)
+        if not target.layout.is_hf:
+            manifests = [manifest_file(target.layout, _unrecorded(target.layout, config))]
+    elif isinstance(model, HeldWeights):
+        documents = _carried_documents(model, {key: config[key] for key in decided})
+
+    inputs, generation = list(tokenizer.inputs), None
+    if isinstance(model, KnownModel) or documents:
+        generation = beside(source.checkpoint, GENERATION_CONFIG)
+    if generation:
+        inputs.append(generation)
+        theirs = read_document(generation)
+        ids = {key: value for key, value in hf_configs.token_ids(config).items() if key in decided}
+        documents[GENERATION_CONFIG] = hf_configs.with_generation_ids(theirs, ids)
+    made = [SideFile(name, document_bytes(name, document)) for name, document in documents.items()]
+    files = [*tokenizer.files, *made, *manifests]
+    carried, notes = _carried(model, tokenizer, {file.name for file in files}, named, destination)
+    return Side(
+        files=[*files, *(SideFile(name, file) for name, file in carried.items())],
+        inputs=[*inputs, *carried.values()],
+        notes=tokenizer.notes + notes,
+        config=config,
+        tokenizer=tokenizer,
+    )
 
 
-def _add_tokenizer(side: Side, source: Source, target: Target, *, online: bool) -> dict[str, int]:
-    """Returns the token ids that the configs must take from it."""
-    model, spec, carried = target.model, source.options.tokenizer, target.layout is None
-    stated = {**(source.hf_config or {}), **model.config.values, **source.options.set}
-    model_type = model.architecture.name if model.architecture else stated.get("model_type")
-    by_default = spec is None and (target.layout is None or target.layout.is_hf)
-    found = finding.Found("none lies beside the source", {})
-    if spec is None:
-        found = finding.beside(source.checkpoint.folder, gpt2=model_type == "gpt2") or found
-    elif spec != "none":
-        found = finding.named(spec, online=online)
-    if not found.usable and model_type == "gpt2" and stated.get("vocab_size") in _GPT2_VOCABULARIES:
-        for key in TOKEN_IDS[:2] if not carried else ():
-            model.config.default(key, _GPT2_END_OF_TEXT, "GPT-2's vocabulary")
-        if by_default:
-            default = finding.gpt2_default(online=online)
-            found = default._replace(files=found.files | default.files)
-    if found.usable:
-        side.tokenizer = found.origin
-    elif by_default:
-        side.notes.append(f"No tokenizer: {found.origin}. {_ADD_ONE}")
-
-    # Loaders already read a folder that passes through, and another architecture's classes know its special tokens.
-    complete = {finding.FAST, finding.SETTINGS} <= found.files.keys()
-    verbatim = carried and (complete or model_type not in (None, "gpt2", "llama"))
-    made = package(found.files, rows=model.config.get("vocab_size"), stated=stated, verbatim=verbatim)
-    side.files += made.files
-    side.inputs += found.files.values()
-    side.memory = made.memory
-    if found.usable and found.files and not carried and "eos_token_id" not in made.token_ids.keys() | stated.keys():
-        side.notes.append(f"No end-of-text token is known in {found.origin}. If it has one, --set eos_token_id=N.")
-    return {} if verbatim and spec is None else made.token_ids
+def _use(model: Model, target: Target) -> Use:
+    if isinstance(model, LibraryFolder):
+        return Use.OWN
+    if target.layout is None:
+        return Use.JOINED
+    return Use.BUILT if target.layout.is_hf else Use.FOREIGN
 
 
-def _settle_token_ids(config: Config, token_ids: dict[str, int], overrides: dict[str, Any], *, check: bool) -> None:
-    for key, number in token_ids.items():
-        if key in overrides:
-            config.put(key, overrides[key], OVERRIDE)
-        elif number not in as_ids(config.get(key)):
-            config.put(key, number, "the tokenizer")
-    for key in TOKEN_IDS if check else ():
-        if not all(0 <= number < config["vocab_size"] for number in as_ids(config.get(key))):
-            if config.origins[key] == OVERRIDE:
-                raise ConfigError(OVERRIDE, f"{key} = {config[key]} lies outside the vocabulary", "Mend the value.")
-            config.put(key, None, f"{config[key]} ({config.origins[key]}) lies outside the vocabulary")
+def _known_documents(model: KnownModel, layout: Layout, config: Config) -> dict[str, dict[str, Any]]:
+    if not layout.is_hf:
+        document = config_document(layout, config)
+        return {layout.config_file: document} if document else {}
+    built = hf_configs.with_dtype(hf_configs.built(model, config), model.source.options.cast, model.tensors.values())
+    if model.document is not None:  # a generation config, however short, would hide the settings in that one
+        return {CONFIG: built}
+    return {CONFIG: built, GENERATION_CONFIG: hf_configs.token_ids(config)}
+
+
+def _unrecorded(layout: Layout, config: Config) -> dict[str, Any]:
+    recorded = {key for key, rule in layout.keys.items() if rule.key}
+    return {key: config[key] for key in layout.architecture.fields if key in config and key not in recorded}
+
+
+def _carried_documents(model: HeldWeights, token_ids: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each transformers config, with the dtype of its weights. Other libraries' configs are plain files to us."""
+    cast, documents = model.source.options.cast, {}
+    if model.document is not None:
+        documents[CONFIG] = hf_configs.with_dtype(model.document | token_ids, cast, model.tensors.values())
+    for part in model.components if isinstance(model, LibraryFolder) else []:
+        if part.document is not None:
+            name = part.library.weights.folder + CONFIG
+            documents[name] = hf_configs.with_dtype(part.document, cast, part.tensors.values())
+    return documents
+
+
+def _carried(
+    model: Model, tokenizer: Tokenizer, made: set[str], named: Place, destination: str | None
+) -> tuple[dict[str, File], list[str]]:
+    """The source's files that are copied, and notes for someone who is about to delete its folder."""
+    if isinstance(model, KnownModel):
+        return {}, []
+    folder, notes = model.source.checkpoint.folder, list[str]()
+    files: dict[str, File] = {}
+    if isinstance(model, LibraryFolder) and named.is_folder() and folder.names():
+        files, left = folder_contents(model, destination)
+        notes = [f"Not carried over, as {reason}: {_listed(names)}" for reason, names in left.items()]
+    elif isinstance(model, LibraryFolder):
+        own = {model.library.config_file: (folder / model.library.config_file).open()}
+        files = own | companions.of_a_library(folder, model.document or {})
+    elif isinstance(model, HeldWeights):
+        files = companions.of_a_model(folder, model.document or {})
+
+    read = {str(file) for file in model.source.checkpoint.files}
+    outdated = set(made)
+    if tokenizer.replaces_own:
+        outdated.update(name for name in files if name in finding.NAMES or name.startswith(f"{finding.TEMPLATES}/"))
+    if not model.source.quantized and model.source.options.cast:
+        outdated.update(SETTINGS_FILES)
+    files = {name: file for name, file in files.items() if name not in outdated and str(file) not in read}
+    if isinstance(model, LibraryFolder) and named.is_folder():
+        if not folder.names():
+            notes.append("The folder cannot be listed, so only the files that loaders look for by name are carried.")
+        return files, notes
+    if isinstance(model, HeldWeights) or named.is_folder():
+        taken = {name.partition("/")[0] for name in (*made, *files)}
+        left_names = [n for n in folder.names() if n not in taken and str(folder / n) not in read and n[0] != "."]
+        if left_names:
+            notes.append(f"Not carried over from the source's folder: {_listed(left_names)}")
+    return files, notes
+
+
+def _listed(names: list[str]) -> str:
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f", and {rest:,} more" if rest > 0 else "")

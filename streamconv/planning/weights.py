@@ -1,24 +1,24 @@
-"""Lay tensors out in files: safetensors shards with their index, or one llm.c file."""
+"""Lay tensors out in files: safetensors shards with their index, or the one file of a flat format."""
 
 from collections.abc import Iterable
 from math import prod
-from typing import Any
 
 import msgspec
 
-from streamconv.core.file_names import INDEX
+from streamconv.core.config import Config
+from streamconv.core.file_names import WeightNames
+from streamconv.core.names import covering
 from streamconv.core.plans import SideFile, WeightsFile
 from streamconv.core.tensors import Recipe
 from streamconv.errors import LayoutError
-from streamconv.formats import safetensors
-from streamconv.formats.llmc import gpt2 as llmc_gpt2
-from streamconv.formats.llmc import llama as llmc_llama
-from streamconv.mapping.rules import Layout, matching
+from streamconv.formats import safetensors, table
+from streamconv.mapping.expressing import config_document
+from streamconv.mapping.rules import Layout
 
-_LLMC_FORMATS = {"gpt2": llmc_gpt2.lay_out, "llama": llmc_llama.lay_out}
+DEFAULT_SHARD_SIZE = 5 * 10**9
 
 
-def shards(tensors: Iterable[Recipe], limit: int, metadata: dict[str, str]) -> list[WeightsFile]:
+def shards(tensors: Iterable[Recipe], names: WeightNames, limit: float, metadata: dict[str, str]) -> list[WeightsFile]:
     """Split as huggingface_hub does: in order, with a tensor over the limit in a shard of its own."""
     groups: list[list[Recipe]] = []
     current: list[Recipe] = []
@@ -34,39 +34,40 @@ def shards(tensors: Iterable[Recipe], limit: int, metadata: dict[str, str]) -> l
             current, size = [], 0
         current.append(tensor)
         size += tensor.nbytes
-    groups += [current] if current else []
+    if current:
+        groups.append(current)
     files = []
     for number, group in enumerate(groups, 1):
         group.sort(key=lambda tensor: -tensor.dtype.size)  # widest first, so that every tensor is aligned
-        name = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else "model.safetensors"
-        files.append(WeightsFile(name, safetensors.header(group, metadata), tuple(group)))
+        header = safetensors.header(group, metadata)
+        files.append(WeightsFile(names.shard(number, len(groups)), header, tuple(group), among=names))
     return files
 
 
 def index(files: list[WeightsFile]) -> SideFile:
+    """Of one set of shards."""
+    names = files[0].among
     total = sum(file.size - len(file.header) for file in files)
-    homes = dict(sorted((tensor.name, file.name) for file in files for tensor in file.tensors))
-    return SideFile(
-        INDEX,
-        msgspec.json.format(msgspec.json.encode({"metadata": {"total_size": total}, "weight_map": homes})) + b"\n",
-    )
+    homes = {tensor.name: file.name.removeprefix(names.folder) for file in files for tensor in file.tensors}
+    document = {"metadata": {"total_size": total}, "weight_map": dict(sorted(homes.items()))}
+    return SideFile(names.index, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
 
 
-def llmc_file(layout: Layout, settings: dict[str, Any], tensors: dict[str, Recipe]) -> WeightsFile:
-    advice = f"Start again from `streamconv layouts llmc-{layout.model.name}`."
+def flat_file(layout: Layout, config: Config, tensors: dict[str, Recipe]) -> WeightsFile:
+    family = layout.architecture.family
+    advice = f"Start again from `streamconv layouts {layout.format}-{family}`."
     try:
-        header, table = _LLMC_FORMATS[layout.model.name](settings, tensors)
+        header, rows = table.lay_out(layout.format, family, config_document(layout, config), tensors)
     except KeyError as key:
-        raise LayoutError(layout.name, f"gives no {key}, which llm.c's file needs", advice) from None
+        raise LayoutError(layout.name, f"gives no {key}, which the file needs", advice) from None
     rest, ordered = dict(tensors), []
-    for name, shape, dtype in table.expanded():
-        zeros = Recipe(name, dtype, shape, (), prod(shape)) if matching(name, layout.zeros) else None
-        recipe = rest.pop(name, zeros)
+    for name, shape, dtype in rows.expanded():
+        recipe = rest.pop(name, None)
+        if recipe is None and covering(layout.zeros, name):
+            recipe = Recipe(name, dtype, shape, parts=(), zeros=prod(shape))
         if recipe is None or recipe.shape != shape:
-            raise LayoutError(
-                layout.name, f"gives no {name} of the shape {list(shape)}, which llm.c's file needs", advice
-            )
+            raise LayoutError(layout.name, f"gives no {name} of the shape {list(shape)}, which the file needs", advice)
         ordered.append(recipe)
     if rest:
-        raise LayoutError(layout.name, f"gives {min(rest)}, which llm.c's file has no place for", advice)
+        raise LayoutError(layout.name, f"gives {min(rest)}, which the file has no place for", advice)
     return WeightsFile("model.bin", header, tuple(ordered))

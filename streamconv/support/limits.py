@@ -1,4 +1,4 @@
-"""Bounds on what a file may ask of us, each far above real use. docs/limits.md gives the reasons."""
+"""Bounds on what a file may ask of us, each far above real use. docs/safety.md gives the reasons."""
 
 from math import prod
 
@@ -14,6 +14,7 @@ TOKENIZER_BYTES = 128 * MiB
 NESTING = 100
 TENSORS = 200_000
 LAYERS = 4096
+CARRIED_FILES = 10_000
 AXES = 16
 NAME_LENGTH = 1024
 ELEMENTS = 1 << 48

@@ -1,39 +1,131 @@
-"""Keep a user's folders and secrets out of what we write and print."""
+"""Keep a user's secrets out of what we write and print, and find the paths of their machine."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
+
+REMOVED = "<removed>"
+
+_OWNERS = "hf|hub|huggingface|face|auth|access|api|bearer|session|refresh|secret|private|personal|read|write|sas"
+_SERVICES = "github|gh|gitlab|wandb|neptune|comet|mlflow|slack|kaggle|openai|anthropic|aws|azure"
+_SECRET_NAMES = (
+    rf"(?:{_OWNERS}|{_SERVICES})_?(?:token|key)s?|access_key_id|account_key"
+    r"|secrets?|pass(?:word|wd|phrase)|credentials?|authorization|cookies?|connection_string"
+)
+_SECRET_KEY = re.compile(rf"^tokens?$|(?:^|[_.])(?:{_SECRET_NAMES})$|\.token$")
+_SECRET_VALUE = re.compile(
+    r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{20,}|api_org_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}"
+    r"|glpat-[\w-]{20,}|sk-(?:ant-|proj-)[\w-]{20,}|sk-[A-Za-z0-9]{20,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}"
+    r"|xox[abeprs]-[\w-]{10,}|wandb_v1_\w{20,}|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]{10,}|Bearer [\w.~+/=-]{16,})"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*(?:-----END [A-Z ]*PRIVATE KEY-----)?"
+)
+_NAMES_IN_TEXT = _SECRET_NAMES.replace("_", "[_-]")
+_FLAG = re.compile(rf"--(?:token|[\w-]{{0,40}}?(?:{_NAMES_IN_TEXT}))", re.IGNORECASE)
+# A secret after its name: in a command line, an environment, YAML, or JSON that is held as text.
+_ASSIGNED = re.compile(
+    rf"""((?:{_FLAG.pattern})[ =]|(?:(?<![A-Za-z0-9])(?:{_NAMES_IN_TEXT})|(?<![\w-])token)["']? ?[:=] ?)"""
+    r"""(["']?)(?!(?:null|none|true|false|~)(?![^\s"',}])|--|[<\[{$])[^\s"',}]+""",
+    re.IGNORECASE,
+)
+_URL = re.compile(r"""(?<!\w)(\w{1,20}://)([^/?#\s"']*@)?([^?#\s"']*)(\?[^#\s"']*)?""")
+_SIGNED = re.compile(r"[?&][\w-]*(?:sig|signature|token|key|credential|secret|password|auth)=", re.IGNORECASE)
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]", re.DOTALL)
+# These hold the model's own text, in which a word such as `password`, or something like a path, is content.
+_CONTENT_KEY = re.compile(
+    r"^(?:id2label|label2id|labels?|label_names|classes|chat_template|added_tokens_decoder|vocab\w*)$|_tokens?$|prompt"
+)
 
 _ROOTS = (
     "home|Users|root|mnt|media|Volumes|tmp|var|opt|srv|data|scratch|work|workspace|content|kaggle|nfs|lustre|gpfs|fsx"
 )
-_PATH_INSIDE = re.compile(rf"(?<![\w./])(/({_ROOTS})\d*/|~/\w|[A-Za-z]:(\\|/\w))|file://")
-_ABSOLUTE = re.compile(r"/[^/\s]+/")
-_PATH_KEY = re.compile(r"(path|dir|file|folder)s?$")
-_PRIVATE_KEY = re.compile(r"name_or_path$|(^|_)((hf|hub|auth|access|api)_(token|key)|secret|password)$")
-# These hold the model's own text, in which something like a path is content.
-_CONTENT_KEY = re.compile(r"^(id2label|label2id|chat_template|added_tokens_decoder)$|_tokens?$|prompt")
+_PATH = re.compile(rf"^/[^/\s]+/|^\\\\\w|(?<![\w./])(?:/(?:{_ROOTS})\d*/|~/\w|[A-Za-z]:(?:\\|/\w))|file://")
+_SAVERS_PATH_KEYS = ("_name_or_path", "name_or_path")  # loaders overwrite these, so nothing needs them
 
 
-def scrubbed(document: dict[str, Any]) -> dict[str, Any]:
-    """Without the entries that hold local paths or credentials, which libraries and trainers like to record."""
-    kept = {}
-    for key, value in document.items():
-        if _PRIVATE_KEY.search(key) or _PATH_INSIDE.search(key):
-            continue
-        if isinstance(value, dict) and not _CONTENT_KEY.search(key):
-            kept[key] = scrubbed(value)
-        elif _CONTENT_KEY.search(key) or not _has_a_path(value, bool(_PATH_KEY.search(key))):
-            kept[key] = value
-    return kept
+def without_secrets(document: Any) -> tuple[Any, list[str]]:
+    """The JSON value without credentials or the path that it was saved from, and the dotted keys that held them."""
+    removed: list[str] = []
+
+    def clean(value: Any, path: str, content: bool) -> Any:
+        if isinstance(value, str):
+            kept = _SECRET_VALUE.sub(REMOVED, value) if content else text_without_secrets(value)
+            if kept != value:
+                removed.append(path)
+            return kept
+        if isinstance(value, list):
+            items = list(value)
+            for n in range(1, len(items)):
+                if isinstance(items[n - 1], str) and _FLAG.fullmatch(items[n - 1]) and not content:
+                    items[n] = REMOVED
+                    removed.append(path)
+            return [clean(item, path, content) for item in items]
+        if not isinstance(value, dict):
+            return value
+        table = {}
+        for key, item in value.items():
+            own = _joined(path, _SECRET_VALUE.sub(REMOVED, key))
+            if _SECRET_VALUE.search(key) or _is_secret(item) or (not content and _names_a_secret(key, item)):
+                removed.append(own)
+            else:
+                table[key] = clean(item, own, content or bool(_CONTENT_KEY.search(key)))
+        return table
+
+    return clean(document, "", False), list(dict.fromkeys(removed))
 
 
-def _has_a_path(value: Any, expected: bool) -> bool:
-    if isinstance(value, list | dict):
-        return any(_has_a_path(item, expected) for item in (value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and bool(_PATH_INSIDE.search(value) or (expected and _ABSOLUTE.match(value)))
+def text_without_secrets(text: str) -> str:
+    """The text, with `REMOVED` for each credential, and with URLs that let nobody in."""
+    text = _URL.sub(_public_url, text)
+    return _ASSIGNED.sub(rf"\1\2{REMOVED}", _SECRET_VALUE.sub(REMOVED, text))
+
+
+def absolute_paths(document: Any, path: str = "") -> Iterator[str]:
+    """The dotted keys that hold an absolute path. A list counts as one value, and so does a table keyed by paths."""
+    if isinstance(document, dict) and not any(map(has_absolute_path, document)):
+        for key, value in document.items():
+            if not _CONTENT_KEY.search(key):
+                yield from absolute_paths(value, _joined(path, key))
+    elif _holds_a_path(document):
+        yield path
+
+
+def _holds_a_path(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(has_absolute_path(key) or _holds_a_path(item) for key, item in value.items())
+    if isinstance(value, list):
+        return any(map(_holds_a_path, value))
+    return isinstance(value, str) and has_absolute_path(value)
+
+
+def has_absolute_path(text: str) -> bool:
+    return bool(_PATH.search(text))
 
 
 def without_credentials(text: str) -> str:
     """A URL without its user, password and query. Anything else is returned as it is."""
     url = re.match(r"(\w+://)(?:[^/?#]*@)?([^?#]*)", text)
     return url[1] + url[2] if url else text
+
+
+def _public_url(url: re.Match[str]) -> str:
+    scheme, _, address, query = url.groups("")
+    return scheme + address + ("" if _SIGNED.search(query) else query)
+
+
+def _is_secret(value: Any) -> bool:
+    return isinstance(value, str) and bool(_SECRET_VALUE.fullmatch(value.strip()))
+
+
+def _names_a_secret(key: str, value: Any) -> bool:
+    if key in _SAVERS_PATH_KEYS:
+        return isinstance(value, str) and (has_absolute_path(value) or value.startswith(("/", "./", "../")))
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", key).lower()
+    if not _SECRET_KEY.search(words) or not isinstance(value, str | list | dict) or not value:
+        return False
+    if "token" in words:  # which may also be a piece of text
+        return isinstance(value, str) and not _SPECIAL_TOKEN.fullmatch(value)
+    return True
+
+
+def _joined(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key

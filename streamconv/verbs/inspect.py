@@ -1,21 +1,27 @@
 """`inspect`: what a source is, even where it could not be converted as it stands."""
 
+from contextlib import suppress
+
 from msgspec import Struct
+from msgspec.structs import replace
 
-from streamconv.architectures.base import Value
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.config import Value
 from streamconv.core.report import Report
-from streamconv.errors import StreamconvError
-from streamconv.formats.detect import locate, open_checkpoint
-from streamconv.formats.llmc.runs import RunError
+from streamconv.errors import MismatchError, StreamconvError
+from streamconv.formats.detect import locate
+from streamconv.formats.runs import RunError
+from streamconv.mapping.finding import NO_LAYOUT
 from streamconv.model.choice import choose_layout
-from streamconv.model.source import NO_LAYOUT, Source
+from streamconv.model.libraries import Opened, open_source
+from streamconv.model.source import prepare
 from streamconv.options import Options
-from streamconv.planning.target import make_target
+from streamconv.planning.planner import make_plan
 
 
-class Inspection(Struct):
+class Inspection(Struct, frozen=True, kw_only=True):
     source: Checkpoint
+    kind: str | None = None  # of model; None where there is an obstacle
     layout: str = NO_LAYOUT
     architecture: str | None = None
     config: dict[str, Value] = {}
@@ -23,27 +29,32 @@ class Inspection(Struct):
     obstacle: str | None = None  # why `convert` would refuse it with these options
 
 
-def inspect_source(location: str, options: Options) -> Inspection:
+def inspect(location: str, options: Options) -> Inspection:
     try:
-        result = Inspection(open_checkpoint(location, options))
+        opened = open_source(location, options)
     except RunError as error:
-        return Inspection(Checkpoint(locate(location), "llm.c run", {}, [], steps=error.steps), obstacle=str(error))
+        run = Checkpoint(place=locate(location), format=error.kind, tensors={}, files=[], steps=error.steps)
+        return Inspection(source=run, obstacle=str(error))
+    found = _as_far_as_known(opened, options)
     try:
-        _describe(result, Source(result.source, options, casting=False))
+        plan = make_plan(opened, options, None, online=False)
+    except MismatchError as error:
+        return replace(found, report=error.report, obstacle=str(error))
     except StreamconvError as error:
-        result.obstacle = str(error)
-    return result
+        return replace(found, obstacle=str(error))
+    config = plan.config or found.config
+    return replace(found, kind=plan.kind, architecture=plan.architecture, config=config, report=plan.report)
 
 
-def _describe(result: Inspection, source: Source) -> None:
-    """Fill it in step by step, so that what is known before an obstacle stays."""
-    result.report, result.architecture = source.report, source.configs.model_type
-    for settings in filter(None, [source.configs.json, *source.checkpoint.configs]):
-        result.config |= {key: Value(value, settings.origin) for key, value in settings.values.items()}
-    if found := choose_layout(source):
-        result.layout, result.architecture = found.layout.name, found.layout.model.name
-    target = make_target(source, found, [])
-    if target.model.architecture:
-        result.config = target.model.config_values
-    if target.layout:
-        target.layout.model.hf_config(target.model.config)
+def _as_far_as_known(opened: Opened, options: Options) -> Inspection:
+    """What the configs and the names say, which is all that there is to show if the model is refused."""
+    found = Inspection(source=opened.whole)
+    with suppress(StreamconvError):  # planning meets the same error, and reports it
+        source = prepare(opened.own, options, dequantize=False)
+        configs = filter(None, [source.configs.given or source.configs.json, *source.configs.saved])
+        config = {key: Value(value, each.origin) for each in configs for key, value in each.values.items()}
+        found = replace(found, architecture=source.configs.model_type, config=config, report=source.report)
+        _, match = choose_layout(source)
+        if match:
+            found = replace(found, layout=match.layout.name, architecture=match.layout.architecture.name)
+    return found

@@ -27,7 +27,7 @@ _NEW_TOKENS = 40
 _LIBRARIES = 700 * MiB  # torch and transformers, imported and at work
 
 
-class Sample(Struct):
+class Sample(Struct, frozen=True):
     prompt: str
     continuation: str
     perplexity: float  # of a fixed paragraph

@@ -1,19 +1,25 @@
-"""Compare a destination with its plan. It is read from its own headers, and by the plain path."""
+"""`verify`: compare a destination with its plan. It is read from its own headers, and by the plain path."""
 
 import json
 import os
 import tempfile
+import time
 import zlib
+from collections.abc import Iterator
 from contextlib import nullcontext
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint, Checksum
-from streamconv.core.file_names import INDEX
+from streamconv.core.file_names import MODEL, WeightNames, is_index
 from streamconv.core.files import File
 from streamconv.core.names import fold
 from streamconv.core.plans import Plan, SideFile
+from streamconv.core.tensors import Recipe
 from streamconv.engine.checks import run_checks
 from streamconv.engine.comparison import WRONG, Statistics, compare
 from streamconv.engine.pool import Engine
@@ -26,11 +32,11 @@ from streamconv.publishing.destination import is_model_file, is_weights_file
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile, LocalPlace
 from streamconv.support import limits
-from streamconv.support.progress import Meter
+from streamconv.support.progress import Meter, Progress, peak_rss
 from streamconv.tokenizers.finding import FAST, GPT2_REPO
 
 
-class Verification(Struct):
+class Verification(Struct, frozen=True, kw_only=True):
     plan: Plan
     seconds: float
     peak_rss: int
@@ -38,15 +44,27 @@ class Verification(Struct):
     notes: list[str]
 
 
-def verify_destination(plan: Plan, path: str, meter: Meter) -> tuple[dict[str, Statistics], list[str]]:
-    """What the values are like, and notes. Raises at the first thing that is wrong."""
+class _Weights(NamedTuple):
+    """One set of weights: as it was planned, and as the destination has it."""
+
+    names: WeightNames
+    planned: list[Recipe]
+    stored: Checkpoint
+
+
+def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> Verification:
+    """Raises at the first thing that is wrong. `started` is a `time.perf_counter()`."""
     try:
-        stored = open_checkpoint(os.path.join(path, INDEX) if plan.is_folder else path, Options())
-        _require_own_files(plan, stored)
-        _compare_tables(plan, stored)
-        notes = _compare_folder(plan, stored, LocalPlace(path)) if plan.is_folder else _compare_header(plan, stored)
+        sets = list(_open_weights(plan, path))
+        for weights in sets:
+            _require_own_files(plan, weights.stored)
+            _compare_tables(weights.planned, weights.stored)
+        notes = (
+            _compare_folder(plan, sets, LocalPlace(path)) if plan.is_folder else _compare_header(plan, sets[0].stored)
+        )
     except (SourceError, ConfigError) as error:
         raise VerificationError(error.where, error.cause, WRONG, error.details) from None
+    meter, values = Meter(sum(tensor.nbytes for tensor in plan.tensors), progress), dict[str, Statistics]()
     # Only a remote source is spooled, which spares fetching it in passes. Otherwise nothing at all is written.
     remote = any(file.remote for file in plan.inputs)
     with (
@@ -55,10 +73,24 @@ def verify_destination(plan: Plan, path: str, meter: Meter) -> tuple[dict[str, S
     ):
         engine.run(_check_sum, plan.source.checksums)
         run_checks(engine, plan.checks)
-        values = compare(engine, plan.tensors, stored.tensors, meter.advance)
-    for file in (*plan.inputs, *stored.files):
+        for names, planned, stored in sets:
+            found = compare(engine, planned, stored.tensors, meter.advance)
+            values |= {names.folder + name: statistics for name, statistics in found.items()}
+    for file in (*plan.inputs, *(file for weights in sets for file in weights.stored.files)):
         file.check_unchanged()
-    return values, notes
+    seconds = time.perf_counter() - started
+    plan = replace(plan, destination=path)
+    return Verification(plan=plan, seconds=seconds, peak_rss=peak_rss(), values=values, notes=notes)
+
+
+def _open_weights(plan: Plan, path: str) -> Iterator[_Weights]:
+    for names, files in groupby(plan.files, lambda file: file.among):
+        entry = path
+        if plan.is_folder:
+            has_index = names.stem == MODEL or os.path.exists(os.path.join(path, names.index))
+            entry = os.path.join(path, names.index if has_index else names.single)
+        planned = [tensor for file in files for tensor in file.tensors]
+        yield _Weights(names, planned, open_checkpoint(entry, Options()))
 
 
 def _require_own_files(plan: Plan, stored: Checkpoint) -> None:
@@ -69,8 +101,8 @@ def _require_own_files(plan: Plan, stored: Checkpoint) -> None:
             raise VerificationError(file, "is the source itself, or a link to it", "Name the converted model as DST.")
 
 
-def _compare_tables(plan: Plan, stored: Checkpoint) -> None:
-    expected = {t.name: f"{t.dtype.name} {list(t.shape)}" for t in plan.tensors}
+def _compare_tables(planned: list[Recipe], stored: Checkpoint) -> None:
+    expected = {t.name: f"{t.dtype.name} {list(t.shape)}" for t in planned}
     actual = {name: f"{t.dtype.name} {list(t.shape)}" for name, t in stored.tensors.items()}
     differing = [
         (name, f"is {actual.get(name, 'absent')}, and should be {expected.get(name, 'absent')}")
@@ -92,34 +124,43 @@ def _compare_header(plan: Plan, stored: Checkpoint) -> list[str]:
     return []
 
 
-def _compare_folder(plan: Plan, stored: Checkpoint, folder: LocalPlace) -> list[str]:
-    """Shards may be cut anywhere, so the index is held against the shards that are there."""
-    listing = LocalFile(str(folder / INDEX))
-    document = index.read_index(listing)
-    homes = document.weight_map
-    if unlisted := sorted(stored.tensors.keys() - homes.keys()):
-        raise VerificationError(listing, "omits stored tensors:", WRONG, unlisted)
-    total = sum(tensor.nbytes for tensor in stored.tensors.values())
-    if document.metadata is None or document.metadata.total_size != total:
-        raise VerificationError(listing, f"its metadata should give a total_size of {total}", WRONG)
-    for shard in stored.files[1:]:
-        if safetensors.read(folder, shard).metadata.get("format") != "pt":
+def _compare_shards(plan: Plan, weights: _Weights, root: LocalPlace) -> set[str]:
+    """The set's files. Shards may be cut anywhere, so the index is held against the shards that are there."""
+    names, stored = weights.names, weights.stored
+    folder, shards, own = stored.folder, stored.files, {stored.place.name}
+    if is_index(stored.place.name):
+        listing, *shards = stored.files
+        document = index.read_index(listing)
+        if unlisted := sorted(stored.tensors.keys() - document.weight_map.keys()):
+            raise VerificationError(listing, "omits stored tensors:", WRONG, unlisted)
+        total = sum(tensor.nbytes for tensor in stored.tensors.values())
+        if document.metadata is None or document.metadata.total_size != total:
+            raise VerificationError(listing, f"its metadata should give a total_size of {total}", WRONG)
+        own.update(document.weight_map.values())
+    for shard in shards:
+        if safetensors.read(root, shard).metadata.get("format") != "pt":
             raise VerificationError(shard, 'lacks the metadata "format": "pt"', WRONG)
-    if strays := [name for name in folder.names() if is_weights_file(name) and name not in {INDEX, *homes.values()}]:
-        raise VerificationError(
-            folder, "holds weights that its index does not list, and a loader may prefer:", WRONG, strays
-        )
+    carried = {side.name for side in plan.side_files}
+    others = (name for name in folder.names() if name not in own and names.folder + name not in carried)
+    if strays := [name for name in others if is_weights_file(name)]:
+        cause = "holds weights that its index does not list, and a loader may prefer:"
+        raise VerificationError(folder, cause, WRONG, strays)
+    return {names.folder + name for name in own}
 
-    expected = {*plan.names, *homes.values()}
+
+def _compare_folder(plan: Plan, sets: list[_Weights], folder: LocalPlace) -> list[str]:
+    expected = {*plan.names, *(name for weights in sets for name in _compare_shards(plan, weights, folder))}
     extras = [name for name in folder.names() if is_model_file(name) and name not in expected]
     if extras and plan.tokenizer and not plan.tokenizer.startswith(GPT2_REPO):
         raise VerificationError(folder, "holds files that the source does not give, and a loader reads:", WRONG, extras)
     notes = [f"Not from the source, so not checked: {', '.join(extras)}"] if extras else []
     # GPT-2's tokenizer is a default that comes from the hub, so the conversion may rightly have gone without it.
     optional = plan.tokenizer == GPT2_REPO and not folder.has(FAST)
-    notes += ["The destination has no tokenizer."] if optional else []
+    if optional:
+        notes.append("The destination has no tokenizer.")
+    indexes = {weights.names.index for weights in sets}
     for side in plan.side_files:
-        if side.name != INDEX and not (optional and side.name.startswith("tokenizer")):
+        if side.name not in indexes and not (optional and side.name.startswith("tokenizer")):
             _compare_side_file(side, (folder / side.name).open())
     return notes
 
@@ -134,15 +175,19 @@ def _compare_side_file(side: SideFile, file: File) -> None:
         if position == file.size:
             return
     details = []
-    if isinstance(side.source, bytes) and side.name.endswith(".json") and file.size <= limits.CONFIG_BYTES:
+    if (
+        isinstance(side.source, bytes)
+        and side.source.startswith(b"{")
+        and side.name.endswith(".json")
+        and file.size <= limits.CONFIG_BYTES
+    ):
         expected, actual = json.loads(side.source), read_document(file)
         if expected == actual:
             return
-        shown = (
-            (key, *(json.dumps(d[key]) if key in d else "absent" for d in (actual, expected)))
-            for key in expected | actual
-        )
-        details = [f"{key} is {found}, and should be {wanted}" for key, found, wanted in shown if found != wanted]
+        for key in expected | actual:
+            found, wanted = (json.dumps(each[key]) if key in each else "absent" for each in (actual, expected))
+            if found != wanted:
+                details.append(f"{key} is {found}, and should be {wanted}")
     raise VerificationError(file, "differs from what the source gives", WRONG, details)
 
 

@@ -146,3 +146,26 @@ def test_sample_says_what_it_lacks(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with refused("`torch` extra"):
         streamconv.sample("hf")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "kind"),
+    [(["gone.bin", "out"], 1, "SourceError"), (["a", "b", "--dtype", "x"], 2, "UsageError"), (["a"], 2, "UsageError")],
+)
+def test_with_json_an_error_is_json_too(arguments, status, kind):
+    done = command("convert", *arguments, "--json")
+    error = json.loads(done.stdout)["error"]
+    assert (done.returncode, error["kind"]) == (status, kind)
+    assert error["cause"] in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize("arguments", ["convert model.bin out", "layouts", "--help", "plan gone.bin --json"])
+@pytest.mark.parametrize(("redirection", "fails"), [(">&-", False), (">/dev/full", True), (">&- 2>&-", False)])
+def test_a_closed_or_full_standard_output(arguments, redirection, fails):
+    llmc_gpt2()
+    line = f"'{sys.executable}' -m streamconv {arguments} {redirection}"
+    done = subprocess.run(line, shell=True, capture_output=True, text=True)
+    assert done.returncode == (1 if fails or "gone" in arguments else 0)
+    assert not re.search("Traceback|Exception", done.stderr)
+    assert os.path.isdir("out") == ("convert" in arguments)

@@ -5,6 +5,7 @@ from safetensors.torch import save_file
 import streamconv
 from tests.support.outputs import assert_same_bits, tensors
 from tests.support.plain import document, refused, write
+from tests.support.sources import hf_folder
 
 TARGETS = [torch.bfloat16, torch.float16, torch.float32]
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu]
@@ -119,3 +120,47 @@ def test_scales_that_are_out_of_sight_still_forbid_a_cast(tmp_path):
     (tmp_path / "in/a.safetensors").rename("model-00001-of-00002.safetensors")
     with refused("quantized"):
         streamconv.convert("model-00001-of-00002.safetensors", "out", dtype="bf16")
+
+
+def fp8_llama(head):
+    """Its embedding and its head are FP8 with the same codes. `head` multiplies the head's scales."""
+    state = tensors(hf_folder("llama", tie_word_embeddings=True))
+    codes, scales = state["model.embed_tokens.weight"].to(torch.float8_e4m3fn), torch.rand(4, 2) + 0.5
+    for name, factor in (("model.embed_tokens", 1), ("lm_head", head)):
+        state |= {f"{name}.weight": codes.clone(), f"{name}.weight_scale_inv": scales * factor}
+    save_file(state, "hf/model.safetensors")
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    write("hf/config.json", document("hf/config.json") | {"quantization_config": settings})
+    return codes.float() * scales.repeat_interleave(32, 0).repeat_interleave(32, 1)[:100, :48]
+
+
+@pytest.mark.parametrize("no_mmap", [False, True])
+def test_a_tied_fp8_head_is_compared_with_its_scales(no_mmap):
+    expected = fp8_llama(head=1)
+    streamconv.convert("hf", "out", dtype="fp32", no_mmap=no_mmap)
+    assert torch.equal(tensors()["model.embed_tokens.weight"], expected)
+    assert "lm_head.weight" not in tensors()
+    fp8_llama(head=2)
+    with refused("they differ"):
+        streamconv.convert("hf", "other", dtype="fp32", no_mmap=no_mmap)
+
+
+def test_a_computed_tensor_goes_through_a_layout(tiny_tiles):
+    state = tensors(hf_folder("llama", rms_norm_eps=1e-5))
+    name = "model.layers.0.self_attn.q_proj.weight"
+    codes, scales = state[name].to(torch.float8_e4m3fn), torch.rand(6, 6)
+    values = codes.float() * scales.repeat_interleave(8, 0).repeat_interleave(8, 1)
+    save_file(state | {name: values}, "hf/model.safetensors")
+    streamconv.convert("hf", "expected", to="meta", dtype="bf16")
+    save_file(state | {name: codes, f"{name}_scale_inv": scales}, "hf/model.safetensors")
+    settings = {"quant_method": "fp8", "weight_block_size": [8, 8], "activation_scheme": "dynamic"}
+    write("hf/config.json", document("hf/config.json") | {"quantization_config": settings})
+    streamconv.convert("hf", "out", to="meta", dtype="bf16")
+    assert_same_bits(tensors(), tensors("expected"))
+
+
+def test_a_product_may_not_become_infinite():
+    fp8_folder()
+    save_file({"x.weight_scale_inv": torch.full((2, 5), 1e5)}, "in/b.safetensors")
+    with refused("x.weight holds .* infinite in float16", streamconv.DataError):
+        streamconv.convert("in", "out", dtype="fp16")

@@ -117,6 +117,13 @@ def test_a_whole_model_may_record_how_it_was_trained(content):
     assert len(opened(save(content)).tensors) == 2
 
 
+def test_where_no_tensor_can_tell_the_files_own_word_holds():
+    path = save(megatron(LLAMA, tensor_model_parallel_size=2))
+    with refused("seems to be one rank.*--ignore-key tensor_model_parallel_size"):
+        opened(path)
+    assert len(opened(path, ignore_key=("tensor_model_parallel_size",)).tensors) == 2
+
+
 @pytest.mark.parametrize(
     ("name", "sources"),
     [

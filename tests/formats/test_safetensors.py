@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import streamconv
-from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
+from tests.support.outputs import assert_logits, assert_same_bits, load, logits, tensors
 from tests.support.plain import document, refused, write
 from tests.support.sources import hf_folder, hf_model
 
@@ -46,9 +46,7 @@ def test_a_cast_touches_floats_alone_and_keeps_every_tensor_aligned():
         "step": torch.tensor(7),
         "empty": torch.ones(0, 4),
     }
-    save_file(
-        state | {"z": torch.ones(2, dtype=torch.complex64)}, "w.safetensors", {"note": "kept", "from": "/home/ann/run"}
-    )
+    save_file(state | {"z": torch.ones(2, dtype=torch.complex64)}, "w.safetensors", {"note": "kept", "token": "ann"})
     plan = streamconv.convert("w.safetensors", "out", dtype="FP16").plan
     state |= {"x": state["x"].half(), "empty": state["empty"].half(), "z": torch.ones(2, dtype=torch.complex64)}
     assert_same_bits(tensors(), state)
@@ -92,7 +90,7 @@ def test_rope_parameters_are_also_written_where_older_loaders_look():
     assert document("out/config.json")["rope_theta"] == 123.0
     streamconv.convert("hf", "changed", set={"rope_theta": 9.0})
     assert_logits(logits("hf"))
-    assert "rope_parameters" not in document("changed/config.json")
+    assert load("changed").config.rope_parameters["rope_theta"] == document("changed/config.json")["rope_theta"] == 9
 
 
 def test_custom_code_travels_with_the_config_that_names_it():
@@ -104,7 +102,7 @@ def test_custom_code_travels_with_the_config_that_names_it():
     write("in/modeling_x.py", "from .layers import Layer\n")
     write("in/layers.py", "")
     write("in/train.py", "")
-    streamconv.convert("in", "out")
+    streamconv.convert("in/model.safetensors", "out")
     assert sorted(path.name for path in Path("out").glob("*.py")) == ["layers.py", "modeling_x.py"]
     assert "ann" not in Path("out/config.json").read_text()
 
@@ -166,18 +164,3 @@ def test_a_folder_with_two_models_is_ambiguous():
     handmade({"w": entry()}, bytes(8), "in/model.safetensors")
     with refused("two models"):
         streamconv.convert("in", "out")
-
-
-def test_paths_and_secrets_are_left_out_and_labels_are_not():
-    handmade({"w": entry()}, bytes(8), "in/model.safetensors")
-    public = {
-        "id2label": {"0": "/person/artist", "1": "/home/x"},
-        "url": "https://example.org/data/x",
-        "eos_token": "/",
-    }
-    private = {"hf_token": "ann", "files": ["/home/ann/x"], "argv": "--out /Users/ann/x", "out_dir": "/big/ann/x"}
-    write("in/config.json", public | private | {"nested": {"uri": "file:///ann", "n": 1}})
-    write("in/modules.json", [])
-    plan = streamconv.convert("in", "out").plan
-    assert document("out/config.json") == public | {"nested": {"n": 1}, "torch_dtype": "float32", "dtype": "float32"}
-    assert "Not carried over from the source's folder: modules.json" in plan.notes

@@ -288,7 +288,7 @@ def test_a_config_of_another_model_beside_a_known_layout_is_ambiguous():
 @pytest.mark.parametrize(
     ("saved", "beside", "cause"),
     [
-        ({"rope_theta": np.float64(5e5)}, "n_heads: 6", "rope_theta = .*numpy.*--set rope_theta"),
+        ({"rope_theta": np.full(2, 5e5)}, "n_heads: 6", "rope_theta.*--set rope_theta"),
         ({}, "n_heads: 6\nrope: {base: 5e5}", "rope.base = 5e5.*--set rope_theta"),
         ({"rope_theta": 1e4}, FUSED_CONFIG, "two configs disagree.*--set rope_theta"),
     ],

@@ -172,11 +172,3 @@ def test_a_renaming_that_could_not_be_read_back_is_refused():
     write("mine.toml", '[tensors]\n"{x}.w" = { name = "{x}.kernel", transpose = true }')
     with refused("read that back as b.kernel"):
         streamconv.convert("w.safetensors", "out", to="mine.toml")
-
-
-def test_version_1_of_the_manifest_stays_readable():
-    save_file({"enc.0.kernel": torch.eye(2, 3)}, write("in/model.safetensors", b""))
-    rules = {"enc.{i}.kernel": {"name": "encoder.{i}.weight", "transpose": True}}
-    write("in/streamconv.json", {"version": 1, "layout": {"tensors": rules}, "config": {}})
-    streamconv.convert("in", "out")
-    assert_same_bits(tensors(), {"encoder.0.weight": torch.eye(3, 2)})

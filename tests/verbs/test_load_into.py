@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import save_file
 
 import streamconv
@@ -112,3 +113,21 @@ def test_floats_are_not_squeezed_into_types_that_need_a_scale(dtype):
     module.register_buffer("w", torch.zeros(2, dtype=dtype))
     with refused("would lose values"):
         streamconv.load_into(module, "w.safetensors")
+
+
+def test_a_tensor_larger_than_a_tile_goes_in_box_by_box(monkeypatch):
+    from streamconv.verbs import load_into
+
+    make_budget = load_into.make_budget
+    monkeypatch.setattr(load_into, "make_budget", lambda *args: replace(make_budget(*args), tile=1000))
+    original, module = LinearGpt2(), LinearGpt2()
+    streamconv.load_into(module, llmc_gpt2(state=nanogpt_state(original)))
+    assert_same_bits(module.state_dict(), original.state_dict())
+
+
+def test_a_module_is_judged_by_its_own_names_and_not_by_the_config_beside_them():
+    saved, module = (torch.nn.ModuleDict({"net": hf_model("qwen2"), "probe": torch.nn.Linear(2, 2)}) for _ in range(2))
+    saved.net.config.save_pretrained("in")
+    torch.save(saved.state_dict(), "in/model.pt")
+    streamconv.load_into(module, "in")
+    assert_same_bits(module.state_dict(), saved.state_dict())

@@ -3,7 +3,6 @@
 import re
 
 from streamconv.core.files import Place
-from streamconv.formats.runs import RunError as RunError
 from streamconv.formats.runs import Step
 
 MODEL = re.compile(r"model_(\d{8})\.bin")

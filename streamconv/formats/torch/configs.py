@@ -1,6 +1,5 @@
 """The configs that were saved in a PyTorch file: transformers' objects anywhere, and settings under the usual keys."""
 
-import re
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -49,9 +48,6 @@ def pickled_configs(file: File, root: Any, weights_key: str) -> Saved:
             raise SourceError(file, cause, "Save the state dict alone, and the config as config.json.") from None
         if opaque := sorted(set(simplifier.opaque[known:])):
             notes.append(f"{origin} holds objects that are not plain values: {', '.join(opaque)}.")
-        # A transformers config keeps its model_type on its class.
-        if family := re.match(r"transformers\.models\.(\w+)\.", config.name):
-            values = {"model_type": family[1]} | values
         if all(values != other.values for other in configs):
             configs.append(ConfigSource(origin, values))
     return Saved(configs, notes)

@@ -27,7 +27,7 @@ def read(candidate: Candidate) -> Checkpoint:
     settings = saved_settings(archive.root)
     notes = []
     if not candidate.is_member:
-        notes = refuse_one_rank(candidate.place, archive.root, settings.configs, shapes)
+        notes = refuse_one_rank(candidate.place, archive.root, settings.configs, shapes, candidate.options.ignore_key)
     selection = state_dicts.select(
         file,
         sizes={path: prod(shape) for path, shape in shapes.items()},

@@ -1,7 +1,7 @@
-"""Refuse a file that holds one rank's share of a model. No option lifts this, as no option could make it whole."""
+"""Refuse a file that holds one rank's share of a model. No option could make it whole."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -33,8 +33,13 @@ class OneRankError(SourceError):
     """The source is part of a model whose ranks we do not join."""
 
 
-def refuse_one_rank(place: Place, root: Any, settings: list[ConfigSource], shapes: Mapping[Path, Shape]) -> list[str]:
-    """Raise if the file, or its name, says that other ranks hold the rest. Returns notes on what leaves a doubt."""
+def refuse_one_rank(
+    place: Place, root: Any, settings: list[ConfigSource], shapes: Mapping[Path, Shape], ignored: Collection[str]
+) -> list[str]:
+    """Raise if the file, or its name, says that other ranks hold the rest. Returns notes.
+
+    Where its tensors show nothing either way, the keys that say so may be `ignored`.
+    """
     top = attributes(root)
     _refuse_deepspeed(place, top)
     notes = []
@@ -46,7 +51,11 @@ def refuse_one_rank(place: Place, root: Any, settings: list[ConfigSource], shape
         named = {".".join(path): shape for path, shape in shapes.items()}
         if _is_a_share(place, top, values, named):
             raise OneRankError(place, f"is one rank of several: {said}", MERGE_FIRST)
-        notes.append(f"{said}. That is taken as a record of the training, since no tensor shows the file to be a rank.")
+        if not _can_show_a_share(values, named) and not parallel.keys() <= set(ignored):
+            flags = " ".join(f"--ignore-key {key}" for key in parallel)
+            advice = f"{MERGE_FIRST} If this file is that result, give {flags}"
+            raise OneRankError(place, f"seems to be one rank of several: {said}", advice)
+        notes.append(f"{said}. That is taken as a record of how it was trained.")
     _refuse_by_name(place)
     return notes
 
@@ -117,10 +126,26 @@ def _is_a_share(place: Place, top: dict[Any, Any], values: dict[str, Any], shape
         others = _count(values, "pipeline_model_parallel_size") > 1 or _count(values, "expert_model_parallel_size") > 1
         is_tensor_parallel = any(_count(values, key) > 1 for key in _TENSOR_PARALLEL)
         return others or not is_tensor_parallel or rows != _count(values, "padded_vocab_size")
-    if rows and columns and (rows < _count(values, "vocab_size") or columns < _count(values, "hidden_size")):
+    if (
+        rows
+        and columns
+        and (
+            rows < (_count(values, "vocab_size") or _count(values, "padded_vocab_size"))
+            or columns < _count(values, "hidden_size")
+        )
+    ):
         return True
     layers = {found[1] for found in map(_LAYER.search, shapes) if found}
     return 0 < len(layers) < _count(values, "num_layers")
+
+
+def _can_show_a_share(values: dict[str, Any], shapes: dict[str, Shape]) -> bool:
+    """Whether the settings give the sizes that a rank would fall short of."""
+    has_embedding = any(map(_EMBEDDING.search, shapes))
+    if not has_embedding or not (_count(values, "vocab_size") or _count(values, "padded_vocab_size")):
+        return False
+    pipelined = _count(values, "pipeline_model_parallel_size") > 1
+    return _count(values, "expert_model_parallel_size") <= 1 and (not pipelined or _count(values, "num_layers") > 0)
 
 
 def _count(values: Mapping[Any, Any], key: str) -> int:

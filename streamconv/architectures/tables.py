@@ -1,0 +1,161 @@
+"""What an architecture's table holds: its config's fields, and its weights' names and shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from operator import itemgetter
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import UNSET, Meta, Struct
+from msgspec.structs import replace
+
+from streamconv.core.config import TOKEN_IDS, Config
+from streamconv.core.names import LAYER, Template
+from streamconv.core.views import Shape
+
+HEAD = "lm_head.weight"
+
+Count = Annotated[int, Meta(gt=0, lt=1 << 40)]
+Positive = Annotated[float, Meta(gt=0, lt=1e30)]
+Activation = Literal[
+    "gelu",
+    "gelu_new",
+    "gelu_10",
+    "gelu_accurate",
+    "quick_gelu",
+    "silu",
+    "relu",
+    "relu2",
+    "relu6",
+    "leaky_relu",
+    "mish",
+    "tanh",
+    "sigmoid",
+    "linear",
+    "laplace",
+]
+_SAME_ACTIVATION = {
+    "gelu_pytorch_tanh": "gelu_new",
+    "gelu_fast": "gelu_new",
+    "gelu_python": "gelu",
+    "swish": "silu",
+    "swiglu": "silu",
+}
+EPSILON_KEYS = r"(^|norm_?|rms_?|ln_?)eps(ilon)?$"
+ACTIVATION_KEYS = r"(^|_)(act|activation|nonlinearity)(_(fn|func|function|type|name|layer))?$"
+NORM_KEYS = r"(^|_)(norm|normalization)(_(type|class|class_name|layer|name))?$"
+POSITION_KEYS = r"(^|_)(pos|position|positional)_(emb|embed|embeddings?|enc|encoding)(_type)?$"
+
+
+class Field(Struct, frozen=True):
+    """One key of Hugging Face's config."""
+
+    type: Any
+    usual: Any = UNSET  # holds for every layout that does not say otherwise; a function if it depends on the config
+    transformers: Any = UNSET  # what its absence from a Hugging Face config means
+    computes: bool = False  # it changes the model's output, and shapes cannot reveal it
+    lookalike: str | None = None  # a pattern for other keys that probably mean it
+
+
+def dropout(transformers: float) -> Field:
+    return Field(Annotated[float, Meta(ge=0, le=1)], usual=0.0, transformers=transformers)
+
+
+TOKEN_FIELDS = {key: Field(int | list[int] | None) for key in TOKEN_IDS}
+
+
+def activation_name(spelling: str) -> str:
+    return _SAME_ACTIVATION.get(spelling.lower(), spelling.lower())
+
+
+class Weight(NamedTuple):
+    """A kind of tensor. Each axis is a dimension's name, or a multiple of one such as (3, "n_embd")."""
+
+    axes: tuple[str | tuple[int, str], ...]
+    when: str | None = None  # the flag without which it does not exist
+    output_axis: int = 0  # along which layouts fuse, split and pad it
+
+    @property
+    def terms(self) -> list[tuple[int, str]]:
+        return [(1, axis) if isinstance(axis, str) else axis for axis in self.axes]
+
+    def shape(self, config: Config) -> Shape:
+        return tuple(times * config[dimension] for times, dimension in self.terms)
+
+
+class Architecture(Struct, frozen=True, kw_only=True, eq=False, dict=True):
+    name: str  # Hugging Face's model_type
+    family: str  # the name of the architecture whose layouts serve it too
+    model_class: str
+    embedding: str
+    head_count: str
+    counts: dict[str, str]  # for each index in the weights' names, the key that says how many there are
+    fields: dict[str, Field]
+    weights: dict[str, Weight]  # in the order in which the model uses them
+    # Adds the values that follow from others, and lists the contradictions among them.
+    complete: Callable[[Config], tuple[Config, list[str]]]
+    derived: tuple[str, ...] = ()  # keys that `complete` adds, for layouts that record them
+    respell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # a config, with several spellings brought to one
+    spell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # the fields' values, as config.json should have them
+    # What it always does. Each is a pattern for keys in other people's configs, and the values that say the same.
+    traits: dict[str, tuple[Any, ...]] = {}
+    inert: tuple[str, ...] = ()  # keys of its Hugging Face config that do not change its logits
+    buffers: tuple[str, ...] = ()  # patterns of what Hugging Face has stored beside the weights
+    optional_prefix: str = ""  # which published files may lack
+    bare_values: dict[str, Any] = {}  # what Hugging Face's names imply, where there is no config
+
+    def extend(
+        self,
+        name: str,
+        model_class: str,
+        *,
+        fields: Mapping[str, Field] | None = None,
+        weights: Mapping[str, Weight] | None = None,
+        counts: Mapping[str, str] | None = None,
+        without: Collection[str] = (),
+    ) -> Architecture:
+        """Another member of the family. Leaving out a flag leaves out the weights that depend on it."""
+        for key, field in (fields or {}).items():
+            if field.computes and field.usual is UNSET and key not in self.fields:
+                raise ValueError(f"{key} needs a `usual`, or the family's layouts would lose it in silence")
+        all_fields = {key: field for key, field in {**self.fields, **(fields or {})}.items() if key not in without}
+        kept = {n: w for n, w in {**self.weights, **(weights or {})}.items() if {n, w.when}.isdisjoint(without)}
+        all_counts = {**self.counts, **(counts or {})}
+        return replace(self, name=name, model_class=model_class, fields=all_fields, weights=kept, counts=all_counts)
+
+    @cached_property
+    def dimensions(self) -> set[str]:
+        return {dimension for weight in self.weights.values() for _, dimension in weight.terms}
+
+    def counts_in(self, config: Config) -> dict[str, int]:
+        return {index: config[key] for index, key in self.counts.items()}
+
+    def weights_of(self, config: Config) -> dict[str, Weight]:
+        """Every tensor of this model, the head too, in order: all of one layer, then all of the next."""
+        counts = self.counts_in(config)
+        kinds = [(Template(name), w) for name, w in self.weights.items() if not w.when or config[w.when]]
+        first = next(n for n, (template, _) in enumerate(kinds) if LAYER in template.indices)
+        ranked = []
+        for n, (template, weight) in enumerate(kinds):
+            outside_the_layers = -1 if n < first else counts[LAYER]
+            ranked += [(at.get(LAYER, outside_the_layers), template.format(at), weight) for at in template.each(counts)]
+        return {name: weight for _, name, weight in sorted(ranked, key=itemgetter(0))}
+
+    def usual(self, config: Config, key: str) -> Any:
+        """What a layout with no word on `key` computes with, or UNSET."""
+        usual = self.fields[key].usual
+        return usual(config) if callable(usual) else usual
+
+    def normalised(self, document: dict[str, Any]) -> dict[str, Any]:
+        activations = {
+            key: activation_name(document[key])
+            for key, field in self.fields.items()
+            if field.type is Activation and isinstance(document.get(key), str)
+        }
+        return self.respell(document | activations)
+
+    def hf_config(self, config: Config) -> dict[str, Any]:
+        """The keys of config.json that are this architecture's own."""
+        config.require(*(key for key, field in self.fields.items() if field.computes and field.usual is UNSET))
+        return self.spell({key: config.get(key) for key in self.fields})

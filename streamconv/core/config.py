@@ -1,0 +1,81 @@
+"""A model's config values under Hugging Face's keys, each with where it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from streamconv.errors import ConfigError
+
+TIED = "tie_word_embeddings"
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+class Basis(Enum):
+    SET = "set"  # by the user
+    READ = "read"  # from a config, a header or a tokenizer
+    DERIVED = "derived"  # from the tensors, or from other values
+    ASSUMED = "assumed"  # the source does not record it
+
+
+class Value(Struct, frozen=True):
+    value: Any
+    origin: str  # for people; code goes by `basis`
+    basis: Basis = Basis.READ
+
+
+def as_set(value: Any) -> Value:
+    return Value(value, "--set", Basis.SET)
+
+
+def as_ids(value: Any) -> list[Any]:
+    """A token id's value, which may be absent, one id or several, as a list."""
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+class Config(Struct, frozen=True):
+    where: str
+    entries: dict[str, Value] = {}
+    spellings: dict[str, str] = {}  # the source layout's own keys, for messages
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.entries
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self.entries:
+            self.require(key)
+        return self.entries[key].value
+
+    def get(self, key: str) -> Any:
+        return self.entries[key].value if key in self.entries else None
+
+    def basis(self, key: str) -> Basis | None:
+        return self.entries[key].basis if key in self.entries else None
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {key: entry.value for key, entry in self.entries.items()}
+
+    def with_values(self, entries: Mapping[str, Value]) -> Config:
+        return replace(self, entries={**self.entries, **entries})
+
+    def with_defaults(self, entries: Mapping[str, Value]) -> Config:
+        return self.with_values({key: entry for key, entry in entries.items() if key not in self.entries})
+
+    def describe(self, key: str) -> str:
+        return f"{key} = {self.entries[key].value} ({self.entries[key].origin})"
+
+    def require(self, *keys: str) -> None:
+        unknown = [key for key in keys if key not in self.entries]
+        if not unknown:
+            return
+        names = [key if self.spellings.get(key, key) == key else f"{key} ({self.spellings[key]})" for key in unknown]
+        flags = " ".join(f"--set {key}=VALUE" for key in unknown)
+        cause = f"no config gives {', '.join(names)}, which the shapes cannot reveal"
+        raise ConfigError(self.where, cause, f"Give what the trainer's code used, in --config FILE or as {flags}")

@@ -1,0 +1,172 @@
+"""Config keys that are set, that no rule reads, and that may change what the model computes.
+
+Trainers keep a model's keys among dozens of others, which cannot all be listed. So a key is judged by its words: it
+counts if one of them belongs to a model's arithmetic and none belongs to training.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from fnmatch import fnmatchcase
+from itertools import islice
+from typing import Any, NamedTuple
+
+from streamconv.architectures.tables import Activation, activation_name
+from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.config import Basis, Config
+from streamconv.errors import ConfigError
+from streamconv.mapping.rules import Layout
+from streamconv.mapping.values import SECTIONS, as_number
+
+
+def _words(*alternatives: str) -> re.Pattern[str]:
+    return re.compile(rf"(^|_)({'|'.join(alternatives)})(_|$)")
+
+
+_ARITHMETIC = _words(
+    r"\w*rope|rotary|yarn|ntk|alibi|theta|nope|xpos|m?scal(e|ed|ing|ar)|multiplier|mult|mup",
+    r"(pos|position|positional)_(emb|embed|embeddings?|enc|encoding|bias|type|interpolation)(_type)?$",
+    r"window|windowed|sliding|swa|sinks?|causal|bidirectional|layer_types|prefix_lm|dilation",
+    r"(attn|attention)_(type|types|chunk|pattern|temperature|temp|span|clip|gate)|(local|sparse|linear)_(attn|attention)",
+    r"act|activation|nonlinearity|(quick|new|approx)?_?gelu|relu2?|silu|swish|[a-z]*glu|gated|softmax",
+    r"eps|epsilon|[a-z0-9]*norm|normalization|ln|cent(e?red|er)|1p|(unit|plus|add)_(offset|one)",
+    r"(soft)?cap(ping)?|logits?|qk|clip_qkv|qkv_clip|clamp|residual|normalize_(emb\w*|input)",
+    r"parallel_(block|attn|attention|mlp|ffn|layers?)|(shared?|repeat|loop)_?(layers?|blocks?|kv)|n(um)?_loops",
+    r"auto_map",
+)
+_TRAINING = _words(
+    r"lr|learning|grad|grads|gradients?|optim|optimi[sz]ers?|opt|adam\w*|muon|sgd|lion|momentum|warmup|decay|ema",
+    r"sched\w*|loss|losses|criterion|aux|reward|kl|dropout|pdrop|drop|noise|init|initiali[sz]\w+|std|seed",
+    r"train|training|trainer|eval|evaluation|val|valid|validation|test|metrics?|callbacks?|epochs?|steps?|batch",
+    r"log|logs|logger|logging|wandb|tensorboard|profil\w+|monitor|save|ckpt|checkpoint\w*|recompute|offload\w*",
+    r"data|datasets?|dataloader|loader|shuffle|tokenizer|dir|path|sampl\w+|generat\w+",
+    r"amp|fp8|fp16|fp32|bf16|dtype|precision|fused?|fusion|flash|kernels?|triton|impl|implementation|compile",
+    r"deepspeed|fsdp|max_norm|clip_norm|norm_clip",
+)
+_SHOWN_BY_SHAPES = _words(r"(ffn?|mlp|hidden|intermediate|vocab)_(dim_|size_)?(mult|multiplier|scale)", r"qkv?_bias")
+_RATIO = _words(r"m?scal(e|ing|ar)|multiplier|mult|factor|pct|percent|percentage|fraction|ratio")
+_OFF: tuple[Any, ...] = (None, False, -1, "", "none", "null", "false", "no", "off", "disabled", [], {})
+_DEEPEST, _MOST_KEYS = 6, 10_000
+
+
+class UnreadKey(NamedTuple):
+    origin: str
+    path: str
+    value: Any
+    means: str | None  # the Hugging Face key that it seems to stand for
+
+    def __str__(self) -> str:
+        shown = f" = {self.value}" if isinstance(self.value, str | int | float) else ""
+        return f"{self.path}{shown} ({self.origin})"
+
+
+def may_compute(key: str) -> bool:
+    """Whether a key's words say that it may change what a model computes."""
+    words = _snake_case(key)
+    return bool(_ARITHMETIC.search(words)) and not _TRAINING.search(words) and not _SHOWN_BY_SHAPES.search(words)
+
+
+def unread_keys(
+    layout: Layout, config: Config, sources: Sequence[ConfigSource], ignored: Collection[str]
+) -> list[UnreadKey]:
+    """A key that only says what the model does anyway, such as `activation: silu` of a Llama, is not among them."""
+    read, found = _read_keys(layout, config), []
+    patterns = [*ignored, *layout.ignore, *layout.architecture.inert]
+    for source in sources:
+        for path, value in islice(_entries(layout, source.values, (), read, patterns), _MOST_KEYS):
+            if path[-1] in layout.unsupported and not _is_off(value):
+                found.append(UnreadKey(source.origin, ".".join(path), value, means=None))
+            elif _disagrees(layout, config, path, value):
+                found.append(UnreadKey(source.origin, ".".join(path), value, _meaning(layout, path)))
+    return found
+
+
+def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey]) -> None:
+    if not unread:
+        return
+    details = []
+    for key in unread:
+        hint = f": if that is the model's {key.means}, give --set {key.means}=VALUE" if key.means else ""
+        details.append(f"{key}{hint}")
+    flags = " ".join(dict.fromkeys(f"--ignore-key {key.path}" for key in unread))
+    cause = f"its config sets keys that the {layout.name} layout does not read, and that may change what it computes:"
+    advice = (
+        f"Without them it would be another {layout.architecture.model_class}. --from none writes plain tensors. "
+        f"Only if the model's code makes no use of them, give {flags}"
+    )
+    raise ConfigError(where, cause, advice, details)
+
+
+def _read_keys(layout: Layout, config: Config) -> set[str]:
+    architecture = layout.architecture
+    read = {*architecture.fields, *architecture.derived}
+    read.update(rule.optional for rule in layout.rules if isinstance(rule.optional, str))
+    for key, rule in layout.keys.items():
+        if key in architecture.fields or key in architecture.derived:
+            read.update(filter(None, (rule.key, *rule.also)))
+        if config.get(key):
+            read.update(spelling for spellings in rule.entries.values() for spelling in spellings)
+    return read
+
+
+def _entries(
+    layout: Layout, table: dict[Any, Any], path: tuple[str, ...], read: set[str], ignored: list[str]
+) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Every unread key, at any depth, with its value. A table is given before its entries, so that it counts."""
+    is_section = not path or (len(path) == 1 and path[0] in SECTIONS)
+    for key, value in (layout.architecture.normalised(table) if is_section else table).items():
+        own = (*path, str(key))
+        if is_section and key in read:
+            continue
+        if any(fnmatchcase(name, pattern) for name in (own[-1], ".".join(own)) for pattern in ignored):
+            continue
+        if not isinstance(value, dict) or own[-1] in layout.unsupported:
+            yield own, value
+        elif len(own) < _DEEPEST and not _TRAINING.search(_snake_case(own[-1])):
+            yield own, None
+            yield from _entries(layout, value, own, read, ignored)
+
+
+def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any) -> bool:
+    key = _key_of(path)
+    if value is None or _TRAINING.search(_snake_case(path[-1])):
+        return False
+    meant = _meaning(layout, path)
+    if meant and config.basis(meant) is Basis.SET:
+        return False
+    if key in ("eps", "epsilon") and meant and config.basis(meant) is Basis.READ:
+        return False  # the norms' has a key of its own, so this is the optimizer's
+    if meant and meant in config and not isinstance(value, bool):
+        is_activation = layout.architecture.fields[meant].type is Activation
+        return bool(config[meant] != (activation_name(str(value)) if is_activation else as_number(value)))
+    for pattern, agreeing in layout.architecture.traits.items():
+        if re.search(pattern, key) and _plain(value) in agreeing:
+            return False
+        if re.search(pattern, key) and agreeing == (True,):
+            return True  # it is turned off
+    if _is_off(value) or (_RATIO.search(key) and not isinstance(value, bool) and as_number(value) == 1):
+        return False
+    return may_compute(key)
+
+
+def _key_of(path: tuple[str, ...]) -> str:
+    """The key's words, after those of the tables around it that are about arithmetic: `rope_base` for rope.base."""
+    return "_".join(map(_snake_case, [*filter(may_compute, path[:-1]), path[-1]]))
+
+
+def _meaning(layout: Layout, path: tuple[str, ...]) -> str | None:
+    for name, field in layout.architecture.fields.items():
+        if field.computes and (path[-1] == name or (field.lookalike and re.search(field.lookalike, _key_of(path)))):
+            return name
+    return None
+
+
+def _is_off(value: Any) -> bool:
+    return (value.strip().lower() if isinstance(value, str) else value) in _OFF
+
+
+def _plain(value: Any) -> Any:
+    return re.sub("[^a-z0-9]", "", value.lower()) if isinstance(value, str) else value
+
+
+def _snake_case(key: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|[^A-Za-z0-9]+", "_", key[:200]).lower().strip("_")

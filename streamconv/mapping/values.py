@@ -1,0 +1,168 @@
+"""From configs in a layout's keys to values under Hugging Face's."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from streamconv.architectures.tables import Count, Field
+from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.config import Basis, Config, Value, as_set
+from streamconv.errors import ConfigError
+from streamconv.mapping.overrides import overridden
+from streamconv.mapping.rules import Dialect, KeyRule, Layout
+
+SECTIONS = ("model", "model_args", "model_config", "config")  # where a trainer's config keeps the model's keys
+
+
+class Statements(NamedTuple):
+    """All that is said about a model's config."""
+
+    sources: Sequence[ConfigSource]  # earlier ones win
+    saved: Sequence[ConfigSource]  # those of them that are in the checkpoint itself
+    overrides: Mapping[str, Any]
+
+
+def read_config(where: object, layout: Layout, statements: Statements) -> Config:
+    """Every value that is stated or implied, before the tensors have their say."""
+    architecture = layout.architecture
+    sections = [replace(s, values=architecture.normalised(s.values)) for s in sections_of(statements.sources)]
+    spellings = {key: rule.key for key, rule in layout.keys.items() if rule.key}
+    own_keys = {spelling for key, spelling in spellings.items() if spelling != key}
+    defaults = _Defaults(
+        layout=layout,
+        dialect=_dialect(layout, statements),
+        has_config=any(own_keys & section.values.keys() for section in sections),
+        from_transformers=any(section.values.get("model_type") == architecture.name for section in sections),
+    )
+    entries = {}
+    for key, field in architecture.fields.items():
+        stated = None
+        if key not in statements.overrides:
+            stated = _read_value(where, key, field, layout.keys.get(key, KeyRule()), sections)
+        if entry := stated or defaults.value(key, field):
+            entries[key] = entry
+    config = Config(str(where), entries, spellings)
+    changed = architecture.normalised(overridden(config.values, statements.overrides, architecture.fields))
+    fields = architecture.fields
+    return config.with_values(
+        {key: as_set(checked(key, value, fields[key].type, "--set")) for key, value in changed.items() if key in fields}
+    )
+
+
+class _Defaults(NamedTuple):
+    layout: Layout
+    dialect: Dialect | None
+    has_config: bool  # a key's default is what the trainer does when its config omits it; with no config, it is none
+    from_transformers: bool
+
+    def value(self, key: str, field: Field) -> Value | None:
+        for value, origin in self._candidates(key, field):
+            return Value(checked(key, value, field.type, self.layout.name), origin, Basis.ASSUMED)
+        return None
+
+    def _candidates(self, key: str, field: Field) -> Iterator[tuple[Any, str]]:
+        layout, dialect, rule = self.layout, self.dialect, self.layout.keys.get(key, KeyRule())
+        if dialect and key in dialect.defaults:
+            yield dialect.defaults[key], f"fixed by {dialect.name}"
+        if rule.default is not UNSET and not (dialect and key in dialect.ask):
+            if not rule.key:
+                yield rule.default, f"fixed by {layout.name}"
+            elif self.has_config:
+                yield rule.default, f"the default of {layout.name}"
+        if field.transformers is not UNSET and self.from_transformers:
+            yield field.transformers, "the default of transformers"
+        if field.usual is not UNSET and not callable(field.usual):
+            yield field.usual, f"usual for {layout.architecture.name}"
+
+
+def _dialect(layout: Layout, statements: Statements) -> Dialect | None:
+    """The first whose keys the configs have."""
+    anywhere = {key for section in sections_of(statements.sources) for key in section.values}
+    saved = {key for section in sections_of(statements.saved) for key in section.values}
+    for dialect in layout.dialects:
+        keys = saved if dialect.saved else anywhere
+        if keys.issuperset(dialect.has) and keys.isdisjoint(dialect.lacks):
+            return dialect
+    return None
+
+
+def _read_value(where: object, key: str, field: Field, rule: KeyRule, sections: list[ConfigSource]) -> Value | None:
+    """The first that is stated. The checkpoint and the config beside it must agree on what the model computes."""
+    own = next(_stated(key, field, rule, [section for section in sections if not section.beside]), None)
+    if own and not field.computes:
+        return own
+    beside = next(_stated(key, field, rule, [section for section in sections if section.beside]), None)
+    if own and beside and own.value != beside.value:
+        cause = f"two configs disagree: {key} = {own.value} ({own.origin}), but {beside.value} ({beside.origin})"
+        raise ConfigError(where, cause, f"Choose with --set {key}=VALUE, or name one with --config.")
+    return own or beside
+
+
+def stated_flag(sources: Sequence[ConfigSource], key: str) -> Value | None:
+    return next(_stated(key, Field(bool), KeyRule(), list(sections_of(sources))), None)
+
+
+def sections_of(sources: Sequence[ConfigSource]) -> Iterator[ConfigSource]:
+    for source in sources:
+        for section in SECTIONS:
+            if isinstance(values := source.values.get(section), dict):
+                yield ConfigSource(f"{source.origin}, under {section}", values, beside=source.beside)
+        yield source
+
+
+def _stated(key: str, field: Field, rule: KeyRule, sections: list[ConfigSource]) -> Iterator[Value]:
+    for section in sections:
+        for spelling in filter(None, (rule.key, *rule.also, key)):
+            if spelling not in section.values or _is_unset(section.values[spelling], field):
+                continue
+            value = section.values[spelling]
+            usual_origin = section.origin if spelling == key else f"{section.origin}, {spelling}"
+            origin = section.origins.get(spelling, usual_origin)
+            basis = Basis.ASSUMED if spelling in section.assumed else Basis.READ
+            if rule.when_true is None or spelling != rule.key:
+                yield Value(checked(key, value, field.type, origin), origin, basis)
+            elif checked(spelling, value, bool, origin):
+                yield _table_of_a_flag(key, field, rule, section, origin)
+            else:
+                yield Value(None, origin, basis)
+
+
+def _is_unset(value: Any, field: Field) -> bool:
+    if value is None:  # a statement only where it turns off what transformers would otherwise turn on
+        return field.usual is not None or field.transformers in (UNSET, None)
+    return field.type is Count and value in (-1, "-1")
+
+
+def _table_of_a_flag(key: str, field: Field, rule: KeyRule, section: ConfigSource, origin: str) -> Value:
+    given = {
+        entry: section.values[spelling]
+        for entry, spellings in rule.entries.items()
+        for spelling in spellings
+        if section.values.get(spelling) is not None
+    }
+    table = checked(key, (rule.when_true or {}) | given, field.type, origin)
+    return Value(table, origin, Basis.READ if given else Basis.ASSUMED)
+
+
+def checked(key: str, value: Any, kind: Any, origin: str) -> Any:
+    """The value, as that type. Lenient about spelling, since YAML reads 5e5 as text, but never about meaning."""
+    try:
+        if isinstance(value, dict):  # at most a table of scalars and lists of numbers
+            scalar = bool | int | float | str | None
+            value = {k: as_number(v) for k, v in msgspec.convert(value, dict[str, scalar | list[float]]).items()}
+        return msgspec.convert(value.strip() if isinstance(value, str) else value, kind, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        shown = f" = {value!r}" if isinstance(value, str | int | float) else ""
+        advice = f"Mend it, or give --set {key}=VALUE"
+        raise ConfigError(origin, f"{key}{shown} is not valid: {error}", advice) from None
+
+
+def as_number(value: Any) -> Any:
+    """The number that a text spells. Anything else is returned as it is."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value

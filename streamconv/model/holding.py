@@ -1,0 +1,214 @@
+"""Hold weights against the class that their config names: by the catalogue, and exactly where we know the class."""
+
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from streamconv.architectures import ARCHITECTURES
+from streamconv.architectures.tables import HEAD, Architecture
+from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.config import TIED, Config, Value, as_set
+from streamconv.core.report import Fate, Report, fated
+from streamconv.core.tensors import Check, Recipe, Tensor, copy_of
+from streamconv.formats.torch.state_dicts import unwrapped
+from streamconv.mapping import finding
+from streamconv.mapping.matching import match
+from streamconv.mapping.reading import read
+from streamconv.mapping.rules import Layout
+from streamconv.mapping.ties import UNTIE, same_storage, tie
+from streamconv.mapping.values import Statements
+from streamconv.model import catalogue
+from streamconv.model.advice import is_peft_state
+from streamconv.model.kinds import Library
+from streamconv.model.known import with_overrides
+from streamconv.model.source import Source
+
+_PEFT_PREFIX = "base_model.model."
+_SHIELD = "\0"  # makes `module` another word, while wrappers are taken out
+
+
+class Holding(Struct, frozen=True, kw_only=True):
+    """The weights as they would be written. Their problems are in the report; none of them is raised."""
+
+    tensors: dict[str, Recipe]
+    document: dict[str, Any] | None
+    config: Config
+    report: Report
+    checks: list[Check] = []
+    notes: list[str] = []
+    ties: dict[str, str] = {}
+    model_class: str | None = None
+    unchecked: str | None = None
+    layout: Layout | None = None
+    renamed: bool = False  # some names are not the source's own
+
+
+def hold(source: Source, library: Library | None, *, by_catalogue: bool = True) -> Holding:
+    """Without the catalogue, only an architecture that we know is checked, and no name changes."""
+    if source.document is None:
+        names = _without_wrappers(source, library, trusted=False)
+        return _unchecked(source, names, None, "only transformers' classes are in the catalogue")
+    architecture = ARCHITECTURES.get(source.configs.model_type or "")
+    document = with_overrides(source.document, source.options.set, architecture)
+    if by_catalogue:
+        held = _by_catalogue(source, document, library)
+    else:
+        held = _unchecked(source, {name: name for name in source.tensors}, document, "it is not written")
+    if architecture and _is_whole(architecture, held, source):
+        held = _exactly(source, held, architecture, keep_buffers=library is not None and not library.pickled)
+    return _with_ties_stored_once(held, compare=library is None or held.layout is not None)
+
+
+def _by_catalogue(source: Source, document: dict[str, Any], library: Library | None) -> Holding:
+    names = _without_wrappers(source, library, trusted=True)
+    shapes = {plain: source.tensors[name].shape for name, plain in names.items()}
+    fit = catalogue.fit(document, shapes, library=library is not None, quantized=bool(source.quantized))
+    if fit is None:
+        reason = f"transformers {catalogue.version()}, which the catalogue is of, lacks its class"
+        return _unchecked(source, _without_wrappers(source, library, trusted=False), document, reason)
+    stored = {plain: name for name, plain in names.items()}
+    fates = fated(Fate.MAPPED, fit.names.keys()) | fated(Fate.DROPPED, fit.dropped) | fated(Fate.MISSING, fit.missing)
+    fates |= fated(Fate.UNEXPECTED, fit.unexpected) | fated(Fate.WRONG_SHAPE, fit.wrong_shape)
+    notes = [f"Its names lose the prefix `{fit.prefix}`, which is no part of {fit.model_class}."] if fit.prefix else []
+    named = document
+    if library is None and not document.get("architectures"):
+        named = document | {"architectures": [fit.model_class]}
+    held = Holding(
+        tensors={new: replace(_recipe(source, stored[old]), name=new) for old, new in fit.names.items()},
+        document=named,
+        config=_values(source, document),
+        report=Report({stored.get(name, name): fate for name, fate in fates.items()}, fit.conflicts),
+        notes=notes + fit.notes,
+        ties=fit.ties,
+        model_class=fit.model_class,
+        renamed=any(stored[old] != new for old, new in fit.names.items()),
+    )
+    if "auto_map" in document:
+        reason = "it has code of its own"
+    elif library and _is_a_stub(document):
+        reason = "its config names neither a class nor a size"
+    else:
+        return held
+    if held.report.problems():
+        return _unchecked(source, _without_wrappers(source, library, trusted=False), document, reason)
+    return replace(held, unchecked=reason, ties={})
+
+
+def _is_a_stub(document: dict[str, Any]) -> bool:
+    has_sizes = any(type(value) is int for value in document.values())
+    has_parts = any(isinstance(value, dict) and "model_type" in value for value in document.values())
+    return not (document.get("architectures") or has_sizes or has_parts)
+
+
+def _unchecked(source: Source, names: dict[str, str], document: dict[str, Any] | None, reason: str) -> Holding:
+    classes = document.get("architectures") if document else None
+    fates = fated(Fate.MAPPED, names.keys())
+    if document and all(name.startswith(_PEFT_PREFIX) for name in names.values()) and is_peft_state([*names]):
+        fates = fated(Fate.UNEXPECTED, names.keys())
+    return Holding(
+        tensors={new: replace(_recipe(source, old), name=new) for old, new in names.items()},
+        document=document,
+        config=_values(source, document or {}),
+        report=Report(fates),
+        model_class=str(classes[0]) if isinstance(classes, list) and classes else None,
+        unchecked=reason,
+        renamed=any(old != new for old, new in names.items()),
+    )
+
+
+def _recipe(source: Source, name: str) -> Recipe:
+    return copy_of(name, source.tensors[name])
+
+
+def _without_wrappers(source: Source, library: Library | None, *, trusted: bool) -> dict[str, str]:
+    """Each name, and what it is without wrappers.
+
+    Inside a name, `module` may be a wrapper's or the model's own. Unless a check will tell, a library's files keep it.
+    """
+    stored = {name: name if source.renaming else source.checkpoint.wrapped.get(name, name) for name in source.tensors}
+    if trusted or library is None:
+        plain = unwrapped(source.tensors)
+    else:
+        shielded = {name: _shield_inner_modules(as_stored) for name, as_stored in stored.items()}
+        unshielded = unwrapped(shielded.values())
+        plain = {name: unshielded[own].replace(_SHIELD, "") for name, own in shielded.items()}
+    return plain if len(set(plain.values())) == len(plain) else {name: name for name in source.tensors}
+
+
+def _shield_inner_modules(name: str) -> str:
+    parts = name.split(".")
+    start = next((n for n, part in enumerate(parts) if part not in ("module", "_orig_mod")), len(parts))
+    return ".".join([*parts[:start], *(part + _SHIELD if part == "module" else part for part in parts[start:])])
+
+
+def _values(source: Source, document: dict[str, Any]) -> Config:
+    origin = source.configs.class_config.origin if source.configs.class_config else ""
+    overridden = {path.partition(".")[0] for path in source.options.set}
+    entries = {key: as_set(value) if key in overridden else Value(value, origin) for key, value in document.items()}
+    return Config(str(source.where), entries)
+
+
+def _is_whole(architecture: Architecture, held: Holding, source: Source) -> bool:
+    """Whether it claims to be the very class that the architecture describes."""
+    document = held.document or {}
+    found = match(finding.hf_layout(architecture), held.tensors)
+    return (
+        held.model_class in (None, architecture.model_class)
+        and "auto_map" not in document
+        and all(key in document for key in architecture.counts.values())
+        and bool(found.found)
+        and not found.prefix
+        and not source.quantized
+        and not held.report.unexpected
+    )
+
+
+def _exactly(source: Source, held: Holding, architecture: Architecture, *, keep_buffers: bool) -> Holding:
+    """Every name and shape, against the config. What the catalogue lets through beside the model stays."""
+    layout, document = finding.hf_layout(architecture), held.document or {}
+    tensors: dict[str, Tensor] = {name: recipe.parts[0].tensor for name, recipe in held.tensors.items()}
+    found = match(layout, tensors)
+    origin = source.configs.class_config.origin if source.configs.class_config else ""
+    overrides = {key: document[key] for key in source.options.set if key in architecture.fields}
+    reading = read(source.where, found, tensors, {}, Statements([ConfigSource(origin, document)], [], overrides))
+
+    report, stored = reading.report, {name: recipe.parts[0].name for name, recipe in held.tensors.items()}
+    buffers = {} if keep_buffers else report.dropped
+    fates = fated(Fate.MAPPED, stored.keys()) | fated(Fate.DROPPED, buffers) | fated(Fate.MISSING, report.missing)
+    fates |= fated(Fate.WRONG_SHAPE, report.wrong_shape) | fated(Fate.UNREADABLE, report.unreadable)
+    earlier = fated(Fate.DROPPED, held.report.dropped)
+    # Loaders reject "48" and 48.0 where they expect 48. MLX takes an absent tie for true, and transformers for false.
+    config, fields = reading.config, architecture.fields
+    loose = (key for key in fields if isinstance(document.get(key), str | float) and key in config)
+    retyped = {key: config[key] for key in loose if not isinstance(config[key], str)}
+    return replace(
+        held,
+        tensors={name: recipe for name, recipe in held.tensors.items() if name not in buffers},
+        document=document | retyped | {TIED: config.get(TIED)},
+        config=config.with_defaults(held.config.entries),
+        report=Report(earlier | {stored.get(name, name): fate for name, fate in fates.items()}, report.conflicts),
+        ties={HEAD: found.spelled(architecture.embedding)} if config.get(TIED) else {},
+        model_class=architecture.model_class,
+        unchecked=None,
+        layout=layout,
+    )
+
+
+def _with_ties_stored_once(held: Holding, *, compare: bool) -> Holding:
+    """Copies that share storage go. So do the others if we may `compare` them, which refuses those that differ."""
+    tensors, fates, checks = dict(held.tensors), dict(held.report.fates), list(held.checks)
+    for name, original in held.ties.items():
+        if name not in tensors:
+            continue
+        if original not in tensors:  # safetensors' save_model keeps either one of a tied pair
+            tensors = {original if own == name else own: recipe for own, recipe in tensors.items()}
+            tensors[original] = replace(tensors[original], name=original)
+        elif compare or same_storage(tensors[name], tensors[original]):
+            recipe = tensors.pop(name)
+            copy = tie(replace(recipe, name=recipe.parts[0].name), tensors[original], UNTIE)
+            fates[copy.name] = copy.fate
+            if copy.check:
+                checks.append(copy.check)
+    ties = {name: original for name, original in held.ties.items() if name not in tensors}
+    return replace(held, tensors=tensors, report=Report(fates, held.report.conflicts), checks=checks, ties=ties)

@@ -1,0 +1,73 @@
+"""Read a source through its layout."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from streamconv.architectures.rope import portable_rope, with_rope_settings
+from streamconv.architectures.tables import Architecture
+from streamconv.core.config import TIED, TOKEN_IDS
+from streamconv.core.file_names import WEIGHTS_KEY
+from streamconv.core.files import File
+from streamconv.mapping.matching import Match
+from streamconv.mapping.overrides import overridden
+from streamconv.mapping.reading import read
+from streamconv.mapping.rules import Layout
+from streamconv.mapping.unread import unread_keys
+from streamconv.mapping.values import Statements, read_config
+from streamconv.model.advice import for_mismatch
+from streamconv.model.kinds import KnownModel
+from streamconv.model.source import Source
+
+_IN_ANY_CONFIG = (TIED, *TOKEN_IDS, "architectures")  # --set may add these
+
+
+def known_model(source: Source, found: Match) -> KnownModel:
+    source.refuse_if_quantized()
+    layout = found.layout
+    statements, document, files = _statements(source, layout)
+    reading = read(source.where, found, source.tensors, source.unreadable, statements)
+    report = source.report.then(reading.report)
+    advice = for_mismatch(report, layout.architecture.model_class)
+    report.require_clean(source.where, f"does not fit the {layout.name} layout:", advice)
+    return KnownModel(
+        source=source,
+        tensors=reading.tensors,
+        config=reading.config,
+        report=report,
+        checks=source.checks(report) + reading.checks,
+        layout=layout,
+        document=document,
+        unread=unread_keys(layout, reading.config, statements.sources, source.options.ignore_key),
+        config_files=files,
+    )
+
+
+def states_head_count(source: Source, layout: Layout) -> bool:
+    statements, _, _ = _statements(source, layout)
+    return layout.architecture.head_count in read_config(source.where, layout, statements)
+
+
+def with_overrides(
+    document: dict[str, Any], overrides: dict[str, Any], architecture: Architecture | None
+) -> dict[str, Any]:
+    """A Hugging Face config after --set, for the files that we write, with RoPE as transformers 4 and 5 read alike."""
+    document = portable_rope({key: value for key, value in document.items() if key != WEIGHTS_KEY})
+    known = [*document, *_IN_ANY_CONFIG, *(architecture.fields if architecture else ())]
+    if "rope_theta" in document or "rope_parameters" in document:
+        known += ["rope_scaling", "rope_theta"]
+    return with_rope_settings(document | overridden(document, overrides, known), overrides)
+
+
+def _statements(source: Source, layout: Layout) -> tuple[Statements, dict[str, Any] | None, list[File]]:
+    """What is said of its config; its Hugging Face config, if it has one; and the files that were read."""
+    sources, files = source.configs.for_layout(layout)
+    overrides, document, original = source.options.set, source.document, source.configs.class_config
+    if document is not None and original is not None:
+        # That config may have keys, and so overrides, beyond the architecture's.
+        fields = layout.architecture.fields
+        others = {path: value for path, value in overrides.items() if path.partition(".")[0] not in fields}
+        overrides = {path: value for path, value in overrides.items() if path not in others}
+        document = with_overrides(document, others, layout.architecture)
+        sources = [replace(each, values=document) if each is original else each for each in sources]
+    return Statements(sources, source.configs.saved, overrides), document, files

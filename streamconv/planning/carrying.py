@@ -1,0 +1,105 @@
+"""Which files of a library's folder go with its weights: all, but for other copies of them and what is no model's."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from streamconv.core.file_names import MANIFEST, PIPELINE, WeightNames, library_weights
+from streamconv.core.files import File, Place
+from streamconv.errors import SourceError
+from streamconv.model.kinds import LibraryFolder
+from streamconv.storage.local import LocalPlace
+from streamconv.support import limits
+
+COPIES = "other copies of the weights"
+_LEFT = {
+    COPIES: re.compile(
+        r"onnx|openvino|coreml|rust_model\.ot|openvino_\w*model\w*\.(bin|xml)|.*\.(gguf|tflite|mlpackage|mlmodelc)"
+        r"|((decoder|encoder)_)?model\w*\.onnx(_data)?|model\.(pt|pth|ckpt\b.*)|consolidated[\w.-]*\.(pth|safetensors.*)"
+        r"|pytorch_model_fsdp.*"
+    ),
+    "training state": re.compile(
+        r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint)(_\d+)?\.(pt|pth|bin|pkl)"
+        r"|optimizer_\d+|trainer_state\.json|training_args\.bin|checkpoint-\d+|global_step\d+|latest|zero_to_fp32\.py"
+        r"|wandb"
+    ),
+    "version control and caches": re.compile(
+        r"\.git(attributes|ignore|modules|hub)?|\.(hg|svn|dvc|cache|venv|DS_Store|ipynb_checkpoints)|\._.*|__pycache__"
+        r"|lost\+found|.*\.streamconv-partial"
+    ),
+    "credentials": re.compile(r"(\.env(\..*)?|\.netrc|\.git-credentials|\.aws|\.ssh|\.huggingface|\.?(hf_)?token)"),
+}
+_EXPORTS = ("original", "metal")  # folders in which publishers keep the weights as another program wants them
+_WEIGHTS_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".index.json")
+_OTHER_WEIGHTS = (".ema", ".non_ema")  # variants that are no mere cast
+
+
+class Contents(NamedTuple):
+    files: dict[str, File]
+    left: dict[str, list[str]]  # names, by why they stay behind
+
+
+def folder_contents(model: LibraryFolder, destination: str | None) -> Contents:
+    """Every file at any depth but the weights that are converted. A destination inside the folder is no part of it."""
+    parts = [model, *model.components]
+    read = {str(file) for part in parts for file in part.source.checkpoint.files}
+    converted = [part.library.weights for part in parts if part.tensors]
+    is_pipeline = model.library.config_file == PIPELINE
+    size = sum(file.size for part in parts for file in part.source.checkpoint.files)
+    contents = Contents({}, {})
+    for path, place, reason in _walk(model.source.checkpoint.folder, "", _real(destination), frozenset()):
+        if str(place) in read or path == MANIFEST:
+            continue
+        reason = reason or _copy_of(path, converted)
+        if reason is None:
+            try:
+                file = place.open()
+            except SourceError:
+                if not isinstance(place, LocalPlace) or os.path.isfile(place.path):
+                    raise
+                reason = "dangling links and special files"
+            else:
+                # A pipeline's root often has all of its parts again, in one file.
+                if is_pipeline and "/" not in path and path.endswith(_WEIGHTS_SUFFIXES) and 3 * file.size > size:
+                    reason = COPIES
+                else:
+                    contents.files[path] = file
+        if reason:
+            contents.left.setdefault(reason, []).append(path)
+        if len(contents.files) > limits.CARRIED_FILES:
+            cause = f"holds more than {limits.CARRIED_FILES:,} other files, which would all be copied"
+            raise SourceError(model.source.checkpoint.folder, cause, "Name the weights' file or index as the source.")
+    return contents
+
+
+def _walk(folder: Place, at: str, output: str | None, above: frozenset[str]) -> Iterator[tuple[str, Place, str | None]]:
+    """Each file with its path, and each file or folder that its name alone rules out, with the reason."""
+    for name in folder.names():
+        place = folder / name
+        real = _real(place.path) if isinstance(place, LocalPlace) else str(place)
+        reason = next((reason for reason, pattern in _LEFT.items() if pattern.fullmatch(name)), None)
+        if real == output:
+            continue
+        if not place.is_folder():
+            yield at + name, place, reason
+        elif reason or real in above:
+            yield f"{at}{name}/", place, reason or "links to a folder that holds them"
+        else:
+            own = _real(folder.path) if isinstance(folder, LocalPlace) else str(folder)
+            yield from _walk(place, f"{at}{name}/", output, above | {str(own), str(real)})
+
+
+def _real(path: str | None) -> str | None:
+    return os.path.realpath(path) if path else None
+
+
+def _copy_of(path: str, converted: list[WeightNames]) -> str | None:
+    folder, slash, name = path.rpartition("/")
+    if folder in _EXPORTS and name.endswith(_WEIGHTS_SUFFIXES):
+        return COPIES
+    names = library_weights(name)
+    for own in converted:
+        if names and (own.folder, own.stem) == (folder + slash, names.stem):
+            return None if names.variant in _OTHER_WEIGHTS and names.variant != own.variant else COPIES
+    return None

@@ -1,0 +1,99 @@
+"""The last pass over configs and metadata: --set FILE:KEY, taking out credentials, and finding local paths."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from streamconv.core.file_names import MANIFEST, is_index
+from streamconv.core.plans import SideFile
+from streamconv.errors import ConfigError
+from streamconv.mapping.overrides import overridden
+from streamconv.storage.documents import json_bytes
+from streamconv.support import limits
+from streamconv.support.privacy import absolute_paths, has_absolute_path, text_without_secrets, without_secrets
+from streamconv.support.text import suggestion
+
+METADATA = "metadata"  # how --set names the safetensors metadata
+# Other JSON files may be vocabularies or data, in which `secret` is only a word.
+_JSON_SETTINGS = re.compile(
+    r"(config|args|param|setting|index|modules|meta|info|result|secret|credential)[^/]*\.json\Z"
+)
+_TEXT_SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg")
+
+Assignments = Mapping[str, Mapping[str, Any]]  # by file
+
+
+class Findings(NamedTuple):
+    notes: list[str]
+    paths: list[str]  # where an absolute path stays, each with the way to clear it
+
+
+def edited_files(files: list[SideFile], assignments: Assignments) -> tuple[list[SideFile], Findings]:
+    """A file in which nothing changes keeps its bytes."""
+    names = [file.name for file in files if _is_json_settings(file)]
+    for name in assignments.keys() - {*names, METADATA}:
+        raise ConfigError(
+            "--set", f"{name} is no JSON config of the output", suggestion(name, names) + "`plan` lists it."
+        )
+    edited, findings = [], Findings([], [])
+    for file in files:
+        own = Findings([], [])
+        if _is_json_settings(file):
+            file, own = _edited_json(file, assignments.get(file.name, {}))
+        elif file.name.endswith(_TEXT_SETTINGS) and file.size <= limits.CONFIG_BYTES:
+            file, own = _edited_text(file)
+        edited.append(file)
+        findings = Findings(findings.notes + own.notes, findings.paths + own.paths)
+    return edited, findings
+
+
+def edited_metadata(metadata: dict[str, str], assignments: Assignments) -> tuple[dict[str, str], Findings]:
+    changed = metadata | dict(assignments.get(METADATA, {}))
+    texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in changed.items() if v is not None}
+    kept, removed = without_secrets(texts)
+    return kept, _findings(METADATA, kept, removed)
+
+
+def refuse_to_publish(paths: list[str], repo_id: str) -> None:
+    if paths:
+        cause = "the upload would publish these paths of your machine:"
+        raise ConfigError(repo_id, cause, "Clear each, or set a hub id where the model needs one.", paths)
+
+
+def _is_json_settings(file: SideFile) -> bool:
+    ours = file.name == MANIFEST or is_index(file.name)
+    return (
+        bool(_JSON_SETTINGS.search(file.name)) and not ours and file.make is None and file.size <= limits.CONFIG_BYTES
+    )
+
+
+def _edited_json(file: SideFile, assignments: Mapping[str, Any]) -> tuple[SideFile, Findings]:
+    try:
+        document = json.loads(b"".join(file.blocks()))
+        if assignments:
+            document = document | overridden(document, assignments, document)
+        document, removed = without_secrets(document)
+        findings = _findings(file.name, document, removed)
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        if assignments:
+            raise ConfigError(file.name, "holds no keys and values for --set to change", "Mend the file.") from None
+        return _edited_text(file)  # what else is wrong with it is its library's business
+    return SideFile(file.name, json_bytes(document)) if assignments or removed else file, findings
+
+
+def _edited_text(file: SideFile) -> tuple[SideFile, Findings]:
+    lines = b"".join(file.blocks()).decode(errors="surrogateescape").split("\n")
+    kept = [text_without_secrets(line) for line in lines]
+    changed = [str(n) for n, (old, new) in enumerate(zip(lines, kept, strict=True), 1) if old != new]
+    paths = [f"{file.name}, line {n}: edit the source's" for n, line in enumerate(kept, 1) if has_absolute_path(line)]
+    if not changed:
+        return file, Findings([], paths)
+    note = f"Removed from {file.name}, as private: a value on line {', '.join(changed)}"
+    return SideFile(file.name, "\n".join(kept).encode(errors="surrogateescape")), Findings([note], paths)
+
+
+def _findings(name: str, document: Any, removed: list[str]) -> Findings:
+    notes = [f"Removed from {name}, as private: {', '.join(removed)}"] if removed else []
+    paths = [f"--set '{name}:{key}=null'" if key else f"{name}: edit the source's" for key in absolute_paths(document)]
+    return Findings(notes, paths)

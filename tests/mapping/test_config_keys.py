@@ -1,0 +1,212 @@
+"""Config keys are accounted for, and a default that code bases disagree on is told apart or asked for."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import streamconv
+from streamconv.core.checkpoint import ConfigSource
+from streamconv.model.meta_releases import with_release_values
+from tests.support.hollow import hollow_safetensors
+from tests.support.models import (
+    HEADS,
+    LAYERS,
+    POSITIONS,
+    VOCAB,
+    WIDTH,
+    LinearGpt2,
+    meta_logits,
+    meta_state,
+    nanogpt_state,
+)
+from tests.support.outputs import assert_logits
+from tests.support.plain import command, document, refused, write
+from tests.support.sources import FUSED_CONFIG, PARAMS, fused, hf_folder, llmc_gpt2, meta
+
+SIZES = {"block_size": POSITIONS, "vocab_size": VOCAB, "n_layer": LAYERS, "n_head": HEADS, "n_embd": WIDTH}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "yarn: {factor: 8}",
+        "sliding_window: 4",
+        "_sliding_window: [4, null]",
+        "activation: gelu",
+        "eps: 1e-5",
+        "rope_freq: {factor: 32}",
+        "rope_scaling_factor: 2",
+        "zero_centered_gamma: true",
+        "apply_layernorm_1p: true",
+        "attn_logit_softcapping: 50",
+        "embeddingMultiplier: 12",
+        "rotary_pct: 0.25",
+        "use_rope: false",
+        "causal: false",
+        "norm_type: layernorm",
+        "qk_norm: true",
+        "parallel_block: true",
+        "attention: {window_size: 4}",
+        "model: {use_alibi: true}",
+    ],
+)
+def test_a_key_that_may_change_the_model_stops_the_run(line):
+    fused(config=FUSED_CONFIG + line)
+    with refused(f"{line.partition(':')[0]}.*--ignore-key", streamconv.ConfigError) as caught:
+        streamconv.plan("checkpoint")
+    waved = caught.value.advice.split("--ignore-key ")[1:]
+    assert streamconv.plan("checkpoint", ignore_key=[key.strip() for key in waved]).kind == "known model"
+
+
+FREE = """
+lr: 3e-4
+weight_decay: 0.1
+adam_eps: 1e-8
+max_grad_norm: 1.0
+activation_checkpointing: true
+loss_scale: 1024
+dropout: 0.1
+init_scale: 0.02
+use_flash_attn: true
+ffn_dim_multiplier: 1.3
+tensor_parallel_size: 1
+optimizer: {eps: 1e-8, scale: 2}
+data: {window: 5}
+sliding_window: null
+qk_norm: false
+activation: SwiGLU
+norm_type: RMSNorm
+rope_base: 5e5
+partial_rotary_factor: 1.0
+use_rope: true
+"""
+
+
+def test_training_keys_and_keys_that_agree_are_free():
+    assert streamconv.plan(fused(config=FUSED_CONFIG + FREE)).config["hidden_act"].value == "silu"
+
+
+def test_setting_the_value_that_a_key_stands_for_answers_it():
+    fused(config=FUSED_CONFIG + "activation: relu\neps: 1e-5")
+    with refused("--set hidden_act=.*--set rms_norm_eps="):
+        streamconv.plan("checkpoint")
+    streamconv.convert("checkpoint", "out", set={"hidden_act": "relu", "rms_norm_eps": 1e-5})
+    assert document("out/config.json").items() >= {"hidden_act": "relu", "rms_norm_eps": 1e-5}.items()
+
+
+def test_a_layout_can_name_the_keys_that_it_ignores():
+    fused(config=FUSED_CONFIG + "window_title: hello")
+    write("mine.toml", 'ignore = ["window_*"]\n' + streamconv.layouts("llama-fused"))
+    assert streamconv.plan("checkpoint", from_="mine.toml").from_layout == "mine.toml"
+
+
+def test_a_hugging_face_config_is_accounted_for_when_its_layout_changes():
+    hf_folder("llama", sliding_window=4, rms_norm_eps=1e-5)
+    assert streamconv.plan("hf").kind == "library folder"
+    with refused("sliding_window = 4"):
+        streamconv.plan("hf", to="meta")
+    assert streamconv.plan("hf", to="meta", set={"sliding_window": None}).kind == "known model"
+
+
+def test_build_nanogpt_has_the_tanh_form():
+    model = LinearGpt2(gelu="tanh")
+    torch.save({"model": nanogpt_state(model), "config": SimpleNamespace(**SIZES), "step": 5}, "model_00005.pt")
+    streamconv.convert("model_00005.pt", "out")
+    assert document("out/config.json")["activation_function"] == "gelu_new"
+    assert_logits(model())
+
+
+def test_mingpt_has_the_tanh_form_and_a_head_of_its_own():
+    model = LinearGpt2(gelu="tanh")
+    model.lm_head.weight = torch.nn.Parameter(torch.randn(VOCAB, WIDTH))
+    dropouts = dict.fromkeys(("embd_pdrop", "resid_pdrop", "attn_pdrop"), 0.1)
+    write("in/config.json", {"model": SIZES | dropouts | {"model_type": None, "vocab_size": None, "block_size": None}})
+    torch.save(nanogpt_state(model), "in/model.pt")
+    streamconv.convert("in", "out")
+    assert document("out/config.json")["activation_function"] == "gelu_new"
+    assert_logits(model())
+
+
+@pytest.mark.parametrize("to", ["hf", "llmc"])
+def test_nanogpts_names_alone_do_not_tell_the_activation(to):
+    torch.save(nanogpt_state(LinearGpt2()), "model.pt")
+    with refused("--set activation_function="):
+        streamconv.plan("model.pt", config=SIZES, to=to)
+
+
+def test_mistrals_theta_is_asked_for():
+    meta(meta_state(), params=PARAMS | {"head_dim": 8, "hidden_dim": 80})
+    with refused("--set rope_theta="):
+        streamconv.plan("checkpoint")
+
+
+def test_params_json_may_state_the_rope_factor():
+    state = meta_state()
+    meta(state, params=PARAMS | {"use_scaled_rope": True, "rope_scaling_factor": 1.0})
+    assert streamconv.convert("checkpoint", "out").plan.config["rope_scaling"].value["factor"] == 1
+    assert_logits(meta_logits(state))
+
+
+LLAMA_3 = {"dim": 4096, "n_layers": 32, "n_heads": 32, "n_kv_heads": 8, "vocab_size": 128256, "multiple_of": 1024}
+LLAMA_3 |= {"ffn_dim_multiplier": 1.3, "norm_eps": 1e-05, "rope_theta": 500000.0}
+LLAMA_3_2 = LLAMA_3 | {
+    "dim": 2048,
+    "n_layers": 16,
+    "multiple_of": 256,
+    "ffn_dim_multiplier": 1.5,
+    "use_scaled_rope": True,
+}
+
+
+@pytest.mark.parametrize(
+    ("params", "context", "factor"),
+    [
+        (
+            {"dim": 4096, "multiple_of": 256, "n_heads": 32, "n_layers": 32, "norm_eps": 1e-05, "vocab_size": -1},
+            4096,
+            None,
+        ),
+        (LLAMA_3, 8192, None),
+        (LLAMA_3 | {"use_scaled_rope": True}, 131072, 8),
+        (LLAMA_3_2, 131072, 32),
+        (LLAMA_3_2 | {"n_layers": 15}, None, None),
+    ],
+)
+def test_only_metas_releases_get_their_context_and_factor(params, context, factor):
+    values = with_release_values(ConfigSource("params.json", params)).values
+    assert (values.get("max_position_embeddings"), values.get("rope_scaling", {}).get("factor")) == (context, factor)
+
+
+def test_a_release_is_planned_with_its_values():
+    width, kv, mlp = 2048, 512, 8192
+    layer = {"attention_norm": [width], "ffn_norm": [width], "attention.wq": [width, width]}
+    layer |= {"attention.wk": [kv, width], "attention.wv": [kv, width], "attention.wo": [width, width]}
+    layer |= {"feed_forward.w1": [mlp, width], "feed_forward.w2": [width, mlp], "feed_forward.w3": [mlp, width]}
+    shapes = {f"layers.{i}.{name}": shape for i in range(16) for name, shape in layer.items()}
+    shapes |= {"tok_embeddings": [128256, width], "output": [128256, width], "norm": [width]}
+    hollow_safetensors("in/consolidated.safetensors", {f"{name}.weight": shape for name, shape in shapes.items()})
+    write("in/params.json", LLAMA_3_2)
+    config = streamconv.plan("in").config
+    assert (config["rope_scaling"].value["factor"], config["max_position_embeddings"].value) == (32, 131072)
+
+
+def test_the_summary_shows_what_was_assumed():
+    meta(meta_state())
+    assumed = command("convert", "checkpoint", "out").stdout.split("Assumed")[1].split("Mapped")[0]
+    for value in ("rope_theta = 10000.0", "max_position_embeddings = 2048", 'hidden_act = "silu"'):
+        assert value in assumed
+    assert "rms_norm_eps" not in assumed
+
+
+def test_an_index_in_drop_is_a_number():
+    save_file({"h.0.bias": torch.ones(1), "h.0.mlp.fc.bias": torch.ones(1)}, "w.safetensors")
+    write("mine.toml", 'drop = ["h.{i}.bias"]')
+    assert list(streamconv.plan("w.safetensors", from_="mine.toml").report.dropped) == ["h.0.bias"]
+
+
+def test_from_hf_is_refused_for_another_layout():
+    llmc_gpt2()
+    with refused("llmc-gpt2 layout, and not in Hugging Face's"):
+        streamconv.convert("model.bin", "out", from_="hf")

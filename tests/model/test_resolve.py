@@ -1,0 +1,163 @@
+"""The four kinds of source, and what each is refused for."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import streamconv
+from tests.support.models import TOKENS, fused_state
+from tests.support.outputs import assert_logits, assert_same_bits, tensors
+from tests.support.plain import command, document, refused, write
+from tests.support.sources import fused, hf_folder, hf_model
+
+
+def logits_of(model):
+    return model(TOKENS).logits[0].detach()
+
+
+def joined(model, state=None, prefix=""):
+    model.config.save_pretrained("in")
+    torch.save({prefix + name: tensor for name, tensor in (state or model.state_dict()).items()}, "in/model.pt")
+    return "in"
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3"])
+@pytest.mark.parametrize("name", ["model.safetensors", "last.safetensors"])
+def test_wrappers_and_prefixes_go_from_safetensors_too(architecture, name):
+    model = hf_model(architecture)
+    model.config.save_pretrained("in")
+    state = {f"net._orig_mod.{n}": tensor.clone() for n, tensor in model.state_dict().items()}
+    save_file({n.replace(".mlp.", "._checkpoint_wrapped_module.mlp."): t for n, t in state.items()}, f"in/{name}")
+    streamconv.convert("in", "out")
+    assert_logits(logits_of(model))
+
+
+@pytest.mark.parametrize("architecture", ["gemma", "granite", "mistral", "llama"])
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_pickled_configs_class_decides(architecture, stale):
+    model = hf_model(architecture, head_dim=8, sliding_window=3, embedding_multiplier=3.0)
+    state = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
+    os.mkdir("in")
+    torch.save({"state_dict": state, "hyper_parameters": {"lr": 0.1, "config": model.config}}, "in/last.ckpt")
+    if stale:
+        hf_model("qwen2").config.save_pretrained("in")
+    streamconv.convert("in", "out")
+    assert document("out/config.json")["architectures"] == [type(model).__name__]
+    assert_logits(logits_of(model))
+
+
+def test_a_given_config_may_not_contradict_the_pickled_class():
+    model = hf_model("gemma", head_dim=8)
+    torch.save({"model": model.state_dict(), "config": model.config}, "ckpt.pt")
+    with refused("llama model, but .* a gemma"):
+        streamconv.convert("ckpt.pt", "out", config=hf_model("llama").config.to_dict())
+
+
+def test_two_configs_of_one_class_must_agree():
+    model = hf_model("qwen2", rms_norm_eps=1e-3)
+    hf_model("qwen2").config.save_pretrained("in")
+    torch.save({"model": model.state_dict(), "config": model.config}, "in/ckpt.pt")
+    with refused("two configs disagree: rms_norm_eps"):
+        streamconv.convert("in", "out")
+
+
+def test_a_config_may_be_a_mapping():
+    model = hf_model("qwen2")
+    torch.save(model.state_dict(), "model.pt")
+    assert streamconv.convert("model.pt", "out", config=model.config.to_dict()).plan.kind == "joined weights"
+    assert_logits(logits_of(model))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda state: {n: t for n, t in state.items() if "layers.1." not in n}, "num_hidden_layers|missing"),
+        (lambda state: {n.replace("down_proj", "w2"): t for n, t in state.items()}, "missing: .*down_proj"),
+        (lambda state: {n: torch.empty(0) if t.dim() > 1 else t for n, t in state.items()}, "ZeRO-3"),
+        (lambda state: {n: t[:90] if len(t) == 100 else t for n, t in state.items()}, "--set vocab_size"),
+    ],
+)
+def test_weights_that_are_not_the_classes_are_refused(architecture, spoil, cause):
+    model = hf_model(architecture)
+    joined(model, spoil(model.state_dict()))
+    with refused(cause, streamconv.MismatchError) as caught:
+        streamconv.convert("in", "out")
+    assert "--drop" not in str(caught.value)
+
+
+def test_a_peft_models_whole_state_is_refused():
+    import peft
+
+    model = hf_model("llama")
+    joined(model, peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).state_dict())
+    with refused("merge_and_unload"):
+        streamconv.convert("in", "out")
+
+
+def test_drop_is_advised_only_where_the_rest_is_the_model():
+    model = hf_model("qwen2")
+    joined(model, model.state_dict() | {"v_head.summary.weight": torch.ones(1, 48)})
+    with refused(r"--drop 'v_head.summary.\*'"):
+        streamconv.convert("in", "out")
+    streamconv.convert("in", "out", drop="v_head.summary.*")
+    assert_logits(logits_of(model))
+    fused(fused_state() | {f"layers.{i}.attn.q_norm.weight": torch.ones(8) for i in range(2)})
+    with refused("computes otherwise") as caught:
+        streamconv.convert("checkpoint", "other")
+    assert "--drop" not in str(caught.value)
+
+
+def test_from_none_never_joins_a_config_to_foreign_names():
+    model = hf_model("qwen2")
+    joined(model, prefix="net.")
+    assert streamconv.convert("in", "out", from_="none").plan.kind == "plain tensors"
+    assert sorted(os.listdir("out")) == ["model.safetensors", "model.safetensors.index.json"]
+    assert_same_bits(tensors(), {f"net.{name}": tensor for name, tensor in model.state_dict().items()})
+
+
+def test_with_no_config_the_summary_says_plain_tensors():
+    torch.save(hf_model("qwen2").state_dict(), "model.pt")
+    summary = command("convert", "model.pt", "out").stdout
+    assert "plain tensors" in summary
+    assert "transformers will not load" in summary
+    assert "--config" not in summary
+
+
+@pytest.mark.parametrize("config", [{"model_type": "mine"}, {"model_type": "llama", "auto_map": {"AutoModel": "m.M"}}])
+@pytest.mark.parametrize(
+    "save", [lambda s: save_file(s, "in/model.safetensors"), lambda s: torch.save(s, "in/pytorch_model.bin")]
+)
+def test_own_code_is_unchecked_and_keeps_its_own_modules(config, save):
+    write("in/config.json", config | {"architectures": ["Mine"]})
+    save({"_orig_mod.block.module.weight": torch.ones(2)})
+    assert "Mine, unchecked" in streamconv.convert("in", "out").plan.result[0]
+    assert list(tensors()) == ["block.module.weight"]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+def test_a_tied_weight_is_stored_under_the_embeddings_name(architecture):
+    state = tensors(hf_folder(architecture, tie_word_embeddings=True))
+    head_only = {name.replace("model.embed_tokens", "lm_head"): tensor for name, tensor in state.items()}
+    save_file(head_only, "hf/model.safetensors")
+    streamconv.convert("hf", "out")
+    assert_same_bits(tensors(), state)
+
+
+def test_joined_copies_of_a_tied_weight_must_be_equal():
+    model = hf_model("qwen2", tie_word_embeddings=True)
+    joined(model, model.state_dict() | {"lm_head.weight": torch.ones(100, 48)})
+    with refused("tied to model.embed_tokens.weight, but they differ"):
+        streamconv.convert("in", "out")
+
+
+def test_set_is_written_into_a_carried_config():
+    scaling = {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}
+    hf_folder("qwen2", rope_parameters=scaling)
+    streamconv.convert("hf", "out", set={"rms_norm_eps": 0.5, "rope_parameters.factor": 4.0})
+    torch.manual_seed(0)
+    assert_logits(logits_of(hf_model("qwen2", rms_norm_eps=0.5, rope_parameters=scaling | {"factor": 4.0})))
+    assert not Path("out/streamconv.json").exists()

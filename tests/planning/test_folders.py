@@ -1,0 +1,147 @@
+"""A folder that a library loads stays one, and computes the same."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import streamconv
+from tests.support.models import TOKENS
+from tests.support.outputs import assert_logits, logits, tensors
+from tests.support.plain import contents, document, refused, write
+from tests.support.sources import hf_folder, hf_model
+
+KEPT = ["README.md", "LICENSE", "assets/deep/logo.png", "sparse_linear.pt", "original/params.json", ".eval/x.txt"]
+LEFT = {
+    "other copies of the weights": [
+        "model.onnx",
+        "onnx/model.onnx",
+        "original/consolidated.00.pth",
+        "pytorch_model.bin",
+    ],
+    "training state": ["checkpoint-5/model.safetensors", "optimizer.pt", "rng_state_0.pth", "training_args.bin"],
+    "version control and caches": [".git/HEAD", ".gitattributes"],
+    "credentials": [".env"],
+}
+
+
+def test_every_other_file_is_carried_and_the_rest_is_named():
+    hf_folder("qwen2")
+    for name in [*KEPT, *(name for names in LEFT.values() for name in names)]:
+        write(f"hf/{name}", name)
+    os.symlink(".", "hf/assets/loop")
+    notes = streamconv.convert("hf", "out").plan.notes
+    ours = {"config.json", "generation_config.json", "model.safetensors", "model.safetensors.index.json"}
+    assert contents().keys() == {*KEPT, *ours}
+    assert all(Path("out", name).read_text() == name for name in KEPT)
+    for reason, names in LEFT.items():
+        (note,) = (note for note in notes if f"as {reason}:" in note)
+        assert all(name.partition("/")[0] in note for name in names)
+    assert streamconv.verify("hf", "out").notes == []
+    write("out/assets/deep/logo.png", "changed")
+    with refused("logo.png", streamconv.VerificationError):
+        streamconv.verify("hf", "out")
+
+
+def test_naming_the_weights_file_carries_only_what_loaders_look_for():
+    hf_folder("qwen2")
+    write("hf/LICENSE", "")
+    write("hf/taxes.pdf", "")
+    notes = streamconv.convert("hf/model.safetensors", "out").plan.notes
+    assert {"LICENSE", "taxes.pdf"} & contents().keys() == {"LICENSE"}
+    assert "Not carried over from the source's folder: taxes.pdf" in notes
+
+
+def test_a_destination_inside_the_source_is_not_copied_into_itself():
+    hf_folder("qwen2")
+    streamconv.convert("hf", "expected")
+    for _ in range(2):
+        streamconv.convert("hf", "hf/small", overwrite=True)
+        assert contents("hf/small") == contents("expected")
+
+
+def test_no_generation_config_is_invented():
+    os.remove(hf_folder("llama") / "generation_config.json")
+    for options in ({}, {"from_": "hf"}):
+        assert "generation_config.json" not in streamconv.plan("hf", **options).names
+
+
+def test_transformers_weights_names_the_source_and_is_dropped():
+    state = tensors(hf_folder("qwen2"))
+    expected = logits("hf")
+    os.rename("hf/model.safetensors", "hf/tuned.safetensors")
+    save_file({name: torch.zeros_like(tensor) for name, tensor in state.items()}, "hf/model.safetensors")
+    write("hf/config.json", document("hf/config.json") | {"transformers_weights": "tuned.safetensors"})
+    streamconv.convert("hf", "out")
+    assert "transformers_weights" not in document("out/config.json")
+    assert_logits(expected)
+
+
+def test_a_cast_leaves_in_float32_what_transformers_does():
+    import transformers
+
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "first_k_dense_replace": 1}
+    hf_folder("glm4_moe", head_dim=8, **sizes)
+    notes = streamconv.convert("hf", "out", dtype="bf16").plan.notes
+    loaded = transformers.AutoModelForCausalLM.from_pretrained("hf", dtype=torch.bfloat16).state_dict()
+    expected = {name for name, tensor in loaded.items() if tensor.dtype == torch.float32}
+    assert {name for name, tensor in tensors().items() if tensor.dtype == torch.float32} == expected != set()
+    assert any("float32" in note and "e_score_correction_bias" in note for note in notes)
+
+
+def tiny_pipeline():
+    import diffusers
+
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
+    unet = diffusers.UNet2DModel(sample_size=4, layers_per_block=1, norm_num_groups=2, **blocks)
+    return diffusers.DDPMPipeline(unet=unet, scheduler=diffusers.DDPMScheduler())
+
+
+@pytest.mark.parametrize("saving", [{}, {"safe_serialization": False}, {"variant": "fp16"}, {"max_shard_size": "9KB"}])
+@pytest.mark.parametrize("shard", [None, "10KB"])
+def test_a_diffusers_pipeline(saving, shard):
+    pipeline = tiny_pipeline()
+    pipeline.save_pretrained("in", **saving)
+    options = {"dtype": "fp16", "max_shard_size": shard}
+    assert (len(streamconv.convert("in", "out", **options).plan.files) > 1) == bool(shard)
+    streamconv.verify("in", "out", **options)
+    loaded = type(pipeline).from_pretrained("out", variant=saving.get("variant"), use_safetensors=True)
+    noise = torch.randn(1, 3, 4, 4)
+    assert torch.equal(loaded.unet.float()(noise, 1).sample, pipeline.unet.half().float()(noise, 1).sample)
+
+
+@pytest.mark.parametrize("beside_its_base", [False, True])
+def test_a_peft_adapter(beside_its_base):
+    import peft
+
+    base = hf_model("llama")
+    base.save_pretrained("base")
+    if beside_its_base:
+        base.save_pretrained("in")
+    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    adapted.save_pretrained("in")
+    streamconv.convert("in", "out", max_shard_size="1KB")
+    streamconv.verify("in", "out")
+    again = type(base).from_pretrained("base")
+    assert torch.equal(peft.PeftModel.from_pretrained(again, "out")(TOKENS).logits, adapted(TOKENS).logits)
+
+
+def test_timms_weights_are_never_split():
+    config = write("in/config.json", '{"architecture": "resnet18",  "pretrained_cfg": {}}')
+    torch.save({"conv1.weight": torch.ones(300), "fc.weight": torch.ones(300)}, "in/pytorch_model.bin")
+    plan = streamconv.convert("in", "out", max_shard_size="1KB").plan
+    assert [file.name for file in plan.files] == ["model.safetensors"]
+    assert Path("out/config.json").read_bytes() == config.read_bytes()
+
+
+def test_sentence_transformers_gives_the_same_embeddings(hub):
+    from sentence_transformers import SentenceTransformer
+
+    folder = hub("sentence-transformers/all-MiniLM-L6-v2", also=["1_Pooling/*"])
+    streamconv.convert(folder, "out", max_shard_size="30MB")
+    streamconv.verify(folder, "out")
+    texts = ["A cat sits on the mat.", "word " * 400]
+    original, converted = (SentenceTransformer(path, device="cpu").encode(texts) for path in (folder, "out"))
+    assert (original == converted).all()
