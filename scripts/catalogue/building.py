@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import re
 import signal
 import sys
 import warnings
 from collections import defaultdict
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +33,8 @@ def prepare() -> None:
     for layer in (torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm, torch.nn.modules.conv._ConvNd):
         layer.reset_parameters = lambda self: None
     PreTrainedModel.initialize_weights = lambda self, *args, **kwargs: None
+    PretrainedConfig.__getattribute__ = _watched_attribute
+    transformers.GenerationConfig.from_model_config = classmethod(lambda cls, config: None)
     PretrainedConfig.__repr__ = object.__repr__
     for name in ("TimmWrapperModel", "TimmWrapperForImageClassification"):
         getattr(transformers.models.timm_wrapper, name).__init__ = _stand_in
@@ -59,7 +63,17 @@ def model_classes() -> dict[str, type[PreTrainedModel]]:
             found = getattr(transformers, name)
             if isinstance(found, type) and issubclass(found, PreTrainedModel) and found.config_class:
                 classes[name] = found
+    _skip_rope_tables()
     return classes
+
+
+def _skip_rope_tables() -> None:
+    """Arithmetic is slow on the meta device, and these tables are not stored."""
+    for module in torch.nn.Module.__subclasses__():
+        if "compute_default_rope_parameters" in vars(module) and "persistent" in str(
+            module.__init__.__code__.co_consts
+        ):
+            module.compute_default_rope_parameters = staticmethod(lambda *args, **kwargs: (torch.empty(64), 1.0))
 
 
 def nest(settings: Settings) -> dict[str, Any]:
@@ -103,36 +117,43 @@ def build(model_class: type[PreTrainedModel], settings: Settings) -> Built:
     try:
         config = model_class.config_class(**nest(settings))
         written = config.to_dict()
-        with _watching(config) as reads, torch.device("meta"):
+        with _Watch(config) as watch, torch.device("meta"):
             model = model_class(config)
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-    return Built(model, written, reads)
+    return Built(model, written, watch.reads)
 
 
-@contextlib.contextmanager
-def _watching(config: PretrainedConfig):
-    """Note the reads of a config and of its copies, which models hand to their parts."""
-    configs = nested_configs(config)
-    by_identity = {id(nested): [prefix] for prefix, nested in configs.items()}
-    by_class = defaultdict(list)
-    for prefix, nested in configs.items():
-        by_class[type(nested)].append(prefix)
-    reads = defaultdict(set)
-    plain = PretrainedConfig.__getattribute__
+class _Watch:
+    """Notes the reads of a config and of its copies, which models hand to their parts."""
 
-    def watched(self, key):
-        if key[0] != "_" or key.startswith("_remove"):
-            frame = sys._getframe(1)
-            while frame.f_code.co_name in ("__getattribute__", "__getattr__"):
-                frame = frame.f_back
-            stored = type(self).attribute_map.get(key, key)
-            for prefix in by_identity.get(id(self)) or by_class.get(type(self), ()):
-                reads[prefix + stored].add((frame.f_code.co_filename, frame.f_lineno))
-        return plain(self, key)
+    current: "_Watch | None" = None
 
-    PretrainedConfig.__getattribute__ = watched
-    try:
-        yield reads
-    finally:
-        PretrainedConfig.__getattribute__ = plain
+    def __init__(self, config: PretrainedConfig) -> None:
+        self.reads: dict[str, set[tuple[str, int]]] = defaultdict(set)
+        self._by_identity = {}
+        self._by_class = defaultdict(list)
+        for prefix, nested in nested_configs(config).items():
+            self._by_identity[id(nested)] = [prefix]
+            self._by_class[type(nested)].append(prefix)
+
+    def __enter__(self) -> "_Watch":
+        _Watch.current = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _Watch.current = None
+
+    def note(self, config: PretrainedConfig, key: str, frame: FrameType) -> None:
+        while frame.f_code.co_name in ("__getattribute__", "__getattr__"):
+            frame = frame.f_back
+        stored = type(config).attribute_map.get(key, key)
+        for prefix in self._by_identity.get(id(config)) or self._by_class.get(type(config), ()):
+            self.reads[prefix + stored].add((frame.f_code.co_filename, frame.f_lineno))
+
+
+@functools.wraps(PretrainedConfig.__getattribute__)
+def _watched_attribute(config: PretrainedConfig, key: str) -> Any:
+    if _Watch.current and (key[0] != "_" or key.startswith("_remove")):
+        _Watch.current.note(config, key, sys._getframe(1))
+    return _watched_attribute.__wrapped__(config, key)

@@ -58,6 +58,8 @@ def _fresh_builds(model_class: type, study: Study, chance: random.Random) -> Ite
                 settings[key] = 3 * usual if type(usual) is int and value == 2 * usual else value
         with contextlib.suppress(Exception):
             built = build(model_class, settings)
+            if not all(tensor.numel() for tensor in built.model.state_dict().values()):
+                continue  # a size of 0 gives no model
             made += 1
             yield built
         if made == _FRESH:

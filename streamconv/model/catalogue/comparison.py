@@ -17,6 +17,7 @@ from .values import UNKNOWN, decide, key_in
 Branch = dict[str, Any]  # by the next part of the name: a Branch, or a tensor's whole name
 _MOST_ABSENT_MEMBERS = 8  # named for each stack, since a config may claim any number
 _LONGEST_VALUE = 60
+_MOST_ITEMS = 6
 
 
 class Conflict(Struct, frozen=True):
@@ -199,7 +200,10 @@ def _settings(model: Assembly, keys: list[str]) -> str:
 def _shown(value: Any) -> str:
     if isinstance(value, Mapping):
         return "{...}"
-    if isinstance(value, list | tuple) and not all(isinstance(item, int | str) for item in value):
-        return "[...]"
+    if isinstance(value, list | tuple):
+        items = ", ".join("[...]" if isinstance(item, list | tuple) else _shown(item) for item in value[:_MOST_ITEMS])
+        return f"[{items}, ...]" if len(value) > _MOST_ITEMS else f"[{items}]"
+    if isinstance(value, int) and value.bit_length() > _LONGEST_VALUE:
+        return "a huge number"
     text = json.dumps(value, default=str)
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

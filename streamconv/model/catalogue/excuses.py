@@ -42,8 +42,8 @@ class Excuses:
                 copy, original = path + tie.copy, path + tie.original
                 self._may_be_tied.add(copy)
                 holds = decide(tie.holds, part.value)
-                if tie.copy == _HEAD and (part.config or {}).get("tie_word_embeddings") is False:
-                    holds = holds and part.entry.slots != {}  # version 4 obeys the key even where 5 overrules it
+                if tie.copy == _HEAD and tie.holds is None and part.value("tie_word_embeddings") is False:
+                    holds = False  # version 4 obeys the key even where 5 overrules it, as for T5
                 if holds is not False:
                     possible[copy] = original
                 if holds or (holds is None and original not in present):
@@ -103,14 +103,14 @@ class Excuses:
         return False
 
     def is_in_body(self, name: str) -> bool:
-        """Whether a stored tensor for which the class has no place lies in one of its layers, or beside a weight."""
+        """Whether a stored tensor for which the class has no place lies in one of its layers, or is a bias."""
         renamed = self._naming.renamed(name)
         for spelling in (renamed, self._naming.shifted(renamed)):
             member = _MEMBER.search(spelling)
             if member and self._model.has_module(f"{spelling[: member.start()]}0"):
                 return True
-            module = spelling.rpartition(".")[0]
-            if self._model.has_tensor(f"{module}.weight"):
+            module, _, last = spelling.rpartition(".")
+            if last in ("weight", "bias") and self._model.has_tensor(f"{module}.weight"):
                 return True
         return False
 

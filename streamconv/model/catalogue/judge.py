@@ -20,6 +20,7 @@ __all__ = ["Fit", "fit", "kept_in_float32"]
 _SAMPLE = 300  # names by which prefixes are compared
 _DEEPEST_PREFIX = 5
 _MOST_PREFIXES = 12
+_IN_A_LAYER = re.compile(r"\.[0-9]+\.")
 # Among classes that fit equally, the more usual comes first.
 _USUAL_HEADS = ("ConditionalGeneration", "MaskedLM", "CausalLM", "LMHeadModel", "SequenceClassification", "Model")
 
@@ -49,7 +50,7 @@ def fit(config: Mapping[str, Any], shapes: Mapping[str, Shape], *, library: bool
     first = attempt(named)
     if first is None:
         return None
-    if first.faults and library and not first.fit.wrong_shape:
+    if library and _lacks_only_a_head(first.fit):
         return _under_another_head(first.fit, [attempt(name) for name in _by_usualness(family, config)])
     return first.fit
 
@@ -81,6 +82,12 @@ def _best_of(attempts: list[_Attempt | None]) -> Fit | None:
     return replace(best.fit, notes=[*best.fit.notes, note])
 
 
+def _lacks_only_a_head(named: Fit) -> bool:
+    if named.wrong_shape or named.conflicts or named.unexpected:
+        return False
+    return bool(named.missing) and not any(_IN_A_LAYER.search(name) for name in named.missing)
+
+
 def _under_another_head(named: Fit, attempts: list[_Attempt | None]) -> Fit:
     """The Auto classes go by the model type, so a folder loads even if `architectures` names the wrong head."""
     for attempt in attempts:
@@ -108,7 +115,7 @@ def _attempt(
         attempts.append(_Attempt(found, faults, looseness, bare=not trial.shifted_count))
         if not faults:
             break
-    return min(reversed(attempts), key=lambda attempt: attempt.faults > 0)
+    return attempts[-1]
 
 
 def _assemble(model_class: str, config: Mapping[str, Any] | None) -> Assembly | None:

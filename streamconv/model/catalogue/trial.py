@@ -1,6 +1,5 @@
 """Judges tensors against one class, under one prefix."""
 
-import re
 from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
@@ -12,10 +11,9 @@ from .comparison import Comparison
 from .excuses import Excuses
 from .fusing import load
 from .naming import Landing, Naming
+from .quantized import Quantization
 
 _MOST_LISTED = 4
-_COMPANION = re.compile(r"_(blocks|scales?|scale_inv|packed|zero_point|shape|g_idx|(weight|input|activation)_\w+)$")
-_COMPANION_DEPTH = 3  # as in `weight.quant_state.bitsandbytes__nf4`
 
 
 class Fit(Struct, frozen=True, kw_only=True):
@@ -46,6 +44,7 @@ class Trial:
         self._outside = {name: shape for name, shape in shapes.items() if not name.startswith(prefix)}
         self._shapes = {name[len(prefix) :]: shape for name, shape in shapes.items() if name.startswith(prefix)}
         self._naming = Naming(model, self._shapes)
+        self._quantization = Quantization(model, self._naming) if quantized else None
         self._landings, self._in_memory = self._land()
         self._loaded = load(self._landings, self._shapes, quantized=quantized)
         self._comparison = Comparison(model, self._loaded.shapes)
@@ -59,7 +58,7 @@ class Trial:
 
     def _land(self) -> tuple[dict[str, Landing], bool]:
         """Where each tensor goes, and whether the names are those in memory, which loading might take amiss."""
-        land = self._land_quantized if self._quantized else self._naming.land
+        land = self._quantization.land if self._quantization else self._naming.land
         landings = {name: landing for name in self._shapes if (landing := land(name))}
         if self._library or self._quantized:
             return landings, False
@@ -70,14 +69,6 @@ class Trial:
                 return landings, False
             direct[name] = landing
         return direct, True
-
-    def _land_quantized(self, name: str) -> Landing | None:
-        """A quantized weight's companions count as that weight."""
-        for spelling in _unquantized(name):
-            landing = self._naming.land(spelling)
-            if landing:
-                return landing
-        return None
 
     def _sort_strays(self) -> dict[str, str]:
         """Of the tensors for which this config gives the class no place, those that are at fault."""
@@ -102,19 +93,16 @@ class Trial:
     def _is_harmless(self, name: str) -> bool:
         if self._excuses.is_ignored(name):
             return True
-        if self._quantized and _is_quantizers(name) and self._lies_in_a_module(name):
+        is_new = name not in self._landings or name.endswith(".bias")
+        if self._quantization and is_new and self._quantization.may_add(name):
             return True
         return self._library and (self._excuses.is_draft_layer(name) or not self._excuses.is_in_body(name))
 
-    def _lies_in_a_module(self, name: str) -> bool:
-        module = self._naming.renamed(name).rpartition(".")[0]
-        spellings = (module, module.rpartition(".")[0])
-        return any(self._model.has_module(spelling) for spelling in spellings)
-
     def _sort_absent(self) -> dict[str, str]:
+        rebuilt = self._quantization.rebuilt_modules(self.passed_over) if self._quantization else ()
         missing = {}
         for name, remark in (self._comparison.missing | self._loaded.missing).items():
-            if self._excuses.may_lack(name):
+            if self._excuses.may_lack(name) or name.startswith(rebuilt):
                 continue
             if self._library and self._excuses.is_spare(name):
                 self.done_without.append(name)
@@ -220,26 +208,6 @@ class Trial:
             yield f"The tensors in {_listed(self._comparison.unchecked)} are unchecked: the catalogue lacks that model."
         if not self._library and not self._model.entry.in_version_4:
             yield f"Only transformers 5 has {self._model.name}."
-
-
-def _unquantized(name: str) -> Iterator[str]:
-    """The names that a quantized weight's companion may belong to."""
-    yield name
-    yield _COMPANION.sub("", name)
-    if name.endswith(".bias"):
-        return
-    for _ in range(_COMPANION_DEPTH):
-        name = name.rpartition(".")[0]
-        yield f"{name}.weight"
-        yield name
-        if name.endswith((".weight", ".quant_state")) or "." not in name:
-            continue
-        return
-
-
-def _is_quantizers(name: str) -> bool:
-    """Whether a quantizer may add it to a module, as it adds a cache's scales or a bias of zeros."""
-    return not name.endswith(".weight")
 
 
 def _listed(names: list[str]) -> str:
