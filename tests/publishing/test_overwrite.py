@@ -29,6 +29,7 @@ from tests.support.publishing import (
     stop_before_moving,
     weights,
 )
+from tests.support.servers import FileServer
 
 NOBODY = 65534
 OLD_PIPELINE = {
@@ -55,6 +56,7 @@ OLD_MODELS = {
     "variants": ["model.fp16.safetensors", "consolidated.safetensors", "generation_config.json", "vocab.json"],
 }
 MINE = ["notes.txt", "model.bin", "checkpoint-5/config.json", "checkpoint-5/model.safetensors", "vae/notes.txt"]
+MINE += ["prompts/mine.jinja", "mine.jinja", "additional_chat_templates/notes.txt"]
 
 
 def result_of(plan):
@@ -176,8 +178,8 @@ def test_a_listing_that_cannot_be_read_names_no_folder(name, listing):
 def test_nothing_outside_the_destination_is_removed():
     fill("shared", ["config.json", "model.safetensors", "inner/model.safetensors"])
     before = contents("shared")
-    paths = ["../shared", os.path.abspath("shared"), "unet", "vae", "other/inner"]
-    fill("out", {"modules.json": [{"path": path} for path in paths]})
+    paths = ["../shared", os.path.abspath("shared"), "unet", "vae", "other/inner", "vae/..", "notes.txt"]
+    fill("out", {"modules.json": [{"path": path} for path in paths], "notes.txt": "mine"})
     for name in ("unet", "vae", "other"):
         os.symlink("../shared", f"out/{name}")
     os.symlink("../shared/model.safetensors", "out/model.safetensors")
@@ -185,6 +187,7 @@ def test_nothing_outside_the_destination_is_removed():
     assert contents("shared") == before
     assert [path.name for path in Path("out").iterdir() if path.is_symlink()] == ["other"]
     os.unlink("out/other")
+    os.unlink("out/notes.txt")
     assert contents() == result_of(pipeline())
 
 
@@ -231,6 +234,14 @@ def test_no_link_on_the_way_to_an_input_is_removed(route):
     plan = plan_of(SHARDS, {"copy": Path(route)})
     with refused_untouched(f"holds the source's {route}"):
         run(plan, overwrite=True)
+
+
+def test_a_remote_source_may_replace_a_model():
+    weights()
+    fill("out", ["model.safetensors"])
+    with FileServer("source") as server:
+        run(sharded(source=f"{server.url}/w.safetensors"), overwrite=True)
+    assert contents() == result_of(sharded())
 
 
 def test_a_source_in_the_staging_folder_is_not_swept_away():

@@ -1,0 +1,114 @@
+"""The engine on recipes made by hand, against numpy: strided sources, the spool, and stopping."""
+
+import errno
+import os
+import threading
+from contextlib import closing, nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+import streamconv
+from streamconv.core import plans
+from streamconv.core.dtypes import F32
+from streamconv.core.plans import Budget, WeightsFile
+from streamconv.core.tensors import Chunk, Stored, copy_of
+from streamconv.engine import bus_errors, pool, sink, writer
+from streamconv.engine.pool import Engine
+from streamconv.engine.sink import Sink
+from streamconv.storage.local import LocalFile
+from tests.support.plain import write
+
+VALUES = np.arange(6000, dtype=np.float32)
+BUDGET = Budget(limit=0, peak=0, workers=3, tile=2000, window=700, mmap=True)
+HEADER = b"a header"
+
+
+def strided(shape, strides):
+    """A weights file of one view of the values, and the bytes that it should have."""
+    chunk = Chunk(LocalFile(str(write("source", VALUES.tobytes()))), 0, shape, strides, origin=(0,) * len(shape))
+    view = np.ndarray(shape, np.float32, VALUES, strides=[4 * stride for stride in strides])
+    return WeightsFile("out", HEADER, (copy_of("w", Stored(F32, shape, (chunk,))),)), HEADER + view.tobytes()
+
+
+def write_file(file, budget=BUDGET, advance=lambda _: None):
+    with Engine(budget, Path("spool")) as engine:
+        writer.write_weights(engine, file, Path("out"), [], record=lambda _: None, advance=advance)
+    return Path("out").read_bytes()
+
+
+@pytest.mark.parametrize("mapping", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "strides"),
+    [
+        ((60, 100), (100, 1)),
+        ((60, 70), (100, 1)),
+        ((100, 60), (1, 100)),
+        ((50, 40), (0, 2)),
+        ((7, 1, 800), (850, 5, 1)),
+        ((0, 9), (9, 1)),
+    ],
+)
+def test_any_view_of_a_file(shape, strides, mapping):
+    file, expected = strided(shape, strides)
+    assert write_file(file, replace(BUDGET, mmap=mapping)) == expected
+
+
+def test_the_spool_is_removed(monkeypatch):
+    monkeypatch.setattr(plans, "CACHEABLE", 0)
+    file, expected = strided((100, 60), (1, 100))
+    seen = set()
+    assert write_file(file, advance=lambda _: seen.update(os.listdir())) == expected
+    assert seen - set(os.listdir()) == {"spool"}
+
+
+@pytest.mark.parametrize("spooling", [False, True])
+def test_no_worker_is_left_writing_when_a_file_is_closed(spooling, monkeypatch):
+    """Its descriptor could by then be another file's."""
+    monkeypatch.setattr(plans, "CACHEABLE", 0 if spooling else 1 << 30)
+    file, _ = strided((100, 60), (1, 100))
+    writing, waited_for, at_close = set(), threading.Event(), []
+    started, wait, close = threading.Event(), pool.wait, Sink.close
+
+    def fail_first_and_hold_the_rest(_, offset, data):
+        if offset <= len(HEADER):
+            started.wait(10)
+            raise OSError("the disk failed")
+        writing.add(offset)
+        started.set()
+        waited_for.wait(10)
+        writing.remove(offset)
+
+    monkeypatch.setattr(Sink, "write", fail_first_and_hold_the_rest)
+    monkeypatch.setattr(pool, "wait", lambda futures: waited_for.set() or wait(futures))
+    monkeypatch.setattr(Sink, "close", lambda self: at_close.append(len(writing)) or close(self))
+    with pytest.raises(OSError, match="the disk failed"):
+        write_file(file)
+    assert set(at_close) == {0}
+
+
+def test_workers_run_only_so_far_ahead():
+    taken = []
+    with Engine(BUDGET, None) as engine:
+        results = engine.map(lambda _, job: job, (taken.append(job) or job for job in range(100)))
+        assert (next(results), len(taken)) == (0, pool.LOOKAHEAD)
+        assert list(results) == list(range(1, 100))
+
+
+def test_a_disk_that_fails_under_a_map_is_an_error(monkeypatch):
+    monkeypatch.setattr(bus_errors, "watching", lambda _: nullcontext(bus_errors.Watch(0, 0, faulted=True)))
+    with pytest.raises(streamconv.SourceError, match="the disk failed near byte 0"):
+        write_file(strided((60, 100), (100, 1))[0])
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="counts open descriptors")
+def test_no_descriptor_is_left_open(monkeypatch):
+    before = set(os.listdir("/dev/fd"))
+    with closing(Sink(Path("out"), 10)):
+        pass
+    monkeypatch.setattr(sink, "_fallocate", lambda *_: errno.ENOSPC)
+    with pytest.raises(OSError, match="No space"):
+        Sink(Path("out"), 10)
+    assert set(os.listdir("/dev/fd")) <= before
