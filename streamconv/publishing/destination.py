@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError
 from streamconv.publishing.model_files import is_model_file, is_weights_file
 
@@ -66,20 +65,6 @@ class Destination:
 
     def _can_stage_beside(self) -> bool:
         return os.access(self.path.parent, os.W_OK) and can_rename(self.path.parent, self.path)
-
-    def refuse_if_source(self, plan: Plan) -> None:
-        from streamconv.publishing import changes, refusals
-
-        self._plan, self._changes = plan, changes.find_changes(self, plan)
-        refusals.refuse_if_source(self, plan, self._changes)
-
-    def require_room(self, *, overwrite: bool) -> None:
-        from streamconv.publishing import refusals
-
-        refusals.require_publishable(self, self._plan, self._changes, overwrite=overwrite)
-
-    def losses(self, plan: Plan) -> list[str]:
-        return self._changes.notes()
 
     def free_space(self) -> int:
         return shutil.disk_usage(next(path for path in (self.path, *self.path.parents) if path.exists())).free

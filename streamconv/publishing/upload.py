@@ -1,6 +1,6 @@
 """--push-to-hub: the finished model's files, and nothing else in its folder."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from streamconv.errors import ResourceError
@@ -25,11 +25,6 @@ class Upload:
         if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
             raise ResourceError(repo_id, "the login's token may only read", log_in)
         self.repo_id = repo_id if "/" in repo_id else f"{user['name']}/{repo_id}"
-
-    def send(self, files: Iterable[str], destination: Destination, notes: list[str]) -> str:
-        url, more = self.commit(list(files), destination)
-        notes += more
-        return url
 
     def commit(self, names: list[str], destination: Destination) -> tuple[str, list[str]]:
         """Upload the published files in one commit, and return the repository's URL and notes.

@@ -20,7 +20,7 @@ from streamconv.publishing.upload import Upload
 from streamconv.support.progress import Meter, Progress, peak_rss
 
 
-class Conversion(Struct):
+class Conversion(Struct, frozen=True, kw_only=True):
     """What `convert` did. The plan's notes include those on the destination and the upload."""
 
     plan: Plan
@@ -61,12 +61,6 @@ def convert(
         error.details += changes.notes()  # no summary will tell of them
         raise
     return replace(result, plan=result.plan.with_notes(notes), url=url)
-
-
-def execute(plan: Plan, destination: Destination, options: Options, meter: Meter) -> int:
-    result = convert(plan, str(destination), options, None, meter.progress, 0)
-    plan.notes[:] = result.plan.notes
-    return result.bytes_resumed
 
 
 @contextmanager

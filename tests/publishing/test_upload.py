@@ -49,6 +49,7 @@ def test_a_failed_upload_keeps_the_local_result():
     with HubServer(failing=True) as server:
         done = push(server, "--overwrite")
     assert (done.returncode, "complete in out" in done.stderr) == (1, True)
+    assert "Removed with the old model: pytorch_model.bin" in done.stderr
     assert command("verify", "checkpoint", "out").returncode == 0
 
 
