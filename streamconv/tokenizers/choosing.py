@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamconv.core.files import File, Place
 from streamconv.core.plans import SideFile
@@ -73,10 +74,10 @@ def choose_tokenizer(
             default_ids = _GPT2_IDS
         if wants_one:
             default = finding.gpt2_default(online=online)
-            found = default._replace(files=found.files | default.files)
+            found = replace(default, files=found.files | default.files)
             made = packaged(found, owner, rewrite=_rewrites(found, owner, use))
 
-    # Only its own files tell whether a folder of another kind, such as an image model's, needs a tokenizer.
+    # A library's folder of another kind, such as an image model's, may need none.
     if wants_one and not found.usable and not notes and (not is_own or model_type in _TEXT_MODELS):
         notes.append(f"No tokenizer: {found.origin}. {_ADD_ONE}")
     knows_end = "eos_token_id" in made.token_ids or "eos_token_id" in stated

@@ -1,7 +1,8 @@
 """The files of a tokenizer: in a folder, as --tokenizer names them, or GPT-2's from the hub."""
 
 import os
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from streamconv.core.files import File, Place
 from streamconv.errors import ConfigError
@@ -38,7 +39,7 @@ NAMES = (*VOCABULARIES, SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS, "chat_template.j
 _SECONDS_IF_ASKED, _SECONDS_BY_DEFAULT = 120, 15
 
 
-class Found(NamedTuple):
+class Found(Struct, frozen=True):
     origin: str  # or why there is none
     files: dict[str, File]  # by their standard names
     pending: bool = False  # still on the hub
@@ -46,7 +47,7 @@ class Found(NamedTuple):
     @property
     def main(self) -> str | None:
         """The file that holds the tokens."""
-        return next((name for name in (LLMC, *VOCABULARIES) if name in self.files and name != MERGES), None)
+        return _main_file(self.files)
 
     @property
     def usable(self) -> bool:
@@ -61,9 +62,9 @@ def beside(folder: Place, *, gpt2: bool) -> Found:
         names = (name for name in templates.names() if name.endswith(".jinja"))
         files |= {f"{TEMPLATES}/{name}": (templates / name).open() for name in names}
     if gpt2 and files.keys().isdisjoint((FAST, VOCABULARY)) and folder.has(LLMC):
-        companions = files if Found("", files).main is None else {}
+        companions = files if _main_file(files) is None else {}
         files = companions | {LLMC: (folder / LLMC).open()}
-    if main := Found("", files).main:
+    if main := _main_file(files):
         return Found(str(files[main]), files)
     return Found(f"{folder} has no vocabulary" if files else "none lies beside the source", files)
 
@@ -92,6 +93,10 @@ def gpt2_default(*, online: bool) -> Found:
     if online:
         return Found(f"GPT-2's could not be fetched ({problem or 'no answer'})", {})
     return _pending(GPT2_REPO)
+
+
+def _main_file(files: dict[str, File]) -> str | None:
+    return next((name for name in (LLMC, *VOCABULARIES) if name in files and name != MERGES), None)
 
 
 def _cached_gpt2() -> File | None:

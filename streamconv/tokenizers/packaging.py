@@ -196,10 +196,3 @@ def _maker(main: str, file: File, owner: Owner, framing: Framing) -> Callable[[F
     if llama3.matches(file):
         return partial(llama3.tokenizer_json, since_3_1=owner.is_llama_3_1, framing=framing)
     return partial(sentencepiece.tokenizer_json, framing=framing)
-
-
-def package(files: dict[str, File], *, rows: int | None, stated: dict[str, Any], verbatim: bool) -> Any:
-    """`packaged`, as planning/side_files.py calls it."""
-    found = Found("", files)
-    owner = Owner(model_type=stated.get("model_type"), stated=stated, rows=rows)
-    return packaged(found, owner, rewrite=not verbatim or found.main == LLMC)

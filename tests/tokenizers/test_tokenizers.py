@@ -113,7 +113,8 @@ def test_a_configs_stop_token_holds_unless_its_spelling_says_otherwise(stated, s
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
     tokenizer.add_special_tokens(["<s>", "</s>", "<|im_end|>"])
     write(hf_folder("llama", eos_token_id=stated) / "tokenizer.json", tokenizer.to_str())
-    streamconv.convert("hf", "out")
+    weights = Path("hf/model.safetensors").rename("hf/state.safetensors")  # a library's own folder is only copied
+    streamconv.convert(weights, "out")
     assert AutoTokenizer.from_pretrained("out").eos_token == stop
     for name in ("config", "generation_config"):
         assert document(f"out/{name}.json")["eos_token_id"] == tokenizer.token_to_id(stop)
