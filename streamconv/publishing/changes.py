@@ -35,7 +35,7 @@ class Changes(Struct, frozen=True):
         kinds = {
             "Removed with the old model": self.removed,
             "Replaced": [name for name in self.replaced if not is_model_file(name)] if self.holds_model else [],
-            "Kept under a new name, if the new file differs": [f"{a} as {b}" for a, b in self.set_aside.items()],
+            "Kept under another name, unless equal to the new file": [f"{a} as {b}" for a, b in self.set_aside.items()],
             "Left in place, where a loader reads them, but not checked against the new weights": self.left,
             "Left in place, where they may mislead a loader": self.other_weights,
         }

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from posixpath import basename, dirname
 
 from streamconv.core.file_names import (
+    ADAPTER,
     ADAPTER_CONFIG,
     CONFIG,
     GENERATION_CONFIG,
@@ -46,6 +47,11 @@ def is_weights_file(name: str) -> bool:
     """Whether a loader looks for weights, or for their index, under this name."""
     name = basename(name)
     return library_weights(name) is not None or _CONSOLIDATED.fullmatch(name) is not None
+
+
+def is_adapter_weights(name: str) -> bool:
+    names = library_weights(basename(name))
+    return names is not None and names.stem == ADAPTER
 
 
 def is_tokenizer_file(name: str) -> bool:

@@ -11,7 +11,13 @@ from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError
 from streamconv.publishing.changes import Changes
 from streamconv.publishing.destination import STAGING, Destination, can_rename, folders_of
-from streamconv.publishing.model_files import is_tokenizer_file, model_folder, redirects_loader
+from streamconv.publishing.model_files import (
+    is_adapter_weights,
+    is_tokenizer_file,
+    is_weights_file,
+    model_folder,
+    redirects_loader,
+)
 from streamconv.storage.local import LocalFile
 
 _NOT_CONTENT = {STAGING, "lost+found", ".DS_Store"}
@@ -47,6 +53,7 @@ def require_publishable(
     if destination.is_folder:
         _require_clear_way(destination, plan, changes)
         _require_nothing_misleading(destination, plan, changes)
+        _require_no_base_lost(destination, plan, changes)
     _require_writable(destination, plan, changes)
     if not overwrite:
         _require_vacant(destination, plan, changes, placed)
@@ -87,6 +94,16 @@ def _require_nothing_misleading(destination: Destination, plan: Plan, changes: C
     if misleading:
         cause = "holds files that would mislead a loader of the new model, and that are of no model to overwrite:"
         raise DestinationError(destination, cause, _MOVE_THEM, misleading)
+
+
+def _require_no_base_lost(destination: Destination, plan: Plan, changes: Changes) -> None:
+    """An adapter alone never replaces a whole model, which may be the base that it needs."""
+    if not all(is_adapter_weights(file.name) for file in plan.files):
+        return
+    lost = [name for name in changes.removed if is_weights_file(name) and not is_adapter_weights(name)]
+    if lost:
+        cause = "holds a whole model, which an adapter does not replace:"
+        raise DestinationError(destination, cause, "Give the adapter a folder of its own.", lost)
 
 
 def _require_writable(destination: Destination, plan: Plan, changes: Changes) -> None:

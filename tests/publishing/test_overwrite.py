@@ -159,6 +159,16 @@ def test_without_a_model_a_file_that_would_mislead_is_refused(name, overwrite):
     assert caught.value.details == [name]
 
 
+def test_an_adapter_replaces_an_adapter_but_not_its_base():
+    plan = plan_of(["adapter_model.safetensors"], {"adapter_config.json": {}})
+    fill("out", ["adapter_model.bin", "adapter_config.json", "vocab.json"])
+    run(plan, overwrite=True)
+    assert contents() == result_of(plan)
+    fill("out", ["model.safetensors", "config.json"])
+    with refused_untouched("an adapter does not replace:\n  model.safetensors\nGive"):
+        run(plan, overwrite=True)
+
+
 def test_stale_shards_go_from_every_folder_that_gets_weights():
     fill("out", ["config.json", "extras/deep/model.safetensors"])
     mine = contents()

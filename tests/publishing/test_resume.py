@@ -202,6 +202,15 @@ def test_a_published_file_that_has_changed_is_the_users(plan, damage):
     assert contents() == contents("expected") | {f"{UNET}.replaced": changed}
 
 
+def test_a_link_to_a_published_file_is_not_that_file(plan):
+    os.mkdir("out")
+    stop_before_moving("model_index.json", plan)
+    os.unlink(f"out/{UNET}")
+    os.symlink(os.path.abspath(f"expected/{UNET}"), f"out/{UNET}")
+    run(plan, overwrite=True)
+    assert not os.path.islink(f"out/{UNET}")
+
+
 def test_a_published_file_that_was_deleted_is_written_again(plan):
     os.mkdir("out")
     stop_before_moving("model_index.json", plan)
