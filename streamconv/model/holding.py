@@ -66,7 +66,7 @@ def _by_catalogue(source: Source, document: dict[str, Any], library: Library | N
     fit = catalogue.fit(document, shapes, library=library is not None, quantized=bool(source.quantized))
     if fit is None:
         reason = f"transformers {catalogue.version()}, which the catalogue is of, lacks its class"
-        return _unchecked(source, _without_wrappers(source, library, trusted=False), document, reason)
+        return _as_they_are(source, document, library, reason)
     stored = {plain: name for name, plain in names.items()}
     fates = fated(Fate.MAPPED, fit.names.keys()) | fated(Fate.DROPPED, fit.dropped) | fated(Fate.MISSING, fit.missing)
     fates |= fated(Fate.UNEXPECTED, fit.unexpected) | fated(Fate.WRONG_SHAPE, fit.wrong_shape)
@@ -91,7 +91,7 @@ def _by_catalogue(source: Source, document: dict[str, Any], library: Library | N
     else:
         return held
     if held.report.problems():
-        return _unchecked(source, _without_wrappers(source, library, trusted=False), document, reason)
+        return _as_they_are(source, document, library, reason)
     return replace(held, unchecked=reason, ties={})
 
 
@@ -99,6 +99,21 @@ def _is_a_stub(document: dict[str, Any]) -> bool:
     has_sizes = any(type(value) is int for value in document.values())
     has_parts = any(isinstance(value, dict) and "model_type" in value for value in document.values())
     return not (document.get("architectures") or has_sizes or has_parts)
+
+
+def _as_they_are(source: Source, document: dict[str, Any], library: Library | None, reason: str) -> Holding:
+    """With no class to go by, only a language model's head shows where a trainer's prefix ends."""
+    names = _without_wrappers(source, library, trusted=False)
+    firsts = {name.partition(".")[0] for name in names.values()}
+    if library or len(firsts) != 1 or is_peft_state([*names]):
+        return _unchecked(source, names, document, reason)
+    prefix = next((name.removesuffix(HEAD) for name in names.values() if name.endswith(f".{HEAD}")), None)
+    if prefix and all(name.startswith(prefix) for name in names.values()):
+        names = {old: new.removeprefix(prefix) for old, new in names.items()}
+        note = f"Its names lose the prefix `{prefix}`, which stood before its head too."
+    else:
+        note = f"Every name begins with `{firsts.pop()}.`. If its class's do not, remove that with a renaming layout."
+    return replace(_unchecked(source, names, document, reason), notes=[note])
 
 
 def _unchecked(source: Source, names: dict[str, str], document: dict[str, Any] | None, reason: str) -> Holding:

@@ -57,13 +57,13 @@ def plan_side_files(model: Model, target: Target, named: Place, destination: str
         documents = _carried_documents(model, {key: config[key] for key in decided})
 
     inputs, generation = list(tokenizer.inputs), None
-    if isinstance(model, KnownModel) or documents:
+    ids = {key: value for key, value in hf_configs.token_ids(config).items() if key in decided}
+    is_copied = isinstance(model, LibraryFolder) and not ids
+    if isinstance(model, KnownModel) or (documents and not is_copied):
         generation = beside(source.checkpoint, GENERATION_CONFIG)
     if generation:
         inputs.append(generation)
-        theirs = read_document(generation)
-        ids = {key: value for key, value in hf_configs.token_ids(config).items() if key in decided}
-        documents[GENERATION_CONFIG] = hf_configs.with_generation_ids(theirs, ids)
+        documents[GENERATION_CONFIG] = hf_configs.with_generation_ids(read_document(generation), ids)
     made = [SideFile(name, document_bytes(name, document)) for name, document in documents.items()]
     files = [*tokenizer.files, *made, *manifests]
     carried, notes = _carried(model, tokenizer, {file.name for file in files}, named, destination)

@@ -138,6 +138,20 @@ def test_own_code_is_unchecked_and_keeps_its_own_modules(config, save):
     assert list(tensors()) == ["block.module.weight"]
 
 
+def test_an_unchecked_language_model_loses_the_prefix_before_its_head():
+    write("in/config.json", {"model_type": "mine"})
+    torch.save({"net.model.embed.weight": torch.ones(2), "net.lm_head.weight": torch.ones(2)}, "in/model.pt")
+    streamconv.convert("in", "out")
+    assert tensors().keys() == {"model.embed.weight", "lm_head.weight"}
+
+
+@pytest.mark.parametrize("name", ["model-00001-of-00002.safetensors", "train_state.pt"])
+def test_what_is_no_whole_model_gets_no_config(name):
+    write("in/config.json", {"model_type": "mine"})
+    (torch.save if name.endswith(".pt") else save_file)({"counts": torch.ones(5)}, f"in/{name}")
+    assert streamconv.plan(f"in/{name}").kind == "plain tensors"
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen2"])
 def test_a_tied_weight_is_stored_under_the_embeddings_name(architecture):
     state = tensors(hf_folder(architecture, tie_word_embeddings=True))
