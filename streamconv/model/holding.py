@@ -51,6 +51,8 @@ def hold(source: Source, library: Library | None, *, by_catalogue: bool = True) 
         return _unchecked(source, names, None, "only transformers' classes are in the catalogue")
     architecture = ARCHITECTURES.get(source.configs.model_type or "")
     document = with_overrides(source.document, source.options.set, architecture)
+    if library is None and TIED not in source.options.set and _is_a_t5_with_its_own_head(source, document):
+        document = document | {TIED: False}
     if by_catalogue:
         held = _by_catalogue(source, document, library)
     else:
@@ -58,6 +60,14 @@ def hold(source: Source, library: Library | None, *, by_catalogue: bool = True) 
     if architecture and _is_whole(architecture, held, source):
         held = _exactly(source, held, architecture, keep_buffers=library is not None and not library.pickled)
     return _with_ties_stored_once(held, compare=library is None or held.layout is not None)
+
+
+def _is_a_t5_with_its_own_head(source: Source, document: dict[str, Any]) -> bool:
+    """transformers 5 calls every T5 tied, and unties the head of flan-T5 or mT5 only as it loads their weights."""
+    if document.get("scale_decoder_outputs") is not False and document.get("model_type") not in ("mt5", "umt5"):
+        return False
+    tensors = list(source.tensors.values())
+    return any(name.endswith(HEAD) and tensors.count(tensor) == 1 for name, tensor in source.tensors.items())
 
 
 def _by_catalogue(source: Source, document: dict[str, Any], library: Library | None) -> Holding:

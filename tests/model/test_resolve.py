@@ -175,3 +175,18 @@ def test_set_is_written_into_a_carried_config():
     torch.manual_seed(0)
     assert_logits(logits_of(hf_model("qwen2", rms_norm_eps=0.5, rope_parameters=scaling | {"factor": 4.0})))
     assert not Path("out/streamconv.json").exists()
+
+
+@pytest.mark.parametrize("kind", ["t5", "mt5"])
+def test_a_t5_keeps_a_head_of_its_own_though_its_config_says_tied(kind):
+    import transformers
+
+    sizes = {"vocab_size": 100, "d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, tie_word_embeddings=False, **sizes)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
+    model.lm_head.weight = torch.nn.Parameter(torch.randn(100, 16))
+    torch.save({"model": model.state_dict(), "config": model.config}, "ckpt.pt")
+    streamconv.convert("ckpt.pt", "out")
+    assert document("out/config.json")["tie_word_embeddings"] is False
+    inputs = {"input_ids": TOKENS, "decoder_input_ids": TOKENS}
+    torch.testing.assert_close(type(model).from_pretrained("out")(**inputs).logits, model(**inputs).logits)

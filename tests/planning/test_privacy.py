@@ -66,10 +66,11 @@ def test_what_is_no_secret_stays():
 def test_each_credential_is_removed_and_named(key, value):
     folder(PUBLIC | {key: value}, {key: value} if isinstance(value, str) else None)
     write("in/adapter_config.json", {key: value})
+    write("in/tokenizer_config.json", {key: value, "name_or_path": "/home/SECRET"})
     notes = streamconv.convert("in", "out").plan.notes
     assert b"SECRET" not in everything_written()
     assert "SECRET" not in str(notes)
-    for name in ["config.json", "adapter_config.json", *["metadata"] * isinstance(value, str)]:
+    for name in ["config.json", "adapter_config.json", "tokenizer_config.json", *["metadata"] * isinstance(value, str)]:
         assert any(note.startswith(f"Removed from {name}") and key in note for note in notes)
 
 
