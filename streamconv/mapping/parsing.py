@@ -4,12 +4,13 @@ from itertools import combinations
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from streamconv.architectures import ARCHITECTURES, members
 from streamconv.architectures.tables import HEAD, Architecture, Count, Field
 from streamconv.core.names import Template
 from streamconv.errors import LayoutError
-from streamconv.mapping.rules import FOLDER, Dialect, KeyRule, Layout, Piece, Renaming, Rule
+from streamconv.mapping.rules import FOLDER, Dialect, KeyRule, Layout, Piece, Renaming, Rule, RuleFile
 from streamconv.storage.documents import parse_toml
 from streamconv.support import limits
 from streamconv.support.text import suggestion
@@ -67,16 +68,13 @@ def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Ren
     if not rules and not document.drop:
         advice = "Start from a copy: streamconv layouts NAME > mine.toml"
         raise LayoutError(name, "has no rules under [tensors]", advice)
+    drop = tuple(map(Template, document.drop))
+    file = RuleFile(name=name, text=text, table=table, description=document.description, all_rules=rules, drop=drop)
     if document.architecture is None:
-        return _renaming(document, rules, table, name, text)
+        return _renaming(document, file)
     architecture = ARCHITECTURES[document.architecture]
     layout = Layout(
-        name=name,
-        text=text,
-        table=table,
-        description=document.description,
-        all_rules=rules,
-        drop=tuple(map(Template, document.drop)),
+        **asdict(file),
         architecture=architecture,
         keys={key: _key_rule(name, architecture, key, entry) for key, entry in document.config.items()},
         dialects=tuple(_dialect(name, architecture, entry) for entry in document.dialects),
@@ -219,28 +217,21 @@ def _check_pieces(layout: Layout, rule: Rule) -> None:
         raise layout.error(rule, f"groups by {rule.groups}, which is no count", suggestion(rule.groups, counts))
 
 
-def _renaming(document: _Document, rules: tuple[Rule, ...], table: dict[str, Any], name: str, text: str) -> Renaming:
+def _renaming(document: _Document, file: RuleFile) -> Renaming:
     if document.config or document.dialects or document.zeros or document.format != FOLDER:
-        raise LayoutError(name, "`config`, `dialects`, `zeros` and `format` need an `architecture`", _SEE_DOCS)
-    renaming = Renaming(
-        name=name,
-        text=text,
-        table=table,
-        description=document.description,
-        all_rules=rules,
-        drop=tuple(map(Template, document.drop)),
-    )
-    for rule in rules:
+        raise LayoutError(file.name, "`config`, `dialects`, `zeros` and `format` need an `architecture`", _SEE_DOCS)
+    renaming = Renaming(**asdict(file))
+    for rule in file.all_rules:
         plain = len(rule.pieces) == 1 and rule.pieces[0] == Piece(rule.pieces[0].name)
         if rule.groups != 1 or rule.pad != 1 or not plain:
             raise renaming.error(rule, "does more than rename and transpose", "Name an `architecture` for that.")
         ours, theirs = rule.stored.indices, rule.pieces[0].name.indices
         if sorted(ours) != sorted(theirs) or len(set(ours)) < len(ours):
             raise renaming.error(rule, "must have each placeholder once on each side")
-    return msgspec.structs.replace(renaming, all_rules=tuple(map(_with_free_text, rules)))
+    return replace(renaming, all_rules=tuple(map(_with_free_text, file.all_rules)))
 
 
 def _with_free_text(rule: Rule) -> Rule:
     free = frozenset(rule.stored.indices).difference(_NUMBERS_IN_A_RENAMING)
     piece = Piece(Template(rule.pieces[0].name.text, free))
-    return msgspec.structs.replace(rule, stored=Template(rule.stored.text, free), pieces=(piece,))
+    return replace(rule, stored=Template(rule.stored.text, free), pieces=(piece,))

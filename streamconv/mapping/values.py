@@ -162,7 +162,9 @@ def checked(key: str, value: Any, kind: Any, origin: str) -> Any:
 
 def as_number(value: Any) -> Any:
     """The number that a text spells. Anything else is returned as it is."""
+    if not isinstance(value, str):
+        return value
     try:
-        return float(value) if isinstance(value, str) else value
+        return int(value) if value.strip().isdecimal() else float(value)
     except ValueError:
         return value

@@ -22,6 +22,7 @@ from streamconv.model import catalogue
 from streamconv.model.advice import is_peft_state
 from streamconv.model.kinds import Library
 from streamconv.model.known import with_overrides
+from streamconv.model.retyping import with_plain_numbers
 from streamconv.model.source import Source
 
 _PEFT_PREFIX = "base_model.model."
@@ -51,8 +52,10 @@ def hold(source: Source, library: Library | None, *, by_catalogue: bool = True) 
         return _unchecked(source, names, None, "only transformers' classes are in the catalogue")
     architecture = ARCHITECTURES.get(source.configs.model_type or "")
     document = with_overrides(source.document, source.options.set, architecture)
-    if library is None and TIED not in source.options.set and _is_a_t5_with_its_own_head(source, document):
-        document = document | {TIED: False}
+    if library is None:  # a library's own config has been loaded as it is
+        document = with_plain_numbers(document)
+        if TIED not in source.options.set and _is_a_t5_with_its_own_head(source, document):
+            document = document | {TIED: False}
     if by_catalogue:
         held = _by_catalogue(source, document, library)
     else:
@@ -85,7 +88,7 @@ def _by_catalogue(source: Source, document: dict[str, Any], library: Library | N
     if library is None and not document.get("architectures"):
         named = document | {"architectures": [fit.model_class]}
     held = Holding(
-        tensors={new: replace(_recipe(source, stored[old]), name=new) for old, new in fit.names.items()},
+        tensors={new: _recipe(source, stored[old], new) for old, new in fit.names.items()},
         document=named,
         config=_values(source, document),
         report=Report({stored.get(name, name): fate for name, fate in fates.items()}, fit.conflicts),
@@ -132,7 +135,7 @@ def _unchecked(source: Source, names: dict[str, str], document: dict[str, Any] |
     if document and all(name.startswith(_PEFT_PREFIX) for name in names.values()) and is_peft_state([*names]):
         fates = fated(Fate.UNEXPECTED, names.keys())
     return Holding(
-        tensors={new: replace(_recipe(source, old), name=new) for old, new in names.items()},
+        tensors={new: _recipe(source, old, new) for old, new in names.items()},
         document=document,
         config=_values(source, document or {}),
         report=Report(fates),
@@ -142,8 +145,9 @@ def _unchecked(source: Source, names: dict[str, str], document: dict[str, Any] |
     )
 
 
-def _recipe(source: Source, name: str) -> Recipe:
-    return copy_of(name, source.tensors[name])
+def _recipe(source: Source, name: str, new_name: str) -> Recipe:
+    recipe = copy_of(name, source.tensors[name])
+    return recipe if new_name == name else replace(recipe, name=new_name)
 
 
 def _without_wrappers(source: Source, library: Library | None, *, trusted: bool) -> dict[str, str]:

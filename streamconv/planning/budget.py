@@ -14,6 +14,7 @@ DEFAULT_LIMIT = 128 * MiB
 _INTERPRETER = 42 * MiB  # Python with numpy and our other imports
 _RAY_CLIENT = 128 * MiB
 _BYTES_A_TENSOR, _BYTES_A_CHUNK = 600, 300
+_BYTES_TO_CHECK_A_TENSOR = 300  # the safetensors library parses each shard's header again
 _SCRATCH, _CAST_SCRATCH = 1 * MiB, 3 * MiB  # of each worker
 _SMALLEST_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
 _LARGEST_WINDOW = 4 * MiB
@@ -28,6 +29,7 @@ def make_budget(
     other_memory: int = 0,
     *,
     verifying: bool = False,
+    most_in_a_shard: int = 0,
 ) -> Budget:
     records, casting, computing = len(checkpoint.tensors), False, False
     copies = 2 if verifying else 1  # the destination's table is read too
@@ -38,6 +40,7 @@ def make_budget(
     chunks = sum(len(tensor.chunks) for tensor in checkpoint.tensors.values()) + len(checkpoint.checksums)
     client = max(file.client_memory for file in checkpoint.files) + (_RAY_CLIENT if options.ray else 0)
     bookkeeping = checkpoint.parsing_memory + _BYTES_A_TENSOR * records + _BYTES_A_CHUNK * chunks
+    bookkeeping += _BYTES_TO_CHECK_A_TENSOR * most_in_a_shard
     fixed = _INTERPRETER + bookkeeping + client + other_memory
     cast_buffers = int(casting) + int(verifying)
     if checkpoint.checks:  # a check may widen what it compares

@@ -57,7 +57,8 @@ def make_plan(
 
     checkpoint, parts = opened.whole, _parts(model)
     recipes = (tensor for file in output.files for tensor in file.tensors)
-    budget = make_budget(checkpoint, recipes, options, output.memory, verifying=verifying)
+    most = max(len(file.tensors) for file in output.files)
+    budget = make_budget(checkpoint, recipes, options, output.memory, verifying=verifying, most_in_a_shard=most)
     notes = [*checkpoint.notes, *model.source.configs.notes, *(note for part in parts for note in part.notes)]
     notes += output.notes
     if options.max_memory is None and budget.limit > DEFAULT_LIMIT:

@@ -64,6 +64,14 @@ def test_two_configs_of_one_class_must_agree():
         streamconv.convert("in", "out")
 
 
+def test_numbers_as_people_type_them():
+    model = hf_model("qwen2", rms_norm_eps=0.01)
+    torch.save(model.state_dict(), "model.pt")
+    typed = {"hidden_size": "48", "num_hidden_layers": 2.0, "rms_norm_eps": "1e-2", "eos_token_id": "2"}
+    streamconv.convert("model.pt", "out", config=write("typed.json", model.config.to_dict() | typed))
+    assert_logits(logits_of(model))
+
+
 def test_a_config_may_be_a_mapping():
     model = hf_model("qwen2")
     torch.save(model.state_dict(), "model.pt")

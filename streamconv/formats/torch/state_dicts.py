@@ -32,6 +32,8 @@ class Selection(NamedTuple):
 
 def unwrapped(names: Collection[str]) -> dict[str, str]:
     """Each name without its wrappers. `module` is a wrapper's only child; with siblings, it is the model's own."""
+    if not any(_PARALLEL in name or "_orig_mod" in name for name in names):  # the other wrappers end with `module`
+        return {name: name for name in names}
     split = {name: name.split(".") for name in names}
     has_other_children: set[Path] = set()
     if any(_PARALLEL in parts for parts in split.values()):
