@@ -191,10 +191,22 @@ class _Student:
                 self._vary(place, [key for key in keys if not _is_size(start.values.get(key), key, self.reads[base])])
             if _kinds(start.shapes) - seen_kinds:
                 seen_kinds |= _kinds(start.shapes)
+                for together in self._quiet_changes(base, singles):
+                    self._try(self.observations[base].settings | together | start.change, None, {})
                 pairs += [(place, self.observations[other].change) for other in switches]
         pairs = [(place, change) for place, change in pairs if change.keys() != self.observations[place].change.keys()]
         for place, change in random.Random(0).sample(pairs, min(len(pairs), _MOST_PAIRS)):
             self._try(self.observations[place].settings | change, place, change)
+
+    def _quiet_changes(self, base: int, singles: list[int]) -> list[Settings]:
+        """The switches that did nothing alone, all at once: with the first value tried for each, and with the last."""
+        usual = self.observations[base].shapes
+        changes = [self.observations[place].change for place in singles if self.observations[place].shapes == usual]
+        quiet = [pair for change in changes for pair in change.items() if type(pair[1]) in (bool, str, list)]
+        first, last = dict(reversed(quiet)), dict(quiet)
+        if not quiet:
+            return []
+        return [first] if first == last else [first, last]
 
     def _mix(self, base: int) -> None:
         """Many changes at once, which contradict rules that hold only near the defaults."""

@@ -78,9 +78,10 @@ def compute(formula: Formula, lookup: Lookup, member: int | None) -> int | None:
         return None
     total = 0
     for term in formula.terms:
-        above = term.factor * math.prod(values[operand] for operand in term.times)
+        factors = [values[operand] for operand in term.times]
+        above = term.factor * math.prod(factors)
         below = term.divisor * math.prod(values[operand] for operand in term.over)
-        if not below or above % below:
+        if above % below or (below != 1 and max(factors, default=1) % below):  # a class may divide first, and round
             return None
         total += int(above // below)
     return total
