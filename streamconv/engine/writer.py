@@ -39,7 +39,6 @@ def write_weights(
                     record(spans)
                     flushed = span.end
         except KeyboardInterrupt:
-            engine.halt()
             sink.flush()
             record(spans)
             raise

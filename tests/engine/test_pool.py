@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 import streamconv
 from streamconv.core import plans
-from streamconv.core.dtypes import F32
+from streamconv.core.dtypes import F16, F32
 from streamconv.core.plans import Budget, WeightsFile
 from streamconv.core.tensors import Chunk, Stored, copy_of
 from streamconv.engine import bus_errors, pool, sink, writer
@@ -56,6 +56,13 @@ def test_any_view_of_a_file(shape, strides, mapping):
     assert write_file(file, replace(BUDGET, mmap=mapping)) == expected
 
 
+@pytest.mark.parametrize("mapping", [False, True])
+def test_consecutive_elements_are_still_cast(mapping):
+    file, _ = strided((60, 100), (100, 1))
+    file = replace(file, tensors=(replace(file.tensors[0], dtype=F16),))
+    assert write_file(file, replace(BUDGET, mmap=mapping)) == HEADER + VALUES.astype(np.float16).tobytes()
+
+
 def test_the_spool_is_removed(monkeypatch):
     monkeypatch.setattr(plans, "CACHEABLE", 0)
     file, expected = strided((100, 60), (1, 100))
@@ -95,6 +102,20 @@ def test_workers_run_only_so_far_ahead():
         results = engine.map(lambda _, job: job, (taken.append(job) or job for job in range(100)))
         assert (next(results), len(taken)) == (0, pool.LOOKAHEAD)
         assert list(results) == list(range(1, 100))
+
+
+def test_leaving_the_engine_drops_the_jobs_that_wait(monkeypatch):
+    ran, leaving, wait = [], threading.Event(), pool.wait
+    monkeypatch.setattr(pool, "wait", lambda futures: leaving.set() or wait(futures))
+
+    def work(_, job):
+        ran.append(job)
+        if job == 1:
+            leaving.wait(10)
+
+    with Engine(replace(BUDGET, workers=1), None) as engine:
+        next(engine.map(work, range(100)))
+    assert ran in ([0], [0, 1])
 
 
 def test_a_disk_that_fails_under_a_map_is_an_error(monkeypatch):

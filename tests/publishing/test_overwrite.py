@@ -169,6 +169,12 @@ def test_an_adapter_replaces_an_adapter_but_not_its_base():
         run(plan, overwrite=True)
 
 
+def test_weights_under_a_name_that_no_library_knows_replace_a_model():
+    fill("out", ["model.safetensors"])
+    run(plan_of(["w.safetensors"], {}), overwrite=True)
+    assert os.listdir("out") == ["w.safetensors"]
+
+
 def test_stale_shards_go_from_every_folder_that_gets_weights():
     fill("out", ["config.json", "extras/deep/model.safetensors"])
     mine = contents()

@@ -202,6 +202,14 @@ def test_a_published_file_that_has_changed_is_the_users(plan, damage):
     assert contents() == contents("expected") | {f"{UNET}.replaced": changed}
 
 
+def test_a_refusal_does_not_list_what_was_already_published(plan):
+    write("out/model_index.json", "old")
+    write(f"out/{UNET}", "old")
+    stop_before_moving("model_index.json", plan, overwrite=True)
+    with refused("is not empty\n.*which all stay"):
+        run(plan)
+
+
 def test_a_link_to_a_published_file_is_not_that_file(plan):
     os.mkdir("out")
     stop_before_moving("model_index.json", plan)

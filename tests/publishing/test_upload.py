@@ -44,6 +44,21 @@ def test_the_login_is_checked_before_converting(token, cause):
     assert not os.path.exists("out")
 
 
+class ReadOnlyHub(HubServer):
+    def describe(self, route, asked):
+        return {"name": "tester", "auth": {"accessToken": {"role": "read"}}}
+
+
+@pytest.mark.parametrize(
+    ("repository", "cause"), [("tester/model", "may only read"), ("a/b/c", "is no repository's name")]
+)
+def test_the_name_and_the_right_to_write_are_checked_before_converting(repository, cause):
+    with ReadOnlyHub() as server:
+        done = push(server, "--push-to-hub", repository)
+    assert (done.returncode, cause in done.stderr) == (1, True)
+    assert not os.path.exists("out")
+
+
 def test_a_failed_upload_keeps_the_local_result():
     write("out/pytorch_model.bin", "old")
     with HubServer(failing=True) as server:
