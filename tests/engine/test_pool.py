@@ -63,12 +63,12 @@ def test_consecutive_elements_are_still_cast(mapping):
     assert write_file(file, replace(BUDGET, mmap=mapping)) == HEADER + VALUES.astype(np.float16).tobytes()
 
 
-def test_the_spool_is_removed(monkeypatch):
+def test_the_spool_holds_the_matrix_once_and_is_removed(monkeypatch):
     monkeypatch.setattr(plans, "CACHEABLE", 0)
     file, expected = strided((100, 60), (1, 100))
-    seen = set()
-    assert write_file(file, advance=lambda _: seen.update(os.listdir())) == expected
-    assert seen - set(os.listdir()) == {"spool"}
+    sizes = set()
+    assert write_file(file, advance=lambda _: sizes.add(os.path.getsize("spool"))) == expected
+    assert (sizes, os.path.exists("spool")) == ({VALUES.nbytes}, False)
 
 
 @pytest.mark.parametrize("spooling", [False, True])

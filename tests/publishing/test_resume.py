@@ -101,6 +101,14 @@ def test_a_record_does_not_outlive_its_file(plan, stop):
     assert finish(plan).bytes_resumed < 12_000
 
 
+def test_a_record_is_cut_back_before_its_file_is_written_again(plan):
+    interrupt(plan, 0.8)
+    staged(UNET).unlink()
+    with pytest.raises(SystemExit):
+        run(plan, progress=stop_at(0.45, SystemExit))
+    assert Journal(journal_folder()).record(UNET).spans == []
+
+
 def test_only_what_follows_the_damage_is_written_again(plan):
     interrupt(plan, 0.8)
     flip(20_000)(staged(ENCODER))
