@@ -8,9 +8,6 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from streamconv.errors import DestinationError
-from streamconv.publishing.model_files import is_model_file, is_weights_file
-
-__all__ = ["STAGING", "Destination", "can_rename", "folders_of", "is_model_file", "is_weights_file"]
 
 STAGING = ".streamconv-partial"
 _PROBE = ".streamconv-no-such-file"

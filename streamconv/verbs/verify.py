@@ -28,7 +28,7 @@ from streamconv.errors import ConfigError, SourceError, VerificationError
 from streamconv.formats import index, safetensors
 from streamconv.formats.detect import open_checkpoint
 from streamconv.options import Options
-from streamconv.publishing.destination import is_model_file, is_weights_file
+from streamconv.publishing.model_files import is_model_file, is_weights_file
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile, LocalPlace
 from streamconv.support import limits
