@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from streamconv.core.plans import Plan
-    from streamconv.model.libraries import Opened
+    from streamconv.model.opening import Opened
     from streamconv.options import ConvertOptions, Options, ReadOptions, StrPath
     from streamconv.support.progress import Progress
     from streamconv.verbs.convert import Conversion
@@ -116,7 +116,7 @@ def layouts(name: StrPath | None = None) -> dict[str, str] | str:
 
 
 def _open(source: StrPath, options: Mapping[str, Any]) -> tuple[Opened, Options]:
-    from streamconv.model.libraries import open_source
+    from streamconv.model.opening import open_source
     from streamconv.options import parse_options
 
     parsed = parse_options(options)

@@ -55,11 +55,12 @@ class Field(Struct, frozen=True):
     usual: Any = UNSET  # holds for every layout that does not say otherwise; a function if it depends on the config
     transformers: Any = UNSET  # what its absence from a Hugging Face config means
     computes: bool = False  # it changes the model's output, and shapes cannot reveal it
+    training_only: bool = False
     lookalike: str | None = None  # a pattern for other keys that probably mean it
 
 
 def dropout(transformers: float) -> Field:
-    return Field(Annotated[float, Meta(ge=0, le=1)], usual=0.0, transformers=transformers)
+    return Field(Annotated[float, Meta(ge=0, le=1)], usual=0.0, transformers=transformers, training_only=True)
 
 
 TOKEN_FIELDS = {key: Field(int | list[int] | None) for key in TOKEN_IDS}
@@ -114,15 +115,18 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False, dict=True):
         weights: Mapping[str, Weight] | None = None,
         counts: Mapping[str, str] | None = None,
         without: Collection[str] = (),
+        **changes: Any,
     ) -> Architecture:
-        """Another member of the family. Leaving out a flag leaves out the weights that depend on it."""
+        """Another member of the family. Leaving out a flag leaves out its weights. `changes` replace the rest."""
         for key, field in (fields or {}).items():
             if field.computes and field.usual is UNSET and key not in self.fields:
                 raise ValueError(f"{key} needs a `usual`, or the family's layouts would lose it in silence")
         all_fields = {key: field for key, field in {**self.fields, **(fields or {})}.items() if key not in without}
         kept = {n: w for n, w in {**self.weights, **(weights or {})}.items() if {n, w.when}.isdisjoint(without)}
         all_counts = {**self.counts, **(counts or {})}
-        return replace(self, name=name, model_class=model_class, fields=all_fields, weights=kept, counts=all_counts)
+        return replace(
+            self, name=name, model_class=model_class, fields=all_fields, weights=kept, counts=all_counts, **changes
+        )
 
     @cached_property
     def dimensions(self) -> set[str]:

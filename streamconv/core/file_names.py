@@ -69,3 +69,9 @@ def library_weights(name: str) -> WeightNames | None:
 
 def is_index(name: str) -> bool:
     return bool(re.search(r"\.index(\.\w+)?\.json\Z", name))
+
+
+def is_pickled(name: str) -> bool:
+    """Whether it is a library's name for weights in PyTorch's format."""
+    found = _WEIGHTS.fullmatch(name)
+    return found is not None and found[3] == "bin"

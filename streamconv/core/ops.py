@@ -12,7 +12,7 @@ from streamconv.core.views import Box
 def transposed(matrix: Tensor) -> Tensor:
     """A stored matrix needs no op for this: its strides are swapped."""
     if isinstance(matrix, Computed):
-        return Computed(matrix.shape[::-1], Transpose(matrix))
+        return Computed(matrix.shape[::-1], Transpose(matrix), matrix.dtype)
     chunks = (replace(c, shape=c.shape[::-1], strides=c.strides[::-1], origin=c.origin[::-1]) for c in matrix.chunks)
     return Stored(matrix.dtype, matrix.shape[::-1], tuple(chunks))
 

@@ -60,7 +60,7 @@ class SideFile(Struct, frozen=True):
                 yield self.source.read(offset, MiB)
 
 
-class Budget(Struct, frozen=True):
+class Budget(Struct, frozen=True, kw_only=True):
     """How the memory allowed is spent. Each worker has one tile of output and one window of source."""
 
     limit: int
@@ -85,6 +85,7 @@ class Plan(Struct, frozen=True, dict=True):
     side_files: list[SideFile]
     is_folder: bool  # if not, the destination is the one weights file
     tokenizer: str | None
+    default_tokenizer: bool  # it is GPT-2's from the hub, which a conversion may rightly go without
     inputs: list[File]
     budget: Budget
     notes: list[str]

@@ -129,7 +129,8 @@ def every_value(dtype: DType) -> Array:
         return np.append(np.ldexp(1.0, codes[:-1] - 127), np.nan).astype(np.float32)
     width, bias, special = _FLOAT8[dtype.code]
     exponents, mantissas = np.divmod(codes % 128, 1 << width)
-    values = np.ldexp(mantissas + (exponents > 0) * 2.0**width, np.maximum(exponents, 1) - bias - width)
+    leading_ones = np.where(exponents > 0, 2.0**width, 0)  # a subnormal has none
+    values = np.ldexp(mantissas + leading_ones, np.maximum(exponents, 1) - bias - width)
     values[128:] *= -1
     values[list(special)] = list(special.values())
     return np.asarray(values, np.float32)

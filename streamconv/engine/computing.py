@@ -54,7 +54,7 @@ def compute(out: Array, dtype: DType, name: str, tensor: Computed, box: Box, fil
     del inputs
     if dtype == F32 or all_finite(out, dtype):
         return
-    for inner in boxes(out.shape, BLOCK):
+    for inner in boxes(box_shape(box), BLOCK):
         exact = _fetch(name, Need(tensor, _within(box, inner), F32), fill).view(np.float32)
         lost = np.isfinite(exact) & infinite(out[slices(inner)], dtype)
         if lost.any():
@@ -67,6 +67,6 @@ def _within(box: Box, inner: Box) -> Box:
 
 
 def _fetch(name: str, need: Need, fill: Fill) -> Array:
-    elements = np.empty(box_shape(need.box), bits(need.dtype))
+    elements = np.empty(box_shape(need.box) or (1,), bits(need.dtype))  # a scalar gets one axis, as its place has
     fill(Patch(replace(copy_of(name, need.tensor), dtype=need.dtype), need.box), elements.reshape(-1))
     return elements

@@ -10,8 +10,7 @@ from streamconv.formats import ranks, table
 from streamconv.formats.bookkeeping import NoWeightsError, is_bookkeeping, is_weight
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.index import SHARD
-from streamconv.formats.library import library_files as library_files
-from streamconv.formats.library import refuse_two_models
+from streamconv.formats.library import library_files, refuse_two_models
 from streamconv.formats.subfolders import (
     SUFFIXES,
     in_number_order,

@@ -8,6 +8,7 @@ from msgspec import UNSET
 from streamconv.core.config import Config
 from streamconv.errors import LayoutError
 from streamconv.mapping.rules import KeyRule, Layout
+from streamconv.mapping.values import null_turns_it_off
 
 
 def config_document(layout: Layout, config: Config) -> dict[str, Any]:
@@ -15,10 +16,12 @@ def config_document(layout: Layout, config: Config) -> dict[str, Any]:
     config.require(*(key for key, rule in layout.keys.items() if rule.key and _is_needed(layout, key)))
     document: dict[str, Any] = {}
     for key, rule in layout.keys.items():
-        if not rule.key or config.get(key) is None:
+        field, value = layout.architecture.fields.get(key), config.get(key)
+        if not rule.key or (value is None and not (field and null_turns_it_off(field, rule))):
             continue
-        value = config[key] if rule.when_true is None else True
-        if document.setdefault(rule.key, value) != value and "drop" not in key:  # dropouts may differ
+        if rule.when_true is not None:
+            value = value is not None
+        if document.setdefault(rule.key, value) != value and not (field and field.training_only):
             sharing = " and ".join(key for key, other in layout.keys.items() if other.key == rule.key)
             cause = f"has one key, {rule.key}, for {sharing}, which differ in this model"
             raise LayoutError(layout.name, cause, "Choose another target, or give each a key in a copy of the layout.")

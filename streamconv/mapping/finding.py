@@ -58,11 +58,9 @@ def load(spec: str) -> list[Layout] | Renaming:
 
 
 def serving(layouts: list[Layout], architecture: Architecture) -> list[Layout]:
-    """Those that serve the architecture, each made for it. One that names it displaces its family's `hf` layout."""
-    named = [layout for layout in layouts if layout.architecture is architecture]
-    has_own_hf = any(layout.is_hf for layout in named)
-    others = (layout for layout in layouts if layout not in named and not (layout.is_hf and has_own_hf))
-    return named + [made for layout in others if (made := layout.for_member(architecture))]
+    """Those that serve the architecture, each made for it. Every architecture has an `hf` layout of its own."""
+    candidates = (layout for layout in layouts if layout.architecture is architecture or not layout.is_hf)
+    return [made for layout in candidates if (made := layout.for_member(architecture))]
 
 
 def _hf_text(architecture: Architecture) -> str:

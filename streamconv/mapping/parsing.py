@@ -125,20 +125,20 @@ def _flattened(table: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]
 def _rule(name: str, stored: str, entry: Any) -> Rule:
     where = f'the rule for "{stored}"'
     rule = _convert(_as_table(entry, "name"), _Rule, name, where)
-    parts = [_convert(_as_table(part, "name"), _Piece, name, where) for part in rule.concat]
-    if [rule.name is not None, bool(parts), rule.tied_to is not None].count(True) != 1:
+    entries = [_convert(_as_table(each, "name"), _Piece, name, where) for each in rule.concat]
+    if [rule.name is not None, bool(entries), rule.tied_to is not None].count(True) != 1:
         raise LayoutError(name, f"{where} needs exactly one of `name`, `concat` and `tied_to`", _SEE_DOCS)
     if rule.name is not None:
-        parts = [rule]
+        entries = [rule]
     elif rule.interleave or rule.part != (1, 1):
         advice = "Put it on a piece of `concat`."
         raise LayoutError(name, f"{where} has `part` or `interleave` without a `name`", advice)
     pieces = []
-    for part in parts:
-        number, count = part.part
-        if part.name is None or number > count:
+    for piece in entries:
+        number, count = piece.part
+        if piece.name is None or number > count:
             raise LayoutError(name, f"{where} has a piece with no `name`, or a `part` past the last", _SEE_DOCS)
-        pieces.append(Piece(Template(part.name), part=number - 1, parts=count, interleave=part.interleave))
+        pieces.append(Piece(Template(piece.name), part=number - 1, parts=count, interleave=piece.interleave))
     return Rule(
         stored=Template(stored),
         pieces=tuple(pieces),

@@ -80,7 +80,7 @@ def _strays(found: Match, tensors: dict[str, Tensor], unreadable: Mapping[str, s
             fates[name] = Fate.DROPPED, "a placeholder, checked to be zero while converting"
             cause = f"is not zero, but {layout.architecture.model_class} has no place for it"
             advice = "The model was trained with it, and is another without. --from none writes plain tensors."
-            checks.append(Check("zero", copy_of(name, tensors[name]), None, cause, advice))
+            checks.append(Check("zero", copy_of(name, tensors[name]), other=None, cause=cause, advice=advice))
         elif pattern := covering(layout.drop, bare):
             fates[name] = Fate.DROPPED, f"not a weight ({layout.name} drops {pattern})"
         elif name in unreadable:
@@ -186,7 +186,9 @@ def _gather(
         shape, own = shapes[weight], tuple(parts.get(name, ()))
         dtypes = {part.tensor.dtype for part in own} or {usual_dtype}
         zeros = prod(shape) - sum(part.pair.size for part in own)
-        recipes[name] = Recipe(name, dtypes.pop() if len(dtypes) == 1 else F32, shape, own, zeros)
+        recipes[name] = Recipe(
+            name, dtype=dtypes.pop() if len(dtypes) == 1 else F32, shape=shape, parts=own, zeros=zeros
+        )
     return _Gathered(recipes, fates)
 
 

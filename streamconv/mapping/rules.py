@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from streamconv.architectures import members
 from streamconv.architectures.tables import Architecture, Weight
+from streamconv.core.file_names import CONFIG
 from streamconv.core.names import Template
 from streamconv.errors import LayoutError
 
@@ -107,18 +108,24 @@ class Layout(RuleFile, frozen=True, kw_only=True):
 
     @cached_property
     def is_hf(self) -> bool:
-        """Whether every rule maps a name to itself."""
+        """Whether it is Hugging Face's own: every rule maps a name to itself, and it has no config of its own."""
         same = (rule == Rule(rule.stored, (Piece(rule.stored),), optional=rule.optional) for rule in self.rules)
-        return self.format == FOLDER and all(same)
+        implied = self.architecture.bare_values
+        plain = (
+            rule.key in (None, key) and rule.default in (UNSET, implied.get(key, UNSET))
+            for key, rule in self.keys.items()
+        )
+        return self.format == FOLDER and self.config_file == CONFIG and all(same) and all(plain)
 
     def weight(self, piece: Piece) -> Weight:
         return self.architecture.weights[piece.name.text]
 
     def for_member(self, member: Architecture) -> Layout | None:
-        """The same rules for a member of its family. None for any other architecture."""
-        if member is self.architecture:
-            return self
-        return replace(self, architecture=member) if member in members(self.architecture) else None
+        """The same rules for a member of its family. None for another, or one that lacks a value which they fix."""
+        fixed = {key for key, rule in self.keys.items() if rule.default not in (UNSET, None)}
+        if member not in members(self.architecture) or not fixed <= {*member.fields, *member.derived}:
+            return None
+        return self if member is self.architecture else replace(self, architecture=member)
 
 
 class Placement(NamedTuple):

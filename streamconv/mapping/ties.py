@@ -1,6 +1,9 @@
 """A tensor that is stored twice, and written once."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from streamconv.core.config import TIED
 from streamconv.core.report import Fate
@@ -20,9 +23,29 @@ def tie(copy: Recipe, original: Recipe, advice: str) -> Copy:
         return Copy(copy.name, (Fate.WRONG_SHAPE, f"is {list(copy.shape)}, and should be {list(original.shape)}"))
     if same_storage(copy, original):
         return Copy(copy.name, (Fate.TIED, original.name))
-    check = Check("equal", copy, original, f"is tied to {original.name}, but they differ", advice)
+    check = Check("equal", copy, original, cause=f"is tied to {original.name}, but they differ", advice=advice)
     return Copy(copy.name, (Fate.TIED, original.name), check)
 
 
 def same_storage(one: Recipe, other: Recipe) -> bool:
     return [(part.tensor, part.pair) for part in one.parts] == [(part.tensor, part.pair) for part in other.parts]
+
+
+def stored_once(
+    tensors: dict[str, Recipe], ties: Mapping[str, str], *, compare: bool
+) -> tuple[dict[str, Recipe], list[Copy]]:
+    """The tensors with each tied one under its original's name, and the copies that went.
+
+    A copy goes if it shares the original's storage, or if we may `compare` the two, which refuses them if they differ.
+    """
+    kept, copies = dict(tensors), []
+    for name, original in ties.items():
+        if name not in kept:
+            continue
+        if original not in kept:  # safetensors' save_model keeps either one of a tied pair
+            kept = {original if own == name else own: recipe for own, recipe in kept.items()}
+            kept[original] = replace(kept[original], name=original)
+        elif compare or same_storage(kept[name], kept[original]):
+            recipe = kept.pop(name)
+            copies.append(tie(replace(recipe, name=recipe.parts[0].name), kept[original], UNTIE))
+    return kept, copies

@@ -71,9 +71,10 @@ def unread_keys(
     """A key that only says what the model does anyway, such as `activation: silu` of a Llama, is not among them."""
     read, found = _read_keys(layout, config), []
     patterns = [*ignored, *layout.ignore, *layout.architecture.inert]
+    unsupported = {*layout.unsupported, *_keys_of_other_members(layout)}
     for source in sources:
         for path, value in islice(_entries(layout, source.values, (), read, patterns), _MOST_KEYS):
-            if path[-1] in layout.unsupported and not _is_off(value):
+            if path[-1] in unsupported and not _is_off(value):
                 found.append(UnreadKey(source.origin, ".".join(path), value, means=None))
             elif _disagrees(layout, config, path, value):
                 found.append(UnreadKey(source.origin, ".".join(path), value, _meaning(layout, path)))
@@ -94,6 +95,13 @@ def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey])
         f"Only if the model's code makes no use of them, give {flags}"
     )
     raise ConfigError(where, cause, advice, details)
+
+
+def _keys_of_other_members(layout: Layout) -> list[str]:
+    """The layout's keys for values that another member of the family has, and this one lacks."""
+    own = {*layout.architecture.fields, *layout.architecture.derived}
+    rules = (rule for key, rule in layout.keys.items() if key not in own)
+    return [spelling for rule in rules for spelling in (rule.key, *rule.also) if spelling]
 
 
 def _read_keys(layout: Layout, config: Config) -> set[str]:

@@ -59,9 +59,11 @@ class _Defaults(NamedTuple):
     from_transformers: bool
 
     def value(self, key: str, field: Field) -> Value | None:
-        for value, origin in self._candidates(key, field):
-            return Value(checked(key, value, field.type, self.layout.name), origin, Basis.ASSUMED)
-        return None
+        first = next(self._candidates(key, field), None)
+        if first is None:
+            return None
+        value, origin = first
+        return Value(checked(key, value, field.type, self.layout.name), origin, Basis.ASSUMED)
 
     def _candidates(self, key: str, field: Field) -> Iterator[tuple[Any, str]]:
         layout, dialect, rule = self.layout, self.dialect, self.layout.keys.get(key, KeyRule())
@@ -116,7 +118,7 @@ def sections_of(sources: Sequence[ConfigSource]) -> Iterator[ConfigSource]:
 def _stated(key: str, field: Field, rule: KeyRule, sections: list[ConfigSource]) -> Iterator[Value]:
     for section in sections:
         for spelling in filter(None, (rule.key, *rule.also, key)):
-            if spelling not in section.values or _is_unset(section.values[spelling], field):
+            if spelling not in section.values or _is_unset(section.values[spelling], field, rule):
                 continue
             value = section.values[spelling]
             usual_origin = section.origin if spelling == key else f"{section.origin}, {spelling}"
@@ -130,9 +132,14 @@ def _stated(key: str, field: Field, rule: KeyRule, sections: list[ConfigSource])
                 yield Value(None, origin, basis)
 
 
-def _is_unset(value: Any, field: Field) -> bool:
-    if value is None:  # a statement only where it turns off what transformers would otherwise turn on
-        return field.usual is not None or field.transformers in (UNSET, None)
+def null_turns_it_off(field: Field, rule: KeyRule) -> bool:
+    """Whether null says something, as it does of a window that transformers or the trainer would otherwise apply."""
+    return field.usual is None and any(default not in (UNSET, None) for default in (field.transformers, rule.default))
+
+
+def _is_unset(value: Any, field: Field, rule: KeyRule) -> bool:
+    if value is None:
+        return not null_turns_it_off(field, rule)
     return field.type is Count and value in (-1, "-1")
 
 

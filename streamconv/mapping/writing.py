@@ -68,7 +68,8 @@ def _recipe(placement: Placement, geometry: Geometry, hub: dict[str, Recipe]) ->
     dtypes, shape = {recipe.dtype for recipe, _ in links}, geometry.padded_shape
     zeros = prod(shape) - sum(part.pair.size for part in parts)
     # Pieces of different types are joined in float32, which holds each of them exactly.
-    return Recipe(placement.stored, dtypes.pop() if len(dtypes) == 1 else F32, shape, parts, zeros)
+    dtype = dtypes.pop() if len(dtypes) == 1 else F32
+    return Recipe(placement.stored, dtype=dtype, shape=shape, parts=parts, zeros=zeros)
 
 
 def require_homes(where: object, layout: Layout, lost: list[str]) -> None:

@@ -46,9 +46,13 @@ def _choose(source: Source) -> Match | None:
 
 
 def _made_for(source: Source, layouts: list[Layout]) -> list[Layout]:
-    """The layouts for the architecture that the config names. If none serves it, as they are."""
-    architecture = ARCHITECTURES.get(source.configs.model_type or "")
-    return (architecture and finding.serving(layouts, architecture)) or layouts
+    """The layouts for the architecture that the config names. Failing that, for each that they serve, in order."""
+    named = ARCHITECTURES.get(source.configs.model_type or "")
+    if named and (made := finding.serving(layouts, named)):
+        return made
+    return [
+        made for architecture in ARCHITECTURES.values() for made in finding.serving(layouts, architecture)
+    ] or layouts
 
 
 def _detect_builtin(source: Source) -> Match | None:

@@ -73,6 +73,7 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
     if class_config is not written and written is json:
         json = None
     others = [given or json or _trainers_file(checkpoint), *saved]
+    recorded = manifest.config if manifest else None
     return ConfigFiles(
         checkpoint=checkpoint,
         given=given,
@@ -80,7 +81,7 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
         json=json,
         manifest=manifest,
         class_config=class_config,
-        model_type=_model_type([class_config, *(s for s in saved if own_class(s.values)), *others]),
+        model_type=_model_type([class_config, *(s for s in saved if own_class(s.values)), *others, recorded]),
         files=files,
         notes=notes,
     )

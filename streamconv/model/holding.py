@@ -11,22 +11,21 @@ from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, Config, Value, as_set
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Check, Recipe, Tensor, copy_of
-from streamconv.formats.torch.state_dicts import unwrapped
 from streamconv.mapping import finding
 from streamconv.mapping.matching import match
 from streamconv.mapping.reading import read
 from streamconv.mapping.rules import Layout
-from streamconv.mapping.ties import UNTIE, same_storage, tie
+from streamconv.mapping.ties import stored_once
 from streamconv.mapping.values import Statements
 from streamconv.model import catalogue
 from streamconv.model.advice import is_peft_state
-from streamconv.model.kinds import Library
 from streamconv.model.known import with_overrides
+from streamconv.model.libraries import Library
 from streamconv.model.retyping import with_plain_numbers
 from streamconv.model.source import Source
+from streamconv.model.unwrapping import without_wrappers
 
 _PEFT_PREFIX = "base_model.model."
-_SHIELD = "\0"  # makes `module` another word, while wrappers are taken out
 
 
 class Holding(Struct, frozen=True, kw_only=True):
@@ -46,12 +45,11 @@ class Holding(Struct, frozen=True, kw_only=True):
 
 
 def hold(source: Source, library: Library | None, *, by_catalogue: bool = True) -> Holding:
-    """Without the catalogue, only an architecture that we know is checked, and no name changes."""
+    """The weights under their class's names. Without the catalogue no name changes, and nothing counts as a fault."""
     if source.document is None:
-        names = _without_wrappers(source, library, trusted=False)
+        names = without_wrappers(source, library, trusted=False)
         return _unchecked(source, names, None, "only transformers' classes are in the catalogue")
-    architecture = ARCHITECTURES.get(source.configs.model_type or "")
-    document = with_overrides(source.document, source.options.set, architecture)
+    document = with_overrides(source.document, source.options.set, ARCHITECTURES.get(source.configs.model_type or ""))
     if library is None:  # a library's own config has been loaded as it is
         document = with_plain_numbers(document)
         if TIED not in source.options.set and _is_a_t5_with_its_own_head(source, document):
@@ -60,13 +58,23 @@ def hold(source: Source, library: Library | None, *, by_catalogue: bool = True) 
         held = _by_catalogue(source, document, library)
     else:
         held = _unchecked(source, {name: name for name in source.tensors}, document, "it is not written")
+    architecture = ARCHITECTURES.get(str(document.get("model_type")))
     if architecture and _is_whole(architecture, held, source):
-        held = _exactly(source, held, architecture, keep_buffers=library is not None and not library.pickled)
-    return _with_ties_stored_once(held, compare=library is None or held.layout is not None)
+        exact = _exactly(source, held, architecture, keep_buffers=library is not None and not library.pickled)
+        if by_catalogue or not exact.report.problems():
+            held = exact
+    tensors, copies = stored_once(held.tensors, held.ties, compare=library is None or held.layout is not None)
+    return replace(
+        held,
+        tensors=tensors,
+        report=held.report.then(Report({copy.name: copy.fate for copy in copies})),
+        checks=[copy.check for copy in copies if copy.check],
+        ties={name: original for name, original in held.ties.items() if name not in tensors},
+    )
 
 
 def _is_a_t5_with_its_own_head(source: Source, document: dict[str, Any]) -> bool:
-    """transformers 5 calls every T5 tied, and unties the head of flan-T5 or mT5 only as it loads their weights."""
+    """Whether it is a flan-T5 or its like with an untied head. transformers 5 calls every T5 tied in its config."""
     if document.get("scale_decoder_outputs") is not False and document.get("model_type") not in ("mt5", "umt5"):
         return False
     tensors = list(source.tensors.values())
@@ -74,7 +82,7 @@ def _is_a_t5_with_its_own_head(source: Source, document: dict[str, Any]) -> bool
 
 
 def _by_catalogue(source: Source, document: dict[str, Any], library: Library | None) -> Holding:
-    names = _without_wrappers(source, library, trusted=True)
+    names = without_wrappers(source, library, trusted=True)
     shapes = {plain: source.tensors[name].shape for name, plain in names.items()}
     fit = catalogue.fit(document, shapes, library=library is not None, quantized=bool(source.quantized))
     if fit is None:
@@ -115,8 +123,8 @@ def _is_a_stub(document: dict[str, Any]) -> bool:
 
 
 def _as_they_are(source: Source, document: dict[str, Any], library: Library | None, reason: str) -> Holding:
-    """With no class to go by, only a language model's head shows where a trainer's prefix ends."""
-    names = _without_wrappers(source, library, trusted=False)
+    """The weights, unchecked. With no class to go by, only a language model's head shows a trainer's prefix."""
+    names = without_wrappers(source, library, trusted=False)
     firsts = {name.partition(".")[0] for name in names.values()}
     if library or len(firsts) != 1 or is_peft_state([*names]):
         return _unchecked(source, names, document, reason)
@@ -148,27 +156,6 @@ def _unchecked(source: Source, names: dict[str, str], document: dict[str, Any] |
 def _recipe(source: Source, name: str, new_name: str) -> Recipe:
     recipe = copy_of(name, source.tensors[name])
     return recipe if new_name == name else replace(recipe, name=new_name)
-
-
-def _without_wrappers(source: Source, library: Library | None, *, trusted: bool) -> dict[str, str]:
-    """Each name, and what it is without wrappers.
-
-    Inside a name, `module` may be a wrapper's or the model's own. Unless a check will tell, a library's files keep it.
-    """
-    stored = {name: name if source.renaming else source.checkpoint.wrapped.get(name, name) for name in source.tensors}
-    if trusted or library is None:
-        plain = unwrapped(source.tensors)
-    else:
-        shielded = {name: _shield_inner_modules(as_stored) for name, as_stored in stored.items()}
-        unshielded = unwrapped(shielded.values())
-        plain = {name: unshielded[own].replace(_SHIELD, "") for name, own in shielded.items()}
-    return plain if len(set(plain.values())) == len(plain) else {name: name for name in source.tensors}
-
-
-def _shield_inner_modules(name: str) -> str:
-    parts = name.split(".")
-    start = next((n for n, part in enumerate(parts) if part not in ("module", "_orig_mod")), len(parts))
-    return ".".join([*parts[:start], *(part + _SHIELD if part == "module" else part for part in parts[start:])])
 
 
 def _values(source: Source, document: dict[str, Any]) -> Config:
@@ -222,22 +209,3 @@ def _exactly(source: Source, held: Holding, architecture: Architecture, *, keep_
         unchecked=None,
         layout=layout,
     )
-
-
-def _with_ties_stored_once(held: Holding, *, compare: bool) -> Holding:
-    """Copies that share storage go. So do the others if we may `compare` them, which refuses those that differ."""
-    tensors, fates, checks = dict(held.tensors), dict(held.report.fates), list(held.checks)
-    for name, original in held.ties.items():
-        if name not in tensors:
-            continue
-        if original not in tensors:  # safetensors' save_model keeps either one of a tied pair
-            tensors = {original if own == name else own: recipe for own, recipe in tensors.items()}
-            tensors[original] = replace(tensors[original], name=original)
-        elif compare or same_storage(tensors[name], tensors[original]):
-            recipe = tensors.pop(name)
-            copy = tie(replace(recipe, name=recipe.parts[0].name), tensors[original], UNTIE)
-            fates[copy.name] = copy.fate
-            if copy.check:
-                checks.append(copy.check)
-    ties = {name: original for name, original in held.ties.items() if name not in tensors}
-    return replace(held, tensors=tensors, report=Report(fates, held.report.conflicts), checks=checks, ties=ties)

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 from msgspec import Struct
 
 from streamconv.core.config import Config
-from streamconv.core.file_names import WeightNames
 from streamconv.core.files import File
 from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Recipe
 from streamconv.mapping.rules import Layout
 from streamconv.mapping.unread import UnreadKey
+from streamconv.model.libraries import Library
 from streamconv.model.source import Source
 
 
@@ -67,13 +67,3 @@ class PlainTensors(Model, frozen=True, kw_only=True):
     """No config names their class. They are written under their own names, with no config."""
 
     kind = "plain tensors"
-
-
-class Library(Struct, frozen=True, kw_only=True):
-    """What loads a folder, and how it looks for the weights."""
-
-    name: str | None  # None where no file says
-    config_file: str
-    weights: WeightNames
-    reads_shards: bool
-    pickled: bool = False  # the source's weights are in PyTorch's format

@@ -1,13 +1,10 @@
-"""Which library loads a folder, and the further sets of weights that it lists in subfolders."""
+"""Which library loads a folder, and how it looks for the weights."""
 
-import json
-from collections.abc import Iterator
-from pathlib import PureWindowsPath
-from typing import NamedTuple
+from enum import Enum
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import (
     ADAPTER,
     ADAPTER_CONFIG,
@@ -17,64 +14,29 @@ from streamconv.core.file_names import (
     PIPELINE,
     WEIGHTS_KEY,
     WeightNames,
+    is_pickled,
     library_weights,
 )
 from streamconv.core.files import Place
-from streamconv.errors import ConfigError, SourceError
-from streamconv.formats.detect import locate, open_place
-from streamconv.formats.folders import library_files
-from streamconv.model.kinds import Library
 from streamconv.model.source import Source
-from streamconv.options import Options
-from streamconv.storage.documents import read_document
-from streamconv.support import limits
 
 _TIMM_KEYS = {"architecture", "pretrained_cfg"}
 
 
-class Opened(NamedTuple):
-    """A source's checkpoints. Only a pipeline or a sentence-transformers folder has more than its own."""
-
-    named: Place  # as the user gave it
-    own: Checkpoint  # without tensors, where all the weights are in subfolders
-    components: dict[str, Checkpoint]  # by folder, such as `unet/`
-
-    @property
-    def whole(self) -> Checkpoint:
-        """All of them as one, with the folder in front of each component's names."""
-        if not self.components:
-            return self.own
-        parts = {"": self.own} | self.components
-        return replace(
-            self.own,
-            tensors={at + name: tensor for at, part in parts.items() for name, tensor in part.tensors.items()},
-            dropped={at + name: why for at, part in parts.items() for name, why in part.dropped.items()},
-            unreadable={at + name: why for at, part in parts.items() for name, why in part.unreadable.items()},
-            files=[file for part in parts.values() for file in part.files],
-            checksums=[checksum for part in parts.values() for checksum in part.checksums],
-            parsing_memory=max(part.parsing_memory for part in parts.values()),
-        )
+class Loader(Enum):
+    TRANSFORMERS = "transformers"
+    DIFFUSERS = "diffusers"
+    PEFT = "PEFT"
+    SENTENCE_TRANSFORMERS = "sentence-transformers"
+    TIMM = "timm"
 
 
-def open_source(location: str, options: Options) -> Opened:
-    named = locate(location)
-    if named.is_folder() and (named.has(PIPELINE) or (named.has(MODULES) and not library_files(named))):
-        components = _components(named)
-        if components:
-            return Opened(named, _pipeline(named, options), components)
-    own = open_place(_named_weights(named) or named, options)
-    return Opened(named, own, _components(own.folder) if library_weights(own.place.name) else {})
-
-
-def _named_weights(place: Place) -> Place | None:
-    """The file that a folder's config.json tells transformers to load, whatever else lies there."""
-    file = place.find(CONFIG) if place.is_folder() else None
-    if file is None or WEIGHTS_KEY.encode() not in file.read(0, limits.CONFIG_BYTES):
-        return None
-    name = read_document(file).get(WEIGHTS_KEY)
-    if not isinstance(name, str) or PureWindowsPath(name).name != name or not name.isprintable():
-        return None
-    return place / name if place.has(name) else None
+class Library(Struct, frozen=True, kw_only=True):
+    loader: Loader | None  # None where no file says
+    config_file: str
+    weights: WeightNames
+    reads_shards: bool
+    pickled: bool = False  # the source's weights are in PyTorch's format
 
 
 def library_of(source: Source) -> Library | None:
@@ -85,17 +47,17 @@ def library_of(source: Source) -> Library | None:
         weights = WeightNames()
     if weights is None:
         return None
-    found = Library(name=None, config_file=CONFIG, weights=weights, reads_shards=True, pickled=".bin" in name)
+    found = Library(loader=None, config_file=CONFIG, weights=weights, reads_shards=True, pickled=is_pickled(name))
     if weights.stem == ADAPTER:
-        found = replace(found, name="PEFT", config_file=ADAPTER_CONFIG, reads_shards=False)
+        found = replace(found, loader=Loader.PEFT, config_file=ADAPTER_CONFIG, reads_shards=False)
     elif weights.stem == DIFFUSION:
-        found = replace(found, name="diffusers")
+        found = replace(found, loader=Loader.DIFFUSERS)
     elif source.document:
-        found = replace(found, name="transformers")
+        found = replace(found, loader=Loader.TRANSFORMERS)
     elif source.configs.json and not _TIMM_KEYS.isdisjoint(source.configs.json.values):
-        found = replace(found, name="timm", reads_shards=False)
+        found = replace(found, loader=Loader.TIMM, reads_shards=False)
     elif folder.parent.has(MODULES):
-        found = replace(found, name="sentence-transformers", reads_shards=False)
+        found = replace(found, loader=Loader.SENTENCE_TRANSFORMERS, reads_shards=False)
     else:  # whatever loads it is known to read shards only if it wrote some, or the user asks for them
         sharded = len(source.checkpoint.files) > 2
         found = replace(found, reads_shards=sharded or source.options.max_shard_size is not None)
@@ -105,50 +67,5 @@ def library_of(source: Source) -> Library | None:
 def pipeline_library(folder: Place) -> Library:
     """That of a folder whose weights are all in subfolders."""
     if folder.has(PIPELINE):
-        return Library(name="diffusers", config_file=PIPELINE, weights=WeightNames(), reads_shards=False)
-    return Library(name="sentence-transformers", config_file=MODULES, weights=WeightNames(), reads_shards=False)
-
-
-def listed_folders(folder: Place) -> Iterator[str]:
-    """The subfolders that a pipeline's or a sentence-transformers model's index names."""
-    for name in (PIPELINE, MODULES):
-        file = folder.find(name)
-        if file is None:
-            continue
-        try:
-            listing = json.loads(file.read_all(limits.CONFIG_BYTES))
-            if name == PIPELINE:
-                paths = [key for key, value in listing.items() if isinstance(value, list) and all(value)]
-            else:
-                paths = [module["path"] for module in listing]
-            parsed = [PureWindowsPath(path) for path in paths]  # the stricter reading: both slashes, and drives
-        except (ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
-            raise ConfigError(file, f"is damaged: {error}", "Fetch or save the folder again.") from None
-        for path in parsed:
-            if path.anchor or ".." in path.parts or not str(path).isprintable():
-                raise SourceError(
-                    file, f"names {path}, which lies outside its folder", "Keep every part in the folder."
-                )
-            if path.parts:
-                yield path.as_posix()
-
-
-def _components(folder: Place) -> dict[str, Checkpoint]:
-    has_weights = (path for path in listed_folders(folder) if (folder / path).has(CONFIG))
-    return {f"{path}/": open_place(folder / path, Options()) for path in has_weights if library_files(folder / path)}
-
-
-def _pipeline(folder: Place, options: Options) -> Checkpoint:
-    unfit = {
-        "--from": options.from_ not in (None, "none"),
-        "--to": options.to != "hf",
-        "--config": options.has_config,
-        "--key": options.key is not None,
-        "--step": options.step is not None,
-        "--master-weights": options.master_weights,
-        "--tokenizer": options.tokenizer is not None,
-    }
-    if flags := [flag for flag, given in unfit.items() if given]:
-        cause = f"is a pipeline of several parts, and {flags[0]} applies to one model"
-        raise SourceError(folder, cause, f"Leave out {flags[0]}, or name one part's folder.")
-    return Checkpoint(place=folder, format="a pipeline", tensors={}, files=[])
+        return Library(loader=Loader.DIFFUSERS, config_file=PIPELINE, weights=WeightNames(), reads_shards=False)
+    return Library(loader=Loader.SENTENCE_TRANSFORMERS, config_file=MODULES, weights=WeightNames(), reads_shards=False)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
 from streamconv.core.config import Config
+from streamconv.core.file_names import CONFIG
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import copy_of
 from streamconv.errors import LayoutError, SourceError
@@ -14,9 +15,10 @@ from streamconv.mapping.matching import Match
 from streamconv.model.advice import for_mismatch
 from streamconv.model.choice import choose_layout
 from streamconv.model.holding import Holding, hold
-from streamconv.model.kinds import JoinedWeights, Library, LibraryFolder, Model, PlainTensors
+from streamconv.model.kinds import JoinedWeights, LibraryFolder, Model, PlainTensors
 from streamconv.model.known import known_model, states_head_count
-from streamconv.model.libraries import Opened, library_of, pipeline_library
+from streamconv.model.libraries import Library, library_of, pipeline_library
+from streamconv.model.opening import Opened
 from streamconv.model.source import Source, prepare, require_drops_match
 from streamconv.options import Options
 
@@ -29,7 +31,7 @@ class Purpose(Enum):
 
 def resolve(opened: Opened, options: Options, purpose: Purpose, *, dequantize: bool) -> Model:
     require_drops_match(opened.whole, options.drop)
-    source = prepare(opened.own, options, dequantize=dequantize)
+    source = _with_own_settings(prepare(opened.own, options, dequantize=dequantize), options, CONFIG)
     if opened.own.files:
         model = _resolve_own(source, purpose)
     else:
@@ -39,8 +41,16 @@ def resolve(opened: Opened, options: Options, purpose: Purpose, *, dequantize: b
     components = []
     for folder, checkpoint in opened.components.items():
         own_options = Options(drop=options.drop, from_=options.from_ if source.keeps_names else None)
-        components.append(_component(prepare(checkpoint, own_options, dequantize=dequantize, folder=folder), folder))
+        component = prepare(checkpoint, own_options, dequantize=dequantize, folder=folder)
+        components.append(_component(_with_own_settings(component, options, folder + CONFIG), folder))
     return replace(model, components=components) if components else _require_tensors(model)
+
+
+def _with_own_settings(source: Source, options: Options, name: str) -> Source:
+    """The source, with what --set FILE:KEY gives for its class's config, so that the checks see that too."""
+    if source.document is None:
+        return source
+    return replace(source, options=replace(source.options, set=source.options.set | options.set_in_files.get(name, {})))
 
 
 def _resolve_own(source: Source, purpose: Purpose) -> Model:

@@ -59,7 +59,7 @@ class Source(Struct, frozen=True, kw_only=True):
 
 
 def prepare(checkpoint: Checkpoint, options: Options, *, dequantize: bool, folder: str = "") -> Source:
-    """`folder` is where a component lies in its pipeline, which --drop has in front of its names."""
+    """The checkpoint as a `Source`. `folder` is where a component lies, which --drop has in front of its names."""
     where, configs = checkpoint.place, read_config_files(checkpoint, options)
     document = configs.class_config.values if configs.class_config else None
     # A config that names no class may still say how the weights are quantized.

@@ -73,4 +73,5 @@ def make_budget(
     wanted = options.workers or max(2, min(6 if remote else cores + 2, room // cost(_GOOD_TILE), 8))
     workers = min(wanted, _MOST_WORKERS, room // cost(_SMALLEST_TILE))
     tile = next(size for size in range(_LARGEST_TILE, 0, -MiB // 4) if workers * cost(size) <= room)
-    return Budget(limit, fixed + workers * cost(tile), workers, tile, window(tile), not options.no_mmap)
+    peak = fixed + workers * cost(tile)
+    return Budget(limit=limit, peak=peak, workers=workers, tile=tile, window=window(tile), mmap=not options.no_mmap)

@@ -1,4 +1,4 @@
-"""Which files of a library's folder go with its weights: all, but for other copies of them and what is no model's."""
+"""Which of the source's files are copied. Of a library's folder, all but other copies and what is no model's."""
 
 import os
 import re
@@ -8,10 +8,15 @@ from typing import NamedTuple
 from streamconv.core.file_names import MANIFEST, PIPELINE, WeightNames, library_weights
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
-from streamconv.model.kinds import LibraryFolder
+from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
+from streamconv.model.quantization import SETTINGS_FILES
+from streamconv.planning import companions
 from streamconv.storage.local import LocalPlace
 from streamconv.support import limits
+from streamconv.tokenizers import finding
+from streamconv.tokenizers.choosing import Tokenizer
 
+_MOST_NAMED = 24
 COPIES = "other copies of the weights"
 _LEFT = {
     COPIES: re.compile(
@@ -40,13 +45,49 @@ class Contents(NamedTuple):
     left: dict[str, list[str]]  # names, by why they stay behind
 
 
-def folder_contents(model: LibraryFolder, destination: str | None) -> Contents:
+def carried_files(
+    model: Model, tokenizer: Tokenizer, made: set[str], named: Place, destination: str | None
+) -> tuple[dict[str, File], list[str]]:
+    """The source's files that are copied, and notes for someone who is about to delete its folder."""
+    if isinstance(model, KnownModel):
+        return {}, []
+    folder, notes = model.source.checkpoint.folder, list[str]()
+    files: dict[str, File] = {}
+    if isinstance(model, LibraryFolder) and named.is_folder() and folder.names():
+        files, left = _folder_contents(model, destination)
+        notes = [f"Not carried over, as {reason}: {_listed(names)}" for reason, names in left.items()]
+    elif isinstance(model, LibraryFolder):
+        own = {model.library.config_file: (folder / model.library.config_file).open()}
+        files = own | companions.of_a_library(folder, model.document or {})
+    elif isinstance(model, HeldWeights):
+        files = companions.of_a_model(folder, model.document or {})
+
+    read = {str(file) for file in model.source.checkpoint.files}
+    outdated = set(made)
+    if tokenizer.replaces_own:
+        outdated.update(name for name in files if name in finding.NAMES or name.startswith(f"{finding.TEMPLATES}/"))
+    if not model.source.quantized and model.source.options.cast:
+        outdated.update(SETTINGS_FILES)
+    files = {name: file for name, file in files.items() if name not in outdated and str(file) not in read}
+    if isinstance(model, LibraryFolder) and named.is_folder():
+        if not folder.names():
+            notes.append("The folder cannot be listed, so only the files that loaders look for by name are carried.")
+        return files, notes
+    if isinstance(model, HeldWeights) or named.is_folder():
+        taken = {name.partition("/")[0] for name in (*made, *files)}
+        left_names = [n for n in folder.names() if n not in taken and str(folder / n) not in read and n[0] != "."]
+        if left_names:
+            notes.append(f"Not carried over from the source's folder: {_listed(left_names)}")
+    return files, notes
+
+
+def _folder_contents(model: LibraryFolder, destination: str | None) -> Contents:
     """Every file at any depth but the weights that are converted. A destination inside the folder is no part of it."""
-    parts = [model, *model.components]
-    read = {str(file) for part in parts for file in part.source.checkpoint.files}
-    converted = [part.library.weights for part in parts if part.tensors]
+    models = [model, *model.components]
+    read = {str(file) for each in models for file in each.source.checkpoint.files}
+    converted = [each.library.weights for each in models if each.tensors]
     is_pipeline = model.library.config_file == PIPELINE
-    size = sum(file.size for part in parts for file in part.source.checkpoint.files)
+    size = sum(file.size for each in models for file in each.source.checkpoint.files)
     contents = Contents({}, {})
     for path, place, reason in _walk(model.source.checkpoint.folder, "", _real(destination), frozenset()):
         if str(place) in read or path == MANIFEST:
@@ -103,3 +144,8 @@ def _copy_of(path: str, converted: list[WeightNames]) -> str | None:
         if names and (own.folder, own.stem) == (folder + slash, names.stem):
             return None if names.variant in _OTHER_WEIGHTS and names.variant != own.variant else COPIES
     return None
+
+
+def _listed(names: list[str]) -> str:
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f", and {rest:,} more" if rest > 0 else "")

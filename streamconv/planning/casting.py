@@ -29,5 +29,5 @@ def cast(model: _M, dtype: DType | None) -> _M:
         notes += [f"{reason}: {line}" for line in fold((name, "") for name in kept)]
     tensors = {name: replace(recipe, dtype=dtypes.get(name, recipe.dtype)) for name, recipe in model.tensors.items()}
     if isinstance(model, LibraryFolder):
-        return replace(model, tensors=tensors, notes=notes, components=[cast(part, dtype) for part in model.components])
+        return replace(model, tensors=tensors, notes=notes, components=[cast(each, dtype) for each in model.components])
     return replace(model, tensors=tensors, notes=notes)

@@ -6,7 +6,7 @@ from typing import Any
 
 from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, MODULES, PIPELINE
 from streamconv.core.files import File, Place
-from streamconv.model.libraries import listed_folders
+from streamconv.model.opening import listed_folders
 from streamconv.model.quantization import SETTINGS_FILES
 from streamconv.storage.documents import read_document
 from streamconv.support.text import MiB

@@ -2,6 +2,7 @@
 
 from streamconv.model import catalogue
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
+from streamconv.model.libraries import Loader
 from streamconv.planning.target import Target
 
 _NO_CLASS = "no config names their class, so transformers will not load them"
@@ -16,21 +17,21 @@ def describe(model: Model, target: Target) -> list[str]:
             return [f"a Hugging Face folder of {model_class}, with every name and shape checked"]
         return [f"a {model_class} in the {target.layout.name} layout, with every name and shape checked"]
     if isinstance(model, LibraryFolder):
-        parts = [f"  {part.library.weights.folder} {_held(part)}" for part in model.components]
-        return [_folder(model), *parts]
+        components = [f"  {each.library.weights.folder} {_held(each)}" for each in model.components]
+        return [_folder(model), *components]
     if isinstance(model, HeldWeights):
         return [f"a Hugging Face folder of {_held(model)}"]
     return [f"plain tensors: {_NO_CLASS}"]
 
 
 def _folder(model: LibraryFolder) -> str:
-    if model.library.name is None:
+    if model.library.loader is None:
         return f"plain tensors, with their folder's files: {_NO_CLASS}"
-    if model.library.name == "transformers":
+    if model.library.loader is Loader.TRANSFORMERS:
         return f"a Hugging Face folder of {_held(model)}"
-    if model.library.name == "PEFT":
+    if model.library.loader is Loader.PEFT:
         return "a PEFT adapter, unchecked, which needs its base model"
-    return f"a {model.library.name} folder" + (f", {_held(model)}" if model.tensors else "")
+    return f"a {model.library.loader.value} folder" + (f", {_held(model)}" if model.tensors else "")
 
 
 def _held(model: HeldWeights) -> str:

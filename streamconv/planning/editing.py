@@ -11,7 +11,7 @@ from streamconv.errors import ConfigError
 from streamconv.mapping.overrides import overridden
 from streamconv.storage.documents import json_bytes
 from streamconv.support import limits
-from streamconv.support.privacy import absolute_paths, has_absolute_path, text_without_secrets, without_secrets
+from streamconv.support.privacy import absolute_paths, file_without_secrets, has_absolute_path, without_secrets
 from streamconv.support.text import suggestion
 
 METADATA = "metadata"  # how --set names the safetensors metadata
@@ -30,9 +30,10 @@ class Findings(NamedTuple):
 
 
 def edited_files(files: list[SideFile], assignments: Assignments) -> tuple[list[SideFile], Findings]:
-    """A file in which nothing changes keeps its bytes."""
+    """The files after that pass, and what it found. One in which nothing changes keeps its bytes."""
     names = [file.name for file in files if _is_json_settings(file)]
-    for name in assignments.keys() - {*names, METADATA}:
+    if unknown := assignments.keys() - {*names, METADATA}:
+        name = min(unknown)
         raise ConfigError(
             "--set", f"{name} is no JSON config of the output", suggestion(name, names) + "`plan` lists it."
         )
@@ -83,14 +84,16 @@ def _edited_json(file: SideFile, assignments: Mapping[str, Any]) -> tuple[SideFi
 
 
 def _edited_text(file: SideFile) -> tuple[SideFile, Findings]:
-    lines = b"".join(file.blocks()).decode(errors="surrogateescape").split("\n")
-    kept = [text_without_secrets(line) for line in lines]
-    changed = [str(n) for n, (old, new) in enumerate(zip(lines, kept, strict=True), 1) if old != new]
-    paths = [f"{file.name}, line {n}: edit the source's" for n, line in enumerate(kept, 1) if has_absolute_path(line)]
-    if not changed:
+    text = b"".join(file.blocks()).decode(errors="surrogateescape")
+    kept = file_without_secrets(text)
+    lines = text.split("\n")
+    paths = [f"{file.name}, line {n}: edit the source's" for n, line in enumerate(lines, 1) if has_absolute_path(line)]
+    if kept == text:
         return file, Findings([], paths)
+    unchanged = set(kept.split("\n"))
+    changed = [str(n) for n, line in enumerate(lines, 1) if line not in unchanged]
     note = f"Removed from {file.name}, as private: a value on line {', '.join(changed)}"
-    return SideFile(file.name, "\n".join(kept).encode(errors="surrogateescape")), Findings([note], paths)
+    return SideFile(file.name, kept.encode(errors="surrogateescape")), Findings([note], paths)
 
 
 def _findings(name: str, document: Any, removed: list[str]) -> Findings:

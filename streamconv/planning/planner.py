@@ -4,7 +4,7 @@ from math import inf
 from typing import NamedTuple
 
 from streamconv.core.config import Config, Value
-from streamconv.core.file_names import MODEL, WeightNames
+from streamconv.core.file_names import CONFIG, MODEL, WeightNames
 from streamconv.core.files import File
 from streamconv.core.plans import Plan, SideFile, WeightsFile
 from streamconv.core.report import Report
@@ -16,7 +16,7 @@ from streamconv.mapping.rules import FOLDER, Layout, Renaming
 from streamconv.mapping.unread import require_all_read
 from streamconv.mapping.writing import require_homes
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model, PlainTensors
-from streamconv.model.libraries import Opened
+from streamconv.model.opening import Opened
 from streamconv.model.resolve import Purpose, resolve
 from streamconv.options import Options
 from streamconv.planning import editing, weights
@@ -37,13 +37,14 @@ class _Output(NamedTuple):
     side_files: list[SideFile]
     inputs: list[File]
     tokenizer: str | None = None
+    default_tokenizer: bool = False
     memory: int = 0  # that making the side files takes
 
 
 def make_plan(
     opened: Opened, options: Options, destination: str | None, *, online: bool, verifying: bool = False
 ) -> Plan:
-    """`online` allows fetching a tokenizer. Nothing else here uses the network or reads a tensor."""
+    """The plan for a source, from its headers. Only if it is `online` may a tokenizer be fetched."""
     to: list[Layout] | Renaming = [] if options.to == finding.HF else finding.load(options.to)
     purpose = Purpose.REARRANGE if isinstance(to, list) and to else Purpose.WRITE
     model = cast(resolve(opened, options, purpose, dequantize=options.cast is not None), options.cast)
@@ -55,15 +56,15 @@ def make_plan(
     else:
         output = _folder(model, target, opened, destination, online=online)
 
-    checkpoint, parts = opened.whole, _parts(model)
+    checkpoint, models = opened.whole, _with_components(model)
     recipes = (tensor for file in output.files for tensor in file.tensors)
     most = max(len(file.tensors) for file in output.files)
     budget = make_budget(checkpoint, recipes, options, output.memory, verifying=verifying, most_in_a_shard=most)
-    notes = [*checkpoint.notes, *model.source.configs.notes, *(note for part in parts for note in part.notes)]
+    notes = [*checkpoint.notes, *model.source.configs.notes, *(note for each in models for note in each.notes)]
     notes += output.notes
     if options.max_memory is None and budget.limit > DEFAULT_LIMIT:
         notes.append(f"The memory budget grew to {memory_size(budget.limit)}, as this source's bookkeeping needs it.")
-    config_files = [file for part in parts for file in part.source.configs.files]
+    config_files = [file for each in models for file in each.source.configs.files]
     if isinstance(model, KnownModel):
         config_files += model.config_files
     return Plan(
@@ -75,11 +76,12 @@ def make_plan(
         to_layout=options.to,
         config=shown_config(model, output.config),
         report=_report(model).then(target.report),
-        checks=[check for part in parts for check in part.checks],
+        checks=[check for each in models for check in each.checks],
         files=output.files,
         side_files=output.side_files,
         is_folder=is_folder,
         tokenizer=output.tokenizer,
+        default_tokenizer=output.default_tokenizer,
         inputs=[*checkpoint.files, *config_files, *output.inputs],
         budget=budget,
         notes=notes,
@@ -105,7 +107,7 @@ def shown_config(model: Model, config: Config) -> dict[str, Value]:
     return {key: value for key, value in config.entries.items() if key not in hidden}
 
 
-def _parts(model: Model) -> list[Model]:
+def _with_components(model: Model) -> list[Model]:
     return [model, *model.components] if isinstance(model, LibraryFolder) else [model]
 
 
@@ -113,9 +115,9 @@ def _report(model: Model) -> Report:
     if not isinstance(model, LibraryFolder):
         return model.report
     fates = {
-        part.library.weights.folder + name: fate
-        for part in model.components
-        for name, fate in part.report.fates.items()
+        each.library.weights.folder + name: fate
+        for each in model.components
+        for name, fate in each.report.fates.items()
     }
     return model.report.then(Report(fates))
 
@@ -127,12 +129,22 @@ def _require_faithful(model: Model, target: Target) -> None:
         require_all_read(where, model.layout, model.unread)
         require_expressible(target.layout, model.config)
         require_homes(where, target.layout, target.homeless)
+        _require_plain_keys(model, target.layout)
     if target.renaming:
         require_reversible(target.renaming, model.tensors)
     has_no_class = isinstance(model, PlainTensors) or (isinstance(model, LibraryFolder) and model.document is None)
     if has_no_class and (options.has_config or (options.set and isinstance(model, PlainTensors))):
         cause = "fits no layout, and no class that a config names, so --config and --set have nothing to describe"
         raise ConfigError(where, cause, "Leave them out for plain tensors, or write a layout: see docs/layouts.md.")
+
+
+def _require_plain_keys(model: KnownModel, layout: Layout) -> None:
+    """Refuse --set FILE:KEY for a config that is built, where it would pass by the checks."""
+    for name in model.source.options.set_in_files:
+        is_checked = name == CONFIG and layout.is_hf and model.document is not None
+        if layout.format != FOLDER or (name == layout.config_file and not is_checked):
+            cause = f"{name} is not copied, but built from the model's values, if it is written at all"
+            raise ConfigError("--set", cause, "Give Hugging Face's key alone, as --set KEY=VALUE.")
 
 
 def _flat_file(model: Model, layout: Layout, target: Target) -> _Output:
@@ -151,16 +163,16 @@ def _folder(model: Model, target: Target, opened: Opened, destination: str | Non
         assignments[main] = options.set | assignments.get(main, {})
     side = plan_side_files(model, target, opened.named, destination, online=online)
     side_files, findings = editing.edited_files(side.files, assignments)
-    files, notes, paths = list[WeightsFile](), side.notes + findings.notes, findings.paths
+    files, notes, paths = list[WeightsFile](), side.notes + findings.notes, list(findings.paths)
 
-    for part in _parts(model):
-        tensors = target.tensors if part is model else part.tensors
+    for each in _with_components(model):
+        tensors = target.tensors if each is model else each.tensors
         if not tensors:
             continue
         names, limit = WeightNames(), float(options.max_shard_size or weights.DEFAULT_SHARD_SIZE)
-        if isinstance(part, LibraryFolder) and not (part is model and target.renaming):
-            names, limit = part.library.weights, limit if part.library.reads_shards else inf
-        stored = {} if isinstance(part, KnownModel) else part.source.checkpoint.metadata
+        if isinstance(each, LibraryFolder) and not (each is model and target.renaming):
+            names, limit = each.library.weights, limit if each.library.reads_shards else inf
+        stored = {} if isinstance(each, KnownModel) else each.source.checkpoint.metadata
         metadata, findings = editing.edited_metadata(stored, assignments)
         shards = weights.shards(tensors.values(), names, limit, metadata)
         files += shards
@@ -179,5 +191,6 @@ def _folder(model: Model, target: Target, opened: Opened, destination: str | Non
         side_files=side_files,
         inputs=side.inputs,
         tokenizer=side.tokenizer.origin,
+        default_tokenizer=side.tokenizer.is_default,
         memory=side.tokenizer.memory,
     )

@@ -13,15 +13,12 @@ from streamconv.mapping.rules import Layout
 from streamconv.model.config_files import beside
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
 from streamconv.model.manifest import manifest_file
-from streamconv.model.quantization import SETTINGS_FILES
-from streamconv.planning import companions, hf_configs
-from streamconv.planning.carrying import folder_contents
+from streamconv.model.quantization import without_quantization
+from streamconv.planning import hf_configs
+from streamconv.planning.carrying import carried_files
 from streamconv.planning.target import Target
 from streamconv.storage.documents import document_bytes, read_document
-from streamconv.tokenizers import finding
 from streamconv.tokenizers.choosing import Tokenizer, Use, choose_tokenizer
-
-_MOST_NAMED = 24
 
 
 class Side(Struct, frozen=True, kw_only=True):
@@ -33,7 +30,7 @@ class Side(Struct, frozen=True, kw_only=True):
 
 
 def plan_side_files(model: Model, target: Target, named: Place, destination: str | None, *, online: bool) -> Side:
-    """`named` is the source as the user gave it."""
+    """Every file but the weights and their index. `named` is the source as the user gave it."""
     source = model.source
     tokenizer = choose_tokenizer(
         source.checkpoint.folder,
@@ -66,7 +63,7 @@ def plan_side_files(model: Model, target: Target, named: Place, destination: str
         documents[GENERATION_CONFIG] = hf_configs.with_generation_ids(read_document(generation), ids)
     made = [SideFile(name, document_bytes(name, document)) for name, document in documents.items()]
     files = [*tokenizer.files, *made, *manifests]
-    carried, notes = _carried(model, tokenizer, {file.name for file in files}, named, destination)
+    carried, notes = carried_files(model, tokenizer, {file.name for file in files}, named, destination)
     return Side(
         files=[*files, *(SideFile(name, file) for name, file in carried.items())],
         inputs=[*inputs, *carried.values()],
@@ -96,57 +93,25 @@ def _known_documents(model: KnownModel, layout: Layout, config: Config) -> dict[
 
 def _unrecorded(layout: Layout, config: Config) -> dict[str, Any]:
     recorded = {key for key, rule in layout.keys.items() if rule.key}
-    return {key: config[key] for key in layout.architecture.fields if key in config and key not in recorded}
+    values = {key: config[key] for key in layout.architecture.fields if key in config and key not in recorded}
+    if layout.architecture.name != layout.architecture.family:
+        values["model_type"] = layout.architecture.name
+    return values
 
 
 def _carried_documents(model: HeldWeights, token_ids: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each transformers config, with the dtype of its weights. Other libraries' configs are plain files to us."""
-    cast, documents = model.source.options.cast, {}
-    if model.document is not None:
-        documents[CONFIG] = hf_configs.with_dtype(model.document | token_ids, cast, model.tensors.values())
-    for part in model.components if isinstance(model, LibraryFolder) else []:
-        if part.document is not None:
-            name = part.library.weights.folder + CONFIG
-            documents[name] = hf_configs.with_dtype(part.document, cast, part.tensors.values())
+    """Each transformers config, with the dtype of its weights. Another library's changes only if it was quantized."""
+    folders: dict[str, HeldWeights] = {"": model}
+    if isinstance(model, LibraryFolder):
+        folders |= {component.library.weights.folder: component for component in model.components}
+    documents = {}
+    for folder, each in folders.items():
+        theirs = each.source.configs.json
+        if each.document is not None:
+            document = each.document if folder else each.document | token_ids
+            documents[folder + CONFIG] = hf_configs.with_dtype(
+                document, model.source.options.cast, each.tensors.values()
+            )
+        elif theirs and not each.source.quantized and without_quantization(theirs.values) != theirs.values:
+            documents[folder + CONFIG] = without_quantization(theirs.values)
     return documents
-
-
-def _carried(
-    model: Model, tokenizer: Tokenizer, made: set[str], named: Place, destination: str | None
-) -> tuple[dict[str, File], list[str]]:
-    """The source's files that are copied, and notes for someone who is about to delete its folder."""
-    if isinstance(model, KnownModel):
-        return {}, []
-    folder, notes = model.source.checkpoint.folder, list[str]()
-    files: dict[str, File] = {}
-    if isinstance(model, LibraryFolder) and named.is_folder() and folder.names():
-        files, left = folder_contents(model, destination)
-        notes = [f"Not carried over, as {reason}: {_listed(names)}" for reason, names in left.items()]
-    elif isinstance(model, LibraryFolder):
-        own = {model.library.config_file: (folder / model.library.config_file).open()}
-        files = own | companions.of_a_library(folder, model.document or {})
-    elif isinstance(model, HeldWeights):
-        files = companions.of_a_model(folder, model.document or {})
-
-    read = {str(file) for file in model.source.checkpoint.files}
-    outdated = set(made)
-    if tokenizer.replaces_own:
-        outdated.update(name for name in files if name in finding.NAMES or name.startswith(f"{finding.TEMPLATES}/"))
-    if not model.source.quantized and model.source.options.cast:
-        outdated.update(SETTINGS_FILES)
-    files = {name: file for name, file in files.items() if name not in outdated and str(file) not in read}
-    if isinstance(model, LibraryFolder) and named.is_folder():
-        if not folder.names():
-            notes.append("The folder cannot be listed, so only the files that loaders look for by name are carried.")
-        return files, notes
-    if isinstance(model, HeldWeights) or named.is_folder():
-        taken = {name.partition("/")[0] for name in (*made, *files)}
-        left_names = [n for n in folder.names() if n not in taken and str(folder / n) not in read and n[0] != "."]
-        if left_names:
-            notes.append(f"Not carried over from the source's folder: {_listed(left_names)}")
-    return files, notes
-
-
-def _listed(names: list[str]) -> str:
-    rest = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f", and {rest:,} more" if rest > 0 else "")

@@ -26,7 +26,7 @@ class Target(Struct, frozen=True, kw_only=True):
 
 
 def make_target(model: Model, to: list[Layout] | Renaming, wanted: Collection[str] = ()) -> Target:
-    """No layouts means Hugging Face's.
+    """The model's tensors under the names of `to`. No layouts means Hugging Face's.
 
     The names in `wanted` choose among a layout's alternatives and spellings, and ask for a tied head.
     """

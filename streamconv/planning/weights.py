@@ -45,7 +45,7 @@ def shards(tensors: Iterable[Recipe], names: WeightNames, limit: float, metadata
 
 
 def index(files: list[WeightsFile]) -> SideFile:
-    """Of one set of shards."""
+    """The index of one set of shards."""
     names = files[0].among
     total = sum(file.size - len(file.header) for file in files)
     homes = {tensor.name: file.name.removeprefix(names.folder) for file in files for tensor in file.tensors}

@@ -22,10 +22,16 @@ _SECRET_VALUE = re.compile(
 _NAMES_IN_TEXT = _SECRET_NAMES.replace("_", "[_-]")
 _FLAG = re.compile(rf"--(?:token|[\w-]{{0,40}}?(?:{_NAMES_IN_TEXT}))", re.IGNORECASE)
 # A secret after its name: in a command line, an environment, YAML, or JSON that is held as text.
+_NAMED = rf"""(?:(?<![A-Za-z0-9])(?:{_NAMES_IN_TEXT})|(?<![\w-])token)["']?[ \t]*[:=][ \t]*"""
+_NO_SECRET = r"""(?:["']?(?:(?:null|none|true|false|~)(?![^\s"',}])|--|[<\[{$#|>]|\s|$)|["']{2})"""
 _ASSIGNED = re.compile(
-    rf"""((?:{_FLAG.pattern})[ =]|(?:(?<![A-Za-z0-9])(?:{_NAMES_IN_TEXT})|(?<![\w-])token)["']? ?[:=] ?)"""
-    r"""(["']?)(?!(?:null|none|true|false|~)(?![^\s"',}])|--|[<\[{$])[^\s"',}]+""",
+    rf"""({_FLAG.pattern}[ =]|{_NAMED})(?!{_NO_SECRET})("[^"\n]*"|'[^'\n]*'|(?:(?:basic|bearer) )?[^\s"',}}]+)""",
     re.IGNORECASE,
+)
+# A line of YAML or INI, whose value runs to its end, or over the indented lines after `|` or `>`.
+_LINE = re.compile(
+    rf"""^(([ \t]*)[\w.-]{{0,40}}?{_NAMED})(?:(?!{_NO_SECRET}|["'])[^\r\n]+|[|>][+-]?(?:\r?\n\2[ \t]+[^\r\n]*)+)""",
+    re.IGNORECASE | re.MULTILINE,
 )
 _URL = re.compile(r"""(?<!\w)(\w{1,20}://)([^/?#\s"']*@)?([^?#\s"']*)(\?[^#\s"']*)?""")
 _SIGNED = re.compile(r"[?&][\w-]*(?:sig|signature|token|key|credential|secret|password|auth)=", re.IGNORECASE)
@@ -55,7 +61,8 @@ def without_secrets(document: Any) -> tuple[Any, list[str]]:
         if isinstance(value, list):
             items = list(value)
             for n in range(1, len(items)):
-                if isinstance(items[n - 1], str) and _FLAG.fullmatch(items[n - 1]) and not content:
+                follows_a_flag = isinstance(items[n - 1], str) and _FLAG.fullmatch(items[n - 1])
+                if follows_a_flag and not content and not str(items[n]).startswith("--"):
                     items[n] = REMOVED
                     removed.append(path)
             return [clean(item, path, content) for item in items]
@@ -76,7 +83,12 @@ def without_secrets(document: Any) -> tuple[Any, list[str]]:
 def text_without_secrets(text: str) -> str:
     """The text, with `REMOVED` for each credential, and with URLs that let nobody in."""
     text = _URL.sub(_public_url, text)
-    return _ASSIGNED.sub(rf"\1\2{REMOVED}", _SECRET_VALUE.sub(REMOVED, text))
+    return _ASSIGNED.sub(_without_value, _SECRET_VALUE.sub(REMOVED, text))
+
+
+def file_without_secrets(text: str) -> str:
+    """The same for a YAML, TOML or INI file."""
+    return text_without_secrets(_LINE.sub(rf"\1{REMOVED}", text))
 
 
 def absolute_paths(document: Any, path: str = "") -> Iterator[str]:
@@ -107,9 +119,17 @@ def without_credentials(text: str) -> str:
     return url[1] + url[2] if url else text
 
 
+def _without_value(assignment: re.Match[str]) -> str:
+    name, value = assignment.groups()
+    quote = value[0] if value[0] in "\"'" else ""
+    return f"{name}{quote}{REMOVED}{quote}"
+
+
 def _public_url(url: re.Match[str]) -> str:
-    scheme, _, address, query = url.groups("")
-    return scheme + address + ("" if _SIGNED.search(query) else query)
+    scheme, user, address, query = url.groups("")
+    if ":" in user or scheme.lower().startswith("http"):  # elsewhere `a@b` is a revision, or a name that is no secret
+        user = ""
+    return scheme + user + address + ("" if _SIGNED.search(query) else query)
 
 
 def _is_secret(value: Any) -> bool:
@@ -120,11 +140,11 @@ def _names_a_secret(key: str, value: Any) -> bool:
     if key in _SAVERS_PATH_KEYS:
         return isinstance(value, str) and (has_absolute_path(value) or value.startswith(("/", "./", "../")))
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", key).lower()
-    if not _SECRET_KEY.search(words) or not isinstance(value, str | list | dict) or not value:
+    if not _SECRET_KEY.search(words) or not value or value is True:
         return False
-    if "token" in words:  # which may also be a piece of text
+    if words in ("token", "tokens"):  # which may also be pieces of text, or a count
         return isinstance(value, str) and not _SPECIAL_TOKEN.fullmatch(value)
-    return True
+    return isinstance(value, str | list | dict) or "pass" in words
 
 
 def _joined(path: str, key: str) -> str:

@@ -36,7 +36,9 @@ def printable(line: str) -> str:
     """Spell out control codes, so that text from a file cannot drive the terminal."""
     if len(line) > _LONGEST_LINE:
         line = f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"
-    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    if line.isprintable():
+        return line
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

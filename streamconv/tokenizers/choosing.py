@@ -39,6 +39,7 @@ class Tokenizer(Struct, frozen=True, kw_only=True):
     memory: int
     token_ids: dict[str, int | list[int]]  # under config.json's keys; the configs must agree with these
     default_ids: dict[str, int]  # used only where the config has none
+    is_default: bool  # no file gave one, so it is GPT-2's from the hub
     replaces_own: bool  # the source folder's own tokenizer files must not be carried beside these
 
 
@@ -67,13 +68,13 @@ def choose_tokenizer(
         found = finding.named(spec, online=online)
         made, notes = _asked_for(found, owner, use)
 
-    default_ids = {}
+    default_ids, is_default = {}, False
     wants_one = spec is None and use is not Use.FOREIGN
     if not found.usable and owner.is_gpt2 and stated.get("vocab_size") in _GPT2_VOCABULARIES:
         if use in (Use.BUILT, Use.FOREIGN):
             default_ids = _GPT2_IDS
         if wants_one:
-            default = finding.gpt2_default(online=online)
+            default, is_default = finding.gpt2_default(online=online), True
             found = replace(default, files=found.files | default.files)
             made = packaged(found, owner, rewrite=_rewrites(found, owner, use))
 
@@ -94,6 +95,7 @@ def choose_tokenizer(
         memory=made.memory,
         token_ids={} if keeps_config_ids else made.token_ids,
         default_ids=default_ids,
+        is_default=is_default,
         replaces_own=not is_own,
     )
 

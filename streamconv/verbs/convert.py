@@ -36,11 +36,11 @@ def convert(
 ) -> Conversion:
     """Write the plan's files to the destination, and upload them. `started` is a `time.perf_counter()`."""
     planned = replace(planned, destination=destination)
-    target = Destination(destination, is_folder=planned.is_folder)
+    output = Destination(destination, is_folder=planned.is_folder)
     meter = Meter(sum(file.size for file in planned.files), progress)
     with (
-        os_errors(DestinationError, target, "Check its permissions and its disk, or name another destination."),
-        Staging(target, planned, overwrite=options.overwrite) as staging,
+        os_errors(DestinationError, output, "Check its permissions and its disk, or name another destination."),
+        Staging(output, planned, overwrite=options.overwrite) as staging,
     ):
         staging.prepare()
         with _resumable(staging):
@@ -56,7 +56,7 @@ def convert(
     if upload is None:
         return result
     try:
-        url, notes = upload.commit(planned.names, target)
+        url, notes = upload.commit(planned.names, output)
     except StreamconvError as error:
         error.details += changes.notes()  # no summary will tell of them
         raise
@@ -108,8 +108,8 @@ def _stage(plan: Plan, staging: Staging, options: Options, meter: Meter) -> int:
 
         write_on_cluster(options.ray, unfinished, plan.budget, journal, meter.advance)
 
-    for source in plan.inputs:
-        source.check_unchanged()
+    for read in plan.inputs:
+        read.check_unchanged()
     if plan.is_folder:
         for file in plan.files:
             _open_with_reference_reader(journal.files / file.name, file)

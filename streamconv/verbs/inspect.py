@@ -13,7 +13,7 @@ from streamconv.formats.detect import locate
 from streamconv.formats.runs import RunError
 from streamconv.mapping.finding import NO_LAYOUT
 from streamconv.model.choice import choose_layout
-from streamconv.model.libraries import Opened, open_source
+from streamconv.model.opening import Opened, open_source
 from streamconv.model.source import prepare
 from streamconv.options import Options
 from streamconv.planning.planner import make_plan

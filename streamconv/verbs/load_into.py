@@ -29,7 +29,7 @@ from streamconv.mapping.matching import detect, match
 from streamconv.mapping.rules import Layout, Renaming
 from streamconv.model.choice import choose_layout
 from streamconv.model.kinds import KnownModel, Model
-from streamconv.model.libraries import Opened
+from streamconv.model.opening import Opened
 from streamconv.model.quantization import is_packed
 from streamconv.model.resolve import Purpose, resolve
 from streamconv.model.source import Source, prepare
@@ -72,7 +72,7 @@ def load_into(
         owner = owners.setdefault(_storage(state[name]), recipe)
         if owner.parts != recipe.parts:
             cause = f"differs from {owner.name}, but the module ties the two"
-            checks.append(Check("equal", recipe, owner, cause, "Untie them in the module."))
+            checks.append(Check("equal", recipe, owner, cause=cause, advice="Untie them in the module."))
     report = _report(model, target, state, owners)
     _require_fit(report, checkpoint, strict=strict)
 
@@ -89,7 +89,7 @@ def load_into(
 
 
 def _state(module: torch.nn.Module, *known: list[str]) -> State:
-    """Under names without wrappers, unless the `known` names have them too."""
+    """The module's tensors, under names without wrappers, unless the `known` names have them too."""
     import torch
 
     if not isinstance(module, torch.nn.Module):

@@ -12,15 +12,15 @@ from streamconv.publishing.refusals import refuse_if_source, require_publishable
 
 def plan(planned: Plan, destination: str | None, options: Options) -> Plan:
     """The plan, with the free space at the destination and notes on what would be lost or refused there."""
-    target = Destination("." if destination is None else destination, is_folder=planned.is_folder)
-    with os_errors(DestinationError, target, "Check the path and its permissions."):
-        planned = replace(planned, disk_free=target.free_space())
+    output = Destination("." if destination is None else destination, is_folder=planned.is_folder)
+    with os_errors(DestinationError, output, "Check the path and its permissions."):
+        planned = replace(planned, disk_free=output.free_space())
         if destination is None:
             return planned
-        changes = find_changes(target, planned)
-        refuse_if_source(target, planned, changes)
+        changes = find_changes(output, planned)
+        refuse_if_source(output, planned, changes)
         try:
-            require_publishable(target, planned, changes, overwrite=options.overwrite)
+            require_publishable(output, planned, changes, overwrite=options.overwrite)
             notes = changes.notes()
         except DestinationError as refusal:
             reason = " ".join([refusal.where, refusal.cause, "; ".join(refusal.details)]).rstrip()

@@ -33,7 +33,7 @@ from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile, LocalPlace
 from streamconv.support import limits
 from streamconv.support.progress import Meter, Progress, peak_rss
-from streamconv.tokenizers.finding import FAST, GPT2_REPO
+from streamconv.tokenizers.finding import FAST
 
 
 class Verification(Struct, frozen=True, kw_only=True):
@@ -53,7 +53,7 @@ class _Weights(NamedTuple):
 
 
 def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> Verification:
-    """Raises at the first thing that is wrong. `started` is a `time.perf_counter()`."""
+    """Compare all of it, and raise at the first thing that is wrong. `started` is a `time.perf_counter()`."""
     try:
         sets = list(_open_weights(plan, path))
         for weights in sets:
@@ -94,7 +94,7 @@ def _open_weights(plan: Plan, path: str) -> Iterator[_Weights]:
 
 
 def _require_own_files(plan: Plan, stored: Checkpoint) -> None:
-    """Someone who is told that it matches may delete the source."""
+    """Refuse a destination that is the source. Someone who is told that it matches may delete the source."""
     sources = {os.path.realpath(file.path) for file in plan.source.files if isinstance(file, LocalFile)}
     for file in stored.files:
         if isinstance(file, LocalFile) and os.path.realpath(file.path) in sources:
@@ -151,11 +151,10 @@ def _compare_shards(plan: Plan, weights: _Weights, root: LocalPlace) -> set[str]
 def _compare_folder(plan: Plan, sets: list[_Weights], folder: LocalPlace) -> list[str]:
     expected = {*plan.names, *(name for weights in sets for name in _compare_shards(plan, weights, folder))}
     extras = [name for name in folder.names() if is_model_file(name) and name not in expected]
-    if extras and plan.tokenizer and not plan.tokenizer.startswith(GPT2_REPO):
+    if extras and plan.tokenizer and not plan.default_tokenizer:
         raise VerificationError(folder, "holds files that the source does not give, and a loader reads:", WRONG, extras)
     notes = [f"Not from the source, so not checked: {', '.join(extras)}"] if extras else []
-    # GPT-2's tokenizer is a default that comes from the hub, so the conversion may rightly have gone without it.
-    optional = plan.tokenizer == GPT2_REPO and not folder.has(FAST)
+    optional = plan.default_tokenizer and not folder.has(FAST)
     if optional:
         notes.append("The destination has no tokenizer.")
     indexes = {weights.names.index for weights in sets}

@@ -72,3 +72,28 @@ def test_a_second_index_needs_only_its_count():
 def test_a_new_value_must_say_what_the_family_does_without_it():
     with pytest.raises(ValueError, match="cap needs a `usual`"):
         LLAMA.extend("x", "X", fields={"cap": Field(float, computes=True)})
+
+
+def family_layout(window):
+    return write("mine.toml", streamconv.layouts("meta").replace("[config]", f"[config]\nsliding_window = {window}"))
+
+
+@pytest.mark.parametrize(
+    ("rule", "window"), [('"span"', 3), ("{ default = 3 }", 3), ('{ key = "span", default = 3 }', None)]
+)
+def test_a_users_layout_gives_the_member_back(rule, window):
+    hf_folder("mistral", sliding_window=window)
+    streamconv.convert("hf", "mine", to=family_layout(rule))
+    streamconv.convert("mine", "out")
+    assert_logits(logits("hf"))
+
+
+def test_a_value_of_one_member_never_vanishes_into_another():
+    meta(meta_state(), params=PARAMS | {"span": 3})
+    with refused("span = 3"):
+        streamconv.plan("checkpoint", from_=family_layout('"span"'))
+    meta(meta_state())
+    assert streamconv.plan("checkpoint", from_=family_layout("{ default = 3 }")).architecture == "mistral"
+    hf_folder("llama", rms_norm_eps=1e-5)
+    with refused("mine.toml"):
+        streamconv.plan("hf", to="mine.toml")

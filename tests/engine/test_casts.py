@@ -164,3 +164,14 @@ def test_a_product_may_not_become_infinite():
     save_file({"x.weight_scale_inv": torch.full((2, 5), 1e5)}, "in/b.safetensors")
     with refused("x.weight holds .* infinite in float16", streamconv.DataError):
         streamconv.convert("in", "out", dtype="fp16")
+
+
+def test_another_librarys_config_loses_its_quantization_too():
+    fp8_folder()
+    save_file(tensors("in"), write("unet/diffusion_pytorch_model.safetensors", ""))
+    write(
+        "unet/config.json",
+        {"_class_name": "X", "quantization_config": document("in/config.json")["quantization_config"]},
+    )
+    streamconv.convert("unet", "out", dtype="bf16")
+    assert document("out/config.json") == {"_class_name": "X"}

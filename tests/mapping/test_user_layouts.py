@@ -172,3 +172,12 @@ def test_a_renaming_that_could_not_be_read_back_is_refused():
     write("mine.toml", '[tensors]\n"{x}.w" = { name = "{x}.kernel", transpose = true }')
     with refused("read that back as b.kernel"):
         streamconv.convert("w.safetensors", "out", to="mine.toml")
+
+
+def test_hugging_faces_names_with_a_config_of_ones_own():
+    hf_folder("llama")
+    edited("hf-llama", ("[tensors]", 'config_file = "args.yaml"\n[config]\nhidden_size = "d_model"\n[tensors]'))
+    streamconv.convert("hf", "mine", to="mine.toml")
+    assert Path("mine/args.yaml").read_text() == f"d_model: {WIDTH}\n"
+    streamconv.convert("mine", "out")
+    assert_logits(logits("hf"))

@@ -198,3 +198,11 @@ def test_a_t5_keeps_a_head_of_its_own_though_its_config_says_tied(kind):
     assert document("out/config.json")["tie_word_embeddings"] is False
     inputs = {"input_ids": TOKENS, "decoder_input_ids": TOKENS}
     torch.testing.assert_close(type(model).from_pretrained("out")(**inputs).logits, model(**inputs).logits)
+
+
+def test_a_key_that_is_set_by_its_file_is_checked_too():
+    hf_folder("llama", rms_norm_eps=1e-5)
+    with refused("num_hidden_layers"):
+        streamconv.plan("hf", set={"config.json:num_hidden_layers": 3})
+    with refused("params.json is not copied"):
+        streamconv.plan("hf", to="meta", set={"params.json:n_heads": 3})

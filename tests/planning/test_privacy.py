@@ -24,6 +24,8 @@ PUBLIC = {
     "image_token": "<img>",
     "extra": [{"token": "<s>", "id": 1}],
     "use_auth_token": True,
+    "argv": ["--use_auth_token", "--lr", "3"],
+    "base": "hf://gpt2@main",
     "chat_template": "{% set token = 'a' %}",
 }
 
@@ -50,6 +52,9 @@ def test_what_is_no_secret_stays():
         ("HF_TOKEN", "SECRET"),
         ("wandbApiKey", "SECRET"),
         ("aws_secret_access_key", "SECRET"),
+        ("hub_token", {"value": "SECRET"}),
+        ("access_tokens", ["SECRET"]),
+        ("header", "Authorization: Basic SECRET"),
         ("db", {"password": "SECRET"}),
         ("loggers", [{"name": "x", "api_key": "SECRET"}]),
         ("note", TOKEN),
@@ -74,10 +79,24 @@ def test_each_credential_is_removed_and_named(key, value):
         assert any(note.startswith(f"Removed from {name}") and key in note for note in notes)
 
 
-def test_a_yaml_config_keeps_all_but_its_secret():
-    write(f"{folder()}/train.yaml", "lr: 1  # low\nwandb:\n  api_key: SECRET\neos_token: end\ntoken: null\n")
-    streamconv.convert("in", "out")
-    assert Path("out/train.yaml").read_text() == Path("in/train.yaml").read_text().replace("SECRET", "<removed>")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "api_key: SECRET",
+        "password:    SECRET and SECRET",
+        "api_key   = SECRET",
+        'passphrase: "SECRET SECRET"',
+        "authorization: Basic SECRET",
+        "private_key: |\n    SECRET\n    SECRET",
+        "key: |\n    -----BEGIN PRIVATE KEY-----\n    SECRET\n    -----END PRIVATE KEY-----",
+    ],
+)
+def test_a_text_config_keeps_all_but_its_secret(line):
+    before, after = "lr: 1  # low\nwandb:\n  ", "\n  eos_token: end\ntoken: null\nsecrets:\n  count: 2\n"
+    write(f"{folder()}/train.yaml", before + line + after)
+    assert "train.yaml, as private: a value on line" in streamconv.convert("in", "out").plan.notes[0]
+    written = Path("out/train.yaml").read_text()
+    assert (written.startswith(before), written.endswith(after), "SECRET" in written) == (True, True, False)
 
 
 def test_a_vocabulary_is_no_config():

@@ -131,3 +131,8 @@ def test_a_module_is_judged_by_its_own_names_and_not_by_the_config_beside_them()
     torch.save(saved.state_dict(), "in/model.pt")
     streamconv.load_into(module, "in")
     assert_same_bits(module.state_dict(), saved.state_dict())
+
+
+def test_without_strict_a_folder_may_lack_a_tensor():
+    report = streamconv.load_into(hf_model("llama"), hf_folder("llama"), strict=False, drop="lm_head.weight")
+    assert report.missing == ["lm_head.weight"]

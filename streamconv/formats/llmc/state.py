@@ -58,7 +58,7 @@ def master_weights(model: Checkpoint) -> Checkpoint:
     # Sizes cannot tell two runs of one architecture apart, but the values can.
     cause = "is not its master weight, rounded: the state files are of another model or step"
     checks = [
-        Check("rounded", copy_of(name, model.tensors[name]), copy_of(name, tensor), cause, _SAME_RUN)
+        Check("rounded", copy_of(name, model.tensors[name]), copy_of(name, tensor), cause=cause, advice=_SAME_RUN)
         for name, tensor in tensors.items()
     ]
     how = f"sharded by ZeRO-1 over {ranks} ranks" if len(files) > 1 else "replicated, from rank 0"

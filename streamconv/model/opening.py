@@ -1,0 +1,114 @@
+"""Open a source: its own checkpoint, and those in the subfolders that a pipeline or its like lists."""
+
+import json
+from collections.abc import Iterator
+from pathlib import PureWindowsPath
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.file_names import (
+    CONFIG,
+    MODULES,
+    PIPELINE,
+    WEIGHTS_KEY,
+    library_weights,
+)
+from streamconv.core.files import Place
+from streamconv.errors import ConfigError, SourceError
+from streamconv.formats.detect import locate, open_place
+from streamconv.formats.library import library_files
+from streamconv.options import Options
+from streamconv.storage.documents import read_document
+from streamconv.support import limits
+
+
+class Opened(NamedTuple):
+    """A source's checkpoints. Only a pipeline or a sentence-transformers folder has more than its own."""
+
+    named: Place  # as the user gave it
+    own: Checkpoint  # without tensors, where all the weights are in subfolders
+    components: dict[str, Checkpoint]  # by folder, such as `unet/`
+
+    @property
+    def whole(self) -> Checkpoint:
+        """All of them as one, with the folder in front of each component's names."""
+        if not self.components:
+            return self.own
+        models = {"": self.own} | self.components
+        return replace(
+            self.own,
+            tensors={at + name: tensor for at, each in models.items() for name, tensor in each.tensors.items()},
+            dropped={at + name: why for at, each in models.items() for name, why in each.dropped.items()},
+            unreadable={at + name: why for at, each in models.items() for name, why in each.unreadable.items()},
+            files=[file for each in models.values() for file in each.files],
+            checksums=[checksum for each in models.values() for checksum in each.checksums],
+            parsing_memory=max(each.parsing_memory for each in models.values()),
+        )
+
+
+def open_source(location: str, options: Options) -> Opened:
+    named = locate(location)
+    if named.is_folder() and (named.has(PIPELINE) or (named.has(MODULES) and not library_files(named))):
+        components = _components(named)
+        if components:
+            return Opened(named, _pipeline(named, options), components)
+    own = open_place(_named_weights(named) or named, options)
+    return Opened(named, own, _components(own.folder) if library_weights(own.place.name) else {})
+
+
+def _named_weights(place: Place) -> Place | None:
+    """The file that a folder's config.json tells transformers to load, whatever else lies there."""
+    file = place.find(CONFIG) if place.is_folder() else None
+    if file is None or WEIGHTS_KEY.encode() not in file.read(0, limits.CONFIG_BYTES):
+        return None
+    name = read_document(file).get(WEIGHTS_KEY)
+    if not isinstance(name, str) or PureWindowsPath(name).name != name or not name.isprintable():
+        return None
+    return place / name if place.has(name) else None
+
+
+def listed_folders(folder: Place) -> Iterator[str]:
+    """The subfolders that a pipeline's or a sentence-transformers model's index names."""
+    for name in (PIPELINE, MODULES):
+        file = folder.find(name)
+        if file is None:
+            continue
+        try:
+            listing = json.loads(file.read_all(limits.CONFIG_BYTES))
+            if name == PIPELINE:
+                paths = [key for key, value in listing.items() if isinstance(value, list) and all(value)]
+            else:
+                paths = [module["path"] for module in listing]
+            parsed = [PureWindowsPath(path) for path in paths]  # the stricter reading: both slashes, and drives
+        except (ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
+            raise ConfigError(file, f"is damaged: {error}", "Fetch or save the folder again.") from None
+        for path in parsed:
+            if path.anchor or ".." in path.parts or not str(path).isprintable():
+                raise SourceError(
+                    file, f"names {path}, which lies outside its folder", "Keep every each in the folder."
+                )
+            if path.parts:
+                yield path.as_posix()
+
+
+def _components(folder: Place) -> dict[str, Checkpoint]:
+    has_weights = (path for path in listed_folders(folder) if (folder / path).has(CONFIG))
+    return {f"{path}/": open_place(folder / path, Options()) for path in has_weights if library_files(folder / path)}
+
+
+def _pipeline(folder: Place, options: Options) -> Checkpoint:
+    unfit = {
+        "--from": options.from_ not in (None, "none"),
+        "--to": options.to != "hf",
+        "--config": options.has_config,
+        "--key": options.key is not None,
+        "--step": options.step is not None,
+        "--master-weights": options.master_weights,
+        "--tokenizer": options.tokenizer is not None,
+    }
+    if flags := [flag for flag, given in unfit.items() if given]:
+        cause = f"is a pipeline of several parts, and {flags[0]} applies to one model"
+        raise SourceError(folder, cause, f"Leave out {flags[0]}, or name one part's folder.")
+    return Checkpoint(place=folder, format="a pipeline", tensors={}, files=[])
