@@ -21,7 +21,7 @@ from streamconv.model.catalogue.reader import DATA
 
 from .building import model_classes, prepare
 from .describing import describe
-from .observing import Study, study
+from .observing import Study, inner_study, outer_class, study
 from .packing import pack
 
 _classes = functools.cache(model_classes)
@@ -38,18 +38,27 @@ def read_study(work: Path, name: str) -> Study:
 
 def _write(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
+    partial = path.with_suffix(f".{os.getpid()}")
     partial.write_bytes(content)
     partial.replace(path)
 
 
+def _study(work: Path, name: str) -> Study:
+    observed = work / "studies" / f"{name}.pickle"
+    if observed.exists():
+        return read_study(work, name)
+    outer = outer_class(name, _classes())
+    found = inner_study(_classes()[name], _study(work, outer)) if outer else None
+    found = found or study(_classes()[name])
+    _write(observed, zlib.compress(pickle.dumps(found), 1))
+    return found
+
+
 def _entry(work: Path, name: str) -> tuple[str, bytes | None]:
-    observed, described = work / "studies" / f"{name}.pickle", work / "entries" / f"{name}.json"
+    described = work / "entries" / f"{name}.json"
     try:
-        if not observed.exists():
-            _write(observed, zlib.compress(pickle.dumps(study(_classes()[name])), 1))
         if not described.exists():
-            entry = describe(_classes()[name], read_study(work, name), read_version_4(work))
+            entry = describe(_classes()[name], _study(work, name), read_version_4(work))
             _write(described, msgspec.json.encode(entry))
     except Exception as error:
         print(f"left out {name}: {error!r}"[:200], flush=True)

@@ -63,12 +63,13 @@ def model_classes() -> dict[str, type[PreTrainedModel]]:
             found = getattr(transformers, name)
             if isinstance(found, type) and issubclass(found, PreTrainedModel) and found.config_class:
                 classes[name] = found
-    _skip_rope_tables()
+    _skip_position_tables()
     return classes
 
 
-def _skip_rope_tables() -> None:
+def _skip_position_tables() -> None:
     """Arithmetic is slow on the meta device, and these tables are not stored."""
+    transformers.models.videomae.modeling_videomae.get_sinusoid_encoding_table = lambda *size: torch.empty(1, *size)
     for module in torch.nn.Module.__subclasses__():
         if "compute_default_rope_parameters" in vars(module) and "persistent" in str(
             module.__init__.__code__.co_consts

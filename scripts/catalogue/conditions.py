@@ -6,9 +6,10 @@ from collections import defaultdict
 from streamconv.model.catalogue.entries import Condition
 from streamconv.model.catalogue.values import key_in, row_of
 
-from .evidence import BASE, Evidence
+from .evidence import BASE, DEFAULT, Evidence
 
 Sighting = tuple[int, int | None, bool]  # an observation, the outermost stack's member, and whether it was so there
+_STRIDE = re.compile("layer_(interval|freq)|sparse_step")
 _THRESHOLD = re.compile("first_k|dense|start")
 
 
@@ -23,11 +24,20 @@ def learn_condition(evidence: Evidence, sightings: list[Sighting]) -> Condition 
         replaced = () if placing.startswith("i>=") else (key_in(placing),)
         tried = (*(operand for operand in operands if operand not in replaced), placing)
         remaining = _doubt(evidence, tried, sightings)
-        if remaining < doubt and (placing != "i==0" or not remaining):
+        if remaining < doubt and (placing != "i==0" or (not remaining and _varies_at_full_depth(sightings))):
             operands, doubt = tried, remaining
+    if any(operand.startswith("i>=") for operand in operands):  # a shallow model cannot show a stride
+        strides = {key for key in evidence.read if _STRIDE.search(key) and type(evidence.values[BASE].get(key)) is int}
+        operands += tuple(sorted(strides - set(operands)))
+        sightings = [seen for seen in sightings if all(evidence.lookups[seen[0]](key) == 1 for key in strides)]
     table = _table(evidence, operands, sightings)
     rows = {row: outcomes[0] for row, outcomes in sorted(table.items()) if len(set(outcomes)) == 1 and "?" not in row}
     return Condition(operands, rows) if rows else Condition()
+
+
+def _varies_at_full_depth(sightings: list[Sighting]) -> bool:
+    """In a model of two layers, "the first" cannot be told from "all but the last"."""
+    return len({there for place, _, there in sightings if place == DEFAULT}) > 1
 
 
 def _deciding_keys(evidence: Evidence, sightings: list[Sighting]) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from .building import Settings, flatten
 from .observing import Observation, Study
 from .variations import is_idle
 
+DEFAULT = 0  # the observation of the default config, at its full depth
 BASE = 1  # the observation that the others vary
 
 

@@ -34,26 +34,32 @@ def learn_formula(evidence: Evidence, samples: tuple[Sample, ...]) -> Formula | 
     moving = [place for place in growths if {size for _, size in sizes[place]} != {size for _, size in sizes[BASE]}]
     keys = sorted({key for place in moving for key in evidence.observations[place].change})
     single_keys = {
-        key for place in moving for key in evidence.observations[place].change if len(_of(evidence, place)) == 1
+        key for place in moving for key in evidence.observations[place].change if len(_change(evidence, place)) == 1
     }
     near = [(place, member, size) for place in (BASE, *moving) for member, size in sorted(sizes[place], key=str)]
     operands = _operands(evidence, sorted(single_keys) or keys, near)
     if len(operands) > _MOST_OPERANDS:
         operands = [operand for operand in operands if not operand[-2:-1].isdigit() or operand.endswith("[-1]")]
     for terms in itertools.islice(_candidates(evidence, operands[:_MOST_OPERANDS], near), _MOST_CANDIDATES):
+        if len(terms) > 1 and any(_scales_by_length(term) for term in terms):
+            continue  # too few lengths are seen to tell such a sum from a power of two
         formula = _guarded(evidence, terms, sizes)
         if formula:
             return formula
     return None
 
 
-def _of(evidence: Evidence, place: int) -> dict[str, object]:
+def _scales_by_length(term: Term) -> bool:
+    return any(operand.startswith("len(") for operand in term.times) and (len(term.times) > 1 or term.factor != 1)
+
+
+def _change(evidence: Evidence, place: int) -> dict[str, object]:
     return evidence.observations[place].change
 
 
 def _is_growth(evidence: Evidence, place: int) -> bool:
     """Whether an observation differs from the base only in how large or long something is."""
-    for key, new in _of(evidence, place).items():
+    for key, new in _change(evidence, place).items():
         old = evidence.values[BASE].get(key)
         both_lists = isinstance(old, list) and isinstance(new, list) and old and new and not isinstance(new[0], str)
         if not both_lists and not (is_size(old) and is_size(new) and new != 1):
@@ -126,7 +132,7 @@ def _guarded(
         lookup = evidence.lookups[place]
         if all(compute(formula, lookup, member) in (None, size) for member, size in sizes[place]):
             continue
-        usual = {key: kind_of(evidence.lookups[BASE](key)) for key in _of(evidence, place)}
+        usual = {key: kind_of(evidence.lookups[BASE](key)) for key in _change(evidence, place)}
         guards = {key: kind for key, kind in usual.items() if kind != kind_of(lookup(key))}
         if not guards:
             return None

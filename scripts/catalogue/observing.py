@@ -16,6 +16,7 @@ from .variations import is_idle, other_values, resized_lists
 _DEPTH = re.compile(r"layers?$|depths?$|blocks$|num_experts$|layers_per")
 _DIGITS = re.compile(r"\d+")
 _MOST_PAIRS = 24
+_MOST_TENSORS = 30_000  # over all builds of a class, beyond which no more pairs are tried
 _MIXTURES = 6
 
 
@@ -65,6 +66,39 @@ def study(model_class: type[PreTrainedModel]) -> Study:
     return _Student(model_class).run()
 
 
+def outer_class(name: str, classes: dict[str, type[PreTrainedModel]]) -> str | None:
+    """For a base model of several parts, which is slow to study, the class that most likely holds it whole."""
+    if not name.endswith("Model") or not classes[name].config_class.sub_configs:
+        return None
+    for head in ("ForConditionalGeneration", "ForCausalLM", "ForObjectDetection"):
+        outer = name.removesuffix("Model") + head
+        if outer in classes and classes[outer].config_class is classes[name].config_class:
+            return outer
+    return None
+
+
+def inner_study(model_class: type[PreTrainedModel], outer: Study) -> Study | None:
+    """A base model's part of the study of a class with a head. None unless building it gives just that part."""
+    prefix = f"{model_class.base_model_prefix}."
+
+    def inner(seen: Observation) -> Observation:
+        shapes = {name.removeprefix(prefix): shape for name, shape in seen.shapes.items() if name.startswith(prefix)}
+        pairs = [pair for pair in seen.ties.items() if all(name.startswith(prefix) for name in pair)]
+        ties = {copy.removeprefix(prefix): original.removeprefix(prefix) for copy, original in pairs}
+        return seen._replace(shapes=shapes, ties=ties)
+
+    observations = [inner(seen) for seen in outer.observations]
+    for seen in (observations[1], observations[-1]):
+        try:
+            model = build(model_class, seen.settings).model
+        except Exception:
+            return None
+        shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict(keep_vars=True).items()}
+        if shapes != seen.shapes or model.all_tied_weights_keys != seen.ties:
+            return None
+    return outer._replace(observations=observations)
+
+
 def _kinds(shapes: dict[str, Any]) -> set[str]:
     return {_DIGITS.sub("#", name) for name in shapes}
 
@@ -96,6 +130,7 @@ class _Student:
         """The settings with as few layers as still show every kind of tensor, since depth is what takes time."""
         default = self.observations[0]
         deep = {key: value for key, value in default.values.items() if _DEPTH.search(key) and key in self.reads[0]}
+        deep = {key: value for key, value in deep.items() if key not in default.settings}
         with contextlib.suppress(Exception):  # most often, two of everything will do
             fewer = {key: 2 for key, value in deep.items() if type(value) is int and value > 2}
             built = build(self.model_class, settings | fewer)
@@ -196,6 +231,8 @@ class _Student:
                 pairs += [(place, self.observations[other].change) for other in switches]
         pairs = [(place, change) for place, change in pairs if change.keys() != self.observations[place].change.keys()]
         for place, change in random.Random(0).sample(pairs, min(len(pairs), _MOST_PAIRS)):
+            if sum(len(seen.shapes) for seen in self.observations) > _MOST_TENSORS:
+                break
             self._try(self.observations[place].settings | change, place, change)
 
     def _quiet_changes(self, base: int, singles: list[int]) -> list[Settings]:

@@ -11,10 +11,15 @@ _BERT_PAIR = {"decoder.model_type": "bert", "decoder.is_decoder": True, "decoder
 _MUSICGEN = {"text_encoder.model_type": "t5", "audio_encoder.model_type": "encodec", "decoder.num_codebooks": 4}
 _RESNET = {"backbone_config.model_type": "resnet", "backbone_config.out_indices": [1, 2, 3, 4]}
 _ROPE_BY_LAYER = {kind: {"rope_type": "default", "rope_theta": 1e4} for kind in ("full_attention", "sliding_attention")}
+_SHARED_KV = {"num_hidden_layers": 8, "num_kv_shared_layers": 1}
+_DISENTANGLED = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}
 _DENSE_THEN_SPARSE = {"num_hidden_layers": 4, "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]}
-_INDEXER = {"index_n_heads": 4, "index_kv_heads": 1, "index_head_dim": 128, "index_topk": 64, "index_budget": 64}
+_INDEXER = {
+    f"indexer_{key}": value
+    for key, value in {"n_heads": 4, "kv_heads": 1, "head_dim": 128, "budget": 64, "compress_ratio": 4}.items()
+}
 
-# By model type, for those whose defaults build nothing.
+# By model type, for those whose defaults build nothing, or lack what the published models have.
 _FILLED: dict[str, Settings] = {
     "encoder-decoder": {"encoder.model_type": "bert", **_BERT_PAIR},
     "vision-encoder-decoder": {"encoder.model_type": "vit", **_BERT_PAIR},
@@ -32,10 +37,16 @@ _FILLED: dict[str, Settings] = {
     "convnext": {"hidden_sizes": [96, 192, 384, 768]},
     "convnextv2": {"hidden_sizes": [96, 192, 384, 768]},
     "dbrx": {"attn_config.rope_theta": 10000.0, "attn_config.clip_qkv": 8.0},
+    "deberta": _DISENTANGLED,
+    "deberta-v2": _DISENTANGLED,
     "deepseek_ocr2": {f"text_config.{key}": value for key, value in _DENSE_THEN_SPARSE.items()},
     "deepseek_ocr2_text": _DENSE_THEN_SPARSE,
     "emu3": {"vocabulary_map": {"<image>": 1}},
     "focalnet": {"hidden_sizes": [192, 384, 768, 768]},
+    "gemma4": {f"text_config.{key}": value for key, value in _SHARED_KV.items()},
+    "gemma4_text": _SHARED_KV,
+    "gemma4_unified": {f"text_config.{key}": value for key, value in _SHARED_KV.items()},
+    "gemma4_unified_text": _SHARED_KV,
     "granite4_vision": {"deepstack_layer_map": [[-1, 0], [-2, 1]], "downsample_rate": "4/8"},
     "hiera": {"decoder_hidden_size": 512, "decoder_depth": 2, "decoder_num_heads": 16},
     "lfm2_moe": {"num_hidden_layers": 8, "layer_types": ["conv", "conv", "full_attention", "conv"] * 2},

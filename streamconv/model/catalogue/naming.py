@@ -39,6 +39,7 @@ class Naming:
         rules = [rule for rule in self._all if not rule.guarded or _is_woken(rule, names)]
         self._renamings = [rule for rule in rules if rule.fusion is None]
         self._fusions = [rule for rule in rules if rule.fusion is not None]
+        self._renamed: dict[str, str] = {}
         self._first_experts: dict[str, Landing | None] = {}
 
     def land(self, name: str) -> Landing | None:
@@ -90,11 +91,14 @@ class Naming:
     def renamed(self, name: str) -> str:
         if len(name) > _LONGEST_NAME:
             return name
-        for rule in self._renamings:
-            applied = _apply(rule.loading, rule.scopes, name)
-            if applied:
-                name = applied.name
-        return name
+        if name not in self._renamed:
+            renamed = name
+            for rule in self._renamings:
+                applied = _apply(rule.loading, rule.scopes, renamed)
+                if applied:
+                    renamed = applied.name
+            self._renamed[name] = renamed
+        return self._renamed[name]
 
     def saved(self, name: str) -> str | None:
         """The name on disk of a tensor in memory. None if saving does more than rename it."""

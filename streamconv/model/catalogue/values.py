@@ -84,4 +84,4 @@ def compute(formula: Formula, lookup: Lookup, member: int | None) -> int | None:
         if above % below or (below != 1 and max(factors, default=1) % below):  # a class may divide first, and round
             return None
         total += int(above // below)
-    return total
+    return total if total > 0 else None
