@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import random
 import re
 from pathlib import Path
@@ -122,7 +123,7 @@ class _Student:
         singles = self._vary(base, self._keys(base))
         for change in resized_lists(self.observations[base].values):
             self._try(settings | change, base, change)
-        self._vary_pairs(base, singles)
+        self._vary_pairs(base, singles + self._rescue(singles))
         self._mix(base)
         return Study(self.observations, self.refused, {key for reads in self.reads for key in reads})
 
@@ -209,6 +210,19 @@ class _Student:
         if inner is None or Path(inspect.getfile(type(inner))).parent == own_folder:
             return False
         return not any(Path(file).parent == own_folder and "modeling_" in file for file in files)
+
+    def _rescue(self, singles: list[int]) -> list[int]:
+        """Retry on top of other switches those that were refused alone, as cross-attention is outside a decoder."""
+
+        def is_switch(change: Settings) -> bool:
+            return len(change) == 1 and all(isinstance(self.observations[1].values.get(key), bool) for key in change)
+
+        hosts = [place for place in singles if is_switch(self.observations[place].change)]
+        rescued = []
+        for change in filter(is_switch, list(self.refused)):
+            tries = (self._try(self.observations[host].settings | change, host, change) for host in hosts)
+            rescued += itertools.islice(filter(None, tries), 1)
+        return rescued
 
     def _vary_pairs(self, base: int, singles: list[int]) -> None:
         """Where a change brought new tensors or ran new code, vary what that code reads, and the other switches."""

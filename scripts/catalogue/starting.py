@@ -12,6 +12,7 @@ _MUSICGEN = {"text_encoder.model_type": "t5", "audio_encoder.model_type": "encod
 _RESNET = {"backbone_config.model_type": "resnet", "backbone_config.out_indices": [1, 2, 3, 4]}
 _ROPE_BY_LAYER = {kind: {"rope_type": "default", "rope_theta": 1e4} for kind in ("full_attention", "sliding_attention")}
 _SHARED_KV = {"num_hidden_layers": 8, "num_kv_shared_layers": 1}
+_IDLE_EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 96}
 _DISENTANGLED = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}
 _DENSE_THEN_SPARSE = {"num_hidden_layers": 4, "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]}
 _INDEXER = {
@@ -43,8 +44,8 @@ _FILLED: dict[str, Settings] = {
     "deepseek_ocr2_text": _DENSE_THEN_SPARSE,
     "emu3": {"vocabulary_map": {"<image>": 1}},
     "focalnet": {"hidden_sizes": [192, 384, 768, 768]},
-    "gemma4": {f"text_config.{key}": value for key, value in _SHARED_KV.items()},
-    "gemma4_text": _SHARED_KV,
+    "gemma4": {f"text_config.{key}": value for key, value in (_SHARED_KV | _IDLE_EXPERTS).items()},
+    "gemma4_text": _SHARED_KV | _IDLE_EXPERTS,
     "gemma4_unified": {f"text_config.{key}": value for key, value in _SHARED_KV.items()},
     "gemma4_unified_text": _SHARED_KV,
     "granite4_vision": {"deepstack_layer_map": [[-1, 0], [-2, 1]], "downsample_rate": "4/8"},
