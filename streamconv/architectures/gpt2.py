@@ -6,7 +6,8 @@ from streamconv.architectures.tables import (
     ACTIVATION_KEYS,
     EPSILON_KEYS,
     HEAD,
-    NORM_KEYS,
+    DECODER_TRAITS,
+    DECODER_WORDS,
     POSITION_KEYS,
     TOKEN_FIELDS,
     Activation,
@@ -83,10 +84,11 @@ GPT2 = Architecture(
     complete=_complete,
     spell=_spell,
     traits={
-        NORM_KEYS: ("layernorm", "ln", "layer"),
+        **DECODER_TRAITS,
         POSITION_KEYS: ("learned", "absolute", "learnedabsolute", True),
-        r"^(is_|use_)?(causal|pre_?(norm|ln)|norm_first|layer_?norm)$": (True,),
+        r"^(use_)?layer_?norm$": (True,),
     },
+    words=(*DECODER_WORDS, "layernorm", "ln", "learned", "absolute"),
     inert=("reorder_and_upcast_attn", "summary_activation", "task_specific_params"),
     buffers=("*.attn.bias", "*.attn.masked_bias"),  # causal masks
     optional_prefix="transformer.",

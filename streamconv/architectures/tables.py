@@ -44,8 +44,12 @@ _SAME_ACTIVATION = {
 }
 EPSILON_KEYS = r"(^|norm_?|rms_?|ln_?)eps(ilon)?$"
 ACTIVATION_KEYS = r"(^|_)(act|activation|nonlinearity)(_(fn|func|function|type|name|layer))?$"
-NORM_KEYS = r"(^|_)(norm|normalization)(_(type|class|class_name|layer|name))?$"
-POSITION_KEYS = r"(^|_)(pos|position|positional)_(emb|embed|embeddings?|enc|encoding)(_type)?$"
+POSITION_KEYS = r"^(pos|position|positional)(_(emb|embed|embeddings?|enc|encoding))?(_type)?$"
+# What GPT-2 and Llama share.
+DECODER_TRAITS = {
+    r"^(is_|use_)?(causal(_mask)?|pre_?(norm|ln)|norm_first|final_(layer_?)?norm|scale_attn(_weights)?)$": (True,),
+}
+DECODER_WORDS = ("causal", "full", "fullattention", "global", "mha", "sdpa", "eager", "default", "standard", "pre", "prenorm")
 
 
 class Field(Struct, frozen=True):
@@ -99,8 +103,9 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     derived: tuple[str, ...] = ()  # keys that `complete` adds, for layouts that record them
     respell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # a config, with several spellings brought to one
     spell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # the fields' values, as config.json should have them
-    # What it always does. Each is a pattern for keys in other people's configs, and the values that say the same.
+    # What it always does. Each is a pattern for keys in other people's configs, and the only values that say the same.
     traits: dict[str, tuple[Any, ...]] = {}
+    words: tuple[str, ...] = ()  # values that are true of it under any key, in lower case and without punctuation
     inert: tuple[str, ...] = ()  # keys of its Hugging Face config that do not change its logits
     buffers: tuple[str, ...] = ()  # patterns of what Hugging Face has stored beside the weights
     optional_prefix: str = ""  # which published files may lack

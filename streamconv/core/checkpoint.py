@@ -40,6 +40,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     files: list[File]
     layout: str | None = None  # where the format implies one; its header is then the whole config
     configs: list[ConfigSource] = []
+    generation: dict[str, Any] | None = None  # a pickled model's generation config
     metadata: dict[str, str] = {}
     wrapped: dict[str, str] = {}  # name: as it is stored, where the format has taken wrappers out of it
     dropped: dict[str, str] = {}  # name: why it is no weight

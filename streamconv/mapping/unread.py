@@ -39,11 +39,20 @@ _TRAINING = _words(
     r"train|training|trainer|eval|evaluation|val|valid|validation|test|metrics?|callbacks?|epochs?|steps?|batch",
     r"log|logs|logger|logging|wandb|tensorboard|profil\w+|monitor|save|ckpt|checkpoint\w*|recompute|offload\w*",
     r"data|datasets?|dataloader|loader|shuffle|tokenizer|dir|path|sampl\w+|generat\w+",
-    r"amp|fp8|fp16|fp32|bf16|dtype|precision|fused?|fusion|flash|kernels?|triton|impl|implementation|compile",
+    r"amp|fp8|fp16|fp32|bf16|dtype|precision|compile|ddp|bucket|memory|early|return|power|t_mult|swa_(start|freq)",
     r"deepspeed|fsdp|max_norm|clip_norm|norm_clip",
 )
-_SHOWN_BY_SHAPES = _words(r"(ffn?|mlp|hidden|intermediate|vocab)_(dim_|size_)?(mult|multiplier|scale)", r"qkv?_bias")
+# A flag with one of these words chooses how something is computed, and not what.
+_IMPLEMENTATION = _words(r"fused?|fusion|flash|kernels?|triton|impl|implementation|backend")
+# Values that name arithmetic, under whatever key.
+_ARITHMETIC_VALUE = re.compile(
+    r"\w*(glu|gelu|relu2?|silu|swish)\w{0,4}|alibi|nope|t5|relative|sinusoidal|parallel|postnorm|sandwich|sliding\w*"
+    r"|(gemma|gptneox)mlp|layernorm|rmsnorm|rope|rotary"
+)
+_SCORE_SCALE = re.compile(r"(attn|attention|softmax|qk|query)_(\w+_)?(scal(e|ar|ing)|multiplier)")  # 1 is not neutral
+_SHOWN_BY_SHAPES = _words(r"(ffn?|mlp|hidden|intermediate|vocab)_(dim_|size_)?(mult|multiplier|scale)", r"qkv?_bias", r"context_window|max_seq_len")
 _RATIO = _words(r"m?scal(e|ing|ar)|multiplier|mult|factor|pct|percent|percentage|fraction|ratio")
+_LABEL = _words(r"(run|exp|experiment|model|project)_name|^name|note|tag|project|description")
 _OFF: tuple[Any, ...] = (None, False, -1, "", "none", "null", "false", "no", "off", "disabled", [], {})
 _DEEPEST, _MOST_KEYS = 6, 10_000
 
@@ -129,7 +138,9 @@ def _entries(
             continue
         if not isinstance(value, dict) or own[-1] in layout.unsupported:
             yield own, value
-        elif len(own) < _DEEPEST and not _TRAINING.search(_snake_case(own[-1])):
+        elif len(own) < _DEEPEST:
+            if _TRAINING.search(_snake_case(own[-1])):  # of which only a model's section counts
+                value = {name: inner for name, inner in value.items() if name in SECTIONS and isinstance(inner, dict)}
             yield own, None
             yield from _entries(layout, value, own, read, ignored)
 
@@ -146,12 +157,17 @@ def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any
     if meant and meant in config and not isinstance(value, bool):
         is_activation = layout.architecture.fields[meant].type is Activation
         return bool(config[meant] != (activation_name(str(value)) if is_activation else as_number(value)))
-    for pattern, agreeing in layout.architecture.traits.items():
-        if re.search(pattern, key) and _plain(value) in agreeing:
-            return False
-        if re.search(pattern, key) and agreeing == (True,):
-            return True  # it is turned off
-    if _is_off(value) or (_RATIO.search(key) and not isinstance(value, bool) and as_number(value) == 1):
+    architecture, plain = layout.architecture, _plain(value)
+    for pattern, agreeing in architecture.traits.items():
+        if re.search(pattern, key):
+            return _plain(as_number(value)) not in agreeing
+    if _is_off(value) or plain in architecture.words or (isinstance(plain, str) and _IMPLEMENTATION.search(plain)):
+        return False
+    if isinstance(plain, str) and _ARITHMETIC_VALUE.fullmatch(plain) and not _LABEL.search(key):
+        return True
+    if _IMPLEMENTATION.search(key) and isinstance(value, bool | str):
+        return False
+    if _RATIO.search(key) and not _SCORE_SCALE.search(key) and not isinstance(value, bool) and as_number(value) == 1:
         return False
     return may_compute(key)
 

@@ -11,17 +11,20 @@ from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, Config, Value, as_set
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Check, Recipe, Tensor, copy_of
+from streamconv.core.views import Shape
 from streamconv.mapping import finding
 from streamconv.mapping.matching import match
 from streamconv.mapping.reading import read
 from streamconv.mapping.rules import Layout
 from streamconv.mapping.ties import stored_once
 from streamconv.mapping.values import Statements
-from streamconv.model import catalogue
+from streamconv.model import catalogue, quantization
 from streamconv.model.advice import is_peft_state
+from streamconv.model.catalogue.reader import type_of_class
+from streamconv.model.saved_configs import model_types_in
 from streamconv.model.known import with_overrides
 from streamconv.model.libraries import Library
-from streamconv.model.retyping import with_plain_numbers
+from streamconv.model.mending import mended
 from streamconv.model.source import Source
 from streamconv.model.unwrapping import without_wrappers
 
@@ -41,6 +44,7 @@ class Holding(Struct, frozen=True, kw_only=True):
     model_class: str | None = None
     unchecked: str | None = None
     layout: Layout | None = None
+    advice: str | None = None  # for its problems, where they have a known cause
     renamed: bool = False  # some names are not the source's own
 
 
@@ -51,9 +55,7 @@ def hold(source: Source, library: Library | None, *, by_catalogue: bool = True) 
         return _unchecked(source, names, None, "only transformers' classes are in the catalogue")
     document = with_overrides(source.document, source.options.set, ARCHITECTURES.get(source.configs.model_type or ""))
     if library is None:  # a library's own config has been loaded as it is
-        document = with_plain_numbers(document)
-        if TIED not in source.options.set and _is_a_t5_with_its_own_head(source, document):
-            document = document | {TIED: False}
+        document = mended(document, source)
     if by_catalogue:
         held = _by_catalogue(source, document, library)
     else:
@@ -73,20 +75,12 @@ def hold(source: Source, library: Library | None, *, by_catalogue: bool = True) 
     )
 
 
-def _is_a_t5_with_its_own_head(source: Source, document: dict[str, Any]) -> bool:
-    """Whether it is a flan-T5 or its like with an untied head. transformers 5 calls every T5 tied in its config."""
-    if document.get("scale_decoder_outputs") is not False and document.get("model_type") not in ("mt5", "umt5"):
-        return False
-    tensors = list(source.tensors.values())
-    return any(name.endswith(HEAD) and tensors.count(tensor) == 1 for name, tensor in source.tensors.items())
-
-
 def _by_catalogue(source: Source, document: dict[str, Any], library: Library | None) -> Holding:
     names = without_wrappers(source, library, trusted=True)
     shapes = {plain: source.tensors[name].shape for name, plain in names.items()}
     fit = catalogue.fit(document, shapes, library=library is not None, quantized=bool(source.quantized))
     if fit is None:
-        reason = f"transformers {catalogue.version()}, which the catalogue is of, lacks its class"
+        reason = f"the catalogue of transformers {catalogue.version()} lacks its class"
         return _as_they_are(source, document, library, reason)
     stored = {plain: name for name, plain in names.items()}
     fates = fated(Fate.MAPPED, fit.names.keys()) | fated(Fate.DROPPED, fit.dropped) | fated(Fate.MISSING, fit.missing)
@@ -110,10 +104,33 @@ def _by_catalogue(source: Source, document: dict[str, Any], library: Library | N
     elif library and _is_a_stub(document):
         reason = "its config names neither a class nor a size"
     else:
-        return held
+        return _with_other_faults(source, held, document, shapes, library)
     if held.report.problems():
         return _as_they_are(source, document, library, reason)
     return replace(held, unchecked=reason, ties={})
+
+
+def _with_other_faults(
+    source: Source, held: Holding, document: dict[str, Any], shapes: dict[str, Shape], library: Library | None
+) -> Holding:
+    """Add the faults that names do not show, and advise another head where that would fit."""
+    if packed := quantization.undeclared(source.tensors, source.quantized, document, source.checkpoint):
+        conflict = f"it has no {quantization.KEY}, but {packed} is {source.tensors[packed].dtype.name}"
+        advice = "Without it the scales would be ignored. Give the config that was saved after quantizing."
+        return replace(held, report=held.report.then(Report(conflicts=[conflict])), advice=advice)
+    model_type, model_class = document.get("model_type"), str(held.model_class)
+    is_as_published = library is not None and source.options.set.keys().isdisjoint(("model_type", "architectures"))
+    is_another_type = catalogue.has_model_type(str(model_type)) and type_of_class(model_class) not in model_types_in(document)
+    if is_another_type and not is_as_published:
+        conflict = f"model_type = {model_type}, by which the Auto classes would load another model than {model_class}"
+        return replace(held, report=held.report.then(Report(conflicts=[conflict])), advice="Mend the config.")
+    if held.report.problems() and document.get("architectures"):
+        unnamed = document | {"architectures": None}
+        other = catalogue.fit(unnamed, shapes, library=False, quantized=bool(source.quantized))
+        if other and not (other.missing or other.unexpected or other.wrong_shape or other.conflicts):
+            flag = f"--set 'architectures=[\"{other.model_class}\"]'"
+            return replace(held, advice=f"The tensors fit {other.model_class}. If that is what was trained, give {flag}")
+    return held
 
 
 def _is_a_stub(document: dict[str, Any]) -> bool:
@@ -177,6 +194,7 @@ def _is_whole(architecture: Architecture, held: Holding, source: Source) -> bool
         and not found.prefix
         and not source.quantized
         and not held.report.unexpected
+        and not held.advice
     )
 
 

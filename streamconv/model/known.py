@@ -36,11 +36,19 @@ def known_model(source: Source, found: Match) -> KnownModel:
         config=reading.config,
         report=report,
         checks=source.checks(report) + reading.checks,
+        notes=_doubts(source, layout),
         layout=layout,
         document=document,
         unread=unread_keys(layout, reading.config, statements.sources, source.options.ignore_key),
         config_files=files,
     )
+
+
+def _doubts(source: Source, layout: Layout) -> list[str]:
+    if not layout.is_hf or source.stated or source.configs.model_type:
+        return []
+    model_class = layout.architecture.model_class
+    return [f"Assumed to be a {model_class}, by its names. No config says so, and other classes may share them."]
 
 
 def states_head_count(source: Source, layout: Layout) -> bool:

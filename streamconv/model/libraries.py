@@ -56,8 +56,9 @@ def library_of(source: Source) -> Library | None:
         found = replace(found, loader=Loader.TRANSFORMERS)
     elif source.configs.json and not _TIMM_KEYS.isdisjoint(source.configs.json.values):
         found = replace(found, loader=Loader.TIMM, reads_shards=False)
-    elif folder.parent.has(MODULES):
-        found = replace(found, loader=Loader.SENTENCE_TRANSFORMERS, reads_shards=False)
+    elif folder.has(MODULES) or folder.parent.has(MODULES):  # a module need have no config
+        config_file = MODULES if folder.has(MODULES) else CONFIG
+        return replace(found, loader=Loader.SENTENCE_TRANSFORMERS, config_file=config_file, reads_shards=False)
     else:  # whatever loads it is known to read shards only if it wrote some, or the user asks for them
         sharded = len(source.checkpoint.files) > 2
         found = replace(found, reads_shards=sharded or source.options.max_shard_size is not None)

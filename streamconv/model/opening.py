@@ -1,7 +1,7 @@
 """Open a source: its own checkpoint, and those in the subfolders that a pipeline or its like lists."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ from streamconv.formats.library import library_files
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.support import limits
+
+_ROUTER = "router_config.json"  # of a sentence-transformers module that has a subfolder for each of its own
 
 
 class Opened(NamedTuple):
@@ -51,11 +53,13 @@ class Opened(NamedTuple):
 def open_source(location: str, options: Options) -> Opened:
     named = locate(location)
     if named.is_folder() and (named.has(PIPELINE) or (named.has(MODULES) and not library_files(named))):
-        components = _components(named)
+        routes = [name for name in named.names() if (named / name).has(CONFIG)] if named.has(_ROUTER) else []
+        components = _components(named, [*listed_folders(named), *routes])
         if components:
             return Opened(named, _pipeline(named, options), components)
     own = open_place(_named_weights(named) or named, options)
-    return Opened(named, own, _components(own.folder) if library_weights(own.place.name) else {})
+    listed = listed_folders(own.folder) if library_weights(own.place.name) else ()
+    return Opened(named, own, _components(own.folder, listed))
 
 
 def _named_weights(place: Place) -> Place | None:
@@ -93,9 +97,10 @@ def listed_folders(folder: Place) -> Iterator[str]:
                 yield path.as_posix()
 
 
-def _components(folder: Place) -> dict[str, Checkpoint]:
-    has_weights = (path for path in listed_folders(folder) if (folder / path).has(CONFIG))
-    return {f"{path}/": open_place(folder / path, Options()) for path in has_weights if library_files(folder / path)}
+def _components(folder: Place, paths: Iterable[str]) -> dict[str, Checkpoint]:
+    """Those of the subfolders that hold weights for a library."""
+    has_library = (path for path in paths if folder.has(MODULES) or (folder / path).has(CONFIG))
+    return {f"{path}/": open_place(folder / path, Options()) for path in has_library if library_files(folder / path)}
 
 
 def _pipeline(folder: Place, options: Options) -> Checkpoint:

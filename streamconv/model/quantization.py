@@ -42,6 +42,16 @@ def scheme(config: dict[str, Any] | None, checkpoint: Checkpoint) -> str | None:
     return next((name for name in SETTINGS_FILES if checkpoint.folder.has(name)), None)
 
 
+def undeclared(
+    tensors: dict[str, Tensor], name: str | None, config: dict[str, Any], checkpoint: Checkpoint
+) -> str | None:
+    """A quantized weight, if no config says that there are any. `name` is the scheme that the tensors show."""
+    declared = any(section.get(KEY) or section.get("quantization") for section in _sections(config))
+    weights = ((own, tensor) for own, tensor in tensors.items() if "weight" in own.rpartition(".")[2])
+    found = next((own for own, tensor in weights if is_packed(tensor) and (name or not tensor.dtype.floating)), None)
+    return None if declared or found is None or any(map(checkpoint.folder.has, SETTINGS_FILES)) else found
+
+
 def block_size(config: dict[str, Any] | None) -> tuple[int, int] | None:
     """Of block-scaled FP8, the one scheme that we can undo."""
     for section in _sections(config):

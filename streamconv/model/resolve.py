@@ -19,6 +19,7 @@ from streamconv.model.kinds import JoinedWeights, LibraryFolder, Model, PlainTen
 from streamconv.model.known import known_model, states_head_count
 from streamconv.model.libraries import Library, library_of, pipeline_library
 from streamconv.model.opening import Opened
+from streamconv.model.saved_configs import base_model_type
 from streamconv.model.source import Source, prepare, require_drops_match
 from streamconv.options import Options
 
@@ -80,7 +81,11 @@ def _needs_its_layout(source: Source, found: Match) -> bool:
         return True
     if source.document is not None:
         return not found.layout.is_hf and "auto_map" not in source.document
-    return not found.layout.is_hf or bool(source.options.set) or states_head_count(source, found.layout)
+    if not found.layout.is_hf:
+        return True
+    if base_model_type(source.configs.saved) not in (None, found.layout.architecture.name):
+        return False  # many classes have Llama's names
+    return bool(source.options.set) or states_head_count(source, found.layout)
 
 
 def _fits_no_layout(source: Source) -> LayoutError:
@@ -97,7 +102,8 @@ def _fits_no_layout(source: Source) -> LayoutError:
 def _component(source: Source, folder: str) -> LibraryFolder:
     source.require_readable()
     library = library_of(source)
-    assert library is not None  # or it would not have been opened
+    if library is None:
+        raise SourceError(source.where, "has no config of its library beside it", "Fetch or save the folder again.")
     library = replace(library, weights=replace(library.weights, folder=folder))
     return _library_folder(source, hold(source, library), library)
 
@@ -110,7 +116,7 @@ def _fields(source: Source, held: Holding) -> dict[str, Any]:
     """Those of `HeldWeights`, once the weights prove to be their class's."""
     report, model_class = source.report.then(held.report), held.model_class or "model"
     cause = f"is not the {model_class} that its config describes:"
-    report.require_clean(source.where, cause, for_mismatch(report, model_class))
+    report.require_clean(source.where, cause, held.advice or for_mismatch(report, model_class))
     return {
         "source": source,
         "tensors": held.tensors,

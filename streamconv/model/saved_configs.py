@@ -1,5 +1,6 @@
 """The transformers configs in a checkpoint, pickled as objects or saved as dicts, as config.json would hold them."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ from streamconv.core.checkpoint import PICKLED_CLASS, ConfigSource
 from streamconv.model import catalogue
 
 _DEEPEST = 4
+_BASE_KEY = re.compile(r"(^|_)model(_(name|id|path|name_or_path))?$")
+_HUB_ID = re.compile(r"[\w.-]+/([a-z]+[0-9]?)([.-][\w.-]*)?")
 
 
 def with_model_types(sources: Sequence[ConfigSource]) -> list[ConfigSource]:
@@ -28,8 +31,22 @@ def is_transformers_config(values: dict[str, Any]) -> bool:
 
 
 def own_class(values: dict[str, Any]) -> str | None:
-    """The class of a pickled config that transformers does not have, whose model only its own code knows."""
-    return str(values[PICKLED_CLASS]) if PICKLED_CLASS in values else None
+    """What to call a saved config whose class is not one of transformers', or is lost. None for any other."""
+    if PICKLED_CLASS in values:
+        return str(values[PICKLED_CLASS])
+    # `vars(config)` has these, but no model_type, which is the class's.
+    is_bare_state = "model_type" not in values and {"_name_or_path", "id2label"} <= values.keys()
+    return "class-less transformers" if is_bare_state else None
+
+
+def base_model_type(sources: Sequence[ConfigSource]) -> str | None:
+    """The model type that a trainer's settings name by a hub id, as in `model_name: google/gemma-2b`."""
+    for source in sources:
+        for key, value in source.values.items():
+            found = _HUB_ID.fullmatch(value.lower()) if isinstance(value, str) and _BASE_KEY.search(key) else None
+            if found and catalogue.has_model_type(found[1]):
+                return found[1]
+    return None
 
 
 def model_types_in(values: dict[str, Any]) -> set[str]:

@@ -17,23 +17,27 @@ from streamconv.tokenizers import finding
 from streamconv.tokenizers.choosing import Tokenizer
 
 _MOST_NAMED = 24
+TRAINING = "training state"
 COPIES = "other copies of the weights"
 _LEFT = {
     COPIES: re.compile(
         r"onnx|openvino|coreml|rust_model\.ot|openvino_\w*model\w*\.(bin|xml)|.*\.(gguf|tflite|mlpackage|mlmodelc)"
-        r"|((decoder|encoder)_)?model\w*\.onnx(_data)?|model\.(pt|pth|ckpt\b.*)|consolidated[\w.-]*\.(pth|safetensors.*)"
+        r"|((decoder|encoder)_)?model\w*\.onnx(_data)?|model\.ckpt[.-].*|consolidated[\w.-]*\.(pth|safetensors.*)"
         r"|pytorch_model_fsdp.*"
     ),
-    "training state": re.compile(
+    TRAINING: re.compile(
         r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint)(_\d+)?\.(pt|pth|bin|pkl)"
-        r"|optimizer_\d+|trainer_state\.json|training_args\.bin|checkpoint-\d+|global_step\d+|latest|zero_to_fp32\.py"
+        r"|optimizer_\d+|trainer_state\.json|training_args\.bin|checkpoint-\d+|global_step\d+|zero_to_fp32\.py"
         r"|wandb"
     ),
     "version control and caches": re.compile(
         r"\.git(attributes|ignore|modules|hub)?|\.(hg|svn|dvc|cache|venv|DS_Store|ipynb_checkpoints)|\._.*|__pycache__"
         r"|lost\+found|.*\.streamconv-partial"
     ),
-    "credentials": re.compile(r"(\.env(\..*)?|\.netrc|\.git-credentials|\.aws|\.ssh|\.huggingface|\.?(hf_)?token)"),
+    "credentials": re.compile(
+        r".*\.env|\.env(\..*|rc)|\.netrc|\.git-credentials|\.aws|\.ssh|\.huggingface|\.?(hf_)?token(\.txt)?"
+        r"|(secrets?|credentials)(\.\w+)?|kaggle\.json|id_(rsa|ed25519)"
+    ),
 }
 _EXPORTS = ("original", "metal")  # folders in which publishers keep the weights as another program wants them
 _WEIGHTS_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".index.json")
@@ -57,8 +61,7 @@ def carried_files(
         files, left = _folder_contents(model, destination)
         notes = [f"Not carried over, as {reason}: {_listed(names)}" for reason, names in left.items()]
     elif isinstance(model, LibraryFolder):
-        own = {model.library.config_file: (folder / model.library.config_file).open()}
-        files = own | companions.of_a_library(folder, model.document or {})
+        files = companions.of_a_library(folder, model.document or {})
     elif isinstance(model, HeldWeights):
         files = companions.of_a_model(folder, model.document or {})
 
@@ -93,6 +96,8 @@ def _folder_contents(model: LibraryFolder, destination: str | None) -> Contents:
         if str(place) in read or path == MANIFEST:
             continue
         reason = reason or _copy_of(path, converted)
+        if path == "latest":  # DeepSpeed's file, and not a folder of that name
+            reason = TRAINING
         if reason is None:
             try:
                 file = place.open()

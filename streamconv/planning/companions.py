@@ -14,6 +14,7 @@ from streamconv.tokenizers import finding
 
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _OF_A_LIBRARY = (
+    CONFIG,
     GENERATION_CONFIG,
     MODULES,
     PIPELINE,

@@ -11,15 +11,17 @@ from streamconv.errors import ConfigError
 from streamconv.mapping.overrides import overridden
 from streamconv.storage.documents import json_bytes
 from streamconv.support import limits
-from streamconv.support.privacy import absolute_paths, file_without_secrets, has_absolute_path, without_secrets
+from streamconv.support.privacy import absolute_paths, file_without_secrets, has_absolute_path, without_secrets, without_tokens
 from streamconv.support.text import suggestion
 
 METADATA = "metadata"  # how --set names the safetensors metadata
 # Other JSON files may be vocabularies or data, in which `secret` is only a word.
 _JSON_SETTINGS = re.compile(
-    r"(config|args|param|setting|index|modules|meta|info|result|secret|credential)[^/]*\.json\Z"
+    r"(config|args|param|setting|index|modules|meta|info|result|train|run|opt|recipe)[^/]*\.json\Z", re.IGNORECASE
 )
 _TEXT_SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg")
+_OTHER_TEXT = (".json", ".txt", ".md", ".py", ".sh", ".log", ".ipynb")
+_WORD_LISTS = re.compile(r"(vocab|label|class|merges|token)[^/]*\Z", re.IGNORECASE)
 
 Assignments = Mapping[str, Mapping[str, Any]]  # by file
 
@@ -42,8 +44,11 @@ def edited_files(files: list[SideFile], assignments: Assignments) -> tuple[list[
         own = Findings([], [])
         if _is_json_settings(file):
             file, own = _edited_json(file, assignments.get(file.name, {}))
-        elif file.name.endswith(_TEXT_SETTINGS) and file.size <= limits.CONFIG_BYTES:
-            file, own = _edited_text(file)
+        elif file.make is None and file.size <= limits.CONFIG_BYTES and not _WORD_LISTS.search(file.name):
+            if file.name.endswith(_TEXT_SETTINGS):
+                file, own = _edited_text(file, is_config=True)
+            elif file.name.endswith(_OTHER_TEXT):
+                file, own = _edited_text(file, is_config=False)
         edited.append(file)
         findings = Findings(findings.notes + own.notes, findings.paths + own.paths)
     return edited, findings
@@ -79,15 +84,16 @@ def _edited_json(file: SideFile, assignments: Mapping[str, Any]) -> tuple[SideFi
     except (ValueError, TypeError, AttributeError, RecursionError):
         if assignments:
             raise ConfigError(file.name, "holds no keys and values for --set to change", "Mend the file.") from None
-        return _edited_text(file)  # what else is wrong with it is its library's business
+        return _edited_text(file, is_config=True)  # what else is wrong with it is its library's business
     return SideFile(file.name, json_bytes(document)) if assignments or removed else file, findings
 
 
-def _edited_text(file: SideFile) -> tuple[SideFile, Findings]:
+def _edited_text(file: SideFile, *, is_config: bool) -> tuple[SideFile, Findings]:
     text = b"".join(file.blocks()).decode(errors="surrogateescape")
-    kept = file_without_secrets(text)
+    kept = file_without_secrets(text) if is_config else without_tokens(text)
     lines = text.split("\n")
-    paths = [f"{file.name}, line {n}: edit the source's" for n, line in enumerate(lines, 1) if has_absolute_path(line)]
+    with_paths = [n for n, line in enumerate(lines, 1) if is_config and has_absolute_path(line)]
+    paths = [f"{file.name}, line {n}: edit the source's" for n in with_paths]
     if kept == text:
         return file, Findings([], paths)
     unchanged = set(kept.split("\n"))

@@ -5,7 +5,7 @@ from typing import Any
 
 from streamconv.core.config import TOKEN_IDS, Basis, Config, Value, as_ids
 from streamconv.core.dtypes import CAST_TARGETS, DType
-from streamconv.core.tensors import Recipe, main_dtype
+from streamconv.core.tensors import Recipe, Tensor, main_dtype
 from streamconv.errors import ConfigError
 from streamconv.model.kinds import KnownModel
 from streamconv.tokenizers.choosing import Tokenizer
@@ -47,7 +47,7 @@ def built(model: KnownModel, config: Config) -> dict[str, Any]:
     return identity | extras | identity | architecture.hf_config(config)
 
 
-def with_dtype(document: dict[str, Any], cast: DType | None, tensors: Iterable[Recipe]) -> dict[str, Any]:
+def with_dtype(document: dict[str, Any], cast: DType | None, tensors: Iterable[Recipe | Tensor]) -> dict[str, Any]:
     if cast:
         return _with_cast(document, cast)
     name = document.get("dtype") or document.get("torch_dtype")

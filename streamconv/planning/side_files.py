@@ -12,6 +12,7 @@ from streamconv.mapping.expressing import config_document
 from streamconv.mapping.rules import Layout
 from streamconv.model.config_files import beside
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
+from streamconv.model.libraries import Loader
 from streamconv.model.manifest import manifest_file
 from streamconv.model.quantization import without_quantization
 from streamconv.planning import hf_configs
@@ -61,6 +62,8 @@ def plan_side_files(model: Model, target: Target, named: Place, destination: str
     if generation:
         inputs.append(generation)
         documents[GENERATION_CONFIG] = hf_configs.with_generation_ids(read_document(generation), ids)
+    elif CONFIG in documents and (saved := source.checkpoint.generation):
+        documents[GENERATION_CONFIG] = hf_configs.with_generation_ids(saved, ids)
     made = [SideFile(name, document_bytes(name, document)) for name, document in documents.items()]
     files = [*tokenizer.files, *made, *manifests]
     carried, notes = carried_files(model, tokenizer, {file.name for file in files}, named, destination)
@@ -104,14 +107,16 @@ def _carried_documents(model: HeldWeights, token_ids: dict[str, Any]) -> dict[st
     folders: dict[str, HeldWeights] = {"": model}
     if isinstance(model, LibraryFolder):
         folders |= {component.library.weights.folder: component for component in model.components}
+    in_pipeline = isinstance(model, LibraryFolder) and model.library.loader is Loader.DIFFUSERS
     documents = {}
     for folder, each in folders.items():
         theirs = each.source.configs.json
         if each.document is not None:
             document = each.document if folder else each.document | token_ids
-            documents[folder + CONFIG] = hf_configs.with_dtype(
-                document, model.source.options.cast, each.tensors.values()
-            )
+            # diffusers loads a pipeline's own parts in float32, and a text encoder in its config's dtype. The two
+            # must go on agreeing, whatever is stored.
+            cast = None if folder and in_pipeline else model.source.options.cast
+            documents[folder + CONFIG] = hf_configs.with_dtype(document, cast, each.source.tensors.values())
         elif theirs and not each.source.quantized and without_quantization(theirs.values) != theirs.values:
             documents[folder + CONFIG] = without_quantization(theirs.values)
     return documents

@@ -90,8 +90,9 @@ def test_a_users_layout_gives_the_member_back(rule, window):
 
 def test_a_value_of_one_member_never_vanishes_into_another():
     meta(meta_state(), params=PARAMS | {"span": 3})
+    mine = family_layout('"span"')
     with refused("span = 3"):
-        streamconv.plan("checkpoint", from_=family_layout('"span"'))
+        streamconv.plan("checkpoint", from_=mine)
     meta(meta_state())
     assert streamconv.plan("checkpoint", from_=family_layout("{ default = 3 }")).architecture == "mistral"
     hf_folder("llama", rms_norm_eps=1e-5)

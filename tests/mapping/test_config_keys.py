@@ -50,6 +50,14 @@ SIZES = {"block_size": POSITIONS, "vocab_size": VOCAB, "n_layer": LAYERS, "n_hea
         "parallel_block: true",
         "attention: {window_size: 4}",
         "model: {use_alibi: true}",
+        "train_config: {model: {activation: gelu}}",
+        "pos_emb: none",
+        "rotary_pct: 0.0",
+        "final_norm: false",
+        "softmax_scale: 1.0",
+        "mlp_type: geglu",
+        "block_type: parallel",
+        "flash_attn_window: 16",
     ],
 )
 def test_a_key_that_may_change_the_model_stops_the_run(line):
@@ -81,6 +89,15 @@ norm_type: RMSNorm
 rope_base: 5e5
 partial_rotary_factor: 1.0
 use_rope: true
+use_fused_rope: true
+attn_type: flash
+attention_type: GQA
+use_causal_mask: true
+context_window: 2048
+T_mult: 2
+ddp_bucket_cap_mb: 25
+early_stopping: {window: 3}
+run_name: gelu
 """
 
 

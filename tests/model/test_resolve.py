@@ -206,3 +206,58 @@ def test_a_key_that_is_set_by_its_file_is_checked_too():
         streamconv.plan("hf", set={"config.json:num_hidden_layers": 3})
     with refused("params.json is not copied"):
         streamconv.plan("hf", to="meta", set={"params.json:n_heads": 3})
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_quantized_weights_need_a_config_that_says_so(dtype):
+    model, name = hf_model("qwen2"), "model.layers.0.mlp.up_proj.weight"
+    state = model.state_dict()
+    joined(model, state | {name: state[name].to(dtype), f"{name}_scale": torch.ones(1)})
+    with refused("no quantization_config"):
+        streamconv.convert("in", "out")
+
+
+@pytest.mark.parametrize(
+    "settings", [lambda config: vars(config), lambda _: {"model_name": "google/gemma-2b", "num_attention_heads": 6}]
+)
+def test_a_config_that_has_lost_its_class_makes_no_llama(settings):
+    model = hf_model("gemma", head_dim=8)
+    torch.save({"model": model.state_dict(), "config": settings(model.config)}, "ckpt.pt")
+    assert streamconv.plan("ckpt.pt").kind == "plain tensors"
+
+
+def test_the_model_type_must_be_the_classes():
+    hf_folder("llama")
+    with refused("model_type = gemma"):
+        streamconv.plan("hf", set={"model_type": "gemma"})
+
+
+def classifier():
+    import transformers
+
+    return transformers.AutoModelForSequenceClassification.from_pretrained(hf_folder("qwen2"))
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: torch.compile(model, backend="eager")])
+def test_a_pickled_model_is_of_its_own_class_and_not_its_bases(wrap):
+    model = classifier()
+    torch.save(wrap(model), "model.pt")
+    streamconv.convert("model.pt", "out")
+    assert document("out/config.json")["architectures"] == ["Qwen2ForSequenceClassification"]
+    assert_same_bits(tensors(), model.state_dict())
+
+
+def test_a_trained_head_is_never_advised_away():
+    joined(classifier())
+    with refused("fit Qwen2ForSequenceClassification.*--set 'architectures=") as caught:
+        streamconv.convert("in", "out")
+    assert "--drop" not in str(caught.value)
+
+
+def test_a_pickled_model_keeps_its_stop_tokens_and_is_not_rounded():
+    model = hf_model("qwen2", dtype="bfloat16").float()
+    model.generation_config.eos_token_id = [2, 9]
+    torch.save(model, "model.pt")
+    streamconv.convert("model.pt", "out")
+    loaded = type(model).from_pretrained("out")
+    assert (loaded.generation_config.eos_token_id, loaded.dtype) == ([2, 9], torch.float32)

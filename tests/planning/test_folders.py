@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 
 import streamconv
 from tests.support.models import TOKENS
-from tests.support.outputs import assert_logits, logits, tensors
+from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
 from tests.support.plain import contents, document, refused, write
-from tests.support.sources import hf_folder, hf_model
+from tests.support.sources import bare_tokenizer, hf_folder, hf_model
 
 KEPT = ["README.md", "LICENSE", "assets/deep/logo.png", "sparse_linear.pt", "original/params.json", ".eval/x.txt"]
 LEFT = {
@@ -145,3 +145,23 @@ def test_sentence_transformers_gives_the_same_embeddings(hub):
     texts = ["A cat sits on the mat.", "word " * 400]
     original, converted = (SentenceTransformer(path, device="cpu").encode(texts) for path in (folder, "out"))
     assert (original == converted).all()
+
+
+def test_a_cast_leaves_in_float32_what_diffusers_does():
+    import diffusers
+
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 8, "freq_dim": 8, "ffn_dim": 8}
+    kind = diffusers.WanTransformer3DModel
+    kind(num_layers=1, **sizes).save_pretrained("in")
+    streamconv.convert("in", "out", dtype="bf16")
+    assert_same_bits(*(kind.from_pretrained(path, torch_dtype=torch.bfloat16).state_dict() for path in ("out", "in")))
+
+
+def test_a_sentence_transformers_module_needs_no_config():
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import StaticEmbedding
+
+    model = SentenceTransformer(modules=[StaticEmbedding(bare_tokenizer("tokenizer.json"), embedding_dim=4)])
+    model.save("in", create_model_card=False)
+    streamconv.convert("in", "out")
+    assert (SentenceTransformer("out").encode(["a cat"]) == model.encode(["a cat"])).all()

@@ -25,6 +25,7 @@ PUBLIC = {
     "extra": [{"token": "<s>", "id": 1}],
     "use_auth_token": True,
     "argv": ["--use_auth_token", "--lr", "3"],
+    "tags": '{"cookie": 3, "token": 513}',
     "base": "hf://gpt2@main",
     "chat_template": "{% set token = 'a' %}",
 }
@@ -55,6 +56,9 @@ def test_what_is_no_secret_stays():
         ("hub_token", {"value": "SECRET"}),
         ("access_tokens", ["SECRET"]),
         ("header", "Authorization: Basic SECRET"),
+        ("wandb", {"key": "SECRET"}),
+        ("variables", [{"name": "WANDB_API_KEY", "value": "SECRET"}]),
+        ("held", json.dumps({"credentials": {"key": "SECRET"}})),
         ("db", {"password": "SECRET"}),
         ("loggers", [{"name": "x", "api_key": "SECRET"}]),
         ("note", TOKEN),
@@ -97,6 +101,13 @@ def test_a_text_config_keeps_all_but_its_secret(line):
     assert "train.yaml, as private: a value on line" in streamconv.convert("in", "out").plan.notes[0]
     written = Path("out/train.yaml").read_text()
     assert (written.startswith(before), written.endswith(after), "SECRET" in written) == (True, True, False)
+
+
+@pytest.mark.parametrize("name", ["TrainingArgs.json", "anything.json", "args.txt", "launch.sh", "prod.env"])
+def test_a_token_is_copied_from_no_small_text_file(name):
+    write(f"{folder()}/{name}", json.dumps({"x": TOKEN}))
+    assert name in str(streamconv.convert("in", "out").plan.notes)
+    assert b"SECRET" not in everything_written()
 
 
 def test_a_vocabulary_is_no_config():

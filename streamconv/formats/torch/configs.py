@@ -23,12 +23,14 @@ _MOST_CONFIGS = 10_000  # counting each layer's reference to its model's
 class Saved(NamedTuple):
     configs: list[ConfigSource]
     notes: list[str]  # on what they hold that could not be read
+    generation: dict[str, Any] | None = None
 
 
 class _Found(NamedTuple):
     path: str
     config: Record
     module: str | None  # the path of the nn.Module whose `.config` it is, with a dot after it
+    owner: Any = None  # that module, or whatever else holds it
 
 
 def pickled_configs(file: File, root: Any, weights_key: str) -> Saved:
@@ -38,11 +40,16 @@ def pickled_configs(file: File, root: Any, weights_key: str) -> Saved:
     simplifier = Simplifier()
     configs: list[ConfigSource] = []
     notes = []
-    for path, config, _ in _describing(found, weights_key):
+    generation = None
+    for path, config, _, owner in _describing(found, weights_key):
         origin = f"`{path}` in the checkpoint"
         known = len(simplifier.opaque)
         try:
             values = simplifier.plain(config)
+            if _is_pretrained_model(owner):
+                # Its config still names the class of the folder that it was loaded from.
+                values["architectures"] = [owner.name.rpartition(".")[2]]
+                generation = _generation_config(simplifier.plain(owner.fields.get("generation_config")))
         except TooLarge:
             cause = f"its config `{path}` is nested too deeply, or has too many values"
             raise SourceError(file, cause, "Save the state dict alone, and the config as config.json.") from None
@@ -50,7 +57,18 @@ def pickled_configs(file: File, root: Any, weights_key: str) -> Saved:
             notes.append(f"{origin} holds objects that are not plain values: {', '.join(opaque)}.")
         if all(values != other.values for other in configs):
             configs.append(ConfigSource(origin, values))
-    return Saved(configs, notes)
+    return Saved(configs, notes, generation)
+
+
+def _is_pretrained_model(value: Any) -> bool:
+    """Whether it is one of transformers' models or a subclass, and not a trainer's module that keeps a config."""
+    return is_module(value) and "name_or_path" in value.fields
+
+
+def _generation_config(values: Any) -> dict[str, Any] | None:
+    if not isinstance(values, dict):
+        return None
+    return {key: value for key, value in values.items() if value is not None and not key.startswith("_")}
 
 
 def saved_settings(root: Any) -> Saved:
@@ -94,7 +112,7 @@ def _transformers_configs(root: Any) -> Iterator[_Found]:
                 continue
             path = f"{prefix}{key}"[: limits.NAME_LENGTH]
             if isinstance(member, Record) and is_transformers_config(member):
-                yield _Found(path, member, module=prefix if is_module(value) else None)
+                yield _Found(path, member, module=prefix if is_module(value) else None, owner=value)
             else:
                 seen.add(id(member))
                 queue.append((prefix if key in _UNSPOKEN else f"{path}.", member))

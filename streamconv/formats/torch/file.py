@@ -66,6 +66,7 @@ def read(candidate: Candidate) -> Checkpoint:
         tensors=tensors,
         files=[file],
         configs=pickled.configs + settings.configs,
+        generation=pickled.generation,
         wrapped=selection.wrapped,
         dropped=dropped,
         unreadable=unreadable,

@@ -20,6 +20,7 @@ from streamconv.support.text import MiB
 
 _LONGEST_TEXT = 1 << 16
 _LONGEST_NUMBER = 16
+_COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
 _DICTS = {"collections.OrderedDict", "collections.defaultdict", "builtins.dict", "__builtin__.dict"}
 # What is built may outweigh what was read this many times. Real checkpoints stay under 20.
 _DENSITY = 32
@@ -155,6 +156,8 @@ class Unpickler:
             pairs = args[0].items() if isinstance(args[0], dict) else args[0]
             self.memory += 48 * len(pairs)
             return {_key(key): value for key, value in pairs}
+        if function.name == _COMPILED and args:  # a wrapper, whose first argument is the module
+            return args[0]
         return Record(function.name, args)
 
     def qualified(self, module: Any, name: Any) -> Record:

@@ -1,0 +1,55 @@
+"""A config that is joined with weights, mended where people's typing or transformers' own records would mislead."""
+
+import re
+from typing import Any
+
+from streamconv.architectures.tables import HEAD
+from streamconv.core.config import TIED
+from streamconv.core.dtypes import CAST_TARGETS
+from streamconv.core.tensors import main_dtype
+from streamconv.mapping.values import as_number
+from streamconv.model.source import Source
+
+_WHOLE = re.compile(r"^(num|n|d)_|_(size|layers?|heads?|dim|embeddings|positions|window|token_id)$")
+_REAL = re.compile(r"(^|_)(eps|epsilon|theta|dropout|pdrop|prob|range|factor)$")
+
+
+def mended(document: dict[str, Any], source: Source) -> dict[str, Any]:
+    document = _with_plain_numbers(document)
+    changes: dict[str, Any] = {}
+    if _only_seems_tied(document) and _has_its_own_head(source):
+        changes[TIED] = False
+    # A config keeps the dtype that it was loaded in, and transformers 5 would round the weights to that.
+    stored = main_dtype(source.tensors.values())
+    if not source.quantized and stored in CAST_TARGETS.values():
+        changes |= {key: stored.name for key in ("dtype", "torch_dtype") if document.get(key)}
+    return document | {key: value for key, value in changes.items() if key not in source.options.set}
+
+
+def _only_seems_tied(document: dict[str, Any]) -> bool:
+    """Whether its tie is a class's habit: transformers 5 calls every T5 tied, and 4 every model with a text part."""
+    text = document.get("text_config")
+    if isinstance(text, dict) and text.get(TIED) is False:
+        return True
+    return document.get("scale_decoder_outputs") is False or document.get("model_type") in ("mt5", "umt5")
+
+
+def _has_its_own_head(source: Source) -> bool:
+    tensors = list(source.tensors.values())
+    return any(name.endswith(HEAD) and tensors.count(tensor) == 1 for name, tensor in source.tensors.items())
+
+
+def _with_plain_numbers(document: dict[str, Any]) -> dict[str, Any]:
+    """With a number wherever a key says that one is meant. transformers rejects "48" and 48.0 where it expects 48."""
+    return {key: _plain(key, value) for key, value in document.items()}
+
+
+def _plain(key: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return _with_plain_numbers(value)
+    number = as_number(value)
+    if type(number) not in (int, float) or not abs(number) < 1e30:
+        return value
+    if _WHOLE.search(key) and number == int(number):
+        return int(number)
+    return float(number) if _REAL.search(key) and isinstance(value, str) else value
