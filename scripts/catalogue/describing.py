@@ -12,7 +12,7 @@ from transformers.core_model_loading import PrefixChange
 from transformers.models.auto import modeling_auto
 
 from streamconv.core.names import skeleton
-from streamconv.model.catalogue.entries import Entry, Formula, Node, Rule, Slot, Tie
+from streamconv.model.catalogue.entries import Entry, Formula, Node, Rule, Submodel, Tie
 from streamconv.model.catalogue.values import key_in
 
 from .building import build, nested_configs
@@ -50,11 +50,13 @@ def describe(model_class: type[PreTrainedModel], study: Study, older: dict[str, 
         model = build(model_class, study.observations[BASE].settings).model
     finally:
         torch.set_default_dtype(torch.float32)
-    slots = dict(_slots(model))
-    nested = tuple(f"{slot.key}." for slot in slots.values())
-    tree = TreeLearner(evidence, slots, functools.partial(_guard_by_type, slots)).learn()
-    ties, shared = _ties(evidence, slots)
-    unvaried = evidence.unvaried | {f"{slot.key}.model_type": slot.usual_type for slot in slots.values()}
+    submodels = dict(_submodels(model))
+    nested = tuple(f"{submodel.key}." for submodel in submodels.values())
+    tree = TreeLearner(evidence, submodels, functools.partial(_guard_by_type, submodels)).learn()
+    ties, shared = _ties(evidence, submodels)
+    unvaried = evidence.unvaried | {
+        f"{submodel.key}.model_type": submodel.usual_type for submodel in submodels.values()
+    }
     keys = {key_in(operand) for operand in (*_operands(tree), *unvaried)} - {"i==0"}
     keys |= {key_in(operand) for tie in ties if tie.holds for operand in tie.holds.operands}
     keys = {key for key in keys | ({"num_hidden_layers"} & evidence.read) if not key.startswith(nested)}
@@ -63,12 +65,12 @@ def describe(model_class: type[PreTrainedModel], study: Study, older: dict[str, 
     configs = {
         prefix: config for prefix, config in nested_configs(model.config).items() if not prefix.startswith(nested)
     }
-    transforms = _own_transforms(model, slots)
+    transforms = _own_transforms(model, submodels)
     record = older.get(model_class.__name__)
     return Entry(
         tree=tree,
         base_prefix=model.base_model_prefix,
-        slots=slots,
+        submodels=submodels,
         rules=tuple(_rule(transform, model, record) for transform in transforms if not unreadable_pattern(transform)),
         unreadable=tuple(filter(None, map(unreadable_pattern, transforms))),
         ties=ties,
@@ -76,7 +78,7 @@ def describe(model_class: type[PreTrainedModel], study: Study, older: dict[str, 
         may_lack=tuple(sorted(model._keys_to_ignore_on_load_missing or ())),
         ignores=tuple(sorted(model._keys_to_ignore_on_load_unexpected or ())),
         buffers=_buffers(model, record),
-        float32_always=(*_globs(model._keep_in_fp32_modules_strict), *_made_float32(model, slots)),
+        float32_always=(*_globs(model._keep_in_fp32_modules_strict), *_made_float32(model, submodels)),
         float32_for_float16=_globs(model._keep_in_fp32_modules),
         defaults=defaults_of(model.config, evidence, leaders)[0] | defaults,
         follows=follows,
@@ -88,7 +90,7 @@ def describe(model_class: type[PreTrainedModel], study: Study, older: dict[str, 
     )
 
 
-def _slots(model: PreTrainedModel) -> Iterator[tuple[str, Slot]]:
+def _submodels(model: PreTrainedModel) -> Iterator[tuple[str, Submodel]]:
     """The outermost models that an Auto class chose from a nested config."""
     configs = nested_configs(model.config)
     open_ones = {
@@ -120,17 +122,17 @@ def _slots(model: PreTrainedModel) -> Iterator[tuple[str, Slot]]:
             if within <= alone:
                 scope = path.removeprefix(model.base_model_prefix).removeprefix(".")
                 without = tuple(sorted({skeleton(name) for name in alone - within}))
-                yield path, Slot(keys[0], role, model_type, scopes_of(scope, model.base_model_prefix), without)
+                yield path, Submodel(keys[0], role, model_type, scopes_of(scope, model.base_model_prefix), without)
 
 
-def _guard_by_type(slots: dict[str, Slot], formula: Formula) -> Formula:
-    """A slot's keys mean what they do only in its usual model type, but for the two that every model has."""
+def _guard_by_type(submodels: dict[str, Submodel], formula: Formula) -> Formula:
+    """A submodel's keys mean what they do only in its usual model type, but for the two that every model has."""
     guards = {}
-    for slot in slots.values():
-        inner = [key for key in formula.operands if key_in(key).startswith(f"{slot.key}.")]
-        common = slot.role != "backbone" and all(key.endswith((".vocab_size", ".hidden_size")) for key in inner)
+    for submodel in submodels.values():
+        inner = [key for key in formula.operands if key_in(key).startswith(f"{submodel.key}.")]
+        common = submodel.role != "backbone" and all(key.endswith((".vocab_size", ".hidden_size")) for key in inner)
         if inner and not common:
-            guards[f"{slot.key}.model_type"] = slot.usual_type
+            guards[f"{submodel.key}.model_type"] = submodel.usual_type
     return Formula(formula.terms, formula.when | guards)
 
 
@@ -142,10 +144,10 @@ def _operands(node: Node) -> Iterator[str]:
         yield from _operands(child)
 
 
-def _ties(evidence: Evidence, slots: dict[str, Slot]) -> tuple[tuple[Tie, ...], tuple[str, ...]]:
+def _ties(evidence: Evidence, submodels: dict[str, Submodel]) -> tuple[tuple[Tie, ...], tuple[str, ...]]:
     ties, shared = [], set()
     for copy, original in sorted({pair for seen in evidence.observations for pair in seen.ties.items()}):
-        if any(copy.startswith(f"{slot}.") and original.startswith(f"{slot}.") for slot in slots):
+        if any(copy.startswith(f"{submodel}.") and original.startswith(f"{submodel}.") for submodel in submodels):
             continue
         if _NUMBERED.search(copy):
             shared.add(skeleton(copy))
@@ -160,10 +162,10 @@ def _ties(evidence: Evidence, slots: dict[str, Slot]) -> tuple[tuple[Tie, ...], 
     return tuple(ties), tuple(sorted(shared))
 
 
-def _own_transforms(model: PreTrainedModel, slots: dict[str, Slot]) -> list[Any]:
-    """Those of the models in slots are in their own entries."""
-    inner = tuple(slot.scopes[-1] for slot in slots.values() if slot.scopes[-1])
-    whole = any(not slot.scopes[-1] for slot in slots.values())  # the base model itself is a slot
+def _own_transforms(model: PreTrainedModel, submodels: dict[str, Submodel]) -> list[Any]:
+    """Those of submodels are in their own entries."""
+    inner = tuple(submodel.scopes[-1] for submodel in submodels.values() if submodel.scopes[-1])
+    whole = any(not submodel.scopes[-1] for submodel in submodels.values())  # the base model itself is a submodel
     transforms = get_model_conversion_mapping(model, add_legacy=False)
     scoped = [(transform, transform.scope_prefix) for transform in transforms]
     return [transform for transform, scope in scoped if scope is None or not (whole or f"{scope}.".startswith(inner))]
@@ -193,8 +195,8 @@ def _globs(modules: Any) -> tuple[str, ...]:
     return tuple(sorted(module.replace("*", ".*") for module in modules or ()))
 
 
-def _made_float32(model: PreTrainedModel, slots: dict[str, Slot]) -> list[str]:
-    inner = tuple(f"{slot}." for slot in slots)
+def _made_float32(model: PreTrainedModel, submodels: dict[str, Submodel]) -> list[str]:
+    inner = tuple(f"{submodel}." for submodel in submodels)
     tensors = model.state_dict()
     names = [name for name, tensor in tensors.items() if tensor.dtype == torch.float32 and not name.startswith(inner)]
     return sorted({r"(^|\.)" + re.sub(r"(?<=\.)[0-9]+(?=\\\.)", "[0-9]+", re.escape(name)) + "$" for name in names})

@@ -40,13 +40,17 @@ def learn_formula(evidence: Evidence, samples: tuple[Sample, ...]) -> Formula | 
     operands = _operands(evidence, sorted(single_keys) or keys, near)
     if len(operands) > _MOST_OPERANDS:
         operands = [operand for operand in operands if not operand[-2:-1].isdigit() or operand.endswith("[-1]")]
+    sums = []
     for terms in itertools.islice(_candidates(evidence, operands[:_MOST_OPERANDS], near), _MOST_CANDIDATES):
         if len(terms) > 1 and any(_scales_by_length(term) for term in terms):
             continue  # too few lengths are seen to tell such a sum from a power of two
         formula = _guarded(evidence, terms, sizes)
-        if formula:
+        if formula and len(terms) > 1 and any(len(term.times) > 1 for term in terms):
+            sums.append(formula)
+        elif formula and not sums:
             return formula
-    return None
+    # Where defaults coincide, a * b + c * d cannot be told from a * d + c * b, and the wrong one refuses right models.
+    return sums[0] if len({frozenset(formula.terms) for formula in sums}) == 1 else None
 
 
 def _scales_by_length(term: Term) -> bool:

@@ -184,7 +184,7 @@ class _Student:
             files.add(inspect.getfile(self.model_class.config_class))
             usual = start.values.get(key)
             values = other_values(key, usual, frozenset(files))
-            if self._belongs_to_a_slot(key, files):
+            if self._belongs_to_a_submodel(key, files):
                 values = values[:1] if _reaches_outside(key) else []
             while values:
                 value = values.pop(0)
@@ -200,7 +200,7 @@ class _Student:
                     values = [other for other in values if not other]  # it sizes nothing, but may be a switch
         return places
 
-    def _belongs_to_a_slot(self, key: str, files: set[str]) -> bool:
+    def _belongs_to_a_submodel(self, key: str, files: set[str]) -> bool:
         """Whether only an inner model reads the key, which an Auto class chose and which has its own study."""
         nested, _, rest = key.partition(".")
         if not rest or self.model_class.config_class.sub_configs.get(nested) is not AutoConfig:

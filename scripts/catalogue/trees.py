@@ -22,15 +22,15 @@ class _Instance(NamedTuple):
 
     place: int
     member: int | None
-    content: Any  # a dict of children, a shape, or None for a slot
+    content: Any  # a dict of children, a shape, or None for a submodel
 
 
 class TreeLearner:
     """`guard` may add to a formula's guards."""
 
-    def __init__(self, evidence: Evidence, slots: Collection[str], guard: Callable[[Formula], Formula]) -> None:
+    def __init__(self, evidence: Evidence, submodels: Collection[str], guard: Callable[[Formula], Formula]) -> None:
         self._evidence = evidence
-        self._slots = slots
+        self._submodels = submodels
         self._guard = guard
         self._switched = {
             place
@@ -52,12 +52,12 @@ class TreeLearner:
     def _nested(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
         root: dict[str, Any] = {}
         for name, shape in shapes.items():
-            slot = next((slot for slot in self._slots if name.startswith(f"{slot}.")), None)
-            *path, last = (slot or name).split(".")
+            submodel = next((submodel for submodel in self._submodels if name.startswith(f"{submodel}.")), None)
+            *path, last = (submodel or name).split(".")
             branch = root
             for step in path:
                 branch = branch.setdefault(step, {})
-            branch[last] = None if slot else shape
+            branch[last] = None if submodel else shape
         return root
 
     def _node(self, instances: list[_Instance]) -> Node:

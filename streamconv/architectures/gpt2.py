@@ -4,10 +4,10 @@ from typing import Any
 
 from streamconv.architectures.tables import (
     ACTIVATION_KEYS,
-    EPSILON_KEYS,
-    HEAD,
     DECODER_TRAITS,
     DECODER_WORDS,
+    EPSILON_KEYS,
+    HEAD,
     POSITION_KEYS,
     TOKEN_FIELDS,
     Activation,

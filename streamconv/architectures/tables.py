@@ -49,7 +49,19 @@ POSITION_KEYS = r"^(pos|position|positional)(_(emb|embed|embeddings?|enc|encodin
 DECODER_TRAITS = {
     r"^(is_|use_)?(causal(_mask)?|pre_?(norm|ln)|norm_first|final_(layer_?)?norm|scale_attn(_weights)?)$": (True,),
 }
-DECODER_WORDS = ("causal", "full", "fullattention", "global", "mha", "sdpa", "eager", "default", "standard", "pre", "prenorm")
+DECODER_WORDS = (
+    "causal",
+    "full",
+    "fullattention",
+    "global",
+    "mha",
+    "sdpa",
+    "eager",
+    "default",
+    "standard",
+    "pre",
+    "prenorm",
+)
 
 
 class Field(Struct, frozen=True):

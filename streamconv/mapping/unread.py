@@ -50,7 +50,11 @@ _ARITHMETIC_VALUE = re.compile(
     r"|(gemma|gptneox)mlp|layernorm|rmsnorm|rope|rotary"
 )
 _SCORE_SCALE = re.compile(r"(attn|attention|softmax|qk|query)_(\w+_)?(scal(e|ar|ing)|multiplier)")  # 1 is not neutral
-_SHOWN_BY_SHAPES = _words(r"(ffn?|mlp|hidden|intermediate|vocab)_(dim_|size_)?(mult|multiplier|scale)", r"qkv?_bias", r"context_window|max_seq_len")
+_SHOWN_BY_SHAPES = _words(
+    r"(ffn?|mlp|hidden|intermediate|vocab)_(dim_|size_)?(mult|multiplier|scale)",
+    r"qkv?_bias",
+    r"context_window|max_seq_len",
+)
 _RATIO = _words(r"m?scal(e|ing|ar)|multiplier|mult|factor|pct|percent|percentage|fraction|ratio")
 _LABEL = _words(r"(run|exp|experiment|model|project)_name|^name|note|tag|project|description")
 _OFF: tuple[Any, ...] = (None, False, -1, "", "none", "null", "false", "no", "off", "disabled", [], {})

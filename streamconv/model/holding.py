@@ -20,11 +20,10 @@ from streamconv.mapping.ties import stored_once
 from streamconv.mapping.values import Statements
 from streamconv.model import catalogue, quantization
 from streamconv.model.advice import is_peft_state
-from streamconv.model.catalogue.reader import type_of_class
-from streamconv.model.saved_configs import model_types_in
 from streamconv.model.known import with_overrides
 from streamconv.model.libraries import Library
 from streamconv.model.mending import mended
+from streamconv.model.saved_configs import model_types_in
 from streamconv.model.source import Source
 from streamconv.model.unwrapping import without_wrappers
 
@@ -120,7 +119,9 @@ def _with_other_faults(
         return replace(held, report=held.report.then(Report(conflicts=[conflict])), advice=advice)
     model_type, model_class = document.get("model_type"), str(held.model_class)
     is_as_published = library is not None and source.options.set.keys().isdisjoint(("model_type", "architectures"))
-    is_another_type = catalogue.has_model_type(str(model_type)) and type_of_class(model_class) not in model_types_in(document)
+    is_another_type = catalogue.has_model_type(str(model_type)) and catalogue.type_of_class(
+        model_class
+    ) not in model_types_in(document)
     if is_another_type and not is_as_published:
         conflict = f"model_type = {model_type}, by which the Auto classes would load another model than {model_class}"
         return replace(held, report=held.report.then(Report(conflicts=[conflict])), advice="Mend the config.")
@@ -129,7 +130,9 @@ def _with_other_faults(
         other = catalogue.fit(unnamed, shapes, library=False, quantized=bool(source.quantized))
         if other and not (other.missing or other.unexpected or other.wrong_shape or other.conflicts):
             flag = f"--set 'architectures=[\"{other.model_class}\"]'"
-            return replace(held, advice=f"The tensors fit {other.model_class}. If that is what was trained, give {flag}")
+            return replace(
+                held, advice=f"The tensors fit {other.model_class}. If that is what was trained, give {flag}"
+            )
     return held
 
 

@@ -99,7 +99,8 @@ def listed_folders(folder: Place) -> Iterator[str]:
 
 def _components(folder: Place, paths: Iterable[str]) -> dict[str, Checkpoint]:
     """Those of the subfolders that hold weights for a library."""
-    has_library = (path for path in paths if folder.has(MODULES) or (folder / path).has(CONFIG))
+    present = (path for path in paths if not folder.names() or (folder / path).is_folder())
+    has_library = (path for path in present if folder.has(MODULES) or (folder / path).has(CONFIG))
     return {f"{path}/": open_place(folder / path, Options()) for path in has_library if library_files(folder / path)}
 
 

@@ -11,7 +11,13 @@ from streamconv.errors import ConfigError
 from streamconv.mapping.overrides import overridden
 from streamconv.storage.documents import json_bytes
 from streamconv.support import limits
-from streamconv.support.privacy import absolute_paths, file_without_secrets, has_absolute_path, without_secrets, without_tokens
+from streamconv.support.privacy import (
+    absolute_paths,
+    file_without_secrets,
+    has_absolute_path,
+    without_secrets,
+    without_tokens,
+)
 from streamconv.support.text import suggestion
 
 METADATA = "metadata"  # how --set names the safetensors metadata

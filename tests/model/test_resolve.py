@@ -109,9 +109,9 @@ def test_a_peft_models_whole_state_is_refused():
 def test_drop_is_advised_only_where_the_rest_is_the_model():
     model = hf_model("qwen2")
     joined(model, model.state_dict() | {"v_head.summary.weight": torch.ones(1, 48)})
-    with refused(r"--drop 'v_head.summary.\*'"):
+    with refused(r"--drop 'v_head.\*'"):
         streamconv.convert("in", "out")
-    streamconv.convert("in", "out", drop="v_head.summary.*")
+    streamconv.convert("in", "out", drop="v_head.*")
     assert_logits(logits_of(model))
     fused(fused_state() | {f"layers.{i}.attn.q_norm.weight": torch.ones(8) for i in range(2)})
     with refused("computes otherwise") as caught:

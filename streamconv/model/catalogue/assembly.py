@@ -1,4 +1,4 @@
-"""A class under one config: its entry, the values of its keys, and the models in its slots."""
+"""A class under one config: its entry, the values of its keys, and its submodels."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .entries import MEMBER, Entry, Formula, Node, Rule, Slot
-from .reader import entry_of, index
-from .values import UNKNOWN, compute, value_of
+from streamconv.model.catalogue.entries import MEMBER, Entry, Formula, Node, Rule, Submodel
+from streamconv.model.catalogue.reader import entry_of, index
+from streamconv.model.catalogue.values import UNKNOWN, compute, value_of
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})")
 _BY_LAYER = ("per_layer_config", "pruned_heads")
-_DEEPEST = 4  # slots within slots
+_DEEPEST = 4  # submodels within submodels
 
 
 def child_key(node: Node, step: str) -> tuple[str, int | None] | None:
@@ -40,19 +40,19 @@ class Assembly:
 
     @cached_property
     def inner(self) -> dict[str, Assembly | None]:
-        """What fills each slot, by module. None where the catalogue cannot tell, as for timm's models."""
-        return {module: self._fill(slot) for module, slot in self.entry.slots.items()}
+        """Each submodel, by module. None where the catalogue cannot tell, as for timm's models."""
+        return {module: self._fill(submodel) for module, submodel in self.entry.submodels.items()}
 
-    def _fill(self, slot: Slot) -> Assembly | None:
-        config = self._table(slot.key)
-        if self.key.count(".") > _DEEPEST or (config is None and slot.role == "backbone"):
+    def _fill(self, submodel: Submodel) -> Assembly | None:
+        config = self._table(submodel.key)
+        if self.key.count(".") > _DEEPEST or (config is None and submodel.role == "backbone"):
             return None
-        model_type = (config or {}).get("model_type", slot.usual_type)
-        name = index().roles.get(slot.role, {}).get(model_type) if isinstance(model_type, str) else None
+        model_type = (config or {}).get("model_type", submodel.usual_type)
+        name = index().roles.get(submodel.role, {}).get(model_type) if isinstance(model_type, str) else None
         entry = entry_of(name) if name else None
         if name is None or entry is None:
             return None
-        return Assembly(name, entry, config, f"{self.key}{slot.key}.")
+        return Assembly(name, entry, config, f"{self.key}{submodel.key}.")
 
     def parts(self, path: str = "") -> Iterator[tuple[str, Assembly]]:
         """This model and all inside it, each with what comes before its names."""
@@ -65,7 +65,7 @@ class Assembly:
     def rules(self) -> list[Rule]:
         rules = list(self.entry.rules)
         for module, inner in self.inner.items():
-            outer = self.entry.slots[module].scopes
+            outer = self.entry.submodels[module].scopes
             for rule in inner.rules if inner else ():
                 rules.append(replace(rule, scopes=tuple(start + rest for start in outer for rest in rule.scopes)))
         return rules
@@ -123,10 +123,10 @@ class Assembly:
         return self._values[key]
 
     def _find(self, key: str) -> Any:
-        for module, slot in self.entry.slots.items():
-            if key.startswith(f"{slot.key}."):
+        for module, submodel in self.entry.submodels.items():
+            if key.startswith(f"{submodel.key}."):
                 inner = self.inner[module]
-                return inner.value(key[len(slot.key) + 1 :]) if inner else UNKNOWN
+                return inner.value(key[len(submodel.key) + 1 :]) if inner else UNKNOWN
         path, _, last = key.rpartition(".")
         table = self._table(path)
         if table is None:

@@ -9,13 +9,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from ...core.views import Shape
-from .assembly import Assembly, child_key
-from .entries import MEMBER, Formula, Node
-from .values import UNKNOWN, decide, key_in
+from streamconv.core.views import Shape
+from streamconv.model.catalogue.assembly import Assembly, child_key
+from streamconv.model.catalogue.entries import MEMBER, Formula, Node
+from streamconv.model.catalogue.values import UNKNOWN, decide, key_in
 
 Branch = dict[str, Any]  # by the next part of the name: a Branch, or a tensor's whole name
 _MOST_ABSENT_MEMBERS = 8  # named for each stack, since a config may claim any number
+_REPEATING = "Dory"  # whose config counts each pass through a layer
 _LONGEST_VALUE = 60
 _MOST_ITEMS = 6
 
@@ -57,7 +58,7 @@ class Comparison:
         name = place.path[:-1]
         module = name[place.start :]
         if module in place.model.inner:
-            self._slot(place.model.inner[module], found, place)
+            self._submodel(place.model.inner[module], found, place)
         elif node.children:
             before = len(self.missing)
             self._module(node, found if isinstance(found, dict) else {}, place)
@@ -68,7 +69,7 @@ class Comparison:
         elif isinstance(found, str):
             self._tensor(node, name, place)
 
-    def _slot(self, inner: Assembly | None, found: Branch | str | None, place: _Place) -> None:
+    def _submodel(self, inner: Assembly | None, found: Branch | str | None, place: _Place) -> None:
         if inner is not None:
             branch = found if isinstance(found, dict) else {}
             self._module(inner.entry.tree, branch, _Place(inner, place.path, len(place.path)))
@@ -106,6 +107,8 @@ class Comparison:
 
     def _stack(self, node: Node, stem: str, members: dict[int, Branch | str], place: _Place) -> None:
         stated = place.model.size(node.count, place.member)
+        if node.count is None and not node.gaps:
+            stated = _plain_layer_count(place)
         count = max(members, default=0) + 1 if stated is None else stated
         faults_before = len(self.missing)
         if not node.gaps:
@@ -160,6 +163,15 @@ class Comparison:
                 for place, key, node, there in list(sightings):
                     if not there and not key.endswith(MEMBER):
                         self._visit(node, None, place.down(key))
+
+
+def _plain_layer_count(place: _Place) -> int | None:
+    """The config's count, for a model's main stack whose formula could not be learned, as GPT-Neo's could not."""
+    module = place.path[place.start :].removeprefix(f"{place.model.entry.base_prefix}.")
+    counts = (place.model.value(key) for key in ("num_hidden_layers", "num_layers"))
+    if module not in ("layers.", "h.") or place.model.name.startswith(_REPEATING):
+        return None
+    return next((count for count in counts if type(count) is int), None)
 
 
 def _branches(shapes: Mapping[str, object]) -> Branch:

@@ -79,7 +79,7 @@ class Rule(Struct, frozen=True, omit_defaults=True):
     fusion: Fusion | None = None
 
 
-class Slot(Struct, frozen=True, omit_defaults=True):
+class Submodel(Struct, frozen=True, omit_defaults=True):
     """A model inside a model, whose class follows from the `model_type` of a nested config."""
 
     key: str
@@ -100,7 +100,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
 
     tree: Node
     base_prefix: str = ""
-    slots: dict[str, Slot] = {}  # by module
+    submodels: dict[str, Submodel] = {}  # by module
     rules: tuple[Rule, ...] = ()
     unreadable: tuple[str, ...] = ()  # patterns of names on disk that only code can rename
     ties: tuple[Tie, ...] = ()
@@ -124,5 +124,5 @@ class Index(Struct, frozen=True):
     model_types: dict[str, str]  # by config class
     classes: dict[str, list[str]]  # by model type
     volumes: dict[str, str]  # for each model type, the member of the archive that has its entries
-    roles: dict[str, dict[str, str]]  # for each kind of slot, the class that each model type gives
+    roles: dict[str, dict[str, str]]  # for each kind of submodel, the class that each model type gives
     old_names: tuple[Rule, ...]  # rules for every class

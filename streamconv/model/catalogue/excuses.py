@@ -3,11 +3,11 @@
 import re
 from collections.abc import Collection
 
-from ...core.names import skeleton
-from ...core.views import Shape
-from .assembly import Assembly
-from .naming import Naming
-from .values import decide
+from streamconv.core.names import skeleton
+from streamconv.core.views import Shape
+from streamconv.model.catalogue.assembly import Assembly
+from streamconv.model.catalogue.naming import Naming
+from streamconv.model.catalogue.values import decide
 
 # Tensors that some version of transformers, or of a trainer, stored though they are computed.
 _COMPUTED = re.compile(
@@ -64,7 +64,9 @@ class Excuses:
             return True
         folded = skeleton(name)
         for path, part in self._parts:
-            removed = [f"{module}.{rest}" for module, slot in part.entry.slots.items() for rest in slot.without]
+            removed = [
+                f"{module}.{rest}" for module, submodel in part.entry.submodels.items() for rest in submodel.without
+            ]
             spared = [skeleton(path) + rest for rest in (*part.entry.shared, *removed)]
             if folded in spared or (folded.endswith("*") and any(rest.startswith(folded[:-1]) for rest in spared)):
                 return True

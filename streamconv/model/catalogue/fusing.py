@@ -6,9 +6,9 @@ from itertools import islice
 
 from msgspec import Struct
 
-from ...core.views import Shape
-from .entries import Fusion
-from .naming import Landing
+from streamconv.core.views import Shape
+from streamconv.model.catalogue.entries import Fusion
+from streamconv.model.catalogue.naming import Landing
 
 _MOST_NAMED = 8
 

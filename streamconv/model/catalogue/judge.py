@@ -8,14 +8,12 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...core.dtypes import BF16, F16, DType
-from ...core.views import Shape
-from .assembly import Assembly
-from .naming import Naming
-from .reader import entry_of, index, type_of_class
-from .trial import Fit, Trial
-
-__all__ = ["Fit", "fit", "kept_in_float32"]
+from streamconv.core.dtypes import BF16, F16, DType
+from streamconv.core.views import Shape
+from streamconv.model.catalogue.assembly import Assembly
+from streamconv.model.catalogue.naming import Naming
+from streamconv.model.catalogue.reader import entry_of, index, type_of_class
+from streamconv.model.catalogue.trial import Fit, Trial
 
 _SAMPLE = 300  # names by which prefixes are compared
 _DEEPEST_PREFIX = 5
@@ -74,12 +72,17 @@ def _best_of(attempts: list[_Attempt | None]) -> Fit | None:
     made = [attempt for attempt in attempts if attempt is not None]
     if not made:
         return None
-    best = min(made, key=lambda attempt: (attempt.faults, attempt.looseness))
+    best = min(made, key=lambda attempt: (_foreign_names(attempt.fit), attempt.faults, attempt.looseness))
     equals = [other.fit.model_class for other in made if (other.faults, other.looseness) == (0, best.looseness)]
     if len(equals) < 2:
         return best.fit
     note = f"The config names no class. The tensors fit {' and '.join(equals)} alike, and the first was taken."
     return replace(best.fit, notes=[*best.fit.notes, note])
+
+
+def _foreign_names(fit: Fit) -> int:
+    """The faults that speak against the class. A wrong size speaks against the config."""
+    return len(fit.missing) + len(fit.unexpected)
 
 
 def _lacks_only_a_head(named: Fit) -> bool:

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
-from ...core.names import fold
-from ...core.views import Shape
-from .assembly import Assembly
-from .comparison import Comparison
-from .excuses import Excuses
-from .fusing import load
-from .naming import Landing, Naming
-from .quantized import Quantization
+from streamconv.core.names import fold
+from streamconv.core.views import Shape
+from streamconv.model.catalogue.assembly import Assembly
+from streamconv.model.catalogue.comparison import Comparison
+from streamconv.model.catalogue.excuses import Excuses
+from streamconv.model.catalogue.fusing import load
+from streamconv.model.catalogue.naming import Landing, Naming
+from streamconv.model.catalogue.quantized import Quantization
 
 _MOST_LISTED = 4
 
