@@ -31,7 +31,7 @@ _ARITHMETIC = _words(
     r"eps|epsilon|[a-z0-9]*norm|normalization|ln|cent(e?red|er)|1p|(unit|plus|add)_(offset|one)",
     r"(soft)?cap(ping)?|logits?|qk|clip_qkv|qkv_clip|clamp|residual|normalize_(emb\w*|input)",
     r"parallel_(block|attn|attention|mlp|ffn|layers?)|(shared?|repeat|loop)_?(layers?|blocks?|kv)|n(um)?_loops",
-    r"auto_map",
+    r"auto_map|interleaved?|pe_type|bit(net|linear)|recurren\w+|(weight|layer)_sharing",
 )
 _TRAINING = _words(
     r"lr|learning|grad|grads|gradients?|optim|optimi[sz]ers?|opt|adam\w*|muon|sgd|lion|momentum|warmup|decay|ema",
@@ -40,13 +40,13 @@ _TRAINING = _words(
     r"log|logs|logger|logging|wandb|tensorboard|profil\w+|monitor|save|ckpt|checkpoint\w*|recompute|offload\w*",
     r"data|datasets?|dataloader|loader|shuffle|tokenizer|dir|path|sampl\w+|generat\w+",
     r"amp|fp8|fp16|fp32|bf16|dtype|precision|compile|ddp|bucket|memory|early|return|power|t_mult|swa_(start|freq)",
-    r"deepspeed|fsdp|max_norm|clip_norm|norm_clip",
+    r"cache|smoothing|rolling|print|track|unicode|text_norm\w*|selective|logits_to_keep|deepspeed|fsdp|max_norm|clip_norm|norm_clip",
 )
 # A flag with one of these words chooses how something is computed, and not what.
 _IMPLEMENTATION = _words(r"fused?|fusion|flash|kernels?|triton|impl|implementation|backend")
 # Values that name arithmetic, under whatever key.
 _ARITHMETIC_VALUE = re.compile(
-    r"\w*(glu|gelu|relu2?|silu|swish)\w{0,4}|alibi|nope|t5|relative|sinusoidal|parallel|postnorm|sandwich|sliding\w*"
+    r"\w*(glu|gelu|relu2?|silu|swish)\w{0,4}|bitnet|alibi|nope|t5|relative|sinusoidal|parallel|postnorm|sandwich|sliding\w*"
     r"|(gemma|gptneox)mlp|layernorm|rmsnorm|rope|rotary"
 )
 _SCORE_SCALE = re.compile(r"(attn|attention|softmax|qk|query)_(\w+_)?(scal(e|ar|ing)|multiplier)")  # 1 is not neutral
@@ -151,9 +151,9 @@ def _entries(
 
 def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any) -> bool:
     key = _key_of(path)
-    if value is None or _TRAINING.search(_snake_case(path[-1])):
-        return False
     meant = _meaning(layout, path)
+    if value is None or (_TRAINING.search(_snake_case(path[-1])) and meant != "rope_theta"):  # which only a model has
+        return False
     if meant and config.basis(meant) is Basis.SET:
         return False
     if key in ("eps", "epsilon") and meant and config.basis(meant) is Basis.READ:

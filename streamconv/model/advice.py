@@ -1,8 +1,11 @@
 """The way out of a mismatch. An option is named only where it gives a right model."""
 
 import re
+from typing import Any
 
 from streamconv.core.report import Report
+from streamconv.core.views import Shape
+from streamconv.model import catalogue
 
 _PEFT = re.compile(r"(^|\.)(lora_[AB]|lora_embedding_[AB]|base_layer|modules_to_save)(\.|$)")
 # What a trainer keeps beside a model, and the model never calls.
@@ -31,6 +34,28 @@ def for_mismatch(report: Report, model_class: str) -> str:
     if not lacks and any("vocab_size" in line for line in report.problems()):
         return "If the embedding was resized after the config was saved, give its rows as --set vocab_size=N"
     return f"The checkpoint is incomplete, or the config is another model's. Check that both are of one run. {_PLAIN}"
+
+
+def what_would_fit(
+    document: dict[str, Any], shapes: dict[str, Shape], report: Report, *, quantized: bool
+) -> str | None:
+    """Advice, if the tensors are two models side by side, or those of the same model under another head."""
+
+    def clean_fit(config: dict[str, Any], names: dict[str, Shape]) -> catalogue.Fit | None:
+        fit = catalogue.fit(config, names, library=False, quantized=quantized)
+        return None if fit is None or fit.missing or fit.unexpected or fit.wrong_shape or fit.conflicts else fit
+
+    extras = report.unexpected
+    if extras and not report.missing:
+        second = clean_fit(document, {name: shape for name, shape in shapes.items() if name in extras})
+        first = second and clean_fit(document, {name: shape for name, shape in shapes.items() if name not in extras})
+        if first and second and first.prefix and second.prefix:
+            flags = " or ".join(f"--drop '{fit.prefix}*'" for fit in (first, second))
+            return f"It holds two such models. Discard the one that you do not want, with {flags}"
+    if document.get("architectures") and (other := clean_fit(document | {"architectures": None}, shapes)):
+        flag = f"--set 'architectures=[\"{other.model_class}\"]'"
+        return f"The tensors fit {other.model_class}. If that is what was trained, give {flag}"
+    return None
 
 
 def _pattern(name: str) -> str | None:

@@ -19,7 +19,7 @@ from streamconv.mapping.rules import Layout
 from streamconv.mapping.ties import stored_once
 from streamconv.mapping.values import Statements
 from streamconv.model import catalogue, quantization
-from streamconv.model.advice import is_peft_state
+from streamconv.model.advice import is_peft_state, what_would_fit
 from streamconv.model.known import with_overrides
 from streamconv.model.libraries import Library
 from streamconv.model.mending import mended
@@ -104,35 +104,29 @@ def _by_catalogue(source: Source, document: dict[str, Any], library: Library | N
         reason = "its config names neither a class nor a size"
     else:
         return _with_other_faults(source, held, document, shapes, library)
-    if held.report.problems():
+    if library or held.report.problems():
         return _as_they_are(source, document, library, reason)
-    return replace(held, unchecked=reason, ties={})
+    # Its code is near enough to transformers' class to show the prefix, but no other name may change.
+    bare = {name: plain.removeprefix(fit.prefix) for name, plain in names.items()}
+    return replace(_unchecked(source, bare, named, reason), notes=notes)
 
 
 def _with_other_faults(
     source: Source, held: Holding, document: dict[str, Any], shapes: dict[str, Shape], library: Library | None
 ) -> Holding:
-    """Add the faults that names do not show, and advise another head where that would fit."""
+    """Add the faults that names do not show, and advice for those that they do."""
     if packed := quantization.undeclared(source.tensors, source.quantized, document, source.checkpoint):
         conflict = f"it has no {quantization.KEY}, but {packed} is {source.tensors[packed].dtype.name}"
         advice = "Without it the scales would be ignored. Give the config that was saved after quantizing."
         return replace(held, report=held.report.then(Report(conflicts=[conflict])), advice=advice)
     model_type, model_class = document.get("model_type"), str(held.model_class)
     is_as_published = library is not None and source.options.set.keys().isdisjoint(("model_type", "architectures"))
-    is_another_type = catalogue.has_model_type(str(model_type)) and catalogue.type_of_class(
-        model_class
-    ) not in model_types_in(document)
-    if is_another_type and not is_as_published:
+    is_of_its_type = catalogue.type_of_class(model_class) in model_types_in(document)
+    if catalogue.has_model_type(str(model_type)) and not is_of_its_type and not is_as_published:
         conflict = f"model_type = {model_type}, by which the Auto classes would load another model than {model_class}"
         return replace(held, report=held.report.then(Report(conflicts=[conflict])), advice="Mend the config.")
-    if held.report.problems() and document.get("architectures"):
-        unnamed = document | {"architectures": None}
-        other = catalogue.fit(unnamed, shapes, library=False, quantized=bool(source.quantized))
-        if other and not (other.missing or other.unexpected or other.wrong_shape or other.conflicts):
-            flag = f"--set 'architectures=[\"{other.model_class}\"]'"
-            return replace(
-                held, advice=f"The tensors fit {other.model_class}. If that is what was trained, give {flag}"
-            )
+    if held.report.problems():
+        return replace(held, advice=what_would_fit(document, shapes, held.report, quantized=bool(source.quantized)))
     return held
 
 

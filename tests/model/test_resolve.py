@@ -261,3 +261,20 @@ def test_a_pickled_model_keeps_its_stop_tokens_and_is_not_rounded():
     streamconv.convert("model.pt", "out")
     loaded = type(model).from_pretrained("out")
     assert (loaded.generation_config.eos_token_id, loaded.dtype) == ([2, 9], torch.float32)
+
+
+def test_two_models_side_by_side_must_be_chosen_between():
+    model, average = hf_model("qwen2"), hf_model("qwen2")
+    joined(model, torch.nn.ModuleDict({"net": model, "ema": average}).state_dict())
+    with refused(r"two such models.*--drop 'ema\.\*'"):
+        streamconv.convert("in", "out")
+    streamconv.convert("in", "out", drop="ema.*")
+    assert_logits(logits_of(model))
+
+
+def test_a_folder_with_its_own_code_keeps_a_prefix_that_a_trainers_state_loses():
+    model = hf_model("qwen2", auto_map={"AutoModel": "mine.Mine"})
+    joined(model, prefix="net.")
+    assert {tensor.name for tensor in streamconv.plan("in").tensors} == model.state_dict().keys()
+    os.rename("in/model.pt", "in/pytorch_model.bin")
+    assert all(tensor.name.startswith("net.") for tensor in streamconv.plan("in").tensors)
