@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from streamconv.support.privacy import without_credentials
-from streamconv.support.text import printable
+from streamconv.support.text import printable, without_credentials
 
 _MOST_DETAILS = 60
 

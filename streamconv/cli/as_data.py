@@ -1,8 +1,9 @@
 """Results as JSON."""
 
-from functools import singledispatch
+from __future__ import annotations
+
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -11,38 +12,33 @@ from streamconv.core.plans import Plan, is_transposed
 from streamconv.core.report import Fate, Report
 from streamconv.core.tensors import Computed, Part, Recipe, Stored, Tensor
 from streamconv.core.views import Axis, Pair, View, clip
-from streamconv.verbs.convert import Conversion
-from streamconv.verbs.inspect import Inspection
-from streamconv.verbs.verify import Verification
+
+if TYPE_CHECKING:  # the verbs import numpy, which printing a plan must not wait for
+    from streamconv.verbs.convert import Conversion
+    from streamconv.verbs.inspect import Inspection
+    from streamconv.verbs.sample import Sample
+    from streamconv.verbs.verify import Verification
 
 
-@singledispatch
-def describe(result: object) -> Any:
-    return msgspec.to_builtins(result)
-
-
-@describe.register
 def _report(report: Report) -> dict[str, Any]:
     by_fate = {fate.name.lower(): report.with_fate(fate) for fate in Fate}
     return {**by_fate, "mapped": report.mapped, "conflicts": report.conflicts}
 
 
-@describe.register
-def _inspection(found: Inspection) -> dict[str, Any]:
+def of_inspection(found: Inspection) -> dict[str, Any]:
     return _source(found.source) | {
         "kind": found.kind,
         "layout": found.layout,
         "architecture": found.architecture,
-        "config": describe(found.config),
-        "report": describe(found.report),
+        "config": msgspec.to_builtins(found.config),
+        "report": _report(found.report) if found.report else None,
         "obstacle": found.obstacle,
         "notes": found.source.notes,
         "tensors": {name: _tensor(tensor) for name, tensor in found.source.tensors.items()},
     }
 
 
-@describe.register
-def _plan(plan: Plan) -> dict[str, Any]:
+def of_plan(plan: Plan) -> dict[str, Any]:
     return _outline(plan) | {
         "tensors": [
             {
@@ -60,21 +56,25 @@ def _plan(plan: Plan) -> dict[str, Any]:
     }
 
 
-@describe.register
-def _conversion(result: Conversion) -> dict[str, Any]:
+def of_conversion(result: Conversion) -> dict[str, Any]:
     figures = {key: value for key, value in msgspec.structs.asdict(result).items() if key != "plan"}
     return _outline(result.plan) | figures | {"bytes_per_second": result.bytes_written / result.seconds}
 
 
-@describe.register
-def _verification(result: Verification) -> dict[str, Any]:
+def of_verification(result: Verification) -> dict[str, Any]:
     tensors = result.plan.tensors
-    return {key: describe(value) for key, value in msgspec.structs.asdict(result).items() if key != "plan"} | {
+    return {
+        key: msgspec.to_builtins(value) for key, value in msgspec.structs.asdict(result).items() if key != "plan"
+    } | {
         "tensors": len(tensors),
         "elements": sum(prod(tensor.shape) for tensor in tensors),
         "checksums": len(result.plan.source.checksums),
         "projected_peak_rss": result.plan.budget.peak,
     }
+
+
+def of_sample(result: Sample) -> dict[str, Any]:
+    return msgspec.structs.asdict(result)
 
 
 def _source(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -97,8 +97,8 @@ def _outline(plan: Plan) -> dict[str, Any]:
         "architecture": plan.architecture,
         "from": plan.from_layout,
         "to": plan.to_layout,
-        "config": describe(plan.config),
-        "report": describe(plan.report),
+        "config": msgspec.to_builtins(plan.config),
+        "report": _report(plan.report),
         "shards": [{"name": file.name, "size": file.size, "tensors": len(file.tensors)} for file in plan.files],
         "side_files": [file.name for file in plan.side_files],
         "tokenizer": plan.tokenizer,

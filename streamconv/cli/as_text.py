@@ -1,11 +1,13 @@
 """Results as lines for people."""
 
+from __future__ import annotations
+
 import json
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from functools import singledispatch
 from math import prod
+from typing import TYPE_CHECKING
 
 from streamconv.cli.as_data import part_of
 from streamconv.core.checkpoint import Checkpoint
@@ -15,19 +17,15 @@ from streamconv.core.plans import Plan
 from streamconv.core.report import Report
 from streamconv.core.tensors import Recipe, Tensor
 from streamconv.support.text import counted, file_size, memory_size
-from streamconv.verbs.convert import Conversion
-from streamconv.verbs.inspect import Inspection
-from streamconv.verbs.sample import Sample
-from streamconv.verbs.verify import Verification
+
+if TYPE_CHECKING:  # the verbs import numpy, which printing a plan must not wait for
+    from streamconv.verbs.convert import Conversion
+    from streamconv.verbs.inspect import Inspection
+    from streamconv.verbs.sample import Sample
+    from streamconv.verbs.verify import Verification
 
 
-@singledispatch
-def describe(result: object, verbose: bool) -> Iterator[str]:
-    raise NotImplementedError(type(result))
-
-
-@describe.register
-def _inspection(found: Inspection, verbose: bool) -> Iterator[str]:
+def of_inspection(found: Inspection, verbose: bool) -> Iterator[str]:
     source = found.source
     yield from _source(source, found.layout)
     yield from _section("Model", [_model(found.architecture, source.tensors.values())])
@@ -40,8 +38,7 @@ def _inspection(found: Inspection, verbose: bool) -> Iterator[str]:
     yield from _section("Obstacle", (found.obstacle or "").splitlines())
 
 
-@describe.register
-def _plan(plan: Plan, verbose: bool) -> Iterator[str]:
+def of_plan(plan: Plan, verbose: bool) -> Iterator[str]:
     yield from _outline(plan, verbose, in_full=True)
     budget = plan.budget
     tiles = f"{counted(budget.workers, 'worker')}, tiles of {file_size(budget.tile)}"
@@ -53,8 +50,7 @@ def _plan(plan: Plan, verbose: bool) -> Iterator[str]:
     yield from _section("Notes", plan.notes)
 
 
-@describe.register
-def _conversion(result: Conversion, verbose: bool) -> Iterator[str]:
+def of_conversion(result: Conversion, verbose: bool) -> Iterator[str]:
     yield from _outline(result.plan, verbose, in_full=verbose)
     yield from _section("Notes", result.plan.notes)
     if result.bytes_resumed:
@@ -65,8 +61,7 @@ def _conversion(result: Conversion, verbose: bool) -> Iterator[str]:
     yield from _section("Done", [f"{speed}, peak RSS {memory_size(result.peak_rss)}"])
 
 
-@describe.register
-def _verification(result: Verification, verbose: bool) -> Iterator[str]:
+def of_verification(result: Verification) -> Iterator[str]:
     plan, values = result.plan, result.values
     tensors = plan.tensors
     equal = f"all {sum(prod(tensor.shape) for tensor in tensors):,} elements of {counted(len(tensors), 'tensor')}"
@@ -86,8 +81,7 @@ def _verification(result: Verification, verbose: bool) -> Iterator[str]:
     yield from _section("Done", [f"{result.seconds:.2f} s, peak RSS {memory_size(result.peak_rss)}"])
 
 
-@describe.register
-def _sample(result: Sample, verbose: bool) -> Iterator[str]:
+def of_sample(result: Sample) -> Iterator[str]:
     yield from (result.prompt + result.continuation).split("\n")
     yield ""
     yield f"Perplexity of a fixed English paragraph: {result.perplexity:,.1f} (on {result.device})"

@@ -102,32 +102,42 @@ def streamconv() -> None:
 @_options(_source, _reading, _verbose, _printing)
 def inspect(source: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
     """Say what SRC is: format, layout, config, tensors."""
-    _show(api.inspect(source, **options), as_json, quiet, verbose)
+    from streamconv.cli import as_data, as_text
+
+    result = api.inspect(source, **options)
+    _show(as_json, quiet, lambda: as_data.of_inspection(result), as_text.of_inspection(result, verbose))
 
 
 @streamconv.command()
 @_options(_source, click.argument("destination", metavar="[DST]", required=False), _converting, _verbose)
 def plan(source: str, destination: str | None, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
     """Say what convert would do. Reads headers, writes nothing."""
-    _show(api.plan(source, destination, **options), as_json, quiet, verbose)
+    from streamconv.cli import as_data, as_text
+
+    result = api.plan(source, destination, **options)
+    _show(as_json, quiet, lambda: as_data.of_plan(result), as_text.of_plan(result, verbose))
 
 
 @streamconv.command()
 @_options(_source, click.argument("destination", metavar="DST"), _converting, _verbose)
 def convert(source: str, destination: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
     """Convert SRC to DST. After an interruption, the same command goes on."""
+    from streamconv.cli import as_data, as_text
+
     with _progress_bar(quiet) as progress, redirect_stdout(sys.stderr):  # where Ray would report a lost worker
         result = api.convert(source, destination, progress=progress, **options)
-    _show(result, as_json, quiet, verbose)
+    _show(as_json, quiet, lambda: as_data.of_conversion(result), as_text.of_conversion(result, verbose))
 
 
 @streamconv.command()
 @_options(_source, click.argument("destination", metavar="DST"), _converting)
 def verify(source: str, destination: str, as_json: bool, quiet: bool, **options: Any) -> None:
     """Compare DST with SRC, element by element. Give it convert's options."""
+    from streamconv.cli import as_data, as_text
+
     with _progress_bar(quiet) as progress:
         result = api.verify(source, destination, progress=progress, **options)
-    _show(result, as_json, quiet)
+    _show(as_json, quiet, lambda: as_data.of_verification(result), as_text.of_verification(result))
 
 
 @streamconv.command()
@@ -136,7 +146,10 @@ def verify(source: str, destination: str, as_json: bool, quiet: bool, **options:
 @_printing
 def sample(folder: str, prompt: str, as_json: bool, quiet: bool) -> None:
     """Generate a few tokens from the model in DIR."""
-    _show(api.sample(folder, prompt), as_json, quiet)
+    from streamconv.cli import as_data, as_text
+
+    result = api.sample(folder, prompt)
+    _show(as_json, quiet, lambda: as_data.of_sample(result), as_text.of_sample(result))
 
 
 @streamconv.command()
@@ -151,13 +164,11 @@ def layouts(name: str | None, as_json: bool) -> None:
         click.echo("\n".join(f"{name:<13}{description}" for name, description in api.layouts().items()))
 
 
-def _show(result: object, as_json: bool, quiet: bool, verbose: bool = False) -> None:
-    from streamconv.cli import as_data, as_text
-
+def _show(as_json: bool, quiet: bool, data: Callable[[], object], lines: Iterator[str]) -> None:
     if as_json:
-        click.echo(json.dumps(as_data.describe(result), indent=2))
+        click.echo(json.dumps(data(), indent=2))
     elif not quiet:
-        click.echo("\n".join(map(printable, as_text.describe(result, verbose))))
+        click.echo("\n".join(map(printable, lines)))
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from streamconv.model.saved_configs import model_types_in
 from streamconv.model.source import Source
 from streamconv.model.unwrapping import without_wrappers
 
+_OWN_CODE = "it has code of its own"
 _PEFT_PREFIX = "base_model.model."
 
 
@@ -75,6 +76,10 @@ def hold(source: Source, library: Library | None, *, by_catalogue: bool = True) 
 
 
 def _by_catalogue(source: Source, document: dict[str, Any], library: Library | None) -> Holding:
+    if library and "auto_map" in document:
+        return _as_they_are(source, document, library, _OWN_CODE)
+    if library and _is_a_stub(document):
+        return _as_they_are(source, document, library, "its config names neither a class nor a size")
     names = without_wrappers(source, library, trusted=True)
     shapes = {plain: source.tensors[name].shape for name, plain in names.items()}
     fit = catalogue.fit(document, shapes, library=library is not None, quantized=bool(source.quantized))
@@ -98,17 +103,13 @@ def _by_catalogue(source: Source, document: dict[str, Any], library: Library | N
         model_class=fit.model_class,
         renamed=any(stored[old] != new for old, new in fit.names.items()),
     )
-    if "auto_map" in document:
-        reason = "it has code of its own"
-    elif library and _is_a_stub(document):
-        reason = "its config names neither a class nor a size"
-    else:
+    if "auto_map" not in document:
         return _with_other_faults(source, held, document, shapes, library)
-    if library or held.report.problems():
-        return _as_they_are(source, document, library, reason)
+    if held.report.problems():
+        return _as_they_are(source, document, library, _OWN_CODE)
     # Its code is near enough to transformers' class to show the prefix, but no other name may change.
     bare = {name: plain.removeprefix(fit.prefix) for name, plain in names.items()}
-    return replace(_unchecked(source, bare, named, reason), notes=notes)
+    return replace(_unchecked(source, bare, named, _OWN_CODE), notes=notes)
 
 
 def _with_other_faults(

@@ -1,4 +1,4 @@
-"""Keep a user's secrets out of what we write and print, and find the paths of their machine."""
+"""Keep a user's secrets out of what we write, and find the paths of their machine."""
 
 import json
 import re
@@ -125,12 +125,6 @@ def _holds_a_path(value: Any) -> bool:
 
 def has_absolute_path(text: str) -> bool:
     return bool(_PATH.search(text))
-
-
-def without_credentials(text: str) -> str:
-    """A URL without its user, password and query. Anything else is returned as it is."""
-    url = re.match(r"(\w+://)(?:[^/?#]*@)?([^?#]*)", text)
-    return url[1] + url[2] if url else text
 
 
 def _without_value(assignment: re.Match[str]) -> str:

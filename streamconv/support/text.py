@@ -41,6 +41,12 @@ def printable(line: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
+def without_credentials(text: str) -> str:
+    """A URL without its user, password and query. Anything else is returned as it is."""
+    url = re.match(r"(\w+://)(?:[^/?#]*@)?([^?#]*)", text)
+    return url[1] + url[2] if url else text
+
+
 def nearest(name: str, known: Iterable[str]) -> str | None:
     from difflib import get_close_matches
     from itertools import islice

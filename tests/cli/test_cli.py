@@ -169,3 +169,9 @@ def test_a_closed_or_full_standard_output(arguments, redirection, fails):
     assert done.returncode == (1 if fails or "gone" in arguments else 0)
     assert not re.search("Traceback|Exception", done.stderr)
     assert os.path.isdir("out") == ("convert" in arguments)
+
+
+@pytest.mark.parametrize("arguments", [["plan"], ["plan", "--json"], ["inspect"]])
+def test_planning_does_not_wait_for_numpy(arguments):
+    done = command(*arguments, llmc_gpt2(), env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert (done.returncode, "msgspec" in done.stderr, "numpy" in done.stderr) == (0, True, False)

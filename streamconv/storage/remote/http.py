@@ -13,8 +13,7 @@ from yarl import URL
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
 from streamconv.storage.remote.ranges import Absent, Answer, Refused, RemoteFile
-from streamconv.support.privacy import without_credentials
-from streamconv.support.text import MiB
+from streamconv.support.text import MiB, without_credentials
 
 _NO_SUCH_NAME = "streamconv-no-such-file"
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=20, sock_read=60)
