@@ -101,11 +101,12 @@ def test_a_change_starts_afresh(tiny_tiles, change):
 
 
 SIGNAL_AT_A_FLUSH = """
-import itertools, os, sys
+import itertools, os, signal, sys
 from streamconv.cli import main
 
-number, signal, flush, counter = int(sys.argv.pop(1)), int(sys.argv.pop(1)), os.fsync, itertools.count()
-os.fsync = lambda descriptor: os.kill(os.getpid(), signal) if next(counter) == number else flush(descriptor)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
+number, sent, flush, counter = int(sys.argv.pop(1)), int(sys.argv.pop(1)), os.fsync, itertools.count()
+os.fsync = lambda descriptor: os.kill(os.getpid(), sent) if next(counter) == number else flush(descriptor)
 main()
 """
 

@@ -138,4 +138,4 @@ def test_a_signed_url_is_sent_as_it_is_spelled():
     llmc_gpt2()
     with FileServer(".") as server:
         streamconv.inspect(f"{server.url}/model.bin?signature=a%2Fb%3Ac")
-    assert server.requests[0].path == "/model.bin?signature=a%2Fb%3Ac"
+    assert {request.path.partition("?")[2] for request in server.requests} == {"signature=a%2Fb%3Ac"}
