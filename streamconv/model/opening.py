@@ -91,7 +91,7 @@ def listed_folders(folder: Place) -> Iterator[str]:
         for path in parsed:
             if path.anchor or ".." in path.parts or not str(path).isprintable():
                 raise SourceError(
-                    file, f"names {path}, which lies outside its folder", "Keep every each in the folder."
+                    file, f"names {path}, which lies outside its folder", "Keep every part in the folder."
                 )
             if path.parts:
                 yield path.as_posix()
