@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
+from streamconv.core.views import Shape
 from streamconv.errors import LayoutError
 from streamconv.formats.torch.state_dicts import unwrapped
 from streamconv.mapping import finding
@@ -36,9 +37,9 @@ def _choose(source: Source) -> Match | None:
     if implied and not source.renaming:
         found: Match | None = match(finding.builtin(implied), shapes)
     elif manifest and isinstance(manifest.layout, Layout):
-        found = detect(_made_for(source, [manifest.layout]), shapes) or _detect_builtin(source)
+        found = detect(_made_for(source, [manifest.layout]), shapes) or _detect_builtin(source, shapes)
     else:
-        found = _detect_builtin(source)
+        found = _detect_builtin(source, shapes)
     if not asks_for_hf or found is None or found.layout.is_hf:
         return found
     cause = f"is in the {found.layout.name} layout, and not in Hugging Face's"
@@ -55,8 +56,7 @@ def _made_for(source: Source, layouts: list[Layout]) -> list[Layout]:
     ] or layouts
 
 
-def _detect_builtin(source: Source) -> Match | None:
-    shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
+def _detect_builtin(source: Source, shapes: dict[str, Shape]) -> Match | None:
     layouts = [layout for layout in finding.builtins() if layout.format == FOLDER]
     model_type = source.configs.model_type
     if model_type in ARCHITECTURES:

@@ -173,8 +173,12 @@ def _recipe(source: Source, name: str, new_name: str) -> Recipe:
     return recipe if new_name == name else replace(recipe, name=new_name)
 
 
+def _origin(source: Source) -> str:
+    return source.configs.class_config.origin if source.configs.class_config else ""
+
+
 def _values(source: Source, document: dict[str, Any]) -> Config:
-    origin = source.configs.class_config.origin if source.configs.class_config else ""
+    origin = _origin(source)
     overridden = {path.partition(".")[0] for path in source.options.set}
     entries = {key: as_set(value) if key in overridden else Value(value, origin) for key, value in document.items()}
     return Config(str(source.where), entries)
@@ -201,7 +205,7 @@ def _exactly(source: Source, held: Holding, architecture: Architecture, *, keep_
     layout, document = finding.hf_layout(architecture), held.document or {}
     tensors: dict[str, Tensor] = {name: recipe.parts[0].tensor for name, recipe in held.tensors.items()}
     found = match(layout, tensors)
-    origin = source.configs.class_config.origin if source.configs.class_config else ""
+    origin = _origin(source)
     overrides = {key: document[key] for key in source.options.set if key in architecture.fields}
     reading = read(source.where, found, tensors, {}, Statements([ConfigSource(origin, document)], [], overrides))
 

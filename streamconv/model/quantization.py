@@ -27,9 +27,8 @@ def is_packed(tensor: Tensor) -> bool:
 
 def scheme(config: dict[str, Any] | None, checkpoint: Checkpoint) -> str | None:
     """How the source is quantized, if it is: by its configs, or by narrow tensors that may have scales."""
-    for section in _sections(config):
-        if settings := section.get(KEY) or section.get("quantization"):
-            return str(settings.get("quant_method", "unnamed")) if isinstance(settings, dict) else "unnamed"
+    if settings := _declared(config):
+        return str(settings.get("quant_method", "unnamed")) if isinstance(settings, dict) else "unnamed"
     packed = {name.rpartition(".")[0] for name, tensor in checkpoint.tensors.items() if is_packed(tensor)}
     if not packed:
         return None
@@ -46,7 +45,7 @@ def undeclared(
     tensors: dict[str, Tensor], name: str | None, config: dict[str, Any], checkpoint: Checkpoint
 ) -> str | None:
     """A quantized weight, if no config says that there are any. `name` is the scheme that the tensors show."""
-    declared = any(section.get(KEY) or section.get("quantization") for section in _sections(config))
+    declared = _declared(config)
     weights = ((own, tensor) for own, tensor in tensors.items() if "weight" in own.rpartition(".")[2])
     found = next((own for own, tensor in weights if is_packed(tensor) and (name or not tensor.dtype.floating)), None)
     return None if declared or found is None or any(map(checkpoint.folder.has, SETTINGS_FILES)) else found
@@ -106,6 +105,14 @@ def refuse_layout(where: object, name: str | None, config: dict[str, Any] | None
 
 def _refusal(where: object, name: str, change: str, advice: str) -> SourceError:
     return SourceError(where, f"is quantized ({name}), and {change} would part its values from their scales", advice)
+
+
+def _declared(config: dict[str, Any] | None) -> Any:
+    """The first settings of a quantizer that the config holds, or None."""
+    for section in _sections(config):
+        if settings := section.get(KEY) or section.get("quantization"):
+            return settings
+    return None
 
 
 def _sections(config: dict[str, Any] | None) -> list[dict[str, Any]]:

@@ -123,7 +123,7 @@ def _walk(folder: Place, at: str, output: str | None, above: frozenset[str]) -> 
     """Each file with its path, and each file or folder that its name alone rules out, with the reason."""
     for name in folder.names():
         place = folder / name
-        real = _real(place.path) if isinstance(place, LocalPlace) else str(place)
+        real = _resolved(place)
         reason = next((reason for reason, pattern in _LEFT.items() if pattern.fullmatch(name)), None)
         if real == output:
             continue
@@ -132,8 +132,11 @@ def _walk(folder: Place, at: str, output: str | None, above: frozenset[str]) -> 
         elif reason or real in above:
             yield f"{at}{name}/", place, reason or "links to a folder that holds them"
         else:
-            own = _real(folder.path) if isinstance(folder, LocalPlace) else str(folder)
-            yield from _walk(place, f"{at}{name}/", output, above | {str(own), str(real)})
+            yield from _walk(place, f"{at}{name}/", output, above | {str(_resolved(folder)), str(real)})
+
+
+def _resolved(place: Place) -> str | None:
+    return _real(place.path) if isinstance(place, LocalPlace) else str(place)
 
 
 def _real(path: str | None) -> str | None:

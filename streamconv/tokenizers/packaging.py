@@ -66,8 +66,9 @@ def as_they_are(files: dict[str, File]) -> list[SideFile]:
         saved = read_document(files[SETTINGS]) if SETTINGS in files else {}
     except StreamconvError:  # what we cannot read, we cannot mend
         saved = {}
-    if settings.portable(saved) != saved:
-        copies[SETTINGS] = SideFile(SETTINGS, json_bytes(settings.portable(saved)))
+    portable = settings.portable(saved)
+    if portable != saved:
+        copies[SETTINGS] = SideFile(SETTINGS, json_bytes(portable))
     return list(copies.values())
 
 

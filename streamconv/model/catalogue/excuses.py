@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from streamconv.architectures.tables import HEAD
 from streamconv.core.names import skeleton
 from streamconv.core.views import Shape
 from streamconv.model.catalogue.assembly import Assembly
@@ -20,7 +21,6 @@ _MASK_AXES = 4
 _SPARE = re.compile(r"(^|\.)(pooler\.|mask_token$|masked_spec_embed$)")
 _MEMBER = re.compile(r"(?<![^.])[0-9]+(?=\.)")
 _DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
-_HEAD = "lm_head.weight"
 
 
 class Excuses:
@@ -42,7 +42,7 @@ class Excuses:
                 copy, original = path + tie.copy, path + tie.original
                 self._may_be_tied.add(copy)
                 holds = decide(tie.holds, part.value)
-                if tie.copy == _HEAD and tie.holds is None and part.value("tie_word_embeddings") is False:
+                if tie.copy == HEAD and tie.holds is None and part.value("tie_word_embeddings") is False:
                     holds = False  # version 4 obeys the key even where 5 overrules it, as for T5
                 if holds is not False:
                     possible[copy] = original
