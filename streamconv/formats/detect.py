@@ -10,6 +10,7 @@ from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats import bookkeeping, folders, index, other_content, runs, table
 from streamconv.formats.candidate import Candidate
+from streamconv.formats.run_folders import RUN_FOLDERS
 from streamconv.options import Options
 from streamconv.storage.local import LocalPlace
 from streamconv.support import limits
@@ -51,7 +52,7 @@ def _open(place: Place, options: Options) -> Checkpoint:
         return bookkeeping.marked_if_bookkeeping(index.marked_if_a_shard(_read(candidate)))
     if table.format_of(candidate):
         return _read(candidate)
-    for kind in table.RUN_FOLDERS:
+    for kind in RUN_FOLDERS:
         if steps := kind.steps(place):
             return runs.read(kind.name, place, steps, options.step, partial(_open, options=options))
     return folders.read(place, partial(_candidate, options=options), _read)

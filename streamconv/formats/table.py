@@ -1,4 +1,4 @@
-"""Every format, and every kind of run folder. To add one, write its file and give it a row here."""
+"""Every format. To add one, write its file and give it a row here."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +13,6 @@ from streamconv.formats.candidate import Candidate
 from streamconv.formats.flat import Table
 from streamconv.formats.llmc import gpt2 as llmc_gpt2
 from streamconv.formats.llmc import llama as llmc_llama
-from streamconv.formats.llmc import runs as llmc_runs
-from streamconv.formats.runs import RunFolder
 from streamconv.formats.torch import dcp
 from streamconv.formats.torch import file as torch_file
 
@@ -44,7 +42,6 @@ FORMATS = (
     Format("index", index.recognises, index.read, takes_key=True),
     *SINGLE_FILES,
 )
-RUN_FOLDERS = (RunFolder("llm.c run", llmc_runs.steps),)
 
 
 def format_of(candidate: Candidate) -> Format | None:
