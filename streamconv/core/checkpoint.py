@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from streamconv.core.dtypes import DType
 from streamconv.core.files import File, Place
 from streamconv.core.tensors import Check, Stored
 
@@ -39,13 +40,16 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     tensors: dict[str, Stored]
     files: list[File]
     layout: str | None = None  # where the format implies one; its header is then the whole config
+    nearby: list[Place] = []  # further folders in which its trainer keeps the config or the tokenizer, nearest first
     configs: list[ConfigSource] = []
     generation: dict[str, Any] | None = None  # a pickled model's generation config
     metadata: dict[str, str] = {}
     wrapped: dict[str, str] = {}  # name: as it is stored, where the format has taken wrappers out of it
+    dtypes: dict[str, DType] = {}  # name: its dtype in the model, where it is stored in another
     dropped: dict[str, str] = {}  # name: why it is no weight
     unreadable: dict[str, str] = {}  # name: why this weight cannot be read, which matters only if it is needed
     incomplete: str | None = None  # why these tensors are no whole model, so that no config may be joined with them
+    if_missing: str | None = None  # the advice, should its config call for tensors that it lacks
     checks: list[Check] = []
     checksums: list[Checksum] = []
     notes: list[str] = []
@@ -54,5 +58,12 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
 
     @property
     def folder(self) -> Place:
-        """Where its config and tokenizer would be."""
+        """The folder that it is, or that it lies in."""
         return self.place if self.place.is_folder() else self.place.parent
+
+    def folder_with(self, *names: str) -> Place:
+        """The nearest of its folders that has one of these files; or else its own."""
+        own = self.folder
+        if not self.nearby:
+            return own
+        return next((folder for folder in (own, *self.nearby) if any(map(folder.has, names))), own)

@@ -48,7 +48,7 @@ class ConfigFiles(Struct, frozen=True, kw_only=True):
 
 def beside(checkpoint: Checkpoint, *names: str) -> File | None:
     """The first of these config files beside the checkpoint. None for llm.c's files, whose header is their config."""
-    return None if checkpoint.layout else checkpoint.folder.find(*names)
+    return None if checkpoint.layout else checkpoint.folder_with(*names).find(*names)
 
 
 def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
@@ -62,7 +62,7 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
     elif not (weights and weights.stem == ADAPTER) and (file := beside(checkpoint, CONFIG)):  # that is its base's
         files.append(file)
         json = _read(file)
-    if weights and (file := beside(checkpoint, MANIFEST)):
+    if weights and not checkpoint.layout and (file := checkpoint.folder.find(MANIFEST)):
         files.append(file)
         manifest = parse_manifest(_read(file))
 

@@ -14,6 +14,7 @@ from streamconv.support import limits
 _PLAIN = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 _PARAMETERS = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
 _TYPED = "torch._tensor._rebuild_from_type_v2"
+_FROM_DEVICE = "torch._utils._rebuild_device_tensor_from_cpu_tensor"  # as a TPU's tensors are saved
 _PLAIN_TYPES = {"torch.Tensor", "torch.nn.parameter.Parameter", "torch.nn.parameter.Buffer"}
 _GENERATOR_SHAPES = {(5056,), (816,), (16,)}  # in bytes: the CPU's, and CUDA's before and since torch 2
 _REFUSED = {
@@ -21,6 +22,7 @@ _REFUSED = {
     "ShardedTensor": "one rank's slice of a ShardedTensor; convert a distributed checkpoint (DCP) or a full state dict",
     "_rebuild_sparse_tensor": "a sparse tensor; save it after .to_dense()",
     "_rebuild_qtensor": "a quantized tensor; save it after .dequantize()",
+    "_rebuild_device_tensor_from_numpy": "a TPU's tensor from an old torch; save it after .cpu()",
     "_rebuild_meta_tensor_no_storage": "a meta tensor, which has no data",
 }
 
@@ -97,17 +99,27 @@ def locate(name: str, value: Record, archive: Archive) -> Stored:
 def _unwrap(value: Record) -> tuple[str, tuple[Any, ...]]:
     """The function that would rebuild the plain tensor inside the record, and its arguments."""
     name, args = value.name, value.args or ()
-    for _ in range(3):  # at most a parameter, around a tensor with attributes, around a plain tensor
+    for _ in range(4):  # at most a parameter, around a tensor with attributes, around a device's, around a plain one
         if name in _PLAIN:
             return name, args
         if name in _PARAMETERS:
             name, args = args[0].name, args[0].args
+        elif name == _FROM_DEVICE:
+            name, args = _copy_on_the_cpu(*args[:2])
         elif name == _TYPED and args[1].name in _PLAIN_TYPES:
             name, args = args[0].name, args[2]
         elif name == _TYPED:
             name = args[1].name
     default = f"a custom or quantized tensor class ({name}), whose bytes may not be its values"
     raise Unreadable(_REFUSED.get(name.rpartition(".")[2], default))
+
+
+def _copy_on_the_cpu(copy: Record, dtype: Record) -> tuple[str, tuple[Any, ...]]:
+    """What a device's tensor is made from. Loading would cast it to `dtype`, which torch takes from the same tensor."""
+    name, args = copy.name, copy.args or ()
+    if name in _PLAIN and _describe(name, args).dtype != named_dtype(dtype):
+        raise Unreadable(f"stored in another dtype than its own, {dtype.name}; save it after .cpu()")
+    return name, args
 
 
 def _describe(function: str, args: tuple[Any, ...]) -> _Description:
