@@ -30,6 +30,7 @@ class ConfigSource(Struct, frozen=True):
     origins: dict[str, str] = {}  # for the values that have more to say
     assumed: frozenset[str] = frozenset()  # the keys whose values that place does not record
     beside: bool = False  # it merely lies beside the checkpoint, so neither may overrule the other
+    unread: dict[str, Any] = {}  # settings that its format knows to change the output, and that `values` cannot say
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):
