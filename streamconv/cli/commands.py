@@ -66,9 +66,7 @@ _reading = _options(
     click.option(
         "--drop", metavar="PATTERN", multiple=True, help="Discard the tensors that match, such as '*.value_head.*'."
     ),
-    click.option(
-        "--step", type=int, metavar="N", help="The step of an llm.c run folder. [default: the newest complete]"
-    ),
+    click.option("--step", type=int, metavar="N", help="The step of a run folder. [default: the newest complete]"),
     click.option("--master-weights", is_flag=True, help="Take the float32 weights in llm.c's state files."),
 )
 _converting = _options(

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
-from streamconv.formats import bookkeeping, folders, index, other_content, runs, table
+from streamconv.formats import bookkeeping, folders, index, other_content, run_folders, runs, subfolders, table
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.run_folders import RUN_FOLDERS
 from streamconv.options import Options
 from streamconv.storage.local import LocalPlace
 from streamconv.support import limits
@@ -31,9 +30,9 @@ def open_checkpoint(source: str, options: Options) -> Checkpoint:
 
 def open_place(place: Place, options: Options) -> Checkpoint:
     """The checkpoint that a file is, or that a folder holds."""
-    checkpoint = _open(place, options)
+    checkpoint = _with_nearby(_open(place, options), run_folders.folders_of_the_run(place))
     if options.step is not None and not checkpoint.steps:
-        raise SourceError(place, "is not an llm.c run folder, so it has no steps", "Leave out --step.")
+        raise SourceError(place, "is not a run folder, so it has no steps", "Leave out --step.")
     limits.enforce(place, "the tensor count", len(checkpoint.tensors), limits.TENSORS)
     longest = max(map(len, checkpoint.tensors), default=0)
     limits.enforce(place, "the length of a tensor's name", longest, limits.NAME_LENGTH)
@@ -52,10 +51,43 @@ def _open(place: Place, options: Options) -> Checkpoint:
         return bookkeeping.marked_if_bookkeeping(index.marked_if_a_shard(_read(candidate)))
     if table.format_of(candidate):
         return _read(candidate)
-    for kind in RUN_FOLDERS:
-        if steps := kind.steps(place):
-            return runs.read(kind.name, place, steps, options.step, partial(_open, options=options))
-    return folders.read(place, partial(_candidate, options=options), _read)
+    names = place.names()
+    for kind in run_folders.RUN_FOLDERS:
+        if run := kind.find(place, names):
+            return _open_run(kind.name, place, run, options)
+    inner = subfolders.inner_folder(place)
+    if inner is None:
+        return folders.read(place, partial(_candidate, options=options), _read)
+    return _own_model(place, options) or _open_below(place / inner, options)
+
+
+def _open_run(kind: str, folder: Place, run: runs.Run, options: Options) -> Checkpoint:
+    final = None
+    # Among steps that are files, only a usual name marks out a final model.
+    if folders.usual_name(folder) or not run.has_files:
+        final = _own_model(folder, options)
+    if final is None and run.final and (options.step is None or not run.steps):
+        final = _open_below(folder / run.final, options)
+    if final:
+        return runs.with_steps_passed_over(final, folder, run)
+    return runs.read(kind, folder, run, options.step, partial(_open_below, options=replace(options, step=None)))
+
+
+def _own_model(folder: Place, options: Options) -> Checkpoint | None:
+    """The model beside a trainer's steps or ranks, unless the options ask for what only those have."""
+    if options.step is not None or options.master_weights:
+        return None
+    return folders.find(folder, partial(_candidate, options=options), _read)
+
+
+def _open_below(place: Place, options: Options) -> Checkpoint:
+    """A step, or a trainer's subfolder. Its config and tokenizer may lie in the folder above it."""
+    return _with_nearby(_open(place, options), [place.parent])
+
+
+def _with_nearby(checkpoint: Checkpoint, places: list[Place]) -> Checkpoint:
+    known = {str(place) for place in (checkpoint.folder, *checkpoint.nearby)}
+    return replace(checkpoint, nearby=[*checkpoint.nearby, *(place for place in places if str(place) not in known)])
 
 
 def _candidate(place: Place, options: Options, *, is_folder: bool = False, is_member: bool = False) -> Candidate:

@@ -13,6 +13,7 @@ from streamconv.formats.index import SHARD
 from streamconv.formats.library import library_files, refuse_two_models
 from streamconv.formats.subfolders import (
     SUFFIXES,
+    NoModelError,
     in_number_order,
     refuse_models_in_subfolders,
     visible_names,
@@ -23,15 +24,25 @@ from streamconv.formats.torch.one_rank import OneRankError
 
 _TRAINERS_NAMES = ("consolidated.00.pth", "model.pt", "ckpt.pt")
 _NAME_ONE = "Name the one you mean as the source."
+CandidateAt = Callable[..., Candidate]
+ReadFile = Callable[[Candidate], Checkpoint]
 
 
-def read(
-    folder: Place, candidate_at: Callable[..., Candidate], read_file: Callable[[Candidate], Checkpoint]
-) -> Checkpoint:
+def find(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Checkpoint | None:
+    """As `read`, but None where the folder itself has no model."""
+    if not usual_name(folder) and not any(weights_by_suffix(folder)):
+        return None
+    try:
+        return read(folder, candidate_at, read_file)
+    except NoModelError:
+        return None
+
+
+def read(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Checkpoint:
     """The checkpoint under a usual name, or else the only one in the folder. Bookkeeping is never a candidate."""
-    if usual := _usual_name(folder):
+    if usual := usual_name(folder):
         return read_file(candidate_at(folder / usual))
-    if any(name.endswith(".distcp") for name in folder.names()):
+    if any(name.endswith(dcp.CHUNKS_SUFFIX) for name in folder.names()):
         raise SourceError(folder, f"has no {dcp.METADATA} file", "The save did not finish, or a copy left it out.")
     names = _possible_names(folder, candidate_at)
     _refuse_shards_without_index(folder, names)
@@ -66,7 +77,7 @@ def read(
     raise SourceError(folder, "holds several checkpoints", _NAME_ONE, rivals)
 
 
-def _usual_name(folder: Place) -> str | None:
+def usual_name(folder: Place) -> str | None:
     """A library's model, or else a trainer's, or else an adapter, which must never win over its base."""
     sets = library_files(folder)
     if name := _of_stem(folder, sets, MODEL) or _of_stem(folder, sets, DIFFUSION):
@@ -128,5 +139,5 @@ def _no_checkpoint(folder: Place, without_weights: list[str]) -> SourceError:
     advice = "Name the weights file, or the folder that directly holds it."
     state = [name for name in folder.names() if is_bookkeeping(name) and name.endswith((*SUFFIXES, ".pkl"))]
     if passed_over := sorted(state + without_weights):
-        return SourceError(folder, "holds no checkpoint of a model, only training state:", advice, passed_over)
-    return SourceError(folder, "holds no checkpoint", advice)
+        return NoModelError(folder, "holds no checkpoint of a model, only training state:", advice, passed_over)
+    return NoModelError(folder, "holds no checkpoint", advice)

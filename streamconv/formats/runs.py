@@ -8,20 +8,47 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
+from streamconv.formats.subfolders import SUFFIXES
 
 
 class Step(NamedTuple):
     model: str | None  # the file or folder to open, if it is there
     lacks: str | None = None  # what shows that its save has not finished
+    rivals: tuple[str, ...] = ()  # others with the same number, which another run must have left
 
     @property
     def state(self) -> str:
+        if self.rivals:
+            return f"saved more than once: {self.model}, {', '.join(self.rivals)}"
         return f"incomplete: {self.lacks}" if self.lacks else "complete"
+
+
+class Tracker(NamedTuple):
+    """The file in which a trainer names the step that it would resume from."""
+
+    name: str
+    step: int
+
+
+class Run(NamedTuple):
+    steps: dict[int, Step]
+    tracker: Tracker | None = None
+    final: str | None = None  # a model that is no numbered step, and outranks them
+    may_be_parts: bool = False  # as `model_0.pt` and `model_1.pt` may be of one model
+
+    @property
+    def has_files(self) -> bool:
+        """Whether its steps are files, rather than folders."""
+        return any(step.model and step.model.endswith(SUFFIXES) for step in self.steps.values())
+
+    @property
+    def states(self) -> dict[int, str]:
+        return {number: self.steps[number].state for number in sorted(self.steps)}
 
 
 class RunFolder(NamedTuple):
     name: str
-    steps: Callable[[Place], dict[int, Step]]  # empty, unless the folder is of this kind
+    find: Callable[[Place, list[str]], Run | None]  # given a folder and its names; None unless it is of this kind
 
 
 class RunError(SourceError):
@@ -32,28 +59,65 @@ class RunError(SourceError):
 
 
 def read(
-    kind: str, folder: Place, steps: dict[int, Step], asked: int | None, open_model: Callable[[Place], Checkpoint]
+    kind: str, folder: Place, run: Run, asked: int | None, open_model: Callable[[Place], Checkpoint]
 ) -> Checkpoint:
-    """The step that was asked for, or else the newest that is complete."""
-    states = {number: steps[number].state for number in sorted(steps)}
+    """The step that was asked for, or else the one that the trainer names, or else the newest that is complete."""
+    states = run.states
 
-    def refusal(where: object, cause: str, advice: str, states: dict[int, str]) -> RunError:
-        error = RunError(where, cause, advice, [f"step {number}: {state}" for number, state in states.items()])
+    def refusal(where: object, cause: str, advice: str, details: list[str] | None = None) -> RunError:
+        listing = [f"step {number}: {state}" for number, state in states.items()]
+        error = RunError(where, cause, advice, details or listing)
         error.kind, error.steps = kind, states
         return error
 
-    newest = max((number for number, step in steps.items() if not step.lacks), default=None)
-    chosen = newest if asked is None else asked
+    chosen, why = _choose(run, asked)
     if chosen is None:
         advice = "Wait for the trainer to finish a checkpoint, or choose one with --step."
-        raise refusal(folder, "no step is complete:", advice, states)
-    model = steps[chosen].model if chosen in steps else None
-    if model is None:
-        raise refusal(folder, f"has no model for step {chosen}:", "Choose another --step.", states)
+        raise refusal(folder, "no step is complete:", advice)
+    step = run.steps.get(chosen, Step(None))
+    if step.model is None:
+        named = f", {why}" if asked is None else ""
+        raise refusal(folder, f"has no model for step {chosen}{named}:", "Choose another --step.")
+    if step.rivals:
+        raise refusal(folder, f"has several models for step {chosen}:", "Name the one you mean as the source.")
     try:
-        checkpoint = open_model(folder / model)
+        checkpoint = open_model(folder / step.model)
     except SourceError as error:
-        states[chosen] = "incomplete: it cannot be read as asked"
-        raise refusal(error.where, error.cause, f"{error.advice} Or choose another --step.", states) from None
-    why = "the newest that is complete" if asked is None else states[chosen]
-    return replace(checkpoint, steps=states, notes=[*checkpoint.notes, f"Step {chosen} of {folder}: {why}."])
+        states[chosen] = "it cannot be read as asked"
+        advice = error.advice if len(states) == 1 else f"{error.advice} Or choose another --step."
+        raise refusal(error.where, error.cause, advice, error.details) from None
+    if run.may_be_parts and asked is None:
+        _refuse_parts(folder, run, checkpoint, open_model)
+    why = why or states[chosen]
+    notes = [*checkpoint.notes, f"Step {chosen} of {folder}: {why}."]
+    if asked is None:
+        newer = [(number, each) for number, each in sorted(run.steps.items()) if number > chosen]
+        notes += [f"Step {number} is newer, but {each.state}." for number, each in newer if each.lacks]
+    return replace(checkpoint, steps=states, notes=notes)
+
+
+def with_steps_passed_over(checkpoint: Checkpoint, folder: Place, run: Run) -> Checkpoint:
+    """A run's final model, which says that there are steps too."""
+    if not run.steps:
+        return checkpoint
+    note = f"This is the final model of {folder}. Its steps go up to {max(run.steps)}, and --step chooses one."
+    return replace(checkpoint, steps=run.states, notes=[*checkpoint.notes, note])
+
+
+def _refuse_parts(folder: Place, run: Run, chosen: Checkpoint, open_model: Callable[[Place], Checkpoint]) -> None:
+    """Refuse numbered files that hold different tensors, as steps never do."""
+    names = [str(run.steps[number].model) for number in sorted(run.steps)]
+    other = next(name for name in names if name != chosen.place.name)
+    if open_model(folder / other).tensors.keys() != chosen.tensors.keys():
+        cause = "holds several checkpoints, which are not steps of one model:"
+        raise SourceError(folder, cause, "Name the one you mean as the source.", names)
+
+
+def _choose(run: Run, asked: int | None) -> tuple[int | None, str | None]:
+    """A step's number, and why it is the default if it is."""
+    if asked is not None:
+        return asked, None
+    if run.tracker:
+        return run.tracker.step, f"the one that `{run.tracker.name}` names"
+    complete = [number for number, step in run.steps.items() if not step.lacks]
+    return max(complete, default=None), "the newest that is complete"

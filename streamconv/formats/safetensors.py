@@ -60,6 +60,18 @@ def read(place: Place, file: File) -> Checkpoint:
     )
 
 
+def is_truncated(file: File) -> bool:
+    """Whether it is shorter than its header says. Any other fault is left for `read` to name."""
+    length = int.from_bytes(file.read(0, 8), "little")
+    if 8 + length > file.size:
+        return True
+    try:
+        _, entries = _parse(file, length)
+    except (ValueError, RecursionError, msgspec.MsgspecError):
+        return False
+    return 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0) > file.size
+
+
 def _parse(file: File, length: int) -> tuple[dict[str, str], dict[str, _Entry]]:
     limits.enforce(file, "the header's size in bytes", length, limits.HEADER_BYTES)
     header = file.read(8, length)

@@ -12,13 +12,39 @@ from streamconv.formats.torch import dcp
 from streamconv.formats.torch.one_rank import MERGE_FIRST, RANK_NAME, OneRankError
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+LATEST = "latest"  # in which DeepSpeed names a folder beside it
+_INNER_FOLDER = re.compile(r"checkpoints?|lightning_logs|version_[0-9]+")
 _DEEPEST = 3  # as in Lightning's lightning_logs/version_0/checkpoints/
 _MOST_VISITED = 10_000
 
 
+class NoModelError(SourceError):
+    """No file of the folder is a model, though one may lie deeper."""
+
+
+def model_folder(names: list[str]) -> str | None:
+    """Among a step's names, the folder in which verl or accelerate puts the model."""
+    if "actor" in names:
+        return "actor"
+    sharded = [name for name in names if re.fullmatch(r"pytorch_model_fsdp_[0-9]+", name)]
+    return sharded[0] if len(sharded) == 1 else None
+
+
+def inner_folder(folder: Place) -> str | None:
+    """The one subfolder in which a trainer puts its steps or its model. Several versions are several runs."""
+    names = folder.names()
+    found = [name for name in names if _INNER_FOLDER.fullmatch(name)]
+    if model := model_folder(names):
+        found.append(model)
+    found = [name for name in found if (folder / name).is_folder()]
+    if len(found) > 1:  # testing a model leaves a version that has only logs
+        found = [name for name in found if _leads_to_weights(folder / name)]
+    return found[0] if len(found) == 1 else None
+
+
 def refuse_models_in_subfolders(folder: Place) -> None:
     """Raise, listing the subfolders that could be named instead, if there are any."""
-    if len(ranks := _rank_folders(folder)) > 1:
+    if len(ranks := rank_folders(folder)) > 1:
         raise OneRankError(folder, "holds the ranks of one model:", MERGE_FIRST, ranks)
     visited = islice(_subfolders(folder, _DEEPEST), _MOST_VISITED)
     found = sorted((str(place) for place, has_weights in visited if has_weights), key=in_number_order)
@@ -29,7 +55,7 @@ def refuse_models_in_subfolders(folder: Place) -> None:
         advice = f"Name {found[0]} as the source."
     elif len(set(map(skeleton, found))) == 1:
         advice += f" The highest number is {found[-1]}."
-    raise SourceError(folder, "holds no model itself, but these folders in it have weights:", advice, found)
+    raise NoModelError(folder, "holds no model itself, but these folders in it have weights:", advice, found)
 
 
 def visible_names(folder: Place) -> list[str]:
@@ -46,6 +72,15 @@ def in_number_order(name: str) -> str:
     return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)
 
 
+def _leads_to_weights(folder: Place) -> bool:
+    below = islice(_subfolders(folder, _DEEPEST), _MOST_VISITED)
+    return _has_weights(folder) or any(has_weights for _, has_weights in below)
+
+
+def _has_weights(folder: Place) -> bool:
+    return dcp.is_listed(folder.names()) or any(weights_by_suffix(folder)) or len(rank_folders(folder)) > 1
+
+
 def _subfolders(folder: Place, depth: int) -> Iterator[tuple[Place, bool]]:
     """Each subfolder, and whether it seems to hold weights. Those that do are not looked into further."""
     for name in visible_names(folder):
@@ -53,7 +88,7 @@ def _subfolders(folder: Place, depth: int) -> Iterator[tuple[Place, bool]]:
         if not place.is_folder():
             continue
         try:
-            has_weights = place.has(dcp.METADATA) or any(weights_by_suffix(place)) or len(_rank_folders(place)) > 1
+            has_weights = _has_weights(place)
         except SourceError:  # not ours to list
             continue
         yield place, has_weights
@@ -61,5 +96,5 @@ def _subfolders(folder: Place, depth: int) -> Iterator[tuple[Place, bool]]:
             yield from _subfolders(place, depth - 1)
 
 
-def _rank_folders(folder: Place) -> list[str]:
+def rank_folders(folder: Place) -> list[str]:
     return [name for name in folder.names() if RANK_NAME.search(name) and (folder / name).is_folder()]

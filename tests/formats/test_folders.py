@@ -81,7 +81,7 @@ def test_a_stale_single_file_is_what_transformers_would_load():
         ("model.fp16.safetensors model.ema.safetensors", "several variants"),
         ("model-00001-of-00002.safetensors adapter_model.safetensors", "1 of 2 shards but no index"),
         ("adapter_model-00001-of-00002.safetensors", "1 of 2 shards but no index"),
-        ("step10.pt step9.pt optimizer.pt", r"several checkpoints\s+step9.pt\s+step10.pt\s+Name"),
+        ("fold10.pt fold9.pt optimizer.pt", r"several checkpoints\s+fold9.pt\s+fold10.pt\s+Name"),
     ],
 )
 def test_a_folder_with_no_one_model_is_refused(names, cause):
@@ -121,16 +121,13 @@ def test_a_model_may_begin_like_bookkeeping(name):
     ("names", "listing"),
     [
         (
-            "checkpoint-1000/model.safetensors checkpoint-900/model.safetensors training_args.bin runs/log.txt",
-            r"in/checkpoint-900\s+in/checkpoint-1000\s+Name .* highest number is in/checkpoint-1000",
+            "trial-1000/model.safetensors trial-900/model.safetensors training_args.bin runs/log.txt",
+            r"in/trial-900\s+in/trial-1000\s+Name .* highest number is in/trial-1000",
         ),
-        (
-            "iter_0000500/.metadata iter_0000600/__0_0.distcp iter_0000600/common.pt latest_train_state.pt",
-            "Name in/iter_0000500 as",
-        ),
-        ("losses.pt checkpoint-5/model.safetensors", "Name in/checkpoint-5 as"),
-        ("global_step_5/actor/model_world_size_1_rank_0.pt global_step_5/data.pt", "Name in/global_step_5/actor as"),
-        ("pytorch_model_fsdp_0/.metadata optimizer_0/.metadata", "Name in/pytorch_model_fsdp_0 as"),
+        ("a/.metadata b/__0_0.distcp b/common.pt latest_train_state.pt", "Name in/a as"),
+        ("losses.pt best/model.safetensors", "Name in/best as"),
+        ("best/policy/model.pt best/data.pt", "Name in/best/policy as"),
+        ("weights/.metadata optimizer_0/.metadata", "Name in/weights as"),
     ],
 )
 def test_models_in_subfolders_are_listed(names, listing):
@@ -143,8 +140,8 @@ def test_a_file_in_no_format_is_described_unless_the_models_lie_deeper():
     write("in/train.bin", b"version https://git-lfs")
     with refused("Git LFS"):
         opened("in")
-    folder("step-1/model.pt")
-    with refused("Name in/step-1 as"):
+    folder("best/model.pt")
+    with refused("Name in/best as"):
         opened("in")
 
 

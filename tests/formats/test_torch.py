@@ -269,3 +269,12 @@ def test_the_names_that_lost_a_wrapper_are_recorded():
 def test_a_key_may_end_inside_the_names():
     saved = {"state_dict": {"model.w": torch.randn(3), "ema.w": torch.randn(3)}}
     assert_same_bits(converted(saved, key="state_dict.ema"), {"w": saved["state_dict"]["ema.w"]})
+
+
+def test_torchtitans_moving_average_is_read_only_when_asked_for():
+    trained, average = torch.randn(4), torch.randn(4)
+    save_dcp("in", {"norm.weight": trained, "ema": {"state.norm.weight.ema_params": average}}, 2)
+    assert "--key ema" in streamconv.inspect("in").source.notes[0]
+    for key, expected in ((None, trained), ("ema", average)):
+        streamconv.convert("in", "out", key=key, overwrite=True)
+        assert_same_bits(tensors(), {"norm.weight": expected})

@@ -3,17 +3,16 @@
 import re
 
 from streamconv.core.files import Place
-from streamconv.formats.runs import Step
+from streamconv.formats.runs import Run, Step
 
 MODEL = re.compile(r"model_(\d{8})\.bin")
 _MARKER = re.compile(r"DONE_(\d{8})")
 
 
-def steps(folder: Place) -> dict[int, Step]:
-    names = folder.names()
+def find(folder: Place, names: list[str]) -> Run | None:
     models = {int(found[1]): found[0] for found in map(MODEL.fullmatch, names) if found}
     marked = {int(found[1]) for found in map(_MARKER.fullmatch, names) if found}
     listed = {number: Step(None, lacks="no model file") for number in marked}
     for number, name in models.items():
         listed[number] = Step(name) if number in marked else Step(name, lacks="no DONE marker")
-    return listed
+    return Run(listed) if listed else None

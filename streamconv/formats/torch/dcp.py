@@ -8,7 +8,7 @@ import msgspec
 
 from streamconv.core.checkpoint import Checkpoint, Checksum
 from streamconv.core.dtypes import DType
-from streamconv.core.files import File
+from streamconv.core.files import File, Place
 from streamconv.core.tensors import Stored
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
@@ -23,6 +23,9 @@ from streamconv.formats.torch.tensors import Unreadable, is_tensor, locate, name
 from streamconv.support import limits
 
 METADATA = ".metadata"
+CHUNKS_SUFFIX = ".distcp"
+# torchtitan keeps a moving average as an optimizer's state, and leaves it out of its own exports.
+_TITANS_AVERAGE = re.compile(r"ema\.state\.(?P<weight>.+)\.ema_params")
 _SAVE_AGAIN = "Copy every file of the checkpoint, from every machine that wrote it, or save it again."
 
 
@@ -43,50 +46,94 @@ class _Entry(NamedTuple):
     shards: list[_Shard]
 
 
+def is_listed(names: list[str]) -> bool:
+    """Whether a folder with these names has the metadata that a save ends with."""
+    return METADATA in names
+
+
 def recognises(candidate: Candidate) -> bool:
     return candidate.place.has(METADATA) if candidate.is_folder else candidate.place.name == METADATA
 
 
 def read(candidate: Candidate) -> Checkpoint:
     folder = candidate.place if candidate.is_folder else candidate.place.parent
-    listing = (folder / METADATA).open()
-    limits.enforce(listing, "the pickle's size in bytes", listing.size, limits.PICKLE_BYTES)
-    unpickler = Unpickler(listing, 0, listing.size)
-    try:
-        entries, others = _entries(listing, unpickler.load().fields)
-    except (LookupError, TypeError, AttributeError, msgspec.ValidationError):
-        raise SourceError(listing, "is damaged, or is no distributed checkpoint's metadata", _SAVE_AGAIN) from None
-    sizes = {path: prod(entry.shape) for path, entry in entries.items()}
-    selection = state_dicts.select(listing, sizes, others, candidate.options.key)
-    files: dict[str, File] = {}
-    tensors, dropped, unreadable = {}, dict(selection.left_out), {}
-    checksums: list[Checksum] = []
-    for name, path in selection.names.items():
-        if path not in entries or state_dicts.is_extra_state(name):
-            dropped[name] = "not a weight"
-            continue
-        entry = entries[path]
-        for file_name in {shard.file for shard in entry.shards} - files.keys():
-            place = index.member(folder, file_name, listing)
-            if not folder.has(file_name):
-                raise SourceError(folder, f"{file_name}, which holds part of {name}, is missing", _SAVE_AGAIN)
-            files[file_name] = place.open()
+    return Listing(folder).checkpoint(candidate.options.key)
+
+
+class Listing:
+    """What a folder's metadata lists. It is parsed once, and nothing else is opened until it is asked for."""
+
+    def __init__(self, folder: Place) -> None:
+        self.folder, self.file = folder, (folder / METADATA).open()
+        limits.enforce(self.file, "the pickle's size in bytes", self.file.size, limits.PICKLE_BYTES)
+        unpickler = Unpickler(self.file, 0, self.file.size)
         try:
-            tensors[name], own_checksums = _tensor(Subject(listing, name, _SAVE_AGAIN), entry, files)
-            checksums += own_checksums
+            metadata = unpickler.load().fields
+            self._entries, self._others = _entries(self.file, metadata)
+            self.names: list[str] = list(metadata["state_dict_metadata"])  # of tensors and objects alike
+            self._objects = {
+                key.fields["fqn"]: _shard((), (), home.fields)
+                for key, home in metadata["storage_data"].items()
+                if key.fields.get("offset") is None
+            }
+        except (LookupError, TypeError, AttributeError, msgspec.ValidationError):
+            cause = "is damaged, or is no distributed checkpoint's metadata"
+            raise SourceError(self.file, cause, _SAVE_AGAIN) from None
+        self._has_titans_average = any(map(_TITANS_AVERAGE.fullmatch, self.names))
+        self._memory = unpickler.memory
+        self._files: dict[str, File] = {}
+
+    def saved_object(self, name: str) -> Any | None:
+        """The inert form of an entry that is no tensor, or None if there is no such entry."""
+        shard = self._objects.get(name)
+        if shard is None:
+            return None
+        try:
+            return _open_zip(name, shard, self._open(shard.file, name)).root
         except Unreadable as reason:
-            unreadable[name] = str(reason)
-    return Checkpoint(
-        place=folder,
-        format="PyTorch distributed (DCP)",
-        tensors=tensors,
-        files=[listing, *(files[name] for name in sorted(files))],
-        wrapped=selection.wrapped,
-        dropped=dropped,
-        unreadable=unreadable,
-        checksums=checksums,
-        parsing_memory=unpickler.memory,
-    )
+            raise SourceError(self.folder, f"{name} is {reason}", "Save it again.") from None
+
+    def checkpoint(self, key: str | None) -> Checkpoint:
+        """The weights under `key`, or else under the likeliest key."""
+        sizes = {path: prod(entry.shape) for path, entry in self._entries.items()}
+        notes = []
+        if key is None and self._has_titans_average:
+            sizes = {path: size for path, size in sizes.items() if path[0] != "ema"}
+            notes.append("These are the trained weights. For their moving average, give --key ema")
+        selection = state_dicts.select(self.file, sizes, self._others, key)
+        tensors, dropped, unreadable = {}, dict(selection.left_out), {}
+        checksums: list[Checksum] = []
+        for name, path in selection.names.items():
+            if path not in self._entries or state_dicts.is_extra_state(name):
+                dropped[name.partition("/")[0]] = "not a weight"
+                continue
+            entry = self._entries[path]
+            files = {shard.file: self._open(shard.file, name) for shard in entry.shards}
+            try:
+                tensors[name], own_checksums = _tensor(Subject(self.file, name, _SAVE_AGAIN), entry, files)
+                checksums += own_checksums
+            except Unreadable as reason:
+                unreadable[name] = str(reason)
+        return Checkpoint(
+            place=self.folder,
+            format="PyTorch distributed (DCP)",
+            tensors=tensors,
+            files=[self.file, *(self._files[name] for name in sorted(self._files))],
+            wrapped=selection.wrapped,
+            dropped=dropped,
+            unreadable=unreadable,
+            checksums=checksums,
+            notes=notes,
+            parsing_memory=self._memory,
+        )
+
+    def _open(self, file_name: str, name: str) -> File:
+        if file_name not in self._files:
+            place = index.member(self.folder, file_name, self.file)
+            if not self.folder.has(file_name):
+                raise SourceError(self.folder, f"{file_name}, which holds part of {name}, is missing", _SAVE_AGAIN)
+            self._files[file_name] = place.open()
+        return self._files[file_name]
 
 
 def _entries(listing: File, metadata: dict[str, Any]) -> tuple[dict[Path, _Entry], list[Path]]:
@@ -135,6 +182,8 @@ def _size(record: Any) -> Shape:
 
 def _path(name: str, nested: Any) -> Path:
     """Where the value lay in the dict that was saved, before DCP joined its keys with dots."""
+    if average := _TITANS_AVERAGE.fullmatch(name):
+        return "ema", average["weight"]
     if nested and len(nested) > 1:
         return tuple(map(str, msgspec.convert(nested[: limits.NESTING], tuple[str | int, ...])))
     first, _, rest = name.partition(".")  # saved flat, so only the plainest names can be taken for training state
@@ -152,7 +201,7 @@ def _tensor(subject: Subject, entry: _Entry, files: dict[str, File]) -> tuple[St
     return place_boxes(subject, dtype, entry.shape, placed), checksums
 
 
-def _open_shard(name: str, dtype: DType, shard: _Shard, file: File) -> tuple[Stored, ZipArchive]:
+def _open_zip(name: str, shard: _Shard, file: File) -> ZipArchive:
     if shard.transformed:
         raise Unreadable("compressed or otherwise transformed; save it without DCP extensions")
     if not 0 <= shard.offset < shard.offset + shard.length <= file.size:
@@ -160,7 +209,11 @@ def _open_shard(name: str, dtype: DType, shard: _Shard, file: File) -> tuple[Sto
     if file.read(shard.offset, 4) != ZIP_MAGIC:
         advice = "If it was saved in DCP's safetensors format, save it in the default one."
         raise SourceError(file, f"the chunk of {name} at byte {shard.offset:,} is not from torch.save", advice)
-    archive = ZipArchive(file, shard.offset, shard.length)
+    return ZipArchive(file, shard.offset, shard.length)
+
+
+def _open_shard(name: str, dtype: DType, shard: _Shard, file: File) -> tuple[Stored, ZipArchive]:
+    archive = _open_zip(name, shard, file)
     stored = locate(name, archive.root, archive) if is_tensor(archive.root) else None
     if stored is None or (stored.dtype, stored.shape) != (dtype, shard.shape):
         raise SourceError(file, f"its chunk of {name} is not the one that {METADATA} describes", _SAVE_AGAIN)

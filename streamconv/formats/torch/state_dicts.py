@@ -53,7 +53,7 @@ def unwrapped(names: Collection[str]) -> dict[str, str]:
 
 
 def is_extra_state(name: str) -> bool:
-    return "_extra_state" in name.split(".")
+    return "_extra_state" in re.split("[./]", name)  # Megatron adds `/shard_N_M`
 
 
 def select(

@@ -1,0 +1,63 @@
+"""Signs that a save was cut short, for trainers that write no marker. Each costs a listing or a header at most."""
+
+from streamconv.core.file_names import is_index
+from streamconv.core.files import Place
+from streamconv.errors import SourceError
+from streamconv.formats import safetensors
+from streamconv.formats.index import SHARD, read_index
+from streamconv.formats.subfolders import LATEST, model_folder, rank_folders, visible_names, weights_by_suffix
+from streamconv.formats.torch import dcp
+from streamconv.formats.torch.archives import ZIP_MAGIC
+from streamconv.storage.local import LocalPlace
+
+_ZIP_END = b"PK\x05\x06"
+_ZIP_END_BYTES = 22
+_MOST_FILES_TRIED = 16
+
+
+def what_it_lacks(place: Place) -> str | None:
+    """What shows that this file or folder is not a whole checkpoint, if anything does."""
+    try:
+        if place.is_folder():
+            return _folder_lacks(place)
+        return "cut short" if _is_cut_short(place) else None
+    except SourceError as error:  # the trainer may be deleting it
+        return error.cause
+
+
+def _folder_lacks(folder: Place) -> str | None:
+    names = folder.names()
+    if dcp.is_listed(names) or LATEST in names:
+        return None
+    if any(name.endswith(dcp.CHUNKS_SUFFIX) for name in names):
+        return f"no {dcp.METADATA}"
+    indexes = list(filter(is_index, names))
+    for index in indexes:
+        if missing := set(read_index((folder / index).open()).weight_map.values()).difference(names):
+            return f"no {min(missing)}"
+    weights = list(weights_by_suffix(folder))
+    if not indexes and any(map(SHARD.search, weights)):
+        return "no index of its shards"
+    for name in weights[-_MOST_FILES_TRIED:]:
+        if _is_cut_short(folder / name):
+            return f"{name} is cut short"
+    if weights or rank_folders(folder):
+        return None
+    if inner := model_folder(names):
+        return _folder_lacks(folder / inner)
+    subfolders = [folder / name for name in visible_names(folder) if (folder / name).is_folder()]
+    if any(name.startswith("global_step") for name in names):
+        return f"no `{LATEST}`"
+    return None if any(each.has(dcp.METADATA) or any(weights_by_suffix(each)) for each in subfolders) else "no weights"
+
+
+def _is_cut_short(place: Place) -> bool:
+    if not isinstance(place, LocalPlace):  # a bucket or the hub shows a file only once it is whole
+        return False
+    file = place.open()
+    head = file.read(0, 9)
+    if head.startswith(ZIP_MAGIC):
+        return not file.read(max(0, file.size - _ZIP_END_BYTES), _ZIP_END_BYTES).startswith(_ZIP_END)
+    if head[8:] == b"{":
+        return safetensors.is_truncated(file)
+    return len(head) < 9

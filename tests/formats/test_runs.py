@@ -1,0 +1,179 @@
+"""Which step of a run folder is read. Each model holds its own path's number, so the choice shows in the values."""
+
+import io
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save
+
+import streamconv
+from tests.support.distributed import save_dcp
+from tests.support.plain import refused, write
+from tests.support.sources import hf_model
+
+
+def pickled(state):
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return buffer.getvalue()
+
+
+def run_folder(listing):
+    """`PATH:TEXT` is a text file, `PATH/` a DCP, and `PATH!` is cut short. Returns the models' paths, by value."""
+    paths = listing.split()
+    for value, path in enumerate(paths):
+        state = {"weight": torch.full((2,), float(value))}
+        name, is_text, text = f"in/{path}".removesuffix("!").partition(":")
+        if is_text:
+            write(name, text + "\n")
+        elif name.endswith("/"):
+            save_dcp(name, state, 2)
+            if path.endswith("!"):
+                os.remove(f"{name}.metadata")
+        else:
+            content = save(state) if name.endswith(".safetensors") else pickled(state)
+            write(name, content[:-3] if path.endswith("!") else content)
+    return paths
+
+
+def chosen(listing, **options):
+    paths = run_folder(listing)
+    streamconv.convert("in", "out", **options)
+    return paths[int(load_file("out/model.safetensors")["weight"][0])]
+
+
+TRACKER = "latest_checkpointed_iteration.txt"
+RUNS = {
+    "Trainer": "checkpoint-12/model.safetensors checkpoint-8/model.safetensors runs/log.txt:",
+    "Trainer, cut short": "checkpoint-8/model.safetensors checkpoint-12/model.safetensors!",
+    "Trainer, not begun": "checkpoint-8/model.safetensors checkpoint-12/config.json:{}",
+    "Trainer, no index yet": "checkpoint-8/model.safetensors checkpoint-9/model-00001-of-00002.safetensors",
+    "Trainer, no state yet": (
+        "checkpoint-8/model.safetensors checkpoint-8/trainer_state.json:{} checkpoint-12/model.safetensors"
+    ),
+    "Trainer, final": "model.safetensors checkpoint-8/model.safetensors",
+    "Trainer, final and sharded": "pytorch_model_fsdp_0/ checkpoint-8/pytorch_model_fsdp_0/",
+    "Trainer, FSDP": "checkpoint-8/pytorch_model_fsdp_0/ checkpoint-8/optimizer_0/ checkpoint-9/pytorch_model_fsdp_0/!",
+    "Trainer, DeepSpeed": (
+        "checkpoint-8/global_step8/w.pt checkpoint-8/latest:global_step8 checkpoint-9/global_step9/w.pt"
+    ),
+    "accelerate": "checkpoints/checkpoint_10/model.safetensors checkpoints/checkpoint_9/model.safetensors",
+    "DeepSpeed": "global_step9/w.pt global_step10/w.pt latest:global_step9",
+    "DeepSpeed, own tag": "best/w.pt global_step10/w.pt latest:best",
+    "DeepSpeed, gathered": "model.safetensors global_step10/w.pt latest:global_step10",
+    "Megatron": f"iter_0000500/ iter_0000600/ {TRACKER}:500 latest_train_state.pt",
+    "Megatron, release": f"release/ iter_0000600/ {TRACKER}:release",
+    "Megatron, no tracker": "iter_0000600/ iter_0000500/ iter_0000700/!",
+    "verl": f"global_step_5/actor/w.pt global_step_5/critic/w.pt global_step_6/actor/w.pt {TRACKER}:5",
+    "torchtitan": "step-1000/ step-900/ step-1100/!",
+    "torchtitan's dump folder": "checkpoint/step-10/ checkpoint/step-9/ tb/events:",
+    "Lightning": "epoch=1-step=100.ckpt epoch=0-step=50.ckpt epoch=2-step=150.ckpt!",
+    "Lightning, by epoch": "epoch=10-val_loss=0.31.ckpt epoch=9-val_loss=0.52.ckpt",
+    "Lightning, last": "last.ckpt epoch=0-step=50.ckpt",
+    "Lightning, last cut short": "epoch=0-step=50.ckpt last.ckpt!",
+    "Lightning's logs": (
+        "lightning_logs/version_0/checkpoints/epoch=0-step=5.ckpt lightning_logs/version_1/metrics.csv:"
+    ),
+    "Lightning, DeepSpeed": "epoch=0-step=5.ckpt/checkpoint/w.pt epoch=0-step=5.ckpt/latest:checkpoint",
+    "files": "model_1000.pt model_900.pt model_1100.pt! optim_1000.pt best.pt",
+    "files from zero": "model_2.pt model_0.pt model_1.pt",
+    "files, final": "model_final.pt model_900.pt model_1000.pt",
+    "files, usual name": "ckpt.pt ckpt_900.pt ckpt_1000.pt",
+    "folders": "epoch_10/model.pt epoch_9/model.pt",
+    "a model beside folders": "best.pt epoch_10/model.pt",
+    "losses beside folders": "epoch_10/model.pt optimizer.pt",
+}
+
+
+@pytest.mark.parametrize("listing", RUNS.values(), ids=RUNS)
+def test_the_first_of_these_is_the_default(listing):
+    assert chosen(listing) == listing.split()[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "step", "path"),
+    [
+        ("Trainer", 8, "checkpoint-8/model.safetensors"),
+        ("Trainer, final", 8, "checkpoint-8/model.safetensors"),
+        ("Trainer, no state yet", 12, "checkpoint-12/model.safetensors"),
+        ("Trainer, DeepSpeed", 8, "checkpoint-8/global_step8/w.pt"),
+        ("Megatron", 600, "iter_0000600/"),
+        ("Megatron, release", 600, "iter_0000600/"),
+        ("torchtitan's dump folder", 9, "checkpoint/step-9/"),
+        ("Lightning, last", 50, "epoch=0-step=50.ckpt"),
+        ("files", 900, "model_900.pt"),
+    ],
+)
+def test_a_step_can_be_chosen(kind, step, path):
+    assert chosen(RUNS[kind], step=step) == path
+
+
+def test_the_steps_are_listed_and_the_choice_is_told():
+    run_folder(RUNS["torchtitan"])
+    source = streamconv.inspect("in").source
+    assert source.steps == {900: "complete", 1000: "complete", 1100: "incomplete: no .metadata"}
+    assert source.notes == [
+        "Step 1000 of in: the newest that is complete.",
+        "Step 1100 is newer, but incomplete: no .metadata.",
+    ]
+
+
+def test_a_final_model_tells_of_the_steps():
+    run_folder(RUNS["Trainer, final"])
+    source = streamconv.inspect("in").source
+    assert source.steps == {8: "complete"}
+    assert "final model" in source.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("listing", "cause"),
+    [
+        (f"iter_0000500/ {TRACKER}:600", f"no model for step 600, the one that `{TRACKER}` names"),
+        ("latest:global_step3", "no model for step 3"),
+        ("latest:../elsewhere", "holds no checkpoint"),
+        ("step-1/!", "no step is complete.*step 1: incomplete: no .metadata"),
+        ("epoch=0-step=5.ckpt epoch=0-step=5-v1.ckpt", "several models for step 5"),
+        ("epoch=0-step=5.ckpt last.ckpt last-v1.ckpt", "several checkpoints"),
+        ("model_1.pt model_2.pt ema_1.pt ema_2.pt", "several checkpoints"),
+        ("rank0_step_1.pt rank1_step_1.pt", "several checkpoints"),
+        ("seed1_step_10.pt seed2_step_20.pt", "several checkpoints"),
+        ("model_1.pt llama.pt", "several checkpoints"),
+        ("pytorch_model_fsdp_0/ pytorch_model_fsdp_1/", "Name the one"),
+        ("version_0/checkpoints/last.ckpt version_1/checkpoints/last.ckpt", "version_0.*version_1"),
+    ],
+)
+def test_a_run_with_no_one_default_is_refused(listing, cause):
+    run_folder(listing)
+    with refused(cause):
+        streamconv.convert("in", "out")
+
+
+def test_numbered_parts_of_one_model_are_not_steps():
+    for number in range(2):
+        write(f"in/model_{number}.pt", pickled({f"layers.{number}.weight": torch.ones(2)}))
+    with refused("not steps of one model"):
+        streamconv.convert("in", "out")
+
+
+def test_a_damaged_step_is_refused_and_not_passed_over():
+    run_folder("step-1/ step-2/")
+    Path("in/step-2/__1_0.distcp").unlink()
+    with refused("__1_0.distcp.*missing.*another --step"):
+        streamconv.convert("in", "out")
+
+
+@pytest.mark.parametrize("home", ["in", "in/checkpoint-8"])
+def test_the_config_may_lie_in_any_folder_on_the_way(home):
+    model = hf_model("llama")
+    save_dcp("in/checkpoint-8/pytorch_model_fsdp_0", {"model": model.state_dict()}, 2)
+    model.config.save_pretrained(home)
+    for source in ("in", "in/checkpoint-8", "in/checkpoint-8/pytorch_model_fsdp_0"):
+        assert streamconv.inspect(source).architecture == "llama"
+
+
+def test_only_a_run_has_steps():
+    run_folder("model.safetensors")
+    with refused("not a run folder"):
+        streamconv.convert("in", "out", step=3)
