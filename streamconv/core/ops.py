@@ -29,6 +29,20 @@ class Transpose(Op, frozen=True):
         out[...] = inputs[0].T
 
 
+class Cast(Op, frozen=True):
+    """A tensor that is stored in another dtype than its model's, as ZeRO-3's weights are."""
+
+    tensor: Tensor
+
+    verb = "cast"
+
+    def needs(self, box: Box, dtype: DType) -> list[Need]:
+        return [Need(self.tensor, box, dtype)]
+
+    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+        out[...] = inputs[0]
+
+
 class BlockScaled(Op, frozen=True):
     """A matrix of 8-bit floats, each times the scale of its block."""
 

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.report import Report
 from streamconv.core.views import Shape
 from streamconv.model import catalogue
@@ -20,10 +21,12 @@ def is_peft_state(names: list[str]) -> bool:
     return any(_PEFT.search(name) for name in names)
 
 
-def for_mismatch(report: Report, model_class: str) -> str:
+def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint) -> str:
     extras, lacks = list(report.unexpected), bool(report.missing or report.unreadable)
     if is_peft_state(extras):
         return "This is a PEFT model with its adapters unmerged. Save it after merge_and_unload(), and convert that."
+    if report.missing and checkpoint.if_missing:
+        return checkpoint.if_missing
     if extras and lacks:
         return f"Names that are another code base's need a layout: see docs/layouts.md. {_PLAIN}"
     if extras and all(map(_pattern, extras)):

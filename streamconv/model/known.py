@@ -28,7 +28,7 @@ def known_model(source: Source, found: Match) -> KnownModel:
     statements, document, files = _statements(source, layout)
     reading = read(source.where, found, source.tensors, source.unreadable, statements)
     report = source.report.then(reading.report)
-    advice = for_mismatch(report, layout.architecture.model_class)
+    advice = for_mismatch(report, layout.architecture.model_class, source.checkpoint)
     report.require_clean(source.where, f"does not fit the {layout.name} layout:", advice)
     return KnownModel(
         source=source,

@@ -116,7 +116,7 @@ def _fields(source: Source, held: Holding) -> dict[str, Any]:
     """Those of `HeldWeights`, once the weights prove to be their class's."""
     report, model_class = source.report.then(held.report), held.model_class or "model"
     cause = f"is not the {model_class} that its config describes:"
-    report.require_clean(source.where, cause, held.advice or for_mismatch(report, model_class))
+    report.require_clean(source.where, cause, held.advice or for_mismatch(report, model_class, source.checkpoint))
     return {
         "source": source,
         "tensors": held.tensors,

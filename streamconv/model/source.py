@@ -7,8 +7,9 @@ from msgspec import Struct
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.names import Template, covering
+from streamconv.core.ops import Cast
 from streamconv.core.report import Fate, Report, fated
-from streamconv.core.tensors import Check, Tensor
+from streamconv.core.tensors import Check, Computed, Tensor
 from streamconv.errors import SourceError
 from streamconv.mapping import finding
 from streamconv.mapping.renaming import read_renamed
@@ -20,7 +21,7 @@ from streamconv.support.text import suggestion
 
 _PLACEHOLDER_ADVICE = (
     "They were saved under DeepSpeed's ZeRO-3 without being gathered, and the weights are in its own checkpoint. "
-    "Join that with its zero_to_fp32.py, or save again with stage3_gather_16bit_weights_on_model_save."
+    "Name that folder, such as global_step100, as the source."
 )
 
 
@@ -70,6 +71,9 @@ def prepare(checkpoint: Checkpoint, options: Options, *, dequantize: bool, folde
     report = Report(fated(Fate.DROPPED, checkpoint.dropped | asked))
     tensors: dict[str, Tensor] = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in asked}
     _refuse_placeholders(where, tensors)
+    for name, dtype in checkpoint.dtypes.items():
+        if name in tensors:
+            tensors[name] = Computed(tensors[name].shape, Cast(tensors[name]), dtype)
     if quantized and dequantize:
         tensors, scales = quantization.dequantized(where, tensors, quantized, settings)
         report, quantized = report.then(scales), None

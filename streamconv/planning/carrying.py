@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from streamconv.core.file_names import MANIFEST, PIPELINE, WeightNames, library_weights
+from streamconv.core.file_names import CONFIG, MANIFEST, PIPELINE, WeightNames, library_weights
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
@@ -63,7 +63,7 @@ def carried_files(
     elif isinstance(model, LibraryFolder):
         files = companions.of_a_library(folder, model.document or {})
     elif isinstance(model, HeldWeights):
-        files = companions.of_a_model(folder, model.document or {})
+        files = companions.of_a_model(model.source.checkpoint.folder_with(CONFIG), model.document or {})
 
     read = {str(file) for file in model.source.checkpoint.files}
     outdated = set(made)

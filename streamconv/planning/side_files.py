@@ -20,6 +20,7 @@ from streamconv.planning.carrying import carried_files
 from streamconv.planning.target import Target
 from streamconv.storage.documents import document_bytes, read_document
 from streamconv.tokenizers.choosing import Tokenizer, Use, choose_tokenizer
+from streamconv.tokenizers.finding import VOCABULARIES
 
 
 class Side(Struct, frozen=True, kw_only=True):
@@ -34,7 +35,7 @@ def plan_side_files(model: Model, target: Target, named: Place, destination: str
     """Every file but the weights and their index. `named` is the source as the user gave it."""
     source = model.source
     tokenizer = choose_tokenizer(
-        source.checkpoint.folder,
+        source.checkpoint.folder_with(*VOCABULARIES),
         source.options.tokenizer,
         _use(model, target),
         model_type=model.layout.architecture.name if isinstance(model, KnownModel) else model.config.get("model_type"),
