@@ -2,11 +2,14 @@
 
 from streamconv.architectures.gpt2 import GPT2
 from streamconv.architectures.llama import LLAMA
+from streamconv.architectures.mistral import MISTRAL, MIXTRAL
+from streamconv.architectures.qwen import QWEN2, QWEN3, QWEN3_MOE
 from streamconv.architectures.tables import Architecture
 
-ARCHITECTURES = {architecture.name: architecture for architecture in (GPT2, LLAMA)}
+# Where several fit a source equally well, the first is taken.
+ARCHITECTURES = {each.name: each for each in (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, MIXTRAL, QWEN3_MOE)}
 
 
 def members(architecture: Architecture) -> list[Architecture]:
-    """What a layout that names this architecture serves: it, and its family if it is the first of one."""
-    return [other for other in ARCHITECTURES.values() if architecture.name in (other.name, other.family)]
+    """What a layout that names this architecture serves: it, and all that extend it."""
+    return [other for other in ARCHITECTURES.values() if architecture.name in (other.name, *other.ancestors)]

@@ -74,7 +74,6 @@ def _spell(values: dict[str, Any]) -> dict[str, Any]:
 
 GPT2 = Architecture(
     name="gpt2",
-    family="gpt2",
     model_class="GPT2LMHeadModel",
     embedding="transformer.wte.weight",
     head_count="n_head",

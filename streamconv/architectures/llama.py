@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from streamconv.architectures.rope import effective_rope
 from streamconv.architectures.tables import (
     ACTIVATION_KEYS,
@@ -72,6 +74,17 @@ _SCALING_KEYS = {
 }
 
 
+def defaults(**values: Any) -> dict[str, Field]:
+    """These fields, for a member whose config.json means other values by their absence."""
+    return {key: replace(_FIELDS[key], transformers=value) for key, value in values.items()}
+
+
+def _respell(document: dict[str, Any]) -> dict[str, Any]:
+    if _KV_HEADS in document and document[_KV_HEADS] is None and "model_type" in document:
+        document = document | {_KV_HEADS: document.get(_HEADS)}  # null is not the class's default
+    return effective_rope(document)
+
+
 def _complete(config: Config) -> tuple[Config, list[str]]:
     if config.get("rope_scaling"):
         length = Value(131072, "not recorded; the usual length with scaled RoPE", Basis.ASSUMED)
@@ -85,6 +98,9 @@ def _complete(config: Config) -> tuple[Config, list[str]]:
             "ffn_dim_multiplier": Value(multiplier, "derived", Basis.DERIVED),
         }
     )
+    if config.basis("head_dim") is Basis.DERIVED:  # a norm's shape gave it
+        heads = Value(max(1, config[_QUERIES] // config["head_dim"]), "the shapes", Basis.DERIVED)
+        config = config.with_defaults({_HEADS: heads})
     if _HEADS not in config:
         return config, _scaling_problems(config)
     head_size = max(1, config[_WIDTH] // config[_HEADS])
@@ -118,7 +134,6 @@ def _head_problems(config: Config) -> list[str]:
 
 LLAMA = Architecture(
     name="llama",
-    family="llama",
     model_class="LlamaForCausalLM",
     embedding="model.embed_tokens.weight",
     head_count=_HEADS,
@@ -127,7 +142,7 @@ LLAMA = Architecture(
     weights=_WEIGHTS,
     complete=_complete,
     derived=("ffn_multiple_of", "ffn_dim_multiplier"),
-    respell=effective_rope,
+    respell=_respell,
     traits={
         **DECODER_TRAITS,
         POSITION_KEYS: ("rope", "rotary"),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from functools import cached_property
 from operator import itemgetter
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -17,6 +16,7 @@ from streamconv.core.views import Shape
 HEAD = "lm_head.weight"
 
 Count = Annotated[int, Meta(gt=0, lt=1 << 40)]
+Index = Annotated[int, Meta(ge=0, lt=1 << 40)]
 Positive = Annotated[float, Meta(gt=0, lt=1e30)]
 Activation = Literal[
     "gelu",
@@ -92,6 +92,8 @@ class Weight(NamedTuple):
     axes: tuple[str | tuple[int, str], ...]
     when: str | None = None  # the flag without which it does not exist
     output_axis: int = 0  # along which layouts fuse, split and pad it
+    only_in: str | None = None  # a key that lists the only layers that have it
+    not_in: str | None = None  # or those that lack it
 
     @property
     def terms(self) -> list[tuple[int, str]]:
@@ -100,18 +102,31 @@ class Weight(NamedTuple):
     def shape(self, config: Config) -> Shape:
         return tuple(times * config[dimension] for times, dimension in self.terms)
 
+    def exists(self, config: Config, layer: int) -> bool:
+        if self.only_in and layer not in config[self.only_in]:
+            return False
+        if self.not_in and layer in config[self.not_in]:
+            return False
+        return self.when is None or bool(config[self.when])
 
-class Architecture(Struct, frozen=True, kw_only=True, eq=False, dict=True):
+
+# Adds the values that follow from others, and lists the contradictions among them.
+Completion = Callable[[Config], tuple[Config, list[str]]]
+
+
+class Architecture(Struct, frozen=True, kw_only=True, eq=False):
     name: str  # Hugging Face's model_type
-    family: str  # the name of the architecture whose layouts serve it too
+    ancestors: tuple[str, ...] = ()  # the names of those that it extends, whose layouts serve it too
     model_class: str
     embedding: str
     head_count: str
     counts: dict[str, str]  # for each index in the weights' names, the key that says how many there are
     fields: dict[str, Field]
     weights: dict[str, Weight]  # in the order in which the model uses them
-    # Adds the values that follow from others, and lists the contradictions among them.
-    complete: Callable[[Config], tuple[Config, list[str]]]
+    complete: Completion
+    synonyms: dict[str, str] = {}  # what a relative calls a key or a weight, and its own name for it
+    # Other tensors in which transformers holds these weights, joined, and stacked on any index that the name lacks.
+    in_memory: dict[str, tuple[str, ...]] = {}
     derived: tuple[str, ...] = ()  # keys that `complete` adds, for layouts that record them
     respell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # a config, with several spellings brought to one
     spell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # the fields' values, as config.json should have them
@@ -136,18 +151,21 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     ) -> Architecture:
         """Another member of the family. Leaving out a flag leaves out its weights. `changes` replace the rest."""
         for key, field in (fields or {}).items():
-            if field.computes and field.usual is UNSET and key not in self.fields:
+            is_of_new_weights = bool(counts)  # which no layout could take without rules of its own
+            if field.computes and field.usual is UNSET and key not in self.fields and not is_of_new_weights:
                 raise ValueError(f"{key} needs a `usual`, or the family's layouts would lose it in silence")
         all_fields = {key: field for key, field in {**self.fields, **(fields or {})}.items() if key not in without}
         kept = {n: w for n, w in {**self.weights, **(weights or {})}.items() if {n, w.when}.isdisjoint(without)}
         all_counts = {**self.counts, **(counts or {})}
-        return replace(
-            self, name=name, model_class=model_class, fields=all_fields, weights=kept, counts=all_counts, **changes
-        )
+        identity: dict[str, Any] = {"name": name, "model_class": model_class, "ancestors": (*self.ancestors, self.name)}
+        return replace(self, fields=all_fields, weights=kept, counts=all_counts, **identity, **changes)
 
-    @cached_property
-    def dimensions(self) -> set[str]:
-        return {dimension for weight in self.weights.values() for _, dimension in weight.terms}
+    @property
+    def family(self) -> str:
+        return self.ancestors[0] if self.ancestors else self.name
+
+    def own_name(self, name: str) -> str:
+        return self.synonyms.get(name, name)
 
     def counts_in(self, config: Config) -> dict[str, int]:
         return {index: config[key] for index, key in self.counts.items()}
@@ -155,12 +173,15 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     def weights_of(self, config: Config) -> dict[str, Weight]:
         """Every tensor of this model, the head too, in order: all of one layer, then all of the next."""
         counts = self.counts_in(config)
-        kinds = [(Template(name), w) for name, w in self.weights.items() if not w.when or config[w.when]]
+        kinds = [(Template(name), weight) for name, weight in self.weights.items()]
         first = next(n for n, (template, _) in enumerate(kinds) if LAYER in template.indices)
         ranked = []
         for n, (template, weight) in enumerate(kinds):
-            outside_the_layers = -1 if n < first else counts[LAYER]
-            ranked += [(at.get(LAYER, outside_the_layers), template.format(at), weight) for at in template.each(counts)]
+            outside_the_layers = (-1,) if n < first else (counts[LAYER],)
+            layers = {layer for layer in range(counts[LAYER]) if weight.exists(config, layer)}
+            for at in template.each(counts):
+                if at.get(LAYER, 0) in layers:
+                    ranked.append((tuple(at.values()) or outside_the_layers, template.format(at), weight))
         return {name: weight for _, name, weight in sorted(ranked, key=itemgetter(0))}
 
     def usual(self, config: Config, key: str) -> Any:
@@ -174,7 +195,15 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False, dict=True):
             for key, field in self.fields.items()
             if field.type is Activation and isinstance(document.get(key), str)
         }
-        return self.respell(document | activations)
+        own_keys = {key: value for key, value in self.with_own_keys(document).items() if key not in self.synonyms}
+        return self.respell(own_keys | activations)
+
+    def with_own_keys(self, document: dict[str, Any]) -> dict[str, Any]:
+        """The config, with its own key beside any synonym. transformers 5 saves and reads those, and 4 does not."""
+        for synonym, own in self.synonyms.items():
+            if synonym in document:
+                document = document | dict.fromkeys((synonym, own), document.get(own, document[synonym]))
+        return document
 
     def hf_config(self, config: Config) -> dict[str, Any]:
         """The keys of config.json that are this architecture's own."""

@@ -43,6 +43,7 @@ class Config(Struct, frozen=True):
     where: str
     entries: dict[str, Value] = {}
     spellings: dict[str, str] = {}  # the source layout's own keys, for messages
+    hints: dict[str, str] = {}  # for the keys that the source layout asks for, what it says of each
 
     def __contains__(self, key: str) -> bool:
         return key in self.entries
@@ -75,7 +76,10 @@ class Config(Struct, frozen=True):
         unknown = [key for key in keys if key not in self.entries]
         if not unknown:
             return
+        unknown += [key for key in self.hints if key not in self.entries and key not in unknown]  # ask only once
         names = [key if self.spellings.get(key, key) == key else f"{key} ({self.spellings[key]})" for key in unknown]
         flags = " ".join(f"--set {key}=VALUE" for key in unknown)
         cause = f"no config gives {', '.join(names)}, which the shapes cannot reveal"
-        raise ConfigError(self.where, cause, f"Give what the trainer's code used, in --config FILE or as {flags}")
+        advice = f"Give what the trainer's code used, in --config FILE or as {flags}"
+        hints = [f"{key}: {self.hints[key]}" for key in unknown if key in self.hints]
+        raise ConfigError(self.where, cause + (":" if hints else ""), advice, hints)

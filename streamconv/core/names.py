@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import translate
 from functools import cached_property
 from itertools import product
@@ -87,8 +87,12 @@ class Template(Struct, frozen=True, dict=True):
 
     def each(self, counts: Mapping[str, int]) -> Iterator[dict[str, int]]:
         """Every value of its indices, given how many there are of each."""
-        for numbers in product(*(range(counts[index]) for index in self.indices)):
-            yield dict(zip(self.indices, numbers, strict=True))
+        return every_index(self.indices, counts)
+
+
+def every_index(indices: Sequence[str], counts: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    for numbers in product(*(range(counts[index]) for index in indices)):
+        yield dict(zip(indices, numbers, strict=True))
 
 
 def skeleton(name: str) -> str:

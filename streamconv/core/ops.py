@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from typing import overload
+
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.tensors import Array, Computed, Floats, Need, Op, Stored, Tensor
-from streamconv.core.views import Box
+from streamconv.core.views import Box, Shape
 
 
+@overload
+def transposed(matrix: Stored) -> Stored: ...
+@overload
+def transposed(matrix: Computed) -> Computed: ...
 def transposed(matrix: Tensor) -> Tensor:
     """A stored matrix needs no op for this: its strides are swapped."""
     if isinstance(matrix, Computed):
@@ -41,6 +47,21 @@ class Cast(Op, frozen=True):
 
     def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
         out[...] = inputs[0]
+
+
+class Slice(Op, frozen=True):
+    """`tensor[index]`, where the index is into its first axes."""
+
+    tensor: Tensor
+    index: Shape
+
+    verb = "slice"
+
+    def needs(self, box: Box, dtype: DType) -> list[Need]:
+        return [Need(self.tensor, (*((at, at + 1) for at in self.index), *box), dtype)]
+
+    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+        out[...] = inputs[0].reshape(out.shape)
 
 
 class BlockScaled(Op, frozen=True):

@@ -133,8 +133,9 @@ def matrices_to_spool(recipe: Recipe, budget: Budget) -> dict[str, Stored]:
 def is_transposed(part: Part) -> bool:
     """Whether the output's rows run along the axis on which the source is contiguous."""
     tensor = part.tensor
-    if len(tensor.shape) != 2 or 0 in tensor.shape or len(part.pair.target.start) != 2:
+    rows = len(part.pair.target.start) - 2  # the output may be a stack of matrices
+    if len(tensor.shape) != 2 or 0 in tensor.shape or rows < 0:
         return False
     strides = tensor.chunks[0].strides if isinstance(tensor, Stored) else row_major(tensor.shape)
     axes = zip(part.pair.target.axes, part.pair.source.axes, strict=True)
-    return any(target.base == 0 and 0 < strides[source.base] < strides[1 - source.base] for target, source in axes)
+    return any(target.base == rows and 0 < strides[source.base] < strides[1 - source.base] for target, source in axes)

@@ -66,6 +66,10 @@ class View(Struct, frozen=True, gc=False):
     def permute(self, *order: int) -> View:
         return View(self.start, tuple(self.axes[axis] for axis in order))
 
+    def inside(self, index: Shape) -> View:
+        """The same view of a tensor that is `stack[index]`, as a view of the stack."""
+        return View((*index, *self.start), tuple(axis._replace(base=axis.base + len(index)) for axis in self.axes))
+
     def within(self, origin: Sequence[int], strides: Sequence[int]) -> tuple[int, Shape]:
         """The view's offset and strides inside a strided block that starts at `origin` in the tensor."""
         offset = sum((at - first) * stride for at, first, stride in zip(self.start, origin, strides, strict=True))

@@ -21,10 +21,12 @@ def config_document(layout: Layout, config: Config) -> dict[str, Any]:
             continue
         if rule.when_true is not None:
             value = value is not None
-        if document.setdefault(rule.key, value) != value and not (field and field.training_only):
+        table = document.setdefault(rule.within, {}) if rule.within else document
+        if table.setdefault(rule.key, value) != value and not (field and field.training_only):
             sharing = " and ".join(key for key, other in layout.keys.items() if other.key == rule.key)
             cause = f"has one key, {rule.key}, for {sharing}, which differ in this model"
             raise LayoutError(layout.name, cause, "Choose another target, or give each a key in a copy of the layout.")
+    document |= dict.fromkeys(sorted(layout.flags), False)
     return document | {rule.optional: True for rule in layout.rules if isinstance(rule.optional, str)}
 
 

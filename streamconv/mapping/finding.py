@@ -9,14 +9,18 @@ from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.tables import HEAD, Architecture
 from streamconv.errors import LayoutError
 from streamconv.mapping.parsing import parse
-from streamconv.mapping.rules import Layout, Renaming
+from streamconv.mapping.rules import Layout, Renaming, in_memory_rules
 from streamconv.storage.local import LocalFile
 from streamconv.support import limits
 from streamconv.support.text import suggestion
 
 HF = "hf"
 NO_LAYOUT = "none"
-_GROUPS = (HF, "llmc")  # each stands for the layouts whose names begin with it, and the model picks among them
+_GROUPS = (
+    HF,
+    "llmc",
+    "torchtitan",
+)  # each stands for the layouts whose names begin with it, and the model picks among them
 _FOLDER = Path(__file__).parent / "layouts"
 
 
@@ -63,6 +67,10 @@ def serving(layouts: list[Layout], architecture: Architecture) -> list[Layout]:
     return [made for layout in candidates if (made := layout.for_member(architecture))]
 
 
+def for_every_member(layouts: list[Layout]) -> list[Layout]:
+    return [made for architecture in ARCHITECTURES.values() for made in serving(layouts, architecture)]
+
+
 def _hf_text(architecture: Architecture) -> str:
     """Hugging Face's layout, in which every name maps to itself, as a user would write it."""
     lines = [f'description = "Hugging Face\'s {architecture.model_class}"', f'architecture = "{architecture.name}"']
@@ -75,4 +83,9 @@ def _hf_text(architecture: Architecture) -> str:
     lines += ["", "[tensors]"]
     lines += [f'"{name}" = "{name}"' for name in architecture.weights if name != HEAD]
     lines.append(f'"{HEAD}" = {{ name = "{HEAD}", optional = true }}')
+    if architecture.in_memory:
+        lines += ["", "# Alternative: as transformers 5 holds them in memory."]
+    for rule in in_memory_rules(architecture):
+        pieces = json.dumps([piece.name.text for piece in rule.pieces])
+        lines.append(f'"{rule.stored}" = {{ concat = {pieces}, stack = {json.dumps(rule.stack)} }}')
     return "\n".join(lines) + "\n"

@@ -1,11 +1,12 @@
 """The pairs of views that a rule stands for. Reading and writing use the same pairs, and so does every layer."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from math import prod
 
 from streamconv.core.config import Config
 from streamconv.core.views import Pair, Shape, whole
-from streamconv.mapping.rules import Layout, Piece, Rule
+from streamconv.mapping.rules import PIECE, Layout, Piece, Rule
 
 
 class Geometry:
@@ -14,20 +15,22 @@ class Geometry:
     def __init__(self, layout: Layout, rule: Rule, config: Config) -> None:
         self.layout, self.rule, self.config = layout, rule, config
         self.axis = layout.weight(rule.pieces[0]).output_axis
+        counts = layout.architecture.counts
+        self.stack = tuple(len(rule.pieces) if index == PIECE else config[counts[index]] for index in rule.stack)
 
     @cached_property
     def shape(self) -> Shape:
         """Of the stored tensor, without padding."""
-        return self._stored_shape(1)
+        return self.stack + self._slice_shape(1)
 
     @cached_property
     def padded_shape(self) -> Shape:
-        return self._stored_shape(self.rule.pad)
+        return self.stack + self._slice_shape(self.rule.pad)
 
     def padding(self, stored: Shape) -> int | None:
         """How many elements of a stored tensor are padding; None if its shape is wrong."""
         exact = self.shape
-        axis = len(exact) - 1 - self.axis if self.rule.transpose else self.axis
+        axis = len(exact) - 1 - self.axis if self.rule.transpose else len(self.stack) + self.axis
         if stored == exact:
             return 0
         may_be_padded = self.rule.pad > 1 and len(stored) == len(exact) and stored[axis] > exact[axis]
@@ -35,17 +38,28 @@ class Geometry:
             return prod(stored) - prod(exact)
         return None
 
+    def place_of(self, indices: Mapping[str, int], piece: int) -> Shape:
+        """Where in the stack the slice lies that holds this piece, by its number, of this layer or expert."""
+        return tuple([piece if index == PIECE else indices[index] for index in self.rule.stack])
+
     @cached_property
     def pairs(self) -> list[tuple[Piece, Pair]]:
-        """From the stored tensor, as source, to each piece's Hugging Face tensor."""
+        """From the stored tensor, or its slice if it is a stack, as source, to each piece's Hugging Face tensor."""
+        if PIECE in self.rule.stack:
+            return [pair for piece in self.rule.pieces for pair in self._side_by_side((piece,))]
+        return self._side_by_side(self.rule.pieces)
+
+    def _side_by_side(self, pieces: tuple[Piece, ...]) -> list[tuple[Piece, Pair]]:
         rule, axis, pairs = self.rule, self.axis, []
-        stored = whole(self.shape).permute(1, 0) if rule.transpose else whole(self.shape)
+        stored = whole(self._slice_shape(1))
+        if rule.transpose:
+            stored = stored.permute(1, 0)
         groups = self.config[rule.groups] if isinstance(rule.groups, str) else rule.groups
-        lengths = [self._length(piece) for piece in rule.pieces]
+        lengths = [self._length(piece) for piece in pieces]
         if any(length % groups for length in lengths):
             raise self.layout.error(rule, f"cannot cut lengths of {lengths} into {groups} groups")
         stored, start = stored.unflatten(axis, groups, sum(lengths) // groups), 0
-        for piece, length in zip(rule.pieces, lengths, strict=True):
+        for piece, length in zip(pieces, lengths, strict=True):
             share = length // groups
             hub = whole(self._hub_shape(piece)).slice(axis, piece.part * length, (piece.part + 1) * length)
             pair = Pair(hub.unflatten(axis, groups, share), stored.slice(axis + 1, start, start + share))
@@ -56,8 +70,10 @@ class Geometry:
     def _hub_shape(self, piece: Piece) -> Shape:
         return self.layout.weight(piece).shape(self.config)
 
-    def _stored_shape(self, multiple: int) -> Shape:
-        shape, total = list(self._hub_shape(self.rule.pieces[0])), sum(map(self._length, self.rule.pieces))
+    def _slice_shape(self, multiple: int) -> Shape:
+        """The stored shape without the axes of the stack."""
+        pieces = self.rule.joined_pieces
+        shape, total = list(self._hub_shape(pieces[0])), sum(map(self._length, pieces))
         shape[self.axis] = total + -total % multiple
         return tuple(reversed(shape) if self.rule.transpose else shape)
 

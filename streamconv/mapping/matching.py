@@ -38,12 +38,18 @@ class Match(NamedTuple):
         return len(weights & given) / len(weights)
 
     @property
-    def counts(self) -> dict[str, int]:
-        """How many values each index has, by the highest that is stored."""
-        return {
-            index: 1 + max((placement.indices.get(index, 0) for placement in self.found.values()), default=0)
-            for index in self.layout.architecture.counts
-        }
+    def lacking(self) -> int:
+        """How many kinds of weight its architecture would need, beside those that are stored."""
+        layout, used = self.layout, self.used_rules
+        flags = {None, *(layout.weight(piece).when for rule in used for piece in rule.pieces)}
+        supplied = [*used, *(rule for rule in layout.rules if rule.optional)]
+        given = {piece.name.text for rule in supplied for piece in rule.pieces}
+        weights = layout.architecture.weights
+        return sum(name not in given and each.when in flags and not each.only_in for name, each in weights.items())
+
+    def highest(self, index: str) -> int | None:
+        """The highest value that this index has in a stored name."""
+        return max((indices[index] for _, indices in self.found.values() if index in indices), default=None)
 
     def shapes_by_rule(self, shapes: Mapping[str, Shape]) -> Counter[tuple[Rule, Shape]]:
         found = self.found.items()
@@ -73,7 +79,7 @@ def _by_skeleton(names: tuple[str, ...]) -> dict[str, list[str]]:
 
 
 def _commonest_prefix(spelling: Match, groups: dict[str, list[str]]) -> str | None:
-    templates = [Template(spelling.spelled(rule.stored.text)) for rule in spelling.layout.rules if rule.stored.indices]
+    templates = [Template(spelling.spelled(rule.stored.text)) for rule in spelling.layout.rules if rule.is_repeated]
     tails = tuple(f".{template.skeleton}" for template in templates)
     prefixes = Counter(
         prefix
@@ -99,12 +105,18 @@ def _filled(spelling: Match, groups: dict[str, list[str]]) -> Match:
     return spelling._replace(found=found)
 
 
-def detect(layouts: Iterable[Layout], shapes: Mapping[str, Shape]) -> Match | None:
-    """The layout that these tensors resemble most. Where names cannot tell two apart, orientation does."""
-    matches = [found for layout in layouts if (found := match(layout, shapes)).resemblance > _RESEMBLANCE]
-    if len(matches) == 1:
-        return matches[0]
-    return max(matches, key=lambda found: (_fitting(found, shapes), found.layout.is_hf), default=None)
+def resembling(layouts: Iterable[Layout], shapes: Mapping[str, Shape]) -> list[Match]:
+    """The layouts that these tensors resemble most."""
+    return best([found for layout in layouts if (found := match(layout, shapes)).resemblance > _RESEMBLANCE], shapes)
+
+
+def best(matches: list[Match], shapes: Mapping[str, Shape]) -> list[Match]:
+    """Those that no other beats, Hugging Face's first. Where names cannot tell two apart, orientation does."""
+    if len(matches) < 2:
+        return matches
+    scores = [(_fitting(found, shapes), len(found.found), -found.lacking) for found in matches]
+    top = [found for found, score in zip(matches, scores, strict=True) if score == max(scores)]
+    return sorted(top, key=lambda found: not found.layout.is_hf)
 
 
 def _fitting(found: Match, shapes: Mapping[str, Shape]) -> int:

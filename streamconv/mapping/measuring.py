@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from streamconv.core.views import Shape
-from streamconv.mapping.rules import Layout, Rule
+from streamconv.mapping.rules import PIECE, Layout, Rule
 
 Terms = tuple[tuple[float, str], ...]  # a sum of multiples of dimensions
 Equations = Counter[tuple[Terms, int]]  # each sum and its total, with how many axes say so
@@ -23,13 +23,16 @@ def measure(layout: Layout, shapes: Counter[tuple[Rule, Shape]], known: Mapping[
 
 def stored_terms(layout: Layout, rule: Rule) -> list[Terms]:
     """The length of each axis of the rule's stored tensor."""
-    weights = [layout.weight(piece) for piece in rule.pieces]
+    pieces = rule.joined_pieces
+    weights = [layout.weight(piece) for piece in pieces]
     axes: list[Terms] = [(term,) for term in weights[0].terms]
     joined = [weight.terms[weight.output_axis] for weight in weights]
     axes[weights[0].output_axis] = tuple(
-        (times / piece.parts, dimension) for (times, dimension), piece in zip(joined, rule.pieces, strict=True)
+        (times / piece.parts, dimension) for (times, dimension), piece in zip(joined, pieces, strict=True)
     )
-    return axes[::-1] if rule.transpose else axes
+    counts = layout.architecture.counts
+    stack: list[Terms] = [() if index == PIECE else ((1, counts[index]),) for index in rule.stack]
+    return stack + (axes[::-1] if rule.transpose else axes)
 
 
 def _solve(equations: Equations, sizes: dict[str, int]) -> dict[str, int]:

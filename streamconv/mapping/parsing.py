@@ -10,7 +10,7 @@ from streamconv.architectures import ARCHITECTURES, members
 from streamconv.architectures.tables import HEAD, Architecture, Count, Field
 from streamconv.core.names import Template
 from streamconv.errors import LayoutError
-from streamconv.mapping.rules import FOLDER, Dialect, KeyRule, Layout, Piece, Renaming, Rule, RuleFile
+from streamconv.mapping.rules import FOLDER, PIECE, Dialect, KeyRule, Layout, Marks, Piece, Renaming, Rule, RuleFile
 from streamconv.storage.documents import parse_toml
 from streamconv.support import limits
 from streamconv.support.text import suggestion
@@ -30,6 +30,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     zeros: tuple[str, ...] = ()
     unsupported: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
+    known_by: Any = None
     config: dict[str, Any] = {}
     dialects: list[Any] = []
     tensors: dict[str, Any] = {}
@@ -38,7 +39,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
 class _Piece(msgspec.Struct, forbid_unknown_fields=True):
     name: str | None = None
     part: tuple[Count, Count] = (1, 1)
-    interleave: bool = False
+    interleave: bool | str = False
 
 
 class _Rule(_Piece, forbid_unknown_fields=True):
@@ -48,6 +49,7 @@ class _Rule(_Piece, forbid_unknown_fields=True):
     transpose: bool = False
     optional: bool | str = False
     tied_to: str | None = None
+    stack: tuple[str, ...] = ()
 
 
 def parse(data: bytes | bytearray, name: str) -> Layout | Renaming:
@@ -62,7 +64,7 @@ def parse(data: bytes | bytearray, name: str) -> Layout | Renaming:
 def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Renaming:
     document = _convert(table, _Document, name, "the top level")
     if document.architecture is not None and document.architecture not in ARCHITECTURES:
-        advice = f"Choose {' or '.join(ARCHITECTURES)}, or leave the line out for any other model."
+        advice = f"Choose one of {', '.join(ARCHITECTURES)}, or leave the line out for any other model."
         raise LayoutError(name, f"names the unknown architecture {document.architecture}", advice)
     rules = tuple(_rule(name, stored, entry) for stored, entry in _flattened(document.tensors))
     if not rules and not document.drop:
@@ -84,6 +86,7 @@ def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Ren
         zeros=tuple(map(Template, document.zeros)),
         unsupported=document.unsupported,
         ignore=document.ignore,
+        known_by=None if document.known_by is None else _convert(document.known_by, Marks, name, "[known_by]"),
     )
     for rule in rules:
         _check_indices(layout, rule)
@@ -147,6 +150,7 @@ def _rule(name: str, stored: str, entry: Any) -> Rule:
         transpose=rule.transpose,
         optional=rule.optional,
         tied_to=None if rule.tied_to is None else Template(rule.tied_to),
+        stack=rule.stack,
     )
 
 
@@ -174,16 +178,18 @@ def _dialect(name: str, architecture: Architecture, entry: Any) -> Dialect:
 
 
 def _check_indices(layout: Layout, rule: Rule) -> None:
-    known, own = layout.architecture.counts, sorted(rule.stored.indices)
+    known = {index: None for member in members(layout.architecture) for index in member.counts}
+    own = sorted([*rule.stored.indices, *rule.stacked_indices])
     others = [rule.tied_to] if rule.tied_to else [piece.name for piece in rule.pieces]
-    all_known = all(any(index in member.counts for member in members(layout.architecture)) for index in own)
-    if not all_known or len(set(own)) < len(own) or any(sorted(other.indices) != own for other in others):
+    has_repeats = len(set(own)) < len(own) or rule.stack.count(PIECE) > 1
+    if not known.keys() >= set(own) or has_repeats or any(sorted(other.indices) != own for other in others):
         allowed = " and ".join(f"{{{index}}}" for index in known)
-        raise layout.error(rule, f"must have {allowed} once on both sides or on neither, and no other placeholder")
+        cause = f"must have {allowed} once on both sides or on neither, and no other placeholder"
+        raise layout.error(rule, cause, 'An index that is an axis of the stored tensor goes in `stack`, as in ["i"].')
 
 
 def _check_copy(layout: Layout, rule: Rule) -> None:
-    if rule.transpose or rule.pad != 1 or rule.groups != 1:
+    if rule.transpose or rule.pad != 1 or rule.groups != 1 or rule.stack:
         raise layout.error(rule, "is a copy of another stored tensor, so it can have no shape of its own")
     originals = [other.stored.text for other in layout.all_rules if other.pieces]
     if str(rule.tied_to) not in originals:
@@ -200,10 +206,14 @@ def _check_pieces(layout: Layout, rule: Rule) -> None:
         if name not in known:
             advice = suggestion(name, known) + "Your name goes on the left, and Hugging Face's on the right."
             raise layout.error(rule, f"names {name}, which {architecture.name} lacks", advice)
-    weights = [known[name] for name in names]
+    owner = next((member for member in members(architecture) if member.weights.keys() >= set(names)), None)
+    weights = [owner.weights[name] for name in names] if owner else []
     inputs = {(w.output_axis, w.when, *w.axes[: w.output_axis], *w.axes[w.output_axis + 1 :]) for w in weights}
-    if len(inputs) > 1 or (len(names) > 1 and HEAD in names):
+    if len(inputs) != 1 or (len(names) > 1 and HEAD in names):
         raise layout.error(rule, "joins tensors that do not fit side by side")
+    sizes = {(weight.axes, piece.parts) for weight, piece in zip(weights, rule.pieces, strict=True)}
+    if PIECE in rule.stack and (len(sizes) > 1 or rule.groups != 1):
+        raise layout.error(rule, "stacks its pieces, so they must be of one shape, and have no `groups`")
     if any(one.overlaps(other) for one, other in combinations(rule.pieces, 2)):
         raise layout.error(rule, "has the same piece twice")
     if rule.transpose and len(weights[0].axes) != 2:
@@ -223,7 +233,7 @@ def _renaming(document: _Document, file: RuleFile) -> Renaming:
     renaming = Renaming(**asdict(file))
     for rule in file.all_rules:
         plain = len(rule.pieces) == 1 and rule.pieces[0] == Piece(rule.pieces[0].name)
-        if rule.groups != 1 or rule.pad != 1 or not plain:
+        if rule.groups != 1 or rule.pad != 1 or rule.stack or not plain:
             raise renaming.error(rule, "does more than rename and transpose", "Name an `architecture` for that.")
         ours, theirs = rule.stored.indices, rule.pieces[0].name.indices
         if sorted(ours) != sorted(theirs) or len(set(ours)) < len(ours):

@@ -1,29 +1,30 @@
 """Stored tensors in, Hugging Face's out: apply a layout's rules and account for every tensor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.architectures.tables import HEAD
+from streamconv.architectures.tables import HEAD, Weight
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, Basis, Config, Value
 from streamconv.core.dtypes import F32
 from streamconv.core.names import covering
 from streamconv.core.report import Fate, Fates, Report, fated
+from streamconv.core.slicing import unstacked
 from streamconv.core.tensors import Check, Part, Recipe, Tensor, copy_of, main_dtype
-from streamconv.mapping.geometry import geometries
+from streamconv.mapping.facts import with_facts
+from streamconv.mapping.geometry import Geometry, geometries
 from streamconv.mapping.matching import Match
-from streamconv.mapping.measuring import measure
 from streamconv.mapping.rules import Claims, Placement, placements
 from streamconv.mapping.ties import UNTIE, same_storage, tie
 from streamconv.mapping.values import Statements, read_config, stated_flag
-from streamconv.support import limits
 from streamconv.support.text import nearest
 
 _DUPLICATE = "another tensor holds the same weights; a copy needs `tied_to`"
+_NO_SUCH = "the model has no such layer or expert, or has another kind of MLP there"
 
 
 class Reading(Struct, frozen=True, kw_only=True):
@@ -39,7 +40,7 @@ class _Choice(NamedTuple):
     """The placements whose tensors are stored, and what is then lacking or left over."""
 
     chosen: dict[str, Placement]
-    duplicates: list[str]
+    left_over: dict[str, str]
     absent: dict[str, str]
     conflicts: list[str]
 
@@ -47,26 +48,28 @@ class _Choice(NamedTuple):
 def read(
     where: object, found: Match, tensors: dict[str, Tensor], unreadable: Mapping[str, str], statements: Statements
 ) -> Reading:
-    config, conflicts = _measured(where, found, tensors, read_config(where, found.layout, statements))
+    config, conflicts = with_facts(where, found, tensors, read_config(where, found.layout, statements))
     architecture = found.layout.architecture
     fates, checks = _strays(found, tensors, unreadable)
-    choice = _choose(found, tensors, config, statements.sources)
-    fates |= fated(Fate.UNEXPECTED, dict.fromkeys(choice.duplicates, _DUPLICATE))
+    weights = architecture.weights_of(config)
+    choice = _choose(found, tensors, config, weights, statements.sources)
+    fates |= fated(Fate.UNEXPECTED, choice.left_over)
     absent = {name: remark for name, remark in choice.absent.items() if name not in unreadable}
     recipes: dict[str, Recipe] = {}
-    if unknown := architecture.dimensions - config.entries.keys():
+    dimensions = {dimension for weight in set(weights.values()) for _, dimension in weight.terms}
+    if unknown := dimensions - config.entries.keys():
         conflicts.append(f"no tensor has a shape that gives {', '.join(sorted(unknown))}")
     else:
         config, contradictions = architecture.complete(config)
         conflicts += contradictions + choice.conflicts
         # With a contradiction in the config the pairs would be meaningless, and the run stops anyway.
-        stored = _gather(found, tensors, config, choice.chosen, with_pairs=not conflicts)
+        stored = _gather(found, tensors, config, weights, choice.chosen, with_pairs=not conflicts)
         config = _with_tie(found, config, stored.recipes)
         settled = _settle_copies(found, tensors, config, stored, absent)
         recipes, absent = settled.recipes, settled.absent
         fates |= settled.fates
         checks += settled.checks
-    fates |= fated(Fate.MISSING, _with_suggestions(found, absent, fates))
+    fates |= fated(Fate.MISSING, _with_suggestions(found, config, absent, fates))
     return Reading(tensors=recipes, config=config, report=Report(fates, conflicts), checks=checks)
 
 
@@ -90,54 +93,39 @@ def _strays(found: Match, tensors: dict[str, Tensor], unreadable: Mapping[str, s
     return fates, checks
 
 
-def _measured(where: object, found: Match, tensors: dict[str, Tensor], config: Config) -> tuple[Config, list[str]]:
-    """The config with the dimensions and flags that the tensors give, and where it had said otherwise."""
-    layout, architecture, rules = found.layout, found.layout.architecture, found.used_rules
-    # Where a layout pads, only a config knows how many of the rows are real.
-    padded = (layout.weight(rule.pieces[0]) for rule in rules if rule.pad > 1 and len(rule.pieces) == 1)
-    known = {key: config[key] for weight in padded if (key := weight.terms[weight.output_axis][1]) in config}
-    shapes = found.shapes_by_rule({name: tensor.shape for name, tensor in tensors.items()})
-    facts: dict[str, Any] = measure(layout, shapes, known)
-    for index, count in found.counts.items():
-        limits.enforce(where, "the layer count", count, limits.LAYERS)
-        facts[architecture.counts[index]] = count
-    present = {layout.weight(piece).when for rule in rules for piece in rule.pieces}
-    facts |= {weight.when: weight.when in present for weight in architecture.weights.values() if weight.when}
-    news = {key: fact for key, fact in facts.items() if key not in config or config[key] != fact}
-    conflicts = [f"{config.describe(key)}, but the tensors give {fact}" for key, fact in news.items() if key in config]
-    shown = {key: fact for key, fact in facts.items() if key in news or config.basis(key) is Basis.ASSUMED}
-    return config.with_values(
-        {key: Value(fact, "the tensors", Basis.DERIVED) for key, fact in shown.items()}
-    ), conflicts
-
-
-def _choose(found: Match, tensors: dict[str, Tensor], config: Config, sources: Sequence[ConfigSource]) -> _Choice:
+def _choose(
+    found: Match,
+    tensors: dict[str, Tensor],
+    config: Config,
+    weights: dict[str, Weight],
+    sources: Sequence[ConfigSource],
+) -> _Choice:
     """Among alternatives, those that are stored; then what no stored tensor supplies."""
-    layout, counts, used = found.layout, found.counts, set(found.used_rules)
-    flags = {rule: layout.weight(rule.pieces[0]).when for rule in layout.rules if rule.pieces}
-    rules = [rule for rule, flag in flags.items() if flag is None or config[flag]]
-    candidates = {
-        found.spelled(placement.stored): placement
-        for rule in sorted(rules, key=lambda rule: rule not in used)
-        for placement in placements(rule, counts)
-    }
-    claims, chosen, duplicates, absent = Claims(), {}, [], {}
-    for name, placement in candidates.items():
-        if name in tensors and claims.take(placement):
+    layout, used = found.layout, found.used_rules
+    counts = layout.architecture.counts_in(config)
+    claims, chosen, left_over = Claims(weights, counts), {}, {}
+    for name, placement in found.found.items():
+        if not placement.rule.pieces:
+            continue
+        if claims.take(placement):
             chosen[name] = placement
-        elif name in tensors:
-            duplicates.append(name)
+        else:
+            left_over[name] = _DUPLICATE if Claims(weights, counts).take(placement) else _NO_SUCH
     absent_groups, conflicts = _absent_groups(found, sources)
-    for name, placement in candidates.items():
-        if name not in tensors and claims.take(placement):
-            rule = placement.rule
-            optional = rule.optional in absent_groups if isinstance(rule.optional, str) else rule.optional
-            if not optional or rule in used:
-                absent[name] = ""
-    for name in layout.architecture.weights_of(config):
+    uncovered = [name for name in weights if not claims.cover(name)]
+    kinds = {weights[name] for name in uncovered}
+    absent = {}
+    for rule in sorted(layout.rules, key=lambda rule: rule not in used):
+        if not any(layout.weight(piece) in kinds for piece in rule.pieces):
+            continue
+        optional = rule.optional in absent_groups if isinstance(rule.optional, str) else rule.optional
+        for placement in placements(rule, counts):
+            if claims.take(placement) and (not optional or rule in used):
+                absent[found.spelled(placement.stored)] = ""
+    for name in uncovered:
         if not claims.cover(name) and name != HEAD:
             absent[name] = f"{layout.name} has no rule for all of it"
-    return _Choice(chosen, duplicates, absent, conflicts)
+    return _Choice(chosen, left_over, absent, conflicts)
 
 
 def _absent_groups(found: Match, sources: Sequence[ConfigSource]) -> tuple[set[str], list[str]]:
@@ -158,10 +146,16 @@ class _Gathered(NamedTuple):
 
 
 def _gather(
-    found: Match, tensors: dict[str, Tensor], config: Config, chosen: dict[str, Placement], *, with_pairs: bool
+    found: Match,
+    tensors: dict[str, Tensor],
+    config: Config,
+    weights: dict[str, Weight],
+    chosen: dict[str, Placement],
+    *,
+    with_pairs: bool,
 ) -> _Gathered:
     """A recipe for every weight, the head too, of the parts that are stored."""
-    architecture, by_rule = found.layout.architecture, geometries(found.layout, config)
+    by_rule, counts = geometries(found.layout, config), found.layout.architecture.counts_in(config)
     parts: dict[str, list[Part]] = {}
     fates: Fates = {}
     mapped = (Fate.MAPPED, "")
@@ -177,12 +171,12 @@ def _gather(
         if padding:
             fates[f"the end of {name}"] = Fate.DROPPED, f"padding, {padding:,} elements"
         if with_pairs and fates[name] is mapped:
-            for piece, pair in geometry.pairs:
-                parts.setdefault(placement.named(piece.name), []).append(Part(name, tensor, pair))
+            for weight_name, part in _parts(name, tensor, geometry, placement.slots(counts)):
+                parts.setdefault(weight_name, []).append(part)
 
     recipes, usual_dtype = {}, main_dtype(tensors.values())
-    shapes = {weight: weight.shape(config) for weight in architecture.weights.values()}
-    for name, weight in architecture.weights_of(config).items():
+    shapes = {weight: weight.shape(config) for weight in set(weights.values())}
+    for name, weight in weights.items():
         shape, own = shapes[weight], tuple(parts.get(name, ()))
         dtypes = {part.tensor.dtype for part in own} or {usual_dtype}
         zeros = prod(shape) - sum(part.pair.size for part in own)
@@ -190,6 +184,19 @@ def _gather(
             name, dtype=dtypes.pop() if len(dtypes) == 1 else F32, shape=shape, parts=own, zeros=zeros
         )
     return _Gathered(recipes, fates)
+
+
+def _parts(name: str, tensor: Tensor, geometry: Geometry, slots: list[Mapping[str, int]]) -> Iterator[tuple[str, Part]]:
+    """Each weight that a stored tensor has a part of, and that part."""
+    if not geometry.stack:
+        for piece, pair in geometry.pairs:
+            yield piece.name.format(slots[0]), Part(name, tensor, pair)
+        return
+    slices = unstacked(tensor, len(geometry.stack))
+    for indices in slots:
+        for number, (piece, pair) in enumerate(geometry.pairs):
+            place = geometry.place_of(indices, number)
+            yield piece.name.format(indices), Part(f"{name}{list(place)}", slices[place], pair)
 
 
 def _with_tie(found: Match, config: Config, recipes: dict[str, Recipe]) -> Config:
@@ -244,14 +251,15 @@ def _settle_copies(
     return _Settled(recipes, fates, still_absent, [copy.check for copy in copies if copy.check])
 
 
-def _with_suggestions(found: Match, absent: dict[str, str], fates: Fates) -> dict[str, str]:
+def _with_suggestions(found: Match, config: Config, absent: dict[str, str], fates: Fates) -> dict[str, str]:
     """The absent tensors, with the nearest stored name for a rule that matches nothing."""
     strays = [name for name, fate in fates.items() if fate == (Fate.UNEXPECTED, "")]
     if not strays:
         return absent
     remarks, used = dict[str, str](), found.used_rules
+    counts = found.layout.architecture.counts_in(config)
     for rule in found.layout.rules:
-        names = [found.spelled(placement.stored) for placement in placements(rule, found.counts)]
+        names = [found.spelled(placement.stored) for placement in placements(rule, counts)]
         if rule not in used and names[0] in absent and (near := nearest(names[0], strays)):
             remark = f'the rule for "{rule.stored}" matches nothing; the nearest name is {near}'
             remarks |= {name: remark for name in names if name in absent}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ from msgspec.structs import replace
 from streamconv.architectures import members
 from streamconv.architectures.tables import Architecture, Weight
 from streamconv.core.file_names import CONFIG
-from streamconv.core.names import Template
+from streamconv.core.names import Template, every_index
 from streamconv.errors import LayoutError
 
 FOLDER = "safetensors"  # the `format` of a layout that is written as a folder
+PIECE = "piece"  # in a rule's `stack`: an axis along which its pieces lie, one at each place
 
 
 class Piece(Struct, frozen=True):
@@ -24,7 +25,7 @@ class Piece(Struct, frozen=True):
     name: Template
     part: int = 0
     parts: int = 1
-    interleave: bool = False
+    interleave: bool | str = False  # or the config flag that decides
 
     def overlaps(self, other: Piece) -> bool:
         starts_before_its_end = self.part * other.parts < (other.part + 1) * self.parts
@@ -33,7 +34,7 @@ class Piece(Struct, frozen=True):
 
 
 class Rule(Struct, frozen=True):
-    """A stored tensor: its pieces joined along the output features, then padded, then transposed."""
+    """A stored tensor: its pieces joined along the output features, then padded, transposed and stacked."""
 
     stored: Template
     pieces: tuple[Piece, ...]
@@ -42,6 +43,21 @@ class Rule(Struct, frozen=True):
     transpose: bool = False
     optional: bool | str = False
     tied_to: Template | None = None
+    stack: tuple[str, ...] = ()  # the index that each of its leading axes stands for
+
+    @property
+    def stacked_indices(self) -> list[str]:
+        return [index for index in self.stack if index != PIECE]
+
+    @property
+    def is_repeated(self) -> bool:
+        """Whether it is of every layer, by its name or by a stack."""
+        return bool(self.stored.indices or self.stacked_indices)
+
+    @property
+    def joined_pieces(self) -> tuple[Piece, ...]:
+        """Those whose output features add up to a slice's."""
+        return self.pieces[:1] if PIECE in self.stack else self.pieces
 
     def gives(self, name: str) -> bool:
         return any(piece.name.text == name for piece in self.pieces)
@@ -56,6 +72,18 @@ class KeyRule(Struct, frozen=True, forbid_unknown_fields=True):
     when_true: dict[str, Any] | None = None  # the key is a flag that stands for this table
     entries: dict[str, tuple[str, ...]] = {}  # for entries of that table, the keys that give them another value
     optional: bool = False  # written only when known
+    within: str | None = None  # the table that holds `key`
+    ask: str | None = None  # the value has no default, and this is what the user is told of it
+    start: dict[str, Any] | None = None  # the table that --set KEY.ENTRY changes, where no config gives one
+    from_tokenizer: bool = False  # where no config gives the vocabulary's size, a given tokenizer does
+
+
+class Marks(Struct, frozen=True, forbid_unknown_fields=True):
+    """What shows that a source is in this layout, and not in another with the same names."""
+
+    has: tuple[str, ...] = ()  # keys of its config
+    lacks: tuple[str, ...] = ()
+    file: str | None = None  # in its folder
 
 
 class Dialect(Struct, frozen=True, forbid_unknown_fields=True):
@@ -99,37 +127,70 @@ class Layout(RuleFile, frozen=True, kw_only=True):
     zeros: tuple[Template, ...]
     unsupported: tuple[str, ...]
     ignore: tuple[str, ...]
+    known_by: Marks | None
+    raised: frozenset[str] = frozenset()  # those of its `flags` that this source's config sets
+
+    @cached_property
+    def flags(self) -> set[str]:
+        """The config keys on which its rules depend."""
+        pieces = (piece for rule in self.all_rules for piece in rule.pieces)
+        return {piece.interleave for piece in pieces if isinstance(piece.interleave, str)}
 
     @cached_property
     def rules(self) -> list[Rule]:
-        """Those for this member of the family."""
-        weights = self.architecture.weights
-        return [rule for rule in self.all_rules if all(piece.name.text in weights for piece in rule.pieces)]
+        """Those for this member of the family, in its own names, and with their flags decided."""
+        rules = (replace(rule, pieces=tuple(map(self._settled, rule.pieces))) for rule in self.all_rules)
+        return [rule for rule in rules if all(piece.name.text in self.architecture.weights for piece in rule.pieces)]
+
+    def _settled(self, piece: Piece) -> Piece:
+        interleave = piece.interleave is True or piece.interleave in self.raised
+        return replace(piece, name=Template(self.architecture.own_name(piece.name.text)), interleave=interleave)
 
     @cached_property
     def is_hf(self) -> bool:
         """Whether it is Hugging Face's own: every rule maps a name to itself, and it has no config of its own."""
-        same = (rule == Rule(rule.stored, (Piece(rule.stored),), optional=rule.optional) for rule in self.rules)
+        written = len(self.architecture.weights)  # any later rule is an alternative, which is only read
+        in_memory = in_memory_rules(self.architecture)
+        on_disk = [rule for n, rule in enumerate(self.rules) if n < written or rule not in in_memory]
+        same = (rule == Rule(rule.stored, (Piece(rule.stored),), optional=rule.optional) for rule in on_disk)
         implied = self.architecture.bare_values
         plain = (
             rule.key in (None, key) and rule.default in (UNSET, implied.get(key, UNSET))
             for key, rule in self.keys.items()
         )
-        return self.format == FOLDER and self.config_file == CONFIG and all(same) and all(plain)
+        is_its_folder = self.format == FOLDER and self.config_file == CONFIG
+        return is_its_folder and not self.flags and all(same) and all(plain)
 
     def weight(self, piece: Piece) -> Weight:
         return self.architecture.weights[piece.name.text]
 
     def for_member(self, member: Architecture) -> Layout | None:
-        """The same rules for a member of its family. None for another, or one that lacks a value which they fix."""
-        fixed = {key for key, rule in self.keys.items() if rule.default not in (UNSET, None)}
+        """The same rules for a member of its family. None for another, or for one that their code cannot build."""
+        if member is self.architecture:
+            return self
+        keys = {member.own_name(key): rule for key, rule in self.keys.items()}
+        fixed = {key for key, rule in keys.items() if rule.default not in (UNSET, None)}
         if member not in members(self.architecture) or not fixed <= {*member.fields, *member.derived}:
             return None
-        return self if member is self.architecture else replace(self, architecture=member)
+        # One key turns on all four biases of attention, so it cannot give the three that Qwen2 has.
+        switched = (name for name, weight in self.architecture.weights.items() if weight.when in keys)
+        if any(name in member.weights and member.weights[name].when is None for name in switched):
+            return None
+        return replace(self, architecture=member, keys=keys)
+
+
+def in_memory_rules(architecture: Architecture) -> list[Rule]:
+    """The rules for the tensors that transformers holds under other names than it saves."""
+    rules = []
+    for name, weights in architecture.in_memory.items():
+        stored, pieces = Template(name), tuple(Piece(Template(architecture.own_name(each))) for each in weights)
+        stack = tuple(index for index in pieces[0].name.indices if index not in stored.indices)
+        rules.append(Rule(stored, pieces, stack=stack))
+    return rules
 
 
 class Placement(NamedTuple):
-    """A rule at one layer, or at one value of each of its indices."""
+    """A rule at one layer, or at one value of each index in its stored name."""
 
     rule: Rule
     indices: Mapping[str, int]
@@ -141,24 +202,35 @@ class Placement(NamedTuple):
     def named(self, template: Template) -> str:
         return template.format(self.indices)
 
+    def slots(self, counts: Mapping[str, int]) -> list[Mapping[str, int]]:
+        """The indices of each layer or expert that it holds."""
+        if not self.rule.stack:
+            return [self.indices]
+        return [{**self.indices, **stacked} for stacked in every_index(self.rule.stacked_indices, counts)]
+
 
 def placements(rule: Rule, counts: Mapping[str, int]) -> list[Placement]:
     return [Placement(rule, indices) for indices in rule.stored.each(counts)]
 
 
 class Claims:
-    """Which shares of which Hugging Face tensors are spoken for. Rules that claim the same share are alternatives."""
+    """Which shares of a model's weights are spoken for. Rules that claim the same share are alternatives."""
 
-    def __init__(self) -> None:
-        self.pieces: dict[str, list[Piece]] = {}
+    def __init__(self, weights: Collection[str], counts: Mapping[str, int]) -> None:
+        self.weights, self.counts = weights, counts
+        self.pieces: dict[str, tuple[Piece, ...]] = {}
 
     def take(self, placement: Placement) -> bool:
-        wanted = [(placement.named(piece.name), piece) for piece in placement.rule.pieces]
+        """Whether the model has all that it gives, and none of that was taken before."""
+        wanted = []
+        for indices in placement.slots(self.counts):
+            for piece in placement.rule.pieces:
+                name = piece.name.format(indices)
+                if name not in self.weights or any(map(piece.overlaps, self.pieces.get(name, ()))):
+                    return False
+                wanted.append((name, piece))
         for name, piece in wanted:
-            if name in self.pieces and any(map(piece.overlaps, self.pieces[name])):
-                return False
-        for name, piece in wanted:
-            self.pieces.setdefault(name, []).append(piece)
+            self.pieces[name] = (*self.pieces.get(name, ()), piece)
         return True
 
     def cover(self, name: str) -> bool:

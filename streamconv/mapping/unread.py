@@ -10,12 +10,13 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any, NamedTuple
 
+from streamconv.architectures import members
 from streamconv.architectures.tables import Activation, activation_name
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import Basis, Config
 from streamconv.errors import ConfigError
 from streamconv.mapping.rules import Layout
-from streamconv.mapping.values import SECTIONS, as_number
+from streamconv.mapping.values import SECTIONS, as_number, sections_of
 
 
 def _words(*alternatives: str) -> re.Pattern[str]:
@@ -82,9 +83,10 @@ def unread_keys(
     layout: Layout, config: Config, sources: Sequence[ConfigSource], ignored: Collection[str]
 ) -> list[UnreadKey]:
     """A key that only says what the model does anyway, such as `activation: silu` of a Llama, is not among them."""
-    read, found = _read_keys(layout, config), []
+    read = _read_keys(layout, config)
     patterns = [*ignored, *layout.ignore, *layout.architecture.inert]
     unsupported = {*layout.unsupported, *_keys_of_other_members(layout)}
+    found = known_to_compute(sources, ignored)
     for source in sources:
         for path, value in islice(_entries(layout, source.values, (), read, patterns), _MOST_KEYS):
             if path[-1] in unsupported and not _is_off(value):
@@ -92,6 +94,16 @@ def unread_keys(
             elif _disagrees(layout, config, path, value):
                 found.append(UnreadKey(source.origin, ".".join(path), value, _meaning(layout, path)))
     return found
+
+
+def known_to_compute(sources: Sequence[ConfigSource], ignored: Collection[str]) -> list[UnreadKey]:
+    """The settings that the source's format has judged, with no need of their words."""
+    return [
+        UnreadKey(source.origin, key, value if isinstance(value, int | float) else str(value), means=None)
+        for source in sources
+        for key, value in source.unread.items()
+        if not any(fnmatchcase(key, pattern) for pattern in ignored)
+    ]
 
 
 def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey]) -> None:
@@ -110,20 +122,30 @@ def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey])
     raise ConfigError(where, cause, advice, details)
 
 
+def loses_a_setting(layout: Layout, sources: Sequence[ConfigSource], overrides: Collection[str]) -> bool:
+    """Whether a value is given that only another member of the family has, such as a window for a Llama."""
+    architecture, theirs = layout.architecture, _keys_of_other_members(layout)
+    relatives_keys = {key for member in members(architecture) for key in member.fields}
+    if any(key in relatives_keys and key not in architecture.fields for key in overrides):
+        return True
+    return any(not _is_off(section.values.get(key)) for section in sections_of(sources) for key in theirs)
+
+
 def _keys_of_other_members(layout: Layout) -> list[str]:
     """The layout's keys for values that another member of the family has, and this one lacks."""
     own = {*layout.architecture.fields, *layout.architecture.derived}
-    rules = (rule for key, rule in layout.keys.items() if key not in own)
+    # A key that the member's traits speak of is judged by those.
+    rules = (rule for key, rule in layout.keys.items() if key not in own and not _trait(layout, key))
     return [spelling for rule in rules for spelling in (rule.key, *rule.also) if spelling]
 
 
 def _read_keys(layout: Layout, config: Config) -> set[str]:
     architecture = layout.architecture
-    read = {*architecture.fields, *architecture.derived}
+    read = {*architecture.fields, *architecture.derived, *layout.flags}
     read.update(rule.optional for rule in layout.rules if isinstance(rule.optional, str))
     for key, rule in layout.keys.items():
         if key in architecture.fields or key in architecture.derived:
-            read.update(filter(None, (rule.key, *rule.also)))
+            read.update(filter(None, (f"{rule.within}.{rule.key}" if rule.within else rule.key, *rule.also)))
         if config.get(key):
             read.update(spelling for spellings in rule.entries.values() for spelling in spellings)
     return read
@@ -136,7 +158,7 @@ def _entries(
     is_section = not path or (len(path) == 1 and path[0] in SECTIONS)
     for key, value in (layout.architecture.normalised(table) if is_section else table).items():
         own = (*path, str(key))
-        if is_section and key in read:
+        if (key if is_section else ".".join(own[-2:])) in read:
             continue
         if any(fnmatchcase(name, pattern) for name in (own[-1], ".".join(own)) for pattern in ignored):
             continue
@@ -162,9 +184,8 @@ def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any
         is_activation = layout.architecture.fields[meant].type is Activation
         return bool(config[meant] != (activation_name(str(value)) if is_activation else as_number(value)))
     architecture, plain = layout.architecture, _plain(value)
-    for pattern, agreeing in architecture.traits.items():
-        if re.search(pattern, key):
-            return _plain(as_number(value)) not in agreeing
+    if agreeing := _trait(layout, key):
+        return _plain(as_number(value)) not in agreeing
     if _is_off(value) or plain in architecture.words or (isinstance(plain, str) and _IMPLEMENTATION.search(plain)):
         return False
     if isinstance(plain, str) and _ARITHMETIC_VALUE.fullmatch(plain) and not _LABEL.search(key):
@@ -174,6 +195,12 @@ def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any
     if _RATIO.search(key) and not _SCORE_SCALE.search(key) and not isinstance(value, bool) and as_number(value) == 1:
         return False
     return may_compute(key)
+
+
+def _trait(layout: Layout, key: str) -> tuple[Any, ...]:
+    """The only values of this key that are true of the architecture. None at all, if it has no such trait."""
+    traits = layout.architecture.traits
+    return next((agreeing for pattern, agreeing in traits.items() if re.search(pattern, key)), ())
 
 
 def _key_of(path: tuple[str, ...]) -> str:

@@ -37,16 +37,19 @@ def read_config(where: object, layout: Layout, statements: Statements) -> Config
         has_config=any(own_keys & section.values.keys() for section in sections),
         from_transformers=any(section.values.get("model_type") == architecture.name for section in sections),
     )
+    overrides = {architecture.own_name(k): value for k, value in statements.overrides.items() if k not in layout.flags}
     entries = {}
     for key, field in architecture.fields.items():
         stated = None
-        if key not in statements.overrides:
+        if key not in overrides:
             stated = _read_value(where, key, field, layout.keys.get(key, KeyRule()), sections)
         if entry := stated or defaults.value(key, field):
             entries[key] = entry
-    config = Config(str(where), entries, spellings)
-    changed = architecture.normalised(overridden(config.values, statements.overrides, architecture.fields))
     fields = architecture.fields
+    hints = {key: rule.ask for key, rule in layout.keys.items() if rule.ask and key in fields}
+    config = Config(str(where), entries, spellings, hints)
+    starts = {key: rule.start for key, rule in layout.keys.items() if rule.start and config.get(key) is None}
+    changed = architecture.normalised(overridden(config.values | starts, overrides, fields))
     return config.with_values(
         {key: as_set(checked(key, value, fields[key].type, "--set")) for key, value in changed.items() if key in fields}
     )
@@ -74,16 +77,15 @@ class _Defaults(NamedTuple):
                 yield rule.default, f"fixed by {layout.name}"
             elif self.has_config:
                 yield rule.default, f"the default of {layout.name}"
-        if field.transformers is not UNSET and self.from_transformers:
+        if field.transformers is not UNSET and self.from_transformers and not rule.ask:
             yield field.transformers, "the default of transformers"
-        if field.usual is not UNSET and not callable(field.usual):
+        if field.usual is not UNSET and not callable(field.usual) and (self.from_transformers or not rule.ask):
             yield field.usual, f"usual for {layout.architecture.name}"
 
 
 def _dialect(layout: Layout, statements: Statements) -> Dialect | None:
     """The first whose keys the configs have."""
-    anywhere = {key for section in sections_of(statements.sources) for key in section.values}
-    saved = {key for section in sections_of(statements.saved) for key in section.values}
+    anywhere, saved = keys_in(statements.sources), keys_in(statements.saved)
     for dialect in layout.dialects:
         keys = saved if dialect.saved else anywhere
         if keys.issuperset(dialect.has) and keys.isdisjoint(dialect.lacks):
@@ -107,6 +109,22 @@ def stated_flag(sources: Sequence[ConfigSource], key: str) -> Value | None:
     return next(_stated(key, Field(bool), KeyRule(), list(sections_of(sources))), None)
 
 
+def raised_flags(layout: Layout, sources: Sequence[ConfigSource], overrides: Mapping[str, Any]) -> frozenset[str]:
+    """Those of the layout's flags that are true."""
+    raised = set()
+    for flag in layout.flags:
+        stated = (
+            as_set(checked(flag, overrides[flag], bool, "--set")) if flag in overrides else stated_flag(sources, flag)
+        )
+        if stated and stated.value:
+            raised.add(flag)
+    return frozenset(raised)
+
+
+def keys_in(sources: Sequence[ConfigSource]) -> set[str]:
+    return {key for section in sections_of(sources) for key in section.values}
+
+
 def sections_of(sources: Sequence[ConfigSource]) -> Iterator[ConfigSource]:
     for source in sources:
         for section in SECTIONS:
@@ -117,10 +135,13 @@ def sections_of(sources: Sequence[ConfigSource]) -> Iterator[ConfigSource]:
 
 def _stated(key: str, field: Field, rule: KeyRule, sections: list[ConfigSource]) -> Iterator[Value]:
     for section in sections:
-        for spelling in filter(None, (rule.key, *rule.also, key)):
-            if spelling not in section.values or _is_unset(section.values[spelling], field, rule):
+        own_table = section.values.get(rule.within) if rule.within else section.values
+        for table, spelling in [(own_table, rule.key), *((section.values, other) for other in (*rule.also, key))]:
+            if not spelling or not isinstance(table, dict) or spelling not in table:
                 continue
-            value = section.values[spelling]
+            if _is_unset(table[spelling], field, rule):
+                continue
+            value = table[spelling]
             usual_origin = section.origin if spelling == key else f"{section.origin}, {spelling}"
             origin = section.origins.get(spelling, usual_origin)
             basis = Basis.ASSUMED if spelling in section.assumed else Basis.READ
@@ -134,7 +155,8 @@ def _stated(key: str, field: Field, rule: KeyRule, sections: list[ConfigSource])
 
 def null_turns_it_off(field: Field, rule: KeyRule) -> bool:
     """Whether null says something, as it does of a window that transformers or the trainer would otherwise apply."""
-    return field.usual is None and any(default not in (UNSET, None) for default in (field.transformers, rule.default))
+    defaults = (field.transformers, rule.default, rule.ask)
+    return field.usual is None and any(default not in (UNSET, None) for default in defaults)
 
 
 def _is_unset(value: Any, field: Field, rule: KeyRule) -> bool:

@@ -1,6 +1,6 @@
 """Hugging Face's tensors in, a layout's out: the pairs that read the layout, with their sides swapped."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from math import prod
 
@@ -28,28 +28,30 @@ def arrange(
     hub = {HEAD: tensors[architecture.embedding]} | tensors
     order = {name: n for n, name in enumerate(architecture.weights_of(config))}
     counts = architecture.counts_in(config)
-    candidates = [placement for rule in layout.rules for placement in placements(rule, counts)]
+    candidates = {placement.stored: placement for rule in layout.rules for placement in placements(rule, counts)}
 
-    claims, chosen = Claims(), []
-    for placement in sorted(candidates, key=lambda placement: placement.stored not in wanted):
-        first = _first_piece(placement)
-        spared = first == HEAD and tied and placement.rule.optional and placement.stored not in wanted
-        if first in hub and not spared and claims.take(placement):
-            chosen.append(placement)
+    claims, chosen = Claims(hub, counts), {}
+    for name in sorted(candidates, key=lambda name: name not in wanted):
+        rule = candidates[name].rule
+        spared = tied and rule.optional and rule.gives(HEAD) and name not in wanted
+        if rule.pieces and not spared and claims.take(candidates[name]):
+            chosen[name] = candidates[name]
     # Zeros that were never stored are no loss.
     homeless = [name for name, recipe in tensors.items() if recipe.parts and not claims.cover(name)]
 
-    chosen.sort(key=lambda placement: order[_first_piece(placement)])
-    by_rule = geometries(layout, config)
-    arranged = {placement.stored: _recipe(placement, by_rule[placement.rule.stored.text], hub) for placement in chosen}
-    for placement in candidates:
+    by_rule, arranged = geometries(layout, config), {}
+    for name in sorted(chosen, key=lambda name: order[_first_weight(chosen[name])]):
+        placement = chosen[name]
+        arranged[name] = _recipe(name, by_rule[placement.rule.stored.text], placement.slots(counts), hub)
+    for name, placement in candidates.items():
         if placement.rule.tied_to and (original := arranged.get(placement.named(placement.rule.tied_to))):
-            arranged[placement.stored] = replace(original, name=placement.stored)
+            arranged[name] = replace(original, name=name)
     return arranged, homeless
 
 
-def _first_piece(placement: Placement) -> str:
-    return placement.named(placement.rule.pieces[0].name) if placement.rule.pieces else ""
+def _first_weight(placement: Placement) -> str:
+    rule = placement.rule
+    return rule.pieces[0].name.format({**placement.indices, **dict.fromkeys(rule.stack, 0)})
 
 
 @lru_cache(1024)  # every layer asks the same
@@ -57,19 +59,21 @@ def _through_the_hub(stored: Pair, source: Pair) -> tuple[Pair, ...]:
     return tuple(compose(stored.swapped(), source))
 
 
-def _recipe(placement: Placement, geometry: Geometry, hub: dict[str, Recipe]) -> Recipe:
-    links = [(hub[placement.named(piece.name)], pair) for piece, pair in geometry.pairs]
-    parts = tuple(
-        Part(part.name, part.tensor, pair)
-        for recipe, link in links
-        for part in recipe.parts
-        for pair in _through_the_hub(link, part.pair)
-    )
-    dtypes, shape = {recipe.dtype for recipe, _ in links}, geometry.padded_shape
+def _recipe(name: str, geometry: Geometry, slots: list[Mapping[str, int]], hub: dict[str, Recipe]) -> Recipe:
+    parts, dtypes = [], set()
+    for indices in slots:
+        for number, (piece, link) in enumerate(geometry.pairs):
+            weight, place = hub[piece.name.format(indices)], geometry.place_of(indices, number)
+            dtypes.add(weight.dtype)
+            for part in weight.parts:
+                for pair in _through_the_hub(link, part.pair):
+                    placed = Pair(pair.target.inside(place), pair.source) if place else pair
+                    parts.append(Part(part.name, part.tensor, placed))
+    shape = geometry.padded_shape
     zeros = prod(shape) - sum(part.pair.size for part in parts)
     # Pieces of different types are joined in float32, which holds each of them exactly.
     dtype = dtypes.pop() if len(dtypes) == 1 else F32
-    return Recipe(placement.stored, dtype=dtype, shape=shape, parts=parts, zeros=zeros)
+    return Recipe(name, dtype=dtype, shape=shape, parts=tuple(parts), zeros=zeros)
 
 
 def require_homes(where: object, layout: Layout, lost: list[str]) -> None:

@@ -1,14 +1,22 @@
-"""Which layout a source is in. The config picks the architecture, and the names pick only the layout."""
+"""Which layout a source is in, and which member of the layout's family it is.
+
+A config that names the architecture picks it. With none the tensors do, and the trainer's settings break any tie.
+"""
+
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
+from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.views import Shape
 from streamconv.errors import LayoutError
 from streamconv.formats.torch.state_dicts import unwrapped
 from streamconv.mapping import finding
-from streamconv.mapping.matching import Match, detect, match
+from streamconv.mapping.matching import Match, best, match, resembling
 from streamconv.mapping.rules import FOLDER, Layout
+from streamconv.mapping.unread import loses_a_setting
+from streamconv.mapping.values import keys_in, raised_flags
 from streamconv.model import catalogue
 from streamconv.model.source import Source
 
@@ -33,11 +41,13 @@ def _choose(source: Source) -> Match | None:
     implied, manifest = source.checkpoint.layout, source.configs.manifest
     asks_for_hf = source.options.from_ == finding.HF
     if source.stated and not asks_for_hf:
-        return max((match(layout, shapes) for layout in _made_for(source, source.stated)), key=lambda m: len(m.found))
+        matches = [match(layout, shapes) for layout in _made_for(source, source.stated)]
+        return _by_settings(source, best(matches, shapes))
     if implied and not source.renaming:
         found: Match | None = match(finding.builtin(implied), shapes)
     elif manifest and isinstance(manifest.layout, Layout):
-        found = detect(_made_for(source, [manifest.layout]), shapes) or _detect_builtin(source, shapes)
+        own = resembling(_made_for(source, [manifest.layout]), shapes)
+        found = _by_settings(source, own) or _detect_builtin(source, shapes)
     else:
         found = _detect_builtin(source, shapes)
     if not asks_for_hf or found is None or found.layout.is_hf:
@@ -51,34 +61,72 @@ def _made_for(source: Source, layouts: list[Layout]) -> list[Layout]:
     named = ARCHITECTURES.get(source.configs.model_type or "")
     if named and (made := finding.serving(layouts, named)):
         return made
-    return [
-        made for architecture in ARCHITECTURES.values() for made in finding.serving(layouts, architecture)
-    ] or layouts
+    return finding.for_every_member(layouts)
 
 
 def _detect_builtin(source: Source, shapes: dict[str, Shape]) -> Match | None:
-    layouts = [layout for layout in finding.builtins() if layout.format == FOLDER]
     model_type = source.configs.model_type
-    if model_type in ARCHITECTURES:
-        return detect(_made_for(source, layouts), shapes)
-    if model_type is None:
-        return detect([layout for layout in layouts if layout.architecture.family == layout.architecture.name], shapes)
-    if source.document and "auto_map" in source.document:
+    if model_type not in (None, *ARCHITECTURES) and source.document and "auto_map" in source.document:
         return None
+    layouts = _made_for(source, [layout for layout in finding.builtins() if layout.format == FOLDER])
+    if model_type in ARCHITECTURES:
+        return _by_settings(source, resembling(layouts, shapes))
+    if model_type is not None:
+        # Gemma has Llama's names, and GPTBigCode has nanoGPT's. Only the config says that they compute otherwise.
+        layouts = [layout for layout in layouts if _shows_own_names(layout, source)]
+    found = _by_settings(source, resembling(layouts, shapes))
+    if found is None:
+        return None
+    if model_type and (source.document or catalogue.has_model_type(model_type)):  # a trainer's may be any word
+        raise _only_the_names_fit(source, found.layout, f"its config describes a {model_type} model")
+    if found.layout.known_by and not _has_its_marks(source, found.layout, _settings(source, found.layout)):
+        raise _only_the_names_fit(source, found.layout, "it is not saved as that code base saves")
+    return found
 
-    # Gemma has Llama's names, and GPTBigCode has nanoGPT's. Only the config says that they compute otherwise.
-    found = detect([layout for layout in layouts if _shows_own_names(layout, source)], shapes)
-    if found and (source.document or catalogue.has_model_type(model_type)):
-        name, model_class = found.layout.name, found.layout.architecture.model_class
-        cause = f"has the names of the {name} layout, but its config describes a {model_type} model"
-        advice = (
-            f"Only if it computes exactly as {model_class} does, give --from {name}. --from none writes plain tensors."
-        )
-        raise LayoutError(source.where, cause, advice)
-    return found  # a trainer's own config may call its model anything
+
+def _only_the_names_fit(source: Source, layout: Layout, doubt: str) -> LayoutError:
+    model_class = layout.architecture.model_class
+    advice = f"Only if it computes exactly as that layout's {model_class} does, give --from {layout.name}."
+    cause = f"has the names of the {layout.name} layout, but {doubt}"
+    return LayoutError(source.where, cause, f"{advice} --from none writes plain tensors.")
 
 
 def _shows_own_names(layout: Layout, source: Source) -> bool:
     """Whether the source has a layer's tensor that this layout, but not Hugging Face, would call so."""
-    own = (rule.stored for rule in layout.rules if rule.stored.text not in layout.architecture.weights)
-    return any(name.format(dict.fromkeys(name.indices, 0)) in source.tensors for name in own if name.indices)
+    if layout.is_hf:
+        return False
+    own = (rule for rule in layout.rules if rule.is_repeated and rule.stored.text not in layout.architecture.weights)
+    return any(rule.stored.format(dict.fromkeys(rule.stored.indices, 0)) in source.tensors for rule in own)
+
+
+def _by_settings(source: Source, matches: list[Match]) -> Match | None:
+    """Of the matches that the tensors cannot tell apart, the first that suits the settings; with its flags read."""
+    if not matches:
+        return None
+    if len(matches) == 1 and not matches[0].layout.flags:
+        return matches[0]
+    by_file = {found.layout.config_file: found.layout for found in matches}
+    settings = {name: _settings(source, layout) for name, layout in by_file.items()}
+
+    def suitability(found: Match) -> tuple[int, bool]:
+        layout, sources = found.layout, settings[found.layout.config_file]
+        marks = 0
+        if layout.known_by:
+            marks = 1 if _has_its_marks(source, layout, sources) else -1
+        return marks, not loses_a_setting(layout, sources, source.options.set)
+
+    chosen = max(matches, key=suitability)
+    if raised := raised_flags(chosen.layout, settings[chosen.layout.config_file], source.options.set):
+        return match(replace(chosen.layout, raised=raised), source.tensors)
+    return chosen
+
+
+def _settings(source: Source, layout: Layout) -> list[ConfigSource]:
+    return source.configs.for_layout(layout)[0]
+
+
+def _has_its_marks(source: Source, layout: Layout, settings: Sequence[ConfigSource]) -> bool:
+    marks, keys = layout.known_by, keys_in(settings)
+    assert marks is not None
+    has_file = marks.file is None or source.checkpoint.folder.has(marks.file)
+    return has_file and keys.issuperset(marks.has) and keys.isdisjoint(marks.lacks)

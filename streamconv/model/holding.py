@@ -9,17 +9,19 @@ from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.tables import HEAD, Architecture
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, Config, Value, as_set
+from streamconv.core.names import LAYER
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Check, Recipe, Tensor, copy_of
 from streamconv.core.views import Shape
 from streamconv.mapping import finding
-from streamconv.mapping.matching import match
-from streamconv.mapping.reading import read
+from streamconv.mapping.matching import Match, match
+from streamconv.mapping.reading import Reading, read
 from streamconv.mapping.rules import Layout
 from streamconv.mapping.ties import stored_once
 from streamconv.mapping.values import Statements
 from streamconv.model import catalogue, quantization
 from streamconv.model.advice import is_peft_state, what_would_fit
+from streamconv.model.experts import fused_names, one_by_one
 from streamconv.model.known import with_overrides
 from streamconv.model.libraries import Library
 from streamconv.model.mending import mended
@@ -28,6 +30,7 @@ from streamconv.model.source import Source
 from streamconv.model.unwrapping import without_wrappers
 
 _OWN_CODE = "it has code of its own"
+_UNFUSED = "Its fused experts are written one by one, as both transformers 4 and 5 read them."
 _PEFT_PREFIX = "base_model.model."
 
 
@@ -61,10 +64,8 @@ def hold(source: Source, library: Library | None, *, by_catalogue: bool = True) 
     else:
         held = _unchecked(source, {name: name for name in source.tensors}, document, "it is not written")
     architecture = ARCHITECTURES.get(str(document.get("model_type")))
-    if architecture and _is_whole(architecture, held, source):
-        exact = _exactly(source, held, architecture, keep_buffers=library is not None and not library.pickled)
-        if by_catalogue or not exact.report.problems():
-            held = exact
+    if architecture and _is_plainly_of(architecture, held, source):
+        held = _by_its_table(source, held, architecture, library, by_catalogue=by_catalogue)
     tensors, copies = stored_once(held.tensors, held.ties, compare=library is None or held.layout is not None)
     return replace(
         held,
@@ -184,35 +185,50 @@ def _values(source: Source, document: dict[str, Any]) -> Config:
     return Config(str(source.where), entries)
 
 
-def _is_whole(architecture: Architecture, held: Holding, source: Source) -> bool:
-    """Whether it claims to be the very class that the architecture describes."""
+def _is_plainly_of(architecture: Architecture, held: Holding, source: Source) -> bool:
+    """Whether the architecture's table can speak of these weights, whatever their head."""
     document = held.document or {}
-    found = match(finding.hf_layout(architecture), held.tensors)
     return (
-        held.model_class in (None, architecture.model_class)
-        and "auto_map" not in document
-        and all(key in document for key in architecture.counts.values())
-        and bool(found.found)
-        and not found.prefix
+        "auto_map" not in document
+        and architecture.counts[LAYER] in document
         and not source.quantized
         and not held.report.unexpected
         and not held.advice
     )
 
 
-def _exactly(source: Source, held: Holding, architecture: Architecture, *, keep_buffers: bool) -> Holding:
-    """Every name and shape, against the config. What the catalogue lets through beside the model stays."""
-    layout, document = finding.hf_layout(architecture), held.document or {}
+def _by_its_table(
+    source: Source, held: Holding, architecture: Architecture, library: Library | None, *, by_catalogue: bool
+) -> Holding:
+    """Checked exactly, if it is the very class that the table describes; and with its experts one by one."""
     tensors: dict[str, Tensor] = {name: recipe.parts[0].tensor for name, recipe in held.tensors.items()}
-    found = match(layout, tensors)
-    origin = _origin(source)
+    found = match(finding.hf_layout(architecture), tensors)
+    is_whole = held.model_class in (None, architecture.model_class) and bool(found.found) and not found.prefix
+    unfuses = by_catalogue and not source.keeps_names and bool(fused_names(found))
+    if not is_whole and not unfuses:
+        return held
+    document = held.document or {}
     overrides = {key: document[key] for key in source.options.set if key in architecture.fields}
-    reading = read(source.where, found, tensors, {}, Statements([ConfigSource(origin, document)], [], overrides))
+    statements = Statements([ConfigSource(_origin(source), document)], [], overrides)
+    reading = read(source.where, found, tensors, {}, statements)
+    if is_whole:
+        exact = _exactly(held, found, reading, keep_buffers=library is not None and not library.pickled)
+        if by_catalogue or not exact.report.problems():
+            held = exact
+    if unfuses and (apart := one_by_one(held.tensors, found, reading)):
+        notes = [note for note in held.notes if note != catalogue.AS_IN_MEMORY]
+        held = replace(held, tensors=apart, notes=[*notes, _UNFUSED])
+    return held
 
+
+def _exactly(held: Holding, found: Match, reading: Reading, *, keep_buffers: bool) -> Holding:
+    """Every name and shape, against the config. What the catalogue lets through beside the model stays."""
+    layout, architecture, document = found.layout, found.layout.architecture, held.document or {}
     report, stored = reading.report, {name: recipe.parts[0].name for name, recipe in held.tensors.items()}
     buffers = {} if keep_buffers else report.dropped
     fates = fated(Fate.MAPPED, stored.keys()) | fated(Fate.DROPPED, buffers) | fated(Fate.MISSING, report.missing)
     fates |= fated(Fate.WRONG_SHAPE, report.wrong_shape) | fated(Fate.UNREADABLE, report.unreadable)
+    fates |= fated(Fate.UNEXPECTED, {name: why for name, why in report.unexpected.items() if name in found.found})
     earlier = fated(Fate.DROPPED, held.report.dropped)
     # Loaders reject "48" and 48.0 where they expect 48. MLX takes an absent tie for true, and transformers for false.
     config, fields = reading.config, architecture.fields

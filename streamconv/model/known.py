@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
+from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.rope import portable_rope, with_rope_settings
 from streamconv.architectures.tables import Architecture
 from streamconv.core.config import TIED, TOKEN_IDS
@@ -13,7 +15,7 @@ from streamconv.mapping.matching import Match
 from streamconv.mapping.overrides import overridden
 from streamconv.mapping.reading import read
 from streamconv.mapping.rules import Layout
-from streamconv.mapping.unread import unread_keys
+from streamconv.mapping.unread import known_to_compute, require_all_read, unread_keys
 from streamconv.mapping.values import Statements, read_config
 from streamconv.model.advice import for_mismatch
 from streamconv.model.kinds import KnownModel
@@ -28,6 +30,8 @@ def known_model(source: Source, found: Match) -> KnownModel:
     statements, document, files = _statements(source, layout)
     reading = read(source.where, found, source.tensors, source.unreadable, statements)
     report = source.report.then(reading.report)
+    if report.problems():  # a setting that rules the class out explains them best
+        require_all_read(source.where, layout, known_to_compute(statements.sources, source.options.ignore_key))
     advice = for_mismatch(report, layout.architecture.model_class, source.checkpoint)
     report.require_clean(source.where, f"does not fit the {layout.name} layout:", advice)
     return KnownModel(
@@ -61,10 +65,19 @@ def with_overrides(
 ) -> dict[str, Any]:
     """A Hugging Face config after --set, for the files that we write, with RoPE as transformers 4 and 5 read alike."""
     document = portable_rope({key: value for key, value in document.items() if key != WEIGHTS_KEY})
+    if architecture:
+        document = architecture.with_own_keys(document)
     known = [*document, *_IN_ANY_CONFIG, *(architecture.fields if architecture else ())]
     if "rope_theta" in document or "rope_parameters" in document:
         known += ["rope_scaling", "rope_theta"]
     return with_rope_settings(document | overridden(document, overrides, known), overrides)
+
+
+def _lost_defaults(document: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
+    """What a relative's config.json means by its silence, and this architecture lacks: Mistral's window, for one."""
+    named = ARCHITECTURES.get(str(document.get("model_type")), architecture)
+    lost = {key: field for key, field in named.fields.items() if field.computes and key not in architecture.fields}
+    return {key: field.transformers for key, field in lost.items() if field.transformers is not UNSET}
 
 
 def _statements(source: Source, layout: Layout) -> tuple[Statements, dict[str, Any] | None, list[File]]:
@@ -73,9 +86,14 @@ def _statements(source: Source, layout: Layout) -> tuple[Statements, dict[str, A
     overrides, document, original = source.options.set, source.document, source.configs.class_config
     if document is not None and original is not None:
         # That config may have keys, and so overrides, beyond the architecture's.
-        fields = layout.architecture.fields
-        others = {path: value for path, value in overrides.items() if path.partition(".")[0] not in fields}
+        own = {*layout.architecture.fields, *layout.flags}
+        others = {path: value for path, value in overrides.items() if path.partition(".")[0] not in own}
         overrides = {path: value for path, value in overrides.items() if path not in others}
         document = with_overrides(document, others, layout.architecture)
-        sources = [replace(each, values=document) if each is original else each for each in sources]
+        if any(each is original for each in sources):
+            values = _lost_defaults(document, layout.architecture) | document
+            sources = [replace(each, values=values) if each is original else each for each in sources]
+        elif document.get("model_type") == layout.architecture.name:
+            # The layout's own config came first, and may not record a window or the context's length.
+            sources = [*sources, replace(original, values=document)]
     return Statements(sources, source.configs.saved, overrides), document, files

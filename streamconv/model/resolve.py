@@ -91,7 +91,7 @@ def _needs_its_layout(source: Source, found: Match) -> bool:
 def _fits_no_layout(source: Source) -> LayoutError:
     source.refuse_if_quantized()
     source.require_readable()
-    model_type, known = source.configs.model_type, " and ".join(ARCHITECTURES)
+    model_type, known = source.configs.model_type, ", ".join(ARCHITECTURES)
     if model_type and model_type not in ARCHITECTURES:
         cause = f"is a {model_type} model, and layouts describe only {known}"
         return LayoutError(source.where, cause, "Leave out --to, or give it a layout that only renames.")

@@ -25,6 +25,7 @@ from streamconv.planning.casting import cast
 from streamconv.planning.describing import describe
 from streamconv.planning.side_files import plan_side_files
 from streamconv.planning.target import Target, make_target
+from streamconv.planning.vocabulary import without_padding
 from streamconv.support.text import memory_size
 
 _LLMC_EPSILON = 1e-5
@@ -47,7 +48,8 @@ def make_plan(
     """The plan for a source, from its headers. Only if it is `online` may a tokenizer be fetched."""
     to: list[Layout] | Renaming = [] if options.to == finding.HF else finding.load(options.to)
     purpose = Purpose.REARRANGE if isinstance(to, list) and to else Purpose.WRITE
-    model = cast(resolve(opened, options, purpose, dequantize=options.cast is not None), options.cast)
+    model = resolve(opened, options, purpose, dequantize=options.cast is not None)
+    model = cast(without_padding(model, online=online), options.cast)
     target = make_target(model, to)
     _require_faithful(model, target)
     is_folder = target.layout is None or target.layout.format == FOLDER
@@ -127,6 +129,7 @@ def _require_faithful(model: Model, target: Target) -> None:
     where, options = model.source.where, model.source.options
     if isinstance(model, KnownModel) and target.layout:
         require_all_read(where, model.layout, model.unread)
+        model.config.require(*model.config.hints)
         require_expressible(target.layout, model.config)
         require_homes(where, target.layout, target.homeless)
         _require_plain_keys(model, target.layout)

@@ -9,7 +9,7 @@ from streamconv.core.file_names import CONFIG, GENERATION_CONFIG
 from streamconv.core.files import File, Place
 from streamconv.core.plans import SideFile
 from streamconv.mapping.expressing import config_document
-from streamconv.mapping.rules import Layout
+from streamconv.mapping.rules import KeyRule, Layout
 from streamconv.model.config_files import beside
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
 from streamconv.model.libraries import Loader
@@ -96,11 +96,12 @@ def _known_documents(model: KnownModel, layout: Layout, config: Config) -> dict[
 
 
 def _unrecorded(layout: Layout, config: Config) -> dict[str, Any]:
-    recorded = {key for key, rule in layout.keys.items() if rule.key}
-    values = {key: config[key] for key in layout.architecture.fields if key in config and key not in recorded}
-    if layout.architecture.name != layout.architecture.family:
-        values["model_type"] = layout.architecture.name
-    return values
+    """What the manifest must say. Only a family's first member goes without saying, and so can spare keys."""
+    architecture = layout.architecture
+    values = {key: config[key] for key in architecture.fields if key in config}
+    if architecture.name != architecture.family:
+        return {"model_type": architecture.name} | architecture.spell(values)
+    return {key: value for key, value in values.items() if not layout.keys.get(key, KeyRule()).key}
 
 
 def _carried_documents(model: HeldWeights, token_ids: dict[str, Any]) -> dict[str, dict[str, Any]]:

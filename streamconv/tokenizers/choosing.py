@@ -100,6 +100,15 @@ def choose_tokenizer(
     )
 
 
+def vocabulary_size(spec: str | None, model_type: str, stated: Mapping[str, Any], *, online: bool) -> int | None:
+    """How many tokens --tokenizer has. None if there is none at hand, or if it may be another model's."""
+    if spec in (None, "none"):
+        return None
+    owner = Owner(model_type=model_type, stated=stated, rows=stated["vocab_size"])
+    made = packaged(finding.named(str(spec), online=online), owner, rewrite=True)
+    return None if made.doubt else made.size
+
+
 def _unasked(found: Found, owner: Owner, use: Use) -> tuple[Found, Package, list[str]]:
     """What becomes of the files beside the source. One that would be wrong is left out, with a note."""
     if use is Use.OWN and found.main != LLMC:

@@ -53,6 +53,7 @@ class Owner(Struct, frozen=True, kw_only=True):
 class Package(Struct, frozen=True, kw_only=True):
     files: list[SideFile] = []
     token_ids: dict[str, int | list[int]] = {}  # under config.json's keys
+    size: int | None = None  # the number of its tokens, if it was read
     memory: int = 0
     notes: list[str] = []
     obstacle: str | None = None  # why it cannot be written rightly; there are then no files
@@ -108,6 +109,7 @@ def packaged(found: Found, owner: Owner, *, rewrite: bool) -> Package:
     return Package(
         files=side_files,
         token_ids=_token_ids(vocabulary, tokens, owner),
+        size=vocabulary.size,
         memory=vocabulary.memory,
         notes=notes,
         obstacle=obstacle,

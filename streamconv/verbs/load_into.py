@@ -25,7 +25,7 @@ from streamconv.errors import MismatchError, UsageError
 from streamconv.formats.torch.state_dicts import is_extra_state, unwrapped
 from streamconv.mapping import finding
 from streamconv.mapping.expressing import inexpressible
-from streamconv.mapping.matching import detect, match
+from streamconv.mapping.matching import match, resembling
 from streamconv.mapping.rules import Layout, Renaming
 from streamconv.model.choice import choose_layout
 from streamconv.model.kinds import KnownModel, Model
@@ -126,8 +126,12 @@ def _layouts_of(state: State, source: Source, spec: str | None) -> list[Layout]:
     if found is None or source.quantized:
         return []
     architecture = found.layout.architecture
-    candidates = [finding.hf_layout(architecture)] if spec else [found.layout, *finding.builtins()]
-    own = detect(candidates, {name: tuple(tensor.shape) for name, tensor in state.items()})
+    candidates = (
+        [finding.hf_layout(architecture)]
+        if spec
+        else [found.layout, *finding.serving(finding.builtins(), architecture)]
+    )
+    own = next(iter(resembling(candidates, {name: tuple(tensor.shape) for name, tensor in state.items()})), None)
     if own is None or (own.layout.is_hf and state.keys() >= source.tensors.keys()):
         return []
     return [own.layout]

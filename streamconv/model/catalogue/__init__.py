@@ -2,6 +2,15 @@
 
 from streamconv.model.catalogue.judge import fit, kept_in_float32
 from streamconv.model.catalogue.reader import has_model_type, model_type_of, type_of_class, version
-from streamconv.model.catalogue.trial import Fit
+from streamconv.model.catalogue.trial import AS_IN_MEMORY, Fit
 
-__all__ = ["Fit", "fit", "has_model_type", "kept_in_float32", "model_type_of", "type_of_class", "version"]
+__all__ = [
+    "AS_IN_MEMORY",
+    "Fit",
+    "fit",
+    "has_model_type",
+    "kept_in_float32",
+    "model_type_of",
+    "type_of_class",
+    "version",
+]

@@ -13,6 +13,7 @@ from streamconv.model.catalogue.fusing import load
 from streamconv.model.catalogue.naming import Landing, Naming
 from streamconv.model.catalogue.quantized import Quantization
 
+AS_IN_MEMORY = "Only transformers 5 reads this: the tensors are as it holds them in memory."
 _MOST_LISTED = 4
 
 
@@ -166,7 +167,7 @@ class Trial:
         misread = self._misread(targets, targets)
         if misread:
             return targets, [], [f"transformers would rearrange {_listed(misread)} on loading; use save_pretrained"]
-        return targets, ["Only transformers 5 reads this: the tensors are as it holds them in memory."], []
+        return targets, [AS_IN_MEMORY], []
 
     def _misread(self, written: dict[str, str], targets: dict[str, str]) -> list[str]:
         """The tensors that would not load, unchanged, into their places if they were written under these names."""
