@@ -1,0 +1,154 @@
+"""Megatron's recorded arguments, as a config under Hugging Face's keys."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from streamconv.core.checkpoint import ConfigSource
+from streamconv.formats.megatron.inexpressible import JUDGED, has_window, inexpressible
+from streamconv.formats.torch.configs import saved_settings
+from streamconv.formats.torch.objects import attributes
+from streamconv.options import Options
+from streamconv.support import limits
+
+ORIGIN = "`args` in the checkpoint"
+# Hugging Face's key, and the argument that gives it as it is. Where releases differ, the newest spelling is first.
+_SAME = {
+    "num_hidden_layers": ("num_layers",),
+    "hidden_size": ("hidden_size",),
+    "num_attention_heads": ("num_attention_heads",),
+    "head_dim": ("kv_channels",),
+    "intermediate_size": ("ffn_hidden_size",),
+    "max_position_embeddings": ("max_position_embeddings",),
+    "rms_norm_eps": ("layernorm_epsilon", "norm_epsilon"),
+    "rope_theta": ("rotary_base",),
+    "rotary_interleaved": ("rotary_interleaved",),
+}
+# What Megatron computed with before it had these arguments.
+_BEFORE = {"rms_norm_eps": 1e-5, "rope_theta": 10000.0, "rotary_interleaved": False}
+_ALSO_READ = ("window_size", "use_rope_scaling", "rope_scaling_factor", "qk_layernorm", "moe_router_pre_softmax")
+# Their words suggest arithmetic. They choose only how it is done, or belong to a variant that is refused by its switch.
+_HARMLESS = re.compile(
+    r"(csa|dino|dsa|gdn|gdp|grpo|linear|logits|mhc|mtp|mup|retriever|retro|wide_residual|yarn)_.*"
+    r"|moe_(shortcut|shared_expert|routing_trace|input_jitter)_.*"
+    r"|qk_clip.*|qk_.*_dim|mscale.*|rope_type|rotary_scaling_factor|original_max_position_embeddings"
+    r"|attention_latent_norm_epsilon|add_position_embedding|use_rotary_position_embeddings|embedding_min_norm"
+    r"|apply_query_key_layer_scaling|apply_wd_to_qk_layernorm|(no_persist|memory_efficient)_layer_norm"
+    r"|use_te_activation_func|openai_gelu"
+)
+_USUAL_FACTOR = 8.0
+_FIRST_TO_HEED_THE_FACTOR = 3.1  # a checkpoint_version
+
+
+def recorded_arguments(state: Any) -> dict[str, Any]:
+    """The `args` in the dict that Megatron saved. Empty if it has none, as when a library of its own drove it."""
+    saved = saved_settings({"args": attributes(state).get("args")}).configs
+    if not saved or "num_layers" not in saved[0].values:
+        return {}
+    version = attributes(state).get("checkpoint_version")
+    return saved[0].values | {"checkpoint_version": version if isinstance(version, int | float) else 0}
+
+
+def as_config(args: Mapping[str, Any], options: Options) -> ConfigSource:
+    model_type = _model_type(args)
+    values: dict[str, Any] = {"model_type": model_type}
+    origins = {}
+    for key, spellings in _SAME.items():
+        if spelling := next((spelling for spelling in spellings if args.get(spelling) is not None), None):
+            values[key] = args[spelling]
+            origins[key] = ORIGIN if spelling == key else f"{ORIGIN}, {spelling}"
+    unrecorded = {key: value for key, value in _BEFORE.items() if key not in values}
+    origins |= dict.fromkeys(unrecorded, "the default of Megatron")
+
+    values |= unrecorded | _attention(args, model_type) | _experts(args, model_type)
+    values["tie_word_embeddings"] = not args.get("untie_embeddings_and_output_weights")
+    if size := _true_vocabulary(args):
+        values["vocab_size"] = size
+    scaling, doubts = _rope_scaling(args, options)
+    values["rope_scaling"] = scaling
+    values["args"] = _others(args)
+    return ConfigSource(ORIGIN, values, origins, assumed=frozenset(unrecorded), unread=inexpressible(args) | doubts)
+
+
+def _model_type(args: Mapping[str, Any]) -> str:
+    if args.get("num_experts"):
+        return "qwen3_moe" if args.get("qk_layernorm") else "mixtral"
+    if args.get("qk_layernorm"):
+        return "qwen3"
+    if args.get("add_qkv_bias") and not args.get("add_bias_linear"):
+        return "qwen2"
+    return "mistral" if has_window(args) else "llama"
+
+
+def _attention(args: Mapping[str, Any], model_type: str) -> dict[str, Any]:
+    heads = "num_query_groups" if args.get("group_query_attention") else "num_attention_heads"
+    values = {"num_key_value_heads": args.get(heads)}
+    if model_type in ("llama", "qwen3", "qwen3_moe"):
+        values["attention_bias"] = bool(args.get("add_bias_linear") or args.get("add_qkv_bias"))
+    if model_type == "llama":
+        values["mlp_bias"] = bool(args.get("add_bias_linear"))
+    match args.get("window_size"):
+        case [int(behind), 0] if behind >= 0:
+            values["sliding_window"] = behind + 1  # Hugging Face counts the current token too
+            if model_type.startswith("qwen"):
+                values |= {"use_sliding_window": True, "max_window_layers": 0}
+        case _:
+            values["sliding_window"] = None
+    return values
+
+
+def _experts(args: Mapping[str, Any], model_type: str) -> dict[str, Any]:
+    if not args.get("num_experts"):
+        return {}
+    width = args.get("moe_ffn_hidden_size") or args.get("ffn_hidden_size")
+    values = {"num_experts": args["num_experts"], "num_experts_per_tok": args.get("moe_router_topk")}
+    if model_type == "mixtral":
+        return values | {"intermediate_size": width}
+    return values | {
+        "moe_intermediate_size": width,
+        "norm_topk_prob": not args.get("moe_router_pre_softmax"),
+        "mlp_only_layers": _dense_layers(args),
+    }
+
+
+def _dense_layers(args: Mapping[str, Any]) -> list[int]:
+    match args.get("moe_layer_freq"), args.get("num_layers"):
+        case list(has_experts), _:
+            return [layer for layer, flag in enumerate(has_experts) if not flag]
+        case int(step), int(layers) if step > 1:
+            return [layer for layer in range(min(layers, limits.LAYERS)) if layer % step]
+    return []
+
+
+def _true_vocabulary(args: Mapping[str, Any]) -> int | None:
+    """The size without padding, if the arguments tell it. A tokenizer that is read from a file ignores vocab_size."""
+    size, tokenizer = args.get("vocab_size"), args.get("tokenizer_type")
+    if not isinstance(size, int) or args.get("vocab_extra_ids"):
+        return None
+    if tokenizer == "NullTokenizer" and "null_tokenizer_eod_id" not in args:
+        # Up to 0.17 its end-of-document id came after the others. A script may have had no room for that.
+        padded = args.get("padded_vocab_size")
+        return size if padded == size else size + 1
+    return size if tokenizer in (None, "NullTokenizer", "TikTokenizer") else None
+
+
+def _rope_scaling(args: Mapping[str, Any], options: Options) -> tuple[dict[str, Any] | None, dict[str, str]]:
+    """The table, and the factor if it is in doubt."""
+    if not args.get("use_rope_scaling"):
+        return None, {}
+    factor, doubts = args.get("rope_scaling_factor") or _USUAL_FACTOR, {}
+    if factor != _USUAL_FACTOR and args["checkpoint_version"] < _FIRST_TO_HEED_THE_FACTOR:
+        if not any(path.startswith("rope_scaling") for path in options.set):
+            doubts["rope_scaling_factor"] = (
+                f"{factor}, which the pretrain_gpt.py of this release records and ignores, training with 8. "
+                f"If your script did pass it on, give --set rope_scaling.factor={factor}"
+            )
+        factor = _USUAL_FACTOR
+    table = {"rope_type": "llama3", "factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    return table | {"original_max_position_embeddings": 8192}, doubts
+
+
+def _others(args: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that are set and that we do not know, such as a fork's. They are judged by their words."""
+    known = {*JUDGED, *_ALSO_READ, *(spelling for spellings in _SAME.values() for spelling in spellings)}
+    return {key: value for key, value in args.items() if value and key not in known and not _HARMLESS.fullmatch(key)}

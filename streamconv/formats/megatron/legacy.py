@@ -1,0 +1,214 @@
+"""Megatron's `mp_rank_*` folders: a torch.save file for each rank of tensor, pipeline and expert parallelism."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.files import Place
+from streamconv.core.slicing import rows_of
+from streamconv.core.tensors import Check, Stored, copy_of
+from streamconv.errors import SourceError
+from streamconv.formats.assembly import Subject, join_along
+from streamconv.formats.candidate import Candidate
+from streamconv.formats.megatron.arguments import as_config
+from streamconv.formats.megatron.rank_files import FILE, RankFile, read_rank
+from streamconv.formats.torch import file as torch_file
+from streamconv.support import limits
+
+_FOLDER = re.compile(r"mp_rank_\d{2,}(_\d{3,}){0,2}")
+_LAYER = re.compile(r"(?<=decoder\.layers\.)\d{1,9}(?=\.)")
+_EXPERT = re.compile(r"(?<=\.local_experts\.)\d{1,9}(?=\.)")
+_CUT_BY_ROWS = ("word_embeddings.weight", "output_layer.weight", "linear_qkv.weight", "linear_qkv.bias")
+_CUT_BY_COLUMNS = ("linear_proj.weight", "linear_fc2.weight")
+_GATE_AND_UP = ("linear_fc1.weight", "linear_fc1.bias")
+_ALL_RANKS = "Put every mp_rank folder of one save, and no other, in the iteration's folder."
+
+
+class _Grid(NamedTuple):
+    """The sizes of the kinds of parallelism."""
+
+    tensor: int
+    pipeline: int
+    expert: int
+    expert_tensor: int
+
+    def folders(self, stage: int) -> list[str]:
+        """The folder of each rank that saves in this stage.
+
+        Rank r has slice r % tensor of the dense weights. Of the experts it has group r // expert_tensor, and slice
+        r % expert_tensor. With tensor = 2, expert = 2 and expert_tensor = 1 there are two: 00_000 and 01_001.
+        """
+        names = []
+        for rank in range(max(self.tensor, self.expert * self.expert_tensor)):
+            name = f"mp_rank_{rank % self.tensor:02d}"
+            if self.pipeline > 1:
+                name += f"_{stage:03d}"
+            if self.expert > 1:
+                name += f"_{rank // self.expert_tensor % self.expert:03d}"
+            names.append(name)
+        return names
+
+    def __str__(self) -> str:
+        return f"tensor parallel {self.tensor}, pipeline parallel {self.pipeline}, expert parallel {self.expert}"
+
+
+def recognises(candidate: Candidate) -> bool:
+    return _a_rank(candidate) is not None
+
+
+def _a_rank(candidate: Candidate) -> Place | None:
+    """A rank's folder, given it, its file, or the iteration's folder."""
+    place = candidate.place
+    if not candidate.is_folder:
+        return place.parent if place.name == FILE and _FOLDER.fullmatch(place.parent.name) else None
+    if _FOLDER.fullmatch(place.name):
+        return place if place.has(FILE) else None
+    ranks = (place / name for name in sorted(place.names()) if _FOLDER.fullmatch(name))
+    return next((rank for rank in ranks if rank.has(FILE)), None)
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    """The whole model, whichever of its ranks was named."""
+    named = _a_rank(candidate)
+    assert named is not None
+    first = read_rank(named)
+    if first is None or candidate.options.key is not None:  # that reader refuses one rank of several
+        return torch_file.read(replace(candidate, place=named / FILE, is_folder=False))
+    folder, grid = named.parent, _grid(named, first.args)
+    _require_all_ranks(named, grid)
+    stages = [[_read_beside(first, folder / name) for name in grid.folders(stage)] for stage in range(grid.pipeline)]
+    ranks = [rank for stage in stages for rank in stage]
+
+    model = _Model(folder, grid, is_gated=bool(first.args.get("swiglu") or first.args.get("quick_geglu")))
+    # A virtual pipeline goes through every stage with their first chunks, then with their second.
+    for chunk in sorted({chunk for rank in ranks for chunk in rank.chunks}):
+        for stage in stages:
+            model.add_chunk([rank.chunks.get(chunk, {}) for rank in stage])
+    return Checkpoint(
+        place=folder,
+        format=f"Megatron legacy, {grid}",
+        tensors=model.tensors,
+        files=[rank.file for rank in ranks],
+        configs=[as_config(first.args, candidate.options)],
+        dropped={name: why for rank in ranks for name, why in rank.dropped.items()},
+        unreadable={name: why for rank in ranks for name, why in rank.unreadable.items()},
+        checks=model.checks,
+        checksums=[checksum for rank in ranks for checksum in rank.checksums],
+        parsing_memory=max(rank.memory for rank in ranks),
+    )
+
+
+def _grid(rank: Place, args: Mapping[str, Any]) -> _Grid:
+    def size(key: str, otherwise: int = 1) -> int:
+        value = args.get(key)
+        return value if isinstance(value, int) and value > 0 else otherwise
+
+    tensor = size("tensor_model_parallel_size")
+    grid = _Grid(tensor, size("pipeline_model_parallel_size"), expert=1, expert_tensor=tensor)
+    if args.get("num_experts"):
+        expert, expert_tensor = size("expert_model_parallel_size"), size("expert_tensor_parallel_size", tensor)
+        grid = grid._replace(expert=expert, expert_tensor=expert_tensor)
+    limits.enforce(rank, "the number of ranks", grid.tensor * grid.pipeline * grid.expert, limits.TENSORS)
+
+    unjoinable = [key for key in ("gtp_weight_remat_size", "expert_gtp_weight_remat_size") if size(key) > 1]
+    if args.get("moe_extended_tp"):
+        unjoinable.append("moe_extended_tp")
+    if grid.tensor % grid.expert_tensor:  # several ranks then wrote the same file
+        unjoinable.append("expert_tensor_parallel_size")
+    if unjoinable:
+        cause = f"its ranks cannot be joined, as it was saved with {unjoinable[0]} = {args[unjoinable[0]]}"
+        raise SourceError(rank.parent, cause, "Save it with --ckpt-format torch_dist, and convert that.")
+    return grid
+
+
+def _require_all_ranks(named: Place, grid: _Grid) -> None:
+    folder = named.parent
+    expected = {name for stage in range(grid.pipeline) for name in grid.folders(stage)}
+    if missing := sorted(name for name in expected if not (folder / name).has(FILE)):
+        raise SourceError(folder, f"ranks are missing, for its args say {grid}:", _ALL_RANKS, missing)
+    if extra := sorted({name for name in folder.names() if _FOLDER.fullmatch(name)} - expected):
+        raise SourceError(
+            folder, f"has ranks of another save, for the args in {named.name} say {grid}:", _ALL_RANKS, extra
+        )
+
+
+def _read_beside(first: RankFile, folder: Place) -> RankFile:
+    rank = first if folder.name == first.folder else read_rank(folder)
+    if rank is None:
+        raise SourceError(folder / FILE, "holds no model of Megatron-Core with its args", _ALL_RANKS)
+    for key, value in first.identity.items():
+        if rank.identity[key] != value:
+            cause = f"is of another save than {first.folder}: its {key} is {rank.identity[key]}, not {value}"
+            raise SourceError(rank.file, cause, _ALL_RANKS)
+    return replace(rank, args={})  # a thousand ranks' copies would fill the memory
+
+
+class _Model:
+    """The whole model's tensors, as the chunks of its pipeline are added in order."""
+
+    def __init__(self, folder: Place, grid: _Grid, *, is_gated: bool) -> None:
+        self.folder, self.grid, self.is_gated = folder, grid, is_gated
+        self.tensors: dict[str, Stored] = {}
+        self.checks: list[Check] = []
+        self.layers = 0
+
+    def add_chunk(self, ranks: list[dict[str, Stored]]) -> None:
+        """Join what the ranks of one stage hold. Each counts its layers and its experts from 0."""
+        first = ranks[0]
+        for rank in ranks:
+            if odd := _outline(rank).items() ^ _outline(first).items():
+                raise SourceError(self.folder, f"its ranks disagree on {min(name for name, _ in odd)}", _ALL_RANKS)
+        local_experts = _count(_EXPERT, first)
+        for local_name in first:
+            name = _shifted(_LAYER, local_name, self.layers)
+            held = [rank[local_name] for rank in ranks]
+            if not _EXPERT.search(name):
+                self._add(name, held[: self.grid.tensor] if _is_cut(name) else held)
+                continue
+            for group, slices in enumerate(self._expert_groups(held)):
+                self._add(_shifted(_EXPERT, name, group * local_experts), slices)
+        self.layers += _count(_LAYER, first)
+
+    def _expert_groups(self, held: list[Stored]) -> Iterator[list[Stored]]:
+        size = self.grid.expert_tensor
+        for group in range(self.grid.expert):
+            yield held[group * size : (group + 1) * size]
+
+    def _add(self, name: str, held: list[Stored]) -> None:
+        copies = [self._joined(name, held)] if _is_cut(name) else held
+        original = self.tensors.setdefault(name, copies[0])
+        for copy in copies:
+            if copy.shape != original.shape:
+                raise SourceError(self.folder, f"its ranks disagree on {name}", _ALL_RANKS)
+            if copy is not original:
+                cause = "should be the same on every rank, but differs"
+                self.checks.append(Check("equal", copy_of(name, copy), copy_of(name, original), cause, _ALL_RANKS))
+
+    def _joined(self, name: str, slices: list[Stored]) -> Stored:
+        if len(slices) == 1:
+            return slices[0]
+        if name.endswith(_GATE_AND_UP) and self.is_gated:  # each rank has its own gate, then its own up
+            rows = slices[0].shape[0]
+            gates = [rows_of(tensor, 0, rows // 2) for tensor in slices]
+            ups = [rows_of(tensor, rows // 2, rows) for tensor in slices]
+            slices = gates + ups
+        return join_along(Subject(self.folder, name, _ALL_RANKS), 1 if name.endswith(_CUT_BY_COLUMNS) else 0, slices)
+
+
+def _is_cut(name: str) -> bool:
+    return name.endswith((*_CUT_BY_ROWS, *_CUT_BY_COLUMNS, *_GATE_AND_UP))
+
+
+def _outline(tensors: dict[str, Stored]) -> dict[str, object]:
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+
+
+def _count(index: re.Pattern[str], tensors: dict[str, Stored]) -> int:
+    return max((int(found[0]) + 1 for found in map(index.search, tensors) if found), default=0)
+
+
+def _shifted(index: re.Pattern[str], name: str, by: int) -> str:
+    return index.sub(lambda found: str(int(found[0]) + by), name, count=1)
