@@ -47,6 +47,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     metadata: dict[str, str] = {}
     wrapped: dict[str, str] = {}  # name: as it is stored, where the format has taken wrappers out of it
     dtypes: dict[str, DType] = {}  # name: its dtype in the model, where it is stored in another
+    buffers: frozenset[str] = frozenset()  # the tensors that it records to be no parameters
     dropped: dict[str, str] = {}  # name: why it is no weight
     unreadable: dict[str, str] = {}  # name: why this weight cannot be read, which matters only if it is needed
     incomplete: str | None = None  # why these tensors are no whole model, so that no config may be joined with them

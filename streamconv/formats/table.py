@@ -10,7 +10,9 @@ from streamconv.core.tensors import Recipe
 from streamconv.errors import LayoutError
 from streamconv.formats import index, llama2c, ranks, safetensors
 from streamconv.formats.candidate import Candidate
+from streamconv.formats.deepspeed import reading as deepspeed
 from streamconv.formats.flat import Table
+from streamconv.formats.fsdp import reading as fsdp
 from streamconv.formats.llmc import gpt2 as llmc_gpt2
 from streamconv.formats.llmc import llama as llmc_llama
 from streamconv.formats.megatron import distributed as megatron_distributed
@@ -42,6 +44,8 @@ FORMATS = (
     Format("megatron", megatron_distributed.recognises, megatron_distributed.read, takes_key=True),
     Format("megatron-legacy", megatron_legacy.recognises, megatron_legacy.read, takes_key=True),
     Format("dcp", dcp.recognises, dcp.read, takes_key=True),
+    Format("deepspeed", deepspeed.recognises, deepspeed.read, takes_key=True, has_master_weights=True),
+    Format("fsdp", fsdp.recognises, fsdp.read),
     Format("meta-ranks", ranks.recognises, ranks.read, takes_key=True),
     Format("index", index.recognises, index.read, takes_key=True),
     *SINGLE_FILES,

@@ -62,11 +62,20 @@ class LocalPlace(Place):
 
     @property
     def name(self) -> str:
-        return os.path.basename(self.path)
+        name = os.path.basename(self._trimmed)
+        return os.path.basename(os.path.abspath(self.path)) if name in (os.curdir, os.pardir) else name
 
     @property
     def parent(self) -> Place:
-        return LocalPlace(os.path.dirname(self.path) or ".")
+        above, name = os.path.split(self._trimmed)
+        if name in (os.curdir, os.pardir):
+            return self / os.pardir
+        return LocalPlace(above or os.curdir)
+
+    @property
+    def _trimmed(self) -> str:
+        """The path without the slash that a shell's completion puts after a folder."""
+        return self.path.rstrip(os.sep) or self.path
 
     def __truediv__(self, name: str) -> Place:
         return LocalPlace(name if self.path == "." else os.path.join(self.path, name))

@@ -92,7 +92,7 @@ def deepspeed(stage=2, **others):
         (megatron(LLAMA, pipeline_model_parallel_size=2, num_layers=2), "one rank"),
         ({"state_dict": MEGATRON, "hyper_parameters": {"cfg": {"tensor_model_parallel_size": 2}}}, "one rank"),
         (deepspeed(mp_world_size=2), "mp_world_size is 2"),
-        (deepspeed(stage=3), "stage 3.*zero_to_fp32"),
+        (deepspeed(stage=3), "stage 3.*Name the folder"),
         (deepspeed(num_experts=[8]), "experts"),
     ],
 )

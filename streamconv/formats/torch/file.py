@@ -9,7 +9,7 @@ from streamconv.formats.candidate import Candidate
 from streamconv.formats.torch import objects, state_dicts
 from streamconv.formats.torch.archives import LEGACY_MAGIC, ZIP_MAGIC, Archive, LegacyArchive, ZipArchive
 from streamconv.formats.torch.configs import pickled_configs, saved_settings
-from streamconv.formats.torch.one_rank import OneRankError, refuse_one_rank
+from streamconv.formats.torch.one_rank import NAME_THE_RANKS, OneRankError, refuse_one_rank
 from streamconv.formats.torch.pickles import Record
 from streamconv.formats.torch.tensors import Unreadable, apparent_shape, is_one_ranks_slice, is_tensor, locate
 
@@ -20,8 +20,12 @@ def recognises(candidate: Candidate) -> bool:
 
 
 def read(candidate: Candidate) -> Checkpoint:
-    file = candidate.file
-    archive = _open_archive(file)
+    return read_archive(candidate, open_archive(candidate.file))
+
+
+def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None = None) -> Checkpoint:
+    """The weights under --key, or else under the `usual_key` of the file's trainer, or else the likeliest."""
+    file = archive.file
     leaves = objects.leaves(file, archive.root)
     shapes = {path: apparent_shape(value) for path, value in leaves.items() if is_tensor(value)}
     settings = saved_settings(archive.root)
@@ -32,7 +36,7 @@ def read(candidate: Candidate) -> Checkpoint:
         file,
         sizes={path: prod(shape) for path, shape in shapes.items()},
         others=[path for path in leaves if path not in shapes],
-        key=candidate.options.key,
+        key=usual_key if candidate.options.key is None else candidate.options.key,
         is_member=candidate.is_member,
     )
     is_nested = selection.root != state_dicts.WHOLE
@@ -44,9 +48,7 @@ def read(candidate: Candidate) -> Checkpoint:
             dropped[name] = "a module's extra state, not a weight"
         elif is_one_ranks_slice(value) and not candidate.is_member:
             cause = f"is one rank of several: {name} is one rank's slice of a DTensor or a ShardedTensor"
-            raise OneRankError(
-                file, cause, "Save a distributed checkpoint (DCP) or a full state dict, and convert that."
-            )
+            raise OneRankError(file, cause, NAME_THE_RANKS)
         elif is_tensor(value):
             try:
                 tensors[name] = locate(name, value, archive)
@@ -58,7 +60,7 @@ def read(candidate: Candidate) -> Checkpoint:
             dropped[name if is_nested else path[0]] = "not a tensor"
 
     pickled = pickled_configs(file, archive.root, selection.root)
-    if is_nested:
+    if is_nested and selection.root != usual_key:
         notes.append(f"The weights are those under `{selection.root}`.")
     return Checkpoint(
         place=candidate.place,
@@ -76,7 +78,7 @@ def read(candidate: Candidate) -> Checkpoint:
     )
 
 
-def _open_archive(file: File) -> Archive:
+def open_archive(file: File) -> Archive:
     if file.read(0, 4) != ZIP_MAGIC:
         return LegacyArchive(file)
     archive = ZipArchive(file, 0, file.size)

@@ -15,8 +15,17 @@ from streamconv.formats.torch.state_dicts import Path
 
 RANK_NAME = re.compile(r"(?:^|_)[mtp]p_rank_\d+")
 MERGE_FIRST = "streamconv does not join these ranks. Merge them with the trainer's own tools, and convert the result."
-_GATHER_FIRST = "Run the zero_to_fp32.py that DeepSpeed saved beside the step's folder, and convert the result."
+NAME_THE_RANKS = (
+    "Put the files of all W ranks in one folder as model_world_size_W_rank_R.pt, and name that. "
+    "Or save a distributed checkpoint (DCP) or a full state dict."
+)
+NAME_THE_ORIGINAL = "Name the ZeRO checkpoint that ds_to_universal made it from, such as global_step100."
+EXPERTS = "is of a DeepSpeed MoE, whose experts are in files of their own"
+PIPELINE = "is of a DeepSpeed pipeline, whose layers are in files of their own"
+UNIVERSAL = "a universal checkpoint of DeepSpeed, with a folder in zero/ for each parameter"
+_NAME_THE_TAG = "Name the folder, such as global_step100, that has every rank's files under DeepSpeed's own names."
 _LAYER_FILE = re.compile(r"layer_\d+[-_].*model_states\.pt")
+_UNIVERSAL_FILES = ("fp32.pt", "exp_avg.pt", "exp_avg_sq.pt")
 _TENSOR_PARALLEL = ("tensor_model_parallel_size", "model_parallel_size")
 _PARALLEL_SIZES = (
     *_TENSOR_PARALLEL,
@@ -41,7 +50,8 @@ def refuse_one_rank(
     Where its tensors show nothing either way, the keys that say so may be `ignored`.
     """
     top = attributes(root)
-    _refuse_deepspeed(place, top)
+    refuse_model_parallel(place, top)
+    refuse_stage_3(place, top)
     notes = []
     for origin, values in _sections(settings):
         parallel = {key: values[key] for key in _PARALLEL_SIZES if _count(values, key) > 1}
@@ -60,24 +70,39 @@ def refuse_one_rank(
     return notes
 
 
-def _refuse_deepspeed(place: Place, top: dict[Any, Any]) -> None:
-    if "module" not in top:  # a merged checkpoint may keep DeepSpeed's other keys
-        return
-    if _count(top, "mp_world_size") > 1:
-        raise OneRankError(place, f"is one rank of several: its mp_world_size is {top['mp_world_size']}", MERGE_FIRST)
-    if "ds_version" not in top and "ds_config" not in top:
-        return
-    zero = attributes(attributes(top.get("ds_config")).get("zero_optimization"))
-    if _count(zero, "stage") == 3 or place.name.startswith("zero_pp_rank_"):
+def is_deepspeeds(top: Mapping[Any, Any]) -> bool:
+    """Whether these are the keys of a model file that DeepSpeed saved. A merged checkpoint may keep some of them."""
+    return "module" in top and any(key in top for key in ("ds_version", "ds_config", "param_shapes"))
+
+
+def zero_stage(top: Mapping[Any, Any]) -> int:
+    return _count(attributes(attributes(top.get("ds_config")).get("zero_optimization")), "stage")
+
+
+def refuse_model_parallel(where: object, top: Mapping[Any, Any]) -> None:
+    """Refuse a model file of DeepSpeed's whose model was cut in other ways than ZeRO's."""
+    if is_deepspeeds(top) and top["module"] is None:
+        raise OneRankError(where, f"{PIPELINE}, layer_*.pt", MERGE_FIRST)
+    if is_deepspeeds(top) and top.get("num_experts"):
+        raise OneRankError(where, f"{EXPERTS}, layer_*_expert_*.pt", MERGE_FIRST)
+    if "module" in top and _count(top, "mp_world_size") > 1:
+        cause = (
+            f"is one rank of several, of a tensor-parallel or pipeline run: its mp_world_size is {top['mp_world_size']}"
+        )
+        raise OneRankError(where, cause, MERGE_FIRST)
+
+
+def refuse_stage_3(place: Place, top: Mapping[Any, Any]) -> None:
+    if is_deepspeeds(top) and (zero_stage(top) == 3 or place.name.startswith("zero_pp_rank_")):
         cause = (
             "is one rank's file of ZeRO stage 3: it holds empty placeholders, and the weights are in *_optim_states.pt"
         )
-        raise OneRankError(place, cause, _GATHER_FIRST)
-    if top["module"] is None or top.get("num_experts"):
-        raise OneRankError(place, "lacks the layers or experts that DeepSpeed saved in layer_*.pt", MERGE_FIRST)
+        raise OneRankError(place, cause, _NAME_THE_TAG)
 
 
 def _refuse_by_name(place: Place) -> None:
+    if place.name in _UNIVERSAL_FILES and place.parent.parent.name == "zero":
+        raise OneRankError(place, f"is one parameter of {UNIVERSAL}", NAME_THE_ORIGINAL)
     if _LAYER_FILE.fullmatch(place.name):
         raise OneRankError(place, "is one layer or expert of a DeepSpeed checkpoint", MERGE_FIRST)
     for own in (place, place.parent):

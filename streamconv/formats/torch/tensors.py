@@ -76,6 +76,13 @@ def named_dtype(record: Any) -> DType:
     return dtype
 
 
+def size_of(value: Any) -> Shape:
+    """A torch.Size or a tuple of integers. Anything else is a TypeError."""
+    if isinstance(value, Record) and value.name == "torch.Size" and value.args:
+        value = value.args[0]
+    return _integers(value)
+
+
 def locate(name: str, value: Record, archive: Archive) -> Stored:
     """Where the elements of a tensor's record lie in the archive's file."""
     try:

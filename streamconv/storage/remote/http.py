@@ -63,11 +63,11 @@ class HttpPlace(Place):
 
     @property
     def name(self) -> str:
-        return unquote(self.url.path.rpartition("/")[2])
+        return unquote(self.url.path.removesuffix("/").rpartition("/")[2])
 
     @property
     def parent(self) -> Place:
-        return self._with_path(self.url.path.rpartition("/")[0] + "/")
+        return self._with_path(self.url.path.removesuffix("/").rpartition("/")[0] + "/")
 
     def __truediv__(self, name: str) -> HttpPlace:
         return self._with_path(f"{self.url.path.removesuffix('/')}/{quote(name)}")
@@ -76,7 +76,9 @@ class HttpPlace(Place):
         return HttpPlace(self.url._replace(path=path), self.opened)
 
     def is_folder(self) -> bool:
-        return not self.name or ("." not in self.name and isinstance(self._lookup(), Absent))
+        if not self.name or self.url.path.endswith("/"):
+            return True
+        return "." not in self.name and isinstance(self._lookup(), Absent)
 
     def names(self) -> list[str]:
         return []

@@ -1,0 +1,1 @@
+"""DeepSpeed's checkpoints, of ZeRO stages 0 to 3."""

@@ -1,0 +1,222 @@
+"""A tag folder as one model: its first model file gives the names, and the ranks give what that file lacks."""
+
+import re
+from typing import Any
+
+from msgspec.structs import replace
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.dtypes import BF16, F16, F32, DType
+from streamconv.core.tensors import Check, Stored, copy_of, main_dtype
+from streamconv.errors import SourceError
+from streamconv.formats.candidate import Candidate
+from streamconv.formats.deepspeed import files, ranks, states
+from streamconv.formats.deepspeed.files import Tag
+from streamconv.formats.rank_files import ONE_SAVE, is_outranked
+from streamconv.formats.torch import file as torch_file
+from streamconv.formats.torch import one_rank
+from streamconv.formats.torch.archives import Archive
+from streamconv.formats.torch.objects import attributes
+from streamconv.formats.torch.state_dicts import unwrapped
+from streamconv.support.text import counted
+
+_MODULE = "module"
+_PLACEHOLDER_SHAPES = ((0,), (1,))
+_ADAPTER = re.compile(r"(^|\.)lora_")
+_EXCLUDED = (
+    "It was saved with exclude_frozen_parameters, so it lacks the weights that were not trained. "
+    "Load it over the model that training began from, and save that."
+)
+
+
+def recognises(candidate: Candidate) -> bool:
+    if not candidate.is_folder:
+        return files.is_own_name(candidate.place.name) and torch_file.recognises(candidate)
+    return files.is_tag(candidate.place) and (candidate.options.master_weights or not is_outranked(candidate.place))
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    """The whole model, whether the folder was named or any of its files."""
+    folder = candidate.place if candidate.is_folder else candidate.place.parent
+    tag, wants_masters = Tag(folder, folder.names()), candidate.options.master_weights
+    files.refuse_other_forms(tag)
+    stage_3 = candidate.place.name != files.WHOLE_MODEL and tag.is_stage_3()
+    if (candidate.is_folder or stage_3 or wants_masters) and files.is_universal(folder):
+        raise SourceError(folder, f"is {one_rank.UNIVERSAL}", one_rank.NAME_THE_ORIGINAL)
+    name = files.model_name(0) if stage_3 else files.WHOLE_MODEL
+    if not folder.has(name):
+        cause = f"rank 0's model file, {name}, is missing, and only that says which weights *_optim_states.pt hold"
+        raise SourceError(folder, cause, ONE_SAVE)
+    archive = torch_file.open_archive((folder / name).open())
+    top = attributes(archive.root)
+    if not stage_3 and not wants_masters and not one_rank.is_deepspeeds(top):  # only its name is DeepSpeed's
+        return torch_file.read_archive(replace(candidate, place=folder / name, is_folder=False), archive)
+
+    one_rank.refuse_model_parallel(archive.file, top)
+    if not stage_3:
+        one_rank.refuse_stage_3(folder / name, top)
+    if (stage_3 or wants_masters) and candidate.options.key not in (None, _MODULE):
+        cause = f"keeps only the weights under `{_MODULE}` in its ranks, and --key names others"
+        raise SourceError(folder, cause, "Leave out --key. To discard some of the weights, give --drop.")
+    model = torch_file.read_archive(replace(candidate, is_member=True), archive, usual_key=_MODULE)
+    model = replace(
+        model,
+        place=folder,
+        format=_title(top),
+        nearby=files.nearby(folder),
+        buffers=_buffers(model, top),
+        dropped={name: why for name, why in model.dropped.items() if name != "frozen_param_fragments"},
+    )
+    if stage_3:
+        model = _from_slices(tag, archive, model, wants_masters=wants_masters)
+    elif wants_masters:
+        model = _with_masters(tag, archive, model)
+    return _with_exclusions(model, top)
+
+
+def _title(top: dict[Any, Any]) -> str:
+    world = top.get("dp_world_size")
+    ranks = f", {counted(world, 'rank')}" if isinstance(world, int) else ""
+    return f"DeepSpeed ZeRO stage {one_rank.zero_stage(top)}{ranks}"
+
+
+def _from_slices(tag: Tag, archive: Archive, model: Checkpoint, *, wants_masters: bool) -> Checkpoint:
+    """Stage 3, in which the model file has a placeholder for each parameter, of the dtype that it was trained in."""
+    if tag.folder.has("offloaded_tensors"):
+        raise states.nvme_refusal(tag.folder)
+    top = attributes(archive.root)
+    masters = ranks.masters(tag, archive, stage_3=True)
+    frozen = ranks.frozen(tag, archive, len(masters.files))
+    trained = _by_own_names(model, top, masters.tensors)
+    gathered = _by_own_names(model, top, frozen.tensors) | trained
+    tensors, unreadable = model.tensors | gathered, dict(model.unreadable)
+    for name, saved in model.tensors.items():
+        if saved.shape in _PLACEHOLDER_SHAPES and name not in gathered and name not in model.buffers:
+            del tensors[name]
+            unreadable[name] = "an empty placeholder: no rank saved it, as under exclude_frozen_parameters"
+
+    if wants_masters:
+        _require_float32(masters)
+        dtypes, note = _widened(tensors), "The weights are the float32 masters."
+    else:
+        usual = _training_dtype(top)
+        live = {name: model.tensors[name].dtype if name in model.tensors else usual for name in trained}
+        dtypes = {name: dtype for name, dtype in live.items() if dtype.floating and dtype != trained[name].dtype}
+        names = " and ".join(sorted({dtype.name for dtype in dtypes.values()}))
+        note = f"Only master weights were saved. The model that was trained has them in {names}."
+    return replace(
+        model,
+        format=f"DeepSpeed ZeRO stage 3, {counted(len(masters.files), 'rank')}",
+        tensors=tensors,
+        dtypes=dtypes,
+        unreadable=unreadable,
+        files=frozen.files + masters.files,
+        checksums=frozen.checksums + masters.checksums,
+        notes=[*model.notes, note] if wants_masters or dtypes else model.notes,
+        parsing_memory=model.parsing_memory + frozen.memory + masters.memory,
+    )
+
+
+def _buffers(model: Checkpoint, top: dict[Any, Any]) -> frozenset[str]:
+    listed = top.get("buffer_names")
+    names = [name for name in listed if isinstance(name, str)] if isinstance(listed, list) else []
+    return frozenset(_own_names(model, names).values())
+
+
+def _training_dtype(top: dict[Any, Any]) -> DType:
+    config = attributes(top.get("ds_config"))
+    for key, dtype in (("bf16", BF16), ("bfloat16", BF16), ("fp16", F16)):
+        if attributes(config.get(key)).get("enabled") is True:
+            return dtype
+    return F32
+
+
+def _with_masters(tag: Tag, archive: Archive, model: Checkpoint) -> Checkpoint:
+    """Stages 0 to 2, in which the model file has every weight, so that the masters can be checked against it."""
+    top = attributes(archive.root)
+    if top.get("param_shapes") is None and not tag.optimizer_ranks:
+        if main_dtype(model.tensors.values()) == F32:
+            return replace(model, notes=[*model.notes, "It was trained in float32, so its weights are the masters."])
+        cause = "was saved without ZeRO (stage 0), so nothing says which of its master weights is which"
+        raise SourceError(archive.file, cause, "Leave out --master-weights.")
+    masters = ranks.masters(tag, archive, stage_3=False)
+    _require_float32(masters)
+    trained = _by_own_names(model, top, masters.tensors)
+    checks: dict[tuple[Stored, int], Check] = {}  # one for all the names of a tied weight
+    for name, master in trained.items():
+        live = model.tensors.get(name)
+        if live is None or live.shape != master.shape or not live.dtype.floating:
+            cause = f"has a master weight for {name}, but no such weight of the shape {list(master.shape)}"
+            raise SourceError(archive.file, cause, "Leave out --master-weights.")
+        checks.setdefault((live, id(master)), _rounds_to(name, live, master))
+    # A tie that DeepSpeed did not record still shows in the storage.
+    by_storage = {model.tensors[name]: master for name, master in trained.items()}
+    tensors = {name: by_storage.get(live, live) for name, live in model.tensors.items()}
+    return replace(
+        model,
+        tensors=tensors,
+        dtypes=_widened(tensors),
+        files=model.files + masters.files,
+        checks=list(checks.values()),
+        checksums=model.checksums + masters.checksums,
+        notes=[*model.notes, "The weights are the float32 masters."],
+        parsing_memory=model.parsing_memory + masters.memory,
+    )
+
+
+def _rounds_to(name: str, live: Stored, master: Stored) -> Check:
+    """Sizes cannot tell two runs or steps of one model apart, but the values can."""
+    holders = list(dict.fromkeys(str(chunk.file).rpartition("/")[2] for chunk in master.chunks))
+    among = " to ".join(dict.fromkeys(holders[:1] + holders[-1:]))
+    cause = f"is not its master weight in {among}, rounded: the files are from different steps or runs"
+    rounded = replace(copy_of(name, master), dtype=live.dtype)
+    return Check("equal", copy_of(name, live), rounded, cause=cause, advice=ONE_SAVE)
+
+
+def _require_float32(masters: ranks.Gathered) -> None:
+    for tensor in masters.tensors.values():
+        if tensor.dtype != F32:
+            cause = f"has no float32 masters: this run kept 16-bit master weights, in {tensor.dtype.name}"
+            raise SourceError(masters.files[0], cause, "Leave out --master-weights.")
+
+
+def _widened(tensors: dict[str, Stored]) -> dict[str, DType]:
+    """Frozen weights and buffers have no masters. They join those in float32, as one model has one dtype."""
+    return {name: F32 for name, tensor in tensors.items() if tensor.dtype in (BF16, F16)}
+
+
+def _by_own_names(model: Checkpoint, top: dict[Any, Any], parameters: dict[str, Stored]) -> dict[str, Stored]:
+    """The parameters under the model's names. A tied one is saved once, under any of its names."""
+    names_of: dict[str, list[str]] = {}
+    for alias, original in attributes(top.get("shared_params")).items():
+        if isinstance(alias, str) and isinstance(original, str):
+            names_of.setdefault(original, [original]).append(alias)
+    tied: dict[str, Stored] = {}
+    for names in names_of.values():
+        if saved := next((name for name in names if name in parameters), None):
+            tied |= dict.fromkeys(names, parameters[saved])
+    own = _own_names(model, [*parameters, *tied])
+    found = {own[name]: tensor for name, tensor in parameters.items()}
+    return {own[name]: tensor for name, tensor in tied.items() if own[name] in model.tensors} | found
+
+
+def _own_names(model: Checkpoint, names: list[str]) -> dict[str, str]:
+    """Each name as the model has it. A state dict lacks some wrappers that the list of parameters has."""
+    by_stored = {model.wrapped.get(name, name): name for name in model.tensors}
+    plain = unwrapped(names)
+    return {name: by_stored.get(name, plain[name]) for name in names}
+
+
+def _with_exclusions(model: Checkpoint, top: dict[Any, Any]) -> Checkpoint:
+    """Refuse adapters without their base, and explain any other gap that exclude_frozen_parameters has left."""
+    adapted = [name.partition(".lora_")[0] for name in model.tensors if _ADAPTER.search(name)]
+    if adapted and not any(f"{adapted[0]}.{inner}weight" in model.tensors for inner in ("", "base_layer.", "linear.")):
+        cause = "holds LoRA adapters alone (lora_*): the frozen weights of their base model were excluded from the save"
+        advice = "Name the adapter's folder, which has adapter_config.json, or merge it into its base with PEFT."
+        raise SourceError(model.place, cause, advice)
+    if top.get("frozen_param_shapes") is not None:
+        return model
+    if one_rank.zero_stage(top) < 2:  # these stages do not record whether any were excluded
+        return replace(model, if_missing=f"If the config is this run's: {_EXCLUDED[0].lower()}{_EXCLUDED[1:]}")
+    note = "It was saved without its frozen weights, if it had any."
+    return replace(model, if_missing=_EXCLUDED, notes=[*model.notes, note])

@@ -1,0 +1,173 @@
+"""One rank's model file or optimizer file: its flat vectors, and what it records of its step and run."""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from streamconv.core.checkpoint import Checksum
+from streamconv.core.dtypes import DType
+from streamconv.core.files import File
+from streamconv.core.names import skeleton
+from streamconv.core.views import Shape
+from streamconv.errors import SourceError
+from streamconv.formats.assembly import Run
+from streamconv.formats.rank_files import ONE_SAVE
+from streamconv.formats.torch.archives import Archive
+from streamconv.formats.torch.objects import attributes
+from streamconv.formats.torch.one_rank import MERGE_FIRST, OneRankError
+from streamconv.formats.torch.tensors import Unreadable, is_tensor, locate, size_of
+from streamconv.support import limits
+
+USE_ITS_TOOLS = "Load it in DeepSpeed and save the model's weights, with save_16bit_model() for one."
+_COUNTERS = ("global_steps", "skipped_steps", "global_samples", "dp_world_size", "ds_version")
+_DEEPEST_SETTING = 3
+_STEP_CODES = {"float32": "<f", "float64": "<d", "int32": "<i", "int64": "<q"}
+_SAVED_AS = re.compile(rb"PK\x03\x04.{26}(\w+)/", re.DOTALL)
+
+
+class Vector(NamedTuple):
+    """A tensor of one axis in one rank's file."""
+
+    dtype: DType
+    run: Run
+
+
+class OptimizerState(NamedTuple):
+    world: int
+    groups: list[Vector]  # of masters
+    gaps: list[list[int]] | None  # in each group, the elements that are skipped after each parameter
+    marks: dict[str, Any]  # what every rank of one save has alike
+    checksums: list[Checksum]
+
+
+def model_marks(top: dict[Any, Any]) -> dict[str, Any]:
+    """What every rank's model file of one save has alike."""
+    return {key: top[key] for key in _COUNTERS if isinstance(top.get(key), int | str)} | settings(top)
+
+
+def settings(top: dict[Any, Any]) -> dict[str, Any]:
+    """The numbers and switches in `ds_config`. Its texts are left out, as a log's name may differ from rank to rank."""
+    return dict(_numbers("ds_config", top.get("ds_config"), _DEEPEST_SETTING))
+
+
+def _numbers(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, int | float):
+        yield path, value
+    elif isinstance(value, dict) and depth and len(value) < 100:
+        for key, inner in value.items():
+            if isinstance(key, str):
+                yield from _numbers(f"{path}.{key}", inner, depth - 1)
+
+
+def shapes(file: File, saved: Any) -> dict[str, Shape]:
+    """One group of `param_shapes`, or `frozen_param_shapes`."""
+    try:
+        found = {name: size_of(size) for name, size in saved.items()}
+    except (LookupError, TypeError, AttributeError):
+        raise SourceError(file, "its record of the parameters' shapes is damaged", ONE_SAVE) from None
+    for name, shape in found.items():
+        if not isinstance(name, str):
+            raise SourceError(file, "its record of the parameters' names is damaged", ONE_SAVE)
+        limits.enforce_shape(file, name, shape)
+    return found
+
+
+def vector(name: str, value: Any, archive: Archive) -> Vector:
+    try:
+        tensor = locate(name, value, archive) if is_tensor(value) else None
+    except Unreadable as reason:
+        raise SourceError(archive.file, f"{name} is {reason}", USE_ITS_TOOLS) from None
+    if tensor is None or len(tensor.shape) != 1 or any(c.strides != (1,) and c.shape != (1,) for c in tensor.chunks):
+        raise SourceError(archive.file, f"{name} is absent, or is not the flat vector that ZeRO saves", ONE_SAVE)
+    offset = tensor.chunks[0].offset if tensor.chunks else 0
+    return Vector(tensor.dtype, Run(archive.file, offset, tensor.shape[0]))
+
+
+def refuse_if_renamed(file: File, name: str) -> None:
+    """Refuse another rank's file under this rank's name. Only the folder in its zip says whose it is."""
+    found = _SAVED_AS.match(file.read(0, 200))
+    saved_as = f"{found[1].decode()}.pt" if found else name
+    if saved_as != name and skeleton(saved_as) == skeleton(name):
+        raise SourceError(file, f"is another rank's file: it was saved as {saved_as}", ONE_SAVE)
+
+
+def optimizer_state(archive: Archive, *, stage_3: bool) -> OptimizerState:
+    file, top = archive.file, attributes(archive.root)
+    state = attributes(top.get("optimizer_state_dict"))
+    if state.get("ds_zero_partition_groups"):
+        cause = "is of a DeepSpeed MoE under AutoEP: its ds_zero_partition_groups spread the experts over the ranks"
+        raise OneRankError(file, cause, MERGE_FIRST)
+    key = "fp32_flat_groups" if stage_3 else "single_partition_of_fp32_groups"
+    groups, world = state.get(key), _world(state.get("partition_count"))
+    if not isinstance(groups, list) or world is None:
+        stage = "3" if stage_3 else "1 or 2"
+        cause = f"lacks ZeRO stage {stage}'s {key} or one partition_count, so it is another run's, or is too old"
+        raise SourceError(file, cause, ONE_SAVE)
+    if _is_on_nvme(top) and (not groups or not all(map(is_tensor, groups))):
+        raise nvme_refusal(file)
+    vectors = [vector(f"{key}[{number}]", group, archive) for number, group in enumerate(groups)]
+    if _is_on_nvme(top) and not all(each.run.elements for each in vectors):
+        raise nvme_refusal(file)
+    checksums = list(archive.checksums.values())
+    gaps = _gaps(file, state.get("param_alignment_paddings"))
+    marks = {"partition_count": world, "number of groups": len(vectors), **_progress(state, archive), **settings(top)}
+    marks |= {f"dtype of group {number}": each.dtype.name for number, each in enumerate(vectors)}
+    return OptimizerState(world, vectors, gaps, marks | {"param_alignment_paddings": gaps}, checksums)
+
+
+def nvme_refusal(where: object) -> SourceError:
+    cause = "is of a run with NVMe offload, whose master weights are in the swap files in offloaded_tensors/"
+    return SourceError(where, cause, USE_ITS_TOOLS)
+
+
+def _is_on_nvme(top: dict[Any, Any]) -> bool:
+    zero = attributes(attributes(top.get("ds_config")).get("zero_optimization"))
+    return bool(attributes(zero.get("offload_optimizer")).get("device") == "nvme")
+
+
+def _world(count: Any) -> int | None:
+    """Stages 1 and 2 give it for each group."""
+    counts = count if isinstance(count, list) else [count]
+    if counts and all(type(each) is int and each == counts[0] and each > 0 for each in counts):
+        return int(counts[0])
+    return None
+
+
+def _gaps(file: File, saved: Any) -> list[list[int]] | None:
+    if saved is None:
+        return None
+    is_sound = isinstance(saved, list) and all(isinstance(group, list) for group in saved)
+    if not is_sound or not all(type(gap) is int and gap >= 0 for group in saved for gap in group):
+        raise SourceError(file, "its param_alignment_paddings are damaged", ONE_SAVE)
+    return list(saved)
+
+
+def _progress(state: dict[Any, Any], archive: Archive) -> dict[str, Any]:
+    """How far the inner optimizer had come. Its step is with each group's state, or with its settings."""
+    inner = attributes(state.get("optimizer_state_dict", state.get("base_optimizer_state")))
+    groups = inner.get("param_groups")
+    first_group = attributes(groups[0]) if isinstance(groups, list) and groups else {}
+    first_state = attributes(next(iter(attributes(inner.get("state")).values()), None))
+    step = first_state.get("step", first_group.get("step", state.get("base_optimizer_state_step")))
+    marks = {
+        "optimizer's step": _scalar(step, archive),
+        "learning rate": _scalar(first_group.get("lr"), archive),
+        "loss scale": _scalar(attributes(state.get("loss_scaler")).get("cur_scale"), archive),
+    }
+    return {key: value for key, value in marks.items() if value is not None}
+
+
+def _scalar(value: Any, archive: Archive) -> float | None:
+    """A number, which torch's optimizers keep in a tensor."""
+    if isinstance(value, int | float):
+        return value
+    try:
+        tensor = locate("the optimizer's step", value, archive) if is_tensor(value) else None
+    except Unreadable:
+        return None
+    if tensor is None or tensor.nbytes != tensor.dtype.size or tensor.dtype.name not in _STEP_CODES:
+        return None
+    data = archive.file.read(tensor.chunks[0].offset, tensor.nbytes)
+    number: float = struct.unpack(_STEP_CODES[tensor.dtype.name], data)[0]
+    return int(number) if float(number).is_integer() else number

@@ -1,0 +1,1 @@
+"""FSDP's checkpoints with a file for each rank."""

@@ -1,0 +1,202 @@
+"""Join the state dicts that each rank saved by itself. Ranks that are placed on the same box hold copies of it."""
+
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from streamconv.core.checkpoint import Checkpoint, Checksum
+from streamconv.core.dtypes import DType
+from streamconv.core.files import File, Place
+from streamconv.core.tensors import Check, Chunk, Stored, copy_of
+from streamconv.core.views import Shape
+from streamconv.errors import SourceError
+from streamconv.formats.assembly import Placed, Subject, place_boxes
+from streamconv.formats.bookkeeping import NAME_THE_MODEL, NoWeightsError, is_weight
+from streamconv.formats.candidate import Candidate
+from streamconv.formats.fsdp import files, shards
+from streamconv.formats.fsdp.shards import Share
+from streamconv.formats.rank_files import ONE_SAVE, is_outranked, require_ranks, require_same_save
+from streamconv.formats.torch import file as torch_file
+from streamconv.formats.torch.objects import CONTAINERS, attributes
+from streamconv.formats.torch.one_rank import OneRankError
+from streamconv.formats.torch.state_dicts import is_extra_state, unwrapped
+from streamconv.formats.torch.tensors import Unreadable, is_tensor
+from streamconv.support.text import counted
+
+_BYTES_A_COPY, _BYTES_A_CHECK = 300, 1200
+
+
+class _Rank(NamedTuple):
+    """What one file holds, by the names in it."""
+
+    file: File
+    shares: dict[str, Share]
+    dropped: dict[str, str]
+    unreadable: dict[str, str]
+    checksums: list[Checksum]
+    memory: int
+
+
+class _Joining:
+    """One tensor's shards so far. The first to be placed on a box is the original, and the later ones are copies."""
+
+    def __init__(self, first: Share) -> None:
+        self.first = first
+        self.copies: list[list[Chunk]] = []  # of the whole tensor
+        self.counts: dict[Shape, int] = {}  # of the shards at each origin
+
+    def add(self, share: Share) -> None:
+        for origin, shard in share.placed:
+            count = self.counts.get(origin, 0)
+            self.counts[origin] = count + 1
+            if count == len(self.copies):
+                self.copies.append([])
+            for chunk in shard.chunks:
+                self.copies[count].append(replace(self._sharing_sizes(chunk), origin=origin))
+
+    def _sharing_sizes(self, chunk: Chunk) -> Chunk:
+        """The chunk with the first one's shape and strides, if it has the same, so that they are held once."""
+        first = self.copies[0][0] if self.copies[0] else chunk
+        if (first.shape, first.strides) != (chunk.shape, chunk.strides):
+            return chunk
+        return replace(chunk, shape=first.shape, strides=first.strides)
+
+    def wholes(self, subject: Subject) -> list[Stored]:
+        dtype, shape = self.first.dtype, self.first.shape
+        corner = (0,) * len(shape)
+        placed = ([Placed(corner, Stored(dtype, shape, tuple(chunks)))] for chunks in self.copies or [[]])
+        return [place_boxes(subject, dtype, shape, each) for each in placed]
+
+
+def recognises(candidate: Candidate) -> bool:
+    if not candidate.is_folder:
+        return files.series_of(candidate.place.name) is not None and torch_file.recognises(candidate)
+    return bool(files.series_in(candidate.place)) and not is_outranked(candidate.place)
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    """The whole model, whether the folder was named or any rank's file."""
+    folder = candidate.place if candidate.is_folder else candidate.place.parent
+    series = files.series_of(candidate.place.name) or files.only_series(folder)
+    listed = series.ranks(folder.names())
+    world = series.world or max(listed, default=0) + 1
+    require_ranks(folder, world, series.name, listed)
+    first = _read_rank(folder / series.name(0))
+    if not series.world:  # then only the mesh shows that the last ranks are missing
+        world = max([world, *(share.ranks for share in first.shares.values())])
+        require_ranks(folder, world, series.name, listed)
+    _require_one_step(folder, series, world)
+
+    joinings = {name: _Joining(share) for name, share in first.shares.items()}
+    opened, checksums, memory = [], [], 0
+    seats: dict[Shape, File] = {}
+    for number in range(world):
+        rank = _read_rank(folder / series.name(number)) if number else first
+        _require_alike(rank, first)
+        _require_own_seat(rank, world, seats)
+        for name, share in rank.shares.items():
+            joinings[name].add(share)
+        opened.append(rank.file)
+        checksums += rank.checksums
+        memory = max(memory, rank.memory)
+
+    tensors, checks, buffers = {}, [], set()
+    names = _plain_names(first)
+    for stored, name in names.items():
+        joining = joinings.pop(stored)
+        tensors[name], *copies = joining.wholes(Subject(folder, name, ONE_SAVE))
+        if _is_a_buffer(name, joining.first):
+            buffers.add(name)
+        else:
+            checks += [_is_a_copy(name, copy, tensors[name]) for copy in copies if copy.chunks]
+            memory += sum(_BYTES_A_CHECK + _BYTES_A_COPY * len(copy.chunks) for copy in copies)
+    return Checkpoint(
+        place=folder,
+        format=f"FSDP, {counted(world, 'rank')}",
+        tensors=tensors,
+        files=opened,
+        nearby=files.nearby(folder),
+        wrapped={name: stored for stored, name in names.items() if name != stored},
+        buffers=frozenset(buffers),
+        dropped=first.dropped,
+        unreadable=first.unreadable,
+        checks=checks,
+        checksums=checksums,
+        parsing_memory=first.memory + memory,
+    )
+
+
+def _read_rank(place: Place) -> _Rank:
+    archive = torch_file.open_archive(place.open())
+    file, shares, dropped, unreadable = archive.file, {}, {}, {}
+    for name, value in attributes(archive.root).items():
+        if not isinstance(name, str):
+            continue
+        if name.endswith("_flat_param"):
+            cause = f"is FSDP's LOCAL_STATE_DICT: {name} is many weights in one, and their names were not saved"
+            raise OneRankError(file, cause, shards.SAVE_AS_DCP)
+        if is_extra_state(name):
+            dropped[name] = "a module's extra state, not a weight"
+        elif is_tensor(value):
+            try:
+                shares[name] = shards.share_of(name, value, archive)
+            except Unreadable as reason:
+                unreadable[name] = str(reason)
+        elif isinstance(value, CONTAINERS):
+            unreadable[name] = "no tensor, though a rank's file should be a flat state dict"
+        else:
+            dropped[name] = "not a tensor"
+    if not shares and not unreadable:
+        raise NoWeightsError(file, "holds no tensors", NAME_THE_MODEL)
+    return _Rank(file, shares, dropped, unreadable, list(archive.checksums.values()), archive.memory)
+
+
+def _require_one_step(folder: Place, series: files.Series, world: int) -> None:
+    """A rank's weights do not record their step, but the scheduler that verl saves beside them does."""
+    first: tuple[str, dict[str, Any]] | None = None
+    for name in filter(None, map(series.progress_name, range(world))):
+        try:
+            saved = attributes(torch_file.open_archive((folder / name).open()).root)
+        except SourceError:  # it is no part of the model, so it may be absent or damaged
+            continue
+        step = attributes(saved.get("lr_scheduler")).get("last_epoch")
+        if isinstance(step, int):
+            first = first or (name, {"scheduler's step": step})
+            require_same_save(folder / name, {"scheduler's step": step}, *first)
+
+
+def _require_alike(rank: _Rank, first: _Rank) -> None:
+    if _outline(rank) != _outline(first):
+        require_same_save(rank.file, _described(rank), first.file, _described(first))
+
+
+def _outline(rank: _Rank) -> dict[str, tuple[DType, Shape, str]]:
+    return {name: (share.dtype, share.shape, share.spread) for name, share in rank.shares.items()}
+
+
+def _described(rank: _Rank) -> dict[str, str]:
+    return {name: f"{dtype.name} {list(shape)}, {spread}" for name, (dtype, shape, spread) in _outline(rank).items()}
+
+
+def _require_own_seat(rank: _Rank, world: int, seats: dict[Shape, File]) -> None:
+    """Refuse a rank whose place among all of the ranks is already taken."""
+    seat = next((share.seat for share in rank.shares.values() if share.ranks == world), None)
+    if seat is not None and seats.setdefault(seat, rank.file) is not rank.file:
+        raise SourceError(rank.file, f"is the same rank as {seats[seat]}: both were saved at {list(seat)}", ONE_SAVE)
+
+
+def _plain_names(rank: _Rank) -> dict[str, str]:
+    """Each name without its wrappers, unless two would then be the same."""
+    plain = unwrapped(rank.shares)
+    return plain if len(set(plain.values())) == len(plain) else {name: name for name in plain}
+
+
+def _is_a_buffer(name: str, share: Share) -> bool:
+    """Whether FSDP left it whole, and it cannot be a weight. Such statistics as BatchNorm's rightly differ by rank."""
+    return share.spread == shards.WHOLE and not is_weight(name) and len(share.shape) < 2
+
+
+def _is_a_copy(name: str, copy: Stored, original: Stored) -> Check:
+    cause = f"is not a copy of the one in {original.chunks[0].file}: the ranks are from different steps or runs"
+    advice = f"{ONE_SAVE} If each rank has its own, as under expert parallelism, they cannot be joined."
+    return Check("equal", copy_of(name, copy), copy_of(name, original), cause=cause, advice=advice)

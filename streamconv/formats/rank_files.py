@@ -1,0 +1,43 @@
+"""What checkpoints with a file for each rank have in common: all of the ranks must be there, and be of one save."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from streamconv.core.files import Place
+from streamconv.errors import SourceError
+from streamconv.formats.library import library_files
+from streamconv.support import limits
+
+ONE_SAVE = "Put every rank's files of one save, from every machine that wrote them, and no others, in the folder."
+_MOST_RANKS = 100_000
+
+
+def is_outranked(folder: Place) -> bool:
+    """Whether the folder also holds a model that a library loads, which is then what its name stands for."""
+    return bool(library_files(folder))
+
+
+def require_ranks(folder: Place, world: int, name_of: Callable[[int], str], listed: Collection[int]) -> None:
+    """Refuse unless the folder has the files of exactly `world` ranks. `listed` is empty if it cannot be listed."""
+    limits.enforce(folder, "the number of ranks", world, _MOST_RANKS)
+    missing = [rank for rank in range(world) if rank not in listed and not folder.has(name_of(rank))]
+    if missing:
+        others = f", and so are {len(missing) - 1:,} more" if len(missing) > 1 else ""
+        cause = f"rank {missing[0]} of {world} is missing{others}. These files are not there:"
+        raise SourceError(folder, cause, ONE_SAVE, [name_of(rank) for rank in missing])
+    if extra := sorted(rank for rank in listed if rank >= world):
+        cause = f"has a file of rank {extra[0]}, but rank 0 is of a run with {world} ranks. These are another run's:"
+        raise SourceError(folder, cause, ONE_SAVE, [name_of(rank) for rank in extra])
+
+
+def require_same_save(where: object, ours: Mapping[str, Any], first: object, theirs: Mapping[str, Any]) -> None:
+    """Refuse a file that does not record what the `first` of its kind does."""
+    for key in (*theirs, *ours):
+        own, other = ours.get(key), theirs.get(key)
+        if own != other and repr(own) != repr(other):  # NaN is not equal to itself
+            cause = f"is from another step or run: its {key} is {_shown(own)}, but {_shown(other)} in {first}"
+            raise SourceError(where, cause, ONE_SAVE)
+
+
+def _shown(value: object) -> str:
+    return "absent" if value is None else str(value)

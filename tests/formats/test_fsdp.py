@@ -1,0 +1,167 @@
+"""FSDP's rank files, as torch itself cuts and pickles them."""
+
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import streamconv
+from tests.support.fsdp import ACCELERATE, ACTOR, save_dtensors, save_ranks, save_sharded_tensors
+from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
+from tests.support.plain import refused
+from tests.support.sources import bare_tokenizer, hf_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:Please use DTensor")
+
+
+def odd_state():
+    """Some have fewer rows than there are ranks, so that shards are empty."""
+    shapes = {"a.weight": (13, 7), "a.bias": (5,), "b.weight": (2, 9, 3), "c.weight": (1, 4)}
+    return {name: torch.randn(shape) for name, shape in shapes.items()}
+
+
+def converted(source=ACTOR, **options):
+    streamconv.convert(source, "out", overwrite=True, **options)
+    return tensors()
+
+
+def hybrid(tensor):
+    return [Replicate(), Shard(0)]
+
+
+@pytest.mark.parametrize(
+    ("mesh", "placements"),
+    [
+        ((1,), lambda tensor: [Shard(0)]),
+        ((4,), lambda tensor: [Shard(0)]),
+        ((3,), lambda tensor: [Shard(tensor.dim() - 1)]),
+        ((2,), lambda tensor: [Replicate()]),
+        ((2, 3), hybrid),
+        ((3, 2), lambda tensor: [Shard(0), Replicate()]),
+        ((2, 3), lambda tensor: [Shard(0), Shard(tensor.dim() - 1)]),
+    ],
+)
+def test_dtensors(mesh, placements, tiny_tiles):
+    tiny_tiles(64, 32)
+    state = odd_state()
+    save_dtensors(state, mesh, placements)
+    assert_same_bits(converted(), state)
+    streamconv.verify(ACTOR, "out")
+
+
+@pytest.mark.parametrize("world", [1, 4])
+def test_sharded_tensors(world):
+    state = odd_state()
+    save_sharded_tensors(state, world)
+    assert_same_bits(converted(), state)
+
+
+@pytest.mark.parametrize(
+    "older",
+    [
+        lambda state: {"mesh": torch.arange(6).view(2, 3)},
+        lambda state: {"_layout": SimpleNamespace(shape=((1, 2), 3), stride=((6, 3), 1))},
+    ],
+)
+def test_the_meshes_of_older_torch(older, monkeypatch):
+    def as_it_was_pickled(mesh):
+        return {"_coordinate_on_dim": list(mesh.get_coordinate()), **older(mesh)}
+
+    monkeypatch.setattr(DeviceMesh, "__getstate__", as_it_was_pickled)
+    state = odd_state()
+    save_dtensors(state, (2, 3), hybrid)
+    assert_same_bits(converted(), state)
+
+
+def test_verls_config_and_tokenizer_are_found_whatever_is_named():
+    model = hf_model("llama", tie_word_embeddings=True)
+    model.save_pretrained("hf")
+    paths = save_dtensors(model.state_dict())
+    (ACTOR / "huggingface").mkdir()
+    shutil.copy("hf/config.json", ACTOR / "huggingface")
+    bare_tokenizer(str(ACTOR / "huggingface/tokenizer.json"))
+    for source in ("run", ACTOR.parent, ACTOR, paths[1]):
+        assert_same_bits(converted(source), tensors("hf"))
+        assert Path("out/tokenizer.json").exists()
+    assert_logits(logits("hf"))
+
+
+def test_equal_shards_are_still_shards_and_buffers_are_rank_0s():
+    state = {"norm.weight": torch.ones(6)}
+    save_dtensors(state, plain=lambda rank: {"norm.running_mean": torch.full((2,), rank + 1.0)}, name=ACCELERATE)
+    assert_same_bits(converted("saved"), state | {"norm.running_mean": torch.ones(2)})
+
+
+def test_replicas_that_differ_are_refused():
+    save_dtensors(odd_state(), (2, 2), hybrid)
+    save_dtensors(odd_state(), (2, 2), hybrid, only=[2])
+    with refused("rank_2.pt: .* is not a copy of the one in .*rank_0.pt"):
+        converted()
+
+
+def test_a_plain_weight_that_is_each_ranks_own_is_refused():
+    save_dtensors(odd_state(), plain=lambda rank: {"experts.up_proj": torch.full((2, 3, 4), float(rank))})
+    with refused("experts.up_proj .* is not a copy"):
+        converted()
+
+
+@pytest.mark.parametrize("name", [{}, {"name": ACCELERATE}])
+@pytest.mark.parametrize("save", [save_dtensors, lambda state, **name: save_sharded_tensors(state, 3, **name)])
+def test_a_missing_or_repeated_rank(save, name):
+    for rank in range(3):
+        paths = save(odd_state(), **name)
+        paths[rank].unlink()
+        with refused(f"rank {rank} of 3 is missing"):
+            converted(paths[0].parent)
+    shutil.copy(paths[1], paths[2])
+    with refused("is the same rank as"):
+        converted(paths[0].parent)
+
+
+def test_ranks_of_other_runs():
+    save_dtensors(odd_state(), (4,), name=ACCELERATE)
+    save_dtensors(odd_state(), (2,), name=ACCELERATE)
+    with refused(r"rank2.bin: .*mesh of \[4\], but .*mesh of \[2\]"):
+        converted("saved")
+    save_dtensors(odd_state())
+    save_dtensors(odd_state() | {"a.bias": torch.ones(6)}, only=[1])
+    with refused(r"rank_1.pt: .*a.bias is float32 \[6\]"):
+        converted()
+
+
+def test_two_world_sizes_in_one_folder_are_chosen_between_by_a_file():
+    state = odd_state()
+    save_dtensors(odd_state(), (3,))
+    paths = save_dtensors(state, (2,))
+    with refused("different runs or models"):
+        converted()
+    assert_same_bits(converted(paths[0]), state)
+
+
+def test_verls_schedulers_show_mixed_steps():
+    save_dtensors(odd_state())
+    for rank, step in enumerate([3, 3, 2]):
+        torch.save({"lr_scheduler": {"last_epoch": step}}, ACTOR / f"extra_state_world_size_3_rank_{rank}.pt")
+    with refused("rank_2.pt: is from another step"):
+        converted()
+
+
+@pytest.mark.parametrize(
+    ("placement", "cause"),
+    [(_StridedShard(0, split_factor=2), "_StridedShard.*tensor parallel"), (Partial(), "Partial")],
+)
+def test_placements_that_are_no_boxes(placement, cause):
+    save_ranks(2, lambda rank: {"w": DTensor.from_local(torch.ones(2, 3), init_device_mesh("cpu", (2,)), [placement])})
+    with refused(cause):
+        converted()
+
+
+def test_a_local_state_dict_is_refused():
+    save_sharded_tensors({"layer._flat_param": torch.ones(8)}, 2, name="saved/pytorch_model_fsdp_rank{rank}.bin")
+    with refused("LOCAL_STATE_DICT"):
+        converted("saved")
