@@ -1,27 +1,22 @@
 """Hold weights against the class that their config names: by the catalogue, and exactly where we know the class."""
 
+from math import prod
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
-from streamconv.architectures.tables import HEAD, Architecture
-from streamconv.core.checkpoint import ConfigSource
-from streamconv.core.config import TIED, Config, Value, as_set
-from streamconv.core.names import LAYER
+from streamconv.architectures.tables import HEAD
+from streamconv.core.config import Config, Value, as_set
+from streamconv.core.names import fold
 from streamconv.core.report import Fate, Report, fated
-from streamconv.core.tensors import Check, Recipe, Tensor, copy_of
+from streamconv.core.tensors import Recipe, copy_of
 from streamconv.core.views import Shape
-from streamconv.mapping import finding
-from streamconv.mapping.matching import Match, match
-from streamconv.mapping.reading import Reading, read
-from streamconv.mapping.rules import Layout
 from streamconv.mapping.ties import stored_once
-from streamconv.mapping.values import Statements
 from streamconv.model import catalogue, quantization
 from streamconv.model.advice import is_peft_state, what_would_fit
-from streamconv.model.experts import fused_names, one_by_one
+from streamconv.model.exactness import by_its_table, is_plainly_of
+from streamconv.model.held import Holding
 from streamconv.model.known import with_overrides
 from streamconv.model.libraries import Library
 from streamconv.model.mending import mended
@@ -30,29 +25,33 @@ from streamconv.model.source import Source
 from streamconv.model.unwrapping import without_wrappers
 
 _OWN_CODE = "it has code of its own"
-_UNFUSED = "Its fused experts are written one by one, as both transformers 4 and 5 read them."
 _PEFT_PREFIX = "base_model.model."
-
-
-class Holding(Struct, frozen=True, kw_only=True):
-    """The weights as they would be written. Their problems are in the report; none of them is raised."""
-
-    tensors: dict[str, Recipe]
-    document: dict[str, Any] | None
-    config: Config
-    report: Report
-    checks: list[Check] = []
-    notes: list[str] = []
-    ties: dict[str, str] = {}
-    model_class: str | None = None
-    unchecked: str | None = None
-    layout: Layout | None = None
-    advice: str | None = None  # for its problems, where they have a known cause
-    renamed: bool = False  # some names are not the source's own
 
 
 def hold(source: Source, library: Library | None, *, by_catalogue: bool = True) -> Holding:
     """The weights under their class's names. Without the catalogue no name changes, and nothing counts as a fault."""
+    held = _hold(source, library, by_catalogue=by_catalogue)
+    extras = [name for name in held.report.unexpected if name in source.checkpoint.buffers and name in source.tensors]
+    counters = [name for name in extras if prod(source.tensors[name].shape) == 1]
+    if not counters:
+        return held
+    rest = {name: tensor for name, tensor in source.tensors.items() if name not in counters}
+    return _with_counters(source, _hold(replace(source, tensors=rest), library, by_catalogue=by_catalogue), counters)
+
+
+def _with_counters(source: Source, held: Holding, counters: list[str]) -> Holding:
+    """Add buffers of one number, which trainers hang on a model. `save_pretrained` would have written them too."""
+    names = {name: name.removeprefix(held.prefix) for name in counters}
+    why = f"Kept, though {held.model_class} has no such buffer and will compute without it"
+    return replace(
+        held,
+        tensors=held.tensors | {new: _recipe(source, old, new) for old, new in names.items()},
+        report=Report(held.report.fates | fated(Fate.MAPPED, names.keys()), held.report.conflicts),
+        notes=[*held.notes, *(f"{why}: {line}" for line in fold((name, "") for name in names.values()))],
+    )
+
+
+def _hold(source: Source, library: Library | None, *, by_catalogue: bool) -> Holding:
     if source.document is None:
         names = without_wrappers(source, library, trusted=False)
         return _unchecked(source, names, None, "only transformers' classes are in the catalogue")
@@ -64,8 +63,8 @@ def hold(source: Source, library: Library | None, *, by_catalogue: bool = True) 
     else:
         held = _unchecked(source, {name: name for name in source.tensors}, document, "it is not written")
     architecture = ARCHITECTURES.get(str(document.get("model_type")))
-    if architecture and _is_plainly_of(architecture, held, source):
-        held = _by_its_table(source, held, architecture, library, by_catalogue=by_catalogue)
+    if architecture and is_plainly_of(architecture, held, source):
+        held = by_its_table(source, held, architecture, library, by_catalogue=by_catalogue)
     tensors, copies = stored_once(held.tensors, held.ties, compare=library is None or held.layout is not None)
     return replace(
         held,
@@ -103,6 +102,7 @@ def _by_catalogue(source: Source, document: dict[str, Any], library: Library | N
         ties=fit.ties,
         model_class=fit.model_class,
         renamed=any(stored[old] != new for old, new in fit.names.items()),
+        prefix=fit.prefix,
     )
     if "auto_map" not in document:
         return _with_other_faults(source, held, document, shapes, library)
@@ -174,74 +174,8 @@ def _recipe(source: Source, name: str, new_name: str) -> Recipe:
     return recipe if new_name == name else replace(recipe, name=new_name)
 
 
-def _origin(source: Source) -> str:
-    return source.configs.class_config.origin if source.configs.class_config else ""
-
-
 def _values(source: Source, document: dict[str, Any]) -> Config:
-    origin = _origin(source)
+    origin = source.class_origin
     overridden = {path.partition(".")[0] for path in source.options.set}
     entries = {key: as_set(value) if key in overridden else Value(value, origin) for key, value in document.items()}
     return Config(str(source.where), entries)
-
-
-def _is_plainly_of(architecture: Architecture, held: Holding, source: Source) -> bool:
-    """Whether the architecture's table can speak of these weights, whatever their head."""
-    document = held.document or {}
-    return (
-        "auto_map" not in document
-        and architecture.counts[LAYER] in document
-        and not source.quantized
-        and not held.report.unexpected
-        and not held.advice
-    )
-
-
-def _by_its_table(
-    source: Source, held: Holding, architecture: Architecture, library: Library | None, *, by_catalogue: bool
-) -> Holding:
-    """Checked exactly, if it is the very class that the table describes; and with its experts one by one."""
-    tensors: dict[str, Tensor] = {name: recipe.parts[0].tensor for name, recipe in held.tensors.items()}
-    found = match(finding.hf_layout(architecture), tensors)
-    is_whole = held.model_class in (None, architecture.model_class) and bool(found.found) and not found.prefix
-    unfuses = by_catalogue and not source.keeps_names and bool(fused_names(found))
-    if not is_whole and not unfuses:
-        return held
-    document = held.document or {}
-    overrides = {key: document[key] for key in source.options.set if key in architecture.fields}
-    statements = Statements([ConfigSource(_origin(source), document)], [], overrides)
-    reading = read(source.where, found, tensors, {}, statements)
-    if is_whole:
-        exact = _exactly(held, found, reading, keep_buffers=library is not None and not library.pickled)
-        if by_catalogue or not exact.report.problems():
-            held = exact
-    if unfuses and (apart := one_by_one(held.tensors, found, reading)):
-        notes = [note for note in held.notes if note != catalogue.AS_IN_MEMORY]
-        held = replace(held, tensors=apart, notes=[*notes, _UNFUSED])
-    return held
-
-
-def _exactly(held: Holding, found: Match, reading: Reading, *, keep_buffers: bool) -> Holding:
-    """Every name and shape, against the config. What the catalogue lets through beside the model stays."""
-    layout, architecture, document = found.layout, found.layout.architecture, held.document or {}
-    report, stored = reading.report, {name: recipe.parts[0].name for name, recipe in held.tensors.items()}
-    buffers = {} if keep_buffers else report.dropped
-    fates = fated(Fate.MAPPED, stored.keys()) | fated(Fate.DROPPED, buffers) | fated(Fate.MISSING, report.missing)
-    fates |= fated(Fate.WRONG_SHAPE, report.wrong_shape) | fated(Fate.UNREADABLE, report.unreadable)
-    fates |= fated(Fate.UNEXPECTED, {name: why for name, why in report.unexpected.items() if name in found.found})
-    earlier = fated(Fate.DROPPED, held.report.dropped)
-    # Loaders reject "48" and 48.0 where they expect 48. MLX takes an absent tie for true, and transformers for false.
-    config, fields = reading.config, architecture.fields
-    loose = (key for key in fields if isinstance(document.get(key), str | float) and key in config)
-    retyped = {key: config[key] for key in loose if not isinstance(config[key], str)}
-    return replace(
-        held,
-        tensors={name: recipe for name, recipe in held.tensors.items() if name not in buffers},
-        document=document | retyped | {TIED: config.get(TIED)},
-        config=config.with_defaults(held.config.entries),
-        report=Report(earlier | {stored.get(name, name): fate for name, fate in fates.items()}, report.conflicts),
-        ties={HEAD: found.spelled(architecture.embedding)} if config.get(TIED) else {},
-        model_class=architecture.model_class,
-        unchecked=None,
-        layout=layout,
-    )

@@ -42,6 +42,11 @@ class Source(Struct, frozen=True, kw_only=True):
         return self.checkpoint.place
 
     @property
+    def class_origin(self) -> str:
+        """Where the config that names its class is from."""
+        return self.configs.class_config.origin if self.configs.class_config else ""
+
+    @property
     def keeps_names(self) -> bool:
         return self.options.from_ == finding.NO_LAYOUT
 

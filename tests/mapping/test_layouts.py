@@ -279,7 +279,7 @@ def test_a_model_that_only_shares_llamas_names_is_never_called_a_llama(config):
 
 
 def test_a_config_of_another_model_beside_a_known_layout_is_ambiguous():
-    sources.write(meta(meta_state()) / "config.json", {"model_type": "mistral"})
+    sources.write(meta(meta_state()) / "config.json", {"model_type": "granite"})
     with refused("--from meta.*--from none"):
         streamconv.convert("checkpoint", "out")
     assert streamconv.plan(fused(config=FUSED_CONFIG + "model_type: mine", folder="b")).from_layout == "llama-fused"

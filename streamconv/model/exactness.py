@@ -1,0 +1,83 @@
+"""Hold weights against an architecture's own table, which knows every name and shape."""
+
+from msgspec.structs import replace
+
+from streamconv.architectures.tables import HEAD, Architecture
+from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.config import TIED
+from streamconv.core.names import LAYER
+from streamconv.core.report import Fate, Report, fated
+from streamconv.core.tensors import Tensor
+from streamconv.mapping import finding
+from streamconv.mapping.matching import Match, match
+from streamconv.mapping.reading import Reading, read
+from streamconv.mapping.values import Statements
+from streamconv.model import catalogue
+from streamconv.model.experts import fused_names, one_by_one
+from streamconv.model.held import Holding
+from streamconv.model.libraries import Library
+from streamconv.model.source import Source
+
+_UNFUSED = "Its fused experts are written one by one, as both transformers 4 and 5 read them."
+
+
+def is_plainly_of(architecture: Architecture, held: Holding, source: Source) -> bool:
+    """Whether the architecture's table can speak of these weights, whatever their head."""
+    document = held.document or {}
+    return (
+        "auto_map" not in document
+        and architecture.counts[LAYER] in document
+        and not source.quantized
+        and not held.report.unexpected
+        and not held.advice
+    )
+
+
+def by_its_table(
+    source: Source, held: Holding, architecture: Architecture, library: Library | None, *, by_catalogue: bool
+) -> Holding:
+    """Checked exactly, if it is the very class that the table describes; and with its experts one by one."""
+    tensors: dict[str, Tensor] = {name: recipe.parts[0].tensor for name, recipe in held.tensors.items()}
+    found = match(finding.hf_layout(architecture), tensors)
+    is_whole = held.model_class in (None, architecture.model_class) and bool(found.found) and not found.prefix
+    unfuses = by_catalogue and not source.keeps_names and bool(fused_names(found))
+    if not is_whole and not unfuses:
+        return held
+    document = held.document or {}
+    overrides = {key: document[key] for key in source.options.set if key in architecture.fields}
+    statements = Statements([ConfigSource(source.class_origin, document)], [], overrides)
+    reading = read(source.where, found, tensors, {}, statements)
+    if is_whole:
+        exact = _exactly(held, found, reading, keep_buffers=library is not None and not library.pickled)
+        if by_catalogue or not exact.report.problems():
+            held = exact
+    if unfuses and (apart := one_by_one(held.tensors, found, reading)):
+        notes = [note for note in held.notes if note != catalogue.AS_IN_MEMORY]
+        held = replace(held, tensors=apart, notes=[*notes, _UNFUSED])
+    return held
+
+
+def _exactly(held: Holding, found: Match, reading: Reading, *, keep_buffers: bool) -> Holding:
+    """Every name and shape, against the config. What the catalogue lets through beside the model stays."""
+    layout, architecture, document = found.layout, found.layout.architecture, held.document or {}
+    report, stored = reading.report, {name: recipe.parts[0].name for name, recipe in held.tensors.items()}
+    buffers = {} if keep_buffers else report.dropped
+    fates = fated(Fate.MAPPED, stored.keys()) | fated(Fate.DROPPED, buffers) | fated(Fate.MISSING, report.missing)
+    fates |= fated(Fate.WRONG_SHAPE, report.wrong_shape) | fated(Fate.UNREADABLE, report.unreadable)
+    fates |= fated(Fate.UNEXPECTED, {name: why for name, why in report.unexpected.items() if name in found.found})
+    earlier = fated(Fate.DROPPED, held.report.dropped)
+    # Loaders reject "48" and 48.0 where they expect 48. MLX takes an absent tie for true, and transformers for false.
+    config, fields = reading.config, architecture.fields
+    loose = (key for key in fields if isinstance(document.get(key), str | float) and key in config)
+    retyped = {key: config[key] for key in loose if not isinstance(config[key], str)}
+    return replace(
+        held,
+        tensors={name: recipe for name, recipe in held.tensors.items() if name not in buffers},
+        document=document | retyped | {TIED: config.get(TIED)},
+        config=config.with_defaults(held.config.entries),
+        report=Report(earlier | {stored.get(name, name): fate for name, fate in fates.items()}, report.conflicts),
+        ties={HEAD: found.spelled(architecture.embedding)} if config.get(TIED) else {},
+        model_class=architecture.model_class,
+        unchecked=None,
+        layout=layout,
+    )
