@@ -62,8 +62,12 @@ def load(spec: str) -> list[Layout] | Renaming:
 
 
 def serving(layouts: list[Layout], architecture: Architecture) -> list[Layout]:
-    """Those that serve the architecture, each made for it. Every architecture has an `hf` layout of its own."""
-    candidates = (layout for layout in layouts if layout.architecture is architecture or not layout.is_hf)
+    """Those that serve the architecture, each made for it, its nearest relative's first.
+
+    Every architecture has an `hf` layout of its own.
+    """
+    candidates = [layout for layout in layouts if layout.architecture is architecture or not layout.is_hf]
+    candidates.sort(key=lambda layout: -len(layout.architecture.ancestors))
     return [made for layout in candidates if (made := layout.for_member(architecture))]
 
 

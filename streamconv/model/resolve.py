@@ -14,7 +14,8 @@ from streamconv.errors import LayoutError, SourceError
 from streamconv.mapping.matching import Match
 from streamconv.model.advice import for_mismatch
 from streamconv.model.choice import choose_layout
-from streamconv.model.holding import Holding, hold
+from streamconv.model.held import Holding
+from streamconv.model.holding import hold
 from streamconv.model.kinds import JoinedWeights, LibraryFolder, Model, PlainTensors
 from streamconv.model.known import known_model, states_head_count
 from streamconv.model.libraries import Library, library_of, pipeline_library

@@ -149,7 +149,7 @@ def test_writing_llama_gives_variant_c(tied):
         ("llama", {"attention_bias": True}, {}, "no place.*q_proj.bias"),
         ("llama", {"head_dim": 16}, {}, "head_dim"),
         ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, {}, "rope_scaling"),
-        ("mistral", {}, {}, "mistral"),
+        ("mistral", {}, {}, "sliding_window = 4096"),
     ],
 )
 def test_what_llmc_cannot_express_is_refused(architecture, config, options, way_out):
