@@ -56,6 +56,10 @@ class Template(Struct, frozen=True, dict=True):
         return re.compile(self._body)
 
     @cached_property
+    def _exact(self) -> re.Pattern[str]:
+        return re.compile("(0|[1-9][0-9]{0,8})".join(map(re.escape, self._pieces[::2])))
+
+    @cached_property
     def _tail(self) -> re.Pattern[str]:
         return re.compile(rf"\.{self._body}\Z")
 
@@ -64,17 +68,24 @@ class Template(Struct, frozen=True, dict=True):
         marked = self.format(dict.fromkeys(self.indices, _STAND_IN))
         return re.compile(translate(marked).replace(_STAND_IN, _NUMBER))
 
-    def format(self, indices: Indices) -> str:
-        if not self.indices:
-            return self.text
-        pieces = list(self._pieces)
-        pieces[1::2] = [str(indices[index]) for index in self.indices]
+    @cached_property
+    def _percent_form(self) -> str:
+        pieces = [piece.replace("%", "%%") for piece in self._pieces]
+        pieces[1::2] = [f"%({index})s" for index in self.indices]
         return "".join(pieces)
+
+    def format(self, indices: Indices) -> str:
+        return self._percent_form % indices
 
     def match(self, name: str) -> dict[str, str] | None:
         """What each placeholder stands for in `name`, as it is spelled there."""
         found = self._whole.fullmatch(name)
         return dict(zip(self.indices, found.groups(), strict=True)) if found else None
+
+    def numbers_in(self, name: str) -> dict[str, int] | None:
+        """The numbers with which it gives exactly this name. So none of them may have a leading zero."""
+        found = self._exact.fullmatch(name)
+        return dict(zip(self.indices, map(int, found.groups()), strict=True)) if found else None
 
     def prefix_in(self, name: str) -> str | None:
         """What comes before the template, its dot included, if `name` ends with it."""

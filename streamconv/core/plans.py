@@ -125,8 +125,8 @@ def matrices_to_spool(recipe: Recipe, budget: Budget) -> dict[str, Stored]:
         part.name: part.tensor
         for part in recipe.parts
         if isinstance(part.tensor, Stored)
-        and is_transposed(part)
         and (part.tensor.nbytes > CACHEABLE or part.tensor.chunks[0].file.remote)
+        and is_transposed(part)
     }
 
 

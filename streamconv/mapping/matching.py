@@ -96,11 +96,7 @@ def _filled(spelling: Match, groups: dict[str, list[str]]) -> Match:
     for rule in spelling.layout.rules:
         template = Template(spelling.spelled(rule.stored.text).removeprefix(prefix))
         for name in groups.get(skeleton(prefix) + template.skeleton, ()):
-            spelt = template.match(name.removeprefix(prefix))
-            if spelt is None:
-                continue
-            indices = {index: int(number) for index, number in spelt.items()}
-            if prefix + template.format(indices) == name:  # not so with leading zeros
+            if name.startswith(prefix) and (indices := template.numbers_in(name[len(prefix) :])) is not None:
                 found[name] = Placement(rule, indices)
     return spelling._replace(found=found)
 
