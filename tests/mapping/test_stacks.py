@@ -1,0 +1,137 @@
+"""Layers and experts along the axes of one tensor."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+
+import streamconv
+from streamconv.core import plans
+from tests.core.test_ops import scale_every_tensor
+from tests.support.models import (
+    HEAD,
+    HEADS,
+    KV,
+    KV_HEADS,
+    LAYERS,
+    TOKENS,
+    VOCAB,
+    WIDTH,
+    angles,
+    attend,
+    random,
+    rms_norm,
+)
+from tests.support.outputs import assert_logits, assert_same_bits, tensors
+from tests.support.plain import refused, write
+
+EXPERTS, CHOSEN, EXPERT_WIDTH = 3, 2, 32
+MANUAL = (Path(__file__).parents[2] / "docs" / "layouts.md").read_text("utf-8")
+LAYOUT = re.search(r"## Experts and stacks.*?```toml\n(.*?)```", MANUAL, re.DOTALL)[1]
+
+
+def stacked_state():
+    shapes = {
+        "norm1": (WIDTH,),
+        "qkv": (WIDTH, WIDTH + 2 * KV),
+        "out": (WIDTH, WIDTH),
+        "norm2": (WIDTH,),
+        "router": (WIDTH, EXPERTS),
+        "w_in": (EXPERTS, 2, WIDTH, EXPERT_WIDTH),
+        "w_out": (EXPERTS, EXPERT_WIDTH, WIDTH),
+    }
+    blocks = {f"blocks.{name}": random(LAYERS, *shape) * 2 for name, shape in shapes.items()}
+    return blocks | {"embed": random(VOCAB, WIDTH), "norm": random(WIDTH), "head": random(WIDTH, VOCAB)}
+
+
+def stacked_logits(state):
+    def rotate(x):
+        turned = torch.complex(*x.chunk(2, -1)) * angles(len(x), 1e4)
+        return torch.cat([turned.real, turned.imag], -1)
+
+    x = state["embed"][TOKENS[0]]
+    for layer in range(LAYERS):
+        w = {name.removeprefix("blocks."): t[layer] for name, t in state.items() if name.startswith("blocks.")}
+        qkv = rms_norm(x, w["norm1"], 1e-5) @ w["qkv"]
+        q, k, v = qkv.unflatten(1, (-1, HEAD)).split([HEADS, KV_HEADS, KV_HEADS], 1)
+        x = x + attend(rotate(q), rotate(k), v) @ w["out"]
+        h = rms_norm(x, w["norm2"], 1e-5)
+        scores, chosen = (h @ w["router"]).topk(CHOSEN)
+        gate, up = torch.einsum("td,tkpdf->ptkf", h, w["w_in"][chosen])
+        x = x + torch.einsum("tk,tkf,tkfd->td", scores.softmax(-1), F.silu(gate) * up, w["w_out"][chosen])
+    return rms_norm(x, state["norm"], 1e-5) @ state["head"]
+
+
+def save(state, layout=LAYOUT):
+    write("in/config.json", {"heads": HEADS, "router": {"top_k": CHOSEN}})
+    save_file({name: tensor.contiguous() for name, tensor in state.items()}, "in/weights.safetensors")
+    write("mine.toml", layout)
+
+
+@pytest.mark.parametrize("spooled", [False, True])
+def test_the_worked_example_in_the_docs(spooled, tiny_tiles, monkeypatch):
+    if spooled:
+        monkeypatch.setattr(plans, "CACHEABLE", 0)
+    save(state := stacked_state())
+    streamconv.convert("in", "out", from_="mine.toml")
+    assert_logits(stacked_logits(state))
+    plan = streamconv.convert("out", "back", to="mine.toml").plan
+    assert (plan.disk_needed > plan.size) == spooled
+    assert_same_bits(tensors("back"), state)
+    streamconv.convert("back", "again", to="mine.toml")
+    assert_same_bits(tensors("again"), state)
+
+
+def test_an_index_may_be_in_the_name_and_the_axes_in_any_order():
+    state = stacked_state()
+    stored = {name: tensor for name, tensor in state.items() if name not in ("blocks.w_in", "blocks.w_out")}
+    stored["blocks.w_in"] = state["blocks.w_in"].permute(2, 1, 0, 3, 4)
+    stored |= {f"down.{e}": state["blocks.w_out"][:, e].clone() for e in range(EXPERTS)}
+    layout = LAYOUT.replace('["i", "e", "piece"]', '["piece", "e", "i"]')
+    save(stored, layout.replace('"blocks.w_out"', '"down.{e}"').replace('["i", "e"]', '["i"]'))
+    streamconv.convert("in", "out", from_="mine.toml")
+    assert_logits(stacked_logits(state))
+
+
+def test_a_strided_stack_in_a_pytorch_file():
+    state = stacked_state()
+    save(state)
+    torch.save({name: t.transpose(0, -1).contiguous().transpose(0, -1) for name, t in state.items()}, "in/state.pt")
+    streamconv.convert("in/state.pt", "out", from_="mine.toml")
+    assert_logits(stacked_logits(state))
+
+
+def test_a_computed_stack(monkeypatch, tiny_tiles):
+    save(stacked_state())
+    streamconv.convert("in", "plain", from_="mine.toml")
+    scale_every_tensor(monkeypatch, 2.0)
+    streamconv.convert("in", "out", from_="mine.toml")
+    assert_same_bits(tensors(), {name: tensor * 2 for name, tensor in tensors("plain").items()})
+
+
+def test_a_stack_that_lacks_a_layer_is_the_one_to_be_blamed():
+    state = stacked_state()
+    save(state | {"blocks.out": state["blocks.out"][:1]})
+    with refused(r"wrong shape: blocks.out: is \[1, 48, 48\], and should be \[2, 48, 48\]"):
+        streamconv.convert("in", "out", from_="mine.toml")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('["i", "e"]', '["i"]', "blocks.w_out.*on both sides.*goes in `stack`"),
+        ('["i", "e"]', '["i", "e", "e"]', "blocks.w_out.*once"),
+        ('["i", "e"]', '["i", "expert"]', "blocks.w_out.*no other placeholder"),
+        ('["i", "e"]', '["e", "i"]', "wrong shape: blocks.w_out"),
+        ('{ stack = ["i"], transpose', '{ stack = ["i", "piece"], transpose', "blocks.qkv.*of one shape"),
+        ('architecture = "mixtral"', 'architecture = "qwen2"', "which qwen2 lacks"),
+    ],
+)
+def test_a_mistake_names_the_rule_at_fault(old, new, cause):
+    assert old in LAYOUT
+    save(stacked_state(), LAYOUT.replace(old, new))
+    with refused(cause):
+        streamconv.convert("in", "out", from_="mine.toml")
