@@ -20,7 +20,7 @@ def _respell(document: dict[str, Any]) -> dict[str, Any]:
         return document
     if all(window == windows[0] for window in windows):
         return document | {_WINDOW: windows[0]}
-    return document | {_WINDOW: None, f"{_WINDOW} for each layer": str(windows)}
+    return document | {_WINDOW: None, "sliding_window_by_layer": str(windows)}
 
 
 MISTRAL = LLAMA.extend(

@@ -141,7 +141,7 @@ def _rope_scaling(args: Mapping[str, Any], options: Options) -> tuple[dict[str, 
         if not any(path.startswith("rope_scaling") for path in options.set):
             doubts["rope_scaling_factor"] = (
                 f"{factor}, which the pretrain_gpt.py of this release records and ignores, training with 8. "
-                f"If your script did pass it on, give --set rope_scaling.factor={factor}"
+                f"Give --set rope_scaling.factor=8, or ={factor} if your script did pass it on"
             )
         factor = _USUAL_FACTOR
     table = {"rope_type": "llama3", "factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
