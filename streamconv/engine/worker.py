@@ -10,6 +10,7 @@ from streamconv.core.tensors import Array, Chunk, Computed, Part, Stored, first_
 from streamconv.core.views import Box, Pair, Shape, View, box_shape, clip, row_major, whole
 from streamconv.engine.casts import Overflow, bits
 from streamconv.engine.computing import bands, compute
+from streamconv.engine.overlaps import Overlaps
 from streamconv.engine.sink import ALIGNMENT
 from streamconv.engine.tiles import Patch, slices
 from streamconv.engine.transfer import Transfer
@@ -22,6 +23,8 @@ class Worker:
 
     def __init__(self, budget: Budget, *, plain: bool) -> None:
         self.windows, self.transfer = Windows(budget), Transfer(plain=plain)
+        self._parts = Overlaps[Part](lambda part: part.pair.target.box)
+        self._chunks = Overlaps[Chunk](lambda chunk: chunk.box)
         memory = np.empty(budget.tile + 2 * ALIGNMENT, np.uint8)
         self.buffer: Array = memory[-memory.ctypes.data % ALIGNMENT :]
 
@@ -39,7 +42,7 @@ class Worker:
 
         if patch.recipe.zeros:
             out.fill(0)
-        for part in patch.recipe.parts:
+        for part in self._parts.candidates(patch.recipe.parts, patch.box):
             for swapped in clip(part.pair.swapped(), patch.box):
                 self._copy(part, swapped.swapped(), place, patch.recipe.dtype)
 
@@ -48,7 +51,7 @@ class Worker:
         tensor = part.tensor
         try:
             if isinstance(tensor, Stored):
-                for chunk in tensor.chunks:
+                for chunk in self._chunks.candidates(tensor.chunks, pair.source.box):
                     for inside in clip(pair, chunk.box):
                         self._read(place(inside.target), dtype, tensor, chunk, inside.source)
             else:
