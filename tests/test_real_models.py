@@ -9,13 +9,16 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from transformers import AutoTokenizer
 
 import streamconv
-from tests.support import sources
+from tests.support import megatron, sources
+from tests.support.megatron_files import save_legacy, save_torch_dist
 from tests.support.models import LinearGpt2
 from tests.support.outputs import assert_same_bits, load, logits, tensors
 from tests.support.plain import command, contents
+from tests.support.titan import save_titan
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 RELEASED = {  # the SHA-256 of llm.c's gpt2_124M.bin and gpt2_124M_bf16.bin
@@ -76,18 +79,67 @@ def as_fused(state):
     return {"rms_norm_eps": 1e-5}
 
 
-def as_meta(state):
+def in_metas_terms(state):
     names = {"model": "", "embed_tokens": "tok_embeddings", "self_attn": "attention", "mlp": "feed_forward"}
     names |= {f"{x}_proj": f"w{x}" for x in "qkvo"} | {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
     state = renamed(state, names | {"input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm"})
     for name in [name for name in state if name.endswith(("wq.weight", "wk.weight"))]:
         state[name] = state[name].view(-1, 2, 32, 576).transpose(1, 2).reshape(-1, 576)
+    return state
+
+
+def as_meta(state):
+    state = in_metas_terms(state)
     params = {"dim": 576, "n_heads": 9, "n_kv_heads": 3, "norm_eps": 1e-5, "rope_theta": 1e5}
     sources.meta(state | {"output.weight": state["tok_embeddings.weight"]}, 3, params)
     return {"tie_word_embeddings": True}
 
 
-@pytest.mark.parametrize("save", [as_fused, as_meta, "llmc"])
+def grouped(q, k, v):
+    return torch.cat([matrix.view(3, -1, 576) for matrix in (q, k, v)], 1).view(-1, 576)
+
+
+def as_torchtitan(state):
+    state = in_metas_terms(state)
+    for at in (f"layers.{i}" for i in range(30)):
+        qkv = (state.pop(f"{at}.attention.w{x}.weight") for x in "qkv")
+        state[f"{at}.attention.qkv_linear.wqkv.weight"] = grouped(*qkv)
+        state[f"{at}.feed_forward.w13.weight"] = torch.stack(
+            [state.pop(f"{at}.feed_forward.w{n}.weight") for n in "13"]
+        )
+    save_titan(state | {"lm_head.weight": state["tok_embeddings.weight"]}, "checkpoint", optimizer=False)
+    settings = {"num_attention_heads": 9, "rope_theta": 1e5, "rms_norm_eps": 1e-5, "rope_scaling": None}
+    return settings | {"max_position_embeddings": 8192, "tie_word_embeddings": True}
+
+
+def in_megatrons_terms(state):
+    """The args and the tensors, for three tensor ranks and two stages. The vocabulary is padded with ones."""
+    names = {"model": "decoder", "norm": "final_layernorm", "post_attention_layernorm": "pre_mlp_layernorm"}
+    state = renamed(state, names | {"self_attn": "self_attention", "o_proj": "linear_proj", "down_proj": "linear_fc2"})
+    state["embedding.word_embeddings.weight"] = F.pad(state.pop("decoder.embed_tokens.weight"), (0, 0, 0, 384), value=1)
+    for at in (f"decoder.layers.{i}" for i in range(30)):
+        qkv = (state.pop(f"{at}.self_attention.{x}_proj.weight") for x in "qkv")
+        state[f"{at}.self_attention.linear_qkv.weight"] = grouped(*qkv)
+        halves = [state.pop(f"{at}.mlp.{x}_proj.weight") for x in ("gate", "up")]
+        state[f"{at}.mlp.linear_fc1.weight"] = torch.cat(halves)
+    args = {"num_layers": 30, "hidden_size": 576, "ffn_hidden_size": 1536, "kv_channels": 64}
+    args |= {"num_attention_heads": 9, "num_query_groups": 3, "rotary_base": 100000, "layernorm_epsilon": 1e-5}
+    args |= {"tokenizer_type": "HuggingFaceTokenizer", "vocab_size": None, "padded_vocab_size": 49152 + 384}
+    args |= {"tensor_model_parallel_size": 3, "pipeline_model_parallel_size": 2}
+    return megatron.arguments(untie_embeddings_and_output_weights=False, **args), state
+
+
+def as_torch_dist(state):
+    save_torch_dist(*in_megatrons_terms(state), "checkpoint", optimizer=False)
+    return {}
+
+
+def as_megatron_ranks(state):
+    save_legacy(*in_megatrons_terms(state), "checkpoint")
+    return {}
+
+
+@pytest.mark.parametrize("save", [as_fused, as_meta, as_torchtitan, as_torch_dist, as_megatron_ranks, "llmc"])
 def test_smollm2_comes_back_the_same(hub, save):
     published = hub(SMOL)
     if save == "llmc":

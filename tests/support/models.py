@@ -15,11 +15,12 @@ def random(*shape):
     return torch.randn(shape) * 0.3
 
 
-def attend(q, k, v):
-    """Each is (positions, heads, size)."""
+def attend(q, k, v, window=math.inf):
+    """Each is (positions, heads, size). The window counts the current token."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) / math.sqrt(q.shape[-1])
-    scores = scores.masked_fill(torch.ones(len(q), len(q)).triu(1).bool(), -math.inf)
+    distance = torch.arange(len(q))[:, None] - torch.arange(len(q))
+    scores = scores.masked_fill((distance < 0) | (distance >= window), -math.inf)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
 
 
@@ -73,12 +74,22 @@ def rms_norm(x, weight, eps):
     return x * (x.pow(2).mean(-1, keepdim=True) + eps).rsqrt() * weight
 
 
-def angles(positions, theta, scaled=False):
-    frequencies = theta ** -(torch.arange(0, HEAD, 2) / HEAD)
-    if scaled:  # Llama 3.1: slow waves are slowed 8 times, fast ones stay, and those between are blended
+def angles(positions, theta, scaled=False, size=HEAD, factor=8):
+    frequencies = theta ** -(torch.arange(0, size, 2) / size)
+    if scaled:  # Llama 3.1: slow waves are slowed by the factor, fast ones stay, and those between are blended
         blend = ((8192 * frequencies / (2 * math.pi) - 1) / 3).clamp(0, 1)
-        frequencies = frequencies * (blend + (1 - blend) / 8)
+        frequencies = frequencies * (blend + (1 - blend) / factor)
     return torch.polar(torch.ones(1), torch.outer(torch.arange(positions), frequencies))[:, None]
+
+
+def rotate_halves(x, turns):
+    turned = torch.complex(*x.chunk(2, -1)) * turns
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+def rotate_pairs(x, turns):
+    pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous())
+    return torch.view_as_real(pairs * turns).flatten(2)
 
 
 def fused_state(bias=False, tied=True):
@@ -98,8 +109,7 @@ def fused_logits(state, theta=5e5):
         return F.linear(x, state[f"{name}.weight"], state.get(f"{name}.bias"))
 
     def rotate(x):
-        turned = torch.complex(*x.chunk(2, -1)) * angles(len(x), theta)
-        return torch.cat([turned.real, turned.imag], -1)
+        return rotate_halves(x, angles(len(x), theta))
 
     x = state["embedding.weight"][TOKENS[0]]
     for at in (f"layers.{i}" for i in range(LAYERS)):
@@ -129,8 +139,7 @@ def meta_logits(state, theta=1e4, scaled=False):
     """With interleaved RoPE, as in Meta's code, llama2.c and llm.c."""
 
     def rotate(x):
-        pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous())
-        return torch.view_as_real(pairs * angles(len(x), theta, scaled)).flatten(2)
+        return rotate_pairs(x, angles(len(x), theta, scaled))
 
     x = state["tok_embeddings.weight"][TOKENS[0]]
     for i in range(LAYERS):
@@ -141,3 +150,24 @@ def meta_logits(state, theta=1e4, scaled=False):
         h = rms_norm(x, w["ffn_norm"], 1e-5)
         x = x + (F.silu(h @ w["w1"].T) * (h @ w["w3"].T)) @ w["w2"].T
     return rms_norm(x, state["norm.weight"], 1e-5) @ state["output.weight"].T
+
+
+def random_state(shapes):
+    """Norms lie near one, so that every layer and expert moves the logits."""
+    return {name: 1 + random(*shape) if "norm" in name else random(*shape) / 2 for name, shape in shapes.items()}
+
+
+def under(prefix, state):
+    return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+
+
+def ungroup(qkv, kv_heads, size):
+    """For each KV head come its query heads, then its key, then its value."""
+    groups = qkv.unflatten(1, (kv_heads, -1, size))
+    return groups[:, :, :-2].flatten(1, 2), groups[:, :, -2], groups[:, :, -1]
+
+
+def mix(outputs, weights, chosen):
+    """Each token's weighted sum over its chosen experts, from a list of every expert's outputs."""
+    shares = torch.zeros(len(weights), len(outputs)).scatter(1, chosen, weights)
+    return torch.einsum("te,etd->td", shares, torch.stack(outputs))

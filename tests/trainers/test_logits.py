@@ -1,0 +1,110 @@
+"""Each architecture in each trainer's layout computes, once converted, what that trainer's forward pass computes."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import streamconv
+from tests.support import megatron, titan
+from tests.support.megatron_files import save_legacy, save_torch_dist
+from tests.support.models import VOCAB
+from tests.support.outputs import assert_logits
+from tests.support.plain import document, write
+from tests.support.tokenizer_oracle import in_transformers_4
+
+TP, PP, EP = ({f"{kind}_model_parallel_size": 2} for kind in ("tensor", "pipeline", "expert"))
+VIRTUAL = PP | {"virtual_pipeline_model_parallel_size": 2}
+LOCAL = {"transformer_impl": "local"}
+TIED = {"untie_embeddings_and_output_weights": False}
+INTERLEAVED = {"rotary_interleaved": True}
+WINDOW = megatron.FAMILY["mistral"]
+# Before 0.18 the null tokenizer has one id more than its argument says.
+OLDER = {"release": 12, "vocab_size": VOCAB - 1}
+
+
+def from_megatron(save, member, folder, release=21, **changes):
+    args = megatron.arguments(member, **changes)
+    state = megatron.random_state(args)
+    streamconv.convert(save(args, state, folder / "run", release=release), folder / "out")
+    return megatron.forward(args, state)[:, :VOCAB]
+
+
+def from_titan(generation, member, folder, **changes):
+    model = titan.Model(generation, member, **changes)
+    config = write(folder / "given.json", model.hf_config())
+    streamconv.convert(titan.save_titan(model.state, folder / "run"), folder / "out", config=config)
+    return model.forward()
+
+
+def from_mistral(member, folder, **changes):
+    model = titan.Model("mistral", member, **changes)
+    streamconv.convert(titan.save_consolidated(model.state, model.params(), folder / "run"), folder / "out")
+    return model.forward()
+
+
+def megatron_cases():
+    for form, save in {"torch_dist": partial(save_torch_dist, optimizer=False), "legacy": save_legacy}.items():
+        variants = [(member, "engine", TP | PP) for member in megatron.FAMILY]
+        variants += [(member, "local-older", TP | LOCAL | OLDER) for member in megatron.FAMILY]
+        variants += [
+            ("llama", "tied", TIED),
+            ("llama", "tied-stages", TIED | TP | PP),
+            ("llama", "ungrouped", TP | {"group_query_attention": False, "num_query_groups": 1}),
+            ("llama", "biases", TP | INTERLEAVED | {"add_bias_linear": True}),
+            ("llama", "scaled", {"use_rope_scaling": True, "rope_scaling_factor": 2.0}),
+            ("qwen2", "interleaved-window", TP | INTERLEAVED | WINDOW),
+            ("qwen3", "interleaved-window", TP | INTERLEAVED | WINDOW),
+            ("qwen3", "more-ranks-than-groups", TP | {"num_query_groups": 1}),
+            ("mixtral", "expert-ranks-window", EP | WINDOW),
+            ("mixtral", "whole-experts", TP | EP | {"expert_tensor_parallel_size": 1}),
+            ("qwen3_moe", "softmax-first", TP | PP | EP | {"moe_router_pre_softmax": True}),
+            ("qwen3_moe", "every-other-layer", TP | PP | {"moe_layer_freq": 2}),
+            ("qwen3_moe", "listed-layers", PP | EP | LOCAL | {"moe_layer_freq": [0, 1, 1, 1]}),
+        ]
+        if form == "legacy":
+            variants += [
+                ("llama", "virtual", TP | VIRTUAL | TIED),
+                ("llama", "uneven", PP | {"decoder_first_pipeline_num_layers": 1}),
+                ("mixtral", "virtual-grouped", TP | VIRTUAL | EP | {"moe_grouped_gemm": True}),
+            ]
+        for member, name, changes in variants:
+            yield f"{member}-{form}-{name}", partial(from_megatron, save, member, **changes)
+
+
+CASES = dict(megatron_cases())
+for generation in titan.GENERATIONS:
+    for member in ("llama", "qwen3", "qwen3_moe"):
+        CASES[f"{member}-titan-{generation}"] = partial(from_titan, generation, member)
+    CASES[f"qwen3-titan-{generation}-tied"] = partial(from_titan, generation, "qwen3", tied=True)
+for member in ("mistral", "mixtral"):
+    CASES[f"{member}-consolidated"] = partial(from_mistral, member)
+    CASES[f"{member}-consolidated-window"] = partial(from_mistral, member, window=4)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_logits_are_the_trainers(name):
+    expected = CASES[name](Path())
+    assert document("out/config.json")["model_type"] == name.split("-")[0]
+    assert_logits(expected)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe-torch_dist-engine", "mixtral-legacy-engine", "qwen3_moe-titan-0.4"])
+def test_stacked_tensors_survive_small_tiles(name, tiny_tiles):
+    assert_logits(CASES[name](Path()))
+
+
+def test_the_logits_are_the_same_on_transformers_4():
+    torch.save({name: convert(Path(name)) for name, convert in CASES.items()}, "expected.pt")
+    in_transformers_4(__name__, "expected.pt")
+
+
+if __name__ == "__main__":
+    import transformers
+
+    assert transformers.__version__.startswith("4.57.")
+    for name, expected in torch.load(sys.argv[1]).items():
+        print(name)  # the last one printed is the one that failed
+        assert_logits(expected, f"{name}/out")

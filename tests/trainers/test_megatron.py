@@ -1,0 +1,191 @@
+"""Megatron's run folders: which step is read, how long the vocabulary is, and what is refused."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import streamconv
+from tests.support import megatron
+from tests.support.megatron import PADDED
+from tests.support.megatron_files import save_legacy, save_torch_dist
+from tests.support.models import VOCAB
+from tests.support.outputs import assert_logits, tensors
+from tests.support.plain import document, refused, write
+from tests.support.sources import bare_tokenizer
+
+in_both_forms = pytest.mark.parametrize("save", [save_torch_dist, save_legacy])
+GRID = {f"{kind}_model_parallel_size": 2 for kind in ("tensor", "pipeline", "expert")}
+FROM_A_FILE = {"tokenizer_type": "HuggingFaceTokenizer", "vocab_size": None}
+
+
+def train(save=save_torch_dist, member="llama", run="run", step=500, release=21, **changes):
+    """Saves a random model, and returns its logits over the padded vocabulary."""
+    args = megatron.arguments(member, **changes)
+    state = megatron.random_state(args)
+    save(args, state, run, step, release)
+    return megatron.forward(args, state)
+
+
+@in_both_forms
+def test_the_tracker_outranks_a_newer_step_and_the_option_outranks_it(save):
+    expected = {step: train(save, step=step)[:, :VOCAB] for step in (90, 1000, 500)}
+    streamconv.convert("run", "tracked")
+    assert_logits(expected[500], "tracked")
+    streamconv.convert("run", "chosen", step=90)
+    assert_logits(expected[90], "chosen")
+    streamconv.convert("run/iter_0001000", "named")
+    assert_logits(expected[1000], "named")
+    with refused("700"):
+        streamconv.convert("run", "out", step=700)
+
+
+@in_both_forms
+def test_the_tracker_may_name_a_release(save):
+    train(save, step=500)
+    expected = train(save, step="release")
+    streamconv.convert("run", "out")
+    assert_logits(expected[:, :VOCAB])
+
+
+def test_a_tracker_that_names_a_missing_step_is_refused():
+    train(step=500)
+    write("run/latest_checkpointed_iteration.txt", "600\n")
+    with refused("600"):
+        streamconv.convert("run", "out")
+
+
+@pytest.mark.parametrize(
+    ("changes", "size"),
+    [
+        ({}, VOCAB),
+        ({"release": 16}, VOCAB + 1),  # its null tokenizer puts the end of a document after the other ids
+        ({"release": 16, "tokenizer_type": "TikTokenizer"}, VOCAB),
+        (FROM_A_FILE, PADDED),
+        (FROM_A_FILE | {"vocab_size": 64}, PADDED),  # Megatron records that argument, and takes the file's size
+    ],
+)
+def test_padding_is_cut_only_where_the_args_tell_the_true_size(changes, size):
+    expected = train(**changes)
+    streamconv.convert("run", "out")
+    assert_logits(expected[:, :size])
+
+
+@in_both_forms
+@pytest.mark.parametrize("untied", [True, False])
+def test_a_given_tokenizer_cuts_the_padding(save, untied):
+    expected = train(save, untie_embeddings_and_output_weights=untied, tensor_model_parallel_size=2, **FROM_A_FILE)
+    bare_tokenizer("words/tokenizer.json", VOCAB + 3)
+    streamconv.convert("run", "out", tokenizer="words")
+    assert_logits(expected[:, : VOCAB + 3])
+    assert document("out/config.json")["tie_word_embeddings"] is not untied
+
+
+def test_a_tokenizer_beyond_the_padding_is_refused():
+    train(**FROM_A_FILE)
+    bare_tokenizer("words/tokenizer.json", PADDED + 1)
+    with refused(str(PADDED)):
+        streamconv.convert("run", "out", tokenizer="words")
+
+
+INEXPRESSIBLE = [
+    ("llama", "normalization", "LayerNorm"),
+    ("llama", "swiglu", False),
+    ("llama", "position_embedding_type", "yarn"),
+    ("llama", "rotary_percent", 0.5),
+    ("llama", "rotary_seq_len_interpolation_factor", 2),
+    ("llama", "no_rope_freq", 2),
+    ("llama", "qk_l2_norm", True),
+    ("llama", "attn_logit_softcapping", 30.0),
+    ("llama", "softmax_type", "off-by-one"),
+    ("llama", "use_mup", True),
+    ("llama", "apply_residual_connection_post_layernorm", True),
+    ("llama", "activation_func_clamp_value", 7.0),
+    ("llama", "activation_func_tanh_clamp_scale", 7.0),
+    ("llama", "glu_linear_offset", 1.0),
+    ("llama", "layernorm_zero_centered_gamma", True),
+    ("llama", "spec", ["my_fork.layers", "spec"]),
+    ("mistral", "window_size", (3, 3)),
+    ("mistral", "window_attn_skip_freq", 2),
+    ("mistral", "add_bias_linear", True),
+    ("qwen3", "add_bias_linear", True),
+    ("mixtral", "add_qkv_bias", True),
+    ("mixtral", "moe_layer_freq", 2),
+    ("mixtral", "moe_router_pre_softmax", True),
+    ("mixtral", "moe_router_score_function", "sigmoid"),
+    ("mixtral", "moe_router_load_balancing_type", "sinkhorn"),
+    ("qwen3_moe", "moe_router_load_balancing_type", ["aux_loss", "sinkhorn"]),
+    ("qwen3_moe", "moe_router_enable_expert_bias", True),
+    ("qwen3_moe", "moe_router_topk_scaling_factor", 2.5),
+    ("qwen3_moe", "moe_router_num_groups", 2),
+    ("qwen3_moe", "moe_apply_probs_on_input", True),
+    ("qwen3_moe", "moe_expert_capacity_factor", 1.0),
+    ("qwen3_moe", "moe_mlp_glu_interleave_size", 4),
+]
+
+
+@pytest.mark.parametrize(("member", "argument", "value"), INEXPRESSIBLE)
+def test_an_argument_that_no_class_expresses_is_refused_by_name(member, argument, value):
+    train(member=member, num_layers=2, **{argument: value})
+    with refused(argument):
+        streamconv.convert("run", "out")
+
+
+@in_both_forms
+def test_an_argument_is_refused_in_its_older_spelling(save):
+    train(save, release=12, layernorm_zero_centered_gamma=True)
+    with refused("apply_layernorm_1p"):
+        streamconv.convert("run", "out")
+
+
+def test_a_dense_model_ignores_the_routers_arguments():
+    expected = train(moe_router_score_function="sigmoid", moe_router_pre_softmax=True, moe_ffn_hidden_size=8)
+    streamconv.convert("run", "out")
+    assert_logits(expected[:, :VOCAB])
+
+
+def test_a_rope_factor_that_an_older_release_may_have_ignored_must_be_confirmed():
+    expected = train(release=19, use_rope_scaling=True, rope_scaling_factor=2.0)
+    with refused("rope_scaling_factor"):
+        streamconv.convert("run", "out")
+    streamconv.convert("run", "out", set={"rope_scaling.factor": 2.0})
+    assert_logits(expected[:, :VOCAB])
+
+
+@pytest.mark.parametrize("rank", ["mp_rank_00_000_000", "mp_rank_01_001_001"])
+def test_a_missing_rank_is_named(rank):
+    train(save_legacy, "mixtral", **GRID)
+    shutil.rmtree(f"run/iter_0000500/{rank}")
+    with refused(rank):
+        streamconv.convert("run", "out")
+
+
+@pytest.mark.parametrize(("step", "pattern"), [(600, "another save"), (500, "differ")])
+def test_a_rank_of_another_save_is_refused(step, pattern):
+    train(save_legacy, tensor_model_parallel_size=2)
+    train(save_legacy, run="other", step=step, tensor_model_parallel_size=2)
+    shutil.copy(next(Path("other").glob("*/mp_rank_01/*.pt")), "run/iter_0000500/mp_rank_01")
+    with refused(pattern):
+        streamconv.convert("run", "out")
+
+
+@in_both_forms
+def test_bfloat16_experts_keep_their_bits_and_verify(save):
+    args = megatron.arguments("qwen3_moe", params_dtype=torch.bfloat16, **GRID)
+    state = {name: tensor.bfloat16() for name, tensor in megatron.random_state(args).items()}
+    streamconv.convert(save(args, state), "out")
+    up = tensors()["model.layers.3.mlp.experts.2.up_proj.weight"]
+    assert up.dtype == torch.bfloat16
+    assert torch.equal(up, state["decoder.layers.3.mlp.experts.experts.linear_fc1.weight"][2].chunk(2)[1])
+    streamconv.verify("run", "out")
+
+
+@pytest.mark.parametrize(
+    ("member", "lost"),
+    [("mistral", "sliding_window"), ("qwen2", "q_proj.bias"), ("qwen3", "q_norm"), ("mixtral", "experts")],
+)
+def test_what_is_no_llama_does_not_become_one(member, lost):
+    train(member=member, kv_channels=8)
+    with refused(lost):
+        streamconv.convert("run", "out.bin", to="llmc")
