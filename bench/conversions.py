@@ -40,7 +40,9 @@ JOBS = {
     "master-weights": Job("llmc-run", "--master-weights"),
     "dcp": Job("dcp", "--set tie_word_embeddings=true", None, ("dcp_to_torch_save",)),
     "fp8-to-bf16": Job("fp8", "--dtype bfloat16", 2.0, ("torch-fp8",)),
+    "megatron-experts": Job("megatron-experts", "", 1.2),
 }
+RUN_FOLDERS = ("llmc-run", "megatron-experts")
 
 
 def memory(space, name, job, results):
@@ -60,8 +62,8 @@ def measure(space, name, with_peers):
     source, options = space.input(job.input), job.options.split()
     results = [space.convert(source, *options, keep=True)]  # untimed: it shows which side is the larger
     space.out.rename(space.reference)
-    # The run folder is mostly optimizer state that nothing reads, so there too the output is what gets copied.
-    copied = space.reference if size(space.reference) > 1.01 * size(source) or job.input == "llmc-run" else source
+    # A run folder is mostly optimizer state that nothing reads, so there too the output is what gets copied.
+    copied = space.reference if size(space.reference) > 1.01 * size(source) or job.input in RUN_FOLDERS else source
     pairs = []
     for pair in range(space.pairs):
         copies = space.copy(copied, job.cached) if pair % 2 else None  # neither side always goes first

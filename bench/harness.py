@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -59,10 +60,12 @@ def set_cached(path, cached):
     buffer = bytearray(MiB)
     for name in files(path):
         with open(name, "rb", buffering=0) as file:
-            while cached and file.readinto(buffer):
-                pass
             if not cached:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                continue
+            while file.readinto(buffer):
+                with suppress(OSError):  # no data is left
+                    file.seek(file.tell(), os.SEEK_DATA)  # pages of holes would crowd the data out
 
 
 def medians(rows):
