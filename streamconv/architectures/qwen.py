@@ -29,6 +29,8 @@ def _respell(document: dict[str, Any]) -> dict[str, Any]:
         return document
     if document.pop(_SWITCH, False):
         return {_WINDOW: 4096, _FIRST: 28} | document
+    if isinstance(types := document.get(_TYPES), list) and all(kind == _FULL for kind in types):
+        del document[_TYPES]  # it says nothing more, and would overrule --set sliding_window
     return document | {_WINDOW: None, _FIRST: 0}
 
 

@@ -28,4 +28,4 @@ class Overlaps(Generic[_T]):
             self._boxes = np.fromiter(map(self._box_of, items), np.dtype((np.int64, (len(box), 2))), len(items))
         starts, stops = np.array(box).T
         meets = ((self._boxes[:, :, 0] < stops) & (self._boxes[:, :, 1] > starts)).all(axis=1)
-        return [items[number] for number in np.flatnonzero(meets)]
+        return [items[number] for number in np.flatnonzero(meets).tolist()]

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any, NamedTuple
 
-from streamconv.architectures import members
+from streamconv.architectures import ARCHITECTURES, members
 from streamconv.architectures.tables import Activation, activation_name
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import Basis, Config
@@ -133,9 +133,11 @@ def loses_a_setting(layout: Layout, sources: Sequence[ConfigSource], overrides: 
 
 def _keys_of_other_members(layout: Layout) -> list[str]:
     """The layout's keys for values that another member of the family has, and this one lacks."""
-    own = {*layout.architecture.fields, *layout.architecture.derived}
-    # A key that the member's traits speak of is judged by those.
-    rules = (rule for key, rule in layout.keys.items() if key not in own and not _trait(layout, key))
+    architecture = layout.architecture
+    # The keys of experts say nothing of a model that has none, and one that a trait speaks of is judged by that.
+    alike = (other for other in ARCHITECTURES.values() if other.counts.keys() == architecture.counts.keys())
+    theirs = {key for other in alike for key in other.fields} - architecture.fields.keys()
+    rules = (rule for key, rule in layout.keys.items() if key in theirs and not _trait(layout, key))
     return [spelling for rule in rules for spelling in (rule.key, *rule.also) if spelling]
 
 

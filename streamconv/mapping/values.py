@@ -113,9 +113,7 @@ def raised_flags(layout: Layout, sources: Sequence[ConfigSource], overrides: Map
     """Those of the layout's flags that are true."""
     raised = set()
     for flag in layout.flags:
-        stated = (
-            as_set(checked(flag, overrides[flag], bool, "--set")) if flag in overrides else stated_flag(sources, flag)
-        )
+        stated = stated_flag([ConfigSource("--set", dict(overrides)), *sources], flag)
         if stated and stated.value:
             raised.add(flag)
     return frozenset(raised)

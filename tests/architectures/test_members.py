@@ -165,6 +165,13 @@ def test_a_published_qwens_window_is_off():
     assert_logits(logits("hf"))
 
 
+def test_a_window_that_is_set_is_turned_on():
+    folder("qwen3")
+    streamconv.convert("hf", "out", from_="hf", set={"sliding_window": 3})
+    edit(without=["layer_types"], use_sliding_window=True, sliding_window=3, max_window_layers=0)
+    assert_logits(logits("hf"))
+
+
 def test_mistrals_default_window_does_not_vanish_into_a_llama():
     folder("mistral")
     edit(without=["sliding_window"])
