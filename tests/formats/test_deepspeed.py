@@ -10,6 +10,7 @@ import torch
 import streamconv
 from tests.support.outputs import assert_same_bits, load, tensors
 from tests.support.plain import document, refused, write
+from tests.support.servers import FileServer
 from tests.support.sources import bare_tokenizer, hf_model
 from tests.support.zero import TAG, edit, model_file, optimizer_file, save_zero
 
@@ -142,6 +143,40 @@ def test_stages_1_and_2_need_their_ranks_only_for_masters():
     assert_same_bits(converted(), untied(live))
     with refused("rank 1 of 3 is missing"):
         converted(master_weights=True)
+
+
+def test_a_counter_that_the_class_lacks_is_kept_and_a_larger_buffer_is_refused():
+    model = llama()
+    model.model.register_buffer("tokens_seen", torch.tensor(5))
+    live = save_zero(model, 3)
+    assert_same_bits(converted(), untied(live))
+    model.model.layers[0].mlp.register_buffer("expert_bias", torch.randn(4))
+    save_zero(model, 3)
+    with refused("unexpected: .*expert_bias"):
+        converted()
+
+
+def test_a_parameter_without_a_placeholder_takes_the_runs_dtype():
+    live = save_zero(Odd(), 3, dtype=torch.float16)
+    edit(model_file(0), lambda saved: saved["module"].pop("pair"))
+    for path in TAG.iterdir():
+        edit(path, lambda saved: saved["ds_config"].update(fp16={"enabled": True}))
+    assert_same_bits(converted(), live)
+
+
+def test_a_note_says_when_the_optimizer_counts_other_steps():
+    save_zero(llama(), 3)
+    assert "another save" not in str(streamconv.plan("run").notes)
+    from_another_save([optimizer_file(rank) for rank in range(3)], step=4)
+    assert "count 4 steps, but the model files 7" in str(streamconv.plan("run").notes)
+
+
+def test_over_http_where_no_folder_can_be_listed():
+    live = save_zero(llama(), 3)
+    with FileServer(".") as server:
+        for source in (TAG, optimizer_file(1)):
+            assert_same_bits(converted(f"{server.url}/{source}"), untied(live))
+            assert Path("out/config.json").exists()
 
 
 def from_another_save(paths, stage=3, **changes):

@@ -13,7 +13,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import streamconv
 from tests.support.fsdp import ACCELERATE, ACTOR, save_dtensors, save_ranks, save_sharded_tensors
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
-from tests.support.plain import refused
+from tests.support.plain import refused, write
+from tests.support.servers import FileServer
 from tests.support.sources import bare_tokenizer, hf_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Please use DTensor")
@@ -89,6 +90,14 @@ def test_verls_config_and_tokenizer_are_found_whatever_is_named():
         assert_same_bits(converted(source), tensors("hf"))
         assert Path("out/tokenizer.json").exists()
     assert_logits(logits("hf"))
+
+
+def test_over_http_where_no_folder_can_be_listed():
+    state = odd_state()
+    save_dtensors(state)
+    write(ACTOR / "fsdp_config.json", '{"world_size": 3}')
+    with FileServer(".") as server:
+        assert_same_bits(converted(f"{server.url}/{ACTOR}"), state)
 
 
 def test_equal_shards_are_still_shards_and_buffers_are_rank_0s():

@@ -22,6 +22,7 @@ class Gathered(NamedTuple):
     files: list[File]  # in the order of the ranks
     checksums: list[Checksum]
     memory: int  # that parsing took
+    step: float | None = None  # the optimizer's own count
 
 
 def masters(tag: Tag, model: Archive, *, stage_3: bool) -> Gathered:
@@ -44,7 +45,8 @@ def masters(tag: Tag, model: Archive, *, stage_3: bool) -> Gathered:
         else:
             tensors |= partitions.end_to_end(shapes, first.gaps[number] if first.gaps else None, vectors)
     checksums = [checksum for rank in ranks for checksum in rank.checksums]
-    return Gathered(tensors, opened, checksums, memory + _BYTES_A_VECTOR * len(groups) * len(ranks))
+    memory += _BYTES_A_VECTOR * len(groups) * len(ranks)
+    return Gathered(tensors, opened, checksums, memory, first.marks.get(states.STEP))
 
 
 def _optimizer_states(

@@ -22,10 +22,12 @@ from streamconv.support.text import counted
 
 _MODULE = "module"
 _PLACEHOLDER_SHAPES = ((0,), (1,))
+_SWITCHES = {"bf16": BF16, "bfloat16": BF16, "fp16": F16}  # sections of ds_config
 _ADAPTER = re.compile(r"(^|\.)lora_")
+_MASTERS = "The weights are the float32 masters."
 _EXCLUDED = (
-    "It was saved with exclude_frozen_parameters, so it lacks the weights that were not trained. "
-    "Load it over the model that training began from, and save that."
+    "A save with exclude_frozen_parameters lacks the weights that were not trained. "
+    "Load such a checkpoint over the model that training began from, and save that."
 )
 
 
@@ -95,15 +97,17 @@ def _from_slices(tag: Tag, archive: Archive, model: Checkpoint, *, wants_masters
             del tensors[name]
             unreadable[name] = "an empty placeholder: no rank saved it, as under exclude_frozen_parameters"
 
+    notes = [*model.notes, *_doubts(top, masters.step)]
     if wants_masters:
         _require_float32(masters)
-        dtypes, note = _widened(tensors), "The weights are the float32 masters."
+        dtypes = _widened(tensors)
+        notes.append(_MASTERS)
     else:
-        usual = _training_dtype(top)
-        live = {name: model.tensors[name].dtype if name in model.tensors else usual for name in trained}
-        dtypes = {name: dtype for name, dtype in live.items() if dtype.floating and dtype != trained[name].dtype}
-        names = " and ".join(sorted({dtype.name for dtype in dtypes.values()}))
-        note = f"Only master weights were saved. The model that was trained has them in {names}."
+        dtypes = _training_dtypes(model, top, trained)
+        if rounded := sorted({dtype.name for dtype in dtypes.values()}):
+            notes.append(
+                f"The masters are rounded to {' and '.join(rounded)}, as in training. --master-weights keeps them."
+            )
     return replace(
         model,
         format=f"DeepSpeed ZeRO stage 3, {counted(len(masters.files), 'rank')}",
@@ -112,7 +116,7 @@ def _from_slices(tag: Tag, archive: Archive, model: Checkpoint, *, wants_masters
         unreadable=unreadable,
         files=frozen.files + masters.files,
         checksums=frozen.checksums + masters.checksums,
-        notes=[*model.notes, note] if wants_masters or dtypes else model.notes,
+        notes=notes,
         parsing_memory=model.parsing_memory + frozen.memory + masters.memory,
     )
 
@@ -123,12 +127,26 @@ def _buffers(model: Checkpoint, top: dict[Any, Any]) -> frozenset[str]:
     return frozenset(_own_names(model, names).values())
 
 
-def _training_dtype(top: dict[Any, Any]) -> DType:
+def _doubts(top: dict[Any, Any], optimizer_step: float | None) -> list[str]:
+    """A note if all of the optimizer files may be of another step than the model files. A sound run can look so too."""
+    steps, skipped = top.get("global_steps"), top.get("skipped_steps", 0)
+    if optimizer_step is None or not isinstance(steps, int) or not isinstance(skipped, int):
+        return []
+    if optimizer_step - (steps - skipped) in (0, 1):  # older versions take a step to set the optimizer up
+        return []
+    return [
+        f"The optimizer files, which hold the weights, count {optimizer_step} steps, but the model files "
+        f"{steps - skipped}. Unless the optimizer was reset during the run, they are of another save."
+    ]
+
+
+def _training_dtypes(model: Checkpoint, top: dict[Any, Any], trained: dict[str, Stored]) -> dict[str, DType]:
+    """Where they differ from the masters'. The settings speak for a parameter that has no placeholder."""
     config = attributes(top.get("ds_config"))
-    for key, dtype in (("bf16", BF16), ("bfloat16", BF16), ("fp16", F16)):
-        if attributes(config.get(key)).get("enabled") is True:
-            return dtype
-    return F32
+    enabled = (dtype for key, dtype in _SWITCHES.items() if attributes(config.get(key)).get("enabled") is True)
+    usual = next(enabled, F32)
+    live = {name: model.tensors[name].dtype if name in model.tensors else usual for name in trained}
+    return {name: dtype for name, dtype in live.items() if dtype.floating and dtype != trained[name].dtype}
 
 
 def _with_masters(tag: Tag, archive: Archive, model: Checkpoint) -> Checkpoint:
@@ -159,7 +177,7 @@ def _with_masters(tag: Tag, archive: Archive, model: Checkpoint) -> Checkpoint:
         files=model.files + masters.files,
         checks=list(checks.values()),
         checksums=model.checksums + masters.checksums,
-        notes=[*model.notes, "The weights are the float32 masters."],
+        notes=[*model.notes, _MASTERS],
         parsing_memory=model.parsing_memory + masters.memory,
     )
 
@@ -217,6 +235,6 @@ def _with_exclusions(model: Checkpoint, top: dict[Any, Any]) -> Checkpoint:
     if top.get("frozen_param_shapes") is not None:
         return model
     if one_rank.zero_stage(top) < 2:  # these stages do not record whether any were excluded
-        return replace(model, if_missing=f"If the config is this run's: {_EXCLUDED[0].lower()}{_EXCLUDED[1:]}")
+        return replace(model, if_missing=f"Check that the config is this run's. {_EXCLUDED}")
     note = "It was saved without its frozen weights, if it had any."
     return replace(model, if_missing=_EXCLUDED, notes=[*model.notes, note])

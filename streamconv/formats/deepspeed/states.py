@@ -20,6 +20,7 @@ from streamconv.formats.torch.tensors import Unreadable, is_tensor, locate, size
 from streamconv.support import limits
 
 USE_ITS_TOOLS = "Load it in DeepSpeed and save the model's weights, with save_16bit_model() for one."
+STEP = "optimizer's step"
 _COUNTERS = ("global_steps", "skipped_steps", "global_samples", "dp_world_size", "ds_version")
 _DEEPEST_SETTING = 3
 _STEP_CODES = {"float32": "<f", "float64": "<d", "int32": "<i", "int64": "<q"}
@@ -151,7 +152,7 @@ def _progress(state: dict[Any, Any], archive: Archive) -> dict[str, Any]:
     first_state = attributes(next(iter(attributes(inner.get("state")).values()), None))
     step = first_state.get("step", first_group.get("step", state.get("base_optimizer_state_step")))
     marks = {
-        "optimizer's step": _scalar(step, archive),
+        STEP: _scalar(step, archive),
         "learning rate": _scalar(first_group.get("lr"), archive),
         "loss scale": _scalar(attributes(state.get("loss_scaler")).get("cur_scale"), archive),
     }
@@ -163,7 +164,7 @@ def _scalar(value: Any, archive: Archive) -> float | None:
     if isinstance(value, int | float):
         return value
     try:
-        tensor = locate("the optimizer's step", value, archive) if is_tensor(value) else None
+        tensor = locate("a number in its optimizer's state", value, archive) if is_tensor(value) else None
     except Unreadable:
         return None
     if tensor is None or tensor.nbytes != tensor.dtype.size or tensor.dtype.name not in _STEP_CODES:
