@@ -133,7 +133,8 @@ def clip(pair: Pair, box: Box) -> Iterator[Pair]:
             # Runs start..stop lie wholly inside; only their two neighbours can lie partly inside.
             start = min(size, max(0, -((first - low) // step)))
             stop = min(size, max(0, (high - first - run) // step + 1))
-            cuts = sorted({max(0, start - 1), start, stop, min(size, stop + 1)})
+            neighbour = int(run > 1)  # a run of one element is inside or outside
+            cuts = sorted({max(0, start - neighbour), start, stop, min(size, stop + neighbour)})
             for cut, next_cut in pairwise(cuts):
                 yield from clip(pair.slice(axis, cut, next_cut), box)
             return

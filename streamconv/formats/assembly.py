@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import product
+from functools import lru_cache
+from itertools import accumulate, pairwise, product
 from math import prod
 from typing import NamedTuple
 
@@ -63,16 +64,23 @@ def gather_runs(subject: Subject, dtype: DType, shape: Shape, runs: Sequence[Run
     held = sum(run.elements for run in runs)
     if held != prod(shape):
         raise subject.refusal(f"the shards hold {held:,} elements of {subject.name}, which has {prod(shape):,}")
-    strides, chunks, start = row_major(shape), [], 0
-    for file, offset, elements in runs:
+    strides, chunks = row_major(shape), []
+    cuts = _boxes_of_runs(shape, tuple(run.elements for run in runs))
+    for (file, offset, elements), boxes in zip(runs, cuts, strict=True):
         if not 0 <= offset <= offset + elements * dtype.size <= file.size:
             raise subject.refusal(f"a shard of {subject.name} reaches outside {file}")
-        for box in flat_boxes(shape, start, start + elements):
-            origin = tuple(first for first, _ in box)
-            chunks.append(Chunk(file, offset, shape=box_shape(box), strides=strides, origin=origin))
-            offset += prod(box_shape(box)) * dtype.size
-        start += elements
+        for origin, sizes in boxes:
+            chunks.append(Chunk(file, offset, shape=sizes, strides=strides, origin=origin))
+            offset += prod(sizes) * dtype.size
     return Stored(dtype, shape, tuple(chunks))
+
+
+@lru_cache(16)
+def _boxes_of_runs(shape: Shape, lengths: Shape) -> list[list[tuple[Shape, Shape]]]:
+    """For each run, the origin and the shape of its boxes. Every layer is cut alike, so their chunks share these."""
+    edges = pairwise([0, *accumulate(lengths)])
+    cuts = (flat_boxes(shape, start, stop) for start, stop in edges)
+    return [[(tuple(first for first, _ in box), box_shape(box)) for box in boxes] for boxes in cuts]
 
 
 def place_boxes(subject: Subject, dtype: DType, shape: Shape, placed: Sequence[Placed]) -> Stored:
