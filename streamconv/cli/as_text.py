@@ -24,13 +24,15 @@ if TYPE_CHECKING:  # the verbs import numpy, which printing a plan must not wait
     from streamconv.verbs.sample import Sample
     from streamconv.verbs.verify import Verification
 
+_LONGEST_VALUE = 160  # enough for RoPE's scaling
+
 
 def of_inspection(found: Inspection, verbose: bool) -> Iterator[str]:
     source = found.source
     yield from _source(source, found.layout)
     yield from _section("Model", [_model(found.architecture, source.tensors.values())])
     yield from _section("Steps", (f"{step}: {state}" for step, state in source.steps.items()))
-    yield from _config(found.config)
+    yield from _config(found.config, verbose)
     shapes = [(name, f"{tensor.dtype.name} {list(tensor.shape)}") for name, tensor in source.tensors.items()]
     yield from _section("Tensors", (": ".join(entry) for entry in shapes) if verbose else fold(shapes))
     yield from _accounts(found.report or Report())
@@ -105,9 +107,15 @@ def _model(architecture: str | None, tensors: Iterable[Tensor | Recipe]) -> str:
     return f"{architecture or 'of no known architecture'}, {elements.total():,} elements, {dtypes}"
 
 
-def _config(config: Mapping[str, Value]) -> Iterator[str]:
-    shown = {key: f"{key} = {json.dumps(found.value, ensure_ascii=False)}" for key, found in config.items()}
-    return _section("Config", (f"{shown[key]:<43} {found.origin}" for key, found in config.items()))
+def _config(config: Mapping[str, Value], verbose: bool) -> Iterator[str]:
+    lines = []
+    for key, found in config.items():
+        value = json.dumps(found.value, ensure_ascii=False)
+        if len(value) > _LONGEST_VALUE and not verbose:
+            value = f"{value[:_LONGEST_VALUE]}..."
+        setting = f"{key} = {value}"
+        lines.append(f"{setting:<43} {found.origin}")
+    return _section("Config", lines)
 
 
 def _assumed(config: Mapping[str, Value]) -> Iterator[str]:
@@ -129,7 +137,7 @@ def _outline(plan: Plan, verbose: bool, *, in_full: bool) -> Iterator[str]:
     yield from _source(plan.source, plan.from_layout)
     yield from _section("Model", [_model(plan.architecture, tensors)])
     if in_full:
-        yield from _config(plan.config)
+        yield from _config(plan.config, verbose)
     yield from _section("Assumed", _assumed(plan.config))
     yield from _section("Mapped", [f"{counted(len(plan.report.mapped), 'tensor')} to {len(tensors):,}"])
     yield from _accounts(plan.report)

@@ -67,7 +67,7 @@ _reading = _options(
         "--drop", metavar="PATTERN", multiple=True, help="Discard the tensors that match, such as '*.value_head.*'."
     ),
     click.option("--step", type=int, metavar="N", help="The step of a run folder. [default: the newest complete]"),
-    click.option("--master-weights", is_flag=True, help="Take the float32 weights in llm.c's state files."),
+    click.option("--master-weights", is_flag=True, help="Take the float32 masters of DeepSpeed or llm.c."),
 )
 _converting = _options(
     click.option("--to", metavar="LAYOUT", help="The layout to write: a name or a TOML file. [default: hf]"),
@@ -159,7 +159,9 @@ def layouts(name: str | None, as_json: bool) -> None:
     elif name:
         click.echo(api.layouts(name), nl=False)
     else:
-        click.echo("\n".join(f"{name:<13}{description}" for name, description in api.layouts().items()))
+        layouts = api.layouts()
+        width = max(map(len, layouts)) + 2
+        click.echo("\n".join(f"{name:<{width}}{description}" for name, description in layouts.items()))
 
 
 def _show(as_json: bool, quiet: bool, data: Callable[[], object], lines: Iterator[str]) -> None:

@@ -9,6 +9,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats.subfolders import SUFFIXES
+from streamconv.formats.torch.state_dicts import SeveralWeightsError
 
 
 class Step(NamedTuple):
@@ -82,6 +83,8 @@ def read(
         raise refusal(folder, f"has several models for step {chosen}:", "Name the one you mean as the source.")
     try:
         checkpoint = open_model(folder / step.model)
+    except SeveralWeightsError:  # as every step would have
+        raise
     except SourceError as error:
         states[chosen] = "it cannot be read as asked"
         advice = error.advice if len(states) == 1 else f"{error.advice} Or choose another --step."

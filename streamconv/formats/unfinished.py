@@ -27,10 +27,10 @@ def what_it_lacks(place: Place) -> str | None:
 
 def _folder_lacks(folder: Place) -> str | None:
     names = folder.names()
+    if metadata := dcp.missing_metadata(names):
+        return f"no {metadata}"
     if dcp.is_listed(names) or LATEST in names:
         return None
-    if any(name.endswith(dcp.CHUNKS_SUFFIX) for name in names):
-        return f"no {dcp.METADATA}"
     indexes = list(filter(is_index, names))
     for index in indexes:
         if missing := set(read_index((folder / index).open()).weight_map.values()).difference(names):
@@ -48,7 +48,11 @@ def _folder_lacks(folder: Place) -> str | None:
     subfolders = [folder / name for name in visible_names(folder) if (folder / name).is_folder()]
     if any(name.startswith("global_step") for name in names):
         return f"no `{LATEST}`"
-    return None if any(each.has(dcp.METADATA) or any(weights_by_suffix(each)) for each in subfolders) else "no weights"
+    return (
+        None
+        if any(dcp.is_listed(each.names()) or any(weights_by_suffix(each)) for each in subfolders)
+        else "no weights"
+    )
 
 
 def _is_cut_short(place: Place) -> bool:

@@ -1,4 +1,4 @@
-"""Bounds on what a file may ask of us, each far above real use. docs/safety.md gives the reasons."""
+"""Bounds on what a file may ask of us, each above what real runs bring. docs/safety.md gives the reasons."""
 
 from math import prod
 
@@ -8,11 +8,14 @@ from streamconv.support.text import MiB
 HEADER_BYTES = 64 * MiB
 METADATA_BYTES = 4 * MiB
 ZIP_DIRECTORY_BYTES = 16 * MiB
-PICKLE_BYTES = 64 * MiB
+PICKLE_BYTES = 4096 * MiB
+PICKLE_MEMORY = 2048 * MiB
 CONFIG_BYTES = 4 * MiB
 TOKENIZER_BYTES = 128 * MiB
 NESTING = 100
 TENSORS = 200_000
+DCP_ENTRIES = 2_000_000
+DCP_CHUNKS = 16_000_000
 LAYERS = 4096
 CARRIED_FILES = 10_000
 AXES = 16
@@ -28,7 +31,8 @@ def enforce(where: object, what: str, amount: int, limit: int) -> None:
         raise SourceError(
             where,
             f"{what} is {amount:,}, beyond the limit of {limit:,}",
-            "No real checkpoint comes near this limit, so the file is probably damaged. Fetch or save it again.",
+            "This is a limit of streamconv's, which guards against damaged files. "
+            "Fetch the file again; or, if it is sound, save the weights without the rest.",
         )
 
 

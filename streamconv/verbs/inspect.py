@@ -11,6 +11,7 @@ from streamconv.core.report import Report
 from streamconv.errors import MismatchError, StreamconvError
 from streamconv.formats.detect import locate
 from streamconv.formats.runs import RunError
+from streamconv.formats.torch.state_dicts import SeveralWeightsError
 from streamconv.mapping.finding import NO_LAYOUT
 from streamconv.model.choice import choose_layout
 from streamconv.model.opening import Opened, open_source
@@ -32,6 +33,10 @@ class Inspection(Struct, frozen=True, kw_only=True):
 def inspect(location: str, options: Options) -> Inspection:
     try:
         opened = open_source(location, options)
+    except SeveralWeightsError as error:
+        if options.key is not None:
+            raise
+        return replace(inspect(location, replace(options, key=error.likeliest)), kind=None, obstacle=str(error))
     except RunError as error:
         run = Checkpoint(place=locate(location), format=error.kind, tensors={}, files=[], steps=error.steps)
         return Inspection(source=run, obstacle=str(error))

@@ -84,6 +84,10 @@ def huge_header():
     os.truncate("source", 2 << 30)
 
 
+def huge_metadata():
+    os.truncate(write("source/.metadata", b"\x80\x04"), 5 << 30)
+
+
 def shared_references():
     value = {"w": [[]]}
     for _ in range(60):
@@ -103,7 +107,7 @@ BEYOND_THE_LIMITS = {
     "one entry": lambda: safetensors(
         b'{"w":{"dtype":"U8","data_offsets":[0,0],"shape":[' + b"0," * 9_000_000 + b"0]}}"
     ),
-    "pickle's size": lambda: torch_zip(bytes(65 << 20)),
+    "pickle's size": huge_metadata,
     "pickle's nesting": lambda: torch_zip(b"\x80\x02" + b"(" * 1_000_000),
     "pickle's nesting ": lambda: torch_zip(b"\x80\x02)" + b"\x85" * 200_000 + b"."),
     "pickle asks for": lambda: torch_zip(b"\x80\x02" + b"]" * 50_000_000),

@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import pickle
 import sys
 import zipfile
 from pathlib import Path
@@ -220,43 +219,6 @@ def test_dcp_chunks_on_any_axis_go_through_a_layout(ranks, tiny_tiles):
     assert_logits(fused_logits(state))
 
 
-def edit_metadata(change):
-    metadata = pickle.loads(Path("in/.metadata").read_bytes())
-    change(metadata)
-    Path("in/.metadata").write_bytes(pickle.dumps(metadata))
-
-
-def chunks(metadata):
-    return metadata.state_dict_metadata["w"].chunks
-
-
-@pytest.mark.parametrize(
-    ("spoil", "cause"),
-    [
-        (lambda: os.remove("in/__1_0.distcp"), "__1_0.distcp.*missing"),
-        (lambda: os.remove("in/.metadata"), "no .metadata"),
-        (lambda: os.truncate("in/__1_0.distcp", 100), "truncated"),
-        (lambda: edit_metadata(lambda m: chunks(m).pop()), "uncovered"),
-        (lambda: edit_metadata(lambda m: chunks(m).__setitem__(1, chunks(m)[0])), "overlap"),
-        (
-            lambda: edit_metadata(lambda m: [setattr(s, "relative_path", "../x") for s in m.storage_data.values()]),
-            "outside",
-        ),
-        (
-            lambda: edit_metadata(
-                lambda m: [setattr(s, "transform_descriptors", ["z"]) for s in m.storage_data.values()]
-            ),
-            "compressed",
-        ),
-    ],
-)
-def test_each_way_a_dcp_folder_can_be_wrong(spoil, cause):
-    save_dcp("in", {"w": torch.randn(4, 3)}, 2)
-    spoil()
-    with refused(cause):
-        streamconv.convert("in", "out")
-
-
 def test_the_names_that_lost_a_wrapper_are_recorded():
     state = {"_orig_mod.a": torch.ones(2), "b": torch.ones(2)}
     torch.save({"model": state}, "w.pt")
@@ -269,12 +231,3 @@ def test_the_names_that_lost_a_wrapper_are_recorded():
 def test_a_key_may_end_inside_the_names():
     saved = {"state_dict": {"model.w": torch.randn(3), "ema.w": torch.randn(3)}}
     assert_same_bits(converted(saved, key="state_dict.ema"), {"w": saved["state_dict"]["ema.w"]})
-
-
-def test_torchtitans_moving_average_is_read_only_when_asked_for():
-    trained, average = torch.randn(4), torch.randn(4)
-    save_dcp("in", {"norm.weight": trained, "ema": {"state.norm.weight.ema_params": average}}, 2)
-    assert "--key ema" in streamconv.inspect("in").source.notes[0]
-    for key, expected in ((None, trained), ("ema", average)):
-        streamconv.convert("in", "out", key=key, overwrite=True)
-        assert_same_bits(tensors(), {"norm.weight": expected})

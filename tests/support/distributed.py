@@ -1,5 +1,7 @@
 """Save a distributed checkpoint through torch's own writer, playing every rank in turn."""
 
+import pickle
+
 import torch
 from torch.distributed.checkpoint import FileSystemWriter
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
@@ -9,34 +11,45 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 
 
 class Slices:
-    def __init__(self):
-        self.data = {}
+    """Cuts chunks as FSDP cuts them: equal, then ragged, then empty."""
 
-    def add(self, name, tensor, axis, start, stop):
-        piece = tensor.narrow(axis, start, stop - start) if tensor.dim() else tensor
-        offsets = torch.Size(start if n == axis else 0 for n in range(tensor.dim()))
-        self.data[name, offsets] = piece
-        data = TensorWriteData(ChunkStorageMetadata(offsets, piece.shape), TensorProperties(tensor.dtype), tensor.shape)
-        return WriteItem(MetadataIndex(name, offsets), WriteItemType.SHARD, tensor_data=data)
+    def __init__(self, flat, ranks, axis):
+        self.flat, self.ranks, self.axis = flat, ranks, axis
+
+    def items(self, rank, *, with_replicas):
+        for name, tensor in self.flat.items():
+            offsets, sizes = [0] * tensor.dim(), list(tensor.shape)
+            along = self.axis(name, tensor) if tensor.dim() else None
+            if along is not None:
+                step = -(-sizes[along] // self.ranks)
+                offsets[along] = min(sizes[along], rank * step)
+                sizes[along] = min(step, sizes[along] - offsets[along])
+            elif rank and not with_replicas:
+                continue
+            chunk = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+            data = TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape)
+            yield WriteItem(MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
 
     def resolve_data(self, item):
-        return self.data[item.index.fqn, item.index.offset].clone()
+        chunk = item.tensor_data.chunk
+        box = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+        return self.flat[item.index.fqn][box].clone()
 
 
-def save_dcp(path, state, ranks, axis=lambda name, tensor: 0):
-    """Chunks are cut as FSDP cuts them: equal, then ragged, then empty."""
+def gathered(value):
+    """As the coordinator gets it from a rank, sharing no objects with what other ranks sent."""
+    return pickle.loads(pickle.dumps(value))
+
+
+def save_dcp(path, state, ranks, axis=lambda name, tensor: 0, *, collectives=True):
+    """A tensor whose axis is None is replicated. Without collectives, each rank writes its own metadata."""
     flat, nesting = flatten_state_dict(state)
-    slices, items = Slices(), [[] for _ in range(ranks)]
-    for name, tensor in flat.items():
-        along = axis(name, tensor)
-        size = tensor.shape[along] if tensor.dim() else 1
-        step = -(-size // ranks)
-        filled = -(-size // step)
-        holders = min(ranks, filled + 1) if tensor.dim() else 1  # with one empty chunk, if a rank is left for it
-        for rank in range(holders):
-            items[rank].append(slices.add(name, tensor, along, min(size, rank * step), min(size, (rank + 1) * step)))
-    writer = FileSystemWriter(path)
-    writer.set_up_storage_writer(True)
-    plans, metadata = create_default_global_save_plan([writer.prepare_local_plan(SavePlan(own)) for own in items])
-    metadata.planner_data = nesting
-    writer.finish(metadata, [writer.write_data(plan, slices).wait() for plan in writer.prepare_global_plan(plans)])
+    slices = Slices(flat, ranks, axis)
+    for group in [range(ranks)] if collectives else [[rank] for rank in range(ranks)]:
+        writer = FileSystemWriter(path, sync_files=False)
+        writer.set_up_storage_writer(True, rank=group[0], use_collectives=collectives)
+        own = (SavePlan(list(slices.items(rank, with_replicas=not collectives))) for rank in group)
+        plans, metadata = create_default_global_save_plan([gathered(writer.prepare_local_plan(plan)) for plan in own])
+        metadata.planner_data = nesting
+        results = [gathered(writer.write_data(plan, slices).wait()) for plan in writer.prepare_global_plan(plans)]
+        writer.finish(metadata, results)

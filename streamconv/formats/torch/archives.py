@@ -84,11 +84,9 @@ class ZipArchive(Archive):
         if "byteorder" in self.members and file.read(self._member("byteorder")[0], 3) == b"big":
             raise self._big_endian()
         offset, size = self._member("data.pkl")
-        limits.enforce(file, "the pickle's size in bytes", size, limits.PICKLE_BYTES)
         unpickler = Unpickler(file, offset, size)
-        if size > limits.TENSORS:
-            unpickler.refuse_too_many_tensors()
         self.root = unpickler.load()
+        self._identities = unpickler.storages
         self.memory = unpickler.memory + 800 * len(members)
 
     def storage(self, key: str) -> tuple[int, int]:
@@ -96,6 +94,12 @@ class ZipArchive(Archive):
         if name not in self.members:
             raise SourceError(self.file, f"the zip lacks its member {name}", SAVE_AGAIN)
         return self._member(name)
+
+    def only_storage(self) -> str:
+        """The key of the storage of a zip that holds one tensor."""
+        if len(self._identities) != 1:
+            raise SourceError(self.file, f"the zip at byte {self.start:,} has several storages, not one", SAVE_AGAIN)
+        return str(self._identities[0][2])
 
     def refuse_if_saved_without_data(self) -> None:
         """Refuse a file saved under `skip_data`. Its storages are holes, known only by their lack of a checksum."""
@@ -143,7 +147,7 @@ class LegacyArchive(Archive):
 
     def __init__(self, file: File) -> None:
         self.file, self.checksums = file, {}
-        unpickler = Unpickler(file, 0, file.size)
+        unpickler = Unpickler(file, 0, file.size, fills_range=False)
         _magic, _version, system, self.root, keys = (unpickler.load() for _ in range(5))
         self.memory = unpickler.memory
         if isinstance(system, dict) and system.get("little_endian") is False:

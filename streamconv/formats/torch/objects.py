@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from streamconv.core.files import File
-from streamconv.formats.torch.pickles import Record
+from streamconv.formats.torch.pickles import PERSISTENT, Record, contents, is_abridged
 from streamconv.formats.torch.state_dicts import Path
 from streamconv.support import limits
 
 MOST_OBJECTS = 5 * limits.TENSORS
+_LARGE = 1000
 CONTAINERS = (Record, dict, list, tuple)
 
 
@@ -24,21 +25,46 @@ def attributes(value: Any) -> dict[Any, Any]:
 
 
 def leaves(file: File, root: Any) -> dict[Path, Any]:
-    """Everything that is not a container, by its path. A list of plain values counts as one thing."""
+    """Everything that is not a container, by its path.
+
+    A list of plain values counts as one thing, and so does a large container with nothing of torch's in it.
+    """
     visited = 0
+    plain: set[int] = set()  # the ids of the containers that are known to hold nothing of torch's
+
+    def visit(count: int) -> None:
+        """A container counts each time it is reached, or shared references could multiply without end."""
+        nonlocal visited
+        visited += count
+        limits.enforce(file, "the number of objects in the pickle", visited, MOST_OBJECTS)
+
+    def is_bulk(value: Any) -> bool:
+        if not isinstance(value, dict | list | tuple) or not (len(value) >= _LARGE or is_abridged(value)):
+            return False
+        waiting: list[Any] = [value]
+        seen, looked_at = set(), 0
+        while waiting:
+            item = waiting.pop()
+            if isinstance(item, Record) and item.name.startswith(("torch.", PERSISTENT)):
+                visit(looked_at // 16)
+                return False
+            if id(item) not in seen and id(item) not in plain:
+                seen.add(id(item))
+                waiting += (each for each in contents(item) if isinstance(each, CONTAINERS))
+                looked_at += 1 if isinstance(item, Record) else len(item)
+        plain.update(seen)
+        return True
 
     def walk(path: Path, value: Any, enclosing: tuple[int, ...], prefix: str = "") -> Iterator[tuple[Path, Any]]:
-        nonlocal visited
         limits.enforce(file, "the pickle's nesting", len(enclosing), limits.NESTING)
-        members = _members(value)
-        # A container counts each time it is reached, or shared references could multiply without end.
-        visited += 1 + len(members or ()) + len(path) // 4
-        limits.enforce(file, "the number of objects in the pickle", visited, MOST_OBJECTS)
+        members = None if is_bulk(value) else _members(value)
+        visit(1 + len(members or ()) // 16 + len(path) // 4)
         if members is None or _is_plain_list(value):
             yield path or ("tensor",), value
             return
         if id(value) in enclosing:
             return
+        visit(len(members))
         for name, member in members.items():
             label = f"({name.name})" if isinstance(name, Record) else str(name)
             limits.enforce(file, "the length of a key", len(prefix + label), limits.NAME_LENGTH)

@@ -9,12 +9,15 @@ from __future__ import annotations
 import pickle
 import re
 import struct
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from io import BufferedReader
+from itertools import chain
 from typing import Any
 
 from streamconv.core.files import File
 from streamconv.errors import SourceError
+from streamconv.formats.torch.look_ahead import look_ahead
 from streamconv.support import limits
 from streamconv.support.text import MiB
 
@@ -25,8 +28,12 @@ _DICTS = {"collections.OrderedDict", "collections.defaultdict", "builtins.dict",
 # What is built may outweigh what was read this many times. Real checkpoints stay under 20.
 _DENSITY = 32
 _MEMORY_ALLOWANCE = 24 * MiB
-# A persistent id followed by a small integer: the storage and the offset that begin a tensor.
-_TENSOR = re.compile(b"%s[%s]" % (pickle.BINPERSID, pickle.BININT1 + pickle.BININT2 + pickle.BININT))
+_LOOK_AHEAD_FROM = 4 * MiB  # of memory; below that, keeping the whole memo costs less than the scan
+_MEMO_ENTRY = 100
+_BATCH = 1000  # the items that a pickler adds to a container at once
+_HEAVIEST_PLAIN = 16 * MiB  # a container with nothing of torch's in it is no setting beyond this, so it is skipped
+_LONGEST_TUPLE = 400_000
+_BATCH_OF_NUMBERS = re.compile(rb"(?:K.|M..|J....|G.{8}){%d}e\(" % _BATCH, re.DOTALL)
 
 
 class Record:
@@ -47,49 +54,99 @@ class Record:
 
 PERSISTENT = "a storage"
 _BLOB = Record("bytes")
+SKIPPED = Record("too many values to keep")  # the first item, or a key, of a container that has lost its items
+
+# The stack below a mark; and at that time the memory held, the count of torch's objects, and that of pinned ones.
+_Mark = tuple[list[Any], int, int, int]
 
 
 class Unpickler:
-    """Reads pickles one after another from a range of a file. `memory` estimates what they hold."""
+    """Reads pickles one after another from a range of a file.
 
-    def __init__(self, file: File, start: int, length: int) -> None:
-        self.file, self.memory = file, 0
+    What nothing will ask for is let go as it is read: memo entries that are never fetched, and huge plain containers,
+    such as a sampler's indices.
+    """
+
+    def __init__(self, file: File, start: int, length: int, *, fills_range: bool = True) -> None:
+        if fills_range:
+            limits.enforce(file, "the pickle's size in bytes", length, limits.PICKLE_BYTES)
+        self.file, self.may_look_ahead = file, fills_range
         self.stream: BufferedReader = file.stream(start, min(length, limits.PICKLE_BYTES), min(length + 1, 1 << 18))
-        self.cut_short = length > limits.PICKLE_BYTES
+        self.read = self.stream.read
         self.storages: list[tuple[Any, ...]] = []
         self.stack: list[Any] = []
-        self.marks: list[list[Any]] = []
+        self.marks: list[_Mark] = []
         self.memo: dict[int, Any] = {}
+        self.memoized = 0
+        self.fetched: bytearray | None = None  # a bit for each memo index that may yet be asked for, once known
+        self.pinned: list[Any] = []  # what the memo keeps alive
+        self.growing: dict[int, tuple[Any, _Mark]] = {}  # by depth: a container of full batches, and its first mark
+        self.torch_objects = 0
+        self.held = self.released = self.peak = 0  # estimates, in bytes
+        self.next_review = MiB
 
-    def refuse_too_many_tensors(self) -> None:
-        """A scan at C speed, since building that many takes seconds and gigabytes."""
-        count = sum(len(_TENSOR.findall(block)) for block in iter(lambda: self.stream.read(1 << 18), b""))
-        limits.enforce(self.file, "the tensor count", count, limits.TENSORS)
-        self.stream.seek(0)
+    @property
+    def memory(self) -> int:
+        """The most that it has held at once."""
+        return max(self.peak, self.held) + len(self.fetched or b"")
 
     def load(self) -> Any:
-        read, stop, allowed = self.stream.read, pickle.STOP, 0
+        read, stop = self.read, pickle.STOP
         try:
             while (code := read(1)) != stop:
                 cost, operation = _OPERATIONS[code]
                 operation(self)
-                self.memory += cost
-                if self.memory > allowed:
-                    allowed = _MEMORY_ALLOWANCE + _DENSITY * self.stream.tell()
-                    limits.enforce(
-                        self.file, "the memory in bytes that its pickle asks for so far", self.memory, allowed
-                    )
-            self.memo = {}
+                self.held += cost
+                if self.held > self.next_review:
+                    self._review()
+            self.memo, self.memoized = {}, 0
             return self.stack.pop()
         except (LookupError, ValueError, TypeError, AttributeError, OverflowError, struct.error):
-            position = self.stream.tell()
-            if self.cut_short:
-                limits.enforce(self.file, "the pickle's size in bytes", position + 1, limits.PICKLE_BYTES)
-            cause = f"its pickle is truncated or damaged at byte {position:,}"
+            cause = f"its pickle is truncated or damaged at byte {self.stream.tell():,}"
             raise SourceError(self.file, cause, "Fetch or save the file again, with pickle protocol 2 to 5.") from None
 
+    def _review(self) -> None:
+        self.next_review = self.held + MiB
+        asked, allowed = self.held + self.released, _MEMORY_ALLOWANCE + _DENSITY * self.stream.tell()
+        limits.enforce(self.file, "the memory in bytes that its pickle asks for so far", asked, allowed)
+        limits.enforce(self.file, "the memory in bytes that its pickle needs", self.held, limits.PICKLE_MEMORY)
+        if self.may_look_ahead and asked > _LOOK_AHEAD_FROM:
+            limits.enforce(self.file, "the tensor count", len(self.storages) + self.look_ahead(), limits.TENSORS)
+        if len(self.stack) > _LONGEST_TUPLE and self.marks and self.marks[-1][2] == self.torch_objects:
+            # The top may be half built, and an even cut keeps keys with their values.
+            self.stack[: (len(self.stack) - _BATCH) // 2 * 2] = [SKIPPED, SKIPPED]
+            self._release(self.marks[-1])
+
+    def look_ahead(self) -> int:
+        """Learn which memo entries to keep. Returns how many tensors seem to follow."""
+        self.may_look_ahead = False
+        self.fetched, tensors = look_ahead(self.stream)
+        return tensors
+
+    def _release(self, mark: _Mark) -> None:
+        """Count what was built since the mark as freed, apart from what the memo keeps."""
+        _, held, _, pinned = mark
+        freed = self.held - held
+        if len(self.pinned) > pinned:
+            freed -= _weight(self.pinned[pinned:], freed)
+        self.peak = max(self.peak, self.held)
+        self.held -= freed
+        self.released += freed
+        self.next_review -= freed
+
+    def put(self, index: int) -> None:
+        fetched = self.fetched
+        if fetched is None or index >> 3 >= len(fetched) or fetched[index >> 3] >> (index & 7) & 1:
+            self.memo[index] = self.stack[-1]
+            self.pinned.append(self.stack[-1])
+            self.held += _MEMO_ENTRY
+
+    def memoize(self) -> None:
+        self.put(self.memoized)
+        self.memoized += 1
+
     def number(self, size: int) -> int:
-        return int.from_bytes(self.stream.read(size), "little")
+        return int.from_bytes(self.read(size), "little")
 
     def blob(self, length: int) -> Record:
         self.stream.seek(min(length, limits.PICKLE_BYTES), 1)
@@ -97,31 +154,68 @@ class Unpickler:
 
     def binary(self, length: int) -> bytes | Record:
         """Only a few bytes are kept, enough for a numpy scalar."""
-        return self.blob(length) if length > _LONGEST_NUMBER else self.stream.read(length)
+        return self.blob(length) if length > _LONGEST_NUMBER else self.read(length)
 
     def text(self, length: int) -> str | Record:
         if length > _LONGEST_TEXT:  # protocol 2 stores bytes as text
             return self.blob(length)
-        self.memory += length
-        return self.stream.read(length).decode(errors="replace")
+        self.held += length
+        return self.read(length).decode(errors="replace")
 
     def integer(self, length: int) -> int | Record:
         if length > _LONGEST_NUMBER:
             return self.blob(length)
-        return int.from_bytes(self.stream.read(length), "little", signed=True)
+        return int.from_bytes(self.read(length), "little", signed=True)
 
     def line(self) -> str:
         return self.stream.readline(_LONGEST_TEXT).decode(errors="replace").rstrip("\n")
 
     def mark(self) -> None:
-        self.marks.append(self.stack)
+        if self.stack and type(self.stack[-1]) is list and is_abridged(self.stack[-1]):
+            self._skip_batches_of_numbers()
+        self.marks.append((self.stack, self.held, self.torch_objects, len(self.pinned)))
         self.stack = []
         if len(self.marks) > limits.NESTING:
             limits.enforce(self.file, "the pickle's nesting", len(self.marks), limits.NESTING)
 
+    def _skip_batches_of_numbers(self) -> None:
+        """Pass over each batch that holds only numbers, and the mark of the batch after it."""
+        while True:
+            start = self.stream.tell()
+            batch = _BATCH_OF_NUMBERS.match(self.read(9 * _BATCH + 2))
+            self.stream.seek(start + (batch.end() if batch else 0))
+            if batch is None:
+                return
+
     def marked(self) -> list[Any]:
-        items, self.stack = self.stack, self.marks.pop()
+        items, self.stack = self.stack, self.marks.pop()[0]
         return items
+
+    def batch(self, add: Callable[[list[Any]], bool]) -> None:
+        """Give the marked items to a container. `add` says whether it has kept them."""
+        items, mark = self.stack, self.marks.pop()
+        self.stack = mark[0]
+        if not add(items):
+            self._release(mark)
+        elif len(items) >= _BATCH:
+            self.abridge_if_heavy(self.stack[-1], mark)
+
+    def abridge_if_heavy(self, container: Any, mark: _Mark) -> None:
+        known, first = self.growing.get(len(self.marks), (None, mark))
+        if known is not container:
+            first = mark
+        self.growing[len(self.marks)] = container, first
+        _, held, torch_objects, _ = first
+        if torch_objects != self.torch_objects or self.held - held < _HEAVIEST_PLAIN:
+            return
+        items: Any = container.entries if isinstance(container, Record) else container
+        items.clear()
+        if isinstance(items, list):
+            items.append(SKIPPED)
+        else:
+            items[SKIPPED] = SKIPPED
+        self._release(first)
+        self.growing[len(self.marks)] = container, (self.stack, self.held, torch_objects, len(self.pinned))
 
     def take(self, count: int) -> list[Any]:
         if len(self.stack) < count:
@@ -130,17 +224,22 @@ class Unpickler:
         del self.stack[-count:]
         return items
 
-    def extend(self, items: list[Any]) -> None:
-        if not isinstance(target := self.stack[-1], Record):
-            target.extend(items)
+    def extend(self, items: list[Any]) -> bool:
+        if isinstance(target := self.stack[-1], Record):
+            return False
+        target.extend(items)
+        return True
 
-    def update(self, items: list[Any]) -> None:
+    def update(self, items: list[Any]) -> bool:
         target = self.stack[-1]
         if isinstance(target, Record):
             target.entries = target.entries or {}
             target = target.entries
-        self.memory += 24 * len(items)
-        target.update(zip(map(_key, items[::2]), items[1::2], strict=True))
+        self.held += 24 * len(items)
+        for at in range(0, len(items), 2):
+            key = items[at]
+            target[key if type(key) is str else _key(key)] = items[at + 1]
+        return True
 
     def build(self) -> None:
         state = self.stack.pop()
@@ -150,18 +249,21 @@ class Unpickler:
     def call(self, function: Any, args: Any, *_: Any) -> Any:
         if not isinstance(args, tuple):
             raise TypeError
+        if function.name.startswith("torch.") and function.name != _COMPILED:
+            self.torch_objects += 1
+            return Record(function.name, args)
         if function.name in _DICTS and not (args and isinstance(args[0], list | dict)):
             return {}
         if function.name in _DICTS:  # Python 2 passes the items as pairs
             pairs = args[0].items() if isinstance(args[0], dict) else args[0]
-            self.memory += 48 * len(pairs)
+            self.held += 48 * len(pairs)
             return {_key(key): value for key, value in pairs}
         if function.name == _COMPILED and args:  # a wrapper, whose first argument is the module
             return args[0]
         return Record(function.name, args)
 
     def qualified(self, module: Any, name: Any) -> Record:
-        self.memory += len(module) + len(name)
+        self.held += len(module) + len(name)
         return Record(module + "." + name)
 
     def persistent(self) -> Record:
@@ -169,7 +271,35 @@ class Unpickler:
         if not isinstance(identity, tuple):
             raise TypeError
         self.storages.append(identity)
+        self.torch_objects += 1
         return Record(PERSISTENT, identity)
+
+
+def is_abridged(value: Any) -> bool:
+    """Whether it is a container whose items were skipped."""
+    if isinstance(value, dict):
+        return SKIPPED in value
+    return isinstance(value, list | tuple) and len(value) > 0 and value[0] is SKIPPED
+
+
+def contents(value: Any) -> Iterable[Any]:
+    """Whatever the value refers to."""
+    if isinstance(value, Record):
+        return value.args, value.state, value.entries
+    if isinstance(value, dict):
+        return chain(value, value.values())
+    return value if isinstance(value, list | tuple) else ()
+
+
+def _weight(pinned: list[Any], most: int) -> int:
+    """The bytes that these memo entries keep alive, or `most` if that is less. What they share counts each time."""
+    weight = _MEMO_ENTRY * len(pinned)
+    while pinned and weight < most:
+        value = pinned.pop()
+        weight += sys.getsizeof(value)
+        if weight < most:
+            pinned += contents(value)
+    return min(weight, most)
 
 
 def _key(key: Any) -> Any:
@@ -191,7 +321,8 @@ def _push(cost: int, make: Callable[[Unpickler], Any]) -> Operation:
     return cost, operation
 
 
-# Only the opcodes' names come from the standard module.
+_UINT16, _UINT32, _INT32 = (struct.Struct(code).unpack for code in ("<H", "<I", "<i"))
+# The commonest operations do without `_push`, for speed. Only the opcodes' names come from the standard module.
 _OPERATIONS: dict[bytes, Operation] = {
     pickle.PROTO: (40, lambda u: u.number(1)),
     pickle.FRAME: (40, lambda u: u.number(8)),
@@ -199,17 +330,17 @@ _OPERATIONS: dict[bytes, Operation] = {
     pickle.POP: (80, lambda u: u.stack.pop()),
     pickle.POP_MARK: (80, Unpickler.marked),
     pickle.DUP: _push(80, lambda u: u.stack[-1]),
-    pickle.BINPUT: (100, lambda u: u.memo.__setitem__(u.number(1), u.stack[-1])),
-    pickle.LONG_BINPUT: (100, lambda u: u.memo.__setitem__(u.number(4), u.stack[-1])),
-    pickle.MEMOIZE: (100, lambda u: u.memo.__setitem__(len(u.memo), u.stack[-1])),
-    pickle.BINGET: _push(16, lambda u: u.memo[u.number(1)]),
-    pickle.LONG_BINGET: _push(16, lambda u: u.memo[u.number(4)]),
+    pickle.BINPUT: (8, lambda u: u.put(u.read(1)[0])),
+    pickle.LONG_BINPUT: (8, lambda u: u.put(_UINT32(u.read(4))[0])),
+    pickle.MEMOIZE: (8, Unpickler.memoize),
+    pickle.BINGET: (16, lambda u: u.stack.append(u.memo[u.read(1)[0]])),
+    pickle.LONG_BINGET: (16, lambda u: u.stack.append(u.memo[_UINT32(u.read(4))[0]])),
     pickle.NONE: _push(16, lambda u: None),
     pickle.NEWTRUE: _push(16, lambda u: True),
     pickle.NEWFALSE: _push(16, lambda u: False),
-    pickle.BININT1: _push(16, lambda u: u.number(1)),
-    pickle.BININT2: _push(48, lambda u: u.number(2)),
-    pickle.BININT: _push(48, lambda u: u.integer(4)),
+    pickle.BININT1: (16, lambda u: u.stack.append(u.read(1)[0])),
+    pickle.BININT2: (48, lambda u: u.stack.append(_UINT16(u.read(2))[0])),
+    pickle.BININT: (48, lambda u: u.stack.append(_INT32(u.read(4))[0])),
     pickle.INT: _push(48, lambda u: int(u.line())),
     pickle.LONG1: _push(56, lambda u: u.integer(u.number(1))),
     pickle.LONG4: _push(56, lambda u: u.integer(u.number(4))),
@@ -223,25 +354,25 @@ _OPERATIONS: dict[bytes, Operation] = {
     pickle.BINBYTES: _push(16, lambda u: u.blob(u.number(4))),
     pickle.BINBYTES8: _push(16, lambda u: u.blob(u.number(8))),
     pickle.BYTEARRAY8: _push(16, lambda u: u.blob(u.number(8))),
-    pickle.EMPTY_TUPLE: _push(16, lambda u: ()),
-    pickle.TUPLE1: _push(56, lambda u: tuple(u.take(1))),
-    pickle.TUPLE2: _push(56, lambda u: tuple(u.take(2))),
+    pickle.EMPTY_TUPLE: (16, lambda u: u.stack.append(())),
+    pickle.TUPLE1: (56, lambda u: u.stack.append((u.stack.pop(),))),
+    pickle.TUPLE2: (56, lambda u: u.stack.append((u.stack.pop(-2), u.stack.pop()))),
     pickle.TUPLE3: _push(56, lambda u: tuple(u.take(3))),
     pickle.TUPLE: _push(56, lambda u: tuple(u.marked())),
     pickle.EMPTY_LIST: _push(72, lambda u: []),
     pickle.EMPTY_SET: _push(72, lambda u: []),  # sets become lists
     pickle.FROZENSET: _push(72, Unpickler.marked),
     pickle.APPEND: (32, lambda u: u.extend(u.take(1))),
-    pickle.APPENDS: (32, lambda u: u.extend(u.marked())),
-    pickle.ADDITEMS: (32, lambda u: u.extend(u.marked())),
-    pickle.EMPTY_DICT: _push(72, lambda u: {}),
+    pickle.APPENDS: (32, lambda u: u.batch(u.extend)),
+    pickle.ADDITEMS: (32, lambda u: u.batch(u.extend)),
+    pickle.EMPTY_DICT: (72, lambda u: u.stack.append({})),
     pickle.SETITEM: (120, lambda u: u.update(u.take(2))),
-    pickle.SETITEMS: (120, lambda u: u.update(u.marked())),
+    pickle.SETITEMS: (120, lambda u: u.batch(u.update)),
     pickle.GLOBAL: _push(128, lambda u: u.qualified(u.line(), u.line())),
     pickle.STACK_GLOBAL: _push(128, lambda u: u.qualified(*u.take(2))),
-    pickle.REDUCE: _push(72, lambda u: u.call(*u.take(2))),
-    pickle.NEWOBJ: _push(72, lambda u: u.call(*u.take(2))),
+    pickle.REDUCE: (72, lambda u: u.stack.append(u.call(u.stack.pop(-2), u.stack.pop()))),
+    pickle.NEWOBJ: (72, lambda u: u.stack.append(u.call(u.stack.pop(-2), u.stack.pop()))),
     pickle.NEWOBJ_EX: _push(72, lambda u: u.call(*u.take(3))),
-    pickle.BUILD: (8, Unpickler.build),
+    pickle.BUILD: (8, lambda u: u.build()),
     pickle.BINPERSID: _push(80, Unpickler.persistent),
 }

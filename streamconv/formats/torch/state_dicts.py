@@ -23,6 +23,12 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _PARALLEL = "module"
 
 
+class SeveralWeightsError(SourceError):
+    """Only the user can choose among them, though each can still be described."""
+
+    likeliest: str  # as --key would give it
+
+
 class Selection(NamedTuple):
     root: str  # the key of the weights, as --key would give it
     names: dict[str, Path]  # of what lies under the root, tensors or not
@@ -142,7 +148,9 @@ def _likeliest(where: object, groups: Groups) -> Path:
             return chosen
     advice = f"Choose one with --key, or copy them all as plain tensors with --key {WHOLE}"
     lines = [_line(path, len(counts)) for path, counts in groups.items()]
-    raise SourceError(where, "holds several sets of weights:", advice, lines)
+    error = SeveralWeightsError(where, "holds several sets of weights:", advice, lines)
+    error.likeliest = _dotted(max(groups, key=lambda path: (path not in averages, path in usual, sum(groups[path]))))
+    raise error
 
 
 def _is_training_state(path: Path) -> bool:

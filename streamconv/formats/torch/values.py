@@ -7,7 +7,7 @@ from typing import Any
 
 from streamconv.core.checkpoint import PICKLED_CLASS
 from streamconv.formats.torch.objects import MOST_OBJECTS, attributes, is_module
-from streamconv.formats.torch.pickles import Record
+from streamconv.formats.torch.pickles import SKIPPED, Record, is_abridged
 from streamconv.formats.torch.tensors import is_tensor
 from streamconv.support import limits
 
@@ -57,6 +57,8 @@ class Simplifier:
             return value
         if id(value) in enclosing:
             return self._opaque("a reference to itself")
+        if is_abridged(value):
+            return self._opaque(SKIPPED.name)
         enclosing = (*enclosing, id(value))
         if isinstance(value, dict):
             return {self._key(key, enclosing): self.plain(item, enclosing) for key, item in value.items()}

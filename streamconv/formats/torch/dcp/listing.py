@@ -1,0 +1,117 @@
+"""From a distributed checkpoint's table to its weights, and to the objects that were saved with them."""
+
+import re
+from math import prod
+from typing import Any
+
+import msgspec
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.files import File, Place
+from streamconv.errors import SourceError
+from streamconv.formats import index
+from streamconv.formats.candidate import Candidate
+from streamconv.formats.torch import state_dicts
+from streamconv.formats.torch.dcp.files import METADATA, SAVE_AGAIN, is_listed, metadata_names
+from streamconv.formats.torch.dcp.metadata import read_metadata
+from streamconv.formats.torch.dcp.search import TRANSFORMED, Search
+from streamconv.formats.torch.dcp.zips import open_zip
+from streamconv.formats.torch.state_dicts import Path
+from streamconv.support import limits
+from streamconv.support.text import counted
+
+# Megatron chains several optimizers where a model has experts.
+_FLAT_TRAINING_STATE = re.compile(r"((?:chained_[0-9]+\.)*(?:optim(?:izers?)?(?:_[0-9]+)?|rng_state))\.")
+# torchtitan keeps a moving average as an optimizer's state, and leaves it out of its own exports.
+_TITANS_AVERAGE = re.compile(r"ema\.state\.(?P<weight>.+)\.ema_params")
+
+
+def recognises(candidate: Candidate) -> bool:
+    place = candidate.place
+    return place.has(METADATA) or is_listed(place.names()) if candidate.is_folder else is_listed([place.name])
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    folder = candidate.place if candidate.is_folder else candidate.place.parent
+    return Listing(folder).checkpoint(candidate.options.key)
+
+
+class Listing:
+    """What a folder's metadata lists. It is parsed once, and nothing else is opened until it is asked for."""
+
+    def __init__(self, folder: Place) -> None:
+        self.folder = folder
+        self._listings = [(folder / name).open() for name in metadata_names(folder)]
+        self.file = self._listings[0]
+        self._table = read_metadata(self._listings)
+        self.names = list(self._table.entries)  # of tensors and objects alike
+        self._files: dict[str, File] = {}
+
+    def saved_object(self, name: str) -> Any | None:
+        """The inert form of an entry that is no tensor, or None if there is no such entry."""
+        if name in self._table.transformed:
+            raise SourceError(self.folder, f"{name} is {TRANSFORMED}", "Save it again.")
+        for file_name, (home, *_) in self._table.homes({name}):
+            if home.origin is None:
+                return open_zip(self._open(file_name, name), home).root
+        return None
+
+    def checkpoint(self, key: str | None) -> Checkpoint:
+        """The weights under `key`, or else under the likeliest key."""
+        entries = self._table.entries
+        paths = {self._path(name): name for name in entries}
+        sizes = {path: prod(entry.shape) for path, name in paths.items() if (entry := entries[name])}
+        others = [path for path in paths if path not in sizes]
+        notes = []
+        if key is None and any(map(_TITANS_AVERAGE.fullmatch, entries)):
+            sizes = {path: size for path, size in sizes.items() if path[0] != "ema"}
+            notes.append("These are the trained weights. For their moving average, give --key ema")
+        selection = state_dicts.select(self.file, sizes, others, key)
+        wanted, dropped = {}, dict(selection.left_out)
+        for name, path in selection.names.items():
+            if path in sizes and not state_dicts.is_extra_state(name):
+                wanted[name] = paths[path]
+            else:
+                dropped[name.partition("/")[0]] = "not a weight"
+        limits.enforce(self.file, "the tensor count", len(wanted), limits.TENSORS)
+        search = Search(self._table, wanted.values(), has_replicas=len(self._listings) > 1)
+        search.run(self._open, remote=self.file.remote)
+        stored = search.tensors(self.file)
+        if search.diverged:
+            buffers = f"{counted(len(search.diverged), 'buffer')}, such as {min(search.diverged)}"
+            notes.append(f"The ranks differ in {buffers}. The values are those of the lowest rank.")
+        return Checkpoint(
+            place=self.folder,
+            format="PyTorch distributed (DCP)",
+            tensors={name: stored[own] for name, own in wanted.items() if own in stored},
+            files=[*self._listings, *(self._files[name] for name in sorted(self._files))],
+            wrapped=selection.wrapped,
+            dropped=dropped,
+            unreadable={name: search.unreadable[own] for name, own in wanted.items() if own not in stored},
+            checksums=search.checksums,
+            notes=notes,
+            parsing_memory=self._table.memory,
+        )
+
+    def _path(self, name: str) -> Path:
+        """Where the value lay in the dict that was saved, before DCP joined its keys with dots."""
+        if average := _TITANS_AVERAGE.fullmatch(name):
+            return "ema", average["weight"]
+        nested = self._table.nesting.get(name)
+        if isinstance(nested, tuple | list) and len(nested) > 1:
+            try:
+                return tuple(map(str, msgspec.convert(nested[: limits.NESTING], tuple[str | int, ...])))
+            except msgspec.ValidationError:
+                raise SourceError(self.file, f"is damaged at the keys of {name}", SAVE_AGAIN) from None
+        # It was saved flat, so only the plainest names can be taken for training state.
+        if found := _FLAT_TRAINING_STATE.match(name):
+            return *found[1].split("."), name[found.end() :]
+        return (name,)
+
+    def _open(self, file_name: str, name: str) -> File:
+        if file_name not in self._files:
+            place = index.member(self.folder, file_name, self.file)
+            if not self.folder.has(file_name):
+                raise SourceError(self.folder, f"{file_name}, which holds part of {name}, is missing", SAVE_AGAIN)
+            self._files[file_name] = place.open()
+        return self._files[file_name]

@@ -1,0 +1,123 @@
+"""Read a distributed checkpoint's metadata into a table.
+
+As objects a chunk takes kilobytes, and a large cluster writes millions. So each batch of them is noted in the table as
+the pickle is read, and then let go.
+"""
+
+import re
+from typing import Any
+
+from streamconv.core.files import File
+from streamconv.core.views import Shape
+from streamconv.errors import SourceError
+from streamconv.formats.torch.dcp.files import SAVE_AGAIN
+from streamconv.formats.torch.dcp.repeats import CHUNK, INDEX, STORAGE_INFO, Repeats
+from streamconv.formats.torch.dcp.table import Box, Entry, Table
+from streamconv.formats.torch.pickles import Record, Unpickler
+from streamconv.support import limits
+from streamconv.support.text import MiB
+
+_TENSOR = "torch.distributed.checkpoint.metadata.TensorStorageMetadata"
+_BYTES = "torch.distributed.checkpoint.metadata.BytesStorageMetadata"
+_WRITE_ITEM = "torch.distributed.checkpoint.planner.WriteItem"  # Megatron saves every rank's plan too
+_BUFFERS = 4 * MiB  # of the look ahead, and of the shortcut
+
+
+def read_metadata(files: list[File]) -> Table:
+    table = Table()
+    saved_to: dict[str, File] = {}
+    for file in files:
+        reader = _Reader(file, table)
+        try:
+            fields = reader.load().fields
+            if fields["state_dict_metadata"] != {} or fields["storage_data"] != {}:  # the table has taken them
+                raise TypeError
+        except (LookupError, TypeError, AttributeError):
+            raise SourceError(file, "is damaged, or is no distributed checkpoint's metadata", SAVE_AGAIN) from None
+        if isinstance(nesting := fields.get("planner_data"), dict):
+            table.nesting |= nesting
+        table.reading_memory = max(table.reading_memory, reader.memory + _BUFFERS)
+        saved_to.setdefault(_saved_to(fields.get("storage_meta")), file)
+    if len(saved_to) > 1:
+        details = [f"{file} to {folder}" for folder, file in saved_to.items()]
+        raise SourceError(
+            files[0], "the ranks are not of one save, since they were saved to different folders:", SAVE_AGAIN, details
+        )
+    return table
+
+
+class _Reader(Unpickler):
+    """Hands DCP's records to the table, in place of the containers that they were pickled in."""
+
+    def __init__(self, file: File, table: Table) -> None:
+        super().__init__(file, 0, file.size)
+        self.table, self.repeats = table, Repeats(table)
+        self.look_ahead()
+
+    def build(self) -> None:
+        super().build()
+        kind = _class_of(self.stack[-1])
+        if kind == CHUNK and self.marks:
+            self.repeats.take_chunks(self)
+        elif kind == STORAGE_INFO and self.marks and len(self.stack) % 2 == 0:
+            self.repeats.take_homes(self)
+
+    def extend(self, items: list[Any]) -> bool:
+        kind = _class_of(items[0]) if items else None
+        if kind == CHUNK:
+            self.stack[-1].extend(item if type(item) is Box else self._box(item.fields) for item in items)
+            self.table.enforce_limits(self.file)
+        return kind not in (CHUNK, _WRITE_ITEM) and super().extend(items)
+
+    def update(self, items: list[Any]) -> bool:
+        if not items or not (_class_of(items[0]) == INDEX or _class_of(items[1]) in (_TENSOR, _BYTES)):
+            return super().update(items)
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            if isinstance(key, str):
+                self.table.add_entry(self.file, key, _entry(value.fields) if value.name == _TENSOR else None)
+            elif isinstance(value, Record):
+                self._add_home(key.fields, value.fields)
+        self.table.enforce_limits(self.file)
+        return False
+
+    def abridge_if_heavy(self, container: Any, mark: object) -> None:
+        """`planner_data` is plain, however large, and all of it is needed."""
+
+    def _box(self, chunk: dict[str, Any]) -> Box:
+        return self.table.box(_size(chunk["offsets"]), _size(chunk["sizes"]))
+
+    def _add_home(self, index: dict[str, Any], info: dict[str, Any]) -> None:
+        name, file_name, offset = index["fqn"], info["relative_path"], index.get("offset")
+        if not isinstance(name, str) or not isinstance(file_name, str):
+            raise TypeError
+        if info.get("transform_descriptors"):
+            self.table.transformed.add(name)
+        origin = None if offset is None else _size(offset)
+        self.table.add_home(file_name, name, origin, offset=info["offset"], length=info["length"])
+
+
+def _class_of(value: Any) -> str | None:
+    return value.name if isinstance(value, Record) else None
+
+
+def _entry(fields: dict[str, Any]) -> Entry:
+    properties, boxes = fields["properties"].state, fields["chunks"]
+    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    if not isinstance(dtype, Record) or not isinstance(boxes, list) or set(map(type, boxes)) - {Box}:
+        raise TypeError
+    return Entry(dtype, _size(fields["size"]), list(boxes))
+
+
+def _size(record: Any) -> Shape:
+    size: Shape = record.args[0][: limits.AXES + 1]
+    if type(size) is not tuple or any(type(length) is not int or not 0 <= length < 1 << 60 for length in size):
+        raise TypeError
+    return size
+
+
+def _saved_to(storage_meta: Any) -> str:
+    """The name of the folder that it was saved to, without any number that only says whose it is."""
+    path = storage_meta.fields.get("checkpoint_id") if isinstance(storage_meta, Record) else None
+    last = path.args[-1] if isinstance(path, Record) and path.args else path
+    name = last.rstrip("/").rpartition("/")[2] if isinstance(last, str) else ""
+    return re.sub(r"(rank|node)[-_]?[0-9]+", r"\1", name)

@@ -1,0 +1,139 @@
+"""A shortcut through the two kinds of record that make up nearly all of a large `.metadata`.
+
+Each takes some 45 opcodes, always the same but for their numbers and names, so one regular expression reads it five
+times as fast. Whatever does not match, or stores in the memo something that is fetched later, is left to the unpickler.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from streamconv.core.views import Shape
+from streamconv.formats.torch.dcp.table import Box, Table
+from streamconv.formats.torch.pickles import Record, Unpickler
+
+CHUNK = "torch.distributed.checkpoint.metadata.ChunkStorageMetadata"
+INDEX = "torch.distributed.checkpoint.metadata.MetadataIndex"
+STORAGE_INFO = "torch.distributed.checkpoint.filesystem._StorageInfo"
+_BLOCK = 1 << 14
+_MEMO_BYTES_SEARCHED = 1024  # enough for a batch of 1,000 records
+_MOST_REMEMBERED = 1 << 14
+
+# In protocols 4 and 5. \x94 is MEMOIZE.
+_FETCH = rb"(h.|j....)"  # BINGET or LONG_BINGET
+_SMALL = rb"(?:K.|M..|J...[\0-\x7f])"
+_NUMBER = rb"(?:[KMJ]|\x8a\x05)((?<=K).|(?<=M)..|(?<=J)...[\0-\x7f]|(?<=\x05)....[\0-\x7f])"
+_TUPLE = rb"(%s\x85|%s{2}\x86|%s{3}\x87|\(%s{4,8}t)\x94" % ((_SMALL,) * 4)
+_SIZE = _FETCH + _TUPLE + rb"\x85\x94R\x94"
+_BEGIN = _FETCH + rb"\)\x81\x94}\x94\("  # an object of a class, and the dict of its fields
+_END = rb"ub"
+_TEXT = rb"(?:\x8c(.[ -~]*)\x94|%s)" % _FETCH
+
+_CHUNK = re.compile(_BEGIN + (_FETCH + _SIZE) * 2 + _END, re.DOTALL)
+_CHUNK_FETCHES = [CHUNK, "offsets", "torch.Size", "sizes", "torch.Size"]
+_CHUNK_MEMOS = 8
+
+_KEY = _BEGIN + _FETCH + _TEXT + _FETCH + rb"(?:%s|N)" % _SMALL + _FETCH + _SIZE + _END
+_VALUE = _BEGIN + _FETCH + _FETCH + (_FETCH + _NUMBER) * 2 + _END
+_HOME = re.compile(_KEY + _VALUE, re.DOTALL)
+_HOME_FETCHES = [INDEX, "fqn", "index", "offset", "torch.Size", STORAGE_INFO, "relative_path", "offset", "length"]
+_HOME_MEMOS = 7  # and one for its name, unless that is fetched
+
+_NOT_ZERO = re.compile(rb"[^\0]")
+_NUMBERS = re.compile(_NUMBER, re.DOTALL)
+
+
+class Repeats:
+    """Of one pickle, since what a fetch means depends on its memo."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._boxes: dict[bytes, Box] = {}
+        self._shapes: dict[bytes, Shape] = {}
+        self._home_fetches: tuple[bytes, ...] = ()  # the last that were seen to be right
+
+    def take_chunks(self, unpickler: Unpickler) -> None:
+        """Push a box for each chunk that follows."""
+        _take(unpickler, _CHUNK, self._chunk, _CHUNK_MEMOS)
+
+    def take_homes(self, unpickler: Unpickler) -> None:
+        """Note in the table each pair of an index and its place that follows."""
+        _take(unpickler, _HOME, self._home, _HOME_MEMOS + 1)
+
+    def _chunk(self, unpickler: Unpickler, found: re.Match[bytes]) -> int:
+        box = self._boxes.get(found[0])
+        if box is None:
+            kind, first_key, first_class, origin, second_key, second_class, shape = found.groups()
+            if _names(unpickler, (kind, first_key, first_class, second_key, second_class)) != _CHUNK_FETCHES:
+                return 0
+            box = self._table.box(self._shape(origin), self._shape(shape))
+            _remember(self._boxes, found[0], box)
+        unpickler.stack.append(box)
+        return _CHUNK_MEMOS
+
+    def _home(self, unpickler: Unpickler, found: re.Match[bytes]) -> int:
+        fetches = found.group(1, 2, 5, 6, 7, 9, 10, 12, 14)
+        if fetches != self._home_fetches:
+            if _names(unpickler, fetches) != _HOME_FETCHES:
+                return 0
+            self._home_fetches = fetches
+        text, fetched_name, origin, fetched_file, offset, length = found.group(3, 4, 8, 11, 13, 15)
+        if text and text[0] != len(text) - 1:
+            return 0
+        name = text[1:].decode() if text else _fetch(unpickler, fetched_name)
+        file_name = _fetch(unpickler, fetched_file)
+        if type(name) is not str or type(file_name) is not str:
+            return 0
+        start, size = int.from_bytes(offset, "little"), int.from_bytes(length, "little")
+        self._table.add_home(file_name, name, self._shape(origin), start, size)
+        return _HOME_MEMOS + 1 if text else _HOME_MEMOS
+
+    def _shape(self, opcodes: bytes) -> Shape:
+        shape = self._shapes.get(opcodes)
+        if shape is None:
+            shape = tuple(int.from_bytes(number, "little") for number in _NUMBERS.findall(opcodes))
+            _remember(self._shapes, opcodes, shape)
+        return shape
+
+
+def _take(
+    unpickler: Unpickler, pattern: re.Pattern[bytes], use: Callable[[Unpickler, re.Match[bytes]], int], most_memos: int
+) -> None:
+    """`use` takes a record and says how many memo entries it would have made, or declines it with zero."""
+    stream, last_safe = unpickler.stream, _next_fetched(unpickler) - most_memos
+    while True:
+        start, at = stream.tell(), 0
+        block = stream.read(_BLOCK)
+        while unpickler.memoized <= last_safe and (found := pattern.match(block, at)):
+            memos = use(unpickler, found)
+            if not memos:
+                break
+            unpickler.memoized += memos
+            at = found.end()
+        stream.seek(start + at)
+        if not at:
+            return
+
+
+def _next_fetched(unpickler: Unpickler) -> int:
+    """A memo index below which nothing that is still to be stored will be fetched."""
+    fetched, start = unpickler.fetched or b"", unpickler.memoized // 8
+    end = min(len(fetched), start + _MEMO_BYTES_SEARCHED)
+    found = _NOT_ZERO.search(fetched, start, end)
+    return 8 * (found.start() if found else end)
+
+
+def _fetch(unpickler: Unpickler, opcode: bytes) -> Any:
+    return unpickler.memo.get(int.from_bytes(opcode[1:], "little"))
+
+
+def _names(unpickler: Unpickler, opcodes: tuple[bytes, ...]) -> list[Any]:
+    """What these fetch: each string as it is, and each class by its name."""
+    values = [_fetch(unpickler, opcode) for opcode in opcodes]
+    return [value.name if isinstance(value, Record) and value.args is None else value for value in values]
+
+
+def _remember(cache: dict[bytes, Any], key: bytes, value: Any) -> None:
+    if len(cache) >= _MOST_REMEMBERED:
+        cache.clear()
+    cache[key] = value

@@ -1,0 +1,205 @@
+"""Distributed checkpoints, as torch's own writer saves them."""
+
+import gc
+import os
+import pickle
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint
+
+import streamconv
+from streamconv.formats.detect import locate, open_checkpoint
+from streamconv.formats.torch.dcp import Listing
+from streamconv.options import Options
+from tests.support.distributed import save_dcp
+from tests.support.outputs import assert_same_bits, tensors
+from tests.support.plain import refused
+from tests.support.servers import FileServer
+
+
+def edit_metadata(change):
+    metadata = pickle.loads(Path("in/.metadata").read_bytes())
+    change(metadata)
+    Path("in/.metadata").write_bytes(pickle.dumps(metadata))
+
+
+def chunks(metadata):
+    return metadata.state_dict_metadata["w"].chunks
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda: os.remove("in/__1_0.distcp"), "__1_0.distcp.*missing"),
+        (lambda: os.remove("in/.metadata"), "no .metadata"),
+        (lambda: os.truncate("in/__1_0.distcp", 100), "truncated"),
+        (lambda: edit_metadata(lambda m: chunks(m).pop()), "uncovered"),
+        (lambda: edit_metadata(lambda m: chunks(m).__setitem__(1, chunks(m)[0])), "overlap"),
+        (
+            lambda: edit_metadata(lambda m: [setattr(s, "relative_path", "../x") for s in m.storage_data.values()]),
+            "outside",
+        ),
+        (
+            lambda: edit_metadata(
+                lambda m: [setattr(s, "transform_descriptors", ["z"]) for s in m.storage_data.values()]
+            ),
+            "compressed",
+        ),
+    ],
+)
+def test_each_way_a_dcp_folder_can_be_wrong(spoil, cause):
+    save_dcp("in", {"w": torch.randn(4, 3)}, 2)
+    spoil()
+    with refused(cause):
+        streamconv.convert("in", "out")
+
+
+def test_torchtitans_moving_average_is_read_only_when_asked_for():
+    trained, average = torch.randn(4), torch.randn(4)
+    save_dcp("in", {"norm.weight": trained, "ema": {"state.norm.weight.ema_params": average}}, 2)
+    assert "--key ema" in streamconv.inspect("in").source.notes[0]
+    for key, expected in ((None, trained), ("ema", average)):
+        streamconv.convert("in", "out", key=key, overwrite=True)
+        assert_same_bits(tensors(), {"norm.weight": expected})
+
+
+def test_what_is_no_weight_is_not_opened():
+    training = ("optimizer.state.exp_avg.w", "chained_1.optimizer.distributed.dp_group_idx_0.param", "rng_state.0")
+    state = {"norm.weight": torch.randn(1)} | {name: torch.randn(2, 9) for name in training}
+    save_dcp("in", state | {"fc._extra_state/shard_0_1": torch.ones(2)}, 2)
+    os.remove("in/__1_0.distcp")
+    assert list(open_checkpoint("in", Options()).tensors) == ["norm.weight"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_saved_object_can_be_read():
+    torch.distributed.checkpoint.save({"w": torch.ones(2), "common": (1, "two")}, checkpoint_id="in", no_dist=True)
+    listing = Listing(locate("in"))
+    assert [listing.saved_object(name) for name in ("common", "w", "absent")] == [(1, "two"), None, None]
+
+
+def varied_state():
+    shapes = [(), (7,), (300, 2), (70_000,), (5, 3, 4), (6, 2, 1, 3), (6, 1, 2, 1, 2)]
+    names = ("a", "\u00e9\u0114", "long" * 70)
+    return {f"{name}.{n}.weight": torch.randn(shape) for name in names for n, shape in enumerate(shapes)}
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_metadata_of_any_protocol_with_records_fetched_again(protocol):
+    """Most records take a shortcut in protocols 4 and 5. Those that Megatron's saved plans refer to cannot."""
+    state = varied_state()
+    save_dcp("in", state, 5)
+    metadata = pickle.loads(Path("in/.metadata").read_bytes())
+    metadata.again = [list(metadata.storage_data)[::7], metadata.state_dict_metadata["a.2.weight"].chunks[3].sizes]
+    Path("in/.metadata").write_bytes(pickle.dumps(metadata, protocol))
+    streamconv.convert("in", "out")
+    assert_same_bits(tensors(), state)
+
+
+def test_a_chunk_may_lie_beyond_four_gigabytes():
+    state = {f"w{n}": torch.randn(4) for n in range(9)}
+    save_dcp("in", state, 1)
+    content = Path("in/__0_0.distcp").read_bytes()
+    with open("in/__0_0.distcp", "wb") as file:
+        file.seek(5 << 30)
+        file.write(content)
+    edit_metadata(lambda m: [setattr(home, "offset", home.offset + (5 << 30)) for home in m.storage_data.values()])
+    streamconv.convert("in", "out")
+    assert_same_bits(tensors(), state)
+
+
+def test_the_metadata_takes_a_few_bytes_a_chunk():
+    save_dcp("in", {f"w{n}": torch.ones(32, 1) for n in range(32)}, 32)
+    tracemalloc.start()
+    listing = Listing(locate("in"))
+    gc.collect()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert len(listing.names) == 32
+    assert held < 200 * 32 * 32
+
+
+def test_a_chunk_that_only_resembles_the_others_is_refused():
+    save_dcp("in", {"a": torch.ones(2, 3), "b": torch.ones(2, 3)}, 2)
+    save_dcp("other", {"a": torch.ones(2, 3), "b": torch.ones(6, 1)}, 2)
+    shutil.copy("other/__1_0.distcp", "in")
+    with refused("its chunk of b is not the one"):
+        streamconv.convert("in", "out")
+
+
+def test_verify_finds_a_flipped_bit_in_any_chunk():
+    save_dcp("in", {"w": torch.ones(4, 3)}, 4)
+    with open("in/__3_0.distcp", "r+b") as file:
+        file.seek(open_checkpoint("in", Options()).tensors["w"].chunks[3].offset)
+        file.write(b"\1")
+    streamconv.convert("in", "out")
+    with refused("__3_0.distcp.*fails its CRC"):
+        streamconv.verify("in", "out")
+
+
+def test_a_remote_folder():
+    state = {"a": torch.randn(20, 3), "b": torch.randn(20, 3)}
+    save_dcp("in", state, 10)
+    with FileServer("in") as server:
+        streamconv.convert(f"{server.url}/", "out")
+    assert_same_bits(tensors(), state)
+
+
+def save_by_rank(path, state, ranks=3):
+    save_dcp(path, state, ranks, axis=lambda name, tensor: 0 if tensor.dim() > 1 else None, collectives=False)
+
+
+def test_each_rank_may_have_its_own_metadata():
+    state = {"fc.weight": torch.randn(4, 3), "norm.weight": torch.randn(3), "count": torch.tensor(3)}
+    save_by_rank("in", {"model": state, "optimizer": {"state": {"exp_avg": torch.ones(4, 3)}}})
+    for source in ("in", "in/__1.metadata"):
+        streamconv.convert(source, "out", overwrite=True)
+        assert_same_bits(tensors(), state)
+
+
+@pytest.mark.parametrize(
+    ("lost", "cause"),
+    [
+        ("__1.metadata __1_0.distcp", "no __1.metadata"),
+        ("__2.metadata", "no __2.metadata"),
+        ("__2.metadata __2_0.distcp", "uncovered"),
+    ],
+)
+def test_a_rank_without_its_metadata_is_refused(lost, cause):
+    save_by_rank("in", {"w": torch.randn(6, 3)})
+    for name in lost.split():
+        os.remove(f"in/{name}")
+    with refused(cause):
+        streamconv.convert("in", "out")
+
+
+def with_a_rank_of(other, saved_to="other/in"):
+    save_by_rank(saved_to, other)
+    for name in ("__1.metadata", "__1_0.distcp"):
+        shutil.copy(f"{saved_to}/{name}", "in")
+
+
+@pytest.mark.parametrize(
+    ("other", "saved_to", "cause"),
+    [
+        ({"norm.weight": torch.zeros(3)}, "other/in", "norm.weight.*other values on each"),
+        ({"norm.weight": torch.ones(4)}, "other/in", "not of the dtype and shape"),
+        ({"norm.weight": torch.ones(3)}, "step-2", "not of one save.*step-2"),
+    ],
+)
+def test_ranks_that_disagree_are_refused(other, saved_to, cause):
+    save_by_rank("in", {"norm.weight": torch.ones(3)})
+    with_a_rank_of(other, saved_to)
+    with refused(cause):
+        streamconv.convert("in", "out")
+
+
+def test_running_statistics_are_the_lowest_ranks():
+    save_by_rank("in", {"norm.running_mean": torch.ones(3)})
+    with_a_rank_of({"norm.running_mean": torch.zeros(3)})
+    assert "norm.running_mean" in streamconv.convert("in", "out").plan.notes[0]
+    assert_same_bits(tensors(), {"norm.running_mean": torch.ones(3)})
