@@ -48,6 +48,7 @@ ARGS = {
     "moe_router_score_function": "softmax",
     "moe_router_load_balancing_type": "aux_loss",
     "moe_grouped_gemm": False,
+    "moe_use_legacy_grouped_gemm": False,
     "transformer_impl": "transformer_engine",
     "tensor_model_parallel_size": 1,
     "pipeline_model_parallel_size": 1,

@@ -161,7 +161,10 @@ def save_torch_dist(args, state, run="run", step=500, release=21, optimizer=True
     if optimizer:
         for kind, chunk in list(product(("exp_avg", "exp_avg_sq"), chunks)):
             moment = torch.zeros(()).expand(chunk.values.shape)
-            chunks.append(chunk._replace(name=f"optimizer.state.{kind}.{chunk.name}", values=moment))
+            name = f"optimizer.state.{kind}.{chunk.name}"
+            if args.expert_model_parallel_size > 1:  # the experts then have an optimizer of their own
+                name = f"chained_{int('.experts.' in name)}.{name}"
+            chunks.append(chunk._replace(name=name, values=moment))
     if release >= 19:
         objects["common_state/shard_0_1"] = saved([common_state(args, step, release)])
     else:
@@ -196,10 +199,20 @@ def own_layer(args, state, layer, tensor_rank, expert_rank):
             own[stored_name(args, layer, name, legacy=True)] = piece
             continue
         matrix = name.removeprefix("mlp.experts.experts.")
-        for e, expert in enumerate(tensor.chunk(args.expert_model_parallel_size)[expert_rank]):
-            stored = f"mlp.experts.{matrix}{e}" if args.moe_grouped_gemm else f"mlp.experts.local_experts.{e}.{matrix}"
-            own[stored] = own_slice(name, expert, tensor_rank, expert_tensor_ranks(args))
+        group = tensor.chunk(args.expert_model_parallel_size)[expert_rank]
+        own |= own_experts(args, matrix, [own_slice(name, e, tensor_rank, expert_tensor_ranks(args)) for e in group])
     return own
+
+
+def own_experts(args, matrix, experts):
+    if args.moe_use_legacy_grouped_gemm:  # its kernel views one matrix as (experts, in, out), whatever the shape says
+        flat = torch.stack([expert.T for expert in experts])
+        if "linear_fc1" in matrix:
+            return {"mlp.experts.weight1": flat.reshape(args.hidden_size, -1)}
+        return {"mlp.experts.weight2": flat.reshape(-1, args.hidden_size)}
+    if args.moe_grouped_gemm:
+        return {f"mlp.experts.{matrix}{e}": expert for e, expert in enumerate(experts)}
+    return {f"mlp.experts.local_experts.{e}.{matrix}": expert for e, expert in enumerate(experts)}
 
 
 def own_model(args, state, layers, tensor_rank, expert_rank):

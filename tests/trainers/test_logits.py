@@ -69,6 +69,7 @@ def megatron_cases():
                 ("llama", "virtual", TP | VIRTUAL | TIED),
                 ("llama", "uneven", PP | {"decoder_first_pipeline_num_layers": 1}),
                 ("mixtral", "virtual-grouped", TP | VIRTUAL | EP | {"moe_grouped_gemm": True}),
+                ("mixtral", "older-grouped", TP | EP | LOCAL | OLDER | {"moe_use_legacy_grouped_gemm": True}),
             ]
         for member, name, changes in variants:
             yield f"{member}-{form}-{name}", partial(from_megatron, save, member, **changes)
