@@ -122,6 +122,19 @@ def model_chunks(args, state):
                 yield from chunks_of(name, stored, expert, expert_tensor_ranks(args), first_rank, *place)
 
 
+def as_singleton(chunk):
+    """With `singleton_local_shards`, each expert is a tensor of its own, and so is each half of linear_fc1."""
+    name, whole, origin, values, rank = chunk
+    if ".experts." in name:
+        name = name.replace("experts.linear", f"experts.{origin[0]}.linear")
+        whole, origin, values = whole[1:], origin[1:], values[0]
+    if name.endswith("linear_fc1.weight"):
+        half, row = divmod(origin[0], whole[0] // 2)
+        name += ("_w", "_v")[half]
+        whole, origin = (whole[0] // 2, whole[1]), (row, origin[1])
+    return Chunk(name, whole, origin, values, rank)
+
+
 def write_chunk(file, chunk):
     torch.save(chunk.values.clone(), file)
 
@@ -149,10 +162,14 @@ def save_chunks(folder, chunks, objects, write_chunk):
     write(folder / ".metadata", pickle.dumps(dcp.Metadata(entries, storage_data=homes)))
 
 
-def save_torch_dist(args, state, run="run", step=500, release=21, optimizer=True, write_chunk=write_chunk):
+def save_torch_dist(
+    args, state, run="run", step=500, release=21, optimizer=True, singleton=False, write_chunk=write_chunk
+):
     """`release` is Megatron-Core's minor version."""
     folder = start_step(run, step)
     chunks, nothing = list(model_chunks(args, state)), saved([None])
+    if singleton:
+        chunks = list(map(as_singleton, chunks))
     objects = {"rng_state/shard_0.0_1.1": nothing}
     for chunk in chunks:
         if "linear" in chunk.name and chunk.name.endswith(".weight"):

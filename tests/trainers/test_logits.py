@@ -76,6 +76,9 @@ def megatron_cases():
 
 
 CASES = dict(megatron_cases())
+CASES["qwen3_moe-torch_dist-singleton"] = partial(
+    from_megatron, partial(save_torch_dist, singleton=True), "qwen3_moe", moe_layer_freq=2, **TP
+)
 for generation in titan.GENERATIONS:
     for member in ("llama", "qwen3", "qwen3_moe"):
         CASES[f"{member}-titan-{generation}"] = partial(from_titan, generation, member)
