@@ -296,7 +296,9 @@ def test_adapters_alone_are_refused():
     save_zero(torch.nn.ModuleDict({"q_proj": layer}), 3, exclude_frozen=True)
     with refused("LoRA adapters alone"):
         converted()
-    live = save_zero(torch.nn.ModuleDict({"q_proj": layer}), 3)
+    assert len(converted(from_="none")) == 4
+    shutil.rmtree("run")
+    live = save_zero(torch.nn.ModuleDict({"q_proj": layer}), 1)
     assert_same_bits(converted(), live)
 
 

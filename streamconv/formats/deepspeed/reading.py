@@ -23,7 +23,7 @@ from streamconv.support.text import counted
 _MODULE = "module"
 _PLACEHOLDER_SHAPES = ((0,), (1,))
 _SWITCHES = {"bf16": BF16, "bfloat16": BF16, "fp16": F16}  # sections of ds_config
-_ADAPTER = re.compile(r"(^|\.)lora_")
+_ADAPTER = re.compile(r"(?<![^.])lora_")
 _MASTERS = "The weights are the float32 masters."
 _EXCLUDED = (
     "A save with exclude_frozen_parameters lacks the weights that were not trained. "
@@ -73,6 +73,10 @@ def read(candidate: Candidate) -> Checkpoint:
         model = _from_slices(tag, archive, model, wants_masters=wants_masters)
     elif wants_masters:
         model = _with_masters(tag, archive, model)
+    if top.get("frozen_param_shapes") is not None:  # so none was excluded
+        return model
+    if candidate.options.from_ != "none":
+        _refuse_adapters_alone(model)
     return _with_exclusions(model, top)
 
 
@@ -225,15 +229,20 @@ def _own_names(model: Checkpoint, names: list[str]) -> dict[str, str]:
     return {name: by_stored.get(name, plain[name]) for name in names}
 
 
-def _with_exclusions(model: Checkpoint, top: dict[Any, Any]) -> Checkpoint:
-    """Refuse adapters without their base, and explain any other gap that exclude_frozen_parameters has left."""
-    adapted = [name.partition(".lora_")[0] for name in model.tensors if _ADAPTER.search(name)]
-    if adapted and not any(f"{adapted[0]}.{inner}weight" in model.tensors for inner in ("", "base_layer.", "linear.")):
+def _refuse_adapters_alone(model: Checkpoint) -> None:
+    """Refuse if a module has an adapter and nothing else."""
+    found = next(filter(None, map(_ADAPTER.search, model.tensors)), None)
+    if found is None:
+        return
+    module = found.string[: found.start()]
+    if all(_ADAPTER.search(name) for name in model.tensors if name.startswith(module)):
         cause = "holds LoRA adapters alone (lora_*): the frozen weights of their base model were excluded from the save"
-        advice = "Name the adapter's folder, which has adapter_config.json, or merge it into its base with PEFT."
+        advice = "Name the adapter's folder, which has adapter_config.json. --from none writes them as plain tensors."
         raise SourceError(model.place, cause, advice)
-    if top.get("frozen_param_shapes") is not None:
-        return model
+
+
+def _with_exclusions(model: Checkpoint, top: dict[Any, Any]) -> Checkpoint:
+    """The model, with the reason for any gap that exclude_frozen_parameters has left."""
     if one_rank.zero_stage(top) < 2:  # these stages do not record whether any were excluded
         return replace(model, if_missing=f"Check that the config is this run's. {_EXCLUDED}")
     note = "It was saved without its frozen weights, if it had any."
