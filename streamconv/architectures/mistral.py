@@ -33,6 +33,7 @@ MISTRAL = LLAMA.extend(
     },
     without=["attention_bias", "mlp_bias"],
     respell=_respell,
+    traits=LLAMA.traits | {"^use_sliding_window$": (True,)},  # it has no such switch
 )
 
 MIXTRAL = MISTRAL.extend(
@@ -52,6 +53,7 @@ MIXTRAL = MISTRAL.extend(
     },
     counts={experts.EXPERT: _EXPERTS},
     without=experts.DENSE_MLP,
+    implied={"norm_topk_prob": True},
     synonyms={
         "num_experts": _EXPERTS,
         experts.ROUTER: _ROUTER,

@@ -1,5 +1,6 @@
 """Qwen2, a Llama with biases on q, k and v; Qwen3, one with norms on q and k; and Qwen3-MoE, a Qwen3 with experts."""
 
+from collections.abc import Collection
 from typing import Any, Literal
 
 from streamconv.architectures import experts
@@ -34,9 +35,24 @@ def _respell(document: dict[str, Any]) -> dict[str, Any]:
     return document | {_WINDOW: None, _FIRST: 0}
 
 
+def _after_set(document: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
+    """A window that is set is meant to be on. And a saved list of the layers' types would overrule any change."""
+    after = dict(document)
+    if _WINDOW in changed and _SWITCH not in changed:
+        after[_SWITCH] = document[_WINDOW] is not None
+        if _FIRST not in changed and not document.get(_SWITCH):
+            after[_FIRST] = 0
+    is_outdated = _SWITCH in changed or _FIRST in changed or after.get(_SWITCH) != document.get(_SWITCH)
+    if is_outdated and _TYPES not in changed:
+        after.pop(_TYPES, None)
+    return after
+
+
 def _complete(config: Config) -> tuple[Config, list[str]]:
     """Say which layers slide only if some do and some do not, so that a layout with one window can take the rest."""
     config, problems = LLAMA.complete(config)
+    if config.basis(_FIRST) is Basis.SET and config.basis(_TYPES) is not Basis.SET:
+        config = config.with_values({_TYPES: Value(None, f"--set {_FIRST}", Basis.DERIVED)})
     types = _layer_types(config.values)
     if len(types) != config[_LAYERS]:
         problems.append(f"{_TYPES} has {len(types)} entries, for {config.describe(_LAYERS)}")
@@ -97,6 +113,7 @@ QWEN2 = LLAMA.extend(
     respell=_respell,
     complete=_complete,
     spell=_spell,
+    after_set=_after_set,
 )
 
 QWEN3 = LLAMA.extend(
@@ -108,6 +125,7 @@ QWEN3 = LLAMA.extend(
     respell=_respell,
     complete=_complete,
     spell=_spell,
+    after_set=_after_set,
     traits=LLAMA.traits | {r"^(use_)?qk_?(layer_?)?norm$": (True,)},
 )
 

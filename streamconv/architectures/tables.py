@@ -124,12 +124,15 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
     fields: dict[str, Field]
     weights: dict[str, Weight]  # in the order in which the model uses them
     complete: Completion
+    implied: dict[str, Any] = {}  # what it computes with, for a relative's field that has no `usual`
     synonyms: dict[str, str] = {}  # what a relative calls a key or a weight, and its own name for it
     # Other tensors in which transformers holds these weights, joined, and stacked on any index that the name lacks.
     in_memory: dict[str, tuple[str, ...]] = {}
     derived: tuple[str, ...] = ()  # keys that `complete` adds, for layouts that record them
     respell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # a config, with several spellings brought to one
     spell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # the fields' values, as config.json should have them
+    # A config.json after --set changed these keys, with those that depend on them made to agree.
+    after_set: Callable[[dict[str, Any], Collection[str]], dict[str, Any]] = lambda document, _: document
     # What it always does. Each is a pattern for keys in other people's configs, and the only values that say the same.
     traits: dict[str, tuple[Any, ...]] = {}
     words: tuple[str, ...] = ()  # values that are true of it under any key, in lower case and without punctuation

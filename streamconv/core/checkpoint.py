@@ -31,6 +31,7 @@ class ConfigSource(Struct, frozen=True):
     assumed: frozenset[str] = frozenset()  # the keys whose values that place does not record
     beside: bool = False  # it merely lies beside the checkpoint, so neither may overrule the other
     unread: dict[str, Any] = {}  # settings that its format knows to change the output, and that `values` cannot say
+    binding: bool = False  # it is the trainer's own record, which not even --config may contradict
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):

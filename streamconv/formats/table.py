@@ -17,7 +17,6 @@ from streamconv.formats.llmc import gpt2 as llmc_gpt2
 from streamconv.formats.llmc import llama as llmc_llama
 from streamconv.formats.megatron import distributed as megatron_distributed
 from streamconv.formats.megatron import legacy as megatron_legacy
-from streamconv.formats.torch import dcp
 from streamconv.formats.torch import file as torch_file
 
 LayOut = Callable[[dict[str, Any], dict[str, Recipe]], tuple[bytes, Table]]
@@ -41,9 +40,8 @@ SINGLE_FILES = (
     Format("safetensors", safetensors.recognises, safetensors.read_candidate),
 )
 FORMATS = (
-    Format("megatron", megatron_distributed.recognises, megatron_distributed.read, takes_key=True),
     Format("megatron-legacy", megatron_legacy.recognises, megatron_legacy.read, takes_key=True),
-    Format("dcp", dcp.recognises, dcp.read, takes_key=True),
+    Format("dcp", megatron_distributed.recognises, megatron_distributed.read, takes_key=True),
     Format("deepspeed", deepspeed.recognises, deepspeed.read, takes_key=True, has_master_weights=True),
     Format("fsdp", fsdp.recognises, fsdp.read),
     Format("meta-ranks", ranks.recognises, ranks.read, takes_key=True),

@@ -16,7 +16,7 @@ def config_document(layout: Layout, config: Config) -> dict[str, Any]:
     config.require(*(key for key, rule in layout.keys.items() if rule.key and _is_needed(layout, key)))
     document: dict[str, Any] = {}
     for key, rule in layout.keys.items():
-        field, value = layout.architecture.fields.get(key), config.get(key)
+        field, value = layout.architecture.fields.get(key), layout.architecture.implied.get(key, config.get(key))
         if not rule.key or (value is None and not (field and null_turns_it_off(field, rule))):
             continue
         if rule.when_true is not None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
-from streamconv.architectures import members
+from streamconv.architectures import members, relatives_fields
 from streamconv.architectures.tables import Architecture, Weight
 from streamconv.core.file_names import CONFIG
 from streamconv.core.names import Template, every_index
@@ -84,6 +84,7 @@ class Marks(Struct, frozen=True, forbid_unknown_fields=True):
     has: tuple[str, ...] = ()  # keys of its config
     lacks: tuple[str, ...] = ()
     file: str | None = None  # in its folder
+    no_file: str | None = None
 
 
 class Dialect(Struct, frozen=True, forbid_unknown_fields=True):
@@ -166,17 +167,17 @@ class Layout(RuleFile, frozen=True, kw_only=True):
 
     def for_member(self, member: Architecture) -> Layout | None:
         """The same rules for a member of its family. None for another, or for one that their code cannot build."""
-        if member is self.architecture:
-            return self
         keys = {member.own_name(key): rule for key, rule in self.keys.items()}
-        fixed = {key for key, rule in keys.items() if rule.default not in (UNSET, None)}
-        if member not in members(self.architecture) or not fixed <= {*member.fields, *member.derived}:
+        fixed = {key for key, rule in keys.items() if rule.default not in (UNSET, member.implied.get(key))}
+        lacked = fixed - {*member.fields, *member.derived}
+        # A default for the experts is nothing to a dense model.
+        if member not in members(self.architecture) or lacked & relatives_fields(member).keys():
             return None
         # One key turns on all four biases of attention, so it cannot give the three that Qwen2 has.
         switched = (name for name, weight in self.architecture.weights.items() if weight.when in keys)
         if any(name in member.weights and member.weights[name].when is None for name in switched):
             return None
-        return replace(self, architecture=member, keys=keys)
+        return self if member is self.architecture else replace(self, architecture=member, keys=keys)
 
 
 def in_memory_rules(architecture: Architecture) -> list[Rule]:

@@ -10,13 +10,14 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any, NamedTuple
 
-from streamconv.architectures import ARCHITECTURES, members
+from streamconv.architectures import members
 from streamconv.architectures.tables import Activation, activation_name
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import Basis, Config
 from streamconv.errors import ConfigError
+from streamconv.mapping.relatives import lost_values
 from streamconv.mapping.rules import Layout
-from streamconv.mapping.values import SECTIONS, as_number, sections_of
+from streamconv.mapping.values import SECTIONS, Statements, as_number
 
 
 def _words(*alternatives: str) -> re.Pattern[str]:
@@ -80,20 +81,31 @@ def may_compute(key: str) -> bool:
 
 
 def unread_keys(
-    layout: Layout, config: Config, sources: Sequence[ConfigSource], ignored: Collection[str]
+    where: object, layout: Layout, config: Config, statements: Statements, ignored: Collection[str]
 ) -> list[UnreadKey]:
     """A key that only says what the model does anyway, such as `activation: silu` of a Llama, is not among them."""
     read = _read_keys(layout, config)
     patterns = [*ignored, *layout.ignore, *layout.architecture.inert]
-    unsupported = {*layout.unsupported, *_keys_of_other_members(layout)}
-    found = known_to_compute(sources, ignored)
-    for source in sources:
+    found = known_to_compute(statements.sources, ignored)
+    for key, lost in lost_values(where, layout, statements, layout.keys).items():
+        spelling = layout.keys[key].key or key
+        if not any(fnmatchcase(spelling, pattern) for pattern in patterns):
+            found.append(UnreadKey(lost.origin, spelling, lost.value, means=None))
+    for source in statements.sources:
         for path, value in islice(_entries(layout, source.values, (), read, patterns), _MOST_KEYS):
-            if path[-1] in unsupported and not _is_off(value):
-                found.append(UnreadKey(source.origin, ".".join(path), value, means=None))
+            if path[-1] in layout.unsupported and not _is_off(value):
+                found.append(UnreadKey(source.origin, ".".join(path), value, _relatives_key(layout, path)))
             elif _disagrees(layout, config, path, value):
-                found.append(UnreadKey(source.origin, ".".join(path), value, _meaning(layout, path)))
+                means = _meaning(layout, path) or _relatives_key(layout, path)
+                found.append(UnreadKey(source.origin, ".".join(path), value, means))
     return found
+
+
+def _relatives_key(layout: Layout, path: tuple[str, ...]) -> str | None:
+    """The key, if setting it would make the model another member of the family."""
+    architecture = layout.architecture
+    others = (member for member in members(architecture) if member.weights.keys() <= architecture.weights.keys())
+    return path[-1] if any(path[-1] in member.fields for member in others) else None
 
 
 def known_to_compute(sources: Sequence[ConfigSource], ignored: Collection[str]) -> list[UnreadKey]:
@@ -122,32 +134,12 @@ def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey])
     raise ConfigError(where, cause, advice, details)
 
 
-def loses_a_setting(layout: Layout, sources: Sequence[ConfigSource], overrides: Collection[str]) -> bool:
-    """Whether a value is given that only another member of the family has, such as a window for a Llama."""
-    architecture, theirs = layout.architecture, _keys_of_other_members(layout)
-    relatives_keys = {key for member in members(architecture) for key in member.fields}
-    if any(key in relatives_keys and key not in architecture.fields for key in overrides):
-        return True
-    return any(not _is_off(section.values.get(key)) for section in sections_of(sources) for key in theirs)
-
-
-def _keys_of_other_members(layout: Layout) -> list[str]:
-    """The layout's keys for values that another member of the family has, and this one lacks."""
-    architecture = layout.architecture
-    # The keys of experts say nothing of a model that has none, and one that a trait speaks of is judged by that.
-    alike = (other for other in ARCHITECTURES.values() if other.counts.keys() == architecture.counts.keys())
-    theirs = {key for other in alike for key in other.fields} - architecture.fields.keys()
-    rules = (rule for key, rule in layout.keys.items() if key in theirs and not _trait(layout, key))
-    return [spelling for rule in rules for spelling in (rule.key, *rule.also) if spelling]
-
-
 def _read_keys(layout: Layout, config: Config) -> set[str]:
     architecture = layout.architecture
     read = {*architecture.fields, *architecture.derived, *layout.flags}
     read.update(rule.optional for rule in layout.rules if isinstance(rule.optional, str))
     for key, rule in layout.keys.items():
-        if key in architecture.fields or key in architecture.derived:
-            read.update(filter(None, (f"{rule.within}.{rule.key}" if rule.within else rule.key, *rule.also)))
+        read.update(filter(None, (f"{rule.within}.{rule.key}" if rule.within else rule.key, *rule.also)))
         if config.get(key):
             read.update(spelling for spellings in rule.entries.values() for spelling in spellings)
     return read
@@ -186,8 +178,9 @@ def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any
         is_activation = layout.architecture.fields[meant].type is Activation
         return bool(config[meant] != (activation_name(str(value)) if is_activation else as_number(value)))
     architecture, plain = layout.architecture, _plain(value)
-    if agreeing := _trait(layout, key):
-        return _plain(as_number(value)) not in agreeing
+    for pattern, agreeing in architecture.traits.items():
+        if re.search(pattern, key):
+            return _plain(as_number(value)) not in agreeing
     if _is_off(value) or plain in architecture.words or (isinstance(plain, str) and _IMPLEMENTATION.search(plain)):
         return False
     if isinstance(plain, str) and _ARITHMETIC_VALUE.fullmatch(plain) and not _LABEL.search(key):
@@ -197,12 +190,6 @@ def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any
     if _RATIO.search(key) and not _SCORE_SCALE.search(key) and not isinstance(value, bool) and as_number(value) == 1:
         return False
     return may_compute(key)
-
-
-def _trait(layout: Layout, key: str) -> tuple[Any, ...]:
-    """The only values of this key that are true of the architecture. None at all, if it has no such trait."""
-    traits = layout.architecture.traits
-    return next((agreeing for pattern, agreeing in traits.items() if re.search(pattern, key)), ())
 
 
 def _key_of(path: tuple[str, ...]) -> str:

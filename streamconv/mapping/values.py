@@ -27,32 +27,48 @@ class Statements(NamedTuple):
 
 def read_config(where: object, layout: Layout, statements: Statements) -> Config:
     """Every value that is stated or implied, before the tensors have their say."""
+    architecture, fields = layout.architecture, layout.architecture.fields
+    overrides = {architecture.own_name(path): value for path, value in statements.overrides.items()}
+    whole = {key: value for key, value in overrides.items() if key in fields or key in layout.flags}
+    entries = read_values(where, layout, statements._replace(overrides=overrides), fields)
+    spellings = {key: rule.key for key, rule in layout.keys.items() if rule.key}
+    hints = {key: rule.ask for key, rule in layout.keys.items() if rule.ask and key in fields}
+    config = Config(str(where), entries, spellings, hints)
+    starts = {key: rule.start for key, rule in layout.keys.items() if rule.start and config.get(key) is None}
+    rest = {path: value for path, value in overrides.items() if path not in whole}
+    changed = architecture.normalised(overridden(config.values | starts, rest, fields))
+    return config.with_values(
+        {key: _as_set(key, value, fields[key]) for key, value in changed.items() if key in fields}
+    )
+
+
+def read_values(where: object, layout: Layout, statements: Statements, fields: Mapping[str, Field]) -> dict[str, Value]:
+    """Those of these fields that --set gives whole, that a config states, or that have a default."""
     architecture = layout.architecture
     sections = [replace(s, values=architecture.normalised(s.values)) for s in sections_of(statements.sources)]
-    spellings = {key: rule.key for key, rule in layout.keys.items() if rule.key}
-    own_keys = {spelling for key, spelling in spellings.items() if spelling != key}
+    own_keys = {rule.key for key, rule in layout.keys.items() if rule.key not in (None, key)}
     defaults = _Defaults(
         layout=layout,
         dialect=_dialect(layout, statements),
         has_config=any(own_keys & section.values.keys() for section in sections),
         from_transformers=any(section.values.get("model_type") == architecture.name for section in sections),
     )
-    overrides = {architecture.own_name(k): value for k, value in statements.overrides.items() if k not in layout.flags}
+    overrides = architecture.normalised({key: value for key, value in statements.overrides.items() if key in fields})
     entries = {}
-    for key, field in architecture.fields.items():
-        stated = None
-        if key not in overrides:
-            stated = _read_value(where, key, field, layout.keys.get(key, KeyRule()), sections)
+    for key, field in fields.items():
+        if key in overrides:
+            entries[key] = _as_set(key, overrides[key], field)
+            continue
+        is_partly_set = any(path.startswith(f"{key}.") for path in statements.overrides)
+        rule = layout.keys.get(key, KeyRule())
+        stated = _read_value(where, key, field, rule, sections, must_agree=field.computes and not is_partly_set)
         if entry := stated or defaults.value(key, field):
             entries[key] = entry
-    fields = architecture.fields
-    hints = {key: rule.ask for key, rule in layout.keys.items() if rule.ask and key in fields}
-    config = Config(str(where), entries, spellings, hints)
-    starts = {key: rule.start for key, rule in layout.keys.items() if rule.start and config.get(key) is None}
-    changed = architecture.normalised(overridden(config.values | starts, overrides, fields))
-    return config.with_values(
-        {key: as_set(checked(key, value, fields[key].type, "--set")) for key, value in changed.items() if key in fields}
-    )
+    return entries
+
+
+def _as_set(key: str, value: Any, field: Field) -> Value:
+    return as_set(checked(key, value, field.type, "--set"))
 
 
 class _Defaults(NamedTuple):
@@ -93,15 +109,24 @@ def _dialect(layout: Layout, statements: Statements) -> Dialect | None:
     return None
 
 
-def _read_value(where: object, key: str, field: Field, rule: KeyRule, sections: list[ConfigSource]) -> Value | None:
-    """The first that is stated. The checkpoint and the config beside it must agree on what the model computes."""
-    own = next(_stated(key, field, rule, [section for section in sections if not section.beside]), None)
-    if own and not field.computes:
+def _read_value(
+    where: object, key: str, field: Field, rule: KeyRule, sections: list[ConfigSource], *, must_agree: bool
+) -> Value | None:
+    """The first that is stated. A config beside the checkpoint, and a trainer's binding record, must agree with it."""
+
+    def first(among: list[ConfigSource]) -> Value | None:
+        return next(_stated(key, field, rule, among), None)
+
+    own = first([section for section in sections if not section.beside])
+    if own and not must_agree:
         return own
-    beside = next(_stated(key, field, rule, [section for section in sections if section.beside]), None)
-    if own and beside and own.value != beside.value:
-        cause = f"two configs disagree: {key} = {own.value} ({own.origin}), but {beside.value} ({beside.origin})"
-        raise ConfigError(where, cause, f"Choose with --set {key}=VALUE, or name one with --config.")
+    beside = first([section for section in sections if section.beside])
+    binding = first([section for section in sections if section.binding and key not in section.assumed])
+    for other in (binding, beside):
+        if own and other and own.value != other.value:
+            cause = f"two configs disagree: {key} = {own.value} ({own.origin}), but {other.value} ({other.origin})"
+            advice = f"Choose with --set {key}=VALUE" + ("" if binding else ", or name one with --config.")
+            raise ConfigError(where, cause, advice)
     return own or beside
 
 
@@ -137,7 +162,8 @@ def _stated(key: str, field: Field, rule: KeyRule, sections: list[ConfigSource])
         for table, spelling in [(own_table, rule.key), *((section.values, other) for other in (*rule.also, key))]:
             if not spelling or not isinstance(table, dict) or spelling not in table:
                 continue
-            if _is_unset(table[spelling], field, rule):
+            records_none = section.binding and field.usual is None
+            if _is_unset(table[spelling], field, rule) and not records_none:
                 continue
             value = table[spelling]
             usual_origin = section.origin if spelling == key else f"{section.origin}, {spelling}"

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from streamconv.architectures import ARCHITECTURES
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.views import Shape
-from streamconv.errors import LayoutError
+from streamconv.errors import ConfigError, LayoutError
 from streamconv.formats.torch.state_dicts import unwrapped
 from streamconv.mapping import finding
 from streamconv.mapping.matching import Match, best, match, resembling
+from streamconv.mapping.relatives import lost_values
 from streamconv.mapping.rules import FOLDER, Layout
-from streamconv.mapping.unread import loses_a_setting
-from streamconv.mapping.values import keys_in, raised_flags
+from streamconv.mapping.values import Statements, keys_in, raised_flags
 from streamconv.model import catalogue
 from streamconv.model.source import Source
 
@@ -113,12 +113,22 @@ def _by_settings(source: Source, matches: list[Match]) -> Match | None:
         marks = 0
         if layout.known_by:
             marks = 1 if _has_its_marks(source, layout, sources) else -1
-        return marks, not loses_a_setting(layout, sources, source.options.set)
+        return marks, not _loses_a_value(source, layout, sources)
 
     chosen = max(matches, key=suitability)
     if raised := raised_flags(chosen.layout, settings[chosen.layout.config_file], source.options.set):
         return match(replace(chosen.layout, raised=raised), source.tensors)
     return chosen
+
+
+def _loses_a_value(source: Source, layout: Layout, settings: Sequence[ConfigSource]) -> bool:
+    """A trainer's key of the same name as Hugging Face's may mean something else, unless its layout declares it."""
+    overrides = source.options.set
+    keys = {*layout.keys, *overrides, *(keys_in(settings) if layout.is_hf else ())}
+    try:
+        return bool(lost_values(source.where, layout, Statements(settings, source.configs.saved, overrides), keys))
+    except ConfigError:  # it is raised again if the model is read through the layout
+        return False
 
 
 def _settings(source: Source, layout: Layout) -> list[ConfigSource]:
@@ -128,5 +138,7 @@ def _settings(source: Source, layout: Layout) -> list[ConfigSource]:
 def _has_its_marks(source: Source, layout: Layout, settings: Sequence[ConfigSource]) -> bool:
     marks, keys = layout.known_by, keys_in(settings)
     assert marks is not None
-    has_file = marks.file is None or source.checkpoint.folder.has(marks.file)
-    return has_file and keys.issuperset(marks.has) and keys.isdisjoint(marks.lacks)
+    folder = source.checkpoint.folder
+    if (marks.file and not folder.has(marks.file)) or (marks.no_file and folder.has(marks.no_file)):
+        return False
+    return keys.issuperset(marks.has) and keys.isdisjoint(marks.lacks)

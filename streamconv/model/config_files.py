@@ -14,7 +14,13 @@ from streamconv.mapping.rules import Layout
 from streamconv.mapping.unread import may_compute
 from streamconv.model.manifest import Manifest, parse_manifest
 from streamconv.model.meta_releases import with_release_values
-from streamconv.model.saved_configs import is_transformers_config, model_types_in, own_class, with_model_types
+from streamconv.model.saved_configs import (
+    is_transformers_config,
+    model_types_in,
+    own_class,
+    type_of_its_class,
+    with_model_types,
+)
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile
@@ -106,7 +112,7 @@ def _names_a_class(values: dict[str, Any]) -> bool:
 
 def _model_type(sources: list[ConfigSource | None]) -> str | None:
     for source in filter(None, sources):
-        found = own_class(source.values) or source.values.get("model_type")
+        found = own_class(source.values) or source.values.get("model_type") or type_of_its_class(source.values)
         if isinstance(found, str):
             return found
     return None

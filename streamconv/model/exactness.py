@@ -38,8 +38,11 @@ def by_its_table(
 ) -> Holding:
     """Checked exactly, if it is the very class that the table describes; and with its experts one by one."""
     tensors: dict[str, Tensor] = {name: recipe.parts[0].tensor for name, recipe in held.tensors.items()}
-    found = match(finding.hf_layout(architecture), tensors)
+    layout = finding.hf_layout(architecture)
+    found = match(layout, tensors)
     is_whole = held.model_class in (None, architecture.model_class) and bool(found.found) and not found.prefix
+    if architecture.in_memory and not found.found:  # a base model's names lack the prefix
+        found = match(replace(layout, optional_prefix="model."), tensors)
     unfuses = by_catalogue and not source.keeps_names and bool(fused_names(found))
     if not is_whole and not unfuses:
         return held

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.rope import portable_rope, with_rope_settings
 from streamconv.architectures.tables import Architecture
-from streamconv.core.config import TIED, TOKEN_IDS
+from streamconv.core.config import TIED, TOKEN_IDS, Basis, Config
 from streamconv.core.file_names import WEIGHTS_KEY
 from streamconv.core.files import File
 from streamconv.mapping.matching import Match
@@ -40,10 +40,10 @@ def known_model(source: Source, found: Match) -> KnownModel:
         config=reading.config,
         report=report,
         checks=source.checks(report) + reading.checks,
-        notes=_doubts(source, layout),
+        notes=_doubts(source, layout) + _turned_off(reading.config, statements),
         layout=layout,
         document=document,
-        unread=unread_keys(layout, reading.config, statements.sources, source.options.ignore_key),
+        unread=unread_keys(source.where, layout, reading.config, statements, source.options.ignore_key),
         config_files=files,
     )
 
@@ -53,6 +53,14 @@ def _doubts(source: Source, layout: Layout) -> list[str]:
         return []
     model_class = layout.architecture.model_class
     return [f"Assumed to be a {model_class}, by its names. No config says so, and other classes may share them."]
+
+
+def _turned_off(config: Config, statements: Statements) -> list[str]:
+    """What the layout would have asked for and a config has left off, as a base model's may have."""
+    if any(source.binding for source in statements.sources):
+        return []
+    off = (key for key in config.hints if key in config and config[key] is None and config.basis(key) is not Basis.SET)
+    return [f"Check that {key} should be null: {config.hints[key]}." for key in off]
 
 
 def states_head_count(source: Source, layout: Layout) -> bool:
@@ -65,12 +73,14 @@ def with_overrides(
 ) -> dict[str, Any]:
     """A Hugging Face config after --set, for the files that we write, with RoPE as transformers 4 and 5 read alike."""
     document = portable_rope({key: value for key, value in document.items() if key != WEIGHTS_KEY})
-    if architecture:
-        document = architecture.with_own_keys(document)
-    known = [*document, *_IN_ANY_CONFIG, *(architecture.fields if architecture else ())]
+    known = [*document, *_IN_ANY_CONFIG]
     if "rope_theta" in document or "rope_parameters" in document:
         known += ["rope_scaling", "rope_theta"]
-    return with_rope_settings(document | overridden(document, overrides, known), overrides)
+    if architecture is None:
+        return with_rope_settings(document | overridden(document, overrides, known), overrides)
+    overrides = {architecture.own_name(path): value for path, value in overrides.items()}
+    changed = document | overridden(document, overrides, [*known, *architecture.fields])
+    return with_rope_settings(architecture.after_set(architecture.with_own_keys(changed), overrides), overrides)
 
 
 def _lost_defaults(document: dict[str, Any], architecture: Architecture) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from streamconv.core.config import TIED
 from streamconv.core.dtypes import CAST_TARGETS
 from streamconv.core.tensors import main_dtype
 from streamconv.mapping.values import as_number
+from streamconv.model import catalogue
+from streamconv.model.saved_configs import type_of_its_class
 from streamconv.model.source import Source
 
 _WHOLE = re.compile(r"^(num|n|d)_|_(size|layers?|heads?|dim|embeddings|positions|window|token_id)$")
@@ -17,13 +19,25 @@ _REAL = re.compile(r"(^|_)(eps|epsilon|theta|dropout|pdrop|prob|range|factor)$")
 def mended(document: dict[str, Any], source: Source) -> dict[str, Any]:
     document = _with_plain_numbers(document)
     changes: dict[str, Any] = {}
+    if "model_type" not in document and catalogue.has_model_type(named := type_of_its_class(document) or ""):
+        changes["model_type"] = named  # without it no Auto class loads the folder
     if _only_seems_tied(document) and _has_its_own_head(source):
         changes[TIED] = False
     # A config keeps the dtype that it was loaded in, and transformers 5 would round the weights to that.
     stored = main_dtype(source.tensors.values())
     if not source.quantized and stored in CAST_TARGETS.values():
-        changes |= {key: stored.name for key in ("dtype", "torch_dtype") if document.get(key)}
+        is_uniform = all(tensor.dtype == stored for tensor in source.tensors.values() if tensor.dtype.floating)
+        changes |= _dtype_changes(document, stored.name, nested=is_uniform)
     return document | {key: value for key, value in changes.items() if key not in source.options.set}
+
+
+def _dtype_changes(document: dict[str, Any], name: str, *, nested: bool) -> dict[str, Any]:
+    """Its dtype keys, and those of its `nested` configs, in which transformers 4 loads each part."""
+    changes: dict[str, Any] = {key: name for key in ("dtype", "torch_dtype") if document.get(key)}
+    for key, inner in document.items():
+        if nested and isinstance(inner, dict) and "model_type" in inner:
+            changes[key] = inner | _dtype_changes(inner, name, nested=True)
+    return changes
 
 
 def _only_seems_tied(document: dict[str, Any]) -> bool:

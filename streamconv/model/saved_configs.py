@@ -39,6 +39,14 @@ def own_class(values: dict[str, Any]) -> str | None:
     return "class-less transformers" if is_bare_state else None
 
 
+def type_of_its_class(values: dict[str, Any]) -> str | None:
+    """The model type of the class under `architectures`, if transformers has that class."""
+    match values.get("architectures"):
+        case [str(name), *_]:
+            return catalogue.type_of_class(name)
+    return None
+
+
 def base_model_type(sources: Sequence[ConfigSource]) -> str | None:
     """The model type that a trainer's settings name by a hub id, as in `model_name: google/gemma-2b`."""
     for source in sources:

@@ -28,7 +28,8 @@ def without_padding(model: Model, *, online: bool) -> Model:
     if size >= rows:
         return model
     names = [name for name in (architecture.embedding, HEAD) if name in model.tensors]
-    cut = {f"the end of {model.tensors[name].parts[0].name}": f"padding, {rows - size:,} rows" for name in names}
+    padding = f"padding, {(rows - size) * model.tensors[architecture.embedding].shape[1]:,} elements"
+    cut = {f"the end of {model.tensors[name].parts[0].name}": padding for name in names}
     return replace(
         model,
         tensors=model.tensors | {name: _first_rows(model.tensors[name], size) for name in names},

@@ -82,8 +82,10 @@ def test_fused_experts_are_written_one_by_one(name, saved_as):
     assert not any("Only transformers 5" in note for note in plan.notes)
 
 
-def test_so_are_those_under_another_head():
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder("qwen3_moe"))
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("auto", [transformers.AutoModel, transformers.AutoModelForSequenceClassification])
+def test_so_are_those_under_another_head_or_none(auto, name):
+    model = auto.from_pretrained(folder(name))
     model.save_pretrained("apart")
     model.save_pretrained("in", save_original_format=False)
     streamconv.convert("in", "out")
@@ -165,10 +167,12 @@ def test_a_published_qwens_window_is_off():
     assert_logits(logits("hf"))
 
 
-def test_a_window_that_is_set_is_turned_on():
+@pytest.mark.parametrize("layout", [None, "hf"])
+@pytest.mark.parametrize("others", [{}, {"use_sliding_window": True, "max_window_layers": 1}])
+def test_a_window_that_is_set_is_turned_on(layout, others):
     folder("qwen3")
-    streamconv.convert("hf", "out", from_="hf", set={"sliding_window": 3})
-    edit(without=["layer_types"], use_sliding_window=True, sliding_window=3, max_window_layers=0)
+    streamconv.convert("hf", "out", from_=layout, set={"sliding_window": 3} | others)
+    edit(without=["layer_types"], **{"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 0} | others)
     assert_logits(logits("hf"))
 
 
@@ -239,6 +243,66 @@ def test_a_value_of_one_member_picks_it_and_never_vanishes_into_another():
     meta(meta_state(), params=PARAMS | {"span": 3, "model_type": "llama"})
     with refused("span = 3"):
         streamconv.plan("checkpoint", from_=mine)
+
+
+@pytest.mark.parametrize(
+    ("rule", "params"),
+    [
+        ("{ default = 3 }", {}),
+        ('{ key = "span", default = 3 }', {}),
+        ('{ key = "span", within = "attention" }', {"attention": {"span": 3}}),
+    ],
+)
+def test_however_a_layout_gives_a_window_it_is_kept(rule, params):
+    streamconv.convert(meta(meta_state(), params=PARAMS | params), "out", from_=family_layout(rule))
+    assert document("out/config.json")["sliding_window"] == 3
+
+
+def test_a_window_that_a_layout_asks_for_is_asked_for():
+    source, mine = meta(meta_state()), family_layout('{ key = "span", ask = "see the script" }')
+    with refused("sliding_window: see the script"):
+        streamconv.plan(source, from_=mine)
+
+
+def test_hugging_faces_key_gives_a_window_to_hugging_faces_names():
+    folder("mistral")
+    torch.save(tensors("hf"), "state.pt")
+    typed = {"num_attention_heads": HEADS, "rms_norm_eps": 1e-6, "rope_theta": 1e4, "sliding_window": 3}
+    streamconv.convert("state.pt", "out", config=typed)
+    assert_logits(logits("hf"))
+
+
+def test_a_router_that_does_not_rescale_makes_no_mixtral():
+    folder("mixtral")
+    mine = write("mine.toml", streamconv.layouts("megatron").replace('key = "norm_topk_prob"', 'key = "rescale"'))
+    streamconv.convert("hf", "theirs", to=mine)
+    assert streamconv.plan("theirs").architecture == "mixtral"
+    edit("theirs/args.json", rescale=False)
+    with refused("rescale = False"):
+        streamconv.plan("theirs")
+
+
+def test_a_count_of_experts_is_checked_under_either_key():
+    folder("qwen3_moe")
+    with refused("num_(local_)?experts|mlp.experts"):
+        streamconv.convert("hf", "out", set={"num_local_experts": 2})
+
+
+def test_a_class_with_no_model_type_says_what_the_model_is():
+    folder("mixtral")
+    torch.save(tensors("hf"), "state.pt")
+    typed = {key: value for key, value in document("hf/config.json").items() if key != "model_type"}
+    streamconv.convert("state.pt", "out", config=typed)
+    assert_logits(logits("hf"))
+    torch.save(hf_model("gemma", head_dim=8).state_dict(), "gemma.pt")
+    typed = {
+        "architectures": ["GemmaForCausalLM"],
+        "num_attention_heads": HEADS,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e4,
+    }
+    with refused("is a gemma model"):
+        streamconv.convert("gemma.pt", "other", config=typed, to="meta")
 
 
 def test_a_new_value_must_say_what_the_family_does_without_it():

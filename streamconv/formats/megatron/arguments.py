@@ -37,7 +37,7 @@ _HARMLESS = re.compile(
     r"|use_te_activation_func|openai_gelu"
 )
 _USUAL_FACTOR = 8.0
-_FIRST_TO_HEED_THE_FACTOR = 3.1  # a checkpoint_version
+HEEDS_THE_FACTOR = 3.1  # the first checkpoint_version whose script passes rope_scaling_factor on
 
 
 def recorded_arguments(state: Any) -> dict[str, Any]:
@@ -49,14 +49,14 @@ def recorded_arguments(state: Any) -> dict[str, Any]:
     return saved[0].values | {"checkpoint_version": version if isinstance(version, int | float) else 0}
 
 
-def as_config(args: Mapping[str, Any], options: Options) -> ConfigSource:
+def as_config(args: Mapping[str, Any], origin: str, options: Options) -> ConfigSource:
     model_type = _model_type(args)
-    values: dict[str, Any] = {"model_type": model_type}
+    values: dict[str, Any] = {"model_type": model_type, "hidden_act": "silu"}
     origins = {}
     for key, spellings in _SAME.items():
         if spelling := next((spelling for spelling in spellings if args.get(spelling) is not None), None):
             values[key] = args[spelling]
-            origins[key] = ORIGIN if spelling == key else f"{ORIGIN}, {spelling}"
+            origins[key] = origin if spelling == key else f"{origin}, {spelling}"
     unrecorded = {key: value for key, value in _BEFORE.items() if key not in values}
     origins |= dict.fromkeys(unrecorded, "the default of Megatron")
 
@@ -67,7 +67,8 @@ def as_config(args: Mapping[str, Any], options: Options) -> ConfigSource:
     scaling, doubts = _rope_scaling(args, options)
     values["rope_scaling"] = scaling
     values["args"] = _others(args)
-    return ConfigSource(ORIGIN, values, origins, assumed=frozenset(unrecorded), unread=inexpressible(args) | doubts)
+    unread = inexpressible(args) | doubts
+    return ConfigSource(origin, values, origins, assumed=frozenset(unrecorded), unread=unread, binding=True)
 
 
 def _model_type(args: Mapping[str, Any]) -> str:
@@ -137,7 +138,7 @@ def _rope_scaling(args: Mapping[str, Any], options: Options) -> tuple[dict[str, 
     if not args.get("use_rope_scaling"):
         return None, {}
     factor, doubts = args.get("rope_scaling_factor") or _USUAL_FACTOR, {}
-    if factor != _USUAL_FACTOR and args["checkpoint_version"] < _FIRST_TO_HEED_THE_FACTOR:
+    if factor != _USUAL_FACTOR and args["checkpoint_version"] < HEEDS_THE_FACTOR:
         if not any(path.startswith("rope_scaling") for path in options.set):
             doubts["rope_scaling_factor"] = (
                 f"{factor}, which the pretrain_gpt.py of this release records and ignores, training with 8. "

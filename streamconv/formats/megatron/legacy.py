@@ -13,7 +13,7 @@ from streamconv.core.tensors import Check, Stored, copy_of
 from streamconv.errors import SourceError
 from streamconv.formats.assembly import Subject, join_along
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.megatron.arguments import as_config
+from streamconv.formats.megatron.arguments import ORIGIN, as_config
 from streamconv.formats.megatron.rank_files import FILE, RankFile, read_rank
 from streamconv.formats.torch import file as torch_file
 from streamconv.support import limits
@@ -63,7 +63,7 @@ def _a_rank(candidate: Candidate) -> Place | None:
     """A rank's folder, given it, its file, or the iteration's folder."""
     place = candidate.place
     if not candidate.is_folder:
-        return place.parent if place.name == FILE and _FOLDER.fullmatch(place.parent.name) else None
+        return place.parent if place.name == FILE else None
     if _FOLDER.fullmatch(place.name):
         return place if place.has(FILE) else None
     ranks = (place / name for name in sorted(place.names()) if _FOLDER.fullmatch(name))
@@ -75,11 +75,18 @@ def read(candidate: Candidate) -> Checkpoint:
     named = _a_rank(candidate)
     assert named is not None
     first = read_rank(named)
-    if first is None or candidate.options.key is not None:  # that reader refuses one rank of several
-        return torch_file.read(replace(candidate, place=named / FILE, is_folder=False))
-    folder, grid = named.parent, _grid(named, first.args)
-    _require_all_ranks(named, grid)
-    stages = [[_read_beside(first, folder / name) for name in grid.folders(stage)] for stage in range(grid.pipeline)]
+    as_one_file = replace(candidate, place=named / FILE, is_folder=False)  # which is refused if it is one of several
+    if first is None or candidate.options.key not in (None, "model"):
+        return torch_file.read(as_one_file)
+    grid = _grid(named, first.args)
+    if _FOLDER.fullmatch(named.name):
+        folder = named.parent
+        _require_all_ranks(named, grid)
+        stages = [[_read_beside(first, folder / name) for name in grid.folders(n)] for n in range(grid.pipeline)]
+    elif grid == (1, 1, 1, 1):  # the only rank, copied out of its folder
+        folder, stages = named, [[first]]
+    else:
+        return torch_file.read(as_one_file)
     ranks = [rank for stage in stages for rank in stage]
 
     model = _Model(folder, grid, is_gated=bool(first.args.get("swiglu") or first.args.get("quick_geglu")))
@@ -92,7 +99,7 @@ def read(candidate: Candidate) -> Checkpoint:
         format=f"Megatron legacy, {grid}",
         tensors=model.tensors,
         files=[rank.file for rank in ranks],
-        configs=[as_config(first.args, candidate.options)],
+        configs=[as_config(first.args, ORIGIN, candidate.options)],
         dropped={name: why for rank in ranks for name, why in rank.dropped.items()},
         unreadable={name: why for rank in ranks for name, why in rank.unreadable.items()},
         checks=model.checks,
