@@ -124,7 +124,10 @@ def _head_problems(config: Config) -> list[str]:
     size = config["head_dim"]
     if heads * size != queries:
         given = f"{config.describe(_HEADS)} times {config.describe('head_dim')}"
-        return [f"{given} is not {queries}, the queries' width by the shapes (is this one rank of several?)"]
+        doubt = "is this one rank of several?"
+        if queries % heads == 0 and config.basis("head_dim") is not Basis.READ:
+            doubt += f" If not, give --set head_dim={queries // heads}"
+        return [f"{given} is not {queries}, the queries' width by the shapes ({doubt})"]
     if size % 2 or keys % size or heads % (keys // size):
         return [f"{config.describe(_HEADS)} of size {size} do not fit keys of width {keys} under RoPE"]
     if config[_KV_HEADS] != keys // size:

@@ -45,6 +45,8 @@ def _after_set(document: dict[str, Any], changed: Collection[str]) -> dict[str, 
     is_outdated = _SWITCH in changed or _FIRST in changed or after.get(_SWITCH) != document.get(_SWITCH)
     if is_outdated and _TYPES not in changed:
         after.pop(_TYPES, None)
+    elif _LAYERS in changed and isinstance(after.get(_TYPES), list) and isinstance(after[_LAYERS], int):
+        after[_TYPES] = after[_TYPES][: after[_LAYERS]]
     return after
 
 

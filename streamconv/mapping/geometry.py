@@ -54,6 +54,8 @@ class Geometry:
         stored = whole(self._slice_shape(1))
         if rule.transpose:
             stored = stored.permute(1, 0)
+        if isinstance(rule.groups, str) and rule.groups not in self.config:  # it follows from the number of heads
+            self.config.require(self.layout.architecture.head_count)
         groups = self.config[rule.groups] if isinstance(rule.groups, str) else rule.groups
         lengths = [self._length(piece) for piece in pieces]
         if any(length % groups for length in lengths):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
+from streamconv.architectures import ARCHITECTURES, relatives_fields
 from streamconv.architectures.tables import HEAD
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.dtypes import BY_NAME, CAST_TARGETS
@@ -74,6 +75,7 @@ def load_into(
             cause = f"differs from {owner.name}, but the module ties the two"
             checks.append(Check("equal", recipe, owner, cause=cause, advice="Untie them in the module."))
     report = _report(model, target, state, owners)
+    report = replace(report, notes=report.notes + _lost_on(module, model))
     _require_fit(report, checkpoint, strict=strict)
 
     budget = make_budget(checkpoint, owners.values(), options)
@@ -158,6 +160,15 @@ def _report(model: Model, target: Target, state: State, owners: dict[object, Rec
         mismatched=mismatched,
         notes=notes,
     )
+
+
+def _lost_on(module: torch.nn.Module, model: Model) -> list[str]:
+    """What a transformers module of a related class would compute without, though every tensor fits it."""
+    own = ARCHITECTURES.get(str(getattr(getattr(module, "config", None), "model_type", None)))
+    if own is None or model.source.configs.model_type not in (None, *ARCHITECTURES):
+        return []
+    lost = (key for key in relatives_fields(own) if key not in own.implied and model.config.get(key))
+    return [f"The source has {key} = {model.config[key]}, which {own.model_class} lacks." for key in lost]
 
 
 def _typed(recipe: Recipe, tensor: torch.Tensor) -> Recipe:

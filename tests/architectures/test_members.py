@@ -305,6 +305,23 @@ def test_a_class_with_no_model_type_says_what_the_model_is():
         streamconv.convert("gemma.pt", "other", config=typed, to="meta")
 
 
+def test_a_live_llama_is_told_of_the_window():
+    report = streamconv.load_into(hf_model("llama"), folder("mistral"))
+    assert report.notes == ["The source has sliding_window = 3, which LlamaForCausalLM lacks."]
+
+
+def test_a_trainer_takes_only_its_own_kind_of_scaling():
+    hf_folder("qwen2", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4})
+    with refused("rope_scaling.*megatron fixes it"):
+        streamconv.convert("hf", "out", to="megatron")
+
+
+def test_a_qwen_may_lose_its_last_layer():
+    folder("qwen2")
+    streamconv.convert("hf", "out", drop="model.layers.1.*", set={"num_hidden_layers": 1})
+    assert document("out/config.json")["layer_types"] == ["full_attention"]
+
+
 def test_a_new_value_must_say_what_the_family_does_without_it():
     with pytest.raises(ValueError, match="cap needs a `usual`"):
         LLAMA.extend("x", "X", fields={"cap": Field(float, computes=True)})

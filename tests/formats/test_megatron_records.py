@@ -1,0 +1,110 @@
+"""Where Megatron's settings are found, and that nothing but --set overrules them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import streamconv
+from tests.support.megatron_files import save_legacy
+from tests.support.models import VOCAB
+from tests.support.outputs import assert_logits
+from tests.support.plain import document, refused, write
+from tests.trainers.test_megatron import train
+
+STEP = Path("run/iter_0000500")
+
+
+def its_config():
+    streamconv.convert("run", "reference")
+    return document("reference/config.json")
+
+
+@pytest.mark.parametrize(
+    ("member", "change"),
+    [
+        ("llama", {"rope_theta": 123.0}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 0, "layer_types": None}),
+        ("mixtral", {"num_experts_per_tok": 1}),
+    ],
+)
+def test_a_given_config_may_not_contradict_the_arguments(member, change):
+    expected = train(member=member)
+    config = its_config()
+    streamconv.convert("run", "out", config=config)
+    assert_logits(expected[:, :VOCAB])
+    with refused("two configs disagree"):
+        streamconv.convert("run", "other", config=config | change)
+
+
+def test_set_overrules_them():
+    train()
+    streamconv.convert("run", "out", config=its_config() | {"rope_theta": 123.0}, set={"rope_theta": 123.0})
+    assert document("out/config.json")["rope_theta"] == 123
+
+
+def test_a_copy_that_lost_the_arguments_is_refused():
+    train(release=16)
+    config = its_config()
+    (STEP / "common.pt").unlink()
+    with refused("common.pt.*is missing"):
+        streamconv.convert("run", "out", config=config)
+
+
+def test_arguments_inside_the_checkpoint_are_found_under_any_name():
+    expected = train(member="mistral")
+    shutil.copytree(STEP, "renamed", ignore=shutil.ignore_patterns("metadata.json"))
+    streamconv.convert("renamed", "out")
+    assert_logits(expected[:, :VOCAB])
+
+
+def test_the_only_rank_may_be_copied_out_of_its_folder():
+    expected = train(save_legacy)
+    shutil.copytree(STEP / "mp_rank_00", "copy")
+    streamconv.convert("copy", "out")
+    assert_logits(expected[:, :VOCAB])
+
+
+def as_bridge_saves(provider):
+    """A Mistral whose only record is run_config.yaml. Returns its logits and its config."""
+    expected = train(member="mistral", release=16, tokenizer_type="TikTokenizer")
+    config = its_config()
+    torch.save({"checkpoint_version": 3.0, "iteration": 500}, STEP / "common.pt")
+    model = {
+        "_target_": f"megatron.bridge.models.{provider}",
+        "num_layers": config["num_hidden_layers"],
+        "num_attention_heads": config["num_attention_heads"],
+        "num_query_groups": config["num_key_value_heads"],
+        "kv_channels": config["head_dim"],
+        "layernorm_epsilon": config["rms_norm_eps"],
+        "rotary_base": config["rope_theta"],
+        "window_size": [config["sliding_window"] - 1, 0],
+        "share_embeddings_and_output_weights": config["tie_word_embeddings"],
+        "gated_linear_unit": True,
+        "activation_func": {"_target_": "torch.nn.functional.silu"},
+        "vocab_size": VOCAB,
+        "should_pad_vocab": True,
+    }
+    write(STEP / "run_config.yaml", yaml.safe_dump({"model": model}))
+    return expected[:, :VOCAB], config
+
+
+def test_run_config_stands_in_for_the_arguments():
+    expected, _ = as_bridge_saves("gpt_provider.GPTModelProvider")
+    streamconv.convert("run", "out")
+    assert_logits(expected)
+
+
+def test_that_of_another_provider_only_contradicts():
+    expected, config = as_bridge_saves("mistral.MistralModelProvider")
+    with refused("num_attention_heads"):
+        streamconv.convert("run", "out")
+    with refused("sliding_window"):
+        streamconv.convert("run", "out", config=config | {"sliding_window": None})
+    streamconv.convert("run", "out", config=config)
+    assert_logits(expected)
