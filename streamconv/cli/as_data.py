@@ -82,10 +82,11 @@ def _source(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _tensor(tensor: Stored) -> dict[str, Any]:
-    chunks = [
+    """Its chunks are described only as they are printed."""
+    chunks = (
         {"file": str(c.file), "offset": c.offset, "shape": c.shape, "strides": c.strides, "origin": c.origin}
         for c in tensor.chunks
-    ]
+    )
     return {"dtype": tensor.dtype.name, "shape": tensor.shape, "chunks": chunks}
 
 

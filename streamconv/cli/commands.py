@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 import click
@@ -166,7 +166,11 @@ def layouts(name: str | None, as_json: bool) -> None:
 
 def _show(as_json: bool, quiet: bool, data: Callable[[], object], lines: Iterator[str]) -> None:
     if as_json:
-        click.echo(json.dumps(data(), indent=2))
+        # In pieces, since the text for a large cluster's chunks would outgrow the budget.
+        pieces = json.JSONEncoder(indent=2, default=list).iterencode(data())
+        while text := "".join(islice(pieces, 10_000)):
+            click.echo(text, nl=False)
+        click.echo()
     elif not quiet:
         click.echo("\n".join(map(printable, lines)))
 

@@ -108,6 +108,6 @@ def _read(candidate: Candidate) -> Checkpoint:
     if options.key is not None and not found.takes_key:
         raise SourceError(candidate.place, f"{checkpoint.format} has no nested keys to choose from", "Leave out --key.")
     if options.master_weights and not found.has_master_weights:
-        advice = "Name an llm.c run folder, or leave out --master-weights."
+        advice = "Name the folder of a DeepSpeed or llm.c run, or leave out --master-weights."
         raise SourceError(candidate.place, "has no state files to take --master-weights from", advice)
     return checkpoint

@@ -38,13 +38,13 @@ def inner_folder(folder: Place) -> str | None:
         found.append(model)
     found = [name for name in found if (folder / name).is_folder()]
     if len(found) > 1:  # testing a model leaves a version that has only logs
-        found = [name for name in found if _leads_to_weights(folder / name)]
+        found = [name for name in found if leads_to_weights(folder / name)]
     return found[0] if len(found) == 1 else None
 
 
 def refuse_models_in_subfolders(folder: Place) -> None:
     """Raise, listing the subfolders that could be named instead, if there are any."""
-    if len(ranks := rank_folders(folder)) > 1:
+    if len(ranks := _rank_folders(folder)) > 1:
         raise OneRankError(folder, "holds the ranks of one model:", MERGE_FIRST, ranks)
     visited = islice(_subfolders(folder, _DEEPEST), _MOST_VISITED)
     found = sorted((str(place) for place, has_weights in visited if has_weights), key=in_number_order)
@@ -72,13 +72,13 @@ def in_number_order(name: str) -> str:
     return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)
 
 
-def _leads_to_weights(folder: Place) -> bool:
+def leads_to_weights(folder: Place) -> bool:
     below = islice(_subfolders(folder, _DEEPEST), _MOST_VISITED)
     return _has_weights(folder) or any(has_weights for _, has_weights in below)
 
 
 def _has_weights(folder: Place) -> bool:
-    return dcp.is_listed(folder.names()) or any(weights_by_suffix(folder)) or len(rank_folders(folder)) > 1
+    return dcp.is_listed(folder.names()) or any(weights_by_suffix(folder)) or len(_rank_folders(folder)) > 1
 
 
 def _subfolders(folder: Place, depth: int) -> Iterator[tuple[Place, bool]]:
@@ -96,5 +96,5 @@ def _subfolders(folder: Place, depth: int) -> Iterator[tuple[Place, bool]]:
             yield from _subfolders(place, depth - 1)
 
 
-def rank_folders(folder: Place) -> list[str]:
+def _rank_folders(folder: Place) -> list[str]:
     return [name for name in folder.names() if RANK_NAME.search(name) and (folder / name).is_folder()]

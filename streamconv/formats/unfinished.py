@@ -5,7 +5,7 @@ from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats import safetensors
 from streamconv.formats.index import SHARD, read_index
-from streamconv.formats.subfolders import LATEST, model_folder, rank_folders, visible_names, weights_by_suffix
+from streamconv.formats.subfolders import LATEST, leads_to_weights, model_folder, weights_by_suffix
 from streamconv.formats.torch import dcp
 from streamconv.formats.torch.archives import ZIP_MAGIC
 from streamconv.storage.local import LocalPlace
@@ -41,18 +41,13 @@ def _folder_lacks(folder: Place) -> str | None:
     for name in weights[-_MOST_FILES_TRIED:]:
         if _is_cut_short(folder / name):
             return f"{name} is cut short"
-    if weights or rank_folders(folder):
+    if weights:
         return None
     if inner := model_folder(names):
         return _folder_lacks(folder / inner)
-    subfolders = [folder / name for name in visible_names(folder) if (folder / name).is_folder()]
     if any(name.startswith("global_step") for name in names):
         return f"no `{LATEST}`"
-    return (
-        None
-        if any(dcp.is_listed(each.names()) or any(weights_by_suffix(each)) for each in subfolders)
-        else "no weights"
-    )
+    return None if leads_to_weights(folder) else "no weights"
 
 
 def _is_cut_short(place: Place) -> bool:

@@ -13,7 +13,7 @@ from streamconv.support.text import MiB, memory_size
 DEFAULT_LIMIT = 128 * MiB
 _INTERPRETER = 42 * MiB  # Python with numpy and our other imports
 _RAY_CLIENT = 128 * MiB
-_BYTES_A_TENSOR, _BYTES_A_CHUNK = 600, 300
+_BYTES_A_TENSOR, _BYTES_A_CHUNK, _BYTES_A_CHECKSUM = 600, 300, 150
 _BYTES_TO_CHECK_A_TENSOR = 300  # the safetensors library parses each shard's header again
 _SCRATCH, _CAST_SCRATCH = 1 * MiB, 3 * MiB  # of each worker
 _SMALLEST_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
@@ -31,15 +31,18 @@ def make_budget(
     verifying: bool = False,
     most_in_a_shard: int = 0,
 ) -> Budget:
-    records, casting, computing = len(checkpoint.tensors), False, False
+    records, parts, casting, computing = len(checkpoint.checks), 0, False, False
     copies = 2 if verifying else 1  # the destination's table is read too
     for recipe in recipes:
         records += copies + len(recipe.parts) // 2
+        parts += len({id(part.tensor) for part in recipe.parts})
         computing = computing or recipe.is_computed
         casting = casting or recipe.is_computed or any(part.tensor.dtype != recipe.dtype for part in recipe.parts)
-    chunks = sum(len(tensor.chunks) for tensor in checkpoint.tensors.values()) + len(checkpoint.checksums)
+    records += max(len(checkpoint.tensors), parts)  # each slice of a stack becomes a tensor
+    chunks = sum(len(tensor.chunks) for tensor in checkpoint.tensors.values())
     client = max(file.client_memory for file in checkpoint.files) + (_RAY_CLIENT if options.ray else 0)
     bookkeeping = checkpoint.parsing_memory + _BYTES_A_TENSOR * records + _BYTES_A_CHUNK * chunks
+    bookkeeping += _BYTES_A_CHECKSUM * len(checkpoint.checksums)
     bookkeeping += _BYTES_TO_CHECK_A_TENSOR * most_in_a_shard
     fixed = _INTERPRETER + bookkeeping + client + other_memory
     cast_buffers = int(casting) + int(verifying)

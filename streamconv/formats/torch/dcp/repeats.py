@@ -30,14 +30,18 @@ _END = rb"ub"
 _TEXT = rb"(?:\x8c(.[ -~]*)\x94|%s)" % _FETCH
 
 _CHUNK = re.compile(_BEGIN + (_FETCH + _SIZE) * 2 + _END, re.DOTALL)
-_CHUNK_FETCHES = [CHUNK, "offsets", "torch.Size", "sizes", "torch.Size"]
+_CHUNK_NAMES = [CHUNK, "offsets", "torch.Size", "sizes", "torch.Size"]
 _CHUNK_MEMOS = 8
 
-_KEY = _BEGIN + _FETCH + _TEXT + _FETCH + rb"(?:%s|N)" % _SMALL + _FETCH + _SIZE + _END
-_VALUE = _BEGIN + _FETCH + _FETCH + (_FETCH + _NUMBER) * 2 + _END
+_KEY = (
+    _BEGIN + _FETCH + _TEXT + _FETCH + rb"(?:%s|N)(?:%s)?" % (_SMALL, _FETCH + _SIZE) + _END
+)  # an object has no offset
+_VALUE = _BEGIN + _FETCH + _TEXT + (_FETCH + _NUMBER) * 2 + _END
 _HOME = re.compile(_KEY + _VALUE, re.DOTALL)
-_HOME_FETCHES = [INDEX, "fqn", "index", "offset", "torch.Size", STORAGE_INFO, "relative_path", "offset", "length"]
-_HOME_MEMOS = 7  # and one for its name, unless that is fetched
+_HOME_FETCHES = (1, 2, 5, 6, 7, 9, 10, 13, 15)  # the groups, and what they must fetch:
+_HOME_NAMES = [INDEX, "fqn", "index", "offset", "torch.Size", STORAGE_INFO, "relative_path", "offset", "length"]
+_OBJECTS_NAMES = [*_HOME_NAMES[:3], None, None, *_HOME_NAMES[5:]]
+_HOME_MEMOS, _SIZE_MEMOS = 4, 3  # and one for each text that is spelled out
 
 _NOT_ZERO = re.compile(rb"[^\0]")
 _NUMBERS = re.compile(_NUMBER, re.DOTALL)
@@ -58,13 +62,13 @@ class Repeats:
 
     def take_homes(self, unpickler: Unpickler) -> None:
         """Note in the table each pair of an index and its place that follows."""
-        _take(unpickler, _HOME, self._home, _HOME_MEMOS + 1)
+        _take(unpickler, _HOME, self._home, _HOME_MEMOS + _SIZE_MEMOS + 2)
 
     def _chunk(self, unpickler: Unpickler, found: re.Match[bytes]) -> int:
         box = self._boxes.get(found[0])
         if box is None:
             kind, first_key, first_class, origin, second_key, second_class, shape = found.groups()
-            if _names(unpickler, (kind, first_key, first_class, second_key, second_class)) != _CHUNK_FETCHES:
+            if _names(unpickler, (kind, first_key, first_class, second_key, second_class)) != _CHUNK_NAMES:
                 return 0
             box = self._table.box(self._shape(origin), self._shape(shape))
             _remember(self._boxes, found[0], box)
@@ -72,21 +76,18 @@ class Repeats:
         return _CHUNK_MEMOS
 
     def _home(self, unpickler: Unpickler, found: re.Match[bytes]) -> int:
-        fetches = found.group(1, 2, 5, 6, 7, 9, 10, 12, 14)
+        name_text, name_fetch, origin, file_text, file_fetch, offset, length = found.group(3, 4, 8, 11, 12, 14, 16)
+        fetches = found.group(*_HOME_FETCHES)
         if fetches != self._home_fetches:
-            if _names(unpickler, fetches) != _HOME_FETCHES:
+            if _names(unpickler, fetches) != (_HOME_NAMES if origin else _OBJECTS_NAMES):
                 return 0
             self._home_fetches = fetches
-        text, fetched_name, origin, fetched_file, offset, length = found.group(3, 4, 8, 11, 13, 15)
-        if text and text[0] != len(text) - 1:
-            return 0
-        name = text[1:].decode() if text else _fetch(unpickler, fetched_name)
-        file_name = _fetch(unpickler, fetched_file)
-        if type(name) is not str or type(file_name) is not str:
+        name, file_name = _text(unpickler, name_text, name_fetch), _text(unpickler, file_text, file_fetch)
+        if name is None or file_name is None:
             return 0
         start, size = int.from_bytes(offset, "little"), int.from_bytes(length, "little")
-        self._table.add_home(file_name, name, self._shape(origin), start, size)
-        return _HOME_MEMOS + 1 if text else _HOME_MEMOS
+        self._table.add_home(file_name, name, self._shape(origin) if origin else None, start, size)
+        return _HOME_MEMOS + (_SIZE_MEMOS if origin else 0) + bool(name_text) + bool(file_text)
 
     def _shape(self, opcodes: bytes) -> Shape:
         shape = self._shapes.get(opcodes)
@@ -127,9 +128,17 @@ def _fetch(unpickler: Unpickler, opcode: bytes) -> Any:
     return unpickler.memo.get(int.from_bytes(opcode[1:], "little"))
 
 
+def _text(unpickler: Unpickler, counted: bytes | None, fetch: bytes) -> str | None:
+    """A string that is spelled out after its length, or else fetched."""
+    if counted:
+        return counted[1:].decode() if counted[0] == len(counted) - 1 else None
+    text = _fetch(unpickler, fetch)
+    return text if type(text) is str else None
+
+
 def _names(unpickler: Unpickler, opcodes: tuple[bytes, ...]) -> list[Any]:
     """What these fetch: each string as it is, and each class by its name."""
-    values = [_fetch(unpickler, opcode) for opcode in opcodes]
+    values = [opcode and _fetch(unpickler, opcode) for opcode in opcodes]
     return [value.name if isinstance(value, Record) and value.args is None else value for value in values]
 
 

@@ -127,6 +127,6 @@ class Search:
 def _require_cover(subject: Subject, tensor: Stored, cut: _Cut) -> None:
     if len(tensor.chunks) < len(cut.boxes):
         raise subject.refusal(f"the shards of {subject.name} overlap, or one of them is in no file")
-    if any(len(box.origin) != len(tensor.shape) for box in cut.boxes):
-        raise subject.refusal(f"a shard of {subject.name} has an impossible origin")
+    if any(not len(box.origin) == len(box.shape) == len(tensor.shape) for box in cut.boxes):
+        raise subject.refusal(f"a shard of {subject.name} has another number of axes than the whole")
     place_boxes(subject, tensor.dtype, tensor.shape, [Placed((0,) * len(tensor.shape), tensor)])

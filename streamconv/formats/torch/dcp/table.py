@@ -11,8 +11,9 @@ from streamconv.formats.torch.dcp.files import SAVE_AGAIN
 from streamconv.formats.torch.pickles import Record
 from streamconv.support import limits
 
+_EXTRA_STATE = "._extra_state/"  # as Megatron names the shards of a module's own state, which nothing reads
 _FIELDS_OF_A_HOME = 4
-_BYTES_AN_ENTRY, _BYTES_A_FILE, _BYTES_A_CHUNK, _BYTES_A_BOX = 1200, 900, 56, 800
+_BYTES_AN_ENTRY, _BYTES_A_FILE, _BYTES_A_CHUNK, _BYTES_A_BOX = 1200, 900, 56, 500
 
 
 class Box(NamedTuple):
@@ -77,6 +78,8 @@ class Table:
         return self._boxes.setdefault(box, box)
 
     def add_entry(self, file: File, name: str, entry: Entry | None) -> None:
+        if entry is None and _EXTRA_STATE in name:  # one name stands for those of every layer and expert
+            name = name.partition("/")[0]
         known = self.entries.setdefault(name, entry)
         if entry:
             self._chunk_count += len(entry.boxes)
@@ -87,6 +90,8 @@ class Table:
         known.boxes.extend(entry.boxes)
 
     def add_home(self, file_name: str, name: str, origin: Shape | None, offset: int, length: int) -> None:
+        if origin is None and _EXTRA_STATE in name:
+            return
         if file_name not in self._homes:
             self._homes[file_name] = array("q")
         name_number = self._names.setdefault(name, len(self._names))
