@@ -30,7 +30,8 @@ _LONGEST_VALUE = 160  # enough for RoPE's scaling
 def of_inspection(found: Inspection, verbose: bool) -> Iterator[str]:
     source = found.source
     yield from _source(source, found.layout)
-    yield from _section("Model", [_model(found.architecture, source.tensors.values())])
+    if source.tensors or not source.steps:
+        yield from _section("Model", [_model(found.architecture, source.tensors.values())])
     yield from _section("Steps", (f"{step}: {state}" for step, state in source.steps.items()))
     yield from _config(found.config, verbose)
     shapes = [(name, f"{tensor.dtype.name} {list(tensor.shape)}") for name, tensor in source.tensors.items()]

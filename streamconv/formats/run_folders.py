@@ -20,7 +20,8 @@ _FOLDER = re.compile(rf"(?:.*[-_.])?(?:{_COUNTED})[-_=]?{_NUMBER}")
 _FILE = re.compile(rf"(?:.*[-_.])?(?:{_COUNTED}|model|weights)[-_=]?{_NUMBER}(?:{_SUFFIX})")
 # Lightning may put a metric after the step, and adds -v1 to a name that is taken.
 _LIGHTNING = [re.compile(rf"(?:.*[-_])?{counter}={_NUMBER}(?:[-_].*)?\.ckpt") for counter in ("step", "epoch")]
-_FINAL = re.compile(rf"(?:.*[-_.])?(?:final|last|latest)(?:[-_](?:model|checkpoint|ckpt|v[0-9]+))?(?:{_SUFFIX})?")
+_MODEL = "model|checkpoint|ckpt|weights"
+_FINAL = re.compile(rf"(?P<stem>.*[-_.]|)(?:final|last|latest)(?:[-_](?:{_MODEL}|v[0-9]+))?(?:{_SUFFIX})?")
 _SHARE = re.compile(r"(?:^|[-_.])(?:rank|shard|part|[tpmde]p)[-_]?[0-9]")
 
 
@@ -79,7 +80,9 @@ def _trainer(folder: Place, names: list[str]) -> Run | None:
             steps[number] = steps[number]._replace(lacks=steps[number].lacks or f"no {_TRAINERS_STATE}")
     # Where the weights are not gathered, `save_model` leaves them as it does in a step.
     tag = _tracked(folder, names, LATEST)
-    return Run(steps, final=tag if tag in names else model_folder(names))
+    if final := tag if tag in names else model_folder(names):
+        return Run(steps, final=final)
+    return _with_final(folder, names, steps)
 
 
 def _deepspeed(folder: Place, names: list[str]) -> Run | None:
@@ -126,8 +129,13 @@ def _series(folder: Place, names: list[str]) -> Run | None:
 
 def _with_final(folder: Place, names: list[str], steps: dict[int, Step]) -> Run | None:
     """The run, with its `last.ckpt` or `model_final.pt`. Several of those leave the choice to the user."""
-    finals = [name for name in names if _FINAL.fullmatch(name) and not is_bookkeeping(name)]
-    finals = [name for name in finals if not what_it_lacks(folder / name)]
+    first = str(steps[min(steps)].model)
+    finals = []
+    for found in filter(None, map(_FINAL.fullmatch, names)):
+        is_ours = first.startswith(found["stem"]) or re.fullmatch(_MODEL, found["stem"][:-1])  # as `ema_last.pt` is not
+        is_model = found[0].endswith(SUFFIXES) or (folder / found[0]).is_folder()
+        if is_ours and is_model and not what_it_lacks(folder / found[0]):
+            finals.append(found[0])
     return Run(steps, final=next(iter(finals), None)) if len(finals) < 2 else None
 
 

@@ -55,6 +55,7 @@ RUNS = {
     ),
     "Trainer, final": "model.safetensors checkpoint-8/model.safetensors",
     "Trainer, final and sharded": "pytorch_model_fsdp_0/ checkpoint-8/pytorch_model_fsdp_0/",
+    "Trainer, final in a folder": "final_model/model.safetensors checkpoint-8/model.safetensors",
     "Trainer, FSDP": "checkpoint-8/pytorch_model_fsdp_0/ checkpoint-8/optimizer_0/ checkpoint-9/pytorch_model_fsdp_0/!",
     "Trainer, DeepSpeed": (
         "checkpoint-8/global_step8/w.pt checkpoint-8/latest:global_step8 checkpoint-9/global_step9/w.pt"
@@ -80,6 +81,7 @@ RUNS = {
     "files": "model_1000.pt model_900.pt model_1100.pt! optim_1000.pt best.pt",
     "files from zero": "model_2.pt model_0.pt model_1.pt",
     "files, final": "model_final.pt model_900.pt model_1000.pt",
+    "files, another's final": "model_1000.pt model_900.pt ema_last.pt optimizer_last.pt latest:",
     "files, usual name": "ckpt.pt ckpt_900.pt ckpt_1000.pt",
     "folders": "epoch_10/model.pt epoch_9/model.pt",
     "a model beside folders": "best.pt epoch_10/model.pt",
