@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import streamconv
 from tests.support.outputs import assert_same_bits, load, tensors
@@ -64,6 +65,17 @@ def test_master_weights_come_with_frozen_ones_widened_and_a_config_that_says_so(
     assert config["dtype"] == config["torch_dtype"] == "float32"
     assert torch.equal(load().lm_head.weight, model.lm_head.weight)
     streamconv.verify("run", "out", master_weights=True)
+
+
+def test_the_config_of_each_part_says_float32_too():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = transformers.LlamaConfig(vocab_size=16, dtype="bfloat16", **sizes)
+    vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, dtype="bfloat16", **sizes)
+    config = transformers.LlavaConfig(text_config=text, vision_config=vision, image_token_index=15)
+    save_zero(transformers.LlavaForConditionalGeneration(config).float(), 3)
+    converted(master_weights=True)
+    written = document("out/config.json")
+    assert {part["dtype"] for part in (written, written["text_config"], written["vision_config"])} == {"float32"}
 
 
 @pytest.mark.parametrize(("stage", "gap"), [(1, 0), (2, 3), (3, 0)])
@@ -307,6 +319,14 @@ def test_a_placeholder_that_nothing_fills_is_refused():
     for rank in range(3):  # as before DeepSpeed saved frozen weights
         edit(model_file(rank), lambda saved: [saved.pop(f"frozen_param_{what}") for what in ("shapes", "fragments")])
     with refused("frozen: an empty placeholder"):
+        converted()
+
+
+def test_frozen_weights_that_were_saved_quantized_are_refused():
+    save_zero(Odd(), 3)
+    for rank in range(3):
+        edit(model_file(rank), lambda saved: saved["frozen_param_fragments"].update(frozen=torch.ones(11).char()))
+    with refused("frozen: quantized"):
         converted()
 
 

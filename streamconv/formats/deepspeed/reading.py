@@ -6,25 +6,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.dtypes import BF16, F16, F32, DType
-from streamconv.core.tensors import Check, Stored, copy_of, main_dtype
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.deepspeed import files, ranks, states
+from streamconv.formats.deepspeed import files, weights
 from streamconv.formats.deepspeed.files import Tag
 from streamconv.formats.rank_files import ONE_SAVE, is_outranked
 from streamconv.formats.torch import file as torch_file
 from streamconv.formats.torch import one_rank
-from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.objects import attributes
-from streamconv.formats.torch.state_dicts import unwrapped
 from streamconv.support.text import counted
 
 _MODULE = "module"
-_PLACEHOLDER_SHAPES = ((0,), (1,))
-_SWITCHES = {"bf16": BF16, "bfloat16": BF16, "fp16": F16}  # sections of ds_config
 _ADAPTER = re.compile(r"(?<![^.])lora_")
-_MASTERS = "The weights are the float32 masters."
 _EXCLUDED = (
     "A save with exclude_frozen_parameters lacks the weights that were not trained. "
     "Load such a checkpoint over the model that training began from, and save that."
@@ -66,13 +59,13 @@ def read(candidate: Candidate) -> Checkpoint:
         place=folder,
         format=_title(top),
         nearby=files.nearby(folder),
-        buffers=_buffers(model, top),
+        buffers=weights.buffers(model, top),
         dropped={name: why for name, why in model.dropped.items() if name != "frozen_param_fragments"},
     )
     if stage_3:
-        model = _from_slices(tag, archive, model, wants_masters=wants_masters)
+        model = weights.from_slices(tag, archive, model, wants_masters=wants_masters)
     elif wants_masters:
-        model = _with_masters(tag, archive, model)
+        model = weights.with_masters(tag, archive, model)
     if top.get("frozen_param_shapes") is not None:  # so none was excluded
         return model
     if candidate.options.from_ != "none":
@@ -84,149 +77,6 @@ def _title(top: dict[Any, Any]) -> str:
     world = top.get("dp_world_size")
     ranks = f", {counted(world, 'rank')}" if isinstance(world, int) else ""
     return f"DeepSpeed ZeRO stage {one_rank.zero_stage(top)}{ranks}"
-
-
-def _from_slices(tag: Tag, archive: Archive, model: Checkpoint, *, wants_masters: bool) -> Checkpoint:
-    """Stage 3, in which the model file has a placeholder for each parameter, of the dtype that it was trained in."""
-    if tag.folder.has("offloaded_tensors"):
-        raise states.nvme_refusal(tag.folder)
-    top = attributes(archive.root)
-    masters = ranks.masters(tag, archive, stage_3=True)
-    frozen = ranks.frozen(tag, archive, len(masters.files))
-    trained = _by_own_names(model, top, masters.tensors)
-    gathered = _by_own_names(model, top, frozen.tensors) | trained
-    tensors, unreadable = model.tensors | gathered, dict(model.unreadable)
-    for name, saved in model.tensors.items():
-        if saved.shape in _PLACEHOLDER_SHAPES and name not in gathered and name not in model.buffers:
-            del tensors[name]
-            unreadable[name] = "an empty placeholder: no rank saved it, as under exclude_frozen_parameters"
-
-    notes = [*model.notes, *_doubts(top, masters.step)]
-    if wants_masters:
-        _require_float32(masters)
-        dtypes = _widened(tensors)
-        notes.append(_MASTERS)
-    else:
-        dtypes = _training_dtypes(model, top, trained)
-        if rounded := sorted({dtype.name for dtype in dtypes.values()}):
-            notes.append(
-                f"The masters are rounded to {' and '.join(rounded)}, as in training. --master-weights keeps them."
-            )
-    return replace(
-        model,
-        format=f"DeepSpeed ZeRO stage 3, {counted(len(masters.files), 'rank')}",
-        tensors=tensors,
-        dtypes=dtypes,
-        unreadable=unreadable,
-        files=frozen.files + masters.files,
-        checksums=frozen.checksums + masters.checksums,
-        notes=notes,
-        parsing_memory=model.parsing_memory + frozen.memory + masters.memory,
-    )
-
-
-def _buffers(model: Checkpoint, top: dict[Any, Any]) -> frozenset[str]:
-    listed = top.get("buffer_names")
-    names = [name for name in listed if isinstance(name, str)] if isinstance(listed, list) else []
-    return frozenset(_own_names(model, names).values())
-
-
-def _doubts(top: dict[Any, Any], optimizer_step: float | None) -> list[str]:
-    """A note if all of the optimizer files may be of another step than the model files. A sound run can look so too."""
-    steps, skipped = top.get("global_steps"), top.get("skipped_steps", 0)
-    if optimizer_step is None or not isinstance(steps, int) or not isinstance(skipped, int):
-        return []
-    if optimizer_step - (steps - skipped) in (0, 1):  # older versions take a step to set the optimizer up
-        return []
-    return [
-        f"The optimizer files, which hold the weights, count {optimizer_step} steps, but the model files "
-        f"{steps - skipped}. Unless the optimizer was reset during the run, they are of another save."
-    ]
-
-
-def _training_dtypes(model: Checkpoint, top: dict[Any, Any], trained: dict[str, Stored]) -> dict[str, DType]:
-    """Where they differ from the masters'. The settings speak for a parameter that has no placeholder."""
-    config = attributes(top.get("ds_config"))
-    enabled = (dtype for key, dtype in _SWITCHES.items() if attributes(config.get(key)).get("enabled") is True)
-    usual = next(enabled, F32)
-    live = {name: model.tensors[name].dtype if name in model.tensors else usual for name in trained}
-    return {name: dtype for name, dtype in live.items() if dtype.floating and dtype != trained[name].dtype}
-
-
-def _with_masters(tag: Tag, archive: Archive, model: Checkpoint) -> Checkpoint:
-    """Stages 0 to 2, in which the model file has every weight, so that the masters can be checked against it."""
-    top = attributes(archive.root)
-    if top.get("param_shapes") is None and not tag.optimizer_ranks:
-        if main_dtype(model.tensors.values()) == F32:
-            return replace(model, notes=[*model.notes, "It was trained in float32, so its weights are the masters."])
-        cause = "was saved without ZeRO (stage 0), so nothing says which of its master weights is which"
-        raise SourceError(archive.file, cause, "Leave out --master-weights.")
-    masters = ranks.masters(tag, archive, stage_3=False)
-    _require_float32(masters)
-    trained = _by_own_names(model, top, masters.tensors)
-    checks: dict[tuple[Stored, int], Check] = {}  # one for all the names of a tied weight
-    for name, master in trained.items():
-        live = model.tensors.get(name)
-        if live is None or live.shape != master.shape or not live.dtype.floating:
-            cause = f"has a master weight for {name}, but no such weight of the shape {list(master.shape)}"
-            raise SourceError(archive.file, cause, "Leave out --master-weights.")
-        checks.setdefault((live, id(master)), _rounds_to(name, live, master))
-    # A tie that DeepSpeed did not record still shows in the storage.
-    by_storage = {model.tensors[name]: master for name, master in trained.items()}
-    tensors = {name: by_storage.get(live, live) for name, live in model.tensors.items()}
-    return replace(
-        model,
-        tensors=tensors,
-        dtypes=_widened(tensors),
-        files=model.files + masters.files,
-        checks=list(checks.values()),
-        checksums=model.checksums + masters.checksums,
-        notes=[*model.notes, _MASTERS],
-        parsing_memory=model.parsing_memory + masters.memory,
-    )
-
-
-def _rounds_to(name: str, live: Stored, master: Stored) -> Check:
-    """Sizes cannot tell two runs or steps of one model apart, but the values can."""
-    holders = list(dict.fromkeys(str(chunk.file).rpartition("/")[2] for chunk in master.chunks))
-    among = " to ".join(dict.fromkeys(holders[:1] + holders[-1:]))
-    cause = f"is not its master weight in {among}, rounded: the files are from different steps or runs"
-    rounded = replace(copy_of(name, master), dtype=live.dtype)
-    return Check("equal", copy_of(name, live), rounded, cause=cause, advice=ONE_SAVE)
-
-
-def _require_float32(masters: ranks.Gathered) -> None:
-    for tensor in masters.tensors.values():
-        if tensor.dtype != F32:
-            cause = f"has no float32 masters: this run kept 16-bit master weights, in {tensor.dtype.name}"
-            raise SourceError(masters.files[0], cause, "Leave out --master-weights.")
-
-
-def _widened(tensors: dict[str, Stored]) -> dict[str, DType]:
-    """Frozen weights and buffers have no masters. They join those in float32, as one model has one dtype."""
-    return {name: F32 for name, tensor in tensors.items() if tensor.dtype in (BF16, F16)}
-
-
-def _by_own_names(model: Checkpoint, top: dict[Any, Any], parameters: dict[str, Stored]) -> dict[str, Stored]:
-    """The parameters under the model's names. A tied one is saved once, under any of its names."""
-    names_of: dict[str, list[str]] = {}
-    for alias, original in attributes(top.get("shared_params")).items():
-        if isinstance(alias, str) and isinstance(original, str):
-            names_of.setdefault(original, [original]).append(alias)
-    tied: dict[str, Stored] = {}
-    for names in names_of.values():
-        if saved := next((name for name in names if name in parameters), None):
-            tied |= dict.fromkeys(names, parameters[saved])
-    own = _own_names(model, [*parameters, *tied])
-    found = {own[name]: tensor for name, tensor in parameters.items()}
-    return {own[name]: tensor for name, tensor in tied.items() if own[name] in model.tensors} | found
-
-
-def _own_names(model: Checkpoint, names: list[str]) -> dict[str, str]:
-    """Each name as the model has it. A state dict lacks some wrappers that the list of parameters has."""
-    by_stored = {model.wrapped.get(name, name): name for name in model.tensors}
-    plain = unwrapped(names)
-    return {name: by_stored.get(name, plain[name]) for name in names}
 
 
 def _refuse_adapters_alone(model: Checkpoint) -> None:
@@ -243,7 +93,7 @@ def _refuse_adapters_alone(model: Checkpoint) -> None:
 
 def _with_exclusions(model: Checkpoint, top: dict[Any, Any]) -> Checkpoint:
     """The model, with the reason for any gap that exclude_frozen_parameters has left."""
-    if one_rank.zero_stage(top) < 2:  # these stages do not record whether any were excluded
+    if one_rank.zero_stage(top) < 2 or "frozen_param_shapes" not in top:  # nothing says whether any were excluded
         return replace(model, if_missing=f"Check that the config is this run's. {_EXCLUDED}")
     note = "It was saved without its frozen weights, if it had any."
     return replace(model, if_missing=_EXCLUDED, notes=[*model.notes, note])
