@@ -6,7 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from bench import conversions, figures, kills
+from bench import conversions, experts, figures, kills, zero
 from bench.harness import Workspace
 
 SUITES = {
@@ -18,6 +18,9 @@ SUITES = {
     "remote": figures.remote,
     "evicted": figures.evicted,
     "plan-700gb": figures.plan_700gb,
+    "plan-235b": experts.plan_235b,
+    "zero3": zero.zero3,
+    "zero3-many-ranks": zero.many_ranks,
     "kills": kills.kills,
     "scaling": figures.scaling,
 }

@@ -95,7 +95,7 @@ class _Defaults(NamedTuple):
                 yield rule.default, f"the default of {layout.name}"
         if field.transformers is not UNSET and self.from_transformers and not rule.ask:
             yield field.transformers, "the default of transformers"
-        is_left_out = self.from_transformers or self.has_config  # of a config, which is how one says that it is off
+        is_left_out = rule.start and (self.from_transformers or self.has_config)  # as a config does an unused table
         if field.usual is not UNSET and not callable(field.usual) and (is_left_out or not rule.ask):
             yield field.usual, f"usual for {layout.architecture.name}"
 
