@@ -42,8 +42,7 @@ def read(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Check
     """The checkpoint under a usual name, or else the only one in the folder. Bookkeeping is never a candidate."""
     if usual := usual_name(folder):
         return read_file(candidate_at(folder / usual))
-    if any(name.endswith(dcp.CHUNKS_SUFFIX) for name in folder.names()):
-        raise SourceError(folder, f"has no {dcp.METADATA} file", "The save did not finish, or a copy left it out.")
+    dcp.refuse_missing_metadata(folder)
     names = _possible_names(folder, candidate_at)
     _refuse_shards_without_index(folder, names)
     if names and all(map(ranks.is_rank, names)):

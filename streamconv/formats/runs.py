@@ -67,7 +67,7 @@ def read(
 
     def refusal(where: object, cause: str, advice: str, details: list[str] | None = None) -> RunError:
         listing = [f"step {number}: {state}" for number, state in states.items()]
-        error = RunError(where, cause, advice, details or listing)
+        error = RunError(where, cause, advice, listing if details is None else details)
         error.kind, error.steps = kind, states
         return error
 

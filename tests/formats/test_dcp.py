@@ -156,7 +156,7 @@ def save_by_rank(path, state, ranks=3):
 def test_each_rank_may_have_its_own_metadata():
     state = {"fc.weight": torch.randn(4, 3), "norm.weight": torch.randn(3), "count": torch.tensor(3)}
     save_by_rank("in", {"model": state, "optimizer": {"state": {"exp_avg": torch.ones(4, 3)}}})
-    for source in ("in", "in/__1.metadata"):
+    for source in ("in", "in/__1.metadata", "in/__1_0.distcp"):
         streamconv.convert(source, "out", overwrite=True)
         assert_same_bits(tensors(), state)
 

@@ -28,12 +28,15 @@ def missing_metadata(names: list[str]) -> str | None:
     return next((name for rank in range(last + 1) if (name := f"__{rank}{METADATA}") not in present), None)
 
 
+def refuse_missing_metadata(folder: Place) -> None:
+    if missing := missing_metadata(folder.names()):
+        raise SourceError(folder, f"has no {missing} file", "The save did not finish, or a copy left it out.")
+
+
 def metadata_names(folder: Place) -> list[str]:
     """As in torch, the one for all ranks outranks those of each. Those come in the order of their ranks."""
     if folder.has(METADATA):
         return [METADATA]
-    names = folder.names()
-    if missing := missing_metadata(names):
-        raise SourceError(folder, f"has no {missing} file, so a rank is missing", SAVE_AGAIN)
-    count = sum(1 for name in names if _RANKS_METADATA.fullmatch(name))
+    refuse_missing_metadata(folder)
+    count = sum(1 for name in folder.names() if _RANKS_METADATA.fullmatch(name))
     return [f"__{rank}{METADATA}" for rank in range(count)] or [METADATA]

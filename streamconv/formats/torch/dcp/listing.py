@@ -12,7 +12,7 @@ from streamconv.errors import SourceError
 from streamconv.formats import index
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.torch import state_dicts
-from streamconv.formats.torch.dcp.files import METADATA, SAVE_AGAIN, is_listed, metadata_names
+from streamconv.formats.torch.dcp.files import CHUNKS_SUFFIX, METADATA, SAVE_AGAIN, is_listed, metadata_names
 from streamconv.formats.torch.dcp.metadata import read_metadata
 from streamconv.formats.torch.dcp.search import TRANSFORMED, Search
 from streamconv.formats.torch.dcp.zips import open_zip
@@ -27,13 +27,11 @@ _TITANS_AVERAGE = re.compile(r"ema\.state\.(?P<weight>.+)\.ema_params")
 
 
 def recognises(candidate: Candidate) -> bool:
+    """Any one of its files stands for the whole."""
     place = candidate.place
-    return place.has(METADATA) or is_listed(place.names()) if candidate.is_folder else is_listed([place.name])
-
-
-def read(candidate: Candidate) -> Checkpoint:
-    folder = candidate.place if candidate.is_folder else candidate.place.parent
-    return Listing(folder).checkpoint(candidate.options.key)
+    if candidate.is_folder:
+        return place.has(METADATA) or is_listed(place.names())
+    return is_listed([place.name]) or place.name.endswith(CHUNKS_SUFFIX)
 
 
 class Listing:
