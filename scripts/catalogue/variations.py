@@ -23,6 +23,7 @@ _NEVER_A_SWITCH = re.compile(
 _ODD_ONES = {
     "feed_forward_proj": ["gated-gelu", "relu"],
     "position_embedding_type": ["absolute", "relative_key", "rotary"],
+    "layer_type": ["basic", "preactivation", "bottleneck", "x", "y"],  # the ResNets' sources name only one of theirs
     "pos_att_type": [["p2c", "c2p"]],
     "norm_rel_ebd": ["layer_norm"],
     "out_indices": [[1], [1, 2], [1, 2, 3, 4]],

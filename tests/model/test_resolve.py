@@ -278,3 +278,13 @@ def test_a_folder_with_its_own_code_keeps_a_prefix_that_a_trainers_state_loses()
     assert {tensor.name for tensor in streamconv.plan("in").tensors} == model.state_dict().keys()
     os.rename("in/model.pt", "in/pytorch_model.bin")
     assert all(tensor.name.startswith("net.") for tensor in streamconv.plan("in").tensors)
+
+
+@pytest.mark.parametrize("block", ["basic", "bottleneck"])
+def test_a_resnet_may_have_either_kind_of_block(block):
+    config = transformers.ResNetConfig(layer_type=block, depths=[2, 2], hidden_sizes=[8, 16], embedding_size=8)
+    transformers.ResNetForImageClassification(config).save_pretrained("in")
+    streamconv.convert("in", "out")
+    assert_same_bits(tensors(), tensors("in"))
+    with refused(r"missing: .*layer\.1\.convolution"):
+        streamconv.convert("in", "other", drop="*.layer.1.*")
