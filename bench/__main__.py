@@ -6,7 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from bench import conversions, experts, figures, kills, zero
+from bench import clusters, conversions, experts, figures, kills, zero
 from bench.harness import Workspace
 
 SUITES = {
@@ -21,6 +21,7 @@ SUITES = {
     "plan-235b": experts.plan_235b,
     "zero3": zero.zero3,
     "zero3-many-ranks": zero.many_ranks,
+    "clusters": clusters.figures,
     "kills": kills.kills,
     "scaling": figures.scaling,
 }

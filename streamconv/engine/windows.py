@@ -30,8 +30,9 @@ class Windows:
     def _buffer(self) -> Array:
         return np.empty(self.size, np.uint8)
 
-    def maps(self, file: File) -> bool:
-        return self.mapping and not file.remote
+    def maps(self, file: File, length: int) -> bool:
+        """A run far shorter than a window, such as a large cluster's chunk, is quicker to read than to map."""
+        return self.mapping and not file.remote and length >= self.size // 8
 
     def visit(
         self,

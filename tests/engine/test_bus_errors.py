@@ -34,7 +34,7 @@ def no_other_handler():
 @pytest.mark.parametrize("mapping", [False, True])
 def test_the_handler_is_installed_only_while_mapping(mapping, monkeypatch):
     plan = sharded()
-    plan = replace(plan, budget=replace(plan.budget, mmap=mapping, workers=1))
+    plan = replace(plan, budget=replace(plan.budget, mmap=mapping, workers=1, window=256))
     during_copies, between_shards, copy = set(), set(), Transfer.__call__
     monkeypatch.setattr(Transfer, "__call__", lambda *args: during_copies.add(is_caught()) or copy(*args))
     monkeypatch.setattr("streamconv.engine.pool.LOOKAHEAD", 1)  # so that no copy runs during a report

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import streamconv
@@ -187,8 +188,6 @@ def test_set_is_written_into_a_carried_config():
 
 @pytest.mark.parametrize("kind", ["t5", "mt5"])
 def test_a_t5_keeps_a_head_of_its_own_though_its_config_says_tied(kind):
-    import transformers
-
     sizes = {"vocab_size": 100, "d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     config = transformers.AutoConfig.for_model(kind, tie_word_embeddings=False, **sizes)
     model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
@@ -233,8 +232,6 @@ def test_the_model_type_must_be_the_classes():
 
 
 def classifier():
-    import transformers
-
     return transformers.AutoModelForSequenceClassification.from_pretrained(hf_folder("qwen2"))
 
 
