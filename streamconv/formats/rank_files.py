@@ -1,11 +1,13 @@
 """What checkpoints with a file for each rank have in common: all of the ranks must be there, and be of one save."""
 
+import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats.library import library_files
+from streamconv.storage.local import LocalPlace
 from streamconv.support import limits
 
 ONE_SAVE = "Put every rank's files of one save, from every machine that wrote them, and no others, in the folder."
@@ -15,6 +17,13 @@ _MOST_RANKS = 100_000
 def is_outranked(folder: Place) -> bool:
     """Whether the folder also holds a model that a library loads, which is then what its name stands for."""
     return bool(library_files(folder))
+
+
+def behind_link(folder: Place) -> Place:
+    """Where the folder really lies, if it is a link, since its config is above that."""
+    if isinstance(folder, LocalPlace) and os.path.islink(os.path.normpath(folder.path)):
+        return LocalPlace(os.path.realpath(folder.path))
+    return folder
 
 
 def require_ranks(folder: Place, world: int, name_of: Callable[[int], str], listed: Collection[int]) -> None:

@@ -107,7 +107,10 @@ def test_load_into():
 def test_any_file_or_folder_names_the_whole_model_with_its_config_and_tokenizer(stage, monkeypatch):
     live = save_zero(llama(), stage)
     bare_tokenizer("run/tokenizer.json")
-    for source in (TAG, f"{TAG}/", optimizer_file(2), model_file(1 if stage == 3 else None)):
+    Path("best").symlink_to(TAG)
+    with refused("Name its folder, run"):
+        converted("run/latest")
+    for source in (TAG, f"{TAG}/", "best", optimizer_file(2), model_file(1 if stage == 3 else None)):
         assert_same_bits(converted(source), untied(live))
         assert Path("out/config.json").exists() and Path("out/tokenizer.json").exists()
     out = Path("here").absolute()
@@ -176,11 +179,19 @@ def test_a_parameter_without_a_placeholder_takes_the_runs_dtype():
     assert_same_bits(converted(), live)
 
 
-def test_a_note_says_when_the_optimizer_counts_other_steps():
-    save_zero(llama(), 3)
-    assert "another save" not in str(streamconv.plan("run").notes)
-    from_another_save([optimizer_file(rank) for rank in range(3)], step=4)
-    assert "count 4 steps, but the model files 7" in str(streamconv.plan("run").notes)
+@pytest.mark.parametrize("step", [6, 8])
+def test_optimizer_files_that_are_all_of_another_step(step):
+    live = save_zero(llama(), 3)
+    for rank in range(3):
+        change_state(rank, optimizer_state_dict={"state": {0: {"step": step}}})
+    with refused(f"different steps.*count {step}, and the model files 7.*--ignore-key global_steps"):
+        converted()
+    assert_same_bits(converted(ignore_key="global_steps"), untied(live))
+    for rank in range(3):  # a step that overflowed, or the one with which old versions began
+        edit(
+            model_file(rank), lambda saved: saved.update({"skipped_steps": 1} if step == 6 else {"ds_version": "0.9.5"})
+        )
+    assert_same_bits(converted(), untied(live))
 
 
 def test_over_http_where_no_folder_can_be_listed():
@@ -243,6 +254,7 @@ DAMAGE = {
     "rank_1.*parameter 1 of group 0": lambda: from_another_save([model_file(1)], groups=3),
     "rank_1.*holds 5 elements": lambda: change_state(1, fp32_flat_groups=[torch.ones(5)] * 2),
     "saved as bf16_zero_pp_rank_2": swap_ranks,
+    "saved as zero_pp_rank_1": lambda: shutil.copy(model_file(1), model_file(0)),
     "some begin with bf16_": lambda: shutil.copy(optimizer_file(0), optimizer_file(0, prefix="")),
     "different runs: ZeRO stage 3's": lambda: from_another_save([model_file()], stage=2),
     "truncated": lambda: os.truncate(optimizer_file(1), 3000),

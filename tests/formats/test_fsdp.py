@@ -92,6 +92,14 @@ def test_verls_config_and_tokenizer_are_found_whatever_is_named():
     assert_logits(logits("hf"))
 
 
+def test_trainers_config_is_found_in_the_runs_folder_from_a_ranks_file():
+    model = hf_model("llama")
+    model.config.save_pretrained("output")
+    paths = save_dtensors(model.state_dict(), name="output/checkpoint-3/pytorch_model_fsdp_0_rank{rank}.bin")
+    converted(paths[1])
+    assert Path("out/config.json").exists()
+
+
 def test_over_http_where_no_folder_can_be_listed():
     state = odd_state()
     save_dtensors(state)

@@ -101,7 +101,7 @@ def frozen(tag: Tag, model: Archive, world: int) -> Gathered:
         archive = open_archive((tag.folder / files.model_name(rank)).open()) if rank else model
         top = attributes(archive.root)
         require_same_save(archive.file, _marks(archive.file, top), files.model_name(0), marks)
-        if shapes:
+        if shapes or not rank:  # only rank 0's records the ties
             states.refuse_if_renamed(archive.file, files.model_name(rank))
         for name, vectors in fragments.items():
             saved = attributes(top.get("frozen_param_fragments")).get(name)

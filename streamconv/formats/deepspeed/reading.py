@@ -17,6 +17,7 @@ from streamconv.formats.torch.objects import attributes
 from streamconv.support.text import counted
 
 _MODULE = "module"
+_LONGEST_TAG = 256
 _ADAPTER = re.compile(r"(?<![^.])lora_")
 _EXCLUDED = (
     "A save with exclude_frozen_parameters lacks the weights that were not trained. "
@@ -26,13 +27,24 @@ _EXCLUDED = (
 
 def recognises(candidate: Candidate) -> bool:
     if not candidate.is_folder:
-        return files.is_own_name(candidate.place.name) and torch_file.recognises(candidate)
+        return _is_a_pointer(candidate) or (
+            files.is_own_name(candidate.place.name) and torch_file.recognises(candidate)
+        )
     return files.is_tag(candidate.place) and (candidate.options.master_weights or not is_outranked(candidate.place))
+
+
+def _is_a_pointer(candidate: Candidate) -> bool:
+    """Whether it is the file that names the newest tag. A link called `latest` may be a checkpoint itself."""
+    return not candidate.is_folder and candidate.place.name == "latest" and candidate.file.size < _LONGEST_TAG
 
 
 def read(candidate: Candidate) -> Checkpoint:
     """The whole model, whether the folder was named or any of its files."""
     folder = candidate.place if candidate.is_folder else candidate.place.parent
+    if _is_a_pointer(candidate):
+        raise SourceError(
+            candidate.place, "holds only the name of DeepSpeed's newest step", f"Name its folder, {folder}"
+        )
     tag, wants_masters = Tag(folder, folder.names()), candidate.options.master_weights
     files.refuse_other_forms(tag)
     stage_3 = candidate.place.name != files.WHOLE_MODEL and tag.is_stage_3()
@@ -63,7 +75,7 @@ def read(candidate: Candidate) -> Checkpoint:
         dropped={name: why for name, why in model.dropped.items() if name != "frozen_param_fragments"},
     )
     if stage_3:
-        model = weights.from_slices(tag, archive, model, wants_masters=wants_masters)
+        model = weights.from_slices(tag, archive, model, candidate.options)
     elif wants_masters:
         model = weights.with_masters(tag, archive, model)
     if top.get("frozen_param_shapes") is not None:  # so none was excluded

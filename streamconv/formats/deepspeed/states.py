@@ -145,14 +145,14 @@ def _gaps(file: File, saved: Any) -> list[list[int]] | None:
 
 
 def _progress(state: dict[Any, Any], archive: Archive) -> dict[str, Any]:
-    """How far the inner optimizer had come. Its step is with each group's state, or with its settings."""
+    """How far the inner optimizer had come. Some count in a group's settings, and then once for each sub-group."""
     inner = attributes(state.get("optimizer_state_dict", state.get("base_optimizer_state")))
     groups = inner.get("param_groups")
     first_group = attributes(groups[0]) if isinstance(groups, list) and groups else {}
     first_state = attributes(next(iter(attributes(inner.get("state")).values()), None))
-    step = first_state.get("step", first_group.get("step", state.get("base_optimizer_state_step")))
     marks = {
-        STEP: _scalar(step, archive),
+        STEP: _scalar(first_state.get("step"), archive),
+        "group's step": _scalar(first_group.get("step", state.get("base_optimizer_state_step")), archive),
         "learning rate": _scalar(first_group.get("lr"), archive),
         "loss scale": _scalar(attributes(state.get("loss_scaler")).get("cur_scale"), archive),
     }

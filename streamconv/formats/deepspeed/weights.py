@@ -1,5 +1,6 @@
 """Put what the ranks hold in its place among the model file's tensors."""
 
+import re
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,33 +15,38 @@ from streamconv.formats.rank_files import ONE_SAVE
 from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.state_dicts import unwrapped
+from streamconv.options import Options
 from streamconv.support.text import counted
 
 _PLACEHOLDER_SHAPES = ((0,), (1,))
 _SWITCHES = {"bf16": BF16, "bfloat16": BF16, "fp16": F16}  # sections of ds_config
+_STEPS = "global_steps"
+_STEPPED_AT_THE_START = re.compile(r"0\.(\d|1[0-3])\.")  # these versions set the optimizer up by taking a step
 _MASTERS = "The weights are the float32 masters."
 
 
-def from_slices(tag: Tag, archive: Archive, model: Checkpoint, *, wants_masters: bool) -> Checkpoint:
+def from_slices(tag: Tag, archive: Archive, model: Checkpoint, options: Options) -> Checkpoint:
     """Stage 3, in which the model file has a placeholder for each parameter, of the dtype that it was trained in."""
     if tag.folder.has("offloaded_tensors"):
         raise states.nvme_refusal(tag.folder)
     top = attributes(archive.root)
     masters = ranks.masters(tag, archive, stage_3=True)
     frozen = ranks.frozen(tag, archive, len(masters.files))
+    if _STEPS not in options.ignore_key:
+        _require_one_step(tag, top, masters.step)
     trained = _by_own_names(model, top, masters.tensors)
     gathered = _by_own_names(model, top, frozen.tensors) | trained
     tensors, unreadable = model.tensors | gathered, dict(model.unreadable)
     for name, saved in model.tensors.items():
         if saved.shape in _PLACEHOLDER_SHAPES and name not in gathered and name not in model.buffers:
             del tensors[name]
-            unreadable[name] = "an empty placeholder: no rank saved it, as under exclude_frozen_parameters"
+            unreadable[name] = "an empty placeholder: in no optimizer group, or left out by exclude_frozen_parameters"
         elif saved.dtype.floating and not tensors[name].dtype.floating:
             del tensors[name]
             unreadable[name] = "quantized by ZeRO++, and saved without its scales"
 
-    notes = [*model.notes, *_doubts(top, masters.step)]
-    if wants_masters:
+    notes = list(model.notes)
+    if options.master_weights:
         _require_float32(masters)
         dtypes = _widened(tensors)
         notes.append(_MASTERS)
@@ -48,7 +54,8 @@ def from_slices(tag: Tag, archive: Archive, model: Checkpoint, *, wants_masters:
         dtypes = _training_dtypes(model, top, trained)
         if rounded := sorted({dtype.name for dtype in dtypes.values()}):
             notes.append(
-                f"The masters are rounded to {' and '.join(rounded)}, as in training. --master-weights keeps them."
+                f"Only float32 masters were saved. They are rounded once: to {' and '.join(rounded)}, as in training, "
+                "unless another dtype is asked for."
             )
     return replace(
         model,
@@ -69,17 +76,20 @@ def buffers(model: Checkpoint, top: dict[Any, Any]) -> frozenset[str]:
     return frozenset(_own_names(model, names).values())
 
 
-def _doubts(top: dict[Any, Any], optimizer_step: float | None) -> list[str]:
-    """A note if all of the optimizer files may be of another step than the model files. A sound run can look so too."""
-    steps, skipped = top.get("global_steps"), top.get("skipped_steps", 0)
+def _require_one_step(tag: Tag, top: dict[Any, Any], optimizer_step: float | None) -> None:
+    """Refuse optimizer files that are all of another step than the model files, as a save over an old tag can leave."""
+    steps, skipped = top.get(_STEPS), top.get("skipped_steps", 0)
     if optimizer_step is None or not isinstance(steps, int) or not isinstance(skipped, int):
-        return []
-    if optimizer_step - (steps - skipped) in (0, 1):  # older versions take a step to set the optimizer up
-        return []
-    return [
-        f"The optimizer files, which hold the weights, count {optimizer_step} steps, but the model files "
-        f"{steps - skipped}. Unless the optimizer was reset during the run, they are of another save."
-    ]
+        return
+    expected = [steps - skipped]
+    if _STEPPED_AT_THE_START.match(str(top.get("ds_version"))):
+        expected.append(steps - skipped + 1)
+    if optimizer_step not in expected:
+        counts = (
+            f"the optimizer files, which hold the weights, count {optimizer_step}, and the model files {expected[0]}"
+        )
+        advice = f"{ONE_SAVE} If the run was resumed with a fresh optimizer, give --ignore-key {_STEPS}"
+        raise SourceError(tag.folder, f"holds files of different steps: {counts}", advice)
 
 
 def _training_dtypes(model: Checkpoint, top: dict[Any, Any], trained: dict[str, Stored]) -> dict[str, DType]:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
-from streamconv.formats.rank_files import ONE_SAVE
+from streamconv.formats.rank_files import ONE_SAVE, behind_link
+from streamconv.formats.run_folders import folders_of_the_run
 from streamconv.storage.documents import read_document
 
 _VERL = re.compile(r"(?P<start>model_world_size_(?P<world>[1-9]\d{0,8})_rank_)(?P<rank>\d{1,9})(?P<end>\.pt)")
@@ -54,11 +55,8 @@ def only_series(folder: Place) -> Series:
 
 
 def nearby(folder: Place) -> list[Place]:
-    """verl keeps the config and the tokenizer in huggingface/. accelerate's ranks lie one folder below the step's."""
-    folders = [folder / "huggingface"]
-    if re.fullmatch(r"pytorch_model_fsdp_\d+", folder.name):
-        folders.append(folder.parent)
-    return folders
+    """verl keeps the config and the tokenizer in huggingface/, and Trainer in the run's folder if anywhere."""
+    return [folder / "huggingface", *folders_of_the_run(behind_link(folder))]
 
 
 def _match(name: str) -> re.Match[str] | None:
