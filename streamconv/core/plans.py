@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import Value
 from streamconv.core.file_names import WeightNames
-from streamconv.core.files import File
+from streamconv.core.files import File, Place
 from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Part, Recipe, Stored
 from streamconv.core.views import row_major
@@ -73,6 +73,7 @@ class Budget(Struct, frozen=True, kw_only=True):
 
 class Plan(Struct, frozen=True, dict=True):
     source: Checkpoint
+    named: Place  # the source as the user gave it, which may be a run's folder
     kind: str  # of model
     result: list[str]  # what the output is, for people
     architecture: str | None

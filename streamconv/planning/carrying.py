@@ -8,6 +8,7 @@ from typing import NamedTuple
 from streamconv.core.file_names import CONFIG, MANIFEST, PIPELINE, WeightNames, library_weights
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
+from streamconv.formats.torch.dcp.files import CHUNKS_SUFFIX
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
 from streamconv.model.quantization import SETTINGS_FILES
 from streamconv.planning import companions
@@ -78,7 +79,8 @@ def carried_files(
         return files, notes
     if isinstance(model, HeldWeights) or named.is_folder():
         taken = {name.partition("/")[0] for name in (*made, *files)}
-        left_names = [n for n in folder.names() if n not in taken and str(folder / n) not in read and n[0] != "."]
+        visible = (name for name in folder.names() if name[0] != "." and not name.endswith(CHUNKS_SUFFIX))
+        left_names = [name for name in visible if name not in taken and str(folder / name) not in read]
         if left_names:
             notes.append(f"Not carried over from the source's folder: {_listed(left_names)}")
     return files, notes

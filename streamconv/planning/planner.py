@@ -71,6 +71,7 @@ def make_plan(
         config_files += model.config_files
     return Plan(
         source=checkpoint,
+        named=opened.named,
         kind=model.kind,
         result=describe(model, target),
         architecture=architecture_name(model),

@@ -18,7 +18,7 @@ from streamconv.publishing.model_files import (
     model_folder,
     redirects_loader,
 )
-from streamconv.storage.local import LocalFile
+from streamconv.storage.local import LocalFile, LocalPlace
 
 _NOT_CONTENT = {STAGING, "lost+found", ".DS_Store"}
 _MOVE_THEM = "Move them away, or name another destination."
@@ -27,6 +27,9 @@ _Entry = tuple[int, int, int]
 
 def refuse_if_source(destination: Destination, plan: Plan, changes: Changes) -> None:
     """Refuse, by any path or link, to write beside the source's weights or to touch any input."""
+    is_local_folder = isinstance(plan.named, LocalPlace) and plan.named.is_folder()
+    if is_local_folder and destination.path.is_dir() and destination.path.samefile(str(plan.named)):
+        raise DestinationError(destination, "holds the source, which is never written to", "Name another destination.")
     touched = [destination.home(name) for name in changes.touched if destination.has_file(name)]
     at_risk = {_entry(path) for path in (*touched, destination.staging) if os.path.lexists(path)}
     written = [destination.home(name) for name in folders_of(plan.names)]

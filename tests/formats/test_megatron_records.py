@@ -108,3 +108,10 @@ def test_that_of_another_provider_only_contradicts():
         streamconv.convert("run", "out", config=config | {"sliding_window": None})
     streamconv.convert("run", "out", config=config)
     assert_logits(expected)
+
+
+def test_a_run_is_not_converted_into_its_own_folder():
+    train()
+    with refused("holds the source"):
+        streamconv.convert("run", "./run/", overwrite=True)
+    assert not list(Path("run").glob("*.safetensors"))

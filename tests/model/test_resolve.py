@@ -283,5 +283,5 @@ def test_a_resnet_may_have_either_kind_of_block(block):
     transformers.ResNetForImageClassification(config).save_pretrained("in")
     streamconv.convert("in", "out")
     assert_same_bits(tensors(), tensors("in"))
-    with refused(r"missing: .*layer\.1\.convolution"):
-        streamconv.convert("in", "other", drop="*.layer.1.*")
+    with refused(r"missing: .*layer\.0\.convolution"):
+        streamconv.convert("in", "other", drop="*.layer.0.*")
