@@ -123,7 +123,8 @@ def zero3(space):
     if package := find_spec("deepspeed"):
         script = Path(package.origin).parent / "utils" / "zero_to_fp32.py"
         set_cached(source, True)
-        result = run(sys.executable, script, source, space.out, "--safe_serialization", sync=True)
+        # -P, or the types.py beside the script would hide the standard one.
+        result = run(sys.executable, "-P", script, source, space.out, "--safe_serialization", sync=True)
         remove(space.out)
         yield {"job": "zero3, 8 ranks: zero_to_fp32", "seconds": result.seconds, "rss MiB": result.rss / MiB}
 

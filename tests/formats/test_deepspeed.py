@@ -314,6 +314,14 @@ def test_excluded_frozen_weights_are_named(stage):
         converted()
 
 
+def test_an_excluded_embedding_takes_its_tied_head_along():
+    model = llama()
+    model.lm_head.weight.requires_grad = False
+    save_zero(model, 3, exclude_frozen=True)
+    with refused("missing: .*embed_tokens.*exclude_frozen_parameters"):
+        converted()
+
+
 def test_adapters_alone_are_refused():
     layer = torch.nn.ModuleDict({name: torch.nn.Linear(4, 4) for name in ("base_layer", "lora_A", "lora_B")})
     layer.base_layer.requires_grad_(False)

@@ -36,11 +36,14 @@ def from_slices(tag: Tag, archive: Archive, model: Checkpoint, options: Options)
         _require_one_step(tag, top, masters.step)
     trained = _by_own_names(model, top, masters.tensors)
     gathered = _by_own_names(model, top, frozen.tensors) | trained
-    tensors, unreadable = model.tensors | gathered, dict(model.unreadable)
+    tensors, dropped, unreadable = model.tensors | gathered, dict(model.dropped), dict(model.unreadable)
     for name, saved in model.tensors.items():
         if saved.shape in _PLACEHOLDER_SHAPES and name not in gathered and name not in model.buffers:
             del tensors[name]
-            unreadable[name] = "an empty placeholder: in no optimizer group, or left out by exclude_frozen_parameters"
+            if original := _excluded_original(model, top, name):
+                dropped[name] = f"tied to {original}, which was left out of the save"
+            else:
+                unreadable[name] = "an empty placeholder that no rank saved, as it was in no optimizer group"
         elif saved.dtype.floating and not tensors[name].dtype.floating:
             del tensors[name]
             unreadable[name] = "quantized by ZeRO++, and saved without its scales"
@@ -62,6 +65,7 @@ def from_slices(tag: Tag, archive: Archive, model: Checkpoint, options: Options)
         format=f"DeepSpeed ZeRO stage 3, {counted(len(masters.files), 'rank')}",
         tensors=tensors,
         dtypes=dtypes,
+        dropped=dropped,
         unreadable=unreadable,
         files=frozen.files + masters.files,
         checksums=frozen.checksums + masters.checksums,
@@ -74,6 +78,12 @@ def buffers(model: Checkpoint, top: dict[Any, Any]) -> frozenset[str]:
     listed = top.get("buffer_names")
     names = [name for name in listed if isinstance(name, str)] if isinstance(listed, list) else []
     return frozenset(_own_names(model, names).values())
+
+
+def _excluded_original(model: Checkpoint, top: dict[Any, Any], name: str) -> str | None:
+    """exclude_frozen_parameters removes only the first name of a tied weight, and leaves the others' placeholders."""
+    original = attributes(top.get("shared_params")).get(model.wrapped.get(name, name))
+    return original if isinstance(original, str) and original not in attributes(top.get("module")) else None
 
 
 def _require_one_step(tag: Tag, top: dict[Any, Any], optimizer_step: float | None) -> None:
