@@ -77,7 +77,20 @@ def _own_model(folder: Place, options: Options) -> Checkpoint | None:
     """The model beside a trainer's steps or ranks, unless the options ask for what only those have."""
     if options.step is not None or options.master_weights:
         return None
-    return folders.find(folder, partial(_candidate, options=options), _read)
+    has_ranks = folder.has(subfolders.LATEST)
+    try:
+        model = folders.find(folder, partial(_candidate, options=options), _read)
+    except bookkeeping.NoWeightsError:
+        if not has_ranks:
+            raise
+        return None
+    return None if model and has_ranks and _was_not_gathered(model) else model
+
+
+def _was_not_gathered(model: Checkpoint) -> bool:
+    """Whether it is what some trainers write beside ZeRO-3's ranks: no tensors, or empty placeholders."""
+    is_placeholder = (tensor.shape == (0,) and name.endswith("weight") for name, tensor in model.tensors.items())
+    return not model.tensors or any(is_placeholder)
 
 
 def _open_below(place: Place, options: Options) -> Checkpoint:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import streamconv
 from tests.support.outputs import assert_same_bits, load, tensors
@@ -191,6 +192,14 @@ def test_optimizer_files_that_are_all_of_another_step(step):
         edit(
             model_file(rank), lambda saved: saved.update({"skipped_steps": 1} if step == 6 else {"ds_version": "0.9.5"})
         )
+    assert_same_bits(converted(), untied(live))
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize("state", [{}, {"model.norm.weight": torch.empty(0)}])
+def test_weights_that_were_not_gathered_give_way_to_the_ranks(name, state):
+    live = save_zero(llama(), 3)
+    (torch.save if name.endswith(".bin") else save_file)(state, f"run/{name}")
     assert_same_bits(converted(), untied(live))
 
 
