@@ -7,21 +7,23 @@ from streamconv.core.files import Place
 from streamconv.formats.bookkeeping import is_bookkeeping
 from streamconv.formats.llmc import runs as llmc_runs
 from streamconv.formats.runs import Run, RunFolder, Step, Tracker
-from streamconv.formats.subfolders import LATEST, SUFFIXES, model_folder
+from streamconv.formats.siblings import ASIDE, COUNTER, SUFFIX
+from streamconv.formats.subfolders import LATEST, inner_folder, model_folder
 from streamconv.formats.unfinished import what_it_lacks
 
 _ITERATION = "latest_checkpointed_iteration.txt"
 _TRAINERS_STATE = "trainer_state.json"  # the last file that Trainer writes
-_LONGEST_TRACKER = 255
+_LONGEST_TRACKER = 1024
 _NUMBER = "(?P<number>[0-9]{1,15})"
-_COUNTED = "(?:global_?)?steps?|iter(?:ation)?|epoch|checkpoint|ckpt|snapshot"
-_SUFFIX = "|".join(map(re.escape, SUFFIXES))
-_FOLDER = re.compile(rf"(?:.*[-_.])?(?:{_COUNTED})[-_=]?{_NUMBER}")
-_FILE = re.compile(rf"(?:.*[-_.])?(?:{_COUNTED}|model|weights)[-_=]?{_NUMBER}(?:{_SUFFIX})")
-# Lightning may put a metric after the step, and adds -v1 to a name that is taken.
-_LIGHTNING = [re.compile(rf"(?:.*[-_])?{counter}={_NUMBER}(?:[-_].*)?\.ckpt") for counter in ("step", "epoch")]
-_MODEL = "model|checkpoint|ckpt|weights"
-_FINAL = re.compile(rf"(?P<stem>.*[-_.]|)(?:final|last|latest)(?:[-_](?:{_MODEL}|v[0-9]+))?(?:{_SUFFIX})?")
+_STEP = rf"(?:{COUNTER})[-_=]?{_NUMBER}"
+_FOLDER = re.compile(rf"(?:.*[-_.])?{_STEP}")
+_FILE = re.compile(rf"(?:.*[-_.])?(?:{COUNTER}|model|weights)[-_=]?{_NUMBER}(?:{SUFFIX})")
+# Lightning may put metrics after the step, one of which may be `loss_step`, and adds -v1 to a name that is taken.
+_LIGHTNING = [
+    re.compile(rf"(?:.*?(?:-|[0-9]_))??step={_NUMBER}(?:[-_].*)?\.ckpt"),
+    re.compile(rf"(?:.*?[-_])??epoch={_NUMBER}(?:[-_].*)?\.ckpt"),
+    re.compile(rf"[^=]*_step={_NUMBER}(?:[-_].*)?\.ckpt"),
+]
 _SHARE = re.compile(r"(?:^|[-_.])(?:rank|shard|part|[tpmde]p)[-_]?[0-9]")
 
 
@@ -37,29 +39,32 @@ def _numbered(folder: Place, names: Iterable[str], pattern: re.Pattern[str] | st
     }
 
 
-def _tracked(folder: Place, names: list[str], tracker: str) -> str:
-    """What the file says, or nothing if the folder has no such file."""
+def _tracked(folder: Place, names: list[str], tracker: str) -> str | None:
+    """What the file says, without any path before it; or None if the folder has no such file."""
     if tracker not in names or (folder / tracker).is_folder():
-        return ""
-    return (folder / tracker).open().read(0, _LONGEST_TRACKER).decode(errors="replace").strip()
+        return None
+    text = (folder / tracker).open().read(0, _LONGEST_TRACKER).decode("utf-8-sig", errors="replace")
+    return text.strip().rstrip("/").rpartition("/")[2]
 
 
-def _with_tracker(steps: dict[int, Step], name: str, number: int) -> Run:
+def _with_tracker(steps: dict[int, Step], name: str, text: str, number: int) -> Run:
     """A trainer updates its tracker once every rank has saved, so nothing vouches for a later step."""
-    later = {
-        n: step._replace(lacks=step.lacks or f"`{name}` names {number}") for n, step in steps.items() if n > number
-    }
-    return Run(steps | later, Tracker(name, number))
+    later = {n: step._replace(lacks=step.lacks or f"`{name}` names {text}") for n, step in steps.items() if n > number}
+    return Run(steps | later, Tracker(name, text, number))
 
 
 def _iterations(folder: Place, names: list[str], prefix: str) -> Run | None:
     steps = _numbered(folder, names, prefix + _NUMBER)
-    tracked = _tracked(folder, names, _ITERATION)
-    if tracked == "release" and tracked in names:
-        return Run(steps, final=tracked)
-    if steps and re.fullmatch(_NUMBER, tracked):
-        return _with_tracker(steps, _ITERATION, int(tracked))
-    return Run(steps) if steps else None
+    text = _tracked(folder, names, _ITERATION)
+    if text == "release" and text in names:
+        return Run(steps, Tracker(_ITERATION, text, None), final=text)
+    if not steps:
+        return None
+    if text is None:
+        return Run(steps)
+    if re.fullmatch(_NUMBER, text):
+        return _with_tracker(steps, _ITERATION, text, int(text))
+    return Run(steps, Tracker(_ITERATION, text, None))
 
 
 def _megatron(folder: Place, names: list[str]) -> Run | None:
@@ -80,19 +85,23 @@ def _trainer(folder: Place, names: list[str]) -> Run | None:
             steps[number] = steps[number]._replace(lacks=steps[number].lacks or f"no {_TRAINERS_STATE}")
     # Where the weights are not gathered, `save_model` leaves them as it does in a step.
     tag = _tracked(folder, names, LATEST)
-    if final := tag if tag in names else model_folder(names):
-        return Run(steps, final=final)
-    return _with_final(folder, names, steps)
+    return Run(steps, final=tag if tag in names else model_folder(names))
 
 
 def _deepspeed(folder: Place, names: list[str]) -> Run | None:
     tracker = next((name for name in (LATEST, "latest_universal") if name in names), LATEST)
     tag = _tracked(folder, names, tracker)
-    found = _FOLDER.fullmatch(tag) or re.fullmatch(_NUMBER, tag)
-    if found:
-        steps = _numbered(folder, names, re.escape(tag[: found.start("number")]) + _NUMBER)
-        return _with_tracker(steps, tracker, int(found["number"]))
-    return Run(_numbered(folder, names, f"global_step{_NUMBER}"), final=tag) if tag in names else None
+    if tag is None:
+        return None
+    found = re.fullmatch(rf"(?P<stem>(?:.*[^0-9])?){_NUMBER}", tag)
+    if found is None or found["stem"] == "pytorch_model_":  # accelerate numbers its models so
+        steps = _numbered(folder, names, f"global_step{_NUMBER}")
+        return Run(steps, Tracker(tracker, tag, None), final=tag if tag in names else None)
+    alike = "[0-9]+".join(map(re.escape, re.split("[0-9]+", found["stem"])))
+    steps, number = _numbered(folder, names, alike + _NUMBER), int(found["number"])
+    if tag not in names:
+        return Run(steps, Tracker(tracker, tag, None))
+    return _with_tracker(steps | {number: Step(tag, what_it_lacks(folder / tag))}, tracker, tag, number)
 
 
 def _torchtitan(folder: Place, names: list[str]) -> Run | None:
@@ -101,42 +110,44 @@ def _torchtitan(folder: Place, names: list[str]) -> Run | None:
 
 
 def _lightning(folder: Place, names: list[str]) -> Run | None:
+    saved = [name for name in names if any(pattern.fullmatch(name) for pattern in _LIGHTNING)]
+    series = _one_series({name: re.split("(?:epoch|step)=", name)[0] for name in saved})
     for pattern in _LIGHTNING:
-        if steps := _numbered(folder, names, pattern):
-            return _with_final(folder, names, steps)
+        if steps := _numbered(folder, series, pattern):
+            return Run(steps)
     return None
 
 
 def _series(folder: Place, names: list[str]) -> Run | None:
-    """Files or folders whose names differ only in numbers. Two such series are two models, so neither is a run."""
-    names = [name for name in names if not is_bookkeeping(name) and not name.startswith(".")]
-    files = [name for name in names if name.endswith(SUFFIXES) and not _FINAL.fullmatch(name)]
-    numbered = [name for name in files if re.search("[0-9]", name)]
-    if numbered and all(map(_FILE.fullmatch, numbered)) and (len(numbered) > 1 or len(files) == 1):
-        series, pattern = numbered, _FILE
-    else:
-        series, pattern = [name for name in names if _FOLDER.fullmatch(name) and (folder / name).is_folder()], _FOLDER
-    stems = {name[: found.start("number")] for name in series if (found := pattern.fullmatch(name))}
-    # In `epoch_1_step_500` both numbers count, while in `seed1_step_500` the first names a run.
-    if len({re.sub(f"({_COUNTED})[-_=]?[0-9]+", r"\1", stem) for stem in stems}) != 1 or _SHARE.search(series[0]):
-        return None
-    steps = _numbered(folder, series, pattern)
-    run = _with_final(folder, names, steps)
-    if run and pattern is _FILE and 1 < len(steps) >= max(steps):
-        return run._replace(may_be_parts=True)
-    return run
+    """Files, or else folders, whose names differ only in their counters."""
+    for pattern in (_FILE, _FOLDER):
+        stems = {}
+        for found in filter(None, map(pattern.fullmatch, names)):
+            if found[0].startswith(".") or is_bookkeeping(found[0]):
+                continue
+            if (folder / found[0]).is_folder() == (pattern is _FOLDER) and not _SHARE.search(found[0]):
+                # In `epoch_1_step_500` both numbers count, while in `seed1_step_500` the first names a run.
+                stems[found[0]] = re.sub(f"({COUNTER})[-_=]?[0-9]+", r"\1", found[0][: found.start("number")])
+        if series := _one_series(stems):
+            may_be_parts = pattern is _FILE and not re.search("step|iter|epoch", series[0])
+            return Run(_numbered(folder, series, pattern), may_be_parts=may_be_parts)
+    return None
 
 
-def _with_final(folder: Place, names: list[str], steps: dict[int, Step]) -> Run | None:
-    """The run, with its `last.ckpt` or `model_final.pt`. Several of those leave the choice to the user."""
-    first = str(steps[min(steps)].model)
-    finals = []
-    for found in filter(None, map(_FINAL.fullmatch, names)):
-        is_ours = first.startswith(found["stem"]) or re.fullmatch(_MODEL, found["stem"][:-1])  # as `ema_last.pt` is not
-        is_model = found[0].endswith(SUFFIXES) or (folder / found[0]).is_folder()
-        if is_ours and is_model and not what_it_lacks(folder / found[0]):
-            finals.append(found[0])
-    return Run(steps, final=next(iter(finals), None)) if len(finals) < 2 else None
+def _one_series(stems: dict[str, str]) -> list[str]:
+    """The names of the only stem, or of the only one that has several. Two series are two models, and no run."""
+    by_stem: dict[str, list[str]] = {}
+    for name, stem in stems.items():
+        by_stem.setdefault(stem, []).append(name)
+    groups = [names for stem, names in by_stem.items() if not ASIDE.search(stem)] or list(by_stem.values())
+    if len(groups) > 1:
+        groups = [names for names in groups if len(names) > 1]
+    return groups[0] if len(groups) == 1 else []
+
+
+def _inner(folder: Place, names: list[str]) -> Run | None:
+    inner = inner_folder(folder, names)
+    return Run({}, final=inner) if inner else None
 
 
 def folders_of_the_run(place: Place) -> list[Place]:
@@ -145,7 +156,7 @@ def folders_of_the_run(place: Place) -> list[Place]:
     if model_folder([place.name]):
         place = place.parent
         above.append(place)
-    if _FOLDER.fullmatch(place.name):
+    if re.fullmatch(_STEP, place.name):
         above.append(place.parent)
     return above
 
@@ -160,4 +171,5 @@ RUN_FOLDERS = (
     RunFolder("torchtitan run", _torchtitan),
     RunFolder("Lightning run", _lightning),
     RunFolder("numbered checkpoints", _series),
+    RunFolder("a trainer's folder", _inner),
 )

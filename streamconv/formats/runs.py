@@ -1,5 +1,6 @@
 """A run folder holds a model for each of several steps. This chooses one, whichever trainer wrote them."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,9 @@ from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats.subfolders import SUFFIXES
 from streamconv.formats.torch.state_dicts import SeveralWeightsError
+
+NAME_ONE = "Name the one you mean as the source."
+_EPOCH = re.compile(r"epoch[-_=]?([0-9]{1,15})")
 
 
 class Step(NamedTuple):
@@ -28,14 +32,21 @@ class Tracker(NamedTuple):
     """The file in which a trainer names the step that it would resume from."""
 
     name: str
-    step: int
+    text: str
+    step: int | None  # None unless the text is that of a step
 
 
 class Run(NamedTuple):
     steps: dict[int, Step]
     tracker: Tracker | None = None
-    final: str | None = None  # a model that is no numbered step, and outranks them
+    final: str | None = None  # the folder that the trainer itself puts above any steps
     may_be_parts: bool = False  # as `model_0.pt` and `model_1.pt` may be of one model
+    is_surveyed: bool = True  # other weights beside the steps may be its final model, or put the newest in doubt
+
+    @property
+    def newest(self) -> int | None:
+        """Of the complete steps."""
+        return max((number for number, step in self.steps.items() if not step.lacks), default=None)
 
     @property
     def has_files(self) -> bool:
@@ -59,68 +70,73 @@ class RunError(SourceError):
     steps: dict[int, str]
 
 
+def refusal(kind: str, run: Run, where: object, cause: str, advice: str, details: list[str] | None = None) -> RunError:
+    """Its details are the steps, unless it is given others."""
+    if details is None:
+        details = [f"step {number}: {state}" for number, state in run.states.items()]
+    error = RunError(where, cause, advice, details)
+    error.kind, error.steps = kind, run.states
+    return error
+
+
 def read(
     kind: str, folder: Place, run: Run, asked: int | None, open_model: Callable[[Place], Checkpoint]
 ) -> Checkpoint:
     """The step that was asked for, or else the one that the trainer names, or else the newest that is complete."""
-    states = run.states
-
-    def refusal(where: object, cause: str, advice: str, details: list[str] | None = None) -> RunError:
-        listing = [f"step {number}: {state}" for number, state in states.items()]
-        error = RunError(where, cause, advice, listing if details is None else details)
-        error.kind, error.steps = kind, states
-        return error
-
-    chosen, why = _choose(run, asked)
-    if chosen is None:
-        advice = "Wait for the trainer to finish a checkpoint, or choose one with --step."
-        raise refusal(folder, "no step is complete:", advice)
+    chosen, why = (asked, None) if asked is not None else _default(kind, folder, run)
     step = run.steps.get(chosen, Step(None))
     if step.model is None:
-        named = f", {why}" if asked is None else ""
-        raise refusal(folder, f"has no model for step {chosen}{named}:", "Choose another --step.")
+        raise refusal(kind, run, folder, f"has no model for step {chosen}:", "Choose another --step.")
     if step.rivals:
-        raise refusal(folder, f"has several models for step {chosen}:", "Name the one you mean as the source.")
+        raise refusal(kind, run, folder, f"has several models for step {chosen}:", NAME_ONE)
     try:
         checkpoint = open_model(folder / step.model)
     except SeveralWeightsError:  # as every step would have
         raise
     except SourceError as error:
-        states[chosen] = "it cannot be read as asked"
-        advice = error.advice if len(states) == 1 else f"{error.advice} Or choose another --step."
-        raise refusal(error.where, error.cause, advice, error.details) from None
+        another = " Or choose another --step." if len(run.steps) > 1 and "--" not in error.advice else ""
+        wrapped = refusal(kind, run, error.where, error.cause, error.advice + another, error.details)
+        wrapped.steps[chosen] = "it cannot be read as asked"
+        raise wrapped from None
     if run.may_be_parts and asked is None:
         _refuse_parts(folder, run, checkpoint, open_model)
-    why = why or states[chosen]
-    notes = [*checkpoint.notes, f"Step {chosen} of {folder}: {why}."]
+    notes = [note for note in checkpoint.notes if not note.startswith(f"Step {chosen} of ")]  # of DeepSpeed's, inside
+    notes.append(f"Step {chosen} of {folder}: {why or step.state}.")
     if asked is None:
         newer = [(number, each) for number, each in sorted(run.steps.items()) if number > chosen]
-        notes += [f"Step {number} is newer, but {each.state}." for number, each in newer if each.lacks]
-    return replace(checkpoint, steps=states, notes=notes)
+        notes += [f"Step {number} is newer, but {each.state}." for number, each in newer]
+    return replace(checkpoint, steps=run.states, notes=notes)
 
 
 def with_steps_passed_over(checkpoint: Checkpoint, folder: Place, run: Run) -> Checkpoint:
     """A run's final model, which says that there are steps too."""
     if not run.steps:
         return checkpoint
+    if run.tracker and list(run.steps) == [run.tracker.step]:  # one save, of which these weights are the gathered form
+        return replace(checkpoint, steps=run.states)
     note = f"This is the final model of {folder}. Its steps go up to {max(run.steps)}, and --step chooses one."
     return replace(checkpoint, steps=run.states, notes=[*checkpoint.notes, note])
 
 
+def _default(kind: str, folder: Place, run: Run) -> tuple[int, str]:
+    """A step's number, and why it is that one."""
+    if tracker := run.tracker:
+        if tracker.step is not None and tracker.step in run.steps:
+            return tracker.step, f"the one that `{tracker.name}` names"
+        advice = "Copy that too, or choose a step with --step." if run.steps else "Copy that folder too."
+        raise refusal(kind, run, folder, f"its `{tracker.name}` names `{tracker.text}`, which is not there", advice)
+    if run.newest is None:
+        advice = "Wait for the trainer to finish a checkpoint, or choose one with --step."
+        raise refusal(kind, run, folder, "no step is complete:", advice)
+    names = [str(run.steps[number].model) for number in sorted(run.steps)]
+    epochs = [int(found[1]) for found in map(_EPOCH.search, names) if found]
+    if epochs != sorted(epochs):
+        raise refusal(kind, run, folder, "its epochs and its steps disagree on which is the newest:", NAME_ONE, names)
+    return run.newest, "the newest that is complete"
+
+
 def _refuse_parts(folder: Place, run: Run, chosen: Checkpoint, open_model: Callable[[Place], Checkpoint]) -> None:
     """Refuse numbered files that hold different tensors, as steps never do."""
-    names = [str(run.steps[number].model) for number in sorted(run.steps)]
-    other = next(name for name in names if name != chosen.place.name)
-    if open_model(folder / other).tensors.keys() != chosen.tensors.keys():
-        cause = "holds several checkpoints, which are not steps of one model:"
-        raise SourceError(folder, cause, "Name the one you mean as the source.", names)
-
-
-def _choose(run: Run, asked: int | None) -> tuple[int | None, str | None]:
-    """A step's number, and why it is the default if it is."""
-    if asked is not None:
-        return asked, None
-    if run.tracker:
-        return run.tracker.step, f"the one that `{run.tracker.name}` names"
-    complete = [number for number, step in run.steps.items() if not step.lacks]
-    return max(complete, default=None), "the newest that is complete"
+    names = [str(step.model) for _, step in sorted(run.steps.items()) if not step.lacks]
+    if len(names) > 1 and open_model(folder / names[-2]).tensors.keys() != chosen.tensors.keys():
+        raise SourceError(folder, "holds several checkpoints, which are not steps of one model:", NAME_ONE, names)

@@ -30,9 +30,8 @@ def model_folder(names: list[str]) -> str | None:
     return sharded[0] if len(sharded) == 1 else None
 
 
-def inner_folder(folder: Place) -> str | None:
+def inner_folder(folder: Place, names: list[str]) -> str | None:
     """The one subfolder in which a trainer puts its steps or its model. Several versions are several runs."""
-    names = folder.names()
     found = [name for name in names if _INNER_FOLDER.fullmatch(name)]
     if model := model_folder(names):
         found.append(model)
@@ -53,7 +52,7 @@ def refuse_models_in_subfolders(folder: Place) -> None:
     advice = "Name the one you mean as the source."
     if len(found) == 1:
         advice = f"Name {found[0]} as the source."
-    elif len(set(map(skeleton, found))) == 1:
+    elif len(set(map(skeleton, found))) == 1 and "pytorch_model_fsdp" not in found[0]:  # which numbers models
         advice += f" The highest number is {found[-1]}."
     raise NoModelError(folder, "holds no model itself, but these folders in it have weights:", advice, found)
 

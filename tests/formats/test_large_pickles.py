@@ -61,7 +61,10 @@ def test_a_setting_is_whole_or_said_to_be_missing():
 @pytest.mark.parametrize("legacy", [False, True])
 def test_a_sampler_of_real_size(legacy):
     state = {"w": torch.randn(3)}
-    saved = {"model": state, "sampler": {"indices": list(range(1_300_000)), "seen": np.zeros(66 << 20, np.uint8)}}
+    saved = {
+        "model": state,
+        "sampler": {"indices": list(range(1_300_000)), "seen": np.tile(np.uint8([81, 75, 78]), 22 << 20)},
+    }
     torch.save(saved, "in.pt", _use_new_zipfile_serialization=not legacy)
     streamconv.convert("in.pt", "out", max_memory="128MiB")
     assert_same_bits(tensors(), state)

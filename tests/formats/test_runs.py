@@ -60,6 +60,8 @@ RUNS = {
     "Trainer, DeepSpeed": (
         "checkpoint-8/global_step8/w.pt checkpoint-8/latest:global_step8 checkpoint-9/global_step9/w.pt"
     ),
+    "Trainer, staging": "checkpoint-8/model.safetensors tmp-checkpoint-12/model.safetensors",
+    "files and data": "model_100.pt train.bin:tokens",
     "accelerate": "checkpoints/checkpoint_10/model.safetensors checkpoints/checkpoint_9/model.safetensors",
     "DeepSpeed": "global_step9/w.pt global_step10/w.pt latest:global_step9",
     "DeepSpeed, own tag": "best/w.pt global_step10/w.pt latest:best",
@@ -81,10 +83,19 @@ RUNS = {
     "files": "model_1000.pt model_900.pt model_1100.pt! optim_1000.pt best.pt",
     "files from zero": "model_2.pt model_0.pt model_1.pt",
     "files, final": "model_final.pt model_900.pt model_1000.pt",
-    "files, another's final": "model_1000.pt model_900.pt ema_last.pt optimizer_last.pt latest:",
+    "files, another's final": "model_1000.pt model_900.pt ema_last.pt optimizer_last.pt",
     "files, usual name": "ckpt.pt ckpt_900.pt ckpt_1000.pt",
+    "files, bare stem": "model.pth model_1.pth model_2.pth",
+    "files, the second cut short": "model_1.pt model_2.pt!",
+    "files and their averages": "model_2.pt model_1.pt ema_model_3.pt ema_model_4.pt",
+    "LitGPT": "final/lit_model.pth step-00000100/lit_model.pth",
+    "a model beside checkpoints": "model/model.pt checkpoints/step_5.pt",
+    "Lightning, with an average": "epoch=0-step=500.ckpt ema-epoch=1-step=600.ckpt",
+    "Lightning, with a metric": "epoch=1-step=900-loss_step=2.ckpt epoch=0-step=500-loss_step=3.ckpt",
+    "DeepSpeed, own numbers": "ds_100/w.pt ds_200/w.pt latest:/scratch/ds_100/",
+    "exports beside folders": "step_20/model.pt step_10/model.pt hf_step_20/model.safetensors hf/model.safetensors",
     "folders": "epoch_10/model.pt epoch_9/model.pt",
-    "a model beside folders": "best.pt epoch_10/model.pt",
+    "a model beside folders": "mine.pt epoch_10/model.pt",
     "losses beside folders": "epoch_10/model.pt optimizer.pt",
 }
 
@@ -132,13 +143,20 @@ def test_a_final_model_tells_of_the_steps():
 @pytest.mark.parametrize(
     ("listing", "cause"),
     [
-        (f"iter_0000500/ {TRACKER}:600", f"no model for step 600, the one that `{TRACKER}` names"),
-        ("latest:global_step3", "no model for step 3"),
-        ("latest:../elsewhere", "holds no checkpoint"),
+        (f"iter_0000500/ {TRACKER}:600", "names `600`, which is not there"),
+        ("latest:global_step3", "names `global_step3`"),
+        ("latest:../elsewhere", "names `elsewhere`"),
         ("step-1/!", "no step is complete.*step 1: incomplete: no .metadata"),
         ("epoch=0-step=5.ckpt epoch=0-step=5-v1.ckpt", "several models for step 5"),
         ("epoch=0-step=5.ckpt last.ckpt last-v1.ckpt", "several checkpoints"),
-        ("model_1.pt model_2.pt ema_1.pt ema_2.pt", "several checkpoints"),
+        ("model_1.pt model_2.pt critic_1.pt critic_2.pt", "several checkpoints"),
+        ("gen-epoch=0-step=5.ckpt disc-epoch=0-step=6.ckpt", "several checkpoints"),
+        ("epoch_1_step_900.pt epoch_2_step_100.pt", "epochs and its steps disagree"),
+        ("checkpoint-5/model.pt ema.pt", "several checkpoints.*ema.pt.*--step"),
+        ("checkpoint-5/model.pt lora_final/model.pt", "several checkpoints.*lora_final"),
+        ("step-100/model.pt epoch-3/model.pt", "several checkpoints.*epoch-3"),
+        ("step-100/model.pt step-200-unsharded/model.pt", "several checkpoints.*unsharded"),
+        (f"iter_0000500/ {TRACKER}:", "which is not there"),
         ("rank0_step_1.pt rank1_step_1.pt", "several checkpoints"),
         ("seed1_step_10.pt seed2_step_20.pt", "several checkpoints"),
         ("model_1.pt llama.pt", "several checkpoints"),
@@ -157,6 +175,24 @@ def test_numbered_parts_of_one_model_are_not_steps():
         write(f"in/model_{number}.pt", pickled({f"layers.{number}.weight": torch.ones(2)}))
     with refused("not steps of one model"):
         streamconv.convert("in", "out")
+
+
+def test_another_model_beside_the_steps_is_not_the_final_one():
+    run_folder("checkpoint-5/model.pt")
+    write("in/projector.bin", pickled({"projector.weight": torch.ones(2)}))
+    with refused("several checkpoints.*projector.bin"):
+        streamconv.convert("in", "out")
+    assert streamconv.convert("in", "out", step=5).plan.source.place.name == "model.pt"
+
+
+def test_a_last_checkpoint_that_is_older_than_a_step_is_passed_over():
+    for name, step in (("last.ckpt", 2), ("epoch=2-step=6.ckpt", 6)):
+        write(f"in/{name}", pickled({"state_dict": {"weight": torch.ones(2)}, "global_step": step}))
+    source = streamconv.inspect("in").source
+    assert (source.place.name, source.notes[-1]) == (
+        "epoch=2-step=6.ckpt",
+        "in/last.ckpt is passed over: it is of step 2.",
+    )
 
 
 def test_a_damaged_step_is_refused_and_not_passed_over():

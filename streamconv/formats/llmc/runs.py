@@ -15,4 +15,4 @@ def find(folder: Place, names: list[str]) -> Run | None:
     listed = {number: Step(None, lacks="no model file") for number in marked}
     for number, name in models.items():
         listed[number] = Step(name) if number in marked else Step(name, lacks="no DONE marker")
-    return Run(listed) if listed else None
+    return Run(listed, is_surveyed=False) if listed else None

@@ -1,6 +1,6 @@
 """Scan the rest of a pickle at C speed, for what would take seconds and gigabytes to learn by building it.
 
-The scan sees bytes, not opcodes, so it may find too much, but never too little.
+The scan sees bytes, not opcodes, so it may find a few fetches and tensors too many, but never too few fetches.
 """
 
 import re
@@ -11,8 +11,8 @@ _BLOCK = 1 << 18
 _LONGEST_MATCH = 5
 _MOST_INDICES = 1 << 27  # higher ones are all taken to be fetched
 _LONG_FETCH = re.compile(rb"j(?=(...[\x00-\x07]))", re.DOTALL)  # LONG_BINGET
-# BINPERSID, unless it is the number 81, and then a small integer: the storage and the offset that begin a tensor.
-_TENSOR = re.compile(rb"Q(?<!KQ)[KMJ]")
+# What begins a tensor: the end of its storage's tuple, its place in the memo, BINPERSID, and a small offset.
+_TENSOR = re.compile(rb"t(?:q.|r....|\x94)Q[KMJ]", re.DOTALL)
 
 
 class Ahead(NamedTuple):
@@ -30,7 +30,7 @@ def look_ahead(stream: BufferedReader) -> Ahead:
     for offset in range(start, end, _BLOCK):
         stream.seek(offset)
         block = stream.read(_BLOCK + _LONGEST_MATCH)
-        tensors += len(_TENSOR.findall(block, 0, _BLOCK + 1))
+        tensors += len(_TENSOR.findall(block, 0, _BLOCK))
         for found in set(_LONG_FETCH.findall(block)):
             byte, bit = divmod(int.from_bytes(found, "little"), 8)
             if byte < len(fetched):

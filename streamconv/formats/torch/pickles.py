@@ -271,6 +271,7 @@ class Unpickler:
         if not isinstance(identity, tuple):
             raise TypeError
         self.storages.append(identity)
+        limits.enforce(self.file, "the tensor count", len(self.storages), limits.TENSORS)
         self.torch_objects += 1
         return Record(PERSISTENT, identity)
 
