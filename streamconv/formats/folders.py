@@ -12,6 +12,7 @@ from streamconv.formats.candidate import Candidate
 from streamconv.formats.index import SHARD
 from streamconv.formats.library import library_files, refuse_two_models
 from streamconv.formats.subfolders import (
+    NAME_ONE,
     SUFFIXES,
     NoModelError,
     in_number_order,
@@ -23,7 +24,6 @@ from streamconv.formats.torch import dcp
 from streamconv.formats.torch.one_rank import OneRankError
 
 _TRAINERS_NAMES = ("consolidated.00.pth", "model.pt", "ckpt.pt")
-_NAME_ONE = "Name the one you mean as the source."
 CandidateAt = Callable[..., Candidate]
 ReadFile = Callable[[Candidate], Checkpoint]
 
@@ -73,7 +73,7 @@ def read(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Check
                 read_file(candidate_at(folder / name))  # no format recognised it, so this says what it is
             raise _no_checkpoint(folder, without_weights)
     rivals = sorted(set(names) - set(without_weights), key=in_number_order)
-    raise SourceError(folder, "holds several checkpoints", _NAME_ONE, rivals)
+    raise SourceError(folder, "holds several checkpoints", NAME_ONE, rivals)
 
 
 def usual_name(folder: Place) -> str | None:
@@ -96,7 +96,7 @@ def _refuse_a_possible_base(folder: Place, adapter: str, sets: dict[WeightNames,
     _refuse_shards_without_index(folder, others)
     size = (folder / adapter).open().size
     if larger := [name for name in others if (folder / name).open().size > size]:
-        raise SourceError(folder, "holds an adapter, and what may be its base:", _NAME_ONE, [adapter, *larger])
+        raise SourceError(folder, "holds an adapter, and what may be its base:", NAME_ONE, [adapter, *larger])
 
 
 def _of_stem(folder: Place, sets: dict[WeightNames, str], stem: str) -> str | None:
@@ -106,7 +106,7 @@ def _of_stem(folder: Place, sets: dict[WeightNames, str], stem: str) -> str | No
     if not found:
         return None
     if len(found) > 1:
-        raise SourceError(folder, "holds several variants of its weights", _NAME_ONE, [sets[each] for each in found])
+        raise SourceError(folder, "holds several variants of its weights", NAME_ONE, [sets[each] for each in found])
     refuse_two_models(folder, found[0])
     return sets[found[0]]
 

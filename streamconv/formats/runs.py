@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
-from streamconv.formats.subfolders import SUFFIXES
+from streamconv.formats.subfolders import NAME_ONE, SUFFIXES
 from streamconv.formats.torch.state_dicts import SeveralWeightsError
 
-NAME_ONE = "Name the one you mean as the source."
 _EPOCH = re.compile(r"epoch[-_=]?([0-9]{1,15})")
 
 

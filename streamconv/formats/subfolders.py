@@ -12,6 +12,7 @@ from streamconv.formats.torch import dcp
 from streamconv.formats.torch.one_rank import MERGE_FIRST, RANK_NAME, OneRankError
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+NAME_ONE = "Name the one you mean as the source."
 LATEST = "latest"  # in which DeepSpeed names a folder beside it
 _INNER_FOLDER = re.compile(r"checkpoints?|lightning_logs|version_[0-9]+")
 _DEEPEST = 3  # as in Lightning's lightning_logs/version_0/checkpoints/
@@ -49,7 +50,7 @@ def refuse_models_in_subfolders(folder: Place) -> None:
     found = sorted((str(place) for place, has_weights in visited if has_weights), key=in_number_order)
     if not found:
         return
-    advice = "Name the one you mean as the source."
+    advice = NAME_ONE
     if len(found) == 1:
         advice = f"Name {found[0]} as the source."
     elif len(set(map(skeleton, found))) == 1 and "pytorch_model_fsdp" not in found[0]:  # which numbers models
