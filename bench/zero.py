@@ -120,11 +120,10 @@ def zero3(space):
     source = checkpoint(space, 8)
     for dtype in JOBS:
         yield timed(space, source, 8, dtype)
-    if package := find_spec("deepspeed"):
-        script = Path(package.origin).parent / "utils" / "zero_to_fp32.py"
+    if find_spec("deepspeed"):
         set_cached(source, True)
-        # -P, or the types.py beside the script would hide the standard one.
-        result = run(sys.executable, "-P", script, source, space.out, "--safe_serialization", sync=True)
+        script = [sys.executable, "-m", "deepspeed.utils.zero_to_fp32"]
+        result = run(*script, source, space.out, "--safe_serialization", sync=True)
         remove(space.out)
         yield {"job": "zero3, 8 ranks: zero_to_fp32", "seconds": result.seconds, "rss MiB": result.rss / MiB}
 
