@@ -98,7 +98,8 @@ def hf_stand_in(path, layers, width, heads, experts, expert_width):
 def plan_235b(space):
     for name in ("hf-235b", "megatron-235b"):
         source = space.input(name)
-        results = [run(*STREAMCONV, "plan", source, "--json") for _ in range(space.pairs)]
+        # Not as JSON: holding 20 MB of it for each run would swell this process, and so its children's peak RSS.
+        results = [run(*STREAMCONV, "plan", source) for _ in range(space.pairs)]
         rss = max(result.rss for result in results)
         yield {
             "job": f"plan, {name}",
@@ -106,6 +107,5 @@ def plan_235b(space):
             "seconds": median(result.seconds for result in results),
             "target": PLANNING_SECONDS,
             "rss MiB": rss / MiB,
-            "projected MiB": results[0].json["projected_peak_rss"] / MiB,
             "within budget": rss <= 128 * MiB,
         }
