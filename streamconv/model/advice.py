@@ -25,7 +25,7 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint) -> st
     extras, lacks = list(report.unexpected), bool(report.missing or report.unreadable)
     if is_peft_state(extras):
         return "This is a PEFT model with its adapters unmerged. Save it after merge_and_unload(), and convert that."
-    if report.missing and checkpoint.if_missing:
+    if checkpoint.if_missing and (report.missing or any("but the tensors" in line for line in report.conflicts)):
         return checkpoint.if_missing
     if extras and lacks:
         return f"Names that are another code base's need a layout: see docs/layouts.md. {_PLAIN}"

@@ -17,7 +17,7 @@ _REAL = re.compile(r"(^|_)(eps|epsilon|theta|dropout|pdrop|prob|range|factor)$")
 
 
 def mended(document: dict[str, Any], source: Source) -> dict[str, Any]:
-    document = _with_plain_numbers(document)
+    document = _with_own_class(_with_plain_numbers(document))
     changes: dict[str, Any] = {}
     if "model_type" not in document and catalogue.has_model_type(named := type_of_its_class(document) or ""):
         changes["model_type"] = named  # without it no Auto class loads the folder
@@ -29,6 +29,14 @@ def mended(document: dict[str, Any], source: Source) -> dict[str, Any]:
         is_uniform = all(tensor.dtype == stored for tensor in source.tensors.values() if tensor.dtype.floating)
         changes |= _dtype_changes(document, stored.name, nested=is_uniform)
     return document | {key: value for key, value in changes.items() if key not in source.options.set}
+
+
+def _with_own_class(document: dict[str, Any]) -> dict[str, Any]:
+    """Without the `FSDP` that fully_shard puts before the name of a model's class."""
+    match document.get("architectures"):
+        case [str(name)] if name.startswith("FSDP") and catalogue.type_of_class(name.removeprefix("FSDP")):
+            return document | {"architectures": [name.removeprefix("FSDP")]}
+    return document
 
 
 def _dtype_changes(document: dict[str, Any], name: str, *, nested: bool) -> dict[str, Any]:

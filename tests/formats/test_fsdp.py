@@ -13,7 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import streamconv
 from tests.support.fsdp import ACCELERATE, ACTOR, save_dtensors, save_ranks, save_sharded_tensors
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
-from tests.support.plain import refused, write
+from tests.support.plain import document, refused, write
 from tests.support.servers import FileServer
 from tests.support.sources import bare_tokenizer, hf_model
 
@@ -98,6 +98,15 @@ def test_trainers_config_is_found_in_the_runs_folder_from_a_ranks_file():
     paths = save_dtensors(model.state_dict(), name="output/checkpoint-3/pytorch_model_fsdp_0_rank{rank}.bin")
     converted(paths[1])
     assert Path("out/config.json").exists()
+
+
+def test_the_class_loses_the_prefix_that_fully_shard_gave_it():
+    model = hf_model("llama")
+    model.config.architectures = ["FSDPLlamaForCausalLM"]
+    model.config.save_pretrained(ACTOR / "huggingface")
+    save_dtensors(model.state_dict(), (2,))
+    converted()
+    assert document("out/config.json")["architectures"] == ["LlamaForCausalLM"]
 
 
 def test_over_http_where_no_folder_can_be_listed():
