@@ -5,6 +5,7 @@ import re
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.tensors import Tensor
 from streamconv.errors import SourceError
 
 NAME_THE_MODEL = "Name the file with the model's weights, or its folder."
@@ -29,6 +30,11 @@ def is_bookkeeping(name: str) -> bool:
 
 def is_weight(tensor_name: str) -> bool:
     return tensor_name.endswith(("weight", "bias"))
+
+
+def is_placeholder(name: str, tensor: Tensor) -> bool:
+    """Whether it is what ZeRO-3 leaves where a weight was not gathered."""
+    return tensor.shape == (0,) and name.endswith("weight")
 
 
 def marked_if_bookkeeping(checkpoint: Checkpoint) -> Checkpoint:

@@ -8,14 +8,7 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
-from streamconv.formats import (
-    bookkeeping,
-    folders,
-    index,
-    other_content,
-    run_folders,
-    table,
-)
+from streamconv.formats import bookkeeping, folders, index, other_content, run_folders, table
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.run_models import RunModels
 from streamconv.options import Options

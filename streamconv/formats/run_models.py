@@ -9,7 +9,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats import folders, runs, siblings, table
-from streamconv.formats.bookkeeping import NoWeightsError
+from streamconv.formats.bookkeeping import NoWeightsError, is_placeholder
 from streamconv.formats.subfolders import LATEST, NAME_ONE, leads_to_weights
 from streamconv.options import Options
 
@@ -100,5 +100,4 @@ class RunModels(Struct, frozen=True, kw_only=True):
 
 def _was_not_gathered(model: Checkpoint) -> bool:
     """Whether it is what some trainers write beside ZeRO-3's ranks: no tensors, or empty placeholders."""
-    is_placeholder = (tensor.shape == (0,) and name.endswith("weight") for name, tensor in model.tensors.items())
-    return not model.tensors or any(is_placeholder)
+    return not model.tensors or any(is_placeholder(name, tensor) for name, tensor in model.tensors.items())

@@ -111,7 +111,8 @@ def best(matches: list[Match], shapes: Mapping[str, Shape]) -> list[Match]:
     if len(matches) < 2:
         return matches
     scores = [(_fitting(found, shapes), len(found.found), -found.lacking) for found in matches]
-    top = [found for found, score in zip(matches, scores, strict=True) if score == max(scores)]
+    highest = max(scores)
+    top = [found for found, score in zip(matches, scores, strict=True) if score == highest]
     return sorted(top, key=lambda found: not found.layout.is_hf)
 
 

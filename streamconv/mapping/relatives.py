@@ -12,6 +12,8 @@ def lost_values(where: object, layout: Layout, statements: Statements, keys: Col
     """Those of these keys whose values the layout's member would lose, such as a window for a Llama."""
     architecture = layout.architecture
     fields = {key: field for key, field in relatives_fields(architecture).items() if key in keys}
+    if not fields:
+        return {}
     values = read_values(where, layout, statements, fields)
     lost = {}
     for key, field in fields.items():

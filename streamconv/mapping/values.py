@@ -29,13 +29,12 @@ def read_config(where: object, layout: Layout, statements: Statements) -> Config
     """Every value that is stated or implied, before the tensors have their say."""
     architecture, fields = layout.architecture, layout.architecture.fields
     overrides = {architecture.own_name(path): value for path, value in statements.overrides.items()}
-    whole = {key: value for key, value in overrides.items() if key in fields or key in layout.flags}
     entries = read_values(where, layout, statements._replace(overrides=overrides), fields)
     spellings = {key: rule.key for key, rule in layout.keys.items() if rule.key}
     hints = {key: rule.ask for key, rule in layout.keys.items() if rule.ask and key in fields}
     config = Config(str(where), entries, spellings, hints)
     starts = {key: rule.start for key, rule in layout.keys.items() if rule.start and config.get(key) is None}
-    rest = {path: value for path, value in overrides.items() if path not in whole}
+    rest = {path: value for path, value in overrides.items() if path not in fields and path not in layout.flags}
     changed = architecture.normalised(overridden(config.values | starts, rest, fields))
     return config.with_values(
         {key: _as_set(key, value, fields[key]) for key, value in changed.items() if key in fields}

@@ -11,6 +11,7 @@ from streamconv.core.ops import Cast
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Check, Computed, Tensor
 from streamconv.errors import SourceError
+from streamconv.formats.bookkeeping import is_placeholder
 from streamconv.mapping import finding
 from streamconv.mapping.renaming import read_renamed
 from streamconv.mapping.rules import Layout, Renaming
@@ -125,6 +126,6 @@ def _asked_to_drop(names: list[str], patterns: Iterable[str], folder: str) -> di
 
 
 def _refuse_placeholders(where: object, tensors: dict[str, Tensor]) -> None:
-    empty = [name for name, tensor in tensors.items() if tensor.shape == (0,) and name.endswith("weight")]
+    empty = [name for name, tensor in tensors.items() if is_placeholder(name, tensor)]
     report = Report(fated(Fate.WRONG_SHAPE, dict.fromkeys(empty, "has no elements")))
     report.require_clean(where, "holds empty placeholders where its weights should be:", _PLACEHOLDER_ADVICE)

@@ -7,6 +7,7 @@ from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats.rank_files import ONE_SAVE, behind_link
 from streamconv.formats.run_folders import folders_of_the_run
+from streamconv.formats.subfolders import LATEST
 from streamconv.formats.torch import one_rank
 
 WHOLE_MODEL = "mp_rank_00_model_states.pt"  # of stages 0 to 2
@@ -92,7 +93,7 @@ def nearby(folder: Place) -> list[Place]:
     """The folder that the trainer saved into, which has Trainer's config and tokenizer, and then those of its run."""
     tag = behind_link(folder)
     above = tag.parent
-    if not (_USUAL_TAG.fullmatch(tag.name) or above.has("latest") or above.has("zero_to_fp32.py")):
+    if not (_USUAL_TAG.fullmatch(tag.name) or above.has(LATEST) or above.has("zero_to_fp32.py")):
         return []
     if above.name.endswith(".ckpt"):  # Lightning's, which stands where a file would
         return [above, above.parent]

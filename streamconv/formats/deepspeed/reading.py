@@ -11,6 +11,7 @@ from streamconv.formats.candidate import Candidate
 from streamconv.formats.deepspeed import files, weights
 from streamconv.formats.deepspeed.files import Tag
 from streamconv.formats.rank_files import ONE_SAVE, is_outranked
+from streamconv.formats.subfolders import LATEST
 from streamconv.formats.torch import file as torch_file
 from streamconv.formats.torch import one_rank
 from streamconv.formats.torch.objects import attributes
@@ -35,7 +36,7 @@ def recognises(candidate: Candidate) -> bool:
 
 def _is_a_pointer(candidate: Candidate) -> bool:
     """Whether it is the file that names the newest tag. A link called `latest` may be a checkpoint itself."""
-    return not candidate.is_folder and candidate.place.name == "latest" and candidate.file.size < _LONGEST_TAG
+    return not candidate.is_folder and candidate.place.name == LATEST and candidate.file.size < _LONGEST_TAG
 
 
 def read(candidate: Candidate) -> Checkpoint:

@@ -165,8 +165,9 @@ class _Model:
     def add_chunk(self, ranks: list[dict[str, Stored]]) -> None:
         """Join what the ranks of one stage hold. Each counts its layers and its experts from 0."""
         first = ranks[0]
-        for rank in ranks:
-            if odd := _outline(rank).items() ^ _outline(first).items():
+        outline = _outline(first)
+        for rank in ranks[1:]:
+            if odd := _outline(rank).items() ^ outline.items():
                 raise SourceError(self.folder, f"its ranks disagree on {min(name for name, _ in odd)}", _ALL_RANKS)
         local_experts = _count(_EXPERT, first)
         for local_name in first:

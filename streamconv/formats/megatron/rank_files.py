@@ -11,7 +11,8 @@ from streamconv.core.ops import transposed
 from streamconv.core.tensors import Stored, dense
 from streamconv.core.views import row_major
 from streamconv.formats.megatron.arguments import recorded_arguments
-from streamconv.formats.torch.archives import ZIP_MAGIC, ZipArchive
+from streamconv.formats.torch.archives import ZIP_MAGIC
+from streamconv.formats.torch.file import open_archive
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.state_dicts import is_extra_state, unwrapped
 from streamconv.formats.torch.tensors import Unreadable, is_tensor, locate
@@ -47,8 +48,7 @@ def read_rank(folder: Place) -> RankFile | None:
     file = (folder / FILE).open()
     if file.read(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
         return None
-    archive = ZipArchive(file, 0, file.size)
-    archive.refuse_if_saved_without_data()
+    archive = open_archive(file)
     top, args = attributes(archive.root), recorded_arguments(archive.root)
     states = {int(found[1] or 0): attributes(top[found[0]]) for key in top if (found := _CHUNK.fullmatch(str(key)))}
     if not args or not states or any("language_model" in state for state in states.values()):
