@@ -62,13 +62,21 @@ Tensor = Stored | Computed
 class Need(NamedTuple):
     """A box of one of an op's inputs, and the dtype in which the op wants it."""
 
-    tensor: Tensor
+    tensor: Tensor | Recipe
     box: Box
     dtype: DType
 
 
 class Floats(Protocol):
     """What the engine lends an op. Elements of every dtype travel as unsigned integers of their size."""
+
+    room: int  # the bytes that an op may hold of what it reads
+
+    def read(self, need: Need) -> Array:
+        """An input that may be too large to be among the op's `needs`, so that it is read in pieces."""
+
+    def widened(self, elements: Array, dtype: DType) -> Array:
+        """At most 131,072 elements, as float32 values. They are gone at the next call to the engine."""
 
     def rounded(self, values: Array) -> Array:
         """float32 values, as elements of the result's dtype."""
@@ -99,19 +107,25 @@ def dense(file: File, offset: int, dtype: DType, shape: Shape) -> Stored:
     return Stored(dtype, shape, (chunk,))
 
 
-def first_file(tensor: Tensor) -> File:
+def first_file(tensor: Tensor | Recipe) -> File:
     """The file to name in a message about its values."""
+    if isinstance(tensor, Recipe):
+        return first_file(tensor.parts[0].tensor)
     if isinstance(tensor, Stored):
         return tensor.chunks[0].file
-    return next(first_file(field) for field in astuple(tensor.op) if isinstance(field, Stored | Computed))
+    inputs = (field for field in astuple(tensor.op) if isinstance(field, Stored | Computed | Recipe))
+    return first_file(next(each for each in inputs if not isinstance(each, Recipe) or each.parts))
 
 
-def identify(tensor: Tensor, file_numbers: Mapping[int, int]) -> object:
+def identify(tensor: Tensor | Recipe, file_numbers: Mapping[int, int]) -> object:
     """Plain data that changes with all that decides its values. `file_numbers` goes by each file's `id`."""
+    if isinstance(tensor, Recipe):
+        parts = [(part.pair, identify(part.tensor, file_numbers)) for part in tensor.parts]
+        return tensor.dtype.code, tensor.shape, parts
     if isinstance(tensor, Stored):
         chunks = [(file_numbers[id(c.file)], c.offset, c.shape, c.strides, c.origin) for c in tensor.chunks]
         return tensor.dtype.code, chunks
-    fields = [identify(f, file_numbers) if isinstance(f, Stored | Computed) else f for f in astuple(tensor.op)]
+    fields = [identify(f, file_numbers) if isinstance(f, Stored | Computed | Recipe) else f for f in astuple(tensor.op)]
     return type(tensor.op).__name__, fields
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import F32, DType
-from streamconv.core.tensors import Array, Computed, Need, copy_of
+from streamconv.core.tensors import Array, Computed, Need, Recipe, copy_of
 from streamconv.core.views import Box, box_shape
 from streamconv.engine.casts import BLOCK, Caster, Overflow, all_finite, bits, every_value, infinite
 from streamconv.engine.tiles import Patch, boxes, slices
@@ -18,8 +18,14 @@ Fill = Callable[[Patch, Array], None]
 class Rounding:
     """The engine's `Floats`, for results of one dtype."""
 
-    def __init__(self, dtype: DType, caster: Caster) -> None:
-        self.dtype, self.caster = dtype, caster
+    def __init__(self, dtype: DType, caster: Caster, read: Callable[[Need], Array], room: int) -> None:
+        self.dtype, self.caster, self._read, self.room = dtype, caster, read, room
+
+    def read(self, need: Need) -> Array:
+        return self._read(need)
+
+    def widened(self, elements: Array, dtype: DType) -> Array:
+        return self.caster.widen(elements, dtype)
 
     def every_value(self, dtype: DType) -> Array:
         return every_value(dtype)
@@ -46,11 +52,13 @@ def bands(tensor: Computed, box: Box, dtype: DType, allowance: int, *, held: boo
         yield _within(box, band)
 
 
-def compute(out: Array, dtype: DType, name: str, tensor: Computed, box: Box, fill: Fill, caster: Caster) -> None:
+def compute(
+    out: Array, dtype: DType, name: str, tensor: Computed, box: Box, fill: Fill, caster: Caster, room: int
+) -> None:
     """Write a box of the tensor. An element that is infinite, and is not in float32, is an overflow."""
     inputs = [_fetch(name, need, fill) for need in tensor.op.needs(box, dtype)]
     with np.errstate(all="ignore"):
-        tensor.op.fill(out, box, inputs, Rounding(dtype, caster))
+        tensor.op.fill(out, box, inputs, Rounding(dtype, caster, lambda need: _fetch(name, need, fill), room))
     del inputs
     if dtype == F32 or all_finite(out, dtype):
         return
@@ -68,5 +76,6 @@ def _within(box: Box, inner: Box) -> Box:
 
 def _fetch(name: str, need: Need, fill: Fill) -> Array:
     elements = np.empty(box_shape(need.box) or (1,), bits(need.dtype))  # a scalar gets one axis, as its place has
-    fill(Patch(replace(copy_of(name, need.tensor), dtype=need.dtype), need.box), elements.reshape(-1))
+    recipe = need.tensor if isinstance(need.tensor, Recipe) else copy_of(name, need.tensor)
+    fill(Patch(replace(recipe, dtype=need.dtype), need.box), elements.reshape(-1))
     return elements

@@ -67,10 +67,10 @@ class Worker:
         for band in bands(tensor, box, dtype, self.windows.size, held=not plain):
             if plain:
                 out = place(pair.target)[slices(_from_corner(box, band))]
-                compute(out, dtype, name, tensor, band, self._fill, caster)
+                compute(out, dtype, name, tensor, band, self._fill, caster, self.windows.size)
                 continue
             values = np.empty(box_shape(band), bits(dtype))
-            compute(values, dtype, name, tensor, band, self._fill, caster)
+            compute(values, dtype, name, tensor, band, self._fill, caster, self.windows.size)
             for inside in clip(pair, band):
                 at = inside.source.within([start for start, _ in band], row_major(values.shape))
                 self.transfer(place(inside.target), dtype, _strided(values, inside.source.shape, *at), dtype)

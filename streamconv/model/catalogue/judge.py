@@ -103,7 +103,7 @@ def _under_another_head(named: Fit, attempts: list[_Attempt | None]) -> Fit:
 def _attempt(
     model_class: str, config: Mapping[str, Any], shapes: Mapping[str, Shape], *, library: bool, quantized: bool
 ) -> _Attempt | None:
-    model = _assemble(model_class, config)
+    model = assemble(model_class, config)
     if model is None:
         return None
     unreadable = [pattern for _, part in model.parts() for pattern in part.entry.unreadable]
@@ -121,7 +121,7 @@ def _attempt(
     return attempts[-1]
 
 
-def _assemble(model_class: str, config: Mapping[str, Any] | None) -> Assembly | None:
+def assemble(model_class: str, config: Mapping[str, Any] | None) -> Assembly | None:
     entry = entry_of(model_class)
     if entry is None:
         return None
@@ -162,7 +162,7 @@ def kept_in_float32(
 
     The config tells which models lie inside the class. Without it they are taken to be the usual ones.
     """
-    model = _assemble(model_class, config)
+    model = assemble(model_class, config)
     if model is None or cast not in (F16, BF16):
         return []
     patterns = [pattern for _, part in model.parts() for pattern in part.entry.float32_always]
