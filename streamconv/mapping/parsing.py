@@ -50,6 +50,7 @@ class _Rule(_Piece, forbid_unknown_fields=True):
     optional: bool | str = False
     tied_to: str | None = None
     stack: tuple[str, ...] = ()
+    minus_one: bool | str = False
 
 
 def parse(data: bytes | bytearray, name: str) -> Layout | Renaming:
@@ -141,7 +142,9 @@ def _rule(name: str, stored: str, entry: Any) -> Rule:
         number, count = piece.part
         if piece.name is None or number > count:
             raise LayoutError(name, f"{where} has a piece with no `name`, or a `part` past the last", _SEE_DOCS)
+        _check_switch(name, where, "interleave", piece.interleave)
         pieces.append(Piece(Template(piece.name), part=number - 1, parts=count, interleave=piece.interleave))
+    _check_switch(name, where, "minus_one", rule.minus_one)
     return Rule(
         stored=Template(stored),
         pieces=tuple(pieces),
@@ -151,7 +154,15 @@ def _rule(name: str, stored: str, entry: Any) -> Rule:
         optional=rule.optional,
         tied_to=None if rule.tied_to is None else Template(rule.tied_to),
         stack=rule.stack,
+        minus_one=rule.minus_one,
     )
+
+
+def _check_switch(name: str, where: str, key: str, switch: bool | str) -> None:
+    """Refuse a quoted "true", which would name a flag that no config has, and so mean false."""
+    if isinstance(switch, str) and switch.strip().lower() in ("true", "yes", "on", "1"):
+        advice = f"Write {key} = true, without quotes. Text names the config's key that decides."
+        raise LayoutError(name, f'{where} has {key} = "{switch}"', advice)
 
 
 def _family_fields(architecture: Architecture) -> dict[str, Field]:
@@ -191,6 +202,9 @@ def _check_indices(layout: Layout, rule: Rule) -> None:
 def _check_copy(layout: Layout, rule: Rule) -> None:
     if rule.transpose or rule.pad != 1 or rule.groups != 1 or rule.stack:
         raise layout.error(rule, "is a copy of another stored tensor, so it can have no shape of its own")
+    if rule.minus_one:
+        advice = f'Put `minus_one` on the rule for "{rule.tied_to}".'
+        raise layout.error(rule, "is a copy of another stored tensor, so it can have no values of its own", advice)
     originals = [other.stored.text for other in layout.all_rules if other.pieces]
     if str(rule.tied_to) not in originals:
         advice = suggestion(str(rule.tied_to), originals)
@@ -218,6 +232,8 @@ def _check_pieces(layout: Layout, rule: Rule) -> None:
         raise layout.error(rule, "has the same piece twice")
     if rule.transpose and len(weights[0].axes) != 2:
         raise layout.error(rule, "transposes a vector")
+    if rule.minus_one and (len(weights[0].axes) != 1 or not all(name.endswith(".weight") for name in names)):
+        raise layout.error(rule, "has `minus_one`, which is only for a norm's weight")
     if rule.optional and not all(name.endswith(".bias") or name == HEAD for name in names):
         raise layout.error(rule, "is optional, but only a bias (zeros) or the head (tied) has a meaning when absent")
     if "head_dim" not in fields and any(piece.interleave for piece in rule.pieces):
@@ -233,7 +249,7 @@ def _renaming(document: _Document, file: RuleFile) -> Renaming:
     renaming = Renaming(**asdict(file))
     for rule in file.all_rules:
         plain = len(rule.pieces) == 1 and rule.pieces[0] == Piece(rule.pieces[0].name)
-        if rule.groups != 1 or rule.pad != 1 or rule.stack or not plain:
+        if rule.groups != 1 or rule.pad != 1 or rule.stack or rule.minus_one or not plain:
             raise renaming.error(rule, "does more than rename and transpose", "Name an `architecture` for that.")
         ours, theirs = rule.stored.indices, rule.pieces[0].name.indices
         if sorted(ours) != sorted(theirs) or len(set(ours)) < len(ours):

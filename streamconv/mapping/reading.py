@@ -13,6 +13,7 @@ from streamconv.core.config import TIED, Basis, Config, Value
 from streamconv.core.dtypes import F32
 from streamconv.core.names import covering
 from streamconv.core.report import Fate, Fates, Report, fated
+from streamconv.core.shifting import shifted
 from streamconv.core.slicing import unstacked
 from streamconv.core.tensors import Check, Part, Recipe, Tensor, copy_of, main_dtype
 from streamconv.mapping.facts import with_facts
@@ -172,6 +173,8 @@ def _gather(
             fates[f"the end of {name}"] = Fate.DROPPED, f"padding, {padding:,} elements"
         if with_pairs and fates[name] is mapped:
             for weight_name, part in _parts(name, tensor, geometry, placement.slots(counts)):
+                if placement.rule.minus_one:
+                    part = replace(part, tensor=shifted(part.tensor, 1.0))
                 parts.setdefault(weight_name, []).append(part)
 
     recipes, usual_dtype = {}, main_dtype(tensors.values())

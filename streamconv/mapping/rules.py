@@ -44,6 +44,7 @@ class Rule(Struct, frozen=True):
     optional: bool | str = False
     tied_to: Template | None = None
     stack: tuple[str, ...] = ()  # the index that each of its leading axes stands for
+    minus_one: bool | str = False  # it holds a norm's weight minus one; or the config flag that decides
 
     @property
     def stacked_indices(self) -> list[str]:
@@ -135,17 +136,24 @@ class Layout(RuleFile, frozen=True, kw_only=True):
     def flags(self) -> set[str]:
         """The config keys on which its rules depend."""
         pieces = (piece for rule in self.all_rules for piece in rule.pieces)
-        return {piece.interleave for piece in pieces if isinstance(piece.interleave, str)}
+        switches = [*(piece.interleave for piece in pieces), *(rule.minus_one for rule in self.all_rules)]
+        return {switch for switch in switches if isinstance(switch, str)}
 
     @cached_property
     def rules(self) -> list[Rule]:
         """Those for this member of the family, in its own names, and with their flags decided."""
-        rules = (replace(rule, pieces=tuple(map(self._settled, rule.pieces))) for rule in self.all_rules)
+        rules = map(self._settled, self.all_rules)
         return [rule for rule in rules if all(piece.name.text in self.architecture.weights for piece in rule.pieces)]
 
-    def _settled(self, piece: Piece) -> Piece:
-        interleave = piece.interleave is True or piece.interleave in self.raised
-        return replace(piece, name=Template(self.architecture.own_name(piece.name.text)), interleave=interleave)
+    def _settled(self, rule: Rule) -> Rule:
+        pieces = []
+        for piece in rule.pieces:
+            name = Template(self.architecture.own_name(piece.name.text))
+            pieces.append(replace(piece, name=name, interleave=self._is_on(piece.interleave)))
+        return replace(rule, pieces=tuple(pieces), minus_one=self._is_on(rule.minus_one))
+
+    def _is_on(self, switch: bool | str) -> bool:
+        return switch is True or switch in self.raised
 
     @cached_property
     def is_hf(self) -> bool:

@@ -51,6 +51,7 @@ _ARITHMETIC_VALUE = re.compile(
     r"\w*(glu|gelu|relu2?|silu|swish)\w{0,4}|bitnet|alibi|nope|t5|relative|sinusoidal|parallel|postnorm|sandwich|sliding\w*"
     r"|(gemma|gptneox)mlp|layernorm|rmsnorm|rope|rotary"
 )
+_NORMS_MINUS_ONE = _words(r"zero_cent(e?red|er)|(layer_?)?(norm)?_?1p|(unit|plus|add)_(offset|one)|minus_one")
 _SCORE_SCALE = re.compile(r"(attn|attention|softmax|qk|query)_(\w+_)?(scal(e|ar|ing)|multiplier)")  # 1 is not neutral
 _SHOWN_BY_SHAPES = _words(
     r"(ffn?|mlp|hidden|intermediate|vocab)_(dim_|size_)?(mult|multiplier|scale)",
@@ -124,6 +125,8 @@ def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey])
     details = []
     for key in unread:
         hint = f": if that is the model's {key.means}, give --set {key.means}=VALUE" if key.means else ""
+        if key.value is True and _NORMS_MINUS_ONE.search(_snake_case(key.path)):
+            hint = ": if norms are stored minus one, give their rules `minus_one` in a copy of the layout"
         details.append(f"{key}{hint}")
     flags = " ".join(dict.fromkeys(f"--ignore-key {key.path}" for key in unread))
     cause = f"its config sets keys that the {layout.name} layout does not read, and that may change what it computes:"
@@ -177,6 +180,8 @@ def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any
     if meant and meant in config and not isinstance(value, bool):
         is_activation = layout.architecture.fields[meant].type is Activation
         return bool(config[meant] != (activation_name(str(value)) if is_activation else as_number(value)))
+    if value is True and _NORMS_MINUS_ONE.search(key) and any(rule.minus_one for rule in layout.rules):
+        return False
     architecture, plain = layout.architecture, _plain(value)
     for pattern, agreeing in architecture.traits.items():
         if re.search(pattern, key):

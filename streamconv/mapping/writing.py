@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from streamconv.architectures.tables import HEAD
 from streamconv.core.config import TIED, Config
-from streamconv.core.dtypes import F32
+from streamconv.core.dtypes import F32, DType
 from streamconv.core.names import fold
-from streamconv.core.tensors import Part, Recipe
+from streamconv.core.shifting import shifted
+from streamconv.core.tensors import Part, Recipe, main_dtype
 from streamconv.core.views import Pair, compose
 from streamconv.errors import LayoutError
 from streamconv.mapping.geometry import Geometry, geometries
@@ -40,9 +41,12 @@ def arrange(
     homeless = [name for name, recipe in tensors.items() if recipe.parts and not claims.cover(name)]
 
     by_rule, arranged = geometries(layout, config), {}
+    usual_dtype = main_dtype(tensors.values())
     for name in sorted(chosen, key=lambda name: order[_first_weight(chosen[name])]):
         placement = chosen[name]
         arranged[name] = _recipe(name, by_rule[placement.rule.stored.text], placement.slots(counts), hub)
+        if placement.rule.minus_one:
+            arranged[name] = _minus_one(arranged[name], usual_dtype)
     for name, placement in candidates.items():
         if placement.rule.tied_to and (original := arranged.get(placement.named(placement.rule.tied_to))):
             arranged[name] = replace(original, name=name)
@@ -74,6 +78,13 @@ def _recipe(name: str, geometry: Geometry, slots: list[Mapping[str, int]], hub: 
     # Pieces of different types are joined in float32, which holds each of them exactly.
     dtype = dtypes.pop() if len(dtypes) == 1 else F32
     return Recipe(name, dtype=dtype, shape=shape, parts=tuple(parts), zeros=zeros)
+
+
+def _minus_one(norm: Recipe, usual_dtype: DType) -> Recipe:
+    """In float32, unless the source has it minus one too, and already in the dtype of the other weights."""
+    parts = tuple(replace(part, tensor=shifted(part.tensor, -1.0)) for part in norm.parts)
+    is_a_copy = all(part.tensor.dtype == usual_dtype for part in parts)
+    return replace(norm, parts=parts, dtype=usual_dtype if is_a_copy else F32)
 
 
 def require_homes(where: object, layout: Layout, lost: list[str]) -> None:

@@ -1,13 +1,16 @@
 """--dtype: which tensors a cast changes."""
 
 import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from streamconv.core.dtypes import F32, DType
+from streamconv.core.dtypes import BF16, F16, F32, DType
 from streamconv.core.names import fold
+from streamconv.core.shifting import is_shifted
+from streamconv.core.tensors import Recipe, main_dtype
 from streamconv.errors import SourceError
 from streamconv.model import catalogue
 from streamconv.model.kinds import HeldWeights, LibraryFolder, Model
@@ -18,13 +21,16 @@ _M = TypeVar("_M", bound=Model)
 
 
 def cast(model: _M, dtype: DType | None) -> _M:
-    """The model with its floating tensors in `dtype`, but for those that its library keeps in float32."""
+    """The model with its floating tensors in `dtype`, but for those that its library keeps in float32.
+
+    A norm that was stored minus one stays in float32 too, since 16 bits would round away much of what it learned.
+    """
     if dtype is None:
         return model
     for name, recipe in model.tensors.items():
         if recipe.dtype.bits < 8:
             raise SourceError(model.source.where, f"{name} is quantized to {recipe.dtype.name}", "Leave out --dtype.")
-    dtypes = {name: dtype for name, recipe in model.tensors.items() if recipe.dtype.floating}
+    dtypes = {name: dtype for name, recipe in model.tensors.items() if recipe.dtype.floating and not is_shifted(recipe)}
     notes = list(model.notes)
     if dtype != F32:
         model_class, kept = _kept_in_float32(model, list(dtypes), dtype)
@@ -34,6 +40,28 @@ def cast(model: _M, dtype: DType | None) -> _M:
     if isinstance(model, LibraryFolder):
         return replace(model, tensors=tensors, notes=notes, components=[cast(each, dtype) for each in model.components])
     return replace(model, tensors=tensors, notes=notes)
+
+
+def in_one_dtype(tensors: Mapping[str, Recipe], dtype: DType | None) -> dict[str, Recipe]:
+    """The tensors with no exception to --dtype, for a file that has one dtype for all."""
+    return {name: replace(recipe, dtype=dtype or recipe.dtype) for name, recipe in tensors.items()}
+
+
+def notes_on_norms(tensors: Iterable[Recipe]) -> list[str]:
+    """What became of the norms that the source or the target stores minus one."""
+    tensors = list(tensors)
+    norms, usual = [recipe for recipe in tensors if is_shifted(recipe)], main_dtype(tensors)
+    if not norms:
+        return []
+    note = "Norms are stored minus one on one side, so each is shifted by one"
+    if usual not in (BF16, F16):
+        return [f"{note}."]
+    if norms[0].dtype != F32:
+        return [f"{note}, and rounded to {usual.name}. --dtype float32 keeps their precision."]
+    return [
+        f"{note}, and written in float32, since {usual.name} would round the result. "
+        f"Loading the model in {usual.name} rounds them after all; load it in float32 to keep them."
+    ]
 
 
 def _kept_in_float32(model: Model, names: list[str], dtype: DType) -> tuple[str | None, list[str]]:

@@ -41,7 +41,7 @@ def built(model: KnownModel, config: Config) -> dict[str, Any]:
     original = model.document or {}
     if original.get("model_type") != architecture.name:
         original = {}
-    outdated = ("auto_map", "rope_parameters", *_DTYPE_KEYS)
+    outdated = ("auto_map", "rope_parameters", *_DTYPE_KEYS, *model.layout.flags)
     extras = {key: value for key, value in original.items() if key not in outdated}
     identity = {"architectures": [architecture.model_class], "model_type": architecture.name}
     return identity | extras | identity | architecture.hf_config(config)

@@ -21,7 +21,7 @@ from streamconv.model.resolve import Purpose, resolve
 from streamconv.options import Options
 from streamconv.planning import editing, weights
 from streamconv.planning.budget import DEFAULT_LIMIT, make_budget
-from streamconv.planning.casting import cast
+from streamconv.planning.casting import cast, in_one_dtype, notes_on_norms
 from streamconv.planning.describing import describe
 from streamconv.planning.side_files import plan_side_files
 from streamconv.planning.target import Target, make_target
@@ -63,7 +63,7 @@ def make_plan(
     most = max(len(file.tensors) for file in output.files)
     budget = make_budget(checkpoint, recipes, options, output.memory, verifying=verifying, most_in_a_shard=most)
     notes = [*checkpoint.notes, *model.source.configs.notes, *(note for each in models for note in each.notes)]
-    notes += output.notes
+    notes += output.notes + notes_on_norms(tensor for file in output.files for tensor in file.tensors)
     if options.max_memory is None and budget.limit > DEFAULT_LIMIT:
         notes.append(f"The memory budget grew to {memory_size(budget.limit)}, as this source's bookkeeping needs it.")
     config_files = [file for each in models for file in each.source.configs.files]
@@ -155,7 +155,7 @@ def _flat_file(model: Model, layout: Layout, target: Target) -> _Output:
     notes = []
     if model.config.get("rms_norm_eps") not in (None, _LLMC_EPSILON):
         notes.append("The header records this model's epsilon, but llm.c's CUDA kernels always use 1e-5.")
-    file = weights.flat_file(layout, model.config, target.tensors)
+    file = weights.flat_file(layout, model.config, in_one_dtype(target.tensors, model.source.options.cast))
     return _Output(files=[file], config=model.config, notes=notes, side_files=[], inputs=[])
 
 

@@ -64,6 +64,8 @@ def load_into(
         to = _layouts_of(state, prepare(checkpoint, options, dequantize=dequantize), spec)
     purpose = Purpose.REARRANGE if isinstance(to, list) and to else Purpose.LOAD
     model = resolve(opened, options, purpose, dequantize=dequantize)
+    if isinstance(model, KnownModel) and any(each.all_rules == model.layout.all_rules for each in rule_files):
+        to = [model.layout]  # with the flags that the source's config has raised
     target = make_target(model, to, state)
 
     recipes = {name: _typed(recipe, state[name]) for name, recipe in target.tensors.items() if name in state}

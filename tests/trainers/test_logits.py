@@ -20,6 +20,7 @@ VIRTUAL = PP | {"virtual_pipeline_model_parallel_size": 2}
 LOCAL = {"transformer_impl": "local"}
 TIED = {"untie_embeddings_and_output_weights": False}
 INTERLEAVED = {"rotary_interleaved": True}
+MINUS_ONE = {"layernorm_zero_centered_gamma": True}
 WINDOW = megatron.FAMILY["mistral"]
 # Before 0.18 the null tokenizer has one id more than its argument says.
 OLDER = {"release": 12, "vocab_size": VOCAB - 1}
@@ -57,6 +58,9 @@ def megatron_cases():
             ("llama", "scaled", {"use_rope_scaling": True, "rope_scaling_factor": 2.0}),
             ("qwen2", "interleaved-window", TP | INTERLEAVED | WINDOW),
             ("qwen3", "interleaved-window", TP | INTERLEAVED | WINDOW),
+            ("qwen3", "minus-one-older", TP | INTERLEAVED | MINUS_ONE | OLDER),
+            ("qwen3_moe", "minus-one", PP | MINUS_ONE | {"moe_layer_freq": 2}),
+            ("mixtral", "minus-one-local", MINUS_ONE | LOCAL),
             ("qwen3", "more-ranks-than-groups", TP | {"num_query_groups": 1}),
             ("mixtral", "expert-ranks-window", EP | WINDOW),
             ("mixtral", "whole-experts", TP | EP | {"expert_tensor_parallel_size": 1}),

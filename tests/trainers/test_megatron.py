@@ -104,7 +104,6 @@ INEXPRESSIBLE = [
     ("llama", "activation_func_clamp_value", 7.0),
     ("llama", "activation_func_tanh_clamp_scale", 7.0),
     ("llama", "glu_linear_offset", 1.0),
-    ("llama", "layernorm_zero_centered_gamma", True),
     ("llama", "spec", ["my_fork.layers", "spec"]),
     ("mistral", "window_size", (3, 3)),
     ("mistral", "window_attn_skip_freq", 2),
@@ -129,13 +128,6 @@ INEXPRESSIBLE = [
 def test_an_argument_that_no_class_expresses_is_refused_by_name(member, argument, value):
     train(member=member, num_layers=2, **{argument: value})
     with refused(argument):
-        streamconv.convert("run", "out")
-
-
-@in_both_forms
-def test_an_argument_is_refused_in_its_older_spelling(save):
-    train(save, release=12, layernorm_zero_centered_gamma=True)
-    with refused("apply_layernorm_1p"):
         streamconv.convert("run", "out")
 
 

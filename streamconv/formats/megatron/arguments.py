@@ -27,6 +27,7 @@ _SAME = {
 # What Megatron computed with before it had these arguments.
 _BEFORE = {"rms_norm_eps": 1e-5, "rope_theta": 10000.0, "rotary_interleaved": False}
 _ALSO_READ = ("window_size", "use_rope_scaling", "rope_scaling_factor", "qk_layernorm", "moe_router_pre_softmax")
+_NORMS_MINUS_ONE = ("layernorm_zero_centered_gamma", "apply_layernorm_1p")  # from 0.16, and before
 # Their words suggest arithmetic. They choose only how it is done, or belong to a variant that is refused by its switch.
 _HARMLESS = re.compile(
     r"(csa|dino|dsa|gdn|gdp|grpo|linear|logits|mhc|mtp|mup|retriever|retro|wide_residual|yarn)_.*"
@@ -62,6 +63,7 @@ def as_config(args: Mapping[str, Any], origin: str, options: Options) -> ConfigS
 
     values |= unrecorded | _attention(args, model_type) | _experts(args, model_type)
     values["tie_word_embeddings"] = not args.get("untie_embeddings_and_output_weights")
+    values["layernorm_zero_centered_gamma"] = any(args.get(spelling) for spelling in _NORMS_MINUS_ONE)
     if size := _true_vocabulary(args):
         values["vocab_size"] = size
     scaling, doubts = _rope_scaling(args, options)
@@ -151,5 +153,6 @@ def _rope_scaling(args: Mapping[str, Any], options: Options) -> tuple[dict[str, 
 
 def _others(args: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that are set and that we do not know, such as a fork's. They are judged by their words."""
-    known = {*JUDGED, *_ALSO_READ, *(spelling for spellings in _SAME.values() for spelling in spellings)}
+    known = {*JUDGED, *_ALSO_READ, *_NORMS_MINUS_ONE}
+    known.update(spelling for spellings in _SAME.values() for spelling in spellings)
     return {key: value for key, value in args.items() if value and key not in known and not _HARMLESS.fullmatch(key)}

@@ -9,8 +9,6 @@ _BALANCING_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")
 # Each argument, and its harmless values. One that a release lacks is harmless too.
 _OF_ANY_MODEL: dict[str, tuple[Any, ...]] = {
     "normalization": ("RMSNorm",),
-    "apply_layernorm_1p": _OFF,
-    "layernorm_zero_centered_gamma": _OFF,
     "apply_residual_connection_post_layernorm": _OFF,
     "swiglu": (True,),
     "squared_relu": _OFF,
