@@ -20,6 +20,7 @@ F32 = DType("F32", "float32", 32, True)
 F16 = DType("F16", "float16", 16, True)
 BF16 = DType("BF16", "bfloat16", 16, True)
 F8_E4M3 = DType("F8_E4M3", "float8_e4m3fn", 8, True)
+F8_E8M0 = DType("F8_E8M0", "float8_e8m0fnu", 8, True)
 _ALL = (
     F64,
     F32,
@@ -29,7 +30,7 @@ _ALL = (
     DType("F8_E5M2", "float8_e5m2", 8, True),
     DType("F8_E4M3FNUZ", "float8_e4m3fnuz", 8, True),
     DType("F8_E5M2FNUZ", "float8_e5m2fnuz", 8, True),
-    DType("F8_E8M0", "float8_e8m0fnu", 8, True),
+    F8_E8M0,
     DType("F6_E2M3", "float6_e2m3", 6),
     DType("F6_E3M2", "float6_e3m2", 6),
     DType("F4", "float4_e2m1fn_x2", 4),

@@ -1,14 +1,16 @@
-"""Arithmetic on tensors, a box at a time. numpy is imported only by `fill`, since planning does without it."""
+"""Arithmetic on tensors, a box at a time. Only `fill` may import numpy, since planning does without it."""
 
 from __future__ import annotations
 
-from typing import overload
+from typing import TypeVar, overload
 
 from msgspec.structs import replace
 
-from streamconv.core.dtypes import F32, DType
+from streamconv.core.dtypes import DType
 from streamconv.core.tensors import Array, Computed, Floats, Need, Op, Stored, Tensor
 from streamconv.core.views import Box, Shape
+
+_T = TypeVar("_T")
 
 
 @overload
@@ -16,23 +18,32 @@ def transposed(matrix: Stored) -> Stored: ...
 @overload
 def transposed(matrix: Computed) -> Computed: ...
 def transposed(matrix: Tensor) -> Tensor:
-    """A stored matrix needs no op for this: its strides are swapped."""
+    """With its last two axes swapped. A stored matrix needs no op for this: its strides are swapped."""
     if isinstance(matrix, Computed):
-        return Computed(matrix.shape[::-1], Transpose(matrix), matrix.dtype)
-    chunks = (replace(c, shape=c.shape[::-1], strides=c.strides[::-1], origin=c.origin[::-1]) for c in matrix.chunks)
-    return Stored(matrix.dtype, matrix.shape[::-1], tuple(chunks))
+        return Computed(_swapped(matrix.shape), Transpose(matrix), matrix.dtype)
+    chunks = (
+        replace(chunk, shape=_swapped(chunk.shape), strides=_swapped(chunk.strides), origin=_swapped(chunk.origin))
+        for chunk in matrix.chunks
+    )
+    return Stored(matrix.dtype, _swapped(matrix.shape), tuple(chunks))
+
+
+def _swapped(axes: tuple[_T, ...]) -> tuple[_T, ...]:
+    return axes[:-2] + axes[-2:][::-1]
 
 
 class Transpose(Op, frozen=True):
+    """A matrix, or each of a stack."""
+
     matrix: Tensor
 
     verb = "transpose"
 
     def needs(self, box: Box, dtype: DType) -> list[Need]:
-        return [Need(self.matrix, box[::-1], dtype)]
+        return [Need(self.matrix, _swapped(box), dtype)]
 
     def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
-        out[...] = inputs[0].T
+        floats.copy(out, inputs[0].swapaxes(-1, -2))
 
 
 class Cast(Op, frozen=True):
@@ -62,34 +73,3 @@ class Slice(Op, frozen=True):
 
     def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
         out[...] = inputs[0].reshape(out.shape)
-
-
-class BlockScaled(Op, frozen=True):
-    """A matrix of 8-bit floats, each times the scale of its block."""
-
-    codes: Tensor
-    scales: Tensor
-    block: tuple[int, int]
-
-    verb = "dequantize"
-
-    def needs(self, box: Box, dtype: DType) -> list[Need]:
-        return [Need(self.codes, box, self.codes.dtype), Need(self.scales, self._blocks(box), F32)]
-
-    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
-        """A block has only 256 possible values, so it gets a table of their results, and each code is looked up."""
-        import numpy as np
-
-        codes, scales = inputs[0], inputs[1].view(np.float32)
-        (top, _), (left, right) = box
-        (first_row, _), (first_column, _) = self._blocks(box)
-        height, width = self.block
-        table_starts = (np.arange(left, right) // width - first_column) * 256
-        for row, factors in enumerate(scales, first_row):
-            rows = slice(max(0, row * height - top), (row + 1) * height - top)
-            tables = floats.rounded(np.outer(factors, floats.every_value(self.codes.dtype)).ravel())
-            floats.look_up(out[rows], tables, codes[rows], table_starts)
-
-    def _blocks(self, box: Box) -> Box:
-        sides = zip(box, self.block, strict=True)
-        return tuple((start // side, (stop - 1) // side + 1) for (start, stop), side in sides)

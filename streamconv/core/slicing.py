@@ -1,11 +1,12 @@
 """Parts of a tensor, as tensors of their own. No data moves: a stored tensor's chunks are cut."""
 
 from itertools import product
+from math import prod
 from operator import mul
 
 from streamconv.core.ops import Slice
-from streamconv.core.tensors import Chunk, Computed, Stored, Tensor
-from streamconv.core.views import Shape
+from streamconv.core.tensors import Chunk, Computed, Stored, Tensor, dense
+from streamconv.core.views import Shape, row_major
 
 
 def rows_of(tensor: Stored, start: int, stop: int) -> Stored:
@@ -19,6 +20,20 @@ def rows_of(tensor: Stored, start: int, stop: int) -> Stored:
             shape, origin = (end - first, *chunk.shape[1:]), (first - start, *chunk.origin[1:])
             chunks.append(Chunk(chunk.file, offset, shape=shape, strides=chunk.strides, origin=origin))
     return Stored(tensor.dtype, (stop - start, *tensor.shape[1:]), tuple(chunks))
+
+
+def reshaped(tensor: Stored, shape: Shape) -> Stored | None:
+    """The same elements in another shape. None if they must move for that, as they are not one row-major run."""
+    assert prod(shape) == prod(tensor.shape)
+    if shape == tensor.shape:
+        return tensor
+    if len(tensor.chunks) != 1:
+        return None
+    chunk = tensor.chunks[0]
+    axes = zip(chunk.shape, chunk.strides, row_major(chunk.shape), strict=True)
+    if any(size > 1 and stride != plain for size, stride, plain in axes):
+        return None
+    return dense(chunk.file, chunk.offset, tensor.dtype, shape)
 
 
 def unstacked(tensor: Tensor, axes: int) -> dict[Shape, Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
@@ -81,11 +81,14 @@ class Floats(Protocol):
     def rounded(self, values: Array) -> Array:
         """float32 values, as elements of the result's dtype."""
 
-    def every_value(self, dtype: DType) -> Array:
-        """The float32 value of each code of an 8-bit type."""
+    def round_into(self, out: Array, values: Array) -> None:
+        """`out[...] = rounded(values)`, with no temporary."""
 
-    def look_up(self, out: Array, table: Array, codes: Array, starts: Array) -> None:
-        """`out[...] = table[codes + starts]`, without a large temporary."""
+    def copy(self, out: Array, elements: Array) -> None:
+        """`out[...] = elements`, which is quicker than numpy's if it transposes them."""
+
+    def pieces(self, box: Box) -> Iterator[tuple[tuple[slice, ...], Box]]:
+        """The box in pieces that fit the CPU's cache: where each lies in the box, and in the tensor."""
 
 
 class Op(Struct, frozen=True):

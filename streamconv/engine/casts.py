@@ -96,12 +96,9 @@ class Caster:
             if np.isnan(floats.max()):
                 out[np.isnan(floats)] = 0x7FC0
 
-    def look_up(self, out: Array, table: Array, codes: Array, starts: Array | None = None) -> None:
+    def look_up(self, out: Array, table: Array, codes: Array) -> None:
         indices = _like(self._indices, codes)
-        if starts is None:
-            indices[...] = codes
-        else:
-            np.add(codes, starts, out=indices)
+        indices[...] = codes
         table.take(indices, out=out, mode="wrap")  # the one mode that skips the bounds check
 
 

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.tensors import Array, Computed, Need, Recipe, copy_of
 from streamconv.core.views import Box, box_shape
-from streamconv.engine.casts import BLOCK, Caster, Overflow, all_finite, bits, every_value, infinite
+from streamconv.engine.casts import BLOCK, Overflow, all_finite, bits, infinite
 from streamconv.engine.tiles import Patch, boxes, slices
+from streamconv.engine.transfer import Transfer
 
 Fill = Callable[[Patch, Array], None]
 
@@ -18,28 +19,30 @@ Fill = Callable[[Patch, Array], None]
 class Rounding:
     """The engine's `Floats`, for results of one dtype."""
 
-    def __init__(self, dtype: DType, caster: Caster, read: Callable[[Need], Array], room: int) -> None:
-        self.dtype, self.caster, self._read, self.room = dtype, caster, read, room
+    def __init__(self, dtype: DType, transfer: Transfer, read: Callable[[Need], Array], room: int) -> None:
+        self.dtype, self.transfer, self._read, self.room = dtype, transfer, read, room
 
     def read(self, need: Need) -> Array:
         return self._read(need)
 
     def widened(self, elements: Array, dtype: DType) -> Array:
-        return self.caster.widen(elements, dtype)
-
-    def every_value(self, dtype: DType) -> Array:
-        return every_value(dtype)
+        return self.transfer.caster.widen(elements, dtype)
 
     def rounded(self, values: Array) -> Array:
         out = np.empty(values.shape, bits(self.dtype))
-        for at in map(slices, boxes(values.shape, BLOCK)):
-            self.caster.narrow(out[at], self.dtype, values[at])
+        self.round_into(out, values)
         return out
 
-    def look_up(self, out: Array, table: Array, codes: Array, starts: Array) -> None:
-        starts = np.broadcast_to(starts, codes.shape)
-        for at in map(slices, boxes(codes.shape, BLOCK)):
-            self.caster.look_up(out[at], table, codes[at], starts[at])
+    def round_into(self, out: Array, values: Array) -> None:
+        for at in map(slices, boxes(values.shape, BLOCK)):
+            self.transfer.caster.narrow(out[at], self.dtype, values[at])
+
+    def copy(self, out: Array, elements: Array) -> None:
+        self.transfer(out, self.dtype, elements, self.dtype)
+
+    def pieces(self, box: Box) -> Iterator[tuple[tuple[slice, ...], Box]]:
+        for inner in boxes(box_shape(box), BLOCK):
+            yield slices(inner), _within(box, inner)
 
 
 def bands(tensor: Computed, box: Box, dtype: DType, allowance: int, *, held: bool) -> Iterator[Box]:
@@ -53,14 +56,14 @@ def bands(tensor: Computed, box: Box, dtype: DType, allowance: int, *, held: boo
 
 
 def compute(
-    out: Array, dtype: DType, name: str, tensor: Computed, box: Box, fill: Fill, caster: Caster, room: int
+    out: Array, dtype: DType, name: str, tensor: Computed, box: Box, fill: Fill, transfer: Transfer, room: int
 ) -> None:
     """Write a box of the tensor. An element that is infinite, and is not in float32, is an overflow."""
     inputs = [_fetch(name, need, fill) for need in tensor.op.needs(box, dtype)]
     with np.errstate(all="ignore"):
-        tensor.op.fill(out, box, inputs, Rounding(dtype, caster, lambda need: _fetch(name, need, fill), room))
+        tensor.op.fill(out, box, inputs, Rounding(dtype, transfer, lambda need: _fetch(name, need, fill), room))
     del inputs
-    if dtype == F32 or all_finite(out, dtype):
+    if dtype.size >= F32.size or all_finite(out, dtype):
         return
     for inner in boxes(box_shape(box), BLOCK):
         exact = _fetch(name, Need(tensor, _within(box, inner), F32), fill).view(np.float32)

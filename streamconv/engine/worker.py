@@ -62,15 +62,15 @@ class Worker:
 
     def _compute(self, name: str, tensor: Computed, pair: Pair, place: Callable[[View], Array], dtype: DType) -> None:
         """A band at a time: straight into its place if the pair takes a plain box, and else by way of a buffer."""
-        box, caster = pair.source.box, self.transfer.caster
+        box = pair.source.box
         plain = pair.source.axes == whole(box_shape(box)).axes
         for band in bands(tensor, box, dtype, self.windows.size, held=not plain):
             if plain:
                 out = place(pair.target)[slices(_from_corner(box, band))]
-                compute(out, dtype, name, tensor, band, self._fill, caster, self.windows.size)
+                compute(out, dtype, name, tensor, band, self._fill, self.transfer, self.windows.size)
                 continue
             values = np.empty(box_shape(band), bits(dtype))
-            compute(values, dtype, name, tensor, band, self._fill, caster, self.windows.size)
+            compute(values, dtype, name, tensor, band, self._fill, self.transfer, self.windows.size)
             for inside in clip(pair, band):
                 at = inside.source.within([start for start, _ in band], row_major(values.shape))
                 self.transfer(place(inside.target), dtype, _strided(values, inside.source.shape, *at), dtype)

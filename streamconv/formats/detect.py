@@ -34,7 +34,7 @@ def open_place(place: Place, options: Options) -> Checkpoint:
     checkpoint = _with_nearby(_open(place, options), run_folders.folders_of_the_run(place))
     if options.step is not None and not checkpoint.steps:
         raise SourceError(place, "is not a run folder, so it has no steps", "Leave out --step.")
-    limits.enforce(place, "the tensor count", len(checkpoint.tensors), limits.TENSORS)
+    limits.enforce(place, "the tensor count", len(checkpoint.tensors), limits.SHARDED_TENSORS)
     longest = max(map(len, checkpoint.tensors), default=0)
     limits.enforce(place, "the length of a tensor's name", longest, limits.NAME_LENGTH)
     limits.enforce(

@@ -35,8 +35,8 @@ def recognises(candidate: Candidate) -> bool:
 
 
 def read_index(file: File) -> Index:
-    data = file.read_all(limits.HEADER_BYTES)
-    limits.enforce(file, "the tensor count", data.count(b":") - 100, limits.TENSORS)
+    data = file.read_all(limits.INDEX_BYTES)
+    limits.enforce(file, "the tensor count", data.count(b":") - 100, limits.SHARDED_TENSORS)
     try:
         return msgspec.json.decode(memoryview(data)[data.find(b"{") :], type=Index)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:

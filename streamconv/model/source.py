@@ -34,7 +34,7 @@ class Source(Struct, frozen=True, kw_only=True):
     tensors: dict[str, Tensor]
     unreadable: dict[str, str]
     report: Report  # of the tensors that are already gone
-    quantized: str | None  # how, if it still is
+    quantized: quantization.Scheme | None  # how, if it still is
     renaming: Renaming | None  # which has been applied
     stated: list[Layout]  # what --from names
 
@@ -57,7 +57,7 @@ class Source(Struct, frozen=True, kw_only=True):
         return [check for check in self.checkpoint.checks if check.tensor.name not in dropped]
 
     def refuse_if_quantized(self) -> None:
-        quantization.refuse_layout(self.where, self.quantized, self.document)
+        quantization.refuse_layout(self.where, self.quantized)
 
     def require_readable(self) -> None:
         report = Report(fated(Fate.UNREADABLE, self.unreadable))
@@ -81,7 +81,7 @@ def prepare(checkpoint: Checkpoint, options: Options, *, dequantize: bool, folde
         if name in tensors:
             tensors[name] = Computed(tensors[name].shape, Cast(tensors[name]), dtype)
     if quantized and dequantize:
-        tensors, scales = quantization.dequantized(where, tensors, quantized, settings)
+        tensors, scales = quantization.dequantized(where, tensors, quantized)
         report, quantized = report.then(scales), None
         document = document and quantization.without_quantization(document)
 
@@ -91,7 +91,7 @@ def prepare(checkpoint: Checkpoint, options: Options, *, dequantize: bool, folde
     elif options.from_ not in (None, finding.NO_LAYOUT):
         named = finding.load(str(options.from_))
     if isinstance(named, Renaming):
-        quantization.refuse_layout(where, quantized, document)
+        quantization.refuse_layout(where, quantized)
         tensors, renamed = read_renamed(named, tensors)
         report = report.then(renamed)
     return Source(

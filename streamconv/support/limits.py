@@ -6,6 +6,7 @@ from streamconv.errors import SourceError
 from streamconv.support.text import MiB
 
 HEADER_BYTES = 64 * MiB
+INDEX_BYTES = 128 * MiB
 METADATA_BYTES = 4 * MiB
 ZIP_DIRECTORY_BYTES = 16 * MiB
 PICKLE_BYTES = 4096 * MiB
@@ -14,6 +15,7 @@ CONFIG_BYTES = 4 * MiB
 TOKENIZER_BYTES = 128 * MiB
 NESTING = 100
 TENSORS = 200_000
+SHARDED_TENSORS = 1_000_000  # a quantized matrix is up to four
 DCP_ENTRIES = 2_000_000
 DCP_CHUNKS = 16_000_000
 LAYERS = 4096

@@ -1,0 +1,190 @@
+"""The arithmetic of the ops in quantized.py, a piece at a time, so that no temporary outgrows the CPU's cache.
+
+A byte has only 256 values. So where a box has few different scales, each gets a table of rounded results, and every
+byte is looked up. Otherwise every value is worked out. Both ways do the same float32 sums, and give the same bits.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from streamconv.core.dtypes import DType
+from streamconv.core.quantized import Coding, Dequantize, Unpack
+from streamconv.core.tensors import Array, Floats, first_file
+from streamconv.core.views import Box, whole
+from streamconv.errors import DataError
+
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+_USES_OF_AN_ENTRY = 4  # below this, making tables costs more than it saves
+
+
+def unpack(op: Unpack, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+    codes = _Codes(inputs[0], op.codes.dtype, op.coding, box, floats)
+    for at, piece in floats.pieces(box):
+        floats.round_into(out[at], codes.values(piece))
+
+
+def dequantize(op: Dequantize, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+    codes = _Codes(inputs[0], op.codes.dtype, op.coding, box, floats)
+    blocks = _Blocks(op, box, inputs[1:], floats)
+    # The tables may weigh as much as the codes, for which the engine has left room.
+    entries = min(out.size // _USES_OF_AN_ENTRY, inputs[0].nbytes // out.itemsize)
+    tabled = blocks.table_scales(entries // codes.byte_values.size, codes.in_a_byte)
+    if tabled is None:
+        _work_out(out, box, codes, blocks, floats)
+    else:
+        _look_up(out, box, codes, blocks, tabled, floats)
+
+
+class _Codes:
+    """The codes of a box. They are handed out as bytes that hold two codes of 4 bits, or else one code."""
+
+    def __init__(self, words: Array, dtype: DType, coding: Coding, box: Box, floats: Floats) -> None:
+        self._bytes, self._bits, self._box = words.view(np.uint8), coding.bits, box
+        self._first_bit = coding.stored(box, dtype)[-1][0] * 8 * dtype.size
+        self.in_a_byte = 2 if coding.bits == 4 else 1
+        values, every_byte = _values(coding, dtype, floats), np.arange(256)
+        shifts = coding.bits * np.arange(self.in_a_byte)
+        self.byte_values: Array = values[(every_byte[:, None] >> shifts) % len(values)]
+
+    def bytes(self, piece: Box) -> Array:
+        """The first and the last of a row may hold a code that lies outside the piece."""
+        rows = (slice(low - at, high - at) for (low, high), (at, _) in zip(piece[:-1], self._box, strict=False))
+        first, end = (column * self._bits - self._first_bit for column in piece[-1])
+        packed = self._bytes[(*rows, slice(first // 8, -(-end // 8)))]
+        if self._bits in (4, 8):
+            return packed
+        # A code of another width may straddle two bytes, so each is cut from a 16-bit word.
+        words = packed.astype(np.uint16)
+        words[..., :-1] |= words[..., 1:] << 8
+        places = np.arange(first, end, self._bits) - first // 8 * 8
+        return np.asarray(words.take(places // 8, axis=-1) >> (places % 8).astype(np.uint16), np.uint8)
+
+    def looked_up(self, table: Array, indices: Array, piece: Box) -> Array:
+        """The piece's elements, from a table that has a row for each index."""
+        found = table.take(indices, axis=0, mode="wrap")  # the one mode that skips the bounds check
+        start, stop = piece[-1]
+        return found.reshape(*indices.shape[:-1], -1)[..., start % self.in_a_byte :][..., : stop - start]
+
+    def values(self, piece: Box) -> Array:
+        return self.looked_up(self.byte_values, self.bytes(piece), piece)
+
+
+def _values(coding: Coding, dtype: DType, floats: Floats) -> Array:
+    """The float32 value of each code."""
+    codes = np.arange(1 << coding.bits, dtype=np.uint8)
+    match coding.kind:
+        case "float8":
+            return floats.widened(codes, dtype).copy()
+        case "e2m1":
+            return np.concatenate([_E2M1, -_E2M1])
+        case "e2m1+0":
+            return np.concatenate([_E2M1, 0 - _E2M1])
+        case "signed":
+            return codes.view(np.int8).astype(np.float32)
+        case "offset":
+            return codes.astype(np.float32) - len(codes) // 2
+
+
+class _Blocks:
+    """What the blocks of a box have: scales, as they are stored, and perhaps zero points."""
+
+    def __init__(self, op: Dequantize, box: Box, inputs: list[Array], floats: Floats) -> None:
+        self._op, self._box, self._floats = op, box, floats
+        self._corner = [start for start, _ in op.blocks(box)]
+        others = iter(inputs)
+        self.scales = next(others)
+        self.zero_points = next(others).view(np.float32) if op.zero_points else None
+        self._second = next(others).view(np.float32) if op.second_scale else None
+        self._groups = self._checked_groups(next(others)) if op.groups else None
+
+    def _checked_groups(self, stored: Array) -> Array | None:
+        groups, count = stored.view(f"<i{stored.itemsize}"), self._op.scales.shape[-1]
+        if groups.min() < -1 or groups.max() >= count:
+            assert self._op.groups is not None
+            cause = f"a weight_g_idx names a group that is not among its {count}"
+            raise DataError(first_file(self._op.groups), cause, "Fetch or save the file again.")
+        return None if groups.min() == -1 else groups
+
+    def of(self, grid: Array, piece: Box) -> Array:
+        """The entries of the piece's blocks, from an array that is shaped as the scales are."""
+        sides = zip(self._blocks(piece), self._corner, strict=True)
+        return grid[tuple(slice(start - at, stop - at) for (start, stop), at in sides)]
+
+    def _blocks(self, piece: Box) -> Box:
+        blocks = self._op.blocks(piece)
+        if self._op.groups and self._groups is None:
+            (start, stop), width = piece[-1], self._op.block[-1]
+            return (*blocks[:-1], (start // width, (stop - 1) // width + 1))
+        return blocks
+
+    def spread(self, entries: Array, piece: Box, in_a_byte: int = 1) -> Array:
+        """Each block's entry, repeated for each of its elements or bytes, unless broadcasting will do that."""
+        for axis in reversed(range(len(piece))):
+            (start, stop), side = piece[axis], self._op.block[axis]
+            if axis == len(piece) - 1:
+                if self._groups is not None:
+                    entries = entries.take(self._groups[start:stop], axis=-1)
+                    continue
+                start, stop, side = start // in_a_byte, -(-stop // in_a_byte), side // in_a_byte
+            if side > 1 and entries.shape[axis] > 1:
+                edges = np.arange(start // side, -(-stop // side) + 1) * side
+                entries = entries.repeat(np.diff(edges.clip(start, stop)), axis=axis)
+        return entries
+
+    def factors(self, scales: Array, piece: Box) -> Array:
+        """Stored scales from this piece as float32, with the second scale applied."""
+        factors = self._floats.widened(scales, self._op.scales.dtype).copy()
+        if self._second is None:
+            return factors
+        sides = zip(piece, self._box, self._second.shape, strict=True)
+        own = [slice(None) if size == 1 else slice(low - at, high - at) for (low, high), (at, _), size in sides]
+        second = self._second[tuple(own)]
+        if second.size == 1:
+            second = second.reshape(())
+        return np.asarray(factors / second if self._op.divides else factors * second)
+
+    def table_scales(self, most: int, in_a_byte: int) -> Array | None:
+        """The different stored scales, in order, if at most this many tables can serve the box."""
+        bytes_are_shared = self._op.block[-1] % in_a_byte or self._groups is not None
+        has_second_scales = self._second is not None and self._second.size > 1
+        if not most or self.zero_points is not None or bytes_are_shared or has_second_scales:
+            return None
+        if self.scales.size <= most:
+            return np.unique(self.scales)
+        if self.scales.itemsize > 2:
+            return None
+        seen = np.zeros(1 << 8 * self.scales.itemsize, bool)
+        for at, _ in self._floats.pieces(self._op.blocks(self._box)):
+            seen[self.scales[at].astype(np.intp)] = True
+        return np.flatnonzero(seen).astype(self.scales.dtype) if np.count_nonzero(seen) <= most else None
+
+
+def _work_out(out: Array, box: Box, codes: _Codes, blocks: _Blocks, floats: Floats) -> None:
+    for at, piece in floats.pieces(box):
+        values = codes.values(piece)
+        if blocks.zero_points is not None:
+            values -= blocks.spread(blocks.of(blocks.zero_points, piece), piece)
+        values *= blocks.spread(blocks.factors(blocks.of(blocks.scales, piece), piece), piece)
+        floats.round_into(out[at], values)
+
+
+def _look_up(out: Array, box: Box, codes: _Codes, blocks: _Blocks, scales: Array, floats: Floats) -> None:
+    factors = blocks.factors(scales, box)
+    tables = np.empty((len(scales), *codes.byte_values.shape), out.dtype)
+    for at, _ in floats.pieces(whole(tables.shape).box):
+        floats.round_into(tables[at], codes.byte_values * factors[at[0], None, None])
+    rows = tables.reshape(-1, codes.in_a_byte)
+    start_of = _table_starts(scales)
+    for at, piece in floats.pieces(box):
+        starts = blocks.spread(start_of(blocks.of(blocks.scales, piece)), piece, codes.in_a_byte)
+        out[at] = codes.looked_up(rows, starts + codes.bytes(piece), piece)
+
+
+def _table_starts(scales: Array) -> Callable[[Array], Array]:
+    """From stored scales to the first rows of their tables. `scales` are those that have one, in order."""
+    if scales.itemsize > 2:
+        return lambda stored: np.searchsorted(scales, stored) * 256
+    starts = np.zeros(int(scales[-1]) + 1, np.intp)
+    starts[scales] = np.arange(len(scales)) * 256
+    return starts.take
