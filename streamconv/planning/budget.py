@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.plans import Budget
@@ -16,10 +17,25 @@ _RAY_CLIENT = 128 * MiB
 _BYTES_A_TENSOR, _BYTES_A_CHUNK, _BYTES_A_CHECKSUM = 600, 300, 150
 _BYTES_TO_CHECK_A_TENSOR = 300  # the safetensors library parses each shard's header again
 _SCRATCH, _CAST_SCRATCH = 1 * MiB, 3 * MiB  # of each worker
-_SMALLEST_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
+SMALLEST_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
 _LARGEST_WINDOW = 4 * MiB
-_MOST_WORKERS = 16
+MOST_WORKERS = 16
 _ROOM_FOR_BUFFERS = 24 * MiB  # what the default grows to leave
+
+
+class Costs(NamedTuple):
+    """The memory that reading some tensors takes: once, and for each worker."""
+
+    fixed: int
+    scratch: int
+    windows: int
+    remote: bool
+
+    def window(self, tile: int) -> int:
+        return tile if self.remote else min(_LARGEST_WINDOW, tile // 2)
+
+    def of_a_worker(self, tile: int) -> int:
+        return tile + self.windows * self.window(tile) + self.scratch
 
 
 def make_budget(
@@ -31,6 +47,35 @@ def make_budget(
     verifying: bool = False,
     most_in_a_shard: int = 0,
 ) -> Budget:
+    costs = costs_of(checkpoint, recipes, options, verifying=verifying)
+    fixed = costs.fixed + other_memory + _BYTES_TO_CHECK_A_TENSOR * most_in_a_shard
+    least, wanted = fixed + costs.of_a_worker(SMALLEST_TILE), fixed + _ROOM_FOR_BUFFERS
+    limit = memory_limit(options, least, wanted, ", or --tokenizer none" if other_memory else "")
+    room = limit - fixed
+    # More workers than cores, so that the cores stay busy while some wait for the disk; but not on tiny tiles.
+    asked = options.workers or max(2, min(6 if costs.remote else cores() + 2, room // costs.of_a_worker(_GOOD_TILE), 8))
+    workers = min(asked, MOST_WORKERS, room // costs.of_a_worker(SMALLEST_TILE))
+    tile = next(size for size in range(_LARGEST_TILE, 0, -MiB // 4) if workers * costs.of_a_worker(size) <= room)
+    peak = fixed + workers * costs.of_a_worker(tile)
+    window = costs.window(tile)
+    return Budget(limit=limit, peak=peak, workers=workers, tile=tile, window=window, mmap=not options.no_mmap)
+
+
+def memory_limit(options: Options, least: int, wanted: int, other_way: str = "") -> int:
+    """--max-memory, unless that is under `least`. The default grows to `wanted`."""
+    limit = options.max_memory or max(DEFAULT_LIMIT, -(-max(least, wanted) // MiB) * MiB)
+    if limit < least:
+        minimum = memory_size(least).replace(" ", "")
+        cause = f"{limit / MiB:.4g} MiB is too small: the minimum here is {minimum}"
+        raise ResourceError("--max-memory", cause, f"Give --max-memory {minimum} or more{other_way}.")
+    return limit
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def costs_of(checkpoint: Checkpoint, recipes: Iterable[Recipe], options: Options, *, verifying: bool = False) -> Costs:
     records, parts, casting, computing = len(checkpoint.checks), 0, False, False
     copies = 2 if verifying else 1  # the destination's table is read too
     for recipe in recipes:
@@ -43,8 +88,6 @@ def make_budget(
     client = max(file.client_memory for file in checkpoint.files) + (_RAY_CLIENT if options.ray else 0)
     bookkeeping = checkpoint.parsing_memory + _BYTES_A_TENSOR * records + _BYTES_A_CHUNK * chunks
     bookkeeping += _BYTES_A_CHECKSUM * len(checkpoint.checksums)
-    bookkeeping += _BYTES_TO_CHECK_A_TENSOR * most_in_a_shard
-    fixed = _INTERPRETER + bookkeeping + client + other_memory
     cast_buffers = int(casting) + int(verifying)
     if checkpoint.checks:  # a check may widen what it compares
         cast_buffers = max(cast_buffers, 1)
@@ -56,25 +99,4 @@ def make_budget(
         windows += 1
     if computing:  # a band's inputs; and its own, if one of those is computed too
         windows += 2
-
-    def window(tile: int) -> int:
-        return tile if remote else min(_LARGEST_WINDOW, tile // 2)
-
-    def cost(tile: int) -> int:
-        return tile + windows * window(tile) + scratch
-
-    limit = options.max_memory or max(DEFAULT_LIMIT, -(-(fixed + _ROOM_FOR_BUFFERS) // MiB) * MiB)
-    if limit < fixed + cost(_SMALLEST_TILE):
-        minimum = memory_size(fixed + cost(_SMALLEST_TILE)).replace(" ", "")
-        advice = f"Give --max-memory {minimum} or more" + (", or --tokenizer none." if other_memory else ".")
-        raise ResourceError(
-            "--max-memory", f"{limit / MiB:.4g} MiB is too small: the minimum here is {minimum}", advice
-        )
-    room = limit - fixed
-    # More workers than cores, so that the cores stay busy while some wait for the disk; but not on tiny tiles.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    wanted = options.workers or max(2, min(6 if remote else cores + 2, room // cost(_GOOD_TILE), 8))
-    workers = min(wanted, _MOST_WORKERS, room // cost(_SMALLEST_TILE))
-    tile = next(size for size in range(_LARGEST_TILE, 0, -MiB // 4) if workers * cost(size) <= room)
-    peak = fixed + workers * cost(tile)
-    return Budget(limit=limit, peak=peak, workers=workers, tile=tile, window=window(tile), mmap=not options.no_mmap)
+    return Costs(fixed=_INTERPRETER + bookkeeping + client, scratch=scratch, windows=windows, remote=remote)
