@@ -10,8 +10,9 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import Value
 from streamconv.core.file_names import WeightNames
 from streamconv.core.files import File, Place
+from streamconv.core.ops import Transpose
 from streamconv.core.report import Report
-from streamconv.core.tensors import Check, Part, Recipe, Stored
+from streamconv.core.tensors import Check, Computed, Part, Recipe, Stored, Tensor
 from streamconv.core.views import row_major
 from streamconv.support.text import MiB
 
@@ -110,9 +111,37 @@ class Plan(Struct, frozen=True, dict=True):
 
     @cached_property
     def disk_needed(self) -> int:
-        spooled = (matrices_to_spool(tensor, self.budget).values() for tensor in self.tensors)
-        spools = (sum(matrix.nbytes for matrix in matrices) for matrices in spooled)
-        return self.size + max(spools, default=0)
+        return self.size + max((spooled_bytes(tensor, self.budget) for tensor in self.tensors), default=0)
+
+
+def spooled_bytes(recipe: Recipe, budget: Budget) -> int:
+    """How much of its sources is copied to a scratch file before the tensor is made."""
+    matrices = sum(matrix.nbytes for matrix in matrices_to_spool(recipe, budget).values())
+    inputs = (chunk.extent * each.dtype.size for each in inputs_to_spool(recipe, budget) for chunk in each.chunks)
+    return matrices + sum(inputs)
+
+
+def inputs_to_spool(recipe: Recipe, budget: Budget) -> list[Stored]:
+    """The remote inputs of its ops that every tile would fetch again, as the result is transposed."""
+    if recipe.nbytes <= budget.tile:
+        return []
+    computed = (part for part in recipe.parts if isinstance(part.tensor, Computed))
+    found = (each for part in computed for each in _read_across(part.tensor, is_transposed(part)))
+    return list(dict.fromkeys(each for each in found if each.chunks[0].file.remote))
+
+
+def _read_across(tensor: Tensor | Recipe, flipped: bool) -> Iterator[Stored]:
+    """The stored matrices behind a tensor that are read against their grain. `flipped`: it is read by columns."""
+    if isinstance(tensor, Recipe):
+        for part in tensor.parts:
+            yield from _read_across(part.tensor, flipped != is_transposed(part))
+    elif isinstance(tensor, Computed):
+        for each in tensor.op.inputs().values():
+            yield from _read_across(each, flipped != isinstance(tensor.op, Transpose))
+    elif len(tensor.shape) > 1 and tensor.nbytes:
+        *_, down, along = tensor.chunks[0].strides
+        if flipped != (down < along):
+            yield tensor
 
 
 def matrices_to_spool(recipe: Recipe, budget: Budget) -> dict[str, Stored]:

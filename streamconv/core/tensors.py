@@ -8,7 +8,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, astuple, replace
 
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.files import File
@@ -34,6 +34,11 @@ class Chunk(Struct, frozen=True, gc=False):
     @property
     def box(self) -> Box:
         return tuple((start, start + size) for start, size in zip(self.origin, self.shape, strict=True))
+
+    @property
+    def extent(self) -> int:
+        """How many elements of the file lie from its first to its last."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
 
 class Stored(Struct, frozen=True, gc=False):
@@ -96,6 +101,10 @@ class Op(Struct, frozen=True):
 
     verb: ClassVar[str]  # what `plan` calls it
 
+    def inputs(self) -> dict[str, Tensor | Recipe]:
+        """Its fields that are tensors."""
+        return {name: field for name, field in asdict(self).items() if isinstance(field, Stored | Computed | Recipe)}
+
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         """What it reads to give this box in this dtype."""
         raise NotImplementedError
@@ -116,7 +125,7 @@ def first_file(tensor: Tensor | Recipe) -> File:
         return first_file(tensor.parts[0].tensor)
     if isinstance(tensor, Stored):
         return tensor.chunks[0].file
-    inputs = (field for field in astuple(tensor.op) if isinstance(field, Stored | Computed | Recipe))
+    inputs = tensor.op.inputs().values()
     return first_file(next(each for each in inputs if not isinstance(each, Recipe) or each.parts))
 
 

@@ -11,7 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
-from streamconv.core.plans import Budget, matrices_to_spool
+from streamconv.core.plans import Budget, inputs_to_spool, matrices_to_spool, spooled_bytes
 from streamconv.core.tensors import Recipe
 from streamconv.engine import spool
 from streamconv.engine.sink import ALIGNMENT, Sink
@@ -64,7 +64,7 @@ class Engine:
         """The tensors in runs, each with its offset and ready to read. Finish with one before asking for the next."""
 
         def own_run(recipe: Recipe) -> str | None:
-            return recipe.name if self.spool_path and matrices_to_spool(recipe, self.budget) else None
+            return recipe.name if self.spool_path and spooled_bytes(recipe, self.budget) else None
 
         for spooled, group in groupby(recipes, own_run):
             run = list(group)
@@ -97,12 +97,14 @@ class Engine:
         """Copy its transposed matrices to the spool, and return the recipe that reads them from there."""
         assert self.spool_path is not None
         bands = list(spool.bands(matrices_to_spool(recipe, self.budget), self.budget.tile))
-        with closing(Sink(self.spool_path, sum(band.nbytes for band in bands), cached=True)) as sink:
+        inputs = inputs_to_spool(recipe, self.budget)
+        with closing(Sink(self.spool_path, spooled_bytes(recipe, self.budget), cached=True)) as sink:
             try:
-                _exhaust(self._write(bands, sink, offset=0, done=0))
+                _exhaust(self._write([*bands, *spool.copies(inputs)], sink, offset=0, done=0))
             finally:
                 self.halt()
-        return spool.from_spool(recipe, bands, self.spool_path)
+        recipe = spool.from_spool(recipe, bands, self.spool_path)
+        return spool.from_copies(recipe, inputs, self.spool_path, sum(band.nbytes for band in bands))
 
     def _on_worker(self, work: Callable[[Worker, _Job], _Result], job: _Job) -> _Result:
         if not hasattr(self._local, "worker"):

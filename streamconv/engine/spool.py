@@ -2,6 +2,8 @@
 
 The matrix is read in bands, in the order in which it is stored, and each band is written transposed. A tile of output
 is then one consecutive run from each band. The bands become the tensor's chunks, so nothing else need know.
+
+The remote inputs of a computed matrix are only copied. They are packed, and small enough for the page cache.
 """
 
 from collections.abc import Iterator
@@ -9,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from streamconv.core.tensors import Chunk, Part, Recipe, Stored
+from streamconv.core.tensors import Chunk, Part, Recipe, Stored, Tensor, copy_of, dense
 from streamconv.core.views import Pair, box_shape, whole
 from streamconv.engine.tiles import boxes
 from streamconv.storage.local import LocalFile
@@ -44,3 +46,33 @@ def from_spool(recipe: Recipe, written: list[Recipe], path: Path) -> Recipe:
         if part.name in chunks:
             parts[n] = replace(part, tensor=Stored(part.tensor.dtype, part.tensor.shape, tuple(chunks[part.name])))
     return replace(recipe, parts=tuple(parts))
+
+
+def copies(inputs: list[Stored]) -> Iterator[Recipe]:
+    """For each of their chunks, a recipe for its stretch of its file."""
+    for tensor in inputs:
+        for chunk in tensor.chunks:
+            yield copy_of("an input", dense(chunk.file, chunk.offset, tensor.dtype, (chunk.extent,)))
+
+
+def from_copies(recipe: Recipe, inputs: list[Stored], path: Path, offset: int) -> Recipe:
+    """The same recipe, with its ops reading the `copies` of these inputs, which lie at `path` from `offset` on."""
+    file, moved = LocalFile(str(path)), dict[Stored, Stored]()
+    for tensor in inputs:
+        chunks = []
+        for chunk in tensor.chunks:
+            chunks.append(replace(chunk, file=file, offset=offset))
+            offset += chunk.extent * tensor.dtype.size
+        moved[tensor] = replace(tensor, chunks=tuple(chunks))
+
+    def in_recipe(recipe: Recipe) -> Recipe:
+        return replace(recipe, parts=tuple(replace(part, tensor=in_tensor(part.tensor)) for part in recipe.parts))
+
+    def in_tensor(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Stored):
+            return moved.get(tensor, tensor)
+        own = tensor.op.inputs().items()
+        changes = {name: in_recipe(each) if isinstance(each, Recipe) else in_tensor(each) for name, each in own}
+        return replace(tensor, op=replace(tensor.op, **changes))
+
+    return in_recipe(recipe)
