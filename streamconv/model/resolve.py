@@ -12,6 +12,7 @@ from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import copy_of
 from streamconv.errors import LayoutError, SourceError
 from streamconv.mapping.matching import Match
+from streamconv.mapping.rules import Layout
 from streamconv.model.advice import for_mismatch
 from streamconv.model.choice import choose_layout
 from streamconv.model.held import Holding
@@ -31,9 +32,14 @@ class Purpose(Enum):
     LOAD = auto()  # a live module, by the source's own names: the module judges them, and not the catalogue
 
 
-def resolve(opened: Opened, options: Options, purpose: Purpose, *, dequantize: bool) -> Model:
+def resolve(
+    opened: Opened, options: Options, purpose: Purpose, *, dequantize: bool, layout: Layout | None = None
+) -> Model:
+    """The model. A `layout` takes the place of the one that is named or detected."""
     require_drops_match(opened.whole, options.drop)
     source = _with_own_settings(prepare(opened.own, options, dequantize=dequantize), options, CONFIG)
+    if layout:
+        source = replace(source, stated=[layout], options=replace(source.options, from_=layout.name))
     if opened.own.files:
         model = _resolve_own(source, purpose)
     else:
