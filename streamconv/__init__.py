@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from streamconv.api import convert, inspect, layouts, load_into, plan, sample, verify
+from streamconv.api import convert, diff, inspect, layouts, load_into, plan, sample, verify
 from streamconv.errors import (
     ConfigError,
     DataError,
@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     from streamconv.core.plans import Plan
     from streamconv.core.report import Report
     from streamconv.engine.comparison import Statistics
-    from streamconv.options import ConvertOptions, ReadOptions
+    from streamconv.options import ConvertOptions, DiffOptions, ReadOptions
     from streamconv.verbs.convert import Conversion
+    from streamconv.verbs.diff import Difference
     from streamconv.verbs.inspect import Inspection
     from streamconv.verbs.load_into import LoadReport
     from streamconv.verbs.sample import Sample
@@ -36,8 +37,10 @@ else:
         "Report": "core.report",
         "Statistics": "engine.comparison",
         "ConvertOptions": "options",
+        "DiffOptions": "options",
         "ReadOptions": "options",
         "Conversion": "verbs.convert",
+        "Difference": "verbs.diff",
         "Inspection": "verbs.inspect",
         "LoadReport": "verbs.load_into",
         "Sample": "verbs.sample",
@@ -57,6 +60,8 @@ __all__ = [
     "ConvertOptions",
     "DataError",
     "DestinationError",
+    "DiffOptions",
+    "Difference",
     "Inspection",
     "LayoutError",
     "LoadReport",
@@ -75,6 +80,7 @@ __all__ = [
     "Verification",
     "VerificationError",
     "convert",
+    "diff",
     "inspect",
     "layouts",
     "load_into",

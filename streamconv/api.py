@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 
     from streamconv.core.plans import Plan
     from streamconv.model.opening import Opened
-    from streamconv.options import ConvertOptions, Options, ReadOptions, StrPath
+    from streamconv.options import ConvertOptions, DiffOptions, Options, ReadOptions, StrPath
     from streamconv.support.progress import Progress
     from streamconv.verbs.convert import Conversion
+    from streamconv.verbs.diff import Difference
     from streamconv.verbs.inspect import Inspection
     from streamconv.verbs.load_into import LoadReport
     from streamconv.verbs.sample import Sample
@@ -71,6 +72,26 @@ def verify(
     path = _path("destination", destination)
     opened, parsed = _open(source, options)
     return verify.verify(make_plan(opened, parsed, path, online=False, verifying=True), path, progress, started)
+
+
+def diff(
+    a: StrPath,
+    b: StrPath,
+    *,
+    b_options: DiffOptions | None = None,
+    tensors_only: bool = False,
+    progress: Progress | None = None,
+    **options: Unpack[DiffOptions],
+) -> Difference:
+    """Compare two sources. `options` say how to read A, and `b_options` B. The result's `same` is the verdict."""
+    started = time.perf_counter()
+    from streamconv.diffing.sides import read_side, require_diff_options
+    from streamconv.verbs import diff
+
+    b_options = {} if b_options is None else b_options
+    require_diff_options(options, b_options)
+    sides = read_side("A", _path("a", a), options), read_side("B", _path("b", b), b_options)
+    return diff.diff(*sides, progress, started, tensors_only=tensors_only)
 
 
 def load_into(

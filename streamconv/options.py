@@ -35,6 +35,13 @@ class ReadOptions(TypedDict, total=False):
     no_mmap: bool | None
 
 
+class DiffOptions(ReadOptions, total=False):
+    """The keywords of each side of `diff`."""
+
+    dtype: str | torch.dtype | None
+    tokenizer: StrPath | None
+
+
 class ConvertOptions(ReadOptions, total=False):
     """The keywords of `plan`, `convert` and `verify`."""
 

@@ -15,6 +15,7 @@ from streamconv.core.views import Axis, Pair, View, clip
 
 if TYPE_CHECKING:  # the verbs import numpy, which printing a plan must not wait for
     from streamconv.verbs.convert import Conversion
+    from streamconv.verbs.diff import Difference
     from streamconv.verbs.inspect import Inspection
     from streamconv.verbs.sample import Sample
     from streamconv.verbs.verify import Verification
@@ -71,6 +72,12 @@ def of_verification(result: Verification) -> dict[str, Any]:
         "checksums": len(result.plan.source.checksums),
         "projected_peak_rss": result.plan.budget.peak,
     }
+
+
+def of_difference(result: Difference) -> dict[str, Any]:
+    data: dict[str, Any] = msgspec.to_builtins(result, enc_hook=str)
+    # JSON has no NaN, which a config may hold.
+    return data | {"config": msgspec.json.decode(msgspec.json.encode(data["config"]))}
 
 
 def of_sample(result: Sample) -> dict[str, Any]:

@@ -31,37 +31,37 @@ def of_inspection(found: Inspection, verbose: bool) -> Iterator[str]:
     source = found.source
     yield from _source(source, found.layout)
     if source.tensors or not source.steps:
-        yield from _section("Model", [_model(found.architecture, source.tensors.values())])
-    yield from _section("Steps", (f"{step}: {state}" for step, state in source.steps.items()))
+        yield from section("Model", [_model(found.architecture, source.tensors.values())])
+    yield from section("Steps", (f"{step}: {state}" for step, state in source.steps.items()))
     yield from _config(found.config, verbose)
     shapes = [(name, f"{tensor.dtype.name} {list(tensor.shape)}") for name, tensor in source.tensors.items()]
-    yield from _section("Tensors", (": ".join(entry) for entry in shapes) if verbose else fold(shapes))
+    yield from section("Tensors", (": ".join(entry) for entry in shapes) if verbose else fold(shapes))
     yield from _accounts(found.report or Report())
-    yield from _section("Notes", source.notes)
-    yield from _section("Obstacle", (found.obstacle or "").splitlines())
+    yield from section("Notes", source.notes)
+    yield from section("Obstacle", (found.obstacle or "").splitlines())
 
 
 def of_plan(plan: Plan, verbose: bool) -> Iterator[str]:
     yield from _outline(plan, verbose, in_full=True)
     budget = plan.budget
     tiles = f"{counted(budget.workers, 'worker')}, tiles of {file_size(budget.tile)}"
-    yield from _section(
+    yield from section(
         "Memory", [f"projected peak {memory_size(budget.peak)} of {memory_size(budget.limit)} ({tiles})"]
     )
     short = ": too little" if plan.disk_free is not None and plan.disk_free < plan.disk_needed else ""
-    yield from _section("Disk", [f"{file_size(plan.disk_needed)} needed, {file_size(plan.disk_free or 0)} free{short}"])
-    yield from _section("Notes", plan.notes)
+    yield from section("Disk", [f"{file_size(plan.disk_needed)} needed, {file_size(plan.disk_free or 0)} free{short}"])
+    yield from section("Notes", plan.notes)
 
 
 def of_conversion(result: Conversion, verbose: bool) -> Iterator[str]:
     yield from _outline(result.plan, verbose, in_full=verbose)
-    yield from _section("Notes", result.plan.notes)
+    yield from section("Notes", result.plan.notes)
     if result.bytes_resumed:
-        yield from _section("Resumed", [f"{file_size(result.bytes_resumed)} were written before"])
-    yield from _section("Uploaded", filter(None, [result.url]))
+        yield from section("Resumed", [f"{file_size(result.bytes_resumed)} were written before"])
+    yield from section("Uploaded", filter(None, [result.url]))
     written, seconds = result.bytes_written, result.seconds
     speed = f"{file_size(written)} in {seconds:.2f} s, {file_size(written / seconds)}/s"
-    yield from _section("Done", [f"{speed}, peak RSS {memory_size(result.peak_rss)}"])
+    yield from section("Done", [f"{speed}, peak RSS {memory_size(result.peak_rss)}"])
 
 
 def of_verification(result: Verification) -> Iterator[str]:
@@ -69,19 +69,19 @@ def of_verification(result: Verification) -> Iterator[str]:
     tensors = plan.tensors
     equal = f"all {sum(prod(tensor.shape) for tensor in tensors):,} elements of {counted(len(tensors), 'tensor')}"
     rest = ", and so do the index and the side files" if plan.is_folder else ", and so does the header"
-    yield from _section("Verified", [f"{plan.destination}: {equal} match {plan.source.place}{rest}"])
+    yield from section("Verified", [f"{plan.destination}: {equal} match {plan.source.place}{rest}"])
     if plan.source.checksums:
-        yield from _section("Checksums", [f"{len(plan.source.checksums):,} of the source's hold"])
+        yield from section("Checksums", [f"{len(plan.source.checksums):,} of the source's hold"])
     for title, field in (("NaN", "nan"), ("Infinite", "infinite")):
         counts = [(name, f"{getattr(found, field):,}") for name, found in values.items() if getattr(found, field)]
-        yield from _section(title, fold(counts) or ["none"])
+        yield from section(title, fold(counts) or ["none"])
     if any(part.tensor.dtype != tensor.dtype for tensor in tensors for part in tensor.parts):
         error, name = max(((found.largest_error, name) for name, found in values.items()), default=(0.0, ""))
         flushed = counted(sum(found.flushed_to_zero for found in values.values()), "value")
         where = f" in {name}" if error else ""
-        yield from _section("Cast", [f"largest error {error:.6g}{where}; {flushed} flushed to zero"])
-    yield from _section("Notes", result.notes)
-    yield from _section("Done", [f"{result.seconds:.2f} s, peak RSS {memory_size(result.peak_rss)}"])
+        yield from section("Cast", [f"largest error {error:.6g}{where}; {flushed} flushed to zero"])
+    yield from section("Notes", result.notes)
+    yield from section("Done", [f"{result.seconds:.2f} s, peak RSS {memory_size(result.peak_rss)}"])
 
 
 def of_sample(result: Sample) -> Iterator[str]:
@@ -90,14 +90,14 @@ def of_sample(result: Sample) -> Iterator[str]:
     yield f"Perplexity of a fixed English paragraph: {result.perplexity:,.1f} (on {result.device})"
 
 
-def _section(title: str, lines: Iterable[str]) -> Iterator[str]:
+def section(title: str, lines: Iterable[str]) -> Iterator[str]:
     for n, line in enumerate(lines):
         yield f"{'' if n else title:<11}{line}"
 
 
 def _source(source: Checkpoint, layout: str) -> Iterator[str]:
     size = file_size(sum(file.size for file in source.files))
-    return _section("Source", [f"{source.place} ({source.format}; {size}; layout {layout})"])
+    return section("Source", [f"{source.place} ({source.format}; {size}; layout {layout})"])
 
 
 def _model(architecture: str | None, tensors: Iterable[Tensor | Recipe]) -> str:
@@ -116,7 +116,7 @@ def _config(config: Mapping[str, Value], verbose: bool) -> Iterator[str]:
             value = f"{value[:_LONGEST_VALUE]}..."
         setting = f"{key} = {value}"
         lines.append(f"{setting:<43} {found.origin}")
-    return _section("Config", lines)
+    return section("Config", lines)
 
 
 def _assumed(config: Mapping[str, Value]) -> Iterator[str]:
@@ -128,22 +128,22 @@ def _assumed(config: Mapping[str, Value]) -> Iterator[str]:
 
 
 def _accounts(report: Report) -> Iterator[str]:
-    yield from _section("Tied", fold((name, f"to {original}") for name, original in report.tied.items()))
-    yield from _section("Dropped", fold(report.dropped.items()))
-    yield from _section("Zeros", fold(report.zeroed.items()))
+    yield from section("Tied", fold((name, f"to {original}") for name, original in report.tied.items()))
+    yield from section("Dropped", fold(report.dropped.items()))
+    yield from section("Zeros", fold(report.zeroed.items()))
 
 
 def _outline(plan: Plan, verbose: bool, *, in_full: bool) -> Iterator[str]:
     tensors = plan.tensors
     yield from _source(plan.source, plan.from_layout)
-    yield from _section("Model", [_model(plan.architecture, tensors)])
+    yield from section("Model", [_model(plan.architecture, tensors)])
     if in_full:
         yield from _config(plan.config, verbose)
-    yield from _section("Assumed", _assumed(plan.config))
-    yield from _section("Mapped", [f"{counted(len(plan.report.mapped), 'tensor')} to {len(tensors):,}"])
+    yield from section("Assumed", _assumed(plan.config))
+    yield from section("Mapped", [f"{counted(len(plan.report.mapped), 'tensor')} to {len(tensors):,}"])
     yield from _accounts(plan.report)
     if verbose:
-        yield from _section("Tensors", _transforms(plan))
+        yield from section("Tensors", _transforms(plan))
     files = [f"{plan.destination or 'DST'} (layout {plan.to_layout}; {file_size(plan.size)})"]
     if plan.is_folder and (in_full or len(plan.files) < 10):
         files += [
@@ -154,9 +154,9 @@ def _outline(plan: Plan, verbose: bool, *, in_full: bool) -> Iterator[str]:
     if plan.side_files:
         names = ", ".join(file.name for file in plan.side_files)
         files += [f"  {line}" for line in textwrap.wrap(names, 106, break_long_words=False, break_on_hyphens=False)]
-    yield from _section("Output", files)
-    yield from _section("Result", plan.result)
-    yield from _section("Tokenizer", filter(None, [plan.tokenizer]))
+    yield from section("Output", files)
+    yield from section("Result", plan.result)
+    yield from section("Tokenizer", filter(None, [plan.tokenizer]))
 
 
 def _transforms(plan: Plan) -> Iterator[str]:

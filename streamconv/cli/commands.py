@@ -42,6 +42,20 @@ def _options(*decorators: _Decorator) -> _Decorator:
     return apply
 
 
+def _for_b(options: _Decorator) -> _Decorator:
+    """The same options for `diff`'s second source, each as --b-NAME."""
+
+    def apply(command: Callable[..., None]) -> Callable[..., None]:
+        for option in reversed(click.command()(options(lambda: None)).params):
+            assert isinstance(option, click.Option)
+            flag, fields = option.opts[0], ("type", "metavar", "multiple", "is_flag", "callback")
+            same = {field: getattr(option, field) for field in fields if getattr(option, field)}
+            command = click.option(f"--b-{flag[2:]}", f"b_{option.name}", help=f"{flag}, for B.", **same)(command)
+        return command
+
+    return apply
+
+
 _json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 _printing = _options(_json, click.option("-q", "--quiet", is_flag=True, help="Print nothing but errors."))
 _reading = _options(
@@ -69,6 +83,16 @@ _reading = _options(
     click.option("--step", type=int, metavar="N", help="The step of a run folder. [default: the newest complete]"),
     click.option("--master-weights", is_flag=True, help="Take the float32 masters of DeepSpeed or llm.c."),
 )
+_running = _options(
+    click.option("--max-memory", metavar="SIZE", help="The most that the whole process may use. [default: 128MiB]"),
+    click.option("--workers", type=int, metavar="N", help="Threads. [default: by cores and memory]"),
+    click.option("--no-mmap", is_flag=True, help="Read the source without mapping it."),
+)
+_comparing = _options(
+    _reading,
+    click.option("--dtype", metavar="TYPE", help="Compare it as convert would cast it."),
+    click.option("--tokenizer", metavar="PATH|HUB_ID", help="Cut a padded vocabulary to this tokenizer's."),
+)
 _converting = _options(
     click.option("--to", metavar="LAYOUT", help="The layout to write: a name or a TOML file. [default: hf]"),
     click.option("--dtype", metavar="TYPE", help="bfloat16, float16 or float32 (bf16, fp16, fp32). [default: keep]"),
@@ -77,9 +101,7 @@ _converting = _options(
         "--tokenizer", metavar="PATH|HUB_ID|none", help="[default: beside the source, else GPT-2's for its vocabulary]"
     ),
     click.option("--max-shard-size", metavar="SIZE", help="[default: 5GB]"),
-    click.option("--max-memory", metavar="SIZE", help="The most that the whole process may use. [default: 128MiB]"),
-    click.option("--workers", type=int, metavar="N", help="Threads. [default: by cores and memory]"),
-    click.option("--no-mmap", is_flag=True, help="Read the source without mapping it."),
+    _running,
     click.option("--overwrite", is_flag=True, help="Replace the model in DST."),
     click.option("--ray", metavar="ADDRESS", help="Write the shards on this Ray cluster."),
     click.option("--push-to-hub", metavar="REPO_ID", help="Upload the finished model."),
@@ -136,6 +158,25 @@ def verify(source: str, destination: str, as_json: bool, quiet: bool, **options:
     with _progress_bar(quiet) as progress:
         result = api.verify(source, destination, progress=progress, **options)
     _show(as_json, quiet, lambda: as_data.of_verification(result), as_text.of_verification(result))
+
+
+@streamconv.command()
+@_options(click.argument("a"), click.argument("b"), _comparing, _for_b(_comparing))
+@click.option("--tensors-only", is_flag=True, help="Let the tensors alone decide, whatever the configs say.")
+@_options(_running, _verbose, _printing)
+def diff(a: str, b: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
+    """Compare two models, in any formats. Exits with 0 only if they are the same.
+
+    Options say how to read A. B has the same ones, as --b-from, --b-set and so on.
+    """
+    from streamconv.cli import as_data, diff_text
+
+    b_options: Any = {name[2:]: options.pop(name) for name in list(options) if name.startswith("b_")}
+    with _progress_bar(quiet) as progress:
+        result = api.diff(a, b, b_options=b_options, progress=progress, **options)
+    _show(as_json, quiet, lambda: as_data.of_difference(result), diff_text.of_difference(result, verbose))
+    if not result.same:
+        sys.exit(1)
 
 
 @streamconv.command()

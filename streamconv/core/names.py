@@ -129,6 +129,14 @@ def fold(entries: Iterable[tuple[str, str]]) -> list[str]:
     return lines
 
 
+def kinds(names: Iterable[str]) -> list[list[str]]:
+    """The names in the groups that `fold` would join: those that differ only in their numbers."""
+    groups: dict[Template, list[str]] = {}
+    for name in names:
+        groups.setdefault(_abstract(name)[0], []).append(name)
+    return list(groups.values())
+
+
 def _abstract(name: str) -> tuple[Template, tuple[int, ...]]:
     """A template that gives this name, and the numbers that it takes."""
     name = name.replace("{", _STAND_IN)

@@ -1,14 +1,17 @@
-"""Compare stored tensors with what their recipes give, element by element, and take stock of their values."""
+"""Walk two sets of tensors side by side, a tile at a time; and `verify`'s use of that, which allows no difference."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import groupby
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F16, F32, F64, DType
-from streamconv.core.tensors import Array, Recipe, Stored, copy_of
-from streamconv.core.views import Box
+from streamconv.core.plans import spooled_bytes
+from streamconv.core.tensors import Array, Recipe, Stored, copy_of, first_file
+from streamconv.core.views import Box, Shape
 from streamconv.engine.casts import BLOCK, Caster, all_finite, is_lossless
 from streamconv.engine.checks import position
 from streamconv.engine.pool import Engine
@@ -17,6 +20,7 @@ from streamconv.engine.worker import Worker
 from streamconv.errors import VerificationError
 
 WRONG = "Keep the source. If verify has the options that convert had, convert again with --overwrite."
+_Finding = TypeVar("_Finding")
 
 
 class Statistics(Struct):
@@ -28,25 +32,83 @@ class Statistics(Struct):
     flushed_to_zero: int = 0
 
 
+class Counterparts(NamedTuple):
+    """Two tensors to compare, over a shape that both cover."""
+
+    name: str
+    first: Recipe
+    second: Recipe
+    shape: Shape
+
+
+def side_by_side(
+    engine: Engine,
+    pairs: Iterable[Counterparts],
+    judge: Callable[[Counterparts, Box, Array, Array, Caster], _Finding],
+    advance: Callable[[int], None],
+) -> Iterator[tuple[str, _Finding]]:
+    """What `judge` finds in each tile of both tensors' elements, by name. Progress is in the second one's bytes."""
+
+    def visit(worker: Worker, job: tuple[Counterparts, Box]) -> tuple[str, int, _Finding]:
+        pair, box = job
+        first = worker.fill(Patch(pair.first, box))
+        second = worker.fill(Patch(pair.second, box), first.nbytes + -first.nbytes % pair.second.dtype.size)
+        return pair.name, second.nbytes, judge(pair, box, first, second, worker.transfer.caster)
+
+    for run in _runs(engine, pairs):
+        jobs = (
+            (pair, box)
+            for pair in run
+            for box in boxes(pair.shape, engine.budget.tile // (pair.first.dtype.size + pair.second.dtype.size))
+        )
+        for name, size, finding in engine.map(visit, jobs):
+            advance(size)
+            yield name, finding
+
+
+def _runs(engine: Engine, pairs: Iterable[Counterparts]) -> Iterator[Iterable[Counterparts]]:
+    """The pairs in runs that are ready to read. There is one spool, so a pair that needs it is a run of its own."""
+
+    def spooled_side(pair: Counterparts) -> str | None:
+        sides = ("first", "second") if engine.spool_path else ()
+        return next((side for side in sides if spooled_bytes(getattr(pair, side), engine.budget)), None)
+
+    for side, group in groupby(pairs, spooled_side):
+        if side is None:
+            yield group
+            continue
+        for pair in group:
+            for (spooled,), _ in engine.runs([getattr(pair, side)], 0):
+                yield [pair._replace(first=spooled) if side == "first" else pair._replace(second=spooled)]
+
+
+def blocks(first: Array, second: Array, size: int = BLOCK) -> Iterator[tuple[int, Array, Array]]:
+    """Both tiles in pieces that stay in the cache, each with the index of its first element."""
+    for start in range(0, len(first), size):
+        yield start, first[start : start + size], second[start : start + size]
+
+
+def count_non_finite(elements: Array, dtype: DType, caster: Caster) -> tuple[int, int]:
+    """How many of a block's elements are NaN, and how many infinite."""
+    if not dtype.floating or (dtype in (BF16, F16, F32) and all_finite(elements, dtype)):
+        return 0, 0
+    floats = _floats(elements, dtype, caster)
+    return int(np.count_nonzero(np.isnan(floats))), int(np.count_nonzero(np.isinf(floats)))
+
+
 def compare(
     engine: Engine, recipes: Iterable[Recipe], stored: Mapping[str, Stored], advance: Callable[[int], None]
 ) -> dict[str, Statistics]:
     """Raises at the first difference. Returns the tensors that have something to report."""
     found: dict[str, Statistics] = {}
-    for run, _ in engine.runs(recipes, 0):
-        jobs = (
-            (recipe, stored[recipe.name], box)
-            for recipe in run
-            for box in boxes(recipe.shape, engine.budget.tile // (recipe.dtype.size + _reference(recipe).dtype.size))
-        )
-        for patch, values in engine.map(_compare, jobs):
-            advance(patch.nbytes)
-            if values != Statistics():
-                total = found.setdefault(patch.recipe.name, Statistics())
-                total.nan += values.nan
-                total.infinite += values.infinite
-                total.flushed_to_zero += values.flushed_to_zero
-                total.largest_error = max(total.largest_error, values.largest_error)
+    pairs = (Counterparts(r.name, _reference(r), copy_of(r.name, stored[r.name]), r.shape) for r in recipes)
+    for name, values in side_by_side(engine, pairs, _require_equal, advance):
+        if values != Statistics():
+            total = found.setdefault(name, Statistics())
+            total.nan += values.nan
+            total.infinite += values.infinite
+            total.flushed_to_zero += values.flushed_to_zero
+            total.largest_error = max(total.largest_error, values.largest_error)
     return found
 
 
@@ -56,13 +118,9 @@ def _reference(recipe: Recipe) -> Recipe:
     return recipe if exact else replace(recipe, dtype=F32)
 
 
-def _compare(worker: Worker, job: tuple[Recipe, Stored, Box]) -> tuple[Patch, Statistics]:
-    recipe, tensor, box = job
-    dtype, caster, values = recipe.dtype, worker.transfer.caster, Statistics()
-    reference = worker.fill(Patch(_reference(recipe), box))
-    actual = worker.fill(Patch(copy_of(recipe.name, tensor), box), reference.nbytes)
-    for start in range(0, len(actual), BLOCK):
-        found, expected = actual[start : start + BLOCK], reference[start : start + BLOCK]
+def _require_equal(pair: Counterparts, box: Box, reference: Array, actual: Array, caster: Caster) -> Statistics:
+    dtype, values = pair.second.dtype, Statistics()
+    for start, expected, found in blocks(reference, actual):
         if expected.dtype != found.dtype:
             exact, expected = expected.view(np.float32), np.empty_like(found)
             with np.errstate(all="ignore"):
@@ -71,13 +129,12 @@ def _compare(worker: Worker, job: tuple[Recipe, Stored, Box]) -> tuple[Patch, St
         if (differing := found != expected).any():
             at = int(differing.argmax())
             held, right = (_shown(elements[at : at + 1], dtype, caster) for elements in (found, expected))
-            cause = f"{recipe.name} differs at {position(box, start + at)}: it holds {held}, and should hold {right}"
-            raise VerificationError(tensor.chunks[0].file, cause, WRONG)
-        if dtype.floating and not (dtype in (BF16, F16, F32) and all_finite(found, dtype)):
-            floats = _floats(found, dtype, caster)
-            values.nan += int(np.count_nonzero(np.isnan(floats)))
-            values.infinite += int(np.count_nonzero(np.isinf(floats)))
-    return Patch(recipe, box), values
+            cause = f"{pair.name} differs at {position(box, start + at)}: it holds {held}, and should hold {right}"
+            raise VerificationError(first_file(pair.second.parts[0].tensor), cause, WRONG)
+        nan, infinite = count_non_finite(found, dtype, caster)
+        values.nan += nan
+        values.infinite += infinite
+    return values
 
 
 def _measure_loss(values: Statistics, rounded: Array, exact: Array) -> None:

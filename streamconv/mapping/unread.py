@@ -81,6 +81,11 @@ def may_compute(key: str) -> bool:
     return bool(_ARITHMETIC.search(words)) and not _TRAINING.search(words) and not _SHOWN_BY_SHAPES.search(words)
 
 
+def is_of_training(key: str) -> bool:
+    """Whether a key's words say that it is a trainer's, such as `lr` or `data_dir`."""
+    return bool(_TRAINING.search(_snake_case(key)))
+
+
 def unread_keys(
     where: object, layout: Layout, config: Config, statements: Statements, ignored: Collection[str]
 ) -> list[UnreadKey]:

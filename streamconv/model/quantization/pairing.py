@@ -18,7 +18,7 @@ _OF_ACTIVATIONS = re.compile(r"[._]((in|out)put_(scale(_ub)?|global_scale|zero_p
 _OF_THE_CACHE = re.compile(r"\.(([qkv]|kv|prob)_(scale|global_scale|zero_point)|qscale_act)$|\.([kv])_proj\.\4_bias$")
 _OF_A_QUANTIZER = re.compile(r"^weight_|scale|zero|quant|smooth")
 _USED = Fate.DROPPED, "folded into its weight"
-_UNUSED = Fate.DROPPED, "it serves quantized activations, and there are none now"
+FOR_ACTIVATIONS = Fate.DROPPED, "it serves quantized activations, and there are none now"
 _LEFT_OVER = Fate.UNEXPECTED, "belongs to no quantized weight that is here"
 _UNKNOWN = Fate.UNEXPECTED, "may change its quantized weight, in a way that streamconv does not know"
 
@@ -121,9 +121,9 @@ def _fate_of_other(name: str, tensor: Tensor, modules: set[str], tensors: dict[s
     """Of a tensor that no weight has taken. None if it is the model's own. `modules` have a quantized weight."""
     module, _, leaf = name.rpartition(".")
     if _OF_ACTIVATIONS.search(name) and (module in modules or f"{module}.weight" in tensors):
-        return _UNUSED
+        return FOR_ACTIVATIONS
     if _OF_THE_CACHE.search(name):
-        return _UNUSED
+        return FOR_ACTIVATIONS
     if _COMPANION.search(name) or tensor.dtype == F8_E8M0:
         return _LEFT_OVER
     if module in modules and _OF_A_QUANTIZER.search(leaf):

@@ -1,0 +1,60 @@
+"""Stored tensors as transformers holds them once it has loaded them: renamed, and with experts stacked and joined."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from streamconv.core.dtypes import F32
+from streamconv.core.tensors import Part, Recipe
+from streamconv.core.views import Pair, View
+from streamconv.model.catalogue.entries import Fusion
+from streamconv.model.catalogue.fusing import load
+from streamconv.model.catalogue.judge import assemble
+from streamconv.model.catalogue.naming import Landing, Naming
+
+
+def as_in_memory(
+    model_class: str, config: Mapping[str, Any], tensors: Mapping[str, Recipe]
+) -> dict[str, tuple[Recipe, list[str]]]:
+    """By name in memory: its recipe, and the stored tensors that make it. What loading computes otherwise is absent."""
+    model = assemble(model_class, config)
+    if model is None:
+        return {}
+    naming = Naming(model, tensors)
+    landings = {name: landing for name in tensors if (landing := naming.land(name)) and len(landing.targets) == 1}
+    loaded = load(landings, {name: recipe.shape for name, recipe in tensors.items()}, quantized=False)
+    found = {}
+    for target, sources in loaded.sources.items():
+        shape, rule = loaded.shapes[target], landings[sources[0]].rule
+        if shape is None or any(name in loaded.wrong_shape for name in sources):
+            continue
+        if rule is None or rule.fusion is None:
+            found[target] = tensors[sources[0]], sources
+            continue
+        pieces = [(landings[name], tensors[name]) for name in sources]
+        dtypes = {recipe.dtype for _, recipe in pieces}
+        parts = _fused_parts(rule.fusion, pieces)
+        if parts is not None and (len(dtypes) == 1 or all(each.floating and each.bits <= 32 for each in dtypes)):
+            found[target] = Recipe(target, dtypes.pop() if len(dtypes) == 1 else F32, shape, parts), sources
+    return found
+
+
+def _fused_parts(fusion: Fusion, pieces: list[tuple[Landing, Recipe]]) -> tuple[Part, ...] | None:
+    """Each kind of piece is stacked by expert, and the kinds are joined along an axis. None if they do not fit so."""
+    shapes = {landing.source: (1,) * fusion.stacks + recipe.shape for landing, recipe in pieces}
+    places = {(landing.source, landing.expert) for landing, _ in pieces}
+    axis = fusion.axis or 0
+    across = {(*shape[:axis], *shape[axis + 1 :]) for shape in shapes.values()}
+    if len(places) < len(pieces) or len(across) > 1 or not all(0 <= axis < len(shape) for shape in shapes.values()):
+        return None
+    if fusion.axis is None and len(shapes) > 1:
+        return None
+    parts = []
+    for landing, recipe in pieces:
+        offset = sum(shape[axis] for source, shape in shapes.items() if source < landing.source)
+        for part in recipe.parts:
+            view = part.pair.target.inside((landing.expert,)) if fusion.stacks else part.pair.target
+            start = (*view.start[:axis], view.start[axis] + offset, *view.start[axis + 1 :])
+            parts.append(replace(part, pair=Pair(View(start, view.axes), part.pair.source)))
+    return tuple(parts)

@@ -1,0 +1,234 @@
+"""`diff`: whether two sources hold the same model, and if not, how they differ."""
+
+import math
+import tempfile
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.plans import Budget
+from streamconv.core.tensors import Recipe
+from streamconv.core.views import Shape
+from streamconv.diffing.configs import ConfigDifference, compare_configs, lacking_a_config
+from streamconv.diffing.meeting import Meeting, meet
+from streamconv.diffing.sides import Side
+from streamconv.engine.checks import run_checks
+from streamconv.engine.comparison import Counterparts
+from streamconv.engine.differences import Distance, Rounding, has_numbers, measure
+from streamconv.engine.pool import Engine
+from streamconv.model.kinds import PlainTensors
+from streamconv.planning.budget import DEFAULT_LIMIT, make_budget
+from streamconv.planning.planner import architecture_name, layout_name
+from streamconv.support.progress import Meter, Progress, peak_rss
+from streamconv.support.text import counted, memory_size
+
+
+class Compared(Struct, frozen=True, kw_only=True):
+    """What one of the two sources is."""
+
+    source: str
+    format: str
+    kind: str
+    architecture: str | None
+    layout: str
+    faults: list[str]  # for which its tensors are not the model that its config describes
+
+
+class TensorDifference(Struct, frozen=True, kw_only=True, gc=False):
+    """One tensor in A and in B. If their shapes differ on one axis, the figures are of the part that both have."""
+
+    dtypes: tuple[str, str]
+    shapes: tuple[Shape, Shape]
+    compared: int | None  # elements; None where the shapes or the dtypes allow no comparison
+    differing: int = 0
+    non_finite: int = 0  # of those, the ones that are NaN or infinite in A or in B, and so in neither figure below
+    largest: float | None = None  # of |A - B|
+    relative: float | None = None  # the Euclidean norm of A - B, over that of A
+    at: Shape | None = None  # where the largest is
+    shared_non_finite: int = 0  # elements that are the same NaN or infinity in both
+
+    @property
+    def same(self) -> bool:
+        return self.compared is not None and not self.differing and self.shapes[0] == self.shapes[1]
+
+
+class Difference(Struct, frozen=True, kw_only=True):
+    same: bool
+    verdict: str  # for people
+    a: Compared
+    b: Compared
+    only_in_a: list[str]
+    only_in_b: list[str]
+    config: dict[str, ConfigDifference]  # the keys whose values differ
+    tensors: dict[str, TensorDifference]  # all that both have
+    rounded: tuple[str, str] | None  # the side and the dtype, if that side's tensors are just the other's, rounded
+    notes: list[str]
+    seconds: float
+    peak_rss: int
+    projected_peak_rss: int
+
+
+def diff(a: Side, b: Side, progress: Progress | None, started: float, *, tensors_only: bool) -> Difference:
+    """`started` is a `time.perf_counter()`."""
+    meeting = meet(a, b)
+    config = compare_configs(a, b, meeting.untied)
+    common = [name for name in meeting.a if name in meeting.b]
+    pairs = [pair for name in common if (pair := _counterparts(name, meeting.a[name], meeting.b[name]))]
+    budget = make_budget(
+        _both(a, b), [*meeting.a.values(), *meeting.b.values()], a.model.source.options, verifying=True
+    )
+    distances = _measure(a, b, pairs, budget, progress)
+
+    shapes = {pair.name: pair.shape for pair in pairs}
+    tensors = {
+        name: _of_a_tensor(meeting.a[name], meeting.b[name], shapes.get(name), distances.get(name)) for name in common
+    }
+    for name, lacking in meeting.zeros.items():
+        if tensors[name].differing:  # then it is no bias of zeros, but one that a side lacks
+            del tensors[name], distances[name], (meeting.a if lacking == a.label else meeting.b)[name]
+    notes = [*a.notes, *b.notes, *meeting.notes, *_on_padding(a, b, meeting)]
+    if a.model.source.options.max_memory is None and budget.limit > DEFAULT_LIMIT:
+        notes.append(f"The memory budget grew to {memory_size(budget.limit)}, as the sources' bookkeeping needs it.")
+    found = Difference(
+        same=False,
+        verdict="",
+        a=_compared(a),
+        b=_compared(b),
+        only_in_a=[name for name in meeting.a if name not in meeting.b],
+        only_in_b=[name for name in meeting.b if name not in meeting.a],
+        config=config,
+        tensors=tensors,
+        rounded=_rounded(distances) if all(each.same or each.differing for each in tensors.values()) else None,
+        notes=notes,
+        seconds=time.perf_counter() - started,
+        peak_rss=peak_rss(),
+        projected_peak_rss=budget.peak,
+    )
+    same, verdict = _verdict(found, lacking_a_config(a, b), tensors_only=tensors_only)
+    return replace(found, same=same, verdict=verdict)
+
+
+def _counterparts(name: str, ours: Recipe, theirs: Recipe) -> Counterparts | None:
+    """The two, over all of their shape, or over what they share if one is longer on one axis."""
+    if len(ours.shape) != len(theirs.shape) or sum(x != y for x, y in zip(ours.shape, theirs.shape, strict=True)) > 1:
+        return None
+    if ours.dtype != theirs.dtype and not (has_numbers(ours.dtype) and has_numbers(theirs.dtype)):
+        return None
+    return Counterparts(name, ours, theirs, tuple(map(min, ours.shape, theirs.shape)))
+
+
+def _both(a: Side, b: Side) -> Checkpoint:
+    """The two checkpoints as one, for the budget to count."""
+    ours, theirs = a.checkpoint, b.checkpoint
+    return replace(
+        ours,
+        tensors=ours.tensors | {f"\0{name}": tensor for name, tensor in theirs.tensors.items()},
+        files=[*ours.files, *theirs.files],
+        checks=[*a.checks, *b.checks],
+        checksums=[*ours.checksums, *theirs.checksums],
+        parsing_memory=ours.parsing_memory + theirs.parsing_memory,
+    )
+
+
+def _measure(
+    a: Side, b: Side, pairs: list[Counterparts], budget: Budget, progress: Progress | None
+) -> dict[str, Distance]:
+    files = [*a.checkpoint.files, *b.checkpoint.files]
+    meter = Meter(sum(math.prod(pair.shape) * pair.second.dtype.size for pair in pairs), progress)
+    # Only a remote source is spooled, which spares fetching it in passes. Otherwise nothing at all is written.
+    with (
+        tempfile.TemporaryDirectory() if any(file.remote for file in files) else nullcontext() as scratch,
+        Engine(budget, Path(scratch, "spool") if scratch else None) as engine,
+    ):
+        run_checks(engine, [*a.checks, *b.checks])
+        distances = measure(engine, pairs, meter.advance)
+    for file in files:
+        file.check_unchanged()
+    return distances
+
+
+def _compared(side: Side) -> Compared:
+    return Compared(
+        source=str(side.checkpoint.place),
+        format=side.checkpoint.format,
+        kind=side.model.kind,
+        architecture=architecture_name(side.model),
+        layout=layout_name(side.model),
+        faults=side.faults,
+    )
+
+
+def _of_a_tensor(ours: Recipe, theirs: Recipe, shape: Shape | None, distance: Distance | None) -> TensorDifference:
+    dtypes, shapes = (ours.dtype.name, theirs.dtype.name), (ours.shape, theirs.shape)
+    if shape is None or distance is None:
+        return TensorDifference(dtypes=dtypes, shapes=shapes, compared=None)
+    found = TensorDifference(
+        dtypes=dtypes,
+        shapes=shapes,
+        compared=math.prod(shape),
+        differing=distance.differing,
+        non_finite=distance.non_finite,
+        at=distance.at,
+        shared_non_finite=distance.shared_non_finite,
+    )
+    relative = distance.norm and distance.norm / (distance.first_norm or distance.norm)
+    if has_numbers(ours.dtype) and math.isfinite(relative):
+        return replace(found, largest=distance.largest, relative=relative)
+    return found
+
+
+def _rounded(distances: dict[str, Distance]) -> tuple[str, str] | None:
+    """The one rounding that explains every tensor that differs. Equal ones may have been spared, as norms are."""
+    explanations: list[tuple[Rounding, ...]] = [each.roundings or () for each in distances.values() if each.differing]
+    for rounding in explanations[0] if explanations else ():
+        if all(rounding in others for others in explanations):
+            return "B" if rounding.second_from_first else "A", rounding.dtype.name
+    return None
+
+
+def _on_padding(a: Side, b: Side, meeting: Meeting) -> list[str]:
+    """Advice for a vocabulary that is longer on a side whose layout pads it."""
+    if a.layout is None or b.layout is None or a.layout.architecture.family != b.layout.architecture.family:
+        return []
+    name = a.layout.architecture.embedding
+    (size, _), (rows, longer) = sorted([(meeting.a[name].shape[0], 0), (meeting.b[name].shape[0], 1)])
+    side = (a, b)[longer]
+    assert side.layout is not None
+    if size == rows or not any(rule.pad > 1 and rule.gives(name) for rule in side.layout.rules):
+        return []
+    extra = f"{side.label}'s vocabulary is longer by {rows - size:,}"
+    return [f"{extra}. If that is padding, give {side.flag('set')} vocab_size={size}, or {side.flag('tokenizer')}."]
+
+
+def _verdict(found: Difference, bare: Side | None, *, tensors_only: bool) -> tuple[bool, str]:
+    tensors, reasons = found.tensors.values(), []
+    if alone := len(found.only_in_a) + len(found.only_in_b):
+        reasons.append(f"{counted(alone, 'tensor')} in only one")
+    if reshaped := sum(each.compared is None or each.shapes[0] != each.shapes[1] for each in tensors):
+        reasons.append(f"{counted(reshaped, 'tensor')} of another shape or kind")
+    if (differing := sum(each.differing > 0 for each in tensors)) and not found.rounded:
+        reasons.append(f"other values in {differing:,} of {counted(len(tensors), 'tensor')}")
+    if not tensors_only:
+        if keys := sum(each.matters for each in found.config.values()):
+            reasons.append(counted(keys, "config value"))
+        if bool(found.a.faults) != bool(found.b.faults):
+            reasons.append(f"{'A' if found.a.faults else 'B'} does not fit its config")
+    if found.rounded:
+        result, dtype = found.rounded
+        original = "A" if result == "B" else "B"
+        if not reasons:
+            return False, f"Not the same model: {result} is {original} rounded to {dtype}."
+        reasons.append(f"{result}'s values are {original}'s rounded to {dtype}")
+    if reasons:
+        return False, f"Not the same model: {'; '.join(reasons)}."
+    if bare and not tensors_only:
+        advice = f"Give {bare.flag('config')} FILE, or --tensors-only."
+        return False, f"The tensors are the same, but no config says what {bare.label} computes with them. {advice}"
+    subject = "tensors" if tensors_only or found.a.kind == PlainTensors.kind else "model"
+    if any(each.dtypes[0] != each.dtypes[1] for each in tensors):
+        return True, f"The same {subject}: every value is equal, though stored in another dtype."
+    return True, f"The same {subject}."
