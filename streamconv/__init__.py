@@ -23,12 +23,14 @@ if TYPE_CHECKING:
     from streamconv.core.plans import Plan
     from streamconv.core.report import Report
     from streamconv.engine.comparison import Statistics
-    from streamconv.options import ConvertOptions, DiffOptions, ReadOptions
+    from streamconv.inference.diagnosis import Diagnosis
+    from streamconv.inference.reference import Agreement
+    from streamconv.inference.sampling import Sample
+    from streamconv.options import ConvertOptions, DiffOptions, ReadOptions, SampleOptions
     from streamconv.verbs.convert import Conversion
     from streamconv.verbs.diff import Difference
     from streamconv.verbs.inspect import Inspection
     from streamconv.verbs.load_into import LoadReport
-    from streamconv.verbs.sample import Sample
     from streamconv.verbs.verify import Verification
 else:
     _HOMES = {
@@ -43,7 +45,10 @@ else:
         "Difference": "verbs.diff",
         "Inspection": "verbs.inspect",
         "LoadReport": "verbs.load_into",
-        "Sample": "verbs.sample",
+        "Sample": "inference.sampling",
+        "SampleOptions": "options",
+        "Agreement": "inference.reference",
+        "Diagnosis": "inference.diagnosis",
         "Verification": "verbs.verify",
     }
 
@@ -55,11 +60,13 @@ else:
 
 
 __all__ = [
+    "Agreement",
     "ConfigError",
     "Conversion",
     "ConvertOptions",
     "DataError",
     "DestinationError",
+    "Diagnosis",
     "DiffOptions",
     "Difference",
     "Inspection",
@@ -71,6 +78,7 @@ __all__ = [
     "Report",
     "ResourceError",
     "Sample",
+    "SampleOptions",
     "SourceChangedError",
     "SourceError",
     "Statistics",

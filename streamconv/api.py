@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
 from streamconv.errors import LayoutError, UsageError
@@ -14,14 +14,14 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from streamconv.core.plans import Plan
+    from streamconv.inference.sampling import Sample
     from streamconv.model.opening import Opened
-    from streamconv.options import ConvertOptions, DiffOptions, Options, ReadOptions, StrPath
+    from streamconv.options import ConvertOptions, DiffOptions, Options, ReadOptions, SampleOptions, StrPath
     from streamconv.support.progress import Progress
     from streamconv.verbs.convert import Conversion
     from streamconv.verbs.diff import Difference
     from streamconv.verbs.inspect import Inspection
     from streamconv.verbs.load_into import LoadReport
-    from streamconv.verbs.sample import Sample
     from streamconv.verbs.verify import Verification
 
 DEFAULT_PROMPT = "The history of the city begins"
@@ -110,11 +110,36 @@ def load_into(
     return load_into.load_into(module, opened, spec, parsed, strict=strict)
 
 
-def sample(folder: StrPath, prompt: str = DEFAULT_PROMPT) -> Sample:
-    """Continue the prompt with a converted model, and measure its perplexity on a fixed paragraph."""
+def sample(
+    folder: StrPath,
+    prompt: str = DEFAULT_PROMPT,
+    *,
+    tokens: int | None = None,
+    text: StrPath | None = None,
+    reference: StrPath | None = None,
+    diagnose: bool = False,
+    show: Callable[[str], None] | None = None,
+    progress: Progress | None = None,
+    **options: Unpack[SampleOptions],
+) -> Sample:
+    """Run the model in `folder`, which may be any source: score a text, continue the prompt, or check it."""
+    started = time.perf_counter()
+    from streamconv.inference.sampling import Request, checked_tokens
+    from streamconv.options import SampleOptions, require_among
     from streamconv.verbs import sample
 
-    return sample.sample_from(_path("folder", folder), prompt)
+    require_among(options, SampleOptions)
+    only_checks = (diagnose or reference is not None) and prompt == DEFAULT_PROMPT
+    request = Request(
+        prompt=prompt.encode(errors="replace").decode(),
+        tokens=0 if tokens is None and only_checks else checked_tokens(tokens),
+        text=None if text is None else _path("text", text),
+        reference=None if reference is None else _path("reference", reference),
+        diagnose=diagnose,
+        show=show,
+        progress=progress,
+    )
+    return sample.sample(*_open(folder, options), request, started)
 
 
 @overload

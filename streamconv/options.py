@@ -35,20 +35,23 @@ class ReadOptions(TypedDict, total=False):
     no_mmap: bool | None
 
 
-class DiffOptions(ReadOptions, total=False):
+class SampleOptions(ReadOptions, total=False):
+    """The keywords of `sample`."""
+
+    tokenizer: StrPath | None
+
+
+class DiffOptions(SampleOptions, total=False):
     """The keywords of each side of `diff`."""
 
     dtype: str | torch.dtype | None
-    tokenizer: StrPath | None
 
 
-class ConvertOptions(ReadOptions, total=False):
+class ConvertOptions(DiffOptions, total=False):
     """The keywords of `plan`, `convert` and `verify`."""
 
     to: StrPath | None
-    dtype: str | torch.dtype | None
     max_shard_size: str | int | None
-    tokenizer: StrPath | None
     overwrite: bool | None
     push_to_hub: str | None
     public: bool | None
@@ -87,11 +90,15 @@ class Options(msgspec.Struct, frozen=True):
         return self.config is not None or self.config_values is not None
 
 
-def parse_options(given: Mapping[str, Any]) -> Options:
-    known = ConvertOptions.__annotations__
+def require_among(given: Mapping[str, Any], keywords: type) -> None:
+    known = keywords.__annotations__
     if unknown := given.keys() - known:
         name = min(unknown)
         raise UsageError(name, "there is no such option", suggestion(name, known) + "See docs/python.md.")
+
+
+def parse_options(given: Mapping[str, Any]) -> Options:
+    require_among(given, ConvertOptions)
     values = {name: _normalise(name, value) for name, value in given.items() if value is not None}
     if isinstance(values.get("config"), dict):
         values["config_values"] = values.pop("config")

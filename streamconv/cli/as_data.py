@@ -14,10 +14,10 @@ from streamconv.core.tensors import Computed, Part, Recipe, Stored, Tensor
 from streamconv.core.views import Axis, Pair, View, clip
 
 if TYPE_CHECKING:  # the verbs import numpy, which printing a plan must not wait for
+    from streamconv.inference.sampling import Sample
     from streamconv.verbs.convert import Conversion
     from streamconv.verbs.diff import Difference
     from streamconv.verbs.inspect import Inspection
-    from streamconv.verbs.sample import Sample
     from streamconv.verbs.verify import Verification
 
 
@@ -81,7 +81,8 @@ def of_difference(result: Difference) -> dict[str, Any]:
 
 
 def of_sample(result: Sample) -> dict[str, Any]:
-    return msgspec.structs.asdict(result)
+    data: dict[str, Any] = msgspec.to_builtins(result)
+    return data | {"passed": result.passed}
 
 
 def _source(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -21,7 +21,6 @@ from streamconv.support.text import counted, file_size, memory_size
 if TYPE_CHECKING:  # the verbs import numpy, which printing a plan must not wait for
     from streamconv.verbs.convert import Conversion
     from streamconv.verbs.inspect import Inspection
-    from streamconv.verbs.sample import Sample
     from streamconv.verbs.verify import Verification
 
 _LONGEST_VALUE = 160  # enough for RoPE's scaling
@@ -82,12 +81,6 @@ def of_verification(result: Verification) -> Iterator[str]:
         yield from section("Cast", [f"largest error {error:.6g}{where}; {flushed} flushed to zero"])
     yield from section("Notes", result.notes)
     yield from section("Done", [f"{result.seconds:.2f} s, peak RSS {memory_size(result.peak_rss)}"])
-
-
-def of_sample(result: Sample) -> Iterator[str]:
-    yield from (result.prompt + result.continuation).split("\n")
-    yield ""
-    yield f"Perplexity of a fixed English paragraph: {result.perplexity:,.1f} (on {result.device})"
 
 
 def section(title: str, lines: Iterable[str]) -> Iterator[str]:

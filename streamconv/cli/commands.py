@@ -83,6 +83,9 @@ _reading = _options(
     click.option("--step", type=int, metavar="N", help="The step of a run folder. [default: the newest complete]"),
     click.option("--master-weights", is_flag=True, help="Take the float32 masters of DeepSpeed or llm.c."),
 )
+_tokenizer = click.option(
+    "--tokenizer", metavar="PATH|HUB_ID|none", help="[default: beside the source, else GPT-2's for its vocabulary]"
+)
 _running = _options(
     click.option("--max-memory", metavar="SIZE", help="The most that the whole process may use. [default: 128MiB]"),
     click.option("--workers", type=int, metavar="N", help="Threads. [default: by cores and memory]"),
@@ -97,9 +100,7 @@ _converting = _options(
     click.option("--to", metavar="LAYOUT", help="The layout to write: a name or a TOML file. [default: hf]"),
     click.option("--dtype", metavar="TYPE", help="bfloat16, float16 or float32 (bf16, fp16, fp32). [default: keep]"),
     _reading,
-    click.option(
-        "--tokenizer", metavar="PATH|HUB_ID|none", help="[default: beside the source, else GPT-2's for its vocabulary]"
-    ),
+    _tokenizer,
     click.option("--max-shard-size", metavar="SIZE", help="[default: 5GB]"),
     _running,
     click.option("--overwrite", is_flag=True, help="Replace the model in DST."),
@@ -180,15 +181,23 @@ def diff(a: str, b: str, verbose: bool, as_json: bool, quiet: bool, **options: A
 
 
 @streamconv.command()
-@click.argument("folder", metavar="DIR")
+@_source
 @click.option("--prompt", default=api.DEFAULT_PROMPT, show_default=True, metavar="TEXT")
-@_printing
-def sample(folder: str, prompt: str, as_json: bool, quiet: bool) -> None:
-    """Generate a few tokens from the model in DIR."""
-    from streamconv.cli import as_data, as_text
+@click.option("--tokens", type=int, metavar="N", help="How many to write. [default: 40, or fewer for a large model]")
+@click.option("--text", metavar="FILE", help="The text whose perplexity is measured. [default: a fixed paragraph]")
+@click.option("--diagnose", is_flag=True, help="Try the likely mistakes in its layout and its config.")
+@click.option("--reference", metavar="FILE", help="Compare it with the ids and logits that your own model gave.")
+@_options(_reading, _tokenizer, _running, _printing)
+@click.option("-v", "--verbose", is_flag=True, help="List every alternative, and every layer's error.")
+def sample(source: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
+    """Run the model in SRC: write a few tokens, measure its perplexity, or look for mistakes."""
+    from streamconv.cli import as_data, sample_text
 
-    result = api.sample(folder, prompt)
-    _show(as_json, quiet, lambda: as_data.of_sample(result), as_text.of_sample(result))
+    with _progress_bar(quiet) as progress, _shown_as_it_comes(as_json or quiet) as show:
+        result = api.sample(source, show=show, progress=progress, **options)
+    _show(as_json, quiet, lambda: as_data.of_sample(result), sample_text.of_sample(result, verbose))
+    if not result.passed:
+        sys.exit(1)
 
 
 @streamconv.command()
@@ -229,6 +238,8 @@ def _progress_bar(quiet: bool) -> Iterator[Callable[[int, int], None] | None]:
         if not bars:  # the first call says how much an earlier run did, which must not count toward the rate
             bars.append(tqdm(total=total, initial=done, unit="B", unit_scale=True, leave=False))
         bars[0].update(done - bars[0].n)
+        if done == total:  # text may follow, or another round with a bar of its own
+            bars.pop().close()
 
     try:
         yield progress
@@ -237,10 +248,25 @@ def _progress_bar(quiet: bool) -> Iterator[Callable[[int, int], None] | None]:
             bar.close()
 
 
+@contextmanager
+def _shown_as_it_comes(quiet: bool) -> Iterator[Callable[[str], None] | None]:
+    """Prints pieces of text, and in the end an empty line after them."""
+    shown = []
+
+    def show(text: str) -> None:
+        shown.append(text)
+        click.echo("\n".join(map(printable, text.split("\n"))), nl=False)
+
+    try:
+        yield None if quiet else show
+    finally:
+        if shown:
+            click.echo("\n")
+
+
 def main() -> None:
-    if "sample" not in sys.argv[1:2]:
-        # numpy's BLAS would start a thread for each core, each with address space of its own, and we use none of it.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # numpy's BLAS would start a thread for each core, each with address space of its own. Our workers are threads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # a plan is many small objects that all stay, so collecting often only costs time
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

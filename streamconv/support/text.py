@@ -32,6 +32,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def as_typed(value: float | str | None) -> str:
+    """A number, a word or a flag, as people would give it to --set."""
+    if isinstance(value, float):
+        return f"{value:.0f}" if value >= 1 else f"{value:.0e}".replace("e-0", "e-")
+    return "null" if value is None else str(value).lower()
+
+
 def printable(line: str) -> str:
     """Spell out control codes, so that text from a file cannot drive the terminal."""
     if len(line) > _LONGEST_LINE:

@@ -33,6 +33,7 @@ class Use(Enum):
 
 class Tokenizer(Struct, frozen=True, kw_only=True):
     origin: str | None
+    absence: str | None  # why there is none
     files: list[SideFile]
     inputs: list[File]
     notes: list[str]
@@ -40,12 +41,13 @@ class Tokenizer(Struct, frozen=True, kw_only=True):
     token_ids: dict[str, int | list[int]]  # under config.json's keys; the configs must agree with these
     default_ids: dict[str, int]  # used only where the config has none
     is_default: bool  # no file gave one, so it is GPT-2's from the hub
+    runnable: SideFile | None  # a tokenizer.json that gives its ids, whether or not one is written
     replaces_own: bool  # the source folder's own tokenizer files must not be carried beside these
 
 
 def choose_tokenizer(
     folder: Place,
-    spec: str | None,
+    spec: str | Place | None,
     use: Use,
     *,
     model_type: str | None,
@@ -65,7 +67,7 @@ def choose_tokenizer(
     elif spec == "none":
         found, made, notes = Found("none was wanted", {}), Package(), []
     else:
-        found = finding.named(spec, online=online)
+        found = finding.named(spec, online=online) if isinstance(spec, str) else finding.beside(spec, gpt2=False)
         made, notes = _asked_for(found, owner, use)
 
     default_ids, is_default = {}, False
@@ -89,6 +91,7 @@ def choose_tokenizer(
     )
     return Tokenizer(
         origin=found.origin if found.usable else None,
+        absence=None if found.usable else found.origin,
         files=made.files,
         inputs=list(found.files.values()),
         notes=notes + made.notes,
@@ -96,6 +99,7 @@ def choose_tokenizer(
         token_ids={} if keeps_config_ids else made.token_ids,
         default_ids=default_ids,
         is_default=is_default,
+        runnable=made.runnable,
         replaces_own=not is_own,
     )
 

@@ -1,6 +1,7 @@
 """tokenizer.json, read without building its merges, which would take many times the file's size."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ _STRING = rb'"((?:[^"\\]|\\.)*)"'
 _PAIR = re.compile(rb"\[\s*" + _STRING + rb"\s*,\s*" + _STRING + rb"\s*\]")
 _STARTS_WITH_A_PAIR = re.compile(rb"\[\s*\[")
 _BYTES_A_TOKEN, _BYTES_A_SCORE = 200, 80
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 class _Added(msgspec.Struct):
@@ -69,6 +70,19 @@ def with_string_merges(file: File) -> bytes:
     return msgspec.json.encode(document | {"model": model | {"merges": msgspec.Raw(joined)}})
 
 
+def each_merge(merges: msgspec.Raw) -> Iterator[tuple[str, str]]:
+    """The two tokens of each, however they are spelled, without building the list."""
+    text = memoryview(merges)
+    if _STARTS_WITH_A_PAIR.match(text):
+        for pair in _PAIR.finditer(text):
+            left, right = msgspec.json.decode(pair[0])
+            yield left, right
+    else:
+        for merge in re.finditer(_STRING, text):
+            left, _, right = msgspec.json.decode(merge[0]).partition(" ")
+            yield left, right
+
+
 def _memory(file: File, ids: dict[str, int]) -> int:
     return 2 * file.size + _BYTES_A_TOKEN * len(ids)
 
@@ -82,5 +96,5 @@ def _decode(file: File, data: Any, kind: Any) -> Any:
 
 def _content(file: File) -> memoryview:
     data = file.read_all(limits.TOKENIZER_BYTES)
-    start = len(_BYTE_ORDER_MARK) if data.startswith(_BYTE_ORDER_MARK) else 0
+    start = len(BYTE_ORDER_MARK) if data.startswith(BYTE_ORDER_MARK) else 0
     return memoryview(data)[start:]

@@ -10,7 +10,7 @@ from streamconv.core.files import File
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError, StreamconvError
 from streamconv.storage.documents import json_bytes, read_document
-from streamconv.tokenizers import fast, llama3, llmc, sentencepiece, settings
+from streamconv.tokenizers import byte_pairs, fast, llama3, llmc, sentencepiece, settings
 from streamconv.tokenizers.finding import (
     ADDED_TOKENS,
     FAST,
@@ -58,6 +58,7 @@ class Package(Struct, frozen=True, kw_only=True):
     notes: list[str] = []
     obstacle: str | None = None  # why it cannot be written rightly; there are then no files
     doubt: str | None = None  # why it may be another model's
+    runnable: SideFile | None = None  # a tokenizer.json that gives its ids, whether or not one is written
 
 
 def as_they_are(files: dict[str, File]) -> list[SideFile]:
@@ -114,7 +115,21 @@ def packaged(found: Found, owner: Owner, *, rewrite: bool) -> Package:
         notes=notes,
         obstacle=obstacle,
         doubt=_doubt(vocabulary, owner.rows),
+        runnable=None if vocabulary.obstacle else _runnable(main, files, owner, declared, tokens),
     )
+
+
+def _runnable(
+    main: str, files: dict[str, File], owner: Owner, declared: dict[str, Any], tokens: dict[str, str]
+) -> SideFile | None:
+    file, framing = files[main], _framing(owner, declared, tokens)
+    if main == FAST:
+        return SideFile(FAST, file)
+    if main != VOCABULARY:
+        return SideFile(FAST, file, _maker(main, file, owner, framing))
+    if MERGES in files and byte_pairs.is_known(declared):
+        return SideFile(FAST, file, partial(byte_pairs.tokenizer_json, files[MERGES], declared, tokens))
+    return None
 
 
 def _is_saved_by_transformers(files: dict[str, File], declared: dict[str, Any]) -> bool:

@@ -10,9 +10,8 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
-from tests.support.outputs import tensors
 from tests.support.plain import command, refused
-from tests.support.sources import bare_tokenizer, fused, hf_folder, llmc_gpt2
+from tests.support.sources import bare_tokenizer, fused, llmc_gpt2
 
 
 def test_the_plan_is_the_truth():
@@ -125,27 +124,6 @@ def test_the_python_verbs_never_print(capfd):
     assert capfd.readouterr() == ("", "")
     with refused("nearest is dtype", streamconv.UsageError):
         streamconv.plan("checkpoint", dtpye="bf16")
-
-
-def test_sample_says_what_it_lacks(monkeypatch):
-    import psutil
-
-    hf_folder("llama")
-    with refused("no tokenizer"):
-        streamconv.sample("hf")
-    bare_tokenizer("hf/tokenizer.json")
-    state = tensors("hf")
-    state["extra.weight"] = state.pop("model.norm.weight")
-    save_file(state, "hf/model.safetensors", {"format": "pt"})
-    with refused("missing: model.norm.weight.*unexpected: extra.weight"):
-        streamconv.sample("hf")
-    memory = psutil.virtual_memory()
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=1000))
-    with refused("too little RAM"):
-        streamconv.sample("hf")
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    with refused("`torch` extra"):
-        streamconv.sample("hf")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,222 @@
+"""A file of token ids and what the user's own model made of them, and how far another model is from that."""
+
+import math
+import re
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import Struct
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.dtypes import BF16, F16, F32, DType
+from streamconv.core.tensors import Array, Part, Recipe, Stored, copy_of
+from streamconv.core.views import Pair, View, whole
+from streamconv.errors import DataError, SourceError
+from streamconv.inference.decoder import EMBEDDING, NORMED, layer_stage
+from streamconv.inference.listeners import MOST_TOKENS, Listener
+from streamconv.inference.reader import Reader
+
+LOGITS = "the logits"
+# The relative error up to which a reference of each dtype matches. docs/sampling.md has what right models give.
+TOLERANCES = {F32: 1e-4, F16: 1e-2, BF16: 5e-2}
+HIGHEST_ERROR = 1e30  # which stands for NaN and infinity too
+_IDS, _LOGITS, _MASK = ("ids", "input_ids", "tokens"), "logits", "attention_mask"
+_NUMBERED = re.compile(r"(layers?|blocks?|hidden_states)[._](\d{1,9})")
+_SEE_DOCS = "docs/sampling.md shows how to save a reference."
+_MOST_PADDING = 1 / 8  # of a vocabulary
+_ROWS_AT_ONCE = 16
+
+
+class Sizes(Struct, frozen=True):
+    """Of the model that a reference must suit."""
+
+    vocabulary: int
+    width: int
+    layers: int
+    positions: int | None  # if it can take no more
+
+
+class Text(Struct, frozen=True):
+    """One row of the batch. Each output is (token, feature), and is of the last tokens if it has fewer rows."""
+
+    ids: Array
+    outputs: dict[str, Recipe]  # by stage, in the model's order
+
+
+def token_count(file: Checkpoint) -> int:
+    """Of one of its texts, by the header alone."""
+    shapes = (file.tensors[name].shape for name in _IDS if name in file.tensors)
+    return min(MOST_TOKENS, max(next(shapes, ()), default=0))
+
+
+class Reference:
+    def __init__(self, file: Checkpoint, sizes: Sizes, reader: Reader) -> None:
+        self.where, self.reader = file.place, reader
+        ids_name = next((name for name in _IDS if name in file.tensors), None)
+        if ids_name is None or _LOGITS not in file.tensors:
+            cause = f"is no reference, which has the tensors `ids` and `{_LOGITS}`. It has:"
+            raise SourceError(self.where, cause, _SEE_DOCS, list(file.tensors))
+        ids = self._ids(ids_name, file.tensors[ids_name], sizes)
+        if _MASK in file.tensors and not self._integers(_MASK, file.tensors[_MASK]).all():
+            raise SourceError(self.where, f"its {_MASK} hides some tokens", "Save a batch without padding.")
+        names = self._names_by_stage(file.tensors, sizes)
+        rows = {stage: self._rows(name, file.tensors[name], ids.shape) for stage, name in names.items()}
+        self.texts = [Text(row, {stage: rows[stage][n] for stage in names}) for n, row in enumerate(ids)]
+        self.notes = list(self._check_widths(self.texts[0].outputs, sizes))
+        if others := [name for name in file.tensors if name not in (ids_name, _MASK, *names.values())]:
+            self.notes.append(f"Not compared, as their names are of no stage: {', '.join(others)}.")
+        self.dtype = self._precision(self.texts[0].outputs)
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[self.dtype]
+
+    def _integers(self, name: str, tensor: Stored) -> Array:
+        if (count := math.prod(tensor.shape)) > MOST_TOKENS:
+            raise SourceError(self.where, f"has {count:,} tokens, beyond the limit of {MOST_TOKENS:,}", "Save fewer.")
+        return self.reader.elements(copy_of(name, tensor), tensor.dtype)
+
+    def _ids(self, name: str, tensor: Stored, sizes: Sizes) -> Array:
+        if tensor.dtype.floating or len(tensor.shape) not in (1, 2) or 0 in tensor.shape:
+            cause = f"its {name} are {tensor.dtype.name} {list(tensor.shape)}, and should be integers, [batch, tokens]"
+            raise SourceError(self.where, cause, _SEE_DOCS)
+        ids = np.atleast_2d(self._integers(name, tensor))
+        advice = "Save the reference from this model."
+        if ids.max() >= sizes.vocabulary:
+            raise SourceError(self.where, f"has an id outside the model's vocabulary of {sizes.vocabulary:,}", advice)
+        if sizes.positions and ids.shape[1] > sizes.positions:
+            raise SourceError(self.where, f"has more tokens than the model's {sizes.positions:,} positions", advice)
+        return ids.astype(np.int64)
+
+    def _names_by_stage(self, tensors: dict[str, Stored], sizes: Sizes) -> dict[str, str]:
+        layers = [layer_stage(layer) for layer in range(sizes.layers)]
+        as_transformers = [EMBEDDING, *layers[:-1], NORMED]
+        names = {LOGITS: _LOGITS}
+        for name in tensors:
+            if numbered := _NUMBERED.fullmatch(name):
+                stages = as_transformers if numbered[1] == "hidden_states" else layers
+                if int(numbered[2]) >= len(stages):
+                    cause = f"has {name}, but the model has {sizes.layers} layers"
+                    raise SourceError(
+                        self.where, cause, "Number them from 0, and save them from one run of this model."
+                    )
+                names[stages[int(numbered[2])]] = name
+        return {stage: names[stage] for stage in (EMBEDDING, *layers, NORMED, LOGITS) if stage in names}
+
+    def _rows(self, name: str, tensor: Stored, ids: tuple[int, ...]) -> list[Recipe]:
+        """A (token, feature) matrix for each row of the batch."""
+        batch, tokens = ids
+        leading = tensor.shape[:-1]
+        if leading == (tokens,) and batch == 1:
+            views = [whole(tensor.shape)]
+        elif leading in ((batch, tokens), (batch, 1)):  # nanoGPT gives only the last token's logits
+            views = [whole(tensor.shape[1:]).inside((row,)) for row in range(batch)]
+        elif leading == (tokens, batch):  # as Megatron and torch.nn.Transformer have them
+            by_token, _, by_feature = whole(tensor.shape).axes
+            views = [View((0, row, 0), (by_token, by_feature)) for row in range(batch)]
+        else:
+            views = []
+        if not views or not tensor.dtype.floating:
+            cause = f"its {name} is {tensor.dtype.name} {list(tensor.shape)}"
+            raise SourceError(self.where, f"{cause}, and should be floats, [{batch}, {tokens}, features]", _SEE_DOCS)
+        shape = views[0].shape
+        return [Recipe(name, tensor.dtype, shape, (Part(name, tensor, Pair(whole(shape), view)),)) for view in views]
+
+    def _check_widths(self, outputs: dict[str, Recipe], sizes: Sizes) -> Iterator[str]:
+        """Refuse an output of another model's width, and yield a note on any padding of the vocabulary."""
+        for stage, output in outputs.items():
+            theirs, ours = output.shape[1], sizes.vocabulary if stage == LOGITS else sizes.width
+            if theirs == ours:
+                continue
+            if stage != LOGITS or abs(theirs - ours) > max(1024, _MOST_PADDING * ours) or not theirs:
+                cause = f"its {output.name} has {theirs:,} features, and the model's has {ours:,}"
+                raise SourceError(self.where, cause, "Save the reference from this model.")
+            yield f"The reference has {theirs:,} logits for a token, and the model {ours:,}. The rest count as padding."
+
+    def _precision(self, outputs: dict[str, Recipe]) -> DType:
+        """The narrowest dtype that it was computed in. Logits are often widened afterwards, which their bits show."""
+        tokens, words = outputs[LOGITS].shape
+        bits = self.reader.elements(outputs[LOGITS], F32, ((tokens - 1, tokens), (0, words)))
+        dtypes = {output.dtype for output in outputs.values()}
+        if BF16 in dtypes or not (bits & 0xFFFF).any():
+            return BF16
+        return F16 if F16 in dtypes or not (bits & 0x1FFF).any() else F32
+
+
+class Distance(Listener):
+    """How far a model's outputs are from one text's."""
+
+    def __init__(self, reference: Reference, text: Text) -> None:
+        self._reference, self._text = reference, text
+        # For each stage and token: the sums of the squared differences, and of the reference's squares.
+        self._sums = {stage: np.zeros((2, output.shape[0])) for stage, output in text.outputs.items()}
+        self._compared: set[str] = set()
+        self._lock = threading.Lock()
+        self.largest_difference = 0.0  # among the logits
+
+    def stage(self, tokens: slice, name: str, hidden: Array) -> None:
+        if name not in self._sums:
+            return
+        for at in range(0, len(hidden), _ROWS_AT_ONCE):
+            self._compare(name, tokens.start + at, 0, hidden[at : at + _ROWS_AT_ONCE])
+
+    def logits(self, tokens: slice, words: slice, logits: Array) -> None:
+        self._compare(LOGITS, tokens.start, words.start, logits)
+
+    def _compare(self, stage: str, first_token: int, first_feature: int, ours: Array) -> None:
+        output = self._text.outputs[stage]
+        top = first_token - (len(self._text.ids) - output.shape[0])
+        ours = ours[max(0, -top) :, : max(0, output.shape[1] - first_feature)]
+        if not ours.size:
+            return
+        rows = slice(max(0, top), max(0, top) + len(ours))
+        box = ((rows.start, rows.stop), (first_feature, first_feature + ours.shape[1]))
+        theirs = self._reference.reader.floats(output, box).astype(np.float64)
+        if not np.isfinite(theirs).all():
+            raise DataError(self._reference.where, f"its {output.name} holds NaN or infinity", "Save it in float32.")
+        differences = np.nan_to_num(np.abs(ours - theirs), nan=HIGHEST_ERROR, posinf=HIGHEST_ERROR)
+        with self._lock:
+            self._compared.add(stage)
+            self._sums[stage][:, rows] += np.square(differences).sum(axis=1), np.square(theirs).sum(axis=1)
+            if stage == LOGITS:
+                self.largest_difference = max(self.largest_difference, float(differences.max()))
+
+    def squared_errors(self) -> dict[str, Array]:
+        """Each token's, relative to its own size: the first token's features are often far larger than the others'."""
+        sums = {stage: sums for stage, sums in self._sums.items() if stage in self._compared}
+        return {stage: differences / np.maximum(sizes, 1e-30) for stage, (differences, sizes) in sums.items()}
+
+
+def errors_of(distances: list[Distance]) -> dict[str, float]:
+    """For each stage, the root mean square of its tokens' relative errors."""
+    by_text = [distance.squared_errors() for distance in distances]
+    means = {stage: np.mean([errors[stage] for errors in by_text]) for stage in by_text[0]}
+    return {stage: min(math.sqrt(mean), HIGHEST_ERROR) for stage, mean in means.items()}
+
+
+class Agreement(Struct, frozen=True, kw_only=True):
+    """A model against a reference."""
+
+    file: str
+    dtype: str  # that the reference was computed in
+    tolerance: float
+    errors: dict[str, float]  # relative, by stage
+    largest_difference: float  # among the logits
+    first_different: str | None  # stage
+
+    @property
+    def matches(self) -> bool:
+        return self.first_different is None
+
+
+def agreement(reference: Reference, distances: list[Distance]) -> Agreement:
+    errors = errors_of(distances)
+    return Agreement(
+        file=str(reference.where),
+        dtype=reference.dtype.name,
+        tolerance=reference.tolerance,
+        errors=errors,
+        largest_difference=max(distance.largest_difference for distance in distances),
+        first_different=next((stage for stage, error in errors.items() if error > reference.tolerance), None),
+    )

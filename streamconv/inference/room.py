@@ -1,0 +1,63 @@
+"""Divide the memory allowed between the bands of weights and the tokens' activations."""
+
+from typing import NamedTuple
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.plans import Budget
+from streamconv.inference.network import Network
+from streamconv.options import Options
+from streamconv.planning.budget import MOST_WORKERS, SMALLEST_TILE, cores, costs_of, memory_limit
+from streamconv.support.text import MiB
+
+_TILE = 2 * MiB  # a larger band multiplies no faster
+_MULTIPLYING = 6 * MiB  # of each worker: BLAS's packed copies, and a delivered block's temporaries
+_SHARED = 12 * MiB  # BLAS's and the tokenizer's code, the reader, and attention's scores
+_BYTES_AN_ALTERNATIVES_TENSOR = 700
+_FEWEST_TOKENS, _GOOD_TOKENS = 4, 96  # in a pass
+
+
+class Room(NamedTuple):
+    budget: Budget
+    free: int  # for activations
+    per_token: int  # of each pass
+    spare_per_token: int  # temporaries, which one pass has at a time
+    per_alternative: int
+
+    def tokens_in_a_pass(self, passes: int) -> int:
+        return max(1, self.free // (passes * self.per_token + self.spare_per_token))
+
+    def alternatives_at_once(self, tokens: int) -> int:
+        free = self.free - tokens * self.spare_per_token
+        return max(1, free // (tokens * self.per_token + self.per_alternative))
+
+
+def make_room(
+    checkpoint: Checkpoint, network: Network, options: Options, *, held: int, earlier: int, longest: int, varying: bool
+) -> Room:
+    """For texts of up to `longest` tokens, beside `held` bytes. An `earlier` step has a peak of its own.
+
+    With `varying`, the model is read again for each alternative.
+    """
+    costs = costs_of(checkpoint, network.tensors.values(), options)
+    per_token = 4 * (3 * network.width + 2 * network.widest)
+    spare_per_token = 4 * (2 * network.width + network.widest)
+    per_alternative = _BYTES_AN_ALTERNATIVES_TENSOR * len(network.tensors) if varying else 0
+    one_head = 3 * 8 * longest * (network.config.get("head_dim") or 256)  # its keys and values, as read and joined
+    fixed = costs.fixed + held + _SHARED + one_head + 3 * per_alternative
+
+    def worker(tile: int) -> int:
+        return costs.of_a_worker(tile) + _MULTIPLYING
+
+    smallest_tile = max(SMALLEST_TILE, 4 * max(network.width, network.widest))  # it holds a whole row
+    a_token = 2 * per_token + spare_per_token
+    least = max(costs.fixed + earlier, fixed + worker(smallest_tile) + _FEWEST_TOKENS * a_token)
+    limit = memory_limit(options, least, wanted=fixed + worker(smallest_tile) + _GOOD_TOKENS // 2 * per_token)
+
+    room = limit - fixed
+    for_workers = room - max(_FEWEST_TOKENS * a_token, min(room // 2, _GOOD_TOKENS * a_token))
+    tile = max(smallest_tile, _TILE if worker(_TILE) <= for_workers else 0)
+    workers = max(1, min(options.workers or cores(), MOST_WORKERS, for_workers // worker(tile)))
+    budget = Budget(
+        limit=limit, peak=limit, workers=workers, tile=tile, window=costs.window(tile), mmap=not options.no_mmap
+    )
+    return Room(budget, room - workers * worker(tile), per_token, spare_per_token, per_alternative)

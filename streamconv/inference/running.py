@@ -1,0 +1,61 @@
+"""Take a text through a model, in as many passes as the budget needs, or let the model write."""
+
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from functools import partial
+
+import numpy as np
+
+from streamconv.core.tensors import Array
+from streamconv.engine.windows import even_cuts
+from streamconv.inference.attention import Past
+from streamconv.inference.decoder import Decoder
+from streamconv.inference.gpt2 import Gpt2
+from streamconv.inference.listeners import Likeliest, Listener
+from streamconv.inference.llama import Llama
+from streamconv.inference.network import Network
+from streamconv.inference.passes import Steps
+from streamconv.inference.reader import Reader
+
+_DECODERS: dict[str, type[Decoder]] = {"gpt2": Gpt2, "llama": Llama}  # by family
+_LONGEST_PASS = 512  # tokens; more are no faster
+
+
+def require_runnable(network: Network) -> None:
+    """Raise now what a pass would raise about the config."""
+    _DECODERS[network.architecture.family].require_runnable(network)
+
+
+class Runner:
+    def __init__(self, reader: Reader, tokens_in_a_pass: int) -> None:
+        self.reader, self.tokens_in_a_pass = reader, min(tokens_in_a_pass, _LONGEST_PASS)
+
+    def read(self, network: Network, ids: Array, listener: Listener) -> Steps:
+        """Give the listener every stage's output and the logits, for each token."""
+        cuts = even_cuts(len(ids), self.tokens_in_a_pass)
+        with closing(Past(len(ids))) if len(cuts) > 1 else nullcontext() as past:
+            for tokens in cuts:
+                decoder = self._decoder(network, ids, tokens, past)
+                hidden = yield from decoder.final_state(partial(listener.stage, tokens))
+                yield from decoder.logits(hidden, partial(listener.logits, tokens))
+                del hidden  # before the next pass has its own
+
+    def write(self, network: Network, prompt: Array, count: int, wants_more: Callable[[int], bool]) -> Steps:
+        """Give `wants_more` up to `count` tokens that follow the prompt, each the likeliest."""
+        ids, done = prompt, 0
+        with closing(Past(len(prompt) + count)) as past:
+            for _ in range(count):
+                while done < len(ids):
+                    tokens = slice(done, min(done + self.tokens_in_a_pass, len(ids)))
+                    decoder = self._decoder(network, ids, tokens, past)
+                    last = (yield from decoder.final_state(lambda name, hidden: None))[-1:].copy()
+                    done = tokens.stop
+                likeliest = Likeliest()
+                yield from decoder.logits(last, likeliest.logits)
+                if not wants_more(likeliest.token):
+                    return
+                ids = np.append(ids, likeliest.token)
+
+    def _decoder(self, network: Network, ids: Array, tokens: slice, past: Past | None) -> Decoder:
+        kind = _DECODERS[network.architecture.family]
+        return kind(network, self.reader, ids[tokens], start=tokens.start, length=len(ids), past=past)

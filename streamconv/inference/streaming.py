@@ -1,0 +1,176 @@
+"""Run a known model within the budget: score a text, write, compare with a reference, and diagnose."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.config import as_ids
+from streamconv.core.dtypes import BF16, F16
+from streamconv.core.tensors import Array, main_dtype
+from streamconv.engine.checks import run_checks
+from streamconv.engine.pool import Engine
+from streamconv.errors import DataError
+from streamconv.inference import texts
+from streamconv.inference.diagnosis import Diagnosis, diagnosis_of
+from streamconv.inference.judges import FEWEST_TOKENS, ByPerplexity, ByReference, Judge, compare
+from streamconv.inference.listeners import MOST_TOKENS, Surprise, perplexity
+from streamconv.inference.passes import Passes, Steps
+from streamconv.inference.reader import Reader
+from streamconv.inference.reference import TOLERANCES, Agreement, Reference, Sizes, agreement, token_count
+from streamconv.inference.room import Room, make_room
+from streamconv.inference.running import Runner
+from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
+from streamconv.inference.search import Search
+from streamconv.inference.subject import Subject
+from streamconv.planning.budget import DEFAULT_LIMIT
+from streamconv.support.text import counted, file_size, memory_size
+from streamconv.tokenizers.encoding import encode
+
+_WEIGHTS_TO_WRITE = 16e9  # read for the tokens that are written by default: a quarter of a minute on a laptop
+_REMOTE_COST = 100  # of a weight, against a local one
+_TOKENIZER_LEFT = 1 / 3  # the share of its memory that the allocator keeps
+
+
+class _Words(NamedTuple):
+    scored: Array
+    prompt: Array
+    to_write: int  # tokens
+    writing: texts.Writing
+    notes: list[str]
+
+
+def sample(subject: Subject, request: Request, reference_file: Checkpoint | None) -> Sample:
+    network, options, checkpoint = subject.network, subject.options, subject.checkpoint
+    text = texts.read_text(request.text) if request.text else texts.PARAGRAPH
+    room = _room(subject, request, text, reference_file)
+    words = _words(subject, request, text) if request.scores_text else None
+    reader = Reader(mmap=not options.no_mmap)
+    reference = None
+    if reference_file:
+        sizes = Sizes(network.vocabulary, network.width, network.layers, positions=network.config.get("n_positions"))
+        reference = Reference(reference_file, sizes, reader)
+
+    notes = [*subject.notes, *(words.notes if words else ()), *(reference.notes if reference else ())]
+    if options.max_memory is None and room.budget.limit > DEFAULT_LIMIT:
+        notes.append(f"The memory budget grew to {memory_size(room.budget.limit)}, as this model needs it.")
+    score = found = diagnosis = None
+    with Engine(room.budget, spool_path=None) as engine:
+        run_checks(engine, subject.model.checks)
+        passes = Passes(engine, network)
+        if request.diagnose:
+            diagnosis = _diagnose(subject, request, _judge(subject, words, reference), passes, room)
+        if words:
+            score = _score_and_write(subject, request, words, passes, Runner(reader, room.tokens_in_a_pass(2)))
+        if reference:
+            runner = Runner(reader, room.tokens_in_a_pass(1))
+            (distances,) = passes.run([compare(runner, network, reference)], request.progress)
+            found = agreement(reference, distances)
+            notes += _on_precision(subject, found)
+    for file in checkpoint.files:
+        file.check_unchanged()
+    if score is not None and math.isnan(score):
+        if not (diagnosis and diagnosis.mistakes):
+            advice = "`streamconv verify` lists the tensors that hold NaN."
+            raise DataError(checkpoint.place, "the model computes NaN", advice)
+        score = None
+    return Sample(
+        prompt=request.prompt,
+        continuation=words.writing.continuation if words else "",
+        perplexity=score,
+        device="cpu",
+        text=request.text,
+        reference=found,
+        diagnosis=diagnosis,
+        notes=notes,
+    )
+
+
+def _room(subject: Subject, request: Request, text: str, reference: Checkpoint | None) -> Room:
+    """Made before any text is encoded, so that a budget is refused before it is spent. A byte is at most one token."""
+    scored, prompt = (min(len(each.encode()) + 2, MOST_TOKENS) for each in (text, request.prompt))
+    written = prompt + (USUAL_TOKENS if request.tokens is None else request.tokens)
+    longest = max(min(subject.network.context, max(scored, written)), token_count(reference) if reference else 0)
+    parsing = subject.tokenizer.memory if subject.tokenizer else 0
+    return make_room(
+        subject.checkpoint,
+        subject.network,
+        subject.options,
+        held=int(parsing * _TOKENIZER_LEFT),
+        earlier=parsing,
+        longest=longest,
+        varying=request.diagnose,
+    )
+
+
+def _words(subject: Subject, request: Request, text: str) -> _Words:
+    network, tokenizer = subject.network, subject.tokenizer
+    assert tokenizer is not None
+    (text_ids, given_ids), spelling = encode(tokenizer.origin, tokenizer.file, [text, request.prompt])
+    texts.require_in_vocabulary(tokenizer.origin, [*text_ids, *given_ids], network.vocabulary)
+    fewest = FEWEST_TOKENS if request.diagnose and not request.reference else 2
+    where = request.text or subject.checkpoint.place
+    scored, notes = texts.ids_to_score(where, text, text_ids, network.context, fewest)
+
+    known = {key: [n for n in as_ids(ids) if 0 <= n < network.vocabulary] for key, ids in tokenizer.ids.items()}
+    stops = known["eos_token_id"]
+    prompt = texts.prompt_ids(tokenizer.origin, given_ids, known["bos_token_id"] + stops, network.context)
+    count = request.tokens
+    if count is None:
+        is_remote = any(file.remote for file in subject.checkpoint.files)
+        cost = network.active_parameters * (_REMOTE_COST if is_remote else 1)
+        count = max(1, min(USUAL_TOKENS, int(_WEIGHTS_TO_WRITE / cost)))
+        if count < USUAL_TOKENS:
+            size = file_size(network.active_parameters * main_dtype(network.tensors.values()).size)
+            each = f"each {'downloads' if is_remote else 'reads'} {size} of weights"
+            notes.append(f"It writes {counted(count, 'token')}, as {each}. --tokens N asks for more.")
+    writing = texts.Writing(request.prompt, prompt, spelling.text, stops, request.show)
+    return _Words(scored, prompt, min(count, network.context - len(prompt)), writing, notes)
+
+
+def _score_and_write(subject: Subject, request: Request, words: _Words, passes: Passes, runner: Runner) -> float:
+    """The text's first pass is the prompt's too."""
+    network, surprise = subject.network, Surprise(words.scored)
+    runs: list[Steps] = [runner.read(network, words.scored, surprise)]
+    if words.to_write:
+        runs.append(runner.write(network, words.prompt, words.to_write, words.writing.wants_more))
+    passes.run(runs, _until(lambda: words.writing.has_begun, request))
+    if words.to_write:
+        words.writing.finish()
+    return perplexity(surprise.losses)
+
+
+def _until(has_ended: Callable[[], bool], request: Request) -> Callable[[int, int], None]:
+    """Progress, until the text itself shows it."""
+
+    def progress(done: int, total: int) -> None:
+        if request.progress and not has_ended():
+            request.progress(done, total)
+
+    return progress
+
+
+def _judge(subject: Subject, words: _Words | None, reference: Reference | None) -> Judge:
+    if reference:
+        return ByReference(reference)
+    assert words is not None
+    return ByPerplexity(words.scored, subject.network.vocabulary)
+
+
+def _diagnose(subject: Subject, request: Request, judge: Judge, passes: Passes, room: Room) -> Diagnosis:
+    runner = Runner(Reader(mmap=room.budget.mmap), room.tokens_in_a_pass(1))
+    at_once = room.alternatives_at_once(min(judge.longest, runner.tokens_in_a_pass))
+    changes = subject.changes(with_fine=request.reference is not None)
+    search = Search(judge, changes, subject.changed, passes, runner, at_once, request.progress)
+    best = search.best(subject.network.active_parameters)
+    return diagnosis_of(search, best, subject.model.layout.name, subject.used_rules)
+
+
+def _on_precision(subject: Subject, found: Agreement) -> list[str]:
+    """What the dtypes of the reference and of the weights leave in doubt."""
+    weights = main_dtype(subject.network.tensors.values())
+    if found.matches and found.dtype != "float32":
+        return [f"A {found.dtype} reference hides small mistakes, such as a wrong epsilon. Save one in float32."]
+    if not found.matches and weights in (BF16, F16) and max(found.errors.values()) <= TOLERANCES[weights]:
+        return [f"If the reference's weights were not rounded to {weights.name} as these are, that may be all."]
+    return []

@@ -1,0 +1,117 @@
+"""The known model that a source holds, its tokenizer, and the same source read in other ways."""
+
+from functools import cached_property
+from typing import Any, NamedTuple, cast
+
+from msgspec.structs import replace
+
+from streamconv.core.config import TOKEN_IDS, as_ids
+from streamconv.core.file_names import GENERATION_CONFIG
+from streamconv.core.files import Place
+from streamconv.core.plans import SideFile
+from streamconv.errors import ConfigError, StreamconvError
+from streamconv.inference.alternatives import Change, changes_for, edited, settings_of
+from streamconv.inference.network import Network
+from streamconv.inference.running import require_runnable
+from streamconv.mapping import parsing
+from streamconv.mapping.matching import match
+from streamconv.mapping.rules import Layout, Rule
+from streamconv.mapping.spelling import entry_of
+from streamconv.mapping.unread import require_all_read
+from streamconv.model.config_files import beside
+from streamconv.model.kinds import KnownModel
+from streamconv.model.opening import Opened
+from streamconv.model.resolve import Purpose, resolve
+from streamconv.options import Options
+from streamconv.planning.hf_configs import with_token_ids
+from streamconv.planning.vocabulary import without_padding
+from streamconv.storage.documents import read_document
+from streamconv.tokenizers.choosing import Use, choose_tokenizer
+from streamconv.tokenizers.finding import FAST, VOCABULARIES
+
+
+class ModelsTokenizer(NamedTuple):
+    origin: str
+    file: SideFile  # a tokenizer.json
+    memory: int
+    ids: dict[str, Any]  # under config.json's keys
+
+
+class Subject:
+    """It raises what `convert` would raise about the model."""
+
+    def __init__(self, opened: Opened, options: Options, *, with_tokenizer: bool) -> None:
+        self.opened, self.options, self.checkpoint = opened, options, opened.whole
+        padded = self._resolve(options, None)
+        self.model = cast(KnownModel, without_padding(padded, online=True))
+        size = self.model.config["vocab_size"]
+        self._unpadded = {} if size == padded.config["vocab_size"] else {"vocab_size": size}
+        require_all_read(self.checkpoint.place, self.model.layout, self.model.unread)
+        self.model.config.require(*self.model.config.hints)
+        self.network = _network(self.model)
+        self.notes = [*self.checkpoint.notes, *self.model.source.configs.notes, *self.model.notes]
+        self.tokenizer = self._tokenizer() if with_tokenizer else None
+
+    @cached_property
+    def used_rules(self) -> list[Rule]:
+        """Those that the source has tensors for, as the layout's file says them."""
+        layout = self.model.layout
+        used = {rule.stored for rule in match(layout, self.model.source.tensors).used_rules}
+        return [rule for rule in layout.all_rules if rule.stored in used]
+
+    def changes(self, *, with_fine: bool) -> list[Change]:
+        return changes_for(self.model.layout, self.used_rules, self.model.config, with_fine=with_fine)
+
+    def changed(self, changes: list[Change]) -> Network | None:
+        """The model as the edited layout and the added --set give it, or None if they do not fit the source."""
+        if not changes:
+            return self.network
+        layout = self.model.layout
+        rules = (edited(rule, changes) if rule in self.used_rules else rule for rule in layout.all_rules)
+        table = layout.table | {"tensors": {rule.stored.text: entry_of(rule) for rule in rules}}
+        settings = self._unpadded | settings_of(changes)
+        try:
+            edited_layout = parsing.from_table(table, layout.name)
+            assert isinstance(edited_layout, Layout)
+            return _network(self._resolve(replace(self.options, set=self.options.set | settings), edited_layout))
+        except StreamconvError:
+            return None
+
+    def _resolve(self, options: Options, layout: Layout | None) -> KnownModel:
+        model = resolve(self.opened, options, Purpose.REARRANGE, dequantize=True, layout=layout)
+        assert isinstance(model, KnownModel)
+        return model
+
+    def _tokenizer(self) -> ModelsTokenizer:
+        model, source = self.model, self.model.source
+        folder = source.checkpoint.folder_with(*VOCABULARIES)
+        spec: str | Place | None = self.options.tokenizer
+        if spec is None and model.document and model.layout.is_hf and any(map(folder.has, VOCABULARIES)):
+            spec = folder  # transformers would take it, whatever its size
+        tokenizer = choose_tokenizer(
+            folder,
+            spec,
+            Use.BUILT,
+            model_type=model.layout.architecture.name,
+            stated={**(model.document or {}), **model.config.values},
+            rows=model.config["vocab_size"],
+            online=True,
+        )
+        if tokenizer.origin is None or tokenizer.runnable is None:
+            cause = f"has no tokenizer: {tokenizer.absence}"
+            if tokenizer.origin:
+                cause = f"its tokenizer, {tokenizer.origin}, is of a kind that the tokenizers package cannot load"
+            advice = f"Give --tokenizer a {FAST}, its folder or a model on the hub. --reference needs none."
+            raise ConfigError(source.where, cause, advice)
+        self.notes += tokenizer.notes
+        config = with_token_ids(model.config, tokenizer)
+        ids = {key: [*as_ids(config.get(key))] for key in TOKEN_IDS}
+        if generation := beside(source.checkpoint, GENERATION_CONFIG):
+            ids["eos_token_id"] += as_ids(read_document(generation).get("eos_token_id"))
+        return ModelsTokenizer(tokenizer.origin, tokenizer.runnable, tokenizer.memory, ids)
+
+
+def _network(model: KnownModel) -> Network:
+    network = Network(model.layout.architecture, model.config, model.tensors)
+    require_runnable(network)
+    return network

@@ -1,0 +1,92 @@
+"""Text to ids and back, by the `tokenizers` package.
+
+Loaded whole, a large byte-pair vocabulary takes more than the default budget. But a text can only be made of tokens
+that occur in it, so the package is given just those, and the merges among them.
+"""
+
+from array import array
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import msgspec
+from tokenizers import Tokenizer
+
+from streamconv.core.plans import SideFile
+from streamconv.errors import ConfigError, StreamconvError
+from streamconv.tokenizers import fast
+
+_END = 4  # a token is kept if this many characters at each of its ends occur in the texts
+_BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+
+_Table = dict[str, msgspec.Raw]
+
+
+class Spelling:
+    """Every token by its id, in one string, which takes a tenth of a list's memory."""
+
+    def __init__(self, ids: dict[str, int], special: Collection[int], decoder: Any) -> None:
+        tokens = [""] * (1 + max(ids.values(), default=0))
+        for token, number in ids.items():
+            if number not in special:
+                tokens[number] = token
+        self._all, self._decoder = "".join(tokens), decoder
+        self._starts = array("L", accumulate(map(len, tokens), initial=0))
+
+    def text(self, ids: Iterable[int]) -> str:
+        """Without special tokens, and without the ids that only pad an embedding."""
+        spans = (self._starts[number : number + 2] for number in ids if number + 1 < len(self._starts))
+        tokens = [self._all[start:stop] for start, stop in spans if start < stop]
+        return self._decoder.decode(tokens) if self._decoder else " ".join(tokens)
+
+
+class Encoded(NamedTuple):
+    ids: list[list[int]]  # of each text
+    spelling: Spelling
+
+
+def encode(where: object, tokenizer_json: SideFile, texts: Sequence[str]) -> Encoded:
+    try:
+        content = bytearray()
+        for block in tokenizer_json.blocks():
+            content += block
+        start = len(fast.BYTE_ORDER_MARK) if content.startswith(fast.BYTE_ORDER_MARK) else 0
+        return _encode(msgspec.json.decode(memoryview(content)[start:], type=_Table), texts)
+    except StreamconvError:
+        raise
+    except Exception as error:  # the package has no family of exceptions
+        cause = f"the tokenizers package cannot use it: {error}"
+        raise ConfigError(where, cause, "Fetch it again, or give another --tokenizer.") from None
+
+
+def _encode(document: _Table, texts: Sequence[str]) -> Encoded:
+    model = msgspec.json.decode(document["model"], type=_Table)
+    settings = {key: msgspec.json.decode(value) for key, value in model.items() if key not in ("vocab", "merges")}
+    added = msgspec.json.decode(document.get("added_tokens", b"[]")) or []
+    added_ids = {token["content"]: token["id"] for token in added}
+    has_affixes = settings.get("continuing_subword_prefix") or settings.get("end_of_word_suffix")
+    if "merges" not in model or has_affixes:
+        tokenizer = _load(document)
+        ids = tokenizer.get_vocab()
+    else:
+        ids = msgspec.json.decode(model["vocab"], type=dict[str, int])
+        ids.update(added_ids)
+        always = [token for token in (*added_ids, *_BYTE_TOKENS, settings.get("unk_token")) if token in ids]
+
+        def with_tokens(tokens: Iterable[str], merges: msgspec.Raw) -> Tokenizer:
+            kept = {token: ids[token] for token in (*always, *tokens)}
+            pairs = [pair for pair in fast.each_merge(merges) if all(part in kept for part in (*pair, "".join(pair)))]
+            return _load(document | {"model": settings | {"type": "BPE", "vocab": kept, "merges": pairs}})
+
+        # With single characters alone, it shows each text as its merges would see it.
+        by_characters = with_tokens((token for token in ids if len(token) == 1), msgspec.Raw(b"[]"))
+        seen = "".join(token for text in texts for token in by_characters.encode(text).tokens)
+        runs = {seen[at : at + length] for at in range(len(seen)) for length in range(1, _END + 1)}
+        likely = (token for token in ids if token[:_END] in runs and token[-_END:] in runs)
+        tokenizer = with_tokens(likely, model["merges"])
+    special = {token["id"] for token in added if token.get("special")}
+    return Encoded([tokenizer.encode(text).ids for text in texts], Spelling(ids, special, tokenizer.decoder))
+
+
+def _load(document: dict[str, Any]) -> Tokenizer:
+    return Tokenizer.from_buffer(msgspec.json.encode(document | {"truncation": None, "padding": None}))
