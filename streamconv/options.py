@@ -30,6 +30,7 @@ class ReadOptions(TypedDict, total=False):
     drop: str | Sequence[str] | None
     step: int | None
     master_weights: bool | None
+    lora: StrPath | None
     max_memory: str | int | None
     workers: int | None
     no_mmap: bool | None
@@ -76,6 +77,7 @@ class Options(msgspec.Struct, frozen=True):
     drop: tuple[str, ...] = ()
     step: int | None = None
     master_weights: bool = False
+    lora: str | None = None
     overwrite: bool = False
     push_to_hub: str | None = None
     public: bool = False

@@ -11,7 +11,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.plans import Plan, is_transposed
 from streamconv.core.report import Fate, Report
 from streamconv.core.tensors import Computed, Part, Recipe, Stored, Tensor
-from streamconv.core.views import Axis, Pair, View, clip
+from streamconv.core.views import Axis, Pair, View, clip, compose
 
 if TYPE_CHECKING:  # the verbs import numpy, which printing a plan must not wait for
     from streamconv.inference.sampling import Sample
@@ -141,8 +141,11 @@ def part_of(recipe: Recipe, part: Part) -> dict[str, Any]:
     return {"name": part.name, "file": file, "offset": offset, "transform": ", ".join(steps) or "copy"}
 
 
-def _start(tensor: Tensor, pair: Pair) -> tuple[str | None, int | None]:
+def _start(tensor: Tensor | Recipe, pair: Pair) -> tuple[str | None, int | None]:
     """The file and the offset of the first element that is read."""
+    if isinstance(tensor, Recipe):
+        pieces = ((part.tensor, piece) for part in tensor.parts for piece in compose(pair, part.pair))
+        return next((_start(*found) for found in pieces), (None, None))
     if isinstance(tensor, Computed):
         first = tensor.op.needs(pair.source.box, tensor.dtype)[0]
         corner = View(tuple(start for start, _ in first.box), axes=(Axis(base=0, step=1, size=1),))

@@ -82,6 +82,7 @@ _reading = _options(
     ),
     click.option("--step", type=int, metavar="N", help="The step of a run folder. [default: the newest complete]"),
     click.option("--master-weights", is_flag=True, help="Take the float32 masters of DeepSpeed or llm.c."),
+    click.option("--lora", metavar="ADAPTER", help="Merge this PEFT LoRA adapter into it: a folder or a URL."),
 )
 _tokenizer = click.option(
     "--tokenizer", metavar="PATH|HUB_ID|none", help="[default: beside the source, else GPT-2's for its vocabulary]"

@@ -91,6 +91,7 @@ class Plan(Struct, frozen=True, dict=True):
     inputs: list[File]
     budget: Budget
     notes: list[str]
+    adapter: Checkpoint | None = None  # that is merged
     destination: str | None = None
     disk_free: int | None = None
 

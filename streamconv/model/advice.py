@@ -14,6 +14,10 @@ _APART = re.compile(
     r"(^|[._])(heads?|classifier|score|loss|criterion|metrics?|accuracy|ema|teacher|critic|reward|ref|reference|n_averaged)([._]|$)",
     re.IGNORECASE,
 )
+_UNMERGED = (
+    "This is a PEFT model with its adapters unmerged. Save the adapter with save_pretrained(), and give that as --lora "
+    "with its base as the source; or save the model after merge_and_unload()."
+)
 _PLAIN = "--from none writes them as plain tensors, with no config."
 
 
@@ -24,7 +28,7 @@ def is_peft_state(names: list[str]) -> bool:
 def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint) -> str:
     extras, lacks = list(report.unexpected), bool(report.missing or report.unreadable)
     if is_peft_state(extras):
-        return "This is a PEFT model with its adapters unmerged. Save it after merge_and_unload(), and convert that."
+        return _UNMERGED
     if checkpoint.if_missing and (report.missing or any("but the tensors" in line for line in report.conflicts)):
         return checkpoint.if_missing
     if extras and lacks:

@@ -13,7 +13,14 @@ from streamconv.core.tensors import Check, Recipe
 from streamconv.mapping.rules import Layout
 from streamconv.mapping.unread import UnreadKey
 from streamconv.model.libraries import Library
+from streamconv.model.lora.adapter import Adapter
 from streamconv.model.source import Source
+
+
+class Merge(Struct, frozen=True, kw_only=True):
+    adapter: Adapter
+    changed: int  # how many of the model's tensors
+    resizes: bool  # the vocabulary
 
 
 class Model(Struct, frozen=True, kw_only=True):
@@ -25,6 +32,7 @@ class Model(Struct, frozen=True, kw_only=True):
     report: Report
     checks: list[Check]
     notes: list[str] = []
+    merge: Merge | None = None  # what --lora has done to it
 
 
 class KnownModel(Model, frozen=True, kw_only=True):

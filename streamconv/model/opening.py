@@ -19,6 +19,7 @@ from streamconv.core.files import Place
 from streamconv.errors import ConfigError, SourceError
 from streamconv.formats.detect import locate, open_place
 from streamconv.formats.library import library_files
+from streamconv.model.lora.adapter import Adapter, open_adapter
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.support import limits
@@ -32,6 +33,21 @@ class Opened(NamedTuple):
     named: Place  # as the user gave it
     own: Checkpoint  # without tensors, where all the weights are in subfolders
     components: dict[str, Checkpoint]  # by folder, such as `unet/`
+    adapter: Adapter | None = None
+
+    @property
+    def everything(self) -> Checkpoint:
+        """`whole` with the adapter's files too: all that is read, for the budget."""
+        whole = self.whole
+        if self.adapter is None:
+            return whole
+        adapter = self.adapter.checkpoint
+        return replace(
+            whole,
+            files=[*whole.files, *adapter.files],
+            checksums=[*whole.checksums, *adapter.checksums],
+            parsing_memory=whole.parsing_memory + self.adapter.memory,
+        )
 
     @property
     def whole(self) -> Checkpoint:
@@ -59,7 +75,8 @@ def open_source(location: str, options: Options) -> Opened:
             return Opened(named, _pipeline(named, options), components)
     own = open_place(_named_weights(named) or named, options)
     listed = listed_folders(own.folder) if library_weights(own.place.name) else ()
-    return Opened(named, own, _components(own.folder, listed))
+    adapter = None if options.lora is None else open_adapter(options.lora, options)
+    return Opened(named, own, _components(own.folder, listed), adapter)
 
 
 def _named_weights(place: Place) -> Place | None:
@@ -112,6 +129,7 @@ def _pipeline(folder: Place, options: Options) -> Checkpoint:
         "--key": options.key is not None,
         "--step": options.step is not None,
         "--master-weights": options.master_weights,
+        "--lora": options.lora is not None,
         "--tokenizer": options.tokenizer is not None,
     }
     if flags := [flag for flag, given in unfit.items() if given]:

@@ -1,6 +1,7 @@
 """`resolve`: from a source's checkpoints to the one of four kinds of model that they hold. Every verb starts here."""
 
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ from streamconv.model.holding import hold
 from streamconv.model.kinds import JoinedWeights, LibraryFolder, Model, PlainTensors
 from streamconv.model.known import known_model, states_head_count
 from streamconv.model.libraries import Library, library_of, pipeline_library
+from streamconv.model.lora.merging import with_adapter
 from streamconv.model.opening import Opened
 from streamconv.model.saved_configs import base_model_type
 from streamconv.model.source import Source, prepare, require_drops_match
@@ -35,7 +37,16 @@ class Purpose(Enum):
 def resolve(
     opened: Opened, options: Options, purpose: Purpose, *, dequantize: bool, layout: Layout | None = None
 ) -> Model:
-    """The model. A `layout` takes the place of the one that is named or detected."""
+    """The model, with any adapter merged into it. A `layout` takes the place of the one that is named or detected."""
+    base_with = partial(_resolve_base, opened, purpose=purpose, dequantize=dequantize, layout=layout)
+    if opened.adapter is None:
+        return base_with(options)
+    return with_adapter(base_with, options, opened.adapter, converts_any_dtype=dequantize)
+
+
+def _resolve_base(
+    opened: Opened, options: Options, *, purpose: Purpose, dequantize: bool, layout: Layout | None
+) -> Model:
     require_drops_match(opened.whole, options.drop)
     source = _with_own_settings(prepare(opened.own, options, dequantize=dequantize), options, CONFIG)
     if layout:

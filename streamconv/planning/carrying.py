@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from streamconv.core.file_names import CONFIG, MANIFEST, PIPELINE, WeightNames, library_weights
+from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, CONFIG, MANIFEST, PIPELINE, WeightNames, library_weights
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
 from streamconv.formats.torch.dcp.files import CHUNKS_SUFFIX
@@ -73,6 +74,9 @@ def carried_files(
     if not model.source.quantized and model.source.options.cast:
         outdated.update(SETTINGS_FILES)
     files = {name: file for name, file in files.items() if name not in outdated and str(file) not in read}
+    if model.merge:
+        files, adapters = _without_adapters(files, model.merge.adapter.checkpoint.folder, folder)
+        notes += [f"Not carried over, as a loader would apply it again: {_listed(adapters)}"] if adapters else []
     if isinstance(model, LibraryFolder) and named.is_folder():
         if not folder.names():
             notes.append("The folder cannot be listed, so only the files that loaders look for by name are carried.")
@@ -84,6 +88,18 @@ def carried_files(
         if left_names:
             notes.append(f"Not carried over from the source's folder: {_listed(left_names)}")
     return files, notes
+
+
+def _without_adapters(files: dict[str, File], merged: Place, own: Place) -> tuple[dict[str, File], list[str]]:
+    """The files, and the names of those that are an adapter's: one beside the weights, or the `merged` one's folder."""
+    left: dict[str, str] = {}
+    for name in files:
+        if name == ADAPTER_CONFIG or ((weights := library_weights(name)) and weights.stem == ADAPTER):
+            left[name] = name
+        for parent in PurePosixPath(name).parents[:-1]:
+            if _resolved(own / str(parent)) == _resolved(merged):
+                left[name] = f"{parent}/"
+    return {name: file for name, file in files.items() if name not in left}, list(dict.fromkeys(left.values()))
 
 
 def _folder_contents(model: LibraryFolder, destination: str | None) -> Contents:

@@ -1,14 +1,44 @@
 """What a result is, in the words of the summary. Exit status 0 promises that it is so."""
 
+import os
+import shlex
+
+from streamconv.core.file_names import ADAPTER_CONFIG
+from streamconv.core.files import Place
+from streamconv.errors import StreamconvError
 from streamconv.model import catalogue
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
 from streamconv.model.libraries import Loader
+from streamconv.model.lora.settings import read_settings
 from streamconv.planning.target import Target
+from streamconv.support.text import counted
+from streamconv.tokenizers.hub import is_repo_id
 
 _NO_CLASS = "no config names their class, so transformers will not load them"
 
 
 def describe(model: Model, target: Target) -> list[str]:
+    lines = _kind(model, target)
+    if model.merge:
+        adapter = model.merge.adapter.checkpoint.place
+        lines.insert(1, f"with {adapter} merged into {counted(model.merge.changed, 'tensor')}")
+    elif isinstance(model, LibraryFolder) and model.library.loader is Loader.PEFT:
+        lines += _how_to_merge(model.source.checkpoint.folder)
+    return lines
+
+
+def _how_to_merge(adapter: Place) -> list[str]:
+    """The command, unless the adapter's config rules a merge out."""
+    try:
+        base = read_settings((adapter / ADAPTER_CONFIG).open(), ()).base_model_name_or_path
+    except StreamconvError as refusal:
+        return [f"--lora would not merge it: {refusal.cause}"]
+    if not os.path.exists(base):
+        base = f"hf://{base}" if is_repo_id(base) else "BASE"
+    return [f"to merge it: streamconv convert {shlex.quote(base)} MERGED --lora {shlex.quote(str(adapter))}"]
+
+
+def _kind(model: Model, target: Target) -> list[str]:
     if target.renaming:
         return [f"tensors under the names of {target.renaming.name}, which transformers will not load"]
     if isinstance(model, KnownModel) and target.layout:

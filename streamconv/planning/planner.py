@@ -61,7 +61,7 @@ def make_plan(
     checkpoint, models = opened.whole, _with_components(model)
     recipes = (tensor for file in output.files for tensor in file.tensors)
     most = max(len(file.tensors) for file in output.files)
-    budget = make_budget(checkpoint, recipes, options, output.memory, verifying=verifying, most_in_a_shard=most)
+    budget = make_budget(opened.everything, recipes, options, output.memory, verifying=verifying, most_in_a_shard=most)
     notes = [*checkpoint.notes, *model.source.configs.notes, *(note for each in models for note in each.notes)]
     notes += output.notes + notes_on_norms(tensor for file in output.files for tensor in file.tensors)
     if options.max_memory is None and budget.limit > DEFAULT_LIMIT:
@@ -69,6 +69,7 @@ def make_plan(
     config_files = [file for each in models for file in each.source.configs.files]
     if isinstance(model, KnownModel):
         config_files += model.config_files
+    adapter_files = opened.adapter.files if opened.adapter else []
     return Plan(
         source=checkpoint,
         named=opened.named,
@@ -85,9 +86,10 @@ def make_plan(
         is_folder=is_folder,
         tokenizer=output.tokenizer,
         default_tokenizer=output.default_tokenizer,
-        inputs=[*checkpoint.files, *config_files, *output.inputs],
+        inputs=[*checkpoint.files, *adapter_files, *config_files, *output.inputs],
         budget=budget,
         notes=notes,
+        adapter=opened.adapter.checkpoint if opened.adapter else None,
     )
 
 

@@ -36,7 +36,7 @@ def plan_side_files(model: Model, target: Target, named: Place, destination: str
     source = model.source
     tokenizer = choose_tokenizer(
         source.checkpoint.folder_with(*VOCABULARIES),
-        source.options.tokenizer,
+        tokenizer_spec(model),
         _use(model, target),
         model_type=model.layout.architecture.name if isinstance(model, KnownModel) else model.config.get("model_type"),
         stated={**(source.document or {}), **model.config.values},
@@ -68,6 +68,8 @@ def plan_side_files(model: Model, target: Target, named: Place, destination: str
     made = [SideFile(name, document_bytes(name, document)) for name, document in documents.items()]
     files = [*tokenizer.files, *made, *manifests]
     carried, notes = carried_files(model, tokenizer, {file.name for file in files}, named, destination)
+    if model.merge and model.merge.resizes and tokenizer_spec(model) is None:
+        notes.append("The adapter resized the vocabulary, but has no tokenizer beside it. Give its own as --tokenizer.")
     return Side(
         files=[*files, *(SideFile(name, file) for name, file in carried.items())],
         inputs=[*inputs, *carried.values()],
@@ -75,6 +77,15 @@ def plan_side_files(model: Model, target: Target, named: Place, destination: str
         config=config,
         tokenizer=tokenizer,
     )
+
+
+def tokenizer_spec(model: Model) -> str | Place | None:
+    """--tokenizer; or else an adapter's folder, if the tokenizer that it was trained with lies there."""
+    if model.source.options.tokenizer is not None or model.merge is None:
+        return model.source.options.tokenizer
+    folder = model.merge.adapter.checkpoint.folder_with(*VOCABULARIES)
+    is_the_sources = str(folder) == str(model.source.checkpoint.folder_with(*VOCABULARIES))
+    return folder if any(map(folder.has, VOCABULARIES)) and not is_the_sources else None
 
 
 def _use(model: Model, target: Target) -> Use:

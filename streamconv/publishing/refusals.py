@@ -36,7 +36,7 @@ def refuse_if_source(destination: Destination, plan: Plan, changes: Changes) -> 
     written = [path for path in written if path.exists()]
     if not at_risk and not written:
         return
-    weights = {id(file) for file in plan.source.files}
+    weights = {id(file) for each in (plan.source, plan.adapter) if each for file in each.files}
     for file in plan.inputs:
         if not isinstance(file, LocalFile):
             continue

@@ -55,7 +55,7 @@ def choose_tokenizer(
     rows: int | None,
     online: bool,
 ) -> Tokenizer:
-    """The tokenizer that `spec` (--tokenizer) names, else the one in the source's `folder`, else GPT-2's.
+    """The tokenizer that `spec` (--tokenizer, or an adapter's folder) names, else the one in `folder`, else GPT-2's.
 
     `stated` is the model's config, and `rows` the size of its embedding.
     """

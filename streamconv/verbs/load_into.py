@@ -80,14 +80,14 @@ def load_into(
     report = replace(report, notes=report.notes + _lost_on(module, model))
     _require_fit(report, checkpoint, strict=strict)
 
-    budget = make_budget(checkpoint, owners.values(), options)
+    budget = make_budget(opened.everything, owners.values(), options)
     with tempfile.TemporaryDirectory() as scratch, Engine(budget, Path(scratch, "spool")) as engine:
         run_checks(engine, checks)
         # An overflow must not leave the module half loaded, so the casts that can overflow get a dry run.
         risky = [r for r in owners.values() if any(can_overflow(part.tensor.dtype, r.dtype) for part in r.parts)]
         _stream(engine, risky, {})
         _stream(engine, owners.values(), state)
-    for file in checkpoint.files:
+    for file in opened.everything.files:
         file.check_unchanged()
     return report
 

@@ -72,6 +72,7 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
         Engine(plan.budget, Path(scratch, "spool") if scratch else None, plain=True) as engine,
     ):
         engine.run(_check_sum, plan.source.checksums)
+        engine.run(_check_sum, plan.adapter.checksums if plan.adapter else [])
         run_checks(engine, plan.checks)
         for names, planned, stored in sets:
             found = compare(engine, planned, stored.tensors, meter.advance)

@@ -1,0 +1,188 @@
+"""The ops that merge a LoRA adapter. numpy is imported only where they run, since planning does without it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import product
+
+from streamconv.core.dtypes import F32, DType
+from streamconv.core.tensors import Array, Floats, Need, Op, Recipe
+from streamconv.core.views import Box, box_shape
+
+HIGHEST_RANK = 8192
+_MOST_PRODUCTS = 1 << 18  # in one call to BLAS. Up to this many, OpenBLAS uses no further thread and next to no memory
+_STRIP, _STRIP_WIDTH = 1 << 16, 2048  # elements that are summed and rounded at a time, within the CPU's cache
+_NORM_ROWS, _NORM_COLUMNS = 64, 2048
+
+_Range = tuple[int, int]
+
+
+class LowRank(Op, frozen=True):
+    """`base + scale * (left @ right)`. With `magnitudes`, as DoRA has them, each row or column then gets that norm.
+
+    How BLAS adds depends on the shapes that it is given. So the product is always made of whole blocks of one fixed
+    grid, and a box takes from them what it needs.
+    """
+
+    base: Recipe
+    left: Recipe
+    right: Recipe
+    scale: float
+    magnitudes: Recipe | None = None
+    output_axis: int = 0  # along which the magnitudes lie
+
+    verb = "merge LoRA"
+
+    def needs(self, box: Box, dtype: DType) -> list[Need]:
+        """The factors are not among them: at a high rank, one alone can outweigh a band."""
+        return [Need(self.base, box, self.base.dtype)]
+
+    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+        if self.magnitudes is None:
+            for at, sums in self._sums(box, inputs[0], floats):
+                out[at] = floats.rounded(sums)
+            return
+        start, stop = box[self.output_axis]
+        gains = _gains_of(self).get(floats)[start:stop]
+        for at, sums in self._sums(box, inputs[0], floats):
+            sums *= gains[at[0], None] if self.output_axis == 0 else gains[at[1]]
+            out[at] = floats.rounded(sums)
+
+    def gains(self, floats: Floats) -> Array:
+        """Each magnitude over the norm that it replaces. This reads the whole matrix, in boxes of a fixed size."""
+        import numpy as np
+
+        assert self.magnitudes is not None
+        height, width = self.base.shape
+        squares = np.zeros(self.base.shape[self.output_axis], np.float64)
+        for box in product(_cut((0, height), _NORM_ROWS), _cut((0, width), _NORM_COLUMNS)):
+            values = np.empty(box_shape(box), np.float32)
+            for at, sums in self._sums(box, floats.read(self.needs(box, F32)[0]), floats):
+                np.square(sums, out=values[at])
+            squares[slice(*box[self.output_axis])] += values.sum(axis=1 - self.output_axis, dtype=np.float64)
+        magnitudes = floats.read(Need(self.magnitudes, ((0, len(squares)),), F32)).view(np.float32)
+        return np.asarray(magnitudes / np.sqrt(squares), np.float32)
+
+    def _sums(self, box: Box, base: Array, floats: Floats) -> Iterator[tuple[tuple[slice, slice], Array]]:
+        """The box in float32, a strip at a time, each with its place in the box."""
+        for covered, products in self._products(box, floats):
+            inside = [
+                (max(start, low), min(stop, high)) for (start, stop), (low, high) in zip(covered, box, strict=True)
+            ]
+            at = _slices(inside, box)
+            sums = products[_slices(inside, covered)]
+            if self.scale != 1:
+                sums *= self.scale
+            sums += floats.widened(base[at], self.base.dtype)
+            yield at, sums
+
+    def _products(self, box: Box, floats: Floats) -> Iterator[tuple[Box, Array]]:
+        """Strips of `left @ right` that are whole blocks and cover the box. Each is gone when the next comes."""
+        import numpy as np
+
+        rank = self.left.shape[1]
+        height, width = _block(rank)
+        rows, columns = _whole_blocks(box[0], height), _whole_blocks(box[1], width)
+        strip_width = min(_STRIP_WIDTH, columns[1] - columns[0])
+        strip_height = _multiple_below(_STRIP // strip_width, height)
+        buffer = np.empty(strip_height * strip_width, np.float32)
+        # Two panels are held, one of them perhaps twice while it is padded, and the last while the next is read.
+        length = floats.room // (4 * rank * F32.size)
+        for panel_rows in _cut(rows, _multiple_below(length, height)):
+            left = _panel(self.left, (panel_rows, (0, rank)), floats)
+            for panel_columns in _cut(columns, _multiple_below(length, width)):
+                right = _panel(self.right, ((0, rank), panel_columns), floats)
+                for strip in product(_cut(panel_rows, strip_height), _cut(panel_columns, strip_width)):
+                    down, across = _slices(strip, (panel_rows, panel_columns))
+                    shape = box_shape(strip)
+                    products = buffer[: shape[0] * shape[1]].reshape(shape)
+                    # numpy calls BLAS once for each pair of blocks, without the GIL.
+                    np.matmul(
+                        left[down].reshape(-1, 1, height, rank),
+                        right[:, across].reshape(rank, -1, width).swapaxes(0, 1),
+                        out=products.reshape(-1, height, shape[1] // width, width).swapaxes(1, 2),
+                    )
+                    yield strip, products
+
+
+class ScaledSum(Op, frozen=True):
+    """`base + scale * addend`, for a bias."""
+
+    base: Recipe
+    addend: Recipe
+    scale: float
+
+    verb = "merge LoRA"
+
+    def needs(self, box: Box, dtype: DType) -> list[Need]:
+        return [Need(self.base, box, self.base.dtype), Need(self.addend, box, F32)]
+
+    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+        sums = inputs[1].view("f4") * self.scale
+        for start in range(0, len(sums), _STRIP):
+            sums[start : start + _STRIP] += floats.widened(inputs[0][start : start + _STRIP], self.base.dtype)
+        out[...] = floats.rounded(sums)
+
+
+class _Gains:
+    """One op's gains. Every band needs them, so the first worker to come works them out for all."""
+
+    def __init__(self, op: LowRank) -> None:
+        self._op, self._lock = op, threading.Lock()
+        self._values: Array | None = None
+
+    def get(self, floats: Floats) -> Array:
+        with self._lock:
+            if self._values is None:
+                self._values = self._op.gains(floats)
+            return self._values
+
+
+_gains_of = lru_cache(16)(_Gains)
+
+
+def _block(rank: int) -> tuple[int, int]:
+    """The shape of the grid's blocks: 32 x 256 up to a rank of 32, then narrower, and from 512 on lower too."""
+    height, width = 32, 256
+    while height * width * rank > _MOST_PRODUCTS:
+        if width > 16:
+            width //= 2
+        else:
+            height //= 2
+    return height, width
+
+
+def _panel(factor: Recipe, box: Box, floats: Floats) -> Array:
+    """A box of a factor, with zeros where it reaches past the end."""
+    import numpy as np
+
+    inside = tuple((start, min(stop, size)) for (start, stop), size in zip(box, factor.shape, strict=True))
+    values = floats.read(Need(factor, inside, F32)).view(np.float32)
+    if inside == box:
+        return values
+    padded = np.zeros(box_shape(box), np.float32)
+    padded[_slices(inside, box)] = values
+    return padded
+
+
+def _whole_blocks(span: _Range, side: int) -> _Range:
+    start, stop = span
+    return start - start % side, stop + -stop % side
+
+
+def _multiple_below(limit: int, side: int) -> int:
+    """The largest multiple of `side` up to `limit`, but at least `side`."""
+    return max(side, limit - limit % side)
+
+
+def _cut(span: _Range, step: int) -> list[_Range]:
+    start, stop = span
+    return [(at, min(at + step, stop)) for at in range(start, stop, step)]
+
+
+def _slices(inner: Box | list[_Range], outer: Box) -> tuple[slice, slice]:
+    """Where one box of a matrix lies in another."""
+    rows, columns = (slice(start - at, stop - at) for (start, stop), (at, _) in zip(inner, outer, strict=True))
+    return rows, columns

@@ -1,0 +1,85 @@
+"""Find and open the adapter that --lora names, from its headers."""
+
+from msgspec import Struct
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, WeightNames
+from streamconv.core.files import File, Place
+from streamconv.core.report import Fate, Report, fated
+from streamconv.errors import SourceError
+from streamconv.formats.detect import locate, open_place
+from streamconv.formats.library import library_files
+from streamconv.formats.subfolders import NoModelError
+from streamconv.model.lora.keys import Contents, sort_keys
+from streamconv.model.lora.settings import Settings, read_settings
+from streamconv.options import Options
+
+_BYTES_A_TENSOR, _BYTES_AN_OP = 1500, 2000
+_NAME_ONE = f"Give --lora the folder in which PEFT saved {ADAPTER_CONFIG} and {ADAPTER}.safetensors."
+_NOT_GATHERED = "It was saved under ZeRO-3 or FSDP without being gathered. Gather the weights, and save it again."
+
+
+class Adapter(Struct, frozen=True, kw_only=True):
+    checkpoint: Checkpoint
+    config_file: File
+    settings: Settings
+    contents: Contents
+
+    @property
+    def files(self) -> list[File]:
+        return [*self.checkpoint.files, self.config_file]
+
+    @property
+    def memory(self) -> int:
+        """What planning holds for it. A stack of experts becomes an op for each, or for each of their halves."""
+        ops = 0
+        for factors in self.contents.factors:
+            is_stack = bool(self.settings.target_parameters) and factors.a.shape[0] > self.settings.r
+            ops += 2 * factors.a.shape[0] // self.settings.r if is_stack else 1
+        ops += sum(len(tokens.rows) for tokens in self.contents.tokens)
+        return self.checkpoint.parsing_memory + _BYTES_A_TENSOR * len(self.checkpoint.tensors) + _BYTES_AN_OP * ops
+
+
+def open_adapter(location: str, options: Options) -> Adapter:
+    """The adapter in a folder, in the newest step of a run's folder, or beside one of its own files."""
+    place = locate(location)
+    if place.name == ADAPTER_CONFIG:
+        place = place.parent
+    if place.is_folder() and place.has(ADAPTER_CONFIG):
+        # Its config may rule it out, which says more than that its weights have another form.
+        read_settings((place / ADAPTER_CONFIG).open(), options.ignore_key)
+    checkpoint = _open_weights(place)
+    config_file = checkpoint.folder.find(ADAPTER_CONFIG)
+    if config_file is None:
+        raise SourceError(checkpoint.place, f"has no {ADAPTER_CONFIG} beside it, so it is no PEFT adapter", _NAME_ONE)
+    settings = read_settings(config_file, options.ignore_key)
+    contents = sort_keys(checkpoint.tensors, settings)
+    _require_whole(checkpoint, contents)
+    return Adapter(checkpoint=checkpoint, config_file=config_file, settings=settings, contents=contents)
+
+
+def _open_weights(place: Place) -> Checkpoint:
+    """In a folder, the adapter's own file wins over a base or the steps that lie beside it."""
+    if place.is_folder() and (name := library_files(place).get(WeightNames(ADAPTER))):
+        return open_place(place / name, Options())
+    if place.is_folder() and place.has(ADAPTER_CONFIG) and library_files(place):
+        raise SourceError(place, f"has no {ADAPTER}.safetensors or {ADAPTER}.bin", _NAME_ONE)
+    try:
+        return open_place(place, Options())
+    except NoModelError as error:
+        raise SourceError(place, f"holds no adapter: it {error.cause}", _NAME_ONE, error.details) from None
+
+
+def _require_whole(checkpoint: Checkpoint, contents: Contents) -> None:
+    where = checkpoint.place
+    shapes = {key: tensor.shape for key, tensor in checkpoint.tensors.items()}
+    factors = (factor for each in contents.factors for factor in (each.a, each.b))
+    pieces = [key for key, shape in shapes.items() if 0 in shape]
+    pieces += [factor.name for factor in factors if len(factor.shape) < 2]
+    report = Report(fated(Fate.WRONG_SHAPE, {key: f"is {list(shapes[key])}" for key in pieces}))
+    report.require_clean(where, "holds placeholders or flat pieces where its weights should be:", _NOT_GATHERED)
+    report = Report(contents.fates | fated(Fate.UNREADABLE, checkpoint.unreadable))
+    advice = f"Check that it and {ADAPTER_CONFIG} are of one run."
+    report.require_clean(where, f"is not the adapter that its {ADAPTER_CONFIG} describes:", advice)
+    if not contents.factors and not contents.tokens:
+        raise SourceError(where, "holds no LoRA weights", _NAME_ONE)

@@ -1,0 +1,182 @@
+"""A model with an adapter merged into it. Only recipes change, so it goes to any target as its base would."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from streamconv.core.config import TIED, Value, as_set
+from streamconv.core.names import fold, skeleton
+from streamconv.core.report import Report
+from streamconv.core.tensors import Check, Recipe
+from streamconv.errors import ConfigError, MismatchError, SourceError
+from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Merge, Model
+from streamconv.model.libraries import Loader
+from streamconv.model.lora import heads, tying, vocabulary
+from streamconv.model.lora.adapter import Adapter
+from streamconv.model.lora.base import VOCABULARY, Base
+from streamconv.model.lora.edits import Edit, edited, edited_shares
+from streamconv.model.lora.fitting import Fitting
+from streamconv.model.lora.settings import WITH_PEFT
+from streamconv.options import Options
+
+# What --set may say of the merged model, though it is not true of the base.
+_OF_THE_RESULT = (TIED, VOCABULARY, *heads.HEAD_KEYS)
+
+
+def with_adapter(
+    base_with: Callable[[Options], Model], options: Options, adapter: Adapter, *, converts_any_dtype: bool
+) -> Model:
+    """The merged model. `base_with` resolves the base: under all of --set if that fits it, and else under the rest."""
+    later = {key: value for key, value in options.set.items() if key in _OF_THE_RESULT}
+    try:
+        base = base_with(options)
+    except MismatchError:
+        if not later:
+            raise
+    else:
+        if not isinstance(base, HeldWeights) or later.get("architectures") in (None, [base.model_class]):
+            return _merged(base, adapter, {}, converts_any_dtype=converts_any_dtype)
+    base = base_with(replace(options, set={key: value for key, value in options.set.items() if key not in later}))
+    return _merged(base, adapter, later, converts_any_dtype=converts_any_dtype)
+
+
+def _merged(model: Model, adapter: Adapter, settings: dict[str, Any], *, converts_any_dtype: bool) -> Model:
+    """`settings` are those of --set that were kept from the base."""
+    _require_mergeable(model)
+    head_settings = {key: value for key, value in settings.items() if key in heads.HEAD_KEYS}
+    if head_settings and isinstance(model, HeldWeights):
+        model = heads.under_its_head(model, adapter, head_settings)
+    base = Base(model, adapter)
+    fitting = Fitting(base, adapter, converts_any_dtype=converts_any_dtype)
+    report = Report(fitting.fates)
+    report.require_clean(
+        adapter.checkpoint.place, f"does not fit {model.source.where}:", _advice(base, adapter, report)
+    )
+    tying.require_ties_known(base, fitting.edits, adapter)
+
+    asked_tie = (model.source.options.set | settings).get(TIED)
+    edits, checks, parted = tying.settle(base, fitting.edits, adapter.settings, trained_untied=asked_tie is False)
+    changes: dict[str, Any] = {}
+    apart: list[str] = []
+    notes = _notes(base, adapter, fitting.edits)
+    if parted and asked_tie:
+        checks += [_still_equal(base, name, edits, adapter) for name in parted]
+        edits |= {name: edits[base.ties[name]] for name in parted}
+    elif parted or (asked_tie is False and TIED in settings):
+        changes, apart = tying.untied(base, edits, adapter)
+        notes.append(f"Untied, so that each has its own values: {', '.join(apart)}")
+    tensors, sizes = vocabulary.resized(base, _applied(base, edits, apart), adapter)
+    if "text_config" in changes and "text_config" in sizes:
+        sizes["text_config"] |= {TIED: False}
+
+    model = replace(
+        model,
+        tensors=_with_whole_names(base, tensors),
+        report=model.report.then(report),
+        checks=[*model.checks, *checks],
+        notes=[*model.notes, *notes],
+        merge=Merge(adapter=adapter, changed=len(fitting.edits), resizes=bool(sizes)),
+    )
+    return _with_config(model, changes | sizes, settings)
+
+
+def _require_mergeable(model: Model) -> None:
+    where = model.source.where
+    if isinstance(model, LibraryFolder) and model.library.loader is Loader.PEFT:
+        raise SourceError(
+            where, "is itself an adapter", "Name the base model as the source, and the adapter as --lora."
+        )
+    if model.source.quantized:
+        cause = "is quantized, and an adapter can be added only to plain values"
+        raise SourceError(where, cause, "Give --dtype to dequantize it in the same pass, or name the unquantized base.")
+
+
+def _advice(base: Base, adapter: Adapter, report: Report) -> str:
+    if report.unreadable:
+        return WITH_PEFT
+    unplaced = [*report.unexpected, *report.wrong_shape]
+    if unplaced and (advice := heads.advice_on_head(base, adapter, unplaced)):
+        return advice
+    named = adapter.settings.base_model_name_or_path
+    return "Name the model that it was trained on as the source." + (
+        f" Its config calls that {named}." if named else ""
+    )
+
+
+def _after(base: Base, name: str, edits: dict[str, Edit], tensors: dict[str, Recipe]) -> Recipe:
+    """The values of a tensor that is stored whole, under its own name or under one that it is tied to."""
+    slot = base.slot(name)
+    assert slot is not None
+    assert slot.stored is not None
+    return edited(tensors[slot.stored], edits.get(name, Edit()))
+
+
+def _applied(base: Base, edits: dict[str, Edit], apart: list[str]) -> dict[str, Recipe]:
+    """The stored tensors after the edits, with those `apart` that were only ties."""
+    before = base.model.tensors
+    tensors = dict(before)
+    for name, edit in edits.items():
+        slot = base.placing.slot(name)
+        if slot and slot.stored:
+            tensors[slot.stored] = edited(tensors[slot.stored], edit)
+        elif slot:
+            tensors |= edited_shares(tensors, slot, edit)
+    # A tied pair may be stored under the copy's name alone.
+    for name in dict.fromkeys(each for copy in apart for each in (base.ties[copy], copy)):
+        if base.placing.slot(name) is None:
+            stored = base.placing.stored_name(name) or name
+            tensors[stored] = replace(_after(base, name, edits, before), name=stored)
+    return tensors
+
+
+def _still_equal(base: Base, name: str, edits: dict[str, Edit], adapter: Adapter) -> Check:
+    copy, original = (
+        replace(_after(base, each, edits, base.model.tensors), name=each) for each in (name, base.ties[name])
+    )
+    cause = f"differs from {original.name} once the adapter is merged, so the two cannot stay tied"
+    advice = f"Leave out --set {TIED}=true, and choose a target that has room for a head of its own."
+    if copy.shape != original.shape:
+        raise ConfigError(adapter.checkpoint.place, f"{name} {cause}", advice)
+    return Check("equal", copy, original, cause=cause, advice=advice)
+
+
+def _with_whole_names(base: Base, tensors: dict[str, Recipe]) -> dict[str, Recipe]:
+    """A head that is added needs the base model's prefix on the other names, or transformers 4 passes over it."""
+    prefix, before = base.placing.lacking_prefix, base.model.tensors
+    if not prefix or tensors.keys() == before.keys():
+        return tensors
+    names = {name: prefix + name if name in before else name for name in tensors}
+    return {names[name]: replace(recipe, name=names[name]) for name, recipe in tensors.items()}
+
+
+def _with_config(model: Model, changes: dict[str, Any], settings: dict[str, Any]) -> Model:
+    """The model, with these keys changed wherever it keeps its config."""
+    entries = {key: Value(value, "the adapter") for key, value in changes.items()}
+    if isinstance(model, HeldWeights) and model.document is not None:
+        of_the_head = (key for key in heads.HEAD_KEYS if model.document.get(key) != model.config.get(key))
+        entries |= {key: Value(model.document.get(key), "the adapter") for key in of_the_head}
+    config = model.config.with_values(entries)
+    for key, value in settings.items():
+        if config.get(key) != value and not (key == TIED and key not in config):
+            cause = f"{key} = {value}, but the base and the adapter give {config.get(key)}"
+            raise ConfigError("--set", cause, "Leave it out, or mend the value.")
+    model = replace(model, config=config.with_values({key: as_set(value) for key, value in settings.items()}))
+    if isinstance(model, HeldWeights):
+        ties = {copy: original for copy, original in model.ties.items() if copy not in model.tensors}
+        return replace(model, document=model.document and model.document | changes | settings, ties=ties)
+    if isinstance(model, KnownModel):
+        return replace(model, document=model.document and model.document | changes)
+    return model
+
+
+def _notes(base: Base, adapter: Adapter, edits: dict[str, Edit]) -> list[str]:
+    notes = list(adapter.checkpoint.notes)
+    if named := adapter.settings.base_model_name_or_path:
+        notes.append(f"The adapter names its base {named}. Only shapes show that the source is that model.")
+    adapted = {skeleton(name) for name, edit in edits.items() if edit.product}
+    alike = (name for name in base.placing.names if name not in edits and skeleton(name) in adapted)
+    passed = [name for name in alike if adapter.settings.targets(name.removesuffix(".weight"))]
+    passed = [name for name in passed if not base.placing.is_draft_layer(name)]
+    why = "Check that the base is not deeper than the adapter's. It targets these, and has nothing for them"
+    return notes + [f"{why}: {line}" for line in fold((name, "") for name in passed)]

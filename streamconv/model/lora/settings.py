@@ -1,0 +1,166 @@
+"""adapter_config.json: what the merge needs of it, and the refusal of all that it cannot honour."""
+
+import json
+import re
+from collections.abc import Collection
+from functools import cached_property
+from math import sqrt
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from streamconv.core.files import File
+from streamconv.errors import ConfigError
+from streamconv.storage.documents import read_document
+
+WITH_PEFT = "Merge it with PEFT's merge_and_unload(), and convert that."
+_SAVE_AGAIN = "Mend the file, or save the adapter again."
+_Rank = Annotated[int, Meta(gt=0, lt=1 << 31)]
+_Alpha = Annotated[float, Meta(gt=-1e30, lt=1e30)]
+_Rows = list[Annotated[int, Meta(ge=0, lt=1 << 40)]]
+
+_PLAIN_STARTS = ("true", "false", "gaussian", "orthogonal", "eva", "mica", "nora")
+_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "astra", "lora_ga")
+# Records, and what matters only to training. The initialisations' own settings count through `init_lora_weights`.
+_INERT = {
+    *("auto_mapping", "revision", "inference_mode", "lora_dropout", "bias", "layers_pattern", "runtime_config"),
+    *("megatron_core", "qalora_group_size", "merge_weights", "modules_to_tie", "target_modules_to_tie"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
+}
+_BY_INPUT = "makes the adapter's effect depend on the input, so no weights can hold it"
+_VARIANT = "is a variant of LoRA with other arithmetic"
+_UNMERGEABLE = {
+    "alora_invocation_tokens": _BY_INPUT,
+    "arrow_config": _BY_INPUT,
+    "layer_replication": "adds layers to the model",
+    **dict.fromkeys(("use_qalora", "use_bdlora", "kasa_config", "megatron_config", "enable_lora"), _VARIANT),
+    **dict.fromkeys(("monteclora_config", "velora_config"), _VARIANT),
+}
+# A repeated group that itself repeats or chooses, or a row of repeats: matching either can take for ever.
+_SLOW_PATTERN = re.compile(r"[*+?|}][^(]*\)[*+{]|([*+][^*+|]*){6}")
+
+
+class Settings(Struct, frozen=True, dict=True):
+    """Under PEFT's keys, and with its defaults."""
+
+    r: _Rank = 8
+    lora_alpha: _Alpha = 8
+    rank_pattern: dict[str, _Rank] = {}
+    alpha_pattern: dict[str, _Alpha] = {}
+    use_rslora: bool = False
+    use_dora: bool = False
+    lora_bias: bool = False
+    fan_in_fan_out: bool = False
+    ensure_weight_tying: bool = False
+    modules_to_save: list[str] = []
+    trainable_token_indices: _Rows | dict[str, _Rows] = []
+    target_parameters: list[str] = []
+    target_modules: str | list[str] = []
+    exclude_modules: str | list[str] = []
+    layers_to_transform: int | list[int] | None = None
+    task_type: str = ""
+    peft_version: str = ""
+    base_model_name_or_path: str = ""
+
+    def rank(self, module: str) -> int:
+        return next((rank for pattern, rank in self._ranks if pattern.fullmatch(module)), self.r)
+
+    def scale(self, module: str) -> float:
+        alpha = next((alpha for pattern, alpha in self._alphas if pattern.fullmatch(module)), self.lora_alpha)
+        rank = self.rank(module)
+        return alpha / (sqrt(rank) if self.use_rslora else rank)
+
+    def saves(self, name: str) -> bool:
+        """Whether the tensor lies in a module of which PEFT trained a copy."""
+        return any(f"{module}." in name for module in self.modules_to_save)
+
+    def targets(self, module: str) -> bool:
+        """Whether PEFT would surely have adapted a module of this name, had the model had one."""
+        if self.exclude_modules or self.layers_to_transform is not None:
+            return False
+        if isinstance(self.target_modules, list):
+            return any(f".{module}".endswith(f".{target}") for target in self.target_modules)
+        if self.target_modules == "all-linear":
+            return True
+        return _is_usable(self.target_modules) and bool(re.fullmatch(self.target_modules, module))
+
+    def targets_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{target}") for target in self.target_parameters)
+
+    def token_rows(self, module: str) -> list[int]:
+        indices = self.trainable_token_indices
+        if isinstance(indices, list):
+            return indices
+        return next((rows for ending, rows in indices.items() if module.endswith(ending)), [])
+
+    @cached_property
+    def _ranks(self) -> list[tuple[re.Pattern[str], int]]:
+        return [(_for_modules(key), rank) for key, rank in self.rank_pattern.items()]
+
+    @cached_property
+    def _alphas(self) -> list[tuple[re.Pattern[str], float]]:
+        return [(_for_modules(key), alpha) for key, alpha in self.alpha_pattern.items()]
+
+
+def read_settings(file: File, ignored: Collection[str]) -> Settings:
+    """`ignored` are the keys of --ignore-key."""
+    values = {key: value for key, value in read_document(file).items() if value is not None}
+    _require_lora(file, values.pop("peft_type", None))
+    _require_plain_start(file, values.pop("init_lora_weights", True))
+    for key, value in values.items():
+        if key in Settings.__struct_fields__ or key in _INERT or value is False or value in ("", [], {}):
+            continue
+        shown = f"{key} = {json.dumps(value, default=str)[:80]}"
+        if key in _UNMERGEABLE:
+            raise ConfigError(file, f"{shown} {_UNMERGEABLE[key]}", "Load the adapter on its base with PEFT.")
+        if key not in ignored:
+            cause = f"{shown} is unknown to streamconv, and may change what the adapter computes"
+            raise ConfigError(file, cause, f"{WITH_PEFT} If the key changes nothing, give --ignore-key {key}")
+    try:
+        settings = msgspec.convert(values, Settings, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ConfigError(file, f"is damaged: {error}", _SAVE_AGAIN) from None
+    for pattern in (*settings.rank_pattern, *settings.alpha_pattern):
+        if not _is_usable(pattern):
+            cause = f"the pattern {pattern[:80]} is no regular expression, or one that could take too long to match"
+            raise ConfigError(file, cause, "Name the modules plainly in rank_pattern and alpha_pattern.")
+    return settings
+
+
+def _require_lora(file: File, peft_type: Any) -> None:
+    if peft_type is None:
+        raise ConfigError(file, "has no peft_type, so PEFT did not write it", "Name an adapter that PEFT saved.")
+    if str(peft_type).upper() != "LORA":
+        advice = f"{WITH_PEFT} A method that learns a prompt has nothing to merge."
+        raise ConfigError(file, f"peft_type is {peft_type}, and only LORA can be merged", advice)
+
+
+def _require_plain_start(file: File, start: Any) -> None:
+    name = str(start).lower()
+    if name in _PLAIN_STARTS:
+        return
+    if not name.startswith(_STARTS_THAT_CHANGE_THE_BASE):
+        cause = f"init_lora_weights = {start} is unknown to streamconv, and may have changed the base"
+        raise ConfigError(file, cause, WITH_PEFT)
+    cause = f"init_lora_weights = {start} changed the base, so the adapter cannot be added to the original weights"
+    if name == "loftq":
+        raise ConfigError(file, cause, WITH_PEFT)
+    advice = "Save it with path_initial_model_for_weight_conversion, which gives an ordinary adapter."
+    raise ConfigError(file, cause, advice)
+
+
+def _for_modules(pattern: str) -> re.Pattern[str]:
+    """It must cover a module's path to its end, from its start or from after a dot."""
+    return re.compile(rf"(.*\.)?({pattern})")
+
+
+def _is_usable(pattern: str) -> bool:
+    if len(pattern) > 1024 or _SLOW_PATTERN.search(pattern):
+        return False
+    try:
+        re.compile(pattern)
+        _for_modules(pattern)
+    except (re.error, RecursionError, OverflowError):
+        return False
+    return True

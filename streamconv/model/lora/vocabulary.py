@@ -1,0 +1,65 @@
+"""A vocabulary that an adapter has resized."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from streamconv.core import reshaping
+from streamconv.core.report import Fate, Report, fated
+from streamconv.core.tensors import Recipe
+from streamconv.model import catalogue
+from streamconv.model.lora.adapter import Adapter
+from streamconv.model.lora.base import VOCABULARY, Base, is_in_a_layer
+
+_LOGITS_BIAS = "final_logits_bias"  # a buffer of BART and its like, which resizing pads with zeros
+_SAVE_BOTH = "Save it with save_embedding_layers=True, or with the embedding and the head in modules_to_save."
+
+
+def resized(base: Base, tensors: dict[str, Recipe], adapter: Adapter) -> tuple[dict[str, Recipe], dict[str, Any]]:
+    """The merged tensors, all of one vocabulary; and the config's keys that change with its size."""
+    before = base.model.tensors
+    changed = [name for name, recipe in tensors.items() if name in before and recipe.shape != before[name].shape]
+    if not changed:
+        changed = [name for name in tensors if name not in before and _was_resized(base, name, tensors[name])]
+    if not changed:
+        return tensors, {}
+    new = tensors[changed[0]].shape[0]
+    old = before[changed[0]].shape[0] if changed[0] in before else base.vocabulary_size
+    tensors = tensors | {name: _padded(each, new) for name, each in tensors.items() if name.endswith(_LOGITS_BIAS)}
+    config = _with_size(base.config, old, new)
+
+    left = [name for name, recipe in tensors.items() if old in recipe.shape and not is_in_a_layer(name)]
+    left = [name for name in left if tensors[name].shape[0] != new]
+    if left and base.placing.knows_class:  # another size may happen to equal the vocabulary's
+        shapes = {name: recipe.shape for name, recipe in tensors.items()}
+        fit = catalogue.fit(config | {"architectures": [base.model_class]}, shapes, library=True, quantized=False)
+        left = [name for name in left if fit is None or name in fit.wrong_shape]
+    left += [name for name in changed if tensors[name].shape[0] != new]
+    report = Report(fated(Fate.WRONG_SHAPE, {name: f"would be {list(tensors[name].shape)}" for name in left}))
+    cause = f"resizes {changed[0]} to {new:,} rows, but not all that depends on the vocabulary:"
+    report.require_clean(adapter.checkpoint.place, cause, _SAVE_BOTH)
+    return tensors, {key: value for key, value in config.items() if value != base.config[key]}
+
+
+def _was_resized(base: Base, stored: str, recipe: Recipe) -> bool:
+    """For a tensor that the base had only as a tie."""
+    slot = base.slot(base.placing.name_of(stored) or stored)
+    return slot is not None and slot.shape != recipe.shape
+
+
+def _padded(bias: Recipe, size: int) -> Recipe:
+    column = bias.transposed()
+    missing = size - column.shape[0]
+    if missing <= 0:
+        return reshaping.rows(column, 0, size).transposed()
+    zeros = replace(column, shape=(missing, 1), parts=(), zeros=missing)
+    return reshaping.with_rows(column, {column.shape[0]: zeros}).transposed()
+
+
+def _with_size(config: dict[str, Any], old: int | None, new: int) -> dict[str, Any]:
+    changed = dict(config)
+    if old is not None and config.get(VOCABULARY) == old:
+        changed[VOCABULARY] = new
+    if isinstance(config.get("text_config"), dict):
+        changed["text_config"] = _with_size(config["text_config"], old, new)
+    return changed
