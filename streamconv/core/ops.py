@@ -7,7 +7,7 @@ from typing import TypeVar, overload
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import DType
-from streamconv.core.tensors import Array, Computed, Floats, Need, Op, Stored, Tensor
+from streamconv.core.tensors import Array, Computed, Floats, Need, Op, Recipe, Stored, Tensor
 from streamconv.core.views import Box, Shape
 
 _T = TypeVar("_T")
@@ -73,3 +73,17 @@ class Slice(Op, frozen=True):
 
     def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
         out[...] = inputs[0].reshape(out.shape)
+
+
+class Assemble(Op, frozen=True):
+    """A tensor that is made of parts of others."""
+
+    recipe: Recipe
+
+    verb = "assemble"
+
+    def needs(self, box: Box, dtype: DType) -> list[Need]:
+        return [Need(self.recipe, box, dtype)]
+
+    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+        out[...] = inputs[0]

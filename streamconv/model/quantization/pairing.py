@@ -5,8 +5,9 @@ from math import prod
 
 from streamconv.core.dtypes import F8_E8M0
 from streamconv.core.ops import transposed
-from streamconv.core.report import Fate, Fates, Report
+from streamconv.core.report import Fate, Fates, Report, fated
 from streamconv.core.tensors import Computed, Stored, Tensor
+from streamconv.model.quantization.experts import stacked
 from streamconv.model.quantization.fitting import Companion, Fitter, Misfit, Weight, with_shape
 from streamconv.model.quantization.schemes import Scheme, is_packed
 
@@ -14,8 +15,9 @@ _COMPANION = re.compile(
     r"(_scale_inv|weight_(scale(_2)?|global_scale|zero_point|g_idx|shape)|qscale_weight|pre_quant_scale"
     r"|_proj_(scales?|scale_2|zero_point)|svdquant_lora_[ab])$"
 )
-_OF_ACTIVATIONS = re.compile(r"[._]((in|out)put_(scale(_ub)?|global_scale|zero_point)|activation_scale)$")
-_OF_THE_CACHE = re.compile(r"\.(([qkv]|kv|prob)_(scale|global_scale|zero_point)|qscale_act)$|\.([kv])_proj\.\4_bias$")
+_OF_ACTIVATIONS = re.compile(r"(\.|_proj_)((in|out)put_(scale(_ub)?|global_scale|zero_point)|activation_scale)$")
+_OF_THE_CACHE = re.compile(r"\.([qkv]|kv|prob)_(scale|global_scale|zero_point)$")
+_OF_NO_MODEL = (".qscale_act", ".k_proj.k_bias", ".v_proj.v_bias")  # Mistral's, and ModelOpt's for the cache
 _OF_A_QUANTIZER = re.compile(r"^weight_|scale|zero|quant|smooth")
 _USED = Fate.DROPPED, "folded into its weight"
 FOR_ACTIVATIONS = Fate.DROPPED, "it serves quantized activations, and there are none now"
@@ -55,7 +57,8 @@ def dequantized(where: object, tensors: dict[str, Tensor], scheme: Scheme) -> tu
     report = Report(fates | faults)
     cause = f"its quantized weights ({scheme.name}) and their scales do not pair up:"
     report.require_clean(where, cause, "Check that no shard is left out, and that the config is theirs.")
-    return result, report
+    result, gone = stacked(result, scheme.model_types)
+    return result, report.then(Report(fated(Fate.MAPPED, gone)))
 
 
 def _holds_codes(name: str, tensor: Stored) -> bool:
@@ -120,9 +123,11 @@ def _dequantized(weight: Weight, fitter: Fitter) -> Computed:
 def _fate_of_other(name: str, tensor: Tensor, modules: set[str], tensors: dict[str, Tensor]) -> tuple[Fate, str] | None:
     """Of a tensor that no weight has taken. None if it is the model's own. `modules` have a quantized weight."""
     module, _, leaf = name.rpartition(".")
-    if _OF_ACTIVATIONS.search(name) and (module in modules or f"{module}.weight" in tensors):
+    # Some classes have a `q_scale` of their own, with a value for each channel. A quantizer's has one, or one a head.
+    is_small = tensor.shape[-1:] in ((), (1,))
+    if _OF_ACTIVATIONS.search(name) and (module in modules or (is_small and f"{module}.weight" in tensors)):
         return FOR_ACTIVATIONS
-    if _OF_THE_CACHE.search(name):
+    if (is_small and _OF_THE_CACHE.search(name)) or name.endswith(_OF_NO_MODEL):
         return FOR_ACTIVATIONS
     if _COMPANION.search(name) or tensor.dtype == F8_E8M0:
         return _LEFT_OVER

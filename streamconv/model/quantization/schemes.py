@@ -11,6 +11,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.tensors import Tensor
 from streamconv.errors import ConfigError, SourceError
 from streamconv.model.quantization.writers import Form, Unsupported, forms_of, name_of
+from streamconv.model.saved_configs import model_types_in
 from streamconv.storage.documents import read_document
 
 KEY = "quantization_config"
@@ -30,6 +31,7 @@ class Scheme(Struct, frozen=True):
     name: str
     forms: tuple[Form, ...] = ()  # that its weights may have
     obstacle: str | None = None  # why it cannot be dequantized
+    model_types: frozenset[str] = frozenset()  # that its config names
 
     def refusal(self, where: object, change: str) -> SourceError:
         cause = f"is quantized ({self.name}), and {change} would part its values from their scales"
@@ -53,9 +55,10 @@ def scheme(config: dict[str, Any] | None, checkpoint: Checkpoint) -> Scheme | No
         return Scheme(sign, obstacle=_NO_SETTINGS) if sign else None
     name = ", ".join(dict.fromkeys(map(name_of, declared)))
     try:
-        return Scheme(name, tuple(dict.fromkeys(form for settings in declared for form in forms_of(settings))))
+        forms = dict.fromkeys(form for settings in declared for form in forms_of(settings))
     except Unsupported as unsupported:
         return Scheme(name, obstacle=f"streamconv cannot dequantize {unsupported}.")
+    return Scheme(name, tuple(forms), model_types=frozenset(model_types_in(config or {})))
 
 
 def undeclared(
