@@ -6,7 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from bench import clusters, conversions, experts, figures, kills, zero
+from bench import clusters, conversions, dequantizing, experts, figures, kills, zero
 from bench.harness import Workspace
 
 SUITES = {
@@ -19,6 +19,7 @@ SUITES = {
     "evicted": figures.evicted,
     "plan-700gb": figures.plan_700gb,
     "plan-235b": experts.plan_235b,
+    "plan-kimi-k2": dequantizing.plan_kimi_k2,
     "zero3": zero.zero3,
     "zero3-many-ranks": zero.many_ranks,
     "clusters": clusters.figures,

@@ -40,6 +40,9 @@ JOBS = {
     "master-weights": Job("llmc-run", "--master-weights"),
     "dcp": Job("dcp", "--set tie_word_embeddings=true", None, ("dcp_to_torch_save",)),
     "fp8-to-bf16": Job("fp8", "--dtype bfloat16", 2.0, ("torch-fp8",)),
+    **{
+        f"{name}-to-bf16": Job(name, "--dtype bfloat16", 2.0) for name in ("int4", "int4-zero-points", "mxfp4", "nvfp4")
+    },
     "megatron-experts": Job("megatron-experts", "", 1.2),
 }
 RUN_FOLDERS = ("llmc-run", "megatron-experts")
