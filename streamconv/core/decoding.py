@@ -11,7 +11,7 @@ import numpy as np
 from streamconv.core.dtypes import DType
 from streamconv.core.quantized import Coding, Dequantize, Unpack
 from streamconv.core.tensors import Array, Floats, first_file
-from streamconv.core.views import Box, whole
+from streamconv.core.views import Box, box_shape, whole
 from streamconv.errors import DataError
 
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -60,14 +60,20 @@ class _Codes:
         places = np.arange(first, end, self._bits) - first // 8 * 8
         return np.asarray(words.take(places // 8, axis=-1) >> (places % 8).astype(np.uint16), np.uint8)
 
-    def looked_up(self, table: Array, indices: Array, piece: Box) -> Array:
-        """The piece's elements, from a table that has a row for each index."""
-        found = table.take(indices, axis=0, mode="wrap")  # the one mode that skips the bounds check
+    def look_up(self, out: Array, table: Array, indices: Array, piece: Box) -> None:
+        """Write the piece's elements, from a table that has a row for each index."""
         start, stop = piece[-1]
-        return found.reshape(*indices.shape[:-1], -1)[..., start % self.in_a_byte :][..., : stop - start]
+        # "wrap" is the one mode that skips the bounds check.
+        if out.flags.c_contiguous and start % self.in_a_byte == stop % self.in_a_byte == 0:
+            table.take(indices, axis=0, mode="wrap", out=out.reshape(*indices.shape, self.in_a_byte))
+        else:
+            rows = table.take(indices, axis=0, mode="wrap").reshape(*indices.shape[:-1], -1)
+            out[...] = rows[..., start % self.in_a_byte :][..., : stop - start]
 
     def values(self, piece: Box) -> Array:
-        return self.looked_up(self.byte_values, self.bytes(piece), piece)
+        values = np.empty(box_shape(piece), np.float32)
+        self.look_up(values, self.byte_values, self.bytes(piece), piece)
+        return values
 
 
 def _values(coding: Coding, dtype: DType, floats: Floats) -> Array:
@@ -127,7 +133,11 @@ class _Blocks:
                     entries = entries.take(self._groups[start:stop], axis=-1)
                     continue
                 start, stop, side = start // in_a_byte, -(-stop // in_a_byte), side // in_a_byte
-            if side > 1 and entries.shape[axis] > 1:
+            if side == 1 or entries.shape[axis] == 1:
+                continue
+            if start % side == stop % side == 0:
+                entries = entries.repeat(side, axis=axis)
+            else:
                 edges = np.arange(start // side, -(-stop // side) + 1) * side
                 entries = entries.repeat(np.diff(edges.clip(start, stop)), axis=axis)
         return entries
@@ -178,13 +188,16 @@ def _look_up(out: Array, box: Box, codes: _Codes, blocks: _Blocks, scales: Array
     start_of = _table_starts(scales)
     for at, piece in floats.pieces(box):
         starts = blocks.spread(start_of(blocks.of(blocks.scales, piece)), piece, codes.in_a_byte)
-        out[at] = codes.looked_up(rows, starts + codes.bytes(piece), piece)
+        indices = codes.bytes(piece).astype(starts.dtype)  # adding the bytes as they are takes twice as long
+        indices += starts
+        codes.look_up(out[at], rows, indices, piece)
 
 
 def _table_starts(scales: Array) -> Callable[[Array], Array]:
     """From stored scales to the first rows of their tables. `scales` are those that have one, in order."""
+    firsts = (np.arange(len(scales)) * 256).astype(np.uint16 if len(scales) <= 256 else np.uint32)
     if scales.itemsize > 2:
-        return lambda stored: np.searchsorted(scales, stored) * 256
-    starts = np.zeros(int(scales[-1]) + 1, np.intp)
-    starts[scales] = np.arange(len(scales)) * 256
-    return starts.take
+        return lambda stored: firsts[np.searchsorted(scales, stored)]
+    by_bits = np.zeros(int(scales[-1]) + 1, firsts.dtype)
+    by_bits[scales] = firsts
+    return by_bits.take

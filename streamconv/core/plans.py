@@ -12,7 +12,7 @@ from streamconv.core.file_names import WeightNames
 from streamconv.core.files import File, Place
 from streamconv.core.ops import Transpose
 from streamconv.core.report import Report
-from streamconv.core.tensors import Check, Computed, Part, Recipe, Stored, Tensor
+from streamconv.core.tensors import Check, Computed, Part, Recipe, Stored, Tensor, first_file
 from streamconv.core.views import row_major
 from streamconv.support.text import MiB
 
@@ -127,7 +127,8 @@ def inputs_to_spool(recipe: Recipe, budget: Budget) -> list[Stored]:
     if recipe.nbytes <= budget.tile:
         return []
     computed = (part for part in recipe.parts if isinstance(part.tensor, Computed))
-    found = (each for part in computed for each in _read_across(part.tensor, is_transposed(part)))
+    remote = (part for part in computed if first_file(part.tensor).remote)
+    found = (each for part in remote for each in _read_across(part.tensor, is_transposed(part)))
     return list(dict.fromkeys(each for each in found if each.chunks[0].file.remote))
 
 
