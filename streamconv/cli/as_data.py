@@ -11,7 +11,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.plans import Plan, is_transposed
 from streamconv.core.report import Fate, Report
 from streamconv.core.tensors import Computed, Part, Recipe, Stored, Tensor
-from streamconv.core.views import Axis, Pair, View, clip, compose
+from streamconv.core.views import Axis, Pair, View, clip
 
 if TYPE_CHECKING:  # the verbs import numpy, which printing a plan must not wait for
     from streamconv.inference.sampling import Sample
@@ -144,7 +144,8 @@ def part_of(recipe: Recipe, part: Part) -> dict[str, Any]:
 def _start(tensor: Tensor | Recipe, pair: Pair) -> tuple[str | None, int | None]:
     """The file and the offset of the first element that is read."""
     if isinstance(tensor, Recipe):
-        pieces = ((part.tensor, piece) for part in tensor.parts for piece in compose(pair, part.pair))
+        box = pair.source.box
+        pieces = ((part.tensor, piece.swapped()) for part in tensor.parts for piece in clip(part.pair.swapped(), box))
         return next((_start(*found) for found in pieces), (None, None))
     if isinstance(tensor, Computed):
         first = tensor.op.needs(pair.source.box, tensor.dtype)[0]

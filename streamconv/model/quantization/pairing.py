@@ -129,7 +129,7 @@ def _fate_of_other(name: str, tensor: Tensor, modules: set[str], tensors: dict[s
         return FOR_ACTIVATIONS
     if (is_small and _OF_THE_CACHE.search(name)) or name.endswith(_OF_NO_MODEL):
         return FOR_ACTIVATIONS
-    if _COMPANION.search(name) or tensor.dtype == F8_E8M0:
+    if _COMPANION.search(name) or leaf == "weight_packed" or tensor.dtype == F8_E8M0:
         return _LEFT_OVER
     if module in modules and _OF_A_QUANTIZER.search(leaf):
         return _UNKNOWN

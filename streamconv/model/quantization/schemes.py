@@ -88,14 +88,14 @@ def _without(config: dict[str, Any], keys: set[str]) -> dict[str, Any]:
     return {key: _without(value, keys) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
-def _declared(config: dict[str, Any] | None) -> Iterator[Any]:
-    """The settings of each quantizer that the config names, at any depth."""
+def _declared(config: dict[str, Any] | None, *, is_inner: bool = False) -> Iterator[Any]:
+    """The settings of each quantizer that the config names: at its top, in a section, or in a deeper model's config."""
     for key, value in (config or {}).items():
-        if key not in _KEYS:
-            if isinstance(value, dict):
-                yield from _declared(value)
-        elif value:
-            yield value
+        if key in _KEYS:
+            if value:
+                yield value
+        elif isinstance(value, dict) and (not is_inner or "model_type" in value):
+            yield from _declared(value, is_inner=True)
 
 
 def _declared_beside(checkpoint: Checkpoint) -> Iterator[Any]:
