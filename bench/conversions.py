@@ -12,9 +12,13 @@ class Job(NamedTuple):
     peers: tuple[str, ...] = ()
     cached: bool = True
 
+    def arguments(self, source):
+        return [option.format(source=source) for option in self.options.split()]
+
 
 BOTH = ("torch-cast", "transformers")
 SMALL = "--max-memory 64MiB --tokenizer none"
+LORA = "--lora {source}/adapter"
 JOBS = {
     "llmc-to-hf": Job("llmc-1600", "", 1.2, ("torch-llmc", "transformers-llmc")),
     "llmc-to-hf-64MiB": Job("llmc-1600", SMALL, 1.6),
@@ -43,6 +47,10 @@ JOBS = {
     **{
         f"{name}-to-bf16": Job(name, "--dtype bfloat16", 2.0) for name in ("int4", "int4-zero-points", "mxfp4", "nvfp4")
     },
+    "lora": Job("lora", LORA, 2.0, ("peft",)),
+    "lora-256": Job("lora-256", LORA),
+    "lora-256-64MiB": Job("lora-256", f"{LORA} {SMALL}"),
+    "dora": Job("dora", LORA, None, ("peft",)),
     "megatron-experts": Job("megatron-experts", "", 1.2),
 }
 RUN_FOLDERS = ("llmc-run", "megatron-experts")
@@ -62,7 +70,8 @@ def memory(space, name, job, results):
 
 def measure(space, name, with_peers):
     job = JOBS[name]
-    source, options = space.input(job.input), job.options.split()
+    source = space.input(job.input)
+    options = job.arguments(source)
     results = [space.convert(source, *options, keep=True)]  # untimed: it shows which side is the larger
     space.out.rename(space.reference)
     # A run folder is mostly optimizer state that nothing reads, so there too the output is what gets copied.
@@ -94,7 +103,9 @@ def peer(space, kind, source, options=()):
 def budgets(space):
     """What CI judges: memory, on every path that has a figure for it, under a 1 GiB limit on address space."""
     limited = ["sh", "-c", 'ulimit -v 1048576 && exec "$@"', "sh"]
-    for name in ("llmc-to-hf", "llmc-to-hf-64MiB", "llmc-to-hf-no-mmap", "llmc-to-hf-12288", "llmc-to-hf-12288-64MiB"):
+    transposes = ("llmc-to-hf", "llmc-to-hf-64MiB", "llmc-to-hf-no-mmap", "llmc-to-hf-12288", "llmc-to-hf-12288-64MiB")
+    for name in (*transposes, "lora-256", "lora-256-64MiB"):
         job = JOBS[name]
-        result = space.convert(space.input(job.input), *job.options.split(), prefix=limited)
+        source = space.input(job.input)
+        result = space.convert(source, *job.arguments(source), prefix=limited)
         yield memory(space, f"{name}, ulimit -v", job, [result]) | {"seconds": result.seconds}

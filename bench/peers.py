@@ -108,6 +108,14 @@ def torch_fp8(source, out, dtype):
     save_file(state, out)
 
 
+def peft(source, out, dtype):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    PeftModel.from_pretrained(base, source / "adapter").merge_and_unload().save_pretrained(out)
+
+
 def dcp_to_torch_save(source, out, dtype):
     from torch.distributed.checkpoint import format_utils
 

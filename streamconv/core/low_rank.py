@@ -126,6 +126,21 @@ class ScaledSum(Op, frozen=True):
         out[...] = floats.rounded(sums)
 
 
+class Scaled(Op, frozen=True):
+    base: Recipe
+    factor: float
+
+    verb = "scale"
+
+    def needs(self, box: Box, dtype: DType) -> list[Need]:
+        return [Need(self.base, box, F32)]
+
+    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+        values = inputs[0].view("f4")
+        values *= self.factor
+        out[...] = floats.rounded(values)
+
+
 class _Gains:
     """One op's gains. Every band needs them, so the first worker to come works them out for all."""
 

@@ -1,12 +1,13 @@
 """Stored tensors as a loaded model has them: under its names in memory, joined or split, and tied."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from streamconv.architectures.tables import HEAD
 from streamconv.core.config import TIED
 from streamconv.core.views import Shape
+from streamconv.model.catalogue.assembly import Assembly
 from streamconv.model.catalogue.excuses import Excuses
 from streamconv.model.catalogue.judge import assemble
 from streamconv.model.catalogue.naming import Landing, Naming
@@ -121,20 +122,25 @@ class Placing:
         experts = (len(lengths),) if fusion.stacks else ()
         return Slot((*experts, max(lengths.values()), *shape[1:]), None, tuple(shares))
 
-    def ties(self, config: Mapping[str, Any], *, if_open: bool) -> dict[str, str]:
-        """Each tensor in memory that this config ties to another, and that other.
+    def ties(self) -> dict[str, str]:
+        """Each tensor in memory that is tied to another, and that other. One that may be and is not stored, is."""
+        return self._ties(self._model, lambda copy, holds: bool(holds) or copy not in self._sources)
 
-        Where the catalogue cannot tell, a tensor is tied if it is not stored, and else as `if_open` says.
-        """
+    def ties_under(self, config: Mapping[str, Any]) -> dict[str, str]:
+        """Those that another config might tie."""
         model = assemble(self._model.name, config) if self._model else None
+        return self._ties(model, lambda _, holds: holds is not False)
+
+    @staticmethod
+    def _ties(model: Assembly | None, counts: Callable[[str, bool | None], bool]) -> dict[str, str]:
         ties = {}
         for path, part in model.parts() if model else ():
             for tie in part.entry.ties:
-                copy, holds = path + tie.copy, decide(tie.holds, part.value)
+                holds = decide(tie.holds, part.value)
                 if tie.copy == HEAD and tie.holds is None and part.value(TIED) is False:
                     holds = False  # version 4 obeys the key even where 5 overrules it, as for T5
-                if holds or (holds is None and (if_open or copy not in self._sources)):
-                    ties[copy] = path + tie.original
+                if counts(path + tie.copy, holds):
+                    ties[path + tie.copy] = path + tie.original
         for copy in ties:
             for _ in ties:
                 ties[copy] = ties.get(ties[copy], ties[copy])

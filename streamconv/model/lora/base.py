@@ -21,7 +21,7 @@ class Base:
         asked = [f"{each.module}.weight" for each in contents.factors] + [each.name for each in contents.saved]
         shapes = {name: recipe.shape for name, recipe in model.tensors.items()}
         self.placing = Placing(self.model_class, self.config, shapes, asked)
-        self.ties = self.placing.ties(self.config, if_open=False)
+        self.ties = self.placing.ties()
 
     @property
     def vocabulary_size(self) -> int | None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from streamconv.core import reshaping
 from streamconv.core.dtypes import F32
-from streamconv.core.low_rank import LowRank, ScaledSum
+from streamconv.core.low_rank import LowRank, Scaled, ScaledSum
 from streamconv.core.tensors import Computed, Op, Part, Recipe
 from streamconv.core.views import Axis, Shape, View, identity, whole
 from streamconv.model.catalogue.placing import Share, Slot
@@ -41,6 +41,7 @@ class Edit(Struct, frozen=True, kw_only=True):
     tokens: Tokens | None = None
     product: Product | None = None
     addend: tuple[Recipe, float] | None = None  # to a bias, with its scale
+    factor: float = 1
 
     def shape(self, before: Shape) -> Shape:
         """That of the tensor after this edit."""
@@ -66,6 +67,8 @@ def edited(recipe: Recipe, edit: Edit, share: Share | None = None) -> Recipe:
     if edit.addend:
         addend, scale = edit.addend
         recipe = _computed(recipe, ScaledSum(_unrounded(recipe), _share_of(addend, share), scale))
+    if edit.factor != 1:
+        recipe = _computed(recipe, Scaled(recipe, edit.factor))
     return recipe
 
 

@@ -21,6 +21,12 @@ _CONV1D_MODELS = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transfo
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc2?)\.weight$")
 _TRANSPOSED_EXPERTS = {"gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter"}  # (experts, in, out)
 _BEFORE_PEFT_0_19 = re.compile(r"$|0\.([0-9]|1[0-8])\.")  # which took every stack for (experts, in, out)
+# Their embedding module multiplies what it looks up: Gemma's always, and the others' with `scale_embedding`.
+_ALWAYS_SCALED = {"gemma3_text", "gemma3n_text"}
+_SCALED_BY_CONFIG = {
+    *("bart", "bigbird_pegasus", "biogpt", "blenderbot", "m2m_100", "mbart", "nllb-moe", "pegasus_x", "plbart"),
+    *("seamless_m4t", "seamless_m4t_v2", "trocr", "xglm"),
+}
 
 
 class Fitting:
@@ -194,6 +200,11 @@ class Fitting:
             return f"its rank is beyond streamconv's limit of {HIGHEST_RANK:,}"
         if product.factors.magnitudes and (product.experts or (product.transposed and slot.shares)):
             return "DoRA's norms would span several stored tensors"
+        if product.factors.of_embedding and not self._settings.peft_version and self._scales_tokens(name):
+            return (
+                "this embedding is scaled, and PEFT scales its LoRA too only since 0.18, "
+                "but the adapter's config has no peft_version"
+            )
         if any(not recipe.dtype.floating for recipe in (product.factors.a, product.factors.b)):
             return "its factors are no floating-point numbers"
         for stored in [slot.stored] if slot.stored else [share.stored for share in slot.shares]:
@@ -203,6 +214,10 @@ class Fitting:
             if dtype not in CAST_TARGETS.values() and not self._converts_any_dtype:
                 return f"the base's weight is {dtype.name}, so give the sum a --dtype"
         return None
+
+    def _scales_tokens(self, name: str) -> bool:
+        is_asked = self._model_types & _SCALED_BY_CONFIG and self._base.config.get("scale_embedding")
+        return bool(is_asked or self._model_types & _ALWAYS_SCALED) and "position" not in name
 
     def _place_bias(self, product: Product) -> None:
         addend = product.factors.bias

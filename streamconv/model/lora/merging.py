@@ -17,28 +17,26 @@ from streamconv.model.lora.adapter import Adapter
 from streamconv.model.lora.base import VOCABULARY, Base
 from streamconv.model.lora.edits import Edit, edited, edited_shares
 from streamconv.model.lora.fitting import Fitting
-from streamconv.model.lora.settings import WITH_PEFT
 from streamconv.options import Options
-
-# What --set may say of the merged model, though it is not true of the base.
-_OF_THE_RESULT = (TIED, VOCABULARY, *heads.HEAD_KEYS)
 
 
 def with_adapter(
     base_with: Callable[[Options], Model], options: Options, adapter: Adapter, *, converts_any_dtype: bool
 ) -> Model:
-    """The merged model. `base_with` resolves the base: under all of --set if that fits it, and else under the rest."""
-    later = {key: value for key, value in options.set.items() if key in _OF_THE_RESULT}
-    try:
-        base = base_with(options)
-    except MismatchError:
-        if not later:
-            raise
-    else:
-        if not isinstance(base, HeldWeights) or later.get("architectures") in (None, [base.model_class]):
-            return _merged(base, adapter, {}, converts_any_dtype=converts_any_dtype)
-    base = base_with(replace(options, set={key: value for key, value in options.set.items() if key not in later}))
-    return _merged(base, adapter, later, converts_any_dtype=converts_any_dtype)
+    """The merged model. `base_with` resolves the base under given options.
+
+    --set may mend the base's config, or describe what the adapter makes of it. So the base is tried without the keys
+    of a head, then without its tie and vocabulary too, and last with them all.
+    """
+    of_the_head = {key: value for key, value in options.set.items() if key in heads.HEAD_KEYS}
+    of_the_result = of_the_head | {key: value for key, value in options.set.items() if key in (TIED, VOCABULARY)}
+    for later in (of_the_head, of_the_result) if of_the_result else ():
+        try:
+            base = base_with(replace(options, set={key: v for key, v in options.set.items() if key not in later}))
+        except MismatchError:
+            continue
+        return _merged(base, adapter, later, converts_any_dtype=converts_any_dtype)
+    return _merged(base_with(options), adapter, {}, converts_any_dtype=converts_any_dtype)
 
 
 def _merged(model: Model, adapter: Adapter, settings: dict[str, Any], *, converts_any_dtype: bool) -> Model:
@@ -64,8 +62,8 @@ def _merged(model: Model, adapter: Adapter, settings: dict[str, Any], *, convert
         checks += [_still_equal(base, name, edits, adapter) for name in parted]
         edits |= {name: edits[base.ties[name]] for name in parted}
     elif parted or (asked_tie is False and TIED in settings):
-        changes, apart = tying.untied(base, edits, adapter)
-        notes.append(f"Untied, so that each has its own values: {', '.join(apart)}")
+        edits, changes, apart, on_untying = tying.untied(base, edits, adapter)
+        notes += on_untying
     tensors, sizes = vocabulary.resized(base, _applied(base, edits, apart), adapter)
     if "text_config" in changes and "text_config" in sizes:
         sizes["text_config"] |= {TIED: False}
@@ -94,7 +92,7 @@ def _require_mergeable(model: Model) -> None:
 
 def _advice(base: Base, adapter: Adapter, report: Report) -> str:
     if report.unreadable:
-        return WITH_PEFT
+        return "Load the adapter on its base with the PEFT that trained it."
     unplaced = [*report.unexpected, *report.wrong_shape]
     if unplaced and (advice := heads.advice_on_head(base, adapter, unplaced)):
         return advice

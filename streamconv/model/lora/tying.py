@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from streamconv.architectures.tables import HEAD
 from streamconv.core.config import TIED
 from streamconv.core.tensors import Check, Recipe
 from streamconv.errors import ConfigError
@@ -17,15 +18,23 @@ from streamconv.model.saved_configs import model_types_in
 _TIE_KEYS = (TIED, "tie_embedding")
 # These scale the decoder's output only while their head is tied, so untying it would change the model.
 _SCALED_WHEN_TIED = {"t5", "mt5", "umt5", "longt5", "switch_transformers", "udop", "pop2piano"}
+_SCALES = "scale_decoder_outputs"  # how transformers 5 records that
 _EMBEDDING_OR_HEAD = re.compile(r"(embed_tokens|embeddings?|embed_in|wte|shared|lm_head)\.weight$")
 _TRAINED_UNTIED = f"If the adapter was trained on the base with its head untied, give --set {TIED}=false"
-_WITH_PEFT = "Load the adapter on its base with PEFT. PEFT's own merge would be wrong too."
+_WITH_PEFT = "No one set of weights computes the same. Load the adapter on its base with PEFT."
 
 
 class Settled(NamedTuple):
     edits: dict[str, Edit]  # with one for each member of a group that is touched
     checks: list[Check]
     parted: list[str]  # the tied names whose edit is no longer their original's
+
+
+class Untied(NamedTuple):
+    edits: dict[str, Edit]
+    changes: dict[str, Any]  # to the config
+    apart: list[str]  # the names that were only ties, and now have to be stored
+    notes: list[str]
 
 
 def settle(base: Base, edits: dict[str, Edit], settings: Settings, *, trained_untied: bool) -> Settled:
@@ -37,26 +46,34 @@ def settle(base: Base, edits: dict[str, Edit], settings: Settings, *, trained_un
             continue
         if not trained_untied:
             group = _with_replacements_shared(group, settings, settled.checks)
-            group = _with_tokens_shared(group, original, settings)
             group = _with_products_shared(group, settings, settled.checks)
+        # PEFT goes by the outermost config, which in a pair of an encoder and a decoder never says that it ties.
+        if not trained_untied and not str(base.config.get("model_type")).endswith("encoder-decoder"):
+            group = _with_tokens_shared(group, original, settings)
         settled.edits.update(group)
         settled.parted.extend(name for name, edit in group.items() if edit != group[original])
     return settled
 
 
-def untied(base: Base, edits: dict[str, Edit], adapter: Adapter) -> tuple[dict[str, Any], list[str]]:
-    """The config's keys that untie, and the names that then have to be stored."""
-    where, config = adapter.checkpoint.place, _untied(base.config) | {TIED: False}
-    still = base.placing.ties(config, if_open=True)
+def untied(base: Base, edits: dict[str, Edit], adapter: Adapter) -> Untied:
+    where, config = adapter.checkpoint.place, _without_ties(base.config) | {TIED: False}
+    still = base.placing.ties_under(config)
     for copy, original in still.items():
-        if edits.get(copy, Edit()) != edits.get(original, Edit()):
+        if copy in base.ties and edits.get(copy, Edit()) != edits.get(original, Edit()):
             cause = f"gives {copy} other values than {original}, but {base.model_class} always ties the two"
             raise ConfigError(where, cause, _WITH_PEFT)
-    if model_types_in(config) & _SCALED_WHEN_TIED and config.get("scale_decoder_outputs") is not False:
-        cause = f"parts the head from the embedding, but an untied {base.model_class} scales its output otherwise"
-        raise ConfigError(where, cause, _WITH_PEFT)
+    apart = [copy for copy in base.ties if copy not in still and base.slot(copy)]
+    notes = [f"Untied, so that each has its own values: {', '.join(apart)}"]
+    if model_types_in(config) & _SCALED_WHEN_TIED and config.get(_SCALES) is not False:
+        slot = base.slot(HEAD)
+        if config.get("model_type") != "t5" or slot is None:
+            cause = f"parts the head from the embedding, but an untied {base.model_class} scales its output otherwise"
+            raise ConfigError(where, cause, _WITH_PEFT)
+        edits = edits | {HEAD: replace(edits.get(HEAD, Edit()), factor=slot.shape[1] ** -0.5)}
+        config[_SCALES] = False
+        notes.append(f"{HEAD} is divided by the root of d_model, as an untied T5 no longer divides its input so.")
     changes = {key: value for key, value in config.items() if value != base.config.get(key)}
-    return changes, [copy for copy in base.ties if copy not in still and base.slot(copy)]
+    return Untied(edits, changes, apart, notes)
 
 
 def require_ties_known(base: Base, edits: dict[str, Edit], adapter: Adapter) -> None:
@@ -128,9 +145,9 @@ def _equal(copy: Recipe, original: Recipe) -> Check:
     return Check("equal", copy, original, cause=cause, advice=_TRAINED_UNTIED)
 
 
-def _untied(config: dict[str, Any]) -> dict[str, Any]:
+def _without_ties(config: dict[str, Any]) -> dict[str, Any]:
     """transformers 4 reads the key from a model's text part, where its absence may mean true."""
-    changed = {key: _untied(value) if isinstance(value, dict) else value for key, value in config.items()}
+    changed = {key: _without_ties(value) if isinstance(value, dict) else value for key, value in config.items()}
     if isinstance(config.get("text_config"), dict):
         changed["text_config"][TIED] = False
     return changed | {key: False for key in _TIE_KEYS if config.get(key)}
