@@ -14,14 +14,15 @@ from streamconv.architectures.tables import HEAD
 from streamconv.core.dtypes import F32
 from streamconv.core.plans import is_transposed
 from streamconv.core.tensors import Array, Recipe
-from streamconv.engine.pool import Engine
 from streamconv.engine.tiles import Patch, divide_up
 from streamconv.engine.windows import even_cuts
 from streamconv.engine.worker import Worker
+from streamconv.inference.crew import Crew
 from streamconv.inference.network import Network
 from streamconv.support.progress import Progress
 
 BLOCK = 1 << 16  # the most elements that are delivered at once
+_WORTH_SHARING = 1 << 20  # multiplications
 
 # Takes some output features, and their values for every token. Several threads call it at once, for other features.
 Deliver = Callable[[slice, Array], None]
@@ -42,8 +43,8 @@ _T = TypeVar("_T")
 
 
 class Passes:
-    def __init__(self, engine: Engine, network: Network) -> None:
-        self.engine, self.widest = engine, network.widest
+    def __init__(self, crew: Crew, network: Network) -> None:
+        self.crew, self.widest = crew, network.widest
         sizes = {name: recipe.nbytes for name, recipe in network.tensors.items() if name != HEAD}
         sizes[HEAD] = network.head.nbytes
         self._bytes_through = dict(zip(sizes, accumulate(sizes.values()), strict=True))
@@ -80,16 +81,15 @@ class Passes:
         if is_transposed(matrix.parts[0]):
             matrix, is_in_by_out = matrix.transposed(), not is_in_by_out
         rows, columns = matrix.shape
-        budget = self.engine.budget
+        tile, tokens = self.crew.budget.tile, [len(product.inputs) for product in products]
+        shares = self.crew.budget.workers if rows * columns * sum(tokens) > _WORTH_SHARING else 1
         if is_in_by_out:
-            features = min(self.widest, divide_up(columns, budget.workers))
-            jobs = even_cuts(columns, features)
-            self.engine.run(lambda worker, cut: _sum_of_bands(worker, matrix, cut, products, budget.tile), jobs)
+            jobs = even_cuts(columns, min(self.widest, divide_up(columns, shares)))
+            self.crew.run(lambda worker, cut: _sum_of_bands(worker, matrix, cut, products, tile), jobs)
         else:
-            tokens = max(len(product.inputs) for product in products)
-            features = min(budget.tile // (4 * columns), 4 * BLOCK // tokens, divide_up(rows, budget.workers))
+            features = min(tile // (4 * columns), 4 * BLOCK // max(tokens), divide_up(rows, shares))
             jobs = even_cuts(rows, max(1, features))
-            self.engine.run(lambda worker, cut: _one_band(worker, matrix, cut, products), jobs)
+            self.crew.run(lambda worker, cut: _one_band(worker, matrix, cut, products), jobs)
 
 
 def _one_band(worker: Worker, matrix: Recipe, features: slice, products: list[Product]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import closing
 from typing import NamedTuple
 
 from streamconv.core.checkpoint import Checkpoint
@@ -12,6 +13,7 @@ from streamconv.engine.checks import run_checks
 from streamconv.engine.pool import Engine
 from streamconv.errors import DataError
 from streamconv.inference import texts
+from streamconv.inference.crew import Crew
 from streamconv.inference.diagnosis import Diagnosis, diagnosis_of
 from streamconv.inference.judges import FEWEST_TOKENS, ByPerplexity, ByReference, Judge, compare
 from streamconv.inference.listeners import MOST_TOKENS, Surprise, perplexity
@@ -57,7 +59,8 @@ def sample(subject: Subject, request: Request, reference_file: Checkpoint | None
     score = found = diagnosis = None
     with Engine(room.budget, spool_path=None) as engine:
         run_checks(engine, subject.model.checks)
-        passes = Passes(engine, network)
+    with closing(Crew(room.budget)) as crew:
+        passes = Passes(crew, network)
         if request.diagnose:
             diagnosis = _diagnose(subject, request, _judge(subject, words, reference), passes, room)
         if words:
