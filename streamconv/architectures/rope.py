@@ -118,7 +118,7 @@ def effective_rope(config: dict[str, Any]) -> dict[str, Any]:
         return rest | lifted | {_SCALING: None}
     scaling = _without(table, _THETA, _PARTIAL, _OLD_TYPE) | {_TYPE: _kind(table)}
     if _kind(table) in _TYPES_WITH_ORIGINAL and config.get(_ORIGINAL) is not None:
-        scaling[_ORIGINAL] = config[_ORIGINAL]
+        scaling[_ORIGINAL] = rest.pop(_ORIGINAL)
     return rest | lifted | {_SCALING: scaling}
 
 

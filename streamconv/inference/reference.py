@@ -13,9 +13,12 @@ from streamconv.core.dtypes import BF16, F16, F32, DType
 from streamconv.core.tensors import Array, Part, Recipe, Stored, copy_of
 from streamconv.core.views import Pair, View, whole
 from streamconv.errors import DataError, SourceError
+from streamconv.formats.detect import open_checkpoint
+from streamconv.formats.torch.state_dicts import WHOLE
 from streamconv.inference.decoder import EMBEDDING, NORMED, layer_stage
 from streamconv.inference.listeners import MOST_TOKENS, Listener
 from streamconv.inference.reader import Reader
+from streamconv.options import Options
 
 LOGITS = "the logits"
 # The relative error up to which a reference of each dtype matches. docs/sampling.md has what right models give.
@@ -24,7 +27,6 @@ HIGHEST_ERROR = 1e30  # which stands for NaN and infinity too
 _IDS, _LOGITS, _MASK = ("ids", "input_ids", "tokens"), "logits", "attention_mask"
 _NUMBERED = re.compile(r"(layers?|blocks?|hidden_states)[._](\d{1,9})")
 _SEE_DOCS = "docs/sampling.md shows how to save a reference."
-_MOST_PADDING = 1 / 8  # of a vocabulary
 _ROWS_AT_ONCE = 16
 
 
@@ -42,6 +44,10 @@ class Text(Struct, frozen=True):
 
     ids: Array
     outputs: dict[str, Recipe]  # by stage, in the model's order
+
+
+def open_reference(path: str) -> Checkpoint:
+    return open_checkpoint(path, Options(key=None if path.endswith(".safetensors") else WHOLE))
 
 
 def token_count(file: Checkpoint) -> int:
@@ -129,7 +135,7 @@ class Reference:
             theirs, ours = output.shape[1], sizes.vocabulary if stage == LOGITS else sizes.width
             if theirs == ours:
                 continue
-            if stage != LOGITS or abs(theirs - ours) > max(1024, _MOST_PADDING * ours) or not theirs:
+            if stage != LOGITS or not _is_padding(*sorted((theirs, ours))):
                 cause = f"its {output.name} has {theirs:,} features, and the model's has {ours:,}"
                 raise SourceError(self.where, cause, "Save the reference from this model.")
             yield f"The reference has {theirs:,} logits for a token, and the model {ours:,}. The rest count as padding."
@@ -142,6 +148,10 @@ class Reference:
         if BF16 in dtypes or not (bits & 0xFFFF).any():
             return BF16
         return F16 if F16 in dtypes or not (bits & 0x1FFF).any() else F32
+
+
+def _is_padding(size: int, padded: int) -> bool:
+    return size > 0 and padded % 8 == 0 and padded - size <= max(1024, size / 8)
 
 
 class Distance(Listener):

@@ -11,7 +11,8 @@ from streamconv.support.text import MiB
 
 _TILE = 2 * MiB  # a larger band multiplies no faster
 _MULTIPLYING = 6 * MiB  # of each worker: BLAS's packed copies, and a delivered block's temporaries
-_SHARED = 12 * MiB  # BLAS's and the tokenizer's code, the reader, and attention's scores
+_CODE = 8 * MiB  # of the tokenizers package and of BLAS
+_SHARED = 6 * MiB  # the reader, and attention's scores
 _BYTES_AN_ALTERNATIVES_TENSOR = 700
 _FEWEST_TOKENS, _GOOD_TOKENS = 4, 96  # in a pass
 
@@ -43,14 +44,14 @@ def make_room(
     spare_per_token = 4 * (2 * network.width + network.widest)
     per_alternative = _BYTES_AN_ALTERNATIVES_TENSOR * len(network.tensors) if varying else 0
     one_head = 3 * 8 * longest * (network.config.get("head_dim") or 256)  # its keys and values, as read and joined
-    fixed = costs.fixed + held + _SHARED + one_head + 3 * per_alternative
+    fixed = costs.fixed + _CODE + held + _SHARED + one_head + 3 * per_alternative
 
     def worker(tile: int) -> int:
         return costs.of_a_worker(tile) + _MULTIPLYING
 
     smallest_tile = max(SMALLEST_TILE, 4 * max(network.width, network.widest))  # it holds a whole row
     a_token = 2 * per_token + spare_per_token
-    least = max(costs.fixed + earlier, fixed + worker(smallest_tile) + _FEWEST_TOKENS * a_token)
+    least = max(costs.fixed + _CODE + earlier, fixed + worker(smallest_tile) + _FEWEST_TOKENS * a_token)
     limit = memory_limit(options, least, wanted=fixed + worker(smallest_tile) + _GOOD_TOKENS // 2 * per_token)
 
     room = limit - fixed

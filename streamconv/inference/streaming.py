@@ -27,7 +27,7 @@ from streamconv.inference.search import Search
 from streamconv.inference.subject import Subject
 from streamconv.planning.budget import DEFAULT_LIMIT
 from streamconv.support.text import counted, file_size, memory_size
-from streamconv.tokenizers.encoding import encode
+from streamconv.tokenizers.encoding import BYTES_A_CHARACTER, encode
 
 _WEIGHTS_TO_WRITE = 16e9  # read for the tokens that are written by default: a quarter of a minute on a laptop
 _REMOTE_COST = 100  # of a weight, against a local one
@@ -94,12 +94,15 @@ def _room(subject: Subject, request: Request, text: str, reference: Checkpoint |
     scored, prompt = (min(len(each.encode()) + 2, MOST_TOKENS) for each in (text, request.prompt))
     written = prompt + (USUAL_TOKENS if request.tokens is None else request.tokens)
     longest = max(min(subject.network.context, max(scored, written)), token_count(reference) if reference else 0)
-    parsing = subject.tokenizer.memory if subject.tokenizer else 0
+    held = parsing = 0
+    if tokenizer := subject.tokenizer:
+        loaded = tokenizer.runnable.loading_memory + BYTES_A_CHARACTER * len((text + request.prompt).encode())
+        held, parsing = loaded + int(tokenizer.memory * _TOKENIZER_LEFT), loaded + tokenizer.memory
     return make_room(
         subject.checkpoint,
         subject.network,
         subject.options,
-        held=int(parsing * _TOKENIZER_LEFT),
+        held=held,
         earlier=parsing,
         longest=longest,
         varying=request.diagnose,
@@ -109,7 +112,7 @@ def _room(subject: Subject, request: Request, text: str, reference: Checkpoint |
 def _words(subject: Subject, request: Request, text: str) -> _Words:
     network, tokenizer = subject.network, subject.tokenizer
     assert tokenizer is not None
-    (text_ids, given_ids), spelling = encode(tokenizer.origin, tokenizer.file, [text, request.prompt])
+    (text_ids, given_ids), spelling = encode(tokenizer.origin, tokenizer.runnable.file, [text, request.prompt])
     texts.require_in_vocabulary(tokenizer.origin, [*text_ids, *given_ids], network.vocabulary)
     fewest = FEWEST_TOKENS if request.diagnose and not request.reference else 2
     where = request.text or subject.checkpoint.place

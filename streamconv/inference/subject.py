@@ -7,8 +7,6 @@ from msgspec.structs import replace
 
 from streamconv.core.config import TOKEN_IDS, as_ids
 from streamconv.core.file_names import GENERATION_CONFIG
-from streamconv.core.files import Place
-from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError, StreamconvError
 from streamconv.inference.alternatives import Change, changes_for, edited, settings_of
 from streamconv.inference.network import Network
@@ -24,16 +22,18 @@ from streamconv.model.opening import Opened
 from streamconv.model.resolve import Purpose, resolve
 from streamconv.options import Options
 from streamconv.planning.hf_configs import with_token_ids
+from streamconv.planning.side_files import tokenizer_spec
 from streamconv.planning.vocabulary import without_padding
 from streamconv.storage.documents import read_document
 from streamconv.tokenizers.choosing import Use, choose_tokenizer
 from streamconv.tokenizers.finding import FAST, VOCABULARIES
+from streamconv.tokenizers.packaging import Runnable
 
 
 class ModelsTokenizer(NamedTuple):
     origin: str
-    file: SideFile  # a tokenizer.json
-    memory: int
+    runnable: Runnable
+    memory: int  # that parsing it takes
     ids: dict[str, Any]  # under config.json's keys
 
 
@@ -41,7 +41,7 @@ class Subject:
     """It raises what `convert` would raise about the model."""
 
     def __init__(self, opened: Opened, options: Options, *, with_tokenizer: bool) -> None:
-        self.opened, self.options, self.checkpoint = opened, options, opened.whole
+        self.opened, self.options, self.checkpoint = opened, options, opened.everything
         padded = self._resolve(options, None)
         self.model = cast(KnownModel, without_padding(padded, online=True))
         size = self.model.config["vocab_size"]
@@ -85,7 +85,7 @@ class Subject:
     def _tokenizer(self) -> ModelsTokenizer:
         model, source = self.model, self.model.source
         folder = source.checkpoint.folder_with(*VOCABULARIES)
-        spec: str | Place | None = self.options.tokenizer
+        spec = tokenizer_spec(model)
         if spec is None and model.document and model.layout.is_hf and any(map(folder.has, VOCABULARIES)):
             spec = folder  # transformers would take it, whatever its size
         tokenizer = choose_tokenizer(

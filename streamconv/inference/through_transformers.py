@@ -9,7 +9,7 @@ from typing import Any
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import as_ids
 from streamconv.core.names import fold
-from streamconv.errors import DataError, MismatchError, ResourceError, SourceError
+from streamconv.errors import ConfigError, DataError, MismatchError, ResourceError, SourceError
 from streamconv.inference import texts
 from streamconv.inference.decoder import EMBEDDING, NORMED, layer_stage
 from streamconv.inference.listeners import Surprise, perplexity
@@ -17,6 +17,7 @@ from streamconv.inference.reader import Reader
 from streamconv.inference.reference import Agreement, Distance, Reference, Sizes, agreement
 from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
 from streamconv.support.text import MiB, file_size
+from streamconv.tokenizers.finding import VOCABULARIES
 
 _LIBRARIES = 700 * MiB  # torch and transformers, imported and at work
 _EVERYTHING = slice(0, 1 << 40)
@@ -27,24 +28,24 @@ def is_installed() -> bool:
     return all(map(importlib.util.find_spec, ("torch", "transformers")))
 
 
-def sample(
-    folder: str, checkpoint: Checkpoint, request: Request, reference: Checkpoint | None, max_memory: int | None
-) -> Sample:
-    """Against a reference the model runs in float32 on the CPU, so that the error is the reference's own."""
-    _require_memory(folder, checkpoint, max_memory, in_float32=reference is not None)
+def sample(where: object, folder: str, request: Request, reference: Checkpoint | None) -> Sample:
+    """Against a reference the model runs in float32 on the CPU, so that the error is the reference's own.
+
+    `where` is the source that the folder holds, for messages.
+    """
     import torch
 
     accelerator = None if reference else torch.accelerator.current_accelerator(check_available=True)
     device = str(accelerator or "cpu")
     with _quiet_transformers() as transformers, torch.inference_mode():
-        model = _load_model(transformers, folder, torch.float32 if reference else "auto")
+        model = _load_model(where, transformers, folder, torch.float32 if reference else "auto")
         try:
             model.to(device)
         except torch.OutOfMemoryError:
             model, device = model.to("cpu"), "cpu"
         score, continuation, notes, found = None, "", list[str](), None
         if request.scores_text:
-            with _loading(folder):
+            with _loading(where):
                 tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_INERT)
             score, notes = _score(model, tokenizer, request)
             continuation = _write(model, tokenizer, request)
@@ -62,17 +63,23 @@ def sample(
     )
 
 
-def _require_memory(folder: str, checkpoint: Checkpoint, max_memory: int | None, *, in_float32: bool) -> None:
+def require_tokenizer(where: object, checkpoint: Checkpoint, request: Request) -> None:
+    if request.scores_text and not any(map(checkpoint.folder.has, VOCABULARIES)):
+        advice = "Give --tokenizer its file, its folder or a model on the hub. --reference needs none."
+        raise ConfigError(where, "has no tokenizer", advice)
+
+
+def require_memory(where: object, checkpoint: Checkpoint, max_memory: int | None, *, in_float32: bool) -> None:
     import psutil
 
     sizes = (4 * math.prod(tensor.shape) if in_float32 else tensor.nbytes for tensor in checkpoint.tensors.values())
     needed = sum(sizes) + _LIBRARIES
     if max_memory and needed > max_memory:
         cause = f"only transformers can run this model, and that needs about {file_size(needed)}"
-        raise ResourceError(folder, cause, "Leave out --max-memory, or raise it.")
+        raise ResourceError(where, cause, "Leave out --max-memory, or raise it.")
     if needed > (free := psutil.virtual_memory().available):
         cause = f"too little RAM to load this model: it needs about {file_size(needed)}, and {file_size(free)} is free"
-        raise ResourceError(folder, cause, "Try it on a larger machine. `streamconv verify` checks it in 128 MiB.")
+        raise ResourceError(where, cause, "Try it on a larger machine. `streamconv verify` checks it in 128 MiB.")
 
 
 @contextmanager
@@ -92,16 +99,16 @@ def _quiet_transformers() -> Iterator[Any]:
 
 
 @contextmanager
-def _loading(folder: str) -> Iterator[None]:
+def _loading(where: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # transformers has no family of exceptions
         cause = f"transformers cannot load it as a causal language model: {str(error).strip().splitlines()[0]}"
-        raise SourceError(folder, cause, "Name a folder that `convert` wrote with --to hf.") from error
+        raise SourceError(where, cause, "`sample` runs only models that continue a text.") from error
 
 
-def _load_model(transformers: Any, folder: str, dtype: Any) -> Any:
-    with _loading(folder):
+def _load_model(where: object, transformers: Any, folder: str, dtype: Any) -> Any:
+    with _loading(where):
         model, info = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **_INERT
         )
@@ -111,7 +118,8 @@ def _load_model(transformers: Any, folder: str, dtype: Any) -> Any:
         for line in fold((name, "") for name in sorted(info[f"{kind}_keys"]))
     ]
     if problems:
-        raise MismatchError(folder, "its weights do not fit its config:", "Convert it again from its source.", problems)
+        raise MismatchError(where, "its weights do not fit its config:", "Convert it again from its source.", problems)
+    model.name_or_path = str(where)
     return model.eval()
 
 

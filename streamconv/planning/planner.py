@@ -24,6 +24,7 @@ from streamconv.planning.budget import DEFAULT_LIMIT, make_budget
 from streamconv.planning.casting import cast, in_one_dtype, notes_on_norms
 from streamconv.planning.describing import describe
 from streamconv.planning.side_files import plan_side_files
+from streamconv.planning.suggesting import notes_on_own_layout
 from streamconv.planning.target import Target, make_target
 from streamconv.planning.vocabulary import without_padding
 from streamconv.support.text import memory_size
@@ -64,6 +65,7 @@ def make_plan(
     budget = make_budget(opened.everything, recipes, options, output.memory, verifying=verifying, most_in_a_shard=most)
     notes = [*checkpoint.notes, *model.source.configs.notes, *(note for each in models for note in each.notes)]
     notes += output.notes + notes_on_norms(tensor for file in output.files for tensor in file.tensors)
+    notes += notes_on_own_layout(model, opened.named)
     if options.max_memory is None and budget.limit > DEFAULT_LIMIT:
         notes.append(f"The memory budget grew to {memory_size(budget.limit)}, as this source's bookkeeping needs it.")
     config_files = [file for each in models for file in each.source.configs.files]

@@ -13,7 +13,7 @@ from streamconv.errors import ConfigError
 from streamconv.tokenizers import finding
 from streamconv.tokenizers.finding import FAST, LLMC, MODEL, SETTINGS, Found
 from streamconv.tokenizers.llmc import GPT2_END_OF_TEXT
-from streamconv.tokenizers.packaging import Owner, Package, as_they_are, packaged
+from streamconv.tokenizers.packaging import Owner, Package, Runnable, as_they_are, packaged
 
 _GPT2_VOCABULARIES = range(50257, 50304 + 1)  # its own size, up to the usual padded one
 _GPT2_IDS = {"bos_token_id": GPT2_END_OF_TEXT, "eos_token_id": GPT2_END_OF_TEXT}
@@ -41,7 +41,7 @@ class Tokenizer(Struct, frozen=True, kw_only=True):
     token_ids: dict[str, int | list[int]]  # under config.json's keys; the configs must agree with these
     default_ids: dict[str, int]  # used only where the config has none
     is_default: bool  # no file gave one, so it is GPT-2's from the hub
-    runnable: SideFile | None  # a tokenizer.json that gives its ids, whether or not one is written
+    runnable: Runnable | None
     replaces_own: bool  # the source folder's own tokenizer files must not be carried beside these
 
 

@@ -16,6 +16,7 @@ from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError, StreamconvError
 from streamconv.tokenizers import fast
 
+BYTES_A_CHARACTER = 600  # of a text, while it is encoded
 _END = 4  # a token is kept if this many characters at each of its ends occur in the texts
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
@@ -64,8 +65,7 @@ def _encode(document: _Table, texts: Sequence[str]) -> Encoded:
     settings = {key: msgspec.json.decode(value) for key, value in model.items() if key not in ("vocab", "merges")}
     added = msgspec.json.decode(document.get("added_tokens", b"[]")) or []
     added_ids = {token["content"]: token["id"] for token in added}
-    has_affixes = settings.get("continuing_subword_prefix") or settings.get("end_of_word_suffix")
-    if "merges" not in model or has_affixes:
+    if not fast.can_be_thinned(msgspec.json.decode(document["model"], type=fast.Kind)):
         tokenizer = _load(document)
         ids = tokenizer.get_vocab()
     else:

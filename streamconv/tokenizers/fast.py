@@ -8,7 +8,7 @@ import msgspec
 
 from streamconv.core.files import File
 from streamconv.support import limits
-from streamconv.tokenizers.vocabulary import Vocabulary, unreadable
+from streamconv.tokenizers.vocabulary import BYTES_A_LOADED_TOKEN, Vocabulary, unreadable
 
 _STRING = rb'"((?:[^"\\]|\\.)*)"'
 _PAIR = re.compile(rb"\[\s*" + _STRING + rb"\s*,\s*" + _STRING + rb"\s*\]")
@@ -23,7 +23,15 @@ class _Added(msgspec.Struct):
     special: bool = False
 
 
-class _Model(msgspec.Struct):
+class Kind(msgspec.Struct, kw_only=True):
+    """What tells one kind of a tokenizer.json's `model` from another."""
+
+    merges: msgspec.Raw = msgspec.Raw()
+    continuing_subword_prefix: str | None = None
+    end_of_word_suffix: str | None = None
+
+
+class _Model(Kind):
     vocab: dict[str, int] | list[tuple[str, float]]
 
 
@@ -41,7 +49,13 @@ def read_vocabulary(file: File) -> Vocabulary:
     memory = _memory(file, ids)
     if isinstance(vocab, list):
         memory += _BYTES_A_SCORE * len(vocab)
-    return Vocabulary(ids=ids, special=special, memory=memory)
+    loading = 0 if can_be_thinned(document.model) else BYTES_A_LOADED_TOKEN * len(ids)
+    return Vocabulary(ids=ids, special=special, memory=memory, loading_memory=loading)
+
+
+def can_be_thinned(model: Kind) -> bool:
+    """Whether a text's ids depend only on the tokens that occur in it, as they do with plain byte pairs."""
+    return len(model.merges) > 0 and not model.continuing_subword_prefix and not model.end_of_word_suffix
 
 
 def read_plain_vocabulary(file: File) -> Vocabulary:

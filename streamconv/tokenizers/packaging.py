@@ -50,6 +50,13 @@ class Owner(Struct, frozen=True, kw_only=True):
         return any(isinstance(table, dict) and table.get("rope_type") == "llama3" for table in tables)
 
 
+class Runnable(Struct, frozen=True):
+    """A tokenizer.json that gives a tokenizer's ids, whether or not one is written."""
+
+    file: SideFile
+    loading_memory: int
+
+
 class Package(Struct, frozen=True, kw_only=True):
     files: list[SideFile] = []
     token_ids: dict[str, int | list[int]] = {}  # under config.json's keys
@@ -58,7 +65,7 @@ class Package(Struct, frozen=True, kw_only=True):
     notes: list[str] = []
     obstacle: str | None = None  # why it cannot be written rightly; there are then no files
     doubt: str | None = None  # why it may be another model's
-    runnable: SideFile | None = None  # a tokenizer.json that gives its ids, whether or not one is written
+    runnable: Runnable | None = None
 
 
 def as_they_are(files: dict[str, File]) -> list[SideFile]:
@@ -107,6 +114,7 @@ def packaged(found: Found, owner: Owner, *, rewrite: bool) -> Package:
         side_files = _rewritten(main, files, owner, declared, tokens)
     else:
         side_files = as_they_are(files)
+    runnable = None if vocabulary.obstacle else _runnable(main, files, owner, declared, tokens)
     return Package(
         files=side_files,
         token_ids=_token_ids(vocabulary, tokens, owner),
@@ -115,7 +123,7 @@ def packaged(found: Found, owner: Owner, *, rewrite: bool) -> Package:
         notes=notes,
         obstacle=obstacle,
         doubt=_doubt(vocabulary, owner.rows),
-        runnable=None if vocabulary.obstacle else _runnable(main, files, owner, declared, tokens),
+        runnable=runnable and Runnable(runnable, vocabulary.loading_memory),
     )
 
 

@@ -14,7 +14,7 @@ from streamconv.tokenizers import parts
 from streamconv.tokenizers.merges import last_merge
 from streamconv.tokenizers.parts import Part
 from streamconv.tokenizers.sentencepiece_model import Algorithm, Kind, Piece, PieceModel, read_model
-from streamconv.tokenizers.vocabulary import Vocabulary, unreadable
+from streamconv.tokenizers.vocabulary import BYTES_A_LOADED_TOKEN, Vocabulary, unreadable
 
 _FILE_COPIES, _BYTES_A_PIECE = 7, 340
 _SPACE = "▁"
@@ -38,6 +38,7 @@ def read_vocabulary(file: File) -> Vocabulary:
         roles=roles | {"unk": _unknown(model)},
         obstacle=_obstacle(model, ids),
         memory=_FILE_COPIES * file.size + _BYTES_A_PIECE * len(ids),
+        loading_memory=0 if model.algorithm is Algorithm.BPE else BYTES_A_LOADED_TOKEN * len(ids),
     )
 
 

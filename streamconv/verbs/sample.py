@@ -1,54 +1,84 @@
 """`sample`: run a model, which shows the mistakes that no name or shape does."""
 
+import os
+import tempfile
 import time
 
 from msgspec.structs import replace
 
+from streamconv.architectures import ARCHITECTURES
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import CONFIG, library_weights
-from streamconv.errors import ConfigError, LayoutError, ResourceError, SourceError, StreamconvError
+from streamconv.errors import ConfigError, LayoutError, ResourceError, SourceError, StreamconvError, os_errors
 from streamconv.formats.detect import open_checkpoint
-from streamconv.formats.torch.state_dicts import WHOLE
 from streamconv.inference import streaming, through_transformers
+from streamconv.inference.reference import open_reference
 from streamconv.inference.sampling import Request, Sample
 from streamconv.inference.subject import Subject
+from streamconv.model.config_files import read_config_files
 from streamconv.model.opening import Opened
 from streamconv.options import Options
+from streamconv.planning.planner import make_plan
 from streamconv.storage.local import LocalPlace
 from streamconv.support.progress import peak_rss
-from streamconv.tokenizers.finding import VOCABULARIES
+from streamconv.verbs.convert import convert
 
 
 def sample(opened: Opened, options: Options, request: Request, started: float) -> Sample:
     """In numpy if the model can be run so, and else through transformers. `started` is a `time.perf_counter()`."""
-    reference = None
-    if request.reference is not None:
-        reference = open_checkpoint(request.reference, Options(key=WHOLE))
+    reference = None if request.reference is None else open_reference(request.reference)
     try:
         subject = Subject(opened, options, with_tokenizer=request.scores_text)
-    except (ConfigError, LayoutError, SourceError) as obstacle:
-        result = _through_transformers(opened, options, request, reference, obstacle)
+    except (ConfigError, LayoutError, SourceError) as error:
+        obstacle = _left_to_transformers(opened, options, request, error)
+        result = _through_transformers(opened, options, request, reference)
+        why = " ".join([f"Loaded whole, with transformers. {obstacle.where}: {obstacle.cause}", *obstacle.details])
+        result = replace(result, notes=[why, *result.notes])
     else:
         result = streaming.sample(subject, request, reference)
     return replace(result, seconds=time.perf_counter() - started, peak_rss=peak_rss())
 
 
-def _through_transformers(
-    opened: Opened, options: Options, request: Request, reference: Checkpoint | None, obstacle: StreamconvError
-) -> Sample:
-    """Only a folder as it stands. For anything else, the obstacle is the error."""
-    checkpoint, folder = opened.own, opened.named
-    is_its_folder = isinstance(folder, LocalPlace) and folder.is_folder() and folder.has(CONFIG)
-    how = Options(max_memory=options.max_memory, workers=options.workers, no_mmap=options.no_mmap)
-    lacks_tokenizer = request.scores_text and not any(map(checkpoint.folder.has, VOCABULARIES))
-    if not is_its_folder or not library_weights(checkpoint.place.name) or options != how or request.diagnose:
-        raise obstacle
-    if lacks_tokenizer:
-        raise ConfigError(folder, "has no tokenizer", "Copy its files into the folder, or give --reference.")
+def _left_to_transformers(
+    opened: Opened, options: Options, request: Request, error: StreamconvError
+) -> StreamconvError:
+    """Why numpy cannot run the model. That is raised, unless transformers may succeed."""
+    model_type = read_config_files(opened.own, options).model_type
+    if isinstance(error, LayoutError) and options.from_ is None and model_type not in (None, *ARCHITECTURES):
+        cause = f"is a {model_type} model, and numpy runs only {', '.join(ARCHITECTURES)}"
+        error = LayoutError(error.where, cause, "Leave out --diagnose: transformers can run it, or compare it.")
+    elif not _is_ready_to_load(opened, options):
+        raise error
+    if request.diagnose:
+        raise error
+    if _is_ready_to_load(opened, options):
+        through_transformers.require_tokenizer(opened.named, opened.own, request)
     if not through_transformers.is_installed():
-        cause = f"{obstacle.cause.removesuffix(':')}, so it takes transformers to run, from the optional `torch` extra"
+        cause = f"{error.cause.removesuffix(':')}, so it takes transformers, from the optional `torch` extra"
         advice = "Install that from a checkout of streamconv with: pip install '.[torch]'"
-        raise ResourceError(obstacle.where, cause, advice, obstacle.details)
-    result = through_transformers.sample(str(folder), checkpoint, request, reference, options.max_memory)
-    why = " ".join([f"Loaded whole, with transformers. {obstacle.where}: {obstacle.cause}", *obstacle.details])
-    return replace(result, notes=[why, *result.notes])
+        raise ResourceError(error.where, cause, advice, error.details)
+    return error
+
+
+def _is_ready_to_load(opened: Opened, options: Options) -> bool:
+    """Whether it is a local folder of transformers' safetensors, to be read as it stands."""
+    folder, weights = opened.named, opened.own.place.name
+    as_it_stands = options == Options(max_memory=options.max_memory, workers=options.workers, no_mmap=options.no_mmap)
+    is_folder = isinstance(folder, LocalPlace) and folder.is_folder() and folder.has(CONFIG)
+    has_its_weights = is_folder and folder.has(weights) and library_weights(weights) is not None
+    return as_it_stands and has_its_weights and ".safetensors" in weights
+
+
+def _through_transformers(opened: Opened, options: Options, request: Request, reference: Checkpoint | None) -> Sample:
+    """Any other source is first converted into a temporary folder."""
+    where = opened.named
+    through_transformers.require_memory(where, opened.own, options.max_memory, in_float32=reference is not None)
+    if _is_ready_to_load(opened, options):
+        return through_transformers.sample(where, str(where), request, reference)
+    with os_errors(ResourceError, "the temporary folder", "Set TMPDIR to another folder."):
+        temporary = tempfile.TemporaryDirectory(prefix="streamconv-")
+    with temporary as scratch:
+        folder = os.path.join(scratch, "model")
+        convert(make_plan(opened, options, folder, online=True), folder, options, None, request.progress, 0)
+        through_transformers.require_tokenizer(where, open_checkpoint(folder, Options()), request)
+        return through_transformers.sample(where, folder, request, reference)

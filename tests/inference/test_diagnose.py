@@ -1,0 +1,207 @@
+"""--diagnose, on sources that torch has rearranged. Each fix, applied as printed, must give the model back."""
+
+import json
+from functools import cache
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import streamconv
+from streamconv.inference.passes import Passes
+from streamconv.inference.texts import PARAGRAPH
+from streamconv.mapping import finding, parsing
+from streamconv.mapping.spelling import line_of
+from tests.support.models import HEAD, HEADS, KV_HEADS, VOCAB, WIDTH
+from tests.support.outputs import logits, tensors
+from tests.support.plain import command, contents, document, refused, write
+from tests.support.sampling import blocks_of, letters_tokenizer, mended, save_reference
+from tests.support.sources import hf_model
+
+IDS = torch.randint(VOCAB, (1, 16), generator=torch.Generator().manual_seed(0))
+TEXT = PARAGRAPH[:80]
+
+
+def each(ending, change):
+    return lambda state, config: state.update({name: change(t) for name, t in state.items() if name.endswith(ending)})
+
+
+def swapped(one, other):
+    def swap(state, config):
+        for name in [name for name in state if one in name]:
+            state[name], state[name.replace(one, other)] = state[name.replace(one, other)], state[name]
+
+    return swap
+
+
+def stating(**values):
+    return lambda state, config: config.update(values)
+
+
+ROTATED = ("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight", "q_proj.bias", "k_proj.bias")
+INTERLEAVED = each(ROTATED, lambda t: t.unflatten(0, (-1, 2, HEAD // 2)).transpose(1, 2).flatten(0, 2))
+MINUS_ONE = each(("norm.weight", "ln_1.weight", "ln_2.weight", "ln_f.weight"), lambda t: t - 1)
+GROUPED = each(
+    ("c_attn.weight", "c_attn.bias"), lambda t: t.unflatten(-1, (3, HEADS, -1)).transpose(-3, -2).flatten(-3)
+)
+THREE_HEADS = stating(num_attention_heads=3, num_key_value_heads=1, head_dim=16)
+
+
+def save_mistaken(model, *mistakes):
+    model.save_pretrained("hf")
+    state, config = tensors("hf"), document("hf/config.json")
+    config |= config.pop("rope_parameters", {})
+    for mistake in mistakes:
+        mistake(state, config)
+    save_file({name: t.contiguous() for name, t in state.items()}, "hf/model.safetensors")
+    write("hf/config.json", {key: value for key, value in config.items() if key != "rope_type"})
+
+
+@torch.no_grad()
+def assert_mended(model, diagnosis, count, source="hf", **options):
+    assert (diagnosis.verdict, len(diagnosis.mistakes)) == ("mistaken", count)
+    streamconv.convert(source, "out", **mended(diagnosis, **options))
+    torch.testing.assert_close(logits("out", IDS), model(IDS).logits[0], atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "mistakes"),
+    [
+        ("gpt2", [GROUPED]),
+        ("gpt2", [stating(activation_function="gelu")]),
+        ("gpt2", [each("attn.c_proj.weight", torch.t), stating(n_head=4)]),
+        ("gpt2", [MINUS_ONE, stating(layer_norm_epsilon=1e-4)]),
+        ("llama", [each(("q_proj.weight", "o_proj.weight"), torch.t)]),
+        ("llama", [swapped("k_proj", "v_proj")]),
+        ("llama", [THREE_HEADS, swapped("gate_proj", "up_proj")]),
+        ("llama", [INTERLEAVED, stating(rope_theta=5e5), stating(rms_norm_eps=1e-5)]),
+        ("qwen2", [INTERLEAVED]),
+        ("qwen3", [INTERLEAVED, MINUS_ONE]),
+        ("mixtral", [swapped(".w1.", ".w3."), stating(num_experts_per_tok=1)]),
+    ],
+)
+def test_a_reference_finds_the_mistakes_of_an_untrained_model(architecture, mistakes):
+    model = hf_model(architecture, **({"head_dim": HEAD} if architecture == "qwen3" else {}))
+    save_reference(model, blocks_of(model), IDS)
+    save_mistaken(model, *mistakes)
+    result = streamconv.sample("hf", reference="reference.pt", diagnose=True)
+    assert not result.passed
+    assert_mended(model, result.diagnosis, len(mistakes))
+
+
+def test_a_reference_of_other_weights_gets_no_fix():
+    hf_model("llama").save_pretrained("hf")
+    save_reference(hf_model("llama"), [], IDS)
+    result = streamconv.sample("hf", reference="reference.pt", diagnose=True)
+    assert (result.passed, result.diagnosis.verdict, result.diagnosis.rules) == (False, "cannot judge", [])
+
+
+def test_a_fused_matrix_in_a_users_layout():
+    """Its qkv is grouped by head, and its gate and up alternate. The layout says neither."""
+    model = hf_model("llama")
+    save_reference(model, [], IDS)
+    model.save_pretrained("hf")
+    state, rules = tensors("hf"), []
+    for fused, module, names, groups in [("qkv", "self_attn", "q k v", KV_HEADS), ("w", "mlp", "gate up", 80)]:
+        pieces = [f"model.layers.{{i}}.{module}.{name}_proj.weight" for name in names.split()]
+        rules.append(f'"{{i}}.{fused}" = {{ concat = {json.dumps(pieces)} }}')
+        for i in range(2):
+            matrices = [state.pop(piece.format(i=i)).view(groups, -1, WIDTH) for piece in pieces]
+            state[f"{i}.{fused}"] = torch.cat(matrices, 1).flatten(0, 1)
+    save_file(state, "hf/model.safetensors")
+    write("mine.toml", streamconv.layouts("hf-llama") + "\n".join(rules) + "\n")
+    suggested = streamconv.convert("hf", "wrong", from_="mine.toml", set={"hidden_act": "silu"}).plan.notes[-1]
+    assert suggested.endswith("""streamconv sample hf --diagnose --from mine.toml --set 'hidden_act="silu"'""")
+    assert not any("--diagnose" in note for note in streamconv.plan("wrong", from_="hf", to="meta").notes)
+    diagnosis = streamconv.sample("hf", reference="reference.pt", diagnose=True, from_="mine.toml").diagnosis
+    assert_mended(model, diagnosis, 2)
+
+
+def test_a_layouts_flag_is_mended_by_set():
+    model = hf_model("llama")
+    save_reference(model, [], IDS)
+    save_mistaken(model, INTERLEAVED)
+    text = streamconv.layouts("hf-llama")
+    for name in (f'"model.layers.{{i}}.self_attn.{x}_proj.weight"' for x in "qk"):
+        text = text.replace(f"= {name}", f'= {{ name = {name}, interleave = "pairs" }}')
+    layout = write("flagged.toml", text)
+    diagnosis = streamconv.sample("hf", reference="reference.pt", diagnose=True, from_=layout).diagnosis
+    assert (diagnosis.set, diagnosis.rules) == ({"pairs": True}, [])
+    assert_mended(model, diagnosis, 1, from_=layout)
+
+
+@cache
+def trained():
+    """A Llama that has learned one sentence."""
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(hf_model("llama", max_position_embeddings=128).config)
+    ids = torch.tensor([letters_tokenizer("tokenizer.json").encode(TEXT).ids])
+    optimizer = torch.optim.Adam(model.parameters(), 4e-3)
+    for _ in range(80):
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    return model.eval()
+
+
+def by_perplexity(model, *mistakes):
+    save_mistaken(model, *mistakes)
+    letters_tokenizer("hf/tokenizer.json")
+    return ["sample", "hf", "--diagnose", "--text", write("text.txt", TEXT)]
+
+
+def test_perplexity_finds_a_mistake_and_changes_nothing():
+    arguments = by_perplexity(trained(), each("o_proj.weight", torch.t), INTERLEAVED)
+    before = contents(".")
+    done = command(*arguments)
+    assert (done.returncode, done.stderr, contents(".")) == (1, "", before)
+    diagnosis = streamconv.sample("hf", text="text.txt", diagnose=True).diagnosis
+    assert all(f"  {line}\n" in done.stdout for line in diagnosis.rules)
+    assert "streamconv layouts hf-llama > mine.toml" in done.stdout
+    assert_mended(trained(), diagnosis, 2)
+
+
+def test_the_right_model_raises_no_alarm_and_says_what_stays_open():
+    done = command(*by_perplexity(trained()))
+    assert done.returncode == 0
+    assert "No alternative is clearly better" in done.stdout
+    assert "hidden_act = gelu_new, gelu" in done.stdout.partition("could not be told apart")[2]
+
+
+def test_an_untrained_model_cannot_be_judged_by_perplexity():
+    done = command(*by_perplexity(hf_model("llama", max_position_embeddings=128), MINUS_ONE))
+    assert done.returncode == 0
+    assert "too untrained to judge" in done.stdout
+    with refused("at least 32 are needed"):
+        streamconv.sample("hf", text=write("text.txt", "Too short.").name, diagnose=True)
+
+
+def test_a_model_that_knows_only_how_common_tokens_are_cannot_be_judged():
+    model = hf_model("gpt2", n_positions=128, tie_word_embeddings=False).requires_grad_(False)
+    model.transformer.ln_f.weight.zero_()
+    model.lm_head.weight.zero_()[13:15] = 3 * model.transformer.ln_f.bias  # a and b
+    by_perplexity(model)
+    result = streamconv.sample("hf", text=write("text.txt", "abbab" * 10), diagnose=True)
+    assert (round(result.perplexity), result.diagnosis.verdict) == (2, "cannot judge")
+
+
+def test_the_alternatives_share_their_reads(monkeypatch):
+    by_perplexity(trained())
+    sharers, multiply = [], Passes._multiply
+
+    def counting(self, products):
+        sharers.extend([len(products)] if products[0].name == "lm_head.weight" else [])
+        multiply(self, products)
+
+    monkeypatch.setattr(Passes, "_multiply", counting)
+    diagnosis = streamconv.sample("hf", text="text.txt", diagnose=True).diagnosis
+    assert max(sharers) == len(diagnosis.alternatives) + 1 > 10
+
+
+@pytest.mark.parametrize("name", finding.builtin_names())
+def test_a_printed_rule_is_the_rule(name):
+    layout = finding.builtin(name)
+    lines = [f'architecture = "{layout.architecture.name}"', "[tensors]", *map(line_of, layout.all_rules)]
+    assert parsing.parse("\n".join(lines).encode(), name).all_rules == layout.all_rules

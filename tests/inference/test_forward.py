@@ -1,0 +1,157 @@
+"""The forward passes, against transformers' in float32."""
+
+from contextlib import closing
+from typing import get_args
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers.activations import ACT2FN
+
+import streamconv
+from streamconv.architectures import ARCHITECTURES
+from streamconv.architectures.tables import Activation
+from streamconv.core.plans import Budget
+from streamconv.inference.activations import ACTIVATIONS
+from streamconv.inference.crew import Crew
+from streamconv.inference.listeners import Listener
+from streamconv.inference.passes import Passes
+from streamconv.inference.reader import Reader
+from streamconv.inference.running import Runner
+from streamconv.inference.subject import Subject
+from streamconv.model.opening import open_source
+from streamconv.options import parse_options
+from tests.support import sources
+from tests.support.models import TOKENS, VOCAB, LinearGpt2, fused_logits, fused_state, meta_logits, meta_state
+from tests.support.outputs import tensors
+from tests.support.plain import refused, write
+from tests.support.sources import hf_model
+
+IDS = torch.randint(VOCAB, (1, 40), generator=torch.Generator().manual_seed(0))
+WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+
+
+def scaled(kind, trained_on=None, **entries):
+    table = {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0} | entries
+    if trained_on is None:
+        return {"rope_parameters": table}
+    table["original_max_position_embeddings"] = trained_on
+    return {"rope_parameters": table, "max_position_embeddings": 4 * trained_on}
+
+
+LONGROPE = {"short_factor": [1.0, 1.1, 1.5, 2.0], "long_factor": [1.0, 2.0, 5.0, 9.0]}
+MODELS = [
+    ("gpt2", {"n_positions": 40}),
+    ("gpt2", {"n_positions": 40, "n_inner": 56, "activation_function": "gelu", "tie_word_embeddings": False}),
+    ("gpt2", {"n_positions": 40, "scale_attn_by_inverse_layer_idx": True, "layer_norm_epsilon": 0.1}),
+    ("gpt2", {"n_positions": 40, "scale_attn_weights": False}),
+    ("llama", {"tie_word_embeddings": True, "rms_norm_eps": 0.1}),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 12, "hidden_act": "relu2"}),
+    ("llama", scaled("linear")),
+    ("llama", scaled("dynamic")),
+    ("llama", scaled("llama3", 16, low_freq_factor=0.3, high_freq_factor=2.0)),
+    ("llama", scaled("yarn", 16)),
+    ("llama", scaled("yarn", 16, beta_fast=2.0, beta_slow=0.05, truncate=False, mscale=2.0, mscale_all_dim=0.5)),
+    ("llama", scaled("yarn", 16, attention_factor=0.7)),
+    ("llama", scaled("longrope", 16, **LONGROPE)),
+    ("llama", scaled("longrope", 48, **LONGROPE)),
+    ("mistral", {"sliding_window": 5}),
+    ("mistral", {"sliding_window": None}),
+    ("mixtral", {"num_local_experts": 4, "sliding_window": 7}),
+    ("qwen2", WINDOW | {"max_window_layers": 1}),
+    ("qwen2", {"sliding_window": 5}),
+    ("qwen3", WINDOW | {"head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]}),
+    ("qwen3_moe", QWEN_EXPERTS | WINDOW),
+    ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+]
+
+
+class Logits(Listener):
+    def __init__(self, tokens):
+        self.all = np.full((tokens, VOCAB), np.nan, np.float32)
+
+    def logits(self, tokens, words, logits):
+        self.all[tokens, words] = logits
+
+
+def our_logits(source, ids, tokens_in_a_pass=512, tile=1 << 20, workers=1, **options):
+    options = parse_options(options)
+    network = Subject(open_source(str(source), options), options, with_tokenizer=False).network
+    listener, budget = Logits(ids.shape[1]), Budget(limit=0, peak=0, workers=workers, tile=tile, window=tile, mmap=True)
+    with closing(Crew(budget)) as crew:
+        Passes(crew, network).run([Runner(Reader(mmap=True), tokens_in_a_pass).read(network, ids[0].numpy(), listener)])
+    return torch.from_numpy(listener.all)
+
+
+def assert_close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def test_every_architecture_is_tried():
+    assert {architecture for architecture, _ in MODELS} == ARCHITECTURES.keys()
+
+
+@pytest.mark.parametrize(("architecture", "config"), MODELS)
+@torch.no_grad()
+def test_logits_are_transformers(architecture, config):
+    model = hf_model(architecture, **config)
+    model.save_pretrained("hf")
+    expected = model(IDS).logits[0]
+    assert_close(our_logits("hf", IDS), expected)
+    assert_close(our_logits("hf", IDS, tokens_in_a_pass=7, tile=2000, workers=3), expected)
+
+
+@pytest.mark.parametrize("name", get_args(Activation))
+def test_activations_are_transformers(name):
+    x = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-200.0, 200.0])])
+    with np.errstate(over="ignore"):
+        ours = torch.from_numpy(ACTIVATIONS[name](x.numpy()))
+    torch.testing.assert_close(ours, ACT2FN[name](x), atol=2e-6, rtol=1e-6)
+
+
+def test_a_source_runs_in_its_own_layout():
+    module = LinearGpt2()
+    save_file({name: t.clone() for name, t in module.state_dict().items()}, "linear.safetensors")
+    assert_close(our_logits("linear.safetensors", TOKENS, tile=2000, set={"n_head": 6}), module())
+    state = fused_state(bias=True)
+    assert_close(our_logits(sources.fused(state, folder="fused"), TOKENS, tile=2000), fused_logits(state))
+    state = meta_state()
+    assert_close(our_logits(sources.meta(state, ranks=2), TOKENS, tile=2000), meta_logits(state))
+
+
+@torch.no_grad()
+def test_a_head_and_an_embedding_that_are_stored_transposed():
+    model = hf_model("llama")
+    names = ("model.embed_tokens.weight", "lm_head.weight")
+    model.save_pretrained("hf")
+    state = tensors("hf")
+    save_file(state | {name: state[name].T.contiguous() for name in names}, "hf/model.safetensors")
+    rules = "".join(f'"{name}" = {{ name = "{name}", transpose = true }}\n' for name in names)
+    write("turned.toml", f"[tensors]\n{rules}")
+    assert_close(our_logits("hf", IDS, tile=2000, from_="turned.toml"), model(IDS).logits[0])
+
+
+@torch.no_grad()
+def test_only_the_chosen_experts_are_read(monkeypatch):
+    model = hf_model("mixtral", num_local_experts=8, num_hidden_layers=1)
+    model.save_pretrained("hf")
+    chosen = model(IDS[:, :2], output_router_logits=True).router_logits[0].topk(2).indices.unique().tolist()
+    read, multiply = [], Passes._multiply
+    monkeypatch.setattr(Passes, "_multiply", lambda self, each: (read.append(each[0].name), multiply(self, each)))
+    our_logits("hf", IDS[:, :2])
+    assert [int(name.split(".")[5]) for name in read if name.endswith("w2.weight")] == chosen
+
+
+@pytest.mark.parametrize(
+    ("scaling", "cause"),
+    [
+        ({"rope_type": "novel", "factor": 2.0}, "of the type novel"),
+        ({"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0] * 3}, "cannot be computed"),
+    ],
+)
+def test_a_rope_that_cannot_be_run_is_refused(scaling, cause):
+    sources.hf_folder("llama")
+    with refused(cause, streamconv.ConfigError):
+        our_logits("hf", IDS, set={"rope_scaling": scaling | {"original_max_position_embeddings": 8}})

@@ -1,0 +1,158 @@
+"""`sample`'s perplexity and text, against transformers', and what it refuses."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import streamconv
+from streamconv.inference.texts import PARAGRAPH
+from tests.support.outputs import tensors
+from tests.support.plain import command, refused, write
+from tests.support.sampling import letters_tokenizer
+from tests.support.sources import hf_model
+
+PROMPT = "A cat"
+
+
+def folder(architecture="llama", **config):
+    """A model with a tokenizer, and the text and the perplexity that transformers gives."""
+    context = "n_positions" if architecture == "gpt2" else "max_position_embeddings"
+    model = hf_model(architecture, **{context: 400} | config).requires_grad_(False)
+    model.save_pretrained("hf")
+    write("hf/tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+    tokenizer = letters_tokenizer("hf/tokenizer.json")
+
+    def perplexity(text=PARAGRAPH):
+        ids = torch.tensor([tokenizer.encode(text).ids[: model.config.max_position_embeddings]])
+        return pytest.approx(model(ids, labels=ids).loss.exp().item(), rel=1e-4)
+
+    def continuation(prompt=PROMPT, count=40):
+        ids = torch.tensor([tokenizer.encode(prompt).ids])
+        return tokenizer.decode(model.generate(ids, max_new_tokens=count, do_sample=False)[0, ids.shape[1] :].tolist())
+
+    return perplexity, continuation
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [("gpt2", {}), ("mistral", {"sliding_window": 4}), ("mixtral", {}), ("olmo2", {"pad_token_id": 0})],
+)
+def test_the_text_and_the_perplexity_are_transformers(architecture, config):
+    perplexity, continuation = folder(architecture, **config)
+    pieces = []
+    result = streamconv.sample("hf", PROMPT, show=pieces.append)
+    assert (result.perplexity, result.continuation) == (perplexity(), continuation())
+    assert ("".join(pieces), len(pieces) > 10) == (PROMPT + result.continuation, True)
+    assert any("with transformers" in note for note in result.notes) == (architecture == "olmo2")
+    assert streamconv.sample("hf", "", tokens=3).continuation == continuation("", 3)
+
+
+def test_the_command_needs_no_torch_and_keeps_its_json_keys():
+    perplexity, continuation = folder()
+    without_torch = "import sys; sys.modules.update(torch=None, transformers=None); import streamconv.__main__"
+    arguments = [sys.executable, "-c", without_torch, "sample", "hf", "--prompt", PROMPT, "--tokens", "5"]
+    result = json.loads(subprocess.check_output([*arguments, "--json"]))
+    expected = {"prompt": PROMPT, "continuation": continuation(count=5), "perplexity": perplexity(), "device": "cpu"}
+    assert {key: result[key] for key in expected} == expected
+    printed = subprocess.check_output(arguments, text=True)
+    assert printed.startswith(PROMPT)
+    assert f"\n\nPerplexity of a fixed English paragraph: {result['perplexity']:,.1f} (on cpu)\n" in printed
+    assert command("sample", "hf", "--tokens", "1", "-q").stdout == ""
+
+
+def test_writing_stops_at_any_of_the_generation_configs_ends():
+    _, continuation = folder()
+    whole = continuation()
+    end = next(at for at, letter in enumerate(whole) if at > 3 and letter not in whole[:at])
+    stop = letters_tokenizer("t.json").token_to_id(whole[end])
+    write("hf/generation_config.json", {"eos_token_id": [2, stop]})
+    assert streamconv.sample("hf", PROMPT).continuation == whole[: end + 1]
+
+
+def test_a_large_model_writes_fewer_tokens_by_default(monkeypatch):
+    _, continuation = folder()
+    weights = sum(tensor.numel() for tensor in tensors("hf").values())
+    monkeypatch.setattr("streamconv.inference.streaming._WEIGHTS_TO_WRITE", 3 * weights)
+    result = streamconv.sample("hf", PROMPT)
+    assert result.continuation == continuation(count=3)
+    assert "It writes 3 tokens" in result.notes[0]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "olmo2"])
+def test_a_text_of_ones_own_as_any_editor_saves_it(architecture):
+    perplexity, _ = folder(architecture, max_position_embeddings=64, pad_token_id=0)
+    text = "One line,\nand another.\n"
+    write("text.txt", b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    assert streamconv.sample("hf", text="text.txt", tokens=0).perplexity == perplexity(text)
+    result = streamconv.sample("hf", "long " * 50, text=write("text.txt", text * 5000), tokens=100)
+    assert result.perplexity == perplexity(text * 5000)
+    assert "Only the first 64 tokens" in result.notes[-1]
+    assert len(result.continuation) <= 32
+    for content, cause in [(text.encode("utf-16"), "is not UTF-8"), (b"", "at least 2 are needed")]:
+        write("text.txt", content)
+        with refused(f"text.txt: .*{cause}"):
+            streamconv.sample("hf", text="text.txt")
+
+
+def test_the_budget_is_kept_or_refused_and_changes_no_result():
+    perplexity, continuation = folder(hidden_size=480, intermediate_size=8192, num_hidden_layers=1)
+    refusal = json.loads(command("sample", "hf", "--max-memory", "40MiB", "--json").stdout)["error"]
+    least = refusal["advice"].split()[2]
+    result = json.loads(
+        command("sample", "hf", "--max-memory", least, "--prompt", PROMPT, "--tokens=4", "--json").stdout
+    )
+    assert result["peak_rss"] <= int(least.removesuffix("MiB")) << 20
+    assert result["continuation"] == continuation(count=4)
+    assert result["perplexity"] == pytest.approx(perplexity().expected, rel=1e-2)
+
+
+def test_what_it_lacks_is_named():
+    hf_model("llama").save_pretrained("hf")
+    with refused("has no tokenizer"):
+        streamconv.sample("hf")
+    letters_tokenizer("elsewhere/tokenizer.json")
+    assert streamconv.sample("hf", tokenizer="elsewhere").continuation
+    write("broken/tokenizer.json", {"model": {"type": "Novel", "vocab": {"a": 0}}})
+    with refused("broken.*the tokenizers package cannot use it"):
+        streamconv.sample("hf", tokenizer="broken")
+    with refused("from 0 to 4096", streamconv.UsageError):
+        streamconv.sample("hf", tokens=-1)
+    with refused("dtype: there is no such option", streamconv.UsageError):
+        streamconv.sample("hf", dtype="bf16")
+    state = tensors("hf")
+    save_file(state | {"model.norm.weight": state["model.norm.weight"] * torch.nan}, "hf/model.safetensors")
+    with refused("computes NaN", streamconv.DataError):
+        streamconv.sample("hf", tokenizer="elsewhere")
+    state["extra.weight"] = state.pop("model.norm.weight")
+    save_file(state, "hf/model.safetensors")
+    with refused("missing: model.norm.weight.*unexpected: extra.weight"):
+        streamconv.sample("hf", tokenizer="elsewhere")
+
+
+def test_another_architecture_may_be_any_source():
+    perplexity, _ = folder("olmo2", pad_token_id=0)
+    torch.save({"model": tensors("hf"), "step": 5}, "saved.pt")
+    assert streamconv.sample("saved.pt", config="hf/config.json", tokenizer="hf", tokens=1).perplexity == perplexity()
+    with refused("saved.pt: has no tokenizer"):
+        streamconv.sample("saved.pt", config="hf/config.json")
+
+
+def test_another_architecture_needs_transformers_and_the_memory(monkeypatch):
+    import psutil
+
+    folder("olmo2", pad_token_id=0)
+    with refused("only transformers can run this model"):
+        streamconv.sample("hf", max_memory="128MiB")
+    with refused("olmo2.*--diagnose"):
+        streamconv.sample("hf", diagnose=True)
+    memory = psutil.virtual_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=1000))
+    with refused("too little RAM"):
+        streamconv.sample("hf")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with refused("olmo2.*`torch` extra"):
+        streamconv.sample("hf")
