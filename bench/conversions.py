@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from bench import sampling
 from bench.harness import MiB, medians, module, remove, set_cached, size
 
 
@@ -109,3 +110,5 @@ def budgets(space):
         source = space.input(job.input)
         result = space.convert(source, *job.arguments(source), prefix=limited)
         yield memory(space, f"{name}, ulimit -v", job, [result]) | {"seconds": result.seconds}
+        if name in ("llmc-to-hf", "llmc-to-hf-12288"):
+            yield from sampling.within_budget(space, source, limited)

@@ -3,8 +3,10 @@
 They are written to be fair: no copy is made that the job does not need.
 """
 
+import json
 import struct
 import sys
+import time
 from math import prod
 from pathlib import Path
 
@@ -114,6 +116,18 @@ def peft(source, out, dtype):
 
     base = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     PeftModel.from_pretrained(base, source / "adapter").merge_and_unload().save_pretrained(out)
+
+
+def transformers_score(source, out, dtype):
+    from transformers import AutoTokenizer, GPT2LMHeadModel
+
+    from streamconv.inference.texts import PARAGRAPH
+
+    started = time.perf_counter()
+    ids = AutoTokenizer.from_pretrained(source)(PARAGRAPH, return_tensors="pt").input_ids
+    with torch.inference_mode():
+        GPT2LMHeadModel.from_pretrained(source, dtype=dtype)(ids, labels=ids)
+    print(json.dumps({"seconds": time.perf_counter() - started}))
 
 
 def dcp_to_torch_save(source, out, dtype):

@@ -123,7 +123,7 @@ def packaged(found: Found, owner: Owner, *, rewrite: bool) -> Package:
         notes=notes,
         obstacle=obstacle,
         doubt=_doubt(vocabulary, owner.rows),
-        runnable=runnable and Runnable(runnable, vocabulary.loading_memory),
+        runnable=Runnable(runnable, vocabulary.loading_memory) if runnable else None,
     )
 
 

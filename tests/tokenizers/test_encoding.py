@@ -68,7 +68,7 @@ def test_a_sentencepiece_model_that_transformers_saved():
     write("own/tokenizer.model", model)
     write("own/tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True})
     theirs = sentencepiece.SentencePieceProcessor(model_proto=model)
-    assert_like("own", lambda text: theirs.encode(text, add_bos=True), theirs.decode, corpus()[:20] + ["a Ω👨"])
+    assert_like("own", lambda text: theirs.encode(text, add_bos=True), theirs.decode, [*corpus()[:20], "a Ω👨"])
 
 
 def test_a_published_tokenizer(hub):

@@ -1,0 +1,75 @@
+"""`sample`: its memory, and its time beside transformers'. GPT-2's tokenizer and the real models come from the hub."""
+
+import json
+import string
+import sys
+
+from bench.harness import STREAMCONV, MiB, medians, module, remove, run, set_cached, size
+
+LIMIT = 128 * MiB
+PUBLISHED = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+FETCH = """
+import sys
+from huggingface_hub import snapshot_download
+print(snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"))
+"""
+
+
+def sample(source, *options, prefix=()):
+    return run(*prefix, *STREAMCONV, "sample", source, "--json", *options)
+
+
+def row(job, results, limit=LIMIT):
+    rss = max(result.rss for result in results)
+    seconds = medians([{"seconds": result.seconds} for result in results])
+    return {"job": job, **seconds, "rss MiB": rss / MiB, "within budget": rss <= limit}
+
+
+def scoring(space):
+    """Beside transformers on the converted folder, in whichever of the two dtypes is faster."""
+    source, results, pairs = space.input("llmc-1600"), [], []
+    space.convert(source, keep=True)
+    for _ in range(space.pairs):
+        set_cached(source, True)
+        results.append(sample(source, "--tokens", "0"))
+        set_cached(space.out, True)
+        peers = {
+            dtype: module("peers", "transformers_score", space.out, "-", dtype) for dtype in ("bfloat16", "float32")
+        }
+        ratio = results[-1].seconds / min(peer.seconds for peer in peers.values())
+        pair = {f"{dtype} seconds": peer.seconds for dtype, peer in peers.items()}
+        pair |= {f"{dtype} MiB": peer.rss / MiB for dtype, peer in peers.items()}
+        pairs.append(pair | {"to transformers": ratio, "to its work alone": results[-1].seconds / work(peers)})
+    remove(space.out)
+    yield row("sample, scoring llmc-1600", results) | medians(pairs)
+
+
+def work(peers):
+    """The faster one's load and forward pass, without its imports."""
+    return min(peer.json["seconds"] for peer in peers.values())
+
+
+def layers(space):
+    for name in ("llmc-1600", "llmc-1600-x10"):
+        source = space.input(name)
+        yield row(f"sample {name} --tokens 2", [sample(source, "--tokens", "2")]) | {"GB": size(source) / 1e9}
+
+
+def published(space):
+    for repo_id in PUBLISHED:
+        folder = run(sys.executable, "-c", FETCH, repo_id).output.strip()
+        for options in (["--tokens", "0"], [], ["--diagnose"]):
+            results = [sample(folder, *options) for _ in range(space.pairs)]
+            job = " ".join(["sample", repo_id, *options])
+            yield row(job, results) | {"perplexity": results[0].json["perplexity"]}
+
+
+def within_budget(space, source, prefix):
+    """For CI, which may have no hub: a tokenizer of single letters, and a line of text."""
+    model = {"type": "BPE", "vocab": {letter: n for n, letter in enumerate(string.printable)}, "merges": []}
+    (space.folder / "tokenizer.json").write_text(json.dumps({"model": model}))
+    (space.folder / "text.txt").write_text(string.ascii_letters)
+    options = ["--tokenizer", space.folder / "tokenizer.json", "--text", space.folder / "text.txt", "--tokens", "2"]
+    yield row(f"sample {source.name}, ulimit -v", [sample(source, *options, prefix=prefix)])
+    for name in ("tokenizer.json", "text.txt"):
+        (space.folder / name).unlink()
