@@ -26,13 +26,13 @@ class Run(NamedTuple):
         return json.loads(self.output)
 
 
-def run(*command, sync=False):
+def run(*command, sync=False, status=0):
     started = time.perf_counter()
     child = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True)
     output = child.stdout.read()
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode:
+    _, ending, usage = os.wait4(child.pid, 0)
+    child.returncode = os.waitstatus_to_exitcode(ending)
+    if child.returncode != status:
         raise SystemExit(f"exit status {child.returncode} from {' '.join(map(str, command))}")
     if sync:
         os.sync()

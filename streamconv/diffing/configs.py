@@ -16,6 +16,7 @@ from streamconv.architectures.tables import ACTIVATION_KEYS, activation_name
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, TOKEN_IDS
 from streamconv.core.file_names import ADAPTER_CONFIG, CONFIG
+from streamconv.diffing.defaults import default_of, named_class
 from streamconv.diffing.settings import (
     architecture_values,
     class_document,
@@ -27,8 +28,6 @@ from streamconv.diffing.settings import (
 from streamconv.diffing.sides import Side, is_known
 from streamconv.mapping.unread import is_of_training, may_compute, unread_keys
 from streamconv.mapping.values import Statements
-from streamconv.model.catalogue.judge import assemble
-from streamconv.model.catalogue.values import UNKNOWN
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
 
 # A key is bookkeeping if any step of its dotted path is.
@@ -37,7 +36,7 @@ _BOOKKEEPING = re.compile(
     r"_(?!class_name|sliding)\w*|(transformers|diffusers|peft)_version|(torch_)?dtype|name_or_path|auto_mapping|inference_mode"
     r"|use_cache|cache_implementation|return_dict\w*|output_(attentions|hidden_states|scores|past|router_logits)"
     r"|torchscript|use_bfloat16|tf_legacy_loss|chunk_size_(feed_forward|lm_head)|pretraining_tp|tokenizer_class"
-    r"|id2label|label2id|finetuning_task|task_specific_params|pretrained_cfg"
+    r"|id2label|label2id|finetuning_task|task_specific_params|pretrained_cfg|stage_names"
     # Of training.
     r"|\w*(dropout|pdrop|layerdrop)(_(prob|rate|p|ratio))?|drop_path_rate|initializer_\w+|init_std|init_lora_weights"
     r"|gradient_checkpointing|problem_type|router_\w+_loss_coef"
@@ -46,14 +45,6 @@ _BOOKKEEPING = re.compile(
     r"|typical_p|top_p|(encoder_)?no_repeat_ngram_size|bad_words_ids|num_return_sequences|remove_invalid_values|prefix"
     r"|forced_(bos_token_id|eos_token_id|decoder_ids)|(begin_)?suppress_tokens|exponential_decay_length_penalty"
 )
-# What every transformers config means by its silence. Version 4 wrote these out in nested configs.
-_UNSAID = {
-    **dict.fromkeys(("is_decoder", "is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder"), False),
-    "position_embedding_type": "absolute",
-    "rope_scaling": None,
-    "temperature": 1.0,
-    "top_k": 50,
-}
 _SCALED_BY_LENGTH = ("dynamic", "longrope", "yarn")  # these read max_position_embeddings
 
 
@@ -160,37 +151,22 @@ def _unread(model: KnownModel | HeldWeights) -> dict[str, Any]:
 
 def _of_transformers(a: dict[str, Any], b: dict[str, Any], untied: bool) -> Differences:
     documents = with_one_rope(a), with_one_rope(b)
-    defaults = [_defaults(document) for document in documents]
-    is_a_language_model = _named_class(a).endswith(("ForCausalLM", "LMHeadModel"))
+    is_a_language_model = named_class(a).endswith(("ForCausalLM", "LMHeadModel"))
 
     def matters(key: str, ours: Any, theirs: Any) -> bool:
         if _is_bookkeeping(key) or (key == "architectures" and not (ours and theirs)):
+            return False
+        if key in ("out_features", "out_indices") and "stage_names" in a | b and "Backbone" not in named_class(a):
             return False
         if key in ("bos_token_id", "eos_token_id") and is_a_language_model:  # others may pool at such a token
             return False
         if key.rpartition(".")[2] == TIED and untied and not a.get("is_encoder_decoder"):  # T5 scales a tied head
             return False
-        ours = defaults[0](key) if ours is UNSET else ours
-        theirs = defaults[1](key) if theirs is UNSET else theirs
+        ours = default_of(documents[0], key) if ours is UNSET else ours
+        theirs = default_of(documents[1], key) if theirs is UNSET else theirs
         return not _are_equal(ours, theirs) and not _is_merely_unsaid(key, ours, theirs)
 
     return _differing(*documents, matters)
-
-
-def _named_class(document: dict[str, Any]) -> str:
-    classes = document.get("architectures")
-    return str(classes[0]) if isinstance(classes, list) and classes else ""
-
-
-def _defaults(document: dict[str, Any]) -> Callable[[str], Any]:
-    """What transformers takes for a key that this config omits, as far as the catalogue knows; or UNSET."""
-    model = assemble(_named_class(document), document)
-
-    def default(key: str) -> Any:
-        value = model.value(key) if model else UNKNOWN
-        return _UNSAID.get(key.rpartition(".")[2], UNSET) if value is UNKNOWN else value
-
-    return default
 
 
 def _is_merely_unsaid(key: str, ours: Any, theirs: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Stored tensors as transformers holds them once it has loaded them: renamed, and with experts stacked and joined."""
+"""Stored tensors as transformers holds them once it has loaded them: renamed, stacked by expert, joined or split."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from streamconv.core.dtypes import F32
 from streamconv.core.tensors import Part, Recipe
-from streamconv.core.views import Pair, View
+from streamconv.core.views import Pair, View, compose, whole
 from streamconv.model.catalogue.entries import Fusion
 from streamconv.model.catalogue.fusing import load
 from streamconv.model.catalogue.judge import assemble
@@ -22,7 +22,7 @@ def as_in_memory(
     if model is None:
         return {}
     naming = Naming(model, tensors)
-    landings = {name: landing for name in tensors if (landing := naming.land(name)) and len(landing.targets) == 1}
+    landings = {name: landing for name in tensors if (landing := naming.land(name))}
     loaded = load(landings, {name: recipe.shape for name, recipe in tensors.items()}, quantized=False)
     found = {}
     for target, sources in loaded.sources.items():
@@ -32,12 +32,26 @@ def as_in_memory(
         if rule is None or rule.fusion is None:
             found[target] = tensors[sources[0]], sources
             continue
+        if len(targets := landings[sources[0]].targets) > 1:
+            if len(sources) == 1 and not rule.fusion.stacks and 0 <= (axis := rule.fusion.axis or 0) < len(shape):
+                found[target] = _share(tensors[sources[0]], axis, targets.index(target), len(targets)), sources
+            continue
         pieces = [(landings[name], tensors[name]) for name in sources]
         dtypes = {recipe.dtype for _, recipe in pieces}
         parts = _fused_parts(rule.fusion, pieces)
         if parts is not None and (len(dtypes) == 1 or all(each.floating and each.bits <= 32 for each in dtypes)):
             found[target] = Recipe(target, dtypes.pop() if len(dtypes) == 1 else F32, shape, parts), sources
-    return found
+    # A tensor that is split counts only with all its shares, or some of it would go uncompared.
+    return {name: entry for name, entry in found.items() if found.keys() >= set(landings[entry[1][0]].targets)}
+
+
+def _share(recipe: Recipe, axis: int, number: int, count: int) -> Recipe:
+    """One of `count` shares along an axis, which between them hold all of it."""
+    start, stop = (recipe.shape[axis] * n // count for n in (number, number + 1))
+    view = whole(recipe.shape).slice(axis, start, stop)
+    share = Pair(whole(view.shape), view)
+    parts = (replace(part, pair=pair) for part in recipe.parts for pair in compose(share, part.pair))
+    return replace(recipe, shape=view.shape, parts=tuple(parts))
 
 
 def _fused_parts(fusion: Fusion, pieces: list[tuple[Landing, Recipe]]) -> tuple[Part, ...] | None:

@@ -24,6 +24,7 @@ class Table(Struct, kw_only=True):
     label: str
     model: Model
     tensors: dict[str, Recipe]
+    prefix: str = ""  # that its names were given
     ties: dict[str, str] = {}  # the names that it was given because the other has them, and their originals
     zeros: list[str] = []  # biases that it lacks, and was given as zeros
     notes: list[str] = []
@@ -94,6 +95,7 @@ def _add_prefix(table: Table, other: Table) -> None:
     for prefix, count in counts.most_common(1):
         if 2 * count > len(table.tensors) and not any(name.startswith(prefix) for name in table.tensors):
             table.tensors = {prefix + name if name in own else name: recipe for name, recipe in table.tensors.items()}
+            table.prefix = prefix
             table.notes.append(f"{table.label}'s names are given the prefix `{prefix}`, which {other.label}'s have.")
 
 
@@ -125,12 +127,12 @@ def _drop_buffers(table: Table, other: Table) -> None:
 def _rename_as_in_memory(table: Table, other: Table) -> None:
     """Match what transformers renames or fuses as it loads: `gamma` and `weight`, or experts apart and stacked."""
     ours, theirs = (_in_memory(one, another) for one, another in ((table, other), (other, table)))
-    common = [name for name in ours if name in theirs]
+    common = ours.keys() & theirs.keys()
     for side, landed in ((table, ours), (other, theirs)):
-        for name in common:
-            for source in landed[name][1]:
-                del side.tensors[source]
-        side.tensors.update({name: landed[name][0] for name in common})
+        used = {source for name in common for source in landed[name][1]}
+        side.tensors = {name: recipe for name, recipe in side.tensors.items() if name not in used}
+        # Every share of a tensor that is split takes its place, whether or not the other side has that share.
+        side.tensors.update({name: recipe for name, (recipe, sources) in landed.items() if sources[0] in used})
     if common:
         table.notes.append("Tensors that they name or fuse differently meet as transformers holds them in memory.")
 
@@ -141,7 +143,8 @@ def _in_memory(table: Table, other: Table) -> dict[str, tuple[Recipe, list[str]]
     if document is None or fit is None:
         return {}
     landed = as_in_memory(fit.model_class, document, {name: table.tensors[name] for name in extras})
-    return {name: entry for name, entry in landed.items() if name in entry[1] or name not in table.tensors}
+    takes_anothers_name = any(name in table.tensors and name not in sources for name, (_, sources) in landed.items())
+    return {} if takes_anothers_name else landed
 
 
 def _add_ties(table: Table, other: Table) -> None:
@@ -158,7 +161,8 @@ def _ties(table: Table, other: Table) -> Mapping[str, str]:
         return {HEAD: table.model.layout.architecture.embedding}  # a known model lacks its head only if that is tied
     if not other.beyond(table):
         return {}
-    recorded = table.model.source.checkpoint.metadata  # where safetensors' save_model names what it left out
+    metadata = table.model.source.checkpoint.metadata  # where safetensors' save_model names what it left out
+    recorded = {table.prefix + copy: table.prefix + original for copy, original in metadata.items()}
     fit = _fit(_class_config(table, other), other.tensors | table.tensors, library=True)
     return {**recorded, **(fit.ties if fit else {})}
 

@@ -16,10 +16,9 @@ from streamconv.model import quantization
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
 from streamconv.model.opening import Opened, open_source
 from streamconv.model.resolve import Purpose, resolve
-from streamconv.options import DiffOptions, Options, parse_options
+from streamconv.options import DiffOptions, Options, parse_options, require_among
 from streamconv.planning.casting import cast
 from streamconv.planning.vocabulary import without_padding
-from streamconv.support.text import suggestion
 
 _OF_THE_RUN = ("max_memory", "workers", "no_mmap")
 
@@ -62,10 +61,7 @@ class Side(Struct, frozen=True, kw_only=True):
 def require_diff_options(of_a: Mapping[str, Any], of_b: object) -> None:
     if not isinstance(of_b, Mapping):
         raise UsageError("b_options", f"this {type(of_b).__name__} is no mapping", 'Give one such as {"step": 100}.')
-    known = DiffOptions.__annotations__
-    if unknown := {*of_a, *of_b} - known.keys():
-        name = min(map(str, unknown))
-        raise UsageError(name, "diff has no such option", suggestion(name, known) + "B's go in b_options={...}.")
+    require_among({**of_a, **of_b}, DiffOptions)
     if shared := [name for name in _OF_THE_RUN if name in of_b]:
         raise UsageError(shared[0], "applies to the whole comparison", "Give it as a keyword, and not in b_options.")
 
@@ -92,7 +88,7 @@ def _read(label: str, opened: Opened, options: Options) -> Side:
         if model.source.document is None and not opened.components:
             raise
     model = cast(without_padding(model, online=False), options.cast)
-    return Side(label=label, checkpoint=opened.whole, model=model, faults=faults)
+    return Side(label=label, checkpoint=opened.everything, model=model, faults=faults)
 
 
 def _resolved(opened: Opened, options: Options) -> Model:

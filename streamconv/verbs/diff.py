@@ -6,7 +6,7 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
@@ -217,6 +217,10 @@ def _verdict(found: Difference, bare: Side | None, *, tensors_only: bool) -> tup
             reasons.append(counted(keys, "config value"))
         if bool(found.a.faults) != bool(found.b.faults):
             reasons.append(f"{'A' if found.a.faults else 'B'} does not fit its config")
+        one_sided = [key for key, each in found.config.items() if each.matters and UNSET in (each.a, each.b)]
+        if keys and keys == len(one_sided) and len(reasons) == 1 and not found.rounded:
+            doubt = f"The tensors are the same, but only one config gives {', '.join(one_sided)}."
+            return False, f"{doubt} For a key that changes nothing, give --ignore-key KEY."
     if found.rounded:
         result, dtype = found.rounded
         original = "A" if result == "B" else "B"

@@ -1,0 +1,60 @@
+"""What transformers takes for a key that a config omits. Its releases differ in which keys they write out."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+from msgspec import UNSET
+
+from streamconv.model.catalogue.judge import assemble
+from streamconv.model.catalogue.values import UNKNOWN
+
+_DATA = Path(__file__).with_name("config_defaults.zip")  # scripts/config_defaults.py writes it
+# Of every config in transformers 4, which wrote them out in nested ones.
+_OF_VERSION_4 = {
+    **dict.fromkeys(("is_decoder", "add_cross_attention", "tie_encoder_decoder"), False),
+    "position_embedding_type": "absolute",
+    "rope_scaling": None,
+    "temperature": 1.0,
+    "tie_word_embeddings": True,
+    "top_k": 50,
+}
+
+
+def named_class(document: dict[str, Any]) -> str:
+    classes = document.get("architectures")
+    return str(classes[0]) if isinstance(classes, list) and classes else ""
+
+
+def default_of(document: dict[str, Any], key: str) -> Any:
+    """The value for a dotted key that the config lacks; UNSET where that is not known."""
+    if "auto_map" in document:  # its class is not transformers'
+        return UNSET
+    model = assemble(named_class(document), document)
+    if model and (value := model.value(key)) is not UNKNOWN:  # the catalogue also knows sizes that follow others
+        return value
+    *path, last = key.split(".")
+    table = document
+    for step in path:
+        if not isinstance(table := table.get(step, UNSET), dict):
+            return UNSET
+    defaults, aliases = _declared(str(table.get("model_type")))
+    own = aliases.get(last, last)
+    for spelling in (own, *(alias for alias, original in aliases.items() if original == own)):
+        if spelling in table:
+            return table[spelling]
+    return defaults.get(own, _OF_VERSION_4.get(last, UNSET))
+
+
+@cache
+def _declared(model_type: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """A config class's defaults, and its other names for keys. The data has a line for each model type."""
+    with ZipFile(_DATA) as archive, archive.open("defaults.txt") as lines:
+        for line in lines:
+            name, _, text = line.decode().partition(" ")
+            if name == model_type:
+                entry = json.loads(text)
+                return entry["defaults"], entry["aliases"]
+    return {}, {}
