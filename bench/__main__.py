@@ -6,7 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from bench import clusters, conversions, dequantizing, experts, figures, kills, sampling, zero
+from bench import clusters, conversions, dequantizing, diffs, experts, figures, kills, sampling, zero
 from bench.harness import Workspace
 
 SUITES = {
@@ -15,6 +15,7 @@ SUITES = {
     "resumable": figures.resumable,
     "load-into": figures.load_into,
     "verify": figures.verify,
+    "diff": diffs.diffs,
     "sample": sampling.scoring,
     "sample-layers": sampling.layers,
     "sample-published": sampling.published,

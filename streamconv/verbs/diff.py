@@ -108,7 +108,7 @@ def diff(a: Side, b: Side, progress: Progress | None, started: float, *, tensors
         peak_rss=peak_rss(),
         projected_peak_rss=budget.peak,
     )
-    same, verdict = _verdict(found, lacking_a_config(a, b), tensors_only=tensors_only)
+    same, verdict = _verdict(found, a, b, tensors_only=tensors_only)
     return replace(found, same=same, verdict=verdict)
 
 
@@ -204,7 +204,7 @@ def _on_padding(a: Side, b: Side, meeting: Meeting) -> list[str]:
     return [f"{extra}. If that is padding, give {side.flag('set')} vocab_size={size}, or {side.flag('tokenizer')}."]
 
 
-def _verdict(found: Difference, bare: Side | None, *, tensors_only: bool) -> tuple[bool, str]:
+def _verdict(found: Difference, a: Side, b: Side, *, tensors_only: bool) -> tuple[bool, str]:
     tensors, reasons = found.tensors.values(), []
     if alone := len(found.only_in_a) + len(found.only_in_b):
         reasons.append(f"{counted(alone, 'tensor')} in only one")
@@ -220,7 +220,8 @@ def _verdict(found: Difference, bare: Side | None, *, tensors_only: bool) -> tup
         one_sided = [key for key, each in found.config.items() if each.matters and UNSET in (each.a, each.b)]
         if keys and keys == len(one_sided) and len(reasons) == 1 and not found.rounded:
             doubt = f"The tensors are the same, but only one config gives {', '.join(one_sided)}."
-            return False, f"{doubt} For a key that changes nothing, give --ignore-key KEY."
+            setting = "Give the other's value with --set or --b-set. " if a.layout and b.layout else ""
+            return False, f"{doubt} {setting}For a key that changes nothing, give --ignore-key KEY."
     if found.rounded:
         result, dtype = found.rounded
         original = "A" if result == "B" else "B"
@@ -229,7 +230,7 @@ def _verdict(found: Difference, bare: Side | None, *, tensors_only: bool) -> tup
         reasons.append(f"{result}'s values are {original}'s rounded to {dtype}")
     if reasons:
         return False, f"Not the same model: {'; '.join(reasons)}."
-    if bare and not tensors_only:
+    if not tensors_only and (bare := lacking_a_config(a, b)):
         advice = f"Give {bare.flag('config')} FILE, or --tensors-only."
         return False, f"The tensors are the same, but no config says what {bare.label} computes with them. {advice}"
     subject = "tensors" if tensors_only or found.a.kind == PlainTensors.kind else "model"
