@@ -9,7 +9,7 @@ from streamconv.core.tensors import Array
 from streamconv.engine.windows import even_cuts
 from streamconv.errors import ResourceError, os_errors
 
-SCORES = 1 << 18  # the most that are held at once
+_SCORES = 1 << 17  # the most that are held at once
 
 
 class Past:
@@ -49,7 +49,7 @@ def attend(
         entries = np.stack([keys[:, head], values[:, head]], axis=1)
         if past:
             entries = past.extended(layer * key_heads + head, start, entries)
-        for cut in even_cuts(tokens, max(1, SCORES // (group * len(entries)))):
+        for cut in even_cuts(tokens, max(1, _SCORES // (group * len(entries)))):
             own = queries[cut, head * group : (head + 1) * group]
             own[...] = _weighted_values(own, entries, start + cut.start, window)
 

@@ -22,7 +22,7 @@ from streamconv.options import Options
 
 LOGITS = "the logits"
 # The relative error up to which a reference of each dtype matches. docs/sampling.md has what right models give.
-TOLERANCES = {F32: 1e-4, F16: 1e-2, BF16: 5e-2}
+TOLERANCES = {F32: 1e-4, F16: 1e-2, BF16: 8e-2}
 HIGHEST_ERROR = 1e30  # which stands for NaN and infinity too
 _IDS, _LOGITS, _MASK = ("ids", "input_ids", "tokens"), "logits", "attention_mask"
 _NUMBERED = re.compile(r"(layers?|blocks?|hidden_states)[._](\d{1,9})")

@@ -10,9 +10,9 @@ from streamconv.planning.budget import MOST_WORKERS, SMALLEST_TILE, cores, costs
 from streamconv.support.text import MiB
 
 _TILE = 2 * MiB  # a larger band multiplies no faster
-_MULTIPLYING = 6 * MiB  # of each worker: BLAS's packed copies, and a delivered block's temporaries
-_CODE = 8 * MiB  # of the tokenizers package and of BLAS
-_SHARED = 6 * MiB  # the reader, and attention's scores
+_MULTIPLYING = 4 * MiB  # of each worker: BLAS's packed copies, and a delivered block's temporaries
+_CODE = 4 * MiB  # of the tokenizers package and of BLAS
+_SHARED = 3 * MiB  # the reader, and attention's scores
 _BYTES_AN_ALTERNATIVES_TENSOR = 700
 _FEWEST_TOKENS, _GOOD_TOKENS = 4, 96  # in a pass
 
