@@ -3,6 +3,7 @@
 For a known architecture its table says which do. For any other config every key does, but for known bookkeeping.
 """
 
+import json
 import re
 import struct
 from collections.abc import Callable, Iterator, Mapping
@@ -29,6 +30,7 @@ from streamconv.diffing.sides import Side, is_known
 from streamconv.mapping.unread import is_of_training, may_compute, unread_keys
 from streamconv.mapping.values import Statements
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
+from streamconv.support.privacy import without_secrets
 
 # A key is bookkeeping if any step of its dotted path is.
 _BOOKKEEPING = re.compile(
@@ -201,12 +203,17 @@ def _is_bookkeeping(key: str) -> bool:
 
 
 def _differing(a: Mapping[str, Any], b: Mapping[str, Any], matters: Callable[[str, Any, Any], bool]) -> Differences:
-    tables, found = (dict(flattened(a)), dict(flattened(b))), {}
+    tables, found = (_public(a), _public(b)), {}
     for key in tables[0] | tables[1]:
         ours, theirs = (table.get(key, UNSET) for table in tables)
         if not _are_equal(_in_one_spelling(key, ours), _in_one_spelling(key, theirs)):
             found[key] = ConfigDifference(ours, theirs, matters(key, ours, theirs))
     return found
+
+
+def _public(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Its values by dotted key, as JSON has them. Credentials compute nothing, and a report must not show them."""
+    return dict(flattened(without_secrets(json.loads(json.dumps(document, default=str, skipkeys=True)))[0]))
 
 
 def _in_one_spelling(key: str, value: Any) -> Any:
@@ -216,7 +223,7 @@ def _in_one_spelling(key: str, value: Any) -> Any:
 
 def _are_equal(ours: Any, theirs: Any) -> bool:
     """Whether they are one value. Models compute with float32 constants, and llm.c's header holds no more."""
-    if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
+    if isinstance(ours, list) and isinstance(theirs, list):
         return len(ours) == len(theirs) and all(map(_are_equal, ours, theirs))
     if all(isinstance(value, float) and 1e-37 < abs(value) < 1e38 for value in (ours, theirs)):
         return struct.pack("f", ours) == struct.pack("f", theirs)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from streamconv.architectures.rope import effective_rope
-from streamconv.core.file_names import CONFIG, MODULES, PIPELINE
+from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE
 from streamconv.core.files import File
 from streamconv.diffing.sides import Side
 from streamconv.errors import ConfigError
@@ -16,6 +16,7 @@ from streamconv.model.known import with_overrides
 from streamconv.model.opening import listed_folders
 from streamconv.storage.documents import read_document
 from streamconv.support import limits
+from streamconv.support.text import MiB
 
 # What a pipeline's or a sentence-transformers model's parts compute with, beside their weights.
 _IN_A_PART = (CONFIG, "scheduler_config.json", "sentence_bert_config.json", "router_config.json")
@@ -49,6 +50,8 @@ def library_documents(side: Side) -> dict[str, dict[str, Any]]:
     if isinstance(model, LibraryFolder):
         parts = ["", *(f"{path}/" for path in listed_folders(folder))]
         names = [model.library.config_file, PIPELINE, MODULES, *(at + name for at in parts for name in _IN_A_PART)]
+        if _has_an_adapter_beside(model):
+            names.append(ADAPTER_CONFIG)
         of_a_class = {at + CONFIG for at, part in side.parts.items() if class_document(part)}
         if model.library.config_file != CONFIG and not class_document(model):
             of_a_class.add(CONFIG)  # beside an adapter, that is its base's
@@ -67,23 +70,37 @@ def library_documents(side: Side) -> dict[str, dict[str, Any]]:
         assignments[model.library.config_file] = options.set | assignments.get(model.library.config_file, {})
     for name, values in assignments.items():
         documents[name] |= overridden(documents[name], values, documents[name])
-    if "auto_map" in (class_document(model) or {}):
-        code = (name for name in folder.names() if name.endswith(".py"))
-        documents |= {name: {"sha256": _digest((folder / name).open())} for name in code}
-    return documents
+    return documents | {name: {"sha256": _digest((folder / name).open())} for name in _compared_whole(side)}
+
+
+def _has_an_adapter_beside(model: Model) -> bool:
+    """Whether an adapter lies in its base's folder, unmerged. transformers then loads both."""
+    if not isinstance(model, LibraryFolder) or model.document is None or model.source.options.lora:
+        return False
+    return model.source.checkpoint.folder.has(ADAPTER_CONFIG)
+
+
+def _compared_whole(side: Side) -> list[str]:
+    """The files that take part in what it computes, and that are neither configs nor its own weights."""
+    names, folder = [], side.checkpoint.folder
+    if "auto_map" in (class_document(side.model) or {}):
+        names += [name for name in folder.names() if name.endswith(".py")]
+    if _has_an_adapter_beside(side.model):
+        names += [name for name in (f"{ADAPTER}.safetensors", f"{ADAPTER}.bin") if folder.has(name)]
+    return names
 
 
 def _modules(file: File) -> dict[str, Any]:
     """The class of each module, in order. `listed_folders` has already refused a damaged file."""
-    return {"modules": [str(each.get("type")).rpartition(".")[2] for each in json.loads(_content(file))]}
+    modules = json.loads(file.read_all(limits.CONFIG_BYTES))
+    return {"modules": [str(each.get("type")).rpartition(".")[2] for each in modules]}
 
 
 def _digest(file: File) -> str:
-    return hashlib.sha256(_content(file)).hexdigest()[:16]
-
-
-def _content(file: File) -> bytearray:
-    return file.read_all(limits.CONFIG_BYTES)
+    digest = hashlib.sha256()
+    for offset in range(0, file.size, MiB):
+        digest.update(file.read(offset, MiB))
+    return digest.hexdigest()[:32]
 
 
 def trainers_settings(model: Model) -> dict[str, Any]:

@@ -1,7 +1,10 @@
 """Walk two sets of tensors side by side, a tile at a time; and `verify`'s use of that, which allows no difference."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -9,7 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F16, F32, F64, DType
-from streamconv.core.plans import spooled_bytes
+from streamconv.core.files import File
+from streamconv.core.plans import Budget, spooled_bytes
 from streamconv.core.tensors import Array, Recipe, Stored, copy_of, first_file
 from streamconv.core.views import Box, Shape
 from streamconv.engine.casts import BLOCK, Caster, all_finite, is_lossless
@@ -39,6 +43,16 @@ class Counterparts(NamedTuple):
     first: Recipe
     second: Recipe
     shape: Shape
+
+
+@contextmanager
+def comparing_engine(budget: Budget, inputs: Iterable[File], *, plain: bool) -> Iterator[Engine]:
+    """Only a remote source is spooled, which spares fetching it in passes. Otherwise nothing at all is written."""
+    with (
+        TemporaryDirectory() if any(file.remote for file in inputs) else nullcontext() as scratch,
+        Engine(budget, Path(scratch, "spool") if scratch else None, plain=plain) as engine,
+    ):
+        yield engine
 
 
 def side_by_side(

@@ -1,10 +1,7 @@
 """`diff`: whether two sources hold the same model, and if not, how they differ."""
 
 import math
-import tempfile
 import time
-from contextlib import nullcontext
-from pathlib import Path
 
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
@@ -17,9 +14,8 @@ from streamconv.diffing.configs import ConfigDifference, compare_configs, lackin
 from streamconv.diffing.meeting import Meeting, meet
 from streamconv.diffing.sides import Side
 from streamconv.engine.checks import run_checks
-from streamconv.engine.comparison import Counterparts
+from streamconv.engine.comparison import Counterparts, comparing_engine
 from streamconv.engine.differences import Distance, Rounding, has_numbers, measure
-from streamconv.engine.pool import Engine
 from streamconv.model.kinds import PlainTensors
 from streamconv.planning.budget import DEFAULT_LIMIT, make_budget
 from streamconv.planning.planner import architecture_name, layout_name
@@ -139,11 +135,7 @@ def _measure(
 ) -> dict[str, Distance]:
     files = [*a.checkpoint.files, *b.checkpoint.files]
     meter = Meter(sum(math.prod(pair.shape) * pair.second.dtype.size for pair in pairs), progress)
-    # Only a remote source is spooled, which spares fetching it in passes. Otherwise nothing at all is written.
-    with (
-        tempfile.TemporaryDirectory() if any(file.remote for file in files) else nullcontext() as scratch,
-        Engine(budget, Path(scratch, "spool") if scratch else None) as engine,
-    ):
+    with comparing_engine(budget, files, plain=False) as engine:
         run_checks(engine, [*a.checks, *b.checks])
         distances = measure(engine, pairs, meter.advance)
     for file in files:
@@ -215,8 +207,6 @@ def _verdict(found: Difference, a: Side, b: Side, *, tensors_only: bool) -> tupl
     if not tensors_only:
         if keys := sum(each.matters for each in found.config.values()):
             reasons.append(counted(keys, "config value"))
-        if bool(found.a.faults) != bool(found.b.faults):
-            reasons.append(f"{'A' if found.a.faults else 'B'} does not fit its config")
         one_sided = [key for key, each in found.config.items() if each.matters and UNSET in (each.a, each.b)]
         if keys and keys == len(one_sided) and len(reasons) == 1 and not found.rounded:
             doubt = f"The tensors are the same, but only one config gives {', '.join(one_sided)}."

@@ -2,13 +2,10 @@
 
 import json
 import os
-import tempfile
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import nullcontext
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -21,8 +18,7 @@ from streamconv.core.names import fold
 from streamconv.core.plans import Plan, SideFile
 from streamconv.core.tensors import Recipe
 from streamconv.engine.checks import run_checks
-from streamconv.engine.comparison import WRONG, Statistics, compare
-from streamconv.engine.pool import Engine
+from streamconv.engine.comparison import WRONG, Statistics, compare, comparing_engine
 from streamconv.engine.worker import Worker
 from streamconv.errors import ConfigError, SourceError, VerificationError
 from streamconv.formats import index, safetensors
@@ -65,12 +61,7 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
     except (SourceError, ConfigError) as error:
         raise VerificationError(error.where, error.cause, WRONG, error.details) from None
     meter, values = Meter(sum(tensor.nbytes for tensor in plan.tensors), progress), dict[str, Statistics]()
-    # Only a remote source is spooled, which spares fetching it in passes. Otherwise nothing at all is written.
-    remote = any(file.remote for file in plan.inputs)
-    with (
-        tempfile.TemporaryDirectory() if remote else nullcontext() as scratch,
-        Engine(plan.budget, Path(scratch, "spool") if scratch else None, plain=True) as engine,
-    ):
+    with comparing_engine(plan.budget, plan.inputs, plain=True) as engine:
         engine.run(_check_sum, plan.source.checksums)
         engine.run(_check_sum, plan.adapter.checksums if plan.adapter else [])
         run_checks(engine, plan.checks)

@@ -286,6 +286,20 @@ def test_a_models_own_code_is_compared():
     assert mattering(streamconv.diff("hf", "b")) == {"mine.py:sha256"}
 
 
+def test_an_adapter_in_its_bases_folder_is_part_of_the_model():
+    hf_folder("llama")
+    write("hf/adapter_config.json", {"peft_type": "LORA", "r": 1})
+    save_file({"x.lora_A.weight": torch.ones(1, 2)}, "hf/adapter_model.safetensors")
+    assert_same("hf", edited("hf"))
+    save_file({"x.lora_A.weight": torch.zeros(1, 2)}, "b/adapter_model.safetensors")
+    assert mattering(streamconv.diff("hf", "b")) == {"adapter_model.safetensors:sha256"}
+
+
+def test_a_credential_is_neither_compared_nor_shown():
+    saved("GemmaForCausalLM")
+    assert assert_same("a", edited("a", hub_token="dummy-value")).config == {}
+
+
 def test_a_pipeline_with_its_scheduler():
     pipeline = tiny_pipeline()
     pipeline.save_pretrained("a")
