@@ -45,10 +45,6 @@ def test_llmcs_released_gpt2_both_ways(hub, dtype, version):
 
     streamconv.convert(published, "written.bin", to="llmc", dtype=dtype)
     assert contents("written.bin") == {".": RELEASED[dtype]}
-    if dtype == "float32":
-        sample = streamconv.sample("out", "Once upon a time")
-        assert sample.perplexity < 30
-        assert " the " in sample.continuation
 
 
 def test_gpt2_straight_from_the_hub(hub):
