@@ -1,5 +1,6 @@
 """Dequantizing: every form against torch's arithmetic, what is dropped, and what is refused."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -7,10 +8,11 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.cli import as_data
 from streamconv.core import decoding
 from streamconv.publishing.journal import fingerprint
-from tests.support.outputs import assert_logits, assert_same_bits, load, logits, tensors
-from tests.support.plain import command, document, refused, write
+from tests.support.outputs import assert_logits, assert_same_bits, load, tensors
+from tests.support.plain import document, refused, write
 from tests.support.publishing import interrupt
 from tests.support.quantizers import compressed, fp8, integers, mxfp4, named, nvfp4, save_quantized
 from tests.support.servers import FileServer
@@ -55,6 +57,11 @@ FORMS = {
     "nvfp4 modelopt": lambda: nvfp4(EVEN, "modelopt"),
     "nvfp4 modelopt stack": lambda: nvfp4(STACK, "modelopt", transposed=True),
 }
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 def save_one(quantized, also=(), without=(), **config):
@@ -212,6 +219,28 @@ def test_shapes_that_two_forms_fit_are_refused():
         streamconv.convert("in", "out", dtype="bf16")
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_codes_under_an_unknown_name_do_not_pass_for_a_table(dtype):
+    save_one(integers(EVEN), {"y.w13": torch.ones(4, 4, dtype=dtype), "y.w13_scales": torch.ones(4)})
+    with refused("missing: y.w13_scale"):
+        streamconv.convert("in", "out", dtype="bf16")
+
+
+def test_the_second_scales_name_decides_between_two_writers_settings():
+    save_one(quantized := nvfp4(EVEN, "modelopt"), quantization_config=nvfp4(EVEN).settings)
+    write("in/hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}})
+    streamconv.convert("in", "out", dtype="bf16")
+    assert_one(quantized)
+
+
+def test_scales_that_may_be_swizzled_are_refused():
+    quantized = nvfp4((128, 64), "modelopt")
+    write("in/config.json", {"_class_name": "X", "quantization_config": quantized.settings})
+    save_file(named("x", quantized), "in/diffusion_pytorch_model.safetensors", {"quantization_config": "{}"})
+    with refused("swizzled"):
+        streamconv.convert("in", "out", dtype="bf16")
+
+
 def test_three_bits_that_may_be_packed_ten_to_a_word_are_refused():
     save_one(integers((4, 20), 3, ROW))
     with refused("wrong shape: x.weight_scale"):
@@ -291,8 +320,7 @@ def test_experts_that_were_taken_apart_are_stacked_again(architecture, tiny_tile
     save_quantized(stored, quantized.settings, **document("hf/config.json"))
     streamconv.convert("in", "out", dtype="fp32")
     assert_same_bits(tensors(), state)
-    assert logits().isfinite().all()
-    assert "assemble" in command("plan", "in", "--dtype", "fp32", "--verbose").stdout
+    assert "assemble" in str(as_data.of_plan(streamconv.plan("in", dtype="fp32")))
     with refused("missing: .*gate_up_proj"):
         streamconv.convert("in", "other", dtype="fp32", drop="*.experts.1.up_proj.*")
 

@@ -76,13 +76,15 @@ class Fitter:
         fits = self._fits(weight, None)
         if codes.dtype.code == "I32" and not _shows_its_width(fits):
             fits = self._fits(weight, self._stated_width(weight))
+        if len(fits) > 1:  # two configs may give NVFP4 as each writer does, and then the second scale's name decides
+            fits = {fit: needs for fit, needs in fits.items() if _has_second_scale(weight, fit)} or fits
         if len(fits) != 1:
             raise _misfit(weight, self._forms, ambiguous=bool(fits))
         [(fit, has_zero_points)] = fits.items()
         if has_zero_points and not weight.zero_points:
             raise Misfit(f"{weight.name}_zero_point", Fate.MISSING)
         if fit.is_transposed:
-            codes, scales = transposed(codes), transposed(scales) if len(scales.shape) > 2 else scales
+            codes, scales = transposed(codes), transposed(scales)
         if scales.dtype.code == "U8":
             scales = replace(scales, dtype=F8_E8M0)
         op = Dequantize(
@@ -145,15 +147,15 @@ def _fits_of(form: Form, codes: Stored, scales: Stored, width: int | None) -> It
         yield fit
     elif fit and (whole := _with_one_scale(fit, scales)):
         yield whole
-    # A transposed FP8 stack differs only in its blocks, and its scales may have no axis to show that.
-    if form.may_be_transposed and len(codes.shape) == 3:
-        if form.coding == FLOAT8:
-            if form.block == (WHOLE, 1) and fit and scales.shape == (fit.shape[0], fit.shape[2]):
-                yield fit
-        elif len(scales.shape) == 3:
-            fit = _as_form(form, transposed(codes), width, is_transposed=True)
-            if fit and transposed(scales).shape == fit.grid:
-                yield fit
+    if not form.may_be_transposed or len(codes.shape) != 3:
+        return
+    if form.coding == FLOAT8:  # the codes are alike either way, but a scale for each column has no axis for the rows
+        if fit and form.block == (WHOLE, 1) and scales.shape == (codes.shape[0], codes.shape[2]):
+            yield fit
+        return
+    fit = _as_form(form, transposed(codes), width, is_transposed=True)
+    if fit and transposed(scales).shape == fit.grid:
+        yield fit
 
 
 def _as_form(form: Form, codes: Stored, width: int | None, *, is_transposed: bool) -> _Fit | None:
@@ -226,9 +228,13 @@ def _zero_points(companion: Companion, fit: _Fit) -> Tensor:
     raise Misfit(companion.name, Fate.WRONG_SHAPE, f"is {_described(tensor)}, for scales of {list(grid)}")
 
 
+def _has_second_scale(weight: Weight, fit: _Fit) -> bool:
+    return bool(fit.second_scale and weight.second_scale and weight.second_scale.name.endswith(fit.second_scale))
+
+
 def _second_scale(weight: Weight, fit: _Fit) -> Tensor | None:
     companion = weight.second_scale
-    if fit.second_scale and not (companion and companion.name.endswith(fit.second_scale)):
+    if fit.second_scale and not _has_second_scale(weight, fit):
         stem = weight.scales.name.removesuffix("_scale")
         raise Misfit(stem + fit.second_scale, Fate.MISSING)
     if companion is None:

@@ -34,7 +34,7 @@ def dequantized(where: object, tensors: dict[str, Tensor], scheme: Scheme) -> tu
     fates: Fates = {}
     faults: Fates = {}
     for name, tensor in tensors.items():
-        if isinstance(tensor, Stored) and _holds_codes(name, tensor):
+        if isinstance(tensor, Stored) and _holds_codes(name, tensor, tensors):
             try:
                 weight = _weight(name, tensor, tensors, scheme)
                 fates |= {each.name: _USED for each in weight[2:] if isinstance(each, Companion)}
@@ -61,14 +61,16 @@ def dequantized(where: object, tensors: dict[str, Tensor], scheme: Scheme) -> tu
     return result, report.then(Report(fated(Fate.MAPPED, gone)))
 
 
-def _holds_codes(name: str, tensor: Stored) -> bool:
-    """Integers are codes only under a weight's name, since masks and routing tables are matrices of them too."""
+def _holds_codes(name: str, tensor: Stored, tensors: dict[str, Tensor]) -> bool:
+    """Masks and routing tables are matrices of uint8 and int32 too, so those need a weight's name, or scales."""
     is_float8 = tensor.dtype.floating and tensor.dtype.bits == 8
     if not (is_float8 or is_packed(tensor)) or tensor.dtype == F8_E8M0:
         return False
     if _COMPANION.search(name) or name.endswith(("scale", "_zero_point")):
         return False
-    return is_float8 or tensor.dtype.bits < 8 or name.endswith(("weight", "_packed", "_blocks", "_proj"))
+    if tensor.dtype.code not in ("U8", "I32", "U32") or name.endswith(("weight", "_packed", "_blocks", "_proj")):
+        return True
+    return any(name + ending in tensors for ending in ("_scale", "_scales", "_scale_inv", "_weight_scale"))
 
 
 def _weight(name: str, codes: Stored, tensors: dict[str, Tensor], scheme: Scheme) -> Weight:

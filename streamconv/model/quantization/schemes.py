@@ -54,6 +54,9 @@ def scheme(config: dict[str, Any] | None, checkpoint: Checkpoint) -> Scheme | No
         sign = _sign_of_scales(checkpoint) if has_packed else None
         return Scheme(sign, obstacle=_NO_SETTINGS) if sign else None
     name = ", ".join(dict.fromkeys(map(name_of, declared)))
+    # ModelOpt leaves this mark on a file that it has reworked for ComfyUI, and does not record what it did.
+    if KEY in checkpoint.metadata and "modelopt" in name:
+        return Scheme(name, obstacle="streamconv cannot dequantize a file whose scales ModelOpt may have swizzled.")
     try:
         forms = dict.fromkeys(form for settings in declared for form in forms_of(settings))
     except Unsupported as unsupported:
