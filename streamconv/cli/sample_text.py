@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from streamconv.cli.as_text import section
+from streamconv.core.file_names import MANIFEST
 from streamconv.mapping.finding import builtin_names
 from streamconv.support.text import as_typed, counted, memory_size
 
@@ -88,8 +89,14 @@ def _cannot_judge(found: Diagnosis) -> Iterator[str]:
 
 
 def _fix(found: Diagnosis) -> Iterator[str]:
-    if found.rules and found.layout in builtin_names():
-        yield f"Run `streamconv layouts {found.layout} > mine.toml`, and give --from mine.toml with these rules:"
+    copy = f"`streamconv layouts {found.layout} > mended.toml`"
+    if found.rules and found.renaming:
+        yield f"{found.renaming} only renames. Convert with it, run {copy},"
+        yield "and convert that result with --from mended.toml and these rules:"
+    elif found.rules and found.layout in builtin_names():
+        yield f"Run {copy}, and give --from mended.toml with these rules:"
+    elif found.rules and found.layout.endswith(MANIFEST):
+        yield "Give --from a copy of the layout that this folder was written with, with these rules:"
     elif found.rules:
         yield f"In {found.layout}, change these rules to:"
     yield from (f"  {line}" for line in found.rules)

@@ -32,13 +32,15 @@ _FUSED_QKV = ".c_attn."
 
 
 class Change(Struct, frozen=True, eq=False):
-    """Changes of one `topic` exclude each other."""
-
     topic: str
     description: str
     settings: dict[str, Any] = {}  # for --set
     edit: Callable[[Rule], Rule] | None = None  # which every rule goes through
     is_grave: bool = True  # the mistake can leave a model no better than an untrained one
+    covers: frozenset[str] = frozenset()  # other topics, whose changes it includes
+
+    def excludes(self, other: "Change") -> bool:
+        return self.topic == other.topic or other.topic in self.covers or self.topic in other.covers
 
 
 def edited(rule: Rule, changes: Iterable[Change]) -> Rule:
@@ -161,7 +163,8 @@ def _transposes(layout: Layout, used: list[Rule], config: Config) -> Iterator[Ch
     for stored in square:
         yield Change(stored.text, f"{stored} transposed", edit=partial(edit, {stored}))
     if len(square) > 1:
-        yield Change("square matrices", "every square matrix transposed", edit=partial(edit, set(square)))
+        topics = frozenset(stored.text for stored in square)
+        yield Change("matrices", "every square matrix transposed", edit=partial(edit, set(square)), covers=topics)
 
 
 def _head_counts(layout: Layout, config: Config) -> Iterator[Change]:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from streamconv.inference.alternatives import edited, settings_of
 from streamconv.inference.search import AS_MAPPED, Search, State
-from streamconv.mapping.rules import Rule
+from streamconv.inference.subject import Subject
 from streamconv.mapping.spelling import line_of
 
 
@@ -22,6 +22,7 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     as_mapped: float
     alternatives: list[Trial]  # each one change from the model as mapped, the best first
     layout: str
+    renaming: str | None  # the layout that only renames, which is read before that one
     mistakes: list[Trial] = []  # each change that is needed, with the score when only that one is left undone
     mended: float | None = None  # the score with all of them
     rules: list[str] = []  # the layout's lines, as they should be
@@ -29,7 +30,7 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     undecided: list[Trial] = []  # further changes that score about as well
 
 
-def diagnosis_of(search: Search, best: State | None, layout: str, used: list[Rule]) -> Diagnosis:
+def diagnosis_of(search: Search, best: State | None, subject: Subject) -> Diagnosis:
     scores, state = search.scores, best or AS_MAPPED
 
     def trials(around: State, states: Iterable[State]) -> list[Trial]:
@@ -46,13 +47,14 @@ def diagnosis_of(search: Search, best: State | None, layout: str, used: list[Rul
             Trial(change.description, scores.get(state - {change}, scores[AS_MAPPED]).measure) for change in made
         ]
         found["mended"] = scores[state].measure
-        found["rules"] = [line_of(edited(rule, made)) for rule in used if edited(rule, made) != rule]
+        found["rules"] = [line_of(edited(rule, made)) for rule in subject.used_rules if edited(rule, made) != rule]
         found["set"] = settings_of(made)
     return Diagnosis(
         verdict="cannot judge" if best is None else "mistaken" if made else "none better",
         measure=search.judge.measure,
         as_mapped=scores[AS_MAPPED].measure,
         alternatives=trials(AS_MAPPED, search.ranked(search.neighbours(AS_MAPPED))),
-        layout=layout,
+        layout=subject.model.layout.name,
+        renaming=renaming.name if (renaming := subject.model.source.renaming) else None,
         **found,
     )

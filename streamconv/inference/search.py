@@ -57,9 +57,9 @@ class Search:
         return sorted((state for state in states if state in self.scores), key=lambda state: self.scores[state].value)
 
     def neighbours(self, state: State) -> list[State]:
-        """It with one change made, undone, or put in place of its topic's."""
+        """It with one change made, undone, or put in place of those that it excludes."""
         others = [
-            frozenset({change, *(made for made in state if made.topic != change.topic)})
+            frozenset({change, *(made for made in state if not made.excludes(change))})
             for change in self.changes
             if change not in state
         ]
@@ -79,7 +79,7 @@ class Search:
     def _grave_pairs(self) -> Iterator[State]:
         singles = self.ranked(frozenset({change}) for change in self.changes if change.is_grave)
         for one, other in combinations((change for (change,) in singles), 2):
-            if one.topic != other.topic:
+            if not one.excludes(other):
                 yield frozenset({one, other})
 
     def _without_needless(self, state: State) -> State:

@@ -70,6 +70,8 @@ def sample(subject: Subject, request: Request, reference_file: Checkpoint | None
             (distances,) = passes.run([compare(runner, network, reference)], request.progress)
             found = agreement(reference, distances)
             notes += _on_precision(subject, found)
+            if diagnosis and diagnosis.mended and diagnosis.mended > found.tolerance:
+                notes.append("With the fix it still differs from the reference, for a reason that was not tried.")
     for file in checkpoint.files:
         file.check_unchanged()
     if score is not None and math.isnan(score):
@@ -169,7 +171,7 @@ def _diagnose(subject: Subject, request: Request, judge: Judge, passes: Passes, 
     changes = subject.changes(with_fine=request.reference is not None)
     search = Search(judge, changes, subject.changed, passes, runner, at_once, request.progress)
     best = search.best(subject.network.active_parameters)
-    return diagnosis_of(search, best, subject.model.layout.name, subject.used_rules)
+    return diagnosis_of(search, best, subject)
 
 
 def _on_precision(subject: Subject, found: Agreement) -> list[str]:

@@ -96,6 +96,15 @@ def test_a_reference_of_other_weights_gets_no_fix():
     assert (result.passed, result.diagnosis.verdict, result.diagnosis.rules) == (False, "cannot judge", [])
 
 
+def test_a_fix_that_is_not_the_whole_story_says_so():
+    model = hf_model("llama", rope_parameters={"rope_type": "default", "rope_theta": 7777.0})
+    save_reference(model, [], IDS)
+    save_mistaken(model, INTERLEAVED, stating(rope_theta=1e4))
+    result = streamconv.sample("hf", reference="reference.pt", diagnose=True)
+    assert [mistake.change for mistake in result.diagnosis.mistakes] == ["RoPE's pairs adjacent (interleaved)"]
+    assert "still differs" in result.notes[-1]
+
+
 def test_a_fused_matrix_in_a_users_layout():
     """Its qkv is grouped by head, and its gate and up alternate. The layout says neither."""
     model = hf_model("llama")
@@ -159,7 +168,7 @@ def test_perplexity_finds_a_mistake_and_changes_nothing():
     assert (done.returncode, done.stderr, contents(".")) == (1, "", before)
     diagnosis = streamconv.sample("hf", text="text.txt", diagnose=True).diagnosis
     assert all(f"  {line}\n" in done.stdout for line in diagnosis.rules)
-    assert "streamconv layouts hf-llama > mine.toml" in done.stdout
+    assert "streamconv layouts hf-llama > mended.toml" in done.stdout
     assert_mended(trained(), diagnosis, 2)
 
 
