@@ -20,15 +20,16 @@ def transposed(matrix: Computed) -> Computed: ...
 def transposed(matrix: Tensor) -> Tensor:
     """With its last two axes swapped. A stored matrix needs no op for this: its strides are swapped."""
     if isinstance(matrix, Computed):
-        return Computed(_swapped(matrix.shape), Transpose(matrix), matrix.dtype)
+        return Computed(swapped(matrix.shape), Transpose(matrix), matrix.dtype)
     chunks = (
-        replace(chunk, shape=_swapped(chunk.shape), strides=_swapped(chunk.strides), origin=_swapped(chunk.origin))
+        replace(chunk, shape=swapped(chunk.shape), strides=swapped(chunk.strides), origin=swapped(chunk.origin))
         for chunk in matrix.chunks
     )
-    return Stored(matrix.dtype, _swapped(matrix.shape), tuple(chunks))
+    return Stored(matrix.dtype, swapped(matrix.shape), tuple(chunks))
 
 
-def _swapped(axes: tuple[_T, ...]) -> tuple[_T, ...]:
+def swapped(axes: tuple[_T, ...]) -> tuple[_T, ...]:
+    """With the last two changing places."""
     return axes[:-2] + axes[-2:][::-1]
 
 
@@ -38,9 +39,10 @@ class Transpose(Op, frozen=True):
     matrix: Tensor
 
     verb = "transpose"
+    rounds = False
 
     def needs(self, box: Box, dtype: DType) -> list[Need]:
-        return [Need(self.matrix, _swapped(box), dtype)]
+        return [Need(self.matrix, swapped(box), dtype)]
 
     def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
         floats.copy(out, inputs[0].swapaxes(-1, -2))
@@ -52,6 +54,7 @@ class Cast(Op, frozen=True):
     tensor: Tensor
 
     verb = "cast"
+    rounds = False
 
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         return [Need(self.tensor, box, dtype)]
@@ -67,6 +70,7 @@ class Slice(Op, frozen=True):
     index: Shape
 
     verb = "slice"
+    rounds = False
 
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         return [Need(self.tensor, (*((at, at + 1) for at in self.index), *box), dtype)]
@@ -81,6 +85,7 @@ class Assemble(Op, frozen=True):
     recipe: Recipe
 
     verb = "assemble"
+    rounds = False
 
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         return [Need(self.recipe, box, dtype)]

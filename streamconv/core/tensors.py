@@ -100,6 +100,7 @@ class Op(Struct, frozen=True):
     """One kind of arithmetic. Its fields are all that decides its result, so the resume fingerprint covers them."""
 
     verb: ClassVar[str]  # what `plan` calls it
+    rounds: ClassVar[bool] = True  # if not, it only moves elements, which were tested for overflow as they were read
 
     def inputs(self) -> dict[str, Tensor | Recipe]:
         """Its fields that are tensors."""

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import F32, DType
+from streamconv.core.ops import Transpose, swapped
 from streamconv.core.tensors import Array, Computed, Need, Recipe, copy_of
 from streamconv.core.views import Box, box_shape
 from streamconv.engine.casts import BLOCK, Overflow, all_finite, bits, infinite
@@ -51,8 +52,10 @@ def bands(tensor: Computed, box: Box, dtype: DType, allowance: int, *, held: boo
     cost = sum(prod(box_shape(need.box)) * need.dtype.size for need in tensor.op.needs(box, dtype))
     if held:
         cost += elements * dtype.size
-    for band in boxes(box_shape(box), max(1, elements * allowance // cost)):
-        yield _within(box, band)
+    limit = max(1, elements * allowance // cost)
+    if isinstance(tensor.op, Transpose):  # cut between its input's rows, so that each of those is visited once
+        return (_within(box, swapped(band)) for band in boxes(swapped(box_shape(box)), limit))
+    return (_within(box, band) for band in boxes(box_shape(box), limit))
 
 
 def compute(
@@ -63,7 +66,7 @@ def compute(
     with np.errstate(all="ignore"):
         tensor.op.fill(out, box, inputs, Rounding(dtype, transfer, lambda need: _fetch(name, need, fill), room))
     del inputs
-    if dtype.size >= F32.size or all_finite(out, dtype):
+    if not tensor.op.rounds or dtype.size >= F32.size or all_finite(out, dtype):
         return
     for inner in boxes(box_shape(box), BLOCK):
         exact = _fetch(name, Need(tensor, _within(box, inner), F32), fill).view(np.float32)
