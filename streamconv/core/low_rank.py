@@ -13,7 +13,7 @@ from streamconv.core.views import Box, box_shape
 
 HIGHEST_RANK = 8192
 _MOST_PRODUCTS = 1 << 18  # in one call to BLAS. Up to this many, OpenBLAS uses no further thread and next to no memory
-_STRIP, _STRIP_WIDTH = 1 << 16, 2048  # elements that are summed and rounded at a time, within the CPU's cache
+_STRIP, _STRIP_WIDTH = 1 << 17, 2048  # elements that are summed and rounded at a time, within the CPU's cache
 _NORM_ROWS, _NORM_COLUMNS = 64, 2048
 
 _Range = tuple[int, int]
@@ -40,15 +40,11 @@ class LowRank(Op, frozen=True):
         return [Need(self.base, box, self.base.dtype)]
 
     def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
-        if self.magnitudes is None:
-            for at, sums in self._sums(box, inputs[0], floats):
-                out[at] = floats.rounded(sums)
-            return
-        start, stop = box[self.output_axis]
-        gains = _gains_of(self).get(floats)[start:stop]
+        gains = _gains_of(self).get(floats)[slice(*box[self.output_axis])] if self.magnitudes else None
         for at, sums in self._sums(box, inputs[0], floats):
-            sums *= gains[at[0], None] if self.output_axis == 0 else gains[at[1]]
-            out[at] = floats.rounded(sums)
+            if gains is not None:
+                sums *= gains[at[0], None] if self.output_axis == 0 else gains[at[1]]
+            floats.round_into(out[at], sums)
 
     def gains(self, floats: Floats) -> Array:
         """Each magnitude over the norm that it replaces. This reads the whole matrix, in boxes of a fixed size."""
@@ -123,7 +119,7 @@ class ScaledSum(Op, frozen=True):
         sums = inputs[1].view("f4") * self.scale
         for start in range(0, len(sums), _STRIP):
             sums[start : start + _STRIP] += floats.widened(inputs[0][start : start + _STRIP], self.base.dtype)
-        out[...] = floats.rounded(sums)
+        floats.round_into(out, sums)
 
 
 class Scaled(Op, frozen=True):
@@ -138,7 +134,7 @@ class Scaled(Op, frozen=True):
     def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
         values = inputs[0].view("f4")
         values *= self.factor
-        out[...] = floats.rounded(values)
+        floats.round_into(out, values)
 
 
 class _Gains:

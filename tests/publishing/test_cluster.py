@@ -17,6 +17,7 @@ import streamconv
 from streamconv.publishing.cluster import _write_shard
 from streamconv.publishing.journal import Journal
 from tests.support import ray_cluster
+from tests.support.adapters import write_adapter
 from tests.support.plain import command, contents
 from tests.support.publishing import UNET, interrupt, journal_folder, pipeline, run, staged
 
@@ -50,6 +51,18 @@ def has_a_finished_shard(destination):
     return any(
         journal.record(shard.name).finished for journal in journals for shard in journal.files.glob("*.safetensors")
     )
+
+
+def test_an_adapter_merges_to_the_bytes_of_a_local_run(cluster):
+    save_file({f"layers.{n}.up.weight": torch.randn(300, 400) for n in range(2)}, "w.safetensors")
+    shapes = {"lora_A.weight": (8, 400), "lora_B.weight": (300, 8), "lora_magnitude_vector": (300,)}
+    factors = {f"layers.{n}.up.{name}": torch.randn(shape) for n in range(2) for name, shape in shapes.items()}
+    write_adapter(factors, use_dora=True)
+    streamconv.convert("w.safetensors", "expected", lora="adapter", max_shard_size="500kB")
+    options = ["--lora", "adapter", "--max-shard-size", "500kB", "--ray", cluster.address]
+    ran = command("convert", "w.safetensors", "out", *options, env=ray_cluster.ENVIRONMENT)
+    assert ran.returncode == 0, ran.stderr
+    assert contents() == contents("expected")
 
 
 def test_a_lost_worker_and_a_lost_driver_leave_the_bytes_of_a_local_run(cluster):

@@ -6,7 +6,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, WeightNames
 from streamconv.core.files import File, Place
 from streamconv.core.report import Fate, Report, fated
-from streamconv.errors import SourceError
+from streamconv.errors import SourceError, UsageError
 from streamconv.formats.detect import locate, open_place
 from streamconv.formats.library import library_files
 from streamconv.formats.subfolders import NoModelError
@@ -42,6 +42,8 @@ class Adapter(Struct, frozen=True, kw_only=True):
 
 def open_adapter(location: str, options: Options) -> Adapter:
     """The adapter in a folder, in the newest step of a run's folder, or beside one of its own files."""
+    if not location:  # as an unset variable of a shell gives it
+        raise UsageError("--lora", "is empty", _NAME_ONE)
     place = locate(location)
     if place.name == ADAPTER_CONFIG:
         place = place.parent

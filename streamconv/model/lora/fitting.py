@@ -221,10 +221,12 @@ class Fitting:
 
     def _place_bias(self, product: Product) -> None:
         addend = product.factors.bias
-        name = self._find(f"{product.factors.module}.bias", [addend.name]) if addend else None
-        if addend is None or name is None:
+        if addend is None:
             return
-        if addend.shape == self._shape(name) and len(addend.shape) == 1:
+        name = self._find(f"{product.factors.module}.bias", [addend.name])
+        if name is None:
+            self.fates[addend.name] = Fate.UNREADABLE, "the base's layer has no bias to add it to"
+        elif addend.shape == self._shape(name) and len(addend.shape) == 1:
             self._change(name, addend=(addend, product.scale))
         else:
             why = f"is {list(addend.shape)}, and the base's bias is {list(self._shape(name))}"

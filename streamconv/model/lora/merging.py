@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from streamconv.core.config import TIED, Value, as_set
+from streamconv.core.config import TIED, Basis, Value, as_set
 from streamconv.core.names import fold, skeleton
 from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Recipe
@@ -96,10 +96,12 @@ def _advice(base: Base, adapter: Adapter, report: Report) -> str:
     unplaced = [*report.unexpected, *report.wrong_shape]
     if unplaced and (advice := heads.advice_on_head(base, adapter, unplaced)):
         return advice
-    named = adapter.settings.base_model_name_or_path
-    return "Name the model that it was trained on as the source." + (
-        f" Its config calls that {named}." if named else ""
-    )
+    advice = "Name the model that it was trained on as the source."
+    if named := adapter.settings.base_model_name_or_path:
+        advice += f" Its config calls that {named}."
+    if report.wrong_shape and base.model.config.basis(VOCABULARY) is Basis.DERIVED:
+        advice += f" If the source's vocabulary is padded, give its true size as --set {VOCABULARY}=N"
+    return advice
 
 
 def _after(base: Base, name: str, edits: dict[str, Edit], tensors: dict[str, Recipe]) -> Recipe:

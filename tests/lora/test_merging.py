@@ -1,0 +1,203 @@
+"""Adapters that PEFT wrote, merged, against the logits of the unmerged adapter."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import streamconv
+from tests.support import outputs
+from tests.support.adapters import PREFIX, adapt, rewrite_tensors, set_in_config, write_adapter
+from tests.support.classes import TOKENS, VOCAB, logits, reloaded, tiny
+from tests.support.plain import document, refused, write
+
+TIED = "Qwen2ForCausalLM"
+BOTH = ["embed_tokens", "lm_head"]
+EXPERTS = ["experts.down_proj", "experts.gate_up_proj"]
+WHOLE, WITHOUT = {"save_embedding_layers": True}, {"save_embedding_layers": False}
+
+
+def saved(name, **settings):
+    model = tiny(name)
+    model.save_pretrained("base")
+    return adapt(model, **{"target_modules": ["q_proj"]} | settings)
+
+
+def assert_merges(adapted, source="base", **options):
+    result = streamconv.convert(source, "out", lora="adapter", **options)
+    merged = reloaded(type(adapted).__name__, "out")
+    torch.testing.assert_close(logits(merged), logits(adapted), atol=2e-4, rtol=2e-4)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("LlamaForCausalLM", {"target_modules": ["k_proj", "o_proj"], "bias": "all", "lora_bias": True}),
+        ("LlamaForCausalLM", {"target_modules": ["o_proj", "down_proj", *BOTH], "use_dora": True}),
+        (TIED, {"modules_to_save": ["v_proj", "norm"], "bias": "all"}),
+        (TIED, {"target_modules": ["q_proj", "k_proj"], "use_rslora": True, "rank_pattern": {"proj": 9, "k_proj": 2}}),
+        (TIED, {"alpha_pattern": {r"1\.self_attn\.q_proj": 20, "^model.layers.0.*": 1}}),
+        ("GPT2LMHeadModel", {"target_modules": ["c_proj", "lm_head"], "use_dora": True}),
+        ("GPTBigCodeForCausalLM", {"target_modules": ["c_proj"]}),  # GPT-2's names, but plain linear layers
+        ("GPTNeoXForCausalLM", {"target_modules": ["query_key_value", "lm_head", "embed_out"]}),
+        ("Gemma3ForCausalLM", {"target_modules": ["q_proj", "embed_tokens"]}),
+        ("MixtralForCausalLM", {"target_parameters": [*EXPERTS, "gate.weight"]}),
+        ("Qwen3MoeForCausalLM", {"target_parameters": EXPERTS[1:], "rank_pattern": {"gate_up_proj": 2}}),
+        ("MixtralForCausalLM", {"modules_to_save": ["experts"]}),
+        ("GptOssForCausalLM", {"target_parameters": EXPERTS}),
+        ("RobertaForSequenceClassification", {"target_modules": ["query", "dense"], "task_type": "SEQ_CLS"}),
+        ("BertForMaskedLM", {"target_modules": ["word_embeddings"]}),
+        ("T5ForConditionalGeneration", {"target_modules": ["q", "wo", "lm_head"]}),
+        ("BartForConditionalGeneration", {"rows": VOCAB + 2, "saving": WHOLE}),
+        ("WhisperForConditionalGeneration", {"target_modules": ["k_proj", "proj_out"]}),
+        ("ResNetForImageClassification", {"target_modules": ["convolution"], "use_dora": True}),
+        ("Dinov2Model", {"target_modules": ["projection", "up_proj"], "bias": "all"}),  # stored joined with its gate
+        ("LlavaForConditionalGeneration", {"target_modules": ["q_proj", "head.attention", "lm_head"]}),
+        ("VisionEncoderDecoderModel", {"target_modules": ["query"], "trainable_token_indices": [14, 3]}),
+    ],
+)
+def test_it_computes_what_the_unmerged_adapter_does(name, settings):
+    assert_merges(saved(name, **settings))
+    streamconv.verify("base", "out", lora="adapter")
+
+
+@pytest.mark.parametrize(
+    ("settings", "stays_tied"),
+    [
+        ({}, True),
+        ({"target_modules": ["lm_head"]}, False),
+        ({"target_modules": ["embed_tokens"]}, False),
+        ({"target_modules": BOTH, "rows": VOCAB + 3}, False),
+        ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True),
+        ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True, "use_dora": True}, False),
+        ({"modules_to_save": ["embed_tokens"], "rows": VOCAB + 3, "saving": WHOLE}, False),
+        ({"modules_to_save": BOTH, "rows": VOCAB - 3}, False),
+        ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True, "saving": WHOLE}, True),
+        ({"rows": VOCAB + 3, "saving": WHOLE}, True),
+        ({"trainable_token_indices": [97, 14, 15, 96], "rows": VOCAB + 2, "saving": WITHOUT}, True),
+        ({"trainable_token_indices": {"lm_head": [14, 3], "embed_tokens": [14, 3]}}, True),
+        ({"trainable_token_indices": {"lm_head": [14, 3], "embed_tokens": [15]}}, False),
+        ({"trainable_token_indices": [14, 3], "target_modules": ["lm_head"]}, False),
+    ],
+)
+def test_it_unties_exactly_when_the_adapter_parts_the_head(settings, stays_tied):
+    assert_merges(saved(TIED, **settings))
+    config = document("out/config.json")
+    assert (config["tie_word_embeddings"], config["vocab_size"]) == (stays_tied, settings.get("rows", VOCAB))
+    assert ("lm_head.weight" in outputs.tensors()) != stays_tied
+
+
+def test_an_adapter_that_was_trained_untied_on_a_tied_base():
+    model = tiny(TIED)
+    model.save_pretrained("base")
+    model.config.tie_word_embeddings = False
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    adapted = adapt(model, target_modules=BOTH, rows=VOCAB + 3)
+    with refused("differs from .* but the base ties the two.*--set tie_word_embeddings=false"):
+        streamconv.convert("base", "out", lora="adapter")
+    assert_merges(adapted, set={"tie_word_embeddings": False})
+
+
+def test_an_untied_head_gives_bare_names_their_prefix():
+    model = tiny("GPT2LMHeadModel")
+    model.config.architectures = ["GPT2LMHeadModel"]
+    model.config.save_pretrained("base")
+    save_file(model.transformer.state_dict(), "base/model.safetensors")
+    assert_merges(adapt(model, target_modules=["lm_head"]))
+    assert outputs.tensors().keys() == model.state_dict().keys()
+
+
+def test_a_classifiers_adapter_on_a_language_model():
+    tiny("LlamaForCausalLM").save_pretrained("base")
+    model = transformers.LlamaForSequenceClassification.from_pretrained("base", num_labels=5)
+    adapted = adapt(model, target_modules=["q_proj"], task_type="SEQ_CLS")
+    with refused(r"score\.weight: the base has no such.*architectures=\[\"LlamaForSequenceClassification\"\]"):
+        streamconv.convert("base", "out", lora="adapter")
+    assert_merges(adapted, set={"architectures": ["LlamaForSequenceClassification"]})
+    assert len(document("out/config.json")["id2label"]) == 5
+
+
+def test_a_head_that_began_at_random_and_was_not_saved_is_refused():
+    tiny("BertForMaskedLM").save_pretrained("base")
+    model = transformers.BertForSequenceClassification.from_pretrained("base")
+    adapt(model, target_modules=["query"], task_type="SEQ_CLS")
+    with refused(r"missing: bert\.pooler\.dense\.weight"):
+        streamconv.convert("base", "out", lora="adapter", set={"architectures": ["BertForSequenceClassification"]})
+
+
+def test_an_adapter_of_the_base_model_and_a_state_dict_joined_with_its_config():
+    model = tiny("Phi3ForCausalLM")
+    model.config.save_pretrained("base")
+    torch.save({f"net.{name}": tensor for name, tensor in model.state_dict().items()}, "base/last.pt")
+    model.model = adapt(model.model, target_modules=["qkv_proj"], saving={"safe_serialization": False})
+    assert assert_merges(model).plan.kind == "joined weights"
+
+
+def test_experts_that_transformers_4_held_one_by_one():
+    model = tiny("MixtralForCausalLM")
+    model.save_pretrained("base")
+    a, b = torch.randn(2, 32), torch.randn(40, 2)
+    expert = "model.layers.1.block_sparse_moe.experts.2.w3"
+    write_adapter({f"{expert}.lora_A.weight": a, f"{expert}.lora_B.weight": b}, r=2, lora_alpha=1)
+    model.model.layers[1].mlp.experts.gate_up_proj.data[2, 40:] += b @ a / 2
+    assert_merges(model)
+
+
+@pytest.mark.parametrize("version", ["0.18.1", None])
+def test_square_experts_of_an_older_peft_lie_the_other_way(version):
+    config = tiny("MixtralForCausalLM").config
+    config.intermediate_size = config.hidden_size
+    model = transformers.MixtralForCausalLM(config)
+    model.save_pretrained("base")
+    a, b = torch.randn(4 * 2, 32), torch.randn(32, 2 * 4)
+    factors = {"model.layers.0.mlp.experts.lora_A.weight": a, "model.layers.0.mlp.experts.lora_B.weight": b}
+    write_adapter(factors, r=2, lora_alpha=2, target_parameters=EXPERTS[:1], peft_version=version)
+    model.model.layers[0].mlp.experts.down_proj.data += torch.einsum("ore,eri->eio", b.view(32, 2, 4), a.view(4, 2, 32))
+    assert_merges(model.eval())
+
+
+def test_names_with_a_trainers_wrappers():
+    adapted = saved(TIED, modules_to_save=["norm"])
+    rewrite_tensors(
+        lambda tensors: {
+            "_orig_mod." + key.replace(".self_attn", "._checkpoint_wrapped_module.self_attn"): tensor
+            for key, tensor in tensors.items()
+        }
+    )
+    assert_merges(adapted)
+
+
+def test_a_class_with_code_of_its_own_shows_conv1d_by_its_shapes():
+    adapted = saved("GPT2LMHeadModel", target_modules=["attn.c_proj"])
+    set_in_config(fan_in_fan_out=False)
+    config = document("base/config.json")
+    own = {"model_type": "own", "architectures": ["Own"], "auto_map": {"AutoModel": "own.Own"}}
+    write("base/config.json", config | own)
+    streamconv.convert("base", "out", lora="adapter")
+    write("out/config.json", config)
+    torch.testing.assert_close(outputs.logits(tokens=TOKENS), logits(adapted)[0], atol=2e-4, rtol=2e-4)
+
+    adapt(tiny("GPT2LMHeadModel"), "embedding", target_modules=["wte"])
+    with refused("nothing tells what is tied to it"):
+        streamconv.convert("base", "other", lora="embedding")
+
+
+def test_it_loads_into_a_module_unless_that_ties_what_the_adapter_parts():
+    adapted = saved(TIED, target_modules=["q_proj", "lm_head"])
+    module = tiny(TIED)
+    with refused("the module ties the two"):
+        streamconv.load_into(module, "base", lora="adapter")
+    module.lm_head.weight = torch.nn.Parameter(module.lm_head.weight.clone())
+    streamconv.load_into(module, "base", lora="adapter")
+    torch.testing.assert_close(logits(module), logits(adapted), atol=2e-4, rtol=2e-4)
+
+
+def test_a_deeper_base_gets_a_note():
+    saved(TIED)
+    rewrite_tensors(
+        lambda tensors: {key: t for key, t in tensors.items() if key.startswith(f"{PREFIX}model.layers.0.")}
+    )
+    assert any("model.layers.1.self_attn.q_proj" in note for note in streamconv.plan("base", lora="adapter").notes)
+    set_in_config(layers_to_transform=0)
+    assert not any("q_proj" in note for note in streamconv.plan("base", lora="adapter").notes)

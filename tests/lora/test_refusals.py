@@ -1,0 +1,120 @@
+"""What cannot be merged rightly is refused by name."""
+
+import os
+
+import pytest
+import torch
+
+import streamconv
+from tests.support.adapters import adapt, rewrite_tensors, set_in_config
+from tests.support.classes import VOCAB, tiny
+from tests.support.plain import refused, write
+
+Q = "base_model.model.model.layers.1.self_attn.q_proj"
+
+
+@pytest.fixture(autouse=True)
+def base_and_adapter():
+    model = tiny("MistralForCausalLM")
+    model.save_pretrained("base")
+    adapt(model, target_modules=["q_proj"])
+
+
+def assert_refused(pattern, source="base", lora="adapter"):
+    with refused(pattern):
+        streamconv.convert(source, "out", lora=lora)
+
+
+@pytest.mark.parametrize(
+    ("values", "pattern"),
+    [
+        ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4 changed the base.*path_initial_model"),
+        ({"init_lora_weights": "OLoRA"}, "OLoRA changed the base"),
+        ({"init_lora_weights": "loftq"}, "loftq changed the base"),
+        ({"init_lora_weights": "novel"}, "novel is unknown"),
+        ({"peft_type": "ADALORA"}, "peft_type is ADALORA"),
+        ({"peft_type": None}, "no peft_type"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication .* adds layers"),
+        ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens .* depend on the input"),
+        ({"use_qalora": True}, "use_qalora"),
+        ({"novel_scale": 0}, "novel_scale = 0 is unknown.*--ignore-key novel_scale"),
+        ({"r": 4}, r"lora_A.weight: is \[3, 32\], and should be \[4, 32\] for a rank of 4"),
+        ({"r": 0}, r"is damaged.*\$\.r"),
+        ({"lora_alpha": "much"}, "is damaged.*lora_alpha"),
+        ({"rank_pattern": {"(": 2}}, "no regular expression"),
+        ({"alpha_pattern": {"(.*)*x": 2}}, "too long to match"),
+        ({"use_dora": True}, "missing: .*lora_magnitude_vector"),
+    ],
+)
+def test_a_config(values, pattern):
+    set_in_config(**values)
+    assert_refused(pattern)
+
+
+def test_an_unknown_key_passes_if_it_is_unset_or_ignored():
+    set_in_config(unset=None, off=False, empty={}, label="mine", lora_alpha="5")
+    assert "merged into 2 tensors" in streamconv.plan("base", lora="adapter", ignore_key="label").result[1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "pattern"),
+    [
+        ({f"{Q}.lora_B.weight": None}, r"missing: .*layers\.1\.self_attn\.q_proj\.lora_B"),
+        ({f"{Q}.lora_A.weight": torch.ones(0)}, "placeholders.*ZeRO-3"),
+        ({f"{Q}.lora_A.weight": torch.ones(3, 48)}, r"is \[3, 48\], and should be \[3, 32\].*trained on"),
+        ({f"{Q}.lora_A.weight": torch.ones(3, 32, dtype=torch.int8)}, "no floating-point"),
+        ({f"{Q}.lora_E": torch.ones(3, 1)}, "lora_E: the base has no such tensor"),
+        ({f"{Q}.lora_magnitude_vector": torch.ones(32)}, "its config does not call for it"),
+        ({f"{Q}.base_layer.bias": torch.ones(32)}, "bias: the base has no such tensor"),
+        ({"base_model.model.model.norm.weight": torch.ones(VOCAB)}, r"is \[96\], and the base's is \[32\]"),
+        ({"base_model.model.lm_head.weight": torch.ones(VOCAB + 1, 32)}, "not all that depends on the vocabulary"),
+    ],
+)
+def test_a_tensor(changes, pattern):
+    rewrite_tensors(lambda tensors: {key: t for key, t in (tensors | changes).items() if t is not None})
+    assert_refused(pattern)
+
+
+@pytest.mark.parametrize(("old", "new"), [("layers.1", "layers.2"), ("base_model.model.", "base_model.model." * 2)])
+def test_names_of_another_base(old, new):
+    rewrite_tensors(lambda tensors: {key.replace(old, new): tensor for key, tensor in tensors.items()})
+    assert_refused(f"{new}.*the base has no such tensor")
+
+
+def test_a_lora_bias_where_the_base_has_none():
+    adapt(tiny("MistralForCausalLM"), target_modules=["q_proj"], lora_bias=True)
+    assert_refused("lora_B.bias: the base's layer has no bias")
+
+
+def test_new_rows_that_were_not_saved():
+    saving = {"save_embedding_layers": False}
+    settings = {"target_modules": ["q_proj"], "trainable_token_indices": [VOCAB + 1]}
+    adapt(tiny("MistralForCausalLM"), rows=VOCAB + 2, saving=saving, **settings)
+    assert_refused("sets row 97, but the base has 96 rows")
+
+
+def test_a_tie_that_the_class_never_gives_up():
+    model = tiny("T5EncoderModel")
+    model.save_pretrained("t5")
+    adapt(model, target_modules=["embed_tokens"])
+    assert_refused("T5EncoderModel always ties the two", "t5")
+
+
+def test_a_scaled_embedding_from_a_peft_that_did_not_scale_its_lora():
+    model = tiny("Gemma3ForCausalLM")
+    model.save_pretrained("gemma")
+    adapt(model, target_modules=["embed_tokens"])
+    set_in_config(peft_version=None)
+    assert_refused("this embedding is scaled", "gemma")
+
+
+def test_what_is_no_adapter_or_no_base():
+    assert_refused("has no adapter_config.json", lora="base")
+    assert_refused("nowhere", lora="nowhere")
+    assert_refused("is itself an adapter", source="adapter")
+    assert_refused("--lora.*is empty", lora="")
+    os.remove("adapter/adapter_model.safetensors")
+    assert_refused("holds no adapter")
+    write("pipeline/model_index.json", {"text_encoder": ["transformers", "MistralForCausalLM"]})
+    os.rename("base", "pipeline/text_encoder")
+    assert_refused("--lora applies to one model", source="pipeline")
