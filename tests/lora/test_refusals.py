@@ -4,9 +4,10 @@ import os
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import streamconv
-from tests.support.adapters import adapt, rewrite_tensors, set_in_config
+from tests.support.adapters import adapt, rewrite_tensors, set_in_config, write_adapter
 from tests.support.classes import VOCAB, tiny
 from tests.support.plain import refused, write
 
@@ -84,6 +85,14 @@ def test_names_of_another_base(old, new):
 def test_a_lora_bias_where_the_base_has_none():
     adapt(tiny("MistralForCausalLM"), target_modules=["q_proj"], lora_bias=True)
     assert_refused("lora_B.bias: the base's layer has no bias")
+
+
+def test_a_head_of_other_rows_under_another_librarys_config():
+    write("timm/config.json", {"architecture": "resnet18", "num_classes": 10})
+    save_file({"blocks.0.up.weight": torch.ones(4, 6), "fc.weight": torch.ones(10, 4)}, "timm/model.safetensors")
+    factors = {"blocks.0.up.lora_A.weight": torch.ones(8, 6), "blocks.0.up.lora_B.weight": torch.ones(4, 8)}
+    write_adapter(factors | {"fc.weight": torch.ones(3, 4)}, modules_to_save=["fc"])
+    assert_refused(r"fc.weight: is \[3, 4\], and the base's is \[10, 4\]", "timm")
 
 
 def test_new_rows_that_were_not_saved():

@@ -9,6 +9,7 @@ from streamconv.core.dtypes import CAST_TARGETS
 from streamconv.core.low_rank import HIGHEST_RANK
 from streamconv.core.report import Fate, Fates, fated
 from streamconv.core.views import Shape
+from streamconv.model.kinds import PlainTensors
 from streamconv.model.lora.adapter import Adapter
 from streamconv.model.lora.base import Base, is_in_a_layer
 from streamconv.model.lora.edits import Edit, Product
@@ -81,7 +82,7 @@ class Fitting:
         slot, size = self._base.slot(name), self._base.vocabulary_size
         if slot is None or slot.stored is None or len(slot.shape) not in (1, 2) or is_in_a_layer(name):
             return False
-        return slot.shape[0] == size if self._base.config else True
+        return slot.shape[0] == size or isinstance(self._base.model, PlainTensors)  # which no config describes
 
     def _place_saved(self, saved: Saved) -> None:
         key, shape = saved.values.name, saved.values.shape
