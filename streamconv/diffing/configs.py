@@ -35,7 +35,8 @@ from streamconv.support.privacy import without_secrets
 # A key is bookkeeping if any step of its dotted path is.
 _BOOKKEEPING = re.compile(
     # Of the file, and of how the model is loaded and run.
-    r"_(?!class_name|sliding)\w*|(transformers|diffusers|peft)_version|(torch_)?dtype|name_or_path|auto_mapping|inference_mode"
+    r"_(?!class_name|sliding)\w*|(transformers|diffusers|peft)_version|(torch_)?dtype"
+    r"|name_or_path|auto_mapping|inference_mode"
     r"|use_cache|cache_implementation|return_dict\w*|output_(attentions|hidden_states|scores|past|router_logits)"
     r"|torchscript|use_bfloat16|tf_legacy_loss|chunk_size_(feed_forward|lm_head)|pretraining_tp|tokenizer_class"
     r"|id2label|label2id|finetuning_task|task_specific_params|pretrained_cfg|stage_names"
