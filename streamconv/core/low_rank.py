@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import product
 
@@ -15,6 +15,7 @@ HIGHEST_RANK = 8192
 _MOST_PRODUCTS = 1 << 18  # in one call to BLAS. Up to this many, OpenBLAS uses no further thread and next to no memory
 _STRIP, _STRIP_WIDTH = 1 << 17, 2048  # elements that are summed and rounded at a time, within the CPU's cache
 _NORM_ROWS, _NORM_COLUMNS = 64, 2048
+_NORM_SCRATCH, _KEPT_GAINS = 3 << 20, 16
 
 _Range = tuple[int, int]
 
@@ -59,7 +60,8 @@ class LowRank(Op, frozen=True):
                 np.square(sums, out=values[at])
             squares[slice(*box[self.output_axis])] += values.sum(axis=1 - self.output_axis, dtype=np.float64)
         magnitudes = floats.read(Need(self.magnitudes, ((0, len(squares)),), F32)).view(np.float32)
-        return np.asarray(magnitudes / np.sqrt(squares), np.float32)
+        magnitudes /= np.sqrt(squares, out=squares)
+        return magnitudes
 
     def _sums(self, box: Box, base: Array, floats: Floats) -> Iterator[tuple[tuple[slice, slice], Array]]:
         """The box in float32, a strip at a time, each with its place in the box."""
@@ -151,7 +153,13 @@ class _Gains:
             return self._values
 
 
-_gains_of = lru_cache(16)(_Gains)
+_gains_of = lru_cache(_KEPT_GAINS)(_Gains)
+
+
+def memory_for_gains(lengths: Iterable[int]) -> int:
+    """The most that DoRA's norms take, given each matrix's number of magnitudes. Sums in float64 come first."""
+    longest = sorted(lengths, reverse=True)[:_KEPT_GAINS]
+    return 3 * F32.size * sum(longest) + _NORM_SCRATCH if longest else 0
 
 
 def _block(rank: int) -> tuple[int, int]:

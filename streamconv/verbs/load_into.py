@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from streamconv.architectures import ARCHITECTURES, relatives_fields
 from streamconv.architectures.tables import HEAD
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.config import TIED
 from streamconv.core.dtypes import BY_NAME, CAST_TARGETS
 from streamconv.core.names import covering, fold
 from streamconv.core.tensors import Check, Recipe
@@ -30,6 +31,7 @@ from streamconv.mapping.matching import match, resembling
 from streamconv.mapping.rules import Layout, Renaming
 from streamconv.model.choice import choose_layout
 from streamconv.model.kinds import KnownModel, Model
+from streamconv.model.lora.tying import SCALES
 from streamconv.model.opening import Opened
 from streamconv.model.quantization import is_packed
 from streamconv.model.resolve import Purpose, resolve
@@ -66,6 +68,7 @@ def load_into(
     model = resolve(opened, options, purpose, dequantize=dequantize)
     if isinstance(model, KnownModel) and any(each.all_rules == model.layout.all_rules for each in rule_files):
         to = [model.layout]  # with the flags that the source's config has raised
+    _require_unscaled(module, model)
     target = make_target(model, to, state)
 
     recipes = {name: _typed(recipe, state[name]) for name, recipe in target.tensors.items() if name in state}
@@ -171,6 +174,14 @@ def _lost_on(module: torch.nn.Module, model: Model) -> list[str]:
         return []
     lost = (key for key in relatives_fields(own) if key not in own.implied and model.config.get(key))
     return [f"The source has {key} = {model.config[key]}, which {own.model_class} lacks." for key in lost]
+
+
+def _require_unscaled(module: torch.nn.Module, model: Model) -> None:
+    """An adapter that unties T5's head puts the decoder's scale into it, which the module must then not apply."""
+    config = getattr(module, "config", None)
+    if model.merge and model.config.get(SCALES) is False and getattr(config, SCALES, getattr(config, TIED, False)):
+        cause = "scales its decoder's output, and the merged model is untied and does not"
+        raise UsageError("module", cause, f"Build it from a config with {TIED}=False, and give it a head of its own.")
 
 
 def _typed(recipe: Recipe, tensor: torch.Tensor) -> Recipe:

@@ -51,6 +51,18 @@ def test_from_llmc_through_transposes(layout, tiny_tiles):
     assert_logits(expected)
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_trained_rows_need_the_tie_that_a_trainers_layout_does_not_record(tied):
+    state = meta_state()
+    state["output.weight"] = state["tok_embeddings.weight"].clone()
+    streamconv.convert(sources.meta(state), "base", set={"tie_word_embeddings": tied})
+    expected = adapted_logits(target_modules=["q_proj"], trainable_token_indices=[3, 4])
+    with refused("--set tie_word_embeddings=true or false"):
+        streamconv.convert("checkpoint", "out", lora="adapter")
+    streamconv.convert("checkpoint", "out", lora="adapter", set={"tie_word_embeddings": tied})
+    assert_logits(expected)
+
+
 def test_a_target_with_only_a_tied_head_refuses_an_adapter_that_unties():
     sources.hf_folder("gpt2", "base")
     adapted_logits(target_modules=["lm_head"])

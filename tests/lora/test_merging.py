@@ -99,6 +99,17 @@ def test_an_adapter_that_was_trained_untied_on_a_tied_base():
     assert_merges(adapted, set={"tie_word_embeddings": False})
 
 
+def test_a_stored_head_that_differs_takes_no_rows_from_the_embedding():
+    model = tiny("GemmaForCausalLM")
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    model.save_pretrained("base")
+    model.config.tie_word_embeddings = False
+    adapted = adapt(model, target_modules=["q_proj"], trainable_token_indices=[3])
+    with refused("lm_head.weight .* differs from model.embed_tokens.weight"):
+        streamconv.convert("base", "out", lora="adapter")
+    assert_merges(adapted, set={"tie_word_embeddings": False})
+
+
 def test_an_untied_head_gives_bare_names_their_prefix():
     model = tiny("GPT2LMHeadModel")
     model.config.architectures = ["GPT2LMHeadModel"]
@@ -191,6 +202,14 @@ def test_it_loads_into_a_module_unless_that_ties_what_the_adapter_parts():
     module.lm_head.weight = torch.nn.Parameter(module.lm_head.weight.clone())
     streamconv.load_into(module, "base", lora="adapter")
     torch.testing.assert_close(logits(module), logits(adapted), atol=2e-4, rtol=2e-4)
+
+
+def test_a_t5_module_that_would_scale_the_untied_head_again_is_refused():
+    saved("T5ForConditionalGeneration", target_modules=["lm_head"])
+    module = tiny("T5ForConditionalGeneration")
+    module.lm_head.weight = torch.nn.Parameter(module.lm_head.weight.clone())
+    with refused("scales its decoder's output"):
+        streamconv.load_into(module, "base", lora="adapter")
 
 
 def test_a_deeper_base_gets_a_note():

@@ -68,6 +68,7 @@ def test_an_unknown_key_passes_if_it_is_unset_or_ignored():
         ({f"{Q}.lora_magnitude_vector": torch.ones(32)}, "its config does not call for it"),
         ({f"{Q}.base_layer.bias": torch.ones(32)}, "bias: the base has no such tensor"),
         ({"base_model.model.model.norm.weight": torch.ones(VOCAB)}, r"is \[96\], and the base's is \[32\]"),
+        ({"base_model.model.model.norm.weight": torch.ones(32).int()}, "is int32, and the base's is float32"),
         ({"base_model.model.lm_head.weight": torch.ones(VOCAB + 1, 32)}, "not all that depends on the vocabulary"),
     ],
 )

@@ -1,10 +1,13 @@
 """Find and open the adapter that --lora names, from its headers."""
 
+from math import prod
+
 from msgspec import Struct
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, WeightNames
 from streamconv.core.files import File, Place
+from streamconv.core.low_rank import memory_for_gains
 from streamconv.core.report import Fate, Report, fated
 from streamconv.errors import SourceError, UsageError
 from streamconv.formats.detect import locate, open_place
@@ -37,7 +40,9 @@ class Adapter(Struct, frozen=True, kw_only=True):
             is_stack = bool(self.settings.target_parameters) and factors.a.shape[0] > self.settings.r
             ops += 2 * factors.a.shape[0] // self.settings.r if is_stack else 1
         ops += sum(len(tokens.rows) for tokens in self.contents.tokens)
-        return self.checkpoint.parsing_memory + _BYTES_A_TENSOR * len(self.checkpoint.tensors) + _BYTES_AN_OP * ops
+        gains = memory_for_gains(prod(each.magnitudes.shape) for each in self.contents.factors if each.magnitudes)
+        tables = _BYTES_A_TENSOR * len(self.checkpoint.tensors) + _BYTES_AN_OP * ops
+        return self.checkpoint.parsing_memory + tables + gains
 
 
 def open_adapter(location: str, options: Options) -> Adapter:

@@ -55,8 +55,7 @@ class Edit(Struct, frozen=True, kw_only=True):
 def edited(recipe: Recipe, edit: Edit, share: Share | None = None) -> Recipe:
     """The tensor after the edit; or, of a tensor in memory that is stored in pieces, the `share` that `recipe` is."""
     if replacement := edit.own or edit.shared:
-        dtype = recipe.dtype if recipe.dtype.floating == replacement.dtype.floating else replacement.dtype
-        recipe = replace(_share_of(replacement, share), name=recipe.name, dtype=dtype)
+        recipe = replace(_share_of(replacement, share), name=recipe.name, dtype=recipe.dtype)
     if edit.tokens:
         recipe = _with_tokens(recipe, edit.tokens)
     if edit.product and edit.product.experts and (share is None or share.expert is None):

@@ -5,10 +5,11 @@ from math import prod
 
 from msgspec.structs import replace
 
-from streamconv.core.dtypes import CAST_TARGETS
+from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.core.low_rank import HIGHEST_RANK
 from streamconv.core.report import Fate, Fates, fated
 from streamconv.core.views import Shape
+from streamconv.model.catalogue.placing import Slot
 from streamconv.model.kinds import PlainTensors
 from streamconv.model.lora.adapter import Adapter
 from streamconv.model.lora.base import Base, is_in_a_layer
@@ -16,7 +17,6 @@ from streamconv.model.lora.edits import Edit, Product
 from streamconv.model.lora.keys import Factors, Saved, Tokens
 from streamconv.model.saved_configs import model_types_in
 
-NO_PLACE = "the base has no such tensor"
 # Where transformers has Conv1D, whose weight is (in, out). Other models have plain linear layers of the same names.
 _CONV1D_MODELS = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"}
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc2?)\.weight$")
@@ -48,17 +48,32 @@ class Fitting:
         for factors, name, path in placed:
             self._place_factors(factors, name, path)
 
-    def _find(self, given: str, keys: list[str]) -> str | None:
-        """The name in memory, if the base has the tensor, and stores it so that it can be changed."""
+    def _find(self, given: str, keys: list[str], replacement: DType | None = None) -> str | None:
+        """The name in memory, if the base has the tensor, and stores it so that it can be changed.
+
+        `replacement` is the dtype of the tensor that takes its place whole, if one does.
+        """
         name = self._base.placing.name_of(given)
         slot = self._base.slot(name) if name else None
         if slot is None:
-            self.fates |= fated(Fate.UNEXPECTED, dict.fromkeys(keys, NO_PLACE))
-        elif slot.stored is None and not slot.shares:
-            why = "loading rearranges the base's tensor, in a way that streamconv cannot follow"
+            self.fates |= fated(Fate.UNEXPECTED, dict.fromkeys(keys, "the base has no such tensor"))
+        elif why := self._why_unchangeable(slot, replacement):
             self.fates |= fated(Fate.UNREADABLE, dict.fromkeys(keys, why))
         else:
             return name
+        return None
+
+    def _why_unchangeable(self, slot: Slot, replacement: DType | None) -> str | None:
+        stored = [slot.stored] if slot.stored else [share.stored for share in slot.shares]
+        if not stored:
+            return "loading rearranges the base's tensor, in a way that streamconv cannot follow"
+        for dtype in {self._base.model.tensors[name].dtype for name in stored} - {replacement}:
+            if replacement and not (dtype.floating and replacement.floating):
+                return f"is {replacement.name}, and the base's is {dtype.name}"
+            if not dtype.floating:
+                return f"the base's tensor is {dtype.name}, so probably quantized"
+            if dtype not in CAST_TARGETS.values() and not self._converts_any_dtype:
+                return f"the base's tensor is {dtype.name}, so the result needs a --dtype"
         return None
 
     def _change(self, name: str, **changes: object) -> None:
@@ -86,7 +101,7 @@ class Fitting:
 
     def _place_saved(self, saved: Saved) -> None:
         key, shape = saved.values.name, saved.values.shape
-        name = self._find(saved.name, [key])
+        name = self._find(saved.name, [key], saved.values.dtype)
         if name is None:
             return
         before = self._stored_shape(name)
@@ -206,14 +221,6 @@ class Fitting:
                 "this embedding is scaled, and PEFT scales its LoRA too only since 0.18, "
                 "but the adapter's config has no peft_version"
             )
-        if any(not recipe.dtype.floating for recipe in (product.factors.a, product.factors.b)):
-            return "its factors are no floating-point numbers"
-        for stored in [slot.stored] if slot.stored else [share.stored for share in slot.shares]:
-            dtype = self._base.model.tensors[stored].dtype
-            if not dtype.floating:
-                return f"the base's weight is {dtype.name}, so probably quantized"
-            if dtype not in CAST_TARGETS.values() and not self._converts_any_dtype:
-                return f"the base's weight is {dtype.name}, so give the sum a --dtype"
         return None
 
     def _scales_tokens(self, name: str) -> bool:

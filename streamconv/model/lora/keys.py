@@ -72,6 +72,8 @@ def sort_keys(tensors: Mapping[str, Stored], settings: Settings) -> Contents:
             is_own = not is_original and (".modules_to_save." in path or settings.saves(name))
             if saved.setdefault((name, is_own), recipe) is not recipe:
                 contents.fates[key] = Fate.DROPPED, _COPY
+        elif not recipe.dtype.floating:
+            contents.fates[key] = Fate.UNREADABLE, f"is {recipe.dtype.name}, and no floating-point type"
         elif is_original:
             contents.fates[key] = Fate.DROPPED, _UNUSED
         else:

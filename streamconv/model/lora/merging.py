@@ -48,25 +48,23 @@ def _merged(model: Model, adapter: Adapter, settings: dict[str, Any], *, convert
     base = Base(model, adapter)
     fitting = Fitting(base, adapter, converts_any_dtype=converts_any_dtype)
     report = Report(fitting.fates)
-    report.require_clean(
-        adapter.checkpoint.place, f"does not fit {model.source.where}:", _advice(base, adapter, report)
-    )
+    if report.problems():
+        advice = _advice(base, adapter, report)
+        report.require_clean(adapter.checkpoint.place, f"does not fit {model.source.where}:", advice)
     tying.require_ties_known(base, fitting.edits, adapter)
 
-    asked_tie = (model.source.options.set | settings).get(TIED)
-    edits, checks, parted = tying.settle(base, fitting.edits, adapter.settings, trained_untied=asked_tie is False)
+    trained_untied = settings.get(TIED) is False
+    edits, checks, parted = tying.settle(base, fitting.edits, adapter.settings, trained_untied=trained_untied)
     changes: dict[str, Any] = {}
     apart: list[str] = []
     notes = _notes(base, adapter, fitting.edits)
-    if parted and asked_tie:
+    if parted and (model.source.options.set | settings).get(TIED):
         checks += [_still_equal(base, name, edits, adapter) for name in parted]
         edits |= {name: edits[base.ties[name]] for name in parted}
-    elif parted or (asked_tie is False and TIED in settings):
+    elif parted or trained_untied:
         edits, changes, apart, on_untying = tying.untied(base, edits, adapter)
         notes += on_untying
-    tensors, sizes = vocabulary.resized(base, _applied(base, edits, apart), adapter)
-    if "text_config" in changes and "text_config" in sizes:
-        sizes["text_config"] |= {TIED: False}
+    tensors, sizes = vocabulary.resized(base, _applied(base, edits, apart), base.config | changes, adapter)
 
     model = replace(
         model,
@@ -82,9 +80,7 @@ def _merged(model: Model, adapter: Adapter, settings: dict[str, Any], *, convert
 def _require_mergeable(model: Model) -> None:
     where = model.source.where
     if isinstance(model, LibraryFolder) and model.library.loader is Loader.PEFT:
-        raise SourceError(
-            where, "is itself an adapter", "Name the base model as the source, and the adapter as --lora."
-        )
+        raise SourceError(where, "is itself an adapter", "Name its base as the source, and the adapter as --lora.")
     if model.source.quantized:
         cause = "is quantized, and an adapter can be added only to plain values"
         raise SourceError(where, cause, "Give --dtype to dequantize it in the same pass, or name the unquantized base.")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from streamconv.architectures.tables import HEAD
-from streamconv.core.config import TIED
+from streamconv.core.config import TIED, Basis
 from streamconv.core.tensors import Check, Recipe
 from streamconv.errors import ConfigError
 from streamconv.model.lora.adapter import Adapter
@@ -18,7 +18,7 @@ from streamconv.model.saved_configs import model_types_in
 _TIE_KEYS = (TIED, "tie_embedding")
 # These scale the decoder's output only while their head is tied, so untying it would change the model.
 _SCALED_WHEN_TIED = {"t5", "mt5", "umt5", "longt5", "switch_transformers", "udop", "pop2piano"}
-_SCALES = "scale_decoder_outputs"  # how transformers 5 records that
+SCALES = "scale_decoder_outputs"  # how transformers 5 records that
 _EMBEDDING_OR_HEAD = re.compile(r"(embed_tokens|embeddings?|embed_in|wte|shared|lm_head)\.weight$")
 _TRAINED_UNTIED = f"If the adapter was trained on the base with its head untied, give --set {TIED}=false"
 _WITH_PEFT = "No one set of weights computes the same. Load the adapter on its base with PEFT."
@@ -45,11 +45,7 @@ def settle(base: Base, edits: dict[str, Edit], settings: Settings, *, trained_un
         if edits.keys().isdisjoint(group):
             continue
         if not trained_untied:
-            group = _with_replacements_shared(group, settings, settled.checks)
-            group = _with_products_shared(group, settings, settled.checks)
-        # PEFT goes by the outermost config, which in a pair of an encoder and a decoder never says that it ties.
-        if not trained_untied and not str(base.config.get("model_type")).endswith("encoder-decoder"):
-            group = _with_tokens_shared(group, original, settings)
+            group = _shared(base, group, settings, settled.checks)
         settled.edits.update(group)
         settled.parted.extend(name for name, edit in group.items() if edit != group[original])
     return settled
@@ -64,20 +60,26 @@ def untied(base: Base, edits: dict[str, Edit], adapter: Adapter) -> Untied:
             raise ConfigError(where, cause, _WITH_PEFT)
     apart = [copy for copy in base.ties if copy not in still and base.slot(copy)]
     notes = [f"Untied, so that each has its own values: {', '.join(apart)}"]
-    if model_types_in(config) & _SCALED_WHEN_TIED and config.get(_SCALES) is not False:
+    if model_types_in(config) & _SCALED_WHEN_TIED and config.get(SCALES) is not False:
         slot = base.slot(HEAD)
         if config.get("model_type") != "t5" or slot is None:
             cause = f"parts the head from the embedding, but an untied {base.model_class} scales its output otherwise"
             raise ConfigError(where, cause, _WITH_PEFT)
         edits = edits | {HEAD: replace(edits.get(HEAD, Edit()), factor=slot.shape[1] ** -0.5)}
-        config[_SCALES] = False
+        config[SCALES] = False
         notes.append(f"{HEAD} is divided by the root of d_model, as an untied T5 no longer divides its input so.")
     changes = {key: value for key, value in config.items() if value != base.config.get(key)}
     return Untied(edits, changes, apart, notes)
 
 
 def require_ties_known(base: Base, edits: dict[str, Edit], adapter: Adapter) -> None:
-    """Refuse to change an embedding or a head that may be tied, where no class tells whether it is."""
+    """Refuse to change an embedding or a head that may be tied, where nothing tells whether it is."""
+    if base.model.config.basis(TIED) is Basis.DERIVED and not base.ties:
+        trained = [name for name, edit in edits.items() if edit.tokens]
+        if trained and HEAD not in trained:
+            cause = f"trains rows of {trained[0]}, which are the head's too if that is tied; the base does not say"
+            advice = f"Give what the model that it was trained on had, as --set {TIED}=true or false"
+            raise ConfigError(adapter.checkpoint.place, cause, advice)
     if base.placing.knows_class or base.config.get(TIED) is False:
         return
     tensors = base.model.tensors
@@ -99,6 +101,19 @@ def require_ties_known(base: Base, edits: dict[str, Edit], adapter: Adapter) -> 
             cause = f"changes {name}, and the base's class is unknown, so nothing tells what is tied to it"
             advice = f"If nothing is, give --set {TIED}=false" if base.config else "Give the base's config as --config."
             raise ConfigError(adapter.checkpoint.place, cause, advice)
+
+
+def _shared(base: Base, group: dict[str, Edit], settings: Settings, checks: list[Check]) -> dict[str, Edit]:
+    """The group's edits, each with what it takes from the others. `checks` hears of what that assumes."""
+    shared = _with_products_shared(_with_replacements_shared(group, settings, checks), settings, checks)
+    # PEFT goes by the outermost config, which in a pair of an encoder and a decoder never says that it ties.
+    if not str(base.config.get("model_type")).endswith("encoder-decoder"):
+        shared = _with_tokens_shared(shared, next(iter(group)), settings)
+    # transformers 5 leaves untied, whatever the config says, tensors that are both stored and differ.
+    stored = [base.model.tensors[slot.stored] for slot in map(base.placing.slot, group) if slot and slot.stored]
+    if shared != group:
+        checks += [_equal(copy, stored[0]) for copy in stored[1:] if copy.shape == stored[0].shape]
+    return shared
 
 
 def _with_replacements_shared(group: dict[str, Edit], settings: Settings, checks: list[Check]) -> dict[str, Edit]:

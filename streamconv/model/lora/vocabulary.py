@@ -15,7 +15,9 @@ _LOGITS_BIAS = "final_logits_bias"  # a buffer of BART and its like, which resiz
 _SAVE_BOTH = "Save it with save_embedding_layers=True, or with the embedding and the head in modules_to_save."
 
 
-def resized(base: Base, tensors: dict[str, Recipe], adapter: Adapter) -> tuple[dict[str, Recipe], dict[str, Any]]:
+def resized(
+    base: Base, tensors: dict[str, Recipe], config: dict[str, Any], adapter: Adapter
+) -> tuple[dict[str, Recipe], dict[str, Any]]:
     """The merged tensors, all of one vocabulary; and the config's keys that change with its size."""
     before = base.model.tensors
     changed = [name for name, recipe in tensors.items() if name in before and recipe.shape != before[name].shape]
@@ -26,19 +28,19 @@ def resized(base: Base, tensors: dict[str, Recipe], adapter: Adapter) -> tuple[d
     new = tensors[changed[0]].shape[0]
     old = before[changed[0]].shape[0] if changed[0] in before else base.vocabulary_size
     tensors = tensors | {name: _padded(each, new) for name, each in tensors.items() if name.endswith(_LOGITS_BIAS)}
-    config = _with_size(base.config, old, new)
+    new_config = _with_size(config, old, new)
 
     left = [name for name, recipe in tensors.items() if old in recipe.shape and not is_in_a_layer(name)]
     left = [name for name in left if tensors[name].shape[0] != new]
     if left and base.placing.knows_class:  # another size may happen to equal the vocabulary's
         shapes = {name: recipe.shape for name, recipe in tensors.items()}
-        fit = catalogue.fit(config | {"architectures": [base.model_class]}, shapes, library=True, quantized=False)
+        fit = catalogue.fit(new_config | {"architectures": [base.model_class]}, shapes, library=True, quantized=False)
         left = [name for name in left if fit is None or name in fit.wrong_shape]
     left += [name for name in changed if tensors[name].shape[0] != new]
     report = Report(fated(Fate.WRONG_SHAPE, {name: f"would be {list(tensors[name].shape)}" for name in left}))
     cause = f"resizes {changed[0]} to {new:,} rows, but not all that depends on the vocabulary:"
     report.require_clean(adapter.checkpoint.place, cause, _SAVE_BOTH)
-    return tensors, {key: value for key, value in config.items() if value != base.config[key]}
+    return tensors, {key: value for key, value in new_config.items() if value != config[key]}
 
 
 def _was_resized(base: Base, stored: str, recipe: Recipe) -> bool:
