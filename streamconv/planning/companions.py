@@ -12,7 +12,7 @@ from streamconv.storage.documents import read_document
 from streamconv.support.text import MiB
 from streamconv.tokenizers import finding
 
-_PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _OF_A_LIBRARY = (
     CONFIG,
     GENERATION_CONFIG,
@@ -31,14 +31,14 @@ _OF_A_LIBRARY = (
     "NOTICE",
     "USE_POLICY.md",
 )
-_OF_A_PART = (CONFIG, "scheduler_config.json", *_PROCESSORS, *finding.NAMES)
+_OF_A_PART = (CONFIG, "scheduler_config.json", *PROCESSORS, *finding.NAMES)
 _CODE_REFERENCE = re.compile(r"'(\w+)\.\w+'")
 _RELATIVE_IMPORT = re.compile(r"^\s*from \.(?: import )?(\w+)", re.MULTILINE)
 
 
 def of_a_model(folder: Place, document: dict[str, Any]) -> dict[str, File]:
     """Processor and quantizer settings, and the modules that an `auto_map` names, with those they import."""
-    files = _present(folder, [*_PROCESSORS, *SETTINGS_FILES])
+    files = _present(folder, [*PROCESSORS, *SETTINGS_FILES])
     naming_code = [*files.values(), *_present(folder, [finding.SETTINGS]).values()]
     maps = [document.get("auto_map"), *(read_document(file).get("auto_map") for file in naming_code)]
     pending = sorted(set(_CODE_REFERENCE.findall(str(maps))))

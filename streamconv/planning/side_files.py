@@ -16,6 +16,7 @@ from streamconv.model.libraries import Loader
 from streamconv.model.manifest import manifest_file
 from streamconv.model.quantization import without_quantization
 from streamconv.planning import hf_configs
+from streamconv.planning.adapter_files import brought_by_adapter, with_old_stops
 from streamconv.planning.carrying import carried_files
 from streamconv.planning.target import Target
 from streamconv.storage.documents import document_bytes, read_document
@@ -34,9 +35,10 @@ class Side(Struct, frozen=True, kw_only=True):
 def plan_side_files(model: Model, target: Target, named: Place, destination: str | None, *, online: bool) -> Side:
     """Every file but the weights and their index. `named` is the source as the user gave it."""
     source = model.source
+    spec = tokenizer_spec(model)
     tokenizer = choose_tokenizer(
         source.checkpoint.folder_with(*VOCABULARIES),
-        tokenizer_spec(model),
+        spec,
         _use(model, target),
         model_type=model.layout.architecture.name if isinstance(model, KnownModel) else model.config.get("model_type"),
         stated={**(source.document or {}), **model.config.values},
@@ -55,25 +57,29 @@ def plan_side_files(model: Model, target: Target, named: Place, destination: str
     elif isinstance(model, HeldWeights):
         documents = _carried_documents(model, {key: config[key] for key in decided})
 
-    inputs, generation = list(tokenizer.inputs), None
+    brought = brought_by_adapter(model, has_tokenizer=spec is not None)
+    inputs, generation = list(tokenizer.inputs), brought.files.get(GENERATION_CONFIG)
     ids = {key: value for key, value in hf_configs.token_ids(config).items() if key in decided}
     is_copied = isinstance(model, LibraryFolder) and not ids
     if isinstance(model, KnownModel) or (documents and not is_copied):
-        generation = beside(source.checkpoint, GENERATION_CONFIG)
+        generation = generation or beside(source.checkpoint, GENERATION_CONFIG)
     if generation:
         inputs.append(generation)
-        documents[GENERATION_CONFIG] = hf_configs.with_generation_ids(read_document(generation), ids)
+        old = read_document(generation)
+        documents[GENERATION_CONFIG] = hf_configs.with_generation_ids(old, ids)
+        if isinstance(spec, Place) and config.basis("eos_token_id") is not Basis.SET:
+            documents[GENERATION_CONFIG] = with_old_stops(documents[GENERATION_CONFIG], old)
     elif CONFIG in documents and (saved := source.checkpoint.generation):
         documents[GENERATION_CONFIG] = hf_configs.with_generation_ids(saved, ids)
     made = [SideFile(name, document_bytes(name, document)) for name, document in documents.items()]
-    files = [*tokenizer.files, *made, *manifests]
-    carried, notes = carried_files(model, tokenizer, {file.name for file in files}, named, destination)
-    if model.merge and model.merge.resizes and tokenizer_spec(model) is None:
-        notes.append("The adapter resized the vocabulary, but has no tokenizer beside it. Give its own as --tokenizer.")
+    files = [*(file for file in tokenizer.files if file.name not in brought.outdated), *made, *manifests]
+    taken = {file.name for file in files} | brought.outdated
+    carried, notes = carried_files(model, tokenizer, taken, named, destination)
+    carried |= {name: file for name, file in brought.files.items() if name not in documents}
     return Side(
         files=[*files, *(SideFile(name, file) for name, file in carried.items())],
         inputs=[*inputs, *carried.values()],
-        notes=tokenizer.notes + notes,
+        notes=tokenizer.notes + brought.notes + notes,
         config=config,
         tokenizer=tokenizer,
     )

@@ -146,8 +146,28 @@ def test_a_grown_vocabulary_takes_the_adapters_tokenizer():
     streamconv.convert("base", "out", lora="adapter")
     assert contents("out/tokenizer.json") == contents("adapter/tokenizer.json")
     assert "added_tokens.json" not in contents()
-    assert document("out/generation_config.json")["eos_token_id"] == VOCAB
+    assert document("out/generation_config.json")["eos_token_id"] == [VOCAB, 2]
     assert tensors()["lm_head.weight"].shape[0] == document("out/config.json")["vocab_size"] == VOCAB + 1
+
+
+def test_settings_beside_the_adapter_replace_the_bases(expected):
+    sources.bare_tokenizer("base/tokenizer.json")
+    for folder, length in (("base", 1), ("adapter", 2)):
+        write(f"{folder}/chat_template.jinja", folder)
+        write(f"{folder}/processor_config.json", {"size": length})
+        write(f"{folder}/generation_config.json", {"max_length": length})
+    streamconv.convert("base", "out", lora="adapter")
+    streamconv.verify("base", "out", lora="adapter")
+    assert Path("out/chat_template.jinja").read_text() == "adapter"
+    assert document("out/processor_config.json")["size"] == document("out/generation_config.json")["max_length"] == 2
+
+
+def test_a_tokenizer_above_a_named_adapter_is_pointed_out(expected):
+    shutil.move("adapter", "saved/policy")
+    sources.bare_tokenizer("saved/tokenizer.json")
+    assert any("--tokenizer saved" in note for note in streamconv.plan("base", lora="saved/policy").notes)
+    with refused("holds no adapter itself.*policy"):
+        streamconv.plan("base", lora="saved")
 
 
 def test_an_adapter_as_the_source_shows_the_command_that_merges_it(expected):

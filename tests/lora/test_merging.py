@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 import streamconv
 from tests.support import outputs
 from tests.support.adapters import PREFIX, adapt, rewrite_tensors, set_in_config, write_adapter
-from tests.support.classes import TOKENS, VOCAB, logits, reloaded, tiny
+from tests.support.classes import CLASSES, TOKENS, VOCAB, logits, reloaded, tiny
 from tests.support.plain import document, refused, write
 
 TIED = "Qwen2ForCausalLM"
@@ -108,6 +108,24 @@ def test_a_stored_head_that_differs_takes_no_rows_from_the_embedding():
     with refused("lm_head.weight .* differs from model.embed_tokens.weight"):
         streamconv.convert("base", "out", lora="adapter")
     assert_merges(adapted, set={"tie_word_embeddings": False})
+
+
+def test_a_heads_bias_is_the_same_under_both_of_its_names():
+    assert_merges(saved("BertForMaskedLM", target_modules=["query"], modules_to_save=["decoder"]))
+    written = outputs.tensors()
+    assert torch.equal(written["cls.predictions.bias"], written["cls.predictions.decoder.bias"])
+
+
+def test_it_unties_a_model_whose_text_part_has_the_key_too():
+    text = CLASSES[TIED][0] | {"rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 2]}}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=True)
+    model = transformers.Qwen2_5_VLForConditionalGeneration(config)
+    model.save_pretrained("base")
+    adapted = adapt(model, target_modules=["lm_head"])
+    streamconv.convert("base", "out", lora="adapter")
+    merged = reloaded("Qwen2_5_VLForConditionalGeneration", "out")
+    torch.testing.assert_close(merged(TOKENS).logits, adapted(TOKENS).logits)
 
 
 def test_an_untied_head_gives_bare_names_their_prefix():

@@ -8,6 +8,7 @@ from streamconv.architectures.tables import HEAD
 from streamconv.core.config import TIED
 from streamconv.core.views import Shape
 from streamconv.model.catalogue.assembly import Assembly
+from streamconv.model.catalogue.entries import Condition
 from streamconv.model.catalogue.excuses import Excuses
 from streamconv.model.catalogue.judge import assemble
 from streamconv.model.catalogue.naming import Landing, Naming
@@ -139,6 +140,8 @@ class Placing:
                 holds = decide(tie.holds, part.value)
                 if tie.copy == HEAD and tie.holds is None and part.value(TIED) is False:
                     holds = False  # version 4 obeys the key even where 5 overrules it, as for T5
+                if holds is None and tie.holds and _is_switched_off(tie.holds, part):
+                    holds = False
                 if counts(path + tie.copy, holds):
                     ties[path + tie.copy] = path + tie.original
         for copy in ties:
@@ -149,6 +152,12 @@ class Placing:
     def is_draft_layer(self, name: str) -> bool:
         """Whether it lies in a layer for multi-token prediction, which is stored but never loaded."""
         return bool(self._model and self._naming and Excuses(self._model, self._naming, ()).is_draft_layer(name))
+
+
+def _is_switched_off(condition: Condition, model: Assembly) -> bool:
+    """Whether every key by which it might tie is false. The catalogue need not have seen that combination."""
+    switches = [model.value(operand) for operand in condition.operands if operand.endswith(TIED)]
+    return bool(switches) and all(value is False for value in switches)
 
 
 def _piece(landing: Landing) -> tuple[object, ...]:

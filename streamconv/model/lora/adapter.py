@@ -74,7 +74,8 @@ def _open_weights(place: Place) -> Checkpoint:
     try:
         return open_place(place, Options())
     except NoModelError as error:
-        raise SourceError(place, f"holds no adapter: it {error.cause}", _NAME_ONE, error.details) from None
+        cause = "holds no adapter itself, but has these:" if error.details else "holds no adapter"
+        raise SourceError(place, cause, _NAME_ONE, error.details) from None
 
 
 def _require_whole(checkpoint: Checkpoint, contents: Contents) -> None:

@@ -46,6 +46,9 @@ def settle(base: Base, edits: dict[str, Edit], settings: Settings, *, trained_un
             continue
         if not trained_untied:
             group = _shared(base, group, settings, settled.checks)
+        if all(name.endswith(".bias") for name in group):
+            # A head's bias has a second name outside its layer. That one computes nothing, but transformers 4 loads it.
+            group = dict.fromkeys(group, group[max(group, key=len)])
         settled.edits.update(group)
         settled.parted.extend(name for name, edit in group.items() if edit != group[original])
     return settled
