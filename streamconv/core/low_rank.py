@@ -14,7 +14,6 @@ from streamconv.core.views import Box, box_shape
 HIGHEST_RANK = 8192
 _MOST_PRODUCTS = 1 << 18  # in one call to BLAS. Up to this many, OpenBLAS uses no further thread and next to no memory
 _STRIP, _STRIP_WIDTH = 1 << 17, 2048  # elements that are summed and rounded at a time, within the CPU's cache
-_NORM_ROWS, _NORM_COLUMNS = 64, 2048
 _NORM_SCRATCH, _KEPT_GAINS = 3 << 20, 16
 
 _Range = tuple[int, int]
@@ -54,7 +53,8 @@ class LowRank(Op, frozen=True):
         assert self.magnitudes is not None
         height, width = self.base.shape
         squares = np.zeros(self.base.shape[self.output_axis], np.float64)
-        for box in product(_cut((0, height), _NORM_ROWS), _cut((0, width), _NORM_COLUMNS)):
+        columns = min(width, _STRIP_WIDTH)
+        for box in product(_cut((0, height), _STRIP // columns), _cut((0, width), columns)):
             values = np.empty(box_shape(box), np.float32)
             for at, sums in self._sums(box, floats.read(self.needs(box, F32)[0]), floats):
                 np.square(sums, out=values[at])

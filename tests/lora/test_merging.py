@@ -128,6 +128,18 @@ def test_it_unties_a_model_whose_text_part_has_the_key_too():
     torch.testing.assert_close(merged(TOKENS).logits, adapted(TOKENS).logits)
 
 
+def test_a_vocabulary_whose_size_the_text_part_leaves_to_the_default():
+    model = tiny("LlavaForConditionalGeneration")
+    default = transformers.Qwen2Config().vocab_size
+    model.resize_token_embeddings(default, mean_resizing=False)
+    model.save_pretrained("base")
+    config = document("base/config.json")
+    config.pop("vocab_size", None)
+    del config["text_config"]["vocab_size"]
+    write("base/config.json", config)
+    assert_merges(adapt(model, target_modules=["q_proj"], rows=VOCAB, saving=WHOLE))
+
+
 def test_an_untied_head_gives_bare_names_their_prefix():
     model = tiny("GPT2LMHeadModel")
     model.config.architectures = ["GPT2LMHeadModel"]

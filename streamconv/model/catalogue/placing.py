@@ -79,6 +79,10 @@ class Placing:
         is_bare = bool(self._landings) and all(landing.shifted for landing in self._landings.values())
         return f"{self._model.entry.base_prefix}." if is_bare else ""
 
+    def value(self, key: str) -> Any:
+        """What transformers takes for a dotted key of the config, which may be a default. None for an unknown class."""
+        return self._model.value(key) if self._model else None
+
     def name_of(self, given: str) -> str | None:
         """The name in memory of a tensor as any version of transformers calls it. None if the class has no such.
 

@@ -8,7 +8,7 @@ from streamconv.model.catalogue.placing import Placing, Slot
 from streamconv.model.kinds import HeldWeights, KnownModel, Model
 from streamconv.model.lora.adapter import Adapter
 
-VOCABULARY = "vocab_size"
+VOCABULARY, TEXT_PART = "vocab_size", "text_config"
 _IN_A_LAYER = re.compile(r"\.[0-9]+\.")
 
 
@@ -25,7 +25,10 @@ class Base:
 
     @property
     def vocabulary_size(self) -> int | None:
-        sizes = (table.get(VOCABULARY) for table in (self.config.get("text_config"), self.config) if table)
+        text = self.config.get(TEXT_PART)
+        sizes = [self.config.get(VOCABULARY), self.placing.value(VOCABULARY)]
+        if isinstance(text, dict):  # Gemma 3's leaves its size to the default
+            sizes = [text.get(VOCABULARY), self.placing.value(f"{TEXT_PART}.{VOCABULARY}"), *sizes]
         return next((size for size in sizes if isinstance(size, int)), None)
 
     def tied_with(self, name: str) -> list[str]:

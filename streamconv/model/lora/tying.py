@@ -10,7 +10,7 @@ from streamconv.core.config import TIED, Basis
 from streamconv.core.tensors import Check, Recipe
 from streamconv.errors import ConfigError
 from streamconv.model.lora.adapter import Adapter
-from streamconv.model.lora.base import Base, is_in_a_layer
+from streamconv.model.lora.base import TEXT_PART, Base, is_in_a_layer
 from streamconv.model.lora.edits import Edit
 from streamconv.model.lora.settings import Settings
 from streamconv.model.saved_configs import model_types_in
@@ -166,6 +166,6 @@ def _equal(copy: Recipe, original: Recipe) -> Check:
 def _without_ties(config: dict[str, Any]) -> dict[str, Any]:
     """transformers 4 reads the key from a model's text part, where its absence may mean true."""
     changed = {key: _without_ties(value) if isinstance(value, dict) else value for key, value in config.items()}
-    if isinstance(config.get("text_config"), dict):
-        changed["text_config"][TIED] = False
+    if isinstance(config.get(TEXT_PART), dict):
+        changed[TEXT_PART][TIED] = False
     return changed | {key: False for key in _TIE_KEYS if config.get(key)}

@@ -9,7 +9,7 @@ from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Recipe
 from streamconv.model import catalogue
 from streamconv.model.lora.adapter import Adapter
-from streamconv.model.lora.base import VOCABULARY, Base, is_in_a_layer
+from streamconv.model.lora.base import TEXT_PART, VOCABULARY, Base, is_in_a_layer
 
 _LOGITS_BIAS = "final_logits_bias"  # a buffer of BART and its like, which resizing pads with zeros
 _SAVE_BOTH = "Save it with save_embedding_layers=True, or with the embedding and the head in modules_to_save."
@@ -40,7 +40,7 @@ def resized(
     report = Report(fated(Fate.WRONG_SHAPE, {name: f"would be {list(tensors[name].shape)}" for name in left}))
     cause = f"resizes {changed[0]} to {new:,} rows, but not all that depends on the vocabulary:"
     report.require_clean(adapter.checkpoint.place, cause, _SAVE_BOTH)
-    return tensors, {key: value for key, value in new_config.items() if value != config[key]}
+    return tensors, {key: value for key, value in new_config.items() if value != config.get(key)}
 
 
 def _was_resized(base: Base, stored: str, recipe: Recipe) -> bool:
@@ -59,9 +59,9 @@ def _padded(bias: Recipe, size: int) -> Recipe:
 
 
 def _with_size(config: dict[str, Any], old: int | None, new: int) -> dict[str, Any]:
-    changed = dict(config)
-    if old is not None and config.get(VOCABULARY) == old:
-        changed[VOCABULARY] = new
-    if isinstance(config.get("text_config"), dict):
-        changed["text_config"] = _with_size(config["text_config"], old, new)
-    return changed
+    """A model with a text part keeps its size there, and perhaps a copy at the top."""
+    text = config.get(TEXT_PART)
+    if not isinstance(text, dict):
+        return config | {VOCABULARY: new} if config else config
+    changed = config | {TEXT_PART: text | {VOCABULARY: new}}
+    return changed | {VOCABULARY: new} if config.get(VOCABULARY) == old else changed
