@@ -33,6 +33,12 @@ def _assignments(context: click.Context, parameter: click.Parameter, given: tupl
     return values
 
 
+def _one_adapter(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> str | None:
+    if len(given) > 1:
+        raise click.BadParameter("one run merges one adapter. Merge the next into its result")
+    return given[0] if given else None
+
+
 def _options(*decorators: _Decorator) -> _Decorator:
     def apply(command: Callable[..., None]) -> Callable[..., None]:
         for decorator in reversed(decorators):
@@ -82,7 +88,13 @@ _reading = _options(
     ),
     click.option("--step", type=int, metavar="N", help="The step of a run folder. [default: the newest complete]"),
     click.option("--master-weights", is_flag=True, help="Take the float32 masters of DeepSpeed or llm.c."),
-    click.option("--lora", metavar="ADAPTER", help="Merge this PEFT LoRA adapter into it: a folder or a URL."),
+    click.option(
+        "--lora",
+        metavar="ADAPTER",
+        multiple=True,
+        callback=_one_adapter,
+        help="Merge this PEFT LoRA adapter into it: a folder or a URL.",
+    ),
 )
 _tokenizer = click.option(
     "--tokenizer", metavar="PATH|HUB_ID|none", help="[default: beside the source, else GPT-2's for its vocabulary]"

@@ -73,9 +73,9 @@ def open_source(location: str, options: Options) -> Opened:
         components = _components(named, [*listed_folders(named), *routes])
         if components:
             return Opened(named, _pipeline(named, options), components)
+    adapter = None if options.lora is None else open_adapter(options.lora, options)
     own = open_place(_named_weights(named) or named, options)
     listed = listed_folders(own.folder) if library_weights(own.place.name) else ()
-    adapter = None if options.lora is None else open_adapter(options.lora, options)
     return Opened(named, own, _components(own.folder, listed), adapter)
 
 

@@ -47,7 +47,8 @@ def resolve(
 def _resolve_base(
     opened: Opened, options: Options, *, purpose: Purpose, dequantize: bool, layout: Layout | None
 ) -> Model:
-    require_drops_match(opened.whole, options.drop)
+    adapter = opened.adapter
+    require_drops_match(opened.whole, [own for own in options.drop if not (adapter and adapter.has_a_match_for(own))])
     source = _with_own_settings(prepare(opened.own, options, dequantize=dequantize), options, CONFIG)
     if layout:
         source = replace(source, stated=[layout], options=replace(source.options, from_=layout.name))

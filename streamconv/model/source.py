@@ -73,7 +73,7 @@ def prepare(checkpoint: Checkpoint, options: Options, *, dequantize: bool, folde
     settings = next((source.values for source in (configs.class_config, configs.given, configs.json) if source), None)
     quantized = quantization.scheme(settings, checkpoint)
 
-    asked = _asked_to_drop([*checkpoint.tensors, *checkpoint.unreadable], options.drop, folder)
+    asked = asked_to_drop([*checkpoint.tensors, *checkpoint.unreadable], options.drop, folder)
     report = Report(fated(Fate.DROPPED, checkpoint.dropped | asked))
     tensors: dict[str, Tensor] = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in asked}
     _refuse_placeholders(where, tensors)
@@ -111,12 +111,12 @@ def prepare(checkpoint: Checkpoint, options: Options, *, dequantize: bool, folde
 def require_drops_match(checkpoint: Checkpoint, patterns: Iterable[str]) -> None:
     for pattern in patterns:
         known = [*checkpoint.tensors, *checkpoint.unreadable, *checkpoint.dropped]
-        if not _asked_to_drop(known, [pattern], ""):
+        if not asked_to_drop(known, [pattern], ""):
             advice = suggestion(pattern, known) + "A pattern is a whole name, in which * stands for anything."
             raise SourceError(checkpoint.place, f"no tensor matches --drop {pattern}", advice)
 
 
-def _asked_to_drop(names: list[str], patterns: Iterable[str], folder: str) -> dict[str, str]:
+def asked_to_drop(names: list[str], patterns: Iterable[str], folder: str) -> dict[str, str]:
     dropped: dict[str, str] = {}
     for pattern in patterns:
         templates = [Template(pattern)]

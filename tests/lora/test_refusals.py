@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 import streamconv
 from tests.support.adapters import adapt, rewrite_tensors, set_in_config, write_adapter
 from tests.support.classes import VOCAB, tiny
-from tests.support.plain import refused, write
+from tests.support.plain import command, refused, write
 
 Q = "base_model.model.model.layers.1.self_attn.q_proj"
 
@@ -94,6 +94,21 @@ def test_a_head_of_other_rows_under_another_librarys_config():
     factors = {"blocks.0.up.lora_A.weight": torch.ones(8, 6), "blocks.0.up.lora_B.weight": torch.ones(4, 8)}
     write_adapter(factors | {"fc.weight": torch.ones(3, 4)}, modules_to_save=["fc"])
     assert_refused(r"fc.weight: is \[3, 4\], and the base's is \[10, 4\]", "timm")
+
+
+def test_a_value_head_can_be_dropped():
+    rewrite_tensors(lambda tensors: tensors | {"base_model.model.v_head.summary.weight": torch.ones(1, 32)})
+    assert_refused(r"--drop 'v_head.summary\*'")
+    plan = streamconv.plan("base", lora="adapter", drop="v_head.summary*")
+    assert list(plan.report.dropped) == ["base_model.model.v_head.summary.weight"]
+
+
+def test_two_adapters_and_an_adapters_step():
+    ran = command("convert", "base", "out", "--lora", "adapter", "--lora", "adapter")
+    assert (ran.returncode, "one run merges one adapter" in ran.stderr) == (2, True)
+    os.renames("adapter", "run/checkpoint-2")
+    with refused("--lora run/checkpoint-2"):
+        streamconv.plan("base", lora="run", step=2)
 
 
 def test_new_rows_that_were_not_saved():

@@ -1,5 +1,6 @@
 """Find and open the adapter that --lora names, from its headers."""
 
+from collections.abc import Iterable
 from math import prod
 
 from msgspec import Struct
@@ -13,11 +14,13 @@ from streamconv.errors import SourceError, UsageError
 from streamconv.formats.detect import locate, open_place
 from streamconv.formats.library import library_files
 from streamconv.formats.subfolders import NoModelError
-from streamconv.model.lora.keys import Contents, sort_keys
+from streamconv.model.lora.keys import PREFIX, Contents, sort_keys
 from streamconv.model.lora.settings import Settings, read_settings
+from streamconv.model.source import asked_to_drop
 from streamconv.options import Options
 
 _BYTES_A_TENSOR, _BYTES_AN_OP = 1500, 2000
+_STEP = "checkpoint-"
 _NAME_ONE = f"Give --lora the folder in which PEFT saved {ADAPTER_CONFIG} and {ADAPTER}.safetensors."
 _NOT_GATHERED = "It was saved under ZeRO-3 or FSDP without being gathered. Gather the weights, and save it again."
 
@@ -31,6 +34,10 @@ class Adapter(Struct, frozen=True, kw_only=True):
     @property
     def files(self) -> list[File]:
         return [*self.checkpoint.files, self.config_file]
+
+    def has_a_match_for(self, pattern: str) -> bool:
+        """Of --drop."""
+        return bool(_asked_to_drop(list(self.checkpoint.tensors), [pattern]))
 
     @property
     def memory(self) -> int:
@@ -55,14 +62,24 @@ def open_adapter(location: str, options: Options) -> Adapter:
     if place.is_folder() and place.has(ADAPTER_CONFIG):
         # Its config may rule it out, which says more than that its weights have another form.
         read_settings((place / ADAPTER_CONFIG).open(), options.ignore_key)
+    if options.step is not None and place.is_folder() and any(name.startswith(_STEP) for name in place.names()):
+        advice = f"Name the adapter's step as --lora {place / f'{_STEP}{options.step}'}"
+        raise UsageError("--step", "chooses a step of the source, and not of the adapter", advice)
     checkpoint = _open_weights(place)
     config_file = checkpoint.folder.find(ADAPTER_CONFIG)
     if config_file is None:
         raise SourceError(checkpoint.place, f"has no {ADAPTER_CONFIG} beside it, so it is no PEFT adapter", _NAME_ONE)
     settings = read_settings(config_file, options.ignore_key)
-    contents = sort_keys(checkpoint.tensors, settings)
+    dropped = _asked_to_drop(list(checkpoint.tensors), options.drop)
+    contents = sort_keys({key: each for key, each in checkpoint.tensors.items() if key not in dropped}, settings)
+    contents.fates.update(fated(Fate.DROPPED, dropped))
     _require_whole(checkpoint, contents)
     return Adapter(checkpoint=checkpoint, config_file=config_file, settings=settings, contents=contents)
+
+
+def _asked_to_drop(keys: list[str], patterns: Iterable[str]) -> dict[str, str]:
+    """A pattern may leave out PEFT's prefix."""
+    return asked_to_drop(keys, [spelling for pattern in patterns for spelling in (PREFIX + pattern, pattern)], "")
 
 
 def _open_weights(place: Place) -> Checkpoint:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Recipe, main_dtype
 from streamconv.model import catalogue
+from streamconv.model.catalogue.placing import Placing
 from streamconv.model.catalogue.reader import index
 from streamconv.model.kinds import HeldWeights
 from streamconv.model.lora.adapter import Adapter
@@ -22,17 +23,21 @@ _ANY_CLASSIFIER = ("ForSequenceClassification", "ForImageClassification", "ForAu
 
 
 def advice_on_head(base: Base, adapter: Adapter, unplaced: list[str]) -> str | None:
-    """How to merge it, if all that has no place is a head that it saved, and a class with such a head is known."""
-    saved = {each.values.name for each in adapter.contents.saved if not is_in_a_layer(each.name)}
-    if not saved.issuperset(unplaced) or not isinstance(base.model, HeldWeights):
+    """How to merge it, if all that has no place is a head that it saved."""
+    saved = {each.values.name: each.name for each in adapter.contents.saved if not is_in_a_layer(each.name)}
+    if not all(key in saved for key in unplaced):
         return None
+    names = [saved[key] for key in unplaced]
     endings = _CLASS_ENDINGS.get(adapter.settings.task_type, _ANY_CLASSIFIER)
-    classes = [name for name in index().classes.get(str(base.config.get("model_type")), []) if name.endswith(endings)]
-    if not classes:
+    family = index().classes.get(str(base.config.get("model_type")), []) if isinstance(base.model, HeldWeights) else []
+    for model_class in family:
+        if model_class.endswith(endings) and all(map(Placing(model_class, base.config, {}, names).name_of, names)):
+            flag = f"--set 'architectures=[\"{model_class}\"]'"
+            return f"It brings a head of its own. If it was trained as that class, give {flag}"
+    if any(map(base.placing.name_of, names)):
         return None
-    return (
-        f"It brings a head of its own. If it was trained as that class, give --set 'architectures=[\"{classes[0]}\"]'"
-    )
+    flags = " ".join(dict.fromkeys(f"--drop '{name.rpartition('.')[0] or name}*'" for name in names))
+    return f"If the source is its base, and you want the model without that part, give {flags}"
 
 
 def under_its_head(model: HeldWeights, adapter: Adapter, settings: dict[str, Any]) -> HeldWeights:

@@ -10,7 +10,7 @@ from streamconv.core.report import Fate, Fates
 from streamconv.core.tensors import Recipe, Stored, copy_of
 from streamconv.model.lora.settings import Settings
 
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 _TORCH_WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
 _PEFT_WRAPPERS = re.compile(r"(?<=\.)(base_layer|token_adapter|original_module|modules_to_save(\.default)?)\.")
 _ROLE = re.compile(
@@ -65,7 +65,7 @@ def sort_keys(tensors: Mapping[str, Stored], settings: Settings) -> Contents:
     by_module: dict[tuple[str, int], dict[str, Recipe]] = {}
     saved: dict[tuple[str, bool], Recipe] = {}
     for key in sorted(tensors, key=len):  # of two keys for one tensor, PEFT loads the plainer
-        recipe, path = copy_of(key, tensors[key]), _TORCH_WRAPPERS.sub("", key).removeprefix(_PREFIX)
+        recipe, path = copy_of(key, tensors[key]), _TORCH_WRAPPERS.sub("", key).removeprefix(PREFIX)
         is_original, found = ".original_module." in path, _ROLE.fullmatch(path)
         if found is None:
             name = _PEFT_WRAPPERS.sub("", path)
@@ -113,7 +113,7 @@ def _factors(module: str, depth: int, roles: dict[str, Recipe], settings: Settin
         )
     for role in wanted:
         if role not in roles:
-            fates[f"{_PREFIX}{module}.{role}"] = Fate.MISSING, ""
+            fates[f"{PREFIX}{module}.{role}"] = Fate.MISSING, ""
     for role, recipe in roles.items():
         if role not in wanted:
             fates[recipe.name] = Fate.UNEXPECTED, "its config does not call for it"
