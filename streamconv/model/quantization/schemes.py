@@ -21,7 +21,10 @@ _OTHER_CONFIGS = ("hf_quant_config.json", "params.json")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 _SCALE_NAME = re.compile(r"scale|absmax|SCB$")
 _PACKED = re.compile(r"F[468](_|$)|[IU](8|32)")
-_LEAVE_IT = "Reshard it as it is, with --from none and no --dtype or --to, or dequantize it with its own tools."
+_LEAVE_IT = (
+    "Name its unquantized original as the source, or dequantize it with its own tools. "
+    "--from none, with no --dtype, --to or --lora, reshards it as it is."
+)
 _NO_SETTINGS = "No config says how. Put the one that was saved after quantizing beside it, or give that as --config."
 
 
