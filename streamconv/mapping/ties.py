@@ -9,7 +9,7 @@ from streamconv.core.config import TIED
 from streamconv.core.report import Fate
 from streamconv.core.tensors import Check, Recipe
 
-UNTIE = f"If the head was trained separately, give --set {TIED}=false"
+UNTIE = f"If the head was trained or quantized separately, give --set {TIED}=false"
 
 
 class Copy(NamedTuple):

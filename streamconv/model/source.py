@@ -35,6 +35,7 @@ class Source(Struct, frozen=True, kw_only=True):
     unreadable: dict[str, str]
     report: Report  # of the tensors that are already gone
     quantized: quantization.Scheme | None  # how, if it still is
+    dequantized_from: str | None  # the scheme's name, if it has been undone
     renaming: Renaming | None  # which has been applied
     stated: list[Layout]  # what --from names
 
@@ -80,9 +81,10 @@ def prepare(checkpoint: Checkpoint, options: Options, *, dequantize: bool, folde
     for name, dtype in checkpoint.dtypes.items():
         if name in tensors:
             tensors[name] = Computed(tensors[name].shape, Cast(tensors[name]), dtype)
+    dequantized_from = None
     if quantized and dequantize:
         tensors, scales = quantization.dequantized(where, tensors, quantized)
-        report, quantized = report.then(scales), None
+        report, dequantized_from, quantized = report.then(scales), quantized.name, None
         document = document and quantization.without_quantization(document)
 
     named: list[Layout] | Renaming = []
@@ -103,6 +105,7 @@ def prepare(checkpoint: Checkpoint, options: Options, *, dequantize: bool, folde
         unreadable={name: why for name, why in checkpoint.unreadable.items() if name not in asked},
         report=report,
         quantized=quantized,
+        dequantized_from=dequantized_from,
         renaming=named if isinstance(named, Renaming) else None,
         stated=[] if isinstance(named, Renaming) else named,
     )

@@ -24,6 +24,9 @@ def describe(model: Model, target: Target) -> list[str]:
         lines.insert(1, f"with {adapter} merged into {counted(model.merge.changed, 'tensor')}")
     elif isinstance(model, LibraryFolder) and model.library.loader is Loader.PEFT:
         lines += _how_to_merge(model.source.checkpoint.folder)
+    parts = [model, *model.components] if isinstance(model, LibraryFolder) else [model]
+    if schemes := dict.fromkeys(filter(None, (part.source.dequantized_from for part in parts))):
+        lines.insert(1, f"dequantized from {', '.join(schemes)}")
     return lines
 
 

@@ -169,7 +169,8 @@ def test_modelopts_own_file_is_read_and_copied_only_with_the_codes():
     streamconv.convert("in", "out", dtype="bf16")
     assert_one(quantized)
     assert not Path("out/hf_quant_config.json").exists()
-    streamconv.convert("in", "copy")
+    assert "dequantized from modelopt" in streamconv.plan("in", dtype="bf16").result
+    assert "dequantized" not in str(streamconv.convert("in", "copy").plan.result)
     assert_same_bits(tensors("copy"), tensors("in"))
     assert document("copy/hf_quant_config.json") == document("in/hf_quant_config.json")
 
