@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from streamconv.cli.as_text import section
 from streamconv.core.file_names import MANIFEST
 from streamconv.mapping.finding import builtin_names
-from streamconv.support.text import as_typed, counted, memory_size
+from streamconv.support.text import counted, memory_size, set_flags
 
 if TYPE_CHECKING:
     from streamconv.inference.diagnosis import Diagnosis, Trial
@@ -48,6 +48,8 @@ def _agreement(found: Agreement, verbose: bool) -> Iterator[str]:
         yield f"{found.file} differs, first at {found.first_different}: a relative error of {error:.2g}; {allowed}"
         if at:
             yield f"Before it, {stages[at - 1]} has {found.errors[stages[at - 1]]:.2g}."
+        if at and at == len(stages) - 1:
+            yield "Look at the final norm and the head, and at any scale, cap or softmax after it."
         elif len(stages) == 1:
             yield "With each layer's output in the file too, the first that differs is named."
     yield f"The logits differ by at most {found.largest_difference:.2g}."
@@ -74,7 +76,11 @@ def _diagnosis(found: Diagnosis, verbose: bool) -> Iterator[str]:
             for each in found.mistakes
         )
         yield from section(
-            "Verdict", [f"{counted(len(found.mistakes), 'mistake')}. The source has:", *(f"  {gain}" for gain in gains)]
+            "Verdict",
+            [
+                f"{counted(len(found.mistakes), 'mistake')}. The source is better read with:",
+                *(f"  {gain}" for gain in gains),
+            ],
         )
         yield from section("Fix", _fix(found))
     yield from section("Undecided", _undecided(found.undecided))
@@ -85,6 +91,8 @@ def _cannot_judge(found: Diagnosis) -> Iterator[str]:
         yield "No alternative comes near the reference. It may be of other weights, or the mistake is of another kind."
         return
     yield "The model is too untrained to judge on this text, or has a mistake that no alternative mends."
+    if found.alternatives and found.alternatives[0].score * 1.5 < found.as_mapped:
+        yield "The best alternative gains much, but so can damage to a model this poor. Check it against your code."
     yield "Give --text something like its training data, or compare it with your own model by --reference."
 
 
@@ -101,7 +109,7 @@ def _fix(found: Diagnosis) -> Iterator[str]:
         yield f"In {found.layout}, change these rules to:"
     yield from (f"  {line}" for line in found.rules)
     if found.set:
-        yield "Give " + " ".join(f"--set {key}={as_typed(value)}" for key, value in found.set.items())
+        yield f"Give {set_flags(found.set)}"
 
 
 def _undecided(trials: list[Trial]) -> Iterator[str]:

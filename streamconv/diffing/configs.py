@@ -35,20 +35,19 @@ from streamconv.support.privacy import without_secrets
 # A key is bookkeeping if any step of its dotted path is.
 _BOOKKEEPING = re.compile(
     # Of the file, and of how the model is loaded and run.
-    r"_(?!class_name|sliding)\w*|(transformers|diffusers|peft)_version|(torch_)?dtype"
-    r"|name_or_path|auto_mapping|inference_mode"
+    r"_?(transformers|diffusers|peft)_version|(torch_)?dtype|_(attn|experts)_implementation\w*|_commit_hash"
+    r"|_from_model_config|_use_default_values|_num_labels|__version__|_?name_or_path|auto_mapping|inference_mode"
     r"|use_cache|cache_implementation|return_dict\w*|output_(attentions|hidden_states|scores|past|router_logits)"
     r"|torchscript|use_bfloat16|tf_legacy_loss|chunk_size_(feed_forward|lm_head)|pretraining_tp|tokenizer_class"
     r"|id2label|label2id|finetuning_task|task_specific_params|pretrained_cfg|stage_names"
     # Of training.
-    r"|\w*(dropout|pdrop|layerdrop)(_(prob|rate|p|ratio))?|drop_path_rate|initializer_\w+|init_std|init_lora_weights"
+    r"|\w*(dropout|pdrop|layerdrop)(_(prob|rate|p|ratio))?|drop_path_rate|initializer_\w+|init_std"
     r"|gradient_checkpointing|problem_type|router_\w+_loss_coef"
     # Of generating.
     r"|(max|min)_length|do_sample|early_stopping|num_beams|num_beam_groups|(diversity|repetition|length)_penalty"
     r"|typical_p|top_p|(encoder_)?no_repeat_ngram_size|bad_words_ids|num_return_sequences|remove_invalid_values|prefix"
     r"|forced_(bos_token_id|eos_token_id|decoder_ids)|(begin_)?suppress_tokens|exponential_decay_length_penalty"
 )
-_SCALED_BY_LENGTH = ("dynamic", "longrope", "yarn")  # these read max_position_embeddings
 
 
 class ConfigDifference(Struct, frozen=True):
@@ -129,7 +128,7 @@ def _of_architectures(a: KnownModel | HeldWeights, b: KnownModel | HeldWeights) 
             lacked = {key: value for key, value in (usual | own.implied).items() if key not in own.fields}
             values.append(lacked | {key: model.config[key] for key in own.fields if key in model.config})
     scalings = [each.get("rope_scaling") or {} for each in values]
-    length_counts = any(scaling.get("rope_type") in _SCALED_BY_LENGTH for scaling in scalings)
+    length_counts = any(map(_reads_the_context, scalings))
 
     def matters(key: str, *_: Any) -> bool:
         if key == "max_position_embeddings":
@@ -141,6 +140,14 @@ def _of_architectures(a: KnownModel | HeldWeights, b: KnownModel | HeldWeights) 
 
     found = names | _differing(values[0], values[1], matters)
     return found | _differing(_unread(a), _unread(b), lambda *_: True)
+
+
+def _reads_the_context(scaling: dict[str, Any]) -> bool:
+    """Whether this RoPE depends on max_position_embeddings. Some fill in from it what their table lacks."""
+    is_complete = scaling.get("factor") and scaling.get("original_max_position_embeddings")
+    return scaling.get("rope_type") == "dynamic" or (
+        scaling.get("rope_type") in ("longrope", "yarn") and not is_complete
+    )
 
 
 def _unread(model: KnownModel | HeldWeights) -> dict[str, Any]:
@@ -157,7 +164,9 @@ def _of_transformers(a: dict[str, Any], b: dict[str, Any], untied: bool) -> Diff
     is_a_language_model = named_class(a).endswith(("ForCausalLM", "LMHeadModel"))
 
     def matters(key: str, ours: Any, theirs: Any) -> bool:
-        if _is_bookkeeping(key) or (key == "architectures" and not (ours and theirs)):
+        if key == "pretraining_tp" and a.get("slow_but_exact"):  # BLOOM then leaves out biases
+            return True
+        if _is_bookkeeping(key, ours, theirs) or (key == "architectures" and not (ours and theirs)):
             return False
         if key in ("out_features", "out_indices") and "stage_names" in a | b and "Backbone" not in named_class(a):
             return False
@@ -187,7 +196,7 @@ def _of_files(name: str, a: dict[str, Any] | None, b: dict[str, Any] | None) -> 
                 return sorted(map(str, ours)) != sorted(map(str, theirs))  # PEFT saves sets, in any order
             if not ours and not theirs and UNSET in (ours, theirs):  # each of its later options is off by default
                 return False
-        return not _is_bookkeeping(key) and not _is_merely_unsaid(key, ours, theirs)
+        return not _is_bookkeeping(key, ours, theirs) and not _is_merely_unsaid(key, ours, theirs)
 
     return _differing(a, b, matters)
 
@@ -196,10 +205,16 @@ def _of_trainers(a: dict[str, Any], b: dict[str, Any], ours: Model, theirs: Mode
     """Plain tensors need no config, so only the keys that both have are compared."""
     tables = dict(flattened(trainers_settings(ours) | a)), dict(flattened(trainers_settings(theirs) | b))
     common = [{key: table[key] for key in tables[0] if key in tables[1]} for table in tables]
-    return _differing(common[0], common[1], lambda key, *_: not _is_bookkeeping(key) and not is_of_training(key))
+
+    def matters(key: str, *values: Any) -> bool:
+        return not _is_bookkeeping(key, *values) and not is_of_training(key)
+
+    return _differing(common[0], common[1], matters)
 
 
-def _is_bookkeeping(key: str) -> bool:
+def _is_bookkeeping(key: str, *values: Any) -> bool:
+    if "dropout" in key and any(value is True for value in values):  # a switch, such as ESM's, may act in eval too
+        return False
     return any(_BOOKKEEPING.fullmatch(step) for step in key.split(".")) or key.startswith("transformers.js_config")
 
 

@@ -1,6 +1,7 @@
 """One side of a comparison: a source's model, with its weights as numbers and under Hugging Face's names if known."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeGuard
 
 from msgspec import Struct
@@ -67,11 +68,18 @@ def require_diff_options(of_a: Mapping[str, Any], of_b: object) -> None:
 
 
 def read_side(label: str, location: str, given: Mapping[str, Any]) -> Side:
-    try:
+    with advising_on(label):
         options = parse_options(given)
         return _read(label, open_source(location, options), options)
+
+
+@contextmanager
+def advising_on(label: str) -> Iterator[None]:
+    """Add to an error about B where its advice would otherwise change A."""
+    try:
+        yield
     except StreamconvError as error:
-        if label == "B" and "--" in f"{error.where} {error.advice}":  # where the advice would otherwise change A
+        if label == "B" and "--" in f"{error.where} {error.advice}":
             error.advice += " B's options begin with --b-, as in --b-set."
         raise
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 from msgspec import Struct
@@ -9,26 +10,27 @@ from msgspec.structs import replace
 
 from streamconv.core.config import Basis, Config
 from streamconv.core.names import Template
+from streamconv.mapping import finding
 from streamconv.mapping.geometry import Geometry
 from streamconv.mapping.rules import Layout, Piece, Rule
 from streamconv.support.text import as_typed
 
+PAIRING = "RoPE's pairs"  # a topic
 _ACTIVATIONS = {
     "gpt2": ("gelu_new", "gelu", "quick_gelu", "relu", "relu2", "silu"),
     "llama": ("silu", "gelu_new", "gelu", "relu", "relu2"),
 }
-_COMMON_THETAS, _OTHER_THETAS = (1e4, 1e5, 5e5, 1e6), (1e3, 2.5e4, 5e4, 2e5, 2.5e5, 2e6, 5e6, 1e7, 5e7, 1e8)
+_COMMON_THETAS, _OTHER_THETAS = (1e4, 1e5, 5e5, 1e6), (1e3, 2e4, 2.5e4, 3e4, 5e4, 2e5, 2.5e5, 2e6, 5e6, 1e7, 5e7, 1e8)
 _EPSILONS = (1e-5, 1e-6, 1e-4, 1e-7, 1e-8, 1e-12)
 _HEAD_SIZES = (64, 128, 32, 96, 80, 256, 48, 16, 192, 160)  # the commonest first
 _MOST_HEAD_COUNTS = 10
 _SWAPS = {
     "gate and up swapped": [(".gate_proj.", ".up_proj."), (".w1.", ".w3.")],
-    "keys and values swapped": [(".k_proj.", ".v_proj.")],
     "a layer's two norms swapped": [(".input_layernorm.", ".post_attention_layernorm."), (".ln_1.", ".ln_2.")],
 }
 _ROTATED = (".q_proj.", ".k_proj.", ".q_norm.", ".k_norm.")
 _NORMS = ("norm.weight", ".ln_1.weight", ".ln_2.weight", ".ln_f.weight")
-_FUSED_QKV = ".c_attn."
+_FUSED_QKV, _SEPARATE_QKV = ".c_attn.", (".q_proj.", ".k_proj.", ".v_proj.")
 
 
 class Change(Struct, frozen=True, eq=False):
@@ -57,10 +59,11 @@ def settings_of(changes: Iterable[Change]) -> dict[str, Any]:
 def changes_for(layout: Layout, used: list[Rule], config: Config, *, with_fine: bool) -> list[Change]:
     """In the order in which they apply, and within a topic the likeliest first.
 
-    `used` are the layout's rules that the source has tensors for. Only a reference can judge the fine changes.
+    `used` are the layout's rules that the source has tensors for. Only an exact reference can judge the fine changes.
     """
     edits = [
         *_swaps(used),
+        *_qkv_orders(used),
         *_groupings(layout, used),
         *_pairing(used),
         *_norms(used),
@@ -73,28 +76,49 @@ def changes_for(layout: Layout, used: list[Rule], config: Config, *, with_fine: 
 
 
 def _setting(key: str, value: Any, *, is_grave: bool) -> Change:
-    return Change(key, f"{key} = {as_typed(value)}", {key: value}, is_grave=is_grave)
+    shown = f"{value['rope_type']} by {as_typed(value['factor'])}" if isinstance(value, dict) else as_typed(value)
+    return Change(key, f"{key} = {shown}", {key: value}, is_grave=is_grave)
 
 
 def _names_any(piece: Piece, words: tuple[str, ...]) -> bool:
     return any(word in piece.name.text for word in words)
 
 
+def _renamed(used: list[Rule], words: dict[str, str], rule: Rule) -> Rule:
+    """The rule with these words of its pieces' names exchanged. Whether a weight is interleaved goes with its name."""
+    interleaved = {piece.name.text: piece.interleave for each in used for piece in each.pieces}
+    pieces = []
+    for piece in rule.pieces:
+        if old := next((word for word in words if word in piece.name.text), None):
+            name = piece.name.text.replace(old, words[old])
+            piece = replace(piece, name=Template(name), interleave=interleaved.get(name, False))
+        pieces.append(piece)
+    return replace(rule, pieces=tuple(pieces))
+
+
 def _swaps(used: list[Rule]) -> Iterator[Change]:
-    interleaved = {piece.name.text: piece.interleave for rule in used for piece in rule.pieces}
-
-    def swapped(pairs: list[tuple[str, str]], piece: Piece) -> Piece:
-        for one, other in (*pairs, *(pair[::-1] for pair in pairs)):
-            if one in piece.name.text:
-                name = piece.name.text.replace(one, other)
-                return replace(piece, name=Template(name), interleave=interleaved.get(name, False))
-        return piece
-
-    def edit(pairs: list[tuple[str, str]], rule: Rule) -> Rule:
-        return replace(rule, pieces=tuple(swapped(pairs, piece) for piece in rule.pieces))
-
     for description, pairs in _SWAPS.items():
-        yield Change(description, description, edit=partial(edit, pairs))
+        words = dict(pairs) | {other: one for one, other in pairs}
+        yield Change(description, description, edit=partial(_renamed, used, words))
+
+
+def _in_thirds(rule: Rule) -> tuple[Piece, ...]:
+    """Its pieces, with GPT-2's whole qkv spelled as its three parts."""
+    if len(rule.pieces) == 1 and _FUSED_QKV in rule.pieces[0].name.text and rule.pieces[0].parts == 1:
+        return tuple(replace(rule.pieces[0], part=third, parts=3) for third in range(3))
+    return rule.pieces
+
+
+def _qkv_orders(used: list[Rule]) -> Iterator[Change]:
+    def edit(order: tuple[int, ...], rule: Rule) -> Rule:
+        pieces = _in_thirds(rule)
+        if pieces and all(_FUSED_QKV in piece.name.text and piece.parts == 3 for piece in pieces):
+            return replace(rule, pieces=tuple(replace(piece, part=order[piece.part]) for piece in pieces))
+        return _renamed(used, {_SEPARATE_QKV[old]: _SEPARATE_QKV[new] for old, new in enumerate(order)}, rule)
+
+    for order in list(permutations(range(3)))[1:]:
+        first, second, third = ("qkv"[role] for role in order)
+        yield Change("order", f"{first}, {second} and {third} where q, k and v were taken", edit=partial(edit, order))
 
 
 def _groupings(layout: Layout, used: list[Rule]) -> Iterator[Change]:
@@ -109,10 +133,7 @@ def _groupings(layout: Layout, used: list[Rule]) -> Iterator[Change]:
     def qkv_in(groups: int | str, rule: Rule) -> Rule:
         if not is_qkv(rule):
             return rule
-        pieces = rule.pieces
-        if len(pieces) == 1 and groups != 1:
-            pieces = tuple(replace(pieces[0], part=third, parts=3) for third in range(3))
-        return replace(rule, pieces=pieces, groups=groups)
+        return replace(rule, pieces=rule.pieces if groups == 1 else _in_thirds(rule), groups=groups)
 
     def alternated(rule: Rule) -> Rule:
         if not is_gate_and_up(rule):
@@ -136,8 +157,8 @@ def _pairing(used: list[Rule]) -> Iterator[Change]:
         return replace(rule, pieces=tuple(pieces))
 
     if not any(isinstance(piece.interleave, str) for rule in used for piece in rule.pieces):  # or a flag decides
-        yield Change("RoPE's pairs", "RoPE's pairs adjacent (interleaved)", edit=partial(edit, True))
-        yield Change("RoPE's pairs", "RoPE's pairs half a head apart (not interleaved)", edit=partial(edit, False))
+        yield Change(PAIRING, "RoPE's pairs adjacent (interleaved)", edit=partial(edit, True))
+        yield Change(PAIRING, "RoPE's pairs half a head apart (not interleaved)", edit=partial(edit, False))
 
 
 def _norms(used: list[Rule]) -> Iterator[Change]:
@@ -195,7 +216,9 @@ def _values(layout: Layout, config: Config, *, with_fine: bool) -> Iterator[Chan
     }
     if with_fine:
         choices |= {"layer_norm_epsilon": _EPSILONS, "rms_norm_eps": _EPSILONS, "sliding_window": (None,)}
-        choices["num_experts_per_tok"] = (1, 2, 4, 6, 8)
+        of_llama_3_1 = finding.builtin("meta").keys["rope_scaling"].when_true or {}
+        choices["rope_scaling"] += (of_llama_3_1, of_llama_3_1 | {"factor": 32.0})
+        choices["num_experts_per_tok"] = tuple(range(1, 9))
     for key, values in choices.items():
         if key in architecture.fields:
             yield from (_setting(key, value, is_grave=False) for value in values if value != config[key])

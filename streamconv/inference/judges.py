@@ -1,7 +1,4 @@
-"""Two measures of how right a model is: its perplexity on a text, and its distance from a reference.
-
-docs/sampling.md has the measurements behind the thresholds.
-"""
+"""Two measures of how right a model is: its perplexity on a text, and its distance from a reference."""
 
 import math
 from collections.abc import Generator
@@ -38,6 +35,7 @@ class Judge:
     indifference: ClassVar[float]  # scores this close are equal, and the likelier alternative is preferred
     tokens: int  # in all
     longest: int  # of one text
+    sees_fine_changes = False
 
     def score(self, runner: Runner, network: Network) -> Scoring:
         raise NotImplementedError
@@ -72,11 +70,15 @@ class ByPerplexity(Judge):
         return Score(float(losses.mean()), losses)
 
     def is_clearly_better(self, score: Score, other: Score) -> bool:
-        """By a fifth, if the tokens agree enough on that; and in any case by nearly half."""
+        """By a fifth, if the tokens agree enough on that; and in any case by nearly half.
+
+        It must gain on the first tokens too. Past the length that a model was trained on, a wrong theta really helps.
+        """
         assert score.by_token is not None and other.by_token is not None
         gains = other.by_token - score.by_token
         standard_error = float(gains.std()) / math.sqrt(len(gains))
-        return other.value - score.value >= min(math.log(1.45), max(math.log(1.2), 2.5 * standard_error))
+        needed = min(math.log(1.45), max(math.log(1.2), 2.5 * standard_error))
+        return bool(gains.mean() >= needed and gains[:FEWEST_TOKENS].mean() >= math.log(1.1))
 
     def is_credible(self, score: Score) -> bool:
         """Better than knowing only how common each token is, which gives about 0.6 of an even guess's loss."""
@@ -93,15 +95,18 @@ class ByReference(Judge):
 
     def __init__(self, reference: Reference) -> None:
         self.reference, self.longest = reference, len(reference.texts[0].ids)
-        self.tokens = self.longest * len(reference.texts)
+        self.tokens, self.sees_fine_changes = self.longest * len(reference.texts), reference.is_exact
 
     def score(self, runner: Runner, network: Network) -> Scoring:
         """The geometric mean of the stages' errors, in which an early layer counts as much as the logits."""
         distances = yield from compare(runner, network, self.reference)
-        return Score(float(np.mean([math.log(error + self._NOISE) for error in errors_of(distances).values()])))
+        errors = errors_of(self.reference, distances).values()
+        return Score(float(np.mean([math.log(error + self._NOISE) for error in errors])))
 
     def is_clearly_better(self, score: Score, other: Score) -> bool:
-        return other.value - score.value >= math.log(1.5)
+        """Within float32's tolerance the error may be our own rounding, which each alternative draws afresh."""
+        may_be_rounding = self.reference.is_exact and other.measure < self.reference.tolerance
+        return other.value - score.value >= math.log(4 if may_be_rounding else 1.5)
 
     def is_a_lead(self, score: Score, other: Score) -> bool:
         return other.value - score.value >= math.log(1.03)

@@ -46,6 +46,7 @@ class Passes:
     def __init__(self, crew: Crew, network: Network) -> None:
         self.crew, self.widest = crew, network.widest
         sizes = {name: recipe.nbytes for name, recipe in network.tensors.items() if name != HEAD}
+        sizes[network.architecture.embedding] = 0  # only its rows are read
         sizes[HEAD] = network.head.nbytes
         self._bytes_through = dict(zip(sizes, accumulate(sizes.values()), strict=True))
 

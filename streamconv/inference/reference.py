@@ -78,6 +78,11 @@ class Reference:
     def tolerance(self) -> float:
         return TOLERANCES[self.dtype]
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether it is precise enough to show small mistakes."""
+        return self.dtype == F32
+
     def _integers(self, name: str, tensor: Stored) -> Array:
         if (count := math.prod(tensor.shape)) > MOST_TOKENS:
             raise SourceError(self.where, f"has {count:,} tokens, beyond the limit of {MOST_TOKENS:,}", "Save fewer.")
@@ -118,13 +123,15 @@ class Reference:
             views = [whole(tensor.shape)]
         elif leading in ((batch, tokens), (batch, 1)):  # nanoGPT gives only the last token's logits
             views = [whole(tensor.shape[1:]).inside((row,)) for row in range(batch)]
+        elif leading == (batch,):  # the last token's, without its axis
+            views = [whole(tensor.shape).slice(0, row, row + 1) for row in range(batch)]
         elif leading == (tokens, batch):  # as Megatron and torch.nn.Transformer have them
             by_token, _, by_feature = whole(tensor.shape).axes
             views = [View((0, row, 0), (by_token, by_feature)) for row in range(batch)]
         else:
             views = []
         if not views or not tensor.dtype.floating:
-            cause = f"its {name} is {tensor.dtype.name} {list(tensor.shape)}"
+            cause = f"`{name}` is {tensor.dtype.name} {list(tensor.shape)}"
             raise SourceError(self.where, f"{cause}, and should be floats, [{batch}, {tokens}, features]", _SEE_DOCS)
         shape = views[0].shape
         return [Recipe(name, tensor.dtype, shape, (Part(name, tensor, Pair(whole(shape), view)),)) for view in views]
@@ -136,7 +143,7 @@ class Reference:
             if theirs == ours:
                 continue
             if stage != LOGITS or not _is_padding(*sorted((theirs, ours))):
-                cause = f"its {output.name} has {theirs:,} features, and the model's has {ours:,}"
+                cause = f"`{output.name}` has {theirs:,} features, and the model's has {ours:,}"
                 raise SourceError(self.where, cause, "Save the reference from this model.")
             yield f"The reference has {theirs:,} logits for a token, and the model {ours:,}. The rest count as padding."
 
@@ -184,7 +191,7 @@ class Distance(Listener):
         box = ((rows.start, rows.stop), (first_feature, first_feature + ours.shape[1]))
         theirs = self._reference.reader.floats(output, box).astype(np.float64)
         if not np.isfinite(theirs).all():
-            raise DataError(self._reference.where, f"its {output.name} holds NaN or infinity", "Save it in float32.")
+            raise DataError(self._reference.where, f"`{output.name}` holds NaN or infinity", "Save it in float32.")
         differences = np.nan_to_num(np.abs(ours - theirs), nan=HIGHEST_ERROR, posinf=HIGHEST_ERROR)
         with self._lock:
             self._compared.add(stage)
@@ -198,11 +205,15 @@ class Distance(Listener):
         return {stage: differences / np.maximum(sizes, 1e-30) for stage, (differences, sizes) in sums.items()}
 
 
-def errors_of(distances: list[Distance]) -> dict[str, float]:
-    """For each stage, the root mean square of its tokens' relative errors."""
+def errors_of(reference: Reference, distances: list[Distance]) -> dict[str, float]:
+    """For each stage, the root mean square of its tokens' relative errors.
+
+    In 16 bits it is their median, since rounding alone sends a few tokens to other experts.
+    """
     by_text = [distance.squared_errors() for distance in distances]
-    means = {stage: np.mean([errors[stage] for errors in by_text]) for stage in by_text[0]}
-    return {stage: min(math.sqrt(mean), HIGHEST_ERROR) for stage, mean in means.items()}
+    by_stage = {stage: np.array([errors[stage] for errors in by_text]) for stage in by_text[0]}
+    middles = {stage: each.mean() if reference.is_exact else np.median(each) for stage, each in by_stage.items()}
+    return {stage: min(math.sqrt(middle), HIGHEST_ERROR) for stage, middle in middles.items()}
 
 
 class Agreement(Struct, frozen=True, kw_only=True):
@@ -221,7 +232,7 @@ class Agreement(Struct, frozen=True, kw_only=True):
 
 
 def agreement(reference: Reference, distances: list[Distance]) -> Agreement:
-    errors = errors_of(distances)
+    errors = errors_of(reference, distances)
     return Agreement(
         file=str(reference.where),
         dtype=reference.dtype.name,

@@ -14,7 +14,8 @@ _MULTIPLYING = 4 * MiB  # of each worker: BLAS's packed copies, and a delivered 
 _CODE = 4 * MiB  # of the tokenizers package and of BLAS
 _SHARED = 3 * MiB  # the reader, and attention's scores
 _BYTES_AN_ALTERNATIVES_TENSOR = 700
-_FEWEST_TOKENS, _GOOD_TOKENS = 4, 96  # in a pass
+_LARGEST_HEAD = 256  # among the common alternatives
+_FEWEST_TOKENS, _TOLERABLE_TOKENS, _GOOD_TOKENS = 4, 20, 96  # in a pass
 
 
 class Room(NamedTuple):
@@ -40,19 +41,24 @@ def make_room(
     With `varying`, the model is read again for each alternative.
     """
     costs = costs_of(checkpoint, network.tensors.values(), options)
+    # In float32. A pass holds its hidden state, that state normed and an expert's share of it; and its widest features,
+    # twice if they are summed band by band. Llama 8B's take 164 KB a token, so 36 MiB hold two passes of 92 tokens.
     per_token = 4 * (3 * network.width + 2 * network.widest)
     spare_per_token = 4 * (2 * network.width + network.widest)
     per_alternative = _BYTES_AN_ALTERNATIVES_TENSOR * len(network.tensors) if varying else 0
-    one_head = 3 * 8 * longest * (network.config.get("head_dim") or 256)  # its keys and values, as read and joined
-    fixed = costs.fixed + _CODE + held + _SHARED + one_head + 3 * per_alternative
+    head_size = network.config.get("head_dim") or network.width // network.config["n_head"]
+    keys_and_values = 2 * 4 * longest * (_LARGEST_HEAD if varying else head_size)  # of one head
+    attending = 3 * keys_and_values  # as read, as joined with the new ones, and the last head's
+    resolving = 3 * per_alternative  # reading the source again takes more than what is kept of it
+    fixed = costs.fixed + _CODE + held + _SHARED + attending + resolving
 
     def worker(tile: int) -> int:
         return costs.of_a_worker(tile) + _MULTIPLYING
 
     smallest_tile = max(SMALLEST_TILE, 4 * max(network.width, network.widest))  # it holds a whole row
-    a_token = 2 * per_token + spare_per_token
+    a_token = 2 * per_token + spare_per_token  # in the text and in the prompt
     least = max(costs.fixed + _CODE + earlier, fixed + worker(smallest_tile) + _FEWEST_TOKENS * a_token)
-    limit = memory_limit(options, least, wanted=fixed + worker(smallest_tile) + _GOOD_TOKENS // 2 * per_token)
+    limit = memory_limit(options, least, wanted=fixed + worker(smallest_tile) + _TOLERABLE_TOKENS * a_token)
 
     room = limit - fixed
     for_workers = room - max(_FEWEST_TOKENS * a_token, min(room // 2, _GOOD_TOKENS * a_token))

@@ -7,23 +7,21 @@ from typing import NamedTuple
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import as_ids
-from streamconv.core.dtypes import BF16, F16
 from streamconv.core.tensors import Array, main_dtype
 from streamconv.engine.checks import run_checks
 from streamconv.engine.pool import Engine
 from streamconv.errors import DataError
 from streamconv.inference import texts
+from streamconv.inference.checking import check_by_perplexity, check_by_reference
 from streamconv.inference.crew import Crew
-from streamconv.inference.diagnosis import Diagnosis, diagnosis_of
-from streamconv.inference.judges import FEWEST_TOKENS, ByPerplexity, ByReference, Judge, compare
+from streamconv.inference.judges import FEWEST_TOKENS
 from streamconv.inference.listeners import MOST_TOKENS, Surprise, perplexity
 from streamconv.inference.passes import Passes, Steps
 from streamconv.inference.reader import Reader
-from streamconv.inference.reference import TOLERANCES, Agreement, Reference, Sizes, agreement, token_count
+from streamconv.inference.reference import Reference, Sizes, token_count
 from streamconv.inference.room import Room, make_room
 from streamconv.inference.running import Runner
 from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
-from streamconv.inference.search import Search
 from streamconv.inference.subject import Subject
 from streamconv.planning.budget import DEFAULT_LIMIT
 from streamconv.support.text import counted, file_size, memory_size
@@ -44,7 +42,7 @@ class _Words(NamedTuple):
 
 def sample(subject: Subject, request: Request, reference_file: Checkpoint | None) -> Sample:
     network, options, checkpoint = subject.network, subject.options, subject.checkpoint
-    text = texts.read_text(request.text) if request.text else texts.PARAGRAPH
+    text = texts.read_text(request.text)
     room = _room(subject, request, text, reference_file)
     words = _words(subject, request, text) if request.scores_text else None
     reader = Reader(mmap=not options.no_mmap)
@@ -61,17 +59,14 @@ def sample(subject: Subject, request: Request, reference_file: Checkpoint | None
         run_checks(engine, subject.model.checks)
     with closing(Crew(room.budget)) as crew:
         passes = Passes(crew, network)
-        if request.diagnose:
-            diagnosis = _diagnose(subject, request, _judge(subject, words, reference), passes, room)
         if words:
             score = _score_and_write(subject, request, words, passes, Runner(reader, room.tokens_in_a_pass(2)))
         if reference:
-            runner = Runner(reader, room.tokens_in_a_pass(1))
-            (distances,) = passes.run([compare(runner, network, reference)], request.progress)
-            found = agreement(reference, distances)
-            notes += _on_precision(subject, found)
-            if diagnosis and diagnosis.mended and diagnosis.mended > found.tolerance:
-                notes.append("With the fix it still differs from the reference, for a reason that was not tried.")
+            found, diagnosis, more_notes = check_by_reference(subject, request, reference, passes, room)
+            notes += more_notes
+        elif words and request.diagnose:
+            diagnosis, more_notes = check_by_perplexity(subject, request, words.scored, passes, room)
+            notes += more_notes
     for file in checkpoint.files:
         file.check_unchanged()
     if score is not None and math.isnan(score):
@@ -107,16 +102,17 @@ def _room(subject: Subject, request: Request, text: str, reference: Checkpoint |
         held=held,
         earlier=parsing,
         longest=longest,
-        varying=request.diagnose,
+        varying=request.diagnose or reference is not None,  # a doubtful match is diagnosed too
     )
 
 
 def _words(subject: Subject, request: Request, text: str) -> _Words:
     network, tokenizer = subject.network, subject.tokenizer
     assert tokenizer is not None
-    (text_ids, given_ids), spelling = encode(tokenizer.origin, tokenizer.runnable.file, [text, request.prompt])
+    (text_ids, given_ids), losses, spelling = encode(tokenizer.origin, tokenizer.runnable.file, [text, request.prompt])
     texts.require_in_vocabulary(tokenizer.origin, [*text_ids, *given_ids], network.vocabulary)
     fewest = FEWEST_TOKENS if request.diagnose and not request.reference else 2
+    texts.require_encoded(tokenizer.origin, losses)
     where = request.text or subject.checkpoint.place
     scored, notes = texts.ids_to_score(where, text, text_ids, network.context, fewest)
 
@@ -156,29 +152,3 @@ def _until(has_ended: Callable[[], bool], request: Request) -> Callable[[int, in
             request.progress(done, total)
 
     return progress
-
-
-def _judge(subject: Subject, words: _Words | None, reference: Reference | None) -> Judge:
-    if reference:
-        return ByReference(reference)
-    assert words is not None
-    return ByPerplexity(words.scored, subject.network.vocabulary)
-
-
-def _diagnose(subject: Subject, request: Request, judge: Judge, passes: Passes, room: Room) -> Diagnosis:
-    runner = Runner(Reader(mmap=room.budget.mmap), room.tokens_in_a_pass(1))
-    at_once = room.alternatives_at_once(min(judge.longest, runner.tokens_in_a_pass))
-    changes = subject.changes(with_fine=request.reference is not None)
-    search = Search(judge, changes, subject.changed, passes, runner, at_once, request.progress)
-    best = search.best(subject.network.active_parameters)
-    return diagnosis_of(search, best, subject)
-
-
-def _on_precision(subject: Subject, found: Agreement) -> list[str]:
-    """What the dtypes of the reference and of the weights leave in doubt."""
-    weights = main_dtype(subject.network.tensors.values())
-    if found.matches and found.dtype != "float32":
-        return [f"A {found.dtype} reference hides small mistakes, such as a wrong epsilon. Save one in float32."]
-    if not found.matches and weights in (BF16, F16) and max(found.errors.values()) <= TOLERANCES[weights]:
-        return [f"If the reference's weights were not rounded to {weights.name} as these are, that may be all."]
-    return []

@@ -1,11 +1,12 @@
 """The known model that a source holds, its tokenizer, and the same source read in other ways."""
 
+import json
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
-from streamconv.core.config import TOKEN_IDS, as_ids
+from streamconv.core.config import TOKEN_IDS, Basis, as_ids
 from streamconv.core.file_names import GENERATION_CONFIG
 from streamconv.errors import ConfigError, StreamconvError
 from streamconv.inference.alternatives import Change, changes_for, edited, settings_of
@@ -29,6 +30,8 @@ from streamconv.tokenizers.choosing import Use, choose_tokenizer
 from streamconv.tokenizers.finding import FAST, VOCABULARIES
 from streamconv.tokenizers.packaging import Runnable
 
+_GIVE_A_TOKENIZER = f"Give --tokenizer the model's own: a {FAST}, its folder or a model on the hub."
+
 
 class ModelsTokenizer(NamedTuple):
     origin: str
@@ -50,7 +53,12 @@ class Subject:
         self.model.config.require(*self.model.config.hints)
         self.network = _network(self.model)
         self.notes = [*self.checkpoint.notes, *self.model.source.configs.notes, *self.model.notes]
-        self.tokenizer = self._tokenizer() if with_tokenizer else None
+        self.notes += _on_assumed(self.model)
+        try:
+            self.tokenizer = self._tokenizer() if with_tokenizer else None
+        except ConfigError as error:  # its advice is for `convert`, which can do without one
+            error.advice = f"{_GIVE_A_TOKENIZER} Only --reference, with no text or prompt, needs none."
+            raise
 
     @cached_property
     def used_rules(self) -> list[Rule]:
@@ -101,14 +109,21 @@ class Subject:
             cause = f"has no tokenizer: {tokenizer.absence}"
             if tokenizer.origin:
                 cause = f"its tokenizer, {tokenizer.origin}, is of a kind that the tokenizers package cannot load"
-            advice = f"Give --tokenizer a {FAST}, its folder or a model on the hub. --reference needs none."
-            raise ConfigError(source.where, cause, advice)
+            raise ConfigError(source.where, cause, _GIVE_A_TOKENIZER)
         self.notes += tokenizer.notes
         config = with_token_ids(model.config, tokenizer)
         ids = {key: [*as_ids(config.get(key))] for key in TOKEN_IDS}
         if generation := beside(source.checkpoint, GENERATION_CONFIG):
             ids["eos_token_id"] += as_ids(read_document(generation).get("eos_token_id"))
         return ModelsTokenizer(tokenizer.origin, tokenizer.runnable, tokenizer.memory, ids)
+
+
+def _on_assumed(model: KnownModel) -> list[str]:
+    """The values that change the output and that nothing records, but for a Hugging Face config's own defaults."""
+    config, fields = model.config, model.layout.architecture.fields
+    assumed = (key for key, field in fields.items() if field.computes and config.basis(key) is Basis.ASSUMED)
+    values = [f"{key} = {json.dumps(config[key])}" for key in assumed]
+    return [f"Assumed: {', '.join(values)}."] if values and model.document is None else []
 
 
 def _network(model: KnownModel) -> Network:

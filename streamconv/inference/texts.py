@@ -14,11 +14,17 @@ PARAGRAPH = (
     "When winter comes, the road is often closed by snow, and the children walk to school along the river."
 )
 MOST_CHARACTERS = 8 * MOST_TOKENS
+_MOST_LOST = 0.1  # of a text's characters
 
 
-def read_text(path: str) -> str:
-    """The start of the file, and one character more if it is too long to score."""
-    with os_errors(SourceError, path, "Check the path given as --text."), open(path, encoding="utf-8-sig") as file:
+def read_text(path: str | None) -> str:
+    """The paragraph; or the start of the file, and one character more if it is too long to score."""
+    if path is None:
+        return PARAGRAPH
+    with (
+        os_errors(SourceError, path or "--text", "Check the path given as --text."),
+        open(path, encoding="utf-8-sig") as file,
+    ):
         try:
             return file.read(MOST_CHARACTERS + 1)
         except UnicodeDecodeError as error:
@@ -44,6 +50,14 @@ def prompt_ids(where: object, ids: Sequence[int], starts: Sequence[int], context
     if not kept:
         raise ConfigError(where, "has no token that begins a text, and the prompt gives none", "Give a --prompt.")
     return np.array(kept)
+
+
+def require_encoded(tokenizer: object, losses: Sequence[float]) -> None:
+    """`losses` are the shares of the text's and the prompt's characters that gave no token."""
+    for loss, option in zip(losses, ("--text", "--prompt"), strict=True):
+        if loss > _MOST_LOST:
+            cause = f"the tokenizer has no token for at least {loss:.0%} of the characters in the {option[2:]}"
+            raise ConfigError(tokenizer, cause, f"Give a {option} in the characters that the model was trained on.")
 
 
 def require_in_vocabulary(tokenizer: object, ids: Sequence[int], vocabulary: int) -> None:

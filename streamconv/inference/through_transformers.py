@@ -118,7 +118,8 @@ def _load_model(where: object, transformers: Any, folder: str, dtype: Any) -> An
         for line in fold((name, "") for name in sorted(info[f"{kind}_keys"]))
     ]
     if problems:
-        raise MismatchError(where, "its weights do not fit its config:", "Convert it again from its source.", problems)
+        cause = f"its weights are not those of a {type(model).__name__}:"
+        raise MismatchError(where, cause, "If it should be a model that continues a text, convert it again.", problems)
     model.name_or_path = str(where)
     return model.eval()
 
@@ -140,7 +141,7 @@ def _batch(model: Any, ids: Any) -> Any:
 
 
 def _score(model: Any, tokenizer: Any, request: Request) -> tuple[float, list[str]]:
-    text = texts.read_text(request.text) if request.text else texts.PARAGRAPH
+    text = texts.read_text(request.text)
     where = request.text or model.name_or_path
     ids, notes = texts.ids_to_score(where, text, _encode(model, tokenizer, text), _context(model), fewest=2)
     surprise = Surprise(ids)

@@ -1,6 +1,5 @@
 """A model's config in a layout's keys, and what those keys cannot express."""
 
-import json
 from typing import Any
 
 from msgspec import UNSET
@@ -9,6 +8,7 @@ from streamconv.core.config import Config
 from streamconv.errors import LayoutError
 from streamconv.mapping.rules import KeyRule, Layout
 from streamconv.mapping.values import null_turns_it_off
+from streamconv.support.text import set_flags
 
 
 def config_document(layout: Layout, config: Config) -> dict[str, Any]:
@@ -64,13 +64,7 @@ def require_expressible(layout: Layout, config: Config) -> None:
     config.require(*(key for key in fixed if fields[key].computes))
     if changes := inexpressible(layout, config):
         details = [f"{config.describe(key)}, but {layout.name} fixes it at {value}" for key, value in changes.items()]
-        flags = " ".join(f"--set {_as_typed(key, value)}" for key, value in changes.items())
         advice = "Choose another target."
         if "head_dim" not in changes:  # which the shapes decide
-            advice += f" To accept a model that computes otherwise, give {flags}"
+            advice += f" To accept a model that computes otherwise, give {set_flags(changes)}"
         raise LayoutError(config.where, f"{layout.name} cannot express this model:", advice, details)
-
-
-def _as_typed(key: str, value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-    return f"'{key}={text}'" if isinstance(value, dict) else f"{key}={text}"

@@ -1,7 +1,9 @@
 """Sizes and names as people read and type them."""
 
+import json
 import re
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Mapping
 
 MiB = 1 << 20
 _UNITS = {"": 1, "b": 1} | {
@@ -32,11 +34,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def as_typed(value: float | str | None) -> str:
-    """A number, a word or a flag, as people would give it to --set."""
-    if isinstance(value, float):
-        return f"{value:.0f}" if value >= 1 else f"{value:.0e}".replace("e-0", "e-")
-    return "null" if value is None else str(value).lower()
+def as_typed(value: object) -> str:
+    """A config value as people would give it to --set."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def set_flags(values: Mapping[str, object]) -> str:
+    """The options that give these values, quoted for a shell."""
+    return " ".join("--set " + shlex.quote(f"{key}={as_typed(value)}") for key, value in values.items())
 
 
 def printable(line: str) -> str:

@@ -43,6 +43,7 @@ class Spelling:
 
 class Encoded(NamedTuple):
     ids: list[list[int]]  # of each text
+    losses: list[float]  # at least this share of its characters gave no token, as happens where there is no <unk>
     spelling: Spelling
 
 
@@ -85,7 +86,14 @@ def _encode(document: _Table, texts: Sequence[str]) -> Encoded:
         likely = (token for token in ids if token[:_END] in runs and token[-_END:] in runs)
         tokenizer = with_tokens(likely, model["merges"])
     special = {token["id"] for token in added if token.get("special")}
-    return Encoded([tokenizer.encode(text).ids for text in texts], Spelling(ids, special, tokenizer.decoder))
+    encodings = [tokenizer.encode(text) for text in texts]
+    losses = [_lost_share(text, encoding.offsets) for text, encoding in zip(texts, encodings, strict=True)]
+    return Encoded([encoding.ids for encoding in encodings], losses, Spelling(ids, special, tokenizer.decoder))
+
+
+def _lost_share(text: str, offsets: list[tuple[int, int]]) -> float:
+    visible = sum(not character.isspace() for character in text)
+    return max(0, visible - sum(stop - start for start, stop in offsets)) / max(1, visible)
 
 
 def _load(document: dict[str, Any]) -> Tokenizer:

@@ -84,6 +84,15 @@ def with_string_merges(file: File) -> bytes:
     return msgspec.json.encode(document | {"model": model | {"merges": msgspec.Raw(joined)}})
 
 
+def with_prefix_space(file: File) -> bytes:
+    """The file as transformers changes it where tokenizer_config.json has `add_prefix_space`."""
+    document = _decode(file, _content(file), dict[str, msgspec.Raw])
+    splitter = _decode(file, document.get("pre_tokenizer", b"null"), dict[str, Any] | None)
+    if splitter and splitter.get("type") == "ByteLevel":
+        document["pre_tokenizer"] = splitter | {"add_prefix_space": True}
+    return msgspec.json.encode(document)
+
+
 def each_merge(merges: msgspec.Raw) -> Iterator[tuple[str, str]]:
     """The two tokens of each, however they are spelled, without building the list."""
     text = memoryview(merges)

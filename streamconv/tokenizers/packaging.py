@@ -132,7 +132,7 @@ def _runnable(
 ) -> SideFile | None:
     file, framing = files[main], _framing(owner, declared, tokens)
     if main == FAST:
-        return SideFile(FAST, file)
+        return SideFile(FAST, file, fast.with_prefix_space if declared.get("add_prefix_space") is True else None)
     if main != VOCABULARY:
         return SideFile(FAST, file, _maker(main, file, owner, framing))
     if MERGES in files and byte_pairs.is_known(declared):

@@ -12,7 +12,7 @@ from streamconv.core.tensors import Recipe
 from streamconv.core.views import Shape
 from streamconv.diffing.configs import ConfigDifference, compare_configs, lacking_a_config
 from streamconv.diffing.meeting import Meeting, meet
-from streamconv.diffing.sides import Side
+from streamconv.diffing.sides import Side, advising_on
 from streamconv.engine.checks import run_checks
 from streamconv.engine.comparison import Counterparts, comparing_engine
 from streamconv.engine.differences import Distance, Rounding, has_numbers, measure
@@ -87,6 +87,9 @@ def diff(a: Side, b: Side, progress: Progress | None, started: float, *, tensors
         if tensors[name].differing:  # then it is no bias of zeros, but one that a side lacks
             del tensors[name], distances[name], (meeting.a if lacking == a.label else meeting.b)[name]
     notes = [*a.notes, *b.notes, *meeting.notes, *_on_padding(a, b, meeting)]
+    for side in (a, b):
+        if not common and isinstance(side.model, PlainTensors):
+            notes.append(f"{side.label} fits no layout, so it keeps its own names. {side.flag('from')} names one.")
     if a.model.source.options.max_memory is None and budget.limit > DEFAULT_LIMIT:
         notes.append(f"The memory budget grew to {memory_size(budget.limit)}, as the sources' bookkeeping needs it.")
     found = Difference(
@@ -136,7 +139,9 @@ def _measure(
     files = [*a.checkpoint.files, *b.checkpoint.files]
     meter = Meter(sum(math.prod(pair.shape) * pair.second.dtype.size for pair in pairs), progress)
     with comparing_engine(budget, files, plain=False) as engine:
-        run_checks(engine, [*a.checks, *b.checks])
+        for side in (a, b):
+            with advising_on(side.label):
+                run_checks(engine, side.checks)
         distances = measure(engine, pairs, meter.advance)
     for file in files:
         file.check_unchanged()

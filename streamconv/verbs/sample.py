@@ -32,7 +32,7 @@ def sample(opened: Opened, options: Options, request: Request, started: float) -
     except (ConfigError, LayoutError, SourceError) as error:
         obstacle = _left_to_transformers(opened, options, request, error)
         result = _through_transformers(opened, options, request, reference)
-        why = " ".join([f"Loaded whole, with transformers. {obstacle.where}: {obstacle.cause}", *obstacle.details])
+        why = " ".join([f"Loaded whole, with transformers, for this reason: {obstacle.cause}", *obstacle.details])
         result = replace(result, notes=[why, *result.notes])
     else:
         result = streaming.sample(subject, request, reference)
@@ -45,7 +45,7 @@ def _left_to_transformers(
     """Why numpy cannot run the model. That is raised, unless transformers may succeed."""
     model_type = read_config_files(opened.own, options).model_type
     if isinstance(error, LayoutError) and options.from_ is None and model_type not in (None, *ARCHITECTURES):
-        cause = f"is a {model_type} model, and numpy runs only {', '.join(ARCHITECTURES)}"
+        cause = f"numpy cannot run its architecture, {model_type}, but only {', '.join(ARCHITECTURES)}"
         error = LayoutError(error.where, cause, "Leave out --diagnose: transformers can run it, or compare it.")
     elif not _is_ready_to_load(opened, options):
         raise error

@@ -1,13 +1,16 @@
 """--diagnose, on sources that torch has rearranged. Each fix, applied as printed, must give the model back."""
 
 import json
+import shlex
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.inference.judges import ByPerplexity, Score
 from streamconv.inference.passes import Passes
 from streamconv.inference.texts import PARAGRAPH
 from streamconv.mapping import finding, parsing
@@ -44,6 +47,7 @@ MINUS_ONE = each(("norm.weight", "ln_1.weight", "ln_2.weight", "ln_f.weight"), l
 GROUPED = each(
     ("c_attn.weight", "c_attn.bias"), lambda t: t.unflatten(-1, (3, HEADS, -1)).transpose(-3, -2).flatten(-3)
 )
+QKV = ("c_attn.weight", "c_attn.bias")
 THREE_HEADS = stating(num_attention_heads=3, num_key_value_heads=1, head_dim=16)
 
 
@@ -68,6 +72,7 @@ def assert_mended(model, diagnosis, count, source="hf", **options):
     ("architecture", "mistakes"),
     [
         ("gpt2", [GROUPED]),
+        ("gpt2", [each(QKV, lambda t: t.unflatten(-1, (3, -1))[..., [1, 2, 0], :].flatten(-2))]),
         ("gpt2", [stating(activation_function="gelu")]),
         ("gpt2", [each("attn.c_proj.weight", torch.t), stating(n_head=4)]),
         ("gpt2", [MINUS_ONE, stating(layer_norm_epsilon=1e-4)]),
@@ -94,6 +99,34 @@ def test_a_reference_of_other_weights_gets_no_fix():
     save_reference(hf_model("llama"), [], IDS)
     result = streamconv.sample("hf", reference="reference.pt", diagnose=True)
     assert (result.passed, result.diagnosis.verdict, result.diagnosis.rules) == (False, "cannot judge", [])
+
+
+@pytest.mark.parametrize("mistakes", [[], [INTERLEAVED]])
+def test_16_bits_of_a_freshly_initialised_model_are_not_taken_at_their_word(mistakes):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_config(hf_model("llama").config, dtype=torch.float16)
+    save_reference(model, blocks_of(model), IDS)
+    save_mistaken(model, *mistakes)
+    result = streamconv.sample("hf", reference="reference.pt")
+    assert (result.reference.matches, result.passed) == (True, not mistakes)
+    assert not any("eps" in each.change for each in result.diagnosis.alternatives)
+
+
+def test_a_scaling_that_hides_within_the_tolerance_is_found_unasked():
+    import transformers
+
+    scaling = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
+    scaling |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+    config = hf_model("llama", head_dim=64, rope_parameters=scaling, max_position_embeddings=131072).config
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    save_reference(model, blocks_of(model), IDS)
+    model.save_pretrained("hf")
+    assert streamconv.sample("hf", reference="reference.pt").diagnosis is None
+    done = command("sample", "hf", "--reference", "reference.pt", "--set", "rope_scaling=null")
+    assert (done.returncode, "reference.pt matches" in done.stdout) == (1, True)
+    fix = shlex.split(done.stdout.partition("Fix        Give ")[2].splitlines()[0])
+    assert json.loads(fix[1].removeprefix("rope_scaling=")) | {"rope_theta": 5e5} == scaling
 
 
 def test_a_fix_that_is_not_the_whole_story_says_so():
@@ -177,6 +210,16 @@ def test_the_right_model_raises_no_alarm_and_says_what_stays_open():
     assert done.returncode == 0
     assert "No alternative is clearly better" in done.stdout
     assert "hidden_act = gelu_new, gelu" in done.stdout.partition("could not be told apart")[2]
+
+
+def test_a_gain_that_only_late_tokens_have_is_no_mistake():
+    """As a larger theta has, past the length that a model was trained on."""
+    right, early, late = np.full(200, 2.0), np.full(200, 1.5), np.append(np.full(64, 2.0), np.full(136, 1.0))
+    judge, (right, early, late) = (
+        ByPerplexity(np.arange(201), VOCAB),
+        (Score(x.mean(), x) for x in (right, early, late)),
+    )
+    assert (judge.is_clearly_better(early, right), judge.is_clearly_better(late, right)) == (True, False)
 
 
 def test_an_untrained_model_cannot_be_judged_by_perplexity():

@@ -57,6 +57,7 @@ FORMS = {
     "no batch axis": lambda out: {"ids": BATCH[0].int(), "logits": out.logits[0]},
     "tokens first": lambda out: {"ids": BATCH, "logits": out.logits.transpose(0, 1)},
     "only the last token's logits": lambda out: {"ids": BATCH, "logits": out.logits[:, -1:]},
+    "those without their axis": lambda out: {"ids": BATCH, "logits": out.logits[:, -1]},
     "a padded vocabulary": lambda out: {"ids": BATCH, "logits": torch.nn.functional.pad(out.logits, (0, 28), value=9)},
     "float64": lambda out: {"tokens": BATCH, "logits": out.logits.double()},
 }
@@ -79,6 +80,14 @@ def test_the_tolerance_suits_the_dtype_even_if_the_logits_were_widened(model, dt
     assert result.reference.errors["the logits"] > 1e-4
     assert "Save one in float32" in result.notes[0]
     assert not against("reference.safetensors", set={"hidden_act": "relu"}).matches
+
+
+def test_in_16_bits_a_token_that_went_to_other_experts_does_not_decide(model):
+    logits = model(BATCH).logits
+    logits[0, 3] *= -1
+    for dtype, matches in [(torch.bfloat16, True), (torch.float32, False)]:
+        torch.save({"ids": BATCH, "logits": logits.to(dtype)}, "reference.pt")
+        assert against().matches == matches
 
 
 def test_rounded_weights_are_given_as_a_possible_cause(model):

@@ -116,6 +116,8 @@ def test_what_it_lacks_is_named():
         streamconv.sample("hf")
     letters_tokenizer("elsewhere/tokenizer.json")
     assert streamconv.sample("hf", tokenizer="elsewhere").continuation
+    with refused("no token for at least 100% of the characters in the prompt"):
+        streamconv.sample("hf", "Привет", tokenizer="elsewhere")
     write("broken/tokenizer.json", {"model": {"type": "Novel", "vocab": {"a": 0}}})
     with refused("broken.*the tokenizers package cannot use it"):
         streamconv.sample("hf", tokenizer="broken")

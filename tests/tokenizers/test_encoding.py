@@ -28,7 +28,7 @@ def assert_like(folder, ids_of, text_of, texts=TEXTS, together=1):
     """Texts one by one, since each that is given keeps tokens that could hide another's loss."""
     file = runnable(folder).file
     for at in range(0, len(texts), together):
-        found, spelling = encode(folder, file, texts[at : at + together])
+        found, _, spelling = encode(folder, file, texts[at : at + together])
         assert found == [ids_of(text) for text in texts[at : at + together]]
         assert [spelling.text([*ids, 10**6]) for ids in found] == [text_of(ids) for ids in found]
 
@@ -75,6 +75,13 @@ def test_a_published_tokenizer(hub):
     whole = tokenizers.Tokenizer.from_file(f"{hub(SMOL)}/tokenizer.json")
     texts = [*TEXTS[:20], "<|im_start|>user\nInternationalisation, 1,234.5<|im_end|>"]
     assert_like(hub(SMOL), lambda text: whole.encode(text).ids, whole.decode, texts, together=7)
+
+
+def test_a_prefix_space_that_only_the_settings_ask_for(hub):
+    write("own/tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True})
+    shutil.copy(Path(hub("openai-community/gpt2"), "tokenizer.json"), "own")
+    theirs = AutoTokenizer.from_pretrained("own")
+    assert_like("own", theirs.encode, theirs.decode, ["Hello world"])
 
 
 @pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer", "NovelTokenizer"])

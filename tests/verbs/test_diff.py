@@ -237,6 +237,21 @@ def test_a_key_that_the_architecture_lacks_matters_by_its_words():
     assert mattering(streamconv.diff("hf", edited("hf", logit_scale=2, my_note="x"))) == {"logit_scale"}
 
 
+@pytest.mark.parametrize(
+    ("key", "values", "context"),
+    [
+        ("token_dropout", (True, False), {}),
+        ("_remove_final_layer_norm", (True, False), {}),
+        ("pretraining_tp", (1, 2), {"slow_but_exact": True}),
+    ],
+)
+def test_keys_that_only_look_like_bookkeeping(key, values, context):
+    """ESM's, OPT's and BLOOM's."""
+    saved("GraniteForCausalLM")
+    folders = [edited("a", name, **context, **{key: value}) for name, value in zip("bc", values, strict=True)]
+    assert mattering(streamconv.diff(*folders)) == {key}
+
+
 def test_null_may_turn_off_what_an_absent_key_leaves_on():
     saved("Gemma2ForCausalLM")
     key = "final_logit_softcapping"
