@@ -7,10 +7,17 @@ from streamconv.core.file_names import GENERATION_CONFIG
 from streamconv.core.files import File
 from streamconv.model.kinds import Model
 from streamconv.planning.companions import PROCESSORS
+from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalPlace
 from streamconv.tokenizers.finding import VOCABULARIES
 
 _TEMPLATE, _PROCESSORS_TEMPLATE = "chat_template.jinja", "chat_template.json"
+_PROCESSOR = "processor_config.json"
+_PARTS = {
+    "image_processor": "preprocessor_config.json",
+    "feature_extractor": "preprocessor_config.json",
+    "video_processor": "video_preprocessor_config.json",
+}
 _STOPS = "eos_token_id"
 
 
@@ -35,6 +42,8 @@ def brought_by_adapter(model: Model, *, has_tokenizer: bool) -> Brought:
     if files:
         notes.append(f"From the adapter's folder, in place of the base's: {', '.join(files)}")
     outdated = {*files, _PROCESSORS_TEMPLATE} if _TEMPLATE in files else set(files)
+    if _PROCESSOR in files:  # transformers 4 would prefer the base's separate files to the parts inside this one
+        outdated.update(name for part, name in _PARTS.items() if part in read_document(files[_PROCESSOR]))
     return Brought(files, outdated, notes)
 
 

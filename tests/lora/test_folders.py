@@ -83,7 +83,7 @@ def test_a_quantized_base_is_dequantized_merged_and_rearranged_in_one_pass():
     write("base/config.json", document("base/config.json") | {"quantization_config": settings})
     streamconv.convert("base", "plain", dtype="float32")
     expected = adapted_logits("plain")
-    with refused("is quantized.*Give --dtype"):
+    with refused("is quantized.*give --dtype"):
         streamconv.convert("base", "merged", lora="adapter")
     streamconv.convert("base", "merged", lora="adapter", dtype="float32", to="meta")
     streamconv.convert("merged", "out")
@@ -152,13 +152,15 @@ def test_a_grown_vocabulary_takes_the_adapters_tokenizer():
 
 def test_settings_beside_the_adapter_replace_the_bases(expected):
     sources.bare_tokenizer("base/tokenizer.json")
+    write("base/preprocessor_config.json", {"size": 1})
     for folder, length in (("base", 1), ("adapter", 2)):
         write(f"{folder}/chat_template.jinja", folder)
-        write(f"{folder}/processor_config.json", {"size": length})
+        write(f"{folder}/processor_config.json", {"size": length, "image_processor": {}})
         write(f"{folder}/generation_config.json", {"max_length": length})
     streamconv.convert("base", "out", lora="adapter")
     streamconv.verify("base", "out", lora="adapter")
     assert Path("out/chat_template.jinja").read_text() == "adapter"
+    assert "preprocessor_config.json" not in contents()
     assert document("out/processor_config.json")["size"] == document("out/generation_config.json")["max_length"] == 2
 
 

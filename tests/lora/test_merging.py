@@ -159,6 +159,29 @@ def test_a_classifiers_adapter_on_a_language_model():
     assert len(document("out/config.json")["id2label"]) == 5
 
 
+@pytest.mark.parametrize("labels", [None, {"0": "no", "1": "yes", "2": "maybe"}, {"0": "no", "1": "yes"}])
+def test_labels_are_counted_where_the_catalogue_cannot(labels):
+    tiny("Phi3ForCausalLM").save_pretrained("base")
+    model = transformers.Phi3ForSequenceClassification.from_pretrained("base", num_labels=3)
+    adapt(model, target_modules=["o_proj"], task_type="SEQ_CLS")
+    settings = {"architectures": ["Phi3ForSequenceClassification"]} | ({"id2label": labels} if labels else {})
+    if labels and len(labels) != 3:
+        with refused("has a head of 3 outputs"):
+            streamconv.convert("base", "out", lora="adapter", set=settings)
+        return
+    streamconv.convert("base", "out", lora="adapter", set=settings)
+    assert reloaded("Phi3ForSequenceClassification", "out").config.label2id["maybe" if labels else "LABEL_2"] == 2
+
+
+def test_an_adapter_that_resized_the_model_without_its_head():
+    tiny("Qwen3ForCausalLM").save_pretrained("base")
+    model = transformers.Qwen3Model.from_pretrained("base")
+    adapted = adapt(model, target_modules=["q_proj"], rows=VOCAB + 2, saving=WHOLE)
+    with refused(r"without the source's head.*Qwen3Model"):
+        streamconv.convert("base", "out", lora="adapter")
+    assert_merges(adapted, set={"architectures": ["Qwen3Model"]})
+
+
 def test_a_head_that_began_at_random_and_was_not_saved_is_refused():
     tiny("BertForMaskedLM").save_pretrained("base")
     model = transformers.BertForSequenceClassification.from_pretrained("base")
@@ -250,3 +273,10 @@ def test_a_deeper_base_gets_a_note():
     assert any("model.layers.1.self_attn.q_proj" in note for note in streamconv.plan("base", lora="adapter").notes)
     set_in_config(layers_to_transform=0)
     assert not any("q_proj" in note for note in streamconv.plan("base", lora="adapter").notes)
+
+
+def test_biases_that_peft_lost_on_saving_get_a_note():
+    saved(TIED)
+    assert not any("biases" in note for note in streamconv.plan("base", lora="adapter").notes)
+    set_in_config(bias="lora_only")
+    assert any("biases" in note for note in streamconv.plan("base", lora="adapter").notes)

@@ -125,10 +125,11 @@ def test_a_tie_that_the_class_never_gives_up():
     assert_refused("T5EncoderModel always ties the two", "t5")
 
 
-def test_a_scaled_embedding_from_a_peft_that_did_not_scale_its_lora():
+@pytest.mark.parametrize("settings", [{"target_modules": ["embed_tokens"]}, {"trainable_token_indices": [3]}])
+def test_a_scaled_embedding_from_a_peft_that_did_not_allow_for_it(settings):
     model = tiny("Gemma3ForCausalLM")
     model.save_pretrained("gemma")
-    adapt(model, target_modules=["embed_tokens"])
+    adapt(model, **{"target_modules": ["q_proj"]} | settings)
     set_in_config(peft_version=None)
     assert_refused("this embedding is scaled", "gemma")
 
@@ -136,6 +137,7 @@ def test_a_scaled_embedding_from_a_peft_that_did_not_scale_its_lora():
 def test_what_is_no_adapter_or_no_base():
     assert_refused("has no adapter_config.json", lora="base")
     assert_refused("nowhere", lora="nowhere")
+    assert_refused("--lora hf://someone/tuned", lora="someone/tuned")
     assert_refused("is itself an adapter", source="adapter")
     assert_refused("--lora.*is empty", lora="")
     os.remove("adapter/adapter_model.safetensors")

@@ -98,6 +98,11 @@ class Placing:
             return None
         return self._pieces.get(_piece(landing)) if landing.rule else landing.targets[0]
 
+    def lacks_base_prefix(self, given: str) -> bool:
+        """Whether it is a name of the model inside this class, without the head."""
+        landing = self._asked.land(given) if self._asked else None
+        return bool(landing and landing.shifted and len(landing.targets[0]) > len(given))
+
     def stored_name(self, name: str) -> str | None:
         """The name under which to store a tensor in memory. None if saving does more than rename it."""
         return self._naming.saved(name) if self._naming else name

@@ -5,6 +5,7 @@ from math import prod
 
 from msgspec.structs import replace
 
+from streamconv.architectures.tables import HEAD
 from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.core.low_rank import HIGHEST_RANK
 from streamconv.core.report import Fate, Fates, fated
@@ -28,6 +29,7 @@ _SCALED_BY_CONFIG = {
     *("bart", "bigbird_pegasus", "biogpt", "blenderbot", "m2m_100", "mbart", "nllb-moe", "pegasus_x", "plbart"),
     *("seamless_m4t", "seamless_m4t_v2", "trocr", "xglm"),
 }
+_UNSCALED = "this embedding is scaled, which PEFT allows for only since 0.18, and the config has no peft_version"
 
 
 class Fitting:
@@ -128,6 +130,8 @@ class Fitting:
                 f"is {list(tokens.values.shape)}, and by trainable_token_indices and the base should be {list(wanted)}"
             )
             self.fates[key] = Fate.WRONG_SHAPE, why
+        elif self._may_have_been_unscaled(name) and name != HEAD:
+            self.fates[key] = Fate.UNREADABLE, _UNSCALED
         elif len(set(tokens.rows)) != len(tokens.rows):
             self.fates[key] = Fate.UNREADABLE, "trainable_token_indices lists a row twice"
         elif beyond and not (self._may_grow(name) and beyond[-1] + 1 == shape[0] + len(beyond)):
@@ -216,14 +220,14 @@ class Fitting:
             return f"its rank is beyond streamconv's limit of {HIGHEST_RANK:,}"
         if product.factors.magnitudes and (product.experts or (product.transposed and slot.shares)):
             return "DoRA's norms would span several stored tensors"
-        if product.factors.of_embedding and not self._settings.peft_version and self._scales_tokens(name):
-            return (
-                "this embedding is scaled, and PEFT scales its LoRA too only since 0.18, "
-                "but the adapter's config has no peft_version"
-            )
+        if product.factors.of_embedding and self._may_have_been_unscaled(name):
+            return _UNSCALED
         return None
 
-    def _scales_tokens(self, name: str) -> bool:
+    def _may_have_been_unscaled(self, name: str) -> bool:
+        """Whether the embedding is scaled, and the adapter's PEFT too old to scale what it adds."""
+        if self._settings.peft_version:
+            return False
         is_asked = self._model_types & _SCALED_BY_CONFIG and self._base.config.get("scale_embedding")
         return bool(is_asked or self._model_types & _ALWAYS_SCALED) and "position" not in name
 

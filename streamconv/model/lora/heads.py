@@ -1,11 +1,13 @@
 """An adapter that was trained under another head than its base has, as a classifier's on a language model is."""
 
+import re
 from typing import Any
 
 from msgspec.structs import replace
 
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Recipe, main_dtype
+from streamconv.errors import ConfigError
 from streamconv.model import catalogue
 from streamconv.model.catalogue.placing import Placing
 from streamconv.model.catalogue.reader import index
@@ -20,6 +22,20 @@ _CLASS_ENDINGS = {
     "QUESTION_ANS": ("ForQuestionAnswering",),
 }
 _ANY_CLASSIFIER = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
+_HAS_LABELS = re.compile("Classification|QuestionAnswering")
+_MOST_LABELS = 1 << 20
+
+
+def advice_on_headless(base: Base, adapter: Adapter) -> str | None:
+    """How to merge it into the model without a head, if its names show that it was trained on that."""
+    names = [f"{each.module}.weight" for each in adapter.contents.factors]
+    if not isinstance(base.model, HeldWeights) or not any(map(base.placing.lacks_base_prefix, names)):
+        return None
+    family = index().classes.get(str(base.config.get("model_type")), [])
+    for model_class in sorted(family, key=len):
+        if model_class.endswith("Model") and all(map(Placing(model_class, base.config, {}, names).name_of, names)):
+            return f"It was trained without the source's head. For that model, give {_flag(model_class)}"
+    return None
 
 
 def advice_on_head(base: Base, adapter: Adapter, unplaced: list[str]) -> str | None:
@@ -32,17 +48,20 @@ def advice_on_head(base: Base, adapter: Adapter, unplaced: list[str]) -> str | N
     family = index().classes.get(str(base.config.get("model_type")), []) if isinstance(base.model, HeldWeights) else []
     for model_class in family:
         if model_class.endswith(endings) and all(map(Placing(model_class, base.config, {}, names).name_of, names)):
-            flag = f"--set 'architectures=[\"{model_class}\"]'"
-            return f"It brings a head of its own. If it was trained as that class, give {flag}"
+            return f"It brings a head of its own. If it was trained as that class, give {_flag(model_class)}"
     if any(map(base.placing.name_of, names)):
         return None
     flags = " ".join(dict.fromkeys(f"--drop '{name.rpartition('.')[0] or name}*'" for name in names))
     return f"If the source is its base, and you want the model without that part, give {flags}"
 
 
+def _flag(model_class: str) -> str:
+    return f"--set 'architectures=[\"{model_class}\"]'"
+
+
 def under_its_head(model: HeldWeights, adapter: Adapter, settings: dict[str, Any]) -> HeldWeights:
     """The base as the class that `settings` name: without its own head, and with what the adapter brings."""
-    document = (model.document or {}) | settings
+    document, old_class = (model.document or {}) | settings, model.model_class
     match document.get("architectures"):
         case [str(model_class)]:
             model = replace(model, document=document, model_class=model_class, layout=None, ties={})
@@ -61,26 +80,41 @@ def under_its_head(model: HeldWeights, adapter: Adapter, settings: dict[str, Any
             brought[stored] = replace(saved.values, dtype=dtype if saved.values.dtype.floating else saved.values.dtype)
     tensors = {name: replace(recipe, name=name) for name, recipe in (tensors | brought).items()}
 
-    shapes = {name: recipe.shape for name, recipe in tensors.items()}
-    # Nothing but a head's own shape records how many labels it has.
-    counts = [] if {"id2label", "num_labels"} & settings.keys() else [each.shape[0] for each in brought.values()]
-    candidates = [document, *(_with_labels(document, count) for count in sorted(set(counts)))]
-    reports = [_faults(candidate, shapes) for candidate in candidates]
-    best = min(range(len(reports)), key=lambda n: len(reports[n].problems()))
+    document = _with_labels(document, settings, list(brought.values()), adapter)
     cause = f"and its base do not make a {model.model_class}:"
     advice = "What neither holds began at random in training, and is lost unless it is in modules_to_save."
-    reports[best].require_clean(adapter.checkpoint.place, cause, advice)
+    faults = _faults(document, {name: recipe.shape for name, recipe in tensors.items()})
+    faults.require_clean(adapter.checkpoint.place, cause, advice)
     dropped = {model.tensors[name].parts[0].name: f"{model.model_class} has no place for it" for name in strays}
     report = model.report.then(Report(fated(Fate.DROPPED, dropped)))
-    return replace(model, tensors=tensors, document=candidates[best], report=report)
+    notes = [note for note in model.notes if not note.startswith(f"{old_class} ")]
+    return replace(model, tensors=tensors, document=document, report=report, notes=notes)
 
 
-def _with_labels(document: dict[str, Any], count: int) -> dict[str, Any]:
-    labels = [f"LABEL_{number}" for number in range(count)]
+def _with_labels(
+    document: dict[str, Any], settings: dict[str, Any], head: list[Recipe], adapter: Adapter
+) -> dict[str, Any]:
+    """The config with the head's number of labels, which only its last layer's shape records."""
+    names, count = document.get("id2label"), settings.get("num_labels")
+    if "id2label" in settings and isinstance(names, dict):
+        count = len(names)
+    matrices = [recipe.shape for recipe in head if len(recipe.shape) == 2]
+    counts = {rows for rows, columns in matrices if rows != columns} or {rows for rows, _ in matrices}
+    if counts and _HAS_LABELS.search(str(document.get("architectures"))):
+        if count is None and len(counts) == 1:
+            count = min(counts)
+        if not isinstance(count, int) or count not in counts:
+            cause = f"has a head of {' or '.join(map(str, sorted(counts)))} outputs"
+            raise ConfigError(
+                adapter.checkpoint.place, cause, "Give that many labels, as --set num_labels=N or id2label."
+            )
+    if not isinstance(count, int) or not 0 < count <= _MOST_LABELS:
+        return document
+    if not isinstance(names, dict) or len(names) != count:
+        names = {str(number): f"LABEL_{number}" for number in range(count)}
+    numbers = {str(name): int(number) for number, name in names.items() if number.isdecimal()}
     kept = {key: value for key, value in document.items() if key != "num_labels"}
-    kept["id2label"] = {str(number): label for number, label in enumerate(labels)}
-    kept["label2id"] = {label: number for number, label in enumerate(labels)}
-    return kept
+    return kept | {"id2label": names, "label2id": numbers} | settings
 
 
 def _faults(document: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> Report:

@@ -14,7 +14,7 @@ from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Merge
 from streamconv.model.libraries import Loader
 from streamconv.model.lora import heads, tying, vocabulary
 from streamconv.model.lora.adapter import Adapter
-from streamconv.model.lora.base import VOCABULARY, Base
+from streamconv.model.lora.base import VOCABULARY, Base, is_in_a_layer
 from streamconv.model.lora.edits import Edit, edited, edited_shares
 from streamconv.model.lora.fitting import Fitting
 from streamconv.options import Options
@@ -81,9 +81,11 @@ def _require_mergeable(model: Model) -> None:
     where = model.source.where
     if isinstance(model, LibraryFolder) and model.library.loader is Loader.PEFT:
         raise SourceError(where, "is itself an adapter", "Name its base as the source, and the adapter as --lora.")
-    if model.source.quantized:
-        cause = "is quantized, and an adapter can be added only to plain values"
-        raise SourceError(where, cause, "Give --dtype to dequantize it in the same pass, or name the unquantized base.")
+    if scheme := model.source.quantized:
+        advice = "Name its unquantized original as the source."
+        if not scheme.obstacle:
+            advice += " Or give --dtype to dequantize it in the same pass."
+        raise SourceError(where, "is quantized, and an adapter can be added only to plain values", advice)
 
 
 def _advice(base: Base, adapter: Adapter, report: Report) -> str:
@@ -92,6 +94,11 @@ def _advice(base: Base, adapter: Adapter, report: Report) -> str:
     unplaced = [*report.unexpected, *report.wrong_shape]
     if unplaced and (advice := heads.advice_on_head(base, adapter, unplaced)):
         return advice
+    modules = [key for key in unplaced if not is_in_a_layer(key)]
+    if modules == unplaced and (advice := heads.advice_on_headless(base, adapter)):
+        return advice
+    if modules == unplaced and report.unexpected and not base.placing.knows_class:
+        return "If that is a head which the base has only as a tie: it cannot be untied in a class that is unknown."
     advice = "Name the model that it was trained on as the source."
     if named := adapter.settings.base_model_name_or_path:
         advice += f" Its config calls that {named}."
@@ -170,6 +177,10 @@ def _notes(base: Base, adapter: Adapter, edits: dict[str, Edit]) -> list[str]:
     notes = list(adapter.checkpoint.notes)
     if named := adapter.settings.base_model_name_or_path:
         notes.append(f"The adapter names its base {named}. Only shapes show that the source is that model.")
+    has_biases = any(each.name.endswith("bias") for each in adapter.contents.saved)
+    biases = (name.removesuffix("weight") + "bias" for name, edit in edits.items() if edit.product)
+    if adapter.settings.bias == "lora_only" and not has_biases and any(map(base.placing.slot, biases)):
+        notes.append("The adapter trained biases, but holds none: its PEFT lost them on saving. The base's are kept.")
     adapted = {skeleton(name) for name, edit in edits.items() if edit.product}
     alike = (name for name in base.placing.names if name not in edits and skeleton(name) in adapted)
     passed = [name for name in alike if adapter.settings.targets(name.removesuffix(".weight"))]

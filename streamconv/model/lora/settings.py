@@ -24,7 +24,7 @@ _PLAIN_STARTS = ("true", "false", "gaussian", "orthogonal", "eva", "mica", "nora
 _STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "astra", "lora_ga")
 # Records, and what matters only to training. The initialisations' own settings count through `init_lora_weights`.
 _INERT = {
-    *("auto_mapping", "revision", "inference_mode", "lora_dropout", "bias", "layers_pattern", "runtime_config"),
+    *("auto_mapping", "revision", "inference_mode", "lora_dropout", "layers_pattern", "runtime_config"),
     *("megatron_core", "qalora_group_size", "merge_weights", "modules_to_tie", "target_modules_to_tie"),
     *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
 }
@@ -59,6 +59,7 @@ class Settings(Struct, frozen=True, dict=True):
     target_modules: str | list[str] = []
     exclude_modules: str | list[str] = []
     layers_to_transform: int | list[int] | None = None
+    bias: str = "none"
     task_type: str = ""
     peft_version: str = ""
     base_model_name_or_path: str = ""

@@ -10,6 +10,7 @@ from streamconv.core.tensors import Recipe
 from streamconv.model import catalogue
 from streamconv.model.lora.adapter import Adapter
 from streamconv.model.lora.base import TEXT_PART, VOCABULARY, Base, is_in_a_layer
+from streamconv.model.lora.heads import advice_on_headless
 
 _LOGITS_BIAS = "final_logits_bias"  # a buffer of BART and its like, which resizing pads with zeros
 _SAVE_BOTH = "Save it with save_embedding_layers=True, or with the embedding and the head in modules_to_save."
@@ -39,7 +40,7 @@ def resized(
     left += [name for name in changed if tensors[name].shape[0] != new]
     report = Report(fated(Fate.WRONG_SHAPE, {name: f"would be {list(tensors[name].shape)}" for name in left}))
     cause = f"resizes {changed[0]} to {new:,} rows, but not all that depends on the vocabulary:"
-    report.require_clean(adapter.checkpoint.place, cause, _SAVE_BOTH)
+    report.require_clean(adapter.checkpoint.place, cause, advice_on_headless(base, adapter) or _SAVE_BOTH)
     return tensors, {key: value for key, value in new_config.items() if value != config.get(key)}
 
 
