@@ -78,10 +78,11 @@ class Subject:
         rules = (edited(rule, changes) if rule in self.used_rules else rule for rule in layout.all_rules)
         table = layout.table | {"tensors": {rule.stored.text: entry_of(rule) for rule in rules}}
         settings = self._unpadded | settings_of(changes)
+        given = {path: value for path, value in self.options.set.items() if path.partition(".")[0] not in settings}
         try:
             edited_layout = parsing.from_table(table, layout.name)
             assert isinstance(edited_layout, Layout)
-            return _network(self._resolve(replace(self.options, set=self.options.set | settings), edited_layout))
+            return _network(self._resolve(replace(self.options, set=given | settings), edited_layout))
         except StreamconvError:
             return None
 

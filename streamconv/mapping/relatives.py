@@ -2,6 +2,9 @@
 
 from collections.abc import Collection
 
+from msgspec import UNSET
+from msgspec.structs import replace
+
 from streamconv.architectures import relatives_fields
 from streamconv.core.config import Value
 from streamconv.mapping.rules import Layout
@@ -11,7 +14,9 @@ from streamconv.mapping.values import Statements, read_values
 def lost_values(where: object, layout: Layout, statements: Statements, keys: Collection[str]) -> dict[str, Value]:
     """Those of these keys whose values the layout's member would lose, such as a window for a Llama."""
     architecture = layout.architecture
-    fields = {key: field for key, field in relatives_fields(architecture).items() if key in keys}
+    # What a relative's config.json means by its silence says nothing of this member's.
+    relatives = relatives_fields(architecture)
+    fields = {key: replace(field, transformers=UNSET) for key, field in relatives.items() if key in keys}
     if not fields:
         return {}
     values = read_values(where, layout, statements, fields)

@@ -16,7 +16,7 @@ from streamconv.mapping.overrides import overridden
 from streamconv.mapping.reading import read
 from streamconv.mapping.rules import Layout
 from streamconv.mapping.unread import known_to_compute, require_all_read, unread_keys
-from streamconv.mapping.values import Statements, read_config
+from streamconv.mapping.values import Statements, keys_in, read_config
 from streamconv.model.advice import for_mismatch
 from streamconv.model.kinds import KnownModel
 from streamconv.model.source import Source
@@ -40,7 +40,7 @@ def known_model(source: Source, found: Match) -> KnownModel:
         config=reading.config,
         report=report,
         checks=source.checks(report) + reading.checks,
-        notes=_doubts(source, layout) + _turned_off(reading.config, statements),
+        notes=_doubts(source, layout) + _turned_off(reading.config, statements) + _unstated(found, statements),
         layout=layout,
         document=document,
         unread=unread_keys(source.where, layout, reading.config, statements, source.options.ignore_key),
@@ -61,6 +61,13 @@ def _turned_off(config: Config, statements: Statements) -> list[str]:
         return []
     off = (key for key in config.hints if key in config and config[key] is None and config.basis(key) is not Basis.SET)
     return [f"Check that {key} should be null: {config.hints[key]}." for key in off]
+
+
+def _unstated(found: Match, statements: Statements) -> list[str]:
+    """The layout's flags that count as false because nothing gives them."""
+    given = {*keys_in(statements.sources), *statements.overrides}
+    unstated = sorted(found.layout.flags - given)
+    return [f"No config gives {flag}, so it is taken as false. If it was on, --set {flag}=true" for flag in unstated]
 
 
 def states_head_count(source: Source, layout: Layout) -> bool:

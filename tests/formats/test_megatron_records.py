@@ -115,3 +115,15 @@ def test_a_run_is_not_converted_into_its_own_folder():
     with refused("holds the source"):
         streamconv.convert("run", "./run/", overwrite=True)
     assert not list(Path("run").glob("*.safetensors"))
+
+
+def test_without_arguments_a_llamas_config_gets_no_window_and_the_flags_are_named():
+    expected = train()
+    config = its_config()
+    streamconv.convert("reference", "names", to="megatron")
+    for path in Path("names").iterdir():
+        if "safetensors" not in path.name:
+            path.unlink()
+    notes = streamconv.convert("names", "out", config=config).plan.notes
+    assert_logits(expected[:, :VOCAB])
+    assert any("No config gives rotary_interleaved" in note for note in notes)

@@ -18,10 +18,7 @@ from streamconv.storage.documents import read_document
 _BACKENDS, _COMMON = "metadata.json", "common.pt"
 _COMMON_ENTRY = "common_state/shard_0_1"  # where it is from Megatron-Core 0.19 on
 _MEGATRONS_NAME = ".self_attention.linear_"
-_NO_ARGUMENTS = (
-    "It records no arguments of Megatron. What the config does not say is taken to be as in Hugging Face's class, "
-    "with RoPE not interleaved."
-)
+_NO_ARGUMENTS = "It records no arguments of Megatron. What the config does not say is as in Hugging Face's class."
 
 
 def recognises(candidate: Candidate) -> bool:
