@@ -26,27 +26,23 @@ def row(job, results, limit=LIMIT):
 
 
 def scoring(space):
-    """Beside transformers on the converted folder, in whichever of the two dtypes is faster."""
+    """Beside transformers on the converted folder, in float32: on a CPU without bfloat16 units that is far faster."""
     source, results, pairs = space.input("llmc-1600"), [], []
     space.convert(source, keep=True)
     for _ in range(space.pairs):
         set_cached(source, True)
-        results.append(sample(source, "--tokens", "0"))
+        ours = sample(source, "--tokens", "0")
         set_cached(space.out, True)
-        peers = {
-            dtype: module("peers", "transformers_score", space.out, "-", dtype) for dtype in ("bfloat16", "float32")
+        peer = module("peers", "transformers_score", space.out, "-", "float32")
+        pair = {
+            "peer seconds": peer.seconds,
+            "peer MiB": peer.rss / MiB,
+            "to transformers": ours.seconds / peer.seconds,
         }
-        ratio = results[-1].seconds / min(peer.seconds for peer in peers.values())
-        pair = {f"{dtype} seconds": peer.seconds for dtype, peer in peers.items()}
-        pair |= {f"{dtype} MiB": peer.rss / MiB for dtype, peer in peers.items()}
-        pairs.append(pair | {"to transformers": ratio, "to its work alone": results[-1].seconds / work(peers)})
+        pairs.append(pair | {"without its imports": ours.seconds / peer.json["seconds"]})
+        results.append(ours)
     remove(space.out)
     yield row("sample, scoring llmc-1600", results) | medians(pairs)
-
-
-def work(peers):
-    """The faster one's load and forward pass, without its imports."""
-    return min(peer.json["seconds"] for peer in peers.values())
 
 
 def layers(space):

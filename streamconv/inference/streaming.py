@@ -27,7 +27,7 @@ from streamconv.planning.budget import DEFAULT_LIMIT
 from streamconv.support.text import counted, file_size, memory_size
 from streamconv.tokenizers.encoding import BYTES_A_CHARACTER, encode
 
-_WEIGHTS_TO_WRITE = 16e9  # read for the tokens that are written by default: a quarter of a minute on a laptop
+_WEIGHTS_TO_WRITE = 16e9  # read for the tokens that are written by default: half a minute on two cores
 _REMOTE_COST = 100  # of a weight, against a local one
 _TOKENIZER_LEFT = 1 / 3  # the share of its memory that the allocator keeps
 
