@@ -265,12 +265,13 @@ def test_a_t5_module_that_would_scale_the_untied_head_again_is_refused():
         streamconv.load_into(module, "base", lora="adapter")
 
 
-def test_a_deeper_base_gets_a_note():
+def test_a_deeper_base_is_refused_unless_the_adapter_chose_its_layers():
     saved(TIED)
     rewrite_tensors(
         lambda tensors: {key: t for key, t in tensors.items() if key.startswith(f"{PREFIX}model.layers.0.")}
     )
-    assert any("model.layers.1.self_attn.q_proj" in note for note in streamconv.plan("base", lora="adapter").notes)
+    with refused("fewer layers.*model.layers.1.self_attn.q_proj"):
+        streamconv.plan("base", lora="adapter")
     set_in_config(layers_to_transform=0)
     assert not any("q_proj" in note for note in streamconv.plan("base", lora="adapter").notes)
 

@@ -6,7 +6,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.core.config import TIED, Basis, Value, as_set
-from streamconv.core.names import fold, skeleton
 from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Recipe
 from streamconv.errors import ConfigError, MismatchError, SourceError
@@ -15,6 +14,7 @@ from streamconv.model.libraries import Loader
 from streamconv.model.lora import heads, tying, vocabulary
 from streamconv.model.lora.adapter import Adapter
 from streamconv.model.lora.base import VOCABULARY, Base, is_in_a_layer
+from streamconv.model.lora.coverage import check_coverage
 from streamconv.model.lora.edits import Edit, edited, edited_shares
 from streamconv.model.lora.fitting import Fitting
 from streamconv.options import Options
@@ -181,9 +181,4 @@ def _notes(base: Base, adapter: Adapter, edits: dict[str, Edit]) -> list[str]:
     biases = (name.removesuffix("weight") + "bias" for name, edit in edits.items() if edit.product)
     if adapter.settings.bias == "lora_only" and not has_biases and any(map(base.placing.slot, biases)):
         notes.append("The adapter trained biases, but holds none: its PEFT lost them on saving. The base's are kept.")
-    adapted = {skeleton(name) for name, edit in edits.items() if edit.product}
-    alike = (name for name in base.placing.names if name not in edits and skeleton(name) in adapted)
-    passed = [name for name in alike if adapter.settings.targets(name.removesuffix(".weight"))]
-    passed = [name for name in passed if not base.placing.is_draft_layer(name)]
-    why = "Check that the base is not deeper than the adapter's. It targets these, and has nothing for them"
-    return notes + [f"{why}: {line}" for line in fold((name, "") for name in passed)]
+    return notes + check_coverage(base, adapter, edits)
