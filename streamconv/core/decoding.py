@@ -186,7 +186,7 @@ def _look_up(out: Array, box: Box, codes: _Codes, blocks: _Blocks, scales: Array
         floats.round_into(tables[at], codes.byte_values * factors[at[0], None, None])
     rows = tables.reshape(-1, codes.in_a_byte)
     start_of = _table_starts(scales)
-    for at, piece in floats.pieces(box):
+    for at, piece in floats.pieces(box, together=codes.in_a_byte):
         starts = blocks.spread(start_of(blocks.of(blocks.scales, piece)), piece, codes.in_a_byte)
         indices = codes.bytes(piece).astype(starts.dtype)  # adding the bytes as they are takes twice as long
         indices += starts

@@ -92,8 +92,11 @@ class Floats(Protocol):
     def copy(self, out: Array, elements: Array) -> None:
         """`out[...] = elements`, which is quicker than numpy's if it transposes them."""
 
-    def pieces(self, box: Box) -> Iterator[tuple[tuple[slice, ...], Box]]:
-        """The box in pieces that fit the CPU's cache: where each lies in the box, and in the tensor."""
+    def pieces(self, box: Box, together: int = 1) -> Iterator[tuple[tuple[slice, ...], Box]]:
+        """The box in pieces that fit the CPU's cache: where each lies in the box, and in the tensor.
+
+        Where elements are handled several `together`, a piece has that many times more.
+        """
 
 
 class Op(Struct, frozen=True):

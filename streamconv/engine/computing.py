@@ -41,8 +41,8 @@ class Rounding:
     def copy(self, out: Array, elements: Array) -> None:
         self.transfer(out, self.dtype, elements, self.dtype)
 
-    def pieces(self, box: Box) -> Iterator[tuple[tuple[slice, ...], Box]]:
-        for inner in boxes(box_shape(box), BLOCK):
+    def pieces(self, box: Box, together: int = 1) -> Iterator[tuple[tuple[slice, ...], Box]]:
+        for inner in boxes(box_shape(box), BLOCK * together):
             yield slices(inner), _within(box, inner)
 
 

@@ -30,6 +30,7 @@ class Costs(NamedTuple):
     scratch: int
     windows: int
     remote: bool
+    computing: bool
 
     def window(self, tile: int) -> int:
         return tile if self.remote else min(_LARGEST_WINDOW, tile // 2)
@@ -53,7 +54,9 @@ def make_budget(
     limit = memory_limit(options, least, wanted, ", or --tokenizer none" if other_memory else "")
     room = limit - fixed
     # More workers than cores, so that the cores stay busy while some wait for the disk; but not on tiny tiles.
-    asked = options.workers or max(2, min(6 if costs.remote else cores() + 2, room // costs.of_a_worker(_GOOD_TILE), 8))
+    # Those that compute wait less, and more of them would only contend for the GIL.
+    busy = cores() + (1 if costs.computing else 2)
+    asked = options.workers or max(2, min(6 if costs.remote else busy, room // costs.of_a_worker(_GOOD_TILE), 8))
     workers = min(asked, MOST_WORKERS, room // costs.of_a_worker(SMALLEST_TILE))
     tile = next(size for size in range(_LARGEST_TILE, 0, -MiB // 4) if workers * costs.of_a_worker(size) <= room)
     peak = fixed + workers * costs.of_a_worker(tile)
@@ -99,4 +102,6 @@ def costs_of(checkpoint: Checkpoint, recipes: Iterable[Recipe], options: Options
         windows += 1
     if computing:  # a band's inputs; and its own, if one of those is computed too
         windows += 2
-    return Costs(fixed=_INTERPRETER + bookkeeping + client, scratch=scratch, windows=windows, remote=remote)
+    return Costs(
+        fixed=_INTERPRETER + bookkeeping + client, scratch=scratch, windows=windows, remote=remote, computing=computing
+    )
