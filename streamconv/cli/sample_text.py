@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from streamconv.cli.as_text import section
@@ -59,9 +60,8 @@ def _agreement(found: Agreement, verbose: bool) -> Iterator[str]:
 
 def _diagnosis(found: Diagnosis, verbose: bool) -> Iterator[str]:
     shown = found.alternatives if verbose else found.alternatives[:_SHOWN_ALTERNATIVES]
-    ranking = sorted(
-        [(found.as_mapped, "as mapped"), *((each.score, each.change) for each in shown)], key=lambda r: r[0]
-    )
+    ranking = [(found.as_mapped, "as mapped"), *((each.score, each.change) for each in shown)]
+    ranking.sort(key=itemgetter(0))
     which = "" if len(shown) == len(found.alternatives) else f"the best {len(shown)} of "
     title = f"{found.measure} as mapped, and with {which}{counted(len(found.alternatives), 'alternative')}"
     yield from section("Tried", [title, *(f"{_number(score):>10}  {change}" for score, change in ranking)])
@@ -70,20 +70,16 @@ def _diagnosis(found: Diagnosis, verbose: bool) -> Iterator[str]:
     elif found.verdict == "none better":
         yield from section("Verdict", ["No alternative is clearly better than the model as mapped."])
     else:
-        assert found.mended is not None
-        gains = (
-            f"{each.change}: {found.measure} {_number(found.mended)}, against {_number(each.score)} without"
-            for each in found.mistakes
-        )
-        yield from section(
-            "Verdict",
-            [
-                f"{counted(len(found.mistakes), 'mistake')}. The source is better read with:",
-                *(f"  {gain}" for gain in gains),
-            ],
-        )
+        yield from section("Verdict", _mistakes(found))
         yield from section("Fix", _fix(found))
     yield from section("Undecided", _undecided(found.undecided))
+
+
+def _mistakes(found: Diagnosis) -> Iterator[str]:
+    assert found.mended is not None
+    yield f"{counted(len(found.mistakes), 'mistake')}. The source is better read with:"
+    for each in found.mistakes:
+        yield f"  {each.change}: {found.measure} {_number(found.mended)}, against {_number(each.score)} without"
 
 
 def _cannot_judge(found: Diagnosis) -> Iterator[str]:

@@ -112,7 +112,7 @@ def _words(subject: Subject, request: Request, text: str) -> _Words:
     (text_ids, given_ids), losses, spelling = encode(tokenizer.origin, tokenizer.runnable.file, [text, request.prompt])
     texts.require_in_vocabulary(tokenizer.origin, [*text_ids, *given_ids], network.vocabulary)
     fewest = FEWEST_TOKENS if request.diagnose and not request.reference else 2
-    texts.require_encoded(tokenizer.origin, losses)
+    on_losses = texts.check_encoded(tokenizer.origin, losses)
     where = request.text or subject.checkpoint.place
     scored, notes = texts.ids_to_score(where, text, text_ids, network.context, fewest)
 
@@ -129,7 +129,7 @@ def _words(subject: Subject, request: Request, text: str) -> _Words:
             each = f"each {'downloads' if is_remote else 'reads'} {size} of weights"
             notes.append(f"It writes {counted(count, 'token')}, as {each}. --tokens N asks for more.")
     writing = texts.Writing(request.prompt, prompt, spelling.text, stops, request.show)
-    return _Words(scored, prompt, min(count, network.context - len(prompt)), writing, notes)
+    return _Words(scored, prompt, min(count, network.context - len(prompt)), writing, on_losses + notes)
 
 
 def _score_and_write(subject: Subject, request: Request, words: _Words, passes: Passes, runner: Runner) -> float:

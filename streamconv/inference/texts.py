@@ -14,7 +14,7 @@ PARAGRAPH = (
     "When winter comes, the road is often closed by snow, and the children walk to school along the river."
 )
 MOST_CHARACTERS = 8 * MOST_TOKENS
-_MOST_LOST = 0.1  # of a text's characters
+_NOTABLE_LOSS, _HOPELESS_LOSS = 0.02, 0.9  # of a text's characters
 
 
 def read_text(path: str | None) -> str:
@@ -52,12 +52,16 @@ def prompt_ids(where: object, ids: Sequence[int], starts: Sequence[int], context
     return np.array(kept)
 
 
-def require_encoded(tokenizer: object, losses: Sequence[float]) -> None:
+def check_encoded(tokenizer: object, losses: Sequence[float]) -> list[str]:
     """`losses` are the shares of the text's and the prompt's characters that gave no token."""
-    for loss, option in zip(losses, ("--text", "--prompt"), strict=True):
-        if loss > _MOST_LOST:
-            cause = f"the tokenizer has no token for at least {loss:.0%} of the characters in the {option[2:]}"
-            raise ConfigError(tokenizer, cause, f"Give a {option} in the characters that the model was trained on.")
+    notes = []
+    for loss, name in zip(losses, ("text", "prompt"), strict=True):
+        cause = f"has no token for at least {loss:.0%} of the characters in the {name}"
+        if loss > _HOPELESS_LOSS:
+            raise ConfigError(tokenizer, cause, f"Give a --{name} in the characters that the model was trained on.")
+        if loss > _NOTABLE_LOSS:
+            notes.append(f"The tokenizer {cause}, which are left out.")
+    return notes
 
 
 def require_in_vocabulary(tokenizer: object, ids: Sequence[int], vocabulary: int) -> None:

@@ -118,6 +118,7 @@ def test_what_it_lacks_is_named():
     assert streamconv.sample("hf", tokenizer="elsewhere").continuation
     with refused("no token for at least 100% of the characters in the prompt"):
         streamconv.sample("hf", "Привет", tokenizer="elsewhere")
+    assert "left out" in streamconv.sample("hf", "Hi, мир", tokenizer="elsewhere", tokens=1).notes[0]
     write("broken/tokenizer.json", {"model": {"type": "Novel", "vocab": {"a": 0}}})
     with refused("broken.*the tokenizers package cannot use it"):
         streamconv.sample("hf", tokenizer="broken")
