@@ -9,7 +9,7 @@ from itertools import product
 
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.tensors import Array, Floats, Need, Op, Recipe
-from streamconv.core.views import Box, box_shape
+from streamconv.core.views import Box, box_shape, from_corner
 
 HIGHEST_RANK = 8192
 _MOST_PRODUCTS = 1 << 18  # in one call to BLAS. Up to this many, OpenBLAS uses no further thread and next to no memory
@@ -203,5 +203,5 @@ def _cut(span: _Range, step: int) -> list[_Range]:
 
 def _slices(inner: Box | list[_Range], outer: Box) -> tuple[slice, slice]:
     """Where one box of a matrix lies in another."""
-    rows, columns = (slice(start - at, stop - at) for (start, stop), (at, _) in zip(inner, outer, strict=True))
+    rows, columns = (slice(*span) for span in from_corner(outer, tuple(inner)))
     return rows, columns

@@ -19,7 +19,7 @@ class Shift(Op, frozen=True):
         return [Need(self.tensor, box, F32)]
 
     def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
-        out[...] = floats.rounded(inputs[0].view("f4") + self.by)
+        floats.round_into(out, inputs[0].view("f4") + self.by)
 
 
 def shifted(tensor: Tensor, by: float) -> Tensor:

@@ -83,11 +83,8 @@ class Floats(Protocol):
     def widened(self, elements: Array, dtype: DType) -> Array:
         """At most 131,072 elements, as float32 values. They are gone at the next call to the engine."""
 
-    def rounded(self, values: Array) -> Array:
-        """float32 values, as elements of the result's dtype."""
-
     def round_into(self, out: Array, values: Array) -> None:
-        """`out[...] = rounded(values)`, with no temporary."""
+        """Write float32 values as elements of the result's dtype."""
 
     def copy(self, out: Array, elements: Array) -> None:
         """`out[...] = elements`, which is quicker than numpy's if it transposes them."""

@@ -114,6 +114,16 @@ def box_shape(box: Box) -> Shape:
     return tuple(stop - start for start, stop in box)
 
 
+def from_corner(box: Box, inner: Box) -> Box:
+    """`inner`, which is counted from the tensor's corner, counted from the box's."""
+    return tuple((start - at, stop - at) for (at, _), (start, stop) in zip(box, inner, strict=True))
+
+
+def in_tensor(box: Box, inner: Box) -> Box:
+    """`inner`, which is counted from the box's corner, counted from the tensor's."""
+    return tuple((at + start, at + stop) for (at, _), (start, stop) in zip(box, inner, strict=True))
+
+
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
     """The boxes, in order, that hold elements start..stop of a row-major tensor."""
     flat = Pair(whole(shape), whole((prod(shape),)).unflatten(0, *shape))

@@ -42,7 +42,7 @@ def _run(worker: Worker, job: tuple[Check, Box]) -> None:
         failed = _failures(check, ours[start : start + BLOCK], theirs[start : start + BLOCK])
         if failed.any():
             where = f"{tensor.name} at {position(box, start + int(failed.argmax()))}"
-            file = first_file(tensor.parts[0].tensor)
+            file = first_file(tensor)
             file.check_unchanged()
             raise DataError(file, f"{where} {check.cause}", check.advice)
 

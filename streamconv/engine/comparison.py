@@ -144,7 +144,7 @@ def _require_equal(pair: Counterparts, box: Box, reference: Array, actual: Array
             at = int(differing.argmax())
             held, right = (_shown(elements[at : at + 1], dtype, caster) for elements in (found, expected))
             cause = f"{pair.name} differs at {position(box, start + at)}: it holds {held}, and should hold {right}"
-            raise VerificationError(first_file(pair.second.parts[0].tensor), cause, WRONG)
+            raise VerificationError(first_file(pair.second), cause, WRONG)
         nan, infinite = count_non_finite(found, dtype, caster)
         values.nan += nan
         values.infinite += infinite

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.ops import Transpose, swapped
 from streamconv.core.tensors import Array, Computed, Need, Recipe, copy_of
-from streamconv.core.views import Box, box_shape
+from streamconv.core.views import Box, box_shape, in_tensor
 from streamconv.engine.casts import BLOCK, Overflow, all_finite, bits, infinite
 from streamconv.engine.tiles import Patch, boxes, slices
 from streamconv.engine.transfer import Transfer
@@ -29,11 +29,6 @@ class Rounding:
     def widened(self, elements: Array, dtype: DType) -> Array:
         return self.transfer.caster.widen(elements, dtype)
 
-    def rounded(self, values: Array) -> Array:
-        out = np.empty(values.shape, bits(self.dtype))
-        self.round_into(out, values)
-        return out
-
     def round_into(self, out: Array, values: Array) -> None:
         for at in map(slices, boxes(values.shape, BLOCK)):
             self.transfer.caster.narrow(out[at], self.dtype, values[at])
@@ -43,7 +38,7 @@ class Rounding:
 
     def pieces(self, box: Box, together: int = 1) -> Iterator[tuple[tuple[slice, ...], Box]]:
         for inner in boxes(box_shape(box), BLOCK * together):
-            yield slices(inner), _within(box, inner)
+            yield slices(inner), in_tensor(box, inner)
 
 
 def bands(tensor: Computed, box: Box, dtype: DType, allowance: int, *, held: bool) -> Iterator[Box]:
@@ -54,8 +49,8 @@ def bands(tensor: Computed, box: Box, dtype: DType, allowance: int, *, held: boo
         cost += elements * dtype.size
     limit = max(1, elements * allowance // cost)
     if isinstance(tensor.op, Transpose):  # cut between its input's rows, so that each of those is visited once
-        return (_within(box, swapped(band)) for band in boxes(swapped(box_shape(box)), limit))
-    return (_within(box, band) for band in boxes(box_shape(box), limit))
+        return (in_tensor(box, swapped(band)) for band in boxes(swapped(box_shape(box)), limit))
+    return (in_tensor(box, band) for band in boxes(box_shape(box), limit))
 
 
 def compute(
@@ -69,15 +64,10 @@ def compute(
     if not tensor.op.rounds or dtype.size >= F32.size or all_finite(out, dtype):
         return
     for inner in boxes(box_shape(box), BLOCK):
-        exact = _fetch(name, Need(tensor, _within(box, inner), F32), fill).view(np.float32)
+        exact = _fetch(name, Need(tensor, in_tensor(box, inner), F32), fill).view(np.float32)
         lost = np.isfinite(exact) & infinite(out[slices(inner)], dtype)
         if lost.any():
             raise Overflow(f"{exact[lost][0]:.6g}")
-
-
-def _within(box: Box, inner: Box) -> Box:
-    """`inner`, which is counted from the box's corner, counted from the tensor's."""
-    return tuple((at + start, at + stop) for (at, _), (start, stop) in zip(box, inner, strict=True))
 
 
 def _fetch(name: str, need: Need, fill: Fill) -> Array:

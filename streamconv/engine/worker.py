@@ -7,7 +7,7 @@ import numpy as np
 from streamconv.core.dtypes import DType
 from streamconv.core.plans import Budget
 from streamconv.core.tensors import Array, Chunk, Computed, Part, Stored, first_file
-from streamconv.core.views import Box, Pair, Shape, View, box_shape, clip, row_major, whole
+from streamconv.core.views import Pair, Shape, View, box_shape, clip, from_corner, row_major, whole
 from streamconv.engine.casts import Overflow, bits
 from streamconv.engine.computing import bands, compute
 from streamconv.engine.overlaps import Overlaps
@@ -66,7 +66,7 @@ class Worker:
         plain = pair.source.axes == whole(box_shape(box)).axes
         for band in bands(tensor, box, dtype, self.windows.size, held=not plain):
             if plain:
-                out = place(pair.target)[slices(_from_corner(box, band))]
+                out = place(pair.target)[slices(from_corner(box, band))]
                 compute(out, dtype, name, tensor, band, self._fill, self.transfer, self.windows.size)
                 continue
             values = np.empty(box_shape(band), bits(dtype))
@@ -88,10 +88,6 @@ class Worker:
             self.transfer(out[cut], dtype, values, tensor.dtype)
 
         self.windows.visit(chunk.file, offset, out.shape, strides, bits(tensor.dtype), copy)
-
-
-def _from_corner(box: Box, inner: Box) -> Box:
-    return tuple((start - at, stop - at) for (at, _), (start, stop) in zip(box, inner, strict=True))
 
 
 def _strided(elements: Array, shape: Shape, at: int, strides: Shape) -> Array:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.plans import Budget
 from streamconv.core.tensors import Array, Recipe
-from streamconv.core.views import Box, box_shape
+from streamconv.core.views import Box, box_shape, in_tensor
 from streamconv.engine.casts import bits
 from streamconv.engine.tiles import Patch, boxes, slices
 from streamconv.engine.worker import Worker
@@ -39,6 +39,6 @@ class Reader:
         recipe, out = replace(recipe, dtype=dtype), np.empty(box_shape(box), bits(dtype))
         with self._lock:
             for inner in boxes(out.shape, _TILE // dtype.size):
-                place = tuple((at + start, at + stop) for (at, _), (start, stop) in zip(box, inner, strict=True))
-                out[slices(inner)] = self._worker.fill(Patch(recipe, place)).reshape(box_shape(inner))
+                patch = Patch(recipe, in_tensor(box, inner))
+                out[slices(inner)] = self._worker.fill(patch).reshape(patch.shape)
         return out

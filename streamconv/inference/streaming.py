@@ -23,8 +23,8 @@ from streamconv.inference.room import Room, make_room
 from streamconv.inference.running import Runner
 from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
 from streamconv.inference.subject import Subject
-from streamconv.planning.budget import DEFAULT_LIMIT
-from streamconv.support.text import counted, file_size, memory_size
+from streamconv.planning.budget import notes_on_growth
+from streamconv.support.text import counted, file_size
 from streamconv.tokenizers.encoding import BYTES_A_CHARACTER, encode
 
 _WEIGHTS_TO_WRITE = 16e9  # read for the tokens that are written by default: half a minute on two cores
@@ -52,8 +52,7 @@ def sample(subject: Subject, request: Request, reference_file: Checkpoint | None
         reference = Reference(reference_file, sizes, reader)
 
     notes = [*subject.notes, *(words.notes if words else ()), *(reference.notes if reference else ())]
-    if options.max_memory is None and room.budget.limit > DEFAULT_LIMIT:
-        notes.append(f"The memory budget grew to {memory_size(room.budget.limit)}, as this model needs it.")
+    notes += notes_on_growth(options, room.budget, "this model")
     score = found = diagnosis = None
     with Engine(room.budget, spool_path=None) as engine:
         run_checks(engine, subject.model.checks)

@@ -75,3 +75,7 @@ class PlainTensors(Model, frozen=True, kw_only=True):
     """No config names their class. They are written under their own names, with no config."""
 
     kind = "plain tensors"
+
+
+def with_components(model: Model) -> list[Model]:
+    return [model, *model.components] if isinstance(model, LibraryFolder) else [model]

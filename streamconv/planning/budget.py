@@ -74,6 +74,13 @@ def memory_limit(options: Options, least: int, wanted: int, other_way: str = "")
     return limit
 
 
+def notes_on_growth(options: Options, budget: Budget, needer: str) -> list[str]:
+    """A note, if the default limit has grown."""
+    if options.max_memory is None and budget.limit > DEFAULT_LIMIT:
+        return [f"The memory budget grew to {memory_size(budget.limit)}, as {needer} needs it."]
+    return []
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

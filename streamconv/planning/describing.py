@@ -7,7 +7,7 @@ from streamconv.core.file_names import ADAPTER_CONFIG
 from streamconv.core.files import Place
 from streamconv.errors import StreamconvError
 from streamconv.model import catalogue
-from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
+from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model, with_components
 from streamconv.model.libraries import Loader
 from streamconv.model.lora.settings import read_settings
 from streamconv.planning.target import Target
@@ -24,8 +24,7 @@ def describe(model: Model, target: Target) -> list[str]:
         lines.insert(1, f"with {adapter} merged into {counted(model.merge.changed, 'tensor')}")
     elif isinstance(model, LibraryFolder) and model.library.loader is Loader.PEFT:
         lines += _how_to_merge(model.source.checkpoint.folder)
-    parts = [model, *model.components] if isinstance(model, LibraryFolder) else [model]
-    if schemes := dict.fromkeys(filter(None, (part.source.dequantized_from for part in parts))):
+    if schemes := dict.fromkeys(filter(None, (part.source.dequantized_from for part in with_components(model)))):
         lines.insert(1, f"dequantized from {', '.join(schemes)}")
     return lines
 

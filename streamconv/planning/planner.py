@@ -15,19 +15,18 @@ from streamconv.mapping.renaming import require_reversible
 from streamconv.mapping.rules import FOLDER, Layout, Renaming
 from streamconv.mapping.unread import require_all_read
 from streamconv.mapping.writing import require_homes
-from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model, PlainTensors
+from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model, PlainTensors, with_components
 from streamconv.model.opening import Opened
 from streamconv.model.resolve import Purpose, resolve
 from streamconv.options import Options
 from streamconv.planning import editing, weights
-from streamconv.planning.budget import DEFAULT_LIMIT, make_budget
+from streamconv.planning.budget import make_budget, notes_on_growth
 from streamconv.planning.casting import cast, in_one_dtype, notes_on_norms
 from streamconv.planning.describing import describe
 from streamconv.planning.side_files import plan_side_files
 from streamconv.planning.suggesting import notes_on_own_layout
 from streamconv.planning.target import Target, make_target
 from streamconv.planning.vocabulary import without_padding
-from streamconv.support.text import memory_size
 
 _LLMC_EPSILON = 1e-5
 
@@ -59,15 +58,14 @@ def make_plan(
     else:
         output = _folder(model, target, opened, destination, online=online)
 
-    checkpoint, models = opened.whole, _with_components(model)
+    checkpoint, models = opened.whole, with_components(model)
     recipes = (tensor for file in output.files for tensor in file.tensors)
     most = max(len(file.tensors) for file in output.files)
     budget = make_budget(opened.everything, recipes, options, output.memory, verifying=verifying, most_in_a_shard=most)
     notes = [*checkpoint.notes, *model.source.configs.notes, *(note for each in models for note in each.notes)]
     notes += output.notes + notes_on_norms(tensor for file in output.files for tensor in file.tensors)
     notes += notes_on_own_layout(model, opened.named)
-    if options.max_memory is None and budget.limit > DEFAULT_LIMIT:
-        notes.append(f"The memory budget grew to {memory_size(budget.limit)}, as this source's bookkeeping needs it.")
+    notes += notes_on_growth(options, budget, "this source's bookkeeping")
     config_files = [file for each in models for file in each.source.configs.files]
     if isinstance(model, KnownModel):
         config_files += model.config_files
@@ -112,10 +110,6 @@ def shown_config(model: Model, config: Config) -> dict[str, Value]:
     layout = model.layout if isinstance(model, KnownModel | HeldWeights) else None
     hidden = layout.architecture.derived if layout else ()
     return {key: value for key, value in config.entries.items() if key not in hidden}
-
-
-def _with_components(model: Model) -> list[Model]:
-    return [model, *model.components] if isinstance(model, LibraryFolder) else [model]
 
 
 def _report(model: Model) -> Report:
@@ -173,7 +167,7 @@ def _folder(model: Model, target: Target, opened: Opened, destination: str | Non
     side_files, findings = editing.edited_files(side.files, assignments)
     files, notes, paths = list[WeightsFile](), side.notes + findings.notes, list(findings.paths)
 
-    for each in _with_components(model):
+    for each in with_components(model):
         tensors = target.tensors if each is model else each.tensors
         if not tensors:
             continue

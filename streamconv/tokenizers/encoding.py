@@ -52,8 +52,7 @@ def encode(where: object, tokenizer_json: SideFile, texts: Sequence[str]) -> Enc
         content = bytearray()
         for block in tokenizer_json.blocks():
             content += block
-        start = len(fast.BYTE_ORDER_MARK) if content.startswith(fast.BYTE_ORDER_MARK) else 0
-        return _encode(msgspec.json.decode(memoryview(content)[start:], type=_Table), texts)
+        return _encode(msgspec.json.decode(fast.without_byte_order_mark(content), type=_Table), texts)
     except StreamconvError:
         raise
     except Exception as error:  # the package has no family of exceptions

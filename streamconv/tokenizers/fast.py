@@ -14,7 +14,7 @@ _STRING = rb'"((?:[^"\\]|\\.)*)"'
 _PAIR = re.compile(rb"\[\s*" + _STRING + rb"\s*,\s*" + _STRING + rb"\s*\]")
 _STARTS_WITH_A_PAIR = re.compile(rb"\[\s*\[")
 _BYTES_A_TOKEN, _BYTES_A_SCORE = 200, 80
-BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 class _Added(msgspec.Struct):
@@ -118,6 +118,9 @@ def _decode(file: File, data: Any, kind: Any) -> Any:
 
 
 def _content(file: File) -> memoryview:
-    data = file.read_all(limits.TOKENIZER_BYTES)
-    start = len(BYTE_ORDER_MARK) if data.startswith(BYTE_ORDER_MARK) else 0
+    return without_byte_order_mark(file.read_all(limits.TOKENIZER_BYTES))
+
+
+def without_byte_order_mark(data: bytearray) -> memoryview:
+    start = len(_BYTE_ORDER_MARK) if data.startswith(_BYTE_ORDER_MARK) else 0
     return memoryview(data)[start:]

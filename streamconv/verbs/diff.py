@@ -17,10 +17,10 @@ from streamconv.engine.checks import run_checks
 from streamconv.engine.comparison import Counterparts, comparing_engine
 from streamconv.engine.differences import Distance, Rounding, has_numbers, measure
 from streamconv.model.kinds import PlainTensors
-from streamconv.planning.budget import DEFAULT_LIMIT, make_budget
+from streamconv.planning.budget import make_budget, notes_on_growth
 from streamconv.planning.planner import architecture_name, layout_name
 from streamconv.support.progress import Meter, Progress, peak_rss
-from streamconv.support.text import counted, memory_size
+from streamconv.support.text import counted
 
 
 class Compared(Struct, frozen=True, kw_only=True):
@@ -90,8 +90,7 @@ def diff(a: Side, b: Side, progress: Progress | None, started: float, *, tensors
     for side in (a, b):
         if not common and isinstance(side.model, PlainTensors):
             notes.append(f"{side.label} fits no layout, so it keeps its own names. {side.flag('from')} names one.")
-    if a.model.source.options.max_memory is None and budget.limit > DEFAULT_LIMIT:
-        notes.append(f"The memory budget grew to {memory_size(budget.limit)}, as the sources' bookkeeping needs it.")
+    notes += notes_on_growth(a.model.source.options, budget, "the sources' bookkeeping")
     found = Difference(
         same=False,
         verdict="",

@@ -22,7 +22,7 @@ class Scaled(Op, frozen=True):
         return [Need(self.tensor, box, F32)]
 
     def fill(self, out, box, inputs, floats):
-        out[...] = floats.rounded(inputs[0].view("f4") * self.factor)
+        floats.round_into(out, inputs[0].view("f4") * self.factor)
 
 
 def scale_every_tensor(monkeypatch, factor):
