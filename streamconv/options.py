@@ -34,6 +34,7 @@ class ReadOptions(TypedDict, total=False):
     max_memory: str | int | None
     workers: int | None
     no_mmap: bool | None
+    ignore_checksums: bool | None
 
 
 class SampleOptions(ReadOptions, total=False):
@@ -67,6 +68,7 @@ class Options(msgspec.Struct, frozen=True):
     max_memory: int | None = None
     workers: int | None = None
     no_mmap: bool = False
+    ignore_checksums: bool = False
     config: str | None = None
     config_values: dict[str, Any] | None = None  # `config`, where it was a mapping
     set: dict[str, Any] = {}

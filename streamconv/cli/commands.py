@@ -116,6 +116,7 @@ _converting = _options(
     _tokenizer,
     click.option("--max-shard-size", metavar="SIZE", help="[default: 5GB]"),
     _running,
+    click.option("--ignore-checksums", is_flag=True, help="Convert a PyTorch file whose CRCs fail."),
     click.option("--overwrite", is_flag=True, help="Replace the model in DST."),
     click.option("--ray", metavar="ADDRESS", help="Write the shards on this Ray cluster."),
     click.option("--push-to-hub", metavar="REPO_ID", help="Upload the finished model."),

@@ -18,6 +18,7 @@ from streamconv.core.tensors import Array, Recipe, Stored, copy_of, first_file
 from streamconv.core.views import Box, Shape
 from streamconv.engine.casts import BLOCK, Caster, all_finite, is_lossless
 from streamconv.engine.checks import position
+from streamconv.engine.checksums import Ledger
 from streamconv.engine.pool import Engine
 from streamconv.engine.tiles import Patch, boxes
 from streamconv.engine.worker import Worker
@@ -46,11 +47,13 @@ class Counterparts(NamedTuple):
 
 
 @contextmanager
-def comparing_engine(budget: Budget, inputs: Iterable[File], *, plain: bool) -> Iterator[Engine]:
+def comparing_engine(
+    budget: Budget, inputs: Iterable[File], *, plain: bool, ledger: Ledger | None = None
+) -> Iterator[Engine]:
     """Only a remote source is spooled, which spares fetching it in passes. Otherwise nothing at all is written."""
     with (
         TemporaryDirectory() if any(file.remote for file in inputs) else nullcontext() as scratch,
-        Engine(budget, Path(scratch, "spool") if scratch else None, plain=plain) as engine,
+        Engine(budget, Path(scratch, "spool") if scratch else None, plain=plain, ledger=ledger) as engine,
     ):
         yield engine
 

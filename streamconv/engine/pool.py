@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from streamconv.core.plans import Budget, inputs_to_spool, matrices_to_spool, spooled_bytes
 from streamconv.core.tensors import Recipe
 from streamconv.engine import spool
+from streamconv.engine.checksums import Ledger
 from streamconv.engine.sink import ALIGNMENT, Sink
 from streamconv.engine.spans import Span, span_of
 from streamconv.engine.tiles import Tile, tiles
@@ -26,10 +27,16 @@ LOOKAHEAD = 24
 
 
 class Engine:
-    """A pool of workers within a budget. `plain` ones avoid the fast transpose, so that they can check it."""
+    """A pool of workers within a budget. `plain` ones avoid the fast transpose, so that they can check it.
 
-    def __init__(self, budget: Budget, spool_path: Path | None, *, plain: bool = False) -> None:
+    The `ledger` hears of all that they read.
+    """
+
+    def __init__(
+        self, budget: Budget, spool_path: Path | None, *, plain: bool = False, ledger: Ledger | None = None
+    ) -> None:
         self.budget, self.spool_path, self.plain = budget, spool_path, plain
+        self.ledger = ledger or Ledger()
         self._local = threading.local()
         self._pending: deque[Future[Any]] = deque()
 
@@ -59,6 +66,11 @@ class Engine:
 
     def run(self, work: Callable[[Worker, _Job], object], jobs: Iterable[_Job]) -> None:
         _exhaust(self.map(work, jobs))
+
+    def check_members(self, numbers: Iterable[int]) -> None:
+        """Read what the ledger lacks of these members, so that each passes or raises."""
+        pieces = self.ledger.uncounted(numbers, self.budget.window)
+        self.run(lambda worker, piece: worker.windows.pass_over(*piece), pieces)
 
     def runs(self, recipes: Iterable[Recipe], offset: int, done: int = 0) -> Iterator[tuple[list[Recipe], int]]:
         """The tensors in runs, each with its offset and ready to read. Finish with one before asking for the next."""
@@ -108,7 +120,7 @@ class Engine:
 
     def _on_worker(self, work: Callable[[Worker, _Job], _Result], job: _Job) -> _Result:
         if not hasattr(self._local, "worker"):
-            self._local.worker = Worker(self.budget, plain=self.plain)
+            self._local.worker = Worker(self.budget, plain=self.plain, ledger=self.ledger)
         return work(self._local.worker, job)
 
     def _next_result(self) -> Any:

@@ -13,6 +13,7 @@ from streamconv.core.plans import Budget
 from streamconv.core.tensors import Array
 from streamconv.core.views import Shape
 from streamconv.engine import bus_errors
+from streamconv.engine.checksums import Ledger
 from streamconv.engine.tiles import divide_up
 from streamconv.errors import SourceError
 from streamconv.storage.local import LocalFile
@@ -23,8 +24,8 @@ Cut = tuple[slice, ...]
 class Windows:
     """One thread's view of the sources."""
 
-    def __init__(self, budget: Budget) -> None:
-        self.size, self.mapping = budget.window, budget.mmap
+    def __init__(self, budget: Budget, ledger: Ledger) -> None:
+        self.size, self.mapping, self._ledger = budget.window, budget.mmap, ledger
 
     @cached_property
     def _buffer(self) -> Array:
@@ -33,6 +34,15 @@ class Windows:
     def maps(self, file: File, length: int) -> bool:
         """A run far shorter than a window, such as a large cluster's chunk, is quicker to read than to map."""
         return self.mapping and not file.remote and length >= self.size // 8
+
+    def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
+        file.read_into(offset, buffer)
+        self._ledger.count(file, offset, buffer)
+
+    def pass_over(self, file: File, offset: int, length: int) -> None:
+        """Read at most a window's worth of bytes, for the ledger alone."""
+        with self._descriptor(file) as descriptor, self._window(file, descriptor, offset, length):
+            pass
 
     def visit(
         self,
@@ -58,14 +68,17 @@ class Windows:
         """These bytes of the file: mapped where that is possible, and otherwise read."""
         mapped = self._map(descriptor, offset, length)
         if mapped is None:
-            file.read_into(offset, self._buffer[:length].data)
+            self.read_into(file, offset, self._buffer[:length].data)
             yield self._buffer[:length]
             return
         with bus_errors.watching(mapped) as watch:
-            yield mapped[-length:]
-        if watch.faulted:
-            file.check_unchanged()
-            raise SourceError(file, f"the disk failed near byte {offset:,}", "Check the disk, then run again.")
+            try:
+                self._ledger.count(file, offset, mapped[-length:].data)
+                yield mapped[-length:]
+            finally:  # a fault is also the cause of any error that its zeros have led to
+                if watch.faulted:
+                    file.check_unchanged()
+                    raise SourceError(file, f"the disk failed near byte {offset:,}", "Check the disk, then run again.")
 
     @contextmanager
     def _descriptor(self, file: File) -> Iterator[int | None]:

@@ -9,6 +9,7 @@ from streamconv.core.plans import Budget
 from streamconv.core.tensors import Array, Chunk, Computed, Part, Stored, first_file
 from streamconv.core.views import Pair, Shape, View, box_shape, clip, from_corner, row_major, whole
 from streamconv.engine.casts import Overflow, bits
+from streamconv.engine.checksums import Ledger
 from streamconv.engine.computing import bands, compute
 from streamconv.engine.overlaps import Overlaps
 from streamconv.engine.sink import ALIGNMENT
@@ -21,8 +22,8 @@ from streamconv.errors import DataError
 class Worker:
     """One thread's buffers, which it reuses for every tile."""
 
-    def __init__(self, budget: Budget, *, plain: bool) -> None:
-        self.windows, self.transfer = Windows(budget), Transfer(plain=plain)
+    def __init__(self, budget: Budget, *, plain: bool, ledger: Ledger | None = None) -> None:
+        self.windows, self.transfer = Windows(budget, ledger or Ledger()), Transfer(plain=plain)
         self._parts = Overlaps[Part](lambda part: part.pair.target.box)
         self._chunks = Overlaps[Chunk](lambda chunk: chunk.box)
         memory = np.empty(budget.tile + 2 * ALIGNMENT, np.uint8)
@@ -81,7 +82,7 @@ class Worker:
         offset, strides = chunk.offset + first * tensor.dtype.size, strides or (1,)
         consecutive = out.flags.c_contiguous and _is_row_major(out.shape, strides)
         if consecutive and tensor.dtype == dtype and not self.windows.maps(chunk.file, out.nbytes):
-            chunk.file.read_into(offset, out.data.cast("B"))
+            self.windows.read_into(chunk.file, offset, out.data.cast("B"))
             return
 
         def copy(cut: Cut, values: Array) -> None:

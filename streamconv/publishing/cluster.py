@@ -3,10 +3,12 @@
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from streamconv.core.checkpoint import Checksum
 from streamconv.core.plans import Budget, WeightsFile
+from streamconv.engine.checksums import Ledger, Tally
 from streamconv.engine.pool import Engine
 from streamconv.errors import ResourceError, StreamconvError, missing_extra
 from streamconv.publishing.journal import Journal, Record
@@ -17,22 +19,36 @@ _START_ONE = (
 )
 
 
+class Shard(NamedTuple):
+    """These travel as one argument, so that both still refer to the same objects for the source's files."""
+
+    file: WeightsFile
+    checksums: list[Checksum]
+
+
 def write_on_cluster(
     address: str,
     files: list[tuple[WeightsFile, Record]],
     budget: Budget,
     journal: Journal,
+    ledger: Ledger,
     advance: Callable[[int], None],
 ) -> None:
     """Finish these files. Each comes with what is known to be staged of it, which `advance` has heard of."""
     with _connected(address) as ray:
         task = ray.remote(max_retries=_RETRIES)(_write_shard)
-        pending = {task.remote(file, budget, journal): file.size - checked.size for file, checked in files}
+        pending = {}
         try:
+            for file, checked in files:
+                members = ledger.behind(file.tensors)
+                shard = Shard(file, [ledger.checksums[number] for number in members])
+                pending[task.remote(shard, budget, journal)] = members, file.size - checked.size
             while pending:
                 (finished,), _ = ray.wait(list(pending))
-                ray.get(finished)
-                advance(pending.pop(finished))
+                passed, tallies = ray.get(finished)
+                members, size = pending.pop(finished)
+                ledger.adopt(members, passed, tallies)
+                advance(size)
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
             if isinstance(cause, StreamconvError | OSError):
@@ -46,15 +62,20 @@ def write_on_cluster(
                 ray.wait(list(pending), num_returns=len(pending), timeout=10)
 
 
-def _write_shard(file: WeightsFile, budget: Budget, journal: Journal) -> None:
-    """A worker's task. It checks the shard for itself, since it may be taking over from a worker that was lost."""
+def _write_shard(shard: Shard, budget: Budget, journal: Journal) -> tuple[bytearray, dict[int, Tally]]:
+    """A worker's task. It checks the shard for itself, since it may be taking over from a worker that was lost.
+
+    Returns how far it got with the source's CRCs, as a storage may feed several shards.
+    """
+    file, ledger = shard.file, Ledger(shard.checksums)
     if not journal.files.is_dir():
         advice = "Put the source and the destination on a file system that every node mounts at the same path."
         raise ResourceError(journal.folder.parent, f"the node {socket.gethostname()} cannot see this folder", advice)
     checked = journal.check(file.name, journal.files / file.name)
     if not checked.finished:
-        with Engine(budget, journal.spool_path(file.name)) as engine:
+        with Engine(budget, journal.spool_path(file.name), ledger=ledger) as engine:
             journal.stage_weights(file, checked, engine, advance=lambda _: None)
+    return ledger.passed, ledger.tallies
 
 
 @contextmanager

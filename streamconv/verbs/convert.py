@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from streamconv.core.plans import Plan, WeightsFile
 from streamconv.engine.checks import run_checks
+from streamconv.engine.checksums import Ledger, ledger_for
 from streamconv.engine.pool import Engine
 from streamconv.errors import ConfigError, DataError, DestinationError, SourceChangedError, StreamconvError, os_errors
 from streamconv.options import Options
@@ -98,15 +99,19 @@ def _stage(plan: Plan, staging: Staging, options: Options, meter: Meter) -> int:
             unfinished.append((file, checked))
     resumed = meter.done
 
-    with Engine(plan.budget, journal.folder / "spool") as engine:
+    ledger = Ledger() if options.ignore_checksums else ledger_for(plan.source, plan.adapter)
+    with Engine(plan.budget, journal.folder / "spool", ledger=ledger) as engine:
+        engine.check_members(ledger.local(ledger.pickles))
         run_checks(engine, plan.checks)
         if options.ray is None:
             for file, checked in unfinished:
                 journal.stage_weights(file, checked, engine, meter.advance)
-    if options.ray is not None:
-        from streamconv.publishing.cluster import write_on_cluster
+        else:
+            from streamconv.publishing.cluster import write_on_cluster
 
-        write_on_cluster(options.ray, unfinished, plan.budget, journal, meter.advance)
+            write_on_cluster(options.ray, unfinished, plan.budget, journal, ledger, meter.advance)
+        # What no tile of this run has read: the rest of a storage, and the sources of what an earlier run wrote.
+        engine.check_members(ledger.local(ledger.behind(plan.tensors)))
 
     for read in plan.inputs:
         read.check_unchanged()

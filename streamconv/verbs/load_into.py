@@ -16,10 +16,12 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import TIED
 from streamconv.core.dtypes import BY_NAME, CAST_TARGETS
 from streamconv.core.names import covering, fold
+from streamconv.core.plans import Budget
 from streamconv.core.tensors import Check, Recipe
 from streamconv.core.views import Shape
 from streamconv.engine.casts import can_overflow
 from streamconv.engine.checks import run_checks
+from streamconv.engine.checksums import Ledger
 from streamconv.engine.pool import Engine
 from streamconv.engine.tiles import Patch, Tile, slices, tiles
 from streamconv.engine.worker import Worker
@@ -84,6 +86,8 @@ def load_into(
     _require_fit(report, checkpoint, strict=strict)
 
     budget = make_budget(opened.everything, owners.values(), options)
+    if not options.ignore_checksums:
+        _check_members(Ledger(opened.everything.checksums), owners.values(), budget)
     with tempfile.TemporaryDirectory() as scratch, Engine(budget, Path(scratch, "spool")) as engine:
         run_checks(engine, checks)
         # An overflow must not leave the module half loaded, so the casts that can overflow get a dry run.
@@ -93,6 +97,12 @@ def load_into(
     for file in opened.everything.files:
         file.check_unchanged()
     return report
+
+
+def _check_members(ledger: Ledger, recipes: Iterable[Recipe], budget: Budget) -> None:
+    """Check the CRCs in a pass of their own, so that a damaged source does not leave the module half loaded."""
+    with Engine(budget, spool_path=None, ledger=ledger) as engine:
+        engine.check_members(ledger.local([*ledger.pickles, *ledger.behind(recipes)]))
 
 
 def _state(module: torch.nn.Module, *known: list[str]) -> State:

@@ -3,7 +3,6 @@
 import json
 import os
 import time
-import zlib
 from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
@@ -11,16 +10,17 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.core.checkpoint import Checkpoint, Checksum
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import MODEL, WeightNames, is_index
 from streamconv.core.files import File
 from streamconv.core.names import fold
 from streamconv.core.plans import Plan, SideFile
 from streamconv.core.tensors import Recipe
 from streamconv.engine.checks import run_checks
+from streamconv.engine.checksums import ledger_for
 from streamconv.engine.comparison import WRONG, Statistics, compare, comparing_engine
-from streamconv.engine.worker import Worker
-from streamconv.errors import ConfigError, SourceError, VerificationError
+from streamconv.engine.pool import Engine
+from streamconv.errors import ConfigError, DataError, SourceError, VerificationError
 from streamconv.formats import index, safetensors
 from streamconv.formats.detect import open_checkpoint
 from streamconv.options import Options
@@ -61,9 +61,8 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
     except (SourceError, ConfigError) as error:
         raise VerificationError(error.where, error.cause, WRONG, error.details) from None
     meter, values = Meter(sum(tensor.nbytes for tensor in plan.tensors), progress), dict[str, Statistics]()
-    with comparing_engine(plan.budget, plan.inputs, plain=True) as engine:
-        engine.run(_check_sum, plan.source.checksums)
-        engine.run(_check_sum, plan.adapter.checksums if plan.adapter else [])
+    with comparing_engine(plan.budget, plan.inputs, plain=True, ledger=ledger_for(plan.source, plan.adapter)) as engine:
+        _check_members(engine)
         run_checks(engine, plan.checks)
         for names, planned, stored in sets:
             found = compare(engine, planned, stored.tensors, meter.advance)
@@ -182,12 +181,9 @@ def _compare_side_file(side: SideFile, file: File) -> None:
     raise VerificationError(file, "differs from what the source gives", WRONG, details)
 
 
-def _check_sum(worker: Worker, checksum: Checksum) -> None:
-    crc, end = 0, checksum.offset + checksum.length
-    for offset in range(checksum.offset, end, len(worker.buffer)):
-        block = worker.buffer[: end - offset].data
-        checksum.file.read_into(offset, block)
-        crc = zlib.crc32(block, crc)
-    if crc != checksum.crc32:
-        cause = f"the source itself is damaged: its member {checksum.name} fails its CRC"
-        raise VerificationError(checksum.file, cause, "Fetch the source again, and convert that.")
+def _check_members(engine: Engine) -> None:
+    try:
+        engine.check_members(range(len(engine.ledger.checksums)))
+    except DataError as error:
+        cause = f"the source itself {error.cause}"
+        raise VerificationError(error.where, cause, "Fetch the source again, and convert that.") from None

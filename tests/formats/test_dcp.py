@@ -131,16 +131,6 @@ def test_a_chunk_that_only_resembles_the_others_is_refused():
         streamconv.convert("in", "out")
 
 
-def test_verify_finds_a_flipped_bit_in_any_chunk():
-    save_dcp("in", {"w": torch.ones(4, 3)}, 4)
-    with open("in/__3_0.distcp", "r+b") as file:
-        file.seek(open_checkpoint("in", Options()).tensors["w"].chunks[3].offset)
-        file.write(b"\1")
-    streamconv.convert("in", "out")
-    with refused("__3_0.distcp.*fails its CRC"):
-        streamconv.verify("in", "out")
-
-
 def test_a_remote_folder():
     state = {"a": torch.randn(20, 3), "b": torch.randn(20, 3)}
     save_dcp("in", state, 10)

@@ -14,11 +14,11 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
-from streamconv.publishing.cluster import _write_shard
+from streamconv.publishing.cluster import Shard, _write_shard
 from streamconv.publishing.journal import Journal
 from tests.support import ray_cluster
 from tests.support.adapters import write_adapter
-from tests.support.plain import command, contents
+from tests.support.plain import command, contents, flip
 from tests.support.publishing import UNET, interrupt, journal_folder, pipeline, run, staged
 
 
@@ -63,6 +63,19 @@ def test_an_adapter_merges_to_the_bytes_of_a_local_run(cluster):
     ran = command("convert", "w.safetensors", "out", *options, env=ray_cluster.ENVIRONMENT)
     assert ran.returncode == 0, ran.stderr
     assert contents() == contents("expected")
+
+
+def test_damage_to_a_storage_that_feeds_several_shards_is_found(cluster):
+    flat = torch.randn(3, 1000)
+    torch.save({f"w{n}": flat[n] for n in range(3)}, "w.pt")
+    arguments = ["convert", "w.pt", "out", "--overwrite", "--max-shard-size", "4kB", "--ray", cluster.address]
+    ran = command(*arguments, env=ray_cluster.ENVIRONMENT)
+    assert ran.returncode == 0, ran.stderr
+    sound = contents()
+    flip("w.pt", Path("w.pt").read_bytes().index(flat[1].numpy().tobytes()))
+    ran = command(*arguments, env=ray_cluster.ENVIRONMENT)
+    assert (ran.returncode, contents()) == (1, sound)
+    assert "fails its CRC" in ran.stderr
 
 
 def test_a_lost_worker_and_a_lost_driver_leave_the_bytes_of_a_local_run(cluster):
@@ -130,7 +143,7 @@ def test_a_task_that_is_tried_again_checks_what_the_lost_worker_left():
     journal = Journal(journal_folder())
     for file in plan.files:
         staged(file.name).write_bytes(bytes(file.size))
-        _write_shard(file, plan.budget, journal)
+        _write_shard(Shard(file, []), plan.budget, journal)
         assert staged(file.name).read_bytes() == Path("expected", file.name).read_bytes()
     assert len({journal.spool_path(name) for name in ("a/model.safetensors", "b/model.safetensors")}) == 2
     assert journal.spool_path(UNET).parent == journal.folder

@@ -48,6 +48,14 @@ def refused(pattern, kind=streamconv.StreamconvError):
     assert set(os.listdir()) == before
 
 
+def flip(path, offset, bit=0):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 1 << bit]))
+
+
 def command(*arguments, env=None, **options):
     arguments = [sys.executable, "-m", "streamconv", *map(str, arguments)]
     return subprocess.run(

@@ -9,16 +9,8 @@ from safetensors.torch import save_file
 import streamconv
 from streamconv.engine import transfer
 from streamconv.engine.comparison import Statistics
-from tests.support.plain import command, document, refused, write
+from tests.support.plain import command, document, flip, refused, write
 from tests.support.sources import bare_tokenizer, fused, hf_folder, llmc_gpt2
-
-
-def flip(path, offset, bit=0):
-    with open(path, "r+b") as file:
-        file.seek(offset)
-        byte = file.read(1)[0]
-        file.seek(offset)
-        file.write(bytes([byte ^ 1 << bit]))
 
 
 @pytest.mark.parametrize(
@@ -101,8 +93,8 @@ def test_it_reports_on_the_values():
 def test_a_torch_files_checksums_are_checked():
     chunk = streamconv.inspect(fused()).source.tensors["norm.weight"].chunks[0]
     flip(chunk.file.path, chunk.offset)
-    streamconv.convert("checkpoint", "out")
-    with refused("fails its CRC"):
+    streamconv.convert("checkpoint", "out", ignore_checksums=True)
+    with refused("fails its CRC", streamconv.VerificationError):
         streamconv.verify("checkpoint", "out")
 
 

@@ -110,7 +110,7 @@ class ZipArchive(Archive):
             )
 
     def _member(self, name: str) -> tuple[int, int]:
-        """The offset and length of its data. Its checksum is kept, for `verify`."""
+        """The offset and length of its data. Its checksum is kept, for the engine to check."""
         member = self.members[name]
         if member.compress_type or member.flag_bits & 1:
             cause = f"the member {name} is compressed or encrypted, so it cannot be read in place"
