@@ -23,7 +23,7 @@ from streamconv.formats.subfolders import (
 from streamconv.formats.torch import dcp
 from streamconv.formats.torch.one_rank import OneRankError
 
-_TRAINERS_NAMES = ("consolidated.00.pth", "model.pt", "ckpt.pt")
+_TRAINERS_NAMES = ("consolidated.00.pth", "model.pt", "ckpt.pt", "lit_model.pth")
 CandidateAt = Callable[..., Candidate]
 ReadFile = Callable[[Candidate], Checkpoint]
 

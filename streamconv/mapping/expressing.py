@@ -6,6 +6,8 @@ from msgspec import UNSET
 
 from streamconv.core.config import Config
 from streamconv.errors import LayoutError
+from streamconv.mapping.forms import in_own_form
+from streamconv.mapping.requirements import required_values
 from streamconv.mapping.rules import KeyRule, Layout
 from streamconv.mapping.values import null_turns_it_off
 from streamconv.support.text import set_flags
@@ -17,16 +19,21 @@ def config_document(layout: Layout, config: Config) -> dict[str, Any]:
     document: dict[str, Any] = {}
     for key, rule in layout.keys.items():
         field, value = layout.architecture.fields.get(key), layout.architecture.implied.get(key, config.get(key))
+        if value is not None:
+            document |= dict.fromkeys(rule.written, value)
+        value = in_own_form(rule, value)
         if not rule.key or (value is None and not (field and null_turns_it_off(field, rule))):
             continue
         if rule.when_true is not None:
             value = value is not None
         table = document.setdefault(rule.within, {}) if rule.within else document
+        if rule.preset:  # which would overrule the key
+            table[rule.preset.key] = None
         if table.setdefault(rule.key, value) != value and not (field and field.training_only):
             sharing = " and ".join(key for key, other in layout.keys.items() if other.key == rule.key)
             cause = f"has one key, {rule.key}, for {sharing}, which differ in this model"
             raise LayoutError(layout.name, cause, "Choose another target, or give each a key in a copy of the layout.")
-    document |= dict.fromkeys(sorted(layout.flags), False)
+    document |= dict.fromkeys(sorted(layout.flags), False) | required_values(layout, config)
     return document | {rule.optional: True for rule in layout.rules if isinstance(rule.optional, str)}
 
 
@@ -51,6 +58,8 @@ def _fixed_value(layout: Layout, config: Config, key: str) -> Any:
         return rule.when_true
     if rule.start and config[key] and config[key].keys() != rule.start.keys():  # another kind of table
         return None
+    if in_own_form(rule, config[key]) is UNSET:
+        return None
     if rule.key:
         return UNSET
     if rule.default is not UNSET:
@@ -62,6 +71,10 @@ def require_expressible(layout: Layout, config: Config) -> None:
     fields = layout.architecture.fields
     fixed = [key for key, rule in layout.keys.items() if rule.default is not UNSET and not rule.key and key in fields]
     config.require(*(key for key in fixed if fields[key].computes))
+    for key, rule in layout.keys.items():
+        if rule.leading and in_own_form(rule, config.get(key)) is UNSET:
+            cause = f"{layout.name} cannot express {config.describe(key)}, as its {rule.key} counts the first layers"
+            raise LayoutError(config.where, cause, "Choose another target.")
     if changes := inexpressible(layout, config):
         details = [f"{config.describe(key)}, but {layout.name} fixes it at {value}" for key, value in changes.items()]
         advice = "Choose another target."

@@ -4,13 +4,26 @@ from itertools import combinations
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
 from streamconv.architectures import ARCHITECTURES, members
 from streamconv.architectures.tables import HEAD, Architecture, Count, Field
 from streamconv.core.names import Template
 from streamconv.errors import LayoutError
-from streamconv.mapping.rules import FOLDER, PIECE, Dialect, KeyRule, Layout, Marks, Piece, Renaming, Rule, RuleFile
+from streamconv.mapping.rules import (
+    FOLDER,
+    PIECE,
+    Dialect,
+    KeyRule,
+    Layout,
+    Marks,
+    Piece,
+    Renaming,
+    Requirement,
+    Rule,
+    RuleFile,
+)
 from streamconv.storage.documents import parse_toml
 from streamconv.support import limits
 from streamconv.support.text import suggestion
@@ -25,6 +38,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     architecture: str | None = None
     format: Literal["safetensors", "llmc"] = "safetensors"
     config_file: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*\.(json|yaml|yml)\Z")] = "config.json"
+    ignores_config_json: bool = False
     optional_prefix: str = ""
     drop: tuple[str, ...] = ()
     zeros: tuple[str, ...] = ()
@@ -32,6 +46,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     ignore: tuple[str, ...] = ()
     known_by: Any = None
     config: dict[str, Any] = {}
+    requires: dict[str, Any] = {}
     dialects: list[Any] = []
     tensors: dict[str, Any] = {}
 
@@ -80,8 +95,10 @@ def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Ren
         **asdict(file),
         architecture=architecture,
         keys={key: _key_rule(name, architecture, key, entry) for key, entry in document.config.items()},
+        requires={key: _requirement(name, architecture, key, entry) for key, entry in document.requires.items()},
         dialects=tuple(_dialect(name, architecture, entry) for entry in document.dialects),
         config_file=document.config_file,
+        ignores_config_json=document.ignores_config_json,
         format=document.format,
         optional_prefix=document.optional_prefix,
         zeros=tuple(map(Template, document.zeros)),
@@ -178,7 +195,27 @@ def _require_key(name: str, architecture: Architecture, where: str, key: str) ->
 
 def _key_rule(name: str, architecture: Architecture, key: str, entry: Any) -> KeyRule:
     _require_key(name, architecture, "[config]", key)
-    return _convert(_as_table(entry, "key"), KeyRule, name, f"[config] `{key}`")
+    rule = _convert(_as_table(entry, "key"), KeyRule, name, f"[config] `{key}`")
+    if rule.forms and key != "rope_scaling":
+        raise LayoutError(name, f"[config] `{key}` has `forms`, but is no table", _SEE_DOCS)
+    if rule.leading and key != "mlp_only_layers":
+        raise LayoutError(name, f"[config] `{key}` has `leading`, but is no list of layers", _SEE_DOCS)
+    return rule
+
+
+def _requirement(name: str, architecture: Architecture, key: str, entry: Any) -> Requirement:
+    where = f"[requires] `{key}`"
+    requirement = _convert(entry if isinstance(entry, dict) else {"value": entry}, Requirement, name, where)
+    if requirement.value is UNSET and (not requirement.never or requirement.default is not UNSET):
+        raise LayoutError(name, f"{where} needs a `value`", _SEE_DOCS)
+    if bool(requirement.if_has) == (requirement.then is UNSET):
+        raise LayoutError(name, f"{where} needs both `if_has` and `then`, or neither", _SEE_DOCS)
+    known = [weight for member in members(architecture) for weight in member.weights]
+    for weight in requirement.if_has:
+        if weight not in known:
+            advice = suggestion(weight, known) + "`if_has` takes Hugging Face's names."
+            raise LayoutError(name, f"{where} names {weight}, which {architecture.name} lacks", advice)
+    return requirement
 
 
 def _dialect(name: str, architecture: Architecture, entry: Any) -> Dialect:
@@ -244,8 +281,9 @@ def _check_pieces(layout: Layout, rule: Rule) -> None:
 
 
 def _renaming(document: _Document, file: RuleFile) -> Renaming:
-    if document.config or document.dialects or document.zeros or document.format != FOLDER:
-        raise LayoutError(file.name, "`config`, `dialects`, `zeros` and `format` need an `architecture`", _SEE_DOCS)
+    if document.config or document.requires or document.dialects or document.zeros or document.format != FOLDER:
+        cause = "`config`, `requires`, `dialects`, `zeros` and `format` need an `architecture`"
+        raise LayoutError(file.name, cause, _SEE_DOCS)
     renaming = Renaming(**asdict(file))
     for rule in file.all_rules:
         plain = len(rule.pieces) == 1 and rule.pieces[0] == Piece(rule.pieces[0].name)

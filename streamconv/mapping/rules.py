@@ -64,6 +64,20 @@ class Rule(Struct, frozen=True):
         return any(piece.name.text == name for piece in self.pieces)
 
 
+class Form(Struct, frozen=True, forbid_unknown_fields=True):
+    """One kind of table that a layout's key may hold."""
+
+    entries: dict[str, str]  # Hugging Face's name for each, and the layout's
+    implies: dict[str, Any] = {}  # Hugging Face's other entries
+
+
+class Preset(Struct, frozen=True, forbid_unknown_fields=True):
+    """A key that names one of the trainer's own sizes of model, and what each of them has."""
+
+    key: str
+    values: dict[str, Any]
+
+
 class KeyRule(Struct, frozen=True, forbid_unknown_fields=True):
     """How a layout's config spells one of Hugging Face's keys."""
 
@@ -77,6 +91,22 @@ class KeyRule(Struct, frozen=True, forbid_unknown_fields=True):
     ask: str | None = None  # the value has no default, and this is what the user is told of it
     start: dict[str, Any] | None = None  # the table that --set KEY.ENTRY changes, where no config gives one
     from_tokenizer: bool = False  # where no config gives the vocabulary's size, a given tokenizer does
+    written: tuple[str, ...] = ()  # written too but never read, even if one has Hugging Face's name
+    none: Any = UNSET  # the value that stands for no value, beside null
+    forms: tuple[Form, ...] = ()  # the tables that the key may hold
+    leading: bool = False  # the key counts the first layers, where Hugging Face's lists them
+    preset: Preset | None = None  # what gives the value when the key does not
+
+
+class Requirement(Struct, frozen=True, forbid_unknown_fields=True):
+    """What one of a layout's own keys must be, for its code to compute the architecture."""
+
+    value: Any = UNSET
+    default: Any = UNSET  # what its code assumes, where that is another value
+    if_has: tuple[str, ...] = ()  # Hugging Face's weights, with which it must be `then` instead
+    then: Any = UNSET
+    also: tuple[Any, ...] = ()  # other values that will do
+    never: tuple[str, ...] = ()  # patterns of values that will not
 
 
 class Marks(Struct, frozen=True, forbid_unknown_fields=True):
@@ -84,6 +114,7 @@ class Marks(Struct, frozen=True, forbid_unknown_fields=True):
 
     has: tuple[str, ...] = ()  # keys of its config
     lacks: tuple[str, ...] = ()
+    saved: bool = False  # it has those keys in the checkpoint itself
     file: str | None = None  # in its folder
     no_file: str | None = None
 
@@ -122,8 +153,10 @@ class Layout(RuleFile, frozen=True, kw_only=True):
 
     architecture: Architecture
     keys: dict[str, KeyRule]
+    requires: dict[str, Requirement]
     dialects: tuple[Dialect, ...]
     config_file: str
+    ignores_config_json: bool  # one that lies beside its `config_file` is another model's
     format: str
     optional_prefix: str
     zeros: tuple[Template, ...]
@@ -168,7 +201,7 @@ class Layout(RuleFile, frozen=True, kw_only=True):
             for key, rule in self.keys.items()
         )
         is_its_folder = self.format == FOLDER and self.config_file == CONFIG
-        return is_its_folder and not self.flags and all(same) and all(plain)
+        return is_its_folder and not self.flags and not self.requires and all(same) and all(plain)
 
     def weight(self, piece: Piece) -> Weight:
         return self.architecture.weights[piece.name.text]

@@ -10,12 +10,15 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any, NamedTuple
 
+from msgspec import UNSET
+
 from streamconv.architectures import members
 from streamconv.architectures.tables import Activation, activation_name
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import Basis, Config
 from streamconv.errors import ConfigError
 from streamconv.mapping.relatives import lost_values
+from streamconv.mapping.requirements import unmet_requirements
 from streamconv.mapping.rules import Layout
 from streamconv.mapping.values import SECTIONS, Statements, as_number
 
@@ -69,6 +72,7 @@ class UnreadKey(NamedTuple):
     path: str
     value: Any
     means: str | None  # the Hugging Face key that it seems to stand for
+    needed: Any = UNSET  # the value that the layout requires of it
 
     def __str__(self) -> str:
         shown = f" = {self.value}" if isinstance(self.value, str | int | float) else ""
@@ -124,6 +128,17 @@ def known_to_compute(sources: Sequence[ConfigSource], ignored: Collection[str]) 
     ]
 
 
+def ruling_out(
+    layout: Layout, weights: Collection[str], statements: Statements, ignored: Collection[str]
+) -> list[UnreadKey]:
+    """The keys that lack the value which the layout requires, of a source with these kinds of weight."""
+    return [
+        UnreadKey(unmet.origin, unmet.key, str(unmet.value), means=None, needed=unmet.needed)
+        for unmet in unmet_requirements(layout, weights, statements)
+        if not any(fnmatchcase(unmet.key, pattern) for pattern in ignored)
+    ]
+
+
 def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey]) -> None:
     if not unread:
         return
@@ -132,9 +147,13 @@ def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey])
         hint = f": if that is the model's {key.means}, give --set {key.means}=VALUE" if key.means else ""
         if key.value is True and _NORMS_MINUS_ONE.search(_snake_case(key.path)):
             hint = ": if norms are stored minus one, give their rules `minus_one` in a copy of the layout"
+        if key.needed is not UNSET:
+            hint = f": it must be {key.needed}"
         details.append(f"{key}{hint}")
     flags = " ".join(dict.fromkeys(f"--ignore-key {key.path}" for key in unread))
     cause = f"its config sets keys that the {layout.name} layout does not read, and that may change what it computes:"
+    if all(key.path in layout.requires for key in unread):
+        cause = f"its config has values with which {layout.name} computes another kind of model:"
     advice = (
         f"Without them it would be another {layout.architecture.model_class}. --from none writes plain tensors. "
         f"Only if the model's code makes no use of them, give {flags}"
@@ -144,10 +163,11 @@ def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey])
 
 def _read_keys(layout: Layout, config: Config) -> set[str]:
     architecture = layout.architecture
-    read = {*architecture.fields, *architecture.derived, *layout.flags}
+    read = {*architecture.fields, *architecture.derived, *layout.flags, *layout.requires}
     read.update(rule.optional for rule in layout.rules if isinstance(rule.optional, str))
     for key, rule in layout.keys.items():
         read.update(filter(None, (f"{rule.within}.{rule.key}" if rule.within else rule.key, *rule.also)))
+        read.update(rule.written)
         if config.get(key):
             read.update(spelling for spellings in rule.entries.values() for spelling in spellings)
     return read

@@ -11,6 +11,7 @@ from streamconv.architectures.tables import Count, Field
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import Basis, Config, Value, as_set
 from streamconv.errors import ConfigError
+from streamconv.mapping.forms import in_hf_form
 from streamconv.mapping.overrides import overridden
 from streamconv.mapping.rules import Dialect, KeyRule, Layout
 
@@ -34,7 +35,8 @@ def read_config(where: object, layout: Layout, statements: Statements) -> Config
     hints = {key: rule.ask for key, rule in layout.keys.items() if rule.ask and key in fields}
     config = Config(str(where), entries, spellings, hints)
     starts = {key: rule.start for key, rule in layout.keys.items() if rule.start and config.get(key) is None}
-    rest = {path: value for path, value in overrides.items() if path not in fields and path not in layout.flags}
+    taken = {*fields, *layout.flags, *layout.requires}
+    rest = {path: value for path, value in overrides.items() if path not in taken}
     changed = architecture.normalised(overridden(config.values | starts, rest, fields))
     return config.with_values(
         {key: _as_set(key, value, fields[key]) for key, value in changed.items() if key in fields}
@@ -50,7 +52,7 @@ def read_values(where: object, layout: Layout, statements: Statements, fields: M
         layout=layout,
         dialect=_dialect(layout, statements),
         has_config=any(own_keys & section.values.keys() for section in sections),
-        from_transformers=any(section.values.get("model_type") == architecture.name for section in sections),
+        from_transformers=is_from_transformers(layout, sections),
     )
     overrides = architecture.normalised({key: value for key, value in statements.overrides.items() if key in fields})
     entries = {}
@@ -64,6 +66,10 @@ def read_values(where: object, layout: Layout, statements: Statements, fields: M
         if entry := stated or defaults.value(key, field):
             entries[key] = entry
     return entries
+
+
+def is_from_transformers(layout: Layout, sections: Sequence[ConfigSource]) -> bool:
+    return any(section.values.get("model_type") == layout.architecture.name for section in sections)
 
 
 def _as_set(key: str, value: Any, field: Field) -> Value:
@@ -159,7 +165,10 @@ def sections_of(sources: Sequence[ConfigSource]) -> Iterator[ConfigSource]:
 def _stated(key: str, field: Field, rule: KeyRule, sections: list[ConfigSource]) -> Iterator[Value]:
     for section in sections:
         own_table = section.values.get(rule.within) if rule.within else section.values
-        for table, spelling in [(own_table, rule.key), *((section.values, other) for other in (*rule.also, key))]:
+        others = list(rule.also)
+        if key not in rule.written or "model_type" in section.values:
+            others.append(key)
+        for table, spelling in [(own_table, rule.key), *((section.values, other) for other in others)]:
             if not spelling or not isinstance(table, dict) or spelling not in table:
                 continue
             records_none = section.binding and field.usual is None
@@ -169,12 +178,18 @@ def _stated(key: str, field: Field, rule: KeyRule, sections: list[ConfigSource])
             usual_origin = section.origin if spelling == key else f"{section.origin}, {spelling}"
             origin = section.origins.get(spelling, usual_origin)
             basis = Basis.ASSUMED if spelling in section.assumed else Basis.READ
+            if spelling == rule.key and (value := in_hf_form(rule, value)) is UNSET:
+                cause = f"{spelling} = {table[spelling]} has no counterpart in transformers' {key}"
+                raise ConfigError(section.origin, cause, "--from none writes plain tensors.")
             if rule.when_true is None or spelling != rule.key:
                 yield Value(checked(key, value, field.type, origin), origin, basis)
             elif checked(spelling, value, bool, origin):
                 yield _table_of_a_flag(key, field, rule, section, origin)
             else:
                 yield Value(None, origin, basis)
+        if rule.preset and (name := str(section.values.get(rule.preset.key))) in rule.preset.values:
+            origin = f"{section.origin}, {rule.preset.key} {name}"
+            yield Value(checked(key, rule.preset.values[name], field.type, origin), origin)
 
 
 def null_turns_it_off(field: Field, rule: KeyRule) -> bool:
@@ -186,7 +201,7 @@ def null_turns_it_off(field: Field, rule: KeyRule) -> bool:
 def _is_unset(value: Any, field: Field, rule: KeyRule) -> bool:
     if value is None:
         return not null_turns_it_off(field, rule)
-    return field.type is Count and value in (-1, "-1")
+    return value == rule.none or (field.type is Count and value in (-1, "-1"))
 
 
 def _table_of_a_flag(key: str, field: Field, rule: KeyRule, section: ConfigSource, origin: str) -> Value:

@@ -10,6 +10,8 @@ from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.file_names import ADAPTER, CONFIG, MANIFEST, library_weights
 from streamconv.core.files import File
 from streamconv.errors import ConfigError
+from streamconv.mapping import finding
+from streamconv.mapping.matching import resembling
 from streamconv.mapping.rules import Layout
 from streamconv.mapping.unread import may_compute
 from streamconv.model.manifest import Manifest, parse_manifest
@@ -65,7 +67,7 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
         given = replace(_read(files[-1]), beside=False)
     elif options.config_values is not None:
         given = ConfigSource("the given config", options.config_values)
-    elif not (weights and weights.stem == ADAPTER) and (file := beside(checkpoint, CONFIG)):  # that is its base's
+    elif (file := beside(checkpoint, CONFIG)) and not _has_anothers_json(checkpoint, options):
         files.append(file)
         json = _read(file)
     if weights and not checkpoint.layout and (file := checkpoint.folder.find(MANIFEST)):
@@ -91,6 +93,16 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
         files=files,
         notes=notes,
     )
+
+
+def _has_anothers_json(checkpoint: Checkpoint, options: Options) -> bool:
+    """Whether the config.json beside it is another model's: an adapter's base's, or one that its trainer copies in."""
+    if weights := library_weights(checkpoint.place.name):
+        return weights.stem == ADAPTER
+    named = [] if options.from_ in (None, finding.NO_LAYOUT) else finding.load(str(options.from_))
+    layouts = named if isinstance(named, list) and named else finding.builtins()
+    copying = [layout for layout in layouts if layout.ignores_config_json and beside(checkpoint, layout.config_file)]
+    return bool(copying and resembling(copying, {name: tensor.shape for name, tensor in checkpoint.tensors.items()}))
 
 
 def _read(file: File) -> ConfigSource:

@@ -15,7 +15,7 @@ from streamconv.mapping.matching import Match
 from streamconv.mapping.overrides import overridden
 from streamconv.mapping.reading import read
 from streamconv.mapping.rules import Layout
-from streamconv.mapping.unread import known_to_compute, require_all_read, unread_keys
+from streamconv.mapping.unread import known_to_compute, require_all_read, ruling_out, unread_keys
 from streamconv.mapping.values import Statements, keys_in, read_config
 from streamconv.model.advice import for_mismatch
 from streamconv.model.kinds import KnownModel
@@ -28,10 +28,15 @@ def known_model(source: Source, found: Match) -> KnownModel:
     source.refuse_if_quantized()
     layout = found.layout
     statements, document, files = _statements(source, layout)
+    ignored = source.options.ignore_key
+    weights = {piece.name.text for rule in found.used_rules for piece in rule.pieces}
+    unmet = ruling_out(layout, weights, statements, ignored)
     reading = read(source.where, found, source.tensors, source.unreadable, statements)
     report = source.report.then(reading.report)
     if report.problems():  # a setting that rules the class out explains them best
-        require_all_read(source.where, layout, known_to_compute(statements.sources, source.options.ignore_key))
+        set_anyway = unread_keys(source.where, layout, reading.config, statements, ignored) if layout.requires else []
+        unsupported = [key for key in set_anyway if key.path in layout.unsupported]
+        require_all_read(source.where, layout, unmet + unsupported + known_to_compute(statements.sources, ignored))
     advice = for_mismatch(report, layout.architecture.model_class, source.checkpoint)
     report.require_clean(source.where, f"does not fit the {layout.name} layout:", advice)
     return KnownModel(
@@ -43,7 +48,7 @@ def known_model(source: Source, found: Match) -> KnownModel:
         notes=_doubts(source, layout) + _turned_off(reading.config, statements) + _unstated(found, statements),
         layout=layout,
         document=document,
-        unread=unread_keys(source.where, layout, reading.config, statements, source.options.ignore_key),
+        unread=unmet + unread_keys(source.where, layout, reading.config, statements, ignored),
         config_files=files,
     )
 
@@ -103,7 +108,7 @@ def _statements(source: Source, layout: Layout) -> tuple[Statements, dict[str, A
     overrides, document, original = source.options.set, source.document, source.configs.class_config
     if document is not None and original is not None:
         # That config may have keys, and so overrides, beyond the architecture's.
-        own = {*layout.architecture.fields, *layout.flags}
+        own = {*layout.architecture.fields, *layout.flags, *layout.requires}
         others = {path: value for path, value in overrides.items() if path.partition(".")[0] not in own}
         overrides = {path: value for path, value in overrides.items() if path not in others}
         document = with_overrides(document, others, layout.architecture)

@@ -1,0 +1,36 @@
+"""A value as a layout's key spells it, where that is not as Hugging Face does: tables' entries, and lists of layers."""
+
+from typing import Any
+
+from msgspec import UNSET
+
+from streamconv.mapping.rules import KeyRule
+from streamconv.support import limits
+
+
+def in_hf_form(rule: KeyRule, value: Any) -> Any:
+    """The value of the layout's key, as Hugging Face's key has it. UNSET if it has no such form."""
+    if rule.leading:
+        return list(range(value)) if isinstance(value, int) and value <= limits.LAYERS else UNSET
+    if not rule.forms:
+        return value
+    if not value:
+        return None
+    for form in rule.forms:
+        if isinstance(value, dict) and value.keys() == set(form.entries.values()):
+            return form.implies | {entry: value[own] for entry, own in form.entries.items()}
+    return UNSET
+
+
+def in_own_form(rule: KeyRule, value: Any) -> Any:
+    """The reverse. None stands for a key that is left out."""
+    if value is None:
+        return None
+    if rule.leading:
+        return (len(value) or None) if value == list(range(len(value))) else UNSET
+    if not rule.forms:
+        return value
+    for form in rule.forms:
+        if value.keys() == {*form.implies, *form.entries} and value | form.implies == value:
+            return {own: value[entry] for entry, own in form.entries.items()}
+    return UNSET
