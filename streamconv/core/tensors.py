@@ -192,7 +192,7 @@ def main_dtype(tensors: Iterable[Tensor | Recipe]) -> DType:
 class Check(Struct, frozen=True):
     """What the plan assumes about values, tested before anything is written."""
 
-    relation: Literal["zero", "equal", "rounded"]  # rounded: `tensor` is `other`, rounded up or down
+    relation: Literal["zero", "finite", "equal", "rounded"]  # rounded: `tensor` is `other`, rounded up or down
     tensor: Recipe
     other: Recipe | None
     cause: str

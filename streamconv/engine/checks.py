@@ -1,4 +1,4 @@
-"""Test what a plan assumes about values: that copies are equal, placeholders zero, and roundings near."""
+"""Test what a plan assumes about values: that copies are equal, placeholders zero, factors finite, roundings near."""
 
 from collections.abc import Iterable
 from math import prod
@@ -51,6 +51,8 @@ def _failures(check: Check, ours: Array, theirs: Array) -> Array:
     """Which elements break the relation. They come as unsigned integers, so equal means the same bits."""
     if check.relation == "zero":
         return np.asarray((ours << 1) != 0)  # of either sign
+    if check.relation == "finite":  # of float32
+        return np.asarray(~np.isfinite(ours.view(np.float32)))
     if check.relation == "rounded" and check.tensor.dtype == BF16:
         # llm.c rounds at random, to the bfloat16 just below or just above.
         return np.asarray(((ours >> 16) - (theirs >> 16) > 1) & np.isfinite(theirs.view(np.float32)))

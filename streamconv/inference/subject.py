@@ -22,6 +22,7 @@ from streamconv.model.kinds import KnownModel
 from streamconv.model.opening import Opened
 from streamconv.model.resolve import Purpose, resolve
 from streamconv.options import Options
+from streamconv.planning.adapter_files import brought_by_adapter
 from streamconv.planning.hf_configs import with_token_ids
 from streamconv.planning.side_files import tokenizer_spec
 from streamconv.planning.vocabulary import without_padding
@@ -95,6 +96,7 @@ class Subject:
         model, source = self.model, self.model.source
         folder = source.checkpoint.folder_with(*VOCABULARIES)
         spec = tokenizer_spec(model)
+        brought = brought_by_adapter(model, has_tokenizer=spec is not None)
         if spec is None and model.document and model.layout.is_hf and any(map(folder.has, VOCABULARIES)):
             spec = folder  # transformers would take it, whatever its size
         tokenizer = choose_tokenizer(
@@ -114,7 +116,7 @@ class Subject:
         self.notes += tokenizer.notes
         config = with_token_ids(model.config, tokenizer)
         ids = {key: [*as_ids(config.get(key))] for key in TOKEN_IDS}
-        if generation := beside(source.checkpoint, GENERATION_CONFIG):
+        if generation := brought.files.get(GENERATION_CONFIG) or beside(source.checkpoint, GENERATION_CONFIG):
             ids["eos_token_id"] += as_ids(read_document(generation).get("eos_token_id"))
         return ModelsTokenizer(tokenizer.origin, tokenizer.runnable, tokenizer.memory, ids)
 

@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple
 
 from streamconv.core.config import as_ids
-from streamconv.core.file_names import GENERATION_CONFIG
-from streamconv.core.files import File
+from streamconv.core.file_names import CONFIG, GENERATION_CONFIG
+from streamconv.core.files import File, Place
+from streamconv.errors import ConfigError
 from streamconv.model.kinds import Model
 from streamconv.planning.companions import PROCESSORS
 from streamconv.storage.documents import read_document
@@ -19,6 +20,7 @@ _PARTS = {
     "video_processor": "video_preprocessor_config.json",
 }
 _STOPS = "eos_token_id"
+_RESIZED = "The adapter resized the vocabulary, but has no tokenizer beside it. Give its own as --tokenizer."
 
 
 class Brought(NamedTuple):
@@ -36,7 +38,9 @@ def brought_by_adapter(model: Model, *, has_tokenizer: bool) -> Brought:
     notes = []
     if not has_tokenizer:
         names += [_TEMPLATE, _PROCESSORS_TEMPLATE]
-        notes += _without_a_tokenizer(model)
+        _require_none_above(folder, model.source.checkpoint.folder_with(*VOCABULARIES))
+        if model.merge.resizes:
+            notes.append(_RESIZED)
     is_the_sources = str(folder) == str(model.source.checkpoint.folder)
     files = {name: (folder / name).open() for name in names if not is_the_sources and folder.has(name)}
     if files:
@@ -53,13 +57,11 @@ def with_old_stops(document: dict[str, Any], old: dict[str, Any]) -> dict[str, A
     return document if stops == as_ids(document.get(_STOPS)) else document | {_STOPS: stops}
 
 
-def _without_a_tokenizer(model: Model) -> list[str]:
-    """PEFT saves a named adapter in a subfolder, but the folder above may as well be another model's."""
-    assert model.merge is not None
-    folder, source = model.merge.adapter.checkpoint.folder, model.source.checkpoint.folder_with(*VOCABULARIES)
-    above = folder.parent
-    if isinstance(above, LocalPlace) and str(above) != str(source) and any(map(above.has, VOCABULARIES)):
-        return [f"The tokenizer above the adapter was not taken. If it is the adapter's, give --tokenizer {above}"]
-    if model.merge.resizes:
-        return ["The adapter resized the vocabulary, but has no tokenizer beside it. Give its own as --tokenizer."]
-    return []
+def _require_none_above(adapter: Place, own_tokenizers: Place) -> None:
+    """PEFT saves a named adapter in a subfolder, so a tokenizer above it may be its own, unless a model lies there."""
+    above = adapter.parent
+    if not isinstance(above, LocalPlace) or str(above) == str(own_tokenizers) or above.has(CONFIG):
+        return
+    if any(map(above.has, VOCABULARIES)):
+        advice = f"Give --tokenizer {above} if the adapter was trained with it, and else the base's tokenizer."
+        raise ConfigError(adapter, "has no tokenizer beside it, but one lies in the folder above", advice)

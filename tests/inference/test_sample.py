@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 import streamconv
 from streamconv.inference.texts import PARAGRAPH
+from tests.support.adapters import write_adapter
 from tests.support.outputs import tensors
 from tests.support.plain import command, refused, write
 from tests.support.sampling import letters_tokenizer
@@ -71,6 +72,12 @@ def test_writing_stops_at_any_of_the_generation_configs_ends():
     stop = letters_tokenizer("t.json").token_to_id(whole[end])
     write("hf/generation_config.json", {"eos_token_id": [2, stop]})
     assert streamconv.sample("hf", PROMPT).continuation == whole[: end + 1]
+    # An adapter's generation config takes the place of the base's. This adapter adds nothing to the weights.
+    height, width = tensors("hf")["model.layers.0.mlp.up_proj.weight"].shape
+    factors = {"lora_A.weight": torch.ones(8, width), "lora_B.weight": torch.zeros(height, 8)}
+    write_adapter({f"model.layers.0.mlp.up_proj.{name}": factor for name, factor in factors.items()})
+    write("adapter/generation_config.json", {"eos_token_id": 2})
+    assert streamconv.sample("hf", PROMPT, lora="adapter").continuation == whole
 
 
 def test_a_large_model_writes_fewer_tokens_by_default(monkeypatch):

@@ -164,10 +164,12 @@ def test_settings_beside_the_adapter_replace_the_bases(expected):
     assert document("out/processor_config.json")["size"] == document("out/generation_config.json")["max_length"] == 2
 
 
-def test_a_tokenizer_above_a_named_adapter_is_pointed_out(expected):
+def test_a_tokenizer_above_a_named_adapter_is_asked_about(expected):
     shutil.move("adapter", "saved/policy")
     sources.bare_tokenizer("saved/tokenizer.json")
-    assert any("--tokenizer saved" in note for note in streamconv.plan("base", lora="saved/policy").notes)
+    with refused("--tokenizer saved"):
+        streamconv.plan("base", lora="saved/policy")
+    assert "tokenizer.json" in streamconv.plan("base", lora="saved/policy", tokenizer="saved").names
     with refused("holds no adapter itself.*policy"):
         streamconv.plan("base", lora="saved")
 

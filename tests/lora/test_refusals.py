@@ -145,3 +145,20 @@ def test_what_is_no_adapter_or_no_base():
     write("pipeline/model_index.json", {"text_encoder": ["transformers", "MistralForCausalLM"]})
     os.rename("base", "pipeline/text_encoder")
     assert_refused("--lora applies to one model", source="pipeline")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("factor", "value"), [("lora_A", "nan"), ("lora_B", "-inf")])
+def test_an_adapter_whose_training_diverged(factor, value, dtype):
+    def spoiled(tensors):
+        tensors[f"{Q}.{factor}.weight"][2, 1] = float(value)
+        return {key: tensor.to(dtype) for key, tensor in tensors.items()}
+
+    rewrite_tensors(spoiled)
+    assert_refused(rf"{factor}.weight at \[2, 1\] is NaN or infinite.*earlier step")
+
+
+def test_an_adapter_that_has_lost_a_layer():
+    rewrite_tensors(lambda tensors: {key: tensor for key, tensor in tensors.items() if "layers.0." not in key})
+    assert_refused("is incomplete.*model.layers.0.self_attn.q_proj.*--ignore-key target_modules")
+    assert "merged into 1 tensor" in streamconv.plan("base", lora="adapter", ignore_key="target_modules").result[1]

@@ -9,22 +9,28 @@ from streamconv.model.lora.adapter import Adapter
 from streamconv.model.lora.base import Base
 from streamconv.model.lora.edits import Edit
 
+_TARGETS = "target_modules"
 _LAYER = re.compile(r"(.*?)\.([0-9]{1,9})\.")
 
 
-def check_coverage(base: Base, adapter: Adapter, edits: dict[str, Edit]) -> list[str]:
-    """Refuse a base that goes on past the adapter's last layer, as GPT-2 does past distilgpt2's. Note other gaps."""
+def require_coverage(base: Base, adapter: Adapter, edits: dict[str, Edit]) -> None:
+    """Refuse an adapter that lacks some of its targets. It is another base's, as distilgpt2's is, or has lost them."""
+    if _TARGETS in base.model.source.options.ignore_key:
+        return
     adapted = [name for name, edit in edits.items() if edit.product]
     passed = _passed_over(base, adapter, edits, adapted)
+    if not passed:
+        return
     last: dict[str, int] = {}
     for stack, layer in map(_layer_of, adapted):
         last[stack] = max(layer, last.get(stack, 0))
-    places = {name: _layer_of(name) for name in passed}
-    if beyond := [name for name, (stack, layer) in places.items() if stack in last and layer > last[stack]]:
-        cause = f"is for a model with fewer layers than {base.model.source.where}. It targets these, and lacks them:"
-        advice = "Name its own base. If it is meant for only some layers, give its config `layers_to_transform`."
-        raise MismatchError(adapter.checkpoint.place, cause, advice, fold((name, "") for name in beyond))
-    return [f"The adapter targets these, and has nothing for them: {line}" for line in fold((n, "") for n in passed)]
+    if all(layer > last.get(stack, layer) for stack, layer in map(_layer_of, passed)):
+        cause = f"is for a model with fewer layers than {base.model.source.where}"
+    else:
+        cause = f"is incomplete, or is for another model than {base.model.source.where}"
+    advice = f"Name its own base. If they were left out on purpose, give --ignore-key {_TARGETS}"
+    lines = fold((name, "") for name in passed)
+    raise MismatchError(adapter.checkpoint.place, f"{cause}. It targets these, and lacks them:", advice, lines)
 
 
 def _passed_over(base: Base, adapter: Adapter, edits: dict[str, Edit], adapted: list[str]) -> list[str]:

@@ -33,8 +33,12 @@ class Factors(Struct, frozen=True, kw_only=True):
     magnitudes: Recipe | None
 
     @property
+    def tensors(self) -> list[Recipe]:
+        return [recipe for recipe in (self.a, self.b, self.bias, self.magnitudes) if recipe]
+
+    @property
     def keys(self) -> list[str]:
-        return [recipe.name for recipe in (self.a, self.b, self.bias, self.magnitudes) if recipe]
+        return [recipe.name for recipe in self.tensors]
 
 
 class Saved(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.core.config import TIED, Basis, Value, as_set
+from streamconv.core.dtypes import F32
 from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Recipe
 from streamconv.errors import ConfigError, MismatchError, SourceError
@@ -14,7 +15,7 @@ from streamconv.model.libraries import Loader
 from streamconv.model.lora import heads, tying, vocabulary
 from streamconv.model.lora.adapter import Adapter
 from streamconv.model.lora.base import VOCABULARY, Base, is_in_a_layer
-from streamconv.model.lora.coverage import check_coverage
+from streamconv.model.lora.coverage import require_coverage
 from streamconv.model.lora.edits import Edit, edited, edited_shares
 from streamconv.model.lora.fitting import Fitting
 from streamconv.options import Options
@@ -52,6 +53,7 @@ def _merged(model: Model, adapter: Adapter, settings: dict[str, Any], *, convert
         advice = _advice(base, adapter, report)
         report.require_clean(adapter.checkpoint.place, f"does not fit {model.source.where}:", advice)
     tying.require_ties_known(base, fitting.edits, adapter)
+    require_coverage(base, adapter, fitting.edits)
 
     trained_untied = settings.get(TIED) is False
     edits, checks, parted = tying.settle(base, fitting.edits, adapter.settings, trained_untied=trained_untied)
@@ -70,7 +72,7 @@ def _merged(model: Model, adapter: Adapter, settings: dict[str, Any], *, convert
         model,
         tensors=_with_whole_names(base, tensors),
         report=model.report.then(report),
-        checks=[*model.checks, *checks],
+        checks=[*model.checks, *_all_finite(adapter), *checks],
         notes=[*model.notes, *notes],
         merge=Merge(adapter=adapter, changed=len(fitting.edits), resizes=bool(sizes)),
     )
@@ -144,6 +146,13 @@ def _still_equal(base: Base, name: str, edits: dict[str, Edit], adapter: Adapter
     return Check("equal", copy, original, cause=cause, advice=advice)
 
 
+def _all_finite(adapter: Adapter) -> list[Check]:
+    """One NaN in a factor would spread over a whole row or column of the base's weight."""
+    cause, advice = "is NaN or infinite", "Its training diverged. Give --lora an earlier step."
+    tensors = (tensor for factors in adapter.contents.factors for tensor in factors.tensors)
+    return [Check("finite", replace(tensor, dtype=F32), None, cause, advice) for tensor in tensors]
+
+
 def _with_whole_names(base: Base, tensors: dict[str, Recipe]) -> dict[str, Recipe]:
     """A head that is added needs the base model's prefix on the other names, or transformers 4 passes over it."""
     prefix, before = base.placing.lacking_prefix, base.model.tensors
@@ -181,4 +190,4 @@ def _notes(base: Base, adapter: Adapter, edits: dict[str, Edit]) -> list[str]:
     biases = (name.removesuffix("weight") + "bias" for name, edit in edits.items() if edit.product)
     if adapter.settings.bias == "lora_only" and not has_biases and any(map(base.placing.slot, biases)):
         notes.append("The adapter trained biases, but holds none: its PEFT lost them on saving. The base's are kept.")
-    return notes + check_coverage(base, adapter, edits)
+    return notes
