@@ -19,6 +19,7 @@ from streamconv.tokenizers import finding
 from streamconv.tokenizers.choosing import Tokenizer
 
 _MOST_NAMED = 24
+_RECIPE = "recipe.yaml"  # llm-compressor takes it for what has already been done to the weights
 TRAINING = "training state"
 COPIES = "other copies of the weights"
 _LEFT = {
@@ -73,6 +74,8 @@ def carried_files(
         outdated.update(name for name in files if name in finding.NAMES or name.startswith(f"{finding.TEMPLATES}/"))
     if not model.source.quantized and model.source.options.cast:
         outdated.update(SETTINGS_FILES)
+    if model.source.dequantized_from:
+        outdated.add(_RECIPE)
     files = {name: file for name, file in files.items() if name not in outdated and str(file) not in read}
     if model.merge:
         files, adapters = _without_adapters(files, model.merge.adapter.checkpoint.folder, folder)

@@ -162,6 +162,13 @@ def test_what_served_the_quantizer_is_dropped():
     )
 
 
+def test_a_recipe_is_copied_only_with_the_codes():
+    save_one(integers(EVEN))
+    write("in/recipe.yaml", "default_stage: {default_modifiers: {QuantizationModifier: {scheme: W4A16}}}")
+    assert "recipe.yaml" in streamconv.plan("in").names
+    assert "recipe.yaml" not in streamconv.plan("in", dtype="bf16").names
+
+
 def test_modelopts_own_file_is_read_and_copied_only_with_the_codes():
     save_one(quantized := nvfp4(EVEN, "modelopt"), quantization_config=None)
     layers = {"x": {"quant_algo": "NVFP4", "group_size": 16}, "y": {"quant_algo": "FP8"}}
