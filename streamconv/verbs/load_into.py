@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -31,6 +31,7 @@ from streamconv.mapping import finding
 from streamconv.mapping.expressing import inexpressible
 from streamconv.mapping.matching import match, resembling
 from streamconv.mapping.rules import Layout, Renaming
+from streamconv.model.catalogue.in_memory import as_loaded
 from streamconv.model.choice import choose_layout
 from streamconv.model.kinds import KnownModel, Model
 from streamconv.model.lora.tying import SCALES
@@ -72,6 +73,8 @@ def load_into(
         to = [model.layout]  # with the flags that the source's config has raised
     _require_unscaled(module, model)
     target = make_target(model, to, state)
+    if target.layout is None and target.renaming is None:
+        target = replace(target, tensors=_as_transformers_loads(module, target.tensors, state))
 
     recipes = {name: _typed(recipe, state[name]) for name, recipe in target.tensors.items() if name in state}
     owners: dict[object, Recipe] = {}
@@ -152,6 +155,17 @@ def _layouts_of(state: State, source: Source, spec: str | None) -> list[Layout]:
     if own is None or (own.layout.is_hf and state.keys() >= source.tensors.keys()):
         return []
     return [own.layout]
+
+
+def _as_transformers_loads(module: torch.nn.Module, tensors: dict[str, Recipe], state: State) -> dict[str, Recipe]:
+    """The tensors under a transformers module's names, where its class renames, fuses or passes over stored ones."""
+    model: Any = next((each for each in module.modules() if hasattr(each, "base_model_prefix")), None)
+    if model is None or tensors.keys() <= state.keys():
+        return tensors
+    classes = (each.__name__ for each in type(model).__mro__ if each.__module__.startswith("transformers.models."))
+    config = model.config.to_dict() | {"architectures": [next(classes, "")]}
+    loaded = as_loaded(config, tensors, state)
+    return loaded if len(loaded.keys() - state.keys()) < len(tensors.keys() - state.keys()) else tensors
 
 
 def _report(model: Model, target: Target, state: State, owners: dict[object, Recipe]) -> LoadReport:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from safetensors.torch import save_file
 
 import streamconv
+from tests.support import classes
 from tests.support.models import TOKENS, LinearGpt2, nanogpt_state
 from tests.support.outputs import assert_logits, assert_same_bits, tensors
 from tests.support.plain import refused
@@ -45,6 +46,36 @@ def test_a_transformers_model_takes_its_own_folder(architecture):
     module = hf_model(architecture, tie_word_embeddings=True)
     streamconv.load_into(module, hf_folder(architecture, tie_word_embeddings=True))
     assert_logits(module(TOKENS).logits[0].detach(), "hf")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "GPTNeoXForCausalLM",
+        "ViTForImageClassification",
+        "Dinov2Model",
+        "DeepseekV3ForCausalLM",
+        "LlavaForConditionalGeneration",
+        "Wav2Vec2ForCTC",
+    ],
+)
+def test_a_class_whose_names_in_memory_are_not_those_on_disk(name):
+    saved, module = classes.tiny(name), classes.tiny(name)
+    saved.save_pretrained("hf")
+    streamconv.load_into(module, "hf")
+    assert_same_bits(module.state_dict(), saved.state_dict())
+
+
+def test_older_names_and_stale_buffers_load_but_a_stray_weight_does_not():
+    saved, module = classes.tiny("BertModel"), classes.tiny("BertModel")
+    state = {f"bert.{name}".replace("Norm.weight", "Norm.gamma"): t for name, t in saved.state_dict().items()}
+    state["bert.embeddings.position_ids"] = torch.arange(24)[None]
+    torch.save(state, "w.pt")
+    streamconv.load_into(module, "w.pt")
+    assert_same_bits(module.state_dict(), saved.state_dict())
+    torch.save(state | {"bert.encoder.layer.0.gate.weight": torch.ones(2)}, "w.pt")
+    with refused("unexpected, not in the module: bert.encoder.layer.0.gate.weight"):
+        streamconv.load_into(module, "w.pt")
 
 
 def test_any_module_takes_its_own_names():

@@ -1,6 +1,6 @@
 """Stored tensors as transformers holds them once it has loaded them: renamed, stacked by expert, joined or split."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,8 +10,25 @@ from streamconv.core.tensors import Part, Recipe
 from streamconv.core.views import Pair, View, compose, whole
 from streamconv.model.catalogue.entries import Fusion
 from streamconv.model.catalogue.fusing import load
-from streamconv.model.catalogue.judge import assemble
+from streamconv.model.catalogue.judge import assemble, fit
 from streamconv.model.catalogue.naming import Landing, Naming
+
+
+def as_loaded(config: Mapping[str, Any], tensors: Mapping[str, Recipe], held: Container[str]) -> dict[str, Recipe]:
+    """The tensors as the config's class loads them into a module that has the names `held`.
+
+    Buffers that the class computes are left out, and a tensor with no place in the module keeps its stored name.
+    """
+    found = fit(config, {name: recipe.shape for name, recipe in tensors.items()}, library=False, quantized=False)
+    if found is None:
+        return dict(tensors)
+    weights = {name: recipe for name, recipe in tensors.items() if name in held or name not in found.dropped}
+    landed = {name: each for name, each in as_in_memory(found.model_class, config, weights).items() if name in held}
+    used = {source for _, sources in landed.values() for source in sources}
+    rest = {name: recipe for name, recipe in weights.items() if name not in used}
+    if not rest.keys().isdisjoint(landed):  # two stored tensors would claim one place
+        return weights
+    return rest | {name: replace(recipe, name=name) for name, (recipe, _) in landed.items()}
 
 
 def as_in_memory(
