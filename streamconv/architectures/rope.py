@@ -122,6 +122,30 @@ def effective_rope(config: dict[str, Any]) -> dict[str, Any]:
     return rest | lifted | {_SCALING: scaling}
 
 
+def with_usual_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """One config without its family's own classic keys, such as GPT-NeoX's `rotary_emb_base`.
+
+    They take the usual names, or else go into the tables of a family that has one for each type of layer.
+    """
+    family = _family(config)
+    if family.is_layered:
+        return _with_whole_tables(config, family)
+    portable = portable_rope(config)
+    usual = {own: key for key, own in family.classic_keys(_EVERY_LAYER).items() if own != key and own in portable}
+    return _without(config, *usual) | {key: portable[own] for own, key in usual.items()}
+
+
+def _with_whole_tables(config: dict[str, Any], family: _Family) -> dict[str, Any]:
+    tables = _tables(config, family)
+    if tables is None:
+        return config
+    whole = {}
+    for layer, key in family.thetas:
+        base = {_THETA: config[key]} if key in config else {}
+        whole[layer] = base | _without(tables[layer], _OLD_TYPE) | {_TYPE: _kind(tables[layer])}
+    return _without(config, _SCALING, *dict(family.thetas).values()) | {_PARAMETERS: whole}
+
+
 def with_rope_settings(config: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
     """A portable config after --set changed these dotted paths, with the other spellings made to agree with them."""
     config = dict(config)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from streamconv.architectures.rope import effective_rope
+from streamconv.architectures.rope import effective_rope, with_usual_rope_keys
 from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE
 from streamconv.core.files import File
 from streamconv.diffing.sides import Side
@@ -112,16 +112,12 @@ def trainers_settings(model: Model) -> dict[str, Any]:
 
 
 def with_one_rope(document: Mapping[str, Any]) -> dict[str, Any]:
-    """The config, and those nested in it, with RoPE's settings in transformers 4's spelling where it has one."""
+    """The config, and those nested in it, with RoPE's settings in one spelling."""
     nested = {key: with_one_rope(value) for key, value in document.items() if _is_a_config(key, value)}
-    document = {**document, **nested}
+    document = with_usual_rope_keys({**document, **nested})
     tables = document.get(_ROPE_TABLE)
-    if not (isinstance(tables, dict) and any(isinstance(table, dict) for table in tables.values())):
-        return effective_rope(document)
-    # One table for each type of layer. The classic keys beside them say the same, if they can.
-    is_scaled = any(isinstance(t, dict) and t.keys() - {"rope_theta", "rope_type"} for t in tables.values())
-    has_classic_keys = any(key.endswith("rope_theta") for key in document)
-    return effective_rope(document) if has_classic_keys and not is_scaled else document
+    is_by_type_of_layer = isinstance(tables, dict) and any(isinstance(table, dict) for table in tables.values())
+    return document if is_by_type_of_layer else effective_rope(document)
 
 
 def _is_a_config(key: object, value: Any) -> bool:

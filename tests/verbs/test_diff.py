@@ -232,6 +232,33 @@ def test_a_config_value_matters_exactly_when_the_logits_change(name, changes, ke
     assert_same("a", "b", tensors_only=True)
 
 
+@pytest.mark.parametrize(
+    ("old", "keys"),
+    [
+        ({"rotary_emb_base": 10000, "rotary_pct": 0.5}, set()),
+        ({"rotary_emb_base": 10000, "rope_theta": 10000, "rotary_pct": 0.5, "partial_rotary_factor": 0.5}, set()),
+        ({"rotary_emb_base": 500, "rope_theta": 10000, "rotary_pct": 0.5}, {"rope_theta"}),
+        ({"rotary_emb_base": 10000, "rotary_pct": 1.0}, {"partial_rotary_factor"}),
+    ],
+)
+def test_gpt_neoxs_own_names_for_ropes_settings(old, keys):
+    saved("GPTNeoXForCausalLM", "saved")
+    edited("saved", "a", rope_parameters={"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5})
+    assert mattering(streamconv.diff("a", edited("a", **old, **ROPE))) == keys
+    assert torch.equal(logits("a"), logits("b")) == (not keys)
+
+
+@pytest.mark.parametrize(("local", "factor", "same"), [(1e4, 8.0, True), (10, 8.0, False), (1e4, 2.0, False)])
+def test_gemmas_classic_keys_and_its_table_for_each_type_of_layer(local, factor, same):
+    full = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
+    tables = {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    saved("Gemma3ForCausalLM", "saved")
+    edited("saved", "a", rope_parameters=tables, layer_types=list(tables))
+    scaling = {"rope_type": "linear", "factor": factor}
+    edited("a", rope_theta=1e6, rope_local_base_freq=local, rope_scaling=scaling, **ROPE)
+    assert streamconv.diff("a", "b").same == torch.equal(logits("a"), logits("b")) == same
+
+
 def test_a_key_that_the_architecture_lacks_matters_by_its_words():
     hf_folder("llama")
     assert mattering(streamconv.diff("hf", edited("hf", logit_scale=2, my_note="x"))) == {"logit_scale"}
