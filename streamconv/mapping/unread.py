@@ -47,6 +47,10 @@ _TRAINING = _words(
     r"amp|fp8|fp16|fp32|bf16|dtype|precision|compile|ddp|bucket|memory|early|return|power|t_mult|swa_(start|freq)",
     r"cache|smoothing|rolling|print|track|unicode|text_norm\w*|selective|logits_to_keep|deepspeed|fsdp|max_norm|clip_norm|norm_clip",
 )
+_OF_NO_TRAINER = _words(
+    r"\w*rope|rotary|yarn|alibi|softcap(ping)?|(attn|attention)_(window|type)|hidden_act|activation_f(n|unction)",
+    r"[a-z]*norm_eps(ilon)?|qk_norm|zero_cent(e?red|er)",
+)
 # A flag with one of these words chooses how something is computed, and not what.
 _IMPLEMENTATION = _words(r"fused?|fusion|flash|kernels?|triton|impl|implementation|backend")
 # Values that name arithmetic, under whatever key.
@@ -187,10 +191,15 @@ def _entries(
         if not isinstance(value, dict) or own[-1] in layout.unsupported:
             yield own, value
         elif len(own) < _DEEPEST:
-            if _TRAINING.search(_snake_case(own[-1])):  # of which only a model's section counts
-                value = {name: inner for name, inner in value.items() if name in SECTIONS and isinstance(inner, dict)}
+            if _TRAINING.search(_snake_case(own[-1])):
+                value = {name: inner for name, inner in value.items() if _is_only_a_models(name, inner)}
             yield own, None
             yield from _entries(layout, value, own, read, ignored)
+
+
+def _is_only_a_models(key: object, value: Any) -> bool:
+    """Whether an entry counts even among a trainer's settings, where `eps` or `window` would be the trainer's."""
+    return (key in SECTIONS and isinstance(value, dict)) or bool(_OF_NO_TRAINER.search(_snake_case(str(key))))
 
 
 def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any) -> bool:
@@ -224,6 +233,9 @@ def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any
 
 def _key_of(path: tuple[str, ...]) -> str:
     """The key's words, after those of the tables around it that are about arithmetic: `rope_base` for rope.base."""
+    with_its_table = "_".join(map(_snake_case, path[-2:]))
+    if may_compute(with_its_table) and not any(map(may_compute, path)):  # neither word alone, as in attention.type
+        return with_its_table
     return "_".join(map(_snake_case, [*filter(may_compute, path[:-1]), path[-1]]))
 
 

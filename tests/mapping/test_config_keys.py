@@ -49,6 +49,9 @@ SIZES = {"block_size": POSITIONS, "vocab_size": VOCAB, "n_layer": LAYERS, "n_hea
         "qk_norm: true",
         "parallel_block: true",
         "attention: {window_size: 4}",
+        "attention: {type: linear}",
+        "training: {rope_theta: 100}",
+        "training: {norm_eps: 1e-3}",
         "model: {use_alibi: true}",
         "train_config: {model: {activation: gelu}}",
         "pos_emb: none",
@@ -82,6 +85,8 @@ ffn_dim_multiplier: 1.3
 tensor_parallel_size: 1
 optimizer: {eps: 1e-8, scale: 2}
 data: {window: 5}
+attention: {type: flash}
+training: {rope_theta: 5e5, eps: 1e-8}
 sliding_window: null
 qk_norm: false
 activation: SwiGLU
