@@ -53,6 +53,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     unreadable: dict[str, str] = {}  # name: why this weight cannot be read, which matters only if it is needed
     incomplete: str | None = None  # why these tensors are no whole model, so that no config may be joined with them
     if_missing: str | None = None  # the advice, should its config call for tensors that it lacks
+    trained_only: bool = False  # its trainer was told to leave out any frozen weights
     checks: list[Check] = []
     checksums: list[Checksum] = []
     notes: list[str] = []

@@ -31,12 +31,20 @@ _PEFT_PREFIX = "base_model.model."
 def hold(source: Source, library: Library | None, *, by_catalogue: bool = True) -> Holding:
     """The weights under their class's names. Without the catalogue no name changes, and nothing counts as a fault."""
     held = _hold(source, library, by_catalogue=by_catalogue)
-    extras = [name for name in held.report.unexpected if name in source.checkpoint.buffers and name in source.tensors]
-    counters = [name for name in extras if prod(source.tensors[name].shape) == 1]
+    counters = [name for name in held.report.unexpected if _is_a_counter(name, source, library)]
     if not counters:
         return held
     rest = {name: tensor for name, tensor in source.tensors.items() if name not in counters}
     return _with_counters(source, _hold(replace(source, tensors=rest), library, by_catalogue=by_catalogue), counters)
+
+
+def _is_a_counter(name: str, source: Source, library: Library | None) -> bool:
+    """Whether it is a buffer of one number. A library's folder records no buffers, but its loader passes over one."""
+    if name not in source.tensors or prod(source.tensors[name].shape) != 1:
+        return False
+    if library and not source.checkpoint.buffers:
+        return not name.endswith(("weight", "bias"))
+    return name in source.checkpoint.buffers
 
 
 def _with_counters(source: Source, held: Holding, counters: list[str]) -> Holding:

@@ -16,6 +16,7 @@ from streamconv.mapping.matching import Match
 from streamconv.mapping.rules import Layout
 from streamconv.model.advice import for_mismatch
 from streamconv.model.choice import choose_layout
+from streamconv.model.doubts import require_no_doubt
 from streamconv.model.held import Holding
 from streamconv.model.holding import hold
 from streamconv.model.kinds import JoinedWeights, LibraryFolder, Model, PlainTensors
@@ -91,6 +92,8 @@ def _resolve_own(source: Source, purpose: Purpose) -> Model:
         return _plain(source)
     if library:
         return _library_folder(source, held, library)
+    if held.unchecked and purpose is Purpose.WRITE:
+        require_no_doubt(source, held)
     return JoinedWeights(**_fields(source, held))
 
 

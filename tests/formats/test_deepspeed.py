@@ -164,8 +164,11 @@ def test_stages_1_and_2_need_their_ranks_only_for_masters():
 def test_a_counter_that_the_class_lacks_is_kept_and_a_larger_buffer_is_refused():
     model = llama()
     model.model.register_buffer("tokens_seen", torch.tensor(5))
+    model.model.layers[1].register_buffer("calls", torch.ones(1))
     live = save_zero(model, 3)
     assert_same_bits(converted(), untied(live))
+    streamconv.convert("out", "again")
+    assert_same_bits(tensors("again"), untied(live))
     model.model.layers[0].mlp.register_buffer("expert_bias", torch.randn(4))
     save_zero(model, 3)
     with refused("unexpected: .*expert_bias"):
@@ -321,6 +324,14 @@ def test_excluded_frozen_weights_are_named(stage):
     save_zero(llama(), stage, exclude_frozen=True)
     with refused("missing: .*up_proj.*exclude_frozen_parameters"):
         converted()
+
+
+def test_excluded_frozen_weights_of_a_class_that_cannot_be_checked():
+    save_zero(llama(), 3, exclude_frozen=True)
+    unknown = {"model_type": "mine", "architectures": ["Mine"]}
+    with refused("Mine cannot be checked for gaps.*--ignore-key exclude_frozen_parameters"):
+        converted(config=unknown)
+    assert "model.norm.weight" in converted(config=unknown, ignore_key="exclude_frozen_parameters")
 
 
 def test_an_excluded_embedding_takes_its_tied_head_along():

@@ -154,6 +154,23 @@ def test_an_unchecked_language_model_loses_the_prefix_before_its_head():
     assert tensors().keys() == {"model.embed.weight", "lm_head.weight"}
 
 
+@pytest.mark.parametrize("attribute", ["net", "model"])
+def test_an_unchecked_class_is_not_written_behind_what_may_be_a_trainers_attribute(attribute):
+    write("in/config.json", {"model_type": "mine", "architectures": ["Mine"], "auto_map": {"AutoModel": "code.Mine"}})
+    write("in/code.py", "class Mine:\n    def __init__(self):\n        self.embed = Embedding()")
+    state = {f"{attribute}.{name}": torch.ones(2) for name in ("embed.weight", "norm.weight")}
+    torch.save(state, "in/last.ckpt")
+    with refused(f"every name begins with `{attribute}.`") as caught:
+        streamconv.convert("in", "out")
+    write("strip.toml", "[tensors]\n" + caught.value.advice.partition("the line ")[2])
+    assert streamconv.convert("in", "out", from_="strip.toml").plan.kind == "joined weights"
+    assert tensors().keys() == {"embed.weight", "norm.weight"}
+    assert streamconv.convert("in", "kept", from_="none").plan.kind == "joined weights"
+    write("in/code.py", f"class Mine:\n    def __init__(self):\n        self.{attribute} = Inner()")
+    streamconv.convert("in", "own")
+    assert tensors("own").keys() == tensors("kept").keys() == state.keys()
+
+
 @pytest.mark.parametrize("name", ["model-00001-of-00002.safetensors", "train_state.pt"])
 def test_what_is_no_whole_model_gets_no_config(name):
     write("in/config.json", {"model_type": "mine"})

@@ -109,4 +109,4 @@ def _with_exclusions(model: Checkpoint, top: dict[Any, Any]) -> Checkpoint:
     if one_rank.zero_stage(top) < 2 or "frozen_param_shapes" not in top:  # nothing says whether any were excluded
         return replace(model, if_missing=f"Check that the config is this run's. {_EXCLUDED}")
     note = "It was saved without its frozen weights, if it had any."
-    return replace(model, if_missing=_EXCLUDED, notes=[*model.notes, note])
+    return replace(model, if_missing=_EXCLUDED, trained_only=True, notes=[*model.notes, note])
