@@ -63,11 +63,11 @@ class _Codes:
     def look_up(self, out: Array, table: Array, indices: Array, piece: Box) -> None:
         """Write the piece's elements, from a table that has a row for each index."""
         start, stop = piece[-1]
-        # "wrap" is the one mode that skips the bounds check.
+        # "clip" is the quickest mode, and no index is out of bounds.
         if out.flags.c_contiguous and start % self.in_a_byte == stop % self.in_a_byte == 0:
-            table.take(indices, axis=0, mode="wrap", out=out.reshape(*indices.shape, self.in_a_byte))
+            table.take(indices, axis=0, mode="clip", out=out.reshape(*indices.shape, self.in_a_byte))
         else:
-            rows = table.take(indices, axis=0, mode="wrap").reshape(*indices.shape[:-1], -1)
+            rows = table.take(indices, axis=0, mode="clip").reshape(*indices.shape[:-1], -1)
             out[...] = rows[..., start % self.in_a_byte :][..., : stop - start]
 
     def values(self, piece: Box) -> Array:

@@ -13,6 +13,8 @@ from streamconv.core.tensors import Array
 
 BLOCK = 1 << 17  # elements at a time: few enough to stay in the cache, many enough to spend the time outside the GIL
 _INFINITY = {BF16: 0x7F80, F16: 0x7C00, F32: 0x7F800000}
+_HALF_NORMAL = 127 - 14  # the exponent field, in float32, of the least normal float16
+_HALF_TOO_LARGE = 0x477FF000  # the least float32 that rounds to an infinite float16
 # Mantissa bits, exponent bias, and the codes that are not finite.
 _FLOAT8: dict[str, tuple[int, int, dict[int, float]]] = {
     "F8_E4M3": (3, 7, {0x7F: np.nan, 0xFF: np.nan}),
@@ -55,6 +57,8 @@ class Caster:
 
     def cast(self, out: Array, target: DType, values: Array, source: DType) -> None:
         with np.errstate(all="ignore"):
+            if (source, target) == (F32, F16) and self._float32_to_half(out, values):
+                return
             if target == F32:
                 self.widen(values, source, out.view(np.float32))
             elif source.size <= 2:
@@ -99,7 +103,28 @@ class Caster:
     def look_up(self, out: Array, table: Array, codes: Array) -> None:
         indices = _like(self._indices, codes)
         indices[...] = codes
-        table.take(indices, out=out, mode="wrap")  # the one mode that skips the bounds check
+        table.take(indices, out=out, mode="clip")  # the quickest mode; no code is out of bounds
+
+    def _float32_to_half(self, out: Array, words: Array) -> bool:
+        """Twice as quick as numpy's cast, which takes an element at a time. False if any value is too large.
+
+        Each magnitude is added to a float whose last place is the result's, so that the processor rounds it. That
+        float's low bits already hold the result's exponent, so the sum's low 16 bits are the float16.
+        """
+        sums, addends = _like(self._words, words), _like(self._floats.view(np.uint32), words)
+        np.bitwise_and(words, 0x7FFFFFFF, out=sums)
+        if sums.max() >= _HALF_TOO_LARGE:
+            return False
+        np.right_shift(sums, 23, out=addends)
+        np.maximum(addends, _like(_least_exponents(), words), out=addends)
+        np.multiply(addends, (1 << 23) + (1 << 10), out=addends)
+        np.add(addends, (13 << 23) - (_HALF_NORMAL << 10), out=addends)
+        np.add(sums.view(np.float32), addends.view(np.float32), out=sums.view(np.float32))
+        halves, signs = (_like(half, words) for half in self._floats.view(np.uint16).reshape(2, -1))
+        halves[...] = sums
+        signs[...] = np.right_shift(words, 16, out=sums)
+        np.bitwise_or(halves, np.bitwise_and(signs, 0x8000, out=signs), out=out)
+        return True
 
 
 def infinite(values: Array, dtype: DType) -> Array:
@@ -114,6 +139,11 @@ def all_finite(values: Array, dtype: DType) -> bool:
 
 def _like(scratch: Array, array: Array) -> Array:
     return scratch[: array.size].reshape(array.shape)
+
+
+@cache
+def _least_exponents() -> Array:
+    return np.full(BLOCK, _HALF_NORMAL, np.uint32)  # numpy's maximum with a scalar is several times slower
 
 
 @cache

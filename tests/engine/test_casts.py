@@ -35,6 +35,17 @@ def test_casts_equal_torchs(source, target):
     assert_same_bits({"w": actual[~actual.isnan()]}, {"w": expected[~expected.isnan()]})
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_float32_without_large_values_takes_a_shorter_way_to_the_same_float16(transposed):
+    hard = hard_values(torch.float32)
+    hard = hard[hard.abs() < 65520]
+    values = torch.cat([hard, torch.tensor([65519.996]).expand(400 - len(hard) % 400)]).view(400, -1)
+    values = values.T if transposed else values
+    torch.save({"w": values}, "w.pt")
+    streamconv.convert("w.pt", "out", dtype="fp16")
+    assert_same_bits(tensors(), {"w": values.half()})
+
+
 @pytest.mark.parametrize(
     ("source", "value", "target"),
     [
