@@ -95,12 +95,13 @@ class Engine:
     def _write(self, recipes: list[Recipe], sink: Sink, offset: int, done: int) -> Iterator[Span]:
         def write_tile(worker: Worker, tile: Tile) -> Span:
             lead = at = tile.offset % ALIGNMENT
-            for patch in tile.patches:
-                at += worker.fill(patch, at).nbytes
             start = max(tile.offset, done)  # an earlier run may have cut its tiles elsewhere
-            data = worker.buffer[lead + start - tile.offset : at].data
-            span = span_of(start, data)
-            sink.write(start, data)
+            with sink.expecting(start):
+                for patch in tile.patches:
+                    at += worker.fill(patch, at).nbytes
+                data = worker.buffer[lead + start - tile.offset : at].data
+                span = span_of(start, data)
+                sink.write(start, data)
             return span
 
         return self.map(write_tile, (tile for tile in tiles(recipes, offset, self.budget.tile) if tile.end > done))

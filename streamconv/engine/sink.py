@@ -9,37 +9,63 @@ import mmap
 import os
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # Direct writes need this of their offset, length and address. A whole page, so none is shared with a plain write.
 ALIGNMENT = max(4096, mmap.PAGESIZE)
 _FLAGS = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
+# There os.ftruncate is the C runtime's _chsize_s, which extends a file by writing zeros to all of it.
+_EXTENDS_BY_WRITING = sys.platform == "win32"
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EACCES, errno.EINVAL)
+_GET_SEALS = 1034  # F_GET_SEALS, which some builds of Python do not name
 
 
 class Sink:
     """A file of a known size, to which any thread may write. What is there stays, so that a run can be resumed."""
 
     def __init__(self, path: Path, size: int, *, cached: bool = False) -> None:
-        self._lock = threading.Lock()
+        self._seeking, self._turn = threading.Lock(), threading.Lock()
+        self._expected: set[int] = set()
+        self._progress = threading.Condition()
         self._direct: int | None = None
         self._going_direct = False
         self._plain = os.open(path, _FLAGS, 0o666)
         try:
-            _reserve(self._plain, size)
+            in_memory = _is_in_memory(self._plain)
+            if not in_memory:  # there it would take as long as the writing, with the other cores idle
+                _reserve(self._plain, size)
+            # A write past the end of a file makes Windows, and file systems without holes, fill the gap with zeros.
+            self._in_order = not _resize(self._plain, path, size)
         except OSError:
             self.close()
             raise
-        if not cached and hasattr(os, "O_DIRECT"):
-            with suppress(OSError):  # tmpfs, FUSE and others refuse it
+        if not cached and not in_memory and hasattr(os, "O_DIRECT"):
+            with suppress(OSError):  # FUSE and others refuse it
                 self._direct = os.open(path, _FLAGS | os.O_DIRECT)
                 self._going_direct = True
+
+    @contextmanager
+    def expecting(self, offset: int) -> Iterator[None]:
+        """Entered while the data for `offset` is made and written, so that later writes can wait for it."""
+        with self._progress:
+            self._expected.add(offset)
+        try:
+            yield
+        finally:
+            with self._progress:
+                self._expected.remove(offset)
+                self._progress.notify_all()
 
     def write(self, offset: int, data: memoryview) -> None:
         """Write the whole pages directly, and the ragged ends plainly.
 
         `data` must be as far from an aligned address as `offset` is from an aligned offset.
         """
+        if self._in_order:
+            with self._progress:
+                self._progress.wait_for(lambda: min(self._expected, default=offset) >= offset)
         head = min(len(data), -offset % ALIGNMENT)
         tail = len(data) - (len(data) - head) % ALIGNMENT
         if self._direct is not None and self._going_direct and head < tail:
@@ -53,7 +79,8 @@ class Sink:
                 self.write_plain(offset, data[:head])
                 self.write_plain(offset + tail, data[tail:])
                 return
-        self.write_plain(offset, data)
+        with self._turn:  # the kernel lets one thread at a time write a file's pages, and the others spin
+            self.write_plain(offset, data)
 
     def write_plain(self, offset: int, data: memoryview) -> None:
         self._write_all(self._plain, offset, data)
@@ -75,7 +102,7 @@ class Sink:
             if hasattr(os, "pwrite"):
                 count = os.pwrite(descriptor, data, offset)
             else:
-                with self._lock:
+                with self._seeking:
                     os.lseek(descriptor, offset, os.SEEK_SET)
                     count = os.write(descriptor, data)
             if not count:
@@ -97,7 +124,36 @@ def _reserve(descriptor: int, size: int) -> None:
     """Claim the space now, so that a full disk shows at once and threads do not queue to extend the file."""
     if (error := _fallocate(descriptor, size)) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         raise OSError(error, os.strerror(error))
-    os.ftruncate(descriptor, size)
+
+
+def _resize(descriptor: int, path: Path, size: int) -> bool:
+    """Give the file its size. False if it is left to grow as it is written."""
+    present = os.fstat(descriptor).st_size
+    if present <= size and _EXTENDS_BY_WRITING:
+        return False
+    try:
+        os.ftruncate(descriptor, size)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        if present > size:  # a staged file that something has lengthened; the next run writes it anew
+            path.unlink()
+            raise
+        return present == size
+    return True
+
+
+def _is_in_memory(descriptor: int) -> bool:
+    """Whether the file is on Linux's tmpfs, the one usual file system whose files have seals."""
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    try:
+        fcntl.fcntl(descriptor, _GET_SEALS)
+    except OSError:
+        return False
+    return True
 
 
 def _fallocate(descriptor: int, size: int) -> int:

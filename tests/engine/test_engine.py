@@ -1,11 +1,13 @@
 """The same bytes by every path, and no surprise from a source that changes."""
 
 import errno
+import itertools
 import mmap
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ import pytest
 import streamconv
 from streamconv.core import plans
 from streamconv.engine import sink, spool
+from streamconv.engine.worker import Worker
 from tests.support.models import LinearGpt2, nanogpt_state
 from tests.support.outputs import assert_logits
 from tests.support.plain import contents, refused
@@ -72,6 +75,8 @@ def write_a_little(patch):
 LACKS = {
     "mmap": lambda patch: patch.setattr(mmap, "mmap", failing(errno.ENODEV)),
     "fallocate": lambda patch: patch.setattr(sink, "_fallocate", lambda *_: errno.EOPNOTSUPP),
+    "ftruncate": lambda patch: [LACKS["fallocate"](patch), patch.setattr(os, "ftruncate", failing(errno.ENOSYS))],
+    "ftruncate alone": lambda patch: patch.setattr(os, "ftruncate", failing(errno.EPERM)),
     "O_DIRECT": lambda patch: patch.delattr(os, "O_DIRECT"),
     "pwrite": lambda patch: [patch.delattr(os, name) for name in ("pwrite", "O_DIRECT", "posix_fadvise")],
     "direct I/O": refuse_direct_open,
@@ -85,6 +90,35 @@ def test_platforms_and_file_systems_that_lack_a_call(expected, monkeypatch, lack
     LACKS[lack](monkeypatch)
     streamconv.convert("model.bin", "out")
     assert contents() == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="takes Linux's calls away")
+def test_windows_writes_each_byte_once(expected, tiny_tiles, monkeypatch):
+    """There ftruncate writes zeros up to the new size, and so does a write that starts past the end."""
+    zeros, write, truncate, fill = [], os.write, os.ftruncate, Worker.fill
+
+    def zero_up_to(descriptor, offset):
+        zeros.append(max(0, offset - os.fstat(descriptor).st_size))
+
+    tiny_tiles(50_000, 20_000)
+    LACKS["pwrite"](monkeypatch)
+    LACKS["fallocate"](monkeypatch)
+    monkeypatch.setattr(sink, "_EXTENDS_BY_WRITING", True)
+    monkeypatch.setattr(os, "ftruncate", lambda fd, size: zero_up_to(fd, size) or truncate(fd, size))
+    monkeypatch.setattr(os, "write", lambda fd, data: zero_up_to(fd, os.lseek(fd, 0, os.SEEK_CUR)) or write(fd, data))
+    delays = itertools.cycle([0.02, 0.005, 0.005])  # so that tiles are ready out of order
+    monkeypatch.setattr(Worker, "fill", lambda *args: time.sleep(next(delays)) or fill(*args))
+    plan = streamconv.convert("model.bin", "out", workers=4).plan
+    assert contents() == expected
+    assert sum(zeros) == len(plan.files[0].header)  # which is written last
+
+
+def test_without_ftruncate_a_lengthened_staged_file_is_given_up(monkeypatch):
+    Path("staged").write_bytes(bytes(11))
+    monkeypatch.setattr(os, "ftruncate", failing(errno.ENOSYS))
+    with pytest.raises(OSError, match="not implemented"):
+        sink.Sink(Path("staged"), 10)
+    assert not Path("staged").exists()
 
 
 @pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs a tmpfs")
