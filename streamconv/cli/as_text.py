@@ -68,6 +68,8 @@ def of_verification(result: Verification) -> Iterator[str]:
     tensors = plan.tensors
     equal = f"all {sum(prod(tensor.shape) for tensor in tensors):,} elements of {counted(len(tensors), 'tensor')}"
     rest = ", and so do the index and the side files" if plan.is_folder else ", and so does the header"
+    if plan.side_files and not plan.is_folder:
+        rest = ", and so do the header and the files beside it"
     yield from section("Verified", [f"{plan.destination}: {equal} match {plan.source.place}{rest}"])
     if plan.source.checksums:
         yield from section("Checksums", [f"{len(plan.source.checksums):,} of the source's hold"])
@@ -144,8 +146,11 @@ def _outline(plan: Plan, verbose: bool, *, in_full: bool) -> Iterator[str]:
         ]
     elif plan.is_folder:
         files.append(f"  {len(plan.files)} shards")
+    files += [f"  {line}" for line in fold((name, f"shares {first}") for name, first in plan.files[0].shared.items())]
+    if plan.enclosed:
+        files.append(f"  in it: {', '.join(plan.enclosed)}")
     if plan.side_files:
-        names = ", ".join(file.name for file in plan.side_files)
+        names = ("" if plan.is_folder else "beside it: ") + ", ".join(file.name for file in plan.side_files)
         files += [f"  {line}" for line in textwrap.wrap(names, 106, break_long_words=False, break_on_hyphens=False)]
     yield from section("Output", files)
     yield from section("Result", plan.result)

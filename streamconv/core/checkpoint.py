@@ -44,6 +44,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     layout: str | None = None  # where the format implies one; its header is then the whole config
     nearby: list[Place] = []  # further folders in which its trainer keeps the config or the tokenizer, nearest first
     configs: list[ConfigSource] = []
+    enclosed: dict[str, File] = {}  # the config files inside a single file of ours, which stand for its folder's
     generation: dict[str, Any] | None = None  # a pickled model's generation config
     metadata: dict[str, str] = {}
     wrapped: dict[str, str] = {}  # name: as it is stored, where the format has taken wrappers out of it

@@ -27,6 +27,7 @@ class WeightsFile(Struct, frozen=True, dict=True):
     header: bytes
     tensors: tuple[Recipe, ...]
     among: WeightNames = WeightNames()  # in a folder, the set of shards that it is one of
+    shared: dict[str, str] = {}  # further names in a PyTorch file, each with the tensor whose bytes it shares
 
     @cached_property
     def size(self) -> int:
@@ -85,13 +86,14 @@ class Plan(Struct, frozen=True, dict=True):
     checks: list[Check]
     files: list[WeightsFile]
     side_files: list[SideFile]
-    is_folder: bool  # if not, the destination is the one weights file
+    is_folder: bool  # if not, the destination is the one weights file, and the side files go beside it
     tokenizer: str | None
     default_tokenizer: bool  # it is GPT-2's from the hub, which a conversion may rightly go without
     inputs: list[File]
     budget: Budget
     notes: list[str]
     adapter: Checkpoint | None = None  # that is merged
+    enclosed: list[str] = []  # the configs inside that one file
     destination: str | None = None
     disk_free: int | None = None
 

@@ -92,7 +92,20 @@ class Engine:
         for run, start in self.runs(recipes, offset, done):
             yield from self._write(run, sink, start, done)
 
+    def write_apart(self, placed: Iterable[tuple[Recipe, int]], sink: Sink, done: int) -> Iterator[Span]:
+        """As `write`, but each tensor at an offset of its own. No span covers two of them, or what lies between."""
+        for is_spooled, group in groupby(placed, lambda each: spooled_bytes(each[0], self.budget) > 0):
+            if is_spooled:
+                for recipe, offset in group:
+                    yield from self.write([recipe], sink, offset, done)
+            else:
+                cut = (tile for recipe, offset in group for tile in tiles([recipe], offset, self.budget.tile))
+                yield from self._write_tiles(cut, sink, done)
+
     def _write(self, recipes: list[Recipe], sink: Sink, offset: int, done: int) -> Iterator[Span]:
+        return self._write_tiles(tiles(recipes, offset, self.budget.tile), sink, done)
+
+    def _write_tiles(self, cut: Iterable[Tile], sink: Sink, done: int) -> Iterator[Span]:
         def write_tile(worker: Worker, tile: Tile) -> Span:
             lead = at = tile.offset % ALIGNMENT
             start = max(tile.offset, done)  # an earlier run may have cut its tiles elsewhere
@@ -104,7 +117,7 @@ class Engine:
                 sink.write(start, data)
             return span
 
-        return self.map(write_tile, (tile for tile in tiles(recipes, offset, self.budget.tile) if tile.end > done))
+        return self.map(write_tile, (tile for tile in cut if tile.end > done))
 
     def _spooled(self, recipe: Recipe) -> Recipe:
         """Copy its transposed matrices to the spool, and return the recipe that reads them from there."""

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from streamconv.core.framing import FramedFile
 from streamconv.core.plans import WeightsFile
+from streamconv.engine.framing import write_framed
 from streamconv.engine.pool import Engine
 from streamconv.engine.sink import Sink
 from streamconv.engine.spans import Span, extend, span_of
@@ -30,8 +32,12 @@ def write_weights(
     spans = list(kept)
     flushed = kept[-1].end if kept else len(file.header)
     with closing(Sink(path, file.size)) as sink:
+        if isinstance(file, FramedFile):
+            written = write_framed(engine, file, sink, path, done=flushed)
+        else:
+            written = engine.write(file.tensors, sink, len(file.header), done=flushed)
         try:
-            for span in engine.write(file.tensors, sink, len(file.header), done=flushed):
+            for span in written:
                 extend(spans, span)
                 advance(span.size)
                 if flushed + FLUSH_EVERY <= span.end < file.size:

@@ -10,6 +10,7 @@ from streamconv.core.dtypes import BY_CODE
 from streamconv.core.files import File, Place
 from streamconv.core.tensors import Recipe, Stored, dense
 from streamconv.errors import SourceError
+from streamconv.formats import enclosed
 from streamconv.formats.candidate import Candidate
 from streamconv.support import limits
 from streamconv.support.text import MiB
@@ -55,8 +56,15 @@ def read(place: Place, file: File) -> Checkpoint:
         problem = "is truncated" if file.size < start + end else "is oversized"
         cause = f"{problem}: its header describes {start + end:,} bytes, and it has {file.size:,}"
         raise SourceError(file, cause, _FETCH_AGAIN)
+    configs = {key: metadata.pop(key).encode() for key in list(metadata) if key.startswith(enclosed.PREFIX)}
     return Checkpoint(
-        place=place, format="safetensors", tensors=tensors, files=[file], metadata=metadata, parsing_memory=2 * length
+        place=place,
+        format="safetensors",
+        tensors=tensors,
+        files=[file],
+        enclosed=enclosed.files_in(file, configs),
+        metadata=metadata,
+        parsing_memory=2 * length,
     )
 
 

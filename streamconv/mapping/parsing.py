@@ -23,6 +23,7 @@ from streamconv.mapping.rules import (
     Requirement,
     Rule,
     RuleFile,
+    Saved,
 )
 from streamconv.storage.documents import parse_toml
 from streamconv.support import limits
@@ -45,6 +46,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     unsupported: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     known_by: Any = None
+    saved: dict[str, Any] = {}
     config: dict[str, Any] = {}
     requires: dict[str, Any] = {}
     dialects: list[Any] = []
@@ -105,6 +107,7 @@ def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Ren
         unsupported=document.unsupported,
         ignore=document.ignore,
         known_by=None if document.known_by is None else _convert(document.known_by, Marks, name, "[known_by]"),
+        saved=_saved(name, document.saved),
     )
     for rule in rules:
         _check_indices(layout, rule)
@@ -225,6 +228,14 @@ def _dialect(name: str, architecture: Architecture, entry: Any) -> Dialect:
     return dialect
 
 
+def _saved(name: str, entry: dict[str, Any]) -> Saved:
+    saved = _convert(msgspec.to_builtins(entry), Saved, name, "[saved]")
+    if saved.weights is None and (saved.config or saved.extras or saved.adamw is not None):
+        cause = "[saved] puts entries beside the weights, which then need a key of their own"
+        raise LayoutError(name, cause, 'Add one, such as weights = "model".')
+    return saved
+
+
 def _check_indices(layout: Layout, rule: Rule) -> None:
     known = {index: None for member in members(layout.architecture) for index in member.counts}
     own = sorted([*rule.stored.indices, *rule.stacked_indices])
@@ -281,8 +292,9 @@ def _check_pieces(layout: Layout, rule: Rule) -> None:
 
 
 def _renaming(document: _Document, file: RuleFile) -> Renaming:
-    if document.config or document.requires or document.dialects or document.zeros or document.format != FOLDER:
-        cause = "`config`, `requires`, `dialects`, `zeros` and `format` need an `architecture`"
+    tables = (document.config, document.requires, document.dialects, document.zeros, document.saved)
+    if any(tables) or document.format != FOLDER:
+        cause = "`config`, `requires`, `dialects`, `zeros`, `saved` and `format` need an `architecture`"
         raise LayoutError(file.name, cause, _SEE_DOCS)
     renaming = Renaming(**asdict(file))
     for rule in file.all_rules:

@@ -119,6 +119,17 @@ class Marks(Struct, frozen=True, forbid_unknown_fields=True):
     no_file: str | None = None
 
 
+class Saved(Struct, frozen=True, forbid_unknown_fields=True):
+    """How a layout's trainer saves a model, and so what it opens."""
+
+    file: str | None = None  # the weights' usual name
+    weights: str | None = None  # the key that holds them in a PyTorch file; with none, they are all of it
+    config: str | None = None  # the key that holds the config there
+    extras: dict[str, Any] = {}  # further entries that its loader asks for
+    adamw: dict[str, Any] | None = None  # the settings of an optimizer that it cannot resume without
+    beside: bool = False  # the config file and the tokenizer lie beside the weights
+
+
 class Dialect(Struct, frozen=True, forbid_unknown_fields=True):
     """One of the code bases that share a layout's names and disagree on a default, known by its config's keys."""
 
@@ -163,6 +174,7 @@ class Layout(RuleFile, frozen=True, kw_only=True):
     unsupported: tuple[str, ...]
     ignore: tuple[str, ...]
     known_by: Marks | None
+    saved: Saved
     raised: frozenset[str] = frozenset()  # those of its `flags` that this source's config sets
 
     @cached_property

@@ -14,6 +14,7 @@ from streamconv.mapping import finding
 from streamconv.mapping.matching import resembling
 from streamconv.mapping.rules import Layout
 from streamconv.mapping.unread import may_compute
+from streamconv.model.enclosed import require_unchanged_copy
 from streamconv.model.manifest import Manifest, parse_manifest
 from streamconv.model.meta_releases import with_release_values
 from streamconv.model.saved_configs import (
@@ -55,13 +56,17 @@ class ConfigFiles(Struct, frozen=True, kw_only=True):
 
 
 def beside(checkpoint: Checkpoint, *names: str) -> File | None:
-    """The first of these config files beside the checkpoint. None for llm.c's files, whose header is their config."""
+    """The first of these config files beside the checkpoint. None for llm.c's files, whose header is their config.
+
+    A file that encloses its configs has only those, since any others in its folder may be another model's.
+    """
+    if checkpoint.enclosed:
+        return next((checkpoint.enclosed[name] for name in names if name in checkpoint.enclosed), None)
     return None if checkpoint.layout else checkpoint.folder_with(*names).find(*names)
 
 
 def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
     given, json, manifest, files = None, None, None, list[File]()
-    weights = library_weights(checkpoint.place.name)
     if options.config is not None:
         files.append(LocalFile(options.config))
         given = replace(_read(files[-1]), beside=False)
@@ -70,9 +75,11 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
     elif (file := beside(checkpoint, CONFIG)) and not _has_anothers_json(checkpoint, options):
         files.append(file)
         json = _read(file)
-    if weights and not checkpoint.layout and (file := checkpoint.folder.find(MANIFEST)):
+    if file := _manifest_file(checkpoint):
         files.append(file)
         manifest = parse_manifest(_read(file))
+        if not given and isinstance(manifest.layout, Layout):
+            require_unchanged_copy(checkpoint, manifest.layout)
 
     saved = with_model_types(checkpoint.configs)
     is_json = options.config is None or options.config.lower().endswith(".json")  # YAML is never carried over
@@ -103,6 +110,13 @@ def _has_anothers_json(checkpoint: Checkpoint, options: Options) -> bool:
     layouts = named if isinstance(named, list) and named else finding.builtins()
     copying = [layout for layout in layouts if layout.ignores_config_json and beside(checkpoint, layout.config_file)]
     return bool(copying and resembling(copying, {name: tensor.shape for name, tensor in checkpoint.tensors.items()}))
+
+
+def _manifest_file(checkpoint: Checkpoint) -> File | None:
+    if checkpoint.enclosed:
+        return checkpoint.enclosed.get(MANIFEST)
+    is_a_folders = library_weights(checkpoint.place.name) and not checkpoint.layout
+    return checkpoint.folder.find(MANIFEST) if is_a_folders else None
 
 
 def _read(file: File) -> ConfigSource:

@@ -19,6 +19,7 @@ from streamconv.core.files import Place
 from streamconv.errors import ConfigError, SourceError
 from streamconv.formats.detect import locate, open_place
 from streamconv.formats.library import library_files
+from streamconv.model.enclosed import in_its_folder
 from streamconv.model.lora.adapter import Adapter, open_adapter
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
@@ -74,7 +75,7 @@ def open_source(location: str, options: Options) -> Opened:
         if components:
             return Opened(named, _pipeline(named, options), components)
     adapter = None if options.lora is None else open_adapter(options.lora, options)
-    own = open_place(_named_weights(named) or named, options)
+    own = in_its_folder(open_place(_named_weights(named) or named, options))
     listed = listed_folders(own.folder) if library_weights(own.place.name) else ()
     return Opened(named, own, _components(own.folder, listed), adapter)
 

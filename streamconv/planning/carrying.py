@@ -62,7 +62,7 @@ def carried_files(
     files: dict[str, File] = {}
     if isinstance(model, LibraryFolder) and named.is_folder() and folder.names():
         files, left = _folder_contents(model, destination)
-        notes = [f"Not carried over, as {reason}: {_listed(names)}" for reason, names in left.items()]
+        notes = [f"Not carried over, as {reason}: {listed(names)}" for reason, names in left.items()]
     elif isinstance(model, LibraryFolder):
         files = companions.of_a_library(folder, model.document or {})
     elif isinstance(model, HeldWeights):
@@ -79,7 +79,7 @@ def carried_files(
     files = {name: file for name, file in files.items() if name not in outdated and str(file) not in read}
     if model.merge:
         files, adapters = _without_adapters(files, model.merge.adapter.checkpoint.folder, folder)
-        notes += [f"Not carried over, as a loader would apply it again: {_listed(adapters)}"] if adapters else []
+        notes += [f"Not carried over, as a loader would apply it again: {listed(adapters)}"] if adapters else []
     if isinstance(model, LibraryFolder) and named.is_folder():
         if not folder.names():
             notes.append("The folder cannot be listed, so only the files that loaders look for by name are carried.")
@@ -89,7 +89,7 @@ def carried_files(
         visible = (name for name in folder.names() if name[0] != "." and not name.endswith(CHUNKS_SUFFIX))
         left_names = [name for name in visible if name not in taken and str(folder / name) not in read]
         if left_names:
-            notes.append(f"Not carried over from the source's folder: {_listed(left_names)}")
+            notes.append(f"Not carried over from the source's folder: {listed(left_names)}")
     return files, notes
 
 
@@ -175,6 +175,6 @@ def _copy_of(path: str, converted: list[WeightNames]) -> str | None:
     return None
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     rest = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + (f", and {rest:,} more" if rest > 0 else "")

@@ -10,6 +10,7 @@ from streamconv.model import catalogue
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model, with_components
 from streamconv.model.libraries import Loader
 from streamconv.model.lora.settings import read_settings
+from streamconv.planning.container import Container
 from streamconv.planning.target import Target
 from streamconv.support.text import counted
 from streamconv.tokenizers.hub import is_repo_id
@@ -17,8 +18,9 @@ from streamconv.tokenizers.hub import is_repo_id
 _NO_CLASS = "no config names their class, so transformers will not load them"
 
 
-def describe(model: Model, target: Target) -> list[str]:
-    lines = _kind(model, target)
+def describe(model: Model, target: Target, container: Container) -> list[str]:
+    is_one_file = container in (Container.SAFETENSORS, Container.TORCH)
+    lines = _one_file(model, target, container) if is_one_file else _kind(model, target)
     if model.merge:
         adapter = model.merge.adapter.checkpoint.place
         lines.insert(1, f"with {adapter} merged into {counted(model.merge.changed, 'tensor')}")
@@ -38,6 +40,19 @@ def _how_to_merge(adapter: Place) -> list[str]:
     if not os.path.exists(base):
         base = f"hf://{base}" if is_repo_id(base) else "BASE"
     return [f"to merge it: streamconv convert {shlex.quote(base)} MERGED --lora {shlex.quote(str(adapter))}"]
+
+
+def _one_file(model: Model, target: Target, container: Container) -> list[str]:
+    is_foreign = target.renaming or (target.layout and not target.layout.is_hf)
+    if is_foreign:
+        return [f"one {container.value}: {_kind(model, target)[0]}"]
+    if isinstance(model, KnownModel):
+        weights = f"{model.layout.architecture.model_class}, with every name and shape checked"
+    elif isinstance(model, HeldWeights) and model.document is not None:
+        weights = _held(model)
+    else:
+        return [f"one {container.value} of plain tensors, with no config"]
+    return [f"one {container.value} of {weights}", "streamconv reads the config in it, but transformers needs a folder"]
 
 
 def _kind(model: Model, target: Target) -> list[str]:

@@ -9,6 +9,7 @@ from streamconv.core.file_names import MANIFEST, is_index
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError
 from streamconv.mapping.overrides import overridden
+from streamconv.model.kinds import LibraryFolder, Model
 from streamconv.storage.documents import json_bytes
 from streamconv.support import limits
 from streamconv.support.privacy import (
@@ -35,6 +36,16 @@ Assignments = Mapping[str, Mapping[str, Any]]  # by file
 class Findings(NamedTuple):
     notes: list[str]
     paths: list[str]  # where an absolute path stays, each with the way to clear it
+
+
+def assignments_of(model: Model) -> Assignments:
+    """What --set changes in files. In a folder of another library than transformers, a plain key is its config's."""
+    options = model.source.options
+    assignments = dict(options.set_in_files)
+    if isinstance(model, LibraryFolder) and model.document is None and options.set:
+        main = model.library.config_file
+        assignments[main] = options.set | assignments.get(main, {})
+    return assignments
 
 
 def edited_files(files: list[SideFile], assignments: Assignments) -> tuple[list[SideFile], Findings]:

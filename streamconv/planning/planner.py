@@ -1,12 +1,10 @@
 """Model, target, files, budget: the steps from a source to a plan."""
 
 from math import inf
-from typing import NamedTuple
 
 from streamconv.core.config import Config, Value
 from streamconv.core.file_names import CONFIG, MODEL, WeightNames
-from streamconv.core.files import File
-from streamconv.core.plans import Plan, SideFile, WeightsFile
+from streamconv.core.plans import Plan, WeightsFile
 from streamconv.core.report import Report
 from streamconv.errors import ConfigError
 from streamconv.mapping import finding
@@ -21,42 +19,37 @@ from streamconv.model.resolve import Purpose, resolve
 from streamconv.options import Options
 from streamconv.planning import editing, weights
 from streamconv.planning.budget import make_budget, notes_on_growth
-from streamconv.planning.casting import cast, in_one_dtype, notes_on_norms
+from streamconv.planning.casting import cast, notes_on_norms
+from streamconv.planning.container import Container, container_of, notes_on_a_folder, refuse_gguf
 from streamconv.planning.describing import describe
+from streamconv.planning.llmc_files import llmc_file
+from streamconv.planning.one_file import one_file
+from streamconv.planning.output import Output
 from streamconv.planning.side_files import plan_side_files
 from streamconv.planning.suggesting import notes_on_own_layout
 from streamconv.planning.target import Target, make_target
 from streamconv.planning.vocabulary import without_padding
-
-_LLMC_EPSILON = 1e-5
-
-
-class _Output(NamedTuple):
-    files: list[WeightsFile]
-    config: Config
-    notes: list[str]
-    side_files: list[SideFile]
-    inputs: list[File]
-    tokenizer: str | None = None
-    default_tokenizer: bool = False
-    memory: int = 0  # that making the side files takes
 
 
 def make_plan(
     opened: Opened, options: Options, destination: str | None, *, online: bool, verifying: bool = False
 ) -> Plan:
     """The plan for a source, from its headers. Only if it is `online` may a tokenizer be fetched."""
+    refuse_gguf(opened.named, destination)
     to: list[Layout] | Renaming = [] if options.to == finding.HF else finding.load(options.to)
     purpose = Purpose.REARRANGE if isinstance(to, list) and to else Purpose.WRITE
     model = resolve(opened, options, purpose, dequantize=options.cast is not None)
     model = cast(without_padding(model, online=online), options.cast)
+    container = container_of(destination, to[0] if isinstance(to, list) and to else None, verifying=verifying)
     target = make_target(model, to)
     _require_faithful(model, target)
-    is_folder = target.layout is None or target.layout.format == FOLDER
-    if target.layout and not is_folder:
-        output = _flat_file(model, target.layout, target)
-    else:
+    if container is Container.FOLDER:
         output = _folder(model, target, opened, destination, online=online)
+    elif container is Container.FLAT and target.layout:
+        output = llmc_file(model, target.layout, target, destination, online=online)
+    else:
+        side = plan_side_files(model, target, opened.named, destination, online=online, in_one_file=True)
+        output = one_file(model, target, side, container, str(destination))
 
     checkpoint, models = opened.whole, with_components(model)
     recipes = (tensor for file in output.files for tensor in file.tensors)
@@ -74,7 +67,7 @@ def make_plan(
         source=checkpoint,
         named=opened.named,
         kind=model.kind,
-        result=describe(model, target),
+        result=describe(model, target, container),
         architecture=architecture_name(model),
         from_layout=layout_name(model),
         to_layout=options.to,
@@ -83,7 +76,8 @@ def make_plan(
         checks=[check for each in models for check in each.checks],
         files=output.files,
         side_files=output.side_files,
-        is_folder=is_folder,
+        is_folder=container is Container.FOLDER,
+        enclosed=list(output.enclosed),
         tokenizer=output.tokenizer,
         default_tokenizer=output.default_tokenizer,
         inputs=[*checkpoint.files, *adapter_files, *config_files, *output.inputs],
@@ -149,20 +143,9 @@ def _require_plain_keys(model: KnownModel, layout: Layout) -> None:
             raise ConfigError("--set", cause, "Give Hugging Face's key alone, as --set KEY=VALUE.")
 
 
-def _flat_file(model: Model, layout: Layout, target: Target) -> _Output:
-    notes = []
-    if model.config.get("rms_norm_eps") not in (None, _LLMC_EPSILON):
-        notes.append("The header records this model's epsilon, but llm.c's CUDA kernels always use 1e-5.")
-    file = weights.flat_file(layout, model.config, in_one_dtype(target.tensors, model.source.options.cast))
-    return _Output(files=[file], config=model.config, notes=notes, side_files=[], inputs=[])
-
-
-def _folder(model: Model, target: Target, opened: Opened, destination: str | None, *, online: bool) -> _Output:
+def _folder(model: Model, target: Target, opened: Opened, destination: str | None, *, online: bool) -> Output:
     options = model.source.options
-    assignments = dict(options.set_in_files)
-    if isinstance(model, LibraryFolder) and model.document is None and options.set:
-        main = model.library.config_file
-        assignments[main] = options.set | assignments.get(main, {})
+    assignments = editing.assignments_of(model)
     side = plan_side_files(model, target, opened.named, destination, online=online)
     side_files, findings = editing.edited_files(side.files, assignments)
     files, notes, paths = list[WeightsFile](), side.notes + findings.notes, list(findings.paths)
@@ -186,10 +169,10 @@ def _folder(model: Model, target: Target, opened: Opened, destination: str | Non
             notes.append(f"{shards[0].name} is not split, as its library reads only one file.")
     if options.push_to_hub:
         editing.refuse_to_publish(list(dict.fromkeys(paths)), options.push_to_hub)
-    return _Output(
+    return Output(
         files=files,
         config=side.config,
-        notes=list(dict.fromkeys(notes)),
+        notes=list(dict.fromkeys(notes)) + notes_on_a_folder(destination, target.layout),
         side_files=side_files,
         inputs=side.inputs,
         tokenizer=side.tokenizer.origin,

@@ -32,7 +32,9 @@ class Side(Struct, frozen=True, kw_only=True):
     tokenizer: Tokenizer
 
 
-def plan_side_files(model: Model, target: Target, named: Place, destination: str | None, *, online: bool) -> Side:
+def plan_side_files(
+    model: Model, target: Target, named: Place, destination: str | None, *, online: bool, in_one_file: bool = False
+) -> Side:
     """Every file but the weights and their index. `named` is the source as the user gave it."""
     source = model.source
     spec = tokenizer_spec(model)
@@ -43,7 +45,7 @@ def plan_side_files(model: Model, target: Target, named: Place, destination: str
         model_type=model.layout.architecture.name if isinstance(model, KnownModel) else model.config.get("model_type"),
         stated={**(source.document or {}), **model.config.values},
         rows=rows if isinstance(rows := model.config.get("vocab_size"), int) else None,
-        online=online,
+        online=online and (spec is not None or not in_one_file),  # one file has no place for a default
     )
     config = hf_configs.with_token_ids(model.config, tokenizer)
     decided = [key for key in TOKEN_IDS if key in tokenizer.token_ids or config.basis(key) is Basis.SET]

@@ -14,6 +14,7 @@ from streamconv.mapping.matching import match
 from streamconv.mapping.renaming import write_renamed, written_name
 from streamconv.mapping.rules import Layout, Renaming
 from streamconv.mapping.writing import arrange
+from streamconv.model.catalogue.placing import Placing
 from streamconv.model.kinds import HeldWeights, KnownModel, Model
 
 
@@ -37,6 +38,18 @@ def make_target(model: Model, to: list[Layout] | Renaming, wanted: Collection[st
     target = _arranged(model, [], [HEAD] if has_head else [])
     tensors, report = write_renamed(to, target.tensors)
     return replace(target, tensors=_named(tensors), renaming=to, report=report)
+
+
+def state_dict_of(model: Model, target: Target) -> dict[str, Recipe]:
+    """The target's tensors, with the tied names that a module has and a Hugging Face folder spares."""
+    tensors, ties = target.tensors, {}
+    if target.renaming is None and target.layout and target.layout.is_hf:
+        ties = {HEAD: target.layout.architecture.embedding}
+    elif target.renaming is None and isinstance(model, HeldWeights) and model.document and not model.unchecked:
+        shapes = {name: recipe.shape for name, recipe in tensors.items()}
+        ties = Placing(model.model_class, model.document, shapes, asked=()).ties()
+    copies = {name: tensors[first] for name, first in ties.items() if name not in tensors and first in tensors}
+    return tensors | _named(copies)
 
 
 def _arranged(model: Model, layouts: list[Layout], wanted: Collection[str]) -> Target:

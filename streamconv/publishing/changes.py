@@ -3,13 +3,15 @@
 import os
 from collections.abc import Collection
 from itertools import count
+from pathlib import Path
 from posixpath import dirname
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from streamconv.core.plans import Plan
+from streamconv.core.plans import Plan, SideFile
 from streamconv.publishing.destination import Destination
-from streamconv.publishing.model_files import is_model_file, is_weights_file, model_folders
+from streamconv.publishing.model_files import is_model_file, is_tokenizer_file, is_weights_file, model_folders
 from streamconv.publishing.old_model import model_files_in, old_model
 
 PERMISSIONS = 0o777
@@ -24,6 +26,7 @@ class Changes(Struct, frozen=True):
     set_aside: dict[str, str] = {}  # files in the way of new ones but of no model, and the names that they get
     left: list[str] = []  # model files of no model, which stay
     other_weights: list[str] = []  # safetensors files under names of the user's own, which stay
+    equal: list[str] = []  # side files that already lie beside one file, and are not touched
     modes: dict[str, int] = {}  # that new files take over
 
     @property
@@ -54,7 +57,7 @@ def find_changes(
     earlier = begun or Changes()
     modes = earlier.modes | _modes(destination, plan.names)
     if not plan.is_folder:
-        return Changes(replaced=in_the_way, modes=modes)
+        return _of_one_file(destination, plan, in_the_way, replace(earlier, modes=modes))
 
     new = set(plan.names)
     ignored = new if begun else placed
@@ -82,6 +85,32 @@ def find_changes(
     )
 
 
+def _of_one_file(destination: Destination, plan: Plan, in_the_way: list[str], earlier: Changes) -> Changes:
+    """The file itself is replaced. What lies beside it may serve other files too, so none of that is deleted."""
+    present = [side for side in plan.side_files if side.name in in_the_way]
+    equal = [side.name for side in present if _holds(destination.home(side.name), side)]
+    differing = [side.name for side in present if side.name not in equal]
+    is_loaded = is_weights_file(destination.path.name)
+    read = [name for name in destination.neighbours() if name not in plan.names and is_model_file(name)]
+    return Changes(
+        replaced=[name for name in in_the_way if name not in destination.beside],
+        set_aside=earlier.set_aside | {name: _spare_name(destination, name, plan.names) for name in differing},
+        left=[name for name in read if is_loaded or (destination.beside and is_tokenizer_file(name))],
+        equal=equal,
+        modes=earlier.modes,
+    )
+
+
+def _holds(path: Path, side: SideFile) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            return all(file.read(len(block)) == block for block in side.blocks()) and not file.read(1)
+    except OSError:
+        return False
+
+
 def _modes(destination: Destination, names: list[str]) -> dict[str, int]:
     paths = {name: destination.home(name) for name in names if destination.has_file(name)}
     return {name: path.stat().st_mode & PERMISSIONS for name, path in paths.items() if os.path.isfile(path)}
@@ -90,6 +119,6 @@ def _modes(destination: Destination, names: list[str]) -> dict[str, int]:
 def _spare_name(destination: Destination, name: str, taken: Collection[str]) -> str:
     """`NAME.replaced`, or `NAME.replaced-2` and so on, which no loader reads."""
     spare, numbers = f"{name}.replaced", count(2)
-    while spare in taken or os.path.lexists(destination.home(spare)):
+    while spare in taken or os.path.lexists(destination.neighbour(spare)):
         spare = f"{name}.replaced-{next(numbers)}"
     return spare

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError
 
 STAGING = ".streamconv-partial"
@@ -15,14 +16,19 @@ _LONGEST_NAME = 200  # that leaves room for the staging folder's suffix
 
 
 class Destination:
-    """A folder, or the one file that a flat format writes. Names in it use `/`, as a plan's do."""
+    """A folder; or one file, and the side files that go `beside` it. Names use `/`, as a plan's do."""
 
-    def __init__(self, given: str, *, is_folder: bool) -> None:
+    def __init__(self, given: str, *, is_folder: bool, beside: Iterable[str] = ()) -> None:
         if not given or "://" in given:
             raise DestinationError(given or "''", "is not a local path", "Name a local folder or file to write.")
         self.label = given
         self.path = Path(os.path.realpath(given))
         self.is_folder = is_folder
+        self.beside = set() if is_folder else set(beside)
+
+    @classmethod
+    def of(cls, plan: Plan, given: str) -> "Destination":
+        return cls(given, is_folder=plan.is_folder, beside=(side.name for side in plan.side_files))
 
     def __str__(self) -> str:
         return self.label
@@ -34,7 +40,18 @@ class Destination:
 
     def home(self, name: str) -> Path:
         """Where the plan's file of this name goes."""
-        return self.path / name if self.is_folder else self.path
+        return self.folder / name if self.is_folder or name in self.beside else self.path
+
+    def neighbour(self, name: str) -> Path:
+        """The path of any other file in the folder that receives the files."""
+        return self.folder / name
+
+    def neighbours(self) -> list[str]:
+        """The names in that folder, but for the one file's own."""
+        try:
+            return sorted(name for name in os.listdir(self.folder) if name != self.path.name)
+        except OSError:
+            return []
 
     def has_file(self, name: str) -> bool:
         """Whether a file or a link has this name. What lies beyond a link is not the destination's."""

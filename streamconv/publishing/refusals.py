@@ -9,6 +9,8 @@ from posixpath import basename
 
 from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError
+from streamconv.formats.ranks import is_rank
+from streamconv.planning.container import named_by
 from streamconv.publishing.changes import Changes
 from streamconv.publishing.destination import STAGING, Destination, can_rename, folders_of
 from streamconv.publishing.model_files import (
@@ -19,6 +21,7 @@ from streamconv.publishing.model_files import (
     redirects_loader,
 )
 from streamconv.storage.local import LocalFile, LocalPlace
+from streamconv.tokenizers.finding import LLMC
 
 _NOT_CONTENT = {STAGING, "lost+found", ".DS_Store"}
 _MOVE_THEM = "Move them away, or name another destination."
@@ -34,6 +37,8 @@ def refuse_if_source(destination: Destination, plan: Plan, changes: Changes) -> 
     at_risk = {_entry(path) for path in (*touched, destination.staging) if os.path.lexists(path)}
     written = [destination.home(name) for name in folders_of(plan.names)]
     written = [path for path in written if path.exists()]
+    if destination.beside - {*changes.equal, LLMC} and destination.folder.is_dir():
+        _refuse_beside_source(destination, plan)
     if not at_risk and not written:
         return
     weights = {id(file) for each in (plan.source, plan.adapter) if each for file in each.files}
@@ -48,6 +53,14 @@ def refuse_if_source(destination: Destination, plan: Plan, changes: Changes) -> 
             raise DestinationError(destination, cause, "Name another destination, or move that file out of it.")
 
 
+def _refuse_beside_source(destination: Destination, plan: Plan) -> None:
+    """A new config or tokenizer in the source's folder would be taken for the source's own."""
+    folder = plan.source.folder
+    if isinstance(folder, LocalPlace) and destination.folder.samefile(str(folder)):
+        cause = f"needs {min(destination.beside)} beside it, and the source's folder is never written to in that way"
+        raise DestinationError(destination, cause, "Name a file in another folder.")
+
+
 def require_publishable(
     destination: Destination, plan: Plan, changes: Changes, *, overwrite: bool, placed: Collection[str] = ()
 ) -> None:
@@ -57,6 +70,8 @@ def require_publishable(
         _require_clear_way(destination, plan, changes)
         _require_nothing_misleading(destination, plan, changes)
         _require_no_base_lost(destination, plan, changes)
+    else:
+        _require_fit_neighbours(destination, plan, changes)
     _require_writable(destination, plan, changes)
     if not overwrite:
         _require_vacant(destination, plan, changes, placed)
@@ -68,6 +83,9 @@ def _require_same_kind(destination: Destination) -> None:
         return
     if destination.is_folder and not path.is_dir():
         raise DestinationError(destination, "is a file, and this target writes a folder", "Name a folder.")
+    if not destination.is_folder and path.is_dir() and named_by(os.path.basename(destination.label)):
+        advice = f"Move that folder away, or name another file. To write a folder there, name {destination}/"
+        raise DestinationError(destination, "is a folder, and its suffix asks for one file", advice)
     if not destination.is_folder and not path.is_file():
         cause = "is not a file, and this target writes one"
         raise DestinationError(destination, cause, "Name a file, such as model.bin.")
@@ -96,6 +114,25 @@ def _require_nothing_misleading(destination: Destination, plan: Plan, changes: C
     ]
     if misleading:
         cause = "holds files that would mislead a loader of the new model, and that are of no model to overwrite:"
+        raise DestinationError(destination, cause, _MOVE_THEM, misleading)
+
+
+def _require_fit_neighbours(destination: Destination, plan: Plan, changes: Changes) -> None:
+    """What lies beside one file must not be in the way of its side files, or be taken for a part of it."""
+    if destination.beside and Path(os.path.realpath(Path(destination.label).parent)) != destination.folder:
+        cause = f"is a link into another folder, so {min(destination.beside)} would not lie beside it"
+        raise DestinationError(destination, cause, "Name the file that it leads to, or remove the link.")
+    if folders := sorted(name for name in destination.beside if destination.neighbour(name).is_dir()):
+        raise DestinationError(destination, "has folders beside it where files must go:", _MOVE_THEM, folders)
+    misleading: list[str] = []
+    if any(map(is_tokenizer_file, destination.beside)):
+        misleading += filter(is_tokenizer_file, changes.left)
+    if is_rank(destination.path.name):
+        if ".00." not in destination.path.name:
+            raise DestinationError(destination, "is a later rank's name", "A whole model is consolidated.00.pth.")
+        misleading += [name for name in destination.neighbours() if is_rank(name) and ".00." not in name]
+    if misleading:
+        cause = "has files beside it that would mislead a loader of the new model:"
         raise DestinationError(destination, cause, _MOVE_THEM, misleading)
 
 
@@ -128,9 +165,7 @@ def _require_writable(destination: Destination, plan: Plan, changes: Changes) ->
 
 def _require_vacant(destination: Destination, plan: Plan, changes: Changes, placed: Collection[str]) -> None:
     if not destination.is_folder:
-        if destination.path.exists() and not placed and destination.path.stat().st_size:
-            advice = "Name another destination, or give --overwrite to replace it."
-            raise DestinationError(destination, "is not empty", advice)
+        _require_vacant_file(destination, changes, placed)
         return
     folders = folders_of(plan.names)
     names = {name for folder in folders for name in destination.names_in(folder)}
@@ -146,6 +181,19 @@ def _require_vacant(destination: Destination, plan: Plan, changes: Changes, plac
         raise DestinationError(destination, "is not empty, and overwriting would:", advice, details)
     advice = "Name another destination, or give --overwrite to write beside its files, which all stay."
     raise DestinationError(destination, "is not empty", advice)
+
+
+def _require_vacant_file(destination: Destination, changes: Changes, placed: Collection[str]) -> None:
+    aside = (item for item in changes.set_aside.items() if destination.has_file(item[0]) and item[0] not in placed)
+    details = [f"replace {name}, and keep it as {spare}" for name, spare in aside]
+    if changes.replaced and destination.path.stat().st_size:
+        cause = "is not empty" + (", and overwriting would also:" if details else "")
+        raise DestinationError(
+            destination, cause, "Name another destination, or give --overwrite to replace it.", details
+        )
+    if details:
+        advice = "Name a file in another folder, or give --overwrite to do that."
+        raise DestinationError(destination, "has other files beside it, and overwriting would:", advice, details)
 
 
 def _is_protected(path: Path) -> bool:

@@ -113,7 +113,7 @@ class Staging:
         self.journal.write(self._changes_path, changes)
 
         moves.clear(self.destination, self.plan, changes, self._placed)
-        moves.move_in(self.destination, self.journal.files, staged)
+        moves.move_in(self.destination, self.journal.files, [name for name in staged if name not in changes.equal])
         changes = moves.drop_equal_spares(self.destination, changes)
         with suppress(OSError):
             sweep(self.folder, keep=[self._lock_path])

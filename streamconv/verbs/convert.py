@@ -37,7 +37,7 @@ def convert(
 ) -> Conversion:
     """Write the plan's files to the destination, and upload them. `started` is a `time.perf_counter()`."""
     planned = replace(planned, destination=destination)
-    output = Destination(destination, is_folder=planned.is_folder)
+    output = Destination.of(planned, destination)
     meter = Meter(sum(file.size for file in planned.files), progress)
     with (
         os_errors(DestinationError, output, "Check its permissions and its disk, or name another destination."),
@@ -115,8 +115,8 @@ def _stage(plan: Plan, staging: Staging, options: Options, meter: Meter) -> int:
 
     for read in plan.inputs:
         read.check_unchanged()
-    if plan.is_folder:
-        for file in plan.files:
+    for file in plan.files:
+        if plan.is_folder or file.name.lower().endswith(".safetensors"):
             _open_with_reference_reader(journal.files / file.name, file)
     return resumed
 

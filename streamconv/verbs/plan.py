@@ -12,7 +12,7 @@ from streamconv.publishing.refusals import refuse_if_source, require_publishable
 
 def plan(planned: Plan, destination: str | None, options: Options) -> Plan:
     """The plan, with the free space at the destination and notes on what would be lost or refused there."""
-    output = Destination("." if destination is None else destination, is_folder=planned.is_folder)
+    output = Destination.of(planned, "." if destination is None else destination)
     with os_errors(DestinationError, output, "Check the path and its permissions."):
         planned = replace(planned, disk_free=output.free_space())
         if destination is None:

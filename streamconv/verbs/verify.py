@@ -30,6 +30,7 @@ from streamconv.storage.local import LocalFile, LocalPlace
 from streamconv.support import limits
 from streamconv.support.progress import Meter, Progress, peak_rss
 from streamconv.tokenizers.finding import FAST
+from streamconv.verbs.verify_one_file import check_crcs, compare_header, open_one_file
 
 
 class Verification(Struct, frozen=True, kw_only=True):
@@ -55,9 +56,13 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
         for weights in sets:
             _require_own_files(plan, weights.stored)
             _compare_tables(weights.planned, weights.stored)
-        notes = (
-            _compare_folder(plan, sets, LocalPlace(path)) if plan.is_folder else _compare_header(plan, sets[0].stored)
-        )
+        if plan.is_folder:
+            notes = _compare_folder(plan, sets, LocalPlace(path))
+        else:
+            notes = []
+            compare_header(plan, sets[0].stored)
+            for side in plan.side_files:
+                _compare_side_file(side, (LocalPlace(path).parent / side.name).open())
     except (SourceError, ConfigError) as error:
         raise VerificationError(error.where, error.cause, WRONG, error.details) from None
     meter, values = Meter(sum(tensor.nbytes for tensor in plan.tensors), progress), dict[str, Statistics]()
@@ -67,6 +72,8 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
         for names, planned, stored in sets:
             found = compare(engine, planned, stored.tensors, meter.advance)
             values |= {names.folder + name: statistics for name, statistics in found.items()}
+    if not plan.is_folder:
+        check_crcs(plan, sets[0].stored)
     for file in (*plan.inputs, *(file for weights in sets for file in weights.stored.files)):
         file.check_unchanged()
     seconds = time.perf_counter() - started
@@ -76,12 +83,13 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
 
 def _open_weights(plan: Plan, path: str) -> Iterator[_Weights]:
     for names, files in groupby(plan.files, lambda file: file.among):
-        entry = path
+        planned = [tensor for file in files for tensor in file.tensors]
         if plan.is_folder:
             has_index = names.stem == MODEL or os.path.exists(os.path.join(path, names.index))
-            entry = os.path.join(path, names.index if has_index else names.single)
-        planned = [tensor for file in files for tensor in file.tensors]
-        yield _Weights(names, planned, open_checkpoint(entry, Options()))
+            stored = open_checkpoint(os.path.join(path, names.index if has_index else names.single), Options())
+        else:
+            stored = open_one_file(plan, path)
+        yield _Weights(names, planned, stored)
 
 
 def _require_own_files(plan: Plan, stored: Checkpoint) -> None:
@@ -102,17 +110,6 @@ def _compare_tables(planned: list[Recipe], stored: Checkpoint) -> None:
     ]
     if differing:
         raise VerificationError(stored.place, "holds other tensors than the source gives:", WRONG, fold(differing))
-
-
-def _compare_header(plan: Plan, stored: Checkpoint) -> list[str]:
-    expected = plan.files[0].header
-    actual = stored.files[0].read(0, len(expected))
-    for at, (byte, wanted) in enumerate(zip(actual, expected, strict=False)):
-        if byte != wanted:
-            raise VerificationError(
-                stored.place, f"its header differs from the source's config in slot {at // 4}", WRONG
-            )
-    return []
 
 
 def _compare_shards(plan: Plan, weights: _Weights, root: LocalPlace) -> set[str]:

@@ -15,7 +15,7 @@ from streamconv.support import limits
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 SAVE_AGAIN = "Fetch the file again, or load it with torch and save its state_dict."
-_STORAGES = {
+STORAGES = {
     "Double": "float64",
     "Float": "float32",
     "Half": "float16",
@@ -33,7 +33,7 @@ _OTHER_SIZES = {"ComplexDouble": 16, "QInt8": 1, "QUInt8": 1, "QInt32": 4, "QUIn
 
 
 def storage_dtype(storage_class: Record) -> DType | None:
-    return BY_NAME.get(_STORAGES.get(_storage_kind(storage_class), ""))
+    return BY_NAME.get(STORAGES.get(_storage_kind(storage_class), ""))
 
 
 def _storage_kind(storage_class: Record) -> str:
@@ -94,6 +94,13 @@ class ZipArchive(Archive):
         if name not in self.members:
             raise SourceError(self.file, f"the zip lacks its member {name}", SAVE_AGAIN)
         return self._member(name)
+
+    def members_under(self, prefix: str) -> dict[str, bytes]:
+        """The content of these members, which together may be as large as one config file."""
+        names = [name for name in self.members if name.startswith(prefix)]
+        total = sum(self.members[name].file_size for name in names)
+        limits.enforce(self.file, f"the size in bytes of its members under {prefix}", total, limits.CONFIG_BYTES)
+        return {name: bytes(self.file.read(*self._member(name))) for name in names}
 
     def only_storage(self) -> str:
         """The key of the storage of a zip that holds one tensor."""

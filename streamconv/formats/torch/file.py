@@ -3,11 +3,13 @@
 from math import prod
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.files import File
+from streamconv.core.files import File, Place
+from streamconv.errors import SourceError
+from streamconv.formats import enclosed
 from streamconv.formats.bookkeeping import is_weight
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.torch import objects, state_dicts
-from streamconv.formats.torch.archives import LEGACY_MAGIC, ZIP_MAGIC, Archive, LegacyArchive, ZipArchive
+from streamconv.formats.torch.archives import LEGACY_MAGIC, SAVE_AGAIN, ZIP_MAGIC, Archive, LegacyArchive, ZipArchive
 from streamconv.formats.torch.configs import pickled_configs, saved_settings
 from streamconv.formats.torch.one_rank import NAME_THE_RANKS, OneRankError, refuse_one_rank
 from streamconv.formats.torch.pickles import Record
@@ -62,12 +64,14 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
     pickled = pickled_configs(file, archive.root, selection.root)
     if is_nested and selection.root != usual_key:
         notes.append(f"The weights are those under `{selection.root}`.")
+    entries = archive.members_under(enclosed.PREFIX) if isinstance(archive, ZipArchive) else {}
     return Checkpoint(
         place=candidate.place,
         format="PyTorch zip" if isinstance(archive, ZipArchive) else "PyTorch pre-zip",
         tensors=tensors,
         files=[file],
         configs=pickled.configs + settings.configs,
+        enclosed=enclosed.files_in(file, entries),
         generation=pickled.generation,
         wrapped=selection.wrapped,
         dropped=dropped,
@@ -75,6 +79,22 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
         checksums=list(archive.checksums.values()),
         notes=notes + pickled.notes + settings.notes,
         parsing_memory=archive.memory,
+    )
+
+
+def read_verbatim(place: Place) -> Checkpoint:
+    """Every tensor of a file with one state dict, under the very name that it has there. For checking our own files."""
+    archive = open_archive(place.open())
+    leaves = objects.leaves(archive.file, archive.root)
+    tensors = {}
+    for path, value in leaves.items():
+        if is_tensor(value):
+            try:
+                tensors[path[-1]] = locate(path[-1], value, archive)
+            except Unreadable as reason:
+                raise SourceError(place, f"{path[-1]} is {reason}", SAVE_AGAIN) from None
+    return Checkpoint(
+        place=place, format="PyTorch", tensors=tensors, files=[archive.file], checksums=list(archive.checksums.values())
     )
 
 

@@ -1,0 +1,112 @@
+"""The zip of torch.save, laid out to be written: stored members, aligned for mmap, with zip64 where it is needed."""
+
+import struct
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from streamconv.core.framing import FramedFile
+from streamconv.core.tensors import Recipe
+
+ALIGNMENT = 64
+ZIP64_FROM = 0xFFFFFFFF  # the first size or offset that needs the wider field
+_SEE_ZIP64, _MOST_COUNTED = 0xFFFFFFFF, 0xFFFF
+_ROOT = "archive/"  # torch takes any, and this one keeps the bytes independent of the file's name
+_VERSION, _VERSION_64 = 20, 45
+_UTF8, _CRC_FOLLOWS = 0x800, 0x8
+_FIRST_DAY = 0x21  # 1980-01-01, so that equal conversions give equal files
+_ENTRIES_A_BLOCK = 1000
+
+
+class _Member(NamedTuple):
+    name: bytes
+    size: int
+    crc: int
+    flags: int
+
+    @property
+    def is_large(self) -> bool:
+        return self.size >= ZIP64_FROM
+
+
+class TorchZip(FramedFile, frozen=True, dict=True):
+    """The header is the small members, and tensor N is the member `data/N`."""
+
+    listed: tuple[bytes, ...] = ()  # the directory's entries for the small members
+
+    def before(self, number: int, offset: int) -> bytes:
+        return _local_header(self._member(number, 0), offset)
+
+    def after(self, number: int, crc: int) -> bytes:
+        size = self.tensors[number].nbytes
+        return struct.pack("<4sIQQ" if size >= ZIP64_FROM else "<4sIII", b"PK\x07\x08", crc, size, size)
+
+    def crc_in(self, after: bytes) -> int:
+        return int.from_bytes(after[4:8], "little")
+
+    def ending(self, crcs: Sequence[int]) -> Iterator[bytes]:
+        entries, size, end = list(self.listed), 0, len(self.header)
+        for number, frame in enumerate(self.frames()):
+            offset, _, end = frame
+            entries.append(_directory_entry(self._member(number, crcs[number]), offset))
+            if len(entries) >= _ENTRIES_A_BLOCK:
+                size += sum(map(len, entries))
+                yield b"".join(entries)
+                entries = []
+        size += sum(map(len, entries))
+        yield b"".join(entries) + _end_records(len(self.listed) + len(self.tensors), start=end, size=size)
+
+    def _member(self, number: int, crc: int) -> _Member:
+        return _Member(f"{_ROOT}data/{number}".encode(), self.tensors[number].nbytes, crc, _UTF8 | _CRC_FOLLOWS)
+
+
+def torch_zip(
+    name: str, pickled: bytes, others: Mapping[str, bytes], tensors: tuple[Recipe, ...], shared: dict[str, str]
+) -> TorchZip:
+    """The file for a pickle whose storages are these tensors. torch passes over the `others` among its members."""
+    # Without `.format_version`, torch reads each offset from the zip instead of assuming its own writer's.
+    members = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n", **others}
+    blocks, listed, offset = list[bytes](), [], 0
+    for inner, data in members.items():
+        member = _Member(f"{_ROOT}{inner}".encode(), len(data), zlib.crc32(data), _UTF8)
+        listed.append(_directory_entry(member, offset))
+        blocks += [_local_header(member, offset), data]
+        offset += len(blocks[-2]) + len(data)
+    return TorchZip(name=name, header=b"".join(blocks), tensors=tensors, shared=shared, listed=tuple(listed))
+
+
+def _local_header(member: _Member, offset: int) -> bytes:
+    """It is padded, so that the data after it is aligned. Where the CRC follows the data, so do the sizes."""
+    size = 0 if member.flags & _CRC_FOLLOWS else member.size
+    extra = _zip64_field([size, size] if member.is_large else [])
+    padding = -(offset + 30 + len(member.name) + len(extra) + 4) % ALIGNMENT
+    extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
+    version, size = (_VERSION_64, _SEE_ZIP64) if member.is_large else (_VERSION, size)
+    fields = (version, member.flags, 0, 0, _FIRST_DAY, member.crc, size, size, len(member.name), len(extra))
+    return struct.pack("<4s5H3I2H", b"PK\x03\x04", *fields) + member.name + extra
+
+
+def _directory_entry(member: _Member, offset: int) -> bytes:
+    numbers = (member.size, member.size, offset)
+    extra = _zip64_field([number for number in numbers if number >= ZIP64_FROM])
+    size, _, offset = map(_narrow, numbers)
+    version = _VERSION_64 if extra else _VERSION
+    fields = (version, version, member.flags, 0, 0, _FIRST_DAY, member.crc, size, size, len(member.name), len(extra))
+    return struct.pack("<4s6H3I5H2I", b"PK\x01\x02", *fields, 0, 0, 0, 0, offset) + member.name + extra
+
+
+def _end_records(count: int, start: int, size: int) -> bytes:
+    """What follows a directory of `count` entries. As in torch's own files, zip64's records are always there."""
+    wide = struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, _VERSION_64, _VERSION_64, 0, 0, count, count, size, start)
+    locator = struct.pack("<4sIQI", b"PK\x06\x07", 0, start + size, 1)
+    count = min(count, _MOST_COUNTED)
+    narrow = struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, _narrow(size), _narrow(start), 0)
+    return wide + locator + narrow
+
+
+def _zip64_field(numbers: list[int]) -> bytes:
+    return struct.pack(f"<2H{len(numbers)}Q", 1, 8 * len(numbers), *numbers) if numbers else b""
+
+
+def _narrow(number: int) -> int:
+    return _SEE_ZIP64 if number >= ZIP64_FROM else number

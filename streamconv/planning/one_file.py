@@ -1,0 +1,119 @@
+"""A destination that is one file: which of a folder's other files go into it, which beside it, and which nowhere."""
+
+import os
+import shlex
+from math import inf
+
+from msgspec.structs import replace
+
+from streamconv.core.file_names import CONFIG, GENERATION_CONFIG, MANIFEST, WeightNames
+from streamconv.core.plans import SideFile, WeightsFile
+from streamconv.errors import DestinationError
+from streamconv.formats import enclosed
+from streamconv.mapping.expressing import config_document
+from streamconv.mapping.rules import Saved
+from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
+from streamconv.planning import editing, weights
+from streamconv.planning.carrying import listed
+from streamconv.planning.container import Container, named_by
+from streamconv.planning.output import Output
+from streamconv.planning.side_files import Side
+from streamconv.planning.target import Target, state_dict_of
+from streamconv.planning.torch_files import torch_file
+from streamconv.support import limits
+from streamconv.support.text import file_size
+
+_NAME_A_FOLDER = "Name a folder as DST."
+
+
+def one_file(model: Model, target: Target, side: Side, container: Container, destination: str) -> Output:
+    """`side` is what a folder would hold beside the weights."""
+    options, saved = model.source.options, target.layout.saved if target.layout else Saved()
+    _require_one_set(model, target, destination)
+    inside, beside = _places(model, target, side)
+    assignments = editing.assignments_of(model)
+    kept, findings = editing.edited_files([file for file in side.files if file.name in inside | beside], assignments)
+    entries = enclosed.entries_for(file for file in kept if file.name in inside)
+    stored = {} if isinstance(model, KnownModel) else model.source.checkpoint.metadata
+    metadata, of_metadata = editing.edited_metadata(stored, assignments)
+
+    name, notes, paths = os.path.basename(destination), findings.notes, findings.paths
+    if container is Container.TORCH:
+        settings = config_document(target.layout, side.config) if target.layout and saved.config else {}
+        file = torch_file(name, state_dict_of(model, target), saved, settings, entries)
+        if lost := sorted(metadata.keys() - {"format"}):
+            notes.append(f"Not written, as a PyTorch file has no metadata: {listed(lost)}")
+        if saved.adamw is not None:
+            notes.append("Its optimizer is a fresh AdamW with the trainer's default settings, so training starts anew.")
+    else:
+        file = _safetensors_file(name, target, metadata, entries)
+        notes, paths = notes + of_metadata.notes, paths + of_metadata.paths
+    if options.max_shard_size and file.size > options.max_shard_size:
+        cause = f"names one file, which would take {file_size(file.size)}, more than --max-shard-size"
+        raise DestinationError(destination, cause, "Leave that out, or name a folder.")
+    if options.push_to_hub:
+        editing.refuse_to_publish(list(dict.fromkeys(paths)), options.push_to_hub)
+
+    has_tokenizer = any(each.name in beside for each in side.tokenizer.files) or options.tokenizer not in (None, "none")
+    notes += _notes_on_the_rest(side, inside | beside, has_tokenizer=has_tokenizer)
+    if target.layout and saved.file and named_by(saved.file) is not container:
+        example = shlex.quote(os.path.join(os.path.dirname(destination), saved.file))
+        notes.append(f"{target.layout.name}'s own code does not open a {container.value}. For that, name DST {example}")
+    # What is only named in a note is no input, so it may change during the run.
+    carried = [each for each in side.files if each.name not in inside | beside and each not in side.tokenizer.files]
+    return Output(
+        files=[file],
+        config=side.config,
+        notes=list(dict.fromkeys(notes)),
+        side_files=[each for each in kept if each.name in beside],
+        enclosed=[each.name for each in kept if each.name in inside],
+        inputs=[each for each in side.inputs if not any(left.source is each for left in carried)],
+        tokenizer=side.tokenizer.origin if has_tokenizer else None,
+        memory=side.tokenizer.memory + 2 * len(file.header),
+    )
+
+
+def _require_one_set(model: Model, target: Target, destination: str) -> None:
+    if isinstance(model, LibraryFolder) and model.components:
+        parts = [each.library.weights.folder for each in model.components]
+        advice = "Name a folder as DST, or one part's weights as SRC."
+        raise DestinationError(destination, "names one file, and the source has weights in these parts:", advice, parts)
+    if len(target.tensors) > limits.TENSORS:
+        cause = f"names one file, and {len(target.tensors):,} tensors are past the limit of {limits.TENSORS:,} for that"
+        raise DestinationError(destination, cause, _NAME_A_FOLDER)
+
+
+def _places(model: Model, target: Target, side: Side) -> tuple[set[str], set[str]]:
+    """The names of the side files that are enclosed, and of those that are written beside it."""
+    inside, beside = {MANIFEST}, set()
+    if isinstance(model, KnownModel) or (isinstance(model, HeldWeights) and model.document is not None):
+        inside |= {CONFIG, GENERATION_CONFIG}
+    in_a_trainers_folder = False
+    if target.layout and not target.layout.is_hf:
+        inside.add(target.layout.config_file)
+        if in_a_trainers_folder := target.layout.saved.beside:
+            beside.add(target.layout.config_file)
+    if in_a_trainers_folder or model.source.options.tokenizer is not None:
+        beside |= {file.name for file in side.tokenizer.files if "/" not in file.name}
+    return inside, beside
+
+
+def _safetensors_file(name: str, target: Target, metadata: dict[str, str], entries: dict[str, bytes]) -> WeightsFile:
+    metadata = metadata | {key: data.decode(errors="replace") for key, data in entries.items()}
+    if 2 * sum(map(len, entries.values())) > limits.METADATA_BYTES:  # quotes and line ends are escaped
+        raise DestinationError(name, "has no room in its metadata for so large a config", _NAME_A_FOLDER)
+    (file,) = weights.shards(target.tensors.values(), WeightNames(), inf, metadata)
+    return replace(file, name=name)
+
+
+def _notes_on_the_rest(side: Side, written: set[str], *, has_tokenizer: bool) -> list[str]:
+    """What becomes of the tokenizer, and of the files that only a folder can hold."""
+    notes = list(side.tokenizer.notes) if has_tokenizer else []
+    left: list[SideFile] = [file for file in side.files if file.name not in written]
+    if not has_tokenizer:
+        left = [file for file in left if file not in side.tokenizer.files]
+        if side.tokenizer.origin and not side.tokenizer.is_default:
+            notes.append(f"The tokenizer, {side.tokenizer.origin}, is not written. --tokenizer puts one beside DST.")
+    if left:
+        notes.append(f"Not written, as only a folder holds them: {listed([file.name for file in left])}")
+    return notes + [note for note in side.notes if note not in side.tokenizer.notes]

@@ -1,0 +1,49 @@
+"""What `verify` asks of a destination that is one file, beyond its tensors' elements."""
+
+from msgspec.structs import replace
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.framing import FramedFile
+from streamconv.core.plans import Plan
+from streamconv.engine.checksums import Ledger
+from streamconv.engine.comparison import WRONG
+from streamconv.engine.pool import Engine
+from streamconv.errors import DataError, VerificationError
+from streamconv.formats.detect import open_checkpoint
+from streamconv.formats.torch.file import read_verbatim
+from streamconv.options import Options
+from streamconv.storage.local import LocalPlace
+
+_BLOCK = 1 << 16
+
+
+def open_one_file(plan: Plan, path: str) -> Checkpoint:
+    """It, by its own headers. Names that share another's bytes are checked to do so, and left out."""
+    file = plan.files[0]
+    if not isinstance(file, FramedFile):
+        return open_checkpoint(path, Options())
+    stored = read_verbatim(LocalPlace(path))
+    for name, first in file.shared.items():
+        if name not in stored.tensors or stored.tensors[name] != stored.tensors.get(first):
+            raise VerificationError(path, f"{name} should share the storage of {first}", WRONG)
+    return replace(stored, tensors={name: each for name, each in stored.tensors.items() if name not in file.shared})
+
+
+def check_crcs(plan: Plan, stored: Checkpoint) -> None:
+    try:
+        with Engine(plan.budget, None, ledger=Ledger(stored.checksums)) as engine:
+            engine.check_members(range(len(stored.checksums)))
+    except DataError as error:
+        raise VerificationError(error.where, error.cause, WRONG) from None
+
+
+def compare_header(plan: Plan, stored: Checkpoint) -> None:
+    """Its header, which holds its config, must be the planned one to the byte."""
+    expected = plan.files[0].header
+    for start in range(0, len(expected), _BLOCK):
+        wanted = expected[start : start + _BLOCK]
+        actual = stored.files[0].read(start, len(wanted))
+        if actual != wanted:
+            at = start + next((n for n, pair in enumerate(zip(actual, wanted, strict=False)) if pair[0] != pair[1]), 0)
+            place = f"in slot {at // 4}" if stored.layout else f"at byte {at:,}"
+            raise VerificationError(stored.place, f"its header differs from the source's config {place}", WRONG)

@@ -1,0 +1,100 @@
+"""One file with its trainer's config beside it: whole or absent, resumable, and with nothing of the user's lost."""
+
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import streamconv
+from streamconv.engine import writer
+from tests.support import publishing
+from tests.support.models import meta_state
+from tests.support.plain import contents, refused, write
+from tests.support.publishing import failing_at, stop_at
+from tests.support.sources import bare_tokenizer, llmc_gpt2, meta
+
+WEIGHTS, PARAMS = "consolidated.00.pth", "params.json"
+
+
+@pytest.fixture
+def to_meta():
+    source = meta(meta_state())
+    return lambda folder, **options: streamconv.convert(source, f"{folder}/{WEIGHTS}", to="meta", **options)
+
+
+def test_after_any_failure_weights_lie_only_beside_their_own_config(to_meta, monkeypatch):
+    monkeypatch.setattr(publishing, "CALLS", ("rename", "replace", "unlink"))
+    to_meta("old", set={"rope_theta": 5}, dtype="bf16")
+    to_meta("new")
+    old, new = contents("old"), contents("new")
+    for number in itertools.count():
+        out = f"run{number}"
+        shutil.copytree("old", out)
+        with failing_at(number, for_good=True) as failed:
+            try:
+                to_meta(out, overwrite=True, workers=1)
+            except streamconv.DestinationError:
+                assert failed
+        found = contents(out)
+        pair = {name: found.get(name) for name in (WEIGHTS, PARAMS)}
+        assert WEIGHTS not in found or pair in (old, new)
+        to_meta(out, overwrite=True)
+        assert contents(out) == new | {"params.json.replaced": old[PARAMS]}
+        if not failed:
+            break
+    assert number > 6
+
+
+def test_another_config_beside_it_is_kept_and_an_equal_one_is_no_obstacle(to_meta):
+    write(f"out/{PARAMS}", "mine")
+    with refused("replace params.json, and keep it as params.json.replaced"):
+        to_meta("out")
+    assert "params.json as params.json.replaced" in to_meta("out", overwrite=True).plan.notes[-1]
+    assert Path("out/params.json.replaced").read_text() == "mine"
+    os.remove(f"out/{WEIGHTS}")
+    before = os.stat(f"out/{PARAMS}")
+    to_meta("out")
+    assert os.stat(f"out/{PARAMS}").st_ino == before.st_ino
+    assert sorted(os.listdir("out")) == [WEIGHTS, PARAMS, "params.json.replaced"]
+
+
+@pytest.mark.parametrize("name", ["consolidated.01.pth", "tokenizer.model"])
+def test_what_a_loader_would_take_for_a_part_of_it_is_refused(to_meta, name):
+    bare_tokenizer("checkpoint/tokenizer.json")
+    write(f"out/{name}", "old")
+    with refused(f"would mislead a loader.*{name}"):
+        to_meta("out", overwrite=True)
+    assert os.listdir("out") == [name]
+
+
+def test_the_sources_folder_takes_a_file_but_no_config():
+    before = contents(meta(meta_state()))
+    with refused("needs config.yaml beside it"):
+        streamconv.convert("checkpoint", "checkpoint/x.pt", to="llama-fused", set={"rms_norm_eps": 1e-6})
+    with refused("is the source's"):
+        streamconv.convert("checkpoint", f"checkpoint/{WEIGHTS}", overwrite=True)
+    streamconv.convert("checkpoint", "checkpoint/x.safetensors")
+    assert contents("checkpoint").items() > before.items()
+
+
+def test_a_link_into_another_folder_is_refused(to_meta):
+    write("elsewhere/blob", "old")
+    os.mkdir("out")
+    os.symlink("../elsewhere/blob", f"out/{WEIGHTS}")
+    with refused("is a link into another folder"):
+        to_meta("out", overwrite=True)
+
+
+@pytest.mark.parametrize(("share", "stop"), [(0.03, KeyboardInterrupt), (0.61, KeyboardInterrupt), (0.9, SystemExit)])
+def test_a_zip_is_resumed_anywhere_with_other_tiles(tiny_tiles, monkeypatch, share, stop):
+    monkeypatch.setattr(writer, "FLUSH_EVERY", 50_000)
+    streamconv.convert(llmc_gpt2(), "expected.pt")
+    with pytest.raises(stop):
+        streamconv.convert("model.bin", "out.pt", progress=stop_at(share, stop))
+    assert not os.path.exists("out.pt")
+    tiny_tiles(7000, 5000)
+    result = streamconv.convert("model.bin", "out.pt")
+    assert result.bytes_resumed > share * result.plan.size * 0.7
+    assert contents("out.pt") == contents("expected.pt")
