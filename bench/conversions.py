@@ -1,9 +1,11 @@
 """Conversions timed beside a durable copy, and beside what a user would otherwise run."""
 
+import shutil
+from pathlib import Path
 from typing import NamedTuple
 
 from bench import sampling
-from bench.harness import MiB, medians, module, remove, set_cached, size
+from bench.harness import MiB, module, remove, set_cached, size
 
 
 class Job(NamedTuple):
@@ -22,6 +24,7 @@ SMALL = "--max-memory 64MiB --tokenizer none"
 LORA = "--lora {source}/adapter"
 JOBS = {
     "llmc-to-hf": Job("llmc-1600", "", 1.2, ("torch-llmc", "transformers-llmc")),
+    "llmc-to-hf-fp16": Job("llmc-1600", "--dtype float16", 1.6),
     "llmc-to-hf-64MiB": Job("llmc-1600", SMALL, 1.6),
     "llmc-to-hf-no-mmap": Job("llmc-1600", "--no-mmap"),
     "llmc-to-hf-uncached": Job("llmc-1600", "", 1.2, cached=False),
@@ -41,6 +44,7 @@ JOBS = {
     "bf16-to-fp32": Job("hf-774m-bf16", "--dtype float32", 1.6, BOTH),
     "fp16-to-fp32": Job("hf-774m-fp16", "--dtype float32", 1.6, BOTH),
     "llama-fused": Job("llama-fused", "", 1.1, ("torch-fused",)),
+    "llama-fused-no-crcs": Job("llama-fused", "--ignore-checksums"),
     "llmc-llama": Job("llmc-llama", "", 1.1, ("torch-llmc-llama",)),
     "master-weights": Job("llmc-run", "--master-weights"),
     "dcp": Job("dcp", "--set tie_word_embeddings=true", None, ("dcp_to_torch_save",)),
@@ -55,6 +59,23 @@ JOBS = {
     "megatron-experts": Job("megatron-experts", "", 1.2),
 }
 RUN_FOLDERS = ("llmc-run", "megatron-experts")
+# Their targets where no disk hides the work. Jobs on one input are neighbours, so that it is made once.
+IN_MEMORY = {
+    "llmc-to-hf": 1.3,
+    "llmc-to-hf-fp16": 1.8,
+    "llmc-to-hf-4096": 1.3,
+    "hf-to-llmc": 1.3,
+    "reshard": 1.1,
+    "bf16-to-fp16": 1.8,
+    "fp16-to-bf16": 1.8,
+    "fp32-to-bf16": 1.8,
+    "fp32-to-fp16": 1.8,
+    "bf16-to-fp32": 1.8,
+    "fp16-to-fp32": 1.8,
+    "llama-fused": 1.1,
+    "llama-fused-no-crcs": None,
+    "llmc-llama": 1.1,
+}
 
 
 def memory(space, name, job, results):
@@ -73,24 +94,28 @@ def measure(space, name, with_peers):
     job = JOBS[name]
     source = space.input(job.input)
     options = job.arguments(source)
-    results = [space.convert(source, *options, keep=True)]  # untimed: it shows which side is the larger
-    space.out.rename(space.reference)
+    first = space.convert(source, *options, keep=True)  # untimed: it shows which side is the larger
     # A run folder is mostly optimizer state that nothing reads, so there too the output is what gets copied.
-    copied = space.reference if size(space.reference) > 1.01 * size(source) or job.input in RUN_FOLDERS else source
-    pairs = []
-    for pair in range(space.pairs):
-        copies = space.copy(copied, job.cached) if pair % 2 else None  # neither side always goes first
-        results.append(space.convert(source, *options, cached=job.cached))
-        copies = copies or space.copy(copied, job.cached)
-        pairs.append({"seconds": results[-1].seconds, **copies, "ratio": results[-1].seconds / min(copies.values())})
-    row = memory(space, name, job, results) | medians(pairs) | {"target": job.target, "GB": size(copied) / 1e9}
-    row["ratios"] = sorted(round(pair["ratio"], 2) for pair in pairs)
+    if size(space.out) > 1.01 * size(source) or job.input in RUN_FOLDERS:
+        copied = Path(shutil.move(space.out, space.reference))
+    else:
+        copied = source
+    remove(space.out)
+    results, timing = space.paired(source, options, copied, job.cached, space.pairs)
+    row = memory(space, name, job, [first, *results]) | timing | {"target": job.target, "GB": size(copied) / 1e9}
     remove(space.reference)
     peers = [peer(space, kind, source, options) for kind in job.peers if with_peers]
     return [
         row,
         *({"job": f"{name}: {found['job']}"} | {k: found[k] for k in ("seconds", "rss MiB")} for found in peers),
     ]
+
+
+def in_memory(space, names=IN_MEMORY):
+    with space.writing_to_memory():
+        for name in names:
+            (row,) = measure(space, name, with_peers=False)
+            yield row | {"job": f"{name}, to tmpfs", "target": IN_MEMORY.get(name)}
 
 
 def peer(space, kind, source, options=()):

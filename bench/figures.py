@@ -101,15 +101,14 @@ def remote(space):
         }
 
 
-def scaling(space):
-    """Memory against size, and time for each GB. Sources are uncached, since the largest cannot be cached."""
+def scaling(space, with_peers):
+    """Memory against size, and time against a copy. Sources are uncached, since the largest cannot be cached."""
     for name in ("llmc-0.25", "llmc-0.7", "llmc-1.5", "llmc-1600", "llmc-1600-x10"):
         source = space.input(name)
-        results = [space.convert(source, cached=False) for _ in range(min(3, space.pairs))]
-        gigabytes, seconds = size(source) / 1e9, median(result.seconds for result in results)
-        rss = max(result.rss for result in results) / MiB
-        yield {"job": "streamconv", "GB": gigabytes, "seconds": seconds, "rss MiB": rss, "s / GB": seconds / gigabytes}
-        for kind in ("torch-llmc", "transformers-llmc") if gigabytes < 10 else ():
+        results, timing = space.paired(source, [], source, cached=False, count=min(3, space.pairs))
+        gigabytes, rss = size(source) / 1e9, max(result.rss for result in results) / MiB
+        yield {"job": "streamconv", "GB": gigabytes, "rss MiB": rss, "s / GB": timing["seconds"] / gigabytes} | timing
+        for kind in ("torch-llmc", "transformers-llmc") if with_peers and gigabytes < 10 else ():
             yield peer(space, kind, source)
 
 

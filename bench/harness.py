@@ -5,13 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 MiB = 1 << 20
+TMPFS = "/dev/shm"
 STREAMCONV = [sys.executable, "-m", "streamconv"]
 
 
@@ -20,6 +22,7 @@ class Run(NamedTuple):
     rss: int
     bytes_read: int  # from the disk
     output: str
+    cpu_seconds: float
 
     @property
     def json(self):
@@ -36,7 +39,8 @@ def run(*command, sync=False, status=0):
         raise SystemExit(f"exit status {child.returncode} from {' '.join(map(str, command))}")
     if sync:
         os.sync()
-    return Run(time.perf_counter() - started, usage.ru_maxrss * 1024, usage.ru_inblock * 512, output)
+    seconds, cpu_seconds = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
+    return Run(seconds, usage.ru_maxrss * 1024, usage.ru_inblock * 512, output, cpu_seconds)
 
 
 def module(name, *arguments, sync=False):
@@ -78,6 +82,20 @@ class Workspace:
     def __init__(self, folder, pairs):
         self.folder, self.pairs, self.current = Path(folder), pairs, None
         self.out, self.reference = self.folder / "out", self.folder / "reference"
+        self.in_memory = False
+        # As pip does. Otherwise a checkout under PYTHONDONTWRITEBYTECODE compiles itself again in every run.
+        run(sys.executable, "-m", "compileall", "-q", Path(__file__).parents[1] / "streamconv")
+
+    @contextmanager
+    def writing_to_memory(self):
+        """Outputs and copies go to a tmpfs, while the inputs stay on the disk and in its cache."""
+        on_disk = self.out
+        with tempfile.TemporaryDirectory(prefix="bench-out-", dir=TMPFS) as folder:
+            self.out, self.in_memory = Path(folder, "out"), True
+            try:
+                yield
+            finally:
+                self.out, self.in_memory = on_disk, False
 
     def input(self, name):
         path = self.folder / name
@@ -95,24 +113,30 @@ class Workspace:
             remove(self.out)
         return result
 
+    def paired(self, source, options, copied, cached, count):
+        """Conversions, each beside the copies of `copied`. Returns them, and a row of medians."""
+        results, pairs = [], []
+        for pair in range(count):
+            copies = self.copy(copied, cached) if pair % 2 else None  # neither side always goes first
+            result = self.convert(source, *options, cached=cached)
+            copies = copies or self.copy(copied, cached)
+            results.append(result)
+            times = {"seconds": result.seconds, "cores busy": result.cpu_seconds / result.seconds}
+            pairs.append(times | copies | {"ratio": result.seconds / min(copies.values())})
+        return results, medians(pairs) | {"ratios": sorted(round(pair["ratio"], 2) for pair in pairs)}
+
     def copy(self, source, cached=True):
         """Seconds for each way to make a durable copy."""
+        durably = [] if self.in_memory else ["oflag=direct", "conv=fsync"]
         ways = {
-            "dd": lambda old, new: [
-                "dd",
-                f"if={old}",
-                f"of={new}",
-                "bs=8M",
-                "oflag=direct",
-                "conv=fsync",
-                "status=none",
-            ],
+            "dd": lambda old, new: ["dd", f"if={old}", f"of={new}", "bs=8M", *durably, "status=none"],
             "cp": lambda old, new: ["cp", "--reflink=never", old, new],
         }
         seconds = {}
         for way, command in ways.items():
             set_cached(source, cached)
             self.out.mkdir()
-            seconds[way] = sum(run(*command(file, self.out / file.name), sync=True).seconds for file in files(source))
+            copies = [run(*command(file, self.out / file.name), sync=not self.in_memory) for file in files(source)]
+            seconds[way] = sum(each.seconds for each in copies)
             remove(self.out)
         return seconds
