@@ -6,7 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from bench import clusters, conversions, dequantizing, diffs, experts, figures, kills, sampling, zero
+from bench import clusters, conversions, dequantizing, diffs, experts, figures, kills, latency, sampling, zero
 from bench.harness import Workspace
 
 SUITES = {
@@ -20,6 +20,7 @@ SUITES = {
     "sample-layers": sampling.layers,
     "sample-published": sampling.published,
     "remote": figures.remote,
+    "latency": latency.figures,
     "evicted": figures.evicted,
     "plan-700gb": figures.plan_700gb,
     "plan-235b": experts.plan_235b,

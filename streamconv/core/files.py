@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 from streamconv.errors import SourceChangedError
 from streamconv.support import limits
+
+_LONG_READ, _LONGEST_READ = 1 << 16, 1 << 22
 
 
 class File(ABC):
@@ -45,15 +47,26 @@ class File(ABC):
         return self.read(0, self.size)
 
     def stream(self, start: int, length: int, buffer_size: int = 4096) -> io.BufferedReader:
-        return io.BufferedReader(_Range(self, start, length), buffer_size)
+        is_long_haul = self.remote and buffer_size >= _LONG_READ
+        return io.BufferedReader((_GrowingRange if is_long_haul else _Range)(self, start, length), buffer_size)
 
     def changed(self) -> SourceChangedError:
         advice = "Wait until whatever is writing it has finished, then run the command again."
         return SourceChangedError(self, "the source changed while it was being read", advice)
 
 
+class Extent(NamedTuple):
+    """A run of a file's bytes."""
+
+    file: File
+    offset: int
+    length: int
+
+
 class Place(ABC):
     """A path or a URL, which may name a file, a folder or nothing."""
+
+    remote = False
 
     @abstractmethod
     def __str__(self) -> str: ...
@@ -112,6 +125,23 @@ class _Range(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer)[: max(0, self.length - self.position)]
         if view:
-            self.file.read_into(self.start + self.position, view)
+            self._fill(view)
         self.position += len(view)
         return len(view)
+
+    def _fill(self, view: memoryview) -> None:
+        self.file.read_into(self.start + self.position, view)
+
+
+class _GrowingRange(_Range):
+    """One that reads twice as much each time that its reader goes on, since every read costs a round trip."""
+
+    _held, _held_from = bytearray(), 0
+
+    def _fill(self, view: memoryview) -> None:
+        at = self.position - self._held_from
+        if not 0 <= at <= len(self._held) - len(view):
+            grown = min(2 * len(self._held), _LONGEST_READ) if 0 <= at <= len(self._held) else 0
+            length = min(max(len(view), grown), self.length - self.position)
+            self._held, self._held_from, at = self.file.read(self.start + self.position, length), self.position, 0
+        view[:] = memoryview(self._held)[at : at + len(view)]

@@ -71,6 +71,7 @@ class Budget(Struct, frozen=True, kw_only=True):
     tile: int
     window: int
     mmap: bool
+    read_ahead: int = 0  # for remote ranges that are on their way, or are waiting to be read
 
 
 class Plan(Struct, frozen=True, dict=True):

@@ -1,6 +1,7 @@
 """Test what a plan assumes about values: that copies are equal, placeholders zero, factors finite, roundings near."""
 
 from collections.abc import Iterable
+from itertools import chain
 from math import prod
 
 import numpy as np
@@ -11,6 +12,7 @@ from streamconv.core.tensors import Array, Check, first_file
 from streamconv.core.views import Box, box_shape
 from streamconv.engine.casts import BLOCK
 from streamconv.engine.pool import Engine
+from streamconv.engine.reads import Reads
 from streamconv.engine.tiles import Patch, boxes
 from streamconv.engine.worker import Worker
 from streamconv.errors import DataError
@@ -21,7 +23,8 @@ _WIDEST = 8  # bytes an element
 def run_checks(engine: Engine, checks: Iterable[Check]) -> None:
     """Raise a `DataError` that names the first element to fail."""
     limit = engine.budget.tile // (2 * _WIDEST)  # a tile holds two patches
-    engine.run(_run, ((check, box) for check in checks for box in boxes(check.tensor.shape, limit)))
+    jobs, reads = ((check, box) for check in checks for box in boxes(check.tensor.shape, limit)), Reads()
+    engine.run(_run, jobs, lambda job: chain(reads.of(job[0].tensor, job[1]), reads.of(job[0].other, job[1])))
 
 
 def position(box: Box, index: int) -> list[int]:

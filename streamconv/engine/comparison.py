@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple, TypeVar
@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F16, F32, F64, DType
-from streamconv.core.files import File
+from streamconv.core.files import Extent, File
 from streamconv.core.plans import Budget, spooled_bytes
 from streamconv.core.tensors import Array, Recipe, Stored, copy_of, first_file
 from streamconv.core.views import Box, Shape
@@ -20,6 +20,7 @@ from streamconv.engine.casts import BLOCK, Caster, all_finite, is_lossless
 from streamconv.engine.checks import position
 from streamconv.engine.checksums import Ledger
 from streamconv.engine.pool import Engine
+from streamconv.engine.reads import Reads
 from streamconv.engine.tiles import Patch, boxes
 from streamconv.engine.worker import Worker
 from streamconv.errors import VerificationError
@@ -72,13 +73,18 @@ def side_by_side(
         second = worker.fill(Patch(pair.second, box), first.nbytes + -first.nbytes % pair.second.dtype.size)
         return pair.name, second.nbytes, judge(pair, box, first, second, worker.transfer.caster)
 
+    def both_sides(job: tuple[Counterparts, Box]) -> Iterator[Extent]:
+        pair, box = job
+        return chain(reads.of(pair.first, box), reads.of(pair.second, box))
+
+    reads = Reads()
     for run in _runs(engine, pairs):
         jobs = (
             (pair, box)
             for pair in run
             for box in boxes(pair.shape, engine.budget.tile // (pair.first.dtype.size + pair.second.dtype.size))
         )
-        for name, size, finding in engine.map(visit, jobs):
+        for name, size, finding in engine.map(visit, jobs, both_sides):
             advance(size)
             yield name, finding
 

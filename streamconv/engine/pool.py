@@ -11,17 +11,22 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
-from streamconv.core.plans import Budget, inputs_to_spool, matrices_to_spool, spooled_bytes
+from streamconv.core.files import Extent
+from streamconv.core.plans import Budget, WeightsFile, inputs_to_spool, matrices_to_spool, spooled_bytes
 from streamconv.core.tensors import Recipe
 from streamconv.engine import spool
 from streamconv.engine.checksums import Ledger
+from streamconv.engine.reads import Reads, tiles_read_ahead
 from streamconv.engine.sink import ALIGNMENT, Sink
 from streamconv.engine.spans import Span, span_of
 from streamconv.engine.tiles import Tile, tiles
 from streamconv.engine.worker import Worker
+from streamconv.storage.read_ahead import each_read_ahead, read_ahead
+from streamconv.support.background import Stop
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
+_Reads = Callable[[_Job], Iterable[Extent]]
 # How far the workers may run ahead of what has been reported. It bounds what a crash can lose.
 LOOKAHEAD = 24
 
@@ -39,9 +44,12 @@ class Engine:
         self.ledger = ledger or Ledger()
         self._local = threading.local()
         self._pending: deque[Future[Any]] = deque()
+        self._stop = Stop()
+        self._room_for_files = budget.read_ahead // 4
+        self._room_for_jobs = budget.read_ahead - self._room_for_files
 
     def __enter__(self) -> Engine:
-        self._executor = ThreadPoolExecutor(self.budget.workers)
+        self._executor = ThreadPoolExecutor(self.budget.workers, initializer=self._stop.heed)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -52,11 +60,33 @@ class Engine:
 
     def halt(self) -> None:
         """Return when no job is running or waiting, so that what they write to can be closed."""
+        self._stop.given = True  # for those that wait on a server
         wait([future for future in self._pending if not future.cancel()])
+        self._stop.given = False
         self._pending.clear()
 
-    def map(self, work: Callable[[Worker, _Job], _Result], jobs: Iterable[_Job]) -> Iterator[_Result]:
-        """Each job's result, in the jobs' order."""
+    def map(
+        self, work: Callable[[Worker, _Job], _Result], jobs: Iterable[_Job], reads: _Reads[_Job] | None = None
+    ) -> Iterator[_Result]:
+        """Each job's result, in the jobs' order. What a job `reads` of remote files is fetched ahead."""
+        for batch in read_ahead(jobs, reads, self._room_for_jobs) if reads and self.budget.read_ahead else [jobs]:
+            yield from self._map(work, batch)
+
+    def map_tiles(self, work: Callable[[Worker, Tile], _Result], jobs: Iterable[Tile]) -> Iterator[_Result]:
+        for batch in tiles_read_ahead(jobs, self._room_for_jobs) if self.budget.read_ahead else [jobs]:
+            yield from self._map(work, batch)
+
+    def each_file(self, files: Iterable[tuple[WeightsFile, _Job]]) -> Iterable[tuple[WeightsFile, _Job]]:
+        """The files to write. The remote sources of small ones are fetched ahead, or each would wait for its own."""
+        reads, room = Reads(), self._room_for_files
+
+        def of_a_small_one(job: tuple[WeightsFile, _Job]) -> Iterator[Extent]:
+            for recipe in job[0].tensors if job[0].size <= room // 2 else ():
+                yield from reads.of(recipe)
+
+        return each_read_ahead(files, of_a_small_one, room) if room else files
+
+    def _map(self, work: Callable[[Worker, _Job], _Result], jobs: Iterable[_Job]) -> Iterator[_Result]:
         for job in jobs:
             self._pending.append(self._executor.submit(self._on_worker, work, job))
             if len(self._pending) >= LOOKAHEAD:
@@ -64,13 +94,15 @@ class Engine:
         while self._pending:
             yield self._next_result()
 
-    def run(self, work: Callable[[Worker, _Job], object], jobs: Iterable[_Job]) -> None:
-        _exhaust(self.map(work, jobs))
+    def run(
+        self, work: Callable[[Worker, _Job], object], jobs: Iterable[_Job], reads: _Reads[_Job] | None = None
+    ) -> None:
+        _exhaust(self.map(work, jobs, reads))
 
     def check_members(self, numbers: Iterable[int]) -> None:
         """Read what the ledger lacks of these members, so that each passes or raises."""
         pieces = self.ledger.uncounted(numbers, self.budget.window)
-        self.run(lambda worker, piece: worker.windows.pass_over(*piece), pieces)
+        self.run(lambda worker, piece: worker.windows.pass_over(*piece), pieces, lambda piece: [Extent(*piece)])
 
     def runs(self, recipes: Iterable[Recipe], offset: int, done: int = 0) -> Iterator[tuple[list[Recipe], int]]:
         """The tensors in runs, each with its offset and ready to read. Finish with one before asking for the next."""
@@ -117,7 +149,7 @@ class Engine:
                 sink.write(start, data)
             return span
 
-        return self.map(write_tile, (tile for tile in cut if tile.end > done))
+        return self.map_tiles(write_tile, (tile for tile in cut if tile.end > done))
 
     def _spooled(self, recipe: Recipe) -> Recipe:
         """Copy its transposed matrices to the spool, and return the recipe that reads them from there."""

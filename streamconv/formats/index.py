@@ -14,6 +14,7 @@ from streamconv.core.tensors import Stored
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.torch.state_dicts import unwrapped
+from streamconv.storage.read_ahead import open_ahead, read_each
 from streamconv.support import limits
 
 SHARD = re.compile(r"-\d+-of-(?P<count>\d{1,9})\.")
@@ -58,12 +59,13 @@ def read(candidate: Candidate) -> Checkpoint:
     for name, home in read_index(file).weight_map.items():
         listed.setdefault(home, set()).add(name)
     places = {home: member(folder, home, file) for home in sorted(listed)}
+    open_ahead(places.values())
     if missing := [home for home in places if not folder.has(home)]:
         raise SourceError(file, "lists shards that are missing:", "Fetch them into the same folder.", missing)
     shards = []
     tensors: dict[str, Stored] = {}
-    for home, place in places.items():
-        shard = candidate.read_member(place)
+    each_shard = read_each(places.values(), candidate.read_member, memory=lambda shard: shard.parsing_memory)
+    for (home, place), shard in zip(places.items(), each_shard, strict=True):
         _agree(shard, listed[home], file)
         if clashes := tensors.keys() & shard.tensors.keys():
             raise SourceError(place, f"{min(clashes)} is in another shard too", _FETCH_AGAIN)

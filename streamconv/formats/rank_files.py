@@ -8,6 +8,7 @@ from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats.library import library_files
 from streamconv.storage.local import LocalPlace
+from streamconv.storage.read_ahead import open_ahead
 from streamconv.support import limits
 
 ONE_SAVE = "Put every rank's files of one save, from every machine that wrote them, and no others, in the folder."
@@ -29,6 +30,7 @@ def behind_link(folder: Place) -> Place:
 def require_ranks(folder: Place, world: int, name_of: Callable[[int], str], listed: Collection[int]) -> None:
     """Refuse unless the folder has the files of exactly `world` ranks. `listed` is empty if it cannot be listed."""
     limits.enforce(folder, "the number of ranks", world, _MOST_RANKS)
+    open_ahead(folder / name_of(rank) for rank in range(world) if rank not in listed)
     missing = [rank for rank in range(world) if rank not in listed and not folder.has(name_of(rank))]
     if missing:
         others = f", and so are {len(missing) - 1:,} more" if len(missing) > 1 else ""

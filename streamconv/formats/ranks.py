@@ -14,6 +14,7 @@ from streamconv.formats.candidate import Candidate
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile
+from streamconv.storage.read_ahead import read_each
 
 _RANK = re.compile(r"consolidated\.(\d\d)\.(pth|pt|safetensors)")
 _AXES = {"wq": 0, "wk": 0, "wv": 0, "w1": 0, "w3": 0, "output": 0, "wo": 1, "w2": 1}
@@ -32,7 +33,8 @@ def recognises(candidate: Candidate) -> bool:
 def read(candidate: Candidate) -> Checkpoint:
     """The whole model, whichever of its ranks was named."""
     folder = candidate.place.parent
-    ranks = [candidate.read_member(folder / name) for name in _rank_names(candidate.place)]
+    places = [folder / name for name in _rank_names(candidate.place)]
+    ranks = list(read_each(places, candidate.read_member, memory=lambda rank: rank.parsing_memory))
     params = _params(folder, candidate.options)
     whole = ranks[0] if len(ranks) == 1 else _join(ranks, _kv_heads(params))
     queries = whole.tensors.get(_QUERIES)

@@ -19,6 +19,7 @@ _BYTES_TO_CHECK_A_TENSOR = 300  # the safetensors library parses each shard's he
 _SCRATCH, _CAST_SCRATCH = 1 * MiB, 3 * MiB  # of each worker
 SMALLEST_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
 _LARGEST_WINDOW = 4 * MiB
+_TILES_AHEAD = 6  # of a remote source, whose speed is what can be on its way at once
 MOST_WORKERS = 16
 _ROOM_FOR_BUFFERS = 24 * MiB  # what the default grows to leave
 
@@ -33,10 +34,14 @@ class Costs(NamedTuple):
     computing: bool
 
     def window(self, tile: int) -> int:
-        return tile if self.remote else min(_LARGEST_WINDOW, tile // 2)
+        return min(_LARGEST_WINDOW, tile // 2)
+
+    def read_ahead(self, tile: int) -> int:
+        """A worker's share."""
+        return _TILES_AHEAD * tile if self.remote else 0
 
     def of_a_worker(self, tile: int) -> int:
-        return tile + self.windows * self.window(tile) + self.scratch
+        return tile + self.windows * self.window(tile) + self.scratch + self.read_ahead(tile)
 
 
 def make_budget(
@@ -56,12 +61,12 @@ def make_budget(
     # More workers than cores, so that the cores stay busy while some wait for the disk; but not on tiny tiles.
     # Those that compute wait less, and more of them would only contend for the GIL.
     busy = cores() + (1 if costs.computing else 2)
-    asked = options.workers or max(2, min(6 if costs.remote else busy, room // costs.of_a_worker(_GOOD_TILE), 8))
+    asked = options.workers or max(2, min(busy, room // costs.of_a_worker(_GOOD_TILE), 8))
     workers = min(asked, MOST_WORKERS, room // costs.of_a_worker(SMALLEST_TILE))
     tile = next(size for size in range(_LARGEST_TILE, 0, -MiB // 4) if workers * costs.of_a_worker(size) <= room)
     peak = fixed + workers * costs.of_a_worker(tile)
-    window = costs.window(tile)
-    return Budget(limit=limit, peak=peak, workers=workers, tile=tile, window=window, mmap=not options.no_mmap)
+    window, ahead, mmap = costs.window(tile), workers * costs.read_ahead(tile), not options.no_mmap
+    return Budget(limit=limit, peak=peak, workers=workers, tile=tile, window=window, mmap=mmap, read_ahead=ahead)
 
 
 def memory_limit(options: Options, least: int, wanted: int, other_way: str = "") -> int:
@@ -105,8 +110,6 @@ def costs_of(checkpoint: Checkpoint, recipes: Iterable[Recipe], options: Options
     remote = any(file.remote for file in checkpoint.files)
 
     windows = 1
-    if remote:  # a client holds a response as it arrives
-        windows += 1
     if computing:  # a band's inputs; and its own, if one of those is computed too
         windows += 2
     return Costs(

@@ -104,7 +104,7 @@ def _stage(plan: Plan, staging: Staging, options: Options, meter: Meter) -> int:
         engine.check_members(ledger.local(ledger.pickles))
         run_checks(engine, plan.checks)
         if options.ray is None:
-            for file, checked in unfinished:
+            for file, checked in engine.each_file(unfinished):
                 journal.stage_weights(file, checked, engine, meter.advance)
         else:
             from streamconv.publishing.cluster import write_on_cluster

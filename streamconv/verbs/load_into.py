@@ -254,4 +254,4 @@ def _stream(engine: Engine, recipes: Iterable[Recipe], state: State) -> None:
             copy(worker, patch)
 
     for run, _ in engine.runs(recipes, 0):
-        engine.run(copy_tile, tiles(run, 0, engine.budget.tile))
+        list(engine.map_tiles(copy_tile, tiles(run, 0, engine.budget.tile)))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import streamconv
-from streamconv.storage.remote import ranges
+from streamconv.storage.remote import pacing
 from tests.support.distributed import save_dcp
 from tests.support.models import LinearGpt2, fused_state, meta_state, nanogpt_state
 from tests.support.plain import command, contents, refused, write
@@ -17,7 +17,7 @@ from tests.support.sources import FUSED_CONFIG, bare_tokenizer, fused, hf_model,
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(ranges, "PAUSES", (0.001,) * 6)
+    monkeypatch.setattr(pacing, "PAUSES", (0.001,) * 6)
 
 
 def s3_environment(url):

@@ -1,16 +1,27 @@
-"""Servers on loopback: files with ranges and faults, and as much of the hub's API as an upload needs."""
+"""Servers on loopback: files with ranges and faults, and as much of the hub as downloads and uploads need."""
 
 import base64
+import copy
 import json
 import re
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 
 class Server(ThreadingHTTPServer):
+    """Each answer takes `latency` seconds. One that `intercept` returns, as a status and headers, replaces it."""
+
+    request_queue_size = 128
+    latency = 0
+    at_once = most_at_once = 0
+
+    def intercept(self, request):
+        return None
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.requests, self.lock = f"http://127.0.0.1:{self.server_port}", [], threading.Lock()
@@ -35,9 +46,18 @@ class Handler(BaseHTTPRequestHandler):
         self.route = unquote(urlsplit(self.path).path)
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with self.server.lock:
-            self.server.requests.append(self)
-            self.number = len(self.server.requests)
-        self.server.answer(self)
+            self.number, self.time = len(self.server.requests) + 1, time.monotonic()
+            self.server.requests.append(copy.copy(self))  # a connection's next request has the same handler
+            self.server.at_once += 1
+            self.server.most_at_once = max(self.server.most_at_once, self.server.at_once)
+        time.sleep(self.server.latency)
+        instead = self.server.intercept(self)
+        with self.server.lock:
+            self.server.at_once -= 1
+        if instead:
+            self.start(instead[0], 0, **instead[1])
+        else:
+            self.server.answer(self)
 
     do_GET = do_HEAD = do_POST = do_PUT = respond
 
@@ -62,6 +82,7 @@ class FileServer(Server):
     def __init__(self, folder, fault=lambda number: None):
         super().__init__()
         self.folder, self.fault, self.bytes_sent = Path(folder).resolve(), fault, 0
+        self.headers = {}  # that every answer has
 
     def answer(self, request):
         path = self.folder / request.route.lstrip("/")
@@ -80,7 +101,7 @@ class FileServer(Server):
             first += 1
         length = last + 1 - first
         headers = {"Content_Range": f"bytes {first}-{last}/{size}"} | ({} if fault == "untagged" else {"ETag": etag})
-        request.start(200 if fault == "whole" else 206, length, **headers)
+        request.start(200 if fault == "whole" else 206, length, **headers, **self.headers)
         request.close_connection = fault == "drop"
         count = length // 2 if fault == "drop" else length
         if request.command == "HEAD":
@@ -90,6 +111,42 @@ class FileServer(Server):
         with open(path, "rb") as file, suppress(ConnectionError, ValueError):
             request.connection.sendfile(file, first, count)
         return None
+
+
+class DownloadHub(Server):
+    """Serves a folder as the repository `owner/name`, redirecting to a CDN whose URLs are good until `expire`."""
+
+    COMMIT = "c" * 40
+
+    def __init__(self, folder, revisions=("main",), latency=0):
+        super().__init__()
+        self.cdn, self.revisions, self.signature = FileServer(folder), revisions, 0
+        self.latency = self.cdn.latency = latency
+        self.cdn.intercept = lambda request: None if request.path.endswith(f"={self.signature}") else (403, {})
+
+    def __enter__(self):
+        self.cdn.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *_):
+        self.cdn.__exit__()
+        super().__exit__()
+
+    def expire(self):
+        self.signature += 1
+
+    def resolved(self):
+        return [request.route.rpartition("/")[2] for request in self.requests if "/resolve/" in request.route]
+
+    def answer(self, request):
+        if found := re.fullmatch(f"/owner/name/resolve/{self.COMMIT}/(.+)", request.route):
+            return request.start(302, 0, Location=f"{self.cdn.url}/{quote(found[1])}?signature={self.signature}")
+        found = re.fullmatch("/api/models/owner/name(?:/revision/([^/]+))?", request.path)
+        if not found or unquote(found[1] or "main") not in self.revisions:
+            return request.reply(404)
+        folder = self.cdn.folder
+        files = [{"rfilename": path.relative_to(folder).as_posix()} for path in folder.rglob("*") if path.is_file()]
+        return request.reply(200, {"sha": self.COMMIT, "siblings": files})
 
 
 class HubServer(Server):

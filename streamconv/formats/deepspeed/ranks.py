@@ -1,10 +1,10 @@
-"""Gather parameters from every rank's file, opened one at a time so that a thousand ranks need little memory."""
+"""Gather parameters from every rank's file, opened a few at a time so that a thousand ranks need little memory."""
 
 from functools import partial
 from typing import Any, NamedTuple
 
 from streamconv.core.checkpoint import Checksum
-from streamconv.core.files import File
+from streamconv.core.files import File, Place
 from streamconv.core.tensors import Stored
 from streamconv.errors import SourceError
 from streamconv.formats.deepspeed import files, partitions, states
@@ -13,6 +13,7 @@ from streamconv.formats.rank_files import ONE_SAVE, require_ranks, require_same_
 from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.file import open_archive
 from streamconv.formats.torch.objects import attributes
+from streamconv.storage.read_ahead import read_each
 
 _BYTES_A_VECTOR = 250
 
@@ -60,21 +61,20 @@ def _optimizer_states(
         stated = top.get("dp_world_size")
         require_ranks(tag.folder, max(stated, 1) if isinstance(stated, int) else 1, name_of, tag.optimizer_ranks)
 
-    ranks: list[states.OptimizerState] = []
-    opened, memory = [], 0
-    while not ranks or len(ranks) < ranks[0].world:
-        name = name_of(len(ranks))
-        archive = open_archive((tag.folder / name).open())
-        states.refuse_if_renamed(archive.file, name)
-        state = states.optimizer_state(archive, stage_3=stage_3)
-        if ranks:
-            require_same_save(archive.file, state.marks, name_of(0), ranks[0].marks)
-            state = state._replace(marks={}, gaps=None)  # only the first rank's are needed
-        else:
-            require_ranks(tag.folder, state.world, name_of, tag.optimizer_ranks)
-            if own := states.settings(attributes(archive.root)):
-                require_same_save(archive.file, own, model.file, states.settings(top) or own)
-        ranks.append(state)
+    def read_rank(place: Place) -> tuple[Archive, states.OptimizerState]:
+        archive = open_archive(place.open())
+        states.refuse_if_renamed(archive.file, place.name)
+        return archive, states.optimizer_state(archive, stage_3=stage_3)
+
+    archive, first = read_rank(tag.folder / name_of(0))
+    require_ranks(tag.folder, first.world, name_of, tag.optimizer_ranks)
+    if own := states.settings(attributes(archive.root)):
+        require_same_save(archive.file, own, model.file, states.settings(top) or own)
+    ranks, opened, memory = [first], [archive.file], archive.memory
+    others = (tag.folder / name_of(rank) for rank in range(1, first.world))
+    for archive, state in read_each(others, read_rank, memory=lambda read: read[0].memory):
+        require_same_save(archive.file, state.marks, name_of(0), first.marks)
+        ranks.append(state._replace(marks={}, gaps=None))  # only the first rank's are needed
         opened.append(archive.file)
         memory = max(memory, archive.memory)
     return ranks, opened, memory
@@ -97,15 +97,20 @@ def frozen(tag: Tag, model: Archive, world: int) -> Gathered:
     marks = _marks(model.file, first)
     fragments: dict[str, list[states.Vector]] = {name: [] for name in shapes}
     opened, checksums, memory = [], list[Checksum](), 0
-    for rank in range(world):
-        archive = open_archive((tag.folder / files.model_name(rank)).open()) if rank else model
+
+    def read_rank(place: Place) -> tuple[Archive, list[states.Vector]]:
+        archive = model if place.name == files.model_name(0) else open_archive(place.open())
         top = attributes(archive.root)
         require_same_save(archive.file, _marks(archive.file, top), files.model_name(0), marks)
-        if shapes or not rank:  # only rank 0's records the ties
-            states.refuse_if_renamed(archive.file, files.model_name(rank))
-        for name, vectors in fragments.items():
-            saved = attributes(top.get("frozen_param_fragments")).get(name)
-            vectors.append(states.vector(f"its fragment of {name}", saved, archive))
+        if shapes or archive is model:  # only rank 0's records the ties
+            states.refuse_if_renamed(archive.file, place.name)
+        saved = attributes(top.get("frozen_param_fragments"))
+        return archive, [states.vector(f"its fragment of {name}", saved.get(name), archive) for name in shapes]
+
+    places = (tag.folder / files.model_name(rank) for rank in range(world))
+    for archive, vectors in read_each(places, read_rank, memory=lambda read: read[0].memory):
+        for name, vector in zip(shapes, vectors, strict=True):
+            fragments[name].append(vector)
         opened.append(archive.file)
         checksums += archive.checksums.values()
         memory = max(memory, archive.memory)

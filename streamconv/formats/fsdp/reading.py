@@ -1,5 +1,6 @@
 """Join the state dicts that each rank saved by itself. Ranks that are placed on the same box hold copies of it."""
 
+from itertools import chain
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ from streamconv.formats.torch.objects import CONTAINERS, attributes
 from streamconv.formats.torch.one_rank import OneRankError
 from streamconv.formats.torch.state_dicts import is_extra_state, unwrapped
 from streamconv.formats.torch.tensors import Unreadable, is_tensor
+from streamconv.storage.read_ahead import read_each
 from streamconv.support.text import counted
 
 _BYTES_A_COPY, _BYTES_A_CHECK = 300, 1200
@@ -90,8 +92,8 @@ def read(candidate: Candidate) -> Checkpoint:
     joinings = {name: _Joining(share) for name, share in first.shares.items()}
     opened, checksums, memory = [], [], 0
     seats: dict[Shape, File] = {}
-    for number in range(world):
-        rank = _read_rank(folder / series.name(number)) if number else first
+    others = (folder / series.name(number) for number in range(1, world))
+    for rank in chain([first], read_each(others, _read_rank, memory=lambda rank: rank.memory)):
         _require_alike(rank, first)
         _require_own_seat(rank, world, seats)
         for name, share in rank.shares.items():
@@ -154,15 +156,20 @@ def _read_rank(place: Place) -> _Rank:
 def _require_one_step(folder: Place, series: files.Series, world: int) -> None:
     """A rank's weights do not record their step, but the scheduler that verl saves beside them does."""
     first: tuple[str, dict[str, Any]] | None = None
-    for name in filter(None, map(series.progress_name, range(world))):
-        try:
-            saved = attributes(torch_file.open_archive((folder / name).open()).root)
-        except SourceError:  # it is no part of the model, so it may be absent or damaged
-            continue
-        step = attributes(saved.get("lr_scheduler")).get("last_epoch")
+    names = list(filter(None, map(series.progress_name, range(world))))
+    steps = read_each((folder / name for name in names), _schedulers_step, memory=None)
+    for name, step in zip(names, steps, strict=True):
         if isinstance(step, int):
             first = first or (name, {"scheduler's step": step})
             require_same_save(folder / name, {"scheduler's step": step}, *first)
+
+
+def _schedulers_step(place: Place) -> object:
+    try:
+        saved = attributes(torch_file.open_archive(place.open()).root)
+    except SourceError:  # it is no part of the model, so it may be absent or damaged
+        return None
+    return attributes(saved.get("lr_scheduler")).get("last_epoch")
 
 
 def _require_alike(rank: _Rank, first: _Rank) -> None:

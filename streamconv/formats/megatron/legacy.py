@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from streamconv.formats.candidate import Candidate
 from streamconv.formats.megatron.arguments import ORIGIN, as_config
 from streamconv.formats.megatron.rank_files import FILE, RankFile, read_rank
 from streamconv.formats.torch import file as torch_file
+from streamconv.storage.read_ahead import open_ahead, read_each
 from streamconv.support import limits
 
 _FOLDER = re.compile(r"mp_rank_\d{2,}(_\d{3,}){0,2}")
@@ -82,7 +84,9 @@ def read(candidate: Candidate) -> Checkpoint:
     if _FOLDER.fullmatch(named.name):
         folder = named.parent
         _require_all_ranks(named, grid)
-        stages = [[_read_beside(first, folder / name) for name in grid.folders(n)] for n in range(grid.pipeline)]
+        places = (folder / name for stage in range(grid.pipeline) for name in grid.folders(stage))
+        each_rank = read_each(places, partial(_read_beside, first), memory=lambda rank: rank.memory)
+        stages = [[next(each_rank) for _ in grid.folders(stage)] for stage in range(grid.pipeline)]
     elif grid == (1, 1, 1, 1):  # the only rank, copied out of its folder
         folder, stages = named, [[first]]
     else:
@@ -134,6 +138,7 @@ def _grid(rank: Place, args: Mapping[str, Any]) -> _Grid:
 def _require_all_ranks(named: Place, grid: _Grid) -> None:
     folder = named.parent
     expected = {name for stage in range(grid.pipeline) for name in grid.folders(stage)}
+    open_ahead(folder / name / FILE for name in expected)
     if missing := sorted(name for name in expected if not (folder / name).has(FILE)):
         raise SourceError(folder, f"ranks are missing, for its args say {grid}:", _ALL_RANKS, missing)
     if extra := sorted({name for name in folder.names() if _FOLDER.fullmatch(name)} - expected):

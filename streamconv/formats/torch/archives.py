@@ -7,12 +7,14 @@ from typing import Any
 
 from streamconv.core.checkpoint import Checksum
 from streamconv.core.dtypes import BY_NAME, DType
-from streamconv.core.files import File
+from streamconv.core.files import Extent, File
 from streamconv.errors import SourceError
 from streamconv.formats.torch.pickles import Record, Unpickler
+from streamconv.storage.read_ahead import Series, fetched
 from streamconv.support import limits
 
 ZIP_MAGIC = b"PK\x03\x04"
+ZIP_END_BYTES = 2048  # enough for the directory and the end records of a zip of a few members
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 SAVE_AGAIN = "Fetch the file again, or load it with torch and save its state_dict."
 STORAGES = {
@@ -67,7 +69,8 @@ class ZipArchive(Archive):
         self.file, self.start, self.length = file, start, length
         self.checksums = {}
         try:
-            with zipfile.ZipFile(_DirectoryReader(file, start, length)) as archive:
+            end = Extent(file, start + length - ZIP_END_BYTES, ZIP_END_BYTES)
+            with fetched(end), zipfile.ZipFile(_DirectoryReader(file, start, length)) as archive:
                 members = archive.infolist()
         except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, OverflowError, struct.error) as error:
             raise SourceError(file, f"the zip is truncated or damaged ({error})", SAVE_AGAIN) from None
@@ -78,6 +81,7 @@ class ZipArchive(Archive):
             )
         root = pickles[0].removesuffix("data.pkl")
         self.members = {m.filename.removeprefix(root): m for m in members if m.filename.startswith(root)}
+        self._local_headers = Series(file, 30, (start + member.header_offset for member in members))
         if "constants.pkl" in self.members:
             advice = "Save its weights with torch.save(torch.jit.load(path).state_dict(), ...)."
             raise SourceError(file, "is a TorchScript program, not a state dict", advice)
@@ -124,7 +128,7 @@ class ZipArchive(Archive):
             raise SourceError(self.file, cause, "Load and save it with torch, or zip it again with `zip -0`.")
         # The padding that aligns the data is in the local header alone.
         inside = 0 <= member.header_offset < self.length
-        local = self.file.read(self.start + member.header_offset, 30) if inside else b""
+        local = self._local_headers.read(self.start + member.header_offset) if inside else b""
         if len(local) < 30 or not local.startswith(ZIP_MAGIC):
             raise SourceError(self.file, f"the zip is damaged at its member {name}", SAVE_AGAIN)
         offset = member.header_offset + 30 + sum(struct.unpack_from("<2H", local, 26))

@@ -1,4 +1,4 @@
-"""Sources behind a URL. They are read through fsspec's clients, in ranges, and pinned to one version."""
+"""Sources behind a URL. They are read in ranges, and pinned to one version."""
 
 from importlib.util import find_spec
 
@@ -9,14 +9,9 @@ from streamconv.errors import SourceError, missing_extra
 def open_url(url: str) -> Place:
     scheme, _, path = url.partition("://")
     scheme = scheme.lower()
-    if scheme not in ("hf", "http", "https", "s3"):
-        raise SourceError(f"{scheme}://", "is a scheme that streamconv does not read", "Use hf://, https:// or s3://.")
-    clients = ["fsspec", "aiohttp"]
     if scheme == "s3":
-        clients.append("s3fs")
-    if not all(map(find_spec, clients)):
-        raise missing_extra("remote", f"{scheme}://")
-    if scheme == "s3":
+        if not find_spec("s3fs"):
+            raise missing_extra("remote", "s3://")
         from streamconv.storage.remote.s3 import S3Place
 
         return S3Place(path)
@@ -24,6 +19,8 @@ def open_url(url: str) -> Place:
         from streamconv.storage.remote.hub import open_repository
 
         return open_repository(path)
-    from streamconv.storage.remote.http import HttpPlace
+    if scheme in ("http", "https"):
+        from streamconv.storage.remote.http import HttpPlace
 
-    return HttpPlace.at(url)
+        return HttpPlace.at(url)
+    raise SourceError(f"{scheme}://", "is a scheme that streamconv does not read", "Use hf://, https:// or s3://.")

@@ -2,49 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, suppress
 from urllib.parse import SplitResult, quote, unquote, urlsplit
-
-import aiohttp
-from fsspec.implementations.http import HTTPFileSystem
-from yarl import URL
 
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
+from streamconv.storage.read_ahead import read_each
+from streamconv.storage.remote.addresses import Address
 from streamconv.storage.remote.ranges import Absent, Answer, Refused, RemoteFile
+from streamconv.storage.remote.usual_names import USUAL_NAMES
+from streamconv.support.background import is_in_background
 from streamconv.support.text import MiB, without_credentials
 
 _NO_SUCH_NAME = "streamconv-no-such-file"
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=20, sock_read=60)
+_ASKED_IN_TURN = 2
 
 
 class HttpFile(RemoteFile):
-    client_memory = 24 * MiB
+    client_memory = 32 * MiB
     log_in = "End a folder's URL with a slash. Credentials come from the URL or from ~/.netrc."
 
-    def __init__(self, label: str, url: str) -> None:
-        self.url = url
+    def __init__(self, label: str, address: Address) -> None:
+        self.address = address
         super().__init__(label)
 
-    def headers(self) -> dict[str, str]:
+    def conditions(self) -> dict[str, str]:
         etag = self.validators.get("etag", "W/")
         return {} if etag.startswith("W/") else {"If-Match": etag}  # a weak tag never matches
 
-    @asynccontextmanager
-    async def request(self, byte_range: str) -> AsyncIterator[Answer]:
-        # fsspec's own reads hide the status and the headers, and take in the whole file where ranges are ignored.
-        session = await self.file_system().set_session()
-        url = URL(quote(self.url, safe="%/:=&?~#+!$,;'@()*[]"), encoded=True)  # a signature covers its exact spelling
-        headers = self.headers() | {"Range": byte_range, "Accept-Encoding": "identity"}
-        async with session.get(url, headers=headers, timeout=_TIMEOUT, auto_decompress=False) as response:
-            yield Answer(response.status, response.headers, response.content)
-
-    def file_system(self) -> HTTPFileSystem:
-        return HTTPFileSystem(client_kwargs={"trust_env": True, "requote_redirect_url": False})  # cached by fsspec
+    def request(self, byte_range: str) -> AbstractContextManager[Answer]:
+        return self.address.get(self.conditions() | {"Range": byte_range})
 
 
 class HttpPlace(Place):
+    remote = True
+
     def __init__(self, url: SplitResult, opened: dict[str, File | Absent]) -> None:
         self.url, self.opened = url, opened
 
@@ -84,10 +76,24 @@ class HttpPlace(Place):
         return []
 
     def has(self, name: str) -> bool:
+        if name in USUAL_NAMES and (self / name).url.path not in self.opened:
+            self._ask_for_the_usual_names()
         found = (self / name)._lookup()
         if isinstance(found, Refused) and type((self / _NO_SUCH_NAME)._lookup()) is Absent:
             raise found  # this server has another answer for what does not exist
         return not isinstance(found, Absent)
+
+    def _ask_for_the_usual_names(self) -> None:
+        """Once a few have been asked for, which shows that this folder is being searched."""
+
+        def try_to_open(place: Place) -> None:
+            with suppress(SourceError):  # which matters only if that file is wanted
+                place.open()
+
+        places = [self / name for name in USUAL_NAMES]
+        unknown = [place for place in places if place.url.path not in self.opened]
+        if len(places) - len(unknown) >= _ASKED_IN_TURN and not is_in_background():
+            list(read_each(unknown, try_to_open, memory=None))
 
     def open(self) -> File:
         if isinstance(found := self._lookup(), Absent):
@@ -97,7 +103,7 @@ class HttpPlace(Place):
     def _lookup(self) -> File | Absent:
         if self.url.path not in self.opened:
             try:
-                self.opened[self.url.path] = HttpFile(str(self), self.url.geturl())
+                self.opened[self.url.path] = HttpFile(str(self), Address(self.url.geturl()))
             except Absent as absent:
                 self.opened[self.url.path] = absent
         return self.opened[self.url.path]

@@ -2,31 +2,41 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
-import time
 import uuid
 from abc import abstractmethod
-from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
-import aiohttp
-from fsspec.asyn import get_loop, sync
 from msgspec import Struct
 
 from streamconv.core.files import File
 from streamconv.errors import SourceError
+from streamconv.storage.remote.pacing import Transient, network, persist
+from streamconv.support.background import Task, raise_if_stopped
 
-PAUSES = (0.25, 0.5, 1, 2, 4, 8)  # in seconds, between tries that bring no byte
-_HEAD = 512  # fetched on opening, as a ranged read gives the size even where a signed URL forbids HEAD
-BUSY = {408, 425, 429, 500, 502, 503, 504}
+# Fetched on opening, as a ranged read gives the size even where a signed URL forbids HEAD. A config comes whole.
+_HEAD, _HEAD_OF_A_DOCUMENT = 512, 16 << 10
+_DOCUMENTS = (".json", ".yaml", ".yml", ".toml", ".jinja")
+_SHORT_BODY = 1 << 16
+# Any other Content-Encoding, such as `aws-chunked` or `utf-8`, is a label that an upload left on unchanged bytes.
+_COMPRESSION = re.compile(r"\b(gzip|deflate|br|zstd|compress|bzip2|xz|lz4|snappy|dc[bz]|aes128gcm)\b", re.IGNORECASE)
 
 
 class Answer(NamedTuple):
     status: int
     headers: Mapping[str, str]  # looked up in lower case
-    body: Any  # with an async read(count)
+    body: Iterator[bytes]
+
+    def discard(self) -> None:
+        """Read a short body to its end, without which its connection could not be used again."""
+        received = 0
+        for piece in self.body:
+            received += len(piece)
+            if received > _SHORT_BODY:
+                return
 
 
 class Absent(SourceError):
@@ -37,8 +47,13 @@ class Refused(Absent):
     """The service will not give the file, which is also how some say that there is none."""
 
 
-class Transient(Exception):
-    """The same request may work later. Its text is safe to show."""
+class Holding(Protocol):
+    """Ranges of one file that were fetched before they were read."""
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        """Fill as much of the buffer's start as it holds, and return that length."""
+
+    def covers(self, offset: int, length: int) -> bool: ...
 
 
 class _Transfer(Struct):
@@ -58,22 +73,42 @@ class RemoteFile(File):
     def __init__(self, label: str) -> None:
         self.label, self.size, self.version = label, -1, ""
         self.validators: dict[str, str] = {}
-        head = memoryview(bytearray(_HEAD))
-        self._fetch(0, head)
+        self.holdings: list[Holding] = []
+        head = memoryview(bytearray(_HEAD_OF_A_DOCUMENT if label.endswith(_DOCUMENTS) else _HEAD))
+        network.call(partial(self._fetch, 0, head))
         self._head = bytes(head[: self.size])
         # With nothing to pin it by, it must never pass for the version that an interrupted run was reading.
         self.version = f"{self.size}-{'-'.join(self.validators.values()) or uuid.uuid4()}"
         self._samples = self._sample()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"holdings": []}
+
     @abstractmethod
-    def request(self, byte_range: str) -> AbstractAsyncContextManager[Answer]:
+    def request(self, byte_range: str) -> AbstractContextManager[Answer]:
         """Ask for the range, on condition that the file still has its `validators`."""
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        if offset + len(buffer) <= len(self._head):
-            buffer[:] = self._head[offset : offset + len(buffer)]
-        else:
-            self._fetch(offset, buffer)
+        while buffer and (count := self._read_held(offset, buffer)):
+            offset, buffer = offset + count, buffer[count:]
+        if buffer:
+            network.call(partial(self._fetch, offset, buffer))
+
+    def start_fetching(self, offset: int, buffer: memoryview) -> Task[None]:
+        return network.start(partial(self._fetch, offset, buffer))
+
+    def holds(self, offset: int, length: int, apart_from: Collection[Holding] = ()) -> bool:
+        """Whether reading this range needs no further request."""
+        others = (holding for holding in tuple(self.holdings) if holding not in apart_from)
+        return offset + length <= len(self._head) or any(holding.covers(offset, length) for holding in others)
+
+    def _read_held(self, offset: int, buffer: memoryview) -> int:
+        for holding in tuple(self.holdings):  # another thread may change the list
+            if count := holding.read_into(offset, buffer):
+                return count
+        known = self._head[offset : offset + len(buffer)]
+        buffer[: len(known)] = known
+        return len(known)
 
     def check_unchanged(self) -> None:
         """Read a few ranges again, unless the file has validators, by which every answer was checked as it came."""
@@ -83,46 +118,40 @@ class RemoteFile(File):
     def _sample(self) -> list[bytearray]:
         if self.validators or self.size <= _HEAD:
             return []
-        return [self.read(self.size * quarter // 4 + 1, _HEAD) for quarter in range(4)]
+        offsets = [self.size * quarter // 4 + 1 for quarter in range(4)]
+        samples = [bytearray(min(_HEAD, self.size - offset)) for offset in offsets]
+        tasks = [self.start_fetching(at, memoryview(sample)) for at, sample in zip(offsets, samples, strict=True)]
+        for task in tasks:
+            task.result()
+        return samples
 
     def _fetch(self, offset: int, buffer: memoryview) -> None:
         """Fill the buffer, trying again where that may help. After a dropped connection, ask only for the rest."""
-        transfer, failures = _Transfer(offset, buffer), 0
-        while True:
-            before = transfer.received
-            try:
-                sync(get_loop(), self._receive, transfer)
-                return
-            except (Transient, aiohttp.ClientError, asyncio.TimeoutError, OSError) as error:
-                # A client's own message may quote the URL, and so its credentials.
-                problem = str(error) if isinstance(error, Transient) else type(error).__name__
-            if transfer.received > before:
-                failures = 0
-                continue
-            failures += 1
-            if failures > len(PAUSES):
-                cause = f"cannot be fetched after {failures} tries ({problem})"
-                raise SourceError(self, cause, "Check the address and the connection, then run the command again.")
-            time.sleep(PAUSES[failures - 1])
+        transfer = _Transfer(offset, buffer)
+        persist(self, partial(self._receive, transfer), progress=lambda: transfer.received)
 
-    async def _receive(self, transfer: _Transfer) -> None:
+    def _receive(self, transfer: _Transfer) -> None:
         first, last = transfer.offset + transfer.received, transfer.offset + len(transfer.buffer) - 1
-        async with self.request(f"bytes={first}-{last}") as answer:
-            stop = transfer.received + self._accept(answer, first, last)
-            while transfer.received < stop:
-                data = await answer.body.read(stop - transfer.received)
-                if not data:
-                    raise Transient("the answer was cut short")
+        if first > last or 0 <= self.size <= first:  # the connection broke after the last byte
+            return
+        with self.request(f"bytes={first}-{last}") as answer:
+            if answer.status not in (200, 206):
+                answer.discard()
+            start = transfer.received
+            stop = start + self._accept(answer, first, last)
+            for data in answer.body:
+                raise_if_stopped()  # as the buffer may have another use by now
+                if transfer.received + len(data) > stop:
+                    transfer.received = start
+                    raise Transient("the answer was longer than its range")
                 transfer.buffer[transfer.received : transfer.received + len(data)] = data
                 transfer.received += len(data)
-            if transfer.offset + stop < min(last + 1, self.size):
-                raise Transient("the server sent a shorter range")
+            if transfer.offset + transfer.received < min(last + 1, self.size):
+                raise Transient("the answer was cut short")
 
     def _accept(self, answer: Answer, first: int, last: int) -> int:
         """How many bytes follow, once the answer proves to be this range of this version."""
         status, headers, opening = answer.status, answer.headers, self.size < 0
-        if status in BUSY:
-            raise Transient(f"HTTP {status}")
         if opening and (status == 416 or (status == 200 and headers.get("content-length") == "0")):
             self.size = 0
             return 0
@@ -130,11 +159,14 @@ class RemoteFile(File):
             raise self.changed()
         if status not in (200, 206):
             raise self._failure(status, opening=opening)
+        if packing := _COMPRESSION.search(headers.get("content-encoding", "")):
+            cause = f"the server sends it compressed ({packing[0]}), so the file cannot be read in pieces"
+            raise SourceError(self, cause, "Download and unpack it, or store it without that Content-Encoding.")
         length = headers.get("content-length", "")
         found = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+)", headers.get("content-range", ""))
         if status == 200 and first == 0 and length.isdecimal() and int(length) <= last + 1:
             start, end, size = 0, int(length) - 1, int(length)  # all of a short file is a right answer too
-        elif status == 206 and found and headers.get("content-encoding", "identity") == "identity":
+        elif status == 206 and found:
             start, end, size = map(int, found.groups())
         else:
             cause = "the server ignores range requests, so the file cannot be read in pieces"

@@ -17,6 +17,7 @@ from streamconv.formats.torch.dcp.metadata import read_metadata
 from streamconv.formats.torch.dcp.search import TRANSFORMED, Search
 from streamconv.formats.torch.dcp.zips import open_zip
 from streamconv.formats.torch.state_dicts import Path
+from streamconv.storage.read_ahead import open_ahead
 from streamconv.support import limits
 from streamconv.support.text import counted
 
@@ -39,7 +40,9 @@ class Listing:
 
     def __init__(self, folder: Place) -> None:
         self.folder = folder
-        self._listings = [(folder / name).open() for name in metadata_names(folder)]
+        places = [folder / name for name in metadata_names(folder)]
+        open_ahead(places)
+        self._listings = [place.open() for place in places]
         self.file = self._listings[0]
         self._table = read_metadata(self._listings)
         self.names = list(self._table.entries)  # of tensors and objects alike
@@ -73,6 +76,8 @@ class Listing:
                 dropped[name.partition("/")[0]] = "not a weight"
         limits.enforce(self.file, "the tensor count", len(wanted), limits.TENSORS)
         search = Search(self._table, wanted.values(), has_replicas=len(self._listings) > 1)
+        if self.folder.remote:
+            open_ahead(index.member(self.folder, name, self.file) for name in search.needed_files())
         search.run(self._open, remote=self.file.remote)
         stored = search.tensors(self.file)
         if search.diverged:

@@ -7,13 +7,14 @@ the pickle is read, and then let go.
 import re
 from typing import Any
 
-from streamconv.core.files import File
+from streamconv.core.files import Extent, File
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats.torch.dcp.files import SAVE_AGAIN
 from streamconv.formats.torch.dcp.repeats import CHUNK, INDEX, STORAGE_INFO, Repeats
 from streamconv.formats.torch.dcp.table import Box, Entry, Table
 from streamconv.formats.torch.pickles import Record, Unpickler
+from streamconv.storage.read_ahead import each_read_ahead
 from streamconv.support import limits
 from streamconv.support.text import MiB
 
@@ -26,7 +27,7 @@ _BUFFERS = 4 * MiB  # of the look ahead, and of the shortcut
 def read_metadata(files: list[File]) -> Table:
     table = Table()
     saved_to: dict[str, File] = {}
-    for file in files:
+    for file in each_read_ahead(files, lambda file: [Extent(file, 0, file.size)]):
         reader = _Reader(file, table)
         try:
             fields = reader.load().fields

@@ -1,8 +1,6 @@
 """Find the chunks of the wanted tensors of a distributed checkpoint, in one pass over each of its files."""
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 from typing import NamedTuple
 
 from streamconv.core.checkpoint import Checksum
@@ -14,12 +12,12 @@ from streamconv.formats.assembly import Placed, Subject, place_boxes
 from streamconv.formats.bookkeeping import is_weight
 from streamconv.formats.torch.dcp.files import SAVE_AGAIN
 from streamconv.formats.torch.dcp.table import Box, Entry, Home, Table
-from streamconv.formats.torch.dcp.zips import Located, Locator, reading
+from streamconv.formats.torch.dcp.zips import Located, Locator, ends_of, reading
 from streamconv.formats.torch.tensors import Unreadable, named_dtype
+from streamconv.storage.read_ahead import each_read_ahead
 
 TRANSFORMED = "compressed or otherwise transformed; save it without DCP extensions"
 _DIVERGED = "whole on several ranks, but with other values on each; save it as a DTensor or a ShardedTensor"
-_REMOTE_READERS = 8
 
 
 class _Cut:
@@ -58,17 +56,19 @@ class Search:
             except Unreadable as reason:
                 self.unreadable[name] = str(reason)
 
+    def needed_files(self) -> Iterator[str]:
+        return (file_name for file_name, _ in self._needed_homes())
+
     def run(self, open_file: Callable[[str, str], File], *, remote: bool) -> None:
         """`open_file` is given a file's name, and that of a tensor which needs it."""
-        needed = self._needed_homes(open_file)
+        needed = ((open_file(file_name, homes[0].name), homes) for file_name, homes in self._needed_homes())
         if not remote:
             for file, homes in needed:
                 self._record(self._locate(file, homes))
             return
-        with ThreadPoolExecutor(_REMOTE_READERS) as pool:  # since each chunk costs a round trip
-            while batch := list(islice(needed, _REMOTE_READERS)):
-                for found in pool.map(lambda each: self._locate(*each), batch):
-                    self._record(found)
+        zips = ((file, home) for file, homes in needed for home in homes)
+        for file, home in each_read_ahead(zips, lambda each: ends_of(*each)):
+            self._record(self._locate(file, [home]))
 
     def tensors(self, listing: File) -> dict[str, Stored]:
         tensors = {}
@@ -90,11 +90,11 @@ class Search:
         crcs = [0] * len(cut.boxes) if self._has_replicas else []
         return _Wanted(named_dtype(entry.dtype), entry.shape, cut, [None] * len(cut.boxes), crcs)
 
-    def _needed_homes(self, open_file: Callable[[str, str], File]) -> Iterator[tuple[File, list[Home]]]:
+    def _needed_homes(self) -> Iterator[tuple[str, list[Home]]]:
         """A file that holds only empty chunks is not opened."""
         for file_name, homes in self._table.homes(set(self._wanted)):
             if filled := [home for home in homes if home.origin in self._wanted[home.name].cut.numbers]:
-                yield open_file(file_name, filled[0].name), filled
+                yield file_name, filled
 
     def _locate(self, file: File, homes: list[Home]) -> list[tuple[Home, Located]]:
         found = []

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from streamconv.core.checkpoint import Checksum
 from streamconv.core.dtypes import DType
-from streamconv.core.files import File
+from streamconv.core.files import Extent, File
 from streamconv.core.tensors import Chunk
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
-from streamconv.formats.torch.archives import ZIP_MAGIC, ZipArchive
+from streamconv.formats.torch.archives import ZIP_END_BYTES, ZIP_MAGIC, ZipArchive
 from streamconv.formats.torch.dcp.files import SAVE_AGAIN
 from streamconv.formats.torch.dcp.table import Box, Home
 from streamconv.formats.torch.tensors import is_tensor, locate
@@ -68,7 +68,7 @@ class Locator:
 def reading(file: File, homes: list[Home]) -> Iterator[io.BufferedReader]:
     """A stream for a pass over these zips. A local file is opened once, and the disk is told what will be read."""
     if not isinstance(file, LocalFile):
-        yield file.stream(0, file.size, _BUFFER)
+        yield file.stream(0, file.size, _DESCRIPTOR_BYTES)  # a larger buffer would reach past the `ends_of` a zip
         return
     with file.opened() as raw:
         if hasattr(os, "posix_fadvise"):
@@ -78,6 +78,12 @@ def reading(file: File, homes: list[Home]) -> Iterator[io.BufferedReader]:
                         raw.fileno(), max(0, home.offset - _BUFFER // 2), 2 * _BUFFER, os.POSIX_FADV_WILLNEED
                     )
         yield io.BufferedReader(raw, _BUFFER)
+
+
+def ends_of(file: File, home: Home) -> list[Extent]:
+    """All that locating a chunk reads: both ends of its zip."""
+    end = home.offset + home.length
+    return [Extent(file, home.offset, _BUFFER), Extent(file, end - ZIP_END_BYTES, ZIP_END_BYTES)]
 
 
 def open_zip(file: File, home: Home) -> ZipArchive:

@@ -1,0 +1,274 @@
+"""Hide a far server's latency: fetch ranges before they are read, and open many files at once.
+
+A reader says which ranges each of its jobs will read, and then reads as ever. Neighbouring ranges become one request,
+and the requests overlap. That is only a hint: what it leaves out is fetched when it is read. Local files ignore it.
+"""
+
+from __future__ import annotations
+
+import mmap
+from array import array
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from itertools import islice
+from typing import Generic, NamedTuple, TypeVar
+
+from streamconv.core.files import Extent, File, Place
+from streamconv.storage.remote.pacing import MOST_REQUESTS
+from streamconv.storage.remote.ranges import Absent, RemoteFile
+from streamconv.support.background import Background, Stopped, Task, is_in_background, raise_if_stopped
+from streamconv.support.text import MiB
+
+_Job = TypeVar("_Job")
+_Result = TypeVar("_Result")
+_Run = tuple[int, int]  # the first byte, and the one after the last
+
+LONGEST_REQUEST = 2 * MiB  # so that a long run comes over several connections
+_WIDEST_GAP = 16 << 10  # between two ranges that one request fetches
+_BYTES_A_RANGE = 1024  # of bookkeeping
+_MOST_JOBS = 4096  # in a batch
+_MOST_FILES = 32  # that are being opened at once
+_PARSING_ROOM = 16 * MiB  # for all of those together, before any worker has its buffers
+
+_openers = Background(_MOST_FILES)
+
+
+class _Block(NamedTuple):
+    offset: int
+    data: memoryview
+    arrival: Task[None]
+
+
+class _Holding:
+    """What one batch has fetched of one file, or is fetching."""
+
+    def __init__(self, file: RemoteFile, runs: list[_Run], memory: memoryview) -> None:
+        self.file, self._runs = file, runs
+        self._blocks: list[_Block] = []
+        for start, stop in runs:
+            for offset in range(start, stop, LONGEST_REQUEST):
+                length = min(LONGEST_REQUEST, stop - offset)
+                data, memory = memory[:length], memory[length:]
+                self._blocks.append(_Block(offset, data, file.start_fetching(offset, data)))
+        file.holdings.append(self)
+
+    def release(self) -> None:
+        self.file.holdings.remove(self)
+        for block in self._blocks:
+            block.arrival.abandon()
+
+    def covers(self, offset: int, length: int) -> bool:
+        return covered(self._runs, offset) >= length
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        if not covered(self._runs, offset):
+            return 0
+        block = self._blocks[bisect_right(self._blocks, offset, key=lambda block: block.offset) - 1]
+        try:
+            block.arrival.result()
+        except Stopped:
+            raise_if_stopped()
+            return 0  # it is another reader's, who has let it go
+        held = block.data[offset - block.offset :][: len(buffer)]
+        buffer[: len(held)] = held
+        return len(held)
+
+
+class _Batch(Generic[_Job]):
+    """Consecutive jobs, and those of their remote ranges that fit its room."""
+
+    def __init__(self, room: int) -> None:
+        self.jobs: list[_Job] = []
+        self.holdings: list[_Holding] = []
+        self._room, self._spent = room, 0
+        self._gap = min(_WIDEST_GAP, room // 32)
+        self._wanted: dict[RemoteFile, set[_Run]] = {}
+        self._ends: dict[RemoteFile, int] = {}  # of the range that was last added
+
+    def has_room_for(self, ranges: list[tuple[RemoteFile, _Run]]) -> bool:
+        cost = sum(stop - start + _BYTES_A_RANGE for _, (start, stop) in ranges)
+        return len(self.jobs) < _MOST_JOBS and (not self._spent or self._spent + cost <= self._room)
+
+    def add(self, job: _Job, ranges: list[tuple[RemoteFile, _Run]]) -> None:
+        self.jobs.append(job)
+        for file, (start, stop) in ranges:
+            gap = start - self._ends.get(file, start)
+            cost = stop - start + max(_BYTES_A_RANGE, gap if gap <= self._gap else 0)
+            if self._spent + cost <= self._room and (start, stop) not in self._wanted.setdefault(file, set()):
+                self._wanted[file].add((start, stop))
+                self._spent, self._ends[file] = self._spent + cost, stop
+
+    def start(self) -> None:
+        spare = self._room - sum(stop - start for runs in self._wanted.values() for start, stop in runs)
+        runs = merged(self._wanted, self._gap, spare)
+        self._wanted.clear()
+        sizes = {file: sum(stop - start for start, stop in own) for file, own in runs.items()}
+        if sizes:
+            memory = memoryview(mmap.mmap(-1, sum(sizes.values())))  # the allocator would keep it when it is freed
+            for file, size in sizes.items():
+                self.holdings.append(_Holding(file, runs[file], memory[:size]))
+                memory = memory[size:]
+
+    def release(self) -> None:
+        while self.holdings:
+            self.holdings.pop().release()
+
+
+def merged(wanted: dict[RemoteFile, set[_Run]], widest_gap: int, spare: int) -> dict[RemoteFile, list[_Run]]:
+    """Each file's runs in order, joined where they touch, and across small gaps for up to `spare` bytes in all."""
+    found = {}
+    for file, own in wanted.items():
+        runs: list[_Run] = []
+        for start, stop in sorted(own):
+            if runs and start - runs[-1][1] <= min(widest_gap, spare):
+                spare -= max(0, start - runs[-1][1])
+                runs[-1] = (runs[-1][0], max(stop, runs[-1][1]))
+            else:
+                runs.append((start, stop))
+        if runs:
+            found[file] = runs
+    return found
+
+
+def covered(runs: list[_Run], offset: int) -> int:
+    """How many bytes from `offset` on lie in one of these merged runs."""
+    at = bisect_right(runs, offset, key=lambda run: run[0])
+    return max(0, runs[at - 1][1] - offset) if at else 0
+
+
+def missing(extents: Iterable[Extent], apart_from: list[_Holding] | None = None) -> Iterator[tuple[RemoteFile, _Run]]:
+    """Those that reading would ask a server for, cut to their files' sizes."""
+    for file, offset, length in extents:
+        start, stop = max(offset, 0), min(offset + length, file.size)
+        if isinstance(file, RemoteFile) and start < stop and not file.holds(start, stop - start, apart_from or ()):
+            yield file, (start, stop)
+
+
+def read_ahead(jobs: Iterable[_Job], reads: Callable[[_Job], Iterable[Extent]], room: int) -> Iterator[list[_Job]]:
+    """The jobs in batches. A batch's ranges are held until the next is asked for, whose own are on their way.
+
+    The two take at most `room` bytes.
+    """
+    started: deque[_Batch[_Job]] = deque()
+    filling = _Batch[_Job](room // 2)
+    try:
+        for job in jobs:
+            # What the batch before holds will be gone, unlike what an outer `read_ahead` does.
+            lacking = missing(reads(job), apart_from=started[0].holdings if started else None)
+            ranges = list(islice(lacking, room // _BYTES_A_RANGE))
+            if not filling.has_room_for(ranges):
+                started.append(filling)
+                filling.start()
+                filling = _Batch(room // 2)
+                if len(started) == 2:
+                    yield started[0].jobs
+                    started.popleft().release()
+            filling.add(job, ranges)
+        started.append(filling)
+        filling.start()
+        while started:
+            yield started[0].jobs
+            started.popleft().release()
+    finally:
+        for batch in started:
+            batch.release()
+
+
+def each_read_ahead(
+    jobs: Iterable[_Job], reads: Callable[[_Job], Iterable[Extent]], room: int | None = None
+) -> Generator[_Job]:
+    """`read_ahead` for a reader that finishes each job before it takes the next. By default it reads headers."""
+    if room is None:
+        room = _PARSING_ROOM // (_MOST_FILES if is_in_background() else 2)
+    for batch in read_ahead(jobs, reads, room):
+        yield from batch
+
+
+@contextmanager
+def fetched(*extents: Extent) -> Iterator[None]:
+    """Hold these few short ranges, for a reader that takes them in many small steps."""
+    if not any(extent.file.remote for extent in extents):
+        yield
+        return
+    with closing(each_read_ahead([extents], iter)) as holding:
+        next(holding)
+        yield
+
+
+def read_each(
+    places: Iterable[Place], read: Callable[[Place], _Result], memory: Callable[[_Result], int] | None
+) -> Iterator[_Result]:
+    """What `read` makes of each, in order. Remote ones are read several at once: as many as `memory` shows to fit."""
+    pending: deque[Task[_Result]] = deque()
+    width = 1 if memory else _MOST_FILES  # the first shows what one takes
+    largest = 1
+
+    def next_result() -> _Result:
+        nonlocal width, largest
+        result = pending[0].result()
+        pending.popleft()
+        if memory:
+            largest = max(largest, memory(result))
+            width = max(1, min(_MOST_FILES, _PARSING_ROOM // largest))
+        return result
+
+    try:
+        for place in places:
+            if not place.remote or is_in_background():  # where waiting for the other openers could be for ever
+                yield read(place)
+                continue
+            pending.append(_openers.start(partial(read, place)))
+            while len(pending) >= width:
+                yield next_result()
+        while pending:
+            yield next_result()
+    finally:
+        for task in pending:
+            task.abandon()
+
+
+def open_ahead(places: Iterable[Place]) -> None:
+    """Open those that are remote and exist, all at once. A remote place remembers its file, or that it has none."""
+
+    def try_to_open(place: Place) -> None:
+        with suppress(Absent):
+            if place.parent.has(place.name) and not place.is_folder():
+                place.open()
+
+    for _ in read_each((place for place in places if place.remote), try_to_open, memory=None):
+        pass
+
+
+class Series:
+    """Short records of one length all over a file, such as a zip's local headers, which are mostly read in order.
+
+    Reading one of a remote file fetches those that follow too, and more of them each time.
+    """
+
+    def __init__(self, file: File, length: int, offsets: Iterable[int]) -> None:
+        self._file, self._length, self._at_once = file, length, MOST_REQUESTS
+        self._offsets = array("q")
+        if file.remote:
+            self._offsets.extend(sorted(offset for offset in offsets if 0 <= offset <= file.size - length))
+        self._records, self._fetched = bytearray(length * len(self._offsets)), bytearray(len(self._offsets))
+
+    def read(self, offset: int) -> bytearray:
+        number = bisect_left(self._offsets, offset)
+        if offset not in self._offsets[number : number + 1]:
+            return self._file.read(offset, self._length)
+        if not self._fetched[number]:
+            lacking = (each for each in range(number, len(self._offsets)) if not self._fetched[each])
+            for each in each_read_ahead(islice(lacking, self._at_once), lambda each: [self._extent(each)]):
+                self._file.read_into(self._offsets[each], self._record(each))
+                self._fetched[each] = True
+            self._at_once *= 4
+        return bytearray(self._record(number))
+
+    def _extent(self, number: int) -> Extent:
+        return Extent(self._file, self._offsets[number], self._length)
+
+    def _record(self, number: int) -> memoryview:
+        return memoryview(self._records)[number * self._length :][: self._length]

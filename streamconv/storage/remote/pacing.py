@@ -1,0 +1,137 @@
+"""How hard a server is asked: how many requests at once, when to try again, and how long it has told us to wait."""
+
+from __future__ import annotations
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from streamconv.errors import SourceError
+from streamconv.support.background import NAP, Background, pause, raise_if_stopped
+
+MOST_REQUESTS = 48  # at once
+PAUSES = (0.25, 0.5, 1, 2, 4, 8)  # in seconds, between tries that bring no byte
+BUSY = {408, 425, 429, 500, 502, 503, 504}
+_OVERLOADED = {429, 503}
+_FIRST_REQUESTS, _FEWEST_REQUESTS = 6, 2
+_LONGEST_WAIT, _MOST_WAITS = 15 * 60, 20  # that a server may ask of one request
+_WORTH_TELLING = 5  # seconds
+_Result = TypeVar("_Result")
+
+network = Background(MOST_REQUESTS)
+
+
+class Transient(Exception):
+    """The same request may work later. Its text is safe to show."""
+
+
+class Postponed(Transient):
+    """The server has said when to come back."""
+
+    def __init__(self, problem: str, seconds: float) -> None:
+        super().__init__(problem)
+        self.seconds = seconds
+
+
+class Host:
+    """One server. It gets one more request at once for each that it answers, and half as many when it is overloaded."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._changed = threading.Condition()
+        self._asking, self._allowed, self._growth = 0, float(_FIRST_REQUESTS), 1.0
+        self._not_before = 0.0
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        with self._changed:
+            while self._asking + 1 > self._allowed or time.monotonic() < self._not_before:
+                raise_if_stopped()
+                self._changed.wait(NAP)
+            self._asking += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._asking -= 1
+                self._changed.notify(2)
+
+    def heard(self, status: int, headers: Mapping[str, str]) -> None:
+        """Take note of an answer, and raise if it says only that the server is busy."""
+        seconds = _asked_wait(status, headers)
+        with self._changed:
+            if seconds and seconds <= _LONGEST_WAIT:
+                self._hold_back(seconds)
+            elif status in _OVERLOADED:
+                self._allowed, self._growth = max(_FEWEST_REQUESTS, self._allowed / 2), 0.1
+            elif status not in BUSY:
+                self._allowed = min(MOST_REQUESTS, self._allowed + self._growth)
+        if status in BUSY:
+            raise Postponed(f"HTTP {status}", seconds) if seconds else Transient(f"HTTP {status}")
+
+    def _hold_back(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        if until - max(self._not_before, time.monotonic()) > _WORTH_TELLING:
+            logging.getLogger("streamconv").warning("%s limits our requests: waiting %.0f s.", self.name, seconds)
+        self._not_before = max(self._not_before, until)
+
+
+_hosts: dict[str, Host] = {}
+
+
+def host(name: str) -> Host:
+    return _hosts.get(name) or _hosts.setdefault(name, Host(name))
+
+
+def _asked_wait(status: int, headers: Mapping[str, str]) -> float:
+    """The seconds that Retry-After asks for, or those until a quota that is used up begins anew."""
+    waits = [0.0]
+    if status in BUSY:
+        waits.append(_retry_after(headers))
+    quotas = headers.get("ratelimit", "")  # the hub's is `"resolvers";r=0;t=55`
+    waits += map(float, re.findall(r"\br=0\s*;\s*t=(\d+)", quotas))
+    waits += map(float, re.findall(r"\bremaining=0\s*,\s*reset=(\d+)", quotas))  # as earlier drafts spell it
+    if headers.get("ratelimit-remaining") == "0":
+        waits += map(float, re.findall(r"^\d+$", headers.get("ratelimit-reset", "")))
+    return max(waits)
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    """It is seconds, or a date by the server's own clock."""
+    from email.utils import parsedate_to_datetime
+
+    value = headers.get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+        return float(value)
+    with suppress(ValueError, OverflowError):
+        now = parsedate_to_datetime(headers["date"]).timestamp() if "date" in headers else time.time()
+        return parsedate_to_datetime(value).timestamp() - now
+    return 0
+
+
+def persist(where: object, attempt: Callable[[], _Result], progress: Callable[[], int] = int) -> _Result:
+    """Try until it works. An attempt that moved `progress` on does not count as a failure."""
+    failures = waits = 0
+    while True:
+        before = progress()
+        try:
+            return attempt()
+        except Transient as error:
+            problem, asked = str(error), error.seconds if isinstance(error, Postponed) else 0
+        if progress() > before:
+            failures = waits = 0
+        elif asked:  # which its host's next turn waits out
+            waits += 1
+            if asked > _LONGEST_WAIT or waits > _MOST_WAITS:
+                cause = f"the server limits our requests, and asks for a wait of {asked:,.0f} s more ({problem})"
+                raise SourceError(where, cause, "Run the command again later. A login may raise the limit.")
+        else:
+            failures += 1
+            if failures > len(PAUSES):
+                cause = f"cannot be fetched after {failures} tries ({problem})"
+                raise SourceError(where, cause, "Check the address and the connection, then run the command again.")
+            pause(PAUSES[failures - 1])

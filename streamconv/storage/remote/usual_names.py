@@ -1,0 +1,27 @@
+"""What is looked for in most folders. Where there is no listing, these are asked for at once instead of in turn."""
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin") + tuple(
+    f"{stem}.{suffix}" for stem in ("diffusion_pytorch_model", "adapter_model") for suffix in ("safetensors", "bin")
+)
+_OF_TRAINERS = """
+    .metadata common.pt metadata.json run_config.yaml fsdp_config.json params.json config.yaml config.yml
+    mp_rank_00_model_states.pt zero_pp_rank_0_mp_rank_00_model_states.pt
+"""
+_SETTINGS = """
+    config.json generation_config.json streamconv.json model_index.json modules.json adapter_config.json
+    preprocessor_config.json processor_config.json video_preprocessor_config.json normalizer.json
+    hf_quant_config.json quantize_config.json quant_config.json
+    config_sentence_transformers.json sentence_bert_config.json
+"""
+_OF_TOKENIZERS = """
+    tokenizer.json vocab.json merges.txt vocab.txt tokenizer.model spiece.model sentencepiece.bpe.model spm.model
+    source.spm target.spm tekken.json tiktoken.model qwen.tiktoken bpe.codes tokenizer_config.json
+    special_tokens_map.json added_tokens.json chat_template.jinja chat_template.json additional_chat_templates
+"""
+_PAPERS = "README.md LICENSE LICENSE.md LICENSE.txt NOTICE USE_POLICY.md"
+
+USUAL_NAMES = (
+    *_WEIGHTS,
+    *(f"{name}.index.json" for name in _WEIGHTS),
+    *" ".join([_OF_TRAINERS, _SETTINGS, _OF_TOKENIZERS, _PAPERS]).split(),
+)

@@ -1,0 +1,128 @@
+"""Threads for work that waits on the network, which can be given up at once.
+
+Nothing can interrupt a thread that waits on a socket. So only daemon threads do, and the others wait for those in
+short naps, between which they look whether they were told to stop.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+NAP = 0.05  # in seconds
+_Result = TypeVar("_Result")
+_own = threading.local()
+
+
+class Stopped(Exception):
+    """Nobody waits for this thread's work any more."""
+
+
+class Stop:
+    """The order to stop, for the threads that heed it."""
+
+    given = False
+
+    def heed(self) -> None:
+        _own.stop = self
+
+
+def raise_if_stopped() -> None:
+    if getattr(_own, "stop", Stop).given:
+        raise Stopped
+
+
+def pause(seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        raise_if_stopped()
+        time.sleep(min(left, NAP))
+
+
+def is_in_background() -> bool:
+    return isinstance(getattr(_own, "stop", None), Task)
+
+
+class Task(Stop, Generic[_Result]):
+    """A call that a background thread makes."""
+
+    _result: _Result
+
+    def __init__(self, call: Callable[[], _Result]) -> None:
+        self._call: Callable[[], _Result] | None = call
+        self._error: BaseException | None = None
+        self._unfinished = threading.Lock()  # a twentieth of an Event's size, and thousands may be waiting
+        self._unfinished.acquire()
+
+    def result(self) -> _Result:
+        """Wait for it. Any number of threads may."""
+        while self._call is not None:
+            raise_if_stopped()
+            if self._unfinished.acquire(timeout=NAP):
+                self._unfinished.release()
+        if self._error:
+            raise self._error
+        return self._result
+
+    def abandon(self) -> None:
+        self.given = True
+
+    def run(self) -> None:
+        assert self._call is not None
+        self.heed()
+        try:
+            raise_if_stopped()
+            self._result = self._call()
+        except BaseException as error:
+            self._error = error
+        self._call = None
+        self._unfinished.release()
+
+
+class Background:
+    """Runs tasks in order, on up to `most` threads, which end when nothing is left to do."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock, self._threads = threading.Lock(), 0
+        self._queue: deque[Task[Any]] = deque()
+
+    def start(self, call: Callable[[], _Result]) -> Task[_Result]:
+        task = Task(call)
+        with self._lock:
+            self._queue.append(task)
+            if self._threads < self._most:
+                try:
+                    threading.Thread(target=self._serve, daemon=True).start()
+                    self._threads += 1
+                except RuntimeError:  # a limit on threads or on address space; those that run will get to it
+                    if not self._threads:
+                        raise
+        return task
+
+    def call(self, call: Callable[[], _Result]) -> _Result:
+        task = self.start(call)
+        try:
+            return task.result()
+        finally:
+            task.abandon()
+
+    def _serve(self) -> None:
+        while task := self._next():
+            task.run()
+
+    def _next(self) -> Task[Any] | None:
+        with self._lock:
+            if self._queue:
+                return self._queue.popleft()
+            self._threads -= 1
+            return None
