@@ -163,7 +163,6 @@ def dcp(path):
 
 
 INPUTS = {
-    "llmc-demo": partial(llmc_gpt2, layers=6, width=384, heads=6, vocab=5000),
     "llmc-0.25": partial(llmc_gpt2, layers=12, width=768, heads=12),
     "llmc-0.7": partial(llmc_gpt2, layers=24, width=1024, heads=16),
     "llmc-1.5": partial(llmc_gpt2, layers=36, width=1280, heads=20),
