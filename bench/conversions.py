@@ -14,6 +14,7 @@ class Job(NamedTuple):
     target: float | None = None  # the most that it should take, in copies
     peers: tuple[str, ...] = ()
     cached: bool = True
+    suffix: str = ""  # of the destination
 
     def arguments(self, source):
         return [option.format(source=source) for option in self.options.split()]
@@ -34,6 +35,8 @@ JOBS = {
     "llmc-to-hf-12288-64MiB": Job("llmc-12288", SMALL),
     "hf-to-llmc": Job("hf-1600", "--to llmc", 1.2, ("torch-to-llmc",)),
     "hf-to-llmc-uncached": Job("hf-1600", "--to llmc", 1.2, cached=False),
+    "hf-to-pt": Job("hf-1600", "", 1.1, suffix=".pt"),
+    "hf-to-nanogpt-fp32": Job("hf-1600", "--to nanogpt --set activation_function=gelu --dtype float32", suffix=".pt"),
     "reshard": Job("hf-1600", "--max-shard-size 1GB", 1.1, BOTH),
     "bf16-to-fp16": Job("hf-1600", "--dtype float16", 1.6, BOTH),
     "hf-to-llmc-4096": Job("hf-4096", "--to llmc", 1.2, ("torch-to-llmc",)),
@@ -91,7 +94,8 @@ def memory(space, name, job, results):
 
 
 def measure(space, name, with_peers):
-    job = JOBS[name]
+    job, usual = JOBS[name], space.out
+    space.out = usual.with_suffix(job.suffix)
     source = space.input(job.input)
     options = job.arguments(source)
     first = space.convert(source, *options, keep=True)  # untimed: it shows which side is the larger
@@ -104,6 +108,7 @@ def measure(space, name, with_peers):
     results, timing = space.paired(source, options, copied, job.cached, space.pairs)
     row = memory(space, name, job, [first, *results]) | timing | {"target": job.target, "GB": size(copied) / 1e9}
     remove(space.reference)
+    space.out = usual
     peers = [peer(space, kind, source, options) for kind in job.peers if with_peers]
     return [
         row,

@@ -49,7 +49,8 @@ def test_llmcs_released_gpt2_both_ways(hub, dtype, version):
 
 def test_gpt2_straight_from_the_hub(hub):
     hub(GPT2)
-    assert command("convert", f"hf://{GPT2}", "gpt2.bin", "--to", "llmc").returncode == 0
+    assert command("convert", f"hf://{GPT2}", "gpt2.bin", "--to", "llmc", "--tokenizer", GPT2).returncode == 0
+    assert contents("gpt2_tokenizer.bin") == {".": "6f3abc21e444e4e8300e225f4e03da48ea121cf17e30f67009b8dad7a66c2f13"}
     assert contents("gpt2.bin") == {".": RELEASED["float32"]}
 
 

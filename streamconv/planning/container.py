@@ -41,7 +41,7 @@ def container_of(destination: str | None, layout: Layout | None, *, verifying: b
 
 
 def refuse_gguf(source: object, destination: str | None) -> None:
-    if destination and _suffix(os.path.basename(destination)) == ".gguf" and not os.path.isdir(destination):
+    if destination and _suffix(os.path.basename(destination)) == ".gguf":
         folder = shlex.quote(destination[: -len(".gguf")] + "-hf")
         commands = [
             f"streamconv convert {shlex.quote(str(source))} {folder}",

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from streamconv.core.config import Basis, as_ids
 from streamconv.core.plans import SideFile
-from streamconv.errors import DestinationError
+from streamconv.errors import DestinationError, LayoutError
 from streamconv.mapping.rules import Layout
 from streamconv.model.kinds import Model
 from streamconv.planning import weights
@@ -21,19 +21,21 @@ _EPSILON = 1e-5
 
 
 def llmc_file(model: Model, layout: Layout, target: Target, destination: str | None, *, online: bool) -> Output:
-    options, notes = model.source.options, []
+    options = model.source.options
     if model.config.get("rms_norm_eps") not in (None, _EPSILON):
-        notes.append("The header records this model's epsilon, but llm.c's CUDA kernels always use 1e-5.")
+        cause = f"{model.config.describe('rms_norm_eps')}, but llm.c's kernels use 1e-5, whatever its header says"
+        advice = "Choose another target. To accept a model that computes otherwise, give --set rms_norm_eps=1e-5"
+        raise LayoutError(model.source.where, cause, advice)
     file = weights.flat_file(layout, model.config, in_one_dtype(target.tensors, options.cast))
     file = replace(file, name=os.path.basename(os.path.abspath(destination or file.name)))
-    output = Output(files=[file], config=model.config, notes=notes, side_files=[], inputs=[])
+    output = Output(files=[file], config=model.config, notes=[], side_files=[], inputs=[])
     if options.tokenizer == "none":
         return output
     if layout.architecture.family != "gpt2":
         note = "No tokenizer is written, as llm.c has no file for a Llama's. Keep the source's."
-        return output._replace(notes=[*notes, note])
+        return output._replace(notes=[note])
     if options.tokenizer is None:
-        return output._replace(notes=[*notes, _how_to_get_one(model)])
+        return output._replace(notes=[_how_to_get_one(model)])
     if file.name == finding.LLMC:
         raise DestinationError(destination, "is the name of the tokenizer's file", "Name a file such as model.bin.")
     return _with_tokenizer(output, options.tokenizer, online=online)

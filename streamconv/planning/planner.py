@@ -35,7 +35,8 @@ def make_plan(
     opened: Opened, options: Options, destination: str | None, *, online: bool, verifying: bool = False
 ) -> Plan:
     """The plan for a source, from its headers. Only if it is `online` may a tokenizer be fetched."""
-    refuse_gguf(opened.named, destination)
+    if not verifying:
+        refuse_gguf(opened.named, destination)
     to: list[Layout] | Renaming = [] if options.to == finding.HF else finding.load(options.to)
     purpose = Purpose.REARRANGE if isinstance(to, list) and to else Purpose.WRITE
     model = resolve(opened, options, purpose, dequantize=options.cast is not None)

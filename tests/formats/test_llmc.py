@@ -149,6 +149,7 @@ def test_writing_llama_gives_variant_c(tied):
         ("llama", {"attention_bias": True}, {}, "no place.*q_proj.bias"),
         ("llama", {"head_dim": 16}, {}, "head_dim"),
         ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, {}, "rope_scaling"),
+        ("llama", {"rms_norm_eps": 1e-6}, {}, "--set rms_norm_eps=1e-5"),
         ("mistral", {}, {}, "sliding_window = 4096"),
     ],
 )

@@ -259,9 +259,9 @@ def test_every_pair_of_layouts_and_back(architecture, first, second, tiny_tiles)
     random_model(architecture, Random(first + second))
     tiny_tiles(9000, 6000)
     for source, destination, layout in (("hf", "a", first), ("a", "b", second), ("b", "out", "hf")):
-        accepted = (
-            {"activation_function": "gelu" if layout == "nanogpt" else "gelu_new"} if architecture == "gpt2" else {}
-        )
+        accepted = {"rms_norm_eps": 1e-5 if layout == "llmc" else 1e-6}
+        if architecture == "gpt2":
+            accepted = {"activation_function": "gelu" if layout == "nanogpt" else "gelu_new"}
         streamconv.convert(source, destination, to=layout, set=accepted, max_shard_size="30KB")
         streamconv.verify(source, destination, to=layout, set=accepted)
     assert_same_bits(tensors(), tensors("hf"))

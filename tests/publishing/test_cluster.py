@@ -65,6 +65,14 @@ def test_an_adapter_merges_to_the_bytes_of_a_local_run(cluster):
     assert contents() == contents("expected")
 
 
+def test_a_pytorch_file_has_the_bytes_of_a_local_run(cluster):
+    save_file({f"w{n}": torch.randn(30, 40) for n in range(3)}, "w.safetensors")
+    streamconv.convert("w.safetensors", "expected.pt")
+    ran = command("convert", "w.safetensors", "out.pt", "--ray", cluster.address, env=ray_cluster.ENVIRONMENT)
+    assert ran.returncode == 0, ran.stderr
+    assert contents("out.pt") == contents("expected.pt")
+
+
 def test_damage_to_a_storage_that_feeds_several_shards_is_found(cluster):
     flat = torch.randn(3, 1000)
     torch.save({f"w{n}": flat[n] for n in range(3)}, "w.pt")

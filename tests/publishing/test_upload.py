@@ -35,6 +35,15 @@ def test_only_the_models_files_are_uploaded(public):
         assert not any(private.encode() in content for content in local.values())
 
 
+def test_one_file_is_uploaded_with_what_goes_beside_it():
+    write("out/secrets.txt", "mine")
+    arguments = ["convert", fused(), "out/model.pt", "--to", "llama-fused", "--push-to-hub", "tester/model"]
+    with HubServer() as server:
+        done = command(*arguments, env=environment(server))
+    assert (done.returncode, done.stderr) == (0, "")
+    assert server.files == {name: Path("out", name).read_bytes() for name in ("model.pt", "config.yaml")}
+
+
 @pytest.mark.parametrize(("token", "cause"), [("", "not logged in"), ("hf_wrong", "did not accept the login")])
 def test_the_login_is_checked_before_converting(token, cause):
     with HubServer() as server:

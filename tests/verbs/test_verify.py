@@ -25,7 +25,8 @@ from tests.support.sources import bare_tokenizer, fused, hf_folder, llmc_gpt2
 )
 def test_one_flipped_bit_in_any_tensor(architecture, to, dtype):
     options, rng = {"to": to, "dtype": dtype, "max_shard_size": "50KB"}, Random(0)
-    plan = streamconv.convert(hf_folder(architecture), "out", **options).plan
+    config = {"rms_norm_eps": 1e-5} if architecture == "llama" else {}
+    plan = streamconv.convert(hf_folder(architecture, **config), "out", **options).plan
     for file in plan.files:
         path = Path("out", file.name) if plan.is_folder else "out"
         for tensor, offset in file.placed():
