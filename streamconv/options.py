@@ -28,6 +28,7 @@ class ReadOptions(TypedDict, total=False):
     ignore_key: str | Sequence[str] | None
     key: str | None
     drop: str | Sequence[str] | None
+    keep: str | Sequence[str] | None
     step: int | None
     master_weights: bool | None
     lora: StrPath | None
@@ -77,6 +78,7 @@ class Options(msgspec.Struct, frozen=True):
     tokenizer: str | None = None
     key: str | None = None
     drop: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
     step: int | None = None
     master_weights: bool = False
     lora: str | None = None
@@ -131,7 +133,7 @@ def _normalise(name: str, value: Any) -> Any:
         if dtype not in CAST_TARGETS:
             raise UsageError("--dtype", f"cannot cast to {value}", f"Choose from {', '.join(CAST_TARGETS)}.")
         return dtype
-    if name in ("drop", "ignore_key") and isinstance(value, str):
+    if name in ("drop", "keep", "ignore_key") and isinstance(value, str):
         return [value]
     if isinstance(value, Mapping):
         try:

@@ -31,6 +31,7 @@ def of_inspection(found: Inspection) -> dict[str, Any]:
         "kind": found.kind,
         "layout": found.layout,
         "architecture": found.architecture,
+        "dtypes": msgspec.to_builtins(found.dtypes),
         "config": msgspec.to_builtins(found.config),
         "report": _report(found.report) if found.report else None,
         "obstacle": found.obstacle,
@@ -151,7 +152,9 @@ def _start(tensor: Tensor | Recipe, pair: Pair) -> tuple[str | None, int | None]
         pieces = ((part.tensor, piece.swapped()) for part in tensor.parts for piece in clip(part.pair.swapped(), box))
         return next((_start(*found) for found in pieces), (None, None))
     if isinstance(tensor, Computed):
-        first = tensor.op.needs(pair.source.box, tensor.dtype)[0]
+        first = next(iter(tensor.op.needs(pair.source.box, tensor.dtype)), None)
+        if first is None:  # a constant
+            return None, None
         corner = View(tuple(start for start, _ in first.box), axes=(Axis(base=0, step=1, size=1),))
         return _start(first.tensor, Pair(corner, corner))
     for chunk in tensor.chunks:

@@ -31,6 +31,7 @@ def of_inspection(found: Inspection, verbose: bool) -> Iterator[str]:
     yield from _source(source, found.layout)
     if source.tensors or not source.steps:
         yield from section("Model", [_model(found.architecture, source.tensors.values())])
+    yield from section("Dtypes", _dtypes(found))
     yield from section("Steps", (f"{step}: {state}" for step, state in source.steps.items()))
     yield from _config(found.config, verbose)
     shapes = [(name, f"{tensor.dtype.name} {list(tensor.shape)}") for name, tensor in source.tensors.items()]
@@ -101,6 +102,12 @@ def _model(architecture: str | None, tensors: Iterable[Tensor | Recipe]) -> str:
         elements[tensor.dtype.name] += prod(tensor.shape)
     dtypes = ", ".join(name for name, _ in elements.most_common())
     return f"{architecture or 'of no known architecture'}, {elements.total():,} elements, {dtypes}"
+
+
+def _dtypes(found: Inspection) -> Iterator[str]:
+    for name, amount in found.dtypes.items():
+        parameters, tensors = counted(amount.parameters, "parameter"), counted(amount.tensors, "tensor")
+        yield f"{name}: {parameters}, {file_size(amount.bytes)}, in {tensors}"
 
 
 def _config(config: Mapping[str, Value], verbose: bool) -> Iterator[str]:

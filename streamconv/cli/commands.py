@@ -86,6 +86,7 @@ _reading = _options(
     click.option(
         "--drop", metavar="PATTERN", multiple=True, help="Discard the tensors that match, such as '*.value_head.*'."
     ),
+    click.option("--keep", metavar="PATTERN", multiple=True, help="Discard all tensors but those that match."),
     click.option("--step", type=int, metavar="N", help="The step of a run folder. [default: the newest complete]"),
     click.option("--master-weights", is_flag=True, help="Take the float32 masters of DeepSpeed or llm.c."),
     click.option(

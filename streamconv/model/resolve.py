@@ -25,7 +25,7 @@ from streamconv.model.libraries import Library, library_of, pipeline_library
 from streamconv.model.lora.merging import with_adapter
 from streamconv.model.opening import Opened
 from streamconv.model.saved_configs import base_model_type
-from streamconv.model.source import Source, prepare, require_drops_match
+from streamconv.model.source import Source, prepare, require_patterns_match
 from streamconv.options import Options
 
 
@@ -49,7 +49,8 @@ def _resolve_base(
     opened: Opened, options: Options, *, purpose: Purpose, dequantize: bool, layout: Layout | None
 ) -> Model:
     adapter = opened.adapter
-    require_drops_match(opened.whole, [own for own in options.drop if not (adapter and adapter.has_a_match_for(own))])
+    drops = [own for own in options.drop if not (adapter and adapter.has_a_match_for(own))]
+    require_patterns_match(opened.whole, drop=drops, keep=options.keep)
     source = _with_own_settings(prepare(opened.own, options, dequantize=dequantize), options, CONFIG)
     if layout:
         source = replace(source, stated=[layout], options=replace(source.options, from_=layout.name))
@@ -61,7 +62,7 @@ def _resolve_base(
         return _require_tensors(model)
     components = []
     for folder, checkpoint in opened.components.items():
-        own_options = Options(drop=options.drop, from_=options.from_ if source.keeps_names else None)
+        own_options = Options(drop=options.drop, keep=options.keep, from_=options.from_ if source.keeps_names else None)
         component = prepare(checkpoint, own_options, dequantize=dequantize, folder=folder)
         components.append(_component(_with_own_settings(component, options, folder + CONFIG), folder))
     return replace(model, components=components) if components else _require_tensors(model)

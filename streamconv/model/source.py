@@ -1,6 +1,6 @@
-"""A checkpoint as `resolve` sees it: after --drop, dequantizing and any renaming, with its configs and its layout."""
+"""A checkpoint as `resolve` sees it: after any dropping, dequantizing and renaming, with its configs and its layout."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -74,7 +74,8 @@ def prepare(checkpoint: Checkpoint, options: Options, *, dequantize: bool, folde
     settings = next((source.values for source in (configs.class_config, configs.given, configs.json) if source), None)
     quantized = quantization.scheme(settings, checkpoint)
 
-    asked = asked_to_drop([*checkpoint.tensors, *checkpoint.unreadable], options.drop, folder)
+    names = [*checkpoint.tensors, *checkpoint.unreadable]
+    asked = _not_kept(names, options.keep, folder) | asked_to_drop(names, options.drop, folder)
     report = Report(fated(Fate.DROPPED, checkpoint.dropped | asked))
     tensors: dict[str, Tensor] = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in asked}
     _refuse_placeholders(where, tensors)
@@ -111,12 +112,20 @@ def prepare(checkpoint: Checkpoint, options: Options, *, dequantize: bool, folde
     )
 
 
-def require_drops_match(checkpoint: Checkpoint, patterns: Iterable[str]) -> None:
-    for pattern in patterns:
-        known = [*checkpoint.tensors, *checkpoint.unreadable, *checkpoint.dropped]
-        if not asked_to_drop(known, [pattern], ""):
-            advice = suggestion(pattern, known) + "A pattern is a whole name, in which * stands for anything."
-            raise SourceError(checkpoint.place, f"no tensor matches --drop {pattern}", advice)
+def require_patterns_match(checkpoint: Checkpoint, *, drop: Iterable[str], keep: Iterable[str]) -> None:
+    for flag, patterns, gone in (("--drop", drop, checkpoint.dropped), ("--keep", keep, {})):
+        for pattern in patterns:
+            known = [*checkpoint.tensors, *checkpoint.unreadable, *gone]
+            if not asked_to_drop(known, [pattern], ""):
+                advice = suggestion(pattern, known) + "A pattern is a whole name, in which * stands for anything."
+                raise SourceError(checkpoint.place, f"no tensor matches {flag} {pattern}", advice)
+
+
+def _not_kept(names: list[str], patterns: Sequence[str], folder: str) -> dict[str, str]:
+    if not patterns:
+        return {}
+    kept = asked_to_drop(names, patterns, folder)
+    return dict.fromkeys((name for name in names if name not in kept), "no --keep matches it")
 
 
 def asked_to_drop(names: list[str], patterns: Iterable[str], folder: str) -> dict[str, str]:

@@ -33,6 +33,7 @@ def _reading_flags(options: Options) -> list[str]:
         "--ignore-key": options.ignore_key,
         "--key": [options.key],
         "--drop": options.drop,
+        "--keep": options.keep,
         "--step": [options.step],
         "--lora": [options.lora],
         "--tokenizer": [None if options.tokenizer == "none" else options.tokenizer],

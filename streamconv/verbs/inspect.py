@@ -1,23 +1,34 @@
 """`inspect`: what a source is, even where it could not be converted as it stands."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from math import prod
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import Value
-from streamconv.core.report import Report
+from streamconv.core.names import covering
+from streamconv.core.report import Fate, Report, fated
+from streamconv.core.tensors import Stored
 from streamconv.errors import MismatchError, StreamconvError
 from streamconv.formats.detect import locate
 from streamconv.formats.runs import RunError
 from streamconv.formats.torch.state_dicts import SeveralWeightsError
 from streamconv.mapping.finding import NO_LAYOUT
+from streamconv.mapping.matching import Match
 from streamconv.model.choice import choose_layout
 from streamconv.model.opening import Opened, open_source
 from streamconv.model.source import prepare
 from streamconv.options import Options
 from streamconv.planning.planner import make_plan
+
+
+class Amount(Struct, frozen=True):
+    tensors: int = 0
+    parameters: int = 0
+    bytes: int = 0
 
 
 class Inspection(Struct, frozen=True, kw_only=True):
@@ -28,6 +39,29 @@ class Inspection(Struct, frozen=True, kw_only=True):
     config: dict[str, Value] = {}
     report: Report | None = None
     obstacle: str | None = None  # why `convert` would refuse it with these options
+
+    @property
+    def dtypes(self) -> dict[str, Amount]:
+        """What it stores in each dtype, the most bytes first. What is dropped does not count, and what is tied once."""
+        left_out = {*self.report.dropped, *self.report.tied} if self.report else set()
+        amounts: dict[str, Amount] = {}
+        for tensor in _once_each(tensor for name, tensor in self.source.tensors.items() if name not in left_out):
+            so_far = amounts.get(tensor.dtype.name, Amount())
+            amounts[tensor.dtype.name] = Amount(
+                so_far.tensors + 1, so_far.parameters + prod(tensor.shape), so_far.bytes + tensor.nbytes
+            )
+        return dict(sorted(amounts.items(), key=lambda entry: -entry[1].bytes))
+
+
+def _once_each(tensors: Iterable[Stored]) -> Iterator[Stored]:
+    """Without those that are a second name for the same bytes."""
+    seen = set()
+    for tensor in tensors:
+        first = next(iter(tensor.chunks), None)
+        place = (id(first.file), first.offset, tensor.nbytes, first.strides) if first and tensor.nbytes else None
+        if place is None or place not in seen:
+            seen.add(place)
+            yield tensor
 
 
 def inspect(location: str, options: Options) -> Inspection:
@@ -62,4 +96,11 @@ def _as_far_as_known(opened: Opened, options: Options) -> Inspection:
         _, match = choose_layout(source)
         if match:
             found = replace(found, layout=match.layout.name, architecture=match.layout.architecture.name)
+            found = replace(found, report=source.report.then(_buffers(match, source.tensors)))
     return found
+
+
+def _buffers(match: Match, names: Iterable[str]) -> Report:
+    strays = (name for name in names if name not in match.found)
+    dropped = [name for name in strays if covering(match.layout.drop, name.removeprefix(match.prefix))]
+    return Report(fated(Fate.DROPPED, dict.fromkeys(dropped, "not a weight")))
