@@ -47,7 +47,7 @@ def bands(tensor: Computed, box: Box, dtype: DType, allowance: int, *, held: boo
     cost = sum(prod(box_shape(need.box)) * need.dtype.size for need in tensor.op.needs(box, dtype))
     if held:
         cost += elements * dtype.size
-    limit = max(1, elements * allowance // cost)
+    limit = max(1, elements * allowance // max(1, cost))
     if isinstance(tensor.op, Transpose):  # cut between its input's rows, so that each of those is visited once
         return (in_tensor(box, swapped(band)) for band in boxes(swapped(box_shape(box)), limit))
     return (in_tensor(box, band) for band in boxes(box_shape(box), limit))

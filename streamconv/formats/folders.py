@@ -16,6 +16,7 @@ from streamconv.formats.subfolders import (
     SUFFIXES,
     NoModelError,
     in_number_order,
+    litgpt_adapter,
     refuse_models_in_subfolders,
     visible_names,
     weights_by_suffix,
@@ -23,7 +24,7 @@ from streamconv.formats.subfolders import (
 from streamconv.formats.torch import dcp
 from streamconv.formats.torch.one_rank import OneRankError
 
-_TRAINERS_NAMES = ("consolidated.00.pth", "model.pt", "ckpt.pt", "lit_model.pth")
+_TRAINERS_NAMES = ("consolidated.00.pth", "model.pt", "ckpt.pt", "lit_model.pth", "model-00001-of-00001.bin")
 CandidateAt = Callable[..., Candidate]
 ReadFile = Callable[[Candidate], Checkpoint]
 
@@ -43,6 +44,9 @@ def read(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Check
     if usual := usual_name(folder):
         return read_file(candidate_at(folder / usual))
     dcp.refuse_missing_metadata(folder)
+    if adapter := litgpt_adapter(folder.names()):
+        advice = "For LoRA, `litgpt merge_lora` writes lit_model.pth beside it. Its other adapters cannot be merged."
+        raise SourceError(folder, f"holds only {adapter}, an adapter of litgpt's, and no whole model", advice)
     names = _possible_names(folder, candidate_at)
     _refuse_shards_without_index(folder, names)
     if names and all(map(ranks.is_rank, names)):

@@ -13,11 +13,12 @@ from streamconv.formats.unfinished import what_it_lacks
 
 _ITERATION = "latest_checkpointed_iteration.txt"
 _TRAINERS_STATE = "trainer_state.json"  # the last file that Trainer writes
+_LITGPT_CONFIG = "model_config.yaml"  # which litgpt writes after the weights
 _LONGEST_TRACKER = 1024
 _NUMBER = "(?P<number>[0-9]{1,15})"
 _STEP = rf"(?:{COUNTER})[-_=]?{_NUMBER}"
 _FOLDER = re.compile(rf"(?:.*[-_.])?{_STEP}")
-_FILE = re.compile(rf"(?:.*[-_.])?(?:{COUNTER}|model|weights)[-_=]?{_NUMBER}(?:{SUFFIX})")
+_FILE = re.compile(rf"(?:.*[-_.])?(?:{COUNTER}|model(?:_pg)?|weights)[-_=]?{_NUMBER}(?:{SUFFIX})")
 # Lightning may put metrics after the step, one of which may be `loss_step`, and adds -v1 to a name that is taken.
 _LIGHTNING = [
     re.compile(rf"(?:.*?(?:-|[0-9]_))??step={_NUMBER}(?:[-_].*)?\.ckpt"),
@@ -104,6 +105,19 @@ def _deepspeed(folder: Place, names: list[str]) -> Run | None:
     return _with_tracker(steps | {number: Step(tag, what_it_lacks(folder / tag))}, tracker, tag, number)
 
 
+def _litgpt(folder: Place, names: list[str]) -> Run | None:
+    saves = [name for name in names if re.fullmatch(f"step-{_NUMBER}|final", name) and (folder / name).is_folder()]
+    if not any(each.startswith("lit_model.pth") for name in saves[:2] for each in (folder / name).names()):
+        return None
+    steps = _numbered(folder, names, f"step-{_NUMBER}")
+    for number, step in steps.items():
+        if not step.lacks and not (folder / str(step.model)).has(_LITGPT_CONFIG):
+            steps[number] = step._replace(lacks=f"no {_LITGPT_CONFIG}")
+    run = Run(steps)
+    # Beside a complete step, `final` must prove to be complete too, as any trainer's must.
+    return run._replace(final="final") if run.newest is None and "final" in saves else run
+
+
 def _torchtitan(folder: Place, names: list[str]) -> Run | None:
     steps = _numbered(folder, names, f"step-{_NUMBER}")
     return Run(steps) if steps else None
@@ -168,6 +182,7 @@ RUN_FOLDERS = (
     RunFolder("DeepSpeed run", _deepspeed),
     RunFolder("Megatron run", _megatron),
     RunFolder("verl run", _verl),
+    RunFolder("litgpt run", _litgpt),
     RunFolder("torchtitan run", _torchtitan),
     RunFolder("Lightning run", _lightning),
     RunFolder("numbered checkpoints", _series),

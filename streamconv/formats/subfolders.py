@@ -31,6 +31,11 @@ def model_folder(names: list[str]) -> str | None:
     return sharded[0] if len(sharded) == 1 else None
 
 
+def litgpt_adapter(names: list[str]) -> str | None:
+    """Among a step's names, what litgpt saves in place of the model when it trains an adapter."""
+    return next((name for name in names if re.fullmatch(r"lit_model\.pth\.(lora|adapter(_v2)?)", name)), None)
+
+
 def inner_folder(folder: Place, names: list[str]) -> str | None:
     """The one subfolder in which a trainer puts its steps or its model. Several versions are several runs."""
     found = [name for name in names if _INNER_FOLDER.fullmatch(name)]

@@ -5,7 +5,7 @@ from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats import safetensors
 from streamconv.formats.index import SHARD, read_index
-from streamconv.formats.subfolders import LATEST, leads_to_weights, model_folder, weights_by_suffix
+from streamconv.formats.subfolders import LATEST, leads_to_weights, litgpt_adapter, model_folder, weights_by_suffix
 from streamconv.formats.torch import dcp
 from streamconv.formats.torch.archives import ZIP_MAGIC
 from streamconv.storage.local import LocalPlace
@@ -36,13 +36,16 @@ def _folder_lacks(folder: Place) -> str | None:
         if missing := set(read_index((folder / index).open()).weight_map.values()).difference(names):
             return f"no {min(missing)}"
     weights = list(weights_by_suffix(folder))
-    if not indexes and any(map(SHARD.search, weights)):
+    # torchtune names its one file as a shard, and writes no index for it.
+    if not indexes and any(int(shard["count"]) > 1 for shard in map(SHARD.search, weights) if shard):
         return "no index of its shards"
     for name in weights[-_MOST_FILES_TRIED:]:
         if _is_cut_short(folder / name):
             return f"{name} is cut short"
     if weights:
         return None
+    if adapter := litgpt_adapter(names):
+        return f"only {adapter}, which is not merged"
     if inner := model_folder(names):
         return _folder_lacks(folder / inner)
     if any(name.startswith("global_step") for name in names):

@@ -4,7 +4,8 @@ from typing import Any
 
 from msgspec import UNSET
 
-from streamconv.core.config import Config
+from streamconv.architectures.tables import HEAD
+from streamconv.core.config import TIED, Config
 from streamconv.errors import LayoutError
 from streamconv.mapping.forms import in_own_form
 from streamconv.mapping.requirements import required_values
@@ -34,7 +35,7 @@ def config_document(layout: Layout, config: Config) -> dict[str, Any]:
             cause = f"has one key, {rule.key}, for {sharing}, which differ in this model"
             raise LayoutError(layout.name, cause, "Choose another target, or give each a key in a copy of the layout.")
     document |= dict.fromkeys(sorted(layout.flags), False) | required_values(layout, config)
-    return document | {rule.optional: True for rule in layout.rules if isinstance(rule.optional, str)}
+    return document | dict.fromkeys(sorted(layout.optional_groups), True)
 
 
 def _is_needed(layout: Layout, key: str) -> bool:
@@ -71,6 +72,7 @@ def require_expressible(layout: Layout, config: Config) -> None:
     fields = layout.architecture.fields
     fixed = [key for key, rule in layout.keys.items() if rule.default is not UNSET and not rule.key and key in fields]
     config.require(*(key for key in fixed if fields[key].computes))
+    _require_its_tie(layout, config)
     for key, rule in layout.keys.items():
         if rule.leading and in_own_form(rule, config.get(key)) is UNSET:
             cause = f"{layout.name} cannot express {config.describe(key)}, as its {rule.key} counts the first layers"
@@ -81,3 +83,13 @@ def require_expressible(layout: Layout, config: Config) -> None:
         if "head_dim" not in changes:  # which the shapes decide
             advice += f" To accept a model that computes otherwise, give {set_flags(changes)}"
         raise LayoutError(config.where, f"{layout.name} cannot express this model:", advice, details)
+
+
+def _require_its_tie(layout: Layout, config: Config) -> None:
+    """Code that ties the two would load a separate head over its embedding, and say nothing."""
+    rule = layout.keys.get(TIED, KeyRule())
+    stores_a_head = any(each.gives(HEAD) for each in layout.rules)
+    if stores_a_head and rule.default is True and not rule.key and not config[TIED]:
+        cause = f"{layout.name} ties the head to the embedding, and this model has a head of its own"
+        advice = f"Choose another target. Or, if the two are equal, give --set {TIED}=true"
+        raise LayoutError(config.where, cause, advice)

@@ -20,6 +20,7 @@ _GROUPS = (
     HF,
     "llmc",
     "torchtitan",
+    "torchtune",
 )  # each stands for the layouts whose names begin with it, and the model picks among them
 _FOLDER = Path(__file__).parent / "layouts"
 

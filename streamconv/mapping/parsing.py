@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from streamconv.architectures import ARCHITECTURES, members
 from streamconv.architectures.tables import HEAD, Architecture, Count, Field
-from streamconv.core.names import Template
+from streamconv.core.names import LAYER, Template
 from streamconv.errors import LayoutError
 from streamconv.mapping.rules import (
     FOLDER,
@@ -18,6 +18,7 @@ from streamconv.mapping.rules import (
     KeyRule,
     Layout,
     Marks,
+    Mask,
     Piece,
     Renaming,
     Requirement,
@@ -43,6 +44,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     optional_prefix: str = ""
     drop: tuple[str, ...] = ()
     zeros: tuple[str, ...] = ()
+    masks: dict[str, Any] = {}
     unsupported: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     known_by: Any = None
@@ -88,7 +90,7 @@ def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Ren
     if not rules and not document.drop:
         advice = "Start from a copy: streamconv layouts NAME > mine.toml"
         raise LayoutError(name, "has no rules under [tensors]", advice)
-    drop = tuple(map(Template, document.drop))
+    drop = tuple(map(Template, (*document.drop, *document.masks)))
     file = RuleFile(name=name, text=text, table=table, description=document.description, all_rules=rules, drop=drop)
     if document.architecture is None:
         return _renaming(document, file)
@@ -104,6 +106,7 @@ def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Ren
         format=document.format,
         optional_prefix=document.optional_prefix,
         zeros=tuple(map(Template, document.zeros)),
+        masks={stored: _mask(name, stored, entry) for stored, entry in document.masks.items()},
         unsupported=document.unsupported,
         ignore=document.ignore,
         known_by=None if document.known_by is None else _convert(document.known_by, Marks, name, "[known_by]"),
@@ -221,6 +224,13 @@ def _requirement(name: str, architecture: Architecture, key: str, entry: Any) ->
     return requirement
 
 
+def _mask(name: str, stored: str, entry: Any) -> Mask:
+    where = f'the mask "{stored}"'
+    if "*" in stored or tuple(Template(stored).indices) not in ((), (LAYER,)):
+        raise LayoutError(name, f"{where} must be a whole name, with no placeholder but {{{LAYER}}}", _SEE_DOCS)
+    return _convert(entry, Mask, name, where)
+
+
 def _dialect(name: str, architecture: Architecture, entry: Any) -> Dialect:
     dialect = _convert(entry, Dialect, name, "[[dialects]]")
     for key in (*dialect.defaults, *dialect.ask):
@@ -292,9 +302,9 @@ def _check_pieces(layout: Layout, rule: Rule) -> None:
 
 
 def _renaming(document: _Document, file: RuleFile) -> Renaming:
-    tables = (document.config, document.requires, document.dialects, document.zeros, document.saved)
+    tables = (document.config, document.requires, document.dialects, document.zeros, document.masks, document.saved)
     if any(tables) or document.format != FOLDER:
-        cause = "`config`, `requires`, `dialects`, `zeros`, `saved` and `format` need an `architecture`"
+        cause = "`config`, `requires`, `dialects`, `zeros`, `masks`, `saved` and `format` need an `architecture`"
         raise LayoutError(file.name, cause, _SEE_DOCS)
     renaming = Renaming(**asdict(file))
     for rule in file.all_rules:

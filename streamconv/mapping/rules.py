@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
@@ -75,7 +75,7 @@ class Preset(Struct, frozen=True, forbid_unknown_fields=True):
     """A key that names one of the trainer's own sizes of model, and what each of them has."""
 
     key: str
-    values: dict[str, Any]
+    values: dict[str, Any]  # by patterns of those names
 
 
 class KeyRule(Struct, frozen=True, forbid_unknown_fields=True):
@@ -95,7 +95,7 @@ class KeyRule(Struct, frozen=True, forbid_unknown_fields=True):
     none: Any = UNSET  # the value that stands for no value, beside null
     forms: tuple[Form, ...] = ()  # the tables that the key may hold
     leading: bool = False  # the key counts the first layers, where Hugging Face's lists them
-    preset: Preset | None = None  # what gives the value when the key does not
+    preset: Preset | None = None  # which comes before the key
 
 
 class Requirement(Struct, frozen=True, forbid_unknown_fields=True):
@@ -107,6 +107,13 @@ class Requirement(Struct, frozen=True, forbid_unknown_fields=True):
     then: Any = UNSET
     also: tuple[Any, ...] = ()  # other values that will do
     never: tuple[str, ...] = ()  # patterns of values that will not
+
+
+class Mask(Struct, frozen=True, forbid_unknown_fields=True):
+    """A causal mask that a trainer keeps among its weights, and that a strict load therefore wants."""
+
+    ones: Literal["seen", "hidden"]
+    axes: Literal[2, 3, 4] = 2  # all but the last two have a length of one
 
 
 class Marks(Struct, frozen=True, forbid_unknown_fields=True):
@@ -171,6 +178,7 @@ class Layout(RuleFile, frozen=True, kw_only=True):
     format: str
     optional_prefix: str
     zeros: tuple[Template, ...]
+    masks: dict[str, Mask]  # which are among its `drop` too
     unsupported: tuple[str, ...]
     ignore: tuple[str, ...]
     known_by: Marks | None
@@ -183,6 +191,11 @@ class Layout(RuleFile, frozen=True, kw_only=True):
         pieces = (piece for rule in self.all_rules for piece in rule.pieces)
         switches = [*(piece.interleave for piece in pieces), *(rule.minus_one for rule in self.all_rules)]
         return {switch for switch in switches if isinstance(switch, str)}
+
+    @cached_property
+    def optional_groups(self) -> set[str]:
+        """The config keys that say whether some of its tensors are there."""
+        return {rule.optional for rule in self.rules if isinstance(rule.optional, str)}
 
     @cached_property
     def rules(self) -> list[Rule]:

@@ -168,7 +168,7 @@ def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey])
 def _read_keys(layout: Layout, config: Config) -> set[str]:
     architecture = layout.architecture
     read = {*architecture.fields, *architecture.derived, *layout.flags, *layout.requires}
-    read.update(rule.optional for rule in layout.rules if isinstance(rule.optional, str))
+    read.update(layout.optional_groups)
     for key, rule in layout.keys.items():
         read.update(filter(None, (f"{rule.within}.{rule.key}" if rule.within else rule.key, *rule.also)))
         read.update(rule.written)

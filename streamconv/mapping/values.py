@@ -1,6 +1,7 @@
 """From configs in a layout's keys to values under Hugging Face's."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import msgspec
@@ -35,7 +36,7 @@ def read_config(where: object, layout: Layout, statements: Statements) -> Config
     hints = {key: rule.ask for key, rule in layout.keys.items() if rule.ask and key in fields}
     config = Config(str(where), entries, spellings, hints)
     starts = {key: rule.start for key, rule in layout.keys.items() if rule.start and config.get(key) is None}
-    taken = {*fields, *layout.flags, *layout.requires}
+    taken = {*fields, *layout.keys, *layout.flags, *layout.requires}  # a relative's key is judged as a config's is
     rest = {path: value for path, value in overrides.items() if path not in taken}
     changed = architecture.normalised(overridden(config.values | starts, rest, fields))
     return config.with_values(
@@ -93,14 +94,16 @@ class _Defaults(NamedTuple):
         layout, dialect, rule = self.layout, self.dialect, self.layout.keys.get(key, KeyRule())
         if dialect and key in dialect.defaults:
             yield dialect.defaults[key], f"fixed by {dialect.name}"
-        if rule.default is not UNSET and not (dialect and key in dialect.ask):
+        is_asked_for = dialect is not None and key in dialect.ask
+        if rule.default is not UNSET and not is_asked_for:
             if not rule.key:
                 yield rule.default, f"fixed by {layout.name}"
             elif self.has_config:
                 yield rule.default, f"the default of {layout.name}"
         if field.transformers is not UNSET and self.from_transformers and not rule.ask:
             yield field.transformers, "the default of transformers"
-        is_left_out = rule.start and (self.from_transformers or self.has_config)  # as a config does an unused table
+        # A config leaves out a table that it does not use.
+        is_left_out = rule.start and (self.from_transformers or (self.has_config and not is_asked_for))
         if field.usual is not UNSET and not callable(field.usual) and (is_left_out or not rule.ask):
             yield field.usual, f"usual for {layout.architecture.name}"
 
@@ -164,6 +167,7 @@ def sections_of(sources: Sequence[ConfigSource]) -> Iterator[ConfigSource]:
 
 def _stated(key: str, field: Field, rule: KeyRule, sections: list[ConfigSource]) -> Iterator[Value]:
     for section in sections:
+        yield from _of_a_preset(key, field, rule, section)
         own_table = section.values.get(rule.within) if rule.within else section.values
         others = list(rule.also)
         if key not in rule.written or "model_type" in section.values:
@@ -187,9 +191,20 @@ def _stated(key: str, field: Field, rule: KeyRule, sections: list[ConfigSource])
                 yield _table_of_a_flag(key, field, rule, section, origin)
             else:
                 yield Value(None, origin, basis)
-        if rule.preset and (name := str(section.values.get(rule.preset.key))) in rule.preset.values:
-            origin = f"{section.origin}, {rule.preset.key} {name}"
-            yield Value(checked(key, rule.preset.values[name], field.type, origin), origin)
+        if rule.start and (given := _given_entries(rule, section)):
+            yield Value(checked(key, rule.start | given, field.type, section.origin), section.origin)
+
+
+def _of_a_preset(key: str, field: Field, rule: KeyRule, section: ConfigSource) -> Iterator[Value]:
+    if rule.preset is None:
+        return
+    name = str(section.values.get(rule.preset.key))
+    for pattern, value in rule.preset.values.items():
+        if fnmatchcase(name, pattern):
+            if isinstance(value, dict):  # an empty one stands for null, which TOML lacks
+                value = value | _given_entries(rule, section) if value else None
+            origin = f"{section.origin}, {rule.preset.key} = {name}"
+            yield Value(checked(key, value, field.type, origin), origin, Basis.DERIVED)
 
 
 def null_turns_it_off(field: Field, rule: KeyRule) -> bool:
@@ -204,13 +219,17 @@ def _is_unset(value: Any, field: Field, rule: KeyRule) -> bool:
     return value == rule.none or (field.type is Count and value in (-1, "-1"))
 
 
-def _table_of_a_flag(key: str, field: Field, rule: KeyRule, section: ConfigSource, origin: str) -> Value:
-    given = {
+def _given_entries(rule: KeyRule, section: ConfigSource) -> dict[str, Any]:
+    return {
         entry: section.values[spelling]
         for entry, spellings in rule.entries.items()
         for spelling in spellings
         if section.values.get(spelling) is not None
     }
+
+
+def _table_of_a_flag(key: str, field: Field, rule: KeyRule, section: ConfigSource, origin: str) -> Value:
+    given = _given_entries(rule, section)
     table = checked(key, (rule.when_true or {}) | given, field.type, origin)
     return Value(table, origin, Basis.READ if given else Basis.ASSUMED)
 

@@ -14,6 +14,7 @@ from streamconv.errors import ConfigError, LayoutError
 from streamconv.formats.torch.state_dicts import unwrapped
 from streamconv.mapping import finding
 from streamconv.mapping.matching import Match, best, match, resembling
+from streamconv.mapping.own_keys import with_hf_keys
 from streamconv.mapping.relatives import lost_values
 from streamconv.mapping.rules import FOLDER, Layout
 from streamconv.mapping.values import Statements, keys_in, raised_flags
@@ -123,7 +124,7 @@ def _by_settings(source: Source, matches: list[Match]) -> Match | None:
 
 def _loses_a_value(source: Source, layout: Layout, settings: Sequence[ConfigSource]) -> bool:
     """A trainer's key of the same name as Hugging Face's may mean something else, unless its layout declares it."""
-    overrides = source.options.set
+    overrides = with_hf_keys(layout, source.options.set)
     keys = {*layout.keys, *overrides, *(keys_in(settings) if layout.is_hf else ())}
     try:
         return bool(lost_values(source.where, layout, Statements(settings, source.configs.saved, overrides), keys))
@@ -136,8 +137,9 @@ def _settings(source: Source, layout: Layout) -> list[ConfigSource]:
 
 
 def _has_its_marks(source: Source, layout: Layout, settings: Sequence[ConfigSource]) -> bool:
-    marks, keys = layout.known_by, keys_in(settings)
+    marks = layout.known_by
     assert marks is not None
+    keys = keys_in(source.configs.saved if marks.saved else settings)
     folder = source.checkpoint.folder
     if (marks.file and not folder.has(marks.file)) or (marks.no_file and folder.has(marks.no_file)):
         return False

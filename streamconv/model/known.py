@@ -8,11 +8,14 @@ from msgspec.structs import replace
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.rope import portable_rope, with_rope_settings
 from streamconv.architectures.tables import Architecture
+from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, TOKEN_IDS, Basis, Config
 from streamconv.core.file_names import WEIGHTS_KEY
 from streamconv.core.files import File
+from streamconv.mapping import finding
 from streamconv.mapping.matching import Match
 from streamconv.mapping.overrides import overridden
+from streamconv.mapping.own_keys import with_hf_keys
 from streamconv.mapping.reading import read
 from streamconv.mapping.rules import Layout
 from streamconv.mapping.unread import known_to_compute, require_all_read, ruling_out, unread_keys
@@ -64,7 +67,7 @@ def _turned_off(config: Config, statements: Statements) -> list[str]:
     """What the layout would have asked for and a config has left off, as a base model's may have."""
     if any(source.binding for source in statements.sources):
         return []
-    off = (key for key in config.hints if key in config and config[key] is None and config.basis(key) is not Basis.SET)
+    off = (key for key in config.hints if config.basis(key) in (Basis.READ, Basis.ASSUMED) and config[key] is None)
     return [f"Check that {key} should be null: {config.hints[key]}." for key in off]
 
 
@@ -102,10 +105,21 @@ def _lost_defaults(document: dict[str, Any], architecture: Architecture) -> dict
     return {key: field.transformers for key, field in lost.items() if field.transformers is not UNSET}
 
 
+def _overrides(source: Source, layout: Layout) -> dict[str, Any]:
+    """--set under Hugging Face's keys. It may have the source layout's own, or else the target's."""
+    overrides = with_hf_keys(layout, source.options.set)
+    targets = finding.load(source.options.to) if overrides and source.options.to != finding.HF else []
+    if isinstance(targets, list) and (serving := finding.serving(targets, layout.architecture)):
+        return with_hf_keys(serving[0], overrides, taken={*layout.flags, *layout.requires, *layout.optional_groups})
+    return overrides
+
+
 def _statements(source: Source, layout: Layout) -> tuple[Statements, dict[str, Any] | None, list[File]]:
     """What is said of its config; its Hugging Face config, if it has one; and the files that were read."""
     sources, files = source.configs.for_layout(layout)
-    overrides, document, original = source.options.set, source.document, source.configs.class_config
+    overrides, document, original = _overrides(source, layout), source.document, source.configs.class_config
+    if groups := {key: overrides.pop(key) for key in layout.optional_groups if key in overrides}:
+        sources = [ConfigSource("--set", groups), *sources]
     if document is not None and original is not None:
         # That config may have keys, and so overrides, beyond the architecture's.
         own = {*layout.architecture.fields, *layout.flags, *layout.requires}

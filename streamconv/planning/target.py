@@ -10,6 +10,7 @@ from streamconv.core.report import Report
 from streamconv.core.tensors import Recipe
 from streamconv.errors import LayoutError
 from streamconv.mapping import finding
+from streamconv.mapping.masks import causal_masks
 from streamconv.mapping.matching import match
 from streamconv.mapping.renaming import write_renamed, written_name
 from streamconv.mapping.rules import Layout, Renaming
@@ -62,6 +63,8 @@ def _arranged(model: Model, layouts: list[Layout], wanted: Collection[str]) -> T
     spelling = match(_layout_for(model, layouts), wanted)
     stored = {placement.stored for placement in spelling.found.values()}
     tensors, homeless = arrange(model.tensors, model.config, spelling.layout, stored)
+    if not wanted:  # a live module has made its own
+        tensors |= causal_masks(spelling.layout, model.config, model.tensors)
     spelled = {spelling.spelled(name): recipe for name, recipe in tensors.items()}
     return Target(tensors=_named(spelled), layout=spelling.layout, homeless=homeless)
 

@@ -1,5 +1,8 @@
 """litgpt's folders, read and written."""
 
+import pickle
+import re
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -119,3 +122,39 @@ def test_what_litgpt_cannot_compute_is_not_written(name, changes, key):
     write("out/config.json", document("out/config.json") | changes)
     with refused(key):
         streamconv.convert("out", "back", to="litgpt")
+
+
+def test_its_own_writer_numbers_the_storages():
+    """`litgpt download` saves so. Each key is an integer, where torch's is a string of digits."""
+    state = saved()
+    with zipfile.ZipFile("run/lit_model.pth") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    text_key = re.compile(rb"X[\x01\x02]\0\0\0([0-9]+)(?=[qr])")
+    members["lit_model/data.pkl"], count = text_key.subn(
+        lambda found: pickle.BININT1 + bytes([int(found[1])]), members["lit_model/data.pkl"]
+    )
+    assert count == len(state)
+    with zipfile.ZipFile("run/lit_model.pth", "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    streamconv.convert("run", "out")
+    assert_logits(litgpt.forward(LLAMA, state))
+
+
+def test_a_run_gives_its_final_model_or_else_its_newest_whole_step():
+    for name in ("step-00000010", "step-00000020", "step-00000030"):
+        litgpt.save(LLAMA, {"model": litgpt.random_model(LLAMA)}, f"run/{name}")
+    Path("run/step-00000030/model_config.yaml").unlink()
+    assert "step-00000020" in str(streamconv.plan("run").source.place)
+    litgpt.save(LLAMA, litgpt.random_model(LLAMA), "run/final")
+    assert "final" in str(streamconv.plan("run").source.place)
+
+
+def test_an_adapter_is_not_taken_for_the_model():
+    for name in ("step-000010", "final"):
+        litgpt.save(LLAMA, {"model": {"transformer.h.0.attn.qkv.lora_A": torch.ones(2, 48)}}, f"run/{name}")
+        Path(f"run/{name}/lit_model.pth").rename(f"run/{name}/lit_model.pth.lora")
+    with refused("litgpt merge_lora"):
+        streamconv.plan("run")
+    torch.save(litgpt.random_model(LLAMA), "run/final/lit_model.pth")
+    assert streamconv.plan("run").kind == "known model"

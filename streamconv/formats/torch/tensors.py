@@ -132,6 +132,8 @@ def _copy_on_the_cpu(copy: Record, dtype: Record) -> tuple[str, tuple[Any, ...]]
 def _describe(function: str, args: tuple[Any, ...]) -> _Description:
     storage, offset, shape, strides = args[0], args[1], _integers(args[2]), _integers(args[3])
     _, storage_class, key, *_ = storage.args
+    if type(key) is int:  # as litgpt's own writer numbers them
+        key = str(key)
     if storage.name != PERSISTENT or type(key) is not str or type(offset) is not int or len(shape) != len(strides):
         raise TypeError
     dtype: DType | None

@@ -1,0 +1,43 @@
+"""The causal masks that a layout's code keeps in its state dict, and so wants back."""
+
+from collections.abc import Mapping
+
+from streamconv.core.config import Config
+from streamconv.core.dtypes import DType
+from streamconv.core.names import Template
+from streamconv.core.tensors import Array, Computed, Floats, Need, Op, Recipe, copy_of
+from streamconv.core.views import Box
+from streamconv.mapping.rules import Layout
+
+
+class Triangle(Op, frozen=True):
+    """Ones where a column lies past its row, and zeros elsewhere; or the reverse."""
+
+    model: Recipe  # a weight whose file stands for it in messages; it is never read
+    is_upper: bool
+
+    verb = "make a causal mask"
+    rounds = False
+
+    def needs(self, box: Box, dtype: DType) -> list[Need]:
+        return []
+
+    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+        import numpy as np
+
+        for at, (*_, rows, columns) in floats.pieces(box):
+            is_past = np.arange(*columns) > np.arange(*rows)[:, None]
+            floats.round_into(out[at], (is_past == self.is_upper).astype("f4").reshape(out[at].shape))
+
+
+def causal_masks(layout: Layout, config: Config, weights: Mapping[str, Recipe]) -> dict[str, Recipe]:
+    architecture, masks = layout.architecture, {}
+    embedding = weights[architecture.embedding]
+    length = config.get("n_positions") or config["max_position_embeddings"]
+    for stored, mask in layout.masks.items():
+        shape = (1,) * (mask.axes - 2) + (length, length)
+        tensor = Computed(shape, Triangle(embedding, is_upper=mask.ones == "hidden"), embedding.dtype)
+        for indices in Template(stored).each(architecture.counts_in(config)):
+            name = Template(stored).format(indices)
+            masks[name] = copy_of(name, tensor)
+    return masks

@@ -1,0 +1,63 @@
+"""--set in a layout's own keys."""
+
+import pytest
+
+import streamconv
+from tests.support import litgpt
+from tests.support.litgpt import LLAMA
+from tests.support.models import meta_state
+from tests.support.plain import refused
+from tests.support.sources import meta
+
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+
+
+def values(source, **options):
+    return {key: found.value for key, found in streamconv.plan(source, **options).config.items()}
+
+
+def saved(**changes):
+    return litgpt.save(LLAMA | changes, litgpt.random_model(LLAMA))
+
+
+@pytest.mark.parametrize(
+    ("given", "key", "value"),
+    [
+        ({"rope_base": 7}, "rope_theta", 7.0),
+        ({"rope_base": 7, "rope_theta": 7}, "rope_theta", 7.0),
+        ({"rope_adjustments": {"factor": 4.0}}, "rope_scaling", LINEAR),
+        ({"rope_adjustments.factor": 4.0}, "rope_scaling", LINEAR),
+        ({"rope_adjustments": None}, "rope_scaling", None),
+    ],
+)
+def test_the_sources_key_stands_for_hugging_faces(given, key, value):
+    assert values(saved(rope_adjustments={"factor": 2.0}), set=given)[key] == value
+
+
+def test_a_flag_and_an_entry_make_a_table():
+    scaling = values(meta(meta_state()), set={"use_scaled_rope": True, "rope_scale_factor": 32})["rope_scaling"]
+    assert (scaling["rope_type"], scaling["factor"]) == ("llama3", 32)
+
+
+@pytest.mark.parametrize(("stated", "given", "member"), [(None, 4, "mistral"), (4, None, "llama")])
+def test_it_decides_the_member_of_the_family(stated, given, member):
+    assert streamconv.plan(saved(sliding_window_size=stated), set={"sliding_window_size": given}).architecture == member
+
+
+def test_the_targets_key_is_taken_too():
+    assert values(meta(meta_state()), to="litgpt", set={"block_size": 512})["max_position_embeddings"] == 512
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"rope_base": 7, "rope_theta": 8}, "one setting"),
+        ({"rope_bass": 7}, "not a key"),
+        ({"rope_adjustments": {"beta_fast": 32}}, "no counterpart"),
+        ({"n_layer": 5}, "the tensors give 2"),
+    ],
+)
+def test_a_mistake_is_refused(given, cause):
+    saved()
+    with refused(cause):
+        streamconv.plan("run", set=given)
