@@ -14,6 +14,7 @@ from streamconv.inference.network import Network
 from streamconv.inference.running import require_runnable
 from streamconv.mapping import parsing
 from streamconv.mapping.matching import match
+from streamconv.mapping.own_keys import with_hf_keys
 from streamconv.mapping.rules import Layout, Rule
 from streamconv.mapping.spelling import entry_of
 from streamconv.mapping.unread import require_all_read
@@ -79,7 +80,8 @@ class Subject:
         rules = (edited(rule, changes) if rule in self.used_rules else rule for rule in layout.all_rules)
         table = layout.table | {"tensors": {rule.stored.text: entry_of(rule) for rule in rules}}
         settings = self._unpadded | settings_of(changes)
-        given = {path: value for path, value in self.options.set.items() if path.partition(".")[0] not in settings}
+        overrides = with_hf_keys(layout, self.options.set)
+        given = {path: value for path, value in overrides.items() if path.partition(".")[0] not in settings}
         try:
             edited_layout = parsing.from_table(table, layout.name)
             assert isinstance(edited_layout, Layout)
@@ -107,6 +109,7 @@ class Subject:
             stated={**(model.document or {}), **model.config.values},
             rows=model.config["vocab_size"],
             online=True,
+            checkpoint=source.checkpoint,
         )
         if tokenizer.origin is None or tokenizer.runnable is None:
             cause = f"has no tokenizer: {tokenizer.absence}"

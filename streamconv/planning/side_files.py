@@ -46,6 +46,7 @@ def plan_side_files(
         stated={**(source.document or {}), **model.config.values},
         rows=rows if isinstance(rows := model.config.get("vocab_size"), int) else None,
         online=online and (spec is not None or not in_one_file),  # one file has no place for a default
+        checkpoint=source.checkpoint,
     )
     config = hf_configs.with_token_ids(model.config, tokenizer)
     decided = [key for key in TOKEN_IDS if key in tokenizer.token_ids or config.basis(key) is Basis.SET]

@@ -1,5 +1,6 @@
 """Which tokenizer goes with the weights, and what the configs must take from it."""
 
+import re
 from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import File, Place
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError
-from streamconv.tokenizers import finding
+from streamconv.tokenizers import characters, finding
+from streamconv.tokenizers.characters import META
 from streamconv.tokenizers.finding import FAST, LLMC, MODEL, SETTINGS, Found
 from streamconv.tokenizers.llmc import GPT2_END_OF_TEXT
 from streamconv.tokenizers.packaging import Owner, Package, Runnable, as_they_are, packaged
@@ -54,15 +57,21 @@ def choose_tokenizer(
     stated: Mapping[str, Any],
     rows: int | None,
     online: bool,
+    checkpoint: Checkpoint | None = None,
 ) -> Tokenizer:
     """The tokenizer that `spec` (--tokenizer, or an adapter's folder) names, else the one in `folder`, else GPT-2's.
 
-    `stated` is the model's config, and `rows` the size of its embedding.
+    `stated` is the model's config, and `rows` the size of its embedding. The `checkpoint` may lead to a meta.pkl.
     """
     owner = Owner(model_type=model_type, stated=stated, rows=rows)
     is_own = use is Use.OWN and spec is None
+    may_be_gpt2s = owner.is_gpt2 and stated.get("vocab_size") in _GPT2_VOCABULARIES
     if spec is None:
         found = finding.beside(folder, gpt2=owner.is_gpt2)
+        if checkpoint and not found.usable and use in (Use.BUILT, Use.FOREIGN):
+            of_characters = _of_characters(checkpoint, rows, may_be_gpt2s=may_be_gpt2s)
+            if of_characters:
+                found, may_be_gpt2s = of_characters, False
         found, made, notes = _unasked(found, owner, use)
     elif spec == "none":
         found, made, notes = Found("none was wanted", {}), Package(), []
@@ -72,7 +81,7 @@ def choose_tokenizer(
 
     default_ids, is_default = {}, False
     wants_one = spec is None and use is not Use.FOREIGN
-    if not found.usable and owner.is_gpt2 and stated.get("vocab_size") in _GPT2_VOCABULARIES:
+    if not found.usable and may_be_gpt2s:
         if use in (Use.BUILT, Use.FOREIGN):
             default_ids = _GPT2_IDS
         if wants_one:
@@ -84,7 +93,7 @@ def choose_tokenizer(
     if wants_one and not found.usable and not notes and (not is_own or model_type in _TEXT_MODELS):
         notes.append(f"No tokenizer: {found.origin}. {_ADD_ONE}")
     knows_end = "eos_token_id" in made.token_ids or "eos_token_id" in stated
-    if use is Use.BUILT and found.main and not knows_end:
+    if use is Use.BUILT and found.main not in (None, META) and not knows_end:
         notes.append(f"No end-of-text token is known in {found.origin}. If it has one, --set eos_token_id=N.")
     keeps_config_ids = is_own or (
         use is Use.JOINED and spec is None and found.usable and not _rewrites(found, owner, use)
@@ -111,6 +120,21 @@ def vocabulary_size(spec: str | None, model_type: str, stated: Mapping[str, Any]
     owner = Owner(model_type=model_type, stated=stated, rows=stated["vocab_size"])
     made = packaged(finding.named(str(spec), online=online), owner, rewrite=True)
     return None if made.doubt else made.size
+
+
+def _of_characters(checkpoint: Checkpoint, rows: int | None, *, may_be_gpt2s: bool) -> Found | None:
+    """nanoGPT's meta.pkl, or why it cannot be had. None if nothing suggests a model of characters."""
+    file, dataset = characters.find(checkpoint), characters.dataset_of(checkpoint)
+    if file:
+        # Preparing the data again rewrites the file, and nanoGPT pads no vocabulary of this kind.
+        size = characters.read_vocabulary(file).size
+        if size == rows:
+            return finding.of_characters(file)
+        return Found(f"{file} has {size:,} tokens for the embedding's {rows:,} rows, so it may be another run's", {})
+    is_nanogpts = any("block_size" in config.values for config in checkpoint.configs)
+    if dataset and is_nanogpts and (not may_be_gpt2s or "char" in re.split("[^a-z]", dataset)):
+        return Found(f"none lies beside the source, and there is no data/{dataset}/{META} above it", {})
+    return None
 
 
 def _unasked(found: Found, owner: Owner, use: Use) -> tuple[Found, Package, list[str]]:
@@ -143,7 +167,7 @@ def _doubts(found: Found, made: Package) -> list[str]:
 
 def _rewrites(found: Found, owner: Owner, use: Use) -> bool:
     """Whether we know better than transformers' own classes how this tokenizer is used."""
-    if found.main == LLMC or use is Use.BUILT:
+    if found.main == LLMC or use is Use.BUILT or (found.main == META and use is not Use.FOREIGN):
         return True
     if use is Use.FOREIGN:
         return found.main == FAST  # a trainer reads its own kinds of file as they are

@@ -7,7 +7,8 @@ from msgspec import Struct
 from streamconv.core.files import File, Place
 from streamconv.errors import ConfigError
 from streamconv.storage.local import LocalPlace
-from streamconv.tokenizers import hub, llmc
+from streamconv.tokenizers import characters, hub, llmc
+from streamconv.tokenizers.characters import META
 
 FAST = "tokenizer.json"
 VOCABULARY = "vocab.json"
@@ -69,10 +70,16 @@ def beside(folder: Place, *, gpt2: bool) -> Found:
     return Found(f"{folder} has no vocabulary" if files else "none lies beside the source", files)
 
 
+def of_characters(file: File) -> Found:
+    return Found(str(file), {META: file})
+
+
 def named(spec: str, *, online: bool) -> Found:
     """The tokenizer that --tokenizer names: a folder, a file, or a repository on the hub."""
     if os.path.isdir(spec):
         found = beside(LocalPlace(spec), gpt2=True)
+        if not found.usable and (file := LocalPlace(spec).find(META)):
+            found = of_characters(file)
         if not found.usable:
             raise ConfigError(spec, "holds no tokenizer files", f"Name a {FAST}, its folder, or a model on the hub.")
         return found
@@ -96,7 +103,7 @@ def gpt2_default(*, online: bool) -> Found:
 
 
 def _main_file(files: dict[str, File]) -> str | None:
-    return next((name for name in (LLMC, *VOCABULARIES) if name in files and name != MERGES), None)
+    return next((name for name in (LLMC, *VOCABULARIES, META) if name in files and name != MERGES), None)
 
 
 def _cached_gpt2() -> File | None:
@@ -126,6 +133,8 @@ def _from_file(place: Place) -> Found:
     file = place.open()
     if llmc.matches(file):
         return Found(str(place), {LLMC: file})
+    if characters.matches(file):
+        return of_characters(file)
     # Under a standard name it brings its companions, which hold its special tokens and chat template.
     if place.name in NAMES:
         found = beside(place.parent, gpt2=False)

@@ -10,7 +10,8 @@ from streamconv.core.files import File
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError, StreamconvError
 from streamconv.storage.documents import json_bytes, read_document
-from streamconv.tokenizers import byte_pairs, fast, llama3, llmc, sentencepiece, settings
+from streamconv.tokenizers import byte_pairs, characters, fast, llama3, llmc, sentencepiece, settings
+from streamconv.tokenizers.characters import META
 from streamconv.tokenizers.finding import (
     ADDED_TOKENS,
     FAST,
@@ -26,7 +27,12 @@ from streamconv.tokenizers.parts import Framing
 from streamconv.tokenizers.special import special_tokens
 from streamconv.tokenizers.vocabulary import Vocabulary
 
-_READERS = {FAST: fast.read_vocabulary, VOCABULARY: fast.read_plain_vocabulary, LLMC: llmc.read_vocabulary}
+_READERS = {
+    FAST: fast.read_vocabulary,
+    VOCABULARY: fast.read_plain_vocabulary,
+    LLMC: llmc.read_vocabulary,
+    META: characters.read_vocabulary,
+}
 _GPT2_END_OF_TEXT = "<|endoftext|>"
 # An embedding is padded by up to this many rows, or this share of its rows. More suggests another tokenizer.
 _USUAL_PADDING, _USUAL_PADDING_SHARE = 256, 1 / 8
@@ -188,7 +194,7 @@ def _rewritten(
         declared = declared | _gpt2_length(owner)
         if tokens.get("eos") == _GPT2_END_OF_TEXT and "unk" not in tokens:  # as GPT-2's own has it
             tokens = tokens | {"unk": _GPT2_END_OF_TEXT}
-    replaced = {LLMC, SPECIAL_TOKENS}
+    replaced = {LLMC, META, SPECIAL_TOKENS}
     if main == MODEL and llama3.matches(file):  # under that name, other tools take it for SentencePiece's and fail
         replaced.add(MODEL)
     written = {name: SideFile(name, source) for name, source in files.items() if name not in replaced}
@@ -219,6 +225,8 @@ def _maker(main: str, file: File, owner: Owner, framing: Framing) -> Callable[[F
         return fast.with_string_merges
     if main == LLMC:
         return llmc.tokenizer_json
+    if main == META:
+        return characters.tokenizer_json
     if llama3.matches(file):
         return partial(llama3.tokenizer_json, since_3_1=owner.is_llama_3_1, framing=framing)
     return partial(sentencepiece.tokenizer_json, framing=framing)

@@ -1,0 +1,96 @@
+"""nanoGPT's meta.pkl: a pickle whose `stoi` gives each character's id. It is parsed, and never unpickled."""
+
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.files import File, Place
+from streamconv.errors import SourceError
+from streamconv.formats.torch.pickles import Unpickler, is_abridged
+from streamconv.storage.local import LocalPlace
+from streamconv.tokenizers.vocabulary import BYTES_A_LOADED_TOKEN, Vocabulary, unreadable
+
+META = "meta.pkl"
+_PROTOCOLS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_FOLDERS_ABOVE = 3  # as for out/shakespeare/run-1/ckpt.pt
+_BYTES_A_TOKEN = 200
+
+
+def matches(file: File) -> bool:
+    return bytes(file.read(0, 2)) in _PROTOCOLS
+
+
+def dataset_of(checkpoint: Checkpoint) -> str | None:
+    """The folder under data/ that nanoGPT trained on. A checkpoint may not name one that lies elsewhere."""
+    for config in checkpoint.configs:
+        name = config.values.get("dataset")
+        if isinstance(name, str) and re.fullmatch(r"\w[\w .+-]{0,99}(/\w[\w .+-]{0,99}){0,3}", name):
+            return name
+    return None
+
+
+def find(checkpoint: Checkpoint) -> File | None:
+    """The one beside the checkpoint, or else its data set's, which nanoGPT keeps beside the run's folder."""
+    folders = [checkpoint.folder, *checkpoint.nearby]
+    if dataset := dataset_of(checkpoint):
+        folders += [above / "data" / dataset for above in _and_above(checkpoint.folder)]
+    for folder in folders:
+        file = None
+        with suppress(SourceError):  # a folder above may be closed to us
+            file = folder.find(META)
+        if file and _has_a_table(file):
+            return file
+    return None
+
+
+def read_vocabulary(file: File) -> Vocabulary:
+    ids, memory = _read_table(file)
+    if ids is None:
+        raise unreadable(file, "is a pickle without nanoGPT's `stoi`, so it holds no tokenizer")
+    if not isinstance(ids, dict) or is_abridged(ids) or not all(type(n) is int and n >= 0 for n in ids.values()):
+        raise unreadable(file, "has a `stoi` that is no table of ids")
+    if len(set(ids.values())) < len(ids):
+        raise unreadable(file, "gives two tokens the same id")
+    obstacle = None
+    if not all(isinstance(token, str) and len(token) == 1 for token in ids):
+        obstacle = "its tokens are not single characters, and it does not record how a text is split into them"
+    return Vocabulary(
+        ids={str(token): number for token, number in ids.items()},
+        memory=memory + _BYTES_A_TOKEN * len(ids),
+        loading_memory=BYTES_A_LOADED_TOKEN * len(ids),
+        obstacle=obstacle,
+    )
+
+
+def tokenizer_json(file: File) -> bytes:
+    """Byte pairs with no merges and no splitting into words, which leaves one token for each character."""
+    model = {"type": "BPE", "vocab": read_vocabulary(file).ids, "merges": []}
+    return msgspec.json.encode({"version": "1.0", "added_tokens": [], "decoder": {"type": "Fuse"}, "model": model})
+
+
+def _and_above(folder: Place) -> list[Place]:
+    if not isinstance(folder, LocalPlace):  # of a remote source, only what was named is ours to look into
+        return [folder]
+    paths = [os.path.abspath(folder.path)]
+    for _ in range(_FOLDERS_ABOVE):
+        paths.append(os.path.dirname(paths[-1]))
+    return [LocalPlace(path) for path in dict.fromkeys(paths)]
+
+
+def _has_a_table(file: File) -> bool:
+    """Data that was prepared with another tokenizer may have a meta.pkl that gives only its size."""
+    return _read_table(file)[0] is not None
+
+
+def _read_table(file: File) -> tuple[Any, int]:
+    """Its `stoi`, if it has one, and the memory that reading it took."""
+    unpickler = Unpickler(file, 0, file.size)
+    try:
+        meta = unpickler.load()
+    except SourceError as error:
+        raise unreadable(file, error.cause) from None
+    return meta.get("stoi") if isinstance(meta, dict) else None, unpickler.memory
