@@ -1,5 +1,6 @@
 """Each command parses its options, calls the verb of the same name and prints what that returns."""
 
+import atexit
 import gc
 import io
 import json
@@ -283,6 +284,7 @@ def main() -> None:
     # numpy's BLAS would start a thread for each core, each with address space of its own. Our workers are threads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # a plan is many small objects that all stay, so collecting often only costs time
+    atexit.register(gc.freeze)  # or the interpreter's last collections would go through all of them
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     as_json = "--json" in takewhile(lambda argument: argument != "--", sys.argv[1:])

@@ -12,7 +12,7 @@ from streamconv.engine.casts import BLOCK, Caster
 from streamconv.engine.tiles import boxes, slices
 from streamconv.engine.windows import even_cuts
 
-_ROWS, _COLUMNS = 256, 512
+_ROWS, _COLUMNS = 128, 1024
 # Rows a power of two apart share cache sets, which slows a transpose tenfold. Padding them avoids it at any width.
 _PADDING = 32
 _NARROWEST = 16  # below this, blocking costs more than it saves
