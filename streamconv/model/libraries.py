@@ -65,6 +65,14 @@ def library_of(source: Source) -> Library | None:
     return found if folder.has(found.config_file) else None
 
 
+def enclosing_library(source: Source) -> Library | None:
+    """transformers, for one file of ours that goes by its own config.json: it is judged as that folder would be."""
+    own = source.checkpoint.enclosed.get(CONFIG)
+    if own is None or source.class_origin != str(own):
+        return None
+    return Library(loader=Loader.TRANSFORMERS, config_file=CONFIG, weights=WeightNames(), reads_shards=True)
+
+
 def pipeline_library(folder: Place) -> Library:
     """That of a folder whose weights are all in subfolders."""
     if folder.has(PIPELINE):

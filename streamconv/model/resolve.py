@@ -21,7 +21,7 @@ from streamconv.model.held import Holding
 from streamconv.model.holding import hold
 from streamconv.model.kinds import JoinedWeights, LibraryFolder, Model, PlainTensors
 from streamconv.model.known import known_model, states_head_count
-from streamconv.model.libraries import Library, library_of, pipeline_library
+from streamconv.model.libraries import Library, enclosing_library, library_of, pipeline_library
 from streamconv.model.lora.merging import with_adapter
 from streamconv.model.opening import Opened
 from streamconv.model.saved_configs import base_model_type
@@ -88,12 +88,13 @@ def _resolve_own(source: Source, purpose: Purpose) -> Model:
     library = library_of(source)
     if source.document is None and library is None:
         return _plain(source)
-    held = hold(source, library, by_catalogue=purpose is not Purpose.LOAD)
+    judged_as = library or enclosing_library(source)
+    held = hold(source, judged_as, by_catalogue=purpose is not Purpose.LOAD)
     if source.keeps_names and (held.renamed or held.report.problems()):
         return _plain(source)
     if library:
         return _library_folder(source, held, library)
-    if held.unchecked and purpose is Purpose.WRITE:
+    if held.unchecked and purpose is Purpose.WRITE and judged_as is None:
         require_no_doubt(source, held)
     return JoinedWeights(**_fields(source, held))
 

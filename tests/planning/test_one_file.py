@@ -102,6 +102,14 @@ def test_it_is_read_back_with_no_options_whatever_lies_beside_it(architecture, c
     assert b"streamconv/" not in Path("back/model.safetensors").read_bytes()
 
 
+def test_extra_tensors_that_a_folder_may_keep_are_read_back_too():
+    hf_folder("gemma", head_dim=8)
+    save_file(load_file("hf/model.safetensors") | {"model.tokens_seen": torch.tensor(5)}, "hf/model.safetensors")
+    streamconv.convert("hf", "x.pt")
+    streamconv.convert("x.pt", "back")
+    assert_same_bits(load_file("back/model.safetensors"), load_file("hf/model.safetensors"))
+
+
 def test_under_transformers_name_the_config_beside_it_must_agree():
     hf_folder("llama")
     write("out/config.json", document("hf/config.json") | {"rms_norm_eps": 0.5})
