@@ -24,7 +24,7 @@ def describe(model: Model, target: Target, container: Container) -> list[str]:
     if model.merge:
         adapter = model.merge.adapter.checkpoint.place
         lines.insert(1, f"with {adapter} merged into {counted(model.merge.changed, 'tensor')}")
-    elif isinstance(model, LibraryFolder) and model.library.loader is Loader.PEFT:
+    elif isinstance(model, LibraryFolder) and model.library.loader is Loader.PEFT and not is_one_file:
         lines += _how_to_merge(model.source.checkpoint.folder)
     if schemes := dict.fromkeys(filter(None, (part.source.dequantized_from for part in with_components(model)))):
         lines.insert(1, f"dequantized from {', '.join(schemes)}")

@@ -7,9 +7,11 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from posixpath import basename
 
+from streamconv.core.file_names import MANIFEST, library_weights
 from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError
 from streamconv.formats.ranks import is_rank
+from streamconv.mapping.finding import HF
 from streamconv.planning.container import named_by
 from streamconv.publishing.changes import Changes
 from streamconv.publishing.destination import STAGING, Destination, can_rename, folders_of
@@ -127,6 +129,7 @@ def _require_fit_neighbours(destination: Destination, plan: Plan, changes: Chang
     misleading: list[str] = []
     if any(map(is_tokenizer_file, destination.beside)):
         misleading += filter(is_tokenizer_file, changes.left)
+    misleading += _rivals(destination, plan, changes)
     if is_rank(destination.path.name):
         if ".00." not in destination.path.name:
             raise DestinationError(destination, "is a later rank's name", "A whole model is consolidated.00.pth.")
@@ -134,6 +137,18 @@ def _require_fit_neighbours(destination: Destination, plan: Plan, changes: Chang
     if misleading:
         cause = "has files beside it that would mislead a loader of the new model:"
         raise DestinationError(destination, cause, _MOVE_THEM, misleading)
+
+
+def _rivals(destination: Destination, plan: Plan, changes: Changes) -> list[str]:
+    """Beside a file that a library looks for: other weights of that name and their index, but for its source."""
+    names = library_weights(destination.path.name)
+    if names is None:
+        return []
+    sources = {os.path.realpath(file.path) for file in plan.source.files if isinstance(file, LocalFile)}
+    rivals = [name for name in changes.left if library_weights(name) == names or name == MANIFEST]
+    if plan.to_layout != HF:
+        return rivals
+    return [name for name in rivals if os.path.realpath(destination.neighbour(name)) not in sources]
 
 
 def _require_no_base_lost(destination: Destination, plan: Plan, changes: Changes) -> None:

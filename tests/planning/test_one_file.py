@@ -76,15 +76,18 @@ def test_a_state_dict_loads_strictly_into_its_class(architecture):
     assert torch.equal(model.lm_head.weight, load_file("hf/model.safetensors")["model.embed_tokens.weight"])
 
 
-@pytest.mark.parametrize("name", ["x.safetensors", "X.PTH"])
 @pytest.mark.parametrize(
-    ("architecture", "config", "to"),
+    ("architecture", "config", "to", "name"),
     [
-        ("gemma", {"head_dim": 8}, "hf"),
-        ("gpt2", {}, "gpt2-linear"),
-        ("gpt2", {"activation_function": "gelu"}, "nanogpt"),
-        ("llama", {"rope_theta": 777.0, "tie_word_embeddings": True}, "llama-fused"),
-        ("mixtral", {"sliding_window": 5, "num_local_experts": 2}, "mistral"),
+        ("gemma", {"head_dim": 8}, "hf", "x.SafeTensors"),
+        ("gemma", {"head_dim": 8}, "hf", "X.PTH"),
+        ("gpt2", {}, "gpt2-linear", "x.safetensors"),
+        ("gpt2", {}, "build-nanogpt", "model_00000.pt"),
+        ("gpt2", {"tie_word_embeddings": False}, "llms-from-scratch", "model.pth"),
+        ("gpt2", {"activation_function": "gelu"}, "nanogpt", "ckpt.pt"),
+        ("llama", {"rope_theta": 777.0, "tie_word_embeddings": True}, "litgpt", "lit_model.pth"),
+        ("llama", {"tie_word_embeddings": True}, "torchtune", "model.pt"),
+        ("mixtral", {"sliding_window": 5, "num_local_experts": 2}, "mistral", "consolidated.safetensors"),
     ],
 )
 def test_it_is_read_back_with_no_options_whatever_lies_beside_it(architecture, config, to, name):

@@ -79,6 +79,15 @@ def test_the_sources_folder_takes_a_file_but_no_config():
     assert contents("checkpoint").items() > before.items()
 
 
+def test_a_librarys_name_goes_only_beside_the_weights_that_it_is_made_from():
+    streamconv.convert(llmc_gpt2(), "hf", max_shard_size="100KB")
+    for source, options in (("model.bin", {}), ("hf", {"to": "gpt2-linear"})):
+        with refused("would mislead a loader.*index.json"):
+            streamconv.convert(source, "hf/model.safetensors", overwrite=True, **options)
+    streamconv.convert("hf", "hf/model.safetensors")
+    assert streamconv.diff("model.bin", "hf/model.safetensors").same
+
+
 def test_a_link_into_another_folder_is_refused(to_meta):
     write("elsewhere/blob", "old")
     os.mkdir("out")
@@ -90,6 +99,7 @@ def test_a_link_into_another_folder_is_refused(to_meta):
 @pytest.mark.parametrize(("share", "stop"), [(0.03, KeyboardInterrupt), (0.61, KeyboardInterrupt), (0.9, SystemExit)])
 def test_a_zip_is_resumed_anywhere_with_other_tiles(tiny_tiles, monkeypatch, share, stop):
     monkeypatch.setattr(writer, "FLUSH_EVERY", 50_000)
+    tiny_tiles(4000, 3000)
     streamconv.convert(llmc_gpt2(), "expected.pt")
     with pytest.raises(stop):
         streamconv.convert("model.bin", "out.pt", progress=stop_at(share, stop))
