@@ -66,6 +66,10 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
         """The folder that it is, or that it lies in."""
         return self.place if self.place.is_folder() else self.place.parent
 
+    def config_file(self, name: str) -> File | None:
+        """This file of its own folder. One that encloses its configs has only those."""
+        return self.enclosed.get(name) if self.enclosed else self.folder.find(name)
+
     def folder_with(self, *names: str) -> Place:
         """The nearest of its folders that has one of these files; or else its own."""
         own = self.folder

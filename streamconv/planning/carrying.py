@@ -67,6 +67,9 @@ def carried_files(
         files = companions.of_a_library(folder, model.document or {})
     elif isinstance(model, HeldWeights):
         files = companions.of_a_model(model.source.checkpoint.folder_with(CONFIG), model.document or {})
+        if enclosed := model.source.checkpoint.enclosed:  # settings in its folder may be another model's
+            files = {name: file for name, file in files.items() if name not in companions.SETTINGS}
+            files |= {name: file for name, file in enclosed.items() if name in companions.SETTINGS}
 
     read = {str(file) for file in model.source.checkpoint.files}
     outdated = set(made)

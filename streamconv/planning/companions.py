@@ -13,6 +13,7 @@ from streamconv.support.text import MiB
 from streamconv.tokenizers import finding
 
 PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+SETTINGS = (*PROCESSORS, *SETTINGS_FILES)
 _OF_A_LIBRARY = (
     CONFIG,
     GENERATION_CONFIG,
@@ -38,7 +39,7 @@ _RELATIVE_IMPORT = re.compile(r"^\s*from \.(?: import )?(\w+)", re.MULTILINE)
 
 def of_a_model(folder: Place, document: dict[str, Any]) -> dict[str, File]:
     """Processor and quantizer settings, and the modules that an `auto_map` names, with those they import."""
-    files = _present(folder, [*PROCESSORS, *SETTINGS_FILES])
+    files = _present(folder, SETTINGS)
     naming_code = [*files.values(), *_present(folder, [finding.SETTINGS]).values()]
     maps = [document.get("auto_map"), *(read_document(file).get("auto_map") for file in naming_code)]
     pending = sorted(set(_CODE_REFERENCE.findall(str(maps))))

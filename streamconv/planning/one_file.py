@@ -13,7 +13,7 @@ from streamconv.formats import enclosed
 from streamconv.mapping.expressing import config_document
 from streamconv.mapping.rules import Saved
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
-from streamconv.planning import editing, weights
+from streamconv.planning import companions, editing, weights
 from streamconv.planning.carrying import listed
 from streamconv.planning.container import Container, named_by
 from streamconv.planning.output import Output
@@ -87,7 +87,7 @@ def _places(model: Model, target: Target, side: Side) -> tuple[set[str], set[str
     """The names of the side files that are enclosed, and of those that are written beside it."""
     inside, beside = {MANIFEST}, set()
     if isinstance(model, KnownModel) or (isinstance(model, HeldWeights) and model.document is not None):
-        inside |= {CONFIG, GENERATION_CONFIG}
+        inside |= {CONFIG, GENERATION_CONFIG, *companions.SETTINGS}
     in_a_trainers_folder = False
     if target.layout and not target.layout.is_hf:
         inside.add(target.layout.config_file)

@@ -127,13 +127,28 @@ def test_under_transformers_name_the_config_beside_it_must_agree():
 def test_what_one_file_cannot_hold_is_named():
     hf_folder("llama")
     bare_tokenizer("hf/tokenizer.json")
-    write("hf/preprocessor_config.json", {})
+    write("hf/README.md", "A model")
     save_file(load_file("hf/model.safetensors"), "hf/model.safetensors", {"format": "pt", "author": "me"})
     said = notes(streamconv.convert("hf", "out/x.pt").plan)
-    assert all(word in said for word in ("preprocessor_config.json", "tokenizer.json, is not written", "author"))
+    assert all(word in said for word in ("README.md", "tokenizer.json, is not written", "author"))
     assert os.listdir("out") == ["x.pt"]
     streamconv.convert("hf", "asked/x.pt", tokenizer="hf")
     assert "tokenizer.json" in os.listdir("asked")
+
+
+def test_a_quantizers_and_a_processors_own_configs_come_back():
+    hf_folder("gemma", head_dim=8)
+    state, name = load_file("hf/model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    packed = {name: state[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(2.0)}
+    save_file(state | packed, "hf/model.safetensors")
+    write("hf/hf_quant_config.json", {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}})
+    write("hf/preprocessor_config.json", {"size": 3})
+    streamconv.convert("hf", "x.pt")
+    streamconv.convert("x.pt", "back")
+    for config in ("hf_quant_config.json", "preprocessor_config.json"):
+        assert document(f"back/{config}") == document(f"hf/{config}")
+    streamconv.convert("x.pt", "wide", dtype="fp32")
+    assert torch.equal(load_file("wide/model.safetensors")[name], packed[name].float() * 2)
 
 
 def test_credentials_are_not_enclosed():

@@ -73,7 +73,7 @@ def undeclared(
     """A quantized weight, if neither this config nor a quantizer's own file says that there are any."""
     weights = ((own, tensor) for own, tensor in tensors.items() if "weight" in own.rpartition(".")[2])
     packed = next((own for own, tensor in weights if is_packed(tensor) and (found or not tensor.dtype.floating)), None)
-    if packed is None or any(_declared(config)) or any(map(checkpoint.folder.has, SETTINGS_FILES)):
+    if packed is None or any(_declared(config)) or any(map(checkpoint.config_file, SETTINGS_FILES)):
         return None
     return packed
 
@@ -108,7 +108,7 @@ def _declared_beside(checkpoint: Checkpoint) -> Iterator[Any]:
     """ModelOpt and Mistral keep their settings in files of their own."""
     for name in _OTHER_CONFIGS:
         with suppress(ConfigError):  # a weight that needs a damaged file then fits no form, and is refused
-            if file := checkpoint.folder.find(name):
+            if file := checkpoint.config_file(name):
                 yield from _declared(read_document(file))
 
 
@@ -121,4 +121,4 @@ def _sign_of_scales(checkpoint: Checkpoint) -> str | None:
             return f"scales such as {name}"
     if _SHARD.search(checkpoint.place.name):
         return "one shard of narrow weights, whose scales may be in another"
-    return next((name for name in SETTINGS_FILES if checkpoint.folder.has(name)), None)
+    return next((name for name in SETTINGS_FILES if checkpoint.config_file(name)), None)
