@@ -79,6 +79,13 @@ def os_errors(kind: type[StreamconvError], where: object, advice: str) -> Iterat
         raise kind(error.filename or where, error.strerror or str(error), advice) from error
 
 
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that led to it."""
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
 def missing_extra(extra: str, need: str) -> ResourceError:
     advice = f"Install it from a checkout of streamconv with: pip install '.[{extra}]'"
     return ResourceError(need, f"needs the optional `{extra}` extra, which is not installed", advice)

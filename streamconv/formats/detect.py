@@ -1,5 +1,7 @@
 """Tell what a file or a folder is, by its content, and hand it to that format."""
 
+import errno
+import os
 import re
 from functools import partial
 
@@ -21,7 +23,16 @@ def locate(source: str) -> Place:
         from streamconv.storage.remote import open_url
 
         return open_url(source)
+    if _is_like_a_repository(source) and not os.path.lexists(source):
+        advice = f"Check the path. For the repository on the Hugging Face hub, write hf://{source}"
+        raise SourceError(source, os.strerror(errno.ENOENT), advice)
     return LocalPlace(source)
+
+
+def _is_like_a_repository(source: str) -> bool:
+    """`owner/name`, perhaps with a revision, where the name is not a weights file's."""
+    found = re.fullmatch(r"\w[\w.-]*/(\w[\w.-]*)(@.+)?", source)
+    return found is not None and not found[1].endswith((".bin", ".pt", ".pth", ".ckpt", ".safetensors", ".json"))
 
 
 def open_checkpoint(source: str, options: Options) -> Checkpoint:

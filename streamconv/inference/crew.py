@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from streamconv.core.plans import Budget
 from streamconv.engine.worker import Worker
+from streamconv.support.background import Stop
 
 _Job = TypeVar("_Job")
 
@@ -19,7 +20,8 @@ class Crew:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self._own, *self._others = (Worker(budget, plain=False) for _ in range(budget.workers))
-        self._threads = ThreadPoolExecutor(budget.workers)
+        self._stop = Stop()
+        self._threads = ThreadPoolExecutor(budget.workers, initializer=self._stop.heed)
 
     def close(self) -> None:
         self._threads.shutdown()
@@ -38,9 +40,12 @@ class Crew:
         helping = [self._threads.submit(take_jobs, worker) for worker in self._others[: len(left) - 1]]
         try:
             take_jobs(self._own)
+            wait([future for future in helping if not future.cancel()])
         finally:
             started = [future for future in helping if not future.cancel()]
+            self._stop.given = True  # after an error, for those that wait on a server
             wait(started)
+            self._stop.given = False
         for future in started:
             future.result()
 

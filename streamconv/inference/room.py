@@ -65,6 +65,12 @@ def make_room(
     tile = max(smallest_tile, _TILE if worker(_TILE) <= for_workers else 0)
     workers = max(1, min(options.workers or cores(), MOST_WORKERS, for_workers // worker(tile)))
     budget = Budget(
-        limit=limit, peak=limit, workers=workers, tile=tile, window=costs.window(tile), mmap=not options.no_mmap
+        limit=limit,
+        peak=limit,
+        workers=workers,
+        tile=tile,
+        window=costs.window(tile),
+        mmap=not options.no_mmap,
+        read_ahead=workers * costs.read_ahead(tile),
     )
     return Room(budget, room - workers * worker(tile), per_token, spare_per_token, per_alternative)

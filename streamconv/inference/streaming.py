@@ -1,15 +1,17 @@
 """Run a known model within the budget: score a text, write, compare with a reference, and diagnose."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import as_ids
+from streamconv.core.files import Extent
 from streamconv.core.tensors import Array, main_dtype
 from streamconv.engine.checks import run_checks
 from streamconv.engine.pool import Engine
+from streamconv.engine.reads import Reads
 from streamconv.errors import DataError
 from streamconv.inference import texts
 from streamconv.inference.checking import check_by_perplexity, check_by_reference
@@ -24,6 +26,7 @@ from streamconv.inference.running import Runner
 from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
 from streamconv.inference.subject import Subject
 from streamconv.planning.budget import notes_on_growth
+from streamconv.storage.local_copy import LocalCopy
 from streamconv.support.text import counted, file_size
 from streamconv.tokenizers.encoding import BYTES_A_CHARACTER, encode
 
@@ -44,7 +47,8 @@ def sample(subject: Subject, request: Request, reference_file: Checkpoint | None
     network, options, checkpoint = subject.network, subject.options, subject.checkpoint
     text = texts.read_text(request.text)
     room = _room(subject, request, text, reference_file)
-    words = _words(subject, request, text) if request.scores_text else None
+    copy = LocalCopy(_extents(subject))
+    words = _words(subject, request, text, downloads=not copy.fits) if request.scores_text else None
     reader = Reader(mmap=not options.no_mmap)
     reference = None
     if reference_file:
@@ -56,7 +60,7 @@ def sample(subject: Subject, request: Request, reference_file: Checkpoint | None
     score = found = diagnosis = None
     with Engine(room.budget, spool_path=None) as engine:
         run_checks(engine, subject.model.checks)
-    with closing(Crew(room.budget)) as crew:
+    with copy.made(room.budget.read_ahead, request.progress), closing(Crew(room.budget)) as crew:
         passes = Passes(crew, network)
         if words:
             score = _score_and_write(subject, request, words, passes, Runner(reader, room.tokens_in_a_pass(2)))
@@ -85,6 +89,14 @@ def sample(subject: Subject, request: Request, reference_file: Checkpoint | None
     )
 
 
+def _extents(subject: Subject) -> Iterator[Extent]:
+    """Where the weights of a remote source lie, which every pass would otherwise download."""
+    reads = Reads()
+    if any(file.remote for file in subject.checkpoint.files):
+        for recipe in subject.network.tensors.values():
+            yield from reads.of(recipe)
+
+
 def _room(subject: Subject, request: Request, text: str, reference: Checkpoint | None) -> Room:
     """Made before any text is encoded, so that a budget is refused before it is spent. A byte is at most one token."""
     scored, prompt = (min(len(each.encode()) + 2, MOST_TOKENS) for each in (text, request.prompt))
@@ -105,7 +117,7 @@ def _room(subject: Subject, request: Request, text: str, reference: Checkpoint |
     )
 
 
-def _words(subject: Subject, request: Request, text: str) -> _Words:
+def _words(subject: Subject, request: Request, text: str, *, downloads: bool) -> _Words:
     network, tokenizer = subject.network, subject.tokenizer
     assert tokenizer is not None
     (text_ids, given_ids), losses, spelling = encode(tokenizer.origin, tokenizer.runnable.file, [text, request.prompt])
@@ -120,12 +132,11 @@ def _words(subject: Subject, request: Request, text: str) -> _Words:
     prompt = texts.prompt_ids(tokenizer.origin, given_ids, known["bos_token_id"] + stops, network.context)
     count = request.tokens
     if count is None:
-        is_remote = any(file.remote for file in subject.checkpoint.files)
-        cost = network.active_parameters * (_REMOTE_COST if is_remote else 1)
+        cost = network.active_parameters * (_REMOTE_COST if downloads else 1)
         count = max(1, min(USUAL_TOKENS, int(_WEIGHTS_TO_WRITE / cost)))
         if count < USUAL_TOKENS:
             size = file_size(network.active_parameters * main_dtype(network.tensors.values()).size)
-            each = f"each {'downloads' if is_remote else 'reads'} {size} of weights"
+            each = f"each {'downloads' if downloads else 'reads'} {size} of weights"
             notes.append(f"It writes {counted(count, 'token')}, as {each}. --tokens N asks for more.")
     writing = texts.Writing(request.prompt, prompt, spelling.text, stops, request.show)
     return _Words(scored, prompt, min(count, network.context - len(prompt)), writing, on_losses + notes)

@@ -9,6 +9,7 @@ from streamconv.core.plans import Budget
 from streamconv.core.tensors import Recipe
 from streamconv.errors import ResourceError
 from streamconv.options import Options
+from streamconv.planning import uploading
 from streamconv.support.text import MiB, memory_size
 
 DEFAULT_LIMIT = 128 * MiB
@@ -52,11 +53,14 @@ def make_budget(
     *,
     verifying: bool = False,
     most_in_a_shard: int = 0,
+    upload: int = 0,
 ) -> Budget:
+    """An `upload` takes that much once the workers have gone."""
     costs = costs_of(checkpoint, recipes, options, verifying=verifying)
     fixed = costs.fixed + other_memory + _BYTES_TO_CHECK_A_TENSOR * most_in_a_shard
-    least, wanted = fixed + costs.of_a_worker(SMALLEST_TILE), fixed + _ROOM_FOR_BUFFERS
-    limit = memory_limit(options, least, wanted, ", or --tokenizer none" if other_memory else "")
+    least, wanted = fixed + max(costs.of_a_worker(SMALLEST_TILE), upload), fixed + _ROOM_FOR_BUFFERS
+    other_way = ", or --tokenizer none" if other_memory else ""
+    limit = memory_limit(options, least, wanted, ", or leave out --push-to-hub" if upload else other_way)
     room = limit - fixed
     # More workers than cores, so that the cores stay busy while some wait for the disk; but not on tiny tiles.
     # Those that compute wait less, and more of them would only contend for the GIL.
@@ -64,7 +68,7 @@ def make_budget(
     asked = options.workers or max(2, min(busy, room // costs.of_a_worker(_GOOD_TILE), 8))
     workers = min(asked, MOST_WORKERS, room // costs.of_a_worker(SMALLEST_TILE))
     tile = next(size for size in range(_LARGEST_TILE, 0, -MiB // 4) if workers * costs.of_a_worker(size) <= room)
-    peak = fixed + workers * costs.of_a_worker(tile)
+    peak = fixed + max(workers * costs.of_a_worker(tile), upload)
     window, ahead, mmap = costs.window(tile), workers * costs.read_ahead(tile), not options.no_mmap
     return Budget(limit=limit, peak=peak, workers=workers, tile=tile, window=window, mmap=mmap, read_ahead=ahead)
 
@@ -101,6 +105,8 @@ def costs_of(checkpoint: Checkpoint, recipes: Iterable[Recipe], options: Options
     records += max(len(checkpoint.tensors), parts)  # each slice of a stack becomes a tensor
     chunks = sum(len(tensor.chunks) for tensor in checkpoint.tensors.values())
     client = max(file.client_memory for file in checkpoint.files) + (_RAY_CLIENT if options.ray else 0)
+    if options.push_to_hub:
+        client += uploading.CLIENT_MEMORY
     bookkeeping = checkpoint.parsing_memory + _BYTES_A_TENSOR * records + _BYTES_A_CHUNK * chunks
     bookkeeping += _BYTES_A_CHECKSUM * len(checkpoint.checksums)
     cast_buffers = int(casting) + int(verifying)

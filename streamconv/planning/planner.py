@@ -28,6 +28,7 @@ from streamconv.planning.output import Output
 from streamconv.planning.side_files import plan_side_files
 from streamconv.planning.suggesting import notes_on_own_layout
 from streamconv.planning.target import Target, make_target
+from streamconv.planning.uploading import upload_memory
 from streamconv.planning.vocabulary import without_padding
 
 
@@ -55,11 +56,14 @@ def make_plan(
     checkpoint, models = opened.whole, with_components(model)
     recipes = (tensor for file in output.files for tensor in file.tensors)
     most = max(len(file.tensors) for file in output.files)
-    budget = make_budget(opened.everything, recipes, options, output.memory, verifying=verifying, most_in_a_shard=most)
+    upload = upload_memory(output.files, output.side_files) if options.push_to_hub and not verifying else 0
+    budget = make_budget(
+        opened.everything, recipes, options, output.memory, verifying=verifying, most_in_a_shard=most, upload=upload
+    )
     notes = [*checkpoint.notes, *model.source.configs.notes, *(note for each in models for note in each.notes)]
     notes += output.notes + notes_on_norms(tensor for file in output.files for tensor in file.tensors)
     notes += notes_on_own_layout(model, opened.named)
-    notes += notes_on_growth(options, budget, "this source's bookkeeping")
+    notes += notes_on_growth(options, budget, "the upload" if upload else "this source's bookkeeping")
     config_files = [file for each in models for file in each.source.configs.files]
     if isinstance(model, KnownModel):
         config_files += model.config_files

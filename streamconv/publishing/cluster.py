@@ -92,11 +92,22 @@ def _connected(address: str) -> Iterator[Any]:
         ray.init(address=address, logging_level="ERROR", log_to_driver=False)
     except (OSError, ValueError, ray.exceptions.RayError):
         raise ResourceError(address, "no Ray cluster there accepts us", _START_ONE) from None
+    except RuntimeError as error:
+        raise _refusal(address, error) from None
     try:
         yield ray
     finally:
         with suppress(Exception):
             ray.shutdown()
+
+
+def _refusal(address: str, error: RuntimeError) -> ResourceError:
+    """Ray has no class of error for versions that differ, but its text names both sides'."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if "mismatch" not in str(error).lower():
+        return ResourceError(address, "Ray could not connect to that cluster:", _START_ONE, lines)
+    advice = "Run streamconv with the cluster's versions of Ray and Python, or start the cluster with ours."
+    return ResourceError(address, "the cluster has another version of Ray or of Python:", advice, lines)
 
 
 def _require_listener(address: str) -> None:

@@ -52,6 +52,7 @@ class Staging:
                 self._lock.close()
             if os.listdir(self.folder) == [self._lock_path.name]:
                 self._lock_path.unlink()
+                self._lock.close()  # NFS keeps a removed file in its folder, under another name, while it is open
                 for path in (self.folder, *self._new_parents):
                     path.rmdir()
         self._lock.close()

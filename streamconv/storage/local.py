@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,7 +25,7 @@ class LocalFile(File):
             status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise SourceError(path, "is not a regular file", "Name a file; save a pipe's content to disk first.")
-        self.size, self.version = status.st_size, _version(status)
+        self.size, self.version = status.st_size, _version(self.path, status)
 
     def __repr__(self) -> str:
         return f"{os.path.realpath(self.path)}@{self.version}"
@@ -47,7 +48,7 @@ class LocalFile(File):
 
     def check_unchanged(self) -> None:
         try:
-            if _version(os.stat(self.path)) != self.version:
+            if _version(self.path, os.stat(self.path)) != self.version:
                 raise self.changed()
         except FileNotFoundError:
             raise self.changed() from None
@@ -94,6 +95,11 @@ class LocalPlace(Place):
         return LocalFile(self.path)
 
 
-def _version(status: os.stat_result) -> str:
+def _version(path: str, status: os.stat_result) -> str:
     # The change time gives away a rewrite that put the modification time back.
-    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+    changed = status.st_ctime_ns
+    if sys.platform == "win32":
+        from streamconv.storage.change_time import change_time
+
+        changed = change_time(path) or changed
+    return f"{status.st_size}-{status.st_mtime_ns}-{changed}"

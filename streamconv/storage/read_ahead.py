@@ -12,6 +12,7 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from contextvars import copy_context
 from functools import partial
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
@@ -24,9 +25,9 @@ from streamconv.support.text import MiB
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
-_Run = tuple[int, int]  # the first byte, and the one after the last
+Run = tuple[int, int]  # the first byte, and the one after the last
 
-LONGEST_REQUEST = 2 * MiB  # so that a long run comes over several connections
+_LONGEST_REQUEST = 2 * MiB  # so that a long run comes over several connections
 _WIDEST_GAP = 16 << 10  # between two ranges that one request fetches
 _BYTES_A_RANGE = 1024  # of bookkeeping
 _MOST_JOBS = 4096  # in a batch
@@ -45,12 +46,12 @@ class _Block(NamedTuple):
 class _Holding:
     """What one batch has fetched of one file, or is fetching."""
 
-    def __init__(self, file: RemoteFile, runs: list[_Run], memory: memoryview) -> None:
+    def __init__(self, file: RemoteFile, runs: list[Run], memory: memoryview) -> None:
         self.file, self._runs = file, runs
         self._blocks: list[_Block] = []
         for start, stop in runs:
-            for offset in range(start, stop, LONGEST_REQUEST):
-                length = min(LONGEST_REQUEST, stop - offset)
+            for offset in range(start, stop, _LONGEST_REQUEST):
+                length = min(_LONGEST_REQUEST, stop - offset)
                 data, memory = memory[:length], memory[length:]
                 self._blocks.append(_Block(offset, data, file.start_fetching(offset, data)))
         file.holdings.append(self)
@@ -85,21 +86,30 @@ class _Batch(Generic[_Job]):
         self.holdings: list[_Holding] = []
         self._room, self._spent = room, 0
         self._gap = min(_WIDEST_GAP, room // 32)
-        self._wanted: dict[RemoteFile, set[_Run]] = {}
+        self._wanted: dict[RemoteFile, set[Run]] = {}
         self._ends: dict[RemoteFile, int] = {}  # of the range that was last added
 
-    def has_room_for(self, ranges: list[tuple[RemoteFile, _Run]]) -> bool:
-        cost = sum(stop - start + _BYTES_A_RANGE for _, (start, stop) in ranges)
-        return len(self.jobs) < _MOST_JOBS and (not self._spent or self._spent + cost <= self._room)
-
-    def add(self, job: _Job, ranges: list[tuple[RemoteFile, _Run]]) -> None:
-        self.jobs.append(job)
-        for file, (start, stop) in ranges:
-            gap = start - self._ends.get(file, start)
+    def take(self, job: _Job, ranges: list[tuple[RemoteFile, Run]]) -> bool:
+        """Add the job, unless there is no room for it. An empty batch takes any, with those of its ranges that fit."""
+        new, spent, ends = [], self._spent, dict[RemoteFile, int]()
+        for file, (start, stop) in dict.fromkeys(ranges):
+            if (start, stop) in self._wanted.get(file, ()):
+                continue
+            gap = start - ends.get(file, self._ends.get(file, start))
             cost = stop - start + max(_BYTES_A_RANGE, gap if gap <= self._gap else 0)
-            if self._spent + cost <= self._room and (start, stop) not in self._wanted.setdefault(file, set()):
-                self._wanted[file].add((start, stop))
-                self._spent, self._ends[file] = self._spent + cost, stop
+            if spent + cost <= self._room:
+                new.append((file, (start, stop)))
+                spent, ends[file] = spent + cost, stop
+            elif self._spent:
+                return False
+        if len(self.jobs) >= _MOST_JOBS:
+            return False
+        self.jobs.append(job)
+        self._spent = spent
+        self._ends |= ends
+        for file, run in new:
+            self._wanted.setdefault(file, set()).add(run)
+        return True
 
     def start(self) -> None:
         spare = self._room - sum(stop - start for runs in self._wanted.values() for start, stop in runs)
@@ -117,11 +127,11 @@ class _Batch(Generic[_Job]):
             self.holdings.pop().release()
 
 
-def merged(wanted: dict[RemoteFile, set[_Run]], widest_gap: int, spare: int) -> dict[RemoteFile, list[_Run]]:
+def merged(wanted: dict[RemoteFile, set[Run]], widest_gap: int, spare: int) -> dict[RemoteFile, list[Run]]:
     """Each file's runs in order, joined where they touch, and across small gaps for up to `spare` bytes in all."""
     found = {}
     for file, own in wanted.items():
-        runs: list[_Run] = []
+        runs: list[Run] = []
         for start, stop in sorted(own):
             if runs and start - runs[-1][1] <= min(widest_gap, spare):
                 spare -= max(0, start - runs[-1][1])
@@ -133,13 +143,13 @@ def merged(wanted: dict[RemoteFile, set[_Run]], widest_gap: int, spare: int) -> 
     return found
 
 
-def covered(runs: list[_Run], offset: int) -> int:
+def covered(runs: list[Run], offset: int) -> int:
     """How many bytes from `offset` on lie in one of these merged runs."""
     at = bisect_right(runs, offset, key=lambda run: run[0])
     return max(0, runs[at - 1][1] - offset) if at else 0
 
 
-def missing(extents: Iterable[Extent], apart_from: list[_Holding] | None = None) -> Iterator[tuple[RemoteFile, _Run]]:
+def missing(extents: Iterable[Extent], apart_from: list[_Holding] | None = None) -> Iterator[tuple[RemoteFile, Run]]:
     """Those that reading would ask a server for, cut to their files' sizes."""
     for file, offset, length in extents:
         start, stop = max(offset, 0), min(offset + length, file.size)
@@ -159,14 +169,14 @@ def read_ahead(jobs: Iterable[_Job], reads: Callable[[_Job], Iterable[Extent]], 
             # What the batch before holds will be gone, unlike what an outer `read_ahead` does.
             lacking = missing(reads(job), apart_from=started[0].holdings if started else None)
             ranges = list(islice(lacking, room // _BYTES_A_RANGE))
-            if not filling.has_room_for(ranges):
+            if not filling.take(job, ranges):
                 started.append(filling)
                 filling.start()
                 filling = _Batch(room // 2)
+                filling.take(job, ranges)
                 if len(started) == 2:
                     yield started[0].jobs
                     started.popleft().release()
-            filling.add(job, ranges)
         started.append(filling)
         filling.start()
         while started:
@@ -220,7 +230,7 @@ def read_each(
             if not place.remote or is_in_background():  # where waiting for the other openers could be for ever
                 yield read(place)
                 continue
-            pending.append(_openers.start(partial(read, place)))
+            pending.append(_openers.start(partial(copy_context().run, read, place)))
             while len(pending) >= width:
                 yield next_result()
         while pending:

@@ -16,7 +16,26 @@ class Meter:
             self.progress(self.done, self.total)
 
 
+_peaks_with_children = [0]
+
+
+def count_child(childs_peak: int) -> None:
+    """A child process that took this much has run while this one waited."""
+    _peaks_with_children.append(current_rss() + childs_peak)
+
+
+def current_rss() -> int:
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
 def peak_rss() -> int:
+    """Of this process and its children together, since it started."""
+    return max(_own_peak_rss(), *_peaks_with_children)
+
+
+def _own_peak_rss() -> int:
     if sys.platform == "linux":  # where ru_maxrss can be a large parent's
         with open("/proc/self/status") as status:
             return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024

@@ -6,14 +6,19 @@ import sys
 from pathlib import Path
 
 from streamconv.storage.local import LocalPlace
+from streamconv.support.progress import count_child
+from streamconv.support.text import MiB
 
+CHILD_MEMORY = 40 * MiB
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # The child keeps our working folder, which relative settings such as HF_HOME refer to, but imports nothing from it.
 _CHILD = f"""
 import sys
 sys.path = [sys.argv[1], *filter(None, sys.path)]
 from {__name__} import fetch
-print(fetch(*sys.argv[2:]))
+from streamconv.support.progress import peak_rss
+problem = fetch(*sys.argv[2:])
+print(problem, peak_rss(), sep="\\n")
 """
 
 
@@ -46,23 +51,28 @@ def download(repo_id: str, names: tuple[str, ...], seconds: float) -> str:
 
     package_root = str(Path(__file__).parents[2])
     command = [sys.executable, "-c", _CHILD, package_root, _cache(), repo_id, *names]
-    quiet = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    quiet = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_XET": "1"}  # Xet has large buffers
     try:
         done = subprocess.run(command, capture_output=True, timeout=seconds, env=quiet)
     except subprocess.TimeoutExpired:
+        count_child(CHILD_MEMORY)
         return f"the hub did not answer in {seconds:.0f} s"
     if done.returncode != 0:
+        count_child(CHILD_MEMORY)
         return f"the download ended with status {done.returncode}"
-    return done.stdout.decode(errors="replace").strip()
+    *_, problem, peak = done.stdout.decode(errors="replace").splitlines()
+    count_child(int(peak))
+    return problem
 
 
 def fetch(cache: str, repo_id: str, *names: str) -> str:
     """The child's part of `download`."""
     from http import HTTPStatus
 
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
     from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
+    constants.DOWNLOAD_CHUNK_SIZE = MiB // 4  # in place of 10 MiB, several of which are held
     unreachable = "the hub cannot be reached"
     try:  # one request that is not retried: offline, a download would back off for half a minute
         get_hf_file_metadata(hf_hub_url(repo_id, names[0]))

@@ -28,7 +28,7 @@ class Conversion(Struct, frozen=True, kw_only=True):
     seconds: float
     bytes_written: int
     bytes_resumed: int  # which an earlier run had written
-    peak_rss: int  # of the whole process, since it started
+    peak_rss: int  # of the whole process and its children, since it started
     url: str | None = None  # on the hub
 
 
@@ -61,7 +61,7 @@ def convert(
     except StreamconvError as error:
         error.details += changes.notes()  # no summary will tell of them
         raise
-    return replace(result, plan=result.plan.with_notes(notes), url=url)
+    return replace(result, plan=result.plan.with_notes(notes), peak_rss=peak_rss(), url=url)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """`sample`'s perplexity and text, against transformers', and what it refuses."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from tests.support.adapters import write_adapter
 from tests.support.outputs import tensors
 from tests.support.plain import command, refused, write
 from tests.support.sampling import letters_tokenizer
+from tests.support.servers import FileServer
 from tests.support.sources import hf_model
 
 PROMPT = "A cat"
@@ -166,3 +168,13 @@ def test_another_architecture_needs_transformers_and_the_memory(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with refused("olmo2.*`torch` extra"):
         streamconv.sample("hf")
+
+
+@pytest.mark.parametrize("free", [1 << 30, 0])
+def test_a_remote_model_is_downloaded_once_if_the_disk_has_room(free, monkeypatch):
+    perplexity, continuation = folder()
+    monkeypatch.setattr("streamconv.storage.local_copy._free_on_disk", lambda: free)
+    with FileServer("hf") as server:
+        result = streamconv.sample(f"{server.url}/", PROMPT, tokens=3)
+    assert (result.perplexity, result.continuation) == (perplexity(), continuation(count=3))
+    assert (server.bytes_sent < 1.3 * os.path.getsize("hf/model.safetensors")) == bool(free)

@@ -1,6 +1,7 @@
 """--push-to-hub, through the real client, against a hub on loopback."""
 
 import getpass
+import json
 import os
 import subprocess
 import sys
@@ -8,8 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.plain import command, write
+import streamconv
+from streamconv.publishing.write_access import why_not_writable
+from tests.support.hollow import hollow_safetensors
+from tests.support.plain import command, refused, write
 from tests.support.servers import HubServer
+from tests.support.shards import interrupt_when_stalled, save_shards
 from tests.support.sources import fused
 
 
@@ -53,16 +58,39 @@ def test_the_login_is_checked_before_converting(token, cause):
     assert not os.path.exists("out")
 
 
-class ReadOnlyHub(HubServer):
-    def describe(self, route, asked):
-        return {"name": "tester", "auth": {"accessToken": {"role": "read"}}}
+def user(role, *scopes, **more):
+    """What `whoami` says. A scope is an entity's type, its name and one permission."""
+    scoped = [{"entity": {"type": kind, "name": name}, "permissions": [right]} for kind, name, right in scopes]
+    token = {"role": role} | ({"fineGrained": {"global": ["post.write"], "scoped": scoped}} if scopes else {})
+    return {"name": "tester", "auth": {"accessToken": token}} | more
 
 
 @pytest.mark.parametrize(
-    ("repository", "cause"), [("tester/model", "may only read"), ("a/b/c", "is no repository's name")]
+    ("login", "may"),
+    [
+        (user("write", orgs=[{"name": "Team"}]), True),
+        (user("write", orgs=[{"name": "others"}]), False),
+        (user("read"), False),
+        (user("fineGrained", ("org", "team", "repo.write")), True),
+        (user("fineGrained", ("model", "team/model", "repo.write")), True),
+        (user("fineGrained", ("resource-group", "a group", "repo.write")), True),
+        (user("fineGrained", ("org", "team", "repo.content.read"), ("user", "tester", "repo.write")), False),
+        (user("fineGrained", ("model", "team/other", "repo.write"), ("dataset", "team/model", "repo.write")), False),
+        (user("fineGrained", ("org", "team", "discussion.write")), False),
+    ],
+)
+def test_who_may_write(login, may):
+    assert (why_not_writable(login, "team/model") is None) == may
+
+
+@pytest.mark.parametrize(
+    ("repository", "cause"),
+    [("team/model", "fine-grained token"), ("tester/locked", "may not write"), ("a/b/c", "is no repository's name")],
 )
 def test_the_name_and_the_right_to_write_are_checked_before_converting(repository, cause):
-    with ReadOnlyHub() as server:
+    with HubServer() as server:
+        server.user = user("fineGrained", ("user", "tester", "repo.write"))
+        server.intercept = lambda request: (403, {}) if request.route.endswith("/locked/auth-check/write") else None
         done = push(server, "--push-to-hub", repository)
     assert (done.returncode, cause in done.stderr) == (1, True)
     assert not os.path.exists("out")
@@ -75,6 +103,52 @@ def test_a_failed_upload_keeps_the_local_result():
     assert (done.returncode, "complete in out" in done.stderr) == (1, True)
     assert "Removed with the old model: pytorch_model.bin" in done.stderr
     assert command("verify", "checkpoint", "out").returncode == 0
+
+
+def test_many_shards_go_in_several_commits_and_no_loader_finds_half_a_model():
+    index, old = "model.safetensors.index.json", [f"model-{n:05d}-of-00100.safetensors" for n in range(1, 101)]
+    arguments = ["convert", save_shards(1, 100), "out", "--max-shard-size", "300", "--push-to-hub", "tester/model"]
+    with HubServer(files=[index, *old]) as server:
+        limited = iter([(429, {"Retry-After": "0.1"})])
+        server.intercept = lambda request: next(limited, None) if "/commit/" in request.route else None
+        done = command(*arguments, env=environment(server))
+    assert done.returncode == 0
+    assert server.files == {path.name: path.read_bytes() for path in Path("out").iterdir()}
+    assert all(changes < 100 for changes, _ in server.history)
+    assert [index in files for _, files in server.history] == [False, True]
+
+
+def test_the_peak_covers_the_upload_and_keeps_to_the_plan():
+    """Xet is not switched off here, and a file that travels inside the commit takes more than converting does."""
+    hollow_safetensors("in/model.safetensors", {"weight": [500, 1000]})
+    write("in/config.json", {"architectures": ["Custom"]})
+    write("in/notes.txt", "x" * 9_000_000)
+    measure = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.executable, sys.argv[1:]), 0)[2].ru_maxrss)"
+    arguments = [sys.executable, "-m", "streamconv", "convert", "in", "out", "--json", "--push-to-hub", "tester/model"]
+    with HubServer() as server:
+        env = os.environ | environment(server) | {"HF_HUB_DISABLE_XET": ""}
+        output = subprocess.check_output([sys.executable, "-c", measure, *arguments], env=env, text=True)
+    summary, _, kilobytes = output.rstrip().rpartition("\n")
+    summary = json.loads(summary)
+    assert len(server.files["notes.txt"]) == 9_000_000
+    assert summary["peak_rss"] == pytest.approx(int(kilobytes) * 1024, rel=0.03)
+    assert summary["peak_rss"] <= summary["projected_peak_rss"] <= summary["max_memory"] == 128 << 20
+
+
+def test_a_file_too_large_for_lfs_needs_more_memory_and_the_plan_says_so():
+    hollow_safetensors("in.safetensors", {"weight": [30_000, 1_000_000]})
+    plan = streamconv.plan("in.safetensors", push_to_hub="tester/model")
+    assert 1 << 30 < plan.budget.peak <= plan.budget.limit
+    assert any("as the upload needs it" in note for note in plan.notes)
+    with refused("too small.*leave out --push-to-hub", streamconv.ResourceError):
+        streamconv.convert("in.safetensors", "out", push_to_hub="tester/model", max_memory="512MiB")
+
+
+def test_ctrl_c_ends_a_stalled_upload():
+    arguments = ["convert", save_shards(1, 4), "out", "--max-shard-size", "300", "--push-to-hub", "tester/model"]
+    with HubServer() as server:
+        said = interrupt_when_stalled(server, lambda request: request.command == "PUT", arguments, environment(server))
+    assert "The model is complete in out" in said
 
 
 UPLOAD_A_PLAN = """

@@ -7,17 +7,11 @@ import pytest
 import torch
 
 import streamconv
-from streamconv.storage.remote import pacing
 from tests.support.distributed import save_dcp
 from tests.support.models import LinearGpt2, fused_state, meta_state, nanogpt_state
 from tests.support.plain import command, contents, refused, write
 from tests.support.servers import FileServer
 from tests.support.sources import FUSED_CONFIG, bare_tokenizer, fused, hf_model, llmc_gpt2, meta
-
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(pacing, "PAUSES", (0.001,) * 6)
 
 
 def s3_environment(url):
@@ -120,9 +114,10 @@ def test_s3():
     assert (missing.returncode, "does not exist" in missing.stderr) == (1, True)
 
 
-def test_s3_over_a_bad_connection_and_without_listing():
+def test_s3_over_a_bad_connection_without_listing_and_with_a_harmless_encoding():
     streamconv.convert(llmc_gpt2("bucket/model.bin"), "expected")
     with FileServer(".", lambda number: "drop" if number % 3 == 0 else None) as server:
+        server.headers = {"Content-Encoding": "aws-chunked"}
         done = command("convert", "s3://bucket/model.bin", "out", env=s3_environment(server.url))
     assert (done.returncode, done.stderr) == (0, "")
     assert contents() == contents("expected")

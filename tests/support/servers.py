@@ -141,7 +141,7 @@ class DownloadHub(Server):
     def answer(self, request):
         if found := re.fullmatch(f"/owner/name/resolve/{self.COMMIT}/(.+)", request.route):
             return request.start(302, 0, Location=f"{self.cdn.url}/{quote(found[1])}?signature={self.signature}")
-        found = re.fullmatch("/api/models/owner/name(?:/revision/([^/]+))?", request.path)
+        found = re.fullmatch("/api/models/owner/name(?:/revision/([^/]+))?", urlsplit(request.path).path)
         if not found or unquote(found[1] or "main") not in self.revisions:
             return request.reply(404)
         folder = self.cdn.folder
@@ -155,6 +155,8 @@ class HubServer(Server):
     def __init__(self, files=(), failing=False):
         super().__init__()
         self.files, self.failing, self.created, self.blobs = dict.fromkeys(files, b""), failing, None, {}
+        self.user = {"name": "tester", "auth": {"accessToken": {"role": "write"}}}
+        self.history = []  # each commit's number of changes, and the files after it
 
     def answer(self, request):
         route = request.route
@@ -188,7 +190,7 @@ class HubServer(Server):
                     o | {"actions": {"upload": {"href": f"{self.url}/lfs/{o['oid']}"}}} for o in asked["objects"]
                 ]
             }
-        return {"name": "tester", "auth": {"accessToken": {"role": "write"}}}
+        return self.user
 
     def commit(self, body):
         for kind, value in ((line["key"], line["value"]) for line in map(json.loads, body.splitlines())):
@@ -198,4 +200,5 @@ class HubServer(Server):
                 self.files[value["path"]] = (
                     self.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
                 )
+        self.history.append((len(body.splitlines()) - 1, dict(self.files)))
         return {"commitUrl": f"{self.url}/tester/model/commit/{'1' * 40}", "commitOid": "1" * 40}

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from streamconv.support import progress
 from streamconv.tokenizers import hub
 from tests.support.plain import write
 
@@ -106,3 +107,11 @@ def test_a_hub_that_never_answers_does_not_hang(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         point_at(monkeypatch, silent.getsockname()[1])
         assert "did not answer" in hub.download("owner/name", ("tokenizer.json",), 2)
+
+
+def test_the_peak_counts_the_child_beside_this_process(repository, monkeypatch):
+    monkeypatch.setattr(progress, "_peaks_with_children", [0])
+    monkeypatch.setattr(progress, "_own_peak_rss", lambda: 0)
+    monkeypatch.setattr(progress, "current_rss", lambda: 1 << 30)
+    assert hub.download("owner/name", ("tokenizer.json",), 60) == ""
+    assert 20 << 20 < progress.peak_rss() - (1 << 30) <= hub.CHILD_MEMORY

@@ -18,13 +18,14 @@ from urllib.parse import urlsplit
 from huggingface_hub import constants
 from huggingface_hub.utils import get_session
 
-from streamconv.errors import SourceError
+from streamconv.errors import SourceError, causes
 from streamconv.storage.remote.pacing import MOST_REQUESTS, Transient, host
 from streamconv.storage.remote.ranges import Answer
 
 _CONNECT_SECONDS = 20
 _READ_SECONDS = constants.HF_HUB_DOWNLOAD_TIMEOUT if "HF_HUB_DOWNLOAD_TIMEOUT" in os.environ else 60
 _PIECE = 1 << 16
+_BAD_PROXY = ("InvalidSchema", "InvalidProxyURL", "ProxySchemeUnknown")  # which requests finds only as it sends
 _making = threading.Lock()
 
 
@@ -109,22 +110,16 @@ def _failures(where: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        for each in _causes(error):
+        for each in causes(error):
             if isinstance(each, ssl.SSLCertVerificationError):
                 advice = "If you trust its issuer, name their certificate in SSL_CERT_FILE and REQUESTS_CA_BUNDLE."
                 raise SourceError(where, "its certificate is not valid or not trusted", advice) from None
-        if type(error).__name__ in ("InvalidSchema", "InvalidProxyURL", "ProxySchemeUnknown"):  # requests finds it late
-            raise _unusable_settings(where, error) from None
+            if type(each).__name__ in _BAD_PROXY:
+                raise _unusable_settings(where, each) from None
         raise Transient(type(error).__name__) from None
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def _unusable_settings(where: str, error: Exception) -> SourceError:
+def _unusable_settings(where: str, error: BaseException) -> SourceError:
     cause = f"cannot be asked with these settings for proxies and certificates ({type(error).__name__})"
     advice = "Check ALL_PROXY, HTTPS_PROXY, HTTP_PROXY and SSL_CERT_FILE. For SOCKS: pip install socksio PySocks"
     return SourceError(where, cause, advice)

@@ -13,12 +13,12 @@ from typing import TypeVar
 from streamconv.errors import SourceError
 from streamconv.support.background import NAP, Background, pause, raise_if_stopped
 
-MOST_REQUESTS = 48  # at once
+MOST_REQUESTS = 64  # at once
 PAUSES = (0.25, 0.5, 1, 2, 4, 8)  # in seconds, between tries that bring no byte
 BUSY = {408, 425, 429, 500, 502, 503, 504}
 _OVERLOADED = {429, 503}
-_FIRST_REQUESTS, _FEWEST_REQUESTS = 6, 2
-_LONGEST_WAIT, _MOST_WAITS = 15 * 60, 20  # that a server may ask of one request
+_FIRST_REQUESTS, _FEWEST_REQUESTS = 8, 2
+LONGEST_WAIT, _MOST_WAITS = 15 * 60, 20  # that a server may ask of one request
 _WORTH_TELLING = 5  # seconds
 _Result = TypeVar("_Result")
 
@@ -62,9 +62,9 @@ class Host:
 
     def heard(self, status: int, headers: Mapping[str, str]) -> None:
         """Take note of an answer, and raise if it says only that the server is busy."""
-        seconds = _asked_wait(status, headers)
+        seconds = asked_wait(status, headers)
         with self._changed:
-            if seconds and seconds <= _LONGEST_WAIT:
+            if seconds and seconds <= LONGEST_WAIT:
                 self._hold_back(seconds)
             elif status in _OVERLOADED:
                 self._allowed, self._growth = max(_FEWEST_REQUESTS, self._allowed / 2), 0.1
@@ -75,8 +75,8 @@ class Host:
 
     def _hold_back(self, seconds: float) -> None:
         until = time.monotonic() + seconds
-        if until - max(self._not_before, time.monotonic()) > _WORTH_TELLING:
-            logging.getLogger("streamconv").warning("%s limits our requests: waiting %.0f s.", self.name, seconds)
+        if until > self._not_before + _WORTH_TELLING:  # or else another request has just told of it
+            tell_of_wait(self.name, seconds)
         self._not_before = max(self._not_before, until)
 
 
@@ -87,7 +87,12 @@ def host(name: str) -> Host:
     return _hosts.get(name) or _hosts.setdefault(name, Host(name))
 
 
-def _asked_wait(status: int, headers: Mapping[str, str]) -> float:
+def tell_of_wait(who: str, seconds: float) -> None:
+    if seconds > _WORTH_TELLING:
+        logging.getLogger("streamconv").warning("%s is busy, or limits our requests: waiting %.0f s.", who, seconds)
+
+
+def asked_wait(status: int, headers: Mapping[str, str]) -> float:
     """The seconds that Retry-After asks for, or those until a quota that is used up begins anew."""
     waits = [0.0]
     if status in BUSY:
@@ -126,7 +131,7 @@ def persist(where: object, attempt: Callable[[], _Result], progress: Callable[[]
             failures = waits = 0
         elif asked:  # which its host's next turn waits out
             waits += 1
-            if asked > _LONGEST_WAIT or waits > _MOST_WAITS:
+            if asked > LONGEST_WAIT or waits > _MOST_WAITS:
                 cause = f"the server limits our requests, and asks for a wait of {asked:,.0f} s more ({problem})"
                 raise SourceError(where, cause, "Run the command again later. A login may raise the limit.")
         else:

@@ -1,8 +1,9 @@
 """What is looked for in most folders. Where there is no listing, these are asked for at once instead of in turn."""
 
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin") + tuple(
-    f"{stem}.{suffix}" for stem in ("diffusion_pytorch_model", "adapter_model") for suffix in ("safetensors", "bin")
-)
+_WEIGHTS = """
+    model.safetensors pytorch_model.bin diffusion_pytorch_model.safetensors diffusion_pytorch_model.bin
+    adapter_model.safetensors adapter_model.bin
+"""
 _OF_TRAINERS = """
     .metadata common.pt metadata.json run_config.yaml fsdp_config.json params.json config.yaml config.yml
     mp_rank_00_model_states.pt zero_pp_rank_0_mp_rank_00_model_states.pt
@@ -21,7 +22,6 @@ _OF_TOKENIZERS = """
 _PAPERS = "README.md LICENSE LICENSE.md LICENSE.txt NOTICE USE_POLICY.md"
 
 USUAL_NAMES = (
-    *_WEIGHTS,
-    *(f"{name}.index.json" for name in _WEIGHTS),
-    *" ".join([_OF_TRAINERS, _SETTINGS, _OF_TOKENIZERS, _PAPERS]).split(),
+    *(f"{name}.index.json" for name in _WEIGHTS.split()),
+    *" ".join([_WEIGHTS, _OF_TRAINERS, _SETTINGS, _OF_TOKENIZERS, _PAPERS]).split(),
 )

@@ -1,0 +1,239 @@
+"""hf://, against a hub and its CDN on loopback. These need no torch, so they can run with any huggingface_hub."""
+
+import os
+import pickle
+import threading
+import traceback
+from email.utils import formatdate
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+import streamconv
+from streamconv.formats.detect import locate
+from streamconv.storage.remote.pacing import asked_wait
+from tests.support.plain import command, contents, refused, write
+from tests.support.servers import DownloadHub, FileServer, Server
+from tests.support.shards import interrupt_when_stalled, save_shards
+
+TOKEN = "hf_the_secret"
+REPOSITORY = "hf://owner/name"
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """It has three shards, and `expected` is their conversion."""
+    streamconv.convert(save_shards(3, 4, elements=300), "expected")
+    with DownloadHub("shards", revisions=("main", "v1", "v1/fix", "feature/a/b", "refs/pr/7")) as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        settings = {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HOME": "home", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        for name, value in settings.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        yield server
+
+
+def logins(server):
+    return {request.headers["Authorization"] for request in server.requests}
+
+
+def test_each_file_is_resolved_once(hub):
+    streamconv.convert(REPOSITORY, "out")
+    assert contents() == contents("expected")
+    assert sorted(hub.resolved()) == sorted(os.listdir("shards"))
+    assert not any("Range" in request.headers for request in hub.requests)  # or the URL may be signed for that one
+    assert len(hub.cdn.requests) > len(hub.resolved())
+
+
+def test_a_url_that_has_expired_is_resolved_again_by_one_of_its_readers(hub):
+    name = "model-00001-of-00003.safetensors"
+    file, found = (locate(REPOSITORY) / name).open(), {}
+    hub.expire()
+    hub.latency = 0.05
+    readers = [threading.Thread(target=lambda n=n: found.update({n: file.read(600 + n, 9)})) for n in range(8)]
+    for reader in readers:
+        reader.start()
+    for reader in readers:
+        reader.join()
+    assert found == {n: Path("shards", name).read_bytes()[600 + n :][:9] for n in range(8)}
+    assert hub.resolved() == [name, name]
+
+
+def test_a_cdn_that_refuses_a_fresh_url_is_an_error(hub):
+    def close(*_):
+        hub.cdn.intercept = lambda _: (403, {})
+
+    with refused("refused it .HTTP 403") as caught:
+        streamconv.convert(REPOSITORY, "out", progress=close)
+    assert "signature" not in str(caught.value)
+
+
+def test_a_file_travels_to_a_cluster_without_the_token(hub):
+    file = (locate(REPOSITORY) / "model-00001-of-00003.safetensors").open()
+    sent = pickle.dumps(file)
+    assert TOKEN.encode() not in sent
+    assert pickle.loads(sent).read(600, 9) == file.read(600, 9)
+    assert len(hub.resolved()) == 1
+
+
+@pytest.mark.parametrize("route", ["/api/", "/resolve/"])
+@pytest.mark.parametrize("headers", [{"Retry-After": "1"}, {"RateLimit": '"resolvers";r=0;t=1'}])
+def test_a_rate_limit_is_waited_out(hub, route, headers, monkeypatch):
+    monkeypatch.setattr("streamconv.storage.remote.pacing.asked_wait", lambda *answer: asked_wait(*answer) / 5)
+    limited = []
+
+    def limit(request):
+        if route in request.route and (not limited or request.time < limited[0] + 0.2):
+            limited.append(request.time)
+            return 429, headers
+        return None
+
+    hub.intercept = limit
+    streamconv.convert(REPOSITORY, "out")
+    assert contents() == contents("expected")
+    assert len(limited) == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "seconds"),
+    [
+        (503, {"retry-after": formatdate(1030, usegmt=True), "date": formatdate(1000, usegmt=True)}, 30),
+        (429, {"retry-after": "soon"}, 0),
+        (429, {"retry-after": "3", "ratelimit": '"api";r=5;t=90, "resolvers";r=0;t=55'}, 55),
+        (302, {"ratelimit": '"resolvers";r=0;t=55'}, 55),
+        (302, {"ratelimit": '"resolvers";r=10;t=55'}, 0),
+        (429, {"ratelimit-remaining": "0", "ratelimit-reset": "7"}, 7),
+        (429, {"ratelimit": "limit=9, remaining=0, reset=8"}, 8),
+    ],
+)
+def test_how_long_a_server_asks_us_to_wait(status, headers, seconds):
+    assert asked_wait(status, headers) == seconds
+
+
+def test_a_wait_of_hours_is_an_error(hub):
+    hub.intercept = lambda _: (429, {"Retry-After": "7200"})
+    with refused("wait of 7,200 s"):
+        streamconv.plan(REPOSITORY)
+    assert len(hub.requests) == 1
+
+
+def test_the_token_outranks_netrc_and_reaches_the_hub_alone(hub, monkeypatch):
+    monkeypatch.setenv("NETRC", str(write("netrc", "machine 127.0.0.1 login ann password hunter2").resolve()))
+    result = streamconv.convert(REPOSITORY, "out")
+    assert (logins(hub), logins(hub.cdn)) == ({f"Bearer {TOKEN}"}, {None})
+    assert TOKEN not in repr(result)
+    assert not any(TOKEN.encode() in path.read_bytes() for path in Path("out").iterdir())
+
+
+def test_a_malformed_token_stays_out_of_the_error(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", f"{TOKEN}\N{EM DASH}")
+    with refused("cannot be fetched") as caught:
+        streamconv.plan(REPOSITORY)
+    assert TOKEN not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_plain_url_gets_netrc_and_never_the_token_and_ignores_the_hubs_offline_mode(hub, monkeypatch):
+    monkeypatch.setenv("NETRC", str(write("netrc", "default login ann password hunter2").resolve()))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with FileServer("shards") as files, Server() as front:
+        front.intercept = lambda request: (307, {"Location": files.url + request.path})
+        streamconv.convert(f"{front.url}/", "out")
+    assert (logins(front), logins(files)) == ({"Basic YW5uOmh1bnRlcjI="}, {None})
+    assert len({request.route for request in front.requests}) == len(front.requests)
+    assert contents() == contents("expected")
+
+
+def test_offline_mode_is_an_error_at_once_which_names_the_cached_copy(hub, monkeypatch):
+    write("cache/models--owner--name/refs/main", hub.COMMIT)
+    snapshot = write(f"cache/models--owner--name/snapshots/{hub.COMMIT}/config.json", {}).parent
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", os.path.abspath("cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with refused(f"HF_HUB_OFFLINE is set.*{snapshot}"):
+        streamconv.plan(REPOSITORY)
+    assert not hub.requests
+
+
+def test_all_proxy_carries_every_request(hub):
+    with Server() as proxy:
+        proxy.answer = lambda request: (hub if urlsplit(request.path).port == hub.server_port else hub.cdn).answer(
+            request
+        )
+        settings = {name: "" for name in os.environ if name.lower().endswith("_proxy")} | {"ALL_PROXY": proxy.url}
+        done = command("convert", REPOSITORY, "out", env=settings)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert contents() == contents("expected")
+    assert not hub.requests + hub.cdn.requests
+
+
+def test_an_unusable_proxy_is_an_error_with_advice(hub):
+    done = command("plan", REPOSITORY, env={"ALL_PROXY": f"gopher://ann:hunter2@127.0.0.1:{hub.server_port}"})
+    assert (done.returncode, "Check ALL_PROXY" in done.stderr, "hunter2" in done.stderr) == (1, True, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "revision", "name"),
+    [
+        ("feature/a/b", "feature/a/b", ""),
+        ("feature%2Fa%2Fb/", "feature%2Fa%2Fb", ""),
+        ("feature/a/b/model.safetensors.index.json", "feature/a/b", "model.safetensors.index.json"),
+        ("refs/pr/7/model.safetensors.index.json", "refs/pr/7", "model.safetensors.index.json"),
+        ("v1/model.safetensors.index.json", "v1", "model.safetensors.index.json"),
+        ("v1/fix", "v1/fix", ""),
+        ("v1/absent", "v1", "absent"),
+    ],
+)
+def test_a_revision_may_have_slashes(hub, text, revision, name):
+    place = locate(f"{REPOSITORY}@{text}")
+    assert (str(place.parent), place.name) == (f"{REPOSITORY}@{revision}", name)
+
+
+def test_an_unknown_revision_is_named(hub):
+    with refused("@feature/c: the hub has no such revision"):
+        streamconv.plan(f"{REPOSITORY}@feature/c")
+
+
+def test_a_bare_name_suggests_the_scheme():
+    with refused("No such file.*write hf://owner/name-1.5B$", streamconv.SourceError):
+        streamconv.plan("owner/name-1.5B")
+    with refused("No such file") as caught:
+        streamconv.plan("run/model.bin")
+    assert "hf://" not in str(caught.value)
+
+
+@pytest.mark.parametrize("stage", ["planning", "writing"])
+def test_ctrl_c_ends_a_stalled_run(hub, stage):
+    def stalls(request):
+        return "00002" in request.route if stage == "planning" else any("streamconv" in name for name in os.listdir())
+
+    said = interrupt_when_stalled(hub.cdn, stalls, ["convert", REPOSITORY, "out"], {})
+    assert said.strip().startswith("Interrupted.")
+    assert "Traceback" not in said
+
+
+def test_a_run_in_the_same_process_goes_on_after_ctrl_c(hub):
+    def interrupt(done, _):
+        if done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        streamconv.convert(REPOSITORY, "out", max_shard_size=3000, progress=interrupt)
+    streamconv.convert(REPOSITORY, "out", max_shard_size=3000)
+    streamconv.verify("shards", "out")
+
+
+def test_a_compressed_answer_is_refused(hub):
+    hub.cdn.headers = {"Content-Encoding": "gzip,aws-chunked"}
+    with refused(r"sends it compressed \(gzip\)"):
+        streamconv.plan(REPOSITORY)
+
+
+def test_a_server_that_takes_few_requests_at_once_is_asked_less():
+    streamconv.convert(save_shards(30, 1), "expected")
+    with FileServer("shards") as server:
+        server.latency = 0.01
+        server.intercept = lambda _: (503, {}) if server.at_once > 3 else None
+        streamconv.convert(f"{server.url}/", "out")
+    assert contents() == contents("expected")
