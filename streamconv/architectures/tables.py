@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Mapping
 from operator import itemgetter
 from typing import Annotated, Any, Literal, NamedTuple
@@ -178,14 +179,18 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
         counts = self.counts_in(config)
         kinds = [(Template(name), weight) for name, weight in self.weights.items()]
         first = next(n for n, (template, _) in enumerate(kinds) if LAYER in template.indices)
-        ranked = []
-        for n, (template, weight) in enumerate(kinds):
-            outside_the_layers = (-1,) if n < first else (counts[LAYER],)
-            layers = {layer for layer in range(counts[LAYER]) if weight.exists(config, layer)}
-            for at in template.each(counts):
-                if at.get(LAYER, 0) in layers:
-                    ranked.append((tuple(at.values()) or outside_the_layers, template.format(at), weight))
-        return {name: weight for _, name, weight in sorted(ranked, key=itemgetter(0))}
+        layered = [(template, weight) for template, weight in kinds if LAYER in template.indices]
+        found = {template.text: weight for template, weight in kinds[:first] if weight.exists(config, 0)}
+        for layer in range(counts[LAYER]):
+            ranked = []
+            for template, weight in layered:
+                if weight.exists(config, layer):
+                    for at in template.each(counts | {LAYER: 1}):
+                        ranked.append((tuple(at.values()), template.format(at | {LAYER: layer}), weight))
+            found.update((sys.intern(name), weight) for _, name, weight in sorted(ranked, key=itemgetter(0)))
+        last = ((template, weight) for template, weight in kinds[first:] if LAYER not in template.indices)
+        found.update((template.text, weight) for template, weight in last if weight.exists(config, 0))
+        return found
 
     def usual(self, config: Config, key: str) -> Any:
         """What a layout with no word on `key` computes with, or UNSET."""

@@ -39,14 +39,16 @@ class Report(Struct, frozen=True):
 
     def then(self, later: Report) -> Report:
         """This report, and that of a later step, which decides the fate of the tensors that reached it."""
-        return Report(self.fates | later.fates, self.conflicts + later.conflicts)
+        if self.fates and later.fates:
+            return Report(self.fates | later.fates, self.conflicts + later.conflicts)
+        return Report(self.fates or later.fates, self.conflicts + later.conflicts)
 
     def with_fate(self, fate: Fate) -> dict[str, str]:
         return {name: remark for name, (own, remark) in self.fates.items() if own is fate}
 
     @property
     def mapped(self) -> list[str]:
-        return list(self.with_fate(Fate.MAPPED))
+        return [name for name, (fate, _) in self.fates.items() if fate is Fate.MAPPED]
 
     @property
     def tied(self) -> dict[str, str]:

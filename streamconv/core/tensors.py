@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
+from streamconv.core.compact import Derived, shared
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.files import File
 from streamconv.core.views import Box, Pair, Shape, View, identity, row_major
@@ -42,11 +43,21 @@ class Chunk(Struct, frozen=True, gc=False):
 
 
 class Stored(Struct, frozen=True, gc=False):
-    """A tensor whose elements lie in files. Its chunks cover it exactly once."""
+    """A tensor whose elements lie in files. Its chunks cover it exactly once.
+
+    Most tensors are one row-major run of bytes. Those keep only their file and offset, in under half the memory.
+    """
 
     dtype: DType
     shape: Shape
-    chunks: tuple[Chunk, ...]
+    where: tuple[Chunk, ...] | File
+    offset: int = 0  # of that one run
+
+    @property
+    def chunks(self) -> tuple[Chunk, ...]:
+        if isinstance(self.where, tuple):
+            return self.where
+        return (Chunk(self.where, self.offset, self.shape, row_major(self.shape), origin=(0,) * len(self.shape)),)
 
     @property
     def nbytes(self) -> int:
@@ -116,8 +127,11 @@ class Op(Struct, frozen=True):
 
 
 def dense(file: File, offset: int, dtype: DType, shape: Shape) -> Stored:
-    chunk = Chunk(file, offset, shape, strides=row_major(shape), origin=(0,) * len(shape))
-    return Stored(dtype, shape, (chunk,))
+    return Stored(dtype, shared(shape), file, offset)
+
+
+def shapes_of(tensors: Mapping[str, Tensor]) -> Mapping[str, Shape]:
+    return Derived(tensors, lambda name: tensors[name].shape)
 
 
 def first_file(tensor: Tensor | Recipe) -> File:

@@ -63,7 +63,7 @@ def from_copies(recipe: Recipe, inputs: list[Stored], path: Path, offset: int) -
         for chunk in tensor.chunks:
             chunks.append(replace(chunk, file=file, offset=offset))
             offset += chunk.extent * tensor.dtype.size
-        moved[tensor] = replace(tensor, chunks=tuple(chunks))
+        moved[tensor] = Stored(tensor.dtype, tensor.shape, tuple(chunks))
 
     def in_recipe(recipe: Recipe) -> Recipe:
         return replace(recipe, parts=tuple(replace(part, tensor=in_tensor(part.tensor)) for part in recipe.parts))

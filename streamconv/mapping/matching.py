@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+from streamconv.core.compact import Derived
 from streamconv.core.config import Config, Value
 from streamconv.core.names import Template, skeleton
 from streamconv.core.views import Shape
@@ -17,11 +18,24 @@ from streamconv.mapping.rules import Layout, Placement, Rule
 _RESEMBLANCE = 0.5  # a source resembles a layout when it has more than this share of its kinds of weight
 
 
+class _SpelledRule(NamedTuple):
+    rule: Rule
+    template: Template  # its stored name as the source spells it, without the prefix
+
+
 class Match(NamedTuple):
     layout: Layout
     prefix: str  # what the stored names have in front of the layout's, such as Lightning's `model.`
     bare: bool  # whether they lack the layout's optional prefix
-    found: dict[str, Placement]
+    rules: dict[str, _SpelledRule]  # of each stored name that has one
+
+    @property
+    def found(self) -> Mapping[str, Placement]:
+        return Derived(self.rules, self.placement)
+
+    def placement(self, name: str) -> Placement:
+        rule, template = self.rules[name]
+        return Placement(rule, template.numbers_in(name[len(self.prefix) :]) or {})
 
     def spelled(self, name: str) -> str:
         """One of the layout's names, as the source has it."""
@@ -29,7 +43,7 @@ class Match(NamedTuple):
 
     @property
     def used_rules(self) -> list[Rule]:
-        return list({placement.rule.stored.text: placement.rule for placement in self.found.values()}.values())
+        return list({rule.stored.text: rule for rule, _ in self.rules.values()}.values())
 
     @property
     def resemblance(self) -> float:
@@ -52,22 +66,21 @@ class Match(NamedTuple):
         return max((indices[index] for _, indices in self.found.values() if index in indices), default=None)
 
     def shapes_by_rule(self, shapes: Mapping[str, Shape]) -> Counter[tuple[Rule, Shape]]:
-        found = self.found.items()
-        return Counter((placement.rule, shapes[name]) for name, placement in found if placement.rule.pieces)
+        return Counter((rule, shapes[name]) for name, (rule, _) in self.rules.items() if rule.pieces)
 
 
 def match(layout: Layout, names: Iterable[str]) -> Match:
     """The spelling, with or without prefixes, under which the most names have a rule."""
     groups = _by_skeleton(tuple(names))
-    spellings = [Match(layout, prefix="", bare=False, found={})]
+    spellings = [Match(layout, prefix="", bare=False, rules={})]
     if layout.optional_prefix:
-        spellings.append(Match(layout, prefix="", bare=True, found={}))
+        spellings.append(Match(layout, prefix="", bare=True, rules={}))
     options = []
     for spelling in spellings:
         options.append(_filled(spelling, groups))
         if prefix := _commonest_prefix(spelling, groups):
             options.append(_filled(spelling._replace(prefix=prefix), groups))
-    return max(options, key=lambda option: len(option.found))
+    return max(options, key=lambda option: len(option.rules))
 
 
 @lru_cache(1)  # detection asks once for each layout
@@ -92,27 +105,32 @@ def _commonest_prefix(spelling: Match, groups: dict[str, list[str]]) -> str | No
 
 
 def _filled(spelling: Match, groups: dict[str, list[str]]) -> Match:
-    found, prefix = {}, spelling.prefix
+    rules, prefix = {}, spelling.prefix
     for rule in spelling.layout.rules:
         template = Template(spelling.spelled(rule.stored.text).removeprefix(prefix))
+        spelled = _SpelledRule(rule, template)
         for name in groups.get(skeleton(prefix) + template.skeleton, ()):
-            if name.startswith(prefix) and (indices := template.numbers_in(name[len(prefix) :])) is not None:
-                found[name] = Placement(rule, indices)
-    return spelling._replace(found=found)
+            if name.startswith(prefix) and template.numbers_in(name[len(prefix) :]) is not None:
+                rules[name] = spelled
+    return spelling._replace(rules=rules)
 
 
 def resembling(layouts: Iterable[Layout], shapes: Mapping[str, Shape]) -> list[Match]:
     """The layouts that these tensors resemble most."""
-    return best([found for layout in layouts if (found := match(layout, shapes)).resemblance > _RESEMBLANCE], shapes)
+    matches = (match(layout, shapes) for layout in layouts)
+    return best((found for found in matches if found.resemblance > _RESEMBLANCE), shapes)
 
 
-def best(matches: list[Match], shapes: Mapping[str, Shape]) -> list[Match]:
+def best(matches: Iterable[Match], shapes: Mapping[str, Shape]) -> list[Match]:
     """Those that no other beats, Hugging Face's first. Where names cannot tell two apart, orientation does."""
-    if len(matches) < 2:
-        return matches
-    scores = [(_fitting(found, shapes), len(found.found), -found.lacking) for found in matches]
-    highest = max(scores)
-    top = [found for found, score in zip(matches, scores, strict=True) if score == highest]
+    top: list[Match] = []
+    highest = None
+    for found in matches:
+        score = (_fitting(found, shapes), len(found.rules), -found.lacking)
+        if highest is None or score > highest:
+            top, highest = [], score
+        if score == highest:
+            top.append(found)
     return sorted(top, key=lambda found: not found.layout.is_hf)
 
 

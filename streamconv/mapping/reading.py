@@ -1,5 +1,6 @@
 """Stored tensors in, Hugging Face's out: apply a layout's rules and account for every tensor."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from streamconv.core.tensors import Check, Part, Recipe, Tensor, copy_of, main_d
 from streamconv.mapping.facts import with_facts
 from streamconv.mapping.geometry import Geometry, geometries
 from streamconv.mapping.matching import Match
-from streamconv.mapping.rules import Claims, Placement, placements
+from streamconv.mapping.rules import Claims, placements
 from streamconv.mapping.ties import UNTIE, same_storage, tie
 from streamconv.mapping.values import Statements, read_config, stated_flag
 from streamconv.support.text import nearest
@@ -38,17 +39,24 @@ class Reading(Struct, frozen=True, kw_only=True):
 
 
 class _Choice(NamedTuple):
-    """The placements whose tensors are stored, and what is then lacking or left over."""
+    """The stored tensors that are taken, and what is then lacking or left over."""
 
-    chosen: dict[str, Placement]
+    chosen: list[str]
     left_over: dict[str, str]
     absent: dict[str, str]
     conflicts: list[str]
 
 
 def read(
-    where: object, found: Match, tensors: dict[str, Tensor], unreadable: Mapping[str, str], statements: Statements
+    where: object,
+    found: Match,
+    tensors: Mapping[str, Tensor],
+    unreadable: Mapping[str, str],
+    statements: Statements,
+    *,
+    only_to_check: bool = False,
 ) -> Reading:
+    """With `only_to_check`, the layers' tensors are accounted for but get no recipes, which spares their memory."""
     config, conflicts = with_facts(where, found, tensors, read_config(where, found.layout, statements))
     architecture = found.layout.architecture
     fates, checks = _strays(found, tensors, unreadable)
@@ -64,6 +72,8 @@ def read(
         config, contradictions = architecture.complete(config)
         conflicts += contradictions + choice.conflicts
         # With a contradiction in the config the pairs would be meaningless, and the run stops anyway.
+        if only_to_check:
+            weights = {name: weight for name, weight in weights.items() if name in architecture.weights}
         stored = _gather(found, tensors, config, weights, choice.chosen, with_pairs=not conflicts)
         config = _with_tie(found, config, stored.recipes)
         settled = _settle_copies(found, tensors, config, stored, absent)
@@ -74,11 +84,11 @@ def read(
     return Reading(tensors=recipes, config=config, report=Report(fates, conflicts), checks=checks)
 
 
-def _strays(found: Match, tensors: dict[str, Tensor], unreadable: Mapping[str, str]) -> tuple[Fates, list[Check]]:
+def _strays(found: Match, tensors: Mapping[str, Tensor], unreadable: Mapping[str, str]) -> tuple[Fates, list[Check]]:
     """The fate of each tensor that no rule takes."""
     layout, checks = found.layout, []
     fates: Fates = {}
-    for name in [*(name for name in tensors if name not in found.found), *unreadable]:
+    for name in [*(name for name in tensors if name not in found.rules), *unreadable]:
         bare = name.removeprefix(found.prefix)
         if name in tensors and covering(layout.zeros, bare):
             fates[name] = Fate.DROPPED, "a placeholder, checked to be zero while converting"
@@ -96,7 +106,7 @@ def _strays(found: Match, tensors: dict[str, Tensor], unreadable: Mapping[str, s
 
 def _choose(
     found: Match,
-    tensors: dict[str, Tensor],
+    tensors: Mapping[str, Tensor],
     config: Config,
     weights: dict[str, Weight],
     sources: Sequence[ConfigSource],
@@ -104,12 +114,12 @@ def _choose(
     """Among alternatives, those that are stored; then what no stored tensor supplies."""
     layout, used = found.layout, found.used_rules
     counts = layout.architecture.counts_in(config)
-    claims, chosen, left_over = Claims(weights, counts), {}, {}
+    claims, chosen, left_over = Claims(weights, counts), [], {}
     for name, placement in found.found.items():
         if not placement.rule.pieces:
             continue
         if claims.take(placement):
-            chosen[name] = placement
+            chosen.append(name)
         else:
             left_over[name] = _DUPLICATE if Claims(weights, counts).take(placement) else _NO_SUCH
     absent_groups, conflicts = _absent_groups(found, sources)
@@ -148,19 +158,20 @@ class _Gathered(NamedTuple):
 
 def _gather(
     found: Match,
-    tensors: dict[str, Tensor],
+    tensors: Mapping[str, Tensor],
     config: Config,
     weights: dict[str, Weight],
-    chosen: dict[str, Placement],
+    chosen: list[str],
     *,
     with_pairs: bool,
 ) -> _Gathered:
-    """A recipe for every weight, the head too, of the parts that are stored."""
+    """A recipe for each of these weights, the head too, of the parts that are stored."""
     by_rule, counts = geometries(found.layout, config), found.layout.architecture.counts_in(config)
-    parts: dict[str, list[Part]] = {}
+    parts: dict[str, tuple[Part, ...]] = {}
     fates: Fates = {}
     mapped = (Fate.MAPPED, "")
-    for name, placement in chosen.items():
+    for name in chosen:
+        placement = found.placement(name)
         tensor, geometry = tensors[name], by_rule[placement.rule.stored.text]
         padding = geometry.padding(tensor.shape)
         if not tensor.dtype.floating:
@@ -175,12 +186,13 @@ def _gather(
             for weight_name, part in _parts(name, tensor, geometry, placement.slots(counts)):
                 if placement.rule.minus_one:
                     part = replace(part, tensor=shifted(part.tensor, 1.0))
-                parts.setdefault(weight_name, []).append(part)
+                if weight_name in weights:
+                    parts[sys.intern(weight_name)] = (*parts.get(weight_name, ()), part)
 
     recipes, usual_dtype = {}, main_dtype(tensors.values())
     shapes = {weight: weight.shape(config) for weight in set(weights.values())}
     for name, weight in weights.items():
-        shape, own = shapes[weight], tuple(parts.get(name, ()))
+        shape, own = shapes[weight], parts.get(name, ())
         dtypes = {part.tensor.dtype for part in own} or {usual_dtype}
         zeros = prod(shape) - sum(part.pair.size for part in own)
         recipes[name] = Recipe(
@@ -220,13 +232,13 @@ class _Settled(NamedTuple):
 
 
 def _settle_copies(
-    found: Match, tensors: dict[str, Tensor], config: Config, stored: _Gathered, absent: dict[str, str]
+    found: Match, tensors: Mapping[str, Tensor], config: Config, stored: _Gathered, absent: dict[str, str]
 ) -> _Settled:
     """What is written once but stored twice: a tied head, and a layout's `tied_to` rules."""
     layout, embedding_name = found.layout, found.layout.architecture.embedding
     copies = []
-    for name, placement in found.found.items():
-        if placement.rule.tied_to and (first := found.spelled(placement.named(placement.rule.tied_to))) in tensors:
+    for name, (rule, _) in found.rules.items():
+        if rule.tied_to and (first := found.spelled(found.placement(name).named(rule.tied_to))) in tensors:
             copies.append(
                 tie(copy_of(name, tensors[name]), copy_of(first, tensors[first]), "Give it a rule of its own.")
             )
@@ -249,7 +261,8 @@ def _settle_copies(
         absent = absent | {head_names[0]: f"if it is the embedding, give --set {TIED}=true"}
 
     zeroed = {name: "optional, and absent" for name, recipe in recipes.items() if recipe.zeros and name not in tensors}
-    fates = fated(Fate.ZEROED, zeroed) | stored.fates | {copy.name: copy.fate for copy in copies}
+    fates = fated(Fate.ZEROED, zeroed) | stored.fates
+    fates |= {copy.name: copy.fate for copy in copies}
     still_absent = {name: remark for name, remark in absent.items() if name not in not_needed}
     return _Settled(recipes, fates, still_absent, [copy.check for copy in copies if copy.check])
 

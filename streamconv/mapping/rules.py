@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -286,6 +287,7 @@ class Claims:
     def __init__(self, weights: Collection[str], counts: Mapping[str, int]) -> None:
         self.weights, self.counts = weights, counts
         self.pieces: dict[str, tuple[Piece, ...]] = {}
+        self._alone: dict[int, tuple[Piece]] = {}  # by each piece's id: one tuple for all its layers and experts
 
     def take(self, placement: Placement) -> bool:
         """Whether the model has all that it gives, and none of that was taken before."""
@@ -297,7 +299,8 @@ class Claims:
                     return False
                 wanted.append((name, piece))
         for name, piece in wanted:
-            self.pieces[name] = (*self.pieces.get(name, ()), piece)
+            name = sys.intern(name)
+            self.pieces[name] = self.pieces.get(name, ()) + self._alone.setdefault(id(piece), (piece,))
         return True
 
     def cover(self, name: str) -> bool:

@@ -3,12 +3,13 @@
 A config that names the architecture picks it. With none the tensors do, and the trainer's settings break any tie.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
 from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.tensors import shapes_of
 from streamconv.core.views import Shape
 from streamconv.errors import ConfigError, LayoutError
 from streamconv.formats.torch.state_dicts import unwrapped
@@ -28,7 +29,7 @@ def choose_layout(source: Source) -> tuple[Source, Match | None]:
         return source, None
     found = _choose(source)
     plain = unwrapped(source.tensors)
-    if len(set(plain.values())) < len(plain) or all(old == new for old, new in plain.items()):
+    if all(old == new for old, new in plain.items()) or len(set(plain.values())) < len(plain):
         return source, found
     bare = replace(source, tensors={plain[name]: tensor for name, tensor in source.tensors.items()})
     found_bare = _choose(bare)
@@ -38,7 +39,7 @@ def choose_layout(source: Source) -> tuple[Source, Match | None]:
 
 
 def _choose(source: Source) -> Match | None:
-    shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
+    shapes = shapes_of(source.tensors)
     implied, manifest = source.checkpoint.layout, source.configs.manifest
     asks_for_hf = source.options.from_ == finding.HF
     if source.stated and not asks_for_hf:
@@ -65,7 +66,7 @@ def _made_for(source: Source, layouts: list[Layout]) -> list[Layout]:
     return finding.for_every_member(layouts)
 
 
-def _detect_builtin(source: Source, shapes: dict[str, Shape]) -> Match | None:
+def _detect_builtin(source: Source, shapes: Mapping[str, Shape]) -> Match | None:
     model_type = source.configs.model_type
     if model_type not in (None, *ARCHITECTURES) and source.document and "auto_map" in source.document:
         return None

@@ -4,10 +4,10 @@ from msgspec.structs import replace
 
 from streamconv.architectures.tables import HEAD, Architecture
 from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.compact import Derived, without
 from streamconv.core.config import TIED
 from streamconv.core.names import LAYER
 from streamconv.core.report import Fate, Report, fated
-from streamconv.core.tensors import Tensor
 from streamconv.mapping import finding
 from streamconv.mapping.matching import Match, match
 from streamconv.mapping.reading import Reading, read
@@ -37,7 +37,8 @@ def by_its_table(
     source: Source, held: Holding, architecture: Architecture, library: Library | None, *, by_catalogue: bool
 ) -> Holding:
     """Checked exactly, if it is the very class that the table describes; and with its experts one by one."""
-    tensors: dict[str, Tensor] = {name: recipe.parts[0].tensor for name, recipe in held.tensors.items()}
+    own = held.tensors
+    tensors = Derived(own, lambda name: own[name].parts[0].tensor)
     layout = finding.hf_layout(architecture)
     found = match(layout, tensors)
     is_whole = held.model_class in (None, architecture.model_class) and bool(found.found) and not found.prefix
@@ -49,7 +50,7 @@ def by_its_table(
     document = held.document or {}
     overrides = {key: document[key] for key in source.options.set if key in architecture.fields}
     statements = Statements([ConfigSource(source.class_origin, document)], [], overrides)
-    reading = read(source.where, found, tensors, {}, statements)
+    reading = read(source.where, found, tensors, {}, statements, only_to_check=not unfuses)
     if is_whole:
         exact = _exactly(held, found, reading, keep_buffers=library is not None and not library.pickled)
         if by_catalogue or not exact.report.problems():
@@ -63,22 +64,23 @@ def by_its_table(
 def _exactly(held: Holding, found: Match, reading: Reading, *, keep_buffers: bool) -> Holding:
     """Every name and shape, against the config. What the catalogue lets through beside the model stays."""
     layout, architecture, document = found.layout, found.layout.architecture, held.document or {}
-    report, stored = reading.report, {name: recipe.parts[0].name for name, recipe in held.tensors.items()}
+    report, stored = reading.report, Derived(held.tensors, lambda name: held.tensors[name].parts[0].name)
     buffers = {} if keep_buffers else report.dropped
-    fates = fated(Fate.MAPPED, stored.keys()) | fated(Fate.DROPPED, buffers) | fated(Fate.MISSING, report.missing)
+    fates = fated(Fate.DROPPED, buffers) | fated(Fate.MISSING, report.missing)
     fates |= fated(Fate.WRONG_SHAPE, report.wrong_shape) | fated(Fate.UNREADABLE, report.unreadable)
     fates |= fated(Fate.UNEXPECTED, {name: why for name, why in report.unexpected.items() if name in found.found})
-    earlier = fated(Fate.DROPPED, held.report.dropped)
+    by_stored_name = fated(Fate.DROPPED, held.report.dropped) | fated(Fate.MAPPED, stored.values())
+    by_stored_name |= {stored.get(name, name): fate for name, fate in fates.items()}
     # Loaders reject "48" and 48.0 where they expect 48. MLX takes an absent tie for true, and transformers for false.
     config, fields = reading.config, architecture.fields
     loose = (key for key in fields if isinstance(document.get(key), str | float) and key in config)
     retyped = {key: config[key] for key in loose if not isinstance(config[key], str)}
     return replace(
         held,
-        tensors={name: recipe for name, recipe in held.tensors.items() if name not in buffers},
+        tensors=without(held.tensors, buffers),
         document=document | retyped | {TIED: config.get(TIED)},
         config=config.with_defaults(held.config.entries),
-        report=Report(earlier | {stored.get(name, name): fate for name, fate in fates.items()}, report.conflicts),
+        report=Report(by_stored_name, report.conflicts),
         ties={HEAD: found.spelled(architecture.embedding)} if config.get(TIED) else {},
         model_class=architecture.model_class,
         unchecked=None,

@@ -13,7 +13,7 @@ from streamconv.mapping.reading import Reading
 def fused_names(found: Match) -> set[str]:
     """The stored names that are transformers' in memory, and not on disk."""
     in_memory = found.layout.architecture.in_memory
-    return {name for name, placement in found.found.items() if placement.rule.stored.text in in_memory}
+    return {name for name, (rule, _) in found.rules.items() if rule.stored.text in in_memory}
 
 
 def one_by_one(tensors: Mapping[str, Recipe], found: Match, reading: Reading) -> dict[str, Recipe] | None:

@@ -14,7 +14,7 @@ from streamconv.model.catalogue.assembly import Assembly, child_key
 from streamconv.model.catalogue.entries import MEMBER, Formula, Node
 from streamconv.model.catalogue.values import UNKNOWN, decide, key_in
 
-Branch = dict[str, Any]  # by the next part of the name: a Branch, or a tensor's whole name
+Branch = list[str]  # the whole names of the tensors in a module
 _MOST_ABSENT_MEMBERS = 8  # named for each stack, since a config may claim any number
 _REPEATING = "Dory"  # whose config counts each pass through a layer
 _LONGEST_VALUE = 60
@@ -50,7 +50,7 @@ class Comparison:
         self._shapes = shapes
         self._open: dict[tuple[int, int], list[tuple[_Place, str, Node, bool]]] = {}
         self._sizes: dict[tuple[int, int | None], int | None] = {}
-        self._module(model.entry.tree, _branches(shapes), _Place(model, "", 0))
+        self._module(model.entry.tree, list(shapes), _Place(model, "", 0))
         self._require_uniform()
 
     def _visit(self, node: Node, found: Branch | str | None, place: _Place) -> None:
@@ -61,7 +61,7 @@ class Comparison:
             self._submodel(place.model.inner[module], found, place)
         elif node.children:
             before = len(self.missing)
-            self._module(node, found if isinstance(found, dict) else {}, place)
+            self._module(node, found if isinstance(found, list) else [], place)
             if found is None and len(self.missing) == before:
                 self.missing[f"{place.path}*"] = ""
         elif found is None:
@@ -71,14 +71,15 @@ class Comparison:
 
     def _submodel(self, inner: Assembly | None, found: Branch | str | None, place: _Place) -> None:
         if inner is not None:
-            branch = found if isinstance(found, dict) else {}
+            branch = found if isinstance(found, list) else []
             self._module(inner.entry.tree, branch, _Place(inner, place.path, len(place.path)))
         elif found is None:
             self.missing[f"{place.path}*"] = ""
         else:
             self.unchecked.append(place.path[:-1])
 
-    def _module(self, node: Node, branch: Branch, place: _Place) -> None:
+    def _module(self, node: Node, names: Branch, place: _Place) -> None:
+        branch = _by_next_step(names, depth=place.path.count("."))
         stacks: dict[str, dict[int, Branch | str]] = {}
         for step, found in branch.items():
             key, number = child_key(node, step) or (step, None)
@@ -174,25 +175,31 @@ def _plain_layer_count(place: _Place) -> int | None:
     return next((count for count in counts if type(count) is int), None)
 
 
-def _branches(shapes: Mapping[str, object]) -> Branch:
-    root: Branch = {}
-    for name in shapes:
-        *path, last = name.split(".")
-        branch = root
-        for step in path:
-            if not isinstance(branch.get(step), dict):
-                branch[step] = {}
-            branch = branch[step]
-        branch.setdefault(last, name)
-    return root
+def _by_next_step(names: Branch, depth: int) -> dict[str, Branch | str]:
+    """What a module holds: the names in each of its modules, and each of its own tensors' names.
+
+    A module is split only when it is reached, since a whole tree would outweigh the names several times.
+    """
+    modules: dict[str, Branch] = {}
+    tensors: dict[str, str] = {}
+    for name in names:
+        steps = name.split(".", depth + 1)
+        if len(steps) > depth + 1:
+            modules.setdefault(steps[depth], []).append(name)
+        else:
+            tensors[steps[depth]] = name
+    return {**tensors, **modules}
 
 
 def _names(found: Any) -> Iterator[str]:
-    if isinstance(found, str):
-        yield found
+    """Those of a tensor, a module or a stack of either."""
+    if isinstance(found, dict):
+        for member in found.values():
+            yield from _names(member)
+    elif isinstance(found, list):
+        yield from found
     else:
-        for inner in found.values():
-            yield from _names(inner)
+        yield found
 
 
 def _is_vocabulary(formula: Formula) -> bool:

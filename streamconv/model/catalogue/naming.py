@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"(?<=[._])[0-9]{1,9}(?=\.)")
 _LONGEST_NAME = 400  # some patterns take quadratic time
 
 
-class Landing(Struct, frozen=True):
+class Landing(Struct, frozen=True, gc=False):
     """Where a stored tensor goes in the model."""
 
     targets: tuple[str, ...]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
+from streamconv.core.compact import without
 from streamconv.core.names import fold
 from streamconv.core.views import Shape
 from streamconv.model.catalogue.assembly import Assembly
@@ -43,7 +44,9 @@ class Trial:
         self._library = library
         self._quantized = quantized
         self._outside = {name: shape for name, shape in shapes.items() if not name.startswith(prefix)}
-        self._shapes = {name[len(prefix) :]: shape for name, shape in shapes.items() if name.startswith(prefix)}
+        self._shapes = shapes
+        if prefix:
+            self._shapes = {name[len(prefix) :]: shape for name, shape in shapes.items() if name.startswith(prefix)}
         self._naming = Naming(model, self._shapes)
         self._quantization = Quantization(model, self._naming) if quantized else None
         self._landings, self._in_memory = self._land()
@@ -120,7 +123,7 @@ class Trial:
         return Fit(
             model_class=self._model.name,
             prefix=self._prefix,
-            names={name: new for name, new in names.items() if name not in dropped},
+            names=without(names, dropped),
             ties=self._ties(written),
             dropped=dropped,
             missing={self._as_given(name): remark for name, remark in self._missing.items()},

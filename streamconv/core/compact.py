@@ -1,0 +1,42 @@
+"""Ways to hold a table of many tensors in little memory. docs/architecture.md says what a tensor may cost."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import lru_cache
+from typing import TypeVar
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+class Derived(Mapping[_Key, _Value]):
+    """A mapping whose values are worked out from its keys each time that they are asked for."""
+
+    def __init__(self, keys: Collection[_Key], derive: Callable[[_Key], _Value]) -> None:
+        self._keys, self._derive = keys, derive
+
+    def __getitem__(self, key: _Key) -> _Value:
+        if key not in self._keys:
+            raise KeyError(key)
+        return self._derive(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[_Key]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+@lru_cache(4096)
+def shared(numbers: tuple[int, ...]) -> tuple[int, ...]:
+    """One tuple for all that equal it, since most of a model's tensors have one of a few shapes."""
+    return numbers
+
+
+def without(table: dict[_Key, _Value], keys: Collection[_Key]) -> dict[_Key, _Value]:
+    """The table less these keys. It is not copied if there are none."""
+    if not keys:
+        return table
+    return {key: value for key, value in table.items() if key not in keys}
