@@ -40,3 +40,8 @@ def without(table: dict[_Key, _Value], keys: Collection[_Key]) -> dict[_Key, _Va
     if not keys:
         return table
     return {key: value for key, value in table.items() if key not in keys}
+
+
+def is_identity(names: Mapping[str, str]) -> bool:
+    """Whether it changes no name."""
+    return all(old == new for old, new in names.items())

@@ -1,6 +1,9 @@
 """safetensors: an 8-byte length, a JSON table of tensors, and their bytes end to end."""
 
-from collections.abc import Iterable
+import io
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from math import prod
 
 import msgspec
@@ -12,12 +15,14 @@ from streamconv.core.tensors import Recipe, Stored, dense
 from streamconv.errors import SourceError
 from streamconv.formats import enclosed
 from streamconv.formats.candidate import Candidate
+from streamconv.formats.json_tables import entries_of
 from streamconv.support import limits
 from streamconv.support.text import MiB
 
 METADATA = "__metadata__"
 _FETCH_AGAIN = "Fetch or save the file again."
 _LONGEST_ENTRY = 4096
+_DAMAGE = (ValueError, RecursionError, msgspec.MsgspecError)
 
 
 class _Entry(msgspec.Struct, gc=False):
@@ -38,23 +43,31 @@ def read_candidate(candidate: Candidate) -> Checkpoint:
 
 
 def read(place: Place, file: File) -> Checkpoint:
-    length = int.from_bytes(file.read(0, 8), "little")
+    length = _header_length(file)
     start = 8 + length
     if start > file.size:
         cause = f"is truncated: the header's size alone is {length:,} bytes, and the file has {file.size:,}"
         raise SourceError(file, cause, _FETCH_AGAIN)
+    metadata, tensors = {}, {}
     try:
-        metadata, entries = _parse(file, length)
-    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        for name, raw in _entries(file, length):
+            if name == METADATA:
+                metadata = _metadata(raw)
+            else:
+                tensors[sys.intern(name)] = _tensor(file, name, _decode_entry(raw), start)
+    except _DAMAGE as error:
         raise SourceError(file, f"the safetensors header is damaged: {error}", _FETCH_AGAIN) from None
-    tensors, end = {}, 0
-    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        if entry.data_offsets[0] != end:
+    if any(one.offset + one.nbytes != other.offset for one, other in pairwise(tensors.values())):
+        order = sorted(tensors, key=lambda name: (tensors[name].offset, tensors[name].nbytes))
+        tensors = {name: tensors[name] for name in order}
+    end = start
+    for name, tensor in tensors.items():
+        if tensor.offset != end:
             raise SourceError(file, f"{name} overlaps the tensor before it, or leaves a gap", _FETCH_AGAIN)
-        tensors[name], end = _tensor(file, name, entry, start), entry.data_offsets[1]
-    if start + end != file.size:
-        problem = "is truncated" if file.size < start + end else "is oversized"
-        cause = f"{problem}: its header describes {start + end:,} bytes, and it has {file.size:,}"
+        end += tensor.nbytes
+    if end != file.size:
+        problem = "is truncated" if file.size < end else "is oversized"
+        cause = f"{problem}: its header describes {end:,} bytes, and it has {file.size:,}"
         raise SourceError(file, cause, _FETCH_AGAIN)
     configs = {key: metadata.pop(key).encode() for key in list(metadata) if key.startswith(enclosed.PREFIX)}
     return Checkpoint(
@@ -64,35 +77,48 @@ def read(place: Place, file: File) -> Checkpoint:
         files=[file],
         enclosed=enclosed.files_in(file, configs),
         metadata=metadata,
-        parsing_memory=2 * length,
+        parsing_memory=length,
     )
 
 
 def is_truncated(file: File) -> bool:
     """Whether it is shorter than its header says. Any other fault is left for `read` to name."""
-    length = int.from_bytes(file.read(0, 8), "little")
+    length = _header_length(file)
     if 8 + length > file.size:
         return True
     try:
-        _, entries = _parse(file, length)
-    except (ValueError, RecursionError, msgspec.MsgspecError):
+        ends = (_decode_entry(raw).data_offsets[1] for name, raw in _entries(file, length) if name != METADATA)
+        return 8 + length + max(ends, default=0) > file.size
+    except _DAMAGE:
         return False
-    return 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0) > file.size
 
 
-def _parse(file: File, length: int) -> tuple[dict[str, str], dict[str, _Entry]]:
+def read_metadata(file: File) -> dict[str, str]:
+    """That of a file which `read` has accepted."""
+    return next((_metadata(raw) for name, raw in _entries(file, _header_length(file)) if name == METADATA), {})
+
+
+def _header_length(file: File) -> int:
+    return int.from_bytes(file.read(0, 8), "little")
+
+
+def _entries(file: File, length: int) -> Iterator[tuple[str, msgspec.Raw]]:
     limits.enforce(file, "the header's size in bytes", length, limits.HEADER_BYTES)
     header = file.read(8, length)
     # Counting keys costs no memory, so a table past the limit is never built. An entry has four.
     limits.enforce(file, "the tensor count", header.count(b'"data_offsets"'), limits.TENSORS)
     limits.enforce(file, "the number of keys in the header", header.count(b":"), 5 * limits.TENSORS)
-    raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
-    raw_metadata = raw.pop(METADATA, msgspec.Raw(b"null"))
-    limits.enforce(file, "the metadata's size in bytes", len(raw_metadata), limits.METADATA_BYTES)
-    limits.enforce(file, "the size in bytes of one entry", max(map(len, raw.values()), default=0), _LONGEST_ENTRY)
-    metadata = msgspec.json.decode(raw_metadata, type=dict[str, object] | None) or {}
-    strings = {key: value for key, value in metadata.items() if isinstance(value, str)}
-    return strings, {name: _decode_entry(entry) for name, entry in raw.items()}
+    for name, raw in entries_of(memoryview(header), msgspec.Raw, b"}"):
+        if name == METADATA:
+            limits.enforce(file, "the metadata's size in bytes", len(raw), limits.METADATA_BYTES)
+        else:
+            limits.enforce(file, "the size in bytes of one entry", len(raw), _LONGEST_ENTRY)
+        yield name, raw
+
+
+def _metadata(raw: msgspec.Raw) -> dict[str, str]:
+    metadata = msgspec.json.decode(raw, type=dict[str, object] | None) or {}
+    return {key: value for key, value in metadata.items() if isinstance(value, str)}
 
 
 def _tensor(file: File, name: str, entry: _Entry, start: int) -> Stored:
@@ -112,17 +138,22 @@ def _tensor(file: File, name: str, entry: _Entry, start: int) -> Stored:
 
 def header(tensors: Iterable[Recipe], metadata: dict[str, str]) -> bytes:
     """Everything before the data of `tensors`, which follow in this order with no gaps."""
-    table: dict[str, object] = {METADATA: metadata | {"format": "pt"}}
+    text = io.BytesIO()
+    text.write(bytes(8) + msgspec.json.encode({METADATA: metadata | {"format": "pt"}})[:-1])
     end = 0
     for tensor in tensors:
         shape = tensor.shape
         if tensor.dtype.bits < 8:
             shape = (*shape[:-1], shape[-1] * 8 // tensor.dtype.bits)
-        table[tensor.name] = _Entry(tensor.dtype.code, shape, (end, end + tensor.nbytes))
-        end += tensor.nbytes
-    text = msgspec.json.encode(table)
-    text += b" " * (-len(text) % 8)
-    if len(text) > limits.HEADER_BYTES:
+        entry = _Entry(tensor.dtype.code, shape, (end, end + tensor.nbytes))
+        text.write(b",%s:%s" % (msgspec.json.encode(tensor.name), msgspec.json.encode(entry)))
+        end = entry.data_offsets[1]
+    text.write(b"}")
+    text.write(b" " * (-text.tell() % 8))
+    length = text.tell() - 8
+    if length > limits.HEADER_BYTES:
         cause = f"one shard's header would pass {limits.HEADER_BYTES // MiB} MiB"
         raise SourceError("--max-shard-size", cause, "Give a smaller --max-shard-size.")
-    return len(text).to_bytes(8, "little") + text
+    text.seek(0)
+    text.write(length.to_bytes(8, "little"))
+    return text.getvalue()

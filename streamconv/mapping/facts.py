@@ -6,7 +6,7 @@ from typing import Any
 
 from streamconv.core.config import Basis, Config, Value
 from streamconv.core.names import LAYER
-from streamconv.core.tensors import Tensor
+from streamconv.core.tensors import Tensor, shapes_of
 from streamconv.mapping.matching import Match
 from streamconv.mapping.measuring import measure
 from streamconv.support import limits
@@ -29,7 +29,7 @@ def _sizes(found: Match, tensors: Mapping[str, Tensor], config: Config) -> dict[
     # Where a layout pads, only a config knows how many of the rows are real.
     padded = (layout.weight(rule.pieces[0]) for rule in found.used_rules if rule.pad > 1 and len(rule.pieces) == 1)
     known = {key: config[key] for weight in padded if (key := weight.terms[weight.output_axis][1]) in config}
-    return measure(layout, found.shapes_by_rule({name: tensor.shape for name, tensor in tensors.items()}), known)
+    return measure(layout, found.shapes_by_rule(shapes_of(tensors)), known)
 
 
 def _counts(where: object, found: Match, sizes: Mapping[str, int], config: Config) -> dict[str, int]:

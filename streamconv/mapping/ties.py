@@ -38,6 +38,8 @@ def stored_once(
 
     A copy goes if it shares the original's storage, or if we may `compare` the two, which refuses them if they differ.
     """
+    if tensors.keys().isdisjoint(ties):
+        return tensors, []
     kept, copies = dict(tensors), []
     for name, original in ties.items():
         if name not in kept:

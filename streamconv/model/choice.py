@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
 from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.compact import Derived, is_identity
 from streamconv.core.tensors import shapes_of
 from streamconv.core.views import Shape
 from streamconv.errors import ConfigError, LayoutError
-from streamconv.formats.torch.state_dicts import unwrapped
+from streamconv.formats.torch.state_dicts import unwrapping
 from streamconv.mapping import finding
 from streamconv.mapping.matching import Match, best, match, resembling
 from streamconv.mapping.own_keys import with_hf_keys
@@ -28,8 +29,8 @@ def choose_layout(source: Source) -> tuple[Source, Match | None]:
     if source.keeps_names:
         return source, None
     found = _choose(source)
-    plain = unwrapped(source.tensors)
-    if all(old == new for old, new in plain.items()) or len(set(plain.values())) < len(plain):
+    plain = Derived(source.tensors, unwrapping(source.tensors))
+    if is_identity(plain) or len(set(plain.values())) < len(plain):
         return source, found
     bare = replace(source, tensors={plain[name]: tensor for name, tensor in source.tensors.items()})
     found_bare = _choose(bare)

@@ -1,5 +1,6 @@
 """Hold weights against the class that their config names: by the catalogue, and exactly where we know the class."""
 
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.tables import HEAD
+from streamconv.core.compact import Derived, is_identity
 from streamconv.core.config import Config, Value, as_set
 from streamconv.core.names import fold
 from streamconv.core.report import Fate, Report, fated
@@ -89,14 +91,16 @@ def _by_catalogue(source: Source, document: dict[str, Any], library: Library | N
     if library and _is_a_stub(document):
         return _as_they_are(source, document, library, "its config names neither a class nor a size")
     names = without_wrappers(source, library, trusted=True)
-    shapes = {plain: source.tensors[name].shape for name, plain in names.items()}
+    stored = names if is_identity(names) else {plain: name for name, plain in names.items()}
+    shapes = Derived(stored, lambda plain: source.tensors[stored[plain]].shape)
     fit = catalogue.fit(document, shapes, library=library is not None, quantized=bool(source.quantized))
     if fit is None:
         reason = f"the catalogue of transformers {catalogue.version()} lacks its class"
         return _as_they_are(source, document, library, reason)
-    stored = {plain: name for name, plain in names.items()}
-    fates = fated(Fate.MAPPED, fit.names.keys()) | fated(Fate.DROPPED, fit.dropped) | fated(Fate.MISSING, fit.missing)
-    fates |= fated(Fate.UNEXPECTED, fit.unexpected) | fated(Fate.WRONG_SHAPE, fit.wrong_shape)
+    others = fated(Fate.DROPPED, fit.dropped) | fated(Fate.MISSING, fit.missing)
+    others |= fated(Fate.UNEXPECTED, fit.unexpected) | fated(Fate.WRONG_SHAPE, fit.wrong_shape)
+    fates = fated(Fate.MAPPED, (stored[name] for name in fit.names))
+    fates |= {stored.get(name, name): fate for name, fate in others.items()}
     notes = [f"Its names lose the prefix `{fit.prefix}`, which is no part of {fit.model_class}."] if fit.prefix else []
     named = document
     if library is None and not document.get("architectures"):
@@ -105,7 +109,7 @@ def _by_catalogue(source: Source, document: dict[str, Any], library: Library | N
         tensors={new: _recipe(source, stored[old], new) for old, new in fit.names.items()},
         document=named,
         config=_values(source, document),
-        report=Report({stored.get(name, name): fate for name, fate in fates.items()}, fit.conflicts),
+        report=Report(fates, fit.conflicts),
         notes=notes + fit.notes,
         ties=fit.ties,
         model_class=fit.model_class,
@@ -122,7 +126,7 @@ def _by_catalogue(source: Source, document: dict[str, Any], library: Library | N
 
 
 def _with_other_faults(
-    source: Source, held: Holding, document: dict[str, Any], shapes: dict[str, Shape], library: Library | None
+    source: Source, held: Holding, document: dict[str, Any], shapes: Mapping[str, Shape], library: Library | None
 ) -> Holding:
     """Add the faults that names do not show, and advice for those that they do."""
     if packed := quantization.undeclared(source.tensors, source.quantized, document, source.checkpoint):
@@ -161,7 +165,7 @@ def _as_they_are(source: Source, document: dict[str, Any], library: Library | No
     return replace(_unchecked(source, names, document, reason), notes=[note])
 
 
-def _unchecked(source: Source, names: dict[str, str], document: dict[str, Any] | None, reason: str) -> Holding:
+def _unchecked(source: Source, names: Mapping[str, str], document: dict[str, Any] | None, reason: str) -> Holding:
     classes = document.get("architectures") if document else None
     fates = fated(Fate.MAPPED, names.keys())
     if document and all(name.startswith(_PEFT_PREFIX) for name in names.values()) and is_peft_state([*names]):
@@ -173,7 +177,7 @@ def _unchecked(source: Source, names: dict[str, str], document: dict[str, Any] |
         report=Report(fates),
         model_class=str(classes[0]) if isinstance(classes, list) and classes else None,
         unchecked=reason,
-        renamed=any(old != new for old, new in names.items()),
+        renamed=not is_identity(names),
     )
 
 

@@ -1,11 +1,12 @@
 """A checkpoint as `resolve` sees it: after any dropping, dequantizing and renaming, with its configs and its layout."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.compact import without
 from streamconv.core.names import Template, covering
 from streamconv.core.ops import Cast
 from streamconv.core.report import Fate, Report, fated
@@ -31,7 +32,7 @@ class Source(Struct, frozen=True, kw_only=True):
     options: Options
     configs: ConfigFiles
     document: dict[str, Any] | None  # the config that names its class, without what dequantizing has undone
-    tensors: dict[str, Tensor]
+    tensors: Mapping[str, Tensor]
     unreadable: dict[str, str]
     report: Report  # of the tensors that are already gone
     quantized: quantization.Scheme | None  # how, if it still is
@@ -77,11 +78,11 @@ def prepare(checkpoint: Checkpoint, options: Options, *, dequantize: bool, folde
     names = [*checkpoint.tensors, *checkpoint.unreadable]
     asked = _not_kept(names, options.keep, folder) | asked_to_drop(names, options.drop, folder)
     report = Report(fated(Fate.DROPPED, checkpoint.dropped | asked))
-    tensors: dict[str, Tensor] = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in asked}
+    tensors: Mapping[str, Tensor] = without(checkpoint.tensors, asked)
     _refuse_placeholders(where, tensors)
-    for name, dtype in checkpoint.dtypes.items():
-        if name in tensors:
-            tensors[name] = Computed(tensors[name].shape, Cast(tensors[name]), dtype)
+    if wider := {name: dtype for name, dtype in checkpoint.dtypes.items() if name in tensors}:
+        casts = {name: Computed(tensors[name].shape, Cast(tensors[name]), dtype) for name, dtype in wider.items()}
+        tensors = {**tensors, **casts}
     dequantized_from = None
     if quantized and dequantize:
         tensors, scales = quantization.dequantized(where, tensors, quantized)
@@ -137,7 +138,7 @@ def asked_to_drop(names: list[str], patterns: Iterable[str], folder: str) -> dic
     return dropped
 
 
-def _refuse_placeholders(where: object, tensors: dict[str, Tensor]) -> None:
+def _refuse_placeholders(where: object, tensors: Mapping[str, Tensor]) -> None:
     empty = [name for name, tensor in tensors.items() if is_placeholder(name, tensor)]
     report = Report(fated(Fate.WRONG_SHAPE, dict.fromkeys(empty, "has no elements")))
     report.require_clean(where, "holds empty placeholders where its weights should be:", _PLACEHOLDER_ADVICE)

@@ -1,25 +1,32 @@
 """A source's names without the wrappers that compiling and parallel training put in them."""
 
-from streamconv.formats.torch.state_dicts import unwrapped
+import sys
+from collections.abc import Mapping
+
+from streamconv.core.compact import Derived, is_identity
+from streamconv.formats.torch.state_dicts import unwrapping
 from streamconv.model.libraries import Library
 from streamconv.model.source import Source
 
 _SHIELD = "\0"  # makes `module` another word, while wrappers are taken out
 
 
-def without_wrappers(source: Source, library: Library | None, *, trusted: bool) -> dict[str, str]:
+def without_wrappers(source: Source, library: Library | None, *, trusted: bool) -> Mapping[str, str]:
     """Each name, and what it is without wrappers.
 
     Inside a name, `module` may be a wrapper's or the model's own. Unless a check will tell, a library's files keep it.
     """
-    stored = {name: name if source.renaming else source.checkpoint.wrapped.get(name, name) for name in source.tensors}
+    wrapped = {} if source.renaming else source.checkpoint.wrapped
+    as_they_are = Derived(source.tensors, lambda name: name)
     if trusted or library is None:
-        plain = unwrapped(source.tensors)
+        plain = Derived(source.tensors, unwrapping(source.tensors))
     else:
-        shielded = {name: _shield_inner_modules(as_stored) for name, as_stored in stored.items()}
-        unshielded = unwrapped(shielded.values())
-        plain = {name: unshielded[own].replace(_SHIELD, "") for name, own in shielded.items()}
-    return plain if len(set(plain.values())) == len(plain) else {name: name for name in source.tensors}
+        shielded = Derived(source.tensors, lambda name: _shield_inner_modules(wrapped.get(name, name)))
+        unwrap = unwrapping(shielded.values())
+        plain = Derived(source.tensors, lambda name: sys.intern(unwrap(shielded[name]).replace(_SHIELD, "")))
+    if is_identity(plain) or len(set(plain.values())) < len(plain):
+        return as_they_are
+    return dict(plain)
 
 
 def _shield_inner_modules(name: str) -> str:

@@ -30,16 +30,21 @@ def cast(model: _M, dtype: DType | None) -> _M:
     for name, recipe in model.tensors.items():
         if recipe.dtype.bits < 8:
             raise SourceError(model.source.where, f"{name} is quantized to {recipe.dtype.name}", "Leave out --dtype.")
-    dtypes = {name: dtype for name, recipe in model.tensors.items() if recipe.dtype.floating and not is_shifted(recipe)}
-    notes = list(model.notes)
+    changed = [name for name, recipe in model.tensors.items() if recipe.dtype.floating and not is_shifted(recipe)]
+    tensors, notes = dict(model.tensors), list(model.notes)
+    for name in changed:
+        tensors[name] = _in_dtype(tensors[name], dtype)
     if dtype != F32:
-        model_class, kept = _kept_in_float32(model, list(dtypes), dtype)
-        dtypes |= dict.fromkeys(kept, F32)
+        model_class, kept = _kept_in_float32(model, changed, dtype)
+        tensors |= {name: _in_dtype(tensors[name], F32) for name in kept}
         notes += [f"In float32, as {model_class} keeps it: {line}" for line in fold((name, "") for name in kept)]
-    tensors = {name: replace(recipe, dtype=dtypes.get(name, recipe.dtype)) for name, recipe in model.tensors.items()}
     if isinstance(model, LibraryFolder):
         return replace(model, tensors=tensors, notes=notes, components=[cast(each, dtype) for each in model.components])
     return replace(model, tensors=tensors, notes=notes)
+
+
+def _in_dtype(recipe: Recipe, dtype: DType) -> Recipe:
+    return recipe if recipe.dtype == dtype else replace(recipe, dtype=dtype)
 
 
 def in_one_dtype(tensors: Mapping[str, Recipe], dtype: DType | None) -> dict[str, Recipe]:

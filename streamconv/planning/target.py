@@ -59,7 +59,7 @@ def _arranged(model: Model, layouts: list[Layout], wanted: Collection[str]) -> T
         copies = {
             name: model.tensors[first] for name, first in ties.items() if name in wanted and first in model.tensors
         }
-        return Target(tensors=_named(model.tensors | copies))
+        return Target(tensors=_named(model.tensors | copies if copies else model.tensors))
     spelling = match(_layout_for(model, layouts), wanted)
     stored = {placement.stored for placement in spelling.found.values()}
     tensors, homeless = arrange(model.tensors, model.config, spelling.layout, stored)
@@ -70,6 +70,8 @@ def _arranged(model: Model, layouts: list[Layout], wanted: Collection[str]) -> T
 
 
 def _named(tensors: dict[str, Recipe]) -> dict[str, Recipe]:
+    if all(recipe.name == name for name, recipe in tensors.items()):
+        return tensors
     return {name: recipe if recipe.name == name else replace(recipe, name=name) for name, recipe in tensors.items()}
 
 

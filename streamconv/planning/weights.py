@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 from math import prod
 
-import msgspec
-
 from streamconv.core.config import Config
 from streamconv.core.file_names import WeightNames
 from streamconv.core.names import covering
-from streamconv.core.plans import SideFile, WeightsFile
+from streamconv.core.plans import ShardIndex, SideFile, WeightsFile
 from streamconv.core.tensors import Recipe
 from streamconv.errors import LayoutError
 from streamconv.formats import safetensors, table
@@ -46,11 +44,7 @@ def shards(tensors: Iterable[Recipe], names: WeightNames, limit: float, metadata
 
 def index(files: list[WeightsFile]) -> SideFile:
     """The index of one set of shards."""
-    names = files[0].among
-    total = sum(file.size - len(file.header) for file in files)
-    homes = {tensor.name: file.name.removeprefix(names.folder) for file in files for tensor in file.tensors}
-    document = {"metadata": {"total_size": total}, "weight_map": dict(sorted(homes.items()))}
-    return SideFile(names.index, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    return SideFile(files[0].among.index, ShardIndex(files))
 
 
 def flat_file(layout: Layout, config: Config, tensors: dict[str, Recipe]) -> WeightsFile:

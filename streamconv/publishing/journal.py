@@ -14,6 +14,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from streamconv.core.files import File
 from streamconv.core.plans import Plan, SideFile, WeightsFile
 from streamconv.core.tensors import identify
 from streamconv.engine.pool import Engine
@@ -40,13 +41,15 @@ def fingerprint(plan: Plan) -> str:
     digest = hashlib.sha256(_encoded((plan.inputs, plan.is_folder)))
     numbers = {id(file): n for n, file in enumerate(plan.inputs)}
     for file in plan.files:
-        digest.update(_encoded(file.name) + file.header)
+        digest.update(_encoded(file.name))
+        digest.update(file.header)
         for tensor in file.tensors:
             for part in tensor.parts:
                 digest.update(_encoded((part.pair, identify(part.tensor, numbers))))
     for side in plan.side_files:
         digest.update(_encoded(side.name))
-        digest.update(side.source if isinstance(side.source, bytes) else _encoded(side.source))
+        for block in [_encoded(side.source)] if isinstance(side.source, File) else side.blocks():
+            digest.update(block)
     return digest.hexdigest()[:24]
 
 

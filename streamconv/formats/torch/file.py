@@ -3,6 +3,7 @@
 from math import prod
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.compact import Derived
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
 from streamconv.formats import enclosed
@@ -28,16 +29,19 @@ def read(candidate: Candidate) -> Checkpoint:
 def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None = None) -> Checkpoint:
     """The weights under --key, or else under the `usual_key` of the file's trainer, or else the likeliest."""
     file = archive.file
-    leaves = objects.leaves(file, archive.root)
-    shapes = {path: apparent_shape(value) for path, value in leaves.items() if is_tensor(value)}
+    records = objects.leaves(file, archive.root)
+    others = {path: value for path, value in records.items() if not is_tensor(value)}
+    for path in others:
+        del records[path]
+    shapes = Derived(records, lambda path: apparent_shape(records[path]))
     settings = saved_settings(archive.root)
     notes = []
     if not candidate.is_member:
         notes = refuse_one_rank(candidate.place, archive.root, settings.configs, shapes, candidate.options.ignore_key)
     selection = state_dicts.select(
         file,
-        sizes={path: prod(shape) for path, shape in shapes.items()},
-        others=[path for path in leaves if path not in shapes],
+        sizes=Derived(records, lambda path: prod(shapes[path])),
+        others=others,
         key=usual_key if candidate.options.key is None else candidate.options.key,
         is_member=candidate.is_member,
     )
@@ -45,7 +49,7 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
 
     tensors, dropped, unreadable = {}, dict(selection.left_out), {}
     for name, path in selection.names.items():
-        value = leaves[path]
+        value = records[path] if path in records else others[path]
         if state_dicts.is_extra_state(name):
             dropped[name] = "a module's extra state, not a weight"
         elif is_one_ranks_slice(value) and not candidate.is_member:

@@ -24,12 +24,14 @@ from streamconv.support.text import MiB
 _LONGEST_TEXT = 1 << 16
 _LONGEST_NUMBER = 16
 _COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
+_PLAIN_TENSOR = "torch._utils._rebuild_tensor_v2"
 _DICTS = {"collections.OrderedDict", "collections.defaultdict", "builtins.dict", "__builtin__.dict"}
 # What is built may outweigh what was read this many times. Real checkpoints stay under 20.
 _DENSITY = 32
 _MEMORY_ALLOWANCE = 24 * MiB
 _LOOK_AHEAD_FROM = 4 * MiB  # of memory; below that, keeping the whole memo costs less than the scan
 _MEMO_ENTRY = 100
+_A_PLAIN_TENSOR, _A_FORM = 80, 400
 _BATCH = 1000  # the items that a pickler adds to a container at once
 _HEAVIEST_PLAIN = 16 * MiB  # a container with nothing of torch's in it is no setting beyond this, so it is skipped
 _LONGEST_TUPLE = 400_000
@@ -53,6 +55,40 @@ class Record:
 
 
 PERSISTENT = "a storage"
+
+
+class _PlainTensor(Record):
+    """The commonest record, in a quarter of the memory: its storage's key, and a form that tensors like it share."""
+
+    __slots__ = ("form", "key")
+
+    def __init__(self, form: tuple[Any, ...], key: str) -> None:
+        self.name, self.state, self.entries = _PLAIN_TENSOR, None, None
+        self.form, self.key = form, key
+
+    @property
+    def args(self) -> tuple[Any, ...]:  # type: ignore[override]
+        storage_class, device, elements, *rest = self.form
+        return Record(PERSISTENT, ("storage", storage_class, self.key, device, elements)), *rest, {}
+
+
+def _form_of(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], str] | None:
+    """What a `_PlainTensor` keeps of these arguments. None unless they are just as torch.save writes them."""
+    match args:
+        case (
+            Record(name="a storage", args=("storage", Record() as kind, str(key), str(device), int(elements))),
+            int(offset),
+            tuple(shape),
+            tuple(strides),
+            bool(requires_grad),
+            dict(hooks),
+        ) if not hooks and max(len(shape), len(strides)) <= limits.AXES:
+            numbers = (elements, offset, *shape, *strides)
+            if all(type(number) is int and abs(number) < limits.ELEMENTS for number in numbers):
+                return (kind, device, elements, offset, shape, strides, requires_grad), key
+    return None
+
+
 _BLOB = Record("bytes")
 SKIPPED = Record("too many values to keep")  # the first item, or a key, of a container that has lost its items
 
@@ -73,7 +109,10 @@ class Unpickler:
         self.file, self.may_look_ahead = file, fills_range
         self.stream: BufferedReader = file.stream(start, min(length, limits.PICKLE_BYTES), min(length + 1, 1 << 18))
         self.read = self.stream.read
-        self.storages: list[tuple[Any, ...]] = []
+        self.storage_count = 0
+        self.storages: list[tuple[Any, ...]] | None = None if fills_range else []  # a zip lists them itself
+        self.forms: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self.last_tuple: tuple[tuple[Any, ...], _Mark] | None = None
         self.stack: list[Any] = []
         self.marks: list[_Mark] = []
         self.memo: dict[int, Any] = {}
@@ -111,7 +150,7 @@ class Unpickler:
         limits.enforce(self.file, "the memory in bytes that its pickle asks for so far", asked, allowed)
         limits.enforce(self.file, "the memory in bytes that its pickle needs", self.held, limits.PICKLE_MEMORY)
         if self.may_look_ahead and asked > _LOOK_AHEAD_FROM:
-            limits.enforce(self.file, "the tensor count", len(self.storages) + self.look_ahead(), limits.TENSORS)
+            limits.enforce(self.file, "the tensor count", self.storage_count + self.look_ahead(), limits.TENSORS)
         if len(self.stack) > _LONGEST_TUPLE and self.marks and self.marks[-1][2] == self.torch_objects:
             # The top may be half built, and an even cut keeps keys with their values.
             self.stack[: (len(self.stack) - _BATCH) // 2 * 2] = [SKIPPED, SKIPPED]
@@ -191,6 +230,12 @@ class Unpickler:
         items, self.stack = self.stack, self.marks.pop()[0]
         return items
 
+    def marked_tuple(self) -> tuple[Any, ...]:
+        mark = self.marks[-1]
+        items = tuple(self.marked())
+        self.last_tuple = items, mark
+        return items
+
     def batch(self, add: Callable[[list[Any]], bool]) -> None:
         """Give the marked items to a container. `add` says whether it has kept them."""
         items, mark = self.stack, self.marks.pop()
@@ -206,7 +251,8 @@ class Unpickler:
             first = mark
         self.growing[len(self.marks)] = container, first
         _, held, torch_objects, _ = first
-        if torch_objects != self.torch_objects or self.held - held < _HEAVIEST_PLAIN:
+        is_wanted = self.stack[-2:-1] != ["_metadata"]  # a state dict's record of each module's version
+        if torch_objects != self.torch_objects or (is_wanted and self.held - held < _HEAVIEST_PLAIN):
             return
         items: Any = container.entries if isinstance(container, Record) else container
         items.clear()
@@ -251,7 +297,7 @@ class Unpickler:
             raise TypeError
         if function.name.startswith("torch.") and function.name != _COMPILED:
             self.torch_objects += 1
-            return Record(function.name, args)
+            return self._plain_tensor(args) if function.name == _PLAIN_TENSOR else Record(function.name, args)
         if function.name in _DICTS and not (args and isinstance(args[0], list | dict)):
             return {}
         if function.name in _DICTS:  # Python 2 passes the items as pairs
@@ -262,6 +308,16 @@ class Unpickler:
             return args[0]
         return Record(function.name, args)
 
+    def _plain_tensor(self, args: tuple[Any, ...]) -> Record:
+        last, self.last_tuple = self.last_tuple, None
+        found = _form_of(args)
+        if found is None or last is None or last[0] is not args:
+            return Record(_PLAIN_TENSOR, args)
+        form, key = found
+        self._release(last[1])
+        self.held += _A_PLAIN_TENSOR + len(key) + (0 if form in self.forms else _A_FORM)
+        return _PlainTensor(self.forms.setdefault(form, form), key)
+
     def qualified(self, module: Any, name: Any) -> Record:
         self.held += len(module) + len(name)
         return Record(module + "." + name)
@@ -270,8 +326,10 @@ class Unpickler:
         identity = self.stack.pop()
         if not isinstance(identity, tuple):
             raise TypeError
-        self.storages.append(identity)
-        limits.enforce(self.file, "the tensor count", len(self.storages), limits.TENSORS)
+        if self.storages is not None:
+            self.storages.append(identity)
+        self.storage_count += 1
+        limits.enforce(self.file, "the tensor count", self.storage_count, limits.TENSORS)
         self.torch_objects += 1
         return Record(PERSISTENT, identity)
 
@@ -359,7 +417,7 @@ _OPERATIONS: dict[bytes, Operation] = {
     pickle.TUPLE1: (56, lambda u: u.stack.append((u.stack.pop(),))),
     pickle.TUPLE2: (56, lambda u: u.stack.append((u.stack.pop(-2), u.stack.pop()))),
     pickle.TUPLE3: _push(56, lambda u: tuple(u.take(3))),
-    pickle.TUPLE: _push(56, lambda u: tuple(u.marked())),
+    pickle.TUPLE: _push(56, Unpickler.marked_tuple),
     pickle.EMPTY_LIST: _push(72, lambda u: []),
     pickle.EMPTY_SET: _push(72, lambda u: []),  # sets become lists
     pickle.FROZENSET: _push(72, Unpickler.marked),

@@ -1,8 +1,9 @@
 """Find the weights among everything else that a trainer saves, and give them their plain names."""
 
 import re
+import sys
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from streamconv.errors import SourceError
@@ -37,24 +38,33 @@ class Selection(NamedTuple):
 
 
 def unwrapped(names: Collection[str]) -> dict[str, str]:
-    """Each name without its wrappers. `module` is a wrapper's only child; with siblings, it is the model's own."""
-    if not any(_PARALLEL in name or "_orig_mod" in name for name in names):  # the other wrappers end with `module`
-        return {name: name for name in names}
-    split = {name: name.split(".") for name in names}
-    has_other_children: set[Path] = set()
-    if any(_PARALLEL in parts for parts in split.values()):
-        for parts in split.values():
-            has_other_children.update(tuple(parts[:n]) for n, part in enumerate(parts) if part != _PARALLEL)
+    """Each name without its wrappers."""
+    plain = unwrapping(names)
+    return {name: plain(name) for name in names}
 
-    def is_wrapper(parts: list[str], n: int) -> bool:
-        if parts[n] == _PARALLEL:
-            return tuple(parts[:n]) not in has_other_children
-        return parts[n] in _WRAPPERS
 
-    plain = {}
-    for name, parts in split.items():
-        modules = [part for n, part in enumerate(parts[:-1]) if not is_wrapper(parts, n)]
-        plain[name] = ".".join([*modules, parts[-1]])
+def unwrapping(names: Collection[str]) -> Callable[[str], str]:
+    """What takes the wrappers out of one of these names.
+
+    `module` is a wrapper's only child; with siblings, it is the model's own.
+    """
+    parents: set[Path] = set()  # of a `module`, and of nothing else
+    for parts in (name.split(".") for name in names if _PARALLEL in name):
+        parents.update(tuple(parts[:n]) for n, part in enumerate(parts) if part == _PARALLEL)
+    depths = {len(parent) for parent in parents}
+    for parts in (name.split(".") for name in names if depths):
+        parents.difference_update(tuple(parts[:n]) for n in depths if n < len(parts) and parts[n] != _PARALLEL)
+
+    def plain(name: str) -> str:
+        if _PARALLEL not in name and "_orig_mod" not in name:  # the other wrappers end with `module`
+            return name
+        *modules, last = name.split(".")
+        own = (part for n, part in enumerate(modules) if part not in _WRAPPERS and not is_parallel(modules, n))
+        return sys.intern(".".join([*own, last]))
+
+    def is_parallel(modules: list[str], n: int) -> bool:
+        return modules[n] == _PARALLEL and tuple(modules[:n]) in parents
+
     return plain
 
 
@@ -80,11 +90,14 @@ def select(
         raise SourceError(where, f"has no tensors under the key {key}; it has:", "Give one as --key.", _listing(sizes))
     prefix = _prefix(root)
 
-    stored = {path: _dotted(path).removeprefix(prefix) for path in inside}
-    plain = unwrapped(stored.values())
+    stored = [_after(prefix, path) for path in inside]
+    plain = unwrapping(stored)
     names: dict[str, Path] = {}
-    for path, as_stored in stored.items():
-        name = plain[as_stored]
+    wrapped = {}
+    for path, as_stored in zip(inside, stored, strict=True):
+        name = sys.intern(plain(as_stored))
+        if name != as_stored:
+            wrapped[name] = as_stored
         if names.setdefault(name, path) != path:
             cause = f"{_dotted(names[name])} and {_dotted(path)} are both {name} without their wrappers"
             raise SourceError(where, cause, "Save one copy of the model, or choose one with --key.")
@@ -95,12 +108,13 @@ def select(
             as_stored = _dotted(path).removeprefix(prefix)
             names.setdefault(unwrapped([as_stored])[as_stored], path)
 
-    branches = Counter(_branch(_dotted(path), prefix) for path in sizes if path not in stored)
+    taken = set(inside) if len(inside) < len(sizes) else sizes
+    branches = Counter(_branch(_dotted(path), prefix) for path in sizes if path not in taken)
     why = f"outside `{root}`" if prefix else "training state"
     return Selection(
         root=root,
         names=names,
-        wrapped={name: as_stored for as_stored, name in plain.items() if name != as_stored},
+        wrapped=wrapped,
         left_out={branch: f"{why}, {counted(count, 'tensor')}" for branch, count in branches.items()},
     )
 
@@ -168,6 +182,12 @@ def _branch(name: str, prefix: str) -> str:
 
 def _dotted(path: Path) -> str:
     return ".".join(path) or WHOLE
+
+
+def _after(prefix: str, path: Path) -> str:
+    """Its dotted name without the prefix. Mostly that is its last key, which is then not copied."""
+    name = _dotted(path).removeprefix(prefix)
+    return path[-1] if name == path[-1] else name
 
 
 def _prefix(key: str) -> str:

@@ -4,8 +4,8 @@ from math import prod
 from typing import Any, NamedTuple
 
 from streamconv.core.dtypes import BY_NAME, DType
-from streamconv.core.tensors import Chunk, Stored
-from streamconv.core.views import Shape
+from streamconv.core.tensors import Chunk, Stored, dense
+from streamconv.core.views import Shape, row_major
 from streamconv.errors import SourceError
 from streamconv.formats.torch.archives import SAVE_AGAIN, Archive, storage_dtype
 from streamconv.formats.torch.pickles import PERSISTENT, Record
@@ -99,8 +99,10 @@ def locate(name: str, value: Record, archive: Archive) -> Stored:
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if min((offset, *strides)) < 0 or (last + 1) * dtype.size > length:
         raise SourceError(archive.file, f"{name} reaches outside its storage of {length:,} bytes", SAVE_AGAIN)
-    chunk = Chunk(archive.file, start + offset * dtype.size, shape=shape, strides=strides, origin=(0,) * len(shape))
-    return Stored(dtype, shape, (chunk,))
+    first = start + offset * dtype.size
+    if all(size == 1 or stride == usual for size, stride, usual in zip(shape, strides, row_major(shape), strict=True)):
+        return dense(archive.file, first, dtype, shape)
+    return Stored(dtype, shape, (Chunk(archive.file, first, shape=shape, strides=strides, origin=(0,) * len(shape)),))
 
 
 def _unwrap(value: Record) -> tuple[str, tuple[Any, ...]]:
