@@ -52,12 +52,13 @@ def convert(
     started = time.perf_counter()
     from streamconv.planning.planner import make_plan
     from streamconv.publishing.upload import Upload
-    from streamconv.verbs import convert
 
     path = _path("destination", destination)
     opened, parsed = _open(source, options)
     planned = make_plan(opened, parsed, path, online=True)
     upload = Upload(parsed.push_to_hub, public=parsed.public) if parsed.push_to_hub else None
+    from streamconv.verbs import convert  # only now, so that numpy's memory does not add to that of planning
+
     return convert.convert(planned, path, parsed, upload, progress, started)
 
 

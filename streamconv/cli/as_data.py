@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.compact import Derived
 from streamconv.core.plans import Plan, is_transposed
 from streamconv.core.report import Fate, Report
 from streamconv.core.tensors import Computed, Part, Recipe, Stored, Tensor
@@ -22,8 +23,8 @@ if TYPE_CHECKING:  # the verbs import numpy, which printing a plan must not wait
 
 
 def _report(report: Report) -> dict[str, Any]:
-    by_fate = {fate.name.lower(): report.with_fate(fate) for fate in Fate}
-    return {**by_fate, "mapped": report.mapped, "conflicts": report.conflicts}
+    by_fate = {fate.name.lower(): report.with_fate(fate) for fate in Fate if fate is not Fate.MAPPED}
+    return {"mapped": report.mapped, **by_fate, "conflicts": report.conflicts}
 
 
 def of_inspection(found: Inspection) -> dict[str, Any]:
@@ -36,13 +37,13 @@ def of_inspection(found: Inspection) -> dict[str, Any]:
         "report": _report(found.report) if found.report else None,
         "obstacle": found.obstacle,
         "notes": found.source.notes,
-        "tensors": {name: _tensor(tensor) for name, tensor in found.source.tensors.items()},
+        "tensors": Derived(found.source.tensors, lambda name: _tensor(found.source.tensors[name])),
     }
 
 
 def of_plan(plan: Plan) -> dict[str, Any]:
     return _outline(plan) | {
-        "tensors": [
+        "tensors": (
             {
                 "name": tensor.name,
                 "dtype": tensor.dtype.name,
@@ -54,7 +55,7 @@ def of_plan(plan: Plan) -> dict[str, Any]:
             }
             for file in plan.files
             for tensor, offset in file.placed()
-        ]
+        )
     }
 
 

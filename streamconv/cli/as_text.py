@@ -34,7 +34,7 @@ def of_inspection(found: Inspection, verbose: bool) -> Iterator[str]:
     yield from section("Dtypes", _dtypes(found))
     yield from section("Steps", (f"{step}: {state}" for step, state in source.steps.items()))
     yield from _config(found.config, verbose)
-    shapes = [(name, f"{tensor.dtype.name} {list(tensor.shape)}") for name, tensor in source.tensors.items()]
+    shapes = ((name, f"{tensor.dtype.name} {list(tensor.shape)}") for name, tensor in source.tensors.items())
     yield from section("Tensors", (": ".join(entry) for entry in shapes) if verbose else fold(shapes))
     yield from _accounts(found.report or Report())
     yield from section("Notes", source.notes)

@@ -8,12 +8,13 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any
 
 import click
 
 from streamconv import api
+from streamconv.cli.json_text import json_pieces
 from streamconv.cli.streams import discard_output, print_error
 from streamconv.errors import StreamconvError, UsageError
 from streamconv.support.text import printable
@@ -231,14 +232,11 @@ def layouts(name: str | None, as_json: bool) -> None:
 
 
 def _show(as_json: bool, quiet: bool, data: Callable[[], object], lines: Iterator[str]) -> None:
-    if as_json:
-        # In pieces, since the text for a large cluster's chunks would outgrow the budget.
-        pieces = json.JSONEncoder(indent=2, default=list).iterencode(data())
-        while text := "".join(islice(pieces, 10_000)):
-            click.echo(text, nl=False)
-        click.echo()
-    elif not quiet:
-        click.echo("\n".join(map(printable, lines)))
+    if quiet and not as_json:
+        return
+    pieces = chain(json_pieces(data()), "\n") if as_json else (f"{printable(line)}\n" for line in lines)
+    while text := "".join(islice(pieces, 1000)):
+        click.echo(text, nl=False)
 
 
 @contextmanager

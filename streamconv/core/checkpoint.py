@@ -2,24 +2,15 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from streamconv.core.checksums import Checksums
 from streamconv.core.dtypes import DType
 from streamconv.core.files import File, Place
 from streamconv.core.tensors import Check, Stored
 
 # In a config that was pickled as an object, the key of its class's dotted name. Nested configs have one each.
 PICKLED_CLASS = "__class__"
-
-
-class Checksum(Struct, frozen=True, gc=False):
-    """The CRC that a container records for a range of its bytes."""
-
-    file: File
-    offset: int
-    length: int
-    crc32: int
-    name: str
 
 
 class ConfigSource(Struct, frozen=True):
@@ -56,9 +47,9 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     if_missing: str | None = None  # the advice, should its config call for tensors that it lacks
     trained_only: bool = False  # its trainer was told to leave out any frozen weights
     checks: list[Check] = []
-    checksums: list[Checksum] = []
+    checksums: Checksums = field(default_factory=Checksums)
     notes: list[str] = []
-    parsing_memory: int = 0
+    parsing_memory: int = 0  # the most that reading it took, beside its tables
     steps: dict[int, str] = {}  # in a run folder: the state of each
 
     @property

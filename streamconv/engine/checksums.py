@@ -13,7 +13,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from streamconv.core.checkpoint import Checkpoint, Checksum
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.checksums import Checksums
 from streamconv.core.files import File
 from streamconv.core.tensors import Chunk, Recipe, Stored, Tensor
 from streamconv.errors import DataError
@@ -47,8 +48,8 @@ class Tally:
 class Ledger:
     """How far each member is checked. Members go by their numbers among the checksums. Any thread may `count`."""
 
-    def __init__(self, checksums: Sequence[Checksum] = ()) -> None:
-        self.checksums = checksums
+    def __init__(self, checksums: Checksums | None = None) -> None:
+        self.checksums = checksums = checksums or Checksums()
         self.passed = bytearray(len(checksums))
         self.tallies: dict[int, Tally] = {}  # of the members that are begun
         self.pickles: list[int] = []  # and the other members that are no storage
@@ -149,7 +150,7 @@ class Ledger:
 def ledger_for(source: Checkpoint, adapter: Checkpoint | None) -> Ledger:
     if adapter is None or not adapter.checksums:
         return Ledger(source.checksums)
-    return Ledger([*source.checksums, *adapter.checksums])
+    return Ledger(Checksums(source.checksums, adapter.checksums))
 
 
 def _chunks(tensor: Tensor | Recipe) -> Iterator[Chunk]:

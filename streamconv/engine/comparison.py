@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import chain, groupby
+from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple, TypeVar
@@ -15,7 +16,7 @@ from streamconv.core.dtypes import BF16, F16, F32, F64, DType
 from streamconv.core.files import Extent, File
 from streamconv.core.plans import Budget, spooled_bytes
 from streamconv.core.tensors import Array, Recipe, Stored, copy_of, first_file
-from streamconv.core.views import Box, Shape
+from streamconv.core.views import Box, Shape, box_shape
 from streamconv.engine.casts import BLOCK, Caster, all_finite, is_lossless
 from streamconv.engine.checks import position
 from streamconv.engine.checksums import Ledger
@@ -27,6 +28,7 @@ from streamconv.errors import VerificationError
 
 WRONG = "Keep the source. If verify has the options that convert had, convert again with --overwrite."
 _Finding = TypeVar("_Finding")
+_TINY, _MOST_TOGETHER = 4096, 64  # elements, and boxes
 
 
 class Statistics(Struct):
@@ -45,6 +47,9 @@ class Counterparts(NamedTuple):
     first: Recipe
     second: Recipe
     shape: Shape
+
+
+_Job = list[tuple[Counterparts, Box]]
 
 
 @contextmanager
@@ -67,26 +72,36 @@ def side_by_side(
 ) -> Iterator[tuple[str, _Finding]]:
     """What `judge` finds in each tile of both tensors' elements, by name. Progress is in the second one's bytes."""
 
-    def visit(worker: Worker, job: tuple[Counterparts, Box]) -> tuple[str, int, _Finding]:
-        pair, box = job
+    def visit(worker: Worker, pair: Counterparts, box: Box) -> tuple[str, int, _Finding]:
         first = worker.fill(Patch(pair.first, box))
         second = worker.fill(Patch(pair.second, box), first.nbytes + -first.nbytes % pair.second.dtype.size)
         return pair.name, second.nbytes, judge(pair, box, first, second, worker.transfer.caster)
 
-    def both_sides(job: tuple[Counterparts, Box]) -> Iterator[Extent]:
-        pair, box = job
-        return chain(reads.of(pair.first, box), reads.of(pair.second, box))
+    def visit_each(worker: Worker, job: _Job) -> list[tuple[str, int, _Finding]]:
+        return [visit(worker, pair, box) for pair, box in job]
+
+    def both_sides(job: _Job) -> Iterator[Extent]:
+        for pair, box in job:
+            yield from chain(reads.of(pair.first, box), reads.of(pair.second, box))
 
     reads = Reads()
     for run in _runs(engine, pairs):
-        jobs = (
-            (pair, box)
-            for pair in run
-            for box in boxes(pair.shape, engine.budget.tile // (pair.first.dtype.size + pair.second.dtype.size))
-        )
-        for name, size, finding in engine.map(visit, jobs, both_sides):
+        for name, size, finding in chain.from_iterable(engine.map(visit_each, _jobs(run, engine), both_sides)):
             advance(size)
             yield name, finding
+
+
+def _jobs(pairs: Iterable[Counterparts], engine: Engine) -> Iterator[_Job]:
+    """Boxes that fit a tile. Tiny ones go together, since handing a job to a thread costs more than comparing them."""
+    job: _Job = []
+    for pair in pairs:
+        for box in boxes(pair.shape, engine.budget.tile // (pair.first.dtype.size + pair.second.dtype.size)):
+            job.append((pair, box))
+            if prod(box_shape(box)) > _TINY or len(job) == _MOST_TOGETHER:
+                yield job
+                job = []
+    if job:
+        yield job
 
 
 def _runs(engine: Engine, pairs: Iterable[Counterparts]) -> Iterator[Iterable[Counterparts]]:

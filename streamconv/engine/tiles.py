@@ -8,6 +8,7 @@ from typing import NamedTuple
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import Box, Shape, box_shape
 
+MOST_PATCHES = 256  # in a tile, or tiny tensors would take more memory to list than to hold
 _ROUND_ROWS = 128  # a multiple of the usual head sizes and scale blocks, which are cheapest left whole
 
 
@@ -67,7 +68,7 @@ def tiles(recipes: Iterable[Recipe], offset: int, size: int) -> Iterator[Tile]:
     for recipe in recipes:
         for box in boxes(recipe.shape, size // recipe.dtype.size):
             patch = Patch(recipe, box)
-            if end + patch.nbytes - offset > size:
+            if end + patch.nbytes - offset > size or len(patches) == MOST_PATCHES:
                 yield Tile(offset, end, patches)
                 offset, patches = end, []
             patches.append(patch)

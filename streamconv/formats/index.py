@@ -1,22 +1,27 @@
 """An index.json and the shards that it lists, safetensors or PyTorch."""
 
 import re
+import sys
 from contextlib import suppress
 from pathlib import PureWindowsPath
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.checksums import Checksums
 from streamconv.core.file_names import is_index
 from streamconv.core.files import File, Place
 from streamconv.core.tensors import Stored
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.torch.state_dicts import unwrapped
+from streamconv.formats.json_tables import entries_of
+from streamconv.formats.torch.state_dicts import unwrapping
 from streamconv.storage.read_ahead import open_ahead, read_each
-from streamconv.support import limits
+from streamconv.support import allowance, limits
 
+_SHORT_LINE = 64
 SHARD = re.compile(r"-\d+-of-(?P<count>\d{1,9})\.")
 _FETCH_AGAIN = "The index and the shards are not from one save. Fetch or save the model again."
 
@@ -25,9 +30,14 @@ class _Metadata(msgspec.Struct):
     total_size: float | str | None = None
 
 
-class Index(msgspec.Struct):
-    weight_map: dict[str, str]
+class _Document(msgspec.Struct):
+    weight_map: msgspec.Raw
     metadata: _Metadata | None = None
+
+
+class Index(NamedTuple):
+    shards: dict[str, list[str]]  # the names that it puts in each
+    total_size: float | str | None
 
 
 def recognises(candidate: Candidate) -> bool:
@@ -36,10 +46,18 @@ def recognises(candidate: Candidate) -> bool:
 
 
 def read_index(file: File) -> Index:
-    data = file.read_all(limits.INDEX_BYTES)
-    limits.enforce(file, "the tensor count", data.count(b":") - 100, limits.SHARDED_TENSORS)
+    limits.enforce(file, "the size in bytes", file.size, limits.INDEX_BYTES)
+    allowance.require(file, file.size, tensors=file.size // _SHORT_LINE)
+    data = file.read(0, file.size)
+    count = data.count(b":")
+    limits.enforce(file, "the tensor count", count - 100, limits.SHARDED_TENSORS)
+    allowance.require(file, file.size + allowance.A_STORED_TENSOR * count, tensors=count)
     try:
-        return msgspec.json.decode(memoryview(data)[data.find(b"{") :], type=Index)
+        document = msgspec.json.decode(memoryview(data)[data.find(b"{") :], type=_Document)
+        shards: dict[str, list[str]] = {}
+        for name, home in entries_of(memoryview(document.weight_map), str, b'"'):
+            shards.setdefault(home, []).append(sys.intern(name))  # so that its shard's table shares it
+        return Index(shards, document.metadata.total_size if document.metadata else None)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         advice = "Name the weights, their index.json or their folder."
         raise SourceError(file, f"is JSON but not an index of shards: {error}", advice) from None
@@ -55,9 +73,7 @@ def member(folder: Place, name: str, listing: File) -> Place:
 
 def read(candidate: Candidate) -> Checkpoint:
     folder, file = candidate.place.parent, candidate.file
-    listed: dict[str, set[str]] = {}
-    for name, home in read_index(file).weight_map.items():
-        listed.setdefault(home, set()).add(name)
+    listed = read_index(file).shards
     places = {home: member(folder, home, file) for home in sorted(listed)}
     open_ahead(places.values())
     if missing := [home for home in places if not folder.has(home)]:
@@ -67,10 +83,10 @@ def read(candidate: Candidate) -> Checkpoint:
     each_shard = read_each(places.values(), candidate.read_member, memory=lambda shard: shard.parsing_memory)
     for (home, place), shard in zip(places.items(), each_shard, strict=True):
         _agree(shard, listed[home], file)
-        if clashes := tensors.keys() & shard.tensors.keys():
+        if clashes := [name for name in shard.tensors if name in tensors]:
             raise SourceError(place, f"{min(clashes)} is in another shard too", _FETCH_AGAIN)
         tensors |= shard.tensors
-        shards.append(shard)
+        shards.append(replace(shard, tensors={}))
     container = shards[-1].format if shards else "an index"
     return Checkpoint(
         place=candidate.place,
@@ -81,8 +97,8 @@ def read(candidate: Candidate) -> Checkpoint:
         wrapped={name: stored for shard in shards for name, stored in shard.wrapped.items()},
         dropped={name: why for shard in shards for name, why in shard.dropped.items()},
         unreadable={name: why for shard in shards for name, why in shard.unreadable.items()},
-        checksums=[checksum for shard in shards for checksum in shard.checksums],
-        parsing_memory=2 * file.size + max((shard.parsing_memory for shard in shards), default=0),
+        checksums=Checksums(*(shard.checksums for shard in shards)),
+        parsing_memory=max([file.size, *(shard.parsing_memory for shard in shards)]),
     )
 
 
@@ -103,15 +119,18 @@ def _shard_count(place: Place) -> int:
         return 1
     with suppress(SourceError):  # what lies beside the file may be damaged, or closed to us
         for name in filter(is_index, place.parent.names()):
-            homes = set(read_index((place.parent / name).open()).weight_map.values())
+            homes = set(read_index((place.parent / name).open()).shards)
             if place.name in homes:
                 return len(homes)
     return 1
 
 
-def _agree(shard: Checkpoint, listed: set[str], index: File) -> None:
+def _agree(shard: Checkpoint, listed: list[str], index: File) -> None:
     """Refuse a shard that holds less than its index says. It may hold more, as when a tied head goes unlisted."""
-    held = shard.tensors.keys() | shard.dropped.keys() | shard.unreadable.keys()
-    plain = unwrapped(listed) if listed - held else {}
-    if absent := sorted(name for name in listed - held if plain[name] not in held):
+
+    def holds(name: str) -> bool:
+        return name in shard.tensors or name in shard.dropped or name in shard.unreadable
+
+    plain = unwrapping(listed)
+    if absent := sorted(name for name in listed if not holds(name) and not holds(plain(name))):
         raise SourceError(shard.place, f"lacks tensors that {index} puts there:", _FETCH_AGAIN, absent)

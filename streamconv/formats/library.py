@@ -61,4 +61,4 @@ def _spellings(weights: WeightNames) -> list[tuple[str, str]]:
 
 
 def _lists(index: Place, name: str) -> bool:
-    return name in read_index(index.open()).weight_map.values()
+    return name in read_index(index.open()).shards

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.checksums import Checksums
 from streamconv.core.files import Place
 from streamconv.core.tensors import Check, Stored, copy_of
 from streamconv.errors import SourceError
@@ -90,7 +91,7 @@ def _join(ranks: list[Checkpoint], kv_heads: int | None) -> Checkpoint:
         tensors=tensors,
         files=[file for rank in ranks for file in rank.files],
         checks=checks,
-        checksums=[checksum for rank in ranks for checksum in rank.checksums],
+        checksums=Checksums(*(rank.checksums for rank in ranks)),
     )
 
 

@@ -16,12 +16,12 @@ from streamconv.errors import SourceError
 from streamconv.formats import enclosed
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.json_tables import entries_of
-from streamconv.support import limits
+from streamconv.support import allowance, limits
 from streamconv.support.text import MiB
 
 METADATA = "__metadata__"
 _FETCH_AGAIN = "Fetch or save the file again."
-_LONGEST_ENTRY = 4096
+_SHORT_ENTRY, _LONGEST_ENTRY = 64, 4096
 _DAMAGE = (ValueError, RecursionError, msgspec.MsgspecError)
 
 
@@ -104,10 +104,13 @@ def _header_length(file: File) -> int:
 
 def _entries(file: File, length: int) -> Iterator[tuple[str, msgspec.Raw]]:
     limits.enforce(file, "the header's size in bytes", length, limits.HEADER_BYTES)
+    allowance.require(file, length, tensors=length // _SHORT_ENTRY)
     header = file.read(8, length)
+    count = header.count(b'"data_offsets"')
     # Counting keys costs no memory, so a table past the limit is never built. An entry has four.
-    limits.enforce(file, "the tensor count", header.count(b'"data_offsets"'), limits.TENSORS)
+    limits.enforce(file, "the tensor count", count, limits.TENSORS)
     limits.enforce(file, "the number of keys in the header", header.count(b":"), 5 * limits.TENSORS)
+    allowance.require(file, 2 * length + allowance.A_STORED_TENSOR * count, tensors=count)
     for name, raw in entries_of(memoryview(header), msgspec.Raw, b"}"):
         if name == METADATA:
             limits.enforce(file, "the metadata's size in bytes", len(raw), limits.METADATA_BYTES)

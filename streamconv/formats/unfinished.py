@@ -33,7 +33,7 @@ def _folder_lacks(folder: Place) -> str | None:
         return None
     indexes = list(filter(is_index, names))
     for index in indexes:
-        if missing := set(read_index((folder / index).open()).weight_map.values()).difference(names):
+        if missing := set(read_index((folder / index).open()).shards).difference(names):
             return f"no {min(missing)}"
     weights = list(weights_by_suffix(folder))
     # torchtune names its one file as a shard, and writes no index for it.

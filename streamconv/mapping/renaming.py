@@ -1,6 +1,6 @@
 """Apply a renaming. It goes from the left of each rule when reading, and to it when writing."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from streamconv.core.names import Template, covering
@@ -15,7 +15,7 @@ _T = TypeVar("_T", Tensor, Recipe)
 _Sides = dict[Rule, tuple[Template, Template]]  # the old name, and the new
 
 
-def read_renamed(renaming: Renaming, tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], Report]:
+def read_renamed(renaming: Renaming, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Report]:
     return _apply(renaming, _reading(renaming), tensors, transposed)
 
 

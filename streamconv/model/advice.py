@@ -1,6 +1,7 @@
 """The way out of a mismatch. An option is named only where it gives a right model."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from streamconv.core.checkpoint import Checkpoint
@@ -44,7 +45,7 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint) -> st
 
 
 def what_would_fit(
-    document: dict[str, Any], shapes: dict[str, Shape], report: Report, *, quantized: bool
+    document: dict[str, Any], shapes: Mapping[str, Shape], report: Report, *, quantized: bool
 ) -> str | None:
     """Advice, if the tensors are two models side by side, or those of the same model under another head."""
 

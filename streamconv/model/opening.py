@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.checksums import Checksums
 from streamconv.core.file_names import (
     CONFIG,
     MODULES,
@@ -46,7 +47,7 @@ class Opened(NamedTuple):
         return replace(
             whole,
             files=[*whole.files, *adapter.files],
-            checksums=[*whole.checksums, *adapter.checksums],
+            checksums=Checksums(whole.checksums, adapter.checksums),
             parsing_memory=whole.parsing_memory + self.adapter.memory,
         )
 
@@ -62,7 +63,7 @@ class Opened(NamedTuple):
             dropped={at + name: why for at, each in models.items() for name, why in each.dropped.items()},
             unreadable={at + name: why for at, each in models.items() for name, why in each.unreadable.items()},
             files=[file for each in models.values() for file in each.files],
-            checksums=[checksum for each in models.values() for checksum in each.checksums],
+            checksums=Checksums(*(each.checksums for each in models.values())),
             parsing_memory=max(each.parsing_memory for each in models.values()),
         )
 

@@ -22,6 +22,7 @@ SMALLEST_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
 _LARGEST_WINDOW = 4 * MiB
 _TILES_AHEAD = 6  # of a remote source, whose speed is what can be on its way at once
 MOST_WORKERS = 16
+MOST_TO_REOPEN = 5000  # tensors in a shard
 _ROOM_FOR_BUFFERS = 24 * MiB  # what the default grows to leave
 
 

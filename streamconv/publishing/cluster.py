@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from streamconv.core.checkpoint import Checksum
+from streamconv.core.checksums import Checksums
 from streamconv.core.plans import Budget, WeightsFile
 from streamconv.engine.checksums import Ledger, Tally
 from streamconv.engine.pool import Engine
@@ -23,7 +23,7 @@ class Shard(NamedTuple):
     """These travel as one argument, so that both still refer to the same objects for the source's files."""
 
     file: WeightsFile
-    checksums: list[Checksum]
+    checksums: Checksums
 
 
 def write_on_cluster(
@@ -41,7 +41,7 @@ def write_on_cluster(
         try:
             for file, checked in files:
                 members = ledger.behind(file.tensors)
-                shard = Shard(file, [ledger.checksums[number] for number in members])
+                shard = Shard(file, Checksums(ledger.checksums[number] for number in members))
                 pending[task.remote(shard, budget, journal)] = members, file.size - checked.size
             while pending:
                 (finished,), _ = ray.wait(list(pending))

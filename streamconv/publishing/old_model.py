@@ -64,7 +64,7 @@ def _parts(destination: Destination, folder: str, ignored: Collection[str]) -> t
 def _shards(destination: Destination, folder: str, listing: str) -> list[str]:
     """The safetensors files that an index lists, whatever they are called."""
     try:
-        listed = set(index.read_index(LocalFile(str(destination.home(listing)))).weight_map.values())
+        listed = set(index.read_index(LocalFile(str(destination.home(listing)))).shards)
     except StreamconvError:
         return []
     shards = [name for name in destination.names_in(folder) if basename(name) in listed]

@@ -15,6 +15,7 @@ from streamconv.engine.checksums import Ledger, ledger_for
 from streamconv.engine.pool import Engine
 from streamconv.errors import ConfigError, DataError, DestinationError, SourceChangedError, StreamconvError, os_errors
 from streamconv.options import Options
+from streamconv.planning.budget import MOST_TO_REOPEN
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.staging import Staging
 from streamconv.publishing.upload import Upload
@@ -116,7 +117,8 @@ def _stage(plan: Plan, staging: Staging, options: Options, meter: Meter) -> int:
     for read in plan.inputs:
         read.check_unchanged()
     for file in plan.files:
-        if plan.is_folder or file.name.lower().endswith(".safetensors"):
+        is_safetensors = plan.is_folder or file.name.lower().endswith(".safetensors")
+        if is_safetensors and len(file.tensors) <= MOST_TO_REOPEN:
             _open_with_reference_reader(journal.files / file.name, file)
     return resumed
 

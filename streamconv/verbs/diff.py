@@ -7,6 +7,7 @@ from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.checksums import Checksums
 from streamconv.core.plans import Budget
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import Shape
@@ -127,7 +128,7 @@ def _both(a: Side, b: Side) -> Checkpoint:
         tensors=ours.tensors | {f"\0{name}": tensor for name, tensor in theirs.tensors.items()},
         files=[*ours.files, *theirs.files],
         checks=[*a.checks, *b.checks],
-        checksums=[*ours.checksums, *theirs.checksums],
+        checksums=Checksums(ours.checksums, theirs.checksums),
         parsing_memory=ours.parsing_memory + theirs.parsing_memory,
     )
 

@@ -3,8 +3,8 @@
 import json
 import os
 import time
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -15,7 +15,7 @@ from streamconv.core.file_names import MODEL, WeightNames, is_index
 from streamconv.core.files import File
 from streamconv.core.names import fold
 from streamconv.core.plans import Plan, SideFile
-from streamconv.core.tensors import Recipe
+from streamconv.core.tensors import Recipe, Stored
 from streamconv.engine.checks import run_checks
 from streamconv.engine.checksums import ledger_for
 from streamconv.engine.comparison import WRONG, Statistics, compare, comparing_engine
@@ -101,32 +101,40 @@ def _require_own_files(plan: Plan, stored: Checkpoint) -> None:
 
 
 def _compare_tables(planned: list[Recipe], stored: Checkpoint) -> None:
-    expected = {t.name: f"{t.dtype.name} {list(t.shape)}" for t in planned}
-    actual = {name: f"{t.dtype.name} {list(t.shape)}" for name, t in stored.tensors.items()}
-    differing = [
-        (name, f"is {actual.get(name, 'absent')}, and should be {expected.get(name, 'absent')}")
-        for name in expected | actual
-        if expected.get(name) != actual.get(name)
-    ]
-    if differing:
+    def described(tensor: Recipe | Stored | None) -> str:
+        return "absent" if tensor is None else f"{tensor.dtype.name} {list(tensor.shape)}"
+
+    found = ((tensor.name, described(stored.tensors.get(tensor.name)), described(tensor)) for tensor in planned)
+    differing = [(name, f"is {actual}, and should be {right}") for name, actual, right in found if actual != right]
+    if differing or len(stored.tensors) != len(planned):
+        extras = _lacking_in((tensor.name for tensor in planned), stored)
+        differing += [(name, f"is {described(stored.tensors[name])}, and should be absent") for name in extras]
         raise VerificationError(stored.place, "holds other tensors than the source gives:", WRONG, fold(differing))
 
 
-def _compare_shards(plan: Plan, weights: _Weights, root: LocalPlace) -> set[str]:
+def _lacking_in(names: Iterable[str], stored: Checkpoint) -> list[str]:
+    """The stored tensors that are not among these names."""
+    rest = dict(stored.tensors)
+    for name in names:
+        rest.pop(name, None)
+    return sorted(rest)
+
+
+def _compare_shards(plan: Plan, weights: _Weights) -> set[str]:
     """The set's files. Shards may be cut anywhere, so the index is held against the shards that are there."""
     names, stored = weights.names, weights.stored
     folder, shards, own = stored.folder, stored.files, {stored.place.name}
     if is_index(stored.place.name):
         listing, *shards = stored.files
         document = index.read_index(listing)
-        if unlisted := sorted(stored.tensors.keys() - document.weight_map.keys()):
+        if unlisted := _lacking_in(chain(*document.shards.values()), stored):
             raise VerificationError(listing, "omits stored tensors:", WRONG, unlisted)
         total = sum(tensor.nbytes for tensor in stored.tensors.values())
-        if document.metadata is None or document.metadata.total_size != total:
+        if document.total_size != total:
             raise VerificationError(listing, f"its metadata should give a total_size of {total}", WRONG)
-        own.update(document.weight_map.values())
+        own.update(document.shards)
     for shard in shards:
-        if safetensors.read(root, shard).metadata.get("format") != "pt":
+        if safetensors.read_metadata(shard).get("format") != "pt":
             raise VerificationError(shard, 'lacks the metadata "format": "pt"', WRONG)
     carried = {side.name for side in plan.side_files}
     others = (name for name in folder.names() if name not in own and names.folder + name not in carried)
@@ -137,7 +145,7 @@ def _compare_shards(plan: Plan, weights: _Weights, root: LocalPlace) -> set[str]
 
 
 def _compare_folder(plan: Plan, sets: list[_Weights], folder: LocalPlace) -> list[str]:
-    expected = {*plan.names, *(name for weights in sets for name in _compare_shards(plan, weights, folder))}
+    expected = {*plan.names, *(name for weights in sets for name in _compare_shards(plan, weights))}
     extras = [name for name in folder.names() if is_model_file(name) and name not in expected]
     if extras and plan.tokenizer and not plan.default_tokenizer:
         raise VerificationError(folder, "holds files that the source does not give, and a loader reads:", WRONG, extras)

@@ -11,7 +11,7 @@ import torch
 
 import streamconv
 from streamconv.core import plans
-from streamconv.core.checkpoint import Checksum
+from streamconv.core.checksums import Checksum
 from streamconv.engine import checksums
 from streamconv.engine.checksums import Ledger
 from streamconv.engine.windows import Windows

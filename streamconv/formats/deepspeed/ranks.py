@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any, NamedTuple
 
-from streamconv.core.checkpoint import Checksum
+from streamconv.core.checksums import Checksums
 from streamconv.core.files import File, Place
 from streamconv.core.tensors import Stored
 from streamconv.errors import SourceError
@@ -21,7 +21,7 @@ _BYTES_A_VECTOR = 250
 class Gathered(NamedTuple):
     tensors: dict[str, Stored]  # by their names in the model file
     files: list[File]  # in the order of the ranks
-    checksums: list[Checksum]
+    checksums: Checksums
     memory: int  # that parsing took
     step: float | None = None  # the optimizer's own count
 
@@ -45,7 +45,7 @@ def masters(tag: Tag, model: Archive, *, stage_3: bool) -> Gathered:
             tensors |= partitions.sliced(shapes, vectors)
         else:
             tensors |= partitions.end_to_end(shapes, first.gaps[number] if first.gaps else None, vectors)
-    checksums = [checksum for rank in ranks for checksum in rank.checksums]
+    checksums = Checksums(*(rank.checksums for rank in ranks))
     memory += _BYTES_A_VECTOR * len(groups) * len(ranks)
     return Gathered(tensors, opened, checksums, memory, first.marks.get(states.STEP))
 
@@ -96,7 +96,7 @@ def frozen(tag: Tag, model: Archive, world: int) -> Gathered:
     shapes = states.shapes(model.file, first.get("frozen_param_shapes") or {})
     marks = _marks(model.file, first)
     fragments: dict[str, list[states.Vector]] = {name: [] for name in shapes}
-    opened, checksums, memory = [], list[Checksum](), 0
+    opened, checksums, memory = [], Checksums(), 0
 
     def read_rank(place: Place) -> tuple[Archive, list[states.Vector]]:
         archive = model if place.name == files.model_name(0) else open_archive(place.open())
@@ -112,7 +112,7 @@ def frozen(tag: Tag, model: Archive, world: int) -> Gathered:
         for name, vector in zip(shapes, vectors, strict=True):
             fragments[name].append(vector)
         opened.append(archive.file)
-        checksums += archive.checksums.values()
+        checksums.extend(archive.checksums)
         memory = max(memory, archive.memory)
     tensors: dict[str, Stored] = {}
     for name, shape in shapes.items():

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from streamconv.core.checkpoint import Checksum
+from streamconv.core.checksums import Checksums
 from streamconv.core.dtypes import DType
 from streamconv.core.files import File
 from streamconv.core.names import skeleton
@@ -39,7 +39,7 @@ class OptimizerState(NamedTuple):
     groups: list[Vector]  # of masters
     gaps: list[list[int]] | None  # in each group, the elements that are skipped after each parameter
     marks: dict[str, Any]  # what every rank of one save has alike
-    checksums: list[Checksum]
+    checksums: Checksums
 
 
 def model_marks(top: dict[Any, Any]) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def optimizer_state(archive: Archive, *, stage_3: bool) -> OptimizerState:
     vectors = [vector(f"{key}[{number}]", group, archive) for number, group in enumerate(groups)]
     if _is_on_nvme(top) and not all(each.run.elements for each in vectors):
         raise nvme_refusal(file)
-    checksums = list(archive.checksums.values())
+    checksums = archive.checksums
     gaps = _gaps(file, state.get("param_alignment_paddings"))
     marks = {"partition_count": world, "number of groups": len(vectors), **_progress(state, archive), **settings(top)}
     marks |= {f"dtype of group {number}": each.dtype.name for number, each in enumerate(vectors)}

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.checksums import Checksums
 from streamconv.core.dtypes import BF16, F16, F32, DType
 from streamconv.core.tensors import Check, Stored, copy_of, main_dtype
 from streamconv.errors import SourceError
@@ -68,7 +69,7 @@ def from_slices(tag: Tag, archive: Archive, model: Checkpoint, options: Options)
         dropped=dropped,
         unreadable=unreadable,
         files=frozen.files + masters.files,
-        checksums=frozen.checksums + masters.checksums,
+        checksums=Checksums(frozen.checksums, masters.checksums),
         notes=notes,
         parsing_memory=model.parsing_memory + frozen.memory + masters.memory,
     )
@@ -138,7 +139,7 @@ def with_masters(tag: Tag, archive: Archive, model: Checkpoint) -> Checkpoint:
         dtypes=_widened(tensors),
         files=model.files + masters.files,
         checks=list(checks.values()),
-        checksums=model.checksums + masters.checksums,
+        checksums=Checksums(model.checksums, masters.checksums),
         notes=[*model.notes, _MASTERS],
         parsing_memory=model.parsing_memory + masters.memory,
     )

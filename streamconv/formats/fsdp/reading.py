@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from streamconv.core.checkpoint import Checkpoint, Checksum
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.checksums import Checksums
 from streamconv.core.dtypes import DType
 from streamconv.core.files import File, Place
 from streamconv.core.tensors import Check, Chunk, Stored, copy_of
@@ -35,7 +36,7 @@ class _Rank(NamedTuple):
     shares: dict[str, Share]
     dropped: dict[str, str]
     unreadable: dict[str, str]
-    checksums: list[Checksum]
+    checksums: Checksums
     memory: int
 
 
@@ -90,7 +91,7 @@ def read(candidate: Candidate) -> Checkpoint:
     _require_one_step(folder, series, world)
 
     joinings = {name: _Joining(share) for name, share in first.shares.items()}
-    opened, checksums, memory = [], [], 0
+    opened, checksums, memory = [], Checksums(), 0
     seats: dict[Shape, File] = {}
     others = (folder / series.name(number) for number in range(1, world))
     for rank in chain([first], read_each(others, _read_rank, memory=lambda rank: rank.memory)):
@@ -99,7 +100,7 @@ def read(candidate: Candidate) -> Checkpoint:
         for name, share in rank.shares.items():
             joinings[name].add(share)
         opened.append(rank.file)
-        checksums += rank.checksums
+        checksums.extend(rank.checksums)
         memory = max(memory, rank.memory)
 
     tensors, checks, buffers = {}, [], set()
@@ -150,7 +151,7 @@ def _read_rank(place: Place) -> _Rank:
             dropped[name] = "not a tensor"
     if not shares and not unreadable:
         raise NoWeightsError(file, "holds no tensors", NAME_THE_MODEL)
-    return _Rank(file, shares, dropped, unreadable, list(archive.checksums.values()), archive.memory)
+    return _Rank(file, shares, dropped, unreadable, archive.checksums, archive.memory)
 
 
 def _require_one_step(folder: Place, series: files.Series, world: int) -> None:

@@ -8,10 +8,11 @@ from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats.assembly import Placed
 from streamconv.formats.rank_files import ONE_SAVE
-from streamconv.formats.torch.archives import SAVE_AGAIN, Archive
+from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.one_rank import OneRankError
 from streamconv.formats.torch.pickles import Record
 from streamconv.formats.torch.tensors import is_one_ranks_slice, locate, named_dtype, size_of
+from streamconv.formats.torch.zip_directory import SAVE_AGAIN
 from streamconv.support import limits
 
 SAVE_AS_DCP = "Load it in its trainer, save a distributed checkpoint (DCP) or a full state dict, and convert that."

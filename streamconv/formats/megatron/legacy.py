@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.checksums import Checksums
 from streamconv.core.files import Place
 from streamconv.core.slicing import rows_of
 from streamconv.core.tensors import Check, Stored, copy_of
@@ -107,7 +108,7 @@ def read(candidate: Candidate) -> Checkpoint:
         dropped={name: why for rank in ranks for name, why in rank.dropped.items()},
         unreadable={name: why for rank in ranks for name, why in rank.unreadable.items()},
         checks=model.checks,
-        checksums=[checksum for rank in ranks for checksum in rank.checksums],
+        checksums=Checksums(*(rank.checksums for rank in ranks)),
         parsing_memory=max(rank.memory for rank in ranks),
     )
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from streamconv.core.checkpoint import Checksum
+from streamconv.core.checksums import Checksums
 from streamconv.core.files import File, Place
 from streamconv.core.ops import transposed
 from streamconv.core.tensors import Stored, dense
@@ -39,7 +39,7 @@ class RankFile(Struct, frozen=True, kw_only=True):
     chunks: dict[int, dict[str, Stored]]  # a virtual pipeline has several
     dropped: dict[str, str]
     unreadable: dict[str, str]
-    checksums: list[Checksum]
+    checksums: Checksums
     memory: int
 
 
@@ -75,7 +75,7 @@ def read_rank(folder: Place) -> RankFile | None:
         chunks=chunks,
         dropped={key: "training state" for key in ("optimizer", "rng_state") if key in top},
         unreadable=unreadable,
-        checksums=list(archive.checksums.values()),
+        checksums=archive.checksums,
         memory=archive.memory,
     )
 

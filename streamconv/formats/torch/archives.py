@@ -1,22 +1,20 @@
 """The two containers of torch.save, zip and pre-zip: the pickled object, and where each storage's bytes lie."""
 
-import io
 import struct
 from abc import ABC, abstractmethod
 from typing import Any
 
-from streamconv.core.checkpoint import Checksum
+from streamconv.core.checksums import Checksum, Checksums
 from streamconv.core.dtypes import BY_NAME, DType
-from streamconv.core.files import Extent, File
+from streamconv.core.files import File
 from streamconv.errors import SourceError
 from streamconv.formats.torch.pickles import Record, Unpickler
-from streamconv.storage.read_ahead import Series, fetched
+from streamconv.formats.torch.zip_directory import SAVE_AGAIN, Directory
+from streamconv.storage.read_ahead import Series
 from streamconv.support import limits
 
 ZIP_MAGIC = b"PK\x03\x04"
-ZIP_END_BYTES = 2048  # enough for the directory and the end records of a zip of a few members
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
-SAVE_AGAIN = "Fetch the file again, or load it with torch and save its state_dict."
 STORAGES = {
     "Double": "float64",
     "Float": "float32",
@@ -48,7 +46,7 @@ class Archive(ABC):
     file: File
     root: Any
     memory: int
-    checksums: dict[str, Checksum]  # of the pickle and the storages that were asked for
+    checksums: Checksums  # of the pickle and the storages that were asked for
 
     @abstractmethod
     def storage(self, key: str) -> tuple[int, int]:
@@ -64,66 +62,51 @@ class ZipArchive(Archive):
     """A zip in a range of a file, with `data.pkl` and a member for each storage."""
 
     def __init__(self, file: File, start: int, length: int) -> None:
-        import zipfile
-
         self.file, self.start, self.length = file, start, length
-        self.checksums = {}
-        try:
-            end = Extent(file, start + length - ZIP_END_BYTES, ZIP_END_BYTES)
-            with fetched(end), zipfile.ZipFile(_DirectoryReader(file, start, length)) as archive:
-                members = archive.infolist()
-        except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, OverflowError, struct.error) as error:
-            raise SourceError(file, f"the zip is truncated or damaged ({error})", SAVE_AGAIN) from None
-        pickles = [m.filename for m in members if m.filename.count("/") == 1 and m.filename.endswith("/data.pkl")]
-        if len(pickles) != 1:
-            raise SourceError(
-                file, "is a zip, but not one from torch.save", "Unpack it, and name the checkpoint inside."
-            )
-        root = pickles[0].removesuffix("data.pkl")
-        self.members = {m.filename.removeprefix(root): m for m in members if m.filename.startswith(root)}
-        self._local_headers = Series(file, 30, (start + member.header_offset for member in members))
-        if "constants.pkl" in self.members:
+        self._directory = directory = Directory(file, start, length)
+        self.checksums, self._has_checksum = Checksums(), bytearray(len(directory))
+        self._local_headers = Series(file, 30, (start + member.header_offset for _, member in directory.under("")))
+        if directory.get("constants.pkl"):
             advice = "Save its weights with torch.save(torch.jit.load(path).state_dict(), ...)."
             raise SourceError(file, "is a TorchScript program, not a state dict", advice)
-        if "byteorder" in self.members and file.read(self._member("byteorder")[0], 3) == b"big":
+        if directory.get("byteorder") and file.read(self._member("byteorder")[0], 3) == b"big":
             raise self._big_endian()
-        offset, size = self._member("data.pkl")
-        unpickler = Unpickler(file, offset, size)
+        unpickler = Unpickler(file, *self._member("data.pkl"))
         self.root = unpickler.load()
-        self._identities = unpickler.storages
-        self.memory = unpickler.memory + 800 * len(members)
+        self.memory = max(directory.parsing_memory, unpickler.memory)
 
     def storage(self, key: str) -> tuple[int, int]:
-        name = f"data/{key}"
-        if name not in self.members:
-            raise SourceError(self.file, f"the zip lacks its member {name}", SAVE_AGAIN)
-        return self._member(name)
+        return self._member(f"data/{key}")
 
     def members_under(self, prefix: str) -> dict[str, bytes]:
         """The content of these members, which together may be as large as one config file."""
-        names = [name for name in self.members if name.startswith(prefix)]
-        total = sum(self.members[name].file_size for name in names)
+        members = dict(self._directory.under(prefix))
+        total = sum(member.size for member in members.values())
         limits.enforce(self.file, f"the size in bytes of its members under {prefix}", total, limits.CONFIG_BYTES)
-        return {name: bytes(self.file.read(*self._member(name))) for name in names}
+        return {name: bytes(self.file.read(*self._member(name))) for name in members}
 
     def only_storage(self) -> str:
         """The key of the storage of a zip that holds one tensor."""
-        if len(self._identities) != 1:
+        names = [name for name, _ in self._directory.under("data/")]
+        if len(names) != 1:
             raise SourceError(self.file, f"the zip at byte {self.start:,} has several storages, not one", SAVE_AGAIN)
-        return str(self._identities[0][2])
+        return names[0].removeprefix("data/")
 
     def refuse_if_saved_without_data(self) -> None:
         """Refuse a file saved under `skip_data`. Its storages are holes, known only by their lack of a checksum."""
-        filled = [member for name, member in self.members.items() if name.startswith("data/") and member.file_size]
-        if self.members["data.pkl"].CRC and filled and not any(member.CRC for member in filled):
+        have_checksums = {bool(member.crc32) for _, member in self._directory.under("data/") if member.size}
+        pickle = self._directory.get("data.pkl")
+        if pickle and pickle.crc32 and have_checksums == {False}:
             raise SourceError(
                 self.file, "was saved under skip_data, so it holds no weights", "Save it again with them."
             )
 
     def _member(self, name: str) -> tuple[int, int]:
         """The offset and length of its data. Its checksum is kept, for the engine to check."""
-        member = self.members[name]
-        if member.compress_type or member.flag_bits & 1:
+        member = self._directory.get(name)
+        if member is None:
+            raise SourceError(self.file, f"the zip lacks its member {name}", SAVE_AGAIN)
+        if not member.is_stored:
             cause = f"the member {name} is compressed or encrypted, so it cannot be read in place"
             raise SourceError(self.file, cause, "Load and save it with torch, or zip it again with `zip -0`.")
         # The padding that aligns the data is in the local header alone.
@@ -132,32 +115,21 @@ class ZipArchive(Archive):
         if len(local) < 30 or not local.startswith(ZIP_MAGIC):
             raise SourceError(self.file, f"the zip is damaged at its member {name}", SAVE_AGAIN)
         offset = member.header_offset + 30 + sum(struct.unpack_from("<2H", local, 26))
-        if offset + member.file_size > self.length:
+        if offset + member.size > self.length:
             raise SourceError(self.file, f"is truncated inside its member {name}", SAVE_AGAIN)
-        if member.CRC:  # zero when torch was told to skip them
-            self.checksums[name] = Checksum(
-                self.file, self.start + offset, length=member.file_size, crc32=member.CRC, name=name
+        if member.crc32 and not self._has_checksum[member.number]:
+            self._has_checksum[member.number] = True
+            self.checksums.append(
+                Checksum(self.file, self.start + offset, length=member.size, crc32=member.crc32, name=name)
             )
-        return self.start + offset, member.file_size
-
-
-class _DirectoryReader(io.BufferedReader):
-    """A stream that limits each read, since zipfile reads the directory in one, at whatever size the file claims."""
-
-    def __init__(self, file: File, start: int, length: int) -> None:
-        super().__init__(file.stream(start, length).detach(), 1024)
-        self.file = file
-
-    def read(self, size: int | None = -1) -> bytes:
-        limits.enforce(self.file, "the zip directory's size in bytes", size or 0, limits.ZIP_DIRECTORY_BYTES)
-        return super().read(size)
+        return self.start + offset, member.size
 
 
 class LegacyArchive(Archive):
     """Five pickles, then each storage behind its element count."""
 
     def __init__(self, file: File) -> None:
-        self.file, self.checksums = file, {}
+        self.file, self.checksums = file, Checksums()
         unpickler = Unpickler(file, 0, file.size, fills_range=False)
         _magic, _version, system, self.root, keys = (unpickler.load() for _ in range(5))
         self.memory = unpickler.memory
@@ -166,7 +138,8 @@ class LegacyArchive(Archive):
         self.storages: dict[str, tuple[int, int]] = {}
         position = unpickler.stream.tell()
         try:
-            sizes = {_text(found[2]): _storage_bytes(found) for found in unpickler.storages if found[0] == "storage"}
+            identities = (found for found in unpickler.storages or () if found[0] == "storage")
+            sizes = {_text(found[2]): _storage_bytes(found) for found in identities}
             for key in map(_text, keys):
                 self.storages[key] = (position + 8, sizes[key])
                 position += 8 + sizes[key]

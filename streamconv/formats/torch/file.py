@@ -10,11 +10,12 @@ from streamconv.formats import enclosed
 from streamconv.formats.bookkeeping import is_weight
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.torch import objects, state_dicts
-from streamconv.formats.torch.archives import LEGACY_MAGIC, SAVE_AGAIN, ZIP_MAGIC, Archive, LegacyArchive, ZipArchive
+from streamconv.formats.torch.archives import LEGACY_MAGIC, ZIP_MAGIC, Archive, LegacyArchive, ZipArchive
 from streamconv.formats.torch.configs import pickled_configs, saved_settings
 from streamconv.formats.torch.one_rank import NAME_THE_RANKS, OneRankError, refuse_one_rank
 from streamconv.formats.torch.pickles import Record
 from streamconv.formats.torch.tensors import Unreadable, apparent_shape, is_one_ranks_slice, is_tensor, locate
+from streamconv.formats.torch.zip_directory import SAVE_AGAIN
 
 
 def recognises(candidate: Candidate) -> bool:
@@ -80,7 +81,7 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
         wrapped=selection.wrapped,
         dropped=dropped,
         unreadable=unreadable,
-        checksums=list(archive.checksums.values()),
+        checksums=archive.checksums,
         notes=notes + pickled.notes + settings.notes,
         parsing_memory=archive.memory,
     )
@@ -97,9 +98,7 @@ def read_verbatim(place: Place) -> Checkpoint:
                 tensors[path[-1]] = locate(path[-1], value, archive)
             except Unreadable as reason:
                 raise SourceError(place, f"{path[-1]} is {reason}", SAVE_AGAIN) from None
-    return Checkpoint(
-        place=place, format="PyTorch", tensors=tensors, files=[archive.file], checksums=list(archive.checksums.values())
-    )
+    return Checkpoint(place=place, format="PyTorch", tensors=tensors, files=[archive.file], checksums=archive.checksums)
 
 
 def open_archive(file: File) -> Archive:

@@ -7,8 +7,9 @@ from streamconv.core.dtypes import BY_NAME, DType
 from streamconv.core.tensors import Chunk, Stored, dense
 from streamconv.core.views import Shape, row_major
 from streamconv.errors import SourceError
-from streamconv.formats.torch.archives import SAVE_AGAIN, Archive, storage_dtype
+from streamconv.formats.torch.archives import Archive, storage_dtype
 from streamconv.formats.torch.pickles import PERSISTENT, Record
+from streamconv.formats.torch.zip_directory import SAVE_AGAIN
 from streamconv.support import limits
 
 _PLAIN = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}

@@ -1,6 +1,7 @@
 """Every quantized weight with its companions, found by name; and what becomes of the tensors that only served them."""
 
 import re
+from collections.abc import Mapping
 from math import prod
 
 from streamconv.core.dtypes import F8_E8M0
@@ -25,7 +26,7 @@ _LEFT_OVER = Fate.UNEXPECTED, "belongs to no quantized weight that is here"
 _UNKNOWN = Fate.UNEXPECTED, "may change its quantized weight, in a way that streamconv does not know"
 
 
-def dequantized(where: object, tensors: dict[str, Tensor], scheme: Scheme) -> tuple[dict[str, Tensor], Report]:
+def dequantized(where: object, tensors: Mapping[str, Tensor], scheme: Scheme) -> tuple[dict[str, Tensor], Report]:
     """The tensors with none quantized, and what became of the companions."""
     if scheme.obstacle:
         raise scheme.refusal(where, "a cast")

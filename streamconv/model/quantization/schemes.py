@@ -1,7 +1,7 @@
 """Whether a source is quantized, and how: by its configs, by the files beside it, or by its tensors alone."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -68,7 +68,7 @@ def scheme(config: dict[str, Any] | None, checkpoint: Checkpoint) -> Scheme | No
 
 
 def undeclared(
-    tensors: dict[str, Tensor], found: Scheme | None, config: dict[str, Any], checkpoint: Checkpoint
+    tensors: Mapping[str, Tensor], found: Scheme | None, config: dict[str, Any], checkpoint: Checkpoint
 ) -> str | None:
     """A quantized weight, if neither this config nor a quantizer's own file says that there are any."""
     weights = ((own, tensor) for own, tensor in tensors.items() if "weight" in own.rpartition(".")[2])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from streamconv.core.checkpoint import Checksum
+from streamconv.core.checksums import Checksums
 from streamconv.core.dtypes import DType
 from streamconv.core.files import File
 from streamconv.core.tensors import Chunk, Stored
@@ -41,7 +41,7 @@ class Search:
     """With `has_replicas`, ranks saved without agreeing who writes what, so a box may have been saved by several."""
 
     def __init__(self, table: Table, names: Iterable[str], *, has_replicas: bool) -> None:
-        self.checksums: list[Checksum] = []
+        self.checksums = Checksums()
         self.unreadable: dict[str, str] = {}
         self.diverged: set[str] = set()  # the buffers whose replicas differ, as running statistics do
         self._table, self._has_replicas, self._locator = table, has_replicas, Locator()
@@ -114,7 +114,7 @@ class Search:
             number = wanted.cut.numbers[home.origin]
             if wanted.chunks[number] is None:
                 wanted.chunks[number] = chunk
-                self.checksums += (*others, data) if data.crc32 else others
+                self.checksums.extend((*others, data) if data.crc32 else others)
                 if self._has_replicas:
                     wanted.crcs[number] = data.crc32
             elif self._has_replicas and wanted.crcs[number] != data.crc32:

@@ -10,16 +10,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from streamconv.core.checkpoint import Checksum
+from streamconv.core.checksums import Checksum
 from streamconv.core.dtypes import DType
 from streamconv.core.files import Extent, File
 from streamconv.core.tensors import Chunk
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
-from streamconv.formats.torch.archives import ZIP_END_BYTES, ZIP_MAGIC, ZipArchive
+from streamconv.formats.torch.archives import ZIP_MAGIC, ZipArchive
 from streamconv.formats.torch.dcp.files import SAVE_AGAIN
 from streamconv.formats.torch.dcp.table import Box, Home
 from streamconv.formats.torch.tensors import is_tensor, locate
+from streamconv.formats.torch.zip_directory import ZIP_END_BYTES
 from streamconv.storage.local import LocalFile
 
 # What follows a member's data: this, its CRC, and its size twice. The CRC alone differs between equal tensors.
@@ -108,9 +109,9 @@ def _parse(file: File, home: Home, dtype: DType, box: Box) -> Located:
     chunk = Chunk(file, whole.offset, shape=box.shape, strides=whole.strides, origin=box.origin)
     key = archive.only_storage()
     member, (start, length) = f"data/{key}", archive.storage(key)
-    own = archive.checksums.pop(member, None)
+    own = next((checksum for checksum in archive.checksums if checksum.name == member), None)
     data = Checksum(file, start, length=length, crc32=own.crc32 if own else 0, name=member)
-    return Located(chunk, data, tuple(archive.checksums.values()))
+    return Located(chunk, data, tuple(checksum for checksum in archive.checksums if checksum.name != member))
 
 
 def _pattern(stream: io.BufferedReader, home: Home, found: Located) -> _Pattern | None:

@@ -1,0 +1,56 @@
+"""Refuse a --max-memory that reading a source would pass, before it has.
+
+The plan's budget is the exact judge, but a plan exists only once the headers are read. So whatever is about to build a
+large table says so here first.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from streamconv.errors import ResourceError
+from streamconv.support.text import MiB
+
+INTERPRETER = 42 * MiB  # Python with numpy and our other imports
+ROOM_FOR_BUFFERS = 24 * MiB  # with which the engine runs well
+A_STORED_TENSOR = 250  # in a checkpoint's table, beside the characters of its name
+_AMPLE_FOR_A_TENSOR = 1500
+
+
+@dataclass
+class _Allowance:
+    limit: int
+    kept: int = 0  # of the tables that are built
+
+
+_current = ContextVar[_Allowance | None]("allowance", default=None)
+
+
+@contextmanager
+def of(limit: int | None) -> Iterator[None]:
+    """Hold what is read inside to this limit. The default has none, since it grows."""
+    token = _current.set(None if limit is None else _Allowance(limit))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def require(where: object, memory: int, *, tensors: int = 0, other_way: str = "") -> None:
+    """Refuse unless there is room for this much more. The advice allows for what `tensors` will take later."""
+    allowance = _current.get()
+    if allowance is None or memory < MiB or INTERPRETER + allowance.kept + memory <= allowance.limit:
+        return
+    ample = INTERPRETER + allowance.kept + memory + _AMPLE_FOR_A_TENSOR * tensors + ROOM_FOR_BUFFERS
+    cause = f"{allowance.limit / MiB:.4g} MiB is too small to read {where}"
+    advice = (
+        f"Give --max-memory {ample // MiB + 1}MiB{other_way}. Without the option, the budget is what the job needs."
+    )
+    raise ResourceError("--max-memory", cause, advice)
+
+
+def keep(memory: int) -> None:
+    """Say how much the tables that are built so far take in all."""
+    if allowance := _current.get():
+        allowance.kept = memory
