@@ -1,5 +1,6 @@
 """What every format yields: a table of tensors, and whatever else its headers say."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct, field
@@ -38,7 +39,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     enclosed: dict[str, File] = {}  # the config files inside a single file of ours, which stand for its folder's
     generation: dict[str, Any] | None = None  # a pickled model's generation config
     metadata: dict[str, str] = {}
-    wrapped: dict[str, str] = {}  # name: as it is stored, where the format has taken wrappers out of it
+    wrapped: Mapping[str, str] = {}  # name: as it is stored, where the format has taken wrappers out of it
     dtypes: dict[str, DType] = {}  # name: its dtype in the model, where it is stored in another
     buffers: frozenset[str] = frozenset()  # the tensors that it records to be no parameters
     dropped: dict[str, str] = {}  # name: why it is no weight

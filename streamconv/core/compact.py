@@ -1,11 +1,13 @@
 """Ways to hold a table of many tensors in little memory. docs/architecture.md says what a tensor may cost."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
+from itertools import islice
 from typing import TypeVar
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
+_BLOCK_BYTES, _BLOCK_PIECES = 1 << 17, 1000
 
 
 class Derived(Mapping[_Key, _Value]):
@@ -27,6 +29,24 @@ class Derived(Mapping[_Key, _Value]):
 
     def __len__(self) -> int:
         return len(self._keys)
+
+
+class Generated:
+    """Bytes that name every tensor, such as a header. They are made anew, piece by piece, each time they are needed."""
+
+    def __init__(self, pieces: Callable[[], Iterator[bytes]], length: int | None = None) -> None:
+        self.pieces = pieces
+        self._length = sum(map(len, pieces())) if length is None else length
+
+    def __len__(self) -> int:
+        return self._length
+
+
+def blocks_of(content: bytes | Generated) -> Iterable[bytes]:
+    if isinstance(content, bytes):
+        return (content[start : start + _BLOCK_BYTES] for start in range(0, len(content), _BLOCK_BYTES))
+    pieces = content.pieces()
+    return iter(lambda: b"".join(islice(pieces, _BLOCK_PIECES)), b"")
 
 
 @lru_cache(4096)

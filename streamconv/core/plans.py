@@ -1,15 +1,13 @@
 """The plan: plain data that `plan` prints, `convert` writes, `verify` compares against and a cluster divides."""
 
-import heapq
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import islice, repeat
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.compact import Generated, blocks_of
 from streamconv.core.config import Value
 from streamconv.core.file_names import WeightNames
 from streamconv.core.files import File, Place
@@ -27,7 +25,7 @@ class WeightsFile(Struct, frozen=True, dict=True):
     """A header, then tensors end to end."""
 
     name: str
-    header: bytes
+    header: bytes | Generated
     tensors: tuple[Recipe, ...]
     among: WeightNames = WeightNames()  # in a folder, the set of shards that it is one of
     shared: dict[str, str] = {}  # further names in a PyTorch file, each with the tensor whose bytes it shares
@@ -43,48 +41,21 @@ class WeightsFile(Struct, frozen=True, dict=True):
             offset += tensor.nbytes
 
 
-class ShardIndex(Struct, frozen=True, dict=True):
-    """The index.json of one set of shards. It names every tensor, so its text is made only as it is needed."""
-
-    shards: list[WeightsFile]
-
-    @cached_property
-    def size(self) -> int:
-        return sum(map(len, self.blocks()))
-
-    def blocks(self) -> Iterator[bytes]:
-        total = sum(shard.size - len(shard.header) for shard in self.shards)
-        yield b'{\n  "metadata": {\n    "total_size": %d\n  },\n  "weight_map": {' % total
-        homes = heapq.merge(*map(self._homes_in, self.shards))
-        separator = b"\n"
-        while batch := list(islice(homes, 1000)):
-            yield separator + b",\n".join(b"    %s: %s" % (msgspec.json.encode(name), home) for name, home in batch)
-            separator = b",\n"
-        yield b"\n  }\n}\n"
-
-    @staticmethod
-    def _homes_in(shard: WeightsFile) -> Iterator[tuple[str, bytes]]:
-        home = msgspec.json.encode(shard.name.removeprefix(shard.among.folder))
-        return zip(sorted(tensor.name for tensor in shard.tensors), repeat(home))
-
-
 class SideFile(Struct, frozen=True):
-    """Its content: the bytes or the index given, a copy of the file given, or what `make` returns from that file."""
+    """Its content: the bytes given, a copy of the file given, or what `make` returns from that file."""
 
     name: str
-    source: bytes | File | ShardIndex
+    source: bytes | Generated | File
     make: Callable[[File], bytes] | None = None
 
     @property
     def size(self) -> int:
         """Exact unless it is made."""
-        return len(self.source) if isinstance(self.source, bytes) else self.source.size
+        return self.source.size if isinstance(self.source, File) else len(self.source)
 
     def blocks(self) -> Iterator[bytes | bytearray]:
-        if isinstance(self.source, bytes):
-            yield self.source
-        elif isinstance(self.source, ShardIndex):
-            yield from self.source.blocks()
+        if not isinstance(self.source, File):
+            yield from blocks_of(self.source)
         elif self.make:
             yield self.make(self.source)
         else:

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from zlib_ng.zlib_ng import crc32
+
+from streamconv.core.compact import blocks_of
 from streamconv.core.framing import FramedFile
 from streamconv.core.plans import WeightsFile
 from streamconv.engine.framing import write_framed
 from streamconv.engine.pool import Engine
 from streamconv.engine.sink import Sink
-from streamconv.engine.spans import Span, extend, span_of
+from streamconv.engine.spans import Span, extend
 from streamconv.support.text import MiB
 
 # With the engine's lookahead of 24 tiles of at most 16 MiB, a crash loses under 1 GB.
@@ -51,6 +54,9 @@ def write_weights(
         finally:
             engine.halt()
         # The header goes last, so that no reader takes a half-written file for a model.
-        sink.write_plain(0, memoryview(file.header))
+        header = Span(0, 0, 0)
+        for block in blocks_of(file.header):
+            sink.write_plain(header.end, memoryview(block))
+            header = Span(0, header.end + len(block), crc32(block, header.crc))
         sink.flush()
-    return [*spans, span_of(0, file.header)]
+    return [*spans, header]

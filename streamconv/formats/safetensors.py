@@ -1,14 +1,15 @@
 """safetensors: an 8-byte length, a JSON table of tensors, and their bytes end to end."""
 
-import io
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from math import prod
 
 import msgspec
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.compact import Generated
 from streamconv.core.dtypes import BY_CODE
 from streamconv.core.files import File, Place
 from streamconv.core.tensors import Recipe, Stored, dense
@@ -139,24 +140,30 @@ def _tensor(file: File, name: str, entry: _Entry, start: int) -> Stored:
     return dense(file, start + begin, dtype, shape)
 
 
-def header(tensors: Iterable[Recipe], metadata: dict[str, str]) -> bytes:
+def header(tensors: Sequence[Recipe], metadata: dict[str, str]) -> Generated:
     """Everything before the data of `tensors`, which follow in this order with no gaps."""
-    text = io.BytesIO()
-    text.write(bytes(8) + msgspec.json.encode({METADATA: metadata | {"format": "pt"}})[:-1])
+    length = sum(map(len, _table(tensors, metadata)))
+    if length > limits.HEADER_BYTES:
+        cause = f"one shard's header would pass {limits.HEADER_BYTES // MiB} MiB"
+        raise SourceError("--max-shard-size", cause, "Give a smaller --max-shard-size.")
+    padding = -length % 8
+    return Generated(partial(_header_pieces, tensors, metadata, length, padding), 8 + length + padding)
+
+
+def _header_pieces(tensors: Sequence[Recipe], metadata: dict[str, str], length: int, padding: int) -> Iterator[bytes]:
+    yield (length + padding).to_bytes(8, "little")
+    yield from _table(tensors, metadata)
+    yield b" " * padding
+
+
+def _table(tensors: Sequence[Recipe], metadata: dict[str, str]) -> Iterator[bytes]:
+    encode = msgspec.json.encode
+    yield b"{%s:%s" % (encode(METADATA), encode(metadata | {"format": "pt"}))
     end = 0
     for tensor in tensors:
         shape = tensor.shape
         if tensor.dtype.bits < 8:
             shape = (*shape[:-1], shape[-1] * 8 // tensor.dtype.bits)
-        entry = _Entry(tensor.dtype.code, shape, (end, end + tensor.nbytes))
-        text.write(b",%s:%s" % (msgspec.json.encode(tensor.name), msgspec.json.encode(entry)))
-        end = entry.data_offsets[1]
-    text.write(b"}")
-    text.write(b" " * (-text.tell() % 8))
-    length = text.tell() - 8
-    if length > limits.HEADER_BYTES:
-        cause = f"one shard's header would pass {limits.HEADER_BYTES // MiB} MiB"
-        raise SourceError("--max-shard-size", cause, "Give a smaller --max-shard-size.")
-    text.seek(0)
-    text.write(length.to_bytes(8, "little"))
-    return text.getvalue()
+        start, end = end, end + tensor.nbytes
+        yield b",%s:%s" % (encode(tensor.name), encode(_Entry(tensor.dtype.code, shape, (start, end))))
+    yield b"}"

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from streamconv.architectures.tables import HEAD, Weight
 from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.compact import without
 from streamconv.core.config import TIED, Basis, Config, Value
 from streamconv.core.dtypes import F32
 from streamconv.core.names import covering
@@ -71,13 +72,14 @@ def read(
     else:
         config, contradictions = architecture.complete(config)
         conflicts += contradictions + choice.conflicts
-        # With a contradiction in the config the pairs would be meaningless, and the run stops anyway.
         if only_to_check:
             weights = {name: weight for name, weight in weights.items() if name in architecture.weights}
+        # With a contradiction in the config the pairs would be meaningless, and the run stops anyway.
         stored = _gather(found, tensors, config, weights, choice.chosen, with_pairs=not conflicts)
         config = _with_tie(found, config, stored.recipes)
         settled = _settle_copies(found, tensors, config, stored, absent)
         recipes, absent = settled.recipes, settled.absent
+        fates |= stored.fates
         fates |= settled.fates
         checks += settled.checks
     fates |= fated(Fate.MISSING, _with_suggestions(found, config, absent, fates))
@@ -246,10 +248,10 @@ def _settle_copies(
     def stored_names(weight: str) -> list[str]:
         return [found.spelled(rule.stored.text) for rule in layout.rules if rule.gives(weight)]
 
-    recipes, head, embedding = dict(stored.recipes), stored.recipes[HEAD], stored.recipes[embedding_name]
+    recipes, head, embedding = stored.recipes, stored.recipes[HEAD], stored.recipes[embedding_name]
     head_names, not_needed = stored_names(HEAD) or [HEAD], []
     if config[TIED]:
-        del recipes[HEAD]
+        recipes = without(recipes, [HEAD])
         not_needed += head_names
         if head.parts and embedding.parts:
             named = [replace(recipe, name=recipe.parts[0].name) for recipe in (head, embedding)]
@@ -261,8 +263,7 @@ def _settle_copies(
         absent = absent | {head_names[0]: f"if it is the embedding, give --set {TIED}=true"}
 
     zeroed = {name: "optional, and absent" for name, recipe in recipes.items() if recipe.zeros and name not in tensors}
-    fates = fated(Fate.ZEROED, zeroed) | stored.fates
-    fates |= {copy.name: copy.fate for copy in copies}
+    fates = fated(Fate.ZEROED, zeroed) | {copy.name: copy.fate for copy in copies}
     still_absent = {name: remark for name, remark in absent.items() if name not in not_needed}
     return _Settled(recipes, fates, still_absent, [copy.check for copy in copies if copy.check])
 

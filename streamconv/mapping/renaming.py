@@ -55,7 +55,7 @@ def _find(sides: _Sides, name: str) -> tuple[Rule | None, str]:
 
 
 def _apply(
-    renaming: Renaming, sides: _Sides, tensors: dict[str, _T], transpose: Callable[[_T], _T]
+    renaming: Renaming, sides: _Sides, tensors: Mapping[str, _T], transpose: Callable[[_T], _T]
 ) -> tuple[dict[str, _T], Report]:
     renamed: dict[str, _T] = {}
     dropped, used = {}, set()

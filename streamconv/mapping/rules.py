@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -277,8 +277,8 @@ class Placement(NamedTuple):
         return [{**self.indices, **stacked} for stacked in every_index(self.rule.stacked_indices, counts)]
 
 
-def placements(rule: Rule, counts: Mapping[str, int]) -> list[Placement]:
-    return [Placement(rule, indices) for indices in rule.stored.each(counts)]
+def placements(rule: Rule, counts: Mapping[str, int]) -> Iterator[Placement]:
+    return (Placement(rule, indices) for indices in rule.stored.each(counts))
 
 
 class Claims:

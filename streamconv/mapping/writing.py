@@ -1,8 +1,10 @@
 """Hugging Face's tensors in, a layout's out: the pairs that read the layout, with their sides swapped."""
 
-from collections.abc import Collection, Mapping
+import sys
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from math import prod
+from operator import itemgetter
 
 from msgspec.structs import replace
 
@@ -29,28 +31,32 @@ def arrange(
     hub = {HEAD: tensors[architecture.embedding]} | tensors
     order = {name: n for n, name in enumerate(architecture.weights_of(config))}
     counts = architecture.counts_in(config)
-    candidates = {placement.stored: placement for rule in layout.rules for placement in placements(rule, counts)}
-
-    claims, chosen = Claims(hub, counts), {}
-    for name in sorted(candidates, key=lambda name: name not in wanted):
-        rule = candidates[name].rule
+    claims, chosen = Claims(hub, counts), []
+    by_rule, usual_dtype = geometries(layout, config), main_dtype(tensors.values())
+    for placement in _wanted_first(layout, counts, wanted):
+        name, rule = placement.stored, placement.rule
         spared = tied and rule.optional and rule.gives(HEAD) and name not in wanted
-        if rule.pieces and not spared and claims.take(candidates[name]):
-            chosen[name] = candidates[name]
+        if rule.pieces and not spared and claims.take(placement):
+            recipe = _recipe(sys.intern(name), by_rule[rule.stored.text], placement.slots(counts), hub)
+            recipe = _minus_one(recipe, usual_dtype) if rule.minus_one else recipe
+            chosen.append((order[_first_weight(placement)], recipe))
     # Zeros that were never stored are no loss.
     homeless = [name for name, recipe in tensors.items() if recipe.parts and not claims.cover(name)]
 
-    by_rule, arranged = geometries(layout, config), {}
-    usual_dtype = main_dtype(tensors.values())
-    for name in sorted(chosen, key=lambda name: order[_first_weight(chosen[name])]):
-        placement = chosen[name]
-        arranged[name] = _recipe(name, by_rule[placement.rule.stored.text], placement.slots(counts), hub)
-        if placement.rule.minus_one:
-            arranged[name] = _minus_one(arranged[name], usual_dtype)
-    for name, placement in candidates.items():
-        if placement.rule.tied_to and (original := arranged.get(placement.named(placement.rule.tied_to))):
-            arranged[name] = replace(original, name=name)
+    arranged = {recipe.name: recipe for _, recipe in sorted(chosen, key=itemgetter(0))}
+    for rule in layout.rules:
+        if rule.tied_to is None:
+            continue
+        for placement in placements(rule, counts):
+            if original := arranged.get(placement.named(rule.tied_to)):
+                arranged[placement.stored] = replace(original, name=placement.stored)
     return arranged, homeless
+
+
+def _wanted_first(layout: Layout, counts: Mapping[str, int], wanted: Collection[str]) -> Iterator[Placement]:
+    if wanted:
+        yield from (each for rule in layout.rules for each in placements(rule, counts) if each.stored in wanted)
+    yield from (each for rule in layout.rules for each in placements(rule, counts) if each.stored not in wanted)
 
 
 def _first_weight(placement: Placement) -> str:

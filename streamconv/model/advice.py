@@ -49,7 +49,7 @@ def what_would_fit(
 ) -> str | None:
     """Advice, if the tensors are two models side by side, or those of the same model under another head."""
 
-    def clean_fit(config: dict[str, Any], names: dict[str, Shape]) -> catalogue.Fit | None:
+    def clean_fit(config: dict[str, Any], names: Mapping[str, Shape]) -> catalogue.Fit | None:
         fit = catalogue.fit(config, names, library=False, quantized=quantized)
         return None if fit is None or fit.missing or fit.unexpected or fit.wrong_shape or fit.conflicts else fit
 

@@ -69,7 +69,7 @@ def one_file(model: Model, target: Target, side: Side, container: Container, des
         enclosed=[each.name for each in kept if each.name in inside],
         inputs=[each for each in side.inputs if not any(left.source is each for left in carried)],
         tokenizer=side.tokenizer.origin if has_tokenizer else None,
-        memory=side.tokenizer.memory + 2 * len(file.header),
+        memory=side.tokenizer.memory,
     )
 
 

@@ -60,6 +60,8 @@ def _arranged(model: Model, layouts: list[Layout], wanted: Collection[str]) -> T
             name: model.tensors[first] for name, first in ties.items() if name in wanted and first in model.tensors
         }
         return Target(tensors=_named(model.tensors | copies if copies else model.tensors))
+    if not layouts and not wanted:  # a known model's tensors are already Hugging Face's
+        return Target(tensors=_named(model.tensors), layout=_layout_for(model, layouts))
     spelling = match(_layout_for(model, layouts), wanted)
     stored = {placement.stored for placement in spelling.found.values()}
     tensors, homeless = arrange(model.tensors, model.config, spelling.layout, stored)

@@ -1,12 +1,18 @@
 """Lay tensors out in files: safetensors shards with their index, or the one file of a flat format."""
 
-from collections.abc import Iterable
+import heapq
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import repeat
 from math import prod
 
+import msgspec
+
+from streamconv.core.compact import Generated
 from streamconv.core.config import Config
 from streamconv.core.file_names import WeightNames
 from streamconv.core.names import covering
-from streamconv.core.plans import ShardIndex, SideFile, WeightsFile
+from streamconv.core.plans import SideFile, WeightsFile
 from streamconv.core.tensors import Recipe
 from streamconv.errors import LayoutError
 from streamconv.formats import safetensors, table
@@ -36,15 +42,31 @@ def shards(tensors: Iterable[Recipe], names: WeightNames, limit: float, metadata
         groups.append(current)
     files = []
     for number, group in enumerate(groups, 1):
-        group.sort(key=lambda tensor: -tensor.dtype.size)  # widest first, so that every tensor is aligned
-        header = safetensors.header(group, metadata)
-        files.append(WeightsFile(names.shard(number, len(groups)), header, tuple(group), among=names))
+        ordered = tuple(sorted(group, key=lambda tensor: -tensor.dtype.size))  # so that every tensor is aligned
+        header = safetensors.header(ordered, metadata)
+        files.append(WeightsFile(names.shard(number, len(groups)), header, ordered, among=names))
     return files
 
 
 def index(files: list[WeightsFile]) -> SideFile:
     """The index of one set of shards."""
-    return SideFile(files[0].among.index, ShardIndex(files))
+    return SideFile(files[0].among.index, Generated(partial(_index_pieces, files)))
+
+
+def _index_pieces(files: list[WeightsFile]) -> Iterator[bytes]:
+    total = sum(file.size - len(file.header) for file in files)
+    yield b'{\n  "metadata": {\n    "total_size": %d\n  },\n  "weight_map": {' % total
+    separator = b""
+    for name, home in heapq.merge(*map(_homes, files)):
+        yield b"%s\n    %s: %s" % (separator, msgspec.json.encode(name), home)
+        separator = b","
+    yield b"\n  }\n}\n"
+
+
+def _homes(file: WeightsFile) -> Iterator[tuple[str, bytes]]:
+    """Its tensors' names in order, each with its own as JSON."""
+    home = msgspec.json.encode(file.name.removeprefix(file.among.folder))
+    return zip(sorted(tensor.name for tensor in file.tensors), repeat(home))
 
 
 def flat_file(layout: Layout, config: Config, tensors: dict[str, Recipe]) -> WeightsFile:

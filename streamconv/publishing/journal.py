@@ -14,6 +14,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from streamconv.core.compact import blocks_of
 from streamconv.core.files import File
 from streamconv.core.plans import Plan, SideFile, WeightsFile
 from streamconv.core.tensors import identify
@@ -42,13 +43,14 @@ def fingerprint(plan: Plan) -> str:
     numbers = {id(file): n for n, file in enumerate(plan.inputs)}
     for file in plan.files:
         digest.update(_encoded(file.name))
-        digest.update(file.header)
+        for block in blocks_of(file.header):
+            digest.update(block)
         for tensor in file.tensors:
             for part in tensor.parts:
                 digest.update(_encoded((part.pair, identify(part.tensor, numbers))))
     for side in plan.side_files:
         digest.update(_encoded(side.name))
-        for block in [_encoded(side.source)] if isinstance(side.source, File) else side.blocks():
+        for block in [_encoded(side.source)] if isinstance(side.source, File) else blocks_of(side.source):
             digest.update(block)
     return digest.hexdigest()[:24]
 

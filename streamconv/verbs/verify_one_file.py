@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.compact import blocks_of
 from streamconv.core.framing import FramedFile
 from streamconv.core.plans import Plan
 from streamconv.engine.checksums import Ledger
@@ -13,8 +14,6 @@ from streamconv.formats.detect import open_checkpoint
 from streamconv.formats.torch.file import read_verbatim
 from streamconv.options import Options
 from streamconv.storage.local import LocalPlace
-
-_BLOCK = 1 << 16
 
 
 def open_one_file(plan: Plan, path: str) -> Checkpoint:
@@ -39,11 +38,11 @@ def check_crcs(plan: Plan, stored: Checkpoint) -> None:
 
 def compare_header(plan: Plan, stored: Checkpoint) -> None:
     """Its header, which holds its config, must be the planned one to the byte."""
-    expected = plan.files[0].header
-    for start in range(0, len(expected), _BLOCK):
-        wanted = expected[start : start + _BLOCK]
+    start = 0
+    for wanted in blocks_of(plan.files[0].header):
         actual = stored.files[0].read(start, len(wanted))
         if actual != wanted:
             at = start + next((n for n, pair in enumerate(zip(actual, wanted, strict=False)) if pair[0] != pair[1]), 0)
             place = f"in slot {at // 4}" if stored.layout else f"at byte {at:,}"
             raise VerificationError(stored.place, f"its header differs from the source's config {place}", WRONG)
+        start += len(wanted)

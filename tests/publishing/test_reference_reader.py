@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 import streamconv
+from streamconv.core.compact import blocks_of
 from tests.support.plain import refused
 from tests.support.publishing import pipeline, run
 
@@ -14,6 +15,7 @@ from tests.support.publishing import pipeline, run
 def test_a_shard_with_a_wrong_header_is_refused(right, wrong, cause):
     plan = pipeline()
     first, last = plan.files
-    assert right in last.header
+    header = b"".join(blocks_of(last.header))
+    assert right in header
     with refused(f"{last.name}.*{cause}", streamconv.DataError):
-        run(replace(plan, files=[first, replace(last, header=last.header.replace(right, wrong))]))
+        run(replace(plan, files=[first, replace(last, header=header.replace(right, wrong))]))

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from safetensors.numpy import load_file
 
 import streamconv
+from streamconv.core.compact import blocks_of
 from streamconv.core.plans import SideFile
 from streamconv.engine import spans, writer
 from streamconv.publishing.journal import Journal, fingerprint
@@ -312,7 +313,7 @@ def test_the_fingerprint_covers_all_that_decides_the_bytes(plan):
         replace(plan, is_folder=False),
         replace(plan, files=[swapped, second]),
         replace(plan, files=[replace(first, name="other"), second]),
-        replace(plan, files=[replace(first, header=first.header.replace(b"w0", b"v0")), second]),
+        replace(plan, files=[replace(first, header=b"".join(blocks_of(first.header)).replace(b"w0", b"v0")), second]),
         replace(plan, side_files=[*others, replace(large, name="other")]),
         replace(plan, side_files=[*others, replace(large, source=plan.inputs[0])]),
         replace(plan, side_files=[*others, replace(large, source=b"a")]),

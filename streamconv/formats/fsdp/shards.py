@@ -10,7 +10,7 @@ from streamconv.formats.assembly import Placed
 from streamconv.formats.rank_files import ONE_SAVE
 from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.one_rank import OneRankError
-from streamconv.formats.torch.pickles import Record
+from streamconv.formats.torch.records import Record
 from streamconv.formats.torch.tensors import is_one_ranks_slice, locate, named_dtype, size_of
 from streamconv.formats.torch.zip_directory import SAVE_AGAIN
 from streamconv.support import limits

@@ -8,7 +8,8 @@ from streamconv.core.checksums import Checksum, Checksums
 from streamconv.core.dtypes import BY_NAME, DType
 from streamconv.core.files import File
 from streamconv.errors import SourceError
-from streamconv.formats.torch.pickles import Record, Unpickler
+from streamconv.formats.torch.pickles import Unpickler
+from streamconv.formats.torch.records import Record
 from streamconv.formats.torch.zip_directory import SAVE_AGAIN, Directory
 from streamconv.storage.read_ahead import Series
 from streamconv.support import limits

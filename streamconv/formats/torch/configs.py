@@ -8,7 +8,7 @@ from streamconv.core.checkpoint import PICKLED_CLASS, ConfigSource
 from streamconv.core.files import File
 from streamconv.errors import SourceError
 from streamconv.formats.torch.objects import CONTAINERS, attributes, is_module
-from streamconv.formats.torch.pickles import Record
+from streamconv.formats.torch.records import Record
 from streamconv.formats.torch.state_dicts import WHOLE
 from streamconv.formats.torch.tensors import is_tensor
 from streamconv.formats.torch.values import Simplifier, TooLarge, is_transformers_config

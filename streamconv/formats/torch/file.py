@@ -13,7 +13,7 @@ from streamconv.formats.torch import objects, state_dicts
 from streamconv.formats.torch.archives import LEGACY_MAGIC, ZIP_MAGIC, Archive, LegacyArchive, ZipArchive
 from streamconv.formats.torch.configs import pickled_configs, saved_settings
 from streamconv.formats.torch.one_rank import NAME_THE_RANKS, OneRankError, refuse_one_rank
-from streamconv.formats.torch.pickles import Record
+from streamconv.formats.torch.records import Record
 from streamconv.formats.torch.tensors import Unreadable, apparent_shape, is_one_ranks_slice, is_tensor, locate
 from streamconv.formats.torch.zip_directory import SAVE_AGAIN
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from streamconv.core.files import File
-from streamconv.formats.torch.pickles import PERSISTENT, Record, contents, is_abridged
+from streamconv.formats.torch.pickles import contents, is_abridged
+from streamconv.formats.torch.records import PERSISTENT, Record
 from streamconv.formats.torch.state_dicts import Path
 from streamconv.support import limits
 

@@ -18,75 +18,24 @@ from typing import Any
 from streamconv.core.files import File
 from streamconv.errors import SourceError
 from streamconv.formats.torch.look_ahead import look_ahead
-from streamconv.support import limits
+from streamconv.formats.torch.records import PERSISTENT, PLAIN_TENSOR, Form, PlainTensor, Record, form_and_key
+from streamconv.support import allowance, limits
 from streamconv.support.text import MiB
 
 _LONGEST_TEXT = 1 << 16
 _LONGEST_NUMBER = 16
 _COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
-_PLAIN_TENSOR = "torch._utils._rebuild_tensor_v2"
 _DICTS = {"collections.OrderedDict", "collections.defaultdict", "builtins.dict", "__builtin__.dict"}
 # What is built may outweigh what was read this many times. Real checkpoints stay under 20.
 _DENSITY = 32
 _MEMORY_ALLOWANCE = 24 * MiB
 _LOOK_AHEAD_FROM = 4 * MiB  # of memory; below that, keeping the whole memo costs less than the scan
 _MEMO_ENTRY = 100
-_A_PLAIN_TENSOR, _A_FORM = 80, 400
+_A_TENSOR, _A_FORM = 80, 400
 _BATCH = 1000  # the items that a pickler adds to a container at once
 _HEAVIEST_PLAIN = 16 * MiB  # a container with nothing of torch's in it is no setting beyond this, so it is skipped
 _LONGEST_TUPLE = 400_000
 _BATCH_OF_NUMBERS = re.compile(rb"(?:K.|M..|J....|G.{8}){%d}e\(" % _BATCH, re.DOTALL)
-
-
-class Record:
-    """A name from the pickle, with the arguments it would have been called with and what would have been put in it."""
-
-    __slots__ = ("args", "entries", "name", "state")
-
-    def __init__(self, name: str, args: tuple[Any, ...] | None = None) -> None:
-        self.name, self.args = name, args
-        self.state: Any = None
-        self.entries: dict[Any, Any] | None = None
-
-    @property
-    def fields(self) -> dict[Any, Any]:
-        states = self.state if isinstance(self.state, tuple) else (self.state,)
-        return {key: value for state in states if isinstance(state, dict) for key, value in state.items()}
-
-
-PERSISTENT = "a storage"
-
-
-class _PlainTensor(Record):
-    """The commonest record, in a quarter of the memory: its storage's key, and a form that tensors like it share."""
-
-    __slots__ = ("form", "key")
-
-    def __init__(self, form: tuple[Any, ...], key: str) -> None:
-        self.name, self.state, self.entries = _PLAIN_TENSOR, None, None
-        self.form, self.key = form, key
-
-    @property
-    def args(self) -> tuple[Any, ...]:  # type: ignore[override]
-        storage_class, device, elements, *rest = self.form
-        return Record(PERSISTENT, ("storage", storage_class, self.key, device, elements)), *rest, {}
-
-
-def _form_of(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], str] | None:
-    """What a `_PlainTensor` keeps of these arguments. None unless they are just as torch.save writes them."""
-    match args:
-        case (
-            Record(name="a storage", args=("storage", Record() as kind, str(key), str(device), int(elements))),
-            int(offset),
-            tuple(shape),
-            tuple(strides),
-            bool(requires_grad),
-            dict(hooks),
-        ) if not hooks and max(len(shape), len(strides)) <= limits.AXES:
-            numbers = (elements, offset, *shape, *strides)
-            if all(type(number) is int and abs(number) < limits.ELEMENTS for number in numbers):
-                return (kind, device, elements, offset, shape, strides, requires_grad), key
-    return None
 
 
 _BLOB = Record("bytes")
@@ -111,7 +60,7 @@ class Unpickler:
         self.read = self.stream.read
         self.storage_count = 0
         self.storages: list[tuple[Any, ...]] | None = None if fills_range else []  # a zip lists them itself
-        self.forms: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self.forms: dict[Form, Form] = {}
         self.last_tuple: tuple[tuple[Any, ...], _Mark] | None = None
         self.stack: list[Any] = []
         self.marks: list[_Mark] = []
@@ -149,6 +98,7 @@ class Unpickler:
         asked, allowed = self.held + self.released, _MEMORY_ALLOWANCE + _DENSITY * self.stream.tell()
         limits.enforce(self.file, "the memory in bytes that its pickle asks for so far", asked, allowed)
         limits.enforce(self.file, "the memory in bytes that its pickle needs", self.held, limits.PICKLE_MEMORY)
+        allowance.require(self.file, self.held, tensors=self.storage_count)
         if self.may_look_ahead and asked > _LOOK_AHEAD_FROM:
             limits.enforce(self.file, "the tensor count", self.storage_count + self.look_ahead(), limits.TENSORS)
         if len(self.stack) > _LONGEST_TUPLE and self.marks and self.marks[-1][2] == self.torch_objects:
@@ -297,7 +247,7 @@ class Unpickler:
             raise TypeError
         if function.name.startswith("torch.") and function.name != _COMPILED:
             self.torch_objects += 1
-            return self._plain_tensor(args) if function.name == _PLAIN_TENSOR else Record(function.name, args)
+            return self._plain_tensor(args) if function.name == PLAIN_TENSOR else Record(function.name, args)
         if function.name in _DICTS and not (args and isinstance(args[0], list | dict)):
             return {}
         if function.name in _DICTS:  # Python 2 passes the items as pairs
@@ -310,13 +260,13 @@ class Unpickler:
 
     def _plain_tensor(self, args: tuple[Any, ...]) -> Record:
         last, self.last_tuple = self.last_tuple, None
-        found = _form_of(args)
+        found = form_and_key(args)
         if found is None or last is None or last[0] is not args:
-            return Record(_PLAIN_TENSOR, args)
+            return Record(PLAIN_TENSOR, args)
         form, key = found
         self._release(last[1])
-        self.held += _A_PLAIN_TENSOR + len(key) + (0 if form in self.forms else _A_FORM)
-        return _PlainTensor(self.forms.setdefault(form, form), key)
+        self.held += _A_TENSOR + len(key) + (0 if form in self.forms else _A_FORM)
+        return PlainTensor(self.forms.setdefault(form, form), key)
 
     def qualified(self, module: Any, name: Any) -> Record:
         self.held += len(module) + len(name)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
+from streamconv.core.compact import Derived
 from streamconv.errors import SourceError
 from streamconv.formats.bookkeeping import NAME_THE_MODEL, NoWeightsError, is_weight
 from streamconv.support.text import counted
@@ -33,7 +34,7 @@ class SeveralWeightsError(SourceError):
 class Selection(NamedTuple):
     root: str  # the key of the weights, as --key would give it
     names: dict[str, Path]  # of what lies under the root, tensors or not
-    wrapped: dict[str, str]  # a tensor's name: as it is stored under the root, where that differs
+    wrapped: Mapping[str, str]  # a tensor's name: as it is stored under the root, where that differs
     left_out: dict[str, str]  # with why
 
 
@@ -93,14 +94,12 @@ def select(
     stored = [_after(prefix, path) for path in inside]
     plain = unwrapping(stored)
     names: dict[str, Path] = {}
-    wrapped = {}
     for path, as_stored in zip(inside, stored, strict=True):
         name = sys.intern(plain(as_stored))
-        if name != as_stored:
-            wrapped[name] = as_stored
         if names.setdefault(name, path) != path:
             cause = f"{_dotted(names[name])} and {_dotted(path)} are both {name} without their wrappers"
             raise SourceError(where, cause, "Save one copy of the model, or choose one with --key.")
+    wrapped = _as_stored(names, stored)
     for path in others:
         if _dotted(path).startswith(prefix) and (
             key is not None or not _is_training_state(path[prefix.count(".") : -1])
@@ -117,6 +116,14 @@ def select(
         wrapped=wrapped,
         left_out={branch: f"{why}, {counted(count, 'tensor')}" for branch, count in branches.items()},
     )
+
+
+def _as_stored(names: Collection[str], stored: list[str]) -> Mapping[str, str]:
+    """The stored name of each that differs. Where all have the same wrappers in front, only those are kept."""
+    lead = stored[0].removesuffix(next(iter(names)))
+    if lead and all(old == lead + new for old, new in zip(stored, names, strict=True)):
+        return Derived(dict.fromkeys(names), lead.__add__)
+    return {new: old for old, new in zip(stored, names, strict=True) if new != old}
 
 
 def _likeliest_weights(

@@ -8,7 +8,7 @@ from streamconv.core.tensors import Chunk, Stored, dense
 from streamconv.core.views import Shape, row_major
 from streamconv.errors import SourceError
 from streamconv.formats.torch.archives import Archive, storage_dtype
-from streamconv.formats.torch.pickles import PERSISTENT, Record
+from streamconv.formats.torch.records import PERSISTENT, PlainTensor, Record
 from streamconv.formats.torch.zip_directory import SAVE_AGAIN
 from streamconv.support import limits
 
@@ -42,6 +42,8 @@ class _Description(NamedTuple):
 
 def is_tensor(value: Any) -> bool:
     """Whether it is the record of a tensor of any class, readable or not."""
+    if isinstance(value, PlainTensor):
+        return True
     if not isinstance(value, Record) or value.args is None:
         return False
     rebuilt = value.name.startswith(("torch._utils._rebuild", "torch._tensor._rebuild"))
@@ -61,6 +63,8 @@ def apparent_shape(value: Record) -> Shape:
 
     What cannot be measured counts as a short vector.
     """
+    if isinstance(value, PlainTensor) and value.form.shape not in _GENERATOR_SHAPES:
+        return value.form.shape
     try:
         function, args = _unwrap(value)
         shape = _integers(args[2])[: limits.AXES]

@@ -7,7 +7,8 @@ from typing import Any
 
 from streamconv.core.checkpoint import PICKLED_CLASS
 from streamconv.formats.torch.objects import MOST_OBJECTS, attributes, is_module
-from streamconv.formats.torch.pickles import SKIPPED, Record, is_abridged
+from streamconv.formats.torch.pickles import SKIPPED, is_abridged
+from streamconv.formats.torch.records import Record
 from streamconv.formats.torch.tensors import is_tensor
 from streamconv.support import limits
 

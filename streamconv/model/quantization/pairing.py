@@ -62,7 +62,7 @@ def dequantized(where: object, tensors: Mapping[str, Tensor], scheme: Scheme) ->
     return result, report.then(Report(fated(Fate.MAPPED, gone)))
 
 
-def _holds_codes(name: str, tensor: Stored, tensors: dict[str, Tensor]) -> bool:
+def _holds_codes(name: str, tensor: Stored, tensors: Mapping[str, Tensor]) -> bool:
     """Masks and routing tables are matrices of uint8 and int32 too, so those need a weight's name, or scales."""
     is_float8 = tensor.dtype.floating and tensor.dtype.bits == 8
     if not (is_float8 or is_packed(tensor)) or tensor.dtype == F8_E8M0:
@@ -74,7 +74,7 @@ def _holds_codes(name: str, tensor: Stored, tensors: dict[str, Tensor]) -> bool:
     return any(name + ending in tensors for ending in ("_scale", "_scales", "_scale_inv", "_weight_scale"))
 
 
-def _weight(name: str, codes: Stored, tensors: dict[str, Tensor], scheme: Scheme) -> Weight:
+def _weight(name: str, codes: Stored, tensors: Mapping[str, Tensor], scheme: Scheme) -> Weight:
     def first(*names: str) -> Companion | None:
         for each in names:
             if isinstance(tensor := tensors.get(each), Stored):
@@ -123,7 +123,9 @@ def _dequantized(weight: Weight, fitter: Fitter) -> Computed:
     return transposed(fitter.dequantized(weight._replace(codes=Companion(name, codes))))
 
 
-def _fate_of_other(name: str, tensor: Tensor, modules: set[str], tensors: dict[str, Tensor]) -> tuple[Fate, str] | None:
+def _fate_of_other(
+    name: str, tensor: Tensor, modules: set[str], tensors: Mapping[str, Tensor]
+) -> tuple[Fate, str] | None:
     """Of a tensor that no weight has taken. None if it is the model's own. `modules` have a quantized weight."""
     module, _, leaf = name.rpartition(".")
     # Some classes have a `q_scale` of their own, with a value for each channel. A quantizer's has one, or one a head.

@@ -13,7 +13,8 @@ from streamconv.errors import SourceError
 from streamconv.formats.torch.dcp.files import SAVE_AGAIN
 from streamconv.formats.torch.dcp.repeats import CHUNK, INDEX, STORAGE_INFO, Repeats
 from streamconv.formats.torch.dcp.table import Box, Entry, Table
-from streamconv.formats.torch.pickles import Record, Unpickler
+from streamconv.formats.torch.pickles import Unpickler
+from streamconv.formats.torch.records import Record
 from streamconv.storage.read_ahead import each_read_ahead
 from streamconv.support import limits
 from streamconv.support.text import MiB

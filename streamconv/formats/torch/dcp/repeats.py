@@ -10,7 +10,8 @@ from typing import Any
 
 from streamconv.core.views import Shape
 from streamconv.formats.torch.dcp.table import Box, Table
-from streamconv.formats.torch.pickles import Record, Unpickler
+from streamconv.formats.torch.pickles import Unpickler
+from streamconv.formats.torch.records import Record
 
 CHUNK = "torch.distributed.checkpoint.metadata.ChunkStorageMetadata"
 INDEX = "torch.distributed.checkpoint.metadata.MetadataIndex"

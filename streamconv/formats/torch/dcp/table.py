@@ -8,7 +8,7 @@ from streamconv.core.files import File
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats.torch.dcp.files import SAVE_AGAIN
-from streamconv.formats.torch.pickles import Record
+from streamconv.formats.torch.records import Record
 from streamconv.support import limits
 
 _EXTRA_STATE = "._extra_state/"  # as Megatron names the shards of a module's own state, which nothing reads
