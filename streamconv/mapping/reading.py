@@ -62,7 +62,7 @@ def read(
     architecture = found.layout.architecture
     fates, checks = _strays(found, tensors, unreadable)
     weights = architecture.weights_of(config)
-    choice = _choose(found, tensors, config, weights, statements.sources)
+    choice = _choose(found, tensors, config, weights, statements.with_set)
     fates |= fated(Fate.UNEXPECTED, choice.left_over)
     absent = {name: remark for name, remark in choice.absent.items() if name not in unreadable}
     recipes: dict[str, Recipe] = {}

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from msgspec import UNSET
 
-from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import Config
 from streamconv.errors import LayoutError
 from streamconv.mapping.rules import Layout, Requirement
@@ -16,22 +15,23 @@ from streamconv.mapping.values import Statements, as_number, is_from_transformer
 class Unmet(NamedTuple):
     key: str
     value: Any
-    origin: str
+    origin: str | None  # None if no config gives the key, so that the value is its default
     needed: Any  # UNSET where all but a few values would do
 
 
 def unmet_requirements(layout: Layout, weights: Collection[str], statements: Statements) -> Iterator[Unmet]:
     """Those that a source with these kinds of weight fails, by a value that is stated or by its code's default."""
-    sections = [ConfigSource("--set", dict(statements.overrides)), *sections_of(statements.sources)]
+    sections = list(sections_of(statements.with_set))
     for key, requirement in layout.requires.items():
         needed = requirement.then if _present(layout, requirement, weights) else requirement.value
         stating = next((section for section in sections if section.values.get(key) is not None), None)
+        origin: str | None
         if stating:
             value, origin = stating.values[key], stating.origin
         elif requirement.default is UNSET or is_from_transformers(layout, sections):
             continue
         else:
-            value, origin = requirement.default, f"the default of {layout.name}, as no config gives it"
+            value, origin = requirement.default, None
         entries = value if isinstance(value, list) else [value]
         if not all(_is_accepted(requirement, needed, entry) for entry in entries):
             yield Unmet(key, value, origin, needed)

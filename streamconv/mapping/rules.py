@@ -198,6 +198,11 @@ class Layout(RuleFile, frozen=True, kw_only=True):
         """The config keys that say whether some of its tensors are there."""
         return {rule.optional for rule in self.rules if isinstance(rule.optional, str)}
 
+    @property
+    def switches(self) -> set[str]:
+        """Its own keys that stand for none of Hugging Face's."""
+        return {*self.flags, *self.requires, *self.optional_groups}
+
     @cached_property
     def rules(self) -> list[Rule]:
         """Those for this member of the family, in its own names, and with their flags decided."""

@@ -21,6 +21,7 @@ from streamconv.mapping.relatives import lost_values
 from streamconv.mapping.requirements import unmet_requirements
 from streamconv.mapping.rules import Layout
 from streamconv.mapping.values import SECTIONS, Statements, as_number
+from streamconv.support.text import set_flags
 
 
 def _words(*alternatives: str) -> re.Pattern[str]:
@@ -68,6 +69,7 @@ _SHOWN_BY_SHAPES = _words(
 _RATIO = _words(r"m?scal(e|ing|ar)|multiplier|mult|factor|pct|percent|percentage|fraction|ratio")
 _LABEL = _words(r"(run|exp|experiment|model|project)_name|^name|note|tag|project|description")
 _OFF: tuple[Any, ...] = (None, False, -1, "", "none", "null", "false", "no", "off", "disabled", [], {})
+_UNSTATED = "its default"
 _DEEPEST, _MOST_KEYS = 6, 10_000
 
 
@@ -137,7 +139,7 @@ def ruling_out(
 ) -> list[UnreadKey]:
     """The keys that lack the value which the layout requires, of a source with these kinds of weight."""
     return [
-        UnreadKey(unmet.origin, unmet.key, str(unmet.value), means=None, needed=unmet.needed)
+        UnreadKey(unmet.origin or _UNSTATED, unmet.key, str(unmet.value), means=None, needed=unmet.needed)
         for unmet in unmet_requirements(layout, weights, statements)
         if not any(fnmatchcase(unmet.key, pattern) for pattern in ignored)
     ]
@@ -156,6 +158,13 @@ def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey])
         details.append(f"{key}{hint}")
     flags = " ".join(dict.fromkeys(f"--ignore-key {key.path}" for key in unread))
     cause = f"its config sets keys that the {layout.name} layout does not read, and that may change what it computes:"
+    if all(key.origin is _UNSTATED for key in unread):
+        cause = f"no config gives these keys, and by their defaults {layout.name} computes another kind of model:"
+        needed = set_flags({key.path: key.needed for key in unread})
+        advice = (
+            f"Put its {layout.config_file} beside it, or give --config. Or, if the model had these values, {needed}"
+        )
+        raise ConfigError(where, cause, advice, details)
     if all(key.path in layout.requires for key in unread):
         cause = f"its config has values with which {layout.name} computes another kind of model:"
     advice = (
@@ -167,8 +176,7 @@ def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey])
 
 def _read_keys(layout: Layout, config: Config) -> set[str]:
     architecture = layout.architecture
-    read = {*architecture.fields, *architecture.derived, *layout.flags, *layout.requires}
-    read.update(layout.optional_groups)
+    read = {*architecture.fields, *architecture.derived, *layout.switches}
     for key, rule in layout.keys.items():
         read.update(filter(None, (f"{rule.within}.{rule.key}" if rule.within else rule.key, *rule.also)))
         read.update(rule.written)

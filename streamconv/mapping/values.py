@@ -26,6 +26,10 @@ class Statements(NamedTuple):
     saved: Sequence[ConfigSource]  # those of them that are in the checkpoint itself
     overrides: Mapping[str, Any]
 
+    @property
+    def with_set(self) -> list[ConfigSource]:
+        return [ConfigSource("--set", dict(self.overrides)), *self.sources]
+
 
 def read_config(where: object, layout: Layout, statements: Statements) -> Config:
     """Every value that is stated or implied, before the tensors have their say."""
@@ -36,7 +40,7 @@ def read_config(where: object, layout: Layout, statements: Statements) -> Config
     hints = {key: rule.ask for key, rule in layout.keys.items() if rule.ask and key in fields}
     config = Config(str(where), entries, spellings, hints)
     starts = {key: rule.start for key, rule in layout.keys.items() if rule.start and config.get(key) is None}
-    taken = {*fields, *layout.keys, *layout.flags, *layout.requires}  # a relative's key is judged as a config's is
+    taken = {*fields, *layout.keys, *layout.switches}  # a relative's key is judged as a config's is
     rest = {path: value for path, value in overrides.items() if path not in taken}
     changed = architecture.normalised(overridden(config.values | starts, rest, fields))
     return config.with_values(

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.rope import portable_rope, with_rope_settings
 from streamconv.architectures.tables import Architecture
-from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, TOKEN_IDS, Basis, Config
 from streamconv.core.file_names import WEIGHTS_KEY
 from streamconv.core.files import File
@@ -110,7 +109,7 @@ def _overrides(source: Source, layout: Layout) -> dict[str, Any]:
     overrides = with_hf_keys(layout, source.options.set)
     targets = finding.load(source.options.to) if overrides and source.options.to != finding.HF else []
     if isinstance(targets, list) and (serving := finding.serving(targets, layout.architecture)):
-        return with_hf_keys(serving[0], overrides, taken={*layout.flags, *layout.requires, *layout.optional_groups})
+        return with_hf_keys(serving[0], overrides, taken=layout.switches)
     return overrides
 
 
@@ -118,11 +117,9 @@ def _statements(source: Source, layout: Layout) -> tuple[Statements, dict[str, A
     """What is said of its config; its Hugging Face config, if it has one; and the files that were read."""
     sources, files = source.configs.for_layout(layout)
     overrides, document, original = _overrides(source, layout), source.document, source.configs.class_config
-    if groups := {key: overrides.pop(key) for key in layout.optional_groups if key in overrides}:
-        sources = [ConfigSource("--set", groups), *sources]
     if document is not None and original is not None:
         # That config may have keys, and so overrides, beyond the architecture's.
-        own = {*layout.architecture.fields, *layout.flags, *layout.requires}
+        own = {*layout.architecture.fields, *layout.switches}
         others = {path: value for path, value in overrides.items() if path.partition(".")[0] not in own}
         overrides = {path: value for path, value in overrides.items() if path not in others}
         document = with_overrides(document, others, layout.architecture)

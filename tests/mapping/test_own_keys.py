@@ -1,4 +1,4 @@
-"""--set in a layout's own keys."""
+"""A layout's own keys: in --set, and in its file."""
 
 import pytest
 
@@ -6,7 +6,7 @@ import streamconv
 from tests.support import litgpt
 from tests.support.litgpt import LLAMA
 from tests.support.models import meta_state
-from tests.support.plain import refused
+from tests.support.plain import refused, write
 from tests.support.sources import meta
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
@@ -61,3 +61,22 @@ def test_a_mistake_is_refused(given, cause):
     saved()
     with refused(cause):
         streamconv.plan("run", set=given)
+
+
+@pytest.mark.parametrize(
+    ("addition", "cause"),
+    [
+        ("[requires]\nkind = { default = 2 }", "needs a `value`"),
+        ('[requires]\nkind = { value = 1, if_has = ["lm_head.weight"] }', "both `if_has` and `then`"),
+        ('[requires]\nkind = { value = 1, if_has = ["head.weight"], then = 2 }', "names head.weight"),
+        ('[masks]\n"*.mask" = { ones = "seen" }', "whole name"),
+        ('[masks]\n"h.{i}.mask" = { ones = "upper" }', "malformed"),
+        ('[config.bos_token_id]\nkey = "bos"\nleading = true', "no list of layers"),
+        ('[config.bos_token_id]\nkey = "bos"\nforms = [{ entries = {} }]', "no table"),
+    ],
+)
+def test_a_mistake_in_a_layouts_own_keys_is_named(addition, cause):
+    write("mine.toml", f"{streamconv.layouts('meta')}\n{addition}\n")
+    source = meta(meta_state())
+    with refused(cause, streamconv.LayoutError):
+        streamconv.plan(source, from_="mine.toml")

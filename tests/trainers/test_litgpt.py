@@ -102,7 +102,7 @@ def test_the_key_is_named_even_when_the_tensors_do_not_fit():
 
 def test_a_key_that_is_left_out_has_litgpts_default():
     state = saved({key: value for key, value in LLAMA.items() if key != "rotary_percentage"})
-    with refused("rotary_percentage = 0.25"):
+    with refused("rotary_percentage = 0.25.*model_config.yaml.*--set rotary_percentage=1"):
         streamconv.convert("run", "out")
     streamconv.convert("run", "out", set={"rotary_percentage": 1})
     assert_logits(litgpt.forward(LLAMA, state))

@@ -127,6 +127,14 @@ def test_llms_from_scratch(saved, qkv_bias):
     assert_logits(book_logits(state))
 
 
+def test_a_set_bias_is_held_against_the_tensors_and_tells_no_activation():
+    torch.save(nanogpt_state(LinearGpt2()), "model.pt")
+    with refused("bias = False"):
+        streamconv.plan("model.pt", set={"n_head": HEADS, "bias": False})
+    with refused("--set activation_function="):
+        streamconv.plan("model.pt", set={"n_head": HEADS, "bias": True})
+
+
 def test_the_books_head_count_is_asked_for():
     torch.save(book_state(qkv_bias=False), "model.pth")
     with refused("12 for the 124M model"):
