@@ -169,6 +169,8 @@ def _transforms(plan: Plan) -> Iterator[str]:
         for tensor, offset in file.placed():
             yield f"{tensor.name} {tensor.dtype.name} {list(tensor.shape)} at {file.name}+{offset}"
             for part in tensor.parts:
-                yield "  {transform}: {name} at {file}+{offset}".format_map(part_of(tensor, part))
+                found = part_of(tensor, part)
+                line = "  {transform}: {name} at {file}+{offset}" if found["file"] else "  {transform}"
+                yield line.format_map(found)
             if tensor.zeros:
                 yield f"  {tensor.zeros:,} zeros"

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import Value
 from streamconv.core.names import covering
-from streamconv.core.report import Fate, Report, fated
+from streamconv.core.report import Report
 from streamconv.core.tensors import Stored
 from streamconv.errors import MismatchError, StreamconvError
 from streamconv.formats.detect import locate
@@ -39,11 +39,13 @@ class Inspection(Struct, frozen=True, kw_only=True):
     config: dict[str, Value] = {}
     report: Report | None = None
     obstacle: str | None = None  # why `convert` would refuse it with these options
+    buffers: frozenset[str] = frozenset()  # what its layout knows to be no weights, even where a copy keeps them
 
     @property
     def dtypes(self) -> dict[str, Amount]:
-        """What it stores in each dtype, the most bytes first. What is dropped does not count, and what is tied once."""
-        left_out = {*self.report.dropped, *self.report.tied} if self.report else set()
+        """What it stores in each dtype, the most bytes first. A tied weight counts once, and what is dropped never."""
+        report = self.report or Report()
+        left_out = {*report.dropped, *report.tied, *self.buffers}
         amounts: dict[str, Amount] = {}
         for tensor in _once_each(tensor for name, tensor in self.source.tensors.items() if name not in left_out):
             so_far = amounts.get(tensor.dtype.name, Amount())
@@ -96,11 +98,10 @@ def _as_far_as_known(opened: Opened, options: Options) -> Inspection:
         _, match = choose_layout(source)
         if match:
             found = replace(found, layout=match.layout.name, architecture=match.layout.architecture.name)
-            found = replace(found, report=source.report.then(_buffers(match, source.tensors)))
+            found = replace(found, buffers=_buffers(match, source.tensors))
     return found
 
 
-def _buffers(match: Match, names: Iterable[str]) -> Report:
+def _buffers(match: Match, names: Iterable[str]) -> frozenset[str]:
     strays = (name for name in names if name not in match.found)
-    dropped = [name for name in strays if covering(match.layout.drop, name.removeprefix(match.prefix))]
-    return Report(fated(Fate.DROPPED, dict.fromkeys(dropped, "not a weight")))
+    return frozenset(name for name in strays if covering(match.layout.drop, name.removeprefix(match.prefix)))

@@ -10,6 +10,7 @@ import streamconv
 from tests.support.models import HEADS, LinearGpt2
 from tests.support.outputs import assert_logits, tensors
 from tests.support.plain import command, refused
+from tests.support.sources import hf_folder
 
 
 def save_mixed():
@@ -33,6 +34,14 @@ def test_a_tied_head_counts_once_and_a_mask_not_at_all(options):
     torch.save(model.state_dict() | {"blocks.0.attn.mask": torch.ones(4, 4)}, "model.pt")
     counted = streamconv.inspect("model.pt", **options).dtypes["float32"]
     assert counted.parameters == sum(parameter.numel() for parameter in model.parameters())
+
+
+def test_a_mask_that_a_copy_would_keep_is_no_parameter():
+    hf_folder("gpt2")
+    weights = tensors("hf")
+    masks = {"transformer.h.0.attn.bias": torch.ones(1, 1, 4, 4)}
+    save_file(weights | masks, "hf/model.safetensors", {"format": "pt"})
+    assert streamconv.inspect("hf").dtypes["float32"].parameters == sum(each.numel() for each in weights.values())
 
 
 @pytest.mark.parametrize(
