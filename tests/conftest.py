@@ -1,7 +1,18 @@
+import gc
 import os
 import sys
 
 import pytest
+
+# The tests already fill the cores, and a library's own threads would spin against them. Set before any is imported.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", RAYON_NUM_THREADS="1")
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    """What has been imported stays, so the collector need not walk its million objects again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -9,8 +20,13 @@ def in_its_own_folder(tmp_path, monkeypatch):
     """Tests name their files relatively, and leave none behind."""
     monkeypatch.chdir(tmp_path)
     if torch := sys.modules.get("torch"):  # only the tests that need it import it
-        torch.set_num_threads(1)
         torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """publishing/test_durability.py holds the flushes against a disk of its own. Commands that are run do flush."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture(scope="session")

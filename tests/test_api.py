@@ -21,7 +21,7 @@ result.plan.budget.peek
 
 def test_mypy_knows_the_keywords_and_the_results(monkeypatch):
     monkeypatch.setenv("MYPYPATH", str(Path(streamconv.__file__).parents[1]))
-    write("mypy.ini", "[mypy]\nfollow_imports = silent\n[mypy-torch.*,transformers.*,ray.*]\nfollow_imports = skip")
+    write("mypy.ini", "[mypy]\nfollow_imports = skip\n[mypy-streamconv.*,msgspec.*]\nfollow_imports = silent")
     done = subprocess.run([sys.executable, "-m", "mypy", write("program.py", PROGRAM)], capture_output=True, text=True)
     assert [line.split(":")[1] for line in done.stdout.splitlines() if "error:" in line] == ["5", "6", "7"]
 

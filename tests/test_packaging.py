@@ -37,7 +37,8 @@ def run(*command):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_it_installs_and_converts_elsewhere(origin, tmp_path):
+def test_it_installs_and_converts_elsewhere(origin, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     if origin == "wheel":
         run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", ROOT)
         (package,) = Path("dist").glob("streamconv-*-py3-none-any.whl")

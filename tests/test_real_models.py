@@ -1,10 +1,7 @@
 """Published weights, from the hub."""
 
-import os
-import re
 import shutil
-import subprocess
-import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -19,6 +16,7 @@ from tests.support.models import LinearGpt2
 from tests.support.outputs import assert_same_bits, load, logits, tensors
 from tests.support.plain import command, contents
 from tests.support.titan import save_titan
+from tests.support.transformers_4 import in_transformers_4
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 RELEASED = {  # the SHA-256 of llm.c's gpt2_124M.bin and gpt2_124M_bf16.bin
@@ -136,6 +134,15 @@ def as_megatron_ranks(state):
     return {}
 
 
+@cache
+def as_published(folder):
+    return logits(folder), chat_ids(folder)
+
+
+def chat_ids(folder):
+    return AutoTokenizer.from_pretrained(folder).apply_chat_template([{"role": "user", "content": TEXT}])["input_ids"]
+
+
 @pytest.mark.parametrize("save", [as_fused, as_meta, as_torchtitan, as_torch_dist, as_megatron_ranks, "llmc"])
 def test_smollm2_comes_back_the_same(hub, save):
     published = hub(SMOL)
@@ -143,30 +150,23 @@ def test_smollm2_comes_back_the_same(hub, save):
         streamconv.convert(published, "checkpoint", to="llmc")
     streamconv.convert("checkpoint", "out", set={} if save == "llmc" else save(tensors(published)), tokenizer=published)
     assert_same_bits(tensors(), tensors(published))
-    assert torch.equal(logits(), logits(published))
-    chat = [{"role": "user", "content": TEXT}]
-    ours, theirs = (AutoTokenizer.from_pretrained(path).apply_chat_template(chat) for path in ("out", published))
-    assert ours["input_ids"] == theirs["input_ids"]
-
-
-ON_TRANSFORMERS_4 = """
-import transformers
-model, info = transformers.AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
-tokenizer = transformers.AutoTokenizer.from_pretrained("out")
-ids = model.generate(**tokenizer("The capital of France is", return_tensors="pt"), max_new_tokens=3)
-print(transformers.__version__, any(info.values()), tokenizer.decode(ids[0]))
-"""
+    expected_logits, expected_ids = as_published(published)
+    assert torch.equal(logits(), expected_logits)
+    assert chat_ids("out") == expected_ids
 
 
 def test_an_output_generates_on_transformers_4_and_5(hub):
-    older = os.environ.get("TRANSFORMERS_4")
-    if not older and not os.environ.get("CI"):
-        pytest.skip("scripts/test installs transformers 4 and sets TRANSFORMERS_4")
     changes = as_fused(tensors(hub(SMOL)))
     shutil.copy(Path(hub(SMOL), "tokenizer.json"), "checkpoint")
     streamconv.convert("checkpoint", "out", set=changes)
-    printed = subprocess.check_output(
-        [sys.executable, "-c", ON_TRANSFORMERS_4], text=True, env=os.environ | {"PYTHONPATH": older}
-    )
-    assert re.match(rf"4\.57\.\d+ False {TEXT} Paris", printed)
-    assert streamconv.sample("out", TEXT).continuation.startswith(" Paris")
+    in_transformers_4(__name__)
+    assert streamconv.sample("out", TEXT, tokens=1).continuation == " Paris"
+
+
+if __name__ == "__main__":
+    import transformers
+
+    assert transformers.__version__.startswith("4.57.")
+    tokenizer = AutoTokenizer.from_pretrained("out")
+    ids = load().generate(**tokenizer(TEXT, return_tensors="pt"), max_new_tokens=1)
+    assert tokenizer.decode(ids[0]) == f"{TEXT} Paris"

@@ -8,7 +8,7 @@ import pytest
 from streamconv.architectures.rope import effective_rope, portable_rope, with_rope_settings
 from tests.support import rope_oracle
 from tests.support.plain import document, write
-from tests.support.tokenizer_oracle import in_transformers_4
+from tests.support.transformers_4 import in_transformers_4
 
 SPECIAL = ["llama", "gpt_neox", "phi3", "phi", "olmo2", "gemma3", "modernbert", "llava", "llama4_text"]
 OTHERS = ["qwen2", "mistral", "falcon", "gemma2", "cohere", "granite", "stablelm", "glm4", "deepseek_v3", "gpt_oss"]

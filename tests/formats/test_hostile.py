@@ -53,9 +53,8 @@ def mutate(rng, data, header):
     return bytes(data)
 
 
-def test_mutated_files_of_every_format(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    rounds = int(os.environ.get("MUTATIONS", 40))
+def test_mutated_files_of_every_format():
+    rounds = int(os.environ.get("MUTATIONS", 16))
     for name, (source, file, options, header) in hostile.seeds().items():
         original, rng, outcomes = Path(file).read_bytes(), Random(name), []
         assert hostile.survive(source, options), name

@@ -1,6 +1,5 @@
 """Dequantizing: every form against torch's arithmetic, what is dropped, and what is refused."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -57,11 +56,6 @@ FORMS = {
     "nvfp4 modelopt": lambda: nvfp4(EVEN, "modelopt"),
     "nvfp4 modelopt stack": lambda: nvfp4(STACK, "modelopt", transposed=True),
 }
-
-
-@pytest.fixture(autouse=True)
-def no_waiting_for_the_disk(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 def save_one(quantized, also=(), without=(), **config):
@@ -307,6 +301,7 @@ def test_a_dequantized_model_goes_to_a_layout_and_into_a_module():
 
 @pytest.mark.parametrize("architecture", ["gpt_oss", "llama4_text"])
 def test_experts_that_were_taken_apart_are_stacked_again(architecture, tiny_tiles):
+    tiny_tiles(3000, 1000)  # an expert takes 15 KB
     sizes = {"num_local_experts": 3, "num_experts_per_tok": 1, "head_dim": 8, "intermediate_size_mlp": 16}
     state, stored = tensors(hf_folder(architecture, pad_token_id=0, **sizes)), {}
     for name, stack in state.items():

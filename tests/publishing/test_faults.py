@@ -14,7 +14,7 @@ import pytest
 import streamconv
 from streamconv.engine import sink, writer
 from tests.support.models import LinearGpt2, nanogpt_state
-from tests.support.plain import command, contents, write
+from tests.support.plain import contents, write
 from tests.support.publishing import failing_at, stop_at
 from tests.support.sources import llmc_gpt2
 
@@ -71,6 +71,7 @@ def test_ctrl_c_resumes_inside_a_file_with_other_tiles(tiny_tiles, to):
 
 
 def test_a_power_cut_loses_only_what_was_not_flushed(tiny_tiles, monkeypatch):
+    tiny_tiles(2000, 2000)
     streamconv.convert(llmc_gpt2(), "expected")
     monkeypatch.setattr(writer, "FLUSH_EVERY", 30_000)
     on_disk = {}
@@ -91,6 +92,7 @@ def test_a_power_cut_loses_only_what_was_not_flushed(tiny_tiles, monkeypatch):
 
 @pytest.mark.parametrize("change", ["source", "options"])
 def test_a_change_starts_afresh(tiny_tiles, change):
+    tiny_tiles(7000, 5000)
     with pytest.raises(KeyboardInterrupt):
         streamconv.convert(llmc_gpt2(), "out", progress=stop_at(0.6))
     options = {"dtype": "bf16"} if change == "options" else {}
@@ -119,5 +121,5 @@ def test_real_signals_at_seeded_moments(seed, sent):
     stopped = subprocess.run([*script, *arguments], capture_output=True, text=True)
     assert stopped.returncode == (130 if sent == signal.SIGINT else -sent)
     assert (".out.streamconv-partial" in stopped.stderr) == (sent == signal.SIGINT)
-    assert command(*arguments).returncode == 0
+    streamconv.convert("model.bin", "out", max_shard_size="60KB")
     assert contents() == contents("expected")

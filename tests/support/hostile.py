@@ -24,7 +24,7 @@ def seeds():
     write("run/DONE_00000001", b"")
     tokens = [*(bytes([n]) for n in range(256)), b"ab", b"abc", b"<|endoftext|>"]
     write("tokenizer.bin", slots(20240328, 2, len(tokens), 258) + b"".join(bytes([len(t)]) + t for t in tokens))
-    sources.hf_model("llama", num_hidden_layers=1).save_pretrained("hf", max_shard_size="50KB")
+    sources.hf_model("llama", num_hidden_layers=1, rms_norm_eps=1e-5).save_pretrained("hf", max_shard_size="50KB")
     sources.bare_tokenizer("tokenizer.json")
     small = {"model": {"w": torch.ones(4, 3).T, "p": torch.nn.Parameter(torch.ones(2))}, "config": {"a": [1, 2.0]}}
     torch.save(small, "zip.pt")

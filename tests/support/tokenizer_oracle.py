@@ -3,16 +3,13 @@
 import base64
 import io
 import json
-import os
 import random
-import subprocess
 import sys
 import unicodedata
 from pathlib import Path
 
-import pytest
+from tests.support.transformers_4 import in_transformers_4
 
-ROOT = Path(__file__).parents[2]
 _ENGLISH = "the a of cat sat then there other The CAT it's WE'LL banana 12345 3.14 (x) ..."
 _OTHER = "naïve café 가중치 日本語 Привет ﬁ ＡＢＣ ½ ｶﾞ नमस्ते น้ำ 🙂"  # noqa: RUF001
 _WORDS = [
@@ -60,15 +57,6 @@ def tiktoken_ranks():
 
 def tiktoken_table(ranks):
     return b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items())
-
-
-def in_transformers_4(module, *arguments):
-    """Runs a module of the tests with transformers 4.57. Only outside CI may a test skip for want of it."""
-    folder = os.environ.get("TRANSFORMERS_4")
-    if not folder and not os.environ.get("CI"):
-        pytest.skip("TRANSFORMERS_4 does not name a folder with transformers 4")
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([folder, str(ROOT)]), "HF_HUB_OFFLINE": "1"}
-    subprocess.run([sys.executable, "-m", module, *map(str, arguments)], env=env, check=True, timeout=600)
 
 
 def describe(folder, texts):

@@ -1,7 +1,7 @@
 """Each architecture in each trainer's layout computes, once converted, what that trainer's forward pass computes."""
 
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +13,7 @@ from tests.support.megatron_files import save_legacy, save_torch_dist
 from tests.support.models import VOCAB
 from tests.support.outputs import assert_logits
 from tests.support.plain import document, write
-from tests.support.tokenizer_oracle import in_transformers_4
+from tests.support.transformers_4 import in_transformers_4
 
 TP, PP, EP = ({f"{kind}_model_parallel_size": 2} for kind in ("tensor", "pipeline", "expert"))
 VIRTUAL = PP | {"virtual_pipeline_model_parallel_size": 2}
@@ -92,11 +92,23 @@ for member in ("mistral", "mixtral"):
     CASES[f"{member}-consolidated-window"] = partial(from_mistral, member, window=4)
 
 
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """Gives a case's output folder and its trainer's logits. Both versions of transformers read the one result."""
+
+    @cache
+    def convert(name):
+        folder = tmp_path_factory.mktemp("case")
+        return str(folder / "out"), CASES[name](folder)
+
+    return convert
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_the_logits_are_the_trainers(name):
-    expected = CASES[name](Path())
-    assert document("out/config.json")["model_type"] == name.split("-")[0]
-    assert_logits(expected)
+def test_the_logits_are_the_trainers(name, converted):
+    folder, expected = converted(name)
+    assert document(f"{folder}/config.json")["model_type"] == name.split("-")[0]
+    assert_logits(expected, folder)
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe-torch_dist-engine", "mixtral-legacy-engine", "qwen3_moe-titan-0.4"])
@@ -104,8 +116,8 @@ def test_stacked_tensors_survive_small_tiles(name, tiny_tiles):
     assert_logits(CASES[name](Path()))
 
 
-def test_the_logits_are_the_same_on_transformers_4():
-    torch.save({name: convert(Path(name)) for name, convert in CASES.items()}, "expected.pt")
+def test_the_logits_are_the_same_on_transformers_4(converted):
+    torch.save({name: converted(name) for name in CASES}, "expected.pt")
     in_transformers_4(__name__, "expected.pt")
 
 
@@ -113,6 +125,6 @@ if __name__ == "__main__":
     import transformers
 
     assert transformers.__version__.startswith("4.57.")
-    for name, expected in torch.load(sys.argv[1]).items():
+    for name, (folder, expected) in torch.load(sys.argv[1]).items():
         print(name)  # the last one printed is the one that failed
-        assert_logits(expected, f"{name}/out")
+        assert_logits(expected, folder)
