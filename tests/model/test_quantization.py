@@ -323,7 +323,7 @@ def test_experts_that_were_taken_apart_are_stacked_again(architecture, tiny_tile
     save_quantized(stored, quantized.settings, **document("hf/config.json"))
     streamconv.convert("in", "out", dtype="fp32")
     assert_same_bits(tensors(), state)
-    assert "assemble" in str(as_data.of_plan(streamconv.plan("in", dtype="fp32")))
+    assert "assemble" in str([*as_data.of_plan(streamconv.plan("in", dtype="fp32"))["tensors"]])
     with refused("missing: .*gate_up_proj"):
         streamconv.convert("in", "other", dtype="fp32", drop="*.experts.1.up_proj.*")
 
