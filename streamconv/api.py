@@ -69,10 +69,12 @@ def verify(
     started = time.perf_counter()
     from streamconv.planning.planner import make_plan
     from streamconv.verbs import verify
+    from streamconv.verbs.recorded_layout import with_recorded_layout
 
     path = _path("destination", destination)
     opened, parsed = _open(source, options)
-    return verify.verify(make_plan(opened, parsed, path, online=False, verifying=True), path, progress, started)
+    planned = make_plan(opened, parsed, path, online=False, verifying=True)
+    return verify.verify(with_recorded_layout(planned, opened, parsed, path), path, progress, started)
 
 
 def diff(

@@ -33,12 +33,22 @@ from streamconv.planning.vocabulary import without_padding
 
 
 def make_plan(
-    opened: Opened, options: Options, destination: str | None, *, online: bool, verifying: bool = False
+    opened: Opened,
+    options: Options,
+    destination: str | None,
+    *,
+    online: bool,
+    verifying: bool = False,
+    to: list[Layout] | Renaming | None = None,
 ) -> Plan:
-    """The plan for a source, from its headers. Only if it is `online` may a tokenizer be fetched."""
+    """The plan for a source, from its headers. Only if it is `online` may a tokenizer be fetched.
+
+    `to` takes the place of the layouts that the options name.
+    """
     if not verifying:
         refuse_gguf(opened.named, destination)
-    to: list[Layout] | Renaming = [] if options.to == finding.HF else finding.load(options.to)
+    if to is None:
+        to = [] if options.to == finding.HF else finding.load(options.to)
     purpose = Purpose.REARRANGE if isinstance(to, list) and to else Purpose.WRITE
     model = resolve(opened, options, purpose, dequantize=options.cast is not None)
     model = cast(without_padding(model, online=online), options.cast)

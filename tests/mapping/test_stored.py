@@ -8,7 +8,8 @@ from safetensors.torch import save_file
 import streamconv
 from tests.support.models import HEADS, LinearGpt2, nanogpt_state
 from tests.support.outputs import assert_logits, assert_same_bits, tensors
-from tests.support.plain import write
+from tests.support.plain import document, refused, write
+from tests.support.sources import hf_folder
 
 
 def test_a_renamed_folder():
@@ -32,3 +33,16 @@ def test_a_layouts_folder_is_read_by_the_layout_that_it_records():
     write("in/config.json", {"heads": HEADS})
     streamconv.convert("in", "out")
     assert_logits(model())
+
+
+def test_a_folder_verifies_while_the_layout_that_it_records_means_the_same():
+    source = hf_folder("llama", rms_norm_eps=1e-5)
+    streamconv.convert(source, "out", to="meta")
+    manifest = document("out/streamconv.json")
+    manifest["layout"]["drop"] = ["*rope.freqs"]
+    write("out/streamconv.json", manifest)
+    streamconv.verify(source, "out", to="meta")
+    del manifest["layout"]["tensors"]["layers.{i}.attention.wq.weight"]["interleave"]
+    write("out/streamconv.json", manifest)
+    with refused("streamconv.json: differs", streamconv.VerificationError):
+        streamconv.verify(source, "out", to="meta")
