@@ -3,7 +3,8 @@
 Like torch, everything goes through float32 and rounds to nearest even.
 """
 
-from functools import cache, cached_property
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from streamconv.core.dtypes import BF16, F16, F32, F64, DType
 from streamconv.core.tensors import Array
 
+Converter = Callable[[Array, Array], object]  # given the output, then the values
 BLOCK = 1 << 17  # elements at a time: few enough to stay in the cache, many enough to spend the time outside the GIL
 _INFINITY = {BF16: 0x7F80, F16: 0x7C00, F32: 0x7F800000}
 _HALF_NORMAL = 127 - 14  # the exponent field, in float32, of the least normal float16
@@ -55,21 +57,21 @@ class Caster:
     def _indices(self) -> Array:
         return np.empty(BLOCK, np.intp)
 
-    def cast(self, out: Array, target: DType, values: Array, source: DType) -> None:
-        with np.errstate(all="ignore"):
-            if (source, target) == (F32, F16) and self._float32_to_half(out, values):
-                return
-            if target == F32:
-                self.widen(values, source, out.view(np.float32))
-            elif source.size <= 2:
-                self.look_up(out, _table(source, target), values)
-            else:
-                self.narrow(out, target, self.widen(values, source))
-            if can_overflow(source, target) and not all_finite(out, target):
-                before = values.view("<f8") if source == F64 else self.widen(values, source)
-                lost = np.isfinite(before) & infinite(out, target)
-                if lost.any():
-                    raise Overflow(f"{before[lost][0]:.6g}")
+    def converter(self, target: DType, source: DType) -> Converter:
+        """What casts one block. It is chosen once, since all Python between numpy's calls holds the GIL."""
+        if source == target:
+            return np.copyto
+        if target == F32:
+            return lambda out, values: self.widen(values, source, out.view(np.float32))
+        if source.size <= 2:
+            return partial(self._look_up, _table(source, target))
+        return lambda out, values: self.narrow(out, target, self.widen(values, source))
+
+    def refuse_overflow(self, out: Array, target: DType, values: Array, source: DType) -> None:
+        before = values.view("<f8") if source == F64 else self.widen(values, source)
+        lost = np.isfinite(before) & infinite(out, target)
+        if lost.any():
+            raise Overflow(f"{before[lost][0]:.6g}")
 
     def widen(self, values: Array, source: DType, out: Array | None = None) -> Array:
         if source == F32 and out is None:
@@ -82,10 +84,12 @@ class Caster:
         elif source in (F32, F64):
             out[...] = values.view(f"<f{source.size}")
         else:
-            self.look_up(out, every_value(source), values)
+            self._look_up(every_value(source), out, values)
         return out
 
     def narrow(self, out: Array, target: DType, floats: Array) -> None:
+        if target == F16 and self._narrow_to_half(out, floats.view(np.uint32)):
+            return
         if target != BF16:
             out.view(f"<f{target.size}")[...] = floats
         else:
@@ -100,27 +104,30 @@ class Caster:
             if np.isnan(floats.max()):
                 out[np.isnan(floats)] = 0x7FC0
 
-    def look_up(self, out: Array, table: Array, codes: Array) -> None:
+    def _look_up(self, table: Array, out: Array, codes: Array) -> None:
         indices = _like(self._indices, codes)
         indices[...] = codes
-        table.take(indices, out=out, mode="clip")  # the quickest mode; no code is out of bounds
+        if out.flags.c_contiguous:
+            table.take(indices, out=out, mode="clip")  # the quickest mode; no code is out of bounds
+        else:  # numpy would copy it in and out again
+            out[...] = table.take(indices, out=_like(self._words.view(out.dtype), codes), mode="clip")
 
-    def _float32_to_half(self, out: Array, words: Array) -> bool:
+    def _narrow_to_half(self, out: Array, words: Array) -> bool:
         """Twice as quick as numpy's cast, which takes an element at a time. False if any value is too large.
 
         Each magnitude is added to a float whose last place is the result's, so that the processor rounds it. That
         float's low bits already hold the result's exponent, so the sum's low 16 bits are the float16.
         """
-        sums, addends = _like(self._words, words), _like(self._floats.view(np.uint32), words)
+        sums, addends = _like(self._words, words), _like(self._indices.view(np.uint32), words)
         np.bitwise_and(words, 0x7FFFFFFF, out=sums)
-        if sums.max() >= _HALF_TOO_LARGE:
+        if sums.max(initial=0) >= _HALF_TOO_LARGE:
             return False
         np.right_shift(sums, 23, out=addends)
         np.maximum(addends, _like(_least_exponents(), words), out=addends)
         np.multiply(addends, (1 << 23) + (1 << 10), out=addends)
         np.add(addends, (13 << 23) - (_HALF_NORMAL << 10), out=addends)
         np.add(sums.view(np.float32), addends.view(np.float32), out=sums.view(np.float32))
-        halves, signs = (_like(half, words) for half in self._floats.view(np.uint16).reshape(2, -1))
+        halves, signs = (_like(half, words) for half in self._indices.view(np.uint16).reshape(2, -1))
         halves[...] = sums
         signs[...] = np.right_shift(words, 16, out=sums)
         np.bitwise_or(halves, np.bitwise_and(signs, 0x8000, out=signs), out=out)
@@ -167,5 +174,6 @@ def every_value(dtype: DType) -> Array:
 def _table(source: DType, target: DType) -> Array:
     codes, caster = np.arange(1 << source.bits, dtype=bits(source)), Caster()
     table = np.empty(len(codes), bits(target))
-    caster.narrow(table, target, caster.widen(codes, source))
+    with np.errstate(all="ignore"):
+        caster.narrow(table, target, caster.widen(codes, source))
     return table

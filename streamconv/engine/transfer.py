@@ -8,13 +8,14 @@ import numpy as np
 
 from streamconv.core.dtypes import DType
 from streamconv.core.tensors import Array
-from streamconv.engine.casts import BLOCK, Caster
+from streamconv.engine.casts import BLOCK, Caster, Converter, all_finite, can_overflow
 from streamconv.engine.tiles import boxes, slices
 from streamconv.engine.windows import even_cuts
 
 _ROWS, _COLUMNS = 128, 1024
-# Rows a power of two apart share cache sets, which slows a transpose tenfold. Padding them avoids it at any width.
+# Rows a power of two apart share cache sets, which slows a transpose tenfold. Padding them avoids it.
 _PADDING = 32
+_CLASHING = 256  # only rows whose bytes are a multiple of this need it, and casts are quicker without
 _NARROWEST = 16  # below this, blocking costs more than it saves
 
 
@@ -30,27 +31,35 @@ class Transfer:
 
     def __call__(self, out: Array, target: DType, values: Array, source: DType) -> None:
         along, across = _fastest_axis(values), _fastest_axis(out)
-        if self.plain or along == across or min(out.shape[along], out.shape[across]) < _NARROWEST or target.size > 4:
-            self._convert(out, target, values, source)
+        is_thick = along != across and min(out.shape[along], out.shape[across]) >= _NARROWEST
+        transposing = is_thick and not self.plain and target.size <= 4
+        if source == target and not transposing:
+            out[...] = values
             return
-        # In this order the source is row-major, and the output column-major.
-        order = [*(axis for axis in range(out.ndim) if axis not in (along, across)), across, along]
-        out, values = out.transpose(order), values.transpose(order)
-        scratch = self._scratch.view(out.dtype)[: _ROWS * (_COLUMNS + _PADDING)].reshape(_ROWS, -1)
+        convert = self.caster.converter(target, source)
+        with np.errstate(all="ignore"):
+            if transposing:
+                # In this order the source is row-major, and the output column-major.
+                order = [*(axis for axis in range(out.ndim) if axis not in (along, across)), across, along]
+                self._transpose(out.transpose(order), values.transpose(order), convert)
+            else:
+                for at in map(slices, boxes(out.shape, BLOCK)):
+                    convert(out[at], values[at])
+            if can_overflow(source, target) and not all_finite(out, target):
+                for at in map(slices, boxes(out.shape, BLOCK)):
+                    self.caster.refuse_overflow(out[at], target, values[at], source)
+
+    def _transpose(self, out: Array, values: Array, convert: Converter) -> None:
+        scratch = self._scratch.view(out.dtype)
         rows, columns = even_cuts(out.shape[-2], _ROWS), even_cuts(out.shape[-1], _COLUMNS)
         at: Any
         for at in product(*map(range, out.shape[:-2]), rows, columns):
             block = values[at]
-            padded = scratch[: block.shape[0], : block.shape[1]]
-            self._convert(padded, target, block, source)
+            height, width = block.shape
+            pitch = width if width * out.itemsize % _CLASHING else width + _PADDING
+            padded = scratch[: height * pitch].reshape(height, pitch)[:, :width]
+            convert(padded, block)
             out[at] = padded
-
-    def _convert(self, out: Array, target: DType, values: Array, source: DType) -> None:
-        if source == target:
-            out[...] = values
-            return
-        for at in map(slices, boxes(out.shape, BLOCK)):
-            self.caster.cast(out[at], target, values[at], source)
 
 
 def _fastest_axis(array: Array) -> int:
