@@ -102,7 +102,8 @@ def hf_gpt2(path, layers, width, heads, dtype="BF16"):
             shapes[f"h.{i}.{name}.bias"] = (columns * width,)
     path.mkdir()
     safetensors(path / "model.safetensors", {f"transformer.{name}": (dtype, shape) for name, shape in shapes.items()})
-    config = {"model_type": "gpt2", "n_layer": layers, "n_embd": width, "n_head": heads, "vocab_size": 50257}
+    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "vocab_size": 50257}
+    config |= {"n_layer": layers, "n_embd": width, "n_head": heads}
     (path / "config.json").write_text(json.dumps(config))
 
 

@@ -31,9 +31,10 @@ class Windows:
     def _buffer(self) -> Array:
         return np.empty(self.size, np.uint8)
 
-    def maps(self, file: File, length: int) -> bool:
-        """A run far shorter than a window, such as a large cluster's chunk, is quicker to read than to map."""
-        return self.mapping and not file.remote and length >= self.size // 8
+    @property
+    def spare(self) -> int:
+        """What may be mapped between visits: a window, unless a buffer has taken its place."""
+        return self.size if self.mapping and "_buffer" not in vars(self) else 0
 
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
         file.read_into(offset, buffer)

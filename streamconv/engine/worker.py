@@ -81,7 +81,7 @@ class Worker:
         first, strides = view.within(chunk.origin, chunk.strides)
         offset, strides = chunk.offset + first * tensor.dtype.size, strides or (1,)
         consecutive = out.flags.c_contiguous and _is_row_major(out.shape, strides)
-        if consecutive and tensor.dtype == dtype and not self.windows.maps(chunk.file, out.nbytes):
+        if consecutive and tensor.dtype == dtype:  # quicker than mapping it, at any length
             self.windows.read_into(chunk.file, offset, out.data.cast("B"))
             return
 

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+import streamconv
 from streamconv.engine import bus_errors
 from streamconv.engine.transfer import Transfer
-from tests.support.publishing import run, sharded
+from tests.support.publishing import run, weights
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="asks /proc which signals are caught")
 
@@ -33,7 +34,7 @@ def no_other_handler():
 
 @pytest.mark.parametrize("mapping", [False, True])
 def test_the_handler_is_installed_only_while_mapping(mapping, monkeypatch):
-    plan = sharded()
+    plan = streamconv.plan(weights(), dtype="fp16", max_shard_size=24_000)
     plan = replace(plan, budget=replace(plan.budget, mmap=mapping, workers=1, window=256))
     during_copies, between_shards, copy = set(), set(), Transfer.__call__
     monkeypatch.setattr(Transfer, "__call__", lambda *args: during_copies.add(is_caught()) or copy(*args))

@@ -79,7 +79,7 @@ def test_no_worker_is_left_writing_when_a_file_is_closed(spooling, monkeypatch):
     writing, waited_for, at_close = set(), threading.Event(), []
     started, wait, close = threading.Event(), pool.wait, Sink.close
 
-    def fail_first_and_hold_the_rest(_, offset, data):
+    def fail_first_and_hold_the_rest(_, offset, data, may_map):
         if offset <= len(HEADER):
             started.wait(10)
             raise OSError("the disk failed")
@@ -121,7 +121,7 @@ def test_leaving_the_engine_drops_the_jobs_that_wait(monkeypatch):
 def test_a_disk_that_fails_under_a_map_is_an_error(monkeypatch):
     monkeypatch.setattr(bus_errors, "watching", lambda _: nullcontext(bus_errors.Watch(0, 0, faulted=True)))
     with pytest.raises(streamconv.SourceError, match="the disk failed near byte 0"):
-        write_file(strided((60, 100), (100, 1))[0])
+        write_file(strided((60, 70), (100, 1))[0])
 
 
 @pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="counts open descriptors")
