@@ -128,6 +128,20 @@ def test_the_token_outranks_netrc_and_reaches_the_hub_alone(hub, monkeypatch):
     assert not any(TOKEN.encode() in path.read_bytes() for path in Path("out").iterdir())
 
 
+def test_with_the_requests_library_of_an_older_client(hub):
+    older = os.environ.get("TRANSFORMERS_4")
+    if not older and not os.environ.get("CI"):
+        pytest.skip("TRANSFORMERS_4 does not name a folder with huggingface_hub 0.x")
+    netrc = write("netrc", "machine 127.0.0.1 login ann password hunter2")
+    settings = {"NETRC": str(netrc), "PYTHONPATH": os.pathsep.join([older, os.environ.get("PYTHONPATH", "")])}
+    hub.cdn.fault = lambda number: {1: "drop", 3: "busy"}.get(number % 5)
+    done = command("convert", REPOSITORY, "out", env=settings)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert contents() == contents("expected")
+    assert (logins(hub), logins(hub.cdn)) == ({f"Bearer {TOKEN}"}, {None})
+    assert "python-requests" in hub.requests[0].headers["User-Agent"]
+
+
 def test_a_malformed_token_stays_out_of_the_error(hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", f"{TOKEN}\N{EM DASH}")
     with refused("cannot be fetched") as caught:

@@ -24,7 +24,6 @@ from streamconv.storage.remote.ranges import Answer
 
 _CONNECT_SECONDS = 20
 _READ_SECONDS = constants.HF_HUB_DOWNLOAD_TIMEOUT if "HF_HUB_DOWNLOAD_TIMEOUT" in os.environ else 60
-_PIECE = 1 << 16
 _BAD_PROXY = ("InvalidSchema", "InvalidProxyURL", "ProxySchemeUnknown")  # which requests finds only as it sends
 _making = threading.Lock()
 
@@ -41,31 +40,25 @@ def ask(method: str, url: str, headers: Mapping[str, str], *, for_hub: bool) -> 
     """The server's answer, unless it is only that it is busy. The URL has no user in it, and is sent as it is."""
     server = host(origin(url))
     session = _session(server.name, for_hub=for_hub)
-    send = _send_by_requests if _is_of_requests(session) else _send_by_httpx
     with server.turn():
         with _failures(server.name):
-            response, pieces = send(session, method, url, {**headers, "Accept-Encoding": "identity"})
+            response, pieces = _send(session, method, url, {**headers, "Accept-Encoding": "identity"})
         with closing(response):
             answer = Answer(response.status_code, response.headers, _guarded(server.name, pieces))
             server.heard(answer.status, answer.headers)
             yield answer
 
 
-def _send_by_httpx(session: Any, method: str, url: str, headers: dict[str, str]) -> tuple[Any, Iterator[bytes]]:
+def _send(session: Any, method: str, url: str, headers: dict[str, str]) -> tuple[Any, Iterator[bytes]]:
+    """The response, and its body's pieces as they come."""
+    if _is_of_requests(session):
+        from streamconv.storage.remote import through_requests
+
+        return through_requests.send(session, method, url, headers, (_CONNECT_SECONDS, _READ_SECONDS))
     timeouts = (_CONNECT_SECONDS, _READ_SECONDS, _READ_SECONDS, None)  # connect, read, write, and wait for the pool
     request = session.build_request(method, url, headers=headers, timeout=timeouts)
     response = session.send(request, stream=True, follow_redirects=False, auth=None)
     return response, response.iter_raw()
-
-
-def _send_by_requests(session: Any, method: str, url: str, headers: dict[str, str]) -> tuple[Any, Iterator[bytes]]:
-    request = _library(session).Request(method, url, headers, auth=lambda same: same)  # or ~/.netrc would win
-    prepared = session.prepare_request(request)
-    if url.isascii():
-        prepared.url = url  # a signature covers its exact spelling
-    settings = session.merge_environment_settings(url, {}, True, None, None)
-    response = session.send(prepared, allow_redirects=False, timeout=(_CONNECT_SECONDS, _READ_SECONDS), **settings)
-    return response, response.raw.stream(_PIECE, decode_content=False)
 
 
 def _session(where: str, *, for_hub: bool) -> Any:
@@ -81,12 +74,9 @@ def _plain_session() -> Any:
     """A session without the hub's hooks, which are not meant for other servers and refuse under HF_HUB_OFFLINE."""
     hubs = get_session()
     library = _library(hubs)
-    if not _is_of_requests(hubs):
-        return library.Client(limits=library.Limits(max_keepalive_connections=MOST_REQUESTS))
-    session = library.Session()
-    for scheme in ("http://", "https://"):
-        session.mount(scheme, library.adapters.HTTPAdapter(pool_maxsize=MOST_REQUESTS))
-    return session
+    if _is_of_requests(hubs):
+        return library.Session()
+    return library.Client(limits=library.Limits(max_keepalive_connections=MOST_REQUESTS))
 
 
 def _is_of_requests(session: Any) -> bool:
