@@ -61,6 +61,9 @@ class _Holding:
         for block in self._blocks:
             block.arrival.abandon()
 
+    def has_arrived(self) -> bool:
+        return all(block.arrival.has_ended for block in self._blocks)
+
     def covers(self, offset: int, length: int) -> bool:
         return covered(self._runs, offset) >= length
 
@@ -85,6 +88,7 @@ class _Batch(Generic[_Job]):
         self.jobs: list[_Job] = []
         self.holdings: list[_Holding] = []
         self._room, self._spent = room, 0
+        self._memory: mmap.mmap | None = None
         self._gap = min(_WIDEST_GAP, room // 32)
         self._wanted: dict[RemoteFile, set[Run]] = {}
         self._ends: dict[RemoteFile, int] = {}  # of the range that was last added
@@ -111,18 +115,23 @@ class _Batch(Generic[_Job]):
             self._wanted.setdefault(file, set()).add(run)
         return True
 
-    def start(self) -> None:
+    def start(self, idle: list[mmap.mmap]) -> None:
+        """`idle` is the memory that earlier batches have left."""
         spare = self._room - sum(stop - start for runs in self._wanted.values() for start, stop in runs)
         runs = merged(self._wanted, self._gap, spare)
         self._wanted.clear()
         sizes = {file: sum(stop - start for start, stop in own) for file, own in runs.items()}
         if sizes:
-            memory = memoryview(mmap.mmap(-1, sum(sizes.values())))  # the allocator would keep it when it is freed
+            # Mapped, so that only what is used of it is resident, and the allocator cannot keep it afterwards.
+            self._memory = idle.pop() if idle else mmap.mmap(-1, self._room)
+            memory = memoryview(self._memory)
             for file, size in sizes.items():
                 self.holdings.append(_Holding(file, runs[file], memory[:size]))
                 memory = memory[size:]
 
-    def release(self) -> None:
+    def release(self, idle: list[mmap.mmap]) -> None:
+        if self._memory and all(holding.has_arrived() for holding in self.holdings):  # or a request may yet write to it
+            idle.append(self._memory)
         while self.holdings:
             self.holdings.pop().release()
 
@@ -163,7 +172,7 @@ def read_ahead(jobs: Iterable[_Job], reads: Callable[[_Job], Iterable[Extent]], 
     The two take at most `room` bytes.
     """
     started: deque[_Batch[_Job]] = deque()
-    filling = _Batch[_Job](room // 2)
+    filling, idle = _Batch[_Job](room // 2), list[mmap.mmap]()
     try:
         for job in jobs:
             # What the batch before holds will be gone, unlike what an outer `read_ahead` does.
@@ -171,20 +180,20 @@ def read_ahead(jobs: Iterable[_Job], reads: Callable[[_Job], Iterable[Extent]], 
             ranges = list(islice(lacking, room // _BYTES_A_RANGE))
             if not filling.take(job, ranges):
                 started.append(filling)
-                filling.start()
+                filling.start(idle)
                 filling = _Batch(room // 2)
                 filling.take(job, ranges)
                 if len(started) == 2:
                     yield started[0].jobs
-                    started.popleft().release()
+                    started.popleft().release(idle)
         started.append(filling)
-        filling.start()
+        filling.start(idle)
         while started:
             yield started[0].jobs
-            started.popleft().release()
+            started.popleft().release(idle)
     finally:
         for batch in started:
-            batch.release()
+            batch.release(idle)
 
 
 def each_read_ahead(

@@ -50,6 +50,11 @@ def require(where: object, memory: int, *, tensors: int = 0, other_way: str = ""
     raise ResourceError("--max-memory", cause, advice)
 
 
+def limit() -> int | None:
+    allowance = _current.get()
+    return allowance.limit if allowance else None
+
+
 def keep(memory: int) -> None:
     """Say how much the tables that are built so far take in all."""
     if allowance := _current.get():

@@ -58,9 +58,13 @@ class Task(Stop, Generic[_Result]):
         self._unfinished = threading.Lock()  # a twentieth of an Event's size, and thousands may be waiting
         self._unfinished.acquire()
 
+    @property
+    def has_ended(self) -> bool:
+        return self._call is None
+
     def result(self) -> _Result:
         """Wait for it. Any number of threads may."""
-        while self._call is not None:
+        while not self.has_ended:
             raise_if_stopped()
             if self._unfinished.acquire(timeout=NAP):
                 self._unfinished.release()

@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 
 from streamconv.storage.local import LocalPlace
-from streamconv.support.progress import count_child
+from streamconv.support import allowance
+from streamconv.support.progress import count_child, current_rss
 from streamconv.support.text import MiB
 
-CHILD_MEMORY = 40 * MiB
+CHILD_MEMORY = 38 * MiB
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # The child keeps our working folder, which relative settings such as HF_HOME refer to, but imports nothing from it.
 _CHILD = f"""
@@ -49,6 +50,9 @@ def download(repo_id: str, names: tuple[str, ...], seconds: float) -> str:
     """
     import subprocess
 
+    limit, needed = allowance.limit(), current_rss() + CHILD_MEMORY
+    if limit and needed > limit:
+        return f"fetching it takes --max-memory {needed // MiB + 2}MiB"
     package_root = str(Path(__file__).parents[2])
     command = [sys.executable, "-c", _CHILD, package_root, _cache(), repo_id, *names]
     quiet = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_XET": "1"}  # Xet has large buffers

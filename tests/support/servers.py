@@ -175,6 +175,8 @@ class HubServer(Server):
         if route.endswith("/repos/create"):
             self.created = asked
             return {"url": f"{self.url}/{asked['organization']}/{asked['name']}"}
+        if "/revision/" in route:
+            return {"id": "tester/model", "sha": "1" * 40, "xetEnabled": True}
         if "/tree/" in route:
             return [{"type": "file", "path": name, "size": 0, "oid": "0" * 40} for name in self.files]
         if "/preupload/" in route:

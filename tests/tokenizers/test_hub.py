@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from streamconv.support import progress
+from streamconv.support import allowance, progress
 from streamconv.tokenizers import hub
 from tests.support.plain import write
 
@@ -115,3 +115,9 @@ def test_the_peak_counts_the_child_beside_this_process(repository, monkeypatch):
     monkeypatch.setattr(progress, "current_rss", lambda: 1 << 30)
     assert hub.download("owner/name", ("tokenizer.json",), 60) == ""
     assert 20 << 20 < progress.peak_rss() - (1 << 30) <= hub.CHILD_MEMORY
+
+
+def test_no_child_is_started_that_would_pass_the_budget(repository):
+    with allowance.of(progress.current_rss() + (10 << 20)):
+        assert "takes --max-memory" in hub.download("owner/name", ("tokenizer.json",), 60)
+    assert not os.path.exists("home")
