@@ -13,6 +13,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from streamconv.support.ulimits import start_small
+
 NAP = 0.05  # in seconds
 _Result = TypeVar("_Result")
 _own = threading.local()
@@ -106,7 +108,7 @@ class Background:
             self._queue.append(task)
             if self._threads < self._most:
                 try:
-                    threading.Thread(target=self._serve, daemon=True).start()
+                    start_small(threading.Thread(target=self._serve, daemon=True))
                     self._threads += 1
                 except RuntimeError:  # a limit on threads or on address space; those that run will get to it
                     if not self._threads:

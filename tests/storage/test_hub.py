@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import subprocess
+import sys
 import threading
 import traceback
 from email.utils import formatdate
@@ -250,4 +252,13 @@ def test_a_server_that_takes_few_requests_at_once_is_asked_less():
         server.latency = 0.01
         server.intercept = lambda _: (503, {}) if server.at_once > 3 else None
         streamconv.convert(f"{server.url}/", "out")
+    assert contents() == contents("expected")
+
+
+def test_many_requests_at_once_keep_within_limits_on_address_space_and_open_files():
+    streamconv.convert(save_shards(80, 1, elements=300), "expected")
+    limited = ["sh", "-c", 'ulimit -v 700000 && ulimit -n 64 && exec "$@"', "sh", sys.executable, "-m", "streamconv"]
+    with FileServer("shards") as server:
+        server.latency = 0.03
+        subprocess.run([*limited, "convert", f"{server.url}/", "out"], check=True, capture_output=True)
     assert contents() == contents("expected")
