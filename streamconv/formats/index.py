@@ -18,7 +18,7 @@ from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.json_tables import entries_of
 from streamconv.formats.torch.state_dicts import unwrapping
-from streamconv.storage.read_ahead import open_ahead, read_each
+from streamconv.storage.many_files import open_ahead, read_each
 from streamconv.support import allowance, limits
 
 _SHORT_LINE = 64

@@ -1,4 +1,4 @@
-"""Hide a far server's latency: fetch ranges before they are read, and open many files at once.
+"""Hide a far server's latency by fetching ranges before they are read.
 
 A reader says which ranges each of its jobs will read, and then reads as ever. Neighbouring ranges become one request,
 and the requests overlap. That is only a hint: what it leaves out is fetched when it is read. Local files ignore it.
@@ -11,30 +11,24 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
-from contextvars import copy_context
-from functools import partial
+from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
-from streamconv.core.files import Extent, File, Place
+from streamconv.core.files import Extent, File
 from streamconv.storage.remote.pacing import MOST_REQUESTS
-from streamconv.storage.remote.ranges import Absent, RemoteFile
-from streamconv.support.background import Background, Stopped, Task, is_in_background, raise_if_stopped
+from streamconv.storage.remote.ranges import RemoteFile
+from streamconv.support.background import Stopped, Task, is_in_background, raise_if_stopped
 from streamconv.support.text import MiB
 
 _Job = TypeVar("_Job")
-_Result = TypeVar("_Result")
 Run = tuple[int, int]  # the first byte, and the one after the last
 
 _LONGEST_REQUEST = 2 * MiB  # so that a long run comes over several connections
 _WIDEST_GAP = 16 << 10  # between two ranges that one request fetches
 _BYTES_A_RANGE = 1024  # of bookkeeping
 _MOST_JOBS = 4096  # in a batch
-_MOST_FILES = 32  # that are being opened at once
-_PARSING_ROOM = 16 * MiB  # for all of those together, before any worker has its buffers
-
-_openers = Background(_MOST_FILES)
+_ROOM_FOR_HEADERS, _ROOM_BESIDE_OTHERS = 8 * MiB, MiB // 2  # before any worker has its buffers
 
 
 class _Block(NamedTuple):
@@ -78,7 +72,7 @@ class _Holding:
             return 0  # it is another reader's, who has let it go
         held = block.data[offset - block.offset :][: len(buffer)]
         buffer[: len(held)] = held
-        return len(held)
+        return 0 if block.arrival.given else len(held)  # if it was let go meanwhile, its memory may have another use
 
 
 class _Batch(Generic[_Job]):
@@ -201,7 +195,7 @@ def each_read_ahead(
 ) -> Generator[_Job]:
     """`read_ahead` for a reader that finishes each job before it takes the next. By default it reads headers."""
     if room is None:
-        room = _PARSING_ROOM // (_MOST_FILES if is_in_background() else 2)
+        room = _ROOM_BESIDE_OTHERS if is_in_background() else _ROOM_FOR_HEADERS
     for batch in read_ahead(jobs, reads, room):
         yield from batch
 
@@ -215,50 +209,6 @@ def fetched(*extents: Extent) -> Iterator[None]:
     with closing(each_read_ahead([extents], iter)) as holding:
         next(holding)
         yield
-
-
-def read_each(
-    places: Iterable[Place], read: Callable[[Place], _Result], memory: Callable[[_Result], int] | None
-) -> Iterator[_Result]:
-    """What `read` makes of each, in order. Remote ones are read several at once: as many as `memory` shows to fit."""
-    pending: deque[Task[_Result]] = deque()
-    width = 1 if memory else _MOST_FILES  # the first shows what one takes
-    largest = 1
-
-    def next_result() -> _Result:
-        nonlocal width, largest
-        result = pending[0].result()
-        pending.popleft()
-        if memory:
-            largest = max(largest, memory(result))
-            width = max(1, min(_MOST_FILES, _PARSING_ROOM // largest))
-        return result
-
-    try:
-        for place in places:
-            if not place.remote or is_in_background():  # where waiting for the other openers could be for ever
-                yield read(place)
-                continue
-            pending.append(_openers.start(partial(copy_context().run, read, place)))
-            while len(pending) >= width:
-                yield next_result()
-        while pending:
-            yield next_result()
-    finally:
-        for task in pending:
-            task.abandon()
-
-
-def open_ahead(places: Iterable[Place]) -> None:
-    """Open those that are remote and exist, all at once. A remote place remembers its file, or that it has none."""
-
-    def try_to_open(place: Place) -> None:
-        with suppress(Absent):
-            if place.parent.has(place.name) and not place.is_folder():
-                place.open()
-
-    for _ in read_each((place for place in places if place.remote), try_to_open, memory=None):
-        pass
 
 
 class Series:

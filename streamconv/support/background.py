@@ -49,6 +49,12 @@ def is_in_background() -> bool:
     return isinstance(getattr(_own, "stop", None), Task)
 
 
+def after_a_fork(reset: Callable[[], object]) -> None:
+    """A forked child has none of its parent's threads, and must not share its connections."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
 class Task(Stop, Generic[_Result]):
     """A call that a background thread makes."""
 
@@ -95,8 +101,7 @@ class Background:
     def __init__(self, most: int) -> None:
         self._most = most
         self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
+        after_a_fork(self._reset)
 
     def _reset(self) -> None:
         self._lock, self._threads = threading.Lock(), 0

@@ -9,7 +9,8 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.core.plans import Plan, WeightsFile
+from streamconv.core.files import Extent, File
+from streamconv.core.plans import Plan, SideFile, WeightsFile
 from streamconv.engine.checks import run_checks
 from streamconv.engine.checksums import Ledger, ledger_for
 from streamconv.engine.pool import Engine
@@ -19,6 +20,7 @@ from streamconv.planning.budget import MOST_TO_REOPEN
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.staging import Staging
 from streamconv.publishing.upload import Upload
+from streamconv.storage.read_ahead import each_read_ahead
 from streamconv.support.progress import Meter, Progress, peak_rss
 
 
@@ -88,7 +90,7 @@ def _resumable(staging: Staging) -> Iterator[None]:
 def _stage(plan: Plan, staging: Staging, options: Options, meter: Meter) -> int:
     """Write all that is not there and intact. Returns how many bytes of weights were."""
     journal = staging.journal
-    for side in plan.side_files:
+    for side in each_read_ahead(plan.side_files, _source_of, plan.budget.read_ahead):
         if not staging.check(side.name).finished:
             journal.stage_side_file(side)
 
@@ -121,6 +123,10 @@ def _stage(plan: Plan, staging: Staging, options: Options, meter: Meter) -> int:
         if is_safetensors and len(file.tensors) <= MOST_TO_REOPEN:
             _open_with_reference_reader(journal.files / file.name, file)
     return resumed
+
+
+def _source_of(side: SideFile) -> list[Extent]:
+    return [Extent(side.source, 0, side.source.size)] if isinstance(side.source, File) else []
 
 
 def _open_with_reference_reader(path: Path, file: WeightsFile) -> None:

@@ -64,6 +64,22 @@ def test_a_url_that_has_expired_is_resolved_again_by_one_of_its_readers(hub):
     assert hub.resolved() == [name, name]
 
 
+def test_a_redirect_that_is_signed_for_one_range_is_followed_for_each(hub):
+    hub.cdn.intercept = lambda request: None if request.path.endswith(request.headers["Range"]) else (403, {})
+    with Server() as front:
+        front.intercept = lambda request: (302, {"Location": f"{hub.cdn.url}{request.path}?{request.headers['Range']}"})
+        streamconv.convert(f"{front.url}/", "out")
+    assert contents() == contents("expected")
+
+
+def test_side_files_are_opened_at_once(hub):
+    for name in ("config.json", "README.md", "LICENSE", "generation_config.json"):
+        write(f"shards/{name}", {})
+    hub.latency = 0.05
+    (locate(REPOSITORY) / "config.json").open()
+    assert (len(hub.resolved()), hub.most_at_once > 1) == (5, True)
+
+
 def test_a_cdn_that_refuses_a_fresh_url_is_an_error(hub):
     def close(*_):
         hub.cdn.intercept = lambda _: (403, {})

@@ -23,7 +23,7 @@ from streamconv.formats.torch.objects import CONTAINERS, attributes
 from streamconv.formats.torch.one_rank import OneRankError
 from streamconv.formats.torch.state_dicts import is_extra_state, unwrapped
 from streamconv.formats.torch.tensors import Unreadable, is_tensor
-from streamconv.storage.read_ahead import read_each
+from streamconv.storage.many_files import read_each
 from streamconv.support.text import counted
 
 _BYTES_A_COPY, _BYTES_A_CHECK = 300, 1200

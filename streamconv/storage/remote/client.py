@@ -21,6 +21,7 @@ from huggingface_hub.utils import get_session
 from streamconv.errors import SourceError, causes
 from streamconv.storage.remote.pacing import MOST_REQUESTS, Transient, host
 from streamconv.storage.remote.ranges import Answer
+from streamconv.support.background import after_a_fork
 
 _CONNECT_SECONDS = 20
 _READ_SECONDS = constants.HF_HUB_DOWNLOAD_TIMEOUT if "HF_HUB_DOWNLOAD_TIMEOUT" in os.environ else 60
@@ -77,6 +78,9 @@ def _plain_session() -> Any:
     if _is_of_requests(hubs):
         return library.Session()
     return library.Client(limits=library.Limits(max_keepalive_connections=MOST_REQUESTS))
+
+
+after_a_fork(_plain_session.cache_clear)
 
 
 def _is_of_requests(session: Any) -> bool:

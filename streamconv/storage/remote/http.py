@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
-from streamconv.storage.read_ahead import read_each
+from streamconv.storage.many_files import open_in_case
 from streamconv.storage.remote.addresses import Address
 from streamconv.storage.remote.ranges import Absent, Answer, Refused, RemoteFile
 from streamconv.storage.remote.usual_names import USUAL_NAMES
-from streamconv.support.background import is_in_background
 from streamconv.support.text import MiB, without_credentials
 
 _NO_SUCH_NAME = "streamconv-no-such-file"
@@ -85,15 +84,10 @@ class HttpPlace(Place):
 
     def _ask_for_the_usual_names(self) -> None:
         """Once a few have been asked for, which shows that this folder is being searched."""
-
-        def try_to_open(place: Place) -> None:
-            with suppress(SourceError):  # which matters only if that file is wanted
-                place.open()
-
         places = [self / name for name in USUAL_NAMES]
         unknown = [place for place in places if place.url.path not in self.opened]
-        if len(places) - len(unknown) >= _ASKED_IN_TURN and not is_in_background():
-            list(read_each(unknown, try_to_open, memory=None))
+        if len(places) - len(unknown) >= _ASKED_IN_TURN:
+            open_in_case(unknown)
 
     def open(self) -> File:
         if isinstance(found := self._lookup(), Absent):
@@ -103,7 +97,7 @@ class HttpPlace(Place):
     def _lookup(self) -> File | Absent:
         if self.url.path not in self.opened:
             try:
-                self.opened[self.url.path] = HttpFile(str(self), Address(self.url.geturl()))
+                self.opened.setdefault(self.url.path, HttpFile(str(self), Address(self.url.geturl())))
             except Absent as absent:
                 self.opened[self.url.path] = absent
         return self.opened[self.url.path]

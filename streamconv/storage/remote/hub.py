@@ -19,6 +19,7 @@ from streamconv.storage.remote.client import origin
 from streamconv.storage.remote.http import HttpFile
 from streamconv.storage.remote.pacing import network, persist
 from streamconv.storage.remote.ranges import Absent
+from streamconv.storage.remote.usual_names import open_with_its_neighbours
 from streamconv.support import limits
 
 _ADDRESS = re.compile(r"(?:(dataset|model|space)s/)?([\w.-]+/[\w.-]+)(?:@([^/].*)|/(.*))?")
@@ -70,6 +71,7 @@ class _Commit:
     def __init__(self, label: str, url: str, paths: list[str]) -> None:
         self.label, self.url = label, url
         self.opened: dict[str, File] = {}
+        self.searched: set[str] = set()
         self.folders: dict[str, set[str]] = {"": set()}
         for path in paths:
             while path:
@@ -112,6 +114,7 @@ class HubPlace(Place):
     def open(self) -> File:
         if self.is_folder() or not self.exists():
             raise SourceError(self, "the repository has no such file", "Check the path.")
+        open_with_its_neighbours(self, self.commit.searched)
         opened = self.commit.opened
         if self.path not in opened:
             opened.setdefault(self.path, HubFile(str(self), _FileAddress(f"{self.commit.url}/{quote(self.path)}")))

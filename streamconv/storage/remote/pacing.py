@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from streamconv.errors import SourceError
-from streamconv.support.background import NAP, Background, pause, raise_if_stopped
+from streamconv.support.background import NAP, Background, after_a_fork, pause, raise_if_stopped
 from streamconv.support.ulimits import soft_limit
 
 MOST_REQUESTS = max(1, min(64, (soft_limit("RLIMIT_NOFILE") or 1024) // 4))  # at once; idle sockets count too
@@ -82,6 +82,7 @@ class Host:
 
 
 _hosts: dict[str, Host] = {}
+after_a_fork(_hosts.clear)
 
 
 def host(name: str) -> Host:

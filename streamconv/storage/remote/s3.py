@@ -20,6 +20,7 @@ from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
 from streamconv.storage.remote.pacing import MOST_REQUESTS, Transient, host, network
 from streamconv.storage.remote.ranges import Absent, Answer, RemoteFile
+from streamconv.storage.remote.usual_names import open_with_its_neighbours
 from streamconv.support.text import MiB
 
 _LOG_IN = "Credentials come from the AWS_* variables or ~/.aws; for a public bucket, set FSSPEC_S3_ANON=true."
@@ -79,6 +80,7 @@ class S3Place(Place):
         self.path = path.strip("/")
         self.listings: dict[str, list[str]] = reached_from.listings if reached_from else {}
         self.opened: dict[str, File] = reached_from.opened if reached_from else {}
+        self.searched: set[str] = reached_from.searched if reached_from else set()
         if "@" in self.path.partition("/")[0]:
             raise SourceError("s3://", "takes no credentials in the URL", _LOG_IN)
 
@@ -123,6 +125,7 @@ class S3Place(Place):
         return True
 
     def open(self) -> File:
+        open_with_its_neighbours(self, self.searched)
         if self.path not in self.opened:
             self.opened.setdefault(self.path, S3File(self.path))
         return self.opened[self.path]

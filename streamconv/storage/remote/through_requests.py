@@ -12,6 +12,7 @@ from requests.cookies import extract_cookies_to_jar
 from urllib3.util import create_urllib3_context
 
 from streamconv.storage.remote.pacing import MOST_REQUESTS
+from streamconv.support.background import after_a_fork
 
 _PIECE = 1 << 16
 _STOCK_ADAPTERS = ("HTTPAdapter", "UniqueRequestIdAdapter")
@@ -34,6 +35,7 @@ class _Adapter(HTTPAdapter):  # type: ignore[misc]
 
 
 _adapter = _Adapter(pool_maxsize=MOST_REQUESTS)
+after_a_fork(_adapter.close)
 
 
 def send(
