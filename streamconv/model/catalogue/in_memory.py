@@ -1,6 +1,6 @@
 """Stored tensors as transformers holds them once it has loaded them: renamed, stacked by expert, joined or split."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from streamconv.model.catalogue.judge import assemble, fit
 from streamconv.model.catalogue.naming import Landing, Naming
 
 
-def as_loaded(config: Mapping[str, Any], tensors: Mapping[str, Recipe], held: Container[str]) -> dict[str, Recipe]:
+def as_loaded(config: Mapping[str, Any], tensors: Mapping[str, Recipe], held: Collection[str]) -> dict[str, Recipe]:
     """The tensors as the config's class loads them into a module that has the names `held`.
 
     Buffers that the class computes are left out, and a tensor with no place in the module keeps its stored name.
@@ -23,12 +23,29 @@ def as_loaded(config: Mapping[str, Any], tensors: Mapping[str, Recipe], held: Co
     if found is None:
         return dict(tensors)
     weights = {name: recipe for name, recipe in tensors.items() if name in held or name not in found.dropped}
-    landed = {name: each for name, each in as_in_memory(found.model_class, config, weights).items() if name in held}
+    in_memory = as_in_memory(found.model_class, config, weights)
+    names = _held_as(found.model_class, config, in_memory, held)
+    landed = {names[name]: each for name, each in in_memory.items() if name in names}
     used = {source for _, sources in landed.values() for source in sources}
     rest = {name: recipe for name, recipe in weights.items() if name not in used}
     if not rest.keys().isdisjoint(landed):  # two stored tensors would claim one place
         return weights
     return rest | {name: replace(recipe, name=name) for name, (recipe, _) in landed.items()}
+
+
+def _held_as(
+    model_class: str, config: Mapping[str, Any], names: Collection[str], held: Collection[str]
+) -> dict[str, str]:
+    """The module's own name for each of these in memory. Under transformers 4 some have a third spelling."""
+    own = {name: name for name in held if name in names}
+    model = assemble(model_class, config)
+    assert model is not None
+    naming = Naming(model, held)
+    for name in held:
+        landing = None if name in own else naming.land(name)
+        if landing and landing.rule is None:
+            own.setdefault(landing.targets[0], name)
+    return own
 
 
 def as_in_memory(
