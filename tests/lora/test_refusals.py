@@ -137,7 +137,7 @@ def test_a_scaled_embedding_from_a_peft_that_did_not_allow_for_it(settings):
 def test_what_is_no_adapter_or_no_base():
     assert_refused("has no adapter_config.json", lora="base")
     assert_refused("nowhere", lora="nowhere")
-    assert_refused("--lora hf://someone/tuned", lora="someone/tuned")
+    assert_refused("write hf://someone/tuned", lora="someone/tuned")
     assert_refused("is itself an adapter", source="adapter")
     assert_refused("--lora.*is empty", lora="")
     os.remove("adapter/adapter_model.safetensors")

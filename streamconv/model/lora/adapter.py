@@ -1,7 +1,5 @@
 """Find and open the adapter that --lora names, from its headers."""
 
-import os
-import re
 from collections.abc import Iterable
 from math import prod
 
@@ -22,7 +20,6 @@ from streamconv.model.source import asked_to_drop
 from streamconv.options import Options
 
 _BYTES_A_TENSOR, _BYTES_AN_OP = 1500, 2000
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _STEP = "checkpoint-"
 _NAME_ONE = f"Give --lora the folder in which PEFT saved {ADAPTER_CONFIG} and {ADAPTER}.safetensors."
 _NOT_GATHERED = "It was saved under ZeRO-3 or FSDP without being gathered. Gather the weights, and save it again."
@@ -60,8 +57,6 @@ def open_adapter(location: str, options: Options) -> Adapter:
     if not location:  # as an unset variable of a shell gives it
         raise UsageError("--lora", "is empty", _NAME_ONE)
     place = locate(location)
-    if _HUB_ID.fullmatch(location) and not os.path.lexists(location):
-        raise SourceError(location, "there is no such folder", f"If it is on the hub, give --lora hf://{location}")
     if place.name == ADAPTER_CONFIG:
         place = place.parent
     if place.is_folder() and place.has(ADAPTER_CONFIG):
