@@ -27,7 +27,8 @@ def hard_values(dtype):
 @pytest.mark.parametrize("source", [*TARGETS, torch.float64, *FLOAT8])
 def test_casts_equal_torchs(source, target):
     values = hard_values(source)
-    values = values[~(values.double().isfinite() & values.to(target).isinf())]
+    fits = ~(values.double().isfinite() & values.to(target).isinf())
+    values = values.view(torch.uint8).view(-1, source.itemsize)[fits].view(source).flatten()  # torch 2.7 indexes no FP8
     save_file({"w": values}, "w.safetensors")
     streamconv.convert("w.safetensors", "out", dtype=target)
     actual, expected = tensors()["w"], values.to(target)

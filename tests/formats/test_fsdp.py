@@ -73,7 +73,7 @@ def test_the_meshes_of_older_torch(older, monkeypatch):
     def as_it_was_pickled(mesh):
         return {"_coordinate_on_dim": list(mesh.get_coordinate()), **older(mesh)}
 
-    monkeypatch.setattr(DeviceMesh, "__getstate__", as_it_was_pickled)
+    monkeypatch.setattr(DeviceMesh, "__getstate__", as_it_was_pickled, raising=False)
     state = odd_state()
     save_dtensors(state, (2, 3), hybrid)
     assert_same_bits(converted(), state)

@@ -169,11 +169,11 @@ def test_a_workers_refusal_reaches_the_user(cluster):
 
 def test_another_version_of_ray_is_an_error_with_advice(cluster):
     save_file({"w": torch.ones(1)}, "w.safetensors")
-    script = "import ray; ray.__version__ = '2.40.0'; from streamconv.cli import main; main()"
+    script = "import ray; ray.__version__ = '2.0.1'; from streamconv.cli import main; main()"
     arguments = [sys.executable, "-c", script, "convert", "w.safetensors", "out", "--ray", cluster.address]
     done = subprocess.run(arguments, env=os.environ | ray_cluster.ENVIRONMENT, capture_output=True, text=True)
     assert (done.returncode, os.listdir(), "Traceback" in done.stderr) == (1, ["w.safetensors"], False)
-    assert "Ray: 2.40.0" in done.stderr
+    assert "Ray: 2.0.1" in done.stderr
     assert "with the cluster's versions of Ray and Python" in done.stderr
 
 

@@ -2,6 +2,7 @@
 
 import pickle
 
+import pytest
 import torch
 from torch.distributed.checkpoint import FileSystemWriter
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
@@ -43,11 +44,13 @@ def gathered(value):
 
 def save_dcp(path, state, ranks, axis=lambda name, tensor: 0, *, collectives=True):
     """A tensor whose axis is None is replicated. Without collectives, each rank writes its own metadata."""
+    if not collectives and torch.__version__ < "2.9":
+        pytest.skip("torch saves without collectives since 2.9")
     flat, nesting = flatten_state_dict(state)
     slices = Slices(flat, ranks, axis)
     for group in [range(ranks)] if collectives else [[rank] for rank in range(ranks)]:
         writer = FileSystemWriter(path, sync_files=False)
-        writer.set_up_storage_writer(True, rank=group[0], use_collectives=collectives)
+        writer.set_up_storage_writer(True, **{} if collectives else {"rank": group[0], "use_collectives": False})
         own = (SavePlan(list(slices.items(rank, with_replicas=not collectives))) for rank in group)
         plans, metadata = create_default_global_save_plan([gathered(writer.prepare_local_plan(plan)) for plan in own])
         metadata.planner_data = nesting
