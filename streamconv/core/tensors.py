@@ -206,7 +206,9 @@ def main_dtype(tensors: Iterable[Tensor | Recipe]) -> DType:
 class Check(Struct, frozen=True):
     """What the plan assumes about values, tested before anything is written."""
 
-    relation: Literal["zero", "finite", "equal", "rounded"]  # rounded: `tensor` is `other`, rounded up or down
+    # rounded: `tensor` is `other`, rounded up or down. upper: only what lies above the diagonal is not zero, and all
+    # of that; lower: the reverse.
+    relation: Literal["zero", "finite", "equal", "rounded", "upper", "lower"]
     tensor: Recipe
     other: Recipe | None
     cause: str

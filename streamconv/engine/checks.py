@@ -1,4 +1,4 @@
-"""Test what a plan assumes about values: that copies are equal, placeholders zero, factors finite, roundings near."""
+"""Test what a plan assumes about values: that copies are equal, placeholders zero, masks causal, and the like."""
 
 from collections.abc import Iterable
 from itertools import chain
@@ -41,6 +41,8 @@ def _run(worker: Worker, job: tuple[Check, Box]) -> None:
     theirs = ours
     if other:
         theirs = worker.fill(Patch(other, box), at=_WIDEST * prod(box_shape(box)))
+    elif check.relation in ("upper", "lower"):
+        theirs = _triangle(box, is_upper=check.relation == "upper")
     for start in range(0, len(ours), BLOCK):
         failed = _failures(check, ours[start : start + BLOCK], theirs[start : start + BLOCK])
         if failed.any():
@@ -50,10 +52,19 @@ def _run(worker: Worker, job: tuple[Check, Box]) -> None:
             raise DataError(file, f"{where} {check.cause}", check.advice)
 
 
+def _triangle(box: Box, *, is_upper: bool) -> Array:
+    """For each element of a patch, whether it lies above the diagonal; or the reverse."""
+    *_, rows, columns = box
+    is_past = np.arange(*columns) > np.arange(*rows)[:, None]
+    return np.broadcast_to(is_past == is_upper, box_shape(box)).ravel()
+
+
 def _failures(check: Check, ours: Array, theirs: Array) -> Array:
     """Which elements break the relation. They come as unsigned integers, so equal means the same bits."""
     if check.relation == "zero":
         return np.asarray((ours << 1) != 0)  # of either sign
+    if check.relation in ("upper", "lower"):
+        return np.asarray(((ours << 1) != 0) != theirs)
     if check.relation == "finite":  # of float32
         return np.asarray(~np.isfinite(ours.view(np.float32)))
     if check.relation == "rounded" and check.tensor.dtype == BF16:

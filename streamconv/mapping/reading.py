@@ -20,6 +20,7 @@ from streamconv.core.slicing import unstacked
 from streamconv.core.tensors import Check, Part, Recipe, Tensor, copy_of, main_dtype
 from streamconv.mapping.facts import with_facts
 from streamconv.mapping.geometry import Geometry, geometries
+from streamconv.mapping.masks import mask_check
 from streamconv.mapping.matching import Match
 from streamconv.mapping.rules import Claims, placements
 from streamconv.mapping.ties import UNTIE, same_storage, tie
@@ -97,6 +98,9 @@ def _strays(found: Match, tensors: Mapping[str, Tensor], unreadable: Mapping[str
             cause = f"is not zero, but {layout.architecture.model_class} has no place for it"
             advice = "The model was trained with it, and is another without. --from none writes plain tensors."
             checks.append(Check("zero", copy_of(name, tensors[name]), other=None, cause=cause, advice=advice))
+        elif name in tensors and (check := mask_check(layout, bare, copy_of(name, tensors[name]))):
+            fates[name] = Fate.DROPPED, "not a weight: a mask, checked to be causal while converting"
+            checks.append(check)
         elif pattern := covering(layout.drop, bare):
             fates[name] = Fate.DROPPED, f"not a weight ({layout.name} drops {pattern})"
         elif name in unreadable:

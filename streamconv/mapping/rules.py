@@ -115,6 +115,7 @@ class Mask(Struct, frozen=True, forbid_unknown_fields=True):
 
     ones: Literal["seen", "hidden"]
     axes: Literal[2, 3, 4] = 2  # all but the last two have a length of one
+    optional: bool = False  # only some versions of the code keep it, so it is not written
 
 
 class Marks(Struct, frozen=True, forbid_unknown_fields=True):

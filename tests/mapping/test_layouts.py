@@ -105,7 +105,7 @@ def test_nanogpt(bias):
     state = nanogpt_state(model)
     for name in [name for name in state if name.endswith("bias") and not bias]:
         state.pop(name).zero_()
-    save_nanogpt(state | {"transformer.h.0.attn.bias": torch.ones(1, 1, 4, 4)}, bias)
+    save_nanogpt(state | {"transformer.h.0.attn.bias": torch.ones(1, 1, 4, 4).tril()}, bias)
     streamconv.convert("ckpt.pt", "out")
     assert_logits(model())
     assert document("out/config.json")["activation_function"] == "gelu"

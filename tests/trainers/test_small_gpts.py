@@ -99,6 +99,25 @@ def test_mingpt_gets_back_its_masks_and_no_named_size(tiny_tiles):
     assert document("back/config.json")["model"] == SIZES | DROPOUTS | {"model_type": None}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
+@pytest.mark.parametrize("layout", ["mingpt", "nanogpt"])
+def test_a_window_in_a_mask_is_refused(layout, dtype, tiny_tiles):
+    _, state = save_mingpt({"model_type": "gpt-mini"})
+    options = {"from_": layout, "set": {"n_head": HEADS}}
+    state["transformer.h.0.attn.bias"] = SQUARE.tril().to(dtype)[None, None]
+    state["transformer.h.1.attn.bias"] = SQUARE.tril().triu(-8).to(dtype)[None, None]
+    torch.save(state, "in/model.pt")
+    with refused(r"h.1.attn.bias at \[0, 0, \d+, \d+\] is not as in a causal mask.*'\*transformer.h.\*.attn.bias'"):
+        streamconv.convert("in", "out", **options)
+    streamconv.convert("in", "out", drop=["*transformer.h.*.attn.bias"], **options)
+
+
+def test_the_books_model_is_refused_if_it_sees_ahead():
+    torch.save(book_state(qkv_bias=False) | {"trf_blocks.0.att.mask": 0 * SQUARE}, "model.pth")
+    with refused(r"att.mask at \[0, 1\] is not as in a causal mask"):
+        streamconv.convert("model.pth", "out", set={"n_heads": HEADS})
+
+
 def test_build_nanogpts_log_folder():
     Path("log").mkdir()
     for step in (5000, 19072):
