@@ -126,6 +126,7 @@ class Marks(Struct, frozen=True, forbid_unknown_fields=True):
     saved: bool = False  # it has those keys in the checkpoint itself
     file: str | None = None  # in its folder
     no_file: str | None = None
+    doubt: str = "it is not saved as that code base saves"  # what is said of a source that lacks them
 
 
 class Saved(Struct, frozen=True, forbid_unknown_fields=True):

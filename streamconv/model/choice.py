@@ -83,7 +83,7 @@ def _detect_builtin(source: Source, shapes: Mapping[str, Shape]) -> Match | None
     if model_type and (source.document or catalogue.has_model_type(model_type)):  # a trainer's may be any word
         raise _only_the_names_fit(source, found.layout, f"its config describes a {model_type} model")
     if found.layout.known_by and not _has_its_marks(source, found.layout, _settings(source, found.layout)):
-        raise _only_the_names_fit(source, found.layout, "it is not saved as that code base saves")
+        raise _only_the_names_fit(source, found.layout, found.layout.known_by.doubt)
     return found
 
 

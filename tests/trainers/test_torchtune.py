@@ -105,9 +105,25 @@ def test_a_bare_state_dicts_scaling_is_asked_for(given):
     state = random_model("llama")
     torch.save(state, "model.pt")
     with refused("--set scale_factor=8"):
-        streamconv.convert("model.pt", "out", **given)
-    streamconv.convert("model.pt", "out", **{key: values | {"scale_factor": 32} for key, values in given.items()})
+        streamconv.convert("model.pt", "out", from_="torchtune", **given)
+    given = {key: values | {"scale_factor": 32} for key, values in given.items()}
+    streamconv.convert("model.pt", "out", from_="torchtune", **given)
     assert_logits(forward(state, "llama", 32))
+
+
+@pytest.mark.parametrize("given", ["set", "config"])
+def test_a_bare_state_dict_is_not_taken_for_a_llama(given):
+    torch.save(random_model("gemma", tied=True), "model.pt")
+    with refused("Gemma and Phi.*--from torchtune-llama"):
+        streamconv.plan("model.pt", **{given: ARGUMENTS | {"rope_scaling": None}})
+
+
+def test_a_llamas_config_json_says_what_it_is():
+    state = random_model("llama")
+    torch.save(state, "model.pt")
+    config = {"model_type": "llama", "num_attention_heads": HEADS, "num_key_value_heads": 2}
+    streamconv.convert("model.pt", "out", config=config | {"rms_norm_eps": 1e-2, "rope_theta": 5e4})
+    assert_logits(forward(state, "llama"))
 
 
 @pytest.mark.parametrize("family", ["gemma", "phi3"])
