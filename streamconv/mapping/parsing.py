@@ -240,7 +240,7 @@ def _dialect(name: str, architecture: Architecture, entry: Any) -> Dialect:
 
 def _saved(name: str, entry: dict[str, Any]) -> Saved:
     saved = _convert(msgspec.to_builtins(entry), Saved, name, "[saved]")
-    if saved.weights is None and (saved.config or saved.extras or saved.adamw is not None):
+    if saved.weights is None and (saved.config or saved.dataset or saved.extras or saved.adamw is not None):
         cause = "[saved] puts entries beside the weights, which then need a key of their own"
         raise LayoutError(name, cause, 'Add one, such as weights = "model".')
     return saved

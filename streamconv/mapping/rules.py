@@ -135,6 +135,7 @@ class Saved(Struct, frozen=True, forbid_unknown_fields=True):
     file: str | None = None  # the weights' usual name
     weights: str | None = None  # the key that holds them in a PyTorch file; with none, they are all of it
     config: str | None = None  # the key that holds the config there
+    dataset: str | None = None  # the key of the table whose `dataset` leads to a meta.pkl, as in nanoGPT
     extras: dict[str, Any] = {}  # further entries that its loader asks for
     adamw: dict[str, Any] | None = None  # the settings of an optimizer that it cannot resume without
     beside: bool = False  # the config file and the tokenizer lie beside the weights

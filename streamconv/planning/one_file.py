@@ -16,6 +16,7 @@ from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
 from streamconv.planning import companions, editing, weights
 from streamconv.planning.carrying import listed
 from streamconv.planning.container import Container, named_by
+from streamconv.planning.datasets import Dataset, dataset_for
 from streamconv.planning.output import Output
 from streamconv.planning.side_files import Side
 from streamconv.planning.target import Target, state_dict_of
@@ -30,14 +31,22 @@ def one_file(model: Model, target: Target, side: Side, container: Container, des
     """`side` is what a folder would hold beside the weights."""
     options, saved = model.source.options, target.layout.saved if target.layout else Saved()
     _require_one_set(model, target, destination)
+    dataset = Dataset()
+    if saved.dataset and container is Container.TORCH:
+        dataset = dataset_for(model.source.checkpoint, side, destination)
+    if saved.dataset and dataset.name:
+        saved = replace(saved, extras=saved.extras | {saved.dataset: {"dataset": dataset.name}})
     inside, beside = _places(model, target, side)
+    if dataset.table:
+        side = _with_only(dataset.table, side)
+        beside.add(dataset.table.name)
     assignments = editing.assignments_of(model)
     kept, findings = editing.edited_files([file for file in side.files if file.name in inside | beside], assignments)
     entries = enclosed.entries_for(file for file in kept if file.name in inside)
     stored = {} if isinstance(model, KnownModel) else model.source.checkpoint.metadata
     metadata, of_metadata = editing.edited_metadata(stored, assignments)
 
-    name, notes, paths = os.path.basename(destination), findings.notes, findings.paths
+    name, notes, paths = os.path.basename(destination), [*findings.notes, *dataset.notes], findings.paths
     if container is Container.TORCH:
         settings = config_document(target.layout, side.config) if target.layout and saved.config else {}
         file = torch_file(name, state_dict_of(model, target), saved, settings, entries)
@@ -96,6 +105,12 @@ def _places(model: Model, target: Target, side: Side) -> tuple[set[str], set[str
     if in_a_trainers_folder or model.source.options.tokenizer is not None:
         beside |= {file.name for file in side.tokenizer.files if "/" not in file.name}
     return inside, beside
+
+
+def _with_only(tokenizer: SideFile, side: Side) -> Side:
+    """The side files, with this one in place of the tokenizer's."""
+    others = [file for file in side.files if file not in side.tokenizer.files]
+    return replace(side, files=[tokenizer, *others], tokenizer=replace(side.tokenizer, files=[tokenizer]))
 
 
 def _safetensors_file(name: str, target: Target, metadata: dict[str, str], entries: dict[str, bytes]) -> WeightsFile:

@@ -1,6 +1,7 @@
 """nanoGPT's meta.pkl: a pickle whose `stoi` gives each character's id. It is parsed, and never unpickled."""
 
 import os
+import pickle
 import re
 from contextlib import suppress
 from typing import Any
@@ -12,12 +13,29 @@ from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
 from streamconv.formats.torch.pickles import Unpickler, is_abridged
 from streamconv.storage.local import LocalPlace
+from streamconv.support.text import MiB
 from streamconv.tokenizers.vocabulary import BYTES_A_LOADED_TOKEN, Vocabulary, unreadable
 
 META = "meta.pkl"
 _PROTOCOLS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
-_FOLDERS_ABOVE = 3  # as for out/shakespeare/run-1/ckpt.pt
+FOLDERS_ABOVE = 3  # as for out/shakespeare/run-1/ckpt.pt
 _BYTES_A_TOKEN = 200
+_LARGEST_JSON = MiB  # of characters: 50,000 of them fit
+
+
+class _Pairs(msgspec.Struct):
+    type: str
+    vocab: dict[str, int]
+    merges: tuple[()]
+
+
+class _OfCharacters(msgspec.Struct):
+    """A tokenizer.json that does nothing but look characters up."""
+
+    model: _Pairs
+    added_tokens: tuple[()] = ()
+    normalizer: None = None
+    pre_tokenizer: None = None
 
 
 def matches(file: File) -> bool:
@@ -72,11 +90,26 @@ def tokenizer_json(file: File) -> bytes:
     return msgspec.json.encode({"version": "1.0", "added_tokens": [], "decoder": {"type": "Fuse"}, "model": model})
 
 
+def meta_pickle(file: File) -> bytes | None:
+    """The reverse of `tokenizer_json`. None for any other kind of tokenizer."""
+    if file.size > _LARGEST_JSON:
+        return None
+    try:
+        model = msgspec.json.decode(file.read(0, file.size), type=_OfCharacters).model
+    except msgspec.DecodeError:
+        return None
+    ids = model.vocab
+    if model.type != "BPE" or any(len(token) != 1 for token in ids):
+        return None
+    tokens = {number: token for token, number in ids.items()}
+    return pickle.dumps({"vocab_size": len(ids), "itos": tokens, "stoi": ids}, protocol=4)
+
+
 def _and_above(folder: Place) -> list[Place]:
     if not isinstance(folder, LocalPlace):  # of a remote source, only what was named is ours to look into
         return [folder]
     paths = [os.path.abspath(folder.path)]
-    for _ in range(_FOLDERS_ABOVE):
+    for _ in range(FOLDERS_ABOVE):
         paths.append(os.path.dirname(paths[-1]))
     return [LocalPlace(path) for path in dict.fromkeys(paths)]
 

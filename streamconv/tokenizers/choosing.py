@@ -18,7 +18,7 @@ from streamconv.tokenizers.finding import FAST, LLMC, MODEL, SETTINGS, Found
 from streamconv.tokenizers.llmc import GPT2_END_OF_TEXT
 from streamconv.tokenizers.packaging import Owner, Package, Runnable, as_they_are, packaged
 
-_GPT2_VOCABULARIES = range(50257, 50304 + 1)  # its own size, up to the usual padded one
+GPT2_VOCABULARIES = range(50257, 50304 + 1)  # its own size, up to the usual padded one
 _GPT2_IDS = {"bos_token_id": GPT2_END_OF_TEXT, "eos_token_id": GPT2_END_OF_TEXT}
 _TEXT_MODELS = ("gpt2", "llama", "mistral", "mixtral")  # whose trainers' use of a tokenizer we know
 _GIVE_FAST = f"Give a {FAST} for this model as --tokenizer."
@@ -65,7 +65,7 @@ def choose_tokenizer(
     """
     owner = Owner(model_type=model_type, stated=stated, rows=rows)
     is_own = use is Use.OWN and spec is None
-    may_be_gpt2s = owner.is_gpt2 and stated.get("vocab_size") in _GPT2_VOCABULARIES
+    may_be_gpt2s = owner.is_gpt2 and stated.get("vocab_size") in GPT2_VOCABULARIES
     if spec is None:
         found = finding.beside(folder, gpt2=owner.is_gpt2)
         if checkpoint and not found.usable and use in (Use.BUILT, Use.FOREIGN):
@@ -133,7 +133,7 @@ def _of_characters(checkpoint: Checkpoint, rows: int | None, *, may_be_gpt2s: bo
         return Found(f"{file} has {size:,} tokens for the embedding's {rows:,} rows, so it may be another run's", {})
     is_nanogpts = any("block_size" in config.values for config in checkpoint.configs)
     if dataset and is_nanogpts and (not may_be_gpt2s or "char" in re.split("[^a-z]", dataset)):
-        return Found(f"none lies beside the source, and there is no data/{dataset}/{META} above it", {})
+        return Found(f"none lies beside the source, and no data/{dataset}/{META} above it has one", {})
     return None
 
 

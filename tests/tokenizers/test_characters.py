@@ -95,6 +95,40 @@ def test_a_checkpoint_cannot_point_outside_data():
     assert streamconv.plan(save_run(dataset="../private")).tokenizer is None
 
 
+def table_that_sample_py_reads(root, run):
+    dataset = torch.load(Path(root, run, "ckpt.pt"))["config"]["dataset"]
+    return pickle.loads(Path(root, "data", dataset, "meta.pkl").read_bytes())
+
+
+@pytest.mark.parametrize(("root", "run"), [("elsewhere", "out"), ("nanoGPT", "runs/a"), ("nanoGPT", ".")])
+def test_nanogpt_gets_its_characters_back(root, run):
+    save_meta()
+    streamconv.convert(save_run(), "hf")
+    AutoTokenizer.from_pretrained("hf").save_pretrained("hf")
+    write("nanoGPT/sample.py", "")
+    Path(root, "data").mkdir(parents=True)
+    written = f"{root}/{run}/ckpt.pt"
+    streamconv.convert("hf", written, to="nanogpt")
+    streamconv.verify("hf", written, to="nanogpt")
+    assert table_that_sample_py_reads(root, run) == pickle.loads(Path(META).read_bytes())
+    streamconv.convert(written, "out")
+    assert_ids()
+
+
+def test_a_run_keeps_its_dataset():
+    save_meta()
+    streamconv.convert(save_run(), "out-poems/half.pt", to="nanogpt", dtype="float16")
+    assert torch.load("out-poems/half.pt")["config"] == {"dataset": "poems"}
+    assert sorted(os.listdir("out-poems")) == ["ckpt.pt", "half.pt"]
+
+
+def test_named_characters_outrank_the_runs_dataset():
+    save_meta()
+    save_meta("right.pkl", CHARACTERS[::-1])
+    streamconv.convert(save_run(), "out/ckpt.pt", to="nanogpt", tokenizer="right.pkl")
+    assert table_that_sample_py_reads(".", "out")["itos"][0] == CHARACTERS[-1]
+
+
 def test_words_are_not_taken_for_characters():
     save_meta(tokens=[*CHARACTERS[:-1], "the"])
     assert streamconv.plan(save_run()).tokenizer is None
