@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Collection
 from enum import Enum
 
 from streamconv.core.file_names import is_pickled, library_weights
@@ -40,15 +41,21 @@ def container_of(destination: str | None, layout: Layout | None, *, verifying: b
     return named
 
 
-def refuse_gguf(source: object, destination: str | None) -> None:
-    if destination and _suffix(os.path.basename(destination)) == ".gguf":
-        folder = shlex.quote(destination[: -len(".gguf")] + "-hf")
-        commands = [
-            f"streamconv convert {shlex.quote(str(source))} {folder}",
-            f"python llama.cpp/convert_hf_to_gguf.py {folder} --outfile {shlex.quote(destination)}",
-        ]
-        cause = "streamconv does not write GGUF, but llama.cpp makes it from a Hugging Face folder:"
-        raise DestinationError(destination, cause, "Give the first command your other options, but no --to.", commands)
+def refuse_gguf(source: object, tensors: Collection[str], destination: str | None) -> None:
+    if not destination or _suffix(os.path.basename(destination)) != ".gguf":
+        return
+    folder = destination[: -len(".gguf")] + "-hf"
+    to_hf = ["streamconv", "convert", str(source), folder]
+    if _is_gpt2_with_masks(tensors):  # which a faithful copy would keep, and llama.cpp refuses
+        to_hf += ["--to", "hf-gpt2"]
+    to_gguf = ["python", "llama.cpp/convert_hf_to_gguf.py", folder, "--outfile", destination]
+    cause = "streamconv does not write GGUF, but llama.cpp makes it from a Hugging Face folder:"
+    advice = "Give the first command your other options, but not --to. llama.cpp has no tokenizer of characters."
+    raise DestinationError(destination, cause, advice, [shlex.join(to_hf), shlex.join(to_gguf)])
+
+
+def _is_gpt2_with_masks(tensors: Collection[str]) -> bool:
+    return all(any(name.endswith(end) for name in tensors) for end in ("wpe.weight", "h.0.attn.bias"))
 
 
 def notes_on_a_folder(destination: str | None, layout: Layout | None) -> list[str]:

@@ -46,7 +46,7 @@ def make_plan(
     `to` takes the place of the layouts that the options name.
     """
     if not verifying:
-        refuse_gguf(opened.named, destination)
+        refuse_gguf(opened.named, opened.whole.tensors, destination)
     if to is None:
         to = [] if options.to == finding.HF else finding.load(options.to)
     purpose = Purpose.REARRANGE if isinstance(to, list) and to else Purpose.WRITE
