@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from streamconv.core.checkpoint import Checkpoint
@@ -34,11 +35,15 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint) -> st
         return checkpoint.if_missing
     if extras and lacks:
         return f"Names that are another code base's need a layout: see docs/layouts.md. {_PLAIN}"
-    if extras and all(map(_pattern, extras)):
+    if extras and all(_is_apart(name, report) for name in extras):
         flags = " ".join(dict.fromkeys(f"--drop '{_pattern(name)}'" for name in extras))
         return f"{model_class} has no such part. If you want that class alone, give {flags}"
     if extras:
         return f"A model that has these computes otherwise than {model_class}. {_PLAIN}"
+    if lacks and any(name in checkpoint.tensors for name in report.missing):
+        return (
+            f"--keep or --drop discards tensors that {model_class} needs. With --from none the rest are plain tensors."
+        )
     if not lacks and any("vocab_size" in line for line in report.problems()):
         return "If the embedding was resized after the config was saved, give its rows as --set vocab_size=N"
     return f"The checkpoint is incomplete, or the config is another model's. Check that both are of one run. {_PLAIN}"
@@ -64,6 +69,13 @@ def what_would_fit(
         flag = f"--set 'architectures=[\"{other.model_class}\"]'"
         return f"The tensors fit {other.model_class}. If that is what was trained, give {flag}"
     return None
+
+
+def _is_apart(name: str, report: Report) -> bool:
+    """Whether its module can go with no loss to the model. The model's own head cannot, though it has an extra bias."""
+    pattern = _pattern(name)
+    needed = [*report.mapped, *report.tied, *report.wrong_shape]
+    return pattern is not None and not any(fnmatchcase(other, pattern) for other in needed)
 
 
 def _pattern(name: str) -> str | None:

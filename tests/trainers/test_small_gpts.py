@@ -170,3 +170,17 @@ def test_the_book_gets_back_its_masks_and_its_config():
     assert document("back/config.json") == config
     planned = json.loads(command("plan", "back", "again", "--to", "llms-from-scratch", "--json").stdout)
     assert "trf_blocks.0.att.mask" in [tensor["name"] for tensor in planned["tensors"]]
+
+
+@pytest.mark.parametrize("rows", [2, VOCAB])
+def test_a_head_with_a_bias_is_not_offered_to_be_dropped(rows):
+    head = {"out_head.weight": random(rows, WIDTH), "out_head.bias": random(rows)}
+    torch.save(book_state(qkv_bias=True) | head, "model.pth")
+    with refused("out_head.bias.*computes otherwise"):
+        streamconv.plan("model.pth", set={"n_heads": HEADS})
+
+
+def test_what_an_option_discards_is_not_called_an_incomplete_checkpoint():
+    save_mingpt({"model_type": "gpt-mini"})
+    with refused("--keep or --drop discards"):
+        streamconv.plan("in", drop=["*ln_f*"])
