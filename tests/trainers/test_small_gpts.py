@@ -184,3 +184,9 @@ def test_what_an_option_discards_is_not_called_an_incomplete_checkpoint():
     save_mingpt({"model_type": "gpt-mini"})
     with refused("--keep or --drop discards"):
         streamconv.plan("in", drop=["*ln_f*"])
+
+
+def test_a_bare_state_dict_is_asked_for_all_at_once():
+    torch.save(nanogpt_state(LinearGpt2()), "model.pt")
+    with refused("gelu in nanoGPT.*--set n_head=VALUE --set activation_function=VALUE"):
+        streamconv.plan("model.pt")
