@@ -37,12 +37,11 @@ def inspect(source: StrPath, **options: Unpack[ConvertOptions]) -> Inspection:
 
 def plan(source: StrPath, destination: StrPath | None = None, **options: Unpack[ConvertOptions]) -> Plan:
     """What `convert` would do. It reads headers only, writes nothing, and fetches no tokenizer."""
-    from streamconv.planning.planner import make_plan
     from streamconv.verbs import plan
 
     path = None if destination is None else _path("destination", destination)
-    opened, parsed = _open(source, options)
-    return plan.plan(make_plan(opened, parsed, path, online=False), path, parsed)
+    planned, parsed = _plan(source, path, options, online=False)
+    return plan.plan(planned, path, parsed)
 
 
 def convert(
@@ -50,14 +49,12 @@ def convert(
 ) -> Conversion:
     """Write the destination whole or not at all. After an interruption, the same call goes on."""
     started = time.perf_counter()
-    from streamconv.planning.planner import make_plan
     from streamconv.publishing.upload import Upload
 
     path = _path("destination", destination)
-    opened, parsed = _open(source, options)
-    planned = make_plan(opened, parsed, path, online=True)
+    planned, parsed = _plan(source, path, options, online=True)
     upload = Upload(parsed.push_to_hub, public=parsed.public) if parsed.push_to_hub else None
-    from streamconv.verbs import convert  # only now, so that numpy's memory does not add to that of planning
+    from streamconv.verbs import convert
 
     return convert.convert(planned, path, parsed, upload, progress, started)
 
@@ -67,14 +64,11 @@ def verify(
 ) -> Verification:
     """Compare every element of the destination with what the source gives, or raise `VerificationError`."""
     started = time.perf_counter()
-    from streamconv.planning.planner import make_plan
-    from streamconv.verbs import verify
-    from streamconv.verbs.recorded_layout import with_recorded_layout
-
     path = _path("destination", destination)
-    opened, parsed = _open(source, options)
-    planned = make_plan(opened, parsed, path, online=False, verifying=True)
-    return verify.verify(with_recorded_layout(planned, opened, parsed, path), path, progress, started)
+    planned, _ = _plan(source, path, options, online=False, verifying=True)
+    from streamconv.verbs import verify
+
+    return verify.verify(planned, path, progress, started)
 
 
 def diff(
@@ -164,12 +158,35 @@ def layouts(name: StrPath | None = None) -> dict[str, str] | str:
     return found[0].text
 
 
+def _plan(
+    source: StrPath, path: str | None, options: Mapping[str, Any], *, online: bool, verifying: bool = False
+) -> tuple[Plan, Options]:
+    """The budget counts on numpy, and so the engine, being imported only after this."""
+    from streamconv.model.opening import open_source
+    from streamconv.options import parse_options
+    from streamconv.planning.planner import make_plan
+    from streamconv.support import allowance
+    from streamconv.support.allocator import return_freed_memory
+    from streamconv.verbs.recorded_layout import with_recorded_layout
+
+    parsed = parse_options(options)
+    with allowance.of(parsed.max_memory):
+        opened = open_source(_path("source", source), parsed)
+        planned = make_plan(opened, parsed, path, online=online, verifying=verifying)
+        if verifying and path is not None:
+            planned = with_recorded_layout(planned, opened, parsed, path)
+    return_freed_memory()
+    return planned, parsed
+
+
 def _open(source: StrPath, options: Mapping[str, Any]) -> tuple[Opened, Options]:
     from streamconv.model.opening import open_source
     from streamconv.options import parse_options
+    from streamconv.support import allowance
 
     parsed = parse_options(options)
-    return open_source(_path("source", source), parsed), parsed
+    with allowance.of(parsed.max_memory):
+        return open_source(_path("source", source), parsed), parsed
 
 
 def _path(argument: str, value: object) -> str:

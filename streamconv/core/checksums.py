@@ -21,7 +21,7 @@ class Checksum(Struct, frozen=True, gc=False):
 class Checksums:
     """A list of them, packed, since a PyTorch file has one for each tensor."""
 
-    BYTES_EACH = 50
+    BYTES_EACH = 70  # with its place in the engine's ledger
 
     def __init__(self, *groups: Iterable[Checksum]) -> None:
         self._rows, self._names = bytearray(), bytearray()

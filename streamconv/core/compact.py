@@ -42,9 +42,9 @@ class Generated:
         return self._length
 
 
-def blocks_of(content: bytes | Generated) -> Iterable[bytes]:
-    if isinstance(content, bytes):
-        return (content[start : start + _BLOCK_BYTES] for start in range(0, len(content), _BLOCK_BYTES))
+def blocks_of(content: bytes | memoryview | Generated) -> Iterable[bytes]:
+    if not isinstance(content, Generated):
+        return (bytes(content[start : start + _BLOCK_BYTES]) for start in range(0, len(content), _BLOCK_BYTES))
     pieces = content.pieces()
     return iter(lambda: b"".join(islice(pieces, _BLOCK_PIECES)), b"")
 

@@ -46,7 +46,7 @@ class SideFile(Struct, frozen=True):
 
     name: str
     source: bytes | Generated | File
-    make: Callable[[File], bytes] | None = None
+    make: Callable[[File], bytes | bytearray] | None = None
 
     @property
     def size(self) -> int:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.checksums import Checksums
+from streamconv.core.compact import blocks_of
 from streamconv.core.file_names import is_index
 from streamconv.core.files import File, Place
 from streamconv.core.tensors import Stored
@@ -21,7 +22,7 @@ from streamconv.formats.torch.state_dicts import unwrapping
 from streamconv.storage.many_files import open_ahead, read_each
 from streamconv.support import allowance, limits
 
-_SHORT_LINE = 64
+_SHORT_LINE = 48
 SHARD = re.compile(r"-\d+-of-(?P<count>\d{1,9})\.")
 _FETCH_AGAIN = "The index and the shards are not from one save. Fetch or save the model again."
 
@@ -47,15 +48,15 @@ def recognises(candidate: Candidate) -> bool:
 
 def read_index(file: File) -> Index:
     limits.enforce(file, "the size in bytes", file.size, limits.INDEX_BYTES)
-    allowance.require(file, file.size, tensors=file.size // _SHORT_LINE)
+    allowance.require(file, file.size, later=allowance.AMPLE_FOR_A_TENSOR * file.size // _SHORT_LINE)
     data = file.read(0, file.size)
     count = data.count(b":")
     limits.enforce(file, "the tensor count", count - 100, limits.SHARDED_TENSORS)
-    allowance.require(file, file.size + allowance.A_STORED_TENSOR * count, tensors=count)
+    allowance.require_for_tensors(file, max(count - 100, 0), file.size)
     try:
         document = msgspec.json.decode(memoryview(data)[data.find(b"{") :], type=_Document)
         shards: dict[str, list[str]] = {}
-        for name, home in entries_of(memoryview(document.weight_map), str, b'"'):
+        for name, home in entries_of(blocks_of(memoryview(document.weight_map)), str, b'"'):
             shards.setdefault(home, []).append(sys.intern(name))  # so that its shard's table shares it
         return Index(shards, document.metadata.total_size if document.metadata else None)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:

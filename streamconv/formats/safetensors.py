@@ -22,7 +22,9 @@ from streamconv.support.text import MiB
 
 METADATA = "__metadata__"
 _FETCH_AGAIN = "Fetch or save the file again."
-_SHORT_ENTRY, _LONGEST_ENTRY = 64, 4096
+_LONGEST_ENTRY = 4096
+_BLOCK = MiB
+_OFFSETS = b'"data_offsets"'
 _DAMAGE = (ValueError, RecursionError, msgspec.MsgspecError)
 
 
@@ -105,14 +107,21 @@ def _header_length(file: File) -> int:
 
 def _entries(file: File, length: int) -> Iterator[tuple[str, msgspec.Raw]]:
     limits.enforce(file, "the header's size in bytes", length, limits.HEADER_BYTES)
-    allowance.require(file, length, tensors=length // _SHORT_ENTRY)
-    header = file.read(8, length)
-    count = header.count(b'"data_offsets"')
+    first = file.read(8, min(length, _BLOCK))  # mostly all of it
+
+    def blocks() -> Iterator[bytearray]:
+        yield first
+        yield from (file.read(8 + start, min(length - start, _BLOCK)) for start in range(_BLOCK, length, _BLOCK))
+
     # Counting keys costs no memory, so a table past the limit is never built. An entry has four.
+    count, keys, tail = 0, 0, bytearray()
+    for block in blocks():
+        count += (tail + block).count(_OFFSETS)
+        keys, tail = keys + block.count(b":"), block[1 - len(_OFFSETS) :]
     limits.enforce(file, "the tensor count", count, limits.TENSORS)
-    limits.enforce(file, "the number of keys in the header", header.count(b":"), 5 * limits.TENSORS)
-    allowance.require(file, 2 * length + allowance.A_STORED_TENSOR * count, tensors=count)
-    for name, raw in entries_of(memoryview(header), msgspec.Raw, b"}"):
+    limits.enforce(file, "the number of keys in the header", keys, 5 * limits.TENSORS)
+    allowance.require_for_tensors(file, count, length)
+    for name, raw in entries_of(blocks(), msgspec.Raw, b"}"):
         if name == METADATA:
             limits.enforce(file, "the metadata's size in bytes", len(raw), limits.METADATA_BYTES)
         else:

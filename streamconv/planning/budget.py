@@ -10,26 +10,28 @@ from streamconv.core.tensors import Recipe
 from streamconv.errors import ResourceError
 from streamconv.options import Options
 from streamconv.planning import uploading
+from streamconv.planning.bookkeeping import bookkeeping
+from streamconv.support.allowance import INTERPRETER, NUMPY, ROOM_FOR_BUFFERS
 from streamconv.support.text import MiB, memory_size
 
 DEFAULT_LIMIT = 128 * MiB
-_INTERPRETER = 42 * MiB  # Python with numpy and our other imports
 _RAY_CLIENT = 128 * MiB
-_BYTES_A_TENSOR, _BYTES_A_CHUNK, _BYTES_A_CHECKSUM = 600, 300, 150
-_BYTES_TO_CHECK_A_TENSOR = 300  # the safetensors library parses each shard's header again
+_BYTES_TO_REOPEN_A_TENSOR = 700  # the safetensors library parses each shard's header again
+_BYTES_TO_VERIFY_A_TENSOR = 130  # for the destination's table
 _SCRATCH, _CAST_SCRATCH = 1 * MiB, 3 * MiB  # of each worker
 SMALLEST_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
 _LARGEST_WINDOW = 4 * MiB
 _TILES_AHEAD = 6  # of a remote source, whose speed is what can be on its way at once
 MOST_WORKERS = 16
 MOST_TO_REOPEN = 5000  # tensors in a shard
-_ROOM_FOR_BUFFERS = 24 * MiB  # what the default grows to leave
+_LEAST_ROOM = 8 * MiB  # for buffers. The default grows if it would leave less
 
 
 class Costs(NamedTuple):
     """The memory that reading some tensors takes: once, and for each worker."""
 
     fixed: int
+    planning: int  # the peak before the first of them is read
     scratch: int
     windows: int
     remote: bool
@@ -53,14 +55,19 @@ def make_budget(
     other_memory: int = 0,
     *,
     verifying: bool = False,
-    most_in_a_shard: int = 0,
+    tokenizer: int = 0,
+    reopened: int = 0,
     upload: int = 0,
 ) -> Budget:
-    """An `upload` takes that much once the workers have gone."""
+    """The safetensors library opens shards of up to `reopened` tensors. An `upload` follows the workers."""
     costs = costs_of(checkpoint, recipes, options, verifying=verifying)
-    fixed = costs.fixed + other_memory + _BYTES_TO_CHECK_A_TENSOR * most_in_a_shard
-    least, wanted = fixed + max(costs.of_a_worker(SMALLEST_TILE), upload), fixed + _ROOM_FOR_BUFFERS
-    other_way = ", or --tokenizer none" if other_memory else ""
+    other_memory += tokenizer
+    fixed = costs.fixed + other_memory + _BYTES_TO_REOPEN_A_TENSOR * reopened
+    apart = max(fixed + upload, costs.planning + other_memory)  # from the workers
+    least = wanted = max(fixed + costs.of_a_worker(SMALLEST_TILE), apart)
+    if fixed + _LEAST_ROOM > DEFAULT_LIMIT or least > DEFAULT_LIMIT:
+        wanted = fixed + ROOM_FOR_BUFFERS
+    other_way = ", or --tokenizer none" if tokenizer else ""
     limit = memory_limit(options, least, wanted, ", or leave out --push-to-hub" if upload else other_way)
     room = limit - fixed
     # More workers than cores, so that the cores stay busy while some wait for the disk; but not on tiny tiles.
@@ -69,7 +76,7 @@ def make_budget(
     asked = options.workers or max(2, min(busy, room // costs.of_a_worker(_GOOD_TILE), 8))
     workers = min(asked, MOST_WORKERS, room // costs.of_a_worker(SMALLEST_TILE))
     tile = next(size for size in range(_LARGEST_TILE, 0, -MiB // 4) if workers * costs.of_a_worker(size) <= room)
-    peak = fixed + max(workers * costs.of_a_worker(tile), upload)
+    peak = max(fixed + workers * costs.of_a_worker(tile), apart)
     window, ahead, mmap = costs.window(tile), workers * costs.read_ahead(tile), not options.no_mmap
     return Budget(limit=limit, peak=peak, workers=workers, tile=tile, window=window, mmap=mmap, read_ahead=ahead)
 
@@ -96,20 +103,17 @@ def cores() -> int:
 
 
 def costs_of(checkpoint: Checkpoint, recipes: Iterable[Recipe], options: Options, *, verifying: bool = False) -> Costs:
-    records, parts, casting, computing = len(checkpoint.checks), 0, False, False
-    copies = 2 if verifying else 1  # the destination's table is read too
-    for recipe in recipes:
-        records += copies + len(recipe.parts) // 2
-        parts += len({id(part.tensor) for part in recipe.parts})
-        computing = computing or recipe.is_computed
-        casting = casting or recipe.is_computed or any(part.tensor.dtype != recipe.dtype for part in recipe.parts)
-    records += max(len(checkpoint.tensors), parts)  # each slice of a stack becomes a tensor
-    chunks = sum(len(tensor.chunks) for tensor in checkpoint.tensors.values())
+    recipes = list(recipes)
+    computing = any(recipe.is_computed for recipe in recipes)
+    casting = computing or any(part.tensor.dtype != recipe.dtype for recipe in recipes for part in recipe.parts)
     client = max(file.client_memory for file in checkpoint.files) + (_RAY_CLIENT if options.ray else 0)
     if options.push_to_hub:
         client += uploading.CLIENT_MEMORY
-    bookkeeping = checkpoint.parsing_memory + _BYTES_A_TENSOR * records + _BYTES_A_CHUNK * chunks
-    bookkeeping += _BYTES_A_CHECKSUM * len(checkpoint.checksums)
+    tables = bookkeeping(checkpoint, recipes)
+    fixed = INTERPRETER + tables.lasting + client
+    planning = fixed + max(tables.passing - NUMPY, 0)
+    if verifying:
+        fixed += _BYTES_TO_VERIFY_A_TENSOR * len(recipes)
     cast_buffers = int(casting) + int(verifying)
     if checkpoint.checks:  # a check may widen what it compares
         cast_buffers = max(cast_buffers, 1)
@@ -119,6 +123,4 @@ def costs_of(checkpoint: Checkpoint, recipes: Iterable[Recipe], options: Options
     windows = 1
     if computing:  # a band's inputs; and its own, if one of those is computed too
         windows += 2
-    return Costs(
-        fixed=_INTERPRETER + bookkeeping + client, scratch=scratch, windows=windows, remote=remote, computing=computing
-    )
+    return Costs(fixed=fixed, planning=planning, scratch=scratch, windows=windows, remote=remote, computing=computing)

@@ -18,7 +18,8 @@ from streamconv.model.opening import Opened
 from streamconv.model.resolve import Purpose, resolve
 from streamconv.options import Options
 from streamconv.planning import editing, weights
-from streamconv.planning.budget import make_budget, notes_on_growth
+from streamconv.planning.bookkeeping import require_room_to_plan
+from streamconv.planning.budget import MOST_TO_REOPEN, make_budget, notes_on_growth
 from streamconv.planning.casting import cast, notes_on_norms
 from streamconv.planning.container import Container, container_of, notes_on_a_folder, refuse_gguf
 from streamconv.planning.describing import describe
@@ -30,6 +31,8 @@ from streamconv.planning.suggesting import notes_on_own_layout
 from streamconv.planning.target import Target, make_target
 from streamconv.planning.uploading import upload_memory
 from streamconv.planning.vocabulary import without_padding
+
+_BYTES_TO_REARRANGE_A_TENSOR = 600
 
 
 def make_plan(
@@ -50,6 +53,7 @@ def make_plan(
     if to is None:
         to = [] if options.to == finding.HF else finding.load(options.to)
     purpose = Purpose.REARRANGE if isinstance(to, list) and to else Purpose.WRITE
+    require_room_to_plan(opened.everything)
     model = resolve(opened, options, purpose, dequantize=options.cast is not None)
     model = cast(without_padding(model, online=online), options.cast)
     container = container_of(destination, to[0] if isinstance(to, list) and to else None, verifying=verifying)
@@ -65,10 +69,21 @@ def make_plan(
 
     checkpoint, models = opened.whole, with_components(model)
     recipes = (tensor for file in output.files for tensor in file.tensors)
-    most = max(len(file.tensors) for file in output.files)
+    counts = (len(file.tensors) for file in output.files)
+    reopened = 0 if verifying else max((count for count in counts if count <= MOST_TO_REOPEN), default=0)
+    other = sum(2 * len(file.header) for file in output.files if isinstance(file.header, bytes))
+    if target.tensors is not model.tensors:
+        other += _BYTES_TO_REARRANGE_A_TENSOR * len(model.tensors)
     upload = upload_memory(output.files, output.side_files) if options.push_to_hub and not verifying else 0
     budget = make_budget(
-        opened.everything, recipes, options, output.memory, verifying=verifying, most_in_a_shard=most, upload=upload
+        opened.everything,
+        recipes,
+        options,
+        other,
+        verifying=verifying,
+        tokenizer=output.memory,
+        reopened=reopened,
+        upload=upload,
     )
     notes = [*checkpoint.notes, *model.source.configs.notes, *(note for each in models for note in each.notes)]
     notes += output.notes + notes_on_norms(tensor for file in output.files for tensor in file.tensors)

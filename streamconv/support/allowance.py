@@ -13,9 +13,9 @@ from streamconv.errors import ResourceError
 from streamconv.support.text import MiB
 
 INTERPRETER = 42 * MiB  # Python with numpy and our other imports
+NUMPY = 16 * MiB  # of that. It is imported once the plan is made
 ROOM_FOR_BUFFERS = 24 * MiB  # with which the engine runs well
-A_STORED_TENSOR = 250  # in a checkpoint's table, beside the characters of its name
-_AMPLE_FOR_A_TENSOR = 1500
+LEAST_FOR_A_TENSOR, AMPLE_FOR_A_TENSOR = 230, 1500
 
 
 @dataclass
@@ -37,22 +37,28 @@ def of(limit: int | None) -> Iterator[None]:
         _current.reset(token)
 
 
-def require(where: object, memory: int, *, tensors: int = 0, other_way: str = "") -> None:
-    """Refuse unless there is room for this much more. The advice allows for what `tensors` will take later."""
+def require(where: object, memory: int, *, later: int = 0, other_way: str = "") -> None:
+    """Refuse unless there is room for this much more. The advice allows for what the job may take `later` too."""
     allowance = _current.get()
-    if allowance is None or memory < MiB or INTERPRETER + allowance.kept + memory <= allowance.limit:
+    if allowance is None:
         return
-    ample = INTERPRETER + allowance.kept + memory + _AMPLE_FOR_A_TENSOR * tensors + ROOM_FOR_BUFFERS
+    # What fits in numpy's place passes no budget that could do, and is left for the plan to name the exact minimum.
+    if allowance.kept + memory <= max(NUMPY, allowance.limit - INTERPRETER):
+        return
+    ample = (INTERPRETER + allowance.kept + memory + later + ROOM_FOR_BUFFERS) // MiB + 1
     cause = f"{allowance.limit / MiB:.4g} MiB is too small to read {where}"
-    advice = (
-        f"Give --max-memory {ample // MiB + 1}MiB{other_way}. Without the option, the budget is what the job needs."
-    )
+    advice = f"Give --max-memory {ample}MiB{other_way}. Without that option, the budget grows to what the job needs."
     raise ResourceError("--max-memory", cause, advice)
 
 
 def limit() -> int | None:
     allowance = _current.get()
     return allowance.limit if allowance else None
+
+
+def require_for_tensors(where: object, count: int, parsing: int) -> None:
+    """The same, for a table of this many tensors and what parsing it takes beside."""
+    require(where, LEAST_FOR_A_TENSOR * count + parsing, later=AMPLE_FOR_A_TENSOR * count)
 
 
 def keep(memory: int) -> None:

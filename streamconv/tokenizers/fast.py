@@ -13,7 +13,7 @@ from streamconv.tokenizers.vocabulary import BYTES_A_LOADED_TOKEN, Vocabulary, u
 _STRING = rb'"((?:[^"\\]|\\.)*)"'
 _PAIR = re.compile(rb"\[\s*" + _STRING + rb"\s*,\s*" + _STRING + rb"\s*\]")
 _STARTS_WITH_A_PAIR = re.compile(rb"\[\s*\[")
-_BYTES_A_TOKEN, _BYTES_A_SCORE = 200, 80
+_BYTES_A_TOKEN, _BYTES_A_SCORE = 180, 100
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
@@ -46,7 +46,7 @@ def read_vocabulary(file: File) -> Vocabulary:
     ids = vocab if isinstance(vocab, dict) else {token: number for number, (token, _) in enumerate(vocab)}
     ids.update((token.content, token.id) for token in added)
     special = {token.content: token.id for token in added if token.special}
-    memory = _memory(file, ids)
+    memory = memory_for(file, len(ids))
     if isinstance(vocab, list):
         memory += _BYTES_A_SCORE * len(vocab)
     loading = 0 if can_be_thinned(document.model) else BYTES_A_LOADED_TOKEN * len(ids)
@@ -61,27 +61,33 @@ def can_be_thinned(model: Kind) -> bool:
 def read_plain_vocabulary(file: File) -> Vocabulary:
     """A vocab.json."""
     ids = _decode(file, _content(file), dict[str, int])
-    return Vocabulary(ids=ids, memory=_memory(file, ids))
+    return Vocabulary(ids=ids, memory=memory_for(file, len(ids)))
 
 
-def with_string_merges(file: File) -> bytes:
+def with_string_merges(file: File) -> bytearray:
     """The file with merges as "a b", which every version of `tokenizers` reads, unless a token holds a space."""
     content = _content(file)
     document = _decode(file, content, dict[str, msgspec.Raw])
     model = _decode(file, document["model"], dict[str, msgspec.Raw])
     merges = memoryview(model.get("merges", b""))
     if not _STARTS_WITH_A_PAIR.match(merges):
-        return bytes(content)
-    joined = bytearray()
+        return bytearray(content)
+    # The merges are written in place, so that no third copy of them is held. A NUL, which JSON lacks, marks where.
+    text = bytearray()
+    msgspec.json.Encoder().encode_into(document | {"model": model | {"merges": msgspec.Raw(b"\0")}}, text)
+    start = text.index(0)
+    ending = text[start + 1 :]
+    del text[start:]
     for pair in _PAIR.finditer(merges):
         if any(b" " in token or rb"\u0020" in token for token in pair.groups()):
-            return bytes(content)
-        joined += b"," if joined else b"["
-        joined += b'"%s %s"' % (pair[1], pair[2])
-    if not joined:
-        return bytes(content)
-    joined += b"]"
-    return msgspec.json.encode(document | {"model": model | {"merges": msgspec.Raw(joined)}})
+            del text[start:]
+            break
+        text += b'%s"%s %s"' % (b"," if len(text) > start else b"[", pair[1], pair[2])
+    if len(text) == start:
+        text[:] = content
+    else:
+        text += b"]" + ending
+    return text
 
 
 def with_prefix_space(file: File) -> bytes:
@@ -106,8 +112,9 @@ def each_merge(merges: msgspec.Raw) -> Iterator[tuple[str, str]]:
             yield left, right
 
 
-def _memory(file: File, ids: dict[str, int]) -> int:
-    return 2 * file.size + _BYTES_A_TOKEN * len(ids)
+def memory_for(file: File, tokens: int) -> int:
+    """Reading it holds the file and its tokens, and rewriting it two files."""
+    return file.size + max(file.size, _BYTES_A_TOKEN * tokens)
 
 
 def _decode(file: File, data: Any, kind: Any) -> Any:

@@ -35,6 +35,10 @@ def matches(file: File) -> bool:
     return _LINE.match(file.read(0, 2 * LONGEST_TOKEN)) is not None
 
 
+def memory_for(file: File, tokens: int) -> int:
+    return _FILE_COPIES * file.size + _BYTES_A_TOKEN * tokens
+
+
 def read_vocabulary(file: File, *, since_3_1: bool) -> Vocabulary:
     ids = _read_ranks(file)
     special = {token: len(ids) + place for place, token in enumerate(_special_tokens(since_3_1))}
@@ -50,7 +54,7 @@ def read_vocabulary(file: File, *, since_3_1: bool) -> Vocabulary:
         roles={"bos": _BEGIN, "eos": _END},
         stops=tuple(special[token] for token in (_END, _END_OF_MESSAGE, _END_OF_TURN) if token in special),
         obstacle=obstacle,
-        memory=_FILE_COPIES * file.size + _BYTES_A_TOKEN * len(ids),
+        memory=memory_for(file, len(ids)),
     )
 
 

@@ -10,6 +10,7 @@ from streamconv.core.files import File
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError, StreamconvError
 from streamconv.storage.documents import json_bytes, read_document
+from streamconv.support import allowance
 from streamconv.tokenizers import byte_pairs, characters, fast, llama3, llmc, sentencepiece, settings
 from streamconv.tokenizers.characters import META
 from streamconv.tokenizers.finding import (
@@ -36,6 +37,7 @@ _READERS = {
 _GPT2_END_OF_TEXT = "<|endoftext|>"
 # An embedding is padded by up to this many rows, or this share of its rows. More suggests another tokenizer.
 _USUAL_PADDING, _USUAL_PADDING_SHARE = 256, 1 / 8
+_SHORTEST_ENTRY = 12  # the bytes of a token in any tokenizer's file, on average
 
 
 class Owner(Struct, frozen=True, kw_only=True):
@@ -96,6 +98,7 @@ def packaged(found: Found, owner: Owner, *, rewrite: bool) -> Package:
         return Package(files=as_they_are(files))
 
     file, notes = files[main], []
+    _require_room(main, file, owner.rows)
     if main != MODEL:
         vocabulary = _READERS[main](file)
     elif llama3.matches(file):
@@ -131,6 +134,17 @@ def packaged(found: Found, owner: Owner, *, rewrite: bool) -> Package:
         doubt=_doubt(vocabulary, owner.rows),
         runnable=Runnable(runnable, vocabulary.loading_memory) if runnable else None,
     )
+
+
+def _require_room(main: str, file: File, rows: int | None) -> None:
+    """Refuse a budget that reading it would pass. It has about as many tokens as the embedding has rows."""
+    memory_for: Callable[[File, int], int] = fast.memory_for
+    if main == MODEL:
+        memory_for = llama3.memory_for if llama3.matches(file) else sentencepiece.memory_for
+    most = min(rows or file.size, file.size // _SHORTEST_ENTRY)
+    fewest = int(most * (1 - _USUAL_PADDING_SHARE)) if rows else 0
+    least = memory_for(file, fewest)
+    allowance.require(file, least, later=memory_for(file, most) - least, other_way=", or --tokenizer none")
 
 
 def _runnable(
@@ -219,7 +233,7 @@ def _framing(owner: Owner, declared: dict[str, Any], tokens: dict[str, str]) -> 
     return Framing(before=(tokens["bos"],) if begins else (), after=(tokens["eos"],) if ends else ())
 
 
-def _maker(main: str, file: File, owner: Owner, framing: Framing) -> Callable[[File], bytes]:
+def _maker(main: str, file: File, owner: Owner, framing: Framing) -> Callable[[File], bytes | bytearray]:
     """What makes tokenizer.json from the main file. It runs only when that is written, so that plans stay quick."""
     if main == FAST:
         return fast.with_string_merges

@@ -27,6 +27,10 @@ _INSIDE_A_CLUSTER = r"(?<=\r)(?=\n)|(?<=.)(?=[\p{M}\p{Cf}\x{e33}\x{eb3}\x{ff9e}\
 _BYTE_NAME_SPLITTER = parts.isolate(r"(?<=<0x[0-9A-F]{2})>") | {"behavior": "MergedWithNext"}
 
 
+def memory_for(file: File, pieces: int) -> int:
+    return _FILE_COPIES * file.size + _BYTES_A_PIECE * pieces
+
+
 def read_vocabulary(file: File) -> Vocabulary:
     model = read_model(file)
     ids = _ids(file, model)
@@ -37,7 +41,7 @@ def read_vocabulary(file: File) -> Vocabulary:
         special=_special(model, ids),
         roles=roles | {"unk": _unknown(model)},
         obstacle=_obstacle(model, ids),
-        memory=_FILE_COPIES * file.size + _BYTES_A_PIECE * len(ids),
+        memory=memory_for(file, len(ids)),
         loading_memory=0 if model.algorithm is Algorithm.BPE else BYTES_A_LOADED_TOKEN * len(ids),
     )
 

@@ -23,6 +23,8 @@ from streamconv.planning.planner import architecture_name, layout_name
 from streamconv.support.progress import Meter, Progress, peak_rss
 from streamconv.support.text import counted
 
+_BYTES_A_TENSOR = 800  # of either side, for meeting the other and for its line of the result
+
 
 class Compared(Struct, frozen=True, kw_only=True):
     """What one of the two sources is."""
@@ -75,9 +77,8 @@ def diff(a: Side, b: Side, progress: Progress | None, started: float, *, tensors
     config = compare_configs(a, b, meeting.untied)
     common = [name for name in meeting.a if name in meeting.b]
     pairs = [pair for name in common if (pair := _counterparts(name, meeting.a[name], meeting.b[name]))]
-    budget = make_budget(
-        _both(a, b), [*meeting.a.values(), *meeting.b.values()], a.model.source.options, verifying=True
-    )
+    recipes = [*meeting.a.values(), *meeting.b.values()]
+    budget = make_budget(_both(a, b), recipes, a.model.source.options, _BYTES_A_TENSOR * len(recipes), verifying=True)
     distances = _measure(a, b, pairs, budget, progress)
 
     shapes = {pair.name: pair.shape for pair in pairs}

@@ -28,6 +28,7 @@ from streamconv.publishing.model_files import is_model_file, is_weights_file
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile, LocalPlace
 from streamconv.support import limits
+from streamconv.support.allocator import return_freed_memory
 from streamconv.support.progress import Meter, Progress, peak_rss
 from streamconv.tokenizers.finding import FAST
 from streamconv.verbs.verify_one_file import check_crcs, compare_header, open_one_file
@@ -65,6 +66,7 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
                 _compare_side_file(side, (LocalPlace(path).parent / side.name).open())
     except (SourceError, ConfigError) as error:
         raise VerificationError(error.where, error.cause, WRONG, error.details) from None
+    return_freed_memory()
     meter, values = Meter(sum(tensor.nbytes for tensor in plan.tensors), progress), dict[str, Statistics]()
     with comparing_engine(plan.budget, plan.inputs, plain=True, ledger=ledger_for(plan.source, plan.adapter)) as engine:
         _check_members(engine)

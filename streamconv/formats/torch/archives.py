@@ -46,7 +46,8 @@ class Archive(ABC):
 
     file: File
     root: Any
-    memory: int
+    memory: int  # the most that reading it took
+    root_memory: int  # of that, what the pickle took
     checksums: Checksums  # of the pickle and the storages that were asked for
 
     @abstractmethod
@@ -74,6 +75,7 @@ class ZipArchive(Archive):
             raise self._big_endian()
         unpickler = Unpickler(file, *self._member("data.pkl"))
         self.root = unpickler.load()
+        self.root_memory = unpickler.memory
         self.memory = max(directory.parsing_memory, unpickler.memory)
 
     def storage(self, key: str) -> tuple[int, int]:
@@ -133,7 +135,7 @@ class LegacyArchive(Archive):
         self.file, self.checksums = file, Checksums()
         unpickler = Unpickler(file, 0, file.size, fills_range=False)
         _magic, _version, system, self.root, keys = (unpickler.load() for _ in range(5))
-        self.memory = unpickler.memory
+        self.memory = self.root_memory = unpickler.memory
         if isinstance(system, dict) and system.get("little_endian") is False:
             raise self._big_endian()
         self.storages: dict[str, tuple[int, int]] = {}

@@ -16,6 +16,9 @@ from streamconv.formats.torch.one_rank import NAME_THE_RANKS, OneRankError, refu
 from streamconv.formats.torch.records import Record
 from streamconv.formats.torch.tensors import Unreadable, apparent_shape, is_one_ranks_slice, is_tensor, locate
 from streamconv.formats.torch.zip_directory import SAVE_AGAIN
+from streamconv.support import allowance
+
+_BYTES_A_LEAF = 120  # for its path, while the weights are chosen
 
 
 def recognises(candidate: Candidate) -> bool:
@@ -34,6 +37,8 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
     others = {path: value for path, value in records.items() if not is_tensor(value)}
     for path in others:
         del records[path]
+    parsing = archive.root_memory + _BYTES_A_LEAF * len(records)
+    allowance.require(file, parsing, later=allowance.AMPLE_FOR_A_TENSOR * len(records))
     shapes = Derived(records, lambda path: apparent_shape(records[path]))
     settings = saved_settings(archive.root)
     notes = []
@@ -48,6 +53,7 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
     )
     is_nested = selection.root != state_dicts.WHOLE
 
+    allowance.require_for_tensors(file, len(selection.names), parsing)
     tensors, dropped, unreadable = {}, dict(selection.left_out), {}
     for name, path in selection.names.items():
         value = records[path] if path in records else others[path]
@@ -78,12 +84,12 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
         configs=pickled.configs + settings.configs,
         enclosed=enclosed.files_in(file, entries),
         generation=pickled.generation,
-        wrapped=selection.wrapped,
+        wrapped=selection.wrapped_among(tensors),
         dropped=dropped,
         unreadable=unreadable,
         checksums=archive.checksums,
         notes=notes + pickled.notes + settings.notes,
-        parsing_memory=archive.memory,
+        parsing_memory=max(parsing, archive.memory - allowance.LEAST_FOR_A_TENSOR * len(tensors)),
     )
 
 

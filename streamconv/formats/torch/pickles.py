@@ -98,7 +98,7 @@ class Unpickler:
         asked, allowed = self.held + self.released, _MEMORY_ALLOWANCE + _DENSITY * self.stream.tell()
         limits.enforce(self.file, "the memory in bytes that its pickle asks for so far", asked, allowed)
         limits.enforce(self.file, "the memory in bytes that its pickle needs", self.held, limits.PICKLE_MEMORY)
-        allowance.require(self.file, self.held, tensors=self.storage_count)
+        allowance.require(self.file, self.held, later=self.held + allowance.AMPLE_FOR_A_TENSOR * self.storage_count)
         if self.may_look_ahead and asked > _LOOK_AHEAD_FROM:
             limits.enforce(self.file, "the tensor count", self.storage_count + self.look_ahead(), limits.TENSORS)
         if len(self.stack) > _LONGEST_TUPLE and self.marks and self.marks[-1][2] == self.torch_objects:

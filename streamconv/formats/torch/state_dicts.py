@@ -34,8 +34,16 @@ class SeveralWeightsError(SourceError):
 class Selection(NamedTuple):
     root: str  # the key of the weights, as --key would give it
     names: dict[str, Path]  # of what lies under the root, tensors or not
-    wrapped: Mapping[str, str]  # a tensor's name: as it is stored under the root, where that differs
     left_out: dict[str, str]  # with why
+
+    def wrapped_among(self, names: Collection[str]) -> Mapping[str, str]:
+        """As each is stored under the root, where that differs. Wrappers that all have in front are kept once."""
+        prefix = _prefix(self.root)
+        stored = Derived(names, lambda name: _dotted(self.names[name]).removeprefix(prefix))
+        lead = next((old.removesuffix(new) for new, old in stored.items()), "")
+        if lead and all(old == lead + new for new, old in stored.items()):
+            return Derived(names, lead.__add__)
+        return {new: old for new, old in stored.items() if new != old}
 
 
 def unwrapped(names: Collection[str]) -> dict[str, str]:
@@ -99,7 +107,6 @@ def select(
         if names.setdefault(name, path) != path:
             cause = f"{_dotted(names[name])} and {_dotted(path)} are both {name} without their wrappers"
             raise SourceError(where, cause, "Save one copy of the model, or choose one with --key.")
-    wrapped = _as_stored(names, stored)
     for path in others:
         if _dotted(path).startswith(prefix) and (
             key is not None or not _is_training_state(path[prefix.count(".") : -1])
@@ -113,17 +120,8 @@ def select(
     return Selection(
         root=root,
         names=names,
-        wrapped=wrapped,
         left_out={branch: f"{why}, {counted(count, 'tensor')}" for branch, count in branches.items()},
     )
-
-
-def _as_stored(names: Collection[str], stored: list[str]) -> Mapping[str, str]:
-    """The stored name of each that differs. Where all have the same wrappers in front, only those are kept."""
-    lead = stored[0].removesuffix(next(iter(names)))
-    if lead and all(old == lead + new for old, new in zip(stored, names, strict=True)):
-        return Derived(dict.fromkeys(names), lead.__add__)
-    return {new: old for old, new in zip(stored, names, strict=True) if new != old}
 
 
 def _likeliest_weights(

@@ -17,7 +17,7 @@ SAVE_AGAIN = "Fetch the file again, or load it with torch and save its state_dic
 _ROW = struct.Struct("<qQI?")
 _STORAGE = re.compile(r"data/(0|[1-9][0-9]{0,8})")
 _SHORTEST_ENTRY = 56  # in the directory, of a storage
-_BYTES_TO_PARSE_AN_ENTRY = 600
+_BYTES_TO_PARSE_AN_ENTRY = 480
 
 
 class Member(NamedTuple):
@@ -100,9 +100,12 @@ class _DirectoryReader(io.BufferedReader):
 
     def read(self, size: int | None = -1) -> bytes:
         limits.enforce(self.file, "the zip directory's size in bytes", size or 0, limits.ZIP_DIRECTORY_BYTES)
-        allowance.require(self.file, size or 0, tensors=(size or 0) // _SHORTEST_ENTRY)
+        self._require_room(size or 0, entries=(size or 0) // _SHORTEST_ENTRY)
         data = super().read(size)
         entries = data.count(b"PK\x01\x02")
-        self.parsing_memory = max(self.parsing_memory, _BYTES_TO_PARSE_AN_ENTRY * entries + 3 * len(data))
-        allowance.require(self.file, self.parsing_memory, tensors=entries)
+        self.parsing_memory = max(self.parsing_memory, _BYTES_TO_PARSE_AN_ENTRY * entries + 2 * len(data))
+        self._require_room(self.parsing_memory, entries)
         return data
+
+    def _require_room(self, memory: int, entries: int) -> None:
+        allowance.require(self.file, memory, later=allowance.AMPLE_FOR_A_TENSOR * entries)

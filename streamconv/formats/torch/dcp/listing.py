@@ -88,7 +88,7 @@ class Listing:
             format="PyTorch distributed (DCP)",
             tensors={name: stored[own] for name, own in wanted.items() if own in stored},
             files=[*self._listings, *(self._files[name] for name in sorted(self._files))],
-            wrapped=selection.wrapped,
+            wrapped=selection.wrapped_among(selection.names),
             dropped=dropped,
             unreadable={name: search.unreadable[own] for name, own in wanted.items() if own not in stored},
             checksums=search.checksums,

@@ -9,7 +9,7 @@ from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats.torch.dcp.files import SAVE_AGAIN
 from streamconv.formats.torch.records import Record
-from streamconv.support import limits
+from streamconv.support import allowance, limits
 
 _EXTRA_STATE = "._extra_state/"  # as Megatron names the shards of a module's own state, which nothing reads
 _FIELDS_OF_A_HOME = 4
@@ -103,3 +103,4 @@ class Table:
         limits.enforce(file, "the number of entries", max(len(self.entries), len(self._names)), limits.DCP_ENTRIES)
         limits.enforce(file, "the chunk count", max(self._chunk_count, self._home_count), limits.DCP_CHUNKS)
         limits.enforce(file, "the memory in bytes that it needs", self.memory, limits.PICKLE_MEMORY)
+        allowance.require(file, self.memory, later=3 * self.memory)
