@@ -6,11 +6,30 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from bench import clusters, conversions, dequantizing, diffs, experts, figures, kills, latency, sampling, zero
+from bench import (
+    clusters,
+    conversions,
+    dequantizing,
+    diffs,
+    experts,
+    figures,
+    kills,
+    latency,
+    many_tensors,
+    sampling,
+    zero,
+)
 from bench.harness import Workspace
 
+
+def budgets(space):
+    yield from conversions.budgets(space)
+    yield from many_tensors.budgets(space)
+
+
 SUITES = {
-    "budgets": conversions.budgets,
+    "budgets": budgets,
+    "many-tensors": many_tensors.budgets,
     "start-up": figures.start_up,
     "resumable": figures.resumable,
     "load-into": figures.load_into,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import dequantizing, lora
+from bench import dequantizing, lora, many_tensors
 from bench.experts import QWEN3_235B, hf_stand_in, megatron_235b, megatron_run
 
 BLOCK = (1 << 22) + 7  # odd, so that no two rows or tensors are alike
@@ -185,6 +185,7 @@ INPUTS = {
     "fp8-700gb": partial(fp8_folder, shards=160, experts=282, shape=(2176, 7168), sparse=True),
     **dequantizing.INPUTS,
     **lora.INPUTS,
+    **many_tensors.INPUTS,
     "megatron-experts": megatron_run,
     "megatron-235b": megatron_235b,
     "hf-235b": partial(hf_stand_in, **QWEN3_235B),

@@ -50,7 +50,7 @@ def make_room(
     keys_and_values = 2 * 4 * longest * (_LARGEST_HEAD if varying else head_size)  # of one head
     attending = 3 * keys_and_values  # as read, as joined with the new ones, and the last head's
     resolving = 3 * per_alternative  # reading the source again takes more than what is kept of it
-    fixed = costs.fixed + _CODE + held + _SHARED + attending + resolving
+    fixed = costs.fixed + costs.tables.resolving + _CODE + held + _SHARED + attending + resolving
 
     def worker(tile: int) -> int:
         return costs.of_a_worker(tile) + _MULTIPLYING

@@ -10,40 +10,58 @@ from streamconv.core.tensors import Computed, Part, Recipe
 from streamconv.support import allowance
 
 _A_NAME = 60  # beside its own size: the allocator's rounding, and its place among the interned strings
-_A_STORED_TENSOR, _A_CHUNK, _A_CHECK = 130, 300, 600
+_A_SLOT, _A_RUN = 45, 85  # a place in a dict, and a stored tensor
+_A_CHECK = 600
 _A_RECIPE, _A_CAST = 215, 65
 _A_FURTHER_PART, _A_MADE_TENSOR = 300, 700  # the second is computed, or a slice of a stack
-_TO_RESOLVE_A_TENSOR = 360
+_TO_RESOLVE_A_TENSOR, _TO_READ_BACK_A_TENSOR = 360, 100
 
 
 class Bookkeeping(NamedTuple):
     lasting: int
-    passing: int  # on top of that, until the plan is made
+    resolving: int  # on top of that, until the plan is made
+    reading_back: int = 0  # on top of it too, while `verify` reads the destination's index
 
 
-def bookkeeping(checkpoint: Checkpoint, recipes: Iterable[Recipe]) -> Bookkeeping:
+def bookkeeping(checkpoint: Checkpoint, recipes: Iterable[Recipe], *, verifying: bool = False) -> Bookkeeping:
     """With no recipes, the least that any plan for this checkpoint takes."""
-    tables = _A_CHECK * len(checkpoint.checks) + Checksums.BYTES_EACH * len(checkpoint.checksums)
-    for name, tensor in checkpoint.tensors.items():
-        tables += sys.getsizeof(name) + _A_NAME + _A_STORED_TENSOR
-        if isinstance(tensor.where, tuple):
-            tables += _A_CHUNK * len(tensor.where)
+    tables = _of_the_checkpoint(checkpoint)
 
-    count = of_recipes = 0
+    def with_later(objects: int) -> int:
+        """What parsing has freed mostly stays with the process, and later objects move into it."""
+        return tables + max(checkpoint.parsing_memory, objects)
+
+    stored = len(checkpoint.tensors)
+    peak = with_later(_A_RECIPE * stored) + _TO_RESOLVE_A_TENSOR * stored
+    count = objects = index = 0
     for recipe in recipes:
-        count += 1
-        if recipe.name not in checkpoint.tensors:
-            tables += sys.getsizeof(recipe.name) + _A_NAME
-        if any(part.tensor.dtype != recipe.dtype for part in recipe.parts):
-            of_recipes += _A_CAST
-        made = {
-            id(p.tensor) for p in recipe.parts if isinstance(p.tensor, Computed) or p.name not in checkpoint.tensors
-        }
-        tables += _A_MADE_TENSOR * len(made) + _A_FURTHER_PART * max(len(recipe.parts) - 1, 0)
-    count = max(count, len(checkpoint.tensors))
-    # What parsing has freed mostly stays with the process, and the recipes move into it.
-    lasting = tables + max(checkpoint.parsing_memory, _A_RECIPE * count + of_recipes)
-    return Bookkeeping(lasting, passing=_TO_RESOLVE_A_TENSOR * count)
+        count, index = count + 1, index + len(recipe.name) + _TO_READ_BACK_A_TENSOR
+        objects += _of_a_recipe(recipe, checkpoint)
+    lasting = with_later(objects)
+    peak = max(peak, lasting + _TO_RESOLVE_A_TENSOR * count)
+    if not verifying:
+        return Bookkeeping(lasting, resolving=peak - lasting)
+    lasting = with_later(objects + _A_RUN * count) + _A_SLOT * count
+    return Bookkeeping(lasting, resolving=peak - lasting, reading_back=index)
+
+
+def _of_the_checkpoint(checkpoint: Checkpoint) -> int:
+    memory = _A_CHECK * len(checkpoint.checks) + Checksums.BYTES_EACH * len(checkpoint.checksums)
+    for name, tensor in checkpoint.tensors.items():
+        memory += sys.getsizeof(name) + _A_NAME + _A_SLOT + _A_RUN
+        if isinstance(tensor.where, tuple):
+            memory += allowance.A_CHUNK * len(tensor.where)
+    return memory
+
+
+def _of_a_recipe(recipe: Recipe, checkpoint: Checkpoint) -> int:
+    made = {id(part.tensor) for part in recipe.parts if _is_made(part, checkpoint)}
+    memory = _A_RECIPE + _A_MADE_TENSOR * len(made) + _A_FURTHER_PART * len(recipe.parts[1:])
+    if recipe.name not in checkpoint.tensors:
+        memory += sys.getsizeof(recipe.name) + _A_NAME
+    if any(part.tensor.dtype != recipe.dtype for part in recipe.parts):
+        memory += _A_CAST
+    return memory
 
 
 def _is_made(part: Part, checkpoint: Checkpoint) -> bool:
@@ -52,6 +70,6 @@ def _is_made(part: Part, checkpoint: Checkpoint) -> bool:
 
 def require_room_to_plan(checkpoint: Checkpoint) -> None:
     least = bookkeeping(checkpoint, ())
-    planning = least.lasting + max(least.passing - allowance.NUMPY, 0)
+    planning = least.lasting + max(least.resolving - allowance.NUMPY, 0)
     allowance.require(checkpoint.place, planning, later=allowance.AMPLE_FOR_A_TENSOR * len(checkpoint.tensors))
     allowance.keep(least.lasting)

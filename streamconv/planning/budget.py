@@ -10,14 +10,13 @@ from streamconv.core.tensors import Recipe
 from streamconv.errors import ResourceError
 from streamconv.options import Options
 from streamconv.planning import uploading
-from streamconv.planning.bookkeeping import bookkeeping
+from streamconv.planning.bookkeeping import Bookkeeping, bookkeeping
 from streamconv.support.allowance import INTERPRETER, NUMPY, ROOM_FOR_BUFFERS
 from streamconv.support.text import MiB, memory_size
 
 DEFAULT_LIMIT = 128 * MiB
 _RAY_CLIENT = 128 * MiB
 _BYTES_TO_REOPEN_A_TENSOR = 700  # the safetensors library parses each shard's header again
-_BYTES_TO_VERIFY_A_TENSOR = 130  # for the destination's table
 _SCRATCH, _CAST_SCRATCH = 1 * MiB, 3 * MiB  # of each worker
 SMALLEST_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
 _LARGEST_WINDOW = 4 * MiB
@@ -31,7 +30,7 @@ class Costs(NamedTuple):
     """The memory that reading some tensors takes: once, and for each worker."""
 
     fixed: int
-    planning: int  # the peak before the first of them is read
+    tables: Bookkeeping
     scratch: int
     windows: int
     remote: bool
@@ -63,7 +62,7 @@ def make_budget(
     costs = costs_of(checkpoint, recipes, options, verifying=verifying)
     other_memory += tokenizer
     fixed = costs.fixed + other_memory + _BYTES_TO_REOPEN_A_TENSOR * reopened
-    apart = max(fixed + upload, costs.planning + other_memory)  # from the workers
+    apart = fixed + max(upload, costs.tables.resolving - NUMPY, costs.tables.reading_back)  # from the workers
     least = wanted = max(fixed + costs.of_a_worker(SMALLEST_TILE), apart)
     if fixed + _LEAST_ROOM > DEFAULT_LIMIT or least > DEFAULT_LIMIT:
         wanted = fixed + ROOM_FOR_BUFFERS
@@ -109,11 +108,8 @@ def costs_of(checkpoint: Checkpoint, recipes: Iterable[Recipe], options: Options
     client = max(file.client_memory for file in checkpoint.files) + (_RAY_CLIENT if options.ray else 0)
     if options.push_to_hub:
         client += uploading.CLIENT_MEMORY
-    tables = bookkeeping(checkpoint, recipes)
+    tables = bookkeeping(checkpoint, recipes, verifying=verifying)
     fixed = INTERPRETER + tables.lasting + client
-    planning = fixed + max(tables.passing - NUMPY, 0)
-    if verifying:
-        fixed += _BYTES_TO_VERIFY_A_TENSOR * len(recipes)
     cast_buffers = int(casting) + int(verifying)
     if checkpoint.checks:  # a check may widen what it compares
         cast_buffers = max(cast_buffers, 1)
@@ -123,4 +119,4 @@ def costs_of(checkpoint: Checkpoint, recipes: Iterable[Recipe], options: Options
     windows = 1
     if computing:  # a band's inputs; and its own, if one of those is computed too
         windows += 2
-    return Costs(fixed=fixed, planning=planning, scratch=scratch, windows=windows, remote=remote, computing=computing)
+    return Costs(fixed=fixed, tables=tables, scratch=scratch, windows=windows, remote=remote, computing=computing)

@@ -15,7 +15,8 @@ from streamconv.support.text import MiB
 INTERPRETER = 42 * MiB  # Python with numpy and our other imports
 NUMPY = 16 * MiB  # of that. It is imported once the plan is made
 ROOM_FOR_BUFFERS = 24 * MiB  # with which the engine runs well
-LEAST_FOR_A_TENSOR, AMPLE_FOR_A_TENSOR = 230, 1500
+LEAST_FOR_A_TENSOR, AMPLE_FOR_A_TENSOR = 230, 1000
+A_CHUNK = 300  # of a tensor that is not one row-major run
 
 
 @dataclass

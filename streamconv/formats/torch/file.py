@@ -37,8 +37,8 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
     others = {path: value for path, value in records.items() if not is_tensor(value)}
     for path in others:
         del records[path]
-    parsing = archive.root_memory + _BYTES_A_LEAF * len(records)
-    allowance.require(file, parsing, later=allowance.AMPLE_FOR_A_TENSOR * len(records))
+    choosing = archive.root_memory + _BYTES_A_LEAF * len(records)
+    allowance.require(file, choosing, later=allowance.AMPLE_FOR_A_TENSOR * len(records))
     shapes = Derived(records, lambda path: apparent_shape(records[path]))
     settings = saved_settings(archive.root)
     notes = []
@@ -53,7 +53,7 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
     )
     is_nested = selection.root != state_dicts.WHOLE
 
-    allowance.require_for_tensors(file, len(selection.names), parsing)
+    allowance.require_for_tensors(file, len(selection.names), choosing)
     tensors, dropped, unreadable = {}, dict(selection.left_out), {}
     for name, path in selection.names.items():
         value = records[path] if path in records else others[path]
@@ -75,6 +75,7 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
     pickled = pickled_configs(file, archive.root, selection.root)
     if is_nested and selection.root != usual_key:
         notes.append(f"The weights are those under `{selection.root}`.")
+    reused = allowance.LEAST_FOR_A_TENSOR * len(tensors)  # the table takes the place of the zip's directory
     entries = archive.members_under(enclosed.PREFIX) if isinstance(archive, ZipArchive) else {}
     return Checkpoint(
         place=candidate.place,
@@ -89,7 +90,7 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
         unreadable=unreadable,
         checksums=archive.checksums,
         notes=notes + pickled.notes + settings.notes,
-        parsing_memory=max(parsing, archive.memory - allowance.LEAST_FOR_A_TENSOR * len(tensors)),
+        parsing_memory=max(choosing - _BYTES_A_LEAF * len(tensors), archive.memory - reused),
     )
 
 

@@ -18,7 +18,7 @@ from streamconv.formats.torch.dcp.search import TRANSFORMED, Search
 from streamconv.formats.torch.dcp.zips import open_zip
 from streamconv.formats.torch.state_dicts import Path
 from streamconv.storage.many_files import open_ahead
-from streamconv.support import limits
+from streamconv.support import allowance, limits
 from streamconv.support.text import counted
 
 # Megatron chains several optimizers where a model has experts.
@@ -75,6 +75,9 @@ class Listing:
             else:
                 dropped[name.partition("/")[0]] = "not a weight"
         limits.enforce(self.file, "the tensor count", len(wanted), limits.TENSORS)
+        chunks = sum(len(entry.boxes) for own in wanted.values() if (entry := entries[own]))
+        least = self._table.memory + allowance.A_CHUNK * chunks
+        allowance.require(self.folder, least, later=least + allowance.AMPLE_FOR_A_TENSOR * len(wanted))
         search = Search(self._table, wanted.values(), has_replicas=len(self._listings) > 1)
         if self.folder.remote:
             open_ahead(index.member(self.folder, name, self.file) for name in search.needed_files())

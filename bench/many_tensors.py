@@ -1,0 +1,126 @@
+"""Memory where the tables outweigh the buffers: many tensors, long names, and a large tokenizer."""
+
+import json
+import random
+import re
+from functools import partial
+
+from bench.harness import STREAMCONV, MiB, remove, run
+
+WIDTH, LAYERS, VOCABULARY = 16, 60, 262_144
+
+
+def experts_shapes(experts):
+    """Qwen3-MoE's tensors, all tiny but the embedding and the head, which fill the workers' buffers."""
+    layer = {"input_layernorm": (WIDTH,), "post_attention_layernorm": (WIDTH,), "mlp.gate": (experts, WIDTH)}
+    layer |= {f"self_attn.{x}_proj": (WIDTH, WIDTH) for x in "qkvo"} | {f"self_attn.{x}_norm": (8,) for x in "qk"}
+    for e in range(experts):
+        layer |= {f"mlp.experts.{e}.{x}_proj": (WIDTH, WIDTH) for x in ("gate", "up", "down")}
+    shapes = {f"model.layers.{i}.{name}": shape for i in range(LAYERS) for name, shape in layer.items()}
+    shapes |= {"model.embed_tokens": (1 << 21, WIDTH), "model.norm": (WIDTH,), "lm_head": (1 << 21, WIDTH)}
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def folder_with_config(path, experts):
+    config = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "vocab_size": 1 << 21}
+    config |= {"num_hidden_layers": LAYERS, "hidden_size": WIDTH, "intermediate_size": WIDTH}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8, "rope_theta": 1e6}
+    config |= {"num_experts": experts, "moe_intermediate_size": WIDTH, "num_experts_per_tok": 8}
+    path.mkdir()
+    (path / "config.json").write_text(json.dumps(config))
+
+
+def safetensors_folder(path, experts):
+    from bench.inputs import safetensors
+
+    folder_with_config(path, experts)
+    safetensors(path / "model.safetensors", {name: ("BF16", shape) for name, shape in experts_shapes(experts).items()})
+
+
+def training_checkpoint(path, experts):
+    """As torch saves a wrapped module's state dict: with `module.` in front, and with each module's version."""
+    from collections import OrderedDict
+
+    import torch
+
+    folder_with_config(path, experts)
+    state = OrderedDict(
+        (f"module.{name}", torch.ones(shape, dtype=torch.bfloat16)) for name, shape in experts_shapes(experts).items()
+    )
+    state._metadata = OrderedDict((name.rsplit(".", up)[0], {"version": 1}) for name in state for up in (1, 2))
+    torch.save({"model": state, "step": 1}, path / "checkpoint.pt")
+
+
+def long_names(path):
+    from bench.inputs import safetensors
+
+    path.mkdir()
+    safetensors(path / "weights.safetensors", {f"{'block.' * 70}{n}.weight": ("F32", (4,)) for n in range(45_000)})
+
+
+def large_tokenizer(path):
+    """A small Llama that was saved whole, beside a 30 MB tokenizer.json of Gemma 3's proportions."""
+    from bench.inputs import safetensors
+
+    choose = random.Random(0)
+    words = ("".join(choose.choices("abcdefghijklmnopqrstuvwxyz▁", k=choose.randint(4, 12))) for _ in range(300_000))
+    tokens = list(dict.fromkeys(words))[:VOCABULARY]
+    merges = [[token[:cut], token[cut:]] for cut in (1, 2) for token in tokens]
+    model = {"type": "BPE", "vocab": {token: n for n, token in enumerate(tokens)}, "merges": merges[:480_000]}
+    path.mkdir()
+    (path / "tokenizer.json").write_text(json.dumps({"model": model}, indent=2, ensure_ascii=False))
+    params = {"dim": WIDTH, "n_layers": 1, "n_heads": 2, "n_kv_heads": 2, "head_dim": 8, "hidden_dim": WIDTH}
+    (path / "params.json").write_text(json.dumps(params | {"norm_eps": 1e-5, "vocab_size": VOCABULARY}))
+    matrices = [*(f"attention.w{x}" for x in "qkvo"), *(f"feed_forward.w{x}" for x in "123")]
+    shapes = {f"layers.0.{name}": (WIDTH, WIDTH) for name in matrices}
+    shapes |= dict.fromkeys(["layers.0.attention_norm", "layers.0.ffn_norm", "norm"], (WIDTH,))
+    shapes |= dict.fromkeys(["tok_embeddings", "output"], (VOCABULARY, WIDTH))
+    safetensors(path / "consolidated.safetensors", {f"{name}.weight": ("F32", s) for name, s in shapes.items()})
+
+
+INPUTS = {
+    "90000-safetensors": partial(safetensors_folder, experts=497),
+    "90000-pytorch": partial(training_checkpoint, experts=497),
+    "190000-safetensors": partial(safetensors_folder, experts=1053),
+    "45000-long-names": long_names,
+    "30MB-tokenizer": large_tokenizer,
+}
+WITHIN_THE_DEFAULT = ("90000-safetensors", "90000-pytorch", "30MB-tokenizer")
+
+
+def row(job, result, limit):
+    figures = {"rss MiB": result.rss / MiB, "limit MiB": limit / MiB, "seconds": result.seconds}
+    return {"job": job, **figures, "within budget": result.rss <= limit}
+
+
+def through_a_file(space, *arguments, status=0):
+    """Run it with its output in a file, of which the start and the end are returned. All of it would swell us."""
+    path = space.folder / "printed"
+    result = run("sh", "-c", 'exec "$@" >"$0" 2>&1', path, *STREAMCONV, *arguments, status=status)
+    with open(path, "rb") as file:
+        start = file.read(1 << 16)
+        file.seek(max(path.stat().st_size - (1 << 16), 0))
+        return result._replace(output=(start + file.read()).decode(errors="replace"))
+
+
+def stated(result, key):
+    return int(re.search(rf'"{key}": (\d+)', result.output)[1])
+
+
+def budgets(space):
+    """Each is refused within 64 MiB, and keeps to its plan's projection. Three keep to 128 MiB for every verb."""
+    for name in INPUTS:
+        source = space.input(name)
+        refusal = through_a_file(space, "convert", source, space.out, "--max-memory", "64MiB", status=1)
+        advised = int(re.search(r"Give --max-memory (\d+)MiB", refusal.output)[1]) * MiB
+        yield row(f"{name}, refused", refusal, 64 * MiB)
+
+        conversion = through_a_file(space, "convert", source, space.out, "--json")
+        limit = stated(conversion, "max_memory")
+        holds = limit == 128 * MiB if name in WITHIN_THE_DEFAULT else limit <= advised
+        yield row(f"{name}, convert", conversion, stated(conversion, "projected_peak_rss")) | {"holds": holds}
+        if name in WITHIN_THE_DEFAULT:
+            verification = through_a_file(space, "verify", source, space.out, "--json", "--max-memory", "128MiB")
+            yield row(f"{name}, verify", verification, stated(verification, "projected_peak_rss"))
+        yield row(f"{name}, plan --json", through_a_file(space, "plan", source, "--json"), limit)
+        remove(space.out)

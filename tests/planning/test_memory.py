@@ -1,0 +1,80 @@
+"""Budgets that are too small for a source's tables. bench/many_tensors.py measures the peaks."""
+
+import json
+import re
+import struct
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import streamconv
+from streamconv.support.text import MiB
+
+
+def safetensors_file(path, names):
+    table = {name: {"dtype": "U8", "shape": [1], "data_offsets": [n, n + 1]} for n, name in enumerate(names)}
+    header = json.dumps(table).encode()
+    Path(path).write_bytes(struct.pack("<Q", len(header)) + header + bytes(len(table)))
+
+
+def a_header():
+    safetensors_file("in.safetensors", (f"layers.{n}.weight" for n in range(70_000)))
+    return "in.safetensors"
+
+
+def an_index():
+    homes = {f"layers.{n}.weight": "model-1.safetensors" for n in range(70_000)}
+    Path("model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    return "model.safetensors.index.json"
+
+
+def a_zip_directory():
+    torch.save({"weight": torch.ones(2)}, "in.pt")
+    with zipfile.ZipFile("in.pt", "a") as archive:
+        for n in range(1, 32_000):
+            archive.writestr(f"in/data/{n}", b"")
+    return "in.pt"
+
+
+@pytest.mark.parametrize("write", [a_header, an_index, a_zip_directory])
+def test_a_table_that_would_pass_the_budget_is_refused_before_it_is_built(write):
+    source = write()
+    tracemalloc.start()
+    try:
+        with pytest.raises(streamconv.ResourceError, match=f"56 MiB is too small to read {source}"):
+            streamconv.plan(source, max_memory="56MiB")
+        assert tracemalloc.get_traced_memory()[1] < 10 * MiB
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_budget_that_an_early_refusal_advises_is_accepted():
+    safetensors_file("in.safetensors", (f"{'x' * 900}.{n}" for n in range(20_000)))
+    with pytest.raises(streamconv.ResourceError, match="too small to read") as refusal:
+        streamconv.plan("in.safetensors", max_memory="56MiB")
+    advised = re.search(r"--max-memory (\w+)", refusal.value.advice)[1]
+    assert len(streamconv.plan("in.safetensors", max_memory=advised).tensors) == 20_000
+
+
+def test_long_names_are_counted():
+    def minimum(length):
+        safetensors_file("in.safetensors", (f"{'x' * length}.{n}" for n in range(5000)))
+        with pytest.raises(streamconv.ResourceError) as refusal:
+            streamconv.plan("in.safetensors", max_memory="16MiB")
+        return int(re.search(r"minimum here is (\d+)MiB", refusal.value.cause)[1]) * MiB
+
+    assert minimum(1000) - minimum(10) >= 5000 * 990
+
+
+def test_a_plan_keeps_under_600_bytes_for_each_tensor():
+    torch.save({f"model.layers.{n}.mlp.down_proj.weight": torch.ones(2, 2) for n in range(3000)}, "in.pt")
+    streamconv.plan("in.pt")  # for its imports and caches
+    tracemalloc.start()
+    try:
+        plan = streamconv.plan("in.pt")
+        assert tracemalloc.get_traced_memory()[0] < 600 * len(plan.tensors)
+    finally:
+        tracemalloc.stop()
