@@ -103,7 +103,8 @@ def test_the_default_budget_grows_only_for_bookkeeping():
     one = torch.ones(1).numpy()
     from safetensors.numpy import save_file as save_arrays
 
-    save_arrays({f"layers.{n}.weight": one for n in range(60_000)}, "many.safetensors")
+    long_name = "\U0001f600" + "x" * 1000  # that one character makes each take four bytes
+    save_arrays({f"{long_name}.{n}": one for n in range(18_000)}, "many.safetensors")
     result = json.loads(command("convert", "many.safetensors", "out", "--json").stdout)
     assert "budget grew" in result["notes"][-1]
     assert result["peak_rss"] <= result["projected_peak_rss"] <= result["max_memory"]
