@@ -72,6 +72,7 @@ def timed(space, command, servers):
     rss, projected = max(result.rss for result in results), results[0].json["projected_peak_rss"]
     return {
         "seconds": median(result.seconds for result in results),
+        "cpu seconds": median(result.cpu_seconds for result in results),
         "requests": sum(len(server.requests) for server in servers),
         "rss MiB": rss / MiB,
         "within budget": rss <= projected,

@@ -25,9 +25,16 @@ def count_child(childs_peak: int) -> None:
 
 
 def current_rss() -> int:
+    if sys.platform == "linux":  # which spares importing psutil
+        return _status("VmRSS")
     import psutil
 
     return int(psutil.Process().memory_info().rss)
+
+
+def _status(key: str) -> int:
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith(key)) * 1024
 
 
 def peak_rss() -> int:
@@ -37,13 +44,11 @@ def peak_rss() -> int:
 
 def _own_peak_rss() -> int:
     if sys.platform == "linux":  # where ru_maxrss can be a large parent's
-        with open("/proc/self/status") as status:
-            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
-    elif sys.platform == "win32":
+        return _status("VmHWM")
+    if sys.platform == "win32":
         import psutil
 
         return int(psutil.Process().memory_info().peak_wset)
-    else:
-        import resource
+    import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

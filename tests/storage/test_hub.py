@@ -222,6 +222,12 @@ def test_a_revision_may_have_slashes(hub, text, revision, name):
     assert (str(place.parent), place.name) == (f"{REPOSITORY}@{revision}", name)
 
 
+def test_a_mirrors_refusal_of_a_longer_revision_does_not_hide_a_missing_file(hub):
+    hub.intercept = lambda request: (403, {}) if request.route.endswith("absent.bin") else None
+    with refused("has no such file"):
+        streamconv.plan(f"{REPOSITORY}@main/absent.bin")
+
+
 def test_an_unknown_revision_is_named(hub):
     with refused("@feature/c: the hub has no such revision"):
         streamconv.plan(f"{REPOSITORY}@feature/c")

@@ -132,9 +132,10 @@ def open_repository(address: str) -> Place:
     if revision_and_path is None:
         return HubPlace(_commit(label, kind or "model", repo_id, None), (path or "").strip("/"))
 
-    without_the_path = []
+    without_the_path: list[Place] = []
     for revision, path in _readings(revision_and_path):
-        with suppress(Absent):
+        # Once one revision is known, the repository is open to us, and a mirror may refuse another in any way.
+        with suppress(SourceError if without_the_path else Absent):
             place = HubPlace(_commit(f"{label}@{revision}", kind or "model", repo_id, unquote(revision)), path)
             if place.exists():
                 return place
