@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
 from streamconv.errors import LayoutError, UsageError
+from streamconv.support.installation import numpy_excess
 
 if TYPE_CHECKING:
     import torch
@@ -49,11 +50,13 @@ def convert(
 ) -> Conversion:
     """Write the destination whole or not at all. After an interruption, the same call goes on."""
     started = time.perf_counter()
+    from streamconv.planning.budget import with_numpys_excess
     from streamconv.publishing.upload import Upload
 
     path = _path("destination", destination)
     planned, parsed = _plan(source, path, options, online=True)
     upload = Upload(parsed.push_to_hub, public=parsed.public) if parsed.push_to_hub else None
+    planned = with_numpys_excess(planned, parsed)
     from streamconv.verbs import convert
 
     return convert.convert(planned, path, parsed, upload, progress, started)
@@ -64,8 +67,11 @@ def verify(
 ) -> Verification:
     """Compare every element of the destination with what the source gives, or raise `VerificationError`."""
     started = time.perf_counter()
+    from streamconv.planning.budget import with_numpys_excess
+
     path = _path("destination", destination)
-    planned, _ = _plan(source, path, options, online=False, verifying=True)
+    planned, parsed = _plan(source, path, options, online=False, verifying=True)
+    planned = with_numpys_excess(planned, parsed, verifying=True)
     from streamconv.verbs import verify
 
     return verify.verify(planned, path, progress, started)
@@ -82,6 +88,7 @@ def diff(
 ) -> Difference:
     """Compare two sources. `options` say how to read A, and `b_options` B. The result's `same` is the verdict."""
     started = time.perf_counter()
+    numpy_excess()  # before anything else imports it
     from streamconv.diffing.sides import read_side, require_diff_options
     from streamconv.verbs import diff
 
@@ -121,6 +128,7 @@ def sample(
 ) -> Sample:
     """Run the model in `folder`, which may be any source: score a text, continue the prompt, or check it."""
     started = time.perf_counter()
+    numpy_excess()  # before anything else imports it
     from streamconv.inference.sampling import Request, checked_tokens
     from streamconv.options import SampleOptions, require_among
     from streamconv.verbs import sample

@@ -7,6 +7,7 @@ from streamconv.core.plans import Budget
 from streamconv.inference.network import Network
 from streamconv.options import Options
 from streamconv.planning.budget import MOST_WORKERS, SMALLEST_TILE, cores, costs_of, memory_limit
+from streamconv.support.installation import numpy_excess
 from streamconv.support.text import MiB
 
 _TILE = 2 * MiB  # a larger band multiplies no faster
@@ -41,6 +42,7 @@ def make_room(
     With `varying`, the model is read again for each alternative.
     """
     costs = costs_of(checkpoint, network.tensors.values(), options)
+    costs = costs._replace(fixed=costs.fixed + numpy_excess())
     # In float32. A pass holds its hidden state, that state normed and an expert's share of it; and its widest features,
     # twice if they are summed band by band. Llama 8B's take 164 KB a token, so 36 MiB hold two passes of 92 tokens.
     per_token = 4 * (3 * network.width + 2 * network.widest)

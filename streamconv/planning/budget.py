@@ -1,17 +1,21 @@
 """Divide the memory allowed into tiles and windows. The estimates are upper bounds; bench/ checks them."""
 
 import os
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.plans import Budget
+from streamconv.core.plans import Budget, Plan
 from streamconv.core.tensors import Recipe
 from streamconv.errors import ResourceError
 from streamconv.options import Options
 from streamconv.planning import uploading
 from streamconv.planning.bookkeeping import Bookkeeping, bookkeeping
 from streamconv.support.allowance import INTERPRETER, NUMPY, ROOM_FOR_BUFFERS
+from streamconv.support.installation import numpy_excess
 from streamconv.support.text import MiB, memory_size
 
 DEFAULT_LIMIT = 128 * MiB
@@ -68,6 +72,23 @@ def make_budget(
         wanted = fixed + ROOM_FOR_BUFFERS
     other_way = ", or --tokenizer none" if tokenizer else ""
     limit = memory_limit(options, least, wanted, ", or leave out --push-to-hub" if upload else other_way)
+    return _divided(costs, options, limit, fixed, apart)
+
+
+def with_numpys_excess(plan: Plan, options: Options, *, verifying: bool = False) -> Plan:
+    """The plan, with less for its workers where numpy takes more than usual. This imports it; planning must not."""
+    excess, budget = numpy_excess(), plan.budget
+    if not excess:
+        return plan
+    costs = costs_of(plan.source, plan.tensors, options, verifying=verifying)._replace(remote=bool(budget.read_ahead))
+    fixed = budget.peak - budget.workers * costs.of_a_worker(budget.tile) + excess
+    least = fixed + costs.of_a_worker(SMALLEST_TILE)
+    limit = memory_limit(options, least, wanted=budget.limit)
+    return replace(plan, budget=_divided(costs, options, limit, fixed, apart=0))
+
+
+def _divided(costs: Costs, options: Options, limit: int, fixed: int, apart: int) -> Budget:
+    """What `fixed` leaves of the limit, among workers. `apart` is the peak at times when they do not run."""
     room = limit - fixed
     # More workers than cores, so that the cores stay busy while some wait for the disk; but not on tiny tiles.
     # Those that compute wait less, and more of them would only contend for the GIL.
@@ -84,6 +105,10 @@ def memory_limit(options: Options, least: int, wanted: int, other_way: str = "")
     """--max-memory, unless that is under `least`. The default grows to `wanted`."""
     limit = options.max_memory or max(DEFAULT_LIMIT, -(-max(least, wanted) // MiB) * MiB)
     if limit < least:
+        if "numpy" not in sys.modules:  # so its excess has not been counted
+            least += numpy_excess()
+        if numpy_excess():  # which the next run measures afresh
+            least += MiB
         minimum = memory_size(least).replace(" ", "")
         cause = f"{limit / MiB:.4g} MiB is too small: the minimum here is {minimum}"
         raise ResourceError("--max-memory", cause, f"Give --max-memory {minimum} or more{other_way}.")

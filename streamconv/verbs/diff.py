@@ -20,6 +20,7 @@ from streamconv.engine.differences import Distance, Rounding, has_numbers, measu
 from streamconv.model.kinds import PlainTensors
 from streamconv.planning.budget import make_budget, notes_on_growth
 from streamconv.planning.planner import architecture_name, layout_name
+from streamconv.support.installation import numpy_excess
 from streamconv.support.progress import Meter, Progress, peak_rss
 from streamconv.support.text import counted
 
@@ -78,7 +79,8 @@ def diff(a: Side, b: Side, progress: Progress | None, started: float, *, tensors
     common = [name for name in meeting.a if name in meeting.b]
     pairs = [pair for name in common if (pair := _counterparts(name, meeting.a[name], meeting.b[name]))]
     recipes = [*meeting.a.values(), *meeting.b.values()]
-    budget = make_budget(_both(a, b), recipes, a.model.source.options, _BYTES_A_TENSOR * len(recipes), verifying=True)
+    other_memory = _BYTES_A_TENSOR * len(recipes) + numpy_excess()
+    budget = make_budget(_both(a, b), recipes, a.model.source.options, other_memory, verifying=True)
     distances = _measure(a, b, pairs, budget, progress)
 
     shapes = {pair.name: pair.shape for pair in pairs}
