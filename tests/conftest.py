@@ -10,6 +10,10 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 gc.set_threshold(100_000)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out by scripts/test, and run by .ci/run")
+
+
 def pytest_collection_finish():
     """What has been imported stays, so the collector need not walk its million objects again."""
     gc.freeze()

@@ -11,6 +11,7 @@ from tests.support.outputs import assert_same_bits, load, logits, tensors
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, on adapting a tied head
 def test_a_trained_adapter_merges_to_its_own_logits(hub):
     published = hub(SMOL)

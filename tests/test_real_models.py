@@ -26,7 +26,7 @@ RELEASED = {  # the SHA-256 of llm.c's gpt2_124M.bin and gpt2_124M_bf16.bin
 TEXT = "The capital of France is"
 
 
-@pytest.mark.parametrize(("dtype", "version"), [("float32", 3), ("bfloat16", 5)])
+@pytest.mark.parametrize(("dtype", "version"), [pytest.param("float32", 3, marks=pytest.mark.slow), ("bfloat16", 5)])
 def test_llmcs_released_gpt2_both_ways(hub, dtype, version):
     published = hub(GPT2)
     linear = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
@@ -45,6 +45,7 @@ def test_llmcs_released_gpt2_both_ways(hub, dtype, version):
     assert contents("written.bin") == {".": RELEASED[dtype]}
 
 
+@pytest.mark.slow
 def test_gpt2_straight_from_the_hub(hub):
     hub(GPT2)
     assert command("convert", f"hf://{GPT2}", "gpt2.bin", "--to", "llmc", "--tokenizer", GPT2).returncode == 0
@@ -52,6 +53,7 @@ def test_gpt2_straight_from_the_hub(hub):
     assert contents("gpt2.bin") == {".": RELEASED["float32"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("repo_id", "layers"), [(GPT2, 12), ("distilbert/distilgpt2", 6)])
 def test_published_gpt2_loads_into_a_linear_module(hub, repo_id, layers):
     module = LinearGpt2(50257, 1024, layers, 768, 12)
@@ -143,6 +145,7 @@ def chat_ids(folder):
     return AutoTokenizer.from_pretrained(folder).apply_chat_template([{"role": "user", "content": TEXT}])["input_ids"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", [as_fused, as_meta, as_torchtitan, as_torch_dist, as_megatron_ranks, "llmc"])
 def test_smollm2_comes_back_the_same(hub, save):
     published = hub(SMOL)
@@ -155,6 +158,7 @@ def test_smollm2_comes_back_the_same(hub, save):
     assert chat_ids("out") == expected_ids
 
 
+@pytest.mark.slow
 def test_an_output_generates_on_transformers_4_and_5(hub):
     changes = as_fused(tensors(hub(SMOL)))
     shutil.copy(Path(hub(SMOL), "tokenizer.json"), "checkpoint")

@@ -53,8 +53,9 @@ def mutate(rng, data, header):
     return bytes(data)
 
 
+@pytest.mark.slow
 def test_mutated_files_of_every_format():
-    rounds = int(os.environ.get("MUTATIONS", 16))
+    rounds = int(os.environ.get("MUTATIONS", 40))
     for name, (source, file, options, header) in hostile.seeds().items():
         original, rng, outcomes = Path(file).read_bytes(), Random(name), []
         assert hostile.survive(source, options), name

@@ -196,6 +196,7 @@ def test_a_run_folder_gives_its_newest_complete_step():
     ],
 )
 def test_master_weights_are_the_float32_model(states, tiny_tiles):
+    tiny_tiles(7000, 5000)
     streamconv.convert(llmc_gpt2(state=run_folder(**states)), "expected")
     streamconv.convert("log", "out", master_weights=True)
     assert_same_bits(tensors(), tensors("expected"))

@@ -58,7 +58,9 @@ def test_views_of_a_shared_storage(protocol, zipped, tiny_tiles):
 
 def test_every_dtype():
     state = {
-        name: torch.randint(2, (3, 16), dtype=torch.uint8).view(getattr(torch, name))[1:] for name in DTYPES.split()
+        name: torch.randint(2, (3, 16), dtype=torch.uint8).view(getattr(torch, name))[1:]
+        for name in DTYPES.split()
+        if hasattr(torch, name)
     }
     assert_same_bits(converted(state), state)
 

@@ -17,7 +17,7 @@ GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Once upon a time"
 
 
-@pytest.mark.parametrize("repo_id", [GPT2, SMOL])
+@pytest.mark.parametrize("repo_id", [GPT2, pytest.param(SMOL, marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_the_perplexity_and_the_text_are_transformers_in_128_mib(hub, repo_id):
     result = json.loads(command("sample", hub(repo_id), "--prompt", PROMPT, "--tokens", 8, "--json").stdout)
@@ -28,6 +28,7 @@ def test_the_perplexity_and_the_text_are_transformers_in_128_mib(hub, repo_id):
     assert result["peak_rss"] <= 128 << 20
 
 
+@pytest.mark.slow
 def test_two_mistakes_in_smollm2_are_named_with_their_fixes(hub):
     """The mildest two that raise its perplexity by half."""
     layout = streamconv.layouts("hf-llama")

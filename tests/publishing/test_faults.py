@@ -30,7 +30,14 @@ def model_in(path):
 
 @pytest.mark.parametrize("for_good", [False, True])
 @pytest.mark.parametrize(
-    ("to", "start"), [("hf", "absent"), ("hf", "empty"), ("hf", "old"), ("llmc", "absent"), ("llmc", "old")]
+    ("to", "start"),
+    [
+        ("hf", "absent"),
+        pytest.param("hf", "empty", marks=pytest.mark.slow),
+        pytest.param("hf", "old", marks=pytest.mark.slow),
+        ("llmc", "absent"),
+        ("llmc", "old"),
+    ],
 )
 def test_a_failure_at_every_write_flush_and_rename(to, start, for_good):
     options = {"to": to, "max_shard_size": "150KB", "overwrite": start == "old", "workers": 1}
