@@ -70,7 +70,8 @@ def large_tokenizer(path):
     path.mkdir()
     (path / "tokenizer.json").write_text(json.dumps({"model": model}, indent=2, ensure_ascii=False))
     params = {"dim": WIDTH, "n_layers": 1, "n_heads": 2, "n_kv_heads": 2, "head_dim": 8, "hidden_dim": WIDTH}
-    (path / "params.json").write_text(json.dumps(params | {"norm_eps": 1e-5, "vocab_size": VOCABULARY}))
+    params |= {"norm_eps": 1e-5, "rope_theta": 1e6, "vocab_size": VOCABULARY}
+    (path / "params.json").write_text(json.dumps(params))
     matrices = [*(f"attention.w{x}" for x in "qkvo"), *(f"feed_forward.w{x}" for x in "123")]
     shapes = {f"layers.0.{name}": (WIDTH, WIDTH) for name in matrices}
     shapes |= dict.fromkeys(["layers.0.attention_norm", "layers.0.ffn_norm", "norm"], (WIDTH,))
