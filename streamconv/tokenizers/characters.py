@@ -51,11 +51,15 @@ def dataset_of(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def find(checkpoint: Checkpoint) -> File | None:
-    """The one beside the checkpoint, or else its data set's, which nanoGPT keeps beside the run's folder."""
-    folders = [checkpoint.folder, *checkpoint.nearby]
+def find(checkpoint: Checkpoint) -> list[File]:
+    """The one beside the checkpoint, and its data set's, which nanoGPT keeps beside the run's folder."""
+    files = [_first_in([checkpoint.folder, *checkpoint.nearby])]
     if dataset := dataset_of(checkpoint):
-        folders += [above / "data" / dataset for above in _and_above(checkpoint.folder)]
+        files.append(_first_in([above / "data" / dataset for above in _and_above(checkpoint.folder)]))
+    return [file for file in files if file]
+
+
+def _first_in(folders: list[Place]) -> File | None:
     for folder in folders:
         file = None
         with suppress(SourceError):  # a folder above may be closed to us

@@ -124,17 +124,27 @@ def vocabulary_size(spec: str | None, model_type: str, stated: Mapping[str, Any]
 
 def _of_characters(checkpoint: Checkpoint, rows: int | None, *, may_be_gpt2s: bool) -> Found | None:
     """nanoGPT's meta.pkl, or why it cannot be had. None if nothing suggests a model of characters."""
-    file, dataset = characters.find(checkpoint), characters.dataset_of(checkpoint)
-    if file:
-        # Preparing the data again rewrites the file, and nanoGPT pads no vocabulary of this kind.
-        size = characters.read_vocabulary(file).size
-        if size == rows:
-            return finding.of_characters(file)
-        return Found(f"{file} has {size:,} tokens for the embedding's {rows:,} rows, so it may be another run's", {})
+    if files := characters.find(checkpoint):
+        return _the_runs_own(files, rows)
+    dataset = characters.dataset_of(checkpoint)
     is_nanogpts = any("block_size" in config.values for config in checkpoint.configs)
     if dataset and is_nanogpts and (not may_be_gpt2s or "char" in re.split("[^a-z]", dataset)):
         return Found(f"none lies beside the source, and no data/{dataset}/{META} above it has one", {})
     return None
+
+
+def _the_runs_own(files: list[File], rows: int | None) -> Found:
+    """The meta.pkl that fits, or why none is taken. Preparing data again rewrites one, and a folder outlives a run."""
+    tables = [(file, characters.read_vocabulary(file)) for file in files]
+    fitting = [(file, table.ids) for file, table in tables if table.size == rows]  # nanoGPT pads no such vocabulary
+    if not fitting:
+        file, table = tables[0]
+        cause = f"{file} has {table.size:,} tokens for the embedding's {rows:,} rows, so it may be another run's"
+        return Found(cause, {})
+    (first, first_ids), (last, last_ids) = fitting[0], fitting[-1]
+    if first_ids != last_ids:
+        return Found(f"{first} and {last} differ, and either may be this run's", {})
+    return finding.of_characters(first)
 
 
 def _unasked(found: Found, owner: Owner, use: Use) -> tuple[Found, Package, list[str]]:

@@ -84,6 +84,16 @@ def test_its_absence_is_said(rows):
     assert any("data/shakespeare_char/meta.pkl" in note for note in plan.notes)
 
 
+def test_one_that_an_earlier_run_left_in_the_folder_does_not_win():
+    save_meta()
+    save_meta("out-poems/meta.pkl", CHARACTERS[1:])
+    assert streamconv.plan(save_run()).tokenizer.endswith(META)
+    save_meta("out-poems/meta.pkl", CHARACTERS[::-1])
+    plan = streamconv.plan("out-poems")
+    assert plan.tokenizer is None
+    assert any("either may be this run's" in note for note in plan.notes)
+
+
 def test_one_that_gives_only_a_size_leaves_gpt2s():
     write(META, pickle.dumps({"vocab_size": 50304}))
     assert "gpt2" in streamconv.plan(save_run(rows=50304)).tokenizer
