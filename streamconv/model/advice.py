@@ -44,6 +44,8 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint) -> st
         return (
             f"--keep or --drop discards tensors that {model_class} needs. With --from none the rest are plain tensors."
         )
+    if not lacks and report.conflicts and all("(--set)" in line for line in report.conflicts):
+        return "Mend that --set, or leave it out. It says what the model is, and cannot change a shape."
     if not lacks and any("vocab_size" in line for line in report.problems()):
         return "If the embedding was resized after the config was saved, give its rows as --set vocab_size=N"
     return f"The checkpoint is incomplete, or the config is another model's. Check that both are of one run. {_PLAIN}"

@@ -190,3 +190,9 @@ def test_a_bare_state_dict_is_asked_for_all_at_once():
     torch.save(nanogpt_state(LinearGpt2()), "model.pt")
     with refused("gelu in nanoGPT.*--set n_head=VALUE --set activation_function=VALUE"):
         streamconv.plan("model.pt")
+
+
+def test_a_wrong_set_is_blamed_on_itself():
+    save_mingpt({"model_type": "gpt-mini"})
+    with refused("Mend that --set"):
+        streamconv.plan("in", set={"block_size": POSITIONS // 2})
