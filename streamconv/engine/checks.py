@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F32
 from streamconv.core.tensors import Array, Check, first_file
+from streamconv.core.triangles import triangle
 from streamconv.core.views import Box, box_shape
 from streamconv.engine.casts import BLOCK
 from streamconv.engine.pool import Engine
@@ -42,7 +43,7 @@ def _run(worker: Worker, job: tuple[Check, Box]) -> None:
     if other:
         theirs = worker.fill(Patch(other, box), at=_WIDEST * prod(box_shape(box)))
     elif check.relation in ("upper", "lower"):
-        theirs = _triangle(box, is_upper=check.relation == "upper")
+        theirs = triangle(box, is_upper=check.relation == "upper").ravel()
     for start in range(0, len(ours), BLOCK):
         failed = _failures(check, ours[start : start + BLOCK], theirs[start : start + BLOCK])
         if failed.any():
@@ -50,13 +51,6 @@ def _run(worker: Worker, job: tuple[Check, Box]) -> None:
             file = first_file(tensor)
             file.check_unchanged()
             raise DataError(file, f"{where} {check.cause}", check.advice)
-
-
-def _triangle(box: Box, *, is_upper: bool) -> Array:
-    """For each element of a patch, whether it lies above the diagonal; or the reverse."""
-    *_, rows, columns = box
-    is_past = np.arange(*columns) > np.arange(*rows)[:, None]
-    return np.broadcast_to(is_past == is_upper, box_shape(box)).ravel()
 
 
 def _failures(check: Check, ours: Array, theirs: Array) -> Array:

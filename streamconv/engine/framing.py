@@ -49,7 +49,7 @@ def write_framed(engine: Engine, file: FramedFile, sink: Sink, path: Path, done:
 
 
 def _crc_of(file: io.FileIO, start: int, end: int) -> int:
-    """That of the part of a tensor which an earlier run wrote."""
+    """The CRC of the part of a tensor that an earlier run wrote."""
     crc = 0
     for offset in range(start, end, _READ_SIZE):
         file.seek(offset)

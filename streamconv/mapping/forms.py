@@ -23,7 +23,7 @@ def in_hf_form(rule: KeyRule, value: Any) -> Any:
 
 
 def in_own_form(rule: KeyRule, value: Any) -> Any:
-    """The reverse. None stands for a key that is left out."""
+    """Hugging Face's value, as the layout's key has it. None if the key is left out, and UNSET if it has no form."""
     if value is None:
         return None
     if rule.leading:

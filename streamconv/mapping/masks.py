@@ -4,31 +4,10 @@ from collections.abc import Mapping
 from typing import Literal
 
 from streamconv.core.config import Config
-from streamconv.core.dtypes import DType
 from streamconv.core.names import Template, covering
-from streamconv.core.tensors import Array, Check, Computed, Floats, Need, Op, Recipe, copy_of
-from streamconv.core.views import Box
+from streamconv.core.tensors import Check, Computed, Recipe, copy_of
+from streamconv.core.triangles import Triangle
 from streamconv.mapping.rules import Layout
-
-
-class Triangle(Op, frozen=True):
-    """Ones where a column lies past its row, and zeros elsewhere; or the reverse."""
-
-    model: Recipe  # a weight whose file stands for it in messages; it is never read
-    is_upper: bool
-
-    verb = "make a causal mask"
-    rounds = False
-
-    def needs(self, box: Box, dtype: DType) -> list[Need]:
-        return []
-
-    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
-        import numpy as np
-
-        for at, (*_, rows, columns) in floats.pieces(box):
-            is_past = np.arange(*columns) > np.arange(*rows)[:, None]
-            floats.round_into(out[at], (is_past == self.is_upper).astype("f4").reshape(out[at].shape))
 
 
 def causal_masks(layout: Layout, config: Config, weights: Mapping[str, Recipe]) -> dict[str, Recipe]:

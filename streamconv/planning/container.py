@@ -28,7 +28,7 @@ def named_by(name: str) -> Container | None:
 
 
 def container_of(destination: str | None, layout: Layout | None, *, verifying: bool) -> Container:
-    """A trailing slash names a folder, whatever stands before it. So does a folder that is there to be verified."""
+    """What is written. DST is a folder despite its suffix if it ends with a slash, or is one and is being verified."""
     name = os.path.basename(destination or "")
     named = named_by(name)
     if layout and layout.format != FOLDER:

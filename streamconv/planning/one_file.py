@@ -28,8 +28,9 @@ _NAME_A_FOLDER = "Name a folder as DST."
 
 
 def one_file(model: Model, target: Target, side: Side, container: Container, destination: str) -> Output:
-    """`side` is what a folder would hold beside the weights."""
-    options, saved = model.source.options, target.layout.saved if target.layout else Saved()
+    """The file and what goes beside it. `side` is what a folder would hold beside the weights."""
+    options = model.source.options
+    saved = target.layout.saved if target.layout else Saved()
     _require_one_set(model, target, destination)
     dataset = Dataset()
     if saved.dataset and container is Container.TORCH:
@@ -100,7 +101,8 @@ def _places(model: Model, target: Target, side: Side) -> tuple[set[str], set[str
     in_a_trainers_folder = False
     if target.layout and not target.layout.is_hf:
         inside.add(target.layout.config_file)
-        if in_a_trainers_folder := target.layout.saved.beside:
+        in_a_trainers_folder = target.layout.saved.beside
+        if in_a_trainers_folder:
             beside.add(target.layout.config_file)
     if in_a_trainers_folder or model.source.options.tokenizer is not None:
         beside |= {file.name for file in side.tokenizer.files if "/" not in file.name}

@@ -1,6 +1,6 @@
 """Lay a model out as one PyTorch file, in the shape in which its trainer saves."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from streamconv.core.plans import WeightsFile
@@ -14,24 +14,34 @@ from streamconv.mapping.rules import Saved
 def torch_file(
     name: str, tensors: Mapping[str, Recipe], saved: Saved, settings: dict[str, Any], enclosed: Mapping[str, bytes]
 ) -> WeightsFile:
-    """`settings` is the config in the trainer's keys."""
+    """The file of these tensors, with what `saved` puts beside them. `settings` is the config in the trainer's keys."""
     for key, tensor in tensors.items():
         if not has_dtype(tensor.dtype):
             cause = f"cannot hold {key}, as PyTorch has no {tensor.dtype.name}"
             raise DestinationError(name, cause, "Name a .safetensors file or a folder.")
     shared = _shared(tensors)
     stored = tuple(tensor for key, tensor in tensors.items() if key not in shared)
-    originals = set(shared.values())
-    numbers = {tensor.name: n for n, tensor in enumerate(stored) if tensor.name in originals}
-    unshared = iter(range(len(stored)))
-    entries = ((key, t, numbers[shared[key]] if key in shared else next(unshared)) for key, t in tensors.items())
-
     others = dict(saved.extras)
     if saved.config:
         others[saved.config] = settings
     if saved.adamw is not None:
         others["optimizer"] = _fresh_adamw(saved.adamw, stored)
-    return torch_zip(name, state_dict_pickle(entries, saved.weights, others), enclosed, stored, shared)
+    pickled = state_dict_pickle(_with_storages(tensors, shared), saved.weights, others)
+    return torch_zip(name, pickled, enclosed, stored, shared)
+
+
+def _with_storages(tensors: Mapping[str, Recipe], shared: dict[str, str]) -> Iterator[tuple[str, Recipe, int]]:
+    """Each name and tensor with the number of its storage, which a shared one takes from its original."""
+    originals = dict.fromkeys(shared.values(), 0)  # only their numbers are kept, to spare memory
+    number = 0
+    for name, tensor in tensors.items():
+        if name in shared:
+            yield name, tensor, originals[shared[name]]
+            continue
+        if name in originals:
+            originals[name] = number
+        yield name, tensor, number
+        number += 1
 
 
 def _shared(tensors: Mapping[str, Recipe]) -> dict[str, str]:

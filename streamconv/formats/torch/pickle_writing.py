@@ -17,7 +17,7 @@ _STORAGE_CLASSES = {dtype: f"{kind}Storage" for kind, dtype in STORAGES.items() 
 
 
 def has_dtype(dtype: DType) -> bool:
-    """Whether torch has it."""
+    """Whether torch has this dtype. It lacks only the 6-bit floats."""
     return dtype.bits != 6
 
 
@@ -50,7 +50,7 @@ class _Pickle(io.BytesIO):
         self.write(_opcodes(value))
 
     def tensor(self, tensor: Recipe, storage: int) -> None:
-        """Older dtypes have a storage class that counts elements. Newer ones name themselves, and count bytes."""
+        """Write the call that rebuilds a tensor. Older dtypes have a storage class; newer ones count untyped bytes."""
         typed = _STORAGE_CLASSES.get(tensor.dtype.name)
         self._global("torch._utils", "_rebuild_tensor_v2" if typed else "_rebuild_tensor_v3")
         self.write(pickle.MARK + pickle.MARK)
@@ -85,7 +85,7 @@ class _Pickle(io.BytesIO):
 
 
 def _opcodes(value: Any) -> bytes:
-    """Those that put a plain value on the stack."""
+    """The opcodes that put a plain value on the stack."""
     stream = io.BytesIO()
     pickler = pickle.Pickler(stream, _PROTOCOL)
     pickler.fast = True  # no memo, whose numbers would clash with ours

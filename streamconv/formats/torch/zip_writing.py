@@ -76,7 +76,7 @@ def torch_zip(
 
 
 def _local_header(member: _Member, offset: int) -> bytes:
-    """It is padded, so that the data after it is aligned. Where the CRC follows the data, so do the sizes."""
+    """The record before a member, padded to align its data. Where the CRC follows the data, so do the sizes."""
     size = 0 if member.flags & _CRC_FOLLOWS else member.size
     extra = _zip64_field([size, size] if member.is_large else [])
     padding = -(offset + 30 + len(member.name) + len(extra) + 4) % ALIGNMENT
