@@ -279,6 +279,17 @@ def _shown_as_it_comes(quiet: bool) -> Iterator[Callable[[str], None] | None]:
 
 
 def main() -> None:
+    from streamconv.support.background import exit_if_busy
+
+    try:
+        _run()
+    except SystemExit as ending:
+        exit_if_busy(int(ending.code or 0))
+        raise
+    exit_if_busy(0)
+
+
+def _run() -> None:
     # numpy's BLAS would start a thread for each core, each with address space of its own. Our workers are threads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # a plan is many small objects that all stay, so collecting often only costs time

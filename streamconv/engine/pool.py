@@ -55,6 +55,7 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         with self._executor:
             self.halt()
+            self._stop.given = True  # Ctrl-C during `submit` can leave a job running that is not among the pending
         if self.spool_path:
             self.spool_path.unlink(missing_ok=True)
 

@@ -24,6 +24,7 @@ class Crew:
         self._threads = ThreadPoolExecutor(budget.workers, initializer=self._stop.heed)
 
     def close(self) -> None:
+        self._stop.given = True
         self._threads.shutdown()
 
     def run(self, work: Callable[[Worker, _Job], None], jobs: Iterable[_Job]) -> None:

@@ -7,16 +7,19 @@ short naps, between which they look whether they were told to stop.
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from streamconv.support.ulimits import start_small
 
 NAP = 0.05  # in seconds
 _Result = TypeVar("_Result")
+_NAME = "streamconv-background"
 _own = threading.local()
 
 
@@ -47,6 +50,15 @@ def pause(seconds: float) -> None:
 
 def is_in_background() -> bool:
     return isinstance(getattr(_own, "stop", None), Task)
+
+
+def exit_if_busy(status: int) -> None:
+    """End the process now if a background thread still runs. An orderly exit would free OpenSSL under it, and crash."""
+    if any(thread.name == _NAME for thread in threading.enumerate()):
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(status)
 
 
 def after_a_fork(reset: Callable[[], object]) -> None:
@@ -113,7 +125,7 @@ class Background:
             self._queue.append(task)
             if self._threads < self._most:
                 try:
-                    start_small(threading.Thread(target=self._serve, daemon=True))
+                    start_small(threading.Thread(target=self._serve, name=_NAME, daemon=True))
                     self._threads += 1
                 except RuntimeError:  # a limit on threads or on address space; those that run will get to it
                     if not self._threads:

@@ -284,3 +284,10 @@ def test_many_requests_at_once_keep_within_limits_on_address_space_and_open_file
         server.latency = 0.03
         subprocess.run([*limited, "convert", f"{server.url}/", "out"], check=True, capture_output=True)
     assert contents() == contents("expected")
+
+
+def test_the_command_ends_without_tearing_the_interpreter_down_under_a_request(hub):
+    write("site/sitecustomize.py", "import atexit, sys; atexit.register(print, 'torn down', file=sys.stderr)")
+    settings = {"PYTHONPATH": os.pathsep.join(["site", os.environ.get("PYTHONPATH", "")])}
+    assert "torn down" in command("--help", env=settings).stderr
+    assert "torn down" not in interrupt_when_stalled(hub, lambda _: True, ["plan", REPOSITORY], settings)
