@@ -10,17 +10,22 @@ import threading
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NoReturn
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.checksums import Checksums
+from streamconv.core.checksums import Checksum, Checksums
 from streamconv.core.files import File
 from streamconv.core.tensors import Chunk, Recipe, Stored, Tensor
 from streamconv.errors import DataError
 
 Range = tuple[int, int]
 _ADVICE = "Fetch or copy the source again. If it was edited in place on purpose, convert it with --ignore-checksums."
+
+
+class ChecksumError(DataError):
+    """A member's bytes do not give the CRC that its zip records."""
 
 
 class Tally:
@@ -93,7 +98,7 @@ class Ledger:
         return sorted(number for number in found if number is not None and not self.passed[number])
 
     def local(self, numbers: Iterable[int]) -> Iterator[int]:
-        """Those of the members that are on this machine. Nothing is fetched for the sake of a CRC alone."""
+        """Those of the members that are on this machine. No storage is fetched for the sake of a CRC alone."""
         return (number for number in numbers if not self.checksums[number].file.remote)
 
     def uncounted(self, numbers: Iterable[int], most: int) -> Iterator[tuple[File, int, int]]:
@@ -103,6 +108,9 @@ class Ledger:
             with self._lock:
                 tally = self.tallies.get(number, Tally())
                 gaps = [] if self.passed[number] else tally.gaps(member.offset, member.offset + member.length)
+                has_failed = 0 < tally.counted == member.length
+            if has_failed:
+                _refuse(member)  # again, as the job that found it may have been given up
             for start, end in gaps:
                 for offset in range(start, end, most):
                     yield member.file, offset, min(most, end - offset)
@@ -142,9 +150,13 @@ class Ledger:
                 self.passed[number] = True
                 del self.tallies[number]
                 return
-        member.file.check_unchanged()
-        cause = f"is damaged: its member {member.name}, at byte {member.offset:,}, fails its CRC"
-        raise DataError(member.file, cause, _ADVICE)
+        _refuse(member)
+
+
+def _refuse(member: Checksum) -> NoReturn:
+    member.file.check_unchanged()
+    cause = f"is damaged: its member {member.name}, at byte {member.offset:,}, fails its CRC"
+    raise ChecksumError(member.file, cause, _ADVICE)
 
 
 def ledger_for(source: Checkpoint, adapter: Checkpoint | None) -> Ledger:

@@ -104,7 +104,7 @@ def _stage(plan: Plan, staging: Staging, options: Options, meter: Meter) -> int:
 
     ledger = Ledger() if options.ignore_checksums else ledger_for(plan.source, plan.adapter)
     with Engine(plan.budget, journal.folder / "spool", ledger=ledger) as engine:
-        engine.check_members(ledger.local(ledger.pickles))
+        engine.check_members(ledger.pickles)
         run_checks(engine, plan.checks)
         if options.ray is None:
             for file, checked in engine.each_file(unfinished):

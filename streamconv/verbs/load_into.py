@@ -105,7 +105,7 @@ def load_into(
 def _check_members(ledger: Ledger, recipes: Iterable[Recipe], budget: Budget) -> None:
     """Check the CRCs in a pass of their own, so that a damaged source does not leave the module half loaded."""
     with Engine(budget, spool_path=None, ledger=ledger) as engine:
-        engine.check_members(ledger.local([*ledger.pickles, *ledger.behind(recipes)]))
+        engine.check_members([*ledger.pickles, *ledger.local(ledger.behind(recipes))])
 
 
 def _state(module: torch.nn.Module, *known: list[str]) -> State:

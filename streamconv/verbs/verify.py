@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, groupby
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from streamconv.core.names import fold
 from streamconv.core.plans import Plan, SideFile
 from streamconv.core.tensors import Recipe, Stored
 from streamconv.engine.checks import run_checks
-from streamconv.engine.checksums import ledger_for
+from streamconv.engine.checksums import ChecksumError, ledger_for
 from streamconv.engine.comparison import WRONG, Statistics, compare, comparing_engine
 from streamconv.engine.pool import Engine
 from streamconv.errors import ConfigError, DataError, SourceError, VerificationError
@@ -68,8 +69,10 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
         raise VerificationError(error.where, error.cause, WRONG, error.details) from None
     return_freed_memory()
     meter, values = Meter(sum(tensor.nbytes for tensor in plan.tensors), progress), dict[str, Statistics]()
-    with comparing_engine(plan.budget, plan.inputs, plain=True, ledger=ledger_for(plan.source, plan.adapter)) as engine:
-        _check_members(engine)
+    with (
+        comparing_engine(plan.budget, plan.inputs, plain=True, ledger=ledger_for(plan.source, plan.adapter)) as engine,
+        _checking_the_source(engine),
+    ):
         run_checks(engine, plan.checks)
         for names, planned, stored in sets:
             found = compare(engine, planned, stored.tensors, meter.advance)
@@ -188,9 +191,20 @@ def _compare_side_file(side: SideFile, file: File) -> None:
     raise VerificationError(file, "differs from what the source gives", WRONG, details)
 
 
-def _check_members(engine: Engine) -> None:
+@contextmanager
+def _checking_the_source(engine: Engine) -> Iterator[None]:
+    """Check all of the source's CRCs: from what the comparison inside reads, and then from the rest."""
+    members = range(len(engine.ledger.checksums))
     try:
-        engine.check_members(range(len(engine.ledger.checksums)))
-    except DataError as error:
+        try:
+            yield
+        except ChecksumError:
+            raise
+        except (DataError, VerificationError):  # a damaged source would explain it, and needs other advice
+            engine.halt()
+            engine.check_members(members)
+            raise
+        engine.check_members(members)
+    except ChecksumError as error:
         cause = f"the source itself {error.cause}"
         raise VerificationError(error.where, cause, "Fetch the source again, and convert that.") from None

@@ -150,6 +150,43 @@ def test_a_remote_storage_that_is_read_whole():
         streamconv.convert(f"{server.url}/w.pt", "out")
 
 
+def test_a_remote_pickle_that_still_parses():
+    Path("served").mkdir()
+    torch.save({"weight": torch.ones(3)}, "served/w.pt")
+    flip("served/w.pt", Path("served/w.pt").read_bytes().index(b"weight"))
+    with FileServer("served") as server, damaged("data.pkl"):
+        streamconv.convert(f"{server.url}/w.pt", "out")
+
+
+def test_verify_fetches_a_remote_file_once():
+    Path("served").mkdir()
+    torch.save({"w": torch.randn(600, 500)}, "served/w.pt")
+    streamconv.convert("served/w.pt", "out")
+    with FileServer("served") as server:
+        streamconv.verify(f"{server.url}/w.pt", "out")
+    assert server.bytes_sent < 1.1 * Path("served/w.pt").stat().st_size
+
+
+@pytest.mark.parametrize("at", [0, -1])
+def test_verify_blames_a_source_that_was_damaged_after_converting(tiny_tiles, at):
+    """The first byte makes a difference long before its CRC is known, and no tensor has the last."""
+    tiny_tiles()
+    torch.save({"w": torch.randn(4000, 50)[:-1]}, "w.pt")
+    streamconv.convert("w.pt", "out")
+    flip("w.pt", member("w.pt", "data/0")[at])
+    with refused("the source itself is damaged", streamconv.VerificationError):
+        streamconv.verify("w.pt", "out")
+
+
+def test_a_member_that_has_failed_is_never_taken_for_checked():
+    file = LocalFile(str(write("file", b"abc")))
+    ledger = Ledger([Checksum(file, 0, 3, zlib.crc32(b"abd"), "data/0")])
+    with damaged(file="file"):
+        ledger.count(file, 0, memoryview(b"abc"))
+    with damaged(file="file"):
+        list(ledger.uncounted([0], 16))
+
+
 def test_load_into_leaves_the_module_untouched():
     torch.save(torch.nn.Linear(5, 7).state_dict(), "w.pt")
     flip("w.pt", member("w.pt", "data/1")[0])
