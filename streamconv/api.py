@@ -88,13 +88,14 @@ def diff(
 ) -> Difference:
     """Compare two sources. `options` say how to read A, and `b_options` B. The result's `same` is the verdict."""
     started = time.perf_counter()
-    numpy_excess()  # before anything else imports it
-    from streamconv.diffing.sides import read_side, require_diff_options
-    from streamconv.verbs import diff
+    from streamconv.diffing.sides import read_sides, require_diff_options
 
     b_options = {} if b_options is None else b_options
     require_diff_options(options, b_options)
-    sides = read_side("A", _path("a", a), options), read_side("B", _path("b", b), b_options)
+    sides = read_sides(_path("a", a), options, _path("b", b), b_options)
+    numpy_excess()  # after the headers, which need its room, and before anything else imports it
+    from streamconv.verbs import diff
+
     return diff.diff(*sides, progress, started, tensors_only=tensors_only)
 
 
@@ -190,11 +191,14 @@ def _plan(
 def _open(source: StrPath, options: Mapping[str, Any]) -> tuple[Opened, Options]:
     from streamconv.model.opening import open_source
     from streamconv.options import parse_options
+    from streamconv.planning.bookkeeping import require_room_to_plan
     from streamconv.support import allowance
 
     parsed = parse_options(options)
     with allowance.of(parsed.max_memory):
-        return open_source(_path("source", source), parsed), parsed
+        opened = open_source(_path("source", source), parsed)
+        require_room_to_plan(opened.everything)
+    return opened, parsed
 
 
 def _path(argument: str, value: object) -> str:

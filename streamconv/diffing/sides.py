@@ -18,9 +18,12 @@ from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
 from streamconv.model.opening import Opened, open_source
 from streamconv.model.resolve import Purpose, resolve
 from streamconv.options import DiffOptions, Options, parse_options, require_among
+from streamconv.planning.bookkeeping import bookkeeping
 from streamconv.planning.casting import cast
 from streamconv.planning.vocabulary import without_padding
+from streamconv.support import allowance
 
+BYTES_A_TENSOR = 800  # of either side, for meeting the other and for its line of the result
 _OF_THE_RUN = ("max_memory", "workers", "no_mmap")
 
 
@@ -67,10 +70,23 @@ def require_diff_options(of_a: Mapping[str, Any], of_b: object) -> None:
         raise UsageError(shared[0], "applies to the whole comparison", "Give it as a keyword, and not in b_options.")
 
 
-def read_side(label: str, location: str, given: Mapping[str, Any]) -> Side:
+def read_sides(a: str, of_a: Mapping[str, Any], b: str, of_b: Mapping[str, Any]) -> tuple[Side, Side]:
+    """Both, within the one --max-memory, which is among A's options."""
+    with allowance.of(parse_options(of_a).max_memory):
+        return _read_side("A", a, of_a), _read_side("B", b, of_b)
+
+
+def _read_side(label: str, location: str, given: Mapping[str, Any]) -> Side:
     with advising_on(label):
         options = parse_options(given)
-        return _read(label, open_source(location, options), options)
+        opened = open_source(location, options)
+        count = len(opened.everything.tensors)
+        memory = bookkeeping(opened.everything, ()).lasting + BYTES_A_TENSOR * count
+        later = allowance.AMPLE_FOR_A_TENSOR * count
+        if label == "A":  # B is most likely as large
+            later += memory
+        allowance.reserve(opened.everything.place, memory, later=later)
+        return _read(label, opened, options)
 
 
 @contextmanager
@@ -79,7 +95,7 @@ def advising_on(label: str) -> Iterator[None]:
     try:
         yield
     except StreamconvError as error:
-        if label == "B" and "--" in f"{error.where} {error.advice}":
+        if label == "B" and error.where != "--max-memory" and "--" in f"{error.where} {error.advice}":
             error.advice += " B's options begin with --b-, as in --b-set."
         raise
 

@@ -75,6 +75,11 @@ def gather_runs(subject: Subject, dtype: DType, shape: Shape, runs: Sequence[Run
     return Stored(dtype, shape, tuple(chunks))
 
 
+def count_chunks(shape: Shape, lengths: Shape) -> int:
+    """How many chunks `gather_runs` makes of runs of these lengths."""
+    return sum(map(len, _boxes_of_runs(shape, lengths)))
+
+
 @lru_cache(16)
 def _boxes_of_runs(shape: Shape, lengths: Shape) -> list[list[tuple[Shape, Shape]]]:
     """For each run, the origin and the shape of its boxes. Every layer is cut alike, so their chunks share these."""

@@ -62,6 +62,18 @@ def require_for_tensors(where: object, count: int, parsing: int) -> None:
     require(where, LEAST_FOR_A_TENSOR * count + parsing, later=AMPLE_FOR_A_TENSOR * count)
 
 
+def require_for_chunks(where: object, count: int, *, tensors: int, in_all: int) -> None:
+    """The same, for `count` of the chunks in which ranks hold these tensors. The advice is for `in_all`."""
+    require(where, A_CHUNK * count, later=2 * A_CHUNK * in_all - A_CHUNK * count + AMPLE_FOR_A_TENSOR * tensors)
+
+
+def reserve(where: object, memory: int, *, later: int) -> None:
+    """As `require`, and then count this memory as taken."""
+    require(where, memory, later=later)
+    if allowance := _current.get():
+        allowance.kept += memory
+
+
 def keep(memory: int) -> None:
     """Say how much the tables that are built so far take in all."""
     if allowance := _current.get():

@@ -13,7 +13,7 @@ from streamconv.core.tensors import Recipe
 from streamconv.core.views import Shape
 from streamconv.diffing.configs import ConfigDifference, compare_configs, lacking_a_config
 from streamconv.diffing.meeting import Meeting, meet
-from streamconv.diffing.sides import Side, advising_on
+from streamconv.diffing.sides import BYTES_A_TENSOR, Side, advising_on
 from streamconv.engine.checks import run_checks
 from streamconv.engine.comparison import Counterparts, comparing_engine
 from streamconv.engine.differences import Distance, Rounding, has_numbers, measure
@@ -23,8 +23,6 @@ from streamconv.planning.planner import architecture_name, layout_name
 from streamconv.support.installation import numpy_excess
 from streamconv.support.progress import Meter, Progress, peak_rss
 from streamconv.support.text import counted
-
-_BYTES_A_TENSOR = 800  # of either side, for meeting the other and for its line of the result
 
 
 class Compared(Struct, frozen=True, kw_only=True):
@@ -79,7 +77,7 @@ def diff(a: Side, b: Side, progress: Progress | None, started: float, *, tensors
     common = [name for name in meeting.a if name in meeting.b]
     pairs = [pair for name in common if (pair := _counterparts(name, meeting.a[name], meeting.b[name]))]
     recipes = [*meeting.a.values(), *meeting.b.values()]
-    other_memory = _BYTES_A_TENSOR * len(recipes) + numpy_excess()
+    other_memory = BYTES_A_TENSOR * len(recipes) + numpy_excess()
     budget = make_budget(_both(a, b), recipes, a.model.source.options, other_memory, verifying=True)
     distances = _measure(a, b, pairs, budget, progress)
 

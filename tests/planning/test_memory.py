@@ -11,7 +11,11 @@ import pytest
 import torch
 
 import streamconv
+from streamconv.formats import assembly
+from streamconv.support import allowance
 from streamconv.support.text import MiB
+from tests.support import fsdp, megatron, zero
+from tests.support.megatron_files import save_legacy
 
 
 def safetensors_file(path, names):
@@ -49,6 +53,48 @@ def test_a_table_that_would_pass_the_budget_is_refused_before_it_is_built(write)
         assert tracemalloc.get_traced_memory()[1] < 10 * MiB
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_diff_refuses_before_it_builds_either_table(order):
+    safetensors_file("small.safetensors", ["weight"])
+    with pytest.raises(streamconv.ResourceError, match=r"56 MiB is too small to read in\.safetensors") as refusal:
+        streamconv.diff(*[a_header(), "small.safetensors"][::order], max_memory="56MiB")
+    assert "--b-" not in refusal.value.advice
+
+
+def test_diff_counts_both_sides_together():
+    for side in "ab":
+        safetensors_file(f"{side}.safetensors", (f"layers.{n}.weight" for n in range(10_000)))
+    with pytest.raises(streamconv.ResourceError, match=r"too small to read b\.safetensors"):
+        streamconv.diff("a.safetensors", "b.safetensors", max_memory="56MiB")
+
+
+def zero_ranks():
+    zero.save_zero(torch.nn.Sequential(*(torch.nn.Linear(5, 7) for _ in range(4))), stage=3)
+    return zero.TAG
+
+
+def fsdp_ranks():
+    fsdp.save_dtensors({f"{n}.weight": torch.ones(6, 2) for n in range(8)})
+    return fsdp.ACTOR
+
+
+def megatron_ranks():
+    args = megatron.arguments(tensor_model_parallel_size=2)
+    return save_legacy(args, megatron.random_state(args))
+
+
+@pytest.mark.parametrize("write", [zero_ranks, fsdp_ranks, megatron_ranks])
+def test_many_ranks_are_refused_before_they_are_joined(write, monkeypatch):
+    source = write()
+    monkeypatch.setattr(allowance, "A_CHUNK", MiB)  # as if there were thousands of ranks
+    with monkeypatch.context() as patch:
+        patch.setattr(assembly, "Chunk", None)
+        patch.setattr(assembly, "_require_cover", None)
+        with pytest.raises(streamconv.ResourceError, match="56 MiB is too small to read") as refusal:
+            streamconv.plan(source, max_memory="56MiB")
+    streamconv.plan(source, max_memory=re.search(r"--max-memory (\w+)", refusal.value.advice)[1])
 
 
 def test_the_budget_that_an_early_refusal_advises_is_accepted():

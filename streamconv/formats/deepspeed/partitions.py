@@ -1,16 +1,18 @@
 """Where each parameter lies in the ranks' flat vectors. ZeRO has two ways to cut them, and neither heeds rows."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 from math import prod
 
 from streamconv.core.tensors import Stored
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
-from streamconv.formats.assembly import Run, Subject, gather_runs
+from streamconv.formats.assembly import Run, Subject, count_chunks, gather_runs
 from streamconv.formats.deepspeed.states import Vector
 from streamconv.formats.rank_files import ONE_SAVE
+from streamconv.support import allowance
 
 
 def sliced(shapes: Mapping[str, Shape], ranks: Sequence[Vector]) -> dict[str, Stored]:
@@ -38,6 +40,17 @@ def sliced(shapes: Mapping[str, Shape], ranks: Sequence[Vector]) -> dict[str, St
         tensors[name] = gather_runs(Subject(ranks[0].run.file, name, ONE_SAVE), dtype, shape, runs)
         start += length
     return tensors
+
+
+def require_room_for_slices(where: object, shapes: Collection[Shape], world: int) -> None:
+    """Refuse a --max-memory that `sliced` would pass."""
+    chunks = 0
+    for shape, times in Counter(shapes).items():
+        if elements := prod(shape):
+            length = -(-elements // world)
+            lengths = tuple(min(length, elements - start) for start in range(0, elements, length))
+            chunks += times * count_chunks(shape, lengths)
+    allowance.require_for_chunks(where, chunks, tensors=len(shapes), in_all=chunks)
 
 
 def end_to_end(shapes: Mapping[str, Shape], gaps: Sequence[int] | None, ranks: Sequence[Vector]) -> dict[str, Stored]:

@@ -38,6 +38,10 @@ def masters(tag: Tag, model: Archive, *, stage_3: bool) -> Gathered:
     if len(first.groups) != len(groups) or len(first.gaps or groups) != len(groups):
         cause = f"is of another run than {model.file}: it has {len(first.groups)} groups, and not {len(groups)}"
         raise SourceError(opened[0], cause, ONE_SAVE)
+    if stage_3:
+        every_group = [*groups, states.shapes(model.file, top.get("frozen_param_shapes") or {})]
+        every_shape = [shape for group in every_group for shape in group.values()]
+        partitions.require_room_for_slices(tag.folder, every_shape, len(ranks))
     tensors: dict[str, Stored] = {}
     for number, shapes in enumerate(groups):
         vectors = [rank.groups[number] for rank in ranks]

@@ -24,6 +24,7 @@ from streamconv.formats.torch.one_rank import OneRankError
 from streamconv.formats.torch.state_dicts import is_extra_state, unwrapped
 from streamconv.formats.torch.tensors import Unreadable, is_tensor
 from streamconv.storage.many_files import read_each
+from streamconv.support import allowance
 from streamconv.support.text import counted
 
 _BYTES_A_COPY, _BYTES_A_CHECK = 300, 1200
@@ -92,11 +93,14 @@ def read(candidate: Candidate) -> Checkpoint:
 
     joinings = {name: _Joining(share) for name, share in first.shares.items()}
     opened, checksums, memory = [], Checksums(), 0
+    chunks, most_chunks = 0, world * _chunk_count(first)  # later ranks' shards may be empty
     seats: dict[Shape, File] = {}
     others = (folder / series.name(number) for number in range(1, world))
     for rank in chain([first], read_each(others, _read_rank, memory=lambda rank: rank.memory)):
         _require_alike(rank, first)
         _require_own_seat(rank, world, seats)
+        chunks += _chunk_count(rank)
+        allowance.require_for_chunks(folder, chunks, tensors=len(joinings), in_all=max(chunks, most_chunks))
         for name, share in rank.shares.items():
             joinings[name].add(share)
         opened.append(rank.file)
@@ -127,6 +131,10 @@ def read(candidate: Candidate) -> Checkpoint:
         checksums=checksums,
         parsing_memory=first.memory + memory,
     )
+
+
+def _chunk_count(rank: _Rank) -> int:
+    return sum(len(shard.chunks) for share in rank.shares.values() for _, shard in share.placed)
 
 
 def _read_rank(place: Place) -> _Rank:

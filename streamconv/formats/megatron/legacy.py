@@ -19,7 +19,7 @@ from streamconv.formats.megatron.arguments import ORIGIN, as_config
 from streamconv.formats.megatron.rank_files import FILE, RankFile, read_rank
 from streamconv.formats.torch import file as torch_file
 from streamconv.storage.many_files import open_ahead, read_each
-from streamconv.support import limits
+from streamconv.support import allowance, limits
 
 _FOLDER = re.compile(r"mp_rank_\d{2,}(_\d{3,}){0,2}")
 _LAYER = re.compile(r"(?<=decoder\.layers\.)\d{1,9}(?=\.)")
@@ -86,6 +86,8 @@ def read(candidate: Candidate) -> Checkpoint:
         folder = named.parent
         _require_all_ranks(named, grid)
         places = (folder / name for stage in range(grid.pipeline) for name in grid.folders(stage))
+        count = grid.pipeline * len(grid.folders(0)) * _tensor_count(first)  # stages are about alike
+        allowance.require_for_chunks(folder, count, tensors=count, in_all=count)
         each_rank = read_each(places, partial(_read_beside, first), memory=lambda rank: rank.memory)
         stages = [[next(each_rank) for _ in grid.folders(stage)] for stage in range(grid.pipeline)]
     elif grid == (1, 1, 1, 1):  # the only rank, copied out of its folder
@@ -99,6 +101,7 @@ def read(candidate: Candidate) -> Checkpoint:
     for chunk in sorted({chunk for rank in ranks for chunk in rank.chunks}):
         for stage in stages:
             model.add_chunk([rank.chunks.get(chunk, {}) for rank in stage])
+    tables = allowance.LEAST_FOR_A_TENSOR * sum(map(_tensor_count, ranks))  # every rank's are held until here
     return Checkpoint(
         place=folder,
         format=f"Megatron legacy, {grid}",
@@ -109,8 +112,12 @@ def read(candidate: Candidate) -> Checkpoint:
         unreadable={name: why for rank in ranks for name, why in rank.unreadable.items()},
         checks=model.checks,
         checksums=Checksums(*(rank.checksums for rank in ranks)),
-        parsing_memory=max(rank.memory for rank in ranks),
+        parsing_memory=max(rank.memory for rank in ranks) + tables,
     )
+
+
+def _tensor_count(rank: RankFile) -> int:
+    return sum(map(len, rank.chunks.values()))
 
 
 def _grid(rank: Place, args: Mapping[str, Any]) -> _Grid:
