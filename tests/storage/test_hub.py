@@ -162,7 +162,7 @@ def test_with_the_requests_library_of_an_older_client(hub):
 
 def test_a_malformed_token_stays_out_of_the_error(hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", f"{TOKEN}\N{EM DASH}")
-    with refused("cannot be fetched") as caught:
+    with refused("has a character that no token has") as caught:
         streamconv.plan(REPOSITORY)
     assert TOKEN not in "".join(traceback.format_exception(caught.value))
 

@@ -35,7 +35,12 @@ class HubAddress(Address):
         if origin(url) != origin(self.url):
             return {}
         token = get_token_to_send(None)
-        return {"Authorization": f"Bearer {token}"} if token else super().login(url)
+        if not token:
+            return super().login(url)
+        if not (token.isascii() and token.isprintable()):
+            cause = "has a character that no token has, perhaps an invisible one that was pasted with it"
+            raise SourceError("the hub's token", cause, "Set HF_TOKEN anew, or unset it and run `hf auth login`.")
+        return {"Authorization": f"Bearer {token}"}
 
 
 class _FileAddress(HubAddress):
