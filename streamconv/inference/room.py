@@ -12,7 +12,7 @@ from streamconv.support.text import MiB
 
 _TILE = 2 * MiB  # a larger band multiplies no faster
 _MULTIPLYING = 4 * MiB  # of each worker: BLAS's packed copies, and a delivered block's temporaries
-_CODE = 4 * MiB  # of the tokenizers package and of BLAS
+_CODE = 8 * MiB  # of the tokenizers package, of BLAS and of our forward passes
 _SHARED = 3 * MiB  # the reader, and attention's scores
 _BYTES_AN_ALTERNATIVES_TENSOR = 700
 _LARGEST_HEAD = 256  # among the common alternatives

@@ -20,6 +20,7 @@ from streamconv.model.opening import Opened
 from streamconv.options import Options
 from streamconv.planning.planner import make_plan
 from streamconv.storage.local import LocalPlace
+from streamconv.support import allowance
 from streamconv.support.progress import peak_rss
 from streamconv.verbs.convert import convert
 
@@ -28,7 +29,8 @@ def sample(opened: Opened, options: Options, request: Request, started: float) -
     """In numpy if the model can be run so, and else through transformers. `started` is a `time.perf_counter()`."""
     reference = None if request.reference is None else open_reference(request.reference)
     try:
-        subject = Subject(opened, options, with_tokenizer=request.scores_text)
+        with allowance.of(options.max_memory):
+            subject = Subject(opened, options, with_tokenizer=request.scores_text)
     except (ConfigError, LayoutError, SourceError) as error:
         obstacle = _left_to_transformers(opened, options, request, error)
         result = _through_transformers(opened, options, request, reference)

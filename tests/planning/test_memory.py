@@ -16,6 +16,7 @@ from streamconv.support import allowance
 from streamconv.support.text import MiB
 from tests.support import fsdp, megatron, zero
 from tests.support.megatron_files import save_legacy
+from tests.support.sources import bare_tokenizer, hf_model
 
 
 def safetensors_file(path, names):
@@ -68,6 +69,15 @@ def test_diff_counts_both_sides_together():
         safetensors_file(f"{side}.safetensors", (f"layers.{n}.weight" for n in range(10_000)))
     with pytest.raises(streamconv.ResourceError, match=r"too small to read b\.safetensors"):
         streamconv.diff("a.safetensors", "b.safetensors", max_memory="56MiB")
+
+
+def test_sample_refuses_before_it_parses_a_tokenizer_that_would_pass_the_budget():
+    hf_model("llama").save_pretrained("hf")
+    bare_tokenizer(Path("hf/tokenizer.json"))
+    with Path("hf/tokenizer.json").open("ab") as file:
+        file.write(b" " * 10 * MiB)
+    with pytest.raises(streamconv.ResourceError, match=r"too small to read .*tokenizer\.json"):
+        streamconv.sample("hf", max_memory="56MiB")
 
 
 def zero_ranks():
