@@ -81,6 +81,7 @@ def timed(space, command, servers):
 
 def interruptions(space, settings, hub):
     """From Ctrl-C to the end, when the server has stopped answering."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, as children would
     for stage, has_come in (("planning", lambda: len(hub.cdn.requests) > 50), ("writing", lambda: staged(space))):
         stalled, over = threading.Event(), threading.Event()
 

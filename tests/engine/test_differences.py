@@ -145,6 +145,7 @@ def test_a_tensor_of_zeros_is_wholly_apart_from_any_other():
     assert compared(torch.zeros(3), torch.ones(3)).tensors["w"].relative == 1
 
 
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="needs torch 2.8")
 def test_packed_types_are_compared_by_their_bytes():
     a = torch.arange(6, dtype=torch.uint8).reshape(2, 3)
     packed = a.view(torch.float4_e2m1fn_x2)

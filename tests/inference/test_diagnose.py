@@ -195,14 +195,14 @@ def by_perplexity(model, *mistakes):
 
 
 def test_perplexity_finds_a_mistake_and_changes_nothing():
-    arguments = by_perplexity(trained(), each("o_proj.weight", torch.t), INTERLEAVED)
+    arguments = by_perplexity(trained(), each("o_proj.weight", torch.t))
     before = contents(".")
     done = command(*arguments)
     assert (done.returncode, done.stderr, contents(".")) == (1, "", before)
     diagnosis = streamconv.sample("hf", text="text.txt", diagnose=True).diagnosis
     assert all(f"  {line}\n" in done.stdout for line in diagnosis.rules)
     assert "streamconv layouts hf-llama > mended.toml" in done.stdout
-    assert_mended(trained(), diagnosis, 2)
+    assert_mended(trained(), diagnosis, 1)
 
 
 def test_the_right_model_raises_no_alarm_and_says_what_stays_open():

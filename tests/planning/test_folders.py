@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.model import catalogue
 from tests.support.models import TOKENS
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
 from tests.support.plain import contents, document, refused, write
@@ -87,7 +88,10 @@ def test_a_cast_leaves_in_float32_what_transformers_does():
     notes = streamconv.convert("hf", "out", dtype="bf16").plan.notes
     loaded = transformers.AutoModelForCausalLM.from_pretrained("hf", dtype=torch.bfloat16).state_dict()
     expected = {name for name, tensor in loaded.items() if tensor.dtype == torch.float32}
-    assert {name for name, tensor in tensors().items() if tensor.dtype == torch.float32} == expected != set()
+    kept = {name for name, tensor in tensors().items() if tensor.dtype == torch.float32}
+    assert kept >= expected != set()
+    if transformers.__version__ == catalogue.version():  # older ones keep fewer
+        assert kept == expected
     assert any("float32" in note and "e_score_correction_bias" in note for note in notes)
 
 
