@@ -19,6 +19,7 @@ result.plan.budget.peek
 """
 
 
+@pytest.mark.slow
 def test_mypy_knows_the_keywords_and_the_results(monkeypatch):
     monkeypatch.setenv("MYPYPATH", str(Path(streamconv.__file__).parents[1]))
     write("mypy.ini", "[mypy]\nfollow_imports = skip\n[mypy-streamconv.*,msgspec.*]\nfollow_imports = silent")

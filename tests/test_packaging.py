@@ -37,6 +37,7 @@ def run(*command):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow
 def test_it_installs_and_converts_elsewhere(origin, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     if origin == "wheel":

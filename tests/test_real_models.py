@@ -18,6 +18,8 @@ from tests.support.plain import command, contents
 from tests.support.titan import save_titan
 from tests.support.transformers_4 import in_transformers_4
 
+pytestmark = pytest.mark.slow
+
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 RELEASED = {  # the SHA-256 of llm.c's gpt2_124M.bin and gpt2_124M_bf16.bin
     "float32": "3da8b207584030bcdcd207cf7a99952e3421dce92da218b351071857511bf162",
@@ -26,7 +28,7 @@ RELEASED = {  # the SHA-256 of llm.c's gpt2_124M.bin and gpt2_124M_bf16.bin
 TEXT = "The capital of France is"
 
 
-@pytest.mark.parametrize(("dtype", "version"), [pytest.param("float32", 3, marks=pytest.mark.slow), ("bfloat16", 5)])
+@pytest.mark.parametrize(("dtype", "version"), [("float32", 3), ("bfloat16", 5)])
 def test_llmcs_released_gpt2_both_ways(hub, dtype, version):
     published = hub(GPT2)
     linear = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
@@ -45,7 +47,6 @@ def test_llmcs_released_gpt2_both_ways(hub, dtype, version):
     assert contents("written.bin") == {".": RELEASED[dtype]}
 
 
-@pytest.mark.slow
 def test_gpt2_straight_from_the_hub(hub):
     hub(GPT2)
     assert command("convert", f"hf://{GPT2}", "gpt2.bin", "--to", "llmc", "--tokenizer", GPT2).returncode == 0
@@ -53,7 +54,6 @@ def test_gpt2_straight_from_the_hub(hub):
     assert contents("gpt2.bin") == {".": RELEASED["float32"]}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("repo_id", "layers"), [(GPT2, 12), ("distilbert/distilgpt2", 6)])
 def test_published_gpt2_loads_into_a_linear_module(hub, repo_id, layers):
     module = LinearGpt2(50257, 1024, layers, 768, 12)
@@ -145,7 +145,6 @@ def chat_ids(folder):
     return AutoTokenizer.from_pretrained(folder).apply_chat_template([{"role": "user", "content": TEXT}])["input_ids"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("save", [as_fused, as_meta, as_torchtitan, as_torch_dist, as_megatron_ranks, "llmc"])
 def test_smollm2_comes_back_the_same(hub, save):
     published = hub(SMOL)
@@ -158,7 +157,6 @@ def test_smollm2_comes_back_the_same(hub, save):
     assert chat_ids("out") == expected_ids
 
 
-@pytest.mark.slow
 def test_an_output_generates_on_transformers_4_and_5(hub):
     changes = as_fused(tensors(hub(SMOL)))
     shutil.copy(Path(hub(SMOL), "tokenizer.json"), "checkpoint")

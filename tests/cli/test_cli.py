@@ -99,6 +99,7 @@ def test_too_little_memory_names_a_minimum_that_works():
     assert result["peak_rss"] <= int(minimum) << 20
 
 
+@pytest.mark.slow
 def test_the_default_budget_grows_only_for_bookkeeping():
     one = torch.ones(1).numpy()
     from safetensors.numpy import save_file as save_arrays

@@ -59,6 +59,7 @@ def test_a_setting_is_whole_or_said_to_be_missing():
 
 
 @pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.slow
 def test_a_sampler_of_real_size(legacy):
     state = {"w": torch.randn(3)}
     saved = {

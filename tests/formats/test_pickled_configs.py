@@ -137,6 +137,7 @@ def test_what_has_no_plain_form_is_named():
     assert "_rebuild_tensor" in opened({"model": WEIGHTS, "config": config}).notes[-1]
 
 
+@pytest.mark.slow
 def test_values_that_expand_without_end_are_never_cut_in_silence():
     vast = [1]
     for _ in range(40):

@@ -13,11 +13,13 @@ from tests.support.outputs import load
 from tests.support.plain import command, write
 from tests.support.sampling import mended
 
+pytestmark = pytest.mark.slow
+
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Once upon a time"
 
 
-@pytest.mark.parametrize("repo_id", [GPT2, pytest.param(SMOL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("repo_id", [GPT2, SMOL])
 @torch.no_grad()
 def test_the_perplexity_and_the_text_are_transformers_in_128_mib(hub, repo_id):
     result = json.loads(command("sample", hub(repo_id), "--prompt", PROMPT, "--tokens", 8, "--json").stdout)
@@ -28,7 +30,6 @@ def test_the_perplexity_and_the_text_are_transformers_in_128_mib(hub, repo_id):
     assert result["peak_rss"] <= 128 << 20
 
 
-@pytest.mark.slow
 def test_two_mistakes_in_smollm2_are_named_with_their_fixes(hub):
     """The mildest two that raise its perplexity by half."""
     layout = streamconv.layouts("hf-llama")

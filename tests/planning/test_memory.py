@@ -107,6 +107,7 @@ def test_many_ranks_are_refused_before_they_are_joined(write, monkeypatch):
     streamconv.plan(source, max_memory=re.search(r"--max-memory (\w+)", refusal.value.advice)[1])
 
 
+@pytest.mark.slow
 def test_the_budget_that_an_early_refusal_advises_is_accepted():
     safetensors_file("in.safetensors", (f"{'x' * 900}.{n}" for n in range(20_000)))
     with pytest.raises(streamconv.ResourceError, match="too small to read") as refusal:

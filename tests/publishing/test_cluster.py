@@ -21,6 +21,8 @@ from tests.support.adapters import write_adapter
 from tests.support.plain import command, contents, flip
 from tests.support.publishing import UNET, interrupt, journal_folder, pipeline, run, staged
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster():

@@ -133,6 +133,7 @@ def dcp_ranks():
 
 
 @pytest.mark.parametrize("save", [zero_ranks, fsdp_ranks, megatron_ranks, dcp_ranks])
+@pytest.mark.slow
 def test_ranks_are_opened_at_once(save):
     source = save()
     streamconv.convert(source, "expected")

@@ -298,6 +298,7 @@ print(status("VmHWM") - before, chosen.memory)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("kind", ["sentencepiece", "tiktoken"])
+@pytest.mark.slow
 def test_a_real_sized_vocabulary_stays_within_the_memory_it_declares(kind):
     chance, letters = random.Random(0), " abcdefghijklmnopqrstuvwxyz"
     tokens = dict.fromkeys(letters)

@@ -72,6 +72,7 @@ def test_offline_the_weights_are_still_written(tmp_path):
 
 
 @pytest.mark.parametrize("given", [None, "openai-community/gpt2"])
+@pytest.mark.slow
 def test_gpt2s_tokenizer_is_fetched_into_an_empty_cache(hub, tmp_path, given):
     original = AutoTokenizer.from_pretrained(hub("openai-community/gpt2"))
     options = [gpt2_sized(), "out", *(["--tokenizer", given] if given else [])]

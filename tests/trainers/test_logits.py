@@ -116,6 +116,7 @@ def test_stacked_tensors_survive_small_tiles(name, tiny_tiles):
     assert_logits(CASES[name](Path()))
 
 
+@pytest.mark.slow
 def test_the_logits_are_the_same_on_transformers_4(converted):
     torch.save({name: converted(name) for name in CASES}, "expected.pt")
     in_transformers_4(__name__, "expected.pt")
