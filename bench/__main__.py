@@ -17,6 +17,7 @@ from bench import (
     latency,
     many_tensors,
     sampling,
+    uploads,
     zero,
 )
 from bench.harness import Workspace
@@ -25,11 +26,13 @@ from bench.harness import Workspace
 def budgets(space):
     yield from conversions.budgets(space)
     yield from many_tensors.budgets(space)
+    yield from uploads.budgets(space)
 
 
 SUITES = {
     "budgets": budgets,
     "many-tensors": many_tensors.budgets,
+    "upload": uploads.budgets,
     "start-up": figures.start_up,
     "resumable": figures.resumable,
     "load-into": figures.load_into,
