@@ -130,7 +130,7 @@ def dense(file: File, offset: int, dtype: DType, shape: Shape) -> Stored:
     return Stored(dtype, shared(shape), file, offset)
 
 
-def shapes_of(tensors: Mapping[str, Tensor]) -> Mapping[str, Shape]:
+def shapes_of(tensors: Mapping[str, Tensor | Recipe]) -> Mapping[str, Shape]:
     return Derived(tensors, lambda name: tensors[name].shape)
 
 

@@ -48,12 +48,13 @@ def make_plan(
 
     `to` takes the place of the layouts that the options name.
     """
+    checkpoint, everything = opened.whole, opened.everything
     if not verifying:
-        refuse_gguf(opened.named, opened.whole.tensors, destination)
+        refuse_gguf(opened.named, checkpoint.tensors, destination)
     if to is None:
         to = [] if options.to == finding.HF else finding.load(options.to)
     purpose = Purpose.REARRANGE if isinstance(to, list) and to else Purpose.WRITE
-    require_room_to_plan(opened.everything)
+    require_room_to_plan(everything)
     model = resolve(opened, options, purpose, dequantize=options.cast is not None)
     model = cast(without_padding(model, online=online), options.cast)
     container = container_of(destination, to[0] if isinstance(to, list) and to else None, verifying=verifying)
@@ -67,7 +68,7 @@ def make_plan(
         side = plan_side_files(model, target, opened.named, destination, online=online, in_one_file=True)
         output = one_file(model, target, side, container, str(destination))
 
-    checkpoint, models = opened.whole, with_components(model)
+    models = with_components(model)
     recipes = (tensor for file in output.files for tensor in file.tensors)
     counts = (len(file.tensors) for file in output.files)
     reopened = 0 if verifying else max((count for count in counts if count <= MOST_TO_REOPEN), default=0)
@@ -76,7 +77,7 @@ def make_plan(
         other += _BYTES_TO_REARRANGE_A_TENSOR * len(model.tensors)
     upload = upload_memory(output.files, output.side_files) if options.push_to_hub and not verifying else 0
     budget = make_budget(
-        opened.everything,
+        everything,
         recipes,
         options,
         other,

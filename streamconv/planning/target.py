@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from streamconv.architectures.tables import HEAD
 from streamconv.core.report import Report
-from streamconv.core.tensors import Recipe
+from streamconv.core.tensors import Recipe, shapes_of
 from streamconv.errors import LayoutError
 from streamconv.mapping import finding
 from streamconv.mapping.masks import causal_masks
@@ -47,8 +47,7 @@ def state_dict_of(model: Model, target: Target) -> dict[str, Recipe]:
     if target.renaming is None and target.layout and target.layout.is_hf:
         ties = {HEAD: target.layout.architecture.embedding}
     elif target.renaming is None and isinstance(model, HeldWeights) and model.document and not model.unchecked:
-        shapes = {name: recipe.shape for name, recipe in tensors.items()}
-        ties = Placing(model.model_class, model.document, shapes, asked=()).ties()
+        ties = Placing(model.model_class, model.document, shapes_of(tensors), asked=()).ties()
     copies = {name: tensors[first] for name, first in ties.items() if name not in tensors and first in tensors}
     return tensors | _named(copies)
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from streamconv.architectures import ARCHITECTURES, relatives_fields
 from streamconv.architectures.tables import HEAD
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.compact import is_identity
 from streamconv.core.config import TIED
 from streamconv.core.dtypes import BY_NAME, CAST_TARGETS
 from streamconv.core.names import covering, fold
@@ -117,7 +118,7 @@ def _state(module: torch.nn.Module, *known: list[str]) -> State:
     saved = module.state_dict(keep_vars=True)
     state = {name: t for name, t in saved.items() if isinstance(t, torch.Tensor) and not is_extra_state(name)}
     plain = unwrapped(state)
-    known_are_plain = all(old == new for names in known for old, new in unwrapped(names).items())
+    known_are_plain = all(is_identity(unwrapped(names)) for names in known)
     if known_are_plain and len(set(plain.values())) == len(plain):
         state = {plain[name]: tensor for name, tensor in state.items()}
     own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}

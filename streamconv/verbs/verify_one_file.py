@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.compact import blocks_of
+from streamconv.core.compact import blocks_of, without
 from streamconv.core.framing import FramedFile
 from streamconv.core.plans import Plan
 from streamconv.engine.checksums import Ledger
@@ -25,7 +25,7 @@ def open_one_file(plan: Plan, path: str) -> Checkpoint:
     for name, first in file.shared.items():
         if name not in stored.tensors or stored.tensors[name] != stored.tensors.get(first):
             raise VerificationError(path, f"{name} should share the storage of {first}", WRONG)
-    return replace(stored, tensors={name: each for name, each in stored.tensors.items() if name not in file.shared})
+    return replace(stored, tensors=without(stored.tensors, file.shared))
 
 
 def check_crcs(plan: Plan, stored: Checkpoint) -> None:

@@ -41,13 +41,10 @@ class Directory:
                 zipfile.ZipFile(reader) as archive,
             ):
                 found = archive.infolist()
-            rows = (
-                _ROW.pack(each.header_offset, each.file_size, each.CRC, not (each.compress_type or each.flag_bits & 1))
-                for each in found
-            )
             self._rows = bytearray()
-            for row in rows:
-                self._rows += row
+            for each in found:
+                is_stored = not (each.compress_type or each.flag_bits & 1)
+                self._rows += _ROW.pack(each.header_offset, each.file_size, each.CRC, is_stored)
         except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, OverflowError, struct.error) as error:
             raise SourceError(file, f"the zip is truncated or damaged ({error})", SAVE_AGAIN) from None
         pickles = [m.filename for m in found if m.filename.count("/") == 1 and m.filename.endswith("/data.pkl")]
