@@ -14,7 +14,7 @@ Indices = Mapping[str, int | str]
 LAYER = "i"
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
-_NUMBER = "[0-9]{1,9}"
+_NUMBER = "[0-9]{1,9}(?![0-9])"  # all of the digits, so that matching never has to try fewer
 _DIGITS = re.compile("[0-9]+")
 _FIRST_INDEX = re.compile(r"(?<![^._])(0|[1-9][0-9]{0,8})(?![^._])")
 _LATER_INDEX = re.compile(r"(?<=\.)(0|[1-9][0-9]{0,8})(?![^.])")  # not the 1 in `ln_1`
@@ -47,9 +47,18 @@ class Template(Struct, frozen=True, dict=True):
 
     @cached_property
     def _body(self) -> str:
-        pieces = [re.escape(piece) for piece in self._pieces]
-        pieces[1::2] = [f"({'.+?' if index in self.free else _NUMBER})" for index in self.indices]
-        return "".join(pieces)
+        """Its placeholders are the groups p0, p1 and so on.
+
+        Free text ends where the rest, up to the next free placeholder, first fits. Nothing is gained by trying a later
+        place, so a lookahead commits to that one, and the time does not grow with the number of placeholders.
+        """
+        runs = [re.escape(self._pieces[0])]  # each of the others begins with a free placeholder
+        for n, (index, literal) in enumerate(zip(self.indices, self._pieces[2::2], strict=True)):
+            if index in self.free:
+                runs.append("")
+            runs[-1] += f"(?P<p{n}>{'.+?' if index in self.free else _NUMBER}){re.escape(literal)}"
+        runs[1:-1] = [f"(?=(?P<r{n}>{run}))(?P=r{n})" for n, run in enumerate(runs[1:-1])]
+        return "".join(runs)
 
     @cached_property
     def _whole(self) -> re.Pattern[str]:
@@ -80,7 +89,7 @@ class Template(Struct, frozen=True, dict=True):
     def match(self, name: str) -> dict[str, str] | None:
         """What each placeholder stands for in `name`, as it is spelled there."""
         found = self._whole.fullmatch(name)
-        return dict(zip(self.indices, found.groups(), strict=True)) if found else None
+        return {index: found[f"p{n}"] for n, index in enumerate(self.indices)} if found else None
 
     def numbers_in(self, name: str) -> dict[str, int] | None:
         """The numbers with which it gives exactly this name. So none of them may have a leading zero."""
@@ -109,6 +118,11 @@ def every_index(indices: Sequence[str], counts: Mapping[str, int]) -> Iterator[d
 def skeleton(name: str) -> str:
     """The name with `#` for each run of digits. Grouping by it spares trying every template on every name."""
     return _DIGITS.sub("#", name)
+
+
+def with_wildcards(name: str) -> str:
+    """A pattern for this tensor in every layer: `h.*.attn.bias` for `h.3.attn.bias`."""
+    return _LATER_INDEX.sub("*", name)
 
 
 def covering(patterns: Iterable[Template], name: str) -> Template | None:
