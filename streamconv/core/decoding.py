@@ -145,8 +145,15 @@ class _Blocks:
     def factors(self, scales: Array, piece: Box) -> Array:
         """Stored scales from this piece as float32, with the second scale applied."""
         factors = self._floats.widened(scales, self._op.scales.dtype).copy()
-        if self._second is None:
-            return factors
+        if self._second is not None:
+            factors = self._with_second_scale(factors, piece)
+        if not np.isfinite(factors).all():
+            cause = f"{self._op.name} gives a scale that is NaN or infinite"
+            raise DataError(first_file(self._op.scales), cause, "Fetch the file again, or quantize the model again.")
+        return factors
+
+    def _with_second_scale(self, factors: Array, piece: Box) -> Array:
+        assert self._second is not None
         sides = zip(piece, self._box, self._second.shape, strict=True)
         own = [slice(None) if size == 1 else slice(low - at, high - at) for (low, high), (at, _), size in sides]
         second = self._second[tuple(own)]

@@ -63,6 +63,7 @@ class Dequantize(Op, frozen=True):
     second_scale: Tensor | None = None  # one for everything, or for each matrix of a stack; it applies to the scales
     divides: bool = False  # whether the second scale divides them, or multiplies
     groups: Tensor | None = None  # for each column, its block. If any is -1, the blocks are in plain order
+    name: str = "a tensor of scales"  # for messages
 
     verb = "dequantize"
 

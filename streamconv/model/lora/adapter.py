@@ -13,6 +13,7 @@ from streamconv.core.report import Fate, Report, fated
 from streamconv.errors import SourceError, UsageError
 from streamconv.formats.detect import locate, open_place
 from streamconv.formats.library import library_files
+from streamconv.formats.run_folders import require_not_stale
 from streamconv.formats.subfolders import NoModelError
 from streamconv.model.lora.keys import PREFIX, Contents, sort_keys
 from streamconv.model.lora.settings import Settings, read_settings
@@ -85,6 +86,7 @@ def _asked_to_drop(keys: list[str], patterns: Iterable[str]) -> dict[str, str]:
 def _open_weights(place: Place) -> Checkpoint:
     """In a folder, the adapter's own file wins over a base or the steps that lie beside it."""
     if place.is_folder() and (name := library_files(place).get(WeightNames(ADAPTER))):
+        require_not_stale(place, place)
         return open_place(place / name, Options())
     if place.is_folder() and place.has(ADAPTER_CONFIG) and library_files(place):
         raise SourceError(place, f"has no {ADAPTER}.safetensors or {ADAPTER}.bin", _NAME_ONE)

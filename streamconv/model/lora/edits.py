@@ -22,14 +22,16 @@ class Product(Struct, frozen=True, kw_only=True):
     scale: float
     transposed: bool  # the weight is (in, out)
     experts: int | None = None  # of a stack of matrices
+    grouped: bool = False  # each expert has a run of B's columns, where PEFT gives it every n-th
 
     def of(self, expert: int | None) -> tuple[Recipe, Recipe]:
-        """The two matrices whose product is added. An expert has a run of A's rows, but every n-th column of B."""
+        """The two matrices whose product is added. An expert has a run of A's rows, and as many columns of B."""
         a, b = reshaping.flattened(self.factors.a), reshaping.flattened(self.factors.b)
         if self.experts and expert is not None:
             a = reshaping.rows(a, expert * self.rank, (expert + 1) * self.rank)
-            columns = Axis(base=1, step=self.experts, size=self.rank)
-            b = reshaping.viewed(b, View((0, expert), (Axis(base=0, step=1, size=b.shape[0]), columns)))
+            first, step = (expert * self.rank, 1) if self.grouped else (expert, self.experts)
+            columns = Axis(base=1, step=step, size=self.rank)
+            b = reshaping.viewed(b, View((0, first), (Axis(base=0, step=1, size=b.shape[0]), columns)))
         return (a.transposed(), b.transposed()) if self.transposed else (b, a)
 
 

@@ -201,7 +201,12 @@ class Fitting:
         experts = shape[0] if self._is_stack(factors, name) else None
         transposed = self._is_transposed(factors, name)
         product = Product(
-            factors=factors, rank=rank, scale=self._settings.scale(path), transposed=transposed, experts=experts
+            factors=factors,
+            rank=rank,
+            scale=self._settings.scale(path),
+            transposed=transposed,
+            experts=experts,
+            grouped=self._settings.lora_B_layout == "grouped_by_expert",
         )
         if fault := self._obstacle(product, name):
             self.fates |= fated(Fate.UNREADABLE, dict.fromkeys(factors.keys, fault))

@@ -147,10 +147,12 @@ def _still_equal(base: Base, name: str, edits: dict[str, Edit], adapter: Adapter
 
 
 def _all_finite(adapter: Adapter) -> list[Check]:
-    """One NaN in a factor would spread over a whole row or column of the base's weight."""
+    """For every tensor that it adds or replaces. One NaN would spread over the model's whole output."""
     cause, advice = "is NaN or infinite", "Its training diverged. Give --lora an earlier step."
-    tensors = (tensor for factors in adapter.contents.factors for tensor in factors.tensors)
-    return [Check("finite", replace(tensor, dtype=F32), None, cause, advice) for tensor in tensors]
+    factors, saved, tokens, _ = adapter.contents
+    tensors = [tensor for each in factors for tensor in each.tensors]
+    tensors += [*(each.values for each in saved), *(each.values for each in tokens)]
+    return [Check("finite", replace(each, dtype=F32), None, cause, advice) for each in tensors if each.dtype.floating]
 
 
 def _with_whole_names(base: Base, tensors: dict[str, Recipe]) -> dict[str, Recipe]:

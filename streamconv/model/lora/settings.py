@@ -1,17 +1,17 @@
 """adapter_config.json: what the merge needs of it, and the refusal of all that it cannot honour."""
 
 import json
-import re
 from collections.abc import Collection
 from functools import cached_property
 from math import sqrt
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from streamconv.core.files import File
 from streamconv.errors import ConfigError
+from streamconv.model.lora.patterns import ModulePatterns
 from streamconv.storage.documents import read_document
 
 WITH_PEFT = "Merge it with PEFT's merge_and_unload(), and convert that."
@@ -37,8 +37,6 @@ _UNMERGEABLE = {
     **dict.fromkeys(("use_qalora", "use_bdlora", "kasa_config", "megatron_config", "enable_lora"), _VARIANT),
     **dict.fromkeys(("monteclora_config", "velora_config"), _VARIANT),
 }
-# A repeated group that itself repeats or chooses, or a row of repeats: matching either can take for ever.
-_SLOW_PATTERN = re.compile(r"[*+?|}][^(]*\)[*+{]|([*+][^*+|]*){6}")
 
 
 class Settings(Struct, frozen=True, dict=True):
@@ -56,6 +54,7 @@ class Settings(Struct, frozen=True, dict=True):
     modules_to_save: list[str] = []
     trainable_token_indices: _Rows | dict[str, _Rows] = []
     target_parameters: list[str] = []
+    lora_B_layout: Literal["rank_major", "grouped_by_expert"] = "rank_major"  # Unsloth's key. The first is PEFT's order
     target_modules: str | list[str] = []
     exclude_modules: str | list[str] = []
     layers_to_transform: int | list[int] | None = None
@@ -65,10 +64,10 @@ class Settings(Struct, frozen=True, dict=True):
     base_model_name_or_path: str = ""
 
     def rank(self, module: str) -> int:
-        return next((rank for pattern, rank in self._ranks if pattern.fullmatch(module)), self.r)
+        return self.rank_pattern.get(self._ranks.first_at_the_end(module), self.r)
 
     def scale(self, module: str) -> float:
-        alpha = next((alpha for pattern, alpha in self._alphas if pattern.fullmatch(module)), self.lora_alpha)
+        alpha = self.alpha_pattern.get(self._alphas.first_at_the_end(module), self.lora_alpha)
         rank = self.rank(module)
         return alpha / (sqrt(rank) if self.use_rslora else rank)
 
@@ -84,7 +83,7 @@ class Settings(Struct, frozen=True, dict=True):
             return any(f".{module}".endswith(f".{target}") for target in self.target_modules)
         if self.target_modules == "all-linear":
             return True
-        return _is_usable(self.target_modules) and bool(re.fullmatch(self.target_modules, module))
+        return self._targets.covers(self.target_modules, module)
 
     def targets_parameter(self, name: str) -> bool:
         return any(f".{name}".endswith(f".{target}") for target in self.target_parameters)
@@ -96,12 +95,16 @@ class Settings(Struct, frozen=True, dict=True):
         return next((rows for ending, rows in indices.items() if module.endswith(ending)), [])
 
     @cached_property
-    def _ranks(self) -> list[tuple[re.Pattern[str], int]]:
-        return [(_for_modules(key), rank) for key, rank in self.rank_pattern.items()]
+    def _ranks(self) -> ModulePatterns:
+        return ModulePatterns("rank_pattern", self.rank_pattern)
 
     @cached_property
-    def _alphas(self) -> list[tuple[re.Pattern[str], float]]:
-        return [(_for_modules(key), alpha) for key, alpha in self.alpha_pattern.items()]
+    def _alphas(self) -> ModulePatterns:
+        return ModulePatterns("alpha_pattern", self.alpha_pattern)
+
+    @cached_property
+    def _targets(self) -> ModulePatterns:
+        return ModulePatterns("target_modules", [])
 
 
 def read_settings(file: File, ignored: Collection[str]) -> Settings:
@@ -122,11 +125,26 @@ def read_settings(file: File, ignored: Collection[str]) -> Settings:
         settings = msgspec.convert(values, Settings, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise ConfigError(file, f"is damaged: {error}", _SAVE_AGAIN) from None
-    for pattern in (*settings.rank_pattern, *settings.alpha_pattern):
-        if not _is_usable(pattern):
-            cause = f"the pattern {pattern[:80]} is no regular expression, or one that could take too long to match"
-            raise ConfigError(file, cause, "Name the modules plainly in rank_pattern and alpha_pattern.")
+    if settings.lora_alpha == 0:
+        cause = (
+            "lora_alpha is 0, so the adapter would add nothing. verl's merger writes that in place of the real value"
+        )
+        raise ConfigError(file, cause, "Write the lora_alpha that it was trained with into this file.")
+    _require_known_order(file, values)
     return settings
+
+
+def _require_known_order(file: File, values: dict[str, Any]) -> None:
+    """Unsloth once ordered the columns of fused experts in a way of its own, and did not record that."""
+    mapping = values.get("auto_mapping")
+    is_unsloths = isinstance(mapping, dict) and mapping.get("unsloth_fixed")
+    if is_unsloths and values.get("target_parameters") and "lora_B_layout" not in values:
+        cause = "Unsloth saved this adapter of fused experts without lora_B_layout, so the order of lora_B is unknown"
+        advice = (
+            'Add "lora_B_layout": "grouped_by_expert" to this file if Unsloth trained it from February to September '
+            '2026, or "rank_major" if it computes rightly under plain PEFT.'
+        )
+        raise ConfigError(file, cause, advice)
 
 
 def _require_lora(file: File, peft_type: Any) -> None:
@@ -149,19 +167,3 @@ def _require_plain_start(file: File, start: Any) -> None:
         raise ConfigError(file, cause, WITH_PEFT)
     advice = "Save it with path_initial_model_for_weight_conversion, which gives an ordinary adapter."
     raise ConfigError(file, cause, advice)
-
-
-def _for_modules(pattern: str) -> re.Pattern[str]:
-    """It must cover a module's path to its end, from its start or from after a dot."""
-    return re.compile(rf"(.*\.)?({pattern})")
-
-
-def _is_usable(pattern: str) -> bool:
-    if len(pattern) > 1024 or _SLOW_PATTERN.search(pattern):
-        return False
-    try:
-        re.compile(pattern)
-        _for_modules(pattern)
-    except (re.error, RecursionError, OverflowError):
-        return False
-    return True

@@ -96,6 +96,7 @@ class Fitter:
             second_scale=_second_scale(weight, fit),
             divides=fit.second_scale == "_global_scale",
             groups=_groups(weight.groups, fit) if weight.groups else None,
+            name=weight.scales.name,
         )
         return transposed(Computed(fit.shape, op)) if fit.is_transposed else Computed(fit.shape, op)
 
