@@ -13,6 +13,7 @@ from msgspec.structs import asdict, astuple, replace
 from streamconv.core.compact import Derived, shared
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.files import File
+from streamconv.core.rope import Rope
 from streamconv.core.views import Box, Pair, Shape, View, identity, row_major
 
 if TYPE_CHECKING:
@@ -206,10 +207,12 @@ def main_dtype(tensors: Iterable[Tensor | Recipe]) -> DType:
 class Check(Struct, frozen=True):
     """What the plan assumes about values, tested before anything is written."""
 
-    # rounded: `tensor` is `other`, rounded up or down. upper: only what lies above the diagonal is not zero, and all
-    # of that; lower: the reverse.
-    relation: Literal["zero", "finite", "equal", "rounded", "upper", "lower"]
+    # rounded: `tensor` is `other`, rounded up or down. mask: it has one value where a token sees another, and a second
+    # elsewhere. rope: it is a table of the frequencies of `rope`.
+    relation: Literal["zero", "finite", "equal", "rounded", "mask", "rope"]
     tensor: Recipe
     other: Recipe | None
     cause: str
     advice: str
+    window: int | None = None  # of a mask: how many tokens each one sees, itself included
+    rope: Rope | None = None

@@ -5,17 +5,20 @@ from streamconv.core.tensors import Array, Floats, Need, Op, Recipe
 from streamconv.core.views import Box, box_shape
 
 
-def triangle(box: Box, *, is_upper: bool) -> Array:
-    """For each element of the box, whether it lies above the diagonal of the last two axes; or the reverse."""
+def visible(box: Box, window: int | None = None) -> Array:
+    """For each element of the box, whether the token of its row sees that of its column. Those are its last axes."""
     import numpy as np
 
-    *_, rows, columns = box
-    is_above = np.arange(*columns) > np.arange(*rows)[:, None]
-    return np.broadcast_to(is_above == is_upper, box_shape(box))
+    *_, (first, last), columns = box
+    rows, keys = np.arange(first, last)[:, None], np.arange(*columns)
+    seen = keys <= rows
+    if window is not None:
+        seen &= keys > rows - window
+    return np.broadcast_to(seen, box_shape(box))
 
 
 class Triangle(Op, frozen=True):
-    """Ones in the `triangle`, and zeros elsewhere."""
+    """Ones for the tokens that are `visible`, or else for the others, which lie in the upper triangle."""
 
     model: Recipe  # a weight whose file stands for it in messages; it is never read
     is_upper: bool
@@ -28,4 +31,4 @@ class Triangle(Op, frozen=True):
 
     def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
         for at, piece in floats.pieces(box):
-            floats.round_into(out[at], triangle(piece, is_upper=self.is_upper).astype("f4").reshape(out[at].shape))
+            floats.round_into(out[at], (visible(piece) != self.is_upper).astype("f4").reshape(out[at].shape))

@@ -8,12 +8,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F32
-from streamconv.core.tensors import Array, Check, first_file
-from streamconv.core.triangles import triangle
+from streamconv.core.rope import Rope, position_axis
+from streamconv.core.tensors import Array, Check, Recipe, first_file
+from streamconv.core.triangles import visible
 from streamconv.core.views import Box, box_shape
 from streamconv.engine.casts import BLOCK
 from streamconv.engine.pool import Engine
 from streamconv.engine.reads import Reads
+from streamconv.engine.rope import fits_table, theta_of_table
 from streamconv.engine.tiles import Patch, boxes
 from streamconv.engine.worker import Worker
 from streamconv.errors import DataError
@@ -24,7 +26,7 @@ _WIDEST = 8  # bytes an element
 def run_checks(engine: Engine, checks: Iterable[Check]) -> None:
     """Raise a `DataError` that names the first element to fail."""
     limit = engine.budget.tile // (2 * _WIDEST)  # a tile holds two patches
-    jobs, reads = ((check, box) for check in checks for box in boxes(check.tensor.shape, limit)), Reads()
+    jobs, reads = ((check, box) for check in checks for box in _boxes(check, limit)), Reads()
     engine.run(_run, jobs, lambda job: chain(reads.of(job[0].tensor, job[1]), reads.of(job[0].other, job[1])))
 
 
@@ -33,8 +35,19 @@ def position(box: Box, index: int) -> list[int]:
     return [start + int(at) for (start, _), at in zip(box, np.unravel_index(index, box_shape(box)), strict=True)]
 
 
+def _boxes(check: Check, limit: int) -> Iterable[Box]:
+    """Of a RoPE table, only the row of position 1, whose angles are the frequencies themselves."""
+    shape = check.tensor.shape
+    if check.relation != "rope":
+        return boxes(shape, limit)
+    return [tuple((1, 2) if axis == position_axis(shape) else (0, size) for axis, size in enumerate(shape))]
+
+
 def _run(worker: Worker, job: tuple[Check, Box]) -> None:
     check, box = job
+    if check.rope:
+        _check_rope(worker, check, check.rope, box)
+        return
     tensor, other = check.tensor, check.other
     if other and other.dtype != tensor.dtype and tensor.dtype.floating and other.dtype.floating:
         tensor, other = replace(tensor, dtype=F32), replace(other, dtype=F32)
@@ -42,8 +55,9 @@ def _run(worker: Worker, job: tuple[Check, Box]) -> None:
     theirs = ours
     if other:
         theirs = worker.fill(Patch(other, box), at=_WIDEST * prod(box_shape(box)))
-    elif check.relation in ("upper", "lower"):
-        theirs = triangle(box, is_upper=check.relation == "upper").ravel()
+    elif check.relation == "mask":
+        seen, hidden = (_in_first_row(worker, tensor, column, at=_WIDEST * len(ours)) for column in (0, -1))
+        theirs = np.where(visible(box, check.window).ravel(), seen, hidden if hidden != seen else ~seen)
     for start in range(0, len(ours), BLOCK):
         failed = _failures(check, ours[start : start + BLOCK], theirs[start : start + BLOCK])
         if failed.any():
@@ -53,12 +67,35 @@ def _run(worker: Worker, job: tuple[Check, Box]) -> None:
             raise DataError(file, f"{where} {check.cause}", check.advice)
 
 
+def _in_first_row(worker: Worker, mask: Recipe, column: int, at: int) -> Array:
+    """The first token sees itself and not the last, so these two elements show which values the mask uses."""
+    start = column % mask.shape[-1]
+    box = (*((0, 1) for _ in mask.shape[:-1]), (start, start + 1))
+    return worker.fill(Patch(mask, box), at=at).copy()
+
+
+def _check_rope(worker: Worker, check: Check, rope: Rope, box: Box) -> None:
+    table = replace(check.tensor, dtype=F32) if check.tensor.dtype.floating else check.tensor  # or pairs, if complex
+    row, has_positions = worker.fill(Patch(table, box)).view(np.float32), position_axis(table.shape) is not None
+    try:
+        if fits_table(rope, row, has_positions=has_positions):
+            return
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        pass  # a scaling that cannot be computed is not the table's
+    file = first_file(table)
+    file.check_unchanged()
+    theta = theta_of_table(rope, row, has_positions=has_positions)
+    advice = "Give the trainer's values with --config or --set."
+    if theta:
+        unscaled = "" if rope.scaling["rope_type"] == "default" else " --set rope_scaling=null"
+        advice = f"It is the table that --set rope_theta={theta:.0f}{unscaled} gives."
+    raise DataError(file, f"{table.name} {check.cause}", f"{advice} {check.advice}")
+
+
 def _failures(check: Check, ours: Array, theirs: Array) -> Array:
     """Which elements break the relation. They come as unsigned integers, so equal means the same bits."""
     if check.relation == "zero":
         return np.asarray((ours << 1) != 0)  # of either sign
-    if check.relation in ("upper", "lower"):
-        return np.asarray(((ours << 1) != 0) != theirs)
     if check.relation == "finite":  # of float32
         return np.asarray(~np.isfinite(ours.view(np.float32)))
     if check.relation == "rounded" and check.tensor.dtype == BF16:

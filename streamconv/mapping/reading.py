@@ -18,9 +18,9 @@ from streamconv.core.report import Fate, Fates, Report, fated
 from streamconv.core.shifting import shifted
 from streamconv.core.slicing import unstacked
 from streamconv.core.tensors import Check, Part, Recipe, Tensor, copy_of, main_dtype
+from streamconv.mapping.buffers import is_mask, is_rope_table
 from streamconv.mapping.facts import with_facts
 from streamconv.mapping.geometry import Geometry, geometries
-from streamconv.mapping.masks import mask_check
 from streamconv.mapping.matching import Match
 from streamconv.mapping.rules import Claims, placements
 from streamconv.mapping.ties import UNTIE, same_storage, tie
@@ -98,9 +98,10 @@ def _strays(found: Match, tensors: Mapping[str, Tensor], unreadable: Mapping[str
             cause = f"is not zero, but {layout.architecture.model_class} has no place for it"
             advice = "The model was trained with it, and is another without. --from none writes plain tensors."
             checks.append(Check("zero", copy_of(name, tensors[name]), other=None, cause=cause, advice=advice))
-        elif name in tensors and (check := mask_check(layout, bare, copy_of(name, tensors[name]))):
-            fates[name] = Fate.DROPPED, "not a weight: a mask, checked to be causal while converting"
-            checks.append(check)
+        elif name in tensors and is_mask(layout, name, tensors[name].shape):
+            fates[name] = Fate.DROPPED, "not a weight: a mask, checked against the config while converting"
+        elif name in tensors and "rope_theta" in layout.architecture.fields and is_rope_table(name, tensors[name]):
+            fates[name] = Fate.DROPPED, "not a weight: a RoPE table, checked against the config while converting"
         elif pattern := covering(layout.drop, bare):
             fates[name] = Fate.DROPPED, f"not a weight ({layout.name} drops {pattern})"
         elif name in unreadable:

@@ -15,6 +15,7 @@ from streamconv.errors import LayoutError, SourceError
 from streamconv.mapping.matching import Match
 from streamconv.mapping.rules import Layout
 from streamconv.model.advice import for_mismatch
+from streamconv.model.buffer_checks import buffer_checks
 from streamconv.model.choice import choose_layout
 from streamconv.model.doubts import require_no_doubt
 from streamconv.model.held import Holding
@@ -41,8 +42,10 @@ def resolve(
     """The model, with any adapter merged into it. A `layout` takes the place of the one that is named or detected."""
     base_with = partial(_resolve_base, opened, purpose=purpose, dequantize=dequantize, layout=layout)
     if opened.adapter is None:
-        return base_with(options)
-    return with_adapter(base_with, options, opened.adapter, converts_any_dtype=dequantize)
+        model = base_with(options)
+    else:
+        model = with_adapter(base_with, options, opened.adapter, converts_any_dtype=dequantize)
+    return replace(model, checks=[*model.checks, *buffer_checks(model)])
 
 
 def _resolve_base(

@@ -75,11 +75,11 @@ def load_into(
     _require_unscaled(module, model)
     target = make_target(model, to, state)
     if target.layout is None and target.renaming is None:
-        target = replace(target, tensors=_as_transformers_loads(module, target.tensors, state))
+        target = replace(target, tensors=_as_transformers_loads(module, _unwrapped_for(state, target.tensors), state))
 
     recipes = {name: _typed(recipe, state[name]) for name, recipe in target.tensors.items() if name in state}
     owners: dict[object, Recipe] = {}
-    checks = list(model.checks)
+    checks = [check for check in model.checks if not check.rope]  # the module computes with its own RoPE
     for name, recipe in recipes.items():
         owner = owners.setdefault(_storage(state[name]), recipe)
         if owner.parts != recipe.parts:
@@ -117,7 +117,7 @@ def _state(module: torch.nn.Module, *known: list[str]) -> State:
         raise UsageError("module", f"this {type(module).__name__} is no torch.nn.Module", "Give the module first.")
     saved = module.state_dict(keep_vars=True)
     state = {name: t for name, t in saved.items() if isinstance(t, torch.Tensor) and not is_extra_state(name)}
-    plain = unwrapped(state)
+    plain = unwrapped(state, inner=all(is_identity(unwrapped(names, inner=True)) for names in known))
     known_are_plain = all(is_identity(unwrapped(names)) for names in known)
     if known_are_plain and len(set(plain.values())) == len(plain):
         state = {plain[name]: tensor for name, tensor in state.items()}
@@ -156,6 +156,13 @@ def _layouts_of(state: State, source: Source, spec: str | None) -> list[Layout]:
     if own is None or (own.layout.is_hf and state.keys() >= source.tensors.keys()):
         return []
     return [own.layout]
+
+
+def _unwrapped_for(state: State, tensors: dict[str, Recipe]) -> dict[str, Recipe]:
+    """The tensors without a `module` inside their names, if the module shows that it was a wrapper."""
+    bare = {new: replace(tensors[old], name=new) for old, new in unwrapped(tensors, inner=True).items()}
+    fits_better = len(bare) == len(tensors) and len(bare.keys() & state.keys()) > len(tensors.keys() & state.keys())
+    return bare if fits_better else tensors
 
 
 def _as_transformers_loads(module: torch.nn.Module, tensors: dict[str, Recipe], state: State) -> dict[str, Recipe]:

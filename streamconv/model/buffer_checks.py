@@ -1,0 +1,78 @@
+"""Check stored RoPE tables and masks against the config, since they show what the trainer computed."""
+
+import re
+from math import prod
+from typing import Any
+
+from streamconv.architectures.rope import effective_rope, with_usual_rope_keys
+from streamconv.core.names import with_wildcards
+from streamconv.core.rope import ROPE_TYPES, Rope, position_axis
+from streamconv.core.tensors import Check, Recipe, Stored, copy_of
+from streamconv.mapping.buffers import is_mask, is_rope_table
+from streamconv.model.kinds import HeldWeights, KnownModel, Model
+from streamconv.model.source import asked_to_drop, not_kept
+from streamconv.support.text import as_typed
+
+_LONGEST_ROW = 1 << 14
+_LAYER_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?=\.)")
+_COSINES = re.compile(r"cos(?:_[a-z]+)?$")
+
+
+def buffer_checks(model: Model) -> list[Check]:
+    """One for each table and mask that the config speaks of, whichever layout read it. --drop spares one the check."""
+    if not isinstance(model, KnownModel | HeldWeights) or (isinstance(model, HeldWeights) and model.unchecked):
+        return []
+    options, checks = model.source.options, {}
+    for name, tensor in model.source.checkpoint.tensors.items():
+        if name.endswith("weight"):
+            continue
+        if model.layout and is_mask(model.layout, name, tensor.shape):
+            checks[name] = _mask_check(model, copy_of(name, tensor))
+        # Near an angle of zero a cosine shows nothing, so the sines are checked in its place.
+        elif is_rope_table(name, tensor) and not _COSINES.search(name) and (rope := _rope(model, name, tensor)):
+            checks[name] = _rope_check(copy_of(name, tensor), rope)
+    discarded = asked_to_drop([*checks], options.drop, "") | not_kept([*checks], options.keep, "")
+    return [check for name, check in checks.items() if name not in discarded]
+
+
+def _mask_check(model: Model, mask: Recipe) -> Check:
+    window, types = model.config.get("sliding_window"), model.config.get("layer_types")
+    if types:  # only some layers have the window
+        layer = _LAYER_NUMBER.search(mask.name)
+        window = window if layer and types[int(layer[0]) :][:1] == ["sliding_attention"] else None
+    described = "a causal mask" + (f" with a sliding window of {window}" if window else "")
+    advice = (
+        "Give the trainer's config, or --from none for plain tensors. "
+        f"Only if the model's code did not use this mask, give --drop '{with_wildcards(mask.name)}'"
+    )
+    return Check("mask", mask, None, f"is not as in {described}, which the config describes", advice, window=window)
+
+
+def _rope_check(table: Recipe, rope: Rope) -> Check:
+    scaling = "no scaling" if rope.scaling["rope_type"] == "default" else f"rope_scaling = {as_typed(rope.scaling)}"
+    cause = (
+        f"is not the RoPE table of this config: rope_theta = {as_typed(rope.theta)}, {scaling}, "
+        f"and heads of size {rope.head_size}"
+    )
+    advice = (
+        f"If the model is meant to run with another RoPE than it stores, give --drop '{with_wildcards(table.name)}'"
+    )
+    return Check("rope", table, None, cause, advice, rope=rope)
+
+
+def _rope(model: KnownModel | HeldWeights, name: str, table: Stored) -> Rope | None:
+    """The config's RoPE, if it has just one, and that is of a type which we can compute."""
+    axis = position_axis(table.shape)
+    row = prod(table.shape) // (1 if axis is None else table.shape[axis])
+    values: dict[str, Any] = model.config.values
+    head_size = values.get("head_dim")
+    if model.layout is None:  # the class may rotate only a part of each head, and a tower may have its own RoPE
+        has_towers = any(isinstance(value, dict) and "model_type" in value for value in values.values())
+        if has_towers or not name.endswith("inv_freq"):
+            return None
+        values, head_size = effective_rope(with_usual_rope_keys(model.document or {})), 2 * row
+    theta, scaling = values.get("rope_theta"), values.get("rope_scaling") or {"rope_type": "default"}
+    is_known = isinstance(scaling, dict) and scaling.get("rope_type") in ROPE_TYPES
+    if not is_known or not isinstance(theta, int | float) or not head_size or row > _LONGEST_ROW:
+        return None
+    return Rope(theta, head_size, scaling, values.get("max_position_embeddings") or 1)
