@@ -1,8 +1,8 @@
-"""Read a JSON object of many entries a batch at a time, so that its entries are never all built at once."""
+"""Read a JSON object or array of many entries a batch at a time, so that its entries are never all built at once."""
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -11,22 +11,29 @@ _BATCH_BYTES = 1 << 16
 
 
 def entries_of(blocks: Iterable[bytes | bytearray], kind: type[_Value], last: bytes) -> Iterator[tuple[str, _Value]]:
-    """Each key and its value. The values are of this `kind`, and most end with the character `last`.
+    """Each key and its value. The values are of this `kind`, and most end with the character `last`."""
+    for batch in _batches(blocks, dict[str, kind], b"{}", re.escape(last) + rb'\s*,(?=\s*")'):  # type: ignore[valid-type]
+        yield from batch.items()
 
-    A batch ends at a comma after that character. If the comma lies in a string or a nested value, the batch does not
-    parse, and a longer one is tried.
-    """
-    decode = msgspec.json.Decoder(dict[str, kind]).decode  # type: ignore[valid-type]
-    boundary = re.compile(re.escape(last) + rb'\s*,(?=\s*")')
+
+def items_of(blocks: Iterable[bytes | bytearray], kind: type[_Value], last: bytes) -> Iterator[_Value]:
+    """The same, for an array."""
+    for batch in _batches(blocks, list[kind], b"[]", re.escape(last) + rb'\s*,(?=\s*["\[])'):  # type: ignore[valid-type]
+        yield from batch
+
+
+def _batches(blocks: Iterable[bytes | bytearray], kind: Any, brackets: bytes, ending: bytes) -> Iterator[Any]:
+    """A batch ends at a comma. If that lies in a string or a nested value, it does not parse, and a longer is tried."""
+    decode, boundary = msgspec.json.Decoder(kind).decode, re.compile(ending)
     text, size = bytearray(), _BATCH_BYTES
     for block in blocks:
         text += block
         while cut := boundary.search(text, size):
             try:
-                batch = decode(text[: cut.end() - 1] + b"}")
+                batch = decode(text[: cut.end() - 1] + brackets[1:])
             except msgspec.DecodeError:
                 size *= 2
                 continue
-            yield from batch.items()
-            text[: cut.end()], size = b"{", _BATCH_BYTES
-    yield from decode(text).items()
+            yield batch
+            text[: cut.end()], size = brackets[:1], _BATCH_BYTES
+    yield decode(text)

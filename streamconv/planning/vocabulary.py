@@ -21,7 +21,8 @@ def without_padding(model: Model, *, online: bool) -> Model:
     if rule is None or not rule.from_tokenizer:
         return model
     rows = model.config[_SIZE]
-    size = vocabulary_size(model.source.options.tokenizer, architecture.name, model.config.values, online=online)
+    spec, checkpoint = model.source.options.tokenizer, model.source.checkpoint
+    size = vocabulary_size(spec, architecture.name, model.config.values, checkpoint, online=online)
     if size is None:
         note = f"All {rows:,} rows of the embedding are kept. --tokenizer, or --set {_SIZE}=N, cuts any padding."
         return replace(model, notes=[*model.notes, note])

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from math import inf
 
 from streamconv.errors import ResourceError
 from streamconv.support.text import MiB
@@ -44,12 +45,18 @@ def require(where: object, memory: int, *, later: int = 0, other_way: str = "") 
     if allowance is None:
         return
     # What fits in numpy's place passes no budget that could do, and is left for the plan to name the exact minimum.
-    if allowance.kept + memory <= max(NUMPY, allowance.limit - INTERPRETER):
+    if memory <= room():
         return
     ample = (INTERPRETER + allowance.kept + memory + later + ROOM_FOR_BUFFERS) // MiB + 1
     cause = f"{allowance.limit / MiB:.4g} MiB is too small to read {where}"
     advice = f"Give --max-memory {ample}MiB{other_way}. Without that option, the budget grows to what the job needs."
     raise ResourceError("--max-memory", cause, advice)
+
+
+def room() -> float:
+    """How much more may be taken for a moment, without a refusal."""
+    allowance = _current.get()
+    return max(NUMPY, allowance.limit - INTERPRETER) - allowance.kept if allowance else inf
 
 
 def limit() -> int | None:

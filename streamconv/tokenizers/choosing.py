@@ -16,9 +16,10 @@ from streamconv.tokenizers import characters, finding
 from streamconv.tokenizers.characters import META
 from streamconv.tokenizers.finding import FAST, LLMC, MODEL, SETTINGS, Found
 from streamconv.tokenizers.llmc import GPT2_END_OF_TEXT
-from streamconv.tokenizers.packaging import Owner, Package, Runnable, as_they_are, packaged
+from streamconv.tokenizers.packaging import Owner, Package, Runnable, packaged, unread
 
-GPT2_VOCABULARIES = range(50257, 50304 + 1)  # its own size, up to the usual padded one
+# Its own size, those below GPT-NeoX's 50,277, and the one that nanoGPT and llm.c pad it to.
+GPT2_VOCABULARIES = (*range(50257, 50277), 50304)
 _GPT2_IDS = {"bos_token_id": GPT2_END_OF_TEXT, "eos_token_id": GPT2_END_OF_TEXT}
 _TEXT_MODELS = ("gpt2", "llama", "mistral", "mixtral")  # whose trainers' use of a tokenizer we know
 _GIVE_FAST = f"Give a {FAST} for this model as --tokenizer."
@@ -63,7 +64,7 @@ def choose_tokenizer(
 
     `stated` is the model's config, and `rows` the size of its embedding. The `checkpoint` may lead to a meta.pkl.
     """
-    owner = Owner(model_type=model_type, stated=stated, rows=rows)
+    owner = Owner(model_type=model_type, stated=stated, rows=rows, appended=_appended(checkpoint))
     is_own = use is Use.OWN and spec is None
     may_be_gpt2s = owner.is_gpt2 and stated.get("vocab_size") in GPT2_VOCABULARIES
     if spec is None:
@@ -113,13 +114,19 @@ def choose_tokenizer(
     )
 
 
-def vocabulary_size(spec: str | None, model_type: str, stated: Mapping[str, Any], *, online: bool) -> int | None:
+def vocabulary_size(
+    spec: str | None, model_type: str, stated: Mapping[str, Any], checkpoint: Checkpoint, *, online: bool
+) -> int | None:
     """How many tokens --tokenizer has. None if there is none at hand, or if it may be another model's."""
     if spec in (None, "none"):
         return None
-    owner = Owner(model_type=model_type, stated=stated, rows=stated["vocab_size"])
+    owner = Owner(model_type=model_type, stated=stated, rows=stated["vocab_size"], appended=_appended(checkpoint))
     made = packaged(finding.named(str(spec), online=online), owner, rewrite=True)
     return None if made.doubt else made.size
+
+
+def _appended(checkpoint: Checkpoint | None) -> tuple[str, ...]:
+    return tuple(token for config in (checkpoint.configs if checkpoint else ()) for token in config.appended_tokens)
 
 
 def _of_characters(checkpoint: Checkpoint, rows: int | None, *, may_be_gpt2s: bool) -> Found | None:
@@ -150,7 +157,7 @@ def _the_runs_own(files: list[File], rows: int | None) -> Found:
 def _unasked(found: Found, owner: Owner, use: Use) -> tuple[Found, Package, list[str]]:
     """What becomes of the files beside the source. One that would be wrong is left out, with a note."""
     if use is Use.OWN and found.main != LLMC:
-        return found, Package(files=as_they_are(found.files)), []
+        return found, unread(found.files), []
     rewrite = _rewrites(found, owner, use)
     made = packaged(found, owner, rewrite=rewrite)
     left_out = Found(f"{found.origin} was left out", {})

@@ -1,24 +1,28 @@
 """tokenizer.json, read without building its merges, which would take many times the file's size."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal
 
 import msgspec
 
+from streamconv.core.compact import blocks_of
 from streamconv.core.files import File
+from streamconv.formats.json_tables import items_of
 from streamconv.support import limits
+from streamconv.tokenizers import parts
 from streamconv.tokenizers.vocabulary import BYTES_A_LOADED_TOKEN, Vocabulary, unreadable
 
 _STRING = rb'"((?:[^"\\]|\\.)*)"'
 _PAIR = re.compile(rb"\[\s*" + _STRING + rb"\s*,\s*" + _STRING + rb"\s*\]")
 _STARTS_WITH_A_PAIR = re.compile(rb"\[\s*\[")
+_Id = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 _BYTES_A_TOKEN, _BYTES_A_SCORE = 180, 100
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 class _Added(msgspec.Struct):
-    id: int
+    id: _Id
     content: str
     special: bool = False
 
@@ -31,19 +35,53 @@ class Kind(msgspec.Struct, kw_only=True):
     end_of_word_suffix: str | None = None
 
 
-class _Model(Kind):
-    vocab: dict[str, int] | list[tuple[str, float]]
+class _Step(msgspec.Struct):
+    type: str
+
+
+class _Model(Kind, kw_only=True):
+    vocab: msgspec.Raw
+    type: Literal["BPE", "Unigram", "WordPiece", "WordLevel"] | None = None
 
 
 class _Document(msgspec.Struct):
     model: _Model
     added_tokens: list[_Added] | None = None
+    normalizer: _Step | None = None
+    pre_tokenizer: _Step | None = None
+    post_processor: _Step | None = None
+    decoder: _Step | None = None
+
+
+def require_sound(file: File) -> None:
+    """Refuse a file that is cut short or has parts of the wrong kind. That takes no more memory than its size."""
+    _document(file)
+
+
+def _document(file: File) -> _Document:
+    document: _Document = _decode(file, _content(file), _Document)
+    vocab, merges = (bytes(memoryview(part)[:1]) for part in (document.model.vocab, document.model.merges))
+    if vocab not in (b"{", b"[") or (merges != b"[" and (merges or document.model.type == "BPE")):
+        raise unreadable(file, "is not a tokenizer file: its model lacks a table of tokens or a list of merges")
+    return document
+
+
+def _require_known_merges(file: File, model: _Model, ids: dict[str, int]) -> None:
+    start = len(model.continuing_subword_prefix or "")
+    try:
+        for left, right in each_merge(model.merges):
+            if (left + right[start:] not in ids or left not in ids or right not in ids) and left != "#version:":
+                raise unreadable(file, f"is damaged: it merges {left!r} and {right!r}, but lacks one of those tokens")
+    except (ValueError, msgspec.MsgspecError) as error:
+        raise unreadable(file, f"is damaged: its merges are not pairs of tokens: {error}") from None
 
 
 def read_vocabulary(file: File) -> Vocabulary:
-    document: _Document = _decode(file, _content(file), _Document)
-    vocab, added = document.model.vocab, document.added_tokens or []
+    document = _document(file)
+    vocab = _decode(file, document.model.vocab, dict[str, _Id] | list[tuple[str, float]])
+    added = document.added_tokens or []
     ids = vocab if isinstance(vocab, dict) else {token: number for number, (token, _) in enumerate(vocab)}
+    _require_known_merges(file, document.model, ids)
     ids.update((token.content, token.id) for token in added)
     special = {token.content: token.id for token in added if token.special}
     memory = memory_for(file, len(ids))
@@ -103,13 +141,18 @@ def each_merge(merges: msgspec.Raw) -> Iterator[tuple[str, str]]:
     """The two tokens of each, however they are spelled, without building the list."""
     text = memoryview(merges)
     if _STARTS_WITH_A_PAIR.match(text):
-        for pair in _PAIR.finditer(text):
-            left, right = msgspec.json.decode(pair[0])
+        yield from items_of(blocks_of(text), tuple[str, str], b"]")
+    elif text:
+        for merge in items_of(blocks_of(text), str, b'"'):
+            left, _, right = merge.partition(" ")
             yield left, right
-    else:
-        for merge in re.finditer(_STRING, text):
-            left, _, right = msgspec.json.decode(merge[0]).partition(" ")
-            yield left, right
+
+
+def with_added_tokens(make: Callable[[File], bytes | bytearray] | None, tokens: dict[str, int], file: File) -> bytes:
+    """What `make` gives, or else the file, with these special tokens too."""
+    document = _decode(file, make(file) if make else _content(file), dict[str, msgspec.Raw])
+    added = _decode(file, document.get("added_tokens", b"null"), list[Any] | None) or []
+    return msgspec.json.encode(document | {"added_tokens": [*added, *parts.added_tokens(tokens)]})
 
 
 def memory_for(file: File, tokens: int) -> int:

@@ -6,7 +6,10 @@ from msgspec import Struct
 
 from streamconv.core.files import File, Place
 from streamconv.errors import ConfigError
+from streamconv.model.own_code import code_files
+from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalPlace
+from streamconv.support import limits
 from streamconv.tokenizers import characters, hub, llmc
 from streamconv.tokenizers.characters import META
 
@@ -52,7 +55,12 @@ class Found(Struct, frozen=True):
 
     @property
     def usable(self) -> bool:
-        return self.pending or self.main is not None
+        return self.pending or self.main is not None or self.has_own_code
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether its class is in a module among its files. Only that code knows how the others are read."""
+        return any(name.endswith(".py") for name in self.files)
 
 
 def beside(folder: Place, *, gpt2: bool) -> Found:
@@ -62,12 +70,25 @@ def beside(folder: Place, *, gpt2: bool) -> Found:
         templates = folder / TEMPLATES
         names = (name for name in templates.names() if name.endswith(".jinja"))
         files |= {f"{TEMPLATES}/{name}": (templates / name).open() for name in names}
+    files |= {name: file for name, file in own_code(files, folder).items() if file}
     if gpt2 and files.keys().isdisjoint((FAST, VOCABULARY)) and folder.has(LLMC):
         companions = files if _main_file(files) is None else {}
         files = companions | {LLMC: (folder / LLMC).open()}
-    if main := _main_file(files):
-        return Found(str(files[main]), files)
-    return Found(f"{folder} has no vocabulary" if files else "none lies beside the source", files)
+    found = Found(f"{folder} has no vocabulary" if files else "none lies beside the source", files)
+    return Found(str(files[found.main or SETTINGS]), files) if found.usable else found
+
+
+def own_code(files: dict[str, File], folder: Place) -> dict[str, File | None]:
+    """The files of a tokenizer's own class, each None if the folder lacks it."""
+    return code_files(auto_map_of(files), folder)
+
+
+def auto_map_of(files: dict[str, File]) -> object:
+    """Where its settings say that the tokenizer's class is. An old config lists the classes without a table."""
+    if SETTINGS not in files or b"auto_map" not in files[SETTINGS].read(0, limits.CONFIG_BYTES):
+        return None
+    auto_map = read_document(files[SETTINGS]).get("auto_map")
+    return auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map
 
 
 def of_characters(file: File) -> Found:
@@ -116,7 +137,10 @@ def _from_hub(repo_id: str, *, online: bool) -> Found:
     snapshot = hub.cached(repo_id)
     # A download that was cut short may have left the tokens without the settings that say how to use them.
     if snapshot and (not problem or all(hub.is_settled(snapshot, name) for name in (FAST, SETTINGS))):
-        found = beside(snapshot, gpt2=False)
+        found, asked = beside(snapshot, gpt2=False), set[str]()
+        while online and (wanted := own_code(found.files, snapshot).keys() - found.files.keys() - asked):
+            hub.download(repo_id, tuple(sorted(wanted)), _SECONDS_IF_ASKED)
+            found, asked = beside(snapshot, gpt2=False), asked | wanted
         if found.usable:
             return Found(repo_id, found.files)
     if online:

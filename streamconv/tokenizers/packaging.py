@@ -1,16 +1,20 @@
 """A tokenizer's files in the output, and the token ids that the configs must agree with."""
 
+import json
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamconv.core.files import File
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError, StreamconvError
+from streamconv.model.own_code import named_modules
 from streamconv.storage.documents import json_bytes, read_document
 from streamconv.support import allowance
+from streamconv.support.text import MiB
 from streamconv.tokenizers import byte_pairs, characters, fast, llama3, llmc, sentencepiece, settings
 from streamconv.tokenizers.characters import META
 from streamconv.tokenizers.finding import (
@@ -23,9 +27,10 @@ from streamconv.tokenizers.finding import (
     SPECIAL_TOKENS,
     VOCABULARY,
     Found,
+    auto_map_of,
 )
 from streamconv.tokenizers.parts import Framing
-from streamconv.tokenizers.special import special_tokens
+from streamconv.tokenizers.special import SPELLINGS, special_tokens
 from streamconv.tokenizers.vocabulary import Vocabulary
 
 _READERS = {
@@ -37,6 +42,8 @@ _READERS = {
 _GPT2_END_OF_TEXT = "<|endoftext|>"
 # An embedding is padded by up to this many rows, or this share of its rows. More suggests another tokenizer.
 _USUAL_PADDING, _USUAL_PADDING_SHARE = 256, 1 / 8
+_STANDING_IN = {"<PAD>": "pad", "<BOS>": "bos", "<EOS>": "eos"}  # appended only where the file has no such token
+_LARGEST_TO_CHECK = 48 * MiB  # of a file that is only copied
 _SHORTEST_ENTRY = 12  # the bytes of a token in any tokenizer's file, on average
 
 
@@ -46,6 +53,7 @@ class Owner(Struct, frozen=True, kw_only=True):
     model_type: str | None
     stated: Mapping[str, Any]  # its config
     rows: int | None  # of its embedding
+    appended: tuple[str, ...] = ()  # the tokens that its trainer put after the file's own
 
     @property
     def is_gpt2(self) -> bool:
@@ -94,8 +102,11 @@ def packaged(found: Found, owner: Owner, *, rewrite: bool) -> Package:
     main, files = found.main, found.files
     can_check = main in _READERS and bool(owner.rows)
     can_rewrite = main in _READERS or main == MODEL
+    _require_its_code(found)
+    if found.has_own_code and main == MODEL and llama3.matches(files[MODEL]):  # its special tokens are in that code
+        can_rewrite = False
     if main is None or not (can_check or (rewrite and can_rewrite)):
-        return Package(files=as_they_are(files))
+        return unread(files)
 
     file, notes = files[main], []
     _require_room(main, file, owner.rows)
@@ -114,7 +125,7 @@ def packaged(found: Found, owner: Owner, *, rewrite: bool) -> Package:
     declared = settings.read_declared(files)
     tokens = special_tokens(declared, vocabulary, owner.stated)
     notes += _check_size(file, vocabulary, tokens, owner.rows)
-    if main == MODEL and _is_saved_by_transformers(files, declared):
+    if found.has_own_code or (main == MODEL and _is_saved_by_transformers(files, declared)):
         rewrite = False
     obstacle = _obstacle(found, vocabulary, declared) if rewrite else None
     if obstacle:
@@ -124,7 +135,7 @@ def packaged(found: Found, owner: Owner, *, rewrite: bool) -> Package:
     else:
         side_files = as_they_are(files)
     runnable = None if vocabulary.obstacle else _runnable(main, files, owner, declared, tokens)
-    return Package(
+    package = Package(
         files=side_files,
         token_ids=_token_ids(vocabulary, tokens, owner),
         size=vocabulary.size,
@@ -133,6 +144,53 @@ def packaged(found: Found, owner: Owner, *, rewrite: bool) -> Package:
         obstacle=obstacle,
         doubt=_doubt(vocabulary, owner.rows),
         runnable=Runnable(runnable, vocabulary.loading_memory) if runnable else None,
+    )
+    return _with_appended(package, file, vocabulary, owner, rewritten=rewrite) if owner.appended else package
+
+
+def unread(files: dict[str, File]) -> Package:
+    """The files as they are. A tokenizer.json must still be whole, where the budget has room to see that."""
+    fits = FAST in files and files[FAST].size <= min(_LARGEST_TO_CHECK, allowance.room())
+    if fits:
+        fast.require_sound(files[FAST])
+    return Package(files=as_they_are(files))
+
+
+def _require_its_code(found: Found) -> None:
+    """Without it, only a tokenizer.json can be loaded."""
+    missing = [name for name in named_modules(auto_map_of(found.files)) if name not in found.files]
+    if missing and FAST not in found.files:
+        cause = f"names the tokenizer's own code, {missing[0]}, which is not in its folder"
+        raise ConfigError(found.files[SETTINGS], cause, "Fetch that file too, or give another --tokenizer.")
+
+
+def _with_appended(package: Package, file: File, vocabulary: Vocabulary, owner: Owner, *, rewritten: bool) -> Package:
+    """With the tokens that Megatron's SentencePieceTokenizer appends. They have rows, and one ends documents."""
+    added: dict[str, int] = {}
+    for token in owner.appended:
+        role = _STANDING_IN.get(token, "")
+        has_its_own = vocabulary.roles.get(role, any(each in vocabulary.ids for each in SPELLINGS.get(role, ())))
+        if token not in vocabulary.ids and not has_its_own:
+            added[token] = vocabulary.size + len(added)
+    size, ids = vocabulary.size + len(added), vocabulary.ids | added
+    if owner.rows and size > owner.rows:
+        cause = f"has {size:,} tokens with those that Megatron appended, but vocab_size is {owner.rows:,}"
+        raise ConfigError(file, cause, f"Give the run's own --tokenizer, or --set vocab_size={size}")
+    roles = {role: token for role, token in (("eos", "<EOD>"), ("pad", "<PAD>")) if token in ids}
+
+    def extended(side: SideFile) -> SideFile:
+        if side.name == FAST:
+            return replace(side, make=partial(fast.with_added_tokens, side.make, added))
+        if side.name == SETTINGS:
+            named = {f"{role}_token": token for role, token in roles.items()}
+            return SideFile(SETTINGS, json_bytes(json.loads(b"".join(side.blocks())) | named))
+        return side
+
+    return replace(
+        package,
+        files=list(map(extended, package.files)) if rewritten else package.files,
+        token_ids=package.token_ids | {f"{role}_token_id": ids[token] for role, token in roles.items()},
+        size=size,
     )
 
 
