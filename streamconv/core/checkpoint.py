@@ -23,6 +23,8 @@ class ConfigSource(Struct, frozen=True):
     assumed: frozenset[str] = frozenset()  # the keys whose values that place does not record
     beside: bool = False  # it merely lies beside the checkpoint, so neither may overrule the other
     unread: dict[str, Any] = {}  # settings that its format knows to change the output, and that `values` cannot say
+    appended_tokens: tuple[str, ...] = ()  # that its trainer puts after those of the tokenizer's file
+    saved_under: str | None = None  # the entry of the checkpoint that holds it
     binding: bool = False  # it is the trainer's own record, which not even --config may contradict
 
 
@@ -41,7 +43,6 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     metadata: dict[str, str] = {}
     wrapped: Mapping[str, str] = {}  # name: as it is stored, where the format has taken wrappers out of it
     dtypes: dict[str, DType] = {}  # name: its dtype in the model, where it is stored in another
-    buffers: frozenset[str] = frozenset()  # the tensors that it records to be no parameters
     dropped: dict[str, str] = {}  # name: why it is no weight
     unreadable: dict[str, str] = {}  # name: why this weight cannot be read, which matters only if it is needed
     incomplete: str | None = None  # why these tensors are no whole model, so that no config may be joined with them

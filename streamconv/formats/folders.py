@@ -48,6 +48,8 @@ def read(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Check
         advice = "For LoRA, `litgpt merge_lora` writes lit_model.pth beside it. Its other adapters cannot be merged."
         raise SourceError(folder, f"holds only {adapter}, an adapter of litgpt's, and no whole model", advice)
     names = _possible_names(folder, candidate_at)
+    if len(shards := list(filter(SHARD.search, names))) > 1:
+        read_file(candidate_at(folder / shards[-1]))  # which says so, if they are ranks rather than shards
     _refuse_shards_without_index(folder, names)
     if names and all(map(ranks.is_rank, names)):
         names = names[:1]

@@ -1,10 +1,13 @@
 """What checkpoints with a file for each rank have in common: all of the ranks must be there, and be of one save."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
+from pathlib import PureWindowsPath
 from typing import Any
 
-from streamconv.core.files import Place
+from streamconv.core.files import File, Place
+from streamconv.core.names import skeleton
 from streamconv.errors import SourceError
 from streamconv.formats.library import library_files
 from streamconv.storage.local import LocalPlace
@@ -13,6 +16,7 @@ from streamconv.support import limits
 
 ONE_SAVE = "Put every rank's files of one save, from every machine that wrote them, and no others, in the folder."
 _MOST_RANKS = 100_000
+_RANK_NUMBER = re.compile(r"(?:consolidated\.|rank[-_]?)([0-9]{1,9})")
 
 
 def is_outranked(folder: Place) -> bool:
@@ -39,6 +43,15 @@ def require_ranks(folder: Place, world: int, name_of: Callable[[int], str], list
     if extra := sorted(rank for rank in listed if rank >= world):
         cause = f"has a file of rank {extra[0]}, but rank 0 is of a run with {world} ranks. These are another run's:"
         raise SourceError(folder, cause, ONE_SAVE, [name_of(rank) for rank in extra])
+
+
+def require_own_rank(file: File, saved_as: str) -> None:
+    """Refuse a file that has been given another rank's name. Ranks have the same shapes, so nothing else shows it."""
+    stem = PureWindowsPath(file.label).stem
+    now, then = ([int(number) for number in _RANK_NUMBER.findall(name)] for name in (stem, saved_as))
+    if skeleton(stem) == skeleton(saved_as) and now != then:
+        cause = f"has another rank's name: it records that it was saved as {saved_as}"
+        raise SourceError(file, cause, f"Give each rank's file the name that it was saved under. {ONE_SAVE}")
 
 
 def require_same_save(where: object, ours: Mapping[str, Any], first: object, theirs: Mapping[str, Any]) -> None:

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from streamconv.core.files import Place
 from streamconv.formats.bookkeeping import is_bookkeeping
 from streamconv.formats.llmc import runs as llmc_runs
-from streamconv.formats.runs import Run, RunFolder, Step, Tracker
+from streamconv.formats.runs import Run, RunFolder, Step, Tracker, refusal
 from streamconv.formats.siblings import ASIDE, COUNTER, SUFFIX
 from streamconv.formats.subfolders import LATEST, inner_folder, model_folder
 from streamconv.formats.unfinished import what_it_lacks
 
 _ITERATION = "latest_checkpointed_iteration.txt"
 _TRAINERS_STATE = "trainer_state.json"  # the last file that Trainer writes
+_GLOBAL_STEP, _BEFORE_THE_LOG = re.compile(rb'"global_step"\s*:\s*([0-9]{1,15})'), 1 << 16  # its keys are sorted
 _LITGPT_CONFIG = "model_config.yaml"  # which litgpt writes after the weights
 _LONGEST_TRACKER = 1024
 _NUMBER = "(?P<number>[0-9]{1,15})"
@@ -87,6 +88,20 @@ def _trainer(folder: Place, names: list[str]) -> Run | None:
     # Where the weights are not gathered, `save_model` leaves them as it does in a step.
     tag = _tracked(folder, names, LATEST)
     return Run(steps, final=tag if tag in names else model_folder(names))
+
+
+def require_not_stale(final: Place, folder: Place) -> None:
+    """Refuse the model in `final` if Trainer saved it before the newest complete step of the run in `folder`."""
+    state = final.find(_TRAINERS_STATE)
+    recorded = _GLOBAL_STEP.search(state.read(0, _BEFORE_THE_LOG)) if state else None
+    run = _trainer(folder, folder.names()) if recorded else None
+    if recorded and run and run.newest is not None and int(recorded[1]) < run.newest:
+        cause = (
+            f"its final model is of step {int(recorded[1])}, as {state} records, but its steps go up to {run.newest}. "
+            "Training went on after that model was saved, or two runs shared the folder"
+        )
+        advice = f"Name {folder / str(run.steps[run.newest].model)}, or else the final model's weights file."
+        raise refusal("Trainer run", run, folder, cause, advice, details=[])
 
 
 def _deepspeed(folder: Place, names: list[str]) -> Run | None:

@@ -10,6 +10,7 @@ from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats import folders, runs, siblings, table
 from streamconv.formats.bookkeeping import NoWeightsError, is_placeholder
+from streamconv.formats.run_folders import require_not_stale
 from streamconv.formats.subfolders import LATEST, NAME_ONE, leads_to_weights
 from streamconv.options import Options
 
@@ -55,6 +56,7 @@ class RunModels(Struct, frozen=True, kw_only=True):
         return runs.read(self.kind, self.folder, run, asked, lambda place: self.open_below(place, inside))
 
     def _as_final(self, checkpoint: Checkpoint) -> Checkpoint:
+        require_not_stale(checkpoint.folder, self.folder)
         return runs.with_steps_passed_over(checkpoint, self.folder, self.run)
 
     def _own_model(self) -> Checkpoint | None:

@@ -1,5 +1,6 @@
 """safetensors: an 8-byte length, a JSON table of tensors, and their bytes end to end."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -7,20 +8,25 @@ from itertools import pairwise
 from math import prod
 
 import msgspec
+from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.compact import Generated
+from streamconv.core.compact import Generated, without
 from streamconv.core.dtypes import BY_CODE
 from streamconv.core.files import File, Place
+from streamconv.core.names import skeleton
 from streamconv.core.tensors import Recipe, Stored, dense
 from streamconv.errors import SourceError
 from streamconv.formats import enclosed
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.json_tables import entries_of
+from streamconv.formats.torch.one_rank import OneRankError
 from streamconv.support import allowance, limits
 from streamconv.support.text import MiB
 
 METADATA = "__metadata__"
+_SLICES = "DCP_SHARDING_INFO"  # torch's HuggingFaceStorageWriter records there where each tensor starts in the whole
+_NONZERO_OFFSET = re.compile(r'"saved_offsets"\s*:\s*\[[\s0,]*[1-9]')
 _FETCH_AGAIN = "Fetch or save the file again."
 _LONGEST_ENTRY = 4096
 _BLOCK = MiB
@@ -42,7 +48,26 @@ def recognises(candidate: Candidate) -> bool:
 
 
 def read_candidate(candidate: Candidate) -> Checkpoint:
-    return read(candidate.place, candidate.file)
+    checkpoint = read(candidate.place, candidate.file)
+    if _SLICES not in checkpoint.metadata:
+        return checkpoint
+    _refuse_slices(candidate.place, checkpoint.metadata)
+    # The first rank's slices all start at zero, as whole tensors do. Only another rank's file tells them apart.
+    folder, name = candidate.place.parent, candidate.place.name
+    for other in [] if candidate.is_member else folder.names():
+        if other != name and skeleton(other) == skeleton(name):
+            _refuse_slices(candidate.place, read(folder / other, (folder / other).open()).metadata)
+    return replace(checkpoint, metadata=without(checkpoint.metadata, [_SLICES]))
+
+
+def _refuse_slices(place: Place, metadata: dict[str, str]) -> None:
+    if _NONZERO_OFFSET.search(metadata.get(_SLICES, "")):
+        cause = f"is one rank of several: it holds slices of tensors, as the {_SLICES} in the metadata records"
+        advice = (
+            "Join the ranks with consolidate_safetensors_files() of "
+            "torch.distributed.checkpoint._consolidate_hf_safetensors, and convert the result."
+        )
+        raise OneRankError(place, cause, advice)
 
 
 def read(place: Place, file: File) -> Checkpoint:

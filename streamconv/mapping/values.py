@@ -1,5 +1,6 @@
 """From configs in a layout's keys to values under Hugging Face's."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -11,12 +12,17 @@ from msgspec.structs import replace
 from streamconv.architectures.tables import Count, Field
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import Basis, Config, Value, as_set
+from streamconv.core.names import LAYER
 from streamconv.errors import ConfigError
 from streamconv.mapping.forms import in_hf_form
 from streamconv.mapping.overrides import overridden
 from streamconv.mapping.rules import Dialect, KeyRule, Layout
 
 SECTIONS = ("model", "model_args", "model_config", "config")  # where a trainer's config keeps the model's keys
+# Keys by which Hydra, mmengine and their like take further values from other files. The second kind must name a file.
+_INHERITS = re.compile(r"_*(defaults|base|extends?|inherits?(_from)?|includes?|imports?)_*", re.IGNORECASE)
+_MAY_INHERIT = re.compile(r"_*((base|parent|model|default)_?)?(config|cfg)?s?(_file|_path)?_*", re.IGNORECASE)
+_CONFIG_FILE = re.compile(r"\.(ya?ml|json|toml)\b")
 
 
 class Statements(NamedTuple):
@@ -38,6 +44,10 @@ def read_config(where: object, layout: Layout, statements: Statements) -> Config
     entries = read_values(where, layout, statements._replace(overrides=overrides), fields)
     spellings = {key: rule.key for key, rule in layout.keys.items() if rule.key}
     hints = {key: rule.ask for key, rule in layout.keys.items() if rule.ask and key in fields}
+    if heir := _inheriting(statements.sources):
+        unsaid = [key for key in spellings if key in fields and fields[key].computes]
+        hints |= dict.fromkeys(unsaid, f"{heir.origin} takes values from another file, which is not read")
+        entries = {key: each for key, each in entries.items() if key not in unsaid or each.basis is not Basis.ASSUMED}
     config = Config(str(where), entries, spellings, hints)
     starts = {key: rule.start for key, rule in layout.keys.items() if rule.start and config.get(key) is None}
     taken = {*fields, *layout.keys, *layout.switches}  # a relative's key is judged as a config's is
@@ -52,11 +62,10 @@ def read_values(where: object, layout: Layout, statements: Statements, fields: M
     """Those of these fields that --set gives whole, that a config states, or that have a default."""
     architecture = layout.architecture
     sections = [replace(s, values=architecture.normalised(s.values)) for s in sections_of(statements.sources)]
-    own_keys = {rule.key for key, rule in layout.keys.items() if rule.key not in (None, key)}
     defaults = _Defaults(
         layout=layout,
         dialect=_dialect(layout, statements),
-        has_config=any(own_keys & section.values.keys() for section in sections),
+        has_config=has_trainers_config(layout, statements.sources),
         from_transformers=is_from_transformers(layout, sections),
     )
     overrides = architecture.normalised({key: value for key, value in statements.overrides.items() if key in fields})
@@ -73,6 +82,34 @@ def read_values(where: object, layout: Layout, statements: Statements, fields: M
     return entries
 
 
+def has_trainers_config(layout: Layout, sources: Sequence[ConfigSource]) -> bool:
+    """Whether these hold the trainer's own, complete config, the only kind in which a key's absence means its default.
+
+    Such a config is in the layout's own keys, gives the model's width and depth, and inherits from no other file.
+    """
+    architecture, stated = layout.architecture, keys_in(sources)
+    own_keys = {rule.key for key, rule in layout.keys.items() if rule.key not in (None, key)}
+    _, width = architecture.weights[architecture.embedding].terms[1]
+    sizes = {key: layout.keys[key] for key in (width, architecture.counts[LAYER]) if key in layout.keys}
+    spellings = ({key, rule.key, rule.within, *rule.also} for key, rule in sizes.items() if rule.key)
+    return bool(own_keys & stated) and all(each & stated for each in spellings) and not _inheriting(sources)
+
+
+def _inheriting(sources: Sequence[ConfigSource]) -> ConfigSource | None:
+    """The first config file that takes values from another. What a checkpoint holds has been put together already."""
+    files = [source for source in sources if source.saved_under is None]
+    return next((each for each in sections_of(files) if any(map(_inherits, each.values, each.values.values()))), None)
+
+
+def _inherits(key: object, value: Any) -> bool:
+    entries = [each for each in (value if isinstance(value, list) else [value]) if each and each != "_self_"]
+    if _INHERITS.fullmatch(str(key)):
+        return any(isinstance(each, str) or (isinstance(each, dict) and isinstance(value, list)) for each in entries)
+    texts = [each for each in entries if isinstance(each, str)]
+    names_a_file = bool(_MAY_INHERIT.fullmatch(str(key))) and any(map(_CONFIG_FILE.search, texts))
+    return names_a_file or any(text.startswith("<!inc") for text in texts)  # as a value with the tag !include is read
+
+
 def is_from_transformers(layout: Layout, sections: Sequence[ConfigSource]) -> bool:
     return any(section.values.get("model_type") == layout.architecture.name for section in sections)
 
@@ -84,7 +121,7 @@ def _as_set(key: str, value: Any, field: Field) -> Value:
 class _Defaults(NamedTuple):
     layout: Layout
     dialect: Dialect | None
-    has_config: bool  # a key's default is what the trainer does when its config omits it; with no config, it is none
+    has_config: bool  # the trainer's own, without which its defaults do not apply
     from_transformers: bool
 
     def value(self, key: str, field: Field) -> Value | None:
@@ -158,7 +195,9 @@ def raised_flags(layout: Layout, sources: Sequence[ConfigSource], overrides: Map
 
 
 def keys_in(sources: Sequence[ConfigSource]) -> set[str]:
-    return {key for section in sections_of(sources) for key in section.values}
+    """Their keys. One that a checkpoint holds is there with its entry's name too, as in `model_args.bias`."""
+    keys = {key for section in sections_of(sources) for key in section.values}
+    return keys | {f"{each.saved_under}.{key}" for each in sources if each.saved_under for key in each.values}
 
 
 def sections_of(sources: Sequence[ConfigSource]) -> Iterator[ConfigSource]:

@@ -9,11 +9,10 @@ from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
 from streamconv.core.checkpoint import ConfigSource
-from streamconv.core.compact import Derived, is_identity
+from streamconv.core.compact import is_identity
 from streamconv.core.tensors import shapes_of
 from streamconv.core.views import Shape
 from streamconv.errors import ConfigError, LayoutError
-from streamconv.formats.torch.state_dicts import unwrapping
 from streamconv.mapping import finding
 from streamconv.mapping.matching import Match, best, match, resembling
 from streamconv.mapping.own_keys import with_hf_keys
@@ -22,6 +21,7 @@ from streamconv.mapping.rules import FOLDER, Layout
 from streamconv.mapping.values import Statements, keys_in, raised_flags
 from streamconv.model import catalogue
 from streamconv.model.source import Source
+from streamconv.model.unwrapping import without_wrappers
 
 
 def choose_layout(source: Source) -> tuple[Source, Match | None]:
@@ -29,8 +29,8 @@ def choose_layout(source: Source) -> tuple[Source, Match | None]:
     if source.keeps_names:
         return source, None
     found = _choose(source)
-    plain = Derived(source.tensors, unwrapping(source.tensors))
-    if is_identity(plain) or len(set(plain.values())) < len(plain):
+    plain = without_wrappers(source, inner=True)
+    if is_identity(plain):
         return source, found
     bare = replace(source, tensors={plain[name]: tensor for name, tensor in source.tensors.items()})
     found_bare = _choose(bare)

@@ -1,16 +1,19 @@
 """Read a source through its layout."""
 
+from collections.abc import Collection
 from typing import Any
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
-from streamconv.architectures.rope import portable_rope, with_rope_settings
+from streamconv.architectures.rope import nested_configs, portable_rope, with_rope_settings
 from streamconv.architectures.tables import Architecture
 from streamconv.core.config import TIED, TOKEN_IDS, Basis, Config
 from streamconv.core.file_names import WEIGHTS_KEY
 from streamconv.core.files import File
+from streamconv.core.names import LAYER
+from streamconv.errors import ConfigError
 from streamconv.mapping import finding
 from streamconv.mapping.matching import Match
 from streamconv.mapping.overrides import overridden
@@ -18,8 +21,10 @@ from streamconv.mapping.own_keys import with_hf_keys
 from streamconv.mapping.reading import read
 from streamconv.mapping.rules import Layout
 from streamconv.mapping.unread import known_to_compute, require_all_read, ruling_out, unread_keys
-from streamconv.mapping.values import Statements, keys_in, read_config
+from streamconv.mapping.values import Statements, has_trainers_config, keys_in, read_config
+from streamconv.model import catalogue
 from streamconv.model.advice import for_mismatch
+from streamconv.model.config_checks import layer_list_conflicts
 from streamconv.model.kinds import KnownModel
 from streamconv.model.source import Source
 
@@ -41,18 +46,30 @@ def known_model(source: Source, found: Match) -> KnownModel:
         require_all_read(source.where, layout, unmet + unsupported + known_to_compute(statements.sources, ignored))
     advice = for_mismatch(report, layout.architecture.model_class, source.checkpoint)
     report.require_clean(source.where, f"does not fit the {layout.name} layout:", advice)
+    _require_lists_fit(source, document or {}, layout.architecture, reading.config)
+    notes = _doubts(source, layout) + _turned_off(reading.config, statements)
+    for flag in _unstated(layout, statements):
+        notes.append(f"No config gives {flag}, so it is taken as false. If it was on, --set {flag}=true")
     return KnownModel(
         source=source,
         tensors=reading.tensors,
-        config=reading.config,
+        config=replace(reading.config, hints=reading.config.hints | _asked_flags(source, layout, statements)),
         report=report,
         checks=source.checks(report) + reading.checks,
-        notes=_doubts(source, layout) + _turned_off(reading.config, statements) + _unstated(found, statements),
+        notes=notes,
         layout=layout,
         document=document,
         unread=unmet + unread_keys(source.where, layout, reading.config, statements, ignored),
         config_files=files,
     )
+
+
+def _require_lists_fit(source: Source, document: dict[str, Any], architecture: Architecture, config: Config) -> None:
+    """For the keys of its Hugging Face config that the architecture lacks, and that are written as they are."""
+    count = architecture.counts[LAYER]
+    others = {key: value for key, value in document.items() if key not in architecture.fields}
+    for conflict in layer_list_conflicts(others | {count: config[count]}, source.document or {}, is_checked=True):
+        raise ConfigError(source.class_origin, conflict.text, conflict.advice)
 
 
 def _doubts(source: Source, layout: Layout) -> list[str]:
@@ -70,11 +87,18 @@ def _turned_off(config: Config, statements: Statements) -> list[str]:
     return [f"Check that {key} should be null: {config.hints[key]}." for key in off]
 
 
-def _unstated(found: Match, statements: Statements) -> list[str]:
+def _unstated(layout: Layout, statements: Statements) -> list[str]:
     """The layout's flags that count as false because nothing gives them."""
-    given = {*keys_in(statements.sources), *statements.overrides}
-    unstated = sorted(found.layout.flags - given)
-    return [f"No config gives {flag}, so it is taken as false. If it was on, --set {flag}=true" for flag in unstated]
+    return sorted(layout.flags - {*keys_in(statements.sources), *statements.overrides})
+
+
+def _asked_flags(source: Source, layout: Layout, statements: Statements) -> dict[str, str]:
+    """The flags that decide interleaving, unless the trainer's own config, or one of ours, means false by silence."""
+    if source.configs.manifest or has_trainers_config(layout, statements.sources):
+        return {}
+    deciding = {piece.interleave for rule in layout.all_rules for piece in rule.pieces}
+    hint = "true if RoPE rotated adjacent pairs of features, and false if it rotated a head's two halves, as most do"
+    return {flag: hint for flag in _unstated(layout, statements) if flag in deciding}
 
 
 def states_head_count(source: Source, layout: Layout) -> bool:
@@ -87,6 +111,7 @@ def with_overrides(
 ) -> dict[str, Any]:
     """A Hugging Face config after --set, for the files that we write, with RoPE as transformers 4 and 5 read alike."""
     document = portable_rope({key: value for key, value in document.items() if key != WEIGHTS_KEY})
+    document = _with_omitted(document, overrides)
     known = [*document, *_IN_ANY_CONFIG]
     if "rope_theta" in document or "rope_parameters" in document:
         known += ["rope_scaling", "rope_theta"]
@@ -95,6 +120,17 @@ def with_overrides(
     overrides = {architecture.own_name(path): value for path, value in overrides.items()}
     changed = document | overridden(document, overrides, [*known, *architecture.fields])
     return with_rope_settings(architecture.after_set(architecture.with_own_keys(changed), overrides), overrides)
+
+
+def _with_omitted(document: dict[str, Any], paths: Collection[str]) -> dict[str, Any]:
+    """The config, with the default of each key that it omits and one of these paths names, so that --set finds it."""
+    if not paths:
+        return document
+    defaults = {key: value for key, value in catalogue.omitted(document).items() if key in paths}
+    for key, nested in nested_configs(document).items():
+        inner = [path.removeprefix(f"{key}.") for path in paths if path.startswith(f"{key}.")]
+        defaults[key] = _with_omitted(nested, inner)
+    return document | defaults
 
 
 def _lost_defaults(document: dict[str, Any], architecture: Architecture) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def prepare(checkpoint: Checkpoint, options: Options, *, dequantize: bool, folde
     quantized = quantization.scheme(settings, checkpoint)
 
     names = [*checkpoint.tensors, *checkpoint.unreadable]
-    asked = _not_kept(names, options.keep, folder) | asked_to_drop(names, options.drop, folder)
+    asked = not_kept(names, options.keep, folder) | asked_to_drop(names, options.drop, folder)
     report = Report(fated(Fate.DROPPED, checkpoint.dropped | asked))
     tensors: Mapping[str, Tensor] = without(checkpoint.tensors, asked)
     _refuse_placeholders(where, tensors)
@@ -122,7 +122,7 @@ def require_patterns_match(checkpoint: Checkpoint, *, drop: Iterable[str], keep:
                 raise SourceError(checkpoint.place, f"no tensor matches {flag} {pattern}", advice)
 
 
-def _not_kept(names: list[str], patterns: Sequence[str], folder: str) -> dict[str, str]:
+def not_kept(names: list[str], patterns: Sequence[str], folder: str) -> dict[str, str]:
     if not patterns:
         return {}
     kept = asked_to_drop(names, patterns, folder)

@@ -72,7 +72,6 @@ def read(candidate: Candidate) -> Checkpoint:
         place=folder,
         format=_title(top),
         nearby=files.nearby(folder),
-        buffers=weights.buffers(model, top),
         dropped={name: why for name, why in model.dropped.items() if name != "frozen_param_fragments"},
     )
     if stage_3:

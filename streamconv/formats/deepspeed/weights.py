@@ -38,8 +38,9 @@ def from_slices(tag: Tag, archive: Archive, model: Checkpoint, options: Options)
     trained = _by_own_names(model, top, masters.tensors)
     gathered = _by_own_names(model, top, frozen.tensors) | trained
     tensors, dropped, unreadable = model.tensors | gathered, dict(model.dropped), dict(model.unreadable)
+    buffers = _buffers(model, top)
     for name, saved in model.tensors.items():
-        if saved.shape in _PLACEHOLDER_SHAPES and name not in gathered and name not in model.buffers:
+        if saved.shape in _PLACEHOLDER_SHAPES and name not in gathered and name not in buffers:
             del tensors[name]
             if original := _excluded_original(model, top, name):
                 dropped[name] = f"tied to {original}, which was left out of the save"
@@ -75,7 +76,7 @@ def from_slices(tag: Tag, archive: Archive, model: Checkpoint, options: Options)
     )
 
 
-def buffers(model: Checkpoint, top: dict[Any, Any]) -> frozenset[str]:
+def _buffers(model: Checkpoint, top: dict[Any, Any]) -> frozenset[str]:
     listed = top.get("buffer_names")
     names = [name for name in listed if isinstance(name, str)] if isinstance(listed, list) else []
     return frozenset(_own_names(model, names).values())
@@ -184,5 +185,5 @@ def _by_own_names(model: Checkpoint, top: dict[Any, Any], parameters: dict[str, 
 def _own_names(model: Checkpoint, names: list[str]) -> dict[str, str]:
     """Each name as the model has it. A state dict lacks some wrappers that the list of parameters has."""
     by_stored = {model.wrapped.get(name, name): name for name in model.tensors}
-    plain = unwrapped(names)
-    return {name: by_stored.get(name, plain[name]) for name in names}
+    plain, bare = unwrapped(names), unwrapped(names, inner=True)
+    return {name: by_stored.get(name, bare[name] if bare[name] in model.tensors else plain[name]) for name in names}

@@ -107,14 +107,12 @@ def read(candidate: Candidate) -> Checkpoint:
         checksums.extend(rank.checksums)
         memory = max(memory, rank.memory)
 
-    tensors, checks, buffers = {}, [], set()
+    tensors, checks = {}, []
     names = _plain_names(first)
     for stored, name in names.items():
         joining = joinings.pop(stored)
         tensors[name], *copies = joining.wholes(Subject(folder, name, ONE_SAVE))
-        if _is_a_buffer(name, joining.first):
-            buffers.add(name)
-        else:
+        if not _is_a_buffer(name, joining.first):
             checks += [_is_a_copy(name, copy, tensors[name]) for copy in copies if copy.chunks]
             memory += sum(_BYTES_A_CHECK + _BYTES_A_COPY * len(copy.chunks) for copy in copies)
     return Checkpoint(
@@ -124,7 +122,6 @@ def read(candidate: Candidate) -> Checkpoint:
         files=opened,
         nearby=files.nearby(folder),
         wrapped={name: stored for stored, name in names.items() if name != stored},
-        buffers=frozenset(buffers),
         dropped=first.dropped,
         unreadable=first.unreadable,
         checks=checks,

@@ -70,7 +70,15 @@ def as_config(args: Mapping[str, Any], origin: str, options: Options) -> ConfigS
     values["rope_scaling"] = scaling
     values["args"] = _others(args)
     unread = inexpressible(args) | doubts
-    return ConfigSource(origin, values, origins, assumed=frozenset(unrecorded), unread=unread, binding=True)
+    return ConfigSource(
+        origin,
+        values,
+        origins,
+        assumed=frozenset(unrecorded),
+        unread=unread,
+        binding=True,
+        appended_tokens=_appended_tokens(args),
+    )
 
 
 def _model_type(args: Mapping[str, Any]) -> str:
@@ -133,6 +141,16 @@ def _true_vocabulary(args: Mapping[str, Any]) -> int | None:
         padded = args.get("padded_vocab_size")
         return size if padded == size else size + 1
     return size if tokenizer in (None, "NullTokenizer", "TikTokenizer") else None
+
+
+def _appended_tokens(args: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those of the older SentencePieceTokenizer. The newer one appends none, and is known by its arguments."""
+    has_the_newer = "tokenizer_metadata" in args or "tokenizer_sentencepiece_legacy" in args
+    if args.get("tokenizer_type") != "SentencePieceTokenizer" or not args.get("legacy_tokenizer", not has_the_newer):
+        return ()
+    extra = args.get("vocab_extra_ids")
+    sentinels = range(min(extra, limits.TENSORS) if isinstance(extra, int) else 0)
+    return "<CLS>", "<SEP>", "<EOD>", "<MASK>", "<PAD>", "<BOS>", "<EOS>", *(f"<extra_id_{n}>" for n in sentinels)
 
 
 def _rope_scaling(args: Mapping[str, Any], options: Options) -> tuple[dict[str, Any] | None, dict[str, str]]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
@@ -18,6 +18,8 @@ from streamconv.storage.documents import read_document
 _BACKENDS, _COMMON = "metadata.json", "common.pt"
 _COMMON_ENTRY = "common_state/shard_0_1"  # where it is from Megatron-Core 0.19 on
 _MEGATRONS_NAME = ".self_attention.linear_"
+# verl builds the model from its Hugging Face config, and so computes as that class does.
+_OF_VERL = {"rotary_interleaved": False, "layernorm_zero_centered_gamma": False}
 _NO_ARGUMENTS = "It records no arguments of Megatron. What the config does not say is as in Hugging Face's class."
 
 
@@ -41,6 +43,8 @@ def read(candidate: Candidate) -> Checkpoint:
         config = as_config(args, ORIGIN, options)
     elif file := folder.find(run_config.NAME):
         config, files = run_config.read(file, options), [*files, file]
+    elif folder.name == "dist_ckpt" and folder.parent.has("huggingface"):
+        config = ConfigSource(f"verl, which saved {folder}", _OF_VERL)
     checkpoint = listing.checkpoint(options.key)
     return replace(
         checkpoint,

@@ -58,7 +58,7 @@ def read_rank(folder: Place) -> RankFile | None:
     unreadable = {}
     for number, state in states.items():
         tensors = chunks[number] = {}
-        for stored, name in unwrapped([key for key in state if isinstance(key, str)]).items():
+        for stored, name in unwrapped([key for key in state if isinstance(key, str)], inner=True).items():
             if is_extra_state(name) or not is_tensor(state[stored]):
                 continue
             try:

@@ -66,6 +66,7 @@ class ZipArchive(Archive):
     def __init__(self, file: File, start: int, length: int) -> None:
         self.file, self.start, self.length = file, start, length
         self._directory = directory = Directory(file, start, length)
+        self.saved_as = directory.saved_as
         self.checksums, self._has_checksum = Checksums(), bytearray(len(directory))
         self._local_headers = Series(file, 30, (start + member.header_offset for _, member in directory.under("")))
         if directory.get("constants.pkl"):

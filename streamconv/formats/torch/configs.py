@@ -86,7 +86,7 @@ def saved_settings(root: Any) -> Saved:
             notes.append(f"{origin} was not read: it is nested too deeply, or has too many values.")
             continue
         if isinstance(values, dict):
-            configs.append(ConfigSource(origin, _without_pickled_configs(values)))
+            configs.append(ConfigSource(origin, _without_pickled_configs(values), saved_under=key))
     return Saved(configs, notes)
 
 

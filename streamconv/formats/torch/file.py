@@ -9,6 +9,7 @@ from streamconv.errors import SourceError
 from streamconv.formats import enclosed
 from streamconv.formats.bookkeeping import is_weight
 from streamconv.formats.candidate import Candidate
+from streamconv.formats.rank_files import require_own_rank
 from streamconv.formats.torch import objects, state_dicts
 from streamconv.formats.torch.archives import LEGACY_MAGIC, ZIP_MAGIC, Archive, LegacyArchive, ZipArchive
 from streamconv.formats.torch.configs import pickled_configs, saved_settings
@@ -113,6 +114,7 @@ def open_archive(file: File) -> Archive:
         return LegacyArchive(file)
     archive = ZipArchive(file, 0, file.size)
     archive.refuse_if_saved_without_data()
+    require_own_rank(file, archive.saved_as)
     return archive
 
 

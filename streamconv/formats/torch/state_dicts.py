@@ -46,20 +46,23 @@ class Selection(NamedTuple):
         return {new: old for new, old in stored.items() if new != old}
 
 
-def unwrapped(names: Collection[str]) -> dict[str, str]:
+def unwrapped(names: Collection[str], *, inner: bool = False) -> dict[str, str]:
     """Each name without its wrappers."""
-    plain = unwrapping(names)
+    plain = unwrapping(names, inner=inner)
     return {name: plain(name) for name in names}
 
 
-def unwrapping(names: Collection[str]) -> Callable[[str], str]:
+def unwrapping(names: Collection[str], *, inner: bool = False) -> Callable[[str], str]:
     """What takes the wrappers out of one of these names.
 
-    `module` is a wrapper's only child; with siblings, it is the model's own.
+    `module` is a wrapper's only child, so with siblings it is the model's own. Inside a name it may be the model's own
+    even without them, and is taken out only with `inner`: for a caller that checks the result against a class.
     """
     parents: set[Path] = set()  # of a `module`, and of nothing else
     for parts in (name.split(".") for name in names if _PARALLEL in name):
         parents.update(tuple(parts[:n]) for n, part in enumerate(parts) if part == _PARALLEL)
+    if not inner:
+        parents = {parent for parent in parents if _WRAPPERS.issuperset(set(parent) - {_PARALLEL})}
     depths = {len(parent) for parent in parents}
     for parts in (name.split(".") for name in names if depths):
         parents.difference_update(tuple(parts[:n]) for n in depths if n < len(parts) and parts[n] != _PARALLEL)

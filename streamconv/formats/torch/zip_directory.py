@@ -52,6 +52,7 @@ class Directory:
             advice = "Unpack it, and name the checkpoint inside."
             raise SourceError(file, "is a zip, but not one from torch.save", advice)
         root = pickles[0].removesuffix("data.pkl")
+        self.saved_as = root.removesuffix("/")  # torch.save gives it the file's name, without its suffix
         self.parsing_memory = reader.parsing_memory
         self._storages = array("i", [-1]) * len(found)  # by its key, each one's number among the members
         self._others: dict[str, int] = {}
