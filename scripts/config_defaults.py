@@ -11,7 +11,7 @@ from pathlib import Path
 import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-DATA = Path(__file__).parents[1] / "streamconv" / "diffing" / "config_defaults.zip"
+DATA = Path(__file__).parents[1] / "streamconv" / "model" / "catalogue" / "config_defaults.zip"
 
 
 def declared(config_class):

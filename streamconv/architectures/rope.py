@@ -89,7 +89,7 @@ _BY_MODEL_TYPE = {name: family for names, family in _FAMILIES.items() for name i
 
 def portable_rope(config: dict[str, Any]) -> dict[str, Any]:
     """The config, and those nested in it, with classic keys that tell transformers 4 what 5 computes."""
-    config = config | {key: portable_rope(nested) for key, nested in _nested_configs(config).items()}
+    config = config | {key: portable_rope(nested) for key, nested in nested_configs(config).items()}
     family = _family(config)
     tables = _tables(config, family)
     if tables is None or not any(tables.values()):
@@ -149,7 +149,7 @@ def _with_whole_tables(config: dict[str, Any], family: _Family) -> dict[str, Any
 def with_rope_settings(config: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
     """A portable config after --set changed these dotted paths, with the other spellings made to agree with them."""
     config = dict(config)
-    for key, nested in _nested_configs(config).items():
+    for key, nested in nested_configs(config).items():
         inner = [path.removeprefix(f"{key}.") for path in changed if path.startswith(f"{key}.")]
         config[key] = with_rope_settings(portable_rope(nested) if key in changed else nested, inner)
 
@@ -254,7 +254,7 @@ def _scaling(table: Table) -> Table | None:
     return scaling
 
 
-def _nested_configs(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def nested_configs(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
     members = {key: value for key, value in _without(config, _PARAMETERS, _SCALING).items() if isinstance(value, dict)}
     return {key: value for key, value in members.items() if "model_type" in value or str(key).endswith("_config")}
 

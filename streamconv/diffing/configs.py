@@ -17,7 +17,6 @@ from streamconv.architectures.tables import ACTIVATION_KEYS, activation_name
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, TOKEN_IDS
 from streamconv.core.file_names import ADAPTER_CONFIG, CONFIG
-from streamconv.diffing.defaults import default_of, named_class
 from streamconv.diffing.settings import (
     architecture_values,
     class_document,
@@ -29,6 +28,7 @@ from streamconv.diffing.settings import (
 from streamconv.diffing.sides import Side, is_known
 from streamconv.mapping.unread import is_of_training, may_compute, unread_keys
 from streamconv.mapping.values import Statements
+from streamconv.model.catalogue.defaults import default_of, named_class
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
 from streamconv.support.privacy import without_secrets
 

@@ -3,11 +3,15 @@
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from math import prod
 from typing import Any
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.names import with_wildcards
 from streamconv.core.report import Report
+from streamconv.core.tensors import Tensor
 from streamconv.core.views import Shape
+from streamconv.formats.bookkeeping import is_weight
 from streamconv.model import catalogue
 
 _PEFT = re.compile(r"(^|\.)(lora_[AB]|lora_embedding_[AB]|base_layer|modules_to_save)(\.|$)")
@@ -27,6 +31,11 @@ def is_peft_state(names: list[str]) -> bool:
     return any(_PEFT.search(name) for name in names)
 
 
+def is_a_counter(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether it is a buffer of one number, such as a trainer may hang on a model."""
+    return name in tensors and prod(tensors[name].shape) == 1 and not is_weight(name)
+
+
 def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint) -> str:
     extras, lacks = list(report.unexpected), bool(report.missing or report.unreadable)
     if is_peft_state(extras):
@@ -38,6 +47,10 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint) -> st
     if extras and all(_is_apart(name, report) for name in extras):
         flags = " ".join(dict.fromkeys(f"--drop '{_pattern(name)}'" for name in extras))
         return f"{model_class} has no such part. If you want that class alone, give {flags}"
+    if extras and all(is_a_counter(name, checkpoint.tensors) for name in extras):
+        flags = " ".join(dict.fromkeys(f"--drop '{with_wildcards(name)}'" for name in extras))
+        unused = f"Only if the model's code did not compute with them, give {flags}"
+        return f"{model_class} has no such buffers. {_PLAIN} {unused}"
     if extras:
         return f"A model that has these computes otherwise than {model_class}. {_PLAIN}"
     if lacks and any(name in checkpoint.tensors for name in report.missing):

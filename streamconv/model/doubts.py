@@ -8,13 +8,13 @@ import re
 from streamconv.core.file_names import CONFIG
 from streamconv.errors import SourceError
 from streamconv.model.held import Holding
+from streamconv.model.own_code import named_modules
 from streamconv.model.source import Source
 from streamconv.support.text import MiB
 
 _FROZEN = "exclude_frozen_parameters"
 # Where a trainer's own module usually keeps the model.
 _ATTRIBUTES = ("model", "net", "network", "backbone", "student", "policy")
-_MODULE_OF_A_CLASS = re.compile(r"'(\w+)\.\w+'")
 
 
 def require_no_doubt(source: Source, held: Holding) -> None:
@@ -46,6 +46,5 @@ def _trainers_attribute(source: Source, held: Holding) -> str | None:
 def _is_in_its_code(source: Source, held: Holding, attribute: str) -> bool:
     """Whether a module that the config's `auto_map` names assigns this attribute. It is only read as text."""
     folder = source.checkpoint.folder_with(CONFIG)
-    modules = _MODULE_OF_A_CLASS.findall(str((held.document or {}).get("auto_map")))
-    files = filter(None, (folder.find(f"{module}.py") for module in modules))
+    files = filter(None, map(folder.find, named_modules((held.document or {}).get("auto_map"))))
     return any(re.search(rf"self\.{attribute}\s*[:=]".encode(), file.read(0, MiB)) for file in files)

@@ -1,11 +1,13 @@
 """Hold weights against an architecture's own table, which knows every name and shape."""
 
+from typing import Any
+
 from msgspec.structs import replace
 
-from streamconv.architectures.tables import HEAD, Architecture
+from streamconv.architectures.tables import HEAD, Architecture, Count
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.compact import Derived, without
-from streamconv.core.config import TIED
+from streamconv.core.config import TIED, Basis, Config
 from streamconv.core.names import LAYER
 from streamconv.core.report import Fate, Report, fated
 from streamconv.mapping import finding
@@ -78,7 +80,7 @@ def _exactly(held: Holding, found: Match, reading: Reading, *, keep_buffers: boo
     return replace(
         held,
         tensors=without(held.tensors, buffers),
-        document=document | retyped | {TIED: config.get(TIED)},
+        document=document | retyped | _unlike_their_defaults(document, architecture, config) | {TIED: config.get(TIED)},
         config=config.with_defaults(held.config.entries),
         report=Report(by_stored_name, report.conflicts),
         ties={HEAD: found.spelled(architecture.embedding)} if config.get(TIED) else {},
@@ -86,3 +88,14 @@ def _exactly(held: Holding, found: Match, reading: Reading, *, keep_buffers: boo
         unchecked=None,
         layout=layout,
     )
+
+
+def _unlike_their_defaults(document: dict[str, Any], architecture: Architecture, config: Config) -> dict[str, int]:
+    """The sizes that the config omits and the tensors show, where transformers would take others."""
+    stated = architecture.with_own_keys(document)
+    sizes = [key for key, field in architecture.fields.items() if field.type is Count and stated.get(key) is None]
+    shown = {key: config[key] for key in sizes if config.basis(key) is Basis.DERIVED}
+    # These follow from the model's width, unless it has another.
+    width = config.get(architecture.weights[architecture.embedding].terms[1][1]) or 0
+    usual = {"n_inner": 4 * width, "head_dim": width // (config.get(architecture.head_count) or 1)}
+    return {key: size for key, size in shown.items() if size != (catalogue.default_of(document, key) or usual.get(key))}

@@ -1,7 +1,6 @@
 """Hold weights against the class that their config names: by the catalogue, and exactly where we know the class."""
 
-from collections.abc import Mapping
-from math import prod
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,17 +11,17 @@ from streamconv.core.compact import Derived, is_identity
 from streamconv.core.config import Config, Value, as_set
 from streamconv.core.names import fold
 from streamconv.core.report import Fate, Report, fated
-from streamconv.core.tensors import Recipe, copy_of
+from streamconv.core.tensors import Recipe, copy_of, shapes_of
 from streamconv.core.views import Shape
 from streamconv.mapping.ties import stored_once
 from streamconv.model import catalogue, quantization
-from streamconv.model.advice import is_peft_state, what_would_fit
+from streamconv.model.advice import is_a_counter, is_peft_state, what_would_fit
+from streamconv.model.config_checks import Conflict, auto_class_conflicts, default_conflicts, layer_list_conflicts
 from streamconv.model.exactness import by_its_table, is_plainly_of
 from streamconv.model.held import Holding
 from streamconv.model.known import with_overrides
 from streamconv.model.libraries import Library
 from streamconv.model.mending import mended
-from streamconv.model.saved_configs import model_types_in
 from streamconv.model.source import Source
 from streamconv.model.unwrapping import without_wrappers
 
@@ -33,24 +32,15 @@ _PEFT_PREFIX = "base_model.model."
 def hold(source: Source, library: Library | None, *, by_catalogue: bool = True) -> Holding:
     """The weights under their class's names. Without the catalogue no name changes, and nothing counts as a fault."""
     held = _hold(source, library, by_catalogue=by_catalogue)
-    counters = [name for name in held.report.unexpected if _is_a_counter(name, source, library)]
+    counters = [name for name in held.report.unexpected if library and is_a_counter(name, source.tensors)]
     if not counters:
         return held
     rest = {name: tensor for name, tensor in source.tensors.items() if name not in counters}
     return _with_counters(source, _hold(replace(source, tensors=rest), library, by_catalogue=by_catalogue), counters)
 
 
-def _is_a_counter(name: str, source: Source, library: Library | None) -> bool:
-    """Whether it is a buffer of one number. A library's folder records no buffers, but its loader passes over one."""
-    if name not in source.tensors or prod(source.tensors[name].shape) != 1:
-        return False
-    if library and not source.checkpoint.buffers:
-        return not name.endswith(("weight", "bias"))
-    return name in source.checkpoint.buffers
-
-
 def _with_counters(source: Source, held: Holding, counters: list[str]) -> Holding:
-    """Add buffers of one number, which trainers hang on a model. `save_pretrained` would have written them too."""
+    """Add buffers of one number to a library's folder. Its loader ignores them, in the source as in the copy."""
     names = {name: name.removeprefix(held.prefix) for name in counters}
     why = f"Kept, though {held.model_class} has no such buffer and will compute without it"
     return replace(
@@ -63,7 +53,7 @@ def _with_counters(source: Source, held: Holding, counters: list[str]) -> Holdin
 
 def _hold(source: Source, library: Library | None, *, by_catalogue: bool) -> Holding:
     if source.document is None:
-        names = without_wrappers(source, library, trusted=False)
+        names = without_wrappers(source)
         return _unchecked(source, names, None, "only transformers' classes are in the catalogue")
     document = with_overrides(source.document, source.options.set, ARCHITECTURES.get(source.configs.model_type or ""))
     if library is None:  # a library's own config has been loaded as it is
@@ -75,6 +65,9 @@ def _hold(source: Source, library: Library | None, *, by_catalogue: bool) -> Hol
     architecture = ARCHITECTURES.get(str(document.get("model_type")))
     if architecture and is_plainly_of(architecture, held, source):
         held = by_its_table(source, held, architecture, library, by_catalogue=by_catalogue)
+    if by_catalogue and not held.report.problems() and (conflicts := list(_config_conflicts(source, held, library))):
+        report = held.report.then(Report(conflicts=[conflict.text for conflict in conflicts]))
+        held = replace(held, report=report, advice=conflicts[0].advice)
     tensors, copies = stored_once(held.tensors, held.ties, compare=library is None or held.layout is not None)
     return replace(
         held,
@@ -85,12 +78,43 @@ def _hold(source: Source, library: Library | None, *, by_catalogue: bool) -> Hol
     )
 
 
+def _config_conflicts(source: Source, held: Holding, library: Library | None) -> Iterator[Conflict]:
+    document, shapes = held.document or {}, shapes_of(held.tensors)
+    yield from layer_list_conflicts(document, source.document or {}, is_checked=not held.unchecked)
+    if held.unchecked or not held.model_class:
+        return
+    is_its_own = library is not None and not source.options.has_config
+    yield from default_conflicts(document, {} if source.quantized else shapes, is_its_own=is_its_own)
+    conflicts = list(auto_class_conflicts(document, held.model_class))
+    if conflicts and library and is_its_own and source.options.set.keys().isdisjoint(("model_type", "architectures")):
+        # A pipeline names the class of each part. Any other folder need only fit a class of its own model type.
+        unnamed = document | {"architectures": None}
+        fit = catalogue.fit(unnamed, shapes, library=True, quantized=bool(source.quantized))
+        if library.weights.folder or fit is None or not (fit.missing or fit.wrong_shape):
+            return
+    yield from conflicts
+
+
 def _by_catalogue(source: Source, document: dict[str, Any], library: Library | None) -> Holding:
     if library and "auto_map" in document:
         return _as_they_are(source, document, library, _OWN_CODE)
     if library and _is_a_stub(document):
         return _as_they_are(source, document, library, "its config names neither a class nor a size")
-    names = without_wrappers(source, library, trusted=True)
+    names = without_wrappers(source)
+    held = _under_names(source, names, document, library)
+    if (held.unchecked or held.report.problems()) and not is_identity(bare := without_wrappers(source, inner=True)):
+        # Only a class that fits better without it shows that a `module` inside the names is a wrapper.
+        return min(held, _under_names(source, bare, document, library), key=_distance_from_a_fit)
+    return held
+
+
+def _distance_from_a_fit(held: Holding) -> tuple[bool, int]:
+    return held.unchecked is not None, len(held.report.missing) + len(held.report.unexpected)
+
+
+def _under_names(
+    source: Source, names: Mapping[str, str], document: dict[str, Any], library: Library | None
+) -> Holding:
     stored = names if is_identity(names) else {plain: name for name, plain in names.items()}
     shapes = Derived(stored, lambda plain: source.tensors[stored[plain]].shape)
     fit = catalogue.fit(document, shapes, library=library is not None, quantized=bool(source.quantized))
@@ -117,7 +141,7 @@ def _by_catalogue(source: Source, document: dict[str, Any], library: Library | N
         prefix=fit.prefix,
     )
     if "auto_map" not in document:
-        return _with_other_faults(source, held, document, shapes, library)
+        return _with_other_faults(source, held, document, shapes)
     if held.report.problems():
         return _as_they_are(source, document, library, _OWN_CODE)
     # Its code is near enough to transformers' class to show the prefix, but no other name may change.
@@ -125,20 +149,12 @@ def _by_catalogue(source: Source, document: dict[str, Any], library: Library | N
     return replace(_unchecked(source, bare, named, _OWN_CODE), notes=notes)
 
 
-def _with_other_faults(
-    source: Source, held: Holding, document: dict[str, Any], shapes: Mapping[str, Shape], library: Library | None
-) -> Holding:
+def _with_other_faults(source: Source, held: Holding, document: dict[str, Any], shapes: Mapping[str, Shape]) -> Holding:
     """Add the faults that names do not show, and advice for those that they do."""
     if packed := quantization.undeclared(source.tensors, source.quantized, document, source.checkpoint):
         conflict = f"it has no {quantization.KEY}, but {packed} is {source.tensors[packed].dtype.name}"
         advice = "Without it the scales would be ignored. Give the config that was saved after quantizing."
         return replace(held, report=held.report.then(Report(conflicts=[conflict])), advice=advice)
-    model_type, model_class = document.get("model_type"), str(held.model_class)
-    is_as_published = library is not None and source.options.set.keys().isdisjoint(("model_type", "architectures"))
-    is_of_its_type = catalogue.type_of_class(model_class) in model_types_in(document)
-    if catalogue.has_model_type(str(model_type)) and not is_of_its_type and not is_as_published:
-        conflict = f"model_type = {model_type}, by which the Auto classes would load another model than {model_class}"
-        return replace(held, report=held.report.then(Report(conflicts=[conflict])), advice="Mend the config.")
     if held.report.problems():
         return replace(held, advice=what_would_fit(document, shapes, held.report, quantized=bool(source.quantized)))
     return held
@@ -152,7 +168,7 @@ def _is_a_stub(document: dict[str, Any]) -> bool:
 
 def _as_they_are(source: Source, document: dict[str, Any], library: Library | None, reason: str) -> Holding:
     """The weights, unchecked. With no class to go by, only a language model's head shows a trainer's prefix."""
-    names = without_wrappers(source, library, trusted=False)
+    names = without_wrappers(source)
     firsts = {name.partition(".")[0] for name in names.values()}
     if library or len(firsts) != 1 or is_peft_state([*names]):
         return _unchecked(source, names, document, reason)

@@ -21,6 +21,9 @@ def mended(document: dict[str, Any], source: Source) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     if "model_type" not in document and catalogue.has_model_type(named := type_of_its_class(document) or ""):
         changes["model_type"] = named  # without it no Auto class loads the folder
+    padding, rows = catalogue.omitted(document).get("pad_token_id"), document.get("vocab_size")
+    if isinstance(padding, int) and isinstance(rows, int) and padding >= rows:
+        changes["pad_token_id"] = None  # the class could not build its embedding with that default
     if _only_seems_tied(document) and _has_its_own_head(source):
         changes[TIED] = False
     # A config keeps the dtype that it was loaded in, and transformers 5 would round the weights to that.

@@ -1,6 +1,7 @@
 """--dtype: which tensors a cast changes."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -17,11 +18,13 @@ from streamconv.model.kinds import HeldWeights, LibraryFolder, Model
 from streamconv.model.libraries import Loader
 
 _DIFFUSERS = Path(__file__).with_name("diffusers_float32.json")  # scripts/diffusers_float32.py writes it
+_SELECTION_BIAS = re.compile(r"(?:correction|expert|router|routing|selection|balanc(?:e|ing)|score)_bias(?:_E)?$")
+_ROUTERS_BIAS = re.compile(r"\.(?:gate|router)\.bias$")
 _M = TypeVar("_M", bound=Model)
 
 
 def cast(model: _M, dtype: DType | None) -> _M:
-    """The model with its floating tensors in `dtype`, but for those that its library keeps in float32.
+    """The model with its floating tensors in `dtype`, but for selection biases and what its library keeps in float32.
 
     A norm that was stored minus one stays in float32 too, since 16 bits would round away much of what it learned.
     """
@@ -37,10 +40,24 @@ def cast(model: _M, dtype: DType | None) -> _M:
     if dtype != F32:
         model_class, kept = _kept_in_float32(model, changed, dtype)
         tensors |= {name: _in_dtype(tensors[name], F32) for name in kept}
+        biases = [name for name in changed if name not in kept and _is_a_selection_bias(name, model.tensors)]
+        tensors |= {name: model.tensors[name] for name in biases}
+        notes += [f"In float32, as rounding it would reroute tokens: {line}" for line in fold((n, "") for n in biases)]
         notes += [f"In float32, as {model_class} keeps it: {line}" for line in fold((name, "") for name in kept)]
     if isinstance(model, LibraryFolder):
         return replace(model, tensors=tensors, notes=notes, components=[cast(each, dtype) for each in model.components])
     return replace(model, tensors=tensors, notes=notes)
+
+
+def _is_a_selection_bias(name: str, tensors: Mapping[str, Recipe]) -> bool:
+    """Whether it is a router's float32 bias on which experts are chosen. Rounding it would change that choice.
+
+    Where it has a linear layer's name, it is known by being stored wider than the router's weight.
+    """
+    if "bias" not in name or tensors[name].dtype != F32:
+        return False
+    weight = tensors.get(name.removesuffix("bias") + "weight") if _ROUTERS_BIAS.search(name) else None
+    return bool(_SELECTION_BIAS.search(name)) or (weight is not None and weight.dtype != F32)
 
 
 def _in_dtype(recipe: Recipe, dtype: DType) -> Recipe:

@@ -10,7 +10,7 @@ from streamconv.core.report import Report
 from streamconv.core.tensors import Recipe, shapes_of
 from streamconv.errors import LayoutError
 from streamconv.mapping import finding
-from streamconv.mapping.masks import causal_masks
+from streamconv.mapping.buffers import causal_masks
 from streamconv.mapping.matching import match
 from streamconv.mapping.renaming import write_renamed, written_name
 from streamconv.mapping.rules import Layout, Renaming

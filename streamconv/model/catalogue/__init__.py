@@ -1,16 +1,20 @@
 """What tensors each of transformers' model classes has, and how given names and shapes fit them."""
 
+from streamconv.model.catalogue.defaults import default_of, omitted
 from streamconv.model.catalogue.judge import fit, kept_in_float32
-from streamconv.model.catalogue.reader import has_model_type, model_type_of, type_of_class, version
+from streamconv.model.catalogue.reader import has_model_type, leads_to, model_type_of, type_of_class, version
 from streamconv.model.catalogue.trial import AS_IN_MEMORY, Fit
 
 __all__ = [
     "AS_IN_MEMORY",
     "Fit",
+    "default_of",
     "fit",
     "has_model_type",
     "kept_in_float32",
+    "leads_to",
     "model_type_of",
+    "omitted",
     "type_of_class",
     "version",
 ]

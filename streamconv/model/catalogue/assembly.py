@@ -15,6 +15,7 @@ from streamconv.model.catalogue.values import UNKNOWN, compute, value_of
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})")
 _BY_LAYER = ("per_layer_config", "pruned_heads")
+_OF_NO_SIZE = re.compile(r"rotary|rope|dtype|_(pattern|interval|freq|every_n_layers)$")  # among the old keys
 _DEEPEST = 4  # submodels within submodels
 
 
@@ -137,19 +138,18 @@ class Assembly:
             given.append(len(table["id2label"]))
         if given:
             return given[0] if all(value == given[0] for value in given) else UNKNOWN
-        if self._has_old_keys:
+        default = self.entry.defaults.get(key, UNKNOWN)
+        if self._old_keys and (type(default) is not int or not all(map(_OF_NO_SIZE.search, self._old_keys))):
             return UNKNOWN
         if key in self.entry.follows:
             return self.value(self.entry.follows[key])
-        return self.entry.defaults.get(key, UNKNOWN)
+        return default
 
     @cached_property
-    def _has_old_keys(self) -> bool:
-        for key in self.entry.old_keys:
-            path, _, last = key.rpartition(".")
-            if (self._table(path) or {}).get(last) is not None:
-                return True
-        return False
+    def _old_keys(self) -> list[str]:
+        """The keys of earlier releases that the config has, from which transformers works out others."""
+        places = {key: key.rpartition(".") for key in self.entry.old_keys}
+        return [key for key, (path, _, last) in places.items() if (self._table(path) or {}).get(last) is not None]
 
     def _table(self, path: str) -> Mapping[str, Any] | None:
         """The nested config at a dotted path."""

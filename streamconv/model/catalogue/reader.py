@@ -50,6 +50,13 @@ def type_of_class(model_class: str) -> str | None:
     return _types_by_class().get(model_class)
 
 
+def leads_to(model_type: str, model_class: str) -> bool:
+    """Whether the class is this model type's own, or one that an Auto class takes for it."""
+    return type_of_class(model_class) == model_type or any(
+        classes.get(model_type) == model_class for classes in index().roles.values()
+    )
+
+
 def entry_of(model_class: str) -> Entry | None:
     model_type = type_of_class(model_class)
     if model_type is None:

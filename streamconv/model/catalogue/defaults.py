@@ -48,6 +48,13 @@ def default_of(document: dict[str, Any], key: str) -> Any:
     return defaults.get(own, _OF_VERSION_4.get(last, UNSET))
 
 
+def omitted(document: dict[str, Any]) -> dict[str, Any]:
+    """The keys of the config's class that it does not state under any of their names, each with its default."""
+    defaults, aliases = _declared(str(document.get("model_type")))
+    stated = {aliases.get(key, key) for key in document}
+    return {key: value for key, value in defaults.items() if key not in stated}
+
+
 @cache
 def _declared(model_type: str) -> tuple[dict[str, Any], dict[str, str]]:
     """A config class's defaults, and its other names for keys. The data has a line for each model type."""
