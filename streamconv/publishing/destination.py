@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError
+from streamconv.publishing.disk import is_real_folder
 
 STAGING = ".streamconv-partial"
 _PROBE = ".streamconv-no-such-file"
@@ -16,13 +17,18 @@ _LONGEST_NAME = 200  # that leaves room for the staging folder's suffix
 
 
 class Destination:
-    """A folder; or one file, and the side files that go `beside` it. Names use `/`, as a plan's do."""
+    """A folder; or one file, and the side files that go `beside` it. Names use `/`, as a plan's do.
+
+    Links are followed here, once, as far as the folder that receives the files. From there on no link is followed,
+    so one file's own name may be a link, which is then what is replaced.
+    """
 
     def __init__(self, given: str, *, is_folder: bool, beside: Iterable[str] = ()) -> None:
         if not given or "://" in given:
             raise DestinationError(given or "''", "is not a local path", "Name a local folder or file to write.")
         self.label = given
-        self.path = Path(os.path.realpath(given))
+        named = Path(given)
+        self.path = Path(os.path.realpath(named)) if is_folder else Path(os.path.realpath(named.parent), named.name)
         self.is_folder = is_folder
         self.beside = set() if is_folder else set(beside)
 
@@ -56,10 +62,10 @@ class Destination:
     def has_file(self, name: str) -> bool:
         """Whether a file or a link has this name. What lies beyond a link is not the destination's."""
         path = self.home(name)
-        return os.path.lexists(path) and _is_real_folder(path.parent) and not _is_real_folder(path)
+        return os.path.lexists(path) and is_real_folder(path.parent) and not is_real_folder(path)
 
     def has_folder(self, name: str) -> bool:
-        return self.is_folder and _is_real_folder(self.path / name)
+        return self.is_folder and is_real_folder(self.path / name)
 
     def names_in(self, folder: str) -> list[str]:
         """The full names of what this folder holds; nothing if it is not a folder of the destination's own."""
@@ -81,7 +87,7 @@ class Destination:
         return os.access(self.path.parent, os.W_OK) and can_rename(self.path.parent, self.path)
 
     def free_space(self) -> int:
-        return shutil.disk_usage(next(path for path in (self.path, *self.path.parents) if path.exists())).free
+        return shutil.disk_usage(next(path for path in (self.folder, *self.folder.parents) if path.exists())).free
 
 
 def folders_of(names: Iterable[str]) -> list[str]:
@@ -99,8 +105,3 @@ def can_rename(outer: Path, inner: Path) -> bool:
     except OSError as error:
         return error.errno not in (errno.EXDEV, errno.EROFS)
     return True
-
-
-def _is_real_folder(path: Path) -> bool:
-    """Whether it is a folder, reached through no link."""
-    return os.path.isdir(path) and Path(os.path.realpath(path)) == path

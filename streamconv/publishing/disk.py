@@ -1,4 +1,7 @@
-"""The calls on the file system that staging needs: flushing, locking and sweeping."""
+"""The calls on the file system that staging needs: flushing, locking and sweeping.
+
+None of them writes or deletes through a link. A link is only a name, which is itself removed if it is in the way.
+"""
 
 import errno
 import os
@@ -11,8 +14,25 @@ from typing import BinaryIO
 from streamconv.engine.sink import flush
 
 
+def is_real_folder(path: Path) -> bool:
+    """Whether it is a folder, reached through no link."""
+    return os.path.isdir(path) and Path(os.path.realpath(path)) == path
+
+
+def is_real_file(path: Path) -> bool:
+    """Whether it is a regular file, reached through no link."""
+    return os.path.isfile(path) and not path.is_symlink() and is_real_folder(path.parent)
+
+
+def is_unshared_file(path: Path) -> bool:
+    """Whether it is a real file without a hard link, so that changing it changes nothing under another name."""
+    return is_real_file(path) and path.stat().st_nlink <= 1
+
+
 def write_durably(path: Path, blocks: Iterable[bytes | bytearray]) -> None:
-    with path.open("wb") as file:
+    """Write a new file in place of whatever has this name."""
+    path.unlink(missing_ok=True)
+    with path.open("xb") as file:
         file.writelines(blocks)
         file.flush()
         flush(file.fileno())
@@ -34,23 +54,23 @@ def flush_folder(path: Path) -> None:
 
 
 def sweep(folder: Path, keep: Collection[Path]) -> None:
-    """Remove all that lies in the folder, but for these regular files and the folders that lead to them.
-
-    A link is never followed or kept, so that nothing outside is written through it.
-    """
+    """Remove all that lies in the folder, but for these real files and the real folders that lead to them."""
     files = set(keep)
     folders = {parent for path in files for parent in path.parents}
-    pending = [folder]
+    pending = [folder] if is_real_folder(folder) else []
     while pending:
         for path in list(pending.pop().iterdir()):
-            if path.is_symlink():
-                path.unlink()
-            elif path.is_dir() and path in folders:
+            if path in folders and is_real_folder(path):
                 pending.append(path)
-            elif path.is_dir():
-                shutil.rmtree(path)
-            elif path not in files or not path.is_file():
-                path.unlink(missing_ok=True)
+            elif path not in files or not is_real_file(path):
+                _remove(path)
+
+
+def _remove(path: Path) -> None:
+    if is_real_folder(path):
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def allocated(folder: Path) -> int:
@@ -61,6 +81,8 @@ def allocated(folder: Path) -> int:
 
 def acquire(path: Path) -> BinaryIO | None:
     """The file, locked until it is closed or the process ends. None if another process holds it."""
+    if os.path.lexists(path) and not is_real_file(path):
+        _remove(path)
     file = path.open("ab")
     try:
         _lock(file.fileno())

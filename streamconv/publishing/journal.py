@@ -77,12 +77,14 @@ class Journal:
         intact = intact_spans(path, record.spans)
         if record.finished and intact == record.spans and path.is_file() and path.stat().st_size == record.size:
             return record
-        # To go on with a file is to write its start again: a weights file's header, or all of a side file.
+        # To resume a file is to write its start again: a weights file's header, or all of a side file.
         return Record([span for span in intact if span.start > 0])
 
     def stage_weights(self, file: WeightsFile, checked: Record, engine: Engine, advance: Callable[[int], None]) -> None:
         """Write what `checked` lacks of the file, recording progress as it becomes durable."""
         path = self.record_path(file.name)
+        if not checked.spans:
+            (self.files / file.name).unlink(missing_ok=True)
         spans = write_weights(
             engine,
             file,

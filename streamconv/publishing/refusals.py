@@ -15,6 +15,7 @@ from streamconv.mapping.finding import HF
 from streamconv.planning.container import named_by
 from streamconv.publishing.changes import Changes
 from streamconv.publishing.destination import STAGING, Destination, can_rename, folders_of
+from streamconv.publishing.disk import is_real_folder
 from streamconv.publishing.model_files import (
     is_adapter_weights,
     is_tokenizer_file,
@@ -66,7 +67,8 @@ def _refuse_beside_source(destination: Destination, plan: Plan) -> None:
 def require_publishable(
     destination: Destination, plan: Plan, changes: Changes, *, overwrite: bool, placed: Collection[str] = ()
 ) -> None:
-    """What --overwrite cannot mend is refused first, so that the advice to give it is never in vain."""
+    """What --overwrite cannot fix is refused first, so that the advice to give it is never in vain."""
+    require_real_staging(destination)
     _require_same_kind(destination)
     if destination.is_folder:
         _require_clear_way(destination, plan, changes)
@@ -77,6 +79,18 @@ def require_publishable(
     _require_writable(destination, plan, changes)
     if not overwrite:
         _require_vacant(destination, plan, changes, placed)
+
+
+def require_real_staging(destination: Destination) -> None:
+    """All that lies in the staging folder is deleted, so its name must not lead anywhere else."""
+    path = destination.staging
+    if os.path.lexists(path) and not is_real_folder(path):
+        cause = f"is a {_kind(path)}, and the output is staged in a folder of this name"
+        raise DestinationError(path, cause, "Remove or rename it, or name another destination.")
+
+
+def _kind(path: Path) -> str:
+    return "link" if path.is_symlink() else "file"
 
 
 def _require_same_kind(destination: Destination) -> None:
@@ -98,8 +112,7 @@ def _require_clear_way(destination: Destination, plan: Plan, changes: Changes) -
     obstacles = [f"{name} is a folder, and must be a file" for name in plan.names if destination.has_folder(name)]
     for name in folders_of(plan.names)[1:]:
         if destination.has_file(name) and name not in changes.removed:
-            kind = "link" if destination.home(name).is_symlink() else "file"
-            obstacles.append(f"{name} is a {kind}, and must be a folder")
+            obstacles.append(f"{name} is a {_kind(destination.home(name))}, and must be a folder")
         elif destination.has_folder(name) and not can_rename(destination.path, destination.home(name)):
             obstacles.append(f"{name} is on another mount, or a read-only one")
     if obstacles:
@@ -121,9 +134,6 @@ def _require_nothing_misleading(destination: Destination, plan: Plan, changes: C
 
 def _require_fit_neighbours(destination: Destination, plan: Plan, changes: Changes) -> None:
     """What lies beside one file must not be in the way of its side files, or be taken for a part of it."""
-    if destination.beside and Path(os.path.realpath(Path(destination.label).parent)) != destination.folder:
-        cause = f"is a link into another folder, so {min(destination.beside)} would not lie beside it"
-        raise DestinationError(destination, cause, "Name the file that it leads to, or remove the link.")
     if folders := sorted(name for name in destination.beside if destination.neighbour(name).is_dir()):
         raise DestinationError(destination, "has folders beside it where files must go:", _MOVE_THEM, folders)
     misleading: list[str] = []
@@ -201,7 +211,7 @@ def _require_vacant(destination: Destination, plan: Plan, changes: Changes, plac
 def _require_vacant_file(destination: Destination, changes: Changes, placed: Collection[str]) -> None:
     aside = (item for item in changes.set_aside.items() if destination.has_file(item[0]) and item[0] not in placed)
     details = [f"replace {name}, and keep it as {spare}" for name, spare in aside]
-    if changes.replaced and destination.path.stat().st_size:
+    if changes.replaced and destination.path.lstat().st_size:
         cause = "is not empty" + (", and overwriting would also:" if details else "")
         raise DestinationError(
             destination, cause, "Name another destination, or give --overwrite to replace it.", details

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 from contextlib import suppress
 
@@ -12,9 +11,9 @@ from streamconv.errors import DestinationError, ResourceError
 from streamconv.publishing import moves
 from streamconv.publishing.changes import PERMISSIONS, Changes, find_changes
 from streamconv.publishing.destination import Destination, folders_of
-from streamconv.publishing.disk import acquire, allocated, flush_folder, sweep
+from streamconv.publishing.disk import acquire, allocated, flush_folder, is_real_file, is_unshared_file, sweep
 from streamconv.publishing.journal import Journal, Record, fingerprint
-from streamconv.publishing.refusals import refuse_if_source, require_publishable
+from streamconv.publishing.refusals import refuse_if_source, require_publishable, require_real_staging
 from streamconv.support.text import file_size
 
 
@@ -32,6 +31,7 @@ class Staging:
         self._made_anew = {side.name for side in plan.side_files if side.make}
 
     def __enter__(self) -> Staging:
+        require_real_staging(self.destination)
         self._new_parents = [path for path in self.folder.parents if not path.exists()]
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -81,7 +81,7 @@ class Staging:
         elif name in self._placed:
             return self.journal.record(name)
         else:
-            checked = self.journal.check(name, path)
+            checked = self.journal.check(name, path) if is_unshared_file(path) else Record()
         if checked.finished:
             return checked
         if not checked.spans or not os.access(path, os.W_OK):  # it may have taken over a mode that forbids writing
@@ -96,7 +96,8 @@ class Staging:
         return any(self.journal.record(file.name).spans for file in self.plan.files)
 
     def discard(self) -> None:
-        shutil.rmtree(self.journal.folder, ignore_errors=True)
+        with suppress(OSError):
+            sweep(self.folder, keep=[self._lock_path])
 
     def publish(self) -> Changes:
         """Move the staged files to the destination, and return what that did to the files that were there."""
@@ -116,8 +117,7 @@ class Staging:
         moves.clear(self.destination, self.plan, changes, self._placed)
         moves.move_in(self.destination, self.journal.files, [name for name in staged if name not in changes.equal])
         changes = moves.drop_equal_spares(self.destination, changes)
-        with suppress(OSError):
-            sweep(self.folder, keep=[self._lock_path])
+        self.discard()
         return changes
 
     def _permitted_changes(self) -> Changes:
@@ -130,9 +130,9 @@ class Staging:
     def _is_placed(self, name: str) -> bool:
         """Whether the destination holds the very bytes that we staged. Any other file there is the user's."""
         home = self.destination.home(name)
-        if not self.destination.has_file(name) or home.is_symlink() or not home.is_file():
+        if not is_real_file(home):
             return False
-        if os.path.isfile(self.journal.files / name) and name not in self._made_anew:
+        if is_real_file(self.journal.files / name) and name not in self._made_anew:
             return False
         return self.journal.check(name, home).finished
 

@@ -88,12 +88,15 @@ def test_a_librarys_name_goes_only_beside_the_weights_that_it_is_made_from():
     assert streamconv.diff("model.bin", "hf/model.safetensors").same
 
 
-def test_a_link_into_another_folder_is_refused(to_meta):
-    write("elsewhere/blob", "old")
+def test_links_at_the_file_and_beside_it_are_replaced_and_their_targets_stay(to_meta):
+    to_meta("expected")
     os.mkdir("out")
-    os.symlink("../elsewhere/blob", f"out/{WEIGHTS}")
-    with refused("is a link into another folder"):
-        to_meta("out", overwrite=True)
+    for name in (WEIGHTS, PARAMS):
+        os.symlink(write(f"blobs/{name}", "old").resolve(), f"out/{name}")
+    before = contents("blobs")
+    to_meta("out", overwrite=True)
+    assert contents("blobs") == before
+    assert contents() == contents("expected") | {f"{PARAMS}.replaced": before[PARAMS]}
 
 
 @pytest.mark.parametrize(("share", "stop"), [(0.03, KeyboardInterrupt), (0.61, KeyboardInterrupt), (0.9, SystemExit)])
