@@ -13,7 +13,7 @@ from streamconv.engine.pool import Engine
 from streamconv.errors import ResourceError, StreamconvError, missing_extra
 from streamconv.publishing.journal import Journal, Record
 
-_RETRIES = 5  # of a shard whose worker was lost; each goes on from that shard's recorded progress
+_RETRIES = 5  # of a shard whose worker was lost; each resumes from that shard's recorded progress
 _START_ONE = (
     "Start one with `ray start`, and give its head's HOST:PORT, or `auto`. Set RAY_AUTH_MODE if it wants a token."
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
+from enum import Enum, auto
 
 from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError, ResourceError
@@ -17,12 +18,20 @@ from streamconv.publishing.refusals import refuse_if_source, require_publishable
 from streamconv.support.text import file_size
 
 
+class Phase(Enum):
+    CHECKING = auto()
+    STAGING = auto()
+    PUBLISHING = auto()
+    PUBLISHED = auto()  # with the journal still there, by which a later run knows the published files as its own
+    FINISHED = auto()
+
+
 class Staging:
-    """One run's hold on the staging folder: `prepare`, then `check` and write each file, then `publish`."""
+    """One run's hold on the staging folder: `prepare`, then `check` and write each file, `publish`, and `finish`."""
 
     def __init__(self, destination: Destination, plan: Plan, *, overwrite: bool) -> None:
         self.destination, self.plan, self.overwrite = destination, plan, overwrite
-        self.folder = destination.staging
+        self.folder, self.phase = destination.staging, Phase.CHECKING
         self.journal = Journal(self.folder / fingerprint(plan))
         self._lock_path = self.folder / "lock"
         self._changes_path = self.journal.folder / "changes"  # written before the destination is first touched
@@ -47,7 +56,7 @@ class Staging:
 
     def __exit__(self, *_: object) -> None:
         """Leave nothing behind, unless there is work to resume."""
-        with suppress(OSError):
+        with self._lock, suppress(OSError):
             if sys.platform == "win32":  # it cannot remove an open file
                 self._lock.close()
             if os.listdir(self.folder) == [self._lock_path.name]:
@@ -55,7 +64,6 @@ class Staging:
                 self._lock.close()  # NFS keeps a removed file in its folder, under another name, while it is open
                 for path in (self.folder, *self._new_parents):
                     path.rmdir()
-        self._lock.close()
 
     def prepare(self) -> None:
         """Refuse what cannot work, then clear away other plans' work and stray files."""
@@ -72,6 +80,7 @@ class Staging:
         flush_folder(self.journal.folder)
         for path in (self.journal.folder, self.folder, *self._new_parents):
             flush_folder(path.parent)
+        self.phase = Phase.STAGING
 
     def check(self, name: str) -> Record:
         """What earlier runs wrote of this file and is still intact, found by reading it back."""
@@ -114,11 +123,16 @@ class Staging:
             flush_folder(self.journal.files / folder)
         self.journal.write(self._changes_path, changes)
 
+        self.phase = Phase.PUBLISHING
         moves.clear(self.destination, self.plan, changes, self._placed)
         moves.move_in(self.destination, self.journal.files, [name for name in staged if name not in changes.equal])
-        changes = moves.drop_equal_spares(self.destination, changes)
+        self.phase = Phase.PUBLISHED
+        return moves.drop_equal_spares(self.destination, changes)
+
+    def finish(self) -> None:
+        """Delete the journal, once nothing is left to resume."""
+        self.phase = Phase.FINISHED
         self.discard()
-        return changes
 
     def _permitted_changes(self) -> Changes:
         begun = self.journal.read(self._changes_path, Changes)

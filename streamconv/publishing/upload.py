@@ -1,33 +1,35 @@
 """--push-to-hub: the finished model's files, and nothing else in its folder."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from streamconv.errors import ResourceError, causes
+from streamconv.core.plans import Plan
+from streamconv.errors import ConfigError, ResourceError, StreamconvError, causes
 from streamconv.planning.uploading import LARGEST_BY_LFS, XET_SETTINGS
+from streamconv.publishing.commits import GITIGNORE, Change, plan_commits, stale_files
 from streamconv.publishing.destination import Destination
-from streamconv.publishing.model_files import is_entry_point, model_folder, model_folders, publishing_order
+from streamconv.publishing.model_card import CARD, FIX_THE_CARD, checked_card
+from streamconv.publishing.model_files import is_entry_point
 from streamconv.publishing.write_access import why_not_writable
 from streamconv.storage.remote.pacing import BUSY, LONGEST_WAIT, PAUSES, asked_wait, tell_of_wait
 from streamconv.support.background import Background, pause
 
-MOST_IN_A_COMMIT = 90  # the hub advises fewer than 100 files, or the request may time out
+_MOST_IN_A_QUESTION = 256  # files, as in the hub's own client
+_NO_REPOSITORY = (401, 403, 404)
+_TRY_LATER = "Check the connection and the hub's status."
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 _Result = TypeVar("_Result")
 
 _uploaders = Background(6)  # the client's own threads could not be left behind at Ctrl-C
 
 
-class Change(NamedTuple):
-    name: str
-    adds: bool  # or else it deletes
-
-
 class Upload:
+    """Call `check` before converting, and `commit` once the files are published."""
+
     def __init__(self, repo_id: str, *, public: bool) -> None:
         """Checks the name and the right to write, so that neither fails after an hour of converting."""
         from huggingface_hub import HfApi, constants, get_token
@@ -55,46 +57,94 @@ class Upload:
         answer = get_session().get(url, headers=build_hf_headers(), timeout=20)
         return "the hub says that the login may not write to it" if answer.status_code == 403 else None
 
-    def commit(self, names: list[str], destination: Destination) -> tuple[str, list[str]]:
+    def check(self, plan: Plan, destination: Destination) -> None:
+        """Refuse a model card that the hub rejects, and files that it would drop, before anything is sent."""
+        card = checked_card(plan, self.repo_id)
+        with _hub_errors(self.repo_id, "the hub could not check the upload", _TRY_LATER):
+            if card is not None:
+                answer = self._post("validate-yaml", {"content": card, "repoType": "model"}, expected=(400,))
+                if answer.status_code == 400:
+                    faults = [str(error.get("message")) for error in answer.json().get("errors", [])]
+                    raise ConfigError(CARD, "the hub rejects this model card's metadata:", FIX_THE_CARD, faults)
+            self._require_none_ignored(list(_files(plan, destination)), _gitignore(plan), expected=_NO_REPOSITORY)
+
+    def commit(self, plan: Plan, destination: Destination) -> tuple[str, list[str]]:
         """Upload the published files, and return the repository's URL and notes.
 
         This also deletes the files of an earlier model that would mislead a loader of this one.
         """
-        from huggingface_hub import CommitOperationAdd, CommitOperationDelete
-
-        files = {path.relative_to(destination.folder).as_posix(): path for path in map(destination.home, names)}
-        advice = f"The model is complete in {destination}. Upload it with `hf upload`, or run again with --overwrite."
-        try:
-            with _hub_errors(self.repo_id, "the upload failed", advice), _transport_for(list(files.values())):
-                url = _ask(partial(self.api.create_repo, self.repo_id, private=not self.public, exist_ok=True))
-                present = _ask(partial(self.api.list_repo_files, self.repo_id))
-                stale = _stale(present, names) if destination.is_folder else []
-                commits = plan_commits(list(files), stale, present)
-                # An entry point may be deleted in between, after which the client would skip it as unchanged.
-                sent = self._send({name: path for name, path in files.items() if not is_entry_point(name)})
-                for number, changes in enumerate(commits, 1):
-                    operations = [
-                        (sent.get(name) or CommitOperationAdd(name, files[name]))
-                        if adds
-                        else CommitOperationDelete(name)
-                        for name, adds in changes
-                    ]
-                    part = f" ({number} of {len(commits)})" if len(commits) > 1 else ""
-                    message = f"Upload the model with streamconv{part}"
-                    _ask(partial(self.api.create_commit, self.repo_id, operations, commit_message=message))
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt(advice) from None
+        files, gitignore = _files(plan, destination), _gitignore(plan)
+        with _hub_errors(self.repo_id, "the upload failed", _TRY_LATER), _transport_for(list(files.values())):
+            url = _ask(partial(self.api.create_repo, self.repo_id, private=not self.public, exist_ok=True))
+            self._require_none_ignored(list(files), gitignore)  # the repository may be new, or have changed
+            present = self._listing()
+            stale = stale_files(present, list(files)) if destination.is_folder else []
+            commits = plan_commits(list(files), stale, present)
+            # An entry point may be deleted in between, after which the client would skip it as unchanged.
+            sent = self._send({name: path for name, path in files.items() if not is_entry_point(name)}, gitignore)
+            for number, changes in enumerate(commits, 1):
+                part = f" ({number} of {len(commits)})" if len(commits) > 1 else ""
+                self._make_commit(changes, files, sent, f"Upload the model with streamconv{part}")
         if stale:
             return str(url), [f"Removed from the repository, whose history keeps them: {', '.join(stale)}"]
         return str(url), []
 
-    def _send(self, files: dict[str, Path]) -> dict[str, Any]:
+    def _require_none_ignored(self, names: list[str], gitignore: str | None, expected: Collection[int] = ()) -> None:
+        """The client leaves out, without a word, each file of which the hub says that a .gitignore matches it.
+
+        No public call gives that answer, so this asks as the client does before it uploads an empty file.
+        """
+        rules = {} if gitignore is None else {"gitIgnore": gitignore}
+        ignored: list[str] = []
+        for start in range(0, len(names), _MOST_IN_A_QUESTION):
+            files = [{"path": name, "sample": "", "size": 0} for name in names[start : start + _MOST_IN_A_QUESTION]]
+            answer = self._post(f"models/{self.repo_id}/preupload/main", {"files": files} | rules, expected)
+            if answer.status_code not in expected:
+                ignored += (file["path"] for file in answer.json()["files"] if file["shouldIgnore"])
+        if ignored:
+            cause = (
+                f"the hub would drop these files, which the {'source' if rules else 'repository'}'s .gitignore matches:"
+            )
+            raise ResourceError(self.repo_id, cause, "Remove the lines that match them from that .gitignore.", ignored)
+
+    def _make_commit(self, changes: list[Change], files: dict[str, Path], sent: dict[str, Any], message: str) -> None:
+        """Commit, and confirm that the new files arrived before a later commit deletes any old one."""
+        from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+        operations = [
+            (sent.get(name) or CommitOperationAdd(name, files[name])) if adds else CommitOperationDelete(name)
+            for name, adds in changes
+        ]
+        _ask(partial(self.api.create_commit, self.repo_id, operations, commit_message=message))
+        if missing := sorted({name for name, adds in changes if adds}.difference(self._listing())):
+            advice = "Check the repository's .gitignore. Its history keeps any file that was deleted."
+            raise ResourceError(self.repo_id, "the hub accepted a commit, but left out these files:", advice, missing)
+
+    def _listing(self) -> list[str]:
+        return _ask(partial(self.api.list_repo_files, self.repo_id))
+
+    def _post(self, route: str, body: Mapping[str, Any], expected: Collection[int]) -> Any:
+        """The hub's answer. A failure is raised, unless its status is `expected`."""
+        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+
+        def post() -> Any:
+            url = f"{self.api.endpoint}/api/{route}"
+            answer = get_session().post(url, json=body, headers=build_hf_headers(), timeout=60)
+            if answer.status_code not in expected:
+                hf_raise_for_status(answer)
+            return answer
+
+        return _ask(post)
+
+    def _send(self, files: dict[str, Path], gitignore: str | None) -> dict[str, Any]:
         """Send the large files' bytes, which changes nothing that a loader sees. Returns each file's operation."""
         from huggingface_hub import CommitOperationAdd, constants
 
+        preupload = partial(self.api.preupload_lfs_files, self.repo_id, free_memory=False, gitignore_content=gitignore)
+
         def send(name: str) -> Any:
             operation = CommitOperationAdd(name, files[name])
-            _patiently(partial(self.api.preupload_lfs_files, self.repo_id, [operation], free_memory=False))
+            _patiently(partial(preupload, [operation]))
             return operation
 
         if not constants.HF_HUB_DISABLE_XET:  # each call would have buffers of its own
@@ -107,24 +157,15 @@ class Upload:
                 task.abandon()
 
 
-def plan_commits(names: list[str], stale: list[str], present: list[str]) -> list[list[Change]]:
-    """One commit, if the files are few enough. Otherwise no loader must find half a model between two commits.
-
-    So the files that a loader starts from, such as the index, are deleted first and added last.
-    """
-    in_several = len(names) + len(stale) > MOST_IN_A_COMMIT
-    replaced = [name for name in set(names).intersection(present) if in_several and is_entry_point(name)]
-    changes = [Change(name, adds=False) for name in reversed(publishing_order([*stale, *replaced]))]
-    changes += [Change(name, adds=True) for name in publishing_order(names)]
-    # Cut from the end, so that the entry points come together.
-    stops = range(len(changes), 0, -MOST_IN_A_COMMIT)
-    return [changes[max(0, stop - MOST_IN_A_COMMIT) : stop] for stop in reversed(stops)]
+def _files(plan: Plan, destination: Destination) -> dict[str, Path]:
+    """The published files, by their names in the repository."""
+    return {path.relative_to(destination.folder).as_posix(): path for path in map(destination.home, plan.names)}
 
 
-def _stale(present: list[str], names: list[str]) -> list[str]:
-    """The model files that `names` do not replace, in the folders where a loader of the new model looks."""
-    folders = model_folders(names)
-    return [name for name in present if model_folder(name) in folders and name not in names]
+def _gitignore(plan: Plan) -> str | None:
+    """The rules that the upload brings, which the hub applies in place of the repository's."""
+    texts = (b"".join(side.blocks()).decode() for side in plan.side_files if side.name == GITIGNORE)
+    return next(texts, None)
 
 
 def _ask(call: Callable[[], _Result]) -> _Result:
@@ -181,6 +222,8 @@ def _hub_errors(repo_id: str, cause: str, advice: str) -> Iterator[None]:
         disable_progress_bars()
     try:
         yield
+    except StreamconvError:
+        raise
     except Exception as error:  # the client raises its HTTP library's errors, which change between its versions
         response = _response(error)
         reason = type(error).__name__ if response is None else f"HTTP {response.status_code}"

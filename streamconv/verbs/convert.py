@@ -17,6 +17,7 @@ from streamconv.engine.pool import Engine
 from streamconv.errors import ConfigError, DataError, DestinationError, SourceChangedError, StreamconvError, os_errors
 from streamconv.options import Options
 from streamconv.planning.budget import MOST_TO_REOPEN
+from streamconv.publishing.advice import way_forward
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.staging import Staging
 from streamconv.publishing.upload import Upload
@@ -42,49 +43,59 @@ def convert(
     planned = replace(planned, destination=destination)
     output = Destination.of(planned, destination)
     meter = Meter(sum(file.size for file in planned.files), progress)
-    with (
-        os_errors(DestinationError, output, "Check its permissions and its disk, or name another destination."),
-        Staging(output, planned, overwrite=options.overwrite) as staging,
-    ):
-        staging.prepare()
-        with _resumable(staging):
-            resumed = _stage(planned, staging, options, meter)
-            changes = staging.publish()
-    result = Conversion(
-        plan=planned.with_notes(changes.notes()),
-        seconds=time.perf_counter() - started,
+    if upload:
+        upload.check(planned, output)
+    with _staging(output, planned, options) as staging:
+        resumed = _stage(planned, staging, options, meter)
+        notes = staging.publish().notes()
+        seconds, url = time.perf_counter() - started, None
+        if upload:
+            try:
+                url, removed = upload.commit(planned, output)
+            except StreamconvError as error:
+                error.details += notes  # no summary will tell of them
+                raise
+            notes += removed
+    return Conversion(
+        plan=planned.with_notes(notes),
+        seconds=seconds,
         bytes_written=meter.total - resumed,
         bytes_resumed=resumed,
         peak_rss=peak_rss(),
+        url=url,
     )
-    if upload is None:
-        return result
-    try:
-        url, notes = upload.commit(planned.names, output)
-    except StreamconvError as error:
-        error.details += changes.notes()  # no summary will tell of them
-        raise
-    return replace(result, plan=result.plan.with_notes(notes), peak_rss=peak_rss(), url=url)
+
+
+@contextmanager
+def _staging(output: Destination, plan: Plan, options: Options) -> Iterator[Staging]:
+    """Hold the staging folder for all of the work, the upload included, so that any of it can be resumed."""
+    with os_errors(DestinationError, output, "Check its permissions and its disk, or name another destination."):
+        staging = Staging(output, plan, overwrite=options.overwrite)
+        try:
+            with staging:
+                staging.prepare()
+                with _resumable(staging):
+                    yield staging
+                staging.finish()
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(way_forward(staging)) from None
 
 
 @contextmanager
 def _resumable(staging: Staging) -> Iterator[None]:
     """On a failure, keep the staged files and say where they are, unless running again could not use them."""
-    staged = f"The staged files are in {staging.folder}. The same command goes on from there."
     try:
-        with os_errors(DestinationError, staging.destination, "Mend that, and run it again."):
+        with os_errors(DestinationError, staging.destination, "Fix that, and run it again."):
             yield
     except (ConfigError, DataError, SourceChangedError):
         staging.discard()
         raise
     except StreamconvError as error:
         if staging.has_progress():
-            error.advice += f" {staged}"
+            error.advice += f" {way_forward(staging)}"
         else:
             staging.discard()
         raise
-    except KeyboardInterrupt:
-        raise KeyboardInterrupt(staged) from None
 
 
 def _stage(plan: Plan, staging: Staging, options: Options, meter: Meter) -> int:

@@ -7,11 +7,14 @@ from streamconv.errors import DestinationError, os_errors
 from streamconv.options import Options
 from streamconv.publishing.changes import find_changes
 from streamconv.publishing.destination import Destination
+from streamconv.publishing.model_card import checked_card
 from streamconv.publishing.refusals import refuse_if_source, require_publishable
 
 
 def plan(planned: Plan, destination: str | None, options: Options) -> Plan:
     """The plan, with the free space at the destination and notes on what would be lost or refused there."""
+    if options.push_to_hub:
+        checked_card(planned, options.push_to_hub)
     output = Destination.of(planned, "." if destination is None else destination)
     with os_errors(DestinationError, output, "Check the path and its permissions."):
         planned = replace(planned, disk_free=output.free_space())

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import streamconv
+from streamconv.publishing.commits import plan_commits
 from streamconv.publishing.write_access import why_not_writable
 from tests.support.hollow import hollow_safetensors
 from tests.support.plain import command, refused, write
@@ -105,6 +106,42 @@ def test_a_failed_upload_keeps_the_local_result():
     assert command("verify", "checkpoint", "out").returncode == 0
 
 
+def test_the_repositorys_gitignore_is_found_before_converting():
+    with HubServer(files=["pytorch_model.bin", "config.json"]) as server:
+        server.files[".gitignore"] = b"*.safetensors"
+        done = push(server)
+    assert (done.returncode, server.history, os.path.exists("out")) == (1, [], False)
+    assert "the repository's .gitignore matches:\n  model.safetensors\n" in done.stderr
+
+
+def test_a_gitignore_that_appears_while_converting_deletes_nothing():
+    with HubServer(files=["pytorch_model.bin"]) as server:
+        server.intercept = lambda _: server.files.update({".gitignore": b"config.json"} if server.created else {})
+        done = push(server)
+    assert (done.returncode, server.history, server.blobs) == (1, [], {})
+    assert ".gitignore matches:\n  config.json\n" in done.stderr
+
+
+def test_old_weights_stay_until_the_hub_has_the_new_ones():
+    old = [f"pytorch_model-{n:05d}-of-00100.bin" for n in range(1, 101)]
+    with HubServer(files=old) as server:
+        server.dropped = ["model-00001-of-00100.safetensors"]
+        arguments = ["convert", save_shards(1, 100), "out", "--max-shard-size", "300", "--push-to-hub", "tester/model"]
+        done = command(*arguments, env=environment(server))
+    assert (done.returncode, f"left out these files:\n  {server.dropped[0]}\n" in done.stderr) == (1, True)
+    assert server.files.keys() >= set(old)
+
+
+def test_a_card_that_the_hub_rejects_is_found_before_converting():
+    source = save_shards(1, 2)
+    write(f"{source}/config.json", {"architectures": ["Custom"]})
+    write(f"{source}/README.md", "---\nbase_model: ./base\n---\n")
+    with HubServer() as server:
+        done = command("convert", source, "out", "--push-to-hub", "tester/model", env=environment(server))
+    assert (done.returncode, server.created, os.path.exists("out")) == (1, None, False)
+    assert "base_model is no model id" in done.stderr
+
+
 def test_many_shards_go_in_several_commits_and_no_loader_finds_half_a_model():
     index, old = "model.safetensors.index.json", [f"model-{n:05d}-of-00100.safetensors" for n in range(1, 101)]
     arguments = ["convert", save_shards(1, 100), "out", "--max-shard-size", "300", "--push-to-hub", "tester/model"]
@@ -144,11 +181,16 @@ def test_a_file_too_large_for_lfs_needs_more_memory_and_the_plan_says_so():
         streamconv.convert("in.safetensors", "out", push_to_hub="tester/model", max_memory="512MiB")
 
 
-def test_ctrl_c_ends_a_stalled_upload():
+def test_ctrl_c_ends_a_stalled_upload_and_the_same_command_resumes_it():
     arguments = ["convert", save_shards(1, 4), "out", "--max-shard-size", "300", "--push-to-hub", "tester/model"]
     with HubServer() as server:
         said = interrupt_when_stalled(server, lambda request: request.command == "PUT", arguments, environment(server))
-    assert "The model is complete in out" in said
+    assert "The model is complete in out. The same command resumes" in said
+    with HubServer() as server:
+        done = command(*arguments, "--json", env=environment(server))
+    assert (done.returncode, json.loads(done.stdout)["bytes_written"]) == (0, 0)
+    assert server.files == {path.name: path.read_bytes() for path in Path("out").iterdir()}
+    assert not os.path.exists(".out.streamconv-partial")
 
 
 UPLOAD_A_PLAN = """
@@ -178,6 +220,18 @@ def test_subfolders_are_uploaded_and_cleared_of_the_old_model():
     assert server.files == local | dict.fromkeys(others, b"")
     assert url == f"{server.url}/tester/model"
     assert note == f"Removed from the repository, whose history keeps them: {', '.join(stale)}"
+
+
+def test_a_gitignore_among_the_files_outranks_the_repositorys():
+    with HubServer() as server:
+        server.files[".gitignore"] = b"*.safetensors"
+        upload(server, "with_gitignore")
+    assert server.files == {path.name: path.read_bytes() for path in Path("out").iterdir()}
+
+
+def test_a_new_gitignore_is_in_the_first_commit():
+    names = [*(f"model-{n:05d}-of-00200.safetensors" for n in range(200)), ".gitignore"]
+    assert plan_commits(names, stale=["config.json"], present=["config.json"])[0][0] == (".gitignore", True)
 
 
 def test_a_lone_file_is_uploaded_beside_the_repositorys_model():

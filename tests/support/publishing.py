@@ -71,6 +71,10 @@ def pipeline(**options):
     return plan_of([UNET, ENCODER], side_files, **options)
 
 
+def with_gitignore():
+    return plan_of(SHARDS, {".gitignore": write("source/.gitignore", "*.log")})
+
+
 def lone_file():
     return replace(plan_of(["model.bin"], {}), is_folder=False)
 
@@ -116,15 +120,15 @@ def staged(name):
 
 
 @contextmanager
-def failing_at(number, for_good):
-    """The disk is full at this call. `for_good` is a crash: nothing works afterwards, so no clean-up runs."""
+def failing_at(number, for_good, error=None):
+    """A full disk or `error` at this call. `for_good` is a crash: nothing works afterwards, so no clean-up runs."""
     counter, failed = itertools.count(), []
 
     def wrap(real):
         def call(*args, **kwargs):
             if next(counter) == number or (failed and for_good):
                 failed.append(real)
-                raise OSError(errno.ENOSPC, "No space left on device")
+                raise error or OSError(errno.ENOSPC, "No space left on device")
             return real(*args, **kwargs)
 
         return call

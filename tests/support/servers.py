@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from contextlib import suppress
+from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
@@ -156,6 +157,7 @@ class HubServer(Server):
         super().__init__()
         self.files, self.failing, self.created, self.blobs = dict.fromkeys(files, b""), failing, None, {}
         self.user = {"name": "tester", "auth": {"accessToken": {"role": "write"}}}
+        self.dropped = ()  # names that a commit leaves out without a word
         self.history = []  # each commit's number of changes, and the files after it
 
     def answer(self, request):
@@ -165,6 +167,13 @@ class HubServer(Server):
             return request.reply(200)
         if request.headers.get("Authorization") != f"Bearer {self.TOKEN}":
             return request.reply(401, {"error": "Invalid credentials"})
+        if route.endswith("/validate-yaml"):
+            errors = [{"message": "base_model is no model id"}] * (
+                "base_model: ." in json.loads(request.body)["content"]
+            )
+            return request.reply(400 if errors else 200, {"errors": errors})
+        if "/preupload/" in route and not self.files and self.created is None:
+            return request.reply(404, {"error": "Repository not found"})
         if "/commit/" in route:
             return (
                 request.reply(400, {"error": "no"}) if self.failing else request.reply(200, self.commit(request.body))
@@ -180,11 +189,16 @@ class HubServer(Server):
         if "/tree/" in route:
             return [{"type": "file", "path": name, "size": 0, "oid": "0" * 40} for name in self.files]
         if "/preupload/" in route:
-            modes = {
-                file["path"]: "lfs" if file["path"].endswith(".safetensors") else "regular" for file in asked["files"]
-            }
+            rules = asked.get("gitIgnore", self.files.get(".gitignore", b"").decode()).split()
             return {
-                "files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]
+                "files": [
+                    {
+                        "path": path,
+                        "uploadMode": "lfs" if path.endswith(".safetensors") else "regular",
+                        "shouldIgnore": any(fnmatch(path, rule) for rule in rules),
+                    }
+                    for path in (file["path"] for file in asked["files"])
+                ]
             }
         if route.endswith("/objects/batch"):
             return {
@@ -198,7 +212,7 @@ class HubServer(Server):
         for kind, value in ((line["key"], line["value"]) for line in map(json.loads, body.splitlines())):
             if kind == "deletedFile":
                 del self.files[value["path"]]
-            elif kind != "header":
+            elif kind != "header" and value["path"] not in self.dropped:
                 self.files[value["path"]] = (
                     self.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
                 )

@@ -1,0 +1,49 @@
+"""The model cards among the files to upload, which must not give away the paths of this machine."""
+
+import re
+from collections.abc import Iterator
+from posixpath import basename
+
+from streamconv.core.plans import Plan, SideFile
+from streamconv.errors import ConfigError
+from streamconv.support import limits
+from streamconv.support.privacy import has_absolute_path
+
+CARD = "README.md"
+FIX_THE_CARD = f"Fix the source's {CARD}. Or convert without --push-to-hub, fix the copy, and run `hf upload`."
+_METADATA = re.compile(r"\ufeff?\s*---[\r\n].*?[\r\n]---", re.DOTALL)
+# A path under any root is known by being a whole value of the metadata, or the whole text of a link.
+_BETWEEN_VALUES, _AROUND_LINKS = re.compile(r"""[\s:,"'\[\]{}]+"""), re.compile(r"[\[\]]")
+_IN_A_HOME = re.compile(r"[/\\](?:home\d*|Users)[/\\]")
+
+
+def checked_card(plan: Plan, repo_id: str) -> str | None:
+    """The text of the repository's own card, if the plan has one. A subfolder's card is checked too."""
+    cards = {side.name: _text(side) for side in plan.side_files if basename(side.name) == CARD}
+    found = [f"{name}, line {number}" for name, text in cards.items() for number in _lines_with_paths(text)]
+    if found:
+        advice = f"Remove each, or give a hub id where it names the base model. {FIX_THE_CARD}"
+        raise ConfigError(repo_id, "the model card would publish paths of your machine:", advice, found)
+    return cards.get(CARD)
+
+
+def _text(card: SideFile) -> str:
+    limits.enforce(card.name, "the size in bytes", card.size, limits.CONFIG_BYTES)
+    try:
+        return b"".join(card.blocks()).decode()
+    except UnicodeDecodeError:
+        raise ConfigError(card.name, "is not UTF-8, which the hub requires of a model card", FIX_THE_CARD) from None
+
+
+def _lines_with_paths(text: str) -> Iterator[int]:
+    """Code blocks are examples, and are full of paths such as /data. There, only one in a home folder counts."""
+    metadata = _METADATA.match(text)
+    lines_of_metadata = metadata[0].count("\n") + 1 if metadata else 0
+    in_code = False
+    for number, line in enumerate(text.split("\n"), 1):
+        in_metadata = number <= lines_of_metadata
+        if not in_metadata and line.lstrip().startswith(("```", "~~~")):
+            in_code = not in_code
+        parts = (_BETWEEN_VALUES if in_metadata else _AROUND_LINKS).split(line)
+        if any(map(has_absolute_path, [line, *parts])) and (not in_code or _IN_A_HOME.search(line)):
+            yield number
