@@ -31,9 +31,11 @@ DEFAULT_PROMPT = "The history of the city begins"
 def inspect(source: StrPath, **options: Unpack[ConvertOptions]) -> Inspection:
     """What the source is: its format, layout, config and tensors."""
     from streamconv.options import parse_options
+    from streamconv.storage.remote.probing import reporting_refusals
     from streamconv.verbs import inspect
 
-    return inspect.inspect(_path("source", source), parse_options(options))
+    with reporting_refusals():
+        return inspect.inspect(_path("source", source), parse_options(options))
 
 
 def plan(source: StrPath, destination: StrPath | None = None, **options: Unpack[ConvertOptions]) -> Plan:
@@ -48,7 +50,7 @@ def plan(source: StrPath, destination: StrPath | None = None, **options: Unpack[
 def convert(
     source: StrPath, destination: StrPath, *, progress: Progress | None = None, **options: Unpack[ConvertOptions]
 ) -> Conversion:
-    """Write the destination whole or not at all. After an interruption, the same call goes on."""
+    """Write the destination whole or not at all. After an interruption, the same call resumes."""
     started = time.perf_counter()
     from streamconv.planning.budget import with_numpys_excess
     from streamconv.publishing.upload import Upload
@@ -89,10 +91,12 @@ def diff(
     """Compare two sources. `options` say how to read A, and `b_options` B. The result's `same` is the verdict."""
     started = time.perf_counter()
     from streamconv.diffing.sides import read_sides, require_diff_options
+    from streamconv.storage.remote.probing import reporting_refusals
 
     b_options = {} if b_options is None else b_options
     require_diff_options(options, b_options)
-    sides = read_sides(_path("a", a), options, _path("b", b), b_options)
+    with reporting_refusals():
+        sides = read_sides(_path("a", a), options, _path("b", b), b_options)
     numpy_excess()  # after the headers, which need its room, and before anything else imports it
     from streamconv.verbs import diff
 
@@ -174,12 +178,13 @@ def _plan(
     from streamconv.model.opening import open_source
     from streamconv.options import parse_options
     from streamconv.planning.planner import make_plan
+    from streamconv.storage.remote.probing import reporting_refusals
     from streamconv.support import allowance
     from streamconv.support.allocator import return_freed_memory
     from streamconv.verbs.recorded_layout import with_recorded_layout
 
     parsed = parse_options(options)
-    with allowance.of(parsed.max_memory):
+    with allowance.of(parsed.max_memory), reporting_refusals():
         opened = open_source(_path("source", source), parsed)
         planned = make_plan(opened, parsed, path, online=online, verifying=verifying)
         if verifying and path is not None:
@@ -192,10 +197,11 @@ def _open(source: StrPath, options: Mapping[str, Any]) -> tuple[Opened, Options]
     from streamconv.model.opening import open_source
     from streamconv.options import parse_options
     from streamconv.planning.bookkeeping import require_room_to_plan
+    from streamconv.storage.remote.probing import reporting_refusals
     from streamconv.support import allowance
 
     parsed = parse_options(options)
-    with allowance.of(parsed.max_memory):
+    with allowance.of(parsed.max_memory), reporting_refusals():
         opened = open_source(_path("source", source), parsed)
         require_room_to_plan(opened.everything)
     return opened, parsed

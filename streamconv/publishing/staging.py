@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from enum import Enum, auto
 
 from streamconv.core.plans import Plan
@@ -56,7 +56,7 @@ class Staging:
 
     def __exit__(self, *_: object) -> None:
         """Leave nothing behind, unless there is work to resume."""
-        with self._lock, suppress(OSError):
+        with closing(self._lock), suppress(OSError):
             if sys.platform == "win32":  # it cannot remove an open file
                 self._lock.close()
             if os.listdir(self.folder) == [self._lock_path.name]:

@@ -228,6 +228,14 @@ def test_a_mirrors_refusal_of_a_longer_revision_does_not_hide_a_missing_file(hub
         streamconv.plan(f"{REPOSITORY}@main/absent.bin")
 
 
+@pytest.mark.parametrize("status", [401, 403])
+@pytest.mark.parametrize("route", ["/api/", "/resolve/"])
+def test_a_private_or_gated_repository_is_reported_by_its_status(hub, route, status):
+    hub.intercept = lambda request: (status, {}) if route in request.route else None
+    with refused(f"HTTP {status}.*hf auth login"):
+        streamconv.plan(f"{REPOSITORY}@main")
+
+
 def test_an_unknown_revision_is_named(hub):
     with refused("@feature/c: the hub has no such revision"):
         streamconv.plan(f"{REPOSITORY}@feature/c")

@@ -9,11 +9,11 @@ from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
 from streamconv.storage.many_files import open_in_case
 from streamconv.storage.remote.addresses import Address
-from streamconv.storage.remote.ranges import Absent, Answer, Refused, RemoteFile
+from streamconv.storage.remote.probing import ProbedPlace
+from streamconv.storage.remote.ranges import Absent, Answer, RemoteFile
 from streamconv.storage.remote.usual_names import USUAL_NAMES
 from streamconv.support.text import MiB, without_credentials
 
-_NO_SUCH_NAME = "streamconv-no-such-file"
 _ASKED_IN_TURN = 2
 
 
@@ -33,9 +33,7 @@ class HttpFile(RemoteFile):
         return self.address.get(self.conditions() | {"Range": byte_range})
 
 
-class HttpPlace(Place):
-    remote = True
-
+class HttpPlace(ProbedPlace):
     def __init__(self, url: SplitResult, opened: dict[str, File | Absent]) -> None:
         self.url, self.opened = url, opened
 
@@ -75,29 +73,16 @@ class HttpPlace(Place):
         return []
 
     def has(self, name: str) -> bool:
-        if name in USUAL_NAMES and (self / name).url.path not in self.opened:
+        if name in USUAL_NAMES and str(self / name) not in self.opened:
             self._ask_for_the_usual_names()
-        found = (self / name)._lookup()
-        if isinstance(found, Refused) and type((self / _NO_SUCH_NAME)._lookup()) is Absent:
-            raise found  # this server has another answer for what does not exist
-        return not isinstance(found, Absent)
+        return super().has(name)
 
     def _ask_for_the_usual_names(self) -> None:
         """Once a few have been asked for, which shows that this folder is being searched."""
         places = [self / name for name in USUAL_NAMES]
-        unknown = [place for place in places if place.url.path not in self.opened]
+        unknown = [place for place in places if str(place) not in self.opened]
         if len(places) - len(unknown) >= _ASKED_IN_TURN:
             open_in_case(unknown)
 
-    def open(self) -> File:
-        if isinstance(found := self._lookup(), Absent):
-            raise found
-        return found
-
-    def _lookup(self) -> File | Absent:
-        if self.url.path not in self.opened:
-            try:
-                self.opened.setdefault(self.url.path, HttpFile(str(self), Address(self.url.geturl())))
-            except Absent as absent:
-                self.opened[self.url.path] = absent
-        return self.opened[self.url.path]
+    def _open_anew(self) -> File:
+        return HttpFile(str(self), Address(self.url.geturl()))

@@ -46,6 +46,8 @@ class Absent(SourceError):
 class Refused(Absent):
     """The service will not give the file, which is also how some say that there is none."""
 
+    status = 0
+
 
 class Holding(Protocol):
     """Ranges of one file that were fetched before they were read."""
@@ -185,5 +187,9 @@ class RemoteFile(File):
         advice = f"Check the address. {self.log_in}"
         if opening and status in (404, 410):
             return Absent(self, f"does not exist (HTTP {status})", advice)
-        kind = Refused if opening else SourceError
-        return kind(self, f"the server refused it (HTTP {status})", advice)
+        cause = f"the server refused it (HTTP {status})"
+        if not opening:
+            return SourceError(self, cause, advice)
+        refused = Refused(self, cause, advice)
+        refused.status = status
+        return refused

@@ -17,8 +17,9 @@ from fsspec.exceptions import FSTimeoutError
 from s3fs import S3FileSystem
 
 from streamconv.core.files import File, Place
-from streamconv.errors import SourceError
+from streamconv.errors import SourceError, causes
 from streamconv.storage.remote.pacing import MOST_REQUESTS, Transient, host, network
+from streamconv.storage.remote.probing import ProbedPlace
 from streamconv.storage.remote.ranges import Absent, Answer, RemoteFile
 from streamconv.storage.remote.usual_names import open_with_its_neighbours
 from streamconv.support.text import MiB
@@ -73,13 +74,12 @@ def _pieces(body: Any) -> Iterator[bytes]:
         raise Transient(type(error).__name__) from None
 
 
-class S3Place(Place):
-    remote = True
-
+class S3Place(ProbedPlace):
     def __init__(self, path: str, reached_from: S3Place | None = None) -> None:
         self.path = path.strip("/")
         self.listings: dict[str, list[str]] = reached_from.listings if reached_from else {}
-        self.opened: dict[str, File] = reached_from.opened if reached_from else {}
+        self.opened = reached_from.opened if reached_from else {}
+        self.unlistable: dict[str, int] = reached_from.unlistable if reached_from else {}  # with the HTTP status
         self.searched: set[str] = reached_from.searched if reached_from else set()
         if "@" in self.path.partition("/")[0]:
             raise SourceError("s3://", "takes no credentials in the URL", _LOG_IN)
@@ -93,9 +93,9 @@ class S3Place(Place):
 
     @property
     def parent(self) -> Place:
-        return S3Place(self.path.rpartition("/")[0], self)
+        return S3Place(self.path.rpartition("/")[0] or self.path, self)  # a bucket is a root
 
-    def __truediv__(self, name: str) -> Place:
+    def __truediv__(self, name: str) -> S3Place:
         return S3Place(f"{self.path}/{name}", self)
 
     def is_folder(self) -> bool:
@@ -105,12 +105,14 @@ class S3Place(Place):
         if self.path not in self.listings:
             try:
                 paths = network.call(lambda: _file_system().ls(self.path, refresh=True))
-            except (FileNotFoundError, PermissionError):
+            except FileNotFoundError:
                 paths = []
             except (OSError, BotoCoreError, ClientError, ValueError) as error:
-                raise SourceError(
-                    self, f"cannot be listed ({type(error).__name__})", f"Check the address. {_LOG_IN}"
-                ) from None
+                status = _status(error)
+                if not status or not (status in (401, 403) or isinstance(error, PermissionError)):
+                    cause = f"cannot be listed ({f'HTTP {status}' if status else type(error).__name__})"
+                    raise SourceError(self, cause, f"Check the address. {_LOG_IN}") from None
+                paths, self.unlistable[self.path] = [], status
             inside = (path.removeprefix(f"{self.path}/") for path in paths if path.startswith(f"{self.path}/"))
             self.listings[self.path] = sorted(filter(None, inside))
         return self.listings[self.path]
@@ -118,17 +120,25 @@ class S3Place(Place):
     def has(self, name: str) -> bool:
         if self.names() and "/" not in name:
             return name in self.names()
-        try:  # a policy may allow reading and forbid listing
-            (self / name).open()
-        except Absent:
-            return False
-        return True
+        return super().has(name)  # a policy may allow reading and forbid listing
 
     def open(self) -> File:
         open_with_its_neighbours(self, self.searched)
-        if self.path not in self.opened:
-            self.opened.setdefault(self.path, S3File(self.path))
-        return self.opened[self.path]
+        if self.path in self.unlistable and isinstance(found := self._lookup(), Absent):
+            cause = f"as a folder, the server refused to list it (HTTP {self.unlistable[self.path]}); as a file, "
+            raise type(found)(
+                self, cause + found.cause, f"{found.advice} Without the right to list, name the weights file."
+            )
+        return super().open()
+
+    def _open_anew(self) -> File:
+        return S3File(self.path)
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status that s3fs has turned into an OSError."""
+    answers = (each.response for each in causes(error) if isinstance(each, ClientError))
+    return next((answer["ResponseMetadata"]["HTTPStatusCode"] for answer in answers), None)
 
 
 def _file_system() -> S3FileSystem:

@@ -1,0 +1,79 @@
+"""Places whose files are found by asking for them, where a refusal may or may not mean that there is no such file."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from streamconv.core.files import File, Place
+from streamconv.errors import ConfigError, SourceError
+from streamconv.storage.remote.ranges import Absent, Refused
+
+_NO_SUCH_NAME = "streamconv-no-such-file"
+# Each folder in which a refusal was taken for absence, with that refusal.
+_doubts = ContextVar["dict[str, tuple[ProbedPlace, Refused]] | None"]("doubts", default=None)
+
+
+class ProbedPlace(Place):
+    """S3, for one, answers 403 for a missing file to a client that may not list the bucket.
+
+    So a refusal counts as absence on a server that also refuses a name that cannot exist, but `reporting_refusals`
+    tells of it if the source then cannot be read.
+    """
+
+    remote = True
+    opened: dict[str, File | Absent]  # shared by all the places that were reached from one URL
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> ProbedPlace: ...
+
+    @abstractmethod
+    def _open_anew(self) -> File: ...
+
+    def has(self, name: str) -> bool:
+        found = (self / name)._lookup()
+        if isinstance(found, Refused):
+            if type((self / _NO_SUCH_NAME)._lookup()) is Absent:
+                raise found
+            if (doubts := _doubts.get()) is not None:
+                doubts.setdefault(str(self), (self, found))
+        return not isinstance(found, Absent)
+
+    def open(self) -> File:
+        if isinstance(found := self._lookup(), Absent):
+            raise found
+        return found
+
+    def _lookup(self) -> File | Absent:
+        if str(self) not in self.opened:
+            try:
+                self.opened.setdefault(str(self), self._open_anew())
+            except Absent as absent:
+                self.opened[str(self)] = absent
+        return self.opened[str(self)]
+
+
+@contextmanager
+def reporting_refusals() -> Iterator[None]:
+    """Around the reading of sources: no error says that a file is missing without saying that it was refused."""
+    doubts: dict[str, tuple[ProbedPlace, Refused]] = {}
+    token = _doubts.set(doubts)
+    try:
+        yield
+    except (SourceError, ConfigError) as error:
+        if not doubts or isinstance(error, Absent):
+            raise
+        for folder, refused in doubts.values():
+            if not any(isinstance(found, File) for found in folder.opened.values()):
+                cause = f"the server refused every file that was asked for (HTTP {refused.status})"
+                raise SourceError(folder, cause, refused.advice) from None
+        folder, refused = next(iter(doubts.values()))
+        error.advice += (
+            f" The server refused some files in {folder} (HTTP {refused.status}), and they were taken as missing."
+            " If they exist, check your credentials."
+        )
+        raise
+    finally:
+        _doubts.reset(token)
