@@ -1,12 +1,20 @@
 """JSON, YAML and TOML files as people save them."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from streamconv.core.files import File
 from streamconv.errors import ConfigError
+from streamconv.storage.document_cost import LimitError, ParsingCost, enforce, require_affordable
 from streamconv.support import limits
+
+# These parsers cannot be stopped midway, so their keys and values are counted first. Escapes have been taken out.
+_JSON_TOKEN = re.compile(rb""""[^"]*"|[\w.+-]+|[\[{]""")
+_TOML_TOKEN = re.compile(rb""""{3}.*?"{3,5}|'{3}.*?'{3,5}|"[^"\n]*"|'[^'\n]*'|#[^\n]*|([\w+-]+)|[.\[{]""", re.DOTALL)
+_COPIES, _COPIES_OF_JSON = 2, 4  # in memory at once. A JSON config is also edited and written again
+_VALUES_OF_A_TABLE = 14  # TOML's parser keeps as much for each table as for this many values
 
 
 def read_document(file: File) -> dict[str, Any]:
@@ -15,19 +23,58 @@ def read_document(file: File) -> dict[str, Any]:
     suffix = file.label.lower().rpartition(".")[2]
     kind = {"json": "JSON", "toml": "TOML"}.get(suffix, "YAML")
     try:
-        document = {"JSON": _json, "TOML": parse_toml, "YAML": _yaml}[kind](data)
+        document = {"JSON": parse_json, "TOML": parse_toml, "YAML": _parse_yaml}[kind](data, file)
+    except LimitError as error:
+        advice = "This is a limit of streamconv's. Remove the keys that do not describe the model, and what they hold."
+        raise ConfigError(file, str(error), advice) from None
     except (ValueError, RecursionError) as error:
         reason = " ".join(str(error).split())
-        raise ConfigError(file, f"is not valid {kind}: {reason}", "Mend the file, and save it as UTF-8.") from None
+        raise ConfigError(file, f"is not valid {kind}: {reason}", "Fix the file, and save it as UTF-8.") from None
     if not isinstance(document, dict):
-        raise ConfigError(file, "holds no keys and values", "Mend the file, or name another.")
+        raise ConfigError(file, "holds no keys and values", "Fix the file, or name another.")
     return document
 
 
-def parse_toml(data: bytes | bytearray) -> Any:
+def parse_json(data: bytes | bytearray, where: object) -> Any:
+    """Raises ValueError or RecursionError if it is invalid or beyond a limit, as `parse_toml` does."""
+    text, cost = data.decode(json.detect_encoding(data), "surrogatepass"), ParsingCost(where, len(data))
+    for _ in _JSON_TOKEN.finditer(_without_escapes(text)):
+        cost.add()
+    cost.require_room()
+    document = json.loads(text, object_pairs_hook=_unambiguous)
+    require_affordable(where, document, _COPIES_OF_JSON)
+    return document
+
+
+def parse_toml(data: bytes | bytearray, where: object = "the TOML file") -> Any:
     from msgspec import toml
 
-    return toml.decode(data.decode("utf-8-sig"))
+    text, cost = data.decode("utf-8-sig"), ParsingCost(where, len(data))
+    parts, follows_a_dot = 0, False
+    for token in _TOML_TOKEN.finditer(_without_escapes(text)):
+        cost.add(_VALUES_OF_A_TABLE if token[0] in (b".", b"[", b"{") else 1)
+        if token[0] != b".":
+            parts = parts + 1 if follows_a_dot else 1
+            enforce("the number of parts in a dotted key", parts, limits.KEY_PARTS)
+            enforce("the length of a number or an unquoted key", len(token[1] or b""), limits.NUMBER_LENGTH)
+        follows_a_dot = token[0] == b"."
+    cost.require_room()
+    document = toml.decode(text)
+    require_affordable(where, document, _COPIES)
+    return document
+
+
+def _parse_yaml(data: bytearray, where: object) -> Any:
+    from streamconv.storage.yaml_reader import parse_yaml
+
+    document = parse_yaml(bytes(data), ParsingCost(where, len(data)))
+    require_affordable(where, document, _COPIES)
+    return document
+
+
+def _without_escapes(text: str) -> bytes:
+    """The text at a byte a character, in which every remaining quote opens or closes a string."""
+    return text.encode("ascii", "replace").replace(b"\\\\", b"_").replace(b'\\"', b"_")
 
 
 def json_bytes(document: object) -> bytes:
@@ -50,40 +97,3 @@ def _unambiguous(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
             raise ValueError(f"{key} is given twice, with different values")
         found[key] = value
     return found
-
-
-def _json(data: bytearray) -> Any:
-    document = json.loads(data, object_pairs_hook=_unambiguous)
-    level = [document]
-    for _ in range(limits.NESTING):
-        level = [member for item in level for member in _members(item)]
-    if level:
-        raise ValueError(f"it is nested beyond the limit of {limits.NESTING}")
-    return document
-
-
-def _members(item: Any) -> Iterable[Any]:
-    if isinstance(item, dict):
-        return item.values()
-    return item if isinstance(item, list) else ()
-
-
-def _yaml(data: bytearray) -> Any:
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-            node = super().compose_mapping_node(anchor)
-            _unambiguous((k.value, v.value) for k, v in node.value if type(k) is type(v) is yaml.ScalarNode)
-            return node
-
-    def untagged(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> Any:
-        # Trainers dump dataclasses and paths under Python tags: keep their fields and build nothing.
-        return loader.construct_mapping(node) if isinstance(node, yaml.MappingNode) else f"<{tag}>"
-
-    Loader.add_multi_constructor("", untagged)
-    try:
-        return yaml.load(bytes(data), Loader)
-    # A misused tag, such as `!!bool x`, gives one of the last two.
-    except (yaml.YAMLError, AttributeError, LookupError) as error:
-        raise ValueError(str(error).replace('in "<byte string>", ', "at ")) from None

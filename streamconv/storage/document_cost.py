@@ -1,0 +1,82 @@
+"""What a JSON, YAML or TOML document costs, counted before the cost is paid.
+
+A file's size bounds neither time nor memory: four bytes can be a list, and a YAML alias can stand for any amount.
+"""
+
+import sys
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+from streamconv.support import allowance, limits
+
+_TO_PARSE_A_VALUE, _TO_PARSE_A_BYTE = 120, 7  # bytes of memory, at most
+_A_CHARACTER = 4  # of the document as text, which is made and joined
+_INDENT = 2
+_SHARED_KEYS = 1000
+
+
+class LimitError(ValueError):
+    """The document may be valid, but it is beyond one of our limits."""
+
+
+def enforce(what: str, amount: int, limit: int) -> None:
+    if amount > limit:
+        raise LimitError(f"{what} is beyond the limit of {limit:,}")
+
+
+def _enforce_size(values: int, characters: int) -> None:
+    enforce("its number of keys and values", values, limits.CONFIG_VALUES)
+    enforce("its size in characters when written out in full", characters, limits.CONFIG_CHARACTERS)
+
+
+class ParsingCost:
+    """A running count of a file's keys and values, which raises as soon as it passes a limit."""
+
+    def __init__(self, where: object, size: int) -> None:
+        self._where, self._size = where, size
+        self.values = self._characters = 0
+
+    def add(self, values: int = 1, characters: int = 0) -> None:
+        self.values += values
+        self._characters += characters
+        _enforce_size(self.values, self._characters)
+
+    def require_room(self) -> None:
+        """Refuse a --max-memory that is too small to parse what has been counted. The advice allows for any rest."""
+        memory = _TO_PARSE_A_VALUE * self.values + _TO_PARSE_A_BYTE * self._size
+        allowance.require(self._where, memory, later=_TO_PARSE_A_VALUE * limits.CONFIG_VALUES + memory)
+
+
+def require_affordable(where: object, document: object, copies: int) -> None:
+    """Measure a parsed document as any code that walks or writes it meets it: indented, and with aliases expanded.
+
+    The budget must have room for this many `copies` of it.
+    """
+    values = characters = memory = longest = 0
+    keys: set[int] = set()  # a parser makes one object of a key that recurs
+
+    def measure(members: Iterable[Any], depth: int) -> None:
+        nonlocal values, characters, memory, longest
+        for member in members:
+            length = _length(member)
+            values, characters, longest = values + 1, characters + _INDENT * depth + length, max(longest, length)
+            enforce("its nesting", depth, limits.NESTING)
+            _enforce_size(values, characters)
+            if not (member is None or isinstance(member, bool) or id(member) in keys):
+                memory += sys.getsizeof(member)
+            if isinstance(member, dict):
+                measure(chain.from_iterable(member.items()), depth + 1)
+                if len(keys) + len(member) <= _SHARED_KEYS:
+                    keys.update(map(id, member))
+            elif isinstance(member, list):
+                measure(member, depth + 1)
+
+    measure([document], 1)
+    allowance.require_for_document(where, copies * memory + _A_CHARACTER * characters + _TO_PARSE_A_BYTE * longest)
+
+
+def _length(value: object) -> int:
+    if isinstance(value, int):
+        return value.bit_length() // 3
+    return len(value) if isinstance(value, str | bytes) else 0
