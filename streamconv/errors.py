@@ -25,6 +25,9 @@ class StreamconvError(Exception):
         lines = [f"{self.where}: {self.cause}", *(f"  {line}" for line in shown), self.advice]
         return "\n".join(printable(line) for line in lines)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"  # the default would show the arguments, with any credential
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.where, self.cause, self.advice, self.details), self.__dict__
 

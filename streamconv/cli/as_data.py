@@ -78,8 +78,7 @@ def of_verification(result: Verification) -> dict[str, Any]:
 
 def of_difference(result: Difference) -> dict[str, Any]:
     data: dict[str, Any] = msgspec.to_builtins(result, enc_hook=str)
-    # JSON has no NaN, which a config may hold.
-    return data | {"config": msgspec.json.decode(msgspec.json.encode(data["config"]))}
+    return data
 
 
 def of_sample(result: Sample) -> dict[str, Any]:

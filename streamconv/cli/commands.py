@@ -8,16 +8,15 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from itertools import chain, islice, takewhile
+from itertools import takewhile
 from typing import Any
 
 import click
 
 from streamconv import api
-from streamconv.cli.json_text import json_pieces
-from streamconv.cli.streams import discard_output, print_error
+from streamconv.cli.streams import discard_output, print_error, print_json, print_lines, print_text
 from streamconv.errors import StreamconvError, UsageError
-from streamconv.support.text import printable
+from streamconv.support.text import public
 
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -27,7 +26,7 @@ def _assignments(context: click.Context, parameter: click.Parameter, given: tupl
     for assignment in given:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not key or not equals:
-            raise click.BadParameter(f"{assignment!r} is not KEY=VALUE")
+            raise click.BadParameter("each must be KEY=VALUE")
         try:
             values[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
         except (ValueError, RecursionError):
@@ -159,7 +158,7 @@ def plan(source: str, destination: str | None, verbose: bool, as_json: bool, qui
 @streamconv.command()
 @_options(_source, click.argument("destination", metavar="DST"), _converting, _verbose)
 def convert(source: str, destination: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
-    """Convert SRC to DST. After an interruption, the same command goes on."""
+    """Convert SRC to DST. After an interruption, the same command resumes."""
     from streamconv.cli import as_data, as_text
 
     with _progress_bar(quiet) as progress, redirect_stdout(sys.stderr):  # where Ray would report a lost worker
@@ -222,21 +221,20 @@ def sample(source: str, verbose: bool, as_json: bool, quiet: bool, **options: An
 def layouts(name: str | None, as_json: bool) -> None:
     """List the layouts, or print one to copy and edit."""
     if as_json:
-        click.echo(json.dumps(api.layouts(name) if name else api.layouts(), indent=2))
+        print_json(api.layouts(name) if name else api.layouts())
     elif name:
-        click.echo(api.layouts(name), nl=False)
+        print_text(public(api.layouts(name)))
     else:
         layouts = api.layouts()
         width = max(map(len, layouts)) + 2
-        click.echo("\n".join(f"{name:<{width}}{description}" for name, description in layouts.items()))
+        print_lines(f"{name:<{width}}{description}" for name, description in layouts.items())
 
 
 def _show(as_json: bool, quiet: bool, data: Callable[[], object], lines: Iterator[str]) -> None:
-    if quiet and not as_json:
-        return
-    pieces = chain(json_pieces(data()), "\n") if as_json else (f"{printable(line)}\n" for line in lines)
-    while text := "".join(islice(pieces, 1000)):
-        click.echo(text, nl=False)
+    if as_json:
+        print_json(data())
+    elif not quiet:
+        print_lines(lines)
 
 
 @contextmanager
@@ -269,13 +267,13 @@ def _shown_as_it_comes(quiet: bool) -> Iterator[Callable[[str], None] | None]:
 
     def show(text: str) -> None:
         shown.append(text)
-        click.echo("\n".join(map(printable, text.split("\n"))), nl=False)
+        print_text(text)
 
     try:
         yield None if quiet else show
     finally:
         if shown:
-            click.echo("\n")
+            print_text("\n\n")
 
 
 def main() -> None:
@@ -309,7 +307,7 @@ def _run() -> None:
         print_error(f"error: {error}", error if as_json else None)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except (click.Abort, KeyboardInterrupt) as interruption:
-        advice = printable(str(interruption.__cause__ or interruption))
+        advice = str(interruption.__cause__ or interruption)
         stopped = StreamconvError("streamconv", "interrupted", advice)
         print_error(f"Interrupted. {advice}".strip(), stopped if as_json else None)
         sys.exit(130)

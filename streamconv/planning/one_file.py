@@ -13,21 +13,27 @@ from streamconv.formats import enclosed
 from streamconv.mapping.expressing import config_document
 from streamconv.mapping.rules import Saved
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
-from streamconv.planning import companions, editing, weights
+from streamconv.planning import companions, weights
+from streamconv.planning.assigning import assigned_files, assignments_of
 from streamconv.planning.carrying import listed
 from streamconv.planning.container import Container, named_by
 from streamconv.planning.datasets import Dataset, dataset_for
+from streamconv.planning.local_paths import refuse_to_publish
 from streamconv.planning.output import Output
+from streamconv.planning.redacting import notes_on_removed, redacted_files, redacted_metadata
 from streamconv.planning.side_files import Side
 from streamconv.planning.target import Target, state_dict_of
 from streamconv.planning.torch_files import torch_file
 from streamconv.support import limits
+from streamconv.support.privacy import without_secrets
 from streamconv.support.text import file_size
 
 _NAME_A_FOLDER = "Name a folder as DST."
 
 
-def one_file(model: Model, target: Target, side: Side, container: Container, destination: str) -> Output:
+def one_file(
+    model: Model, target: Target, side: Side, container: Container, destination: str, *, in_full: bool
+) -> Output:
     """The file and what goes beside it. `side` is what a folder would hold beside the weights."""
     options = model.source.options
     saved = target.layout.saved if target.layout else Saved()
@@ -41,28 +47,31 @@ def one_file(model: Model, target: Target, side: Side, container: Container, des
     if dataset.table:
         side = _with_only(dataset.table, side)
         beside.add(dataset.table.name)
-    assignments = editing.assignments_of(model)
-    kept, findings = editing.edited_files([file for file in side.files if file.name in inside | beside], assignments)
+    assignments = assignments_of(model)
+    written = assigned_files([file for file in side.files if file.name in inside | beside], assignments)
+    kept, notes = redacted_files(written, target.layout, in_full=in_full)
     entries = enclosed.entries_for(file for file in kept if file.name in inside)
     stored = {} if isinstance(model, KnownModel) else model.source.checkpoint.metadata
-    metadata, of_metadata = editing.edited_metadata(stored, assignments)
+    metadata, of_metadata = redacted_metadata(stored, assignments)
 
-    name, notes, paths = os.path.basename(destination), [*findings.notes, *dataset.notes], findings.paths
+    name, notes = os.path.basename(destination), [*notes, *dataset.notes]
     if container is Container.TORCH:
         settings = config_document(target.layout, side.config) if target.layout and saved.config else {}
-        file = torch_file(name, state_dict_of(model, target), saved, settings, entries)
+        (settings, extras), removed = without_secrets([settings, saved.extras])
+        notes += notes_on_removed(name, removed)
+        file = torch_file(name, state_dict_of(model, target), replace(saved, extras=extras), settings, entries)
         if lost := sorted(metadata.keys() - {"format"}):
             notes.append(f"Not written, as a PyTorch file has no metadata: {listed(lost)}")
         if saved.adamw is not None:
             notes.append("Its optimizer is a fresh AdamW with the trainer's default settings, so training starts anew.")
     else:
         file = _safetensors_file(name, target, metadata, entries)
-        notes, paths = notes + of_metadata.notes, paths + of_metadata.paths
+        notes += of_metadata
     if options.max_shard_size and file.size > options.max_shard_size:
         cause = f"names one file, which would take {file_size(file.size)}, more than --max-shard-size"
         raise DestinationError(destination, cause, "Leave that out, or name a folder.")
     if options.push_to_hub:
-        editing.refuse_to_publish(list(dict.fromkeys(paths)), options.push_to_hub)
+        refuse_to_publish(options.push_to_hub, kept, [] if container is Container.TORCH else [metadata])
 
     has_tokenizer = any(each.name in beside for each in side.tokenizer.files) or options.tokenizer not in (None, "none")
     notes += _notes_on_the_rest(side, inside | beside, has_tokenizer=has_tokenizer)

@@ -1,6 +1,9 @@
 """Model, target, files, budget: the steps from a source to a plan."""
 
+from collections.abc import Mapping
 from math import inf
+
+from msgspec.structs import replace
 
 from streamconv.core.config import Config, Value
 from streamconv.core.file_names import CONFIG, MODEL, WeightNames
@@ -17,20 +20,24 @@ from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
 from streamconv.model.opening import Opened
 from streamconv.model.resolve import Purpose, resolve
 from streamconv.options import Options
-from streamconv.planning import editing, weights
+from streamconv.planning import weights
+from streamconv.planning.assigning import assigned_files, assignments_of
 from streamconv.planning.bookkeeping import require_room_to_plan
 from streamconv.planning.budget import MOST_TO_REOPEN, make_budget, notes_on_growth
 from streamconv.planning.casting import cast, notes_on_norms
 from streamconv.planning.container import Container, container_of, notes_on_a_folder, refuse_gguf
 from streamconv.planning.describing import describe
 from streamconv.planning.llmc_files import llmc_file
+from streamconv.planning.local_paths import refuse_to_publish
 from streamconv.planning.one_file import one_file
 from streamconv.planning.output import Output
+from streamconv.planning.redacting import redacted_files, redacted_metadata
 from streamconv.planning.side_files import plan_side_files
 from streamconv.planning.suggesting import notes_on_own_layout
 from streamconv.planning.target import Target, make_target
 from streamconv.planning.uploading import upload_memory
 from streamconv.planning.vocabulary import without_padding
+from streamconv.support.privacy import shown_value
 
 _BYTES_TO_REARRANGE_A_TENSOR = 600
 
@@ -60,13 +67,14 @@ def make_plan(
     container = container_of(destination, to[0] if isinstance(to, list) and to else None, verifying=verifying)
     target = make_target(model, to)
     _require_faithful(model, target)
+    in_full = online or verifying  # `plan` and `inspect` must stay quick, however large the side files are
     if container is Container.FOLDER:
-        output = _folder(model, target, opened, destination, online=online)
+        output = _folder(model, target, opened, destination, online=online, in_full=in_full)
     elif container is Container.FLAT and target.layout:
         output = llmc_file(model, target.layout, target, destination, online=online)
     else:
         side = plan_side_files(model, target, opened.named, destination, online=online, in_one_file=True)
-        output = one_file(model, target, side, container, str(destination))
+        output = one_file(model, target, side, container, str(destination), in_full=in_full)
 
     models = with_components(model)
     recipes = (tensor for file in output.files for tensor in file.tensors)
@@ -134,7 +142,12 @@ def shown_config(model: Model, config: Config) -> dict[str, Value]:
     """Without the values that only a layout's own config has."""
     layout = model.layout if isinstance(model, KnownModel | HeldWeights) else None
     hidden = layout.architecture.derived if layout else ()
-    return {key: value for key, value in config.entries.items() if key not in hidden}
+    return shown_values({key: value for key, value in config.entries.items() if key not in hidden})
+
+
+def shown_values(entries: Mapping[str, Value]) -> dict[str, Value]:
+    """Without credentials, which only their keys may mark as such."""
+    return {key: replace(entry, value=shown_value(key, entry.value)) for key, entry in entries.items()}
 
 
 def _report(model: Model) -> Report:
@@ -174,12 +187,14 @@ def _require_plain_keys(model: KnownModel, layout: Layout) -> None:
             raise ConfigError("--set", cause, "Give Hugging Face's key alone, as --set KEY=VALUE.")
 
 
-def _folder(model: Model, target: Target, opened: Opened, destination: str | None, *, online: bool) -> Output:
+def _folder(
+    model: Model, target: Target, opened: Opened, destination: str | None, *, online: bool, in_full: bool
+) -> Output:
     options = model.source.options
-    assignments = editing.assignments_of(model)
+    assignments = assignments_of(model)
     side = plan_side_files(model, target, opened.named, destination, online=online)
-    side_files, findings = editing.edited_files(side.files, assignments)
-    files, notes, paths = list[WeightsFile](), side.notes + findings.notes, list(findings.paths)
+    side_files, notes = redacted_files(assigned_files(side.files, assignments), target.layout, in_full=in_full)
+    files, notes, all_metadata = list[WeightsFile](), side.notes + notes, []
 
     for each in with_components(model):
         tensors = target.tensors if each is model else each.tensors
@@ -189,17 +204,17 @@ def _folder(model: Model, target: Target, opened: Opened, destination: str | Non
         if isinstance(each, LibraryFolder) and not (each is model and target.renaming):
             names, limit = each.library.weights, limit if each.library.reads_shards else inf
         stored = {} if isinstance(each, KnownModel) else each.source.checkpoint.metadata
-        metadata, findings = editing.edited_metadata(stored, assignments)
+        metadata, removals = redacted_metadata(stored, assignments)
         shards = weights.shards(tensors.values(), names, limit, metadata)
         files += shards
-        notes += findings.notes
-        paths += findings.paths
+        notes += removals
+        all_metadata.append(metadata)
         if len(shards) > 1 or names.stem == MODEL:
             side_files.append(weights.index(shards))
         if limit == inf and options.max_shard_size and shards[0].size > options.max_shard_size:
             notes.append(f"{shards[0].name} is not split, as its library reads only one file.")
     if options.push_to_hub:
-        editing.refuse_to_publish(list(dict.fromkeys(paths)), options.push_to_hub)
+        refuse_to_publish(options.push_to_hub, side_files, all_metadata)
     return Output(
         files=files,
         config=side.config,

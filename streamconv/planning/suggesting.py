@@ -9,6 +9,7 @@ from streamconv.core.files import Place
 from streamconv.mapping import finding
 from streamconv.model.kinds import KnownModel, Model
 from streamconv.options import Options
+from streamconv.support.privacy import shown_value
 from streamconv.support.text import without_credentials
 
 
@@ -25,7 +26,7 @@ def notes_on_own_layout(model: Model, named: Place) -> list[str]:
 
 
 def _reading_flags(options: Options) -> list[str]:
-    settings = [f"{key}={json.dumps(value)}" for key, value in options.set.items()]
+    settings = [f"{key}={json.dumps(shown_value(key, value))}" for key, value in options.set.items()]
     values: dict[str, Sequence[object]] = {
         "--from": [options.from_],
         "--config": [options.config],

@@ -5,6 +5,8 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 
+from streamconv.support.credentials import Rigor, masked
+
 MiB = 1 << 20
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base ** (power + 1)
@@ -12,6 +14,8 @@ _UNITS = {"": 1, "b": 1} | {
     for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
 }
 _LONGEST_LINE = 1000
+_URL = re.compile(r"""(:/[^\s?"]*)(?:\?\w[^\s"']*[^\s"':,.)])?""")  # with any query
+_LOGIN = re.compile(r"""(?:(?<![^\s"'(=])|(?<=://))[\w.-]{1,64}:[^\s/@"']{1,256}@(?=\w)""")
 
 
 def parse_size(text: str) -> int | None:
@@ -46,18 +50,30 @@ def set_flags(values: Mapping[str, object]) -> str:
     return " ".join("--set " + shlex.quote(f"{key}={as_typed(value)}") for key, value in values.items())
 
 
-def printable(line: str) -> str:
+def public(text: str) -> str:
+    """The text without credentials, and without its URLs' queries, any of which may be one."""
+    text = masked(text)
+    if "?" in text:
+        text = _URL.sub(r"\1", text)
+    return _LOGIN.sub("", text) if "@" in text else text
+
+
+def escaped(text: str) -> str:
     """Spell out control codes, so that text from a file cannot drive the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def printable(line: str) -> str:
+    """A line of a summary or an error as people may see it: public, escaped, and not too long."""
+    line = public(line)
     if len(line) > _LONGEST_LINE:
         line = f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"
-    if line.isprintable():
-        return line
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    return escaped(line)
 
 
 def without_credentials(text: str) -> str:
     """A URL without its user, password and query. Anything else is returned as it is."""
-    url = re.match(r"(\w+://)(?:[^/?#]*@)?([^?#]*)", text)
+    url = re.match(r"(\w+://)(?:[^/?#]*@)?([^?#]*)", masked(text, Rigor.SHAPES))
     return url[1] + url[2] if url else text
 
 

@@ -22,7 +22,7 @@ from streamconv.model.choice import choose_layout
 from streamconv.model.opening import Opened, open_source
 from streamconv.model.source import prepare
 from streamconv.options import Options
-from streamconv.planning.planner import make_plan
+from streamconv.planning.planner import make_plan, shown_values
 
 
 class Amount(Struct, frozen=True):
@@ -93,7 +93,7 @@ def _as_far_as_known(opened: Opened, options: Options) -> Inspection:
     with suppress(StreamconvError):  # planning meets the same error, and reports it
         source = prepare(opened.own, options, dequantize=False)
         configs = filter(None, [source.configs.given or source.configs.json, *source.configs.saved])
-        config = {key: Value(value, each.origin) for each in configs for key, value in each.values.items()}
+        config = shown_values({key: Value(v, each.origin) for each in configs for key, v in each.values.items()})
         found = replace(found, architecture=source.configs.model_type, config=config, report=source.report)
         _, match = choose_layout(source)
         if match:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -30,6 +30,7 @@ from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile, LocalPlace
 from streamconv.support import limits
 from streamconv.support.allocator import return_freed_memory
+from streamconv.support.privacy import shown_value
 from streamconv.support.progress import Meter, Progress, peak_rss
 from streamconv.tokenizers.finding import FAST
 from streamconv.verbs.verify_one_file import check_crcs, compare_header, open_one_file
@@ -185,10 +186,14 @@ def _compare_side_file(side: SideFile, file: File) -> None:
         if expected == actual:
             return
         for key in expected | actual:
-            found, wanted = (json.dumps(each[key]) if key in each else "absent" for each in (actual, expected))
-            if found != wanted:
+            if key not in actual or key not in expected or json.dumps(actual[key]) != json.dumps(expected[key]):
+                found, wanted = (_shown(each, key) for each in (actual, expected))
                 details.append(f"{key} is {found}, and should be {wanted}")
     raise VerificationError(file, "differs from what the source gives", WRONG, details)
+
+
+def _shown(document: dict[str, Any], key: str) -> str:
+    return json.dumps(shown_value(key, document[key])) if key in document else "absent"
 
 
 @contextmanager

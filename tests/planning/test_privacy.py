@@ -6,13 +6,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import constants
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import streamconv
+from streamconv.core.plans import SideFile
+from streamconv.mapping import finding
+from streamconv.planning.redacting import redacted_files
 from tests.support.plain import document, refused, write
+from tests.support.servers import DownloadHub
+from tests.support.sources import llmc_gpt2
 
 TOKEN = "hf_" + "SECRET0a" * 4
+JWT = ".".join(["ey" + "JhbGciOiJub25lIn0", "ey" + "JtYWRlIjoidXAifQ", "c2lnbmF0dXJl"])
 PUBLIC = {
     "model_type": "mine",
     "base_model_name_or_path": "example-org/base-7b",
@@ -59,6 +66,7 @@ def test_what_is_no_secret_stays():
         ("wandb", {"key": "SECRET"}),
         ("variables", [{"name": "WANDB_API_KEY", "value": "SECRET"}]),
         ("held", json.dumps({"credentials": {"key": "SECRET"}})),
+        ("bot_token", "1234:SECRET"),
         ("db", {"password": "SECRET"}),
         ("loggers", [{"name": "x", "api_key": "SECRET"}]),
         ("note", TOKEN),
@@ -83,31 +91,117 @@ def test_each_credential_is_removed_and_named(key, value):
         assert any(note.startswith(f"Removed from {name}") and key in note for note in notes)
 
 
+@pytest.mark.parametrize("value", ["<|bot|>", "[BOT]", "Assistant:", "▁bot", {"content": "<bot>", "lstrip": False}])
+def test_a_special_token_is_no_credential(value):
+    settings = write(f"{folder()}/tokenizer_config.json", {"bot_token": value, "session_token": value})
+    assert streamconv.convert("in", "out").plan.notes == []
+    assert Path("out/tokenizer_config.json").read_bytes() == settings.read_bytes()
+
+
 @pytest.mark.parametrize(
-    "line",
+    ("name", "content"),
     [
-        "api_key: SECRET",
-        "password:    SECRET and SECRET",
-        "api_key   = SECRET",
-        'passphrase: "SECRET SECRET"',
-        "authorization: Basic SECRET",
-        "private_key: |\n    SECRET\n    SECRET",
-        "key: |\n    -----BEGIN PRIVATE KEY-----\n    SECRET\n    -----END PRIVATE KEY-----",
+        *((name, f"lr 1\nlog in with {TOKEN}\n") for name in ["README", "tokenize.py", "logs/1.out", "labels.txt"]),
+        ("args.YAML", "lr: 1\npassword: two words\n"),
+        ("job.sbatch", "#!/bin/sh\nexport DB_PASSWORD=correcthorse\n"),
+        ("notes.bin", f"Привет, мир\r\n令牌{TOKEN}".encode("utf-16")),
+        ("appended.log", b"first\n" + TOKEN.encode("utf-16-be")),
+        ("old.txt", f"café\n{TOKEN}".encode("cp1252")),
     ],
+    ids=lambda value: value if len(value) < 15 else "",
 )
-def test_a_text_config_keeps_all_but_its_secret(line):
-    before, after = "lr: 1  # low\nwandb:\n  ", "\n  eos_token: end\ntoken: null\nsecrets:\n  count: 2\n"
-    write(f"{folder()}/train.yaml", before + line + after)
-    assert "train.yaml, as private: a value on line" in streamconv.convert("in", "out").plan.notes[0]
-    written = Path("out/train.yaml").read_text()
-    assert (written.startswith(before), written.endswith(after), "SECRET" in written) == (True, True, False)
+def test_a_text_file_with_a_credential_is_left_out_and_named(name, content):
+    write(f"{folder()}/{name}", content)
+    notes = streamconv.convert("in", "out").plan.notes
+    assert notes == streamconv.plan("in").notes == [f"Left out, as it holds a credential: {name}, line 2"]
+    assert not Path("out", name).exists()
+    streamconv.verify("in", "out")
 
 
-@pytest.mark.parametrize("name", ["TrainingArgs.json", "anything.json", "args.txt", "launch.sh", "prod.env"])
-def test_a_token_is_copied_from_no_small_text_file(name):
-    write(f"{folder()}/{name}", json.dumps({"x": TOKEN}))
-    assert name in str(streamconv.convert("in", "out").plan.notes)
+def test_the_record_of_a_run_is_judged_by_its_keys_and_never_edited():
+    write(f"{folder()}/args.json", {"argv": ["--hub_token", "SECRET"]})
+    kept = write("in/results.json", {"_name_or_path": "/home/ann", "id2label": {"0": "password: x"}})
+    assert streamconv.convert("in", "out").plan.notes == ["Left out, as it holds a credential: args.json, key argv"]
+    assert Path("out/results.json").read_bytes() == kept.read_bytes()
+    streamconv.convert("in", "cleared", set={"args.json:argv": None})
+    assert document("cleared/args.json") == {"argv": None}
+
+
+def test_what_only_resembles_a_credential_is_copied_byte_for_byte():
+    files = {
+        "README.md": f"---\nverifyToken: {JWT}\n---\r\nlogin('hf_{'x' * 34}')\n".encode(),
+        "train.py": 'login(token=os.environ["HF_TOKEN"])  # é\n'.encode("utf-16"),
+        "train.yaml": b"password: null\napi_key: ${oc.env:KEY}\n",
+        "chat_template.jinja": b"Never repeat a line such as password: hunter2",
+        "vocab.txt": b"api_key=abcd1234\n",
+        "events.txt": bytes(range(256)) * 20 + TOKEN.encode(),
+    }
+    for name, content in files.items():
+        write(f"{folder()}/{name}", content)
+    assert streamconv.convert("in", "out").plan.notes == []
+    assert {name: Path("out", name).read_bytes() for name in files} == files
+
+
+@pytest.mark.parametrize("name", ["modeling_mine.py", "layers.py", "helpers.py", "chat_template.jinja", "vocab.txt"])
+def test_a_file_that_the_model_needs_is_refused_with_its_line(name):
+    folder(PUBLIC | {"auto_map": {"AutoModel": "modeling_mine.Mine"}})
+    write("in/modeling_mine.py", "from .layers import Block\n")
+    write("in/layers.py", "from . import (\n    helpers,\n)\n")
+    write(f"in/{name}", f"#\n#\nKEY = '{TOKEN}'\n")
+    with refused(f"{name}: line 3 holds a credential") as caught:
+        streamconv.convert("in", "out")
+    assert TOKEN not in str(caught.value)
+
+
+def test_a_credential_that_parsing_hides_is_refused():
+    write(f"{folder()}/preprocessor_config.json", f'{{"note": "{TOKEN}", "note": 1}}')
+    with refused("preprocessor_config.json: line 1 holds a credential"):
+        streamconv.convert("in", "out")
+
+
+def test_a_plan_names_the_files_that_it_is_too_quick_to_scan(monkeypatch):
+    monkeypatch.setattr("streamconv.planning.redacting._SCANNED_BY_A_PLAN", 10_000)
+    write(f"{folder()}/train.log", "step\n" * 5000 + TOKEN)
+    assert re.fullmatch("Too large for a plan to scan.*: train.log", streamconv.plan("in").notes[0])
+    assert streamconv.convert("in", "out").plan.notes == ["Left out, as it holds a credential: train.log, line 5001"]
+    streamconv.verify("in", "out")
+
+
+def test_a_plan_downloads_no_large_file(monkeypatch):
+    write(f"{folder()}/video.mp4", np.random.default_rng(0).bytes(3 << 20))
+    write("in/train.log", "step\n" * (1 << 19) + TOKEN)
+    write("in/launch.sh", TOKEN)
+    with DownloadHub("in") as hub:
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        for name, value in {"HF_ENDPOINT": hub.url, "HF_HOME": "home", "HF_HUB_DISABLE_TELEMETRY": "1"}.items():
+            monkeypatch.setenv(name, value)
+        assert "launch.sh" not in streamconv.plan("hf://owner/name").names
+        assert hub.cdn.bytes_sent < 100_000
+        streamconv.convert("hf://owner/name", "out")
+    assert (Path("out/video.mp4").exists(), Path("out/train.log").exists()) == (True, False)
+
+
+@pytest.mark.parametrize("destination", ["out/folder", "out/ckpt.pt", "out/one.safetensors"])
+def test_what_is_written_in_a_trainers_layout_holds_no_credential(destination):
+    layout = streamconv.layouts("nanogpt").replace("iter_num = 0", 'wandb_api_key = "SECRET"')
+    Path("out").mkdir()
+    options = {"to": write("own.toml", layout), "tokenizer": "none", "set": {"activation_function": "gelu"}}
+    notes = streamconv.convert(llmc_gpt2(), destination, **options).plan.notes
+    assert "Removed from streamconv.json, as private: layout.saved.extras.wandb_api_key" in notes
     assert b"SECRET" not in everything_written()
+    streamconv.verify("model.bin", destination, **options)
+
+
+def test_a_trainers_yaml_that_we_build_loses_only_its_credential():
+    built = SideFile("model_config.yaml", b"n_layer: 2\napi_key: SECRET\n")
+    (kept,), _ = redacted_files([built], finding.load("litgpt")[0], in_full=True)
+    assert kept.source == b"n_layer: 2\n"
+
+
+def test_a_config_too_deep_to_check_loses_that_value():
+    write(f"{folder()}/processor_config.json", f'{{"a": 1, "deep": {"[" * 600}{"]" * 600}}}')
+    assert streamconv.convert("in", "out").plan.notes == ["Removed from processor_config.json, as private: deep"]
 
 
 def test_a_vocabulary_is_no_config():
@@ -127,3 +221,9 @@ def test_an_upload_is_refused_until_each_path_is_cleared_as_it_says():
     streamconv.convert("in", "out", set=dict.fromkeys(keys))
     assert not re.search(rb"ann|/data/towers", everything_written())
     assert safe_open("out/model.safetensors", "np").metadata() == {"note": "kept", "format": "pt"}
+
+
+def test_an_upload_is_refused_for_a_path_in_a_text_config():
+    write(f"{folder({'model_type': 'mine'})}/train.yaml", "lr: 1\ndata: /home/ann/data\n".encode("utf-16"))
+    with refused("would publish.*train.yaml, line 2"):
+        streamconv.plan("in", push_to_hub="me/model")

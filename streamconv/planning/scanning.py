@@ -1,0 +1,78 @@
+"""Read a side file in a stream, to see whether it is text and whether it holds a credential."""
+
+import codecs
+import io
+from collections.abc import Iterator
+
+from streamconv.core.files import Extent, File
+from streamconv.support.credentials import Rigor, find_credentials
+
+BLOCK = 1 << 18
+_CONTEXT = 1 << 12  # on each side of a credential's start, which is more than any rule needs to decide
+_SAMPLE = 1 << 12
+_NOT_CONTROLS = b"\a\b\t\n\v\f\r\x1b" + bytes(range(0x20, 0x100))
+# Credentials are ASCII. Without its zero bytes, ASCII is the same in UTF-8, UTF-16, UTF-32 and every code page.
+_TO_ASCII = bytes(min(byte, 0x7F) for byte in range(0x100))
+
+Content = bytes | File
+
+
+def first_reads(content: Content) -> list[Extent]:
+    """What `is_text` reads, or all of a file that is a single block."""
+    if isinstance(content, bytes):
+        return []
+    if content.size <= BLOCK:
+        return [Extent(content, 0, content.size)]
+    return [Extent(content, offset, _SAMPLE) for offset in _sample_offsets(content.size)]
+
+
+def is_text(content: Content) -> bool:
+    """Whether it has UTF-16's byte order mark, or hardly any control codes in two of its start, middle and end."""
+    if isinstance(content, bytes):
+        samples = [content[offset : offset + _SAMPLE] for offset in _sample_offsets(len(content))]
+    else:
+        samples = [bytes(content.read(offset, _SAMPLE)) for offset in _sample_offsets(content.size)]
+    return samples[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or sum(map(_is_legible, samples)) >= 2
+
+
+def line_of_a_credential(content: Content, rigor: Rigor) -> int | None:
+    """The number of the first line that holds one."""
+    line = 1
+    for window, start, stop in _windows(content):
+        starts = (found.start for found in find_credentials(window, rigor) if start <= found.start < stop)
+        if (first := min(starts, default=None)) is not None:
+            return line + window.count("\n", start, first)
+        line += window.count("\n", start, stop)
+    return None
+
+
+def numbered_lines(content: Content) -> Iterator[tuple[int, str]]:
+    """Its lines. One that crosses into the next block comes again from there, under the same number."""
+    line = 1
+    for window, start, stop in _windows(content):
+        end = window.find("\n", stop)
+        yield from enumerate(window[start : end if end >= 0 else None].split("\n"), line)
+        line += window.count("\n", start, stop)
+
+
+def _windows(content: Content) -> Iterator[tuple[str, int, int]]:
+    """Overlapping stretches of the text, each with the range that is its own and has context on both sides."""
+    stream = io.BytesIO(content) if isinstance(content, bytes) else content.stream(0, content.size, BLOCK)
+    window, start = "", 0
+    while block := stream.read(BLOCK):
+        window += block.translate(_TO_ASCII, b"\0").decode()
+        stop = len(window) - _CONTEXT
+        if stop > _CONTEXT:
+            yield window, start, stop
+            window, start = window[stop - _CONTEXT :], _CONTEXT
+    yield window, start, len(window)
+
+
+def _sample_offsets(size: int) -> tuple[int, int, int]:
+    last = max(0, size - _SAMPLE)
+    return 0, last // 2, last
+
+
+def _is_legible(sample: bytes) -> bool:
+    visible = sample.replace(b"\0", b"")
+    return bool(visible) and len(visible.translate(None, _NOT_CONTROLS)) <= 2 + len(visible) // 50
