@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import msgspec
@@ -26,6 +27,7 @@ class ReadOptions(TypedDict, total=False):
     config: StrPath | Mapping[str, Any] | None
     set: Mapping[str, Any] | None
     ignore_key: str | Sequence[str] | None
+    ignore_file: str | Sequence[str] | None
     key: str | None
     drop: str | Sequence[str] | None
     keep: str | Sequence[str] | None
@@ -75,6 +77,7 @@ class Options(msgspec.Struct, frozen=True):
     set: dict[str, Any] = {}
     set_in_files: dict[str, dict[str, Any]] = {}  # the entries of `set` that were FILE:KEY, by file
     ignore_key: tuple[str, ...] = ()
+    ignore_file: tuple[str, ...] = ()
     tokenizer: str | None = None
     key: str | None = None
     drop: tuple[str, ...] = ()
@@ -94,6 +97,15 @@ class Options(msgspec.Struct, frozen=True):
     @property
     def has_config(self) -> bool:
         return self.config is not None or self.config_values is not None
+
+    def ignores(self, name: str) -> bool:
+        """Whether --ignore-file matches this path within its folder."""
+        return any(matches_file(name, pattern) for pattern in self.ignore_file)
+
+
+def matches_file(name: str, pattern: str) -> bool:
+    name, pattern = name.removesuffix("/"), pattern.removesuffix("/")
+    return name == pattern or fnmatchcase(name, pattern)
 
 
 def require_among(given: Mapping[str, Any], keywords: type) -> None:
@@ -133,7 +145,7 @@ def _normalise(name: str, value: Any) -> Any:
         if dtype not in CAST_TARGETS:
             raise UsageError("--dtype", f"cannot cast to {value}", f"Choose from {', '.join(CAST_TARGETS)}.")
         return dtype
-    if name in ("drop", "keep", "ignore_key") and isinstance(value, str):
+    if name in ("drop", "keep", "ignore_key", "ignore_file") and isinstance(value, str):
         return [value]
     if isinstance(value, Mapping):
         try:

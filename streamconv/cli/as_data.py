@@ -111,6 +111,7 @@ def _outline(plan: Plan) -> dict[str, Any]:
         "report": _report(plan.report),
         "shards": [{"name": file.name, "size": file.size, "tensors": len(file.tensors)} for file in plan.files],
         "side_files": [file.name for file in plan.side_files],
+        "input_files": msgspec.to_builtins(plan.input_files),
         "is_folder": plan.is_folder,
         "enclosed": plan.enclosed,
         "shared": plan.files[0].shared,

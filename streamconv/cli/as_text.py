@@ -146,6 +146,7 @@ def _outline(plan: Plan, verbose: bool, *, in_full: bool) -> Iterator[str]:
     yield from _accounts(plan.report)
     if verbose:
         yield from section("Tensors", _transforms(plan))
+        yield from section("Files", _input_files(plan))
     files = [f"{plan.destination or 'DST'} (layout {plan.to_layout}; {file_size(plan.size)})"]
     if plan.is_folder and (in_full or len(plan.files) < 10):
         files += [
@@ -162,6 +163,11 @@ def _outline(plan: Plan, verbose: bool, *, in_full: bool) -> Iterator[str]:
     yield from section("Output", files)
     yield from section("Result", plan.result)
     yield from section("Tokenizer", filter(None, [plan.tokenizer]))
+
+
+def _input_files(plan: Plan) -> Iterator[str]:
+    for path, file in plan.input_files.items():
+        yield f"{path}: {file.status}" + (f", as {file.reason}" if file.reason else "")
 
 
 def _transforms(plan: Plan) -> Iterator[str]:

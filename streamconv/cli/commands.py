@@ -83,6 +83,12 @@ _reading = _options(
     click.option(
         "--ignore-key", metavar="KEY", multiple=True, help="A config key that changes nothing that the model computes."
     ),
+    click.option(
+        "--ignore-file",
+        metavar="PATTERN",
+        multiple=True,
+        help="Leave out the files that match: they are not the model's.",
+    ),
     click.option("--key", metavar="PATH", help="Where the weights are in a PyTorch checkpoint, such as ema."),
     click.option(
         "--drop", metavar="PATTERN", multiple=True, help="Discard the tensors that match, such as '*.value_head.*'."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -63,6 +64,13 @@ class SideFile(Struct, frozen=True):
                 yield self.source.read(offset, MiB)
 
 
+class FileStatus(Struct, frozen=True):
+    """What becomes of one file or subfolder of an input."""
+
+    status: Literal["used", "copied", "left out"]
+    reason: str = ""  # why it is left out
+
+
 class Budget(Struct, frozen=True, kw_only=True):
     """How the memory allowed is spent. Each worker has one tile of output and one window of source."""
 
@@ -94,6 +102,7 @@ class Plan(Struct, frozen=True, dict=True):
     inputs: list[File]
     budget: Budget
     notes: list[str]
+    input_files: dict[str, FileStatus] = {}  # by path, for the folder of every input
     adapter: Checkpoint | None = None  # that is merged
     enclosed: list[str] = []  # the configs inside that one file
     destination: str | None = None

@@ -3,62 +3,34 @@
 For a known architecture its table says which do. For any other config every key does, but for known bookkeeping.
 """
 
-import json
-import re
-import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET
 from msgspec.structs import replace
 
-from streamconv.architectures.tables import ACTIVATION_KEYS, activation_name
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, TOKEN_IDS
 from streamconv.core.file_names import ADAPTER_CONFIG, CONFIG
-from streamconv.diffing.settings import (
-    architecture_values,
-    class_document,
-    flattened,
-    library_documents,
-    trainers_settings,
-    with_one_rope,
-)
+from streamconv.diffing.settings import library_documents, trainers_settings
 from streamconv.diffing.sides import Side, is_known
 from streamconv.mapping.unread import is_of_training, may_compute, unread_keys
 from streamconv.mapping.values import Statements
 from streamconv.model.catalogue.defaults import default_of, named_class
-from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
-from streamconv.support.privacy import without_secrets
-
-# A key is bookkeeping if any step of its dotted path is.
-_BOOKKEEPING = re.compile(
-    # Of the file, and of how the model is loaded and run.
-    r"_?(transformers|diffusers|peft)_version|(torch_)?dtype|_(attn|experts)_implementation\w*|_commit_hash"
-    r"|_from_model_config|_use_default_values|_num_labels|__version__|_?name_or_path|auto_mapping|inference_mode"
-    r"|use_cache|cache_implementation|return_dict\w*|output_(attentions|hidden_states|scores|past|router_logits)"
-    r"|torchscript|use_bfloat16|tf_legacy_loss|chunk_size_(feed_forward|lm_head)|pretraining_tp|tokenizer_class"
-    r"|id2label|label2id|finetuning_task|task_specific_params|pretrained_cfg|stage_names"
-    # Of training.
-    r"|\w*(dropout|pdrop|layerdrop)(_(prob|rate|p|ratio))?|drop_path_rate|initializer_\w+|init_std"
-    r"|gradient_checkpointing|problem_type|router_\w+_loss_coef"
-    # Of generating.
-    r"|(max|min)_length|do_sample|early_stopping|num_beams|num_beam_groups|(diversity|repetition|length)_penalty"
-    r"|typical_p|top_p|(encoder_)?no_repeat_ngram_size|bad_words_ids|num_return_sequences|remove_invalid_values|prefix"
-    r"|forced_(bos_token_id|eos_token_id|decoder_ids)|(begin_)?suppress_tokens|exponential_decay_length_penalty"
+from streamconv.model.config_differences import (
+    ConfigDifference,
+    Differences,
+    architecture_values,
+    are_equal,
+    class_document,
+    differing,
+    flattened,
+    is_bookkeeping_key,
+    reads_the_context,
+    with_one_rope,
 )
-
-
-class ConfigDifference(Struct, frozen=True):
-    """One key's two values. Either is `msgspec.UNSET` where that side does not give the key."""
-
-    a: Any = UNSET
-    b: Any = UNSET
-    matters: bool = True  # it changes what is computed, or may
-
-
-Differences = dict[str, ConfigDifference]
+from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
 
 
 def lacking_a_config(a: Side, b: Side) -> Side | None:
@@ -128,7 +100,7 @@ def _of_architectures(a: KnownModel | HeldWeights, b: KnownModel | HeldWeights) 
             lacked = {key: value for key, value in (usual | own.implied).items() if key not in own.fields}
             values.append(lacked | {key: model.config[key] for key in own.fields if key in model.config})
     scalings = [each.get("rope_scaling") or {} for each in values]
-    length_counts = any(map(_reads_the_context, scalings))
+    length_counts = any(map(reads_the_context, scalings))
 
     def matters(key: str, *_: Any) -> bool:
         if key == "max_position_embeddings":
@@ -138,16 +110,8 @@ def _of_architectures(a: KnownModel | HeldWeights, b: KnownModel | HeldWeights) 
         is_left_to_the_tensors = key in (TIED, "attention_bias", "mlp_bias")
         return not (is_left_to_the_tensors or key in TOKEN_IDS or fields[key.partition(".")[0]].training_only)
 
-    found = names | _differing(values[0], values[1], matters)
-    return found | _differing(_unread(a), _unread(b), lambda *_: True)
-
-
-def _reads_the_context(scaling: dict[str, Any]) -> bool:
-    """Whether this RoPE depends on max_position_embeddings. Some fill in from it what their table lacks."""
-    is_complete = scaling.get("factor") and scaling.get("original_max_position_embeddings")
-    return scaling.get("rope_type") == "dynamic" or (
-        scaling.get("rope_type") in ("longrope", "yarn") and not is_complete
-    )
+    found = names | differing(values[0], values[1], matters)
+    return found | differing(_unread(a), _unread(b), lambda *_: True)
 
 
 def _unread(model: KnownModel | HeldWeights) -> dict[str, Any]:
@@ -166,7 +130,7 @@ def _of_transformers(a: dict[str, Any], b: dict[str, Any], untied: bool) -> Diff
     def matters(key: str, ours: Any, theirs: Any) -> bool:
         if key == "pretraining_tp" and a.get("slow_but_exact"):  # BLOOM then leaves out biases
             return True
-        if _is_bookkeeping(key, ours, theirs) or (key == "architectures" and not (ours and theirs)):
+        if is_bookkeeping_key(key, ours, theirs) or (key == "architectures" and not (ours and theirs)):
             return False
         if key in ("out_features", "out_indices") and "stage_names" in a | b and "Backbone" not in named_class(a):
             return False
@@ -176,9 +140,9 @@ def _of_transformers(a: dict[str, Any], b: dict[str, Any], untied: bool) -> Diff
             return False
         ours = default_of(documents[0], key) if ours is UNSET else ours
         theirs = default_of(documents[1], key) if theirs is UNSET else theirs
-        return not _are_equal(ours, theirs) and not _is_merely_unsaid(key, ours, theirs)
+        return not are_equal(ours, theirs) and not _is_merely_unsaid(key, ours, theirs)
 
-    return _differing(*documents, matters)
+    return differing(*documents, matters)
 
 
 def _is_merely_unsaid(key: str, ours: Any, theirs: Any) -> bool:
@@ -196,9 +160,9 @@ def _of_files(name: str, a: dict[str, Any] | None, b: dict[str, Any] | None) -> 
                 return sorted(map(str, ours)) != sorted(map(str, theirs))  # PEFT saves sets, in any order
             if not ours and not theirs and UNSET in (ours, theirs):  # each of its later options is off by default
                 return False
-        return not _is_bookkeeping(key, ours, theirs) and not _is_merely_unsaid(key, ours, theirs)
+        return not is_bookkeeping_key(key, ours, theirs) and not _is_merely_unsaid(key, ours, theirs)
 
-    return _differing(a, b, matters)
+    return differing(a, b, matters)
 
 
 def _of_trainers(a: dict[str, Any], b: dict[str, Any], ours: Model, theirs: Model) -> Differences:
@@ -207,40 +171,6 @@ def _of_trainers(a: dict[str, Any], b: dict[str, Any], ours: Model, theirs: Mode
     common = [{key: table[key] for key in tables[0] if key in tables[1]} for table in tables]
 
     def matters(key: str, *values: Any) -> bool:
-        return not _is_bookkeeping(key, *values) and not is_of_training(key)
+        return not is_bookkeeping_key(key, *values) and not is_of_training(key)
 
-    return _differing(common[0], common[1], matters)
-
-
-def _is_bookkeeping(key: str, *values: Any) -> bool:
-    if "dropout" in key and any(value is True for value in values):  # a switch, such as ESM's, may act in eval too
-        return False
-    return any(_BOOKKEEPING.fullmatch(step) for step in key.split(".")) or key.startswith("transformers.js_config")
-
-
-def _differing(a: Mapping[str, Any], b: Mapping[str, Any], matters: Callable[[str, Any, Any], bool]) -> Differences:
-    tables, found = (_public(a), _public(b)), {}
-    for key in tables[0] | tables[1]:
-        ours, theirs = (table.get(key, UNSET) for table in tables)
-        if not _are_equal(_in_one_spelling(key, ours), _in_one_spelling(key, theirs)):
-            found[key] = ConfigDifference(ours, theirs, matters(key, ours, theirs))
-    return found
-
-
-def _public(document: Mapping[str, Any]) -> dict[str, Any]:
-    """Its values by dotted key, as JSON has them. Credentials compute nothing, and a report must not show them."""
-    return dict(flattened(without_secrets(json.loads(json.dumps(document, default=str, skipkeys=True)))[0]))
-
-
-def _in_one_spelling(key: str, value: Any) -> Any:
-    is_an_activation = isinstance(value, str) and re.search(ACTIVATION_KEYS, key.rpartition(".")[2])
-    return activation_name(value) if is_an_activation and value != "swiglu" else value  # which also says: gated
-
-
-def _are_equal(ours: Any, theirs: Any) -> bool:
-    """Whether they are one value. Models compute with float32 constants, and llm.c's header holds no more."""
-    if isinstance(ours, list) and isinstance(theirs, list):
-        return len(ours) == len(theirs) and all(map(_are_equal, ours, theirs))
-    if all(isinstance(value, float) and 1e-37 < abs(value) < 1e38 for value in (ours, theirs)):
-        return struct.pack("f", ours) == struct.pack("f", theirs)
-    return bool(ours == theirs) or (ours != ours and theirs != theirs)  # NaN
+    return differing(common[0], common[1], matters)

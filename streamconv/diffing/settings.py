@@ -2,45 +2,24 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-from streamconv.architectures.rope import effective_rope, with_usual_rope_keys
-from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE
+from streamconv.core.file_names import ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE
+from streamconv.core.file_roles import Role, names_of
 from streamconv.core.files import File
 from streamconv.diffing.sides import Side
 from streamconv.errors import ConfigError
 from streamconv.mapping.overrides import overridden
-from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
-from streamconv.model.known import with_overrides
+from streamconv.model.config_differences import class_document
+from streamconv.model.kinds import LibraryFolder, Model
 from streamconv.model.opening import listed_folders
+from streamconv.model.unread_weights import has_an_unmerged_adapter
 from streamconv.storage.documents import read_document
 from streamconv.support import limits
 from streamconv.support.text import MiB
 
 # What a pipeline's or a sentence-transformers model's parts compute with, beside their weights.
-_IN_A_PART = (CONFIG, "scheduler_config.json", "sentence_bert_config.json", "router_config.json")
-_ROPE_TABLE = "rope_parameters"
-
-
-def class_document(model: Model) -> dict[str, Any] | None:
-    """The transformers config that names its class, after --set."""
-    if isinstance(model, KnownModel):
-        architecture = model.layout.architecture
-        identity = {"architectures": [architecture.model_class], "model_type": architecture.name}
-        return (model.document or {}) | identity | architecture_values(model)
-    if isinstance(model, HeldWeights):
-        return model.document
-    document = model.source.document  # of tensors that do not fit it
-    return document and with_overrides(document, model.source.options.set, None)
-
-
-def architecture_values(model: KnownModel | HeldWeights) -> dict[str, Any]:
-    """The values of a known architecture's keys, each in one spelling. A key that nothing gives is absent."""
-    assert model.layout is not None
-    architecture, config = model.layout.architecture, model.config
-    spelled = architecture.spell({key: config.get(key) for key in architecture.fields})
-    return {key: spelled[key] for key in architecture.fields if key in config}
+_IN_A_PART = (*names_of(Role.CONFIG), "sentence_bert_config.json")
 
 
 def library_documents(side: Side) -> dict[str, dict[str, Any]]:
@@ -75,9 +54,8 @@ def library_documents(side: Side) -> dict[str, dict[str, Any]]:
 
 def _has_an_adapter_beside(model: Model) -> bool:
     """Whether an adapter lies in its base's folder, unmerged. transformers then loads both."""
-    if not isinstance(model, LibraryFolder) or model.document is None or model.source.options.lora:
-        return False
-    return model.source.checkpoint.folder.has(ADAPTER_CONFIG)
+    is_loaded = isinstance(model, LibraryFolder) and model.document is not None
+    return is_loaded and has_an_unmerged_adapter(model.source.checkpoint, model.source.options)
 
 
 def _compared_whole(side: Side) -> list[str]:
@@ -86,7 +64,7 @@ def _compared_whole(side: Side) -> list[str]:
     if "auto_map" in (class_document(side.model) or {}):
         names += [name for name in folder.names() if name.endswith(".py")]
     if _has_an_adapter_beside(side.model):
-        names += [name for name in (f"{ADAPTER}.safetensors", f"{ADAPTER}.bin") if folder.has(name)]
+        names += [name for name in names_of(Role.ADAPTER) if name != ADAPTER_CONFIG and folder.has(name)]
     return names
 
 
@@ -109,25 +87,3 @@ def trainers_settings(model: Model) -> dict[str, Any]:
     for source in filter(None, [configs.json, *reversed(configs.saved)]):
         values |= source.values
     return values
-
-
-def with_one_rope(document: Mapping[str, Any]) -> dict[str, Any]:
-    """The config, and those nested in it, with RoPE's settings in one spelling."""
-    nested = {key: with_one_rope(value) for key, value in document.items() if _is_a_config(key, value)}
-    document = with_usual_rope_keys({**document, **nested})
-    tables = document.get(_ROPE_TABLE)
-    is_by_type_of_layer = isinstance(tables, dict) and any(isinstance(table, dict) for table in tables.values())
-    return document if is_by_type_of_layer else effective_rope(document)
-
-
-def _is_a_config(key: object, value: Any) -> bool:
-    return isinstance(value, dict) and ("model_type" in value or str(key).endswith("_config"))
-
-
-def flattened(table: Mapping[Any, Any], path: str = "") -> Iterator[tuple[str, Any]]:
-    """Every value by its dotted key. Labels' names stay in their tables."""
-    for key, value in table.items():
-        if isinstance(value, dict) and value and key not in ("id2label", "label2id"):
-            yield from flattened(value, f"{path}{key}.")
-        else:
-            yield f"{path}{key}", value

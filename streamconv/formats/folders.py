@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import ADAPTER, DIFFUSION, MODEL, WeightNames, is_index, library_weights
+from streamconv.core.file_roles import WEIGHTS_SUFFIXES, is_bookkeeping
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats import ranks, table
-from streamconv.formats.bookkeeping import NoWeightsError, is_bookkeeping, is_weight
+from streamconv.formats.bookkeeping import NoWeightsError, is_weight
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.index import SHARD
 from streamconv.formats.library import library_files, refuse_two_models
 from streamconv.formats.subfolders import (
     NAME_ONE,
-    SUFFIXES,
     NoModelError,
     in_number_order,
     litgpt_adapter,
@@ -129,7 +129,7 @@ def _possible_names(folder: Place, candidate_at: Callable[..., Candidate]) -> li
         except SourceError:  # a folder, or a dangling link
             return False
 
-    by_suffix = [name for name in names if name.endswith(SUFFIXES)]
+    by_suffix = [name for name in names if name.endswith(WEIGHTS_SUFFIXES)]
     return list(filter(is_recognised, by_suffix)) or list(filter(is_recognised, names))
 
 
@@ -142,7 +142,7 @@ def _refuse_shards_without_index(folder: Place, names: list[str]) -> None:
 
 def _no_checkpoint(folder: Place, without_weights: list[str]) -> SourceError:
     advice = "Name the weights file, or the folder that directly holds it."
-    state = [name for name in folder.names() if is_bookkeeping(name) and name.endswith((*SUFFIXES, ".pkl"))]
+    state = [name for name in folder.names() if is_bookkeeping(name) and name.endswith((*WEIGHTS_SUFFIXES, ".pkl"))]
     if passed_over := sorted(state + without_weights):
         return NoModelError(folder, "holds no checkpoint of a model, only training state:", advice, passed_over)
     return NoModelError(folder, "holds no checkpoint", advice)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from streamconv.core.file_roles import is_bookkeeping
 from streamconv.core.files import Place
-from streamconv.formats.bookkeeping import is_bookkeeping
 from streamconv.formats.llmc import runs as llmc_runs
 from streamconv.formats.runs import Run, RunFolder, Step, Tracker, refusal
 from streamconv.formats.siblings import ASIDE, COUNTER, SUFFIX

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.file_roles import WEIGHTS_SUFFIXES
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
-from streamconv.formats.subfolders import NAME_ONE, SUFFIXES
+from streamconv.formats.subfolders import NAME_ONE
 from streamconv.formats.torch.state_dicts import SeveralWeightsError
 
 _EPOCH = re.compile(r"epoch[-_=]?([0-9]{1,15})")
@@ -50,7 +51,7 @@ class Run(NamedTuple):
     @property
     def has_files(self) -> bool:
         """Whether its steps are files, rather than folders."""
-        return any(step.model and step.model.endswith(SUFFIXES) for step in self.steps.values())
+        return any(step.model and step.model.endswith(WEIGHTS_SUFFIXES) for step in self.steps.values())
 
     @property
     def states(self) -> dict[int, str]:

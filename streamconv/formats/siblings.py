@@ -3,16 +3,17 @@
 import re
 from typing import NamedTuple
 
+from streamconv.core.file_roles import WEIGHTS_SUFFIXES
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats.runs import Run
-from streamconv.formats.subfolders import SUFFIXES, leads_to_weights, visible_names
+from streamconv.formats.subfolders import leads_to_weights, visible_names
 from streamconv.formats.torch.archives import ZipArchive
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.unfinished import what_it_lacks
 
 COUNTER = "(?:global_?)?steps?|iter(?:ation)?|epoch|checkpoint|ckpt|snapshot"
-SUFFIX = "|".join(map(re.escape, SUFFIXES))
+SUFFIX = "|".join(map(re.escape, WEIGHTS_SUFFIXES))
 # A copy that a trainer keeps beside the weights that it trains.
 ASIDE = re.compile(r"(?<![a-z])(?:best|ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
 _MODEL = "model|checkpoint|ckpt|weights"
@@ -51,7 +52,7 @@ def survey(folder: Place, run: Run) -> Siblings:
 
 def _has_weights(place: Place) -> bool:
     try:
-        return leads_to_weights(place) if place.is_folder() else place.name.endswith(SUFFIXES)
+        return leads_to_weights(place) if place.is_folder() else place.name.endswith(WEIGHTS_SUFFIXES)
     except SourceError:  # not ours to list
         return False
 
@@ -72,7 +73,7 @@ def _is_a_rival(name: str, run: Run) -> bool:
     """An export in a folder of its own, such as `hf/` or `hf-step-100/` of a step that is there, is none."""
     if name.startswith("tmp") or name.endswith("tmp"):  # a save that is under way
         return False
-    if re.search(_LAST, name) or (run.has_files and name.endswith(SUFFIXES)):
+    if re.search(_LAST, name) or (run.has_files and name.endswith(WEIGHTS_SUFFIXES)):
         return True
     counts, own = list(_COUNT.finditer(name)), list(_COUNT.finditer(_newest(run)))
     if not counts or not own or run.newest is None:

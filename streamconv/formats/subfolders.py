@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
+from streamconv.core.file_roles import WEIGHTS_SUFFIXES, is_bookkeeping
 from streamconv.core.files import Place
 from streamconv.core.names import skeleton
 from streamconv.errors import SourceError
-from streamconv.formats.bookkeeping import is_bookkeeping
 from streamconv.formats.torch import dcp
 from streamconv.formats.torch.one_rank import MERGE_FIRST, RANK_NAME, OneRankError
 
-SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 NAME_ONE = "Name the one you mean as the source."
 LATEST = "latest"  # in which DeepSpeed names a folder beside it
 _INNER_FOLDER = re.compile(r"checkpoints?|lightning_logs|version_[0-9]+")
@@ -69,7 +68,9 @@ def visible_names(folder: Place) -> list[str]:
 
 
 def weights_by_suffix(folder: Place) -> Iterator[str]:
-    return (name for name in visible_names(folder) if name.endswith(SUFFIXES) and not (folder / name).is_folder())
+    return (
+        name for name in visible_names(folder) if name.endswith(WEIGHTS_SUFFIXES) and not (folder / name).is_folder()
+    )
 
 
 def in_number_order(name: str) -> str:
@@ -79,10 +80,10 @@ def in_number_order(name: str) -> str:
 
 def leads_to_weights(folder: Place) -> bool:
     below = islice(_subfolders(folder, _DEEPEST), _MOST_VISITED)
-    return _has_weights(folder) or any(has_weights for _, has_weights in below)
+    return has_own_weights(folder) or any(has_weights for _, has_weights in below)
 
 
-def _has_weights(folder: Place) -> bool:
+def has_own_weights(folder: Place) -> bool:
     return dcp.is_listed(folder.names()) or any(weights_by_suffix(folder)) or len(_rank_folders(folder)) > 1
 
 
@@ -93,7 +94,7 @@ def _subfolders(folder: Place, depth: int) -> Iterator[tuple[Place, bool]]:
         if not place.is_folder():
             continue
         try:
-            has_weights = _has_weights(place)
+            has_weights = has_own_weights(place)
         except SourceError:  # not ours to list
             continue
         yield place, has_weights

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.file_names import ADAPTER, CONFIG, MANIFEST, library_weights
+from streamconv.core.file_roles import Role, names_of
 from streamconv.core.files import File
 from streamconv.errors import ConfigError
 from streamconv.mapping import finding
@@ -28,7 +29,7 @@ from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile
 
-_TRAINERS_FILES = ("config.yaml", "config.yml", "params.json")
+_TRAINERS_FILES = names_of(Role.TRAINERS_CONFIG)
 
 
 class ConfigFiles(Struct, frozen=True, kw_only=True):

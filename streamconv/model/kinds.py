@@ -20,7 +20,7 @@ from streamconv.model.source import Source
 class Merge(Struct, frozen=True, kw_only=True):
     adapter: Adapter
     changed: int  # how many of the model's tensors
-    resizes: bool  # the vocabulary
+    new_rows: int  # of the vocabulary; negative if it has shrunk
 
 
 class Model(Struct, frozen=True, kw_only=True):

@@ -22,8 +22,10 @@ from streamconv.formats.detect import locate, open_place
 from streamconv.formats.library import library_files
 from streamconv.model.enclosed import in_its_folder
 from streamconv.model.lora.adapter import Adapter, open_adapter
+from streamconv.model.unread_weights import has_a_merged_adapter, require_all_of_the_adapter, require_no_scales
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
+from streamconv.storage.local import is_same_place
 from streamconv.support import limits
 
 _ROUTER = "router_config.json"  # of a sentence-transformers module that has a subfolder for each of its own
@@ -77,8 +79,20 @@ def open_source(location: str, options: Options) -> Opened:
             return Opened(named, _pipeline(named, options), components)
     adapter = None if options.lora is None else open_adapter(options.lora, options)
     own = in_its_folder(open_place(_named_weights(named) or named, options))
-    listed = listed_folders(own.folder) if library_weights(own.place.name) else ()
-    return Opened(named, own, _components(own.folder, listed), adapter)
+    require_no_scales(own, options)
+    if adapter:
+        _require_fit_to_merge(own, adapter, options)
+    trained = adapter.sentence_folder if adapter else None
+    folder = trained or own.folder
+    listed = listed_folders(folder) if trained or library_weights(own.place.name) else ()
+    return Opened(named, own, _components(folder, (path for path in listed if not options.ignores(path))), adapter)
+
+
+def _require_fit_to_merge(own: Checkpoint, adapter: Adapter, options: Options) -> None:
+    if is_same_place(adapter.checkpoint.folder, own.folder) and has_a_merged_adapter(own):
+        cause = "is torchtune's, whose weights already have this adapter merged into them"
+        raise SourceError(own.folder, cause, "Leave out --lora, or name the original base as the source.")
+    require_all_of_the_adapter(adapter.checkpoint, own, options)
 
 
 def _named_weights(place: Place) -> Place | None:

@@ -3,13 +3,17 @@
 from typing import Any, NamedTuple
 
 from streamconv.core.config import as_ids
-from streamconv.core.file_names import CONFIG, GENERATION_CONFIG
+from streamconv.core.file_names import CONFIG
+from streamconv.core.file_roles import Role, names_of
 from streamconv.core.files import File, Place
 from streamconv.errors import ConfigError
-from streamconv.model.kinds import Model
-from streamconv.planning.companions import PROCESSORS
+from streamconv.model.kinds import LibraryFolder, Model
+from streamconv.model.opening import listed_folders
+from streamconv.planning.companions import of_its_parts, present
 from streamconv.storage.documents import read_document
-from streamconv.storage.local import LocalPlace
+from streamconv.storage.local import LocalPlace, is_same_place
+from streamconv.support.text import counted
+from streamconv.tokenizers.choosing import Tokenizer
 from streamconv.tokenizers.finding import VOCABULARIES
 
 _TEMPLATE, _PROCESSORS_TEMPLATE = "chat_template.jinja", "chat_template.json"
@@ -34,21 +38,41 @@ def brought_by_adapter(model: Model, *, has_tokenizer: bool) -> Brought:
     if model.merge is None:
         return Brought({}, set(), [])
     folder = model.merge.adapter.checkpoint.folder
-    names = [*PROCESSORS, GENERATION_CONFIG]
+    names = [*names_of(Role.PROCESSOR, Role.GENERATION)]
     notes = []
     if not has_tokenizer:
         names += [_TEMPLATE, _PROCESSORS_TEMPLATE]
         _require_none_above(folder, model.source.checkpoint.folder_with(*VOCABULARIES))
-        if model.merge.resizes:
+        if model.merge.new_rows:
             notes.append(_RESIZED)
-    is_the_sources = str(folder) == str(model.source.checkpoint.folder)
-    files = {name: (folder / name).open() for name in names if not is_the_sources and folder.has(name)}
+    trained = model.merge.adapter.sentence_folder if isinstance(model, LibraryFolder) else None
+    if trained:
+        names += names_of(Role.SENTENCE)
+    if is_same_place(folder, model.source.checkpoint.folder):
+        return Brought({}, set(), notes)
+    files = present(folder, names) | (of_its_parts(trained) if trained else {})
     if files:
         notes.append(f"From the adapter's folder, in place of the base's: {', '.join(files)}")
     outdated = {*files, _PROCESSORS_TEMPLATE} if _TEMPLATE in files else set(files)
+    if trained:
+        outdated.update(f"{path}/" for path in listed_folders(model.source.checkpoint.folder))
     if _PROCESSOR in files:  # transformers 4 would prefer the base's separate files to the parts inside this one
         outdated.update(name for part, name in _PARTS.items() if part in read_document(files[_PROCESSOR]))
     return Brought(files, outdated, notes)
+
+
+def require_tokens_for_new_rows(model: Model, tokenizer: Tokenizer) -> None:
+    """Refuse the base's tokenizer for a vocabulary that the adapter has grown. It would split each new token."""
+    if model.merge is None or model.merge.new_rows <= 0 or tokenizer.origin is None:
+        return
+    folder = model.merge.adapter.checkpoint.folder
+    if not is_same_place(folder, model.source.checkpoint.folder):
+        cause = f"adds {counted(model.merge.new_rows, 'row')} to the vocabulary, but its folder has no tokenizer"
+        advice = (
+            "Give the tokenizer that it was trained with as --tokenizer. That is the base's only if the new rows are "
+            "padding. To write none, give --tokenizer none."
+        )
+        raise ConfigError(folder, cause, advice)
 
 
 def with_old_stops(document: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from streamconv.mapping.rules import Saved
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model
 from streamconv.planning import companions, weights
 from streamconv.planning.assigning import assigned_files, assignments_of
-from streamconv.planning.carrying import listed
 from streamconv.planning.container import Container, named_by
 from streamconv.planning.datasets import Dataset, dataset_for
 from streamconv.planning.local_paths import refuse_to_publish
@@ -26,7 +25,7 @@ from streamconv.planning.target import Target, state_dict_of
 from streamconv.planning.torch_files import torch_file
 from streamconv.support import limits
 from streamconv.support.privacy import without_secrets
-from streamconv.support.text import file_size
+from streamconv.support.text import file_size, listed
 
 _NAME_A_FOLDER = "Name a folder as DST."
 
@@ -74,7 +73,7 @@ def one_file(
         refuse_to_publish(options.push_to_hub, kept, [] if container is Container.TORCH else [metadata])
 
     has_tokenizer = any(each.name in beside for each in side.tokenizer.files) or options.tokenizer not in (None, "none")
-    notes += _notes_on_the_rest(side, inside | beside, has_tokenizer=has_tokenizer)
+    notes += _notes_on_the_rest(side, has_tokenizer=has_tokenizer)
     if target.layout and saved.file and named_by(saved.file) is not container:
         example = shlex.quote(os.path.join(os.path.dirname(destination), saved.file))
         notes.append(f"{target.layout.name}'s own code does not open a {container.value}. For that, name DST {example}")
@@ -88,6 +87,8 @@ def one_file(
         enclosed=[each.name for each in kept if each.name in inside],
         inputs=[each for each in side.inputs if not any(left.source is each for left in carried)],
         tokenizer=side.tokenizer.origin if has_tokenizer else None,
+        entries=side.entries,
+        with_credentials=side.paths_left_out(inside | beside, kept),
         memory=side.tokenizer.memory,
     )
 
@@ -132,14 +133,10 @@ def _safetensors_file(name: str, target: Target, metadata: dict[str, str], entri
     return replace(file, name=name)
 
 
-def _notes_on_the_rest(side: Side, written: set[str], *, has_tokenizer: bool) -> list[str]:
-    """What becomes of the tokenizer, and of the files that only a folder can hold."""
-    notes = list(side.tokenizer.notes) if has_tokenizer else []
-    left: list[SideFile] = [file for file in side.files if file.name not in written]
-    if not has_tokenizer:
-        left = [file for file in left if file not in side.tokenizer.files]
-        if side.tokenizer.origin and not side.tokenizer.is_default:
-            notes.append(f"The tokenizer, {side.tokenizer.origin}, is not written. --tokenizer puts one beside DST.")
-    if left:
-        notes.append(f"Not written, as only a folder holds them: {listed([file.name for file in left])}")
-    return notes + [note for note in side.notes if note not in side.tokenizer.notes]
+def _notes_on_the_rest(side: Side, *, has_tokenizer: bool) -> list[str]:
+    if has_tokenizer:
+        return side.notes
+    notes = [note for note in side.notes if note not in side.tokenizer.notes]
+    if side.tokenizer.origin and not side.tokenizer.is_default:
+        notes.append(f"The tokenizer, {side.tokenizer.origin}, is not written. --tokenizer puts one beside DST.")
+    return notes

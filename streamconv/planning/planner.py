@@ -27,6 +27,7 @@ from streamconv.planning.budget import MOST_TO_REOPEN, make_budget, notes_on_gro
 from streamconv.planning.casting import cast, notes_on_norms
 from streamconv.planning.container import Container, container_of, notes_on_a_folder, refuse_gguf
 from streamconv.planning.describing import describe
+from streamconv.planning.inventory import Inventory
 from streamconv.planning.llmc_files import llmc_file
 from streamconv.planning.local_paths import refuse_to_publish
 from streamconv.planning.one_file import one_file
@@ -77,6 +78,12 @@ def make_plan(
         output = one_file(model, target, side, container, str(destination), in_full=in_full)
 
     models = with_components(model)
+    config_files = [file for each in models for file in each.source.configs.files]
+    if isinstance(model, KnownModel):
+        config_files += model.config_files
+    inputs = [*checkpoint.files, *(opened.adapter.files if opened.adapter else []), *config_files, *output.inputs]
+    inventory = Inventory(model, opened, output, inputs, destination)
+
     recipes = (tensor for file in output.files for tensor in file.tensors)
     counts = (len(file.tensors) for file in output.files)
     reopened = 0 if verifying else max((count for count in counts if count <= MOST_TO_REOPEN), default=0)
@@ -95,13 +102,10 @@ def make_plan(
         upload=upload,
     )
     notes = [*checkpoint.notes, *model.source.configs.notes, *(note for each in models for note in each.notes)]
-    notes += output.notes + notes_on_norms(tensor for file in output.files for tensor in file.tensors)
+    notes += output.notes + inventory.notes + notes_on_norms(tensor for file in output.files for tensor in file.tensors)
     notes += notes_on_own_layout(model, opened.named)
     notes += notes_on_growth(options, budget, "the upload" if upload else "this source's bookkeeping")
-    config_files = [file for each in models for file in each.source.configs.files]
-    if isinstance(model, KnownModel):
-        config_files += model.config_files
-    adapter_files = opened.adapter.files if opened.adapter else []
+
     return Plan(
         source=checkpoint,
         named=opened.named,
@@ -119,7 +123,8 @@ def make_plan(
         enclosed=list(output.enclosed),
         tokenizer=output.tokenizer,
         default_tokenizer=output.default_tokenizer,
-        inputs=[*checkpoint.files, *adapter_files, *config_files, *output.inputs],
+        inputs=inputs,
+        input_files=inventory.statuses,
         budget=budget,
         notes=notes,
         adapter=opened.adapter.checkpoint if opened.adapter else None,
@@ -223,5 +228,7 @@ def _folder(
         inputs=side.inputs,
         tokenizer=side.tokenizer.origin,
         default_tokenizer=side.tokenizer.is_default,
+        entries=side.entries,
+        with_credentials=side.paths_left_out([file.name for file in side.files], side_files),
         memory=side.tokenizer.memory,
     )

@@ -15,13 +15,12 @@ from streamconv.errors import ConfigError
 from streamconv.mapping.rules import Layout
 from streamconv.planning import roles, scanning
 from streamconv.planning.assigning import METADATA, Assignments
-from streamconv.planning.carrying import listed
 from streamconv.storage.documents import document_bytes
 from streamconv.storage.read_ahead import each_read_ahead
 from streamconv.support import limits
 from streamconv.support.credentials import Rigor
 from streamconv.support.privacy import without_secrets
-from streamconv.support.text import MiB
+from streamconv.support.text import MiB, listed
 
 _SCANNED_BY_A_PLAN = 64 * MiB  # in all
 _COST_OF_A_REMOTE_BYTE = 32

@@ -7,10 +7,10 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from streamconv.core.file_names import MODULES, PIPELINE, is_index, library_weights
+from streamconv.core.file_roles import OF_A_TOKENIZER, role_of
 from streamconv.core.plans import SideFile
 from streamconv.support import limits
 from streamconv.support.text import MiB
-from streamconv.tokenizers import finding
 
 # Other JSON files may be vocabularies or data, in which `secret` is only a word.
 _SETTINGS = re.compile(
@@ -36,8 +36,7 @@ def is_settings(name: str) -> bool:
 
 def is_tokenizers(name: str) -> bool:
     """Whether it is a vocabulary, a chat template, or another of a tokenizer's files that is not code."""
-    path = PurePosixPath(name)
-    return path.name in finding.NAMES or path.parent.name == finding.TEMPLATES
+    return role_of(name) in OF_A_TOKENIZER
 
 
 def is_needed(name: str, files: list[SideFile]) -> bool:

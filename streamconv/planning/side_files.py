@@ -1,9 +1,11 @@
 """What goes beside a folder's weights: the tokenizer, configs that agree with it, and the source's other files."""
 
+from collections.abc import Collection
 from typing import Any
 
 from msgspec import Struct
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import TOKEN_IDS, Basis, Config
 from streamconv.core.file_names import CONFIG, GENERATION_CONFIG
 from streamconv.core.files import File, Place
@@ -16,10 +18,13 @@ from streamconv.model.libraries import Loader
 from streamconv.model.manifest import manifest_file
 from streamconv.model.quantization import without_quantization
 from streamconv.planning import hf_configs
-from streamconv.planning.adapter_files import brought_by_adapter, with_old_stops
+from streamconv.planning.adapter_files import brought_by_adapter, require_tokens_for_new_rows, with_old_stops
 from streamconv.planning.carrying import carried_files
+from streamconv.planning.companions import configs_folder
+from streamconv.planning.listing import Entry
 from streamconv.planning.target import Target
 from streamconv.storage.documents import document_bytes, read_document
+from streamconv.storage.local import is_same_place
 from streamconv.tokenizers.choosing import Tokenizer, Use, choose_tokenizer
 from streamconv.tokenizers.finding import VOCABULARIES
 
@@ -30,6 +35,12 @@ class Side(Struct, frozen=True, kw_only=True):
     notes: list[str]
     config: Config  # the model's, with the tokenizer's ids
     tokenizer: Tokenizer
+    entries: list[Entry]  # of the source's folder
+
+    def paths_left_out(self, names: Collection[str], kept: list[SideFile]) -> set[str]:
+        """Where those of these files come from that are not `kept`."""
+        left = set(names) - {file.name for file in kept}
+        return {str(file.source) for file in self.files if file.name in left and isinstance(file.source, File)}
 
 
 def plan_side_files(
@@ -61,11 +72,15 @@ def plan_side_files(
         documents = _carried_documents(model, {key: config[key] for key in decided})
 
     brought = brought_by_adapter(model, has_tokenizer=spec is not None)
+    if spec is None:
+        require_tokens_for_new_rows(model, tokenizer)
     inputs, generation = list(tokenizer.inputs), brought.files.get(GENERATION_CONFIG)
     ids = {key: value for key, value in hf_configs.token_ids(config).items() if key in decided}
     is_copied = isinstance(model, LibraryFolder) and not ids
     if isinstance(model, KnownModel) or (documents and not is_copied):
         generation = generation or beside(source.checkpoint, GENERATION_CONFIG)
+    if not generation and (folder := configs_folder(model)) and not _has_generation_settings(source.checkpoint):
+        generation = folder.find(GENERATION_CONFIG)
     if generation:
         inputs.append(generation)
         old = read_document(generation)
@@ -77,12 +92,13 @@ def plan_side_files(
     made = [SideFile(name, document_bytes(name, document)) for name, document in documents.items()]
     files = [*(file for file in tokenizer.files if file.name not in brought.outdated), *made, *manifests]
     taken = {file.name for file in files} | brought.outdated
-    carried, notes = carried_files(model, tokenizer, taken, named, destination)
+    carried, entries = carried_files(model, tokenizer, taken, named, destination)
     carried |= {name: file for name, file in brought.files.items() if name not in documents}
     return Side(
         files=[*files, *(SideFile(name, file) for name, file in carried.items())],
         inputs=[*inputs, *carried.values()],
-        notes=tokenizer.notes + brought.notes + notes,
+        notes=tokenizer.notes + brought.notes,
+        entries=entries,
         config=config,
         tokenizer=tokenizer,
     )
@@ -93,8 +109,12 @@ def tokenizer_spec(model: Model) -> str | Place | None:
     if model.source.options.tokenizer is not None or model.merge is None:
         return model.source.options.tokenizer
     folder = model.merge.adapter.checkpoint.folder_with(*VOCABULARIES)
-    is_the_sources = str(folder) == str(model.source.checkpoint.folder_with(*VOCABULARIES))
+    is_the_sources = is_same_place(folder, model.source.checkpoint.folder_with(*VOCABULARIES))
     return folder if any(map(folder.has, VOCABULARIES)) and not is_the_sources else None
+
+
+def _has_generation_settings(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.generation or beside(checkpoint, GENERATION_CONFIG))
 
 
 def _use(model: Model, target: Target) -> Use:

@@ -32,6 +32,7 @@ def _reading_flags(options: Options) -> list[str]:
         "--config": [options.config],
         "--set": settings,
         "--ignore-key": options.ignore_key,
+        "--ignore-file": options.ignore_file,
         "--key": [options.key],
         "--drop": options.drop,
         "--keep": options.keep,

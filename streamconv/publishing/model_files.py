@@ -8,39 +8,21 @@ from streamconv.core.file_names import (
     ADAPTER,
     ADAPTER_CONFIG,
     CONFIG,
-    GENERATION_CONFIG,
-    MANIFEST,
     MODULES,
     PIPELINE,
     is_index,
     library_weights,
 )
-from streamconv.tokenizers import finding
+from streamconv.core.file_roles import OF_A_TOKENIZER, TEMPLATES, Role, role_of
 
 # The files that make a loader take a folder for a model, in the order in which they may appear. With config.json
 # there but not yet modules.json or adapter_config.json, a loader would give another model and no error.
 _ENTRY_POINTS = (MODULES, ADAPTER_CONFIG, CONFIG, PIPELINE)
 # These change what a loader makes of the weights beside them.
-_REDIRECTING = {
-    MODULES,
-    ADAPTER_CONFIG,
-    PIPELINE,
-    MANIFEST,
-    "quantize_config.json",
-    "quant_config.json",
-    "hf_quant_config.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-}
-_SETTINGS = {
-    CONFIG,
-    GENERATION_CONFIG,
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-    "scheduler_config.json",
-}
-_CONSOLIDATED = re.compile(r"(consolidated(-\d+-of-\d+|\.\d+)?|model\.\d+)\.safetensors(\.index\.json)?")
+_REDIRECTING = (Role.SENTENCE, Role.PIPELINE, Role.MANIFEST, Role.QUANTIZER)
+_SETTINGS = (Role.CONFIG, Role.GENERATION, Role.PROCESSOR)
+# Mistral's names. A run's steps, such as `consolidated.1000.safetensors`, are no ranks.
+_CONSOLIDATED = re.compile(r"consolidated(-\d+-of-\d+|\.0\d)?\.safetensors(\.index\.json)?")
 
 
 def is_weights_file(name: str) -> bool:
@@ -55,16 +37,16 @@ def is_adapter_weights(name: str) -> bool:
 
 
 def is_tokenizer_file(name: str) -> bool:
-    return basename(name) in finding.NAMES or _is_chat_template(name)
+    return role_of(name) in OF_A_TOKENIZER
 
 
 def redirects_loader(name: str) -> bool:
     """Whether a loader that finds this file takes other weights, or computes something else with them."""
-    return is_weights_file(name) or basename(name) in _REDIRECTING
+    return is_weights_file(name) or basename(name) == ADAPTER_CONFIG or role_of(name) in _REDIRECTING
 
 
 def is_model_file(name: str) -> bool:
-    return redirects_loader(name) or is_tokenizer_file(name) or basename(name) in _SETTINGS
+    return redirects_loader(name) or is_tokenizer_file(name) or role_of(name) in _SETTINGS
 
 
 def is_entry_point(name: str) -> bool:
@@ -74,7 +56,7 @@ def is_entry_point(name: str) -> bool:
 
 def model_folder(name: str) -> str | None:
     """The folder whose loader reads this file, "" being the top. None if it is no model file."""
-    if _is_chat_template(name):
+    if basename(dirname(name)) == TEMPLATES and is_tokenizer_file(name):
         return dirname(dirname(name))
     return dirname(name) if is_model_file(name) else None
 
@@ -94,7 +76,3 @@ def publishing_order(names: Iterable[str]) -> list[str]:
         return 2, -name.count("/"), rank, name
 
     return sorted(names, key=place)
-
-
-def _is_chat_template(name: str) -> bool:
-    return basename(dirname(name)) == finding.TEMPLATES and name.endswith(".jinja")

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from streamconv.core.file_names import MODULES, PIPELINE, is_index
+from streamconv.core.file_roles import TEMPLATES
 from streamconv.errors import StreamconvError
 from streamconv.formats import index
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.model_files import is_model_file, is_weights_file
 from streamconv.storage.local import LocalFile
 from streamconv.support import limits
-from streamconv.tokenizers import finding
 
 _Document = TypeVar("_Document")
 
@@ -35,7 +35,7 @@ def old_model(destination: Destination, folder: str, ignored: Collection[str]) -
 
 def model_files_in(destination: Destination, folder: str) -> list[str]:
     """The files that a loader of this one folder reads."""
-    names = destination.names_in(folder) + destination.names_in(join(folder, finding.TEMPLATES))
+    names = destination.names_in(folder) + destination.names_in(join(folder, TEMPLATES))
     return [name for name in names if is_model_file(name) and destination.has_file(name)]
 
 

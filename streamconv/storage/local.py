@@ -95,6 +95,15 @@ class LocalPlace(Place):
         return LocalFile(self.path)
 
 
+def resolved(place: Place) -> str:
+    """One spelling for each file or folder, however it was named."""
+    return os.path.realpath(place.path) if isinstance(place, LocalPlace) else str(place).removesuffix("/")
+
+
+def is_same_place(one: Place, other: Place) -> bool:
+    return resolved(one) == resolved(other)
+
+
 def _version(path: str, status: os.stat_result) -> str:
     # The change time gives away a rewrite that put the modification time back.
     changed = status.st_ctime_ns

@@ -58,7 +58,9 @@ def require(where: object, memory: int, *, later: int = 0, other_way: str = "") 
 def room() -> float:
     """How much more may be taken for a moment, without a refusal."""
     allowance = _current.get()
-    return max(NUMPY, allowance.limit - INTERPRETER) - allowance.kept if allowance else inf
+    if allowance is None or allowance.limit is None:
+        return inf
+    return max(NUMPY, allowance.limit - INTERPRETER) - allowance.kept
 
 
 def limit() -> int | None:

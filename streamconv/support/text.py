@@ -16,6 +16,7 @@ _UNITS = {"": 1, "b": 1} | {
 _LONGEST_LINE = 1000
 _URL = re.compile(r"""(:/[^\s?"]*)(?:\?\w[^\s"']*[^\s"':,.)])?""")  # with any query
 _LOGIN = re.compile(r"""(?:(?<![^\s"'(=])|(?<=://))[\w.-]{1,64}:[^\s/@"']{1,256}@(?=\w)""")
+_MOST_NAMED = 24
 
 
 def parse_size(text: str) -> int | None:
@@ -36,6 +37,11 @@ def memory_size(count: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: list[str]) -> str:
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f", and {rest:,} more" if rest > 0 else "")
 
 
 def as_typed(value: object) -> str:

@@ -4,6 +4,7 @@ import os
 
 from msgspec import Struct
 
+from streamconv.core.file_roles import OF_A_TOKENIZER, TEMPLATES, Role, names_of
 from streamconv.core.files import File, Place
 from streamconv.errors import ConfigError
 from streamconv.model.own_code import code_files
@@ -22,24 +23,8 @@ SETTINGS = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 LLMC = "gpt2_tokenizer.bin"
 GPT2_REPO = "openai-community/gpt2"
-TEMPLATES = "additional_chat_templates"
-VOCABULARIES = (
-    FAST,
-    VOCABULARY,
-    MERGES,
-    "vocab.txt",
-    MODEL,
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "spm.model",
-    "source.spm",
-    "target.spm",
-    "tekken.json",
-    "tiktoken.model",
-    "qwen.tiktoken",
-    "bpe.codes",
-)
-NAMES = (*VOCABULARIES, SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS, "chat_template.jinja", "chat_template.json")
+VOCABULARIES = names_of(Role.VOCABULARY)
+NAMES = names_of(*OF_A_TOKENIZER)
 _SECONDS_IF_ASKED, _SECONDS_BY_DEFAULT = 120, 15
 
 

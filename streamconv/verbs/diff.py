@@ -11,12 +11,13 @@ from streamconv.core.checksums import Checksums
 from streamconv.core.plans import Budget
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import Shape
-from streamconv.diffing.configs import ConfigDifference, compare_configs, lacking_a_config
+from streamconv.diffing.configs import compare_configs, lacking_a_config
 from streamconv.diffing.meeting import Meeting, meet
 from streamconv.diffing.sides import BYTES_A_TENSOR, Side, advising_on
 from streamconv.engine.checks import run_checks
 from streamconv.engine.comparison import Counterparts, comparing_engine
 from streamconv.engine.differences import Distance, Rounding, has_numbers, measure
+from streamconv.model.config_differences import ConfigDifference
 from streamconv.model.kinds import PlainTensors
 from streamconv.planning.budget import make_budget, notes_on_growth
 from streamconv.planning.planner import architecture_name, layout_name

@@ -17,6 +17,7 @@ from streamconv.inference.sampling import Request, Sample
 from streamconv.inference.subject import Subject
 from streamconv.model.config_files import read_config_files
 from streamconv.model.opening import Opened
+from streamconv.model.unread_weights import UnreadWeightsError
 from streamconv.options import Options
 from streamconv.planning.planner import make_plan
 from streamconv.storage.local import LocalPlace
@@ -31,6 +32,8 @@ def sample(opened: Opened, options: Options, request: Request, started: float) -
     try:
         with allowance.of(options.max_memory):
             subject = Subject(opened, options, with_tokenizer=request.scores_text)
+    except UnreadWeightsError:
+        raise
     except (ConfigError, LayoutError, SourceError) as error:
         obstacle = _left_to_transformers(opened, options, request, error)
         result = _through_transformers(opened, options, request, reference)

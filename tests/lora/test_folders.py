@@ -138,7 +138,10 @@ def test_a_grown_vocabulary_takes_the_adapters_tokenizer():
     sources.bare_tokenizer("base/tokenizer.json")
     write("base/added_tokens.json", {})
     adapted_logits(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"], rows=VOCAB + 1)
-    assert any("--tokenizer" in note for note in streamconv.plan("base", lora="adapter").notes)
+    with refused("adds 1 row.*--tokenizer", streamconv.ConfigError):
+        streamconv.convert("base", "out", lora="adapter")
+    assert "tokenizer.json" in streamconv.plan("base", lora="adapter", tokenizer="base").names
+    assert "tokenizer.json" not in streamconv.plan("base", lora="adapter", tokenizer="none").names
     tokenizer = sources.bare_tokenizer("adapter/tokenizer.json")
     tokenizer.add_special_tokens(["<end>"])
     tokenizer.save("adapter/tokenizer.json")

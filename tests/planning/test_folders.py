@@ -52,7 +52,7 @@ def test_naming_the_weights_file_carries_only_what_loaders_look_for():
     write("hf/taxes.pdf", "")
     notes = streamconv.convert("hf/model.safetensors", "out").plan.notes
     assert {"LICENSE", "taxes.pdf"} & contents().keys() == {"LICENSE"}
-    assert "Not carried over from the source's folder: taxes.pdf" in notes
+    assert "Not carried over, as files that this result has no place for: taxes.pdf" in notes
 
 
 def test_a_destination_inside_the_source_is_not_copied_into_itself():

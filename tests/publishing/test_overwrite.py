@@ -30,6 +30,7 @@ from tests.support.publishing import (
     weights,
 )
 from tests.support.servers import FileServer
+from tests.support.sources import hf_folder
 
 NOBODY = 65534
 OLD_PIPELINE = {
@@ -109,6 +110,14 @@ def test_other_files_that_are_replaced_or_may_mislead_are_named():
     notes = run(plan_of(SHARDS, {"README.md": "new"}), overwrite=True).plan.notes
     assert notes[1:] == ["Replaced: README.md", "Left in place, where they may mislead a loader: best.safetensors"]
     assert sorted(os.listdir("out")) == ["README.md", "best.safetensors", *SHARDS]
+
+
+@pytest.mark.parametrize("name", ["model.1000.safetensors", "model.5.safetensors", "consolidated.1000.safetensors"])
+def test_numbered_steps_are_no_old_model(name):
+    streamconv.convert(hf_folder("llama"), "out")
+    step = write(f"out/{name}", "a step")
+    streamconv.convert("hf", "out", overwrite=True)
+    assert step.read_text() == "a step"
 
 
 def test_a_run_folder_keeps_its_config_and_tokenizer():

@@ -4,13 +4,17 @@ from collections.abc import Iterable
 from math import prod
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, WeightNames
+from streamconv.core.checksums import Checksums
+from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, CONFIG, MODULES, WeightNames
+from streamconv.core.file_roles import Role, names_of
 from streamconv.core.files import File, Place
 from streamconv.core.low_rank import memory_for_gains
 from streamconv.core.report import Fate, Report, fated
 from streamconv.errors import SourceError, UsageError
+from streamconv.formats.bookkeeping import NoWeightsError
 from streamconv.formats.detect import locate, open_place
 from streamconv.formats.library import library_files
 from streamconv.formats.run_folders import require_not_stale
@@ -31,10 +35,16 @@ class Adapter(Struct, frozen=True, kw_only=True):
     config_file: File
     settings: Settings
     contents: Contents
+    trained_config: File | None  # the base's config.json, as the trainer saved it with the adapter
 
     @property
     def files(self) -> list[File]:
-        return [*self.checkpoint.files, self.config_file]
+        return [*self.checkpoint.files, self.config_file, *filter(None, [self.trained_config])]
+
+    @property
+    def sentence_folder(self) -> Place | None:
+        """Its folder, if sentence-transformers saved there the modules that it trained along with the adapter."""
+        return self.checkpoint.folder if self.checkpoint.folder.has(MODULES) else None
 
     def has_a_match_for(self, pattern: str) -> bool:
         """Of --drop."""
@@ -66,7 +76,7 @@ def open_adapter(location: str, options: Options) -> Adapter:
     if options.step is not None and place.is_folder() and any(name.startswith(_STEP) for name in place.names()):
         advice = f"Name the adapter's step as --lora {place / f'{_STEP}{options.step}'}"
         raise UsageError("--step", "chooses a step of the source, and not of the adapter", advice)
-    checkpoint = _open_weights(place)
+    checkpoint = _with_trained_weights(_open_weights(place), options)
     config_file = checkpoint.folder.find(ADAPTER_CONFIG)
     if config_file is None:
         raise SourceError(checkpoint.place, f"has no {ADAPTER_CONFIG} beside it, so it is no PEFT adapter", _NAME_ONE)
@@ -75,7 +85,35 @@ def open_adapter(location: str, options: Options) -> Adapter:
     contents = sort_keys({key: each for key, each in checkpoint.tensors.items() if key not in dropped}, settings)
     contents.fates.update(fated(Fate.DROPPED, dropped))
     _require_whole(checkpoint, contents)
-    return Adapter(checkpoint=checkpoint, config_file=config_file, settings=settings, contents=contents)
+    trained_config = None if options.ignores(CONFIG) else checkpoint.folder.find(CONFIG)
+    return Adapter(
+        checkpoint=checkpoint,
+        config_file=config_file,
+        settings=settings,
+        contents=contents,
+        trained_config=trained_config,
+    )
+
+
+def _with_trained_weights(adapter: Checkpoint, options: Options) -> Checkpoint:
+    """With the whole tensors that its trainer keeps in another file. Where both have a key, the adapter wins."""
+    for name in names_of(Role.TRAINED_WITH_ADAPTER):
+        if options.ignores(name) or not adapter.folder.has(name):
+            continue
+        try:
+            trained = open_place(adapter.folder / name, Options())
+        except NoWeightsError:  # nothing else was trained
+            adapter = replace(adapter, files=[*adapter.files, (adapter.folder / name).open()])
+            continue
+        adapter = replace(
+            adapter,
+            tensors=trained.tensors | adapter.tensors,
+            unreadable=trained.unreadable | adapter.unreadable,
+            files=[*adapter.files, *trained.files],
+            checksums=Checksums(adapter.checksums, trained.checksums),
+            parsing_memory=max(adapter.parsing_memory, trained.parsing_memory),
+        )
+    return adapter
 
 
 def _asked_to_drop(keys: list[str], patterns: Iterable[str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from streamconv.core.dtypes import F32
 from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Recipe
 from streamconv.errors import ConfigError, MismatchError, SourceError
-from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Merge, Model
+from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Merge, Model, with_components
 from streamconv.model.libraries import Loader
 from streamconv.model.lora import heads, tying, vocabulary
 from streamconv.model.lora.adapter import Adapter
@@ -18,6 +18,7 @@ from streamconv.model.lora.base import VOCABULARY, Base, is_in_a_layer
 from streamconv.model.lora.coverage import require_coverage
 from streamconv.model.lora.edits import Edit, edited, edited_shares
 from streamconv.model.lora.fitting import Fitting
+from streamconv.model.lora.trained_config import require_same_config
 from streamconv.options import Options
 
 
@@ -43,6 +44,7 @@ def with_adapter(
 def _merged(model: Model, adapter: Adapter, settings: dict[str, Any], *, converts_any_dtype: bool) -> Model:
     """`settings` are those of --set that were kept from the base."""
     _require_mergeable(model)
+    require_same_config(model, adapter)
     head_settings = {key: value for key, value in settings.items() if key in heads.HEAD_KEYS}
     if head_settings and isinstance(model, HeldWeights):
         model = heads.under_its_head(model, adapter, head_settings)
@@ -72,11 +74,18 @@ def _merged(model: Model, adapter: Adapter, settings: dict[str, Any], *, convert
         model,
         tensors=_with_whole_names(base, tensors),
         report=model.report.then(report),
-        checks=[*model.checks, *_all_finite(adapter), *checks],
+        checks=[*model.checks, *_all_finite(model, adapter), *checks],
         notes=[*model.notes, *notes],
-        merge=Merge(adapter=adapter, changed=len(fitting.edits), resizes=bool(sizes)),
+        merge=Merge(adapter=adapter, changed=len(fitting.edits), new_rows=_new_rows(base, tensors) if sizes else 0),
     )
     return _with_config(model, changes | sizes, settings)
+
+
+def _new_rows(base: Base, tensors: dict[str, Recipe]) -> int:
+    before = base.model.tensors
+    return next(
+        (tensors[name].shape[0] - old.shape[0] for name, old in before.items() if tensors[name].shape != old.shape), 0
+    )
 
 
 def _require_mergeable(model: Model) -> None:
@@ -146,12 +155,14 @@ def _still_equal(base: Base, name: str, edits: dict[str, Edit], adapter: Adapter
     return Check("equal", copy, original, cause=cause, advice=advice)
 
 
-def _all_finite(adapter: Adapter) -> list[Check]:
+def _all_finite(model: Model, adapter: Adapter) -> list[Check]:
     """For every tensor that it adds or replaces. One NaN would spread over the model's whole output."""
     cause, advice = "is NaN or infinite", "Its training diverged. Give --lora an earlier step."
     factors, saved, tokens, _ = adapter.contents
     tensors = [tensor for each in factors for tensor in each.tensors]
     tensors += [*(each.values for each in saved), *(each.values for each in tokens)]
+    if adapter.sentence_folder:
+        tensors += [tensor for module in with_components(model)[1:] for tensor in module.tensors.values()]
     return [Check("finite", replace(each, dtype=F32), None, cause, advice) for each in tensors if each.dtype.floating]
 
 

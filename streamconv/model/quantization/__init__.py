@@ -10,7 +10,6 @@ experts.py    experts that a quantizer took apart, stacked again
 from streamconv.model.quantization.pairing import dequantized
 from streamconv.model.quantization.schemes import (
     KEY,
-    SETTINGS_FILES,
     Scheme,
     is_packed,
     refuse_layout,
@@ -21,7 +20,6 @@ from streamconv.model.quantization.schemes import (
 
 __all__ = [
     "KEY",
-    "SETTINGS_FILES",
     "Scheme",
     "dequantized",
     "is_packed",

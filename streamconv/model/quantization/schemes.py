@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.file_roles import Role, names_of
 from streamconv.core.tensors import Tensor
 from streamconv.errors import ConfigError, SourceError
 from streamconv.model.quantization.writers import Form, Unsupported, forms_of, name_of
@@ -15,7 +16,6 @@ from streamconv.model.saved_configs import model_types_in
 from streamconv.storage.documents import read_document
 
 KEY = "quantization_config"
-SETTINGS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _KEYS = (KEY, "quantization", "compression_config")  # the second is Mistral's, ModelOpt's and MLX's
 _OTHER_CONFIGS = ("hf_quant_config.json", "params.json")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
@@ -73,7 +73,7 @@ def undeclared(
     """A quantized weight, if neither this config nor a quantizer's own file says that there are any."""
     weights = ((own, tensor) for own, tensor in tensors.items() if "weight" in own.rpartition(".")[2])
     packed = next((own for own, tensor in weights if is_packed(tensor) and (found or not tensor.dtype.floating)), None)
-    if packed is None or any(_declared(config)) or any(map(checkpoint.config_file, SETTINGS_FILES)):
+    if packed is None or any(_declared(config)) or any(map(checkpoint.config_file, names_of(Role.QUANTIZER))):
         return None
     return packed
 
@@ -121,4 +121,4 @@ def _sign_of_scales(checkpoint: Checkpoint) -> str | None:
             return f"scales such as {name}"
     if _SHARD.search(checkpoint.place.name):
         return "one shard of narrow weights, whose scales may be in another"
-    return next((name for name in SETTINGS_FILES if checkpoint.config_file(name)), None)
+    return next((name for name in names_of(Role.QUANTIZER) if checkpoint.config_file(name)), None)

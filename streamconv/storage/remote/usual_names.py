@@ -1,5 +1,6 @@
 """What is looked for in most folders, and so is asked for at once instead of in turn."""
 
+from streamconv.core.file_roles import TEMPLATES, Role, names_of
 from streamconv.core.files import Place
 from streamconv.storage.many_files import open_in_case
 
@@ -8,25 +9,12 @@ _WEIGHTS = """
     adapter_model.safetensors adapter_model.bin
 """
 _OF_TRAINERS = """
-    .metadata common.pt metadata.json run_config.yaml fsdp_config.json params.json config.yaml config.yml
+    .metadata common.pt metadata.json run_config.yaml fsdp_config.json
     mp_rank_00_model_states.pt zero_pp_rank_0_mp_rank_00_model_states.pt
 """
-_SETTINGS = """
-    config.json generation_config.json streamconv.json model_index.json modules.json adapter_config.json
-    preprocessor_config.json processor_config.json video_preprocessor_config.json normalizer.json
-    hf_quant_config.json quantize_config.json quant_config.json
-    config_sentence_transformers.json sentence_bert_config.json
-"""
-_OF_TOKENIZERS = """
-    tokenizer.json vocab.json merges.txt vocab.txt tokenizer.model spiece.model sentencepiece.bpe.model spm.model
-    source.spm target.spm tekken.json tiktoken.model qwen.tiktoken bpe.codes tokenizer_config.json
-    special_tokens_map.json added_tokens.json chat_template.jinja chat_template.json additional_chat_templates
-"""
-_PAPERS = "README.md LICENSE LICENSE.md LICENSE.txt NOTICE USE_POLICY.md"
-
 USUAL_NAMES = (
     *(f"{name}.index.json" for name in _WEIGHTS.split()),
-    *" ".join([_WEIGHTS, _OF_TRAINERS, _SETTINGS, _OF_TOKENIZERS, _PAPERS]).split(),
+    *dict.fromkeys([*_WEIGHTS.split(), *_OF_TRAINERS.split(), *names_of(*Role), TEMPLATES]),
 )
 _OF_SIDE_FILES = (".json", ".txt", ".md", ".py", ".jinja", ".model", ".yaml", "LICENSE", "NOTICE")
 _MOST_SIDE_FILES = 64

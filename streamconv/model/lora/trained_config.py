@@ -1,0 +1,95 @@
+"""The config.json that a trainer saved with an adapter. The base's must compute the same."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from msgspec import UNSET
+
+from streamconv.errors import ConfigError
+from streamconv.mapping.unread import is_of_training, may_compute
+from streamconv.model.catalogue.defaults import default_of
+from streamconv.model.config_differences import (
+    are_equal,
+    class_document,
+    differing,
+    is_bookkeeping_key,
+    reads_the_context,
+    with_one_rope,
+)
+from streamconv.model.kinds import Model
+from streamconv.model.lora.adapter import Adapter
+from streamconv.model.lora.base import TEXT_PART
+from streamconv.storage.documents import read_document
+from streamconv.storage.local import is_same_place
+from streamconv.support.text import as_typed, set_flags
+
+_CONTEXT, _SCALING, _WINDOW = "max_position_embeddings", "rope_scaling", "sliding_window"
+# The adapter's tensors decide the head, the vocabulary and the tie. The rest say how it was loaded, or generates.
+_NOT_COMPARED = (
+    *("architectures", "num_labels", "*vocab_size", "*_token_id", "*_token_index", "tie_word_embeddings"),
+    *("quantization_config", "auto_map", "_*", "temperature", "top_k"),
+)
+
+
+def require_same_config(base: Model, adapter: Adapter) -> None:
+    own, options = class_document(base), base.source.options
+    is_the_bases = is_same_place(adapter.checkpoint.folder, base.source.checkpoint.folder)
+    if adapter.trained_config is None or own is None or is_the_bases:
+        return
+    ours, theirs = _of_the_text(own), _of_the_text(read_document(adapter.trained_config))
+    settled = [*_NOT_COMPARED, *options.ignore_key, *(key.removeprefix(f"{TEXT_PART}.") for key in options.set)]
+
+    def matters(key: str, in_base: Any, trained: Any) -> bool:
+        steps = (key, *key.split("."))
+        if any(fnmatchcase(step, pattern) for step in steps for pattern in settled):
+            return False
+        if is_bookkeeping_key(key, in_base, trained) or (key == _CONTEXT and not _reads_context(theirs)):
+            return False
+        if UNSET not in (in_base, trained):
+            return not is_of_training(key) or may_compute(key)
+        # Each release of transformers writes out other defaults, and each trainer adds keys of its own.
+        stated, default = (trained, default_of(ours, key)) if in_base is UNSET else (in_base, default_of(theirs, key))
+        if default in (UNSET, None):
+            is_added = in_base is UNSET and may_compute(key) and not isinstance(stated, list)
+            return bool(stated) and (is_added or key.startswith(_SCALING))
+        return stated is not None and not are_equal(stated, default)
+
+    found = {key: each for key, each in differing(ours, theirs, matters).items() if each.matters}
+    if not found:
+        return
+    details = [f"{key} is {_shown(each.b)}, and {_shown(each.a)} in the base's" for key, each in found.items()]
+    keys = list(dict.fromkeys(key.partition(".")[0] for key in found))
+    if _SCALING in keys and theirs.get(_CONTEXT) not in (None, ours.get(_CONTEXT)):
+        keys.append(_CONTEXT)
+    prefix = f"{TEXT_PART}." if isinstance(own.get(TEXT_PART), dict) else ""
+    flags = set_flags({(key if key in own else prefix + key): theirs.get(key) for key in keys})
+    advice = f"To write the model as it was trained, give {flags}"
+    if "model_type" in keys:
+        advice = "Name the model that it was trained on as the source"
+    advice += ". If that file is not what it was trained with, give --ignore-file config.json"
+    cause = "shows that the adapter was trained on a model that computes something else than the base:"
+    raise ConfigError(adapter.trained_config, cause, advice, details)
+
+
+def _of_the_text(document: dict[str, Any]) -> dict[str, Any]:
+    """The config with its language model's keys at the top, where some releases and classes save them."""
+    text = document.get(TEXT_PART)
+    if isinstance(text, dict):
+        document = {key: value for key, value in document.items() if key not in (TEXT_PART, "architectures")} | text
+    document = with_one_rope(document)
+    if "model_type" in document:
+        document["model_type"] = str(document["model_type"]).removesuffix("_text")
+    scaling = document.get(_SCALING)
+    if not scaling or (isinstance(scaling, dict) and scaling.get("rope_type") == "mrope"):  # now called "default"
+        document.pop(_SCALING, None)
+    if document.get("use_sliding_window") is False:
+        document[_WINDOW] = None
+    return document
+
+
+def _reads_context(document: dict[str, Any]) -> bool:
+    return isinstance(scaling := document.get(_SCALING), dict) and reads_the_context(scaling)
+
+
+def _shown(value: Any) -> str:
+    return "absent" if value is UNSET else as_typed(value)

@@ -1,0 +1,114 @@
+"""Weights in an input's folder that are not read: another model, or a part of this one that would be lost."""
+
+import shlex
+from collections.abc import Collection
+from math import prod
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, library_weights
+from streamconv.core.file_roles import Role, names_of, role_of
+from streamconv.core.files import Place
+from streamconv.errors import ResourceError, SourceError
+from streamconv.formats.bookkeeping import is_weight
+from streamconv.formats.detect import open_place
+from streamconv.formats.index import SHARD
+from streamconv.model.advice import is_peft_state
+from streamconv.options import Options
+from streamconv.storage.documents import read_document
+from streamconv.support import allowance
+
+# Of the source's parameters. Two saves of one model differ by a tied head, and a model's parts are far smaller.
+WHOLE_MODEL = 0.75
+# All that torchtune writes, apart from the base's name. PEFT writes dozens.
+_TORCHTUNES_KEYS = {"r", "lora_alpha", "target_modules", "peft_type"}
+
+
+class UnreadWeightsError(SourceError):
+    """Weights that may belong to the model would be neither applied nor copied."""
+
+
+def peek(place: Place) -> Checkpoint | None:
+    """Its headers, if it is a checkpoint that can be read."""
+    try:
+        with allowance.of(allowance.limit()):
+            return open_place(place, Options())
+    except (SourceError, ResourceError):
+        return None
+
+
+def parameters(checkpoint: Checkpoint) -> int:
+    """For one shard of several, an estimate for them all."""
+    shard = SHARD.search(checkpoint.place.name)
+    return sum(prod(each.shape) for each in checkpoint.tensors.values()) * (int(shard["count"]) if shard else 1)
+
+
+def is_another_model(other: Checkpoint, source: Checkpoint) -> bool:
+    return parameters(other) >= WHOLE_MODEL * parameters(source)
+
+
+def unread_error(folder: Place, names: Collection[str], way_out: str = "") -> UnreadWeightsError:
+    flags = " ".join(f"--ignore-file {shlex.quote(name)}" for name in names)
+    cause = "holds weights that would be neither applied nor copied, and the model may need them:"
+    return UnreadWeightsError(folder, cause, f"{way_out}If the model does not need them, give {flags}", list(names))
+
+
+def require_no_scales(source: Checkpoint, options: Options) -> None:
+    """Meta's quantized releases keep codes in the ranks' files, and their scales in others."""
+    if role_of(source.place.name) is not Role.EXPORT and not source.place.is_folder():
+        return
+    folder = source.folder
+    names = folder.names() or filter(folder.has, names_of(Role.SCALES))
+    if scales := [name for name in names if role_of(name) is Role.SCALES and not options.ignores(name)]:
+        cause = "is quantized, with its scales in files that streamconv cannot apply:"
+        advice = "Convert the unquantized release, or the same model's Hugging Face folder."
+        raise UnreadWeightsError(folder, cause, advice, scales)
+
+
+def require_all_of_the_adapter(adapter: Checkpoint, source: Checkpoint, options: Options) -> None:
+    """Refuse other weights in the adapter's folder, unless they are a whole model or the adapter again."""
+    folder, read = adapter.folder, {str(file) for file in (*adapter.files, *source.files)}
+
+    def is_unread(name: str) -> bool:
+        if role_of(name) is not Role.WEIGHTS or library_weights(name) or options.ignores(name):
+            return False
+        other = None if str(folder / name) in read else peek(folder / name)
+        if other is None or is_another_model(other, source) or is_peft_state(list(other.tensors)):
+            return False
+        return any(
+            is_weight(key) or (each.dtype.floating and len(each.shape) > 1) for key, each in other.tensors.items()
+        )
+
+    if unread := list(filter(is_unread, folder.names())):
+        raise unread_error(folder, unread, "Save what was trained with the adapter in its `modules_to_save`. ")
+
+
+def has_an_adapter(source: Checkpoint) -> bool:
+    """Whether an adapter is in the same folder as these weights, which are not an adapter themselves."""
+    names = library_weights(source.place.name)
+    return not (names and names.stem == ADAPTER) and source.folder.has(ADAPTER_CONFIG)
+
+
+def has_a_merged_adapter(source: Checkpoint) -> bool:
+    """torchtune saves an adapter in the same folder as the weights that it has already merged it into."""
+    config = read_document((source.folder / ADAPTER_CONFIG).open()) if has_an_adapter(source) else {}
+    return config.keys() - {"base_model_name_or_path"} == _TORCHTUNES_KEYS
+
+
+def ignores_the_adapter(options: Options) -> bool:
+    """Its files go together, since a loader fails on a config without weights."""
+    return any(map(options.ignores, names_of(Role.ADAPTER)))
+
+
+def has_an_unmerged_adapter(source: Checkpoint, options: Options) -> bool:
+    """Whether transformers would load an adapter along with these weights, and no option says otherwise."""
+    is_settled = options.lora is not None or ignores_the_adapter(options)
+    return not is_settled and has_an_adapter(source) and not has_a_merged_adapter(source)
+
+
+def require_no_unmerged_adapter(named: Place, source: Checkpoint, options: Options) -> None:
+    """For a result that has no place for one. To name the weights' own file is to ask for the base."""
+    if named.is_folder() and has_an_unmerged_adapter(source, options):
+        folder = shlex.quote(str(source.folder))
+        cause = f"holds an adapter ({ADAPTER_CONFIG}) with its base, and without it the model would give other outputs"
+        advice = f"To merge it, give --lora {folder}. For the base alone, give --ignore-file 'adapter_*'"
+        raise UnreadWeightsError(source.folder, cause, advice)

@@ -1,0 +1,191 @@
+"""The closing pass of a plan: every file in the folder of every input is used, copied, left out, or an error."""
+
+import os
+import shlex
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.file_roles import OF_A_TOKENIZER, Role, role_of
+from streamconv.core.files import File, Place
+from streamconv.core.names import skeleton
+from streamconv.core.plans import FileStatus
+from streamconv.errors import UsageError
+from streamconv.formats.bookkeeping import is_weight
+from streamconv.model import unread_weights
+from streamconv.model.kinds import HeldWeights, LibraryFolder, Model
+from streamconv.model.opening import Opened
+from streamconv.model.quantization import is_packed
+from streamconv.options import matches_file
+from streamconv.planning.listing import Entry, Lister, Reason
+from streamconv.planning.output import Output
+from streamconv.storage.local import LocalPlace, is_same_place, resolved
+from streamconv.support import limits
+from streamconv.support.text import listed, suggestion
+
+_NOT_IN_THE_SUMMARY = (Reason.NOT_NAMED, Reason.REST_OF_THE_RUN, Reason.HOLDS_A_CREDENTIAL)
+
+
+class Inventory:
+    """Making one raises if weights that the model may need would be lost."""
+
+    def __init__(self, model: Model, opened: Opened, output: Output, read: list[File], destination: str | None) -> None:
+        self.statuses: dict[str, FileStatus] = {}
+        self.notes: list[str] = []
+        self._model, self._opened, self._output = model, opened, output
+        self._lister = Lister(model, destination)
+        self._read = {str(file) for file in read}
+        copies = (file.source for file in output.side_files if isinstance(file.source, File) and not file.make)
+        self._copied = {str(file) for file in copies}
+        self._written = {file.name for file in output.side_files} | set(output.enclosed)
+        self._seen: set[str] = set()
+        self._names_left_out: list[str] = []
+
+        self._account_for_the_source()
+        if opened.adapter:
+            self._account(opened.adapter.checkpoint.folder, Reason.NO_PLACE, " from the adapter's folder")
+        if opened.named.is_folder():
+            self._account(opened.named, Reason.REST_OF_THE_RUN)
+        for folder in _folders_of(model.source.options.config, model.source.options.tokenizer):
+            self._account(folder, Reason.NOT_NAMED)
+        self.statuses |= {path: self._status_of(path) for path in sorted(self._read - self.statuses.keys())}
+        self._require_patterns_match()
+
+    def _account_for_the_source(self) -> None:
+        model, source, named = self._model, self._opened.own, self._opened.named
+        entries = {entry.name: entry for entry in self._top(source.folder)}
+        for entry in self._output.entries:
+            entries.pop(entry.name.partition("/")[0] + "/", None)
+            entries[entry.name] = entry
+        self._require_all_modules()
+        self._require_nothing_quantized(entries.values())
+        if not named.is_folder():
+            usual = Reason.NO_PLACE if isinstance(model, HeldWeights) else Reason.NOT_NAMED
+        else:
+            is_a_run = source.steps and is_same_place(named, source.folder) and not isinstance(model, HeldWeights)
+            usual = Reason.REST_OF_THE_RUN if is_a_run else Reason.NO_PLACE
+            if not any(role_of(name) is Role.ADAPTER for name in self._written):
+                unread_weights.require_no_unmerged_adapter(named, source, model.source.options)
+            entries |= {entry.name: entry for entry in self._judged_weights(source, list(entries.values()), usual)}
+        self._record(source.folder, list(entries.values()), usual, "")
+        if isinstance(model, LibraryFolder) and named.is_folder() and not source.folder.names():
+            self.notes.append(
+                "The folder cannot be listed, so only the files that loaders look for by name are carried."
+            )
+
+    def _require_all_modules(self) -> None:
+        """sentence-transformers' dense modules and their like can be written only in a folder of that library's."""
+        if self._opened.components and not isinstance(self._model, LibraryFolder):
+            adapter = self._opened.adapter
+            folder = (adapter and adapter.sentence_folder) or self._opened.own.folder
+            way_out = "Only a sentence-transformers folder, converted without --to, has a place for them. "
+            raise unread_weights.unread_error(
+                folder, [path.removesuffix("/") for path in self._opened.components], way_out
+            )
+
+    def _require_nothing_quantized(self, entries: Iterable[Entry]) -> None:
+        """A file that no index lists would stay quantized, in a folder whose config no longer says how."""
+        if not self._model.source.dequantized_from:
+            return
+        for entry in entries:
+            is_copied = str(entry.place) in self._copied and role_of(entry.name) is Role.WEIGHTS
+            other = unread_weights.peek(entry.place) if is_copied else None
+            if other and any(map(is_packed, other.tensors.values())):
+                cause = "holds quantized weights that no index lists, so they would stay quantized in the result"
+                advice = (
+                    "To dequantize them too, add their names to the index's weight_map. "
+                    f"If the model does not need them, give --ignore-file {shlex.quote(entry.name)}"
+                )
+                raise unread_weights.UnreadWeightsError(entry.place, cause, advice)
+
+    def _judged_weights(self, source: Checkpoint, entries: list[Entry], usual: Reason) -> Iterator[Entry]:
+        """Each other weights file, with its reason. One that may hold a part of the model is an error."""
+        reasons: dict[str, Reason | None] = {skeleton(str(file)): usual for file in source.files}
+        unread, is_quantized = [], any(map(is_packed, source.tensors.values()))
+        for entry in entries:
+            path, role = str(entry.place), role_of(entry.name)
+            if entry.reason or "/" in entry.name or path in self._read or path in self._copied:
+                continue
+            if role not in (Role.WEIGHTS, Role.TRAINED_WITH_ADAPTER):
+                continue
+            if skeleton(path) not in reasons:
+                other = unread_weights.peek(entry.place)
+                if other is None or not (is_quantized or any(map(is_weight, other.tensors))):
+                    reasons[skeleton(path)] = usual
+                else:
+                    reasons[skeleton(path)] = (
+                        Reason.OTHER_MODELS if unread_weights.is_another_model(other, source) else None
+                    )
+            if reason := reasons[skeleton(path)]:
+                yield entry._replace(reason=usual if usual is Reason.REST_OF_THE_RUN else reason)
+            else:
+                unread.append(entry.name)
+        if unread:
+            raise unread_weights.unread_error(source.folder, unread)
+
+    def _top(self, folder: Place) -> list[Entry]:
+        return list(islice(self._lister.top(folder), limits.CARRIED_FILES))
+
+    def _account(self, folder: Place, usual: Reason, whose: str = "") -> None:
+        if resolved(folder) not in self._seen:
+            self._record(folder, self._top(folder), usual, whose)
+
+    def _record(self, folder: Place, entries: list[Entry], usual: Reason, whose: str) -> None:
+        self._seen.add(resolved(folder))
+        left: dict[Reason, list[str]] = {}
+        for entry in entries:
+            path = str(entry.place)
+            if path in self._output.with_credentials:
+                reason = Reason.HOLDS_A_CREDENTIAL
+            elif path in self._read or path in self._copied:
+                self.statuses[path] = self._status_of(path)
+                continue
+            elif entry.name.endswith("/") and any(
+                each.startswith(path + _separator(entry.place)) for each in self._read
+            ):
+                self.statuses[path] = FileStatus("used")
+                continue
+            else:
+                reason = self._reason(entry, usual)
+            self.statuses[path] = FileStatus("left out", reason.value)
+            self._names_left_out.append(entry.name)
+            left.setdefault(reason, []).append(entry.name)
+        for reason, names in left.items():
+            if reason not in _NOT_IN_THE_SUMMARY:
+                self.notes.append(f"Not carried over{whose}, as {reason.value}: {listed(names)}")
+
+    def _reason(self, entry: Entry, usual: Reason) -> Reason:
+        role = role_of(entry.name)
+        if usual in _NOT_IN_THE_SUMMARY and entry.reason is not Reason.IGNORED:
+            is_the_sources_adapter = role is Role.ADAPTER and is_same_place(entry.place.parent, self._opened.own.folder)
+            return (entry.reason or Reason.NO_PLACE) if is_the_sources_adapter else usual
+        if entry.reason:
+            return entry.reason
+        if role is Role.BOOKKEEPING:
+            return Reason.TRAINING
+        has_another_tokenizer = role in OF_A_TOKENIZER and self._output.tokenizer is not None
+        return Reason.REPLACED if has_another_tokenizer else usual
+
+    def _status_of(self, path: str) -> FileStatus:
+        return FileStatus("copied" if path in self._copied else "used")
+
+    def _require_patterns_match(self) -> None:
+        folder = self._opened.own.folder
+        for pattern in self._model.source.options.ignore_file:
+            if folder.names() and not any(matches_file(name, pattern) for name in self._names_left_out):
+                advice = (
+                    suggestion(pattern, self._names_left_out)
+                    + "A pattern is a path within the folder, in which * stands for anything."
+                )
+                raise UsageError("--ignore-file", f"no file that can be left out matches {pattern}", advice)
+
+
+def _folders_of(*paths: str | None) -> Iterator[Place]:
+    """Of the options that name a local file or folder."""
+    for path in paths:
+        if path and os.path.exists(path):
+            yield LocalPlace(path) if os.path.isdir(path) else LocalPlace(path).parent
+
+
+def _separator(place: Place) -> str:
+    return os.sep if isinstance(place, LocalPlace) else "/"
