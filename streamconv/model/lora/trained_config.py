@@ -24,10 +24,12 @@ from streamconv.storage.local import is_same_place
 from streamconv.support.text import as_typed, set_flags
 
 _CONTEXT, _SCALING, _WINDOW = "max_position_embeddings", "rope_scaling", "sliding_window"
+_UNSCALED = ("mrope", "axial")  # types of RoPE that some releases write, and others leave to the class
+_LAYER_TYPES = ("layer_types", "layers_block_type")
 # The adapter's tensors decide the head, the vocabulary and the tie. The rest say how it was loaded, or generates.
 _NOT_COMPARED = (
     *("architectures", "num_labels", "*vocab_size", "*_token_id", "*_token_index", "tie_word_embeddings"),
-    *("quantization_config", "auto_map", "_*", "temperature", "top_k"),
+    *("quantization_config", "auto_map", "_*", "*.model_type", "temperature", "top_k"),
 )
 
 
@@ -45,13 +47,19 @@ def require_same_config(base: Model, adapter: Adapter) -> None:
             return False
         if is_bookkeeping_key(key, in_base, trained) or (key == _CONTEXT and not _reads_context(theirs)):
             return False
+        if key == "model_type":
+            return (
+                UNSET not in (in_base, trained)
+                and len({str(each).removesuffix("_text") for each in (in_base, trained)}) > 1
+            )
         if UNSET not in (in_base, trained):
-            return not is_of_training(key) or may_compute(key)
+            # Null switches off a window or a cap. A head's size or a list of layers it leaves to be derived.
+            is_derived = None in (in_base, trained) and (key in _LAYER_TYPES or not may_compute(key))
+            return not is_derived and (not is_of_training(key) or may_compute(key))
         # Each release of transformers writes out other defaults, and each trainer adds keys of its own.
         stated, default = (trained, default_of(ours, key)) if in_base is UNSET else (in_base, default_of(theirs, key))
-        if default in (UNSET, None):
-            is_added = in_base is UNSET and may_compute(key) and not isinstance(stated, list)
-            return bool(stated) and (is_added or key.startswith(_SCALING))
+        if default in (UNSET, None) or isinstance(default, list):
+            return bool(stated) and (key.startswith(f"{_SCALING}.") or (key == _WINDOW and default is None))
         return stated is not None and not are_equal(stated, default)
 
     found = {key: each for key, each in differing(ours, theirs, matters).items() if each.matters}
@@ -77,11 +85,12 @@ def _of_the_text(document: dict[str, Any]) -> dict[str, Any]:
     if isinstance(text, dict):
         document = {key: value for key, value in document.items() if key not in (TEXT_PART, "architectures")} | text
     document = with_one_rope(document)
-    if "model_type" in document:
-        document["model_type"] = str(document["model_type"]).removesuffix("_text")
     scaling = document.get(_SCALING)
-    if not scaling or (isinstance(scaling, dict) and scaling.get("rope_type") == "mrope"):  # now called "default"
+    if not scaling or (isinstance(scaling, dict) and scaling.get("rope_type") in _UNSCALED):
         document.pop(_SCALING, None)
+    for key in _LAYER_TYPES:  # whose names change between releases. Shapes show all but which layers have a window
+        if isinstance(document.get(key), list):
+            document[key] = [kind if "sliding" in str(kind) else "full_attention" for kind in document[key]]
     if document.get("use_sliding_window") is False:
         document[_WINDOW] = None
     return document
