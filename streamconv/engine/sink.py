@@ -14,6 +14,7 @@ from pathlib import Path
 
 from streamconv.engine import tmpfs
 from streamconv.engine.turns import Turns
+from streamconv.storage.local import flush
 
 # Direct writes need this of their offset, length and address. A whole page, so none is shared with a plain write.
 ALIGNMENT = max(4096, mmap.PAGESIZE)
@@ -109,16 +110,6 @@ class Sink:
             if not count:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             offset, data = offset + count, data[count:]
-
-
-def flush(descriptor: int) -> None:
-    """Put a file's bytes, or a folder's names, on the disk."""
-    if sys.platform == "darwin":  # there fsync stops at the drive's own cache
-        import fcntl
-
-        with suppress(OSError):
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    os.fsync(descriptor)
 
 
 def _reserve(descriptor: int, size: int) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from streamconv.engine.sink import flush
+from streamconv.storage.local import flush
 
 
 def is_real_folder(path: Path) -> bool:

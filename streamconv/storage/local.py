@@ -7,7 +7,7 @@ import os
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError, os_errors
@@ -112,3 +112,13 @@ def _version(path: str, status: os.stat_result) -> str:
 
         changed = change_time(path) or changed
     return f"{status.st_size}-{status.st_mtime_ns}-{changed}"
+
+
+def flush(descriptor: int) -> None:
+    """Put a file's bytes, or a folder's names, on the disk."""
+    if sys.platform == "darwin":  # there fsync stops at the drive's own cache
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    os.fsync(descriptor)

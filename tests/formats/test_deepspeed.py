@@ -161,14 +161,15 @@ def test_stages_1_and_2_need_their_ranks_only_for_masters():
         converted(master_weights=True)
 
 
-def test_a_counter_that_the_class_lacks_is_kept_and_a_larger_buffer_is_refused():
+def test_a_buffer_that_the_class_lacks_is_refused():
     model = llama()
     model.model.register_buffer("tokens_seen", torch.tensor(5))
     model.model.layers[1].register_buffer("calls", torch.ones(1))
     live = save_zero(model, 3)
-    assert_same_bits(converted(), untied(live))
-    streamconv.convert("out", "again")
-    assert_same_bits(tensors("again"), untied(live))
+    with refused(r"unexpected: model.tokens_seen.*--drop 'model.tokens_seen' --drop 'model.layers.\*.calls'"):
+        converted()
+    weights = {name: tensor for name, tensor in untied(live).items() if name.endswith("weight")}
+    assert_same_bits(converted(drop=["model.tokens_seen", "model.layers.*.calls"]), weights)
     model.model.layers[0].mlp.register_buffer("expert_bias", torch.randn(4))
     save_zero(model, 3)
     with refused("unexpected: .*expert_bias"):

@@ -136,6 +136,11 @@ def test_a_plain_weight_that_is_each_ranks_own_is_refused():
         converted()
 
 
+def without_its_name(path):
+    """The zip as if it had been saved under a name that shows no rank."""
+    return path.read_bytes().replace(f"{path.stem}/".encode(), b"x" * len(path.stem) + b"/")
+
+
 @pytest.mark.parametrize("name", [{}, {"name": ACCELERATE}])
 @pytest.mark.parametrize("save", [save_dtensors, lambda state, **name: save_sharded_tensors(state, 3, **name)])
 def test_a_missing_or_repeated_rank(save, name):
@@ -145,6 +150,9 @@ def test_a_missing_or_repeated_rank(save, name):
         with refused(f"rank {rank} of 3 is missing"):
             converted(paths[0].parent)
     shutil.copy(paths[1], paths[2])
+    with refused("has another rank's name"):
+        converted(paths[0].parent)
+    paths[2].write_bytes(without_its_name(paths[1]))
     with refused("is the same rank as"):
         converted(paths[0].parent)
 

@@ -138,7 +138,7 @@ def test_beyond_a_limit_the_refusal_is_within_the_budget(cause):
 def test_yaml_aliases_are_not_expanded():
     levels = "".join(f"l{n + 1}: &l{n + 1} [{', '.join([f'*l{n}'] * 9)}]\n" for n in range(30))
     fused(config=f"l0: &l0 [1]\n{levels}n_heads: *l30")
-    with refused("not valid"):
+    with refused("beyond the limit of 400,000"):
         streamconv.convert("checkpoint", "out")
 
 

@@ -11,7 +11,7 @@ import streamconv
 from tests.support.megatron_files import save_legacy
 from tests.support.models import VOCAB
 from tests.support.outputs import assert_logits
-from tests.support.plain import document, refused, write
+from tests.support.plain import document, refused, swap, write
 from tests.trainers.test_megatron import train
 
 STEP = Path("run/iter_0000500")
@@ -117,13 +117,22 @@ def test_a_run_is_not_converted_into_its_own_folder():
     assert not list(Path("run").glob("*.safetensors"))
 
 
-def test_without_arguments_a_llamas_config_gets_no_window_and_the_flags_are_named():
+def test_without_arguments_a_llamas_config_gets_no_window_and_interleaving_is_asked_for():
     expected = train()
     config = its_config()
     streamconv.convert("reference", "names", to="megatron")
     for path in Path("names").iterdir():
         if "safetensors" not in path.name:
             path.unlink()
-    notes = streamconv.convert("names", "out", config=config).plan.notes
+    with refused("no config gives rotary_interleaved.*--set rotary_interleaved=VALUE"):
+        streamconv.convert("names", "out", config=config)
+    notes = streamconv.convert("names", "out", config=config, set={"rotary_interleaved": False}).plan.notes
     assert_logits(expected[:, :VOCAB])
-    assert any("No config gives rotary_interleaved" in note for note in notes)
+    assert any("No config gives layernorm_zero_centered_gamma" in note for note in notes)
+
+
+def test_swapped_rank_folders_are_refused():
+    train(save_legacy, tensor_model_parallel_size=2, pipeline_model_parallel_size=2)
+    swap(STEP / "mp_rank_00_000", STEP / "mp_rank_01_000")
+    with refused("saved by rank 1, and .* by rank 0"):
+        streamconv.convert("run", "out")

@@ -46,7 +46,7 @@ def test_a_cast_touches_floats_alone_and_keeps_every_tensor_aligned():
         "step": torch.tensor(7),
         "empty": torch.ones(0, 4),
     }
-    save_file(state | {"z": torch.ones(2, dtype=torch.complex64)}, "w.safetensors", {"note": "kept", "token": "ann"})
+    save_file(state | {"z": torch.ones(2, dtype=torch.complex64)}, "w.safetensors", {"note": "kept", "token": "k3y4nn"})
     plan = streamconv.convert("w.safetensors", "out", dtype="FP16").plan
     state |= {"x": state["x"].half(), "empty": state["empty"].half(), "z": torch.ones(2, dtype=torch.complex64)}
     assert_same_bits(tensors(), state)

@@ -167,7 +167,9 @@ def test_a_layouts_flag_is_mended_by_set():
     for name in (f'"model.layers.{{i}}.self_attn.{x}_proj.weight"' for x in "qk"):
         text = text.replace(f"= {name}", f'= {{ name = {name}, interleave = "pairs" }}')
     layout = write("flagged.toml", text)
-    diagnosis = streamconv.sample("hf", reference="reference.pt", diagnose=True, from_=layout).diagnosis
+    diagnosis = streamconv.sample(
+        "hf", reference="reference.pt", diagnose=True, from_=layout, set={"pairs": False}
+    ).diagnosis
     assert (diagnosis.set, diagnosis.rules) == ({"pairs": True}, [])
     assert_mended(model, diagnosis, 1, from_=layout)
 

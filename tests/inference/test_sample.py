@@ -128,7 +128,7 @@ def test_what_it_lacks_is_named():
     with refused("no token for at least 100% of the characters in the prompt"):
         streamconv.sample("hf", "Привет", tokenizer="elsewhere")
     assert "left out" in streamconv.sample("hf", "Hi, мир", tokenizer="elsewhere", tokens=1).notes[0]
-    write("broken/tokenizer.json", {"model": {"type": "Novel", "vocab": {"a": 0}}})
+    write("broken/tokenizer.json", {"model": {"type": "WordLevel", "vocab": {"a": 0}}, "decoder": {"type": "Novel"}})
     with refused("broken.*the tokenizers package cannot use it"):
         streamconv.sample("hf", tokenizer="broken")
     with refused("from 0 to 4096", streamconv.UsageError):

@@ -43,7 +43,7 @@ def assert_refused(pattern, source="base", lora="adapter"):
         ({"r": 0}, r"is damaged.*\$\.r"),
         ({"lora_alpha": "much"}, "is damaged.*lora_alpha"),
         ({"rank_pattern": {"(": 2}}, "no regular expression"),
-        ({"alpha_pattern": {"(.*)*x": 2}}, "too long to match"),
+        ({"alpha_pattern": {r"(.|\w|.\w)*\d{9}": 2}}, "too long to match"),
         ({"use_dora": True}, "missing: .*lora_magnitude_vector"),
     ],
 )

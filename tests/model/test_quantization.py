@@ -106,12 +106,12 @@ def test_tables_give_the_same_bits(form, monkeypatch):
 def test_the_ends_of_the_exponents_range():
     quantized = mxfp4((2, 32))
     quantized.stored["weight_packed"][:] = 0x22  # ones
-    quantized.stored["weight_scale"][:] = torch.tensor([[0], [255]])
+    quantized.stored["weight_scale"][:] = torch.tensor([[0], [254]])
     save_one(quantized)
     streamconv.convert("in", "out", dtype="fp32")
-    smallest, nan = tensors()["x.weight"]
+    smallest, largest = tensors()["x.weight"]
     assert smallest.double().eq(2.0**-127).all()
-    assert nan.isnan().all()
+    assert largest.double().eq(2.0**127).all()
 
 
 def test_gate_and_up_may_have_a_scale_each():

@@ -26,7 +26,7 @@ def to_meta():
 
 def test_after_any_failure_weights_lie_only_beside_their_own_config(to_meta, monkeypatch):
     monkeypatch.setattr(publishing, "CALLS", ("rename", "replace", "unlink"))
-    to_meta("old", set={"rope_theta": 5}, dtype="bf16")
+    to_meta("old", set={"rms_norm_eps": 0.5}, dtype="bf16")
     to_meta("new")
     old, new = contents("old"), contents("new")
     for number in itertools.count():

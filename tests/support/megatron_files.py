@@ -251,8 +251,9 @@ def own_model(args, state, layers, tensor_rank, expert_rank):
 def save_legacy(args, state, run="run", step=500, release=21):
     folder = start_step(run, step)
     expert_ranks, slices = args.expert_model_parallel_size, expert_tensor_ranks(args)
+    ranks = max(args.tensor_model_parallel_size, slices * expert_ranks)
     for stage, rounds in layers_by_stage(args).items():
-        for rank in range(max(args.tensor_model_parallel_size, slices * expert_ranks)):
+        for rank in range(ranks):
             tensor_rank, expert_rank = rank % args.tensor_model_parallel_size, rank // slices % expert_ranks
             name = f"mp_rank_{tensor_rank:02d}"
             if args.pipeline_model_parallel_size > 1:
@@ -260,6 +261,7 @@ def save_legacy(args, state, run="run", step=500, release=21):
             if expert_ranks > 1:
                 name += f"_{expert_rank:03d}"
             content = common_state(args, step, release)
+            content["args"].rank = stage * ranks + rank
             for n, layers in enumerate(rounds):
                 key = f"model{n}" if len(rounds) > 1 else "model"
                 content[key] = own_model(args, state, layers, tensor_rank, expert_rank)

@@ -61,3 +61,8 @@ def command(*arguments, env=None, **options):
     return subprocess.run(
         arguments, capture_output=True, text=True, timeout=120, env=os.environ | (env or {}), **options
     )
+
+
+def swap(first, second):
+    for old, new in ((first, "swapping"), (second, first), ("swapping", second)):
+        os.rename(old, new)

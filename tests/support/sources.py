@@ -14,6 +14,7 @@ from tests.support.models import (
     VOCAB,
     WIDTH,
     LinearGpt2,
+    angles,
     fused_state,
     nanogpt_state,
     random,
@@ -92,14 +93,15 @@ def llmc_llama(state, variant, path="model.bin", bias=0.0):
     return write(path, header + b"".join(map(raw, body)))
 
 
-def llama2c(state, version, path="model.bin"):
+def llama2c(state, version, path="model.bin", theta=1e4):
     wte, head, norm = (state[f"{name}.weight"] for name in ("tok_embeddings", "output", "norm"))
     attention = [t for name in "qkvo" for t in per_layer(state, f"attention.w{name}")]
     ffn = [t for name in "123" for t in per_layer(state, f"feed_forward.w{name}")]
     first, second = per_layer(state, "attention_norm"), per_layer(state, "ffn_norm")
     vocab = VOCAB if version or head is wte else -VOCAB
     header = struct.pack("<7i", WIDTH, MLP, LAYERS, HEADS, KV_HEADS, vocab, POSITIONS)
-    body = [wte, *first, *attention, *second, *ffn, norm, random(POSITIONS, WIDTH // HEADS)]
+    turns = angles(POSITIONS, theta)
+    body = [wte, *first, *attention, *second, *ffn, norm, turns.real, turns.imag]
     if version:
         header = (b"24ka" + struct.pack("<i", version) + header + bytes([head is wte])).ljust(256, b"\0")
         body = [*first, *second, norm, wte, *attention, *ffn]
@@ -118,14 +120,14 @@ def meta(state, ranks=1, params=PARAMS, embedding_axis=0, folder="checkpoint"):
         ("wq", "wk", "wv", "w1", "w3", "output"), 0
     )
     for rank in range(ranks):
-        own = {}
+        own = {} if "rope_theta" in params else {"rope.freqs": angles(2, 1e4)[1, 0].angle().bfloat16()}  # as in Llama 2
         for name, tensor in state.items():
             kind = name.split(".")[-2]
             pieces = min(ranks, params["n_kv_heads"]) if kind in ("wk", "wv") else ranks
             own[name] = (
                 tensor.tensor_split(pieces, axes[kind])[rank * pieces // ranks].clone() if kind in axes else tensor
             )
-        torch.save(own | {"rope.freqs": random(4)}, f"{folder}/consolidated.{rank:02d}.pth")
+        torch.save(own, f"{folder}/consolidated.{rank:02d}.pth")
     return Path(folder)
 
 

@@ -15,6 +15,7 @@ from streamconv import StreamconvError
 from streamconv.storage.local import LocalPlace
 from streamconv.tokenizers.choosing import Use, choose_tokenizer
 from tests.support.plain import contents, document, refused, slots, write
+from tests.support.sources import bare_tokenizer
 from tests.support.tokenizer_oracle import (
     describe,
     in_both_versions,
@@ -219,8 +220,9 @@ def test_a_model_file_is_only_copied_where_its_use_is_not_ours_to_say(use, model
     assert [(file.name, b"".join(file.blocks())) for file in chosen.files] == [("tokenizer.model", b"anything")]
 
 
-def test_a_folders_own_tokenizer_goes_through_unread():
-    for name in ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"):
+def test_a_folders_own_tokenizer_is_copied_whatever_its_size():
+    bare_tokenizer("in/tokenizer.json")
+    for name in ("tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"):
         write(f"in/{name}", b"not even JSON")
     write("in/config.json", {"model_type": "llama"})
     chosen = choose(Use.OWN, rows=1)

@@ -107,7 +107,7 @@ def test_a_window_in_a_mask_is_refused(layout, dtype, tiny_tiles):
     state["transformer.h.0.attn.bias"] = SQUARE.tril().to(dtype)[None, None]
     state["transformer.h.1.attn.bias"] = SQUARE.tril().triu(-8).to(dtype)[None, None]
     torch.save(state, "in/model.pt")
-    with refused(r"h.1.attn.bias at \[0, 0, \d+, \d+\] is not as in a causal mask.*'\*transformer.h.\*.attn.bias'"):
+    with refused(r"h.1.attn.bias at \[0, 0, \d+, \d+\] is not as in a causal mask.*'transformer.h.\*.attn.bias'"):
         streamconv.convert("in", "out", **options)
     streamconv.convert("in", "out", drop=["*transformer.h.*.attn.bias"], **options)
 
@@ -188,7 +188,7 @@ def test_what_an_option_discards_is_not_called_an_incomplete_checkpoint():
 
 def test_a_bare_state_dict_is_asked_for_all_at_once():
     torch.save(nanogpt_state(LinearGpt2()), "model.pt")
-    with refused("gelu in nanoGPT.*--set n_head=VALUE --set activation_function=VALUE"):
+    with refused("as in nanoGPT.*--set n_head=VALUE --set activation_function=VALUE"):
         streamconv.plan("model.pt")
 
 

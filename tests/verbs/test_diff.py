@@ -107,7 +107,7 @@ def test_a_cast_is_the_same_only_when_it_is_asked_for():
 def test_gpt2_with_or_without_its_prefix_and_masks():
     state = tensors(hf_folder("gpt2"))
     bare = {name.removeprefix("transformer."): tensor for name, tensor in state.items()}
-    assert_same("hf", edited("hf", weights=bare | {"h.0.attn.bias": torch.ones(1, 1, 16, 16)}))
+    assert_same("hf", edited("hf", weights=bare | {"h.0.attn.bias": torch.ones(1, 1, 16, 16).tril()}))
 
 
 @pytest.mark.parametrize("name", ["Qwen2ForCausalLM", "GemmaForCausalLM"])

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -94,6 +95,7 @@ def read(candidate: Candidate) -> Checkpoint:
         folder, stages = named, [[first]]
     else:
         return torch_file.read(as_one_file)
+    _require_in_order(stages)
     ranks = [rank for stage in stages for rank in stage]
 
     model = _Model(folder, grid, is_gated=bool(first.args.get("swiglu") or first.args.get("quick_geglu")))
@@ -114,6 +116,24 @@ def read(candidate: Candidate) -> Checkpoint:
         checksums=Checksums(*(rank.checksums for rank in ranks)),
         parsing_memory=max(rank.memory for rank in ranks) + tables,
     )
+
+
+def _require_in_order(stages: list[list[RankFile]]) -> None:
+    """Each file's arguments have its global rank, which rises within a stage and from one stage to the next.
+
+    Megatron's converter writes every file from one process, so equal ranks show nothing.
+    """
+    recorded = [rank.args.get("rank") for stage in stages for rank in stage]
+    if len({number for number in recorded if isinstance(number, int)}) < len(recorded):
+        return
+    for line in (*stages, *zip(*stages, strict=True)):
+        for earlier, later in pairwise(line):
+            if earlier.args["rank"] > later.args["rank"]:
+                cause = (
+                    f"was saved by rank {earlier.args['rank']}, and {later.folder} by rank {later.args['rank']}, "
+                    "so one of them is in another rank's folder"
+                )
+                raise SourceError(earlier.file, cause, "Give each mp_rank folder the name that it was saved under.")
 
 
 def _tensor_count(rank: RankFile) -> int:
