@@ -90,7 +90,7 @@ def _config_conflicts(source: Source, held: Holding, library: Library | None) ->
         # A pipeline names the class of each part. Any other folder need only fit a class of its own model type.
         unnamed = document | {"architectures": None}
         fit = catalogue.fit(unnamed, shapes, library=True, quantized=bool(source.quantized))
-        if library.weights.folder or fit is None or not (fit.missing or fit.wrong_shape):
+        if library.weights.folder or fit is None or not (fit.missing or fit.unexpected or fit.wrong_shape):
             return
     yield from conflicts
 

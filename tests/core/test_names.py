@@ -49,3 +49,11 @@ def test_folding_loses_and_invents_no_name(seed):
     lines = fold((f"h.{i}.e.{e}", "") for i, e in points)
     unfolded = [point for line in lines for point in product(*map(numbers, line.split(".")[1::2]))]
     assert sorted(unfolded) == sorted(points)
+
+
+def test_many_free_placeholders_do_not_multiply_the_time():
+    """With backtracking, the mismatch would try each of the 10^18 ways to cut the name, and never end."""
+    indices = [f"n{number}" for number in range(20)]
+    template = Template(".".join(f"{{{index}}}" for index in indices) + ".weight", free=frozenset(indices))
+    assert template.match("a." * 80 + "bias") is None
+    assert template.match("a." * 21 + "weight") == dict.fromkeys(indices, "a") | {"n19": "a.a"}

@@ -4,7 +4,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import sentencepiece
 import torch
+import transformers
 import yaml
 
 import streamconv
@@ -12,6 +14,7 @@ from tests.support.megatron_files import save_legacy
 from tests.support.models import VOCAB
 from tests.support.outputs import assert_logits
 from tests.support.plain import document, refused, swap, write
+from tests.support.tokenizer_oracle import train_sentencepiece
 from tests.trainers.test_megatron import train
 
 STEP = Path("run/iter_0000500")
@@ -136,3 +139,24 @@ def test_swapped_rank_folders_are_refused():
     swap(STEP / "mp_rank_00_000", STEP / "mp_rank_01_000")
     with refused("saved by rank 1, and .* by rank 0"):
         streamconv.convert("run", "out")
+
+
+def test_verls_folder_is_not_asked_about_interleaving():
+    expected = train()
+    write("actor/huggingface/config.json", its_config() | {"vocab_size": expected.shape[1]})
+    shutil.copytree(STEP, "actor/dist_ckpt")
+    torch.save({}, "actor/dist_ckpt/common.pt")
+    streamconv.convert("actor/dist_ckpt", "out", config="actor/huggingface/config.json")
+    assert_logits(expected)
+
+
+def test_the_tokens_that_megatrons_sentencepiece_tokenizer_appends_keep_their_rows():
+    """They are <CLS>, <SEP>, <EOD>, <MASK> and <PAD>, since this file has its own first and last token."""
+    model = write("words/tokenizer.model", train_sentencepiece(vocab_size=90, model_type="bpe"))
+    pieces = len(sentencepiece.SentencePieceProcessor(str(model)))
+    expected = train(tokenizer_type="SentencePieceTokenizer", vocab_size=None, legacy_tokenizer=True)
+    streamconv.convert("run", "out", tokenizer="words")
+    assert_logits(expected[:, : pieces + 5])
+    tokenizer = transformers.AutoTokenizer.from_pretrained("out")
+    assert tokenizer.convert_ids_to_tokens([pieces, pieces + 2, pieces + 4]) == ["<CLS>", "<EOD>", "<PAD>"]
+    assert tokenizer.eos_token_id == document("out/generation_config.json")["eos_token_id"] == pieces + 2

@@ -164,3 +164,12 @@ def test_a_folder_with_two_models_is_ambiguous():
     handmade({"w": entry()}, bytes(8), "in/model.safetensors")
     with refused("two models"):
         streamconv.convert("in", "out")
+
+
+def test_a_routers_selection_bias_stays_float32_whatever_the_class():
+    state = {f"moe.{name}": torch.randn(4) for name in ("gate.e_score_correction_bias", "expert_bias", "gate.bias")}
+    rounded = {"moe.gate.weight": torch.randn(4, 2).half(), "moe.up.bias": torch.randn(4)}
+    save_file(state | rounded, write("in/model.safetensors", b""))
+    write("in/config.json", {"model_type": "mine", "auto_map": {"AutoModel": "other/repo--mine.Mine"}})
+    streamconv.convert("in", "out", dtype="bf16")
+    assert_same_bits(tensors(), state | {name: tensor.bfloat16() for name, tensor in rounded.items()})

@@ -281,3 +281,15 @@ def test_biases_that_peft_lost_on_saving_get_a_note():
     assert not any("biases" in note for note in streamconv.plan("base", lora="adapter").notes)
     set_in_config(bias="lora_only")
     assert any("biases" in note for note in streamconv.plan("base", lora="adapter").notes)
+
+
+def test_unsloths_order_of_the_experts_columns():
+    adapted = saved("MixtralForCausalLM", target_modules=[], target_parameters=EXPERTS)
+    experts = adapted.config.num_local_experts
+
+    def grouped(b):
+        return b.unflatten(1, (-1, experts)).mT.flatten(1)
+
+    rewrite_tensors(lambda tensors: {key: grouped(t) if "lora_B" in key else t for key, t in tensors.items()})
+    set_in_config(lora_B_layout="grouped_by_expert", auto_mapping={"unsloth_fixed": True})
+    assert_merges(adapted)

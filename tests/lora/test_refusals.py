@@ -42,6 +42,8 @@ def assert_refused(pattern, source="base", lora="adapter"):
         ({"r": 4}, r"lora_A.weight: is \[3, 32\], and should be \[4, 32\] for a rank of 4"),
         ({"r": 0}, r"is damaged.*\$\.r"),
         ({"lora_alpha": "much"}, "is damaged.*lora_alpha"),
+        ({"lora_alpha": 0}, "lora_alpha is 0"),
+        ({"target_parameters": ["down_proj"], "auto_mapping": {"unsloth_fixed": True}}, "without lora_B_layout"),
         ({"rank_pattern": {"(": 2}}, "no regular expression"),
         ({"alpha_pattern": {r"(.|\w|.\w)*\d{9}": 2}}, "too long to match"),
         ({"use_dora": True}, "missing: .*lora_magnitude_vector"),
@@ -162,3 +164,10 @@ def test_an_adapter_that_has_lost_a_layer():
     rewrite_tensors(lambda tensors: {key: tensor for key, tensor in tensors.items() if "layers.0." not in key})
     assert_refused("is incomplete.*model.layers.0.self_attn.q_proj.*--ignore-key target_modules")
     assert "merged into 1 tensor" in streamconv.plan("base", lora="adapter", ignore_key="target_modules").result[1]
+
+
+@pytest.mark.parametrize("settings", [{"modules_to_save": ["norm"]}, {"trainable_token_indices": [3, 5]}])
+def test_nan_in_what_an_adapter_replaces(settings):
+    adapt(tiny("MistralForCausalLM"), target_modules=["q_proj"], **settings)
+    rewrite_tensors(lambda tensors: {key: t if "lora_" in key else t * torch.nan for key, t in tensors.items()})
+    assert_refused("is NaN or infinite")

@@ -1,15 +1,18 @@
-"""What release 0.1.0 stored stays readable: streamconv.json version 1, and the layout file in it."""
+"""What earlier releases stored stays readable: streamconv.json version 1, its layout, and enclosed configs."""
 
+import json
 import re
+import zipfile
 
+import pytest
 import torch
 from safetensors.torch import save_file
 
 import streamconv
-from tests.support.models import HEADS, LinearGpt2, nanogpt_state
-from tests.support.outputs import assert_logits, assert_same_bits, tensors
+from tests.support.models import HEADS, LinearGpt2, meta_logits, meta_state, nanogpt_state
+from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
 from tests.support.plain import document, refused, write
-from tests.support.sources import hf_folder
+from tests.support.sources import PARAMS, hf_folder
 
 
 def test_a_renamed_folder():
@@ -46,3 +49,59 @@ def test_a_folder_verifies_while_the_layout_that_it_records_means_the_same():
     write("out/streamconv.json", manifest)
     with refused("streamconv.json: differs", streamconv.VerificationError):
         streamconv.verify(source, "out", to="meta")
+
+
+def save_enclosing(path, state, configs):
+    """One file as 0.2.0 wrote it, with its configs in the metadata or as members of the zip."""
+    entries = {f"streamconv/{name}": json.dumps(config) for name, config in configs.items()}
+    if path.endswith(".safetensors"):
+        save_file(state, path, entries | {"format": "pt"})
+        return
+    torch.save(state, path)
+    with zipfile.ZipFile(path, "a") as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        for name, text in entries.items():
+            archive.writestr(f"{root}/{name}", text)
+
+
+@pytest.mark.parametrize("path", ["x.safetensors", "x.pt"])
+def test_one_file_that_encloses_a_librarys_configs(path):
+    source = hf_folder("qwen2")
+    generation = {"eos_token_id": [2, 7]}
+    save_enclosing(
+        path, tensors(source), {"config.json": document("hf/config.json"), "generation_config.json": generation}
+    )
+    streamconv.convert(path, "out")
+    assert_logits(logits(source))
+    assert document("out/generation_config.json") == generation
+
+
+@pytest.mark.parametrize("path", ["x.safetensors", "x.pt"])
+def test_one_file_that_encloses_a_layout_with_the_keys_of_the_second_release(path):
+    names = {"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
+    in_a_layer = {"attention_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
+    in_a_layer |= {f"attention.w{kind}": f"self_attn.{kind}_proj" for kind in "qkvo"}
+    in_a_layer |= {f"feed_forward.w{n}": f"mlp.{kind}_proj" for n, kind in enumerate(("gate", "down", "up"), 1)}
+    names |= {f"layers.{{i}}.{old}": f"model.layers.{{i}}.{new}" for old, new in in_a_layer.items()}
+    rules = {
+        f"{old}.weight": {"name": f"{new}.weight", "interleave": old.endswith(("wq", "wk"))}
+        for old, new in names.items()
+    }
+    keys = {"hidden_size": "dim", "num_hidden_layers": "n_layers", "num_attention_heads": "n_heads"}
+    keys |= {"num_key_value_heads": "n_kv_heads", "max_position_embeddings": {"also": ["max_seq_len"]}}
+    keys |= {"rms_norm_eps": {"key": "norm_eps", "default": 1e-5}, "rope_theta": {"key": "rope_theta", "default": 1e4}}
+    layout = {
+        "architecture": "llama",
+        "config_file": "params.json",
+        "unsupported": ["sliding_window"],
+        "saved": {"file": "consolidated.00.pth", "beside": True},
+        "dialects": [{"name": "Mistral", "has": ["head_dim"], "lacks": ["multiple_of"], "ask": ["rope_theta"]}],
+        "config": keys,
+        "tensors": rules,
+    }
+    manifest = {"version": 1, "layout": layout, "config": {"max_position_embeddings": 16, "eos_token_id": 2}}
+    params = {key: value for key, value in PARAMS.items() if key != "vocab_size"} | {"rope_theta": 500.0}
+    save_enclosing(path, state := meta_state(), {"streamconv.json": manifest, "params.json": params})
+    streamconv.convert(path, "out")
+    assert_logits(meta_logits(state, theta=500))
+    assert document("out/config.json")["eos_token_id"] == 2

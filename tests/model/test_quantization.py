@@ -366,3 +366,20 @@ def test_a_run_is_resumed_with_other_tiles_but_not_with_other_companions(tiny_ti
     tiny_tiles(3000, 500)
     assert streamconv.convert("in", "out", dtype="bf16").bytes_resumed
     assert_one(quantized)
+
+
+@pytest.mark.parametrize(
+    ("make", "scale", "value"),
+    [
+        (FORMS["fbgemm"], "weight_scale", torch.nan),
+        (lambda: integers(EVEN), "weight_scale", torch.inf),
+        (lambda: mxfp4(EVEN), "weight_scale", 255),  # which is NaN as an exponent
+        (lambda: nvfp4(EVEN), "weight_global_scale", torch.nan),
+    ],
+)
+def test_a_scale_that_is_not_finite_is_refused(make, scale, value):
+    quantized = make()
+    quantized.stored[scale].view(-1)[-1] = value
+    save_one(quantized)
+    with refused("x.weight_.*scale.*NaN or infinite"):
+        streamconv.convert("in", "out", dtype="bf16")

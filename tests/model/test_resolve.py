@@ -302,3 +302,14 @@ def test_a_resnet_may_have_either_kind_of_block(block):
     assert_same_bits(tensors(), tensors("in"))
     with refused(r"missing: .*layer\.0\.convolution"):
         streamconv.convert("in", "other", drop="*.layer.0.*")
+
+
+def test_module_inside_a_name_goes_only_where_the_class_shows_that_it_is_a_wrapper():
+    model = hf_model("llama")
+    state = {name.replace("model.", "model.module.", 1): tensor for name, tensor in model.state_dict().items()}
+    streamconv.convert(joined(model, state), "out")
+    assert_logits(logits_of(model))
+    plain = {"encoder.module.weight": torch.ones(2), "head.weight": torch.zeros(2)}
+    torch.save(plain, "plain.pt")
+    streamconv.convert("plain.pt", "plain")
+    assert_same_bits(tensors("plain"), plain)

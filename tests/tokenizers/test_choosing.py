@@ -322,3 +322,31 @@ def test_a_real_sized_vocabulary_stays_within_the_memory_it_declares(kind):
     done = subprocess.run([sys.executable, "-c", MEASURE], capture_output=True, text=True, check=True)
     used, declared = map(int, done.stdout.split())
     assert used < declared < 60 * 2**20
+
+
+@pytest.mark.parametrize(("size", "is_gpt2s"), [(50257, True), (50304, True), (50277, False), (50280, False)])
+def test_gpt_neoxs_vocabulary_is_not_taken_for_gpt2s(size, is_gpt2s):
+    chosen = choose(model_type="gpt2", rows=size, vocab_size=size)
+    assert (chosen.default_ids.get("eos_token_id") == 50256) is chosen.is_default is is_gpt2s
+
+
+@pytest.mark.parametrize("use", [Use.OWN, Use.BUILT])
+@pytest.mark.parametrize(
+    "spoil", [lambda text: text[: len(text) // 2], lambda text: "<html>Not Found</html>", lambda text: '{"model": {}}']
+)
+def test_a_damaged_tokenizer_json_is_refused(use, spoil):
+    write("in/tokenizer.json", spoil(bare_tokenizer("in/tokenizer.json").to_str()))
+    with refused("tokenizer.json"):
+        choose(use, rows=100)
+
+
+def test_a_tokenizer_brings_its_own_code():
+    write("words/tokenizer_config.json", {"auto_map": {"AutoTokenizer": ["tokenization_mine.Mine", None]}})
+    write("words/tokenization_mine.py", 'from .pieces import cut\nvocab_files_names = {"vocab_file": "mine.words"}\n')
+    for name in ("pieces.py", "mine.words", "train.py"):
+        write(f"words/{name}", "")
+    names = {file.name for file in choose(spec="words", rows=100).files}
+    assert names == {"tokenizer_config.json", "tokenization_mine.py", "pieces.py", "mine.words"}
+    Path("words/tokenization_mine.py").unlink()
+    bare_tokenizer("words/tokenizer.json")
+    assert "tokenizer.json" in {file.name for file in choose(spec="words", rows=100).files}

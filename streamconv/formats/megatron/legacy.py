@@ -95,7 +95,8 @@ def read(candidate: Candidate) -> Checkpoint:
         folder, stages = named, [[first]]
     else:
         return torch_file.read(as_one_file)
-    _require_in_order(stages)
+    if first.args.get("context_parallel_size") in (None, 1):  # otherwise several ranks may have written one file
+        _require_in_order(stages)
     ranks = [rank for stage in stages for rank in stage]
 
     model = _Model(folder, grid, is_gated=bool(first.args.get("swiglu") or first.args.get("quick_geglu")))
@@ -183,7 +184,7 @@ def _read_beside(first: RankFile, folder: Place) -> RankFile:
         if rank.identity[key] != value:
             cause = f"is of another save than {first.folder}: its {key} is {rank.identity[key]}, not {value}"
             raise SourceError(rank.file, cause, _ALL_RANKS)
-    return replace(rank, args={})  # a thousand ranks' copies would fill the memory
+    return replace(rank, args={"rank": rank.args.get("rank")})  # a thousand ranks' whole copies would fill the memory
 
 
 class _Model:

@@ -1,0 +1,78 @@
+"""What files record about themselves shows a rank's slices, a renamed rank, and a stale final model."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import streamconv
+from tests.support.adapters import adapt
+from tests.support.models import meta_logits, meta_state
+from tests.support.outputs import assert_logits, assert_same_bits, load, logits, tensors
+from tests.support.plain import refused, swap, write
+from tests.support.sources import hf_folder, meta
+
+
+def save_slice(rank, offset):
+    path = write(f"in/shard-0000{rank}-model-00001-of-00001.safetensors", b"")
+    record = json.dumps({"weight": {"saved_offsets": [offset, 0]}})
+    save_file({"weight": torch.ones(2, 3)}, path, {"format": "pt", "DCP_SHARDING_INFO": record})
+    return path
+
+
+def test_every_ranks_safetensors_file_is_refused_and_so_is_their_folder():
+    for source in (save_slice(1, offset=0), save_slice(2, offset=2), "in"):
+        with refused("is one rank of several.*consolidate_safetensors_files"):
+            streamconv.convert(source, "out")
+
+
+def test_the_file_of_a_single_rank_holds_whole_tensors():
+    streamconv.convert(save_slice(1, offset=0), "out")
+    assert_same_bits(tensors(), {"weight": torch.ones(2, 3)})
+
+
+def test_swapped_ranks_are_known_by_the_names_in_their_zips():
+    meta(meta_state(), ranks=2)
+    swap("checkpoint/consolidated.00.pth", "checkpoint/consolidated.01.pth")
+    with refused("has another rank's name.*saved as consolidated.01"):
+        streamconv.convert("checkpoint", "out")
+
+
+def test_ranks_that_were_saved_under_names_of_another_kind_are_accepted():
+    meta(state := meta_state(), ranks=2)
+    for rank in range(2):
+        torch.save(torch.load(path := f"checkpoint/consolidated.0{rank}.pth"), f"part-{1 - rank}.pth")
+        shutil.move(f"part-{1 - rank}.pth", path)
+    streamconv.convert("checkpoint", "out")
+    assert_logits(meta_logits(state))
+
+
+def record_step(folder, step):
+    write(f"{folder}/trainer_state.json", {"epoch": 1.0, "global_step": step, "log_history": [{"step": 1}]})
+
+
+@pytest.mark.parametrize("step", [20, 25])
+def test_a_final_model_is_taken_unless_a_step_is_newer(step):
+    record_step(hf_folder("llama", "run"), step)
+    record_step(hf_folder("llama", "run/checkpoint-20"), 20)
+    streamconv.convert("run", "out")
+    assert_logits(logits("run"))
+
+    record_step(hf_folder("llama", "run/checkpoint-30"), 30)
+    with refused(f"final model is of step {step}.*up to 30.*Name run/checkpoint-30"):
+        streamconv.convert("run", "other")
+    streamconv.convert("run/model.safetensors", "named")
+    assert_logits(logits("run"), "named")
+    streamconv.convert("run", "chosen", step=30)
+    assert_logits(logits("run/checkpoint-30"), "chosen")
+
+
+def test_a_stale_final_adapter_is_refused():
+    base = load(hf_folder("llama", "base"))
+    for folder, step in (("run", 10), ("run/checkpoint-30", 30)):
+        adapt(base, folder, target_modules=["q_proj"])
+        record_step(folder, step)
+    with refused("final model is of step 10"):
+        streamconv.convert("base", "out", lora="run")
