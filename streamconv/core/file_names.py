@@ -56,6 +56,7 @@ class WeightNames(Struct, frozen=True):
 
 
 INDEX = WeightNames().index
+TRAINED_VARIANTS = (".ema", ".non_ema")  # which are other weights, and no mere cast
 
 
 def library_weights(name: str) -> WeightNames | None:

@@ -87,7 +87,7 @@ _TABLE = (
     _Row(Role.SCALES, "fp8_scales_0.pt", r"(fp8|int4)_scales_\d+\.pt"),
     _Row(
         Role.CREDENTIALS,
-        pattern=r".*\.env|\.env(\..*|rc)|\.netrc|\.git-credentials|\.aws|\.ssh|\.huggingface|\.?(hf_)?token(\.txt)?"
+        pattern=r".*\.env|\.env(\..*|rc)|[._]netrc|\.git-credentials|\.aws|\.ssh|\.huggingface|\.?(hf_)?token(\.txt)?"
         r"|(secrets?|credentials)(\.\w+)?|kaggle\.json|id_(rsa|ed25519)",
     ),
     _Row(

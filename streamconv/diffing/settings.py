@@ -55,7 +55,7 @@ def library_documents(side: Side) -> dict[str, dict[str, Any]]:
 def _has_an_adapter_beside(model: Model) -> bool:
     """Whether an adapter lies in its base's folder, unmerged. transformers then loads both."""
     is_loaded = isinstance(model, LibraryFolder) and model.document is not None
-    return is_loaded and has_an_unmerged_adapter(model.source.checkpoint, model.source.options)
+    return is_loaded and not model.merge and has_an_unmerged_adapter(model.source.checkpoint, model.source.options)
 
 
 def _compared_whole(side: Side) -> list[str]:

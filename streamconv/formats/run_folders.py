@@ -92,7 +92,7 @@ def _trainer(folder: Place, names: list[str]) -> Run | None:
 
 def require_not_stale(final: Place, folder: Place) -> None:
     """Refuse the model in `final` if Trainer saved it before the newest complete step of the run in `folder`."""
-    state = final.find(_TRAINERS_STATE)
+    state = final.find(_TRAINERS_STATE) or folder.find(_TRAINERS_STATE)
     recorded = _GLOBAL_STEP.search(state.read(0, _BEFORE_THE_LOG)) if state else None
     run = _trainer(folder, folder.names()) if recorded else None
     if recorded and run and run.newest is not None and int(recorded[1]) < run.newest:

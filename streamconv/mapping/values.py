@@ -21,7 +21,7 @@ from streamconv.mapping.rules import Dialect, KeyRule, Layout
 SECTIONS = ("model", "model_args", "model_config", "config")  # where a trainer's config keeps the model's keys
 # Keys by which Hydra, mmengine and their like take further values from other files. The second kind must name a file.
 _INHERITS = re.compile(r"_*(defaults|base|extends?|inherits?(_from)?|includes?|imports?)_*", re.IGNORECASE)
-_MAY_INHERIT = re.compile(r"_*((base|parent|model|default)_?)?(config|cfg)?s?(_file|_path)?_*", re.IGNORECASE)
+_MAY_INHERIT = re.compile(r"_*((base|parent|model|default)_?)?(config|cfg|from)?s?(_file|_path)?_*", re.IGNORECASE)
 _CONFIG_FILE = re.compile(r"\.(ya?ml|json|toml)\b")
 
 

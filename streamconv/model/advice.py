@@ -25,6 +25,7 @@ _UNMERGED = (
     "with its base as the source; or save the model after merge_and_unload()."
 )
 _PLAIN = "--from none writes them as plain tensors, with no config."
+_SIZE = re.compile(r"_(size|dim|layers?|heads?|experts|positions|embeddings)$|^(d_|n_embd)")
 
 
 def is_peft_state(names: list[str]) -> bool:
@@ -67,7 +68,7 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint) -> st
 def what_would_fit(
     document: dict[str, Any], shapes: Mapping[str, Shape], report: Report, *, quantized: bool
 ) -> str | None:
-    """Advice, if the tensors are two models side by side, or those of the same model under another head."""
+    """Advice, if the tensors are two models side by side or under another head, or if the config omits a size."""
 
     def clean_fit(config: dict[str, Any], names: Mapping[str, Shape]) -> catalogue.Fit | None:
         fit = catalogue.fit(config, names, library=False, quantized=quantized)
@@ -83,6 +84,10 @@ def what_would_fit(
     if document.get("architectures") and (other := clean_fit(document | {"architectures": None}, shapes)):
         flag = f"--set 'architectures=[\"{other.model_class}\"]'"
         return f"The tensors fit {other.model_class}. If that is what was trained, give {flag}"
+    omitted = [key for key, value in catalogue.omitted(document).items() if type(value) is int and _SIZE.search(key)]
+    if omitted and not (extras and report.missing):
+        flags = " ".join(f"--set {key}=N" for key in omitted)
+        return f"The config omits sizes, for which transformers takes its defaults. Give the model's own, as {flags}"
     return None
 
 

@@ -70,9 +70,18 @@ def _rope(model: KnownModel | HeldWeights, name: str, table: Stored) -> Rope | N
         has_towers = any(isinstance(value, dict) and "model_type" in value for value in values.values())
         if has_towers or not name.endswith("inv_freq"):
             return None
-        values, head_size = effective_rope(with_usual_rope_keys(model.document or {})), 2 * row
+        values = effective_rope(with_usual_rope_keys(model.document or {}))
+        head_size = _rotated_size(values) or 2 * row
     theta, scaling = values.get("rope_theta"), values.get("rope_scaling") or {"rope_type": "default"}
     is_known = isinstance(scaling, dict) and scaling.get("rope_type") in ROPE_TYPES
     if not is_known or not isinstance(theta, int | float) or not head_size or row > _LONGEST_ROW:
         return None
     return Rope(theta, head_size, scaling, values.get("max_position_embeddings") or 1)
+
+
+def _rotated_size(values: dict[str, Any]) -> int | None:
+    """How much of each head is rotated, where the config gives that as a share."""
+    share, width, heads = map(values.get, ("partial_rotary_factor", "hidden_size", "num_attention_heads"))
+    if isinstance(share, float) and share < 1 and isinstance(width, int) and isinstance(heads, int) and heads:
+        return int((values.get("head_dim") or width // heads) * share)
+    return None

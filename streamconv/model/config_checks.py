@@ -27,7 +27,7 @@ def auto_class_conflicts(document: dict[str, Any], model_class: str) -> Iterator
     model_type, own_type = document.get("model_type"), catalogue.type_of_class(model_class)
     if not isinstance(model_type, str) or catalogue.leads_to(model_type, model_class):
         return
-    advice = f"If it is that class, give --set model_type={own_type}"
+    advice = f"If it is that class, give --set model_type={own_type}. Otherwise give its class with --set architectures"
     for path, table in _configs(document):
         if table.get("model_type") == own_type:
             advice = f"Save the config's {path[:-1]} as a file of its own, and give that as --config."

@@ -21,7 +21,7 @@ from streamconv.model.exactness import by_its_table, is_plainly_of
 from streamconv.model.held import Holding
 from streamconv.model.known import with_overrides
 from streamconv.model.libraries import Library
-from streamconv.model.mending import mended
+from streamconv.model.mending import mended, with_model_type
 from streamconv.model.source import Source
 from streamconv.model.unwrapping import without_wrappers
 
@@ -56,8 +56,8 @@ def _hold(source: Source, library: Library | None, *, by_catalogue: bool) -> Hol
         names = without_wrappers(source)
         return _unchecked(source, names, None, "only transformers' classes are in the catalogue")
     document = with_overrides(source.document, source.options.set, ARCHITECTURES.get(source.configs.model_type or ""))
-    if library is None:  # a library's own config has been loaded as it is
-        document = mended(document, source)
+    # A library's own config has been loaded as it is.
+    document = with_model_type(document) if library else mended(document, source)
     if by_catalogue:
         held = _by_catalogue(source, document, library)
     else:
@@ -87,10 +87,12 @@ def _config_conflicts(source: Source, held: Holding, library: Library | None) ->
     yield from default_conflicts(document, {} if source.quantized else shapes, is_its_own=is_its_own)
     conflicts = list(auto_class_conflicts(document, held.model_class))
     if conflicts and library and is_its_own and source.options.set.keys().isdisjoint(("model_type", "architectures")):
-        # A pipeline names the class of each part. Any other folder need only fit a class of its own model type.
+        # A pipeline names the class of each part. Published encoders often name a twin, as mT5 names T5's class, and
+        # need only fit their own model type. Language models share their tensors' names without being twins.
         unnamed = document | {"architectures": None}
         fit = catalogue.fit(unnamed, shapes, library=True, quantized=bool(source.quantized))
-        if library.weights.folder or fit is None or not (fit.missing or fit.unexpected or fit.wrong_shape):
+        fits = fit is None or not (fit.missing or fit.unexpected or fit.wrong_shape)
+        if library.weights.folder or (fits and not held.model_class.endswith("ForCausalLM")):
             return
     yield from conflicts
 

@@ -17,10 +17,8 @@ _REAL = re.compile(r"(^|_)(eps|epsilon|theta|dropout|pdrop|prob|range|factor)$")
 
 
 def mended(document: dict[str, Any], source: Source) -> dict[str, Any]:
-    document = _with_own_class(_with_plain_numbers(document))
+    document = with_model_type(_with_own_class(_with_plain_numbers(document)))
     changes: dict[str, Any] = {}
-    if "model_type" not in document and catalogue.has_model_type(named := type_of_its_class(document) or ""):
-        changes["model_type"] = named  # without it no Auto class loads the folder
     padding, rows = catalogue.omitted(document).get("pad_token_id"), document.get("vocab_size")
     if isinstance(padding, int) and isinstance(rows, int) and padding >= rows:
         changes["pad_token_id"] = None  # the class could not build its embedding with that default
@@ -32,6 +30,12 @@ def mended(document: dict[str, Any], source: Source) -> dict[str, Any]:
         is_uniform = all(tensor.dtype == stored for tensor in source.tensors.values() if tensor.dtype.floating)
         changes |= _dtype_changes(document, stored.name, nested=is_uniform)
     return document | {key: value for key, value in changes.items() if key not in source.options.set}
+
+
+def with_model_type(document: dict[str, Any]) -> dict[str, Any]:
+    """With its class's, if it has none. Without it no Auto class loads the folder."""
+    named = None if "model_type" in document else type_of_its_class(document)
+    return document | {"model_type": named} if named and catalogue.has_model_type(named) else document
 
 
 def _with_own_class(document: dict[str, Any]) -> dict[str, Any]:

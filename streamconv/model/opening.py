@@ -22,7 +22,12 @@ from streamconv.formats.detect import locate, open_place
 from streamconv.formats.library import library_files
 from streamconv.model.enclosed import in_its_folder
 from streamconv.model.lora.adapter import Adapter, open_adapter
-from streamconv.model.unread_weights import has_a_merged_adapter, require_all_of_the_adapter, require_no_scales
+from streamconv.model.unread_weights import (
+    has_a_merged_adapter,
+    require_all_of_the_adapter,
+    require_no_scales,
+    require_no_unmerged_adapter,
+)
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import is_same_place
@@ -38,6 +43,9 @@ class Opened(NamedTuple):
     own: Checkpoint  # without tensors, where all the weights are in subfolders
     components: dict[str, Checkpoint]  # by folder, such as `unet/`
     adapter: Adapter | None = None
+
+    def require_no_unmerged_adapter(self, options: Options) -> None:
+        require_no_unmerged_adapter(self.named, self.own, self.adapter.checkpoint if self.adapter else None, options)
 
     @property
     def everything(self) -> Checkpoint:

@@ -27,7 +27,6 @@ from streamconv.model.lora.merging import with_adapter
 from streamconv.model.opening import Opened
 from streamconv.model.saved_configs import base_model_type
 from streamconv.model.source import Source, prepare, require_patterns_match
-from streamconv.model.unread_weights import require_no_unmerged_adapter
 from streamconv.options import Options
 
 
@@ -42,7 +41,7 @@ def resolve(
 ) -> Model:
     """The model, with any adapter merged into it. A `layout` takes the place of the one that is named or detected."""
     if purpose is not Purpose.WRITE:
-        require_no_unmerged_adapter(opened.named, opened.own, options)
+        opened.require_no_unmerged_adapter(options)
     base_with = partial(_resolve_base, opened, purpose=purpose, dequantize=dequantize, layout=layout)
     if opened.adapter is None:
         model = base_with(options)

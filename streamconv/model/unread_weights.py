@@ -1,8 +1,10 @@
 """Weights in an input's folder that are not read: another model, or a part of this one that would be lost."""
 
+import re
 import shlex
 from collections.abc import Collection
 from math import prod
+from os.path import basename
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, library_weights
@@ -15,12 +17,15 @@ from streamconv.formats.index import SHARD
 from streamconv.model.advice import is_peft_state
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
+from streamconv.storage.local import is_same_place, resolved
 from streamconv.support import allowance
 
 # Of the source's parameters. Two saves of one model differ by a tied head, and a model's parts are far smaller.
 WHOLE_MODEL = 0.75
+_FEWEST_TENSORS = 8
 # All that torchtune writes, apart from the base's name. PEFT writes dozens.
 _TORCHTUNES_KEYS = {"r", "lora_alpha", "target_modules", "peft_type"}
+_TORCHTUNES_FOLDER, _TORCHTUNES_FILES = re.compile(r"(epoch|step)_\d+"), (f"{ADAPTER}.pt", "original_repo_id.json")
 
 
 class UnreadWeightsError(SourceError):
@@ -36,14 +41,23 @@ def peek(place: Place) -> Checkpoint | None:
         return None
 
 
-def parameters(checkpoint: Checkpoint) -> int:
-    """For one shard of several, an estimate for them all."""
-    shard = SHARD.search(checkpoint.place.name)
-    return sum(prod(each.shape) for each in checkpoint.tensors.values()) * (int(shard["count"]) if shard else 1)
-
-
 def is_another_model(other: Checkpoint, source: Checkpoint) -> bool:
-    return parameters(other) >= WHOLE_MODEL * parameters(source)
+    """Whether it has about the source's parameters, in more than the few tensors of an embedding or a head."""
+    (tensors, parameters), (own_tensors, own_parameters) = _extent(other), _extent(source)
+    return parameters >= WHOLE_MODEL * own_parameters and tensors >= min(_FEWEST_TENSORS, own_tensors / 2)
+
+
+def _extent(checkpoint: Checkpoint) -> tuple[int, int]:
+    """Its tensors and its parameters. For one shard of several, an estimate for them all."""
+    shard = SHARD.search(checkpoint.place.name)
+    count = int(shard["count"]) if shard else 1
+    return count * len(checkpoint.tensors), count * sum(prod(each.shape) for each in checkpoint.tensors.values())
+
+
+def holds_weights(checkpoint: Checkpoint) -> bool:
+    """As opposed to token ids, or a curve of losses."""
+    tensors = checkpoint.tensors.items()
+    return any(is_weight(name) or (each.dtype.floating and len(each.shape) > 1) for name, each in tensors)
 
 
 def unread_error(folder: Place, names: Collection[str], way_out: str = "") -> UnreadWeightsError:
@@ -69,14 +83,13 @@ def require_all_of_the_adapter(adapter: Checkpoint, source: Checkpoint, options:
     folder, read = adapter.folder, {str(file) for file in (*adapter.files, *source.files)}
 
     def is_unread(name: str) -> bool:
-        if role_of(name) is not Role.WEIGHTS or library_weights(name) or options.ignores(name):
+        if role_of(name) is not Role.WEIGHTS or options.ignores(name):
             return False
         other = None if str(folder / name) in read else peek(folder / name)
-        if other is None or is_another_model(other, source) or is_peft_state(list(other.tensors)):
+        if other is None or is_another_model(other, source):
             return False
-        return any(
-            is_weight(key) or (each.dtype.floating and len(each.shape) > 1) for key, each in other.tensors.items()
-        )
+        is_a_copy = is_peft_state(list(other.tensors)) and len(other.tensors) <= len(adapter.tensors)
+        return holds_weights(other) and not is_a_copy
 
     if unread := list(filter(is_unread, folder.names())):
         raise unread_error(folder, unread, "Save what was trained with the adapter in its `modules_to_save`. ")
@@ -88,10 +101,18 @@ def has_an_adapter(source: Checkpoint) -> bool:
     return not (names and names.stem == ADAPTER) and source.folder.has(ADAPTER_CONFIG)
 
 
-def has_a_merged_adapter(source: Checkpoint) -> bool:
-    """torchtune saves an adapter in the same folder as the weights that it has already merged it into."""
+def may_have_a_merged_adapter(source: Checkpoint) -> bool:
+    """torchtune saves an adapter with the weights that include it. But people also write such a config by hand."""
     config = read_document((source.folder / ADAPTER_CONFIG).open()) if has_an_adapter(source) else {}
     return config.keys() - {"base_model_name_or_path"} == _TORCHTUNES_KEYS
+
+
+def has_a_merged_adapter(source: Checkpoint) -> bool:
+    """Whether the folder's name, or a file that only torchtune writes, confirms that."""
+    folder = source.folder
+    return may_have_a_merged_adapter(source) and (
+        bool(_TORCHTUNES_FOLDER.fullmatch(basename(resolved(folder)))) or any(map(folder.has, _TORCHTUNES_FILES))
+    )
 
 
 def ignores_the_adapter(options: Options) -> bool:
@@ -100,15 +121,17 @@ def ignores_the_adapter(options: Options) -> bool:
 
 
 def has_an_unmerged_adapter(source: Checkpoint, options: Options) -> bool:
-    """Whether transformers would load an adapter along with these weights, and no option says otherwise."""
-    is_settled = options.lora is not None or ignores_the_adapter(options)
-    return not is_settled and has_an_adapter(source) and not has_a_merged_adapter(source)
+    """Whether transformers would load an adapter along with these weights, and --ignore-file does not leave it out."""
+    return not ignores_the_adapter(options) and has_an_adapter(source) and not has_a_merged_adapter(source)
 
 
-def require_no_unmerged_adapter(named: Place, source: Checkpoint, options: Options) -> None:
-    """For a result that has no place for one. To name the weights' own file is to ask for the base."""
-    if named.is_folder() and has_an_unmerged_adapter(source, options):
-        folder = shlex.quote(str(source.folder))
+def require_no_unmerged_adapter(named: Place, source: Checkpoint, adapter: Checkpoint | None, options: Options) -> None:
+    """For a result that has a place only for the `adapter` of --lora. Naming the weights' file asks for the base."""
+    is_merged_now = adapter is not None and is_same_place(adapter.folder, source.folder)
+    if named.is_folder() and not is_merged_now and has_an_unmerged_adapter(source, options):
         cause = f"holds an adapter ({ADAPTER_CONFIG}) with its base, and without it the model would give other outputs"
-        advice = f"To merge it, give --lora {folder}. For the base alone, give --ignore-file 'adapter_*'"
+        advice = (
+            f"To merge it, give --lora {shlex.quote(str(source.folder))}. For the base alone, "
+            "or if the weights already include it, as in torchtune's epochs, give --ignore-file 'adapter_*'"
+        )
         raise UnreadWeightsError(source.folder, cause, advice)

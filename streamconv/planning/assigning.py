@@ -8,7 +8,7 @@ from streamconv.errors import ConfigError
 from streamconv.mapping.overrides import overridden
 from streamconv.model.kinds import LibraryFolder, Model
 from streamconv.planning import roles
-from streamconv.storage.documents import json_bytes
+from streamconv.storage.documents import json_bytes, require_writable
 from streamconv.support.text import suggestion
 
 METADATA = "metadata"  # how --set names the safetensors metadata
@@ -41,4 +41,5 @@ def _assigned(file: SideFile, values: Mapping[str, Any]) -> SideFile:
     document = roles.json_document(file)
     if not isinstance(document, dict):
         raise ConfigError(file.name, "holds no keys and values for --set to change", "Fix the file.")
+    require_writable(file.name, document)
     return SideFile(file.name, json_bytes(document | overridden(document, values, document)))

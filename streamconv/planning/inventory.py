@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.file_names import MODULES
 from streamconv.core.file_roles import OF_A_TOKENIZER, Role, role_of
 from streamconv.core.files import File, Place
 from streamconv.core.names import skeleton
 from streamconv.core.plans import FileStatus
 from streamconv.errors import UsageError
-from streamconv.formats.bookkeeping import is_weight
 from streamconv.model import unread_weights
 from streamconv.model.kinds import HeldWeights, LibraryFolder, Model
-from streamconv.model.opening import Opened
+from streamconv.model.opening import Opened, listed_folders
 from streamconv.model.quantization import is_packed
 from streamconv.options import matches_file
 from streamconv.planning.listing import Entry, Lister, Reason
@@ -58,14 +58,16 @@ class Inventory:
             entries.pop(entry.name.partition("/")[0] + "/", None)
             entries[entry.name] = entry
         self._require_all_modules()
+        self._require_no_listed_module_ignored()
         self._require_nothing_quantized(entries.values())
         if not named.is_folder():
             usual = Reason.NO_PLACE if isinstance(model, HeldWeights) else Reason.NOT_NAMED
         else:
             is_a_run = source.steps and is_same_place(named, source.folder) and not isinstance(model, HeldWeights)
             usual = Reason.REST_OF_THE_RUN if is_a_run else Reason.NO_PLACE
-            if not any(role_of(name) is Role.ADAPTER for name in self._written):
-                unread_weights.require_no_unmerged_adapter(named, source, model.source.options)
+            copies_an_adapter = any(role_of(name) is Role.ADAPTER for name in self._written)
+            if not copies_an_adapter or unread_weights.may_have_a_merged_adapter(source):
+                self._opened.require_no_unmerged_adapter(model.source.options)
             entries |= {entry.name: entry for entry in self._judged_weights(source, list(entries.values()), usual)}
         self._record(source.folder, list(entries.values()), usual, "")
         if isinstance(model, LibraryFolder) and named.is_folder() and not source.folder.names():
@@ -82,6 +84,15 @@ class Inventory:
             raise unread_weights.unread_error(
                 folder, [path.removesuffix("/") for path in self._opened.components], way_out
             )
+
+    def _require_no_listed_module_ignored(self) -> None:
+        folder, options = self._opened.own.folder, self._model.source.options
+        ignored = (
+            [path for path in listed_folders(folder) if options.ignores(f"{path}/")] if MODULES in self._written else []
+        )
+        if ignored:
+            cause = f"{MODULES} lists {ignored[0]}, so sentence-transformers could not load the result without it"
+            raise UsageError("--ignore-file", cause, f"For the transformer alone, give --ignore-file {MODULES} too.")
 
     def _require_nothing_quantized(self, entries: Iterable[Entry]) -> None:
         """A file that no index lists would stay quantized, in a folder whose config no longer says how."""
@@ -110,7 +121,7 @@ class Inventory:
                 continue
             if skeleton(path) not in reasons:
                 other = unread_weights.peek(entry.place)
-                if other is None or not (is_quantized or any(map(is_weight, other.tensors))):
+                if other is None or not (is_quantized or unread_weights.holds_weights(other)):
                     reasons[skeleton(path)] = usual
                 else:
                     reasons[skeleton(path)] = (

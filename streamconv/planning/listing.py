@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
+from pathlib import PurePath
 from typing import NamedTuple
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.file_names import MANIFEST, MODEL, PIPELINE, is_index, library_weights
+from streamconv.core.file_names import CONFIG, MANIFEST, MODEL, PIPELINE, TRAINED_VARIANTS, is_index, library_weights
 from streamconv.core.file_roles import Role, role_of
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
@@ -54,7 +55,6 @@ _BY_ROLE = {
     Role.CREDENTIALS: Reason.CREDENTIALS,
 }
 _EXPORTS = ("original", "metal")  # folders in which publishers keep the weights as another program wants them
-_OTHER_WEIGHTS = (".ema", ".non_ema")  # variants that are no mere cast
 
 
 class Lister:
@@ -69,10 +69,10 @@ class Lister:
         self._converted = [each.library.weights for each in models if isinstance(each, LibraryFolder) and each.tensors]
         self._converted += filter(None, [library_weights(self._source.place.name)])
         self._adapter_reason = None
-        if model.merge or unread_weights.has_a_merged_adapter(self._source):
-            self._adapter_reason = Reason.MERGED
-        elif unread_weights.ignores_the_adapter(self._options) and unread_weights.has_an_adapter(self._source):
+        if unread_weights.ignores_the_adapter(self._options) and unread_weights.has_an_adapter(self._source):
             self._adapter_reason = Reason.IGNORED
+        elif model.merge or unread_weights.has_a_merged_adapter(self._source):
+            self._adapter_reason = Reason.MERGED
 
     def top(self, folder: Place, at: str = "") -> Iterator[Entry]:
         """Its files and subfolders, each with the reason that its name gives."""
@@ -110,7 +110,7 @@ class Lister:
         names = library_weights(name)
         for own in self._converted:
             if names and (own.folder, own.stem) == (folder + slash, names.stem):
-                return None if names.variant in _OTHER_WEIGHTS and names.variant != own.variant else Reason.COPIES
+                return None if names.variant in TRAINED_VARIANTS and names.variant != own.variant else Reason.COPIES
         return _BY_ROLE.get(role)
 
     def _walk(
@@ -122,7 +122,7 @@ class Lister:
                 yield entry
             elif not entry.name.endswith("/"):
                 yield entry._replace(reason=self._reason_in_file(model, entry))
-            elif resolved(entry.place) in above:
+            elif any(PurePath(each).is_relative_to(resolved(entry.place)) for each in above):
                 yield entry._replace(reason=Reason.CIRCULAR)
             elif model.merge and resolved(entry.place) == resolved(model.merge.adapter.checkpoint.folder):
                 yield entry._replace(reason=Reason.MERGED)
@@ -151,7 +151,7 @@ class Lister:
             return False
         sets = filter(None, map(library_weights, folder.names()))
         stems = {names.stem for names in sets}
-        if folder.has(MANIFEST) or (not model.unchecked and MODEL in stems):
+        if folder.has(MANIFEST) or (not model.unchecked and MODEL in stems and _names_a_model_type(folder)):
             return True
         return stems <= {MODEL} and self._is_a_model(model, folder)
 
@@ -164,3 +164,8 @@ class Lister:
 
 def _shares_names(other: Checkpoint, source: Checkpoint) -> bool:
     return 2 * len(other.tensors.keys() & source.tensors.keys()) > len(other.tensors)
+
+
+def _names_a_model_type(folder: Place) -> bool:
+    config = folder.find(CONFIG)
+    return config is not None and b'"model_type"' in config.read(0, limits.CONFIG_BYTES)

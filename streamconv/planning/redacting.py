@@ -6,6 +6,7 @@ or refused if the model needs it.
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from streamconv.core.file_names import MANIFEST
@@ -15,7 +16,7 @@ from streamconv.errors import ConfigError
 from streamconv.mapping.rules import Layout
 from streamconv.planning import roles, scanning
 from streamconv.planning.assigning import METADATA, Assignments
-from streamconv.storage.documents import document_bytes
+from streamconv.storage.documents import document_bytes, parse_json, parse_yaml, read_document, require_writable
 from streamconv.storage.read_ahead import each_read_ahead
 from streamconv.support import limits
 from streamconv.support.credentials import Rigor
@@ -44,9 +45,11 @@ def redacted_files(files: list[SideFile], layout: Layout | None, *, in_full: boo
         is_config = roles.is_loaded_config(file.name) or _is_built(file, layout)
         rigor, place = _rigor(file), None
         if (document := _document(file, layout)) is not None:
-            document, removed = without_secrets(document, keep_origin=not is_config)
-            rigor = Rigor.SHAPES  # for what parsing hides, such as the first of two values for a key
+            document, removed = without_secrets(document, is_a_record=not is_config)
+            if is_config or file.name.lower().endswith(".json"):  # which has no comments
+                rigor = Rigor.SHAPES  # for what parsing hides, such as the first of two values for a key
             if removed and is_config:
+                require_writable(file.name, document)
                 file = kept[file.name] = SideFile(file.name, document_bytes(file.name, document))
                 notes += notes_on_removed(file.name, removed)
             elif removed:
@@ -91,7 +94,7 @@ def _cost(file: SideFile) -> int:
 def _rigor(file: SideFile) -> Rigor:
     if roles.is_settings(file.name) and file.size <= limits.CONFIG_BYTES:
         return Rigor.SETTINGS
-    return Rigor.SHAPES if roles.is_tokenizers(file.name) else Rigor.TEXT
+    return Rigor.SHAPES if roles.is_tokenizers(file.name) and not roles.is_loaded_config(file.name) else Rigor.TEXT
 
 
 def _is_built(file: SideFile, layout: Layout | None) -> bool:
@@ -101,13 +104,14 @@ def _is_built(file: SideFile, layout: Layout | None) -> bool:
 
 def _document(file: SideFile, layout: Layout | None) -> Any:
     """Its parsed content, or None if it is to be scanned as text."""
-    if not _is_built(file, layout):
-        return roles.json_document(file) if roles.is_loaded_config(file.name) or file.size <= _LARGEST_RECORD else None
-    if file.name.endswith(".json"):
-        return json.loads(b"".join(file.blocks()))
-    import yaml
-
-    return yaml.safe_load(b"".join(file.blocks()))
+    if file.size > _LARGEST_RECORD and not (roles.is_loaded_config(file.name) or _is_built(file, layout)):
+        return None
+    if _is_built(file, layout):
+        return (parse_json if file.name.endswith(".json") else parse_yaml)(b"".join(file.blocks()), file.name)
+    if isinstance(file.source, File) and file.name.lower().endswith((".yaml", ".yml", ".toml")):
+        with suppress(ConfigError):
+            return read_document(file.source)
+    return roles.json_document(file)
 
 
 def _refusal(file: SideFile, place: str) -> ConfigError:

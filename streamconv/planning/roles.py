@@ -9,6 +9,7 @@ from typing import Any
 from streamconv.core.file_names import MODULES, PIPELINE, is_index, library_weights
 from streamconv.core.file_roles import OF_A_TOKENIZER, role_of
 from streamconv.core.plans import SideFile
+from streamconv.storage.document_cost import ParsingCost
 from streamconv.support import limits
 from streamconv.support.text import MiB
 
@@ -51,9 +52,15 @@ def is_json_settings(file: SideFile) -> bool:
 
 
 def json_document(file: SideFile) -> Any:
-    """The content of JSON settings, or None. A file that does not parse is its library's business."""
+    """The content of JSON settings, or None. A file that is invalid or beyond our limits is its library's business."""
+    if not is_json_settings(file):
+        return None
+    data = b"".join(file.blocks())
     try:
-        return json.loads(b"".join(file.blocks())) if is_json_settings(file) else None
+        cost = ParsingCost(file.name, len(data))
+        cost.add(sum(map(data.count, b",:[{")))
+        cost.require_room()
+        return json.loads(data)
     except (ValueError, RecursionError):
         return None
 

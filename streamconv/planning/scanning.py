@@ -27,12 +27,17 @@ def first_reads(content: Content) -> list[Extent]:
 
 
 def is_text(content: Content) -> bool:
-    """Whether it has UTF-16's byte order mark, or hardly any control codes in two of its start, middle and end."""
+    """Whether it has a byte order mark, or hardly any control codes in two of its start, middle and end.
+
+    Zeros do not count against it, since a log that was cut while open begins with them.
+    """
     if isinstance(content, bytes):
         samples = [content[offset : offset + _SAMPLE] for offset in _sample_offsets(len(content))]
     else:
         samples = [bytes(content.read(offset, _SAMPLE)) for offset in _sample_offsets(content.size)]
-    return samples[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or sum(map(_is_legible, samples)) >= 2
+    visible = list(filter(None, (sample.replace(b"\0", b"") for sample in samples)))
+    has_a_mark = samples[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    return has_a_mark or 2 * sum(map(_is_legible, visible)) > len(visible)
 
 
 def line_of_a_credential(content: Content, rigor: Rigor) -> int | None:
@@ -74,5 +79,4 @@ def _sample_offsets(size: int) -> tuple[int, int, int]:
 
 
 def _is_legible(sample: bytes) -> bool:
-    visible = sample.replace(b"\0", b"")
-    return bool(visible) and len(visible.translate(None, _NOT_CONTROLS)) <= 2 + len(visible) // 50
+    return len(sample.translate(None, _NOT_CONTROLS)) <= 2 + len(sample) // 50

@@ -72,7 +72,7 @@ def plan_side_files(
         documents = _carried_documents(model, {key: config[key] for key in decided})
 
     brought = brought_by_adapter(model, has_tokenizer=spec is not None)
-    if spec is None:
+    if spec is None and (not in_one_file or (target.layout and target.layout.saved.beside)):
         require_tokens_for_new_rows(model, tokenizer)
     inputs, generation = list(tokenizer.inputs), brought.files.get(GENERATION_CONFIG)
     ids = {key: value for key, value in hf_configs.token_ids(config).items() if key in decided}

@@ -14,6 +14,7 @@ FIX_THE_CARD = f"Fix the source's {CARD}. Or convert without --push-to-hub, fix 
 _METADATA = re.compile(r"\ufeff?\s*---[\r\n].*?[\r\n]---", re.DOTALL)
 # A path under any root is known by being a whole value of the metadata, or the whole text of a link.
 _BETWEEN_VALUES, _AROUND_LINKS = re.compile(r"""[\s:,"'\[\]{}]+"""), re.compile(r"[\[\]]")
+_CODE = re.compile(r"`[^`]*`|^(?: {4}|\t).*")
 _IN_A_HOME = re.compile(r"[/\\](?:home\d*|Users)[/\\]")
 
 
@@ -36,7 +37,7 @@ def _text(card: SideFile) -> str:
 
 
 def _lines_with_paths(text: str) -> Iterator[int]:
-    """Code blocks are examples, and are full of paths such as /data. There, only one in a home folder counts."""
+    """Code is an example, and full of paths such as /data. There, only one in a home folder counts."""
     metadata = _METADATA.match(text)
     lines_of_metadata = metadata[0].count("\n") + 1 if metadata else 0
     in_code = False
@@ -44,6 +45,7 @@ def _lines_with_paths(text: str) -> Iterator[int]:
         in_metadata = number <= lines_of_metadata
         if not in_metadata and line.lstrip().startswith(("```", "~~~")):
             in_code = not in_code
-        parts = (_BETWEEN_VALUES if in_metadata else _AROUND_LINKS).split(line)
-        if any(map(has_absolute_path, [line, *parts])) and (not in_code or _IN_A_HOME.search(line)):
+        text = line if in_metadata or _IN_A_HOME.search(line) else "" if in_code else _CODE.sub("", line)
+        parts = (_BETWEEN_VALUES if in_metadata else _AROUND_LINKS).split(text)
+        if any(map(has_absolute_path, [text, *parts])):
             yield number

@@ -10,6 +10,7 @@ from streamconv.core.file_names import (
     CONFIG,
     MODULES,
     PIPELINE,
+    TRAINED_VARIANTS,
     is_index,
     library_weights,
 )
@@ -26,9 +27,9 @@ _CONSOLIDATED = re.compile(r"consolidated(-\d+-of-\d+|\.0\d)?\.safetensors(\.ind
 
 
 def is_weights_file(name: str) -> bool:
-    """Whether a loader looks for weights, or for their index, under this name."""
-    name = basename(name)
-    return library_weights(name) is not None or _CONSOLIDATED.fullmatch(name) is not None
+    """Whether a loader looks for weights, or for their index, under this name. EMA weights are a model of their own."""
+    names = library_weights(basename(name))
+    return names.variant not in TRAINED_VARIANTS if names else bool(_CONSOLIDATED.fullmatch(basename(name)))
 
 
 def is_adapter_weights(name: str) -> bool:

@@ -19,7 +19,8 @@ from streamconv.storage.remote.pacing import BUSY, LONGEST_WAIT, PAUSES, asked_w
 from streamconv.support.background import Background, pause
 
 _MOST_IN_A_QUESTION = 256  # files, as in the hub's own client
-_NO_REPOSITORY = (401, 403, 404)
+_NOT_ALLOWED = (401, 403)
+_NO_REPOSITORY = (*_NOT_ALLOWED, 404)
 _TRY_LATER = "Check the connection and the hub's status."
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 _Result = TypeVar("_Result")
@@ -227,6 +228,8 @@ def _hub_errors(repo_id: str, cause: str, advice: str) -> Iterator[None]:
     except Exception as error:  # the client raises its HTTP library's errors, which change between its versions
         response = _response(error)
         reason = type(error).__name__ if response is None else f"HTTP {response.status_code}"
+        if response is not None and response.status_code in _NOT_ALLOWED:
+            advice = _LOG_IN
         raise ResourceError(repo_id, f"{cause} ({reason})", advice) from None  # their texts may quote the token
     finally:
         if shown:

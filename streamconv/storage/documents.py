@@ -14,6 +14,8 @@ from streamconv.support import limits
 _JSON_TOKEN = re.compile(rb""""[^"]*"|[\w.+-]+|[\[{]""")
 _TOML_TOKEN = re.compile(rb""""{3}.*?"{3,5}|'{3}.*?'{3,5}|"[^"\n]*"|'[^'\n]*'|#[^\n]*|([\w+-]+)|[.\[{]""", re.DOTALL)
 _COPIES, _COPIES_OF_JSON = 2, 4  # in memory at once. A JSON config is also edited and written again
+_OUR_LIMIT = "This is a limit of streamconv's. Remove the keys that do not describe the model, and what they hold."
+_MOST_DIRECTIVES = 1000  # libyaml compares each with all before it
 _VALUES_OF_A_TABLE = 14  # TOML's parser keeps as much for each table as for this many values
 
 
@@ -23,10 +25,9 @@ def read_document(file: File) -> dict[str, Any]:
     suffix = file.label.lower().rpartition(".")[2]
     kind = {"json": "JSON", "toml": "TOML"}.get(suffix, "YAML")
     try:
-        document = {"JSON": parse_json, "TOML": parse_toml, "YAML": _parse_yaml}[kind](data, file)
+        document = {"JSON": parse_json, "TOML": parse_toml, "YAML": parse_yaml}[kind](data, file)
     except LimitError as error:
-        advice = "This is a limit of streamconv's. Remove the keys that do not describe the model, and what they hold."
-        raise ConfigError(file, str(error), advice) from None
+        raise ConfigError(file, str(error), _OUR_LIMIT) from None
     except (ValueError, RecursionError) as error:
         reason = " ".join(str(error).split())
         raise ConfigError(file, f"is not valid {kind}: {reason}", "Fix the file, and save it as UTF-8.") from None
@@ -64,10 +65,11 @@ def parse_toml(data: bytes | bytearray, where: object = "the TOML file") -> Any:
     return document
 
 
-def _parse_yaml(data: bytearray, where: object) -> Any:
-    from streamconv.storage.yaml_reader import parse_yaml
+def parse_yaml(data: bytes | bytearray, where: object) -> Any:
+    from streamconv.storage import yaml_reader
 
-    document = parse_yaml(bytes(data), ParsingCost(where, len(data)))
+    enforce("its number of %TAG directives", data.count(b"%TAG"), _MOST_DIRECTIVES)
+    document = yaml_reader.parse_yaml(bytes(data), ParsingCost(where, len(data)))
     require_affordable(where, document, _COPIES)
     return document
 
@@ -75,6 +77,14 @@ def _parse_yaml(data: bytearray, where: object) -> Any:
 def _without_escapes(text: str) -> bytes:
     """The text at a byte a character, in which every remaining quote opens or closes a string."""
     return text.encode("ascii", "replace").replace(b"\\\\", b"_").replace(b'\\"', b"_")
+
+
+def require_writable(name: str, document: object) -> None:
+    """Refuse a document from outside `read_document` that is beyond its limits, as it may be once it is indented."""
+    try:
+        require_affordable(name, document, _COPIES)
+    except LimitError as error:
+        raise ConfigError(name, str(error), _OUR_LIMIT) from None
 
 
 def json_bytes(document: object) -> bytes:

@@ -53,7 +53,7 @@ class _Reader:
         if isinstance(event, yaml.AliasEvent):
             self._cost.add()
             if event.anchor not in self._anchors:
-                raise _fault(f"the alias *{event.anchor} has no anchor", event)
+                raise _fault("a value that begins with * is an alias, and one has no anchor", event)
             return self._anchors[event.anchor]
         self._cost.add(characters=len(event.tag or ""))
         if event.anchor:

@@ -75,11 +75,13 @@ _LOGIN = re.compile(
 )
 _QUERY = re.compile(r"""\?[\w.%-]{1,64}=[^\s"'#<>]*""")
 _SIGNATURE = re.compile(
-    r"[?&][\w-]{0,40}?(?:(sig|signature)|token|key|credential|secret|password|auth)=([^&]+)", re.IGNORECASE
+    r"[?&][\w-]{0,40}?(?:(sig|signature)|token|(?<!resource)key|credential|secret|password|auth)=([^&]+)", re.IGNORECASE
 )
 
-_OWNERS = "hf|hub|huggingface|face|auth|access|api|bearer|session|refresh|secret|private|personal|read|write|sas"
-_SERVICES = "github|gh|gitlab|wandb|neptune|comet|mlflow|slack|kaggle|openai|anthropic|aws|azure|telegram|discord"
+_OWNERS = "hf|hub|hugging_?face|auth|access|api|bearer|session|refresh|secret|private|personal|read|write|sas"
+_SERVICES = (
+    "github|gh|gitlab|modelscope|wandb|neptune|comet|mlflow|slack|kaggle|openai|anthropic|aws|azure|telegram|discord"
+)
 SERVICE = re.compile(rf"hf|hub|huggingface|{_SERVICES}", re.IGNORECASE)
 _NAMES = {
     Name.PASSWORD: re.compile(
@@ -99,15 +101,19 @@ _ENDINGS = {  # of those names, after a literal
     "cookie": "s?",
     "connection": "[_-]?string",
 }
-_ASSIGNS = r"""(?P<sign>\\?["']?\]?[ \t]{0,80}(?::[\w\[\]| ]{1,24}= ?(?=["'])|[:=](?![:=]))[ \t]{0,80})"""
+_SIGN = r"""\\?["']?\]?[ \t]{0,80}(?::[\w\[\]| ]{1,24}= ?(?=["'])|[:=](?![:=]))[ \t]{0,80}"""
+# A long key needs no sign, as in `ENV API_KEY 3f9a…` and `getenv("API_KEY", "3f9a…")`.
+_GAP = r"""(?:[\s"',.\\=-]|\x1b\[[\d;]{0,8}m|default|type=str){1,80}(?=[a-z/+]{0,31}\d)(?=[a-z\d][a-z\d/+]{31})"""
+_ASSIGNS = f"(?P<sign>{_SIGN}|(?P<gap>{_GAP}))"
 _NO_COUNT = r"(?![\s]|\d[\d.,]{0,20}(?![\w:-]))"  # logs are full of `tokens: 4096`
 _ASSIGNMENTS = {
     literal: literal + ending + _ASSIGNS + ("" if literal == "pass" else _NO_COUNT)
     for literal, ending in _ENDINGS.items()
 } | {"--": rf"""--(?=[a-z])[\w-]{{0,40}}?(?:{"|".join(map("".join, _ENDINGS.items()))})(?P<sign>["'],\s{{0,80}}| )"""}
+_LONGEST_VALUE = 128
 _VALUE = re.compile(
     r"""(?:[|>][+-]?\s{1,80})?(?:[bfr]?\\?(?P<quote>["']))?(?P<scheme>(?i:basic|bearer|token) )?"""
-    r"""(?P<value>(?(quote)(?:(?!\\?(?P=quote)).)|[^\s"',)}\\]){1,128})"""
+    rf"""(?P<value>(?(quote)(?:(?!\\?(?P=quote)).)|[^\s"',)}}\\]){{1,{_LONGEST_VALUE}}})"""
 )
 # Only the start of a value is judged, but all of it is removed.
 _REST_OF_A_WORD, _REST_OF_A_STRING = re.compile(r"""[^\s"',)}\\]*"""), re.compile(r"""[^"'\\\n]*""")
@@ -116,7 +122,7 @@ _NAME_CHARACTERS = string.ascii_letters + string.digits + "_.-"
 _LOWER_CASE = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
 _PLACEHOLDER = re.compile(
-    r"^(?:null|none|nil|true|false|yes|no|str|bool|(?:b?float|u?int)\d*|\d{1,3}|\W+|(?-i:[A-Z_]+_(?:KEY|TOKEN|SECRET)))$"
+    r"^(?:null|none|nil|empty|default|true|false|yes|no|str|bool|(?:b?float|u?int)\d*|\d{1,3}|\W+|(?-i:[A-Z_]+_(?:KEY|TOKEN|SECRET)))$"
     r"|^(?:[<\[{]|--|\$[{(]|\$[a-z_][\w:]*$|%[s(]|%\w+%|[!*][a-z_]+$|[~.]*/[a-z_.]+/|(?-i:[a-z_]+(?:\.\w+)*|[A-Z][A-Za-z]+)[(\[])"
     r"|xxxxx|(?<![a-z0-9])(?:xxx|your|change_?me|placeholder|redacted)|[_ -]here$|\*\*\*|\.\.\.",
     re.IGNORECASE,
@@ -126,7 +132,10 @@ _EXAMPLE = re.compile(
     r"|^(?-i:(?:[A-Z][a-z]+)+)$",  # a type, or a sentence's first word
     re.IGNORECASE,
 )
+_COMMON_WORDS = ("token", "tokens", "credentials", "secrets", "cookie", "cookies")
+_WORDS = re.compile(r"[a-z]+(?:[_-][a-z]+)+")  # as in `session_key="session_id"` and `api_key="not-used"`
 _IDENTIFIER = re.compile(r"[a-z]+\d{0,2}(?:[_.][a-z]*\d{0,2})+")
+_FILE_OR_LABEL = re.compile(r"[\w./-]+\.(?:txt|json|model)|[A-Z]{1,12}")
 _TOKEN_CHARACTERS = re.compile(r"(?![<\[{#|])[!-~]{6,}(?<![:>|])")
 
 
@@ -161,8 +170,14 @@ def can_be(kind: Name, value: str) -> bool:
     """Whether a credential of this kind may have this value. `<|bot|>` and `Assistant:` are a tokenizer's."""
     if kind is Name.PASSWORD:
         return bool(value)
+    if _FILE_OR_LABEL.fullmatch(value):
+        return False
     is_a_token = bool(_TOKEN_CHARACTERS.fullmatch(value.strip().removeprefix("Bearer ")))
     return is_a_token and (kind is Name.TOKEN or _looks_generated(value))
+
+
+def is_a_placeholder(value: str) -> bool:
+    return bool(_PLACEHOLDER.search(value[:_LONGEST_VALUE]))
 
 
 def _looks_generated(value: str, shortest: int = 6) -> bool:
@@ -194,7 +209,7 @@ def _logins(text: str, rigor: Rigor) -> Iterator[Found]:
             counts = rigor is Rigor.SETTINGS or not _EXAMPLE.search(secret)
         else:  # elsewhere `a@b` is a revision, or a name that is no secret
             is_http = text[max(0, match.start() - 5) : match.start()].lower().endswith(("http", "https"))
-            counts = is_http and (rigor is Rigor.SETTINGS or _looks_generated(secret, 16))
+            counts = is_http and secret != "git" and (rigor is Rigor.SETTINGS or _looks_generated(secret, 16))
         if counts and not _PLACEHOLDER.search(secret):
             yield Found(*match.span("login"), "")
 
@@ -202,7 +217,7 @@ def _logins(text: str, rigor: Rigor) -> Iterator[Found]:
 def _signed_queries(text: str, rigor: Rigor) -> Iterator[Found]:
     for query in _QUERY.finditer(text) if "?" in text else ():
         if any(
-            not _PLACEHOLDER.search(value[:128]) and (is_signature or rigor is Rigor.SETTINGS or len(value) >= 16)
+            not is_a_placeholder(value) and (is_signature or rigor is Rigor.SETTINGS or len(value) >= 16)
             for is_signature, value in map(re.Match.groups, _SIGNATURE.finditer(query[0]))
         ):
             yield Found(*query.span(), "")
@@ -219,6 +234,8 @@ def _named(text: str, rigor: Rigor) -> Iterator[Found]:
                 if rest := (_REST_OF_A_STRING if value["quote"] else _REST_OF_A_WORD).match(text, end):
                     end = rest.end()
                 yield Found(start, end)
+            elif value and len(value["value"]) == _LONGEST_VALUE:  # or `token=token=…` would be judged at each name
+                end = value.end()
 
 
 def _is_a_credential(text: str, assignment: re.Match[str], match: re.Match[str], rigor: Rigor) -> bool:
@@ -226,6 +243,8 @@ def _is_a_credential(text: str, assignment: re.Match[str], match: re.Match[str],
     line = text[max(0, assignment.start("sign") - 64) : assignment.start("sign")]
     before = line.rstrip(_NAME_CHARACTERS)
     name = line[len(before) + before.endswith("\\") :]  # without the letter of an escape such as \n
+    if assignment.groupdict().get("gap"):
+        return name not in _COMMON_WORDS and kind_of_name(name) is not None and not _PLACEHOLDER.search(value)
     if name == "key":  # as wandb has it
         return bool(re.fullmatch("[0-9a-f]{32,}" if rigor is Rigor.SETTINGS else "[0-9a-f]{40}", value))
     kind = kind_of_name(name)
@@ -236,8 +255,9 @@ def _is_a_credential(text: str, assignment: re.Match[str], match: re.Match[str],
         return kind is Name.PASSWORD or not ("." in value and _IDENTIFIER.fullmatch(value))  # a tensor's name
     if _EXAMPLE.search(value):
         return False
-    is_a_common_word = name in ("token", "tokens", "credentials", "secrets", "cookie", "cookies")
-    if is_a_common_word:
+    is_of_words = "pass" not in name.lower() and _WORDS.fullmatch(value)
+    is_a_variable = sign == " = " and not is_quoted
+    if name in _COMMON_WORDS or is_of_words or is_a_variable:
         return _looks_generated(value, 16)
     is_a_setting = sign.strip() == ":" or (sign == "=" and (name.isupper() or name.startswith("--")))
     ends_a_setting = is_a_setting and not is_prose and _END_OF_A_LINE.match(text, match.end())

@@ -6,25 +6,31 @@ from collections.abc import Iterator
 from typing import Any
 
 from streamconv.support import limits
-from streamconv.support.credentials import REMOVED, SERVICE, Name, Rigor, can_be, kind_of_name, masked
+from streamconv.support.credentials import REMOVED, SERVICE, Name, Rigor, can_be, is_a_placeholder, kind_of_name, masked
 
 _LONGEST_TABLE = 1 << 18
 _LONGEST_NAME = 200  # of a dotted key. A file chooses its keys, and each is part of the names of all below it
 # These hold the model's own text, in which a word such as `password`, or something like a path, is content.
-_CONTENT_KEY = re.compile(
-    r"^(?:id2label|label2id|labels?|label_names|classes|chat_template|added_tokens_decoder|vocab\w*|tensors)$"
-    r"|_tokens?$|prompt|prefix|instruction"
+_CONTENT_TABLE = re.compile(
+    r"^(?:id2\w+|\w+2id|labels?|label_names|classes|prompts|chat_template|added_tokens_decoder|vocab(?:ulary)?|tensors)$"
+    r"|_tokens?$"
 )
+_CONTENT_TEXT = re.compile("prompt|prefix|instruction|vocab")  # though a table under such a key is more settings
 
 _ROOTS = (
     "home|Users|root|mnt|media|Volumes|tmp|var|opt|srv|data|scratch|work|workspace|content|kaggle|nfs|lustre|gpfs|fsx"
 )
-_PATH = re.compile(rf"^/[^/\s]+/|^\\\\\w|(?<![\w./])(?:/(?:{_ROOTS})\d*/|~/\w|[A-Za-z]:(?:\\|/\w))|file://")
+_DRIVE = r"[A-Za-z]:(?:/\w|\\(?![nrt])|\\\w\w+(?![\w:]))"  # but not the end of a prompt, as in `Q:\n`
+_PATH = re.compile(rf"^/[^/\s]+/|^\\\\\w|(?<![\w./])(?:/(?:{_ROOTS})\d*/|~/\w|{_DRIVE})|file://")
+_ONLY_A_PATH = re.compile(rf"(?:/(?:{_ROOTS})\d*/|{_DRIVE})\S*")
 _SAVERS_PATH_KEYS = ("_name_or_path", "name_or_path")  # loaders overwrite these, so nothing needs them
 
 
-def without_secrets(document: Any, *, keep_origin: bool = False) -> tuple[Any, list[str]]:
-    """The JSON value without credentials or the path that it was saved from, and the dotted keys that held them."""
+def without_secrets(document: Any, *, is_a_record: bool = False) -> tuple[Any, list[str]]:
+    """The JSON value without credentials or the path that it was saved from, and the dotted keys that held them.
+
+    A run's record, which is never edited, may have that path, and a placeholder after a credential's name.
+    """
     removed: dict[str, None] = {}
 
     def clean(value: Any, path: str, rigor: Rigor, depth: int) -> Any:
@@ -50,13 +56,13 @@ def without_secrets(document: Any, *, keep_origin: bool = False) -> tuple[Any, l
             for key, item in value.items():
                 name = masked(str(key), Rigor.SHAPES)
                 own = _joined(path, name)[-_LONGEST_NAME:]
-                is_private = _names_a_secret(_full_name(path, name, value), item) or (
-                    not keep_origin and _is_the_origin(name, item)
+                is_private = _names_a_secret(_full_name(path, name, value), item, is_a_record=is_a_record) or (
+                    not is_a_record and _is_the_origin(name, item)
                 )
                 if name != str(key) or _is_a_token(item) or (rigor is Rigor.SETTINGS and is_private):
                     removed[own] = None
                 else:
-                    kept[key] = clean(item, own, Rigor.SHAPES if _CONTENT_KEY.search(name) else rigor, depth + 1)
+                    kept[key] = clean(item, own, Rigor.SHAPES if _is_content(name, item) else rigor, depth + 1)
         return value if kept == value else kept  # so that a large config is not held twice
 
     return clean(document, "", Rigor.SETTINGS, 0), list(removed)
@@ -64,17 +70,21 @@ def without_secrets(document: Any, *, keep_origin: bool = False) -> tuple[Any, l
 
 def shown_value(key: str, value: Any) -> Any:
     """A config's value as a summary may show it."""
-    return without_secrets({key: value}, keep_origin=True)[0].get(key, REMOVED)
+    return without_secrets({key: value}, is_a_record=True)[0].get(key, REMOVED)
 
 
 def absolute_paths(document: Any, path: str = "") -> Iterator[str]:
     """The dotted keys that hold an absolute path. A list counts as one value, and so does a table keyed by paths."""
     if isinstance(document, dict) and not any(map(has_absolute_path, document)):
         for key, value in document.items():
-            if not _CONTENT_KEY.search(key):
+            if not _is_content(key, value) or (isinstance(value, str) and _ONLY_A_PATH.fullmatch(value)):
                 yield from absolute_paths(value, _joined(path, key))
     elif _holds_a_path(document):
         yield path
+
+
+def _is_content(key: str, value: Any) -> bool:
+    return bool(_CONTENT_TABLE.search(key) or (_CONTENT_TEXT.search(key) and not isinstance(value, dict)))
 
 
 def _holds_a_path(value: Any) -> bool:
@@ -120,20 +130,20 @@ def _is_a_secret_argument(flag: Any, value: Any) -> bool:
     return is_a_flag and not str(value).startswith("--") and value != REMOVED and _names_a_secret(flag, value)
 
 
-def _names_a_secret(key: str, value: Any) -> bool:
+def _names_a_secret(key: str, value: Any, *, is_a_record: bool = False) -> bool:
     kind = kind_of_name(key[-_LONGEST_NAME:])
     if kind is None or not value or value is True:
         return False
     if isinstance(value, str):
-        return can_be(kind, value)
-    if not isinstance(value, list | dict):
-        return "pass" in key.lower() and len(str(value)) > 3
-    if kind is Name.PASSWORD:
+        return can_be(kind, value) and not (is_a_record and is_a_placeholder(value))
+    if not isinstance(value, list | dict):  # a count, a score or an id is short
+        return isinstance(value, int) and abs(value) >= (10**3 if "pass" in key.lower() else 10**15)
+    if kind is Name.PASSWORD and not is_a_record:
         return True
     # A tokenizer saves a special token as a table with its `content`, and plain `tokens` are pieces of text.
     members = value.values() if isinstance(value, dict) else value
-    is_a_tokenizers = "content" in value or key in ("token", "tokens")
-    return not is_a_tokenizers and any(_names_a_secret(key, member) for member in members)
+    is_a_tokenizers = kind is not Name.PASSWORD and ("content" in value or key in ("token", "tokens"))
+    return not is_a_tokenizers and any(_names_a_secret(key, member, is_a_record=is_a_record) for member in members)
 
 
 def _joined(path: str, key: str) -> str:

@@ -167,6 +167,16 @@ def _decode(file: File, data: Any, kind: Any) -> Any:
         raise unreadable(file, f"is not a tokenizer file: {error}") from None
 
 
+def has_byte_order_mark(file: File) -> bool:
+    return file.read(0, len(_BYTE_ORDER_MARK)) == _BYTE_ORDER_MARK
+
+
+def unmarked(file: File) -> bytearray:
+    content = file.read_all(limits.TOKENIZER_BYTES)
+    del content[: len(_BYTE_ORDER_MARK)]
+    return content
+
+
 def _content(file: File) -> memoryview:
     return without_byte_order_mark(file.read_all(limits.TOKENIZER_BYTES))
 

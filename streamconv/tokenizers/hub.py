@@ -95,6 +95,8 @@ def fetch(cache: str, repo_id: str, *names: str) -> str:
                 return f"the hub answered with status {status}"
         except EntryNotFoundError:
             continue
+        except HfHubHTTPError as error:
+            return f"the hub answered with status {error.response.status_code}"
         except Exception as error:  # whatever it was, the parent decides how to go on
             return f"the download failed with {type(error).__name__}"
     return ""

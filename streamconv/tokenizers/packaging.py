@@ -85,8 +85,10 @@ class Package(Struct, frozen=True, kw_only=True):
 
 
 def as_they_are(files: dict[str, File]) -> list[SideFile]:
-    """Copies of the files, with only those settings mended that transformers 4 could not load."""
+    """Copies of the files, with only that fixed which transformers could not load."""
     copies = {name: SideFile(name, file) for name, file in files.items()}
+    if FAST in files and fast.has_byte_order_mark(files[FAST]):  # which the tokenizers package rejects
+        copies[FAST] = SideFile(FAST, files[FAST], fast.unmarked)
     try:
         saved = read_document(files[SETTINGS]) if SETTINGS in files else {}
     except StreamconvError:  # what we cannot read, we cannot mend

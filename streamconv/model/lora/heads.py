@@ -14,6 +14,7 @@ from streamconv.model.catalogue.reader import index
 from streamconv.model.kinds import HeldWeights
 from streamconv.model.lora.adapter import Adapter
 from streamconv.model.lora.base import Base, is_in_a_layer
+from streamconv.storage.documents import read_document
 
 HEAD_KEYS = ("architectures", "id2label", "label2id", "num_labels", "problem_type")
 _CLASS_ENDINGS = {
@@ -24,6 +25,7 @@ _CLASS_ENDINGS = {
 _ANY_CLASSIFIER = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
 _HAS_LABELS = re.compile("Classification|QuestionAnswering")
 _MOST_LABELS = 1 << 20
+_TWO_LABELS = ("LABEL_0", "LABEL_1")  # which transformers does not save
 
 
 def advice_on_headless(base: Base, adapter: Adapter) -> str | None:
@@ -123,3 +125,16 @@ def _faults(document: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> Rep
         return Report(conflicts=[f"the catalogue of transformers {catalogue.version()} lacks that class"])
     fates = fated(Fate.MISSING, fit.missing) | fated(Fate.UNEXPECTED, fit.unexpected)
     return Report(fates | fated(Fate.WRONG_SHAPE, fit.wrong_shape), fit.conflicts)
+
+
+def trained_settings(model: HeldWeights, adapter: Adapter, settings: dict[str, Any]) -> dict[str, Any]:
+    """A classifier's labels, and the padding token by which it finds a text's end, from the adapter's config.json."""
+    if adapter.trained_config is None or model.document is None or not _HAS_LABELS.search(model.model_class or ""):
+        return {}
+    trained, given = read_document(adapter.trained_config), model.source.options.set | settings
+    keys = ["pad_token_id"]
+    labels = trained.get("id2label")
+    has_as_many = isinstance(labels, dict) and len(labels) == len(model.document.get("id2label") or _TWO_LABELS)
+    if has_as_many and "id2label" not in given:
+        keys += ["id2label", "label2id", "problem_type"]
+    return {key: trained[key] for key in keys if trained.get(key) is not None and key not in given}

@@ -78,6 +78,8 @@ def _merged(model: Model, adapter: Adapter, settings: dict[str, Any], *, convert
         notes=[*model.notes, *notes],
         merge=Merge(adapter=adapter, changed=len(fitting.edits), new_rows=_new_rows(base, tensors) if sizes else 0),
     )
+    if isinstance(model, HeldWeights):
+        changes |= heads.trained_settings(model, adapter, settings)
     return _with_config(model, changes | sizes, settings)
 
 

@@ -10,16 +10,16 @@ from streamconv.core.file_names import ADAPTER_CONFIG
 from streamconv.errors import ConfigError
 
 _SECONDS = 2.0  # for all the matches of one key of the config
-_LONGEST, _MOST_REPEATS = 4096, 10_000  # compiling writes out a counted repeat
+_CHARACTERS = 100_000  # of all that key's patterns, with each counted repeat written out, as compiling does
 _PLAIN = re.compile(r"[\w.]+")
-_COUNT = re.compile(r"\{\s*([0-9]+)")
+_COUNT = re.compile(r"\{\s*([0-9]{1,9})")
 
 
 class ModulePatterns:
     """Those under one key. Most are a module's plain path, and are looked up instead of being matched."""
 
     def __init__(self, key: str, patterns: Iterable[str]) -> None:
-        self._key, self._seconds_left = key, _SECONDS
+        self._key, self._seconds_left, self._characters_left = key, _SECONDS, _CHARACTERS
         self._places = {pattern: place for place, pattern in enumerate(patterns)}
         self._expressions = [pattern for pattern in self._places if not _PLAIN.fullmatch(pattern)]
         self._compiled: dict[str, Any] = {}
@@ -39,13 +39,15 @@ class ModulePatterns:
             if self._seconds_left <= 0:
                 raise TimeoutError
             if pattern not in self._compiled:
-                if len(pattern) > _LONGEST or prod(int(n) or 1 for n in _COUNT.findall(pattern)) > _MOST_REPEATS:
+                self._characters_left -= len(pattern) * prod(int(n) or 1 for n in _COUNT.findall(pattern))
+                if self._characters_left < 0:
                     raise TimeoutError
+                re.compile(pattern)  # as PEFT does. `regex` has more syntax, such as recursion
                 self._compiled[pattern] = regex.compile(f"{after}(?:{pattern})" if after else pattern)
             return bool(self._compiled[pattern].fullmatch(module, timeout=self._seconds_left))
         except TimeoutError:
             raise self._refusal(pattern, "takes too long to match") from None
-        except (regex.error, RecursionError):
+        except (re.error, regex.error, RecursionError, OverflowError):
             raise self._refusal(pattern, "is no regular expression") from None
         finally:
             self._seconds_left -= time.process_time() - started
