@@ -25,7 +25,7 @@ _UNMERGED = (
     "with its base as the source; or save the model after merge_and_unload()."
 )
 _PLAIN = "--from none writes them as plain tensors, with no config."
-_SIZE = re.compile(r"_(size|dim|layers?|heads?|experts|positions|embeddings)$|^(d_|n_embd)")
+_CITED_KEY = re.compile(r"(\w+) = ")
 
 
 def is_peft_state(names: list[str]) -> bool:
@@ -37,7 +37,9 @@ def is_a_counter(name: str, tensors: Mapping[str, Tensor]) -> bool:
     return name in tensors and prod(tensors[name].shape) == 1 and not is_weight(name)
 
 
-def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint) -> str:
+def for_mismatch(
+    report: Report, model_class: str, checkpoint: Checkpoint, document: dict[str, Any] | None = None
+) -> str:
     extras, lacks = list(report.unexpected), bool(report.missing or report.unreadable)
     if is_peft_state(extras):
         return _UNMERGED
@@ -60,6 +62,12 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint) -> st
         )
     if not lacks and report.conflicts and all("(--set)" in line for line in report.conflicts):
         return "Mend that --set, or leave it out. It says what the model is, and cannot change a shape."
+    cited = {key for line in report.problems() for key in _CITED_KEY.findall(line)}
+    if omitted := [
+        key for key, value in catalogue.omitted(document or {}).items() if key in cited and type(value) is int
+    ]:
+        flags = " ".join(f"--set {key}=N" for key in omitted)
+        return f"The config omits sizes, for which transformers takes its defaults. Give the model's own, as {flags}"
     if not lacks and any("vocab_size" in line for line in report.problems()):
         return "If the embedding was resized after the config was saved, give its rows as --set vocab_size=N"
     return f"The checkpoint is incomplete, or the config is another model's. Check that both are of one run. {_PLAIN}"
@@ -68,7 +76,7 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint) -> st
 def what_would_fit(
     document: dict[str, Any], shapes: Mapping[str, Shape], report: Report, *, quantized: bool
 ) -> str | None:
-    """Advice, if the tensors are two models side by side or under another head, or if the config omits a size."""
+    """Advice, if the tensors are two models side by side, or those of the same model under another head."""
 
     def clean_fit(config: dict[str, Any], names: Mapping[str, Shape]) -> catalogue.Fit | None:
         fit = catalogue.fit(config, names, library=False, quantized=quantized)
@@ -84,10 +92,6 @@ def what_would_fit(
     if document.get("architectures") and (other := clean_fit(document | {"architectures": None}, shapes)):
         flag = f"--set 'architectures=[\"{other.model_class}\"]'"
         return f"The tensors fit {other.model_class}. If that is what was trained, give {flag}"
-    omitted = [key for key, value in catalogue.omitted(document).items() if type(value) is int and _SIZE.search(key)]
-    if omitted and not (extras and report.missing):
-        flags = " ".join(f"--set {key}=N" for key in omitted)
-        return f"The config omits sizes, for which transformers takes its defaults. Give the model's own, as {flags}"
     return None
 
 

@@ -45,7 +45,15 @@ def _lines_with_paths(text: str) -> Iterator[int]:
         in_metadata = number <= lines_of_metadata
         if not in_metadata and line.lstrip().startswith(("```", "~~~")):
             in_code = not in_code
-        text = line if in_metadata or _IN_A_HOME.search(line) else "" if in_code else _CODE.sub("", line)
-        parts = (_BETWEEN_VALUES if in_metadata else _AROUND_LINKS).split(text)
-        if any(map(has_absolute_path, [text, *parts])):
+        checked = line if in_metadata else _if_in_a_home(line) if in_code else _without_examples(line)
+        parts = (_BETWEEN_VALUES if in_metadata else _AROUND_LINKS).split(checked)
+        if any(map(has_absolute_path, [checked, *parts])):
             yield number
+
+
+def _without_examples(prose: str) -> str:
+    return _CODE.sub(lambda code: _if_in_a_home(code[0]), prose)
+
+
+def _if_in_a_home(code: str) -> str:
+    return code if _IN_A_HOME.search(code) else ""

@@ -135,7 +135,7 @@ _EXAMPLE = re.compile(
 _COMMON_WORDS = ("token", "tokens", "credentials", "secrets", "cookie", "cookies")
 _WORDS = re.compile(r"[a-z]+(?:[_-][a-z]+)+")  # as in `session_key="session_id"` and `api_key="not-used"`
 _IDENTIFIER = re.compile(r"[a-z]+\d{0,2}(?:[_.][a-z]*\d{0,2})+")
-_FILE_OR_LABEL = re.compile(r"[\w./-]+\.(?:txt|json|model)|[A-Z]{1,12}")
+_FILE = re.compile(r"[\w./-]+\.(?:txt|json|model)")
 _TOKEN_CHARACTERS = re.compile(r"(?![<\[{#|])[!-~]{6,}(?<![:>|])")
 
 
@@ -170,7 +170,7 @@ def can_be(kind: Name, value: str) -> bool:
     """Whether a credential of this kind may have this value. `<|bot|>` and `Assistant:` are a tokenizer's."""
     if kind is Name.PASSWORD:
         return bool(value)
-    if _FILE_OR_LABEL.fullmatch(value):
+    if _FILE.fullmatch(value):
         return False
     is_a_token = bool(_TOKEN_CHARACTERS.fullmatch(value.strip().removeprefix("Bearer ")))
     return is_a_token and (kind is Name.TOKEN or _looks_generated(value))

@@ -76,3 +76,11 @@ def test_a_stale_final_adapter_is_refused():
         record_step(folder, step)
     with refused("final model is of step 10"):
         streamconv.convert("base", "out", lora="run")
+
+
+def test_a_final_folder_takes_the_step_that_the_run_records():
+    hf_folder("llama", "run/final")
+    record_step("run", 10)
+    record_step(hf_folder("llama", "run/checkpoint-30"), 30)
+    with refused("final model is of step 10"):
+        streamconv.convert("run", "out")

@@ -46,6 +46,8 @@ def assert_refused(pattern, source="base", lora="adapter"):
         ({"target_parameters": ["down_proj"], "auto_mapping": {"unsloth_fixed": True}}, "without lora_B_layout"),
         ({"rank_pattern": {"(": 2}}, "no regular expression"),
         ({"alpha_pattern": {r"(.|\w|.\w)*\d{9}": 2}}, "too long to match"),
+        ({"alpha_pattern": {f"(q|k){{9000}}{n}": 2 for n in range(500)}}, "too long to match"),
+        ({"rank_pattern": {"(?R)": 2}}, "no regular expression"),
         ({"use_dora": True}, "missing: .*lora_magnitude_vector"),
     ],
 )

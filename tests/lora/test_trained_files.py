@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 import streamconv
 from tests.support import sources
 from tests.support.adapters import adapt
+from tests.support.classes import tiny
 from tests.support.models import TOKENS
 from tests.support.outputs import assert_logits, load, tensors
 from tests.support.plain import command, document, refused, write
@@ -47,7 +48,7 @@ def test_an_empty_file_and_the_runs_other_files_change_nothing(adapted):
     assert_logits(adapted(TOKENS).logits[0])
 
 
-@pytest.mark.parametrize("name", ["mm_projector.bin", "new_embeddings.safetensors"])
+@pytest.mark.parametrize("name", ["mm_projector.bin", "new_embeddings.safetensors", "pytorch_model.bin"])
 def test_other_weights_are_refused(adapted, name):
     (torch.save if name.endswith(".bin") else save_file)({"embeddings": torch.ones(2, 32)}, f"adapter/{name}")
     for adapter in ("adapter", "adapter/adapter_model.safetensors"):
@@ -130,3 +131,16 @@ def test_dense_modules_have_no_place_in_another_layout():
     with refused("--ignore-file 2_Dense"):
         streamconv.convert("hf", "out", to="meta")
     assert streamconv.plan("hf", to="meta", ignore_file="2_Dense").input_files["hf/2_Dense"].status == "left out"
+    with refused("modules.json lists 2_Dense", streamconv.UsageError):
+        streamconv.convert("hf", "out", ignore_file="2_Dense")
+
+
+def test_a_classifiers_labels_come_from_the_adapters_config():
+    tiny("LlamaForCausalLM").save_pretrained("base")
+    labels = {"id2label": {0: "no", 1: "maybe", 2: "yes"}, "pad_token_id": 7}
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("base", **labels)
+    adapt(model, task_type="SEQ_CLS", target_modules=["q_proj"])
+    model.config.save_pretrained("adapter")
+    streamconv.convert("base", "out", lora="adapter", set={"architectures": ["LlamaForSequenceClassification"]})
+    written = transformers.AutoConfig.from_pretrained("out")
+    assert {key: getattr(written, key) for key in labels} == labels

@@ -26,7 +26,14 @@ SIZES = {"n_layer": LAYERS, "n_head": HEADS, "n_embd": WIDTH, "block_size": POSI
 
 
 @pytest.mark.parametrize(
-    "line", ["defaults:\n  - base\n  - _self_", "_base_: ../base.py", "extends: small", "base_config: base.yaml"]
+    "line",
+    [
+        "defaults:\n  - base\n  - _self_",
+        "_base_: ../base.py",
+        "extends: small",
+        "from: base.yaml",
+        "base_config: base.yaml",
+    ],
 )
 def test_a_config_that_inherits_is_asked_for_theta(line):
     fused(state := fused_state(), f"{line}\n{WITHOUT_THETA}")

@@ -97,6 +97,16 @@ def test_the_table_that_transformers_computes_fits_only_its_own_config(architect
         streamconv.convert("in", "other")
 
 
+def test_a_table_shows_how_much_of_each_head_is_rotated():
+    model = hf_model(
+        "gpt_neox", rope_parameters={"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    )
+    whole_head = 1e4 ** -(torch.arange(0, HEAD, 2) / HEAD)
+    saved_with(model, {"gpt_neox.layers.1.attention.rotary_emb.inv_freq": whole_head})
+    with refused("inv_freq"):
+        streamconv.convert("in", "out")
+
+
 @pytest.mark.parametrize("mask", [SQUARE.tril(), SQUARE.triu(1).bool(), torch.full_like(SQUARE, -torch.inf).triu(1)])
 def test_a_causal_mask_in_any_form_is_accepted_in_any_layout(mask):
     state = fused_state()

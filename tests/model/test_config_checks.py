@@ -39,12 +39,13 @@ def test_a_size_that_is_omitted_and_that_the_tensors_show_is_written(architectur
         ("olmo2", "num_attention_heads", HEADS),
         ("starcoder2", "num_attention_heads", HEADS),
         ("gemma", "num_key_value_heads", KV_HEADS),
+        ("olmo2", "intermediate_size", 80),
     ],
 )
 def test_an_omitted_size_whose_default_does_not_fit_is_refused_until_it_is_given(architecture, key, value):
     expected = logits(hf_folder(architecture))
     edit_config(without=[key])
-    with refused(key):
+    with refused(f"--set {key}"):
         streamconv.convert("hf", "out")
     streamconv.convert("hf", "out", set={key: value})
     assert_logits(expected)
@@ -58,13 +59,22 @@ def test_an_omitted_key_whose_default_fits_stays_omitted():
     assert "hidden_act" not in document("out/config.json")
 
 
-@pytest.mark.parametrize(("architecture", "model_type"), [("olmo2", "olmo"), ("phi", "phi3"), ("gemma2", "gemma")])
+@pytest.mark.parametrize(
+    ("architecture", "model_type"), [("olmo2", "olmo"), ("gemma", "llama"), ("phi", "phi3"), ("gemma2", "gemma")]
+)
 def test_the_model_type_must_lead_to_the_class(architecture, model_type):
     expected = logits(hf_folder(architecture, pad_token_id=0))
     edit_config(model_type=model_type)
     with refused(f"--set model_type={architecture}"):
         streamconv.convert("hf", "out")
     streamconv.convert("hf", "out", set={"model_type": architecture})
+    assert_logits(expected)
+
+
+def test_a_missing_model_type_is_written():
+    expected = logits(hf_folder("olmo2"))
+    edit_config(without=["model_type"])
+    streamconv.convert("hf", "out")
     assert_logits(expected)
 
 

@@ -147,6 +147,40 @@ def test_the_adapter_of_a_torchtune_epoch_is_not_applied_twice():
         streamconv.convert("run/epoch_0", "twice", lora="./run/epoch_0/")
 
 
+def test_a_short_adapter_config_alone_does_not_show_that_it_is_merged():
+    adapted = adapt(load(sources.hf_folder("llama")), "hf", target_modules=["q_proj"])
+    write("hf/adapter_config.json", {"r": 3, "lora_alpha": 5, "target_modules": ["q_proj"], "peft_type": "LORA"})
+    with refused("holds an adapter.*torchtune"):
+        streamconv.convert("hf", "out")
+    streamconv.convert("hf", "out", lora="hf")
+    assert_logits(adapted(TOKENS).logits[0].detach())
+
+
+def test_a_second_adapter_does_not_silently_replace_the_one_in_the_bases_folder():
+    model = load(sources.hf_folder("llama"))
+    adapt(model, "hf", target_modules=["q_proj"])
+    second = adapt(model, target_modules=["v_proj"])
+    with refused("holds an adapter"):
+        streamconv.convert("hf", "out", lora="adapter")
+    streamconv.convert("hf", "out", lora="adapter", ignore_file="adapter_*")
+    assert_logits(second(TOKENS).logits[0].detach())
+
+
+def test_a_large_part_in_a_subfolder_is_no_other_model():
+    sources.hf_folder("llama")
+    write("hf/projector/config.json", {"in_features": 48})
+    save_file({"linear.weight": torch.ones(500, 500)}, "hf/projector/model.safetensors")
+    assert "projector/model.safetensors" in streamconv.plan("hf").names
+
+
+def test_a_link_to_a_folder_above_the_source_is_left_out():
+    sources.hf_folder("llama", "models/hf")
+    write("models/diary.txt", "")
+    os.symlink("..", "models/hf/up")
+    streamconv.convert("models/hf", "out")
+    assert not any("/" in name for name in contents())
+
+
 @pytest.mark.parametrize("to", ["hf", "meta", "out.pt"])
 def test_another_model_in_a_subfolder_is_left_out(to):
     write(sources.hf_folder("llama") / "assets/logo.png", "")

@@ -102,7 +102,7 @@ def test_a_special_token_is_no_credential(value):
     ("name", "content"),
     [
         *((name, f"lr 1\nlog in with {TOKEN}\n") for name in ["README", "tokenize.py", "logs/1.out", "labels.txt"]),
-        ("args.YAML", "lr: 1\npassword: two words\n"),
+        ("args.YAML", "lr: 1\n# password: two words\n"),
         ("job.sbatch", "#!/bin/sh\nexport DB_PASSWORD=correcthorse\n"),
         ("notes.bin", f"Привет, мир\r\n令牌{TOKEN}".encode("utf-16")),
         ("appended.log", b"first\n" + TOKEN.encode("utf-16-be")),
@@ -199,9 +199,30 @@ def test_a_trainers_yaml_that_we_build_loses_only_its_credential():
     assert kept.source == b"n_layer: 2\n"
 
 
-def test_a_config_too_deep_to_check_loses_that_value():
+def test_a_config_too_deep_to_check_is_refused():
     write(f"{folder()}/processor_config.json", f'{{"a": 1, "deep": {"[" * 600}{"]" * 600}}}')
-    assert streamconv.convert("in", "out").plan.notes == ["Removed from processor_config.json, as private: deep"]
+    with refused("processor_config.json: its nesting is beyond the limit"):
+        streamconv.convert("in", "out")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "key"),
+    [
+        ("job.yaml", "env:\n  - name: WANDB_API_KEY\n    value: madeup123\n", "env.value"),
+        ("sweep.yml", "hub_token:\n  value: madeup123\n", "hub_token"),
+        ("run.toml", "[wandb]\nkey = 'madeup123'\n", "wandb.key"),
+    ],
+)
+def test_yaml_and_toml_are_judged_by_their_structure_too(name, content, key):
+    write(f"{folder()}/{name}", content)
+    assert streamconv.convert("in", "out").plan.notes == [f"Left out, as it holds a credential: {name}, key {key}"]
+
+
+def test_settings_under_a_key_that_names_a_prompt_are_no_content():
+    folder(PUBLIC | {"prompt_encoder": {"api_key": "SECRET"}, "system_prompt": "Never print password: hunter2"})
+    streamconv.convert("in", "out")
+    assert b"SECRET" not in everything_written()
+    assert document("out/config.json")["system_prompt"].endswith("hunter2")
 
 
 def test_a_vocabulary_is_no_config():

@@ -41,6 +41,9 @@ TEXT = [
     "train --lr 1 --hub-token madeup123 --x",
     f'["--token", "{HEX}"]',
     "curl -H 'Authorization: Basic bWFkZTp1cA=='",
+    f"ENV WANDB_API_KEY {HEX}",
+    f'os.getenv("COMET_API_KEY", "{HEX}")',
+    f'parser.add_argument("--api_key", type=str, default="{HEX}")',
     "private_key: |\n    madeup123\n",
     "https://example.org/x?sv=1&sig=madeup",
 ]
@@ -71,6 +74,7 @@ HARMLESS = [
     "Not carried over, as credentials: kaggle.json",
     "http://localhost:8000/org/model@main and hf://gpt2@main and ssh://git@host/x",
     "https://example.org/x?revision=2",
+    "https://git@example.org/x.git and https://example.org/file?resourcekey=0-a1b2c3d4e5f6g7h8",
     "docker://ubuntu:jammy@sha256:0f1e",
     "see https://example.org:\\nann@example.org or [x](https://example.org):ann@example.org",
 ]
@@ -81,6 +85,8 @@ CODE = [
     "hf_token = args.hf_token",
     "token = vocabulary",
     'token = "beginning"',
+    'Client(api_key="not-needed", session_key="session_id")',
+    "api_key = settings2",
     "password: The password to use.",
     'OpenAI(api_key="EMPTY")',
     "serve --api-key token-abc123",
@@ -143,4 +149,5 @@ def test_text_is_known_by_a_few_samples_of_its_content():
     assert not scanning.is_text(with_a_long_header)
     assert sum(with_a_long_header.reads) < 20_000
     assert not scanning.is_text(bytes(100_000))
+    assert scanning.is_text(bytes(100_000) + b"a log that was cut while it was open\n" * 9)
     assert scanning.is_text(random.Random(0).randbytes(5000) + b"\x1b[32mstep 1\r\n" * 2000)

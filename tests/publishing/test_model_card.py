@@ -12,7 +12,7 @@ license_link: https://example.org/data/LICENSE
 widget:
 - text: "[INST] Hello [/INST]</s>"
 ---
-See [the paper](https://example.org/home/paper.pdf), and post to `/v1/chat/completions`.
+See [the paper](https://example.org/home/paper.pdf), post to `/v1/chat/completions`, and mount `/data/models`.
 ```sh
 docker run -v ~/.cache/huggingface:/root/.cache/huggingface -v /data/models:/data image
 ```
@@ -37,6 +37,7 @@ def test_an_ordinary_card_is_accepted():
         ("---\r\ntags:\r\n- base_model:adapter:/ssd1/ann/base\r\n---\r\n", 3),
         ("---\nbase_model: C:\\models\\base\n---\n", 2),
         (ORDINARY + "A fine-tuned version of [/ssd1/ann/base](https://huggingface.co//ssd1/ann/base).", 11),
+        ("Trained on `/home/ann/data`.", 1),
         ("Trained on /scratch/ann/data.", 1),
         ("```yaml\npath: /home/ann/data.jsonl\n```", 2),
     ],

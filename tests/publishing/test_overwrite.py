@@ -401,3 +401,10 @@ def test_a_file_where_a_parent_should_be():
     write("file", "mine")
     with refused_untouched("file: is a file"):
         run(plan, "file/out")
+
+
+def test_ema_weights_are_no_old_model():
+    streamconv.convert(hf_folder("llama"), "out")
+    averaged = write("out/model.ema.safetensors", "other weights")
+    streamconv.convert("hf", "out", overwrite=True)
+    assert averaged.read_text() == "other weights"

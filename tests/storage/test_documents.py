@@ -65,6 +65,7 @@ BEYOND_A_LIMIT = {
     "merges.yaml": (f"a: &a {dict.fromkeys(range(200), 1)}\nb: {{<<: [{'*a,' * 200}]}}", "keys and values"),
     "deep.yaml": ("a: " + "[" * 200 + "]" * 200, "nesting"),
     "lists.yaml": (f"a: [{'[],' * 30_000}]", "keys and values"),
+    "tags.yaml": ("".join(f"%TAG !t{n}! x\n" for n in range(2000)) + "---\na: 1", "%TAG directives"),
     "lists.json": (json.dumps({"a": [[]] * 30_000}), "keys and values"),
     "deep.json": ('{"a":' * 200 + "1" + "}" * 200, "nesting"),
     "key.toml": ("a" + ".a" * 40 + " = 1", "dotted key"),

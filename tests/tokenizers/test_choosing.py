@@ -350,3 +350,10 @@ def test_a_tokenizer_brings_its_own_code():
     Path("words/tokenization_mine.py").unlink()
     bare_tokenizer("words/tokenizer.json")
     assert "tokenizer.json" in {file.name for file in choose(spec="words", rows=100).files}
+
+
+def test_a_byte_order_mark_is_not_copied_since_tokenizers_rejects_it():
+    text = bare_tokenizer("in/tokenizer.json").to_str()
+    write("in/tokenizer.json", f"\ufeff{text}")
+    (copy,) = (file for file in choose(spec="in", rows=100).files if file.name == "tokenizer.json")
+    assert b"".join(copy.blocks()) == text.encode()
