@@ -18,6 +18,7 @@ from streamconv.model import catalogue
 from streamconv.model.experts import fused_names, one_by_one
 from streamconv.model.held import Holding
 from streamconv.model.libraries import Library
+from streamconv.model.mending import with_plain_numbers
 from streamconv.model.source import Source
 
 _UNFUSED = "Its fused experts are written one by one, as both transformers 4 and 5 read them."
@@ -80,7 +81,10 @@ def _exactly(held: Holding, found: Match, reading: Reading, *, keep_buffers: boo
     return replace(
         held,
         tensors=without(held.tensors, buffers),
-        document=document | retyped | _unlike_their_defaults(document, architecture, config) | {TIED: config.get(TIED)},
+        document=with_plain_numbers(document)
+        | retyped
+        | _unlike_their_defaults(document, architecture, config)
+        | {TIED: config.get(TIED)},
         config=config.with_defaults(held.config.entries),
         report=Report(by_stored_name, report.conflicts),
         ties={HEAD: found.spelled(architecture.embedding)} if config.get(TIED) else {},

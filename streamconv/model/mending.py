@@ -17,7 +17,7 @@ _REAL = re.compile(r"(^|_)(eps|epsilon|theta|dropout|pdrop|prob|range|factor)$")
 
 
 def mended(document: dict[str, Any], source: Source) -> dict[str, Any]:
-    document = with_model_type(_with_own_class(_with_plain_numbers(document)))
+    document = with_model_type(_with_own_class(with_plain_numbers(document)))
     changes: dict[str, Any] = {}
     padding, rows = catalogue.omitted(document).get("pad_token_id"), document.get("vocab_size")
     if isinstance(padding, int) and isinstance(rows, int) and padding >= rows:
@@ -68,14 +68,14 @@ def _has_its_own_head(source: Source) -> bool:
     return any(name.endswith(HEAD) and tensors.count(tensor) == 1 for name, tensor in source.tensors.items())
 
 
-def _with_plain_numbers(document: dict[str, Any]) -> dict[str, Any]:
+def with_plain_numbers(document: dict[str, Any]) -> dict[str, Any]:
     """With a number wherever a key says that one is meant. transformers rejects "48" and 48.0 where it expects 48."""
     return {key: _plain(key, value) for key, value in document.items()}
 
 
 def _plain(key: str, value: Any) -> Any:
     if isinstance(value, dict):
-        return _with_plain_numbers(value)
+        return with_plain_numbers(value)
     number = as_number(value)
     if type(number) not in (int, float) or not abs(number) < 1e30:
         return value

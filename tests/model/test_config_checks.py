@@ -71,6 +71,20 @@ def test_the_model_type_must_lead_to_the_class(architecture, model_type):
     assert_logits(expected)
 
 
+@pytest.mark.parametrize("retype", [str, float])
+def test_numbers_of_another_type_are_written_as_transformers_expects_them(retype):
+    expected = logits(hf_folder("llama"))
+    edit_config(
+        **{
+            key: retype(value)
+            for key, value in document("hf/config.json").items()
+            if key.endswith(("_size", "_range", "_token_id")) and value
+        }
+    )
+    streamconv.convert("hf", "out")
+    assert_logits(expected)
+
+
 def test_a_missing_model_type_is_written():
     expected = logits(hf_folder("olmo2"))
     edit_config(without=["model_type"])
