@@ -63,9 +63,11 @@ def large_tokenizer(path):
     from bench.inputs import safetensors
 
     choose = random.Random(0)
-    words = ("".join(choose.choices("abcdefghijklmnopqrstuvwxyz▁", k=choose.randint(4, 12))) for _ in range(300_000))
-    tokens = list(dict.fromkeys(words))[:VOCABULARY]
-    merges = [[token[:cut], token[cut:]] for cut in (1, 2) for token in tokens]
+    words = ("".join(choose.choices("abcdefghijklmnopqrstuvwxyz▁", k=18)) for _ in range(3000))
+    # Every part of a token comes before it, so both sides of each merge are tokens.
+    parts = (word[start : start + size] for word in words for size in range(1, 19) for start in range(19 - size))
+    tokens = list(dict.fromkeys(parts))[:VOCABULARY]
+    merges = [[token[:cut], token[cut:]] for cut in (1, 2) for token in tokens if len(token) > cut]
     model = {"type": "BPE", "vocab": {token: n for n, token in enumerate(tokens)}, "merges": merges[:480_000]}
     path.mkdir()
     (path / "tokenizer.json").write_text(json.dumps({"model": model}, indent=2, ensure_ascii=False))
