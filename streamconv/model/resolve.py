@@ -144,11 +144,11 @@ def _library_folder(source: Source, held: Holding, library: Library) -> LibraryF
 def _fields(source: Source, held: Holding) -> dict[str, Any]:
     """Those of `HeldWeights`, once the weights prove to be their class's."""
     report, model_class = source.report.then(held.report), held.model_class or "model"
-    cause = f"is not the {model_class} that its config describes:"
-    advice = held.advice or for_mismatch(report, model_class, source.checkpoint, held.document)
-    if held.advice and report.missing and source.checkpoint.if_missing:  # a frozen head looks like another class
-        advice = f"{source.checkpoint.if_missing} If nothing was left out: {held.advice}"
-    report.require_clean(source.where, cause, advice)
+    if report.problems():  # advice may read the catalogue
+        advice = held.advice or for_mismatch(report, model_class, source.checkpoint, held.document)
+        if held.advice and report.missing and source.checkpoint.if_missing:  # a frozen head looks like another class
+            advice = f"{source.checkpoint.if_missing} If nothing was left out: {held.advice}"
+        report.require_clean(source.where, f"is not the {model_class} that its config describes:", advice)
     return {
         "source": source,
         "tensors": held.tensors,

@@ -87,10 +87,9 @@ class Inventory:
 
     def _require_no_listed_module_ignored(self) -> None:
         folder, options = self._opened.own.folder, self._model.source.options
-        ignored = (
-            [path for path in listed_folders(folder) if options.ignores(f"{path}/")] if MODULES in self._written else []
-        )
-        if ignored:
+        if not options.ignore_file or MODULES not in self._written:
+            return
+        if ignored := list(filter(options.ignores, listed_folders(folder))):
             cause = f"{MODULES} lists {ignored[0]}, so sentence-transformers could not load the result without it"
             raise UsageError("--ignore-file", cause, f"For the transformer alone, give --ignore-file {MODULES} too.")
 

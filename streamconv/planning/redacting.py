@@ -104,10 +104,10 @@ def _is_built(file: SideFile, layout: Layout | None) -> bool:
 
 def _document(file: SideFile, layout: Layout | None) -> Any:
     """Its parsed content, or None if it is to be scanned as text."""
-    if file.size > _LARGEST_RECORD and not (roles.is_loaded_config(file.name) or _is_built(file, layout)):
-        return None
     if _is_built(file, layout):
         return (parse_json if file.name.endswith(".json") else parse_yaml)(b"".join(file.blocks()), file.name)
+    if file.size > _LARGEST_RECORD and not roles.is_loaded_config(file.name):
+        return None
     if isinstance(file.source, File) and file.name.lower().endswith((".yaml", ".yml", ".toml")):
         with suppress(ConfigError):
             return read_document(file.source)

@@ -27,7 +27,7 @@ def first_reads(content: Content) -> list[Extent]:
 
 
 def is_text(content: Content) -> bool:
-    """Whether it has a byte order mark, or hardly any control codes in two of its start, middle and end.
+    """Whether it has a byte order mark, or hardly any control codes in most of its start, middle and end.
 
     Zeros do not count against it, since a log that was cut while open begins with them.
     """

@@ -244,7 +244,7 @@ def _is_a_credential(text: str, assignment: re.Match[str], match: re.Match[str],
     before = line.rstrip(_NAME_CHARACTERS)
     name = line[len(before) + before.endswith("\\") :]  # without the letter of an escape such as \n
     if assignment.groupdict().get("gap"):
-        return name not in _COMMON_WORDS and kind_of_name(name) is not None and not _PLACEHOLDER.search(value)
+        return name not in _COMMON_WORDS and kind_of_name(name) is not None and not is_a_placeholder(value)
     if name == "key":  # as wandb has it
         return bool(re.fullmatch("[0-9a-f]{32,}" if rigor is Rigor.SETTINGS else "[0-9a-f]{40}", value))
     kind = kind_of_name(name)

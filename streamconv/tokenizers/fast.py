@@ -172,6 +172,7 @@ def has_byte_order_mark(file: File) -> bool:
 
 
 def unmarked(file: File) -> bytearray:
+    """The content of a file that has a byte order mark, without it."""
     content = file.read_all(limits.TOKENIZER_BYTES)
     del content[: len(_BYTE_ORDER_MARK)]
     return content
