@@ -40,6 +40,10 @@ class SourceError(StreamconvError):
     """The source cannot be read rightly."""
 
 
+class ReadOptionError(SourceError):
+    """An option must say how to read the source, or one that was given does not fit it."""
+
+
 class SourceChangedError(SourceError):
     """The source is no longer the one that was planned."""
 

@@ -3,6 +3,7 @@
 from streamconv.architectures.llama import LLAMA
 from streamconv.architectures.tables import Completion
 from streamconv.core.config import Config
+from streamconv.core.notes import Conflict
 
 EXPERT = "e"
 # The family's names, which are Qwen3-MoE's. A layout that uses them serves Mixtral too.
@@ -29,10 +30,16 @@ TRAITS = LLAMA.traits | {
 def checking_the_choice(complete: Completion, count: str) -> Completion:
     """`complete`, which also finds fault with choosing more experts than there are."""
 
-    def checked(config: Config) -> tuple[Config, list[str]]:
+    def checked(config: Config) -> tuple[Config, list[Conflict]]:
         config, problems = complete(config)
         if (config.get("num_experts_per_tok") or 0) > config[count]:
-            problems.append(f"{config.describe('num_experts_per_tok')}, but {config.describe(count)}")
+            problems.append(
+                config.conflict(
+                    f"{config.describe('num_experts_per_tok')}, but {config.describe(count)}",
+                    "num_experts_per_tok",
+                    count,
+                )
+            )
         return config, problems
 
     return checked

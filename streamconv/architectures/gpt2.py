@@ -20,6 +20,7 @@ from streamconv.architectures.tables import (
 )
 from streamconv.core.config import TIED, Config
 from streamconv.core.names import LAYER
+from streamconv.core.notes import Conflict
 
 _WIDTH, _QKV, _MLP = "n_embd", (3, "n_embd"), "n_inner"
 _FIELDS = {
@@ -61,9 +62,13 @@ _WEIGHTS = {
 }
 
 
-def _complete(config: Config) -> tuple[Config, list[str]]:
+def _complete(config: Config) -> tuple[Config, list[Conflict]]:
     if "n_head" in config and config["n_embd"] % config["n_head"]:
-        return config, [f"{config.describe('n_head')} does not divide {config.describe('n_embd')}"]
+        return config, [
+            config.conflict(
+                f"{config.describe('n_head')} does not divide {config.describe('n_embd')}", "n_head", "n_embd"
+            )
+        ]
     return config, []
 
 

@@ -23,6 +23,7 @@ from streamconv.architectures.tables import (
 )
 from streamconv.core.config import TIED, Basis, Config, Value
 from streamconv.core.names import LAYER
+from streamconv.core.notes import Conflict
 
 _WIDTH, _MLP, _QUERIES, _KEYS = "hidden_size", "intermediate_size", "query_width", "key_value_width"
 _HEADS, _KV_HEADS = "num_attention_heads", "num_key_value_heads"
@@ -85,7 +86,7 @@ def _respell(document: dict[str, Any]) -> dict[str, Any]:
     return effective_rope(document)
 
 
-def _complete(config: Config) -> tuple[Config, list[str]]:
+def _complete(config: Config) -> tuple[Config, list[Conflict]]:
     if config.get("rope_scaling"):
         length = Value(131072, "not recorded; the usual length with scaled RoPE", Basis.ASSUMED)
     else:
@@ -110,16 +111,20 @@ def _complete(config: Config) -> tuple[Config, list[str]]:
     return config, _scaling_problems(config) + _head_problems(config)
 
 
-def _scaling_problems(config: Config) -> list[str]:
+def _scaling_problems(config: Config) -> list[Conflict]:
     scaling = config.get("rope_scaling")
     if not scaling:
         return []
     needed = {"rope_type", *_SCALING_KEYS.get(str(scaling.get("rope_type")), ["factor"])}
     lacking = sorted(needed - scaling.keys())
-    return [f"{config.describe('rope_scaling')} lacks {', '.join(lacking)}"] if lacking else []
+    return (
+        [config.conflict(f"{config.describe('rope_scaling')} lacks {', '.join(lacking)}", "rope_scaling")]
+        if lacking
+        else []
+    )
 
 
-def _head_problems(config: Config) -> list[str]:
+def _head_problems(config: Config) -> list[Conflict]:
     heads, queries, keys = config[_HEADS], config[_QUERIES], config[_KEYS]
     size = config["head_dim"]
     if heads * size != queries:
@@ -127,11 +132,17 @@ def _head_problems(config: Config) -> list[str]:
         doubt = "is this one rank of several?"
         if queries % heads == 0 and config.basis("head_dim") is not Basis.READ:
             doubt += f" If not, give --set head_dim={queries // heads}"
-        return [f"{given} is not {queries}, the queries' width by the shapes ({doubt})"]
+        return [
+            config.conflict(f"{given} is not {queries}, the queries' width by the shapes ({doubt})", _HEADS, "head_dim")
+        ]
     if size % 2 or keys % size or heads % (keys // size):
-        return [f"{config.describe(_HEADS)} of size {size} do not fit keys of width {keys} under RoPE"]
+        return [
+            config.conflict(
+                f"{config.describe(_HEADS)} of size {size} do not fit keys of width {keys} under RoPE", _HEADS
+            )
+        ]
     if config[_KV_HEADS] != keys // size:
-        return [f"{config.describe(_KV_HEADS)}, but the shapes give {keys // size}"]
+        return [config.conflict(f"{config.describe(_KV_HEADS)}, but the shapes give {keys // size}", _KV_HEADS)]
     return []
 
 

@@ -7,6 +7,7 @@ from streamconv.architectures import experts
 from streamconv.architectures.llama import LLAMA, defaults
 from streamconv.architectures.tables import Count, Field, Index, Weight
 from streamconv.core.config import Basis, Config, Value
+from streamconv.core.notes import Conflict
 from streamconv.support import limits
 
 _WINDOW, _SWITCH, _FIRST, _TYPES = "sliding_window", "use_sliding_window", "max_window_layers", "layer_types"
@@ -50,16 +51,16 @@ def _after_set(document: dict[str, Any], changed: Collection[str]) -> dict[str, 
     return after
 
 
-def _complete(config: Config) -> tuple[Config, list[str]]:
+def _complete(config: Config) -> tuple[Config, list[Conflict]]:
     """Say which layers slide only if some do and some do not, so that a layout with one window can take the rest."""
     config, problems = LLAMA.complete(config)
     if config.basis(_FIRST) is Basis.SET and config.basis(_TYPES) is not Basis.SET:
         config = config.with_values({_TYPES: Value(None, f"--set {_FIRST}", Basis.DERIVED)})
     types = _layer_types(config.values)
     if len(types) != config[_LAYERS]:
-        problems.append(f"{_TYPES} has {len(types)} entries, for {config.describe(_LAYERS)}")
+        problems.append(config.conflict(f"{_TYPES} has {len(types)} entries, for {config.describe(_LAYERS)}", _LAYERS))
     if _SLIDING in types and config[_WINDOW] is None:
-        problems.append(f"{_TYPES} has {_SLIDING}, but {_SWITCH} is not true")
+        problems.append(Conflict("config", f"{_TYPES} has {_SLIDING}, but {_SWITCH} is not true"))
     if len(set(types)) > 1:
         return config, problems
     plain = {_FIRST: 0, _TYPES: None, _WINDOW: config[_WINDOW] if _SLIDING in types else None}
@@ -93,7 +94,7 @@ def _respell_moe(document: dict[str, Any]) -> dict[str, Any]:
     return rest | {_DENSE: [layer for layer in range(layers) if layer in listed or (layer + 1) % step]}
 
 
-def _complete_moe(config: Config) -> tuple[Config, list[str]]:
+def _complete_moe(config: Config) -> tuple[Config, list[Conflict]]:
     unused = Value(config.get(_EXPERTS_MLP), "no layer is dense", Basis.ASSUMED)
     return LLAMA.complete(config.with_defaults({"intermediate_size": unused}))
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from streamconv.core.config import TOKEN_IDS, Config
 from streamconv.core.names import LAYER, Template
+from streamconv.core.notes import Conflict
 from streamconv.core.views import Shape
 
 HEAD = "lm_head.weight"
@@ -112,7 +113,7 @@ class Weight(NamedTuple):
 
 
 # Adds the values that follow from others, and lists the contradictions among them.
-Completion = Callable[[Config], tuple[Config, list[str]]]
+Completion = Callable[[Config], tuple[Config, list[Conflict]]]
 
 
 class Architecture(Struct, frozen=True, kw_only=True, eq=False):

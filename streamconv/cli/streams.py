@@ -12,6 +12,7 @@ from itertools import chain, islice
 
 import click
 
+import streamconv
 from streamconv.cli.json_text import json_pieces
 from streamconv.errors import StreamconvError
 from streamconv.support.text import escaped, printable
@@ -37,8 +38,9 @@ def print_error(text: str, as_data: StreamconvError | None) -> None:
     if as_data is None:
         return
     fields = {"where": as_data.where, "cause": as_data.cause, "details": as_data.details, "advice": as_data.advice}
+    kind = next(each.__name__ for each in type(as_data).__mro__ if each.__name__ in streamconv.__all__)
     try:
-        print_json({"error": {"kind": type(as_data).__name__, **fields}})
+        print_json({"error": {"kind": kind, **fields}})
     except OSError:
         discard_output()
 

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from streamconv.core.checksums import Checksums
 from streamconv.core.dtypes import DType
 from streamconv.core.files import File, Place
+from streamconv.core.notes import Note
 from streamconv.core.tensors import Check, Stored
 
 # In a config that was pickled as an object, the key of its class's dotted name. Nested configs have one each.
@@ -50,7 +51,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     trained_only: bool = False  # its trainer was told to leave out any frozen weights
     checks: list[Check] = []
     checksums: Checksums = field(default_factory=Checksums)
-    notes: list[str] = []
+    notes: list[Note] = []
     parsing_memory: int = 0  # the most that reading it took, beside its tables
     steps: dict[int, str] = {}  # in a run folder: the state of each
 

@@ -9,8 +9,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from streamconv.core.notes import Conflict, ConflictKind
 from streamconv.errors import ConfigError
 
+SET = "--set"  # the origin of the values that the user has set
 TIED = "tie_word_embeddings"
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -29,7 +31,7 @@ class Value(Struct, frozen=True):
 
 
 def as_set(value: Any) -> Value:
-    return Value(value, "--set", Basis.SET)
+    return Value(value, SET, Basis.SET)
 
 
 def as_ids(value: Any) -> list[Any]:
@@ -71,6 +73,10 @@ class Config(Struct, frozen=True):
 
     def describe(self, key: str) -> str:
         return f"{key} = {self.entries[key].value} ({self.entries[key].origin})"
+
+    def conflict(self, text: str, *keys: str, kind: ConflictKind = "config") -> Conflict:
+        """A contradiction in which these keys have a part."""
+        return Conflict("set" if any(self.basis(key) is Basis.SET for key in keys) else kind, text)
 
     def require(self, *keys: str) -> None:
         unknown = [key for key in keys if key not in self.entries]

@@ -12,6 +12,7 @@ from streamconv.core.compact import Generated, blocks_of
 from streamconv.core.config import Value
 from streamconv.core.file_names import WeightNames
 from streamconv.core.files import File, Place
+from streamconv.core.notes import Note
 from streamconv.core.ops import Transpose
 from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Computed, Part, Recipe, Stored, Tensor, first_file
@@ -101,7 +102,7 @@ class Plan(Struct, frozen=True, dict=True):
     default_tokenizer: bool  # it is GPT-2's from the hub, which a conversion may rightly go without
     inputs: list[File]
     budget: Budget
-    notes: list[str]
+    notes: list[Note]
     input_files: dict[str, FileStatus] = {}  # by path, for the folder of every input
     adapter: Checkpoint | None = None  # that is merged
     enclosed: list[str] = []  # the configs inside that one file
@@ -120,7 +121,7 @@ class Plan(Struct, frozen=True, dict=True):
     def size(self) -> int:
         return sum(file.size for file in self.files) + sum(file.size for file in self.side_files)
 
-    def with_notes(self, notes: Iterable[str]) -> "Plan":
+    def with_notes(self, notes: Iterable[Note]) -> "Plan":
         return replace(self, notes=[*self.notes, *notes])
 
     @cached_property

@@ -8,6 +8,7 @@ from enum import Enum
 from msgspec import Struct
 
 from streamconv.core.names import fold
+from streamconv.core.notes import Conflict
 from streamconv.errors import MismatchError
 
 
@@ -35,13 +36,13 @@ def fated(fate: Fate, names: Mapping[str, str] | Iterable[str]) -> Fates:
 
 class Report(Struct, frozen=True):
     fates: Fates = {}
-    conflicts: list[str] = []  # between the config and the tensors
+    conflicts: list[Conflict] = []
+    keys: frozenset[str] = frozenset()  # of the config, that the faults contradict
 
     def then(self, later: Report) -> Report:
         """This report, and that of a later step, which decides the fate of the tensors that reached it."""
-        if self.fates and later.fates:
-            return Report(self.fates | later.fates, self.conflicts + later.conflicts)
-        return Report(self.fates or later.fates, self.conflicts + later.conflicts)
+        fates = self.fates | later.fates if self.fates and later.fates else self.fates or later.fates
+        return Report(fates, self.conflicts + later.conflicts, self.keys | later.keys)
 
     def with_fate(self, fate: Fate) -> dict[str, str]:
         return {name: remark for name, (own, remark) in self.fates.items() if own is fate}

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from streamconv.architectures.tables import HEAD
 from streamconv.core.names import fold
+from streamconv.core.notes import Note
 from streamconv.core.tensors import Recipe, copy_of
 from streamconv.diffing.sides import Side, is_known, own_tensors, quantizer
 from streamconv.model import catalogue
@@ -27,7 +28,7 @@ class Table(Struct, kw_only=True):
     prefix: str = ""  # that its names were given
     ties: dict[str, str] = {}  # the names that it was given because the other has them, and their originals
     zeros: list[str] = []  # biases that it lacks, and was given as zeros
-    notes: list[str] = []
+    notes: list[Note] = []
 
     def beyond(self, other: "Table") -> list[str]:
         return [name for name in self.tensors if name not in other.tensors]
@@ -40,7 +41,7 @@ class Meeting(Struct, frozen=True):
     b: dict[str, Recipe] = {}
     untied: set[str] = set()  # the folders in which one side's tied weights stand against the other's copies
     zeros: dict[str, str] = {}  # name: the side that has no such bias, and so computes with zeros
-    notes: list[str] = []
+    notes: list[Note] = []
 
 
 def meet(a: Side, b: Side) -> Meeting:
@@ -58,11 +59,13 @@ def meet(a: Side, b: Side) -> Meeting:
             own = meeting.a if label == a.label else meeting.b
             own.update({folder + name: recipe for name, recipe in table.tensors.items()})
             meeting.zeros.update({folder + name: label for name in table.zeros})
-            meeting.notes.extend(f"{folder}: {note}" if folder else note for note in table.notes)
+            meeting.notes.extend(note.about(folder) for note in table.notes)
             if table.ties:
                 meeting.untied.add(folder)
                 ties = fold((folder + name, f"to {folder}{original}") for name, original in table.ties.items())
-                meeting.notes.extend(f"Tied in {label}, and stored apart in the other: {line}" for line in ties)
+                meeting.notes.extend(
+                    Note("names", f"Tied in {label}, and stored apart in the other: {line}") for line in ties
+                )
     return meeting
 
 
@@ -96,7 +99,9 @@ def _add_prefix(table: Table, other: Table) -> None:
         if 2 * count > len(table.tensors) and not any(name.startswith(prefix) for name in table.tensors):
             table.tensors = {prefix + name if name in own else name: recipe for name, recipe in table.tensors.items()}
             table.prefix = prefix
-            table.notes.append(f"{table.label}'s names are given the prefix `{prefix}`, which {other.label}'s have.")
+            table.notes.append(
+                Note("names", f"{table.label}'s names are given the prefix `{prefix}`, which {other.label}'s have.")
+            )
 
 
 def _class_config(table: Table, other: Table) -> dict[str, Any] | None:
@@ -121,7 +126,9 @@ def _drop_buffers(table: Table, other: Table) -> None:
     for name in buffers:
         del table.tensors[name]
     lines = fold((name, "") for name in buffers)
-    table.notes += [f"Left out of {table.label}, as a buffer that the model computes: {line}" for line in lines]
+    table.notes += [
+        Note("names", f"Left out of {table.label}, as a buffer that the model computes: {line}") for line in lines
+    ]
 
 
 def _rename_as_in_memory(table: Table, other: Table) -> None:
@@ -134,7 +141,9 @@ def _rename_as_in_memory(table: Table, other: Table) -> None:
         # Every share of a tensor that is split takes its place, whether or not the other side has that share.
         side.tensors.update({name: recipe for name, (recipe, sources) in landed.items() if sources[0] in used})
     if common:
-        table.notes.append("Tensors that they name or fuse differently meet as transformers holds them in memory.")
+        table.notes.append(
+            Note("names", "Tensors that they name or fuse differently meet as transformers holds them in memory.")
+        )
 
 
 def _in_memory(table: Table, other: Table) -> dict[str, tuple[Recipe, list[str]]]:

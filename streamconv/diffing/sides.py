@@ -9,8 +9,16 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.names import covering
+from streamconv.core.notes import Note
 from streamconv.core.tensors import Check, Recipe
-from streamconv.errors import MismatchError, SourceError, StreamconvError, UsageError
+from streamconv.errors import (
+    ConfigError,
+    LayoutError,
+    MismatchError,
+    ReadOptionError,
+    SourceError,
+    UsageError,
+)
 from streamconv.mapping import finding
 from streamconv.mapping.rules import Layout
 from streamconv.model import quantization
@@ -49,12 +57,17 @@ class Side(Struct, frozen=True, kw_only=True):
         return [check for part in self.parts.values() for check in part.checks]
 
     @property
-    def notes(self) -> list[str]:
-        notes = [f"{self.label}: {note}" for note in self.checkpoint.notes]
+    def notes(self) -> list[Note]:
+        notes = [note.about(self.label) for note in self.checkpoint.notes]
         for folder, part in self.parts.items():
             if scheme := quantizer(part):
                 how = "as it is stored" if part.source.quantized else "by the weights that it dequantizes to"
-                notes.append(f"{self.label}{folder and ': '}{folder} is quantized ({scheme}), and is compared {how}.")
+                notes.append(
+                    Note(
+                        "names",
+                        f"{self.label}{folder and ': '}{folder} is quantized ({scheme}), and is compared {how}.",
+                    )
+                )
         return notes
 
     def flag(self, name: str) -> str:
@@ -94,8 +107,8 @@ def advising_on(label: str) -> Iterator[None]:
     """Add to an error about B where its advice would otherwise change A."""
     try:
         yield
-    except StreamconvError as error:
-        if label == "B" and error.where != "--max-memory" and "--" in f"{error.where} {error.advice}":
+    except (UsageError, ReadOptionError, ConfigError, LayoutError, MismatchError) as error:
+        if label == "B":
             error.advice += " B's options begin with --b-, as in --b-set."
         raise
 

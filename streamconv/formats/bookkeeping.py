@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_roles import is_bookkeeping
+from streamconv.core.notes import Note
 from streamconv.core.tensors import Tensor
 from streamconv.errors import SourceError
 
@@ -29,4 +30,4 @@ def marked_if_bookkeeping(checkpoint: Checkpoint) -> Checkpoint:
     if not is_bookkeeping(name) or checkpoint.layout or any(map(is_weight, checkpoint.tensors)):
         return checkpoint
     why = f"{name} is a trainer's own state or data, not a model"
-    return replace(checkpoint, incomplete=why, notes=[*checkpoint.notes, f"{why}."])
+    return replace(checkpoint, incomplete=why, notes=[*checkpoint.notes, Note("source", f"{why}.")])

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import Place
-from streamconv.errors import SourceError
+from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats import bookkeeping, folders, index, other_content, run_folders, table
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.run_models import RunModels
@@ -44,7 +44,7 @@ def open_place(place: Place, options: Options) -> Checkpoint:
     """The checkpoint that a file is, or that a folder holds."""
     checkpoint = _with_nearby(_open(place, options), run_folders.folders_of_the_run(place))
     if options.step is not None and not checkpoint.steps:
-        raise SourceError(place, "is not a run folder, so it has no steps", "Leave out --step.")
+        raise ReadOptionError(place, "is not a run folder, so it has no steps", "Leave out --step.")
     limits.enforce(place, "the tensor count", len(checkpoint.tensors), limits.SHARDED_TENSORS)
     longest = max(map(len, checkpoint.tensors), default=0)
     limits.enforce(place, "the length of a tensor's name", longest, limits.NAME_LENGTH)
@@ -105,8 +105,10 @@ def _read(candidate: Candidate) -> Checkpoint:
         raise other_content.unknown_refusal(candidate)
     checkpoint = found.read(candidate)
     if options.key is not None and not found.takes_key:
-        raise SourceError(candidate.place, f"{checkpoint.format} has no nested keys to choose from", "Leave out --key.")
+        raise ReadOptionError(
+            candidate.place, f"{checkpoint.format} has no nested keys to choose from", "Leave out --key."
+        )
     if options.master_weights and not found.has_master_weights:
         advice = "Name the folder of a DeepSpeed or llm.c run, or leave out --master-weights."
-        raise SourceError(candidate.place, "has no state files to take --master-weights from", advice)
+        raise ReadOptionError(candidate.place, "has no state files to take --master-weights from", advice)
     return checkpoint

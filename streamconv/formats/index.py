@@ -14,6 +14,7 @@ from streamconv.core.checksums import Checksums
 from streamconv.core.compact import blocks_of
 from streamconv.core.file_names import is_index
 from streamconv.core.files import File, Place
+from streamconv.core.notes import Note
 from streamconv.core.tensors import Stored
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
@@ -109,7 +110,8 @@ def marked_if_a_shard(checkpoint: Checkpoint) -> Checkpoint:
     if count < 2:
         return checkpoint
     why = f"{checkpoint.place.name} is one of {count} shards, not a whole model"
-    return replace(checkpoint, incomplete=why, notes=[*checkpoint.notes, f"{why}. Name its folder to get them all."])
+    note = Note("source", f"{why}. Name its folder to get them all.")
+    return replace(checkpoint, incomplete=why, notes=[*checkpoint.notes, note])
 
 
 def _shard_count(place: Place) -> int:

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_roles import WEIGHTS_SUFFIXES
 from streamconv.core.files import Place
-from streamconv.errors import SourceError
+from streamconv.core.notes import Note, without_kind
+from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.subfolders import NAME_ONE
 from streamconv.formats.torch.state_dicts import SeveralWeightsError
 
@@ -63,7 +64,7 @@ class RunFolder(NamedTuple):
     find: Callable[[Place, list[str]], Run | None]  # given a folder and its names; None unless it is of this kind
 
 
-class RunError(SourceError):
+class RunError(ReadOptionError):
     """No step can be read as asked, though the steps can still be listed."""
 
     kind: str  # the name of the run folder's row
@@ -94,17 +95,17 @@ def read(
     except SeveralWeightsError:  # as every step would have
         raise
     except SourceError as error:
-        another = " Or choose another --step." if len(run.steps) > 1 and "--" not in error.advice else ""
+        another = " Or choose another --step." if len(run.steps) > 1 and not isinstance(error, ReadOptionError) else ""
         wrapped = refusal(kind, run, error.where, error.cause, error.advice + another, error.details)
         wrapped.steps[chosen] = "it cannot be read as asked"
         raise wrapped from None
     if run.may_be_parts and asked is None:
         _refuse_parts(folder, run, checkpoint, open_model)
-    notes = [note for note in checkpoint.notes if not note.startswith(f"Step {chosen} of ")]  # of DeepSpeed's, inside
-    notes.append(f"Step {chosen} of {folder}: {why or step.state}.")
+    notes = without_kind(checkpoint.notes, "step")  # of DeepSpeed's own run folder, inside this one
+    notes.append(Note("step", f"Step {chosen} of {folder}: {why or step.state}."))
     if asked is None:
         newer = [(number, each) for number, each in sorted(run.steps.items()) if number > chosen]
-        notes += [f"Step {number} is newer, but {each.state}." for number, each in newer]
+        notes += [Note("source", f"Step {number} is newer, but {each.state}.") for number, each in newer]
     return replace(checkpoint, steps=run.states, notes=notes)
 
 
@@ -115,7 +116,7 @@ def with_steps_passed_over(checkpoint: Checkpoint, folder: Place, run: Run) -> C
     if run.tracker and list(run.steps) == [run.tracker.step]:  # one save, of which these weights are the gathered form
         return replace(checkpoint, steps=run.states)
     note = f"This is the final model of {folder}. Its steps go up to {max(run.steps)}, and --step chooses one."
-    return replace(checkpoint, steps=run.states, notes=[*checkpoint.notes, note])
+    return replace(checkpoint, steps=run.states, notes=[*checkpoint.notes, Note("source", note)])
 
 
 def _default(kind: str, folder: Place, run: Run) -> tuple[int, str]:

@@ -16,7 +16,7 @@ from streamconv.core.dtypes import BY_CODE
 from streamconv.core.files import File, Place
 from streamconv.core.names import skeleton
 from streamconv.core.tensors import Recipe, Stored, dense
-from streamconv.errors import SourceError
+from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats import enclosed
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.json_tables import entries_of
@@ -179,7 +179,7 @@ def header(tensors: Sequence[Recipe], metadata: dict[str, str]) -> Generated:
     length = sum(map(len, _table(tensors, metadata)))
     if length > limits.HEADER_BYTES:
         cause = f"one shard's header would pass {limits.HEADER_BYTES // MiB} MiB"
-        raise SourceError("--max-shard-size", cause, "Give a smaller --max-shard-size.")
+        raise ReadOptionError("--max-shard-size", cause, "Give a smaller --max-shard-size.")
     padding = -length % 8
     return Generated(partial(_header_pieces, tensors, metadata, length, padding), 8 + length + padding)
 

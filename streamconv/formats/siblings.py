@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from streamconv.core.file_roles import WEIGHTS_SUFFIXES
 from streamconv.core.files import Place
+from streamconv.core.notes import Note
 from streamconv.errors import SourceError
 from streamconv.formats.runs import Run
 from streamconv.formats.subfolders import leads_to_weights, visible_names
@@ -26,7 +27,7 @@ _STATE = re.compile(r"optim|sched|scaler|rng")
 class Siblings(NamedTuple):
     finals: list[str]  # each outranks the steps
     rivals: list[str]  # each may be newer than the newest step, or be the model that is meant
-    notes: list[str]  # on the rest
+    notes: list[Note]  # on the rest
 
 
 def survey(folder: Place, run: Run) -> Siblings:
@@ -42,11 +43,11 @@ def survey(folder: Place, run: Run) -> Siblings:
         elif not _is_final(name, run):
             (found.rivals if _is_a_rival(name, run) else passed_over).append(name)
         elif fault := what_it_lacks(folder / name) or _is_stale(folder, name, run):
-            found.notes.append(f"{folder / name} is passed over: {fault}.")
+            found.notes.append(Note("source", f"{folder / name} is passed over: {fault}."))
         else:
             found.finals.append(name)
     if passed_over:
-        found.notes.append(f"Also in {folder}, and not read: {', '.join(passed_over[:10])}")
+        found.notes.append(Note("source", f"Also in {folder}, and not read: {', '.join(passed_over[:10])}"))
     return found
 
 

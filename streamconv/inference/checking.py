@@ -2,6 +2,7 @@
 
 from streamconv.core.config import Basis
 from streamconv.core.dtypes import BF16, F16
+from streamconv.core.notes import Note
 from streamconv.core.tensors import Array, main_dtype
 from streamconv.inference.alternatives import PAIRING, Change
 from streamconv.inference.diagnosis import Diagnosis, diagnosis_of
@@ -22,17 +23,22 @@ _SAFE_LENGTH = 72  # tokens: the fixed paragraph's, which few models were traine
 
 def check_by_perplexity(
     subject: Subject, request: Request, ids: Array, passes: Passes, room: Room
-) -> tuple[Diagnosis, list[str]]:
-    notes = []
+) -> tuple[Diagnosis, list[Note]]:
+    notes: list[Note] = []
     if subject.network.config.basis(_CONTEXT) is Basis.ASSUMED and len(ids) > _SAFE_LENGTH:
         ids = ids[:_SAFE_LENGTH]
-        notes.append(f"No config gives the context, so {_SAFE_LENGTH} tokens were judged. --set {_CONTEXT}=N gives it.")
+        notes.append(
+            Note(
+                "sampling",
+                f"No config gives the context, so {_SAFE_LENGTH} tokens were judged. --set {_CONTEXT}=N gives it.",
+            )
+        )
     return _diagnose(subject, request, ByPerplexity(ids, subject.network.vocabulary), passes, room), notes
 
 
 def check_by_reference(
     subject: Subject, request: Request, reference: Reference, passes: Passes, room: Room
-) -> tuple[Agreement, Diagnosis | None, list[str]]:
+) -> tuple[Agreement, Diagnosis | None, list[Note]]:
     """The alternatives are ranked if that is asked for, or if the tolerance alone would prove nothing."""
     found = _agreement(subject, [], request, reference, passes, room)
     assert found is not None
@@ -42,11 +48,16 @@ def check_by_reference(
     elif found.matches and not reference.is_exact and _passes_when_wrong(subject, request, reference, passes, room):
         doubt = "With a wrong head count or RoPE pairing this model passes too"
     if doubt and not request.diagnose:
-        notes.append(f"{doubt}, so the alternatives were ranked.")
+        notes.append(Note("sampling", f"{doubt}, so the alternatives were ranked."))
     if request.diagnose or doubt:
         diagnosis = _diagnose(subject, request, ByReference(reference), passes, room)
         if diagnosis.mended and diagnosis.mended > found.tolerance:
-            notes.append("With the fix it still differs from the reference, so a value is only near, or more is wrong.")
+            notes.append(
+                Note(
+                    "sampling",
+                    "With the fix it still differs from the reference, so a value is only near, or more is wrong.",
+                )
+            )
     return found, diagnosis, notes
 
 
@@ -83,18 +94,30 @@ def _runner(room: Room) -> Runner:
     return Runner(Reader(mmap=room.budget.mmap), room.tokens_in_a_pass(1))
 
 
-def _on_length(subject: Subject, reference: Reference) -> list[str]:
+def _on_length(subject: Subject, reference: Reference) -> list[Note]:
     window, tokens = subject.network.config.get("sliding_window"), len(reference.texts[0].ids)
     if window and window >= tokens:
-        return [f"The window of {window:,} is not tested, as the reference has only {tokens:,} tokens."]
+        return [
+            Note("sampling", f"The window of {window:,} is not tested, as the reference has only {tokens:,} tokens.")
+        ]
     return []
 
 
-def _on_precision(subject: Subject, found: Agreement) -> list[str]:
+def _on_precision(subject: Subject, found: Agreement) -> list[Note]:
     """What the dtypes of the reference and of the weights leave in doubt."""
     weights = main_dtype(subject.network.tensors.values())
     if found.matches and found.dtype != "float32":
-        return [f"A {found.dtype} reference can hide a mistake, such as a wrong epsilon or theta. Save one in float32."]
+        return [
+            Note(
+                "sampling",
+                f"A {found.dtype} reference can hide a mistake, such as a wrong epsilon or theta. Save one in float32.",
+            )
+        ]
     if not found.matches and weights in (BF16, F16) and max(found.errors.values()) <= TOLERANCES[weights]:
-        return [f"If the reference's weights were not rounded to {weights.name} as these are, that may be all."]
+        return [
+            Note(
+                "sampling",
+                f"If the reference's weights were not rounded to {weights.name} as these are, that may be all.",
+            )
+        ]
     return []

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.dtypes import BF16, F16, F32, DType
+from streamconv.core.notes import Note
 from streamconv.core.tensors import Array, Part, Recipe, Stored, copy_of
 from streamconv.core.views import Pair, View, whole
 from streamconv.errors import DataError, SourceError
@@ -71,7 +72,7 @@ class Reference:
         self.texts = [Text(row, {stage: rows[stage][n] for stage in names}) for n, row in enumerate(ids)]
         self.notes = list(self._check_widths(self.texts[0].outputs, sizes))
         if others := [name for name in file.tensors if name not in (ids_name, _MASK, *names.values())]:
-            self.notes.append(f"Not compared, as their names are of no stage: {', '.join(others)}.")
+            self.notes.append(Note("sampling", f"Not compared, as their names are of no stage: {', '.join(others)}."))
         self.dtype = self._precision(self.texts[0].outputs)
 
     @property
@@ -136,7 +137,7 @@ class Reference:
         shape = views[0].shape
         return [Recipe(name, tensor.dtype, shape, (Part(name, tensor, Pair(whole(shape), view)),)) for view in views]
 
-    def _check_widths(self, outputs: dict[str, Recipe], sizes: Sizes) -> Iterator[str]:
+    def _check_widths(self, outputs: dict[str, Recipe], sizes: Sizes) -> Iterator[Note]:
         """Refuse an output of another model's width, and yield a note on any padding of the vocabulary."""
         for stage, output in outputs.items():
             theirs, ours = output.shape[1], sizes.vocabulary if stage == LOGITS else sizes.width
@@ -145,7 +146,10 @@ class Reference:
             if stage != LOGITS or not _is_padding(*sorted((theirs, ours))):
                 cause = f"`{output.name}` has {theirs:,} features, and the model's has {ours:,}"
                 raise SourceError(self.where, cause, "Save the reference from this model.")
-            yield f"The reference has {theirs:,} logits for a token, and the model {ours:,}. The rest count as padding."
+            yield Note(
+                "sampling",
+                f"The reference has {theirs:,} logits for a token, and the model {ours:,}. The rest count as padding.",
+            )
 
     def _precision(self, outputs: dict[str, Recipe]) -> DType:
         """The narrowest dtype that it was computed in. Logits are often widened afterwards, which their bits show."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from streamconv.core.notes import Note
 from streamconv.errors import UsageError
 from streamconv.inference.diagnosis import Diagnosis
 from streamconv.inference.listeners import MOST_TOKENS
@@ -42,7 +43,7 @@ class Sample(Struct, frozen=True, kw_only=True):
     text: str | None  # the file that was scored, if it was not the fixed paragraph
     reference: Agreement | None = None
     diagnosis: Diagnosis | None = None
-    notes: list[str] = []
+    notes: list[Note] = []
     seconds: float = 0
     peak_rss: int = 0
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import as_ids
 from streamconv.core.files import Extent
+from streamconv.core.notes import Note
 from streamconv.core.tensors import Array, main_dtype
 from streamconv.engine.checks import run_checks
 from streamconv.engine.pool import Engine
@@ -40,7 +41,7 @@ class _Words(NamedTuple):
     prompt: Array
     to_write: int  # tokens
     writing: texts.Writing
-    notes: list[str]
+    notes: list[Note]
 
 
 def sample(subject: Subject, request: Request, reference_file: Checkpoint | None) -> Sample:
@@ -137,7 +138,7 @@ def _words(subject: Subject, request: Request, text: str, *, downloads: bool) ->
         if count < USUAL_TOKENS:
             size = file_size(network.active_parameters * main_dtype(network.tensors.values()).size)
             each = f"each {'downloads' if downloads else 'reads'} {size} of weights"
-            notes.append(f"It writes {counted(count, 'token')}, as {each}. --tokens N asks for more.")
+            notes.append(Note("sampling", f"It writes {counted(count, 'token')}, as {each}. --tokens N asks for more."))
     writing = texts.Writing(request.prompt, prompt, spelling.text, stops, request.show)
     return _Words(scored, prompt, min(count, network.context - len(prompt)), writing, on_losses + notes)
 

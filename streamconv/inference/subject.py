@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from streamconv.core.config import TOKEN_IDS, Basis, as_ids
 from streamconv.core.file_names import GENERATION_CONFIG
+from streamconv.core.notes import Note
 from streamconv.errors import ConfigError, StreamconvError
 from streamconv.inference.alternatives import Change, changes_for, edited, settings_of
 from streamconv.inference.network import Network
@@ -124,12 +125,12 @@ class Subject:
         return ModelsTokenizer(tokenizer.origin, tokenizer.runnable, tokenizer.memory, ids)
 
 
-def _on_assumed(model: KnownModel) -> list[str]:
+def _on_assumed(model: KnownModel) -> list[Note]:
     """The values that change the output and that nothing records, but for a Hugging Face config's own defaults."""
     config, fields = model.config, model.layout.architecture.fields
     assumed = (key for key, field in fields.items() if field.computes and config.basis(key) is Basis.ASSUMED)
     values = [f"{key} = {json.dumps(config[key])}" for key in assumed]
-    return [f"Assumed: {', '.join(values)}."] if values and model.document is None else []
+    return [Note("sampling", f"Assumed: {', '.join(values)}.")] if values and model.document is None else []
 
 
 def _network(model: KnownModel) -> Network:

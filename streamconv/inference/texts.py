@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from streamconv.core.notes import Note
 from streamconv.core.tensors import Array
-from streamconv.errors import ConfigError, SourceError, os_errors
+from streamconv.errors import ConfigError, ReadOptionError, SourceError, os_errors
 from streamconv.inference.listeners import MOST_TOKENS
 
 PARAGRAPH = (
@@ -31,16 +32,16 @@ def read_text(path: str | None) -> str:
             raise SourceError(path, f"is not UTF-8 text: {error.reason}", "Save it as UTF-8.") from None
 
 
-def ids_to_score(where: object, text: str, ids: Sequence[int], context: int, fewest: int) -> tuple[Array, list[str]]:
+def ids_to_score(where: object, text: str, ids: Sequence[int], context: int, fewest: int) -> tuple[Array, list[Note]]:
     """As many as the model takes at once, and a note if that is not all."""
     kept = ids[: min(context, MOST_TOKENS)]
     if len(kept) < fewest:
         advice = "Give a longer --text." if len(kept) == len(ids) else "Give a --reference instead."
-        raise SourceError(where, f"gives {len(kept)} tokens to score, and at least {fewest} are needed", advice)
-    notes = []
+        raise ReadOptionError(where, f"gives {len(kept)} tokens to score, and at least {fewest} are needed", advice)
+    notes: list[Note] = []
     if len(kept) < len(ids) or len(text) > MOST_CHARACTERS:
         limit = "the model's context" if len(kept) == context else "the limit of `sample`"
-        notes.append(f"Only the first {len(kept):,} tokens of the text are scored, which is {limit}.")
+        notes.append(Note("sampling", f"Only the first {len(kept):,} tokens of the text are scored, which is {limit}."))
     return np.array(kept), notes
 
 
@@ -52,15 +53,15 @@ def prompt_ids(where: object, ids: Sequence[int], starts: Sequence[int], context
     return np.array(kept)
 
 
-def check_encoded(tokenizer: object, losses: Sequence[float]) -> list[str]:
+def check_encoded(tokenizer: object, losses: Sequence[float]) -> list[Note]:
     """`losses` are the shares of the text's and the prompt's characters that gave no token."""
-    notes = []
+    notes: list[Note] = []
     for loss, name in zip(losses, ("text", "prompt"), strict=True):
         cause = f"has no token for at least {loss:.0%} of the characters in the {name}"
         if loss > _HOPELESS_LOSS:
             raise ConfigError(tokenizer, cause, f"Give a --{name} in the characters that the model was trained on.")
         if loss > _NOTABLE_LOSS:
-            notes.append(f"The tokenizer {cause}, which are left out.")
+            notes.append(Note("sampling", f"The tokenizer {cause}, which are left out."))
     return notes
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import as_ids
 from streamconv.core.names import fold
+from streamconv.core.notes import Note
 from streamconv.errors import ConfigError, DataError, MismatchError, ResourceError, SourceError
 from streamconv.inference import texts
 from streamconv.inference.decoder import EMBEDDING, NORMED, layer_stage
@@ -43,7 +44,7 @@ def sample(where: object, folder: str, request: Request, reference: Checkpoint |
             model.to(device)
         except torch.OutOfMemoryError:
             model, device = model.to("cpu"), "cpu"
-        score, continuation, notes, found = None, "", list[str](), None
+        score, continuation, notes, found = None, "", list[Note](), None
         if request.scores_text:
             with _loading(where):
                 tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_INERT)
@@ -140,7 +141,7 @@ def _batch(model: Any, ids: Any) -> Any:
     return torch.from_numpy(ids)[None].to(model.device)
 
 
-def _score(model: Any, tokenizer: Any, request: Request) -> tuple[float, list[str]]:
+def _score(model: Any, tokenizer: Any, request: Request) -> tuple[float, list[Note]]:
     text = texts.read_text(request.text)
     where = request.text or model.name_or_path
     ids, notes = texts.ids_to_score(where, text, _encode(model, tokenizer, text), _context(model), fewest=2)
@@ -181,7 +182,7 @@ def _write(model: Any, tokenizer: Any, request: Request) -> str:
     return writing.continuation
 
 
-def _compare(model: Any, file: Checkpoint) -> tuple[Agreement, list[str]]:
+def _compare(model: Any, file: Checkpoint) -> tuple[Agreement, list[Note]]:
     config, embedding = model.config.get_text_config(), model.get_input_embeddings()
     layers = config.num_hidden_layers
     sizes = Sizes(embedding.num_embeddings, config.hidden_size, layers, positions=_context(model))

@@ -6,19 +6,26 @@ from typing import Any
 
 from streamconv.core.config import Basis, Config, Value
 from streamconv.core.names import LAYER
+from streamconv.core.notes import Conflict
 from streamconv.core.tensors import Tensor, shapes_of
 from streamconv.mapping.matching import Match
 from streamconv.mapping.measuring import measure
 from streamconv.support import limits
 
 
-def with_facts(where: object, found: Match, tensors: Mapping[str, Tensor], config: Config) -> tuple[Config, list[str]]:
+def with_facts(
+    where: object, found: Match, tensors: Mapping[str, Tensor], config: Config
+) -> tuple[Config, dict[str, Conflict]]:
     """The config with the values that the tensors give, and where it had said otherwise."""
     facts: dict[str, Any] = _sizes(found, tensors, config)
     facts |= _counts(where, found, facts, config)
     facts |= _flags(found) | _layer_lists(found, facts[found.layout.architecture.counts[LAYER]])
     news = {key: fact for key, fact in facts.items() if key not in config or config[key] != fact}
-    conflicts = [f"{config.describe(key)}, but the tensors give {fact}" for key, fact in news.items() if key in config]
+    conflicts = {
+        key: config.conflict(f"{config.describe(key)}, but the tensors give {fact}", key, kind="tensors")
+        for key, fact in news.items()
+        if key in config
+    }
     shown = {key: fact for key, fact in facts.items() if key in news or config.basis(key) is Basis.ASSUMED}
     values = {key: Value(fact, "the tensors", Basis.DERIVED) for key, fact in shown.items()}
     return config.with_values(values), conflicts

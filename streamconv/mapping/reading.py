@@ -11,9 +11,10 @@ from msgspec.structs import replace
 from streamconv.architectures.tables import HEAD, Weight
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.compact import without
-from streamconv.core.config import TIED, Basis, Config, Value
+from streamconv.core.config import SET, TIED, Basis, Config, Value
 from streamconv.core.dtypes import F32
 from streamconv.core.names import covering
+from streamconv.core.notes import Conflict
 from streamconv.core.report import Fate, Fates, Report, fated
 from streamconv.core.shifting import shifted
 from streamconv.core.slicing import unstacked
@@ -46,7 +47,7 @@ class _Choice(NamedTuple):
     chosen: list[str]
     left_over: dict[str, str]
     absent: dict[str, str]
-    conflicts: list[str]
+    conflicts: list[Conflict]
 
 
 def read(
@@ -59,7 +60,8 @@ def read(
     only_to_check: bool = False,
 ) -> Reading:
     """With `only_to_check`, the layers' tensors are accounted for but get no recipes, which spares their memory."""
-    config, conflicts = with_facts(where, found, tensors, read_config(where, found.layout, statements))
+    config, by_key = with_facts(where, found, tensors, read_config(where, found.layout, statements))
+    conflicts, contradicted = list(by_key.values()), frozenset(by_key)
     architecture = found.layout.architecture
     fates, checks = _strays(found, tensors, unreadable)
     weights = architecture.weights_of(config)
@@ -69,7 +71,7 @@ def read(
     recipes: dict[str, Recipe] = {}
     dimensions = {dimension for weight in set(weights.values()) for _, dimension in weight.terms}
     if unknown := dimensions - config.entries.keys():
-        conflicts.append(f"no tensor has a shape that gives {', '.join(sorted(unknown))}")
+        conflicts.append(Conflict("config", f"no tensor has a shape that gives {', '.join(sorted(unknown))}"))
     else:
         config, contradictions = architecture.complete(config)
         conflicts += contradictions + choice.conflicts
@@ -84,7 +86,7 @@ def read(
         fates |= settled.fates
         checks += settled.checks
     fates |= fated(Fate.MISSING, _with_suggestions(found, config, absent, fates))
-    return Reading(tensors=recipes, config=config, report=Report(fates, conflicts), checks=checks)
+    return Reading(tensors=recipes, config=config, report=Report(fates, conflicts, contradicted), checks=checks)
 
 
 def _strays(found: Match, tensors: Mapping[str, Tensor], unreadable: Mapping[str, str]) -> tuple[Fates, list[Check]]:
@@ -146,7 +148,7 @@ def _choose(
     return _Choice(chosen, left_over, absent, conflicts)
 
 
-def _absent_groups(found: Match, sources: Sequence[ConfigSource]) -> tuple[set[str], list[str]]:
+def _absent_groups(found: Match, sources: Sequence[ConfigSource]) -> tuple[set[str], list[Conflict]]:
     """The keys whose optional tensors are all absent, and where such a key says otherwise."""
     groups = {rule.optional for rule in found.layout.rules if isinstance(rule.optional, str)}
     absent = groups - {rule.optional for rule in found.used_rules}
@@ -154,7 +156,8 @@ def _absent_groups(found: Match, sources: Sequence[ConfigSource]) -> tuple[set[s
     for key in sorted(groups):
         stated = stated_flag(sources, key)
         if stated and stated.value == (key in absent):
-            conflicts.append(f"{key} = {stated.value} ({stated.origin}), but the tensors say otherwise")
+            text = f"{key} = {stated.value} ({stated.origin}), but the tensors say otherwise"
+            conflicts.append(Conflict("set" if stated.origin == SET else "tensors", text))
     return absent, conflicts
 
 

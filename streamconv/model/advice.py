@@ -25,7 +25,6 @@ _UNMERGED = (
     "with its base as the source; or save the model after merge_and_unload()."
 )
 _PLAIN = "--from none writes them as plain tensors, with no config."
-_CITED_KEY = re.compile(r"(\w+) = ")
 
 
 def is_peft_state(names: list[str]) -> bool:
@@ -41,9 +40,10 @@ def for_mismatch(
     report: Report, model_class: str, checkpoint: Checkpoint, document: dict[str, Any] | None = None
 ) -> str:
     extras, lacks = list(report.unexpected), bool(report.missing or report.unreadable)
+    kinds = {conflict.kind for conflict in report.conflicts}
     if is_peft_state(extras):
         return _UNMERGED
-    if checkpoint.if_missing and (report.missing or any("but the tensors" in line for line in report.conflicts)):
+    if checkpoint.if_missing and (report.missing or "tensors" in kinds):
         return checkpoint.if_missing
     if extras and lacks:
         return f"Names that are another code base's need a layout: see docs/layouts.md. {_PLAIN}"
@@ -60,15 +60,14 @@ def for_mismatch(
         return (
             f"--keep or --drop discards tensors that {model_class} needs. With --from none the rest are plain tensors."
         )
-    if not lacks and report.conflicts and all("(--set)" in line for line in report.conflicts):
-        return "Mend that --set, or leave it out. It says what the model is, and cannot change a shape."
-    cited = {key for line in report.problems() for key in _CITED_KEY.findall(line)}
+    if not lacks and kinds == {"set"}:
+        return "Correct or remove that --set. It edits the config, and cannot resize tensors."
     if omitted := [
-        key for key, value in catalogue.omitted(document or {}).items() if key in cited and type(value) is int
+        key for key, value in catalogue.omitted(document or {}).items() if key in report.keys and type(value) is int
     ]:
         flags = " ".join(f"--set {key}=N" for key in omitted)
         return f"The config omits sizes, for which transformers takes its defaults. Give the model's own, as {flags}"
-    if not lacks and any("vocab_size" in line for line in report.problems()):
+    if not lacks and "vocab_size" in report.keys:
         return "If the embedding was resized after the config was saved, give its rows as --set vocab_size=N"
     return f"The checkpoint is incomplete, or the config is another model's. Check that both are of one run. {_PLAIN}"
 

@@ -17,12 +17,12 @@ _NEVER_BY_LAYER = re.compile(r"^architectures$|token")
 _OF_ANOTHER_TOWER = re.compile("vision|visual|audio")
 
 
-class Conflict(NamedTuple):
+class ConfigFault(NamedTuple):
     text: str
     advice: str
 
 
-def auto_class_conflicts(document: dict[str, Any], model_class: str) -> Iterator[Conflict]:
+def auto_class_conflicts(document: dict[str, Any], model_class: str) -> Iterator[ConfigFault]:
     """The Auto classes go by `model_type`, and fill what the class that it leads to lacks with random weights."""
     model_type, own_type = document.get("model_type"), catalogue.type_of_class(model_class)
     if not isinstance(model_type, str) or catalogue.leads_to(model_type, model_class):
@@ -32,10 +32,12 @@ def auto_class_conflicts(document: dict[str, Any], model_class: str) -> Iterator
         if table.get("model_type") == own_type:
             advice = f"Save the config's {path[:-1]} as a file of its own, and give that as --config."
     loaded = "another model than" if catalogue.has_model_type(model_type) else "nothing, and not"
-    yield Conflict(f"model_type = {model_type}, by which the Auto classes would load {loaded} {model_class}", advice)
+    yield ConfigFault(f"model_type = {model_type}, by which the Auto classes would load {loaded} {model_class}", advice)
 
 
-def layer_list_conflicts(document: dict[str, Any], original: dict[str, Any], *, is_checked: bool) -> Iterator[Conflict]:
+def layer_list_conflicts(
+    document: dict[str, Any], original: dict[str, Any], *, is_checked: bool
+) -> Iterator[ConfigFault]:
     """Lists that lack an entry for each layer: any that had one before --set, and transformers' own if `is_checked`."""
     originals = dict(_configs(original))
     for path, table in _configs(document):
@@ -50,10 +52,14 @@ def layer_list_conflicts(document: dict[str, Any], original: dict[str, Any], *, 
             is_outdated = value == before.get(key) and len(value) == before.get(count_key)
             if is_outdated or (key in _BY_LAYER and is_checked and table.get("model_type") not in _REPEATING):
                 text = f"{path}{key} has {len(value)} entries, but {path}{count_key} = {table[count_key]}"
-                yield Conflict(text, f"Give an entry for each layer that the model has, as --set '{path}{key}=[...]'")
+                yield ConfigFault(
+                    text, f"Give an entry for each layer that the model has, as --set '{path}{key}=[...]'"
+                )
 
 
-def default_conflicts(document: dict[str, Any], shapes: Mapping[str, Shape], *, is_its_own: bool) -> Iterator[Conflict]:
+def default_conflicts(
+    document: dict[str, Any], shapes: Mapping[str, Shape], *, is_its_own: bool
+) -> Iterator[ConfigFault]:
     """Sizes that the config omits and no shape gives directly, such as a count of heads, whose defaults do not fit.
 
     transformers saves every key at a config's top. So there, unless the config `is_its_own`, a missing size is taken
@@ -68,13 +74,13 @@ def default_conflicts(document: dict[str, Any], shapes: Mapping[str, Shape], *, 
             must_divide = key in _HEAD_COUNTS and (table | omitted).keys().isdisjoint(("head_dim", "d_kv"))
             if (must_divide and width % max(default, 1)) or (is_unusual and not path and not is_its_own):
                 text = f"it omits {path}{key}, and the default of {default} is not known to fit a width of {width}"
-                yield Conflict(text, f"Give the model's own, as --set {path}{key}=N")
+                yield ConfigFault(text, f"Give the model's own, as --set {path}{key}=N")
         is_of_text = path == "text_config." or (not path and "text_config" not in table)
         if is_of_text and not omitted.keys().isdisjoint((_HEADS, _KV_HEADS)):
             yield from _grouping_conflicts(path, table | omitted, shapes)
 
 
-def _grouping_conflicts(path: str, values: dict[str, Any], shapes: Mapping[str, Shape]) -> Iterator[Conflict]:
+def _grouping_conflicts(path: str, values: dict[str, Any], shapes: Mapping[str, Shape]) -> Iterator[ConfigFault]:
     """The values' width, against that of all heads, shows how many heads share each one."""
     heads, widths = values.get(_HEADS), set(_attention_widths(shapes))
     kv_heads, size = values.get(_KV_HEADS) or heads, values.get("head_dim")
@@ -88,7 +94,7 @@ def _grouping_conflicts(path: str, values: dict[str, Any], shapes: Mapping[str, 
             f"with its defaults it has {path}{_HEADS} = {heads} and {path}{_KV_HEADS} = {kv_heads}, "
             f"but the heads are {of_all} wide and their values {of_values}"
         )
-        yield Conflict(text, f"Give the model's own, as --set {path}{_HEADS}=N --set {path}{_KV_HEADS}=N")
+        yield ConfigFault(text, f"Give the model's own, as --set {path}{_HEADS}=N --set {path}{_KV_HEADS}=N")
 
 
 def _attention_widths(shapes: Mapping[str, Shape]) -> Iterator[tuple[int, int]]:

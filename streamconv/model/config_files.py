@@ -10,6 +10,7 @@ from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.file_names import ADAPTER, CONFIG, MANIFEST, library_weights
 from streamconv.core.file_roles import Role, names_of
 from streamconv.core.files import File
+from streamconv.core.notes import Note
 from streamconv.errors import ConfigError
 from streamconv.mapping import finding
 from streamconv.mapping.matching import resembling
@@ -41,7 +42,7 @@ class ConfigFiles(Struct, frozen=True, kw_only=True):
     class_config: ConfigSource | None  # the one that names a Hugging Face class, and so can be a config.json
     model_type: str | None  # by any config, since names alone cannot tell Llama from the models that share them
     files: list[File]  # that were read
-    notes: list[str]
+    notes: list[Note]
 
     def for_layout(self, layout: Layout) -> tuple[list[ConfigSource], list[File]]:
         """The sources of its values, in order of precedence, and any further file that was read for them."""
@@ -147,7 +148,7 @@ def _model_type(sources: list[ConfigSource | None]) -> str | None:
 
 def _class_config(
     checkpoint: Checkpoint, written: ConfigSource | None, saved: list[ConfigSource], options: Options
-) -> tuple[ConfigSource | None, list[str]]:
+) -> tuple[ConfigSource | None, list[Note]]:
     """Of the file that names a class and the configs that were saved with the weights, the one to go by."""
     own: list[ConfigSource] = []
     for source in saved:
@@ -170,7 +171,7 @@ def _class_config(
         return written, []
     disagreement = f"{written.origin} describes a {stated} model, but {first.origin} a {first.values['model_type']}"
     if written.beside and len(own) == 1:
-        return first, [f"{disagreement}. The checkpoint's own config decides."]
+        return first, [Note("config", f"{disagreement}. The checkpoint's own config decides.")]
     if "model_type" in options.ignore_key:
         return written, []
     advice = "Leave out --config. Only if the saved config is not that of these weights, give --ignore-key model_type"

@@ -6,7 +6,7 @@ transformers would load such a folder with a warning, and start what it lacks at
 import re
 
 from streamconv.core.file_names import CONFIG
-from streamconv.errors import SourceError
+from streamconv.errors import ReadOptionError
 from streamconv.model.held import Holding
 from streamconv.model.own_code import named_modules
 from streamconv.model.source import Source
@@ -22,12 +22,12 @@ def require_no_doubt(source: Source, held: Holding) -> None:
     if source.checkpoint.trained_only and _FROZEN not in source.options.ignore_key:
         cause = f"was saved with {_FROZEN}, and {model_class} cannot be checked for gaps, as {held.unchecked}"
         advice = f"If nothing was frozen, give --ignore-key {_FROZEN}. Otherwise save it again without that option."
-        raise SourceError(source.where, cause, advice)
+        raise ReadOptionError(source.where, cause, advice)
     if attribute := _trainers_attribute(source, held):
         cause = f"every name begins with `{attribute}.`, as a trainer's do, and nothing shows that {model_class}'s do"
         rule = f'"{attribute}.{{rest}}" = "{{rest}}"'
         advice = f"If they do, give --from none. If not, give --from a TOML file with [tensors] and the line {rule}"
-        raise SourceError(source.where, cause, advice)
+        raise ReadOptionError(source.where, cause, advice)
 
 
 def _trainers_attribute(source: Source, held: Holding) -> str | None:

@@ -9,7 +9,8 @@ from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.compact import Derived, without
 from streamconv.core.config import TIED, Basis, Config
 from streamconv.core.names import LAYER
-from streamconv.core.report import Fate, Report, fated
+from streamconv.core.notes import Note, without_kind
+from streamconv.core.report import Fate, fated
 from streamconv.mapping import finding
 from streamconv.mapping.matching import Match, match
 from streamconv.mapping.reading import Reading, read
@@ -59,8 +60,8 @@ def by_its_table(
         if by_catalogue or not exact.report.problems():
             held = exact
     if unfuses and (apart := one_by_one(held.tensors, found, reading)):
-        notes = [note for note in held.notes if note != catalogue.AS_IN_MEMORY]
-        held = replace(held, tensors=apart, notes=[*notes, _UNFUSED])
+        notes = without_kind(held.notes, "fused")
+        held = replace(held, tensors=apart, notes=[*notes, Note("names", _UNFUSED)])
     return held
 
 
@@ -86,7 +87,7 @@ def _exactly(held: Holding, found: Match, reading: Reading, *, keep_buffers: boo
         | _unlike_their_defaults(document, architecture, config)
         | {TIED: config.get(TIED)},
         config=config.with_defaults(held.config.entries),
-        report=Report(by_stored_name, report.conflicts),
+        report=replace(report, fates=by_stored_name),
         ties={HEAD: found.spelled(architecture.embedding)} if config.get(TIED) else {},
         model_class=architecture.model_class,
         unchecked=None,

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from streamconv.core.config import Config
+from streamconv.core.notes import Note
 from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Recipe
 from streamconv.mapping.rules import Layout
@@ -18,7 +19,7 @@ class Holding(Struct, frozen=True, kw_only=True):
     config: Config
     report: Report
     checks: list[Check] = []
-    notes: list[str] = []
+    notes: list[Note] = []
     ties: dict[str, str] = {}
     model_class: str | None = None
     unchecked: str | None = None

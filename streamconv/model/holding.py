@@ -10,13 +10,14 @@ from streamconv.architectures.tables import HEAD
 from streamconv.core.compact import Derived, is_identity
 from streamconv.core.config import Config, Value, as_set
 from streamconv.core.names import fold
+from streamconv.core.notes import Conflict, Note
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Recipe, copy_of, shapes_of
 from streamconv.core.views import Shape
 from streamconv.mapping.ties import stored_once
 from streamconv.model import catalogue, quantization
 from streamconv.model.advice import is_a_counter, is_peft_state, what_would_fit
-from streamconv.model.config_checks import Conflict, auto_class_conflicts, default_conflicts, layer_list_conflicts
+from streamconv.model.config_checks import ConfigFault, auto_class_conflicts, default_conflicts, layer_list_conflicts
 from streamconv.model.exactness import by_its_table, is_plainly_of
 from streamconv.model.held import Holding
 from streamconv.model.known import with_overrides
@@ -46,8 +47,8 @@ def _with_counters(source: Source, held: Holding, counters: list[str]) -> Holdin
     return replace(
         held,
         tensors=held.tensors | {new: _recipe(source, old, new) for old, new in names.items()},
-        report=Report(held.report.fates | fated(Fate.MAPPED, names.keys()), held.report.conflicts),
-        notes=[*held.notes, *(f"{why}: {line}" for line in fold((name, "") for name in names.values()))],
+        report=held.report.then(Report(fated(Fate.MAPPED, names.keys()))),
+        notes=[*held.notes, *(Note("class", f"{why}: {line}") for line in fold((name, "") for name in names.values()))],
     )
 
 
@@ -66,7 +67,7 @@ def _hold(source: Source, library: Library | None, *, by_catalogue: bool) -> Hol
     if architecture and is_plainly_of(architecture, held, source):
         held = by_its_table(source, held, architecture, library, by_catalogue=by_catalogue)
     if by_catalogue and not held.report.problems() and (conflicts := list(_config_conflicts(source, held, library))):
-        report = held.report.then(Report(conflicts=[conflict.text for conflict in conflicts]))
+        report = held.report.then(Report(conflicts=[Conflict("config", conflict.text) for conflict in conflicts]))
         held = replace(held, report=report, advice=conflicts[0].advice)
     tensors, copies = stored_once(held.tensors, held.ties, compare=library is None or held.layout is not None)
     return replace(
@@ -78,7 +79,7 @@ def _hold(source: Source, library: Library | None, *, by_catalogue: bool) -> Hol
     )
 
 
-def _config_conflicts(source: Source, held: Holding, library: Library | None) -> Iterator[Conflict]:
+def _config_conflicts(source: Source, held: Holding, library: Library | None) -> Iterator[ConfigFault]:
     document, shapes = held.document or {}, shapes_of(held.tensors)
     yield from layer_list_conflicts(document, source.document or {}, is_checked=not held.unchecked)
     if held.unchecked or not held.model_class:
@@ -127,7 +128,8 @@ def _under_names(
     others |= fated(Fate.UNEXPECTED, fit.unexpected) | fated(Fate.WRONG_SHAPE, fit.wrong_shape)
     fates = fated(Fate.MAPPED, (stored[name] for name in fit.names))
     fates |= {stored.get(name, name): fate for name, fate in others.items()}
-    notes = [f"Its names lose the prefix `{fit.prefix}`, which is no part of {fit.model_class}."] if fit.prefix else []
+    lost = Note("names", f"Its names lose the prefix `{fit.prefix}`, which is no part of {fit.model_class}.")
+    notes = [lost] if fit.prefix else []
     named = document
     if library is None and not document.get("architectures"):
         named = document | {"architectures": [fit.model_class]}
@@ -135,7 +137,7 @@ def _under_names(
         tensors={new: _recipe(source, stored[old], new) for old, new in fit.names.items()},
         document=named,
         config=_values(source, document),
-        report=Report(fates, fit.conflicts),
+        report=Report(fates, fit.conflicts, fit.keys),
         notes=notes + fit.notes,
         ties=fit.ties,
         model_class=fit.model_class,
@@ -156,7 +158,7 @@ def _with_other_faults(source: Source, held: Holding, document: dict[str, Any], 
     if packed := quantization.undeclared(source.tensors, source.quantized, document, source.checkpoint):
         conflict = f"it has no {quantization.KEY}, but {packed} is {source.tensors[packed].dtype.name}"
         advice = "Without it the scales would be ignored. Give the config that was saved after quantizing."
-        return replace(held, report=held.report.then(Report(conflicts=[conflict])), advice=advice)
+        return replace(held, report=held.report.then(Report(conflicts=[Conflict("config", conflict)])), advice=advice)
     if held.report.problems():
         return replace(held, advice=what_would_fit(document, shapes, held.report, quantized=bool(source.quantized)))
     return held
@@ -180,7 +182,7 @@ def _as_they_are(source: Source, document: dict[str, Any], library: Library | No
         note = f"Its names lose the prefix `{prefix}`, which stood before its head too."
     else:
         note = f"Every name begins with `{firsts.pop()}.`. If its class's do not, remove that with a renaming layout."
-    return replace(_unchecked(source, names, document, reason), notes=[note])
+    return replace(_unchecked(source, names, document, reason), notes=[Note("names", note)])
 
 
 def _unchecked(source: Source, names: Mapping[str, str], document: dict[str, Any] | None, reason: str) -> Holding:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from streamconv.core.config import Config
 from streamconv.core.files import File
+from streamconv.core.notes import Note
 from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Recipe
 from streamconv.mapping.rules import Layout
@@ -31,7 +32,7 @@ class Model(Struct, frozen=True, kw_only=True):
     config: Config
     report: Report
     checks: list[Check]
-    notes: list[str] = []
+    notes: list[Note] = []
     merge: Merge | None = None  # what --lora has done to it
 
 

@@ -13,6 +13,7 @@ from streamconv.core.config import TIED, TOKEN_IDS, Basis, Config
 from streamconv.core.file_names import WEIGHTS_KEY
 from streamconv.core.files import File
 from streamconv.core.names import LAYER
+from streamconv.core.notes import Note
 from streamconv.errors import ConfigError
 from streamconv.mapping import finding
 from streamconv.mapping.matching import Match
@@ -49,7 +50,9 @@ def known_model(source: Source, found: Match) -> KnownModel:
     _require_lists_fit(source, document or {}, layout.architecture, reading.config)
     notes = _doubts(source, layout) + _turned_off(reading.config, statements)
     for flag in _unstated(layout, statements):
-        notes.append(f"No config gives {flag}, so it is taken as false. If it was on, --set {flag}=true")
+        notes.append(
+            Note("config", f"No config gives {flag}, so it is taken as false. If it was on, --set {flag}=true")
+        )
     return KnownModel(
         source=source,
         tensors=reading.tensors,
@@ -72,19 +75,24 @@ def _require_lists_fit(source: Source, document: dict[str, Any], architecture: A
         raise ConfigError(source.class_origin, conflict.text, conflict.advice)
 
 
-def _doubts(source: Source, layout: Layout) -> list[str]:
+def _doubts(source: Source, layout: Layout) -> list[Note]:
     if not layout.is_hf or source.stated or source.configs.model_type:
         return []
     model_class = layout.architecture.model_class
-    return [f"Assumed to be a {model_class}, by its names. No config says so, and other classes may share them."]
+    return [
+        Note(
+            "config",
+            f"Assumed to be a {model_class}, by its names. No config says so, and other classes may share them.",
+        )
+    ]
 
 
-def _turned_off(config: Config, statements: Statements) -> list[str]:
+def _turned_off(config: Config, statements: Statements) -> list[Note]:
     """What the layout would have asked for and a config has left off, as a base model's may have."""
     if any(source.binding for source in statements.sources):
         return []
     off = (key for key in config.hints if config.basis(key) in (Basis.READ, Basis.ASSUMED) and config[key] is None)
-    return [f"Check that {key} should be null: {config.hints[key]}." for key in off]
+    return [Note("config", f"Check that {key} should be null: {config.hints[key]}.") for key in off]
 
 
 def _unstated(layout: Layout, statements: Statements) -> list[str]:

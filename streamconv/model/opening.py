@@ -17,7 +17,7 @@ from streamconv.core.file_names import (
     library_weights,
 )
 from streamconv.core.files import Place
-from streamconv.errors import ConfigError, SourceError
+from streamconv.errors import ConfigError, ReadOptionError, SourceError
 from streamconv.formats.detect import locate, open_place
 from streamconv.formats.library import library_files
 from streamconv.model.enclosed import in_its_folder
@@ -99,7 +99,7 @@ def open_source(location: str, options: Options) -> Opened:
 def _require_fit_to_merge(own: Checkpoint, adapter: Adapter, options: Options) -> None:
     if is_same_place(adapter.checkpoint.folder, own.folder) and has_a_merged_adapter(own):
         cause = "is torchtune's, whose weights already have this adapter merged into them"
-        raise SourceError(own.folder, cause, "Leave out --lora, or name the original base as the source.")
+        raise ReadOptionError(own.folder, cause, "Leave out --lora, or name the original base as the source.")
     require_all_of_the_adapter(adapter.checkpoint, own, options)
 
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from streamconv.architectures import ARCHITECTURES
 from streamconv.core.config import Config
 from streamconv.core.file_names import CONFIG
+from streamconv.core.notes import Note
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import copy_of
 from streamconv.errors import LayoutError, SourceError
@@ -165,9 +166,11 @@ def _fields(source: Source, held: Holding) -> dict[str, Any]:
 
 
 def _plain(source: Source) -> PlainTensors:
-    notes = []
+    notes: list[Note] = []
     if source.document is not None and source.configs.class_config:
-        notes.append(f"{source.configs.class_config.origin} is left out: as they stand, they are not its model.")
+        notes.append(
+            Note("config", f"{source.configs.class_config.origin} is left out: as they stand, they are not its model.")
+        )
     return PlainTensors(
         source=source,
         tensors={name: copy_of(name, tensor) for name, tensor in source.tensors.items()},

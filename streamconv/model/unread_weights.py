@@ -10,7 +10,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, library_weights
 from streamconv.core.file_roles import Role, names_of, role_of
 from streamconv.core.files import Place
-from streamconv.errors import ResourceError, SourceError
+from streamconv.errors import ReadOptionError, ResourceError, SourceError
 from streamconv.formats.bookkeeping import is_weight
 from streamconv.formats.detect import open_place
 from streamconv.formats.index import SHARD
@@ -28,7 +28,7 @@ _TORCHTUNES_KEYS = {"r", "lora_alpha", "target_modules", "peft_type"}
 _TORCHTUNES_FOLDER, _TORCHTUNES_FILES = re.compile(r"(epoch|step)_\d+"), (f"{ADAPTER}.pt", "original_repo_id.json")
 
 
-class UnreadWeightsError(SourceError):
+class UnreadWeightsError(ReadOptionError):
     """Weights that may belong to the model would be neither applied nor copied."""
 
 

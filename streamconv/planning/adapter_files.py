@@ -6,6 +6,7 @@ from streamconv.core.config import as_ids
 from streamconv.core.file_names import CONFIG
 from streamconv.core.file_roles import Role, names_of
 from streamconv.core.files import File, Place
+from streamconv.core.notes import Note
 from streamconv.errors import ConfigError
 from streamconv.model.kinds import LibraryFolder, Model
 from streamconv.model.opening import listed_folders
@@ -30,7 +31,7 @@ _RESIZED = "The adapter resized the vocabulary, but has no tokenizer beside it. 
 class Brought(NamedTuple):
     files: dict[str, File]  # but for its tokenizer's
     outdated: set[str]  # the base's files that must not be written beside them
-    notes: list[str]
+    notes: list[Note]
 
 
 def brought_by_adapter(model: Model, *, has_tokenizer: bool) -> Brought:
@@ -39,12 +40,12 @@ def brought_by_adapter(model: Model, *, has_tokenizer: bool) -> Brought:
         return Brought({}, set(), [])
     folder = model.merge.adapter.checkpoint.folder
     names = [*names_of(Role.PROCESSOR, Role.GENERATION)]
-    notes = []
+    notes: list[Note] = []
     if not has_tokenizer:
         names += [_TEMPLATE, _PROCESSORS_TEMPLATE]
         _require_none_above(folder, model.source.checkpoint.folder_with(*VOCABULARIES))
         if model.merge.new_rows:
-            notes.append(_RESIZED)
+            notes.append(Note("adapter", _RESIZED))
     trained = model.merge.adapter.sentence_folder if isinstance(model, LibraryFolder) else None
     if trained:
         names += names_of(Role.SENTENCE)
@@ -52,7 +53,7 @@ def brought_by_adapter(model: Model, *, has_tokenizer: bool) -> Brought:
         return Brought({}, set(), notes)
     files = present(folder, names) | (of_its_parts(trained) if trained else {})
     if files:
-        notes.append(f"From the adapter's folder, in place of the base's: {', '.join(files)}")
+        notes.append(Note("adapter", f"From the adapter's folder, in place of the base's: {', '.join(files)}"))
     outdated = {*files, _PROCESSORS_TEMPLATE} if _TEMPLATE in files else set(files)
     if trained:
         outdated.update(f"{path}/" for path in listed_folders(model.source.checkpoint.folder))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.notes import Note
 from streamconv.core.plans import Budget, Plan
 from streamconv.core.tensors import Recipe
 from streamconv.errors import ResourceError
@@ -115,10 +116,10 @@ def memory_limit(options: Options, least: int, wanted: int, other_way: str = "")
     return limit
 
 
-def notes_on_growth(options: Options, budget: Budget, needer: str) -> list[str]:
+def notes_on_growth(options: Options, budget: Budget, needer: str) -> list[Note]:
     """A note, if the default limit has grown."""
     if options.max_memory is None and budget.limit > DEFAULT_LIMIT:
-        return [f"The memory budget grew to {memory_size(budget.limit)}, as {needer} needs it."]
+        return [Note("memory", f"The memory budget grew to {memory_size(budget.limit)}, as {needer} needs it.")]
     return []
 
 

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F16, F32, DType
 from streamconv.core.names import fold
+from streamconv.core.notes import Note
 from streamconv.core.shifting import is_shifted
 from streamconv.core.tensors import Recipe, main_dtype
-from streamconv.errors import SourceError
+from streamconv.errors import ReadOptionError
 from streamconv.model import catalogue
 from streamconv.model.kinds import HeldWeights, LibraryFolder, Model
 from streamconv.model.libraries import Loader
@@ -32,7 +33,9 @@ def cast(model: _M, dtype: DType | None) -> _M:
         return model
     for name, recipe in model.tensors.items():
         if recipe.dtype.bits < 8:
-            raise SourceError(model.source.where, f"{name} is quantized to {recipe.dtype.name}", "Leave out --dtype.")
+            raise ReadOptionError(
+                model.source.where, f"{name} is quantized to {recipe.dtype.name}", "Leave out --dtype."
+            )
     changed = [name for name, recipe in model.tensors.items() if recipe.dtype.floating and not is_shifted(recipe)]
     tensors, notes = dict(model.tensors), list(model.notes)
     for name in changed:
@@ -42,8 +45,14 @@ def cast(model: _M, dtype: DType | None) -> _M:
         tensors |= {name: _in_dtype(tensors[name], F32) for name in kept}
         biases = [name for name in changed if name not in kept and _is_a_selection_bias(name, model.tensors)]
         tensors |= {name: model.tensors[name] for name in biases}
-        notes += [f"In float32, as rounding it would reroute tokens: {line}" for line in fold((n, "") for n in biases)]
-        notes += [f"In float32, as {model_class} keeps it: {line}" for line in fold((name, "") for name in kept)]
+        notes += [
+            Note("dtype", f"In float32, as rounding it would reroute tokens: {line}")
+            for line in fold((n, "") for n in biases)
+        ]
+        notes += [
+            Note("dtype", f"In float32, as {model_class} keeps it: {line}")
+            for line in fold((name, "") for name in kept)
+        ]
     if isinstance(model, LibraryFolder):
         return replace(model, tensors=tensors, notes=notes, components=[cast(each, dtype) for each in model.components])
     return replace(model, tensors=tensors, notes=notes)
@@ -69,7 +78,7 @@ def in_one_dtype(tensors: Mapping[str, Recipe], dtype: DType | None) -> dict[str
     return {name: replace(recipe, dtype=dtype or recipe.dtype) for name, recipe in tensors.items()}
 
 
-def notes_on_norms(tensors: Iterable[Recipe]) -> list[str]:
+def notes_on_norms(tensors: Iterable[Recipe]) -> list[Note]:
     """What became of the norms that the source or the target stores minus one."""
     tensors = list(tensors)
     norms, usual = [recipe for recipe in tensors if is_shifted(recipe)], main_dtype(tensors)
@@ -77,12 +86,15 @@ def notes_on_norms(tensors: Iterable[Recipe]) -> list[str]:
         return []
     note = "Norms are stored minus one on one side, so each is shifted by one"
     if usual not in (BF16, F16):
-        return [f"{note}."]
+        return [Note("dtype", f"{note}.")]
     if norms[0].dtype != F32:
-        return [f"{note}, and rounded to {usual.name}. --dtype float32 keeps their precision."]
+        return [Note("dtype", f"{note}, and rounded to {usual.name}. --dtype float32 keeps their precision.")]
     return [
-        f"{note}, and written in float32, since {usual.name} would round the result. "
-        f"Loading the model in {usual.name} rounds them after all; load it in float32 to keep them."
+        Note(
+            "dtype",
+            f"{note}, and written in float32, since {usual.name} would round the result. "
+            f"Loading the model in {usual.name} rounds them after all; load it in float32 to keep them.",
+        )
     ]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from enum import Enum
 
 from streamconv.core.file_names import is_pickled, library_weights
+from streamconv.core.notes import Note
 from streamconv.errors import DestinationError
 from streamconv.mapping.rules import FOLDER, Layout
 
@@ -58,14 +59,16 @@ def _is_gpt2_with_masks(tensors: Collection[str]) -> bool:
     return all(any(name.endswith(end) for name in tensors) for end in ("wpe.weight", "h.0.attn.bias"))
 
 
-def notes_on_a_folder(destination: str | None, layout: Layout | None) -> list[str]:
+def notes_on_a_folder(destination: str | None, layout: Layout | None) -> list[Note]:
     """Where a folder of safetensors may not be what its user expects."""
-    notes = []
+    notes: list[Note] = []
     if (suffix := _suffix(os.path.basename(destination or ""))) in _OF_FILES:
-        notes.append(f"DST is a folder: {suffix} names no file here, as .safetensors, .pt and .pth do.")
+        notes.append(Note("output", f"DST is a folder: {suffix} names no file here, as .safetensors, .pt and .pth do."))
     if layout and layout.saved.file:
         example = shlex.quote(os.path.join(destination or "DIR", layout.saved.file))
-        notes.append(f"{layout.name}'s own code does not open such a folder. For that, name DST {example}")
+        notes.append(
+            Note("output", f"{layout.name}'s own code does not open such a folder. For that, name DST {example}")
+        )
     return notes
 
 

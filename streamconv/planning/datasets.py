@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import File
+from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.planning.side_files import Side
 from streamconv.tokenizers import characters
@@ -22,7 +23,7 @@ _SCRIPT = "sample.py"
 class Dataset(NamedTuple):
     name: str | None = None
     table: SideFile | None = None  # the meta.pkl that goes beside the weights
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
 
 def dataset_for(source: Checkpoint, side: Side, destination: str) -> Dataset:
@@ -33,11 +34,11 @@ def dataset_for(source: Checkpoint, side: Side, destination: str) -> Dataset:
     if table:
         folder = _from_the_script(Path(destination).parent.resolve())
         note = f"{_SCRIPT} finds the characters as {folder}/{META}, counting from its own folder."
-        return Dataset(f"../{folder}", table, (note,))
+        return Dataset(f"../{folder}", table, (Note("tokenizer", note),))
     if side.config["vocab_size"] in GPT2_VOCABULARIES:
         return Dataset()
     note = f"{_SCRIPT} will use GPT-2's tokenizer, which is not this model's. For characters, give --tokenizer {META}"
-    return Dataset(notes=(note,))
+    return Dataset(notes=(Note("tokenizer", note),))
 
 
 def _table(side: Side) -> SideFile | None:

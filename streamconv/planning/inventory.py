@@ -10,6 +10,7 @@ from streamconv.core.file_names import MODULES
 from streamconv.core.file_roles import OF_A_TOKENIZER, Role, role_of
 from streamconv.core.files import File, Place
 from streamconv.core.names import skeleton
+from streamconv.core.notes import Note
 from streamconv.core.plans import FileStatus
 from streamconv.errors import UsageError
 from streamconv.model import unread_weights
@@ -31,7 +32,7 @@ class Inventory:
 
     def __init__(self, model: Model, opened: Opened, output: Output, read: list[File], destination: str | None) -> None:
         self.statuses: dict[str, FileStatus] = {}
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self._model, self._opened, self._output = model, opened, output
         self._lister = Lister(model, destination)
         self._read = {str(file) for file in read}
@@ -72,7 +73,9 @@ class Inventory:
         self._record(source.folder, list(entries.values()), usual, "")
         if isinstance(model, LibraryFolder) and named.is_folder() and not source.folder.names():
             self.notes.append(
-                "The folder cannot be listed, so only the files that loaders look for by name are carried."
+                Note(
+                    "files", "The folder cannot be listed, so only the files that loaders look for by name are carried."
+                )
             )
 
     def _require_all_modules(self) -> None:
@@ -162,7 +165,7 @@ class Inventory:
             left.setdefault(reason, []).append(entry.name)
         for reason, names in left.items():
             if reason not in _NOT_IN_THE_SUMMARY:
-                self.notes.append(f"Not carried over{whose}, as {reason.value}: {listed(names)}")
+                self.notes.append(Note("files", f"Not carried over{whose}, as {reason.value}: {listed(names)}"))
 
     def _reason(self, entry: Entry, usual: Reason) -> Reason:
         role = role_of(entry.name)

@@ -6,6 +6,7 @@ import shlex
 from msgspec.structs import replace
 
 from streamconv.core.config import Basis, as_ids
+from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.errors import DestinationError, LayoutError
 from streamconv.mapping.rules import Layout
@@ -33,9 +34,9 @@ def llmc_file(model: Model, layout: Layout, target: Target, destination: str | N
         return output
     if layout.architecture.family != "gpt2":
         note = "No tokenizer is written, as llm.c has no file for a Llama's. Keep the source's."
-        return output._replace(notes=[note])
+        return output._replace(notes=[Note("tokenizer", note)])
     if options.tokenizer is None:
-        return output._replace(notes=[_how_to_get_one(model)])
+        return output._replace(notes=[Note("tokenizer", _how_to_get_one(model))])
     if file.name == finding.LLMC:
         raise DestinationError(destination, "is the name of the tokenizer's file", "Name a file such as model.bin.")
     return _with_tokenizer(output, options.tokenizer, online=online)

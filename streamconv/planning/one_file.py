@@ -7,6 +7,7 @@ from math import inf
 from msgspec.structs import replace
 
 from streamconv.core.file_names import CONFIG, GENERATION_CONFIG, MANIFEST, WeightNames
+from streamconv.core.notes import Note, without_kind
 from streamconv.core.plans import SideFile, WeightsFile
 from streamconv.errors import DestinationError
 from streamconv.formats import enclosed
@@ -60,9 +61,14 @@ def one_file(
         notes += notes_on_removed(name, removed)
         file = torch_file(name, state_dict_of(model, target), replace(saved, extras=extras), settings, entries)
         if lost := sorted(metadata.keys() - {"format"}):
-            notes.append(f"Not written, as a PyTorch file has no metadata: {listed(lost)}")
+            notes.append(Note("output", f"Not written, as a PyTorch file has no metadata: {listed(lost)}"))
         if saved.adamw is not None:
-            notes.append("Its optimizer is a fresh AdamW with the trainer's default settings, so training starts anew.")
+            notes.append(
+                Note(
+                    "output",
+                    "Its optimizer is a fresh AdamW with the trainer's default settings, so training starts anew.",
+                )
+            )
     else:
         file = _safetensors_file(name, target, metadata, entries)
         notes += of_metadata
@@ -76,7 +82,12 @@ def one_file(
     notes += _notes_on_the_rest(side, has_tokenizer=has_tokenizer)
     if target.layout and saved.file and named_by(saved.file) is not container:
         example = shlex.quote(os.path.join(os.path.dirname(destination), saved.file))
-        notes.append(f"{target.layout.name}'s own code does not open a {container.value}. For that, name DST {example}")
+        notes.append(
+            Note(
+                "output",
+                f"{target.layout.name}'s own code does not open a {container.value}. For that, name DST {example}",
+            )
+        )
     # What is only named in a note is no input, so it may change during the run.
     carried = [each for each in side.files if each.name not in inside | beside and each not in side.tokenizer.files]
     return Output(
@@ -133,10 +144,12 @@ def _safetensors_file(name: str, target: Target, metadata: dict[str, str], entri
     return replace(file, name=name)
 
 
-def _notes_on_the_rest(side: Side, *, has_tokenizer: bool) -> list[str]:
+def _notes_on_the_rest(side: Side, *, has_tokenizer: bool) -> list[Note]:
     if has_tokenizer:
         return side.notes
-    notes = [note for note in side.notes if note not in side.tokenizer.notes]
+    notes = without_kind(side.notes, "tokenizer")
     if side.tokenizer.origin and not side.tokenizer.is_default:
-        notes.append(f"The tokenizer, {side.tokenizer.origin}, is not written. --tokenizer puts one beside DST.")
+        notes.append(
+            Note("output", f"The tokenizer, {side.tokenizer.origin}, is not written. --tokenizer puts one beside DST.")
+        )
     return notes

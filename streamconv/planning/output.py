@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from streamconv.core.config import Config
 from streamconv.core.files import File
+from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile, WeightsFile
 from streamconv.planning.listing import Entry
 
@@ -12,7 +13,7 @@ from streamconv.planning.listing import Entry
 class Output(NamedTuple):
     files: list[WeightsFile]
     config: Config
-    notes: list[str]
+    notes: list[Note]
     side_files: list[SideFile]
     inputs: list[File]
     enclosed: Sequence[str] = ()  # the configs inside a single file

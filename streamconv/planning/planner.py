@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from streamconv.core.config import Config, Value
 from streamconv.core.file_names import CONFIG, MODEL, WeightNames
+from streamconv.core.notes import Note
 from streamconv.core.plans import Plan, WeightsFile
 from streamconv.core.report import Report
 from streamconv.errors import ConfigError
@@ -217,7 +218,7 @@ def _folder(
         if len(shards) > 1 or names.stem == MODEL:
             side_files.append(weights.index(shards))
         if limit == inf and options.max_shard_size and shards[0].size > options.max_shard_size:
-            notes.append(f"{shards[0].name} is not split, as its library reads only one file.")
+            notes.append(Note("output", f"{shards[0].name} is not split, as its library reads only one file."))
     if options.push_to_hub:
         refuse_to_publish(options.push_to_hub, side_files, all_metadata)
     return Output(

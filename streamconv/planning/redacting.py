@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from streamconv.core.file_names import MANIFEST
 from streamconv.core.files import File
+from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError
 from streamconv.mapping.rules import Layout
@@ -30,7 +31,7 @@ _LARGEST_RECORD = 1 << 18  # of a run's settings that is parsed, which takes man
 
 class Redacted(NamedTuple):
     files: list[SideFile]
-    notes: list[str]
+    notes: list[Note]
 
 
 def redacted_files(files: list[SideFile], layout: Layout | None, *, in_full: bool) -> Redacted:
@@ -38,7 +39,7 @@ def redacted_files(files: list[SideFile], layout: Layout | None, *, in_full: boo
 
     Unless `in_full`, only the smallest files are scanned, and a note names the others.
     """
-    kept, notes, left_out, unscanned = {file.name: file for file in files}, [], [], []
+    kept, notes, left_out, unscanned = {file.name: file for file in files}, list[Note](), list[Note](), []
     allowed = _SCANNED_BY_A_PLAN
     by_cost = sorted(files, key=_cost)
     for file in each_read_ahead(by_cost, lambda file: scanning.first_reads(_content(file))):
@@ -64,13 +65,15 @@ def redacted_files(files: list[SideFile], layout: Layout | None, *, in_full: boo
             if is_config or roles.is_needed(file.name, files):
                 raise _refusal(file, place)
             del kept[file.name]
-            left_out.append(f"Left out, as it holds a credential: {file.name}, {place}")
+            left_out.append(Note("files", f"Left out, as it holds a credential: {file.name}, {place}"))
     if unscanned:
-        notes.append(f"Too large for a plan to scan, so convert will check for credentials: {listed(unscanned)}")
+        notes.append(
+            Note("files", f"Too large for a plan to scan, so convert will check for credentials: {listed(unscanned)}")
+        )
     return Redacted(list(kept.values()), sorted(notes) + sorted(left_out))
 
 
-def redacted_metadata(metadata: Mapping[str, str], assignments: Assignments) -> tuple[dict[str, str], list[str]]:
+def redacted_metadata(metadata: Mapping[str, str], assignments: Assignments) -> tuple[dict[str, str], list[Note]]:
     """A safetensors file's metadata after --set, and notes on what it loses."""
     changed = {**metadata, **assignments.get(METADATA, {})}
     texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in changed.items() if v is not None}
@@ -78,8 +81,8 @@ def redacted_metadata(metadata: Mapping[str, str], assignments: Assignments) -> 
     return kept, notes_on_removed(METADATA, removed)
 
 
-def notes_on_removed(name: str, keys: list[str]) -> list[str]:
-    return [f"Removed from {name}, as private: {listed(keys)}"] if keys else []
+def notes_on_removed(name: str, keys: list[str]) -> list[Note]:
+    return [Note("files", f"Removed from {name}, as private: {listed(keys)}")] if keys else []
 
 
 def _content(file: SideFile) -> scanning.Content:

@@ -9,6 +9,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import TOKEN_IDS, Basis, Config
 from streamconv.core.file_names import CONFIG, GENERATION_CONFIG
 from streamconv.core.files import File, Place
+from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.mapping.expressing import config_document
 from streamconv.mapping.rules import KeyRule, Layout
@@ -32,7 +33,7 @@ from streamconv.tokenizers.finding import VOCABULARIES
 class Side(Struct, frozen=True, kw_only=True):
     files: list[SideFile]
     inputs: list[File]
-    notes: list[str]
+    notes: list[Note]
     config: Config  # the model's, with the tokenizer's ids
     tokenizer: Tokenizer
     entries: list[Entry]  # of the source's folder

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from streamconv.architectures import ARCHITECTURES
 from streamconv.core.files import Place
+from streamconv.core.notes import Note
 from streamconv.mapping import finding
 from streamconv.model.kinds import KnownModel, Model
 from streamconv.options import Options
@@ -13,7 +14,7 @@ from streamconv.support.privacy import shown_value
 from streamconv.support.text import without_credentials
 
 
-def notes_on_own_layout(model: Model, named: Place) -> list[str]:
+def notes_on_own_layout(model: Model, named: Place) -> list[Note]:
     """`named` is the source as the user gave it."""
     source = model.source
     is_own = source.renaming is not None or any(each.name not in finding.builtin_names() for each in source.stated)
@@ -22,7 +23,7 @@ def notes_on_own_layout(model: Model, named: Place) -> list[str]:
         return []
     words = ["streamconv", "sample", str(named), "--diagnose", *_reading_flags(source.options)]
     command = shlex.join(map(without_credentials, words))
-    return [f"A layout's mistakes can pass every check. To look for them: {command}"]
+    return [Note("output", f"A layout's mistakes can pass every check. To look for them: {command}")]
 
 
 def _reading_flags(options: Options) -> list[str]:

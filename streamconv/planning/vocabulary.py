@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from streamconv.architectures.tables import HEAD
 from streamconv.core.config import Basis, Value
+from streamconv.core.notes import Note
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import clip
@@ -25,7 +26,7 @@ def without_padding(model: Model, *, online: bool) -> Model:
     size = vocabulary_size(spec, architecture.name, model.config.values, checkpoint, online=online)
     if size is None:
         note = f"All {rows:,} rows of the embedding are kept. --tokenizer, or --set {_SIZE}=N, cuts any padding."
-        return replace(model, notes=[*model.notes, note])
+        return replace(model, notes=[*model.notes, Note("tokenizer", note)])
     if size >= rows:
         return model
     names = [name for name in (architecture.embedding, HEAD) if name in model.tensors]

@@ -9,6 +9,7 @@ from posixpath import dirname
 from msgspec import Struct
 from msgspec.structs import replace
 
+from streamconv.core.notes import Note
 from streamconv.core.plans import Plan, SideFile
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.model_files import is_model_file, is_tokenizer_file, is_weights_file, model_folders
@@ -33,7 +34,7 @@ class Changes(Struct, frozen=True):
     def touched(self) -> list[str]:
         return [*self.removed, *self.replaced, *self.set_aside]
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         """What a user would not expect of replacing a model."""
         kinds = {
             "Removed with the old model": self.removed,
@@ -42,7 +43,7 @@ class Changes(Struct, frozen=True):
             "Left in place, where a loader reads them, but not checked against the new weights": self.left,
             "Left in place, where they may mislead a loader": self.other_weights,
         }
-        return [f"{kind}: {', '.join(names)}" for kind, names in kinds.items() if names]
+        return [Note("files", f"{kind}: {', '.join(names)}") for kind, names in kinds.items() if names]
 
 
 def find_changes(

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from streamconv.core.notes import Note
 from streamconv.core.plans import Plan
 from streamconv.errors import ConfigError, ResourceError, StreamconvError, causes
 from streamconv.planning.uploading import LARGEST_BY_LFS, XET_SETTINGS
@@ -69,7 +70,7 @@ class Upload:
                     raise ConfigError(CARD, "the hub rejects this model card's metadata:", FIX_THE_CARD, faults)
             self._require_none_ignored(list(_files(plan, destination)), _gitignore(plan), expected=_NO_REPOSITORY)
 
-    def commit(self, plan: Plan, destination: Destination) -> tuple[str, list[str]]:
+    def commit(self, plan: Plan, destination: Destination) -> tuple[str, list[Note]]:
         """Upload the published files, and return the repository's URL and notes.
 
         This also deletes the files of an earlier model that would mislead a loader of this one.
@@ -87,7 +88,9 @@ class Upload:
                 part = f" ({number} of {len(commits)})" if len(commits) > 1 else ""
                 self._make_commit(changes, files, sent, f"Upload the model with streamconv{part}")
         if stale:
-            return str(url), [f"Removed from the repository, whose history keeps them: {', '.join(stale)}"]
+            return str(url), [
+                Note("files", f"Removed from the repository, whose history keeps them: {', '.join(stale)}")
+            ]
         return str(url), []
 
     def _require_none_ignored(self, names: list[str], gitignore: str | None, expected: Collection[int] = ()) -> None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import File, Place
+from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError
 from streamconv.tokenizers import characters, finding
@@ -40,7 +41,7 @@ class Tokenizer(Struct, frozen=True, kw_only=True):
     absence: str | None  # why there is none
     files: list[SideFile]
     inputs: list[File]
-    notes: list[str]
+    notes: list[Note]
     memory: int
     token_ids: dict[str, int | list[int]]  # under config.json's keys; the configs must agree with these
     default_ids: dict[str, int]  # used only where the config has none
@@ -92,10 +93,12 @@ def choose_tokenizer(
 
     # A library's folder of another kind, such as an image model's, may need none.
     if wants_one and not found.usable and not notes and (not is_own or model_type in _TEXT_MODELS):
-        notes.append(f"No tokenizer: {found.origin}. {_ADD_ONE}")
+        notes.append(Note("tokenizer", f"No tokenizer: {found.origin}. {_ADD_ONE}"))
     knows_end = "eos_token_id" in made.token_ids or "eos_token_id" in stated
     if use is Use.BUILT and found.main not in (None, META) and not knows_end:
-        notes.append(f"No end-of-text token is known in {found.origin}. If it has one, --set eos_token_id=N.")
+        notes.append(
+            Note("tokenizer", f"No end-of-text token is known in {found.origin}. If it has one, --set eos_token_id=N.")
+        )
     keeps_config_ids = is_own or (
         use is Use.JOINED and spec is None and found.usable and not _rewrites(found, owner, use)
     )
@@ -154,7 +157,7 @@ def _the_runs_own(files: list[File], rows: int | None) -> Found:
     return finding.of_characters(first)
 
 
-def _unasked(found: Found, owner: Owner, use: Use) -> tuple[Found, Package, list[str]]:
+def _unasked(found: Found, owner: Owner, use: Use) -> tuple[Found, Package, list[Note]]:
     """What becomes of the files beside the source. One that would be wrong is left out, with a note."""
     if use is Use.OWN and found.main != LLMC:
         return found, unread(found.files), []
@@ -163,14 +166,18 @@ def _unasked(found: Found, owner: Owner, use: Use) -> tuple[Found, Package, list
     left_out = Found(f"{found.origin} was left out", {})
     if made.doubt and rewrite:
         advice = "If it is this model's, name it with --tokenizer; if not, name the model's own."
-        return left_out, Package(), [f"{left_out.origin}, as it may be another model's: {made.doubt}. {advice}"]
+        return (
+            left_out,
+            Package(),
+            [Note("tokenizer", f"{left_out.origin}, as it may be another model's: {made.doubt}. {advice}")],
+        )
     if made.obstacle:
         note = f"{left_out.origin}, as transformers would give other ids than the trainer: {made.obstacle}."
-        return left_out, made, [f"{note} {_GIVE_FAST}"]
+        return left_out, made, [Note("tokenizer", f"{note} {_GIVE_FAST}")]
     return found, made, _doubts(found, made)
 
 
-def _asked_for(found: Found, owner: Owner, use: Use) -> tuple[Package, list[str]]:
+def _asked_for(found: Found, owner: Owner, use: Use) -> tuple[Package, list[Note]]:
     made = packaged(found, owner, rewrite=_rewrites(found, owner, use))
     if made.obstacle:
         cause = f"transformers would give other ids than the trainer: {made.obstacle}"
@@ -178,8 +185,10 @@ def _asked_for(found: Found, owner: Owner, use: Use) -> tuple[Package, list[str]
     return made, _doubts(found, made)
 
 
-def _doubts(found: Found, made: Package) -> list[str]:
-    return [f"Check that {found.origin} is this model's tokenizer: {made.doubt}."] if made.doubt else []
+def _doubts(found: Found, made: Package) -> list[Note]:
+    return (
+        [Note("tokenizer", f"Check that {found.origin} is this model's tokenizer: {made.doubt}.")] if made.doubt else []
+    )
 
 
 def _rewrites(found: Found, owner: Owner, use: Use) -> bool:

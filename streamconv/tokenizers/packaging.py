@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.files import File
+from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError, StreamconvError
 from streamconv.model.own_code import named_modules
@@ -78,7 +79,7 @@ class Package(Struct, frozen=True, kw_only=True):
     token_ids: dict[str, int | list[int]] = {}  # under config.json's keys
     size: int | None = None  # the number of its tokens, if it was read
     memory: int = 0
-    notes: list[str] = []
+    notes: list[Note] = []
     obstacle: str | None = None  # why it cannot be written rightly; there are then no files
     doubt: str | None = None  # why it may be another model's
     runnable: Runnable | None = None
@@ -110,7 +111,7 @@ def packaged(found: Found, owner: Owner, *, rewrite: bool) -> Package:
     if main is None or not (can_check or (rewrite and can_rewrite)):
         return unread(files)
 
-    file, notes = files[main], []
+    file, notes = files[main], list[Note]()
     _require_room(main, file, owner.rows)
     if main != MODEL:
         vocabulary = _READERS[main](file)
@@ -120,7 +121,12 @@ def packaged(found: Found, owner: Owner, *, rewrite: bool) -> Package:
             if vocabulary.size != owner.rows:
                 cause = f"it is a tiktoken table, and with Llama 3's special tokens it would have {vocabulary.size:,}"
                 return Package(obstacle=f"{cause} tokens, which is not the embedding's size")
-            notes.append(f"{file} records no special tokens and no rule for splitting words: Llama 3's were assumed.")
+            notes.append(
+                Note(
+                    "tokenizer",
+                    f"{file} records no special tokens and no rule for splitting words: Llama 3's were assumed.",
+                )
+            )
     else:
         vocabulary = sentencepiece.read_vocabulary(file)
 
@@ -231,13 +237,18 @@ def _obstacle(found: Found, vocabulary: Vocabulary, declared: dict[str, Any]) ->
     return vocabulary.obstacle
 
 
-def _check_size(file: File, vocabulary: Vocabulary, tokens: dict[str, str], rows: int | None) -> list[str]:
+def _check_size(file: File, vocabulary: Vocabulary, tokens: dict[str, str], rows: int | None) -> list[Note]:
     """Refuses tokens past the embedding, except one that only pads, of which it returns a note."""
     if not rows or vocabulary.size <= rows:
         return []
     beyond = [token for token, number in vocabulary.ids.items() if number >= rows]
     if beyond == [tokens.get("pad")] and list(tokens.values()).count(beyond[0]) == 1:
-        return [f"The tokenizer's pad token lies past the embedding's {rows:,} rows, so the model cannot take it."]
+        return [
+            Note(
+                "tokenizer",
+                f"The tokenizer's pad token lies past the embedding's {rows:,} rows, so the model cannot take it.",
+            )
+        ]
     cause = f"the tokenizer has {vocabulary.size:,} tokens, but the embedding has only {rows:,} rows"
     raise ConfigError(file, cause, "Give the model's own --tokenizer, or --tokenizer none.")
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.checksums import Checksums
+from streamconv.core.notes import Note
 from streamconv.core.plans import Budget
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import Shape
@@ -65,7 +66,7 @@ class Difference(Struct, frozen=True, kw_only=True):
     config: dict[str, ConfigDifference]  # the keys whose values differ
     tensors: dict[str, TensorDifference]  # all that both have
     rounded: tuple[str, str] | None  # the side and the dtype, if that side's tensors are just the other's, rounded
-    notes: list[str]
+    notes: list[Note]
     seconds: float
     peak_rss: int
     projected_peak_rss: int
@@ -92,7 +93,9 @@ def diff(a: Side, b: Side, progress: Progress | None, started: float, *, tensors
     notes = [*a.notes, *b.notes, *meeting.notes, *_on_padding(a, b, meeting)]
     for side in (a, b):
         if not common and isinstance(side.model, PlainTensors):
-            notes.append(f"{side.label} fits no layout, so it keeps its own names. {side.flag('from')} names one.")
+            notes.append(
+                Note("names", f"{side.label} fits no layout, so it keeps its own names. {side.flag('from')} names one.")
+            )
     notes += notes_on_growth(a.model.source.options, budget, "the sources' bookkeeping")
     found = Difference(
         same=False,
@@ -189,7 +192,7 @@ def _rounded(distances: dict[str, Distance]) -> tuple[str, str] | None:
     return None
 
 
-def _on_padding(a: Side, b: Side, meeting: Meeting) -> list[str]:
+def _on_padding(a: Side, b: Side, meeting: Meeting) -> list[Note]:
     """Advice for a vocabulary that is longer on a side whose layout pads it."""
     if a.layout is None or b.layout is None or a.layout.architecture.family != b.layout.architecture.family:
         return []
@@ -200,7 +203,12 @@ def _on_padding(a: Side, b: Side, meeting: Meeting) -> list[str]:
     if size == rows or not any(rule.pad > 1 and rule.gives(name) for rule in side.layout.rules):
         return []
     extra = f"{side.label}'s vocabulary is longer by {rows - size:,}"
-    return [f"{extra}. If that is padding, give {side.flag('set')} vocab_size={size}, or {side.flag('tokenizer')}."]
+    return [
+        Note(
+            "names",
+            f"{extra}. If that is padding, give {side.flag('set')} vocab_size={size}, or {side.flag('tokenizer')}.",
+        )
+    ]
 
 
 def _verdict(found: Difference, a: Side, b: Side, *, tensors_only: bool) -> tuple[bool, str]:

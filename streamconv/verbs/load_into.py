@@ -17,6 +17,7 @@ from streamconv.core.compact import is_identity
 from streamconv.core.config import TIED
 from streamconv.core.dtypes import BY_NAME, CAST_TARGETS
 from streamconv.core.names import covering, fold
+from streamconv.core.notes import Note
 from streamconv.core.plans import Budget
 from streamconv.core.tensors import Check, Recipe
 from streamconv.core.views import Shape
@@ -55,7 +56,7 @@ class LoadReport(Struct, frozen=True, kw_only=True):
     missing: list[str]  # the module has them, and the source does not
     unexpected: list[str]  # the source has them, and the module does not
     mismatched: dict[str, tuple[Shape, Shape]]  # the source's shape, then the module's
-    notes: list[str]
+    notes: list[Note]
 
 
 def load_into(
@@ -177,15 +178,18 @@ def _as_transformers_loads(module: torch.nn.Module, tensors: dict[str, Recipe], 
 
 
 def _report(model: Model, target: Target, state: State, owners: dict[object, Recipe]) -> LoadReport:
-    buffers, heads, notes = set[str](), set[str](), []
+    buffers, heads, notes = set[str](), set[str](), list[Note]()
     if isinstance(model, KnownModel) and (layout := target.layout):
         spelling = match(layout, state)
         buffers = {name for name in state if covering(layout.drop, name.removeprefix(spelling.prefix))}
         if HEAD not in model.tensors:  # a module may use its embedding as its head, and have no name for that
             heads = {spelling.spelled(rule.stored.text) for rule in layout.rules if rule.gives(HEAD)}
         for key, value in inexpressible(layout, model.config).items():
-            notes.append(f"The source has {key} = {model.config[key]}, and {layout.name} has {value}.")
-        notes += [f"The source's config has {key}, which the module must compute with." for key in model.unread]
+            notes.append(Note("config", f"The source has {key} = {model.config[key]}, and {layout.name} has {value}."))
+        notes += [
+            Note("config", f"The source's config has {key}, which the module must compute with.")
+            for key in model.unread
+        ]
     shapes = {name: (r.shape, tuple(state[name].shape)) for name, r in target.tensors.items() if name in state}
     mismatched = {name: (ours, theirs) for name, (ours, theirs) in shapes.items() if ours != theirs}
     # Zeros that stand for a bias the source never had are no loss to a module without that bias.
@@ -199,13 +203,15 @@ def _report(model: Model, target: Target, state: State, owners: dict[object, Rec
     )
 
 
-def _lost_on(module: torch.nn.Module, model: Model) -> list[str]:
+def _lost_on(module: torch.nn.Module, model: Model) -> list[Note]:
     """What a transformers module of a related class would compute without, though every tensor fits it."""
     own = ARCHITECTURES.get(str(getattr(getattr(module, "config", None), "model_type", None)))
     if own is None or model.source.configs.model_type not in (None, *ARCHITECTURES):
         return []
     lost = (key for key in relatives_fields(own) if key not in own.implied and model.config.get(key))
-    return [f"The source has {key} = {model.config[key]}, which {own.model_class} lacks." for key in lost]
+    return [
+        Note("config", f"The source has {key} = {model.config[key]}, which {own.model_class} lacks.") for key in lost
+    ]
 
 
 def _require_unscaled(module: torch.nn.Module, model: Model) -> None:

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from streamconv.core.notes import Note
 from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError, os_errors
 from streamconv.options import Options
@@ -27,5 +28,5 @@ def plan(planned: Plan, destination: str | None, options: Options) -> Plan:
             notes = changes.notes()
         except DestinationError as refusal:
             reason = " ".join([refusal.where, refusal.cause, "; ".join(refusal.details)]).rstrip()
-            notes = [f"convert would refuse: {reason}. {refusal.advice}"]
+            notes = [Note("output", f"convert would refuse: {reason}. {refusal.advice}")]
     return replace(planned, destination=destination).with_notes(notes)

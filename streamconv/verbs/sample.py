@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from streamconv.architectures import ARCHITECTURES
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import CONFIG, library_weights
+from streamconv.core.notes import Note
 from streamconv.errors import ConfigError, LayoutError, ResourceError, SourceError, StreamconvError, os_errors
 from streamconv.formats.detect import open_checkpoint
 from streamconv.inference import streaming, through_transformers
@@ -38,7 +39,7 @@ def sample(opened: Opened, options: Options, request: Request, started: float) -
         obstacle = _left_to_transformers(opened, options, request, error)
         result = _through_transformers(opened, options, request, reference)
         why = " ".join([f"Loaded whole, with transformers, for this reason: {obstacle.cause}", *obstacle.details])
-        result = replace(result, notes=[why, *result.notes])
+        result = replace(result, notes=[Note("sampling", why), *result.notes])
     else:
         result = streaming.sample(subject, request, reference)
     return replace(result, seconds=time.perf_counter() - started, peak_rss=peak_rss())

@@ -15,6 +15,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import MODEL, WeightNames, is_index
 from streamconv.core.files import File
 from streamconv.core.names import fold
+from streamconv.core.notes import Note
 from streamconv.core.plans import Plan, SideFile
 from streamconv.core.tensors import Recipe, Stored
 from streamconv.engine.checks import run_checks
@@ -41,7 +42,7 @@ class Verification(Struct, frozen=True, kw_only=True):
     seconds: float
     peak_rss: int
     values: dict[str, Statistics]  # of the tensors that have something to report
-    notes: list[str]
+    notes: list[Note]
 
 
 class _Weights(NamedTuple):
@@ -150,15 +151,15 @@ def _compare_shards(plan: Plan, weights: _Weights) -> set[str]:
     return {names.folder + name for name in own}
 
 
-def _compare_folder(plan: Plan, sets: list[_Weights], folder: LocalPlace) -> list[str]:
+def _compare_folder(plan: Plan, sets: list[_Weights], folder: LocalPlace) -> list[Note]:
     expected = {*plan.names, *(name for weights in sets for name in _compare_shards(plan, weights))}
     extras = [name for name in folder.names() if is_model_file(name) and name not in expected]
     if extras and plan.tokenizer and not plan.default_tokenizer:
         raise VerificationError(folder, "holds files that the source does not give, and a loader reads:", WRONG, extras)
-    notes = [f"Not from the source, so not checked: {', '.join(extras)}"] if extras else []
+    notes = [Note("files", f"Not from the source, so not checked: {', '.join(extras)}")] if extras else []
     optional = plan.default_tokenizer and not folder.has(FAST)
     if optional:
-        notes.append("The destination has no tokenizer.")
+        notes.append(Note("output", "The destination has no tokenizer."))
     indexes = {weights.names.index for weights in sets}
     for side in plan.side_files:
         if side.name not in indexes and not (optional and side.name.startswith("tokenizer")):

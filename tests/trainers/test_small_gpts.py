@@ -194,5 +194,5 @@ def test_a_bare_state_dict_is_asked_for_all_at_once():
 
 def test_a_wrong_set_is_blamed_on_itself():
     save_mingpt({"model_type": "gpt-mini"})
-    with refused("Mend that --set"):
+    with refused("Correct or remove that --set"):
         streamconv.plan("in", set={"block_size": POSITIONS // 2})

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from streamconv.core.checksums import Checksums
 from streamconv.core.files import File, Place
 from streamconv.core.tensors import Stored
-from streamconv.errors import SourceError
+from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.deepspeed import files, partitions, states
 from streamconv.formats.deepspeed.files import Tag
 from streamconv.formats.rank_files import ONE_SAVE, require_ranks, require_same_save
@@ -90,7 +90,7 @@ def _no_optimizer_files(model: File, *, stage_3: bool) -> SourceError:
         advice = "Name the folder, such as global_step100, that has every rank's files."
         return SourceError(model, f"{cause}, and none lies beside it", advice)
     advice = "Copy them from every rank into its folder, or leave out --master-weights."
-    return SourceError(model, "has no *_optim_states.pt beside it, which hold the master weights", advice)
+    return ReadOptionError(model, "has no *_optim_states.pt beside it, which hold the master weights", advice)
 
 
 def frozen(tag: Tag, model: Archive, world: int) -> Gathered:

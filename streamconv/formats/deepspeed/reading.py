@@ -6,7 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.errors import SourceError
+from streamconv.core.notes import Note
+from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.deepspeed import files, weights
 from streamconv.formats.deepspeed.files import Tag
@@ -65,7 +66,7 @@ def read(candidate: Candidate) -> Checkpoint:
         one_rank.refuse_stage_3(folder / name, top)
     if (stage_3 or wants_masters) and candidate.options.key not in (None, _MODULE):
         cause = f"keeps only the weights under `{_MODULE}` in its ranks, and --key names others"
-        raise SourceError(folder, cause, "Leave out --key. To discard some of the weights, give --drop.")
+        raise ReadOptionError(folder, cause, "Leave out --key. To discard some of the weights, give --drop.")
     model = torch_file.read_archive(replace(candidate, is_member=True), archive, usual_key=_MODULE)
     model = replace(
         model,
@@ -100,7 +101,7 @@ def _refuse_adapters_alone(model: Checkpoint) -> None:
     if all(_ADAPTER.search(name) for name in model.tensors if name.startswith(module)):
         cause = "holds LoRA adapters alone (lora_*): the frozen weights of their base model were excluded from the save"
         advice = "Name the adapter's folder, which has adapter_config.json. --from none writes them as plain tensors."
-        raise SourceError(model.place, cause, advice)
+        raise ReadOptionError(model.place, cause, advice)
 
 
 def _with_exclusions(model: Checkpoint, top: dict[Any, Any]) -> Checkpoint:
@@ -108,4 +109,4 @@ def _with_exclusions(model: Checkpoint, top: dict[Any, Any]) -> Checkpoint:
     if one_rank.zero_stage(top) < 2 or "frozen_param_shapes" not in top:  # nothing says whether any were excluded
         return replace(model, if_missing=f"Check that the config is this run's. {_EXCLUDED}")
     note = "It was saved without its frozen weights, if it had any."
-    return replace(model, if_missing=_EXCLUDED, trained_only=True, notes=[*model.notes, note])
+    return replace(model, if_missing=_EXCLUDED, trained_only=True, notes=[*model.notes, Note("source", note)])

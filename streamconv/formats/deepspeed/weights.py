@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.checksums import Checksums
 from streamconv.core.dtypes import BF16, F16, F32, DType
+from streamconv.core.notes import Note
 from streamconv.core.tensors import Check, Stored, copy_of, main_dtype
-from streamconv.errors import SourceError
+from streamconv.errors import ReadOptionError
 from streamconv.formats.deepspeed import ranks, states
 from streamconv.formats.deepspeed.files import Tag
 from streamconv.formats.rank_files import ONE_SAVE
@@ -54,13 +55,16 @@ def from_slices(tag: Tag, archive: Archive, model: Checkpoint, options: Options)
     if options.master_weights:
         _require_float32(masters)
         dtypes = _widened(tensors)
-        notes.append(_MASTERS)
+        notes.append(Note("source", _MASTERS))
     else:
         dtypes = _training_dtypes(model, top, trained)
         if rounded := sorted({dtype.name for dtype in dtypes.values()}):
             notes.append(
-                f"Only float32 masters were saved. They are rounded once: to {' and '.join(rounded)}, as in training, "
-                "unless another dtype is asked for."
+                Note(
+                    "source",
+                    f"Only float32 masters were saved. They are rounded once: to {' and '.join(rounded)}, "
+                    "as in training, unless another dtype is asked for.",
+                )
             )
     return replace(
         model,
@@ -101,7 +105,7 @@ def _require_one_step(tag: Tag, top: dict[Any, Any], optimizer_step: float | Non
             f"the optimizer files, which hold the weights, count {optimizer_step}, and the model files {expected[0]}"
         )
         advice = f"{ONE_SAVE} If the run was resumed with a fresh optimizer, give --ignore-key {_STEPS}"
-        raise SourceError(tag.folder, f"holds files of different steps: {counts}", advice)
+        raise ReadOptionError(tag.folder, f"holds files of different steps: {counts}", advice)
 
 
 def _training_dtypes(model: Checkpoint, top: dict[Any, Any], trained: dict[str, Stored]) -> dict[str, DType]:
@@ -118,9 +122,10 @@ def with_masters(tag: Tag, archive: Archive, model: Checkpoint) -> Checkpoint:
     top = attributes(archive.root)
     if top.get("param_shapes") is None and not tag.optimizer_ranks:
         if main_dtype(model.tensors.values()) == F32:
-            return replace(model, notes=[*model.notes, "It was trained in float32, so its weights are the masters."])
+            note = Note("source", "It was trained in float32, so its weights are the masters.")
+            return replace(model, notes=[*model.notes, note])
         cause = "was saved without ZeRO (stage 0), so nothing says which of its master weights is which"
-        raise SourceError(archive.file, cause, "Leave out --master-weights.")
+        raise ReadOptionError(archive.file, cause, "Leave out --master-weights.")
     masters = ranks.masters(tag, archive, stage_3=False)
     _require_float32(masters)
     trained = _by_own_names(model, top, masters.tensors)
@@ -129,7 +134,7 @@ def with_masters(tag: Tag, archive: Archive, model: Checkpoint) -> Checkpoint:
         live = model.tensors.get(name)
         if live is None or live.shape != master.shape or not live.dtype.floating:
             cause = f"has a master weight for {name}, but no such weight of the shape {list(master.shape)}"
-            raise SourceError(archive.file, cause, "Leave out --master-weights.")
+            raise ReadOptionError(archive.file, cause, "Leave out --master-weights.")
         checks.setdefault((live, id(master)), _rounds_to(name, live, master))
     # A tie that DeepSpeed did not record still shows in the storage.
     by_storage = {model.tensors[name]: master for name, master in trained.items()}
@@ -141,7 +146,7 @@ def with_masters(tag: Tag, archive: Archive, model: Checkpoint) -> Checkpoint:
         files=model.files + masters.files,
         checks=list(checks.values()),
         checksums=Checksums(model.checksums, masters.checksums),
-        notes=[*model.notes, _MASTERS],
+        notes=[*model.notes, Note("source", _MASTERS)],
         parsing_memory=model.parsing_memory + masters.memory,
     )
 
@@ -159,7 +164,7 @@ def _require_float32(masters: ranks.Gathered) -> None:
     for tensor in masters.tensors.values():
         if tensor.dtype != F32:
             cause = f"has no float32 masters: this run kept 16-bit master weights, in {tensor.dtype.name}"
-            raise SourceError(masters.files[0], cause, "Leave out --master-weights.")
+            raise ReadOptionError(masters.files[0], cause, "Leave out --master-weights.")
 
 
 def _widened(tensors: dict[str, Stored]) -> dict[str, DType]:

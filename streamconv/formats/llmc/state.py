@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.dtypes import F32
 from streamconv.core.files import File, Place
+from streamconv.core.notes import Note
 from streamconv.core.tensors import Check, copy_of
-from streamconv.errors import SourceError
+from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.assembly import Run, Subject, gather_runs
 from streamconv.formats.llmc import header as llmc
 from streamconv.formats.llmc.runs import MODEL
@@ -63,7 +64,9 @@ def master_weights(model: Checkpoint) -> Checkpoint:
     ]
     how = f"sharded by ZeRO-1 over {ranks} ranks" if len(files) > 1 else "replicated, from rank 0"
     note = f"Master weights: {how}."
-    return replace(model, tensors=tensors, files=model.files + files, checks=checks, notes=[*model.notes, note])
+    return replace(
+        model, tensors=tensors, files=model.files + files, checks=checks, notes=[*model.notes, Note("source", note)]
+    )
 
 
 def _open_rank(folder: Place, step: int, rank: int) -> tuple[File, tuple[int, ...]]:
@@ -71,7 +74,7 @@ def _open_rank(folder: Place, step: int, rank: int) -> tuple[File, tuple[int, ..
     file = folder.find(name)
     if file is None:
         advice = "Copy every rank's state file into this folder, or leave out --master-weights."
-        raise SourceError(folder, f"the state of rank {rank}, {name}, is missing", advice)
+        raise ReadOptionError(folder, f"the state of rank {rank}, {name}, is missing", advice)
     slots = llmc.read_slots(file)
     if slots[:2] != (llmc.STATE, 1) or not 0 <= slots[_RANK] < slots[_RANKS]:
         raise SourceError(file, "is not an llm.c state file of version 1", _SAME_RUN)
@@ -79,7 +82,7 @@ def _open_rank(folder: Place, step: int, rank: int) -> tuple[File, tuple[int, ..
         cause = f"holds step {slots[_STEP]} of rank {slots[_RANK]}, not step {step} of rank {rank}"
         raise SourceError(file, cause, _SAME_RUN)
     if slots[_HAS_MASTER] != 1:
-        raise SourceError(file, "this state was saved without master weights", "Leave out --master-weights.")
+        raise ReadOptionError(file, "this state was saved without master weights", "Leave out --master-weights.")
     return file, slots
 
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.files import File, Place
-from streamconv.errors import SourceError
+from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.megatron import run_config
 from streamconv.formats.megatron.arguments import ORIGIN, as_config, recorded_arguments
@@ -60,7 +60,7 @@ def _no_metadata(folder: Place) -> SourceError:
     if backend == "torch_dist":
         return SourceError(folder, f"has no {dcp.METADATA} file", "The save did not finish, or a copy left it out.")
     advice = "Have Megatron save it again with --ckpt-format torch_dist."
-    return SourceError(folder, f"is in Megatron's {backend} format, which streamconv does not read", advice)
+    return ReadOptionError(folder, f"is in Megatron's {backend} format, which streamconv does not read", advice)
 
 
 def _common_state(folder: Place, listing: dcp.Listing) -> tuple[Any, list[File]]:

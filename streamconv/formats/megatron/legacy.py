@@ -13,7 +13,7 @@ from streamconv.core.checksums import Checksums
 from streamconv.core.files import Place
 from streamconv.core.slicing import rows_of
 from streamconv.core.tensors import Check, Stored, copy_of
-from streamconv.errors import SourceError
+from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.assembly import Subject, join_along
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.megatron.arguments import ORIGIN, as_config
@@ -160,7 +160,7 @@ def _grid(rank: Place, args: Mapping[str, Any]) -> _Grid:
         unjoinable.append("expert_tensor_parallel_size")
     if unjoinable:
         cause = f"its ranks cannot be joined, as it was saved with {unjoinable[0]} = {args[unjoinable[0]]}"
-        raise SourceError(rank.parent, cause, "Save it with --ckpt-format torch_dist, and convert that.")
+        raise ReadOptionError(rank.parent, cause, "Save it with --ckpt-format torch_dist, and convert that.")
     return grid
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from streamconv.core.checkpoint import PICKLED_CLASS, ConfigSource
 from streamconv.core.files import File
+from streamconv.core.notes import Note
 from streamconv.errors import SourceError
 from streamconv.formats.torch.objects import CONTAINERS, attributes, is_module
 from streamconv.formats.torch.records import Record
@@ -22,7 +23,7 @@ _MOST_CONFIGS = 10_000  # counting each layer's reference to its model's
 
 class Saved(NamedTuple):
     configs: list[ConfigSource]
-    notes: list[str]  # on what they hold that could not be read
+    notes: list[Note]  # on what they hold that could not be read
     generation: dict[str, Any] | None = None
 
 
@@ -39,7 +40,7 @@ def pickled_configs(file: File, root: Any, weights_key: str) -> Saved:
     limits.enforce(file, "the number of configs in the pickle", len(found), _MOST_CONFIGS)
     simplifier = Simplifier()
     configs: list[ConfigSource] = []
-    notes = []
+    notes: list[Note] = []
     generation = None
     for path, config, _, owner in _describing(found, weights_key):
         origin = f"`{path}` in the checkpoint"
@@ -54,7 +55,7 @@ def pickled_configs(file: File, root: Any, weights_key: str) -> Saved:
             cause = f"its config `{path}` is nested too deeply, or has too many values"
             raise SourceError(file, cause, "Save the state dict alone, and the config as config.json.") from None
         if opaque := sorted(set(simplifier.opaque[known:])):
-            notes.append(f"{origin} holds objects that are not plain values: {', '.join(opaque)}.")
+            notes.append(Note("config", f"{origin} holds objects that are not plain values: {', '.join(opaque)}."))
         if all(values != other.values for other in configs):
             configs.append(ConfigSource(origin, values))
     return Saved(configs, notes, generation)
@@ -74,7 +75,7 @@ def _generation_config(values: Any) -> dict[str, Any] | None:
 def saved_settings(root: Any) -> Saved:
     """What the trainer saved under the usual keys: dicts, Namespaces, dataclasses or OmegaConf's."""
     simplifier = Simplifier()
-    configs, notes = [], []
+    configs, notes = [], list[Note]()
     for key in _USUAL_KEYS:
         saved = attributes(root).get(key)
         if saved is None or is_transformers_config(saved):
@@ -83,7 +84,7 @@ def saved_settings(root: Any) -> Saved:
         try:
             values = simplifier.plain(saved)
         except TooLarge:
-            notes.append(f"{origin} was not read: it is nested too deeply, or has too many values.")
+            notes.append(Note("config", f"{origin} was not read: it is nested too deeply, or has too many values."))
             continue
         if isinstance(values, dict):
             configs.append(ConfigSource(origin, _without_pickled_configs(values), saved_under=key))

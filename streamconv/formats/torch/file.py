@@ -5,6 +5,7 @@ from math import prod
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import Derived
 from streamconv.core.files import File, Place
+from streamconv.core.notes import Note
 from streamconv.errors import SourceError
 from streamconv.formats import enclosed
 from streamconv.formats.bookkeeping import is_weight
@@ -42,7 +43,7 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
     allowance.require(file, choosing, later=allowance.AMPLE_FOR_A_TENSOR * len(records))
     shapes = Derived(records, lambda path: apparent_shape(records[path]))
     settings = saved_settings(archive.root)
-    notes = []
+    notes: list[Note] = []
     if not candidate.is_member:
         notes = refuse_one_rank(candidate.place, archive.root, settings.configs, shapes, candidate.options.ignore_key)
     selection = state_dicts.select(
@@ -75,7 +76,7 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
 
     pickled = pickled_configs(file, archive.root, selection.root)
     if is_nested and selection.root != usual_key:
-        notes.append(f"The weights are those under `{selection.root}`.")
+        notes.append(Note("source", f"The weights are those under `{selection.root}`."))
     reused = allowance.LEAST_FOR_A_TENSOR * len(tensors)  # the table takes the place of the zip's directory
     entries = archive.members_under(enclosed.PREFIX) if isinstance(archive, ZipArchive) else {}
     return Checkpoint(

@@ -8,6 +8,7 @@ from typing import Any
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.files import Place
 from streamconv.core.names import skeleton
+from streamconv.core.notes import Note
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats.torch.objects import attributes
@@ -44,7 +45,7 @@ class OneRankError(SourceError):
 
 def refuse_one_rank(
     place: Place, root: Any, settings: list[ConfigSource], shapes: Mapping[Path, Shape], ignored: Collection[str]
-) -> list[str]:
+) -> list[Note]:
     """Raise if the file, or its name, says that other ranks hold the rest. Returns notes.
 
     Where its tensors show nothing either way, the keys that say so may be `ignored`.
@@ -52,7 +53,7 @@ def refuse_one_rank(
     top = attributes(root)
     refuse_model_parallel(place, top)
     refuse_stage_3(place, top)
-    notes = []
+    notes: list[Note] = []
     for origin, values in _sections(settings):
         parallel = {key: values[key] for key in _PARALLEL_SIZES if _count(values, key) > 1}
         if not parallel:
@@ -65,7 +66,7 @@ def refuse_one_rank(
             flags = " ".join(f"--ignore-key {key}" for key in parallel)
             advice = f"{MERGE_FIRST} If this file is that result, give {flags}"
             raise OneRankError(place, f"seems to be one rank of several: {said}", advice)
-        notes.append(f"{said}. That is taken as a record of how it was trained.")
+        notes.append(Note("source", f"{said}. That is taken as a record of how it was trained."))
     _refuse_by_name(place)
     return notes
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from streamconv.core.compact import Derived
-from streamconv.errors import SourceError
+from streamconv.errors import ReadOptionError
 from streamconv.formats.bookkeeping import NAME_THE_MODEL, NoWeightsError, is_weight
 from streamconv.support.text import counted
 
@@ -25,7 +25,7 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _PARALLEL = "module"
 
 
-class SeveralWeightsError(SourceError):
+class SeveralWeightsError(ReadOptionError):
     """Only the user can choose among them, though each can still be described."""
 
     likeliest: str  # as --key would give it
@@ -99,7 +99,9 @@ def select(
     else:
         root, inside = key, [path for path in sizes if _dotted(path).startswith(_prefix(key))]
     if not inside:
-        raise SourceError(where, f"has no tensors under the key {key}; it has:", "Give one as --key.", _listing(sizes))
+        raise ReadOptionError(
+            where, f"has no tensors under the key {key}; it has:", "Give one as --key.", _listing(sizes)
+        )
     prefix = _prefix(root)
 
     stored = [_after(prefix, path) for path in inside]
@@ -109,7 +111,7 @@ def select(
         name = sys.intern(plain(as_stored))
         if names.setdefault(name, path) != path:
             cause = f"{_dotted(names[name])} and {_dotted(path)} are both {name} without their wrappers"
-            raise SourceError(where, cause, "Save one copy of the model, or choose one with --key.")
+            raise ReadOptionError(where, cause, "Save one copy of the model, or choose one with --key.")
     for path in others:
         if _dotted(path).startswith(prefix) and (
             key is not None or not _is_training_state(path[prefix.count(".") : -1])

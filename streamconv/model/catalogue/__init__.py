@@ -3,10 +3,9 @@
 from streamconv.model.catalogue.defaults import default_of, omitted
 from streamconv.model.catalogue.judge import fit, kept_in_float32
 from streamconv.model.catalogue.reader import has_model_type, leads_to, model_type_of, type_of_class, version
-from streamconv.model.catalogue.trial import AS_IN_MEMORY, Fit
+from streamconv.model.catalogue.trial import Fit
 
 __all__ = [
-    "AS_IN_MEMORY",
     "Fit",
     "default_of",
     "fit",

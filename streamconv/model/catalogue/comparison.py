@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from streamconv.core.notes import Conflict
 from streamconv.core.views import Shape
 from streamconv.model.catalogue.assembly import Assembly, child_key
 from streamconv.model.catalogue.entries import MEMBER, Formula, Node
@@ -21,11 +22,12 @@ _LONGEST_VALUE = 60
 _MOST_ITEMS = 6
 
 
-class Conflict(Struct, frozen=True):
-    """A disagreement with the config. It stands only if one of the tensors that show it is not excused."""
+class Finding(Struct, frozen=True):
+    """A disagreement with some keys of the config. It stands only if one of the tensors that show it is not excused."""
 
-    text: str
+    keys: list[str]
     witnesses: list[str]
+    conflict: Conflict | None = None  # where the tensors' own remarks do not say all of it
 
 
 class _Place(Struct, frozen=True):
@@ -45,7 +47,7 @@ class Comparison:
         self.missing: dict[str, str] = {}
         self.unexpected: dict[str, str] = {}
         self.wrong_shape: dict[str, str] = {}
-        self.conflicts: list[Conflict] = []
+        self.findings: list[Finding] = []
         self.unchecked: list[str] = []
         self._shapes = shapes
         self._open: dict[tuple[int, int], list[tuple[_Place, str, Node, bool]]] = {}
@@ -102,7 +104,9 @@ class Comparison:
 
     def _refuse(self, node: Node, key: str, found: Any, place: _Place) -> None:
         assert node.present is not None
-        where = _settings(place.model, [key_in(operand) for operand in node.present.operands if operand != "i==0"])
+        keys = [key_in(operand) for operand in node.present.operands if operand != "i==0"]
+        where = _settings(place.model, keys)
+        self.findings.append(Finding(keys, list(_names(found))))
         remark = f"{place.model.name} has none here" + (f" with {where}" if where else "")
         self.unexpected |= dict.fromkeys(_names(found), remark)
 
@@ -129,7 +133,7 @@ class Comparison:
         if witnesses and stated is not None and node.count and node.count.operands:
             where = _reading(place.model, node.count)
             text = f"{where} gives {stated} of {place.path}{stem}N, but the tensors have {len(members)}"
-            self.conflicts.append(Conflict(text, witnesses))
+            self.findings.append(Finding(_keys(node.count), witnesses, Conflict("tensors", text)))
 
     def _tensor(self, node: Node, name: str, place: _Place) -> None:
         shape = self._shapes[name]
@@ -145,8 +149,8 @@ class Comparison:
                 continue
             where = _reading(place.model, formula)
             self.wrong_shape[name] = f"is {list(shape)}, but {where or place.model.name} makes axis {axis} {expected}"
-            if _is_vocabulary(formula):
-                self.conflicts.append(Conflict(f"{where}, but {name} has {shape[axis]} tokens", [name]))
+            conflict = Conflict("config", f"{where}, but {name} has {shape[axis]} tokens")
+            self.findings.append(Finding(_keys(formula), [name], conflict if _is_vocabulary(formula) else None))
             return
 
     def _axis(self, formula: Formula | None, place: _Place) -> int | None:
@@ -206,8 +210,12 @@ def _is_vocabulary(formula: Formula) -> bool:
     return len(formula.operands) == 1 and formula.operands[0].endswith("vocab_size")
 
 
+def _keys(formula: Formula) -> list[str]:
+    return [key_in(operand) for operand in formula.operands]
+
+
 def _reading(model: Assembly, formula: Formula) -> str:
-    return _settings(model, [key_in(operand) for operand in formula.operands])
+    return _settings(model, _keys(formula))
 
 
 def _settings(model: Assembly, keys: list[str]) -> str:

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F16, DType
+from streamconv.core.notes import Note
 from streamconv.core.views import Shape
 from streamconv.model.catalogue.assembly import Assembly
 from streamconv.model.catalogue.naming import Naming
@@ -77,7 +78,7 @@ def _best_of(attempts: list[_Attempt | None]) -> Fit | None:
     if len(equals) < 2:
         return best.fit
     note = f"The config names no class. The tensors fit {' and '.join(equals)} alike, and the first was taken."
-    return replace(best.fit, notes=[*best.fit.notes, note])
+    return replace(best.fit, notes=[*best.fit.notes, Note("config", note)])
 
 
 def _foreign_names(fit: Fit) -> int:
@@ -96,7 +97,7 @@ def _under_another_head(named: Fit, attempts: list[_Attempt | None]) -> Fit:
     for attempt in attempts:
         if attempt and not attempt.faults and attempt.bare and not attempt.fit.prefix and not attempt.looseness[0]:
             note = f"The config names {named.model_class}, but the tensors are those of {attempt.fit.model_class}."
-            return replace(attempt.fit, notes=[*attempt.fit.notes, note])
+            return replace(attempt.fit, notes=[*attempt.fit.notes, Note("config", note)])
     return named
 
 

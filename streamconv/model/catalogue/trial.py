@@ -6,15 +6,16 @@ from msgspec import Struct
 
 from streamconv.core.compact import without
 from streamconv.core.names import fold
+from streamconv.core.notes import Conflict, Note
 from streamconv.core.views import Shape
 from streamconv.model.catalogue.assembly import Assembly
-from streamconv.model.catalogue.comparison import Comparison
+from streamconv.model.catalogue.comparison import Comparison, Finding
 from streamconv.model.catalogue.excuses import Excuses
 from streamconv.model.catalogue.fusing import load
 from streamconv.model.catalogue.naming import Landing, Naming
 from streamconv.model.catalogue.quantized import Quantization
 
-AS_IN_MEMORY = "Only transformers 5 reads this: the tensors are as it holds them in memory."
+_AS_IN_MEMORY = Note("fused", "Only transformers 5 reads this: the tensors are as it holds them in memory.")
 _MOST_LISTED = 4
 
 
@@ -29,8 +30,9 @@ class Fit(Struct, frozen=True, kw_only=True):
     missing: dict[str, str]  # name -> remark
     unexpected: dict[str, str]
     wrong_shape: dict[str, str]
-    conflicts: list[str]  # between the config and the tensors
-    notes: list[str]
+    conflicts: list[Conflict]
+    keys: frozenset[str]  # of the config, that the faults contradict
+    notes: list[Note]
 
 
 class Trial:
@@ -120,6 +122,8 @@ class Trial:
         names |= {name: name for name in self._outside}
         dropped = {} if self._library else dict.fromkeys(self._computed, "a buffer that the model computes")
         wrong_shape = self._wrong_shapes()
+        findings = self._findings(wrong_shape)
+        conflicts = [finding.conflict for finding in findings if finding.conflict][:_MOST_LISTED]
         return Fit(
             model_class=self._model.name,
             prefix=self._prefix,
@@ -129,7 +133,8 @@ class Trial:
             missing={self._as_given(name): remark for name, remark in self._missing.items()},
             unexpected=self._unexpected,
             wrong_shape=wrong_shape,
-            conflicts=[*self._conflicts(wrong_shape), *naming_conflicts],
+            conflicts=[*conflicts, *naming_conflicts],
+            keys=frozenset(key.rpartition(".")[2] for finding in findings for key in finding.keys),
             notes=[*self._notes(), *naming_notes],
         )
 
@@ -148,15 +153,14 @@ class Trial:
         excused = {*self.passed_over, *self._computed}
         return {self._prefix + name: remark for name, remark in wrong.items() if name not in excused}
 
-    def _conflicts(self, wrong_shape: dict[str, str]) -> list[str]:
+    def _findings(self, wrong_shape: dict[str, str]) -> list[Finding]:
         def is_at_fault(target: str) -> bool:
             given = [self._prefix + name for name in self._loaded.sources.get(target, ())]
             return target in self._missing or any(name in self._unexpected or name in wrong_shape for name in given)
 
-        standing = [found.text for found in self._comparison.conflicts if any(map(is_at_fault, found.witnesses))]
-        return standing[:_MOST_LISTED]
+        return [found for found in self._comparison.findings if any(map(is_at_fault, found.witnesses))]
 
-    def _written_names(self) -> tuple[dict[str, str], list[str], list[str]]:
+    def _written_names(self) -> tuple[dict[str, str], list[Note], list[Conflict]]:
         """The names that change, with notes and conflicts. Names on disk are preferred: both versions read them."""
         if self._library or self._quantized:
             return {}, [], []
@@ -169,8 +173,16 @@ class Trial:
             return {}, [], []
         misread = self._misread(targets, targets)
         if misread:
-            return targets, [], [f"transformers would rearrange {_listed(misread)} on loading; use save_pretrained"]
-        return targets, [AS_IN_MEMORY], []
+            return (
+                targets,
+                [],
+                [
+                    Conflict(
+                        "config", f"transformers would rearrange {_listed(misread)} on loading; use save_pretrained"
+                    )
+                ],
+            )
+        return targets, [_AS_IN_MEMORY], []
 
     def _misread(self, written: dict[str, str], targets: dict[str, str]) -> list[str]:
         """The tensors that would not load, unchanged, into their places if they were written under these names."""
@@ -203,15 +215,21 @@ class Trial:
             return name.removeprefix(f"{self._model.entry.base_prefix}.")
         return name
 
-    def _notes(self) -> Iterator[str]:
+    def _notes(self) -> Iterator[Note]:
         if self.passed_over and not self._quantized:
-            yield f"{self._model.name} passes over {_listed(self.passed_over)}."
+            yield Note("class", f"{self._model.name} passes over {_listed(self.passed_over)}.")
         if self.done_without:
-            yield f"{self._model.name} will start {_listed(self.done_without)} at random: the source lacks it too."
+            yield Note(
+                "class",
+                f"{self._model.name} will start {_listed(self.done_without)} at random: the source lacks it too.",
+            )
         if self._comparison.unchecked:
-            yield f"The tensors in {_listed(self._comparison.unchecked)} are unchecked: the catalogue lacks that model."
+            yield Note(
+                "output",
+                f"The tensors in {_listed(self._comparison.unchecked)} are unchecked: the catalogue lacks that model.",
+            )
         if not self._library and not self._model.entry.in_version_4:
-            yield f"Only transformers 5 has {self._model.name}."
+            yield Note("output", f"Only transformers 5 has {self._model.name}.")
 
 
 def _listed(names: list[str]) -> str:

@@ -13,7 +13,7 @@ from streamconv.core.file_roles import Role, names_of
 from streamconv.core.files import File, Place
 from streamconv.core.low_rank import memory_for_gains
 from streamconv.core.report import Fate, Report, fated
-from streamconv.errors import SourceError, UsageError
+from streamconv.errors import ReadOptionError, UsageError
 from streamconv.formats.bookkeeping import NoWeightsError
 from streamconv.formats.detect import locate, open_place
 from streamconv.formats.library import library_files
@@ -79,7 +79,9 @@ def open_adapter(location: str, options: Options) -> Adapter:
     checkpoint = _with_trained_weights(_open_weights(place), options)
     config_file = checkpoint.folder.find(ADAPTER_CONFIG)
     if config_file is None:
-        raise SourceError(checkpoint.place, f"has no {ADAPTER_CONFIG} beside it, so it is no PEFT adapter", _NAME_ONE)
+        raise ReadOptionError(
+            checkpoint.place, f"has no {ADAPTER_CONFIG} beside it, so it is no PEFT adapter", _NAME_ONE
+        )
     settings = read_settings(config_file, options.ignore_key)
     dropped = _asked_to_drop(list(checkpoint.tensors), options.drop)
     contents = sort_keys({key: each for key, each in checkpoint.tensors.items() if key not in dropped}, settings)
@@ -127,12 +129,12 @@ def _open_weights(place: Place) -> Checkpoint:
         require_not_stale(place, place)
         return open_place(place / name, Options())
     if place.is_folder() and place.has(ADAPTER_CONFIG) and library_files(place):
-        raise SourceError(place, f"has no {ADAPTER}.safetensors or {ADAPTER}.bin", _NAME_ONE)
+        raise ReadOptionError(place, f"has no {ADAPTER}.safetensors or {ADAPTER}.bin", _NAME_ONE)
     try:
         return open_place(place, Options())
     except NoModelError as error:
         cause = "holds no adapter itself, but has these:" if error.details else "holds no adapter"
-        raise SourceError(place, cause, _NAME_ONE, error.details) from None
+        raise ReadOptionError(place, cause, _NAME_ONE, error.details) from None
 
 
 def _require_whole(checkpoint: Checkpoint, contents: Contents) -> None:
@@ -147,4 +149,4 @@ def _require_whole(checkpoint: Checkpoint, contents: Contents) -> None:
     advice = f"Check that it and {ADAPTER_CONFIG} are of one run."
     report.require_clean(where, f"is not the adapter that its {ADAPTER_CONFIG} describes:", advice)
     if not contents.factors and not contents.tokens:
-        raise SourceError(where, "holds no LoRA weights", _NAME_ONE)
+        raise ReadOptionError(where, "holds no LoRA weights", _NAME_ONE)

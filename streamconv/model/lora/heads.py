@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from streamconv.core.notes import Conflict, without_kind
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Recipe, main_dtype
 from streamconv.errors import ConfigError
@@ -63,7 +64,7 @@ def _flag(model_class: str) -> str:
 
 def under_its_head(model: HeldWeights, adapter: Adapter, settings: dict[str, Any]) -> HeldWeights:
     """The base as the class that `settings` name: without its own head, and with what the adapter brings."""
-    document, old_class = (model.document or {}) | settings, model.model_class
+    document = (model.document or {}) | settings
     match document.get("architectures"):
         case [str(model_class)]:
             model = replace(model, document=document, model_class=model_class, layout=None, ties={})
@@ -89,7 +90,7 @@ def under_its_head(model: HeldWeights, adapter: Adapter, settings: dict[str, Any
     faults.require_clean(adapter.checkpoint.place, cause, advice)
     dropped = {model.tensors[name].parts[0].name: f"{model.model_class} has no place for it" for name in strays}
     report = model.report.then(Report(fated(Fate.DROPPED, dropped)))
-    notes = [note for note in model.notes if not note.startswith(f"{old_class} ")]
+    notes = without_kind(model.notes, "class")
     return replace(model, tensors=tensors, document=document, report=report, notes=notes)
 
 
@@ -122,7 +123,9 @@ def _with_labels(
 def _faults(document: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> Report:
     fit = catalogue.fit(document, shapes, library=False, quantized=False)
     if fit is None:
-        return Report(conflicts=[f"the catalogue of transformers {catalogue.version()} lacks that class"])
+        return Report(
+            conflicts=[Conflict("config", f"the catalogue of transformers {catalogue.version()} lacks that class")]
+        )
     fates = fated(Fate.MISSING, fit.missing) | fated(Fate.UNEXPECTED, fit.unexpected)
     return Report(fates | fated(Fate.WRONG_SHAPE, fit.wrong_shape), fit.conflicts)
 

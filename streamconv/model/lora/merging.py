@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from streamconv.core.config import TIED, Basis, Value, as_set
 from streamconv.core.dtypes import F32
+from streamconv.core.notes import Note
 from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Recipe
-from streamconv.errors import ConfigError, MismatchError, SourceError
+from streamconv.errors import ConfigError, MismatchError, ReadOptionError, SourceError
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Merge, Model, with_components
 from streamconv.model.libraries import Loader
 from streamconv.model.lora import heads, tying, vocabulary
@@ -93,7 +94,7 @@ def _new_rows(base: Base, tensors: dict[str, Recipe]) -> int:
 def _require_mergeable(model: Model) -> None:
     where = model.source.where
     if isinstance(model, LibraryFolder) and model.library.loader is Loader.PEFT:
-        raise SourceError(where, "is itself an adapter", "Name its base as the source, and the adapter as --lora.")
+        raise ReadOptionError(where, "is itself an adapter", "Name its base as the source, and the adapter as --lora.")
     if scheme := model.source.quantized:
         advice = "Name its unquantized original as the source."
         if not scheme.obstacle:
@@ -197,12 +198,19 @@ def _with_config(model: Model, changes: dict[str, Any], settings: dict[str, Any]
     return model
 
 
-def _notes(base: Base, adapter: Adapter, edits: dict[str, Edit]) -> list[str]:
+def _notes(base: Base, adapter: Adapter, edits: dict[str, Edit]) -> list[Note]:
     notes = list(adapter.checkpoint.notes)
     if named := adapter.settings.base_model_name_or_path:
-        notes.append(f"The adapter names its base {named}. Only shapes show that the source is that model.")
+        notes.append(
+            Note("adapter", f"The adapter names its base {named}. Only shapes show that the source is that model.")
+        )
     has_biases = any(each.name.endswith("bias") for each in adapter.contents.saved)
     biases = (name.removesuffix("weight") + "bias" for name, edit in edits.items() if edit.product)
     if adapter.settings.bias == "lora_only" and not has_biases and any(map(base.placing.slot, biases)):
-        notes.append("The adapter trained biases, but holds none: its PEFT lost them on saving. The base's are kept.")
+        notes.append(
+            Note(
+                "adapter",
+                "The adapter trained biases, but holds none: its PEFT lost them on saving. The base's are kept.",
+            )
+        )
     return notes

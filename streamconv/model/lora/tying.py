@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from streamconv.architectures.tables import HEAD
 from streamconv.core.config import TIED, Basis
+from streamconv.core.notes import Note
 from streamconv.core.tensors import Check, Recipe
 from streamconv.errors import ConfigError
 from streamconv.model.lora.adapter import Adapter
@@ -34,7 +35,7 @@ class Untied(NamedTuple):
     edits: dict[str, Edit]
     changes: dict[str, Any]  # to the config
     apart: list[str]  # the names that were only ties, and now have to be stored
-    notes: list[str]
+    notes: list[Note]
 
 
 def settle(base: Base, edits: dict[str, Edit], settings: Settings, *, trained_untied: bool) -> Settled:
@@ -62,7 +63,7 @@ def untied(base: Base, edits: dict[str, Edit], adapter: Adapter) -> Untied:
             cause = f"gives {copy} other values than {original}, but {base.model_class} always ties the two"
             raise ConfigError(where, cause, _WITH_PEFT)
     apart = [copy for copy in base.ties if copy not in still and base.slot(copy)]
-    notes = [f"Untied, so that each has its own values: {', '.join(apart)}"]
+    notes = [Note("adapter", f"Untied, so that each has its own values: {', '.join(apart)}")]
     if model_types_in(config) & _SCALED_WHEN_TIED and config.get(SCALES) is not False:
         slot = base.slot(HEAD)
         if config.get("model_type") != "t5" or slot is None:
@@ -70,7 +71,11 @@ def untied(base: Base, edits: dict[str, Edit], adapter: Adapter) -> Untied:
             raise ConfigError(where, cause, _WITH_PEFT)
         edits = edits | {HEAD: replace(edits.get(HEAD, Edit()), factor=slot.shape[1] ** -0.5)}
         config[SCALES] = False
-        notes.append(f"{HEAD} is divided by the root of d_model, as an untied T5 no longer divides its input so.")
+        notes.append(
+            Note(
+                "adapter", f"{HEAD} is divided by the root of d_model, as an untied T5 no longer divides its input so."
+            )
+        )
     changes = {key: value for key, value in config.items() if value != base.config.get(key)}
     return Untied(edits, changes, apart, notes)
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_roles import Role, names_of
 from streamconv.core.tensors import Tensor
-from streamconv.errors import ConfigError, SourceError
+from streamconv.errors import ConfigError, ReadOptionError, SourceError
 from streamconv.model.quantization.writers import Form, Unsupported, forms_of, name_of
 from streamconv.model.saved_configs import model_types_in
 from streamconv.storage.documents import read_document
@@ -39,7 +39,7 @@ class Scheme(Struct, frozen=True):
     def refusal(self, where: object, change: str) -> SourceError:
         cause = f"is quantized ({self.name}), and {change} would part its values from their scales"
         advice = f"{self.obstacle} {_LEAVE_IT}" if self.obstacle else "Give --dtype to dequantize it first."
-        return SourceError(where, cause, advice)
+        return ReadOptionError(where, cause, advice)
 
 
 def is_packed(tensor: Tensor) -> bool:

@@ -8,6 +8,7 @@ import msgspec
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import File, Place
+from streamconv.core.notes import Note
 from streamconv.errors import SourceError
 from streamconv.formats import index
 from streamconv.formats.candidate import Candidate
@@ -63,10 +64,10 @@ class Listing:
         paths = {self._path(name): name for name in entries}
         sizes = {path: prod(entry.shape) for path, name in paths.items() if (entry := entries[name])}
         others = [path for path in paths if path not in sizes]
-        notes = []
+        notes: list[Note] = []
         if key is None and any(map(_TITANS_AVERAGE.fullmatch, entries)):
             sizes = {path: size for path, size in sizes.items() if path[0] != "ema"}
-            notes.append("These are the trained weights. For their moving average, give --key ema")
+            notes.append(Note("source", "These are the trained weights. For their moving average, give --key ema"))
         selection = state_dicts.select(self.file, sizes, others, key)
         wanted, dropped = {}, dict(selection.left_out)
         for name, path in selection.names.items():
@@ -85,7 +86,7 @@ class Listing:
         stored = search.tensors(self.file)
         if search.diverged:
             buffers = f"{counted(len(search.diverged), 'buffer')}, such as {min(search.diverged)}"
-            notes.append(f"The ranks differ in {buffers}. The values are those of the lowest rank.")
+            notes.append(Note("source", f"The ranks differ in {buffers}. The values are those of the lowest rank."))
         return Checkpoint(
             place=self.folder,
             format="PyTorch distributed (DCP)",
