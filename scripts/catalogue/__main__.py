@@ -17,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from streamconv.model.catalogue.reader import DATA
+from streamconv.hf.catalogue.reader import DATA
 
 from .building import model_classes, prepare
 from .describing import describe

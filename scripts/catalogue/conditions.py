@@ -3,8 +3,8 @@
 import re
 from collections import defaultdict
 
-from streamconv.model.catalogue.entries import Condition
-from streamconv.model.catalogue.values import key_in, row_of
+from streamconv.hf.catalogue.entries import Condition
+from streamconv.hf.catalogue.values import key_in, row_of
 
 from .evidence import BASE, DEFAULT, Evidence
 

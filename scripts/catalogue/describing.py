@@ -12,8 +12,8 @@ from transformers.core_model_loading import PrefixChange
 from transformers.models.auto import modeling_auto
 
 from streamconv.core.names import skeleton
-from streamconv.model.catalogue.entries import Entry, Formula, Node, Rule, Submodel, Tie
-from streamconv.model.catalogue.values import key_in
+from streamconv.hf.catalogue.entries import Entry, Formula, Node, Rule, Submodel, Tie
+from streamconv.hf.catalogue.values import key_in
 
 from .building import build, nested_configs
 from .conditions import learn_condition

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from streamconv.model.catalogue.values import UNKNOWN, Lookup, is_size
+from streamconv.hf.catalogue.values import UNKNOWN, Lookup, is_size
 
 from .building import Settings, flatten
 from .observing import Observation, Study

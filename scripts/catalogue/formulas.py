@@ -11,8 +11,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from streamconv.model.catalogue.entries import Formula, Term
-from streamconv.model.catalogue.values import compute, is_size, kind_of, value_of
+from streamconv.hf.catalogue.entries import Formula, Term
+from streamconv.hf.catalogue.values import compute, is_size, kind_of, value_of
 
 from .evidence import BASE, Evidence
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from transformers.core_model_loading import revert_weight_conversion
 
-from streamconv.model.catalogue import fit
-from streamconv.model.catalogue.reader import entry_of
+from streamconv.hf.catalogue import fit
+from streamconv.hf.catalogue.reader import entry_of
 
 from .__main__ import read_study, read_version_4
 from .building import Built, build, model_classes, nest, prepare

@@ -9,8 +9,8 @@ import transformers
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from streamconv.model.catalogue.entries import Index
-from streamconv.model.catalogue.reader import INDEX
+from streamconv.hf.catalogue.entries import Index
+from streamconv.hf.catalogue.reader import INDEX
 
 from .describing import roles
 from .renamings import rule_of

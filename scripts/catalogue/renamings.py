@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import core_model_loading as loading
 
-from streamconv.model.catalogue.entries import Fusion, Replacement, Rule
+from streamconv.hf.catalogue.entries import Fusion, Replacement, Rule
 
 _AS_DATA = (loading.WeightRenaming, loading.GroupWeightRename, loading.PrefixChange, loading.WeightConverter)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from streamconv.model.catalogue.entries import MEMBER, Formula, Node, Term
+from streamconv.hf.catalogue.entries import MEMBER, Formula, Node, Term
 
 from .conditions import Sighting, learn_condition
 from .evidence import BASE, Evidence

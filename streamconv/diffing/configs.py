@@ -15,9 +15,9 @@ from streamconv.core.config import TIED, TOKEN_IDS
 from streamconv.core.file_names import ADAPTER_CONFIG, CONFIG
 from streamconv.diffing.settings import library_documents, trainers_settings
 from streamconv.diffing.sides import Side, is_known
+from streamconv.hf.catalogue.defaults import default_of, named_class
 from streamconv.mapping.unread import is_of_training, may_compute, unread_keys
 from streamconv.mapping.values import Statements
-from streamconv.model.catalogue.defaults import default_of, named_class
 from streamconv.model.config_differences import (
     ConfigDifference,
     Differences,

@@ -13,8 +13,8 @@ from streamconv.core.names import fold
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Recipe, copy_of
 from streamconv.diffing.sides import Side, is_known, own_tensors, quantizer
-from streamconv.model import catalogue
-from streamconv.model.catalogue.in_memory import as_in_memory
+from streamconv.hf import catalogue
+from streamconv.hf.catalogue.in_memory import as_in_memory
 from streamconv.model.kinds import HeldWeights, Model
 from streamconv.model.quantization.pairing import FOR_ACTIVATIONS
 

@@ -12,7 +12,7 @@ from streamconv.core.report import Report
 from streamconv.core.tensors import Tensor
 from streamconv.core.views import Shape
 from streamconv.formats.bookkeeping import is_weight
-from streamconv.model import catalogue
+from streamconv.hf import catalogue
 
 _PEFT = re.compile(r"(^|\.)(lora_[AB]|lora_embedding_[AB]|base_layer|modules_to_save)(\.|$)")
 # What a trainer keeps beside a model, and the model never calls.

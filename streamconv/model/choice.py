@@ -13,13 +13,13 @@ from streamconv.core.compact import is_identity
 from streamconv.core.tensors import shapes_of
 from streamconv.core.views import Shape
 from streamconv.errors import ConfigError, LayoutError
+from streamconv.hf import catalogue
 from streamconv.mapping import finding
 from streamconv.mapping.matching import Match, best, match, resembling
 from streamconv.mapping.own_keys import with_hf_keys
 from streamconv.mapping.relatives import lost_values
 from streamconv.mapping.rules import FOLDER, Layout
 from streamconv.mapping.values import Statements, keys_in, raised_flags
-from streamconv.model import catalogue
 from streamconv.model.source import Source
 from streamconv.model.unwrapping import without_wrappers
 

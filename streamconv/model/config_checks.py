@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from streamconv.architectures.rope import nested_configs
 from streamconv.core.views import Shape
-from streamconv.model import catalogue
+from streamconv.hf import catalogue
 
 _HEADS, _KV_HEADS = "num_attention_heads", "num_key_value_heads"
 _HEAD_COUNTS = (_HEADS, "n_head", "n_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads")

@@ -11,11 +11,11 @@ from streamconv.core.config import TIED, Basis, Config
 from streamconv.core.names import LAYER
 from streamconv.core.notes import Note, without_kind
 from streamconv.core.report import Fate, fated
+from streamconv.hf import catalogue
 from streamconv.mapping import finding
 from streamconv.mapping.matching import Match, match
 from streamconv.mapping.reading import Reading, read
 from streamconv.mapping.values import Statements
-from streamconv.model import catalogue
 from streamconv.model.experts import fused_names, one_by_one
 from streamconv.model.held import Holding
 from streamconv.model.libraries import Library

@@ -14,8 +14,9 @@ from streamconv.core.notes import Conflict, Note
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Recipe, copy_of, shapes_of
 from streamconv.core.views import Shape
+from streamconv.hf import catalogue
 from streamconv.mapping.ties import stored_once
-from streamconv.model import catalogue, quantization
+from streamconv.model import quantization
 from streamconv.model.advice import is_a_counter, is_peft_state, what_would_fit
 from streamconv.model.config_checks import ConfigFault, auto_class_conflicts, default_conflicts, layer_list_conflicts
 from streamconv.model.exactness import by_its_table, is_plainly_of

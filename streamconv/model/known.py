@@ -15,6 +15,7 @@ from streamconv.core.files import File
 from streamconv.core.names import LAYER
 from streamconv.core.notes import Note
 from streamconv.errors import ConfigError
+from streamconv.hf import catalogue
 from streamconv.mapping import finding
 from streamconv.mapping.matching import Match
 from streamconv.mapping.overrides import overridden
@@ -23,7 +24,6 @@ from streamconv.mapping.reading import read
 from streamconv.mapping.rules import Layout
 from streamconv.mapping.unread import known_to_compute, require_all_read, ruling_out, unread_keys
 from streamconv.mapping.values import Statements, has_trainers_config, keys_in, read_config
-from streamconv.model import catalogue
 from streamconv.model.advice import for_mismatch
 from streamconv.model.config_checks import layer_list_conflicts
 from streamconv.model.kinds import KnownModel

@@ -7,8 +7,8 @@ from streamconv.architectures.tables import HEAD
 from streamconv.core.config import TIED
 from streamconv.core.dtypes import CAST_TARGETS
 from streamconv.core.tensors import main_dtype
+from streamconv.hf import catalogue
 from streamconv.mapping.values import as_number
-from streamconv.model import catalogue
 from streamconv.model.saved_configs import type_of_its_class
 from streamconv.model.source import Source
 

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import PICKLED_CLASS, ConfigSource
-from streamconv.model import catalogue
+from streamconv.hf import catalogue
 
 _DEEPEST = 4
 _BASE_KEY = re.compile(r"(^|_)model(_(name|id|path|name_or_path))?$")

@@ -14,7 +14,7 @@ from streamconv.core.notes import Note
 from streamconv.core.shifting import is_shifted
 from streamconv.core.tensors import Recipe, main_dtype
 from streamconv.errors import ReadOptionError
-from streamconv.model import catalogue
+from streamconv.hf import catalogue
 from streamconv.model.kinds import HeldWeights, LibraryFolder, Model
 from streamconv.model.libraries import Loader
 

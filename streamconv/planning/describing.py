@@ -6,7 +6,7 @@ import shlex
 from streamconv.core.file_names import ADAPTER_CONFIG
 from streamconv.core.files import Place
 from streamconv.errors import StreamconvError
-from streamconv.model import catalogue
+from streamconv.hf import catalogue
 from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model, with_components
 from streamconv.model.libraries import Loader
 from streamconv.model.lora.settings import read_settings

@@ -9,13 +9,13 @@ from streamconv.architectures.tables import HEAD
 from streamconv.core.report import Report
 from streamconv.core.tensors import Recipe, shapes_of
 from streamconv.errors import LayoutError
+from streamconv.hf.catalogue.placing import Placing
 from streamconv.mapping import finding
 from streamconv.mapping.buffers import causal_masks
 from streamconv.mapping.matching import match
 from streamconv.mapping.renaming import write_renamed, written_name
 from streamconv.mapping.rules import Layout, Renaming
 from streamconv.mapping.writing import arrange
-from streamconv.model.catalogue.placing import Placing
 from streamconv.model.kinds import HeldWeights, KnownModel, Model
 
 

@@ -29,11 +29,11 @@ from streamconv.engine.tiles import Patch, Tile, slices, tiles
 from streamconv.engine.worker import Worker
 from streamconv.errors import MismatchError, UsageError
 from streamconv.formats.torch.state_dicts import is_extra_state, unwrapped
+from streamconv.hf.catalogue.in_memory import as_loaded
 from streamconv.mapping import finding
 from streamconv.mapping.expressing import inexpressible
 from streamconv.mapping.matching import match, resembling
 from streamconv.mapping.rules import Layout, Renaming
-from streamconv.model.catalogue.in_memory import as_loaded
 from streamconv.model.choice import choose_layout
 from streamconv.model.kinds import KnownModel, Model
 from streamconv.model.lora.tying import SCALES

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from streamconv.core.dtypes import BF16, F16, F32
-from streamconv.model import catalogue
+from streamconv.hf import catalogue
 
 VOCAB, WIDTH, MLP, KV = 40, 48, 72, 16
 SIZES = {

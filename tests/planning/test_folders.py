@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
-from streamconv.model import catalogue
+from streamconv.hf import catalogue
 from tests.support.models import TOKENS
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
 from tests.support.plain import contents, document, refused, write

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from streamconv.model import catalogue
-from streamconv.model.catalogue.placing import Placing, Slot
+from streamconv.hf import catalogue
+from streamconv.hf.catalogue.placing import Placing, Slot
 from streamconv.model.kinds import HeldWeights, KnownModel, Model
 from streamconv.model.lora.adapter import Adapter
 

@@ -10,7 +10,7 @@ from streamconv.core.dtypes import F32
 from streamconv.core.low_rank import LowRank, Scaled, ScaledSum
 from streamconv.core.tensors import Computed, Op, Part, Recipe
 from streamconv.core.views import Axis, Shape, View, identity, whole
-from streamconv.model.catalogue.placing import Share, Slot
+from streamconv.hf.catalogue.placing import Share, Slot
 from streamconv.model.lora.keys import Factors, Tokens
 
 

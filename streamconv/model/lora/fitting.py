@@ -10,7 +10,7 @@ from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.core.low_rank import HIGHEST_RANK
 from streamconv.core.report import Fate, Fates, fated
 from streamconv.core.views import Shape
-from streamconv.model.catalogue.placing import Slot
+from streamconv.hf.catalogue.placing import Slot
 from streamconv.model.kinds import PlainTensors
 from streamconv.model.lora.adapter import Adapter
 from streamconv.model.lora.base import Base, is_in_a_layer

@@ -9,9 +9,9 @@ from streamconv.core.notes import Conflict, without_kind
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Recipe, main_dtype
 from streamconv.errors import ConfigError
-from streamconv.model import catalogue
-from streamconv.model.catalogue.placing import Placing
-from streamconv.model.catalogue.reader import index
+from streamconv.hf import catalogue
+from streamconv.hf.catalogue.placing import Placing
+from streamconv.hf.catalogue.reader import index
 from streamconv.model.kinds import HeldWeights
 from streamconv.model.lora.adapter import Adapter
 from streamconv.model.lora.base import Base, is_in_a_layer

@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import UNSET
 
 from streamconv.errors import ConfigError
+from streamconv.hf.catalogue.defaults import default_of
 from streamconv.mapping.unread import is_of_training, may_compute
-from streamconv.model.catalogue.defaults import default_of
 from streamconv.model.config_differences import (
     are_equal,
     class_document,

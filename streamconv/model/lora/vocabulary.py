@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from streamconv.core import reshaping
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Recipe
-from streamconv.model import catalogue
+from streamconv.hf import catalogue
 from streamconv.model.lora.adapter import Adapter
 from streamconv.model.lora.base import TEXT_PART, VOCABULARY, Base, is_in_a_layer
 from streamconv.model.lora.heads import advice_on_headless

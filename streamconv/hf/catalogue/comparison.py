@@ -11,9 +11,9 @@ from msgspec import Struct
 
 from streamconv.core.notes import Conflict
 from streamconv.core.views import Shape
-from streamconv.model.catalogue.assembly import Assembly, child_key
-from streamconv.model.catalogue.entries import MEMBER, Formula, Node
-from streamconv.model.catalogue.values import UNKNOWN, decide, key_in
+from streamconv.hf.catalogue.assembly import Assembly, child_key
+from streamconv.hf.catalogue.entries import MEMBER, Formula, Node
+from streamconv.hf.catalogue.values import UNKNOWN, decide, key_in
 
 Branch = list[str]  # the whole names of the tensors in a module
 _MOST_ABSENT_MEMBERS = 8  # named for each stack, since a config may claim any number

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from streamconv.model.catalogue.entries import Entry, Index
+from streamconv.hf.catalogue.entries import Entry, Index
 
 DATA = Path(__file__).with_name("catalogue.zip")
 INDEX = "index.json"

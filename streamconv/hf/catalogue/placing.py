@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from streamconv.architectures.tables import HEAD
 from streamconv.core.config import TIED
 from streamconv.core.views import Shape
-from streamconv.model.catalogue.assembly import Assembly
-from streamconv.model.catalogue.entries import Condition
-from streamconv.model.catalogue.excuses import Excuses
-from streamconv.model.catalogue.judge import assemble
-from streamconv.model.catalogue.naming import Landing, Naming
-from streamconv.model.catalogue.values import decide
+from streamconv.hf.catalogue.assembly import Assembly
+from streamconv.hf.catalogue.entries import Condition
+from streamconv.hf.catalogue.excuses import Excuses
+from streamconv.hf.catalogue.judge import assemble
+from streamconv.hf.catalogue.naming import Landing, Naming
+from streamconv.hf.catalogue.values import decide
 
 _BASE_PREFIX = re.compile(r"^(model|transformer)\.")
 

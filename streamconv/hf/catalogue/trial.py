@@ -8,12 +8,12 @@ from streamconv.core.compact import without
 from streamconv.core.names import fold
 from streamconv.core.notes import Conflict, Note
 from streamconv.core.views import Shape
-from streamconv.model.catalogue.assembly import Assembly
-from streamconv.model.catalogue.comparison import Comparison, Finding
-from streamconv.model.catalogue.excuses import Excuses
-from streamconv.model.catalogue.fusing import load
-from streamconv.model.catalogue.naming import Landing, Naming
-from streamconv.model.catalogue.quantized import Quantization
+from streamconv.hf.catalogue.assembly import Assembly
+from streamconv.hf.catalogue.comparison import Comparison, Finding
+from streamconv.hf.catalogue.excuses import Excuses
+from streamconv.hf.catalogue.fusing import load
+from streamconv.hf.catalogue.naming import Landing, Naming
+from streamconv.hf.catalogue.quantized import Quantization
 
 _AS_IN_MEMORY = Note("fused", "Only transformers 5 reads this: the tensors are as it holds them in memory.")
 _MOST_LISTED = 4

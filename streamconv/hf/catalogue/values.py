@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from streamconv.model.catalogue.entries import Condition, Formula
+from streamconv.hf.catalogue.entries import Condition, Formula
 
 Lookup = Callable[[str], Any]
 UNKNOWN: Any = object()  # the value of a key that is absent and has no sure default

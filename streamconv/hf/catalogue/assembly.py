@@ -9,9 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from streamconv.model.catalogue.entries import MEMBER, Entry, Formula, Node, Rule, Submodel
-from streamconv.model.catalogue.reader import entry_of, index
-from streamconv.model.catalogue.values import UNKNOWN, compute, value_of
+from streamconv.hf.catalogue.entries import MEMBER, Entry, Formula, Node, Rule, Submodel
+from streamconv.hf.catalogue.reader import entry_of, index
+from streamconv.hf.catalogue.values import UNKNOWN, compute, value_of
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})")
 _BY_LAYER = ("per_layer_config", "pruned_heads")

@@ -8,8 +8,8 @@ from zipfile import ZipFile
 
 from msgspec import UNSET
 
-from streamconv.model.catalogue.judge import assemble
-from streamconv.model.catalogue.values import UNKNOWN
+from streamconv.hf.catalogue.judge import assemble
+from streamconv.hf.catalogue.values import UNKNOWN
 
 _DATA = Path(__file__).with_name("config_defaults.zip")  # scripts/config_defaults.py writes it
 # Of every config in transformers 4, which wrote them out in nested ones.

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from streamconv.core.dtypes import BF16, F16, DType
 from streamconv.core.notes import Note
 from streamconv.core.views import Shape
-from streamconv.model.catalogue.assembly import Assembly
-from streamconv.model.catalogue.naming import Naming
-from streamconv.model.catalogue.reader import entry_of, index, type_of_class
-from streamconv.model.catalogue.trial import Fit, Trial
+from streamconv.hf.catalogue.assembly import Assembly
+from streamconv.hf.catalogue.naming import Naming
+from streamconv.hf.catalogue.reader import entry_of, index, type_of_class
+from streamconv.hf.catalogue.trial import Fit, Trial
 
 _SAMPLE = 300  # names by which prefixes are compared
 _DEEPEST_PREFIX = 5

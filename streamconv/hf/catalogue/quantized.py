@@ -2,8 +2,8 @@
 
 import re
 
-from streamconv.model.catalogue.assembly import Assembly
-from streamconv.model.catalogue.naming import Landing, Naming
+from streamconv.hf.catalogue.assembly import Assembly
+from streamconv.hf.catalogue.naming import Landing, Naming
 
 _SUFFIX = re.compile(r"_(blocks|scales?|scale_inv|packed|zero_point|shape|g_idx)$")
 

@@ -7,8 +7,8 @@ from itertools import islice
 from msgspec import Struct
 
 from streamconv.core.views import Shape
-from streamconv.model.catalogue.entries import Fusion
-from streamconv.model.catalogue.naming import Landing
+from streamconv.hf.catalogue.entries import Fusion
+from streamconv.hf.catalogue.naming import Landing
 
 _MOST_NAMED = 8
 

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from streamconv.architectures.tables import HEAD
 from streamconv.core.names import skeleton
 from streamconv.core.views import Shape
-from streamconv.model.catalogue.assembly import Assembly
-from streamconv.model.catalogue.naming import Naming
-from streamconv.model.catalogue.values import decide
+from streamconv.hf.catalogue.assembly import Assembly
+from streamconv.hf.catalogue.naming import Naming
+from streamconv.hf.catalogue.values import decide
 
 # Tensors that some version of transformers, or of a trainer, stored though they are computed.
 _COMPUTED = re.compile(

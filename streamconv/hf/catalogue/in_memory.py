@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from streamconv.core.dtypes import F32
 from streamconv.core.tensors import Part, Recipe
 from streamconv.core.views import Pair, View, compose, whole
-from streamconv.model.catalogue.entries import Fusion
-from streamconv.model.catalogue.fusing import load
-from streamconv.model.catalogue.judge import assemble, fit
-from streamconv.model.catalogue.naming import Landing, Naming
+from streamconv.hf.catalogue.entries import Fusion
+from streamconv.hf.catalogue.fusing import load
+from streamconv.hf.catalogue.judge import assemble, fit
+from streamconv.hf.catalogue.naming import Landing, Naming
 
 
 def as_loaded(config: Mapping[str, Any], tensors: Mapping[str, Recipe], held: Collection[str]) -> dict[str, Recipe]:

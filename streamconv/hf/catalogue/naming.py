@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from streamconv.model.catalogue.assembly import Assembly
-from streamconv.model.catalogue.entries import Replacement, Rule
-from streamconv.model.catalogue.reader import index
+from streamconv.hf.catalogue.assembly import Assembly
+from streamconv.hf.catalogue.entries import Replacement, Rule
+from streamconv.hf.catalogue.reader import index
 
 _EXPERT = re.compile(r"(?<=experts\.)(0|[1-9][0-9]{0,8})(?=\.)")
 _NUMBER = re.compile(r"(?<=[._])[0-9]{1,9}(?=\.)")
