@@ -16,8 +16,8 @@ from tests.support.sources import llmc_gpt2
 ROOT = Path(__file__).parents[1]
 # A folder imports only from those after it. Any may use errors.py and options.py.
 FOLDERS = (
-    "__main__ __init__ cli api verbs publishing diffing compare inference engine planning outputs tokenizers transforms model hf mapping layout "
-    "architectures formats storage memory core support"
+    "__main__ __init__ cli api verbs publishing diffing compare inference engine planning outputs transforms "
+    "tokenizers model hf mapping layout architectures formats storage core memory support"
 )
 
 
