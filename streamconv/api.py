@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from streamconv.core.plans import Plan
     from streamconv.inference.sampling import Sample
-    from streamconv.model.opening import Opened
+    from streamconv.model.open import OpenedSource
     from streamconv.options import ConvertOptions, DiffOptions, Options, ReadOptions, SampleOptions, StrPath
     from streamconv.support.progress import Progress
     from streamconv.verbs.convert import Conversion
@@ -90,7 +90,7 @@ def diff(
 ) -> Difference:
     """Compare two sources. `options` say how to read A, and `b_options` B. The result's `same` is the verdict."""
     started = time.perf_counter()
-    from streamconv.diffing.sides import read_sides, require_diff_options
+    from streamconv.compare.sides import read_sides, require_diff_options
     from streamconv.storage.remote.probing import reporting_refusals
 
     b_options = {} if b_options is None else b_options
@@ -175,26 +175,23 @@ def _plan(
     source: StrPath, path: str | None, options: Mapping[str, Any], *, online: bool, verifying: bool = False
 ) -> tuple[Plan, Options]:
     """The budget counts on numpy, and so the engine, being imported only after this."""
-    from streamconv.model.opening import open_source
+    from streamconv.model.open import open_source
     from streamconv.options import parse_options
-    from streamconv.planning.planner import make_plan
+    from streamconv.planning.planner import make_plan, pipeline_for
     from streamconv.storage.remote.probing import reporting_refusals
     from streamconv.support import allowance
     from streamconv.support.allocator import return_freed_memory
-    from streamconv.verbs.recorded_layout import with_recorded_layout
 
     parsed = parse_options(options)
     with allowance.of(parsed.max_memory), reporting_refusals():
         opened = open_source(_path("source", source), parsed)
-        planned = make_plan(opened, parsed, path, online=online, verifying=verifying)
-        if verifying and path is not None:
-            planned = with_recorded_layout(planned, opened, parsed, path)
+        planned = make_plan(pipeline_for(opened, parsed, online=online), path, verifying=verifying)
     return_freed_memory()
     return planned, parsed
 
 
-def _open(source: StrPath, options: Mapping[str, Any]) -> tuple[Opened, Options]:
-    from streamconv.model.opening import open_source
+def _open(source: StrPath, options: Mapping[str, Any]) -> tuple[OpenedSource, Options]:
+    from streamconv.model.open import open_source
     from streamconv.options import parse_options
     from streamconv.planning.bookkeeping import require_room_to_plan
     from streamconv.storage.remote.probing import reporting_refusals

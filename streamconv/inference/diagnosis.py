@@ -54,7 +54,7 @@ def diagnosis_of(search: Search, best: State | None, subject: Subject) -> Diagno
         measure=search.judge.measure,
         as_mapped=scores[AS_MAPPED].measure,
         alternatives=trials(AS_MAPPED, search.ranked(search.neighbours(AS_MAPPED))),
-        layout=subject.model.layout.name,
+        layout=subject.layout.name,
         renaming=renaming.name if (renaming := subject.model.source.renaming) else None,
         **found,
     )

@@ -2,9 +2,7 @@
 
 import json
 from functools import cached_property
-from typing import Any, NamedTuple, cast
-
-from msgspec.structs import replace
+from typing import Any, NamedTuple
 
 from streamconv.core.config import TOKEN_IDS, Basis, as_ids
 from streamconv.core.file_names import GENERATION_CONFIG
@@ -19,24 +17,23 @@ from streamconv.mapping.own_keys import with_hf_keys
 from streamconv.mapping.rules import Layout, Rule
 from streamconv.mapping.spelling import entry_of
 from streamconv.mapping.unread import require_all_read
-from streamconv.model.config_files import beside
-from streamconv.model.kinds import KnownModel
-from streamconv.model.opening import Opened
-from streamconv.model.resolve import Purpose, resolve
-from streamconv.options import Options
-from streamconv.planning.adapter_files import brought_by_adapter
-from streamconv.planning.hf_configs import with_token_ids
-from streamconv.planning.side_files import tokenizer_spec
-from streamconv.planning.vocabulary import without_padding
+from streamconv.model.config_sources import beside
+from streamconv.model.model import Model
+from streamconv.model.resolve import Purpose
+from streamconv.outputs.adapter_files import brought_by_adapter
+from streamconv.outputs.side_files import tokenizer_of, tokenizer_spec, with_token_ids
 from streamconv.storage.documents import read_document
-from streamconv.tokenizers.choosing import Use, choose_tokenizer
+from streamconv.tokenizers.choosing import Use
 from streamconv.tokenizers.finding import FAST, VOCABULARIES
 from streamconv.tokenizers.packaging import Runnable
+from streamconv.transforms.pipeline import Pipeline
 
 _GIVE_A_TOKENIZER = f"Give --tokenizer the model's own: a {FAST}, its folder or a model on the hub."
 
 
 class ModelsTokenizer(NamedTuple):
+    """The tokenizer with which a model is run."""
+
     origin: str
     runnable: Runnable
     memory: int  # that parsing it takes
@@ -44,19 +41,17 @@ class ModelsTokenizer(NamedTuple):
 
 
 class Subject:
-    """It raises what `convert` would raise about the model."""
+    """A model that numpy can run, with its tokenizer. Making one raises what `convert` would raise about the model."""
 
-    def __init__(self, opened: Opened, options: Options, *, with_tokenizer: bool) -> None:
-        self.opened, self.options, self.checkpoint = opened, options, opened.everything
-        padded = self._resolve(options, None)
-        self.model = cast(KnownModel, without_padding(padded, online=True))
-        size = self.model.config["vocab_size"]
-        self._unpadded = {} if size == padded.config["vocab_size"] else {"vocab_size": size}
-        require_all_read(self.checkpoint.place, self.model.layout, self.model.unread)
+    def __init__(self, pipeline: Pipeline, *, with_tokenizer: bool) -> None:
+        self._pipeline, self.options, self.checkpoint = pipeline, pipeline.options, pipeline.opened.everything
+        self.model = pipeline.model(Purpose.REARRANGE)
+        assert self.model.layout is not None
+        self.layout = self.model.layout
+        require_all_read(self.checkpoint.place, self.layout, self.model.unread)
         self.model.config.require(*self.model.config.hints)
         self.network = _network(self.model)
-        self.notes = [*self.checkpoint.notes, *self.model.source.configs.notes, *self.model.notes]
-        self.notes += _on_assumed(self.model)
+        self.notes = self.model.all_notes + _on_assumed(self.model, self.layout)
         try:
             self.tokenizer = self._tokenizer() if with_tokenizer else None
         except ConfigError as error:  # its advice is for `convert`, which can do without one
@@ -66,52 +61,40 @@ class Subject:
     @cached_property
     def used_rules(self) -> list[Rule]:
         """Those that the source has tensors for, as the layout's file says them."""
-        layout = self.model.layout
+        layout = self.layout
         used = {rule.stored for rule in match(layout, self.model.source.tensors).used_rules}
         return [rule for rule in layout.all_rules if rule.stored in used]
 
     def changes(self, *, with_fine: bool) -> list[Change]:
-        return changes_for(self.model.layout, self.used_rules, self.model.config, with_fine=with_fine)
+        return changes_for(self.layout, self.used_rules, self.model.config, with_fine=with_fine)
 
     def changed(self, changes: list[Change]) -> Network | None:
         """The model as the edited layout and the added --set give it, or None if they do not fit the source."""
         if not changes:
             return self.network
-        layout = self.model.layout
+        layout = self.layout
         rules = (edited(rule, changes) if rule in self.used_rules else rule for rule in layout.all_rules)
         table = layout.table | {"tensors": {rule.stored.text: entry_of(rule) for rule in rules}}
-        settings = self._unpadded | settings_of(changes)
-        overrides = with_hf_keys(layout, self.options.set)
+        settings, vocabulary = settings_of(changes), layout.keys.get("vocab_size")
+        if vocabulary and vocabulary.from_tokenizer:  # so that the tokenizer is not parsed again to find the padding
+            settings = {"vocab_size": self.model.config["vocab_size"]} | settings
+        overrides = with_hf_keys(layout, self._pipeline.source.overrides)
         given = {path: value for path, value in overrides.items() if path.partition(".")[0] not in settings}
         try:
             edited_layout = parsing.from_table(table, layout.name)
             assert isinstance(edited_layout, Layout)
-            return _network(self._resolve(replace(self.options, set=given | settings), edited_layout))
+            return _network(self._pipeline.model(Purpose.REARRANGE, layout=edited_layout, overrides=given | settings))
         except StreamconvError:
             return None
-
-    def _resolve(self, options: Options, layout: Layout | None) -> KnownModel:
-        model = resolve(self.opened, options, Purpose.REARRANGE, dequantize=True, layout=layout)
-        assert isinstance(model, KnownModel)
-        return model
 
     def _tokenizer(self) -> ModelsTokenizer:
         model, source = self.model, self.model.source
         folder = source.checkpoint.folder_with(*VOCABULARIES)
-        spec = tokenizer_spec(model)
+        spec = tokenizer_spec(model, self.options)
         brought = brought_by_adapter(model, has_tokenizer=spec is not None)
-        if spec is None and model.document and model.layout.is_hf and any(map(folder.has, VOCABULARIES)):
+        if spec is None and model.hf_config and self.layout.is_hf and any(map(folder.has, VOCABULARIES)):
             spec = folder  # transformers would take it, whatever its size
-        tokenizer = choose_tokenizer(
-            folder,
-            spec,
-            Use.BUILT,
-            model_type=model.layout.architecture.name,
-            stated={**(model.document or {}), **model.config.values},
-            rows=model.config["vocab_size"],
-            online=True,
-            checkpoint=source.checkpoint,
-        )
+        tokenizer = tokenizer_of(model, spec, Use.BUILT, online=True)
         if tokenizer.origin is None or tokenizer.runnable is None:
             cause = f"has no tokenizer: {tokenizer.absence}"
             if tokenizer.origin:
@@ -125,15 +108,16 @@ class Subject:
         return ModelsTokenizer(tokenizer.origin, tokenizer.runnable, tokenizer.memory, ids)
 
 
-def _on_assumed(model: KnownModel) -> list[Note]:
+def _on_assumed(model: Model, layout: Layout) -> list[Note]:
     """The values that change the output and that nothing records, but for a Hugging Face config's own defaults."""
-    config, fields = model.config, model.layout.architecture.fields
+    config, fields = model.config, layout.architecture.fields
     assumed = (key for key, field in fields.items() if field.computes and config.basis(key) is Basis.ASSUMED)
     values = [f"{key} = {json.dumps(config[key])}" for key in assumed]
-    return [Note("sampling", f"Assumed: {', '.join(values)}.")] if values and model.document is None else []
+    return [Note("sampling", f"Assumed: {', '.join(values)}.")] if values and model.hf_config is None else []
 
 
-def _network(model: KnownModel) -> Network:
-    network = Network(model.layout.architecture, model.config, model.tensors)
+def _network(model: Model) -> Network:
+    assert model.architecture is not None
+    network = Network(model.architecture, model.config, model.tensors)
     require_runnable(network)
     return network

@@ -9,8 +9,7 @@ from streamconv.core.names import with_wildcards
 from streamconv.core.rope import ROPE_TYPES, Rope, position_axis
 from streamconv.core.tensors import Check, Recipe, Stored, copy_of
 from streamconv.mapping.buffers import is_mask, is_rope_table
-from streamconv.model.kinds import HeldWeights, KnownModel, Model
-from streamconv.model.source import asked_to_drop, not_kept
+from streamconv.model.model import Model
 from streamconv.support.text import as_typed
 
 _LONGEST_ROW = 1 << 14
@@ -20,9 +19,9 @@ _COSINES = re.compile(r"cos(?:_[a-z]+)?$")
 
 def buffer_checks(model: Model) -> list[Check]:
     """One for each table and mask that the config speaks of, whichever layout read it. --drop spares one the check."""
-    if not isinstance(model, KnownModel | HeldWeights) or (isinstance(model, HeldWeights) and model.unchecked):
+    if model.unchecked:
         return []
-    options, checks = model.source.options, {}
+    checks = {}
     for name, tensor in model.source.checkpoint.tensors.items():
         if name.endswith("weight"):
             continue
@@ -31,8 +30,7 @@ def buffer_checks(model: Model) -> list[Check]:
         # Near an angle of zero a cosine shows nothing, so the sines are checked in its place.
         elif is_rope_table(name, tensor) and not _COSINES.search(name) and (rope := _rope(model, name, tensor)):
             checks[name] = _rope_check(copy_of(name, tensor), rope)
-    discarded = asked_to_drop([*checks], options.drop, "") | not_kept([*checks], options.keep, "")
-    return [check for name, check in checks.items() if name not in discarded]
+    return [check for name, check in checks.items() if name not in model.source.discarded]
 
 
 def _mask_check(model: Model, mask: Recipe) -> Check:
@@ -60,17 +58,17 @@ def _rope_check(table: Recipe, rope: Rope) -> Check:
     return Check("rope", table, None, cause, advice, rope=rope)
 
 
-def _rope(model: KnownModel | HeldWeights, name: str, table: Stored) -> Rope | None:
+def _rope(model: Model, name: str, table: Stored) -> Rope | None:
     """The config's RoPE, if it has just one, and that is of a type which we can compute."""
     axis = position_axis(table.shape)
     row = prod(table.shape) // (1 if axis is None else table.shape[axis])
     values: dict[str, Any] = model.config.values
     head_size = values.get("head_dim")
     if model.layout is None:  # the class may rotate only a part of each head, and a tower may have its own RoPE
-        has_towers = any(isinstance(value, dict) and "model_type" in value for value in values.values())
+        has_towers = model.hf_config and model.hf_config.submodels()
         if has_towers or not name.endswith("inv_freq"):
             return None
-        values = effective_rope(with_usual_rope_keys(model.document or {}))
+        values = effective_rope(with_usual_rope_keys(model.hf_config or {}))
         head_size = _rotated_size(values) or 2 * row
     theta, scaling = values.get("rope_theta"), values.get("rope_scaling") or {"rope_type": "default"}
     is_known = isinstance(scaling, dict) and scaling.get("rope_type") in ROPE_TYPES

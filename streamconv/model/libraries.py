@@ -24,6 +24,8 @@ _TIMM_KEYS = {"architecture", "pretrained_cfg"}
 
 
 class Loader(Enum):
+    """A library that loads model folders."""
+
     TRANSFORMERS = "transformers"
     DIFFUSERS = "diffusers"
     PEFT = "PEFT"
@@ -32,6 +34,8 @@ class Loader(Enum):
 
 
 class Library(Struct, frozen=True, kw_only=True):
+    """How a library names the config and the weights in a folder."""
+
     loader: Loader | None  # None where no file says
     config_file: str
     weights: WeightNames
@@ -40,10 +44,10 @@ class Library(Struct, frozen=True, kw_only=True):
 
 
 def library_of(source: Source) -> Library | None:
-    """The library whose weight names the source has, if that library's config lies beside them."""
+    """The library whose weight names the source has, if that library's config is in their folder."""
     folder, name = source.checkpoint.folder, source.checkpoint.place.name
     weights = library_weights(name)
-    if source.document and source.document.get(WEIGHTS_KEY) == name:
+    if source.hf_config and source.hf_config.get(WEIGHTS_KEY) == name:
         weights = WeightNames()
     if weights is None:
         return None
@@ -52,21 +56,20 @@ def library_of(source: Source) -> Library | None:
         found = replace(found, loader=Loader.PEFT, config_file=ADAPTER_CONFIG, reads_shards=False)
     elif weights.stem == DIFFUSION:
         found = replace(found, loader=Loader.DIFFUSERS)
-    elif source.document:
+    elif source.hf_config:
         found = replace(found, loader=Loader.TRANSFORMERS)
     elif source.configs.json and not _TIMM_KEYS.isdisjoint(source.configs.json.values):
         found = replace(found, loader=Loader.TIMM, reads_shards=False)
     elif folder.has(MODULES) or folder.parent.has(MODULES):  # a module need have no config
         config_file = MODULES if folder.has(MODULES) else CONFIG
         return replace(found, loader=Loader.SENTENCE_TRANSFORMERS, config_file=config_file, reads_shards=False)
-    else:  # whatever loads it is known to read shards only if it wrote some, or the user asks for them
-        sharded = len(source.checkpoint.files) > 2
-        found = replace(found, reads_shards=sharded or source.options.max_shard_size is not None)
+    else:  # whatever loads it is known to read shards only if it wrote some
+        found = replace(found, reads_shards=len(source.checkpoint.files) > 2)
     return found if folder.has(found.config_file) else None
 
 
 def enclosing_library(source: Source) -> Library | None:
-    """transformers, for one file of ours that goes by its own config.json: it is judged as that folder would be."""
+    """transformers, for one file of ours that goes by its own config.json: it is validated as that folder would be."""
     own = source.checkpoint.enclosed.get(CONFIG)
     if own is None or source.class_origin != str(own):
         return None

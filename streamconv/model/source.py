@@ -1,23 +1,26 @@
-"""A checkpoint as `resolve` sees it: after any dropping, dequantizing and renaming, with its configs and its layout."""
+"""`Source`: a checkpoint as `resolve` sees it, with its configs, and without the tensors that options discard."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import without
+from streamconv.core.file_names import CONFIG
 from streamconv.core.names import Template, covering
 from streamconv.core.ops import Cast
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Check, Computed, Tensor
 from streamconv.errors import SourceError
 from streamconv.formats.bookkeeping import is_placeholder
+from streamconv.hf.config import HfConfig
 from streamconv.mapping import finding
 from streamconv.mapping.renaming import read_renamed
 from streamconv.mapping.rules import Layout, Renaming
 from streamconv.model import quantization
-from streamconv.model.config_files import ConfigFiles, read_config_files
+from streamconv.model.config_sources import ConfigFiles, read_config_files
 from streamconv.options import Options
 from streamconv.support.text import suggestion
 
@@ -28,17 +31,22 @@ _PLACEHOLDER_ADVICE = (
 
 
 class Source(Struct, frozen=True, kw_only=True):
+    """One checkpoint's stored tensors and configs, before anything is known about the model that they make."""
+
     checkpoint: Checkpoint
-    options: Options
     configs: ConfigFiles
-    document: dict[str, Any] | None  # the config that names its class, without what dequantizing has undone
+    hf_config: HfConfig | None  # the config that names its class, without what dequantizing has undone
+    overrides: dict[str, Any]  # what --set says of its config
+    ignored_keys: tuple[str, ...]  # by --ignore-key
     tensors: Mapping[str, Tensor]
     unreadable: dict[str, str]
+    discarded: Collection[str]  # by --drop and --keep
     report: Report  # of the tensors that are already gone
     quantized: quantization.Scheme | None  # how, if it still is
-    dequantized_from: str | None  # the scheme's name, if it has been undone
-    renaming: Renaming | None  # which has been applied
-    stated: list[Layout]  # what --from names
+    dequantized_from: str | None = None  # the scheme's name, if it has been undone
+    asked_layout: str | None  # --from, as it was given
+    stated: list[Layout]  # the layouts that it names
+    renaming: Renaming | None  # that --from or streamconv.json names
 
     @property
     def where(self) -> object:
@@ -51,7 +59,13 @@ class Source(Struct, frozen=True, kw_only=True):
 
     @property
     def keeps_names(self) -> bool:
-        return self.options.from_ == finding.NO_LAYOUT
+        """Whether --from none forbids any change of names."""
+        return self.asked_layout == finding.NO_LAYOUT
+
+    @property
+    def quantizer(self) -> str | None:
+        """How its checkpoint is quantized, whether or not that has been undone."""
+        return self.quantized.name if self.quantized else self.dequantized_from
 
     def checks(self, report: Report) -> list[Check]:
         """The checkpoint's own, for the tensors that are not dropped."""
@@ -59,61 +73,67 @@ class Source(Struct, frozen=True, kw_only=True):
         return [check for check in self.checkpoint.checks if check.tensor.name not in dropped]
 
     def refuse_if_quantized(self) -> None:
-        quantization.refuse_layout(self.where, self.quantized)
+        """Refuse to rearrange or rename tensors that are still quantized."""
+        if self.quantized:
+            raise self.quantized.refusal(self.where, "another layout")
 
     def require_readable(self) -> None:
+        """Refuse a source that needs a tensor which its format could not read."""
         report = Report(fated(Fate.UNREADABLE, self.unreadable))
         advice = "Save them as plain tensors. If they are no part of the model, --drop PATTERN discards them."
         report.require_clean(self.where, "has tensors that cannot be read rightly:", advice)
 
 
-def prepare(checkpoint: Checkpoint, options: Options, *, dequantize: bool, folder: str = "") -> Source:
-    """The checkpoint as a `Source`. `folder` is where a component lies, which --drop has in front of its names."""
-    where, configs = checkpoint.place, read_config_files(checkpoint, options)
-    document = configs.class_config.values if configs.class_config else None
+def read_source(checkpoint: Checkpoint, options: Options, folder: str = "") -> Source:
+    """Read a checkpoint's configs, and apply --drop and --keep, which have a component's `folder` before its names."""
+    configs = read_config_files(checkpoint, options)
+    hf_config = HfConfig(configs.class_config.values) if configs.class_config else None
     # A config that names no class may still say how the weights are quantized.
-    settings = next((source.values for source in (configs.class_config, configs.given, configs.json) if source), None)
-    quantized = quantization.scheme(settings, checkpoint)
+    settings = next((each.values for each in (configs.class_config, configs.given, configs.json) if each), {})
 
     names = [*checkpoint.tensors, *checkpoint.unreadable]
-    asked = not_kept(names, options.keep, folder) | asked_to_drop(names, options.drop, folder)
-    report = Report(fated(Fate.DROPPED, checkpoint.dropped | asked))
+    asked = _not_kept(names, options.keep, folder) | asked_to_drop(names, options.drop, folder)
     tensors: Mapping[str, Tensor] = without(checkpoint.tensors, asked)
-    _refuse_placeholders(where, tensors)
+    _refuse_placeholders(checkpoint.place, tensors)
     if wider := {name: dtype for name, dtype in checkpoint.dtypes.items() if name in tensors}:
         casts = {name: Computed(tensors[name].shape, Cast(tensors[name]), dtype) for name, dtype in wider.items()}
         tensors = {**tensors, **casts}
-    dequantized_from = None
-    if quantized and dequantize:
-        tensors, scales = quantization.dequantized(where, tensors, quantized)
-        report, dequantized_from, quantized = report.then(scales), quantized.name, None
-        document = document and quantization.without_quantization(document)
 
     named: list[Layout] | Renaming = []
     if options.from_ is None and configs.manifest and isinstance(configs.manifest.layout, Renaming):
         named = configs.manifest.layout
     elif options.from_ not in (None, finding.NO_LAYOUT):
         named = finding.load(str(options.from_))
-    if isinstance(named, Renaming):
-        quantization.refuse_layout(where, quantized)
-        tensors, renamed = read_renamed(named, tensors)
-        report = report.then(renamed)
+    # --set FILE:KEY reaches the class's config here, so that the checks see it too.
+    in_its_file = {} if hf_config is None else options.set_in_files.get(folder + CONFIG, {})
     return Source(
         checkpoint=checkpoint,
-        options=options,
         configs=configs,
-        document=document,
+        hf_config=hf_config,
+        overrides=options.set | in_its_file,
+        ignored_keys=options.ignore_key,
         tensors=tensors,
         unreadable={name: why for name, why in checkpoint.unreadable.items() if name not in asked},
-        report=report,
-        quantized=quantized,
-        dequantized_from=dequantized_from,
-        renaming=named if isinstance(named, Renaming) else None,
+        discarded=asked,
+        report=Report(fated(Fate.DROPPED, checkpoint.dropped | asked)),
+        quantized=quantization.scheme(HfConfig(settings), checkpoint),
+        asked_layout=options.from_,
         stated=[] if isinstance(named, Renaming) else named,
+        renaming=named if isinstance(named, Renaming) else None,
     )
 
 
+def renamed(source: Source) -> Source:
+    """The source with its tensors under the names that its renaming gives, if it has one."""
+    if source.renaming is None:
+        return source
+    source.refuse_if_quantized()
+    tensors, report = read_renamed(source.renaming, source.tensors)
+    return replace(source, tensors=tensors, report=source.report.then(report))
+
+
 def require_patterns_match(checkpoint: Checkpoint, *, drop: Iterable[str], keep: Iterable[str]) -> None:
+    """Refuse a pattern of --drop or --keep that matches no tensor, as it is probably misspelled."""
     for flag, patterns, gone in (("--drop", drop, checkpoint.dropped), ("--keep", keep, {})):
         for pattern in patterns:
             known = [*checkpoint.tensors, *checkpoint.unreadable, *gone]
@@ -122,7 +142,7 @@ def require_patterns_match(checkpoint: Checkpoint, *, drop: Iterable[str], keep:
                 raise SourceError(checkpoint.place, f"no tensor matches {flag} {pattern}", advice)
 
 
-def not_kept(names: list[str], patterns: Sequence[str], folder: str) -> dict[str, str]:
+def _not_kept(names: list[str], patterns: Sequence[str], folder: str) -> dict[str, str]:
     if not patterns:
         return {}
     kept = asked_to_drop(names, patterns, folder)
@@ -130,6 +150,7 @@ def not_kept(names: list[str], patterns: Sequence[str], folder: str) -> dict[str
 
 
 def asked_to_drop(names: list[str], patterns: Iterable[str], folder: str) -> dict[str, str]:
+    """The names that a pattern of --drop matches, each with that option as the reason."""
     dropped: dict[str, str] = {}
     for pattern in patterns:
         templates = [Template(pattern)]

@@ -14,7 +14,7 @@ from streamconv.errors import ReadOptionError, ResourceError, SourceError
 from streamconv.formats.bookkeeping import is_weight
 from streamconv.formats.detect import open_place
 from streamconv.formats.index import SHARD
-from streamconv.model.advice import is_peft_state
+from streamconv.model.hints import is_peft_state
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import is_same_place, resolved

@@ -14,27 +14,26 @@ from streamconv.core.notes import Note
 from streamconv.core.plans import FileStatus
 from streamconv.errors import UsageError
 from streamconv.model import unread_weights
-from streamconv.model.kinds import HeldWeights, LibraryFolder, Model
-from streamconv.model.opening import Opened, listed_folders
+from streamconv.model.open import OpenedSource, listed_folders
 from streamconv.model.quantization import is_packed
 from streamconv.options import matches_file
-from streamconv.planning.listing import Entry, Lister, Reason
-from streamconv.planning.output import Output
+from streamconv.outputs.folder_entries import FolderEntry, LeftOutReason, Lister
+from streamconv.outputs.job import LaidOut, WriteJob
 from streamconv.storage.local import LocalPlace, is_same_place, resolved
 from streamconv.support import limits
 from streamconv.support.text import listed, suggestion
 
-_NOT_IN_THE_SUMMARY = (Reason.NOT_NAMED, Reason.REST_OF_THE_RUN, Reason.HOLDS_A_CREDENTIAL)
+_NOT_IN_THE_SUMMARY = (LeftOutReason.NOT_NAMED, LeftOutReason.REST_OF_THE_RUN, LeftOutReason.HOLDS_A_CREDENTIAL)
 
 
 class Inventory:
-    """Making one raises if weights that the model may need would be lost."""
+    """The status of each input file, with notes. Making one raises if weights that are needed would be lost."""
 
-    def __init__(self, model: Model, opened: Opened, output: Output, read: list[File], destination: str | None) -> None:
+    def __init__(self, job: WriteJob, opened: OpenedSource, output: LaidOut, read: list[File]) -> None:
         self.statuses: dict[str, FileStatus] = {}
         self.notes: list[Note] = []
-        self._model, self._opened, self._output = model, opened, output
-        self._lister = Lister(model, destination)
+        self._model, self._options, self._opened, self._output = job.model, job.options, opened, output
+        self._lister = Lister(job.model, job.options, job.destination)
         self._read = {str(file) for file in read}
         copies = (file.source for file in output.side_files if isinstance(file.source, File) and not file.make)
         self._copied = {str(file) for file in copies}
@@ -44,16 +43,16 @@ class Inventory:
 
         self._account_for_the_source()
         if opened.adapter:
-            self._account(opened.adapter.checkpoint.folder, Reason.NO_PLACE, " from the adapter's folder")
+            self._account(opened.adapter.checkpoint.folder, LeftOutReason.NO_PLACE, " from the adapter's folder")
         if opened.named.is_folder():
-            self._account(opened.named, Reason.REST_OF_THE_RUN)
-        for folder in _folders_of(model.source.options.config, model.source.options.tokenizer):
-            self._account(folder, Reason.NOT_NAMED)
+            self._account(opened.named, LeftOutReason.REST_OF_THE_RUN)
+        for folder in _folders_of(self._options.config, self._options.tokenizer):
+            self._account(folder, LeftOutReason.NOT_NAMED)
         self.statuses |= {path: self._status_of(path) for path in sorted(self._read - self.statuses.keys())}
         self._require_patterns_match()
 
     def _account_for_the_source(self) -> None:
-        model, source, named = self._model, self._opened.own, self._opened.named
+        model, source, named = self._model, self._opened.main, self._opened.named
         entries = {entry.name: entry for entry in self._top(source.folder)}
         for entry in self._output.entries:
             entries.pop(entry.name.partition("/")[0] + "/", None)
@@ -62,16 +61,16 @@ class Inventory:
         self._require_no_listed_module_ignored()
         self._require_nothing_quantized(entries.values())
         if not named.is_folder():
-            usual = Reason.NO_PLACE if isinstance(model, HeldWeights) else Reason.NOT_NAMED
+            usual = LeftOutReason.NO_PLACE if model.keeps_its_files else LeftOutReason.NOT_NAMED
         else:
-            is_a_run = source.steps and is_same_place(named, source.folder) and not isinstance(model, HeldWeights)
-            usual = Reason.REST_OF_THE_RUN if is_a_run else Reason.NO_PLACE
+            is_a_run = source.steps and is_same_place(named, source.folder) and not model.keeps_its_files
+            usual = LeftOutReason.REST_OF_THE_RUN if is_a_run else LeftOutReason.NO_PLACE
             copies_an_adapter = any(role_of(name) is Role.ADAPTER for name in self._written)
             if not copies_an_adapter or unread_weights.may_have_a_merged_adapter(source):
-                self._opened.require_no_unmerged_adapter(model.source.options)
-            entries |= {entry.name: entry for entry in self._judged_weights(source, list(entries.values()), usual)}
+                self._opened.require_no_unmerged_adapter(self._options)
+            entries |= {entry.name: entry for entry in self._other_weights(source, list(entries.values()), usual)}
         self._record(source.folder, list(entries.values()), usual, "")
-        if isinstance(model, LibraryFolder) and named.is_folder() and not source.folder.names():
+        if model.library and named.is_folder() and not source.folder.names():
             self.notes.append(
                 Note(
                     "files", "The folder cannot be listed, so only the files that loaders look for by name are carried."
@@ -80,23 +79,23 @@ class Inventory:
 
     def _require_all_modules(self) -> None:
         """sentence-transformers' dense modules and their like can be written only in a folder of that library's."""
-        if self._opened.components and not isinstance(self._model, LibraryFolder):
+        if self._opened.components and not self._model.library:
             adapter = self._opened.adapter
-            folder = (adapter and adapter.sentence_folder) or self._opened.own.folder
+            folder = (adapter and adapter.sentence_folder) or self._opened.main.folder
             way_out = "Only a sentence-transformers folder, converted without --to, has a place for them. "
             raise unread_weights.unread_error(
                 folder, [path.removesuffix("/") for path in self._opened.components], way_out
             )
 
     def _require_no_listed_module_ignored(self) -> None:
-        folder, options = self._opened.own.folder, self._model.source.options
+        folder, options = self._opened.main.folder, self._options
         if not options.ignore_file or MODULES not in self._written:
             return
         if ignored := list(filter(options.ignores, listed_folders(folder))):
             cause = f"{MODULES} lists {ignored[0]}, so sentence-transformers could not load the result without it"
             raise UsageError("--ignore-file", cause, f"For the transformer alone, give --ignore-file {MODULES} too.")
 
-    def _require_nothing_quantized(self, entries: Iterable[Entry]) -> None:
+    def _require_nothing_quantized(self, entries: Iterable[FolderEntry]) -> None:
         """A file that no index lists would stay quantized, in a folder whose config no longer says how."""
         if not self._model.source.dequantized_from:
             return
@@ -111,9 +110,11 @@ class Inventory:
                 )
                 raise unread_weights.UnreadWeightsError(entry.place, cause, advice)
 
-    def _judged_weights(self, source: Checkpoint, entries: list[Entry], usual: Reason) -> Iterator[Entry]:
+    def _other_weights(
+        self, source: Checkpoint, entries: list[FolderEntry], usual: LeftOutReason
+    ) -> Iterator[FolderEntry]:
         """Each other weights file, with its reason. One that may hold a part of the model is an error."""
-        reasons: dict[str, Reason | None] = {skeleton(str(file)): usual for file in source.files}
+        reasons: dict[str, LeftOutReason | None] = {skeleton(str(file)): usual for file in source.files}
         unread, is_quantized = [], any(map(is_packed, source.tensors.values()))
         for entry in entries:
             path, role = str(entry.place), role_of(entry.name)
@@ -127,29 +128,29 @@ class Inventory:
                     reasons[skeleton(path)] = usual
                 else:
                     reasons[skeleton(path)] = (
-                        Reason.OTHER_MODELS if unread_weights.is_another_model(other, source) else None
+                        LeftOutReason.OTHER_MODELS if unread_weights.is_another_model(other, source) else None
                     )
             if reason := reasons[skeleton(path)]:
-                yield entry._replace(reason=usual if usual is Reason.REST_OF_THE_RUN else reason)
+                yield entry._replace(reason=usual if usual is LeftOutReason.REST_OF_THE_RUN else reason)
             else:
                 unread.append(entry.name)
         if unread:
             raise unread_weights.unread_error(source.folder, unread)
 
-    def _top(self, folder: Place) -> list[Entry]:
+    def _top(self, folder: Place) -> list[FolderEntry]:
         return list(islice(self._lister.top(folder), limits.CARRIED_FILES))
 
-    def _account(self, folder: Place, usual: Reason, whose: str = "") -> None:
+    def _account(self, folder: Place, usual: LeftOutReason, whose: str = "") -> None:
         if resolved(folder) not in self._seen:
             self._record(folder, self._top(folder), usual, whose)
 
-    def _record(self, folder: Place, entries: list[Entry], usual: Reason, whose: str) -> None:
+    def _record(self, folder: Place, entries: list[FolderEntry], usual: LeftOutReason, whose: str) -> None:
         self._seen.add(resolved(folder))
-        left: dict[Reason, list[str]] = {}
+        left: dict[LeftOutReason, list[str]] = {}
         for entry in entries:
             path = str(entry.place)
             if path in self._output.with_credentials:
-                reason = Reason.HOLDS_A_CREDENTIAL
+                reason = LeftOutReason.HOLDS_A_CREDENTIAL
             elif path in self._read or path in self._copied:
                 self.statuses[path] = self._status_of(path)
                 continue
@@ -167,24 +168,26 @@ class Inventory:
             if reason not in _NOT_IN_THE_SUMMARY:
                 self.notes.append(Note("files", f"Not carried over{whose}, as {reason.value}: {listed(names)}"))
 
-    def _reason(self, entry: Entry, usual: Reason) -> Reason:
+    def _reason(self, entry: FolderEntry, usual: LeftOutReason) -> LeftOutReason:
         role = role_of(entry.name)
-        if usual in _NOT_IN_THE_SUMMARY and entry.reason is not Reason.IGNORED:
-            is_the_sources_adapter = role is Role.ADAPTER and is_same_place(entry.place.parent, self._opened.own.folder)
-            return (entry.reason or Reason.NO_PLACE) if is_the_sources_adapter else usual
+        if usual in _NOT_IN_THE_SUMMARY and entry.reason is not LeftOutReason.IGNORED:
+            is_the_sources_adapter = role is Role.ADAPTER and is_same_place(
+                entry.place.parent, self._opened.main.folder
+            )
+            return (entry.reason or LeftOutReason.NO_PLACE) if is_the_sources_adapter else usual
         if entry.reason:
             return entry.reason
         if role is Role.BOOKKEEPING:
-            return Reason.TRAINING
+            return LeftOutReason.TRAINING
         has_another_tokenizer = role in OF_A_TOKENIZER and self._output.tokenizer is not None
-        return Reason.REPLACED if has_another_tokenizer else usual
+        return LeftOutReason.REPLACED if has_another_tokenizer else usual
 
     def _status_of(self, path: str) -> FileStatus:
         return FileStatus("copied" if path in self._copied else "used")
 
     def _require_patterns_match(self) -> None:
-        folder = self._opened.own.folder
-        for pattern in self._model.source.options.ignore_file:
+        folder = self._opened.main.folder
+        for pattern in self._options.ignore_file:
             if folder.names() and not any(matches_file(name, pattern) for name in self._names_left_out):
                 advice = (
                     suggestion(pattern, self._names_left_out)

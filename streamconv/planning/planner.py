@@ -1,89 +1,83 @@
 """Model, target, files, budget: the steps from a source to a plan."""
 
 from collections.abc import Mapping
-from math import inf
 
 from msgspec.structs import replace
 
+from streamconv.architectures import ARCHITECTURES
 from streamconv.core.config import Config, Value
-from streamconv.core.file_names import CONFIG, MODEL, WeightNames
+from streamconv.core.file_names import CONFIG
 from streamconv.core.notes import Note
-from streamconv.core.plans import Plan, WeightsFile
+from streamconv.core.plans import Plan
 from streamconv.core.report import Report
 from streamconv.errors import ConfigError
 from streamconv.mapping import finding
 from streamconv.mapping.expressing import require_expressible
 from streamconv.mapping.renaming import require_reversible
-from streamconv.mapping.rules import FOLDER, Layout, Renaming
+from streamconv.mapping.rules import FOLDER, Layout
 from streamconv.mapping.unread import require_all_read
 from streamconv.mapping.writing import require_homes
-from streamconv.model.kinds import HeldWeights, KnownModel, LibraryFolder, Model, PlainTensors, with_components
-from streamconv.model.opening import Opened
-from streamconv.model.resolve import Purpose, resolve
+from streamconv.model.model import Model
+from streamconv.model.open import OpenedSource
+from streamconv.model.resolve import Purpose
 from streamconv.options import Options
-from streamconv.planning import weights
-from streamconv.planning.assigning import assigned_files, assignments_of
+from streamconv.outputs.container import Container, container_of, refuse_gguf
+from streamconv.outputs.hf_folder import hf_folder
+from streamconv.outputs.job import WriteJob
+from streamconv.outputs.llmc_file import llmc_file
+from streamconv.outputs.single_file import one_file
+from streamconv.outputs.summary import describe
+from streamconv.outputs.target import Target, make_target
 from streamconv.planning.bookkeeping import require_room_to_plan
 from streamconv.planning.budget import MOST_TO_REOPEN, make_budget, notes_on_growth
-from streamconv.planning.casting import cast, notes_on_norms
-from streamconv.planning.container import Container, container_of, notes_on_a_folder, refuse_gguf
-from streamconv.planning.describing import describe
 from streamconv.planning.inventory import Inventory
-from streamconv.planning.llmc_files import llmc_file
-from streamconv.planning.local_paths import refuse_to_publish
-from streamconv.planning.one_file import one_file
-from streamconv.planning.output import Output
-from streamconv.planning.redacting import redacted_files, redacted_metadata
-from streamconv.planning.side_files import plan_side_files
-from streamconv.planning.suggesting import notes_on_own_layout
-from streamconv.planning.target import Target, make_target
 from streamconv.planning.uploading import upload_memory
-from streamconv.planning.vocabulary import without_padding
 from streamconv.support.privacy import shown_value
+from streamconv.transforms.cast import notes_on_norms
+from streamconv.transforms.context import Dequantizing, TransformContext
+from streamconv.transforms.pipeline import Pipeline
 
 _BYTES_TO_REARRANGE_A_TENSOR = 600
 
 
-def make_plan(
-    opened: Opened,
-    options: Options,
-    destination: str | None,
-    *,
-    online: bool,
-    verifying: bool = False,
-    to: list[Layout] | Renaming | None = None,
-) -> Plan:
-    """The plan for a source, from its headers. Only if it is `online` may a tokenizer be fetched.
+def pipeline_for(opened: OpenedSource, options: Options, *, online: bool) -> Pipeline:
+    """That of a source which is to be written. Only if it is `online` may a tokenizer be fetched."""
+    dequantize: Dequantizing = "yes" if options.cast else "no"
+    return Pipeline(TransformContext(options=options, opened=opened, online=online, dequantize=dequantize))
 
-    `to` takes the place of the layouts that the options name.
-    """
+
+def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = False) -> Plan:
+    """The plan for a source, from its headers."""
+    opened, options, online = pipeline.opened, pipeline.options, pipeline.context.online
     checkpoint, everything = opened.whole, opened.everything
     if not verifying:
         refuse_gguf(opened.named, checkpoint.tensors, destination)
-    if to is None:
-        to = [] if options.to == finding.HF else finding.load(options.to)
-    purpose = Purpose.REARRANGE if isinstance(to, list) and to else Purpose.WRITE
+    to = [] if options.to == finding.HF else finding.load(options.to)
+    layout = to[0] if isinstance(to, list) and to else None
     require_room_to_plan(everything)
-    model = resolve(opened, options, purpose, dequantize=options.cast is not None)
-    model = cast(without_padding(model, online=online), options.cast)
-    container = container_of(destination, to[0] if isinstance(to, list) and to else None, verifying=verifying)
+    model = pipeline.model(Purpose.REARRANGE if layout else Purpose.WRITE)
+    container = container_of(destination, layout, verifying=verifying)
     target = make_target(model, to)
-    _require_faithful(model, target)
-    in_full = online or verifying  # `plan` and `inspect` must stay quick, however large the side files are
+    _require_faithful(model, target, options)
+    job = WriteJob(
+        model=model,
+        target=target,
+        options=options,
+        named=opened.named,
+        destination=destination,
+        online=online,
+        scans_in_full=online or verifying,
+    )
     if container is Container.FOLDER:
-        output = _folder(model, target, opened, destination, online=online, in_full=in_full)
+        output = hf_folder(job)
     elif container is Container.FLAT and target.layout:
-        output = llmc_file(model, target.layout, target, destination, online=online)
+        output = llmc_file(job, target.layout)
     else:
-        side = plan_side_files(model, target, opened.named, destination, online=online, in_one_file=True)
-        output = one_file(model, target, side, container, str(destination), in_full=in_full)
+        output = one_file(job, container)
 
-    models = with_components(model)
-    config_files = [file for each in models for file in each.source.configs.files]
-    if isinstance(model, KnownModel):
-        config_files += model.config_files
+    config_files = [file for each in model.parts.values() for file in each.files]
     inputs = [*checkpoint.files, *(opened.adapter.files if opened.adapter else []), *config_files, *output.inputs]
-    inventory = Inventory(model, opened, output, inputs, destination)
+    inventory = Inventory(job, opened, output, inputs)
 
     recipes = (tensor for file in output.files for tensor in file.tensors)
     counts = (len(file.tensors) for file in output.files)
@@ -102,9 +96,9 @@ def make_plan(
         reopened=reopened,
         upload=upload,
     )
-    notes = [*checkpoint.notes, *model.source.configs.notes, *(note for each in models for note in each.notes)]
-    notes += output.notes + inventory.notes + notes_on_norms(tensor for file in output.files for tensor in file.tensors)
-    notes += notes_on_own_layout(model, opened.named)
+    notes = model.all_notes + output.notes + inventory.notes
+    notes += notes_on_norms(tensor for file in output.files for tensor in file.tensors)
+    notes += _notes_on_own_layout(model)
     notes += notes_on_growth(options, budget, "the upload" if upload else "this source's bookkeeping")
 
     return Plan(
@@ -112,12 +106,12 @@ def make_plan(
         named=opened.named,
         kind=model.kind,
         result=describe(model, target, container),
-        architecture=architecture_name(model),
-        from_layout=layout_name(model),
+        architecture=model.model_type,
+        from_layout=model.layout_name,
         to_layout=options.to,
-        config=shown_config(model, output.config),
+        config=_shown_config(model, output.config or model.config),
         report=_report(model).then(target.report),
-        checks=[check for each in models for check in each.checks],
+        checks=model.all_checks,
         files=output.files,
         side_files=output.side_files,
         is_folder=container is Container.FOLDER,
@@ -132,22 +126,19 @@ def make_plan(
     )
 
 
-def architecture_name(model: Model) -> str | None:
-    return model.layout.architecture.name if isinstance(model, KnownModel) else model.source.configs.model_type
+def _notes_on_own_layout(model: Model) -> list[Note]:
+    """No check of names or shapes can see the mistakes in a layout that a user wrote."""
+    source = model.source
+    is_own = source.renaming is not None or any(each.name not in finding.builtin_names() for each in source.stated)
+    if source.asked_layout is None or not is_own or model.model_type not in ARCHITECTURES:
+        return []
+    how = "give `streamconv sample --diagnose` the same source and reading options"
+    return [Note("output", f"A layout's mistakes can pass every check. To look for them, {how}.")]
 
 
-def layout_name(model: Model) -> str:
-    if model.source.renaming:
-        return model.source.renaming.name
-    if isinstance(model, KnownModel | HeldWeights) and model.layout:
-        return model.layout.name
-    return finding.NO_LAYOUT
-
-
-def shown_config(model: Model, config: Config) -> dict[str, Value]:
+def _shown_config(model: Model, config: Config) -> dict[str, Value]:
     """Without the values that only a layout's own config has."""
-    layout = model.layout if isinstance(model, KnownModel | HeldWeights) else None
-    hidden = layout.architecture.derived if layout else ()
+    hidden = model.architecture.derived if model.architecture else ()
     return shown_values({key: value for key, value in config.entries.items() if key not in hidden})
 
 
@@ -157,79 +148,31 @@ def shown_values(entries: Mapping[str, Value]) -> dict[str, Value]:
 
 
 def _report(model: Model) -> Report:
-    if not isinstance(model, LibraryFolder):
-        return model.report
-    fates = {
-        each.library.weights.folder + name: fate
-        for each in model.components
-        for name, fate in each.report.fates.items()
-    }
+    fates = {at + name: fate for at, each in model.components.items() for name, fate in each.report.fates.items()}
     return model.report.then(Report(fates))
 
 
-def _require_faithful(model: Model, target: Target) -> None:
+def _require_faithful(model: Model, target: Target, options: Options) -> None:
     """Refuse a result that would lose something of the source, or that would ignore an option."""
-    where, options = model.source.where, model.source.options
-    if isinstance(model, KnownModel) and target.layout:
+    where = model.source.where
+    if model.layout and target.layout:
         require_all_read(where, model.layout, model.unread)
         model.config.require(*model.config.hints)
         require_expressible(target.layout, model.config)
-        require_homes(where, target.layout, target.homeless)
-        _require_plain_keys(model, target.layout)
+        require_homes(where, target.layout, target.unmapped)
+        _require_plain_keys(model, target.layout, options)
     if target.renaming:
         require_reversible(target.renaming, model.tensors)
-    has_no_class = isinstance(model, PlainTensors) or (isinstance(model, LibraryFolder) and model.document is None)
-    if has_no_class and (options.has_config or (options.set and isinstance(model, PlainTensors))):
+    has_no_class = not model.is_mapped and model.hf_config is None
+    if has_no_class and (options.has_config or (options.set and not model.library)):
         cause = "fits no layout, and no class that a config names, so --config and --set have nothing to describe"
         raise ConfigError(where, cause, "Leave them out for plain tensors, or write a layout: see docs/layouts.md.")
 
 
-def _require_plain_keys(model: KnownModel, layout: Layout) -> None:
-    """Refuse --set FILE:KEY for a config that is built, where it would pass by the checks."""
-    for name in model.source.options.set_in_files:
-        is_checked = name == CONFIG and layout.is_hf and model.document is not None
+def _require_plain_keys(model: Model, layout: Layout, options: Options) -> None:
+    """Refuse --set FILE:KEY for a config that is built, where it would bypass the checks."""
+    for name in options.set_in_files:
+        is_checked = name == CONFIG and layout.is_hf and model.hf_config is not None
         if layout.format != FOLDER or (name == layout.config_file and not is_checked):
             cause = f"{name} is not copied, but built from the model's values, if it is written at all"
             raise ConfigError("--set", cause, "Give Hugging Face's key alone, as --set KEY=VALUE.")
-
-
-def _folder(
-    model: Model, target: Target, opened: Opened, destination: str | None, *, online: bool, in_full: bool
-) -> Output:
-    options = model.source.options
-    assignments = assignments_of(model)
-    side = plan_side_files(model, target, opened.named, destination, online=online)
-    side_files, notes = redacted_files(assigned_files(side.files, assignments), target.layout, in_full=in_full)
-    files, notes, all_metadata = list[WeightsFile](), side.notes + notes, []
-
-    for each in with_components(model):
-        tensors = target.tensors if each is model else each.tensors
-        if not tensors:
-            continue
-        names, limit = WeightNames(), float(options.max_shard_size or weights.DEFAULT_SHARD_SIZE)
-        if isinstance(each, LibraryFolder) and not (each is model and target.renaming):
-            names, limit = each.library.weights, limit if each.library.reads_shards else inf
-        stored = {} if isinstance(each, KnownModel) else each.source.checkpoint.metadata
-        metadata, removals = redacted_metadata(stored, assignments)
-        shards = weights.shards(tensors.values(), names, limit, metadata)
-        files += shards
-        notes += removals
-        all_metadata.append(metadata)
-        if len(shards) > 1 or names.stem == MODEL:
-            side_files.append(weights.index(shards))
-        if limit == inf and options.max_shard_size and shards[0].size > options.max_shard_size:
-            notes.append(Note("output", f"{shards[0].name} is not split, as its library reads only one file."))
-    if options.push_to_hub:
-        refuse_to_publish(options.push_to_hub, side_files, all_metadata)
-    return Output(
-        files=files,
-        config=side.config,
-        notes=list(dict.fromkeys(notes)) + notes_on_a_folder(destination, target.layout),
-        side_files=side_files,
-        inputs=side.inputs,
-        tokenizer=side.tokenizer.origin,
-        default_tokenizer=side.tokenizer.is_default,
-        entries=side.entries,
-        with_credentials=side.paths_left_out([file.name for file in side.files], side_files),
-        memory=side.tokenizer.memory,
-    )

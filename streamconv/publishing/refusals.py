@@ -12,7 +12,7 @@ from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError
 from streamconv.formats.ranks import is_rank
 from streamconv.mapping.finding import HF
-from streamconv.planning.container import named_by
+from streamconv.outputs.container import named_by
 from streamconv.publishing.changes import Changes
 from streamconv.publishing.destination import STAGING, Destination, can_rename, folders_of
 from streamconv.publishing.disk import is_real_folder

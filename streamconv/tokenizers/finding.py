@@ -7,7 +7,7 @@ from msgspec import Struct
 from streamconv.core.file_roles import OF_A_TOKENIZER, TEMPLATES, Role, names_of
 from streamconv.core.files import File, Place
 from streamconv.errors import ConfigError
-from streamconv.model.own_code import code_files
+from streamconv.hf.custom_code import code_files
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalPlace
 from streamconv.support import limits

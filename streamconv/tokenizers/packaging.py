@@ -12,7 +12,7 @@ from streamconv.core.files import File
 from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError, StreamconvError
-from streamconv.model.own_code import named_modules
+from streamconv.hf.custom_code import named_modules
 from streamconv.storage.documents import json_bytes, read_document
 from streamconv.support import allowance
 from streamconv.support.text import MiB

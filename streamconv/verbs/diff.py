@@ -6,22 +6,20 @@ import time
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
+from streamconv.compare.align import Alignment, align
+from streamconv.compare.configs import compare_configs, lacking_a_config
+from streamconv.compare.sides import BYTES_A_TENSOR, Side, advising_on
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.checksums import Checksums
 from streamconv.core.notes import Note
 from streamconv.core.plans import Budget
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import Shape
-from streamconv.diffing.configs import compare_configs, lacking_a_config
-from streamconv.diffing.meeting import Meeting, meet
-from streamconv.diffing.sides import BYTES_A_TENSOR, Side, advising_on
 from streamconv.engine.checks import run_checks
 from streamconv.engine.comparison import Counterparts, comparing_engine
 from streamconv.engine.differences import Distance, Rounding, has_numbers, measure
-from streamconv.model.config_differences import ConfigDifference
-from streamconv.model.kinds import PlainTensors
+from streamconv.hf.config_diff import ConfigDifference
 from streamconv.planning.budget import make_budget, notes_on_growth
-from streamconv.planning.planner import architecture_name, layout_name
 from streamconv.support.installation import numpy_excess
 from streamconv.support.progress import Meter, Progress, peak_rss
 from streamconv.support.text import counted
@@ -74,36 +72,36 @@ class Difference(Struct, frozen=True, kw_only=True):
 
 def diff(a: Side, b: Side, progress: Progress | None, started: float, *, tensors_only: bool) -> Difference:
     """`started` is a `time.perf_counter()`."""
-    meeting = meet(a, b)
-    config = compare_configs(a, b, meeting.untied)
-    common = [name for name in meeting.a if name in meeting.b]
-    pairs = [pair for name in common if (pair := _counterparts(name, meeting.a[name], meeting.b[name]))]
-    recipes = [*meeting.a.values(), *meeting.b.values()]
+    aligned = align(a, b)
+    config = compare_configs(a, b, aligned.untied)
+    common = [name for name in aligned.a if name in aligned.b]
+    pairs = [pair for name in common if (pair := _counterparts(name, aligned.a[name], aligned.b[name]))]
+    recipes = [*aligned.a.values(), *aligned.b.values()]
     other_memory = BYTES_A_TENSOR * len(recipes) + numpy_excess()
-    budget = make_budget(_both(a, b), recipes, a.model.source.options, other_memory, verifying=True)
+    budget = make_budget(_both(a, b), recipes, a.options, other_memory, verifying=True)
     distances = _measure(a, b, pairs, budget, progress)
 
     shapes = {pair.name: pair.shape for pair in pairs}
     tensors = {
-        name: _of_a_tensor(meeting.a[name], meeting.b[name], shapes.get(name), distances.get(name)) for name in common
+        name: _of_a_tensor(aligned.a[name], aligned.b[name], shapes.get(name), distances.get(name)) for name in common
     }
-    for name, lacking in meeting.zeros.items():
+    for name, lacking in aligned.zeros.items():
         if tensors[name].differing:  # then it is no bias of zeros, but one that a side lacks
-            del tensors[name], distances[name], (meeting.a if lacking == a.label else meeting.b)[name]
-    notes = [*a.notes, *b.notes, *meeting.notes, *_on_padding(a, b, meeting)]
+            del tensors[name], distances[name], (aligned.a if lacking == a.label else aligned.b)[name]
+    notes = [*a.notes, *b.notes, *aligned.notes, *_on_padding(a, b, aligned)]
     for side in (a, b):
-        if not common and isinstance(side.model, PlainTensors):
+        if not common and side.model.is_plain:
             notes.append(
                 Note("names", f"{side.label} fits no layout, so it keeps its own names. {side.flag('from')} names one.")
             )
-    notes += notes_on_growth(a.model.source.options, budget, "the sources' bookkeeping")
+    notes += notes_on_growth(a.options, budget, "the sources' bookkeeping")
     found = Difference(
         same=False,
         verdict="",
         a=_compared(a),
         b=_compared(b),
-        only_in_a=[name for name in meeting.a if name not in meeting.b],
-        only_in_b=[name for name in meeting.b if name not in meeting.a],
+        only_in_a=[name for name in aligned.a if name not in aligned.b],
+        only_in_b=[name for name in aligned.b if name not in aligned.a],
         config=config,
         tensors=tensors,
         rounded=_rounded(distances) if all(each.same or each.differing for each in tensors.values()) else None,
@@ -132,7 +130,7 @@ def _both(a: Side, b: Side) -> Checkpoint:
         ours,
         tensors=ours.tensors | {f"\0{name}": tensor for name, tensor in theirs.tensors.items()},
         files=[*ours.files, *theirs.files],
-        checks=[*a.checks, *b.checks],
+        checks=[*a.model.all_checks, *b.model.all_checks],
         checksums=Checksums(ours.checksums, theirs.checksums),
         parsing_memory=ours.parsing_memory + theirs.parsing_memory,
     )
@@ -146,7 +144,7 @@ def _measure(
     with comparing_engine(budget, files, plain=False) as engine:
         for side in (a, b):
             with advising_on(side.label):
-                run_checks(engine, side.checks)
+                run_checks(engine, side.model.all_checks)
         distances = measure(engine, pairs, meter.advance)
     for file in files:
         file.check_unchanged()
@@ -158,8 +156,8 @@ def _compared(side: Side) -> Compared:
         source=str(side.checkpoint.place),
         format=side.checkpoint.format,
         kind=side.model.kind,
-        architecture=architecture_name(side.model),
-        layout=layout_name(side.model),
+        architecture=side.model.model_type,
+        layout=side.model.layout_name,
         faults=side.faults,
     )
 
@@ -192,15 +190,19 @@ def _rounded(distances: dict[str, Distance]) -> tuple[str, str] | None:
     return None
 
 
-def _on_padding(a: Side, b: Side, meeting: Meeting) -> list[Note]:
+def _on_padding(a: Side, b: Side, aligned: Alignment) -> list[Note]:
     """Advice for a vocabulary that is longer on a side whose layout pads it."""
-    if a.layout is None or b.layout is None or a.layout.architecture.family != b.layout.architecture.family:
+    if (
+        a.model.layout is None
+        or b.model.layout is None
+        or a.model.layout.architecture.family != b.model.layout.architecture.family
+    ):
         return []
-    name = a.layout.architecture.embedding
-    (size, _), (rows, longer) = sorted([(meeting.a[name].shape[0], 0), (meeting.b[name].shape[0], 1)])
+    name = a.model.layout.architecture.embedding
+    (size, _), (rows, longer) = sorted([(aligned.a[name].shape[0], 0), (aligned.b[name].shape[0], 1)])
     side = (a, b)[longer]
-    assert side.layout is not None
-    if size == rows or not any(rule.pad > 1 and rule.gives(name) for rule in side.layout.rules):
+    assert side.model.layout is not None
+    if size == rows or not any(rule.pad > 1 and rule.gives(name) for rule in side.model.layout.rules):
         return []
     extra = f"{side.label}'s vocabulary is longer by {rows - size:,}"
     return [
@@ -225,7 +227,7 @@ def _verdict(found: Difference, a: Side, b: Side, *, tensors_only: bool) -> tupl
         one_sided = [key for key, each in found.config.items() if each.matters and UNSET in (each.a, each.b)]
         if keys and keys == len(one_sided) and len(reasons) == 1 and not found.rounded:
             doubt = f"The tensors are the same, but only one config gives {', '.join(one_sided)}."
-            setting = "Give the other's value with --set or --b-set. " if a.layout and b.layout else ""
+            setting = "Give the other's value with --set or --b-set. " if a.model.layout and b.model.layout else ""
             return False, f"{doubt} {setting}For a key that changes nothing, give --ignore-key KEY."
     if found.rounded:
         result, dtype = found.rounded
@@ -238,7 +240,7 @@ def _verdict(found: Difference, a: Side, b: Side, *, tensors_only: bool) -> tupl
     if not tensors_only and (bare := lacking_a_config(a, b)):
         advice = f"Give {bare.flag('config')} FILE, or --tensors-only."
         return False, f"The tensors are the same, but no config says what {bare.label} computes with them. {advice}"
-    subject = "tensors" if tensors_only or found.a.kind == PlainTensors.kind else "model"
+    subject = "tensors" if tensors_only or a.model.is_plain else "model"
     if any(each.dtypes[0] != each.dtypes[1] for each in tensors):
         return True, f"The same {subject}: every value is equal, though stored in another dtype."
     return True, f"The same {subject}."

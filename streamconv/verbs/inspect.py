@@ -18,20 +18,23 @@ from streamconv.formats.runs import RunError
 from streamconv.formats.torch.state_dicts import SeveralWeightsError
 from streamconv.mapping.finding import NO_LAYOUT
 from streamconv.mapping.matching import Match
-from streamconv.model.choice import choose_layout
-from streamconv.model.opening import Opened, open_source
-from streamconv.model.source import prepare
+from streamconv.model.open import open_source
 from streamconv.options import Options
-from streamconv.planning.planner import make_plan, shown_values
+from streamconv.planning.planner import make_plan, pipeline_for, shown_values
+from streamconv.transforms.pipeline import Pipeline
 
 
 class Amount(Struct, frozen=True):
+    """How much a source stores in one dtype."""
+
     tensors: int = 0
     parameters: int = 0
     bytes: int = 0
 
 
 class Inspection(Struct, frozen=True, kw_only=True):
+    """What `inspect` found."""
+
     source: Checkpoint
     kind: str | None = None  # of model; None where there is an obstacle
     layout: str = NO_LAYOUT
@@ -67,6 +70,7 @@ def _once_each(tensors: Iterable[Stored]) -> Iterator[Stored]:
 
 
 def inspect(location: str, options: Options) -> Inspection:
+    """Describe a source. A refusal is not raised, but becomes the result's `obstacle`."""
     try:
         opened = open_source(location, options)
     except SeveralWeightsError as error:
@@ -76,29 +80,31 @@ def inspect(location: str, options: Options) -> Inspection:
     except RunError as error:
         run = Checkpoint(place=locate(location), format=error.kind, tensors={}, files=[], steps=error.steps)
         return Inspection(source=run, obstacle=str(error))
-    found = _as_far_as_known(opened, options)
+    pipeline = pipeline_for(opened, options, online=False)
     try:
-        plan = make_plan(opened, options, None, online=False)
+        plan = make_plan(pipeline, None)
     except MismatchError as error:
-        return replace(found, report=error.report, obstacle=str(error))
+        return replace(_as_far_as_known(pipeline), report=error.report, obstacle=str(error))
     except StreamconvError as error:
-        return replace(found, obstacle=str(error))
+        return replace(_as_far_as_known(pipeline), obstacle=str(error))
+    found = _as_far_as_known(pipeline)
     config = plan.config or found.config
     return replace(found, kind=plan.kind, architecture=plan.architecture, config=config, report=plan.report)
 
 
-def _as_far_as_known(opened: Opened, options: Options) -> Inspection:
-    """What the configs and the names say, which is all that there is to show if the model is refused."""
-    found = Inspection(source=opened.whole)
-    with suppress(StreamconvError):  # planning meets the same error, and reports it
-        source = prepare(opened.own, options, dequantize=False)
-        configs = filter(None, [source.configs.given or source.configs.json, *source.configs.saved])
-        config = shown_values({key: Value(v, each.origin) for each in configs for key, v in each.values.items()})
-        found = replace(found, architecture=source.configs.model_type, config=config, report=source.report)
-        _, match = choose_layout(source)
+def _as_far_as_known(pipeline: Pipeline) -> Inspection:
+    """What the stages before `resolve` found, which is all that there is to show if the model is refused."""
+    found = Inspection(source=pipeline.opened.whole)
+    with suppress(StreamconvError):  # planning has met the same error, and reports it
+        configs = pipeline.stored.configs
+        shown = filter(None, [configs.given or configs.json, *configs.saved])
+        config = shown_values({key: Value(v, each.origin) for each in shown for key, v in each.values.items()})
+        found = replace(found, architecture=configs.model_type, config=config, report=pipeline.stored.report)
+        source, match = pipeline.detected
+        found = replace(found, report=source.report)
         if match:
             found = replace(found, layout=match.layout.name, architecture=match.layout.architecture.name)
-            found = replace(found, buffers=_buffers(match, source.tensors))
+            found = replace(found, buffers=_buffers(match, pipeline.source.tensors))
     return found
 
 

@@ -19,7 +19,8 @@ from streamconv.core.dtypes import BY_NAME, CAST_TARGETS
 from streamconv.core.names import covering, fold
 from streamconv.core.notes import Note
 from streamconv.core.plans import Budget
-from streamconv.core.tensors import Check, Recipe
+from streamconv.core.prefixes import plain_names, strip_wrappers
+from streamconv.core.tensors import Check, Recipe, shapes_of
 from streamconv.core.views import Shape
 from streamconv.engine.casts import can_overflow
 from streamconv.engine.checks import run_checks
@@ -28,22 +29,24 @@ from streamconv.engine.pool import Engine
 from streamconv.engine.tiles import Patch, Tile, slices, tiles
 from streamconv.engine.worker import Worker
 from streamconv.errors import MismatchError, UsageError
-from streamconv.formats.torch.state_dicts import is_extra_state, unwrapped
-from streamconv.hf.catalogue.in_memory import as_loaded
+from streamconv.formats.torch.state_dicts import is_extra_state
+from streamconv.hf import catalogue
+from streamconv.hf.quirks import SCALES_DECODER
 from streamconv.mapping import finding
 from streamconv.mapping.expressing import inexpressible
 from streamconv.mapping.matching import match, resembling
 from streamconv.mapping.rules import Layout, Renaming
-from streamconv.model.choice import choose_layout
-from streamconv.model.kinds import KnownModel, Model
-from streamconv.model.lora.tying import SCALES
-from streamconv.model.opening import Opened
+from streamconv.model.detect_layout import Detected
+from streamconv.model.model import Model
+from streamconv.model.open import OpenedSource
 from streamconv.model.quantization import is_packed
-from streamconv.model.resolve import Purpose, resolve
-from streamconv.model.source import Source, prepare
+from streamconv.model.resolve import Purpose
 from streamconv.options import Options
+from streamconv.outputs.target import Target, make_target
 from streamconv.planning.budget import make_budget
-from streamconv.planning.target import Target, make_target
+from streamconv.support import allowance
+from streamconv.transforms.context import Dequantizing, TransformContext
+from streamconv.transforms.pipeline import Pipeline
 
 if TYPE_CHECKING:
     import torch
@@ -52,6 +55,8 @@ if TYPE_CHECKING:
 
 
 class LoadReport(Struct, frozen=True, kw_only=True):
+    """What `load_into` loaded, and what did not fit."""
+
     loaded: list[str]
     missing: list[str]  # the module has them, and the source does not
     unexpected: list[str]  # the source has them, and the module does not
@@ -60,18 +65,20 @@ class LoadReport(Struct, frozen=True, kw_only=True):
 
 
 def load_into(
-    module: torch.nn.Module, opened: Opened, spec: str | None, options: Options, *, strict: bool
+    module: torch.nn.Module, opened: OpenedSource, spec: str | None, options: Options, *, strict: bool
 ) -> LoadReport:
-    checkpoint = opened.own
+    """Load a source into a module whose names follow the layout `spec`, or else the one that is detected."""
+    checkpoint = opened.main
     to: list[Layout] | Renaming = [] if spec in (None, finding.HF) else finding.load(str(spec))
     rule_files = to if isinstance(to, list) else [to]
     state = _state(module, [*checkpoint.tensors], [rule.stored.text for each in rule_files for rule in each.all_rules])
-    dequantize = not _keeps_packed_weights(state, checkpoint)
-    if to == []:
-        to = _layouts_of(state, prepare(checkpoint, options, dequantize=dequantize), spec)
-    purpose = Purpose.REARRANGE if isinstance(to, list) and to else Purpose.LOAD
-    model = resolve(opened, options, purpose, dequantize=dequantize)
-    if isinstance(model, KnownModel) and any(each.all_rules == model.layout.all_rules for each in rule_files):
+    dequantize: Dequantizing = "no" if _keeps_packed_weights(state, checkpoint) else "yes"
+    pipeline = Pipeline(TransformContext(options=options, opened=opened, dequantize=dequantize))
+    with allowance.of(options.max_memory):
+        if to == []:
+            to = _layouts_of(state, pipeline.detected, spec)
+        model = pipeline.model(Purpose.REARRANGE if isinstance(to, list) and to else Purpose.LOAD)
+    if model.is_mapped and model.layout and any(each.all_rules == model.layout.all_rules for each in rule_files):
         to = [model.layout]  # with the flags that the source's config has raised
     _require_unscaled(module, model)
     target = make_target(model, to, state)
@@ -118,9 +125,8 @@ def _state(module: torch.nn.Module, *known: list[str]) -> State:
         raise UsageError("module", f"this {type(module).__name__} is no torch.nn.Module", "Give the module first.")
     saved = module.state_dict(keep_vars=True)
     state = {name: t for name, t in saved.items() if isinstance(t, torch.Tensor) and not is_extra_state(name)}
-    plain = unwrapped(state, inner=all(is_identity(unwrapped(names, inner=True)) for names in known))
-    known_are_plain = all(is_identity(unwrapped(names)) for names in known)
-    if known_are_plain and len(set(plain.values())) == len(plain):
+    if all(is_identity(strip_wrappers(names)) for names in known):
+        plain = plain_names(state, inner=all(is_identity(strip_wrappers(names, inner=True)) for names in known))
         state = {plain[name]: tensor for name, tensor in state.items()}
     own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
     for name, tensor in state.items():
@@ -142,9 +148,9 @@ def _dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _layouts_of(state: State, source: Source, spec: str | None) -> list[Layout]:
+def _layouts_of(state: State, detected: Detected, spec: str | None) -> list[Layout]:
     """The module's layout; none if the source's own names will do."""
-    source, found = choose_layout(source)
+    source, found = detected
     if found is None or source.quantized:
         return []
     architecture = found.layout.architecture
@@ -161,28 +167,28 @@ def _layouts_of(state: State, source: Source, spec: str | None) -> list[Layout]:
 
 def _unwrapped_for(state: State, tensors: dict[str, Recipe]) -> dict[str, Recipe]:
     """The tensors without a `module` inside their names, if the module shows that it was a wrapper."""
-    bare = {new: replace(tensors[old], name=new) for old, new in unwrapped(tensors, inner=True).items()}
-    fits_better = len(bare) == len(tensors) and len(bare.keys() & state.keys()) > len(tensors.keys() & state.keys())
+    bare = {new: replace(tensors[old], name=new) for old, new in plain_names(tensors, inner=True).items()}
+    fits_better = len(bare.keys() & state.keys()) > len(tensors.keys() & state.keys())
     return bare if fits_better else tensors
 
 
 def _as_transformers_loads(module: torch.nn.Module, tensors: dict[str, Recipe], state: State) -> dict[str, Recipe]:
-    """The tensors under a transformers module's names, where its class renames, fuses or passes over stored ones."""
+    """The tensors under a transformers module's names, where its class renames, fuses or ignores stored ones."""
     model: Any = next((each for each in module.modules() if hasattr(each, "base_model_prefix")), None)
     if model is None or tensors.keys() <= state.keys():
         return tensors
     classes = (each.__name__ for each in type(model).__mro__ if each.__module__.startswith("transformers.models."))
-    config = model.config.to_dict() | {"architectures": [next(classes, "")]}
-    loaded = as_loaded(config, tensors, state)
+    config = model.config.to_dict() | {"architectures": None}
+    loaded = catalogue.bind(next(classes, None), config, shapes_of(tensors)).into_module(tensors, state)
     return loaded if len(loaded.keys() - state.keys()) < len(tensors.keys() - state.keys()) else tensors
 
 
 def _report(model: Model, target: Target, state: State, owners: dict[object, Recipe]) -> LoadReport:
     buffers, heads, notes = set[str](), set[str](), list[Note]()
-    if isinstance(model, KnownModel) and (layout := target.layout):
+    if layout := target.layout:
         spelling = match(layout, state)
         buffers = {name for name in state if covering(layout.drop, name.removeprefix(spelling.prefix))}
-        if HEAD not in model.tensors:  # a module may use its embedding as its head, and have no name for that
+        if HEAD in model.ties:  # a module may use its embedding as its head, and have no name for that
             heads = {spelling.spelled(rule.stored.text) for rule in layout.rules if rule.gives(HEAD)}
         for key, value in inexpressible(layout, model.config).items():
             notes.append(Note("config", f"The source has {key} = {model.config[key]}, and {layout.name} has {value}."))
@@ -197,7 +203,7 @@ def _report(model: Model, target: Target, state: State, owners: dict[object, Rec
     return LoadReport(
         loaded=[name for name, tensor in state.items() if _storage(tensor) in owners and name not in mismatched],
         missing=[name for name, tensor in state.items() if _storage(tensor) not in owners and name not in buffers],
-        unexpected=target.homeless + extras,
+        unexpected=target.unmapped + extras,
         mismatched=mismatched,
         notes=notes,
     )
@@ -217,7 +223,11 @@ def _lost_on(module: torch.nn.Module, model: Model) -> list[Note]:
 def _require_unscaled(module: torch.nn.Module, model: Model) -> None:
     """An adapter that unties T5's head puts the decoder's scale into it, which the module must then not apply."""
     config = getattr(module, "config", None)
-    if model.merge and model.config.get(SCALES) is False and getattr(config, SCALES, getattr(config, TIED, False)):
+    if (
+        model.merge
+        and model.config.get(SCALES_DECODER) is False
+        and getattr(config, SCALES_DECODER, getattr(config, TIED, False))
+    ):
         cause = "scales its decoder's output, and the merged model is untied and does not"
         raise UsageError("module", cause, f"Build it from a config with {TIED}=False, and give it a head of its own.")
 

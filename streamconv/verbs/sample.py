@@ -16,27 +16,29 @@ from streamconv.inference import streaming, through_transformers
 from streamconv.inference.reference import open_reference
 from streamconv.inference.sampling import Request, Sample
 from streamconv.inference.subject import Subject
-from streamconv.model.config_files import read_config_files
-from streamconv.model.opening import Opened
+from streamconv.model.open import OpenedSource
 from streamconv.model.unread_weights import UnreadWeightsError
 from streamconv.options import Options
-from streamconv.planning.planner import make_plan
+from streamconv.planning.planner import make_plan, pipeline_for
 from streamconv.storage.local import LocalPlace
 from streamconv.support import allowance
 from streamconv.support.progress import peak_rss
+from streamconv.transforms.context import TransformContext
+from streamconv.transforms.pipeline import Pipeline
 from streamconv.verbs.convert import convert
 
 
-def sample(opened: Opened, options: Options, request: Request, started: float) -> Sample:
+def sample(opened: OpenedSource, options: Options, request: Request, started: float) -> Sample:
     """In numpy if the model can be run so, and else through transformers. `started` is a `time.perf_counter()`."""
     reference = None if request.reference is None else open_reference(request.reference)
+    pipeline = Pipeline(TransformContext(options=options, opened=opened, online=True, dequantize="yes"))
     try:
         with allowance.of(options.max_memory):
-            subject = Subject(opened, options, with_tokenizer=request.scores_text)
+            subject = Subject(pipeline, with_tokenizer=request.scores_text)
     except UnreadWeightsError:
         raise
     except (ConfigError, LayoutError, SourceError) as error:
-        obstacle = _left_to_transformers(opened, options, request, error)
+        obstacle = _left_to_transformers(pipeline, request, error)
         result = _through_transformers(opened, options, request, reference)
         why = " ".join([f"Loaded whole, with transformers, for this reason: {obstacle.cause}", *obstacle.details])
         result = replace(result, notes=[Note("sampling", why), *result.notes])
@@ -45,11 +47,9 @@ def sample(opened: Opened, options: Options, request: Request, started: float) -
     return replace(result, seconds=time.perf_counter() - started, peak_rss=peak_rss())
 
 
-def _left_to_transformers(
-    opened: Opened, options: Options, request: Request, error: StreamconvError
-) -> StreamconvError:
+def _left_to_transformers(pipeline: Pipeline, request: Request, error: StreamconvError) -> StreamconvError:
     """Why numpy cannot run the model. That is raised, unless transformers may succeed."""
-    model_type = read_config_files(opened.own, options).model_type
+    opened, options, model_type = pipeline.opened, pipeline.options, pipeline.stored.configs.model_type
     if isinstance(error, LayoutError) and options.from_ is None and model_type not in (None, *ARCHITECTURES):
         cause = f"numpy cannot run its architecture, {model_type}, but only {', '.join(ARCHITECTURES)}"
         error = LayoutError(error.where, cause, "Leave out --diagnose: transformers can run it, or compare it.")
@@ -58,7 +58,7 @@ def _left_to_transformers(
     if request.diagnose:
         raise error
     if _is_ready_to_load(opened, options):
-        through_transformers.require_tokenizer(opened.named, opened.own, request)
+        through_transformers.require_tokenizer(opened.named, opened.main, request)
     if not through_transformers.is_installed():
         cause = f"{error.cause.removesuffix(':')}, so it takes transformers, from the optional `torch` extra"
         advice = "Install that from a checkout of streamconv with: pip install '.[torch]'"
@@ -66,25 +66,29 @@ def _left_to_transformers(
     return error
 
 
-def _is_ready_to_load(opened: Opened, options: Options) -> bool:
+def _is_ready_to_load(opened: OpenedSource, options: Options) -> bool:
     """Whether it is a local folder of transformers' safetensors, to be read as it stands."""
-    folder, weights = opened.named, opened.own.place.name
+    folder, weights = opened.named, opened.main.place.name
     as_it_stands = options == Options(max_memory=options.max_memory, workers=options.workers, no_mmap=options.no_mmap)
     is_folder = isinstance(folder, LocalPlace) and folder.is_folder() and folder.has(CONFIG)
     has_its_weights = is_folder and folder.has(weights) and library_weights(weights) is not None
     return as_it_stands and has_its_weights and ".safetensors" in weights
 
 
-def _through_transformers(opened: Opened, options: Options, request: Request, reference: Checkpoint | None) -> Sample:
+def _through_transformers(
+    opened: OpenedSource, options: Options, request: Request, reference: Checkpoint | None
+) -> Sample:
     """Any other source is first converted into a temporary folder."""
     where = opened.named
-    through_transformers.require_memory(where, opened.own, options.max_memory, in_float32=reference is not None)
+    through_transformers.require_memory(where, opened.main, options.max_memory, in_float32=reference is not None)
     if _is_ready_to_load(opened, options):
         return through_transformers.sample(where, str(where), request, reference)
     with os_errors(ResourceError, "the temporary folder", "Set TMPDIR to another folder."):
         temporary = tempfile.TemporaryDirectory(prefix="streamconv-")
     with temporary as scratch:
         folder = os.path.join(scratch, "model")
-        convert(make_plan(opened, options, folder, online=True), folder, options, None, request.progress, 0)
+        convert(
+            make_plan(pipeline_for(opened, options, online=True), folder), folder, options, None, request.progress, 0
+        )
         through_transformers.require_tokenizer(where, open_checkpoint(folder, Options()), request)
         return through_transformers.sample(where, folder, request, reference)

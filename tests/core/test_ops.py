@@ -8,8 +8,8 @@ from safetensors.numpy import load_file, save_file
 import streamconv
 from streamconv.core.dtypes import F32
 from streamconv.core.tensors import Computed, Need, Op
-from streamconv.model import resolve
 from streamconv.publishing.journal import fingerprint
+from streamconv.transforms import pipeline
 
 
 class Scaled(Op, frozen=True):
@@ -26,13 +26,10 @@ class Scaled(Op, frozen=True):
 
 
 def scale_every_tensor(monkeypatch, factor):
-    from streamconv.model.source import prepare
-
-    def scaled(*args, **kwargs):
-        source = prepare(*args, **kwargs)
+    def scaled(source, context):
         return replace(source, tensors={n: Computed(t.shape, Scaled(t, factor)) for n, t in source.tensors.items()})
 
-    monkeypatch.setattr(resolve, "prepare", scaled)
+    monkeypatch.setattr(pipeline, "BEFORE_RESOLVE", [scaled])
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (700,), (30, 41), (3, 20, 17)])

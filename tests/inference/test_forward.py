@@ -20,7 +20,7 @@ from streamconv.inference.passes import Passes
 from streamconv.inference.reader import Reader
 from streamconv.inference.running import Runner
 from streamconv.inference.subject import Subject
-from streamconv.model.opening import open_source
+from streamconv.model.open import open_source
 from streamconv.options import parse_options
 from tests.support import sources
 from tests.support.models import TOKENS, VOCAB, LinearGpt2, fused_logits, fused_state, meta_logits, meta_state

@@ -1,7 +1,6 @@
 """Where an adapter may lie, which files go with the merge, and which layouts it passes through."""
 
 import json
-import shlex
 import shutil
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import streamconv
 from tests.support import sources
-from tests.support.adapters import adapt, set_in_config
+from tests.support.adapters import adapt
 from tests.support.models import TOKENS, VOCAB, meta_state
 from tests.support.outputs import assert_logits, load, tensors
 from tests.support.plain import command, contents, document, refused, write
@@ -177,13 +176,7 @@ def test_a_tokenizer_above_a_named_adapter_is_asked_about(expected):
         streamconv.plan("base", lora="saved")
 
 
-def test_an_adapter_as_the_source_shows_the_command_that_merges_it(expected):
-    shutil.move("adapter", "my adapter")
-    result = streamconv.convert("my adapter", "copy")
+def test_an_adapter_as_the_source_is_copied_and_the_summary_names_lora(expected):
+    result = streamconv.convert("adapter", "copy")
     assert "adapter_model.safetensors" in contents("copy")
-    assert command(*shlex.split(result.plan.result[-1].partition(": streamconv ")[2])).returncode == 0
-    assert_logits(expected, "MERGED")
-    set_in_config("my adapter", base_model_name_or_path="someone/model")
-    assert "convert hf://someone/model MERGED" in streamconv.plan("my adapter").result[-1]
-    set_in_config("my adapter", peft_type="IA3")
-    assert "would not merge it" in streamconv.plan("my adapter").result[-1]
+    assert "--lora" in result.plan.result[0]

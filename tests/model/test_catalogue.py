@@ -280,12 +280,12 @@ def test_quantized_weights_are_judged_by_their_modules(config, plain, leaves):
 
 def test_what_a_cast_leaves_in_float32():
     bias, other = "model.layers.3.mlp.gate.e_score_correction_bias", "model.layers.3.mlp.experts.0.gate_proj.weight"
-    assert catalogue.kept_in_float32("Glm4MoeForCausalLM", [bias, other], BF16) == [bias]
-    assert catalogue.kept_in_float32("Glm4MoeForCausalLM", [bias, other], F32) == []
+    assert catalogue.Binding("Glm4MoeForCausalLM", {}, {}).kept_in_float32([bias, other], BF16) == [bias]
+    assert catalogue.Binding("Glm4MoeForCausalLM", {}, {}).kept_in_float32([bias, other], F32) == []
     output = "encoder.block.0.layer.1.DenseReluDense.wo.weight"
-    assert catalogue.kept_in_float32("T5Model", [output, "shared.weight"], F16) == [output]
-    assert catalogue.kept_in_float32("T5Model", [output, "shared.weight"], BF16) == []
-    assert catalogue.kept_in_float32("OurModel", [bias], BF16) == []
+    assert catalogue.Binding("T5Model", {}, {}).kept_in_float32([output, "shared.weight"], F16) == [output]
+    assert catalogue.Binding("T5Model", {}, {}).kept_in_float32([output, "shared.weight"], BF16) == []
+    assert catalogue.Binding("OurModel", {}, {}).kept_in_float32([bias], BF16) == []
 
 
 @either_way

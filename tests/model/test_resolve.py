@@ -115,7 +115,7 @@ def test_drop_is_advised_only_where_the_rest_is_the_model():
     streamconv.convert("in", "out", drop="v_head.*")
     assert_logits(logits_of(model))
     fused(fused_state() | {f"layers.{i}.attn.q_norm.weight": torch.ones(8) for i in range(2)})
-    with refused("computes otherwise") as caught:
+    with refused("would give other outputs") as caught:
         streamconv.convert("checkpoint", "other")
     assert "--drop" not in str(caught.value)
 

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save
 
 from streamconv.core.files import File
-from streamconv.planning import scanning
+from streamconv.outputs import credential_scan
 from streamconv.support.credentials import Rigor, find_credentials, masked
 
 HUB = "hf_" + "Ab1" * 11 + "Z"
@@ -117,12 +117,12 @@ def test_all_of_a_long_value_is_masked():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_the_edge_of_a_block_changes_nothing(encoding, monkeypatch):
-    monkeypatch.setattr(scanning, "BLOCK", 100)
-    monkeypatch.setattr(scanning, "_CONTEXT", 90)
+    monkeypatch.setattr(credential_scan, "BLOCK", 100)
+    monkeypatch.setattr(credential_scan, "_CONTEXT", 90)
     for shift in range(200, 400):
         for text, line in [(HUB, shift + 1), (f"verifyToken: {JWT}", None), ("api_key: madeup123_here", None)]:
             content = ("\n" * shift + text + "\n" * 300).encode(encoding)
-            assert scanning.line_of_a_credential(content, Rigor.SETTINGS) == line
+            assert credential_scan.line_of_a_credential(content, Rigor.SETTINGS) == line
 
 
 class Counted(File):
@@ -138,16 +138,16 @@ class Counted(File):
 
 
 def test_a_long_line_is_read_once_and_in_blocks():
-    file = Counted(b"word " * scanning.BLOCK + HUB.encode())
-    assert scanning.line_of_a_credential(file, Rigor.TEXT) == 1
-    assert (sum(file.reads), max(file.reads)) == (file.size, scanning.BLOCK)
+    file = Counted(b"word " * credential_scan.BLOCK + HUB.encode())
+    assert credential_scan.line_of_a_credential(file, Rigor.TEXT) == 1
+    assert (sum(file.reads), max(file.reads)) == (file.size, credential_scan.BLOCK)
 
 
 def test_text_is_known_by_a_few_samples_of_its_content():
     weights = np.random.default_rng(0).normal(size=(400, 1000)).astype(np.float32)
     with_a_long_header = Counted(save({f"layer.{n}": row for n, row in enumerate(weights)}))
-    assert not scanning.is_text(with_a_long_header)
+    assert not credential_scan.is_text(with_a_long_header)
     assert sum(with_a_long_header.reads) < 20_000
-    assert not scanning.is_text(bytes(100_000))
-    assert scanning.is_text(bytes(100_000) + b"a log that was cut while it was open\n" * 9)
-    assert scanning.is_text(random.Random(0).randbytes(5000) + b"\x1b[32mstep 1\r\n" * 2000)
+    assert not credential_scan.is_text(bytes(100_000))
+    assert credential_scan.is_text(bytes(100_000) + b"a log that was cut while it was open\n" * 9)
+    assert credential_scan.is_text(random.Random(0).randbytes(5000) + b"\x1b[32mstep 1\r\n" * 2000)

@@ -1,18 +1,27 @@
-"""What tensors each of transformers' model classes has, and how given names and shapes fit them."""
+"""What tensors each of transformers' model classes has, and how given names and shapes fit them.
 
+Other folders use only the names that are listed here.
+"""
+
+from streamconv.hf.catalogue.binding import Binding, RowRange, Slot, bind
+from streamconv.hf.catalogue.class_specs import named_class
 from streamconv.hf.catalogue.defaults import default_of, omitted
-from streamconv.hf.catalogue.judge import fit, kept_in_float32
-from streamconv.hf.catalogue.reader import has_model_type, leads_to, model_type_of, type_of_class, version
-from streamconv.hf.catalogue.trial import Fit
+from streamconv.hf.catalogue.reader import has_model_type, index, leads_to, model_type_of, type_of_class, version
+from streamconv.hf.catalogue.validate import ClassFit, fit
 
 __all__ = [
-    "Fit",
+    "Binding",
+    "ClassFit",
+    "RowRange",
+    "Slot",
+    "bind",
     "default_of",
     "fit",
     "has_model_type",
-    "kept_in_float32",
+    "index",
     "leads_to",
     "model_type_of",
+    "named_class",
     "omitted",
     "type_of_class",
     "version",

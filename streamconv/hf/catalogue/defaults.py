@@ -8,7 +8,7 @@ from zipfile import ZipFile
 
 from msgspec import UNSET
 
-from streamconv.hf.catalogue.judge import assemble
+from streamconv.hf.catalogue.class_specs import class_spec
 from streamconv.hf.catalogue.values import UNKNOWN
 
 _DATA = Path(__file__).with_name("config_defaults.zip")  # scripts/config_defaults.py writes it
@@ -32,7 +32,7 @@ def default_of(document: dict[str, Any], key: str) -> Any:
     """The value for a dotted key that the config lacks; UNSET where that is not known."""
     if "auto_map" in document:  # its class is not transformers'
         return UNSET
-    model = assemble(named_class(document), document)
+    model = class_spec(named_class(document), document)
     if model and (value := model.value(key)) is not UNKNOWN:  # the catalogue also knows sizes that follow others
         return value
     *path, last = key.split(".")

@@ -1,0 +1,1 @@
+"""For `diff`: two models' tensors under common names, and which of their config values matter."""

@@ -1,0 +1,255 @@
+"""Where two sides' configs differ, and which of those differences change what is computed.
+
+For a known architecture its table says which do. For any other config every key does, but for known bookkeeping.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from streamconv.compare.sides import Side, stated_config
+from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.config import TIED, TOKEN_IDS
+from streamconv.core.file_names import ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE
+from streamconv.core.file_roles import Role, names_of
+from streamconv.core.files import File
+from streamconv.errors import ConfigError
+from streamconv.hf.config import HfConfig
+from streamconv.hf.config_diff import (
+    ConfigDifference,
+    Differences,
+    are_equal,
+    differing,
+    flattened,
+    is_bookkeeping_key,
+    reads_the_context,
+    with_one_rope,
+)
+from streamconv.mapping.overrides import overridden
+from streamconv.mapping.unread import is_of_training, may_compute, unread_keys
+from streamconv.mapping.values import Statements
+from streamconv.model.model import Model
+from streamconv.model.open import listed_folders
+from streamconv.model.unread_weights import has_an_unmerged_adapter
+from streamconv.storage.documents import read_document
+from streamconv.support import limits
+from streamconv.support.text import MiB
+
+# What a pipeline's or a sentence-transformers model's parts compute with, beside their weights.
+_IN_A_PART = (*names_of(Role.CONFIG), "sentence_bert_config.json")
+
+
+def _library_documents(side: Side) -> dict[str, dict[str, Any]]:
+    """Its other configs, by file: a pipeline's index and scheduler, an adapter's config, a model's own code."""
+    model, options, documents = side.model, side.options, {}
+    folder = side.checkpoint.folder
+    if model.library:
+        parts = ["", *(f"{path}/" for path in listed_folders(folder))]
+        names = [model.library.config_file, PIPELINE, MODULES, *(at + name for at in parts for name in _IN_A_PART)]
+        if _has_an_adapter_beside(side):
+            names.append(ADAPTER_CONFIG)
+        of_a_class = {at + CONFIG for at, part in model.parts.items() if stated_config(part)}
+        if model.library.config_file != CONFIG and not stated_config(model):
+            of_a_class.add(CONFIG)  # beside an adapter, that is its base's
+        for name in dict.fromkeys(names):
+            if name not in of_a_class and (file := folder.find(name)):
+                documents[name] = _modules(file) if name == MODULES else read_document(file)
+    elif stated_config(model) is None and (options.has_config or options.set):
+        cause = "fits no layout, and no class that a config names, so a config and its values have nothing to describe"
+        raise ConfigError(model.source.where, cause, f"Leave out {side.flag('config')} and {side.flag('set')}.")
+
+    assignments = {name: values for name, values in options.set_in_files.items() if name in documents}
+    for name in options.set_in_files.keys() - assignments.keys():
+        if not any(name == at + CONFIG and part.source.hf_config for at, part in model.parts.items()):
+            raise ConfigError(side.flag("set"), f"{name} is not among the configs that are compared", "Leave it out.")
+    if model.library and model.hf_config is None and options.set:
+        assignments[model.library.config_file] = options.set | assignments.get(model.library.config_file, {})
+    for name, values in assignments.items():
+        documents[name] |= overridden(documents[name], values, documents[name])
+    return documents | {name: {"sha256": _digest((folder / name).open())} for name in _compared_whole(side)}
+
+
+def _has_an_adapter_beside(side: Side) -> bool:
+    """Whether an adapter is in its base's folder, unmerged. transformers then loads both."""
+    model = side.model
+    is_loaded = model.library is not None and model.hf_config is not None
+    return is_loaded and not model.merge and has_an_unmerged_adapter(model.source.checkpoint, side.options)
+
+
+def _compared_whole(side: Side) -> list[str]:
+    """The files that take part in what it computes, and that are neither configs nor its own weights."""
+    names, folder = [], side.checkpoint.folder
+    if (stated_config(side.model) or HfConfig()).has_custom_code:
+        names += [name for name in folder.names() if name.endswith(".py")]
+    if _has_an_adapter_beside(side):
+        names += [name for name in names_of(Role.ADAPTER) if name != ADAPTER_CONFIG and folder.has(name)]
+    return names
+
+
+def _modules(file: File) -> dict[str, Any]:
+    """The class of each module, in order. `listed_folders` has already refused a damaged file."""
+    modules = json.loads(file.read_all(limits.CONFIG_BYTES))
+    return {"modules": [str(each.get("type")).rpartition(".")[2] for each in modules]}
+
+
+def _digest(file: File) -> str:
+    digest = hashlib.sha256()
+    for offset in range(0, file.size, MiB):
+        digest.update(file.read(offset, MiB))
+    return digest.hexdigest()[:32]
+
+
+def _trainers_settings(model: Model) -> dict[str, Any]:
+    """What was saved with tensors that no config describes, or is in their folder."""
+    configs, values = model.source.configs, dict[str, Any]()
+    for source in filter(None, [configs.json, *reversed(configs.saved)]):
+        values |= source.values
+    return values
+
+
+def lacking_a_config(a: Side, b: Side) -> Side | None:
+    """The side that is only tensors, if the other is more."""
+    bare = [side for side in (a, b) if not _is_described(side.model)]
+    return bare[0] if len(bare) == 1 else None
+
+
+def _is_described(model: Model) -> bool:
+    return stated_config(model) is not None or model.loader is not None
+
+
+def compare_configs(a: Side, b: Side, untied: set[str]) -> Differences:
+    """By key, or by FILE:KEY in another file than config.json. In the `untied` folders the tensors decide the tie."""
+    files = _library_documents(a), _library_documents(b)
+    if lacking_a_config(a, b):
+        return {}
+    if not _is_described(a.model):
+        found = _of_trainers(files[0].get(CONFIG, {}), files[1].get(CONFIG, {}), a.model, b.model)
+    else:
+        found = dict(_of_classes(a, b, untied))
+        for name in files[0] | files[1]:
+            found |= _in_file(name, _of_files(name, files[0].get(name), files[1].get(name)))
+    ignored = [*a.options.ignore_key, *b.options.ignore_key]
+    return {key: replace(each, matters=False) if _is_ignored(key, ignored) else each for key, each in found.items()}
+
+
+def _is_ignored(key: str, patterns: list[str]) -> bool:
+    path = key.rpartition(":")[2]
+    spellings = (key, path, *path.split("."))
+    return any(fnmatchcase(spelling, pattern) for spelling in spellings for pattern in patterns)
+
+
+def _in_file(name: str, found: Differences) -> Differences:
+    return found if name == CONFIG else {f"{name}:{key}": each for key, each in found.items()}
+
+
+def _of_classes(a: Side, b: Side, untied: set[str]) -> Iterator[tuple[str, ConfigDifference]]:
+    for folder in a.model.parts | b.model.parts:
+        ours, theirs = a.model.parts.get(folder), b.model.parts.get(folder)
+        documents = ours and stated_config(ours), theirs and stated_config(theirs)
+        found: Differences = {}
+        if ours and theirs and ours.architecture and theirs.architecture:
+            found = _of_architectures(ours, theirs)
+        elif documents[0] and documents[1]:
+            found = _of_transformers(documents[0], documents[1], folder in untied)
+        elif documents[0] or documents[1]:
+            types = [document.get("model_type") if document else UNSET for document in documents]
+            found = {"model_type": ConfigDifference(types[0], types[1])}
+        yield from _in_file(folder + CONFIG, found).items()
+
+
+def _of_architectures(a: Model, b: Model) -> Differences:
+    assert a.layout is not None and b.layout is not None
+    one, other = a.layout.architecture, b.layout.architecture
+    names = {"model_type": ConfigDifference(one.name, other.name, matters=one.family != other.family)}
+    if one.family != other.family:
+        return names
+    fields = one.fields | other.fields
+    if one is other:
+        names, values = {}, [a.architecture_values, b.architecture_values]
+    else:
+        # Each computes with the family's usual value for a key that it lacks, such as a Llama's window.
+        usual = {key: field.usual for key, field in fields.items() if field.computes and not callable(field.usual)}
+        values = []
+        for model, own in ((a, one), (b, other)):
+            lacked = {key: value for key, value in (usual | own.implied).items() if key not in own.fields}
+            values.append(lacked | {key: model.config[key] for key in own.fields if key in model.config})
+    scalings = [each.get("rope_scaling") or {} for each in values]
+    length_counts = any(map(reads_the_context, scalings))
+
+    def matters(key: str, *_: Any) -> bool:
+        if key == "max_position_embeddings":
+            return length_counts
+        if key == "intermediate_size" and values[0].get("mlp_only_layers") == []:  # every layer has experts
+            return False
+        is_left_to_the_tensors = key in (TIED, "attention_bias", "mlp_bias")
+        return not (is_left_to_the_tensors or key in TOKEN_IDS or fields[key.partition(".")[0]].training_only)
+
+    found = names | differing(values[0], values[1], matters)
+    return found | differing(_unread(a), _unread(b), lambda *_: True)
+
+
+def _unread(model: Model) -> dict[str, Any]:
+    """Its keys that the architecture lacks, and that may change what it computes."""
+    if model.is_mapped:
+        return {key.path: key.value for key in model.unread}
+    assert model.layout is not None
+    statements = Statements([ConfigSource(model.source.class_origin, model.hf_config or {})], [], {})
+    return {key.path: key.value for key in unread_keys(model.source.where, model.layout, model.config, statements, ())}
+
+
+def _of_transformers(a: HfConfig, b: HfConfig, untied: bool) -> Differences:
+    documents, model_class = (HfConfig(with_one_rope(a)), HfConfig(with_one_rope(b))), a.model_class or ""
+    is_a_language_model = model_class.endswith(("ForCausalLM", "LMHeadModel"))
+
+    def matters(key: str, ours: Any, theirs: Any) -> bool:
+        if key == "pretraining_tp" and a.get("slow_but_exact"):  # BLOOM then leaves out biases
+            return True
+        if is_bookkeeping_key(key, ours, theirs) or (key == "architectures" and not (ours and theirs)):
+            return False
+        if key in ("out_features", "out_indices") and "stage_names" in a | b and "Backbone" not in model_class:
+            return False
+        if key in ("bos_token_id", "eos_token_id") and is_a_language_model:  # others may pool at such a token
+            return False
+        if key.rpartition(".")[2] == TIED and untied and not a.get("is_encoder_decoder"):  # T5 scales a tied head
+            return False
+        ours = documents[0].default(key) if ours is UNSET else ours
+        theirs = documents[1].default(key) if theirs is UNSET else theirs
+        return not are_equal(ours, theirs) and not _is_merely_unsaid(key, ours, theirs)
+
+    return differing(*documents, matters)
+
+
+def _is_merely_unsaid(key: str, ours: Any, theirs: Any) -> bool:
+    """Whether one omits what the other leaves empty. Null may turn off a default, such as a window or a cap."""
+    return all(value in (UNSET, None, {}, []) for value in (ours, theirs)) and not may_compute(key.rpartition(".")[2])
+
+
+def _of_files(name: str, a: dict[str, Any] | None, b: dict[str, Any] | None) -> Differences:
+    if a is None or b is None:
+        return {"*": ConfigDifference(a="present") if b is None else ConfigDifference(b="present")}
+
+    def matters(key: str, ours: Any, theirs: Any) -> bool:
+        if name == ADAPTER_CONFIG:
+            if isinstance(ours, list) and isinstance(theirs, list) and key.endswith(("modules", "modules_to_save")):
+                return sorted(map(str, ours)) != sorted(map(str, theirs))  # PEFT saves sets, in any order
+            if not ours and not theirs and UNSET in (ours, theirs):  # each of its later options is off by default
+                return False
+        return not is_bookkeeping_key(key, ours, theirs) and not _is_merely_unsaid(key, ours, theirs)
+
+    return differing(a, b, matters)
+
+
+def _of_trainers(a: dict[str, Any], b: dict[str, Any], ours: Model, theirs: Model) -> Differences:
+    """Plain tensors need no config, so only the keys that both have are compared."""
+    tables = dict(flattened(_trainers_settings(ours) | a)), dict(flattened(_trainers_settings(theirs) | b))
+    common = [{key: table[key] for key in tables[0] if key in tables[1]} for table in tables]
+
+    def matters(key: str, *values: Any) -> bool:
+        return not is_bookkeeping_key(key, *values) and not is_of_training(key)
+
+    return differing(common[0], common[1], matters)

@@ -1,0 +1,133 @@
+"""One side of a comparison: a source's model, with its weights as numbers and under Hugging Face's names if known."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.names import covering
+from streamconv.core.notes import Note
+from streamconv.core.tensors import Recipe
+from streamconv.errors import (
+    ConfigError,
+    LayoutError,
+    MismatchError,
+    ReadOptionError,
+    UsageError,
+)
+from streamconv.hf.config import HfConfig
+from streamconv.mapping import finding
+from streamconv.model.model import Model
+from streamconv.model.open import OpenedSource, open_source
+from streamconv.model.resolve import Purpose
+from streamconv.options import DiffOptions, Options, parse_options, require_among
+from streamconv.planning.bookkeeping import bookkeeping
+from streamconv.support import allowance
+from streamconv.transforms.context import TransformContext
+from streamconv.transforms.pipeline import Pipeline
+
+BYTES_A_TENSOR = 800  # of either side, for meeting the other and for its line of the result
+_OF_THE_RUN = ("max_memory", "workers", "no_mmap")
+
+
+class Side(Struct, frozen=True, kw_only=True):
+    """One of the two sources of `diff`."""
+
+    label: str  # A or B
+    options: Options
+    checkpoint: Checkpoint
+    model: Model
+    faults: list[str]  # for which its tensors are not the model that its config describes
+
+    @property
+    def notes(self) -> list[Note]:
+        notes = [note.about(self.label) for note in self.checkpoint.notes]
+        for folder, part in self.model.parts.items():
+            if scheme := part.source.quantizer:
+                how = "as it is stored" if part.source.quantized else "by the weights that it dequantizes to"
+                subject = f"{self.label}: {folder}" if folder else self.label
+                notes.append(Note("dtype", f"{subject} is quantized ({scheme}), and is compared {how}."))
+        return notes
+
+    def flag(self, name: str) -> str:
+        """How the command line spells one of this side's options."""
+        return f"--{name}" if self.label == "A" else f"--b-{name}"
+
+
+def require_diff_options(of_a: Mapping[str, Any], of_b: object) -> None:
+    """Refuse keywords that `diff` does not take, and those of the whole run among B's."""
+    if not isinstance(of_b, Mapping):
+        raise UsageError("b_options", f"this {type(of_b).__name__} is no mapping", 'Give one such as {"step": 100}.')
+    require_among({**of_a, **of_b}, DiffOptions)
+    if shared := [name for name in _OF_THE_RUN if name in of_b]:
+        raise UsageError(shared[0], "applies to the whole comparison", "Give it as a keyword, and not in b_options.")
+
+
+def read_sides(a: str, of_a: Mapping[str, Any], b: str, of_b: Mapping[str, Any]) -> tuple[Side, Side]:
+    """Both, within the one --max-memory, which is among A's options."""
+    with allowance.of(parse_options(of_a).max_memory):
+        return _read_side("A", a, of_a), _read_side("B", b, of_b)
+
+
+def _read_side(label: str, location: str, given: Mapping[str, Any]) -> Side:
+    with advising_on(label):
+        options = parse_options(given)
+        opened = open_source(location, options)
+        count = len(opened.everything.tensors)
+        memory = bookkeeping(opened.everything, ()).lasting + BYTES_A_TENSOR * count
+        later = allowance.AMPLE_FOR_A_TENSOR * count
+        if label == "A":  # B is most likely as large
+            later += memory
+        allowance.reserve(opened.everything.place, memory, later=later)
+        return _read(label, opened, options)
+
+
+@contextmanager
+def advising_on(label: str) -> Iterator[None]:
+    """Add to an error about B where its advice would otherwise change A."""
+    try:
+        yield
+    except (UsageError, ReadOptionError, ConfigError, LayoutError, MismatchError) as error:
+        if label == "B":
+            error.advice += " B's options begin with --b-, as in --b-set."
+        raise
+
+
+def _read(label: str, opened: OpenedSource, options: Options) -> Side:
+    context = TransformContext(options=options, opened=opened, dequantize="yes" if options.cast else "where possible")
+    faults = list[str]()
+    try:
+        model = Pipeline(context).model(Purpose.WRITE)
+    except MismatchError as mismatch:
+        # A folder that lacks a tensor is just what someone may want to compare with a sound one.
+        if options.from_ is not None:
+            raise
+        as_stored = replace(context, options=replace(options, from_=finding.NO_LAYOUT))
+        model, faults = Pipeline(as_stored).model(Purpose.WRITE), mismatch.details
+        if model.source.hf_config is None and not opened.components:
+            raise
+    return Side(label=label, options=options, checkpoint=opened.everything, model=model, faults=faults)
+
+
+def stated_config(model: Model) -> HfConfig | None:
+    """The transformers config that describes it; or else the source's own, which its tensors do not fit."""
+    stored = model.source.hf_config
+    return model.class_config or (stored and stored.with_overrides(model.source.overrides, None))
+
+
+def own_tensors(model: Model) -> dict[str, Recipe]:
+    """Its tensors. A known architecture's have their usual prefix, and lose the buffers that old files hold."""
+    if model.is_mapped or model.layout is None:
+        return dict(model.tensors)
+    architecture, tensors = model.layout.architecture, {}
+    prefix = "" if architecture.embedding in model.tensors else architecture.optional_prefix
+    weights = architecture.weights_of(model.config)
+    for name, recipe in model.tensors.items():
+        if prefix + name in weights:
+            tensors[prefix + name] = recipe
+        elif not covering(model.layout.drop, name):
+            tensors[name] = recipe
+    return {name: tensors[name] for name in weights if name in tensors} | tensors

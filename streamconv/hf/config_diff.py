@@ -1,0 +1,104 @@
+"""A model's config as a flat table in one spelling, and where two such tables differ."""
+
+import json
+import re
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from msgspec import UNSET, Struct
+
+from streamconv.architectures.rope import effective_rope, nested_configs, with_usual_rope_keys
+from streamconv.architectures.tables import ACTIVATION_KEYS, activation_name
+from streamconv.support.privacy import without_secrets
+
+_ROPE_TABLE = "rope_parameters"
+# A key is bookkeeping if any step of its dotted path is.
+_BOOKKEEPING = re.compile(
+    # Of the file, and of how the model is loaded and run.
+    r"_?(transformers|diffusers|peft)_version|(torch_)?dtype|_(attn|experts)_implementation\w*|_commit_hash"
+    r"|_from_model_config|_use_default_values|_num_labels|__version__|_?name_or_path|auto_mapping|inference_mode"
+    r"|use_cache|cache_implementation|return_dict\w*|output_(attentions|hidden_states|scores|past|router_logits)"
+    r"|torchscript|use_bfloat16|tf_legacy_loss|chunk_size_(feed_forward|lm_head)|pretraining_tp|tokenizer_class"
+    r"|id2label|label2id|finetuning_task|task_specific_params|pretrained_cfg|stage_names"
+    # Of training.
+    r"|\w*(dropout|pdrop|layerdrop)(_(prob|rate|p|ratio))?|drop_path_rate|initializer_\w+|init_std"
+    r"|gradient_checkpointing|problem_type|router_\w+_loss_coef"
+    # Of generating.
+    r"|(max|min)_length|do_sample|early_stopping|num_beams|num_beam_groups|(diversity|repetition|length)_penalty"
+    r"|typical_p|top_p|(encoder_)?no_repeat_ngram_size|bad_words_ids|num_return_sequences|remove_invalid_values|prefix"
+    r"|forced_(bos_token_id|eos_token_id|decoder_ids)|(begin_)?suppress_tokens|exponential_decay_length_penalty"
+)
+
+
+class ConfigDifference(Struct, frozen=True):
+    """One key's two values. Either is `msgspec.UNSET` where that side does not give the key."""
+
+    a: Any = UNSET
+    b: Any = UNSET
+    matters: bool = True  # it changes what is computed, or may
+
+
+Differences = dict[str, ConfigDifference]
+
+
+def is_bookkeeping_key(key: str, *values: Any) -> bool:
+    """Whether a dotted key, with these values, says only how a model is saved, loaded, trained or sampled."""
+    if "dropout" in key and any(value is True for value in values):  # a switch, such as ESM's, may act in eval too
+        return False
+    return any(_BOOKKEEPING.fullmatch(step) for step in key.split(".")) or key.startswith("transformers.js_config")
+
+
+def differing(a: Mapping[str, Any], b: Mapping[str, Any], matters: Callable[[str, Any, Any], bool]) -> Differences:
+    """The dotted keys whose values differ. `matters` is asked about each key and its two values."""
+    tables, found = (_public(a), _public(b)), {}
+    for key in tables[0] | tables[1]:
+        ours, theirs = (table.get(key, UNSET) for table in tables)
+        if not are_equal(_in_one_spelling(key, ours), _in_one_spelling(key, theirs)):
+            found[key] = ConfigDifference(ours, theirs, matters(key, ours, theirs))
+    return found
+
+
+def _public(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Its values by dotted key, as JSON has them. Credentials compute nothing, and a report must not show them."""
+    return dict(flattened(without_secrets(json.loads(json.dumps(document, default=str, skipkeys=True)))[0]))
+
+
+def _in_one_spelling(key: str, value: Any) -> Any:
+    is_an_activation = isinstance(value, str) and re.search(ACTIVATION_KEYS, key.rpartition(".")[2])
+    return activation_name(value) if is_an_activation and value != "swiglu" else value  # which also says: gated
+
+
+def are_equal(ours: Any, theirs: Any) -> bool:
+    """Whether they are one value. Models compute with float32 constants, and llm.c's header holds no more."""
+    if isinstance(ours, list) and isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(are_equal, ours, theirs))
+    if all(isinstance(value, float) and 1e-37 < abs(value) < 1e38 for value in (ours, theirs)):
+        return struct.pack("f", ours) == struct.pack("f", theirs)
+    return bool(ours == theirs) or (ours != ours and theirs != theirs)  # NaN
+
+
+def reads_the_context(scaling: dict[str, Any]) -> bool:
+    """Whether this RoPE depends on max_position_embeddings. Some fill in from it what their table lacks."""
+    is_complete = scaling.get("factor") and scaling.get("original_max_position_embeddings")
+    return scaling.get("rope_type") == "dynamic" or (
+        scaling.get("rope_type") in ("longrope", "yarn") and not is_complete
+    )
+
+
+def with_one_rope(document: Mapping[str, Any]) -> dict[str, Any]:
+    """The config, and those nested in it, with RoPE's settings in one spelling."""
+    nested = {key: with_one_rope(value) for key, value in nested_configs(dict(document)).items()}
+    document = with_usual_rope_keys({**document, **nested})
+    tables = document.get(_ROPE_TABLE)
+    is_by_type_of_layer = isinstance(tables, dict) and any(isinstance(table, dict) for table in tables.values())
+    return document if is_by_type_of_layer else effective_rope(document)
+
+
+def flattened(table: Mapping[Any, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value by its dotted key. Labels' names stay in their tables."""
+    for key, value in table.items():
+        if isinstance(value, dict) and value and key not in ("id2label", "label2id"):
+            yield from flattened(value, f"{path}{key}.")
+        else:
+            yield f"{path}{key}", value

@@ -1,0 +1,43 @@
+"""What is particular to some of transformers' model types, and that neither a config nor the catalogue shows."""
+
+from enum import Enum, auto
+
+# The key by which transformers 5 records whether a model with SCALES_TIED_HEAD scales its decoder's output.
+SCALES_DECODER = "scale_decoder_outputs"
+
+
+class Quirk(Enum):
+    """One way in which a model type departs from the usual."""
+
+    CONV1D = auto()  # `c_attn` and its like are Conv1D, whose weight is (in, out). Others have linear layers so named
+    TRANSPOSED_EXPERTS = auto()  # a stack of experts is (experts, in, out)
+    STACKS_QUANTIZED_EXPERTS = auto()  # llm-compressor takes its stacks apart, so dequantizing must stack them again
+    INTERLEAVES_GATE_AND_UP = auto()  # in such a stack, their columns take turns
+    SCALES_EMBEDDING = auto()  # its embedding module multiplies what it looks up
+    MAY_SCALE_EMBEDDING = auto()  # it does so if the config has `scale_embedding`
+    SCALES_TIED_HEAD = auto()  # it scales the decoder's output only while the head is tied
+    UNTIES_EXACTLY = auto()  # and that scale can be folded into a head of its own
+    ALWAYS_SAYS_TIED = auto()  # transformers 5 saves tie_word_embeddings as true, whatever the weights are
+    REPEATS_LAYERS = auto()  # its config counts each pass through a layer
+
+
+_MODEL_TYPES = {
+    Quirk.CONV1D: "gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer clvp clvp_decoder",
+    Quirk.TRANSPOSED_EXPERTS: "gpt_oss aria aria_text ergo openai_privacy_filter",
+    Quirk.STACKS_QUANTIZED_EXPERTS: "llama4 llama4_text gpt_oss",
+    Quirk.INTERLEAVES_GATE_AND_UP: "gpt_oss",
+    Quirk.SCALES_EMBEDDING: "gemma3_text gemma3n_text",
+    Quirk.MAY_SCALE_EMBEDDING: (
+        "bart bigbird_pegasus biogpt blenderbot m2m_100 mbart nllb-moe pegasus_x plbart seamless_m4t seamless_m4t_v2 "
+        "trocr xglm"
+    ),
+    Quirk.SCALES_TIED_HEAD: "t5 mt5 umt5 longt5 switch_transformers udop pop2piano",
+    Quirk.UNTIES_EXACTLY: "t5",
+    Quirk.ALWAYS_SAYS_TIED: "mt5 umt5",
+    Quirk.REPEATS_LAYERS: "dory",
+}
+
+
+def quirks_of(*model_types: str | None) -> frozenset[Quirk]:
+    """The quirks that any of these model types has."""
+    return frozenset(quirk for quirk, names in _MODEL_TYPES.items() if not set(names.split()).isdisjoint(model_types))

@@ -1,0 +1,1 @@
+"""Read a PEFT adapter's config and headers. `transforms/lora/` merges it."""

@@ -1,0 +1,161 @@
+"""Find and open the adapter that --lora names, from its headers."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from math import prod
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.checksums import Checksums
+from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, CONFIG, MODULES, WeightNames
+from streamconv.core.file_roles import Role, names_of
+from streamconv.core.files import File, Place
+from streamconv.core.low_rank import memory_for_gains
+from streamconv.core.report import Fate, Report, fated
+from streamconv.errors import ReadOptionError, UsageError
+from streamconv.formats.bookkeeping import NoWeightsError
+from streamconv.formats.detect import locate, open_place
+from streamconv.formats.library import library_files
+from streamconv.formats.run_folders import require_not_stale
+from streamconv.formats.subfolders import NoModelError
+from streamconv.hf.config import HfConfig
+from streamconv.model.adapter.keys import PREFIX, AdapterContents, sort_keys
+from streamconv.model.adapter.settings import AdapterSettings, read_settings
+from streamconv.model.source import asked_to_drop
+from streamconv.options import Options
+from streamconv.storage.documents import read_document
+
+_BYTES_A_TENSOR, _BYTES_AN_OP = 1500, 2000
+_STEP = "checkpoint-"
+_NAME_ONE = f"Give --lora the folder in which PEFT saved {ADAPTER_CONFIG} and {ADAPTER}.safetensors."
+_NOT_GATHERED = "It was saved under ZeRO-3 or FSDP without being gathered. Gather the weights, and save it again."
+
+
+class Adapter(Struct, frozen=True, kw_only=True, dict=True):
+    """A PEFT adapter's tensors and settings."""
+
+    checkpoint: Checkpoint
+    config_file: File
+    settings: AdapterSettings
+    contents: AdapterContents
+    trained_config_file: File | None  # the base's config.json, as the trainer saved it with the adapter
+
+    @property
+    def files(self) -> list[File]:
+        return [*self.checkpoint.files, self.config_file, *filter(None, [self.trained_config_file])]
+
+    @cached_property
+    def trained_config(self) -> HfConfig | None:
+        return None if self.trained_config_file is None else HfConfig(read_document(self.trained_config_file))
+
+    @property
+    def sentence_folder(self) -> Place | None:
+        """Its folder, if sentence-transformers saved there the modules that it trained along with the adapter."""
+        return self.checkpoint.folder if self.checkpoint.folder.has(MODULES) else None
+
+    def has_a_match_for(self, pattern: str) -> bool:
+        """Whether a pattern of --drop matches one of its tensors."""
+        return bool(_asked_to_drop(list(self.checkpoint.tensors), [pattern]))
+
+    @property
+    def memory(self) -> int:
+        """What planning holds for it. A stack of experts becomes an op for each, or for each of their halves."""
+        ops = 0
+        for factors in self.contents.factors:
+            is_stack = bool(self.settings.target_parameters) and factors.a.shape[0] > self.settings.r
+            ops += 2 * factors.a.shape[0] // self.settings.r if is_stack else 1
+        ops += sum(len(tokens.rows) for tokens in self.contents.tokens)
+        gains = memory_for_gains(prod(each.magnitudes.shape) for each in self.contents.factors if each.magnitudes)
+        tables = _BYTES_A_TENSOR * len(self.checkpoint.tensors) + _BYTES_AN_OP * ops
+        return self.checkpoint.parsing_memory + tables + gains
+
+
+def open_adapter(location: str, options: Options) -> Adapter:
+    """The adapter in a folder, in the newest step of a run's folder, or beside one of its own files."""
+    if not location:  # as an unset variable of a shell gives it
+        raise UsageError("--lora", "is empty", _NAME_ONE)
+    place = locate(location)
+    if place.name == ADAPTER_CONFIG:
+        place = place.parent
+    if place.is_folder() and place.has(ADAPTER_CONFIG):
+        # Its config may rule it out, which says more than that its weights have another form.
+        read_settings((place / ADAPTER_CONFIG).open(), options.ignore_key)
+    if options.step is not None and place.is_folder() and any(name.startswith(_STEP) for name in place.names()):
+        advice = f"Name the adapter's step as --lora {place / f'{_STEP}{options.step}'}"
+        raise UsageError("--step", "chooses a step of the source, and not of the adapter", advice)
+    checkpoint = _with_trained_weights(_open_weights(place), options)
+    config_file = checkpoint.folder.find(ADAPTER_CONFIG)
+    if config_file is None:
+        raise ReadOptionError(
+            checkpoint.place, f"has no {ADAPTER_CONFIG} beside it, so it is no PEFT adapter", _NAME_ONE
+        )
+    settings = read_settings(config_file, options.ignore_key)
+    dropped = _asked_to_drop(list(checkpoint.tensors), options.drop)
+    contents = sort_keys({key: each for key, each in checkpoint.tensors.items() if key not in dropped}, settings)
+    contents.fates.update(fated(Fate.DROPPED, dropped))
+    _require_whole(checkpoint, contents)
+    trained_config = None if options.ignores(CONFIG) else checkpoint.folder.find(CONFIG)
+    return Adapter(
+        checkpoint=checkpoint,
+        config_file=config_file,
+        settings=settings,
+        contents=contents,
+        trained_config_file=trained_config,
+    )
+
+
+def _with_trained_weights(adapter: Checkpoint, options: Options) -> Checkpoint:
+    """With the whole tensors that its trainer keeps in another file. Where both have a key, the adapter wins."""
+    for name in names_of(Role.TRAINED_WITH_ADAPTER):
+        if options.ignores(name) or not adapter.folder.has(name):
+            continue
+        try:
+            trained = open_place(adapter.folder / name, Options())
+        except NoWeightsError:  # nothing else was trained
+            adapter = replace(adapter, files=[*adapter.files, (adapter.folder / name).open()])
+            continue
+        adapter = replace(
+            adapter,
+            tensors=trained.tensors | adapter.tensors,
+            unreadable=trained.unreadable | adapter.unreadable,
+            files=[*adapter.files, *trained.files],
+            checksums=Checksums(adapter.checksums, trained.checksums),
+            parsing_memory=max(adapter.parsing_memory, trained.parsing_memory),
+        )
+    return adapter
+
+
+def _asked_to_drop(keys: list[str], patterns: Iterable[str]) -> dict[str, str]:
+    """A pattern may leave out PEFT's prefix."""
+    return asked_to_drop(keys, [spelling for pattern in patterns for spelling in (PREFIX + pattern, pattern)], "")
+
+
+def _open_weights(place: Place) -> Checkpoint:
+    """In a folder, the adapter's own file wins over a base or the steps in the same folder."""
+    if place.is_folder() and (name := library_files(place).get(WeightNames(ADAPTER))):
+        require_not_stale(place, place)
+        return open_place(place / name, Options())
+    if place.is_folder() and place.has(ADAPTER_CONFIG) and library_files(place):
+        raise ReadOptionError(place, f"has no {ADAPTER}.safetensors or {ADAPTER}.bin", _NAME_ONE)
+    try:
+        return open_place(place, Options())
+    except NoModelError as error:
+        cause = "holds no adapter itself, but has these:" if error.details else "holds no adapter"
+        raise ReadOptionError(place, cause, _NAME_ONE, error.details) from None
+
+
+def _require_whole(checkpoint: Checkpoint, contents: AdapterContents) -> None:
+    where = checkpoint.place
+    shapes = {key: tensor.shape for key, tensor in checkpoint.tensors.items()}
+    factors = (factor for each in contents.factors for factor in (each.a, each.b))
+    pieces = [key for key, shape in shapes.items() if 0 in shape]
+    pieces += [factor.name for factor in factors if len(factor.shape) < 2]
+    report = Report(fated(Fate.WRONG_SHAPE, {key: f"is {list(shapes[key])}" for key in pieces}))
+    report.require_clean(where, "holds placeholders or flat pieces where its weights should be:", _NOT_GATHERED)
+    report = Report(contents.fates | fated(Fate.UNREADABLE, checkpoint.unreadable))
+    advice = f"Check that it and {ADAPTER_CONFIG} are of one run."
+    report.require_clean(where, f"is not the adapter that its {ADAPTER_CONFIG} describes:", advice)
+    if not contents.factors and not contents.tokens:
+        raise ReadOptionError(where, "holds no LoRA weights", _NAME_ONE)

@@ -1,0 +1,211 @@
+"""The configs that go with a checkpoint, and which of them names the model's class."""
+
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from streamconv.core.checkpoint import Checkpoint, ConfigSource
+from streamconv.core.file_names import ADAPTER, CONFIG, MANIFEST, library_weights
+from streamconv.core.file_roles import Role, names_of
+from streamconv.core.files import File
+from streamconv.core.notes import Note
+from streamconv.errors import ConfigError
+from streamconv.hf.config import HfConfig
+from streamconv.hf.saved_configs import (
+    is_transformers_config,
+    own_class,
+    with_model_types,
+)
+from streamconv.mapping import finding
+from streamconv.mapping.matching import resembling
+from streamconv.mapping.rules import Layout
+from streamconv.mapping.unread import may_compute
+from streamconv.model.manifest import Manifest, parse_manifest
+from streamconv.model.meta_releases import with_release_values
+from streamconv.options import Options
+from streamconv.storage.documents import read_document
+from streamconv.storage.local import LocalFile
+
+_TRAINERS_FILES = names_of(Role.TRAINERS_CONFIG)
+
+
+class ConfigFiles(Struct, frozen=True, kw_only=True):
+    """Every config that speaks of one checkpoint: given by the user, saved in it, or in its folder."""
+
+    checkpoint: Checkpoint
+    given: ConfigSource | None  # --config
+    saved: list[ConfigSource]  # in the checkpoint
+    json: ConfigSource | None  # config.json beside it, unless --config replaces that
+    manifest: Manifest | None
+    class_config: ConfigSource | None  # the one that names a Hugging Face class, and so can be a config.json
+    model_type: str | None  # by any config, since names alone cannot tell Llama from the models that share them
+    files: list[File]  # that were read
+    notes: list[Note]
+
+    def for_layout(self, layout: Layout) -> tuple[list[ConfigSource], list[File]]:
+        """The sources of its values, in order of precedence, and any further file that was read for them."""
+        recorded = [self.manifest.config] if self.manifest else []
+        if self.given:
+            return [with_release_values(self.given), *self.saved, *(replace(s, beside=False) for s in recorded)], []
+        for name in dict.fromkeys((layout.config_file, CONFIG, *_TRAINERS_FILES)):
+            if name == CONFIG and self.json:
+                return [*self.saved, self.json, *recorded], []
+            if name != CONFIG and (file := beside(self.checkpoint, name)):
+                return [*self.saved, with_release_values(_read(file)), *recorded], [file]
+        return [*self.saved, *recorded], []
+
+
+def beside(checkpoint: Checkpoint, *names: str) -> File | None:
+    """The first of these config files beside the checkpoint. None for llm.c's files, whose header is their config.
+
+    A file that encloses its configs has only those, since any others in its folder may be another model's.
+    """
+    if checkpoint.enclosed:
+        return next((checkpoint.enclosed[name] for name in names if name in checkpoint.enclosed), None)
+    return None if checkpoint.layout else checkpoint.folder_with(*names).find(*names)
+
+
+def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
+    """Read the configs of a checkpoint, and choose the one that names its class."""
+    given, json, manifest, files = None, None, None, list[File]()
+    if options.config is not None:
+        files.append(LocalFile(options.config))
+        given = replace(_read(files[-1]), beside=False)
+    elif options.config_values is not None:
+        given = ConfigSource("the given config", options.config_values)
+    elif (file := beside(checkpoint, CONFIG)) and not _has_anothers_json(checkpoint, options):
+        files.append(file)
+        json = _read(file)
+    if file := _manifest_file(checkpoint):
+        files.append(file)
+        manifest = parse_manifest(_read(file))
+        if not given and isinstance(manifest.layout, Layout):
+            require_unchanged_copy(checkpoint, manifest.layout)
+
+    saved = with_model_types(checkpoint.configs)
+    is_json = options.config is None or options.config.lower().endswith(".json")  # YAML is never carried over
+    written = next((source for source in (given, json) if source and is_json and _names_a_class(source.values)), None)
+    class_config, notes = _class_config(checkpoint, written, saved, options)
+    if class_config is not written and written is json:
+        json = None
+    others = [given or json or _trainers_file(checkpoint), *saved]
+    recorded = manifest.config if manifest else None
+    return ConfigFiles(
+        checkpoint=checkpoint,
+        given=given,
+        saved=saved,
+        json=json,
+        manifest=manifest,
+        class_config=class_config,
+        model_type=_model_type([class_config, *(s for s in saved if own_class(s.values)), *others, recorded]),
+        files=files,
+        notes=notes,
+    )
+
+
+def _has_anothers_json(checkpoint: Checkpoint, options: Options) -> bool:
+    """Whether the config.json beside it is another model's: an adapter's base's, or one that its trainer copies in."""
+    if weights := library_weights(checkpoint.place.name):
+        return weights.stem == ADAPTER
+    named = [] if options.from_ in (None, finding.NO_LAYOUT) else finding.load(str(options.from_))
+    layouts = named if isinstance(named, list) and named else finding.builtins()
+    copying = [layout for layout in layouts if layout.ignores_config_json and beside(checkpoint, layout.config_file)]
+    return bool(copying and resembling(copying, {name: tensor.shape for name, tensor in checkpoint.tensors.items()}))
+
+
+def _manifest_file(checkpoint: Checkpoint) -> File | None:
+    if checkpoint.enclosed:
+        return checkpoint.enclosed.get(MANIFEST)
+    is_a_folders = library_weights(checkpoint.place.name) and not checkpoint.layout
+    return checkpoint.folder.find(MANIFEST) if is_a_folders else None
+
+
+def _read(file: File) -> ConfigSource:
+    return ConfigSource(str(file), read_document(file), beside=True)
+
+
+def _trainers_file(checkpoint: Checkpoint) -> ConfigSource | None:
+    """A config that no layout may need, so a fault in it counts only once one does."""
+    with suppress(ConfigError):
+        file = beside(checkpoint, *_TRAINERS_FILES)
+        return _read(file) if file else None
+    return None
+
+
+def _names_a_class(values: dict[str, Any]) -> bool:
+    config = HfConfig(values)
+    return config.model_type is not None or config.model_class is not None
+
+
+def _model_type(sources: list[ConfigSource | None]) -> str | None:
+    for source in filter(None, sources):
+        found = own_class(source.values) or source.values.get("model_type") or HfConfig(source.values).type_of_its_class
+        if isinstance(found, str):
+            return found
+    return None
+
+
+def _class_config(
+    checkpoint: Checkpoint, written: ConfigSource | None, saved: list[ConfigSource], options: Options
+) -> tuple[ConfigSource | None, list[Note]]:
+    """Of the file that names a class and the configs that were saved with the weights, the one to go by."""
+    own: list[ConfigSource] = []
+    for source in saved:
+        is_new = not any(source.values == other.values for other in own)
+        if is_new and is_transformers_config(source.values) and not own_class(source.values):
+            own.append(source)
+    if not own:
+        return written, []
+    if written is None:
+        if len(own) > 1:
+            details = [f"{source.origin}: {source.values['model_type']}" for source in own]
+            advice = "Save the one that describes these weights as JSON, and give it as --config."
+            raise ConfigError(checkpoint.place, "holds several models' configs:", advice, details)
+        return own[0], []
+
+    first, stated = own[0], written.values.get("model_type")
+    if stated is None or any(stated in HfConfig(source.values).model_types for source in own):
+        if written.beside and len(own) == 1 and stated == first.values["model_type"]:
+            _require_agreement(checkpoint, written, first, options)
+        return written, []
+    disagreement = f"{written.origin} describes a {stated} model, but {first.origin} a {first.values['model_type']}"
+    if written.beside and len(own) == 1:
+        return first, [Note("config", f"{disagreement}. The checkpoint's own config decides.")]
+    if "model_type" in options.ignore_key:
+        return written, []
+    advice = "Leave out --config. Only if the saved config is not that of these weights, give --ignore-key model_type"
+    raise ConfigError(checkpoint.place, f"two configs disagree: {disagreement}", advice)
+
+
+def _require_agreement(checkpoint: Checkpoint, file: ConfigSource, saved: ConfigSource, options: Options) -> None:
+    for key in sorted(file.values.keys() & saved.values.keys() - options.set.keys()):
+        ours, theirs = file.values[key], saved.values[key]
+        if ours != theirs and None not in (ours, theirs) and (may_compute(key) or "head" in key):
+            cause = f"two configs disagree: {key} = {theirs} ({saved.origin}), but {ours} ({file.origin})"
+            raise ConfigError(checkpoint.place, cause, f"Choose with --set {key}=VALUE, or name one with --config.")
+
+
+def in_its_folder(checkpoint: Checkpoint) -> Checkpoint:
+    """Under transformers' name and beside a config.json it is that folder's, and its own config only has to agree."""
+    own = checkpoint.enclosed.get(CONFIG)
+    if own is None or MANIFEST in checkpoint.enclosed:
+        return checkpoint
+    if not (library_weights(checkpoint.place.name) and checkpoint.folder.has(CONFIG)):
+        return checkpoint
+    return replace(checkpoint, enclosed={}, configs=[*checkpoint.configs, ConfigSource(str(own), read_document(own))])
+
+
+def require_unchanged_copy(checkpoint: Checkpoint, layout: Layout) -> None:
+    """Refuse a config that we wrote beside the file, if it has since been edited, or replaced by another model's."""
+    own = checkpoint.enclosed.get(layout.config_file)
+    copy = checkpoint.folder.find(layout.config_file) if own and layout.saved.beside else None
+    if own is None or copy is None:
+        return
+    ours, theirs = read_document(own), read_document(copy)
+    changed = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    if changed:
+        details = [f"{key} is {theirs.get(key)}, and was {ours.get(key)}" for key in changed]
+        advice = f"If it is right, give --config {copy}. To go by the config inside the file, move this one away."
+        raise ConfigError(copy, f"is not the config that {checkpoint.place.name} was written with:", advice, details)

@@ -1,0 +1,151 @@
+"""Read a source through its layout."""
+
+from typing import Any
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from streamconv.architectures import ARCHITECTURES
+from streamconv.architectures.tables import HEAD, Architecture
+from streamconv.core.config import Basis, Config
+from streamconv.core.files import File
+from streamconv.core.names import LAYER
+from streamconv.core.notes import Note
+from streamconv.errors import ConfigError
+from streamconv.hf.config import HfConfig
+from streamconv.hf.config_checks import layer_list_conflicts
+from streamconv.mapping import finding
+from streamconv.mapping.matching import Match
+from streamconv.mapping.own_keys import with_hf_keys
+from streamconv.mapping.reading import read
+from streamconv.mapping.rules import Layout
+from streamconv.mapping.unread import known_to_compute, require_all_read, ruling_out, unread_keys
+from streamconv.mapping.values import Statements, has_trainers_config, keys_in, read_config
+from streamconv.model.hints import for_mismatch
+from streamconv.model.model import Model
+from streamconv.model.source import Source
+
+
+def read_through_layout(source: Source, found: Match, to: str) -> Model:
+    """The model under Hugging Face's names, or a refusal. --set may use the keys of the layout `to`."""
+    source.refuse_if_quantized()
+    layout = found.layout
+    statements, hf_config, files = _statements(source, layout, to)
+    ignored = source.ignored_keys
+    weights = {piece.name.text for rule in found.used_rules for piece in rule.pieces}
+    unmet = ruling_out(layout, weights, statements, ignored)
+    reading = read(source.where, found, source.tensors, source.unreadable, statements)
+    report = source.report.then(reading.report)
+    if report.problems():  # a setting that rules the class out explains them best
+        set_anyway = unread_keys(source.where, layout, reading.config, statements, ignored) if layout.requires else []
+        unsupported = [key for key in set_anyway if key.path in layout.unsupported]
+        require_all_read(source.where, layout, unmet + unsupported + known_to_compute(statements.sources, ignored))
+    advice = for_mismatch(report, layout.architecture.model_class, source.checkpoint)
+    report.require_clean(source.where, f"does not fit the {layout.name} layout:", advice)
+    _require_lists_fit(source, hf_config or HfConfig(), layout.architecture, reading.config)
+    notes = _doubts(source, layout) + _turned_off(reading.config, statements)
+    for flag in _unstated(layout, statements):
+        notes.append(
+            Note("config", f"No config gives {flag}, so it is taken as false. If it was on, --set {flag}=true")
+        )
+    architecture = layout.architecture
+    return Model(
+        source=source,
+        tensors=reading.tensors,
+        ties={} if HEAD in reading.tensors else {HEAD: architecture.embedding},
+        config=replace(reading.config, hints=reading.config.hints | _asked_flags(source, layout, statements)),
+        report=report,
+        checks=source.checks(report) + reading.checks,
+        notes=notes,
+        layout=layout,
+        is_mapped=True,
+        hf_config=hf_config,
+        model_class=architecture.model_class,
+        unread=unmet + unread_keys(source.where, layout, reading.config, statements, ignored),
+        files=[*source.configs.files, *files],
+    )
+
+
+def _require_lists_fit(source: Source, hf_config: HfConfig, architecture: Architecture, config: Config) -> None:
+    """For the keys of its Hugging Face config that the architecture lacks, and that are written as they are."""
+    count = architecture.counts[LAYER]
+    others = hf_config.without(*architecture.fields)
+    for conflict in layer_list_conflicts(
+        others | {count: config[count]}, source.hf_config or HfConfig(), is_checked=True
+    ):
+        raise ConfigError(source.class_origin, conflict.text, conflict.advice)
+
+
+def _doubts(source: Source, layout: Layout) -> list[Note]:
+    if not layout.is_hf or source.stated or source.configs.model_type:
+        return []
+    model_class = layout.architecture.model_class
+    return [
+        Note(
+            "config",
+            f"Assumed to be a {model_class}, by its names. No config says so, and other classes may share them.",
+        )
+    ]
+
+
+def _turned_off(config: Config, statements: Statements) -> list[Note]:
+    """A note on each setting that the layout asks for and the config leaves null. It may be a base model's config."""
+    if any(source.binding for source in statements.sources):
+        return []
+    off = (key for key in config.hints if config.basis(key) in (Basis.READ, Basis.ASSUMED) and config[key] is None)
+    return [Note("config", f"Check that {key} should be null: {config.hints[key]}.") for key in off]
+
+
+def _unstated(layout: Layout, statements: Statements) -> list[str]:
+    """The layout's flags that count as false because nothing gives them."""
+    return sorted(layout.flags - {*keys_in(statements.sources), *statements.overrides})
+
+
+def _asked_flags(source: Source, layout: Layout, statements: Statements) -> dict[str, str]:
+    """The flags that decide interleaving, unless the trainer's own config, or one of ours, means false by silence."""
+    if source.configs.manifest or has_trainers_config(layout, statements.sources):
+        return {}
+    deciding = {piece.interleave for rule in layout.all_rules for piece in rule.pieces}
+    hint = "true if RoPE rotated adjacent pairs of features, and false if it rotated a head's two halves, as most do"
+    return {flag: hint for flag in _unstated(layout, statements) if flag in deciding}
+
+
+def states_head_count(source: Source, layout: Layout, to: str) -> bool:
+    """Whether any config gives the number of heads, without which no config can be built."""
+    statements, _, _ = _statements(source, layout, to)
+    return layout.architecture.head_count in read_config(source.where, layout, statements)
+
+
+def _lost_defaults(hf_config: HfConfig, architecture: Architecture) -> dict[str, Any]:
+    """What a relative's config.json means by its silence, and this architecture lacks: Mistral's window, for one."""
+    named = ARCHITECTURES.get(hf_config.model_type or "", architecture)
+    lost = {key: field for key, field in named.fields.items() if field.computes and key not in architecture.fields}
+    return {key: field.transformers for key, field in lost.items() if field.transformers is not UNSET}
+
+
+def _overrides(source: Source, layout: Layout, to: str) -> dict[str, Any]:
+    """--set under Hugging Face's keys. It may have the source layout's own, or else the target's."""
+    overrides = with_hf_keys(layout, source.overrides)
+    targets = finding.load(to) if overrides and to != finding.HF else []
+    if isinstance(targets, list) and (serving := finding.serving(targets, layout.architecture)):
+        return with_hf_keys(serving[0], overrides, taken=layout.switches)
+    return overrides
+
+
+def _statements(source: Source, layout: Layout, to: str) -> tuple[Statements, HfConfig | None, list[File]]:
+    """What is said of its config; its Hugging Face config, if it has one; and the files that were read."""
+    sources, files = source.configs.for_layout(layout)
+    overrides, hf_config, original = _overrides(source, layout, to), source.hf_config, source.configs.class_config
+    if hf_config is not None and original is not None:
+        # That config may have keys, and so overrides, beyond the architecture's.
+        own = {*layout.architecture.fields, *layout.switches}
+        others = {path: value for path, value in overrides.items() if path.partition(".")[0] not in own}
+        overrides = {path: value for path, value in overrides.items() if path not in others}
+        hf_config = hf_config.with_overrides(others, layout.architecture)
+        if any(each is original for each in sources):
+            values = _lost_defaults(hf_config, layout.architecture) | hf_config
+            sources = [replace(each, values=values) if each is original else each for each in sources]
+        elif hf_config.model_type == layout.architecture.name:
+            # The layout's own config came first, and may not record a window or the context's length.
+            sources = [*sources, replace(original, values=hf_config)]
+    return Statements(sources, source.configs.saved, overrides), hf_config, files

@@ -1,0 +1,109 @@
+"""Advice for tensors that do not fit their class. An option is named only where it gives a right model."""
+
+import re
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from math import prod
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.names import with_wildcards
+from streamconv.core.report import Report
+from streamconv.core.tensors import Tensor
+from streamconv.core.views import Shape
+from streamconv.formats.bookkeeping import is_weight
+from streamconv.hf import catalogue
+from streamconv.hf.config import HfConfig
+
+_PEFT = re.compile(r"(^|\.)(lora_[AB]|lora_embedding_[AB]|base_layer|modules_to_save)(\.|$)")
+# What a trainer keeps beside a model, and the model never calls.
+_APART = re.compile(
+    r"(^|[._])(heads?|classifier|score|loss|criterion|metrics?|accuracy|ema|teacher|critic|reward|ref|reference|n_averaged)([._]|$)",
+    re.IGNORECASE,
+)
+_UNMERGED = (
+    "This is a PEFT model with its adapters unmerged. Save the adapter with save_pretrained(), and give that as --lora "
+    "with its base as the source; or save the model after merge_and_unload()."
+)
+_PLAIN = "--from none writes them as plain tensors, with no config."
+
+
+def is_peft_state(names: Iterable[str]) -> bool:
+    """Whether any of these tensors belongs to an unmerged PEFT adapter."""
+    return any(_PEFT.search(name) for name in names)
+
+
+def is_a_counter(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether it is a buffer of one number, such as a trainer may hang on a model."""
+    return name in tensors and prod(tensors[name].shape) == 1 and not is_weight(name)
+
+
+def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint, hf_config: HfConfig | None = None) -> str:
+    """The likeliest way out of the faults in a report."""
+    extras, lacks = list(report.unexpected), bool(report.missing or report.unreadable)
+    kinds = {conflict.kind for conflict in report.conflicts}
+    if is_peft_state(extras):
+        return _UNMERGED
+    if checkpoint.if_missing and (report.missing or "tensors" in kinds):
+        return checkpoint.if_missing
+    if extras and lacks:
+        return f"Names that are another code base's need a layout: see docs/layouts.md. {_PLAIN}"
+    if extras and all(_is_apart(name, report) for name in extras):
+        flags = " ".join(dict.fromkeys(f"--drop '{_pattern(name)}'" for name in extras))
+        return f"{model_class} has no such part. If you want that class alone, give {flags}"
+    if extras and all(is_a_counter(name, checkpoint.tensors) for name in extras):
+        flags = " ".join(dict.fromkeys(f"--drop '{with_wildcards(name)}'" for name in extras))
+        unused = f"Only if the model's code did not compute with them, give {flags}"
+        return f"{model_class} has no such buffers. {_PLAIN} {unused}"
+    if extras:
+        return f"A model that has these would give other outputs than {model_class}. {_PLAIN}"
+    if lacks and any(name in checkpoint.tensors for name in report.missing):
+        return (
+            f"--keep or --drop discards tensors that {model_class} needs. With --from none the rest are plain tensors."
+        )
+    if not lacks and kinds == {"set"}:
+        return "Correct or remove that --set. It edits the config, and cannot resize tensors."
+    defaults = hf_config.omitted if hf_config else {}
+    if omitted := [key for key, value in defaults.items() if key in report.keys and type(value) is int]:
+        flags = " ".join(f"--set {key}=N" for key in omitted)
+        return f"The config omits sizes, for which transformers takes its defaults. Give the model's own, as {flags}"
+    if not lacks and "vocab_size" in report.keys:
+        return "If the embedding was resized after the config was saved, give its rows as --set vocab_size=N"
+    return f"The checkpoint is incomplete, or the config is another model's. Check that both are of one run. {_PLAIN}"
+
+
+def what_would_fit(config: HfConfig, shapes: Mapping[str, Shape], report: Report, *, quantized: bool) -> str | None:
+    """Advice, if the tensors are two models side by side, or those of the same model under another head."""
+
+    def clean_fit(config: HfConfig, names: Mapping[str, Shape]) -> catalogue.ClassFit | None:
+        fit = catalogue.fit(config, names, library=False, quantized=quantized)
+        return None if fit is None or fit.fault_count else fit
+
+    extras = report.unexpected
+    if extras and not report.missing:
+        second = clean_fit(config, {name: shape for name, shape in shapes.items() if name in extras})
+        first = second and clean_fit(config, {name: shape for name, shape in shapes.items() if name not in extras})
+        if first and second and first.prefix and second.prefix:
+            flags = " or ".join(f"--drop '{fit.prefix}*'" for fit in (first, second))
+            return f"It holds two such models. Discard the one that you do not want, with {flags}"
+    if config.model_class and (other := clean_fit(config | {"architectures": None}, shapes)):
+        flag = f"--set 'architectures=[\"{other.model_class}\"]'"
+        return f"The tensors fit {other.model_class}. If that is what was trained, give {flag}"
+    return None
+
+
+def _is_apart(name: str, report: Report) -> bool:
+    """Whether its module can go with no loss to the model. The model's own head cannot, though it has an extra bias."""
+    pattern = _pattern(name)
+    needed = [*report.mapped, *report.tied, *report.wrong_shape]
+    return pattern is not None and not any(fnmatchcase(other, pattern) for other in needed)
+
+
+def _pattern(name: str) -> str | None:
+    """A pattern for the outermost module that sets this tensor apart from the model. None if a layer holds it."""
+    steps = name.split(".")
+    for depth, step in enumerate(steps, 1):
+        if step.isdecimal():
+            return None
+        if _APART.search(step):
+            return name if depth == len(steps) else ".".join([*steps[:depth], "*"])
+    return None

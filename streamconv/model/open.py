@@ -1,0 +1,165 @@
+"""Open a source: its own checkpoint, and those in the subfolders that a pipeline or its like lists."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import PureWindowsPath
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.checksums import Checksums
+from streamconv.core.file_names import (
+    CONFIG,
+    MODULES,
+    PIPELINE,
+    WEIGHTS_KEY,
+    library_weights,
+)
+from streamconv.core.files import Place
+from streamconv.errors import ConfigError, ReadOptionError, SourceError
+from streamconv.formats.detect import locate, open_place
+from streamconv.formats.library import library_files
+from streamconv.model.adapter.open import Adapter, open_adapter
+from streamconv.model.config_sources import in_its_folder
+from streamconv.model.unread_weights import (
+    has_a_merged_adapter,
+    require_all_of_the_adapter,
+    require_no_scales,
+    require_no_unmerged_adapter,
+)
+from streamconv.options import Options
+from streamconv.storage.documents import read_document
+from streamconv.storage.local import is_same_place
+from streamconv.support import limits
+
+_ROUTER = "router_config.json"  # of a sentence-transformers module that has a subfolder for each of its own
+
+
+class OpenedSource(NamedTuple):
+    """A source's checkpoints. Only a pipeline or a sentence-transformers folder has more than its own."""
+
+    named: Place  # as the user gave it
+    main: Checkpoint  # without tensors, where all the weights are in subfolders
+    components: dict[str, Checkpoint]  # by folder, such as `unet/`
+    adapter: Adapter | None = None
+
+    def require_no_unmerged_adapter(self, options: Options) -> None:
+        require_no_unmerged_adapter(self.named, self.main, self.adapter.checkpoint if self.adapter else None, options)
+
+    @property
+    def everything(self) -> Checkpoint:
+        """`whole` with the adapter's files too: all that is read, for the budget."""
+        whole = self.whole
+        if self.adapter is None:
+            return whole
+        adapter = self.adapter.checkpoint
+        return replace(
+            whole,
+            files=[*whole.files, *adapter.files],
+            checksums=Checksums(whole.checksums, adapter.checksums),
+            parsing_memory=whole.parsing_memory + self.adapter.memory,
+        )
+
+    @property
+    def whole(self) -> Checkpoint:
+        """All of them as one, with the folder in front of each component's names."""
+        if not self.components:
+            return self.main
+        models = {"": self.main} | self.components
+        return replace(
+            self.main,
+            tensors={at + name: tensor for at, each in models.items() for name, tensor in each.tensors.items()},
+            dropped={at + name: why for at, each in models.items() for name, why in each.dropped.items()},
+            unreadable={at + name: why for at, each in models.items() for name, why in each.unreadable.items()},
+            files=[file for each in models.values() for file in each.files],
+            checksums=Checksums(*(each.checksums for each in models.values())),
+            parsing_memory=max(each.parsing_memory for each in models.values()),
+        )
+
+
+def open_source(location: str, options: Options) -> OpenedSource:
+    """Read the headers of a source, and of the adapter that --lora names."""
+    named = locate(location)
+    if named.is_folder() and (named.has(PIPELINE) or (named.has(MODULES) and not library_files(named))):
+        routes = [name for name in named.names() if (named / name).has(CONFIG)] if named.has(_ROUTER) else []
+        components = _components(named, [*listed_folders(named), *routes])
+        if components:
+            return OpenedSource(named, _pipeline(named, options), components)
+    adapter = None if options.lora is None else open_adapter(options.lora, options)
+    own = in_its_folder(open_place(_named_weights(named) or named, options))
+    require_no_scales(own, options)
+    if adapter:
+        _require_fit_to_merge(own, adapter, options)
+    trained = adapter.sentence_folder if adapter else None
+    folder = trained or own.folder
+    listed = listed_folders(folder) if trained or library_weights(own.place.name) else ()
+    return OpenedSource(
+        named, own, _components(folder, (path for path in listed if not options.ignores(path))), adapter
+    )
+
+
+def _require_fit_to_merge(own: Checkpoint, adapter: Adapter, options: Options) -> None:
+    if is_same_place(adapter.checkpoint.folder, own.folder) and has_a_merged_adapter(own):
+        cause = "is torchtune's, whose weights already have this adapter merged into them"
+        raise ReadOptionError(own.folder, cause, "Leave out --lora, or name the original base as the source.")
+    require_all_of_the_adapter(adapter.checkpoint, own, options)
+
+
+def _named_weights(place: Place) -> Place | None:
+    """The file that a folder's config.json tells transformers to load, whatever else lies there."""
+    file = place.find(CONFIG) if place.is_folder() else None
+    if file is None or WEIGHTS_KEY.encode() not in file.read(0, limits.CONFIG_BYTES):
+        return None
+    name = read_document(file).get(WEIGHTS_KEY)
+    if not isinstance(name, str) or PureWindowsPath(name).name != name or not name.isprintable():
+        return None
+    return place / name if place.has(name) else None
+
+
+def listed_folders(folder: Place) -> Iterator[str]:
+    """The subfolders that a pipeline's or a sentence-transformers model's index names."""
+    for name in (PIPELINE, MODULES):
+        file = folder.find(name)
+        if file is None:
+            continue
+        try:
+            listing = json.loads(file.read_all(limits.CONFIG_BYTES))
+            if name == PIPELINE:
+                paths = [key for key, value in listing.items() if isinstance(value, list) and all(value)]
+            else:
+                paths = [module["path"] for module in listing]
+            parsed = [PureWindowsPath(path) for path in paths]  # the stricter reading: both slashes, and drives
+        except (ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
+            raise ConfigError(file, f"is damaged: {error}", "Fetch or save the folder again.") from None
+        for path in parsed:
+            if path.anchor or ".." in path.parts or not str(path).isprintable():
+                raise SourceError(
+                    file, f"names {path}, which lies outside its folder", "Keep every part in the folder."
+                )
+            if path.parts:
+                yield path.as_posix()
+
+
+def _components(folder: Place, paths: Iterable[str]) -> dict[str, Checkpoint]:
+    """Those of the subfolders that hold weights for a library."""
+    present = (path for path in paths if not folder.names() or (folder / path).is_folder())
+    has_library = (path for path in present if folder.has(MODULES) or (folder / path).has(CONFIG))
+    return {f"{path}/": open_place(folder / path, Options()) for path in has_library if library_files(folder / path)}
+
+
+def _pipeline(folder: Place, options: Options) -> Checkpoint:
+    unfit = {
+        "--from": options.from_ not in (None, "none"),
+        "--to": options.to != "hf",
+        "--config": options.has_config,
+        "--key": options.key is not None,
+        "--step": options.step is not None,
+        "--master-weights": options.master_weights,
+        "--lora": options.lora is not None,
+        "--tokenizer": options.tokenizer is not None,
+    }
+    if flags := [flag for flag, given in unfit.items() if given]:
+        cause = f"is a pipeline of several parts, and {flags[0]} applies to one model"
+        raise SourceError(folder, cause, f"Leave out {flags[0]}, or name one part's folder.")
+    return Checkpoint(place=folder, format="a pipeline", tensors={}, files=[])

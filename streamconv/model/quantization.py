@@ -1,0 +1,120 @@
+"""Whether a source is quantized, and how: by its configs, by the files beside it, or by its tensors alone."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.file_roles import Role, names_of
+from streamconv.core.tensors import Tensor
+from streamconv.errors import ConfigError, ReadOptionError, SourceError
+from streamconv.hf.config import HfConfig
+from streamconv.hf.quirks import Quirk
+from streamconv.model.quant_configs import QuantForm, Unsupported, forms_of, name_of
+from streamconv.storage.documents import read_document
+
+KEY = "quantization_config"
+_KEYS = (KEY, "quantization", "compression_config")  # the second is Mistral's, ModelOpt's and MLX's
+_OTHER_CONFIGS = ("hf_quant_config.json", "params.json")
+_SHARD = re.compile(r"-\d+-of-\d+\.")
+_SCALE_NAME = re.compile(r"scale|absmax|SCB$")
+_PACKED = re.compile(r"F[468](_|$)|[IU](8|32)")
+_LEAVE_IT = (
+    "Name its unquantized original as the source, or dequantize it with its own tools. "
+    "--from none, with no --dtype, --to or --lora, reshards it as it is."
+)
+_NO_SETTINGS = "No config says how. Put the one that was saved after quantizing beside it, or give that as --config."
+
+
+class Scheme(Struct, frozen=True):
+    """How a source is quantized."""
+
+    name: str
+    forms: tuple[QuantForm, ...] = ()  # that its weights may have
+    obstacle: str | None = None  # why it cannot be dequantized
+    quirks: frozenset[Quirk] = frozenset()  # of the models that its config names
+
+    def refusal(self, where: object, change: str) -> SourceError:
+        """The error for a `change`, such as a cast, that cannot be made to quantized tensors."""
+        cause = f"is quantized ({self.name}), and {change} would separate its values from their scales"
+        advice = f"{self.obstacle} {_LEAVE_IT}" if self.obstacle else "Give --dtype to dequantize it first."
+        return ReadOptionError(where, cause, advice)
+
+
+def is_packed(tensor: Tensor) -> bool:
+    """Whether it is a matrix of a type that quantized weights are kept in."""
+    return len(tensor.shape) > 1 and bool(_PACKED.match(tensor.dtype.code))
+
+
+def scheme(config: HfConfig, checkpoint: Checkpoint) -> Scheme | None:
+    """How the source is quantized, if it is."""
+    declared = list(_declared(config))
+    has_packed = any(map(is_packed, checkpoint.tensors.values()))
+    if has_packed:
+        declared += _declared_beside(checkpoint)
+    if not declared:
+        sign = _sign_of_scales(checkpoint) if has_packed else None
+        return Scheme(sign, obstacle=_NO_SETTINGS) if sign else None
+    name = ", ".join(dict.fromkeys(map(name_of, declared)))
+    # ModelOpt leaves this mark on a file that it has reworked for ComfyUI, and does not record what it did.
+    if KEY in checkpoint.metadata and "modelopt" in name:
+        return Scheme(name, obstacle="streamconv cannot dequantize a file whose scales ModelOpt may have swizzled.")
+    try:
+        forms = dict.fromkeys(form for settings in declared for form in forms_of(settings))
+    except Unsupported as unsupported:
+        return Scheme(name, obstacle=f"streamconv cannot dequantize {unsupported}.")
+    return Scheme(name, tuple(forms), quirks=config.quirks)
+
+
+def undeclared(
+    tensors: Mapping[str, Tensor], found: Scheme | None, config: dict[str, Any], checkpoint: Checkpoint
+) -> str | None:
+    """A quantized weight, if neither this config nor a quantizer's own file says that there are any."""
+    weights = ((own, tensor) for own, tensor in tensors.items() if "weight" in own.rpartition(".")[2])
+    packed = next((own for own, tensor in weights if is_packed(tensor) and (found or not tensor.dtype.floating)), None)
+    if packed is None or any(_declared(config)) or any(map(checkpoint.config_file, names_of(Role.QUANTIZER))):
+        return None
+    return packed
+
+
+def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    """The config of the dequantized model."""
+    return _without(config, {*_KEYS, "expert_dtype"} if any(_declared(config)) else {KEY})
+
+
+def _without(config: dict[str, Any], keys: set[str]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in keys}
+    return {key: _without(value, keys) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def _declared(config: dict[str, Any] | None, *, is_inner: bool = False) -> Iterator[Any]:
+    """The settings of each quantizer that the config names: at its top, in a section, or in a deeper model's config."""
+    for key, value in (config or {}).items():
+        if key in _KEYS:
+            if value:
+                yield value
+        elif isinstance(value, dict) and (not is_inner or "model_type" in value):
+            yield from _declared(value, is_inner=True)
+
+
+def _declared_beside(checkpoint: Checkpoint) -> Iterator[Any]:
+    """ModelOpt and Mistral keep their settings in files of their own."""
+    for name in _OTHER_CONFIGS:
+        with suppress(ConfigError):  # a weight that needs a damaged file then fits no form, and is refused
+            if file := checkpoint.config_file(name):
+                yield from _declared(read_document(file))
+
+
+def _sign_of_scales(checkpoint: Checkpoint) -> str | None:
+    """Why its narrow tensors seem to have scales, though no config says so."""
+    packed = {name.rpartition(".")[0] for name, tensor in checkpoint.tensors.items() if is_packed(tensor)}
+    for name in checkpoint.tensors:
+        parts = name.split(".")
+        if _SCALE_NAME.search(parts[-1]) and any(".".join(parts[:-depth]) in packed for depth in (1, 2)):
+            return f"scales such as {name}"
+    if _SHARD.search(checkpoint.place.name):
+        return "one shard of narrow weights, whose scales may be in another"
+    return next((name for name in names_of(Role.QUANTIZER) if checkpoint.config_file(name)), None)

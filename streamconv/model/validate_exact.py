@@ -1,0 +1,107 @@
+"""Validate Hugging Face's weights against an architecture's own table, which knows every name and shape."""
+
+from msgspec.structs import replace
+
+from streamconv.architectures.tables import HEAD, Architecture, Count
+from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.compact import Derived, without
+from streamconv.core.config import TIED, Basis, Config
+from streamconv.core.notes import Note, without_kind
+from streamconv.core.report import Fate, fated
+from streamconv.core.tensors import Recipe
+from streamconv.hf.config import HfConfig
+from streamconv.mapping import finding
+from streamconv.mapping.matching import Match, match
+from streamconv.mapping.reading import Reading, read
+from streamconv.mapping.values import Statements
+from streamconv.model.model import Model
+
+_UNFUSED = Note("names", "Its fused experts are written one by one, as both transformers 4 and 5 read them.")
+
+
+def validate_exact(
+    model: Model, architecture: Architecture, found: Match | None, *, keep_buffers: bool, is_written: bool
+) -> Model:
+    """The model checked exactly, if it is the very class that the table describes; and with its experts one by one.
+
+    `found` is a match of the same names that has been made already. A model that is not written keeps fused experts,
+    and is returned as it was if the table finds fault with it.
+    """
+    own, source, config = model.tensors, model.source, model.hf_config or HfConfig()
+    tensors = Derived(own, lambda name: own[name].parts[0].tensor)
+    layout = finding.hf_layout(architecture)
+    if found is None or found.layout is not layout or not found.rules.keys() <= own.keys():
+        found = match(layout, tensors)
+    is_whole = model.model_class in (None, architecture.model_class) and bool(found.found) and not found.prefix
+    if architecture.in_memory and not found.found:  # a base model's names lack the prefix
+        found = match(replace(layout, optional_prefix="model."), tensors)
+    fused = {name for name, (rule, _) in found.rules.items() if rule.stored.text in architecture.in_memory}
+    unfuses = is_written and not source.keeps_names and bool(fused)
+    if not is_whole and not unfuses:
+        return model
+    overrides = {key: config[key] for key in source.overrides if key in architecture.fields}
+    statements = Statements([ConfigSource(source.class_origin, config)], [], overrides)
+    reading = read(source.where, found, tensors, {}, statements, only_to_check=not unfuses)
+    if is_whole:
+        exact = _checked(model, found, reading, keep_buffers=keep_buffers)
+        if is_written or not exact.report.problems():
+            model = exact
+    if unfuses and not reading.report.conflicts and all(reading.report.fates[name][0] is Fate.MAPPED for name in fused):
+        notes = [*without_kind(model.notes, "fused"), _UNFUSED]
+        model = replace(model, tensors=_unfused(model.tensors, fused, found, reading), notes=notes)
+    return model
+
+
+def _checked(model: Model, found: Match, reading: Reading, *, keep_buffers: bool) -> Model:
+    """Every name and shape, against the config. What the catalogue allows beside the model stays."""
+    architecture, hf_config = found.layout.architecture, model.hf_config or HfConfig()
+    report, stored = reading.report, Derived(model.tensors, lambda name: model.tensors[name].parts[0].name)
+    buffers = {} if keep_buffers else report.dropped
+    fates = fated(Fate.DROPPED, buffers) | fated(Fate.MISSING, report.missing)
+    fates |= fated(Fate.WRONG_SHAPE, report.wrong_shape) | fated(Fate.UNREADABLE, report.unreadable)
+    fates |= fated(Fate.UNEXPECTED, {name: why for name, why in report.unexpected.items() if name in found.found})
+    by_stored_name = fated(Fate.DROPPED, model.report.dropped) | fated(Fate.MAPPED, stored.values())
+    by_stored_name |= {stored.get(name, name): fate for name, fate in fates.items()}
+    # Loaders reject "48" and 48.0 where they expect 48. MLX takes an absent tie for true, and transformers for false.
+    config = reading.config
+    loose = (key for key in architecture.fields if isinstance(hf_config.get(key), str | float) and key in config)
+    retyped = {key: config[key] for key in loose if not isinstance(config[key], str)}
+    sizes = _unlike_their_defaults(hf_config, architecture, config)
+    return replace(
+        model,
+        tensors=without(model.tensors, buffers),
+        hf_config=hf_config.with_plain_numbers() | retyped | sizes | {TIED: config.get(TIED)},
+        config=config.with_defaults(model.config.entries),
+        report=replace(report, fates=by_stored_name),
+        ties={HEAD: found.spelled(architecture.embedding)} if config.get(TIED) else {},
+        model_class=architecture.model_class,
+        unchecked=None,
+        layout=found.layout,
+    )
+
+
+def _unlike_their_defaults(hf_config: HfConfig, architecture: Architecture, config: Config) -> dict[str, int]:
+    """The sizes that the config omits and the tensors show, where transformers would take others."""
+    stated = architecture.with_own_keys(hf_config)
+    sizes = [key for key, field in architecture.fields.items() if field.type is Count and stated.get(key) is None]
+    shown = {key: config[key] for key in sizes if config.basis(key) is Basis.DERIVED}
+    # These follow from the model's width, unless it has another.
+    width = config.get(architecture.weights[architecture.embedding].terms[1][1]) or 0
+    usual = {"n_inner": 4 * width, "head_dim": width // (config.get(architecture.head_count) or 1)}
+    return {key: size for key, size in shown.items() if size != (hf_config.default(key) or usual.get(key))}
+
+
+def _unfused(tensors: dict[str, Recipe], fused: set[str], found: Match, reading: Reading) -> dict[str, Recipe]:
+    """The tensors, with the experts that each fused one holds in its place. transformers 4 would load random ones."""
+    counts = found.layout.architecture.counts_in(reading.config)
+    result = {}
+    for name, recipe in tensors.items():
+        if name not in fused:
+            result[name] = recipe
+            continue
+        placement = found.found[name]
+        for indices in placement.slots(counts):
+            for piece in placement.rule.pieces:
+                weight = reading.tensors[piece.name.format(indices)]
+                result[found.spelled(weight.name)] = replace(weight, name=found.spelled(weight.name))
+    return result

@@ -1,0 +1,88 @@
+"""llm.c's one file, and the tokenizer that may go beside it."""
+
+import os
+import shlex
+from math import prod
+
+from msgspec.structs import replace
+
+from streamconv.core.config import Basis, Config, as_ids
+from streamconv.core.names import covering
+from streamconv.core.notes import Note
+from streamconv.core.plans import SideFile, WeightsFile
+from streamconv.core.tensors import Recipe
+from streamconv.errors import DestinationError, LayoutError
+from streamconv.formats import table
+from streamconv.mapping.expressing import config_document
+from streamconv.mapping.rules import Layout
+from streamconv.model.model import Model
+from streamconv.outputs.job import LaidOut, WriteJob
+from streamconv.tokenizers import finding
+from streamconv.tokenizers.llmc_writing import tokenizer_bin
+
+_EPSILON = 1e-5
+
+
+def llmc_file(job: WriteJob, layout: Layout) -> LaidOut:
+    model, options, destination = job.model, job.options, job.destination
+    if model.config.get("rms_norm_eps") not in (None, _EPSILON):
+        cause = f"{model.config.describe('rms_norm_eps')}, but llm.c's kernels use 1e-5, whatever its header says"
+        advice = "Choose another target. To accept a model whose outputs differ, give --set rms_norm_eps=1e-5"
+        raise LayoutError(model.source.where, cause, advice)
+    # The file has one dtype for all, so --dtype has no exceptions.
+    tensors = {name: replace(each, dtype=model.dtype or each.dtype) for name, each in job.target.tensors.items()}
+    file = _flat_file(layout, model.config, tensors)
+    file = replace(file, name=os.path.basename(os.path.abspath(destination or file.name)))
+    output = LaidOut(files=[file])
+    if options.tokenizer == "none":
+        return output
+    if layout.architecture.family != "gpt2":
+        note = "No tokenizer is written, as llm.c has no file for a Llama's. Keep the source's."
+        return replace(output, notes=[Note("tokenizer", note)])
+    if options.tokenizer is None:
+        return replace(output, notes=[Note("tokenizer", _how_to_get_one(model))])
+    if file.name == finding.LLMC:
+        raise DestinationError(destination, "is the name of the tokenizer's file", "Name a file such as model.bin.")
+    return _with_tokenizer(output, model.config, options.tokenizer, online=job.online)
+
+
+def _how_to_get_one(model: Model) -> str:
+    folder = model.source.checkpoint.folder_with(*finding.VOCABULARIES, finding.LLMC)
+    is_at_hand = os.path.isdir(str(folder)) and finding.beside(folder, gpt2=True).usable
+    spec = shlex.quote(str(folder)) if is_at_hand else "PATH_OR_HUB_ID"
+    return f"No tokenizer is written, so llm.c prints ids. --tokenizer {spec} writes {finding.LLMC} beside DST."
+
+
+def _with_tokenizer(output: LaidOut, config: Config, spec: str, *, online: bool) -> LaidOut:
+    found = finding.named(spec, online=online)
+    if found.pending:
+        return replace(output, side_files=[SideFile(finding.LLMC, b"")], tokenizer=found.origin)
+    stated = next(iter(as_ids(config.get("eos_token_id"))), None)
+    made = tokenizer_bin(found, config["vocab_size"], stated, is_set=config.basis("eos_token_id") is Basis.SET)
+    return replace(
+        output,
+        side_files=[SideFile(finding.LLMC, made.data)],
+        inputs=list(found.files.values()),
+        tokenizer=found.origin,
+        memory=made.memory,
+    )
+
+
+def _flat_file(layout: Layout, config: Config, tensors: dict[str, Recipe]) -> WeightsFile:
+    family = layout.architecture.family
+    advice = f"Start again from `streamconv layouts {layout.format}-{family}`."
+    try:
+        header, rows = table.lay_out(layout.format, family, config_document(layout, config), tensors)
+    except KeyError as key:
+        raise LayoutError(layout.name, f"gives no {key}, which the file needs", advice) from None
+    rest, ordered = dict(tensors), []
+    for name, shape, dtype in rows.expanded():
+        recipe = rest.pop(name, None)
+        if recipe is None and covering(layout.zeros, name):
+            recipe = Recipe(name, dtype, shape, parts=(), zeros=prod(shape))
+        if recipe is None or recipe.shape != shape:
+            raise LayoutError(layout.name, f"gives no {name} of the shape {list(shape)}, which the file needs", advice)
+        ordered.append(recipe)
+    if rest:
+        raise LayoutError(layout.name, f"gives {min(rest)}, which the file has no place for", advice)
+    return WeightsFile("model.bin", header, tuple(ordered))

@@ -1,0 +1,59 @@
+"""What leads nanoGPT's sample.py to a model's characters.
+
+It reads data/DATASET/meta.pkl, where the checkpoint gives DATASET. Without that file it decodes with GPT-2's tokenizer.
+"""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.files import File
+from streamconv.core.notes import Note
+from streamconv.core.plans import SideFile
+from streamconv.outputs.side_files import SideFiles
+from streamconv.tokenizers import characters
+from streamconv.tokenizers.characters import META
+from streamconv.tokenizers.choosing import GPT2_VOCABULARIES
+from streamconv.tokenizers.finding import FAST
+
+_SCRIPT = "sample.py"
+
+
+class Dataset(NamedTuple):
+    name: str | None = None
+    table: SideFile | None = None  # the meta.pkl that goes beside the weights
+    notes: tuple[Note, ...] = ()
+
+
+def dataset_for(source: Checkpoint, side: SideFiles, destination: str) -> Dataset:
+    """The source's own data set; or, for characters from elsewhere, the way from data/ to the destination's folder."""
+    own, table = characters.dataset_of(source), _table(side)
+    if own and (table is None or Path(str(side.tokenizer.origin)).match(f"data/{own}/{META}")):
+        return Dataset(own)
+    if table:
+        folder = _from_the_script(Path(destination).parent.resolve())
+        note = f"{_SCRIPT} finds the characters as {folder}/{META}, counting from its own folder."
+        return Dataset(f"../{folder}", table, (Note("tokenizer", note),))
+    if side.config["vocab_size"] in GPT2_VOCABULARIES:
+        return Dataset()
+    note = f"{_SCRIPT} will use GPT-2's tokenizer, which is not this model's. For characters, give --tokenizer {META}"
+    return Dataset(notes=(Note("tokenizer", note),))
+
+
+def _table(side: SideFiles) -> SideFile | None:
+    """The tokenizer as a meta.pkl, if it is one of characters."""
+    for file in side.tokenizer.files:
+        if file.name == META:
+            return file
+        if file.name == FAST and isinstance(file.source, File) and (pickled := characters.meta_pickle(file.source)):
+            return SideFile(META, pickled)
+    return None
+
+
+def _from_the_script(folder: Path) -> str:
+    """The folder's path in the nanoGPT checkout that holds it. With none, its name: it will lie in one as out/ does."""
+    for above in [folder, *folder.parents][: characters.FOLDERS_ABOVE + 1]:
+        if os.path.isfile(above / _SCRIPT):
+            return folder.relative_to(above).as_posix()
+    return folder.name

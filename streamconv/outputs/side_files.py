@@ -1,0 +1,229 @@
+"""What goes in a folder with the weights: the tokenizer, configs that agree with it, and the source's other files."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.config import TOKEN_IDS, Basis, Config, Value, as_ids
+from streamconv.core.dtypes import CAST_TARGETS, DType
+from streamconv.core.file_names import CONFIG, GENERATION_CONFIG
+from streamconv.core.files import File, Place
+from streamconv.core.notes import Note
+from streamconv.core.plans import SideFile
+from streamconv.core.tensors import Recipe, Tensor, main_dtype
+from streamconv.errors import ConfigError
+from streamconv.hf.config import DTYPE_KEYS, HfConfig
+from streamconv.mapping.expressing import config_document
+from streamconv.mapping.rules import KeyRule, Layout
+from streamconv.model.config_sources import beside
+from streamconv.model.libraries import Loader
+from streamconv.model.manifest import manifest_file
+from streamconv.model.model import Model
+from streamconv.model.quantization import without_quantization
+from streamconv.options import Options
+from streamconv.outputs.adapter_files import brought_by_adapter, require_tokens_for_new_rows, with_old_stops
+from streamconv.outputs.copied_files import carried_files, configs_folder
+from streamconv.outputs.folder_entries import FolderEntry
+from streamconv.outputs.job import WriteJob
+from streamconv.outputs.target import Target
+from streamconv.storage.documents import document_bytes, read_document
+from streamconv.storage.local import is_same_place
+from streamconv.tokenizers.choosing import Tokenizer, Use, choose_tokenizer
+from streamconv.tokenizers.finding import VOCABULARIES
+
+
+def with_token_ids(config: Config, tokenizer: Tokenizer) -> Config:
+    """The config, agreeing with the tokenizer. Its own list of stop tokens stays, if the tokenizer's are in it."""
+    defaults = {key: Value(n, "GPT-2's vocabulary", Basis.ASSUMED) for key, n in tokenizer.default_ids.items()}
+    changes = {
+        key: Value(ids, "the tokenizer")
+        for key, ids in tokenizer.token_ids.items()
+        if config.basis(key) is not Basis.SET and not _includes(config.get(key), ids)
+    }
+    return config.with_defaults(defaults).with_values(changes)
+
+
+def _without_stray_ids(config: Config) -> Config:
+    """The config without token ids that lie outside its vocabulary, which loaders reject."""
+    changes = {}
+    for key in TOKEN_IDS:
+        if all(0 <= number < config["vocab_size"] for number in as_ids(config.get(key))):
+            continue
+        if config.basis(key) is Basis.SET:
+            raise ConfigError("--set", f"{key} = {config[key]} lies outside the vocabulary", "Correct the value.")
+        changes[key] = Value(None, f"{config.describe(key)} lies outside the vocabulary", Basis.DERIVED)
+    return config.with_values(changes)
+
+
+def _built_config(model: Model, layout: Layout, config: Config) -> HfConfig:
+    """config.json from an architecture's values. Any other keys of the source's own config.json are kept."""
+    architecture = layout.architecture
+    original = model.hf_config if model.hf_config and model.hf_config.model_type == architecture.name else HfConfig()
+    extras = original.without("auto_map", "rope_parameters", *DTYPE_KEYS, *(model.layout.flags if model.layout else ()))
+    identity = HfConfig(architectures=[architecture.model_class], model_type=architecture.name)
+    return identity | extras | identity | architecture.hf_config(config)
+
+
+def _with_dtype(config: HfConfig, cast: DType | None, tensors: Iterable[Recipe | Tensor]) -> HfConfig:
+    if cast:
+        return config.with_dtype(cast)
+    name = config.get("dtype") or config.get("torch_dtype")
+    if not name and (stored := main_dtype(tensors)) in CAST_TARGETS.values():  # loaders reject a float8 config
+        name = stored.name
+    return config | dict.fromkeys(DTYPE_KEYS, name) if name else config
+
+
+def _token_ids(config: Config) -> dict[str, Any]:
+    return {key: config[key] for key in TOKEN_IDS if config.get(key) is not None}
+
+
+def _with_generation_ids(document: dict[str, Any], decided: Mapping[str, Any]) -> dict[str, Any]:
+    """With the ids that the tokenizer or --set decided. Its own lists of stop tokens stay, if they include those."""
+    return document | {key: ids for key, ids in decided.items() if not _includes(document.get(key), ids)}
+
+
+def _includes(ids: Any, others: Any) -> bool:
+    return all(number in as_ids(ids) for number in as_ids(others))
+
+
+class SideFiles(Struct, frozen=True, kw_only=True):
+    """The files that go with the weights, and what was learned in choosing them."""
+
+    files: list[SideFile]
+    inputs: list[File]
+    notes: list[Note]
+    config: Config  # the model's, with the tokenizer's ids
+    tokenizer: Tokenizer
+    entries: list[FolderEntry]  # of the source's folder
+
+    def paths_left_out(self, names: Collection[str], kept: list[SideFile]) -> set[str]:
+        """Where those of these files come from that are not `kept`."""
+        left = set(names) - {file.name for file in kept}
+        return {str(file.source) for file in self.files if file.name in left and isinstance(file.source, File)}
+
+
+def plan_side_files(job: WriteJob, *, in_one_file: bool = False) -> SideFiles:
+    """Every file of a folder but the weights and their index."""
+    model, target, source = job.model, job.target, job.model.source
+    spec = tokenizer_spec(model, job.options)
+    online = job.online and (spec is not None or not in_one_file)  # one file has no place for a default
+    tokenizer = tokenizer_of(model, spec, _use(model, target), online=online)
+    config = with_token_ids(model.config, tokenizer)
+    decided = [key for key in TOKEN_IDS if key in tokenizer.token_ids or config.basis(key) is Basis.SET]
+    documents: dict[str, dict[str, Any]] = {}
+    manifests = [manifest_file(target.renaming, {})] if target.renaming else []
+    if target.layout:
+        config = _without_stray_ids(config)
+        documents = _known_documents(model, target.layout, config)
+        if not target.layout.is_hf:
+            manifests = [manifest_file(target.layout, _unrecorded(target.layout, config))]
+    elif model.keeps_its_files:
+        documents = _carried_documents(model, {key: config[key] for key in decided})
+
+    brought = brought_by_adapter(model, has_tokenizer=spec is not None)
+    if spec is None and (not in_one_file or (target.layout and target.layout.saved.beside)):
+        require_tokens_for_new_rows(model, tokenizer)
+    inputs, generation = list(tokenizer.inputs), brought.files.get(GENERATION_CONFIG)
+    ids = {key: value for key, value in _token_ids(config).items() if key in decided}
+    is_copied = model.library and not ids
+    if model.is_mapped or (documents and not is_copied):
+        generation = generation or beside(source.checkpoint, GENERATION_CONFIG)
+    if not generation and (folder := configs_folder(job)) and not _has_generation_settings(source.checkpoint):
+        generation = folder.find(GENERATION_CONFIG)
+    if generation:
+        inputs.append(generation)
+        old = read_document(generation)
+        documents[GENERATION_CONFIG] = _with_generation_ids(old, ids)
+        if isinstance(spec, Place) and config.basis("eos_token_id") is not Basis.SET:
+            documents[GENERATION_CONFIG] = with_old_stops(documents[GENERATION_CONFIG], old)
+    elif CONFIG in documents and (saved := source.checkpoint.generation):
+        documents[GENERATION_CONFIG] = _with_generation_ids(saved, ids)
+    made = [SideFile(name, document_bytes(name, document)) for name, document in documents.items()]
+    files = [*(file for file in tokenizer.files if file.name not in brought.outdated), *made, *manifests]
+    taken = {file.name for file in files} | brought.outdated
+    carried, entries = carried_files(job, tokenizer, taken)
+    carried |= {name: file for name, file in brought.files.items() if name not in documents}
+    return SideFiles(
+        files=[*files, *(SideFile(name, file) for name, file in carried.items())],
+        inputs=[*inputs, *carried.values()],
+        notes=tokenizer.notes + brought.notes,
+        entries=entries,
+        config=config,
+        tokenizer=tokenizer,
+    )
+
+
+def tokenizer_of(model: Model, spec: str | Place | None, use: Use, *, online: bool) -> Tokenizer:
+    """The tokenizer that `spec` names, or else the one in the source's folder, checked against the model."""
+    checkpoint, rows = model.source.checkpoint, model.config.get("vocab_size")
+    return choose_tokenizer(
+        checkpoint.folder_with(*VOCABULARIES),
+        spec,
+        use,
+        model_type=model.model_type if model.is_mapped else model.config.get("model_type"),
+        stated={**(model.source.hf_config or {}), **model.config.values},
+        rows=rows if isinstance(rows, int) else None,
+        online=online,
+        checkpoint=checkpoint,
+    )
+
+
+def tokenizer_spec(model: Model, options: Options) -> str | Place | None:
+    """--tokenizer; or else an adapter's folder, if the tokenizer that it was trained with is there."""
+    if options.tokenizer is not None or model.merge is None:
+        return options.tokenizer
+    folder = model.merge.adapter.checkpoint.folder_with(*VOCABULARIES)
+    is_the_sources = is_same_place(folder, model.source.checkpoint.folder_with(*VOCABULARIES))
+    return folder if any(map(folder.has, VOCABULARIES)) and not is_the_sources else None
+
+
+def _has_generation_settings(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.generation or beside(checkpoint, GENERATION_CONFIG))
+
+
+def _use(model: Model, target: Target) -> Use:
+    if model.library:
+        return Use.OWN
+    if target.layout is None:
+        return Use.JOINED
+    return Use.BUILT if target.layout.is_hf else Use.FOREIGN
+
+
+def _known_documents(model: Model, layout: Layout, config: Config) -> dict[str, dict[str, Any]]:
+    if not layout.is_hf:
+        document = config_document(layout, config)
+        return {layout.config_file: document} if document else {}
+    built = _with_dtype(_built_config(model, layout, config), model.dtype, model.tensors.values())
+    if model.hf_config is not None:  # a generation config, however short, would hide the settings in that one
+        return {CONFIG: built}
+    return {CONFIG: built, GENERATION_CONFIG: _token_ids(config)}
+
+
+def _unrecorded(layout: Layout, config: Config) -> dict[str, Any]:
+    """The values to save in streamconv.json.
+
+    For Llama and GPT-2, those that the layout's config cannot hold; for any other, all of them and `model_type`.
+    """
+    architecture = layout.architecture
+    values = {key: config[key] for key in architecture.fields if key in config}
+    if architecture.name != architecture.family:
+        return {"model_type": architecture.name} | architecture.spell(values)
+    return {key: value for key, value in values.items() if not layout.keys.get(key, KeyRule()).key}
+
+
+def _carried_documents(model: Model, token_ids: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each transformers config, with the dtype of its weights. Another library's changes only if it was quantized."""
+    documents: dict[str, dict[str, Any]] = {}
+    for folder, each in model.parts.items():
+        theirs = each.source.configs.json
+        if each.hf_config is not None:
+            config = each.hf_config if folder else each.hf_config | token_ids
+            # diffusers loads a pipeline's own parts in float32, and a text encoder in its config's dtype. The two
+            # must still agree, whatever is stored.
+            cast = None if folder and model.loader is Loader.DIFFUSERS else model.dtype
+            documents[folder + CONFIG] = _with_dtype(config, cast, each.source.tensors.values())
+        elif theirs and not each.source.quantized and without_quantization(theirs.values) != theirs.values:
+            documents[folder + CONFIG] = without_quantization(theirs.values)
+    return documents

@@ -1,0 +1,65 @@
+"""What a result is, in the words of the summary. Exit status 0 promises that it is so."""
+
+from streamconv.hf import catalogue
+from streamconv.model.libraries import Loader
+from streamconv.model.model import Model
+from streamconv.outputs.container import Container
+from streamconv.outputs.target import Target
+
+_NO_CLASS = "no config names their class, so transformers will not load them"
+
+
+def describe(model: Model, target: Target, container: Container) -> list[str]:
+    is_one_file = container in (Container.SAFETENSORS, Container.TORCH)
+    first, *rest = describe_file(model, target, container.value) if is_one_file else describe_folder(model, target)
+    return [first, *describe_changes(model), *rest]
+
+
+def describe_changes(model: Model) -> list[str]:
+    """What the transforms have done."""
+    schemes = dict.fromkeys(filter(None, (part.source.dequantized_from for part in model.parts.values())))
+    return [f"dequantized from {', '.join(schemes)}", *model.changes] if schemes else model.changes
+
+
+def describe_file(model: Model, target: Target, kind: str) -> list[str]:
+    """A single file of this `kind`, which encloses the model's config."""
+    if target.renaming or (target.layout and not target.layout.is_hf):
+        return [f"one {kind}: {describe_folder(model, target)[0]}"]
+    if not model.is_mapped and model.hf_config is None:
+        return [f"one {kind} of plain tensors, with no config"]
+    return [
+        f"one {kind} of {_how_checked(model)}",
+        "streamconv reads the config in it, but transformers needs a folder",
+    ]
+
+
+def describe_folder(model: Model, target: Target) -> list[str]:
+    """A folder, and then each of its components."""
+    if target.renaming:
+        return [f"tensors under the names of {target.renaming.name}, which transformers will not load"]
+    if target.layout and not target.layout.is_hf:
+        return [f"a {model.model_class} in the {target.layout.name} layout, with every name and shape checked"]
+    if model.library:
+        return [_library_folder(model), *(f"  {at} {_how_checked(each)}" for at, each in model.components.items())]
+    if model.is_mapped or model.hf_config is not None:
+        return [f"a Hugging Face folder of {_how_checked(model)}"]
+    return [f"plain tensors: {_NO_CLASS}"]
+
+
+def _library_folder(model: Model) -> str:
+    if model.loader is None:
+        return f"plain tensors, with their folder's files: {_NO_CLASS}"
+    if model.loader is Loader.TRANSFORMERS:
+        return f"a Hugging Face folder of {_how_checked(model)}"
+    if model.loader is Loader.PEFT:
+        return "a PEFT adapter, unchecked, which needs its base model. To merge it, convert the base with --lora"
+    return f"a {model.loader.value} folder" + (f", {_how_checked(model)}" if model.tensors else "")
+
+
+def _how_checked(model: Model) -> str:
+    subject = model.model_class or model.config.get("model_type")
+    if model.unchecked:
+        return f"{subject}, unchecked: {model.unchecked}" if subject else f"unchecked: {model.unchecked}"
+    if model.architecture:
+        return f"{subject}, with every name and shape checked"
+    return f"{subject}, with its names checked against transformers {catalogue.version()}"

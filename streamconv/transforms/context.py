@@ -1,0 +1,20 @@
+"""What a transform is given beside the model."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from streamconv.model.open import OpenedSource
+from streamconv.options import Options
+
+# `where possible` leaves alone a source whose quantizer streamconv does not know, where `yes` would refuse it.
+Dequantizing = Literal["no", "yes", "where possible"]
+
+
+class TransformContext(Struct, frozen=True, kw_only=True):
+    """The command's options and inputs, and what the verb asks of the transforms."""
+
+    options: Options
+    opened: OpenedSource
+    online: bool = False  # a tokenizer may be fetched
+    dequantize: Dequantizing = "no"

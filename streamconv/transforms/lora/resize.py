@@ -1,0 +1,71 @@
+"""A vocabulary that an adapter has resized."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from streamconv.core import reshaping
+from streamconv.core.report import Fate, Report, fated
+from streamconv.core.tensors import Recipe
+from streamconv.hf import catalogue
+from streamconv.hf.config import TEXT_CONFIG
+from streamconv.model.adapter.open import Adapter
+from streamconv.transforms.lora.base import VOCABULARY, LoraBase, is_in_a_layer
+from streamconv.transforms.lora.heads import advice_on_headless
+
+_LOGITS_BIAS = "final_logits_bias"  # a buffer of BART and its like, which resizing pads with zeros
+_SAVE_BOTH = "Save it with save_embedding_layers=True, or with the embedding and the head in modules_to_save."
+
+
+def resized(
+    base: LoraBase, tensors: dict[str, Recipe], config: dict[str, Any], adapter: Adapter
+) -> tuple[dict[str, Recipe], dict[str, Any]]:
+    """The merged tensors, all of one vocabulary; and the config's keys that change with its size."""
+    before = base.model.tensors
+    changed = [name for name, recipe in tensors.items() if name in before and recipe.shape != before[name].shape]
+    if not changed:
+        changed = [name for name in tensors if name not in before and _was_resized(base, name, tensors[name])]
+    if not changed:
+        return tensors, {}
+    new = tensors[changed[0]].shape[0]
+    old = before[changed[0]].shape[0] if changed[0] in before else base.vocabulary_size
+    tensors = tensors | {name: _padded(each, new) for name, each in tensors.items() if name.endswith(_LOGITS_BIAS)}
+    new_config = _with_size(config, old, new)
+
+    left = [name for name, recipe in tensors.items() if old in recipe.shape and not is_in_a_layer(name)]
+    left = [name for name in left if tensors[name].shape[0] != new]
+    if left and base.binding.knows_class:  # another size may happen to equal the vocabulary's
+        shapes = {name: recipe.shape for name, recipe in tensors.items()}
+        fit = catalogue.fit(
+            new_config | {"architectures": [base.binding.model_class]}, shapes, library=True, quantized=False
+        )
+        left = [name for name in left if fit is None or name in fit.wrong_shape]
+    left += [name for name in changed if tensors[name].shape[0] != new]
+    report = Report(fated(Fate.WRONG_SHAPE, {name: f"would be {list(tensors[name].shape)}" for name in left}))
+    cause = f"resizes {changed[0]} to {new:,} rows, but not all that depends on the vocabulary:"
+    report.require_clean(adapter.checkpoint.place, cause, advice_on_headless(base, adapter) or _SAVE_BOTH)
+    return tensors, {key: value for key, value in new_config.items() if value != config.get(key)}
+
+
+def _was_resized(base: LoraBase, stored: str, recipe: Recipe) -> bool:
+    """For a tensor that the base had only as a tie."""
+    slot = base.slot(base.binding.name_of(stored) or stored)
+    return slot is not None and slot.shape != recipe.shape
+
+
+def _padded(bias: Recipe, size: int) -> Recipe:
+    column = bias.transposed()
+    missing = size - column.shape[0]
+    if missing <= 0:
+        return reshaping.rows(column, 0, size).transposed()
+    zeros = replace(column, shape=(missing, 1), parts=(), zeros=missing)
+    return reshaping.with_rows(column, {column.shape[0]: zeros}).transposed()
+
+
+def _with_size(config: dict[str, Any], old: int | None, new: int) -> dict[str, Any]:
+    """A model with a text part keeps its size there, and perhaps a copy at the top."""
+    text = config.get(TEXT_CONFIG)
+    if not isinstance(text, dict):
+        return config | {VOCABULARY: new} if config else config
+    changed = config | {TEXT_CONFIG: text | {VOCABULARY: new}}
+    return changed | {VOCABULARY: new} if config.get(VOCABULARY) == old else changed

@@ -1,0 +1,83 @@
+"""The way from a source's checkpoints to its finished model, which every verb takes."""
+
+from functools import cached_property
+from typing import Any
+
+from msgspec.structs import replace
+
+from streamconv.errors import SourceError
+from streamconv.mapping.finding import NO_LAYOUT
+from streamconv.mapping.rules import Layout
+from streamconv.model.detect_layout import Detected, detect_layout
+from streamconv.model.model import Model
+from streamconv.model.resolve import Purpose, resolve, resolve_component
+from streamconv.model.source import Source, read_source, renamed, require_patterns_match
+from streamconv.options import Options
+from streamconv.transforms.context import TransformContext
+from streamconv.transforms.lora.merge import resolve_base
+from streamconv.transforms.table import BEFORE_RESOLVE, TRANSFORMS
+
+
+class Pipeline:
+    """The stages are `stored`, `source`, `detected` and `model`.
+
+    The first three run once, when they are first needed, and keep their results. So a verb can look at one before it
+    asks for the model, and can still show them after the model has been refused.
+    """
+
+    def __init__(self, context: TransformContext) -> None:
+        self.context, self.opened, self.options = context, context.opened, context.options
+
+    @cached_property
+    def stored(self) -> Source:
+        """The main checkpoint with its configs."""
+        adapter = self.opened.adapter
+        drops = [pattern for pattern in self.options.drop if not (adapter and adapter.has_a_match_for(pattern))]
+        require_patterns_match(self.opened.whole, drop=drops, keep=self.options.keep)
+        return read_source(self.opened.main, self.options)
+
+    @cached_property
+    def source(self) -> Source:
+        """The same, dequantized and renamed if that is asked for."""
+        return self._prepared(self.stored)
+
+    @cached_property
+    def detected(self) -> Detected:
+        """The layout that those tensors are in."""
+        return detect_layout(self.source)
+
+    def model(
+        self, purpose: Purpose, *, layout: Layout | None = None, overrides: dict[str, Any] | None = None
+    ) -> Model:
+        """The model after every transform. A `layout` takes the place of --from, and `overrides` that of --set."""
+        if purpose is not Purpose.WRITE:
+            self.opened.require_no_unmerged_adapter(self.options)
+        source, context = self.source, self.context
+        if layout:
+            source = replace(source, stated=[layout], asked_layout=layout.name)
+        if overrides is not None:
+            source = replace(source, overrides=overrides)
+            context = replace(context, options=replace(self.options, set=overrides))
+        model = resolve_base(source, context, lambda base: resolve(base, purpose, self._detect, self.options.to))
+        if model.library and purpose is Purpose.WRITE:
+            model = replace(model, components={folder: self._component(folder) for folder in self.opened.components})
+        if not model.tensors and not model.components:
+            raise SourceError(source.where, "holds no tensors", "Name the weights' file or folder, or drop less.")
+        for transform in TRANSFORMS:
+            model = transform(model, context)
+        return model
+
+    def _detect(self, source: Source) -> Detected:
+        return self.detected if source is self.source else detect_layout(source)
+
+    def _prepared(self, source: Source) -> Source:
+        for transform in BEFORE_RESOLVE:
+            source = transform(source, self.context)
+        return renamed(source)
+
+    def _component(self, folder: str) -> Model:
+        """Most options speak of one model, so a component hears only of those that can name it."""
+        options = self.options
+        from_ = NO_LAYOUT if self.source.keeps_names else None
+        own = Options(drop=options.drop, keep=options.keep, from_=from_, set_in_files=options.set_in_files)
+        return resolve_component(self._prepared(read_source(self.opened.components[folder], own, folder)), folder)
