@@ -142,12 +142,12 @@ class Engine:
         def write_tile(worker: Worker, tile: Tile) -> Span:
             lead = at = tile.offset % ALIGNMENT
             start = max(tile.offset, done)  # an earlier run may have cut its tiles elsewhere
-            with sink.turns.expecting(start):
+            with sink.order.expecting(start):
                 for patch in tile.patches:
                     at += worker.fill(patch, at).nbytes
                 data = worker.buffer[lead + start - tile.offset : at].data
                 span = span_of(start, data)
-                sink.write(start, data, worker.windows.spare)
+                sink.write(start, data)
             return span
 
         return self.map_tiles(write_tile, (tile for tile in cut if tile.end > done))

@@ -9,11 +9,10 @@ import mmap
 import os
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from streamconv.engine import tmpfs
-from streamconv.engine.turns import Turns
 from streamconv.storage.local import flush
 
 # Direct writes need this of their offset, length and address. A whole page, so none is shared with a plain write.
@@ -22,42 +21,60 @@ _FLAGS = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
 # There os.ftruncate is the C runtime's _chsize_s, which extends a file by writing zeros to all of it.
 _EXTENDS_BY_WRITING = sys.platform == "win32"
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EACCES, errno.EINVAL)
-_LARGEST_MAP = 2 << 20  # after each, the thread looks at the queue again
-_LONG_QUEUE = 3  # a thread that writes, and the two that the budget gives beyond the cores
+
+
+class WriteOrder:
+    """Tracks the writes to one file that are under way, so that a write can wait for those at lower offsets."""
+
+    def __init__(self) -> None:
+        self._expected: set[int] = set()
+        self._progress = threading.Condition()
+
+    @contextmanager
+    def expecting(self, offset: int) -> Iterator[None]:
+        """Entered while the data for `offset` is made and written, so that later writes can wait for it."""
+        with self._progress:
+            self._expected.add(offset)
+        try:
+            yield
+        finally:
+            with self._progress:
+                self._expected.remove(offset)
+                self._progress.notify_all()
+
+    def wait_for_earlier(self, offset: int) -> None:
+        with self._progress:
+            self._progress.wait_for(lambda: min(self._expected, default=offset) >= offset)
 
 
 class Sink:
     """A file of a known size, to which any thread may write. What is there stays, so that a run can be resumed."""
 
     def __init__(self, path: Path, size: int, *, cached: bool = False) -> None:
-        self.turns, self._path = Turns(), path
-        self._seeking = threading.Lock()
+        self.order = WriteOrder()
+        self._seeking, self._writing = threading.Lock(), threading.Lock()
         self._direct: int | None = None
         self._going_direct = False
         self._plain = os.open(path, _FLAGS, 0o666)
         try:
-            in_memory = tmpfs.holds(self._plain)
-            if not in_memory:  # there it would take as long as the writing, with the other cores idle
-                _reserve(self._plain, size)
+            _reserve(self._plain, size)
             # A write past the end of a file makes Windows, and file systems without holes, fill the gap with zeros.
             self._in_order = not _resize(self._plain, path, size)
         except OSError:
             self.close()
             raise
-        self._mappable = in_memory
-        if not cached and not in_memory and hasattr(os, "O_DIRECT"):
+        if not cached and hasattr(os, "O_DIRECT"):
             with suppress(OSError):  # FUSE and others refuse it
                 self._direct = os.open(path, _FLAGS | os.O_DIRECT)
                 self._going_direct = True
 
-    def write(self, offset: int, data: memoryview, may_map: int = 0) -> None:
+    def write(self, offset: int, data: memoryview) -> None:
         """Write the whole pages directly, and the ragged ends plainly.
 
-        `data` must be as far from an aligned address as `offset` is from an aligned offset. `may_map` is how much
-        of the file the caller's share of the budget has room to map.
+        `data` must be as far from an aligned address as `offset` is from an aligned offset.
         """
         if self._in_order:
-            self.turns.wait_for_earlier(offset)
+            self.order.wait_for_earlier(offset)
         head = min(len(data), -offset % ALIGNMENT)
         tail = len(data) - (len(data) - head) % ALIGNMENT
         if self._direct is not None and self._going_direct and head < tail:
@@ -71,7 +88,9 @@ class Sink:
                 self.write_plain(offset, data[:head])
                 self.write_plain(offset + tail, data[tail:])
                 return
-        self._write_in_turn(offset, data, may_map)
+        # The kernel lets one thread at a time write a file's cached pages. The others sleep here, and would spin there.
+        with self._writing:
+            self.write_plain(offset, data)
 
     def write_plain(self, offset: int, data: memoryview) -> None:
         self._write_all(self._plain, offset, data)
@@ -87,17 +106,6 @@ class Sink:
         if self._direct is not None:
             os.close(self._direct)
         os.close(self._plain)
-
-    def _write_in_turn(self, offset: int, data: memoryview, may_map: int) -> None:
-        """A long queue means that a core is idle. A file in memory is then written through maps, which costs more."""
-        while data and may_map and self._mappable and self.turns.queue_length >= _LONG_QUEUE:
-            piece = data[: min(may_map, _LARGEST_MAP)]
-            if tmpfs.write_mapped(self._path, offset, piece):
-                offset, data = offset + len(piece), data[len(piece) :]
-            else:
-                self._mappable = False
-        with self.turns.turn(offset):
-            self.write_plain(offset, data)
 
     def _write_all(self, descriptor: int, offset: int, data: memoryview) -> None:
         while data:

@@ -31,11 +31,6 @@ class Windows:
     def _buffer(self) -> Array:
         return np.empty(self.size, np.uint8)
 
-    @property
-    def spare(self) -> int:
-        """What may be mapped between visits: a window, unless a buffer has taken its place."""
-        return self.size if self.mapping and "_buffer" not in vars(self) else 0
-
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
         file.read_into(offset, buffer)
         self._ledger.count(file, offset, buffer)

@@ -14,7 +14,7 @@ import pytest
 
 import streamconv
 from streamconv.core import plans
-from streamconv.engine import sink, spool, tmpfs
+from streamconv.engine import sink, spool
 from streamconv.engine.worker import Worker
 from tests.support.models import LinearGpt2, nanogpt_state
 from tests.support.outputs import assert_logits
@@ -122,23 +122,11 @@ def test_without_ftruncate_a_lengthened_staged_file_is_given_up(monkeypatch):
 
 
 @pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs a tmpfs")
-@pytest.mark.parametrize("way", ["a short queue", "maps", "no room to map", "an old kernel"])
-def test_tmpfs(expected, tiny_tiles, monkeypatch, way):
+def test_a_destination_in_memory(expected, tiny_tiles):
     tiny_tiles(70_000, 30_000)
-    outcomes, write_mapped = set(), tmpfs.write_mapped
-
-    def noted(*args):
-        outcomes.add(outcome := write_mapped(*args))
-        return outcome
-
-    monkeypatch.setattr(tmpfs, "write_mapped", noted)
-    monkeypatch.setattr(sink, "_LONG_QUEUE", 99 if way == "a short queue" else 0)
-    if way == "an old kernel":
-        monkeypatch.setattr(tmpfs, "_MADV_POPULATE_WRITE", -1)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        streamconv.convert("model.bin", f"{folder}/out", no_mmap=way == "no room to map")
+        streamconv.convert("model.bin", f"{folder}/out")
         assert contents(f"{folder}/out") == expected
-    assert outcomes == {"maps": {True}, "an old kernel": {False}}.get(way, set())
 
 
 def rewrite_in_place():

@@ -79,7 +79,7 @@ def test_no_worker_is_left_writing_when_a_file_is_closed(spooling, monkeypatch):
     writing, waited_for, at_close = set(), threading.Event(), []
     started, wait, close = threading.Event(), pool.wait, Sink.close
 
-    def fail_first_and_hold_the_rest(_, offset, data, may_map):
+    def fail_first_and_hold_the_rest(_, offset, data):
         if offset <= len(HEADER):
             started.wait(10)
             raise OSError("the disk failed")
