@@ -13,7 +13,7 @@ from streamconv.core.config import Value
 from streamconv.core.file_names import WeightNames
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
-from streamconv.core.ops import Transpose
+from streamconv.core.ops.structural import Transpose
 from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Computed, Part, Recipe, Stored, Tensor, first_file
 from streamconv.core.views import row_major

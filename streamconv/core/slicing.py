@@ -4,7 +4,7 @@ from itertools import product
 from math import prod
 from operator import mul
 
-from streamconv.core.ops import Slice
+from streamconv.core.ops.structural import Slice
 from streamconv.core.tensors import Chunk, Computed, Stored, Tensor, dense
 from streamconv.core.views import Shape, row_major
 

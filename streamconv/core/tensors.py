@@ -84,7 +84,7 @@ class Need(NamedTuple):
     dtype: DType
 
 
-class Floats(Protocol):
+class OpContext(Protocol):
     """What the engine lends an op. Elements of every dtype travel as unsigned integers of their size."""
 
     room: int  # the bytes that an op may hold of what it reads
@@ -122,7 +122,7 @@ class Op(Struct, frozen=True):
         """What it reads to give this box in this dtype."""
         raise NotImplementedError
 
-    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
         """Write the box from what it needs. An element's bits must not depend on which box it is in."""
         raise NotImplementedError
 

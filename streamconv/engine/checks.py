@@ -8,9 +8,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F32
+from streamconv.core.ops.elementwise import visible
 from streamconv.core.rope import Rope, position_axis
 from streamconv.core.tensors import Array, Check, Recipe, first_file
-from streamconv.core.triangles import visible
 from streamconv.core.views import Box, box_shape
 from streamconv.engine.casts import BLOCK
 from streamconv.engine.pool import Engine

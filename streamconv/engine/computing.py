@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import F32, DType
-from streamconv.core.ops import Transpose, swapped
+from streamconv.core.ops.structural import Transpose, swapped
 from streamconv.core.tensors import Array, Computed, Need, Recipe, copy_of
 from streamconv.core.views import Box, box_shape, in_tensor
 from streamconv.engine.casts import BLOCK, Overflow, all_finite, bits, infinite

@@ -6,8 +6,8 @@ from math import prod
 
 from streamconv.core.config import Config
 from streamconv.core.names import Template
+from streamconv.core.ops.elementwise import Triangle
 from streamconv.core.tensors import Computed, Recipe, Tensor, copy_of
-from streamconv.core.triangles import Triangle
 from streamconv.core.views import Shape
 from streamconv.mapping.rules import Layout
 

@@ -15,8 +15,8 @@ from streamconv.core.config import SET, TIED, Basis, Config, Value
 from streamconv.core.dtypes import F32
 from streamconv.core.names import covering
 from streamconv.core.notes import Conflict
+from streamconv.core.ops.elementwise import shifted
 from streamconv.core.report import Fate, Fates, Report, fated
-from streamconv.core.shifting import shifted
 from streamconv.core.slicing import unstacked
 from streamconv.core.tensors import Check, Part, Recipe, Tensor, copy_of, main_dtype
 from streamconv.mapping.buffers import is_mask, is_rope_table

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from streamconv.core.names import Template, covering
-from streamconv.core.ops import transposed
+from streamconv.core.ops.structural import transposed
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Recipe, Tensor
 from streamconv.errors import LayoutError

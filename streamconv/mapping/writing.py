@@ -12,7 +12,7 @@ from streamconv.architectures.tables import HEAD
 from streamconv.core.config import TIED, Config
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.names import fold
-from streamconv.core.shifting import shifted
+from streamconv.core.ops.elementwise import shifted
 from streamconv.core.tensors import Part, Recipe, main_dtype
 from streamconv.core.views import Pair, compose
 from streamconv.errors import LayoutError

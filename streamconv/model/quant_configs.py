@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from streamconv.core.quantized import Coding
+from streamconv.core.ops.dequantize import Coding
 
 WHOLE = 0  # as a side of a block: the whole axis
 FLOAT8, E2M1, INT8 = Coding("float8", 8), Coding("e2m1", 4), Coding("signed", 8)

@@ -10,7 +10,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import without
 from streamconv.core.file_names import CONFIG
 from streamconv.core.names import Template, covering
-from streamconv.core.ops import Cast
+from streamconv.core.ops.structural import Cast
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Check, Computed, Tensor
 from streamconv.errors import SourceError

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from streamconv.core.dtypes import BF16, F16, F32, DType
 from streamconv.core.names import fold
 from streamconv.core.notes import Note
-from streamconv.core.shifting import is_shifted
+from streamconv.core.ops.elementwise import is_shifted
 from streamconv.core.tensors import Recipe, main_dtype
 from streamconv.errors import ReadOptionError
 from streamconv.model.libraries import Loader

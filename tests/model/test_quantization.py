@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 import streamconv
 from streamconv.cli import as_data
-from streamconv.core import decoding
+from streamconv.core.ops import dequantize_kernels
 from streamconv.publishing.journal import fingerprint
 from tests.support.outputs import assert_logits, assert_same_bits, load, tensors
 from tests.support.plain import document, refused, write
@@ -95,8 +95,8 @@ LARGE = {
 
 @pytest.mark.parametrize("form", LARGE)
 def test_tables_give_the_same_bits(form, monkeypatch):
-    look_up, calls = decoding._look_up, []
-    monkeypatch.setattr(decoding, "_look_up", lambda *arguments: calls.append(look_up(*arguments)))
+    look_up, calls = dequantize_kernels._look_up, []
+    monkeypatch.setattr(dequantize_kernels, "_look_up", lambda *arguments: calls.append(look_up(*arguments)))
     save_one(quantized := LARGE[form]())
     streamconv.convert("in", "out", dtype="bf16")
     assert_one(quantized)

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from streamconv.core.checksums import Checksums
 from streamconv.core.files import File, Place
-from streamconv.core.ops import transposed
+from streamconv.core.ops.structural import transposed
 from streamconv.core.tensors import Stored, dense
 from streamconv.core.views import row_major
 from streamconv.formats.megatron.arguments import recorded_arguments

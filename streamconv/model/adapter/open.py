@@ -12,7 +12,7 @@ from streamconv.core.checksums import Checksums
 from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, CONFIG, MODULES, WeightNames
 from streamconv.core.file_roles import Role, names_of
 from streamconv.core.files import File, Place
-from streamconv.core.low_rank import memory_for_gains
+from streamconv.core.ops.lora import memory_for_gains
 from streamconv.core.report import Fate, Report, fated
 from streamconv.errors import ReadOptionError, UsageError
 from streamconv.formats.bookkeeping import NoWeightsError

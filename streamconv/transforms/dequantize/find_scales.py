@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from math import prod
 
 from streamconv.core.dtypes import F8_E8M0
-from streamconv.core.ops import transposed
+from streamconv.core.ops.structural import transposed
 from streamconv.core.report import Fate, Fates, Report, fated
 from streamconv.core.tensors import Computed, Stored, Tensor
 from streamconv.model.quantization import Scheme, is_packed

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from streamconv.core.dtypes import F8_E8M0, DType
 from streamconv.core.files import File
-from streamconv.core.ops import transposed
-from streamconv.core.quantized import Coding, Dequantize, Unpack
+from streamconv.core.ops.dequantize import Coding, Dequantize, Unpack
+from streamconv.core.ops.structural import transposed
 from streamconv.core.report import Fate
 from streamconv.core.slicing import reshaped
 from streamconv.core.tensors import Computed, Stored, Tensor

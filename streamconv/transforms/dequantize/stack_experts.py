@@ -8,7 +8,7 @@ says that they are quantized.
 import re
 from typing import NamedTuple
 
-from streamconv.core.ops import Assemble
+from streamconv.core.ops.structural import Assemble
 from streamconv.core.tensors import Computed, Part, Recipe, Tensor
 from streamconv.core.views import Pair, View, whole
 from streamconv.hf.quirks import Quirk

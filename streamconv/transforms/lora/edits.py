@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from streamconv.core import reshaping
 from streamconv.core.dtypes import F32
-from streamconv.core.low_rank import LowRank, Scaled, ScaledSum
+from streamconv.core.ops.lora import LowRank, Scaled, ScaledSum
 from streamconv.core.tensors import Computed, Op, Part, Recipe
 from streamconv.core.views import Axis, Shape, View, identity, whole
 from streamconv.hf.catalogue import RowRange, Slot

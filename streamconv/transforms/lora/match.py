@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from streamconv.architectures.tables import HEAD
 from streamconv.core.dtypes import CAST_TARGETS, DType
-from streamconv.core.low_rank import HIGHEST_RANK
 from streamconv.core.names import fold, skeleton
+from streamconv.core.ops.lora import HIGHEST_RANK
 from streamconv.core.report import Fate, Fates, fated
 from streamconv.core.views import Shape
 from streamconv.errors import MismatchError

@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import product
 
 from streamconv.core.dtypes import F32, DType
-from streamconv.core.tensors import Array, Floats, Need, Op, Recipe
+from streamconv.core.tensors import Array, Need, Op, OpContext, Recipe
 from streamconv.core.views import Box, box_shape, from_corner
 
 HIGHEST_RANK = 8192
@@ -39,14 +39,14 @@ class LowRank(Op, frozen=True):
         """The factors are not among them: at a high rank, one alone can outweigh a band."""
         return [Need(self.base, box, self.base.dtype)]
 
-    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
-        gains = _gains_of(self).get(floats)[slice(*box[self.output_axis])] if self.magnitudes else None
-        for at, sums in self._sums(box, inputs[0], floats):
+    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
+        gains = _gains_of(self).get(context)[slice(*box[self.output_axis])] if self.magnitudes else None
+        for at, sums in self._sums(box, inputs[0], context):
             if gains is not None:
                 sums *= gains[at[0], None] if self.output_axis == 0 else gains[at[1]]
-            floats.round_into(out[at], sums)
+            context.round_into(out[at], sums)
 
-    def gains(self, floats: Floats) -> Array:
+    def gains(self, context: OpContext) -> Array:
         """Each magnitude over the norm that it replaces. This reads the whole matrix, in boxes of a fixed size."""
         import numpy as np
 
@@ -56,16 +56,16 @@ class LowRank(Op, frozen=True):
         columns = min(width, _STRIP_WIDTH)
         for box in product(_cut((0, height), _STRIP // columns), _cut((0, width), columns)):
             values = np.empty(box_shape(box), np.float32)
-            for at, sums in self._sums(box, floats.read(self.needs(box, F32)[0]), floats):
+            for at, sums in self._sums(box, context.read(self.needs(box, F32)[0]), context):
                 np.square(sums, out=values[at])
             squares[slice(*box[self.output_axis])] += values.sum(axis=1 - self.output_axis, dtype=np.float64)
-        magnitudes = floats.read(Need(self.magnitudes, ((0, len(squares)),), F32)).view(np.float32)
+        magnitudes = context.read(Need(self.magnitudes, ((0, len(squares)),), F32)).view(np.float32)
         magnitudes /= np.sqrt(squares, out=squares)
         return magnitudes
 
-    def _sums(self, box: Box, base: Array, floats: Floats) -> Iterator[tuple[tuple[slice, slice], Array]]:
+    def _sums(self, box: Box, base: Array, context: OpContext) -> Iterator[tuple[tuple[slice, slice], Array]]:
         """The box in float32, a strip at a time, each with its place in the box."""
-        for covered, products in self._products(box, floats):
+        for covered, products in self._products(box, context):
             inside = [
                 (max(start, low), min(stop, high)) for (start, stop), (low, high) in zip(covered, box, strict=True)
             ]
@@ -73,10 +73,10 @@ class LowRank(Op, frozen=True):
             sums = products[_slices(inside, covered)]
             if self.scale != 1:
                 sums *= self.scale
-            sums += floats.widened(base[at], self.base.dtype)
+            sums += context.widened(base[at], self.base.dtype)
             yield at, sums
 
-    def _products(self, box: Box, floats: Floats) -> Iterator[tuple[Box, Array]]:
+    def _products(self, box: Box, context: OpContext) -> Iterator[tuple[Box, Array]]:
         """Strips of `left @ right` that are whole blocks and cover the box. Each is gone when the next comes."""
         import numpy as np
 
@@ -87,11 +87,11 @@ class LowRank(Op, frozen=True):
         strip_height = _multiple_below(_STRIP // strip_width, height)
         buffer = np.empty(strip_height * strip_width, np.float32)
         # Two panels are held, one of them perhaps twice while it is padded, and the last while the next is read.
-        length = floats.room // (4 * rank * F32.size)
+        length = context.room // (4 * rank * F32.size)
         for panel_rows in _cut(rows, _multiple_below(length, height)):
-            left = _panel(self.left, (panel_rows, (0, rank)), floats)
+            left = _panel(self.left, (panel_rows, (0, rank)), context)
             for panel_columns in _cut(columns, _multiple_below(length, width)):
-                right = _panel(self.right, ((0, rank), panel_columns), floats)
+                right = _panel(self.right, ((0, rank), panel_columns), context)
                 for strip in product(_cut(panel_rows, strip_height), _cut(panel_columns, strip_width)):
                     down, across = _slices(strip, (panel_rows, panel_columns))
                     shape = box_shape(strip)
@@ -117,11 +117,11 @@ class ScaledSum(Op, frozen=True):
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         return [Need(self.base, box, self.base.dtype), Need(self.addend, box, F32)]
 
-    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
         sums = inputs[1].view("f4") * self.scale
         for start in range(0, len(sums), _STRIP):
-            sums[start : start + _STRIP] += floats.widened(inputs[0][start : start + _STRIP], self.base.dtype)
-        floats.round_into(out, sums)
+            sums[start : start + _STRIP] += context.widened(inputs[0][start : start + _STRIP], self.base.dtype)
+        context.round_into(out, sums)
 
 
 class Scaled(Op, frozen=True):
@@ -133,10 +133,10 @@ class Scaled(Op, frozen=True):
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         return [Need(self.base, box, F32)]
 
-    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
         values = inputs[0].view("f4")
         values *= self.factor
-        floats.round_into(out, values)
+        context.round_into(out, values)
 
 
 class _Gains:
@@ -146,10 +146,10 @@ class _Gains:
         self._op, self._lock = op, threading.Lock()
         self._values: Array | None = None
 
-    def get(self, floats: Floats) -> Array:
+    def get(self, context: OpContext) -> Array:
         with self._lock:
             if self._values is None:
-                self._values = self._op.gains(floats)
+                self._values = self._op.gains(context)
             return self._values
 
 
@@ -173,12 +173,12 @@ def _block(rank: int) -> tuple[int, int]:
     return height, width
 
 
-def _panel(factor: Recipe, box: Box, floats: Floats) -> Array:
+def _panel(factor: Recipe, box: Box, context: OpContext) -> Array:
     """A box of a factor, with zeros where it reaches past the end."""
     import numpy as np
 
     inside = tuple((start, min(stop, size)) for (start, stop), size in zip(box, factor.shape, strict=True))
-    values = floats.read(Need(factor, inside, F32)).view(np.float32)
+    values = context.read(Need(factor, inside, F32)).view(np.float32)
     if inside == box:
         return values
     padded = np.zeros(box_shape(box), np.float32)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from streamconv.core.dtypes import F32, DType
-from streamconv.core.tensors import Array, Floats, Need, Op, Tensor
+from streamconv.core.tensors import Array, Need, Op, OpContext, Tensor
 from streamconv.core.views import Box, Shape
 
 
@@ -46,10 +46,10 @@ class Unpack(Op, frozen=True):
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         return [Need(self.codes, self.coding.stored(box, self.codes.dtype), self.codes.dtype)]
 
-    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
-        from streamconv.core.decoding import unpack
+    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
+        from streamconv.core.ops.dequantize_kernels import unpack
 
-        unpack(self, out, box, inputs, floats)
+        unpack(self, out, box, inputs, context)
 
 
 class Dequantize(Op, frozen=True):
@@ -82,10 +82,10 @@ class Dequantize(Op, frozen=True):
             needs.append(Need(self.groups, ((0, self.groups.shape[0]),), self.groups.dtype))
         return needs
 
-    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
-        from streamconv.core.decoding import dequantize
+    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
+        from streamconv.core.ops.dequantize_kernels import dequantize
 
-        dequantize(self, out, box, inputs, floats)
+        dequantize(self, out, box, inputs, context)
 
     def blocks(self, box: Box) -> Box:
         """The box of scales that a box of values needs."""

@@ -7,7 +7,7 @@ from typing import TypeVar, overload
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import DType
-from streamconv.core.tensors import Array, Computed, Floats, Need, Op, Recipe, Stored, Tensor
+from streamconv.core.tensors import Array, Computed, Need, Op, OpContext, Recipe, Stored, Tensor
 from streamconv.core.views import Box, Shape
 
 _T = TypeVar("_T")
@@ -44,8 +44,8 @@ class Transpose(Op, frozen=True):
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         return [Need(self.matrix, swapped(box), dtype)]
 
-    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
-        floats.copy(out, inputs[0].swapaxes(-1, -2))
+    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
+        context.copy(out, inputs[0].swapaxes(-1, -2))
 
 
 class Cast(Op, frozen=True):
@@ -59,7 +59,7 @@ class Cast(Op, frozen=True):
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         return [Need(self.tensor, box, dtype)]
 
-    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
         out[...] = inputs[0]
 
 
@@ -75,7 +75,7 @@ class Slice(Op, frozen=True):
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         return [Need(self.tensor, (*((at, at + 1) for at in self.index), *box), dtype)]
 
-    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
         out[...] = inputs[0].reshape(out.shape)
 
 
@@ -90,5 +90,5 @@ class Assemble(Op, frozen=True):
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         return [Need(self.recipe, box, dtype)]
 
-    def fill(self, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
+    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
         out[...] = inputs[0]

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from streamconv.core.dtypes import DType
-from streamconv.core.quantized import Coding, Dequantize, Unpack
-from streamconv.core.tensors import Array, Floats, first_file
+from streamconv.core.ops.dequantize import Coding, Dequantize, Unpack
+from streamconv.core.tensors import Array, OpContext, first_file
 from streamconv.core.views import Box, box_shape, whole
 from streamconv.errors import DataError
 
@@ -18,32 +18,32 @@ _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _USES_OF_AN_ENTRY = 4  # below this, making tables costs more than it saves
 
 
-def unpack(op: Unpack, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
-    codes = _Codes(inputs[0], op.codes.dtype, op.coding, box, floats)
-    for at, piece in floats.pieces(box):
-        floats.round_into(out[at], codes.values(piece))
+def unpack(op: Unpack, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
+    codes = _Codes(inputs[0], op.codes.dtype, op.coding, box, context)
+    for at, piece in context.pieces(box):
+        context.round_into(out[at], codes.values(piece))
 
 
-def dequantize(op: Dequantize, out: Array, box: Box, inputs: list[Array], floats: Floats) -> None:
-    codes = _Codes(inputs[0], op.codes.dtype, op.coding, box, floats)
-    blocks = _Blocks(op, box, inputs[1:], floats)
+def dequantize(op: Dequantize, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
+    codes = _Codes(inputs[0], op.codes.dtype, op.coding, box, context)
+    blocks = _Blocks(op, box, inputs[1:], context)
     # The tables may weigh as much as the codes, for which the engine has left room.
     entries = min(out.size // _USES_OF_AN_ENTRY, inputs[0].nbytes // out.itemsize)
     tabled = blocks.table_scales(entries // codes.byte_values.size, codes.in_a_byte)
     if tabled is None:
-        _work_out(out, box, codes, blocks, floats)
+        _work_out(out, box, codes, blocks, context)
     else:
-        _look_up(out, box, codes, blocks, tabled, floats)
+        _look_up(out, box, codes, blocks, tabled, context)
 
 
 class _Codes:
     """The codes of a box. They are handed out as bytes that hold two codes of 4 bits, or else one code."""
 
-    def __init__(self, words: Array, dtype: DType, coding: Coding, box: Box, floats: Floats) -> None:
+    def __init__(self, words: Array, dtype: DType, coding: Coding, box: Box, context: OpContext) -> None:
         self._bytes, self._bits, self._box = words.view(np.uint8), coding.bits, box
         self._first_bit = coding.stored(box, dtype)[-1][0] * 8 * dtype.size
         self.in_a_byte = 2 if coding.bits == 4 else 1
-        values, every_byte = _values(coding, dtype, floats), np.arange(256)
+        values, every_byte = _values(coding, dtype, context), np.arange(256)
         shifts = coding.bits * np.arange(self.in_a_byte)
         self.byte_values: Array = values[(every_byte[:, None] >> shifts) % len(values)]
 
@@ -76,12 +76,12 @@ class _Codes:
         return values
 
 
-def _values(coding: Coding, dtype: DType, floats: Floats) -> Array:
+def _values(coding: Coding, dtype: DType, context: OpContext) -> Array:
     """The float32 value of each code."""
     codes = np.arange(1 << coding.bits, dtype=np.uint8)
     match coding.kind:
         case "float8":
-            return floats.widened(codes, dtype).copy()
+            return context.widened(codes, dtype).copy()
         case "e2m1":
             return np.concatenate([_E2M1, -_E2M1])
         case "e2m1+0":
@@ -95,8 +95,8 @@ def _values(coding: Coding, dtype: DType, floats: Floats) -> Array:
 class _Blocks:
     """What the blocks of a box have: scales, as they are stored, and perhaps zero points."""
 
-    def __init__(self, op: Dequantize, box: Box, inputs: list[Array], floats: Floats) -> None:
-        self._op, self._box, self._floats = op, box, floats
+    def __init__(self, op: Dequantize, box: Box, inputs: list[Array], context: OpContext) -> None:
+        self._op, self._box, self._floats = op, box, context
         self._corner = [start for start, _ in op.blocks(box)]
         others = iter(inputs)
         self.scales = next(others)
@@ -177,23 +177,23 @@ class _Blocks:
         return np.flatnonzero(seen).astype(self.scales.dtype) if np.count_nonzero(seen) <= most else None
 
 
-def _work_out(out: Array, box: Box, codes: _Codes, blocks: _Blocks, floats: Floats) -> None:
-    for at, piece in floats.pieces(box):
+def _work_out(out: Array, box: Box, codes: _Codes, blocks: _Blocks, context: OpContext) -> None:
+    for at, piece in context.pieces(box):
         values = codes.values(piece)
         if blocks.zero_points is not None:
             values -= blocks.spread(blocks.of(blocks.zero_points, piece), piece)
         values *= blocks.spread(blocks.factors(blocks.of(blocks.scales, piece), piece), piece)
-        floats.round_into(out[at], values)
+        context.round_into(out[at], values)
 
 
-def _look_up(out: Array, box: Box, codes: _Codes, blocks: _Blocks, scales: Array, floats: Floats) -> None:
+def _look_up(out: Array, box: Box, codes: _Codes, blocks: _Blocks, scales: Array, context: OpContext) -> None:
     factors = blocks.factors(scales, box)
     tables = np.empty((len(scales), *codes.byte_values.shape), out.dtype)
-    for at, _ in floats.pieces(whole(tables.shape).box):
-        floats.round_into(tables[at], codes.byte_values * factors[at[0], None, None])
+    for at, _ in context.pieces(whole(tables.shape).box):
+        context.round_into(tables[at], codes.byte_values * factors[at[0], None, None])
     rows = tables.reshape(-1, codes.in_a_byte)
     start_of = _table_starts(scales)
-    for at, piece in floats.pieces(box, together=codes.in_a_byte):
+    for at, piece in context.pieces(box, together=codes.in_a_byte):
         starts = blocks.spread(start_of(blocks.of(blocks.scales, piece)), piece, codes.in_a_byte)
         indices = codes.bytes(piece).astype(starts.dtype)  # adding the bytes as they are takes twice as long
         indices += starts
