@@ -13,7 +13,7 @@ from msgspec.structs import asdict, astuple, replace
 from streamconv.core.compact import Derived, shared
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.files import File
-from streamconv.core.rope import Rope
+from streamconv.core.rope_spec import Rope
 from streamconv.core.views import Box, Pair, Shape, View, identity, row_major
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from streamconv.core.tensors import Array, Recipe, Stored, copy_of, first_file
 from streamconv.core.views import Box, Shape, box_shape
 from streamconv.engine.casts import BLOCK, Caster, all_finite, is_lossless
 from streamconv.engine.checks import position
-from streamconv.engine.checksums import Ledger
+from streamconv.engine.ledger import Ledger
 from streamconv.engine.pool import Engine
 from streamconv.engine.reads import Reads
 from streamconv.engine.tiles import Patch, boxes

@@ -15,7 +15,7 @@ from streamconv.core.files import Extent
 from streamconv.core.plans import Budget, WeightsFile, inputs_to_spool, matrices_to_spool, spooled_bytes
 from streamconv.core.tensors import Recipe
 from streamconv.engine import spool
-from streamconv.engine.checksums import Ledger
+from streamconv.engine.ledger import Ledger
 from streamconv.engine.reads import Reads, tiles_read_ahead
 from streamconv.engine.sink import ALIGNMENT, Sink
 from streamconv.engine.spans import Span, span_of

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from streamconv.core.files import Extent
 from streamconv.core.tensors import Chunk, Part, Recipe, Stored, Tensor
 from streamconv.core.views import Box, clip
-from streamconv.engine.overlaps import Overlaps
-from streamconv.engine.tiles import Patch, Tile
+from streamconv.engine.tiles import Overlaps, Patch, Tile
 from streamconv.storage.read_ahead import read_ahead
 
 

@@ -9,8 +9,7 @@ import numpy as np
 from streamconv.core.dtypes import DType
 from streamconv.core.tensors import Array
 from streamconv.engine.casts import BLOCK, Caster, Converter, all_finite, can_overflow
-from streamconv.engine.tiles import boxes, slices
-from streamconv.engine.windows import even_cuts
+from streamconv.engine.tiles import boxes, even_cuts, slices
 
 _ROWS, _COLUMNS = 128, 1024
 # Rows a power of two apart share cache sets, which slows a transpose tenfold. Padding them avoids it.

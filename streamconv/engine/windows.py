@@ -13,8 +13,8 @@ from streamconv.core.plans import Budget
 from streamconv.core.tensors import Array
 from streamconv.core.views import Shape
 from streamconv.engine import bus_errors
-from streamconv.engine.checksums import Ledger
-from streamconv.engine.tiles import divide_up
+from streamconv.engine.ledger import Ledger
+from streamconv.engine.tiles import even_cuts
 from streamconv.errors import SourceError
 from streamconv.storage.local import LocalFile
 
@@ -109,10 +109,3 @@ def _cuts(cut: Cut, strides: Shape, element: int, limit: int) -> Iterator[tuple[
     inner = span - (sizes[axis] - 1) * strides[axis]
     for part in even_cuts(sizes[axis], max(1, (limit - inner) // strides[axis] + 1)):  # each axis is cut only once
         yield from _cuts((*cut[:axis], part, *cut[axis + 1 :]), strides, element, limit)
-
-
-def even_cuts(length: int, most: int) -> list[slice]:
-    """The fewest slices of at most `most` that cover `length`, of about equal size."""
-    count = divide_up(length, most)
-    step = divide_up(length, count)
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]

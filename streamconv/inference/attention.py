@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from streamconv.core.tensors import Array
-from streamconv.engine.windows import even_cuts
+from streamconv.engine.tiles import even_cuts
 from streamconv.errors import ResourceError, os_errors
 
 _SCORES = 1 << 17  # the most that are held at once

@@ -14,8 +14,7 @@ from streamconv.architectures.tables import HEAD
 from streamconv.core.dtypes import F32
 from streamconv.core.plans import is_transposed
 from streamconv.core.tensors import Array, Recipe
-from streamconv.engine.tiles import Patch, divide_up
-from streamconv.engine.windows import even_cuts
+from streamconv.engine.tiles import Patch, divide_up, even_cuts
 from streamconv.engine.worker import Worker
 from streamconv.inference.crew import Crew
 from streamconv.inference.network import Network

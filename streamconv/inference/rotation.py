@@ -3,9 +3,9 @@
 import numpy as np
 
 from streamconv.core.config import Config
-from streamconv.core.rope import ROPE_TYPES, Rope
+from streamconv.core.rope_spec import ROPE_TYPES, Rope
 from streamconv.core.tensors import Array
-from streamconv.engine.rope import frequencies
+from streamconv.engine.rope_frequencies import frequencies
 from streamconv.errors import ConfigError
 
 

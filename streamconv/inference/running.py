@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from streamconv.core.tensors import Array
-from streamconv.engine.windows import even_cuts
+from streamconv.engine.tiles import even_cuts
 from streamconv.inference.attention import Past
 from streamconv.inference.decoder import Decoder
 from streamconv.inference.gpt2 import Gpt2

@@ -17,7 +17,7 @@ from streamconv.core.names import covering
 from streamconv.core.notes import Conflict
 from streamconv.core.ops.elementwise import shifted
 from streamconv.core.report import Fate, Fates, Report, fated
-from streamconv.core.slicing import unstacked
+from streamconv.core.reshape import unstacked
 from streamconv.core.tensors import Check, Part, Recipe, Tensor, copy_of, main_dtype
 from streamconv.mapping.buffers import is_mask, is_rope_table
 from streamconv.mapping.facts import with_facts

@@ -6,7 +6,7 @@ from typing import Any
 
 from streamconv.architectures.rope import effective_rope, with_usual_rope_keys
 from streamconv.core.names import with_wildcards
-from streamconv.core.rope import ROPE_TYPES, Rope, position_axis
+from streamconv.core.rope_spec import ROPE_TYPES, Rope, position_axis
 from streamconv.core.tensors import Check, Recipe, Stored, copy_of
 from streamconv.mapping.buffers import is_mask, is_rope_table
 from streamconv.model.model import Model

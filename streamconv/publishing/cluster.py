@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from streamconv.core.checksums import Checksums
 from streamconv.core.plans import Budget, WeightsFile
-from streamconv.engine.checksums import Ledger, Tally
+from streamconv.engine.ledger import Ledger, Tally
 from streamconv.engine.pool import Engine
 from streamconv.errors import ResourceError, StreamconvError, missing_extra
 from streamconv.publishing.journal import Journal, Record

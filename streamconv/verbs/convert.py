@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from streamconv.core.files import Extent, File
 from streamconv.core.plans import Plan, SideFile, WeightsFile
 from streamconv.engine.checks import run_checks
-from streamconv.engine.checksums import Ledger, ledger_for
+from streamconv.engine.ledger import Ledger, ledger_for
 from streamconv.engine.pool import Engine
 from streamconv.errors import ConfigError, DataError, DestinationError, SourceChangedError, StreamconvError, os_errors
 from streamconv.options import Options

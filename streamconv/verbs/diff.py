@@ -17,7 +17,7 @@ from streamconv.core.tensors import Recipe
 from streamconv.core.views import Shape
 from streamconv.engine.checks import run_checks
 from streamconv.engine.comparison import Counterparts, comparing_engine
-from streamconv.engine.differences import Distance, Rounding, has_numbers, measure
+from streamconv.engine.distance import Rounding, TensorDistance, has_numbers, measure
 from streamconv.hf.config_diff import ConfigDifference
 from streamconv.planning.budget import make_budget, notes_on_growth
 from streamconv.support.installation import numpy_excess
@@ -138,7 +138,7 @@ def _both(a: Side, b: Side) -> Checkpoint:
 
 def _measure(
     a: Side, b: Side, pairs: list[Counterparts], budget: Budget, progress: Progress | None
-) -> dict[str, Distance]:
+) -> dict[str, TensorDistance]:
     files = [*a.checkpoint.files, *b.checkpoint.files]
     meter = Meter(sum(math.prod(pair.shape) * pair.second.dtype.size for pair in pairs), progress)
     with comparing_engine(budget, files, plain=False) as engine:
@@ -162,7 +162,9 @@ def _compared(side: Side) -> Compared:
     )
 
 
-def _of_a_tensor(ours: Recipe, theirs: Recipe, shape: Shape | None, distance: Distance | None) -> TensorDifference:
+def _of_a_tensor(
+    ours: Recipe, theirs: Recipe, shape: Shape | None, distance: TensorDistance | None
+) -> TensorDifference:
     dtypes, shapes = (ours.dtype.name, theirs.dtype.name), (ours.shape, theirs.shape)
     if shape is None or distance is None:
         return TensorDifference(dtypes=dtypes, shapes=shapes, compared=None)
@@ -181,7 +183,7 @@ def _of_a_tensor(ours: Recipe, theirs: Recipe, shape: Shape | None, distance: Di
     return found
 
 
-def _rounded(distances: dict[str, Distance]) -> tuple[str, str] | None:
+def _rounded(distances: dict[str, TensorDistance]) -> tuple[str, str] | None:
     """The one rounding that explains every tensor that differs. Equal ones may have been spared, as norms are."""
     explanations: list[tuple[Rounding, ...]] = [each.roundings or () for each in distances.values() if each.differing]
     for rounding in explanations[0] if explanations else ():

@@ -24,7 +24,7 @@ from streamconv.core.tensors import Check, Recipe, shapes_of
 from streamconv.core.views import Shape
 from streamconv.engine.casts import can_overflow
 from streamconv.engine.checks import run_checks
-from streamconv.engine.checksums import Ledger
+from streamconv.engine.ledger import Ledger
 from streamconv.engine.pool import Engine
 from streamconv.engine.tiles import Patch, Tile, slices, tiles
 from streamconv.engine.worker import Worker

@@ -19,8 +19,8 @@ from streamconv.core.notes import Note
 from streamconv.core.plans import Plan, SideFile
 from streamconv.core.tensors import Recipe, Stored
 from streamconv.engine.checks import run_checks
-from streamconv.engine.checksums import ChecksumError, ledger_for
 from streamconv.engine.comparison import WRONG, Statistics, compare, comparing_engine
+from streamconv.engine.ledger import ChecksumError, ledger_for
 from streamconv.engine.pool import Engine
 from streamconv.errors import ConfigError, DataError, SourceError, VerificationError
 from streamconv.formats import index, safetensors

@@ -4,10 +4,9 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import blocks_of, without
-from streamconv.core.framing import FramedFile
-from streamconv.core.plans import Plan
-from streamconv.engine.checksums import Ledger
+from streamconv.core.plans import FramedFile, Plan
 from streamconv.engine.comparison import WRONG
+from streamconv.engine.ledger import Ledger
 from streamconv.engine.pool import Engine
 from streamconv.errors import DataError, VerificationError
 from streamconv.formats.detect import open_checkpoint

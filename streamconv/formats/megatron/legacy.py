@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.checksums import Checksums
 from streamconv.core.files import Place
-from streamconv.core.slicing import rows_of
+from streamconv.core.reshape import rows_of
 from streamconv.core.tensors import Check, Stored, copy_of
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.assembly import Subject, join_along

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from streamconv.core.framing import FramedFile
+from streamconv.core.plans import FramedFile
 from streamconv.core.tensors import Recipe
 
 ALIGNMENT = 64

@@ -16,7 +16,7 @@ from streamconv.core.files import File
 from streamconv.core.ops.dequantize import Coding, Dequantize, Unpack
 from streamconv.core.ops.structural import transposed
 from streamconv.core.report import Fate
-from streamconv.core.slicing import reshaped
+from streamconv.core.reshape import reshaped
 from streamconv.core.tensors import Computed, Stored, Tensor
 from streamconv.core.views import Shape
 from streamconv.model.quant_configs import FLOAT8, INT8, WHOLE, QuantForm

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.core import reshaping
+from streamconv.core import reshape
 from streamconv.core.dtypes import F32
 from streamconv.core.ops.lora import LowRank, Scaled, ScaledSum
 from streamconv.core.tensors import Computed, Op, Part, Recipe
@@ -26,12 +26,12 @@ class LoraProduct(Struct, frozen=True, kw_only=True):
 
     def of(self, expert: int | None) -> tuple[Recipe, Recipe]:
         """The two matrices whose product is added. An expert has a run of A's rows, and as many columns of B."""
-        a, b = reshaping.flattened(self.factors.a), reshaping.flattened(self.factors.b)
+        a, b = reshape.flattened(self.factors.a), reshape.flattened(self.factors.b)
         if self.experts and expert is not None:
-            a = reshaping.rows(a, expert * self.rank, (expert + 1) * self.rank)
+            a = reshape.rows(a, expert * self.rank, (expert + 1) * self.rank)
             first, step = (expert * self.rank, 1) if self.grouped else (expert, self.experts)
             columns = Axis(base=1, step=step, size=self.rank)
-            b = reshaping.viewed(b, View((0, first), (Axis(base=0, step=1, size=b.shape[0]), columns)))
+            b = reshape.viewed(b, View((0, first), (Axis(base=0, step=1, size=b.shape[0]), columns)))
         return (a.transposed(), b.transposed()) if self.transposed else (b, a)
 
 
@@ -61,8 +61,8 @@ def edited(recipe: Recipe, edit: TensorEdit, share: RowRange | None = None) -> R
     if edit.tokens:
         recipe = _with_tokens(recipe, edit.tokens)
     if edit.product and edit.product.experts and (share is None or share.expert is None):
-        members = (reshaping.member(recipe, expert) for expert in range(edit.product.experts))
-        recipe = reshaping.stacked([_with_product(each, edit.product, n, None) for n, each in enumerate(members)])
+        members = (reshape.member(recipe, expert) for expert in range(edit.product.experts))
+        recipe = reshape.stacked([_with_product(each, edit.product, n, None) for n, each in enumerate(members)])
     elif edit.product:
         recipe = _with_product(recipe, edit.product, share.expert if share else None, share)
     if edit.addend:
@@ -78,8 +78,8 @@ def edited_shares(tensors: Mapping[str, Recipe], slot: Slot, edit: TensorEdit) -
     changed = {}
     for share in slot.shares:
         stored = tensors[share.stored]
-        piece = edited(reshaping.rows(stored, share.at, share.at + share.stop - share.start), edit, share)
-        changed[share.stored] = piece if piece.shape == stored.shape else reshaping.with_rows(stored, {share.at: piece})
+        piece = edited(reshape.rows(stored, share.at, share.at + share.stop - share.start), edit, share)
+        changed[share.stored] = piece if piece.shape == stored.shape else reshape.with_rows(stored, {share.at: piece})
     return changed
 
 
@@ -87,8 +87,8 @@ def _share_of(recipe: Recipe, share: RowRange | None) -> Recipe:
     if share is None:
         return recipe
     if share.expert is not None:
-        recipe = reshaping.member(recipe, share.expert)
-    return reshaping.rows(recipe, share.start, share.stop)
+        recipe = reshape.member(recipe, share.expert)
+    return reshape.rows(recipe, share.start, share.stop)
 
 
 def _with_tokens(matrix: Recipe, tokens: TrainedTokens) -> Recipe:
@@ -97,9 +97,9 @@ def _with_tokens(matrix: Recipe, tokens: TrainedTokens) -> Recipe:
     first = 0
     for end, row in enumerate(tokens.rows, 1):
         if end == len(tokens.rows) or tokens.rows[end] != row + 1:
-            runs[tokens.rows[first]] = reshaping.rows(tokens.values, first, end)
+            runs[tokens.rows[first]] = reshape.rows(tokens.values, first, end)
             first = end
-    return reshaping.with_rows(matrix, runs)
+    return reshape.with_rows(matrix, runs)
 
 
 def _with_product(weight: Recipe, product: LoraProduct, expert: int | None, share: RowRange | None) -> Recipe:
@@ -107,17 +107,17 @@ def _with_product(weight: Recipe, product: LoraProduct, expert: int | None, shar
     magnitudes = product.factors.magnitudes
     magnitudes = magnitudes and _as_vector(magnitudes)
     if share:
-        left = reshaping.rows(left, share.start, share.stop)
-        magnitudes = magnitudes and reshaping.rows(magnitudes, share.start, share.stop)
-    matrix = reshaping.flattened(weight)
+        left = reshape.rows(left, share.start, share.stop)
+        magnitudes = magnitudes and reshape.rows(magnitudes, share.start, share.stop)
+    matrix = reshape.flattened(weight)
     op = LowRank(_unrounded(matrix), left, right, product.scale, magnitudes, output_axis=int(product.transposed))
-    return reshaping.unflattened(_computed(matrix, op), weight.shape)
+    return reshape.unflattened(_computed(matrix, op), weight.shape)
 
 
 def _as_vector(recipe: Recipe) -> Recipe:
     """Without the axes of size 1 that a convolution's magnitudes have."""
     view = whole(recipe.shape)
-    return reshaping.viewed(recipe, View(view.start, (max(view.axes, key=lambda axis: axis.size),)))
+    return reshape.viewed(recipe, View(view.start, (max(view.axes, key=lambda axis: axis.size),)))
 
 
 def _unrounded(recipe: Recipe) -> Recipe:

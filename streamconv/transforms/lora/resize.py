@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from streamconv.core import reshaping
+from streamconv.core import reshape
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Recipe
 from streamconv.hf import catalogue
@@ -57,9 +57,9 @@ def _padded(bias: Recipe, size: int) -> Recipe:
     column = bias.transposed()
     missing = size - column.shape[0]
     if missing <= 0:
-        return reshaping.rows(column, 0, size).transposed()
+        return reshape.rows(column, 0, size).transposed()
     zeros = replace(column, shape=(missing, 1), parts=(), zeros=missing)
-    return reshaping.with_rows(column, {column.shape[0]: zeros}).transposed()
+    return reshape.with_rows(column, {column.shape[0]: zeros}).transposed()
 
 
 def _with_size(config: dict[str, Any], old: int | None, new: int) -> dict[str, Any]:

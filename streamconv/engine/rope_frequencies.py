@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamconv.core.rope import Rope
+from streamconv.core.rope_spec import Rope
 from streamconv.core.tensors import Array
 
 # A table may have passed through bfloat16 twice, as frequencies and as sines, or through float16's subnormals.

@@ -32,7 +32,7 @@ class Rounding(NamedTuple):
     dtype: DType
 
 
-class Distance(Struct, gc=False):
+class TensorDistance(Struct, gc=False):
     """Between two tensors, or two tiles of them. Sizes and norms are over the elements that are finite in both."""
 
     differing: int = 0
@@ -44,7 +44,7 @@ class Distance(Struct, gc=False):
     first_norm: float = 0.0
     roundings: tuple[Rounding, ...] | None = None  # those that explain it; None if it was equal, and so not measured
 
-    def add(self, other: "Distance") -> None:
+    def add(self, other: "TensorDistance") -> None:
         if other.differing and (self.at is None or other.largest > self.largest):
             self.largest, self.at = other.largest, other.at
         self.differing += other.differing
@@ -63,7 +63,7 @@ def has_numbers(dtype: DType) -> bool:
     return dtype.bits >= 8
 
 
-def measure(engine: Engine, pairs: Sequence[Counterparts], advance: Callable[[int], None]) -> dict[str, Distance]:
+def measure(engine: Engine, pairs: Sequence[Counterparts], advance: Callable[[int], None]) -> dict[str, TensorDistance]:
     """Each pair's distance. Equal tiles are passed over quickly, and read again only if their tensor differs."""
     found = _totals(engine, pairs, advance, skip_equal=True)
     partly_equal = [pair for pair in pairs if found[pair.name].differing and found[pair.name].roundings is None]
@@ -72,17 +72,17 @@ def measure(engine: Engine, pairs: Sequence[Counterparts], advance: Callable[[in
 
 def _totals(
     engine: Engine, pairs: Sequence[Counterparts], advance: Callable[[int], None], *, skip_equal: bool
-) -> dict[str, Distance]:
+) -> dict[str, TensorDistance]:
     # Two matrices that are both stored transposed are compared as they lie, which spares transposing either.
     flipped = {pair.name for pair in pairs if _lies_transposed(pair.first) and _lies_transposed(pair.second)}
     as_stored = (_transposed(pair) if pair.name in flipped else pair for pair in pairs)
-    totals: dict[str, Distance] = {}
+    totals: dict[str, TensorDistance] = {}
     for name, distance in side_by_side(engine, as_stored, partial(_of_a_tile, skip_equal), advance):
         if distance.at and name in flipped:
             distance.at = distance.at[::-1]
         if totals.setdefault(name, distance) is not distance:
             totals[name].add(distance)
-    return {pair.name: totals.get(pair.name) or Distance() for pair in pairs}
+    return {pair.name: totals.get(pair.name) or TensorDistance() for pair in pairs}
 
 
 def _lies_transposed(recipe: Recipe) -> bool:
@@ -93,12 +93,14 @@ def _transposed(pair: Counterparts) -> Counterparts:
     return Counterparts(pair.name, pair.first.transposed(), pair.second.transposed(), pair.shape[::-1])
 
 
-def _of_a_tile(skip_equal: bool, pair: Counterparts, box: Box, first: Array, second: Array, caster: Caster) -> Distance:
+def _of_a_tile(
+    skip_equal: bool, pair: Counterparts, box: Box, first: Array, second: Array, caster: Caster
+) -> TensorDistance:
     dtypes = pair.first.dtype, pair.second.dtype
     with np.errstate(all="ignore"):
         if skip_equal and (equal := _if_equal(first, second, dtypes, caster)):
             return equal
-        total = Distance(roundings=_possible_roundings(*dtypes))
+        total = TensorDistance(roundings=_possible_roundings(*dtypes))
         for start, ours, theirs in blocks(first, second, _BLOCK):
             distance = _of_a_block(ours, theirs, dtypes, total.roundings or (), caster)
             if distance.at:
@@ -107,12 +109,12 @@ def _of_a_tile(skip_equal: bool, pair: Counterparts, box: Box, first: Array, sec
     return total
 
 
-def _if_equal(first: Array, second: Array, dtypes: tuple[DType, DType], caster: Caster) -> Distance | None:
+def _if_equal(first: Array, second: Array, dtypes: tuple[DType, DType], caster: Caster) -> TensorDistance | None:
     """The distance, if the tiles have the same bits, or would have in float32."""
     dtype = dtypes[0] if dtypes[0] == dtypes[1] else F32
     if dtypes[0] != dtypes[1] and not all(each.floating and each != F64 for each in dtypes):
         return None
-    found = Distance()
+    found = TensorDistance()
     for _, ours, theirs in blocks(first, second):
         if dtypes[0] != dtypes[1]:
             ours = caster.widen(ours, dtypes[0], np.empty(len(ours), np.float32)).view(bits(F32))
@@ -125,9 +127,9 @@ def _if_equal(first: Array, second: Array, dtypes: tuple[DType, DType], caster: 
 
 def _of_a_block(
     first: Array, second: Array, dtypes: tuple[DType, DType], roundings: tuple[Rounding, ...], caster: Caster
-) -> Distance:
+) -> TensorDistance:
     (ours, our_rest), (theirs, their_rest) = _numbers(first, dtypes[0], caster), _numbers(second, dtypes[1], caster)
-    found = Distance(roundings=tuple(each for each in roundings if _explains(each, ours, theirs, caster)))
+    found = TensorDistance(roundings=tuple(each for each in roundings if _explains(each, ours, theirs, caster)))
     gaps = ours - theirs
     if our_rest is not None:
         gaps = gaps + our_rest

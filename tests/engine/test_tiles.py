@@ -1,6 +1,6 @@
 import random
 
-from streamconv.engine.overlaps import Overlaps
+from streamconv.engine.tiles import Overlaps
 
 
 def test_it_finds_exactly_the_boxes_that_share_an_element():

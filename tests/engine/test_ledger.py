@@ -12,8 +12,8 @@ import torch
 import streamconv
 from streamconv.core import plans
 from streamconv.core.checksums import Checksum
-from streamconv.engine import checksums
-from streamconv.engine.checksums import Ledger
+from streamconv.engine import ledger as checksums
+from streamconv.engine.ledger import Ledger
 from streamconv.engine.windows import Windows
 from streamconv.storage.local import LocalFile
 from tests.support import zero
