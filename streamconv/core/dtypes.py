@@ -14,6 +14,10 @@ class DType(Struct, frozen=True):
         """Bytes in an element. Types narrower than a byte travel as the bytes they are packed in."""
         return self.bits // 8 or 1
 
+    @property
+    def is_integer(self) -> bool:
+        return self.name.startswith(("int", "uint"))
+
 
 F64 = DType("F64", "float64", 64, True)
 F32 = DType("F32", "float32", 32, True)

@@ -13,9 +13,8 @@ from streamconv.core.config import Value
 from streamconv.core.file_names import WeightNames
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
-from streamconv.core.ops.structural import Transpose
 from streamconv.core.report import Report
-from streamconv.core.tensors import Check, Computed, Part, Recipe, Stored, Tensor, first_file
+from streamconv.core.tensors import Check, Computed, Part, Recipe, Stored, Tensor
 from streamconv.core.views import row_major
 from streamconv.support.text import MiB
 
@@ -141,8 +140,7 @@ def inputs_to_spool(recipe: Recipe, budget: Budget) -> list[Stored]:
     if recipe.nbytes <= budget.tile:
         return []
     computed = (part for part in recipe.parts if isinstance(part.tensor, Computed))
-    remote = (part for part in computed if first_file(part.tensor).remote)
-    found = (each for part in remote for each in _read_across(part.tensor, is_transposed(part)))
+    found = (each for part in computed for each in _read_across(part.tensor, is_transposed(part)))
     return list(dict.fromkeys(each for each in found if each.chunks[0].file.remote))
 
 
@@ -152,8 +150,8 @@ def _read_across(tensor: Tensor | Recipe, flipped: bool) -> Iterator[Stored]:
         for part in tensor.parts:
             yield from _read_across(part.tensor, flipped != is_transposed(part))
     elif isinstance(tensor, Computed):
-        for each in tensor.op.inputs().values():
-            yield from _read_across(each, flipped != isinstance(tensor.op, Transpose))
+        for each in tensor.op.inputs():
+            yield from _read_across(each, flipped != tensor.op.transposes)
     elif len(tensor.shape) > 1 and tensor.nbytes:
         *_, down, along = tensor.chunks[0].strides
         if flipped != (down < along):

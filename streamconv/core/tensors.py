@@ -1,14 +1,17 @@
-"""Tensors, stored or computed, and the recipes that make output tensors from them."""
+"""Tensors, stored or computed, and the recipes that make output tensors from them.
+
+A computed tensor holds an op, whose inputs are tensors and recipes. So `Op` is here, and its subclasses are in ops/.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from msgspec import Struct
-from msgspec.structs import asdict, astuple, replace
+from msgspec.structs import astuple, force_setattr, replace
 
 from streamconv.core.compact import Derived, shared
 from streamconv.core.dtypes import F32, DType
@@ -66,11 +69,19 @@ class Stored(Struct, frozen=True, gc=False):
 
 
 class Computed(Struct, frozen=True):
-    """A tensor whose elements an op works out from other tensors, in float32, and rounds once."""
+    """A tensor whose elements an op computes from other tensors.
+
+    Most ops compute in float32 and round once, to the dtype of the recipe that reads them. For those, `dtype` is only
+    the default. If the op has a `fixed_dtype`, then `dtype` is set to that.
+    """
 
     shape: Shape
     op: Op
     dtype: DType = F32
+
+    def __post_init__(self) -> None:
+        if fixed := self.op.fixed_dtype():
+            force_setattr(self, "dtype", fixed)
 
 
 Tensor = Stored | Computed
@@ -85,46 +96,86 @@ class Need(NamedTuple):
 
 
 class OpContext(Protocol):
-    """What the engine lends an op. Elements of every dtype travel as unsigned integers of their size."""
+    """The engine's services for `Op.fill`. Arrays hold raw elements, as unsigned integers of the dtype's size."""
 
-    room: int  # the bytes that an op may hold of what it reads
+    room: int  # the bytes that an op may hold of what it gets from `read`
 
     def read(self, need: Need) -> Array:
-        """An input that may be too large to be among the op's `needs`, so that it is read in pieces."""
+        """Read a box of an input now. This is for an input that is too large to be among the op's `needs`."""
 
     def widened(self, elements: Array, dtype: DType) -> Array:
-        """At most 131,072 elements, as float32 values. They are gone at the next call to the engine."""
+        """Return at most 131,072 raw elements as float32 values, which are valid until the next call to the engine."""
 
     def round_into(self, out: Array, values: Array) -> None:
-        """Write float32 values as elements of the result's dtype."""
+        """Round float32 values to nearest even, and write them as the result's dtype: a float or an integer type.
+
+        A value that does not fit stops the run with an error, so an op that means to saturate must clip first.
+        """
 
     def copy(self, out: Array, elements: Array) -> None:
-        """`out[...] = elements`, which is quicker than numpy's if it transposes them."""
+        """Do `out[...] = elements`, faster than numpy does if that is a transpose."""
 
     def pieces(self, box: Box, together: int = 1) -> Iterator[tuple[tuple[slice, ...], Box]]:
-        """The box in pieces that fit the CPU's cache: where each lies in the box, and in the tensor.
+        """Cut the box into pieces that fit the CPU's cache. Yield each one's slices of the box, and its own box.
 
-        Where elements are handled several `together`, a piece has that many times more.
+        A piece has at most 131,072 elements, times `together` for an op that handles that many as one.
         """
 
 
 class Op(Struct, frozen=True):
-    """One kind of arithmetic. Its fields are all that decides its result, so the resume fingerprint covers them."""
+    """The base class of ops. Each computes any box of one tensor from boxes of its inputs.
 
-    verb: ClassVar[str]  # what `plan` calls it
+    A subclass's fields are its inputs and constants. They must be all that decides its result, because the resume
+    fingerprint is made of them. The engine calls `needs` for a box, reads what that lists, and then calls `fill`.
+    """
+
     rounds: ClassVar[bool] = True  # if not, it only moves elements, which were tested for overflow as they were read
+    transposes: ClassVar[bool] = False  # the rows of its result are the columns of its inputs
 
-    def inputs(self) -> dict[str, Tensor | Recipe]:
-        """Its fields that are tensors."""
-        return {name: field for name, field in asdict(self).items() if isinstance(field, Stored | Computed | Recipe)}
+    @property
+    def verb(self) -> str:
+        """What `plan --verbose` calls it. A subclass sets this as a class attribute."""
+        return type(self).__name__.lower()
 
     def needs(self, box: Box, dtype: DType) -> list[Need]:
-        """What it reads to give this box in this dtype."""
+        """List what must be read to compute this box of the result in this dtype."""
         raise NotImplementedError
 
     def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
-        """Write the box from what it needs. An element's bits must not depend on which box it is in."""
+        """Write the box to `out`, given an array for each need. An element's bits must not depend on the box."""
         raise NotImplementedError
+
+    def fixed_dtype(self) -> DType | None:
+        """Return the dtype of a result that has only one, such as a quantizer's codes or scales.
+
+        `fill` then always writes that dtype, and --dtype leaves the tensor alone. None means real values, which are
+        rounded to whichever dtype is asked for.
+        """
+        return None
+
+    def scratch(self) -> int:
+        """Return the most bytes that `fill` allocates, not counting its inputs and what it gets from `read`."""
+        return 0
+
+    def inputs(self) -> list[Tensor | Recipe]:
+        """Return the tensors and recipes among its fields, including those in tuples."""
+        found: list[Tensor | Recipe] = []
+        _with_inputs(astuple(self), found.append)
+        return found
+
+    def with_inputs(self, change: Callable[[Tensor | Recipe], Tensor | Recipe]) -> Op:
+        """Return the same op with each input replaced by `change(input)`."""
+        return replace(self, **dict(zip(self.__struct_fields__, _with_inputs(astuple(self), change), strict=True)))
+
+
+def _with_inputs(field: Any, change: Callable[[Tensor | Recipe], object]) -> Any:
+    """The field of an op, with `change` applied to every tensor in it at any depth."""
+    if isinstance(field, Stored | Computed | Recipe):
+        return change(field)
+    if isinstance(field, tuple | list):
+        make = getattr(field, "_make", type(field))  # a named tuple has its own
+        return make(_with_inputs(item, change) for item in field)
+    return field
 
 
 def dense(file: File, offset: int, dtype: DType, shape: Shape) -> Stored:
@@ -135,14 +186,42 @@ def shapes_of(tensors: Mapping[str, Tensor | Recipe]) -> Mapping[str, Shape]:
     return Derived(tensors, lambda name: tensors[name].shape)
 
 
-def first_file(tensor: Tensor | Recipe) -> File:
-    """The file to name in a message about its values."""
+def inputs_of(tensor: Tensor | Recipe) -> list[Tensor | Recipe]:
+    """Return what a recipe or a computed tensor is directly made from. A stored tensor has no inputs."""
     if isinstance(tensor, Recipe):
-        return first_file(tensor.parts[0].tensor)
+        return [part.tensor for part in tensor.parts]
+    return tensor.op.inputs() if isinstance(tensor, Computed) else []
+
+
+def chunks_of(tensor: Tensor | Recipe) -> Iterator[Chunk]:
+    """Yield the chunks of every stored tensor that this one is made from, at any depth."""
     if isinstance(tensor, Stored):
-        return tensor.chunks[0].file
-    inputs = tensor.op.inputs().values()
-    return first_file(next(each for each in inputs if not isinstance(each, Recipe) or each.parts))
+        yield from tensor.chunks
+    for each in inputs_of(tensor):
+        yield from chunks_of(each)
+
+
+def first_file(tensor: Tensor | Recipe) -> File | str:
+    """Return the file to name in a message about a tensor's values, or a phrase if it comes from no file."""
+    return next((chunk.file for chunk in chunks_of(tensor)), "a generated tensor")
+
+
+def op_scratch(tensors: Iterable[Tensor | Recipe]) -> int:
+    """Return the most scratch memory, in bytes, that ops hold while one worker makes any one of these tensors."""
+    most = 0
+    for tensor in tensors:
+        if not isinstance(tensor, Stored):
+            # An op may read an input while it holds its own scratch, so those along a chain add up.
+            own = tensor.op.scratch() if isinstance(tensor, Computed) else 0
+            most = max(most, own + op_scratch(inputs_of(tensor)))
+    return most
+
+
+def fixed_dtype_of(tensor: Tensor | Recipe) -> DType | None:
+    """Return its dtype if it holds a quantizer's codes or scales, which no cast may change. Otherwise return None."""
+    if isinstance(tensor, Recipe):
+        return tensor.dtype if tensor.has_fixed_dtype else None
+    return tensor.op.fixed_dtype() if isinstance(tensor, Computed) else None
 
 
 def identify(tensor: Tensor | Recipe, file_numbers: Mapping[int, int]) -> object:
@@ -153,7 +232,7 @@ def identify(tensor: Tensor | Recipe, file_numbers: Mapping[int, int]) -> object
     if isinstance(tensor, Stored):
         chunks = [(file_numbers[id(c.file)], c.offset, c.shape, c.strides, c.origin) for c in tensor.chunks]
         return tensor.dtype.code, chunks
-    fields = [identify(f, file_numbers) if isinstance(f, Stored | Computed | Recipe) else f for f in astuple(tensor.op)]
+    fields = _with_inputs(list(astuple(tensor.op)), lambda each: identify(each, file_numbers))
     return type(tensor.op).__name__, fields
 
 
@@ -181,6 +260,11 @@ class Recipe(Struct, frozen=True, gc=False):
     @property
     def is_computed(self) -> bool:
         return any(isinstance(part.tensor, Computed) for part in self.parts)
+
+    @property
+    def has_fixed_dtype(self) -> bool:
+        """Whether it holds a quantizer's codes or scales, which --dtype must leave as they are."""
+        return any(fixed_dtype_of(part.tensor) for part in self.parts)
 
     def transposed(self) -> Recipe:
         def flipped(view: View) -> View:

@@ -124,6 +124,11 @@ def in_tensor(box: Box, inner: Box) -> Box:
     return tuple((at + start, at + stop) for (at, _), (start, stop) in zip(box, inner, strict=True))
 
 
+def covering_blocks(box: Box, block: Shape) -> Box:
+    """Return which blocks of a grid the box touches, as a box of that grid."""
+    return tuple((start // side, (stop - 1) // side + 1) for (start, stop), side in zip(box, block, strict=True))
+
+
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
     """The boxes, in order, that hold elements start..stop of a row-major tensor."""
     flat = Pair(whole(shape), whole((prod(shape),)).unflatten(0, *shape))

@@ -1,6 +1,6 @@
-"""Casts between floating types, on their bits as unsigned integers, equal to torch's but for NaN payloads.
+"""Casts between number types, on their bits as unsigned integers, equal to torch's but for NaN payloads.
 
-Like torch, everything goes through float32 and rounds to nearest even.
+Like torch, everything goes through float32 and rounds to nearest even. Unlike torch, so do casts to integers.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from streamconv.core.dtypes import BF16, F16, F32, F64, DType
+from streamconv.core.dtypes import BF16, F8_E8M0, F16, F32, F64, DType
 from streamconv.core.tensors import Array
+from streamconv.engine.tiles import boxes, slices
 
 Converter = Callable[[Array, Array], object]  # given the output, then the values
 BLOCK = 1 << 17  # elements at a time: few enough to stay in the cache, many enough to spend the time outside the GIL
@@ -27,19 +28,22 @@ _FLOAT8: dict[str, tuple[int, int, dict[int, float]]] = {
 
 
 class Overflow(Exception):
-    """A finite value would become infinite."""
+    """Raised for a value that a dtype cannot hold. Its text is that value."""
 
 
 def bits(dtype: DType) -> np.dtype[Any]:
+    """Return the numpy dtype in which raw elements travel: an unsigned integer of their size."""
     return np.dtype(f"<u{dtype.size}")
 
 
 def is_lossless(source: DType, target: DType) -> bool:
-    return source == target or (target == F32 and source != F64) or source.code in _FLOAT8
+    """Return whether a cast between these floating types keeps every value."""
+    return source == target or (target == F32 and source != F64) or (source.code in _FLOAT8 and target.size > 1)
 
 
 def can_overflow(source: DType, target: DType) -> bool:
-    return source != F16 and not is_lossless(source, target)
+    """Return whether a cast between these floating types can make a finite value infinite or NaN."""
+    return not is_lossless(source, target) and (source != F16 or target.size == 1)
 
 
 class Caster:
@@ -63,17 +67,19 @@ class Caster:
             return np.copyto
         if target == F32:
             return lambda out, values: self.widen(values, source, out.view(np.float32))
-        if source.size <= 2:
+        if source.size <= 2 and target.floating:
             return partial(self._look_up, _table(source, target))
         return lambda out, values: self.narrow(out, target, self.widen(values, source))
 
     def refuse_overflow(self, out: Array, target: DType, values: Array, source: DType) -> None:
+        """Raise `Overflow` if a finite one of the `values` was cast to an element of `out` that is not finite."""
         before = values.view("<f8") if source == F64 else self.widen(values, source)
-        lost = np.isfinite(before) & infinite(out, target)
+        lost = np.isfinite(before) & non_finite(out, target)
         if lost.any():
             raise Overflow(f"{before[lost][0]:.6g}")
 
     def widen(self, values: Array, source: DType, out: Array | None = None) -> Array:
+        """Return raw elements as float32 values: in `out` if it is given, or else in scratch that is soon reused."""
         if source == F32 and out is None:
             return values.view(np.float32)
         out = _like(self._floats, values) if out is None else out
@@ -83,26 +89,55 @@ class Caster:
             np.left_shift(words, 16, out=words)
         elif source in (F32, F64):
             out[...] = values.view(f"<f{source.size}")
+        elif source.is_integer:
+            out[...] = values.view(source.name)
         else:
             self._look_up(every_value(source), out, values)
         return out
 
     def narrow(self, out: Array, target: DType, floats: Array) -> None:
-        if target == F16 and self._narrow_to_half(out, floats.view(np.uint32)):
-            return
-        if target != BF16:
+        """Write float32 values as raw elements of `target`. Raises `Overflow` if an integer type cannot hold one."""
+        if target == BF16:
+            self._narrow_to_bfloat(out, floats)
+        elif target.is_integer:
+            self._narrow_to_integer(out.view(target.name), floats)
+        elif not target.floating:
+            raise TypeError(f"nothing rounds to {target.name}, so an op must write its bits itself")
+        elif target.size == 1:
+            self._narrow_to_float8(out, target, floats.view(np.uint32))
+        elif target != F16 or not self._narrow_to_half(out, floats.view(np.uint32)):
             out.view(f"<f{target.size}")[...] = floats
-        else:
-            words, sums = floats.view(np.uint32), _like(self._words, floats)
-            # Adding just under half, and the kept part's lowest bit, rounds to nearest even.
-            np.right_shift(words, 16, out=sums)
-            np.bitwise_and(sums, 1, out=sums)
-            np.add(sums, words, out=sums)
-            np.add(sums, 0x7FFF, out=sums)
-            np.right_shift(sums, 16, out=sums)
-            out[...] = sums
-            if np.isnan(floats.max()):
-                out[np.isnan(floats)] = 0x7FC0
+
+    def _narrow_to_bfloat(self, out: Array, floats: Array) -> None:
+        words, sums = floats.view(np.uint32), _like(self._words, floats)
+        # Adding just under half, and the kept part's lowest bit, rounds to nearest even.
+        np.right_shift(words, 16, out=sums)
+        np.bitwise_and(sums, 1, out=sums)
+        np.add(sums, words, out=sums)
+        np.add(sums, 0x7FFF, out=sums)
+        np.right_shift(sums, 16, out=sums)
+        out[...] = sums
+        if np.isnan(floats.max()):
+            out[np.isnan(floats)] = 0x7FC0
+
+    def _narrow_to_integer(self, out: Array, floats: Array) -> None:
+        rounded, limits = np.rint(floats, out=_like(self._words.view(np.float32), floats)), np.iinfo(out.dtype)
+        for extreme in (float(rounded.min()), float(rounded.max())):
+            if not limits.min <= extreme <= limits.max:  # also true of NaN
+                raise Overflow(f"{extreme:.6g}")
+        out[...] = rounded
+
+    def _narrow_to_float8(self, out: Array, target: DType, words: Array) -> None:
+        """Look up each value's high 16 bits, with the lowest set if any of the other 16 is.
+
+        That bit is all that rounding needs of them: whether the value is exactly halfway between two codes.
+        """
+        highs = _like(self._words, words)
+        np.bitwise_and(words, 0xFFFF, out=highs)
+        np.add(highs, 0xFFFF, out=highs)
+        np.bitwise_or(highs, words, out=highs)
+        np.right_shift(highs, 16, out=highs)
+        self._look_up(_float8_codes(target), out, highs)
 
     def _look_up(self, table: Array, out: Array, codes: Array) -> None:
         indices = _like(self._indices, codes)
@@ -134,12 +169,18 @@ class Caster:
         return True
 
 
-def infinite(values: Array, dtype: DType) -> Array:
-    return np.asarray((values << 1) == _INFINITY[dtype] << 1)  # the shift drops the sign
+def non_finite(values: Array, dtype: DType) -> Array:
+    """Return which raw elements of a floating type of up to 32 bits are infinite or NaN."""
+    if dtype.size == 1:
+        return np.asarray(~np.isfinite(every_value(dtype))[values])
+    return np.asarray((values << 1) >= _INFINITY[dtype] << 1)  # the shift drops the sign
 
 
 def all_finite(values: Array, dtype: DType) -> bool:
-    """For a 16-bit type or float32. Two reductions and no temporary: the signed one sees only positive values."""
+    """Return whether all raw elements of a floating type of up to 32 bits are finite."""
+    if dtype.size == 1:
+        return not any(non_finite(values[slices(box)], dtype).any() for box in boxes(values.shape, BLOCK))
+    # Two reductions and no temporary: the signed one sees only positive values.
     signed, sign = values.view(f"<i{dtype.size}"), 1 << (dtype.bits - 1)
     return max(int(signed.max()), int(values.max()) - sign) < _INFINITY[dtype]
 
@@ -168,6 +209,26 @@ def every_value(dtype: DType) -> Array:
     values[128:] *= -1
     values[list(special)] = list(special.values())
     return np.asarray(values, np.float32)
+
+
+@cache
+def _float8_codes(dtype: DType) -> Array:
+    """The nearest code of an 8-bit type for every bfloat16, by its bits. What is too large gets a non-finite code."""
+    highs = np.arange(1 << 16, dtype=np.uint32)
+    magnitudes = highs & 0x7FFF
+    if dtype == F8_E8M0:  # only an exponent. As in torch, ties round up, except to the least normal float32
+        return np.asarray(np.minimum((magnitudes + 0x3F + (magnitudes >= 0x80)) >> 7, 0xFF), np.uint8)
+    width, bias, special = _FLOAT8[dtype.code]
+    beyond = min(special)  # the code after the largest finite one
+    exponents = np.maximum(magnitudes.astype(np.int32) >> 7, 128 - bias) - 127  # subnormals have the least
+    with np.errstate(all="ignore"):
+        steps = np.rint(np.ldexp((magnitudes << 16).view(np.float32), width - exponents))
+    codes = np.fmin(steps + ((exponents + bias - 1) << width), beyond).astype(np.uint8)
+    signs = (highs >> 15 << 7).astype(np.uint8)
+    if beyond == 0x80:  # its one NaN takes the place of negative zero
+        return np.asarray(np.where(codes == 0, codes, codes | signs))
+    codes[magnitudes > _INFINITY[BF16]] = 0x7F
+    return np.asarray(codes | signs)
 
 
 @cache

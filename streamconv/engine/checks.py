@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from itertools import chain
 from math import prod
+from typing import NoReturn
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from streamconv.core.dtypes import BF16, F32
 from streamconv.core.ops.elementwise import visible
 from streamconv.core.rope_spec import Rope, position_axis
-from streamconv.core.tensors import Array, Check, Recipe, first_file
+from streamconv.core.tensors import Array, Check, Recipe, chunks_of, first_file
 from streamconv.core.views import Box, box_shape
 from streamconv.engine.casts import BLOCK
 from streamconv.engine.pool import Engine
@@ -62,9 +63,7 @@ def _run(worker: Worker, job: tuple[Check, Box]) -> None:
         failed = _failures(check, ours[start : start + BLOCK], theirs[start : start + BLOCK])
         if failed.any():
             where = f"{tensor.name} at {position(box, start + int(failed.argmax()))}"
-            file = first_file(tensor)
-            file.check_unchanged()
-            raise DataError(file, f"{where} {check.cause}", check.advice)
+            _refuse(tensor, f"{where} {check.cause}", check.advice)
 
 
 def _in_first_row(worker: Worker, mask: Recipe, column: int, at: int) -> Array:
@@ -82,14 +81,19 @@ def _check_rope(worker: Worker, check: Check, rope: Rope, box: Box) -> None:
             return
     except (ArithmeticError, LookupError, TypeError, ValueError):
         pass  # a scaling that cannot be computed is not the table's
-    file = first_file(table)
-    file.check_unchanged()
     theta = theta_of_table(rope, row, has_positions=has_positions)
     advice = "Give the trainer's values with --config or --set."
     if theta:
         unscaled = "" if rope.scaling["rope_type"] == "default" else " --set rope_scaling=null"
         advice = f"It is the table that --set rope_theta={theta:.0f}{unscaled} gives."
-    raise DataError(file, f"{table.name} {check.cause}", f"{advice} {check.advice}")
+    _refuse(table, f"{table.name} {check.cause}", f"{advice} {check.advice}")
+
+
+def _refuse(tensor: Recipe, cause: str, advice: str) -> NoReturn:
+    """Raise the error for a failed check, unless the true cause is a file that has changed."""
+    for file in {chunk.file for chunk in chunks_of(tensor)}:
+        file.check_unchanged()
+    raise DataError(first_file(tensor), cause, advice)
 
 
 def _failures(check: Check, ours: Array, theirs: Array) -> Array:

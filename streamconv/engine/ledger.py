@@ -17,7 +17,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.checksums import Checksum, Checksums
 from streamconv.core.files import File
-from streamconv.core.tensors import Chunk, Recipe, Stored, Tensor
+from streamconv.core.tensors import Recipe, chunks_of
 from streamconv.errors import DataError
 
 Range = tuple[int, int]
@@ -94,7 +94,7 @@ class Ledger:
         """The members that these recipes read from, and that have not passed."""
         if all(self.passed):
             return []
-        found = {self._member_at(chunk.file, chunk.offset) for recipe in recipes for chunk in _chunks(recipe)}
+        found = {self._member_at(chunk.file, chunk.offset) for recipe in recipes for chunk in chunks_of(recipe)}
         return sorted(number for number in found if number is not None and not self.passed[number])
 
     def local(self, numbers: Iterable[int]) -> Iterator[int]:
@@ -159,18 +159,7 @@ def _refuse(member: Checksum) -> NoReturn:
     raise ChecksumError(member.file, cause, _ADVICE)
 
 
-def ledger_for(source: Checkpoint, adapter: Checkpoint | None) -> Ledger:
-    if adapter is None or not adapter.checksums:
-        return Ledger(source.checksums)
-    return Ledger(Checksums(source.checksums, adapter.checksums))
-
-
-def _chunks(tensor: Tensor | Recipe) -> Iterator[Chunk]:
-    if isinstance(tensor, Stored):
-        yield from tensor.chunks
-    elif isinstance(tensor, Recipe):
-        for part in tensor.parts:
-            yield from _chunks(part.tensor)
-    else:
-        for each in tensor.op.inputs().values():
-            yield from _chunks(each)
+def ledger_for(*sources: Checkpoint | None) -> Ledger:
+    """Return a ledger for the CRCs of all these sources."""
+    tables = [source.checksums for source in sources if source and source.checksums]
+    return Ledger(tables[0] if len(tables) == 1 else Checksums(*tables))

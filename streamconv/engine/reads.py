@@ -39,7 +39,7 @@ class Reads:
             needs = tensor.op.needs(box, tensor.dtype)
             for need in needs:
                 yield from self._of_input(need.tensor, need.box)
-            for other in tensor.op.inputs().values():  # such as LoRA's factors, which the op reads by itself
+            for other in tensor.op.inputs():  # such as LoRA's factors, which the op reads by itself
                 if not any(other is need.tensor for need in needs):
                     yield from self._of_input(other, _all_of(other))
 

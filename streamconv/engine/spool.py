@@ -71,8 +71,7 @@ def from_copies(recipe: Recipe, inputs: list[Stored], path: Path, offset: int) -
     def in_tensor(tensor: Tensor) -> Tensor:
         if isinstance(tensor, Stored):
             return moved.get(tensor, tensor)
-        own = tensor.op.inputs().items()
-        changes = {name: in_recipe(each) if isinstance(each, Recipe) else in_tensor(each) for name, each in own}
-        return replace(tensor, op=replace(tensor.op, **changes))
+        op = tensor.op.with_inputs(lambda each: in_recipe(each) if isinstance(each, Recipe) else in_tensor(each))
+        return replace(tensor, op=op)
 
     return in_recipe(recipe)

@@ -44,7 +44,7 @@ class Transfer:
             else:
                 for at in map(slices, boxes(out.shape, BLOCK)):
                     convert(out[at], values[at])
-            if can_overflow(source, target) and not all_finite(out, target):
+            if target.floating and can_overflow(source, target) and not all_finite(out, target):
                 for at in map(slices, boxes(out.shape, BLOCK)):
                     self.caster.refuse_overflow(out[at], target, values[at], source)
 

@@ -1,17 +1,29 @@
 """Fill a box of an output tensor from its sources."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 
 import numpy as np
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import F32, DType
-from streamconv.core.ops.structural import Transpose, swapped
+from streamconv.core.ops.structural import swapped
 from streamconv.core.plans import Budget
-from streamconv.core.tensors import Array, Chunk, Computed, Need, Part, Recipe, Stored, copy_of, first_file
+from streamconv.core.tensors import (
+    Array,
+    Chunk,
+    Computed,
+    Need,
+    Part,
+    Recipe,
+    Stored,
+    copy_of,
+    first_file,
+    fixed_dtype_of,
+)
 from streamconv.core.views import Box, Pair, Shape, View, box_shape, clip, from_corner, in_tensor, row_major, whole
-from streamconv.engine.casts import BLOCK, Overflow, all_finite, bits, infinite
+from streamconv.engine.casts import BLOCK, Overflow, all_finite, bits
 from streamconv.engine.ledger import Ledger
 from streamconv.engine.sink import ALIGNMENT
 from streamconv.engine.tiles import Overlaps, Patch, boxes, slices
@@ -45,8 +57,8 @@ class Worker:
         if patch.recipe.zeros:
             out.fill(0)
         for part in self._parts.candidates(patch.recipe.parts, patch.box):
-            for swapped in clip(part.pair.swapped(), patch.box):
-                self._copy(part, swapped.swapped(), place, patch.recipe.dtype)
+            for piece in clip(part.pair.swapped(), patch.box):
+                self._copy(part, piece.swapped(), place, patch.recipe.dtype)
 
     def _copy(self, part: Part, pair: Pair, place: Callable[[View], Array], dtype: DType) -> None:
         """Copy `pair`, which lies within the part's own, to where `place` says that its target is."""
@@ -59,24 +71,46 @@ class Worker:
             else:
                 self._compute(part.name, tensor, pair, place, dtype)
         except Overflow as overflow:
-            cause = f"{part.name} holds {overflow}, which would become infinite in {dtype.name}"
-            raise DataError(first_file(tensor), cause, "Choose a wider --dtype, or keep the source's.") from None
+            raise _overflow_error(part, dtype, str(overflow)) from None
 
     def _compute(self, name: str, tensor: Computed, pair: Pair, place: Callable[[View], Array], dtype: DType) -> None:
-        """A band at a time: straight into its place if the pair takes a plain box, and else by way of a buffer."""
-        box = pair.source.box
-        plain = pair.source.axes == whole(box_shape(box)).axes
-        for band in bands(tensor, box, dtype, self.windows.size, held=not plain):
-            if plain:
-                out = place(pair.target)[slices(from_corner(box, band))]
-                compute(out, dtype, name, tensor, band, self._fill, self.transfer, self.windows.size)
+        """Compute a band at a time: straight into its place if possible, and otherwise through a buffer.
+
+        A result of a fixed dtype is computed in that, and then cast like a stored tensor.
+        """
+        box, computed_as = pair.source.box, tensor.op.fixed_dtype() or dtype
+        direct = computed_as == dtype and pair.source.axes == whole(box_shape(box)).axes
+        for band in _bands(tensor, box, computed_as, self.windows.size, held=not direct):
+            if direct:
+                self._run_op(place(pair.target)[slices(from_corner(box, band))], dtype, name, tensor, band)
                 continue
-            values = np.empty(box_shape(band), bits(dtype))
-            compute(values, dtype, name, tensor, band, self._fill, self.transfer, self.windows.size)
+            values = np.empty(box_shape(band) or (1,), bits(computed_as))
+            self._run_op(values, computed_as, name, tensor, band)
             for inside in clip(pair, band):
-                at = inside.source.within([start for start, _ in band], row_major(values.shape))
-                self.transfer(place(inside.target), dtype, _strided(values, inside.source.shape, *at), dtype)
+                at = inside.source.within([start for start, _ in band], row_major(box_shape(band)))
+                self.transfer(place(inside.target), dtype, _strided(values, inside.source.shape, *at), computed_as)
             del values  # before the next band's is made
+
+    def _run_op(self, out: Array, dtype: DType, name: str, tensor: Computed, box: Box) -> None:
+        """Write a box of the tensor. An element that is finite in float32 and not in `dtype` is an overflow."""
+        op, is_fixed = tensor.op, tensor.op.fixed_dtype() is not None
+        inputs = [self._fetch(name, need) for need in op.needs(box, dtype)]
+        context = _WorkerContext(dtype, is_fixed, self.transfer, partial(self._fetch, name), self.windows.size)
+        with np.errstate(all="ignore"):
+            op.fill(out, box, inputs, context)
+        del inputs
+        if is_fixed or not op.rounds or not _is_narrow_float(dtype) or all_finite(out, dtype):
+            return
+        # An op may round values that it does not use, as in a lookup table, so only its result can be judged.
+        for inner in boxes(box_shape(box), BLOCK):
+            exact = self._fetch(name, Need(tensor, in_tensor(box, inner), F32))
+            self.transfer.caster.refuse_overflow(out[slices(inner)], dtype, exact, F32)
+
+    def _fetch(self, name: str, need: Need) -> Array:
+        elements = np.empty(box_shape(need.box) or (1,), bits(need.dtype))  # a scalar gets one axis, as its place has
+        recipe = need.tensor if isinstance(need.tensor, Recipe) else copy_of(name, need.tensor)
+        self._fill(Patch(replace(recipe, dtype=need.dtype), need.box), elements.reshape(-1))
+        return elements
 
     def _read(self, out: Array, dtype: DType, tensor: Stored, chunk: Chunk, view: View) -> None:
         first, strides = view.within(chunk.origin, chunk.strides)
@@ -102,14 +136,15 @@ def _is_row_major(shape: Shape, strides: Shape) -> bool:
     return all(size == 1 or ours == dense for size, ours, dense in zip(shape, strides, row_major(shape), strict=True))
 
 
-Fill = Callable[[Patch, Array], None]
-
-
 class _WorkerContext:
-    """The engine's `Floats`, for results of one dtype."""
+    """The engine's `OpContext`, for results of one dtype."""
 
-    def __init__(self, dtype: DType, transfer: Transfer, read: Callable[[Need], Array], room: int) -> None:
+    def __init__(
+        self, dtype: DType, is_fixed: bool, transfer: Transfer, read: Callable[[Need], Array], room: int
+    ) -> None:
         self.dtype, self.transfer, self._read, self.room = dtype, transfer, read, room
+        # A result of a fixed dtype has no float32 form with which it could be compared afterwards.
+        self._checks_overflow = is_fixed and _is_narrow_float(dtype)
 
     def read(self, need: Need) -> Array:
         return self._read(need)
@@ -118,8 +153,12 @@ class _WorkerContext:
         return self.transfer.caster.widen(elements, dtype)
 
     def round_into(self, out: Array, values: Array) -> None:
+        caster = self.transfer.caster
         for at in map(slices, boxes(values.shape, BLOCK)):
-            self.transfer.caster.narrow(out[at], self.dtype, values[at])
+            floats = values[at].astype(np.float32, copy=False)
+            caster.narrow(out[at], self.dtype, floats)
+            if self._checks_overflow and not all_finite(out[at], self.dtype):
+                caster.refuse_overflow(out[at], self.dtype, floats, F32)
 
     def copy(self, out: Array, elements: Array) -> None:
         self.transfer(out, self.dtype, elements, self.dtype)
@@ -129,37 +168,27 @@ class _WorkerContext:
             yield slices(inner), in_tensor(box, inner)
 
 
-def bands(tensor: Computed, box: Box, dtype: DType, allowance: int, *, held: bool) -> Iterator[Box]:
+def _bands(tensor: Computed, box: Box, dtype: DType, allowance: int, *, held: bool) -> Iterator[Box]:
     """The box, cut so that a band's inputs take about `allowance` bytes, with its result if that must be `held`."""
     elements = prod(box_shape(box))
     cost = sum(prod(box_shape(need.box)) * need.dtype.size for need in tensor.op.needs(box, dtype))
     if held:
         cost += elements * dtype.size
     limit = max(1, elements * allowance // max(1, cost))
-    if isinstance(tensor.op, Transpose):  # cut between its input's rows, so that each of those is visited once
+    if tensor.op.transposes:  # cut between its input's rows, so that each of those is visited once
         return (in_tensor(box, swapped(band)) for band in boxes(swapped(box_shape(box)), limit))
     return (in_tensor(box, band) for band in boxes(box_shape(box), limit))
 
 
-def compute(
-    out: Array, dtype: DType, name: str, tensor: Computed, box: Box, fill: Fill, transfer: Transfer, room: int
-) -> None:
-    """Write a box of the tensor. An element that is infinite, and is not in float32, is an overflow."""
-    inputs = [_fetch(name, need, fill) for need in tensor.op.needs(box, dtype)]
-    with np.errstate(all="ignore"):
-        tensor.op.fill(out, box, inputs, _WorkerContext(dtype, transfer, lambda need: _fetch(name, need, fill), room))
-    del inputs
-    if not tensor.op.rounds or dtype.size >= F32.size or all_finite(out, dtype):
-        return
-    for inner in boxes(box_shape(box), BLOCK):
-        exact = _fetch(name, Need(tensor, in_tensor(box, inner), F32), fill).view(np.float32)
-        lost = np.isfinite(exact) & infinite(out[slices(inner)], dtype)
-        if lost.any():
-            raise Overflow(f"{exact[lost][0]:.6g}")
+def _is_narrow_float(dtype: DType) -> bool:
+    return dtype.floating and dtype.size < F32.size
 
 
-def _fetch(name: str, need: Need, fill: Fill) -> Array:
-    elements = np.empty(box_shape(need.box) or (1,), bits(need.dtype))  # a scalar gets one axis, as its place has
-    recipe = need.tensor if isinstance(need.tensor, Recipe) else copy_of(name, need.tensor)
-    fill(Patch(replace(recipe, dtype=need.dtype), need.box), elements.reshape(-1))
-    return elements
+def _overflow_error(part: Part, dtype: DType, value: str) -> DataError:
+    if fixed := fixed_dtype_of(part.tensor):
+        cause = f"{part.name} gives {value}, which does not fit in {fixed.name}"
+        advice = "Check the source for NaN and for very large values, or leave this tensor unquantized."
+    else:
+        cause = f"{part.name} holds {value}, which would become infinite in {dtype.name}"
+        advice = "Choose a wider --dtype, or keep the source's."
+    return DataError(first_file(part.tensor), cause, advice)

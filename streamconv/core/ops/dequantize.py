@@ -1,6 +1,6 @@
 """The ops that undo quantization. Every scheme is one rule: the code's value, minus a zero point, times a scale.
 
-Their arithmetic is in decoding.py, which imports numpy, and so is imported only by `fill`.
+Their arithmetic is in dequantize_kernels.py. That imports numpy, so it is imported only when an op runs.
 """
 
 from __future__ import annotations
@@ -8,8 +8,12 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from streamconv.core.dtypes import F32, DType
-from streamconv.core.tensors import Array, Need, Op, OpContext, Tensor
-from streamconv.core.views import Box, Shape
+from streamconv.core.tensors import Array, Need, Op, OpContext, Tensor, first_file
+from streamconv.core.views import Box, Shape, covering_blocks
+from streamconv.errors import DataError
+from streamconv.support.text import MiB
+
+_KERNEL_SCRATCH = 1 * MiB  # a piece's values, and its scales spread to the same shape
 
 
 class Coding(NamedTuple):
@@ -34,6 +38,10 @@ class Coding(NamedTuple):
         start, stop = box[-1]
         return (*box[:-1], (start * self.bits // (8 * dtype.size), self.words(stop, dtype)))
 
+    def first_bit(self, box: Box, dtype: DType) -> int:
+        """The bit of a row at which the `stored` elements of this box start."""
+        return self.stored(box, dtype)[-1][0] * 8 * dtype.size
+
 
 class Unpack(Op, frozen=True):
     """The values of codes, unscaled, as zero points are."""
@@ -47,9 +55,15 @@ class Unpack(Op, frozen=True):
         return [Need(self.codes, self.coding.stored(box, self.codes.dtype), self.codes.dtype)]
 
     def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
-        from streamconv.core.ops.dequantize_kernels import unpack
+        from streamconv.core.ops.dequantize_kernels import Codes
 
-        unpack(self, out, box, inputs, context)
+        stored = self.codes.dtype
+        codes = Codes(inputs[0], stored, *self.coding, self.coding.first_bit(box, stored), box, context)
+        for at, piece in context.pieces(box):
+            context.round_into(out[at], codes.values(piece))
+
+    def scratch(self) -> int:
+        return _KERNEL_SCRATCH
 
 
 class Dequantize(Op, frozen=True):
@@ -68,7 +82,9 @@ class Dequantize(Op, frozen=True):
     verb = "dequantize"
 
     def needs(self, box: Box, dtype: DType) -> list[Need]:
-        blocks = self.blocks(box)
+        blocks = covering_blocks(box, self.block)
+        if self.groups:  # any column may be in any block
+            blocks = (*blocks[:-1], (0, self.scales.shape[-1]))
         needs = [
             Need(self.codes, self.coding.stored(box, self.codes.dtype), self.codes.dtype),
             Need(self.scales, blocks, self.scales.dtype),
@@ -83,12 +99,36 @@ class Dequantize(Op, frozen=True):
         return needs
 
     def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
-        from streamconv.core.ops.dequantize_kernels import dequantize
+        from streamconv.core.ops.dequantize_kernels import BlockScales, Codes, NonFiniteScale, dequantize
 
-        dequantize(self, out, box, inputs, context)
+        stored, arrays = self.codes.dtype, iter(inputs)
+        codes = Codes(next(arrays), stored, *self.coding, self.coding.first_bit(box, stored), box, context)
+        blocks = BlockScales(
+            next(arrays),
+            self.scales.dtype,
+            self.block,
+            box,
+            context,
+            corner=tuple(start for start, _ in self.needs(box, F32)[1].box),
+            zero_points=next(arrays).view("f4") if self.zero_points else None,
+            second=next(arrays).view("f4") if self.second_scale else None,
+            divides=self.divides,
+            groups=self._checked_groups(self.groups, next(arrays)) if self.groups else None,
+        )
+        try:
+            dequantize(out, box, codes, blocks, context)
+        except NonFiniteScale:
+            cause = f"{self.name} gives a scale that is NaN or infinite"
+            advice = "Fetch the file again, or quantize the model again."
+            raise DataError(first_file(self.scales), cause, advice) from None
 
-    def blocks(self, box: Box) -> Box:
-        """The box of scales that a box of values needs."""
-        sides = zip(box, self.block, strict=True)
-        blocks = tuple((start // side, (stop - 1) // side + 1) for (start, stop), side in sides)
-        return (*blocks[:-1], (0, self.scales.shape[-1])) if self.groups else blocks
+    def scratch(self) -> int:
+        return _KERNEL_SCRATCH
+
+    def _checked_groups(self, tensor: Tensor, stored: Array) -> Array | None:
+        """Each column's block, or None if the blocks are in plain order."""
+        groups, count = stored.view(f"<i{stored.itemsize}"), self.scales.shape[-1]
+        if groups.min() < -1 or groups.max() >= count:
+            cause = f"a weight_g_idx names a group that is not among its {count}"
+            raise DataError(first_file(tensor), cause, "Fetch or save the file again.")
+        return None if groups.min() == -1 else groups

@@ -1,50 +1,50 @@
-"""The arithmetic of the ops in quantized.py, a piece at a time, so that no temporary outgrows the CPU's cache.
+"""The arithmetic of the ops in dequantize.py, a piece at a time, so that no temporary outgrows the CPU's cache.
 
 A byte has only 256 values. So where a box has few different scales, each gets a table of rounded results, and every
 byte is looked up. Otherwise every value is worked out. Both ways do the same float32 sums, and give the same bits.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable
 
 import numpy as np
 
 from streamconv.core.dtypes import DType
-from streamconv.core.ops.dequantize import Coding, Dequantize, Unpack
-from streamconv.core.tensors import Array, OpContext, first_file
-from streamconv.core.views import Box, box_shape, whole
-from streamconv.errors import DataError
+from streamconv.core.tensors import Array, OpContext
+from streamconv.core.views import Box, Shape, box_shape, covering_blocks, whole
 
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _USES_OF_AN_ENTRY = 4  # below this, making tables costs more than it saves
 
 
-def unpack(op: Unpack, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
-    codes = _Codes(inputs[0], op.codes.dtype, op.coding, box, context)
-    for at, piece in context.pieces(box):
-        context.round_into(out[at], codes.values(piece))
+class NonFiniteScale(Exception):
+    """Raised for a scale that is NaN or infinite."""
 
 
-def dequantize(op: Dequantize, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
-    codes = _Codes(inputs[0], op.codes.dtype, op.coding, box, context)
-    blocks = _Blocks(op, box, inputs[1:], context)
-    # The tables may weigh as much as the codes, for which the engine has left room.
-    entries = min(out.size // _USES_OF_AN_ENTRY, inputs[0].nbytes // out.itemsize)
+def dequantize(out: Array, box: Box, codes: Codes, blocks: BlockScales, context: OpContext) -> None:
+    """Write a box of dequantized values, by lookup tables if those pay off, and otherwise by arithmetic."""
+    # The tables may be as large as the codes, for which the engine has left room.
+    entries = min(out.size // _USES_OF_AN_ENTRY, codes.nbytes // out.itemsize)
     tabled = blocks.table_scales(entries // codes.byte_values.size, codes.in_a_byte)
     if tabled is None:
-        _work_out(out, box, codes, blocks, context)
+        _calculate(out, box, codes, blocks, context)
     else:
         _look_up(out, box, codes, blocks, tabled, context)
 
 
-class _Codes:
+class Codes:
     """The codes of a box. They are handed out as bytes that hold two codes of 4 bits, or else one code."""
 
-    def __init__(self, words: Array, dtype: DType, coding: Coding, box: Box, context: OpContext) -> None:
-        self._bytes, self._bits, self._box = words.view(np.uint8), coding.bits, box
-        self._first_bit = coding.stored(box, dtype)[-1][0] * 8 * dtype.size
-        self.in_a_byte = 2 if coding.bits == 4 else 1
-        values, every_byte = _values(coding, dtype, context), np.arange(256)
-        shifts = coding.bits * np.arange(self.in_a_byte)
+    def __init__(
+        self, words: Array, dtype: DType, kind: str, bits: int, first_bit: int, box: Box, context: OpContext
+    ) -> None:
+        """`words` are stored elements of `dtype`, from `first_bit` of each row. `kind` and `bits` are a `Coding`."""
+        self._bytes, self._bits, self._first_bit, self._box = words.view(np.uint8), bits, first_bit, box
+        self.nbytes = words.nbytes
+        self.in_a_byte = 2 if bits == 4 else 1
+        values, every_byte = _values(kind, bits, dtype, context), np.arange(256)
+        shifts = bits * np.arange(self.in_a_byte)
         self.byte_values: Array = values[(every_byte[:, None] >> shifts) % len(values)]
 
     def bytes(self, piece: Box) -> Array:
@@ -76,10 +76,10 @@ class _Codes:
         return values
 
 
-def _values(coding: Coding, dtype: DType, context: OpContext) -> Array:
+def _values(kind: str, bits: int, dtype: DType, context: OpContext) -> Array:
     """The float32 value of each code."""
-    codes = np.arange(1 << coding.bits, dtype=np.uint8)
-    match coding.kind:
+    codes = np.arange(1 << bits, dtype=np.uint8)
+    match kind:
         case "float8":
             return context.widened(codes, dtype).copy()
         case "e2m1":
@@ -90,27 +90,32 @@ def _values(coding: Coding, dtype: DType, context: OpContext) -> Array:
             return codes.view(np.int8).astype(np.float32)
         case "offset":
             return codes.astype(np.float32) - len(codes) // 2
+    raise ValueError(kind)
 
 
-class _Blocks:
-    """What the blocks of a box have: scales, as they are stored, and perhaps zero points."""
+class BlockScales:
+    """The scales, as they are stored, and any zero points of the blocks that a box touches.
 
-    def __init__(self, op: Dequantize, box: Box, inputs: list[Array], context: OpContext) -> None:
-        self._op, self._box, self._floats = op, box, context
-        self._corner = [start for start, _ in op.blocks(box)]
-        others = iter(inputs)
-        self.scales = next(others)
-        self.zero_points = next(others).view(np.float32) if op.zero_points else None
-        self._second = next(others).view(np.float32) if op.second_scale else None
-        self._groups = self._checked_groups(next(others)) if op.groups else None
+    `corner` is the index of the first block in `scales`. The other keywords are the arrays for `Dequantize`'s fields.
+    """
 
-    def _checked_groups(self, stored: Array) -> Array | None:
-        groups, count = stored.view(f"<i{stored.itemsize}"), self._op.scales.shape[-1]
-        if groups.min() < -1 or groups.max() >= count:
-            assert self._op.groups is not None
-            cause = f"a weight_g_idx names a group that is not among its {count}"
-            raise DataError(first_file(self._op.groups), cause, "Fetch or save the file again.")
-        return None if groups.min() == -1 else groups
+    def __init__(
+        self,
+        scales: Array,
+        dtype: DType,
+        block: Shape,
+        box: Box,
+        context: OpContext,
+        *,
+        corner: Shape,
+        zero_points: Array | None,
+        second: Array | None,
+        divides: bool,
+        groups: Array | None,
+    ) -> None:
+        self.scales, self.zero_points = scales, zero_points
+        self._dtype, self._block, self._box, self._context, self._corner = dtype, block, box, context, corner
+        self._second, self._divides, self._groups = second, divides, groups
 
     def of(self, grid: Array, piece: Box) -> Array:
         """The entries of the piece's blocks, from an array that is shaped as the scales are."""
@@ -118,16 +123,13 @@ class _Blocks:
         return grid[tuple(slice(start - at, stop - at) for (start, stop), at in sides)]
 
     def _blocks(self, piece: Box) -> Box:
-        blocks = self._op.blocks(piece)
-        if self._op.groups and self._groups is None:
-            (start, stop), width = piece[-1], self._op.block[-1]
-            return (*blocks[:-1], (start // width, (stop - 1) // width + 1))
-        return blocks
+        blocks = covering_blocks(piece, self._block)
+        return blocks if self._groups is None else (*blocks[:-1], (0, self.scales.shape[-1]))
 
     def spread(self, entries: Array, piece: Box, in_a_byte: int = 1) -> Array:
         """Each block's entry, repeated for each of its elements or bytes, unless broadcasting will do that."""
         for axis in reversed(range(len(piece))):
-            (start, stop), side = piece[axis], self._op.block[axis]
+            (start, stop), side = piece[axis], self._block[axis]
             if axis == len(piece) - 1:
                 if self._groups is not None:
                     entries = entries.take(self._groups[start:stop], axis=-1)
@@ -144,12 +146,11 @@ class _Blocks:
 
     def factors(self, scales: Array, piece: Box) -> Array:
         """Stored scales from this piece as float32, with the second scale applied."""
-        factors = self._floats.widened(scales, self._op.scales.dtype).copy()
+        factors = self._context.widened(scales, self._dtype).copy()
         if self._second is not None:
             factors = self._with_second_scale(factors, piece)
         if not np.isfinite(factors).all():
-            cause = f"{self._op.name} gives a scale that is NaN or infinite"
-            raise DataError(first_file(self._op.scales), cause, "Fetch the file again, or quantize the model again.")
+            raise NonFiniteScale
         return factors
 
     def _with_second_scale(self, factors: Array, piece: Box) -> Array:
@@ -159,11 +160,11 @@ class _Blocks:
         second = self._second[tuple(own)]
         if second.size == 1:
             second = second.reshape(())
-        return np.asarray(factors / second if self._op.divides else factors * second)
+        return np.asarray(factors / second if self._divides else factors * second)
 
     def table_scales(self, most: int, in_a_byte: int) -> Array | None:
         """The different stored scales, in order, if at most this many tables can serve the box."""
-        bytes_are_shared = self._op.block[-1] % in_a_byte or self._groups is not None
+        bytes_are_shared = self._block[-1] % in_a_byte or self._groups is not None
         has_second_scales = self._second is not None and self._second.size > 1
         if not most or self.zero_points is not None or bytes_are_shared or has_second_scales:
             return None
@@ -172,12 +173,12 @@ class _Blocks:
         if self.scales.itemsize > 2:
             return None
         seen = np.zeros(1 << 8 * self.scales.itemsize, bool)
-        for at, _ in self._floats.pieces(self._op.blocks(self._box)):
+        for at, _ in self._context.pieces(whole(self.scales.shape).box):
             seen[self.scales[at].astype(np.intp)] = True
         return np.flatnonzero(seen).astype(self.scales.dtype) if np.count_nonzero(seen) <= most else None
 
 
-def _work_out(out: Array, box: Box, codes: _Codes, blocks: _Blocks, context: OpContext) -> None:
+def _calculate(out: Array, box: Box, codes: Codes, blocks: BlockScales, context: OpContext) -> None:
     for at, piece in context.pieces(box):
         values = codes.values(piece)
         if blocks.zero_points is not None:
@@ -186,7 +187,7 @@ def _work_out(out: Array, box: Box, codes: _Codes, blocks: _Blocks, context: OpC
         context.round_into(out[at], values)
 
 
-def _look_up(out: Array, box: Box, codes: _Codes, blocks: _Blocks, scales: Array, context: OpContext) -> None:
+def _look_up(out: Array, box: Box, codes: Codes, blocks: BlockScales, scales: Array, context: OpContext) -> None:
     factors = blocks.factors(scales, box)
     tables = np.empty((len(scales), *codes.byte_values.shape), out.dtype)
     for at, _ in context.pieces(whole(tables.shape).box):

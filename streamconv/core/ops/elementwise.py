@@ -1,54 +1,60 @@
-"""The op for norms that a layout stores minus one."""
+"""Ops in which each element depends only on its own position: scaling and shifting, and causal masks."""
 
 from __future__ import annotations
 
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.tensors import Array, Computed, Need, Op, OpContext, Recipe, Tensor
 from streamconv.core.views import Box, box_shape
+from streamconv.support.text import MiB
+
+_MASK_SCRATCH = 1 * MiB  # a piece as booleans and as float32
 
 
-class Shift(Op, frozen=True):
-    """A tensor plus a constant."""
+class Affine(Op, frozen=True):
+    """Computes `tensor * scale + addend` in float32. The addend is a constant, or a tensor of the same shape."""
 
-    tensor: Tensor
-    by: float
-
-    verb = "shift by one"
+    tensor: Tensor | Recipe
+    scale: float = 1
+    addend: Tensor | Recipe | float = 0
+    verb: str = "scale"
 
     def needs(self, box: Box, dtype: DType) -> list[Need]:
-        return [Need(self.tensor, box, F32)]
+        if isinstance(self.addend, int | float):
+            return [Need(self.tensor, box, F32)]
+        return [Need(self.tensor, box, F32), Need(self.addend, box, self.addend.dtype)]
 
     def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
-        context.round_into(out, inputs[0].view("f4") + self.by)
+        values = inputs[0].view("f4")
+        if self.scale != 1:
+            values *= self.scale
+        if not isinstance(self.addend, int | float):
+            for at, _ in context.pieces(box):
+                values[at] += context.widened(inputs[1][at], self.addend.dtype)
+        elif self.addend:  # adding zero would turn -0.0 into 0.0
+            values += self.addend
+        context.round_into(out, values)
 
 
 def shifted(tensor: Tensor, by: float) -> Tensor:
-    """`tensor + by`, in float32. Two shifts that cancel give the original, since each would round."""
-    if isinstance(tensor, Computed) and isinstance(tensor.op, Shift) and tensor.op.by == -by:
-        return tensor.op.tensor
-    return Computed(tensor.shape, Shift(tensor, by))
+    """Return `tensor + by`, for a norm that is stored minus one. Opposite shifts cancel, since each would round."""
+    if (shift := _shift_in(tensor)) and shift.addend == -by and not isinstance(shift.tensor, Recipe):
+        return shift.tensor
+    return Computed(tensor.shape, Affine(tensor, addend=by, verb="shift by one"))
 
 
 def is_shifted(recipe: Recipe) -> bool:
-    return any(isinstance(part.tensor, Computed) and isinstance(part.tensor.op, Shift) for part in recipe.parts)
+    """Return whether any part of the recipe is a tensor plus or minus one, as `shifted` makes of a norm."""
+    return any(_shift_in(part.tensor) for part in recipe.parts)
 
 
-def visible(box: Box, window: int | None = None) -> Array:
-    """For each element of the box, whether the token of its row sees that of its column. Those are its last axes."""
-    import numpy as np
-
-    *_, (first, last), columns = box
-    rows, keys = np.arange(first, last)[:, None], np.arange(*columns)
-    seen = keys <= rows
-    if window is not None:
-        seen &= keys > rows - window
-    return np.broadcast_to(seen, box_shape(box))
+def _shift_in(tensor: Tensor) -> Affine | None:
+    op = tensor.op if isinstance(tensor, Computed) else None
+    return op if isinstance(op, Affine) and op.scale == 1 and op.addend in (1, -1) else None
 
 
 class Triangle(Op, frozen=True):
-    """Ones for the tokens that are `visible`, or else for the others, which lie in the upper triangle."""
+    """Makes a causal mask: ones where a token is `visible`, or, if `is_upper`, ones where it is not."""
 
-    model: Recipe  # a weight whose file stands for it in messages; it is never read
     is_upper: bool
 
     verb = "make a causal mask"
@@ -60,3 +66,18 @@ class Triangle(Op, frozen=True):
     def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
         for at, piece in context.pieces(box):
             context.round_into(out[at], (visible(piece) != self.is_upper).astype("f4").reshape(out[at].shape))
+
+    def scratch(self) -> int:
+        return _MASK_SCRATCH
+
+
+def visible(box: Box, window: int | None = None) -> Array:
+    """Return, for a box of a causal mask, whether each row's token attends to each column's token."""
+    import numpy as np
+
+    *_, (first, last), columns = box
+    rows, keys = np.arange(first, last)[:, None], np.arange(*columns)
+    seen = keys <= rows
+    if window is not None:
+        seen &= keys > rows - window
+    return np.broadcast_to(seen, box_shape(box))

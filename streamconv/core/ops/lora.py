@@ -46,6 +46,10 @@ class LowRank(Op, frozen=True):
                 sums *= gains[at[0], None] if self.output_axis == 0 else gains[at[1]]
             context.round_into(out[at], sums)
 
+    def scratch(self) -> int:
+        """One strip of products. `memory_for_gains` counts DoRA's norms, which the workers share."""
+        return _STRIP * F32.size
+
     def gains(self, context: OpContext) -> Array:
         """Each magnitude over the norm that it replaces. This reads the whole matrix, in boxes of a fixed size."""
         import numpy as np
@@ -103,40 +107,6 @@ class LowRank(Op, frozen=True):
                         out=products.reshape(-1, height, shape[1] // width, width).swapaxes(1, 2),
                     )
                     yield strip, products
-
-
-class ScaledSum(Op, frozen=True):
-    """`base + scale * addend`, for a bias."""
-
-    base: Recipe
-    addend: Recipe
-    scale: float
-
-    verb = "merge LoRA"
-
-    def needs(self, box: Box, dtype: DType) -> list[Need]:
-        return [Need(self.base, box, self.base.dtype), Need(self.addend, box, F32)]
-
-    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
-        sums = inputs[1].view("f4") * self.scale
-        for start in range(0, len(sums), _STRIP):
-            sums[start : start + _STRIP] += context.widened(inputs[0][start : start + _STRIP], self.base.dtype)
-        context.round_into(out, sums)
-
-
-class Scaled(Op, frozen=True):
-    base: Recipe
-    factor: float
-
-    verb = "scale"
-
-    def needs(self, box: Box, dtype: DType) -> list[Need]:
-        return [Need(self.base, box, F32)]
-
-    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
-        values = inputs[0].view("f4")
-        values *= self.factor
-        context.round_into(out, values)
 
 
 class _Gains:

@@ -1,4 +1,4 @@
-"""Arithmetic on tensors, a box at a time. Only `fill` may import numpy, since planning does without it."""
+"""Ops that only move elements: transposing, slicing, assembling, and reading in another dtype."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TypeVar, overload
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import DType
-from streamconv.core.tensors import Array, Computed, Need, Op, OpContext, Recipe, Stored, Tensor
+from streamconv.core.tensors import Array, Computed, Need, Op, OpContext, Recipe, Stored, Tensor, fixed_dtype_of
 from streamconv.core.views import Box, Shape
 
 _T = TypeVar("_T")
@@ -40,6 +40,10 @@ class Transpose(Op, frozen=True):
 
     verb = "transpose"
     rounds = False
+    transposes = True
+
+    def fixed_dtype(self) -> DType | None:
+        return fixed_dtype_of(self.matrix)
 
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         return [Need(self.matrix, swapped(box), dtype)]
@@ -72,6 +76,9 @@ class Slice(Op, frozen=True):
     verb = "slice"
     rounds = False
 
+    def fixed_dtype(self) -> DType | None:
+        return fixed_dtype_of(self.tensor)
+
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         return [Need(self.tensor, (*((at, at + 1) for at in self.index), *box), dtype)]
 
@@ -86,6 +93,9 @@ class Assemble(Op, frozen=True):
 
     verb = "assemble"
     rounds = False
+
+    def fixed_dtype(self) -> DType | None:
+        return fixed_dtype_of(self.recipe)
 
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         return [Need(self.recipe, box, dtype)]

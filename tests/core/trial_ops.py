@@ -1,0 +1,116 @@
+"""Ops that the package does not ship, and a way to run them through the engine. They need no torch."""
+
+from pathlib import Path
+
+import numpy as np
+
+from streamconv.core.dtypes import BY_NAME, F16, F32, DType
+from streamconv.core.plans import Budget, WeightsFile
+from streamconv.core.tensors import Computed, Need, Op, Recipe, Tensor, copy_of, dense
+from streamconv.engine.pool import Engine
+from streamconv.engine.writer import write_weights
+from streamconv.storage.local import LocalFile
+from tests.support.plain import write
+
+
+class Mean(Op, frozen=True):
+    """The example in docs/architecture.md."""
+
+    tensors: tuple[Tensor | Recipe, ...]
+
+    verb = "average"
+
+    def needs(self, box, dtype):
+        return [Need(tensor, box, F32) for tensor in self.tensors]
+
+    def fill(self, out, box, inputs, context):
+        total = inputs[0].view("f4")
+        for other in inputs[1:]:
+            total += other.view("f4")
+        total /= len(inputs)
+        context.round_into(out, total)
+
+
+class RowScales(Op, frozen=True):
+    """Each row's largest magnitude over the largest code."""
+
+    matrix: Tensor
+    largest_code: float
+
+    def fixed_dtype(self):
+        return F16
+
+    def needs(self, box, dtype):
+        return [Need(self.matrix, (box[0], (0, self.matrix.shape[1])), F32)]
+
+    def fill(self, out, box, inputs, context):
+        values = inputs[0].view("f4")
+        context.round_into(out, np.abs(values, out=values).max(axis=1, keepdims=True) / self.largest_code)
+
+
+class RowCodes(Op, frozen=True):
+    """A matrix over its rows' scales, as those are stored."""
+
+    matrix: Tensor
+    scales: Tensor
+    largest_code: float
+    dtype: DType
+
+    def fixed_dtype(self):
+        return self.dtype
+
+    def needs(self, box, dtype):
+        return [Need(self.matrix, box, F32), Need(self.scales, (box[0], (0, 1)), F32)]
+
+    def fill(self, out, box, inputs, context):
+        values = inputs[0].view("f4")
+        values /= inputs[1].view("f4")
+        context.round_into(out, values.clip(-self.largest_code, self.largest_code, out=values))
+
+
+def quantized(matrix, dtype, largest_code):
+    scales = Computed((matrix.shape[0], 1), RowScales(matrix, largest_code))
+    return Computed(matrix.shape, RowCodes(matrix, scales, largest_code, dtype)), scales
+
+
+class Round(Op, frozen=True):
+    tensor: Tensor
+    dtype: DType
+    holds: int = 0
+
+    def fixed_dtype(self):
+        return self.dtype
+
+    def scratch(self):
+        return self.holds
+
+    def needs(self, box, dtype):
+        return [Need(self.tensor, box, F32)]
+
+    def fill(self, out, box, inputs, context):
+        context.round_into(out, inputs[0].view("f4"))
+
+
+def rounded(tensor, name, holds=0):
+    return Computed(tensor.shape, Round(tensor, BY_NAME[name], holds))
+
+
+def stored(name, values, dtype=None):
+    write(name, values.tobytes())
+    return dense(LocalFile(name), 0, dtype or BY_NAME[values.dtype.name], values.shape)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def budget(tile=2000, window=700, workers=3, **others):
+    return Budget(limit=0, peak=0, workers=workers, tile=tile, window=window, mmap=True, **others)
+
+
+def written(*tensors, ledger=None, **sizes):
+    """The bytes that the engine writes for these tensors or recipes."""
+    recipes = tuple(each if isinstance(each, Recipe) else copy_of(f"t{n}", each) for n, each in enumerate(tensors))
+    with Engine(budget(**sizes), Path("spool"), ledger=ledger) as engine:
+        write_weights(engine, WeightsFile("out", b"", recipes), Path("out"), [], record=id, advance=id)
+    return Path("out").read_bytes()
