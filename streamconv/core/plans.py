@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import Generated, blocks_of
 from streamconv.core.config import Value
+from streamconv.core.dtypes import U8
 from streamconv.core.file_names import WeightNames
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
@@ -23,23 +24,89 @@ CACHEABLE = 256 * MiB
 
 
 class WeightsFile(Struct, frozen=True, dict=True):
-    """A header, then tensors end to end."""
+    """An output file of tensors: a header, then the tensors in order, with zeros between them if they are aligned."""
 
     name: str
     header: bytes | Generated
     tensors: tuple[Recipe, ...]
     among: WeightNames = WeightNames()  # in a folder, the set of shards that it is one of
     shared: dict[str, str] = {}  # further names in a PyTorch file, each with the tensor whose bytes it shares
+    alignment: int = 1  # each tensor starts at a multiple of this, counted from the start of the file
+    pad_end: bool = False  # the file's size is a multiple of `alignment` too
 
     @cached_property
     def size(self) -> int:
-        return len(self.header) + sum(tensor.nbytes for tensor in self.tensors)
+        return len(self.header) + sum(recipe.nbytes for recipe in self.body())
 
     def placed(self) -> Iterator[tuple[Recipe, int]]:
+        """Yield each tensor with its offset in the file."""
         offset = len(self.header)
         for tensor in self.tensors:
+            offset += -offset % self.alignment
             yield tensor, offset
             offset += tensor.nbytes
+
+    def body(self) -> Iterator[Recipe]:
+        """Yield recipes for all that follows the header, end to end. Padding is a recipe of zeros with no name."""
+        end = len(self.header)
+        for tensor, offset in self.placed():
+            if offset > end:
+                yield _zeros(offset - end)
+            yield tensor
+            end = offset + tensor.nbytes
+        if self.pad_end and end % self.alignment:
+            yield _zeros(-end % self.alignment)
+
+    def padding(self) -> Iterator[tuple[int, int]]:
+        """Yield the start and the end of each run of zeros that `alignment` adds."""
+        offset = len(self.header)
+        for recipe in self.body() if self.alignment > 1 else ():
+            if not recipe.name and not recipe.parts:
+                yield offset, offset + recipe.nbytes
+            offset += recipe.nbytes
+
+
+def _zeros(count: int) -> Recipe:
+    return Recipe("", U8, (count,), parts=(), zeros=count)
+
+
+class FramedFile(WeightsFile, frozen=True, dict=True):
+    """A header, each tensor between two records of its own, and an ending.
+
+    A tensor's CRC-32 appears only after its bytes, so the file can be written in one pass. No record's length depends
+    on a CRC, so every offset is known beforehand. The records do any aligning, so `alignment` does not apply.
+    """
+
+    def before(self, number: int, offset: int) -> bytes:
+        """The record that starts at `offset` and leads to the tensor of this number."""
+        raise NotImplementedError
+
+    def after(self, number: int, crc: int) -> bytes:
+        raise NotImplementedError
+
+    def crc_in(self, after: bytes) -> int:
+        """The CRC that a record from `after` holds."""
+        raise NotImplementedError
+
+    def ending(self, crcs: Sequence[int]) -> Iterator[bytes]:
+        raise NotImplementedError
+
+    @cached_property
+    def size(self) -> int:
+        last = max((end for _, _, end in self.frames()), default=len(self.header))
+        return last + sum(map(len, self.ending(bytes(len(self.tensors)))))
+
+    def frames(self) -> Iterator[tuple[int, int, int]]:
+        """For each tensor: where its first record starts, where its bytes do, and where its second record ends."""
+        offset = len(self.header)
+        for number, tensor in enumerate(self.tensors):
+            start = offset + len(self.before(number, offset))
+            end = start + tensor.nbytes + len(self.after(number, 0))
+            yield offset, start, end
+            offset = end
+
+    def placed(self) -> Iterator[tuple[Recipe, int]]:
+        return zip(self.tensors, (start for _, start, _ in self.frames()), strict=True)
 
 
 class SideFile(Struct, frozen=True):
@@ -183,42 +250,3 @@ def is_transposed(part: Part) -> bool:
     strides = tensor.chunks[0].strides if isinstance(tensor, Stored) else row_major(tensor.shape)
     axes = zip(part.pair.target.axes, part.pair.source.axes, strict=True)
     return any(target.base == rows and 0 < strides[source.base] < strides[1 - source.base] for target, source in axes)
-
-
-class FramedFile(WeightsFile, frozen=True, dict=True):
-    """A header, each tensor between two records of its own, and an ending.
-
-    A tensor's CRC-32 appears only after its bytes, so the file can be written in one pass. No record's length depends
-    on a CRC, so every offset is known beforehand.
-    """
-
-    def before(self, number: int, offset: int) -> bytes:
-        """The record that starts at `offset` and leads to the tensor of this number."""
-        raise NotImplementedError
-
-    def after(self, number: int, crc: int) -> bytes:
-        raise NotImplementedError
-
-    def crc_in(self, after: bytes) -> int:
-        """The CRC that a record from `after` holds."""
-        raise NotImplementedError
-
-    def ending(self, crcs: Sequence[int]) -> Iterator[bytes]:
-        raise NotImplementedError
-
-    @cached_property
-    def size(self) -> int:
-        last = max((end for _, _, end in self.frames()), default=len(self.header))
-        return last + sum(map(len, self.ending(bytes(len(self.tensors)))))
-
-    def frames(self) -> Iterator[tuple[int, int, int]]:
-        """For each tensor: where its first record starts, where its bytes do, and where its second record ends."""
-        offset = len(self.header)
-        for number, tensor in enumerate(self.tensors):
-            start = offset + len(self.before(number, offset))
-            end = start + tensor.nbytes + len(self.after(number, 0))
-            yield offset, start, end
-            offset = end
-
-    def placed(self) -> Iterator[tuple[Recipe, int]]:
-        return zip(self.tensors, (start for _, start, _ in self.frames()), strict=True)

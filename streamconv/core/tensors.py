@@ -96,7 +96,10 @@ class Need(NamedTuple):
 
 
 class OpContext(Protocol):
-    """The engine's services for `Op.fill`. Arrays hold raw elements, as unsigned integers of the dtype's size."""
+    """The engine's services for `Op.fill`.
+
+    Arrays hold raw elements: unsigned integers of the dtype's size, or for a block type, numpy voids of that size.
+    """
 
     room: int  # the bytes that an op may hold of what it gets from `read`
 
@@ -221,6 +224,8 @@ def fixed_dtype_of(tensor: Tensor | Recipe) -> DType | None:
     """Return its dtype if it holds a quantizer's codes or scales, which no cast may change. Otherwise return None."""
     if isinstance(tensor, Recipe):
         return tensor.dtype if tensor.has_fixed_dtype else None
+    if tensor.dtype.block > 1:
+        return tensor.dtype
     return tensor.op.fixed_dtype() if isinstance(tensor, Computed) else None
 
 
@@ -267,6 +272,9 @@ class Recipe(Struct, frozen=True, gc=False):
         return any(fixed_dtype_of(part.tensor) for part in self.parts)
 
     def transposed(self) -> Recipe:
+        """Return the recipe for the transpose of this matrix."""
+        assert self.dtype.block == 1, "blocks lie along the last axis"
+
         def flipped(view: View) -> View:
             return View(view.start[::-1], tuple(axis._replace(base=1 - axis.base) for axis in view.axes))
 

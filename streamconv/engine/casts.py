@@ -32,8 +32,8 @@ class Overflow(Exception):
 
 
 def bits(dtype: DType) -> np.dtype[Any]:
-    """Return the numpy dtype in which raw elements travel: an unsigned integer of their size."""
-    return np.dtype(f"<u{dtype.size}")
+    """Return the numpy dtype in which raw elements travel: an unsigned integer of their size, or a void for blocks."""
+    return np.dtype(f"V{dtype.size}" if dtype.block > 1 else f"<u{dtype.size}")
 
 
 def is_lossless(source: DType, target: DType) -> bool:
@@ -65,6 +65,8 @@ class Caster:
         """What casts one block. It is chosen once, since all Python between numpy's calls holds the GIL."""
         if source == target:
             return np.copyto
+        if source.is_packed or target.is_packed:
+            raise TypeError(f"only an op can convert {source.name} to {target.name}")
         if target == F32:
             return lambda out, values: self.widen(values, source, out.view(np.float32))
         if source.size <= 2 and target.floating:

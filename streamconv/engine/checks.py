@@ -8,7 +8,7 @@ from typing import NoReturn
 import numpy as np
 from msgspec.structs import replace
 
-from streamconv.core.dtypes import BF16, F32
+from streamconv.core.dtypes import BF16, F32, F64
 from streamconv.core.ops.elementwise import visible
 from streamconv.core.rope_spec import Rope, position_axis
 from streamconv.core.tensors import Array, Check, Recipe, chunks_of, first_file
@@ -21,13 +21,10 @@ from streamconv.engine.tiles import Patch, boxes
 from streamconv.engine.worker import Worker
 from streamconv.errors import DataError
 
-_WIDEST = 8  # bytes an element
-
 
 def run_checks(engine: Engine, checks: Iterable[Check]) -> None:
     """Raise a `DataError` that names the first element to fail."""
-    limit = engine.budget.tile // (2 * _WIDEST)  # a tile holds two patches
-    jobs, reads = ((check, box) for check in checks for box in _boxes(check, limit)), Reads()
+    jobs, reads = ((check, box) for check in checks for box in _boxes(check, engine.budget.tile)), Reads()
     engine.run(_run, jobs, lambda job: chain(reads.of(job[0].tensor, job[1]), reads.of(job[0].other, job[1])))
 
 
@@ -36,12 +33,17 @@ def position(box: Box, index: int) -> list[int]:
     return [start + int(at) for (start, _), at in zip(box, np.unravel_index(index, box_shape(box)), strict=True)]
 
 
-def _boxes(check: Check, limit: int) -> Iterable[Box]:
+def _boxes(check: Check, tile: int) -> Iterable[Box]:
     """Of a RoPE table, only the row of position 1, whose angles are the frequencies themselves."""
     shape = check.tensor.shape
     if check.relation != "rope":
-        return boxes(shape, limit)
+        return boxes(shape, tile // (2 * _room_for_an_element(check)))  # a tile holds two patches
     return [tuple((1, 2) if axis == position_axis(shape) else (0, size) for axis, size in enumerate(shape))]
+
+
+def _room_for_an_element(check: Check) -> int:
+    """Bytes enough for an element of either tensor, even if it is widened."""
+    return max(F64.size, check.tensor.dtype.size)
 
 
 def _run(worker: Worker, job: tuple[Check, Box]) -> None:
@@ -55,9 +57,11 @@ def _run(worker: Worker, job: tuple[Check, Box]) -> None:
     ours = worker.fill(Patch(tensor, box))
     theirs = ours
     if other:
-        theirs = worker.fill(Patch(other, box), at=_WIDEST * prod(box_shape(box)))
+        theirs = worker.fill(Patch(other, box), at=_room_for_an_element(check) * prod(box_shape(box)))
     elif check.relation == "mask":
-        seen, hidden = (_in_first_row(worker, tensor, column, at=_WIDEST * len(ours)) for column in (0, -1))
+        seen, hidden = (
+            _in_first_row(worker, tensor, column, at=_room_for_an_element(check) * len(ours)) for column in (0, -1)
+        )
         theirs = np.where(visible(box, check.window).ravel(), seen, hidden if hidden != seen else ~seen)
     for start in range(0, len(ours), BLOCK):
         failed = _failures(check, ours[start : start + BLOCK], theirs[start : start + BLOCK])

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F16, F32, F64, DType
 from streamconv.core.files import Extent, File
-from streamconv.core.plans import Budget, spooled_bytes
+from streamconv.core.plans import Budget, WeightsFile, spooled_bytes
 from streamconv.core.tensors import Array, Recipe, Stored, copy_of, first_file
 from streamconv.core.views import Box, Shape, box_shape
 from streamconv.engine.casts import BLOCK, Caster, all_finite, is_lossless
@@ -150,6 +150,15 @@ def compare(
     return found
 
 
+def compare_padding(planned: WeightsFile, written: File) -> None:
+    """Raise a `VerificationError` unless the file has its planned size, and only zeros as padding."""
+    if written.size != planned.size:
+        raise VerificationError(written, f"has {written.size:,} bytes, and should have {planned.size:,}", WRONG)
+    for start, end in planned.padding():
+        if any(written.read(start, end - start)):
+            raise VerificationError(written, f"the padding at byte {start:,} should be zeros", WRONG)
+
+
 def _reference(recipe: Recipe) -> Recipe:
     """Before a cast that loses precision, so that the loss can be measured."""
     exact = all(is_lossless(part.tensor.dtype, recipe.dtype) for part in recipe.parts)
@@ -189,5 +198,7 @@ def _floats(elements: Array, dtype: DType, caster: Caster) -> Array:
 
 
 def _shown(element: Array, dtype: DType, caster: Caster) -> str:
+    if dtype.block > 1:
+        return f"the block {element.tobytes().hex()}"
     bits = f"0x{int(element[0]):0{2 * dtype.size}x}"
     return f"{_floats(element, dtype, caster)[0]:.9g} ({bits})" if dtype.floating else bits

@@ -59,8 +59,8 @@ class TensorDistance(Struct, gc=False):
 
 
 def has_numbers(dtype: DType) -> bool:
-    """Types narrower than a byte are compared only as the bytes that they are packed in."""
-    return dtype.bits >= 8
+    """Return whether its elements are numbers. Packed types are compared only as bytes or as whole blocks."""
+    return not dtype.is_packed
 
 
 def measure(engine: Engine, pairs: Sequence[Counterparts], advance: Callable[[int], None]) -> dict[str, TensorDistance]:
@@ -128,6 +128,9 @@ def _if_equal(first: Array, second: Array, dtypes: tuple[DType, DType], caster: 
 def _of_a_block(
     first: Array, second: Array, dtypes: tuple[DType, DType], roundings: tuple[Rounding, ...], caster: Caster
 ) -> TensorDistance:
+    if dtypes[0].block > 1:
+        changed = np.flatnonzero(first != second)
+        return TensorDistance(differing=len(changed), at=(int(changed[0]),) if len(changed) else None, roundings=())
     (ours, our_rest), (theirs, their_rest) = _numbers(first, dtypes[0], caster), _numbers(second, dtypes[1], caster)
     found = TensorDistance(roundings=tuple(each for each in roundings if _explains(each, ours, theirs, caster)))
     gaps = ours - theirs

@@ -31,7 +31,7 @@ class Transfer:
     def __call__(self, out: Array, target: DType, values: Array, source: DType) -> None:
         along, across = _fastest_axis(values), _fastest_axis(out)
         is_thick = along != across and min(out.shape[along], out.shape[across]) >= _NARROWEST
-        transposing = is_thick and not self.plain and target.size <= 4
+        transposing = is_thick and not self.plain and target.size in (1, 2, 4)
         if source == target and not transposing:
             out[...] = values
             return

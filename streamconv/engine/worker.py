@@ -55,7 +55,7 @@ class Worker:
             return _strided(out, view.shape, *view.within(origin, strides))
 
         if patch.recipe.zeros:
-            out.fill(0)
+            out.view(np.uint8).fill(0)
         for part in self._parts.candidates(patch.recipe.parts, patch.box):
             for piece in clip(part.pair.swapped(), patch.box):
                 self._copy(part, piece.swapped(), place, patch.recipe.dtype)

@@ -38,7 +38,7 @@ def write_weights(
         if isinstance(file, FramedFile):
             written = write_framed(engine, file, sink, path, done=flushed)
         else:
-            written = engine.write(file.tensors, sink, len(file.header), done=flushed)
+            written = engine.write(file.body(), sink, len(file.header), done=flushed)
         try:
             for span in written:
                 extend(spans, span)

@@ -19,6 +19,7 @@ def transposed(matrix: Stored) -> Stored: ...
 def transposed(matrix: Computed) -> Computed: ...
 def transposed(matrix: Tensor) -> Tensor:
     """With its last two axes swapped. A stored matrix needs no op for this: its strides are swapped."""
+    assert matrix.dtype.block == 1, "blocks lie along the last axis"
     if isinstance(matrix, Computed):
         return Computed(swapped(matrix.shape), Transpose(matrix), matrix.dtype)
     chunks = (
