@@ -11,6 +11,8 @@ _ROW = struct.Struct("<QQIIQH")  # offset, length, CRC, the file's number, and i
 
 
 class Checksum(Struct, frozen=True, gc=False):
+    """The CRC-32 that a zip records for one member, and where that member's bytes are."""
+
     file: File
     offset: int
     length: int
@@ -19,7 +21,7 @@ class Checksum(Struct, frozen=True, gc=False):
 
 
 class Checksums:
-    """A list of them, packed, since a PyTorch file has one for each tensor."""
+    """A list of `Checksum`s, packed into bytes because a PyTorch file has one for each tensor."""
 
     BYTES_EACH = 70  # with its place in the engine's ledger
 

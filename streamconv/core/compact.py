@@ -11,7 +11,7 @@ _BLOCK_BYTES, _BLOCK_PIECES = 1 << 17, 1000
 
 
 class Derived(Mapping[_Key, _Value]):
-    """A mapping whose values are worked out from its keys each time that they are asked for."""
+    """A read-only mapping that computes each value from its key on every access, and so stores none."""
 
     def __init__(self, keys: Collection[_Key], derive: Callable[[_Key], _Value]) -> None:
         self._keys, self._derive = keys, derive
@@ -32,7 +32,7 @@ class Derived(Mapping[_Key, _Value]):
 
 
 class Generated:
-    """Bytes that name every tensor, such as a header. They are made anew, piece by piece, each time they are needed."""
+    """Bytes, such as a header, that are generated piece by piece each time they are needed instead of stored."""
 
     def __init__(self, pieces: Callable[[], Iterator[bytes]], length: int | None = None) -> None:
         self.pieces = pieces
@@ -43,6 +43,7 @@ class Generated:
 
 
 def blocks_of(content: bytes | memoryview | Generated) -> Iterable[bytes]:
+    """Return the content in blocks of bounded size."""
     if not isinstance(content, Generated):
         return (bytes(content[start : start + _BLOCK_BYTES]) for start in range(0, len(content), _BLOCK_BYTES))
     pieces = content.pieces()
@@ -51,17 +52,17 @@ def blocks_of(content: bytes | memoryview | Generated) -> Iterable[bytes]:
 
 @lru_cache(4096)
 def shared(numbers: tuple[int, ...]) -> tuple[int, ...]:
-    """One tuple for all that equal it, since most of a model's tensors have one of a few shapes."""
+    """Return one shared instance of this tuple, since most of a model's tensors have one of a few shapes."""
     return numbers
 
 
 def without(table: dict[_Key, _Value], keys: Collection[_Key]) -> dict[_Key, _Value]:
-    """The table less these keys. It is not copied if there are none."""
+    """Return the table without these keys. It is not copied if there are none."""
     if not keys:
         return table
     return {key: value for key, value in table.items() if key not in keys}
 
 
 def is_identity(names: Mapping[str, str]) -> bool:
-    """Whether it changes no name."""
+    """Return whether this renaming leaves every name as it is."""
     return all(old == new for old, new in names.items())

@@ -1,4 +1,4 @@
-"""Where a source lies, and its bytes. Formats and the engine read through these two classes alone."""
+"""The interfaces to a source's files and folders, local or remote. Formats and the engine read only through these."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LONG_READ, _LONGEST_READ = 1 << 16, 1 << 22
 
 
 class File(ABC):
-    """One version of a file: once its content differs from when it was opened, reading it is an error."""
+    """An open file, pinned to one version: reading it is an error once its content has changed."""
 
     label: str  # for messages, so free of credentials
     size: int
@@ -36,7 +36,7 @@ class File(ABC):
         """Raise `changed()` unless the file is still the version that was opened."""
 
     def read(self, offset: int, length: int) -> bytearray:
-        """The bytes at `offset`; fewer than `length` only at the end of the file."""
+        """Return the bytes at `offset`. There are fewer than `length` only at the end of the file."""
         data = bytearray(max(0, min(length, self.size - offset)))
         if data:
             self.read_into(offset, memoryview(data))
@@ -56,7 +56,7 @@ class File(ABC):
 
 
 class Extent(NamedTuple):
-    """A run of a file's bytes."""
+    """A range of a file's bytes."""
 
     file: File
     offset: int
@@ -87,7 +87,7 @@ class Place(ABC):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """What this folder holds, sorted; nothing where it cannot be listed."""
+        """Return the sorted names in this folder, or an empty list if it cannot be listed."""
 
     @abstractmethod
     def has(self, name: str) -> bool: ...
@@ -96,7 +96,7 @@ class Place(ABC):
     def open(self) -> File: ...
 
     def find(self, *names: str) -> File | None:
-        """The first of these files that this folder has."""
+        """Open the first of these files that this folder has, or return None."""
         return next(((self / name).open() for name in names if self.has(name)), None)
 
 
@@ -134,7 +134,7 @@ class _Range(io.RawIOBase):
 
 
 class _GrowingRange(_Range):
-    """One that reads twice as much each time that its reader goes on, since every read costs a round trip."""
+    """A range that doubles its read size while it is read sequentially, since every read costs a round trip."""
 
     _held, _held_from = bytearray(), 0
 

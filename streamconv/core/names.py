@@ -111,26 +111,28 @@ class Template(Struct, frozen=True, dict=True):
 
 
 def every_index(indices: Sequence[str], counts: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """Yield every combination of values for these indices, given how many values each has."""
     for numbers in product(*(range(counts[index]) for index in indices)):
         yield dict(zip(indices, numbers, strict=True))
 
 
 def skeleton(name: str) -> str:
-    """The name with `#` for each run of digits. Grouping by it spares trying every template on every name."""
+    """Return the name with `#` for each run of digits. Grouping by that avoids trying every template on every name."""
     return _DIGITS.sub("#", name)
 
 
 def with_wildcards(name: str) -> str:
-    """A pattern for this tensor in every layer: `h.*.attn.bias` for `h.3.attn.bias`."""
+    """Return a pattern for this tensor in every layer: `h.*.attn.bias` for `h.3.attn.bias`."""
     return _LATER_INDEX.sub("*", name)
 
 
 def covering(patterns: Iterable[Template], name: str) -> Template | None:
+    """Return the first pattern that matches the name, or None."""
     return next((pattern for pattern in patterns if pattern.covers(name)), None)
 
 
 def fold(entries: Iterable[tuple[str, str]]) -> list[str]:
-    """One line for each (name, remark), with runs of numbers folded: `layers.{0-3,7}.experts.{0-7}.w1: remark`."""
+    """Return a line for each (name, remark), with runs of numbers folded: `layers.{0-3,7}.experts.{0-7}.w1: remark`."""
     groups: dict[tuple[Template, str], list[tuple[int, ...]]] = {}
     for name, remark in entries:
         template, numbers = _abstract(name)
@@ -144,7 +146,7 @@ def fold(entries: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def kinds(names: Iterable[str]) -> list[list[str]]:
-    """The names in the groups that `fold` would join: those that differ only in their numbers."""
+    """Group the names that differ only in their numbers, as `fold` does."""
     groups: dict[Template, list[str]] = {}
     for name in names:
         groups.setdefault(_abstract(name)[0], []).append(name)

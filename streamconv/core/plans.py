@@ -78,7 +78,7 @@ class FramedFile(WeightsFile, frozen=True, dict=True):
     """
 
     def before(self, number: int, offset: int) -> bytes:
-        """The record that starts at `offset` and leads to the tensor of this number."""
+        """Return the record that starts at `offset` and precedes the tensor of this number."""
         raise NotImplementedError
 
     def after(self, number: int, crc: int) -> bytes:
@@ -110,7 +110,7 @@ class FramedFile(WeightsFile, frozen=True, dict=True):
 
 
 class SideFile(Struct, frozen=True):
-    """Its content: the bytes given, a copy of the file given, or what `make` returns from that file."""
+    """An output file without tensors. It holds the given bytes, a copy of the given file, or `make(file)`."""
 
     name: str
     source: bytes | Generated | File
@@ -132,7 +132,7 @@ class SideFile(Struct, frozen=True):
 
 
 class FileStatus(Struct, frozen=True):
-    """What becomes of one file or subfolder of an input."""
+    """Says whether one file or subfolder of an input is used, copied or left out."""
 
     status: Literal["used", "copied", "left out"]
     reason: str = ""  # why it is left out
@@ -151,6 +151,8 @@ class Budget(Struct, frozen=True, kw_only=True):
 
 
 class Plan(Struct, frozen=True, dict=True):
+    """All that a conversion will read and write, worked out from headers alone."""
+
     source: Checkpoint
     named: Place  # the source as the user gave it, which may be a run's folder
     kind: str  # of model
@@ -163,7 +165,7 @@ class Plan(Struct, frozen=True, dict=True):
     checks: list[Check]
     files: list[WeightsFile]
     side_files: list[SideFile]
-    is_folder: bool  # if not, the destination is the one weights file, and the side files go beside it
+    is_folder: bool  # if not, the destination is the one weights file, and the side files go in its folder
     tokenizer: str | None
     default_tokenizer: bool  # it is GPT-2's from the hub, which a conversion may rightly go without
     inputs: list[File]
@@ -196,14 +198,14 @@ class Plan(Struct, frozen=True, dict=True):
 
 
 def spooled_bytes(recipe: Recipe, budget: Budget) -> int:
-    """How much of its sources is copied to a scratch file before the tensor is made."""
+    """Return how many bytes of a recipe's sources are copied to a scratch file before it is made."""
     matrices = sum(matrix.nbytes for matrix in matrices_to_spool(recipe, budget).values())
     inputs = (chunk.extent * each.dtype.size for each in inputs_to_spool(recipe, budget) for chunk in each.chunks)
     return matrices + sum(inputs)
 
 
 def inputs_to_spool(recipe: Recipe, budget: Budget) -> list[Stored]:
-    """The remote inputs of its ops that every tile would fetch again, as the result is transposed."""
+    """Return the remote inputs of a recipe's ops that every tile would fetch again because of a transpose."""
     if recipe.nbytes <= budget.tile:
         return []
     computed = (part for part in recipe.parts if isinstance(part.tensor, Computed))
@@ -212,7 +214,7 @@ def inputs_to_spool(recipe: Recipe, budget: Budget) -> list[Stored]:
 
 
 def _read_across(tensor: Tensor | Recipe, flipped: bool) -> Iterator[Stored]:
-    """The stored matrices behind a tensor that are read against their grain. `flipped`: it is read by columns."""
+    """Yield the stored matrices under a tensor that are read across their stored rows. `flipped`: by columns."""
     if isinstance(tensor, Recipe):
         for part in tensor.parts:
             yield from _read_across(part.tensor, flipped != is_transposed(part))
@@ -226,9 +228,9 @@ def _read_across(tensor: Tensor | Recipe, flipped: bool) -> Iterator[Stored]:
 
 
 def matrices_to_spool(recipe: Recipe, budget: Budget) -> dict[str, Stored]:
-    """The sources that are copied to a scratch file first, by name.
+    """Return the sources that are copied to a scratch file first, by name.
 
-    Each tile of a transposed matrix needs a strip of all of it, which is too dear if it is large or remote.
+    Each tile of a transposed matrix needs a strip of all of it, which is too costly if it is large or remote.
     """
     if recipe.nbytes <= budget.tile:
         return {}
@@ -242,7 +244,7 @@ def matrices_to_spool(recipe: Recipe, budget: Budget) -> dict[str, Stored]:
 
 
 def is_transposed(part: Part) -> bool:
-    """Whether the output's rows run along the axis on which the source is contiguous."""
+    """Return whether the part is transposed: the source is contiguous down the output's columns."""
     tensor = part.tensor
     rows = len(part.pair.target.start) - 2  # the output may be a stack of matrices
     if len(tensor.shape) != 2 or 0 in tensor.shape or rows < 0:

@@ -1,4 +1,4 @@
-"""Recipes made from recipes, by rearranging their elements. No data moves: only the pairs change."""
+"""Slice, stack and reshape recipes and tensors. No data moves: only a recipe's pairs or a tensor's chunks change."""
 
 from collections.abc import Iterable, Mapping
 from itertools import product
@@ -13,30 +13,31 @@ from streamconv.core.views import Pair, Shape, View, compose, row_major, whole
 
 
 def viewed(recipe: Recipe, view: View) -> Recipe:
-    """The elements that the view looks at, as a tensor of the view's shape."""
+    """Return a recipe for the elements that the view selects, in the view's shape."""
     if view == whole(recipe.shape):
         return recipe
     return _assembled(recipe, view.shape, [(Pair(whole(view.shape), view), recipe)])
 
 
 def rows(recipe: Recipe, start: int, stop: int) -> Recipe:
-    """`recipe[start:stop]`."""
+    """Return the recipe for `recipe[start:stop]`."""
     return viewed(recipe, whole(recipe.shape).slice(0, start, stop))
 
 
 def member(stack: Recipe, index: int) -> Recipe:
-    """`stack[index]`."""
+    """Return the recipe for `stack[index]`."""
     return viewed(stack, whole(stack.shape[1:]).inside((index,)))
 
 
 def stacked(members: list[Recipe]) -> Recipe:
+    """Return a recipe that stacks these equal-shaped recipes along a new first axis."""
     view = whole(members[0].shape)
     pieces = [(Pair(view.inside((index,)), view), each) for index, each in enumerate(members)]
     return _assembled(members[0], (len(members), *view.shape), pieces)
 
 
 def flattened(recipe: Recipe) -> Recipe:
-    """As a matrix, with all axes but the first joined."""
+    """Return the recipe as a matrix, with all axes but the first joined."""
     if len(recipe.shape) == 2:
         return recipe
     shape = (recipe.shape[0], prod(recipe.shape[1:]))
@@ -44,14 +45,14 @@ def flattened(recipe: Recipe) -> Recipe:
 
 
 def unflattened(matrix: Recipe, shape: Shape) -> Recipe:
-    """The inverse of `flattened`."""
+    """Return a matrix that `flattened` made in its original shape."""
     if matrix.shape == shape:
         return matrix
     return _assembled(matrix, shape, [(_flattening(shape).swapped(), matrix)])
 
 
 def with_rows(recipe: Recipe, runs: Mapping[int, Recipe]) -> Recipe:
-    """The recipe with each run of rows put in at its row. Runs do not overlap, and those at the end may lengthen it."""
+    """Return the recipe with each run of rows written at its row. Runs may not overlap, but may lengthen it."""
     length = max(recipe.shape[0], *(start + run.shape[0] for start, run in runs.items()))
     shape = (length, *recipe.shape[1:])
     pieces, done = [], 0
@@ -81,7 +82,7 @@ def _assembled(like: Recipe, shape: Shape, pieces: Iterable[tuple[Pair, Recipe]]
 
 
 def rows_of(tensor: Stored, start: int, stop: int) -> Stored:
-    """`tensor[start:stop]`."""
+    """Return `tensor[start:stop]` as a stored tensor."""
     chunks = []
     for chunk in tensor.chunks:
         top, bottom = chunk.box[0]
@@ -94,7 +95,7 @@ def rows_of(tensor: Stored, start: int, stop: int) -> Stored:
 
 
 def reshaped(tensor: Stored, shape: Shape) -> Stored | None:
-    """The same elements in another shape. None if they must move for that, as they are not one row-major run."""
+    """Return the same elements in another shape, or None unless they are stored as one row-major run."""
     assert prod(shape) == prod(tensor.shape)
     if shape == tensor.shape:
         return tensor
@@ -108,7 +109,7 @@ def reshaped(tensor: Stored, shape: Shape) -> Stored | None:
 
 
 def unstacked(tensor: Tensor, axes: int) -> dict[Shape, Tensor]:
-    """`tensor[index]` for every index into its first `axes` axes.
+    """Return `tensor[index]` for every index into its first `axes` axes.
 
     Each slice keeps only its own chunks, so the engine never searches those of 100 layers of 128 experts for one tile.
     """

@@ -1,4 +1,4 @@
-"""What decides RoPE's frequencies. engine/rope.py computes them."""
+"""The settings that decide RoPE's frequencies. engine/rope_frequencies.py computes them."""
 
 from math import prod
 from typing import Any, NamedTuple
@@ -9,6 +9,8 @@ ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 
 
 class Rope(NamedTuple):
+    """A model's RoPE settings, which are enough to compute its frequencies."""
+
     theta: float
     head_size: int
     scaling: dict[str, Any]  # as config.json has it, with one of ROPE_TYPES
@@ -25,7 +27,7 @@ class Rope(NamedTuple):
 
 
 def position_axis(shape: Shape) -> int | None:
-    """The axis of a stored table that counts positions. None if it holds only the frequencies.
+    """Return the axis of a stored RoPE table that counts positions, or None if it holds only the frequencies.
 
     An axis before it may stack the cosines and the sines, and one after it may pair them.
     """

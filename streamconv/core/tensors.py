@@ -182,10 +182,12 @@ def _with_inputs(field: Any, change: Callable[[Tensor | Recipe], object]) -> Any
 
 
 def dense(file: File, offset: int, dtype: DType, shape: Shape) -> Stored:
+    """Return a stored tensor that is one row-major run of bytes, starting at `offset` in the file."""
     return Stored(dtype, shared(shape), file, offset)
 
 
 def shapes_of(tensors: Mapping[str, Tensor | Recipe]) -> Mapping[str, Shape]:
+    """Return a mapping from each name to its tensor's shape, without copying the table."""
     return Derived(tensors, lambda name: tensors[name].shape)
 
 
@@ -230,7 +232,7 @@ def fixed_dtype_of(tensor: Tensor | Recipe) -> DType | None:
 
 
 def identify(tensor: Tensor | Recipe, file_numbers: Mapping[int, int]) -> object:
-    """Plain data that changes with all that decides its values. `file_numbers` goes by each file's `id`."""
+    """Return plain data for the resume fingerprint: all that decides its values. Files are numbered by `id`."""
     if isinstance(tensor, Recipe):
         parts = [(part.pair, identify(part.tensor, file_numbers)) for part in tensor.parts]
         return tensor.dtype.code, tensor.shape, parts
@@ -242,7 +244,7 @@ def identify(tensor: Tensor | Recipe, file_numbers: Mapping[int, int]) -> object
 
 
 class Part(Struct, frozen=True, gc=False):
-    """A pair of views, and the tensor that its source side looks at."""
+    """One piece of a recipe: a source tensor, and the pair of views that maps its elements to the output's."""
 
     name: str  # of the source tensor
     tensor: Tensor
@@ -283,12 +285,12 @@ class Recipe(Struct, frozen=True, gc=False):
 
 
 def copy_of(name: str, tensor: Tensor) -> Recipe:
-    """The recipe that gives the tensor as it is."""
+    """Return the recipe that copies the tensor unchanged."""
     return Recipe(name, tensor.dtype, tensor.shape, (Part(name, tensor, identity(tensor.shape)),))
 
 
 def main_dtype(tensors: Iterable[Tensor | Recipe]) -> DType:
-    """The floating type that holds the most elements."""
+    """Return the floating type that holds the most parameters, or float32 if there is none."""
     counts: Counter[DType] = Counter()
     for tensor in tensors:
         if tensor.dtype.floating:
@@ -297,7 +299,7 @@ def main_dtype(tensors: Iterable[Tensor | Recipe]) -> DType:
 
 
 class Check(Struct, frozen=True):
-    """What the plan assumes about values, tested before anything is written."""
+    """An assumption that the plan makes about values, which the engine tests before anything is written."""
 
     # rounded: `tensor` is `other`, rounded up or down. mask: it has one value where a token sees another, and a second
     # elsewhere. rope: it is a table of the frequencies of `rope`.

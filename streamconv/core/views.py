@@ -97,30 +97,34 @@ class Pair(Struct, frozen=True, gc=False):
 
 
 def whole(shape: Shape) -> View:
+    """Return the view of all of a tensor of this shape, in row-major order."""
     return View((0,) * len(shape), tuple(Axis(base, 1, size) for base, size in enumerate(shape)))
 
 
 @lru_cache(1024)
 def identity(shape: Shape) -> Pair:
+    """Return the pair that maps each element of a tensor of this shape to itself."""
     return Pair(whole(shape), whole(shape))
 
 
 @lru_cache(1024)
 def row_major(shape: Shape) -> Shape:
+    """Return the strides, in elements, of a contiguous tensor of this shape."""
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def box_shape(box: Box) -> Shape:
+    """Return the box's length on each axis."""
     return tuple(stop - start for start, stop in box)
 
 
 def from_corner(box: Box, inner: Box) -> Box:
-    """`inner`, which is counted from the tensor's corner, counted from the box's."""
+    """Convert `inner` from the tensor's coordinates to coordinates relative to the box."""
     return tuple((start - at, stop - at) for (at, _), (start, stop) in zip(box, inner, strict=True))
 
 
 def in_tensor(box: Box, inner: Box) -> Box:
-    """`inner`, which is counted from the box's corner, counted from the tensor's."""
+    """Convert `inner` from coordinates relative to the box to the tensor's coordinates."""
     return tuple((at + start, at + stop) for (at, _), (start, stop) in zip(box, inner, strict=True))
 
 
@@ -130,13 +134,13 @@ def covering_blocks(box: Box, block: Shape) -> Box:
 
 
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
-    """The boxes, in order, that hold elements start..stop of a row-major tensor."""
+    """Yield, in order, the boxes that hold elements start..stop of a row-major tensor."""
     flat = Pair(whole(shape), whole((prod(shape),)).unflatten(0, *shape))
     return (piece.target.box for piece in clip(flat, ((start, stop),)))
 
 
 def clip(pair: Pair, box: Box) -> Iterator[Pair]:
-    """The pieces of `pair` whose source lies in `box`. Swap the pair to clip its target."""
+    """Yield the pieces of `pair` whose source lies in `box`. Swap the pair to clip its target."""
     spans = list(zip(pair.source.box, box, strict=True))
     if not pair.size or any(max(first, low) >= min(end, high) for (first, end), (low, high) in spans):
         return

@@ -23,7 +23,7 @@ _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
 
 
 class Watch(Struct):
-    """Where a window is mapped, and whether touching it has failed."""
+    """Records where a window is mapped, and whether reading it has raised SIGBUS."""
 
     address: int
     length: int
@@ -80,7 +80,7 @@ def _handled() -> Iterator[None]:
 
 @contextmanager
 def watching(window: np.ndarray[Any, Any]) -> Iterator[Watch]:
-    """While this is entered, a bus error on this thread is a fault of this mapped window."""
+    """Treat a bus error on this thread as a fault of this mapped window, while the context is entered."""
     watch = _watches[threading.get_ident()] = Watch(window.ctypes.data, len(window))
     try:
         with _handled():

@@ -47,7 +47,7 @@ def can_overflow(source: DType, target: DType) -> bool:
 
 
 class Caster:
-    """One thread's scratch arrays. Every array given to it has at most BLOCK elements."""
+    """Casts arrays of at most BLOCK elements, in scratch arrays that belong to one thread."""
 
     @cached_property
     def _floats(self) -> Array:
@@ -62,7 +62,7 @@ class Caster:
         return np.empty(BLOCK, np.intp)
 
     def converter(self, target: DType, source: DType) -> Converter:
-        """What casts one block. It is chosen once, since all Python between numpy's calls holds the GIL."""
+        """Return the function that casts one block. It is chosen once, as Python between numpy calls holds the GIL."""
         if source == target:
             return np.copyto
         if source.is_packed or target.is_packed:
@@ -198,7 +198,7 @@ def _least_exponents() -> Array:
 
 @cache
 def every_value(dtype: DType) -> Array:
-    """Every value of float16 or of an 8-bit type, by its bits."""
+    """Return a table of the float32 value of every bit pattern of float16 or of an 8-bit float."""
     codes = np.arange(1 << dtype.bits)
     if dtype == F16:
         return codes.astype(np.uint16).view(np.float16).astype(np.float32)

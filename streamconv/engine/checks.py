@@ -23,13 +23,13 @@ from streamconv.errors import DataError
 
 
 def run_checks(engine: Engine, checks: Iterable[Check]) -> None:
-    """Raise a `DataError` that names the first element to fail."""
+    """Run the checks, and raise a `DataError` that names the first element to fail one."""
     jobs, reads = ((check, box) for check in checks for box in _boxes(check, engine.budget.tile)), Reads()
     engine.run(_run, jobs, lambda job: chain(reads.of(job[0].tensor, job[1]), reads.of(job[0].other, job[1])))
 
 
 def position(box: Box, index: int) -> list[int]:
-    """Where in its tensor a patch's `index`-th element lies."""
+    """Return the index in its tensor of a box's `index`-th element in row-major order."""
     return [start + int(at) for (start, _), at in zip(box, np.unravel_index(index, box_shape(box)), strict=True)]
 
 

@@ -1,4 +1,4 @@
-"""Walk two sets of tensors side by side, a tile at a time; and `verify`'s use of that, which allows no difference."""
+"""Read two sets of tensors side by side, a tile at a time. `verify` uses that to require equal bits."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -32,7 +32,7 @@ _TINY, _MOST_TOGETHER = 4096, 64  # elements, and boxes
 
 
 class Statistics(Struct):
-    """Of one tensor. The last two are of a cast that can lose precision."""
+    """What `verify` counted in one tensor. The last two fields measure a cast that can lose precision."""
 
     nan: int = 0
     infinite: int = 0
@@ -56,7 +56,7 @@ _Job = list[tuple[Counterparts, Box]]
 def comparing_engine(
     budget: Budget, inputs: Iterable[File], *, plain: bool, ledger: Ledger | None = None
 ) -> Iterator[Engine]:
-    """Only a remote source is spooled, which spares fetching it in passes. Otherwise nothing at all is written."""
+    """Open an engine for comparing. It writes nothing, except a temporary spool if a source is remote."""
     with (
         TemporaryDirectory() if any(file.remote for file in inputs) else nullcontext() as scratch,
         Engine(budget, Path(scratch, "spool") if scratch else None, plain=plain, ledger=ledger) as engine,
@@ -70,7 +70,7 @@ def side_by_side(
     judge: Callable[[Counterparts, Box, Array, Array, Caster], _Finding],
     advance: Callable[[int], None],
 ) -> Iterator[tuple[str, _Finding]]:
-    """What `judge` finds in each tile of both tensors' elements, by name. Progress is in the second one's bytes."""
+    """Yield each tensor's name with what `judge` returns for each tile. Progress counts the second side's bytes."""
 
     def visit(worker: Worker, pair: Counterparts, box: Box) -> tuple[str, int, _Finding]:
         first = worker.fill(Patch(pair.first, box))
@@ -121,13 +121,13 @@ def _runs(engine: Engine, pairs: Iterable[Counterparts]) -> Iterator[Iterable[Co
 
 
 def blocks(first: Array, second: Array, size: int = BLOCK) -> Iterator[tuple[int, Array, Array]]:
-    """Both tiles in pieces that stay in the cache, each with the index of its first element."""
+    """Yield both tiles in pieces that fit the CPU's cache, each with the index of its first element."""
     for start in range(0, len(first), size):
         yield start, first[start : start + size], second[start : start + size]
 
 
 def count_non_finite(elements: Array, dtype: DType, caster: Caster) -> tuple[int, int]:
-    """How many of a block's elements are NaN, and how many infinite."""
+    """Return how many of a block's elements are NaN, and how many are infinite."""
     if not dtype.floating or (dtype in (BF16, F16, F32) and all_finite(elements, dtype)):
         return 0, 0
     floats = _floats(elements, dtype, caster)
@@ -137,7 +137,7 @@ def count_non_finite(elements: Array, dtype: DType, caster: Caster) -> tuple[int
 def compare(
     engine: Engine, recipes: Iterable[Recipe], stored: Mapping[str, Stored], advance: Callable[[int], None]
 ) -> dict[str, Statistics]:
-    """Raises at the first difference. Returns the tensors that have something to report."""
+    """Check that the stored tensors equal their recipes bit for bit, and return any statistics that are not zero."""
     found: dict[str, Statistics] = {}
     pairs = (Counterparts(r.name, _reference(r), copy_of(r.name, stored[r.name]), r.shape) for r in recipes)
     for name, values in side_by_side(engine, pairs, _require_equal, advance):

@@ -26,14 +26,14 @@ _LOW_BITS = 0x7FF  # without which any 64-bit integer is exact in float64
 
 
 class Rounding(NamedTuple):
-    """One tensor is the other, rounded to nearest in this dtype."""
+    """A possible explanation of a difference: one tensor is the other, rounded to nearest in this dtype."""
 
     second_from_first: bool
     dtype: DType
 
 
 class TensorDistance(Struct, gc=False):
-    """Between two tensors, or two tiles of them. Sizes and norms are over the elements that are finite in both."""
+    """How far apart two tensors or tiles are. Sizes and norms cover the elements that are finite in both."""
 
     differing: int = 0
     non_finite: int = 0  # of those, the ones that are NaN or infinite on either side
@@ -64,7 +64,7 @@ def has_numbers(dtype: DType) -> bool:
 
 
 def measure(engine: Engine, pairs: Sequence[Counterparts], advance: Callable[[int], None]) -> dict[str, TensorDistance]:
-    """Each pair's distance. Equal tiles are passed over quickly, and read again only if their tensor differs."""
+    """Return each pair's distance. Equal tiles are skipped, and read again only if their tensor differs elsewhere."""
     found = _totals(engine, pairs, advance, skip_equal=True)
     partly_equal = [pair for pair in pairs if found[pair.name].differing and found[pair.name].roundings is None]
     return found | _totals(engine, partly_equal, lambda _: None, skip_equal=False)

@@ -25,11 +25,11 @@ _ADVICE = "Fetch or copy the source again. If it was edited in place on purpose,
 
 
 class ChecksumError(DataError):
-    """A member's bytes do not give the CRC that its zip records."""
+    """Raised when a zip member's bytes do not match the CRC that the zip records."""
 
 
 class Tally:
-    """The ranges of one member that have been taken for counting, and the result for those that are counted."""
+    """The partial CRC of one zip member, and the byte ranges that have been claimed for it."""
 
     def __init__(self) -> None:
         self.edges = array("q")  # start, end, start, end, as offsets in the file
@@ -51,7 +51,7 @@ class Tally:
 
 
 class Ledger:
-    """How far each member is checked. Members go by their numbers among the checksums. Any thread may `count`."""
+    """Tracks how much of each zip member's CRC is checked, by its index in `checksums`. Any thread may `count`."""
 
     def __init__(self, checksums: Checksums | None = None) -> None:
         self.checksums = checksums = checksums or Checksums()
@@ -74,7 +74,7 @@ class Ledger:
                 self.pickles.append(number)
 
     def count(self, file: File, offset: int, data: memoryview) -> None:
-        """Hear of bytes that were read. Raises if they complete a member, and it is damaged."""
+        """Add bytes that were read to their member's CRC. Raises if that completes the member and it is damaged."""
         number = self._member_at(file, offset)
         if number is None:
             return
@@ -116,7 +116,7 @@ class Ledger:
                     yield member.file, offset, min(most, end - offset)
 
     def adopt(self, numbers: Sequence[int], passed: bytearray, tallies: dict[int, Tally]) -> None:
-        """Take over the work of a ledger that had these of our members. A tally that overlaps ours is of no use."""
+        """Merge the results of a ledger that had these of our members. A tally that overlaps ours is ignored."""
         for number, has_passed in zip(numbers, passed, strict=True):
             if has_passed:
                 self.passed[number] = True

@@ -1,4 +1,4 @@
-"""The threads. Tiles are made in parallel and reported in order."""
+"""The pool of worker threads. Tiles are made in parallel and reported in order."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ LOOKAHEAD = 24
 class Engine:
     """A pool of workers within a budget. `plain` ones avoid the fast transpose, so that they can check it.
 
-    The `ledger` hears of all that they read.
+    All that they read is counted in the `ledger`.
     """
 
     def __init__(
@@ -103,10 +103,10 @@ class Engine:
     def check_members(self, numbers: Iterable[int]) -> None:
         """Read what the ledger lacks of these members, so that each passes or raises."""
         pieces = self.ledger.uncounted(numbers, self.budget.window)
-        self.run(lambda worker, piece: worker.windows.pass_over(*piece), pieces, lambda piece: [Extent(*piece)])
+        self.run(lambda worker, piece: worker.windows.read_for_crc(*piece), pieces, lambda piece: [Extent(*piece)])
 
     def runs(self, recipes: Iterable[Recipe], offset: int, done: int = 0) -> Iterator[tuple[list[Recipe], int]]:
-        """The tensors in runs, each with its offset and ready to read. Finish with one before asking for the next."""
+        """Yield runs of tensors that are ready to read, with their offsets. Finish one before taking the next."""
 
         def own_run(recipe: Recipe) -> str | None:
             return recipe.name if self.spool_path and spooled_bytes(recipe, self.budget) else None
@@ -121,7 +121,7 @@ class Engine:
             offset = end
 
     def write(self, recipes: Iterable[Recipe], sink: Sink, offset: int, done: int = 0) -> Iterator[Span]:
-        """Write the tensors end to end from `offset`, but for what lies before `done`. Yields the spans, in order."""
+        """Write the tensors end to end from `offset`, skipping what lies before `done`. Yields the spans, in order."""
         for run, start in self.runs(recipes, offset, done):
             yield from self._write(run, sink, start, done)
 

@@ -12,7 +12,7 @@ from streamconv.storage.read_ahead import read_ahead
 
 
 class Reads:
-    """For one thread."""
+    """Lists the remote byte ranges that filling a box will read. An instance belongs to one thread."""
 
     def __init__(self) -> None:
         self._parts = Overlaps[Part](lambda part: part.pair.target.box)
@@ -66,7 +66,7 @@ class _Placed(NamedTuple):
 
 
 def tiles_read_ahead(tiles: Iterable[Tile], room: int) -> Iterator[list[Tile]]:
-    """The tiles in the batches of `read_ahead`. One is cut where a batch ends, as its sources may outweigh it."""
+    """Yield the tiles in batches whose remote sources fit `room`. A tile is split where a batch ends."""
 
     def patches() -> Iterator[_Placed]:
         for tile in tiles:

@@ -16,11 +16,14 @@ _APPLIED_LATER = ("linear", "dynamic", "longrope")
 
 
 class Frequencies(NamedTuple):
+    """RoPE's inverse frequencies, and the factor by which its scaling multiplies queries and keys."""
+
     speeds: Array  # in radians a position
     gain: float = 1  # on queries and on keys
 
 
 def frequencies(rope: Rope) -> Frequencies:
+    """Compute the RoPE frequencies for these settings, as transformers does."""
     return _SCALINGS[rope.scaling["rope_type"]](rope)
 
 
@@ -42,7 +45,7 @@ def fits_table(rope: Rope, row: Array, *, has_positions: bool) -> bool:
 
 
 def theta_of_table(rope: Rope, row: Array, *, has_positions: bool) -> float | None:
-    """The round theta with which unscaled RoPE gives this row, if there is one. The lowest frequency tells it."""
+    """Return the round theta with which unscaled RoPE gives this row, or None. The lowest frequency implies it."""
     lowest, pairs = float(np.abs(row).min()), rope.head_size // 2
     if pairs < 2 or not 1e-15 < lowest < 1:
         return None

@@ -17,6 +17,8 @@ _READ_SIZE = MiB // 2
 
 
 class Span(NamedTuple):
+    """A range of an output file's bytes, with their CRC-32."""
+
     start: int
     end: int
     crc: int
@@ -27,11 +29,12 @@ class Span(NamedTuple):
 
 
 def span_of(start: int, data: bytes | bytearray | memoryview) -> Span:
+    """Return the span of this data when it is written at `start`."""
     return Span(start, start + len(data), crc32(data))
 
 
 def extend(spans: list[Span], following: Span) -> None:
-    """Add the span that starts where the last one ends."""
+    """Append a span that starts where the last one ends, joining the two if the last is short."""
     if spans and spans[-1].size < JOIN_UP_TO:
         last = spans[-1]
         spans[-1] = Span(last.start, following.end, crc32_combine(last.crc, following.crc, following.size))
@@ -40,7 +43,7 @@ def extend(spans: list[Span], following: Span) -> None:
 
 
 def intact_spans(path: Path, spans: Iterable[Span]) -> list[Span]:
-    """The spans that the file still holds, up to the first that it does not. What cannot be read is not intact."""
+    """Return the leading spans whose bytes in the file still match their CRCs. Unreadable bytes do not match."""
     intact, buffer = [], memoryview(bytearray(_READ_SIZE))
     with suppress(OSError), io.FileIO(path) as file:
         for span in spans:

@@ -18,7 +18,7 @@ from streamconv.storage.local import LocalFile
 
 
 def bands(matrices: dict[str, Stored], size: int) -> Iterator[Recipe]:
-    """Recipes of at most `size` bytes, each for the transpose of consecutive stored rows of a matrix."""
+    """Yield recipes of at most `size` bytes, each for the transpose of consecutive stored rows of a matrix."""
     for name, tensor in matrices.items():
         for chunk in tensor.chunks:
             slow, fast = (0, 1) if chunk.strides[0] > chunk.strides[1] else (1, 0)
@@ -32,7 +32,7 @@ def bands(matrices: dict[str, Stored], size: int) -> Iterator[Recipe]:
 
 
 def from_spool(recipe: Recipe, written: list[Recipe], path: Path) -> Recipe:
-    """The same recipe, reading the bands that were `written` end to end at `path`."""
+    """Return the same recipe, but reading the bands that were `written` end to end at `path`."""
     file, offset = LocalFile(str(path)), 0
     chunks: dict[str, list[Chunk]] = {}
     for band in written:
@@ -49,14 +49,14 @@ def from_spool(recipe: Recipe, written: list[Recipe], path: Path) -> Recipe:
 
 
 def copies(inputs: list[Stored]) -> Iterator[Recipe]:
-    """For each of their chunks, a recipe for its stretch of its file."""
+    """Yield, for each chunk of these tensors, a recipe that copies its range of its file."""
     for tensor in inputs:
         for chunk in tensor.chunks:
             yield copy_of("an input", dense(chunk.file, chunk.offset, tensor.dtype, (chunk.extent,)))
 
 
 def from_copies(recipe: Recipe, inputs: list[Stored], path: Path, offset: int) -> Recipe:
-    """The same recipe, with its ops reading the `copies` of these inputs, which lie at `path` from `offset` on."""
+    """Return the same recipe, with its ops reading the `copies` of these inputs at `offset` in `path`."""
     file, moved = LocalFile(str(path)), dict[Stored, Stored]()
     for tensor in inputs:
         chunks = []

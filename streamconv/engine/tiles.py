@@ -1,4 +1,4 @@
-"""Cut a run of tensors into tiles. Cuts fall between rows, so that no source is read twice for one row."""
+"""Cut tensors into tiles, and find what a tile touches. Cuts fall between rows, so no source row is read twice."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
@@ -38,7 +38,7 @@ class Tile(NamedTuple):
 
 
 def boxes(shape: Shape, limit: int) -> Iterator[Box]:
-    """Row-major boxes of at most `limit` elements, in order and of about equal size."""
+    """Cut a shape into row-major boxes of at most `limit` elements, in order and of about equal size."""
     if prod(shape) == 0:
         return
     if prod(shape) <= limit:
@@ -56,15 +56,17 @@ def boxes(shape: Shape, limit: int) -> Iterator[Box]:
 
 
 def divide_up(total: int, part: int) -> int:
+    """Divide, rounding up."""
     return -(-total // part)
 
 
 def slices(box: Box) -> tuple[slice, ...]:
+    """Return the box as slices, for indexing an array."""
     return tuple(slice(start, stop) for start, stop in box)
 
 
 def tiles(recipes: Iterable[Recipe], offset: int, size: int) -> Iterator[Tile]:
-    """Tiles of at most `size` bytes, for tensors that lie end to end from `offset`."""
+    """Yield tiles of at most `size` bytes, for tensors that lie end to end from `offset`."""
     patches: list[Patch] = []
     end = offset
     for recipe in recipes:
@@ -84,7 +86,7 @@ _T = TypeVar("_T")
 
 
 class Overlaps(Generic[_T]):
-    """Keeps the boxes of the last items that it was shown, since a tensor's tiles come one after another."""
+    """Finds which of many chunks or parts a box touches. It caches the last list's boxes for the next tile."""
 
     def __init__(self, box_of: Callable[[_T], Box]) -> None:
         self._box_of = box_of
@@ -104,7 +106,7 @@ class Overlaps(Generic[_T]):
 
 
 def even_cuts(length: int, most: int) -> list[slice]:
-    """The fewest slices of at most `most` that cover `length`, of about equal size."""
+    """Return the fewest slices of at most `most` that cover `length`, all of about equal size."""
     count = divide_up(length, most)
     step = divide_up(length, count)
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]

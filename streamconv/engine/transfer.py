@@ -19,7 +19,7 @@ _NARROWEST = 16  # below this, blocking costs more than it saves
 
 
 class Transfer:
-    """One thread's copier. The `plain` one leaves transposing to numpy, so that it can check the fast one."""
+    """Copies and casts arrays for one thread. A `plain` one lets numpy transpose, so it can check the fast way."""
 
     def __init__(self, *, plain: bool) -> None:
         self.plain, self.caster = plain, Caster()

@@ -22,7 +22,7 @@ Cut = tuple[slice, ...]
 
 
 class Windows:
-    """One thread's view of the sources."""
+    """Reads source files for one thread, a bounded window at a time, and reports the bytes to the ledger."""
 
     def __init__(self, budget: Budget, ledger: Ledger) -> None:
         self.size, self.mapping, self._ledger = budget.window, budget.mmap, ledger
@@ -35,7 +35,7 @@ class Windows:
         file.read_into(offset, buffer)
         self._ledger.count(file, offset, buffer)
 
-    def pass_over(self, file: File, offset: int, length: int) -> None:
+    def read_for_crc(self, file: File, offset: int, length: int) -> None:
         """Read at most a window's worth of bytes, for the ledger alone."""
         with self._descriptor(file) as descriptor, self._window(file, descriptor, offset, length):
             pass

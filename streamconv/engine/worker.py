@@ -1,4 +1,4 @@
-"""Fill a box of an output tensor from its sources."""
+"""Fill a box of an output tensor, by reading its stored sources and running the ops of its computed ones."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -33,7 +33,7 @@ from streamconv.errors import DataError
 
 
 class Worker:
-    """One thread's buffers, which it reuses for every tile."""
+    """Fills patches for one thread, in buffers that it reuses for every tile."""
 
     def __init__(self, budget: Budget, *, plain: bool, ledger: Ledger | None = None) -> None:
         self.windows, self.transfer = Windows(budget, ledger or Ledger()), Transfer(plain=plain)

@@ -30,7 +30,7 @@ def write_weights(
 ) -> list[Span]:
     """Write what follows the `kept` spans of its tensors, and return the spans of the whole file, now on disk.
 
-    `record` hears of the spans each time that more are on disk, and `advance` of each count of bytes written.
+    `record` is called with the spans each time that more are on disk, and `advance` with each count of bytes written.
     """
     spans = list(kept)
     flushed = kept[-1].end if kept else len(file.header)
@@ -66,7 +66,7 @@ _READ_SIZE = MiB // 2
 
 
 def write_framed(engine: Engine, file: FramedFile, sink: Sink, path: Path, done: int) -> Iterator[Span]:
-    """Write all that follows the header, but for what lies before `done`. Yields the spans, in order."""
+    """Write a `FramedFile` from `done` on, combining each tensor's CRC from its tiles'. Yields the spans, in order."""
 
     def put(offset: int, record: bytes) -> Iterator[Span]:
         skipped = max(0, done - offset)

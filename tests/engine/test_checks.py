@@ -28,7 +28,7 @@ def stored(name, values, dtype):
 def check(relation, tensor, other=None):
     budget = Budget(limit=0, peak=0, workers=2, tile=3200, window=1000, mmap=True)
     with Engine(budget, spool_path=None) as engine:
-        checks.run_checks(engine, [Check(relation, tensor, other, "is wrong", "Mend it.")])
+        checks.run_checks(engine, [Check(relation, tensor, other, "is wrong", "Fix it.")])
 
 
 def wrong_at(at):

@@ -69,9 +69,9 @@ def test_each_byte_is_counted_once_and_none_is_read_for_that_alone(tiny_tiles, m
     monkeypatch.setattr(plans, "CACHEABLE", 0 if spooling else 1 << 30)
     base = torch.randn(60, 50)
     torch.save({"a": base.T, "b": base, "c": torch.randn(70, 40).T}, "w.pt")
-    counted, extra, pass_over = [], [], Windows.pass_over
+    counted, extra, read_for_crc = [], [], Windows.read_for_crc
     monkeypatch.setattr(checksums, "crc32", lambda data: counted.append(len(data)) or zlib.crc32(data))
-    monkeypatch.setattr(Windows, "pass_over", lambda *args: extra.append(args[-1]) or pass_over(*args))
+    monkeypatch.setattr(Windows, "read_for_crc", lambda *args: extra.append(args[-1]) or read_for_crc(*args))
     streamconv.convert("w.pt", "out")
     assert sum(extra) == len(member("w.pt", "data.pkl")) + len(member("w.pt", "byteorder"))
     assert sum(counted) == sum(extra) + 4 * (60 * 50 + 70 * 40)

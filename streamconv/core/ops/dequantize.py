@@ -44,7 +44,7 @@ class Coding(NamedTuple):
 
 
 class Unpack(Op, frozen=True):
-    """The values of codes, unscaled, as zero points are."""
+    """Decodes packed codes to their unscaled values, as is needed for zero points."""
 
     codes: Tensor
     coding: Coding
@@ -67,7 +67,7 @@ class Unpack(Op, frozen=True):
 
 
 class Dequantize(Op, frozen=True):
-    """(value - zero point) * scale, in float32. Each block of the tensor has one scale, and perhaps a zero point."""
+    """Computes (value - zero point) * scale in float32. Each block has one scale, and perhaps a zero point."""
 
     codes: Tensor
     coding: Coding

@@ -1,7 +1,7 @@
 """The arithmetic of the ops in dequantize.py, a piece at a time, so that no temporary outgrows the CPU's cache.
 
 A byte has only 256 values. So where a box has few different scales, each gets a table of rounded results, and every
-byte is looked up. Otherwise every value is worked out. Both ways do the same float32 sums, and give the same bits.
+byte is looked up. Otherwise every value is computed. Both ways do the same float32 arithmetic, and give the same bits.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def dequantize(out: Array, box: Box, codes: Codes, blocks: BlockScales, context:
 
 
 class Codes:
-    """The codes of a box. They are handed out as bytes that hold two codes of 4 bits, or else one code."""
+    """Reads the packed codes of a box, as bytes that hold two codes of 4 bits or else one code."""
 
     def __init__(
         self, words: Array, dtype: DType, kind: str, bits: int, first_bit: int, box: Box, context: OpContext

@@ -1,4 +1,4 @@
-"""The ops that merge a LoRA adapter. numpy is imported only where they run, since planning does without it."""
+"""The op that merges a LoRA adapter. numpy is imported only when it runs, since planning must not import it."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ class LowRank(Op, frozen=True):
 
 
 class _Gains:
-    """One op's gains. Every band needs them, so the first worker to come works them out for all."""
+    """Caches one op's gains. Every band needs them, so the first worker to ask computes them for all."""
 
     def __init__(self, op: LowRank) -> None:
         self._op, self._lock = op, threading.Lock()
@@ -127,7 +127,7 @@ _gains_of = lru_cache(_KEPT_GAINS)(_Gains)
 
 
 def memory_for_gains(lengths: Iterable[int]) -> int:
-    """The most that DoRA's norms take, given each matrix's number of magnitudes. Sums in float64 come first."""
+    """Return the most memory that DoRA's norms take, given each matrix's number of magnitudes."""
     longest = sorted(lengths, reverse=True)[:_KEPT_GAINS]
     return 3 * F32.size * sum(longest) + _NORM_SCRATCH if longest else 0
 

@@ -18,7 +18,7 @@ def transposed(matrix: Stored) -> Stored: ...
 @overload
 def transposed(matrix: Computed) -> Computed: ...
 def transposed(matrix: Tensor) -> Tensor:
-    """With its last two axes swapped. A stored matrix needs no op for this: its strides are swapped."""
+    """Return the tensor with its last two axes swapped. A stored one needs no op, as its strides are swapped."""
     assert matrix.dtype.block == 1, "blocks lie along the last axis"
     if isinstance(matrix, Computed):
         return Computed(swapped(matrix.shape), Transpose(matrix), matrix.dtype)
@@ -30,12 +30,12 @@ def transposed(matrix: Tensor) -> Tensor:
 
 
 def swapped(axes: tuple[_T, ...]) -> tuple[_T, ...]:
-    """With the last two changing places."""
+    """Return a shape, box or strides with the last two axes swapped."""
     return axes[:-2] + axes[-2:][::-1]
 
 
 class Transpose(Op, frozen=True):
-    """A matrix, or each of a stack."""
+    """Transposes a computed matrix, or each matrix of a stack."""
 
     matrix: Tensor
 
@@ -54,7 +54,7 @@ class Transpose(Op, frozen=True):
 
 
 class Cast(Op, frozen=True):
-    """A tensor that is stored in another dtype than its model's, as ZeRO-3's weights are."""
+    """Reads a tensor that is stored in a different dtype from its model's, as ZeRO-3's weights are."""
 
     tensor: Tensor
 
@@ -69,7 +69,7 @@ class Cast(Op, frozen=True):
 
 
 class Slice(Op, frozen=True):
-    """`tensor[index]`, where the index is into its first axes."""
+    """Computes `tensor[index]`, where the index is into its first axes."""
 
     tensor: Tensor
     index: Shape
@@ -88,7 +88,7 @@ class Slice(Op, frozen=True):
 
 
 class Assemble(Op, frozen=True):
-    """A tensor that is made of parts of others."""
+    """Presents a recipe as a tensor, so that it can be used wherever a stored tensor can."""
 
     recipe: Recipe
 
