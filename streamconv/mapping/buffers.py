@@ -25,7 +25,7 @@ def causal_masks(layout: Layout, config: Config, weights: Mapping[str, Recipe]) 
         if mask.optional:
             continue
         shape = (1,) * (mask.axes - 2) + (length, length)
-        tensor = Computed(shape, Triangle(embedding, is_upper=mask.ones == "hidden"), embedding.dtype)
+        tensor = Computed(shape, Triangle(is_upper=mask.ones == "hidden"), embedding.dtype)
         for indices in Template(stored).each(architecture.counts_in(config)):
             name = Template(stored).format(indices)
             masks[name] = copy_of(name, tensor)

@@ -69,7 +69,7 @@ def _apply(
             raise LayoutError(renaming.name, f"gives {name} and another tensor one name, {new_name}", "Mend the rules.")
         if rule is None or not rule.transpose:
             renamed[new_name] = tensor
-        elif len(tensor.shape) == 2 and tensor.dtype.bits >= 8:
+        elif len(tensor.shape) == 2 and not tensor.dtype.is_packed:
             renamed[new_name] = transpose(tensor)
         else:
             raise renaming.error(rule, f"cannot transpose {name}, which is {tensor.dtype.name} {list(tensor.shape)}")

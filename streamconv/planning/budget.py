@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.notes import Note
 from streamconv.core.plans import Budget, Plan
-from streamconv.core.tensors import Recipe
+from streamconv.core.tensors import Recipe, op_scratch
 from streamconv.errors import ResourceError
 from streamconv.options import Options
 from streamconv.planning import uploading
@@ -139,7 +139,7 @@ def costs_of(checkpoint: Checkpoint, recipes: Iterable[Recipe], options: Options
     cast_buffers = int(casting) + int(verifying)
     if checkpoint.checks:  # a check may widen what it compares
         cast_buffers = max(cast_buffers, 1)
-    scratch = _SCRATCH + cast_buffers * _CAST_SCRATCH
+    scratch = _SCRATCH + cast_buffers * _CAST_SCRATCH + op_scratch(recipes)
     remote = any(file.remote for file in checkpoint.files)
 
     windows = 1

@@ -36,7 +36,8 @@ def _cast(model: Model, dtype: DType) -> Model:
         if recipe.dtype.bits < 8:
             cause = f"{name} is quantized to {recipe.dtype.name}"
             raise ReadOptionError(model.source.where, cause, "Leave out --dtype.")
-    changed = [name for name, recipe in model.tensors.items() if recipe.dtype.floating and not is_shifted(recipe)]
+    weights = ((name, each) for name, each in model.tensors.items() if each.dtype.floating and not each.has_fixed_dtype)
+    changed = [name for name, recipe in weights if not is_shifted(recipe)]
     tensors, notes = dict(model.tensors), list[Note]()
     for name in changed:
         tensors[name] = _in_dtype(tensors[name], dtype)

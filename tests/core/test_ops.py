@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from safetensors.numpy import load_file, save_file
 
 import streamconv
 from streamconv.core.checksums import Checksum, Checksums
@@ -19,6 +20,8 @@ from streamconv.engine.comparison import compare
 from streamconv.engine.ledger import ChecksumError, Ledger
 from streamconv.engine.pool import Engine
 from streamconv.engine.reads import Reads
+from streamconv.model import resolve
+from streamconv.publishing.journal import fingerprint
 from streamconv.storage.local import LocalFile
 from tests.core.trial_ops import Mean, budget, normal, quantized, rounded, stored, written
 
@@ -145,3 +148,27 @@ def test_a_mask_reads_nothing():
     mask = Computed((40, 40), Triangle(is_upper=False))
     assert mask.op.inputs() == []
     assert written(mask) == np.tri(40, dtype=np.float32).tobytes()
+
+
+def scale_every_tensor(monkeypatch, factor):
+    """Make every source tensor a computed one, with its input in a tuple."""
+
+    def scaled(tensor):
+        return Computed(tensor.shape, Mean((Computed(tensor.shape, Affine(tensor, factor)),)))
+
+    def prepare_scaled(source, context):
+        return replace(source, tensors={name: scaled(tensor) for name, tensor in source.tensors.items()})
+
+    monkeypatch.setattr(resolve, "prepare", prepare_scaled)
+
+
+def test_a_computed_tensor_is_converted_verified_and_fingerprinted(monkeypatch, tiny_tiles):
+    values = normal(30, 41)
+    save_file({"w": values}, "w.safetensors")
+    scale_every_tensor(monkeypatch, 3.0)
+    plan = streamconv.convert("w.safetensors", "out", dtype="fp16").plan
+    np.testing.assert_array_equal(load_file("out/model.safetensors")["w"], (values * 3).astype(np.float16))
+    streamconv.verify("w.safetensors", "out", dtype="fp16")
+    assert fingerprint(streamconv.plan("w.safetensors", dtype="fp16")) == fingerprint(plan)
+    scale_every_tensor(monkeypatch, 2.0)
+    assert fingerprint(streamconv.plan("w.safetensors", dtype="fp16")) != fingerprint(plan)

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from streamconv.core import reshape
 from streamconv.core.dtypes import F32
-from streamconv.core.ops.lora import LowRank, Scaled, ScaledSum
+from streamconv.core.ops.elementwise import Affine
+from streamconv.core.ops.lora import LowRank
 from streamconv.core.tensors import Computed, Op, Part, Recipe
 from streamconv.core.views import Axis, Shape, View, identity, whole
 from streamconv.hf.catalogue import RowRange, Slot
@@ -67,9 +68,9 @@ def edited(recipe: Recipe, edit: TensorEdit, share: RowRange | None = None) -> R
         recipe = _with_product(recipe, edit.product, share.expert if share else None, share)
     if edit.addend:
         addend, scale = edit.addend
-        recipe = _computed(recipe, ScaledSum(_unrounded(recipe), _share_of(addend, share), scale))
+        recipe = _computed(recipe, Affine(_share_of(addend, share), scale, _unrounded(recipe), verb="merge LoRA"))
     if edit.factor != 1:
-        recipe = _computed(recipe, Scaled(recipe, edit.factor))
+        recipe = _computed(recipe, Affine(recipe, edit.factor))
     return recipe
 
 
