@@ -31,7 +31,7 @@ DEFAULT_PROMPT = "The history of the city begins"
 def inspect(source: StrPath, **options: Unpack[ConvertOptions]) -> Inspection:
     """What the source is: its format, layout, config and tensors."""
     from streamconv.options import parse_options
-    from streamconv.storage.remote.probing import reporting_refusals
+    from streamconv.storage.remote.places import reporting_refusals
     from streamconv.verbs import inspect
 
     with reporting_refusals():
@@ -91,7 +91,7 @@ def diff(
     """Compare two sources. `options` say how to read A, and `b_options` B. The result's `same` is the verdict."""
     started = time.perf_counter()
     from streamconv.compare.sides import read_sides, require_diff_options
-    from streamconv.storage.remote.probing import reporting_refusals
+    from streamconv.storage.remote.places import reporting_refusals
 
     b_options = {} if b_options is None else b_options
     require_diff_options(options, b_options)
@@ -178,7 +178,7 @@ def _plan(
     from streamconv.model.open import open_source
     from streamconv.options import parse_options
     from streamconv.planning.planner import make_plan, pipeline_for
-    from streamconv.storage.remote.probing import reporting_refusals
+    from streamconv.storage.remote.places import reporting_refusals
     from streamconv.support import allowance
     from streamconv.support.allocator import return_freed_memory
 
@@ -194,7 +194,7 @@ def _open(source: StrPath, options: Mapping[str, Any]) -> tuple[OpenedSource, Op
     from streamconv.model.open import open_source
     from streamconv.options import parse_options
     from streamconv.planning.bookkeeping import require_room_to_plan
-    from streamconv.storage.remote.probing import reporting_refusals
+    from streamconv.storage.remote.places import reporting_refusals
     from streamconv.support import allowance
 
     parsed = parse_options(options)

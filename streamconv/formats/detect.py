@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import Place
 from streamconv.errors import ReadOptionError, SourceError
-from streamconv.formats import bookkeeping, folders, index, other_content, run_folders, table
+from streamconv.formats import index, not_a_checkpoint, table
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.run_models import RunModels
+from streamconv.formats.discovery import folders, run_table, trainer_state
+from streamconv.formats.discovery.runs import RunModels
 from streamconv.options import Options
 from streamconv.storage.local import LocalPlace
 from streamconv.support import limits
@@ -42,7 +43,7 @@ def open_checkpoint(source: str, options: Options) -> Checkpoint:
 
 def open_place(place: Place, options: Options) -> Checkpoint:
     """The checkpoint that a file is, or that a folder holds."""
-    checkpoint = _with_nearby(_open(place, options), run_folders.folders_of_the_run(place))
+    checkpoint = _with_nearby(_open(place, options), run_table.folders_of_the_run(place))
     if options.step is not None and not checkpoint.steps:
         raise ReadOptionError(place, "is not a run folder, so it has no steps", "Leave out --step.")
     limits.enforce(place, "the tensor count", len(checkpoint.tensors), limits.SHARDED_TENSORS)
@@ -60,11 +61,11 @@ def open_place(place: Place, options: Options) -> Checkpoint:
 def _open(place: Place, options: Options) -> Checkpoint:
     candidate = _candidate(place, options, is_folder=place.is_folder())
     if not candidate.is_folder:
-        return bookkeeping.marked_if_bookkeeping(index.marked_if_a_shard(_read(candidate)))
+        return trainer_state.marked_if_bookkeeping(index.marked_if_a_shard(_read(candidate)))
     if table.format_of(candidate):
         return _read(candidate)
     names, candidate_at = place.names(), partial(_candidate, options=options)
-    for kind in run_folders.RUN_FOLDERS:
+    for kind in run_table.RUN_FOLDERS:
         if run := kind.find(place, names):
             models = RunModels(
                 kind=kind.name,
@@ -98,11 +99,11 @@ def _candidate(place: Place, options: Options, *, is_folder: bool = False, is_me
 
 
 def _read(candidate: Candidate) -> Checkpoint:
-    if not candidate.is_folder and (refusal := other_content.known_refusal(candidate)):
+    if not candidate.is_folder and (refusal := not_a_checkpoint.known_refusal(candidate)):
         raise refusal
     found, options = table.format_of(candidate), candidate.options
     if found is None:
-        raise other_content.unknown_refusal(candidate)
+        raise not_a_checkpoint.unknown_refusal(candidate)
     checkpoint = found.read(candidate)
     if options.key is not None and not found.takes_key:
         raise ReadOptionError(

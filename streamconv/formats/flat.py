@@ -13,7 +13,7 @@ from streamconv.errors import SourceError
 from streamconv.support import limits
 
 
-class Row(NamedTuple):
+class FlatRow(NamedTuple):
     """One kind of tensor. A name with {i} stands for that tensor of every layer in turn."""
 
     name: str
@@ -21,11 +21,11 @@ class Row(NamedTuple):
     dtype: DType
 
 
-class Table(NamedTuple):
+class FlatTable(NamedTuple):
     """The rows of a file, in its order."""
 
     layers: int
-    rows: list[Row]
+    rows: list[FlatRow]
 
     @property
     def nbytes(self) -> int:
@@ -39,12 +39,12 @@ class Table(NamedTuple):
     def _counts(self) -> dict[str, int]:
         return {LAYER: self.layers}
 
-    def expanded(self) -> Iterator[Row]:
+    def expanded(self) -> Iterator[FlatRow]:
         """A row for each tensor, under its own name."""
         for name, shape, dtype in self.rows:
             template = Template(name)
             for indices in template.each(self._counts):
-                yield Row(template.format(indices), shape, dtype)
+                yield FlatRow(template.format(indices), shape, dtype)
 
 
 def require_dimensions(file: File, layers: int, width: int, heads: int, kv_heads: int, **others: int) -> None:
@@ -67,7 +67,7 @@ def wrong_size(file: File, expected: int) -> SourceError:
     return SourceError(file, f"{problem}: its header describes {expected:,} bytes, and it has {file.size:,}", advice)
 
 
-def read_table(file: File, start: int, table: Table) -> dict[str, Stored]:
+def read_table(file: File, start: int, table: FlatTable) -> dict[str, Stored]:
     """The tensors of a table that begins at byte `start`, and must end with the file."""
     if start + table.nbytes != file.size:
         raise wrong_size(file, start + table.nbytes)

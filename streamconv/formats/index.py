@@ -20,7 +20,7 @@ from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.json_tables import entries_of
 from streamconv.formats.torch.state_dicts import unwrapping
-from streamconv.storage.many_files import open_ahead, read_each
+from streamconv.storage.read_ahead import open_ahead, read_each
 from streamconv.support import allowance, limits
 
 _SHORT_LINE = 48
@@ -32,12 +32,12 @@ class _Metadata(msgspec.Struct):
     total_size: float | str | None = None
 
 
-class _Document(msgspec.Struct):
+class _IndexDocument(msgspec.Struct):
     weight_map: msgspec.Raw
     metadata: _Metadata | None = None
 
 
-class Index(NamedTuple):
+class ShardIndex(NamedTuple):
     shards: dict[str, list[str]]  # the names that it puts in each
     total_size: float | str | None
 
@@ -47,7 +47,7 @@ def recognises(candidate: Candidate) -> bool:
     return head.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] == b"{" and b"\0" not in head
 
 
-def read_index(file: File) -> Index:
+def read_index(file: File) -> ShardIndex:
     limits.enforce(file, "the size in bytes", file.size, limits.INDEX_BYTES)
     allowance.require(file, file.size, later=allowance.AMPLE_FOR_A_TENSOR * file.size // _SHORT_LINE)
     data = file.read(0, file.size)
@@ -55,11 +55,11 @@ def read_index(file: File) -> Index:
     limits.enforce(file, "the tensor count", count - 100, limits.SHARDED_TENSORS)
     allowance.require_for_tensors(file, max(count - 100, 0), file.size)
     try:
-        document = msgspec.json.decode(memoryview(data)[data.find(b"{") :], type=_Document)
+        document = msgspec.json.decode(memoryview(data)[data.find(b"{") :], type=_IndexDocument)
         shards: dict[str, list[str]] = {}
         for name, home in entries_of(blocks_of(memoryview(document.weight_map)), str, b'"'):
             shards.setdefault(home, []).append(sys.intern(name))  # so that its shard's table shares it
-        return Index(shards, document.metadata.total_size if document.metadata else None)
+        return ShardIndex(shards, document.metadata.total_size if document.metadata else None)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         advice = "Name the weights, their index.json or their folder."
         raise SourceError(file, f"is JSON but not an index of shards: {error}", advice) from None

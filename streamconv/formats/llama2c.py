@@ -7,7 +7,7 @@ from streamconv.core.dtypes import F32
 from streamconv.core.files import File
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.flat import Row, Table, read_table, require_dimensions, wrong_size
+from streamconv.formats.flat import FlatRow, FlatTable, read_table, require_dimensions, wrong_size
 
 _FIELDS = struct.Struct("<7i")
 _KEYS = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "max_seq_len")
@@ -48,23 +48,23 @@ def read(candidate: Candidate) -> Checkpoint:
     require_dimensions(file, layers, width, heads, kv_heads, MLP=mlp, vocabulary=vocab, positions=positions)
 
     head_size = width // heads
-    embedding = Row("tok_embeddings.weight", (vocab, width), F32)
-    attention_norm = Row("layers.{i}.attention_norm.weight", (width,), F32)
+    embedding = FlatRow("tok_embeddings.weight", (vocab, width), F32)
+    attention_norm = FlatRow("layers.{i}.attention_norm.weight", (width,), F32)
     attention = [
-        Row("layers.{i}.attention.wq.weight", (width, width), F32),
-        Row("layers.{i}.attention.wk.weight", (kv_heads * head_size, width), F32),
-        Row("layers.{i}.attention.wv.weight", (kv_heads * head_size, width), F32),
-        Row("layers.{i}.attention.wo.weight", (width, width), F32),
+        FlatRow("layers.{i}.attention.wq.weight", (width, width), F32),
+        FlatRow("layers.{i}.attention.wk.weight", (kv_heads * head_size, width), F32),
+        FlatRow("layers.{i}.attention.wv.weight", (kv_heads * head_size, width), F32),
+        FlatRow("layers.{i}.attention.wo.weight", (width, width), F32),
     ]
-    ffn_norm = Row("layers.{i}.ffn_norm.weight", (width,), F32)
+    ffn_norm = FlatRow("layers.{i}.ffn_norm.weight", (width,), F32)
     ffn = [
-        Row("layers.{i}.feed_forward.w1.weight", (mlp, width), F32),
-        Row("layers.{i}.feed_forward.w2.weight", (width, mlp), F32),
-        Row("layers.{i}.feed_forward.w3.weight", (mlp, width), F32),
+        FlatRow("layers.{i}.feed_forward.w1.weight", (mlp, width), F32),
+        FlatRow("layers.{i}.feed_forward.w2.weight", (width, mlp), F32),
+        FlatRow("layers.{i}.feed_forward.w3.weight", (mlp, width), F32),
     ]
-    norm = Row("norm.weight", (width,), F32)
-    rope = Row(_ROPE_TABLES, (2, positions, head_size // 2), F32)
-    output = [] if tied else [Row("output.weight", (vocab, width), F32)]
+    norm = FlatRow("norm.weight", (width,), F32)
+    rope = FlatRow(_ROPE_TABLES, (2, positions, head_size // 2), F32)
+    output = [] if tied else [FlatRow("output.weight", (vocab, width), F32)]
     if version == 1:
         rows = [attention_norm, ffn_norm, norm, embedding, *attention, *ffn, *output]
     else:
@@ -72,7 +72,7 @@ def read(candidate: Candidate) -> Checkpoint:
     return Checkpoint(
         place=candidate.place,
         format=f"llama2.c, version {version}",
-        tensors=read_table(file, start, Table(layers, rows)),
+        tensors=read_table(file, start, FlatTable(layers, rows)),
         files=[file],
         layout="meta",
         configs=[ConfigSource("the header", values | {"tie_word_embeddings": tied})],

@@ -9,9 +9,9 @@ from typing import Any
 from streamconv.core.files import File, Place
 from streamconv.core.names import skeleton
 from streamconv.errors import SourceError
-from streamconv.formats.library import library_files
+from streamconv.formats.discovery.library import library_files
 from streamconv.storage.local import LocalPlace
-from streamconv.storage.many_files import open_ahead
+from streamconv.storage.read_ahead import open_ahead
 from streamconv.support import limits
 
 ONE_SAVE = "Put every rank's files of one save, from every machine that wrote them, and no others, in the folder."

@@ -15,7 +15,7 @@ from streamconv.formats.candidate import Candidate
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile
-from streamconv.storage.many_files import read_each
+from streamconv.storage.read_ahead import read_each
 
 _RANK = re.compile(r"consolidated\.(\d\d)\.(pth|pt|safetensors)")
 _AXES = {"wq": 0, "wk": 0, "wv": 0, "w1": 0, "w3": 0, "output": 0, "wo": 1, "w2": 1}

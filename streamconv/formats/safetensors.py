@@ -17,7 +17,7 @@ from streamconv.core.files import File, Place
 from streamconv.core.names import skeleton
 from streamconv.core.tensors import Recipe, Stored, dense
 from streamconv.errors import ReadOptionError, SourceError
-from streamconv.formats import enclosed
+from streamconv.formats import embedded_configs
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.json_tables import entries_of
 from streamconv.formats.torch.one_rank import OneRankError
@@ -97,13 +97,13 @@ def read(place: Place, file: File) -> Checkpoint:
         problem = "is truncated" if file.size < end else "is oversized"
         cause = f"{problem}: its header describes {end:,} bytes, and it has {file.size:,}"
         raise SourceError(file, cause, _FETCH_AGAIN)
-    configs = {key: metadata.pop(key).encode() for key in list(metadata) if key.startswith(enclosed.PREFIX)}
+    configs = {key: metadata.pop(key).encode() for key in list(metadata) if key.startswith(embedded_configs.PREFIX)}
     return Checkpoint(
         place=place,
         format="safetensors",
         tensors=tensors,
         files=[file],
-        enclosed=enclosed.files_in(file, configs),
+        enclosed=embedded_configs.files_in(file, configs),
         metadata=metadata,
         parsing_memory=length,
     )

@@ -11,7 +11,7 @@ from streamconv.errors import LayoutError
 from streamconv.formats import index, llama2c, ranks, safetensors
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.deepspeed import reading as deepspeed
-from streamconv.formats.flat import Table
+from streamconv.formats.flat import FlatTable
 from streamconv.formats.fsdp import reading as fsdp
 from streamconv.formats.llmc import gpt2 as llmc_gpt2
 from streamconv.formats.llmc import llama as llmc_llama
@@ -19,7 +19,7 @@ from streamconv.formats.megatron import distributed as megatron_distributed
 from streamconv.formats.megatron import legacy as megatron_legacy
 from streamconv.formats.torch import file as torch_file
 
-LayOut = Callable[[dict[str, Any], dict[str, Recipe]], tuple[bytes, Table]]
+LayOut = Callable[[dict[str, Any], dict[str, Recipe]], tuple[bytes, FlatTable]]
 
 
 class Format(Struct, frozen=True):
@@ -58,7 +58,7 @@ def format_of(candidate: Candidate) -> Format | None:
 
 def lay_out(
     format: str, architecture: str, settings: dict[str, Any], tensors: dict[str, Recipe]
-) -> tuple[bytes, Table]:
+) -> tuple[bytes, FlatTable]:
     """The header of a flat file, and the tensors that follow it, by the row that is named FORMAT-ARCHITECTURE.
 
     `settings` and `tensors` go by the layout's own names. A KeyError names one that the format needs and lacks.

@@ -10,7 +10,7 @@ from streamconv.core.names import with_wildcards
 from streamconv.core.report import Report
 from streamconv.core.tensors import Tensor
 from streamconv.core.views import Shape
-from streamconv.formats.bookkeeping import is_weight
+from streamconv.formats.discovery.trainer_state import is_weight
 from streamconv.hf import catalogue
 from streamconv.hf.config import HfConfig
 

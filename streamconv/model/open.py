@@ -19,7 +19,7 @@ from streamconv.core.file_names import (
 from streamconv.core.files import Place
 from streamconv.errors import ConfigError, ReadOptionError, SourceError
 from streamconv.formats.detect import locate, open_place
-from streamconv.formats.library import library_files
+from streamconv.formats.discovery.library import library_files
 from streamconv.model.adapter.open import Adapter, open_adapter
 from streamconv.model.config_sources import in_its_folder
 from streamconv.model.unread_weights import (

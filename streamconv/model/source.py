@@ -14,7 +14,7 @@ from streamconv.core.ops.structural import Cast
 from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Check, Computed, Tensor
 from streamconv.errors import SourceError
-from streamconv.formats.bookkeeping import is_placeholder
+from streamconv.formats.discovery.trainer_state import is_placeholder
 from streamconv.hf.config import HfConfig
 from streamconv.mapping import finding
 from streamconv.mapping.renaming import read_renamed

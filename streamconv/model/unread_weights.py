@@ -11,8 +11,8 @@ from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, library_weights
 from streamconv.core.file_roles import Role, names_of, role_of
 from streamconv.core.files import Place
 from streamconv.errors import ReadOptionError, ResourceError, SourceError
-from streamconv.formats.bookkeeping import is_weight
 from streamconv.formats.detect import open_place
+from streamconv.formats.discovery.trainer_state import is_weight
 from streamconv.formats.index import SHARD
 from streamconv.model.hints import is_peft_state
 from streamconv.options import Options

@@ -12,8 +12,8 @@ from streamconv.core.file_names import CONFIG, MANIFEST, MODEL, PIPELINE, TRAINE
 from streamconv.core.file_roles import Role, role_of
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
+from streamconv.formats.discovery.subfolders import LATEST, has_own_weights
 from streamconv.formats.index import SHARD
-from streamconv.formats.subfolders import LATEST, has_own_weights
 from streamconv.model import unread_weights
 from streamconv.model.model import Model
 from streamconv.model.open import listed_folders

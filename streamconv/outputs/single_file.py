@@ -10,7 +10,7 @@ from streamconv.core.file_names import CONFIG, GENERATION_CONFIG, MANIFEST, Weig
 from streamconv.core.notes import Note, without_kind
 from streamconv.core.plans import SideFile, WeightsFile
 from streamconv.errors import DestinationError
-from streamconv.formats import enclosed
+from streamconv.formats import embedded_configs
 from streamconv.mapping.expressing import config_document
 from streamconv.mapping.rules import Saved
 from streamconv.model.model import Model
@@ -48,7 +48,7 @@ def one_file(job: WriteJob, container: Container) -> LaidOut:
     assignments = assignments_of(model, options)
     written = assigned_files([file for file in side.files if file.name in inside | beside], assignments)
     kept, notes = redacted_files(written, target.layout, in_full=job.scans_in_full)
-    entries = enclosed.entries_for(file for file in kept if file.name in inside)
+    entries = embedded_configs.entries_for(file for file in kept if file.name in inside)
     stored = {} if model.is_mapped else model.source.checkpoint.metadata
     metadata, of_metadata = redacted_metadata(stored, assignments)
 

@@ -6,8 +6,7 @@ from typing import Any
 from streamconv.core.plans import WeightsFile
 from streamconv.core.tensors import Recipe, Stored
 from streamconv.errors import DestinationError
-from streamconv.formats.torch.pickle_writing import has_dtype, state_dict_pickle
-from streamconv.formats.torch.zip_writing import torch_zip
+from streamconv.formats.torch.save import has_dtype, state_dict_pickle, torch_zip
 from streamconv.mapping.rules import Saved
 
 

@@ -16,7 +16,7 @@ from streamconv.publishing.destination import Destination
 from streamconv.publishing.model_card import CARD, FIX_THE_CARD, checked_card
 from streamconv.publishing.model_files import is_entry_point
 from streamconv.publishing.write_access import why_not_writable
-from streamconv.storage.remote.pacing import BUSY, LONGEST_WAIT, PAUSES, asked_wait, tell_of_wait
+from streamconv.storage.remote.retries import BUSY, LONGEST_WAIT, PAUSES, asked_wait, tell_of_wait
 from streamconv.support.background import Background, pause
 
 _MOST_IN_A_QUESTION = 256  # files, as in the hub's own client

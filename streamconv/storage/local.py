@@ -13,6 +13,8 @@ from streamconv.core.files import File, Place
 from streamconv.errors import SourceError, os_errors
 
 _CHECK_THE_PATH = "Check the path and its permissions."
+_FILE_BASIC_INFO = 0
+_CHANGE_TIME = 3  # it follows the times of creation, of the last access and of the last write
 
 
 class LocalFile(File):
@@ -106,12 +108,24 @@ def is_same_place(one: Place, other: Place) -> bool:
 
 def _version(path: str, status: os.stat_result) -> str:
     # The change time gives away a rewrite that put the modification time back.
-    changed = status.st_ctime_ns
-    if sys.platform == "win32":
-        from streamconv.storage.change_time import change_time
-
-        changed = change_time(path) or changed
+    changed = _windows_change_time(path) or status.st_ctime_ns
     return f"{status.st_size}-{status.st_mtime_ns}-{changed}"
+
+
+def _windows_change_time(path: str) -> int:
+    """Zero where the file system keeps none, or a writer lets nobody open the file."""
+    if sys.platform != "win32":
+        return 0
+    import ctypes
+    import msvcrt
+
+    information = (ctypes.c_int64 * 5)()
+    found = False
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
+        ask = ctypes.windll.kernel32.GetFileInformationByHandleEx
+        found = ask(handle, _FILE_BASIC_INFO, information, ctypes.sizeof(information))
+    return int(information[_CHANGE_TIME]) if found else 0
 
 
 def flush(descriptor: int) -> None:

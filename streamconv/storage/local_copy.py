@@ -14,7 +14,7 @@ from itertools import accumulate
 
 from streamconv.core.files import Extent
 from streamconv.errors import ResourceError, os_errors
-from streamconv.storage.read_ahead import Run, covered, each_read_ahead, merged, missing
+from streamconv.storage.read_ahead import ByteRange, covered, each_read_ahead, merged, missing
 from streamconv.storage.remote.ranges import RemoteFile
 from streamconv.support.progress import Meter, Progress
 from streamconv.support.text import MiB
@@ -24,10 +24,10 @@ _PIECE = MiB // 2
 _SHARE_OF_THE_DISK = 0.8  # of what is free
 
 
-class _Held:
+class _CopiedRanges:
     """One file's runs, which lie end to end in the copy."""
 
-    def __init__(self, runs: list[Run], copy: BufferedRandom, start: int, lock: threading.Lock) -> None:
+    def __init__(self, runs: list[ByteRange], copy: BufferedRandom, start: int, lock: threading.Lock) -> None:
         self._runs, self._copy, self._lock = runs, copy, lock
         self._positions = list(accumulate((stop - first for first, stop in runs), initial=start))
 
@@ -48,7 +48,7 @@ class LocalCopy:
     """Of those of the extents that are remote."""
 
     def __init__(self, extents: Iterable[Extent]) -> None:
-        wanted: dict[RemoteFile, set[Run]] = {}
+        wanted: dict[RemoteFile, set[ByteRange]] = {}
         for file, run in missing(extents):
             wanted.setdefault(file, set()).add(run)
         self._runs = merged(wanted, _WIDEST_GAP, spare=sum(file.size for file in wanted))
@@ -61,7 +61,7 @@ class LocalCopy:
         if not self.size or not self.fits:
             yield
             return
-        held: dict[RemoteFile, _Held] = {}
+        held: dict[RemoteFile, _CopiedRanges] = {}
         lock, meter = threading.Lock(), Meter(self.size, progress)
         with tempfile.TemporaryFile() as copy:
             with os_errors(ResourceError, "the temporary folder", "Set TMPDIR to another folder."):
@@ -70,7 +70,7 @@ class LocalCopy:
                 copy.flush()
             start = 0
             for file, runs in self._runs.items():
-                held[file] = _Held(runs, copy, start, lock)
+                held[file] = _CopiedRanges(runs, copy, start, lock)
                 file.holdings.append(held[file])
                 start += sum(stop - first for first, stop in runs)
             try:

@@ -11,24 +11,31 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from contextvars import copy_context
+from functools import partial
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
-from streamconv.core.files import Extent, File
-from streamconv.storage.remote.pacing import MOST_REQUESTS
-from streamconv.storage.remote.ranges import RemoteFile
-from streamconv.support.background import Stopped, Task, is_in_background, raise_if_stopped
+from streamconv.core.files import Extent, File, Place
+from streamconv.errors import SourceError
+from streamconv.storage.remote.ranges import NoSuchFileError, RemoteFile
+from streamconv.storage.remote.retries import MOST_REQUESTS
+from streamconv.support.background import Background, Stopped, Task, is_in_background, raise_if_stopped
 from streamconv.support.text import MiB
 
 _Job = TypeVar("_Job")
-Run = tuple[int, int]  # the first byte, and the one after the last
+_Result = TypeVar("_Result")
+ByteRange = tuple[int, int]  # the first byte, and the one after the last
 
 _LONGEST_REQUEST = 2 * MiB  # so that a long run comes over several connections
 _WIDEST_GAP = 16 << 10  # between two ranges that one request fetches
 _BYTES_A_RANGE = 1024  # of bookkeeping
 _MOST_JOBS = 4096  # in a batch
 _ROOM_FOR_HEADERS, _ROOM_BESIDE_OTHERS = 8 * MiB, MiB // 2  # before any worker has its buffers
+_MOST_FILES = 32  # at once
+_PARSING_ROOM = 16 * MiB  # for all of those together, before any worker has its buffers
+_openers = Background(_MOST_FILES)
 
 
 class _Block(NamedTuple):
@@ -37,10 +44,10 @@ class _Block(NamedTuple):
     arrival: Task[None]
 
 
-class _Holding:
+class _BatchRanges:
     """What one batch has fetched of one file, or is fetching."""
 
-    def __init__(self, file: RemoteFile, runs: list[Run], memory: memoryview) -> None:
+    def __init__(self, file: RemoteFile, runs: list[ByteRange], memory: memoryview) -> None:
         self.file, self._runs = file, runs
         self._blocks: list[_Block] = []
         for start, stop in runs:
@@ -80,14 +87,14 @@ class _Batch(Generic[_Job]):
 
     def __init__(self, room: int) -> None:
         self.jobs: list[_Job] = []
-        self.holdings: list[_Holding] = []
+        self.holdings: list[_BatchRanges] = []
         self._room, self._spent = room, 0
         self._memory: mmap.mmap | None = None
         self._gap = min(_WIDEST_GAP, room // 32)
-        self._wanted: dict[RemoteFile, set[Run]] = {}
+        self._wanted: dict[RemoteFile, set[ByteRange]] = {}
         self._ends: dict[RemoteFile, int] = {}  # of the range that was last added
 
-    def take(self, job: _Job, ranges: list[tuple[RemoteFile, Run]]) -> bool:
+    def take(self, job: _Job, ranges: list[tuple[RemoteFile, ByteRange]]) -> bool:
         """Add the job, unless there is no room for it. An empty batch takes any, with those of its ranges that fit."""
         new, spent, ends = [], self._spent, dict[RemoteFile, int]()
         for file, (start, stop) in dict.fromkeys(ranges):
@@ -120,7 +127,7 @@ class _Batch(Generic[_Job]):
             self._memory = idle.pop() if idle else mmap.mmap(-1, self._room)
             memory = memoryview(self._memory)
             for file, size in sizes.items():
-                self.holdings.append(_Holding(file, runs[file], memory[:size]))
+                self.holdings.append(_BatchRanges(file, runs[file], memory[:size]))
                 memory = memory[size:]
 
     def release(self, idle: list[mmap.mmap]) -> None:
@@ -130,11 +137,11 @@ class _Batch(Generic[_Job]):
             self.holdings.pop().release()
 
 
-def merged(wanted: dict[RemoteFile, set[Run]], widest_gap: int, spare: int) -> dict[RemoteFile, list[Run]]:
+def merged(wanted: dict[RemoteFile, set[ByteRange]], widest_gap: int, spare: int) -> dict[RemoteFile, list[ByteRange]]:
     """Each file's runs in order, joined where they touch, and across small gaps for up to `spare` bytes in all."""
     found = {}
     for file, own in wanted.items():
-        runs: list[Run] = []
+        runs: list[ByteRange] = []
         for start, stop in sorted(own):
             if runs and start - runs[-1][1] <= min(widest_gap, spare):
                 spare -= max(0, start - runs[-1][1])
@@ -146,13 +153,15 @@ def merged(wanted: dict[RemoteFile, set[Run]], widest_gap: int, spare: int) -> d
     return found
 
 
-def covered(runs: list[Run], offset: int) -> int:
+def covered(runs: list[ByteRange], offset: int) -> int:
     """How many bytes from `offset` on lie in one of these merged runs."""
     at = bisect_right(runs, offset, key=lambda run: run[0])
     return max(0, runs[at - 1][1] - offset) if at else 0
 
 
-def missing(extents: Iterable[Extent], apart_from: list[_Holding] | None = None) -> Iterator[tuple[RemoteFile, Run]]:
+def missing(
+    extents: Iterable[Extent], apart_from: list[_BatchRanges] | None = None
+) -> Iterator[tuple[RemoteFile, ByteRange]]:
     """Those that reading would ask a server for, cut to their files' sizes."""
     for file, offset, length in extents:
         start, stop = max(offset, 0), min(offset + length, file.size)
@@ -211,7 +220,7 @@ def fetched(*extents: Extent) -> Iterator[None]:
         yield
 
 
-class Series:
+class RecordSeries:
     """Short records of one length all over a file, such as a zip's local headers, which are mostly read in order.
 
     Reading one of a remote file fetches those that follow too, and more of them each time.
@@ -241,3 +250,57 @@ class Series:
 
     def _record(self, number: int) -> memoryview:
         return memoryview(self._records)[number * self._length :][: self._length]
+
+
+def read_each(
+    places: Iterable[Place], read: Callable[[Place], _Result], memory: Callable[[_Result], int] | None
+) -> Iterator[_Result]:
+    """What `read` makes of each, in order. Remote ones are read several at once: as many as `memory` shows to fit."""
+    pending: deque[Task[_Result]] = deque()
+    width = 1 if memory else _MOST_FILES  # the first shows what one takes
+    largest = 1
+
+    def next_result() -> _Result:
+        nonlocal width, largest
+        result = pending[0].result()
+        pending.popleft()
+        if memory:
+            largest = max(largest, memory(result))
+            width = max(1, min(_MOST_FILES, _PARSING_ROOM // largest))
+        return result
+
+    try:
+        for place in places:
+            if not place.remote or is_in_background():  # where waiting for the other openers could be for ever
+                yield read(place)
+                continue
+            pending.append(_openers.start(partial(copy_context().run, read, place)))
+            while len(pending) >= width:
+                yield next_result()
+        while pending:
+            yield next_result()
+    finally:
+        for task in pending:
+            task.abandon()
+
+
+def open_ahead(places: Iterable[Place]) -> None:
+    """Open those that are remote and exist, all at once. A remote place remembers its file, or that it has none."""
+
+    def try_to_open(place: Place) -> None:
+        with suppress(NoSuchFileError):
+            if place.parent.has(place.name) and not place.is_folder():
+                place.open()
+
+    list(read_each((place for place in places if place.remote), try_to_open, memory=None))
+
+
+def open_in_case(places: Iterable[Place]) -> None:
+    """As `open_ahead`, for files that may not be wanted, so that a failure matters only once one is."""
+
+    def try_to_open(place: Place) -> None:
+        with suppress(SourceError):
+            place.open()
+
+    if not is_in_background():
+        list(read_each(places, try_to_open, memory=None))

@@ -19,13 +19,13 @@ _LISTS = {None, "!", *(_STANDARD + name for name in ("seq", "omap", "pairs"))}
 
 def parse_yaml(data: bytes, cost: ParsingCost) -> Any:
     try:
-        return _Reader(data, cost).document()
+        return _YamlReader(data, cost).document()
     # A misused tag, such as `!!bool x`, gives one of the last two.
     except (yaml.YAMLError, AttributeError, LookupError) as error:
         raise ValueError(str(error).replace('in "<byte string>", ', "at ")) from None
 
 
-class _Reader:
+class _YamlReader:
     """Trainers dump whole Python objects. A mapping keeps its fields whatever its tag, and nothing is built from a tag.
 
     Any other value under such a tag becomes a placeholder, and so does an alias of a value that it is itself inside.

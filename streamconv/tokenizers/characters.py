@@ -11,7 +11,8 @@ import msgspec
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
-from streamconv.formats.torch.pickles import Unpickler, is_abridged
+from streamconv.formats.torch.objects import is_abridged
+from streamconv.formats.torch.pickles import Unpickler
 from streamconv.storage.local import LocalPlace
 from streamconv.support.text import MiB
 from streamconv.tokenizers.vocabulary import BYTES_A_LOADED_TOKEN, Vocabulary, unreadable

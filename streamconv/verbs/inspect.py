@@ -14,7 +14,7 @@ from streamconv.core.report import Report
 from streamconv.core.tensors import Stored
 from streamconv.errors import MismatchError, StreamconvError
 from streamconv.formats.detect import locate
-from streamconv.formats.runs import RunError
+from streamconv.formats.discovery.run_table import RunError
 from streamconv.formats.torch.state_dicts import SeveralWeightsError
 from streamconv.mapping.finding import NO_LAYOUT
 from streamconv.mapping.matching import Match

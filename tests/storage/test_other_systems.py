@@ -10,7 +10,7 @@ import pytest
 
 import streamconv
 from streamconv.publishing import staging
-from streamconv.storage import change_time, local
+from streamconv.storage import local
 from tests.support.plain import write
 from tests.support.shards import save_shards
 
@@ -53,8 +53,7 @@ def test_windows_notices_a_rewrite_that_keeps_the_size_and_the_times_that_stat_s
     kernel32 = SimpleNamespace(GetFileInformationByHandleEx=basic_information)
     monkeypatch.setattr(ctypes, "windll", SimpleNamespace(kernel32=kernel32), raising=False)
     monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(get_osfhandle=int))
-    for module in (local, change_time):
-        monkeypatch.setattr(module, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(local, "sys", SimpleNamespace(platform="win32"))
     file = local.LocalFile(str(write("weights", "old")))
     times["accessed"] += 1
     file.check_unchanged()

@@ -13,7 +13,7 @@ import streamconv
 from streamconv.core.files import Extent
 from streamconv.formats.detect import locate
 from streamconv.storage.read_ahead import read_ahead
-from streamconv.storage.remote.usual_names import USUAL_NAMES
+from streamconv.storage.remote.places import USUAL_NAMES
 from tests.support import megatron
 from tests.support.adapters import write_adapter
 from tests.support.distributed import save_dcp

@@ -13,6 +13,15 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 
+def s3_environment(url):
+    keys = {
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing-secret",
+        "AWS_DEFAULT_REGION": "us-east-1",
+    }
+    return keys | {"AWS_ENDPOINT_URL": url, "AWS_EC2_METADATA_DISABLED": "true"}
+
+
 class Server(ThreadingHTTPServer):
     """Each answer takes `latency` seconds. One that `intercept` returns, as a status and headers, replaces it."""
 

@@ -13,7 +13,7 @@ from streamconv.formats.rank_files import ONE_SAVE, require_ranks, require_same_
 from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.file import open_archive
 from streamconv.formats.torch.objects import attributes
-from streamconv.storage.many_files import read_each
+from streamconv.storage.read_ahead import read_each
 
 _BYTES_A_VECTOR = 250
 

@@ -16,7 +16,7 @@ from streamconv.formats.rank_files import ONE_SAVE
 from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.one_rank import MERGE_FIRST, OneRankError
-from streamconv.formats.torch.tensors import Unreadable, is_tensor, locate, size_of
+from streamconv.formats.torch.tensor_records import Unreadable, is_tensor, locate, size_of
 from streamconv.support import limits
 
 USE_ITS_TOOLS = "Load it in DeepSpeed and save the model's weights, with save_16bit_model() for one."

@@ -13,8 +13,8 @@ from streamconv.core.tensors import Check, Chunk, Stored, copy_of
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats.assembly import Placed, Subject, place_boxes
-from streamconv.formats.bookkeeping import NAME_THE_MODEL, NoWeightsError, is_weight
 from streamconv.formats.candidate import Candidate
+from streamconv.formats.discovery.trainer_state import NAME_THE_MODEL, NoWeightsError, is_weight
 from streamconv.formats.fsdp import files, shards
 from streamconv.formats.fsdp.shards import Share
 from streamconv.formats.rank_files import ONE_SAVE, is_outranked, require_ranks, require_same_save
@@ -22,8 +22,8 @@ from streamconv.formats.torch import file as torch_file
 from streamconv.formats.torch.objects import CONTAINERS, attributes
 from streamconv.formats.torch.one_rank import OneRankError
 from streamconv.formats.torch.state_dicts import is_extra_state, unwrapped
-from streamconv.formats.torch.tensors import Unreadable, is_tensor
-from streamconv.storage.many_files import read_each
+from streamconv.formats.torch.tensor_records import Unreadable, is_tensor
+from streamconv.storage.read_ahead import read_each
 from streamconv.support import allowance
 from streamconv.support.text import counted
 

@@ -8,11 +8,10 @@ from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats.assembly import Placed
 from streamconv.formats.rank_files import ONE_SAVE
-from streamconv.formats.torch.archives import Archive
+from streamconv.formats.torch.archives import SAVE_AGAIN, Archive
+from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.one_rank import OneRankError
-from streamconv.formats.torch.records import Record
-from streamconv.formats.torch.tensors import is_one_ranks_slice, locate, named_dtype, size_of
-from streamconv.formats.torch.zip_directory import SAVE_AGAIN
+from streamconv.formats.torch.tensor_records import is_one_ranks_slice, locate, named_dtype, size_of
 from streamconv.support import limits
 
 SAVE_AS_DCP = "Load it in its trainer, save a distributed checkpoint (DCP) or a full state dict, and convert that."
@@ -30,7 +29,7 @@ class Share(NamedTuple):
     placed: list[Placed]
 
 
-def share_of(name: str, value: Record, archive: Archive) -> Share:
+def share_of(name: str, value: PickleRecord, archive: Archive) -> Share:
     if not is_one_ranks_slice(value):
         whole = locate(name, value, archive)
         return Share(whole.dtype, whole.shape, WHOLE, 1, None, [Placed((0,) * len(whole.shape), whole)])
@@ -93,7 +92,7 @@ def _flat_size(shape: Any) -> int:
     return prod(size_of(shape if isinstance(shape, tuple) else (shape,)))
 
 
-def _sharded_axis(name: str, placement: Record, axes: int, archive: Archive) -> int | None:
+def _sharded_axis(name: str, placement: PickleRecord, axes: int, archive: Archive) -> int | None:
     kind = placement.name.rpartition(".")[2]
     if kind == "Replicate":
         return None

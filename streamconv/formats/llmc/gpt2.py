@@ -7,7 +7,7 @@ from streamconv.core.dtypes import BF16, F32, DType
 from streamconv.core.tensors import Recipe
 from streamconv.errors import LayoutError, SourceError
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.flat import Row, Table, read_table, require_dimensions
+from streamconv.formats.flat import FlatRow, FlatTable, read_table, require_dimensions
 from streamconv.formats.llmc import header as llmc
 from streamconv.formats.llmc import llama as llmc_llama
 from streamconv.formats.llmc import state
@@ -17,26 +17,26 @@ _DTYPES = {1: (F32, F32), 3: (F32, F32), 4: (BF16, F32), 5: (BF16, BF16)}  # of 
 _EXPORT_AGAIN = "Export the model again with a current llm.c, which writes version 3 or 5."
 
 
-def table(positions: int, padded_vocab: int, layers: int, width: int, dtype: DType, norms: DType) -> Table:
+def table(positions: int, padded_vocab: int, layers: int, width: int, dtype: DType, norms: DType) -> FlatTable:
     rows = [
-        Row("wte", (padded_vocab, width), dtype),
-        Row("wpe", (positions, width), dtype),
-        Row("ln1w.{i}", (width,), norms),
-        Row("ln1b.{i}", (width,), norms),
-        Row("qkvw.{i}", (3 * width, width), dtype),
-        Row("qkvb.{i}", (3 * width,), dtype),
-        Row("attprojw.{i}", (width, width), dtype),
-        Row("attprojb.{i}", (width,), dtype),
-        Row("ln2w.{i}", (width,), norms),
-        Row("ln2b.{i}", (width,), norms),
-        Row("fcw.{i}", (4 * width, width), dtype),
-        Row("fcb.{i}", (4 * width,), dtype),
-        Row("fcprojw.{i}", (width, 4 * width), dtype),
-        Row("fcprojb.{i}", (width,), dtype),
-        Row("lnfw", (width,), norms),
-        Row("lnfb", (width,), norms),
+        FlatRow("wte", (padded_vocab, width), dtype),
+        FlatRow("wpe", (positions, width), dtype),
+        FlatRow("ln1w.{i}", (width,), norms),
+        FlatRow("ln1b.{i}", (width,), norms),
+        FlatRow("qkvw.{i}", (3 * width, width), dtype),
+        FlatRow("qkvb.{i}", (3 * width,), dtype),
+        FlatRow("attprojw.{i}", (width, width), dtype),
+        FlatRow("attprojb.{i}", (width,), dtype),
+        FlatRow("ln2w.{i}", (width,), norms),
+        FlatRow("ln2b.{i}", (width,), norms),
+        FlatRow("fcw.{i}", (4 * width, width), dtype),
+        FlatRow("fcb.{i}", (4 * width,), dtype),
+        FlatRow("fcprojw.{i}", (width, 4 * width), dtype),
+        FlatRow("fcprojb.{i}", (width,), dtype),
+        FlatRow("lnfw", (width,), norms),
+        FlatRow("lnfb", (width,), norms),
     ]
-    return Table(layers, rows)
+    return FlatTable(layers, rows)
 
 
 def recognises(candidate: Candidate) -> bool:
@@ -74,7 +74,7 @@ def read(candidate: Candidate) -> Checkpoint:
     return state.master_weights(model) if candidate.options.master_weights else model
 
 
-def lay_out(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[bytes, Table]:
+def lay_out(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[bytes, FlatTable]:
     """Version 5 for bfloat16, or version 3 for float32."""
     version = llmc.version_for({tensor.dtype for tensor in tensors.values()})
     positions, vocab, layers, heads, width = (config[key] for key in _KEYS)

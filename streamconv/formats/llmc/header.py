@@ -1,5 +1,6 @@
 """What llm.c's files have in common: a header of 256 int32 slots, the first a magic number."""
 
+import re
 import struct
 
 from streamconv.core.checkpoint import ConfigSource
@@ -14,6 +15,7 @@ LLAMA = 20240803
 STATE = 20240527
 TOKENIZER = 20240328
 DTYPES = {3: F32, 5: BF16}
+MODEL_FILE = re.compile(r"model_(\d{8})\.bin")
 
 NAME_THE_MODEL = "Name a model file, such as model_00005000.bin, or the run's folder."
 _OTHER_FILES = {

@@ -12,7 +12,7 @@ from streamconv.core.files import File
 from streamconv.core.tensors import Recipe
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.flat import Row, Table, read_table, require_dimensions, wrong_size
+from streamconv.formats.flat import FlatRow, FlatTable, read_table, require_dimensions, wrong_size
 from streamconv.formats.llmc import header as llmc
 from streamconv.formats.llmc import state
 
@@ -34,8 +34,8 @@ class _Sizes(NamedTuple):
     def qkv(self) -> int:
         return (self.heads + 2 * self.kv_heads) * (self.width // self.heads)
 
-    def table(self, shapes: dict[str, tuple[int, ...]]) -> Table:
-        return Table(self.layers, [Row(name, shape, self.dtype) for name, shape in shapes.items()])
+    def table(self, shapes: dict[str, tuple[int, ...]]) -> FlatTable:
+        return FlatTable(self.layers, [FlatRow(name, shape, self.dtype) for name, shape in shapes.items()])
 
     def mlp_width(self, multiplier: float, multiple: int, *, single_precision: bool = False) -> int:
         """Llama's rule: 8/3 of the width, times the multiplier, rounded up to the multiple."""
@@ -45,7 +45,7 @@ class _Sizes(NamedTuple):
         return -(-int(scaled) // multiple) * multiple
 
 
-def _table_a(sizes: _Sizes, mlp: int) -> Table:
+def _table_a(sizes: _Sizes, mlp: int) -> FlatTable:
     width = sizes.width
     return sizes.table(
         {
@@ -63,7 +63,7 @@ def _table_a(sizes: _Sizes, mlp: int) -> Table:
     )
 
 
-def _table_bc(sizes: _Sizes, mlp: int, tied: bool) -> Table:
+def _table_bc(sizes: _Sizes, mlp: int, tied: bool) -> FlatTable:
     width = sizes.width
     return sizes.table(
         {
@@ -120,7 +120,7 @@ def read(candidate: Candidate) -> Checkpoint:
     return state.master_weights(model) if candidate.options.master_weights else model
 
 
-def _read_a(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Table, ConfigSource]:
+def _read_a(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, FlatTable, ConfigSource]:
     multiplier, multiple, _, theta, scaled = slots[8:13]
     fixed = _table_a(sizes, 0).nbytes
     mlp, rest = divmod(file.size - llmc.HEADER - fixed, _table_a(sizes, 1).nbytes - fixed)
@@ -144,7 +144,7 @@ def _is_within_truncation(sizes: _Sizes, mlp: int, multiplier: int, multiple: in
     return sizes.mlp_width(multiplier, multiple) <= mlp <= sizes.mlp_width(multiplier + 1, multiple)
 
 
-def _read_bc(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Table, ConfigSource]:
+def _read_bc(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, FlatTable, ConfigSource]:
     multiple, scaled = slots[8:10]
     if slots[10] == 3:
         variant, tied = "B", False
@@ -182,7 +182,7 @@ def _as_typed(value: float) -> float:
     return next(decimal for decimal in decimals if _float32(decimal) == value)
 
 
-def lay_out(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[bytes, Table]:
+def lay_out(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[bytes, FlatTable]:
     """Variant C, which readers of B load too unless it is tied."""
     version = llmc.version_for({tensor.dtype for tensor in tensors.values()})
     positions, *counts = (config[key] for key in _KEYS)

@@ -6,8 +6,8 @@ from typing import Any
 
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.formats.megatron.inexpressible import JUDGED, has_window, inexpressible
-from streamconv.formats.torch.configs import saved_settings
 from streamconv.formats.torch.objects import attributes
+from streamconv.formats.torch.pickled_configs import saved_settings
 from streamconv.options import Options
 from streamconv.support import limits
 

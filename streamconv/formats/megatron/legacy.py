@@ -19,7 +19,7 @@ from streamconv.formats.candidate import Candidate
 from streamconv.formats.megatron.arguments import ORIGIN, as_config
 from streamconv.formats.megatron.rank_files import FILE, RankFile, read_rank
 from streamconv.formats.torch import file as torch_file
-from streamconv.storage.many_files import open_ahead, read_each
+from streamconv.storage.read_ahead import open_ahead, read_each
 from streamconv.support import allowance, limits
 
 _FOLDER = re.compile(r"mp_rank_\d{2,}(_\d{3,}){0,2}")

@@ -15,7 +15,7 @@ from streamconv.formats.torch.archives import ZIP_MAGIC
 from streamconv.formats.torch.file import open_archive
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.state_dicts import is_extra_state, unwrapped
-from streamconv.formats.torch.tensors import Unreadable, is_tensor, locate
+from streamconv.formats.torch.tensor_records import Unreadable, is_tensor, locate
 
 FILE = "model_optim_rng.pt"
 _CHUNK = re.compile(r"model(\d{0,9})")

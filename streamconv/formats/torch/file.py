@@ -7,17 +7,16 @@ from streamconv.core.compact import Derived
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.errors import SourceError
-from streamconv.formats import enclosed
-from streamconv.formats.bookkeeping import is_weight
+from streamconv.formats import embedded_configs
 from streamconv.formats.candidate import Candidate
+from streamconv.formats.discovery.trainer_state import is_weight
 from streamconv.formats.rank_files import require_own_rank
 from streamconv.formats.torch import objects, state_dicts
-from streamconv.formats.torch.archives import LEGACY_MAGIC, ZIP_MAGIC, Archive, LegacyArchive, ZipArchive
-from streamconv.formats.torch.configs import pickled_configs, saved_settings
+from streamconv.formats.torch.archives import LEGACY_MAGIC, SAVE_AGAIN, ZIP_MAGIC, Archive, LegacyArchive, ZipArchive
+from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.one_rank import NAME_THE_RANKS, OneRankError, refuse_one_rank
-from streamconv.formats.torch.records import Record
-from streamconv.formats.torch.tensors import Unreadable, apparent_shape, is_one_ranks_slice, is_tensor, locate
-from streamconv.formats.torch.zip_directory import SAVE_AGAIN
+from streamconv.formats.torch.pickled_configs import pickled_configs, saved_settings
+from streamconv.formats.torch.tensor_records import Unreadable, apparent_shape, is_one_ranks_slice, is_tensor, locate
 from streamconv.support import allowance
 
 _BYTES_A_LEAF = 120  # for its path, while the weights are chosen
@@ -69,7 +68,7 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
                 tensors[name] = locate(name, value, archive)
             except Unreadable as reason:
                 unreadable[name] = str(reason)
-        elif isinstance(value, Record) and (is_weight(name) or _wraps_a_tensor(value)):
+        elif isinstance(value, PickleRecord) and (is_weight(name) or _wraps_a_tensor(value)):
             unreadable[name] = f"an object that only running {value.name} could rebuild"
         else:
             dropped[name if is_nested else path[0]] = "not a tensor"
@@ -78,14 +77,14 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
     if is_nested and selection.root != usual_key:
         notes.append(Note("source", f"The weights are those under `{selection.root}`."))
     reused = allowance.LEAST_FOR_A_TENSOR * len(tensors)  # the table takes the place of the zip's directory
-    entries = archive.members_under(enclosed.PREFIX) if isinstance(archive, ZipArchive) else {}
+    entries = archive.members_under(embedded_configs.PREFIX) if isinstance(archive, ZipArchive) else {}
     return Checkpoint(
         place=candidate.place,
         format="PyTorch zip" if isinstance(archive, ZipArchive) else "PyTorch pre-zip",
         tensors=tensors,
         files=[file],
         configs=pickled.configs + settings.configs,
-        enclosed=enclosed.files_in(file, entries),
+        enclosed=embedded_configs.files_in(file, entries),
         generation=pickled.generation,
         wrapped=selection.wrapped_among(tensors),
         dropped=dropped,
@@ -119,5 +118,5 @@ def open_archive(file: File) -> Archive:
     return archive
 
 
-def _wraps_a_tensor(record: Record) -> bool:
+def _wraps_a_tensor(record: PickleRecord) -> bool:
     return any(map(is_tensor, (*(record.args or ()), *record.fields.values())))

@@ -1,26 +1,109 @@
 """Walk what a pickle holds: mappings, lists and nn.Modules."""
 
-from collections.abc import Iterator
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
 
 from streamconv.core.files import File
-from streamconv.formats.torch.pickles import contents, is_abridged
-from streamconv.formats.torch.records import PERSISTENT, Record
+from streamconv.core.views import Shape
 from streamconv.formats.torch.state_dicts import Path
 from streamconv.support import limits
 
+PERSISTENT = "a storage"
+PLAIN_TENSOR = "torch._utils._rebuild_tensor_v2"
 MOST_OBJECTS = 5 * limits.TENSORS
 _LARGE = 1000
-CONTAINERS = (Record, dict, list, tuple)
+
+
+class PickleRecord:
+    """A name from the pickle, with the arguments it would have been called with and what would have been put in it."""
+
+    __slots__ = ("args", "entries", "name", "state")
+
+    def __init__(self, name: str, args: tuple[Any, ...] | None = None) -> None:
+        self.name, self.args = name, args
+        self.state: Any = None
+        self.entries: dict[Any, Any] | None = None
+
+    @property
+    def fields(self) -> dict[Any, Any]:
+        states = self.state if isinstance(self.state, tuple) else (self.state,)
+        return {key: value for state in states if isinstance(state, dict) for key, value in state.items()}
+
+
+SKIPPED = PickleRecord("too many values to keep")  # the first item, or a key, of a container that has lost its items
+CONTAINERS = (PickleRecord, dict, list, tuple)
+
+
+class TensorSpec(NamedTuple):
+    """All that torch.save says of a tensor, but for its storage's key. Tensors of one shape mostly share it."""
+
+    storage_class: PickleRecord
+    device: str
+    elements: int
+    offset: int
+    shape: Shape
+    strides: Shape
+    requires_grad: bool
+
+
+class PlainTensor(PickleRecord):
+    """The commonest record, in a quarter of the memory. Its arguments are put together when they are asked for."""
+
+    __slots__ = ("form", "key")
+
+    def __init__(self, form: TensorSpec, key: str) -> None:
+        self.name, self.state, self.entries = PLAIN_TENSOR, None, None
+        self.form, self.key = form, key
+
+    @property
+    def args(self) -> tuple[Any, ...]:  # type: ignore[override]
+        storage_class, device, elements, *rest = self.form
+        return PickleRecord(PERSISTENT, ("storage", storage_class, self.key, device, elements)), *rest, {}
+
+
+def spec_and_key(args: tuple[Any, ...]) -> tuple[TensorSpec, str] | None:
+    """What a `PlainTensor` keeps of these arguments. None unless they are just as torch.save writes them."""
+    match args:
+        case (PickleRecord() as storage, int(offset), tuple(shape), tuple(strides), bool(requires_grad), dict(hooks)):
+            pass
+        case _:
+            return None
+    if storage.name != PERSISTENT or hooks or max(len(shape), len(strides)) > limits.AXES:
+        return None
+    match storage.args:
+        case ("storage", PickleRecord() as storage_class, str(key), str(device), int(elements)):
+            numbers = (elements, offset, *shape, *strides)
+            if all(type(number) is int and abs(number) < limits.ELEMENTS for number in numbers):
+                return TensorSpec(storage_class, device, elements, offset, shape, strides, requires_grad), key
+    return None
+
+
+def is_abridged(value: Any) -> bool:
+    """Whether it is a container whose items were skipped."""
+    if isinstance(value, dict):
+        return SKIPPED in value
+    return isinstance(value, list | tuple) and len(value) > 0 and value[0] is SKIPPED
+
+
+def contents(value: Any) -> Iterable[Any]:
+    """Whatever the value refers to."""
+    if isinstance(value, PickleRecord):
+        return value.args, value.state, value.entries
+    if isinstance(value, dict):
+        return chain(value, value.values())
+    return value if isinstance(value, list | tuple) else ()
 
 
 def is_module(value: Any) -> bool:
-    return isinstance(value, Record) and isinstance(value.state, dict) and "_modules" in value.state
+    return isinstance(value, PickleRecord) and isinstance(value.state, dict) and "_modules" in value.state
 
 
 def attributes(value: Any) -> dict[Any, Any]:
     """The entries of a mapping or the fields of an object, whichever it has. Anything else has none."""
-    if isinstance(value, Record):
+    if isinstance(value, PickleRecord):
         return value.entries or value.fields
     return value if isinstance(value, dict) else {}
 
@@ -46,13 +129,13 @@ def leaves(file: File, root: Any) -> dict[Path, Any]:
         seen, looked_at = set(), 0
         while waiting:
             item = waiting.pop()
-            if isinstance(item, Record) and item.name.startswith(("torch.", PERSISTENT)):
+            if isinstance(item, PickleRecord) and item.name.startswith(("torch.", PERSISTENT)):
                 visit(looked_at // 16)
                 return False
             if id(item) not in seen and id(item) not in plain:
                 seen.add(id(item))
                 waiting += (each for each in contents(item) if isinstance(each, CONTAINERS))
-                looked_at += 1 if isinstance(item, Record) else len(item)
+                looked_at += 1 if isinstance(item, PickleRecord) else len(item)
         plain.update(seen)
         return True
 
@@ -67,7 +150,7 @@ def leaves(file: File, root: Any) -> dict[Path, Any]:
             return
         visit(len(members))
         for name, member in members.items():
-            label = f"({name.name})" if isinstance(name, Record) else str(name)
+            label = f"({name.name})" if isinstance(name, PickleRecord) else str(name)
             limits.enforce(file, "the length of a key", len(prefix + label), limits.NAME_LENGTH)
             if is_module(value) and is_module(member):  # one state dict, with dotted names
                 yield from walk(path, member, (*enclosing, id(value)), f"{prefix}{label}.")
@@ -89,12 +172,12 @@ def _members(value: Any) -> dict[Any, Any] | None:
         return dict(enumerate(value))
     if is_module(value):
         return _module_members(value.fields)
-    return value.entries if isinstance(value, Record) else None
+    return value.entries if isinstance(value, PickleRecord) else None
 
 
 def _module_members(fields: dict[Any, Any]) -> dict[Any, Any]:
     transient = fields.get("_non_persistent_buffers_set")
-    if isinstance(transient, Record) and transient.args:
+    if isinstance(transient, PickleRecord) and transient.args:
         transient = transient.args[0]  # protocol 2 spells a set as a call on a list
     hidden = {name for name in transient if isinstance(name, str)} if isinstance(transient, list) else set()
     members: dict[Any, Any] = {}

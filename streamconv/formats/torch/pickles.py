@@ -1,4 +1,4 @@
-"""A pickle reader that imports and calls nothing. Whatever the pickle would build becomes an inert `Record`.
+"""A pickle reader that imports and calls nothing. Whatever the pickle would build becomes an inert `PickleRecord`.
 
 The standard unpickler is no substitute, even with `find_class` overridden: a few bytes can make it allocate
 gigabytes or overflow the C stack.
@@ -10,15 +10,23 @@ import pickle
 import re
 import struct
 import sys
-from collections.abc import Callable, Iterable
-from io import BufferedReader
-from itertools import chain
-from typing import Any
+from collections.abc import Callable
+from io import SEEK_END, BufferedReader
+from typing import Any, NamedTuple
 
 from streamconv.core.files import File
 from streamconv.errors import SourceError
-from streamconv.formats.torch.look_ahead import look_ahead
-from streamconv.formats.torch.records import PERSISTENT, PLAIN_TENSOR, Form, PlainTensor, Record, form_and_key
+from streamconv.formats.torch.objects import (
+    PERSISTENT,
+    PLAIN_TENSOR,
+    SKIPPED,
+    PickleRecord,
+    PlainTensor,
+    TensorSpec,
+    contents,
+    is_abridged,
+    spec_and_key,
+)
 from streamconv.support import allowance, limits
 from streamconv.support.text import MiB
 
@@ -36,10 +44,15 @@ _BATCH = 1000  # the items that a pickler adds to a container at once
 _HEAVIEST_PLAIN = 16 * MiB  # a container with nothing of torch's in it is no setting beyond this, so it is skipped
 _LONGEST_TUPLE = 400_000
 _BATCH_OF_NUMBERS = re.compile(rb"(?:K.|M..|J....|G.{8}){%d}e\(" % _BATCH, re.DOTALL)
+_SCAN_BLOCK = 1 << 18
+_LONGEST_MATCH = 5
+_MOST_INDICES = 1 << 27  # higher ones are all taken to be fetched
+_LONG_FETCH = re.compile(rb"j(?=(...[\x00-\x07]))", re.DOTALL)  # LONG_BINGET
+# What begins a tensor: the end of its storage's tuple, its place in the memo, BINPERSID, and a small offset.
+_TENSOR = re.compile(rb"t(?:q.|r....|\x94)Q[KMJ]", re.DOTALL)
 
 
-_BLOB = Record("bytes")
-SKIPPED = Record("too many values to keep")  # the first item, or a key, of a container that has lost its items
+_BLOB = PickleRecord("bytes")
 
 # The stack below a mark; and at that time the memory held, the count of torch's objects, and that of pinned ones.
 _Mark = tuple[list[Any], int, int, int]
@@ -60,7 +73,7 @@ class Unpickler:
         self.read = self.stream.read
         self.storage_count = 0
         self.storages: list[tuple[Any, ...]] | None = None if fills_range else []  # a zip lists them itself
-        self.forms: dict[Form, Form] = {}
+        self.forms: dict[TensorSpec, TensorSpec] = {}
         self.last_tuple: tuple[tuple[Any, ...], _Mark] | None = None
         self.stack: list[Any] = []
         self.marks: list[_Mark] = []
@@ -109,7 +122,7 @@ class Unpickler:
     def look_ahead(self) -> int:
         """Learn which memo entries to keep. Returns how many tensors seem to follow."""
         self.may_look_ahead = False
-        self.fetched, tensors = look_ahead(self.stream)
+        self.fetched, tensors = _scan_ahead(self.stream)
         return tensors
 
     def _release(self, mark: _Mark) -> None:
@@ -137,21 +150,21 @@ class Unpickler:
     def number(self, size: int) -> int:
         return int.from_bytes(self.read(size), "little")
 
-    def blob(self, length: int) -> Record:
+    def blob(self, length: int) -> PickleRecord:
         self.stream.seek(min(length, limits.PICKLE_BYTES), 1)
         return _BLOB
 
-    def binary(self, length: int) -> bytes | Record:
+    def binary(self, length: int) -> bytes | PickleRecord:
         """Only a few bytes are kept, enough for a numpy scalar."""
         return self.blob(length) if length > _LONGEST_NUMBER else self.read(length)
 
-    def text(self, length: int) -> str | Record:
+    def text(self, length: int) -> str | PickleRecord:
         if length > _LONGEST_TEXT:  # protocol 2 stores bytes as text
             return self.blob(length)
         self.held += length
         return self.read(length).decode(errors="replace")
 
-    def integer(self, length: int) -> int | Record:
+    def integer(self, length: int) -> int | PickleRecord:
         if length > _LONGEST_NUMBER:
             return self.blob(length)
         return int.from_bytes(self.read(length), "little", signed=True)
@@ -204,7 +217,7 @@ class Unpickler:
         is_wanted = self.stack[-2:-1] != ["_metadata"]  # a state dict's record of each module's version
         if torch_objects != self.torch_objects or (is_wanted and self.held - held < _HEAVIEST_PLAIN):
             return
-        items: Any = container.entries if isinstance(container, Record) else container
+        items: Any = container.entries if isinstance(container, PickleRecord) else container
         items.clear()
         if isinstance(items, list):
             items.append(SKIPPED)
@@ -221,14 +234,14 @@ class Unpickler:
         return items
 
     def extend(self, items: list[Any]) -> bool:
-        if isinstance(target := self.stack[-1], Record):
+        if isinstance(target := self.stack[-1], PickleRecord):
             return False
         target.extend(items)
         return True
 
     def update(self, items: list[Any]) -> bool:
         target = self.stack[-1]
-        if isinstance(target, Record):
+        if isinstance(target, PickleRecord):
             target.entries = target.entries or {}
             target = target.entries
         self.held += 24 * len(items)
@@ -239,7 +252,7 @@ class Unpickler:
 
     def build(self) -> None:
         state = self.stack.pop()
-        if isinstance(self.stack[-1], Record) and self.stack[-1] is not _BLOB:
+        if isinstance(self.stack[-1], PickleRecord) and self.stack[-1] is not _BLOB:
             self.stack[-1].state = state
 
     def call(self, function: Any, args: Any, *_: Any) -> Any:
@@ -247,7 +260,7 @@ class Unpickler:
             raise TypeError
         if function.name.startswith("torch.") and function.name != _COMPILED:
             self.torch_objects += 1
-            return self._plain_tensor(args) if function.name == PLAIN_TENSOR else Record(function.name, args)
+            return self._plain_tensor(args) if function.name == PLAIN_TENSOR else PickleRecord(function.name, args)
         if function.name in _DICTS and not (args and isinstance(args[0], list | dict)):
             return {}
         if function.name in _DICTS:  # Python 2 passes the items as pairs
@@ -256,23 +269,23 @@ class Unpickler:
             return {_key(key): value for key, value in pairs}
         if function.name == _COMPILED and args:  # a wrapper, whose first argument is the module
             return args[0]
-        return Record(function.name, args)
+        return PickleRecord(function.name, args)
 
-    def _plain_tensor(self, args: tuple[Any, ...]) -> Record:
+    def _plain_tensor(self, args: tuple[Any, ...]) -> PickleRecord:
         last, self.last_tuple = self.last_tuple, None
-        found = form_and_key(args)
+        found = spec_and_key(args)
         if found is None or last is None or last[0] is not args:
-            return Record(PLAIN_TENSOR, args)
+            return PickleRecord(PLAIN_TENSOR, args)
         form, key = found
         self._release(last[1])
         self.held += _A_TENSOR + len(key) + (0 if form in self.forms else _A_FORM)
         return PlainTensor(self.forms.setdefault(form, form), key)
 
-    def qualified(self, module: Any, name: Any) -> Record:
+    def qualified(self, module: Any, name: Any) -> PickleRecord:
         self.held += len(module) + len(name)
-        return Record(module + "." + name)
+        return PickleRecord(module + "." + name)
 
-    def persistent(self) -> Record:
+    def persistent(self) -> PickleRecord:
         identity = self.stack.pop()
         if not isinstance(identity, tuple):
             raise TypeError
@@ -281,23 +294,31 @@ class Unpickler:
         self.storage_count += 1
         limits.enforce(self.file, "the tensor count", self.storage_count, limits.TENSORS)
         self.torch_objects += 1
-        return Record(PERSISTENT, identity)
+        return PickleRecord(PERSISTENT, identity)
 
 
-def is_abridged(value: Any) -> bool:
-    """Whether it is a container whose items were skipped."""
-    if isinstance(value, dict):
-        return SKIPPED in value
-    return isinstance(value, list | tuple) and len(value) > 0 and value[0] is SKIPPED
+class _Scan(NamedTuple):
+    fetched: bytearray  # a bit for each memo index, set if it may be asked for
+    tensors: int
 
 
-def contents(value: Any) -> Iterable[Any]:
-    """Whatever the value refers to."""
-    if isinstance(value, Record):
-        return value.args, value.state, value.entries
-    if isinstance(value, dict):
-        return chain(value, value.values())
-    return value if isinstance(value, list | tuple) else ()
+def _scan_ahead(stream: BufferedReader) -> _Scan:
+    """The stream is left where it was."""
+    start = stream.tell()
+    end = stream.seek(0, SEEK_END)
+    fetched = bytearray(min(max(end // 2, 256), _MOST_INDICES) // 8)  # an entry takes two opcodes at least
+    fetched[: 256 // 8] = b"\xff" * (256 // 8)  # BINGET's indices, of one byte, are not worth a search
+    tensors = 0
+    for offset in range(start, end, _SCAN_BLOCK):
+        stream.seek(offset)
+        block = stream.read(_SCAN_BLOCK + _LONGEST_MATCH)
+        tensors += len(_TENSOR.findall(block, 0, _SCAN_BLOCK))
+        for found in set(_LONG_FETCH.findall(block)):
+            byte, bit = divmod(int.from_bytes(found, "little"), 8)
+            if byte < len(fetched):
+                fetched[byte] |= 1 << bit
+    stream.seek(start)
+    return _Scan(fetched, tensors)
 
 
 def _weight(pinned: list[Any], most: int) -> int:
@@ -313,8 +334,8 @@ def _weight(pinned: list[Any], most: int) -> int:
 
 def _key(key: Any) -> Any:
     """A key that is safe to hash. Tuples recurse without bound and wide integers collide, so those go by identity."""
-    plain = isinstance(key, str | Record) or key is None or (isinstance(key, int) and abs(key) < 1 << 60)
-    return key if plain else Record("a key", (key,))
+    plain = isinstance(key, str | PickleRecord) or key is None or (isinstance(key, int) and abs(key) < 1 << 60)
+    return key if plain else PickleRecord("a key", (key,))
 
 
 Operation = tuple[int, Callable[[Unpickler], object]]  # the bytes it may allocate, and what it does

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from streamconv.core.compact import Derived
 from streamconv.errors import ReadOptionError
-from streamconv.formats.bookkeeping import NAME_THE_MODEL, NoWeightsError, is_weight
+from streamconv.formats.discovery.trainer_state import NAME_THE_MODEL, NoWeightsError, is_weight
 from streamconv.support.text import counted
 
 Path = tuple[str, ...]

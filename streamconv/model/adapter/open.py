@@ -15,11 +15,11 @@ from streamconv.core.files import File, Place
 from streamconv.core.ops.lora import memory_for_gains
 from streamconv.core.report import Fate, Report, fated
 from streamconv.errors import ReadOptionError, UsageError
-from streamconv.formats.bookkeeping import NoWeightsError
 from streamconv.formats.detect import locate, open_place
-from streamconv.formats.library import library_files
-from streamconv.formats.run_folders import require_not_stale
-from streamconv.formats.subfolders import NoModelError
+from streamconv.formats.discovery.library import library_files
+from streamconv.formats.discovery.run_table import require_not_stale
+from streamconv.formats.discovery.subfolders import NoModelError
+from streamconv.formats.discovery.trainer_state import NoWeightsError
 from streamconv.hf.config import HfConfig
 from streamconv.model.adapter.keys import PREFIX, AdapterContents, sort_keys
 from streamconv.model.adapter.settings import AdapterSettings, read_settings

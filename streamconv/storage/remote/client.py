@@ -9,23 +9,28 @@ import os
 import ssl
 import sys
 import threading
+from base64 import b64encode
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
+from netrc import NetrcParseError, netrc
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from huggingface_hub import constants
 from huggingface_hub.utils import get_session
 
 from streamconv.errors import SourceError, causes
-from streamconv.storage.remote.pacing import MOST_REQUESTS, Transient, host
-from streamconv.storage.remote.ranges import Answer
-from streamconv.support.background import after_a_fork
+from streamconv.storage.remote.ranges import Response
+from streamconv.storage.remote.retries import MOST_REQUESTS, TransientError, host
+from streamconv.support.background import NAP, after_a_fork, raise_if_stopped
 
 _CONNECT_SECONDS = 20
 _READ_SECONDS = constants.HF_HUB_DOWNLOAD_TIMEOUT if "HF_HUB_DOWNLOAD_TIMEOUT" in os.environ else 60
 _BAD_PROXY = ("InvalidSchema", "InvalidProxyURL", "ProxySchemeUnknown")  # which requests finds only as it sends
+_REDIRECTS = {301, 302, 303, 307, 308}
+_MOST_REDIRECTS = 10
+_EXPIRED = {400, 401, 403, 404, 410}  # as one service or another answers a signed URL that is too old
 _making = threading.Lock()
 
 
@@ -37,7 +42,7 @@ def origin(url: str) -> str:
 
 
 @contextmanager
-def ask(method: str, url: str, headers: Mapping[str, str], *, for_hub: bool) -> Iterator[Answer]:
+def send_request(method: str, url: str, headers: Mapping[str, str], *, for_hub: bool) -> Iterator[Response]:
     """The server's answer, unless it is only that it is busy. The URL has no user in it, and is sent as it is."""
     server = host(origin(url))
     session = _session(server.name, for_hub=for_hub)
@@ -45,7 +50,7 @@ def ask(method: str, url: str, headers: Mapping[str, str], *, for_hub: bool) -> 
         with _failures(server.name):
             response, pieces = _send(session, method, url, {**headers, "Accept-Encoding": "identity"})
         with closing(response):
-            answer = Answer(response.status_code, response.headers, _guarded(server.name, pieces))
+            answer = Response(response.status_code, response.headers, _guarded(server.name, pieces))
             server.heard(answer.status, answer.headers)
             yield answer
 
@@ -53,9 +58,9 @@ def ask(method: str, url: str, headers: Mapping[str, str], *, for_hub: bool) -> 
 def _send(session: Any, method: str, url: str, headers: dict[str, str]) -> tuple[Any, Iterator[bytes]]:
     """The response, and its body's pieces as they come."""
     if _is_of_requests(session):
-        from streamconv.storage.remote import through_requests
+        from streamconv.storage.remote import requests_backend
 
-        return through_requests.send(session, method, url, headers, (_CONNECT_SECONDS, _READ_SECONDS))
+        return requests_backend.send(session, method, url, headers, (_CONNECT_SECONDS, _READ_SECONDS))
     timeouts = (_CONNECT_SECONDS, _READ_SECONDS, _READ_SECONDS, None)  # connect, read, write, and wait for the pool
     request = session.build_request(method, url, headers=headers, timeout=timeouts)
     response = session.send(request, stream=True, follow_redirects=False, auth=None)
@@ -110,10 +115,125 @@ def _failures(where: str) -> Iterator[None]:
                 raise SourceError(where, "its certificate is not valid or not trusted", advice) from None
             if type(each).__name__ in _BAD_PROXY:
                 raise _unusable_settings(where, each) from None
-        raise Transient(type(error).__name__) from None
+        raise TransientError(type(error).__name__) from None
 
 
 def _unusable_settings(where: str, error: BaseException) -> SourceError:
     cause = f"cannot be asked with these settings for proxies and certificates ({type(error).__name__})"
     advice = "Check ALL_PROXY, HTTPS_PROXY, HTTP_PROXY and SSL_CERT_FILE. For SOCKS: pip install socksio PySocks"
     return SourceError(where, cause, advice)
+
+
+class Address:
+    """Any thread may use it."""
+
+    for_hub = False
+
+    def __init__(self, url: str) -> None:
+        self.url = _escaped(url)
+        self._end = ""  # of the redirects, once they have been followed
+        self._resolving = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.url,), {"_end": self._end}
+
+    @contextmanager
+    def get(self, headers: Mapping[str, str]) -> Iterator[Response]:
+        """The answer at the end of the redirects. They are followed once, and again when that end has expired."""
+        with ExitStack() as stack:
+            tried = self._end
+            answer = self._ask_the_end(stack, tried, headers)
+            if answer is None:
+                with self._alone():  # the others wait for this one's result
+                    if self._end == tried:
+                        answer = self._resolve(stack, headers)
+            yield answer or self._ask_the_end(stack, self._end, headers) or self._resolve(stack, headers)
+
+    def login(self, url: str) -> dict[str, str]:
+        """The headers that say who we are to this URL's host."""
+        is_named = origin(url) == origin(self.url)
+        parts = urlsplit(self.url if is_named else url)
+        if parts.username is not None:
+            return _basic(unquote(parts.username), unquote(parts.password or ""))
+        known = _netrc_hosts()
+        entry = known.get(parts.hostname or "") or (known.get("default") if is_named else None)
+        return _basic(entry[0] or entry[1] or "", entry[2] or "") if entry else {}
+
+    def first_url(self) -> str:
+        """Where to start following."""
+        return self.url
+
+    def follow(self, stack: ExitStack, method: str, url: str, headers: Mapping[str, str]) -> Response | str:
+        """The answer, which is open as long as the stack; or the URL that it redirects to."""
+        parts = urlsplit(url)
+        bare = parts._replace(netloc=parts.netloc.rpartition("@")[2], fragment="").geturl()
+        answer = stack.enter_context(send_request(method, bare, {**self.login(url), **headers}, for_hub=self.for_hub))
+        if answer.status not in _REDIRECTS or "location" not in answer.headers:
+            return answer
+        answer.discard()
+        stack.close()
+        try:
+            following = _escaped(urljoin(bare, answer.headers["location"]))
+            if urlsplit(following).scheme in ("http", "https"):
+                return following
+        except ValueError:
+            pass
+        raise SourceError(self.url, "redirects to something that is no HTTP address", "Check the address.")
+
+    def _ask_the_end(self, stack: ExitStack, end: str, headers: Mapping[str, str]) -> Response | None:
+        """None if no end is known, or if it no longer gives the file."""
+        if not end:
+            return None
+        answer = self.follow(stack, "GET", end, headers)
+        if isinstance(answer, str):
+            return None
+        if end == self.url or answer.status not in _EXPIRED:
+            return answer
+        answer.discard()
+        stack.close()
+        return None
+
+    def _resolve(self, stack: ExitStack, headers: Mapping[str, str]) -> Response:
+        url = self.first_url()
+        for _ in range(_MOST_REDIRECTS):
+            try:
+                answer = self.follow(stack, "GET", url, headers)
+            except TransientError:
+                self._end = url  # so that a busy CDN is asked again, and not the server before it
+                raise
+            if not isinstance(answer, str):
+                self._end = url
+                return answer
+            url = answer
+        raise SourceError(self.url, f"redirects more than {_MOST_REDIRECTS} times", "Check the address.")
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        while not self._resolving.acquire(timeout=NAP):
+            raise_if_stopped()
+        try:
+            yield
+        finally:
+            self._resolving.release()
+
+
+def _escaped(url: str) -> str:
+    """With only those characters escaped that must be, since a signature covers its exact spelling."""
+    parts, safe = urlsplit(url), "%/:=&?~+!$,;'@()*[]"
+    path, query = (quote(text, safe, errors="surrogateescape") for text in (parts.path, parts.query))
+    return parts._replace(path=path, query=query).geturl()
+
+
+def _basic(user: str, password: str) -> dict[str, str]:
+    return {"Authorization": "Basic " + b64encode(f"{user}:{password}".encode(errors="replace")).decode()}
+
+
+def _netrc_hosts() -> Mapping[str, tuple[str, str | None, str | None]]:
+    """A file that is missing or damaged has none, as for other HTTP clients."""
+    usual = [os.path.expanduser(name) for name in ("~/.netrc", "~/_netrc")]
+    for path in [os.environ["NETRC"]] if "NETRC" in os.environ else usual:
+        try:
+            return netrc(path).hosts
+        except (OSError, NetrcParseError, UnicodeError):
+            continue
+    return {}

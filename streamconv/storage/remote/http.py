@@ -7,11 +7,10 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
-from streamconv.storage.many_files import open_in_case
-from streamconv.storage.remote.addresses import Address
-from streamconv.storage.remote.probing import ProbedPlace
-from streamconv.storage.remote.ranges import Absent, Answer, RemoteFile
-from streamconv.storage.remote.usual_names import USUAL_NAMES
+from streamconv.storage.read_ahead import open_in_case
+from streamconv.storage.remote.client import Address
+from streamconv.storage.remote.places import USUAL_NAMES, ProbedPlace
+from streamconv.storage.remote.ranges import NoSuchFileError, RemoteFile, Response
 from streamconv.support.text import MiB, without_credentials
 
 _ASKED_IN_TURN = 2
@@ -29,12 +28,12 @@ class HttpFile(RemoteFile):
         etag = self.validators.get("etag", "W/")
         return {} if etag.startswith("W/") else {"If-Match": etag}  # a weak tag never matches
 
-    def request(self, byte_range: str) -> AbstractContextManager[Answer]:
+    def request(self, byte_range: str) -> AbstractContextManager[Response]:
         return self.address.get(self.conditions() | {"Range": byte_range})
 
 
 class HttpPlace(ProbedPlace):
-    def __init__(self, url: SplitResult, opened: dict[str, File | Absent]) -> None:
+    def __init__(self, url: SplitResult, opened: dict[str, File | NoSuchFileError]) -> None:
         self.url, self.opened = url, opened
 
     @classmethod
@@ -67,7 +66,7 @@ class HttpPlace(ProbedPlace):
     def is_folder(self) -> bool:
         if not self.name or self.url.path.endswith("/"):
             return True
-        return "." not in self.name and isinstance(self._lookup(), Absent)
+        return "." not in self.name and isinstance(self._lookup(), NoSuchFileError)
 
     def names(self) -> list[str]:
         return []

@@ -14,12 +14,11 @@ from huggingface_hub.utils import get_token_to_send
 
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
-from streamconv.storage.remote.addresses import Address
-from streamconv.storage.remote.client import origin
+from streamconv.storage.remote.client import Address, origin
 from streamconv.storage.remote.http import HttpFile
-from streamconv.storage.remote.pacing import network, persist
-from streamconv.storage.remote.ranges import Absent
-from streamconv.storage.remote.usual_names import open_with_its_neighbours
+from streamconv.storage.remote.places import open_with_its_neighbours
+from streamconv.storage.remote.ranges import NoSuchFileError
+from streamconv.storage.remote.retries import network, retry
 from streamconv.support import limits
 
 _ADDRESS = re.compile(r"(?:(dataset|model|space)s/)?([\w.-]+/[\w.-]+)(?:@([^/].*)|/(.*))?")
@@ -140,7 +139,7 @@ def open_repository(address: str) -> Place:
     without_the_path: list[Place] = []
     for revision, path in _readings(revision_and_path):
         # Once one revision is known, the repository is open to us, and a mirror may refuse another in any way.
-        with suppress(SourceError if without_the_path else Absent):
+        with suppress(SourceError if without_the_path else NoSuchFileError):
             place = HubPlace(_commit(f"{label}@{revision}", kind or "model", repo_id, unquote(revision)), path)
             if place.exists():
                 return place
@@ -163,7 +162,7 @@ def _commit(label: str, kind: str, repo_id: str, revision: str | None) -> _Commi
     url = f"{constants.ENDPOINT}/api/{kind}s/{repo_id}"
     if revision is not None:
         url += f"/revision/{quote(revision, safe='')}"
-    info = network.call(partial(persist, label, partial(_ask_for_info, label, HubAddress(url))))
+    info = network.call(partial(retry, label, partial(_ask_for_info, label, HubAddress(url))))
     prefix = "" if kind == "model" else f"{kind}s/"
     files_url = f"{constants.ENDPOINT}/{prefix}{repo_id}/resolve/{quote(info.sha, safe='')}"
     return _Commit(label, files_url, [sibling.rfilename for sibling in info.siblings or ()])
@@ -173,7 +172,7 @@ def _ask_for_info(label: str, address: Address) -> _Info:
     with address.get({}) as answer:
         if answer.status != 200:
             answer.discard()
-            kind = Absent if answer.status == 404 else SourceError
+            kind = NoSuchFileError if answer.status == 404 else SourceError
             cause = f"the hub did not give this repository (HTTP {answer.status})"
             raise kind(label, cause, f"Check its name. {_LOG_IN}")
         body = bytearray()

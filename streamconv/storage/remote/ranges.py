@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from streamconv.core.files import File
 from streamconv.errors import SourceError
-from streamconv.storage.remote.pacing import Transient, network, persist
+from streamconv.storage.remote.retries import TransientError, network, retry
 from streamconv.support.background import Task, raise_if_stopped
 
 # Fetched on opening, as a ranged read gives the size even where a signed URL forbids HEAD. A config comes whole.
@@ -25,7 +25,7 @@ _SHORT_BODY = 1 << 16
 _COMPRESSION = re.compile(r"\b(gzip|deflate|br|zstd|compress|bzip2|xz|lz4|snappy|dc[bz]|aes128gcm)\b", re.IGNORECASE)
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     status: int
     headers: Mapping[str, str]  # looked up in lower case
     body: Iterator[bytes]
@@ -39,17 +39,17 @@ class Answer(NamedTuple):
                 return
 
 
-class Absent(SourceError):
+class NoSuchFileError(SourceError):
     """There is no such file."""
 
 
-class Refused(Absent):
+class AccessDeniedError(NoSuchFileError):
     """The service will not give the file, which is also how some say that there is none."""
 
     status = 0
 
 
-class Holding(Protocol):
+class CachedRanges(Protocol):
     """Ranges of one file that were fetched before they were read."""
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
@@ -75,7 +75,7 @@ class RemoteFile(File):
     def __init__(self, label: str) -> None:
         self.label, self.size, self.version = label, -1, ""
         self.validators: dict[str, str] = {}
-        self.holdings: list[Holding] = []
+        self.holdings: list[CachedRanges] = []
         head = memoryview(bytearray(_HEAD_OF_A_DOCUMENT if label.endswith(_DOCUMENTS) else _HEAD))
         network.call(partial(self._fetch, 0, head))
         self._head = bytes(head[: self.size])
@@ -87,7 +87,7 @@ class RemoteFile(File):
         return self.__dict__ | {"holdings": []}
 
     @abstractmethod
-    def request(self, byte_range: str) -> AbstractContextManager[Answer]:
+    def request(self, byte_range: str) -> AbstractContextManager[Response]:
         """Ask for the range, on condition that the file still has its `validators`."""
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -99,7 +99,7 @@ class RemoteFile(File):
     def start_fetching(self, offset: int, buffer: memoryview) -> Task[None]:
         return network.start(partial(self._fetch, offset, buffer))
 
-    def holds(self, offset: int, length: int, apart_from: Collection[Holding] = ()) -> bool:
+    def holds(self, offset: int, length: int, apart_from: Collection[CachedRanges] = ()) -> bool:
         """Whether reading this range needs no further request."""
         others = (holding for holding in tuple(self.holdings) if holding not in apart_from)
         return offset + length <= len(self._head) or any(holding.covers(offset, length) for holding in others)
@@ -130,7 +130,7 @@ class RemoteFile(File):
     def _fetch(self, offset: int, buffer: memoryview) -> None:
         """Fill the buffer, trying again where that may help. After a dropped connection, ask only for the rest."""
         transfer = _Transfer(offset, buffer)
-        persist(self, partial(self._receive, transfer), progress=lambda: transfer.received)
+        retry(self, partial(self._receive, transfer), progress=lambda: transfer.received)
 
     def _receive(self, transfer: _Transfer) -> None:
         first, last = transfer.offset + transfer.received, transfer.offset + len(transfer.buffer) - 1
@@ -145,13 +145,13 @@ class RemoteFile(File):
                 raise_if_stopped()  # as the buffer may have another use by now
                 if transfer.received + len(data) > stop:
                     transfer.received = start
-                    raise Transient("the answer was longer than its range")
+                    raise TransientError("the answer was longer than its range")
                 transfer.buffer[transfer.received : transfer.received + len(data)] = data
                 transfer.received += len(data)
             if transfer.offset + transfer.received < min(last + 1, self.size):
-                raise Transient("the answer was cut short")
+                raise TransientError("the answer was cut short")
 
-    def _accept(self, answer: Answer, first: int, last: int) -> int:
+    def _accept(self, answer: Response, first: int, last: int) -> int:
         """How many bytes follow, once the answer proves to be this range of this version."""
         status, headers, opening = answer.status, answer.headers, self.size < 0
         if opening and (status == 416 or (status == 200 and headers.get("content-length") == "0")):
@@ -180,16 +180,16 @@ class RemoteFile(File):
         if size != self.size or any(headers.get(key, value) != value for key, value in self.validators.items()):
             raise self.changed()
         if start != first or not first <= end <= min(last, size - 1) or length not in ("", str(end - start + 1)):
-            raise Transient(f"bytes {first}-{last} were asked for, and others came")
+            raise TransientError(f"bytes {first}-{last} were asked for, and others came")
         return end - start + 1
 
     def _failure(self, status: int, *, opening: bool) -> SourceError:
         advice = f"Check the address. {self.log_in}"
         if opening and status in (404, 410):
-            return Absent(self, f"does not exist (HTTP {status})", advice)
+            return NoSuchFileError(self, f"does not exist (HTTP {status})", advice)
         cause = f"the server refused it (HTTP {status})"
         if not opening:
             return SourceError(self, cause, advice)
-        refused = Refused(self, cause, advice)
+        refused = AccessDeniedError(self, cause, advice)
         refused.status = status
         return refused

@@ -18,10 +18,9 @@ from s3fs import S3FileSystem
 
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError, causes
-from streamconv.storage.remote.pacing import MOST_REQUESTS, Transient, host, network
-from streamconv.storage.remote.probing import ProbedPlace
-from streamconv.storage.remote.ranges import Absent, Answer, RemoteFile
-from streamconv.storage.remote.usual_names import open_with_its_neighbours
+from streamconv.storage.remote.places import ProbedPlace, open_with_its_neighbours
+from streamconv.storage.remote.ranges import NoSuchFileError, RemoteFile, Response
+from streamconv.storage.remote.retries import MOST_REQUESTS, TransientError, host, network
 from streamconv.support.text import MiB
 
 _LOG_IN = "Credentials come from the AWS_* variables or ~/.aws; for a public bucket, set FSSPEC_S3_ANON=true."
@@ -40,7 +39,7 @@ class S3File(RemoteFile):
         super().__init__(f"s3://{path}")
 
     @contextmanager
-    def request(self, byte_range: str) -> Iterator[Answer]:
+    def request(self, byte_range: str) -> Iterator[Response]:
         server = host(f"s3://{self.bucket}")
         with server.turn():
             try:
@@ -48,11 +47,11 @@ class S3File(RemoteFile):
             except ClientError as error:
                 response = error.response
             except _DROPPED as error:
-                raise Transient(type(error).__name__) from None
+                raise TransientError(type(error).__name__) from None
             except BotoCoreError as error:
                 raise SourceError(self, f"cannot be asked for ({type(error).__name__})", _LOG_IN) from None
             details, body = response["ResponseMetadata"], response.get("Body")
-            answer = Answer(details["HTTPStatusCode"], details.get("HTTPHeaders", {}), _pieces(body))
+            answer = Response(details["HTTPStatusCode"], details.get("HTTPHeaders", {}), _pieces(body))
             try:
                 server.heard(answer.status, answer.headers)
                 yield answer
@@ -71,7 +70,7 @@ def _pieces(body: Any) -> Iterator[bytes]:
         while body is not None and (piece := sync(get_loop(), body.read, _PIECE)):
             yield piece
     except _DROPPED as error:
-        raise Transient(type(error).__name__) from None
+        raise TransientError(type(error).__name__) from None
 
 
 class S3Place(ProbedPlace):
@@ -124,7 +123,7 @@ class S3Place(ProbedPlace):
 
     def open(self) -> File:
         open_with_its_neighbours(self, self.searched)
-        if self.path in self.unlistable and isinstance(found := self._lookup(), Absent):
+        if self.path in self.unlistable and isinstance(found := self._lookup(), NoSuchFileError):
             cause = f"as a folder, the server refused to list it (HTTP {self.unlistable[self.path]}); as a file, "
             raise type(found)(
                 self, cause + found.cause, f"{found.advice} Without the right to list, name the weights file."

@@ -18,7 +18,7 @@ from streamconv.formats.torch.dcp.metadata import read_metadata
 from streamconv.formats.torch.dcp.search import TRANSFORMED, Search
 from streamconv.formats.torch.dcp.zips import open_zip
 from streamconv.formats.torch.state_dicts import Path
-from streamconv.storage.many_files import open_ahead
+from streamconv.storage.read_ahead import open_ahead
 from streamconv.support import allowance, limits
 from streamconv.support.text import counted
 

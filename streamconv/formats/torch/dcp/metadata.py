@@ -13,8 +13,8 @@ from streamconv.errors import SourceError
 from streamconv.formats.torch.dcp.files import SAVE_AGAIN
 from streamconv.formats.torch.dcp.repeats import CHUNK, INDEX, STORAGE_INFO, Repeats
 from streamconv.formats.torch.dcp.table import Box, Entry, Table
+from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.pickles import Unpickler
-from streamconv.formats.torch.records import Record
 from streamconv.storage.read_ahead import each_read_ahead
 from streamconv.support import limits
 from streamconv.support.text import MiB
@@ -77,7 +77,7 @@ class _Reader(Unpickler):
         for key, value in zip(items[::2], items[1::2], strict=True):
             if isinstance(key, str):
                 self.table.add_entry(self.file, key, _entry(value.fields) if value.name == _TENSOR else None)
-            elif isinstance(value, Record):
+            elif isinstance(value, PickleRecord):
                 self._add_home(key.fields, value.fields)
         self.table.enforce_limits(self.file)
         return False
@@ -99,13 +99,13 @@ class _Reader(Unpickler):
 
 
 def _class_of(value: Any) -> str | None:
-    return value.name if isinstance(value, Record) else None
+    return value.name if isinstance(value, PickleRecord) else None
 
 
 def _entry(fields: dict[str, Any]) -> Entry:
     properties, boxes = fields["properties"].state, fields["chunks"]
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    if not isinstance(dtype, Record) or not isinstance(boxes, list) or set(map(type, boxes)) - {Box}:
+    if not isinstance(dtype, PickleRecord) or not isinstance(boxes, list) or set(map(type, boxes)) - {Box}:
         raise TypeError
     return Entry(dtype, _size(fields["size"]), list(boxes))
 
@@ -119,7 +119,7 @@ def _size(record: Any) -> Shape:
 
 def _saved_to(storage_meta: Any) -> str:
     """The name of the folder that it was saved to, without any number that only says whose it is."""
-    path = storage_meta.fields.get("checkpoint_id") if isinstance(storage_meta, Record) else None
-    last = path.args[-1] if isinstance(path, Record) and path.args else path
+    path = storage_meta.fields.get("checkpoint_id") if isinstance(storage_meta, PickleRecord) else None
+    last = path.args[-1] if isinstance(path, PickleRecord) and path.args else path
     name = last.rstrip("/").rpartition("/")[2] if isinstance(last, str) else ""
     return re.sub(r"(rank|node)[-_]?[0-9]+", r"\1", name)

@@ -10,8 +10,8 @@ from typing import Any
 
 from streamconv.core.views import Shape
 from streamconv.formats.torch.dcp.table import Box, Table
+from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.pickles import Unpickler
-from streamconv.formats.torch.records import Record
 
 CHUNK = "torch.distributed.checkpoint.metadata.ChunkStorageMetadata"
 INDEX = "torch.distributed.checkpoint.metadata.MetadataIndex"
@@ -140,7 +140,7 @@ def _text(unpickler: Unpickler, counted: bytes | None, fetch: bytes) -> str | No
 def _names(unpickler: Unpickler, opcodes: tuple[bytes, ...]) -> list[Any]:
     """What these fetch: each string as it is, and each class by its name."""
     values = [opcode and _fetch(unpickler, opcode) for opcode in opcodes]
-    return [value.name if isinstance(value, Record) and value.args is None else value for value in values]
+    return [value.name if isinstance(value, PickleRecord) and value.args is None else value for value in values]
 
 
 def _remember(cache: dict[bytes, Any], key: bytes, value: Any) -> None:

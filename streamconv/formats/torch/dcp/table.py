@@ -8,7 +8,7 @@ from streamconv.core.files import File
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats.torch.dcp.files import SAVE_AGAIN
-from streamconv.formats.torch.records import Record
+from streamconv.formats.torch.objects import PickleRecord
 from streamconv.support import allowance, limits
 
 _EXTRA_STATE = "._extra_state/"  # as Megatron names the shards of a module's own state, which nothing reads
@@ -24,7 +24,7 @@ class Box(NamedTuple):
 
 
 class Entry(NamedTuple):
-    dtype: Record
+    dtype: PickleRecord
     shape: Shape
     boxes: list[Box]
 

@@ -16,11 +16,10 @@ from streamconv.core.files import Extent, File
 from streamconv.core.tensors import Chunk
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
-from streamconv.formats.torch.archives import ZIP_MAGIC, ZipArchive
+from streamconv.formats.torch.archives import ZIP_END_BYTES, ZIP_MAGIC, ZipArchive
 from streamconv.formats.torch.dcp.files import SAVE_AGAIN
 from streamconv.formats.torch.dcp.table import Box, Home
-from streamconv.formats.torch.tensors import is_tensor, locate
-from streamconv.formats.torch.zip_directory import ZIP_END_BYTES
+from streamconv.formats.torch.tensor_records import is_tensor, locate
 from streamconv.storage.local import LocalFile
 
 # What follows a member's data: this, its CRC, and its size twice. The CRC alone differs between equal tensors.

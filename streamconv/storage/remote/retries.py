@@ -26,11 +26,11 @@ _Result = TypeVar("_Result")
 network = Background(MOST_REQUESTS)
 
 
-class Transient(Exception):
+class TransientError(Exception):
     """The same request may work later. Its text is safe to show."""
 
 
-class Postponed(Transient):
+class RetryAfterError(TransientError):
     """The server has said when to come back."""
 
     def __init__(self, problem: str, seconds: float) -> None:
@@ -72,7 +72,7 @@ class Host:
             elif status not in BUSY:
                 self._allowed = min(MOST_REQUESTS, self._allowed + self._growth)
         if status in BUSY:
-            raise Postponed(f"HTTP {status}", seconds) if seconds else Transient(f"HTTP {status}")
+            raise RetryAfterError(f"HTTP {status}", seconds) if seconds else TransientError(f"HTTP {status}")
 
     def _hold_back(self, seconds: float) -> None:
         until = time.monotonic() + seconds
@@ -120,15 +120,15 @@ def _retry_after(headers: Mapping[str, str]) -> float:
     return 0
 
 
-def persist(where: object, attempt: Callable[[], _Result], progress: Callable[[], int] = int) -> _Result:
+def retry(where: object, attempt: Callable[[], _Result], progress: Callable[[], int] = int) -> _Result:
     """Try until it works. An attempt that moved `progress` on does not count as a failure."""
     failures = waits = 0
     while True:
         before = progress()
         try:
             return attempt()
-        except Transient as error:
-            problem, asked = str(error), error.seconds if isinstance(error, Postponed) else 0
+        except TransientError as error:
+            problem, asked = str(error), error.seconds if isinstance(error, RetryAfterError) else 0
         if progress() > before:
             failures = waits = 0
         elif asked:  # which its host's next turn waits out

@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 import streamconv
 from streamconv.core.dtypes import BY_NAME
 from streamconv.core.tensors import Recipe
-from streamconv.formats.torch import zip_writing
-from streamconv.formats.torch.zip_writing import torch_zip
+from streamconv.formats.torch import save
+from streamconv.formats.torch.save import torch_zip
 from tests.support.outputs import assert_same_bits
 from tests.support.plain import refused, write
 
@@ -35,9 +35,9 @@ def of_every_dtype():
     return state
 
 
-@pytest.mark.parametrize("zip64_from", [zip_writing.ZIP64_FROM, 5000])
+@pytest.mark.parametrize("zip64_from", [save.ZIP64_FROM, 5000])
 def test_every_dtype_is_mapped_with_its_bits(tiny_tiles, monkeypatch, zip64_from):
-    monkeypatch.setattr(zip_writing, "ZIP64_FROM", zip64_from)
+    monkeypatch.setattr(save, "ZIP64_FROM", zip64_from)
     state = of_every_dtype()
     assert len(state) >= 22  # torch 2.7 lacks the last, of 4 bits
     save_file(state, "in.safetensors")

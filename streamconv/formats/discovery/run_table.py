@@ -1,16 +1,27 @@
-"""Every kind of run folder: how its steps are named, and what marks one as complete. To add one, give it a row."""
+"""An llm.c run folder: numbered models, and the markers that say which are complete."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from streamconv.core.file_roles import is_bookkeeping
+from streamconv.core.file_roles import WEIGHTS_SUFFIXES, is_bookkeeping
 from streamconv.core.files import Place
-from streamconv.formats.llmc import runs as llmc_runs
-from streamconv.formats.runs import Run, RunFolder, Step, Tracker, refusal
-from streamconv.formats.siblings import ASIDE, COUNTER, SUFFIX
-from streamconv.formats.subfolders import LATEST, inner_folder, model_folder
-from streamconv.formats.unfinished import what_it_lacks
+from streamconv.errors import ReadOptionError
+from streamconv.formats.discovery.completeness import why_incomplete
+from streamconv.formats.discovery.subfolders import (
+    LATEST,
+    inner_folder,
+    model_folder,
+)
+from streamconv.formats.llmc.header import MODEL_FILE
 
+COUNTER = "(?:global_?)?steps?|iter(?:ation)?|epoch|checkpoint|ckpt|snapshot"
+SUFFIX = "|".join(map(re.escape, WEIGHTS_SUFFIXES))
+# A copy that a trainer keeps beside the weights that it trains.
+ASIDE = re.compile(r"(?<![a-z])(?:best|ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
+
+
+_LLMC_MARKER = re.compile(r"DONE_(\d{8})")
 _ITERATION = "latest_checkpointed_iteration.txt"
 _TRAINERS_STATE = "trainer_state.json"  # the last file that Trainer writes
 _GLOBAL_STEP, _BEFORE_THE_LOG = re.compile(rb'"global_step"\s*:\s*([0-9]{1,15})'), 1 << 16  # its keys are sorted
@@ -29,6 +40,71 @@ _LIGHTNING = [
 _SHARE = re.compile(r"(?:^|[-_.])(?:rank|shard|part|[tpmde]p)[-_]?[0-9]")
 
 
+class Step(NamedTuple):
+    model: str | None  # the file or folder to open, if it is there
+    lacks: str | None = None  # what shows that its save has not finished
+    rivals: tuple[str, ...] = ()  # others with the same number, which another run must have left
+
+    @property
+    def state(self) -> str:
+        if self.rivals:
+            return f"saved more than once: {self.model}, {', '.join(self.rivals)}"
+        return f"incomplete: {self.lacks}" if self.lacks else "complete"
+
+
+class Tracker(NamedTuple):
+    """The file in which a trainer names the step that it would resume from."""
+
+    name: str
+    text: str
+    step: int | None  # None unless the text is that of a step
+
+
+class TrainingRun(NamedTuple):
+    steps: dict[int, Step]
+    tracker: Tracker | None = None
+    final: str | None = None  # the folder that the trainer itself puts above any steps
+    may_be_parts: bool = False  # as `model_0.pt` and `model_1.pt` may be of one model
+    is_surveyed: bool = True  # other weights beside the steps may be its final model, or put the newest in doubt
+
+    @property
+    def newest(self) -> int | None:
+        """Of the complete steps."""
+        return max((number for number, step in self.steps.items() if not step.lacks), default=None)
+
+    @property
+    def has_files(self) -> bool:
+        """Whether its steps are files, rather than folders."""
+        return any(step.model and step.model.endswith(WEIGHTS_SUFFIXES) for step in self.steps.values())
+
+    @property
+    def states(self) -> dict[int, str]:
+        return {number: self.steps[number].state for number in sorted(self.steps)}
+
+
+class RunFolder(NamedTuple):
+    name: str
+    find: Callable[[Place, list[str]], TrainingRun | None]  # takes a folder and its names; None for another kind
+
+
+class RunError(ReadOptionError):
+    """No step can be read as asked, though the steps can still be listed."""
+
+    kind: str  # the name of the run folder's row
+    steps: dict[int, str]
+
+
+def run_error(
+    kind: str, run: TrainingRun, where: object, cause: str, advice: str, details: list[str] | None = None
+) -> RunError:
+    """Its details are the steps, unless it is given others."""
+    if details is None:
+        details = [f"step {number}: {state}" for number, state in run.states.items()]
+    error = RunError(where, cause, advice, details)
+    error.kind, error.steps = kind, run.states
+    return error
+
+
 def _numbered(folder: Place, names: Iterable[str], pattern: re.Pattern[str] | str) -> dict[int, Step]:
     """The steps whose names fit the pattern, each judged by its own files."""
     by_number: dict[int, list[str]] = {}
@@ -36,7 +112,7 @@ def _numbered(folder: Place, names: Iterable[str], pattern: re.Pattern[str] | st
         if found := re.fullmatch(pattern, name):
             by_number.setdefault(int(found["number"]), []).append(name)
     return {
-        number: Step(first, what_it_lacks(folder / first), tuple(others))
+        number: Step(first, why_incomplete(folder / first), tuple(others))
         for number, (first, *others) in by_number.items()
     }
 
@@ -49,35 +125,44 @@ def _tracked(folder: Place, names: list[str], tracker: str) -> str | None:
     return text.strip().rstrip("/").rpartition("/")[2]
 
 
-def _with_tracker(steps: dict[int, Step], name: str, text: str, number: int) -> Run:
+def _with_tracker(steps: dict[int, Step], name: str, text: str, number: int) -> TrainingRun:
     """A trainer updates its tracker once every rank has saved, so nothing vouches for a later step."""
     later = {n: step._replace(lacks=step.lacks or f"`{name}` names {text}") for n, step in steps.items() if n > number}
-    return Run(steps | later, Tracker(name, text, number))
+    return TrainingRun(steps | later, Tracker(name, text, number))
 
 
-def _iterations(folder: Place, names: list[str], prefix: str) -> Run | None:
+def _iterations(folder: Place, names: list[str], prefix: str) -> TrainingRun | None:
     steps = _numbered(folder, names, prefix + _NUMBER)
     text = _tracked(folder, names, _ITERATION)
     if text == "release" and text in names:
-        return Run(steps, Tracker(_ITERATION, text, None), final=text)
+        return TrainingRun(steps, Tracker(_ITERATION, text, None), final=text)
     if not steps:
         return None
     if text is None:
-        return Run(steps)
+        return TrainingRun(steps)
     if re.fullmatch(_NUMBER, text):
         return _with_tracker(steps, _ITERATION, text, int(text))
-    return Run(steps, Tracker(_ITERATION, text, None))
+    return TrainingRun(steps, Tracker(_ITERATION, text, None))
 
 
-def _megatron(folder: Place, names: list[str]) -> Run | None:
+def _llmc(folder: Place, names: list[str]) -> TrainingRun | None:
+    models = {int(found[1]): found[0] for found in map(MODEL_FILE.fullmatch, names) if found}
+    marked = {int(found[1]) for found in map(_LLMC_MARKER.fullmatch, names) if found}
+    listed = {number: Step(None, lacks="no model file") for number in marked}
+    for number, name in models.items():
+        listed[number] = Step(name) if number in marked else Step(name, lacks="no DONE marker")
+    return TrainingRun(listed, is_surveyed=False) if listed else None
+
+
+def _megatron(folder: Place, names: list[str]) -> TrainingRun | None:
     return _iterations(folder, names, "iter_")
 
 
-def _verl(folder: Place, names: list[str]) -> Run | None:
+def _verl(folder: Place, names: list[str]) -> TrainingRun | None:
     return _iterations(folder, names, "global_step_") if _ITERATION in names else None
 
 
-def _trainer(folder: Place, names: list[str]) -> Run | None:
+def _trainer(folder: Place, names: list[str]) -> TrainingRun | None:
     steps = _numbered(folder, names, f"checkpoint-{_NUMBER}")
     if not steps:
         return None
@@ -87,24 +172,10 @@ def _trainer(folder: Place, names: list[str]) -> Run | None:
             steps[number] = steps[number]._replace(lacks=steps[number].lacks or f"no {_TRAINERS_STATE}")
     # Where the weights are not gathered, `save_model` leaves them as it does in a step.
     tag = _tracked(folder, names, LATEST)
-    return Run(steps, final=tag if tag in names else model_folder(names))
+    return TrainingRun(steps, final=tag if tag in names else model_folder(names))
 
 
-def require_not_stale(final: Place, folder: Place) -> None:
-    """Refuse the model in `final` if Trainer saved it before the newest complete step of the run in `folder`."""
-    state = final.find(_TRAINERS_STATE) or folder.find(_TRAINERS_STATE)
-    recorded = _GLOBAL_STEP.search(state.read(0, _BEFORE_THE_LOG)) if state else None
-    run = _trainer(folder, folder.names()) if recorded else None
-    if recorded and run and run.newest is not None and int(recorded[1]) < run.newest:
-        cause = (
-            f"its final model is of step {int(recorded[1])}, as {state} records, but its steps go up to {run.newest}. "
-            "Training went on after that model was saved, or two runs shared the folder"
-        )
-        advice = f"Name {folder / str(run.steps[run.newest].model)}, or else the final model's weights file."
-        raise refusal("Trainer run", run, folder, cause, advice, details=[])
-
-
-def _deepspeed(folder: Place, names: list[str]) -> Run | None:
+def _deepspeed(folder: Place, names: list[str]) -> TrainingRun | None:
     tracker = next((name for name in (LATEST, "latest_universal") if name in names), LATEST)
     tag = _tracked(folder, names, tracker)
     if tag is None:
@@ -112,15 +183,15 @@ def _deepspeed(folder: Place, names: list[str]) -> Run | None:
     found = re.fullmatch(rf"(?P<stem>(?:.*[^0-9])?){_NUMBER}", tag)
     if found is None or found["stem"] == "pytorch_model_":  # accelerate numbers its models so
         steps = _numbered(folder, names, f"global_step{_NUMBER}")
-        return Run(steps, Tracker(tracker, tag, None), final=tag if tag in names else None)
+        return TrainingRun(steps, Tracker(tracker, tag, None), final=tag if tag in names else None)
     alike = "[0-9]+".join(map(re.escape, re.split("[0-9]+", found["stem"])))
     steps, number = _numbered(folder, names, alike + _NUMBER), int(found["number"])
     if tag not in names:
-        return Run(steps, Tracker(tracker, tag, None))
-    return _with_tracker(steps | {number: Step(tag, what_it_lacks(folder / tag))}, tracker, tag, number)
+        return TrainingRun(steps, Tracker(tracker, tag, None))
+    return _with_tracker(steps | {number: Step(tag, why_incomplete(folder / tag))}, tracker, tag, number)
 
 
-def _litgpt(folder: Place, names: list[str]) -> Run | None:
+def _litgpt(folder: Place, names: list[str]) -> TrainingRun | None:
     saves = [name for name in names if re.fullmatch(f"step-{_NUMBER}|final", name) and (folder / name).is_folder()]
     if not any(each.startswith("lit_model.pth") for name in saves[:2] for each in (folder / name).names()):
         return None
@@ -128,26 +199,26 @@ def _litgpt(folder: Place, names: list[str]) -> Run | None:
     for number, step in steps.items():
         if not step.lacks and not (folder / str(step.model)).has(_LITGPT_CONFIG):
             steps[number] = step._replace(lacks=f"no {_LITGPT_CONFIG}")
-    run = Run(steps)
+    run = TrainingRun(steps)
     # Beside a complete step, `final` must prove to be complete too, as any trainer's must.
     return run._replace(final="final") if run.newest is None and "final" in saves else run
 
 
-def _torchtitan(folder: Place, names: list[str]) -> Run | None:
+def _torchtitan(folder: Place, names: list[str]) -> TrainingRun | None:
     steps = _numbered(folder, names, f"step-{_NUMBER}")
-    return Run(steps) if steps else None
+    return TrainingRun(steps) if steps else None
 
 
-def _lightning(folder: Place, names: list[str]) -> Run | None:
+def _lightning(folder: Place, names: list[str]) -> TrainingRun | None:
     saved = [name for name in names if any(pattern.fullmatch(name) for pattern in _LIGHTNING)]
     series = _one_series({name: re.split("(?:epoch|step)=", name)[0] for name in saved})
     for pattern in _LIGHTNING:
         if steps := _numbered(folder, series, pattern):
-            return Run(steps)
+            return TrainingRun(steps)
     return None
 
 
-def _series(folder: Place, names: list[str]) -> Run | None:
+def _series(folder: Place, names: list[str]) -> TrainingRun | None:
     """Files, or else folders, whose names differ only in their counters."""
     for pattern in (_FILE, _FOLDER):
         stems = {}
@@ -159,7 +230,7 @@ def _series(folder: Place, names: list[str]) -> Run | None:
                 stems[found[0]] = re.sub(f"({COUNTER})[-_=]?[0-9]+", r"\1", found[0][: found.start("number")])
         if series := _one_series(stems):
             may_be_parts = pattern is _FILE and not re.search("step|iter|epoch", series[0])
-            return Run(_numbered(folder, series, pattern), may_be_parts=may_be_parts)
+            return TrainingRun(_numbered(folder, series, pattern), may_be_parts=may_be_parts)
     return None
 
 
@@ -174,9 +245,23 @@ def _one_series(stems: dict[str, str]) -> list[str]:
     return groups[0] if len(groups) == 1 else []
 
 
-def _inner(folder: Place, names: list[str]) -> Run | None:
+def _inner(folder: Place, names: list[str]) -> TrainingRun | None:
     inner = inner_folder(folder, names)
-    return Run({}, final=inner) if inner else None
+    return TrainingRun({}, final=inner) if inner else None
+
+
+def require_not_stale(final: Place, folder: Place) -> None:
+    """Refuse the model in `final` if Trainer saved it before the newest complete step of the run in `folder`."""
+    state = final.find(_TRAINERS_STATE) or folder.find(_TRAINERS_STATE)
+    recorded = _GLOBAL_STEP.search(state.read(0, _BEFORE_THE_LOG)) if state else None
+    run = _trainer(folder, folder.names()) if recorded else None
+    if recorded and run and run.newest is not None and int(recorded[1]) < run.newest:
+        cause = (
+            f"its final model is of step {int(recorded[1])}, as {state} records, but its steps go up to {run.newest}. "
+            "Training went on after that model was saved, or two runs shared the folder"
+        )
+        advice = f"Name {folder / str(run.steps[run.newest].model)}, or else the final model's weights file."
+        raise run_error("Trainer run", run, folder, cause, advice, details=[])
 
 
 def folders_of_the_run(place: Place) -> list[Place]:
@@ -192,7 +277,7 @@ def folders_of_the_run(place: Place) -> list[Place]:
 
 # The first row that finds a run reads the folder.
 RUN_FOLDERS = (
-    RunFolder("llm.c run", llmc_runs.find),
+    RunFolder("llm.c run", _llmc),
     RunFolder("Trainer run", _trainer),
     RunFolder("DeepSpeed run", _deepspeed),
     RunFolder("Megatron run", _megatron),

@@ -11,7 +11,7 @@ from streamconv.core.plans import SideFile
 PREFIX = "streamconv/"
 
 
-class EnclosedFile(File):
+class EmbeddedFile(File):
     def __init__(self, outer: File, name: str, data: bytes) -> None:
         self.label, self.size, self.version = f"{outer}#{name}", len(data), outer.version
         self._data = data
@@ -29,4 +29,4 @@ def entries_for(files: Iterable[SideFile]) -> dict[str, bytes]:
 
 def files_in(outer: File, entries: Mapping[str, bytes]) -> dict[str, File]:
     names = {key: key.removeprefix(PREFIX) for key in entries}
-    return {name: EnclosedFile(outer, name, entries[key]) for key, name in names.items()}
+    return {name: EmbeddedFile(outer, name, entries[key]) for key, name in names.items()}

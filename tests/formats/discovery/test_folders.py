@@ -8,7 +8,7 @@ from safetensors.numpy import save
 
 from streamconv.core.file_names import ADAPTER, DIFFUSION, WeightNames
 from streamconv.formats.detect import locate, open_checkpoint, open_place
-from streamconv.formats.library import library_files
+from streamconv.formats.discovery.library import library_files
 from streamconv.options import Options
 from tests.support.plain import refused, write
 from tests.support.servers import FileServer

@@ -1,13 +1,22 @@
-"""The zip of torch.save, laid out to be written: stored members, aligned for mmap, with zip64 where it is needed."""
+"""The pickle of a state dict, as torch.save writes it and torch's weights-only loader accepts it, without torch."""
 
+import io
+import pickle
 import struct
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
 
+from streamconv.core.dtypes import DType
 from streamconv.core.plans import FramedFile
 from streamconv.core.tensors import Recipe
+from streamconv.core.views import row_major
+from streamconv.formats.torch.archives import STORAGES
 
+_PROTOCOL = 2  # the only one that the weights-only loader takes
+_BATCH = 1000
+_STORAGE_CLASSES = {dtype: f"{kind}Storage" for kind, dtype in STORAGES.items() if kind != "Untyped"}
 ALIGNMENT = 64
 ZIP64_FROM = 0xFFFFFFFF  # the first size or offset that needs the wider field
 _SEE_ZIP64, _MOST_COUNTED = 0xFFFFFFFF, 0xFFFF
@@ -18,7 +27,84 @@ _FIRST_DAY = 0x21  # 1980-01-01, so that equal conversions give equal files
 _ENTRIES_A_BLOCK = 1000
 
 
-class _Member(NamedTuple):
+def has_dtype(dtype: DType) -> bool:
+    """Whether torch has this dtype. It lacks only the 6-bit floats."""
+    return dtype.bits != 6
+
+
+def state_dict_pickle(tensors: Iterable[tuple[str, Recipe, int]], key: str | None, others: Mapping[str, Any]) -> bytes:
+    """Tensors, each with its name and its storage's number: alone, or under `key` beside some plain values."""
+    out = _Pickle()
+    out.write(pickle.PROTO + bytes([_PROTOCOL]))
+    if key is not None:
+        out.plain(dict(others))
+        out.plain(key)
+    out.write(pickle.EMPTY_DICT + pickle.MARK)
+    for count, (name, tensor, storage) in enumerate(tensors, 1):
+        out.plain(name)
+        out.tensor(tensor, storage)
+        if count % _BATCH == 0:
+            out.write(pickle.SETITEMS + pickle.MARK)
+    out.write(pickle.SETITEMS)
+    if key is not None:
+        out.write(pickle.SETITEM)
+    out.write(pickle.STOP)
+    return out.getvalue()
+
+
+class _Pickle(io.BytesIO):
+    def __init__(self) -> None:
+        super().__init__()
+        self._memo: dict[bytes, int] = {}
+
+    def plain(self, value: Any) -> None:
+        self.write(_opcodes(value))
+
+    def tensor(self, tensor: Recipe, storage: int) -> None:
+        """Write the call that rebuilds a tensor. Older dtypes have a storage class; newer ones count untyped bytes."""
+        typed = _STORAGE_CLASSES.get(tensor.dtype.name)
+        self._global("torch._utils", "_rebuild_tensor_v2" if typed else "_rebuild_tensor_v3")
+        self.write(pickle.MARK + pickle.MARK)
+        self._remembered(_opcodes("storage"))
+        if typed:
+            self._global("torch", typed)
+        else:
+            self._global("torch.storage", "UntypedStorage")
+        self.plain(str(storage))
+        self._remembered(_opcodes("cpu"))
+        self.plain(prod(tensor.shape) if typed else tensor.nbytes)
+        self.write(pickle.TUPLE + pickle.BINPERSID)
+        offset, requires_grad = 0, False
+        for argument in (offset, tuple(tensor.shape), tuple(row_major(tensor.shape)), requires_grad):
+            self.plain(argument)
+        self._global("collections", "OrderedDict")  # its backward hooks
+        self.write(pickle.EMPTY_TUPLE + pickle.REDUCE)
+        if not typed:
+            self._global("torch", tensor.dtype.name)
+        self.write(pickle.TUPLE + pickle.REDUCE)
+
+    def _global(self, module: str, name: str) -> None:
+        self._remembered(pickle.GLOBAL + f"{module}\n{name}\n".encode())
+
+    def _remembered(self, opcodes: bytes) -> None:
+        """One of the few dozen constants: in full the first time, and then by its number."""
+        if opcodes in self._memo:
+            self.write(pickle.BINGET + bytes([self._memo[opcodes]]))
+        else:
+            self._memo[opcodes] = len(self._memo)
+            self.write(opcodes + pickle.BINPUT + bytes([self._memo[opcodes]]))
+
+
+def _opcodes(value: Any) -> bytes:
+    """The opcodes that put a plain value on the stack."""
+    stream = io.BytesIO()
+    pickler = pickle.Pickler(stream, _PROTOCOL)
+    pickler.fast = True  # no memo, whose numbers would clash with ours
+    pickler.dump(value)
+    return stream.getvalue()[2:-1]
+
+
+class _MemberToWrite(NamedTuple):
     name: bytes
     size: int
     crc: int
@@ -56,8 +142,8 @@ class TorchZip(FramedFile, frozen=True, dict=True):
         size += sum(map(len, entries))
         yield b"".join(entries) + _end_records(len(self.listed) + len(self.tensors), start=end, size=size)
 
-    def _member(self, number: int, crc: int) -> _Member:
-        return _Member(f"{_ROOT}data/{number}".encode(), self.tensors[number].nbytes, crc, _UTF8 | _CRC_FOLLOWS)
+    def _member(self, number: int, crc: int) -> _MemberToWrite:
+        return _MemberToWrite(f"{_ROOT}data/{number}".encode(), self.tensors[number].nbytes, crc, _UTF8 | _CRC_FOLLOWS)
 
 
 def torch_zip(
@@ -68,14 +154,14 @@ def torch_zip(
     members = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n", **others}
     blocks, listed, offset = list[bytes](), [], 0
     for inner, data in members.items():
-        member = _Member(f"{_ROOT}{inner}".encode(), len(data), zlib.crc32(data), _UTF8)
+        member = _MemberToWrite(f"{_ROOT}{inner}".encode(), len(data), zlib.crc32(data), _UTF8)
         listed.append(_directory_entry(member, offset))
         blocks += [_local_header(member, offset), data]
         offset += len(blocks[-2]) + len(data)
     return TorchZip(name=name, header=b"".join(blocks), tensors=tensors, shared=shared, listed=tuple(listed))
 
 
-def _local_header(member: _Member, offset: int) -> bytes:
+def _local_header(member: _MemberToWrite, offset: int) -> bytes:
     """The record before a member, padded to align its data. Where the CRC follows the data, so do the sizes."""
     size = 0 if member.flags & _CRC_FOLLOWS else member.size
     extra = _zip64_field([size, size] if member.is_large else [])
@@ -86,7 +172,7 @@ def _local_header(member: _Member, offset: int) -> bytes:
     return struct.pack("<4s5H3I2H", b"PK\x03\x04", *fields) + member.name + extra
 
 
-def _directory_entry(member: _Member, offset: int) -> bytes:
+def _directory_entry(member: _MemberToWrite, offset: int) -> bytes:
     numbers = (member.size, member.size, offset)
     extra = _zip64_field([number for number in numbers if number >= ZIP64_FROM])
     size, _, offset = map(_narrow, numbers)

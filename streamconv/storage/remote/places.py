@@ -7,13 +7,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from streamconv.core.file_roles import TEMPLATES, Role, names_of
 from streamconv.core.files import File, Place
 from streamconv.errors import ConfigError, SourceError
-from streamconv.storage.remote.ranges import Absent, Refused
+from streamconv.storage.read_ahead import open_in_case
+from streamconv.storage.remote.ranges import AccessDeniedError, NoSuchFileError
 
+_WEIGHTS = """
+    model.safetensors pytorch_model.bin diffusion_pytorch_model.safetensors diffusion_pytorch_model.bin
+    adapter_model.safetensors adapter_model.bin
+"""
+_OF_TRAINERS = """
+    .metadata common.pt metadata.json run_config.yaml fsdp_config.json
+    mp_rank_00_model_states.pt zero_pp_rank_0_mp_rank_00_model_states.pt
+"""
+USUAL_NAMES = (
+    *(f"{name}.index.json" for name in _WEIGHTS.split()),
+    *dict.fromkeys([*_WEIGHTS.split(), *_OF_TRAINERS.split(), *names_of(*Role), TEMPLATES]),
+)
+_OF_SIDE_FILES = (".json", ".txt", ".md", ".py", ".jinja", ".model", ".yaml", "LICENSE", "NOTICE")
+_MOST_SIDE_FILES = 64
 _NO_SUCH_NAME = "streamconv-no-such-file"
 # Each folder in which a refusal was taken for absence, with that refusal.
-_doubts = ContextVar["dict[str, tuple[ProbedPlace, Refused]] | None"]("doubts", default=None)
+_doubts = ContextVar["dict[str, tuple[ProbedPlace, AccessDeniedError]] | None"]("doubts", default=None)
 
 
 class ProbedPlace(Place):
@@ -24,7 +40,7 @@ class ProbedPlace(Place):
     """
 
     remote = True
-    opened: dict[str, File | Absent]  # shared by all the places that were reached from one URL
+    opened: dict[str, File | NoSuchFileError]  # shared by all the places that were reached from one URL
 
     @abstractmethod
     def __truediv__(self, name: str) -> ProbedPlace: ...
@@ -34,23 +50,23 @@ class ProbedPlace(Place):
 
     def has(self, name: str) -> bool:
         found = (self / name)._lookup()
-        if isinstance(found, Refused):
-            if type((self / _NO_SUCH_NAME)._lookup()) is Absent:
+        if isinstance(found, AccessDeniedError):
+            if type((self / _NO_SUCH_NAME)._lookup()) is NoSuchFileError:
                 raise found
             if (doubts := _doubts.get()) is not None:
                 doubts.setdefault(str(self), (self, found))
-        return not isinstance(found, Absent)
+        return not isinstance(found, NoSuchFileError)
 
     def open(self) -> File:
-        if isinstance(found := self._lookup(), Absent):
+        if isinstance(found := self._lookup(), NoSuchFileError):
             raise found
         return found
 
-    def _lookup(self) -> File | Absent:
+    def _lookup(self) -> File | NoSuchFileError:
         if str(self) not in self.opened:
             try:
                 self.opened.setdefault(str(self), self._open_anew())
-            except Absent as absent:
+            except NoSuchFileError as absent:
                 self.opened[str(self)] = absent
         return self.opened[str(self)]
 
@@ -58,12 +74,12 @@ class ProbedPlace(Place):
 @contextmanager
 def reporting_refusals() -> Iterator[None]:
     """Around the reading of sources: no error says that a file is missing without saying that it was refused."""
-    doubts: dict[str, tuple[ProbedPlace, Refused]] = {}
+    doubts: dict[str, tuple[ProbedPlace, AccessDeniedError]] = {}
     token = _doubts.set(doubts)
     try:
         yield
     except (SourceError, ConfigError) as error:
-        if not doubts or isinstance(error, Absent):
+        if not doubts or isinstance(error, NoSuchFileError):
             raise
         for folder, refused in doubts.values():
             if not any(isinstance(found, File) for found in folder.opened.values()):
@@ -77,3 +93,12 @@ def reporting_refusals() -> Iterator[None]:
         raise
     finally:
         _doubts.reset(token)
+
+
+def open_with_its_neighbours(place: Place, searched: set[str]) -> None:
+    """If it is the first side file to be opened in a folder that has a listing, open the others there too."""
+    folder = place.parent
+    if place.name.endswith(_OF_SIDE_FILES) and str(folder) not in searched:
+        searched.add(str(folder))
+        names = [name for name in folder.names() if name.endswith(_OF_SIDE_FILES)]
+        open_in_case(folder / name for name in names[:_MOST_SIDE_FILES])

@@ -4,8 +4,14 @@ from streamconv.core.file_names import is_index
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats import safetensors
+from streamconv.formats.discovery.subfolders import (
+    LATEST,
+    leads_to_weights,
+    litgpt_adapter,
+    model_folder,
+    weights_by_suffix,
+)
 from streamconv.formats.index import SHARD, read_index
-from streamconv.formats.subfolders import LATEST, leads_to_weights, litgpt_adapter, model_folder, weights_by_suffix
 from streamconv.formats.torch import dcp
 from streamconv.formats.torch.archives import ZIP_MAGIC
 from streamconv.storage.local import LocalPlace
@@ -15,7 +21,7 @@ _ZIP_END_BYTES = 22
 _MOST_FILES_TRIED = 16
 
 
-def what_it_lacks(place: Place) -> str | None:
+def why_incomplete(place: Place) -> str | None:
     """What shows that this file or folder is not a whole checkpoint, if anything does."""
     try:
         if place.is_folder():

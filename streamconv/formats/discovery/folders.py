@@ -8,11 +8,9 @@ from streamconv.core.file_roles import WEIGHTS_SUFFIXES, is_bookkeeping
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats import ranks, table
-from streamconv.formats.bookkeeping import NoWeightsError, is_weight
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.index import SHARD
-from streamconv.formats.library import library_files, refuse_two_models
-from streamconv.formats.subfolders import (
+from streamconv.formats.discovery.library import library_files, refuse_two_models
+from streamconv.formats.discovery.subfolders import (
     NAME_ONE,
     NoModelError,
     in_number_order,
@@ -21,6 +19,8 @@ from streamconv.formats.subfolders import (
     visible_names,
     weights_by_suffix,
 )
+from streamconv.formats.discovery.trainer_state import NoWeightsError, is_weight
+from streamconv.formats.index import SHARD
 from streamconv.formats.torch import dcp
 from streamconv.formats.torch.one_rank import OneRankError
 

@@ -11,7 +11,7 @@ from requests.adapters import HTTPAdapter
 from requests.cookies import extract_cookies_to_jar
 from urllib3.util import create_urllib3_context
 
-from streamconv.storage.remote.pacing import MOST_REQUESTS
+from streamconv.storage.remote.retries import MOST_REQUESTS
 from streamconv.support.background import after_a_fork
 
 _PIECE = 1 << 16

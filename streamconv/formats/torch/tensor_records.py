@@ -7,9 +7,8 @@ from streamconv.core.dtypes import BY_NAME, DType
 from streamconv.core.tensors import Chunk, Stored, dense
 from streamconv.core.views import Shape, row_major
 from streamconv.errors import SourceError
-from streamconv.formats.torch.archives import Archive, storage_dtype
-from streamconv.formats.torch.records import PERSISTENT, PlainTensor, Record
-from streamconv.formats.torch.zip_directory import SAVE_AGAIN
+from streamconv.formats.torch.archives import SAVE_AGAIN, Archive, storage_dtype
+from streamconv.formats.torch.objects import PERSISTENT, PickleRecord, PlainTensor
 from streamconv.support import limits
 
 _PLAIN = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
@@ -44,7 +43,7 @@ def is_tensor(value: Any) -> bool:
     """Whether it is the record of a tensor of any class, readable or not."""
     if isinstance(value, PlainTensor):
         return True
-    if not isinstance(value, Record) or value.args is None:
+    if not isinstance(value, PickleRecord) or value.args is None:
         return False
     rebuilt = value.name.startswith(("torch._utils._rebuild", "torch._tensor._rebuild"))
     return rebuilt or value.name.endswith(("ShardedTensor", "_in_reduce_ex"))
@@ -55,10 +54,10 @@ def is_one_ranks_slice(value: Any) -> bool:
     if not is_tensor(value):
         return False
     tensor_class = value.args[1] if value.name == _TYPED and len(value.args) > 1 else value
-    return isinstance(tensor_class, Record) and tensor_class.name.endswith((".DTensor", ".ShardedTensor"))
+    return isinstance(tensor_class, PickleRecord) and tensor_class.name.endswith((".DTensor", ".ShardedTensor"))
 
 
-def apparent_shape(value: Record) -> Shape:
+def apparent_shape(value: PickleRecord) -> Shape:
     """Enough of its shape to tell weights from a saved loss or a random generator's state, which count as scalars.
 
     What cannot be measured counts as a short vector.
@@ -83,12 +82,12 @@ def named_dtype(record: Any) -> DType:
 
 def size_of(value: Any) -> Shape:
     """A torch.Size or a tuple of integers. Anything else is a TypeError."""
-    if isinstance(value, Record) and value.name == "torch.Size" and value.args:
+    if isinstance(value, PickleRecord) and value.name == "torch.Size" and value.args:
         value = value.args[0]
     return _integers(value)
 
 
-def locate(name: str, value: Record, archive: Archive) -> Stored:
+def locate(name: str, value: PickleRecord, archive: Archive) -> Stored:
     """Where the elements of a tensor's record lie in the archive's file."""
     try:
         dtype, key, offset, shape, strides = _describe(*_unwrap(value))
@@ -110,7 +109,7 @@ def locate(name: str, value: Record, archive: Archive) -> Stored:
     return Stored(dtype, shape, (Chunk(archive.file, first, shape=shape, strides=strides, origin=(0,) * len(shape)),))
 
 
-def _unwrap(value: Record) -> tuple[str, tuple[Any, ...]]:
+def _unwrap(value: PickleRecord) -> tuple[str, tuple[Any, ...]]:
     """The function that would rebuild the plain tensor inside the record, and its arguments."""
     name, args = value.name, value.args or ()
     for _ in range(4):  # at most a parameter, around a tensor with attributes, around a device's, around a plain one
@@ -128,7 +127,7 @@ def _unwrap(value: Record) -> tuple[str, tuple[Any, ...]]:
     raise Unreadable(_REFUSED.get(name.rpartition(".")[2], default))
 
 
-def _copy_on_the_cpu(copy: Record, dtype: Record) -> tuple[str, tuple[Any, ...]]:
+def _copy_on_the_cpu(copy: PickleRecord, dtype: PickleRecord) -> tuple[str, tuple[Any, ...]]:
     """What a device's tensor is made from. Loading would cast it to `dtype`, which torch takes from the same tensor."""
     name, args = copy.name, copy.args or ()
     if name in _PLAIN and _describe(name, args).dtype != named_dtype(dtype):

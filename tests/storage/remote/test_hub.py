@@ -15,7 +15,7 @@ from huggingface_hub import constants
 
 import streamconv
 from streamconv.formats.detect import locate
-from streamconv.storage.remote.pacing import asked_wait
+from streamconv.storage.remote.retries import asked_wait
 from tests.support.plain import command, contents, refused, write
 from tests.support.servers import DownloadHub, FileServer, Server
 from tests.support.shards import interrupt_when_stalled, save_shards
@@ -100,7 +100,7 @@ def test_a_file_travels_to_a_cluster_without_the_token(hub):
 @pytest.mark.parametrize("route", ["/api/", "/resolve/"])
 @pytest.mark.parametrize("headers", [{"Retry-After": "1"}, {"RateLimit": '"resolvers";r=0;t=1'}])
 def test_a_rate_limit_is_waited_out(hub, route, headers, monkeypatch):
-    monkeypatch.setattr("streamconv.storage.remote.pacing.asked_wait", lambda *answer: asked_wait(*answer) / 5)
+    monkeypatch.setattr("streamconv.storage.remote.retries.asked_wait", lambda *answer: asked_wait(*answer) / 5)
     limited = []
 
     def limit(request):

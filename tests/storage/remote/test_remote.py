@@ -10,17 +10,8 @@ import streamconv
 from tests.support.distributed import save_dcp
 from tests.support.models import LinearGpt2, fused_state, meta_state, nanogpt_state
 from tests.support.plain import command, contents, refused, write
-from tests.support.servers import FileServer
+from tests.support.servers import FileServer, s3_environment
 from tests.support.sources import FUSED_CONFIG, bare_tokenizer, fused, hf_model, llmc_gpt2, meta
-
-
-def s3_environment(url):
-    keys = {
-        "AWS_ACCESS_KEY_ID": "testing",
-        "AWS_SECRET_ACCESS_KEY": "testing-secret",
-        "AWS_DEFAULT_REGION": "us-east-1",
-    }
-    return keys | {"AWS_ENDPOINT_URL": url, "AWS_EC2_METADATA_DISABLED": "true"}
 
 
 def distributed():

@@ -5,10 +5,9 @@ import os
 import pytest
 
 import streamconv
-from tests.storage.test_remote import s3_environment
 from tests.support.plain import command, contents, refused, write
 from tests.support.publishing import weights
-from tests.support.servers import FileServer
+from tests.support.servers import FileServer, s3_environment
 from tests.support.shards import save_shards
 
 
