@@ -8,6 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.file_roles import WEIGHTS_SUFFIXES
 from streamconv.core.files import Place
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats import index, not_a_checkpoint, table
@@ -33,7 +34,7 @@ def locate(source: str) -> Place:
 def _is_like_a_repository(source: str) -> bool:
     """`owner/name`, perhaps with a revision, where the name is not a weights file's."""
     found = re.fullmatch(r"\w[\w.-]*/(\w[\w.-]*)(@.+)?", source)
-    return found is not None and not found[1].endswith((".bin", ".pt", ".pth", ".ckpt", ".safetensors", ".json"))
+    return found is not None and not found[1].endswith((*WEIGHTS_SUFFIXES, ".json"))
 
 
 def open_checkpoint(source: str, options: Options) -> Checkpoint:

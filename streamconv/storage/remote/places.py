@@ -7,25 +7,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from streamconv.core.file_roles import TEMPLATES, Role, names_of
+from streamconv.core.file_names import library_weights
+from streamconv.core.file_roles import OF_A_TOKENIZER, TEMPLATES, Role, names_of
 from streamconv.core.files import File, Place
 from streamconv.errors import ConfigError, SourceError
 from streamconv.storage.read_ahead import open_in_case
 from streamconv.storage.remote.ranges import AccessDeniedError, NoSuchFileError
 
-_WEIGHTS = """
-    model.safetensors pytorch_model.bin diffusion_pytorch_model.safetensors diffusion_pytorch_model.bin
-    adapter_model.safetensors adapter_model.bin
-"""
-_OF_TRAINERS = """
-    .metadata common.pt metadata.json run_config.yaml fsdp_config.json
-    mp_rank_00_model_states.pt zero_pp_rank_0_mp_rank_00_model_states.pt
-"""
+# What is looked for in most folders, and so is requested all at once where a folder cannot be listed.
 USUAL_NAMES = (
-    *(f"{name}.index.json" for name in _WEIGHTS.split()),
-    *dict.fromkeys([*_WEIGHTS.split(), *_OF_TRAINERS.split(), *names_of(*Role), TEMPLATES]),
+    *(f"{name}.index.json" for name in names_of(*Role) if library_weights(name)),
+    *names_of(*Role),
+    TEMPLATES,
 )
-_OF_SIDE_FILES = (".json", ".txt", ".md", ".py", ".jinja", ".model", ".yaml", "LICENSE", "NOTICE")
+_SIDE_FILE_NAMES = names_of(Role.PAPERS, *OF_A_TOKENIZER)
+_SIDE_FILE_SUFFIXES = (".json", ".txt", ".md", ".py", ".jinja", ".model", ".yaml")  # small files, whatever their role
 _MOST_SIDE_FILES = 64
 _NO_SUCH_NAME = "streamconv-no-such-file"
 # Each folder in which a refusal was taken for absence, with that refusal.
@@ -98,7 +94,11 @@ def reporting_refusals() -> Iterator[None]:
 def open_with_its_neighbours(place: Place, searched: set[str]) -> None:
     """If it is the first side file to be opened in a folder that has a listing, open the others there too."""
     folder = place.parent
-    if place.name.endswith(_OF_SIDE_FILES) and str(folder) not in searched:
+    if _is_side_file(place.name) and str(folder) not in searched:
         searched.add(str(folder))
-        names = [name for name in folder.names() if name.endswith(_OF_SIDE_FILES)]
+        names = list(filter(_is_side_file, folder.names()))
         open_in_case(folder / name for name in names[:_MOST_SIDE_FILES])
+
+
+def _is_side_file(name: str) -> bool:
+    return name in _SIDE_FILE_NAMES or name.endswith(_SIDE_FILE_SUFFIXES)
