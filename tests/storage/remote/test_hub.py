@@ -42,6 +42,21 @@ def logins(server):
     return {request.headers["Authorization"] for request in server.requests}
 
 
+def with_the_older_client():
+    """The environment in which a child process imports huggingface_hub 0.x, which uses requests."""
+    older = os.environ.get("TRANSFORMERS_4")
+    if not older and not os.environ.get("CI"):
+        pytest.skip("TRANSFORMERS_4 does not name a folder with huggingface_hub 0.x")
+    return {"PYTHONPATH": os.pathsep.join([older, os.environ.get("PYTHONPATH", "")])}
+
+
+def proxy_for(hub):
+    """A proxy that answers in place of the hub and its CDN, so that neither records a request."""
+    proxy = Server()
+    proxy.answer = lambda request: (hub if urlsplit(request.path).port == hub.server_port else hub.cdn).answer(request)
+    return proxy
+
+
 def test_each_file_is_resolved_once(hub):
     streamconv.convert(REPOSITORY, "out")
     assert contents() == contents("expected")
@@ -147,17 +162,38 @@ def test_the_token_outranks_netrc_and_reaches_the_hub_alone(hub, monkeypatch):
 
 
 def test_with_the_requests_library_of_an_older_client(hub):
-    older = os.environ.get("TRANSFORMERS_4")
-    if not older and not os.environ.get("CI"):
-        pytest.skip("TRANSFORMERS_4 does not name a folder with huggingface_hub 0.x")
     netrc = write("netrc", "machine 127.0.0.1 login ann password hunter2")
-    settings = {"NETRC": str(netrc), "PYTHONPATH": os.pathsep.join([older, os.environ.get("PYTHONPATH", "")])}
+    settings = {"NETRC": str(netrc)} | with_the_older_client()
     hub.cdn.fault = lambda number: {1: "drop", 3: "busy"}.get(number % 5)
     done = command("convert", REPOSITORY, "out", env=settings)
     assert (done.returncode, done.stderr) == (0, "")
     assert contents() == contents("expected")
     assert (logins(hub), logins(hub.cdn)) == ({f"Bearer {TOKEN}"}, {None})
     assert "python-requests" in hub.requests[0].headers["User-Agent"]
+
+
+_WITH_ITS_OWN_CLIENT = """
+import sys, huggingface_hub as hub, streamconv
+
+if hasattr(hub, "configure_http_backend"):
+    session = hub.get_session()
+    session.trust_env, session.proxies = False, {"http": sys.argv[1]}
+    hub.configure_http_backend(lambda: session)
+else:
+    client = type(hub.get_session())(proxy=sys.argv[1], trust_env=False)
+    hub.set_client_factory(lambda: client)
+streamconv.convert(sys.argv[2], "out")
+"""
+
+
+@pytest.mark.parametrize("version", ["installed", "0.x"])
+def test_a_client_that_was_given_to_huggingface_hub_carries_every_request(hub, version):
+    """That client is of whichever HTTP library huggingface_hub uses, which is why we cannot declare a single one."""
+    settings = os.environ | (with_the_older_client() if version == "0.x" else {})
+    with proxy_for(hub) as proxy:
+        subprocess.run([sys.executable, "-c", _WITH_ITS_OWN_CLIENT, proxy.url, REPOSITORY], env=settings, check=True)
+    assert contents() == contents("expected")
+    assert not hub.requests + hub.cdn.requests
 
 
 def test_a_malformed_token_stays_out_of_the_error(hub, monkeypatch):
@@ -189,10 +225,7 @@ def test_offline_mode_is_an_error_at_once_which_names_the_cached_copy(hub, monke
 
 
 def test_all_proxy_carries_every_request(hub):
-    with Server() as proxy:
-        proxy.answer = lambda request: (hub if urlsplit(request.path).port == hub.server_port else hub.cdn).answer(
-            request
-        )
+    with proxy_for(hub) as proxy:
         settings = {name: "" for name in os.environ if name.lower().endswith("_proxy")} | {"ALL_PROXY": proxy.url}
         done = command("convert", REPOSITORY, "out", env=settings)
     assert (done.returncode, done.stderr) == (0, "")
@@ -259,7 +292,7 @@ def test_ctrl_c_ends_a_stalled_run(hub, stage):
     assert "Traceback" not in said
 
 
-def test_a_run_in_the_same_process_goes_on_after_ctrl_c(hub):
+def test_a_run_in_the_same_process_resumes_after_ctrl_c(hub):
     def interrupt(done, _):
         if done:
             raise KeyboardInterrupt
