@@ -8,6 +8,7 @@ from streamconv.core.file_names import (
     ADAPTER,
     ADAPTER_CONFIG,
     CONFIG,
+    DIFFUSION,
     GENERATION_CONFIG,
     MANIFEST,
     MODULES,
@@ -106,8 +107,14 @@ _TABLE = (
         pattern=r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint)(_\d+)?\.(pt|pth|bin|pkl)"
         r"|optimizer_\d+|trainer_state\.json|training_args\.bin|checkpoint-\d+|global_step\d+|zero_to_fp32\.py|wandb",
     ),
-    _Row(Role.BOOKKEEPING, pattern=rf"(?:(?:{_STATE}){_WHOSE}|.*_optim_states|distrib_optim)(?:\.[a-z]+)?"),
-    _Row(Role.WEIGHTS, pattern=rf".*({'|'.join(map(re.escape, WEIGHTS_SUFFIXES))}|\.index(\.\w+)?\.json)"),
+    _Row(Role.BOOKKEEPING, "common.pt", rf"(?:(?:{_STATE}){_WHOSE}|.*_optim_states|distrib_optim)(?:\.[a-z]+)?"),
+    _Row(
+        Role.WEIGHTS,
+        f"model.safetensors pytorch_model.bin {DIFFUSION}.safetensors {DIFFUSION}.bin "
+        "mp_rank_00_model_states.pt zero_pp_rank_0_mp_rank_00_model_states.pt",
+        rf".*({'|'.join(map(re.escape, WEIGHTS_SUFFIXES))}|\.index(\.\w+)?\.json)",
+    ),
+    _Row(Role.OTHER, ".metadata metadata.json run_config.yaml fsdp_config.json"),  # of distributed checkpoints
 )
 _BY_NAME = {name: row.role for row in _TABLE for name in row.names.split()}
 _PATTERNS = {row.role: re.compile(row.pattern) for row in _TABLE if row.pattern}

@@ -1,1 +1,4 @@
-"""Files in, a `Checkpoint` out, from headers alone. `detect.open_checkpoint` is the way in."""
+"""Readers that turn files into a `Checkpoint` from headers alone, and the code that writes those formats' headers.
+
+`detect.open_checkpoint` is the entry point, and `table.py` lists the readers.
+"""

@@ -1,4 +1,4 @@
-"""What a format is shown, first to recognise and then to read."""
+"""The argument of every reader's `recognises` and `read`."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -27,5 +27,5 @@ class Candidate(Struct, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def head(self) -> bytes:
-        """The file's first bytes. A folder has none."""
+        """The file's first 64 bytes, or no bytes for a folder."""
         return b"" if self.is_folder else bytes(self.file.read(0, _HEAD_BYTES))

@@ -1,4 +1,4 @@
-"""Tell what a file or a folder is, by its content, and hand it to that format."""
+"""Open a path or a URL as a checkpoint: detect its format from its content, and call that format's reader."""
 
 import errno
 import os
@@ -21,6 +21,7 @@ from streamconv.support import limits
 
 
 def locate(source: str) -> Place:
+    """Return the `Place` for a local path or a URL."""
     if re.match(r"[a-zA-Z][a-zA-Z0-9+]+://", source):
         from streamconv.storage.remote import open_url
 
@@ -32,18 +33,18 @@ def locate(source: str) -> Place:
 
 
 def _is_like_a_repository(source: str) -> bool:
-    """`owner/name`, perhaps with a revision, where the name is not a weights file's."""
+    """Whether the text is `owner/name`, perhaps with a revision, and does not end like a weights file."""
     found = re.fullmatch(r"\w[\w.-]*/(\w[\w.-]*)(@.+)?", source)
     return found is not None and not found[1].endswith((*WEIGHTS_SUFFIXES, ".json"))
 
 
 def open_checkpoint(source: str, options: Options) -> Checkpoint:
-    """The checkpoint at a path or a URL."""
+    """Read the headers of the checkpoint at a path or a URL."""
     return open_place(locate(source), options)
 
 
 def open_place(place: Place, options: Options) -> Checkpoint:
-    """The checkpoint that a file is, or that a folder holds."""
+    """Read the headers of the checkpoint that a file is or a folder holds, and check it against the size limits."""
     checkpoint = _with_nearby(_open(place, options), run_table.folders_of_the_run(place))
     if options.step is not None and not checkpoint.steps:
         raise ReadOptionError(place, "is not a run folder, so it has no steps", "Leave out --step.")
@@ -82,7 +83,7 @@ def _open(place: Place, options: Options) -> Checkpoint:
 
 
 def _open_below(place: Place, options: Options) -> Checkpoint:
-    """A step, or a trainer's subfolder. Its config and tokenizer may lie in the folder above it."""
+    """Open a step or a trainer's subfolder, whose config and tokenizer may be in the parent folder."""
     return _with_nearby(_open(place, options), [place.parent])
 
 

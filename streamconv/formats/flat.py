@@ -1,4 +1,4 @@
-"""Files that are a header and then tensors end to end, in an order that only the format knows."""
+"""Flat files, such as llm.c's: a header, then tensors end to end in an order that the format fixes."""
 
 from collections.abc import Iterator
 from math import prod
@@ -14,7 +14,7 @@ from streamconv.support import limits
 
 
 class FlatRow(NamedTuple):
-    """One kind of tensor. A name with {i} stands for that tensor of every layer in turn."""
+    """One tensor of a flat file. A name with {i} stands for that tensor of every layer in turn."""
 
     name: str
     shape: Shape
@@ -22,7 +22,7 @@ class FlatRow(NamedTuple):
 
 
 class FlatTable(NamedTuple):
-    """The rows of a file, in its order."""
+    """The tensors of a flat file, in the order in which they are stored."""
 
     layers: int
     rows: list[FlatRow]
@@ -40,7 +40,7 @@ class FlatTable(NamedTuple):
         return {LAYER: self.layers}
 
     def expanded(self) -> Iterator[FlatRow]:
-        """A row for each tensor, under its own name."""
+        """Yield one row for each tensor, with the layer's number in place of {i}."""
         for name, shape, dtype in self.rows:
             template = Template(name)
             for indices in template.each(self._counts):
@@ -48,6 +48,7 @@ class FlatTable(NamedTuple):
 
 
 def require_dimensions(file: File, layers: int, width: int, heads: int, kv_heads: int, **others: int) -> None:
+    """Refuse a header whose sizes are not positive, or whose head counts do not divide the width."""
     sizes = {"layers": layers, "width": width, "heads": heads, "KV heads": kv_heads} | others
     problems = [f"{name} is {size}" for name, size in sizes.items() if size < 1]
     if not problems and (width % heads or heads % kv_heads):
@@ -59,6 +60,7 @@ def require_dimensions(file: File, layers: int, width: int, heads: int, kv_heads
 
 
 def wrong_size(file: File, expected: int) -> SourceError:
+    """Return the error for a file that is shorter or longer than the `expected` number of bytes."""
     if file.size < expected:
         problem, advice = "is truncated", "Its save or download did not finish. Wait for it, or fetch it again."
     else:
@@ -68,7 +70,7 @@ def wrong_size(file: File, expected: int) -> SourceError:
 
 
 def read_table(file: File, start: int, table: FlatTable) -> dict[str, Stored]:
-    """The tensors of a table that begins at byte `start`, and must end with the file."""
+    """Locate the tensors of a table that begins at byte `start`. The table must end where the file does."""
     if start + table.nbytes != file.size:
         raise wrong_size(file, start + table.nbytes)
     tensors = {}

@@ -1,4 +1,4 @@
-"""An index.json and the shards that it lists, safetensors or PyTorch."""
+"""Read a sharded checkpoint: an index.json and the safetensors or PyTorch shards that it lists."""
 
 import re
 import sys
@@ -38,16 +38,20 @@ class _IndexDocument(msgspec.Struct):
 
 
 class ShardIndex(NamedTuple):
-    shards: dict[str, list[str]]  # the names that it puts in each
+    """The content of an index.json."""
+
+    shards: dict[str, list[str]]  # the tensor names in each shard
     total_size: float | str | None
 
 
 def recognises(candidate: Candidate) -> bool:
+    """Return whether the file begins like a JSON object."""
     head = candidate.head
     return head.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] == b"{" and b"\0" not in head
 
 
 def read_index(file: File) -> ShardIndex:
+    """Parse an index.json, within the limits on size and memory."""
     limits.enforce(file, "the size in bytes", file.size, limits.INDEX_BYTES)
     allowance.require(file, file.size, later=allowance.AMPLE_FOR_A_TENSOR * file.size // _SHORT_LINE)
     data = file.read(0, file.size)
@@ -57,8 +61,8 @@ def read_index(file: File) -> ShardIndex:
     try:
         document = msgspec.json.decode(memoryview(data)[data.find(b"{") :], type=_IndexDocument)
         shards: dict[str, list[str]] = {}
-        for name, home in entries_of(blocks_of(memoryview(document.weight_map)), str, b'"'):
-            shards.setdefault(home, []).append(sys.intern(name))  # so that its shard's table shares it
+        for name, shard_name in entries_of(blocks_of(memoryview(document.weight_map)), str, b'"'):
+            shards.setdefault(shard_name, []).append(sys.intern(name))  # so that its shard's table shares it
         return ShardIndex(shards, document.metadata.total_size if document.metadata else None)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         advice = "Name the weights, their index.json or their folder."
@@ -66,25 +70,29 @@ def read_index(file: File) -> ShardIndex:
 
 
 def member(folder: Place, name: str, listing: File) -> Place:
-    """A file that a listing names. The name must stay inside the folder, though a symlink there may lead out."""
+    """Return the file `name` in `folder`, refusing a name that leaves the folder. Symlinks may still lead out.
+
+    `listing` is the file that gave the name, and is blamed in the error.
+    """
     path = PureWindowsPath(name)  # the stricter reading: both slashes, and drives
     if path.anchor or ".." in path.parts or not path.parts or not name.isprintable():
-        raise SourceError(listing, f"names {name}, which lies outside its folder", "Keep every shard in that folder.")
+        raise SourceError(listing, f"names {name}, which is outside its folder", "Keep every shard in that folder.")
     return folder / name
 
 
 def read(candidate: Candidate) -> Checkpoint:
+    """Read every shard that the index lists, and join their tensors into one checkpoint."""
     folder, file = candidate.place.parent, candidate.file
     listed = read_index(file).shards
-    places = {home: member(folder, home, file) for home in sorted(listed)}
+    places = {shard_name: member(folder, shard_name, file) for shard_name in sorted(listed)}
     open_ahead(places.values())
-    if missing := [home for home in places if not folder.has(home)]:
+    if missing := [shard_name for shard_name in places if not folder.has(shard_name)]:
         raise SourceError(file, "lists shards that are missing:", "Fetch them into the same folder.", missing)
     shards = []
     tensors: dict[str, Stored] = {}
     each_shard = read_each(places.values(), candidate.read_member, memory=lambda shard: shard.parsing_memory)
-    for (home, place), shard in zip(places.items(), each_shard, strict=True):
-        _agree(shard, listed[home], file)
+    for (shard_name, place), shard in zip(places.items(), each_shard, strict=True):
+        _agree(shard, listed[shard_name], file)
         if clashes := [name for name in shard.tensors if name in tensors]:
             raise SourceError(place, f"{min(clashes)} is in another shard too", _FETCH_AGAIN)
         tensors |= shard.tensors
@@ -105,7 +113,7 @@ def read(candidate: Candidate) -> Checkpoint:
 
 
 def marked_if_a_shard(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint of a file that was named alone, called incomplete if it is one shard of several."""
+    """Mark the checkpoint of a single file as incomplete, if that file is one shard of several."""
     count = _shard_count(checkpoint.place)
     if count < 2:
         return checkpoint
@@ -115,16 +123,16 @@ def marked_if_a_shard(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _shard_count(place: Place) -> int:
-    """How many files the model has that this one is part of: by its name, or by an index beside it."""
+    """The number of shards of the model that this file belongs to, from its name or from an index in its folder."""
     if numbered := SHARD.search(place.name):
         return int(numbered["count"])
     if is_index(place.name):
         return 1
-    with suppress(SourceError):  # what lies beside the file may be damaged, or closed to us
+    with suppress(SourceError):  # the folder's other files may be damaged or unreadable
         for name in filter(is_index, place.parent.names()):
-            homes = set(read_index((place.parent / name).open()).shards)
-            if place.name in homes:
-                return len(homes)
+            shard_names = set(read_index((place.parent / name).open()).shards)
+            if place.name in shard_names:
+                return len(shard_names)
     return 1
 
 

@@ -11,19 +11,22 @@ _BATCH_BYTES = 1 << 16
 
 
 def entries_of(blocks: Iterable[bytes | bytearray], kind: type[_Value], last: bytes) -> Iterator[tuple[str, _Value]]:
-    """Each key and its value. The values are of this `kind`, and most end with the character `last`."""
+    """Yield each key and value of the JSON object whose text is `blocks`.
+
+    Values are decoded as `kind`. `last` is the character that most values end with, after which a batch may be cut.
+    """
     for batch in _batches(blocks, dict[str, kind], b"{}", re.escape(last) + rb'\s*,(?=\s*")'):  # type: ignore[valid-type]
         yield from batch.items()
 
 
 def items_of(blocks: Iterable[bytes | bytearray], kind: type[_Value], last: bytes) -> Iterator[_Value]:
-    """The same, for an array."""
+    """Yield each item of the JSON array whose text is `blocks`. The arguments are those of `entries_of`."""
     for batch in _batches(blocks, list[kind], b"[]", re.escape(last) + rb'\s*,(?=\s*["\[])'):  # type: ignore[valid-type]
         yield from batch
 
 
 def _batches(blocks: Iterable[bytes | bytearray], kind: Any, brackets: bytes, ending: bytes) -> Iterator[Any]:
-    """A batch ends at a comma. If that lies in a string or a nested value, it does not parse, and a longer is tried."""
+    """Cut batches at commas. A comma in a string or a nested value fails to parse, so a longer batch is tried."""
     decode, boundary = msgspec.json.Decoder(kind).decode, re.compile(ending)
     text, size = bytearray(), _BATCH_BYTES
     for block in blocks:

@@ -1,4 +1,4 @@
-"""llama2.c's exports: version 0, which has no magic number, and version 1."""
+"""Read llama2.c's exports: version 0, which has no magic number, and version 1."""
 
 import struct
 
@@ -16,6 +16,7 @@ _ROPE_TABLES = "rope.freqs"
 
 
 def recognises(candidate: Candidate) -> bool:
+    """Return whether the file has version 1's magic number, or begins with sizes that are plausible for version 0."""
     return _has_magic(candidate.head) or _could_be_version_0(candidate.head)
 
 
@@ -32,6 +33,7 @@ def _could_be_version_0(head: bytes) -> bool:
 
 
 def read(candidate: Candidate) -> Checkpoint:
+    """Read the header of a llama2.c export, and locate its tensors under Meta's names."""
     file = candidate.file
     head = bytes(file.read(0, _VERSION_1_HEADER))
     if _has_magic(head):

@@ -1,4 +1,4 @@
-"""Files that people take for a checkpoint, and what to tell them."""
+"""Errors for files that people mistake for a checkpoint, such as a Git LFS pointer or a web page."""
 
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
@@ -15,7 +15,10 @@ _BY_START = {
 
 
 def known_refusal(candidate: Candidate) -> SourceError | None:
-    """What the file is, if its first bytes say. This is asked first, as formats with no magic number are lenient."""
+    """Return an error that says what the file is, if its first bytes show that it is not a checkpoint.
+
+    This runs before the readers, since a format with no magic number accepts too much.
+    """
     file, head = candidate.file, candidate.head
     if not head:
         return SourceError(file, "the file is empty", "Its save or download did not finish. Make or fetch it again.")
@@ -29,6 +32,7 @@ def known_refusal(candidate: Candidate) -> SourceError | None:
 
 
 def unknown_refusal(candidate: Candidate) -> SourceError:
+    """Return the error for a file that no reader recognises."""
     cause = f"is in no known format (it starts with {candidate.head[:8].hex(' ')})"
     advice = "streamconv reads llm.c, llama2.c, safetensors and PyTorch files. If this is one, it is cut or damaged."
     return SourceError(candidate.file, cause, advice)

@@ -1,4 +1,4 @@
-"""safetensors: an 8-byte length, a JSON table of tensors, and their bytes end to end."""
+"""Read and write safetensors headers: an 8-byte length and a JSON table, which the tensors follow end to end."""
 
 import re
 import sys
@@ -44,10 +44,12 @@ _decode_entry = msgspec.json.Decoder(_Entry).decode
 
 
 def recognises(candidate: Candidate) -> bool:
+    """Return whether a JSON object begins after the file's first 8 bytes."""
     return candidate.head[8:].lstrip()[:1] == b"{"
 
 
 def read_candidate(candidate: Candidate) -> Checkpoint:
+    """Read a safetensors source, refusing a file that holds only one rank's slices of its tensors."""
     checkpoint = read(candidate.place, candidate.file)
     if _SLICES not in checkpoint.metadata:
         return checkpoint
@@ -71,6 +73,7 @@ def _refuse_slices(place: Place, metadata: dict[str, str]) -> None:
 
 
 def read(place: Place, file: File) -> Checkpoint:
+    """Read a safetensors header, and check that its tensors fill the file with no gap or overlap."""
     length = _header_length(file)
     start = 8 + length
     if start > file.size:
@@ -110,7 +113,7 @@ def read(place: Place, file: File) -> Checkpoint:
 
 
 def is_truncated(file: File) -> bool:
-    """Whether it is shorter than its header says. Any other fault is left for `read` to name."""
+    """Return whether the file is shorter than its header says. Any other damage is left for `read` to report."""
     length = _header_length(file)
     if 8 + length > file.size:
         return True
@@ -122,7 +125,7 @@ def is_truncated(file: File) -> bool:
 
 
 def read_metadata(file: File) -> dict[str, str]:
-    """That of a file which `read` has accepted."""
+    """Return all the metadata, embedded configs included, of a file that `read` has accepted."""
     return next((_metadata(raw) for name, raw in _entries(file, _header_length(file)) if name == METADATA), {})
 
 
@@ -175,7 +178,7 @@ def _tensor(file: File, name: str, entry: _Entry, start: int) -> Stored:
 
 
 def header(tensors: Sequence[Recipe], metadata: dict[str, str]) -> Generated:
-    """Everything before the data of `tensors`, which follow in this order with no gaps."""
+    """Return the header of a file in which `tensors` follow in this order, with no gaps."""
     length = sum(map(len, _table(tensors, metadata)))
     if length > limits.HEADER_BYTES:
         cause = f"one shard's header would pass {limits.HEADER_BYTES // MiB} MiB"

@@ -1,4 +1,4 @@
-"""Every format. To add one, write its file and give it a row here."""
+"""The table of readers. To add a format, write its file and give it a row here."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,12 +23,14 @@ LayOut = Callable[[dict[str, Any], dict[str, Recipe]], tuple[bytes, FlatTable]]
 
 
 class Format(Struct, frozen=True):
+    """One reader: how to recognise its files, how to read their headers, and which options it takes."""
+
     name: str
     recognises: Callable[[Candidate], bool]
     read: Callable[[Candidate], Checkpoint]
     lay_out: LayOut | None = None  # for a flat file that we write: its header, and the order of its tensors
-    takes_key: bool = False  # `read` heeds --key
-    has_master_weights: bool = False  # `read` heeds --master-weights
+    takes_key: bool = False  # `read` uses --key
+    has_master_weights: bool = False  # `read` uses --master-weights
 
 
 # The first row that recognises a candidate reads it.
@@ -51,7 +53,10 @@ FORMATS = (
 
 
 def format_of(candidate: Candidate) -> Format | None:
-    """The row that recognises it. A member is always a single file, so that listings cannot lead in a circle."""
+    """Return the first row that recognises the candidate, or None.
+
+    A member of a larger checkpoint is matched only against single-file formats, so an index cannot list itself.
+    """
     rows = SINGLE_FILES if candidate.is_member else FORMATS
     return next((row for row in rows if row.recognises(candidate)), None)
 
@@ -59,9 +64,9 @@ def format_of(candidate: Candidate) -> Format | None:
 def lay_out(
     format: str, architecture: str, settings: dict[str, Any], tensors: dict[str, Recipe]
 ) -> tuple[bytes, FlatTable]:
-    """The header of a flat file, and the tensors that follow it, by the row that is named FORMAT-ARCHITECTURE.
+    """Return the header of a flat file and the order of its tensors, from the row named FORMAT-ARCHITECTURE.
 
-    `settings` and `tensors` go by the layout's own names. A KeyError names one that the format needs and lacks.
+    `settings` and `tensors` use the layout's own names. A KeyError names one that the format needs and was not given.
     """
     for row in FORMATS:
         if row.name == f"{format}-{architecture}" and row.lay_out:

@@ -1,6 +1,6 @@
-"""What a JSON, YAML or TOML document costs, counted before the cost is paid.
+"""Count the time and memory that a JSON, YAML or TOML document will take, before it is parsed or used.
 
-A file's size bounds neither time nor memory: four bytes can be a list, and a YAML alias can stand for any amount.
+A file's size bounds neither: four bytes can be a list, and a YAML alias can stand for any amount.
 """
 
 import sys
@@ -21,6 +21,7 @@ class LimitError(ValueError):
 
 
 def enforce(what: str, amount: int, limit: int) -> None:
+    """Raise `LimitError` if `amount` is above `limit`. `what` names the amount in the message."""
     if amount > limit:
         raise LimitError(f"{what} is beyond the limit of {limit:,}")
 
@@ -49,9 +50,9 @@ class ParsingCost:
 
 
 def require_affordable(where: object, document: object, copies: int) -> None:
-    """Measure a parsed document as any code that walks or writes it meets it: indented, and with aliases expanded.
+    """Refuse a parsed document that is beyond the limits, or of which the budget cannot hold this many `copies`.
 
-    The budget must have room for this many `copies` of it.
+    It is measured as it would be written: indented, and with aliases expanded.
     """
     values = characters = memory = longest = 0
     keys: set[int] = set()  # a parser makes one object of a key that recurs

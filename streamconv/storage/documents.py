@@ -1,4 +1,4 @@
-"""JSON, YAML and TOML files as people save them."""
+"""Read and write JSON, YAML and TOML files, within limits on their size and memory."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _VALUES_OF_A_TABLE = 14  # TOML's parser keeps as much for each table as for thi
 
 
 def read_document(file: File) -> dict[str, Any]:
-    """The keys and values in a file: JSON or TOML by its suffix, and otherwise YAML."""
+    """Return the keys and values in a file, which is JSON or TOML by its suffix, and otherwise YAML."""
     data = file.read_all(limits.CONFIG_BYTES)
     suffix = file.label.lower().rpartition(".")[2]
     kind = {"json": "JSON", "toml": "TOML"}.get(suffix, "YAML")
@@ -37,7 +37,7 @@ def read_document(file: File) -> dict[str, Any]:
 
 
 def parse_json(data: bytes | bytearray, where: object) -> Any:
-    """Raises ValueError or RecursionError if it is invalid or beyond a limit, as `parse_toml` does."""
+    """Parse JSON. Raise ValueError or RecursionError if it is invalid or beyond a limit."""
     text, cost = data.decode(json.detect_encoding(data), "surrogatepass"), ParsingCost(where, len(data))
     for _ in _JSON_TOKEN.finditer(_without_escapes(text)):
         cost.add()
@@ -48,6 +48,7 @@ def parse_json(data: bytes | bytearray, where: object) -> Any:
 
 
 def parse_toml(data: bytes | bytearray, where: object = "the TOML file") -> Any:
+    """Parse TOML. Raise ValueError or RecursionError if it is invalid or beyond a limit."""
     from msgspec import toml
 
     text, cost = data.decode("utf-8-sig"), ParsingCost(where, len(data))
@@ -66,6 +67,7 @@ def parse_toml(data: bytes | bytearray, where: object = "the TOML file") -> Any:
 
 
 def parse_yaml(data: bytes | bytearray, where: object) -> Any:
+    """Parse YAML, building no Python objects from its tags. Raise ValueError if it is invalid or beyond a limit."""
     from streamconv.storage import yaml_reader
 
     enforce("its number of %TAG directives", data.count(b"%TAG"), _MOST_DIRECTIVES)
@@ -80,7 +82,7 @@ def _without_escapes(text: str) -> bytes:
 
 
 def require_writable(name: str, document: object) -> None:
-    """Refuse a document from outside `read_document` that is beyond its limits, as it may be once it is indented."""
+    """Refuse to write a document that would be beyond `read_document`'s limits once it is indented."""
     try:
         require_affordable(name, document, _COPIES)
     except LimitError as error:
@@ -88,10 +90,12 @@ def require_writable(name: str, document: object) -> None:
 
 
 def json_bytes(document: object) -> bytes:
+    """Return a document as indented JSON in UTF-8."""
     return (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 
 def document_bytes(name: str, document: dict[str, Any]) -> bytes:
+    """Return a document as JSON if `name` ends in .json, and otherwise as YAML."""
     if name.endswith(".json"):
         return json_bytes(document)
     import yaml

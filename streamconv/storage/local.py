@@ -18,7 +18,7 @@ _CHANGE_TIME = 3  # it follows the times of creation, of the last access and of 
 
 
 class LocalFile(File):
-    """A file that is opened for each read, so that a thousand shards need no thousand descriptors."""
+    """A file on this machine. It is opened for each read, so that many shards do not need as many descriptors."""
 
     def __init__(self, path: str) -> None:
         self.label = path
@@ -57,6 +57,8 @@ class LocalFile(File):
 
 
 class LocalPlace(Place):
+    """A path on this machine, which may be a file, a folder or nothing."""
+
     def __init__(self, path: str) -> None:
         self.path = path
 
@@ -98,11 +100,12 @@ class LocalPlace(Place):
 
 
 def resolved(place: Place) -> str:
-    """One spelling for each file or folder, however it was named."""
+    """Return the canonical path or URL of a place, with symlinks resolved."""
     return os.path.realpath(place.path) if isinstance(place, LocalPlace) else str(place).removesuffix("/")
 
 
 def is_same_place(one: Place, other: Place) -> bool:
+    """Return whether two places are the same file or folder, however they were named."""
     return resolved(one) == resolved(other)
 
 
@@ -113,7 +116,10 @@ def _version(path: str, status: os.stat_result) -> str:
 
 
 def _windows_change_time(path: str) -> int:
-    """Zero where the file system keeps none, or a writer lets nobody open the file."""
+    """When a file last changed on Windows, where `os.stat` gives the creation time instead.
+
+    It is zero on other systems, where the file system keeps no such time, and while a writer locks the file.
+    """
     if sys.platform != "win32":
         return 0
     import ctypes
@@ -129,7 +135,7 @@ def _windows_change_time(path: str) -> int:
 
 
 def flush(descriptor: int) -> None:
-    """Put a file's bytes, or a folder's names, on the disk."""
+    """Wait until a file's bytes, or a folder's entries, are on the disk."""
     if sys.platform == "darwin":  # there fsync stops at the drive's own cache
         import fcntl
 

@@ -1,4 +1,4 @@
-"""A temporary copy of remote ranges, for a reader that goes over them many times."""
+"""A temporary copy of remote ranges, for a reader that reads them many times."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _SHARE_OF_THE_DISK = 0.8  # of what is free
 
 
 class _CopiedRanges:
-    """One file's runs, which lie end to end in the copy."""
+    """One file's ranges, which are stored end to end in the copy."""
 
     def __init__(self, runs: list[ByteRange], copy: BufferedRandom, start: int, lock: threading.Lock) -> None:
         self._runs, self._copy, self._lock = runs, copy, lock
@@ -45,7 +45,7 @@ class _CopiedRanges:
 
 
 class LocalCopy:
-    """Of those of the extents that are remote."""
+    """A temporary copy of the remote ones among `extents`. `fits` says whether the disk has room for its `size`."""
 
     def __init__(self, extents: Iterable[Extent]) -> None:
         wanted: dict[RemoteFile, set[ByteRange]] = {}
@@ -57,7 +57,7 @@ class LocalCopy:
 
     @contextmanager
     def made(self, room: int, progress: Progress | None) -> Iterator[None]:
-        """Fetch it if it fits, within `room` bytes of memory. Until the end, the files read from it."""
+        """Fetch the copy if it fits, within `room` bytes of memory. Inside the block, the files read from it."""
         if not self.size or not self.fits:
             yield
             return
@@ -71,13 +71,13 @@ class LocalCopy:
             start = 0
             for file, runs in self._runs.items():
                 held[file] = _CopiedRanges(runs, copy, start, lock)
-                file.holdings.append(held[file])
+                file.caches.append(held[file])
                 start += sum(stop - first for first, stop in runs)
             try:
                 yield
             finally:
-                for file, holding in held.items():
-                    file.holdings.remove(holding)
+                for file, cache in held.items():
+                    file.caches.remove(cache)
 
     def _pieces(self) -> Iterator[Extent]:
         for file, runs in self._runs.items():

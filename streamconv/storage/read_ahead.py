@@ -1,7 +1,9 @@
-"""Hide a far server's latency by fetching ranges before they are read.
+"""Hide a remote server's latency, by fetching ranges before they are read and by opening many files at once.
 
-A reader says which ranges each of its jobs will read, and then reads as ever. Neighbouring ranges become one request,
-and the requests overlap. That is only a hint: what it leaves out is fetched when it is read. Local files ignore it.
+A reader says which ranges each of its jobs will read, and then reads as usual. Neighbouring ranges become one request,
+and the requests overlap. That is only a hint: a range that was left out is fetched when it is read.
+
+Local files are unaffected, and are opened in turn.
 """
 
 from __future__ import annotations
@@ -45,7 +47,7 @@ class _Block(NamedTuple):
 
 
 class _BatchRanges:
-    """What one batch has fetched of one file, or is fetching."""
+    """The ranges of one file that one batch has fetched, or is fetching."""
 
     def __init__(self, file: RemoteFile, runs: list[ByteRange], memory: memoryview) -> None:
         self.file, self._runs = file, runs
@@ -55,10 +57,10 @@ class _BatchRanges:
                 length = min(_LONGEST_REQUEST, stop - offset)
                 data, memory = memory[:length], memory[length:]
                 self._blocks.append(_Block(offset, data, file.start_fetching(offset, data)))
-        file.holdings.append(self)
+        file.caches.append(self)
 
     def release(self) -> None:
-        self.file.holdings.remove(self)
+        self.file.caches.remove(self)
         for block in self._blocks:
             block.arrival.abandon()
 
@@ -87,7 +89,7 @@ class _Batch(Generic[_Job]):
 
     def __init__(self, room: int) -> None:
         self.jobs: list[_Job] = []
-        self.holdings: list[_BatchRanges] = []
+        self.caches: list[_BatchRanges] = []
         self._room, self._spent = room, 0
         self._memory: mmap.mmap | None = None
         self._gap = min(_WIDEST_GAP, room // 32)
@@ -127,18 +129,18 @@ class _Batch(Generic[_Job]):
             self._memory = idle.pop() if idle else mmap.mmap(-1, self._room)
             memory = memoryview(self._memory)
             for file, size in sizes.items():
-                self.holdings.append(_BatchRanges(file, runs[file], memory[:size]))
+                self.caches.append(_BatchRanges(file, runs[file], memory[:size]))
                 memory = memory[size:]
 
     def release(self, idle: list[mmap.mmap]) -> None:
-        if self._memory and all(holding.has_arrived() for holding in self.holdings):  # or a request may yet write to it
+        if self._memory and all(cache.has_arrived() for cache in self.caches):  # or a request may yet write to it
             idle.append(self._memory)
-        while self.holdings:
-            self.holdings.pop().release()
+        while self.caches:
+            self.caches.pop().release()
 
 
 def merged(wanted: dict[RemoteFile, set[ByteRange]], widest_gap: int, spare: int) -> dict[RemoteFile, list[ByteRange]]:
-    """Each file's runs in order, joined where they touch, and across small gaps for up to `spare` bytes in all."""
+    """Sort each file's ranges, and join them where they touch, or across small gaps of up to `spare` bytes in all."""
     found = {}
     for file, own in wanted.items():
         runs: list[ByteRange] = []
@@ -154,7 +156,7 @@ def merged(wanted: dict[RemoteFile, set[ByteRange]], widest_gap: int, spare: int
 
 
 def covered(runs: list[ByteRange], offset: int) -> int:
-    """How many bytes from `offset` on lie in one of these merged runs."""
+    """Return how many consecutive bytes from `offset` on are inside these merged ranges."""
     at = bisect_right(runs, offset, key=lambda run: run[0])
     return max(0, runs[at - 1][1] - offset) if at else 0
 
@@ -162,7 +164,7 @@ def covered(runs: list[ByteRange], offset: int) -> int:
 def missing(
     extents: Iterable[Extent], apart_from: list[_BatchRanges] | None = None
 ) -> Iterator[tuple[RemoteFile, ByteRange]]:
-    """Those that reading would ask a server for, cut to their files' sizes."""
+    """Yield the extents that reading would have to request from a server, clipped to their files' sizes."""
     for file, offset, length in extents:
         start, stop = max(offset, 0), min(offset + length, file.size)
         if isinstance(file, RemoteFile) and start < stop and not file.holds(start, stop - start, apart_from or ()):
@@ -170,16 +172,17 @@ def missing(
 
 
 def read_ahead(jobs: Iterable[_Job], reads: Callable[[_Job], Iterable[Extent]], room: int) -> Iterator[list[_Job]]:
-    """The jobs in batches. A batch's ranges are held until the next is asked for, whose own are on their way.
+    """Yield the jobs in batches, fetching the ranges that `reads` gives for each job in advance.
 
-    The two take at most `room` bytes.
+    One batch's ranges stay in memory until the next batch is asked for, while that next batch's are being fetched. The
+    two together take at most `room` bytes.
     """
     started: deque[_Batch[_Job]] = deque()
     filling, idle = _Batch[_Job](room // 2), list[mmap.mmap]()
     try:
         for job in jobs:
             # What the batch before holds will be gone, unlike what an outer `read_ahead` does.
-            lacking = missing(reads(job), apart_from=started[0].holdings if started else None)
+            lacking = missing(reads(job), apart_from=started[0].caches if started else None)
             ranges = list(islice(lacking, room // _BYTES_A_RANGE))
             if not filling.take(job, ranges):
                 started.append(filling)
@@ -202,7 +205,7 @@ def read_ahead(jobs: Iterable[_Job], reads: Callable[[_Job], Iterable[Extent]], 
 def each_read_ahead(
     jobs: Iterable[_Job], reads: Callable[[_Job], Iterable[Extent]], room: int | None = None
 ) -> Generator[_Job]:
-    """`read_ahead` for a reader that finishes each job before it takes the next. By default it reads headers."""
+    """Yield the jobs of `read_ahead` one at a time. The default `room` suits the reading of headers."""
     if room is None:
         room = _ROOM_BESIDE_OTHERS if is_in_background() else _ROOM_FOR_HEADERS
     for batch in read_ahead(jobs, reads, room):
@@ -211,19 +214,19 @@ def each_read_ahead(
 
 @contextmanager
 def fetched(*extents: Extent) -> Iterator[None]:
-    """Hold these few short ranges, for a reader that takes them in many small steps."""
+    """Keep a few short ranges in memory inside the block, for a reader that takes them in many small reads."""
     if not any(extent.file.remote for extent in extents):
         yield
         return
-    with closing(each_read_ahead([extents], iter)) as holding:
-        next(holding)
+    with closing(each_read_ahead([extents], iter)) as batches:
+        next(batches)
         yield
 
 
 class RecordSeries:
     """Short records of one length all over a file, such as a zip's local headers, which are mostly read in order.
 
-    Reading one of a remote file fetches those that follow too, and more of them each time.
+    Reading one from a remote file also fetches those that follow, and more of them each time.
     """
 
     def __init__(self, file: File, length: int, offsets: Iterable[int]) -> None:
@@ -255,7 +258,10 @@ class RecordSeries:
 def read_each(
     places: Iterable[Place], read: Callable[[Place], _Result], memory: Callable[[_Result], int] | None
 ) -> Iterator[_Result]:
-    """What `read` makes of each, in order. Remote ones are read several at once: as many as `memory` shows to fit."""
+    """Yield `read(place)` for each place, in order. Remote places are read several at a time.
+
+    `memory` gives the bytes that reading one result took, which limits how many are read at once.
+    """
     pending: deque[Task[_Result]] = deque()
     width = 1 if memory else _MOST_FILES  # the first shows what one takes
     largest = 1
@@ -285,7 +291,7 @@ def read_each(
 
 
 def open_ahead(places: Iterable[Place]) -> None:
-    """Open those that are remote and exist, all at once. A remote place remembers its file, or that it has none."""
+    """Open the remote places that exist, all at once. Each place caches its file, or the fact that it has none."""
 
     def try_to_open(place: Place) -> None:
         with suppress(NoSuchFileError):
@@ -296,7 +302,7 @@ def open_ahead(places: Iterable[Place]) -> None:
 
 
 def open_in_case(places: Iterable[Place]) -> None:
-    """As `open_ahead`, for files that may not be wanted, so that a failure matters only once one is."""
+    """Open places all at once and ignore failures, for files that may turn out not to be needed."""
 
     def try_to_open(place: Place) -> None:
         with suppress(SourceError):

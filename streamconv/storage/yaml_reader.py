@@ -18,6 +18,7 @@ _LISTS = {None, "!", *(_STANDARD + name for name in ("seq", "omap", "pairs"))}
 
 
 def parse_yaml(data: bytes, cost: ParsingCost) -> Any:
+    """Parse one YAML document into plain values, counting each in `cost`. Raise ValueError if it is invalid."""
     try:
         return _YamlReader(data, cost).document()
     # A misused tag, such as `!!bool x`, gives one of the last two.

@@ -55,13 +55,13 @@ def test_any_ranges_are_read_rightly_within_the_room_and_without_a_further_reque
         jobs, seen = [[extent() for _ in range(random.randrange(4))] for _ in range(60)], []
         for batch in read_ahead(jobs, iter, room):
             seen += batch
-            assert sum(len(block.data) for file in files for held in file.holdings for block in held._blocks) <= room
+            assert sum(len(block.data) for file in files for held in file.caches for block in held._blocks) <= room
             for file, offset, length in (each for job in batch for each in job):
                 assert file.holds(offset, length)
                 assert file.read(offset, length) == files[file][offset : offset + length]
                 assert file.read(offset, 50_000) == files[file][offset : offset + 50_000]  # held only in part
     assert seen == jobs
-    assert not any(file.holdings for file in files)
+    assert not any(file.caches for file in files)
 
 
 @pytest.mark.parametrize("max_shard_size", [None, 5200])

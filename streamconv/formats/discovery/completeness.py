@@ -1,4 +1,4 @@
-"""Signs that a save was cut short, for trainers that write no marker. Each costs a listing or a header at most."""
+"""Detect a save that did not finish, for trainers that write no marker. Each test reads a listing or a header."""
 
 from streamconv.core.file_names import is_index
 from streamconv.core.files import Place
@@ -22,7 +22,7 @@ _MOST_FILES_TRIED = 16
 
 
 def why_incomplete(place: Place) -> str | None:
-    """What shows that this file or folder is not a whole checkpoint, if anything does."""
+    """Return the reason why this file or folder is not a whole checkpoint, or None if nothing shows that."""
     try:
         if place.is_folder():
             return _folder_lacks(place)

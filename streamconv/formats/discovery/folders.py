@@ -1,4 +1,4 @@
-"""Which file in a folder is the checkpoint."""
+"""Choose which file in a folder is the checkpoint. docs/formats.md gives the order of preference."""
 
 from collections.abc import Callable
 
@@ -30,7 +30,7 @@ ReadFile = Callable[[Candidate], Checkpoint]
 
 
 def find(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Checkpoint | None:
-    """As `read`, but None where the folder itself has no model."""
+    """Read the folder's checkpoint as `read` does, but return None if the folder itself holds no model."""
     if not usual_name(folder) and not any(weights_by_suffix(folder)):
         return None
     try:
@@ -40,12 +40,14 @@ def find(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Check
 
 
 def read(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Checkpoint:
-    """The checkpoint under a usual name, or else the only one in the folder. Bookkeeping is never a candidate."""
+    """Read the checkpoint that has a usual name, or else the only one in the folder. Trainer state is ignored."""
     if usual := usual_name(folder):
         return read_file(candidate_at(folder / usual))
     dcp.refuse_missing_metadata(folder)
     if adapter := litgpt_adapter(folder.names()):
-        advice = "For LoRA, `litgpt merge_lora` writes lit_model.pth beside it. Its other adapters cannot be merged."
+        advice = (
+            "For LoRA, `litgpt merge_lora` writes lit_model.pth in that folder. Its other adapters cannot be merged."
+        )
         raise SourceError(folder, f"holds only {adapter}, an adapter of litgpt's, and no whole model", advice)
     names = _possible_names(folder, candidate_at)
     if len(shards := list(filter(SHARD.search, names))) > 1:
@@ -83,7 +85,10 @@ def read(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Check
 
 
 def usual_name(folder: Place) -> str | None:
-    """A library's model, or else a trainer's, or else an adapter, which must never win over its base."""
+    """Return the name of the folder's weights file, if it is one that a library or a known trainer uses.
+
+    A library's name comes first, then a trainer's, and an adapter's last, so that an adapter never wins over its base.
+    """
     sets = library_files(folder)
     if name := _of_stem(folder, sets, MODEL) or _of_stem(folder, sets, DIFFUSION):
         return name
@@ -97,7 +102,7 @@ def usual_name(folder: Place) -> str | None:
 
 
 def _refuse_a_possible_base(folder: Place, adapter: str, sets: dict[WeightNames, str]) -> None:
-    """Refuse an adapter beside shards that have lost their index, or beside larger weights of an unusual name."""
+    """Refuse an adapter whose folder also has shards with no index, or larger weights of an unusual name."""
     others = [name for name in weights_by_suffix(folder) if library_weights(name) not in sets]
     _refuse_shards_without_index(folder, others)
     size = (folder / adapter).open().size
@@ -106,7 +111,7 @@ def _refuse_a_possible_base(folder: Place, adapter: str, sets: dict[WeightNames,
 
 
 def _of_stem(folder: Place, sets: dict[WeightNames, str], stem: str) -> str | None:
-    """The file of the plain set, or of its only variant."""
+    """The file to open for the weights with this stem: those with no variant, or else the only variant."""
     plain = WeightNames(stem)
     found = [plain] if plain in sets else [weights for weights in sets if weights.stem == stem]
     if not found:
@@ -118,7 +123,7 @@ def _of_stem(folder: Place, sets: dict[WeightNames, str], stem: str) -> str | No
 
 
 def _possible_names(folder: Place, candidate_at: Callable[..., Candidate]) -> list[str]:
-    """The likeliest kind of file that the folder has: indexes, weights with a usual suffix, or any weights."""
+    """The files to try: any indexes, or else weights with a usual suffix, or else any that a reader recognises."""
     names = visible_names(folder)
     if indexes := [name for name in names if is_index(name)]:
         return indexes
@@ -143,6 +148,6 @@ def _refuse_shards_without_index(folder: Place, names: list[str]) -> None:
 def _no_checkpoint(folder: Place, without_weights: list[str]) -> SourceError:
     advice = "Name the weights file, or the folder that directly holds it."
     state = [name for name in folder.names() if is_bookkeeping(name) and name.endswith((*WEIGHTS_SUFFIXES, ".pkl"))]
-    if passed_over := sorted(state + without_weights):
-        return NoModelError(folder, "holds no checkpoint of a model, only training state:", advice, passed_over)
+    if ignored := sorted(state + without_weights):
+        return NoModelError(folder, "holds no checkpoint of a model, only training state:", advice, ignored)
     return NoModelError(folder, "holds no checkpoint", advice)

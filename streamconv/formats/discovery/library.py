@@ -1,4 +1,4 @@
-"""The weights that transformers, diffusers or PEFT would find in a folder."""
+"""Find the weights that transformers, diffusers or PEFT would load from a folder."""
 
 from contextlib import suppress
 
@@ -12,10 +12,10 @@ _VARIANTS = (".fp16", ".bf16", ".fp32", ".non_ema", ".ema")
 
 
 def library_files(folder: Place) -> dict[WeightNames, str]:
-    """For each set of weights that a library would look for in this folder, the one file to open.
+    """Return the file to open for each set of weights that a library would look for in this folder.
 
-    A folder that cannot be listed is asked for each name. Its variants, which take 60 requests, are looked for only if
-    it has no plain set.
+    A folder that cannot be listed is probed for each name. Variants such as `.fp16` take 60 requests, so they are
+    probed for only if it has no other weights.
     """
     if names := folder.names():
         named = {found for found in map(library_weights, names) if found}
@@ -25,7 +25,7 @@ def library_files(folder: Place) -> dict[WeightNames, str]:
 
 
 def refuse_two_models(folder: Place, weights: WeightNames) -> None:
-    """Refuse a single file beside an index of other shards. One of them is left from an earlier save."""
+    """Refuse a folder with both a single file and an index of other shards. One is left from an earlier save."""
     for index, single in _spellings(weights):
         has_index, has_single = folder.has(index), folder.has(single)
         if has_index and has_single and not _lists(folder / index, single):
@@ -54,7 +54,7 @@ def _entry_file(folder: Place, weights: WeightNames) -> str | None:
 
 
 def _spellings(weights: WeightNames) -> list[tuple[str, str]]:
-    """The names of its index and of its single file: as safetensors, and then as PyTorch's."""
+    """The names of the index and of the single file for these weights: in safetensors, then in PyTorch's format."""
     stem = "pytorch_model" if weights.stem == MODEL else weights.stem
     pickled = (f"{stem}.bin.index{weights.variant}.json", f"{stem}{weights.variant}.bin")
     return [(weights.index, weights.single), pickled]

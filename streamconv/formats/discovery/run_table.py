@@ -1,4 +1,7 @@
-"""An llm.c run folder: numbered models, and the markers that say which are complete."""
+"""The table of run folders: how each trainer names its steps, and what marks a step as complete.
+
+To add a trainer, write a function that returns a `TrainingRun`, and give it a row in `RUN_FOLDERS`.
+"""
 
 import re
 from collections.abc import Callable, Iterable
@@ -17,7 +20,7 @@ from streamconv.formats.llmc.header import MODEL_FILE
 
 COUNTER = "(?:global_?)?steps?|iter(?:ation)?|epoch|checkpoint|ckpt|snapshot"
 SUFFIX = "|".join(map(re.escape, WEIGHTS_SUFFIXES))
-# A copy that a trainer keeps beside the weights that it trains.
+# A copy that a trainer keeps in addition to the weights that it trains.
 ASIDE = re.compile(r"(?<![a-z])(?:best|ema|swa|avg|averaged?)(?![a-z])", re.IGNORECASE)
 
 
@@ -41,8 +44,10 @@ _SHARE = re.compile(r"(?:^|[-_.])(?:rank|shard|part|[tpmde]p)[-_]?[0-9]")
 
 
 class Step(NamedTuple):
+    """One checkpoint that was saved during a run."""
+
     model: str | None  # the file or folder to open, if it is there
-    lacks: str | None = None  # what shows that its save has not finished
+    lacks: str | None = None  # why it is incomplete, if it is
     rivals: tuple[str, ...] = ()  # others with the same number, which another run must have left
 
     @property
@@ -61,15 +66,17 @@ class Tracker(NamedTuple):
 
 
 class TrainingRun(NamedTuple):
+    """The steps that were found in a run folder, by number, and what its trainer says about them."""
+
     steps: dict[int, Step]
     tracker: Tracker | None = None
-    final: str | None = None  # the folder that the trainer itself puts above any steps
+    final: str | None = None  # the subfolder that the trainer itself prefers to any step
     may_be_parts: bool = False  # as `model_0.pt` and `model_1.pt` may be of one model
-    is_surveyed: bool = True  # other weights beside the steps may be its final model, or put the newest in doubt
+    is_surveyed: bool = True  # other weights in the folder may be its final model, or newer than its steps
 
     @property
     def newest(self) -> int | None:
-        """Of the complete steps."""
+        """The number of the newest complete step, if there is one."""
         return max((number for number, step in self.steps.items() if not step.lacks), default=None)
 
     @property
@@ -83,6 +90,8 @@ class TrainingRun(NamedTuple):
 
 
 class RunFolder(NamedTuple):
+    """A row of `RUN_FOLDERS`: one trainer's way of arranging its steps."""
+
     name: str
     find: Callable[[Place, list[str]], TrainingRun | None]  # takes a folder and its names; None for another kind
 
@@ -97,7 +106,7 @@ class RunError(ReadOptionError):
 def run_error(
     kind: str, run: TrainingRun, where: object, cause: str, advice: str, details: list[str] | None = None
 ) -> RunError:
-    """Its details are the steps, unless it is given others."""
+    """Return a `RunError` for this run. Its details list the steps, unless others are given."""
     if details is None:
         details = [f"step {number}: {state}" for number, state in run.states.items()]
     error = RunError(where, cause, advice, details)
@@ -106,7 +115,7 @@ def run_error(
 
 
 def _numbered(folder: Place, names: Iterable[str], pattern: re.Pattern[str] | str) -> dict[int, Step]:
-    """The steps whose names fit the pattern, each judged by its own files."""
+    """The steps whose names match the pattern, each checked for completeness."""
     by_number: dict[int, list[str]] = {}
     for name in names:
         if found := re.fullmatch(pattern, name):
@@ -118,7 +127,7 @@ def _numbered(folder: Place, names: Iterable[str], pattern: re.Pattern[str] | st
 
 
 def _tracked(folder: Place, names: list[str], tracker: str) -> str | None:
-    """What the file says, without any path before it; or None if the folder has no such file."""
+    """The text of a tracker file without any leading path, or None if the folder has no such file."""
     if tracker not in names or (folder / tracker).is_folder():
         return None
     text = (folder / tracker).open().read(0, _LONGEST_TRACKER).decode("utf-8-sig", errors="replace")
@@ -126,7 +135,7 @@ def _tracked(folder: Place, names: list[str], tracker: str) -> str | None:
 
 
 def _with_tracker(steps: dict[int, Step], name: str, text: str, number: int) -> TrainingRun:
-    """A trainer updates its tracker once every rank has saved, so nothing vouches for a later step."""
+    """A run whose steps after the tracked one are incomplete: trainers update the tracker once all ranks have saved."""
     later = {n: step._replace(lacks=step.lacks or f"`{name}` names {text}") for n, step in steps.items() if n > number}
     return TrainingRun(steps | later, Tracker(name, text, number))
 
@@ -167,7 +176,7 @@ def _trainer(folder: Place, names: list[str]) -> TrainingRun | None:
     if not steps:
         return None
     marked = {number for number, step in steps.items() if (folder / str(step.model)).has(_TRAINERS_STATE)}
-    if marked:  # or else they were copied without it, and the weights must speak for themselves
+    if marked:  # or else they were copied without it, and only their weights files are checked
         for number in steps.keys() - marked:
             steps[number] = steps[number]._replace(lacks=steps[number].lacks or f"no {_TRAINERS_STATE}")
     # Where the weights are not gathered, `save_model` leaves them as it does in a step.
@@ -200,7 +209,7 @@ def _litgpt(folder: Place, names: list[str]) -> TrainingRun | None:
         if not step.lacks and not (folder / str(step.model)).has(_LITGPT_CONFIG):
             steps[number] = step._replace(lacks=f"no {_LITGPT_CONFIG}")
     run = TrainingRun(steps)
-    # Beside a complete step, `final` must prove to be complete too, as any trainer's must.
+    # If a step is complete, `final` is checked for completeness later, as any trainer's final model is.
     return run._replace(final="final") if run.newest is None and "final" in saves else run
 
 
@@ -258,14 +267,14 @@ def require_not_stale(final: Place, folder: Place) -> None:
     if recorded and run and run.newest is not None and int(recorded[1]) < run.newest:
         cause = (
             f"its final model is of step {int(recorded[1])}, as {state} records, but its steps go up to {run.newest}. "
-            "Training went on after that model was saved, or two runs shared the folder"
+            "Training resumed after that model was saved, or two runs shared the folder"
         )
         advice = f"Name {folder / str(run.steps[run.newest].model)}, or else the final model's weights file."
         raise run_error("Trainer run", run, folder, cause, advice, details=[])
 
 
 def folders_of_the_run(place: Place) -> list[Place]:
-    """The folders above a step that is named directly, up to its run's, which may hold its config and tokenizer."""
+    """Return the parents of a step, up to its run folder. They may hold the step's config and tokenizer."""
     above = []
     if model_folder([place.name]):
         place = place.parent

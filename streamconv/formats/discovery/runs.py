@@ -1,4 +1,7 @@
-"""Which model a run folder gives: its own, a final one, or a step. Where other weights leave a doubt, none."""
+"""Choose the model to read from a run folder: the folder's own weights, a final model, or one of the steps.
+
+If other weights in the folder may be the ones that the user means, the folder is refused.
+"""
 
 import re
 from collections.abc import Callable
@@ -40,6 +43,8 @@ _STATE = re.compile(r"optim|sched|scaler|rng")
 
 
 class RunModels(Struct, frozen=True, kw_only=True):
+    """A run folder with the functions that open its files. `chosen` returns the model to read."""
+
     kind: str
     folder: Place
     run: TrainingRun
@@ -49,6 +54,7 @@ class RunModels(Struct, frozen=True, kw_only=True):
     read_file: folders.ReadFile
 
     def chosen(self) -> Checkpoint:
+        """Return the folder's own or final model if it has one, and otherwise a step."""
         has_usual_name = folders.usual_name(self.folder) is not None
         if has_usual_name and (own := self._own_model()):
             return self._as_final(own)
@@ -72,7 +78,7 @@ class RunModels(Struct, frozen=True, kw_only=True):
         return replace(step, notes=[*step.notes, *notes])
 
     def _step(self) -> Checkpoint:
-        """What the trainer itself would go on from, or else the step that was asked for."""
+        """The step that --step names, or else the one that the trainer would resume from."""
         run, asked = self.run, self.options.step
         if run.final and (asked is None or not run.steps):
             return self._as_final(self.open_below(self.folder / run.final, self.options))
@@ -84,7 +90,7 @@ class RunModels(Struct, frozen=True, kw_only=True):
         return _with_steps_listed(checkpoint, self.folder, self.run)
 
     def _own_model(self) -> Checkpoint | None:
-        """The model beside a trainer's steps or ranks, unless the options ask for what only those have."""
+        """The model in the run folder itself, unless the options ask for something that only the steps have."""
         if self.options.step is not None or self.options.master_weights:
             return None
         has_ranks = self.folder.has(LATEST)
@@ -97,7 +103,7 @@ class RunModels(Struct, frozen=True, kw_only=True):
         return None if model and has_ranks and _was_not_gathered(model) else model
 
     def _is_the_same_model(self, own: Checkpoint) -> bool:
-        """Whether a file of the user's own naming is the final model: one with the tensors of the steps, if any."""
+        """Whether a file with an unusual name is the final model, as it is if it has the steps' tensor names."""
         run = self.run
         if not run.steps and not (run.final and leads_to_weights(self.folder / run.final)):
             return True
@@ -109,7 +115,7 @@ class RunModels(Struct, frozen=True, kw_only=True):
             return False
 
     def _may_be_a_model(self, name: str) -> bool:
-        """False for a file of data, or of training state under a name of the user's own."""
+        """Whether this entry may hold weights, and is not data or training state under an unusual name."""
         if (self.folder / name).is_folder():
             return True
         candidate = self.candidate_at(self.folder / name)
@@ -125,7 +131,7 @@ class RunModels(Struct, frozen=True, kw_only=True):
 
 
 def _was_not_gathered(model: Checkpoint) -> bool:
-    """Whether it is what some trainers write beside ZeRO-3's ranks: no tensors, or empty placeholders."""
+    """Whether the model is what some trainers save with ZeRO-3's ranks: no tensors, or empty placeholders."""
     return not model.tensors or any(is_placeholder(name, tensor) for name, tensor in model.tensors.items())
 
 
@@ -159,7 +165,7 @@ def _read_step(
 
 
 def _with_steps_listed(checkpoint: Checkpoint, folder: Place, run: TrainingRun) -> Checkpoint:
-    """A run's final model, which says that there are steps too."""
+    """A run's final model, with the list of the run's steps and a note that --step can choose one."""
     if not run.steps:
         return checkpoint
     if run.tracker and list(run.steps) == [run.tracker.step]:  # one save, of which these weights are the gathered form
@@ -169,7 +175,7 @@ def _with_steps_listed(checkpoint: Checkpoint, folder: Place, run: TrainingRun) 
 
 
 def _default(kind: str, folder: Place, run: TrainingRun) -> tuple[int, str]:
-    """A step's number, and why it is that one."""
+    """The number of the step to read when none is asked for, and the reason for that choice."""
     if tracker := run.tracker:
         if tracker.step is not None and tracker.step in run.steps:
             return tracker.step, f"the one that `{tracker.name}` names"
@@ -201,30 +207,30 @@ class _OtherWeights(NamedTuple):
 
 
 def _survey(folder: Place, run: TrainingRun) -> _OtherWeights:
-    """Where a tracker names the model, nothing beside it has a say."""
+    """Sort the other weights in a run folder. If a tracker names the model, they all get only a note."""
     own = {run.final, *(name for step in run.steps.values() for name in (step.model, *step.rivals))}
     found = _OtherWeights(finals=[], rivals=[], notes=[])
-    passed_over = []
+    ignored = []
     for name in visible_names(folder):
         if name in own or _STATE.search(name) or not _has_weights(folder / name):
             continue
         if run.tracker or ASIDE.search(name):
-            passed_over.append(name)
+            ignored.append(name)
         elif not _is_final(name, run):
-            (found.rivals if _is_a_rival(name, run) else passed_over).append(name)
+            (found.rivals if _is_a_rival(name, run) else ignored).append(name)
         elif fault := why_incomplete(folder / name) or _is_stale(folder, name, run):
-            found.notes.append(Note("source", f"{folder / name} is passed over: {fault}."))
+            found.notes.append(Note("source", f"{folder / name} is ignored: {fault}."))
         else:
             found.finals.append(name)
-    if passed_over:
-        found.notes.append(Note("source", f"Also in {folder}, and not read: {', '.join(passed_over[:10])}"))
+    if ignored:
+        found.notes.append(Note("source", f"Also in {folder}, and not read: {', '.join(ignored[:10])}"))
     return found
 
 
 def _has_weights(place: Place) -> bool:
     try:
         return leads_to_weights(place) if place.is_folder() else place.name.endswith(WEIGHTS_SUFFIXES)
-    except SourceError:  # not ours to list
+    except SourceError:  # a folder that we may not list
         return False
 
 
@@ -233,7 +239,7 @@ def _newest(run: TrainingRun) -> str:
 
 
 def _is_final(name: str, run: TrainingRun) -> bool:
-    """Such as `final/`, `last.ckpt`, or `gpt.pt` and `gpt_final.pt` beside `gpt_step_100.pt`."""
+    """Whether the name is a final model's: `final/`, `last.ckpt`, or `gpt.pt` for steps like `gpt_step_100.pt`."""
     bare, step = re.sub(f"(?:{SUFFIX})$", "", name), _newest(run)
     if found := _FINAL.fullmatch(bare):
         return step.startswith(found["stem"]) or bool(re.fullmatch(_MODEL, found["stem"][:-1]))
@@ -241,7 +247,7 @@ def _is_final(name: str, run: TrainingRun) -> bool:
 
 
 def _is_a_rival(name: str, run: TrainingRun) -> bool:
-    """An export in a folder of its own, such as `hf/` or `hf-step-100/` of a step that is there, is none."""
+    """Whether the name may be that of a newer model. Exports such as `hf/` or `hf-step-100/` are not."""
     if name.startswith("tmp") or name.endswith("tmp"):  # a save that is under way
         return False
     if re.search(_LAST, name) or (run.has_files and name.endswith(WEIGHTS_SUFFIXES)):
@@ -254,7 +260,7 @@ def _is_a_rival(name: str, run: TrainingRun) -> bool:
 
 
 def _is_stale(folder: Place, name: str, run: TrainingRun) -> str | None:
-    """Lightning rewrites `last.ckpt` only when the same callback saves a step, and a run may have several."""
+    """Why a .ckpt is older than the newest step, if it is. Only one of Lightning's callbacks rewrites last.ckpt."""
     if not name.endswith(".ckpt") or run.newest is None:
         return None
     last, newest = _global_step(folder / name), _global_step(folder / _newest(run))

@@ -1,4 +1,4 @@
-"""Where a folder's models lie, when it holds none itself. Only names are looked at."""
+"""Find the subfolders that hold weights, when a folder has none itself. Only names are read, and no content."""
 
 import re
 from collections.abc import Iterator
@@ -12,18 +12,18 @@ from streamconv.formats.torch import dcp
 from streamconv.formats.torch.one_rank import MERGE_FIRST, RANK_NAME, OneRankError
 
 NAME_ONE = "Name the one you mean as the source."
-LATEST = "latest"  # in which DeepSpeed names a folder beside it
+LATEST = "latest"  # the file in which DeepSpeed names its newest step's folder
 _INNER_FOLDER = re.compile(r"checkpoints?|lightning_logs|version_[0-9]+")
 _DEEPEST = 3  # as in Lightning's lightning_logs/version_0/checkpoints/
 _MOST_VISITED = 10_000
 
 
 class NoModelError(SourceError):
-    """No file of the folder is a model, though one may lie deeper."""
+    """No file in the folder is a model, though a subfolder may hold one."""
 
 
 def model_folder(names: list[str]) -> str | None:
-    """Among a step's names, the folder in which verl or accelerate puts the model."""
+    """Return the subfolder, among a step's names, in which verl or accelerate puts the model."""
     if "actor" in names:
         return "actor"
     sharded = [name for name in names if re.fullmatch(r"pytorch_model_fsdp_[0-9]+", name)]
@@ -31,12 +31,12 @@ def model_folder(names: list[str]) -> str | None:
 
 
 def litgpt_adapter(names: list[str]) -> str | None:
-    """Among a step's names, what litgpt saves in place of the model when it trains an adapter."""
+    """Return the file, among a step's names, that litgpt saves in place of the model when it trains an adapter."""
     return next((name for name in names if re.fullmatch(r"lit_model\.pth\.(lora|adapter(_v2)?)", name)), None)
 
 
 def inner_folder(folder: Place, names: list[str]) -> str | None:
-    """The one subfolder in which a trainer puts its steps or its model. Several versions are several runs."""
+    """Return the subfolder in which a trainer put its steps or its model, if there is exactly one."""
     found = [name for name in names if _INNER_FOLDER.fullmatch(name)]
     if model := model_folder(names):
         found.append(model)
@@ -47,7 +47,7 @@ def inner_folder(folder: Place, names: list[str]) -> str | None:
 
 
 def refuse_models_in_subfolders(folder: Place) -> None:
-    """Raise, listing the subfolders that could be named instead, if there are any."""
+    """If any subfolders hold weights, raise an error that lists them for the user to choose from."""
     if len(ranks := _rank_folders(folder)) > 1:
         raise OneRankError(folder, "holds the ranks of one model:", MERGE_FIRST, ranks)
     visited = islice(_subfolders(folder, _DEEPEST), _MOST_VISITED)
@@ -63,27 +63,30 @@ def refuse_models_in_subfolders(folder: Place) -> None:
 
 
 def visible_names(folder: Place) -> list[str]:
-    """What the folder holds, without hidden files and bookkeeping."""
+    """Return the names in the folder, without hidden files and trainer state."""
     return [name for name in folder.names() if not name.startswith(".") and not is_bookkeeping(name)]
 
 
 def weights_by_suffix(folder: Place) -> Iterator[str]:
+    """Yield the names of the folder's visible files that have a weights suffix, such as `.pt`."""
     return (
         name for name in visible_names(folder) if name.endswith(WEIGHTS_SUFFIXES) and not (folder / name).is_folder()
     )
 
 
 def in_number_order(name: str) -> str:
-    """A key by which checkpoint-900 comes before checkpoint-1000."""
+    """Return a sort key by which checkpoint-900 comes before checkpoint-1000."""
     return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)
 
 
 def leads_to_weights(folder: Place) -> bool:
+    """Return whether the folder, or a subfolder up to three levels down, seems to hold weights."""
     below = islice(_subfolders(folder, _DEEPEST), _MOST_VISITED)
     return has_own_weights(folder) or any(has_weights for _, has_weights in below)
 
 
 def has_own_weights(folder: Place) -> bool:
+    """Return whether the folder itself seems to hold weights: as files, as a DCP, or as one folder for each rank."""
     return dcp.is_listed(folder.names()) or any(weights_by_suffix(folder)) or len(_rank_folders(folder)) > 1
 
 
@@ -95,7 +98,7 @@ def _subfolders(folder: Place, depth: int) -> Iterator[tuple[Place, bool]]:
             continue
         try:
             has_weights = has_own_weights(place)
-        except SourceError:  # not ours to list
+        except SourceError:  # a folder that we may not list
             continue
         yield place, has_weights
         if not has_weights and depth > 1:

@@ -1,4 +1,4 @@
-"""The files that a trainer saves beside a model, and that must never be taken for it."""
+"""Tell a model's weights from the state that a trainer saves with them, such as an optimizer's."""
 
 from msgspec.structs import replace
 
@@ -12,20 +12,21 @@ NAME_THE_MODEL = "Name the file with the model's weights, or its folder."
 
 
 class NoWeightsError(SourceError):
-    """The file is sound, but what it holds is no model."""
+    """The file is valid, but holds no model."""
 
 
 def is_weight(tensor_name: str) -> bool:
+    """Return whether a tensor is named like a model's parameter."""
     return tensor_name.endswith(("weight", "bias"))
 
 
 def is_placeholder(name: str, tensor: Tensor) -> bool:
-    """Whether it is what ZeRO-3 leaves where a weight was not gathered."""
+    """Return whether the tensor is the empty one that ZeRO-3 leaves where a weight was not gathered."""
     return tensor.shape == (0,) and name.endswith("weight")
 
 
 def marked_if_bookkeeping(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint of a file that the user named, called incomplete if nothing in it belies a bookkeeping name."""
+    """Mark a file such as optimizer.pt as no model, unless it has tensors named weight or bias."""
     name = checkpoint.place.name
     if not is_bookkeeping(name) or checkpoint.layout or any(map(is_weight, checkpoint.tensors)):
         return checkpoint

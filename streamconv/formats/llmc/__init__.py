@@ -1,1 +1,1 @@
-"""llm.c: its model files, run folders and state files."""
+"""llm.c's model files and state files."""

@@ -1,4 +1,4 @@
-"""llm.c's GPT-2 model file."""
+"""Read and write llm.c's GPT-2 model file."""
 
 from typing import Any
 
@@ -18,6 +18,7 @@ _EXPORT_AGAIN = "Export the model again with a current llm.c, which writes versi
 
 
 def table(positions: int, padded_vocab: int, layers: int, width: int, dtype: DType, norms: DType) -> FlatTable:
+    """Return the tensors of a GPT-2 file with these sizes, in the order in which they are stored."""
     rows = [
         FlatRow("wte", (padded_vocab, width), dtype),
         FlatRow("wpe", (positions, width), dtype),
@@ -40,10 +41,12 @@ def table(positions: int, padded_vocab: int, layers: int, width: int, dtype: DTy
 
 
 def recognises(candidate: Candidate) -> bool:
+    """Return whether the file has the magic number of llm.c's GPT-2."""
     return llmc.magic(candidate.head) == llmc.GPT2
 
 
 def read(candidate: Candidate) -> Checkpoint:
+    """Read the header of a GPT-2 file. With --master-weights, take the tensors from its step's state files."""
     file = candidate.file
     slots = llmc.read_slots(file)
     # Later slots go unread: some CUDA builds left garbage in them.
@@ -75,7 +78,7 @@ def read(candidate: Candidate) -> Checkpoint:
 
 
 def lay_out(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[bytes, FlatTable]:
-    """Version 5 for bfloat16, or version 3 for float32."""
+    """Return the header and the tensor order of a GPT-2 file: version 5 for bfloat16, or version 3 for float32."""
     version = llmc.version_for({tensor.dtype for tensor in tensors.values()})
     positions, vocab, layers, heads, width = (config[key] for key in _KEYS)
     padded_vocab, mlp_width = tensors["wte"].shape[0], tensors["fcb.0"].shape[0]

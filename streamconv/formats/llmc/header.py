@@ -1,4 +1,4 @@
-"""What llm.c's files have in common: a header of 256 int32 slots, the first a magic number."""
+"""The header that all of llm.c's files share: 256 int32 slots, of which the first is a magic number."""
 
 import re
 import struct
@@ -32,11 +32,12 @@ _OTHER_FILES = {
 
 
 def magic(head: bytes) -> int:
+    """Return the magic number in a file's first bytes."""
     return int.from_bytes(head[:4], "little")
 
 
 def other_file_refusal(file: File, head: bytes) -> SourceError | None:
-    """What the file is, if llm.c wrote it and it is no model that we can read."""
+    """Return an error that says what the file is, if llm.c wrote it and it is not a readable model."""
     if magic(head) in _OTHER_FILES:
         what, advice = _OTHER_FILES[magic(head)]
         return SourceError(file, f"is not a model but {what} from llm.c", advice)
@@ -46,7 +47,7 @@ def other_file_refusal(file: File, head: bytes) -> SourceError | None:
 
 
 def settings_in(slots: tuple[int, ...], keys: tuple[str, ...]) -> ConfigSource:
-    """The values of the slots after the magic number and the version, under these keys."""
+    """Return the slots after the magic number and the version as config values, under these keys."""
     numbers = {key: number for number, key in enumerate(keys, 2)}
     return ConfigSource(
         "the header",
@@ -56,18 +57,21 @@ def settings_in(slots: tuple[int, ...], keys: tuple[str, ...]) -> ConfigSource:
 
 
 def read_slots(file: File) -> tuple[int, ...]:
+    """Return the 256 slots of a file's header."""
     if file.size < HEADER:
         raise wrong_size(file, HEADER)
     return struct.unpack("<256i", file.read(0, HEADER))
 
 
 def pack_slots(*slots: int) -> bytes:
+    """Return a header that begins with these slots, and is padded with zeros."""
     if max(slots) >= 1 << 31:
         raise LayoutError("--to llmc", f"{max(slots):,} does not fit an int32 header slot", "Lower it with --set.")
     return struct.pack(f"<{len(slots)}i", *slots).ljust(HEADER, b"\0")
 
 
 def version_for(dtypes: set[DType]) -> int:
+    """Return the file version for tensors of these dtypes, which must be all bfloat16 or all float32."""
     for version, dtype in DTYPES.items():
         if dtypes == {dtype}:
             return version

@@ -1,4 +1,4 @@
-"""llm.c's Llama 3 model file. Variants A, B and C share a magic number; docs/formats.md tells them apart."""
+"""Read and write llm.c's Llama 3 model file. docs/formats.md tells apart its variants A, B and C."""
 
 import struct
 from math import isfinite
@@ -88,10 +88,12 @@ def _table_bc(sizes: _Sizes, mlp: int, tied: bool) -> FlatTable:
 
 
 def recognises(candidate: Candidate) -> bool:
+    """Return whether the file has the magic number of llm.c's Llama, which all variants share."""
     return llmc.magic(candidate.head) == llmc.LLAMA
 
 
 def read(candidate: Candidate) -> Checkpoint:
+    """Read the header of a Llama file. With --master-weights, take the tensors from its step's state files."""
     file = candidate.file
     slots = llmc.read_slots(file)
     _, version, positions, vocab, layers, heads, kv_heads, width = slots[:8]
@@ -183,7 +185,7 @@ def _as_typed(value: float) -> float:
 
 
 def lay_out(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[bytes, FlatTable]:
-    """Variant C, which readers of B load too unless it is tied."""
+    """Return the header and the tensor order of a variant C file. Readers of B load it too, unless it is tied."""
     version = llmc.version_for({tensor.dtype for tensor in tensors.values()})
     positions, *counts = (config[key] for key in _KEYS)
     tied, scaled = bool(config["tied_weights"]), bool(config.get("use_scaled_rope"))

@@ -1,1 +1,1 @@
-"""PyTorch: its pickles, its two containers, and distributed checkpoints."""
+"""Read and write the files of torch.save, without importing torch."""

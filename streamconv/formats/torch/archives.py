@@ -1,4 +1,4 @@
-"""The two containers of torch.save, zip and pre-zip: the pickled object, and where each storage's bytes lie."""
+"""The two containers of torch.save, zip and pre-zip. Each gives the pickled object and its storages' offsets."""
 
 import io
 import re
@@ -43,6 +43,7 @@ _BYTES_TO_PARSE_AN_ENTRY = 480
 
 
 def storage_dtype(storage_class: PickleRecord) -> DType | None:
+    """Return the dtype of a storage class such as `torch.FloatStorage`, or None if safetensors lacks it."""
     return BY_NAME.get(STORAGES.get(_storage_kind(storage_class), ""))
 
 
@@ -70,6 +71,8 @@ class Archive(ABC):
 
 
 class ZipMember(NamedTuple):
+    """One entry of a zip's central directory."""
+
     number: int
     header_offset: int
     size: int
@@ -78,7 +81,10 @@ class ZipMember(NamedTuple):
 
 
 class ZipDirectory:
-    """Members go by their names under the folder that holds `data.pkl`."""
+    """The central directory of a torch.save zip, packed into arrays since it has an entry for each tensor.
+
+    Members are named relative to the folder that holds `data.pkl`.
+    """
 
     def __init__(self, file: File, start: int, length: int) -> None:
         import zipfile
@@ -159,7 +165,7 @@ class _DirectoryReader(io.BufferedReader):
 
 
 class ZipArchive(Archive):
-    """A zip in a range of a file, with `data.pkl` and a member for each storage."""
+    """The zip format of torch.save, in a range of a file: `data.pkl`, and a member for each storage."""
 
     def __init__(self, file: File, start: int, length: int) -> None:
         self.file, self.start, self.length = file, start, length
@@ -183,7 +189,7 @@ class ZipArchive(Archive):
         return self._member(f"data/{key}")
 
     def members_under(self, prefix: str) -> dict[str, bytes]:
-        """The content of these members, which together may be as large as one config file."""
+        """Return the content of the members with this prefix, up to one config file's size in all."""
         members = dict(self._directory.under(prefix))
         total = sum(member.size for member in members.values())
         limits.enforce(self.file, f"the size in bytes of its members under {prefix}", total, limits.CONFIG_BYTES)
@@ -206,7 +212,7 @@ class ZipArchive(Archive):
             )
 
     def _member(self, name: str) -> tuple[int, int]:
-        """The offset and length of its data. Its checksum is kept, for the engine to check."""
+        """The offset and length of a member's data. Its CRC is recorded for the engine to check."""
         member = self._directory.get(name)
         if member is None:
             raise SourceError(self.file, f"the zip lacks its member {name}", SAVE_AGAIN)
@@ -230,7 +236,7 @@ class ZipArchive(Archive):
 
 
 class LegacyArchive(Archive):
-    """Five pickles, then each storage behind its element count."""
+    """The pre-zip format of torch.save: five pickles, then each storage after its element count."""
 
     def __init__(self, file: File) -> None:
         self.file, self.checksums = file, Checksums()

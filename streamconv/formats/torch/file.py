@@ -1,4 +1,4 @@
-"""A torch.save file: its weights, and whatever config was saved with them."""
+"""Read a torch.save file: its weights, and any config that was saved with them."""
 
 from math import prod
 
@@ -23,16 +23,18 @@ _BYTES_A_LEAF = 120  # for its path, while the weights are chosen
 
 
 def recognises(candidate: Candidate) -> bool:
+    """Return whether the file is a zip, or begins with the magic number of torch's pre-zip format."""
     head = candidate.head
     return head.startswith(ZIP_MAGIC) or (head.startswith(b"\x80") and LEGACY_MAGIC in head)
 
 
 def read(candidate: Candidate) -> Checkpoint:
+    """Read the pickle of a torch.save file, and locate its weights."""
     return read_archive(candidate, open_archive(candidate.file))
 
 
 def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None = None) -> Checkpoint:
-    """The weights under --key, or else under the `usual_key` of the file's trainer, or else the likeliest."""
+    """Locate the weights under --key, or else under the trainer's `usual_key`, or else under the likeliest key."""
     file = archive.file
     records = objects.leaves(file, archive.root)
     others = {path: value for path, value in records.items() if not is_tensor(value)}
@@ -96,7 +98,7 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
 
 
 def read_verbatim(place: Place) -> Checkpoint:
-    """Every tensor of a file with one state dict, under the very name that it has there. For checking our own files."""
+    """Locate every tensor of a file with one state dict, keeping wrappers in the names. `verify` uses this."""
     archive = open_archive(place.open())
     leaves = objects.leaves(archive.file, archive.root)
     tensors = {}
@@ -110,6 +112,7 @@ def read_verbatim(place: Place) -> Checkpoint:
 
 
 def open_archive(file: File) -> Archive:
+    """Parse a torch.save file's container and pickle. Refuse one that has no data, or was saved as another rank."""
     if file.read(0, 4) != ZIP_MAGIC:
         return LegacyArchive(file)
     archive = ZipArchive(file, 0, file.size)

@@ -1,4 +1,4 @@
-"""Walk what a pickle holds: mappings, lists and nn.Modules."""
+"""The inert records that stand for a pickle's objects, and the walk over its mappings, lists and nn.Modules."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LARGE = 1000
 
 
 class PickleRecord:
-    """A name from the pickle, with the arguments it would have been called with and what would have been put in it."""
+    """An object that the pickle would have built: its class or function, and its arguments, state and entries."""
 
     __slots__ = ("args", "entries", "name", "state")
 
@@ -38,7 +38,7 @@ CONTAINERS = (PickleRecord, dict, list, tuple)
 
 
 class TensorSpec(NamedTuple):
-    """All that torch.save says of a tensor, but for its storage's key. Tensors of one shape mostly share it."""
+    """All that torch.save records about a tensor except its storage's key. Tensors of one shape mostly share one."""
 
     storage_class: PickleRecord
     device: str
@@ -50,7 +50,7 @@ class TensorSpec(NamedTuple):
 
 
 class PlainTensor(PickleRecord):
-    """The commonest record, in a quarter of the memory. Its arguments are put together when they are asked for."""
+    """The record of an ordinary tensor, in a quarter of the memory. Its `args` are rebuilt on demand."""
 
     __slots__ = ("form", "key")
 
@@ -65,7 +65,7 @@ class PlainTensor(PickleRecord):
 
 
 def spec_and_key(args: tuple[Any, ...]) -> tuple[TensorSpec, str] | None:
-    """What a `PlainTensor` keeps of these arguments. None unless they are just as torch.save writes them."""
+    """Return what a `PlainTensor` keeps of a tensor's arguments, or None if they differ from torch.save's usual."""
     match args:
         case (PickleRecord() as storage, int(offset), tuple(shape), tuple(strides), bool(requires_grad), dict(hooks)):
             pass
@@ -82,14 +82,14 @@ def spec_and_key(args: tuple[Any, ...]) -> tuple[TensorSpec, str] | None:
 
 
 def is_abridged(value: Any) -> bool:
-    """Whether it is a container whose items were skipped."""
+    """Return whether the value is a container whose items the unpickler skipped."""
     if isinstance(value, dict):
         return SKIPPED in value
     return isinstance(value, list | tuple) and len(value) > 0 and value[0] is SKIPPED
 
 
 def contents(value: Any) -> Iterable[Any]:
-    """Whatever the value refers to."""
+    """Return the values that a record or a container refers to directly."""
     if isinstance(value, PickleRecord):
         return value.args, value.state, value.entries
     if isinstance(value, dict):
@@ -98,20 +98,21 @@ def contents(value: Any) -> Iterable[Any]:
 
 
 def is_module(value: Any) -> bool:
+    """Return whether the value is the record of an nn.Module."""
     return isinstance(value, PickleRecord) and isinstance(value.state, dict) and "_modules" in value.state
 
 
 def attributes(value: Any) -> dict[Any, Any]:
-    """The entries of a mapping or the fields of an object, whichever it has. Anything else has none."""
+    """Return the entries of a mapping or the fields of an object. For any other value, return an empty dict."""
     if isinstance(value, PickleRecord):
         return value.entries or value.fields
     return value if isinstance(value, dict) else {}
 
 
 def leaves(file: File, root: Any) -> dict[Path, Any]:
-    """Everything that is not a container, by its path.
+    """Return every value under `root` that is not a container, by its path.
 
-    A list of plain values counts as one thing, and so does a large container with nothing of torch's in it.
+    A list of plain values counts as one value, and so does a large container with no torch object in it.
     """
     visited = 0
     plain: set[int] = set()  # the ids of the containers that are known to hold nothing of torch's

@@ -1,4 +1,7 @@
-"""The configs that were saved in a PyTorch file: transformers' objects anywhere, and settings under the usual keys."""
+"""Extract the configs that were saved in a PyTorch file, as the plain values that JSON would hold.
+
+transformers' config objects are found anywhere in the pickle, and a trainer's settings under the usual keys.
+"""
 
 import json
 import re
@@ -29,7 +32,7 @@ _USUAL_KEYS = ("model_args", "model_config", "hyper_parameters", "hparams", "con
 _UNSPOKEN = ("_modules", "_content", "_val")
 _MOST_CONFIGS = 10_000  # counting each layer's reference to its model's
 _TRANSFORMERS_CONFIG = re.compile(r"transformers\.(models\.[\w.]+\.)?configuration_\w+\.\w+Config")
-# PretrainedConfig gives these to every instance, so they betray a subclass of the user's own.
+# PretrainedConfig gives these to every instance, so they identify a subclass of the user's own.
 _CONFIG_FIELDS = ("_name_or_path", "id2label", "is_encoder_decoder")
 # The state of a running process, which a config's own `to_dict` leaves out too.
 _TRANSIENT_FIELDS = re.compile(
@@ -43,6 +46,8 @@ _NUMPY_CODES |= {"u8": "Q", "u4": "I", "u2": "H", "u1": "B"}
 
 
 class SavedConfigs(NamedTuple):
+    """The configs that were found in one pickle."""
+
     configs: list[ConfigSource]
     notes: list[Note]  # on what they hold that could not be read
     generation: dict[str, Any] | None = None
@@ -56,7 +61,7 @@ class _Found(NamedTuple):
 
 
 def pickled_configs(file: File, root: Any, weights_key: str) -> SavedConfigs:
-    """transformers' config objects. `weights_key` says which weights were chosen, as each module has its own."""
+    """Return the transformers configs in the pickle that describe the weights under `weights_key`."""
     found = list(_transformers_configs(root))
     limits.enforce(file, "the number of configs in the pickle", len(found), _MOST_CONFIGS)
     simplifier = Simplifier()
@@ -94,7 +99,7 @@ def _generation_config(values: Any) -> dict[str, Any] | None:
 
 
 def saved_settings(root: Any) -> SavedConfigs:
-    """What the trainer saved under the usual keys: dicts, Namespaces, dataclasses or OmegaConf's."""
+    """Return the settings under keys such as `model_args`: dicts, Namespaces, dataclasses or OmegaConf nodes."""
     simplifier = Simplifier()
     configs, notes = [], list[Note]()
     for key in _USUAL_KEYS:
@@ -141,10 +146,10 @@ def _transformers_configs(root: Any) -> Iterator[_Found]:
 
 
 def _describing(found: list[_Found], weights_key: str) -> list[_Found]:
-    """Those that may describe the chosen weights, each object once.
+    """The configs that may describe the chosen weights, each object once.
 
-    A module's config describes all that is in it, so the innermost module around the weights has the last word.
-    Failing that, the outermost modules among the weights do; and failing those, whatever else was saved.
+    A module's config describes all that is in the module, so the innermost module around the weights decides. Failing
+    that, the outermost modules among the weights do; and failing those, any other config that was saved.
     """
     chosen = "" if weights_key == WHOLE else f"{weights_key}."
     around = [each for each in found if each.module is not None and chosen.startswith(each.module)]
@@ -166,7 +171,7 @@ class TooLarge(Exception):
 
 
 def is_transformers_config(value: Any) -> bool:
-    """Whether it is an instance of PretrainedConfig, by its class's name or by its fields."""
+    """Return whether the value is a pickled PretrainedConfig, judging by its class name or its fields."""
     if not isinstance(value, PickleRecord) or not isinstance(value.state, dict) or is_module(value):
         return False
     if _TRANSFORMERS_CONFIG.fullmatch(value.name):
@@ -176,9 +181,10 @@ def is_transformers_config(value: Any) -> bool:
 
 
 class Simplifier:
-    """Turns records into plain values. An object that has no plain form becomes `<its class>`, which no key takes.
+    """Turns records into plain values. An object that has no plain form becomes the string `<its class>`.
 
-    One serves a whole file, since shared references let a small pickle expand without end.
+    Use one instance for a whole file: it counts the values, since shared references let a small pickle expand without
+    end.
     """
 
     def __init__(self) -> None:

@@ -61,8 +61,8 @@ _Mark = tuple[list[Any], int, int, int]
 class Unpickler:
     """Reads pickles one after another from a range of a file.
 
-    What nothing will ask for is let go as it is read: memo entries that are never fetched, and huge plain containers,
-    such as a sampler's indices.
+    To bound memory, it drops memo entries that are never fetched, and huge plain containers such as a sampler's
+    indices.
     """
 
     def __init__(self, file: File, start: int, length: int, *, fills_range: bool = True) -> None:
@@ -92,6 +92,7 @@ class Unpickler:
         return max(self.peak, self.held) + len(self.fetched or b"")
 
     def load(self) -> Any:
+        """Read the next pickle, and return its object."""
         read, stop = self.read, pickle.STOP
         try:
             while (code := read(1)) != stop:
@@ -181,7 +182,7 @@ class Unpickler:
             limits.enforce(self.file, "the pickle's nesting", len(self.marks), limits.NESTING)
 
     def _skip_batches_of_numbers(self) -> None:
-        """Pass over each batch that holds only numbers, and the mark of the batch after it."""
+        """Skip each batch that holds only numbers, and the mark of the batch after it."""
         while True:
             start = self.stream.tell()
             batch = _BATCH_OF_NUMBERS.match(self.read(9 * _BATCH + 2))
@@ -303,7 +304,11 @@ class _Scan(NamedTuple):
 
 
 def _scan_ahead(stream: BufferedReader) -> _Scan:
-    """The stream is left where it was."""
+    """Scan the rest of a pickle with regular expressions for memo fetches and tensors, without moving the stream.
+
+    Building it to learn the same would take seconds and gigabytes. The scan sees bytes and not opcodes, so it may find
+    a few fetches and tensors too many, but never too few fetches.
+    """
     start = stream.tell()
     end = stream.seek(0, SEEK_END)
     fetched = bytearray(min(max(end // 2, 256), _MOST_INDICES) // 8)  # an entry takes two opcodes at least

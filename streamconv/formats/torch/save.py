@@ -1,4 +1,8 @@
-"""The pickle of a state dict, as torch.save writes it and torch's weights-only loader accepts it, without torch."""
+"""Produce what torch.save would write around the tensors: the pickle of a state dict, and the zip's records.
+
+torch's weights-only loader accepts the pickle. The zip's members are uncompressed and aligned for mmap, and use zip64
+where they must.
+"""
 
 import io
 import pickle
@@ -28,12 +32,15 @@ _ENTRIES_A_BLOCK = 1000
 
 
 def has_dtype(dtype: DType) -> bool:
-    """Whether torch has this dtype. It lacks only the 6-bit floats."""
+    """Return whether torch has this dtype. It lacks only the 6-bit floats."""
     return dtype.bits != 6
 
 
 def state_dict_pickle(tensors: Iterable[tuple[str, Recipe, int]], key: str | None, others: Mapping[str, Any]) -> bytes:
-    """Tensors, each with its name and its storage's number: alone, or under `key` beside some plain values."""
+    """Return the pickle of a state dict. Each of `tensors` is a name, a recipe and the number of its storage.
+
+    With a `key`, the state dict goes under that key in a dict that also holds the plain values `others`.
+    """
     out = _Pickle()
     out.write(pickle.PROTO + bytes([_PROTOCOL]))
     if key is not None:
@@ -116,7 +123,7 @@ class _MemberToWrite(NamedTuple):
 
 
 class TorchZip(FramedFile, frozen=True, dict=True):
-    """The header is the small members, and tensor N is the member `data/N`."""
+    """A torch.save zip to be written. Its header holds the small members, and tensor N is the member `data/N`."""
 
     listed: tuple[bytes, ...] = ()  # the directory's entries for the small members
 
@@ -149,7 +156,7 @@ class TorchZip(FramedFile, frozen=True, dict=True):
 def torch_zip(
     name: str, pickled: bytes, others: Mapping[str, bytes], tensors: tuple[Recipe, ...], shared: dict[str, str]
 ) -> TorchZip:
-    """The file for a pickle whose storages are these tensors. torch passes over the `others` among its members."""
+    """Lay out the zip for a pickle whose storages are `tensors`. `others` are extra members, which torch ignores."""
     # Without `.format_version`, torch reads each offset from the zip instead of assuming its own writer's.
     members = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n", **others}
     blocks, listed, offset = list[bytes](), [], 0

@@ -26,14 +26,16 @@ _PARALLEL = "module"
 
 
 class SeveralWeightsError(ReadOptionError):
-    """Only the user can choose among them, though each can still be described."""
+    """A file holds several sets of weights, and the user must choose one with --key."""
 
     likeliest: str  # as --key would give it
 
 
 class Selection(NamedTuple):
+    """The part of a pickle that was chosen as the weights, and what was left out."""
+
     root: str  # the key of the weights, as --key would give it
-    names: dict[str, Path]  # of what lies under the root, tensors or not
+    names: dict[str, Path]  # of what is under the root, tensors or not
     left_out: dict[str, str]  # with why
 
     def wrapped_among(self, names: Collection[str]) -> Mapping[str, str]:
@@ -81,13 +83,14 @@ def unwrapping(names: Collection[str], *, inner: bool = False) -> Callable[[str]
 
 
 def is_extra_state(name: str) -> bool:
+    """Return whether a state dict's entry is a module's `_extra_state`, which is not a weight."""
     return "_extra_state" in re.split("[./]", name)  # Megatron adds `/shard_N_M`
 
 
 def select(
     where: object, sizes: Mapping[Path, int], others: Collection[Path], key: str | None, *, is_member: bool = False
 ) -> Selection:
-    """What lies under `key`, or else under the likeliest key.
+    """Choose the entries under `key`, or else under the likeliest key, as the weights.
 
     `sizes` has each tensor's path and element count, and `others` the paths of what is no tensor. A member of a larger
     checkpoint may hold nothing but scalars.

@@ -1,4 +1,4 @@
-"""From the record of a pickled torch tensor to its place in the file."""
+"""Interpret the record of a pickled tensor: its class, dtype and shape, and where its elements are in the file."""
 
 from math import prod
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ _REFUSED = {
 
 
 class Unreadable(Exception):
-    """Why a tensor cannot be read rightly. It matters only if the tensor is needed."""
+    """A tensor cannot be read correctly, for the reason given. That is an error only if the tensor is needed."""
 
 
 class _Description(NamedTuple):
@@ -40,7 +40,7 @@ class _Description(NamedTuple):
 
 
 def is_tensor(value: Any) -> bool:
-    """Whether it is the record of a tensor of any class, readable or not."""
+    """Return whether the value is the record of a tensor of any class, readable or not."""
     if isinstance(value, PlainTensor):
         return True
     if not isinstance(value, PickleRecord) or value.args is None:
@@ -50,7 +50,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_one_ranks_slice(value: Any) -> bool:
-    """Whether it is a DTensor or a ShardedTensor, of which a file holds only its own rank's part."""
+    """Return whether the value is a DTensor or a ShardedTensor, of which a file holds only one rank's part."""
     if not is_tensor(value):
         return False
     tensor_class = value.args[1] if value.name == _TYPED and len(value.args) > 1 else value
@@ -58,9 +58,9 @@ def is_one_ranks_slice(value: Any) -> bool:
 
 
 def apparent_shape(value: PickleRecord) -> Shape:
-    """Enough of its shape to tell weights from a saved loss or a random generator's state, which count as scalars.
+    """Return a shape that is good enough to tell weights from a saved loss or a random generator's state.
 
-    What cannot be measured counts as a short vector.
+    A generator's state counts as a scalar, and a tensor whose shape cannot be read as a short vector.
     """
     if isinstance(value, PlainTensor) and value.form.shape not in _GENERATOR_SHAPES:
         return value.form.shape
@@ -74,6 +74,7 @@ def apparent_shape(value: PickleRecord) -> Shape:
 
 
 def named_dtype(record: Any) -> DType:
+    """Return the dtype for a record such as `torch.bfloat16`. Raise `Unreadable` if safetensors lacks it."""
     dtype = BY_NAME.get(record.name.removeprefix("torch."))
     if dtype is None:
         raise Unreadable(f"of the dtype {record.name}, which safetensors lacks")
@@ -81,14 +82,14 @@ def named_dtype(record: Any) -> DType:
 
 
 def size_of(value: Any) -> Shape:
-    """A torch.Size or a tuple of integers. Anything else is a TypeError."""
+    """Return the shape in a pickled torch.Size or a tuple of integers. Raise TypeError for anything else."""
     if isinstance(value, PickleRecord) and value.name == "torch.Size" and value.args:
         value = value.args[0]
     return _integers(value)
 
 
 def locate(name: str, value: PickleRecord, archive: Archive) -> Stored:
-    """Where the elements of a tensor's record lie in the archive's file."""
+    """Return where a pickled tensor's elements are in the archive's file, or raise `Unreadable`."""
     try:
         dtype, key, offset, shape, strides = _describe(*_unwrap(value))
     except (LookupError, TypeError, ValueError, AttributeError):

@@ -7,6 +7,7 @@ from streamconv.errors import SourceError, missing_extra
 
 
 def open_url(url: str) -> Place:
+    """Return the `Place` for an hf://, http://, https:// or s3:// URL, importing only the client that it needs."""
     scheme, _, path = url.partition("://")
     scheme = scheme.lower()
     if scheme == "s3":

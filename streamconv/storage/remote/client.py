@@ -1,6 +1,8 @@
-"""One HTTP request, through the library that huggingface_hub brings: requests in 0.x, httpx in 1.x, httpx2 in 2.x.
+"""The HTTP client: sending one request, following redirects, and giving each host only its own credentials.
 
-The library finds proxies and certificates. Redirects and credentials are ours, since each library has its own rules.
+Requests go through the library that huggingface_hub uses: httpx in 1.x and httpx2 in 2.x, which have one API, or
+requests in 0.x. So a user's proxies, certificates and custom client apply here as they do to uploads and tokenizer
+downloads. Redirects and credentials are handled here, since each library has its own rules for them.
 """
 
 from __future__ import annotations
@@ -35,7 +37,7 @@ _making = threading.Lock()
 
 
 def origin(url: str) -> str:
-    """Scheme, host and port: what must be the same for credentials to be sent."""
+    """Return a URL's scheme, host and port, which must all match for credentials to be sent."""
     parts = urlsplit(url)
     usual_port = ":443" if parts.scheme == "https" else ":80"
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2].lower().removesuffix(usual_port)}"
@@ -43,7 +45,10 @@ def origin(url: str) -> str:
 
 @contextmanager
 def send_request(method: str, url: str, headers: Mapping[str, str], *, for_hub: bool) -> Iterator[Response]:
-    """The server's answer, unless it is only that it is busy. The URL has no user in it, and is sent as it is."""
+    """Send one request and yield its response, or raise `TransientError` if the server is busy or unreachable.
+
+    The URL must have no credentials in it, and is sent exactly as it is spelled. Redirects are not followed.
+    """
     server = host(origin(url))
     session = _session(server.name, for_hub=for_hub)
     with server.turn():
@@ -105,7 +110,7 @@ def _guarded(where: str, pieces: Iterator[bytes]) -> Iterator[bytes]:
 
 @contextmanager
 def _failures(where: str) -> Iterator[None]:
-    """The library's errors as ours. Their own texts may quote the URL or a header, and so credentials."""
+    """Translate the library's errors into ours, without their text, which may quote credentials."""
     try:
         yield
     except Exception as error:
@@ -119,13 +124,13 @@ def _failures(where: str) -> Iterator[None]:
 
 
 def _unusable_settings(where: str, error: BaseException) -> SourceError:
-    cause = f"cannot be asked with these settings for proxies and certificates ({type(error).__name__})"
+    cause = f"cannot be reached with these settings for proxies and certificates ({type(error).__name__})"
     advice = "Check ALL_PROXY, HTTPS_PROXY, HTTP_PROXY and SSL_CERT_FILE. For SOCKS: pip install socksio PySocks"
     return SourceError(where, cause, advice)
 
 
 class Address:
-    """Any thread may use it."""
+    """A URL, with the target of its redirects once that is known. It is safe to use from several threads."""
 
     for_hub = False
 
@@ -139,7 +144,7 @@ class Address:
 
     @contextmanager
     def get(self, headers: Mapping[str, str]) -> Iterator[Response]:
-        """The answer at the end of the redirects. They are followed once, and again when that end has expired."""
+        """Send a GET and yield the final response. Redirects are followed once, and again if their target expires."""
         with ExitStack() as stack:
             tried = self._end
             answer = self._ask_the_end(stack, tried, headers)
@@ -150,7 +155,7 @@ class Address:
             yield answer or self._ask_the_end(stack, self._end, headers) or self._resolve(stack, headers)
 
     def login(self, url: str) -> dict[str, str]:
-        """The headers that say who we are to this URL's host."""
+        """Return the Authorization header for this URL's host, if there are credentials for it."""
         is_named = origin(url) == origin(self.url)
         parts = urlsplit(self.url if is_named else url)
         if parts.username is not None:
@@ -160,11 +165,11 @@ class Address:
         return _basic(entry[0] or entry[1] or "", entry[2] or "") if entry else {}
 
     def first_url(self) -> str:
-        """Where to start following."""
+        """Return the URL from which redirects are followed."""
         return self.url
 
     def follow(self, stack: ExitStack, method: str, url: str, headers: Mapping[str, str]) -> Response | str:
-        """The answer, which is open as long as the stack; or the URL that it redirects to."""
+        """Send one request. Return the URL that it redirects to, or else its response, which `stack` keeps open."""
         parts = urlsplit(url)
         bare = parts._replace(netloc=parts.netloc.rpartition("@")[2], fragment="").geturl()
         answer = stack.enter_context(send_request(method, bare, {**self.login(url), **headers}, for_hub=self.for_hub))
@@ -181,7 +186,7 @@ class Address:
         raise SourceError(self.url, "redirects to something that is no HTTP address", "Check the address.")
 
     def _ask_the_end(self, stack: ExitStack, end: str, headers: Mapping[str, str]) -> Response | None:
-        """None if no end is known, or if it no longer gives the file."""
+        """The response of the known redirect target, or None if there is no target or it has expired."""
         if not end:
             return None
         answer = self.follow(stack, "GET", end, headers)
@@ -218,7 +223,7 @@ class Address:
 
 
 def _escaped(url: str) -> str:
-    """With only those characters escaped that must be, since a signature covers its exact spelling."""
+    """The URL with only the necessary characters escaped, since a signature covers its exact spelling."""
     parts, safe = urlsplit(url), "%/:=&?~+!$,;'@()*[]"
     path, query = (quote(text, safe, errors="surrogateescape") for text in (parts.path, parts.query))
     return parts._replace(path=path, query=query).geturl()
@@ -229,7 +234,7 @@ def _basic(user: str, password: str) -> dict[str, str]:
 
 
 def _netrc_hosts() -> Mapping[str, tuple[str, str | None, str | None]]:
-    """A file that is missing or damaged has none, as for other HTTP clients."""
+    """The entries of ~/.netrc. A missing or damaged file has none, as for other HTTP clients."""
     usual = [os.path.expanduser(name) for name in ("~/.netrc", "~/_netrc")]
     for path in [os.environ["NETRC"]] if "NETRC" in os.environ else usual:
         try:

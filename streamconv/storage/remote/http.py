@@ -1,4 +1,4 @@
-"""http:// and https://. A folder cannot be listed, so its files are found by asking for their usual names."""
+"""Sources at http:// and https://. A folder cannot be listed, so it is probed for the usual file names."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _ASKED_IN_TURN = 2
 
 
 class HttpFile(RemoteFile):
+    """A file that is read with HTTP range requests."""
+
     client_memory = 32 * MiB
     log_in = "End a folder's URL with a slash. Credentials come from the URL or from ~/.netrc."
 
@@ -25,6 +27,7 @@ class HttpFile(RemoteFile):
         super().__init__(label)
 
     def conditions(self) -> dict[str, str]:
+        """Return the headers that make a request fail if the file has changed."""
         etag = self.validators.get("etag", "W/")
         return {} if etag.startswith("W/") else {"If-Match": etag}  # a weak tag never matches
 
@@ -33,6 +36,8 @@ class HttpFile(RemoteFile):
 
 
 class HttpPlace(ProbedPlace):
+    """A file or a folder at an http:// or https:// URL."""
+
     def __init__(self, url: SplitResult, opened: dict[str, File | NoSuchFileError]) -> None:
         self.url, self.opened = url, opened
 
@@ -77,7 +82,7 @@ class HttpPlace(ProbedPlace):
         return super().has(name)
 
     def _ask_for_the_usual_names(self) -> None:
-        """Once a few have been asked for, which shows that this folder is being searched."""
+        """Probe for all the usual names at once, after a few probes show that this folder is being searched."""
         places = [self / name for name in USUAL_NAMES]
         unknown = [place for place in places if str(place) not in self.opened]
         if len(places) - len(unknown) >= _ASKED_IN_TURN:

@@ -27,6 +27,8 @@ _MOST_SLASHES = 8  # in a revision
 
 
 class HubAddress(Address):
+    """A URL on the Hugging Face hub, which is requested with the user's token."""
+
     for_hub = True
 
     def login(self, url: str) -> dict[str, str]:
@@ -54,6 +56,8 @@ class _FileAddress(HubAddress):
 
 
 class HubFile(HttpFile):
+    """A file in one commit of a hub repository."""
+
     log_in = _LOG_IN
 
     def conditions(self) -> dict[str, str]:
@@ -84,6 +88,8 @@ class _Commit:
 
 
 class HubPlace(Place):
+    """A file or a folder in one commit of a hub repository."""
+
     remote = True
 
     def __init__(self, commit: _Commit, path: str) -> None:
@@ -126,6 +132,7 @@ class HubPlace(Place):
 
 
 def open_repository(address: str) -> Place:
+    """Return the place that `address`, an hf:// URL without its scheme, names, after listing its commit's files."""
     parts = _ADDRESS.fullmatch(address)
     if not parts:
         raise SourceError(f"hf://{address}", "names no repository", "Write hf://OWNER/NAME[@REVISION][/PATH].")
@@ -151,7 +158,7 @@ def open_repository(address: str) -> Place:
 
 
 def _readings(text: str) -> Iterator[tuple[str, str]]:
-    """Each way to cut it into a revision and a path. A branch's name may have slashes, and only the hub knows."""
+    """Each way to split the text into a revision and a path, since a branch's name may have slashes."""
     parts = text.strip("/").split("/")
     fewest = 3 if parts[0] == "refs" and len(parts) >= 3 else 1  # such as refs/pr/1
     for count in range(fewest, min(len(parts), _MOST_SLASHES + 1) + 1):

@@ -1,4 +1,4 @@
-"""Places whose files are found by asking for them, where a refusal may or may not mean that there is no such file."""
+"""What remote folders have in common: probing for files where there is no listing, and opening side files at once."""
 
 from __future__ import annotations
 
@@ -29,10 +29,11 @@ _doubts = ContextVar["dict[str, tuple[ProbedPlace, AccessDeniedError]] | None"](
 
 
 class ProbedPlace(Place):
-    """S3, for one, answers 403 for a missing file to a client that may not list the bucket.
+    """A remote place whose files are found by requesting them.
 
-    So a refusal counts as absence on a server that also refuses a name that cannot exist, but `reporting_refusals`
-    tells of it if the source then cannot be read.
+    S3, for one, answers 403 for a missing file to a client that may not list the bucket. So a refusal counts as absence
+    on a server that also refuses a name that cannot exist. `reporting_refusals` mentions it if the source then cannot
+    be read.
     """
 
     remote = True
@@ -69,7 +70,7 @@ class ProbedPlace(Place):
 
 @contextmanager
 def reporting_refusals() -> Iterator[None]:
-    """Around the reading of sources: no error says that a file is missing without saying that it was refused."""
+    """Wrap the reading of sources, so that an error also reports any refusal that was taken for a missing file."""
     doubts: dict[str, tuple[ProbedPlace, AccessDeniedError]] = {}
     token = _doubts.set(doubts)
     try:
@@ -92,7 +93,10 @@ def reporting_refusals() -> Iterator[None]:
 
 
 def open_with_its_neighbours(place: Place, searched: set[str]) -> None:
-    """If it is the first side file to be opened in a folder that has a listing, open the others there too."""
+    """When the first side file of a listed folder is opened, open the folder's other side files at the same time.
+
+    `searched` records the folders for which that has been done.
+    """
     folder = place.parent
     if _is_side_file(place.name) and str(folder) not in searched:
         searched.add(str(folder))

@@ -1,4 +1,4 @@
-"""What every remote file does alike: ask for a range, check the answer, and try again when that may help."""
+"""What every remote file does alike: request a range, validate the response, and retry when that may help."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _COMPRESSION = re.compile(r"\b(gzip|deflate|br|zstd|compress|bzip2|xz|lz4|snappy
 
 
 class Response(NamedTuple):
+    """An HTTP response, whose body is read as it arrives."""
+
     status: int
     headers: Mapping[str, str]  # looked up in lower case
     body: Iterator[bytes]
@@ -40,11 +42,11 @@ class Response(NamedTuple):
 
 
 class NoSuchFileError(SourceError):
-    """There is no such file."""
+    """The server has no such file."""
 
 
 class AccessDeniedError(NoSuchFileError):
-    """The service will not give the file, which is also how some say that there is none."""
+    """The server refuses to give the file, which is also how some servers say that there is none."""
 
     status = 0
 
@@ -67,7 +69,7 @@ class _Transfer(Struct):
 
 
 class RemoteFile(File):
-    """A file that is read in ranges, and pinned to the version that its first answer had."""
+    """A file that is read in ranges, and pinned to the version that its first response had."""
 
     remote = True
     log_in = ""  # how to give this service's credentials
@@ -75,7 +77,7 @@ class RemoteFile(File):
     def __init__(self, label: str) -> None:
         self.label, self.size, self.version = label, -1, ""
         self.validators: dict[str, str] = {}
-        self.holdings: list[CachedRanges] = []
+        self.caches: list[CachedRanges] = []
         head = memoryview(bytearray(_HEAD_OF_A_DOCUMENT if label.endswith(_DOCUMENTS) else _HEAD))
         network.call(partial(self._fetch, 0, head))
         self._head = bytes(head[: self.size])
@@ -84,7 +86,7 @@ class RemoteFile(File):
         self._samples = self._sample()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"holdings": []}
+        return self.__dict__ | {"caches": []}
 
     @abstractmethod
     def request(self, byte_range: str) -> AbstractContextManager[Response]:
@@ -101,12 +103,12 @@ class RemoteFile(File):
 
     def holds(self, offset: int, length: int, apart_from: Collection[CachedRanges] = ()) -> bool:
         """Whether reading this range needs no further request."""
-        others = (holding for holding in tuple(self.holdings) if holding not in apart_from)
-        return offset + length <= len(self._head) or any(holding.covers(offset, length) for holding in others)
+        others = (cache for cache in tuple(self.caches) if cache not in apart_from)
+        return offset + length <= len(self._head) or any(cache.covers(offset, length) for cache in others)
 
     def _read_held(self, offset: int, buffer: memoryview) -> int:
-        for holding in tuple(self.holdings):  # another thread may change the list
-            if count := holding.read_into(offset, buffer):
+        for cache in tuple(self.caches):  # another thread may change the list
+            if count := cache.read_into(offset, buffer):
                 return count
         known = self._head[offset : offset + len(buffer)]
         buffer[: len(known)] = known

@@ -1,4 +1,4 @@
-"""Send a request with `requests`, which huggingface_hub 0.x brings."""
+"""Send a request with `requests`. This is imported only with huggingface_hub 0.x, which depends on that library."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ after_a_fork(_adapter.close)
 def send(
     session: Any, method: str, url: str, headers: dict[str, str], timeouts: tuple[float, float]
 ) -> tuple[Any, Iterator[bytes]]:
-    """With the session's settings. Its own connections serve only if a user has given it an adapter."""
+    """Send a request with the session's settings, and return the response and the pieces of its body.
+
+    It uses our own connection pool, unless the user has mounted an adapter on the session.
+    """
     request = session.prepare_request(Request(method, url, headers, auth=lambda same: same))  # or ~/.netrc would win
     if url.isascii():
         request.url = url  # a signature covers its exact spelling

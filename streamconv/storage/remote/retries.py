@@ -1,4 +1,4 @@
-"""How hard a server is asked: how many requests at once, when to try again, and how long it has told us to wait."""
+"""Retries and rate limits: how many requests a server gets at once, when to try again, and how long to wait."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ network = Background(MOST_REQUESTS)
 
 
 class TransientError(Exception):
-    """The same request may work later. Its text is safe to show."""
+    """A request failed in a way that a retry may fix. The message holds no credentials."""
 
 
 class RetryAfterError(TransientError):
-    """The server has said when to come back."""
+    """A request failed, and the server said how many seconds to wait before the next."""
 
     def __init__(self, problem: str, seconds: float) -> None:
         super().__init__(problem)
@@ -39,7 +39,7 @@ class RetryAfterError(TransientError):
 
 
 class Host:
-    """One server. It gets one more request at once for each that it answers, and half as many when it is overloaded."""
+    """The rate limit for one server: one more request at once for each answer, and half as many on overload."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -49,6 +49,7 @@ class Host:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
+        """Wait until this server may be sent another request, which then counts as running inside the block."""
         with self._changed:
             while self._asking + 1 > self._allowed or time.monotonic() < self._not_before:
                 raise_if_stopped()
@@ -62,7 +63,7 @@ class Host:
                 self._changed.notify(2)
 
     def heard(self, status: int, headers: Mapping[str, str]) -> None:
-        """Take note of an answer, and raise if it says only that the server is busy."""
+        """Adjust the rate limit to a response, and raise `TransientError` if it says that the server is busy."""
         seconds = asked_wait(status, headers)
         with self._changed:
             if seconds and seconds <= LONGEST_WAIT:
@@ -86,16 +87,18 @@ after_a_fork(_hosts.clear)
 
 
 def host(name: str) -> Host:
+    """Return this process's `Host` for a server, creating it on first use."""
     return _hosts.get(name) or _hosts.setdefault(name, Host(name))
 
 
 def tell_of_wait(who: str, seconds: float) -> None:
+    """Log a warning that we are waiting for a server, if the wait is long enough to notice."""
     if seconds > _WORTH_TELLING:
         logging.getLogger("streamconv").warning("%s is busy, or limits our requests: waiting %.0f s.", who, seconds)
 
 
 def asked_wait(status: int, headers: Mapping[str, str]) -> float:
-    """The seconds that Retry-After asks for, or those until a quota that is used up begins anew."""
+    """Return the seconds that a response asks us to wait, by Retry-After or by a rate limit that is used up."""
     waits = [0.0]
     if status in BUSY:
         waits.append(_retry_after(headers))
@@ -108,7 +111,7 @@ def asked_wait(status: int, headers: Mapping[str, str]) -> float:
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:
-    """It is seconds, or a date by the server's own clock."""
+    """The seconds in Retry-After, which is either a number or a date by the server's own clock."""
     from email.utils import parsedate_to_datetime
 
     value = headers.get("retry-after", "").strip()
@@ -121,7 +124,10 @@ def _retry_after(headers: Mapping[str, str]) -> float:
 
 
 def retry(where: object, attempt: Callable[[], _Result], progress: Callable[[], int] = int) -> _Result:
-    """Try until it works. An attempt that moved `progress` on does not count as a failure."""
+    """Call `attempt` until it raises no `TransientError`, pausing in between, or give up with a `SourceError`.
+
+    An attempt after which `progress` has grown does not count as a failure.
+    """
     failures = waits = 0
     while True:
         before = progress()

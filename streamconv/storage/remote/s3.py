@@ -31,6 +31,8 @@ _file_systems: dict[int, S3FileSystem] = {}
 
 
 class S3File(RemoteFile):
+    """An S3 object, which is read in ranges and pinned by its ETag."""
+
     client_memory = 56 * MiB
     log_in = _LOG_IN
 
@@ -74,6 +76,8 @@ def _pieces(body: Any) -> Iterator[bytes]:
 
 
 class S3Place(ProbedPlace):
+    """An object or a prefix in an S3 bucket. A prefix that may not be listed is probed for names."""
+
     def __init__(self, path: str, reached_from: S3Place | None = None) -> None:
         self.path = path.strip("/")
         self.listings: dict[str, list[str]] = reached_from.listings if reached_from else {}

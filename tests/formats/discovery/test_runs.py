@@ -191,7 +191,7 @@ def test_a_last_checkpoint_that_is_older_than_a_step_is_passed_over():
     source = streamconv.inspect("in").source
     assert (source.place.name, source.notes[-1]) == (
         "epoch=2-step=6.ckpt",
-        "in/last.ckpt is passed over: it is of step 2.",
+        "in/last.ckpt is ignored: it is of step 2.",
     )
 
 
