@@ -1,27 +1,16 @@
 """The model that a destination already holds: all that --overwrite may delete."""
 
 from collections.abc import Collection
-from contextlib import suppress
-from pathlib import PureWindowsPath
 from posixpath import basename, join, normpath
-from typing import Any, TypeVar
 
-import msgspec
-
-from streamconv.core.file_names import MODULES, PIPELINE, is_index
+from streamconv.core.file_names import is_index
 from streamconv.core.file_roles import TEMPLATES
+from streamconv.core.pipeline_index import PIPELINE_INDEXES, component_paths, inner_path
 from streamconv.errors import StreamconvError
 from streamconv.formats import index
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.model_files import is_model_file, is_weights_file
 from streamconv.storage.local import LocalFile
-from streamconv.support import limits
-
-_Document = TypeVar("_Document")
-
-
-class _Module(msgspec.Struct):
-    path: str = ""
 
 
 def old_model(destination: Destination, folder: str, ignored: Collection[str]) -> set[str]:
@@ -71,22 +60,12 @@ def _shards(destination: Destination, folder: str, listing: str) -> list[str]:
     return [name for name in shards if name.endswith(".safetensors") and destination.has_file(name)]
 
 
-def _components(destination: Destination, folder: str, listing: str) -> list[str]:
-    """The subfolders that a pipeline's model_index.json, or sentence-transformers' modules.json, names."""
-    paths: list[str] = []
-    with suppress(StreamconvError, ValueError, RecursionError, msgspec.MsgspecError):
-        if basename(listing) == PIPELINE:
-            entries = _read(destination, listing, dict[str, Any])
-            paths = [key for key, value in entries.items() if isinstance(value, list) and any(value)]
-        elif basename(listing) == MODULES:
-            paths = [module.path for module in _read(destination, listing, list[_Module])]
-    return [join(folder, normpath(path)) for path in paths if _leads_inward(path)]
-
-
-def _read(destination: Destination, name: str, kind: type[_Document]) -> _Document:
-    return msgspec.json.decode(LocalFile(str(destination.home(name))).read_all(limits.CONFIG_BYTES), type=kind)
-
-
-def _leads_inward(path: str) -> bool:
-    strictly = PureWindowsPath(path)  # both slashes, and drives
-    return bool(strictly.parts) and not strictly.anchor and ".." not in strictly.parts and path.isprintable()
+def _components(destination: Destination, folder: str, name: str) -> list[str]:
+    """The subfolders that this file lists, if it is a pipeline's index. A damaged index lists none."""
+    if basename(name) not in PIPELINE_INDEXES:
+        return []
+    try:
+        paths = component_paths(LocalFile(str(destination.home(name))), basename(name))
+    except StreamconvError:
+        return []
+    return [join(folder, normpath(path)) for path in paths if inner_path(path)]
