@@ -6,53 +6,33 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from bench import (
-    clusters,
-    conversions,
-    dequantizing,
-    diffs,
-    experts,
-    figures,
-    kills,
-    latency,
-    many_tensors,
-    sampling,
-    uploads,
-    zero,
-)
+from bench import budgets, clusters, comparisons, conversions, plans, remote, resume, sampling, zero
 from bench.harness import Workspace
 
-
-def budgets(space):
-    yield from conversions.budgets(space)
-    yield from many_tensors.budgets(space)
-    yield from uploads.budgets(space)
-
-
 SUITES = {
-    "budgets": budgets,
-    "many-tensors": many_tensors.budgets,
-    "upload": uploads.budgets,
-    "start-up": figures.start_up,
-    "resumable": figures.resumable,
-    "load-into": figures.load_into,
-    "verify": figures.verify,
-    "diff": diffs.diffs,
+    "budgets": budgets.everything,
+    "many-tensors": budgets.many_tensors,
+    "upload": budgets.upload,
+    "start-up": plans.start_up,
+    "resumable": resume.resumable,
+    "load-into": budgets.load_into,
+    "verify": comparisons.verify,
+    "diff": comparisons.diffs,
     "sample": sampling.scoring,
     "sample-layers": sampling.layers,
     "sample-published": sampling.published,
-    "remote": figures.remote,
-    "latency": latency.figures,
-    "evicted": figures.evicted,
-    "plan-700gb": figures.plan_700gb,
-    "plan-235b": experts.plan_235b,
-    "plan-kimi-k2": dequantizing.plan_kimi_k2,
+    "remote": remote.throughput,
+    "latency": remote.latency,
+    "evicted": conversions.evicted,
+    "plan-700gb": plans.plan_700gb,
+    "plan-235b": plans.plan_235b,
+    "plan-kimi-k2": plans.plan_kimi_k2,
     "zero3": zero.zero3,
     "zero3-many-ranks": zero.many_ranks,
     "clusters": clusters.figures,
-    "kills": kills.kills,
+    "kills": resume.kills,
     "tmpfs": conversions.in_memory,
-    "scaling": figures.scaling,
+    "scaling": conversions.scaling,
 }
 
 
@@ -80,7 +60,7 @@ def main():
     suites = {
         name: partial(conversions.measure, name=name, with_peers=args.peers) for name in conversions.JOBS
     } | SUITES
-    suites["scaling"] = partial(figures.scaling, with_peers=args.peers or args.plot)
+    suites["scaling"] = partial(conversions.scaling, with_peers=args.peers or args.plot)
     if args.tmpfs:
         suites |= {name: partial(conversions.in_memory, names=[name]) for name in conversions.JOBS}
     if unknown := set(args.names) - suites.keys():
@@ -93,7 +73,7 @@ def main():
             print(table(found), end="\n\n", flush=True)
             rows += found
             if name == "scaling" and args.plot:
-                figures.plot(found, args.plot)
+                conversions.plot(found, args.plot)
     print(json.dumps(rows))
     if failed := [row["job"] for row in rows if not (row.get("within budget", True) and row.get("holds", True))]:
         raise SystemExit(f"failed: {', '.join(failed)}")

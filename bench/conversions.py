@@ -1,11 +1,11 @@
-"""Conversions timed beside a durable copy, and beside what a user would otherwise run."""
+"""Conversions timed against a durable copy, and against what a user would otherwise run."""
 
 import shutil
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from bench import sampling
-from bench.harness import MiB, module, remove, set_cached, size
+from bench.harness import MiB, module, remove, run, set_cached, size
 
 
 class Job(NamedTuple):
@@ -131,14 +131,29 @@ def peer(space, kind, source, options=()):
     return {"job": kind, "GB": size(source) / 1e9, "seconds": result.seconds, "rss MiB": result.rss / MiB}
 
 
-def budgets(space):
-    """What CI judges: memory, on every path that has a figure for it, under a 1 GiB limit on address space."""
-    limited = ["sh", "-c", 'ulimit -v 1048576 && exec "$@"', "sh"]
-    transposes = ("llmc-to-hf", "llmc-to-hf-64MiB", "llmc-to-hf-no-mmap", "llmc-to-hf-12288", "llmc-to-hf-12288-64MiB")
-    for name in (*transposes, "lora-256", "lora-256-64MiB"):
-        job = JOBS[name]
-        source = space.input(job.input)
-        result = space.convert(source, *job.arguments(source), prefix=limited)
-        yield memory(space, f"{name}, ulimit -v", job, [result]) | {"seconds": result.seconds}
-        if name in ("llmc-to-hf", "llmc-to-hf-12288"):
-            yield from sampling.within_budget(space, source, limited)
+def evicted(space):
+    source = space.input("llmc-12288")
+    for which, label in (("source", "the source's pages"), ("all", "the spool's pages too")):
+        set_cached(source, False)
+        result = module("probes", "evicting", source, space.out, which)
+        remove(space.out)
+        yield {
+            "job": f"1.2 GB tensor, dropping {label}",
+            "seconds": result.seconds,
+            "read / source": result.bytes_read / size(source),
+        }
+
+
+def scaling(space, with_peers):
+    """Memory against size, and time against a copy. Sources are uncached, since the largest cannot be cached."""
+    for name in ("llmc-0.25", "llmc-0.7", "llmc-1.5", "llmc-1600", "llmc-1600-x10"):
+        source = space.input(name)
+        results, timing = space.paired(source, [], source, cached=False, count=min(3, space.pairs))
+        gigabytes, rss = size(source) / 1e9, max(result.rss for result in results) / MiB
+        yield {"job": "streamconv", "GB": gigabytes, "rss MiB": rss, "s / GB": timing["seconds"] / gigabytes} | timing
+        for kind in ("torch-llmc", "transformers-llmc") if with_peers and gigabytes < 10 else ():
+            yield peer(space, kind, source)
+
+
+def plot(rows, path):
+    run(sys.executable, "-m", "bench.plot", path, *(f"{row['job']},{row['GB']},{row['rss MiB']}" for row in rows))

@@ -1,4 +1,4 @@
-"""Time and weigh child processes. This process stays small, since a child's peak RSS can inherit its parent's."""
+"""Measure child processes' time and memory. This process stays small, as a child can inherit its peak RSS."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`sample`: its memory, and its time beside transformers'. GPT-2's tokenizer and the real models come from the hub."""
+"""`sample`: its memory, and its time against transformers'. The real models and GPT-2's tokenizer come from the hub."""
 
 import json
 import string

@@ -1,38 +1,13 @@
-"""Write the benchmarks' inputs in bounded memory: `python -m bench.inputs NAME PATH`.
-
-The weights are one block of normal random values, repeated. Nothing here uses streamconv.
-"""
+"""GPT-2 and Llama, as llm.c, transformers, torch.save and DCP store them."""
 
 import json
 import struct
-import sys
-from functools import cache, partial
+from functools import partial
 from math import prod
-from pathlib import Path
 
 import numpy as np
 
-from bench import dequantizing, lora, many_tensors
-from bench.experts import QWEN3_235B, hf_stand_in, megatron_235b, megatron_run
-
-BLOCK = (1 << 22) + 7  # odd, so that no two rows or tensors are alike
-SIZES = {"F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1}
-
-
-@cache
-def block(dtype):
-    values = np.random.default_rng(0).standard_normal(BLOCK, np.float32) * np.float32(0.02)
-    bits = values.view(np.uint32)
-    if dtype == "F8_E4M3":
-        return (bits % 0x7F | (bits >> 24) & 0x80).astype(np.uint8)
-    return {"F32": values, "F16": values.astype(np.float16), "BF16": (bits >> 16).astype(np.uint16)}[dtype]
-
-
-def write_values(file, dtype, count, start=0):
-    while count:
-        piece = block(dtype)[start % BLOCK :][:count]
-        file.write(piece.data)
-        start, count = start + len(piece), count - len(piece)
+from bench.inputs import safetensors, write_values
 
 
 def slots(*values):
@@ -79,19 +54,6 @@ def llmc_llama(path):
         file.write(bytes(2 * width))
 
 
-def safetensors(path, tensors, sparse=False):
-    header, end = {"__metadata__": {"format": "pt"}}, 0
-    for name, (dtype, shape) in tensors.items():
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + prod(shape) * SIZES[dtype]]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with open(path, "wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for dtype, shape in [] if sparse else tensors.values():
-            write_values(file, dtype, prod(shape), file.tell())
-        file.truncate(8 + len(text) + end)
-
-
 def hf_gpt2(path, layers, width, heads, dtype="BF16"):
     shapes = {"wte.weight": (50257, width), "wpe.weight": (1024, width), "ln_f.weight": (width,), "ln_f.bias": (width,)}
     linear = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
@@ -105,25 +67,6 @@ def hf_gpt2(path, layers, width, heads, dtype="BF16"):
     config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "vocab_size": 50257}
     config |= {"n_layer": layers, "n_embd": width, "n_head": heads}
     (path / "config.json").write_text(json.dumps(config))
-
-
-def fp8_tensors(names, shape):
-    scales = tuple(-(-size // 128) for size in shape)
-    kinds = {"weight": ("F8_E4M3", shape), "weight_scale_inv": ("F32", scales)}
-    return {f"{name}.{kind}": entry for name in names for kind, entry in kinds.items()}
-
-
-def fp8_folder(path, shards, experts, shape, sparse=False):
-    path.mkdir()
-    homes = {}
-    for n in range(shards):
-        name = f"model-{n + 1:05d}-of-{shards:05d}.safetensors"
-        tensors = fp8_tensors([f"model.layers.{n}.mlp.experts.{e}.up_proj" for e in range(experts)], shape)
-        safetensors(path / name, tensors, sparse)
-        homes |= dict.fromkeys(tensors, name)
-    (path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
-    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    (path / "config.json").write_text(json.dumps({"model_type": "deepseek_v3", "quantization_config": quantization}))
 
 
 def fused_state(path):
@@ -181,15 +124,4 @@ INPUTS = {
     "hf-774m-fp32": partial(hf_gpt2, layers=36, width=1280, heads=20, dtype="F32"),
     "llama-fused": llama_fused,
     "dcp": dcp,
-    "fp8": partial(fp8_folder, shards=2, experts=70, shape=(2048, 7168)),
-    "fp8-700gb": partial(fp8_folder, shards=160, experts=282, shape=(2176, 7168), sparse=True),
-    **dequantizing.INPUTS,
-    **lora.INPUTS,
-    **many_tensors.INPUTS,
-    "megatron-experts": megatron_run,
-    "megatron-235b": megatron_235b,
-    "hf-235b": partial(hf_stand_in, **QWEN3_235B),
 }
-
-if __name__ == "__main__":
-    INPUTS[sys.argv[1]](Path(sys.argv[2]))

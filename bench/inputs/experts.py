@@ -1,16 +1,14 @@
-"""Mixtures of experts: the inputs, and the time to plan Qwen3-235B. Only the writers import torch."""
+"""Qwen3 mixtures of experts, as Megatron and transformers store them."""
 
-import json
+from functools import partial
 from math import prod
-from statistics import median
 
-from bench.harness import STREAMCONV, MiB, run, size
+from bench.inputs import sharded_folder, write_values
 
 VOCAB, HEAD, KV_HEADS, CHOSEN = 151936, 128, 4, 8
 # Four layers of Qwen3-30B-A3B, with fewer experts: 3.2 GB, of which the experts' stacked gate and up take 1.2 GB.
 CUT_DOWN = {"layers": 4, "width": 2048, "heads": 32, "experts": 48, "expert_width": 768}
 QWEN3_235B = {"layers": 94, "width": 4096, "heads": 64, "experts": 128, "expert_width": 1536}
-PLANNING_SECONDS = 3.0
 
 
 def megatron_args(layers, width, heads, experts, expert_width, **changes):
@@ -35,7 +33,6 @@ def megatron_run(path):
     """Every weight is a window on one scratch file. Adam's moments are holes, since nothing reads them."""
     import torch
 
-    from bench.inputs import write_values
     from tests.support.megatron import model_shapes
     from tests.support.megatron_files import save_torch_dist, write_chunk
 
@@ -69,8 +66,6 @@ def megatron_235b(path):
 
 def hf_stand_in(path, layers, width, heads, experts, expert_width):
     """All holes, with each expert under its own names and a shard for each layer."""
-    from bench.inputs import safetensors
-
     layer = {"input_layernorm": (width,), "post_attention_layernorm": (width,), "mlp.gate": (experts, width)}
     layer |= {"self_attn.q_proj": (heads * HEAD, width), "self_attn.o_proj": (width, heads * HEAD)}
     layer |= {f"self_attn.{x}_proj": (KV_HEADS * HEAD, width) for x in "kv"}
@@ -80,32 +75,16 @@ def hf_stand_in(path, layers, width, heads, experts, expert_width):
         layer[f"mlp.experts.{e}.down_proj"] = (width, expert_width)
     shards = [{f"model.layers.{i}.{name}": shape for name, shape in layer.items()} for i in range(layers)]
     shards.append({"model.embed_tokens": (VOCAB, width), "model.norm": (width,), "lm_head": (VOCAB, width)})
-    path.mkdir()
-    homes = {}
-    for n, shapes in enumerate(shards, 1):
-        file = f"model-{n:05d}-of-{len(shards):05d}.safetensors"
-        tensors = {f"{name}.weight": ("BF16", shape) for name, shape in shapes.items()}
-        safetensors(path / file, tensors, sparse=True)
-        homes |= dict.fromkeys(tensors, file)
-    (path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
     config = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "vocab_size": VOCAB}
     config |= {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 3 * width}
     config |= {"num_attention_heads": heads, "num_key_value_heads": KV_HEADS, "head_dim": HEAD, "rope_theta": 1e6}
     config |= {"num_experts": experts, "moe_intermediate_size": expert_width, "num_experts_per_tok": CHOSEN}
-    (path / "config.json").write_text(json.dumps(config | {"norm_topk_prob": True}))
+    tensors = [{f"{name}.weight": ("BF16", shape) for name, shape in shapes.items()} for shapes in shards]
+    sharded_folder(path, tensors, config | {"norm_topk_prob": True}, sparse=True)
 
 
-def plan_235b(space):
-    for name in ("hf-235b", "megatron-235b"):
-        source = space.input(name)
-        # Not as JSON: holding 20 MB of it for each run would swell this process, and so its children's peak RSS.
-        results = [run(*STREAMCONV, "plan", source) for _ in range(space.pairs)]
-        rss = max(result.rss for result in results)
-        yield {
-            "job": f"plan, {name}",
-            "GB": size(source) / 1e9,
-            "seconds": median(result.seconds for result in results),
-            "target": PLANNING_SECONDS,
-            "rss MiB": rss / MiB,
-            "within budget": rss <= 128 * MiB,
-        }
+INPUTS = {
+    "megatron-experts": megatron_run,
+    "megatron-235b": megatron_235b,
+    "hf-235b": partial(hf_stand_in, **QWEN3_235B),
+}

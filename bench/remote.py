@@ -1,4 +1,7 @@
-"""A server that takes 100 ms to answer each request. `python -m bench.latency NAME PATH` saves an input."""
+"""Remote sources, from servers on loopback: a fast one, and one that takes 100 ms to answer each request.
+
+`python -m bench.remote NAME PATH` saves an input.
+"""
 
 import json
 import os
@@ -10,12 +13,35 @@ import time
 from pathlib import Path
 from statistics import median
 
-from bench.harness import STREAMCONV, MiB, module, remove, run
+from bench.harness import STREAMCONV, MiB, module, remove, run, size
 
 LATENCY = 0.1
 SMALL, LARGE = 1024, 65536  # float32 elements. Large ones lie too far apart for one request to fetch two headers
 PLANS = ("160 shards", "PyTorch, small", "PyTorch, large", "DCP, small", "DCP, large")
 CONVERSIONS = (("160 shards", []), ("160 shards", ["--max-shard-size", "90KB"]), ("PyTorch, small", []))
+
+
+def throughput(space):
+    from tests.support.servers import FileServer
+
+    for name in ("llmc-1600", "llmc-llama"):
+        source = space.input(name)
+        with FileServer(source.parent) as server:
+            result = run(
+                *STREAMCONV, "convert", f"{server.url}/{source.name}", space.out, "--json", "--tokenizer", "none"
+            )
+        remove(space.out)
+        projected = result.json["projected_peak_rss"]
+        row = {
+            "job": f"http, {name}",
+            "seconds": result.seconds,
+            "rss MiB": result.rss / MiB,
+            "projected MiB": projected / MiB,
+        }
+        yield row | {
+            "read / source": server.bytes_sent / size(source),
+            "within budget": result.rss <= projected <= 128 * MiB,
+        }
 
 
 def save(name, path):
@@ -42,12 +68,12 @@ def save(name, path):
         torch.save(state, path / "pytorch_model.bin")
 
 
-def figures(space):
+def latency(space):
     from tests.support.servers import DownloadHub, FileServer
 
     for name in PLANS:
         source = space.folder / "far"
-        module("latency", name, source)
+        module("remote", name, source)
         with DownloadHub(source, latency=LATENCY) as hub, FileServer(source) as plain:
             plain.latency = LATENCY
             settings = ["env", f"HF_ENDPOINT={hub.url}", f"HF_HOME={space.folder / 'home'}", "HF_TOKEN="]

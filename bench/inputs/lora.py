@@ -3,6 +3,8 @@
 import json
 from functools import partial
 
+from bench.inputs import safetensors
+
 LAYERS, WIDTH, MLP, KEY_WIDTH, VOCAB = 24, 2048, 5472, 512, 64000
 PROJECTIONS = {
     **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (WIDTH, WIDTH)),
@@ -14,8 +16,6 @@ MODULES = {f"model.layers.{i}.{name}": shape for i in range(LAYERS) for name, sh
 
 
 def base(path):
-    from bench.inputs import safetensors
-
     norms = [f"model.layers.{i}.{kind}_layernorm" for i in range(LAYERS) for kind in ("input", "post_attention")]
     shapes = {"model.embed_tokens": (VOCAB, WIDTH)} | MODULES | dict.fromkeys([*norms, "model.norm"], (WIDTH,))
     path.mkdir()
@@ -27,8 +27,6 @@ def base(path):
 
 def with_adapter(path, rank, dora=False):
     """The factors are float32, as PEFT saves them."""
-    from bench.inputs import safetensors
-
     base(path)
     shapes = {}
     for module, (outputs, inputs) in MODULES.items():

@@ -1,11 +1,10 @@
-"""Memory where the tables outweigh the buffers: many tensors, long names, and a large tokenizer."""
+"""Sources whose tables outweigh the buffers: many tensors, long names, and a large tokenizer."""
 
 import json
 import random
-import re
 from functools import partial
 
-from bench.harness import STREAMCONV, MiB, remove, run
+from bench.inputs import safetensors
 
 WIDTH, LAYERS, VOCABULARY = 16, 60, 262_144
 
@@ -31,8 +30,6 @@ def folder_with_config(path, experts):
 
 
 def safetensors_folder(path, experts):
-    from bench.inputs import safetensors
-
     folder_with_config(path, experts)
     safetensors(path / "model.safetensors", {name: ("BF16", shape) for name, shape in experts_shapes(experts).items()})
 
@@ -52,16 +49,12 @@ def training_checkpoint(path, experts):
 
 
 def long_names(path):
-    from bench.inputs import safetensors
-
     path.mkdir()
     safetensors(path / "weights.safetensors", {f"{'block.' * 70}{n}.weight": ("F32", (4,)) for n in range(45_000)})
 
 
 def large_tokenizer(path):
     """A small Llama that was saved whole, beside a 30 MB tokenizer.json of Gemma 3's proportions."""
-    from bench.inputs import safetensors
-
     choose = random.Random(0)
     words = ("".join(choose.choices("abcdefghijklmnopqrstuvwxyz▁", k=18)) for _ in range(3000))
     # Every part of a token comes before it, so both sides of each merge are tokens.
@@ -88,42 +81,3 @@ INPUTS = {
     "45000-long-names": long_names,
     "30MB-tokenizer": large_tokenizer,
 }
-WITHIN_THE_DEFAULT = ("90000-safetensors", "90000-pytorch", "30MB-tokenizer")
-
-
-def row(job, result, limit):
-    figures = {"rss MiB": result.rss / MiB, "limit MiB": limit / MiB, "seconds": result.seconds}
-    return {"job": job, **figures, "within budget": result.rss <= limit}
-
-
-def through_a_file(space, *arguments, status=0):
-    """Run it with its output in a file, of which the start and the end are returned. All of it would swell us."""
-    path = space.folder / "printed"
-    result = run("sh", "-c", 'exec "$@" >"$0" 2>&1', path, *STREAMCONV, *arguments, status=status)
-    with open(path, "rb") as file:
-        start = file.read(1 << 16)
-        file.seek(max(path.stat().st_size - (1 << 16), 0))
-        return result._replace(output=(start + file.read()).decode(errors="replace"))
-
-
-def stated(result, key):
-    return int(re.search(rf'"{key}": (\d+)', result.output)[1])
-
-
-def budgets(space):
-    """Each is refused within 64 MiB, and keeps to its plan's projection. Three keep to 128 MiB for every verb."""
-    for name in INPUTS:
-        source = space.input(name)
-        refusal = through_a_file(space, "convert", source, space.out, "--max-memory", "64MiB", status=1)
-        advised = int(re.search(r"Give --max-memory (\d+)MiB", refusal.output)[1]) * MiB
-        yield row(f"{name}, refused", refusal, 64 * MiB)
-
-        conversion = through_a_file(space, "convert", source, space.out, "--json")
-        limit = stated(conversion, "max_memory")
-        holds = limit == 128 * MiB if name in WITHIN_THE_DEFAULT else limit <= advised
-        yield row(f"{name}, convert", conversion, stated(conversion, "projected_peak_rss")) | {"holds": holds}
-        if name in WITHIN_THE_DEFAULT:
-            verification = through_a_file(space, "verify", source, space.out, "--json", "--max-memory", "128MiB")
-            yield row(f"{name}, verify", verification, stated(verification, "projected_peak_rss"))
-        yield row(f"{name}, plan --json", through_a_file(space, "plan", source, "--json"), limit)
-        remove(space.out)

@@ -1,11 +1,24 @@
-"""Kill conversions at random moments, run each again, and compare what they leave with an undisturbed run's."""
+"""What resuming costs, and whether a run that is killed at a random moment resumes to the same bytes."""
 
 import hashlib
 import random
 import signal
 import subprocess
+from statistics import median
 
-from bench.harness import STREAMCONV, remove, run
+from bench.harness import STREAMCONV, module, remove, run, set_cached
+
+
+def resumable(space):
+    source, ratios = space.input("llmc-1600"), []
+    set_cached(source, True)
+    for pair in range(3 * space.pairs):
+        seconds = {}
+        for flushing in ("yes", "no")[:: 1 if pair % 2 else -1]:
+            seconds[flushing] = module("probes", "unresumable", source, space.out, flushing).json["seconds"]
+            remove(space.out)
+        ratios.append(seconds["yes"] / seconds["no"])
+    yield {"job": "resumable, against not", "ratio": median(ratios), "ratios": sorted(round(r, 2) for r in ratios)}
 
 
 def digest(folder):

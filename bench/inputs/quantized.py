@@ -1,24 +1,25 @@
-"""Dequantizing to 4 GB of bfloat16, and planning for Kimi K2. The inputs have the shapes of those models' experts.
+"""Quantized folders with the shapes of real models' experts. Most dequantize to 4 GB of bfloat16.
 
 Codes are random. Scales are spread as a real model's are, since the number of different ones decides the method.
 """
 
-import json
-import struct
-from math import prod
-from statistics import median
+from functools import cache, partial
 
-from bench.harness import STREAMCONV, MiB, run, size
+import numpy as np
 
-SIZES = {"I64": 8, "I32": 4, "F32": 4, "BF16": 2, "U8": 1, "F8_E4M3": 1}
+from bench.inputs import BLOCK, SIZES, sharded_folder
+
 ROWS, COLUMNS = 2048, 7168
-BLOCK = (1 << 22) + 7  # odd, so that no two rows or tensors are alike
+INT4 = {
+    "weight_packed": ("I32", (ROWS, COLUMNS // 8)),
+    "weight_scale": ("BF16", (ROWS, COLUMNS // 32)),
+    "weight_shape": ("I64", (2,)),
+}
 
 
+@cache
 def values(name, dtype):
     """A block of a tensor's values, to be repeated."""
-    import numpy as np
-
     random = np.random.default_rng(0)
     if name.endswith("weight_shape"):
         return np.array([ROWS, COLUMNS])
@@ -32,31 +33,15 @@ def values(name, dtype):
     return np.frombuffer(random.bytes(BLOCK * SIZES[dtype]), f"u{SIZES[dtype]}")
 
 
+def write_codes_or_scales(file, name, dtype, count):
+    block = values(name.rpartition(".")[2], dtype)
+    for start in range(0, count, BLOCK):
+        file.write(block[: count - start].data)
+
+
 def write_folder(path, shards, settings, sparse=False):
-    path.mkdir()
-    homes, blocks = {}, {}
-    for n, tensors in enumerate(shards):
-        header, end = {}, 0
-        for name, (dtype, shape) in tensors.items():
-            header[name] = {
-                "dtype": dtype,
-                "shape": shape,
-                "data_offsets": [end, end := end + prod(shape) * SIZES[dtype]],
-            }
-        text, home = json.dumps(header).encode(), f"model-{n + 1:05d}-of-{len(shards):05d}.safetensors"
-        text += b" " * (-len(text) % 8)
-        with open(path / home, "wb") as file:
-            file.write(struct.pack("<Q", len(text)) + text)
-            for name, (dtype, shape) in {} if sparse else tensors.items():
-                leaf = name.rpartition(".")[2]
-                if leaf not in blocks:
-                    blocks[leaf] = values(leaf, dtype)
-                for start in range(0, prod(shape), BLOCK):
-                    file.write(blocks[leaf][: prod(shape) - start].data)
-            file.truncate(8 + len(text) + end)
-        homes |= dict.fromkeys(tensors, home)
-    (path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
-    (path / "config.json").write_text(json.dumps({"model_type": "experts", "quantization_config": settings}))
+    config = {"model_type": "experts", "quantization_config": settings}
+    sharded_folder(path, shards, config, sparse, write_codes_or_scales)
 
 
 def experts(layers, count, leaves, roles=("up_proj",)):
@@ -71,13 +56,6 @@ def experts(layers, count, leaves, roles=("up_proj",)):
 def compressed(form, **weights):
     group = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 32} | weights}
     return {"quant_method": "compressed-tensors", "format": form, "config_groups": {"group_0": group}}
-
-
-INT4 = {
-    "weight_packed": ("I32", (ROWS, COLUMNS // 8)),
-    "weight_scale": ("BF16", (ROWS, COLUMNS // 32)),
-    "weight_shape": ("I64", (2,)),
-}
 
 
 def int4(path):
@@ -113,12 +91,20 @@ def kimi_k2(path):
     write_folder(path, shards, compressed("pack-quantized"), sparse=True)
 
 
-INPUTS = {"int4": int4, "int4-zero-points": int4_zero_points, "nvfp4": nvfp4, "mxfp4": mxfp4, "kimi-k2": kimi_k2}
+def fp8_folder(path, shards, count, shape, sparse=False):
+    """DeepSeek-V3's form: FP8 with a scale for each block of 128 by 128, in `count` experts a shard."""
+    leaves = {"weight": ("F8_E4M3", shape), "weight_scale_inv": ("F32", tuple(-(-size // 128) for size in shape))}
+    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config = {"model_type": "deepseek_v3", "quantization_config": quantization}
+    sharded_folder(path, experts(shards, count, leaves), config, sparse)
 
 
-def plan_kimi_k2(space):
-    source = space.input("kimi-k2")
-    for options in ([], ["--dtype", "bfloat16"]):
-        results = [run(*STREAMCONV, "plan", source, *options) for _ in range(space.pairs)]
-        row = {"job": " ".join(["plan, 207,360 tensors", *options]), "GB": size(source) / 1e9}
-        yield row | {"seconds": median(r.seconds for r in results), "rss MiB": max(r.rss for r in results) / MiB}
+INPUTS = {
+    "fp8": partial(fp8_folder, shards=2, count=70, shape=(2048, 7168)),
+    "fp8-700gb": partial(fp8_folder, shards=160, count=282, shape=(2176, 7168), sparse=True),
+    "int4": int4,
+    "int4-zero-points": int4_zero_points,
+    "nvfp4": nvfp4,
+    "mxfp4": mxfp4,
+    "kimi-k2": kimi_k2,
+}

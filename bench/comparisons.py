@@ -1,9 +1,9 @@
-"""`diff` of a source and its conversion, timed beside `verify` of the same two."""
+"""`verify` timed against `convert`, and `diff` timed against `verify`."""
 
 from bench.harness import STREAMCONV, MiB, medians, remove, run, set_cached, size
 
 # The input, how it is converted, what diff is given, and how its verdict begins.
-JOBS = (
+DIFFS = (
     ("hf-1600", "--max-shard-size 1GB", "", "The same model"),
     ("llmc-1600", "", "", "The same model"),
     ("llmc-1600", "--tokenizer none", "--max-memory 64MiB", "The same model"),
@@ -12,8 +12,31 @@ JOBS = (
 )
 
 
+def verify(space):
+    for name, options in (
+        ("llmc-1600", []),
+        ("llmc-4096", []),
+        ("llama-fused", []),
+        ("hf-774m-fp32", ["--dtype", "bf16"]),
+    ):
+        source, pairs, peaks = space.input(name), [], []
+        for _ in range(space.pairs):
+            converted = space.convert(source, *options, keep=True)
+            verified = run(*STREAMCONV, "verify", source, space.out, "--json", *options)
+            pairs.append({"seconds": verified.seconds, "to convert": verified.seconds / converted.seconds})
+            peaks.append(verified.rss)
+            remove(space.out)
+        projected = verified.json["projected_peak_rss"]
+        row = {
+            "job": " ".join(["verify", name, *options]),
+            "rss MiB": max(peaks) / MiB,
+            "projected MiB": projected / MiB,
+        }
+        yield row | medians(pairs) | {"within budget": max(peaks) <= projected}
+
+
 def diffs(space):
-    for name, converting, options, verdict in JOBS:
+    for name, converting, options, verdict in DIFFS:
         source, pairs, results = space.input(name), [], []
         space.convert(source, *converting.split(), keep=True)
         set_cached(space.out, True)

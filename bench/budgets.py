@@ -1,0 +1,110 @@
+"""Peak memory against the budget and the plan's projection. CI runs `everything`.
+
+`python -m bench.budgets SOURCE DESTINATION HOME` uploads to a hub on loopback, in a process of its own.
+"""
+
+import json
+import re
+import sys
+
+from bench import sampling
+from bench.conversions import JOBS, memory
+from bench.harness import STREAMCONV, MiB, module, remove, run
+
+WITHIN_THE_DEFAULT = ("90000-safetensors", "90000-pytorch", "30MB-tokenizer")
+OVER_THE_DEFAULT = ("190000-safetensors", "45000-long-names")
+
+
+def everything(space):
+    yield from conversions(space)
+    yield from many_tensors(space)
+    yield from upload(space)
+
+
+def conversions(space):
+    """Memory on every path that has a figure for it, under a 1 GiB limit on address space."""
+    limited = ["sh", "-c", 'ulimit -v 1048576 && exec "$@"', "sh"]
+    transposes = ("llmc-to-hf", "llmc-to-hf-64MiB", "llmc-to-hf-no-mmap", "llmc-to-hf-12288", "llmc-to-hf-12288-64MiB")
+    for name in (*transposes, "lora-256", "lora-256-64MiB"):
+        job = JOBS[name]
+        source = space.input(job.input)
+        result = space.convert(source, *job.arguments(source), prefix=limited)
+        yield memory(space, f"{name}, ulimit -v", job, [result]) | {"seconds": result.seconds}
+        if name in ("llmc-to-hf", "llmc-to-hf-12288"):
+            yield from sampling.within_budget(space, source, limited)
+
+
+def row(job, result, limit):
+    figures = {"rss MiB": result.rss / MiB, "limit MiB": limit / MiB, "seconds": result.seconds}
+    return {"job": job, **figures, "within budget": result.rss <= limit}
+
+
+def through_a_file(space, *arguments, status=0):
+    """Run it with its output in a file, of which the start and the end are returned. All of it would swell us."""
+    path = space.folder / "printed"
+    result = run("sh", "-c", 'exec "$@" >"$0" 2>&1', path, *STREAMCONV, *arguments, status=status)
+    with open(path, "rb") as file:
+        start = file.read(1 << 16)
+        file.seek(max(path.stat().st_size - (1 << 16), 0))
+        return result._replace(output=(start + file.read()).decode(errors="replace"))
+
+
+def stated(result, key):
+    return int(re.search(rf'"{key}": (\d+)', result.output)[1])
+
+
+def many_tensors(space):
+    """Each is refused within 64 MiB, and keeps to its plan's projection. Three keep to 128 MiB for every verb."""
+    for name in (*WITHIN_THE_DEFAULT, *OVER_THE_DEFAULT):
+        source = space.input(name)
+        refusal = through_a_file(space, "convert", source, space.out, "--max-memory", "64MiB", status=1)
+        advised = int(re.search(r"Give --max-memory (\d+)MiB", refusal.output)[1]) * MiB
+        yield row(f"{name}, refused", refusal, 64 * MiB)
+
+        conversion = through_a_file(space, "convert", source, space.out, "--json")
+        limit = stated(conversion, "max_memory")
+        holds = limit == 128 * MiB if name in WITHIN_THE_DEFAULT else limit <= advised
+        yield row(f"{name}, convert", conversion, stated(conversion, "projected_peak_rss")) | {"holds": holds}
+        if name in WITHIN_THE_DEFAULT:
+            verification = through_a_file(space, "verify", source, space.out, "--json", "--max-memory", "128MiB")
+            yield row(f"{name}, verify", verification, stated(verification, "projected_peak_rss"))
+        yield row(f"{name}, plan --json", through_a_file(space, "plan", source, "--json"), limit)
+        remove(space.out)
+
+
+def load_into(space):
+    result = module("probes", "load_into", space.input("llmc-1600")).json
+    yield {
+        "job": "load_into, added to the module",
+        "rss MiB": result["added"] / MiB,
+        "within budget": result["added"] <= 128 * MiB,
+    }
+
+
+def upload(space):
+    source = space.input("llmc-0.25")
+    found = module("budgets", source, space.out, space.folder / "home").json
+    remove(space.out)
+    rss, summary = found["rss"], found["summary"]
+    yield {
+        "job": "llmc-0.25, --push-to-hub",
+        "rss MiB": rss / MiB,
+        "projected MiB": summary["projected_peak_rss"] / MiB,
+        "within budget": rss <= summary["projected_peak_rss"] <= 128 * MiB,
+        "holds": summary["peak_rss"] >= 0.97 * rss and found["uploaded"] >= summary["bytes_written"],
+    }
+
+
+def push(source, destination, home):
+    """The hub holds what it is sent, which must not swell the process that weighs the other jobs."""
+    from tests.support.servers import HubServer
+
+    with HubServer() as hub:
+        settings = ["env", f"HF_ENDPOINT={hub.url}", f"HF_TOKEN={hub.TOKEN}", f"HF_HOME={home}"]
+        options = ["--tokenizer", "none", "--push-to-hub", "tester/model", "--json"]
+        result = run(*settings, *STREAMCONV, "convert", source, destination, *options)
+    return {"rss": result.rss, "summary": result.json, "uploaded": sum(map(len, hub.files.values()))}
+
+
+if __name__ == "__main__":
+    print(json.dumps(push(*sys.argv[1:])))

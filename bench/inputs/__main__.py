@@ -1,0 +1,10 @@
+"""Write the input NAME at PATH."""
+
+import sys
+from pathlib import Path
+
+from bench.inputs import dense, experts, large_tables, lora, quantized
+
+INPUTS = dense.INPUTS | experts.INPUTS | large_tables.INPUTS | lora.INPUTS | quantized.INPUTS
+
+INPUTS[sys.argv[1]](Path(sys.argv[2]))

@@ -1,0 +1,45 @@
+"""The time to start, and to plan very large models."""
+
+from statistics import median
+
+from bench.harness import STREAMCONV, MiB, run, size
+
+PLANNING_SECONDS = 3.0
+
+
+def start_up(space):
+    commands = {"--help": ["--help"], "plan, 3.1 GB": ["plan", space.input("llmc-1600")]}
+    for name, command in commands.items():
+        yield {"job": name, "seconds": median(run(*STREAMCONV, *command).seconds for _ in range(11))}
+
+
+def copying_and_dequantizing(space, name, tensors):
+    source = space.input(name)
+    for options in ([], ["--dtype", "bfloat16"]):
+        results = [run(*STREAMCONV, "plan", source, *options) for _ in range(space.pairs)]
+        row = {"job": " ".join([f"plan, {tensors:,} tensors", *options]), "GB": size(source) / 1e9}
+        yield row | {"seconds": median(r.seconds for r in results), "rss MiB": max(r.rss for r in results) / MiB}
+
+
+def plan_700gb(space):
+    return copying_and_dequantizing(space, "fp8-700gb", 90_240)
+
+
+def plan_kimi_k2(space):
+    return copying_and_dequantizing(space, "kimi-k2", 207_360)
+
+
+def plan_235b(space):
+    for name in ("hf-235b", "megatron-235b"):
+        source = space.input(name)
+        # Not as JSON: holding 20 MB of it for each run would swell this process, and so its children's peak RSS.
+        results = [run(*STREAMCONV, "plan", source) for _ in range(space.pairs)]
+        rss = max(result.rss for result in results)
+        yield {
+            "job": f"plan, {name}",
+            "GB": size(source) / 1e9,
+            "seconds": median(result.seconds for result in results),
+            "target": PLANNING_SECONDS,
+            "rss MiB": rss / MiB,
+            "within budget": rss <= 128 * MiB,
+        }
