@@ -29,7 +29,7 @@ from streamconv.inference.subject import Subject
 from streamconv.planning.budget import notes_on_growth
 from streamconv.storage.local_copy import LocalCopy
 from streamconv.support.text import counted, file_size
-from streamconv.tokenizers.encoding import BYTES_A_CHARACTER, encode
+from streamconv.tokenizers.encode import BYTES_A_CHARACTER, encode
 
 _WEIGHTS_TO_WRITE = 16e9  # read for the tokens that are written by default: half a minute on two cores
 _REMOTE_COST = 100  # of a weight, against a local one

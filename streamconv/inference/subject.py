@@ -23,12 +23,12 @@ from streamconv.model.resolve import Purpose
 from streamconv.outputs.adapter_files import brought_by_adapter
 from streamconv.outputs.side_files import tokenizer_of, tokenizer_spec, with_token_ids
 from streamconv.storage.documents import read_document
-from streamconv.tokenizers.choosing import Use
-from streamconv.tokenizers.finding import FAST, VOCABULARIES
-from streamconv.tokenizers.packaging import Runnable
+from streamconv.tokenizers.contents import TOKENIZER_JSON, VOCABULARIES
+from streamconv.tokenizers.select import Use
+from streamconv.tokenizers.write import Runnable
 from streamconv.transforms.pipeline import Pipeline
 
-_GIVE_A_TOKENIZER = f"Give --tokenizer the model's own: a {FAST}, its folder or a model on the hub."
+_GIVE_A_TOKENIZER = f"Give --tokenizer the model's own: a {TOKENIZER_JSON}, its folder or a model on the hub."
 
 
 class ModelsTokenizer(NamedTuple):

@@ -18,7 +18,7 @@ from streamconv.inference.reader import Reader
 from streamconv.inference.reference import Agreement, Distance, Reference, Sizes, agreement
 from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
 from streamconv.support.text import MiB, file_size
-from streamconv.tokenizers.finding import VOCABULARIES
+from streamconv.tokenizers.contents import VOCABULARIES
 
 _LIBRARIES = 700 * MiB  # torch and transformers, imported and at work
 _EVERYTHING = slice(0, 1 << 40)

@@ -14,8 +14,8 @@ from streamconv.outputs.copied_files import of_its_parts, present
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalPlace, is_same_place
 from streamconv.support.text import counted
-from streamconv.tokenizers.choosing import Tokenizer
-from streamconv.tokenizers.finding import VOCABULARIES
+from streamconv.tokenizers.contents import VOCABULARIES
+from streamconv.tokenizers.select import Tokenizer
 
 _TEMPLATE, _PROCESSORS_TEMPLATE = "chat_template.jinja", "chat_template.json"
 _PROCESSOR = "processor_config.json"

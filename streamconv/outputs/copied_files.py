@@ -16,8 +16,8 @@ from streamconv.outputs.folder_entries import FolderEntry, LeftOutReason, Lister
 from streamconv.outputs.job import WriteJob
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalPlace
-from streamconv.tokenizers import finding
-from streamconv.tokenizers.choosing import Tokenizer
+from streamconv.tokenizers import search
+from streamconv.tokenizers.select import Tokenizer
 
 SETTINGS = names_of(Role.PROCESSOR, Role.QUANTIZER)
 _OF_A_LIBRARY = names_of(Role.CONFIG, Role.GENERATION, Role.PIPELINE, Role.SENTENCE, Role.ADAPTER, Role.PAPERS)
@@ -27,7 +27,7 @@ _OF_A_PART = names_of(Role.CONFIG, Role.PROCESSOR, *OF_A_TOKENIZER)
 def _of_a_model(folder: Place, document: dict[str, Any]) -> dict[str, File]:
     """Processor and quantizer settings, and the modules that an `auto_map` names, with those they import."""
     settings = present(folder, SETTINGS)
-    return settings | _own_code(folder, document, settings | present(folder, [finding.SETTINGS]))
+    return settings | _own_code(folder, document, settings | present(folder, [search.SETTINGS]))
 
 
 def _of_a_library(folder: Place, document: dict[str, Any]) -> dict[str, File]:

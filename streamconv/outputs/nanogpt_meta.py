@@ -12,10 +12,9 @@ from streamconv.core.files import File
 from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.outputs.side_files import SideFiles
-from streamconv.tokenizers import characters
-from streamconv.tokenizers.characters import META
-from streamconv.tokenizers.choosing import GPT2_VOCABULARIES
-from streamconv.tokenizers.finding import FAST
+from streamconv.tokenizers.contents import META_PKL, TOKENIZER_JSON
+from streamconv.tokenizers.formats import chars
+from streamconv.tokenizers.select import GPT2_VOCABULARIES
 
 _SCRIPT = "sample.py"
 
@@ -28,32 +27,38 @@ class Dataset(NamedTuple):
 
 def dataset_for(source: Checkpoint, side: SideFiles, destination: str) -> Dataset:
     """The source's own data set; or, for characters from elsewhere, the way from data/ to the destination's folder."""
-    own, table = characters.dataset_of(source), _table(side)
-    if own and (table is None or Path(str(side.tokenizer.origin)).match(f"data/{own}/{META}")):
+    own, table = chars.dataset_of(source), _table(side)
+    if own and (table is None or Path(str(side.tokenizer.origin)).match(f"data/{own}/{META_PKL}")):
         return Dataset(own)
     if table:
         folder = _from_the_script(Path(destination).parent.resolve())
-        note = f"{_SCRIPT} finds the characters as {folder}/{META}, counting from its own folder."
+        note = f"{_SCRIPT} finds the characters as {folder}/{META_PKL}, counting from its own folder."
         return Dataset(f"../{folder}", table, (Note("tokenizer", note),))
     if side.config["vocab_size"] in GPT2_VOCABULARIES:
         return Dataset()
-    note = f"{_SCRIPT} will use GPT-2's tokenizer, which is not this model's. For characters, give --tokenizer {META}"
+    note = (
+        f"{_SCRIPT} will use GPT-2's tokenizer, which is not this model's. For characters, give --tokenizer {META_PKL}"
+    )
     return Dataset(notes=(Note("tokenizer", note),))
 
 
 def _table(side: SideFiles) -> SideFile | None:
     """The tokenizer as a meta.pkl, if it is one of characters."""
     for file in side.tokenizer.files:
-        if file.name == META:
+        if file.name == META_PKL:
             return file
-        if file.name == FAST and isinstance(file.source, File) and (pickled := characters.meta_pickle(file.source)):
-            return SideFile(META, pickled)
+        if (
+            file.name == TOKENIZER_JSON
+            and isinstance(file.source, File)
+            and (pickled := chars.meta_pickle(file.source))
+        ):
+            return SideFile(META_PKL, pickled)
     return None
 
 
 def _from_the_script(folder: Path) -> str:
     """The folder's path in the nanoGPT checkout that holds it. With none, its name: it will lie in one as out/ does."""
-    for above in [folder, *folder.parents][: characters.FOLDERS_ABOVE + 1]:
+    for above in [folder, *folder.parents][: chars.FOLDERS_ABOVE + 1]:
         if os.path.isfile(above / _SCRIPT):
             return folder.relative_to(above).as_posix()
     return folder.name

@@ -30,8 +30,8 @@ from streamconv.outputs.job import WriteJob
 from streamconv.outputs.target import Target
 from streamconv.storage.documents import document_bytes, read_document
 from streamconv.storage.local import is_same_place
-from streamconv.tokenizers.choosing import Tokenizer, Use, choose_tokenizer
-from streamconv.tokenizers.finding import VOCABULARIES
+from streamconv.tokenizers.contents import VOCABULARIES
+from streamconv.tokenizers.select import Tokenizer, Use, choose_tokenizer
 
 
 def with_token_ids(config: Config, tokenizer: Tokenizer) -> Config:

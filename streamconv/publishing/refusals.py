@@ -24,7 +24,7 @@ from streamconv.publishing.model_files import (
     redirects_loader,
 )
 from streamconv.storage.local import LocalFile, LocalPlace
-from streamconv.tokenizers.finding import LLMC
+from streamconv.tokenizers.contents import LLMC_TOKENIZER
 
 _NOT_CONTENT = {STAGING, "lost+found", ".DS_Store"}
 _MOVE_THEM = "Move them away, or name another destination."
@@ -40,7 +40,7 @@ def refuse_if_source(destination: Destination, plan: Plan, changes: Changes) -> 
     at_risk = {_entry(path) for path in (*touched, destination.staging) if os.path.lexists(path)}
     written = [destination.home(name) for name in folders_of(plan.names)]
     written = [path for path in written if path.exists()]
-    if destination.beside - {*changes.equal, LLMC} and destination.folder.is_dir():
+    if destination.beside - {*changes.equal, LLMC_TOKENIZER} and destination.folder.is_dir():
         _refuse_beside_source(destination, plan)
     if not at_risk and not written:
         return

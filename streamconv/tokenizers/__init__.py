@@ -1,1 +1,1 @@
-"""Finding a tokenizer, and writing it so that transformers 4 and 5 read it alike."""
+"""Find a model's tokenizer, and write it so that transformers 4 and 5 give the same ids with it."""

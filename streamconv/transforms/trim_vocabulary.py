@@ -9,7 +9,7 @@ from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import clip
 from streamconv.model.model import Model
-from streamconv.tokenizers.choosing import vocabulary_size
+from streamconv.tokenizers.select import vocabulary_size
 from streamconv.transforms.context import TransformContext
 
 _SIZE = "vocab_size"

@@ -33,7 +33,7 @@ from streamconv.support import limits
 from streamconv.support.allocator import return_freed_memory
 from streamconv.support.privacy import shown_value
 from streamconv.support.progress import Meter, Progress, peak_rss
-from streamconv.tokenizers.finding import FAST
+from streamconv.tokenizers.contents import TOKENIZER_JSON
 from streamconv.verbs.verify_one_file import check_crcs, compare_header, open_one_file
 
 
@@ -157,7 +157,7 @@ def _compare_folder(plan: Plan, sets: list[_Weights], folder: LocalPlace) -> lis
     if extras and plan.tokenizer and not plan.default_tokenizer:
         raise VerificationError(folder, "holds files that the source does not give, and a loader reads:", WRONG, extras)
     notes = [Note("files", f"Not from the source, so not checked: {', '.join(extras)}")] if extras else []
-    optional = plan.default_tokenizer and not folder.has(FAST)
+    optional = plan.default_tokenizer and not folder.has(TOKENIZER_JSON)
     if optional:
         notes.append(Note("output", "The destination has no tokenizer."))
     indexes = {weights.names.index for weights in sets}

@@ -8,6 +8,11 @@ import sys
 import unicodedata
 from pathlib import Path
 
+import sentencepiece
+
+from streamconv.storage.local import LocalPlace
+from streamconv.tokenizers.select import Use, choose_tokenizer
+from tests.support.plain import write
 from tests.support.transformers_4 import in_transformers_4
 
 _ENGLISH = "the a of cat sat then there other The CAT it's WE'LL banana 12345 3.14 (x) ..."
@@ -20,6 +25,15 @@ _WORDS = [
 ]
 _ODDITIES = [" " * 21, "  ", "\n", "\r\n", "\t", "▁", "\xa0", "\u200b", "\x01", "<0x41>", "<sep>", "<sep>x", "[MASK]"]
 _ODDITIES += ["²\u20e3", "Ω", "👨\u200d👩"]
+
+AS_LLAMA = {
+    "model_type": "bpe",
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+    "allow_whitespace_only_pieces": True,
+    "split_digits": True,
+}
 
 
 def corpus():
@@ -34,7 +48,6 @@ def varied_texts(count=400):
 
 
 def train_sentencepiece(**options):
-    import sentencepiece
 
     model = io.BytesIO()
     size = 400 if options.get("byte_fallback") else 150
@@ -57,6 +70,19 @@ def tiktoken_ranks():
 
 def tiktoken_table(ranks):
     return b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items())
+
+
+def choose(use=Use.BUILT, *, folder="in", spec=None, model_type="llama", rows=None, **stated):
+    Path(folder).mkdir(exist_ok=True)
+    place = LocalPlace(folder)
+    return choose_tokenizer(place, spec, use, model_type=model_type, stated=stated, rows=rows, online=False)
+
+
+def written(tokenizer, folder="out", model_type="llama"):
+    for file in tokenizer.files:
+        write(f"{folder}/{file.name}", b"".join(file.blocks()))
+    write(f"{folder}/config.json", {"model_type": model_type})
+    return folder
 
 
 def describe(folder, texts):

@@ -12,14 +12,14 @@ from pathlib import Path
 import pytest
 
 from streamconv.support import allowance, progress
-from streamconv.tokenizers import hub
+from streamconv.tokenizers import hub_cache
 from tests.support.plain import write
 
 NAMED = """
 from streamconv import StreamconvError
-from streamconv.tokenizers import finding
+from streamconv.tokenizers import search
 try:
-    print(*sorted(finding.named("owner/name", online=True).files))
+    print(*sorted(search.named("owner/name", online=True).files))
 except StreamconvError as error:
     print(error)
 """
@@ -100,24 +100,24 @@ def test_a_refused_connection_is_not_retried(monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         point_at(monkeypatch, closed.getsockname()[1])
-        assert hub.download("owner/name", ("tokenizer.json",), 15) == "the hub cannot be reached"
+        assert hub_cache.download("owner/name", ("tokenizer.json",), 15) == "the hub cannot be reached"
 
 
 def test_a_hub_that_never_answers_does_not_hang(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         point_at(monkeypatch, silent.getsockname()[1])
-        assert "did not answer" in hub.download("owner/name", ("tokenizer.json",), 2)
+        assert "did not answer" in hub_cache.download("owner/name", ("tokenizer.json",), 2)
 
 
 def test_the_peak_counts_the_child_beside_this_process(repository, monkeypatch):
     monkeypatch.setattr(progress, "_peaks_with_children", [0])
     monkeypatch.setattr(progress, "_own_peak_rss", lambda: 0)
     monkeypatch.setattr(progress, "current_rss", lambda: 1 << 30)
-    assert hub.download("owner/name", ("tokenizer.json",), 60) == ""
-    assert 20 << 20 < progress.peak_rss() - (1 << 30) <= hub.CHILD_MEMORY
+    assert hub_cache.download("owner/name", ("tokenizer.json",), 60) == ""
+    assert 20 << 20 < progress.peak_rss() - (1 << 30) <= hub_cache.CHILD_MEMORY
 
 
 def test_no_child_is_started_that_would_pass_the_budget(repository):
     with allowance.of(progress.current_rss() + (10 << 20)):
-        assert "takes --max-memory" in hub.download("owner/name", ("tokenizer.json",), 60)
+        assert "takes --max-memory" in hub_cache.download("owner/name", ("tokenizer.json",), 60)
     assert not os.path.exists("home")

@@ -1,6 +1,6 @@
-"""Text to ids and back, by the `tokenizers` package.
+"""Encode texts to token ids and decode ids, with the `tokenizers` package.
 
-Loaded whole, a large byte-pair vocabulary takes more than the default budget. But a text can only be made of tokens
+A large BPE vocabulary, loaded whole, takes more than the default memory budget. But a text can only be made of tokens
 that occur in it, so the package is given just those, and the merges among them.
 """
 
@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError, StreamconvError
-from streamconv.tokenizers import fast
+from streamconv.tokenizers.formats import hf_json
 
 BYTES_A_CHARACTER = 600  # of a text, while it is encoded
 _END = 4  # a token is kept if this many characters at each of its ends occur in the texts
@@ -23,8 +23,8 @@ _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 _Table = dict[str, msgspec.Raw]
 
 
-class Spelling:
-    """Every token by its id, in one string, which takes a tenth of a list's memory."""
+class Detokenizer:
+    """Turns ids back into text. It keeps all tokens in one string, which takes a tenth of a list's memory."""
 
     def __init__(self, ids: dict[str, int], special: Collection[int], decoder: Any) -> None:
         tokens = [""] * (1 + max(ids.values(), default=0))
@@ -35,24 +35,27 @@ class Spelling:
         self._starts = array("L", accumulate(map(len, tokens), initial=0))
 
     def text(self, ids: Iterable[int]) -> str:
-        """Without special tokens, and without the ids that only pad an embedding."""
+        """Decode the ids, skipping special tokens and the ids of an embedding's padding rows."""
         spans = (self._starts[number : number + 2] for number in ids if number + 1 < len(self._starts))
         tokens = [self._all[start:stop] for start, stop in spans if start < stop]
         return self._decoder.decode(tokens) if self._decoder else " ".join(tokens)
 
 
-class Encoded(NamedTuple):
+class EncodedTexts(NamedTuple):
+    """The token ids of several texts, and a detokenizer for the whole vocabulary."""
+
     ids: list[list[int]]  # of each text
     losses: list[float]  # at least this share of its characters gave no token, as happens where there is no <unk>
-    spelling: Spelling
+    spelling: Detokenizer
 
 
-def encode(where: object, tokenizer_json: SideFile, texts: Sequence[str]) -> Encoded:
+def encode(where: object, tokenizer_json: SideFile, texts: Sequence[str]) -> EncodedTexts:
+    """Encode each text with this tokenizer.json. `where` names the tokenizer in an error."""
     try:
         content = bytearray()
         for block in tokenizer_json.blocks():
             content += block
-        return _encode(msgspec.json.decode(fast.without_byte_order_mark(content), type=_Table), texts)
+        return _encode(msgspec.json.decode(hf_json.without_byte_order_mark(content), type=_Table), texts)
     except StreamconvError:
         raise
     except Exception as error:  # the package has no family of exceptions
@@ -60,12 +63,12 @@ def encode(where: object, tokenizer_json: SideFile, texts: Sequence[str]) -> Enc
         raise ConfigError(where, cause, "Fetch it again, or give another --tokenizer.") from None
 
 
-def _encode(document: _Table, texts: Sequence[str]) -> Encoded:
+def _encode(document: _Table, texts: Sequence[str]) -> EncodedTexts:
     model = msgspec.json.decode(document["model"], type=_Table)
     settings = {key: msgspec.json.decode(value) for key, value in model.items() if key not in ("vocab", "merges")}
     added = msgspec.json.decode(document.get("added_tokens", b"[]")) or []
     added_ids = {token["content"]: token["id"] for token in added}
-    if not fast.can_be_thinned(msgspec.json.decode(document["model"], type=fast.Kind)):
+    if not hf_json.can_be_pruned(msgspec.json.decode(document["model"], type=hf_json.BpeOptions)):
         tokenizer = _load(document)
         ids = tokenizer.get_vocab()
     else:
@@ -75,10 +78,12 @@ def _encode(document: _Table, texts: Sequence[str]) -> Encoded:
 
         def with_tokens(tokens: Iterable[str], merges: msgspec.Raw) -> Tokenizer:
             kept = {token: ids[token] for token in (*always, *tokens)}
-            pairs = [pair for pair in fast.each_merge(merges) if all(part in kept for part in (*pair, "".join(pair)))]
+            pairs = [
+                pair for pair in hf_json.each_merge(merges) if all(part in kept for part in (*pair, "".join(pair)))
+            ]
             return _load(document | {"model": settings | {"type": "BPE", "vocab": kept, "merges": pairs}})
 
-        # With single characters alone, it shows each text as its merges would see it.
+        # A tokenizer of single characters shows each text after normalization, as the merges see it.
         by_characters = with_tokens((token for token in ids if len(token) == 1), msgspec.Raw(b"[]"))
         seen = "".join(token for text in texts for token in by_characters.encode(text).tokens)
         runs = {seen[at : at + length] for at in range(len(seen)) for length in range(1, _END + 1)}
@@ -87,7 +92,7 @@ def _encode(document: _Table, texts: Sequence[str]) -> Encoded:
     special = {token["id"] for token in added if token.get("special")}
     encodings = [tokenizer.encode(text) for text in texts]
     losses = [_lost_share(text, encoding.offsets) for text, encoding in zip(texts, encodings, strict=True)]
-    return Encoded([encoding.ids for encoding in encodings], losses, Spelling(ids, special, tokenizer.decoder))
+    return EncodedTexts([encoding.ids for encoding in encodings], losses, Detokenizer(ids, special, tokenizer.decoder))
 
 
 def _lost_share(text: str, offsets: list[tuple[int, int]]) -> float:

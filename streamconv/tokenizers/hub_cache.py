@@ -1,4 +1,4 @@
-"""Tokenizer files from the Hugging Face hub, through its cache."""
+"""Download tokenizer files from the Hugging Face hub into its cache, and find them there."""
 
 import os
 import re
@@ -24,11 +24,15 @@ print(problem, peak_rss(), sep="\\n")
 
 
 def is_repo_id(text: str) -> bool:
+    """Return whether the text has the form of a repository id, and not that of a tokenizer file's name."""
     return bool(_REPO_ID.fullmatch(text)) and not text.endswith((".json", ".bin", ".model"))
 
 
 def cached(repo_id: str) -> LocalPlace | None:
-    """The repository's folder in the cache, found by its documented layout: the client is too slow to import."""
+    """Return the repository's snapshot folder in the cache, or None.
+
+    This follows the cache's documented layout, because the hub's client is slow to import.
+    """
     repository = Path(_cache(), "models--" + repo_id.replace("/", "--"))
     try:
         commit = (repository / "refs" / "main").read_text().strip()
@@ -38,15 +42,16 @@ def cached(repo_id: str) -> LocalPlace | None:
 
 
 def is_settled(snapshot: LocalPlace, name: str) -> bool:
-    """Whether the cache holds this file, or has recorded that the repository has none."""
+    """Return whether the cache has this file, or has recorded that the repository lacks it."""
     folder = Path(str(snapshot))
     return snapshot.has(name) or (folder.parents[1] / ".no_exist" / folder.name / name).exists()
 
 
 def download(repo_id: str, names: tuple[str, ...], seconds: float) -> str:
-    """Fill the cache with those files that exist, and say what went wrong, if anything.
+    """Download those of the files that exist into the cache. Return what went wrong, or "" on success.
 
-    A child process can be ended when the network hangs, and takes the client's memory with it.
+    A child process does the work, because it can be ended when the network hangs, and its memory is freed when it
+    exits.
     """
     import subprocess
 
@@ -70,7 +75,7 @@ def download(repo_id: str, names: tuple[str, ...], seconds: float) -> str:
 
 
 def fetch(cache: str, repo_id: str, *names: str) -> str:
-    """The child's part of `download`."""
+    """Do the work of `download`, in the child process."""
     from http import HTTPStatus
 
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
@@ -97,7 +102,7 @@ def fetch(cache: str, repo_id: str, *names: str) -> str:
             continue
         except HfHubHTTPError as error:
             return f"the hub answered with status {error.response.status_code}"
-        except Exception as error:  # whatever it was, the parent decides how to go on
+        except Exception as error:  # whatever it was, the parent decides what to do
             return f"the download failed with {type(error).__name__}"
     return ""
 

@@ -1,4 +1,4 @@
-"""Tokenizers alone, without weights, held against the libraries that trainers use."""
+"""Tokenizers alone, without weights, checked against the libraries that trainers use."""
 
 import random
 import subprocess
@@ -7,129 +7,30 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
-import tiktoken
 import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from streamconv import StreamconvError
-from streamconv.storage.local import LocalPlace
-from streamconv.tokenizers.choosing import Use, choose_tokenizer
+from streamconv.tokenizers.select import Use
 from tests.support.plain import contents, document, refused, slots, write
 from tests.support.sources import bare_tokenizer
 from tests.support.tokenizer_oracle import (
+    AS_LLAMA,
+    choose,
     describe,
     in_both_versions,
     tiktoken_ranks,
     tiktoken_table,
     train_sentencepiece,
     varied_texts,
+    written,
 )
-
-UNIGRAM = 1
-AS_LLAMA = {
-    "model_type": "bpe",
-    "byte_fallback": True,
-    "normalization_rule_name": "identity",
-    "remove_extra_whitespaces": False,
-    "allow_whitespace_only_pieces": True,
-    "split_digits": True,
-}
-USER_PIECES = {"user_defined_symbols": ["<sep>", "<sep>x", "[MASK]", "\n"], "control_symbols": ["<ctl>"]}
-TRAININGS = [
-    AS_LLAMA,
-    AS_LLAMA | USER_PIECES,
-    AS_LLAMA | {"model_type": "unigram"},
-    {"model_type": "bpe"},
-    {"model_type": "bpe", "byte_fallback": True, "remove_extra_whitespaces": False},
-    {"model_type": "bpe", "add_dummy_prefix": False, "normalization_rule_name": "nmt_nfkc_cf"} | USER_PIECES,
-    {"model_type": "unigram", "byte_fallback": True} | USER_PIECES,
-    {"model_type": "unigram", "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
-    {"model_type": "bpe", "bos_id": 2, "eos_id": 1, "bos_piece": "[B]", "eos_piece": "[E]", "unk_piece": "[U]"},
-]
-LLAMA3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
-    r"|\s+(?!\S)|\s+"
-)
-
-
-def choose(use=Use.BUILT, *, folder="in", spec=None, model_type="llama", rows=None, **stated):
-    Path(folder).mkdir(exist_ok=True)
-    place = LocalPlace(folder)
-    return choose_tokenizer(place, spec, use, model_type=model_type, stated=stated, rows=rows, online=False)
-
-
-def written(tokenizer, folder="out", model_type="llama"):
-    for file in tokenizer.files:
-        write(f"{folder}/{file.name}", b"".join(file.blocks()))
-    write(f"{folder}/config.json", {"model_type": model_type})
-    return folder
-
-
-def with_tied_runs_of_spaces(content):
-    """As Llama 2's own model has them."""
-    model = ModelProto.FromString(content)
-    pieces = [piece for piece in model.pieces if not (len(piece.piece) > 1 and set(piece.piece) == {"▁"})]
-    pieces += [ModelProto.SentencePiece(piece="▁" * length, score=-1e9) for length in (2, 4, 8, 5, 3, 6, 7)]
-    return ModelProto(pieces=pieces, trainer_spec=model.trainer_spec, normalizer_spec=model.normalizer_spec)
 
 
 def small_bpe(*special):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")]))
     tokenizer.add_special_tokens(list(special))
     return tokenizer.to_str()
-
-
-def test_sentencepiece_models_give_their_own_ids():
-    models = [train_sentencepiece(**options) for options in TRAININGS]
-    models.append(with_tied_runs_of_spaces(models[0]).SerializeToString())
-    chosen = []
-    for number, model in enumerate(models):
-        write(f"in{number}/tokenizer.model", model)
-        chosen.append(choose(folder=f"in{number}"))
-    texts = varied_texts()
-    folders = [written(tokenizer, f"out{number}") for number, tokenizer in enumerate(chosen)]
-    for model, tokenizer, loaded in zip(models, chosen, in_both_versions(folders, texts), strict=True):
-        original = sentencepiece.SentencePieceProcessor(model_proto=model)
-        expected = original.encode(texts, add_bos=original.bos_id() >= 0)
-        differing = [(ours, theirs) for ours, theirs in zip(loaded["ids"], expected, strict=True) if ours != theirs]
-        if ModelProto.FromString(model).trainer_spec.model_type == UNIGRAM:
-            # The same pieces in another order have the same score, and rounding picks one of them.
-            assert len(differing) < len(texts) / 20
-            differing = [(ours, theirs) for ours, theirs in differing if sorted(ours) != sorted(theirs)]
-        assert differing == []
-        ids = {"bos": original.bos_id(), "eos": original.eos_id(), "pad": original.pad_id()}
-        ids = {role: number for role, number in ids.items() if number >= 0}
-        assert tokenizer.token_ids == {f"{role}_token_id": number for role, number in ids.items()}
-        assert {role: loaded[role] for role in ("bos", "eos", "pad") if loaded[role] is not None} == ids
-        assert (loaded["size"], loaded["unk"]) == (original.vocab_size(), original.unk_id())
-        assert loaded["inputs"] == ["attention_mask", "input_ids"]
-    assert describe("out0", texts)["decoded"] == [text.replace("▁", " ") for text in texts]
-    assert Path("out0/tokenizer.model").read_bytes() == models[0]
-
-
-def test_a_tiktoken_table_gives_its_own_ids_and_llama_3s_special_tokens():
-    ranks = tiktoken_ranks()
-    first, rows = len(ranks), len(ranks) + 256
-    write("in/tokenizer.model", tiktoken_table(ranks))
-    old, new = choose(rows=rows), choose(rows=rows, rope_scaling={"rope_type": "llama3"})
-    assert old.token_ids == {"bos_token_id": first, "eos_token_id": [first + 1, first + 9]}
-    assert new.token_ids == {"bos_token_id": first, "eos_token_id": [first + 1, first + 8, first + 9]}
-    assert choose(rows=rows, eos_token_id=first + 9).token_ids["eos_token_id"] == first + 9
-    assert "Llama 3's were assumed" in old.notes[0]
-
-    texts = varied_texts()
-    original = tiktoken.Encoding("test", pat_str=LLAMA3_WORDS, mergeable_ranks=ranks, special_tokens={})
-    for loaded in in_both_versions([written(old, "3"), written(new, "3.1")], texts):
-        assert loaded["ids"] == [[first, *original.encode(text)] for text in texts]
-        assert loaded["decoded"] == texts
-        assert (loaded["size"], loaded["bos"], loaded["eos"], loaded["unk"]) == (rows, first, first + 1, None)
-    assert not Path("3/tokenizer.model").exists()
-    shared = "<|start_header_id|><|end_header_id|><|eot_id|><|reserved_special_token_2|>"
-    for folder, text, places in [
-        ("3", shared + "<|reserved_special_token_250|>", [0, 6, 7, 9, 4, 255]),
-        ("3.1", shared + "<|eom_id|><|python_tag|><|reserved_special_token_247|>", [0, 6, 7, 9, 5, 8, 10, 255]),
-    ]:
-        assert describe(folder, [text])["ids"] == [[first + place for place in places]]
 
 
 def test_gpt2s_tokenizers_have_its_length_and_unknown_token():
@@ -178,7 +79,7 @@ def tied_merges():
         (lambda: tiktoken_table({bytes([byte]): byte for byte in range(100)}), "356 tokens"),
     ],
 )
-def test_what_cannot_be_written_rightly_is_left_out_or_refused(make, cause):
+def test_what_cannot_be_written_correctly_is_left_out_or_refused(make, cause):
     write("in/tokenizer.model", make())
     chosen = choose(rows=200)
     assert (chosen.origin, chosen.files, len(chosen.notes)) == (None, [], 1)
@@ -239,7 +140,7 @@ def test_only_a_text_model_is_told_that_it_has_no_tokenizer():
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen2"])
 @pytest.mark.parametrize("extra", [[], ["<y>"]])
-def test_mending_a_folders_settings_keeps_transformers_5s_ids(model_type, extra):
+def test_fixing_a_folders_settings_keeps_transformers_5s_ids(model_type, extra):
     write("in/tokenizer.json", small_bpe("<s>"))
     write("in/config.json", {"model_type": model_type})
     saved = {"tokenizer_class": "TokenizersBackend", "bos_token": "<s>", "additional_special_tokens": ["<x>"]}
@@ -285,7 +186,7 @@ def test_a_damaged_model_file_never_gives_a_traceback(kind):
 MEASURE = """
 import re, sys
 from streamconv.storage.local import LocalPlace
-from streamconv.tokenizers.choosing import Use, choose_tokenizer
+from streamconv.tokenizers.select import Use, choose_tokenizer
 
 def status(key):
     return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024

@@ -11,9 +11,9 @@ import msgspec
 
 from streamconv.core.files import File
 from streamconv.support import limits
-from streamconv.tokenizers import parts
-from streamconv.tokenizers.merges import LONGEST_TOKEN, last_merge, spell_bytes
-from streamconv.tokenizers.vocabulary import Vocabulary, unreadable
+from streamconv.tokenizers.contents import Vocabulary, unreadable
+from streamconv.tokenizers.formats import hf_json
+from streamconv.tokenizers.formats.hf_json import LONGEST_TOKEN, last_merge, spell_bytes
 
 SIZE = 128_256  # of Meta's own, with the special tokens
 
@@ -32,14 +32,17 @@ _LINE = re.compile(rb"([A-Za-z0-9+/]+={0,2}) (\d{1,9})\r?(?:\n|\Z)")
 
 
 def matches(file: File) -> bool:
+    """Return whether the file's first line is that of a tiktoken table."""
     return _LINE.match(file.read(0, 2 * LONGEST_TOKEN)) is not None
 
 
 def memory_for(file: File, tokens: int) -> int:
+    """Estimate the peak bytes for reading and converting a table with this many tokens."""
     return _FILE_COPIES * file.size + _BYTES_A_TOKEN * tokens
 
 
 def read_vocabulary(file: File, *, since_3_1: bool) -> Vocabulary:
+    """Read the table, and append the special tokens of Llama 3, or those of Llama 3.1 and later."""
     ids = _read_ranks(file)
     special = {token: len(ids) + place for place, token in enumerate(_special_tokens(since_3_1))}
     obstacle = None
@@ -58,19 +61,20 @@ def read_vocabulary(file: File, *, since_3_1: bool) -> Vocabulary:
     )
 
 
-def tokenizer_json(file: File, *, since_3_1: bool, framing: parts.Framing) -> bytes:
+def tokenizer_json(file: File, *, since_3_1: bool, framing: hf_json.Framing) -> bytes:
+    """Convert the table to a tokenizer.json with Llama 3's word splitting and special tokens."""
     vocabulary = read_vocabulary(file, since_3_1=since_3_1)
     ranks, special = vocabulary.ids, vocabulary.special
     for token in special:  # in place, as a copy of the table would double the memory
         del ranks[token]
-    merges = parts.json_list(merge for token in ranks if (merge := last_merge(token, ranks)))
-    byte_level = parts.byte_level(splits_as_gpt2=False)
+    merges = hf_json.json_list(merge for token in ranks if (merge := last_merge(token, ranks)))
+    byte_level = hf_json.byte_level(splits_as_gpt2=False)
     return msgspec.json.encode(
         {
             "version": "1.0",
-            "added_tokens": parts.added_tokens(special),
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [parts.isolate(_WORDS), byte_level]},
-            "post_processor": parts.post_processor(framing, special),
+            "added_tokens": hf_json.added_tokens(special),
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [hf_json.isolate(_WORDS), byte_level]},
+            "post_processor": hf_json.post_processor(framing, special),
             "decoder": byte_level,
             # tiktoken looks a whole word up before it merges, and so finds tokens that merging never makes.
             "model": {"type": "BPE", "ignore_merges": True, "vocab": ranks, "merges": merges},

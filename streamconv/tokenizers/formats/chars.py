@@ -1,4 +1,4 @@
-"""nanoGPT's meta.pkl: a pickle whose `stoi` gives each character's id. It is parsed, and never unpickled."""
+"""nanoGPT's character tokenizer, meta.pkl, whose `stoi` gives each character's id. It is parsed, not unpickled."""
 
 import os
 import pickle
@@ -15,36 +15,36 @@ from streamconv.formats.torch.objects import is_abridged
 from streamconv.formats.torch.pickles import Unpickler
 from streamconv.storage.local import LocalPlace
 from streamconv.support.text import MiB
-from streamconv.tokenizers.vocabulary import BYTES_A_LOADED_TOKEN, Vocabulary, unreadable
+from streamconv.tokenizers.contents import BYTES_A_LOADED_TOKEN, META_PKL, Vocabulary, unreadable
 
-META = "meta.pkl"
 _PROTOCOLS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 FOLDERS_ABOVE = 3  # as for out/shakespeare/run-1/ckpt.pt
 _BYTES_A_TOKEN = 200
 _LARGEST_JSON = MiB  # of characters: 50,000 of them fit
 
 
-class _Pairs(msgspec.Struct):
+class _CharacterModel(msgspec.Struct):
     type: str
     vocab: dict[str, int]
     merges: tuple[()]
 
 
-class _OfCharacters(msgspec.Struct):
+class _CharacterTokenizer(msgspec.Struct):
     """A tokenizer.json that does nothing but look characters up."""
 
-    model: _Pairs
+    model: _CharacterModel
     added_tokens: tuple[()] = ()
     normalizer: None = None
     pre_tokenizer: None = None
 
 
 def matches(file: File) -> bool:
+    """Return whether the file starts as a pickle does."""
     return bytes(file.read(0, 2)) in _PROTOCOLS
 
 
 def dataset_of(checkpoint: Checkpoint) -> str | None:
-    """The folder under data/ that nanoGPT trained on. A checkpoint may not name one that lies elsewhere."""
+    """Return the folder under data/ that nanoGPT trained on, or None. A name that leads out of data/ is ignored."""
     for config in checkpoint.configs:
         name = config.values.get("dataset")
         if isinstance(name, str) and re.fullmatch(r"\w[\w .+-]{0,99}(/\w[\w .+-]{0,99}){0,3}", name):
@@ -53,7 +53,7 @@ def dataset_of(checkpoint: Checkpoint) -> str | None:
 
 
 def find(checkpoint: Checkpoint) -> list[File]:
-    """The one beside the checkpoint, and its data set's, which nanoGPT keeps beside the run's folder."""
+    """Return up to two meta.pkl files: the one in the checkpoint's folder, and the one in its data set's folder."""
     files = [_first_in([checkpoint.folder, *checkpoint.nearby])]
     if dataset := dataset_of(checkpoint):
         files.append(_first_in([above / "data" / dataset for above in _and_above(checkpoint.folder)]))
@@ -63,19 +63,20 @@ def find(checkpoint: Checkpoint) -> list[File]:
 def _first_in(folders: list[Place]) -> File | None:
     for folder in folders:
         file = None
-        with suppress(SourceError):  # a folder above may be closed to us
-            file = folder.find(META)
+        with suppress(SourceError):  # a parent folder may not be readable
+            file = folder.find(META_PKL)
         if file and _has_a_table(file):
             return file
     return None
 
 
 def read_vocabulary(file: File) -> Vocabulary:
+    """Read the tokens and ids of a meta.pkl."""
     ids, memory = _read_table(file)
     if ids is None:
         raise unreadable(file, "is a pickle without nanoGPT's `stoi`, so it holds no tokenizer")
     if not isinstance(ids, dict) or is_abridged(ids) or not all(type(n) is int and n >= 0 for n in ids.values()):
-        raise unreadable(file, "has a `stoi` that is no table of ids")
+        raise unreadable(file, "has a `stoi` that is not a table of ids")
     if len(set(ids.values())) < len(ids):
         raise unreadable(file, "gives two tokens the same id")
     obstacle = None
@@ -90,17 +91,17 @@ def read_vocabulary(file: File) -> Vocabulary:
 
 
 def tokenizer_json(file: File) -> bytes:
-    """Byte pairs with no merges and no splitting into words, which leaves one token for each character."""
+    """Convert a meta.pkl to tokenizer.json: BPE without merges or word splitting, so each character is a token."""
     model = {"type": "BPE", "vocab": read_vocabulary(file).ids, "merges": []}
     return msgspec.json.encode({"version": "1.0", "added_tokens": [], "decoder": {"type": "Fuse"}, "model": model})
 
 
 def meta_pickle(file: File) -> bytes | None:
-    """The reverse of `tokenizer_json`. None for any other kind of tokenizer."""
+    """Convert a tokenizer.json of single characters to a meta.pkl. Return None for any other tokenizer."""
     if file.size > _LARGEST_JSON:
         return None
     try:
-        model = msgspec.json.decode(file.read(0, file.size), type=_OfCharacters).model
+        model = msgspec.json.decode(file.read(0, file.size), type=_CharacterTokenizer).model
     except msgspec.DecodeError:
         return None
     ids = model.vocab
@@ -111,7 +112,7 @@ def meta_pickle(file: File) -> bytes | None:
 
 
 def _and_above(folder: Place) -> list[Place]:
-    if not isinstance(folder, LocalPlace):  # of a remote source, only what was named is ours to look into
+    if not isinstance(folder, LocalPlace):  # for a remote source, look only where the user pointed
         return [folder]
     paths = [os.path.abspath(folder.path)]
     for _ in range(FOLDERS_ABOVE):
@@ -120,12 +121,12 @@ def _and_above(folder: Place) -> list[Place]:
 
 
 def _has_a_table(file: File) -> bool:
-    """Data that was prepared with another tokenizer may have a meta.pkl that gives only its size."""
+    """Whether it has a `stoi`. Data prepared with another tokenizer may have a meta.pkl with only a size."""
     return _read_table(file)[0] is not None
 
 
 def _read_table(file: File) -> tuple[Any, int]:
-    """Its `stoi`, if it has one, and the memory that reading it took."""
+    """Return its `stoi` or None, and the memory that parsing took."""
     unpickler = Unpickler(file, 0, file.size)
     try:
         meta = unpickler.load()

@@ -1,0 +1,73 @@
+"""What a tokenizer consists of: its files, and the vocabulary that every format is read into."""
+
+from msgspec import Struct
+
+from streamconv.core.file_roles import OF_A_TOKENIZER, Role, names_of
+from streamconv.core.files import File
+from streamconv.errors import ConfigError
+
+# Which files are a tokenizer's is decided by the table of roles.
+TOKENIZER_FILES = names_of(*OF_A_TOKENIZER)
+VOCABULARIES = names_of(Role.VOCABULARY)
+
+# The files among those that we parse. The others are only copied.
+TOKENIZER_JSON = "tokenizer.json"
+VOCAB_JSON = "vocab.json"
+MERGES = "merges.txt"
+TOKENIZER_MODEL = "tokenizer.model"
+ADDED_TOKENS = "added_tokens.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+
+# Trainers' own files. No library loads them, so the table does not count them as a tokenizer's.
+LLMC_TOKENIZER = "gpt2_tokenizer.bin"
+META_PKL = "meta.pkl"
+
+BYTES_A_LOADED_TOKEN = 1400  # in the tokenizers package, for a Unigram
+_LFS_POINTER = b"version https://git"
+
+
+class TokenizerFiles(Struct, frozen=True):
+    """The result of a search for a tokenizer, which may have found nothing."""
+
+    origin: str  # where it was found, or why there is none
+    files: dict[str, File]  # by their standard names
+    pending: bool = False  # it is on the hub, and has not been downloaded
+
+    @property
+    def main(self) -> str | None:
+        """The name of the file that holds the tokens."""
+        candidates = (LLMC_TOKENIZER, *VOCABULARIES, META_PKL)
+        return next((name for name in candidates if name in self.files and name != MERGES), None)
+
+    @property
+    def usable(self) -> bool:
+        return self.pending or self.main is not None or self.has_own_code
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether its files include its class's Python module. Only that code knows how the others are read."""
+        return any(name.endswith(".py") for name in self.files)
+
+
+class Vocabulary(Struct, frozen=True, kw_only=True):
+    """A tokenizer's tokens and their ids, as read from a file of any format."""
+
+    ids: dict[str, int]
+    memory: int  # the peak bytes for reading it, or for making its tokenizer.json
+    loading_memory: int = 0  # the bytes that the tokenizers package takes, if it must load every token
+    special: dict[str, int] = {}
+    roles: dict[str, str | None] = {}  # the tokens that the file itself names as "bos", "eos", "pad" and "unk"
+    stops: tuple[int, ...] = ()  # the ids that end generation, where there are several
+    obstacle: str | None = None  # why no tokenizer.json can give the same ids
+
+    @property
+    def size(self) -> int:
+        return 1 + max(self.ids.values(), default=-1)
+
+
+def unreadable(file: File, cause: str) -> ConfigError:
+    """Return the error for a tokenizer file that cannot be parsed. A Git LFS pointer is reported as one."""
+    if file.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
+        cause = "is a Git LFS pointer"
+    return ConfigError(file, cause, "Fetch it again, give another --tokenizer, or --tokenizer none.")
