@@ -1,1 +1,1 @@
-"""From staged files to a destination that is whole or absent, and from there to the hub."""
+"""Publish staged files, so that the destination has a whole model or none, and upload them to the hub."""

@@ -1,41 +1,49 @@
-"""What publishing a plan does to the files that are already in the destination."""
+"""Work out what publishing a plan does to the files in the destination. --overwrite deletes only the old model's."""
 
 import os
 from collections.abc import Collection
 from itertools import count
 from pathlib import Path
-from posixpath import dirname
+from posixpath import basename, dirname, join, normpath
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from streamconv.core.file_names import is_index
+from streamconv.core.file_roles import TEMPLATES
 from streamconv.core.notes import Note
+from streamconv.core.pipeline_index import PIPELINE_INDEXES, component_paths, inner_path
 from streamconv.core.plans import Plan, SideFile
+from streamconv.errors import StreamconvError
+from streamconv.formats import index
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.model_files import is_model_file, is_tokenizer_file, is_weights_file, model_folders
-from streamconv.publishing.old_model import model_files_in, old_model
+from streamconv.storage.local import LocalFile
 
 PERMISSIONS = 0o777
 
 
 class Changes(Struct, frozen=True):
-    """The fate of each file that publishing touches, or that a loader would read beside the new ones."""
+    """The status of each file that publishing touches, or that a loader would read with the new files.
+
+    The journal stores it, so a stopped run can resume only while these fields keep their names.
+    """
 
     holds_model: bool = False
     removed: list[str] = []  # the old model's files that no new file replaces
     replaced: list[str] = []  # by a new file of the same name
-    set_aside: dict[str, str] = {}  # files in the way of new ones but of no model, and the names that they get
-    left: list[str] = []  # model files of no model, which stay
+    set_aside: dict[str, str] = {}  # files that are in the way and belong to no model, with their new names
+    left: list[str] = []  # configs and tokenizer files that belong to no old model, and stay
     other_weights: list[str] = []  # safetensors files under names of the user's own, which stay
-    equal: list[str] = []  # side files that already lie beside one file, and are not touched
-    modes: dict[str, int] = {}  # that new files take over
+    equal: list[str] = []  # a one-file output's side files that are already there, and are not touched
+    modes: dict[str, int] = {}  # the permissions that new files inherit
 
     @property
     def touched(self) -> list[str]:
         return [*self.removed, *self.replaced, *self.set_aside]
 
     def notes(self) -> list[Note]:
-        """What a user would not expect of replacing a model."""
+        """Return notes on the changes that a user might not expect."""
         kinds = {
             "Removed with the old model": self.removed,
             "Replaced": [name for name in self.replaced if not is_model_file(name)] if self.holds_model else [],
@@ -49,10 +57,10 @@ class Changes(Struct, frozen=True):
 def find_changes(
     destination: Destination, plan: Plan, placed: Collection[str] = (), begun: Changes | None = None
 ) -> Changes:
-    """The changes that publishing would make now.
+    """Return the changes that publishing would make now.
 
-    An earlier run that stopped while publishing has `placed` some of the plan's files. What it had `begun` still
-    holds, since half a model no longer shows which files were its own.
+    If an earlier run stopped while publishing, `placed` has the files that it moved in, and `begun` has its changes.
+    Those still apply, because a half-removed model no longer shows which files were its own.
     """
     in_the_way = [name for name in plan.names if name not in placed and destination.has_file(name)]
     earlier = begun or Changes()
@@ -62,16 +70,16 @@ def find_changes(
 
     new = set(plan.names)
     ignored = new if begun else placed
-    old = old_model(destination, "", ignored)
+    old = _old_model(destination, "", ignored)
     holds_model = bool(old) or earlier.holds_model
     weights_folders = sorted({""} | {dirname(name) for name in new if is_weights_file(name)})
     for folder in weights_folders[1:]:
-        old |= old_model(destination, folder, ignored)
+        old |= _old_model(destination, folder, ignored)
     old |= {*earlier.removed, *earlier.replaced}
 
     replaced = [name for name in in_the_way if holds_model or name in old]
     set_aside = {name: _spare_name(destination, name, new) for name in in_the_way if name not in replaced}
-    read = [name for folder in sorted(model_folders(new)) for name in model_files_in(destination, folder)]
+    read = [name for folder in sorted(model_folders(new)) for name in _model_files_in(destination, folder)]
     left = [name for name in read if name not in old and name not in new]
     beside = [name for folder in weights_folders for name in destination.names_in(folder)]
     accounted = {*old, *new, *left}
@@ -87,9 +95,9 @@ def find_changes(
 
 
 def _of_one_file(destination: Destination, plan: Plan, in_the_way: list[str], earlier: Changes) -> Changes:
-    """The file itself is replaced. What lies beside it may serve other files too, so none of that is deleted."""
+    """The changes for a one-file output. Other files in its folder may serve other models, so none is deleted."""
     present = [side for side in plan.side_files if side.name in in_the_way]
-    equal = [side.name for side in present if _holds(destination.home(side.name), side)]
+    equal = [side.name for side in present if _has_content(destination.home(side.name), side)]
     differing = [side.name for side in present if side.name not in equal]
     is_loaded = is_weights_file(destination.path.name)
     read = [name for name in destination.neighbours() if name not in plan.names and is_model_file(name)]
@@ -102,7 +110,7 @@ def _of_one_file(destination: Destination, plan: Plan, in_the_way: list[str], ea
     )
 
 
-def _holds(path: Path, side: SideFile) -> bool:
+def _has_content(path: Path, side: SideFile) -> bool:
     if not path.is_file():
         return False
     try:
@@ -123,3 +131,61 @@ def _spare_name(destination: Destination, name: str, taken: Collection[str]) -> 
     while spare in taken or os.path.lexists(destination.neighbour(spare)):
         spare = f"{name}.replaced-{next(numbers)}"
     return spare
+
+
+def _old_model(destination: Destination, folder: str, ignored: Collection[str]) -> set[str]:
+    """The files of the model in this folder. A folder without weights has no model, whatever else is in it.
+
+    A subfolder counts only if the model's own model_index.json or modules.json names it: `checkpoint-5` does not.
+    """
+    weights, others = _parts(destination, folder, ignored)
+    return weights | others if weights else set()
+
+
+def _model_files_in(destination: Destination, folder: str) -> list[str]:
+    """The files that a loader of this one folder reads."""
+    names = destination.names_in(folder) + destination.names_in(join(folder, TEMPLATES))
+    return [name for name in names if is_model_file(name) and destination.has_file(name)]
+
+
+def _parts(destination: Destination, folder: str, ignored: Collection[str]) -> tuple[set[str], set[str]]:
+    """The weights, and the other model files, of a folder and of the components that it names."""
+    weights, others = set(), set()
+    for name in _model_files_in(destination, folder):
+        if name in ignored:
+            continue
+        if is_weights_file(name) and not is_index(name):
+            weights.add(name)
+        else:
+            others.add(name)
+        if is_index(name):
+            weights |= {shard for shard in _shards(destination, folder, name) if shard not in ignored}
+        for component in _components(destination, folder, name):
+            if destination.has_folder(component):
+                inner_weights, inner_others = _parts(destination, component, ignored)
+                weights |= inner_weights
+                others |= inner_others
+            elif destination.has_file(component) and destination.home(component).is_symlink():
+                others.add(component)  # the link is the model's, and what it leads to is not
+    return weights, others
+
+
+def _shards(destination: Destination, folder: str, listing: str) -> list[str]:
+    """The safetensors files that an index lists, whatever they are called."""
+    try:
+        listed = set(index.read_index(LocalFile(str(destination.home(listing)))).shards)
+    except StreamconvError:
+        return []
+    shards = [name for name in destination.names_in(folder) if basename(name) in listed]
+    return [name for name in shards if name.endswith(".safetensors") and destination.has_file(name)]
+
+
+def _components(destination: Destination, folder: str, name: str) -> list[str]:
+    """The subfolders that this file lists, if it is a pipeline's index. A damaged index lists none."""
+    if basename(name) not in PIPELINE_INDEXES:
+        return []
+    try:
+        paths = component_paths(LocalFile(str(destination.home(name))), basename(name))
+    except StreamconvError:
+        return []
+    return [join(folder, normpath(path)) for path in paths if inner_path(path)]

@@ -11,7 +11,7 @@ from streamconv.core.plans import Budget, WeightsFile
 from streamconv.engine.ledger import Ledger, Tally
 from streamconv.engine.pool import Engine
 from streamconv.errors import ResourceError, StreamconvError, missing_extra
-from streamconv.publishing.journal import Journal, Record
+from streamconv.publishing.journal import FileProgress, Journal
 
 _RETRIES = 5  # of a shard whose worker was lost; each resumes from that shard's recorded progress
 _START_ONE = (
@@ -19,8 +19,8 @@ _START_ONE = (
 )
 
 
-class Shard(NamedTuple):
-    """These travel as one argument, so that both still refer to the same objects for the source's files."""
+class ShardTask(NamedTuple):
+    """A shard and its sources' CRCs. They are pickled as one argument, so that they share the same file objects."""
 
     file: WeightsFile
     checksums: Checksums
@@ -28,20 +28,23 @@ class Shard(NamedTuple):
 
 def write_on_cluster(
     address: str,
-    files: list[tuple[WeightsFile, Record]],
+    files: list[tuple[WeightsFile, FileProgress]],
     budget: Budget,
     journal: Journal,
     ledger: Ledger,
     advance: Callable[[int], None],
 ) -> None:
-    """Finish these files. Each comes with what is known to be staged of it, which `advance` has heard of."""
+    """Write the rest of each file in a Ray task.
+
+    Each file comes with the progress that is already staged, which the caller has reported to `advance`.
+    """
     with _connected(address) as ray:
         task = ray.remote(max_retries=_RETRIES)(_write_shard)
         pending = {}
         try:
             for file, checked in files:
                 members = ledger.behind(file.tensors)
-                shard = Shard(file, Checksums(ledger.checksums[number] for number in members))
+                shard = ShardTask(file, Checksums(ledger.checksums[number] for number in members))
                 pending[task.remote(shard, budget, journal)] = members, file.size - checked.size
             while pending:
                 (finished,), _ = ray.wait(list(pending))
@@ -62,10 +65,10 @@ def write_on_cluster(
                 ray.wait(list(pending), num_returns=len(pending), timeout=10)
 
 
-def _write_shard(shard: Shard, budget: Budget, journal: Journal) -> tuple[bytearray, dict[int, Tally]]:
-    """A worker's task. It checks the shard for itself, since it may be taking over from a worker that was lost.
+def _write_shard(shard: ShardTask, budget: Budget, journal: Journal) -> tuple[bytearray, dict[int, Tally]]:
+    """Write one shard on a worker. It checks the staged bytes itself, as it may be replacing a lost worker.
 
-    Returns how far it got with the source's CRCs, as a storage may feed several shards.
+    Returns its progress on the sources' CRCs, because one storage may feed several shards.
     """
     file, ledger = shard.file, Ledger(shard.checksums)
     if not journal.files.is_dir():
@@ -102,7 +105,7 @@ def _connected(address: str) -> Iterator[Any]:
 
 
 def _refusal(address: str, error: RuntimeError) -> ResourceError:
-    """Ray has no class of error for versions that differ, but its text names both sides'."""
+    """Explain a failed connection. Ray raises a plain RuntimeError for a version mismatch, so only its text tells."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if "mismatch" not in str(error).lower():
         return ResourceError(address, "Ray could not connect to that cluster:", _START_ONE, lines)

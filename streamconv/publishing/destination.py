@@ -17,10 +17,10 @@ _LONGEST_NAME = 200  # that leaves room for the staging folder's suffix
 
 
 class Destination:
-    """A folder; or one file, and the side files that go `beside` it. Names use `/`, as a plan's do.
+    """The output's location: a folder, or one file with the side files that go in its folder (`beside`).
 
-    Links are followed here, once, as far as the folder that receives the files. From there on no link is followed,
-    so one file's own name may be a link, which is then what is replaced.
+    Names use `/`, as a plan's do. Links are resolved once, here, as far as the folder that receives the files. No link
+    below that is followed, so if a one-file destination is a link, the link itself is replaced.
     """
 
     def __init__(self, given: str, *, is_folder: bool, beside: Iterable[str] = ()) -> None:
@@ -45,22 +45,22 @@ class Destination:
         return self.path if self.is_folder else self.path.parent
 
     def home(self, name: str) -> Path:
-        """Where the plan's file of this name goes."""
+        """Return the final path of the plan's file with this name."""
         return self.folder / name if self.is_folder or name in self.beside else self.path
 
     def neighbour(self, name: str) -> Path:
-        """The path of any other file in the folder that receives the files."""
+        """Return the path of any other file in the folder that receives the files."""
         return self.folder / name
 
     def neighbours(self) -> list[str]:
-        """The names in that folder, but for the one file's own."""
+        """Return the names in that folder, except the destination's own."""
         try:
             return sorted(name for name in os.listdir(self.folder) if name != self.path.name)
         except OSError:
             return []
 
     def has_file(self, name: str) -> bool:
-        """Whether a file or a link has this name. What lies beyond a link is not the destination's."""
+        """Return whether a file or a link has this name. Files behind a linked folder do not count."""
         path = self.home(name)
         return os.path.lexists(path) and is_real_folder(path.parent) and not is_real_folder(path)
 
@@ -68,14 +68,14 @@ class Destination:
         return self.is_folder and is_real_folder(self.path / name)
 
     def names_in(self, folder: str) -> list[str]:
-        """The full names of what this folder holds; nothing if it is not a folder of the destination's own."""
+        """Return the full names of a subfolder's entries, or none if it is missing or is a link."""
         if not self.has_folder(folder):
             return []
         return [str(PurePosixPath(folder, name)) for name in sorted(os.listdir(self.path / folder))]
 
     @property
     def staging(self) -> Path:
-        """A folder beside it; or inside, where files could not be renamed into it from there."""
+        """The staging folder. It is next to the destination, or inside it if files cannot be renamed from there."""
         if self.is_folder and self.path.is_dir() and not self._can_stage_beside():
             return self.path / STAGING
         name = self.path.name
@@ -91,13 +91,13 @@ class Destination:
 
 
 def folders_of(names: Iterable[str]) -> list[str]:
-    """The folders that lead to these names, each before those inside it. The top is ""."""
+    """Return every folder on the way to these names, parents first. The top folder is ""."""
     folders = {"/".join(parts[:depth]) for parts in (name.split("/") for name in names) for depth in range(len(parts))}
     return sorted(folders)
 
 
 def can_rename(outer: Path, inner: Path) -> bool:
-    """Whether a folder lies on the same mount as one that holds it."""
+    """Return whether a file can be renamed from `outer` into its subfolder `inner`, which takes one writable mount."""
     if os.path.ismount(inner):
         return False
     try:  # A bind mount looks like any folder, but the kernel refuses to cross it before it looks for the file.

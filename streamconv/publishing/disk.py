@@ -1,6 +1,6 @@
-"""The calls on the file system that staging needs: flushing, locking and sweeping.
+"""The file system operations that staging needs: flushing, locking and deleting.
 
-None of them writes or deletes through a link. A link is only a name, which is itself removed if it is in the way.
+None of them writes or deletes through a link. A link that is in the way is itself removed.
 """
 
 import errno
@@ -15,22 +15,22 @@ from streamconv.storage.local import flush
 
 
 def is_real_folder(path: Path) -> bool:
-    """Whether it is a folder, reached through no link."""
+    """Return whether the path is a folder, with no link on the way to it."""
     return os.path.isdir(path) and Path(os.path.realpath(path)) == path
 
 
 def is_real_file(path: Path) -> bool:
-    """Whether it is a regular file, reached through no link."""
+    """Return whether the path is a regular file, with no link on the way to it."""
     return os.path.isfile(path) and not path.is_symlink() and is_real_folder(path.parent)
 
 
 def is_unshared_file(path: Path) -> bool:
-    """Whether it is a real file without a hard link, so that changing it changes nothing under another name."""
+    """Return whether the path is a real file without another hard link, so that writing it changes nothing else."""
     return is_real_file(path) and path.stat().st_nlink <= 1
 
 
 def write_durably(path: Path, blocks: Iterable[bytes | bytearray]) -> None:
-    """Write a new file in place of whatever has this name."""
+    """Write a new file in place of any that has this name, and flush it to disk."""
     path.unlink(missing_ok=True)
     with path.open("xb") as file:
         file.writelines(blocks)
@@ -39,7 +39,7 @@ def write_durably(path: Path, blocks: Iterable[bytes | bytearray]) -> None:
 
 
 def flush_folder(path: Path) -> None:
-    """Make its names durable. Windows, and some file systems, have no such call."""
+    """Flush a folder's entries to disk. This does nothing on Windows, or on a file system that cannot do it."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except PermissionError:
@@ -54,7 +54,7 @@ def flush_folder(path: Path) -> None:
 
 
 def sweep(folder: Path, keep: Collection[Path]) -> None:
-    """Remove all that lies in the folder, but for these real files and the real folders that lead to them."""
+    """Delete everything in the folder except the real files in `keep` and the real folders that contain them."""
     files = set(keep)
     folders = {parent for path in files for parent in path.parents}
     pending = [folder] if is_real_folder(folder) else []
@@ -74,13 +74,13 @@ def _remove(path: Path) -> None:
 
 
 def allocated(folder: Path) -> int:
-    """The bytes of disk that the files under it take."""
+    """Return the bytes of disk that the files under this folder take."""
     statuses = (path.lstat() for path in folder.rglob("*"))
     return sum(min(status.st_size, getattr(status, "st_blocks", status.st_size) * 512) for status in statuses)
 
 
 def acquire(path: Path) -> BinaryIO | None:
-    """The file, locked until it is closed or the process ends. None if another process holds it."""
+    """Open and lock the file until it is closed or the process ends. Return None if another process has the lock."""
     if os.path.lexists(path) and not is_real_file(path):
         _remove(path)
     file = path.open("ab")

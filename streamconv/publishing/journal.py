@@ -1,7 +1,7 @@
-"""What a run has put safely on disk, and how a later run finds out how much of that is still there.
+"""Record what a run has safely written, so that a later run can find how much of it is still there.
 
-A record never says that bytes are right, only which CRC they have if they are. So a record that is stale, or whose
-file was damaged since, costs work and nothing else.
+A record holds CRCs, which a later run checks against the bytes on disk. So a stale record, or a file that was damaged
+since, causes work to be repeated and never a wrong output.
 """
 
 import hashlib
@@ -26,8 +26,8 @@ from streamconv.publishing.disk import flush_folder, write_durably
 _Entry = TypeVar("_Entry")
 
 
-class Record(Struct, frozen=True):
-    """The spans of one file that are on disk, in the order in which they were written."""
+class FileProgress(Struct, frozen=True):
+    """The record of one file: the spans that are on disk, in the order in which they were written."""
 
     spans: list[Span] = []
     finished: bool = False
@@ -38,7 +38,7 @@ class Record(Struct, frozen=True):
 
 
 def fingerprint(plan: Plan) -> str:
-    """A name for all that decides the output's bytes: the sources' versions too, but not workers or memory."""
+    """Hash everything that decides the output's bytes. The sources' versions count; workers and memory do not."""
     digest = hashlib.sha256(_encoded((plan.inputs, plan.is_folder)))
     numbers = {id(file): n for n, file in enumerate(plan.inputs)}
     for file in plan.files:
@@ -67,20 +67,22 @@ class Journal:
     def spool_path(self, name: str) -> Path:
         return self.folder / f"{_flat(name)}.spool"
 
-    def record(self, name: str) -> Record:
-        """What was written of this file, unchecked."""
-        return self.read(self.record_path(name), Record) or Record()
+    def record(self, name: str) -> FileProgress:
+        """Return the recorded progress of this file, without checking it."""
+        return self.read(self.record_path(name), FileProgress) or FileProgress()
 
-    def check(self, name: str, path: Path) -> Record:
-        """The part of this file's record that the bytes at `path` bear out."""
+    def check(self, name: str, path: Path) -> FileProgress:
+        """Return the part of this file's recorded progress that matches the bytes at `path`."""
         record = self.record(name)
         intact = intact_spans(path, record.spans)
         if record.finished and intact == record.spans and path.is_file() and path.stat().st_size == record.size:
             return record
-        # To resume a file is to write its start again: a weights file's header, or all of a side file.
-        return Record([span for span in intact if span.start > 0])
+        # Resuming writes a file's start again: a weights file's header, or all of a side file.
+        return FileProgress([span for span in intact if span.start > 0])
 
-    def stage_weights(self, file: WeightsFile, checked: Record, engine: Engine, advance: Callable[[int], None]) -> None:
+    def stage_weights(
+        self, file: WeightsFile, checked: FileProgress, engine: Engine, advance: Callable[[int], None]
+    ) -> None:
         """Write what `checked` lacks of the file, recording progress as it becomes durable."""
         path = self.record_path(file.name)
         if not checked.spans:
@@ -90,10 +92,10 @@ class Journal:
             file,
             self.files / file.name,
             checked.spans,
-            record=lambda spans: self.write(path, Record(spans)),
+            record=lambda spans: self.write(path, FileProgress(spans)),
             advance=advance,
         )
-        self.write(path, Record(spans, finished=True))
+        self.write(path, FileProgress(spans, finished=True))
         advance(len(file.header))
 
     def stage_side_file(self, file: SideFile) -> None:
@@ -104,10 +106,10 @@ class Journal:
             return block
 
         write_durably(self.files / file.name, map(noted, file.blocks()))
-        self.write(self.record_path(file.name), Record(spans, finished=True))
+        self.write(self.record_path(file.name), FileProgress(spans, finished=True))
 
     def read(self, path: Path, kind: type[_Entry]) -> _Entry | None:
-        """What `write` put there. None if it is missing or damaged, or was written for another plan or path."""
+        """Read an entry that `write` stored. None if it is missing or damaged, or belongs to another plan or path."""
         try:
             seal, _, body = path.read_bytes().partition(b"\n")
             if seal == self._seal(path, body):

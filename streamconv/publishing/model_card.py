@@ -1,4 +1,4 @@
-"""The model cards among the files to upload, which must not give away the paths of this machine."""
+"""Check that the model cards to upload do not reveal local paths."""
 
 import re
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _IN_A_HOME = re.compile(r"[/\\](?:home\d*|Users)[/\\]")
 
 
 def checked_card(plan: Plan, repo_id: str) -> str | None:
-    """The text of the repository's own card, if the plan has one. A subfolder's card is checked too."""
+    """Refuse any model card in the plan that has a local path. Return the top-level card's text, or None."""
     cards = {side.name: _text(side) for side in plan.side_files if basename(side.name) == CARD}
     found = [f"{name}, line {number}" for name, text in cards.items() for number in _lines_with_paths(text)]
     if found:
@@ -37,7 +37,7 @@ def _text(card: SideFile) -> str:
 
 
 def _lines_with_paths(text: str) -> Iterator[int]:
-    """Code is an example, and full of paths such as /data. There, only one in a home folder counts."""
+    """Yield the lines with a local path. Code examples often use /data, so there only a home folder counts."""
     metadata = _METADATA.match(text)
     lines_of_metadata = metadata[0].count("\n") + 1 if metadata else 0
     in_code = False

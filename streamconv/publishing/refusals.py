@@ -1,4 +1,4 @@
-"""Why a plan may not be published at a destination. All of it is found before any work, and again before deleting."""
+"""Refuse a destination that a plan cannot safely be published to. This runs before any work, and before deleting."""
 
 import os
 import stat
@@ -32,7 +32,7 @@ _Entry = tuple[int, int, int]
 
 
 def refuse_if_source(destination: Destination, plan: Plan, changes: Changes) -> None:
-    """Refuse, by any path or link, to write beside the source's weights or to touch any input."""
+    """Refuse to write in the folder of the source's weights, or to touch any input, by any path or link."""
     is_local_folder = isinstance(plan.named, LocalPlace) and plan.named.is_folder()
     if is_local_folder and destination.path.is_dir() and destination.path.samefile(str(plan.named)):
         raise DestinationError(destination, "holds the source, which is never written to", "Name another destination.")
@@ -57,17 +57,22 @@ def refuse_if_source(destination: Destination, plan: Plan, changes: Changes) -> 
 
 
 def _refuse_beside_source(destination: Destination, plan: Plan) -> None:
-    """A new config or tokenizer in the source's folder would be taken for the source's own."""
+    """Refuse to put a config or a tokenizer in the source's folder, where it would be taken for the source's."""
     folder = plan.source.folder
     if isinstance(folder, LocalPlace) and destination.folder.samefile(str(folder)):
-        cause = f"needs {min(destination.beside)} beside it, and the source's folder is never written to in that way"
+        cause = (
+            f"needs {min(destination.beside)} in its folder, and side files are never written to the source's folder"
+        )
         raise DestinationError(destination, cause, "Name a file in another folder.")
 
 
 def require_publishable(
     destination: Destination, plan: Plan, changes: Changes, *, overwrite: bool, placed: Collection[str] = ()
 ) -> None:
-    """What --overwrite cannot fix is refused first, so that the advice to give it is never in vain."""
+    """Refuse a destination that cannot be written, would mislead a loader, or needs --overwrite and lacks it.
+
+    What --overwrite cannot fix is refused first, so that the advice to give it always works.
+    """
     require_real_staging(destination)
     _require_same_kind(destination)
     if destination.is_folder:
@@ -82,7 +87,7 @@ def require_publishable(
 
 
 def require_real_staging(destination: Destination) -> None:
-    """All that lies in the staging folder is deleted, so its name must not lead anywhere else."""
+    """Refuse a link or a file at the staging folder's name, because everything in that folder gets deleted."""
     path = destination.staging
     if os.path.lexists(path) and not is_real_folder(path):
         cause = f"is a {_kind(path)}, and the output is staged in a folder of this name"
@@ -120,7 +125,7 @@ def _require_clear_way(destination: Destination, plan: Plan, changes: Changes) -
 
 
 def _require_nothing_misleading(destination: Destination, plan: Plan, changes: Changes) -> None:
-    """A config or a tokenizer may stay where the plan brings none. Parts of two tokenizers may not mix."""
+    """Refuse leftover files that change what loads. A config may stay, and so may a tokenizer if the plan has none."""
     with_tokenizer = {model_folder(name) for name in plan.names if is_tokenizer_file(name)}
     misleading = [
         name
@@ -128,14 +133,14 @@ def _require_nothing_misleading(destination: Destination, plan: Plan, changes: C
         if redirects_loader(name) or (is_tokenizer_file(name) and model_folder(name) in with_tokenizer)
     ]
     if misleading:
-        cause = "holds files that would mislead a loader of the new model, and that are of no model to overwrite:"
+        cause = "holds files that would mislead a loader of the new model, and that --overwrite would not remove:"
         raise DestinationError(destination, cause, _MOVE_THEM, misleading)
 
 
 def _require_fit_neighbours(destination: Destination, plan: Plan, changes: Changes) -> None:
-    """What lies beside one file must not be in the way of its side files, or be taken for a part of it."""
+    """Refuse files in a one-file output's folder that block its side files, or would be loaded as a part of it."""
     if folders := sorted(name for name in destination.beside if destination.neighbour(name).is_dir()):
-        raise DestinationError(destination, "has folders beside it where files must go:", _MOVE_THEM, folders)
+        raise DestinationError(destination, "needs files in its folder where there are folders:", _MOVE_THEM, folders)
     misleading: list[str] = []
     if any(map(is_tokenizer_file, destination.beside)):
         misleading += filter(is_tokenizer_file, changes.left)
@@ -145,12 +150,12 @@ def _require_fit_neighbours(destination: Destination, plan: Plan, changes: Chang
             raise DestinationError(destination, "is a later rank's name", "A whole model is consolidated.00.pth.")
         misleading += [name for name in destination.neighbours() if is_rank(name) and ".00." not in name]
     if misleading:
-        cause = "has files beside it that would mislead a loader of the new model:"
+        cause = "shares its folder with files that would mislead a loader of the new model:"
         raise DestinationError(destination, cause, _MOVE_THEM, misleading)
 
 
 def _rivals(destination: Destination, plan: Plan, changes: Changes) -> list[str]:
-    """Beside a file that a library looks for: other weights of that name and their index, but for its source."""
+    """Other weights and indexes that a library would load in place of this file. Its own source does not count."""
     names = library_weights(destination.path.name)
     if names is None:
         return []
@@ -197,10 +202,10 @@ def _require_vacant(destination: Destination, plan: Plan, changes: Changes, plac
     ours = {*placed, *filter(destination.has_folder, folders)}
     if all(basename(name) in _NOT_CONTENT for name in names - ours):
         return
-    fates = {name: f"remove {name}" for name in changes.removed}
-    fates |= {name: f"replace {name}" for name in changes.replaced}
-    fates |= {name: f"replace {name}, and keep it as {spare}" for name, spare in changes.set_aside.items()}
-    details = [fate for name, fate in fates.items() if destination.has_file(name) and name not in placed]
+    actions = {name: f"remove {name}" for name in changes.removed}
+    actions |= {name: f"replace {name}" for name in changes.replaced}
+    actions |= {name: f"replace {name}, and keep it as {spare}" for name, spare in changes.set_aside.items()}
+    details = [action for name, action in actions.items() if destination.has_file(name) and name not in placed]
     if details:
         advice = "Name another destination, or give --overwrite to do that. Its other files stay."
         raise DestinationError(destination, "is not empty, and overwriting would:", advice, details)
@@ -218,7 +223,9 @@ def _require_vacant_file(destination: Destination, changes: Changes, placed: Col
         )
     if details:
         advice = "Name a file in another folder, or give --overwrite to do that."
-        raise DestinationError(destination, "has other files beside it, and overwriting would:", advice, details)
+        raise DestinationError(
+            destination, "shares its folder with other files, and overwriting would:", advice, details
+        )
 
 
 def _is_protected(path: Path) -> bool:
@@ -238,6 +245,6 @@ def _route(path: Path) -> Iterator[_Entry]:
 
 
 def _entry(path: Path) -> _Entry:
-    """Tells one name in a folder from all others, by whichever path or mount it is reached."""
+    """An identity for one directory entry, which is the same by whichever path or mount it is reached."""
     own = path.lstat()
     return own.st_dev, own.st_ino, path.parent.stat().st_ino

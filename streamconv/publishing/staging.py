@@ -1,24 +1,35 @@
-"""Hold the staging folder for one run: find what an earlier run left, and publish once every file is there."""
+"""Stage a plan's files in a hidden folder, resume an earlier run's work there, and move them to the destination.
+
+A loader never finds half a model. A destination that does not exist appears in one rename. In one that does, the old
+model's entry points are removed first and the new model's are added last. Every step can be repeated after a crash.
+"""
 
 from __future__ import annotations
 
+import filecmp
 import os
 import sys
 from contextlib import closing, suppress
 from enum import Enum, auto
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError, ResourceError
-from streamconv.publishing import moves
 from streamconv.publishing.changes import PERMISSIONS, Changes, find_changes
 from streamconv.publishing.destination import Destination, folders_of
 from streamconv.publishing.disk import acquire, allocated, flush_folder, is_real_file, is_unshared_file, sweep
-from streamconv.publishing.journal import Journal, Record, fingerprint
+from streamconv.publishing.journal import FileProgress, Journal, fingerprint
+from streamconv.publishing.model_files import is_entry_point, publishing_order
 from streamconv.publishing.refusals import refuse_if_source, require_publishable, require_real_staging
+from streamconv.storage.remote.ranges import RemoteFile
 from streamconv.support.text import file_size
 
 
 class Phase(Enum):
+    """How far a run has got, which decides the advice given if it stops."""
+
     CHECKING = auto()
     STAGING = auto()
     PUBLISHING = auto()
@@ -27,7 +38,7 @@ class Phase(Enum):
 
 
 class Staging:
-    """One run's hold on the staging folder: `prepare`, then `check` and write each file, `publish`, and `finish`."""
+    """One run's lock on the staging folder: `prepare`, `check` and write each file, then `publish` and `finish`."""
 
     def __init__(self, destination: Destination, plan: Plan, *, overwrite: bool) -> None:
         self.destination, self.plan, self.overwrite = destination, plan, overwrite
@@ -66,7 +77,7 @@ class Staging:
                     path.rmdir()
 
     def prepare(self) -> None:
-        """Refuse what cannot work, then clear away other plans' work and stray files."""
+        """Refuse a destination that cannot be written, then delete other plans' work and stray files."""
         self._placed = {name for name in self.plan.names if self._is_placed(name)}
         self._permitted_changes()
         placed = sum(self.journal.record(name).size for name in self._placed)
@@ -82,20 +93,20 @@ class Staging:
             flush_folder(path.parent)
         self.phase = Phase.STAGING
 
-    def check(self, name: str) -> Record:
-        """What earlier runs wrote of this file and is still intact, found by reading it back."""
+    def check(self, name: str) -> FileProgress:
+        """Return how much of this file earlier runs wrote and is still intact, by reading it back."""
         path = self.journal.files / name
         if name in self._made_anew:
-            checked = Record()
+            checked = FileProgress()
         elif name in self._placed:
             return self.journal.record(name)
         else:
-            checked = self.journal.check(name, path) if is_unshared_file(path) else Record()
+            checked = self.journal.check(name, path) if is_unshared_file(path) else FileProgress()
         if checked.finished:
             return checked
         if not checked.spans or not os.access(path, os.W_OK):  # it may have taken over a mode that forbids writing
             path.unlink(missing_ok=True)
-            checked = Record()
+            checked = FileProgress()
         if name not in self._placed and checked != self.journal.record(name):
             # Bytes that are written again would fit the old record before they are on the disk.
             self.journal.write(self.journal.record_path(name), checked)
@@ -124,10 +135,10 @@ class Staging:
         self.journal.write(self._changes_path, changes)
 
         self.phase = Phase.PUBLISHING
-        moves.clear(self.destination, self.plan, changes, self._placed)
-        moves.move_in(self.destination, self.journal.files, [name for name in staged if name not in changes.equal])
+        _clear_destination(self.destination, self.plan, changes, self._placed)
+        _move_in(self.destination, self.journal.files, [name for name in staged if name not in changes.equal])
         self.phase = Phase.PUBLISHED
-        return moves.drop_equal_spares(self.destination, changes)
+        return _drop_equal_spares(self.destination, changes)
 
     def finish(self) -> None:
         """Delete the journal, once nothing is left to resume."""
@@ -142,7 +153,7 @@ class Staging:
         return changes
 
     def _is_placed(self, name: str) -> bool:
-        """Whether the destination holds the very bytes that we staged. Any other file there is the user's."""
+        """Whether the destination has exactly the bytes that we staged. Any other file there is the user's."""
         home = self.destination.home(name)
         if not is_real_file(home):
             return False
@@ -162,3 +173,105 @@ class Staging:
         files = [self.journal.files / name for name in self.plan.names]
         records = [self.journal.record_path(name) for name in self.plan.names]
         sweep(self.folder, keep=[self._lock_path, self._changes_path, *files, *records])
+
+
+def resume_advice(staging: Staging) -> str:
+    """Tell the user of a stopped run where the output is, and which command finishes the job.
+
+    Before staging there is no advice, because the same command might still be refused.
+    """
+    if staging.phase is Phase.CHECKING:
+        return ""
+    complete = f"The model is complete in {staging.destination}."
+    if staging.phase is Phase.FINISHED:
+        return f"{complete} Nothing is left to do. To write it again, give --overwrite."
+    staged = f"The staged files are in {staging.folder}."
+    state = {
+        Phase.STAGING: staged,
+        Phase.PUBLISHING: f"{staged} Some may have been moved, so {staging.destination} may not load yet.",
+        Phase.PUBLISHED: complete,
+    }[staging.phase]
+    unpinned = (file for file in staging.plan.inputs if isinstance(file, RemoteFile) and not file.validators)
+    if file := next(unpinned, None):
+        again = "run it again" if staging.phase is Phase.STAGING else "run it again with --overwrite"
+        return (
+            f"{state} {file} has neither ETag nor Last-Modified, so the work cannot be reused. To start over, {again}."
+        )
+    return f"{state} The same command resumes from there."
+
+
+def _clear_destination(destination: Destination, plan: Plan, changes: Changes, placed: set[str]) -> None:
+    """Remove the old model, and rename any other files that are in the way."""
+    if not destination.is_folder:
+        _clear_beside(destination, plan, changes, placed)
+        return
+    going = [name for name in {*changes.touched} - placed if destination.has_file(name)]
+    for name in reversed(publishing_order(going)):
+        path = destination.home(name)
+        if name in changes.set_aside:
+            os.rename(path, destination.home(changes.set_aside[name]))
+        else:
+            path.unlink()
+        if is_entry_point(name):  # a power cut must not keep it, and lose the files that it describes
+            flush_folder(path.parent)
+    needed = folders_of(plan.names)
+    for folder in filter(destination.has_folder, reversed(folders_of(changes.touched))):
+        flush_folder(destination.home(folder))
+        if folder not in needed:
+            with suppress(OSError):  # it still holds something
+                destination.home(folder).rmdir()
+
+
+def _clear_beside(destination: Destination, plan: Plan, changes: Changes, placed: set[str]) -> None:
+    """Prepare for a one-file output. If a side file changes, remove the old weights so that no loader pairs the two."""
+    changing = destination.beside - {*changes.equal, *placed}
+    if not changing:
+        return
+    if plan.files[0].name not in placed:
+        destination.path.unlink(missing_ok=True)
+        flush_folder(destination.folder)
+    for name in changing & changes.set_aside.keys():
+        if destination.has_file(name):
+            os.rename(destination.home(name), destination.neighbour(changes.set_aside[name]))
+
+
+def _move_in(destination: Destination, staged: Path, names: list[str]) -> None:
+    """Move these files from the `staged` folder to the destination, durably."""
+    if destination.is_folder and not destination.path.exists():
+        os.rename(staged, destination.path)
+        flush_folder(destination.path.parent)
+        return
+    if not destination.is_folder:
+        for name in sorted(names, key=lambda name: name not in destination.beside):  # a loader starts from the weights
+            os.replace(staged / name, destination.home(name))
+            flush_folder(destination.folder)
+        return
+    unflushed = {destination.folder}
+    for folder in map(destination.home, folders_of(names)):
+        folder.mkdir(exist_ok=True)
+        unflushed.add(folder)
+    for name in publishing_order(names):
+        if is_entry_point(name):  # a power cut must not let it overtake the files that it describes
+            _flush(unflushed)
+            unflushed = set()
+        os.replace(staged / name, destination.home(name))
+        unflushed.add(destination.home(name).parent)
+    _flush(unflushed)
+
+
+def _drop_equal_spares(destination: Destination, changes: Changes) -> Changes:
+    """Delete each renamed file that has the same bytes as its replacement. Return the changes without those."""
+    kept = {}
+    for name, spare in changes.set_aside.items():
+        path = destination.neighbour(spare)
+        with suppress(OSError):  # one that cannot be compared stays
+            if not path.is_symlink() and filecmp.cmp(path, destination.home(name), shallow=False):
+                path.unlink()
+        if os.path.lexists(path):
+            kept[name] = spare
+    return replace(changes, set_aside=kept)
+
+
+def _flush(folders: set[Path]) -> None:
+    for folder in sorted(folders):
+        flush_folder(folder)

@@ -1,21 +1,19 @@
-"""--push-to-hub: the finished model's files, and nothing else in its folder."""
+"""--push-to-hub: check the login, and upload the finished model's files, and nothing else in its folder."""
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from streamconv.core.notes import Note
 from streamconv.core.plans import Plan
 from streamconv.errors import ConfigError, ResourceError, StreamconvError, causes
 from streamconv.planning.uploading import LARGEST_BY_LFS, XET_SETTINGS
-from streamconv.publishing.commits import GITIGNORE, Change, plan_commits, stale_files
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.model_card import CARD, FIX_THE_CARD, checked_card
-from streamconv.publishing.model_files import is_entry_point
-from streamconv.publishing.write_access import why_not_writable
+from streamconv.publishing.model_files import is_entry_point, model_folder, model_folders, publishing_order
 from streamconv.storage.remote.retries import BUSY, LONGEST_WAIT, PAUSES, asked_wait, tell_of_wait
 from streamconv.support.background import Background, pause
 
@@ -28,12 +26,23 @@ _Result = TypeVar("_Result")
 
 _uploaders = Background(6)  # the client's own threads could not be left behind at Ctrl-C
 
+MOST_IN_A_COMMIT = 90  # the hub advises fewer than 100 files, or the request may time out
+GITIGNORE = ".gitignore"
+_KNOWN_ENTITIES = ("user", "org", "model", "dataset", "space", "collection", "bucket")
+
+
+class CommitChange(NamedTuple):
+    """One file that a commit adds or deletes."""
+
+    name: str
+    adds: bool  # or else it deletes
+
 
 class Upload:
-    """Call `check` before converting, and `commit` once the files are published."""
+    """An upload to one repository. Call `check` before converting, and `commit` once the files are published."""
 
     def __init__(self, repo_id: str, *, public: bool) -> None:
-        """Checks the name and the right to write, so that neither fails after an hour of converting."""
+        """Check the name and the write access now, so that neither fails after an hour of converting."""
         from huggingface_hub import HfApi, constants, get_token
         from huggingface_hub.utils import validate_repo_id
 
@@ -42,7 +51,7 @@ class Upload:
             raise ResourceError(repo_id, "HF_HUB_OFFLINE is set, so nothing can be uploaded", "Unset it.")
         if not get_token():
             raise ResourceError(repo_id, "you are not logged in to the hub", _LOG_IN)
-        with _hub_errors(repo_id, "is no repository's name", "Write it as OWNER/NAME."):
+        with _hub_errors(repo_id, "is not a valid repository name", "Write it as OWNER/NAME."):
             validate_repo_id(repo_id)
         with _hub_errors(repo_id, "the hub did not accept the login", _LOG_IN):
             user = _ask(self.api.whoami)
@@ -52,7 +61,7 @@ class Upload:
             raise ResourceError(self.repo_id, refusal, _LOG_IN)
 
     def _hubs_refusal(self) -> str | None:
-        """The hub can speak only of a repository that exists. Older clients have no call for this."""
+        """Ask the hub for write access. It only knows of existing repositories, and older clients lack this call."""
         from huggingface_hub.utils import build_hf_headers, get_session
 
         url = f"{self.api.endpoint}/api/models/{self.repo_id}/auth-check/write"
@@ -94,7 +103,7 @@ class Upload:
         return str(url), []
 
     def _require_none_ignored(self, names: list[str], gitignore: str | None, expected: Collection[int] = ()) -> None:
-        """The client leaves out, without a word, each file of which the hub says that a .gitignore matches it.
+        """Refuse files that a .gitignore on the hub matches, which the client would silently skip.
 
         No public call gives that answer, so this asks as the client does before it uploads an empty file.
         """
@@ -111,7 +120,9 @@ class Upload:
             )
             raise ResourceError(self.repo_id, cause, "Remove the lines that match them from that .gitignore.", ignored)
 
-    def _make_commit(self, changes: list[Change], files: dict[str, Path], sent: dict[str, Any], message: str) -> None:
+    def _make_commit(
+        self, changes: list[CommitChange], files: dict[str, Path], sent: dict[str, Any], message: str
+    ) -> None:
         """Commit, and confirm that the new files arrived before a later commit deletes any old one."""
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
@@ -128,7 +139,7 @@ class Upload:
         return _ask(partial(self.api.list_repo_files, self.repo_id))
 
     def _post(self, route: str, body: Mapping[str, Any], expected: Collection[int]) -> Any:
-        """The hub's answer. A failure is raised, unless its status is `expected`."""
+        """Post to the hub's API and return the response. An error status raises, unless it is `expected`."""
         from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
         def post() -> Any:
@@ -148,7 +159,7 @@ class Upload:
 
         def send(name: str) -> Any:
             operation = CommitOperationAdd(name, files[name])
-            _patiently(partial(preupload, [operation]))
+            _with_retries(partial(preupload, [operation]))
             return operation
 
         if not constants.HF_HUB_DISABLE_XET:  # each call would have buffers of its own
@@ -167,17 +178,17 @@ def _files(plan: Plan, destination: Destination) -> dict[str, Path]:
 
 
 def _gitignore(plan: Plan) -> str | None:
-    """The rules that the upload brings, which the hub applies in place of the repository's."""
+    """The upload's own .gitignore, which the hub applies in place of the repository's."""
     texts = (b"".join(side.blocks()).decode() for side in plan.side_files if side.name == GITIGNORE)
     return next(texts, None)
 
 
 def _ask(call: Callable[[], _Result]) -> _Result:
-    return _uploaders.call(partial(_patiently, call))
+    return _uploaders.call(partial(_with_retries, call))
 
 
-def _patiently(call: Callable[[], _Result]) -> _Result:
-    """Make the call again while the hub is busy, after as long as it says."""
+def _with_retries(call: Callable[[], _Result]) -> _Result:
+    """Retry the call while the hub is busy, waiting as long as it asks."""
     for usual_pause in PAUSES:
         try:
             return call()
@@ -200,7 +211,7 @@ def _response(error: BaseException) -> Any:
 
 @contextmanager
 def _transport_for(paths: list[Path]) -> Iterator[None]:
-    """LFS or Xet, as the plan's memory has it."""
+    """Make the client use LFS or Xet, whichever the plan's memory estimate assumed."""
     from huggingface_hub import constants
 
     was_disabled, environment = constants.HF_HUB_DISABLE_XET, {name: os.environ.get(name) for name in XET_SETTINGS}
@@ -237,3 +248,64 @@ def _hub_errors(repo_id: str, cause: str, advice: str) -> Iterator[None]:
     finally:
         if shown:
             enable_progress_bars()
+
+
+def plan_commits(names: list[str], stale: list[str], present: list[str]) -> list[list[CommitChange]]:
+    """Divide an upload into commits, so that no loader finds half a model and the old weights are deleted late.
+
+    Few enough files make one commit. Otherwise the entry points, such as the index, are deleted first and added last.
+    In between, the other new files are added before the other old ones are deleted. A new .gitignore comes first, so
+    that it applies to all of them.
+    """
+    in_several = len(names) + len(stale) > MOST_IN_A_COMMIT
+    replaced = [name for name in set(names).intersection(present) if in_several and is_entry_point(name)]
+    changes = [CommitChange(name, adds=False) for name in reversed(publishing_order([*stale, *replaced]))]
+    changes += [CommitChange(name, adds=True) for name in publishing_order(names)]
+
+    def turn(change: CommitChange) -> int:
+        if is_entry_point(change.name):
+            return 4 if change.adds else 1
+        return 0 if change.name == GITIGNORE else 2 if change.adds else 3
+
+    changes.sort(key=turn)
+    # Cut from the end, so that the entry points come together.
+    stops = range(len(changes), 0, -MOST_IN_A_COMMIT)
+    return [changes[max(0, stop - MOST_IN_A_COMMIT) : stop] for stop in reversed(stops)]
+
+
+def stale_files(present: list[str], names: list[str]) -> list[str]:
+    """Return the repository's model files that `names` do not replace, but a loader of the new model would find."""
+    folders = model_folders(names)
+    return [name for name in present if model_folder(name) in folders and name not in names]
+
+
+def why_not_writable(user: dict[str, Any], repo_id: str) -> str | None:
+    """Return why this `whoami` answer rules out writing to the repository, or None if it does not."""
+    owner = repo_id.partition("/")[0]
+    token = (user.get("auth") or {}).get("accessToken") or {}
+    if token.get("role") == "read":
+        return "the login's token may only read"
+    if grants := token.get("fineGrained"):
+        scopes = (scope for scope in grants.get("scoped") or () if _writes(scope.get("permissions")))
+        if _writes(grants.get("global")) or any(_covers(scope.get("entity") or {}, repo_id) for scope in scopes):
+            return None
+        return f"the login's fine-grained token may write neither to this repository nor to all of {owner}'s"
+    if token.get("role") == "write" and "orgs" in user:
+        homes = [user["name"], *(organization["name"] for organization in user["orgs"])]
+        if owner.lower() not in map(str.lower, homes):
+            return f"you are logged in as {user['name']}, who is not a member of {owner}"
+    return None
+
+
+def _writes(permissions: list[str] | None) -> bool:
+    """Whether any permission allows writing, as `repo.write` and `repo.contribute.write` do."""
+    return any(name.startswith("repo.") and name.endswith(".write") for name in permissions or ())
+
+
+def _covers(entity: dict[str, Any], repo_id: str) -> bool:
+    kind, name = entity.get("type"), str(entity.get("name", "")).lower()
+    if kind not in _KNOWN_ENTITIES or not name:  # such as a resource group, whose repositories are not listed
+        return True
+    if kind in ("user", "org"):
+        return name == repo_id.lower().partition("/")[0]
+    return kind == "model" and name == repo_id.lower()

@@ -17,9 +17,8 @@ from streamconv.engine.pool import Engine
 from streamconv.errors import ConfigError, DataError, DestinationError, SourceChangedError, StreamconvError, os_errors
 from streamconv.options import Options
 from streamconv.planning.budget import MOST_TO_REOPEN
-from streamconv.publishing.advice import way_forward
 from streamconv.publishing.destination import Destination
-from streamconv.publishing.staging import Staging
+from streamconv.publishing.staging import Staging, resume_advice
 from streamconv.publishing.upload import Upload
 from streamconv.storage.read_ahead import each_read_ahead
 from streamconv.support.progress import Meter, Progress, peak_rss
@@ -78,7 +77,7 @@ def _staging(output: Destination, plan: Plan, options: Options) -> Iterator[Stag
                     yield staging
                 staging.finish()
         except KeyboardInterrupt:
-            raise KeyboardInterrupt(way_forward(staging)) from None
+            raise KeyboardInterrupt(resume_advice(staging)) from None
 
 
 @contextmanager
@@ -92,7 +91,7 @@ def _resumable(staging: Staging) -> Iterator[None]:
         raise
     except StreamconvError as error:
         if staging.has_progress():
-            error.advice += f" {way_forward(staging)}"
+            error.advice += f" {resume_advice(staging)}"
         else:
             staging.discard()
         raise

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
-from streamconv.publishing.cluster import Shard, _write_shard
+from streamconv.publishing.cluster import ShardTask, _write_shard
 from streamconv.publishing.journal import Journal
 from tests.support import ray_cluster
 from tests.support.adapters import write_adapter
@@ -153,7 +153,7 @@ def test_a_task_that_is_tried_again_checks_what_the_lost_worker_left():
     journal = Journal(journal_folder())
     for file in plan.files:
         staged(file.name).write_bytes(bytes(file.size))
-        _write_shard(Shard(file, []), plan.budget, journal)
+        _write_shard(ShardTask(file, []), plan.budget, journal)
         assert staged(file.name).read_bytes() == Path("expected", file.name).read_bytes()
     assert len({journal.spool_path(name) for name in ("a/model.safetensors", "b/model.safetensors")}) == 2
     assert journal.spool_path(UNET).parent == journal.folder

@@ -8,12 +8,12 @@ import pytest
 
 import streamconv
 from tests.support.plain import contents, refused, write
-from tests.support.sources import hf_folder, llmc_gpt2
+from tests.support.publishing import random_llama, random_llmc
 
 
 @pytest.fixture
 def expected():
-    streamconv.convert(llmc_gpt2(), "expected", max_shard_size="100KB")
+    streamconv.convert(random_llmc(), "expected", max_shard_size="100KB")
     return contents("expected")
 
 
@@ -22,7 +22,7 @@ def convert(destination="out", **options):
 
 
 def test_overwriting_removes_the_old_model_and_nothing_else(expected):
-    hf_folder("llama", "out")
+    random_llama("out")
     for name in ("pytorch_model.bin", "vocab.json", "notes.txt", "model-best.safetensors", "logs/run.txt"):
         write(f"out/{name}", "old")
     before = contents()
@@ -38,7 +38,7 @@ def test_overwriting_removes_the_old_model_and_nothing_else(expected):
 
 @pytest.mark.parametrize("destination", ["hf", "hf/../hf/", "link", "blobs"])
 def test_the_destination_is_never_the_sources_folder(destination):
-    hf_folder("gpt2", "blobs")
+    random_llama("blobs")
     os.mkdir("hf")
     for name in os.listdir("blobs"):
         os.symlink(f"../blobs/{name}", f"hf/{name}")
@@ -49,7 +49,7 @@ def test_the_destination_is_never_the_sources_folder(destination):
 
 @pytest.mark.parametrize("link", [os.link, os.symlink])
 def test_the_destination_is_never_the_source_file(link):
-    link(llmc_gpt2(), "link.bin")
+    link(random_llmc(), "link.bin")
     with refused("is the source"):
         streamconv.convert("model.bin", "link.bin", to="llmc", overwrite=True)
 

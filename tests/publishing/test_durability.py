@@ -1,4 +1,4 @@
-"""The order of writes, flushes and renames, held against a disk that keeps only what was flushed."""
+"""The order of writes, flushes and renames, checked against a disk that keeps only what was flushed."""
 
 import itertools
 import os

@@ -13,10 +13,8 @@ import pytest
 
 import streamconv
 from streamconv.engine import sink, writer
-from tests.support.models import LinearGpt2, nanogpt_state
 from tests.support.plain import contents, write
-from tests.support.publishing import failing_at, stop_at
-from tests.support.sources import llmc_gpt2
+from tests.support.publishing import failing_at, random_llmc, stop_at
 
 
 def model_in(path):
@@ -41,8 +39,8 @@ def model_in(path):
 )
 def test_a_failure_at_every_write_flush_and_rename(to, start, for_good):
     options = {"to": to, "max_shard_size": "150KB", "overwrite": start == "old", "workers": 1}
-    streamconv.convert(llmc_gpt2(), "old", to=to, dtype="bf16")
-    streamconv.convert(llmc_gpt2(), "new", **options)
+    streamconv.convert(random_llmc(seed=1), "old", to=to, dtype="bf16")
+    streamconv.convert(random_llmc(), "new", **options)
     allowed = [None, contents("new"), *([contents("old")] if start == "old" else [])]
     for number in itertools.count():
         os.mkdir(f"run{number}")
@@ -67,7 +65,7 @@ def test_a_failure_at_every_write_flush_and_rename(to, start, for_good):
 
 @pytest.mark.parametrize("to", ["hf", "llmc"])
 def test_ctrl_c_resumes_inside_a_file_with_other_tiles(tiny_tiles, to):
-    streamconv.convert(llmc_gpt2(), "expected", to=to)
+    streamconv.convert(random_llmc(), "expected", to=to)
     with pytest.raises(KeyboardInterrupt, match=r"staged files are in .*\.out\.streamconv-partial"):
         streamconv.convert("model.bin", "out", to=to, progress=stop_at(0.6))
     assert not os.path.exists("out")
@@ -79,7 +77,7 @@ def test_ctrl_c_resumes_inside_a_file_with_other_tiles(tiny_tiles, to):
 
 def test_a_power_cut_loses_only_what_was_not_flushed(tiny_tiles, monkeypatch):
     tiny_tiles(2000, 2000)
-    streamconv.convert(llmc_gpt2(), "expected")
+    streamconv.convert(random_llmc(), "expected")
     monkeypatch.setattr(writer, "FLUSH_EVERY", 30_000)
     on_disk = {}
 
@@ -101,9 +99,9 @@ def test_a_power_cut_loses_only_what_was_not_flushed(tiny_tiles, monkeypatch):
 def test_a_change_starts_afresh(tiny_tiles, change):
     tiny_tiles(7000, 5000)
     with pytest.raises(KeyboardInterrupt):
-        streamconv.convert(llmc_gpt2(), "out", progress=stop_at(0.6))
+        streamconv.convert(random_llmc(), "out", progress=stop_at(0.6))
     options = {"dtype": "bf16"} if change == "options" else {}
-    streamconv.convert(llmc_gpt2() if change == "source" else "model.bin", "expected", **options)
+    streamconv.convert(random_llmc(seed=1) if change == "source" else "model.bin", "expected", **options)
     assert streamconv.convert("model.bin", "out", **options).bytes_resumed == 0
     assert contents() == contents("expected")
     assert sorted(os.listdir()) == ["expected", "model.bin", "out"]
@@ -122,7 +120,7 @@ main()
 
 @pytest.mark.parametrize(("seed", "sent"), [*((seed, signal.SIGKILL) for seed in range(4)), (4, signal.SIGINT)])
 def test_real_signals_at_seeded_moments(seed, sent):
-    streamconv.convert(llmc_gpt2(state=nanogpt_state(LinearGpt2(layers=4))), "expected", max_shard_size="60KB")
+    streamconv.convert(random_llmc(layers=4), "expected", max_shard_size="60KB")
     arguments = ["convert", "model.bin", "out", "--max-shard-size", "60KB"]
     script = [sys.executable, "-c", SIGNAL_AT_A_FLUSH, str(Random(seed).randint(6, 36)), str(int(sent))]
     stopped = subprocess.run([*script, *arguments], capture_output=True, text=True)

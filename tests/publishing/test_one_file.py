@@ -71,7 +71,7 @@ def test_what_a_loader_would_take_for_a_part_of_it_is_refused(to_meta, name):
 
 def test_the_sources_folder_takes_a_file_but_no_config():
     before = contents(meta(meta_state()))
-    with refused("needs config.yaml beside it"):
+    with refused("needs config.yaml in its folder"):
         streamconv.convert("checkpoint", "checkpoint/x.pt", to="llama-fused", set={"rms_norm_eps": 1e-6})
     with refused("is the source's"):
         streamconv.convert("checkpoint", f"checkpoint/{WEIGHTS}", overwrite=True)

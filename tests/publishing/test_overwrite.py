@@ -23,6 +23,7 @@ from tests.support.publishing import (
     lone_file,
     pipeline,
     plan_of,
+    random_llama,
     run,
     sharded,
     staged,
@@ -30,7 +31,6 @@ from tests.support.publishing import (
     weights,
 )
 from tests.support.servers import FileServer
-from tests.support.sources import hf_folder
 
 NOBODY = 65534
 OLD_PIPELINE = {
@@ -114,7 +114,7 @@ def test_other_files_that_are_replaced_or_may_mislead_are_named():
 
 @pytest.mark.parametrize("name", ["model.1000.safetensors", "model.5.safetensors", "consolidated.1000.safetensors"])
 def test_numbered_steps_are_no_old_model(name):
-    streamconv.convert(hf_folder("llama"), "out")
+    streamconv.convert(random_llama(), "out")
     step = write(f"out/{name}", "a step")
     streamconv.convert("hf", "out", overwrite=True)
     assert step.read_text() == "a step"
@@ -276,7 +276,7 @@ def test_a_source_in_the_staging_folder_is_not_swept_away():
     assert os.path.exists(".out.streamconv-partial/old/w.safetensors")
 
 
-def test_a_destination_that_fills_during_the_run_is_refused():
+def test_a_destination_that_fills_during_the_run_is_rerandom_llama():
     with pytest.raises(streamconv.DestinationError, match="not empty"):
         run(sharded(), progress=lambda *_: write("out/config.json", "mine"))
     assert Path("out/config.json").read_text() == "mine"
@@ -404,7 +404,7 @@ def test_a_file_where_a_parent_should_be():
 
 
 def test_ema_weights_are_no_old_model():
-    streamconv.convert(hf_folder("llama"), "out")
+    streamconv.convert(random_llama(), "out")
     averaged = write("out/model.ema.safetensors", "other weights")
     streamconv.convert("hf", "out", overwrite=True)
     assert averaged.read_text() == "other weights"

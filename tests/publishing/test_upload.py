@@ -10,13 +10,12 @@ from pathlib import Path
 import pytest
 
 import streamconv
-from streamconv.publishing.commits import plan_commits
-from streamconv.publishing.write_access import why_not_writable
+from streamconv.publishing.upload import plan_commits, why_not_writable
 from tests.support.hollow import hollow_safetensors
 from tests.support.plain import command, refused, write
+from tests.support.publishing import random_llama
 from tests.support.servers import HubServer
 from tests.support.shards import interrupt_when_stalled, save_shards
-from tests.support.sources import fused
 
 
 def environment(server, token=HubServer.TOKEN):
@@ -25,7 +24,7 @@ def environment(server, token=HubServer.TOKEN):
 
 def push(server, *options, token=HubServer.TOKEN):
     env = environment(server, token)
-    return command("convert", fused().resolve(), "out", "--push-to-hub", "tester/model", *options, env=env)
+    return command("convert", random_llama().resolve(), "out", "--push-to-hub", "tester/model", *options, env=env)
 
 
 @pytest.mark.parametrize("public", [False, True])
@@ -43,7 +42,7 @@ def test_only_the_models_files_are_uploaded(public):
 
 def test_one_file_is_uploaded_with_what_goes_beside_it():
     write("out/secrets.txt", "mine")
-    arguments = ["convert", fused(), "out/model.pt", "--to", "llama-fused", "--push-to-hub", "tester/model"]
+    arguments = ["convert", random_llama(), "out/model.pt", "--to", "llama-fused", "--push-to-hub", "tester/model"]
     with HubServer() as server:
         done = command(*arguments, env=environment(server))
     assert (done.returncode, done.stderr) == (0, "")
@@ -86,7 +85,11 @@ def test_who_may_write(login, may):
 
 @pytest.mark.parametrize(
     ("repository", "cause"),
-    [("team/model", "fine-grained token"), ("tester/locked", "may not write"), ("a/b/c", "is no repository's name")],
+    [
+        ("team/model", "fine-grained token"),
+        ("tester/locked", "may not write"),
+        ("a/b/c", "is not a valid repository name"),
+    ],
 )
 def test_the_name_and_the_right_to_write_are_checked_before_converting(repository, cause):
     with HubServer() as server:
@@ -103,7 +106,7 @@ def test_a_failed_upload_keeps_the_local_result():
         done = push(server, "--overwrite")
     assert (done.returncode, "complete in out" in done.stderr) == (1, True)
     assert "Removed with the old model: pytorch_model.bin" in done.stderr
-    assert command("verify", "checkpoint", "out").returncode == 0
+    assert command("verify", "hf", "out").returncode == 0
 
 
 def test_the_repositorys_gitignore_is_found_before_converting():
