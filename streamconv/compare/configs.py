@@ -18,6 +18,7 @@ from streamconv.core.config import TIED, TOKEN_IDS
 from streamconv.core.file_names import ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE
 from streamconv.core.file_roles import Role, names_of
 from streamconv.core.files import File
+from streamconv.core.pipeline_index import listed_folders
 from streamconv.errors import ConfigError
 from streamconv.hf.config import HfConfig
 from streamconv.hf.config_diff import (
@@ -34,7 +35,6 @@ from streamconv.mapping.overrides import overridden
 from streamconv.mapping.unread import is_of_training, may_compute, unread_keys
 from streamconv.mapping.values import Statements
 from streamconv.model.model import Model
-from streamconv.model.open import listed_folders
 from streamconv.model.unread_weights import has_an_unmerged_adapter
 from streamconv.storage.documents import read_document
 from streamconv.support import limits

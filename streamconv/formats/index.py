@@ -3,7 +3,6 @@
 import re
 import sys
 from contextlib import suppress
-from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 import msgspec
@@ -15,6 +14,7 @@ from streamconv.core.compact import blocks_of
 from streamconv.core.file_names import is_index
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
+from streamconv.core.pipeline_index import inner_path
 from streamconv.core.tensors import Stored
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
@@ -74,8 +74,7 @@ def member(folder: Place, name: str, listing: File) -> Place:
 
     `listing` is the file that gave the name, and is blamed in the error.
     """
-    path = PureWindowsPath(name)  # the stricter reading: both slashes, and drives
-    if path.anchor or ".." in path.parts or not path.parts or not name.isprintable():
+    if not inner_path(name):
         raise SourceError(listing, f"names {name}, which is outside its folder", "Keep every shard in that folder.")
     return folder / name
 

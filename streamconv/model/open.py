@@ -1,8 +1,6 @@
 """Open a source: its own checkpoint, and those in the subfolders that a pipeline or its like lists."""
 
-import json
-from collections.abc import Iterable, Iterator
-from pathlib import PureWindowsPath
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,7 +15,8 @@ from streamconv.core.file_names import (
     library_weights,
 )
 from streamconv.core.files import Place
-from streamconv.errors import ConfigError, ReadOptionError, SourceError
+from streamconv.core.pipeline_index import inner_path, listed_folders
+from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.detect import locate, open_place
 from streamconv.formats.discovery.library import library_files
 from streamconv.model.adapter.open import Adapter, open_adapter
@@ -112,33 +111,9 @@ def _named_weights(place: Place) -> Place | None:
     if file is None or WEIGHTS_KEY.encode() not in file.read(0, limits.CONFIG_BYTES):
         return None
     name = read_document(file).get(WEIGHTS_KEY)
-    if not isinstance(name, str) or PureWindowsPath(name).name != name or not name.isprintable():
+    if not isinstance(name, str) or not name or inner_path(name) != name or "/" in name:
         return None
     return place / name if place.has(name) else None
-
-
-def listed_folders(folder: Place) -> Iterator[str]:
-    """The subfolders that a pipeline's or a sentence-transformers model's index names."""
-    for name in (PIPELINE, MODULES):
-        file = folder.find(name)
-        if file is None:
-            continue
-        try:
-            listing = json.loads(file.read_all(limits.CONFIG_BYTES))
-            if name == PIPELINE:
-                paths = [key for key, value in listing.items() if isinstance(value, list) and all(value)]
-            else:
-                paths = [module["path"] for module in listing]
-            parsed = [PureWindowsPath(path) for path in paths]  # the stricter reading: both slashes, and drives
-        except (ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
-            raise ConfigError(file, f"is damaged: {error}", "Fetch or save the folder again.") from None
-        for path in parsed:
-            if path.anchor or ".." in path.parts or not str(path).isprintable():
-                raise SourceError(
-                    file, f"names {path}, which lies outside its folder", "Keep every part in the folder."
-                )
-            if path.parts:
-                yield path.as_posix()
 
 
 def _components(folder: Place, paths: Iterable[str]) -> dict[str, Checkpoint]:

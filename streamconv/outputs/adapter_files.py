@@ -7,9 +7,9 @@ from streamconv.core.file_names import CONFIG
 from streamconv.core.file_roles import Role, names_of
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
+from streamconv.core.pipeline_index import listed_folders
 from streamconv.errors import ConfigError
 from streamconv.model.model import Model
-from streamconv.model.open import listed_folders
 from streamconv.outputs.copied_files import of_its_parts, present
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalPlace, is_same_place

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from streamconv.core.file_names import CONFIG
 from streamconv.core.file_roles import OF_A_TOKENIZER, Role, names_of, role_of
 from streamconv.core.files import File, Place
+from streamconv.core.pipeline_index import listed_folders
 from streamconv.hf.custom_code import code_files
 from streamconv.model.model import Model
-from streamconv.model.open import listed_folders
 from streamconv.outputs.folder_entries import FolderEntry, LeftOutReason, Lister
 from streamconv.outputs.job import WriteJob
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalPlace
-from streamconv.tokenizers import search
+from streamconv.tokenizers.contents import TOKENIZER_CONFIG
 from streamconv.tokenizers.select import Tokenizer
 
 SETTINGS = names_of(Role.PROCESSOR, Role.QUANTIZER)
@@ -27,7 +27,7 @@ _OF_A_PART = names_of(Role.CONFIG, Role.PROCESSOR, *OF_A_TOKENIZER)
 def _of_a_model(folder: Place, document: dict[str, Any]) -> dict[str, File]:
     """Processor and quantizer settings, and the modules that an `auto_map` names, with those they import."""
     settings = present(folder, SETTINGS)
-    return settings | _own_code(folder, document, settings | present(folder, [search.SETTINGS]))
+    return settings | _own_code(folder, document, settings | present(folder, [TOKENIZER_CONFIG]))
 
 
 def _of_a_library(folder: Place, document: dict[str, Any]) -> dict[str, File]:

@@ -11,12 +11,12 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import CONFIG, MANIFEST, MODEL, PIPELINE, TRAINED_VARIANTS, is_index, library_weights
 from streamconv.core.file_roles import Role, role_of
 from streamconv.core.files import Place
+from streamconv.core.pipeline_index import listed_folders
 from streamconv.errors import SourceError
 from streamconv.formats.discovery.subfolders import LATEST, has_own_weights
 from streamconv.formats.index import SHARD
 from streamconv.model import unread_weights
 from streamconv.model.model import Model
-from streamconv.model.open import listed_folders
 from streamconv.options import Options
 from streamconv.storage.local import LocalPlace, resolved
 from streamconv.support import limits

@@ -18,6 +18,7 @@ from streamconv.mapping.rules import Layout
 from streamconv.model.model import Model
 from streamconv.outputs.job import LaidOut, WriteJob
 from streamconv.tokenizers import search
+from streamconv.tokenizers.contents import LLMC_TOKENIZER, VOCABULARIES
 from streamconv.tokenizers.formats.llmc import tokenizer_bin
 
 _EPSILON = 1e-5
@@ -41,27 +42,27 @@ def llmc_file(job: WriteJob, layout: Layout) -> LaidOut:
         return replace(output, notes=[Note("tokenizer", note)])
     if options.tokenizer is None:
         return replace(output, notes=[Note("tokenizer", _how_to_get_one(model))])
-    if file.name == search.LLMC:
+    if file.name == LLMC_TOKENIZER:
         raise DestinationError(destination, "is the name of the tokenizer's file", "Name a file such as model.bin.")
     return _with_tokenizer(output, model.config, options.tokenizer, online=job.online)
 
 
 def _how_to_get_one(model: Model) -> str:
-    folder = model.source.checkpoint.folder_with(*search.VOCABULARIES, search.LLMC)
+    folder = model.source.checkpoint.folder_with(*VOCABULARIES, LLMC_TOKENIZER)
     is_at_hand = os.path.isdir(str(folder)) and search.in_folder(folder, gpt2=True).usable
     spec = shlex.quote(str(folder)) if is_at_hand else "PATH_OR_HUB_ID"
-    return f"No tokenizer is written, so llm.c prints ids. --tokenizer {spec} writes {search.LLMC} beside DST."
+    return f"No tokenizer is written, so llm.c prints ids. --tokenizer {spec} writes {LLMC_TOKENIZER} beside DST."
 
 
 def _with_tokenizer(output: LaidOut, config: Config, spec: str, *, online: bool) -> LaidOut:
     found = search.named(spec, online=online)
     if found.pending:
-        return replace(output, side_files=[SideFile(search.LLMC, b"")], tokenizer=found.origin)
+        return replace(output, side_files=[SideFile(LLMC_TOKENIZER, b"")], tokenizer=found.origin)
     stated = next(iter(as_ids(config.get("eos_token_id"))), None)
     made = tokenizer_bin(found, config["vocab_size"], stated, is_set=config.basis("eos_token_id") is Basis.SET)
     return replace(
         output,
-        side_files=[SideFile(search.LLMC, made.data)],
+        side_files=[SideFile(LLMC_TOKENIZER, made.data)],
         inputs=list(found.files.values()),
         tokenizer=found.origin,
         memory=made.memory,

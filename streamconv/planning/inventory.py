@@ -11,10 +11,11 @@ from streamconv.core.file_roles import OF_A_TOKENIZER, Role, role_of
 from streamconv.core.files import File, Place
 from streamconv.core.names import skeleton
 from streamconv.core.notes import Note
+from streamconv.core.pipeline_index import listed_folders
 from streamconv.core.plans import FileStatus
 from streamconv.errors import UsageError
 from streamconv.model import unread_weights
-from streamconv.model.open import OpenedSource, listed_folders
+from streamconv.model.open import OpenedSource
 from streamconv.model.quantization import is_packed
 from streamconv.options import matches_file
 from streamconv.outputs.folder_entries import FolderEntry, LeftOutReason, Lister

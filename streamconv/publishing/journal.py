@@ -43,6 +43,8 @@ def fingerprint(plan: Plan) -> str:
     numbers = {id(file): n for n, file in enumerate(plan.inputs)}
     for file in plan.files:
         digest.update(_encoded(file.name))
+        if file.alignment > 1:
+            digest.update(_encoded((file.alignment, file.pad_end)))
         for block in blocks_of(file.header):
             digest.update(block)
         for tensor in file.tensors:

@@ -1,7 +1,7 @@
-"""Threads for work that waits on the network, which can be given up at once.
+"""Background threads for network calls, so that Ctrl-C never has to wait for a socket.
 
-Nothing can interrupt a thread that waits on a socket. So only daemon threads do, and the others wait for those in
-short naps, between which they look whether they were told to stop.
+Nothing can interrupt a thread that waits on a socket. So only daemon threads do. Other threads wait for those in short
+sleeps, and check between sleeps whether they were told to stop.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ _own = threading.local()
 
 
 class Stopped(Exception):
-    """Nobody waits for this thread's work any more."""
+    """Raised in a thread whose work has been cancelled."""
 
 
 class Stop:
-    """The order to stop, for the threads that heed it."""
+    """A cancellation flag. A thread calls `heed` to observe it, and any thread sets `given` to cancel."""
 
     given = False
 
@@ -37,11 +37,13 @@ class Stop:
 
 
 def raise_if_stopped() -> None:
+    """Raise `Stopped` if the current thread's work has been cancelled."""
     if getattr(_own, "stop", Stop).given:
         raise Stopped
 
 
 def pause(seconds: float) -> None:
+    """Sleep, but raise `Stopped` soon after the current thread's work is cancelled."""
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
         raise_if_stopped()
@@ -49,6 +51,7 @@ def pause(seconds: float) -> None:
 
 
 def is_in_background() -> bool:
+    """Return whether the current thread is one of a `Background` pool's."""
     return isinstance(getattr(_own, "stop", None), Task)
 
 
@@ -62,13 +65,13 @@ def exit_if_busy(status: int) -> None:
 
 
 def after_a_fork(reset: Callable[[], object]) -> None:
-    """A forked child has none of its parent's threads, and must not share its connections."""
+    """Call `reset` in each forked child, which has none of its parent's threads and must not share its connections."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=reset)
 
 
 class Task(Stop, Generic[_Result]):
-    """A call that a background thread makes."""
+    """A call that runs on a background thread, and its result or error."""
 
     _result: _Result
 
@@ -83,7 +86,7 @@ class Task(Stop, Generic[_Result]):
         return self._call is None
 
     def result(self) -> _Result:
-        """Wait for it. Any number of threads may."""
+        """Wait for the call, and return its result or raise its error. Any number of threads may wait."""
         while not self.has_ended:
             raise_if_stopped()
             if self._unfinished.acquire(timeout=NAP):
@@ -108,7 +111,7 @@ class Task(Stop, Generic[_Result]):
 
 
 class Background:
-    """Runs tasks in order, on up to `most` threads, which end when nothing is left to do."""
+    """A pool that runs tasks in order on up to `most` daemon threads, which end when the queue is empty."""
 
     def __init__(self, most: int) -> None:
         self._most = most

@@ -16,22 +16,24 @@ REMOVED = "<removed>"
 
 
 class Rigor(IntEnum):
-    """How much counts as a credential. Each level includes those before it."""
+    """How aggressively to search for credentials. Each level includes those before it."""
 
     SHAPES = 1  # tokens and a URL's password: for a model's own text, in which `password` is only a word
     TEXT = 2  # a named value that is neither code nor an example: for programs, prose and logs
     SETTINGS = 3  # any named value but a placeholder: for configs and messages
 
 
-class Name(Enum):
-    """What a key says about its value."""
+class CredentialKind(Enum):
+    """The kind of credential that a key's name suggests for its value."""
 
     PASSWORD = "password"  # any text may be one
     TOKEN = "token"  # a credential, unless it is a tokenizer's token
     AMBIGUOUS = "ambiguous"  # more often a tokenizer's token
 
 
-class Found(NamedTuple):
+class Credential(NamedTuple):
+    """The position of a credential in a text, and the text that replaces it."""
+
     start: int
     end: int
     replacement: str = REMOVED
@@ -84,12 +86,12 @@ _SERVICES = (
 )
 SERVICE = re.compile(rf"hf|hub|huggingface|{_SERVICES}", re.IGNORECASE)
 _NAMES = {
-    Name.PASSWORD: re.compile(
+    CredentialKind.PASSWORD: re.compile(
         rf"(?:(?:^|[_.])(?:(?:{_OWNERS}|{_SERVICES}|account|bot)_?keys?|access_key_id|secrets?|credentials?"
         r"|authorization|cookies?|connection_string)|pass(?:word|wd|phrase))$"
     ),
-    Name.TOKEN: re.compile(rf"(?:^|\.)token$|(?:^|[_.])(?:{_OWNERS}|{_SERVICES})_?(?:bot_)?tokens?$"),
-    Name.AMBIGUOUS: re.compile(r"^tokens$|(?:^|[_.])bot_?tokens?$"),
+    CredentialKind.TOKEN: re.compile(rf"(?:^|\.)token$|(?:^|[_.])(?:{_OWNERS}|{_SERVICES})_?(?:bot_)?tokens?$"),
+    CredentialKind.AMBIGUOUS: re.compile(r"^tokens$|(?:^|[_.])bot_?tokens?$"),
 }
 _ENDINGS = {  # of those names, after a literal
     "token": "s?",
@@ -139,8 +141,8 @@ _FILE = re.compile(r"[\w./-]+\.(?:txt|json|model)")
 _TOKEN_CHARACTERS = re.compile(r"(?![<\[{#|])[!-~]{6,}(?<![:>|])")
 
 
-def find_credentials(text: str, rigor: Rigor) -> Iterator[Found]:
-    """Each credential, in no order. They may overlap."""
+def find_credentials(text: str, rigor: Rigor) -> Iterator[Credential]:
+    """Yield each credential in the text. They come in no particular order, and may overlap."""
     yield from _shaped(text)
     if "@" in text:
         yield from _logins(text, rigor)
@@ -150,7 +152,7 @@ def find_credentials(text: str, rigor: Rigor) -> Iterator[Found]:
 
 
 def masked(text: str, rigor: Rigor = Rigor.SETTINGS) -> str:
-    """The text with `REMOVED` for each credential, and with URLs that let nobody in."""
+    """Return the text with each credential replaced by `REMOVED`, and without URLs' logins and signed queries."""
     pieces, position = [], 0
     for start, end, replacement in sorted(find_credentials(text, rigor)):
         if start >= position:
@@ -160,23 +162,24 @@ def masked(text: str, rigor: Rigor = Rigor.SETTINGS) -> str:
 
 
 @lru_cache(maxsize=256)
-def kind_of_name(name: str) -> Name | None:
-    """In any spelling: `HF_TOKEN`, `wandbApiKey`, `--hub-token`."""
+def kind_of_name(name: str) -> CredentialKind | None:
+    """Return the kind of credential that a name suggests, in any spelling: `HF_TOKEN`, `wandbApiKey`, `--token`."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", name.lstrip("-")).lower()
     return next((kind for kind, pattern in _NAMES.items() if pattern.search(words)), None)
 
 
-def can_be(kind: Name, value: str) -> bool:
-    """Whether a credential of this kind may have this value. `<|bot|>` and `Assistant:` are a tokenizer's."""
-    if kind is Name.PASSWORD:
+def can_be(kind: CredentialKind, value: str) -> bool:
+    """Return whether this value could be a credential of this kind. Special tokens such as `<|bot|>` cannot."""
+    if kind is CredentialKind.PASSWORD:
         return bool(value)
     if _FILE.fullmatch(value):
         return False
     is_a_token = bool(_TOKEN_CHARACTERS.fullmatch(value.strip().removeprefix("Bearer ")))
-    return is_a_token and (kind is Name.TOKEN or _looks_generated(value))
+    return is_a_token and (kind is CredentialKind.TOKEN or _looks_generated(value))
 
 
 def is_a_placeholder(value: str) -> bool:
+    """Return whether the value only stands for a credential, as `null`, `${KEY}` and `<your key>` do."""
     return bool(_PLACEHOLDER.search(value[:_LONGEST_VALUE]))
 
 
@@ -194,15 +197,15 @@ def _matches(patterns: dict[str, str], text: str) -> Iterator[Iterator[re.Match[
             yield re.finditer(pattern, text, re.ASCII)
 
 
-def _shaped(text: str) -> Iterator[Found]:
+def _shaped(text: str) -> Iterator[Credential]:
     for match in chain.from_iterable(_matches(_SHAPES, text)):
         start, end = match.span(match.lastgroup or 0)
         is_public = _SIGNED_RESULT.search(text, max(0, start - 600), start + 3)
         if not is_public and not _BLANKED.search(text, start, min(end, start + 60)):
-            yield Found(start, end)
+            yield Credential(start, end)
 
 
-def _logins(text: str, rigor: Rigor) -> Iterator[Found]:
+def _logins(text: str, rigor: Rigor) -> Iterator[Credential]:
     for match in _LOGIN.finditer(text):
         secret = match["password"] or match["user"]
         if match["password"]:
@@ -211,19 +214,19 @@ def _logins(text: str, rigor: Rigor) -> Iterator[Found]:
             is_http = text[max(0, match.start() - 5) : match.start()].lower().endswith(("http", "https"))
             counts = is_http and secret != "git" and (rigor is Rigor.SETTINGS or _looks_generated(secret, 16))
         if counts and not _PLACEHOLDER.search(secret):
-            yield Found(*match.span("login"), "")
+            yield Credential(*match.span("login"), "")
 
 
-def _signed_queries(text: str, rigor: Rigor) -> Iterator[Found]:
+def _signed_queries(text: str, rigor: Rigor) -> Iterator[Credential]:
     for query in _QUERY.finditer(text) if "?" in text else ():
         if any(
             not is_a_placeholder(value) and (is_signature or rigor is Rigor.SETTINGS or len(value) >= 16)
             for is_signature, value in map(re.Match.groups, _SIGNATURE.finditer(query[0]))
         ):
-            yield Found(*query.span(), "")
+            yield Credential(*query.span(), "")
 
 
-def _named(text: str, rigor: Rigor) -> Iterator[Found]:
+def _named(text: str, rigor: Rigor) -> Iterator[Credential]:
     """The values after credentials' names: in a command line, an environment, YAML, JSON or code."""
     for assignments in _matches(_ASSIGNMENTS, text.translate(_LOWER_CASE)):
         end = 0
@@ -233,7 +236,7 @@ def _named(text: str, rigor: Rigor) -> Iterator[Found]:
                 start, end = value.span("value")
                 if rest := (_REST_OF_A_STRING if value["quote"] else _REST_OF_A_WORD).match(text, end):
                     end = rest.end()
-                yield Found(start, end)
+                yield Credential(start, end)
             elif value and len(value["value"]) == _LONGEST_VALUE:  # or `token=token=…` would be judged at each name
                 end = value.end()
 
@@ -252,7 +255,7 @@ def _is_a_credential(text: str, assignment: re.Match[str], match: re.Match[str],
         return False
     is_prose = sign == ": " and not is_quoted and before[-2:-1].isalpha() and before.endswith(" ")
     if rigor is Rigor.SETTINGS and not is_prose:
-        return kind is Name.PASSWORD or not ("." in value and _IDENTIFIER.fullmatch(value))  # a tensor's name
+        return kind is CredentialKind.PASSWORD or not ("." in value and _IDENTIFIER.fullmatch(value))  # a tensor's name
     if _EXAMPLE.search(value):
         return False
     is_of_words = "pass" not in name.lower() and _WORDS.fullmatch(value)

@@ -1,4 +1,4 @@
-"""Bounds on what a file may ask of us, each above what real runs bring. docs/safety.md gives the reasons."""
+"""Limits on the sizes and counts in an input file, each above what real runs produce. docs/safety.md lists them."""
 
 from math import prod
 
@@ -33,6 +33,7 @@ GROWTH_ALLOWANCE = 1024 * MiB
 
 
 def enforce(where: object, what: str, amount: int, limit: int) -> None:
+    """Refuse the file `where` if `amount` is over `limit`. `what` names the quantity in the error."""
     if amount > limit:
         raise SourceError(
             where,
@@ -43,6 +44,7 @@ def enforce(where: object, what: str, amount: int, limit: int) -> None:
 
 
 def enforce_shape(where: object, name: str, shape: tuple[int, ...]) -> None:
+    """Refuse a tensor's shape if it has too many axes or elements, or a negative dimension."""
     enforce(where, f"the number of axes of {name}", len(shape), AXES)
     if any(size < 0 for size in shape):
         raise SourceError(where, f"{name} has the impossible shape {list(shape)}", "Fetch or save the file again.")

@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from streamconv.support import limits
-from streamconv.support.credentials import REMOVED, SERVICE, Name, Rigor, can_be, is_a_placeholder, kind_of_name, masked
+from streamconv.support.credentials import (
+    REMOVED,
+    SERVICE,
+    CredentialKind,
+    Rigor,
+    can_be,
+    is_a_placeholder,
+    kind_of_name,
+    masked,
+)
 
 _LONGEST_TABLE = 1 << 18
 _LONGEST_NAME = 200  # of a dotted key. A file chooses its keys, and each is part of the names of all below it
@@ -27,9 +36,9 @@ _SAVERS_PATH_KEYS = ("_name_or_path", "name_or_path")  # loaders overwrite these
 
 
 def without_secrets(document: Any, *, is_a_record: bool = False) -> tuple[Any, list[str]]:
-    """The JSON value without credentials or the path that it was saved from, and the dotted keys that held them.
+    """Remove credentials and a local `_name_or_path` from a JSON value. Return it, and the dotted keys removed.
 
-    A run's record, which is never edited, may have that path, and a placeholder after a credential's name.
+    Set `is_a_record` for a file that is only scanned and never edited. It may keep that path, and placeholder values.
     """
     removed: dict[str, None] = {}
 
@@ -69,12 +78,12 @@ def without_secrets(document: Any, *, is_a_record: bool = False) -> tuple[Any, l
 
 
 def shown_value(key: str, value: Any) -> Any:
-    """A config's value as a summary may show it."""
+    """Return a config's value with its credentials removed, for printing."""
     return without_secrets({key: value}, is_a_record=True)[0].get(key, REMOVED)
 
 
 def absolute_paths(document: Any, path: str = "") -> Iterator[str]:
-    """The dotted keys that hold an absolute path. A list counts as one value, and so does a table keyed by paths."""
+    """Yield the dotted keys that hold an absolute path. A list counts as one value, as does a table keyed by paths."""
     if isinstance(document, dict) and not any(map(has_absolute_path, document)):
         for key, value in document.items():
             if not _is_content(key, value) or (isinstance(value, str) and _ONLY_A_PATH.fullmatch(value)):
@@ -96,11 +105,12 @@ def _holds_a_path(value: Any) -> bool:
 
 
 def has_absolute_path(text: str) -> bool:
+    """Return whether the text contains an absolute Unix or Windows path, `~/` or a file URL."""
     return bool(_PATH.search(text))
 
 
 def _held_as_text(text: str) -> Any:
-    """The table or the list that a string spells as JSON, which is how metadata holds one."""
+    """Parse a string that holds a JSON object or list, as safetensors metadata does. None for any other string."""
     try:
         return json.loads(text) if text.startswith(("{", "[")) and len(text) < _LONGEST_TABLE else None
     except (ValueError, RecursionError):
@@ -138,11 +148,11 @@ def _names_a_secret(key: str, value: Any, *, is_a_record: bool = False) -> bool:
         return can_be(kind, value) and not (is_a_record and is_a_placeholder(value))
     if not isinstance(value, list | dict):  # a count, a score or an id is short
         return isinstance(value, int) and abs(value) >= (10**3 if "pass" in key.lower() else 10**15)
-    if kind is Name.PASSWORD and not is_a_record:
+    if kind is CredentialKind.PASSWORD and not is_a_record:
         return True
     # A tokenizer saves a special token as a table with its `content`, and plain `tokens` are pieces of text.
     members = value.values() if isinstance(value, dict) else value
-    is_a_tokenizers = kind is not Name.PASSWORD and ("content" in value or key in ("token", "tokens"))
+    is_a_tokenizers = kind is not CredentialKind.PASSWORD and ("content" in value or key in ("token", "tokens"))
     return not is_a_tokenizers and any(_names_a_secret(key, member, is_a_record=is_a_record) for member in members)
 
 

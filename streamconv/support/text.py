@@ -1,4 +1,4 @@
-"""Sizes and names as people read and type them."""
+"""Parse and format sizes, names and values, and make text safe to print."""
 
 import json
 import re
@@ -20,11 +20,13 @@ _MOST_NAMED = 24
 
 
 def parse_size(text: str) -> int | None:
+    """Return the bytes in a size such as `5GB` or `128MiB`, or None if the text is not a size."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([a-z]*)", text.strip().lower())
     return int(float(match[1]) * _UNITS[match[2]]) if match and match[2] in _UNITS else None
 
 
 def file_size(count: float) -> str:
+    """Format a number of bytes in decimal units, such as `3.12 GB`."""
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("KB", 1e3)):
         if count >= size:
             return f"{count / size:,.2f} {unit}"
@@ -32,32 +34,35 @@ def file_size(count: float) -> str:
 
 
 def memory_size(count: int) -> str:
+    """Format a number of bytes in MiB, rounded up."""
     return f"{-(-count // MiB)} MiB"
 
 
 def counted(count: int, noun: str) -> str:
+    """Format a count with its noun, such as `1 file` or `1,024 files`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(names: list[str]) -> str:
+    """Join names with commas. A long list is cut short, and says how many more there are."""
     rest = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + (f", and {rest:,} more" if rest > 0 else "")
 
 
 def as_typed(value: object) -> str:
-    """A config value as people would give it to --set."""
+    """Format a config value as a user would type it after --set."""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 def set_flags(values: Mapping[str, object]) -> str:
-    """The options that give these values, quoted for a shell."""
+    """Return the --set options that give these values, quoted for a shell."""
     return " ".join("--set " + shlex.quote(f"{key}={as_typed(value)}") for key, value in values.items())
 
 
 def public(text: str) -> str:
-    """The text without credentials, and without its URLs' queries, any of which may be one."""
+    """Return the text without credentials, and without its URLs' queries, which may hold credentials."""
     text = masked(text)
     if "?" in text:
         text = _URL.sub(r"\1", text)
@@ -65,12 +70,12 @@ def public(text: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """Spell out control codes, so that text from a file cannot drive the terminal."""
+    """Escape control codes, so that text from a file cannot control the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def printable(line: str) -> str:
-    """A line of a summary or an error as people may see it: public, escaped, and not too long."""
+    """Make a line of a summary or an error safe to print: no credentials, no control codes, and not too long."""
     line = public(line)
     if len(line) > _LONGEST_LINE:
         line = f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"
@@ -78,12 +83,13 @@ def printable(line: str) -> str:
 
 
 def without_credentials(text: str) -> str:
-    """A URL without its user, password and query. Anything else is returned as it is."""
+    """Return a URL without its user, password and query. Any other text is returned unchanged."""
     url = re.match(r"(\w+://)(?:[^/?#]*@)?([^?#]*)", masked(text, Rigor.SHAPES))
     return url[1] + url[2] if url else text
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
+    """Return the known name that is most like this one, or None if none is close."""
     from difflib import get_close_matches
     from itertools import islice
 
@@ -93,5 +99,6 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the nearest known name, or "" if none is close."""
     match = nearest(name, known)
     return f"The nearest is {match}. " if match else ""

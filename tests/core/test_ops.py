@@ -20,7 +20,6 @@ from streamconv.engine.comparison import compare
 from streamconv.engine.ledger import ChecksumError, Ledger
 from streamconv.engine.pool import Engine
 from streamconv.engine.reads import Reads
-from streamconv.model import resolve
 from streamconv.publishing.journal import fingerprint
 from streamconv.storage.local import LocalFile
 from tests.core.trial_ops import Mean, budget, normal, quantized, rounded, stored, written
@@ -156,10 +155,10 @@ def scale_every_tensor(monkeypatch, factor):
     def scaled(tensor):
         return Computed(tensor.shape, Mean((Computed(tensor.shape, Affine(tensor, factor)),)))
 
-    def prepare_scaled(source, context):
+    def scale(source, context):
         return replace(source, tensors={name: scaled(tensor) for name, tensor in source.tensors.items()})
 
-    monkeypatch.setattr(resolve, "prepare", prepare_scaled)
+    monkeypatch.setattr(pipeline, "BEFORE_RESOLVE", [scale])
 
 
 def test_a_computed_tensor_is_converted_verified_and_fingerprinted(monkeypatch, tiny_tiles):

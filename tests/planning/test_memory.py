@@ -1,4 +1,4 @@
-"""Budgets that are too small for a source's tables. bench/many_tensors.py measures the peaks."""
+"""Budgets that are too small for a source's tables. bench/budgets.py measures the peaks."""
 
 import json
 import re

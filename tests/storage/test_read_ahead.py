@@ -1,4 +1,4 @@
-"""How many requests a remote source takes, and how many of them overlap. bench/latency.py has the times."""
+"""How many requests a remote source takes, and how many of them overlap. bench/remote.py has the times."""
 
 import os
 from collections import Counter
