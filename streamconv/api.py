@@ -200,7 +200,7 @@ def _open(source: StrPath, options: Mapping[str, Any]) -> tuple[OpenedSource, Op
     parsed = parse_options(options)
     with allowance.of(parsed.max_memory), reporting_refusals():
         opened = open_source(_path("source", source), parsed)
-        require_room_to_plan(opened.everything)
+        require_room_to_plan(opened.sources)
     return opened, parsed
 
 

@@ -47,7 +47,7 @@ _IN_A_PART = (*names_of(Role.CONFIG), "sentence_bert_config.json")
 def _library_documents(side: Side) -> dict[str, dict[str, Any]]:
     """Its other configs, by file: a pipeline's index and scheduler, an adapter's config, a model's own code."""
     model, options, documents = side.model, side.options, {}
-    folder = side.checkpoint.folder
+    folder = side.model.source.checkpoint.folder
     if model.library:
         parts = ["", *(f"{path}/" for path in listed_folders(folder))]
         names = [model.library.config_file, PIPELINE, MODULES, *(at + name for at in parts for name in _IN_A_PART)]
@@ -83,7 +83,7 @@ def _has_an_adapter_beside(side: Side) -> bool:
 
 def _compared_whole(side: Side) -> list[str]:
     """The files that take part in what it computes, and that are neither configs nor its own weights."""
-    names, folder = [], side.checkpoint.folder
+    names, folder = [], side.model.source.checkpoint.folder
     if (stated_config(side.model) or HfConfig()).has_custom_code:
         names += [name for name in folder.names() if name.endswith(".py")]
     if _has_an_adapter_beside(side):

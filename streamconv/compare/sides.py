@@ -7,10 +7,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.names import covering
 from streamconv.core.notes import Note
-from streamconv.core.tensors import Recipe
+from streamconv.core.sources import Sources
+from streamconv.core.tensors import Check, Recipe
 from streamconv.errors import (
     ConfigError,
     LayoutError,
@@ -30,6 +30,7 @@ from streamconv.transforms.context import TransformContext
 from streamconv.transforms.pipeline import Pipeline
 
 BYTES_A_TENSOR = 800  # of either side, for meeting the other and for its line of the result
+_B_OPTIONS = " B's options begin with --b-, as in --b-set."
 _OF_THE_RUN = ("max_memory", "workers", "no_mmap")
 
 
@@ -38,19 +39,25 @@ class Side(Struct, frozen=True, kw_only=True):
 
     label: str  # A or B
     options: Options
-    checkpoint: Checkpoint
+    sources: Sources
     model: Model
     faults: list[str]  # for which its tensors are not the model that its config describes
 
     @property
     def notes(self) -> list[Note]:
-        notes = [note.about(self.label) for note in self.checkpoint.notes]
+        notes = [note.about(self.label) for note in self.model.source.checkpoint.notes]
         for folder, part in self.model.parts.items():
             if scheme := part.source.quantizer:
                 how = "as it is stored" if part.source.quantized else "by the weights that it dequantizes to"
                 subject = f"{self.label}: {folder}" if folder else self.label
                 notes.append(Note("dtype", f"{subject} is quantized ({scheme}), and is compared {how}."))
         return notes
+
+    @property
+    def checks(self) -> list[Check]:
+        """Those on its values. B's advice says how its options are spelled."""
+        checks = self.model.all_checks
+        return checks if self.label == "A" else [replace(check, advice=check.advice + _B_OPTIONS) for check in checks]
 
     def flag(self, name: str) -> str:
         """How the command line spells one of this side's options."""
@@ -73,26 +80,26 @@ def read_sides(a: str, of_a: Mapping[str, Any], b: str, of_b: Mapping[str, Any])
 
 
 def _read_side(label: str, location: str, given: Mapping[str, Any]) -> Side:
-    with advising_on(label):
+    with _advising_on(label):
         options = parse_options(given)
         opened = open_source(location, options)
-        count = len(opened.everything.tensors)
-        memory = bookkeeping(opened.everything, ()).lasting + BYTES_A_TENSOR * count
+        count = opened.sources.tensor_count
+        memory = bookkeeping(opened.sources, ()).lasting + BYTES_A_TENSOR * count
         later = allowance.AMPLE_FOR_A_TENSOR * count
         if label == "A":  # B is most likely as large
             later += memory
-        allowance.reserve(opened.everything.place, memory, later=later)
+        allowance.reserve(opened.sources.place, memory, later=later)
         return _read(label, opened, options)
 
 
 @contextmanager
-def advising_on(label: str) -> Iterator[None]:
+def _advising_on(label: str) -> Iterator[None]:
     """Add to an error about B where its advice would otherwise change A."""
     try:
         yield
     except (UsageError, ReadOptionError, ConfigError, LayoutError, MismatchError) as error:
         if label == "B":
-            error.advice += " B's options begin with --b-, as in --b-set."
+            error.advice += _B_OPTIONS
         raise
 
 
@@ -109,7 +116,7 @@ def _read(label: str, opened: OpenedSource, options: Options) -> Side:
         model, faults = Pipeline(as_stored).model(Purpose.WRITE), mismatch.details
         if model.source.hf_config is None and not opened.components:
             raise
-    return Side(label=label, options=options, checkpoint=opened.everything, model=model, faults=faults)
+    return Side(label=label, options=options, sources=opened.sources, model=model, faults=faults)
 
 
 def stated_config(model: Model) -> HfConfig | None:

@@ -15,6 +15,7 @@ from streamconv.core.file_names import WeightNames
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.core.report import Report
+from streamconv.core.sources import Sources
 from streamconv.core.tensors import Check, Computed, Part, Recipe, Stored, Tensor
 from streamconv.core.views import row_major
 from streamconv.support.text import MiB
@@ -168,11 +169,10 @@ class Plan(Struct, frozen=True, dict=True):
     is_folder: bool  # if not, the destination is the one weights file, and the side files go in its folder
     tokenizer: str | None
     default_tokenizer: bool  # it is GPT-2's from the hub, which a conversion may rightly go without
-    inputs: list[File]
+    sources: Sources  # all that is read: `source`, any adapter, configs, and the files that are copied
     budget: Budget
     notes: list[Note]
     input_files: dict[str, FileStatus] = {}  # by path, for the folder of every input
-    adapter: Checkpoint | None = None  # that is merged
     enclosed: list[str] = []  # the configs inside that one file
     destination: str | None = None
     disk_free: int | None = None

@@ -1,11 +1,8 @@
 """Read two sets of tensors side by side, a tile at a time. `verify` uses that to require equal bits."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
 from itertools import chain, groupby
 from math import prod
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -14,12 +11,11 @@ from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F16, F32, F64, DType
 from streamconv.core.files import Extent, File
-from streamconv.core.plans import Budget, WeightsFile, spooled_bytes
+from streamconv.core.plans import WeightsFile, spooled_bytes
 from streamconv.core.tensors import Array, Recipe, Stored, copy_of, first_file
 from streamconv.core.views import Box, Shape, box_shape
 from streamconv.engine.casts import BLOCK, Caster, all_finite, is_lossless
 from streamconv.engine.checks import position
-from streamconv.engine.ledger import Ledger
 from streamconv.engine.pool import Engine
 from streamconv.engine.reads import Reads
 from streamconv.engine.tiles import Patch, boxes
@@ -50,18 +46,6 @@ class Counterparts(NamedTuple):
 
 
 _Job = list[tuple[Counterparts, Box]]
-
-
-@contextmanager
-def comparing_engine(
-    budget: Budget, inputs: Iterable[File], *, plain: bool, ledger: Ledger | None = None
-) -> Iterator[Engine]:
-    """Open an engine for comparing. It writes nothing, except a temporary spool if a source is remote."""
-    with (
-        TemporaryDirectory() if any(file.remote for file in inputs) else nullcontext() as scratch,
-        Engine(budget, Path(scratch, "spool") if scratch else None, plain=plain, ledger=ledger) as engine,
-    ):
-        yield engine
 
 
 def side_by_side(

@@ -14,7 +14,6 @@ from typing import NoReturn
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.checksums import Checksum, Checksums
 from streamconv.core.files import File
 from streamconv.core.tensors import Recipe, chunks_of
@@ -157,9 +156,3 @@ def _refuse(member: Checksum) -> NoReturn:
     member.file.check_unchanged()
     cause = f"is damaged: its member {member.name}, at byte {member.offset:,}, fails its CRC"
     raise ChecksumError(member.file, cause, _ADVICE)
-
-
-def ledger_for(*sources: Checkpoint | None) -> Ledger:
-    """Return a ledger for the CRCs of all these sources."""
-    tables = [source.checksums for source in sources if source and source.checksums]
-    return Ledger(tables[0] if len(tables) == 1 else Checksums(*tables))

@@ -44,11 +44,11 @@ class Subject:
     """A model that numpy can run, with its tokenizer. Making one raises what `convert` would raise about the model."""
 
     def __init__(self, pipeline: Pipeline, *, with_tokenizer: bool) -> None:
-        self._pipeline, self.options, self.checkpoint = pipeline, pipeline.options, pipeline.opened.everything
+        self._pipeline, self.options, self.sources = pipeline, pipeline.options, pipeline.opened.sources
         self.model = pipeline.model(Purpose.REARRANGE)
         assert self.model.layout is not None
         self.layout = self.model.layout
-        require_all_read(self.checkpoint.place, self.layout, self.model.unread)
+        require_all_read(self.sources.place, self.layout, self.model.unread)
         self.model.config.require(*self.model.config.hints)
         self.network = _network(self.model)
         self.notes = self.model.all_notes + _on_assumed(self.model, self.layout)

@@ -1,8 +1,9 @@
 """Open a source: its own checkpoint, and those in the subfolders that a pipeline or its like lists."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from functools import cached_property
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
@@ -16,6 +17,7 @@ from streamconv.core.file_names import (
 )
 from streamconv.core.files import Place
 from streamconv.core.pipeline_index import inner_path, listed_folders
+from streamconv.core.sources import Sources
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.detect import locate, open_place
 from streamconv.formats.discovery.library import library_files
@@ -35,7 +37,7 @@ from streamconv.support import limits
 _ROUTER = "router_config.json"  # of a sentence-transformers module that has a subfolder for each of its own
 
 
-class OpenedSource(NamedTuple):
+class OpenedSource(Struct, frozen=True, dict=True):
     """A source's checkpoints. Only a pipeline or a sentence-transformers folder has more than its own."""
 
     named: Place  # as the user gave it
@@ -44,23 +46,17 @@ class OpenedSource(NamedTuple):
     adapter: Adapter | None = None
 
     def require_no_unmerged_adapter(self, options: Options) -> None:
+        """Refuse a folder that holds an adapter with its base, unless that adapter is merged or ignored."""
         require_no_unmerged_adapter(self.named, self.main, self.adapter.checkpoint if self.adapter else None, options)
 
-    @property
-    def everything(self) -> Checkpoint:
-        """`whole` with the adapter's files too: all that is read, for the budget."""
-        whole = self.whole
+    @cached_property
+    def sources(self) -> Sources:
+        """All that has been opened."""
         if self.adapter is None:
-            return whole
-        adapter = self.adapter.checkpoint
-        return replace(
-            whole,
-            files=[*whole.files, *adapter.files],
-            checksums=Checksums(whole.checksums, adapter.checksums),
-            parsing_memory=whole.parsing_memory + self.adapter.memory,
-        )
+            return Sources([self.whole])
+        return Sources([self.whole]) + self.adapter.sources
 
-    @property
+    @cached_property
     def whole(self) -> Checkpoint:
         """All of them as one, with the folder in front of each component's names."""
         if not self.components:

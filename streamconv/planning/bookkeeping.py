@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.checksums import Checksums
+from streamconv.core.sources import Sources
 from streamconv.core.tensors import Computed, Part, Recipe
 from streamconv.support import allowance
 
@@ -23,20 +24,21 @@ class Bookkeeping(NamedTuple):
     reading_back: int = 0  # on top of it too, while `verify` reads the destination's index
 
 
-def bookkeeping(checkpoint: Checkpoint, recipes: Iterable[Recipe], *, verifying: bool = False) -> Bookkeeping:
-    """With no recipes, the least that any plan for this checkpoint takes."""
-    tables = _of_the_checkpoint(checkpoint)
+def bookkeeping(sources: Sources, recipes: Iterable[Recipe], *, verifying: bool = False) -> Bookkeeping:
+    """With no recipes, the least that any plan for these sources takes."""
+    tables = sum(map(_of_the_checkpoint, sources.checkpoints))
+    parsing = sum(each.parsing_memory for each in sources.checkpoints)
 
     def with_later(objects: int) -> int:
         """What parsing has freed mostly stays with the process, and later objects move into it."""
-        return tables + max(checkpoint.parsing_memory, objects)
+        return tables + max(parsing, objects)
 
-    stored = len(checkpoint.tensors)
+    stored = sources.tensor_count
     peak = with_later(_A_RECIPE * stored) + _TO_RESOLVE_A_TENSOR * stored
     count = objects = index = 0
     for recipe in recipes:
         count, index = count + 1, index + len(recipe.name) + _TO_READ_BACK_A_TENSOR
-        objects += _of_a_recipe(recipe, checkpoint)
+        objects += _of_a_recipe(recipe, sources)
     lasting = with_later(objects)
     peak = max(peak, lasting + _TO_RESOLVE_A_TENSOR * count)
     if not verifying:
@@ -54,22 +56,22 @@ def _of_the_checkpoint(checkpoint: Checkpoint) -> int:
     return memory
 
 
-def _of_a_recipe(recipe: Recipe, checkpoint: Checkpoint) -> int:
-    made = {id(part.tensor) for part in recipe.parts if _is_made(part, checkpoint)}
+def _of_a_recipe(recipe: Recipe, sources: Sources) -> int:
+    made = {id(part.tensor) for part in recipe.parts if _is_made(part, sources)}
     memory = _A_RECIPE + _A_MADE_TENSOR * len(made) + _A_FURTHER_PART * len(recipe.parts[1:])
-    if recipe.name not in checkpoint.tensors:
+    if not sources.has_tensor(recipe.name):
         memory += sys.getsizeof(recipe.name) + _A_NAME
     if any(part.tensor.dtype != recipe.dtype for part in recipe.parts):
         memory += _A_CAST
     return memory
 
 
-def _is_made(part: Part, checkpoint: Checkpoint) -> bool:
-    return isinstance(part.tensor, Computed) or part.name not in checkpoint.tensors
+def _is_made(part: Part, sources: Sources) -> bool:
+    return isinstance(part.tensor, Computed) or not sources.has_tensor(part.name)
 
 
-def require_room_to_plan(checkpoint: Checkpoint) -> None:
-    least = bookkeeping(checkpoint, ())
+def require_room_to_plan(sources: Sources) -> None:
+    least = bookkeeping(sources, ())
     planning = least.lasting + max(least.resolving - allowance.NUMPY, 0)
-    allowance.require(checkpoint.place, planning, later=allowance.AMPLE_FOR_A_TENSOR * len(checkpoint.tensors))
+    allowance.require(sources.place, planning, later=allowance.AMPLE_FOR_A_TENSOR * sources.tensor_count)
     allowance.keep(least.lasting)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.notes import Note
 from streamconv.core.plans import Budget, Plan
+from streamconv.core.sources import Sources
 from streamconv.core.tensors import Recipe, op_scratch
 from streamconv.errors import ResourceError
 from streamconv.options import Options
@@ -53,7 +53,7 @@ class Costs(NamedTuple):
 
 
 def make_budget(
-    checkpoint: Checkpoint,
+    sources: Sources,
     recipes: Iterable[Recipe],
     options: Options,
     other_memory: int = 0,
@@ -64,7 +64,7 @@ def make_budget(
     upload: int = 0,
 ) -> Budget:
     """The safetensors library opens shards of up to `reopened` tensors. An `upload` follows the workers."""
-    costs = costs_of(checkpoint, recipes, options, verifying=verifying)
+    costs = costs_of(sources, recipes, options, verifying=verifying)
     other_memory += tokenizer
     fixed = costs.fixed + other_memory + _BYTES_TO_REOPEN_A_TENSOR * reopened
     apart = fixed + max(upload, costs.tables.resolving - NUMPY, costs.tables.reading_back)  # from the workers
@@ -81,7 +81,7 @@ def with_numpys_excess(plan: Plan, options: Options, *, verifying: bool = False)
     excess, budget = numpy_excess(), plan.budget
     if not excess:
         return plan
-    costs = costs_of(plan.source, plan.tensors, options, verifying=verifying)._replace(remote=bool(budget.read_ahead))
+    costs = costs_of(Sources(plan.sources.checkpoints), plan.tensors, options, verifying=verifying)
     fixed = budget.peak - budget.workers * costs.of_a_worker(budget.tile) + excess
     least = fixed + costs.of_a_worker(SMALLEST_TILE)
     limit = memory_limit(options, least, wanted=budget.limit)
@@ -127,20 +127,20 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def costs_of(checkpoint: Checkpoint, recipes: Iterable[Recipe], options: Options, *, verifying: bool = False) -> Costs:
+def costs_of(sources: Sources, recipes: Iterable[Recipe], options: Options, *, verifying: bool = False) -> Costs:
     recipes = list(recipes)
     computing = any(recipe.is_computed for recipe in recipes)
     casting = computing or any(part.tensor.dtype != recipe.dtype for recipe in recipes for part in recipe.parts)
-    client = max(file.client_memory for file in checkpoint.files) + (_RAY_CLIENT if options.ray else 0)
+    client = max(file.client_memory for file in sources.files) + (_RAY_CLIENT if options.ray else 0)
     if options.push_to_hub:
         client += uploading.CLIENT_MEMORY
-    tables = bookkeeping(checkpoint, recipes, verifying=verifying)
+    tables = bookkeeping(sources, recipes, verifying=verifying)
     fixed = INTERPRETER + tables.lasting + client
     cast_buffers = int(casting) + int(verifying)
-    if checkpoint.checks:  # a check may widen what it compares
+    if any(each.checks for each in sources.checkpoints):  # a check may widen what it compares
         cast_buffers = max(cast_buffers, 1)
     scratch = _SCRATCH + cast_buffers * _CAST_SCRATCH + op_scratch(recipes)
-    remote = any(file.remote for file in checkpoint.files)
+    remote = any(file.remote for file in sources.files)
 
     windows = 1
     if computing:  # a band's inputs; and its own, if one of those is computed too

@@ -49,12 +49,12 @@ def pipeline_for(opened: OpenedSource, options: Options, *, online: bool) -> Pip
 def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = False) -> Plan:
     """The plan for a source, from its headers."""
     opened, options, online = pipeline.opened, pipeline.options, pipeline.context.online
-    checkpoint, everything = opened.whole, opened.everything
+    checkpoint = opened.whole
     if not verifying:
         refuse_gguf(opened.named, checkpoint.tensors, destination)
     to = [] if options.to == finding.HF else finding.load(options.to)
     layout = to[0] if isinstance(to, list) and to else None
-    require_room_to_plan(everything)
+    require_room_to_plan(opened.sources)
     model = pipeline.model(Purpose.REARRANGE if layout else Purpose.WRITE)
     container = container_of(destination, layout, verifying=verifying)
     target = make_target(model, to)
@@ -76,8 +76,8 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
         output = one_file(job, container)
 
     config_files = [file for each in model.parts.values() for file in each.files]
-    inputs = [*checkpoint.files, *(opened.adapter.files if opened.adapter else []), *config_files, *output.inputs]
-    inventory = Inventory(job, opened, output, inputs)
+    sources = opened.sources.with_files([*config_files, *output.inputs])
+    inventory = Inventory(job, opened, output, sources.files)
 
     recipes = (tensor for file in output.files for tensor in file.tensors)
     counts = (len(file.tensors) for file in output.files)
@@ -87,7 +87,7 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
         other += _BYTES_TO_REARRANGE_A_TENSOR * len(model.tensors)
     upload = upload_memory(output.files, output.side_files) if options.push_to_hub and not verifying else 0
     budget = make_budget(
-        everything,
+        opened.sources,
         recipes,
         options,
         other,
@@ -118,11 +118,10 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
         enclosed=list(output.enclosed),
         tokenizer=output.tokenizer,
         default_tokenizer=output.default_tokenizer,
-        inputs=inputs,
+        sources=sources,
         input_files=inventory.statuses,
         budget=budget,
         notes=notes,
-        adapter=opened.adapter.checkpoint if opened.adapter else None,
     )
 
 

@@ -39,8 +39,8 @@ class FileProgress(Struct, frozen=True):
 
 def fingerprint(plan: Plan) -> str:
     """Hash everything that decides the output's bytes. The sources' versions count; workers and memory do not."""
-    digest = hashlib.sha256(_encoded((plan.inputs, plan.is_folder)))
-    numbers = {id(file): n for n, file in enumerate(plan.inputs)}
+    digest = hashlib.sha256(_encoded((plan.sources.files, plan.is_folder)))
+    numbers = {id(file): n for n, file in enumerate(plan.sources.files)}
     for file in plan.files:
         digest.update(_encoded(file.name))
         if file.alignment > 1:

@@ -44,8 +44,8 @@ def refuse_if_source(destination: Destination, plan: Plan, changes: Changes) -> 
         _refuse_beside_source(destination, plan)
     if not at_risk and not written:
         return
-    weights = {id(file) for each in (plan.source, plan.adapter) if each for file in each.files}
-    for file in plan.inputs:
+    weights = {id(file) for each in plan.sources.checkpoints for file in each.files}
+    for file in plan.sources.files:
         if not isinstance(file, LocalFile):
             continue
         path, real = Path(file.path), Path(os.path.realpath(file.path))

@@ -191,7 +191,7 @@ def resume_advice(staging: Staging) -> str:
         Phase.PUBLISHING: f"{staged} Some may have been moved, so {staging.destination} may not load yet.",
         Phase.PUBLISHED: complete,
     }[staging.phase]
-    unpinned = (file for file in staging.plan.inputs if isinstance(file, RemoteFile) and not file.validators)
+    unpinned = (file for file in staging.plan.sources.files if isinstance(file, RemoteFile) and not file.validators)
     if file := next(unpinned, None):
         again = "run it again" if staging.phase is Phase.STAGING else "run it again with --overwrite"
         return (

@@ -5,15 +5,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Final
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.files import Extent, File
 from streamconv.core.plans import Plan, SideFile, WeightsFile
-from streamconv.engine.checks import run_checks
-from streamconv.engine.ledger import Ledger, ledger_for
-from streamconv.engine.pool import Engine
+from streamconv.engine.session import reading
 from streamconv.errors import ConfigError, DataError, DestinationError, SourceChangedError, StreamconvError, os_errors
 from streamconv.options import Options
 from streamconv.planning.budget import MOST_TO_REOPEN
@@ -112,10 +111,9 @@ def _stage(plan: Plan, staging: Staging, options: Options, meter: Meter) -> int:
             unfinished.append((file, checked))
     resumed = meter.done
 
-    ledger = Ledger() if options.ignore_checksums else ledger_for(plan.source, plan.adapter)
-    with Engine(plan.budget, journal.folder / "spool", ledger=ledger) as engine:
-        engine.check_members(ledger.pickles)
-        run_checks(engine, plan.checks)
+    crcs: Final = "none" if options.ignore_checksums else "as read"
+    with reading(plan.sources, plan.budget, plan.checks, crcs=crcs, scratch=journal.folder) as engine:
+        ledger = engine.ledger
         if options.ray is None:
             for file, checked in engine.each_file(unfinished):
                 journal.stage_weights(file, checked, engine, meter.advance)
@@ -126,8 +124,6 @@ def _stage(plan: Plan, staging: Staging, options: Options, meter: Meter) -> int:
         # What no tile of this run has read: the rest of a storage, and the sources of what an earlier run wrote.
         engine.check_members(ledger.local(ledger.behind(plan.tensors)))
 
-    for read in plan.inputs:
-        read.check_unchanged()
     for file in plan.files:
         is_safetensors = plan.is_folder or file.name.lower().endswith(".safetensors")
         if is_safetensors and len(file.tensors) <= MOST_TO_REOPEN:

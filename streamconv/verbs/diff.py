@@ -8,16 +8,13 @@ from msgspec.structs import replace
 
 from streamconv.compare.align import Alignment, align
 from streamconv.compare.configs import compare_configs, lacking_a_config
-from streamconv.compare.sides import BYTES_A_TENSOR, Side, advising_on
-from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.checksums import Checksums
+from streamconv.compare.sides import BYTES_A_TENSOR, Side
 from streamconv.core.notes import Note
-from streamconv.core.plans import Budget
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import Shape
-from streamconv.engine.checks import run_checks
-from streamconv.engine.comparison import Counterparts, comparing_engine
+from streamconv.engine.comparison import Counterparts
 from streamconv.engine.distance import Rounding, TensorDistance, has_numbers, measure
+from streamconv.engine.session import reading
 from streamconv.hf.config_diff import ConfigDifference
 from streamconv.planning.budget import make_budget, notes_on_growth
 from streamconv.support.installation import numpy_excess
@@ -55,6 +52,8 @@ class TensorDifference(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class Difference(Struct, frozen=True, kw_only=True):
+    """What `diff` found. `same` is the verdict."""
+
     same: bool
     verdict: str  # for people
     a: Compared
@@ -71,15 +70,18 @@ class Difference(Struct, frozen=True, kw_only=True):
 
 
 def diff(a: Side, b: Side, progress: Progress | None, started: float, *, tensors_only: bool) -> Difference:
-    """`started` is a `time.perf_counter()`."""
+    """Compare two sides' tensors and configs. `started` is a `time.perf_counter()`."""
     aligned = align(a, b)
     config = compare_configs(a, b, aligned.untied)
     common = [name for name in aligned.a if name in aligned.b]
     pairs = [pair for name in common if (pair := _counterparts(name, aligned.a[name], aligned.b[name]))]
+    sources = a.sources + b.sources
     recipes = [*aligned.a.values(), *aligned.b.values()]
     other_memory = BYTES_A_TENSOR * len(recipes) + numpy_excess()
-    budget = make_budget(_both(a, b), recipes, a.options, other_memory, verifying=True)
-    distances = _measure(a, b, pairs, budget, progress)
+    budget = make_budget(sources, recipes, a.options, other_memory, verifying=True)
+    meter = Meter(sum(math.prod(pair.shape) * pair.second.dtype.size for pair in pairs), progress)
+    with reading(sources, budget, [*a.checks, *b.checks]) as engine:
+        distances = measure(engine, pairs, meter.advance)
 
     shapes = {pair.name: pair.shape for pair in pairs}
     tensors = {
@@ -123,38 +125,10 @@ def _counterparts(name: str, ours: Recipe, theirs: Recipe) -> Counterparts | Non
     return Counterparts(name, ours, theirs, tuple(map(min, ours.shape, theirs.shape)))
 
 
-def _both(a: Side, b: Side) -> Checkpoint:
-    """The two checkpoints as one, for the budget to count."""
-    ours, theirs = a.checkpoint, b.checkpoint
-    return replace(
-        ours,
-        tensors=ours.tensors | {f"\0{name}": tensor for name, tensor in theirs.tensors.items()},
-        files=[*ours.files, *theirs.files],
-        checks=[*a.model.all_checks, *b.model.all_checks],
-        checksums=Checksums(ours.checksums, theirs.checksums),
-        parsing_memory=ours.parsing_memory + theirs.parsing_memory,
-    )
-
-
-def _measure(
-    a: Side, b: Side, pairs: list[Counterparts], budget: Budget, progress: Progress | None
-) -> dict[str, TensorDistance]:
-    files = [*a.checkpoint.files, *b.checkpoint.files]
-    meter = Meter(sum(math.prod(pair.shape) * pair.second.dtype.size for pair in pairs), progress)
-    with comparing_engine(budget, files, plain=False) as engine:
-        for side in (a, b):
-            with advising_on(side.label):
-                run_checks(engine, side.model.all_checks)
-        distances = measure(engine, pairs, meter.advance)
-    for file in files:
-        file.check_unchanged()
-    return distances
-
-
 def _compared(side: Side) -> Compared:
     return Compared(
-        source=str(side.checkpoint.place),
-        format=side.checkpoint.format,
+        source=str(side.sources.place),
+        format=side.model.source.checkpoint.format,
         kind=side.model.kind,
         architecture=side.model.model_type,
         layout=side.model.layout_name,

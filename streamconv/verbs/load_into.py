@@ -18,14 +18,12 @@ from streamconv.core.config import TIED
 from streamconv.core.dtypes import BY_NAME, CAST_TARGETS
 from streamconv.core.names import covering, fold
 from streamconv.core.notes import Note
-from streamconv.core.plans import Budget
 from streamconv.core.prefixes import plain_names, strip_wrappers
 from streamconv.core.tensors import Check, Recipe, shapes_of
 from streamconv.core.views import Shape
 from streamconv.engine.casts import can_overflow
-from streamconv.engine.checks import run_checks
-from streamconv.engine.ledger import Ledger
 from streamconv.engine.pool import Engine
+from streamconv.engine.session import reading
 from streamconv.engine.tiles import Patch, Tile, slices, tiles
 from streamconv.engine.worker import Worker
 from streamconv.errors import MismatchError, UsageError
@@ -97,24 +95,20 @@ def load_into(
     report = replace(report, notes=report.notes + _lost_on(module, model))
     _require_fit(report, checkpoint, strict=strict)
 
-    budget = make_budget(opened.everything, owners.values(), options)
+    budget = make_budget(opened.sources, owners.values(), options)
     if not options.ignore_checksums:
-        _check_members(Ledger(opened.everything.checksums), owners.values(), budget)
-    with tempfile.TemporaryDirectory() as scratch, Engine(budget, Path(scratch, "spool")) as engine:
-        run_checks(engine, checks)
+        # In a pass of their own, so that a damaged source does not leave the module half loaded.
+        with reading(opened.sources, budget, [], crcs="as read") as engine:
+            engine.check_members(engine.ledger.local(engine.ledger.behind(owners.values())))
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        reading(opened.sources, budget, checks, scratch=Path(scratch)) as engine,
+    ):
         # An overflow must not leave the module half loaded, so the casts that can overflow get a dry run.
         risky = [r for r in owners.values() if any(can_overflow(part.tensor.dtype, r.dtype) for part in r.parts)]
         _stream(engine, risky, {})
         _stream(engine, owners.values(), state)
-    for file in opened.everything.files:
-        file.check_unchanged()
     return report
-
-
-def _check_members(ledger: Ledger, recipes: Iterable[Recipe], budget: Budget) -> None:
-    """Check the CRCs in a pass of their own, so that a damaged source does not leave the module half loaded."""
-    with Engine(budget, spool_path=None, ledger=ledger) as engine:
-        engine.check_members([*ledger.pickles, *ledger.local(ledger.behind(recipes))])
 
 
 def _state(module: torch.nn.Module, *known: list[str]) -> State:

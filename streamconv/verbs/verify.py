@@ -4,7 +4,6 @@ import json
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
@@ -17,12 +16,12 @@ from streamconv.core.files import File
 from streamconv.core.names import fold
 from streamconv.core.notes import Note
 from streamconv.core.plans import Plan, SideFile
+from streamconv.core.sources import Sources
 from streamconv.core.tensors import Recipe, Stored
-from streamconv.engine.checks import run_checks
-from streamconv.engine.comparison import WRONG, Statistics, compare, comparing_engine
-from streamconv.engine.ledger import ChecksumError, ledger_for
-from streamconv.engine.pool import Engine
-from streamconv.errors import ConfigError, DataError, SourceError, VerificationError
+from streamconv.engine.comparison import WRONG, Statistics, compare
+from streamconv.engine.ledger import ChecksumError
+from streamconv.engine.session import reading
+from streamconv.errors import ConfigError, SourceError, VerificationError
 from streamconv.formats import index, safetensors
 from streamconv.formats.detect import open_checkpoint
 from streamconv.options import Options
@@ -34,7 +33,7 @@ from streamconv.support.allocator import return_freed_memory
 from streamconv.support.privacy import shown_value
 from streamconv.support.progress import Meter, Progress, peak_rss
 from streamconv.tokenizers.contents import TOKENIZER_JSON
-from streamconv.verbs.verify_one_file import check_crcs, compare_header, open_one_file
+from streamconv.verbs.verify_one_file import compare_header, open_one_file
 
 
 class Verification(Struct, frozen=True, kw_only=True):
@@ -71,18 +70,19 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
         raise VerificationError(error.where, error.cause, WRONG, error.details) from None
     return_freed_memory()
     meter, values = Meter(sum(tensor.nbytes for tensor in plan.tensors), progress), dict[str, Statistics]()
-    with (
-        comparing_engine(plan.budget, plan.inputs, plain=True, ledger=ledger_for(plan.source, plan.adapter)) as engine,
-        _checking_the_source(engine),
-    ):
-        run_checks(engine, plan.checks)
-        for names, planned, stored in sets:
-            found = compare(engine, planned, stored.tensors, meter.advance)
-            values |= {names.folder + name: statistics for name, statistics in found.items()}
-    if not plan.is_folder:
-        check_crcs(plan, sets[0].stored)
-    for file in (*plan.inputs, *(file for weights in sets for file in weights.stored.files)):
-        file.check_unchanged()
+    try:
+        with reading(plan.sources, plan.budget, plan.checks, crcs="all", plain=True) as engine:
+            for names, planned, stored in sets:
+                found = compare(engine, planned, stored.tensors, meter.advance)
+                values |= {names.folder + name: statistics for name, statistics in found.items()}
+    except ChecksumError as error:
+        advice = "Fetch the source again, and convert that."
+        raise VerificationError(error.where, f"the source itself {error.cause}", advice) from None
+    try:
+        with reading(Sources([weights.stored for weights in sets]), plan.budget, [], crcs="all"):
+            pass  # which checks the destination's own CRCs, and that it has not changed
+    except ChecksumError as error:
+        raise VerificationError(error.where, error.cause, WRONG) from None
     seconds = time.perf_counter() - started
     plan = replace(plan, destination=path)
     return Verification(plan=plan, seconds=seconds, peak_rss=peak_rss(), values=values, notes=notes)
@@ -195,22 +195,3 @@ def _compare_side_file(side: SideFile, file: File) -> None:
 
 def _shown(document: dict[str, Any], key: str) -> str:
     return json.dumps(shown_value(key, document[key])) if key in document else "absent"
-
-
-@contextmanager
-def _checking_the_source(engine: Engine) -> Iterator[None]:
-    """Check all of the source's CRCs: from what the comparison inside reads, and then from the rest."""
-    members = range(len(engine.ledger.checksums))
-    try:
-        try:
-            yield
-        except ChecksumError:
-            raise
-        except (DataError, VerificationError):  # a damaged source would explain it, and needs other advice
-            engine.halt()
-            engine.check_members(members)
-            raise
-        engine.check_members(members)
-    except ChecksumError as error:
-        cause = f"the source itself {error.cause}"
-        raise VerificationError(error.where, cause, "Fetch the source again, and convert that.") from None

@@ -6,9 +6,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import blocks_of, without
 from streamconv.core.plans import FramedFile, Plan
 from streamconv.engine.comparison import WRONG
-from streamconv.engine.ledger import Ledger
-from streamconv.engine.pool import Engine
-from streamconv.errors import DataError, VerificationError
+from streamconv.errors import VerificationError
 from streamconv.formats.detect import open_checkpoint
 from streamconv.formats.torch.file import read_verbatim
 from streamconv.options import Options
@@ -25,14 +23,6 @@ def open_one_file(plan: Plan, path: str) -> Checkpoint:
         if name not in stored.tensors or stored.tensors[name] != stored.tensors.get(first):
             raise VerificationError(path, f"{name} should share the storage of {first}", WRONG)
     return replace(stored, tensors=without(stored.tensors, file.shared))
-
-
-def check_crcs(plan: Plan, stored: Checkpoint) -> None:
-    try:
-        with Engine(plan.budget, None, ledger=Ledger(stored.checksums)) as engine:
-            engine.check_members(range(len(stored.checksums)))
-    except DataError as error:
-        raise VerificationError(error.where, error.cause, WRONG) from None
 
 
 def compare_header(plan: Plan, stored: Checkpoint) -> None:

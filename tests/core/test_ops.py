@@ -22,6 +22,7 @@ from streamconv.engine.pool import Engine
 from streamconv.engine.reads import Reads
 from streamconv.publishing.journal import fingerprint
 from streamconv.storage.local import LocalFile
+from streamconv.transforms import pipeline
 from tests.core.trial_ops import Mean, budget, normal, quantized, rounded, stored, written
 
 INT8 = BY_NAME["int8"]

@@ -294,7 +294,7 @@ def test_a_side_file_that_is_made_is_made_again(published):
     plan = plan_of(SHARDS, {"config.json": {}})
 
     def making(content):
-        return replace(plan, side_files=[*plan.side_files, SideFile("made", plan.inputs[0], lambda _: content)])
+        return replace(plan, side_files=[*plan.side_files, SideFile("made", plan.sources.files[0], lambda _: content)])
 
     os.mkdir("out")
     for _ in range(2):
@@ -315,7 +315,7 @@ def test_the_fingerprint_covers_all_that_decides_the_bytes(plan):
         replace(plan, files=[replace(first, name="other"), second]),
         replace(plan, files=[replace(first, header=b"".join(blocks_of(first.header)).replace(b"w0", b"v0")), second]),
         replace(plan, side_files=[*others, replace(large, name="other")]),
-        replace(plan, side_files=[*others, replace(large, source=plan.inputs[0])]),
+        replace(plan, side_files=[*others, replace(large, source=plan.sources.files[0])]),
         replace(plan, side_files=[*others, replace(large, source=b"a")]),
         replace(plan, side_files=[*others, replace(large, source=b"b")]),
     ]

@@ -72,7 +72,7 @@ def plan_of(shards, side_files, source=None, tile=1000):
         plan,
         files=[replace(file, name=name) for file, name in zip(plan.files, shards, strict=True)],
         side_files=sides,
-        inputs=[*plan.inputs, *(side.source for side in sides if isinstance(side.source, LocalFile))],
+        sources=plan.sources.with_files(side.source for side in sides if isinstance(side.source, LocalFile)),
         budget=replace(plan.budget, tile=tile, workers=2),
         notes=[],
     )

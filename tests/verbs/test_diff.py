@@ -9,7 +9,7 @@ from safetensors.torch import save_file, save_model
 
 import streamconv
 from tests.engine.test_casts import fp8_folder
-from tests.engine.test_distance import assert_figures
+from tests.engine.test_distance import assert_figures, small_tiles  # noqa: F401
 from tests.planning.test_folders import tiny_pipeline
 from tests.support import classes
 from tests.support.models import HEADS, VOCAB, LinearGpt2, meta_state, nanogpt_state

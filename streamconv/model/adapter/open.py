@@ -14,6 +14,7 @@ from streamconv.core.file_roles import Role, names_of
 from streamconv.core.files import File, Place
 from streamconv.core.ops.lora import memory_for_gains
 from streamconv.core.report import Fate, Report, fated
+from streamconv.core.sources import Sources
 from streamconv.errors import ReadOptionError, UsageError
 from streamconv.formats.detect import locate, open_place
 from streamconv.formats.discovery.library import library_files
@@ -27,7 +28,7 @@ from streamconv.model.source import asked_to_drop
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 
-_BYTES_A_TENSOR, _BYTES_AN_OP = 1500, 2000
+_BYTES_A_TENSOR, _BYTES_AN_OP = 1000, 2000
 _STEP = "checkpoint-"
 _NAME_ONE = f"Give --lora the folder in which PEFT saved {ADAPTER_CONFIG} and {ADAPTER}.safetensors."
 _NOT_GATHERED = "It was saved under ZeRO-3 or FSDP without being gathered. Gather the weights, and save it again."
@@ -43,8 +44,10 @@ class Adapter(Struct, frozen=True, kw_only=True, dict=True):
     trained_config_file: File | None  # the base's config.json, as the trainer saved it with the adapter
 
     @property
-    def files(self) -> list[File]:
-        return [*self.checkpoint.files, self.config_file, *filter(None, [self.trained_config_file])]
+    def sources(self) -> Sources:
+        """Its checkpoint, charged with the memory that merging it takes, and its configs."""
+        checkpoint = replace(self.checkpoint, parsing_memory=self.checkpoint.parsing_memory + self._merging_memory)
+        return Sources([checkpoint], [self.config_file, *filter(None, [self.trained_config_file])])
 
     @cached_property
     def trained_config(self) -> HfConfig | None:
@@ -60,7 +63,7 @@ class Adapter(Struct, frozen=True, kw_only=True, dict=True):
         return bool(_asked_to_drop(list(self.checkpoint.tensors), [pattern]))
 
     @property
-    def memory(self) -> int:
+    def _merging_memory(self) -> int:
         """What planning holds for it. A stack of experts becomes an op for each, or for each of their halves."""
         ops = 0
         for factors in self.contents.factors:
@@ -69,7 +72,7 @@ class Adapter(Struct, frozen=True, kw_only=True, dict=True):
         ops += sum(len(tokens.rows) for tokens in self.contents.tokens)
         gains = memory_for_gains(prod(each.magnitudes.shape) for each in self.contents.factors if each.magnitudes)
         tables = _BYTES_A_TENSOR * len(self.checkpoint.tensors) + _BYTES_AN_OP * ops
-        return self.checkpoint.parsing_memory + tables + gains
+        return tables + gains
 
 
 def open_adapter(location: str, options: Options) -> Adapter:
