@@ -166,6 +166,7 @@ class Plan(Struct, frozen=True, dict=True):
     checks: list[Check]
     files: list[WeightsFile]
     side_files: list[SideFile]
+    writer: str  # its name in outputs/table.py
     is_folder: bool  # if not, the destination is the one weights file, and the side files go in its folder
     tokenizer: str | None
     default_tokenizer: bool  # it is GPT-2's from the hub, which a conversion may rightly go without

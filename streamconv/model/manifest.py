@@ -1,15 +1,17 @@
-"""streamconv.json, which lies beside weights in any layout but Hugging Face's, so that they need no options to read."""
+"""streamconv.json, which is written with weights in any layout but Hugging Face's, so that they need no options."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
 
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.file_names import MANIFEST
+from streamconv.core.names import skeleton
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError
 from streamconv.mapping import parsing
-from streamconv.mapping.rules import Layout, Renaming
+from streamconv.mapping.rules import Layout, Renaming, Rule
 from streamconv.storage.documents import json_bytes
 
 _VERSION = 1
@@ -22,16 +24,20 @@ class _Document(msgspec.Struct):
 
 
 class Manifest(NamedTuple):
+    """What a streamconv.json records."""
+
     layout: Layout | Renaming
     config: ConfigSource
 
 
 def manifest_file(layout: Layout | Renaming, config: dict[str, Any]) -> SideFile:
+    """The streamconv.json for weights in this layout, with the values that the layout's own config cannot record."""
     table = {key: value for key, value in layout.table.items() if key != "description"}
     return SideFile(MANIFEST, json_bytes(msgspec.to_builtins(_Document(_VERSION, table, config))))
 
 
 def parse_manifest(found: ConfigSource) -> Manifest:
+    """Check a streamconv.json's version, and parse the layout in it."""
     if found.values.get("version") != _VERSION:
         raise ConfigError(found.origin, "is of a version that this streamconv does not know", "Upgrade streamconv.")
     try:
@@ -39,3 +45,19 @@ def parse_manifest(found: ConfigSource) -> Manifest:
     except (msgspec.ValidationError, UnicodeError) as error:
         raise ConfigError(found.origin, f"is damaged: {error}", "Remove it, and give --from.") from None
     return Manifest(parsing.from_table(saved.layout, found.origin), msgspec.structs.replace(found, values=saved.config))
+
+
+def means_the_same(recorded: Manifest, planned: Manifest, names: Iterable[str]) -> bool:
+    """Whether two manifests read these tensors alike. An earlier release may have worded its layout differently."""
+    kinds = set(map(skeleton, names))
+
+    def rules(layout: Layout | Renaming) -> set[Rule]:
+        return {rule for rule in layout.all_rules if isinstance(layout, Renaming) or rule.stored.skeleton in kinds}
+
+    def values(manifest: Manifest, other: Manifest) -> dict[str, Any]:
+        """Without those that the other's layout keeps in its own config, and so need not record."""
+        keys = other.layout.keys if isinstance(other.layout, Layout) else {}
+        elsewhere = {key for key, rule in keys.items() if rule.key and key not in other.config.values}
+        return {key: value for key, value in manifest.config.values.items() if key not in elsewhere}
+
+    return rules(recorded.layout) == rules(planned.layout) and values(recorded, planned) == values(planned, recorded)

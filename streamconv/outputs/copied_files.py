@@ -13,7 +13,7 @@ from streamconv.core.pipeline_index import listed_folders
 from streamconv.hf.custom_code import code_files
 from streamconv.model.model import Model
 from streamconv.outputs.folder_entries import FolderEntry, LeftOutReason, Lister
-from streamconv.outputs.job import WriteJob
+from streamconv.outputs.writer import WriteJob
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalPlace
 from streamconv.tokenizers.contents import TOKENIZER_CONFIG

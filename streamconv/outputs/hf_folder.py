@@ -1,30 +1,36 @@
 """A folder of safetensors shards with their index, as transformers and other libraries load it."""
 
 import heapq
+import os
+import shlex
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import repeat
 from math import inf
 
 import msgspec
+from msgspec.structs import replace
 
 from streamconv.core.compact import Generated
 from streamconv.core.file_names import MODEL, WeightNames
 from streamconv.core.notes import Note
-from streamconv.core.plans import SideFile, WeightsFile
+from streamconv.core.plans import Plan, SideFile, WeightsFile
 from streamconv.core.tensors import Recipe
-from streamconv.errors import LayoutError
-from streamconv.formats import safetensors
+from streamconv.formats.detect import open_checkpoint
+from streamconv.mapping.rules import Layout
+from streamconv.options import Options
 from streamconv.outputs.assignments import assigned_files, assignments_of
-from streamconv.outputs.container import notes_on_a_folder
-from streamconv.outputs.job import LaidOut, WriteJob
 from streamconv.outputs.redact import redacted_files, redacted_metadata, refuse_to_publish
+from streamconv.outputs.safetensors_file import open_with_the_library, safetensors_file
 from streamconv.outputs.side_files import plan_side_files
+from streamconv.outputs.summary import describe_folder
+from streamconv.outputs.writer import LaidOut, Reopened, WriteJob, Writer
 
 DEFAULT_SHARD_SIZE = 5 * 10**9
+_SUFFIXES_OF_FILES = (".bin", ".ckpt", ".onnx", ".npz", ".h5", ".pkl", ".zip", ".tar")  # that still name a folder
 
 
-def hf_folder(job: WriteJob) -> LaidOut:
+def _lay_out(job: WriteJob) -> LaidOut:
     """The shards of the model and of each component, and their side files."""
     model, target, options = job.model, job.target, job.options
     assignments = assignments_of(model, options)
@@ -43,7 +49,7 @@ def hf_folder(job: WriteJob) -> LaidOut:
             is_asked_for = each.loader is None and options.max_shard_size is not None
             names, limit = each.library.weights, limit if each.library.reads_shards or is_asked_for else inf
         metadata, removals = redacted_metadata({} if each.is_mapped else each.source.checkpoint.metadata, assignments)
-        own = shards(tensors.values(), names, limit, metadata)
+        own = _shards(tensors.values(), names, limit, metadata)
         files += own
         notes += removals
         all_metadata.append(metadata)
@@ -55,8 +61,9 @@ def hf_folder(job: WriteJob) -> LaidOut:
         refuse_to_publish(options.push_to_hub, side_files, all_metadata)
     return LaidOut(
         files=files,
+        result=describe_folder(model, target),
         config=side.config,
-        notes=list(dict.fromkeys(notes)) + notes_on_a_folder(job.destination, target.layout),
+        notes=list(dict.fromkeys(notes)) + _notes_on_a_folder(job.destination, target.layout),
         side_files=side_files,
         inputs=side.inputs,
         tokenizer=side.tokenizer.origin,
@@ -67,14 +74,12 @@ def hf_folder(job: WriteJob) -> LaidOut:
     )
 
 
-def shards(tensors: Iterable[Recipe], names: WeightNames, limit: float, metadata: dict[str, str]) -> list[WeightsFile]:
+def _shards(tensors: Iterable[Recipe], names: WeightNames, limit: float, metadata: dict[str, str]) -> list[WeightsFile]:
     """Split as huggingface_hub does: in order, with a tensor over the limit in a shard of its own."""
     groups: list[list[Recipe]] = []
     current: list[Recipe] = []
     size = 0
     for tensor in tensors:
-        if tensor.name == safetensors.METADATA:
-            raise LayoutError(tensor.name, "safetensors reserves this name", "Rename the tensor, or give --drop.")
         if tensor.nbytes > limit:
             groups.append([tensor])
             continue
@@ -85,12 +90,8 @@ def shards(tensors: Iterable[Recipe], names: WeightNames, limit: float, metadata
         size += tensor.nbytes
     if current:
         groups.append(current)
-    files = []
-    for number, group in enumerate(groups, 1):
-        ordered = tuple(sorted(group, key=lambda tensor: -tensor.dtype.size))  # so that every tensor is aligned
-        header = safetensors.header(ordered, metadata)
-        files.append(WeightsFile(names.shard(number, len(groups)), header, ordered, among=names))
-    return files
+    files = (safetensors_file(names.shard(n, len(groups)), group, metadata) for n, group in enumerate(groups, 1))
+    return [replace(file, among=names) for file in files]
 
 
 def _index(files: list[WeightsFile]) -> SideFile:
@@ -112,3 +113,26 @@ def _homes(file: WeightsFile) -> Iterator[tuple[str, bytes]]:
     """Its tensors' names in order, each with its own as JSON."""
     home = msgspec.json.encode(file.name.removeprefix(file.among.folder))
     return zip(sorted(tensor.name for tensor in file.tensors), repeat(home))
+
+
+def _notes_on_a_folder(destination: str | None, layout: Layout | None) -> list[Note]:
+    """Where a folder of safetensors may not be what its user expects."""
+    notes = []
+    if (ending := os.path.splitext(os.path.basename(destination or ""))[1].lower()) in _SUFFIXES_OF_FILES:
+        notes.append(f"DST is a folder: {ending} names no file here, as .safetensors, .pt and .pth do.")
+    if layout and layout.saved.file:
+        example = shlex.quote(os.path.join(destination or "DIR", layout.saved.file))
+        notes.append(f"{layout.name}'s own code does not open such a folder. For that, name DST {example}")
+    return [Note("output", note) for note in notes]
+
+
+def _reopen(plan: Plan, path: str) -> Reopened:
+    """Each set of weights, by its index if it has one. Its shards may be cut anywhere."""
+    sets = {}
+    for names in dict.fromkeys(file.among for file in plan.files):
+        has_index = names.stem == MODEL or os.path.exists(os.path.join(path, names.index))
+        sets[names] = open_checkpoint(os.path.join(path, names.index if has_index else names.single), Options())
+    return sets
+
+
+HF_FOLDER = Writer("folder", lambda *_: True, _lay_out, _reopen, open_with_the_library, is_folder=True)

@@ -12,20 +12,23 @@ from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile, WeightsFile
 from streamconv.core.tensors import Recipe
 from streamconv.errors import DestinationError, LayoutError
-from streamconv.formats import table
+from streamconv.formats.llmc import gpt2, llama
 from streamconv.mapping.expressing import config_document
-from streamconv.mapping.rules import Layout
+from streamconv.mapping.rules import FOLDER, Layout
 from streamconv.model.model import Model
-from streamconv.outputs.job import LaidOut, WriteJob
+from streamconv.outputs.summary import describe_folder
+from streamconv.outputs.writer import LaidOut, WriteJob, Writer, by_its_reader
 from streamconv.tokenizers import search
 from streamconv.tokenizers.contents import LLMC_TOKENIZER, VOCABULARIES
 from streamconv.tokenizers.formats.llmc import tokenizer_bin
 
 _EPSILON = 1e-5
+_HEADERS = {"gpt2": gpt2.lay_out, "llama": llama.lay_out}  # each gives a header and the order of the tensors
 
 
-def llmc_file(job: WriteJob, layout: Layout) -> LaidOut:
-    model, options, destination = job.model, job.options, job.destination
+def _lay_out(job: WriteJob) -> LaidOut:
+    model, options, destination, layout = job.model, job.options, job.destination, job.target.layout
+    assert layout is not None
     if model.config.get("rms_norm_eps") not in (None, _EPSILON):
         cause = f"{model.config.describe('rms_norm_eps')}, but llm.c's kernels use 1e-5, whatever its header says"
         advice = "Choose another target. To accept a model whose outputs differ, give --set rms_norm_eps=1e-5"
@@ -34,7 +37,7 @@ def llmc_file(job: WriteJob, layout: Layout) -> LaidOut:
     tensors = {name: replace(each, dtype=model.dtype or each.dtype) for name, each in job.target.tensors.items()}
     file = _flat_file(layout, model.config, tensors)
     file = replace(file, name=os.path.basename(os.path.abspath(destination or file.name)))
-    output = LaidOut(files=[file])
+    output = LaidOut(files=[file], result=describe_folder(model, job.target))
     if options.tokenizer == "none":
         return output
     if layout.architecture.family != "gpt2":
@@ -71,9 +74,11 @@ def _with_tokenizer(output: LaidOut, config: Config, spec: str, *, online: bool)
 
 def _flat_file(layout: Layout, config: Config, tensors: dict[str, Recipe]) -> WeightsFile:
     family = layout.architecture.family
+    if family not in _HEADERS:
+        raise LayoutError("--to", f"llm.c has no file for a {family} model", "Choose another target.")
     advice = f"Start again from `streamconv layouts {layout.format}-{family}`."
     try:
-        header, rows = table.lay_out(layout.format, family, config_document(layout, config), tensors)
+        header, rows = _HEADERS[family](config_document(layout, config), tensors)
     except KeyError as key:
         raise LayoutError(layout.name, f"gives no {key}, which the file needs", advice) from None
     rest, ordered = dict(tensors), []
@@ -87,3 +92,10 @@ def _flat_file(layout: Layout, config: Config, tensors: dict[str, Recipe]) -> We
     if rest:
         raise LayoutError(layout.name, f"gives {min(rest)}, which the file has no place for", advice)
     return WeightsFile("model.bin", header, tuple(ordered))
+
+
+def _claims(name: str, layout: Layout | None) -> bool:
+    return layout is not None and layout.format != FOLDER
+
+
+LLMC_FILE = Writer("llm.c file", _claims, _lay_out, by_its_reader)

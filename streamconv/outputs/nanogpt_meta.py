@@ -20,6 +20,8 @@ _SCRIPT = "sample.py"
 
 
 class Dataset(NamedTuple):
+    """The data set that a nanoGPT checkpoint names, and the file that goes with it."""
+
     name: str | None = None
     table: SideFile | None = None  # the meta.pkl that goes beside the weights
     notes: tuple[Note, ...] = ()
@@ -57,7 +59,7 @@ def _table(side: SideFiles) -> SideFile | None:
 
 
 def _from_the_script(folder: Path) -> str:
-    """The folder's path in the nanoGPT checkout that holds it. With none, its name: it will lie in one as out/ does."""
+    """The folder's path in the nanoGPT checkout that holds it. With none, its name: it will be in one as out/ does."""
     for above in [folder, *folder.parents][: chars.FOLDERS_ABOVE + 1]:
         if os.path.isfile(above / _SCRIPT):
             return folder.relative_to(above).as_posix()

@@ -26,8 +26,8 @@ from streamconv.options import Options
 from streamconv.outputs.adapter_files import brought_by_adapter, require_tokens_for_new_rows, with_old_stops
 from streamconv.outputs.copied_files import carried_files, configs_folder
 from streamconv.outputs.folder_entries import FolderEntry
-from streamconv.outputs.job import WriteJob
 from streamconv.outputs.target import Target
+from streamconv.outputs.writer import WriteJob
 from streamconv.storage.documents import document_bytes, read_document
 from streamconv.storage.local import is_same_place
 from streamconv.tokenizers.contents import VOCABULARIES

@@ -3,16 +3,9 @@
 from streamconv.hf import catalogue
 from streamconv.model.libraries import Loader
 from streamconv.model.model import Model
-from streamconv.outputs.container import Container
 from streamconv.outputs.target import Target
 
 _NO_CLASS = "no config names their class, so transformers will not load them"
-
-
-def describe(model: Model, target: Target, container: Container) -> list[str]:
-    is_one_file = container in (Container.SAFETENSORS, Container.TORCH)
-    first, *rest = describe_file(model, target, container.value) if is_one_file else describe_folder(model, target)
-    return [first, *describe_changes(model), *rest]
 
 
 def describe_changes(model: Model) -> list[str]:

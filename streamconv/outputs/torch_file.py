@@ -1,16 +1,70 @@
-"""Lay a model out as one PyTorch file, in the shape in which its trainer saves."""
+"""One PyTorch file, in the shape in which its trainer saves."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from streamconv.core.plans import WeightsFile
+from msgspec.structs import replace
+
+from streamconv.core.compact import without
+from streamconv.core.file_names import is_pickled, library_weights
+from streamconv.core.notes import Note
+from streamconv.core.plans import Plan, WeightsFile
 from streamconv.core.tensors import Recipe, Stored
-from streamconv.errors import DestinationError
+from streamconv.errors import DestinationError, SourceError
+from streamconv.formats.torch.file import read_verbatim
 from streamconv.formats.torch.save import has_dtype, state_dict_pickle, torch_zip
-from streamconv.mapping.rules import Saved
+from streamconv.mapping.expressing import config_document
+from streamconv.mapping.rules import Layout, Saved
+from streamconv.outputs.nanogpt_meta import Dataset, dataset_for
+from streamconv.outputs.redact import notes_on_removed
+from streamconv.outputs.side_files import plan_side_files
+from streamconv.outputs.single_file import enclose, with_enclosure
+from streamconv.outputs.target import state_dict_of
+from streamconv.outputs.writer import LaidOut, Reopened, WriteJob, Writer, suffix
+from streamconv.storage.local import LocalPlace
+from streamconv.support.privacy import without_secrets
+from streamconv.support.text import listed
+
+_SUFFIX = suffix(".pt", ".pth")
 
 
-def torch_file(
+def _claims(name: str, layout: Layout | None) -> bool:
+    """pytorch_model.bin is one too, but llm.c's model.bin is not."""
+    return _SUFFIX(name, layout) or (is_pickled(name) and library_weights(name) is not None)
+
+
+def _lay_out(job: WriteJob) -> LaidOut:
+    layout, side = job.target.layout, plan_side_files(job, in_one_file=True)
+    saved = layout.saved if layout else Saved()
+    dataset = dataset_for(job.model.source.checkpoint, side, str(job.destination)) if saved.dataset else Dataset()
+    extras = (
+        saved.extras | {saved.dataset: {"dataset": dataset.name}} if saved.dataset and dataset.name else saved.extras
+    )
+    enclosure = enclose(job, side, dataset.table)
+    settings = config_document(layout, side.config) if layout and saved.config else {}
+    (settings, extras), removed = without_secrets([settings, extras])
+    tensors = state_dict_of(job.model, job.target)
+    file = _zip_of(job.file_name, tensors, replace(saved, extras=extras), settings, enclosure.entries)
+
+    notes = [*dataset.notes, *notes_on_removed(job.file_name, removed)]
+    if lost := sorted(enclosure.metadata.keys() - {"format"}):
+        notes.append(Note("output", f"Not written, as a PyTorch file has no metadata: {listed(lost)}"))
+    if saved.adamw is not None:
+        note = "Its optimizer is a fresh AdamW with the trainer's default settings, so training starts anew."
+        notes.append(Note("output", note))
+    return with_enclosure(job, file, replace(enclosure, metadata={}), notes)
+
+
+def _reopen(plan: Plan, path: str) -> Reopened:
+    """Names that share another's bytes are checked to do so, and left out."""
+    file, stored = plan.files[0], read_verbatim(LocalPlace(path))
+    for name, first in file.shared.items():
+        if name not in stored.tensors or stored.tensors[name] != stored.tensors.get(first):
+            raise SourceError(path, f"{name} should share the storage of {first}", "Convert it again.")
+    return {file.among: replace(stored, tensors=without(stored.tensors, file.shared))}
+
+
+def _zip_of(
     name: str, tensors: Mapping[str, Recipe], saved: Saved, settings: dict[str, Any], enclosed: Mapping[str, bytes]
 ) -> WeightsFile:
     """The file of these tensors, with what `saved` puts beside them. `settings` is the config in the trainer's keys."""
@@ -68,3 +122,6 @@ def _fresh_adamw(settings: dict[str, Any], parameters: tuple[Recipe, ...]) -> di
     decayed = settings | {"params": list(range(matrices))}
     others = settings | {"weight_decay": 0.0, "params": list(range(matrices, len(parameters)))}
     return {"state": {}, "param_groups": [decayed, others]}
+
+
+TORCH_FILE = Writer("PyTorch file", _claims, _lay_out, _reopen)

@@ -19,7 +19,7 @@ from streamconv.model.open import OpenedSource
 from streamconv.model.quantization import is_packed
 from streamconv.options import matches_file
 from streamconv.outputs.folder_entries import FolderEntry, LeftOutReason, Lister
-from streamconv.outputs.job import LaidOut, WriteJob
+from streamconv.outputs.writer import LaidOut, WriteJob
 from streamconv.storage.local import LocalPlace, is_same_place, resolved
 from streamconv.support import limits
 from streamconv.support.text import listed, suggestion

@@ -10,7 +10,7 @@ from streamconv.core.file_names import CONFIG
 from streamconv.core.notes import Note
 from streamconv.core.plans import Plan
 from streamconv.core.report import Report
-from streamconv.errors import ConfigError
+from streamconv.errors import ConfigError, DestinationError
 from streamconv.mapping import finding
 from streamconv.mapping.expressing import require_expressible
 from streamconv.mapping.renaming import require_reversible
@@ -21,13 +21,10 @@ from streamconv.model.model import Model
 from streamconv.model.open import OpenedSource
 from streamconv.model.resolve import Purpose
 from streamconv.options import Options
-from streamconv.outputs.container import Container, container_of, refuse_gguf
-from streamconv.outputs.hf_folder import hf_folder
-from streamconv.outputs.job import WriteJob
-from streamconv.outputs.llmc_file import llmc_file
-from streamconv.outputs.single_file import one_file
-from streamconv.outputs.summary import describe
+from streamconv.outputs.summary import describe_changes
+from streamconv.outputs.table import writer_for
 from streamconv.outputs.target import Target, make_target
+from streamconv.outputs.writer import WriteJob
 from streamconv.planning.bookkeeping import require_room_to_plan
 from streamconv.planning.budget import MOST_TO_REOPEN, make_budget, notes_on_growth
 from streamconv.planning.inventory import Inventory
@@ -49,17 +46,19 @@ def pipeline_for(opened: OpenedSource, options: Options, *, online: bool) -> Pip
 def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = False) -> Plan:
     """The plan for a source, from its headers."""
     opened, options, online = pipeline.opened, pipeline.options, pipeline.context.online
-    checkpoint = opened.whole
-    if not verifying:
-        refuse_gguf(opened.named, checkpoint.tensors, destination)
     to = [] if options.to == finding.HF else finding.load(options.to)
     layout = to[0] if isinstance(to, list) and to else None
     require_room_to_plan(opened.sources)
     model = pipeline.model(Purpose.REARRANGE if layout else Purpose.WRITE)
-    container = container_of(destination, layout, verifying=verifying)
+    writer = writer_for(destination, layout, verifying=verifying)
+    if model.components and not writer.is_folder:
+        cause = "names one file, and the source has weights in these parts:"
+        advice = "Name a folder as DST, or one part's weights as SRC."
+        raise DestinationError(destination, cause, advice, list(model.components))
     target = make_target(model, to)
     _require_faithful(model, target, options)
     job = WriteJob(
+        writer=writer,
         model=model,
         target=target,
         options=options,
@@ -68,12 +67,8 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
         online=online,
         scans_in_full=online or verifying,
     )
-    if container is Container.FOLDER:
-        output = hf_folder(job)
-    elif container is Container.FLAT and target.layout:
-        output = llmc_file(job, target.layout)
-    else:
-        output = one_file(job, container)
+    output = writer.lay_out(job)
+    what, *details = output.result or [f"one {writer.name}"]
 
     config_files = [file for each in model.parts.values() for file in each.files]
     sources = opened.sources.with_files([*config_files, *output.inputs])
@@ -81,7 +76,8 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
 
     recipes = (tensor for file in output.files for tensor in file.tensors)
     counts = (len(file.tensors) for file in output.files)
-    reopened = 0 if verifying else max((count for count in counts if count <= MOST_TO_REOPEN), default=0)
+    is_cross_checked = writer.cross_check is not None and not verifying
+    reopened = 0 if not is_cross_checked else max((count for count in counts if count <= MOST_TO_REOPEN), default=0)
     other = sum(2 * len(file.header) for file in output.files if isinstance(file.header, bytes))
     if target.tensors is not model.tensors:
         other += _BYTES_TO_REARRANGE_A_TENSOR * len(model.tensors)
@@ -102,10 +98,10 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
     notes += notes_on_growth(options, budget, "the upload" if upload else "this source's bookkeeping")
 
     return Plan(
-        source=checkpoint,
+        source=opened.whole,
         named=opened.named,
         kind=model.kind,
-        result=describe(model, target, container),
+        result=[what, *describe_changes(model), *details],
         architecture=model.model_type,
         from_layout=model.layout_name,
         to_layout=options.to,
@@ -114,7 +110,8 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
         checks=model.all_checks,
         files=output.files,
         side_files=output.side_files,
-        is_folder=container is Container.FOLDER,
+        writer=writer.name,
+        is_folder=writer.is_folder,
         enclosed=list(output.enclosed),
         tokenizer=output.tokenizer,
         default_tokenizer=output.default_tokenizer,

@@ -12,7 +12,7 @@ from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError
 from streamconv.formats.ranks import is_rank
 from streamconv.mapping.finding import HF
-from streamconv.outputs.container import named_by
+from streamconv.outputs.table import writer_for
 from streamconv.publishing.changes import Changes
 from streamconv.publishing.destination import STAGING, Destination, can_rename, folders_of
 from streamconv.publishing.disk import is_real_folder
@@ -104,7 +104,7 @@ def _require_same_kind(destination: Destination) -> None:
         return
     if destination.is_folder and not path.is_dir():
         raise DestinationError(destination, "is a file, and this target writes a folder", "Name a folder.")
-    if not destination.is_folder and path.is_dir() and named_by(os.path.basename(destination.label)):
+    if not destination.is_folder and path.is_dir() and not writer_for(destination.label, None).is_folder:
         advice = f"Move that folder away, or name another file. To write a folder there, name {destination}/"
         raise DestinationError(destination, "is a folder, and its suffix asks for one file", advice)
     if not destination.is_folder and not path.is_file():

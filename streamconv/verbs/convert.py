@@ -1,20 +1,19 @@
 """Carry out a plan: stage its files, resuming where an earlier run stopped, and publish them."""
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Final
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.files import Extent, File
-from streamconv.core.plans import Plan, SideFile, WeightsFile
+from streamconv.core.plans import Plan, SideFile
 from streamconv.engine.session import reading
 from streamconv.errors import ConfigError, DataError, DestinationError, SourceChangedError, StreamconvError, os_errors
 from streamconv.options import Options
+from streamconv.outputs.table import writer_named
 from streamconv.planning.budget import MOST_TO_REOPEN
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.staging import Staging, resume_advice
@@ -124,28 +123,12 @@ def _stage(plan: Plan, staging: Staging, options: Options, meter: Meter) -> int:
         # What no tile of this run has read: the rest of a storage, and the sources of what an earlier run wrote.
         engine.check_members(ledger.local(ledger.behind(plan.tensors)))
 
-    for file in plan.files:
-        is_safetensors = plan.is_folder or file.name.lower().endswith(".safetensors")
-        if is_safetensors and len(file.tensors) <= MOST_TO_REOPEN:
-            _open_with_reference_reader(journal.files / file.name, file)
+    if cross_check := writer_named(plan.writer).cross_check:
+        for file in plan.files:
+            if len(file.tensors) <= MOST_TO_REOPEN:
+                cross_check(journal.files / file.name, file)
     return resumed
 
 
 def _source_of(side: SideFile) -> list[Extent]:
     return [Extent(side.source, 0, side.source.size)] if isinstance(side.source, File) else []
-
-
-def _open_with_reference_reader(path: Path, file: WeightsFile) -> None:
-    """Refuse a shard that the safetensors library, which loaders use, does not read as we meant it."""
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(os.fspath(path), "numpy") as shard:
-            if set(shard.keys()) == {tensor.name for tensor in file.tensors}:
-                return
-        problem = "it finds other tensors"
-    except SafetensorError as error:
-        problem = str(error)
-    except (OSError, MemoryError, UnicodeError):
-        return  # it maps the whole file, which a limit on address space or the file system may forbid
-    raise DataError(file.name, f"the safetensors library rejects this shard: {problem}", "Upgrade safetensors.")

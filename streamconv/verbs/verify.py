@@ -3,28 +3,29 @@
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.file_names import MODEL, WeightNames, is_index
+from streamconv.core.checkpoint import Checkpoint, ConfigSource
+from streamconv.core.compact import blocks_of
+from streamconv.core.file_names import MANIFEST, WeightNames, is_index
 from streamconv.core.files import File
 from streamconv.core.names import fold
 from streamconv.core.notes import Note
 from streamconv.core.plans import Plan, SideFile
 from streamconv.core.sources import Sources
 from streamconv.core.tensors import Recipe, Stored
-from streamconv.engine.comparison import WRONG, Statistics, compare
+from streamconv.engine.comparison import WRONG, Statistics, compare, compare_padding
 from streamconv.engine.ledger import ChecksumError
 from streamconv.engine.session import reading
-from streamconv.errors import ConfigError, SourceError, VerificationError
+from streamconv.errors import ConfigError, LayoutError, SourceError, VerificationError
 from streamconv.formats import index, safetensors
-from streamconv.formats.detect import open_checkpoint
-from streamconv.options import Options
+from streamconv.model.manifest import means_the_same, parse_manifest
+from streamconv.outputs.table import writer_named
 from streamconv.publishing.model_files import is_model_file, is_weights_file
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile, LocalPlace
@@ -33,10 +34,11 @@ from streamconv.support.allocator import return_freed_memory
 from streamconv.support.privacy import shown_value
 from streamconv.support.progress import Meter, Progress, peak_rss
 from streamconv.tokenizers.contents import TOKENIZER_JSON
-from streamconv.verbs.verify_one_file import compare_header, open_one_file
 
 
 class Verification(Struct, frozen=True, kw_only=True):
+    """What `verify` found in a destination that matches its source."""
+
     plan: Plan
     seconds: float
     peak_rss: int
@@ -55,18 +57,15 @@ class _Weights(NamedTuple):
 def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> Verification:
     """Compare all of it, and raise at the first thing that is wrong. `started` is a `time.perf_counter()`."""
     try:
-        sets = list(_open_weights(plan, path))
+        sets = [
+            _Weights(names, [tensor for file in plan.files if file.among == names for tensor in file.tensors], stored)
+            for names, stored in writer_named(plan.writer).reopen(plan, path).items()
+        ]
         for weights in sets:
             _require_own_files(plan, weights.stored)
             _compare_tables(weights.planned, weights.stored)
-        if plan.is_folder:
-            notes = _compare_folder(plan, sets, LocalPlace(path))
-        else:
-            notes = []
-            compare_header(plan, sets[0].stored)
-            for side in plan.side_files:
-                _compare_side_file(side, (LocalPlace(path).parent / side.name).open())
-    except (SourceError, ConfigError) as error:
+        notes = (_compare_folder if plan.is_folder else _compare_file)(plan, sets, LocalPlace(path))
+    except (SourceError, ConfigError, LayoutError) as error:
         raise VerificationError(error.where, error.cause, WRONG, error.details) from None
     return_freed_memory()
     meter, values = Meter(sum(tensor.nbytes for tensor in plan.tensors), progress), dict[str, Statistics]()
@@ -86,17 +85,6 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
     seconds = time.perf_counter() - started
     plan = replace(plan, destination=path)
     return Verification(plan=plan, seconds=seconds, peak_rss=peak_rss(), values=values, notes=notes)
-
-
-def _open_weights(plan: Plan, path: str) -> Iterator[_Weights]:
-    for names, files in groupby(plan.files, lambda file: file.among):
-        planned = [tensor for file in files for tensor in file.tensors]
-        if plan.is_folder:
-            has_index = names.stem == MODEL or os.path.exists(os.path.join(path, names.index))
-            stored = open_checkpoint(os.path.join(path, names.index if has_index else names.single), Options())
-        else:
-            stored = open_one_file(plan, path)
-        yield _Weights(names, planned, stored)
 
 
 def _require_own_files(plan: Plan, stored: Checkpoint) -> None:
@@ -128,7 +116,7 @@ def _lacking_in(names: Iterable[str], stored: Checkpoint) -> list[str]:
 
 
 def _compare_shards(plan: Plan, weights: _Weights) -> set[str]:
-    """The set's files. Shards may be cut anywhere, so the index is held against the shards that are there."""
+    """The set's files. Shards may be cut anywhere, so the index is checked against the shards that are there."""
     names, stored = weights.names, weights.stored
     folder, shards, own = stored.folder, stored.files, {stored.place.name}
     if is_index(stored.place.name):
@@ -163,8 +151,33 @@ def _compare_folder(plan: Plan, sets: list[_Weights], folder: LocalPlace) -> lis
     indexes = {weights.names.index for weights in sets}
     for side in plan.side_files:
         if side.name not in indexes and not (optional and side.name.startswith("tokenizer")):
-            _compare_side_file(side, (folder / side.name).open())
+            file = (folder / side.name).open()
+            if side.name != MANIFEST or not _has_the_same_meaning(plan, side, file):
+                _compare_side_file(side, file)
     return notes
+
+
+def _compare_file(plan: Plan, sets: list[_Weights], place: LocalPlace) -> list[Note]:
+    """A single file's header, which holds its config, must be the planned one to the byte."""
+    planned, stored, start = plan.files[0], sets[0].stored, 0
+    for wanted in blocks_of(planned.header):
+        actual = stored.files[0].read(start, len(wanted))
+        if actual != wanted:
+            at = start + next((n for n, pair in enumerate(zip(actual, wanted, strict=False)) if pair[0] != pair[1]), 0)
+            where = f"in slot {at // 4}" if stored.layout else f"at byte {at:,}"
+            raise VerificationError(stored.place, f"its header differs from the source's config {where}", WRONG)
+        start += len(wanted)
+    if planned.alignment > 1:
+        compare_padding(planned, stored.files[0])
+    for side in plan.side_files:
+        _compare_side_file(side, (place.parent / side.name).open())
+    return []
+
+
+def _has_the_same_meaning(plan: Plan, manifest: SideFile, file: File) -> bool:
+    documents = read_document(file), json.loads(b"".join(manifest.blocks()))
+    recorded, planned = (parse_manifest(ConfigSource(str(file), each)) for each in documents)
+    return means_the_same(recorded, planned, (tensor.name for tensor in plan.tensors))
 
 
 def _compare_side_file(side: SideFile, file: File) -> None:

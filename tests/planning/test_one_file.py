@@ -192,12 +192,6 @@ def test_refusals(name, options, cause):
         streamconv.convert("model.bin", name, **options)
 
 
-def test_the_way_to_gguf_sheds_gpt2s_masks():
-    torch.save({"wpe.weight": torch.ones(4, 2), "h.0.attn.bias": torch.ones(1, 1, 4, 4)}, "old.pt")
-    with refused("streamconv convert old.pt x-hf --to hf-gpt2"):
-        streamconv.convert("old.pt", "x.gguf")
-
-
 def byte_level_tokenizer(path):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

@@ -1,0 +1,57 @@
+"""One safetensors file, with the model's configs in its metadata."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from streamconv.core.plans import WeightsFile
+from streamconv.core.tensors import Recipe
+from streamconv.errors import DataError, DestinationError, LayoutError
+from streamconv.formats import safetensors
+from streamconv.outputs.side_files import plan_side_files
+from streamconv.outputs.single_file import enclose, with_enclosure
+from streamconv.outputs.writer import LaidOut, WriteJob, Writer, by_its_reader, suffix
+from streamconv.support import limits
+
+
+def safetensors_file(name: str, tensors: Iterable[Recipe], metadata: dict[str, str]) -> WeightsFile:
+    """Lay these tensors out in one file, which may be a shard."""
+    ordered = tuple(sorted(tensors, key=lambda tensor: -tensor.dtype.size))  # so that every tensor is aligned
+    for tensor in ordered:
+        if tensor.name == safetensors.METADATA:
+            raise LayoutError(tensor.name, "safetensors reserves this name", "Rename the tensor, or give --drop.")
+        if tensor.dtype.block > 1:
+            cause = f"cannot hold {tensor.name}, as safetensors has no {tensor.dtype.name}"
+            raise DestinationError(name, cause, "Name a file of a format that has that type.")
+    return WeightsFile(name, safetensors.header(ordered, metadata), ordered)
+
+
+def open_with_the_library(path: Path, file: WeightsFile) -> None:
+    """Refuse a shard that the safetensors library, which loaders use, does not read as we meant it."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(os.fspath(path), "numpy") as shard:
+            if set(shard.keys()) == {tensor.name for tensor in file.tensors}:
+                return
+        problem = "it finds other tensors"
+    except SafetensorError as error:
+        problem = str(error)
+    except (OSError, MemoryError, UnicodeError):
+        return  # it maps the whole file, which a limit on address space or the file system may forbid
+    raise DataError(file.name, f"the safetensors library rejects this shard: {problem}", "Upgrade safetensors.")
+
+
+def _lay_out(job: WriteJob) -> LaidOut:
+    enclosure = enclose(job, plan_side_files(job, in_one_file=True))
+    entries = enclosure.entries
+    if 2 * sum(map(len, entries.values())) > limits.METADATA_BYTES:  # quotes and line ends are escaped
+        raise DestinationError(
+            job.file_name, "has no room in its metadata for so large a config", "Name a folder as DST."
+        )
+    metadata = enclosure.metadata | {key: data.decode(errors="replace") for key, data in entries.items()}
+    file = safetensors_file(job.file_name, job.target.tensors.values(), metadata)
+    return with_enclosure(job, file, enclosure, enclosure.notes_on_metadata)
+
+
+SAFETENSORS_FILE = Writer("safetensors file", suffix(".safetensors"), _lay_out, by_its_reader, open_with_the_library)

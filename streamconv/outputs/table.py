@@ -1,0 +1,35 @@
+"""Every writer. To add one, write its file and give it a row here."""
+
+import os
+
+from streamconv.errors import DestinationError
+from streamconv.mapping.rules import Layout
+from streamconv.outputs.gguf_file import GGUF_FILE
+from streamconv.outputs.hf_folder import HF_FOLDER
+from streamconv.outputs.llmc_file import LLMC_FILE
+from streamconv.outputs.safetensors_file import SAFETENSORS_FILE
+from streamconv.outputs.torch_file import TORCH_FILE
+from streamconv.outputs.writer import Writer
+
+# A destination that none of these claims is a folder.
+WRITERS = [
+    LLMC_FILE,
+    SAFETENSORS_FILE,
+    TORCH_FILE,
+    GGUF_FILE,
+]
+
+
+def writer_for(destination: str | None, layout: Layout | None, *, verifying: bool = False) -> Writer:
+    """The writer of DST. It is a folder despite its suffix if it ends with a slash, or is one and is being verified."""
+    name = "" if verifying and os.path.isdir(destination or "") else os.path.basename(destination or "")
+    first, *others = [writer for writer in WRITERS if writer.claims(name, layout)] or [HF_FOLDER]
+    if others and layout and not verifying:
+        cause = f"names a {others[0].name}, and {layout.name} has a format of its own"
+        raise DestinationError(destination, cause, "Name a file such as model.bin.")
+    return first
+
+
+def writer_named(name: str) -> Writer:
+    """The writer that a plan records."""
+    return next(writer for writer in (*WRITERS, HF_FOLDER) if writer.name == name)

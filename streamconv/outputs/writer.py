@@ -1,0 +1,100 @@
+"""What a writer is. The verbs call it in this order:
+
+1. `claims` chooses it, by DST's name and the layout of --to.
+2. `lay_out` turns a model into files, from headers alone. The engine then writes their bytes.
+3. `cross_check` may have another library open each staged file, before it is published.
+4. `reopen` finds the tensors in the finished files, for `verify`.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.config import Config
+from streamconv.core.file_names import WeightNames
+from streamconv.core.files import File, Place
+from streamconv.core.notes import Note
+from streamconv.core.plans import Plan, SideFile, WeightsFile
+from streamconv.core.tensors import dense
+from streamconv.errors import SourceError
+from streamconv.formats.detect import open_checkpoint
+from streamconv.mapping.rules import Layout
+from streamconv.model.model import Model
+from streamconv.options import Options
+from streamconv.outputs.folder_entries import FolderEntry
+from streamconv.outputs.target import Target
+from streamconv.storage.local import LocalPlace
+
+
+class WriteJob(Struct, frozen=True, kw_only=True):
+    """A finished model, and where it is to go."""
+
+    writer: Writer
+    model: Model
+    target: Target  # its tensors, under the names that --to asks for
+    options: Options
+    named: Place  # the source as the user gave it
+    destination: str | None  # None for `inspect`, and for a `plan` without DST
+    online: bool  # a tokenizer may be fetched
+    scans_in_full: bool  # for credentials. `plan` and `inspect` must stay quick, however large the side files are
+
+    @property
+    def file_name(self) -> str:
+        """The last part of DST, which is the name of a single file."""
+        return os.path.basename(self.destination or "")
+
+
+class LaidOut(Struct, frozen=True, kw_only=True):
+    """The files of a plan. Nothing has been written yet."""
+
+    files: list[WeightsFile]
+    side_files: list[SideFile] = []
+    result: list[str] = []  # what the output is, for the summary. By default, "one" and the writer's name
+    notes: list[Note] = []
+    config: Config | None = None  # the model's, if the writer has changed it, as with a tokenizer's ids
+    inputs: list[File] = []  # that were read or are copied, beside the source's weights and configs
+    enclosed: Sequence[str] = ()  # the configs inside a single file
+    tokenizer: str | None = None  # where the one that is written is from
+    default_tokenizer: bool = False
+    entries: Sequence[FolderEntry] = ()  # of the source's folder, where its files were looked at in order to copy them
+    with_credentials: Collection[str] = ()  # the paths of the files that are left out because they hold one
+    memory: int = 0  # that making the side files takes
+
+
+Reopened = dict[WeightNames, Checkpoint]  # a checkpoint for each set of weights that a plan's files are `among`
+
+
+def suffix(*suffixes: str) -> Callable[[str, Layout | None], bool]:
+    """A `claims` for the names that end with one of these, in any letter case."""
+    return lambda name, _: os.path.splitext(name)[1].lower() in suffixes
+
+
+def by_its_reader(plan: Plan, path: str) -> Reopened:
+    """A `reopen` for a single file of a format that streamconv reads, so that its own header says where tensors are."""
+    return {plan.files[0].among: open_checkpoint(path, Options())}
+
+
+def as_planned(plan: Plan, path: str) -> Reopened:
+    """A `reopen` for a single file of any format. It goes by the plan's offsets, and `verify` compares the header."""
+    planned, place = plan.files[0], LocalPlace(path)
+    file = place.open()
+    if file.size != planned.size:
+        raise SourceError(file, f"has {file.size:,} bytes, and should have {planned.size:,}", "Convert it again.")
+    tensors = {each.name: dense(file, offset, each.dtype, each.shape) for each, offset in planned.placed()}
+    return {planned.among: Checkpoint(place=place, format=plan.writer, tensors=tensors, files=[file])}
+
+
+class Writer(Struct, frozen=True):
+    """One kind of output."""
+
+    name: str  # as a message would call it, such as "PyTorch file"
+    claims: Callable[[str, Layout | None], bool]
+    lay_out: Callable[[WriteJob], LaidOut]
+    reopen: Callable[[Plan, str], Reopened] = as_planned
+    cross_check: Callable[[Path, WeightsFile], None] | None = None
+    is_folder: bool = False  # if not, DST is the one weights file, and any side files go in the same folder
