@@ -2,8 +2,11 @@
 
 from streamconv.architectures.gpt2 import GPT2
 from streamconv.architectures.llama import LLAMA
-from streamconv.architectures.mistral import MISTRAL, MIXTRAL
-from streamconv.architectures.qwen import QWEN2, QWEN3, QWEN3_MOE
+from streamconv.architectures.mistral import MISTRAL
+from streamconv.architectures.mixtral import MIXTRAL
+from streamconv.architectures.qwen2 import QWEN2
+from streamconv.architectures.qwen3 import QWEN3
+from streamconv.architectures.qwen3_moe import QWEN3_MOE
 from streamconv.architectures.tables import Architecture, Field
 
 # Where several fit a source equally well, the first is taken.

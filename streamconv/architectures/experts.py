@@ -1,11 +1,12 @@
 """What Mixtral and Qwen3-MoE share: a softmax router, and experts that are each a Llama's MLP."""
 
 from streamconv.architectures.llama import LLAMA
-from streamconv.architectures.tables import Completion
+from streamconv.architectures.tables import Completion, Count, Field
 from streamconv.core.config import Config
 from streamconv.core.notes import Conflict
 
-EXPERT = "e"
+EXPERT = "e"  # the index of an expert in a weight's name
+TOP_K = "num_experts_per_tok"
 # The family's names, which are Qwen3-MoE's. A layout that uses them serves Mixtral too.
 ROUTER = "model.layers.{i}.mlp.gate.weight"
 GATE, UP, DOWN = (f"model.layers.{{i}}.mlp.experts.{{e}}.{name}_proj.weight" for name in ("gate", "up", "down"))
@@ -27,19 +28,18 @@ TRAITS = LLAMA.traits | {
 }
 
 
-def checking_the_choice(complete: Completion, count: str) -> Completion:
-    """`complete`, which also finds fault with choosing more experts than there are."""
+def top_k_field(transformers: int) -> Field:
+    """Return the field for how many experts each token uses, with this default in config.json."""
+    return Field(Count, transformers=transformers, computes=True, fine_alternatives=tuple(range(1, 9)))
+
+
+def with_top_k_check(complete: Completion, count: str) -> Completion:
+    """Wrap `complete`, so that it also reports a config that chooses more experts than its key `count` gives."""
 
     def checked(config: Config) -> tuple[Config, list[Conflict]]:
         config, problems = complete(config)
-        if (config.get("num_experts_per_tok") or 0) > config[count]:
-            problems.append(
-                config.conflict(
-                    f"{config.describe('num_experts_per_tok')}, but {config.describe(count)}",
-                    "num_experts_per_tok",
-                    count,
-                )
-            )
+        if (config.get(TOP_K) or 0) > config[count]:
+            problems.append(config.conflict(f"{config.describe(TOP_K)}, but {config.describe(count)}", TOP_K, count))
         return config, problems
 
     return checked

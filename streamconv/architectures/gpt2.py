@@ -6,7 +6,6 @@ from streamconv.architectures.tables import (
     ACTIVATION_KEYS,
     DECODER_TRAITS,
     DECODER_WORDS,
-    EPSILON_KEYS,
     HEAD,
     POSITION_KEYS,
     TOKEN_FIELDS,
@@ -14,15 +13,16 @@ from streamconv.architectures.tables import (
     Architecture,
     Count,
     Field,
-    Positive,
     Weight,
     dropout,
+    epsilon,
 )
 from streamconv.core.config import TIED, Config
 from streamconv.core.names import LAYER
 from streamconv.core.notes import Conflict
 
 _WIDTH, _QKV, _MLP = "n_embd", (3, "n_embd"), "n_inner"
+_ACTIVATIONS = ("gelu_new", "gelu", "quick_gelu", "relu", "relu2", "silu")
 _FIELDS = {
     "vocab_size": Field(Count),
     "n_positions": Field(Count),
@@ -30,10 +30,12 @@ _FIELDS = {
     "n_inner": Field(Count),
     "n_layer": Field(Count),
     "n_head": Field(Count, computes=True),
-    "activation_function": Field(Activation, transformers="gelu_new", computes=True, lookalike=ACTIVATION_KEYS),
-    "layer_norm_epsilon": Field(Positive, usual=1e-5, computes=True, lookalike=EPSILON_KEYS),
-    "scale_attn_weights": Field(bool, usual=True, computes=True),
-    "scale_attn_by_inverse_layer_idx": Field(bool, usual=False, computes=True),
+    "activation_function": Field(
+        Activation, transformers="gelu_new", computes=True, lookalike=ACTIVATION_KEYS, alternatives=_ACTIVATIONS
+    ),
+    "layer_norm_epsilon": epsilon(usual=1e-5),
+    "scale_attn_weights": Field(bool, usual=True, computes=True, alternatives=(True, False)),
+    "scale_attn_by_inverse_layer_idx": Field(bool, usual=False, computes=True, alternatives=(True, False)),
     TIED: Field(bool, transformers=True),
     "embd_pdrop": dropout(0.1),
     "attn_pdrop": dropout(0.1),
@@ -44,20 +46,20 @@ _FIELDS = {
 _WEIGHTS = {
     "transformer.wte.weight": Weight(("vocab_size", _WIDTH)),
     "transformer.wpe.weight": Weight(("n_positions", _WIDTH)),
-    "transformer.h.{i}.ln_1.weight": Weight((_WIDTH,)),
-    "transformer.h.{i}.ln_1.bias": Weight((_WIDTH,)),
-    "transformer.h.{i}.attn.c_attn.weight": Weight((_WIDTH, _QKV), output_axis=1),
-    "transformer.h.{i}.attn.c_attn.bias": Weight((_QKV,)),
+    "transformer.h.{i}.ln_1.weight": Weight((_WIDTH,), role="attention_norm"),
+    "transformer.h.{i}.ln_1.bias": Weight((_WIDTH,), role="attention_norm"),
+    "transformer.h.{i}.attn.c_attn.weight": Weight((_WIDTH, _QKV), output_axis=1, role="qkv"),
+    "transformer.h.{i}.attn.c_attn.bias": Weight((_QKV,), role="qkv"),
     "transformer.h.{i}.attn.c_proj.weight": Weight((_WIDTH, _WIDTH), output_axis=1),
     "transformer.h.{i}.attn.c_proj.bias": Weight((_WIDTH,)),
-    "transformer.h.{i}.ln_2.weight": Weight((_WIDTH,)),
-    "transformer.h.{i}.ln_2.bias": Weight((_WIDTH,)),
+    "transformer.h.{i}.ln_2.weight": Weight((_WIDTH,), role="mlp_norm"),
+    "transformer.h.{i}.ln_2.bias": Weight((_WIDTH,), role="mlp_norm"),
     "transformer.h.{i}.mlp.c_fc.weight": Weight((_WIDTH, _MLP), output_axis=1),
     "transformer.h.{i}.mlp.c_fc.bias": Weight((_MLP,)),
     "transformer.h.{i}.mlp.c_proj.weight": Weight((_MLP, _WIDTH), output_axis=1),
     "transformer.h.{i}.mlp.c_proj.bias": Weight((_WIDTH,)),
-    "transformer.ln_f.weight": Weight((_WIDTH,)),
-    "transformer.ln_f.bias": Weight((_WIDTH,)),
+    "transformer.ln_f.weight": Weight((_WIDTH,), role="final_norm"),
+    "transformer.ln_f.bias": Weight((_WIDTH,), role="final_norm"),
     HEAD: Weight(("vocab_size", _WIDTH)),
 }
 
@@ -80,8 +82,13 @@ def _spell(values: dict[str, Any]) -> dict[str, Any]:
 GPT2 = Architecture(
     name="gpt2",
     model_class="GPT2LMHeadModel",
+    decoder="streamconv.inference.gpt2:Gpt2Decoder",
     embedding="transformer.wte.weight",
+    context_key="n_positions",
     head_count="n_head",
+    kv_head_count="n_head",
+    query_width=_WIDTH,
+    kv_width=_WIDTH,
     counts={LAYER: "n_layer"},
     fields=_FIELDS,
     weights=_WEIGHTS,

@@ -9,7 +9,6 @@ from streamconv.architectures.tables import (
     ACTIVATION_KEYS,
     DECODER_TRAITS,
     DECODER_WORDS,
-    EPSILON_KEYS,
     HEAD,
     POSITION_KEYS,
     TOKEN_FIELDS,
@@ -20,6 +19,7 @@ from streamconv.architectures.tables import (
     Positive,
     Weight,
     dropout,
+    epsilon,
 )
 from streamconv.core.config import TIED, Basis, Config, Value
 from streamconv.core.names import LAYER
@@ -27,6 +27,14 @@ from streamconv.core.notes import Conflict
 
 _WIDTH, _MLP, _QUERIES, _KEYS = "hidden_size", "intermediate_size", "query_width", "key_value_width"
 _HEADS, _KV_HEADS = "num_attention_heads", "num_key_value_heads"
+_ACTIVATIONS = ("silu", "gelu_new", "gelu", "relu", "relu2")
+_LLAMA_3_1_SCALING = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
 _FIELDS = {
     "vocab_size": Field(Count),
     _WIDTH: Field(Count),
@@ -36,12 +44,23 @@ _FIELDS = {
     _KV_HEADS: Field(Count),
     "head_dim": Field(Count, usual=lambda config: config[_WIDTH] // config[_HEADS], computes=True),
     "max_position_embeddings": Field(Count),
-    "hidden_act": Field(Activation, usual="silu", computes=True, lookalike=ACTIVATION_KEYS),
-    "rms_norm_eps": Field(Positive, transformers=1e-6, computes=True, lookalike=EPSILON_KEYS),
+    "hidden_act": Field(Activation, usual="silu", computes=True, lookalike=ACTIVATION_KEYS, alternatives=_ACTIVATIONS),
+    "rms_norm_eps": epsilon(transformers=1e-6),
     "rope_theta": Field(
-        Positive, transformers=10000.0, computes=True, lookalike=r"(rope|rotary).*(theta|base)$|^theta$"
+        Positive,
+        transformers=10000.0,
+        computes=True,
+        lookalike=r"(rope|rotary).*(theta|base)$|^theta$",
+        alternatives=(1e4, 1e5, 5e5, 1e6),
+        fine_alternatives=(1e3, 2e4, 2.5e4, 3e4, 5e4, 2e5, 2.5e5, 2e6, 5e6, 1e7, 5e7, 1e8),
     ),
-    "rope_scaling": Field(dict[str, Any] | None, usual=None, computes=True),
+    "rope_scaling": Field(
+        dict[str, Any] | None,
+        usual=None,
+        computes=True,
+        alternatives=(None,),
+        fine_alternatives=(_LLAMA_3_1_SCALING, _LLAMA_3_1_SCALING | {"factor": 32.0}),
+    ),
     "attention_bias": Field(bool, transformers=False),
     "mlp_bias": Field(bool, transformers=False),
     TIED: Field(bool, transformers=False),
@@ -50,29 +69,33 @@ _FIELDS = {
 }
 _WEIGHTS = {
     "model.embed_tokens.weight": Weight(("vocab_size", _WIDTH)),
-    "model.layers.{i}.input_layernorm.weight": Weight((_WIDTH,)),
-    "model.layers.{i}.self_attn.q_proj.weight": Weight((_QUERIES, _WIDTH)),
-    "model.layers.{i}.self_attn.q_proj.bias": Weight((_QUERIES,), "attention_bias"),
-    "model.layers.{i}.self_attn.k_proj.weight": Weight((_KEYS, _WIDTH)),
-    "model.layers.{i}.self_attn.k_proj.bias": Weight((_KEYS,), "attention_bias"),
-    "model.layers.{i}.self_attn.v_proj.weight": Weight((_KEYS, _WIDTH)),
-    "model.layers.{i}.self_attn.v_proj.bias": Weight((_KEYS,), "attention_bias"),
+    "model.layers.{i}.input_layernorm.weight": Weight((_WIDTH,), role="attention_norm"),
+    "model.layers.{i}.self_attn.q_proj.weight": Weight((_QUERIES, _WIDTH), role="query"),
+    "model.layers.{i}.self_attn.q_proj.bias": Weight((_QUERIES,), "attention_bias", role="query"),
+    "model.layers.{i}.self_attn.k_proj.weight": Weight((_KEYS, _WIDTH), role="key"),
+    "model.layers.{i}.self_attn.k_proj.bias": Weight((_KEYS,), "attention_bias", role="key"),
+    "model.layers.{i}.self_attn.v_proj.weight": Weight((_KEYS, _WIDTH), role="value"),
+    "model.layers.{i}.self_attn.v_proj.bias": Weight((_KEYS,), "attention_bias", role="value"),
     "model.layers.{i}.self_attn.o_proj.weight": Weight((_WIDTH, _QUERIES)),
     "model.layers.{i}.self_attn.o_proj.bias": Weight((_WIDTH,), "attention_bias"),
-    "model.layers.{i}.post_attention_layernorm.weight": Weight((_WIDTH,)),
-    "model.layers.{i}.mlp.gate_proj.weight": Weight((_MLP, _WIDTH)),
-    "model.layers.{i}.mlp.gate_proj.bias": Weight((_MLP,), "mlp_bias"),
-    "model.layers.{i}.mlp.up_proj.weight": Weight((_MLP, _WIDTH)),
-    "model.layers.{i}.mlp.up_proj.bias": Weight((_MLP,), "mlp_bias"),
+    "model.layers.{i}.post_attention_layernorm.weight": Weight((_WIDTH,), role="mlp_norm"),
+    "model.layers.{i}.mlp.gate_proj.weight": Weight((_MLP, _WIDTH), role="gate"),
+    "model.layers.{i}.mlp.gate_proj.bias": Weight((_MLP,), "mlp_bias", role="gate"),
+    "model.layers.{i}.mlp.up_proj.weight": Weight((_MLP, _WIDTH), role="up"),
+    "model.layers.{i}.mlp.up_proj.bias": Weight((_MLP,), "mlp_bias", role="up"),
     "model.layers.{i}.mlp.down_proj.weight": Weight((_WIDTH, _MLP)),
     "model.layers.{i}.mlp.down_proj.bias": Weight((_WIDTH,), "mlp_bias"),
-    "model.norm.weight": Weight((_WIDTH,)),
+    "model.norm.weight": Weight((_WIDTH,), role="final_norm"),
     HEAD: Weight(("vocab_size", _WIDTH)),
 }
 _SCALING_KEYS = {
     "llama3": ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"],
     "longrope": ["short_factor", "long_factor"],
 }
+
+
+# For the members that attend only to the last so many tokens. Llama itself has no such key.
+SLIDING_WINDOW = Field(Count | None, usual=None, computes=True, fine_alternatives=(None,))
 
 
 def defaults(**values: Any) -> dict[str, Field]:
@@ -149,8 +172,13 @@ def _head_problems(config: Config) -> list[Conflict]:
 LLAMA = Architecture(
     name="llama",
     model_class="LlamaForCausalLM",
+    decoder="streamconv.inference.llama:LlamaDecoder",
     embedding="model.embed_tokens.weight",
+    context_key="max_position_embeddings",
     head_count=_HEADS,
+    kv_head_count=_KV_HEADS,
+    query_width=_QUERIES,
+    kv_width=_KEYS,
     counts={LAYER: "num_hidden_layers"},
     fields=_FIELDS,
     weights=_WEIGHTS,

@@ -75,10 +75,18 @@ class Field(Struct, frozen=True):
     computes: bool = False  # it changes the model's output, and shapes cannot reveal it
     training_only: bool = False
     lookalike: str | None = None  # a pattern for other keys that probably mean it
+    alternatives: tuple[Any, ...] = ()  # the values that `sample --diagnose` tries, the likeliest first
+    fine_alternatives: tuple[Any, ...] = ()  # further ones, which only a float32 reference can tell apart
 
 
 def dropout(transformers: float) -> Field:
     return Field(Annotated[float, Meta(ge=0, le=1)], usual=0.0, transformers=transformers, training_only=True)
+
+
+def epsilon(**defaults: Any) -> Field:
+    """Return the field for the norms' epsilon, with these `usual` or `transformers` defaults."""
+    common = (1e-5, 1e-6, 1e-4, 1e-7, 1e-8, 1e-12)
+    return Field(Positive, computes=True, lookalike=EPSILON_KEYS, fine_alternatives=common, **defaults)
 
 
 TOKEN_FIELDS = {key: Field(int | list[int] | None) for key in TOKEN_IDS}
@@ -86,6 +94,12 @@ TOKEN_FIELDS = {key: Field(int | list[int] | None) for key in TOKEN_IDS}
 
 def activation_name(spelling: str) -> str:
     return _SAME_ACTIVATION.get(spelling.lower(), spelling.lower())
+
+
+# What a weight does in its layer. `sample --diagnose` uses it to try the weights that are often confused.
+Role = Literal[
+    "query", "key", "value", "qkv", "gate", "up", "query_norm", "key_norm", "attention_norm", "mlp_norm", "final_norm"
+]
 
 
 class Weight(NamedTuple):
@@ -96,6 +110,7 @@ class Weight(NamedTuple):
     output_axis: int = 0  # along which layouts fuse, split and pad it
     only_in: str | None = None  # a key that lists the only layers that have it
     not_in: str | None = None  # or those that lack it
+    role: Role | None = None
 
     @property
     def terms(self) -> list[tuple[int, str]]:
@@ -120,8 +135,14 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
     name: str  # Hugging Face's model_type
     ancestors: tuple[str, ...] = ()  # the names of those that it extends, whose layouts serve it too
     model_class: str
-    embedding: str
-    head_count: str
+    # Its forward pass, as "module:Class". That is imported only by `sample`, which uses transformers if it is None.
+    decoder: str | None
+    embedding: str  # the token embedding's name
+    context_key: str  # the key of the longest sequence that it takes
+    head_count: str  # the key of the number of query heads
+    kv_head_count: str  # the key of the number of key and value heads
+    query_width: str  # the dimension of all query heads together
+    kv_width: str  # the dimension of all key heads together
     counts: dict[str, str]  # for each index in the weights' names, the key that says how many there are
     fields: dict[str, Field]
     weights: dict[str, Weight]  # in the order in which the model uses them
@@ -148,13 +169,18 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
         name: str,
         model_class: str,
         *,
+        decoder: str | None,
         fields: Mapping[str, Field] | None = None,
         weights: Mapping[str, Weight] | None = None,
         counts: Mapping[str, str] | None = None,
         without: Collection[str] = (),
         **changes: Any,
     ) -> Architecture:
-        """Another member of the family. Leaving out a flag leaves out its weights. `changes` replace the rest."""
+        """Return another member of the family, which this one's layouts serve too.
+
+        `decoder` is never inherited, because the parent's forward pass would run and give wrong logits.
+        `without` names fields and weights to remove; removing a flag removes its weights. `changes` replace the rest.
+        """
         for key, field in (fields or {}).items():
             is_of_new_weights = bool(counts)  # which no layout could take without rules of its own
             if field.computes and field.usual is UNSET and key not in self.fields and not is_of_new_weights:
@@ -163,11 +189,32 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
         kept = {n: w for n, w in {**self.weights, **(weights or {})}.items() if {n, w.when}.isdisjoint(without)}
         all_counts = {**self.counts, **(counts or {})}
         identity: dict[str, Any] = {"name": name, "model_class": model_class, "ancestors": (*self.ancestors, self.name)}
-        return replace(self, fields=all_fields, weights=kept, counts=all_counts, **identity, **changes)
+        return replace(self, fields=all_fields, weights=kept, counts=all_counts, decoder=decoder, **identity, **changes)
 
     @property
     def family(self) -> str:
         return self.ancestors[0] if self.ancestors else self.name
+
+    @property
+    def width_key(self) -> str:
+        """The key of the hidden state's width."""
+        return self.weights[self.embedding].terms[1][1]
+
+    @property
+    def has_learned_positions(self) -> bool:
+        """Whether a weight has a row for each position, so that the model cannot run on a longer sequence."""
+        return any(self.context_key in weight.axes for weight in self.weights.values())
+
+    def head_size(self, config: Config) -> int:
+        """Return the number of features in one attention head."""
+        return int(config[self.query_width] // config[self.head_count])
+
+    def widest(self, config: Config) -> int:
+        """Return the most features that a token has at once inside a layer: its q, k and v, or a matrix's output."""
+        layered = (weight for name, weight in self.weights.items() if LAYER in Template(name).indices)
+        outputs = (weight.terms[weight.output_axis] for weight in layered)
+        sizes = (times * (config.get(dimension) or 0) for times, dimension in outputs)
+        return int(max(config[self.query_width] + 2 * config[self.kv_width], *sizes))
 
     def own_name(self, name: str) -> str:
         return self.synonyms.get(name, name)

@@ -16,7 +16,6 @@ from streamconv.inference.sampling import Request
 from streamconv.inference.search import Search
 from streamconv.inference.subject import Subject
 
-_CONTEXT = "max_position_embeddings"
 _USUAL_ERROR = 5e-6  # of a right model, against a float32 reference
 _SAFE_LENGTH = 72  # tokens: the fixed paragraph's, which few models were trained on less than
 
@@ -25,12 +24,13 @@ def check_by_perplexity(
     subject: Subject, request: Request, ids: Array, passes: Passes, room: Room
 ) -> tuple[Diagnosis, list[Note]]:
     notes: list[Note] = []
-    if subject.network.config.basis(_CONTEXT) is Basis.ASSUMED and len(ids) > _SAFE_LENGTH:
+    context_key = subject.network.architecture.context_key
+    if subject.network.config.basis(context_key) is Basis.ASSUMED and len(ids) > _SAFE_LENGTH:
         ids = ids[:_SAFE_LENGTH]
         notes.append(
             Note(
                 "sampling",
-                f"No config gives the context, so {_SAFE_LENGTH} tokens were judged. --set {_CONTEXT}=N gives it.",
+                f"No config gives the context, so {_SAFE_LENGTH} tokens were judged. --set {context_key}=N gives it.",
             )
         )
     return _diagnose(subject, request, ByPerplexity(ids, subject.network.vocabulary), passes, room), notes

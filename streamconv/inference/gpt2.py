@@ -9,7 +9,7 @@ from streamconv.inference.decoder import Decoder, unit_rms
 from streamconv.inference.passes import Steps
 
 
-class Gpt2(Decoder):
+class Gpt2Decoder(Decoder):
     is_in_by_out = True
 
     def embedded(self) -> Array:

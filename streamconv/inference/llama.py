@@ -14,7 +14,7 @@ from streamconv.inference.passes import Steps
 from streamconv.inference.rotation import Rotation
 
 
-class Llama(Decoder):
+class LlamaDecoder(Decoder):
     @classmethod
     def require_runnable(cls, network: Network) -> None:
         super().require_runnable(network)
@@ -82,7 +82,7 @@ class Llama(Decoder):
         scores = yield from self.linear(module(experts.ROUTER), normed)
         shares = np.exp(scores - scores.max(axis=1, keepdims=True))
         shares /= shares.sum(axis=1, keepdims=True)
-        chosen = np.argsort(-shares, axis=1, kind="stable")[:, : self.settings["num_experts_per_tok"]]
+        chosen = np.argsort(-shares, axis=1, kind="stable")[:, : self.settings[experts.TOP_K]]
         if (architecture.implied | self.settings)["norm_topk_prob"]:
             shares /= np.take_along_axis(shares, chosen, axis=1).sum(axis=1, keepdims=True)
         for expert in np.unique(chosen).tolist():

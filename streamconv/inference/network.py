@@ -40,20 +40,18 @@ class Network(Struct, frozen=True):
     @property
     def context(self) -> int:
         """The most tokens that it takes."""
-        return int(self.config.get("n_positions") or self.config["max_position_embeddings"])
+        return int(self.config[self.architecture.context_key])
 
     @property
     def widest(self) -> int:
         """The most features that a token has at once inside a layer."""
-        queries, keys = (self.config.get(key) or self.width for key in ("query_width", "key_value_width"))
-        mlps = (self.config.get(key) or 0 for key in ("n_inner", "intermediate_size", "moe_intermediate_size"))
-        return int(max(queries + 2 * keys, *mlps))
+        return self.architecture.widest(self.config)
 
     @property
     def active_parameters(self) -> int:
         """How many weights one token meets."""
         expert_count = self.architecture.counts_in(self.config).get(experts.EXPERT)
-        share = self.config["num_experts_per_tok"] / expert_count if expert_count else 1
+        share = self.config[experts.TOP_K] / expert_count if expert_count else 1
         sizes = (prod(recipe.shape) * (share if ".experts." in name else 1) for name, recipe in self.tensors.items())
         return int(sum(sizes))
 

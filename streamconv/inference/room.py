@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.plans import Budget
-from streamconv.core.sources import Sources
 from streamconv.inference.network import Network
 from streamconv.options import Options
 from streamconv.planning.budget import MOST_WORKERS, SMALLEST_TILE, cores, costs_of, memory_limit
@@ -35,20 +35,20 @@ class Room(NamedTuple):
 
 
 def make_room(
-    sources: Sources, network: Network, options: Options, *, held: int, earlier: int, longest: int, varying: bool
+    checkpoint: Checkpoint, network: Network, options: Options, *, held: int, earlier: int, longest: int, varying: bool
 ) -> Room:
     """For texts of up to `longest` tokens, beside `held` bytes. An `earlier` step has a peak of its own.
 
     With `varying`, the model is read again for each alternative.
     """
-    costs = costs_of(sources, network.tensors.values(), options)
+    costs = costs_of(checkpoint, network.tensors.values(), options)
     costs = costs._replace(fixed=costs.fixed + numpy_excess())
     # In float32. A pass holds its hidden state, that state normed and an expert's share of it; and its widest features,
     # twice if they are summed band by band. Llama 8B's take 164 KB a token, so 36 MiB hold two passes of 92 tokens.
     per_token = 4 * (3 * network.width + 2 * network.widest)
     spare_per_token = 4 * (2 * network.width + network.widest)
     per_alternative = _BYTES_AN_ALTERNATIVES_TENSOR * len(network.tensors) if varying else 0
-    head_size = network.config.get("head_dim") or network.width // network.config["n_head"]
+    head_size = network.architecture.head_size(network.config)
     keys_and_values = 2 * 4 * longest * (_LARGEST_HEAD if varying else head_size)  # of one head
     attending = 3 * keys_and_values  # as read, as joined with the new ones, and the last head's
     resolving = 3 * per_alternative  # reading the source again takes more than what is kept of it

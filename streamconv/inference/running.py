@@ -3,27 +3,41 @@
 from collections.abc import Callable
 from contextlib import closing, nullcontext
 from functools import partial
+from pkgutil import resolve_name
 
 import numpy as np
 
 from streamconv.core.tensors import Array
 from streamconv.engine.tiles import even_cuts
+from streamconv.errors import LayoutError
 from streamconv.inference.attention import Past
 from streamconv.inference.decoder import Decoder
-from streamconv.inference.gpt2 import Gpt2
 from streamconv.inference.listeners import Likeliest, Listener
-from streamconv.inference.llama import Llama
 from streamconv.inference.network import Network
 from streamconv.inference.passes import Steps
 from streamconv.inference.reader import Reader
 
-_DECODERS: dict[str, type[Decoder]] = {"gpt2": Gpt2, "llama": Llama}  # by family
 _LONGEST_PASS = 512  # tokens; more are no faster
 
 
+class NoDecoderError(LayoutError):
+    """The model's architecture names no forward pass, so only transformers can run it."""
+
+
+def _decoder_class(network: Network) -> type[Decoder]:
+    architecture = network.architecture
+    if architecture.decoder is None:
+        cause = f"numpy cannot run its architecture, {architecture.name}"
+        raise NoDecoderError(
+            network.config.where, cause, "Leave out --diagnose: transformers can run it, or compare it."
+        )
+    decoder: type[Decoder] = resolve_name(architecture.decoder)
+    return decoder
+
+
 def require_runnable(network: Network) -> None:
-    """Raise now what a pass would raise about the config."""
-    _DECODERS[network.architecture.family].require_runnable(network)
+    """Raise now what a forward pass would raise about the architecture or the config."""
+    _decoder_class(network).require_runnable(network)
 
 
 class Runner:
@@ -57,5 +71,5 @@ class Runner:
                 ids = np.append(ids, likeliest.token)
 
     def _decoder(self, network: Network, ids: Array, tokens: slice, past: Past | None) -> Decoder:
-        kind = _DECODERS[network.architecture.family]
+        kind = _decoder_class(network)
         return kind(network, self.reader, ids[tokens], start=tokens.start, length=len(ids), past=past)

@@ -10,8 +10,9 @@ from streamconv.core.config import as_ids
 from streamconv.core.files import Extent
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Array, main_dtype
+from streamconv.engine.checks import run_checks
+from streamconv.engine.pool import Engine
 from streamconv.engine.reads import Reads
-from streamconv.engine.session import reading
 from streamconv.errors import DataError
 from streamconv.inference import texts
 from streamconv.inference.checking import check_by_perplexity, check_by_reference
@@ -44,7 +45,7 @@ class _Words(NamedTuple):
 
 
 def sample(subject: Subject, request: Request, reference_file: Checkpoint | None) -> Sample:
-    network, options = subject.network, subject.options
+    network, options, checkpoint = subject.network, subject.options, subject.checkpoint
     text = texts.read_text(request.text)
     room = _room(subject, request, text, reference_file)
     copy = LocalCopy(_extents(subject))
@@ -52,14 +53,15 @@ def sample(subject: Subject, request: Request, reference_file: Checkpoint | None
     reader = Reader(mmap=not options.no_mmap)
     reference = None
     if reference_file:
-        sizes = Sizes(network.vocabulary, network.width, network.layers, positions=network.config.get("n_positions"))
+        positions = network.context if network.architecture.has_learned_positions else None
+        sizes = Sizes(network.vocabulary, network.width, network.layers, positions)
         reference = Reference(reference_file, sizes, reader)
 
     notes = [*subject.notes, *(words.notes if words else ()), *(reference.notes if reference else ())]
     notes += notes_on_growth(options, room.budget, "this model")
     score = found = diagnosis = None
-    with reading(subject.sources, room.budget, subject.model.checks):
-        pass  # the forward pass has threads and readers of its own
+    with Engine(room.budget, spool_path=None) as engine:
+        run_checks(engine, subject.model.checks)
     with copy.made(room.budget.read_ahead, request.progress), closing(Crew(room.budget)) as crew:
         passes = Passes(crew, network)
         if words:
@@ -70,11 +72,12 @@ def sample(subject: Subject, request: Request, reference_file: Checkpoint | None
         elif words and request.diagnose:
             diagnosis, more_notes = check_by_perplexity(subject, request, words.scored, passes, room)
             notes += more_notes
-    subject.sources.check_unchanged()
+    for file in checkpoint.files:
+        file.check_unchanged()
     if score is not None and math.isnan(score):
         if not (diagnosis and diagnosis.mistakes):
             advice = "`streamconv verify` lists the tensors that hold NaN."
-            raise DataError(subject.sources.place, "the model computes NaN", advice)
+            raise DataError(checkpoint.place, "the model computes NaN", advice)
         score = None
     return Sample(
         prompt=request.prompt,
@@ -91,7 +94,7 @@ def sample(subject: Subject, request: Request, reference_file: Checkpoint | None
 def _extents(subject: Subject) -> Iterator[Extent]:
     """Where the weights of a remote source lie, which every pass would otherwise download."""
     reads = Reads()
-    if any(file.remote for file in subject.sources.files):
+    if any(file.remote for file in subject.checkpoint.files):
         for recipe in subject.network.tensors.values():
             yield from reads.of(recipe)
 
@@ -106,7 +109,7 @@ def _room(subject: Subject, request: Request, text: str, reference: Checkpoint |
         loaded = tokenizer.runnable.loading_memory + BYTES_A_CHARACTER * len((text + request.prompt).encode())
         held, parsing = loaded + int(tokenizer.memory * _TOKENIZER_LEFT), loaded + tokenizer.memory
     return make_room(
-        subject.sources,
+        subject.checkpoint,
         subject.network,
         subject.options,
         held=held,
@@ -123,7 +126,7 @@ def _words(subject: Subject, request: Request, text: str, *, downloads: bool) ->
     texts.require_in_vocabulary(tokenizer.origin, [*text_ids, *given_ids], network.vocabulary)
     fewest = FEWEST_TOKENS if request.diagnose and not request.reference else 2
     on_losses = texts.check_encoded(tokenizer.origin, losses)
-    where = request.text or subject.sources.place
+    where = request.text or subject.checkpoint.place
     scored, notes = texts.ids_to_score(where, text, text_ids, network.context, fewest)
 
     known = {key: [n for n in as_ids(ids) if 0 <= n < network.vocabulary] for key, ids in tokenizer.ids.items()}

@@ -20,12 +20,12 @@ _ROPE_TABLE = re.compile(
 def causal_masks(layout: Layout, config: Config, weights: Mapping[str, Recipe]) -> dict[str, Recipe]:
     architecture, masks = layout.architecture, {}
     embedding = weights[architecture.embedding]
-    length = config.get("n_positions") or config["max_position_embeddings"]
+    length = config[architecture.context_key]
     for stored, mask in layout.masks.items():
         if mask.optional:
             continue
         shape = (1,) * (mask.axes - 2) + (length, length)
-        tensor = Computed(shape, Triangle(is_upper=mask.ones == "hidden"), embedding.dtype)
+        tensor = Computed(shape, Triangle(embedding, is_upper=mask.ones == "hidden"), embedding.dtype)
         for indices in Template(stored).each(architecture.counts_in(config)):
             name = Template(stored).format(indices)
             masks[name] = copy_of(name, tensor)

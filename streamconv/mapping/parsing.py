@@ -204,7 +204,8 @@ def _key_rule(name: str, architecture: Architecture, key: str, entry: Any) -> Ke
     rule = _convert(_as_table(entry, "key"), KeyRule, name, f"[config] `{key}`")
     if rule.forms and key != "rope_scaling":
         raise LayoutError(name, f"[config] `{key}` has `forms`, but is no table", _SEE_DOCS)
-    if rule.leading and key != "mlp_only_layers":
+    weights = [weight for member in members(architecture) for weight in member.weights.values()]
+    if rule.leading and not any(key in (weight.only_in, weight.not_in) for weight in weights):
         raise LayoutError(name, f"[config] `{key}` has `leading`, but is no list of layers", _SEE_DOCS)
     return rule
 

@@ -89,8 +89,9 @@ def has_trainers_config(layout: Layout, sources: Sequence[ConfigSource]) -> bool
     """
     architecture, stated = layout.architecture, keys_in(sources)
     own_keys = {rule.key for key, rule in layout.keys.items() if rule.key not in (None, key)}
-    _, width = architecture.weights[architecture.embedding].terms[1]
-    sizes = {key: layout.keys[key] for key in (width, architecture.counts[LAYER]) if key in layout.keys}
+    sizes = {
+        key: layout.keys[key] for key in (architecture.width_key, architecture.counts[LAYER]) if key in layout.keys
+    }
     spellings = ({key, rule.key, rule.within, *rule.also} for key, rule in sizes.items() if rule.key)
     return bool(own_keys & stated) and all(each & stated for each in spellings) and not _inheriting(sources)
 

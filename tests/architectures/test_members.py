@@ -324,7 +324,7 @@ def test_a_qwen_may_lose_its_last_layer():
 
 def test_a_new_value_must_say_what_the_family_does_without_it():
     with pytest.raises(ValueError, match="cap needs a `usual`"):
-        LLAMA.extend("x", "X", fields={"cap": Field(float, computes=True)})
+        LLAMA.extend("x", "X", decoder=None, fields={"cap": Field(float, computes=True)})
 
 
 def test_experts_are_folded_as_layers_are():

@@ -1,0 +1,22 @@
+"""Qwen3ForCausalLM: a Llama with norms on q and k."""
+
+from streamconv.architectures import qwen_base
+from streamconv.architectures.llama import LLAMA, defaults
+from streamconv.architectures.tables import Weight
+
+QWEN3 = LLAMA.extend(
+    "qwen3",
+    "Qwen3ForCausalLM",
+    decoder=LLAMA.decoder,
+    fields=qwen_base.FIELDS | defaults(head_dim=128),
+    weights={
+        "model.layers.{i}.self_attn.q_norm.weight": Weight(("head_dim",), role="query_norm"),
+        "model.layers.{i}.self_attn.k_norm.weight": Weight(("head_dim",), role="key_norm"),
+    },
+    without=["mlp_bias"],
+    respell=qwen_base.respell,
+    complete=qwen_base.complete,
+    spell=qwen_base.spell,
+    after_set=qwen_base.after_set,
+    traits=LLAMA.traits | {r"^(use_)?qk_?(layer_?)?norm$": (True,)},
+)

@@ -1,0 +1,67 @@
+"""Qwen3MoeForCausalLM: a Qwen3 with experts in some or all of its layers."""
+
+from typing import Any
+
+from streamconv.architectures import experts, qwen_base
+from streamconv.architectures.llama import LLAMA, defaults
+from streamconv.architectures.qwen3 import QWEN3
+from streamconv.architectures.tables import Count, Field, Index, Weight
+from streamconv.core.config import Basis, Config, Value
+from streamconv.core.notes import Conflict
+from streamconv.support import limits
+
+_LAYERS, _WIDTH, _EXPERTS_MLP = "num_hidden_layers", "hidden_size", "moe_intermediate_size"
+_EXPERTS, _DENSE, _STEP = "num_experts", "mlp_only_layers", "decoder_sparse_step"
+
+
+def _respell(document: dict[str, Any]) -> dict[str, Any]:
+    """With one list of the dense layers. Without the number of layers there can be none, and the tensors decide."""
+    document = qwen_base.respell(document)
+    step, layers, listed = document.get(_STEP, 1), document.get(_LAYERS), document.get(_DENSE) or []
+    if not isinstance(listed, list) or not (_DENSE in document or _STEP in document):
+        return document
+    rest = {key: value for key, value in document.items() if key not in (_STEP, _DENSE)}
+    if not (isinstance(step, int) and step > 0 and isinstance(layers, int) and layers <= limits.LAYERS):
+        return document if step == 1 else rest
+    return rest | {_DENSE: [layer for layer in range(layers) if layer in listed or (layer + 1) % step]}
+
+
+def _complete(config: Config) -> tuple[Config, list[Conflict]]:
+    unused = Value(config.get(_EXPERTS_MLP), "no layer is dense", Basis.ASSUMED)
+    return LLAMA.complete(config.with_defaults({"intermediate_size": unused}))
+
+
+def _spell(values: dict[str, Any]) -> dict[str, Any]:
+    return values | {qwen_base.SWITCH: values[qwen_base.WINDOW] is not None, _STEP: 1}
+
+
+QWEN3_MOE = QWEN3.extend(
+    "qwen3_moe",
+    "Qwen3MoeForCausalLM",
+    decoder=LLAMA.decoder,
+    fields={
+        **defaults(num_key_value_heads=4),
+        "head_dim": LLAMA.fields["head_dim"],
+        _EXPERTS: Field(Count, transformers=128),
+        _EXPERTS_MLP: Field(Count),
+        _DENSE: Field(list[Index], transformers=[]),
+        experts.TOP_K: experts.top_k_field(8),
+        "norm_topk_prob": Field(bool, transformers=False, computes=True, alternatives=(True, False)),
+    },
+    weights={
+        **{name: weight._replace(only_in=_DENSE) for name, weight in experts.DENSE_MLP.items()},
+        experts.ROUTER: Weight((_EXPERTS, _WIDTH), not_in=_DENSE),
+        experts.GATE: Weight((_EXPERTS_MLP, _WIDTH), not_in=_DENSE, role="gate"),
+        experts.UP: Weight((_EXPERTS_MLP, _WIDTH), not_in=_DENSE, role="up"),
+        experts.DOWN: Weight((_WIDTH, _EXPERTS_MLP), not_in=_DENSE),
+    },
+    counts={experts.EXPERT: _EXPERTS},
+    without=[qwen_base.FIRST, qwen_base.TYPES],  # its window is in every layer or in none
+    synonyms={"num_local_experts": _EXPERTS},
+    in_memory=experts.FUSED,
+    respell=_respell,
+    complete=experts.with_top_k_check(_complete, _EXPERTS),
+    spell=_spell,
+    traits=QWEN3.traits | experts.TRAITS,
+    inert=(*experts.INERT, qwen_base.FIRST),
+)

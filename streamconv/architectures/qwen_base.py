@@ -1,0 +1,79 @@
+"""What the Qwens share: their config's defaults, and a sliding window that several of its keys decide together."""
+
+from collections.abc import Collection
+from typing import Any, Literal
+
+from streamconv.architectures.llama import LLAMA, SLIDING_WINDOW, defaults
+from streamconv.architectures.tables import Count, Field, Index
+from streamconv.core.config import Basis, Config, Value
+from streamconv.core.notes import Conflict
+
+WINDOW, SWITCH, FIRST, TYPES = "sliding_window", "use_sliding_window", "max_window_layers", "layer_types"
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_LAYERS = "num_hidden_layers"
+FIELDS = {
+    **defaults(num_key_value_heads=32),
+    "max_position_embeddings": Field(Count, usual=32768),
+    # Here a window is on whenever it is set, as Mistral's is. Only config.json has a switch.
+    WINDOW: SLIDING_WINDOW,
+    FIRST: Field(Index, usual=0, computes=True),  # the first layer that has the window
+    TYPES: Field(list[Literal["sliding_attention", "full_attention"]] | None, usual=None, computes=True),
+}
+
+
+def respell(document: dict[str, Any]) -> dict[str, Any]:
+    """A config.json without its switch. Published ones have a window that is turned off."""
+    document = dict(LLAMA.respell(document))
+    if "model_type" not in document and SWITCH not in document:
+        return document
+    if document.pop(SWITCH, False):
+        return {WINDOW: 4096, FIRST: 28} | document
+    if isinstance(types := document.get(TYPES), list) and all(kind == _FULL for kind in types):
+        del document[TYPES]  # it says nothing more, and would overrule --set sliding_window
+    return document | {WINDOW: None, FIRST: 0}
+
+
+def after_set(document: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
+    """A window that is set is meant to be on. And a saved list of the layers' types would overrule any change."""
+    after = dict(document)
+    if WINDOW in changed and SWITCH not in changed:
+        after[SWITCH] = document[WINDOW] is not None
+        if FIRST not in changed and not document.get(SWITCH):
+            after[FIRST] = 0
+    is_outdated = SWITCH in changed or FIRST in changed or after.get(SWITCH) != document.get(SWITCH)
+    if is_outdated and TYPES not in changed:
+        after.pop(TYPES, None)
+    elif _LAYERS in changed and isinstance(after.get(TYPES), list) and isinstance(after[_LAYERS], int):
+        after[TYPES] = after[TYPES][: after[_LAYERS]]
+    return after
+
+
+def complete(config: Config) -> tuple[Config, list[Conflict]]:
+    """Say which layers slide only if some do and some do not, so that a layout with one window can take the rest."""
+    config, problems = LLAMA.complete(config)
+    if config.basis(FIRST) is Basis.SET and config.basis(TYPES) is not Basis.SET:
+        config = config.with_values({TYPES: Value(None, f"--set {FIRST}", Basis.DERIVED)})
+    types = _layer_types(config.values)
+    if len(types) != config[_LAYERS]:
+        problems.append(config.conflict(f"{TYPES} has {len(types)} entries, for {config.describe(_LAYERS)}", _LAYERS))
+    if _SLIDING in types and config[WINDOW] is None:
+        problems.append(Conflict("config", f"{TYPES} has {_SLIDING}, but {SWITCH} is not true"))
+    if len(set(types)) > 1:
+        return config, problems
+    plain = {FIRST: 0, TYPES: None, WINDOW: config[WINDOW] if _SLIDING in types else None}
+    changed = {key: value for key, value in plain.items() if config[key] != value}
+    origin = "every layer is alike"
+    return config.with_values({key: Value(value, origin, Basis.DERIVED) for key, value in changed.items()}), problems
+
+
+def _layer_types(values: dict[str, Any]) -> list[str]:
+    if values[TYPES] is not None:
+        return list(values[TYPES])
+    first = values[_LAYERS] if values[WINDOW] is None else values[FIRST]
+    return [_FULL if layer < first else _SLIDING for layer in range(values[_LAYERS])]
+
+
+def spell(values: dict[str, Any]) -> dict[str, Any]:
+    types = _layer_types(values)
+    first = types.index(_SLIDING) if _SLIDING in types else len(types)
+    return values | {SWITCH: _SLIDING in types, FIRST: first, TYPES: types}
