@@ -1,5 +1,6 @@
 """What Mixtral and Qwen3-MoE share: a softmax router, and experts that are each a Llama's MLP."""
 
+from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA
 from streamconv.architectures.tables import Completion, Count, Field
 from streamconv.core.config import Config
@@ -16,16 +17,17 @@ FUSED = {
     "model.layers.{i}.mlp.experts.down_proj": (DOWN,),
 }
 DENSE_MLP = {name: weight for name, weight in LLAMA.weights.items() if ".mlp." in name and not weight.when}
-INERT = ("output_router_logits",)
 
 _NONE = (0, False)
-TRAITS = LLAMA.traits | {
-    r"(^|_)(score|scoring|gating|routing|router)_(func|function|fn|act|activation)$": ("softmax",),
-    r"(^|_)(route|routed|router|topk)_(scale|scaling)(_factor)?$": (1,),
-    r"(^|_)shared_experts?(_intermediate_size)?$": _NONE,
-    r"^(n|num)_(expert_)?groups?(_per_tok)?$|(^|_)(topk_group|group_topk|limited_groups)$": (1,),
-    r"(^|_)(score_before_experts|probs_on_input|expert_bias|sinkhorn)$": _NONE,
-}
+TRAITS = Traits(
+    {
+        r"(^|_)(score|scoring|gating|routing|router)_(func|function|fn|act|activation)$": ("softmax",),
+        r"(^|_)(route|routed|router|topk)_(scale|scaling)(_factor)?$": (1,),
+        r"(^|_)shared_experts?(_intermediate_size)?$": _NONE,
+        r"^(n|num)_(expert_)?groups?(_per_tok)?$|(^|_)(topk_group|group_topk|limited_groups)$": (1,),
+        r"(^|_)(score_before_experts|probs_on_input|expert_bias|sinkhorn)$": _NONE,
+    }
+)
 
 
 def top_k_field(transformers: int) -> Field:

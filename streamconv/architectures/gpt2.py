@@ -2,12 +2,9 @@
 
 from typing import Any
 
+from streamconv.architectures.key_words import ACTIVATION_KEYS, DECODER_TRAITS, POSITION_KEYS, Traits
 from streamconv.architectures.tables import (
-    ACTIVATION_KEYS,
-    DECODER_TRAITS,
-    DECODER_WORDS,
     HEAD,
-    POSITION_KEYS,
     TOKEN_FIELDS,
     Activation,
     Architecture,
@@ -94,13 +91,12 @@ GPT2 = Architecture(
     weights=_WEIGHTS,
     complete=_complete,
     spell=_spell,
-    traits={
-        **DECODER_TRAITS,
-        POSITION_KEYS: ("learned", "absolute", "learnedabsolute", True),
-        r"^(use_)?layer_?norm$": (True,),
-    },
-    words=(*DECODER_WORDS, "layernorm", "ln", "learned", "absolute"),
-    inert=("reorder_and_upcast_attn", "summary_activation", "task_specific_params"),
+    traits=DECODER_TRAITS
+    | Traits(
+        fixed={POSITION_KEYS: ("learned", "absolute", "learnedabsolute", True), r"^(use_)?layer_?norm$": (True,)},
+        words=("layernorm", "ln", "learned", "absolute"),
+        inert=("reorder_and_upcast_attn", "summary_activation", "task_specific_params"),
+    ),
     buffers=("*.attn.bias", "*.attn.masked_bias"),  # causal masks
     optional_prefix="transformer.",
     bare_values={"activation_function": "gelu_new"},

@@ -4,13 +4,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from streamconv.architectures.key_words import ACTIVATION_KEYS, DECODER_TRAITS, POSITION_KEYS, Traits
 from streamconv.architectures.rope import effective_rope
 from streamconv.architectures.tables import (
-    ACTIVATION_KEYS,
-    DECODER_TRAITS,
-    DECODER_WORDS,
     HEAD,
-    POSITION_KEYS,
     TOKEN_FIELDS,
     Activation,
     Architecture,
@@ -185,12 +182,14 @@ LLAMA = Architecture(
     complete=_complete,
     derived=("ffn_multiple_of", "ffn_dim_multiplier"),
     respell=_respell,
-    traits={
-        **DECODER_TRAITS,
-        POSITION_KEYS: ("rope", "rotary"),
-        r"^(use_)?(rms_?norm|swiglu|gated(_mlp)?|rope|rotary(_emb|_embeddings?)?)$": (True,),
-        r"^(partial_rotary_factor|(rotary|rope)_(pct|percent|percentage|fraction))$": (1,),
-    },
-    words=(*DECODER_WORDS, "rmsnorm", "rms", "fusedrmsnorm", "rope", "rotary", "swiglu", "silu", "gqa", "mqa"),
+    traits=DECODER_TRAITS
+    | Traits(
+        fixed={
+            POSITION_KEYS: ("rope", "rotary"),
+            r"^(use_)?(rms_?norm|swiglu|gated(_mlp)?|rope|rotary(_emb|_embeddings?)?)$": (True,),
+            r"^(partial_rotary_factor|(rotary|rope)_(pct|percent|percentage|fraction))$": (1,),
+        },
+        words=("rmsnorm", "rms", "fusedrmsnorm", "rope", "rotary", "swiglu", "silu", "gqa", "mqa"),
+    ),
     buffers=("*.rotary_emb.inv_freq",),
 )

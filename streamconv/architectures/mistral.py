@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, SLIDING_WINDOW, defaults
 from streamconv.architectures.tables import Count, Field
 
@@ -32,5 +33,5 @@ MISTRAL = LLAMA.extend(
     },
     without=["attention_bias", "mlp_bias"],
     respell=_respell,
-    traits=LLAMA.traits | {"^use_sliding_window$": (True,)},  # it has no such switch
+    traits=LLAMA.traits | Traits({"^use_sliding_window$": (True,)}),  # it has no such switch
 )

@@ -1,6 +1,7 @@
 """MixtralForCausalLM: a Mistral with experts."""
 
 from streamconv.architectures import experts
+from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, SLIDING_WINDOW, defaults
 from streamconv.architectures.mistral import MISTRAL
 from streamconv.architectures.tables import Count, Field, Weight
@@ -38,6 +39,5 @@ MIXTRAL = MISTRAL.extend(
     },
     in_memory=experts.FUSED | {experts.ROUTER: (experts.ROUTER,)},
     complete=experts.with_top_k_check(MISTRAL.complete, _EXPERTS),
-    traits=experts.TRAITS | {r"^(norm_topk_prob|route_norm)$": (True,)},
-    inert=experts.INERT,
+    traits=LLAMA.traits | experts.TRAITS | Traits({r"^(norm_topk_prob|route_norm)$": (True,)}),
 )

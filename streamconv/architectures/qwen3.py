@@ -1,6 +1,7 @@
 """Qwen3ForCausalLM: a Llama with norms on q and k."""
 
 from streamconv.architectures import qwen_base
+from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, defaults
 from streamconv.architectures.tables import Weight
 
@@ -18,5 +19,5 @@ QWEN3 = LLAMA.extend(
     complete=qwen_base.complete,
     spell=qwen_base.spell,
     after_set=qwen_base.after_set,
-    traits=LLAMA.traits | {r"^(use_)?qk_?(layer_?)?norm$": (True,)},
+    traits=LLAMA.traits | Traits({r"^(use_)?qk_?(layer_?)?norm$": (True,)}),
 )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from streamconv.architectures import experts, qwen_base
+from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, defaults
 from streamconv.architectures.qwen3 import QWEN3
 from streamconv.architectures.tables import Count, Field, Index, Weight
@@ -62,6 +63,5 @@ QWEN3_MOE = QWEN3.extend(
     respell=_respell,
     complete=experts.with_top_k_check(_complete, _EXPERTS),
     spell=_spell,
-    traits=QWEN3.traits | experts.TRAITS,
-    inert=(*experts.INERT, qwen_base.FIRST),
+    traits=QWEN3.traits | experts.TRAITS | Traits(inert=(qwen_base.FIRST,)),
 )

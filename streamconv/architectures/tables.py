@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import UNSET, Meta, Struct
 from msgspec.structs import replace
 
+from streamconv.architectures.key_words import DECODER_TRAITS, EPSILON_KEYS, Traits
 from streamconv.core.config import TOKEN_IDS, Config
 from streamconv.core.names import LAYER, Template
 from streamconv.core.notes import Conflict
@@ -44,26 +45,6 @@ _SAME_ACTIVATION = {
     "swish": "silu",
     "swiglu": "silu",
 }
-EPSILON_KEYS = r"(^|norm_?|rms_?|ln_?)eps(ilon)?$"
-ACTIVATION_KEYS = r"(^|_)(act|activation|nonlinearity)(_(fn|func|function|type|name|layer))?$"
-POSITION_KEYS = r"^(pos|position|positional)(_(emb|embed|embeddings?|enc|encoding))?(_type)?$"
-# What GPT-2 and Llama share.
-DECODER_TRAITS = {
-    r"^(is_|use_)?(causal(_mask)?|pre_?(norm|ln)|norm_first|final_(layer_?)?norm|scale_attn(_weights)?)$": (True,),
-}
-DECODER_WORDS = (
-    "causal",
-    "full",
-    "fullattention",
-    "global",
-    "mha",
-    "sdpa",
-    "eager",
-    "default",
-    "standard",
-    "pre",
-    "prenorm",
-)
 
 
 class Field(Struct, frozen=True):
@@ -156,10 +137,7 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
     spell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # the fields' values, as config.json should have them
     # A config.json after --set changed these keys, with those that depend on them made to agree.
     after_set: Callable[[dict[str, Any], Collection[str]], dict[str, Any]] = lambda document, _: document
-    # What it always does. Each is a pattern for keys in other people's configs, and the only values that say the same.
-    traits: dict[str, tuple[Any, ...]] = {}
-    words: tuple[str, ...] = ()  # values that are true of it under any key, in lower case and without punctuation
-    inert: tuple[str, ...] = ()  # keys of its Hugging Face config that do not change its logits
+    traits: Traits = DECODER_TRAITS  # by which a trainer's keys that no layout reads are judged
     buffers: tuple[str, ...] = ()  # patterns of what Hugging Face has stored beside the weights
     optional_prefix: str = ""  # which published files may lack
     bare_values: dict[str, Any] = {}  # what Hugging Face's names imply, where there is no config

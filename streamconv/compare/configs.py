@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from streamconv.architectures.key_words import may_compute
 from streamconv.compare.sides import Side, stated_config
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, TOKEN_IDS
@@ -32,7 +33,7 @@ from streamconv.hf.config_diff import (
     with_one_rope,
 )
 from streamconv.mapping.overrides import overridden
-from streamconv.mapping.unread import is_of_training, may_compute, unread_keys
+from streamconv.mapping.unread import is_of_training, unread_keys
 from streamconv.mapping.values import Statements
 from streamconv.model.model import Model
 from streamconv.model.unread_weights import has_an_unmerged_adapter

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from msgspec import UNSET
 
+from streamconv.architectures.key_words import as_number
 from streamconv.core.config import Config
 from streamconv.errors import LayoutError
 from streamconv.mapping.rules import Layout, Requirement
-from streamconv.mapping.values import Statements, as_number, is_from_transformers, sections_of
+from streamconv.mapping.values import Statements, is_from_transformers, sections_of
 
 
 class Unmet(NamedTuple):

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from streamconv.architectures.key_words import as_number
 from streamconv.architectures.tables import Count, Field
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import Basis, Config, Value, as_set
@@ -289,13 +290,3 @@ def checked(key: str, value: Any, kind: Any, origin: str) -> Any:
         shown = f" = {value!r}" if isinstance(value, str | int | float) else ""
         advice = f"Mend it, or give --set {key}=VALUE"
         raise ConfigError(origin, f"{key}{shown} is not valid: {error}", advice) from None
-
-
-def as_number(value: Any) -> Any:
-    """The number that a text spells. Anything else is returned as it is."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return int(value) if value.strip().isdecimal() else float(value)
-    except ValueError:
-        return value

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from streamconv.architectures.key_words import may_compute
 from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.file_names import ADAPTER, CONFIG, MANIFEST, library_weights
 from streamconv.core.file_roles import Role, names_of
@@ -21,7 +22,6 @@ from streamconv.hf.saved_configs import (
 from streamconv.mapping import finding
 from streamconv.mapping.matching import resembling
 from streamconv.mapping.rules import Layout
-from streamconv.mapping.unread import may_compute
 from streamconv.model.manifest import Manifest, parse_manifest
 from streamconv.model.meta_releases import with_release_values
 from streamconv.options import Options

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import UNSET
 
+from streamconv.architectures.key_words import may_compute
 from streamconv.errors import ConfigError
 from streamconv.hf.config import TEXT_CONFIG, HfConfig
 from streamconv.hf.config_diff import (
@@ -14,7 +15,7 @@ from streamconv.hf.config_diff import (
     reads_the_context,
     with_one_rope,
 )
-from streamconv.mapping.unread import is_of_training, may_compute
+from streamconv.mapping.unread import is_of_training
 from streamconv.model.adapter.open import Adapter
 from streamconv.model.model import Model
 from streamconv.storage.local import is_same_place
