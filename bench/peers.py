@@ -121,7 +121,7 @@ def peft(source, out, dtype):
 def transformers_score(source, out, dtype):
     from transformers import AutoTokenizer, GPT2LMHeadModel
 
-    from streamconv.inference.texts import PARAGRAPH
+    from streamconv.inference.sampling import PARAGRAPH
 
     started = time.perf_counter()
     ids = AutoTokenizer.from_pretrained(source)(PARAGRAPH, return_tensors="pt").input_ids

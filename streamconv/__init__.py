@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from streamconv.core.plans import Plan
     from streamconv.core.report import Report
     from streamconv.engine.comparison import Statistics
-    from streamconv.inference.diagnosis import Diagnosis
+    from streamconv.inference.diagnose.fix_search import Diagnosis
     from streamconv.inference.reference import Agreement
     from streamconv.inference.sampling import Sample
     from streamconv.options import ConvertOptions, DiffOptions, ReadOptions, SampleOptions
@@ -48,7 +48,7 @@ else:
         "Sample": "inference.sampling",
         "SampleOptions": "options",
         "Agreement": "inference.reference",
-        "Diagnosis": "inference.diagnosis",
+        "Diagnosis": "inference.diagnose.fix_search",
         "Verification": "verbs.verify",
     }
 

@@ -158,11 +158,11 @@ def layouts() -> dict[str, str]: ...
 def layouts(name: StrPath) -> str: ...
 def layouts(name: StrPath | None = None) -> dict[str, str] | str:
     """Each built-in layout's name and description, or one layout's TOML text."""
-    from streamconv.mapping import finding
+    from streamconv.layout import registry
 
     if name is None:
-        return {layout.name: layout.description for layout in finding.builtins()}
-    found = finding.load(_path("name", name))
+        return {layout.name: layout.description for layout in registry.builtins()}
+    found = registry.load(_path("name", name))
     if not isinstance(found, list):
         return found.text
     if len(found) > 1:

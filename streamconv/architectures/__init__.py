@@ -1,5 +1,6 @@
 """The architectures that we know, in Hugging Face's terms: the hub through which each layout converts to any other."""
 
+from streamconv.architectures.base import Architecture, Field
 from streamconv.architectures.gpt2 import GPT2
 from streamconv.architectures.llama import LLAMA
 from streamconv.architectures.mistral import MISTRAL
@@ -7,7 +8,6 @@ from streamconv.architectures.mixtral import MIXTRAL
 from streamconv.architectures.qwen2 import QWEN2
 from streamconv.architectures.qwen3 import QWEN3
 from streamconv.architectures.qwen3_moe import QWEN3_MOE
-from streamconv.architectures.tables import Architecture, Field
 
 # Where several fit a source equally well, the first is taken.
 ARCHITECTURES = {each.name: each for each in (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, MIXTRAL, QWEN3_MOE)}

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from streamconv.architectures.key_words import ACTIVATION_KEYS, DECODER_TRAITS, POSITION_KEYS, Traits
-from streamconv.architectures.tables import (
+from streamconv.architectures.base import (
     HEAD,
     TOKEN_FIELDS,
     Activation,
     Architecture,
     Count,
     Field,
-    Weight,
+    WeightSpec,
     dropout,
     epsilon,
 )
+from streamconv.architectures.key_words import ACTIVATION_KEYS, DECODER_TRAITS, POSITION_KEYS, Traits
 from streamconv.core.config import TIED, Config
 from streamconv.core.names import LAYER
 from streamconv.core.notes import Conflict
@@ -41,23 +41,23 @@ _FIELDS = {
 }
 # Its linear layers are Conv1D, stored as (in, out).
 _WEIGHTS = {
-    "transformer.wte.weight": Weight(("vocab_size", _WIDTH)),
-    "transformer.wpe.weight": Weight(("n_positions", _WIDTH)),
-    "transformer.h.{i}.ln_1.weight": Weight((_WIDTH,), role="attention_norm"),
-    "transformer.h.{i}.ln_1.bias": Weight((_WIDTH,), role="attention_norm"),
-    "transformer.h.{i}.attn.c_attn.weight": Weight((_WIDTH, _QKV), output_axis=1, role="qkv"),
-    "transformer.h.{i}.attn.c_attn.bias": Weight((_QKV,), role="qkv"),
-    "transformer.h.{i}.attn.c_proj.weight": Weight((_WIDTH, _WIDTH), output_axis=1),
-    "transformer.h.{i}.attn.c_proj.bias": Weight((_WIDTH,)),
-    "transformer.h.{i}.ln_2.weight": Weight((_WIDTH,), role="mlp_norm"),
-    "transformer.h.{i}.ln_2.bias": Weight((_WIDTH,), role="mlp_norm"),
-    "transformer.h.{i}.mlp.c_fc.weight": Weight((_WIDTH, _MLP), output_axis=1),
-    "transformer.h.{i}.mlp.c_fc.bias": Weight((_MLP,)),
-    "transformer.h.{i}.mlp.c_proj.weight": Weight((_MLP, _WIDTH), output_axis=1),
-    "transformer.h.{i}.mlp.c_proj.bias": Weight((_WIDTH,)),
-    "transformer.ln_f.weight": Weight((_WIDTH,), role="final_norm"),
-    "transformer.ln_f.bias": Weight((_WIDTH,), role="final_norm"),
-    HEAD: Weight(("vocab_size", _WIDTH)),
+    "transformer.wte.weight": WeightSpec(("vocab_size", _WIDTH)),
+    "transformer.wpe.weight": WeightSpec(("n_positions", _WIDTH)),
+    "transformer.h.{i}.ln_1.weight": WeightSpec((_WIDTH,), role="attention_norm"),
+    "transformer.h.{i}.ln_1.bias": WeightSpec((_WIDTH,), role="attention_norm"),
+    "transformer.h.{i}.attn.c_attn.weight": WeightSpec((_WIDTH, _QKV), output_axis=1, role="qkv"),
+    "transformer.h.{i}.attn.c_attn.bias": WeightSpec((_QKV,), role="qkv"),
+    "transformer.h.{i}.attn.c_proj.weight": WeightSpec((_WIDTH, _WIDTH), output_axis=1),
+    "transformer.h.{i}.attn.c_proj.bias": WeightSpec((_WIDTH,)),
+    "transformer.h.{i}.ln_2.weight": WeightSpec((_WIDTH,), role="mlp_norm"),
+    "transformer.h.{i}.ln_2.bias": WeightSpec((_WIDTH,), role="mlp_norm"),
+    "transformer.h.{i}.mlp.c_fc.weight": WeightSpec((_WIDTH, _MLP), output_axis=1),
+    "transformer.h.{i}.mlp.c_fc.bias": WeightSpec((_MLP,)),
+    "transformer.h.{i}.mlp.c_proj.weight": WeightSpec((_MLP, _WIDTH), output_axis=1),
+    "transformer.h.{i}.mlp.c_proj.bias": WeightSpec((_WIDTH,)),
+    "transformer.ln_f.weight": WeightSpec((_WIDTH,), role="final_norm"),
+    "transformer.ln_f.bias": WeightSpec((_WIDTH,), role="final_norm"),
+    HEAD: WeightSpec(("vocab_size", _WIDTH)),
 }
 
 
@@ -79,7 +79,7 @@ def _spell(values: dict[str, Any]) -> dict[str, Any]:
 GPT2 = Architecture(
     name="gpt2",
     model_class="GPT2LMHeadModel",
-    decoder="streamconv.inference.gpt2:Gpt2Decoder",
+    decoder="streamconv.inference.models.gpt2:Gpt2Decoder",
     embedding="transformer.wte.weight",
     context_key="n_positions",
     head_count="n_head",

@@ -4,9 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from streamconv.architectures.key_words import ACTIVATION_KEYS, DECODER_TRAITS, POSITION_KEYS, Traits
-from streamconv.architectures.rope import effective_rope
-from streamconv.architectures.tables import (
+from streamconv.architectures.base import (
     HEAD,
     TOKEN_FIELDS,
     Activation,
@@ -14,10 +12,12 @@ from streamconv.architectures.tables import (
     Count,
     Field,
     Positive,
-    Weight,
+    WeightSpec,
     dropout,
     epsilon,
 )
+from streamconv.architectures.key_words import ACTIVATION_KEYS, DECODER_TRAITS, POSITION_KEYS, Traits
+from streamconv.architectures.rope_config import effective_rope
 from streamconv.core.config import TIED, Basis, Config, Value
 from streamconv.core.names import LAYER
 from streamconv.core.notes import Conflict
@@ -65,25 +65,25 @@ _FIELDS = {
     **TOKEN_FIELDS,
 }
 _WEIGHTS = {
-    "model.embed_tokens.weight": Weight(("vocab_size", _WIDTH)),
-    "model.layers.{i}.input_layernorm.weight": Weight((_WIDTH,), role="attention_norm"),
-    "model.layers.{i}.self_attn.q_proj.weight": Weight((_QUERIES, _WIDTH), role="query"),
-    "model.layers.{i}.self_attn.q_proj.bias": Weight((_QUERIES,), "attention_bias", role="query"),
-    "model.layers.{i}.self_attn.k_proj.weight": Weight((_KEYS, _WIDTH), role="key"),
-    "model.layers.{i}.self_attn.k_proj.bias": Weight((_KEYS,), "attention_bias", role="key"),
-    "model.layers.{i}.self_attn.v_proj.weight": Weight((_KEYS, _WIDTH), role="value"),
-    "model.layers.{i}.self_attn.v_proj.bias": Weight((_KEYS,), "attention_bias", role="value"),
-    "model.layers.{i}.self_attn.o_proj.weight": Weight((_WIDTH, _QUERIES)),
-    "model.layers.{i}.self_attn.o_proj.bias": Weight((_WIDTH,), "attention_bias"),
-    "model.layers.{i}.post_attention_layernorm.weight": Weight((_WIDTH,), role="mlp_norm"),
-    "model.layers.{i}.mlp.gate_proj.weight": Weight((_MLP, _WIDTH), role="gate"),
-    "model.layers.{i}.mlp.gate_proj.bias": Weight((_MLP,), "mlp_bias", role="gate"),
-    "model.layers.{i}.mlp.up_proj.weight": Weight((_MLP, _WIDTH), role="up"),
-    "model.layers.{i}.mlp.up_proj.bias": Weight((_MLP,), "mlp_bias", role="up"),
-    "model.layers.{i}.mlp.down_proj.weight": Weight((_WIDTH, _MLP)),
-    "model.layers.{i}.mlp.down_proj.bias": Weight((_WIDTH,), "mlp_bias"),
-    "model.norm.weight": Weight((_WIDTH,), role="final_norm"),
-    HEAD: Weight(("vocab_size", _WIDTH)),
+    "model.embed_tokens.weight": WeightSpec(("vocab_size", _WIDTH)),
+    "model.layers.{i}.input_layernorm.weight": WeightSpec((_WIDTH,), role="attention_norm"),
+    "model.layers.{i}.self_attn.q_proj.weight": WeightSpec((_QUERIES, _WIDTH), role="query"),
+    "model.layers.{i}.self_attn.q_proj.bias": WeightSpec((_QUERIES,), "attention_bias", role="query"),
+    "model.layers.{i}.self_attn.k_proj.weight": WeightSpec((_KEYS, _WIDTH), role="key"),
+    "model.layers.{i}.self_attn.k_proj.bias": WeightSpec((_KEYS,), "attention_bias", role="key"),
+    "model.layers.{i}.self_attn.v_proj.weight": WeightSpec((_KEYS, _WIDTH), role="value"),
+    "model.layers.{i}.self_attn.v_proj.bias": WeightSpec((_KEYS,), "attention_bias", role="value"),
+    "model.layers.{i}.self_attn.o_proj.weight": WeightSpec((_WIDTH, _QUERIES)),
+    "model.layers.{i}.self_attn.o_proj.bias": WeightSpec((_WIDTH,), "attention_bias"),
+    "model.layers.{i}.post_attention_layernorm.weight": WeightSpec((_WIDTH,), role="mlp_norm"),
+    "model.layers.{i}.mlp.gate_proj.weight": WeightSpec((_MLP, _WIDTH), role="gate"),
+    "model.layers.{i}.mlp.gate_proj.bias": WeightSpec((_MLP,), "mlp_bias", role="gate"),
+    "model.layers.{i}.mlp.up_proj.weight": WeightSpec((_MLP, _WIDTH), role="up"),
+    "model.layers.{i}.mlp.up_proj.bias": WeightSpec((_MLP,), "mlp_bias", role="up"),
+    "model.layers.{i}.mlp.down_proj.weight": WeightSpec((_WIDTH, _MLP)),
+    "model.layers.{i}.mlp.down_proj.bias": WeightSpec((_WIDTH,), "mlp_bias"),
+    "model.norm.weight": WeightSpec((_WIDTH,), role="final_norm"),
+    HEAD: WeightSpec(("vocab_size", _WIDTH)),
 }
 _SCALING_KEYS = {
     "llama3": ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"],
@@ -169,7 +169,7 @@ def _head_problems(config: Config) -> list[Conflict]:
 LLAMA = Architecture(
     name="llama",
     model_class="LlamaForCausalLM",
-    decoder="streamconv.inference.llama:LlamaDecoder",
+    decoder="streamconv.inference.models.llama:LlamaDecoder",
     embedding="model.embed_tokens.weight",
     context_key="max_position_embeddings",
     head_count=_HEADS,

@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from streamconv.architectures.base import Count, Field
 from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, SLIDING_WINDOW, defaults
-from streamconv.architectures.tables import Count, Field
 
 _WINDOW = "sliding_window"
 

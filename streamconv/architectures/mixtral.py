@@ -1,10 +1,10 @@
 """MixtralForCausalLM: a Mistral with experts."""
 
-from streamconv.architectures import experts
+from streamconv.architectures import moe
+from streamconv.architectures.base import Count, Field, WeightSpec
 from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, SLIDING_WINDOW, defaults
 from streamconv.architectures.mistral import MISTRAL
-from streamconv.architectures.tables import Count, Field, Weight
 
 _EXPERTS = "num_local_experts"
 _WIDTH, _MLP = "hidden_size", "intermediate_size"
@@ -19,25 +19,25 @@ MIXTRAL = MISTRAL.extend(
         **defaults(rms_norm_eps=1e-5, rope_theta=1e6),
         "sliding_window": SLIDING_WINDOW,
         _EXPERTS: Field(Count, transformers=8),
-        experts.TOP_K: experts.top_k_field(2),
+        moe.TOP_K: moe.top_k_field(2),
     },
     weights={
-        _ROUTER: Weight((_EXPERTS, _WIDTH)),
-        _GATE: Weight((_MLP, _WIDTH), role="gate"),
-        _UP: Weight((_MLP, _WIDTH), role="up"),
-        _DOWN: Weight((_WIDTH, _MLP)),
+        _ROUTER: WeightSpec((_EXPERTS, _WIDTH)),
+        _GATE: WeightSpec((_MLP, _WIDTH), role="gate"),
+        _UP: WeightSpec((_MLP, _WIDTH), role="up"),
+        _DOWN: WeightSpec((_WIDTH, _MLP)),
     },
-    counts={experts.EXPERT: _EXPERTS},
-    without=experts.DENSE_MLP,
+    counts={moe.EXPERT: _EXPERTS},
+    without=moe.DENSE_MLP,
     implied={"norm_topk_prob": True},
     synonyms={
         "num_experts": _EXPERTS,
-        experts.ROUTER: _ROUTER,
-        experts.GATE: _GATE,
-        experts.UP: _UP,
-        experts.DOWN: _DOWN,
+        moe.ROUTER: _ROUTER,
+        moe.GATE: _GATE,
+        moe.UP: _UP,
+        moe.DOWN: _DOWN,
     },
-    in_memory=experts.FUSED | {experts.ROUTER: (experts.ROUTER,)},
-    complete=experts.with_top_k_check(MISTRAL.complete, _EXPERTS),
-    traits=LLAMA.traits | experts.TRAITS | Traits({r"^(norm_topk_prob|route_norm)$": (True,)}),
+    in_memory=moe.FUSED | {moe.ROUTER: (moe.ROUTER,)},
+    complete=moe.with_top_k_check(MISTRAL.complete, _EXPERTS),
+    traits=LLAMA.traits | moe.TRAITS | Traits({r"^(norm_topk_prob|route_norm)$": (True,)}),
 )

@@ -1,9 +1,9 @@
 """Qwen3ForCausalLM: a Llama with norms on q and k."""
 
 from streamconv.architectures import qwen_base
+from streamconv.architectures.base import WeightSpec
 from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, defaults
-from streamconv.architectures.tables import Weight
 
 QWEN3 = LLAMA.extend(
     "qwen3",
@@ -11,8 +11,8 @@ QWEN3 = LLAMA.extend(
     decoder=LLAMA.decoder,
     fields=qwen_base.FIELDS | defaults(head_dim=128),
     weights={
-        "model.layers.{i}.self_attn.q_norm.weight": Weight(("head_dim",), role="query_norm"),
-        "model.layers.{i}.self_attn.k_norm.weight": Weight(("head_dim",), role="key_norm"),
+        "model.layers.{i}.self_attn.q_norm.weight": WeightSpec(("head_dim",), role="query_norm"),
+        "model.layers.{i}.self_attn.k_norm.weight": WeightSpec(("head_dim",), role="key_norm"),
     },
     without=["mlp_bias"],
     respell=qwen_base.respell,

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from streamconv.architectures import experts, qwen_base
+from streamconv.architectures import moe, qwen_base
+from streamconv.architectures.base import Count, Field, Index, WeightSpec
 from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, defaults
 from streamconv.architectures.qwen3 import QWEN3
-from streamconv.architectures.tables import Count, Field, Index, Weight
 from streamconv.core.config import Basis, Config, Value
 from streamconv.core.notes import Conflict
 from streamconv.support import limits
@@ -46,22 +46,22 @@ QWEN3_MOE = QWEN3.extend(
         _EXPERTS: Field(Count, transformers=128),
         _EXPERTS_MLP: Field(Count),
         _DENSE: Field(list[Index], transformers=[]),
-        experts.TOP_K: experts.top_k_field(8),
+        moe.TOP_K: moe.top_k_field(8),
         "norm_topk_prob": Field(bool, transformers=False, computes=True, alternatives=(True, False)),
     },
     weights={
-        **{name: weight._replace(only_in=_DENSE) for name, weight in experts.DENSE_MLP.items()},
-        experts.ROUTER: Weight((_EXPERTS, _WIDTH), not_in=_DENSE),
-        experts.GATE: Weight((_EXPERTS_MLP, _WIDTH), not_in=_DENSE, role="gate"),
-        experts.UP: Weight((_EXPERTS_MLP, _WIDTH), not_in=_DENSE, role="up"),
-        experts.DOWN: Weight((_WIDTH, _EXPERTS_MLP), not_in=_DENSE),
+        **{name: weight._replace(only_in=_DENSE) for name, weight in moe.DENSE_MLP.items()},
+        moe.ROUTER: WeightSpec((_EXPERTS, _WIDTH), not_in=_DENSE),
+        moe.GATE: WeightSpec((_EXPERTS_MLP, _WIDTH), not_in=_DENSE, role="gate"),
+        moe.UP: WeightSpec((_EXPERTS_MLP, _WIDTH), not_in=_DENSE, role="up"),
+        moe.DOWN: WeightSpec((_WIDTH, _EXPERTS_MLP), not_in=_DENSE),
     },
-    counts={experts.EXPERT: _EXPERTS},
+    counts={moe.EXPERT: _EXPERTS},
     without=[qwen_base.FIRST, qwen_base.TYPES],  # its window is in every layer or in none
     synonyms={"num_local_experts": _EXPERTS},
-    in_memory=experts.FUSED,
+    in_memory=moe.FUSED,
     respell=_respell,
-    complete=experts.with_top_k_check(_complete, _EXPERTS),
+    complete=moe.with_top_k_check(_complete, _EXPERTS),
     spell=_spell,
-    traits=QWEN3.traits | experts.TRAITS | Traits(inert=(qwen_base.FIRST,)),
+    traits=QWEN3.traits | moe.TRAITS | Traits(inert=(qwen_base.FIRST,)),
 )

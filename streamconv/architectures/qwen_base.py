@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any, Literal
 
+from streamconv.architectures.base import Count, Field, Index
 from streamconv.architectures.llama import LLAMA, SLIDING_WINDOW, defaults
-from streamconv.architectures.tables import Count, Field, Index
 from streamconv.core.config import Basis, Config, Value
 from streamconv.core.notes import Conflict
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from streamconv.cli.as_text import section
 from streamconv.core.file_names import MANIFEST
-from streamconv.mapping.finding import builtin_names
+from streamconv.layout.registry import builtin_names
 from streamconv.support.text import counted, memory_size, set_flags
 
 if TYPE_CHECKING:
-    from streamconv.inference.diagnosis import Diagnosis, Trial
+    from streamconv.inference.diagnose.fix_search import Diagnosis, ScoredChange
     from streamconv.inference.reference import Agreement
     from streamconv.inference.sampling import Sample
 
@@ -108,7 +108,7 @@ def _fix(found: Diagnosis) -> Iterator[str]:
         yield f"Give {set_flags(found.set)}"
 
 
-def _undecided(trials: list[Trial]) -> Iterator[str]:
+def _undecided(trials: list[ScoredChange]) -> Iterator[str]:
     """With the values of one key on one line."""
     values: dict[str, list[str]] = {}
     for trial in trials:

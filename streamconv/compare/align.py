@@ -6,7 +6,7 @@ from math import prod
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.architectures.tables import HEAD
+from streamconv.architectures.base import HEAD
 from streamconv.compare.sides import Side, own_tensors
 from streamconv.core.names import fold
 from streamconv.core.notes import Note

@@ -32,9 +32,10 @@ from streamconv.hf.config_diff import (
     reads_the_context,
     with_one_rope,
 )
-from streamconv.mapping.overrides import overridden
-from streamconv.mapping.unread import is_of_training, unread_keys
-from streamconv.mapping.values import Statements
+from streamconv.layout.config.overrides import overridden
+from streamconv.layout.config.read import ConfigInputs
+from streamconv.layout.config.unread_keys import unread_keys
+from streamconv.mapping.unread import is_of_training
 from streamconv.model.model import Model
 from streamconv.model.unread_weights import has_an_unmerged_adapter
 from streamconv.storage.documents import read_document
@@ -199,7 +200,7 @@ def _unread(model: Model) -> dict[str, Any]:
     if model.is_mapped:
         return {key.path: key.value for key in model.unread}
     assert model.layout is not None
-    statements = Statements([ConfigSource(model.source.class_origin, model.hf_config or {})], [], {})
+    statements = ConfigInputs([ConfigSource(model.source.class_origin, model.hf_config or {})], [], {})
     return {key.path: key.value for key in unread_keys(model.source.where, model.layout, model.config, statements, ())}
 
 

@@ -19,7 +19,7 @@ from streamconv.errors import (
     UsageError,
 )
 from streamconv.hf.config import HfConfig
-from streamconv.mapping import finding
+from streamconv.layout import registry
 from streamconv.model.model import Model
 from streamconv.model.open import OpenedSource, open_source
 from streamconv.model.resolve import Purpose
@@ -112,7 +112,7 @@ def _read(label: str, opened: OpenedSource, options: Options) -> Side:
         # A folder that lacks a tensor is just what someone may want to compare with a sound one.
         if options.from_ is not None:
             raise
-        as_stored = replace(context, options=replace(options, from_=finding.NO_LAYOUT))
+        as_stored = replace(context, options=replace(options, from_=registry.NO_LAYOUT))
         model, faults = Pipeline(as_stored).model(Purpose.WRITE), mismatch.details
         if model.source.hf_config is None and not opened.components:
             raise

@@ -6,16 +6,16 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from streamconv.architectures.base import HEAD, Architecture
 from streamconv.architectures.key_words import as_number
-from streamconv.architectures.rope import nested_configs, portable_rope, with_rope_settings
-from streamconv.architectures.tables import HEAD, Architecture
+from streamconv.architectures.rope_config import nested_configs, portable_rope, with_rope_settings
 from streamconv.core.config import TIED, TOKEN_IDS
 from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.core.file_names import WEIGHTS_KEY
 from streamconv.core.tensors import Tensor, main_dtype
 from streamconv.hf import catalogue
 from streamconv.hf.quirks import SCALES_DECODER, Quirk, quirks_of
-from streamconv.mapping.overrides import overridden
+from streamconv.layout.config.overrides import overridden
 
 TEXT_CONFIG = "text_config"
 DTYPE_KEYS = ("torch_dtype", "dtype")  # transformers 4 and MLX read the first, transformers 5 the second

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import UNSET, Struct
 
+from streamconv.architectures.base import activation_name
 from streamconv.architectures.key_words import ACTIVATION_KEYS
-from streamconv.architectures.rope import effective_rope, nested_configs, with_usual_rope_keys
-from streamconv.architectures.tables import activation_name
+from streamconv.architectures.rope_config import effective_rope, nested_configs, with_usual_rope_keys
 from streamconv.support.privacy import without_secrets
 
 _ROPE_TABLE = "rope_parameters"

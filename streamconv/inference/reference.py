@@ -16,9 +16,9 @@ from streamconv.core.views import Pair, View, whole
 from streamconv.errors import DataError, SourceError
 from streamconv.formats.detect import open_checkpoint
 from streamconv.formats.torch.state_dicts import WHOLE
-from streamconv.inference.decoder import EMBEDDING, NORMED, layer_stage
-from streamconv.inference.listeners import MOST_TOKENS, Listener
-from streamconv.inference.reader import Reader
+from streamconv.inference.models.decoder import EMBEDDING, NORMED, layer_stage
+from streamconv.inference.runtime.logit_sinks import MOST_TOKENS, LogitSink
+from streamconv.inference.runtime.network import BoxReader
 from streamconv.options import Options
 
 LOGITS = "the logits"
@@ -31,7 +31,7 @@ _SEE_DOCS = "docs/sampling.md shows how to save a reference."
 _ROWS_AT_ONCE = 16
 
 
-class Sizes(Struct, frozen=True):
+class ModelSizes(Struct, frozen=True):
     """Of the model that a reference must suit."""
 
     vocabulary: int
@@ -40,7 +40,7 @@ class Sizes(Struct, frozen=True):
     positions: int | None  # if it can take no more
 
 
-class Text(Struct, frozen=True):
+class ReferenceText(Struct, frozen=True):
     """One row of the batch. Each output is (token, feature), and is of the last tokens if it has fewer rows."""
 
     ids: Array
@@ -58,7 +58,7 @@ def token_count(file: Checkpoint) -> int:
 
 
 class Reference:
-    def __init__(self, file: Checkpoint, sizes: Sizes, reader: Reader) -> None:
+    def __init__(self, file: Checkpoint, sizes: ModelSizes, reader: BoxReader) -> None:
         self.where, self.reader = file.place, reader
         ids_name = next((name for name in _IDS if name in file.tensors), None)
         if ids_name is None or _LOGITS not in file.tensors:
@@ -69,7 +69,7 @@ class Reference:
             raise SourceError(self.where, f"its {_MASK} hides some tokens", "Save a batch without padding.")
         names = self._names_by_stage(file.tensors, sizes)
         rows = {stage: self._rows(name, file.tensors[name], ids.shape) for stage, name in names.items()}
-        self.texts = [Text(row, {stage: rows[stage][n] for stage in names}) for n, row in enumerate(ids)]
+        self.texts = [ReferenceText(row, {stage: rows[stage][n] for stage in names}) for n, row in enumerate(ids)]
         self.notes = list(self._check_widths(self.texts[0].outputs, sizes))
         if others := [name for name in file.tensors if name not in (ids_name, _MASK, *names.values())]:
             self.notes.append(Note("sampling", f"Not compared, as their names are of no stage: {', '.join(others)}."))
@@ -89,7 +89,7 @@ class Reference:
             raise SourceError(self.where, f"has {count:,} tokens, beyond the limit of {MOST_TOKENS:,}", "Save fewer.")
         return self.reader.elements(copy_of(name, tensor), tensor.dtype)
 
-    def _ids(self, name: str, tensor: Stored, sizes: Sizes) -> Array:
+    def _ids(self, name: str, tensor: Stored, sizes: ModelSizes) -> Array:
         if tensor.dtype.floating or len(tensor.shape) not in (1, 2) or 0 in tensor.shape:
             cause = f"its {name} are {tensor.dtype.name} {list(tensor.shape)}, and should be integers, [batch, tokens]"
             raise SourceError(self.where, cause, _SEE_DOCS)
@@ -101,7 +101,7 @@ class Reference:
             raise SourceError(self.where, f"has more tokens than the model's {sizes.positions:,} positions", advice)
         return ids.astype(np.int64)
 
-    def _names_by_stage(self, tensors: dict[str, Stored], sizes: Sizes) -> dict[str, str]:
+    def _names_by_stage(self, tensors: dict[str, Stored], sizes: ModelSizes) -> dict[str, str]:
         layers = [layer_stage(layer) for layer in range(sizes.layers)]
         as_transformers = [EMBEDDING, *layers[:-1], NORMED]
         names = {LOGITS: _LOGITS}
@@ -137,7 +137,7 @@ class Reference:
         shape = views[0].shape
         return [Recipe(name, tensor.dtype, shape, (Part(name, tensor, Pair(whole(shape), view)),)) for view in views]
 
-    def _check_widths(self, outputs: dict[str, Recipe], sizes: Sizes) -> Iterator[Note]:
+    def _check_widths(self, outputs: dict[str, Recipe], sizes: ModelSizes) -> Iterator[Note]:
         """Refuse an output of another model's width, and yield a note on any padding of the vocabulary."""
         for stage, output in outputs.items():
             theirs, ours = output.shape[1], sizes.vocabulary if stage == LOGITS else sizes.width
@@ -165,10 +165,10 @@ def _is_padding(size: int, padded: int) -> bool:
     return size > 0 and padded % 8 == 0 and padded - size <= max(1024, size / 8)
 
 
-class Distance(Listener):
+class ReferenceDistance(LogitSink):
     """How far a model's outputs are from one text's."""
 
-    def __init__(self, reference: Reference, text: Text) -> None:
+    def __init__(self, reference: Reference, text: ReferenceText) -> None:
         self._reference, self._text = reference, text
         # For each stage and token: the sums of the squared differences, and of the reference's squares.
         self._sums = {stage: np.zeros((2, output.shape[0])) for stage, output in text.outputs.items()}
@@ -209,7 +209,7 @@ class Distance(Listener):
         return {stage: differences / np.maximum(sizes, 1e-30) for stage, (differences, sizes) in sums.items()}
 
 
-def errors_of(reference: Reference, distances: list[Distance]) -> dict[str, float]:
+def errors_of(reference: Reference, distances: list[ReferenceDistance]) -> dict[str, float]:
     """For each stage, the root mean square of its tokens' relative errors.
 
     In 16 bits it is their median, since rounding alone sends a few tokens to other experts.
@@ -235,7 +235,7 @@ class Agreement(Struct, frozen=True, kw_only=True):
         return self.first_different is None
 
 
-def agreement(reference: Reference, distances: list[Distance]) -> Agreement:
+def agreement(reference: Reference, distances: list[ReferenceDistance]) -> Agreement:
     errors = errors_of(reference, distances)
     return Agreement(
         file=str(reference.where),

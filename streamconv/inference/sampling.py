@@ -1,14 +1,16 @@
 """What `sample` is asked, and what it answers, whichever way the model is run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 
+import numpy as np
 from msgspec import Struct
 
 from streamconv.core.notes import Note
-from streamconv.errors import UsageError
-from streamconv.inference.diagnosis import Diagnosis
-from streamconv.inference.listeners import MOST_TOKENS
+from streamconv.core.tensors import Array
+from streamconv.errors import ConfigError, ReadOptionError, SourceError, UsageError, os_errors
+from streamconv.inference.diagnose.fix_search import Diagnosis
 from streamconv.inference.reference import Agreement
+from streamconv.inference.runtime.logit_sinks import MOST_TOKENS
 from streamconv.support.progress import Progress
 
 USUAL_TOKENS = 40
@@ -52,3 +54,101 @@ class Sample(Struct, frozen=True, kw_only=True):
         """Whether it matches any reference, and no mistake was found."""
         differs = self.reference is not None and not self.reference.matches
         return not differs and not (self.diagnosis and self.diagnosis.mistakes)
+
+
+PARAGRAPH = (
+    "The village lies at the foot of the mountains, where the river leaves the forest and turns toward the sea. "
+    "Most of the people who live there work on farms, and in the summer they sell fruit and bread at the market. "
+    "When winter comes, the road is often closed by snow, and the children walk to school along the river."
+)
+MOST_CHARACTERS = 8 * MOST_TOKENS
+_NOTABLE_LOSS, _HOPELESS_LOSS = 0.02, 0.9  # of a text's characters
+
+
+def read_text(path: str | None) -> str:
+    """The paragraph; or the start of the file, and one character more if it is too long to score."""
+    if path is None:
+        return PARAGRAPH
+    with (
+        os_errors(SourceError, path or "--text", "Check the path given as --text."),
+        open(path, encoding="utf-8-sig") as file,
+    ):
+        try:
+            return file.read(MOST_CHARACTERS + 1)
+        except UnicodeDecodeError as error:
+            raise SourceError(path, f"is not UTF-8 text: {error.reason}", "Save it as UTF-8.") from None
+
+
+def ids_to_score(where: object, text: str, ids: Sequence[int], context: int, fewest: int) -> tuple[Array, list[Note]]:
+    """As many as the model takes at once, and a note if that is not all."""
+    kept = ids[: min(context, MOST_TOKENS)]
+    if len(kept) < fewest:
+        advice = "Give a longer --text." if len(kept) == len(ids) else "Give a --reference instead."
+        raise ReadOptionError(where, f"gives {len(kept)} tokens to score, and at least {fewest} are needed", advice)
+    notes: list[Note] = []
+    if len(kept) < len(ids) or len(text) > MOST_CHARACTERS:
+        limit = "the model's context" if len(kept) == context else "the limit of `sample`"
+        notes.append(Note("sampling", f"Only the first {len(kept):,} tokens of the text are scored, which is {limit}."))
+    return np.array(kept), notes
+
+
+def prompt_ids(where: object, ids: Sequence[int], starts: Sequence[int], context: int) -> Array:
+    """Its end, which leaves half of the context to write in. An empty prompt is the first of the `starts`."""
+    kept = ids[-max(1, min(context // 2, MOST_TOKENS)) :] or starts[:1]
+    if not kept:
+        raise ConfigError(where, "has no token that begins a text, and the prompt gives none", "Give a --prompt.")
+    return np.array(kept)
+
+
+def check_encoded(tokenizer: object, losses: Sequence[float]) -> list[Note]:
+    """`losses` are the shares of the text's and the prompt's characters that gave no token."""
+    notes: list[Note] = []
+    for loss, name in zip(losses, ("text", "prompt"), strict=True):
+        cause = f"has no token for at least {loss:.0%} of the characters in the {name}"
+        if loss > _HOPELESS_LOSS:
+            raise ConfigError(tokenizer, cause, f"Give a --{name} in the characters that the model was trained on.")
+        if loss > _NOTABLE_LOSS:
+            notes.append(Note("sampling", f"The tokenizer {cause}, which are left out."))
+    return notes
+
+
+def require_in_vocabulary(tokenizer: object, ids: Sequence[int], vocabulary: int) -> None:
+    if max(ids, default=0) >= vocabulary:
+        cause = f"the tokenizer gives the id {max(ids):,}, but the embedding has only {vocabulary:,} rows"
+        raise ConfigError(tokenizer, cause, "Give the model's own --tokenizer.")
+
+
+class TextStream:
+    """Turns tokens into text as they come, and gives `show` the prompt and then each new piece."""
+
+    def __init__(
+        self,
+        prompt: str,
+        ids: Array,
+        decode: Callable[[list[int]], str],
+        stops: Collection[int],
+        show: Callable[[str], None] | None,
+    ) -> None:
+        self._ids, self._decode, self._stops, self._show = ids.tolist(), decode, stops, show
+        # Decoding the new tokens alone would lose the space that some tokenizers put before them.
+        self._start = len(decode(self._ids))
+        self._prompt, self._shown, self.continuation = prompt, 0, ""
+
+    @property
+    def has_begun(self) -> bool:
+        return self._shown > 0
+
+    def wants_more(self, token: int) -> bool:
+        self._ids.append(token)
+        self.continuation = self._decode(self._ids)[self._start :]
+        self._show_through(self.continuation.rstrip("\N{REPLACEMENT CHARACTER}"))  # which may be half a character
+        return token not in self._stops
+
+    def finish(self) -> None:
+        self._show_through(self.continuation)
+
+    def _show_through(self, continuation: str) -> None:
+        piece = (self._prompt + continuation)[self._shown :]
+        self._shown += len(piece)
+        if self._show and piece:
+            self._show(piece)

@@ -8,15 +8,15 @@ from streamconv.core.config import TOKEN_IDS, Basis, as_ids
 from streamconv.core.file_names import GENERATION_CONFIG
 from streamconv.core.notes import Note
 from streamconv.errors import ConfigError, StreamconvError
-from streamconv.inference.alternatives import Change, changes_for, edited, settings_of
-from streamconv.inference.network import Network
-from streamconv.inference.running import require_runnable
-from streamconv.mapping import parsing
-from streamconv.mapping.matching import match
-from streamconv.mapping.own_keys import with_hf_keys
-from streamconv.mapping.rules import Layout, Rule
-from streamconv.mapping.spelling import entry_of
-from streamconv.mapping.unread import require_all_read
+from streamconv.inference.diagnose.candidates import CandidateFix, changes_for, edited, settings_of
+from streamconv.inference.runner import require_runnable
+from streamconv.inference.runtime.network import Network
+from streamconv.layout import toml_format
+from streamconv.layout.config.overrides import with_hf_keys
+from streamconv.layout.config.unread_keys import require_all_read
+from streamconv.layout.matcher import match
+from streamconv.layout.schema import Layout, TensorRule
+from streamconv.layout.toml_format import entry_of
 from streamconv.model.config_sources import beside
 from streamconv.model.model import Model
 from streamconv.model.resolve import Purpose
@@ -59,16 +59,16 @@ class Subject:
             raise
 
     @cached_property
-    def used_rules(self) -> list[Rule]:
+    def used_rules(self) -> list[TensorRule]:
         """Those that the source has tensors for, as the layout's file says them."""
         layout = self.layout
         used = {rule.stored for rule in match(layout, self.model.source.tensors).used_rules}
         return [rule for rule in layout.all_rules if rule.stored in used]
 
-    def changes(self, *, with_fine: bool) -> list[Change]:
+    def changes(self, *, with_fine: bool) -> list[CandidateFix]:
         return changes_for(self.layout, self.used_rules, self.model.config, with_fine=with_fine)
 
-    def changed(self, changes: list[Change]) -> Network | None:
+    def changed(self, changes: list[CandidateFix]) -> Network | None:
         """The model as the edited layout and the added --set give it, or None if they do not fit the source."""
         if not changes:
             return self.network
@@ -81,7 +81,7 @@ class Subject:
         overrides = with_hf_keys(layout, self._pipeline.source.overrides)
         given = {path: value for path, value in overrides.items() if path.partition(".")[0] not in settings}
         try:
-            edited_layout = parsing.from_table(table, layout.name)
+            edited_layout = toml_format.from_table(table, layout.name)
             assert isinstance(edited_layout, Layout)
             return _network(self._pipeline.model(Purpose.REARRANGE, layout=edited_layout, overrides=given | settings))
         except StreamconvError:

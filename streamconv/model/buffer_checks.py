@@ -4,11 +4,11 @@ import re
 from math import prod
 from typing import Any
 
-from streamconv.architectures.rope import effective_rope, with_usual_rope_keys
+from streamconv.architectures.rope_config import effective_rope, with_usual_rope_keys
 from streamconv.core.names import with_wildcards
 from streamconv.core.rope_spec import ROPE_TYPES, Rope, position_axis
 from streamconv.core.tensors import Check, Recipe, Stored, copy_of
-from streamconv.mapping.buffers import is_mask, is_rope_table
+from streamconv.layout.read import is_mask, is_rope_table
 from streamconv.model.model import Model
 from streamconv.support.text import as_typed
 

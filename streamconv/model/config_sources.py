@@ -19,9 +19,9 @@ from streamconv.hf.saved_configs import (
     own_class,
     with_model_types,
 )
-from streamconv.mapping import finding
-from streamconv.mapping.matching import resembling
-from streamconv.mapping.rules import Layout
+from streamconv.layout import registry
+from streamconv.layout.matcher import resembling
+from streamconv.layout.schema import Layout
 from streamconv.model.manifest import Manifest, parse_manifest
 from streamconv.model.meta_releases import with_release_values
 from streamconv.options import Options
@@ -109,8 +109,8 @@ def _has_anothers_json(checkpoint: Checkpoint, options: Options) -> bool:
     """Whether the config.json beside it is another model's: an adapter's base's, or one that its trainer copies in."""
     if weights := library_weights(checkpoint.place.name):
         return weights.stem == ADAPTER
-    named = [] if options.from_ in (None, finding.NO_LAYOUT) else finding.load(str(options.from_))
-    layouts = named if isinstance(named, list) and named else finding.builtins()
+    named = [] if options.from_ in (None, registry.NO_LAYOUT) else registry.load(str(options.from_))
+    layouts = named if isinstance(named, list) and named else registry.builtins()
     copying = [layout for layout in layouts if layout.ignores_config_json and beside(checkpoint, layout.config_file)]
     return bool(copying and resembling(copying, {name: tensor.shape for name, tensor in checkpoint.tensors.items()}))
 

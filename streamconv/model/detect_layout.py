@@ -16,12 +16,11 @@ from streamconv.core.tensors import shapes_of
 from streamconv.core.views import Shape
 from streamconv.errors import ConfigError, LayoutError
 from streamconv.hf import catalogue
-from streamconv.mapping import finding
-from streamconv.mapping.matching import Match, best, match, resembling
-from streamconv.mapping.own_keys import with_hf_keys
-from streamconv.mapping.relatives import lost_values
-from streamconv.mapping.rules import FOLDER, Layout
-from streamconv.mapping.values import Statements, keys_in, raised_flags
+from streamconv.layout import registry
+from streamconv.layout.config.overrides import with_hf_keys
+from streamconv.layout.config.read import ConfigInputs, keys_in, lost_values, raised_flags
+from streamconv.layout.matcher import Match, best, match, resembling
+from streamconv.layout.schema import FOLDER, Layout
 from streamconv.model.source import Source
 
 
@@ -50,12 +49,12 @@ def detect_layout(source: Source) -> Detected:
 def _choose(source: Source) -> Match | None:
     shapes = shapes_of(source.tensors)
     implied, manifest = source.checkpoint.layout, source.configs.manifest
-    asks_for_hf = source.asked_layout == finding.HF
+    asks_for_hf = source.asked_layout == registry.HF
     if source.stated and not asks_for_hf:
         matches = [match(layout, shapes) for layout in _made_for(source, source.stated)]
         return _by_settings(source, best(matches, shapes))
     if implied and not source.renaming:
-        found: Match | None = match(finding.builtin(implied), shapes)
+        found: Match | None = match(registry.builtin(implied), shapes)
     elif manifest and isinstance(manifest.layout, Layout):
         own = resembling(_made_for(source, [manifest.layout]), shapes)
         found = _by_settings(source, own) or _detect_builtin(source, shapes)
@@ -70,16 +69,16 @@ def _choose(source: Source) -> Match | None:
 def _made_for(source: Source, layouts: list[Layout]) -> list[Layout]:
     """The layouts for the architecture that the config names. Failing that, for each that they serve, in order."""
     named = ARCHITECTURES.get(source.configs.model_type or "")
-    if named and (made := finding.serving(layouts, named)):
+    if named and (made := registry.serving(layouts, named)):
         return made
-    return finding.for_every_member(layouts)
+    return registry.for_every_member(layouts)
 
 
 def _detect_builtin(source: Source, shapes: Mapping[str, Shape]) -> Match | None:
     model_type = source.configs.model_type
     if model_type not in (None, *ARCHITECTURES) and source.hf_config and source.hf_config.has_custom_code:
         return None
-    layouts = _made_for(source, [layout for layout in finding.builtins() if layout.format == FOLDER])
+    layouts = _made_for(source, [layout for layout in registry.builtins() if layout.format == FOLDER])
     if model_type in ARCHITECTURES:
         return _by_settings(source, resembling(layouts, shapes))
     if model_type is not None:
@@ -137,7 +136,7 @@ def _loses_a_value(source: Source, layout: Layout, settings: Sequence[ConfigSour
     overrides = with_hf_keys(layout, source.overrides)
     keys = {*layout.keys, *overrides, *(keys_in(settings) if layout.is_hf else ())}
     try:
-        return bool(lost_values(source.where, layout, Statements(settings, source.configs.saved, overrides), keys))
+        return bool(lost_values(source.where, layout, ConfigInputs(settings, source.configs.saved, overrides), keys))
     except ConfigError:  # it is raised again if the model is read through the layout
         return False
 

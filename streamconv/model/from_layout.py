@@ -6,7 +6,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
-from streamconv.architectures.tables import HEAD, Architecture
+from streamconv.architectures.base import HEAD, Architecture
 from streamconv.core.config import Basis, Config
 from streamconv.core.files import File
 from streamconv.core.names import LAYER
@@ -14,13 +14,13 @@ from streamconv.core.notes import Note
 from streamconv.errors import ConfigError
 from streamconv.hf.config import HfConfig
 from streamconv.hf.config_checks import layer_list_conflicts
-from streamconv.mapping import finding
-from streamconv.mapping.matching import Match
-from streamconv.mapping.own_keys import with_hf_keys
-from streamconv.mapping.reading import read
-from streamconv.mapping.rules import Layout
-from streamconv.mapping.unread import known_to_compute, require_all_read, ruling_out, unread_keys
-from streamconv.mapping.values import Statements, has_trainers_config, keys_in, read_config
+from streamconv.layout import registry
+from streamconv.layout.config.overrides import with_hf_keys
+from streamconv.layout.config.read import ConfigInputs, has_trainers_config, keys_in, read_config
+from streamconv.layout.config.unread_keys import known_to_compute, require_all_read, ruling_out, unread_keys
+from streamconv.layout.matcher import Match
+from streamconv.layout.read import read
+from streamconv.layout.schema import Layout
 from streamconv.model.hints import for_mismatch
 from streamconv.model.model import Model
 from streamconv.model.source import Source
@@ -88,7 +88,7 @@ def _doubts(source: Source, layout: Layout) -> list[Note]:
     ]
 
 
-def _turned_off(config: Config, statements: Statements) -> list[Note]:
+def _turned_off(config: Config, statements: ConfigInputs) -> list[Note]:
     """A note on each setting that the layout asks for and the config leaves null. It may be a base model's config."""
     if any(source.binding for source in statements.sources):
         return []
@@ -96,12 +96,12 @@ def _turned_off(config: Config, statements: Statements) -> list[Note]:
     return [Note("config", f"Check that {key} should be null: {config.hints[key]}.") for key in off]
 
 
-def _unstated(layout: Layout, statements: Statements) -> list[str]:
+def _unstated(layout: Layout, statements: ConfigInputs) -> list[str]:
     """The layout's flags that count as false because nothing gives them."""
     return sorted(layout.flags - {*keys_in(statements.sources), *statements.overrides})
 
 
-def _asked_flags(source: Source, layout: Layout, statements: Statements) -> dict[str, str]:
+def _asked_flags(source: Source, layout: Layout, statements: ConfigInputs) -> dict[str, str]:
     """The flags that decide interleaving, unless the trainer's own config, or one of ours, means false by silence."""
     if source.configs.manifest or has_trainers_config(layout, statements.sources):
         return {}
@@ -126,13 +126,13 @@ def _lost_defaults(hf_config: HfConfig, architecture: Architecture) -> dict[str,
 def _overrides(source: Source, layout: Layout, to: str) -> dict[str, Any]:
     """--set under Hugging Face's keys. It may have the source layout's own, or else the target's."""
     overrides = with_hf_keys(layout, source.overrides)
-    targets = finding.load(to) if overrides and to != finding.HF else []
-    if isinstance(targets, list) and (serving := finding.serving(targets, layout.architecture)):
+    targets = registry.load(to) if overrides and to != registry.HF else []
+    if isinstance(targets, list) and (serving := registry.serving(targets, layout.architecture)):
         return with_hf_keys(serving[0], overrides, taken=layout.switches)
     return overrides
 
 
-def _statements(source: Source, layout: Layout, to: str) -> tuple[Statements, HfConfig | None, list[File]]:
+def _statements(source: Source, layout: Layout, to: str) -> tuple[ConfigInputs, HfConfig | None, list[File]]:
     """What is said of its config; its Hugging Face config, if it has one; and the files that were read."""
     sources, files = source.configs.for_layout(layout)
     overrides, hf_config, original = _overrides(source, layout, to), source.hf_config, source.configs.class_config
@@ -148,4 +148,4 @@ def _statements(source: Source, layout: Layout, to: str) -> tuple[Statements, Hf
         elif hf_config.model_type == layout.architecture.name:
             # The layout's own config came first, and may not record a window or the context's length.
             sources = [*sources, replace(original, values=hf_config)]
-    return Statements(sources, source.configs.saved, overrides), hf_config, files
+    return ConfigInputs(sources, source.configs.saved, overrides), hf_config, files

@@ -10,8 +10,8 @@ from streamconv.core.file_names import MANIFEST
 from streamconv.core.names import skeleton
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError
-from streamconv.mapping import parsing
-from streamconv.mapping.rules import Layout, Renaming, Rule
+from streamconv.layout import toml_format
+from streamconv.layout.schema import Layout, Renaming, TensorRule
 from streamconv.storage.documents import json_bytes
 
 _VERSION = 1
@@ -44,14 +44,16 @@ def parse_manifest(found: ConfigSource) -> Manifest:
         saved = msgspec.convert(found.values, _Document)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise ConfigError(found.origin, f"is damaged: {error}", "Remove it, and give --from.") from None
-    return Manifest(parsing.from_table(saved.layout, found.origin), msgspec.structs.replace(found, values=saved.config))
+    return Manifest(
+        toml_format.from_table(saved.layout, found.origin), msgspec.structs.replace(found, values=saved.config)
+    )
 
 
 def means_the_same(recorded: Manifest, planned: Manifest, names: Iterable[str]) -> bool:
     """Whether two manifests read these tensors alike. An earlier release may have worded its layout differently."""
     kinds = set(map(skeleton, names))
 
-    def rules(layout: Layout | Renaming) -> set[Rule]:
+    def rules(layout: Layout | Renaming) -> set[TensorRule]:
         return {rule for rule in layout.all_rules if isinstance(layout, Renaming) or rule.stored.skeleton in kinds}
 
     def values(manifest: Manifest, other: Manifest) -> dict[str, Any]:

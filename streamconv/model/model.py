@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.architectures.tables import Architecture
+from streamconv.architectures.base import Architecture
 from streamconv.core.config import Config, Value
 from streamconv.core.dtypes import DType
 from streamconv.core.files import File
@@ -18,9 +18,9 @@ from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Recipe, shapes_of
 from streamconv.hf import catalogue
 from streamconv.hf.config import HfConfig
-from streamconv.mapping.finding import NO_LAYOUT
-from streamconv.mapping.rules import Layout
-from streamconv.mapping.unread import UnreadKey
+from streamconv.layout.config.unread_keys import UnreadKey
+from streamconv.layout.registry import NO_LAYOUT
+from streamconv.layout.schema import Layout
 from streamconv.model.adapter.open import Adapter
 from streamconv.model.libraries import Library, Loader
 from streamconv.model.source import Source

@@ -12,7 +12,7 @@ from streamconv.core.report import Fate, Report, fated
 from streamconv.core.tensors import copy_of
 from streamconv.errors import LayoutError, SourceError
 from streamconv.hf.saved_configs import base_model_type
-from streamconv.mapping.matching import Match
+from streamconv.layout.matcher import Match
 from streamconv.model.buffer_checks import buffer_checks
 from streamconv.model.detect_layout import Detected
 from streamconv.model.from_layout import read_through_layout, states_head_count

@@ -16,9 +16,9 @@ from streamconv.core.tensors import Check, Computed, Tensor
 from streamconv.errors import SourceError
 from streamconv.formats.discovery.trainer_state import is_placeholder
 from streamconv.hf.config import HfConfig
-from streamconv.mapping import finding
-from streamconv.mapping.renaming import read_renamed
-from streamconv.mapping.rules import Layout, Renaming
+from streamconv.layout import registry
+from streamconv.layout.rename import read_renamed
+from streamconv.layout.schema import Layout, Renaming
 from streamconv.model import quantization
 from streamconv.model.config_sources import ConfigFiles, read_config_files
 from streamconv.options import Options
@@ -60,7 +60,7 @@ class Source(Struct, frozen=True, kw_only=True):
     @property
     def keeps_names(self) -> bool:
         """Whether --from none forbids any change of names."""
-        return self.asked_layout == finding.NO_LAYOUT
+        return self.asked_layout == registry.NO_LAYOUT
 
     @property
     def quantizer(self) -> str | None:
@@ -102,8 +102,8 @@ def read_source(checkpoint: Checkpoint, options: Options, folder: str = "") -> S
     named: list[Layout] | Renaming = []
     if options.from_ is None and configs.manifest and isinstance(configs.manifest.layout, Renaming):
         named = configs.manifest.layout
-    elif options.from_ not in (None, finding.NO_LAYOUT):
-        named = finding.load(str(options.from_))
+    elif options.from_ not in (None, registry.NO_LAYOUT):
+        named = registry.load(str(options.from_))
     # --set FILE:KEY reaches the class's config here, so that the checks see it too.
     in_its_file = {} if hf_config is None else options.set_in_files.get(folder + CONFIG, {})
     return Source(

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
-from streamconv.architectures.tables import HEAD
+from streamconv.architectures.base import HEAD
 from streamconv.core.compact import Derived, is_identity
 from streamconv.core.config import Config, Value, as_set
 from streamconv.core.file_names import CONFIG
@@ -21,8 +21,8 @@ from streamconv.hf import catalogue
 from streamconv.hf.config import HfConfig, normalized
 from streamconv.hf.config_checks import ConfigFault, auto_class_conflicts, default_conflicts, layer_list_conflicts
 from streamconv.hf.custom_code import named_modules
-from streamconv.mapping.matching import Match
-from streamconv.mapping.ties import stored_once
+from streamconv.layout.matcher import Match
+from streamconv.layout.ties import stored_once
 from streamconv.model import quantization
 from streamconv.model.hints import for_mismatch, is_a_counter, is_peft_state, what_would_fit
 from streamconv.model.libraries import Library

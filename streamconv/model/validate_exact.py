@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from streamconv.architectures.tables import HEAD, Architecture, Count
+from streamconv.architectures.base import HEAD, Architecture, Count
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.compact import Derived, without
 from streamconv.core.config import TIED, Basis, Config
@@ -10,10 +10,10 @@ from streamconv.core.notes import Note, without_kind
 from streamconv.core.report import Fate, fated
 from streamconv.core.tensors import Recipe
 from streamconv.hf.config import HfConfig
-from streamconv.mapping import finding
-from streamconv.mapping.matching import Match, match
-from streamconv.mapping.reading import Reading, read
-from streamconv.mapping.values import Statements
+from streamconv.layout import registry
+from streamconv.layout.config.read import ConfigInputs
+from streamconv.layout.matcher import Match, match
+from streamconv.layout.read import Reading, read
 from streamconv.model.model import Model
 
 _UNFUSED = Note("names", "Its fused experts are written one by one, as both transformers 4 and 5 read them.")
@@ -29,7 +29,7 @@ def validate_exact(
     """
     own, source, config = model.tensors, model.source, model.hf_config or HfConfig()
     tensors = Derived(own, lambda name: own[name].parts[0].tensor)
-    layout = finding.hf_layout(architecture)
+    layout = registry.hf_layout(architecture)
     if found is None or found.layout is not layout or not found.rules.keys() <= own.keys():
         found = match(layout, tensors)
     is_whole = model.model_class in (None, architecture.model_class) and bool(found.found) and not found.prefix
@@ -40,7 +40,7 @@ def validate_exact(
     if not is_whole and not unfuses:
         return model
     overrides = {key: config[key] for key in source.overrides if key in architecture.fields}
-    statements = Statements([ConfigSource(source.class_origin, config)], [], overrides)
+    statements = ConfigInputs([ConfigSource(source.class_origin, config)], [], overrides)
     reading = read(source.where, found, tensors, {}, statements, only_to_check=not unfuses)
     if is_whole:
         exact = _checked(model, found, reading, keep_buffers=keep_buffers)

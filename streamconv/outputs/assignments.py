@@ -5,7 +5,7 @@ from typing import Any
 
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError
-from streamconv.mapping.overrides import overridden
+from streamconv.layout.config.overrides import overridden
 from streamconv.model.model import Model
 from streamconv.options import Options
 from streamconv.outputs import side_file_roles

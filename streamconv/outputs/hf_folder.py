@@ -17,7 +17,7 @@ from streamconv.core.notes import Note
 from streamconv.core.plans import Plan, SideFile, WeightsFile
 from streamconv.core.tensors import Recipe
 from streamconv.formats.detect import open_checkpoint
-from streamconv.mapping.rules import Layout
+from streamconv.layout.schema import Layout
 from streamconv.options import Options
 from streamconv.outputs.assignments import assigned_files, assignments_of
 from streamconv.outputs.redact import redacted_files, redacted_metadata, refuse_to_publish

@@ -13,8 +13,8 @@ from streamconv.core.plans import SideFile, WeightsFile
 from streamconv.core.tensors import Recipe
 from streamconv.errors import DestinationError, LayoutError
 from streamconv.formats.llmc import gpt2, llama
-from streamconv.mapping.expressing import config_document
-from streamconv.mapping.rules import FOLDER, Layout
+from streamconv.layout.config.write import config_document
+from streamconv.layout.schema import FOLDER, Layout
 from streamconv.model.model import Model
 from streamconv.outputs.summary import describe_folder
 from streamconv.outputs.writer import LaidOut, WriteJob, Writer, by_its_reader

@@ -14,7 +14,7 @@ from streamconv.core.files import File
 from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError
-from streamconv.mapping.rules import Layout
+from streamconv.layout.schema import Layout
 from streamconv.outputs import credential_scan, side_file_roles
 from streamconv.outputs.assignments import METADATA, Assignments
 from streamconv.storage.documents import document_bytes, parse_json, parse_yaml, read_document, require_writable

@@ -15,8 +15,8 @@ from streamconv.core.plans import SideFile
 from streamconv.core.tensors import Recipe, Tensor, main_dtype
 from streamconv.errors import ConfigError
 from streamconv.hf.config import DTYPE_KEYS, HfConfig
-from streamconv.mapping.expressing import config_document
-from streamconv.mapping.rules import KeyRule, Layout
+from streamconv.layout.config.write import config_document
+from streamconv.layout.schema import KeyRule, Layout
 from streamconv.model.config_sources import beside
 from streamconv.model.libraries import Loader
 from streamconv.model.manifest import manifest_file

@@ -3,7 +3,7 @@
 import os
 
 from streamconv.errors import DestinationError
-from streamconv.mapping.rules import Layout
+from streamconv.layout.schema import Layout
 from streamconv.outputs.gguf_file import GGUF_FILE
 from streamconv.outputs.hf_folder import HF_FOLDER
 from streamconv.outputs.llmc_file import LLMC_FILE

@@ -5,16 +5,15 @@ from collections.abc import Collection
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.architectures.tables import HEAD, Architecture
+from streamconv.architectures.base import HEAD, Architecture
 from streamconv.core.report import Report
 from streamconv.core.tensors import Recipe
 from streamconv.errors import LayoutError
-from streamconv.mapping import finding
-from streamconv.mapping.buffers import causal_masks
-from streamconv.mapping.matching import match
-from streamconv.mapping.renaming import write_renamed, written_name
-from streamconv.mapping.rules import Layout, Renaming
-from streamconv.mapping.writing import arrange
+from streamconv.layout import registry
+from streamconv.layout.matcher import match
+from streamconv.layout.rename import write_renamed, written_name
+from streamconv.layout.schema import Layout, Renaming
+from streamconv.layout.write import arrange, causal_masks
 from streamconv.model.model import Model
 
 
@@ -79,9 +78,9 @@ def _named(tensors: dict[str, Recipe]) -> dict[str, Recipe]:
 
 def _layout_for(architecture: Architecture, layouts: list[Layout]) -> Layout:
     if not layouts:
-        return finding.hf_layout(architecture)
-    if fitting := finding.serving(layouts, architecture):
+        return registry.hf_layout(architecture)
+    if fitting := registry.serving(layouts, architecture):
         return fitting[0]
-    names = sorted(layout.name for layout in finding.serving(finding.builtins(), architecture))
+    names = sorted(layout.name for layout in registry.serving(registry.builtins(), architecture))
     cause = f"is a layout of {layouts[0].architecture.name}, and the source is a {architecture.name} model"
     raise LayoutError(layouts[0].name, cause, f"Choose from {', '.join(names)}.")

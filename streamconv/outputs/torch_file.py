@@ -13,8 +13,8 @@ from streamconv.core.tensors import Recipe, Stored
 from streamconv.errors import DestinationError, SourceError
 from streamconv.formats.torch.file import read_verbatim
 from streamconv.formats.torch.save import has_dtype, state_dict_pickle, torch_zip
-from streamconv.mapping.expressing import config_document
-from streamconv.mapping.rules import Layout, Saved
+from streamconv.layout.config.write import config_document
+from streamconv.layout.schema import Layout, SaveFormat
 from streamconv.outputs.nanogpt_meta import Dataset, dataset_for
 from streamconv.outputs.redact import notes_on_removed
 from streamconv.outputs.side_files import plan_side_files
@@ -35,7 +35,7 @@ def _claims(name: str, layout: Layout | None) -> bool:
 
 def _lay_out(job: WriteJob) -> LaidOut:
     layout, side = job.target.layout, plan_side_files(job, in_one_file=True)
-    saved = layout.saved if layout else Saved()
+    saved = layout.saved if layout else SaveFormat()
     dataset = dataset_for(job.model.source.checkpoint, side, str(job.destination)) if saved.dataset else Dataset()
     extras = (
         saved.extras | {saved.dataset: {"dataset": dataset.name}} if saved.dataset and dataset.name else saved.extras
@@ -65,7 +65,7 @@ def _reopen(plan: Plan, path: str) -> Reopened:
 
 
 def _zip_of(
-    name: str, tensors: Mapping[str, Recipe], saved: Saved, settings: dict[str, Any], enclosed: Mapping[str, bytes]
+    name: str, tensors: Mapping[str, Recipe], saved: SaveFormat, settings: dict[str, Any], enclosed: Mapping[str, bytes]
 ) -> WeightsFile:
     """The file of these tensors, with what `saved` puts beside them. `settings` is the config in the trainer's keys."""
     for key, tensor in tensors.items():

@@ -23,7 +23,7 @@ from streamconv.core.plans import Plan, SideFile, WeightsFile
 from streamconv.core.tensors import dense
 from streamconv.errors import SourceError
 from streamconv.formats.detect import open_checkpoint
-from streamconv.mapping.rules import Layout
+from streamconv.layout.schema import Layout
 from streamconv.model.model import Model
 from streamconv.options import Options
 from streamconv.outputs.folder_entries import FolderEntry

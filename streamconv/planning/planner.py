@@ -11,12 +11,12 @@ from streamconv.core.notes import Note
 from streamconv.core.plans import Plan
 from streamconv.core.report import Report
 from streamconv.errors import ConfigError, DestinationError
-from streamconv.mapping import finding
-from streamconv.mapping.expressing import require_expressible
-from streamconv.mapping.renaming import require_reversible
-from streamconv.mapping.rules import FOLDER, Layout
-from streamconv.mapping.unread import require_all_read
-from streamconv.mapping.writing import require_homes
+from streamconv.layout import registry
+from streamconv.layout.config.unread_keys import require_all_read
+from streamconv.layout.config.write import require_expressible
+from streamconv.layout.rename import require_reversible
+from streamconv.layout.schema import FOLDER, Layout
+from streamconv.layout.write import require_all_mapped
 from streamconv.model.model import Model
 from streamconv.model.open import OpenedSource
 from streamconv.model.resolve import Purpose
@@ -46,7 +46,7 @@ def pipeline_for(opened: OpenedSource, options: Options, *, online: bool) -> Pip
 def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = False) -> Plan:
     """The plan for a source, from its headers."""
     opened, options, online = pipeline.opened, pipeline.options, pipeline.context.online
-    to = [] if options.to == finding.HF else finding.load(options.to)
+    to = [] if options.to == registry.HF else registry.load(options.to)
     layout = to[0] if isinstance(to, list) and to else None
     require_room_to_plan(opened.sources)
     model = pipeline.model(Purpose.REARRANGE if layout else Purpose.WRITE)
@@ -125,7 +125,7 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
 def _notes_on_own_layout(model: Model) -> list[Note]:
     """No check of names or shapes can see the mistakes in a layout that a user wrote."""
     source = model.source
-    is_own = source.renaming is not None or any(each.name not in finding.builtin_names() for each in source.stated)
+    is_own = source.renaming is not None or any(each.name not in registry.builtin_names() for each in source.stated)
     if source.asked_layout is None or not is_own or model.model_type not in ARCHITECTURES:
         return []
     how = "give `streamconv sample --diagnose` the same source and reading options"
@@ -155,7 +155,7 @@ def _require_faithful(model: Model, target: Target, options: Options) -> None:
         require_all_read(where, model.layout, model.unread)
         model.config.require(*model.config.hints)
         require_expressible(target.layout, model.config)
-        require_homes(where, target.layout, target.unmapped)
+        require_all_mapped(where, target.layout, target.unmapped)
         _require_plain_keys(model, target.layout, options)
     if target.renaming:
         require_reversible(target.renaming, model.tensors)

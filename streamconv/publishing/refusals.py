@@ -11,7 +11,7 @@ from streamconv.core.file_names import MANIFEST, library_weights
 from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError
 from streamconv.formats.ranks import is_rank
-from streamconv.mapping.finding import HF
+from streamconv.layout.registry import HF
 from streamconv.outputs.table import writer_for
 from streamconv.publishing.changes import Changes
 from streamconv.publishing.destination import STAGING, Destination, can_rename, folders_of

@@ -6,8 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.errors import SourceError
-from streamconv.mapping.finding import NO_LAYOUT
-from streamconv.mapping.rules import Layout
+from streamconv.layout.registry import NO_LAYOUT
+from streamconv.layout.schema import Layout
 from streamconv.model.detect_layout import Detected, detect_layout
 from streamconv.model.model import Model
 from streamconv.model.resolve import Purpose, resolve, resolve_component

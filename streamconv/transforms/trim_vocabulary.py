@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from streamconv.architectures.tables import HEAD
+from streamconv.architectures.base import HEAD
 from streamconv.core.config import Basis, Value
 from streamconv.core.notes import Note
 from streamconv.core.report import Fate, Report, fated

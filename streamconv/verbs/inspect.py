@@ -16,8 +16,8 @@ from streamconv.errors import MismatchError, StreamconvError
 from streamconv.formats.detect import locate
 from streamconv.formats.discovery.run_table import RunError
 from streamconv.formats.torch.state_dicts import SeveralWeightsError
-from streamconv.mapping.finding import NO_LAYOUT
-from streamconv.mapping.matching import Match
+from streamconv.layout.matcher import Match
+from streamconv.layout.registry import NO_LAYOUT
 from streamconv.model.open import open_source
 from streamconv.options import Options
 from streamconv.planning.planner import make_plan, pipeline_for, shown_values

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES, relatives_fields
-from streamconv.architectures.tables import HEAD
+from streamconv.architectures.base import HEAD
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import is_identity
 from streamconv.core.config import TIED
@@ -30,10 +30,10 @@ from streamconv.errors import MismatchError, UsageError
 from streamconv.formats.torch.state_dicts import is_extra_state
 from streamconv.hf import catalogue
 from streamconv.hf.quirks import SCALES_DECODER
-from streamconv.mapping import finding
-from streamconv.mapping.expressing import inexpressible
-from streamconv.mapping.matching import match, resembling
-from streamconv.mapping.rules import Layout, Renaming
+from streamconv.layout import registry
+from streamconv.layout.config.write import inexpressible
+from streamconv.layout.matcher import match, resembling
+from streamconv.layout.schema import Layout, Renaming
 from streamconv.model.detect_layout import Detected
 from streamconv.model.model import Model
 from streamconv.model.open import OpenedSource
@@ -67,7 +67,7 @@ def load_into(
 ) -> LoadReport:
     """Load a source into a module whose names follow the layout `spec`, or else the one that is detected."""
     checkpoint = opened.main
-    to: list[Layout] | Renaming = [] if spec in (None, finding.HF) else finding.load(str(spec))
+    to: list[Layout] | Renaming = [] if spec in (None, registry.HF) else registry.load(str(spec))
     rule_files = to if isinstance(to, list) else [to]
     state = _state(module, [*checkpoint.tensors], [rule.stored.text for each in rule_files for rule in each.all_rules])
     dequantize: Dequantizing = "no" if _keeps_packed_weights(state, checkpoint) else "yes"
@@ -149,9 +149,9 @@ def _layouts_of(state: State, detected: Detected, spec: str | None) -> list[Layo
         return []
     architecture = found.layout.architecture
     candidates = (
-        [finding.hf_layout(architecture)]
+        [registry.hf_layout(architecture)]
         if spec
-        else [found.layout, *finding.serving(finding.builtins(), architecture)]
+        else [found.layout, *registry.serving(registry.builtins(), architecture)]
     )
     own = next(iter(resembling(candidates, {name: tuple(tensor.shape) for name, tensor in state.items()})), None)
     if own is None or (own.layout.is_hf and state.keys() >= source.tensors.keys()):

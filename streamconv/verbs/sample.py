@@ -12,7 +12,7 @@ from streamconv.core.file_names import CONFIG, library_weights
 from streamconv.core.notes import Note
 from streamconv.errors import ConfigError, LayoutError, ResourceError, SourceError, StreamconvError, os_errors
 from streamconv.formats.detect import open_checkpoint
-from streamconv.inference import streaming, through_transformers
+from streamconv.inference import numpy_backend, transformers_fallback
 from streamconv.inference.reference import open_reference
 from streamconv.inference.sampling import Request, Sample
 from streamconv.inference.subject import Subject
@@ -43,7 +43,7 @@ def sample(opened: OpenedSource, options: Options, request: Request, started: fl
         why = " ".join([f"Loaded whole, with transformers, for this reason: {obstacle.cause}", *obstacle.details])
         result = replace(result, notes=[Note("sampling", why), *result.notes])
     else:
-        result = streaming.sample(subject, request, reference)
+        result = numpy_backend.sample(subject, request, reference)
     return replace(result, seconds=time.perf_counter() - started, peak_rss=peak_rss())
 
 
@@ -58,8 +58,8 @@ def _left_to_transformers(pipeline: Pipeline, request: Request, error: Streamcon
     if request.diagnose:
         raise error
     if _is_ready_to_load(opened, options):
-        through_transformers.require_tokenizer(opened.named, opened.main, request)
-    if not through_transformers.is_installed():
+        transformers_fallback.require_tokenizer(opened.named, opened.main, request)
+    if not transformers_fallback.is_installed():
         cause = f"{error.cause.removesuffix(':')}, so it takes transformers, from the optional `torch` extra"
         advice = "Install that from a checkout of streamconv with: pip install '.[torch]'"
         raise ResourceError(error.where, cause, advice, error.details)
@@ -80,9 +80,9 @@ def _through_transformers(
 ) -> Sample:
     """Any other source is first converted into a temporary folder."""
     where = opened.named
-    through_transformers.require_memory(where, opened.main, options.max_memory, in_float32=reference is not None)
+    transformers_fallback.require_memory(where, opened.main, options.max_memory, in_float32=reference is not None)
     if _is_ready_to_load(opened, options):
-        return through_transformers.sample(where, str(where), request, reference)
+        return transformers_fallback.sample(where, str(where), request, reference)
     with os_errors(ResourceError, "the temporary folder", "Set TMPDIR to another folder."):
         temporary = tempfile.TemporaryDirectory(prefix="streamconv-")
     with temporary as scratch:
@@ -90,5 +90,5 @@ def _through_transformers(
         convert(
             make_plan(pipeline_for(opened, options, online=True), folder), folder, options, None, request.progress, 0
         )
-        through_transformers.require_tokenizer(where, open_checkpoint(folder, Options()), request)
-        return through_transformers.sample(where, folder, request, reference)
+        transformers_fallback.require_tokenizer(where, open_checkpoint(folder, Options()), request)
+        return transformers_fallback.sample(where, folder, request, reference)

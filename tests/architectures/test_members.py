@@ -6,8 +6,8 @@ import transformers
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.architectures.base import Field
 from streamconv.architectures.llama import LLAMA
-from streamconv.architectures.tables import Field
 from tests.support.models import HEADS, TOKENS, meta_state
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
 from tests.support.plain import command, document, refused, write

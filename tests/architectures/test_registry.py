@@ -9,11 +9,11 @@ from safetensors.torch import save_file
 
 import streamconv
 from streamconv.architectures import ARCHITECTURES
+from streamconv.architectures.base import HEAD, Architecture, Count, Field, WeightSpec
 from streamconv.architectures.llama import LLAMA
-from streamconv.architectures.tables import HEAD, Architecture, Count, Field, Weight
 from streamconv.core.config import TIED
-from streamconv.inference.attention import attend
-from streamconv.inference.decoder import Decoder, unit_rms
+from streamconv.inference.models.decoder import Decoder, unit_rms
+from streamconv.inference.models.layers import attend
 from tests.support import models
 from tests.support.models import TOKENS, VOCAB, random
 from tests.support.outputs import tensors
@@ -35,12 +35,12 @@ TOY = Architecture(
     fields={key: Field(Count) for key in ("vocab_size", "span", "dim", "depth")}
     | {"eyes": Field(Count, computes=True), TIED: Field(bool, transformers=True)},
     weights={
-        "tokens.weight": Weight(("vocab_size", "dim")),
-        "places.weight": Weight(("span", "dim")),
-        "stack.{i}.ask.weight": Weight(("dim", "dim"), role="query"),
-        "stack.{i}.offer.weight": Weight(("dim", "dim"), role="key"),
-        "stack.{i}.tell.weight": Weight(("dim", "dim"), role="value"),
-        HEAD: Weight(("vocab_size", "dim")),
+        "tokens.weight": WeightSpec(("vocab_size", "dim")),
+        "places.weight": WeightSpec(("span", "dim")),
+        "stack.{i}.ask.weight": WeightSpec(("dim", "dim"), role="query"),
+        "stack.{i}.offer.weight": WeightSpec(("dim", "dim"), role="key"),
+        "stack.{i}.tell.weight": WeightSpec(("dim", "dim"), role="value"),
+        HEAD: WeightSpec(("vocab_size", "dim")),
     },
     complete=lambda config: (config, []),
 )

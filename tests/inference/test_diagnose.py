@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
-from streamconv.inference.judges import ByPerplexity, Score
-from streamconv.inference.passes import Passes
-from streamconv.inference.texts import PARAGRAPH
-from streamconv.mapping import finding, parsing
-from streamconv.mapping.spelling import line_of
+from streamconv.inference.diagnose.metrics import PerplexityMetric, Score
+from streamconv.inference.runtime.scheduler import Scheduler
+from streamconv.inference.sampling import PARAGRAPH
+from streamconv.layout import registry, toml_format
+from streamconv.layout.toml_format import line_of
 from tests.support.models import HEAD, HEADS, KV_HEADS, VOCAB, WIDTH
 from tests.support.outputs import logits, tensors
 from tests.support.plain import command, contents, document, refused, write
@@ -218,7 +218,7 @@ def test_a_gain_that_only_late_tokens_have_is_no_mistake():
     """As a larger theta has, past the length that a model was trained on."""
     right, early, late = np.full(200, 2.0), np.full(200, 1.5), np.append(np.full(64, 2.0), np.full(136, 1.0))
     judge, (right, early, late) = (
-        ByPerplexity(np.arange(201), VOCAB),
+        PerplexityMetric(np.arange(201), VOCAB),
         (Score(x.mean(), x) for x in (right, early, late)),
     )
     assert (judge.is_clearly_better(early, right), judge.is_clearly_better(late, right)) == (True, False)
@@ -243,19 +243,19 @@ def test_a_model_that_knows_only_how_common_tokens_are_cannot_be_judged():
 
 def test_the_alternatives_share_their_reads(monkeypatch):
     by_perplexity(trained())
-    sharers, multiply = [], Passes._multiply
+    sharers, multiply = [], Scheduler._multiply
 
     def counting(self, products):
         sharers.extend([len(products)] if products[0].name == "lm_head.weight" else [])
         multiply(self, products)
 
-    monkeypatch.setattr(Passes, "_multiply", counting)
+    monkeypatch.setattr(Scheduler, "_multiply", counting)
     diagnosis = streamconv.sample("hf", text="text.txt", diagnose=True).diagnosis
     assert max(sharers) == len(diagnosis.alternatives) + 1 > 10
 
 
-@pytest.mark.parametrize("name", finding.builtin_names())
+@pytest.mark.parametrize("name", registry.builtin_names())
 def test_a_printed_rule_is_the_rule(name):
-    layout = finding.builtin(name)
+    layout = registry.builtin(name)
     lines = [f'architecture = "{layout.architecture.name}"', "[tensors]", *map(line_of, layout.all_rules)]
-    assert parsing.parse("\n".join(lines).encode(), name).all_rules == layout.all_rules
+    assert toml_format.parse("\n".join(lines).encode(), name).all_rules == layout.all_rules

@@ -11,14 +11,14 @@ from transformers.activations import ACT2FN
 
 import streamconv
 from streamconv.architectures import ARCHITECTURES
-from streamconv.architectures.tables import Activation
+from streamconv.architectures.base import Activation
 from streamconv.core.plans import Budget
-from streamconv.inference.activations import ACTIVATIONS
-from streamconv.inference.crew import Crew
-from streamconv.inference.listeners import Listener
-from streamconv.inference.passes import Passes
-from streamconv.inference.reader import Reader
-from streamconv.inference.running import Runner
+from streamconv.inference.models.layers import ACTIVATIONS
+from streamconv.inference.runner import Runner
+from streamconv.inference.runtime.logit_sinks import LogitSink
+from streamconv.inference.runtime.network import BoxReader
+from streamconv.inference.runtime.scheduler import Scheduler
+from streamconv.inference.runtime.thread_pool import BandThreadPool
 from streamconv.inference.subject import Subject
 from streamconv.model.open import open_source
 from streamconv.options import parse_options
@@ -68,7 +68,7 @@ MODELS = [
 ]
 
 
-class Logits(Listener):
+class Logits(LogitSink):
     def __init__(self, tokens):
         self.all = np.full((tokens, VOCAB), np.nan, np.float32)
 
@@ -80,8 +80,10 @@ def our_logits(source, ids, tokens_in_a_pass=512, tile=1 << 20, workers=1, **opt
     options = parse_options(options)
     network = Subject(open_source(str(source), options), options, with_tokenizer=False).network
     listener, budget = Logits(ids.shape[1]), Budget(limit=0, peak=0, workers=workers, tile=tile, window=tile, mmap=True)
-    with closing(Crew(budget)) as crew:
-        Passes(crew, network).run([Runner(Reader(mmap=True), tokens_in_a_pass).read(network, ids[0].numpy(), listener)])
+    with closing(BandThreadPool(budget)) as crew:
+        Scheduler(crew, network).run(
+            [Runner(BoxReader(mmap=True), tokens_in_a_pass).read(network, ids[0].numpy(), listener)]
+        )
     return torch.from_numpy(listener.all)
 
 
@@ -138,8 +140,8 @@ def test_only_the_chosen_experts_are_read(monkeypatch):
     model = hf_model("mixtral", num_local_experts=8, num_hidden_layers=1)
     model.save_pretrained("hf")
     chosen = model(IDS[:, :2], output_router_logits=True).router_logits[0].topk(2).indices.unique().tolist()
-    read, multiply = [], Passes._multiply
-    monkeypatch.setattr(Passes, "_multiply", lambda self, each: (read.append(each[0].name), multiply(self, each)))
+    read, multiply = [], Scheduler._multiply
+    monkeypatch.setattr(Scheduler, "_multiply", lambda self, each: (read.append(each[0].name), multiply(self, each)))
     our_logits("hf", IDS[:, :2])
     assert [int(name.split(".")[5]) for name in read if name.endswith("w2.weight")] == chosen
 

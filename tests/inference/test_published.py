@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 import streamconv
-from streamconv.inference.texts import PARAGRAPH
+from streamconv.inference.sampling import PARAGRAPH
 from tests.support.outputs import load
 from tests.support.plain import command, write
 from tests.support.sampling import mended

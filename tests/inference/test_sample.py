@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
-from streamconv.inference.texts import PARAGRAPH
+from streamconv.inference.sampling import PARAGRAPH
 from tests.support.adapters import write_adapter
 from tests.support.outputs import tensors
 from tests.support.plain import command, refused, write
@@ -85,7 +85,7 @@ def test_writing_stops_at_any_of_the_generation_configs_ends():
 def test_a_large_model_writes_fewer_tokens_by_default(monkeypatch):
     _, continuation = folder()
     weights = sum(tensor.numel() for tensor in tensors("hf").values())
-    monkeypatch.setattr("streamconv.inference.streaming._WEIGHTS_TO_WRITE", 3 * weights)
+    monkeypatch.setattr("streamconv.inference.numpy_backend._WEIGHTS_TO_WRITE", 3 * weights)
     result = streamconv.sample("hf", PROMPT)
     assert result.continuation == continuation(count=3)
     assert "It writes 3 tokens" in result.notes[0]

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 import streamconv
 from streamconv.core.plans import SideFile
-from streamconv.mapping import finding
+from streamconv.layout import registry
 from streamconv.outputs.redact import redacted_files
 from tests.support.plain import document, refused, write
 from tests.support.servers import DownloadHub
@@ -195,7 +195,7 @@ def test_what_is_written_in_a_trainers_layout_holds_no_credential(destination):
 
 def test_a_trainers_yaml_that_we_build_loses_only_its_credential():
     built = SideFile("model_config.yaml", b"n_layer: 2\napi_key: SECRET\n")
-    (kept,), _ = redacted_files([built], finding.load("litgpt")[0], in_full=True)
+    (kept,), _ = redacted_files([built], registry.load("litgpt")[0], in_full=True)
     assert kept.source == b"n_layer: 2\n"
 
 

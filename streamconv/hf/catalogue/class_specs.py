@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from streamconv.architectures.tables import HEAD
+from streamconv.architectures.base import HEAD
 from streamconv.core.config import TIED
 from streamconv.hf.catalogue.entries import MEMBER, Entry, Formula, Node, Rule, Submodel
 from streamconv.hf.catalogue.reader import entry_of, index, type_of_class

@@ -5,7 +5,7 @@ from math import prod
 
 from msgspec.structs import replace
 
-from streamconv.architectures.tables import HEAD
+from streamconv.architectures.base import HEAD
 from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.core.names import fold, skeleton
 from streamconv.core.ops.lora import HIGHEST_RANK

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from streamconv.architectures.tables import HEAD
+from streamconv.architectures.base import HEAD
 from streamconv.core.config import TIED, Basis
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Check, Recipe

@@ -1,0 +1,245 @@
+"""What an architecture's table holds: its config's fields, and its weights' names and shapes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection, Mapping
+from operator import itemgetter
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import UNSET, Meta, Struct
+from msgspec.structs import replace
+
+from streamconv.architectures.key_words import DECODER_TRAITS, EPSILON_KEYS, Traits
+from streamconv.core.config import TOKEN_IDS, Config
+from streamconv.core.names import LAYER, Template
+from streamconv.core.notes import Conflict
+from streamconv.core.views import Shape
+
+HEAD = "lm_head.weight"
+
+Count = Annotated[int, Meta(gt=0, lt=1 << 40)]
+Index = Annotated[int, Meta(ge=0, lt=1 << 40)]
+Positive = Annotated[float, Meta(gt=0, lt=1e30)]
+Activation = Literal[
+    "gelu",
+    "gelu_new",
+    "gelu_10",
+    "gelu_accurate",
+    "quick_gelu",
+    "silu",
+    "relu",
+    "relu2",
+    "relu6",
+    "leaky_relu",
+    "mish",
+    "tanh",
+    "sigmoid",
+    "linear",
+    "laplace",
+]
+_SAME_ACTIVATION = {
+    "gelu_pytorch_tanh": "gelu_new",
+    "gelu_fast": "gelu_new",
+    "gelu_python": "gelu",
+    "swish": "silu",
+    "swiglu": "silu",
+}
+
+
+class Field(Struct, frozen=True):
+    """One key of Hugging Face's config."""
+
+    type: Any
+    usual: Any = UNSET  # holds for every layout that does not say otherwise; a function if it depends on the config
+    transformers: Any = UNSET  # what its absence from a Hugging Face config means
+    computes: bool = False  # it changes the model's output, and shapes cannot reveal it
+    training_only: bool = False
+    lookalike: str | None = None  # a pattern for other keys that probably mean it
+    alternatives: tuple[Any, ...] = ()  # the values that `sample --diagnose` tries, the likeliest first
+    fine_alternatives: tuple[Any, ...] = ()  # further ones, which only a float32 reference can tell apart
+
+
+def dropout(transformers: float) -> Field:
+    return Field(Annotated[float, Meta(ge=0, le=1)], usual=0.0, transformers=transformers, training_only=True)
+
+
+def epsilon(**defaults: Any) -> Field:
+    """Return the field for the norms' epsilon, with these `usual` or `transformers` defaults."""
+    common = (1e-5, 1e-6, 1e-4, 1e-7, 1e-8, 1e-12)
+    return Field(Positive, computes=True, lookalike=EPSILON_KEYS, fine_alternatives=common, **defaults)
+
+
+TOKEN_FIELDS = {key: Field(int | list[int] | None) for key in TOKEN_IDS}
+
+
+def activation_name(spelling: str) -> str:
+    return _SAME_ACTIVATION.get(spelling.lower(), spelling.lower())
+
+
+# What a weight does in its layer. `sample --diagnose` uses it to try the weights that are often confused.
+Role = Literal[
+    "query", "key", "value", "qkv", "gate", "up", "query_norm", "key_norm", "attention_norm", "mlp_norm", "final_norm"
+]
+
+
+class WeightSpec(NamedTuple):
+    """A kind of tensor. Each axis is a dimension's name, or a multiple of one such as (3, "n_embd")."""
+
+    axes: tuple[str | tuple[int, str], ...]
+    when: str | None = None  # the flag without which it does not exist
+    output_axis: int = 0  # along which layouts fuse, split and pad it
+    only_in: str | None = None  # a key that lists the only layers that have it
+    not_in: str | None = None  # or those that lack it
+    role: Role | None = None
+
+    @property
+    def terms(self) -> list[tuple[int, str]]:
+        return [(1, axis) if isinstance(axis, str) else axis for axis in self.axes]
+
+    def shape(self, config: Config) -> Shape:
+        return tuple(times * config[dimension] for times, dimension in self.terms)
+
+    def exists(self, config: Config, layer: int) -> bool:
+        if self.only_in and layer not in config[self.only_in]:
+            return False
+        if self.not_in and layer in config[self.not_in]:
+            return False
+        return self.when is None or bool(config[self.when])
+
+
+# Adds the values that follow from others, and lists the contradictions among them.
+Completion = Callable[[Config], tuple[Config, list[Conflict]]]
+
+
+class Architecture(Struct, frozen=True, kw_only=True, eq=False):
+    name: str  # Hugging Face's model_type
+    ancestors: tuple[str, ...] = ()  # the names of those that it extends, whose layouts serve it too
+    model_class: str
+    # Its forward pass, as "module:Class". That is imported only by `sample`, which uses transformers if it is None.
+    decoder: str | None
+    embedding: str  # the token embedding's name
+    context_key: str  # the key of the longest sequence that it takes
+    head_count: str  # the key of the number of query heads
+    kv_head_count: str  # the key of the number of key and value heads
+    query_width: str  # the dimension of all query heads together
+    kv_width: str  # the dimension of all key heads together
+    counts: dict[str, str]  # for each index in the weights' names, the key that says how many there are
+    fields: dict[str, Field]
+    weights: dict[str, WeightSpec]  # in the order in which the model uses them
+    complete: Completion
+    implied: dict[str, Any] = {}  # what it computes with, for a relative's field that has no `usual`
+    synonyms: dict[str, str] = {}  # what a relative calls a key or a weight, and its own name for it
+    # Other tensors in which transformers holds these weights, joined, and stacked on any index that the name lacks.
+    in_memory: dict[str, tuple[str, ...]] = {}
+    derived: tuple[str, ...] = ()  # keys that `complete` adds, for layouts that record them
+    respell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # a config, with several spellings brought to one
+    spell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # the fields' values, as config.json should have them
+    # A config.json after --set changed these keys, with those that depend on them made to agree.
+    after_set: Callable[[dict[str, Any], Collection[str]], dict[str, Any]] = lambda document, _: document
+    traits: Traits = DECODER_TRAITS  # by which a trainer's keys that no layout reads are judged
+    buffers: tuple[str, ...] = ()  # patterns of what Hugging Face has stored beside the weights
+    optional_prefix: str = ""  # which published files may lack
+    bare_values: dict[str, Any] = {}  # what Hugging Face's names imply, where there is no config
+
+    def extend(
+        self,
+        name: str,
+        model_class: str,
+        *,
+        decoder: str | None,
+        fields: Mapping[str, Field] | None = None,
+        weights: Mapping[str, WeightSpec] | None = None,
+        counts: Mapping[str, str] | None = None,
+        without: Collection[str] = (),
+        **changes: Any,
+    ) -> Architecture:
+        """Return another member of the family, which this one's layouts serve too.
+
+        `decoder` is never inherited, because the parent's forward pass would run and give wrong logits.
+        `without` names fields and weights to remove; removing a flag removes its weights. `changes` replace the rest.
+        """
+        for key, field in (fields or {}).items():
+            is_of_new_weights = bool(counts)  # which no layout could take without rules of its own
+            if field.computes and field.usual is UNSET and key not in self.fields and not is_of_new_weights:
+                raise ValueError(f"{key} needs a `usual`, or the family's layouts would lose it in silence")
+        all_fields = {key: field for key, field in {**self.fields, **(fields or {})}.items() if key not in without}
+        kept = {n: w for n, w in {**self.weights, **(weights or {})}.items() if {n, w.when}.isdisjoint(without)}
+        all_counts = {**self.counts, **(counts or {})}
+        identity: dict[str, Any] = {"name": name, "model_class": model_class, "ancestors": (*self.ancestors, self.name)}
+        return replace(self, fields=all_fields, weights=kept, counts=all_counts, decoder=decoder, **identity, **changes)
+
+    @property
+    def family(self) -> str:
+        return self.ancestors[0] if self.ancestors else self.name
+
+    @property
+    def width_key(self) -> str:
+        """The key of the hidden state's width."""
+        return self.weights[self.embedding].terms[1][1]
+
+    @property
+    def has_learned_positions(self) -> bool:
+        """Whether a weight has a row for each position, so that the model cannot run on a longer sequence."""
+        return any(self.context_key in weight.axes for weight in self.weights.values())
+
+    def head_size(self, config: Config) -> int:
+        """Return the number of features in one attention head."""
+        return int(config[self.query_width] // config[self.head_count])
+
+    def widest(self, config: Config) -> int:
+        """Return the most features that a token has at once inside a layer: its q, k and v, or a matrix's output."""
+        layered = (weight for name, weight in self.weights.items() if LAYER in Template(name).indices)
+        outputs = (weight.terms[weight.output_axis] for weight in layered)
+        sizes = (times * (config.get(dimension) or 0) for times, dimension in outputs)
+        return int(max(config[self.query_width] + 2 * config[self.kv_width], *sizes))
+
+    def own_name(self, name: str) -> str:
+        return self.synonyms.get(name, name)
+
+    def counts_in(self, config: Config) -> dict[str, int]:
+        return {index: config[key] for index, key in self.counts.items()}
+
+    def weights_of(self, config: Config) -> dict[str, WeightSpec]:
+        """Every tensor of this model, the head too, in order: all of one layer, then all of the next."""
+        counts = self.counts_in(config)
+        kinds = [(Template(name), weight) for name, weight in self.weights.items()]
+        first = next(n for n, (template, _) in enumerate(kinds) if LAYER in template.indices)
+        layered = [(template, weight) for template, weight in kinds if LAYER in template.indices]
+        found = {template.text: weight for template, weight in kinds[:first] if weight.exists(config, 0)}
+        for layer in range(counts[LAYER]):
+            ranked = []
+            for template, weight in layered:
+                if weight.exists(config, layer):
+                    for at in template.each(counts | {LAYER: 1}):
+                        ranked.append((tuple(at.values()), template.format(at | {LAYER: layer}), weight))
+            found.update((sys.intern(name), weight) for _, name, weight in sorted(ranked, key=itemgetter(0)))
+        last = ((template, weight) for template, weight in kinds[first:] if LAYER not in template.indices)
+        found.update((template.text, weight) for template, weight in last if weight.exists(config, 0))
+        return found
+
+    def usual(self, config: Config, key: str) -> Any:
+        """What a layout with no word on `key` computes with, or UNSET."""
+        usual = self.fields[key].usual
+        return usual(config) if callable(usual) else usual
+
+    def normalised(self, document: dict[str, Any]) -> dict[str, Any]:
+        activations = {
+            key: activation_name(document[key])
+            for key, field in self.fields.items()
+            if field.type is Activation and isinstance(document.get(key), str)
+        }
+        own_keys = {key: value for key, value in self.with_own_keys(document).items() if key not in self.synonyms}
+        return self.respell(own_keys | activations)
+
+    def with_own_keys(self, document: dict[str, Any]) -> dict[str, Any]:
+        """The config, with its own key beside any synonym. transformers 5 saves and reads those, and 4 does not."""
+        for synonym, own in self.synonyms.items():
+            if synonym in document:
+                document = document | dict.fromkeys((synonym, own), document.get(own, document[synonym]))
+        return document
+
+    def hf_config(self, config: Config) -> dict[str, Any]:
+        """The keys of config.json that are this architecture's own."""
+        config.require(*(key for key, field in self.fields.items() if field.computes and field.usual is UNSET))
+        return self.spell({key: config.get(key) for key in self.fields})

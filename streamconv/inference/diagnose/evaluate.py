@@ -1,0 +1,129 @@
+"""Check a model by a reference or by its perplexity, and say what the check leaves in doubt."""
+
+from streamconv.core.config import Basis
+from streamconv.core.dtypes import BF16, F16
+from streamconv.core.notes import Note
+from streamconv.core.tensors import Array, main_dtype
+from streamconv.inference.diagnose.candidates import PAIRING, CandidateFix
+from streamconv.inference.diagnose.fix_search import Diagnosis, FixSearch, diagnosis_of
+from streamconv.inference.diagnose.metrics import Metric, PerplexityMetric, ReferenceMetric, compare
+from streamconv.inference.reference import TOLERANCES, Agreement, Reference, agreement
+from streamconv.inference.runner import Runner
+from streamconv.inference.runtime.network import BoxReader
+from streamconv.inference.runtime.pass_budget import PassBudget
+from streamconv.inference.runtime.scheduler import Scheduler
+from streamconv.inference.sampling import Request
+from streamconv.inference.subject import Subject
+
+_USUAL_ERROR = 5e-6  # of a right model, against a float32 reference
+_SAFE_LENGTH = 72  # tokens: the fixed paragraph's, which few models were trained on less than
+
+
+def check_by_perplexity(
+    subject: Subject, request: Request, ids: Array, passes: Scheduler, room: PassBudget
+) -> tuple[Diagnosis, list[Note]]:
+    notes: list[Note] = []
+    context_key = subject.network.architecture.context_key
+    if subject.network.config.basis(context_key) is Basis.ASSUMED and len(ids) > _SAFE_LENGTH:
+        ids = ids[:_SAFE_LENGTH]
+        notes.append(
+            Note(
+                "sampling",
+                f"No config gives the context, so {_SAFE_LENGTH} tokens were judged. --set {context_key}=N gives it.",
+            )
+        )
+    return _diagnose(subject, request, PerplexityMetric(ids, subject.network.vocabulary), passes, room), notes
+
+
+def check_by_reference(
+    subject: Subject, request: Request, reference: Reference, passes: Scheduler, room: PassBudget
+) -> tuple[Agreement, Diagnosis | None, list[Note]]:
+    """The alternatives are ranked if that is asked for, or if the tolerance alone would prove nothing."""
+    found = _agreement(subject, [], request, reference, passes, room)
+    assert found is not None
+    notes, diagnosis, doubt = _on_precision(subject, found) + _on_length(subject, reference), None, None
+    if found.matches and reference.is_exact and max(found.errors.values()) > _USUAL_ERROR:
+        doubt = "The error is more than float32 usually gives"
+    elif found.matches and not reference.is_exact and _passes_when_wrong(subject, request, reference, passes, room):
+        doubt = "With a wrong head count or RoPE pairing this model passes too"
+    if doubt and not request.diagnose:
+        notes.append(Note("sampling", f"{doubt}, so the alternatives were ranked."))
+    if request.diagnose or doubt:
+        diagnosis = _diagnose(subject, request, ReferenceMetric(reference), passes, room)
+        if diagnosis.mended and diagnosis.mended > found.tolerance:
+            notes.append(
+                Note(
+                    "sampling",
+                    "With the fix it still differs from the reference, so a value is only near, or more is wrong.",
+                )
+            )
+    return found, diagnosis, notes
+
+
+def _passes_when_wrong(
+    subject: Subject, request: Request, reference: Reference, passes: Scheduler, room: PassBudget
+) -> bool:
+    """An untrained model attends almost evenly, so 16 bits can hide any mistake in its attention."""
+    for change in subject.changes(with_fine=False):
+        if change.topic not in (PAIRING, subject.network.architecture.head_count):
+            continue
+        if found := _agreement(subject, [change], request, reference, passes, room):
+            return found.matches
+    return False
+
+
+def _agreement(
+    subject: Subject,
+    changes: list[CandidateFix],
+    request: Request,
+    reference: Reference,
+    passes: Scheduler,
+    room: PassBudget,
+) -> Agreement | None:
+    """None if the changes do not fit the model."""
+    network = subject.changed(changes)
+    if network is None:
+        return None
+    (distances,) = passes.run([compare(_runner(room), network, reference)], request.progress)
+    return agreement(reference, distances)
+
+
+def _diagnose(subject: Subject, request: Request, judge: Metric, passes: Scheduler, room: PassBudget) -> Diagnosis:
+    runner = _runner(room)
+    at_once = room.alternatives_at_once(min(judge.longest, runner.tokens_in_a_pass))
+    changes = subject.changes(with_fine=judge.sees_fine_changes)
+    search = FixSearch(judge, changes, subject.changed, passes, runner, at_once, request.progress)
+    return diagnosis_of(search, search.best(subject.network.active_parameters), subject)
+
+
+def _runner(room: PassBudget) -> Runner:
+    return Runner(BoxReader(mmap=room.budget.mmap), room.tokens_in_a_pass(1))
+
+
+def _on_length(subject: Subject, reference: Reference) -> list[Note]:
+    window, tokens = subject.network.config.get("sliding_window"), len(reference.texts[0].ids)
+    if window and window >= tokens:
+        return [
+            Note("sampling", f"The window of {window:,} is not tested, as the reference has only {tokens:,} tokens.")
+        ]
+    return []
+
+
+def _on_precision(subject: Subject, found: Agreement) -> list[Note]:
+    """What the dtypes of the reference and of the weights leave in doubt."""
+    weights = main_dtype(subject.network.tensors.values())
+    if found.matches and found.dtype != "float32":
+        return [
+            Note(
+                "sampling",
+                f"A {found.dtype} reference can hide a mistake, such as a wrong epsilon or theta. Save one in float32.",
+            )
+        ]
+    if not found.matches and weights in (BF16, F16) and max(found.errors.values()) <= TOLERANCES[weights]:
+        return [
+            Note(
+                "sampling",
+                f"If the reference's weights were not rounded to {weights.name} as these are, that may be all.",
+            )
+        ]
+    return []

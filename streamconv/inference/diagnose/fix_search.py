@@ -1,0 +1,182 @@
+"""Look for the set of changes under which a model scores best."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import combinations, islice
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from streamconv.core.tensors import Recipe
+from streamconv.inference.diagnose.candidates import CandidateFix, edited, settings_of
+from streamconv.inference.diagnose.metrics import Metric, Score
+from streamconv.inference.runner import Runner
+from streamconv.inference.runtime.network import Network
+from streamconv.inference.runtime.scheduler import Scheduler
+from streamconv.inference.subject import Subject
+from streamconv.layout.toml_format import line_of
+from streamconv.support.progress import Progress
+
+State = frozenset[CandidateFix]
+AS_MAPPED: State = frozenset()
+_MOST_ROUNDS = 6
+_PAIRS_WORK = 2e12  # weights times tokens, for all pairs together: under a minute on a laptop
+
+
+class FixSearch:
+    """`build` gives the model under some changes, or None if they do not fit it."""
+
+    def __init__(
+        self,
+        judge: Metric,
+        changes: list[CandidateFix],
+        build: Callable[[list[CandidateFix]], Network | None],
+        passes: Scheduler,
+        runner: Runner,
+        at_once: int,
+        progress: Progress | None,
+    ) -> None:
+        self.judge, self.changes, self.build = judge, changes, build
+        self.passes, self.runner, self.at_once, self.progress = passes, runner, at_once, progress
+        self.scores: dict[State, Score] = {}
+        self._tried: set[State] = set()
+
+    def best(self, active_parameters: int) -> State | None:
+        """The changes that are each clearly needed. None if nothing that was tried can be judged."""
+        state = self._descend(AS_MAPPED)
+        if not self.judge.is_credible(self.scores[state]):
+            # Two grave mistakes can hide each other, so that mending either one gains nothing.
+            affordable = int(_PAIRS_WORK / (active_parameters * self.judge.tokens))
+            pairs = self.ranked(islice(self._grave_pairs(), affordable))
+            if not pairs or not self.judge.is_credible(self.scores[pairs[0]]):
+                return None
+            state = self._descend(pairs[0])
+        state = self._without_needless(state)
+        return state if self.judge.is_credible(self.scores[state]) and self._beats_the_control(state) else None
+
+    def ranked(self, states: Iterable[State]) -> list[State]:
+        """Those that fit the model, the best first."""
+        states = list(states)
+        self._score([state for state in states if state not in self._tried])
+        return sorted((state for state in states if state in self.scores), key=lambda state: self.scores[state].value)
+
+    def neighbours(self, state: State) -> list[State]:
+        """It with one change made, undone, or put in place of those that it excludes."""
+        others = [
+            frozenset({change, *(made for made in state if not made.excludes(change))})
+            for change in self.changes
+            if change not in state
+        ]
+        return [*(state - {change} for change in self.changes if change in state), *others]
+
+    def _descend(self, state: State) -> State:
+        for _ in range(_MOST_ROUNDS):
+            neighbours = self.neighbours(state)
+            good_enough = self.scores[self.ranked([state, *neighbours])[0]].value + self.judge.indifference
+            fitting = (each for each in (state, *neighbours) if each in self.scores)
+            likeliest = next(each for each in fitting if self.scores[each].value <= good_enough)
+            if not self.judge.is_a_lead(self.scores[likeliest], self.scores[state]):
+                break
+            state = likeliest
+        return state
+
+    def _grave_pairs(self) -> Iterator[State]:
+        singles = self.ranked(frozenset({change}) for change in self.changes if change.is_grave)
+        for one, other in combinations((change for (change,) in singles), 2):
+            if not one.excludes(other):
+                yield frozenset({one, other})
+
+    def _without_needless(self, state: State) -> State:
+        while state:
+            fewer = self.ranked(state - {change} for change in state)
+            if not fewer or self.judge.is_clearly_better(self.scores[state], self.scores[fewer[0]]):
+                break
+            state = fewer[0]
+        return state
+
+    def _beats_the_control(self, state: State) -> bool:
+        control, network = self.judge.control(), self._network(state)
+        if control is None or network is None:
+            return True
+        (score,) = self.passes.run([control.score(self.runner, network)], self.progress)
+        return self.judge.is_clearly_better(self.scores[state], score)
+
+    def _network(self, state: State) -> Network | None:
+        return self.build([change for change in self.changes if change in state])
+
+    def _score(self, states: list[State]) -> None:
+        """As many share each pass as the budget holds."""
+        self._tried.update(states)
+        groups = [states[first : first + self.at_once] for first in range(0, len(states), self.at_once)]
+        for number, group in enumerate(groups):
+            known: dict[str, list[Recipe]] = {}
+            runs = {}
+            for state in group:
+                if network := self._network(state):
+                    runs[state] = self.judge.score(self.runner, _sharing(network, known))
+            scores = self.passes.run(list(runs.values()), self._share_of_progress(number, len(groups)))
+            self.scores.update(zip(runs, scores, strict=True))
+
+    def _share_of_progress(self, group: int, groups: int) -> Progress | None:
+        progress = self.progress
+        return progress and (lambda done, total: progress(group * total + done, groups * total))
+
+
+def _sharing(network: Network, known: dict[str, list[Recipe]]) -> Network:
+    """With each recipe replaced by an equal one of an earlier network's, so that the passes read it once for both."""
+    tensors = {}
+    for name, recipe in network.tensors.items():
+        variants = known.setdefault(name, [])
+        if recipe not in variants:
+            variants.append(recipe)
+        tensors[name] = variants[variants.index(recipe)]
+    return replace(network, tensors=tensors)
+
+
+class ScoredChange(Struct, frozen=True):
+    change: str
+    score: float
+
+
+class Diagnosis(Struct, frozen=True, kw_only=True):
+    verdict: Literal["mistaken", "none better", "cannot judge"]
+    measure: str  # "perplexity", or the "error" against a reference
+    as_mapped: float
+    alternatives: list[ScoredChange]  # each one change from the model as mapped, the best first
+    layout: str
+    renaming: str | None  # the layout that only renames, which is read before that one
+    mistakes: list[ScoredChange] = []  # each change that is needed, with the score when only that one is left undone
+    mended: float | None = None  # the score with all of them
+    rules: list[str] = []  # the layout's lines, as they should be
+    set: dict[str, Any] = {}
+    undecided: list[ScoredChange] = []  # further changes that score about as well
+
+
+def diagnosis_of(search: FixSearch, best: State | None, subject: Subject) -> Diagnosis:
+    scores, state = search.scores, best or AS_MAPPED
+
+    def trials(around: State, states: Iterable[State]) -> list[ScoredChange]:
+        return [ScoredChange(change.description, scores[each].measure) for each in states for change in each - around]
+
+    found: dict[str, Any] = {}
+    if best is not None:
+        close = search.ranked(search.neighbours(best))
+        close = [each for each in close if not search.judge.is_clearly_better(scores[best], scores[each])]
+        found["undecided"] = trials(best, close)
+    made = [change for change in search.changes if change in state]
+    if made:
+        found["mistakes"] = [
+            ScoredChange(change.description, scores.get(state - {change}, scores[AS_MAPPED]).measure) for change in made
+        ]
+        found["mended"] = scores[state].measure
+        found["rules"] = [line_of(edited(rule, made)) for rule in subject.used_rules if edited(rule, made) != rule]
+        found["set"] = settings_of(made)
+    return Diagnosis(
+        verdict="cannot judge" if best is None else "mistaken" if made else "none better",
+        measure=search.judge.measure,
+        as_mapped=scores[AS_MAPPED].measure,
+        alternatives=trials(AS_MAPPED, search.ranked(search.neighbours(AS_MAPPED))),
+        layout=subject.model.layout.name,
+        renaming=renaming.name if (renaming := subject.model.source.renaming) else None,
+        **found,
+    )

@@ -1,0 +1,92 @@
+"""What the forward passes of all architectures share."""
+
+from collections.abc import Callable, Generator
+from typing import ClassVar
+
+import numpy as np
+
+from streamconv.architectures.base import HEAD
+from streamconv.core.tensors import Array
+from streamconv.inference.models.layers import KvCache
+from streamconv.inference.runtime.network import BoxReader, Network
+from streamconv.inference.runtime.scheduler import Deliver, MatMul, Steps
+
+ArraySteps = Generator[MatMul, None, Array]  # steps that end with a result
+EMBEDDING, NORMED = "the embedding", "the final norm"
+Watch = Callable[[str, Array], None]  # takes a stage's name and its output
+
+
+def layer_stage(layer: int) -> str:
+    return f"layer {layer}"
+
+
+class Decoder:
+    """One pass of some tokens, from position `start` in a text of `length`. Hidden states are (token, feature)."""
+
+    is_in_by_out: ClassVar[bool] = False  # of the matrices in its layers
+
+    def __init__(
+        self, network: Network, reader: BoxReader, ids: Array, start: int, length: int, past: KvCache | None
+    ) -> None:
+        self.network, self.reader, self.ids = network, reader, ids
+        self.start, self.length, self.past = start, length, past
+        self.settings = network.settings()
+
+    @classmethod
+    def require_runnable(cls, network: Network) -> None:
+        network.settings()
+
+    def embedded(self) -> Array:
+        return self.reader.rows(self.network.embedding, self.ids)
+
+    def layer(self, layer: int, hidden: Array) -> Steps:
+        """Add the layer's attention and MLP to the hidden state."""
+        raise NotImplementedError
+
+    def final_norm(self, hidden: Array) -> Array:
+        raise NotImplementedError
+
+    def final_state(self, watch: Watch) -> ArraySteps:
+        hidden = self.embedded()
+        watch(EMBEDDING, hidden)
+        for layer in range(self.network.layers):
+            yield from self.layer(layer, hidden)
+            watch(layer_stage(layer), hidden)
+        hidden = self.final_norm(hidden)
+        watch(NORMED, hidden)
+        return hidden
+
+    def logits(self, hidden: Array, deliver: Deliver) -> Steps:
+        yield MatMul(HEAD, self.network.head, hidden, deliver)
+
+    def vector(self, name: str) -> Array:
+        return self.reader.floats(self.network.tensors[name])
+
+    def linear_into(self, module: str, inputs: Array, deliver: Deliver) -> Steps:
+        bias = self.vector(f"{module}.bias") if f"{module}.bias" in self.network.tensors else None
+
+        def with_bias(features: slice, values: Array) -> None:
+            deliver(features, values if bias is None else values + bias[features])
+
+        name = f"{module}.weight"
+        yield MatMul(name, self.network.tensors[name], inputs, with_bias, self.is_in_by_out)
+
+    def linear(self, module: str, inputs: Array, activation: Callable[[Array], Array] = np.asarray) -> ArraySteps:
+        features = self.network.tensors[f"{module}.weight"].shape[self.is_in_by_out]
+        out = np.empty((len(inputs), features), np.float32)
+
+        def store(features: slice, values: Array) -> None:
+            out[:, features] = activation(values)
+
+        yield from self.linear_into(module, inputs, store)
+        return out
+
+    def add_linear(self, module: str, inputs: Array, out: Array) -> Steps:
+        def add(features: slice, values: Array) -> None:
+            out[:, features] += values
+
+        yield from self.linear_into(module, inputs, add)
+
+
+def unit_rms(values: Array, epsilon: float) -> Array:
+    return np.asarray(values / np.sqrt(np.square(values).mean(axis=-1, keepdims=True) + epsilon))

@@ -1,0 +1,166 @@
+"""Run a known model within the budget: score a text, write, compare with a reference, and diagnose."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.config import as_ids
+from streamconv.core.files import Extent
+from streamconv.core.notes import Note
+from streamconv.core.tensors import Array, main_dtype
+from streamconv.engine.checks import run_checks
+from streamconv.engine.pool import Engine
+from streamconv.engine.reads import Reads
+from streamconv.errors import DataError
+from streamconv.inference import sampling
+from streamconv.inference.diagnose.evaluate import check_by_perplexity, check_by_reference
+from streamconv.inference.diagnose.metrics import FEWEST_TOKENS
+from streamconv.inference.reference import ModelSizes, Reference, token_count
+from streamconv.inference.runner import Runner
+from streamconv.inference.runtime.logit_sinks import MOST_TOKENS, TokenLoss, perplexity
+from streamconv.inference.runtime.network import BoxReader
+from streamconv.inference.runtime.pass_budget import PassBudget, make_pass_budget
+from streamconv.inference.runtime.scheduler import Scheduler, Steps
+from streamconv.inference.runtime.thread_pool import BandThreadPool
+from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
+from streamconv.inference.subject import Subject
+from streamconv.planning.budget import notes_on_growth
+from streamconv.storage.local_copy import LocalCopy
+from streamconv.support.text import counted, file_size
+from streamconv.tokenizers.encode import BYTES_A_CHARACTER, encode
+
+_WEIGHTS_TO_WRITE = 16e9  # read for the tokens that are written by default: half a minute on two cores
+_REMOTE_COST = 100  # of a weight, against a local one
+_TOKENIZER_LEFT = 1 / 3  # the share of its memory that the allocator keeps
+
+
+class _Words(NamedTuple):
+    scored: Array
+    prompt: Array
+    to_write: int  # tokens
+    writing: sampling.TextStream
+    notes: list[Note]
+
+
+def sample(subject: Subject, request: Request, reference_file: Checkpoint | None) -> Sample:
+    network, options, checkpoint = subject.network, subject.options, subject.checkpoint
+    text = sampling.read_text(request.text)
+    room = _room(subject, request, text, reference_file)
+    copy = LocalCopy(_extents(subject))
+    words = _words(subject, request, text, downloads=not copy.fits) if request.scores_text else None
+    reader = BoxReader(mmap=not options.no_mmap)
+    reference = None
+    if reference_file:
+        positions = network.context if network.architecture.has_learned_positions else None
+        sizes = ModelSizes(network.vocabulary, network.width, network.layers, positions)
+        reference = Reference(reference_file, sizes, reader)
+
+    notes = [*subject.notes, *(words.notes if words else ()), *(reference.notes if reference else ())]
+    notes += notes_on_growth(options, room.budget, "this model")
+    score = found = diagnosis = None
+    with Engine(room.budget, spool_path=None) as engine:
+        run_checks(engine, subject.model.checks)
+    with copy.made(room.budget.read_ahead, request.progress), closing(BandThreadPool(room.budget)) as crew:
+        passes = Scheduler(crew, network)
+        if words:
+            score = _score_and_write(subject, request, words, passes, Runner(reader, room.tokens_in_a_pass(2)))
+        if reference:
+            found, diagnosis, more_notes = check_by_reference(subject, request, reference, passes, room)
+            notes += more_notes
+        elif words and request.diagnose:
+            diagnosis, more_notes = check_by_perplexity(subject, request, words.scored, passes, room)
+            notes += more_notes
+    for file in checkpoint.files:
+        file.check_unchanged()
+    if score is not None and math.isnan(score):
+        if not (diagnosis and diagnosis.mistakes):
+            advice = "`streamconv verify` lists the tensors that hold NaN."
+            raise DataError(checkpoint.place, "the model computes NaN", advice)
+        score = None
+    return Sample(
+        prompt=request.prompt,
+        continuation=words.writing.continuation if words else "",
+        perplexity=score,
+        device="cpu",
+        text=request.text,
+        reference=found,
+        diagnosis=diagnosis,
+        notes=notes,
+    )
+
+
+def _extents(subject: Subject) -> Iterator[Extent]:
+    """Where the weights of a remote source lie, which every pass would otherwise download."""
+    reads = Reads()
+    if any(file.remote for file in subject.checkpoint.files):
+        for recipe in subject.network.tensors.values():
+            yield from reads.of(recipe)
+
+
+def _room(subject: Subject, request: Request, text: str, reference: Checkpoint | None) -> PassBudget:
+    """Made before any text is encoded, so that a budget is refused before it is spent. A byte is at most one token."""
+    scored, prompt = (min(len(each.encode()) + 2, MOST_TOKENS) for each in (text, request.prompt))
+    written = prompt + (USUAL_TOKENS if request.tokens is None else request.tokens)
+    longest = max(min(subject.network.context, max(scored, written)), token_count(reference) if reference else 0)
+    held = parsing = 0
+    if tokenizer := subject.tokenizer:
+        loaded = tokenizer.runnable.loading_memory + BYTES_A_CHARACTER * len((text + request.prompt).encode())
+        held, parsing = loaded + int(tokenizer.memory * _TOKENIZER_LEFT), loaded + tokenizer.memory
+    return make_pass_budget(
+        subject.checkpoint,
+        subject.network,
+        subject.options,
+        held=held,
+        earlier=parsing,
+        longest=longest,
+        varying=request.diagnose or reference is not None,  # a doubtful match is diagnosed too
+    )
+
+
+def _words(subject: Subject, request: Request, text: str, *, downloads: bool) -> _Words:
+    network, tokenizer = subject.network, subject.tokenizer
+    assert tokenizer is not None
+    (text_ids, given_ids), losses, spelling = encode(tokenizer.origin, tokenizer.runnable.file, [text, request.prompt])
+    sampling.require_in_vocabulary(tokenizer.origin, [*text_ids, *given_ids], network.vocabulary)
+    fewest = FEWEST_TOKENS if request.diagnose and not request.reference else 2
+    on_losses = sampling.check_encoded(tokenizer.origin, losses)
+    where = request.text or subject.checkpoint.place
+    scored, notes = sampling.ids_to_score(where, text, text_ids, network.context, fewest)
+
+    known = {key: [n for n in as_ids(ids) if 0 <= n < network.vocabulary] for key, ids in tokenizer.ids.items()}
+    stops = known["eos_token_id"]
+    prompt = sampling.prompt_ids(tokenizer.origin, given_ids, known["bos_token_id"] + stops, network.context)
+    count = request.tokens
+    if count is None:
+        cost = network.active_parameters * (_REMOTE_COST if downloads else 1)
+        count = max(1, min(USUAL_TOKENS, int(_WEIGHTS_TO_WRITE / cost)))
+        if count < USUAL_TOKENS:
+            size = file_size(network.active_parameters * main_dtype(network.tensors.values()).size)
+            each = f"each {'downloads' if downloads else 'reads'} {size} of weights"
+            notes.append(Note("sampling", f"It writes {counted(count, 'token')}, as {each}. --tokens N asks for more."))
+    writing = sampling.TextStream(request.prompt, prompt, spelling.text, stops, request.show)
+    return _Words(scored, prompt, min(count, network.context - len(prompt)), writing, on_losses + notes)
+
+
+def _score_and_write(subject: Subject, request: Request, words: _Words, passes: Scheduler, runner: Runner) -> float:
+    """The text's first pass is the prompt's too."""
+    network, surprise = subject.network, TokenLoss(words.scored)
+    runs: list[Steps] = [runner.read(network, words.scored, surprise)]
+    if words.to_write:
+        runs.append(runner.write(network, words.prompt, words.to_write, words.writing.wants_more))
+    passes.run(runs, _until(lambda: words.writing.has_begun, request))
+    if words.to_write:
+        words.writing.finish()
+    return perplexity(surprise.losses)
+
+
+def _until(has_ended: Callable[[], bool], request: Request) -> Callable[[int, int], None]:
+    """Progress, until the text itself shows it."""
+
+    def progress(done: int, total: int) -> None:
+        if request.progress and not has_ended():
+            request.progress(done, total)
+
+    return progress

@@ -1,0 +1,74 @@
+"""Take a text through a model, in as many passes as the budget needs, or let the model write."""
+
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from functools import partial
+from pkgutil import resolve_name
+
+import numpy as np
+
+from streamconv.core.tensors import Array
+from streamconv.engine.tiles import even_cuts
+from streamconv.errors import LayoutError
+from streamconv.inference.models.decoder import Decoder
+from streamconv.inference.models.layers import KvCache
+from streamconv.inference.runtime.logit_sinks import GreedyToken, LogitSink
+from streamconv.inference.runtime.network import BoxReader, Network
+from streamconv.inference.runtime.scheduler import Steps
+
+_LONGEST_PASS = 512  # tokens; more are no faster
+
+
+class NoDecoderError(LayoutError):
+    """The model's architecture names no forward pass, so only transformers can run it."""
+
+
+def _decoder_class(network: Network) -> type[Decoder]:
+    architecture = network.architecture
+    if architecture.decoder is None:
+        cause = f"numpy cannot run its architecture, {architecture.name}"
+        raise NoDecoderError(
+            network.config.where, cause, "Leave out --diagnose: transformers can run it, or compare it."
+        )
+    decoder: type[Decoder] = resolve_name(architecture.decoder)
+    return decoder
+
+
+def require_runnable(network: Network) -> None:
+    """Raise now what a forward pass would raise about the architecture or the config."""
+    _decoder_class(network).require_runnable(network)
+
+
+class Runner:
+    def __init__(self, reader: BoxReader, tokens_in_a_pass: int) -> None:
+        self.reader, self.tokens_in_a_pass = reader, min(tokens_in_a_pass, _LONGEST_PASS)
+
+    def read(self, network: Network, ids: Array, listener: LogitSink) -> Steps:
+        """Give the listener every stage's output and the logits, for each token."""
+        cuts = even_cuts(len(ids), self.tokens_in_a_pass)
+        with closing(KvCache(len(ids))) if len(cuts) > 1 else nullcontext() as past:
+            for tokens in cuts:
+                decoder = self._decoder(network, ids, tokens, past)
+                hidden = yield from decoder.final_state(partial(listener.stage, tokens))
+                yield from decoder.logits(hidden, partial(listener.logits, tokens))
+                del hidden  # before the next pass has its own
+
+    def write(self, network: Network, prompt: Array, count: int, wants_more: Callable[[int], bool]) -> Steps:
+        """Give `wants_more` up to `count` tokens that follow the prompt, each the likeliest."""
+        ids, done = prompt, 0
+        with closing(KvCache(len(prompt) + count)) as past:
+            for _ in range(count):
+                while done < len(ids):
+                    tokens = slice(done, min(done + self.tokens_in_a_pass, len(ids)))
+                    decoder = self._decoder(network, ids, tokens, past)
+                    last = (yield from decoder.final_state(lambda name, hidden: None))[-1:].copy()
+                    done = tokens.stop
+                likeliest = GreedyToken()
+                yield from decoder.logits(last, likeliest.logits)
+                if not wants_more(likeliest.token):
+                    return
+                ids = np.append(ids, likeliest.token)
+
+    def _decoder(self, network: Network, ids: Array, tokens: slice, past: KvCache | None) -> Decoder:
+        kind = _decoder_class(network)
+        return kind(network, self.reader, ids[tokens], start=tokens.start, length=len(ids), past=past)

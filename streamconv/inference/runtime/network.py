@@ -1,0 +1,100 @@
+"""A known model as the forward passes see it."""
+
+import threading
+from math import prod
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from streamconv.architectures import moe
+from streamconv.architectures.base import HEAD, Architecture
+from streamconv.core.config import Config
+from streamconv.core.dtypes import F32, DType
+from streamconv.core.names import LAYER
+from streamconv.core.plans import Budget
+from streamconv.core.tensors import Array, Recipe
+from streamconv.core.views import Box, box_shape, in_tensor
+from streamconv.engine.casts import bits
+from streamconv.engine.tiles import Patch, boxes, slices
+from streamconv.engine.worker import Worker
+
+
+class Network(Struct, frozen=True):
+    architecture: Architecture
+    config: Config
+    tensors: dict[str, Recipe]  # under Hugging Face's names, in the order of use; without the head, when it is tied
+
+    @property
+    def embedding(self) -> Recipe:
+        return self.tensors[self.architecture.embedding]
+
+    @property
+    def head(self) -> Recipe:
+        return self.tensors.get(HEAD, self.embedding)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.embedding.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.embedding.shape[1]
+
+    @property
+    def layers(self) -> int:
+        return self.architecture.counts_in(self.config)[LAYER]
+
+    @property
+    def context(self) -> int:
+        """The most tokens that it takes."""
+        return int(self.config[self.architecture.context_key])
+
+    @property
+    def widest(self) -> int:
+        """The most features that a token has at once inside a layer."""
+        return self.architecture.widest(self.config)
+
+    @property
+    def active_parameters(self) -> int:
+        """How many weights one token meets."""
+        expert_count = self.architecture.counts_in(self.config).get(moe.EXPERT)
+        share = self.config[moe.TOP_K] / expert_count if expert_count else 1
+        sizes = (prod(recipe.shape) * (share if ".experts." in name else 1) for name, recipe in self.tensors.items())
+        return int(sum(sizes))
+
+    def settings(self) -> dict[str, Any]:
+        """Its config.json. This asks for any value that changes the output and that no config gives."""
+        return self.architecture.hf_config(self.config)
+
+
+_TILE = 1 << 18
+
+
+class BoxReader:
+    """Any thread may use it."""
+
+    def __init__(self, *, mmap: bool) -> None:
+        budget = Budget(limit=0, peak=0, workers=1, tile=_TILE, window=_TILE, mmap=mmap)
+        self._worker = Worker(budget, plain=False)
+        self._lock = threading.Lock()
+
+    def floats(self, recipe: Recipe, box: Box | None = None) -> Array:
+        return self.elements(recipe, F32, box).view(np.float32)
+
+    def rows(self, matrix: Recipe, numbers: Array) -> Array:
+        out = np.empty((len(numbers), matrix.shape[1]), np.float32)
+        for number in set(numbers.tolist()):
+            out[numbers == number] = self.floats(matrix, ((number, number + 1), (0, matrix.shape[1])))
+        return out
+
+    def elements(self, recipe: Recipe, dtype: DType, box: Box | None = None) -> Array:
+        """The box, or else the whole tensor, in that dtype and as unsigned integers of its size."""
+        box = box or tuple((0, size) for size in recipe.shape)
+        recipe, out = replace(recipe, dtype=dtype), np.empty(box_shape(box), bits(dtype))
+        with self._lock:
+            for inner in boxes(out.shape, _TILE // dtype.size):
+                patch = Patch(recipe, in_tensor(box, inner))
+                out[slices(inner)] = self._worker.fill(patch).reshape(patch.shape)
+        return out

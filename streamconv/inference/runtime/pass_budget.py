@@ -1,0 +1,78 @@
+"""Divide the memory allowed between the bands of weights and the tokens' activations."""
+
+from typing import NamedTuple
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.plans import Budget
+from streamconv.inference.runtime.network import Network
+from streamconv.options import Options
+from streamconv.planning.budget import MOST_WORKERS, SMALLEST_TILE, cores, costs_of, memory_limit
+from streamconv.support.installation import numpy_excess
+from streamconv.support.text import MiB
+
+_TILE = 2 * MiB  # a larger band multiplies no faster
+_MULTIPLYING = 4 * MiB  # of each worker: BLAS's packed copies, and a delivered block's temporaries
+_CODE = 8 * MiB  # of the tokenizers package, of BLAS and of our forward passes
+_SHARED = 3 * MiB  # the reader, and attention's scores
+_BYTES_AN_ALTERNATIVES_TENSOR = 700
+_LARGEST_HEAD = 256  # among the common alternatives
+_FEWEST_TOKENS, _TOLERABLE_TOKENS, _GOOD_TOKENS = 4, 20, 96  # in a pass
+
+
+class PassBudget(NamedTuple):
+    budget: Budget
+    free: int  # for activations
+    per_token: int  # of each pass
+    spare_per_token: int  # temporaries, which one pass has at a time
+    per_alternative: int
+
+    def tokens_in_a_pass(self, passes: int) -> int:
+        return max(1, self.free // (passes * self.per_token + self.spare_per_token))
+
+    def alternatives_at_once(self, tokens: int) -> int:
+        free = self.free - tokens * self.spare_per_token
+        return max(1, free // (tokens * self.per_token + self.per_alternative))
+
+
+def make_pass_budget(
+    checkpoint: Checkpoint, network: Network, options: Options, *, held: int, earlier: int, longest: int, varying: bool
+) -> PassBudget:
+    """For texts of up to `longest` tokens, beside `held` bytes. An `earlier` step has a peak of its own.
+
+    With `varying`, the model is read again for each alternative.
+    """
+    costs = costs_of(checkpoint, network.tensors.values(), options)
+    costs = costs._replace(fixed=costs.fixed + numpy_excess())
+    # In float32. A pass holds its hidden state, that state normed and an expert's share of it; and its widest features,
+    # twice if they are summed band by band. Llama 8B's take 164 KB a token, so 36 MiB hold two passes of 92 tokens.
+    per_token = 4 * (3 * network.width + 2 * network.widest)
+    spare_per_token = 4 * (2 * network.width + network.widest)
+    per_alternative = _BYTES_AN_ALTERNATIVES_TENSOR * len(network.tensors) if varying else 0
+    head_size = network.architecture.head_size(network.config)
+    keys_and_values = 2 * 4 * longest * (_LARGEST_HEAD if varying else head_size)  # of one head
+    attending = 3 * keys_and_values  # as read, as joined with the new ones, and the last head's
+    resolving = 3 * per_alternative  # reading the source again takes more than what is kept of it
+    fixed = costs.fixed + costs.tables.resolving + _CODE + held + _SHARED + attending + resolving
+
+    def worker(tile: int) -> int:
+        return costs.of_a_worker(tile) + _MULTIPLYING
+
+    smallest_tile = max(SMALLEST_TILE, 4 * max(network.width, network.widest))  # it holds a whole row
+    a_token = 2 * per_token + spare_per_token  # in the text and in the prompt
+    least = max(costs.fixed + _CODE + earlier, fixed + worker(smallest_tile) + _FEWEST_TOKENS * a_token)
+    limit = memory_limit(options, least, wanted=fixed + worker(smallest_tile) + _TOLERABLE_TOKENS * a_token)
+
+    room = limit - fixed
+    for_workers = room - max(_FEWEST_TOKENS * a_token, min(room // 2, _GOOD_TOKENS * a_token))
+    tile = max(smallest_tile, _TILE if worker(_TILE) <= for_workers else 0)
+    workers = max(1, min(options.workers or cores(), MOST_WORKERS, for_workers // worker(tile)))
+    budget = Budget(
+        limit=limit,
+        peak=limit,
+        workers=workers,
+        tile=tile,
+        window=costs.window(tile),
+        mmap=not options.no_mmap,
+        read_ahead=workers * costs.read_ahead(tile),
+    )
+    return PassBudget(budget, room - workers * worker(tile), per_token, spare_per_token, per_alternative)

@@ -1,0 +1,198 @@
+"""Run a folder with transformers, for a model that has no forward pass here. It loads the whole model."""
+
+import importlib.util
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.config import as_ids
+from streamconv.core.names import fold
+from streamconv.core.notes import Note
+from streamconv.errors import ConfigError, DataError, MismatchError, ResourceError, SourceError
+from streamconv.inference import sampling
+from streamconv.inference.models.decoder import EMBEDDING, NORMED, layer_stage
+from streamconv.inference.reference import Agreement, ModelSizes, Reference, ReferenceDistance, agreement
+from streamconv.inference.runtime.logit_sinks import TokenLoss, perplexity
+from streamconv.inference.runtime.network import BoxReader
+from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
+from streamconv.support.text import MiB, file_size
+from streamconv.tokenizers.contents import VOCABULARIES
+
+_LIBRARIES = 700 * MiB  # torch and transformers, imported and at work
+_EVERYTHING = slice(0, 1 << 40)
+_INERT = {"local_files_only": True, "trust_remote_code": False}
+
+
+def is_installed() -> bool:
+    return all(map(importlib.util.find_spec, ("torch", "transformers")))
+
+
+def sample(where: object, folder: str, request: Request, reference: Checkpoint | None) -> Sample:
+    """Against a reference the model runs in float32 on the CPU, so that the error is the reference's own.
+
+    `where` is the source that the folder holds, for messages.
+    """
+    import torch
+
+    accelerator = None if reference else torch.accelerator.current_accelerator(check_available=True)
+    device = str(accelerator or "cpu")
+    with _quiet_transformers() as transformers, torch.inference_mode():
+        model = _load_model(where, transformers, folder, torch.float32 if reference else "auto")
+        try:
+            model.to(device)
+        except torch.OutOfMemoryError:
+            model, device = model.to("cpu"), "cpu"
+        score, continuation, notes, found = None, "", list[Note](), None
+        if request.scores_text:
+            with _loading(where):
+                tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_INERT)
+            score, notes = _score(model, tokenizer, request)
+            continuation = _write(model, tokenizer, request)
+        if reference:
+            found, more_notes = _compare(model, reference)
+            notes += more_notes
+    return Sample(
+        prompt=request.prompt,
+        continuation=continuation,
+        perplexity=score,
+        device=device,
+        text=request.text,
+        reference=found,
+        notes=notes,
+    )
+
+
+def require_tokenizer(where: object, checkpoint: Checkpoint, request: Request) -> None:
+    if request.scores_text and not any(map(checkpoint.folder.has, VOCABULARIES)):
+        advice = "Give --tokenizer its file, its folder or a model on the hub. --reference needs none."
+        raise ConfigError(where, "has no tokenizer", advice)
+
+
+def require_memory(where: object, checkpoint: Checkpoint, max_memory: int | None, *, in_float32: bool) -> None:
+    import psutil
+
+    sizes = (4 * math.prod(tensor.shape) if in_float32 else tensor.nbytes for tensor in checkpoint.tensors.values())
+    needed = sum(sizes) + _LIBRARIES
+    if max_memory and needed > max_memory:
+        cause = f"only transformers can run this model, and that needs about {file_size(needed)}"
+        raise ResourceError(where, cause, "Leave out --max-memory, or raise it.")
+    if needed > (free := psutil.virtual_memory().available):
+        cause = f"too little RAM to load this model: it needs about {file_size(needed)}, and {file_size(free)} is free"
+        raise ResourceError(where, cause, "Try it on a larger machine. `streamconv verify` checks it in 128 MiB.")
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[Any]:
+    import transformers
+
+    logging = transformers.utils.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def _loading(where: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers has no family of exceptions
+        cause = f"transformers cannot load it as a causal language model: {str(error).strip().splitlines()[0]}"
+        raise SourceError(where, cause, "`sample` runs only models that continue a text.") from error
+
+
+def _load_model(where: object, transformers: Any, folder: str, dtype: Any) -> Any:
+    with _loading(where):
+        model, info = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **_INERT
+        )
+    problems = [
+        f"{kind}: {line}"
+        for kind in ("missing", "unexpected")
+        for line in fold((name, "") for name in sorted(info[f"{kind}_keys"]))
+    ]
+    if problems:
+        cause = f"its weights are not those of a {type(model).__name__}:"
+        raise MismatchError(where, cause, "If it should be a model that continues a text, convert it again.", problems)
+    model.name_or_path = str(where)
+    return model.eval()
+
+
+def _context(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
+
+
+def _encode(model: Any, tokenizer: Any, text: str) -> list[int]:
+    ids: list[int] = tokenizer(text).input_ids
+    sampling.require_in_vocabulary(model.name_or_path, ids, model.get_input_embeddings().num_embeddings)
+    return ids
+
+
+def _batch(model: Any, ids: Any) -> Any:
+    import torch
+
+    return torch.from_numpy(ids)[None].to(model.device)
+
+
+def _score(model: Any, tokenizer: Any, request: Request) -> tuple[float, list[Note]]:
+    text = sampling.read_text(request.text)
+    where = request.text or model.name_or_path
+    ids, notes = sampling.ids_to_score(where, text, _encode(model, tokenizer, text), _context(model), fewest=2)
+    surprise = TokenLoss(ids)
+    for token, logits in enumerate(model(_batch(model, ids)).logits[0]):
+        surprise.logits(slice(token, token + 1), _EVERYTHING, logits[None].float().cpu().numpy())
+    score = perplexity(surprise.losses)
+    if math.isnan(score):
+        raise DataError(where, "the model computes NaN", "`streamconv verify` lists the tensors that hold NaN.")
+    return score, notes
+
+
+class _Streamer:
+    """What `generate` gives the prompt, and then each token."""
+
+    def __init__(self, writing: sampling.TextStream) -> None:
+        self.writing = writing
+
+    def put(self, ids: Any) -> None:
+        if ids.ndim == 1:
+            self.writing.wants_more(int(ids[0]))
+
+    def end(self) -> None:
+        self.writing.finish()
+
+
+def _write(model: Any, tokenizer: Any, request: Request) -> str:
+    starts = [*as_ids(tokenizer.bos_token_id), *as_ids(tokenizer.eos_token_id)]
+    ids = sampling.prompt_ids(model.name_or_path, _encode(model, tokenizer, request.prompt), starts, _context(model))
+    count = min(USUAL_TOKENS if request.tokens is None else request.tokens, _context(model) - len(ids))
+    writing = sampling.TextStream(
+        request.prompt, ids, lambda ids: str(tokenizer.decode(ids, skip_special_tokens=True)), (), request.show
+    )
+    if count > 0:
+        batch = _batch(model, ids)
+        greedy = {"do_sample": False, "num_beams": 1, "attention_mask": batch.new_ones(batch.shape)}
+        model.generate(batch, max_new_tokens=count, streamer=_Streamer(writing), **greedy)
+    return writing.continuation
+
+
+def _compare(model: Any, file: Checkpoint) -> tuple[Agreement, list[Note]]:
+    config, embedding = model.config.get_text_config(), model.get_input_embeddings()
+    layers = config.num_hidden_layers
+    sizes = ModelSizes(embedding.num_embeddings, config.hidden_size, layers, positions=_context(model))
+    reference = Reference(file, sizes, BoxReader(mmap=True))
+    distances = [ReferenceDistance(reference, text) for text in reference.texts]
+    for text, distance in zip(reference.texts, distances, strict=True):
+        out = model(_batch(model, text.ids), output_hidden_states=True)
+        # transformers keeps the last layer's output only after the final norm.
+        stages = [EMBEDDING, *map(layer_stage, range(layers - 1)), NORMED]
+        for stage, hidden in zip(stages, out.hidden_states, strict=False):
+            distance.stage(_EVERYTHING, stage, hidden[0].numpy())
+        distance.logits(_EVERYTHING, _EVERYTHING, out.logits[0].numpy())
+    return agreement(reference, distances), reference.notes

@@ -1,0 +1,70 @@
+"""--set: values that the user gives, by their dotted keys."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from msgspec import UNSET
+
+from streamconv.errors import ConfigError
+from streamconv.layout.config.value_forms import coerce, in_hf_form
+from streamconv.layout.schema import KeyRule, Layout
+from streamconv.support.text import suggestion
+
+
+def overridden(current: Mapping[str, Any], overrides: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """The top-level values that change. `rope_scaling.factor=32` changes one entry of a table."""
+    changed: dict[str, Any] = {}
+    for path, value in overrides.items():
+        if path in known:
+            changed[path] = value
+            continue
+        key, _, inner = path.partition(".")
+        if key not in known:
+            advice = suggestion(key, known) + "`inspect` shows the keys."
+            raise ConfigError("--set", f"{key} is not a key of this model's config", advice)
+        table = changed.get(key, current.get(key))
+        if not isinstance(table, dict):
+            advice = f"Give the whole table as JSON: --set '{key}={{\"{inner}\": ...}}'"
+            raise ConfigError("--set", f"{key} is not a table in this model's config", advice)
+        changed[key] = table | overridden(table, {inner: value}, table)
+    return changed
+
+
+def with_hf_keys(layout: Layout, overrides: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
+    """The overrides, with the layout's keys replaced. One of Hugging Face's, or one that is `taken`, stays as it is."""
+    renamed: dict[str, Any] = {}
+    given_as: dict[str, str] = {}
+    for path, value in overrides.items():
+        meanings = []
+        if path.partition(".")[0] not in (*layout.architecture.fields, *layout.keys, *taken):
+            meanings = [each for key, rule in layout.keys.items() for each in _meanings(key, rule, path, value)]
+        for hf_path, hf_value in meanings or [(path, value)]:
+            if hf_path in renamed and renamed[hf_path] != hf_value:
+                cause = f"{given_as[hf_path]} and {path} are one setting, and are given different values"
+                raise ConfigError("--set", cause, "Give one of them.")
+            renamed[hf_path], given_as[hf_path] = hf_value, path
+    return renamed
+
+
+def _meanings(key: str, rule: KeyRule, path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """What the path says of this key of Hugging Face's, or of its entries."""
+    if path in (rule.key, f"{rule.within}.{rule.key}"):
+        yield key, _in_hf_form(key, rule, path, value)
+    elif path in rule.also:
+        yield key, value
+    for entry, spellings in rule.entries.items():
+        if path in spellings:
+            yield f"{key}.{entry}", value
+    for form in rule.forms:
+        for entry, own in form.entries.items():
+            if path == f"{rule.key}.{own}":
+                yield f"{key}.{entry}", value
+
+
+def _in_hf_form(key: str, rule: KeyRule, path: str, value: Any) -> Any:
+    if rule.when_true is not None:
+        return rule.when_true if coerce(path, value, bool, "--set") else None
+    converted = in_hf_form(rule, value)
+    if converted is UNSET:
+        raise ConfigError("--set", f"{path} = {value} has no counterpart in transformers' {key}", "Mend the value.")
+    return converted

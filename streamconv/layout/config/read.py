@@ -1,0 +1,299 @@
+"""From configs in a layout's keys to values under Hugging Face's."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from streamconv.architectures import relatives_fields
+from streamconv.architectures.base import Count, Field
+from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.config import Basis, Config, Value, as_set
+from streamconv.core.names import LAYER
+from streamconv.errors import ConfigError
+from streamconv.layout.config.overrides import overridden
+from streamconv.layout.config.value_forms import coerce, in_hf_form
+from streamconv.layout.schema import Dialect, KeyRule, Layout
+
+SECTIONS = ("model", "model_args", "model_config", "config")  # where a trainer's config keeps the model's keys
+# Keys by which Hydra, mmengine and their like take further values from other files. The second kind must name a file.
+_INHERITS = re.compile(r"_*(defaults|base|extends?|inherits?(_from)?|includes?|imports?)_*", re.IGNORECASE)
+_MAY_INHERIT = re.compile(r"_*((base|parent|model|default)_?)?(config|cfg|from)?s?(_file|_path)?_*", re.IGNORECASE)
+_CONFIG_FILE = re.compile(r"\.(ya?ml|json|toml)\b")
+
+
+class ConfigInputs(NamedTuple):
+    """All that is said about a model's config."""
+
+    sources: Sequence[ConfigSource]  # earlier ones win
+    saved: Sequence[ConfigSource]  # those of them that are in the checkpoint itself
+    overrides: Mapping[str, Any]
+
+    @property
+    def with_set(self) -> list[ConfigSource]:
+        return [ConfigSource("--set", dict(self.overrides)), *self.sources]
+
+
+def read_config(where: object, layout: Layout, statements: ConfigInputs) -> Config:
+    """Every value that is stated or implied, before the tensors have their say."""
+    architecture, fields = layout.architecture, layout.architecture.fields
+    overrides = {architecture.own_name(path): value for path, value in statements.overrides.items()}
+    entries = read_values(where, layout, statements._replace(overrides=overrides), fields)
+    spellings = {key: rule.key for key, rule in layout.keys.items() if rule.key}
+    hints = {key: rule.ask for key, rule in layout.keys.items() if rule.ask and key in fields}
+    if heir := _inheriting(statements.sources):
+        unsaid = [key for key in spellings if key in fields and fields[key].computes]
+        hints |= dict.fromkeys(unsaid, f"{heir.origin} takes values from another file, which is not read")
+        entries = {key: each for key, each in entries.items() if key not in unsaid or each.basis is not Basis.ASSUMED}
+    config = Config(str(where), entries, spellings, hints)
+    starts = {key: rule.start for key, rule in layout.keys.items() if rule.start and config.get(key) is None}
+    taken = {*fields, *layout.keys, *layout.switches}  # a relative's key is judged as a config's is
+    rest = {path: value for path, value in overrides.items() if path not in taken}
+    changed = architecture.normalised(overridden(config.values | starts, rest, fields))
+    return config.with_values(
+        {key: _as_set(key, value, fields[key]) for key, value in changed.items() if key in fields}
+    )
+
+
+def read_values(
+    where: object, layout: Layout, statements: ConfigInputs, fields: Mapping[str, Field]
+) -> dict[str, Value]:
+    """Those of these fields that --set gives whole, that a config states, or that have a default."""
+    architecture = layout.architecture
+    sections = [replace(s, values=architecture.normalised(s.values)) for s in sections_of(statements.sources)]
+    defaults = _Defaults(
+        layout=layout,
+        dialect=_dialect(layout, statements),
+        has_config=has_trainers_config(layout, statements.sources),
+        from_transformers=is_from_transformers(layout, sections),
+    )
+    overrides = architecture.normalised({key: value for key, value in statements.overrides.items() if key in fields})
+    entries = {}
+    for key, field in fields.items():
+        if key in overrides:
+            entries[key] = _as_set(key, overrides[key], field)
+            continue
+        is_partly_set = any(path.startswith(f"{key}.") for path in statements.overrides)
+        rule = layout.keys.get(key, KeyRule())
+        stated = _read_value(where, key, field, rule, sections, must_agree=field.computes and not is_partly_set)
+        if entry := stated or defaults.value(key, field):
+            entries[key] = entry
+    return entries
+
+
+def has_trainers_config(layout: Layout, sources: Sequence[ConfigSource]) -> bool:
+    """Whether these hold the trainer's own, complete config, the only kind in which a key's absence means its default.
+
+    Such a config is in the layout's own keys, gives the model's width and depth, and inherits from no other file.
+    """
+    architecture, stated = layout.architecture, keys_in(sources)
+    own_keys = {rule.key for key, rule in layout.keys.items() if rule.key not in (None, key)}
+    sizes = {
+        key: layout.keys[key] for key in (architecture.width_key, architecture.counts[LAYER]) if key in layout.keys
+    }
+    spellings = ({key, rule.key, rule.within, *rule.also} for key, rule in sizes.items() if rule.key)
+    return bool(own_keys & stated) and all(each & stated for each in spellings) and not _inheriting(sources)
+
+
+def _inheriting(sources: Sequence[ConfigSource]) -> ConfigSource | None:
+    """The first config file that takes values from another. What a checkpoint holds has been put together already."""
+    files = [source for source in sources if source.saved_under is None]
+    return next((each for each in sections_of(files) if any(map(_inherits, each.values, each.values.values()))), None)
+
+
+def _inherits(key: object, value: Any) -> bool:
+    entries = [each for each in (value if isinstance(value, list) else [value]) if each and each != "_self_"]
+    if _INHERITS.fullmatch(str(key)):
+        return any(isinstance(each, str) or (isinstance(each, dict) and isinstance(value, list)) for each in entries)
+    texts = [each for each in entries if isinstance(each, str)]
+    names_a_file = bool(_MAY_INHERIT.fullmatch(str(key))) and any(map(_CONFIG_FILE.search, texts))
+    return names_a_file or any(text.startswith("<!inc") for text in texts)  # as a value with the tag !include is read
+
+
+def is_from_transformers(layout: Layout, sections: Sequence[ConfigSource]) -> bool:
+    return any(section.values.get("model_type") == layout.architecture.name for section in sections)
+
+
+def _as_set(key: str, value: Any, field: Field) -> Value:
+    return as_set(coerce(key, value, field.type, "--set"))
+
+
+class _Defaults(NamedTuple):
+    layout: Layout
+    dialect: Dialect | None
+    has_config: bool  # the trainer's own, without which its defaults do not apply
+    from_transformers: bool
+
+    def value(self, key: str, field: Field) -> Value | None:
+        first = next(self._candidates(key, field), None)
+        if first is None:
+            return None
+        value, origin = first
+        return Value(coerce(key, value, field.type, self.layout.name), origin, Basis.ASSUMED)
+
+    def _candidates(self, key: str, field: Field) -> Iterator[tuple[Any, str]]:
+        layout, dialect, rule = self.layout, self.dialect, self.layout.keys.get(key, KeyRule())
+        if dialect and key in dialect.defaults:
+            yield dialect.defaults[key], f"fixed by {dialect.name}"
+        is_asked_for = dialect is not None and key in dialect.ask
+        if rule.default is not UNSET and not is_asked_for:
+            if not rule.key:
+                yield rule.default, f"fixed by {layout.name}"
+            elif self.has_config:
+                yield rule.default, f"the default of {layout.name}"
+        if field.transformers is not UNSET and self.from_transformers and not rule.ask:
+            yield field.transformers, "the default of transformers"
+        # A config leaves out a table that it does not use.
+        is_left_out = rule.start and (self.from_transformers or (self.has_config and not is_asked_for))
+        if field.usual is not UNSET and not callable(field.usual) and (is_left_out or not rule.ask):
+            yield field.usual, f"usual for {layout.architecture.name}"
+
+
+def _dialect(layout: Layout, statements: ConfigInputs) -> Dialect | None:
+    """The first whose keys the configs have."""
+    anywhere, saved = keys_in(statements.sources), keys_in(statements.saved)
+    for dialect in layout.dialects:
+        keys = saved if dialect.saved else anywhere
+        if keys.issuperset(dialect.has) and keys.isdisjoint(dialect.lacks):
+            return dialect
+    return None
+
+
+def _read_value(
+    where: object, key: str, field: Field, rule: KeyRule, sections: list[ConfigSource], *, must_agree: bool
+) -> Value | None:
+    """The first that is stated. A config beside the checkpoint, and a trainer's binding record, must agree with it."""
+
+    def first(among: list[ConfigSource]) -> Value | None:
+        return next(_stated(key, field, rule, among), None)
+
+    own = first([section for section in sections if not section.beside])
+    if own and not must_agree:
+        return own
+    beside = first([section for section in sections if section.beside])
+    binding = first([section for section in sections if section.binding and key not in section.assumed])
+    for other in (binding, beside):
+        if own and other and own.value != other.value:
+            cause = f"two configs disagree: {key} = {own.value} ({own.origin}), but {other.value} ({other.origin})"
+            advice = f"Choose with --set {key}=VALUE" + ("" if binding else ", or name one with --config.")
+            raise ConfigError(where, cause, advice)
+    return own or beside
+
+
+def stated_flag(sources: Sequence[ConfigSource], key: str) -> Value | None:
+    return next(_stated(key, Field(bool), KeyRule(), list(sections_of(sources))), None)
+
+
+def raised_flags(layout: Layout, sources: Sequence[ConfigSource], overrides: Mapping[str, Any]) -> frozenset[str]:
+    """Those of the layout's flags that are true."""
+    raised = set()
+    for flag in layout.flags:
+        stated = stated_flag([ConfigSource("--set", dict(overrides)), *sources], flag)
+        if stated and stated.value:
+            raised.add(flag)
+    return frozenset(raised)
+
+
+def keys_in(sources: Sequence[ConfigSource]) -> set[str]:
+    """Their keys. One that a checkpoint holds is there with its entry's name too, as in `model_args.bias`."""
+    keys = {key for section in sections_of(sources) for key in section.values}
+    return keys | {f"{each.saved_under}.{key}" for each in sources if each.saved_under for key in each.values}
+
+
+def sections_of(sources: Sequence[ConfigSource]) -> Iterator[ConfigSource]:
+    for source in sources:
+        for section in SECTIONS:
+            if isinstance(values := source.values.get(section), dict):
+                yield ConfigSource(f"{source.origin}, under {section}", values, beside=source.beside)
+        yield source
+
+
+def _stated(key: str, field: Field, rule: KeyRule, sections: list[ConfigSource]) -> Iterator[Value]:
+    for section in sections:
+        yield from _of_a_preset(key, field, rule, section)
+        own_table = section.values.get(rule.within) if rule.within else section.values
+        others = list(rule.also)
+        if key not in rule.written or "model_type" in section.values:
+            others.append(key)
+        for table, spelling in [(own_table, rule.key), *((section.values, other) for other in others)]:
+            if not spelling or not isinstance(table, dict) or spelling not in table:
+                continue
+            records_none = section.binding and field.usual is None
+            if _is_unset(table[spelling], field, rule) and not records_none:
+                continue
+            value = table[spelling]
+            usual_origin = section.origin if spelling == key else f"{section.origin}, {spelling}"
+            origin = section.origins.get(spelling, usual_origin)
+            basis = Basis.ASSUMED if spelling in section.assumed else Basis.READ
+            if spelling == rule.key and (value := in_hf_form(rule, value)) is UNSET:
+                cause = f"{spelling} = {table[spelling]} has no counterpart in transformers' {key}"
+                raise ConfigError(section.origin, cause, "--from none writes plain tensors.")
+            if rule.when_true is None or spelling != rule.key:
+                yield Value(coerce(key, value, field.type, origin), origin, basis)
+            elif coerce(spelling, value, bool, origin):
+                yield _table_of_a_flag(key, field, rule, section, origin)
+            else:
+                yield Value(None, origin, basis)
+        if rule.start and (given := _given_entries(rule, section)):
+            yield Value(coerce(key, rule.start | given, field.type, section.origin), section.origin)
+
+
+def _of_a_preset(key: str, field: Field, rule: KeyRule, section: ConfigSource) -> Iterator[Value]:
+    if rule.preset is None:
+        return
+    name = str(section.values.get(rule.preset.key))
+    for pattern, value in rule.preset.values.items():
+        if fnmatchcase(name, pattern):
+            if isinstance(value, dict):  # an empty one stands for null, which TOML lacks
+                value = value | _given_entries(rule, section) if value else None
+            origin = f"{section.origin}, {rule.preset.key} = {name}"
+            yield Value(coerce(key, value, field.type, origin), origin, Basis.DERIVED)
+
+
+def null_turns_it_off(field: Field, rule: KeyRule) -> bool:
+    """Whether null says something, as it does of a window that transformers or the trainer would otherwise apply."""
+    defaults = (field.transformers, rule.default, rule.ask)
+    return field.usual is None and any(default not in (UNSET, None) for default in defaults)
+
+
+def _is_unset(value: Any, field: Field, rule: KeyRule) -> bool:
+    if value is None:
+        return not null_turns_it_off(field, rule)
+    return value == rule.none or (field.type is Count and value in (-1, "-1"))
+
+
+def _given_entries(rule: KeyRule, section: ConfigSource) -> dict[str, Any]:
+    return {
+        entry: section.values[spelling]
+        for entry, spellings in rule.entries.items()
+        for spelling in spellings
+        if section.values.get(spelling) is not None
+    }
+
+
+def _table_of_a_flag(key: str, field: Field, rule: KeyRule, section: ConfigSource, origin: str) -> Value:
+    given = _given_entries(rule, section)
+    table = coerce(key, (rule.when_true or {}) | given, field.type, origin)
+    return Value(table, origin, Basis.READ if given else Basis.ASSUMED)
+
+
+def lost_values(where: object, layout: Layout, statements: ConfigInputs, keys: Collection[str]) -> dict[str, Value]:
+    """Those of these keys whose values the layout's member would lose, such as a window for a Llama."""
+    architecture = layout.architecture
+    # What a relative's config.json means by its silence says nothing of this member's.
+    relatives = relatives_fields(architecture)
+    fields = {key: replace(field, transformers=UNSET) for key, field in relatives.items() if key in keys}
+    if not fields:
+        return {}
+    values = read_values(where, layout, statements, fields)
+    lost = {}
+    for key, field in fields.items():
+        is_asked_for = key in layout.keys and layout.keys[key].ask and key not in architecture.implied
+        if key not in values and is_asked_for:
+            lost[key] = Value("unknown", f"{layout.name} asks for it")
+        elif key in values and values[key].value != architecture.implied.get(key, field.usual):
+            lost[key] = values[key]
+    return lost

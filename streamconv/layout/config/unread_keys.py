@@ -1,0 +1,219 @@
+"""Config keys that are set, that no rule reads, and that may change what the model computes."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from fnmatch import fnmatchcase
+from itertools import islice
+from typing import Any, NamedTuple
+
+from msgspec import UNSET
+
+from streamconv.architectures import members
+from streamconv.architectures.base import Activation, activation_name
+from streamconv.architectures.key_words import (
+    as_number,
+    has_training_words,
+    is_model_only,
+    is_off,
+    may_compute,
+    means_norms_minus_one,
+    snake_case,
+)
+from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.config import Basis, Config
+from streamconv.errors import ConfigError
+from streamconv.layout.config.read import SECTIONS, ConfigInputs, is_from_transformers, lost_values, sections_of
+from streamconv.layout.schema import Layout, Requirement
+from streamconv.support.text import set_flags
+
+_UNSTATED = "its default"
+_DEEPEST, _MOST_KEYS = 6, 10_000
+
+
+class UnreadKey(NamedTuple):
+    origin: str
+    path: str
+    value: Any
+    means: str | None  # the Hugging Face key that it seems to stand for
+    needed: Any = UNSET  # the value that the layout requires of it
+
+    def __str__(self) -> str:
+        shown = f" = {self.value}" if isinstance(self.value, str | int | float) else ""
+        return f"{self.path}{shown} ({self.origin})"
+
+
+def unread_keys(
+    where: object, layout: Layout, config: Config, statements: ConfigInputs, ignored: Collection[str]
+) -> list[UnreadKey]:
+    """A key that only says what the model does anyway, such as `activation: silu` of a Llama, is not among them."""
+    read = _read_keys(layout, config)
+    patterns = [*ignored, *layout.ignore, *layout.architecture.traits.inert]
+    found = known_to_compute(statements.sources, ignored)
+    for key, lost in lost_values(where, layout, statements, layout.keys).items():
+        spelling = layout.keys[key].key or key
+        if not any(fnmatchcase(spelling, pattern) for pattern in patterns):
+            found.append(UnreadKey(lost.origin, spelling, lost.value, means=None))
+    for source in statements.sources:
+        for path, value in islice(_entries(layout, source.values, (), read, patterns), _MOST_KEYS):
+            if path[-1] in layout.unsupported and not is_off(value):
+                found.append(UnreadKey(source.origin, ".".join(path), value, _relatives_key(layout, path)))
+            elif _disagrees(layout, config, path, value):
+                means = _meaning(layout, path) or _relatives_key(layout, path)
+                found.append(UnreadKey(source.origin, ".".join(path), value, means))
+    return found
+
+
+def _relatives_key(layout: Layout, path: tuple[str, ...]) -> str | None:
+    """The key, if setting it would make the model another member of the family."""
+    architecture = layout.architecture
+    others = (member for member in members(architecture) if member.weights.keys() <= architecture.weights.keys())
+    return path[-1] if any(path[-1] in member.fields for member in others) else None
+
+
+def known_to_compute(sources: Sequence[ConfigSource], ignored: Collection[str]) -> list[UnreadKey]:
+    """The settings that the source's format has judged, with no need of their words."""
+    return [
+        UnreadKey(source.origin, key, value if isinstance(value, int | float) else str(value), means=None)
+        for source in sources
+        for key, value in source.unread.items()
+        if not any(fnmatchcase(key, pattern) for pattern in ignored)
+    ]
+
+
+def ruling_out(
+    layout: Layout, weights: Collection[str], statements: ConfigInputs, ignored: Collection[str]
+) -> list[UnreadKey]:
+    """The keys that lack the value which the layout requires, of a source with these kinds of weight."""
+    return [
+        UnreadKey(unmet.origin or _UNSTATED, unmet.key, str(unmet.value), means=None, needed=unmet.needed)
+        for unmet in unmet_requirements(layout, weights, statements)
+        if not any(fnmatchcase(unmet.key, pattern) for pattern in ignored)
+    ]
+
+
+def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey]) -> None:
+    if not unread:
+        return
+    details = []
+    for key in unread:
+        hint = f": if that is the model's {key.means}, give --set {key.means}=VALUE" if key.means else ""
+        if means_norms_minus_one(key.path, key.value):
+            hint = ": if norms are stored minus one, give their rules `minus_one` in a copy of the layout"
+        if key.needed is not UNSET:
+            hint = f": it must be {key.needed}"
+        details.append(f"{key}{hint}")
+    flags = " ".join(dict.fromkeys(f"--ignore-key {key.path}" for key in unread))
+    cause = f"its config sets keys that the {layout.name} layout does not read, and that may change what it computes:"
+    if all(key.origin is _UNSTATED for key in unread):
+        cause = f"no config gives these keys, and by their defaults {layout.name} computes another kind of model:"
+        needed = set_flags({key.path: key.needed for key in unread})
+        advice = (
+            f"Put its {layout.config_file} beside it, or give --config. Or, if the model had these values, {needed}"
+        )
+        raise ConfigError(where, cause, advice, details)
+    if all(key.path in layout.requires for key in unread):
+        cause = f"its config has values with which {layout.name} computes another kind of model:"
+    advice = (
+        f"Without them it would be another {layout.architecture.model_class}. --from none writes plain tensors. "
+        f"Only if the model's code makes no use of them, give {flags}"
+    )
+    raise ConfigError(where, cause, advice, details)
+
+
+def _read_keys(layout: Layout, config: Config) -> set[str]:
+    architecture = layout.architecture
+    read = {*architecture.fields, *architecture.derived, *layout.switches}
+    for key, rule in layout.keys.items():
+        read.update(filter(None, (f"{rule.within}.{rule.key}" if rule.within else rule.key, *rule.also)))
+        read.update(rule.written)
+        if config.get(key):
+            read.update(spelling for spellings in rule.entries.values() for spelling in spellings)
+    return read
+
+
+def _entries(
+    layout: Layout, table: dict[Any, Any], path: tuple[str, ...], read: set[str], ignored: list[str]
+) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Every unread key, at any depth, with its value. A table is given before its entries, so that it counts."""
+    is_section = not path or (len(path) == 1 and path[0] in SECTIONS)
+    for key, value in (layout.architecture.normalised(table) if is_section else table).items():
+        own = (*path, str(key))
+        if (key if is_section else ".".join(own[-2:])) in read:
+            continue
+        if any(fnmatchcase(name, pattern) for name in (own[-1], ".".join(own)) for pattern in ignored):
+            continue
+        if not isinstance(value, dict) or own[-1] in layout.unsupported:
+            yield own, value
+        elif len(own) < _DEEPEST:
+            if has_training_words(own[-1]):
+                value = {name: inner for name, inner in value.items() if _is_only_a_models(name, inner)}
+            yield own, None
+            yield from _entries(layout, value, own, read, ignored)
+
+
+def _is_only_a_models(key: object, value: Any) -> bool:
+    """Whether an entry counts even among a trainer's settings, where `eps` or `window` would be the trainer's."""
+    return (key in SECTIONS and isinstance(value, dict)) or is_model_only(str(key))
+
+
+def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any) -> bool:
+    key = _key_of(path)
+    meant = _meaning(layout, path)
+    if value is None or (has_training_words(path[-1]) and meant != "rope_theta"):  # which only a model has
+        return False
+    if meant and config.basis(meant) is Basis.SET:
+        return False
+    if key in ("eps", "epsilon") and meant and config.basis(meant) is Basis.READ:
+        return False  # the norms' has a key of its own, so this is the optimizer's
+    if meant and meant in config and not isinstance(value, bool):
+        is_activation = layout.architecture.fields[meant].type is Activation
+        return bool(config[meant] != (activation_name(str(value)) if is_activation else as_number(value)))
+    if means_norms_minus_one(key, value) and any(rule.minus_one for rule in layout.rules):
+        return False
+    return layout.architecture.traits.contradicted_by(key, value)
+
+
+def _key_of(path: tuple[str, ...]) -> str:
+    """The key's words, after those of the tables around it that are about arithmetic: `rope_base` for rope.base."""
+    with_its_table = "_".join(map(snake_case, path[-2:]))
+    if may_compute(with_its_table) and not any(map(may_compute, path)):  # neither word alone, as in attention.type
+        return with_its_table
+    return "_".join(map(snake_case, [*filter(may_compute, path[:-1]), path[-1]]))
+
+
+def _meaning(layout: Layout, path: tuple[str, ...]) -> str | None:
+    for name, field in layout.architecture.fields.items():
+        if field.computes and (path[-1] == name or (field.lookalike and re.search(field.lookalike, _key_of(path)))):
+            return name
+    return None
+
+
+class Unmet(NamedTuple):
+    key: str
+    value: Any
+    origin: str | None  # None if no config gives the key, so that the value is its default
+    needed: Any  # UNSET where all but a few values would do
+
+
+def unmet_requirements(layout: Layout, weights: Collection[str], statements: ConfigInputs) -> Iterator[Unmet]:
+    """Those that a source with these kinds of weight fails, by a value that is stated or by its code's default."""
+    sections = list(sections_of(statements.with_set))
+    for key, requirement in layout.requires.items():
+        needed = requirement.then if requirement.present_in(layout.architecture, weights) else requirement.value
+        stating = next((section for section in sections if section.values.get(key) is not None), None)
+        origin: str | None
+        if stating:
+            value, origin = stating.values[key], stating.origin
+        elif requirement.default is UNSET or is_from_transformers(layout, sections):
+            continue
+        else:
+            value, origin = requirement.default, None
+        entries = value if isinstance(value, list) else [value]
+        if not all(_is_accepted(requirement, needed, entry) for entry in entries):
+            yield Unmet(key, value, origin, needed)
+
+
+def _is_accepted(requirement: Requirement, needed: Any, value: Any) -> bool:
+    if any(fnmatchcase(str(value), pattern) for pattern in requirement.never):
+        return False
+    return needed is UNSET or as_number(value) in (needed, *requirement.also)

@@ -1,0 +1,110 @@
+"""A model's config in a layout's keys, and what those keys cannot express."""
+
+from typing import Any
+
+from msgspec import UNSET
+
+from streamconv.architectures.base import HEAD
+from streamconv.core.config import TIED, Config
+from streamconv.errors import LayoutError
+from streamconv.layout.config.read import null_turns_it_off
+from streamconv.layout.config.value_forms import in_own_form
+from streamconv.layout.schema import KeyRule, Layout
+from streamconv.support.text import set_flags
+
+
+def config_document(layout: Layout, config: Config) -> dict[str, Any]:
+    """The model's config under the layout's keys."""
+    config.require(*(key for key, rule in layout.keys.items() if rule.key and _is_needed(layout, key)))
+    document: dict[str, Any] = {}
+    for key, rule in layout.keys.items():
+        field, value = layout.architecture.fields.get(key), layout.architecture.implied.get(key, config.get(key))
+        if value is not None:
+            document |= dict.fromkeys(rule.written, value)
+        value = in_own_form(rule, value)
+        if not rule.key or (value is None and not (field and null_turns_it_off(field, rule))):
+            continue
+        if rule.when_true is not None:
+            value = value is not None
+        table = document.setdefault(rule.within, {}) if rule.within else document
+        if rule.preset:  # which would overrule the key
+            table[rule.preset.key] = None
+        if table.setdefault(rule.key, value) != value and not (field and field.training_only):
+            sharing = " and ".join(key for key, other in layout.keys.items() if other.key == rule.key)
+            cause = f"has one key, {rule.key}, for {sharing}, which differ in this model"
+            raise LayoutError(layout.name, cause, "Choose another target, or give each a key in a copy of the layout.")
+    document |= dict.fromkeys(sorted(layout.flags), False) | required_values(layout, config)
+    return document | dict.fromkeys(sorted(layout.optional_groups), True)
+
+
+def _is_needed(layout: Layout, key: str) -> bool:
+    field = layout.architecture.fields.get(key)
+    return field is not None and field.computes and not callable(field.usual) and not layout.keys[key].optional
+
+
+def inexpressible(layout: Layout, config: Config) -> dict[str, Any]:
+    """The keys on which the layout's code would compute something else, and the values that it would use."""
+    if layout.is_hf:
+        return {}
+    computing = (key for key, field in layout.architecture.fields.items() if field.computes and key in config)
+    fixed = {key: _fixed_value(layout, config, key) for key in computing}
+    return {key: value for key, value in fixed.items() if value is not UNSET and value != config[key]}
+
+
+def _fixed_value(layout: Layout, config: Config, key: str) -> Any:
+    """What the layout's code computes with, whatever its config says; UNSET where the config can say."""
+    rule = layout.keys.get(key, KeyRule())
+    if rule.when_true is not None and config[key] is not None:
+        return rule.when_true
+    if rule.start and config[key] and config[key].keys() != rule.start.keys():  # another kind of table
+        return None
+    if in_own_form(rule, config[key]) is UNSET:
+        return None
+    if rule.key:
+        return UNSET
+    if rule.default is not UNSET:
+        return rule.default
+    return layout.architecture.usual(config, key)
+
+
+def require_expressible(layout: Layout, config: Config) -> None:
+    fields = layout.architecture.fields
+    fixed = [key for key, rule in layout.keys.items() if rule.default is not UNSET and not rule.key and key in fields]
+    config.require(*(key for key in fixed if fields[key].computes))
+    _require_its_tie(layout, config)
+    for key, rule in layout.keys.items():
+        if rule.leading and in_own_form(rule, config.get(key)) is UNSET:
+            cause = f"{layout.name} cannot express {config.describe(key)}, as its {rule.key} counts the first layers"
+            raise LayoutError(config.where, cause, "Choose another target.")
+    if changes := inexpressible(layout, config):
+        details = [f"{config.describe(key)}, but {layout.name} fixes it at {value}" for key, value in changes.items()]
+        advice = "Choose another target."
+        if "head_dim" not in changes:  # which the shapes decide
+            advice += f" To accept a model that computes otherwise, give {set_flags(changes)}"
+        raise LayoutError(config.where, f"{layout.name} cannot express this model:", advice, details)
+
+
+def _require_its_tie(layout: Layout, config: Config) -> None:
+    """Code that ties the two would load a separate head over its embedding, and say nothing."""
+    rule = layout.keys.get(TIED, KeyRule())
+    stores_a_head = any(each.gives(HEAD) for each in layout.rules)
+    if stores_a_head and rule.default is True and not rule.key and not config[TIED]:
+        cause = f"{layout.name} ties the head to the embedding, and this model has a head of its own"
+        advice = f"Choose another target. Or, if the two are equal, give --set {TIED}=true"
+        raise LayoutError(config.where, cause, advice)
+
+
+def required_values(layout: Layout, config: Config) -> dict[str, Any]:
+    """What the layout's config must say of this model, because its code would assume otherwise."""
+    weights = [name for name, weight in layout.architecture.weights.items() if not weight.when or config[weight.when]]
+    values = {}
+    for key, requirement in layout.requires.items():
+        present = requirement.present_in(layout.architecture, weights)
+        if present and len(present) < len(requirement.if_has):
+            cause = f"has one key, {key}, for {' and '.join(requirement.if_has)}, and this model has only {present[0]}"
+            raise LayoutError(layout.name, cause, "Choose another target.")
+        if present:
+            values[key] = requirement.then
+        elif requirement.default is not UNSET:
+            values[key] = requirement.value
+    return values

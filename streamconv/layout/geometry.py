@@ -1,0 +1,171 @@
+"""The pairs of views that a rule stands for. Reading and writing use the same pairs, and so does every layer."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+from math import prod
+
+from streamconv.core.config import Config
+from streamconv.core.views import Pair, Shape, whole
+from streamconv.layout.schema import PIECE, Layout, RulePiece, TensorRule
+
+
+class Geometry:
+    """One rule at one model's sizes."""
+
+    def __init__(self, layout: Layout, rule: TensorRule, config: Config) -> None:
+        self.layout, self.rule, self.config = layout, rule, config
+        self.axis = layout.weight(rule.pieces[0]).output_axis
+        counts = layout.architecture.counts
+        self.stack = tuple(len(rule.pieces) if index == PIECE else config[counts[index]] for index in rule.stack)
+
+    @cached_property
+    def shape(self) -> Shape:
+        """Of the stored tensor, without padding."""
+        return self.stack + self._slice_shape(1)
+
+    @cached_property
+    def padded_shape(self) -> Shape:
+        return self.stack + self._slice_shape(self.rule.pad)
+
+    def padding(self, stored: Shape) -> int | None:
+        """How many elements of a stored tensor are padding; None if its shape is wrong."""
+        exact = self.shape
+        axis = len(exact) - 1 - self.axis if self.rule.transpose else len(self.stack) + self.axis
+        if stored == exact:
+            return 0
+        may_be_padded = self.rule.pad > 1 and len(stored) == len(exact) and stored[axis] > exact[axis]
+        if may_be_padded and stored == (*exact[:axis], stored[axis], *exact[axis + 1 :]):
+            return prod(stored) - prod(exact)
+        return None
+
+    def place_of(self, indices: Mapping[str, int], piece: int) -> Shape:
+        """Where in the stack the slice lies that holds this piece, by its number, of this layer or expert."""
+        return tuple([piece if index == PIECE else indices[index] for index in self.rule.stack])
+
+    @cached_property
+    def pairs(self) -> list[tuple[RulePiece, Pair]]:
+        """From the stored tensor, or its slice if it is a stack, as source, to each piece's Hugging Face tensor."""
+        if PIECE in self.rule.stack:
+            return [pair for piece in self.rule.pieces for pair in self._side_by_side((piece,))]
+        return self._side_by_side(self.rule.pieces)
+
+    def _side_by_side(self, pieces: tuple[RulePiece, ...]) -> list[tuple[RulePiece, Pair]]:
+        rule, axis, pairs = self.rule, self.axis, []
+        stored = whole(self._slice_shape(1))
+        if rule.transpose:
+            stored = stored.permute(1, 0)
+        if isinstance(rule.groups, str) and rule.groups not in self.config:  # it follows from the number of heads
+            self.config.require(self.layout.architecture.head_count)
+        groups = self.config[rule.groups] if isinstance(rule.groups, str) else rule.groups
+        lengths = [self._length(piece) for piece in pieces]
+        if any(length % groups for length in lengths):
+            raise self.layout.error(rule, f"cannot cut lengths of {lengths} into {groups} groups")
+        stored, start = stored.unflatten(axis, groups, sum(lengths) // groups), 0
+        for piece, length in zip(pieces, lengths, strict=True):
+            share = length // groups
+            hub = whole(self._hub_shape(piece)).slice(axis, piece.part * length, (piece.part + 1) * length)
+            pair = Pair(hub.unflatten(axis, groups, share), stored.slice(axis + 1, start, start + share))
+            pairs.append((piece, self._interleaved(pair) if piece.interleave else pair))
+            start += share
+        return pairs
+
+    def _hub_shape(self, piece: RulePiece) -> Shape:
+        return self.layout.weight(piece).shape(self.config)
+
+    def _slice_shape(self, multiple: int) -> Shape:
+        """The stored shape without the axes of the stack."""
+        pieces = self.rule.joined_pieces
+        shape, total = list(self._hub_shape(pieces[0])), sum(map(self._length, pieces))
+        shape[self.axis] = total + -total % multiple
+        return tuple(reversed(shape) if self.rule.transpose else shape)
+
+    def _length(self, piece: RulePiece) -> int:
+        length = self._hub_shape(piece)[self.axis]
+        if length % piece.parts:
+            raise self.layout.error(self.rule, f"cannot cut the {length} features of {piece.name} into {piece.parts}")
+        return length // piece.parts
+
+    def _interleaved(self, pair: Pair) -> Pair:
+        """Hugging Face rotates features j and j + size/2 of a head together; the stored tensor, 2j and 2j + 1."""
+        self.config.require(self.layout.architecture.head_count)
+        axis, size = self.axis + 1, self.config["head_dim"]
+        heads, rest = divmod(pair.target.shape[axis], size)
+        if rest:
+            raise self.layout.error(self.rule, f"interleaves features that are not whole heads of size {size}")
+        stored = pair.source.unflatten(axis, heads, size // 2, 2)
+        order = list(range(len(stored.axes)))
+        order[axis + 1], order[axis + 2] = axis + 2, axis + 1
+        return Pair(pair.target.unflatten(axis, heads, 2, size // 2), stored.permute(*order))
+
+
+def geometries(layout: Layout, config: Config) -> dict[str, Geometry]:
+    return {rule.stored.text: Geometry(layout, rule, config) for rule in layout.rules if rule.pieces}
+
+
+Terms = tuple[tuple[float, str], ...]  # a sum of multiples of dimensions
+Equations = Counter[tuple[Terms, int]]  # each sum and its total, with how many axes say so
+
+
+def measure(layout: Layout, shapes: Counter[tuple[TensorRule, Shape]], known: Mapping[str, int]) -> dict[str, int]:
+    """The dimensions by a vote of the tensors, so that one of the wrong shape is the one to be blamed."""
+    equations: Equations = Counter()
+    for (rule, shape), count in shapes.items():
+        axes = stored_terms(layout, rule)
+        if len(axes) == len(shape):
+            for equation in zip(axes, shape, strict=True):
+                equations[equation] += count
+    return _solve(equations, dict(known))
+
+
+def stored_terms(layout: Layout, rule: TensorRule) -> list[Terms]:
+    """The length of each axis of the rule's stored tensor."""
+    pieces = rule.joined_pieces
+    weights = [layout.weight(piece) for piece in pieces]
+    axes: list[Terms] = [(term,) for term in weights[0].terms]
+    joined = [weight.terms[weight.output_axis] for weight in weights]
+    axes[weights[0].output_axis] = tuple(
+        (times / piece.parts, dimension) for (times, dimension), piece in zip(joined, pieces, strict=True)
+    )
+    counts = layout.architecture.counts
+    stack: list[Terms] = [() if index == PIECE else ((1, counts[index]),) for index in rule.stack]
+    return stack + (axes[::-1] if rule.transpose else axes)
+
+
+def _solve(equations: Equations, sizes: dict[str, int]) -> dict[str, int]:
+    """Fix the dimension with the most votes, and go on. Of its two likeliest sizes, keep the better fit.
+
+    Take two layers of a fused Llama, where one output projection is damaged:
+
+        width = 48                     said by 12 axes
+        queries = 48                   by the sound output projection
+        queries = 7                    by the damaged one
+        queries + keys + keys = 80     by both qkv matrices
+
+    Only an equation with one unknown votes, so width = 48 comes first. Queries then has two sizes with a vote each,
+    and both are tried. 48 gives keys = 16, and qkv fits. 7 gives keys = 36.5, rounded to 36, and qkv does not. So 48
+    wins, and the tensor with the 7 is reported.
+    """
+    votes: Counter[tuple[str, int]] = Counter()
+    for (terms, total), count in equations.items():
+        unknown = {dimension for _, dimension in terms if dimension not in sizes}
+        if len(unknown) == 1:
+            rest = total - _sum(terms, sizes)
+            size = round(rest / sum(times for times, dimension in terms if dimension in unknown))
+            if size > 0:
+                votes[unknown.pop(), size] += count
+    if not votes:
+        return sizes
+    ranked = [vote for vote, _ in votes.most_common()]
+    winner = ranked[0][0]
+    likeliest = [size for dimension, size in ranked if dimension == winner][:2]
+    solutions = (_solve(equations, sizes | {winner: size}) for size in likeliest)
+    return max(solutions, key=lambda solution: _satisfied(equations, solution))
+
+
+def _satisfied(equations: Equations, sizes: Mapping[str, int]) -> int:
+    return sum(count for (terms, total), count in equations.items() if abs(_sum(terms, sizes) - total) < 0.01)
+
+
+def _sum(terms: Terms, sizes: Mapping[str, int]) -> float:
+    return sum(times * sizes.get(dimension, 0) for times, dimension in terms)

@@ -1,0 +1,368 @@
+"""Stored tensors in, Hugging Face's out: apply a layout's rules and account for every tensor."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from streamconv.architectures.base import HEAD, WeightSpec
+from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.compact import without
+from streamconv.core.config import SET, TIED, Basis, Config, Value
+from streamconv.core.dtypes import F32
+from streamconv.core.names import LAYER, Template, covering
+from streamconv.core.notes import Conflict
+from streamconv.core.ops.elementwise import shifted
+from streamconv.core.report import Fate, Fates, Report, fated
+from streamconv.core.reshape import unstacked
+from streamconv.core.tensors import Check, Part, Recipe, Tensor, copy_of, main_dtype, shapes_of
+from streamconv.core.views import Shape
+from streamconv.layout.config.read import ConfigInputs, read_config, stated_flag
+from streamconv.layout.geometry import Geometry, geometries, measure
+from streamconv.layout.matcher import Match
+from streamconv.layout.schema import Claims, Layout, placements
+from streamconv.layout.ties import UNTIE, same_storage, tie
+from streamconv.support import limits
+from streamconv.support.text import nearest
+
+_DUPLICATE = "another tensor holds the same weights; a copy needs `tied_to`"
+_NO_SUCH = "the model has no such layer or expert, or has another kind of MLP there"
+
+
+class Reading(Struct, frozen=True, kw_only=True):
+    """What a layout makes of a table of tensors. Its problems are in the report; none of them is raised."""
+
+    tensors: dict[str, Recipe]  # under Hugging Face's names; without the head, when it is tied
+    config: Config
+    report: Report
+    checks: list[Check]
+
+
+class _Choice(NamedTuple):
+    """The stored tensors that are taken, and what is then lacking or left over."""
+
+    chosen: list[str]
+    left_over: dict[str, str]
+    absent: dict[str, str]
+    conflicts: list[Conflict]
+
+
+def read(
+    where: object,
+    found: Match,
+    tensors: Mapping[str, Tensor],
+    unreadable: Mapping[str, str],
+    statements: ConfigInputs,
+    *,
+    only_to_check: bool = False,
+) -> Reading:
+    """With `only_to_check`, the layers' tensors are accounted for but get no recipes, which spares their memory."""
+    config, by_key = _with_inferred_values(where, found, tensors, read_config(where, found.layout, statements))
+    conflicts, contradicted = list(by_key.values()), frozenset(by_key)
+    architecture = found.layout.architecture
+    fates, checks = _strays(found, tensors, unreadable)
+    weights = architecture.weights_of(config)
+    choice = _choose(found, tensors, config, weights, statements.with_set)
+    fates |= fated(Fate.UNEXPECTED, choice.left_over)
+    absent = {name: remark for name, remark in choice.absent.items() if name not in unreadable}
+    recipes: dict[str, Recipe] = {}
+    dimensions = {dimension for weight in set(weights.values()) for _, dimension in weight.terms}
+    if unknown := dimensions - config.entries.keys():
+        conflicts.append(Conflict("config", f"no tensor has a shape that gives {', '.join(sorted(unknown))}"))
+    else:
+        config, contradictions = architecture.complete(config)
+        conflicts += contradictions + choice.conflicts
+        if only_to_check:
+            weights = {name: weight for name, weight in weights.items() if name in architecture.weights}
+        # With a contradiction in the config the pairs would be meaningless, and the run stops anyway.
+        stored = _gather(found, tensors, config, weights, choice.chosen, with_pairs=not conflicts)
+        config = _with_tie(found, config, stored.recipes)
+        settled = _settle_copies(found, tensors, config, stored, absent)
+        recipes, absent = settled.recipes, settled.absent
+        fates |= stored.fates
+        fates |= settled.fates
+        checks += settled.checks
+    fates |= fated(Fate.MISSING, _with_suggestions(found, config, absent, fates))
+    return Reading(tensors=recipes, config=config, report=Report(fates, conflicts, contradicted), checks=checks)
+
+
+def _strays(found: Match, tensors: Mapping[str, Tensor], unreadable: Mapping[str, str]) -> tuple[Fates, list[Check]]:
+    """The fate of each tensor that no rule takes."""
+    layout, checks = found.layout, []
+    fates: Fates = {}
+    for name in [*(name for name in tensors if name not in found.rules), *unreadable]:
+        bare = name.removeprefix(found.prefix)
+        if name in tensors and covering(layout.zeros, bare):
+            fates[name] = Fate.DROPPED, "a placeholder, checked to be zero while converting"
+            cause = f"is not zero, but {layout.architecture.model_class} has no place for it"
+            advice = "The model was trained with it, and is another without. --from none writes plain tensors."
+            checks.append(Check("zero", copy_of(name, tensors[name]), other=None, cause=cause, advice=advice))
+        elif name in tensors and is_mask(layout, name, tensors[name].shape):
+            fates[name] = Fate.DROPPED, "not a weight: a mask, checked against the config while converting"
+        elif name in tensors and "rope_theta" in layout.architecture.fields and is_rope_table(name, tensors[name]):
+            fates[name] = Fate.DROPPED, "not a weight: a RoPE table, checked against the config while converting"
+        elif pattern := covering(layout.drop, bare):
+            fates[name] = Fate.DROPPED, f"not a weight ({layout.name} drops {pattern})"
+        elif name in unreadable:
+            fates[name] = Fate.UNREADABLE, unreadable[name]
+        else:
+            fates[name] = Fate.UNEXPECTED, ""
+    return fates, checks
+
+
+def _choose(
+    found: Match,
+    tensors: Mapping[str, Tensor],
+    config: Config,
+    weights: dict[str, WeightSpec],
+    sources: Sequence[ConfigSource],
+) -> _Choice:
+    """Among alternatives, those that are stored; then what no stored tensor supplies."""
+    layout, used = found.layout, found.used_rules
+    counts = layout.architecture.counts_in(config)
+    claims, chosen, left_over = Claims(weights, counts), [], {}
+    for name, placement in found.found.items():
+        if not placement.rule.pieces:
+            continue
+        if claims.take(placement):
+            chosen.append(name)
+        else:
+            left_over[name] = _DUPLICATE if Claims(weights, counts).take(placement) else _NO_SUCH
+    absent_groups, conflicts = _absent_groups(found, sources)
+    uncovered = [name for name in weights if not claims.cover(name)]
+    kinds = {weights[name] for name in uncovered}
+    absent = {}
+    for rule in sorted(layout.rules, key=lambda rule: rule not in used):
+        if not any(layout.weight(piece) in kinds for piece in rule.pieces):
+            continue
+        optional = rule.optional in absent_groups if isinstance(rule.optional, str) else rule.optional
+        for placement in placements(rule, counts):
+            if claims.take(placement) and (not optional or rule in used):
+                absent[found.spelled(placement.stored)] = ""
+    for name in uncovered:
+        if not claims.cover(name) and name != HEAD:
+            absent[name] = f"{layout.name} has no rule for all of it"
+    return _Choice(chosen, left_over, absent, conflicts)
+
+
+def _absent_groups(found: Match, sources: Sequence[ConfigSource]) -> tuple[set[str], list[Conflict]]:
+    """The keys whose optional tensors are all absent, and where such a key says otherwise."""
+    groups = {rule.optional for rule in found.layout.rules if isinstance(rule.optional, str)}
+    absent = groups - {rule.optional for rule in found.used_rules}
+    conflicts = []
+    for key in sorted(groups):
+        stated = stated_flag(sources, key)
+        if stated and stated.value == (key in absent):
+            text = f"{key} = {stated.value} ({stated.origin}), but the tensors say otherwise"
+            conflicts.append(Conflict("set" if stated.origin == SET else "tensors", text))
+    return absent, conflicts
+
+
+class _Gathered(NamedTuple):
+    recipes: dict[str, Recipe]
+    fates: Fates
+
+
+def _gather(
+    found: Match,
+    tensors: Mapping[str, Tensor],
+    config: Config,
+    weights: dict[str, WeightSpec],
+    chosen: list[str],
+    *,
+    with_pairs: bool,
+) -> _Gathered:
+    """A recipe for each of these weights, the head too, of the parts that are stored."""
+    by_rule, counts = geometries(found.layout, config), found.layout.architecture.counts_in(config)
+    parts: dict[str, tuple[Part, ...]] = {}
+    fates: Fates = {}
+    mapped = (Fate.MAPPED, "")
+    for name in chosen:
+        placement = found.placement(name)
+        tensor, geometry = tensors[name], by_rule[placement.rule.stored.text]
+        padding = geometry.padding(tensor.shape)
+        if not tensor.dtype.floating:
+            fates[name] = Fate.UNREADABLE, f"is {tensor.dtype.name}, so probably quantized"
+        elif padding is None:
+            fates[name] = Fate.WRONG_SHAPE, f"is {list(tensor.shape)}, and should be {list(geometry.shape)}"
+        else:
+            fates[name] = mapped
+        if padding:
+            fates[f"the end of {name}"] = Fate.DROPPED, f"padding, {padding:,} elements"
+        if with_pairs and fates[name] is mapped:
+            for weight_name, part in _parts(name, tensor, geometry, placement.slots(counts)):
+                if placement.rule.minus_one:
+                    part = replace(part, tensor=shifted(part.tensor, 1.0))
+                if weight_name in weights:
+                    parts[sys.intern(weight_name)] = (*parts.get(weight_name, ()), part)
+
+    recipes, usual_dtype = {}, main_dtype(tensors.values())
+    shapes = {weight: weight.shape(config) for weight in set(weights.values())}
+    for name, weight in weights.items():
+        shape, own = shapes[weight], parts.get(name, ())
+        dtypes = {part.tensor.dtype for part in own} or {usual_dtype}
+        zeros = prod(shape) - sum(part.pair.size for part in own)
+        recipes[name] = Recipe(
+            name, dtype=dtypes.pop() if len(dtypes) == 1 else F32, shape=shape, parts=own, zeros=zeros
+        )
+    return _Gathered(recipes, fates)
+
+
+def _parts(name: str, tensor: Tensor, geometry: Geometry, slots: list[Mapping[str, int]]) -> Iterator[tuple[str, Part]]:
+    """Each weight that a stored tensor has a part of, and that part."""
+    if not geometry.stack:
+        for piece, pair in geometry.pairs:
+            yield piece.name.format(slots[0]), Part(name, tensor, pair)
+        return
+    slices = unstacked(tensor, len(geometry.stack))
+    for indices in slots:
+        for number, (piece, pair) in enumerate(geometry.pairs):
+            place = geometry.place_of(indices, number)
+            yield piece.name.format(indices), Part(f"{name}{list(place)}", slices[place], pair)
+
+
+def _with_tie(found: Match, config: Config, recipes: dict[str, Recipe]) -> Config:
+    """The config, saying whether the head is tied."""
+    head, embedding = recipes[HEAD], recipes[found.layout.architecture.embedding]
+    if head.parts and same_storage(head, embedding) and config.basis(TIED) is not Basis.SET:
+        return config.with_values({TIED: Value(True, "the head shares the embedding's storage", Basis.DERIVED)})
+    if not head.parts and all(rule.optional for rule in found.layout.rules if rule.gives(HEAD)):
+        return config.with_defaults({TIED: Value(True, "no head is stored", Basis.DERIVED)})
+    return config.with_defaults({TIED: Value(False, "a head of its own", Basis.DERIVED)})
+
+
+class _Settled(NamedTuple):
+    recipes: dict[str, Recipe]
+    fates: Fates
+    absent: dict[str, str]
+    checks: list[Check]
+
+
+def _settle_copies(
+    found: Match, tensors: Mapping[str, Tensor], config: Config, stored: _Gathered, absent: dict[str, str]
+) -> _Settled:
+    """What is written once but stored twice: a tied head, and a layout's `tied_to` rules."""
+    layout, embedding_name = found.layout, found.layout.architecture.embedding
+    copies = []
+    for name, (rule, _) in found.rules.items():
+        if rule.tied_to and (first := found.spelled(found.placement(name).named(rule.tied_to))) in tensors:
+            copies.append(
+                tie(copy_of(name, tensors[name]), copy_of(first, tensors[first]), "Give it a rule of its own.")
+            )
+
+    def stored_names(weight: str) -> list[str]:
+        return [found.spelled(rule.stored.text) for rule in layout.rules if rule.gives(weight)]
+
+    recipes, head, embedding = stored.recipes, stored.recipes[HEAD], stored.recipes[embedding_name]
+    head_names, not_needed = stored_names(HEAD) or [HEAD], []
+    if config[TIED]:
+        recipes = without(recipes, [HEAD])
+        not_needed += head_names
+        if head.parts and embedding.parts:
+            named = [replace(recipe, name=recipe.parts[0].name) for recipe in (head, embedding)]
+            copies.append(tie(named[0], named[1], UNTIE))
+        elif head.parts:  # safetensors' save_model keeps either one of a tied pair
+            recipes[embedding_name] = replace(head, name=embedding_name)
+            not_needed += stored_names(embedding_name)
+    elif not any(name in tensors for name in head_names):
+        absent = absent | {head_names[0]: f"if it is the embedding, give --set {TIED}=true"}
+
+    zeroed = {name: "optional, and absent" for name, recipe in recipes.items() if recipe.zeros and name not in tensors}
+    fates = fated(Fate.ZEROED, zeroed) | {copy.name: copy.fate for copy in copies}
+    still_absent = {name: remark for name, remark in absent.items() if name not in not_needed}
+    return _Settled(recipes, fates, still_absent, [copy.check for copy in copies if copy.check])
+
+
+def _with_suggestions(found: Match, config: Config, absent: dict[str, str], fates: Fates) -> dict[str, str]:
+    """The absent tensors, with the nearest stored name for a rule that matches nothing."""
+    strays = [name for name, fate in fates.items() if fate == (Fate.UNEXPECTED, "")]
+    if not strays:
+        return absent
+    remarks, used = dict[str, str](), found.used_rules
+    counts = found.layout.architecture.counts_in(config)
+    for rule in found.layout.rules:
+        names = [found.spelled(placement.stored) for placement in placements(rule, counts)]
+        if rule not in used and names[0] in absent and (near := nearest(names[0], strays)):
+            remark = f'the rule for "{rule.stored}" matches nothing; the nearest name is {near}'
+            remarks |= {name: remark for name in names if name in absent}
+    return absent | remarks
+
+
+def _with_inferred_values(
+    where: object, found: Match, tensors: Mapping[str, Tensor], config: Config
+) -> tuple[Config, dict[str, Conflict]]:
+    """The config with the values that the tensors give, and where it had said otherwise."""
+    facts: dict[str, Any] = _sizes(found, tensors, config)
+    facts |= _counts(where, found, facts, config)
+    facts |= _flags(found) | _layer_lists(found, facts[found.layout.architecture.counts[LAYER]])
+    news = {key: fact for key, fact in facts.items() if key not in config or config[key] != fact}
+    conflicts = {
+        key: config.conflict(f"{config.describe(key)}, but the tensors give {fact}", key, kind="tensors")
+        for key, fact in news.items()
+        if key in config
+    }
+    shown = {key: fact for key, fact in facts.items() if key in news or config.basis(key) is Basis.ASSUMED}
+    values = {key: Value(fact, "the tensors", Basis.DERIVED) for key, fact in shown.items()}
+    return config.with_values(values), conflicts
+
+
+def _sizes(found: Match, tensors: Mapping[str, Tensor], config: Config) -> dict[str, int]:
+    layout = found.layout
+    # Where a layout pads, only a config knows how many of the rows are real.
+    padded = (layout.weight(rule.pieces[0]) for rule in found.used_rules if rule.pad > 1 and len(rule.pieces) == 1)
+    known = {key: config[key] for weight in padded if (key := weight.terms[weight.output_axis][1]) in config}
+    return measure(layout, found.shapes_by_rule(shapes_of(tensors)), known)
+
+
+def _counts(where: object, found: Match, sizes: Mapping[str, int], config: Config) -> dict[str, int]:
+    """How many layers and experts there are: by a shape, or else by the highest number in a name."""
+    counts = {}
+    for index, key in found.layout.architecture.counts.items():
+        if key in sizes:
+            counts[key] = sizes[key]
+        elif (highest := found.highest(index)) is not None:
+            counts[key] = highest + 1
+        else:
+            counts[key] = config.get(key) or 1
+        limits.enforce(where, "the layer count" if index == LAYER else key, counts[key], limits.LAYERS)
+    limits.enforce(where, " times ".join(counts), prod(counts.values()), limits.TENSORS)
+    return counts
+
+
+def _flags(found: Match) -> dict[str, bool]:
+    layout = found.layout
+    present = {layout.weight(piece).when for rule in found.used_rules for piece in rule.pieces}
+    return {weight.when: weight.when in present for weight in layout.architecture.weights.values() if weight.when}
+
+
+def _layer_lists(found: Match, layer_count: int) -> dict[str, list[int]]:
+    """For each key that lists the layers with some weights, those in which they are stored."""
+    layout = found.layout
+    layers = {weight.only_in: set[int]() for weight in layout.architecture.weights.values() if weight.only_in}
+    keys = {rule.stored.text: layout.weight(rule.pieces[0]).only_in for rule in layout.rules if rule.pieces}
+    for rule, indices in found.found.values():
+        if key := keys.get(rule.stored.text):
+            layers[key].update([indices[LAYER]] if LAYER in indices else range(layer_count))
+    return {key: sorted(numbers) for key, numbers in layers.items()}
+
+
+_MASK = re.compile(r"(?:^|[._])(?:(?:att|attn|attention)\.bias|mask|tril)$")
+_ROPE_TABLE = re.compile(
+    r"(?:^|[._])(?:inv_freqs?|freqs(?:_cis|_complex)?|(?:cos|sin)(?:_cached?|_table)?|rope[._]cache)$"
+)
+
+
+def is_mask(layout: Layout, name: str, shape: Shape) -> bool:
+    """Whether a stored tensor is an attention mask, by a usual name or by one that the layout gives."""
+    if len(shape) < 2 or shape[-1] != shape[-2] or shape[-1] < 2:
+        return False
+    return bool(_MASK.search(name)) or any(Template(f"*{stored}").covers(name) for stored in layout.masks)
+
+
+def is_rope_table(name: str, tensor: Tensor) -> bool:
+    is_of_numbers = tensor.dtype.floating or tensor.dtype.code == "C64"
+    return bool(_ROPE_TABLE.search(name)) and is_of_numbers and prod(tensor.shape) > 1

@@ -1,0 +1,96 @@
+"""The built-in layouts, and the layout that a name or a path stands for."""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+from streamconv.architectures import ARCHITECTURES
+from streamconv.architectures.base import HEAD, Architecture
+from streamconv.errors import LayoutError
+from streamconv.layout.schema import Layout, Renaming, in_memory_rules
+from streamconv.layout.toml_format import parse
+from streamconv.storage.local import LocalFile
+from streamconv.support import limits
+from streamconv.support.text import suggestion
+
+HF = "hf"
+NO_LAYOUT = "none"
+_GROUPS = (
+    HF,
+    "llmc",
+    "torchtitan",
+    "torchtune",
+)  # each stands for the layouts whose names begin with it, and the model picks among them
+_FOLDER = Path(__file__).parent / "builtin"
+
+
+def builtin_names() -> list[str]:
+    return sorted([*(path.stem for path in _FOLDER.glob("*.toml")), *(f"{HF}-{name}" for name in ARCHITECTURES)])
+
+
+@cache
+def builtin(name: str) -> Layout:
+    group, _, architecture = name.partition("-")
+    if group == HF:
+        layout = parse(_hf_text(ARCHITECTURES[architecture]).encode(), name)
+    else:
+        layout = parse((_FOLDER / f"{name}.toml").read_bytes(), name)
+    assert isinstance(layout, Layout)
+    return layout
+
+
+def builtins() -> list[Layout]:
+    return [builtin(name) for name in builtin_names()]
+
+
+def hf_layout(architecture: Architecture) -> Layout:
+    return builtin(f"{HF}-{architecture.name}")
+
+
+def load(spec: str) -> list[Layout] | Renaming:
+    """What a name, a group or a file stands for."""
+    names = builtin_names()
+    if spec in _GROUPS:
+        return [builtin(name) for name in names if name.startswith(f"{spec}-")]
+    if spec in names:
+        return [builtin(spec)]
+    if os.path.isfile(spec):
+        parsed = parse(LocalFile(spec).read_all(limits.CONFIG_BYTES), spec)
+        return [parsed] if isinstance(parsed, Layout) else parsed
+    advice = suggestion(spec, [*_GROUPS, *names]) + "`streamconv layouts` lists them."
+    raise LayoutError(spec, "is neither a layout nor a file", advice)
+
+
+def serving(layouts: list[Layout], architecture: Architecture) -> list[Layout]:
+    """Those that serve the architecture, each made for it, its nearest relative's first.
+
+    Every architecture has an `hf` layout of its own.
+    """
+    candidates = [layout for layout in layouts if layout.architecture is architecture or not layout.is_hf]
+    candidates.sort(key=lambda layout: -len(layout.architecture.ancestors))
+    return [made for layout in candidates if (made := layout.for_member(architecture))]
+
+
+def for_every_member(layouts: list[Layout]) -> list[Layout]:
+    return [made for architecture in ARCHITECTURES.values() for made in serving(layouts, architecture)]
+
+
+def _hf_text(architecture: Architecture) -> str:
+    """Hugging Face's layout, in which every name maps to itself, as a user would write it."""
+    lines = [f'description = "Hugging Face\'s {architecture.model_class}"', f'architecture = "{architecture.name}"']
+    if architecture.optional_prefix:
+        lines.append(f'optional_prefix = "{architecture.optional_prefix}"')
+    lines.append(f"drop = {json.dumps(architecture.buffers)}")
+    if architecture.bare_values:
+        lines += ["", "[config]"]
+        lines += [f"{key} = {{ default = {json.dumps(value)} }}" for key, value in architecture.bare_values.items()]
+    lines += ["", "[tensors]"]
+    lines += [f'"{name}" = "{name}"' for name in architecture.weights if name != HEAD]
+    lines.append(f'"{HEAD}" = {{ name = "{HEAD}", optional = true }}')
+    if architecture.in_memory:
+        lines += ["", "# Alternative: as transformers 5 holds them in memory."]
+    for rule in in_memory_rules(architecture):
+        pieces = json.dumps([piece.name.text for piece in rule.pieces])
+        lines.append(f'"{rule.stored}" = {{ concat = {pieces}, stack = {json.dumps(rule.stack)} }}')
+    return "\n".join(lines) + "\n"

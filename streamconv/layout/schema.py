@@ -1,0 +1,319 @@
+"""A layout and its rules."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from msgspec import UNSET, Struct
+from msgspec.structs import replace
+
+from streamconv.architectures import members, relatives_fields
+from streamconv.architectures.base import Architecture, WeightSpec
+from streamconv.core.file_names import CONFIG
+from streamconv.core.names import Template, every_index
+from streamconv.errors import LayoutError
+
+FOLDER = "safetensors"  # the `format` of a layout that is written as a folder
+PIECE = "piece"  # in a rule's `stack`: an axis along which its pieces lie, one at each place
+
+
+class RulePiece(Struct, frozen=True):
+    """A Hugging Face tensor, or the `part`-th of its `parts` equal shares of output features."""
+
+    name: Template
+    part: int = 0
+    parts: int = 1
+    interleave: bool | str = False  # or the config flag that decides
+
+    def overlaps(self, other: RulePiece) -> bool:
+        starts_before_its_end = self.part * other.parts < (other.part + 1) * self.parts
+        ends_after_its_start = other.part * self.parts < (self.part + 1) * other.parts
+        return self.name == other.name and starts_before_its_end and ends_after_its_start
+
+
+class TensorRule(Struct, frozen=True):
+    """A stored tensor: its pieces joined along the output features, then padded, transposed and stacked."""
+
+    stored: Template
+    pieces: tuple[RulePiece, ...]
+    groups: int | str = 1
+    pad: int = 1
+    transpose: bool = False
+    optional: bool | str = False
+    tied_to: Template | None = None
+    stack: tuple[str, ...] = ()  # the index that each of its leading axes stands for
+    minus_one: bool | str = False  # it holds a norm's weight minus one; or the config flag that decides
+
+    @property
+    def stacked_indices(self) -> list[str]:
+        return [index for index in self.stack if index != PIECE]
+
+    @property
+    def is_repeated(self) -> bool:
+        """Whether it is of every layer, by its name or by a stack."""
+        return bool(self.stored.indices or self.stacked_indices)
+
+    @property
+    def joined_pieces(self) -> tuple[RulePiece, ...]:
+        """Those whose output features add up to a slice's."""
+        return self.pieces[:1] if PIECE in self.stack else self.pieces
+
+    def gives(self, name: str) -> bool:
+        return any(piece.name.text == name for piece in self.pieces)
+
+
+class TableForm(Struct, frozen=True, forbid_unknown_fields=True):
+    """One kind of table that a layout's key may hold."""
+
+    entries: dict[str, str]  # Hugging Face's name for each, and the layout's
+    implies: dict[str, Any] = {}  # Hugging Face's other entries
+
+
+class Preset(Struct, frozen=True, forbid_unknown_fields=True):
+    """A key that names one of the trainer's own sizes of model, and what each of them has."""
+
+    key: str
+    values: dict[str, Any]  # by patterns of those names
+
+
+class KeyRule(Struct, frozen=True, forbid_unknown_fields=True):
+    """How a layout's config spells one of Hugging Face's keys."""
+
+    key: str | None = None
+    also: tuple[str, ...] = ()  # read but never written
+    default: Any = UNSET  # with a key, what its absence from a config means; without, the layout's fixed value
+    when_true: dict[str, Any] | None = None  # the key is a flag that stands for this table
+    entries: dict[str, tuple[str, ...]] = {}  # for entries of that table, the keys that give them another value
+    optional: bool = False  # written only when known
+    within: str | None = None  # the table that holds `key`
+    ask: str | None = None  # the value has no default, and this is what the user is told of it
+    start: dict[str, Any] | None = None  # the table that --set KEY.ENTRY changes, where no config gives one
+    from_tokenizer: bool = False  # where no config gives the vocabulary's size, a given tokenizer does
+    written: tuple[str, ...] = ()  # written too but never read, even if one has Hugging Face's name
+    none: Any = UNSET  # the value that stands for no value, beside null
+    forms: tuple[TableForm, ...] = ()  # the tables that the key may hold
+    leading: bool = False  # the key counts the first layers, where Hugging Face's lists them
+    preset: Preset | None = None  # which comes before the key
+
+
+class Requirement(Struct, frozen=True, forbid_unknown_fields=True):
+    """What one of a layout's own keys must be, for its code to compute the architecture."""
+
+    value: Any = UNSET
+    default: Any = UNSET  # what its code assumes, where that is another value
+    if_has: tuple[str, ...] = ()  # Hugging Face's weights, with which it must be `then` instead
+    then: Any = UNSET
+    also: tuple[Any, ...] = ()  # other values that will do
+    never: tuple[str, ...] = ()  # patterns of values that will not
+
+    def present_in(self, architecture: Architecture, weights: Collection[str]) -> list[str]:
+        """Return those of `if_has` that are among these weights of the architecture."""
+        return [name for name in self.if_has if architecture.own_name(name) in weights]
+
+
+class Mask(Struct, frozen=True, forbid_unknown_fields=True):
+    """A causal mask that a trainer keeps among its weights, and that a strict load therefore wants."""
+
+    ones: Literal["seen", "hidden"]
+    axes: Literal[2, 3, 4] = 2  # all but the last two have a length of one
+    optional: bool = False  # only some versions of the code keep it, so it is not written
+
+
+class Marks(Struct, frozen=True, forbid_unknown_fields=True):
+    """What shows that a source is in this layout, and not in another with the same names."""
+
+    has: tuple[str, ...] = ()  # keys of its config
+    lacks: tuple[str, ...] = ()
+    saved: bool = False  # it has those keys in the checkpoint itself
+    file: str | None = None  # in its folder
+    no_file: str | None = None
+    doubt: str = "it is not saved as that code base saves"  # what is said of a source that lacks them
+
+
+class SaveFormat(Struct, frozen=True, forbid_unknown_fields=True):
+    """How a layout's trainer saves a model, and so what it opens."""
+
+    file: str | None = None  # the weights' usual name
+    weights: str | None = None  # the key that holds them in a PyTorch file; with none, they are all of it
+    config: str | None = None  # the key that holds the config there
+    dataset: str | None = None  # the key of the table whose `dataset` leads to a meta.pkl, as in nanoGPT
+    extras: dict[str, Any] = {}  # further entries that its loader asks for
+    adamw: dict[str, Any] | None = None  # the settings of an optimizer that it cannot resume without
+    beside: bool = False  # the config file and the tokenizer lie beside the weights
+
+
+class Dialect(Struct, frozen=True, forbid_unknown_fields=True):
+    """One of the code bases that share a layout's names and disagree on a default, known by its config's keys."""
+
+    name: str
+    has: tuple[str, ...] = ()
+    lacks: tuple[str, ...] = ()
+    saved: bool = False  # it has those keys in the checkpoint itself
+    defaults: dict[str, Any] = {}
+    ask: tuple[str, ...] = ()  # the keys that get no default
+
+
+class RuleFile(Struct, frozen=True, kw_only=True, eq=False, dict=True):
+    """What every layout file has, whether or not it names an architecture."""
+
+    name: str
+    text: str
+    table: dict[str, Any]  # the text, parsed
+    description: str
+    all_rules: tuple[TensorRule, ...]
+    drop: tuple[Template, ...]
+
+    def error(self, rule: TensorRule, cause: str, advice: str = "Mend the rule.") -> LayoutError:
+        return LayoutError(self.name, f'the rule for "{rule.stored}" {cause}', advice)
+
+
+class Renaming(RuleFile, frozen=True, kw_only=True):
+    """A layout file that names no architecture. It renames, transposes and drops."""
+
+
+class Layout(RuleFile, frozen=True, kw_only=True):
+    """How one code base names and arranges an architecture."""
+
+    architecture: Architecture
+    keys: dict[str, KeyRule]
+    requires: dict[str, Requirement]
+    dialects: tuple[Dialect, ...]
+    config_file: str
+    ignores_config_json: bool  # one that lies beside its `config_file` is another model's
+    format: str
+    optional_prefix: str
+    zeros: tuple[Template, ...]
+    masks: dict[str, Mask]  # which are among its `drop` too
+    unsupported: tuple[str, ...]
+    ignore: tuple[str, ...]
+    known_by: Marks | None
+    saved: SaveFormat
+    raised: frozenset[str] = frozenset()  # those of its `flags` that this source's config sets
+
+    @cached_property
+    def flags(self) -> set[str]:
+        """The config keys on which its rules depend."""
+        pieces = (piece for rule in self.all_rules for piece in rule.pieces)
+        switches = [*(piece.interleave for piece in pieces), *(rule.minus_one for rule in self.all_rules)]
+        return {switch for switch in switches if isinstance(switch, str)}
+
+    @cached_property
+    def optional_groups(self) -> set[str]:
+        """The config keys that say whether some of its tensors are there."""
+        return {rule.optional for rule in self.rules if isinstance(rule.optional, str)}
+
+    @property
+    def switches(self) -> set[str]:
+        """Its own keys that stand for none of Hugging Face's."""
+        return {*self.flags, *self.requires, *self.optional_groups}
+
+    @cached_property
+    def rules(self) -> list[TensorRule]:
+        """Those for this member of the family, in its own names, and with their flags decided."""
+        rules = map(self._settled, self.all_rules)
+        return [rule for rule in rules if all(piece.name.text in self.architecture.weights for piece in rule.pieces)]
+
+    def _settled(self, rule: TensorRule) -> TensorRule:
+        pieces = []
+        for piece in rule.pieces:
+            name = Template(self.architecture.own_name(piece.name.text))
+            pieces.append(replace(piece, name=name, interleave=self._is_on(piece.interleave)))
+        return replace(rule, pieces=tuple(pieces), minus_one=self._is_on(rule.minus_one))
+
+    def _is_on(self, switch: bool | str) -> bool:
+        return switch is True or switch in self.raised
+
+    @cached_property
+    def is_hf(self) -> bool:
+        """Whether it is Hugging Face's own: every rule maps a name to itself, and it has no config of its own."""
+        written = len(self.architecture.weights)  # any later rule is an alternative, which is only read
+        in_memory = in_memory_rules(self.architecture)
+        on_disk = [rule for n, rule in enumerate(self.rules) if n < written or rule not in in_memory]
+        same = (rule == TensorRule(rule.stored, (RulePiece(rule.stored),), optional=rule.optional) for rule in on_disk)
+        implied = self.architecture.bare_values
+        plain = (
+            rule.key in (None, key) and rule.default in (UNSET, implied.get(key, UNSET))
+            for key, rule in self.keys.items()
+        )
+        is_its_folder = self.format == FOLDER and self.config_file == CONFIG
+        return is_its_folder and not self.flags and not self.requires and all(same) and all(plain)
+
+    def weight(self, piece: RulePiece) -> WeightSpec:
+        return self.architecture.weights[piece.name.text]
+
+    def for_member(self, member: Architecture) -> Layout | None:
+        """The same rules for a member of its family. None for another, or for one that their code cannot build."""
+        keys = {member.own_name(key): rule for key, rule in self.keys.items()}
+        fixed = {key for key, rule in keys.items() if rule.default not in (UNSET, member.implied.get(key))}
+        lacked = fixed - {*member.fields, *member.derived}
+        # A default for the experts is nothing to a dense model.
+        if member not in members(self.architecture) or lacked & relatives_fields(member).keys():
+            return None
+        # One key turns on all four biases of attention, so it cannot give the three that Qwen2 has.
+        switched = (name for name, weight in self.architecture.weights.items() if weight.when in keys)
+        if any(name in member.weights and member.weights[name].when is None for name in switched):
+            return None
+        return self if member is self.architecture else replace(self, architecture=member, keys=keys)
+
+
+def in_memory_rules(architecture: Architecture) -> list[TensorRule]:
+    """The rules for the tensors that transformers holds under other names than it saves."""
+    rules = []
+    for name, weights in architecture.in_memory.items():
+        stored, pieces = Template(name), tuple(RulePiece(Template(architecture.own_name(each))) for each in weights)
+        stack = tuple(index for index in pieces[0].name.indices if index not in stored.indices)
+        rules.append(TensorRule(stored, pieces, stack=stack))
+    return rules
+
+
+class Placement(NamedTuple):
+    """A rule at one layer, or at one value of each index in its stored name."""
+
+    rule: TensorRule
+    indices: Mapping[str, int]
+
+    @property
+    def stored(self) -> str:
+        return self.rule.stored.format(self.indices)
+
+    def named(self, template: Template) -> str:
+        return template.format(self.indices)
+
+    def slots(self, counts: Mapping[str, int]) -> list[Mapping[str, int]]:
+        """The indices of each layer or expert that it holds."""
+        if not self.rule.stack:
+            return [self.indices]
+        return [{**self.indices, **stacked} for stacked in every_index(self.rule.stacked_indices, counts)]
+
+
+def placements(rule: TensorRule, counts: Mapping[str, int]) -> Iterator[Placement]:
+    return (Placement(rule, indices) for indices in rule.stored.each(counts))
+
+
+class Claims:
+    """Which shares of a model's weights are spoken for. Rules that claim the same share are alternatives."""
+
+    def __init__(self, weights: Collection[str], counts: Mapping[str, int]) -> None:
+        self.weights, self.counts = weights, counts
+        self.pieces: dict[str, tuple[RulePiece, ...]] = {}
+        self._alone: dict[int, tuple[RulePiece]] = {}  # by each piece's id: one tuple for all its layers and experts
+
+    def take(self, placement: Placement) -> bool:
+        """Whether the model has all that it gives, and none of that was taken before."""
+        wanted = []
+        for indices in placement.slots(self.counts):
+            for piece in placement.rule.pieces:
+                name = piece.name.format(indices)
+                if name not in self.weights or any(map(piece.overlaps, self.pieces.get(name, ()))):
+                    return False
+                wanted.append((name, piece))
+        for name, piece in wanted:
+            name = sys.intern(name)
+            self.pieces[name] = self.pieces.get(name, ()) + self._alone.setdefault(id(piece), (piece,))
+        return True
+
+    def cover(self, name: str) -> bool:
+        return abs(sum([1 / piece.parts for piece in self.pieces.get(name, ())]) - 1) < 1e-9
