@@ -1,4 +1,6 @@
-"""The architectures that we know, in Hugging Face's terms: the hub through which each layout converts to any other."""
+"""The registry of architectures. Each is a table in Hugging Face's terms, through which any layout converts to any
+other.
+"""
 
 from streamconv.architectures.base import Architecture, Field
 from streamconv.architectures.gpt2 import GPT2
@@ -14,12 +16,15 @@ ARCHITECTURES = {each.name: each for each in (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3
 
 
 def members(architecture: Architecture) -> list[Architecture]:
-    """What a layout that names this architecture serves: it, and all that extend it."""
+    """Return this architecture and all that extend it, which are those that a layout for it serves."""
     return [other for other in ARCHITECTURES.values() if architecture.name in (other.name, *other.ancestors)]
 
 
 def relatives_fields(architecture: Architecture) -> dict[str, Field]:
-    """The fields that it lacks and that change its relatives' output. Those of experts concern only a mixture."""
+    """Return the fields that this architecture lacks and that change the output of another member of its family.
+
+    Dense models are compared only with dense ones, and mixtures of experts only with mixtures.
+    """
     fields: dict[str, Field] = {}
     for other in ARCHITECTURES.values():
         if other.family == architecture.family and other.counts.keys() == architecture.counts.keys():

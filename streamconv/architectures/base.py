@@ -48,19 +48,20 @@ _SAME_ACTIVATION = {
 
 
 class Field(Struct, frozen=True):
-    """One key of Hugging Face's config."""
+    """One key of Hugging Face's config: its type, its defaults, and whether it changes the model's output."""
 
     type: Any
-    usual: Any = UNSET  # holds for every layout that does not say otherwise; a function if it depends on the config
+    usual: Any = UNSET  # the value in every layout that gives no other; a function if it depends on the config
     transformers: Any = UNSET  # what its absence from a Hugging Face config means
     computes: bool = False  # it changes the model's output, and shapes cannot reveal it
     training_only: bool = False
-    lookalike: str | None = None  # a pattern for other keys that probably mean it
+    lookalike: str | None = None  # a pattern for trainers' keys that probably mean the same
     alternatives: tuple[Any, ...] = ()  # the values that `sample --diagnose` tries, the likeliest first
     fine_alternatives: tuple[Any, ...] = ()  # further ones, which only a float32 reference can tell apart
 
 
 def dropout(transformers: float) -> Field:
+    """Return the field for a dropout rate that has this default in config.json."""
     return Field(Annotated[float, Meta(ge=0, le=1)], usual=0.0, transformers=transformers, training_only=True)
 
 
@@ -74,6 +75,7 @@ TOKEN_FIELDS = {key: Field(int | list[int] | None) for key in TOKEN_IDS}
 
 
 def activation_name(spelling: str) -> str:
+    """Return the one name that we use for an activation that has several, such as `silu` for `swish`."""
     return _SAME_ACTIVATION.get(spelling.lower(), spelling.lower())
 
 
@@ -84,13 +86,17 @@ Role = Literal[
 
 
 class WeightSpec(NamedTuple):
-    """A kind of tensor. Each axis is a dimension's name, or a multiple of one such as (3, "n_embd")."""
+    """The shape of one kind of weight, and the configs and layers in which it exists.
+
+    Each axis is a dimension's name, or a multiple of one such as (3, "n_embd"). A dimension is a field, or a size that
+    only the shapes give, such as Llama's `query_width`, which `complete` then checks against the fields.
+    """
 
     axes: tuple[str | tuple[int, str], ...]
     when: str | None = None  # the flag without which it does not exist
     output_axis: int = 0  # along which layouts fuse, split and pad it
     only_in: str | None = None  # a key that lists the only layers that have it
-    not_in: str | None = None  # or those that lack it
+    not_in: str | None = None  # a key that lists the layers that lack it
     role: Role | None = None
 
     @property
@@ -113,6 +119,8 @@ Completion = Callable[[Config], tuple[Config, list[Conflict]]]
 
 
 class Architecture(Struct, frozen=True, kw_only=True, eq=False):
+    """One of Hugging Face's model classes as a table: its config's fields, its weights and its forward pass."""
+
     name: str  # Hugging Face's model_type
     ancestors: tuple[str, ...] = ()  # the names of those that it extends, whose layouts serve it too
     model_class: str
@@ -128,7 +136,7 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
     fields: dict[str, Field]
     weights: dict[str, WeightSpec]  # in the order in which the model uses them
     complete: Completion
-    implied: dict[str, Any] = {}  # what it computes with, for a relative's field that has no `usual`
+    implied: dict[str, Any] = {}  # its fixed value for a relative's field that has no `usual`
     synonyms: dict[str, str] = {}  # what a relative calls a key or a weight, and its own name for it
     # Other tensors in which transformers holds these weights, joined, and stacked on any index that the name lacks.
     in_memory: dict[str, tuple[str, ...]] = {}
@@ -138,8 +146,8 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
     # A config.json after --set changed these keys, with those that depend on them made to agree.
     after_set: Callable[[dict[str, Any], Collection[str]], dict[str, Any]] = lambda document, _: document
     traits: Traits = DECODER_TRAITS  # by which a trainer's keys that no layout reads are judged
-    buffers: tuple[str, ...] = ()  # patterns of what Hugging Face has stored beside the weights
-    optional_prefix: str = ""  # which published files may lack
+    buffers: tuple[str, ...] = ()  # patterns of the buffers that Hugging Face has saved with the weights
+    optional_prefix: str = ""  # a prefix of the weights' names that published files may lack
     bare_values: dict[str, Any] = {}  # what Hugging Face's names imply, where there is no config
 
     def extend(
@@ -171,6 +179,7 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
 
     @property
     def family(self) -> str:
+        """The name of the architecture that it extends in the end, or else its own name."""
         return self.ancestors[0] if self.ancestors else self.name
 
     @property
@@ -195,13 +204,15 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
         return int(max(config[self.query_width] + 2 * config[self.kv_width], *sizes))
 
     def own_name(self, name: str) -> str:
+        """Return this architecture's name for a key or a weight that a relative names differently."""
         return self.synonyms.get(name, name)
 
     def counts_in(self, config: Config) -> dict[str, int]:
+        """Return how many layers and experts the config gives, by their index in the weights' names."""
         return {index: config[key] for index, key in self.counts.items()}
 
     def weights_of(self, config: Config) -> dict[str, WeightSpec]:
-        """Every tensor of this model, the head too, in order: all of one layer, then all of the next."""
+        """Return every weight of a model with this config, the head too, in order of layers."""
         counts = self.counts_in(config)
         kinds = [(Template(name), weight) for name, weight in self.weights.items()]
         first = next(n for n, (template, _) in enumerate(kinds) if LAYER in template.indices)
@@ -219,11 +230,12 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
         return found
 
     def usual(self, config: Config, key: str) -> Any:
-        """What a layout with no word on `key` computes with, or UNSET."""
+        """Return the value that a layout uses if it does not mention `key`, or UNSET if there is none."""
         usual = self.fields[key].usual
         return usual(config) if callable(usual) else usual
 
     def normalised(self, document: dict[str, Any]) -> dict[str, Any]:
+        """Return a config with one spelling for its activations, its synonyms and its RoPE settings."""
         activations = {
             key: activation_name(document[key])
             for key, field in self.fields.items()
@@ -233,13 +245,13 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
         return self.respell(own_keys | activations)
 
     def with_own_keys(self, document: dict[str, Any]) -> dict[str, Any]:
-        """The config, with its own key beside any synonym. transformers 5 saves and reads those, and 4 does not."""
+        """Return a config with our own key added for each synonym. transformers 5 reads both, and 4 only ours."""
         for synonym, own in self.synonyms.items():
             if synonym in document:
                 document = document | dict.fromkeys((synonym, own), document.get(own, document[synonym]))
         return document
 
     def hf_config(self, config: Config) -> dict[str, Any]:
-        """The keys of config.json that are this architecture's own."""
+        """Return this architecture's keys for config.json. Raise if a value that changes the output is unknown."""
         config.require(*(key for key, field in self.fields.items() if field.computes and field.usual is UNSET))
         return self.spell({key: config.get(key) for key in self.fields})

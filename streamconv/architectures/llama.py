@@ -96,7 +96,7 @@ SLIDING_WINDOW = Field(Count | None, usual=None, computes=True, fine_alternative
 
 
 def defaults(**values: Any) -> dict[str, Field]:
-    """These fields, for a member whose config.json means other values by their absence."""
+    """Return these fields of Llama's with other defaults, for a member whose config class has its own."""
     return {key: replace(_FIELDS[key], transformers=value) for key, value in values.items()}
 
 

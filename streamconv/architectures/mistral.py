@@ -12,7 +12,7 @@ _WINDOW = "sliding_window"
 
 
 def _respell(document: dict[str, Any]) -> dict[str, Any]:
-    """params.json may have a window for each layer. If they differ, the list is left unread, and so refused."""
+    """Reduce params.json's window for each layer to one. If they differ, the list is left unread, and so refused."""
     document = LLAMA.respell(document)
     windows = document.get(_WINDOW)
     if not isinstance(windows, list) or not windows:

@@ -16,7 +16,7 @@ _EXPERTS, _DENSE, _STEP = "num_experts", "mlp_only_layers", "decoder_sparse_step
 
 
 def _respell(document: dict[str, Any]) -> dict[str, Any]:
-    """With one list of the dense layers. Without the number of layers there can be none, and the tensors decide."""
+    """Replace `decoder_sparse_step` by a list of the dense layers. Without a layer count, the tensors decide."""
     document = qwen_base.respell(document)
     step, layers, listed = document.get(_STEP, 1), document.get(_LAYERS), document.get(_DENSE) or []
     if not isinstance(listed, list) or not (_DENSE in document or _STEP in document):

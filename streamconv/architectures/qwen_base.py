@@ -22,7 +22,7 @@ FIELDS = {
 
 
 def respell(document: dict[str, Any]) -> dict[str, Any]:
-    """A config.json without its switch. Published ones have a window that is turned off."""
+    """Remove `use_sliding_window` from a config.json, and turn the window off unless that switch was on."""
     document = dict(LLAMA.respell(document))
     if "model_type" not in document and SWITCH not in document:
         return document
@@ -34,7 +34,7 @@ def respell(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def after_set(document: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
-    """A window that is set is meant to be on. And a saved list of the layers' types would overrule any change."""
+    """Make the window's keys agree after --set. A window that is set is turned on, and stale `layer_types` go."""
     after = dict(document)
     if WINDOW in changed and SWITCH not in changed:
         after[SWITCH] = document[WINDOW] is not None
@@ -49,7 +49,10 @@ def after_set(document: dict[str, Any], changed: Collection[str]) -> dict[str, A
 
 
 def complete(config: Config) -> tuple[Config, list[Conflict]]:
-    """Say which layers slide only if some do and some do not, so that a layout with one window can take the rest."""
+    """Complete a config as Llama does, and keep `layer_types` only if some layers have the window and some do not.
+
+    A layout that has one window for all layers can then express every other model.
+    """
     config, problems = LLAMA.complete(config)
     if config.basis(FIRST) is Basis.SET and config.basis(TYPES) is not Basis.SET:
         config = config.with_values({TYPES: Value(None, f"--set {FIRST}", Basis.DERIVED)})
@@ -74,6 +77,7 @@ def _layer_types(values: dict[str, Any]) -> list[str]:
 
 
 def spell(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields' values with the window's switch, first layer and `layer_types`, as config.json has them."""
     types = _layer_types(values)
     first = types.index(_SLIDING) if _SLIDING in types else len(types)
     return values | {SWITCH: _SLIDING in types, FIRST: first, TYPES: types}

@@ -88,7 +88,7 @@ _BY_MODEL_TYPE = {name: family for names, family in _FAMILIES.items() for name i
 
 
 def portable_rope(config: dict[str, Any]) -> dict[str, Any]:
-    """The config, and those nested in it, with classic keys that tell transformers 4 what 5 computes."""
+    """Return the config, and those nested in it, with classic keys that tell transformers 4 what 5 computes."""
     config = config | {key: portable_rope(nested) for key, nested in nested_configs(config).items()}
     family = _family(config)
     tables = _tables(config, family)
@@ -102,10 +102,10 @@ def portable_rope(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def effective_rope(config: dict[str, Any]) -> dict[str, Any]:
-    """One config without `rope_parameters`, whose classic keys say what transformers 5 computes.
+    """Return the config without `rope_parameters`, and with classic keys that say what transformers 5 computes.
 
     `rope_scaling` is None, or a table with `rope_type` and no base. What the config does not state stays absent. A
-    value that is no single table ends up as `rope_scaling`, for the caller to refuse rather than overlook.
+    value that is not a single table ends up as `rope_scaling`, so that the caller refuses it.
     """
     rest = _without(config, _PARAMETERS)
     table = config.get(_SCALING) or config.get(_PARAMETERS)
@@ -123,7 +123,7 @@ def effective_rope(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_usual_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
-    """One config without its family's own classic keys, such as GPT-NeoX's `rotary_emb_base`.
+    """Return the config without its family's own classic keys, such as GPT-NeoX's `rotary_emb_base`.
 
     They take the usual names, or else go into the tables of a family that has one for each type of layer.
     """
@@ -147,7 +147,7 @@ def _with_whole_tables(config: dict[str, Any], family: _Family) -> dict[str, Any
 
 
 def with_rope_settings(config: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
-    """A portable config after --set changed these dotted paths, with the other spellings made to agree with them."""
+    """Return a portable config in which every RoPE spelling agrees with the dotted paths that --set changed."""
     config = dict(config)
     for key, nested in nested_configs(config).items():
         inner = [path.removeprefix(f"{key}.") for path in changed if path.startswith(f"{key}.")]
@@ -247,7 +247,7 @@ def _shared_scaling(family: _Family, tables: dict[str, Table]) -> Table | None:
 
 
 def _scaling(table: Table) -> Table | None:
-    """What a table says beside its base and its share of a head. None if that is nothing."""
+    """Return a table without its base and its partial rotary factor, or None if it then scales nothing."""
     scaling = _without(table, _THETA, _PARTIAL)
     if _kind(table) == "default" and scaling.keys() <= {_TYPE, _OLD_TYPE}:
         return None
@@ -255,6 +255,7 @@ def _scaling(table: Table) -> Table | None:
 
 
 def nested_configs(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the configs of sub-models, such as `text_config`, by their keys."""
     members = {key: value for key, value in _without(config, _PARAMETERS, _SCALING).items() if isinstance(value, dict)}
     return {key: value for key, value in members.items() if "model_type" in value or str(key).endswith("_config")}
 

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from streamconv.architectures.key_words import may_compute
+from streamconv.architectures.key_words import classify_key, may_compute
 from streamconv.compare.sides import Side, stated_config
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, TOKEN_IDS
@@ -28,14 +28,12 @@ from streamconv.hf.config_diff import (
     are_equal,
     differing,
     flattened,
-    is_bookkeeping_key,
     reads_the_context,
     with_one_rope,
 )
 from streamconv.layout.config.overrides import overridden
 from streamconv.layout.config.read import ConfigInputs
 from streamconv.layout.config.unread_keys import unread_keys
-from streamconv.mapping.unread import is_of_training
 from streamconv.model.model import Model
 from streamconv.model.unread_weights import has_an_unmerged_adapter
 from streamconv.storage.documents import read_document
@@ -181,14 +179,15 @@ def _of_architectures(a: Model, b: Model) -> Differences:
             lacked = {key: value for key, value in (usual | own.implied).items() if key not in own.fields}
             values.append(lacked | {key: model.config[key] for key in own.fields if key in model.config})
     scalings = [each.get("rope_scaling") or {} for each in values]
+    flags = {weight.when for each in (one, other) for weight in each.weights.values()}
     length_counts = any(map(reads_the_context, scalings))
 
     def matters(key: str, *_: Any) -> bool:
-        if key == "max_position_embeddings":
+        if key == one.context_key and not one.has_learned_positions:
             return length_counts
         if key == "intermediate_size" and values[0].get("mlp_only_layers") == []:  # every layer has experts
             return False
-        is_left_to_the_tensors = key in (TIED, "attention_bias", "mlp_bias")
+        is_left_to_the_tensors = key == TIED or key in flags
         return not (is_left_to_the_tensors or key in TOKEN_IDS or fields[key.partition(".")[0]].training_only)
 
     found = names | differing(values[0], values[1], matters)
@@ -211,7 +210,7 @@ def _of_transformers(a: HfConfig, b: HfConfig, untied: bool) -> Differences:
     def matters(key: str, ours: Any, theirs: Any) -> bool:
         if key == "pretraining_tp" and a.get("slow_but_exact"):  # BLOOM then leaves out biases
             return True
-        if is_bookkeeping_key(key, ours, theirs) or (key == "architectures" and not (ours and theirs)):
+        if classify_key(key, ours, theirs) == "bookkeeping" or (key == "architectures" and not (ours and theirs)):
             return False
         if key in ("out_features", "out_indices") and "stage_names" in a | b and "Backbone" not in model_class:
             return False
@@ -241,7 +240,7 @@ def _of_files(name: str, a: dict[str, Any] | None, b: dict[str, Any] | None) -> 
                 return sorted(map(str, ours)) != sorted(map(str, theirs))  # PEFT saves sets, in any order
             if not ours and not theirs and UNSET in (ours, theirs):  # each of its later options is off by default
                 return False
-        return not is_bookkeeping_key(key, ours, theirs) and not _is_merely_unsaid(key, ours, theirs)
+        return classify_key(key, ours, theirs) != "bookkeeping" and not _is_merely_unsaid(key, ours, theirs)
 
     return differing(a, b, matters)
 
@@ -252,6 +251,6 @@ def _of_trainers(a: dict[str, Any], b: dict[str, Any], ours: Model, theirs: Mode
     common = [{key: table[key] for key in tables[0] if key in tables[1]} for table in tables]
 
     def matters(key: str, *values: Any) -> bool:
-        return not is_bookkeeping_key(key, *values) and not is_of_training(key)
+        return classify_key(key, *values) not in ("bookkeeping", "training")
 
     return differing(common[0], common[1], matters)

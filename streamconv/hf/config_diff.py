@@ -14,22 +14,6 @@ from streamconv.architectures.rope_config import effective_rope, nested_configs,
 from streamconv.support.privacy import without_secrets
 
 _ROPE_TABLE = "rope_parameters"
-# A key is bookkeeping if any step of its dotted path is.
-_BOOKKEEPING = re.compile(
-    # Of the file, and of how the model is loaded and run.
-    r"_?(transformers|diffusers|peft)_version|(torch_)?dtype|_(attn|experts)_implementation\w*|_commit_hash"
-    r"|_from_model_config|_use_default_values|_num_labels|__version__|_?name_or_path|auto_mapping|inference_mode"
-    r"|use_cache|cache_implementation|return_dict\w*|output_(attentions|hidden_states|scores|past|router_logits)"
-    r"|torchscript|use_bfloat16|tf_legacy_loss|chunk_size_(feed_forward|lm_head)|pretraining_tp|tokenizer_class"
-    r"|id2label|label2id|finetuning_task|task_specific_params|pretrained_cfg|stage_names"
-    # Of training.
-    r"|\w*(dropout|pdrop|layerdrop)(_(prob|rate|p|ratio))?|drop_path_rate|initializer_\w+|init_std"
-    r"|gradient_checkpointing|problem_type|router_\w+_loss_coef"
-    # Of generating.
-    r"|(max|min)_length|do_sample|early_stopping|num_beams|num_beam_groups|(diversity|repetition|length)_penalty"
-    r"|typical_p|top_p|(encoder_)?no_repeat_ngram_size|bad_words_ids|num_return_sequences|remove_invalid_values|prefix"
-    r"|forced_(bos_token_id|eos_token_id|decoder_ids)|(begin_)?suppress_tokens|exponential_decay_length_penalty"
-)
 
 
 class ConfigDifference(Struct, frozen=True):
@@ -41,13 +25,6 @@ class ConfigDifference(Struct, frozen=True):
 
 
 Differences = dict[str, ConfigDifference]
-
-
-def is_bookkeeping_key(key: str, *values: Any) -> bool:
-    """Whether a dotted key, with these values, says only how a model is saved, loaded, trained or sampled."""
-    if "dropout" in key and any(value is True for value in values):  # a switch, such as ESM's, may act in eval too
-        return False
-    return any(_BOOKKEEPING.fullmatch(step) for step in key.split(".")) or key.startswith("transformers.js_config")
 
 
 def differing(a: Mapping[str, Any], b: Mapping[str, Any], matters: Callable[[str, Any, Any], bool]) -> Differences:

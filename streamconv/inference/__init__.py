@@ -1,1 +1,1 @@
-"""The forward passes, in numpy and float32, with the weights streamed a band at a time."""
+"""Running a model for `sample`: in numpy and float32 with the weights streamed, or else through transformers."""

@@ -36,20 +36,21 @@ _REMOTE_COST = 100  # of a weight, against a local one
 _TOKENIZER_LEFT = 1 / 3  # the share of its memory that the allocator keeps
 
 
-class _Words(NamedTuple):
+class _Tokens(NamedTuple):
     scored: Array
     prompt: Array
     to_write: int  # tokens
-    writing: sampling.TextStream
+    stream: sampling.TextStream
     notes: list[Note]
 
 
 def sample(subject: Subject, request: Request, reference_file: Checkpoint | None) -> Sample:
-    network, options, checkpoint = subject.network, subject.options, subject.checkpoint
+    """Do what the request asks with the architecture's own forward pass, within the memory budget."""
+    network, options = subject.network, subject.options
     text = sampling.read_text(request.text)
-    room = _room(subject, request, text, reference_file)
+    memory = _pass_budget(subject, request, text, reference_file)
     copy = LocalCopy(_extents(subject))
-    words = _words(subject, request, text, downloads=not copy.fits) if request.scores_text else None
+    tokens = _tokens(subject, request, text, downloads=not copy.fits) if request.scores_text else None
     reader = BoxReader(mmap=not options.no_mmap)
     reference = None
     if reference_file:
@@ -57,31 +58,30 @@ def sample(subject: Subject, request: Request, reference_file: Checkpoint | None
         sizes = ModelSizes(network.vocabulary, network.width, network.layers, positions)
         reference = Reference(reference_file, sizes, reader)
 
-    notes = [*subject.notes, *(words.notes if words else ()), *(reference.notes if reference else ())]
-    notes += notes_on_growth(options, room.budget, "this model")
+    notes = [*subject.notes, *(tokens.notes if tokens else ()), *(reference.notes if reference else ())]
+    notes += notes_on_growth(options, memory.budget, "this model")
     score = found = diagnosis = None
-    with Engine(room.budget, spool_path=None) as engine:
+    with Engine(memory.budget, spool_path=None) as engine:
         run_checks(engine, subject.model.checks)
-    with copy.made(room.budget.read_ahead, request.progress), closing(BandThreadPool(room.budget)) as crew:
-        passes = Scheduler(crew, network)
-        if words:
-            score = _score_and_write(subject, request, words, passes, Runner(reader, room.tokens_in_a_pass(2)))
+    with copy.made(memory.budget.read_ahead, request.progress), closing(BandThreadPool(memory.budget)) as pool:
+        scheduler = Scheduler(pool, network)
+        if tokens:
+            score = _score_and_write(subject, request, tokens, scheduler, Runner(reader, memory.tokens_in_a_pass(2)))
         if reference:
-            found, diagnosis, more_notes = check_by_reference(subject, request, reference, passes, room)
+            found, diagnosis, more_notes = check_by_reference(subject, request, reference, scheduler, memory)
             notes += more_notes
-        elif words and request.diagnose:
-            diagnosis, more_notes = check_by_perplexity(subject, request, words.scored, passes, room)
+        elif tokens and request.diagnose:
+            diagnosis, more_notes = check_by_perplexity(subject, request, tokens.scored, scheduler, memory)
             notes += more_notes
-    for file in checkpoint.files:
-        file.check_unchanged()
+    subject.sources.check_unchanged()
     if score is not None and math.isnan(score):
         if not (diagnosis and diagnosis.mistakes):
             advice = "`streamconv verify` lists the tensors that hold NaN."
-            raise DataError(checkpoint.place, "the model computes NaN", advice)
+            raise DataError(subject.sources.place, "the model computes NaN", advice)
         score = None
     return Sample(
         prompt=request.prompt,
-        continuation=words.writing.continuation if words else "",
+        continuation=tokens.stream.continuation if tokens else "",
         perplexity=score,
         device="cpu",
         text=request.text,
@@ -92,14 +92,14 @@ def sample(subject: Subject, request: Request, reference_file: Checkpoint | None
 
 
 def _extents(subject: Subject) -> Iterator[Extent]:
-    """Where the weights of a remote source lie, which every pass would otherwise download."""
+    """Yield the byte ranges of a remote source's weights, which every pass would otherwise download."""
     reads = Reads()
-    if any(file.remote for file in subject.checkpoint.files):
+    if any(file.remote for file in subject.sources.files):
         for recipe in subject.network.tensors.values():
             yield from reads.of(recipe)
 
 
-def _room(subject: Subject, request: Request, text: str, reference: Checkpoint | None) -> PassBudget:
+def _pass_budget(subject: Subject, request: Request, text: str, reference: Checkpoint | None) -> PassBudget:
     """Made before any text is encoded, so that a budget is refused before it is spent. A byte is at most one token."""
     scored, prompt = (min(len(each.encode()) + 2, MOST_TOKENS) for each in (text, request.prompt))
     written = prompt + (USUAL_TOKENS if request.tokens is None else request.tokens)
@@ -109,7 +109,7 @@ def _room(subject: Subject, request: Request, text: str, reference: Checkpoint |
         loaded = tokenizer.runnable.loading_memory + BYTES_A_CHARACTER * len((text + request.prompt).encode())
         held, parsing = loaded + int(tokenizer.memory * _TOKENIZER_LEFT), loaded + tokenizer.memory
     return make_pass_budget(
-        subject.checkpoint,
+        subject.sources,
         subject.network,
         subject.options,
         held=held,
@@ -119,14 +119,14 @@ def _room(subject: Subject, request: Request, text: str, reference: Checkpoint |
     )
 
 
-def _words(subject: Subject, request: Request, text: str, *, downloads: bool) -> _Words:
+def _tokens(subject: Subject, request: Request, text: str, *, downloads: bool) -> _Tokens:
     network, tokenizer = subject.network, subject.tokenizer
     assert tokenizer is not None
     (text_ids, given_ids), losses, spelling = encode(tokenizer.origin, tokenizer.runnable.file, [text, request.prompt])
     sampling.require_in_vocabulary(tokenizer.origin, [*text_ids, *given_ids], network.vocabulary)
     fewest = FEWEST_TOKENS if request.diagnose and not request.reference else 2
     on_losses = sampling.check_encoded(tokenizer.origin, losses)
-    where = request.text or subject.checkpoint.place
+    where = request.text or subject.sources.place
     scored, notes = sampling.ids_to_score(where, text, text_ids, network.context, fewest)
 
     known = {key: [n for n in as_ids(ids) if 0 <= n < network.vocabulary] for key, ids in tokenizer.ids.items()}
@@ -140,20 +140,22 @@ def _words(subject: Subject, request: Request, text: str, *, downloads: bool) ->
             size = file_size(network.active_parameters * main_dtype(network.tensors.values()).size)
             each = f"each {'downloads' if downloads else 'reads'} {size} of weights"
             notes.append(Note("sampling", f"It writes {counted(count, 'token')}, as {each}. --tokens N asks for more."))
-    writing = sampling.TextStream(request.prompt, prompt, spelling.text, stops, request.show)
-    return _Words(scored, prompt, min(count, network.context - len(prompt)), writing, on_losses + notes)
+    stream = sampling.TextStream(request.prompt, prompt, spelling.text, stops, request.show)
+    return _Tokens(scored, prompt, min(count, network.context - len(prompt)), stream, on_losses + notes)
 
 
-def _score_and_write(subject: Subject, request: Request, words: _Words, passes: Scheduler, runner: Runner) -> float:
+def _score_and_write(
+    subject: Subject, request: Request, tokens: _Tokens, scheduler: Scheduler, runner: Runner
+) -> float:
     """The text's first pass is the prompt's too."""
-    network, surprise = subject.network, TokenLoss(words.scored)
-    runs: list[Steps] = [runner.read(network, words.scored, surprise)]
-    if words.to_write:
-        runs.append(runner.write(network, words.prompt, words.to_write, words.writing.wants_more))
-    passes.run(runs, _until(lambda: words.writing.has_begun, request))
-    if words.to_write:
-        words.writing.finish()
-    return perplexity(surprise.losses)
+    network, loss = subject.network, TokenLoss(tokens.scored)
+    runs: list[Steps] = [runner.read(network, tokens.scored, loss)]
+    if tokens.to_write:
+        runs.append(runner.write(network, tokens.prompt, tokens.to_write, tokens.stream.wants_more))
+    scheduler.run(runs, _until(lambda: tokens.stream.has_begun, request))
+    if tokens.to_write:
+        tokens.stream.finish()
+    return perplexity(loss.losses)
 
 
 def _until(has_ended: Callable[[], bool], request: Request) -> Callable[[int, int], None]:

@@ -32,7 +32,7 @@ _ROWS_AT_ONCE = 16
 
 
 class ModelSizes(Struct, frozen=True):
-    """Of the model that a reference must suit."""
+    """The sizes of the model that a reference must fit."""
 
     vocabulary: int
     width: int
@@ -48,16 +48,19 @@ class ReferenceText(Struct, frozen=True):
 
 
 def open_reference(path: str) -> Checkpoint:
+    """Read the header of a reference file, which is safetensors or a PyTorch file."""
     return open_checkpoint(path, Options(key=None if path.endswith(".safetensors") else WHOLE))
 
 
 def token_count(file: Checkpoint) -> int:
-    """Of one of its texts, by the header alone."""
+    """Return the length of one of the reference's texts, from its header alone."""
     shapes = (file.tensors[name].shape for name in _IDS if name in file.tensors)
     return min(MOST_TOKENS, max(next(shapes, ()), default=0))
 
 
 class Reference:
+    """The ids and outputs that the user saved from their own model, validated against our model's sizes."""
+
     def __init__(self, file: Checkpoint, sizes: ModelSizes, reader: BoxReader) -> None:
         self.where, self.reader = file.place, reader
         ids_name = next((name for name in _IDS if name in file.tensors), None)
@@ -153,8 +156,8 @@ class Reference:
 
     def _precision(self, outputs: dict[str, Recipe]) -> DType:
         """The narrowest dtype that it was computed in. Logits are often widened afterwards, which their bits show."""
-        tokens, words = outputs[LOGITS].shape
-        bits = self.reader.elements(outputs[LOGITS], F32, ((tokens - 1, tokens), (0, words)))
+        tokens, columns = outputs[LOGITS].shape
+        bits = self.reader.elements(outputs[LOGITS], F32, ((tokens - 1, tokens), (0, columns)))
         dtypes = {output.dtype for output in outputs.values()}
         if BF16 in dtypes or not (bits & 0xFFFF).any():
             return BF16
@@ -166,7 +169,7 @@ def _is_padding(size: int, padded: int) -> bool:
 
 
 class ReferenceDistance(LogitSink):
-    """How far a model's outputs are from one text's."""
+    """Accumulates how far a model's outputs are from the reference's, for one text."""
 
     def __init__(self, reference: Reference, text: ReferenceText) -> None:
         self._reference, self._text = reference, text
@@ -182,8 +185,8 @@ class ReferenceDistance(LogitSink):
         for at in range(0, len(hidden), _ROWS_AT_ONCE):
             self._compare(name, tokens.start + at, 0, hidden[at : at + _ROWS_AT_ONCE])
 
-    def logits(self, tokens: slice, words: slice, logits: Array) -> None:
-        self._compare(LOGITS, tokens.start, words.start, logits)
+    def logits(self, tokens: slice, columns: slice, logits: Array) -> None:
+        self._compare(LOGITS, tokens.start, columns.start, logits)
 
     def _compare(self, stage: str, first_token: int, first_feature: int, ours: Array) -> None:
         output = self._text.outputs[stage]
@@ -210,7 +213,7 @@ class ReferenceDistance(LogitSink):
 
 
 def errors_of(reference: Reference, distances: list[ReferenceDistance]) -> dict[str, float]:
-    """For each stage, the root mean square of its tokens' relative errors.
+    """Return, for each stage, the root mean square of its tokens' relative errors.
 
     In 16 bits it is their median, since rounding alone sends a few tokens to other experts.
     """
@@ -221,7 +224,7 @@ def errors_of(reference: Reference, distances: list[ReferenceDistance]) -> dict[
 
 
 class Agreement(Struct, frozen=True, kw_only=True):
-    """A model against a reference."""
+    """How closely a model's outputs match a reference, stage by stage."""
 
     file: str
     dtype: str  # that the reference was computed in
@@ -236,6 +239,7 @@ class Agreement(Struct, frozen=True, kw_only=True):
 
 
 def agreement(reference: Reference, distances: list[ReferenceDistance]) -> Agreement:
+    """Combine the distances of all of a reference's texts into one result."""
     errors = errors_of(reference, distances)
     return Agreement(
         file=str(reference.where),

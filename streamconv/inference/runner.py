@@ -40,27 +40,29 @@ def require_runnable(network: Network) -> None:
 
 
 class Runner:
+    """Runs a model on a text in passes of at most `tokens_in_a_pass`, with a KV cache between them."""
+
     def __init__(self, reader: BoxReader, tokens_in_a_pass: int) -> None:
         self.reader, self.tokens_in_a_pass = reader, min(tokens_in_a_pass, _LONGEST_PASS)
 
-    def read(self, network: Network, ids: Array, listener: LogitSink) -> Steps:
+    def read(self, network: Network, ids: Array, sink: LogitSink) -> Steps:
         """Give the listener every stage's output and the logits, for each token."""
         cuts = even_cuts(len(ids), self.tokens_in_a_pass)
-        with closing(KvCache(len(ids))) if len(cuts) > 1 else nullcontext() as past:
+        with closing(KvCache(len(ids))) if len(cuts) > 1 else nullcontext() as cache:
             for tokens in cuts:
-                decoder = self._decoder(network, ids, tokens, past)
-                hidden = yield from decoder.final_state(partial(listener.stage, tokens))
-                yield from decoder.logits(hidden, partial(listener.logits, tokens))
+                decoder = self._decoder(network, ids, tokens, cache)
+                hidden = yield from decoder.final_state(partial(sink.stage, tokens))
+                yield from decoder.logits(hidden, partial(sink.logits, tokens))
                 del hidden  # before the next pass has its own
 
     def write(self, network: Network, prompt: Array, count: int, wants_more: Callable[[int], bool]) -> Steps:
         """Give `wants_more` up to `count` tokens that follow the prompt, each the likeliest."""
         ids, done = prompt, 0
-        with closing(KvCache(len(prompt) + count)) as past:
+        with closing(KvCache(len(prompt) + count)) as cache:
             for _ in range(count):
                 while done < len(ids):
                     tokens = slice(done, min(done + self.tokens_in_a_pass, len(ids)))
-                    decoder = self._decoder(network, ids, tokens, past)
+                    decoder = self._decoder(network, ids, tokens, cache)
                     last = (yield from decoder.final_state(lambda name, hidden: None))[-1:].copy()
                     done = tokens.stop
                 likeliest = GreedyToken()
@@ -69,6 +71,6 @@ class Runner:
                     return
                 ids = np.append(ids, likeliest.token)
 
-    def _decoder(self, network: Network, ids: Array, tokens: slice, past: KvCache | None) -> Decoder:
+    def _decoder(self, network: Network, ids: Array, tokens: slice, cache: KvCache | None) -> Decoder:
         kind = _decoder_class(network)
-        return kind(network, self.reader, ids[tokens], start=tokens.start, length=len(ids), past=past)
+        return kind(network, self.reader, ids[tokens], start=tokens.start, length=len(ids), cache=cache)

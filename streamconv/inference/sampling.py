@@ -1,4 +1,4 @@
-"""What `sample` is asked, and what it answers, whichever way the model is run."""
+"""What both ways of running a model share: the request and the result of `sample`, and its texts."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -17,12 +17,15 @@ USUAL_TOKENS = 40
 
 
 def checked_tokens(tokens: int | None) -> int | None:
+    """Return the value of --tokens, or raise if it is out of range."""
     if tokens is not None and not (isinstance(tokens, int) and 0 <= tokens <= MOST_TOKENS):
         raise UsageError("--tokens", f"cannot write {tokens!r} tokens", f"Give a number from 0 to {MOST_TOKENS}.")
     return tokens
 
 
 class Request(Struct, frozen=True, kw_only=True):
+    """What the user asked `sample` to do."""
+
     prompt: str
     tokens: int | None  # to write; None leaves that to the model's size
     text: str | None  # the path of a file to score, in place of the paragraph
@@ -33,11 +36,13 @@ class Request(Struct, frozen=True, kw_only=True):
 
     @property
     def scores_text(self) -> bool:
-        """A reference alone needs no tokenizer."""
+        """Whether a text is scored, which needs a tokenizer. A reference alone needs none."""
         return self.reference is None or self.text is not None or self.tokens != 0
 
 
 class Sample(Struct, frozen=True, kw_only=True):
+    """The result of `sample`: the generated text, the perplexity, and any comparison or diagnosis."""
+
     prompt: str
     continuation: str
     perplexity: float | None  # None if only a reference was asked for
@@ -66,7 +71,7 @@ _NOTABLE_LOSS, _HOPELESS_LOSS = 0.02, 0.9  # of a text's characters
 
 
 def read_text(path: str | None) -> str:
-    """The paragraph; or the start of the file, and one character more if it is too long to score."""
+    """Return the built-in paragraph, or the start of the file, with one character more if it is too long to score."""
     if path is None:
         return PARAGRAPH
     with (
@@ -80,7 +85,7 @@ def read_text(path: str | None) -> str:
 
 
 def ids_to_score(where: object, text: str, ids: Sequence[int], context: int, fewest: int) -> tuple[Array, list[Note]]:
-    """As many as the model takes at once, and a note if that is not all."""
+    """Return as many of a text's ids as fit the model's context, and a note if that is not all of them."""
     kept = ids[: min(context, MOST_TOKENS)]
     if len(kept) < fewest:
         advice = "Give a longer --text." if len(kept) == len(ids) else "Give a --reference instead."
@@ -93,7 +98,7 @@ def ids_to_score(where: object, text: str, ids: Sequence[int], context: int, few
 
 
 def prompt_ids(where: object, ids: Sequence[int], starts: Sequence[int], context: int) -> Array:
-    """Its end, which leaves half of the context to write in. An empty prompt is the first of the `starts`."""
+    """Return the end of the prompt, leaving half of the context free. An empty prompt becomes the first of `starts`."""
     kept = ids[-max(1, min(context // 2, MOST_TOKENS)) :] or starts[:1]
     if not kept:
         raise ConfigError(where, "has no token that begins a text, and the prompt gives none", "Give a --prompt.")
@@ -101,7 +106,10 @@ def prompt_ids(where: object, ids: Sequence[int], starts: Sequence[int], context
 
 
 def check_encoded(tokenizer: object, losses: Sequence[float]) -> list[Note]:
-    """`losses` are the shares of the text's and the prompt's characters that gave no token."""
+    """Return notes on the characters that the tokenizer dropped, or raise if it dropped nearly all.
+
+    `losses` are the shares of the text's and the prompt's characters that gave no token.
+    """
     notes: list[Note] = []
     for loss, name in zip(losses, ("text", "prompt"), strict=True):
         cause = f"has no token for at least {loss:.0%} of the characters in the {name}"
@@ -113,6 +121,7 @@ def check_encoded(tokenizer: object, losses: Sequence[float]) -> list[Note]:
 
 
 def require_in_vocabulary(tokenizer: object, ids: Sequence[int], vocabulary: int) -> None:
+    """Raise if the tokenizer gave an id for which the embedding has no row."""
     if max(ids, default=0) >= vocabulary:
         cause = f"the tokenizer gives the id {max(ids):,}, but the embedding has only {vocabulary:,} rows"
         raise ConfigError(tokenizer, cause, "Give the model's own --tokenizer.")

@@ -26,13 +26,14 @@ _INERT = {"local_files_only": True, "trust_remote_code": False}
 
 
 def is_installed() -> bool:
+    """Return whether torch and transformers can be imported."""
     return all(map(importlib.util.find_spec, ("torch", "transformers")))
 
 
 def sample(where: object, folder: str, request: Request, reference: Checkpoint | None) -> Sample:
-    """Against a reference the model runs in float32 on the CPU, so that the error is the reference's own.
+    """Load a folder with transformers, and do what the request asks. `where` names the source in messages.
 
-    `where` is the source that the folder holds, for messages.
+    Against a reference the model runs in float32 on the CPU, so that the error is the reference's own.
     """
     import torch
 
@@ -65,12 +66,14 @@ def sample(where: object, folder: str, request: Request, reference: Checkpoint |
 
 
 def require_tokenizer(where: object, checkpoint: Checkpoint, request: Request) -> None:
+    """Raise if the request needs a tokenizer and the checkpoint's folder has none."""
     if request.scores_text and not any(map(checkpoint.folder.has, VOCABULARIES)):
         advice = "Give --tokenizer its file, its folder or a model on the hub. --reference needs none."
         raise ConfigError(where, "has no tokenizer", advice)
 
 
 def require_memory(where: object, checkpoint: Checkpoint, max_memory: int | None, *, in_float32: bool) -> None:
+    """Raise if loading the whole model would exceed --max-memory or the free RAM."""
     import psutil
 
     sizes = (4 * math.prod(tensor.shape) if in_float32 else tensor.nbytes for tensor in checkpoint.tensors.values())
@@ -145,10 +148,10 @@ def _score(model: Any, tokenizer: Any, request: Request) -> tuple[float, list[No
     text = sampling.read_text(request.text)
     where = request.text or model.name_or_path
     ids, notes = sampling.ids_to_score(where, text, _encode(model, tokenizer, text), _context(model), fewest=2)
-    surprise = TokenLoss(ids)
+    loss = TokenLoss(ids)
     for token, logits in enumerate(model(_batch(model, ids)).logits[0]):
-        surprise.logits(slice(token, token + 1), _EVERYTHING, logits[None].float().cpu().numpy())
-    score = perplexity(surprise.losses)
+        loss.logits(slice(token, token + 1), _EVERYTHING, logits[None].float().cpu().numpy())
+    score = perplexity(loss.losses)
     if math.isnan(score):
         raise DataError(where, "the model computes NaN", "`streamconv verify` lists the tensors that hold NaN.")
     return score, notes
@@ -157,29 +160,29 @@ def _score(model: Any, tokenizer: Any, request: Request) -> tuple[float, list[No
 class _Streamer:
     """What `generate` gives the prompt, and then each token."""
 
-    def __init__(self, writing: sampling.TextStream) -> None:
-        self.writing = writing
+    def __init__(self, stream: sampling.TextStream) -> None:
+        self.stream = stream
 
     def put(self, ids: Any) -> None:
         if ids.ndim == 1:
-            self.writing.wants_more(int(ids[0]))
+            self.stream.wants_more(int(ids[0]))
 
     def end(self) -> None:
-        self.writing.finish()
+        self.stream.finish()
 
 
 def _write(model: Any, tokenizer: Any, request: Request) -> str:
     starts = [*as_ids(tokenizer.bos_token_id), *as_ids(tokenizer.eos_token_id)]
     ids = sampling.prompt_ids(model.name_or_path, _encode(model, tokenizer, request.prompt), starts, _context(model))
     count = min(USUAL_TOKENS if request.tokens is None else request.tokens, _context(model) - len(ids))
-    writing = sampling.TextStream(
+    stream = sampling.TextStream(
         request.prompt, ids, lambda ids: str(tokenizer.decode(ids, skip_special_tokens=True)), (), request.show
     )
     if count > 0:
         batch = _batch(model, ids)
         greedy = {"do_sample": False, "num_beams": 1, "attention_mask": batch.new_ones(batch.shape)}
-        model.generate(batch, max_new_tokens=count, streamer=_Streamer(writing), **greedy)
-    return writing.continuation
+        model.generate(batch, max_new_tokens=count, streamer=_Streamer(stream), **greedy)
+    return stream.continuation
 
 
 def _compare(model: Any, file: Checkpoint) -> tuple[Agreement, list[Note]]:

@@ -1,4 +1,7 @@
-"""The pairs of views that a rule stands for. Reading and writing use the same pairs, and so does every layer."""
+"""The shapes of a rule's tensors: its pairs of views at a model's sizes, and those sizes from the stored shapes.
+
+Reading and writing use the same pairs, and so does every layer.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -11,7 +14,7 @@ from streamconv.layout.schema import PIECE, Layout, RulePiece, TensorRule
 
 
 class Geometry:
-    """One rule at one model's sizes."""
+    """The stored shape and the pairs of views of one rule, at one model's sizes."""
 
     def __init__(self, layout: Layout, rule: TensorRule, config: Config) -> None:
         self.layout, self.rule, self.config = layout, rule, config
@@ -21,7 +24,7 @@ class Geometry:
 
     @cached_property
     def shape(self) -> Shape:
-        """Of the stored tensor, without padding."""
+        """The stored tensor's shape, without padding."""
         return self.stack + self._slice_shape(1)
 
     @cached_property
@@ -40,7 +43,7 @@ class Geometry:
         return None
 
     def place_of(self, indices: Mapping[str, int], piece: int) -> Shape:
-        """Where in the stack the slice lies that holds this piece, by its number, of this layer or expert."""
+        """Return the index in the stack of the slice that has this piece (by its number) of this layer or expert."""
         return tuple([piece if index == PIECE else indices[index] for index in self.rule.stack])
 
     @cached_property
@@ -100,6 +103,7 @@ class Geometry:
 
 
 def geometries(layout: Layout, config: Config) -> dict[str, Geometry]:
+    """Return the geometry of each rule that has pieces, by the rule's stored name."""
     return {rule.stored.text: Geometry(layout, rule, config) for rule in layout.rules if rule.pieces}
 
 
@@ -108,7 +112,7 @@ Equations = Counter[tuple[Terms, int]]  # each sum and its total, with how many 
 
 
 def measure(layout: Layout, shapes: Counter[tuple[TensorRule, Shape]], known: Mapping[str, int]) -> dict[str, int]:
-    """The dimensions by a vote of the tensors, so that one of the wrong shape is the one to be blamed."""
+    """Infer a model's dimensions by a vote of its tensors' shapes, so that one wrong tensor is outvoted."""
     equations: Equations = Counter()
     for (rule, shape), count in shapes.items():
         axes = stored_terms(layout, rule)
@@ -119,7 +123,7 @@ def measure(layout: Layout, shapes: Counter[tuple[TensorRule, Shape]], known: Ma
 
 
 def stored_terms(layout: Layout, rule: TensorRule) -> list[Terms]:
-    """The length of each axis of the rule's stored tensor."""
+    """Return the length of each axis of the rule's stored tensor, as a sum of multiples of dimensions."""
     pieces = rule.joined_pieces
     weights = [layout.weight(piece) for piece in pieces]
     axes: list[Terms] = [(term,) for term in weights[0].terms]
@@ -133,7 +137,7 @@ def stored_terms(layout: Layout, rule: TensorRule) -> list[Terms]:
 
 
 def _solve(equations: Equations, sizes: dict[str, int]) -> dict[str, int]:
-    """Fix the dimension with the most votes, and go on. Of its two likeliest sizes, keep the better fit.
+    """Fix the dimension with the most votes, and repeat. Of its two likeliest sizes, keep the better fit.
 
     Take two layers of a fused Llama, where one output projection is damaged:
 

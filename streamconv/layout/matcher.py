@@ -23,6 +23,8 @@ class _SpelledRule(NamedTuple):
 
 
 class Match(NamedTuple):
+    """The result of matching stored tensor names against one layout: the rule for each name, and their prefix."""
+
     layout: Layout
     prefix: str  # what the stored names have in front of the layout's, such as Lightning's `model.`
     bare: bool  # whether they lack the layout's optional prefix
@@ -37,7 +39,7 @@ class Match(NamedTuple):
         return Placement(rule, template.numbers_in(name[len(self.prefix) :]) or {})
 
     def spelled(self, name: str) -> str:
-        """One of the layout's names, as the source has it."""
+        """Return one of the layout's names as the source spells it."""
         return self.prefix + (name.removeprefix(self.layout.optional_prefix) if self.bare else name)
 
     @property
@@ -52,7 +54,7 @@ class Match(NamedTuple):
 
     @property
     def lacking(self) -> int:
-        """How many kinds of weight its architecture would need, beside those that are stored."""
+        """How many kinds of weight the architecture needs that are not stored."""
         layout, used = self.layout, self.used_rules
         flags = {None, *(layout.weight(piece).when for rule in used for piece in rule.pieces)}
         supplied = [*used, *(rule for rule in layout.rules if rule.optional)]
@@ -69,7 +71,7 @@ class Match(NamedTuple):
 
 
 def match(layout: Layout, names: Iterable[str]) -> Match:
-    """The spelling, with or without prefixes, under which the most names have a rule."""
+    """Match names against a layout, with the prefix (or none) under which the most names have a rule."""
     groups = _by_skeleton(tuple(names))
     spellings = [Match(layout, prefix="", bare=False, rules={})]
     if layout.optional_prefix:
@@ -115,13 +117,13 @@ def _filled(spelling: Match, groups: dict[str, list[str]]) -> Match:
 
 
 def resembling(layouts: Iterable[Layout], shapes: Mapping[str, Shape]) -> list[Match]:
-    """The layouts that these tensors resemble most."""
+    """Return the best matches among the layouts of which these tensors have over half of the kinds of weight."""
     matches = (match(layout, shapes) for layout in layouts)
     return best((found for found in matches if found.resemblance > _RESEMBLANCE), shapes)
 
 
 def best(matches: Iterable[Match], shapes: Mapping[str, Shape]) -> list[Match]:
-    """Those that no other beats, Hugging Face's first. Where names cannot tell two apart, orientation does."""
+    """Return the matches that tie for the best fit of shapes and names, Hugging Face's first."""
     top: list[Match] = []
     highest = None
     for found in matches:

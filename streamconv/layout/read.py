@@ -1,4 +1,4 @@
-"""Stored tensors in, Hugging Face's out: apply a layout's rules and account for every tensor."""
+"""Read stored tensors through a layout: infer sizes, build Hugging Face's weights, and give each tensor a status."""
 
 import re
 import sys
@@ -56,17 +56,20 @@ def read(
     found: Match,
     tensors: Mapping[str, Tensor],
     unreadable: Mapping[str, str],
-    statements: ConfigInputs,
+    inputs: ConfigInputs,
     *,
     only_to_check: bool = False,
 ) -> Reading:
-    """With `only_to_check`, the layers' tensors are accounted for but get no recipes, which spares their memory."""
-    config, by_key = _with_inferred_values(where, found, tensors, read_config(where, found.layout, statements))
+    """Apply a matched layout to stored tensors. Return Hugging Face's weights, the config and a report.
+
+    With `only_to_check`, the layers' tensors are accounted for but get no recipes, which saves memory.
+    """
+    config, by_key = _with_inferred_values(where, found, tensors, read_config(where, found.layout, inputs))
     conflicts, contradicted = list(by_key.values()), frozenset(by_key)
     architecture = found.layout.architecture
     fates, checks = _strays(found, tensors, unreadable)
     weights = architecture.weights_of(config)
-    choice = _choose(found, tensors, config, weights, statements.with_set)
+    choice = _choose(found, tensors, config, weights, inputs.with_set)
     fates |= fated(Fate.UNEXPECTED, choice.left_over)
     absent = {name: remark for name, remark in choice.absent.items() if name not in unreadable}
     recipes: dict[str, Recipe] = {}
@@ -91,7 +94,7 @@ def read(
 
 
 def _strays(found: Match, tensors: Mapping[str, Tensor], unreadable: Mapping[str, str]) -> tuple[Fates, list[Check]]:
-    """The fate of each tensor that no rule takes."""
+    """Return the status of each tensor that no rule takes, and the checks on those that must be zero."""
     layout, checks = found.layout, []
     fates: Fates = {}
     for name in [*(name for name in tensors if name not in found.rules), *unreadable]:
@@ -295,7 +298,7 @@ def _with_suggestions(found: Match, config: Config, absent: dict[str, str], fate
 def _with_inferred_values(
     where: object, found: Match, tensors: Mapping[str, Tensor], config: Config
 ) -> tuple[Config, dict[str, Conflict]]:
-    """The config with the values that the tensors give, and where it had said otherwise."""
+    """Return the config with the values that the tensors give, and a conflict for each that it contradicts."""
     facts: dict[str, Any] = _sizes(found, tensors, config)
     facts |= _counts(where, found, facts, config)
     facts |= _flags(found) | _layer_lists(found, facts[found.layout.architecture.counts[LAYER]])
@@ -357,12 +360,13 @@ _ROPE_TABLE = re.compile(
 
 
 def is_mask(layout: Layout, name: str, shape: Shape) -> bool:
-    """Whether a stored tensor is an attention mask, by a usual name or by one that the layout gives."""
+    """Return whether a stored tensor is an attention mask, by a usual name or by one that the layout gives."""
     if len(shape) < 2 or shape[-1] != shape[-2] or shape[-1] < 2:
         return False
     return bool(_MASK.search(name)) or any(Template(f"*{stored}").covers(name) for stored in layout.masks)
 
 
 def is_rope_table(name: str, tensor: Tensor) -> bool:
+    """Return whether a stored tensor is a table of RoPE's frequencies, sines or cosines, judged by its name."""
     is_of_numbers = tensor.dtype.floating or tensor.dtype.code == "C64"
     return bool(_ROPE_TABLE.search(name)) and is_of_numbers and prod(tensor.shape) > 1

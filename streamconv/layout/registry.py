@@ -16,21 +16,19 @@ from streamconv.support.text import suggestion
 
 HF = "hf"
 NO_LAYOUT = "none"
-_GROUPS = (
-    HF,
-    "llmc",
-    "torchtitan",
-    "torchtune",
-)  # each stands for the layouts whose names begin with it, and the model picks among them
+# Each stands for the layouts whose names begin with it, and the model picks among them.
+_GROUPS = (HF, "llmc", "torchtitan", "torchtune")
 _FOLDER = Path(__file__).parent / "builtin"
 
 
 def builtin_names() -> list[str]:
+    """Return the names of the built-in layouts: each file in builtin/, and `hf-NAME` for each architecture."""
     return sorted([*(path.stem for path in _FOLDER.glob("*.toml")), *(f"{HF}-{name}" for name in ARCHITECTURES)])
 
 
 @cache
 def builtin(name: str) -> Layout:
+    """Return the built-in layout with this name."""
     group, _, architecture = name.partition("-")
     if group == HF:
         layout = parse(_hf_text(ARCHITECTURES[architecture]).encode(), name)
@@ -41,15 +39,17 @@ def builtin(name: str) -> Layout:
 
 
 def builtins() -> list[Layout]:
+    """Return every built-in layout."""
     return [builtin(name) for name in builtin_names()]
 
 
 def hf_layout(architecture: Architecture) -> Layout:
+    """Return Hugging Face's own layout for an architecture."""
     return builtin(f"{HF}-{architecture.name}")
 
 
 def load(spec: str) -> list[Layout] | Renaming:
-    """What a name, a group or a file stands for."""
+    """Return the layouts that a name, a group such as `llmc` or a file's path stands for, or the file's renaming."""
     names = builtin_names()
     if spec in _GROUPS:
         return [builtin(name) for name in names if name.startswith(f"{spec}-")]
@@ -63,9 +63,9 @@ def load(spec: str) -> list[Layout] | Renaming:
 
 
 def serving(layouts: list[Layout], architecture: Architecture) -> list[Layout]:
-    """Those that serve the architecture, each made for it, its nearest relative's first.
+    """Return those of the layouts that can store this architecture, each adapted to it, the nearest relative's first.
 
-    Every architecture has an `hf` layout of its own.
+    An `hf` layout serves only its own architecture.
     """
     candidates = [layout for layout in layouts if layout.architecture is architecture or not layout.is_hf]
     candidates.sort(key=lambda layout: -len(layout.architecture.ancestors))
@@ -73,6 +73,7 @@ def serving(layouts: list[Layout], architecture: Architecture) -> list[Layout]:
 
 
 def for_every_member(layouts: list[Layout]) -> list[Layout]:
+    """Return each of the layouts once for every architecture that it serves."""
     return [made for architecture in ARCHITECTURES.values() for made in serving(layouts, architecture)]
 
 

@@ -16,19 +16,22 @@ _Sides = dict[TensorRule, tuple[Template, Template]]  # the old name, and the ne
 
 
 def read_renamed(renaming: Renaming, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Report]:
+    """Apply a renaming to stored tensors. Return them under their new names, and a report of those dropped."""
     return _apply(renaming, _reading(renaming), tensors, transposed)
 
 
 def write_renamed(renaming: Renaming, tensors: dict[str, Recipe]) -> tuple[dict[str, Recipe], Report]:
+    """Apply a renaming backwards. Return the tensors under their stored names, and a report of those dropped."""
     return _apply(renaming, _writing(renaming), tensors, Recipe.transposed)
 
 
 def written_name(renaming: Renaming, name: str) -> str:
+    """Return the name under which the renaming stores a tensor."""
     return _find(_writing(renaming), name)[1]
 
 
 def require_reversible(renaming: Renaming, names: Iterable[str]) -> None:
-    """Each name that is written must be read back by the rule that wrote it."""
+    """Raise unless each name, once written, would be read back by the rule that wrote it."""
     writing, reading = _writing(renaming), _reading(renaming)
     for name in names:
         rule, stored = _find(writing, name)
@@ -66,15 +69,15 @@ def _apply(
         rule, new_name = _find(sides, name)
         used.add(rule)
         if new_name in renamed:
-            raise LayoutError(renaming.name, f"gives {name} and another tensor one name, {new_name}", "Mend the rules.")
+            raise LayoutError(renaming.name, f"gives {name} and another tensor one name, {new_name}", "Fix the rules.")
         if rule is None or not rule.transpose:
             renamed[new_name] = tensor
-        elif len(tensor.shape) == 2 and tensor.dtype.bits >= 8:
+        elif len(tensor.shape) == 2 and not tensor.dtype.is_packed:
             renamed[new_name] = transpose(tensor)
         else:
             raise renaming.error(rule, f"cannot transpose {name}, which is {tensor.dtype.name} {list(tensor.shape)}")
     for rule, (old, _) in sides.items():
         if rule not in used and not rule.optional:
-            advice = suggestion(old.text, tensors) + "Mend the rule, or mark it `optional = true`."
+            advice = suggestion(old.text, tensors) + "Fix the rule, or mark it `optional = true`."
             raise renaming.error(rule, "matches no tensor", advice)
     return renamed, Report(fated(Fate.DROPPED, dropped))

@@ -1,4 +1,4 @@
-"""A layout and its rules."""
+"""The types that a layout file is parsed into, and the bookkeeping of which rule supplies which weight."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from streamconv.core.names import Template, every_index
 from streamconv.errors import LayoutError
 
 FOLDER = "safetensors"  # the `format` of a layout that is written as a folder
-PIECE = "piece"  # in a rule's `stack`: an axis along which its pieces lie, one at each place
+PIECE = "piece"  # in a rule's `stack`: an axis with one of its pieces at each index
 
 
 class RulePiece(Struct, frozen=True):
@@ -35,7 +35,7 @@ class RulePiece(Struct, frozen=True):
 
 
 class TensorRule(Struct, frozen=True):
-    """A stored tensor: its pieces joined along the output features, then padded, transposed and stacked."""
+    """How one stored tensor is made: its pieces joined along the output features, padded, transposed and stacked."""
 
     stored: Template
     pieces: tuple[RulePiece, ...]
@@ -53,12 +53,12 @@ class TensorRule(Struct, frozen=True):
 
     @property
     def is_repeated(self) -> bool:
-        """Whether it is of every layer, by its name or by a stack."""
+        """Whether it applies to every layer, by an index in its name or by a stack."""
         return bool(self.stored.indices or self.stacked_indices)
 
     @property
     def joined_pieces(self) -> tuple[RulePiece, ...]:
-        """Those whose output features add up to a slice's."""
+        """The pieces that are concatenated in one slice of the stored tensor."""
         return self.pieces[:1] if PIECE in self.stack else self.pieces
 
     def gives(self, name: str) -> bool:
@@ -93,10 +93,10 @@ class KeyRule(Struct, frozen=True, forbid_unknown_fields=True):
     start: dict[str, Any] | None = None  # the table that --set KEY.ENTRY changes, where no config gives one
     from_tokenizer: bool = False  # where no config gives the vocabulary's size, a given tokenizer does
     written: tuple[str, ...] = ()  # written too but never read, even if one has Hugging Face's name
-    none: Any = UNSET  # the value that stands for no value, beside null
+    none: Any = UNSET  # a value other than null that means no value
     forms: tuple[TableForm, ...] = ()  # the tables that the key may hold
     leading: bool = False  # the key counts the first layers, where Hugging Face's lists them
-    preset: Preset | None = None  # which comes before the key
+    preset: Preset | None = None  # it takes precedence over the key
 
 
 class Requirement(Struct, frozen=True, forbid_unknown_fields=True):
@@ -123,18 +123,18 @@ class Mask(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Marks(Struct, frozen=True, forbid_unknown_fields=True):
-    """What shows that a source is in this layout, and not in another with the same names."""
+    """The config keys and files that tell this layout from another one with the same tensor names."""
 
     has: tuple[str, ...] = ()  # keys of its config
     lacks: tuple[str, ...] = ()
     saved: bool = False  # it has those keys in the checkpoint itself
     file: str | None = None  # in its folder
     no_file: str | None = None
-    doubt: str = "it is not saved as that code base saves"  # what is said of a source that lacks them
+    doubt: str = "it is not saved as that code base saves"  # the message for a source that lacks these marks
 
 
 class SaveFormat(Struct, frozen=True, forbid_unknown_fields=True):
-    """How a layout's trainer saves a model, and so what it opens."""
+    """How a layout's trainer saves a model, and so what a file must contain for that trainer to load it."""
 
     file: str | None = None  # the weights' usual name
     weights: str | None = None  # the key that holds them in a PyTorch file; with none, they are all of it
@@ -142,7 +142,7 @@ class SaveFormat(Struct, frozen=True, forbid_unknown_fields=True):
     dataset: str | None = None  # the key of the table whose `dataset` leads to a meta.pkl, as in nanoGPT
     extras: dict[str, Any] = {}  # further entries that its loader asks for
     adamw: dict[str, Any] | None = None  # the settings of an optimizer that it cannot resume without
-    beside: bool = False  # the config file and the tokenizer lie beside the weights
+    beside: bool = False  # the config file and the tokenizer are in the same folder as the weights
 
 
 class Dialect(Struct, frozen=True, forbid_unknown_fields=True):
@@ -166,7 +166,7 @@ class RuleFile(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     all_rules: tuple[TensorRule, ...]
     drop: tuple[Template, ...]
 
-    def error(self, rule: TensorRule, cause: str, advice: str = "Mend the rule.") -> LayoutError:
+    def error(self, rule: TensorRule, cause: str, advice: str = "Fix the rule.") -> LayoutError:
         return LayoutError(self.name, f'the rule for "{rule.stored}" {cause}', advice)
 
 
@@ -182,11 +182,11 @@ class Layout(RuleFile, frozen=True, kw_only=True):
     requires: dict[str, Requirement]
     dialects: tuple[Dialect, ...]
     config_file: str
-    ignores_config_json: bool  # one that lies beside its `config_file` is another model's
+    ignores_config_json: bool  # a config.json in the same folder as `config_file` is another model's
     format: str
     optional_prefix: str
     zeros: tuple[Template, ...]
-    masks: dict[str, Mask]  # which are among its `drop` too
+    masks: dict[str, Mask]  # these names are in `drop` too
     unsupported: tuple[str, ...]
     ignore: tuple[str, ...]
     known_by: Marks | None
@@ -207,12 +207,12 @@ class Layout(RuleFile, frozen=True, kw_only=True):
 
     @property
     def switches(self) -> set[str]:
-        """Its own keys that stand for none of Hugging Face's."""
+        """The layout's own config keys that have no counterpart in Hugging Face's config."""
         return {*self.flags, *self.requires, *self.optional_groups}
 
     @cached_property
     def rules(self) -> list[TensorRule]:
-        """Those for this member of the family, in its own names, and with their flags decided."""
+        """The rules that apply to this member of the family, in its own names, and with their flags decided."""
         rules = map(self._settled, self.all_rules)
         return [rule for rule in rules if all(piece.name.text in self.architecture.weights for piece in rule.pieces)]
 
@@ -245,7 +245,7 @@ class Layout(RuleFile, frozen=True, kw_only=True):
         return self.architecture.weights[piece.name.text]
 
     def for_member(self, member: Architecture) -> Layout | None:
-        """The same rules for a member of its family. None for another, or for one that their code cannot build."""
+        """Return this layout for another member of its family, or None if its code cannot build that architecture."""
         keys = {member.own_name(key): rule for key, rule in self.keys.items()}
         fixed = {key for key, rule in keys.items() if rule.default not in (UNSET, member.implied.get(key))}
         lacked = fixed - {*member.fields, *member.derived}
@@ -260,7 +260,7 @@ class Layout(RuleFile, frozen=True, kw_only=True):
 
 
 def in_memory_rules(architecture: Architecture) -> list[TensorRule]:
-    """The rules for the tensors that transformers holds under other names than it saves."""
+    """Return the rules for the tensors that transformers has in memory under other names than it saves."""
     rules = []
     for name, weights in architecture.in_memory.items():
         stored, pieces = Template(name), tuple(RulePiece(Template(architecture.own_name(each))) for each in weights)
@@ -283,18 +283,19 @@ class Placement(NamedTuple):
         return template.format(self.indices)
 
     def slots(self, counts: Mapping[str, int]) -> list[Mapping[str, int]]:
-        """The indices of each layer or expert that it holds."""
+        """Return the indices of each layer or expert in the stored tensor, which are several if it is a stack."""
         if not self.rule.stack:
             return [self.indices]
         return [{**self.indices, **stacked} for stacked in every_index(self.rule.stacked_indices, counts)]
 
 
 def placements(rule: TensorRule, counts: Mapping[str, int]) -> Iterator[Placement]:
+    """Yield the rule once for each layer, or for each combination of the indices in its stored name."""
     return (Placement(rule, indices) for indices in rule.stored.each(counts))
 
 
 class Claims:
-    """Which shares of a model's weights are spoken for. Rules that claim the same share are alternatives."""
+    """Tracks which parts of a model's weights a rule already supplies. Rules for the same part are alternatives."""
 
     def __init__(self, weights: Collection[str], counts: Mapping[str, int]) -> None:
         self.weights, self.counts = weights, counts
@@ -302,7 +303,7 @@ class Claims:
         self._alone: dict[int, tuple[RulePiece]] = {}  # by each piece's id: one tuple for all its layers and experts
 
     def take(self, placement: Placement) -> bool:
-        """Whether the model has all that it gives, and none of that was taken before."""
+        """Claim the placement's pieces and return True, unless the model lacks one or another rule has claimed one."""
         wanted = []
         for indices in placement.slots(self.counts):
             for piece in placement.rule.pieces:
@@ -316,4 +317,5 @@ class Claims:
         return True
 
     def cover(self, name: str) -> bool:
+        """Return whether all of this weight has been claimed."""
         return abs(sum([1 / piece.parts for piece in self.pieces.get(name, ())]) - 1) < 1e-9

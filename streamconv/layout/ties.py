@@ -13,12 +13,15 @@ UNTIE = f"If the head was trained or quantized separately, give --set {TIED}=fal
 
 
 class Copy(NamedTuple):
+    """A stored tensor that repeats another, with its status and any check that proves it equal."""
+
     name: str
     fate: tuple[Fate, str]
     check: Check | None = None  # where only the values can show that it is one
 
 
 def tie(copy: Recipe, original: Recipe, advice: str) -> Copy:
+    """Return the status of a tensor that should equal `original`, with a check unless the two share their storage."""
     if copy.shape != original.shape:
         return Copy(copy.name, (Fate.WRONG_SHAPE, f"is {list(copy.shape)}, and should be {list(original.shape)}"))
     if same_storage(copy, original):
@@ -28,6 +31,7 @@ def tie(copy: Recipe, original: Recipe, advice: str) -> Copy:
 
 
 def same_storage(one: Recipe, other: Recipe) -> bool:
+    """Return whether two tensors are made of the same stored bytes."""
     return [(part.tensor, part.pair) for part in one.parts] == [(part.tensor, part.pair) for part in other.parts]
 
 

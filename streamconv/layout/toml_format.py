@@ -1,4 +1,4 @@
-"""From a layout's TOML text to a `Layout` or a `Renaming`, naming the rule at fault in any mistake."""
+"""Parse a layout file's TOML, with errors that name the rule at fault, and write a rule as TOML again."""
 
 import json
 from itertools import combinations
@@ -74,15 +74,17 @@ class _RuleTable(_PieceTable, forbid_unknown_fields=True):
 
 
 def parse(data: bytes | bytearray, name: str) -> Layout | Renaming:
+    """Parse and validate a layout file. It is a `Renaming` if it names no architecture. `name` is for messages."""
     try:
         table = parse_toml(data)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        advice = 'Mend it, and save it as UTF-8. A name with dots needs "quotes".'
+        advice = 'Fix it, and save it as UTF-8. A name with dots needs "quotes".'
         raise LayoutError(name, f"is not valid TOML: {error}", advice) from None
     return from_table(table, name, data.decode("utf-8-sig"))
 
 
 def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Renaming:
+    """Build and validate a layout from its parsed TOML. `text` is the file's text, if there is one."""
     document = _convert(table, _LayoutTable, name, "the top level")
     if document.architecture is not None and document.architecture not in ARCHITECTURES:
         advice = f"Choose one of {', '.join(ARCHITECTURES)}, or leave the line out for any other model."
@@ -243,7 +245,7 @@ def _dialect(name: str, architecture: Architecture, entry: Any) -> Dialect:
 def _saved(name: str, entry: dict[str, Any]) -> SaveFormat:
     saved = _convert(msgspec.to_builtins(entry), SaveFormat, name, "[saved]")
     if saved.weights is None and (saved.config or saved.dataset or saved.extras or saved.adamw is not None):
-        cause = "[saved] puts entries beside the weights, which then need a key of their own"
+        cause = "[saved] adds entries to the weights' file, so the weights need a key of their own"
         raise LayoutError(name, cause, 'Add one, such as weights = "model".')
     return saved
 
@@ -326,7 +328,7 @@ def _with_free_text(rule: TensorRule) -> TensorRule:
 
 
 def entry_of(rule: TensorRule) -> str | dict[str, Any]:
-    """Its value under [tensors], with only the keys that it needs."""
+    """Return a rule's value under [tensors], with only the keys that it needs."""
     entry: dict[str, Any] = {}
     if len(rule.pieces) == 1:
         entry = _piece(rule.pieces[0])
@@ -340,6 +342,7 @@ def entry_of(rule: TensorRule) -> str | dict[str, Any]:
 
 
 def line_of(rule: TensorRule) -> str:
+    """Return a rule as one line of a layout file."""
     return f"{_toml(rule.stored.text)} = {_toml(entry_of(rule))}"
 
 

@@ -23,9 +23,9 @@ from streamconv.layout.schema import Claims, Layout, Placement, placements
 def arrange(
     tensors: dict[str, Recipe], config: Config, layout: Layout, wanted: Collection[str] = ()
 ) -> tuple[dict[str, Recipe], list[str]]:
-    """The layout's tensors, and the weights that it has no place for.
+    """Return a model's weights as the layout stores them, and the names of the weights that no rule takes.
 
-    Of alternatives the first is taken, unless another's name is `wanted`.
+    Of alternative rules the first is used, unless another's stored name is in `wanted`.
     """
     architecture, tied = layout.architecture, HEAD not in tensors
     hub = {HEAD: tensors[architecture.embedding]} | tensors
@@ -41,7 +41,7 @@ def arrange(
             recipe = _minus_one(recipe, usual_dtype) if rule.minus_one else recipe
             chosen.append((order[_first_weight(placement)], recipe))
     # Zeros that were never stored are no loss.
-    homeless = [name for name, recipe in tensors.items() if recipe.parts and not claims.cover(name)]
+    unmapped = [name for name, recipe in tensors.items() if recipe.parts and not claims.cover(name)]
 
     arranged = {recipe.name: recipe for _, recipe in sorted(chosen, key=itemgetter(0))}
     for rule in layout.rules:
@@ -50,7 +50,7 @@ def arrange(
         for placement in placements(rule, counts):
             if original := arranged.get(placement.named(rule.tied_to)):
                 arranged[placement.stored] = replace(original, name=placement.stored)
-    return arranged, homeless
+    return arranged, unmapped
 
 
 def _wanted_first(layout: Layout, counts: Mapping[str, int], wanted: Collection[str]) -> Iterator[Placement]:
@@ -94,6 +94,7 @@ def _minus_one(norm: Recipe, usual_dtype: DType) -> Recipe:
 
 
 def require_all_mapped(where: object, layout: Layout, lost: list[str]) -> None:
+    """Raise if the layout has no rule for some weights. `lost` is the list that `arrange` returned."""
     if lost == [HEAD]:
         advice = f"Choose another target. Or, if the two are equal, give --set {TIED}=true"
         cause = f"{layout.name} has no room for a separate head, and this model's is not tied to its embedding"
@@ -105,6 +106,7 @@ def require_all_mapped(where: object, layout: Layout, lost: list[str]) -> None:
 
 
 def causal_masks(layout: Layout, config: Config, weights: Mapping[str, Recipe]) -> dict[str, Recipe]:
+    """Return the causal masks that the layout's code expects among its weights, sized for the model's context."""
     architecture, masks = layout.architecture, {}
     embedding = weights[architecture.embedding]
     length = config[architecture.context_key]
@@ -112,7 +114,7 @@ def causal_masks(layout: Layout, config: Config, weights: Mapping[str, Recipe]) 
         if mask.optional:
             continue
         shape = (1,) * (mask.axes - 2) + (length, length)
-        tensor = Computed(shape, Triangle(embedding, is_upper=mask.ones == "hidden"), embedding.dtype)
+        tensor = Computed(shape, Triangle(is_upper=mask.ones == "hidden"), embedding.dtype)
         for indices in Template(stored).each(architecture.counts_in(config)):
             name = Template(stored).format(indices)
             masks[name] = copy_of(name, tensor)

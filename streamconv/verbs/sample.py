@@ -14,6 +14,7 @@ from streamconv.errors import ConfigError, LayoutError, ResourceError, SourceErr
 from streamconv.formats.detect import open_checkpoint
 from streamconv.inference import numpy_backend, transformers_fallback
 from streamconv.inference.reference import open_reference
+from streamconv.inference.runner import NoDecoderError
 from streamconv.inference.sampling import Request, Sample
 from streamconv.inference.subject import Subject
 from streamconv.model.open import OpenedSource
@@ -53,7 +54,7 @@ def _left_to_transformers(pipeline: Pipeline, request: Request, error: Streamcon
     if isinstance(error, LayoutError) and options.from_ is None and model_type not in (None, *ARCHITECTURES):
         cause = f"numpy cannot run its architecture, {model_type}, but only {', '.join(ARCHITECTURES)}"
         error = LayoutError(error.where, cause, "Leave out --diagnose: transformers can run it, or compare it.")
-    elif not _is_ready_to_load(opened, options):
+    elif not isinstance(error, NoDecoderError) and not _is_ready_to_load(opened, options):
         raise error
     if request.diagnose:
         raise error

@@ -73,7 +73,7 @@ class ToyDecoder(Decoder):
             features = yield from self.linear(f"stack.{layer}.{name}", unit_rms(hidden, 1e-5))
             heads.append(features.reshape(len(hidden), self.settings["eyes"], -1))
         heads[0] /= heads[0].shape[2] ** 0.5
-        attend(*heads, layer=layer, start=self.start, past=self.past, window=None)
+        attend(*heads, layer=layer, start=self.start, cache=self.cache, window=None)
         hidden += heads[0].reshape(hidden.shape)
 
     def final_norm(self, hidden):

@@ -18,7 +18,7 @@ from streamconv.layout.toml_format import line_of
 from tests.support.models import HEAD, HEADS, KV_HEADS, VOCAB, WIDTH
 from tests.support.outputs import logits, tensors
 from tests.support.plain import command, contents, document, refused, write
-from tests.support.sampling import blocks_of, letters_tokenizer, mended, save_reference
+from tests.support.sampling import blocks_of, letters_tokenizer, save_reference, with_fix
 from tests.support.sources import hf_model
 
 IDS = torch.randint(VOCAB, (1, 16), generator=torch.Generator().manual_seed(0))
@@ -62,9 +62,9 @@ def save_mistaken(model, *mistakes):
 
 
 @torch.no_grad()
-def assert_mended(model, diagnosis, count, source="hf", **options):
+def assert_fixed(model, diagnosis, count, source="hf", **options):
     assert (diagnosis.verdict, len(diagnosis.mistakes)) == ("mistaken", count)
-    streamconv.convert(source, "out", **mended(diagnosis, **options))
+    streamconv.convert(source, "out", **with_fix(diagnosis, **options))
     torch.testing.assert_close(logits("out", IDS), model(IDS).logits[0], atol=1e-4, rtol=1e-5)
 
 
@@ -91,7 +91,7 @@ def test_a_reference_finds_the_mistakes_of_an_untrained_model(architecture, mist
     save_mistaken(model, *mistakes)
     result = streamconv.sample("hf", reference="reference.pt", diagnose=True)
     assert not result.passed
-    assert_mended(model, result.diagnosis, len(mistakes))
+    assert_fixed(model, result.diagnosis, len(mistakes))
 
 
 def test_a_reference_of_other_weights_gets_no_fix():
@@ -156,10 +156,10 @@ def test_a_fused_matrix_in_a_users_layout():
     assert suggested.endswith("""streamconv sample hf --diagnose --from mine.toml --set 'hidden_act="silu"'""")
     assert not any("--diagnose" in note for note in streamconv.plan("wrong", from_="hf", to="meta").notes)
     diagnosis = streamconv.sample("hf", reference="reference.pt", diagnose=True, from_="mine.toml").diagnosis
-    assert_mended(model, diagnosis, 2)
+    assert_fixed(model, diagnosis, 2)
 
 
-def test_a_layouts_flag_is_mended_by_set():
+def test_a_layouts_flag_is_fixed_by_set():
     model = hf_model("llama")
     save_reference(model, [], IDS)
     save_mistaken(model, INTERLEAVED)
@@ -171,7 +171,7 @@ def test_a_layouts_flag_is_mended_by_set():
         "hf", reference="reference.pt", diagnose=True, from_=layout, set={"pairs": False}
     ).diagnosis
     assert (diagnosis.set, diagnosis.rules) == ({"pairs": True}, [])
-    assert_mended(model, diagnosis, 1, from_=layout)
+    assert_fixed(model, diagnosis, 1, from_=layout)
 
 
 @cache
@@ -204,7 +204,7 @@ def test_perplexity_finds_a_mistake_and_changes_nothing():
     diagnosis = streamconv.sample("hf", text="text.txt", diagnose=True).diagnosis
     assert all(f"  {line}\n" in done.stdout for line in diagnosis.rules)
     assert "streamconv layouts hf-llama > mended.toml" in done.stdout
-    assert_mended(trained(), diagnosis, 1)
+    assert_fixed(trained(), diagnosis, 1)
 
 
 def test_the_right_model_raises_no_alarm_and_says_what_stays_open():

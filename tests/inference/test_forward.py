@@ -79,12 +79,12 @@ class Logits(LogitSink):
 def our_logits(source, ids, tokens_in_a_pass=512, tile=1 << 20, workers=1, **options):
     options = parse_options(options)
     network = Subject(open_source(str(source), options), options, with_tokenizer=False).network
-    listener, budget = Logits(ids.shape[1]), Budget(limit=0, peak=0, workers=workers, tile=tile, window=tile, mmap=True)
-    with closing(BandThreadPool(budget)) as crew:
-        Scheduler(crew, network).run(
-            [Runner(BoxReader(mmap=True), tokens_in_a_pass).read(network, ids[0].numpy(), listener)]
+    sink, budget = Logits(ids.shape[1]), Budget(limit=0, peak=0, workers=workers, tile=tile, window=tile, mmap=True)
+    with closing(BandThreadPool(budget)) as pool:
+        Scheduler(pool, network).run(
+            [Runner(BoxReader(mmap=True), tokens_in_a_pass).read(network, ids[0].numpy(), sink)]
         )
-    return torch.from_numpy(listener.all)
+    return torch.from_numpy(sink.all)
 
 
 def assert_close(ours, theirs):

@@ -11,7 +11,7 @@ import streamconv
 from streamconv.inference.sampling import PARAGRAPH
 from tests.support.outputs import load
 from tests.support.plain import command, write
-from tests.support.sampling import mended
+from tests.support.sampling import with_fix
 
 pytestmark = pytest.mark.slow
 
@@ -37,5 +37,5 @@ def test_two_mistakes_in_smollm2_are_named_with_their_fixes(hub):
         layout = layout.replace(f"= {name}", f"= {{ name = {name}, interleave = true }}")
     options = {"from_": write("mine.toml", layout), "set": {"hidden_act": "gelu"}}
     diagnosis = streamconv.sample(hub(SMOL), diagnose=True, **options).diagnosis
-    assert mended(diagnosis, **options)["set"] == {"hidden_act": "silu"}
+    assert with_fix(diagnosis, **options)["set"] == {"hidden_act": "silu"}
     assert Path("mine.toml").read_text() == streamconv.layouts("hf-llama")

@@ -41,7 +41,7 @@ def letters_tokenizer(path):
     return tokenizer
 
 
-def mended(diagnosis, **options):
+def with_fix(diagnosis, **options):
     """The options after its advice, with the layout's lines replaced in mine.toml."""
     options = options | {"set": options.get("set", {}) | diagnosis.set}
     if not diagnosis.rules:

@@ -1,4 +1,4 @@
-"""Mistral's consolidated.safetensors, and the params.json beside it."""
+"""Mistral's consolidated.safetensors, and its params.json."""
 
 import pytest
 

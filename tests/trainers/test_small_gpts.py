@@ -176,7 +176,7 @@ def test_the_book_gets_back_its_masks_and_its_config():
 def test_a_head_with_a_bias_is_not_offered_to_be_dropped(rows):
     head = {"out_head.weight": random(rows, WIDTH), "out_head.bias": random(rows)}
     torch.save(book_state(qkv_bias=True) | head, "model.pth")
-    with refused("out_head.bias.*computes otherwise"):
+    with refused("out_head.bias.*would give other outputs"):
         streamconv.plan("model.pth", set={"n_heads": HEADS})
 
 

@@ -1,4 +1,4 @@
-"""The mistakes that pass every check of names and shapes, each as the change to a layout or a config that mends it."""
+"""The mistakes that pass every check of names and shapes, each as the change to a layout or a config that fixes it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -28,6 +28,8 @@ _NORMS: tuple[Role, ...] = ("attention_norm", "mlp_norm", "final_norm", "query_n
 
 
 class CandidateFix(Struct, frozen=True, eq=False):
+    """One change to try: an edit of the layout's rules, or values for --set. Fixes of one topic exclude each other."""
+
     topic: str
     description: str
     settings: dict[str, Any] = {}  # for --set
@@ -40,6 +42,7 @@ class CandidateFix(Struct, frozen=True, eq=False):
 
 
 def edited(rule: TensorRule, changes: Iterable[CandidateFix]) -> TensorRule:
+    """Return a rule after these fixes' edits."""
     for change in changes:
         if change.edit:
             rule = change.edit(rule)
@@ -47,13 +50,15 @@ def edited(rule: TensorRule, changes: Iterable[CandidateFix]) -> TensorRule:
 
 
 def settings_of(changes: Iterable[CandidateFix]) -> dict[str, Any]:
+    """Return the values for --set that these fixes need."""
     return {key: value for change in changes for key, value in change.settings.items()}
 
 
 def changes_for(layout: Layout, used: list[TensorRule], config: Config, *, with_fine: bool) -> list[CandidateFix]:
-    """In the order in which they apply, and within a topic the likeliest first.
+    """Return the fixes to try, in the order in which they apply, and within a topic the likeliest first.
 
-    `used` are the layout's rules that the source has tensors for. Only an exact reference can judge the fine changes.
+    `used` are the layout's rules that the source has tensors for. `with_fine` adds the changes that only a float32
+    reference can tell apart.
     """
     roles = _Roles(layout.architecture, used)
     edits = [

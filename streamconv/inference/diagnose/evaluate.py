@@ -20,8 +20,9 @@ _SAFE_LENGTH = 72  # tokens: the fixed paragraph's, which few models were traine
 
 
 def check_by_perplexity(
-    subject: Subject, request: Request, ids: Array, passes: Scheduler, room: PassBudget
+    subject: Subject, request: Request, ids: Array, scheduler: Scheduler, memory: PassBudget
 ) -> tuple[Diagnosis, list[Note]]:
+    """Diagnose a model by its perplexity on these ids. Return the diagnosis, and notes on its limits."""
     notes: list[Note] = []
     context_key = subject.network.architecture.context_key
     if subject.network.config.basis(context_key) is Basis.ASSUMED and len(ids) > _SAFE_LENGTH:
@@ -32,24 +33,29 @@ def check_by_perplexity(
                 f"No config gives the context, so {_SAFE_LENGTH} tokens were judged. --set {context_key}=N gives it.",
             )
         )
-    return _diagnose(subject, request, PerplexityMetric(ids, subject.network.vocabulary), passes, room), notes
+    return _diagnose(subject, request, PerplexityMetric(ids, subject.network.vocabulary), scheduler, memory), notes
 
 
 def check_by_reference(
-    subject: Subject, request: Request, reference: Reference, passes: Scheduler, room: PassBudget
+    subject: Subject, request: Request, reference: Reference, scheduler: Scheduler, memory: PassBudget
 ) -> tuple[Agreement, Diagnosis | None, list[Note]]:
-    """The alternatives are ranked if that is asked for, or if the tolerance alone would prove nothing."""
-    found = _agreement(subject, [], request, reference, passes, room)
+    """Compare a model with a reference. Return the agreement, any diagnosis, and notes on their limits.
+
+    The model is diagnosed if the request asks for that, or if the tolerance alone would prove nothing.
+    """
+    found = _agreement(subject, [], request, reference, scheduler, memory)
     assert found is not None
     notes, diagnosis, doubt = _on_precision(subject, found) + _on_length(subject, reference), None, None
     if found.matches and reference.is_exact and max(found.errors.values()) > _USUAL_ERROR:
         doubt = "The error is more than float32 usually gives"
-    elif found.matches and not reference.is_exact and _passes_when_wrong(subject, request, reference, passes, room):
+    elif (
+        found.matches and not reference.is_exact and _passes_when_wrong(subject, request, reference, scheduler, memory)
+    ):
         doubt = "With a wrong head count or RoPE pairing this model passes too"
     if doubt and not request.diagnose:
         notes.append(Note("sampling", f"{doubt}, so the alternatives were ranked."))
     if request.diagnose or doubt:
-        diagnosis = _diagnose(subject, request, ReferenceMetric(reference), passes, room)
+        diagnosis = _diagnose(subject, request, ReferenceMetric(reference), scheduler, memory)
         if diagnosis.mended and diagnosis.mended > found.tolerance:
             notes.append(
                 Note(
@@ -61,13 +67,13 @@ def check_by_reference(
 
 
 def _passes_when_wrong(
-    subject: Subject, request: Request, reference: Reference, passes: Scheduler, room: PassBudget
+    subject: Subject, request: Request, reference: Reference, scheduler: Scheduler, memory: PassBudget
 ) -> bool:
     """An untrained model attends almost evenly, so 16 bits can hide any mistake in its attention."""
     for change in subject.changes(with_fine=False):
         if change.topic not in (PAIRING, subject.network.architecture.head_count):
             continue
-        if found := _agreement(subject, [change], request, reference, passes, room):
+        if found := _agreement(subject, [change], request, reference, scheduler, memory):
             return found.matches
     return False
 
@@ -77,27 +83,29 @@ def _agreement(
     changes: list[CandidateFix],
     request: Request,
     reference: Reference,
-    passes: Scheduler,
-    room: PassBudget,
+    scheduler: Scheduler,
+    memory: PassBudget,
 ) -> Agreement | None:
     """None if the changes do not fit the model."""
     network = subject.changed(changes)
     if network is None:
         return None
-    (distances,) = passes.run([compare(_runner(room), network, reference)], request.progress)
+    (distances,) = scheduler.run([compare(_runner(memory), network, reference)], request.progress)
     return agreement(reference, distances)
 
 
-def _diagnose(subject: Subject, request: Request, judge: Metric, passes: Scheduler, room: PassBudget) -> Diagnosis:
-    runner = _runner(room)
-    at_once = room.alternatives_at_once(min(judge.longest, runner.tokens_in_a_pass))
-    changes = subject.changes(with_fine=judge.sees_fine_changes)
-    search = FixSearch(judge, changes, subject.changed, passes, runner, at_once, request.progress)
+def _diagnose(
+    subject: Subject, request: Request, metric: Metric, scheduler: Scheduler, memory: PassBudget
+) -> Diagnosis:
+    runner = _runner(memory)
+    at_once = memory.alternatives_at_once(min(metric.longest, runner.tokens_in_a_pass))
+    changes = subject.changes(with_fine=metric.sees_fine_changes)
+    search = FixSearch(metric, changes, subject.changed, scheduler, runner, at_once, request.progress)
     return diagnosis_of(search, search.best(subject.network.active_parameters), subject)
 
 
-def _runner(room: PassBudget) -> Runner:
-    return Runner(BoxReader(mmap=room.budget.mmap), room.tokens_in_a_pass(1))
+def _runner(memory: PassBudget) -> Runner:
+    return Runner(BoxReader(mmap=memory.budget.mmap), memory.tokens_in_a_pass(1))
 
 
 def _on_length(subject: Subject, reference: Reference) -> list[Note]:

@@ -1,4 +1,4 @@
-"""Look for the set of changes under which a model scores best."""
+"""Search for the set of fixes under which a model scores best, and report it as layout lines and options."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations, islice
@@ -24,35 +24,35 @@ _PAIRS_WORK = 2e12  # weights times tokens, for all pairs together: under a minu
 
 
 class FixSearch:
-    """`build` gives the model under some changes, or None if they do not fit it."""
+    """A greedy search over sets of fixes. `build` gives the model under some fixes, or None if they do not fit it."""
 
     def __init__(
         self,
-        judge: Metric,
+        metric: Metric,
         changes: list[CandidateFix],
         build: Callable[[list[CandidateFix]], Network | None],
-        passes: Scheduler,
+        scheduler: Scheduler,
         runner: Runner,
         at_once: int,
         progress: Progress | None,
     ) -> None:
-        self.judge, self.changes, self.build = judge, changes, build
-        self.passes, self.runner, self.at_once, self.progress = passes, runner, at_once, progress
+        self.metric, self.changes, self.build = metric, changes, build
+        self.scheduler, self.runner, self.at_once, self.progress = scheduler, runner, at_once, progress
         self.scores: dict[State, Score] = {}
         self._tried: set[State] = set()
 
     def best(self, active_parameters: int) -> State | None:
         """The changes that are each clearly needed. None if nothing that was tried can be judged."""
         state = self._descend(AS_MAPPED)
-        if not self.judge.is_credible(self.scores[state]):
-            # Two grave mistakes can hide each other, so that mending either one gains nothing.
-            affordable = int(_PAIRS_WORK / (active_parameters * self.judge.tokens))
+        if not self.metric.is_credible(self.scores[state]):
+            # Two grave mistakes can hide each other, so that fixing either one gains nothing.
+            affordable = int(_PAIRS_WORK / (active_parameters * self.metric.tokens))
             pairs = self.ranked(islice(self._grave_pairs(), affordable))
-            if not pairs or not self.judge.is_credible(self.scores[pairs[0]]):
+            if not pairs or not self.metric.is_credible(self.scores[pairs[0]]):
                 return None
             state = self._descend(pairs[0])
         state = self._without_needless(state)
-        return state if self.judge.is_credible(self.scores[state]) and self._beats_the_control(state) else None
+        return state if self.metric.is_credible(self.scores[state]) and self._beats_the_control(state) else None
 
     def ranked(self, states: Iterable[State]) -> list[State]:
         """Those that fit the model, the best first."""
@@ -72,10 +72,10 @@ class FixSearch:
     def _descend(self, state: State) -> State:
         for _ in range(_MOST_ROUNDS):
             neighbours = self.neighbours(state)
-            good_enough = self.scores[self.ranked([state, *neighbours])[0]].value + self.judge.indifference
+            good_enough = self.scores[self.ranked([state, *neighbours])[0]].value + self.metric.indifference
             fitting = (each for each in (state, *neighbours) if each in self.scores)
             likeliest = next(each for each in fitting if self.scores[each].value <= good_enough)
-            if not self.judge.is_a_lead(self.scores[likeliest], self.scores[state]):
+            if not self.metric.is_a_lead(self.scores[likeliest], self.scores[state]):
                 break
             state = likeliest
         return state
@@ -89,17 +89,17 @@ class FixSearch:
     def _without_needless(self, state: State) -> State:
         while state:
             fewer = self.ranked(state - {change} for change in state)
-            if not fewer or self.judge.is_clearly_better(self.scores[state], self.scores[fewer[0]]):
+            if not fewer or self.metric.is_clearly_better(self.scores[state], self.scores[fewer[0]]):
                 break
             state = fewer[0]
         return state
 
     def _beats_the_control(self, state: State) -> bool:
-        control, network = self.judge.control(), self._network(state)
+        control, network = self.metric.control(), self._network(state)
         if control is None or network is None:
             return True
-        (score,) = self.passes.run([control.score(self.runner, network)], self.progress)
-        return self.judge.is_clearly_better(self.scores[state], score)
+        (score,) = self.scheduler.run([control.score(self.runner, network)], self.progress)
+        return self.metric.is_clearly_better(self.scores[state], score)
 
     def _network(self, state: State) -> Network | None:
         return self.build([change for change in self.changes if change in state])
@@ -113,8 +113,8 @@ class FixSearch:
             runs = {}
             for state in group:
                 if network := self._network(state):
-                    runs[state] = self.judge.score(self.runner, _sharing(network, known))
-            scores = self.passes.run(list(runs.values()), self._share_of_progress(number, len(groups)))
+                    runs[state] = self.metric.score(self.runner, _sharing(network, known))
+            scores = self.scheduler.run(list(runs.values()), self._share_of_progress(number, len(groups)))
             self.scores.update(zip(runs, scores, strict=True))
 
     def _share_of_progress(self, group: int, groups: int) -> Progress | None:
@@ -134,11 +134,15 @@ def _sharing(network: Network, known: dict[str, list[Recipe]]) -> Network:
 
 
 class ScoredChange(Struct, frozen=True):
+    """One change that was tried, and the model's score."""
+
     change: str
     score: float
 
 
 class Diagnosis(Struct, frozen=True, kw_only=True):
+    """What --diagnose found: its verdict, the scores, and the rules and --set values that fix the model."""
+
     verdict: Literal["mistaken", "none better", "cannot judge"]
     measure: str  # "perplexity", or the "error" against a reference
     as_mapped: float
@@ -146,13 +150,14 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     layout: str
     renaming: str | None  # the layout that only renames, which is read before that one
     mistakes: list[ScoredChange] = []  # each change that is needed, with the score when only that one is left undone
-    mended: float | None = None  # the score with all of them
+    mended: float | None = None  # the score with every fix
     rules: list[str] = []  # the layout's lines, as they should be
     set: dict[str, Any] = {}
     undecided: list[ScoredChange] = []  # further changes that score about as well
 
 
 def diagnosis_of(search: FixSearch, best: State | None, subject: Subject) -> Diagnosis:
+    """Return the report of a finished search, in which `best` is the set of fixes that it chose."""
     scores, state = search.scores, best or AS_MAPPED
 
     def trials(around: State, states: Iterable[State]) -> list[ScoredChange]:
@@ -161,7 +166,7 @@ def diagnosis_of(search: FixSearch, best: State | None, subject: Subject) -> Dia
     found: dict[str, Any] = {}
     if best is not None:
         close = search.ranked(search.neighbours(best))
-        close = [each for each in close if not search.judge.is_clearly_better(scores[best], scores[each])]
+        close = [each for each in close if not search.metric.is_clearly_better(scores[best], scores[each])]
         found["undecided"] = trials(best, close)
     made = [change for change in search.changes if change in state]
     if made:
@@ -173,10 +178,10 @@ def diagnosis_of(search: FixSearch, best: State | None, subject: Subject) -> Dia
         found["set"] = settings_of(made)
     return Diagnosis(
         verdict="cannot judge" if best is None else "mistaken" if made else "none better",
-        measure=search.judge.measure,
+        measure=search.metric.measure,
         as_mapped=scores[AS_MAPPED].measure,
         alternatives=trials(AS_MAPPED, search.ranked(search.neighbours(AS_MAPPED))),
-        layout=subject.model.layout.name,
+        layout=subject.layout.name,
         renaming=renaming.name if (renaming := subject.model.source.renaming) else None,
         **found,
     )

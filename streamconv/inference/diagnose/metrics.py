@@ -31,6 +31,8 @@ Scoring = Generator[MatMul, None, Score]
 
 
 class Metric:
+    """A way to score a model, and to decide whether one score is better than another."""
+
     measure: ClassVar[str]
     indifference: ClassVar[float]  # scores this close are equal, and the likelier alternative is preferred
     tokens: int  # in all
@@ -57,6 +59,8 @@ class Metric:
 
 
 class PerplexityMetric(Metric):
+    """Scores a model by its perplexity on a text."""
+
     measure, indifference = "perplexity", math.log(1.03)
 
     def __init__(self, ids: Array, vocabulary: int) -> None:
@@ -64,9 +68,9 @@ class PerplexityMetric(Metric):
         self.tokens = self.longest = len(ids)
 
     def score(self, runner: Runner, network: Network) -> Scoring:
-        surprise = TokenLoss(self.ids)
-        yield from runner.read(network, self.ids, surprise)
-        losses = np.minimum(np.nan_to_num(surprise.losses, nan=HIGHEST_LOSS), HIGHEST_LOSS)
+        loss = TokenLoss(self.ids)
+        yield from runner.read(network, self.ids, loss)
+        losses = np.minimum(np.nan_to_num(loss.losses, nan=HIGHEST_LOSS), HIGHEST_LOSS)
         return Score(float(losses.mean()), losses)
 
     def is_clearly_better(self, score: Score, other: Score) -> bool:
@@ -90,6 +94,8 @@ class PerplexityMetric(Metric):
 
 
 class ReferenceMetric(Metric):
+    """Scores a model by its error against a reference's outputs."""
+
     measure, indifference = "error", math.log(1.01)
     _NOISE = 2e-7  # of float32 itself
 
@@ -117,6 +123,7 @@ class ReferenceMetric(Metric):
 
 
 def compare(runner: Runner, network: Network, reference: Reference) -> Generator[MatMul, None, list[ReferenceDistance]]:
+    """Run a model on each of the reference's texts, and return its distance from each."""
     distances = [ReferenceDistance(reference, text) for text in reference.texts]
     for text, distance in zip(reference.texts, distances, strict=True):
         yield from runner.read(network, text.ids, distance)

@@ -1,0 +1,1 @@
+"""The forward passes. An architecture names its own in `Architecture.decoder`."""

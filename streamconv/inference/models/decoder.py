@@ -17,23 +17,29 @@ Watch = Callable[[str, Array], None]  # takes a stage's name and its output
 
 
 def layer_stage(layer: int) -> str:
+    """Return the name of a layer's output, as a comparison with a reference reports it."""
     return f"layer {layer}"
 
 
 class Decoder:
-    """One pass of some tokens, from position `start` in a text of `length`. Hidden states are (token, feature)."""
+    """The base class of forward passes. A subclass implements `layer` and `final_norm`.
+
+    An instance is one pass of some tokens, from position `start` in a text of `length`. Hidden states are (token,
+    feature). Methods that multiply by a matrix are generators, so call them with `yield from`.
+    """
 
     is_in_by_out: ClassVar[bool] = False  # of the matrices in its layers
 
     def __init__(
-        self, network: Network, reader: BoxReader, ids: Array, start: int, length: int, past: KvCache | None
+        self, network: Network, reader: BoxReader, ids: Array, start: int, length: int, cache: KvCache | None
     ) -> None:
         self.network, self.reader, self.ids = network, reader, ids
-        self.start, self.length, self.past = start, length, past
+        self.start, self.length, self.cache = start, length, cache
         self.settings = network.settings()
 
     @classmethod
     def require_runnable(cls, network: Network) -> None:
+        """Raise if the config lacks a value that the pass needs, or has one that it cannot compute with."""
         network.settings()
 
     def embedded(self) -> Array:
@@ -63,6 +69,7 @@ class Decoder:
         return self.reader.floats(self.network.tensors[name])
 
     def linear_into(self, module: str, inputs: Array, deliver: Deliver) -> Steps:
+        """Give `deliver` the output of the linear module with this name, some features at a time."""
         bias = self.vector(f"{module}.bias") if f"{module}.bias" in self.network.tensors else None
 
         def with_bias(features: slice, values: Array) -> None:
@@ -72,6 +79,7 @@ class Decoder:
         yield MatMul(name, self.network.tensors[name], inputs, with_bias, self.is_in_by_out)
 
     def linear(self, module: str, inputs: Array, activation: Callable[[Array], Array] = np.asarray) -> ArraySteps:
+        """Return the output of the linear module with this name, with any bias and then the activation."""
         features = self.network.tensors[f"{module}.weight"].shape[self.is_in_by_out]
         out = np.empty((len(inputs), features), np.float32)
 
@@ -82,6 +90,8 @@ class Decoder:
         return out
 
     def add_linear(self, module: str, inputs: Array, out: Array) -> Steps:
+        """Add the output of the linear module with this name to `out`."""
+
         def add(features: slice, values: Array) -> None:
             out[:, features] += values
 
@@ -89,4 +99,5 @@ class Decoder:
 
 
 def unit_rms(values: Array, epsilon: float) -> Array:
+    """Return the values scaled to a root mean square of one along their last axis."""
     return np.asarray(values / np.sqrt(np.square(values).mean(axis=-1, keepdims=True) + epsilon))

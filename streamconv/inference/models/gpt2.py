@@ -9,6 +9,8 @@ from streamconv.inference.runtime.scheduler import Steps
 
 
 class Gpt2Decoder(Decoder):
+    """GPT-2: learned positions, LayerNorm, a fused qkv, and matrices stored as (in, out)."""
+
     is_in_by_out = True
 
     def embedded(self) -> Array:
@@ -32,7 +34,7 @@ class Gpt2Decoder(Decoder):
             queries /= queries.shape[2] ** 0.5
         if self.settings["scale_attn_by_inverse_layer_idx"]:
             queries /= layer + 1
-        attend(queries, keys, values, layer=layer, start=self.start, past=self.past, window=None)
+        attend(queries, keys, values, layer=layer, start=self.start, cache=self.cache, window=None)
         yield from self.add_linear(f"{at}.attn.c_proj", queries.reshape(hidden.shape), hidden)
 
     def _norm(self, module: str, hidden: Array) -> Array:

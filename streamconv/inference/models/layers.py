@@ -1,4 +1,4 @@
-"""Each activation that a config may name, on float32 arrays."""
+"""The parts that forward passes are built from, on float32 arrays: activations, causal attention and RoPE."""
 
 import math
 import tempfile
@@ -61,7 +61,7 @@ _SCORES = 1 << 17  # the most that are held at once
 
 
 class KvCache:
-    """The keys and values of up to `capacity` tokens. They grow with the layers, so they lie in a temporary file."""
+    """The keys and values of up to `capacity` tokens. They grow with the layers, so they are in a temporary file."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -88,15 +88,15 @@ def _disk_errors() -> AbstractContextManager[None]:
 
 
 def attend(
-    queries: Array, keys: Array, values: Array, *, layer: int, start: int, past: KvCache | None, window: int | None
+    queries: Array, keys: Array, values: Array, *, layer: int, start: int, cache: KvCache | None, window: int | None
 ) -> None:
     """Replace the queries, which are already scaled, with what they attend to. All are (token, head, feature)."""
     tokens, key_heads, _ = keys.shape
     group = queries.shape[1] // key_heads
     for head in range(key_heads):
         entries = np.stack([keys[:, head], values[:, head]], axis=1)
-        if past:
-            entries = past.extended(layer * key_heads + head, start, entries)
+        if cache:
+            entries = cache.extended(layer * key_heads + head, start, entries)
         for cut in even_cuts(tokens, max(1, _SCORES // (group * len(entries)))):
             own = queries[cut, head * group : (head + 1) * group]
             own[...] = _weighted_values(own, entries, start + cut.start, window)
@@ -117,7 +117,7 @@ def _weighted_values(queries: Array, entries: Array, position: int, window: int 
 
 
 class RotaryEmbedding:
-    """For the positions from `start` to `stop`, in a text of `length` tokens."""
+    """RoPE for the positions from `start` to `stop`, in a text of `length` tokens."""
 
     def __init__(self, config: Config, start: int, stop: int, length: int) -> None:
         scaling = config["rope_scaling"] or {"rope_type": "default"}
@@ -131,9 +131,9 @@ class RotaryEmbedding:
             self.cos, self.sin = np.cos(angles) * float(gain), np.sin(angles) * float(gain)
         except (ArithmeticError, TypeError, ValueError) as error:
             cause = f"{config.describe('rope_scaling')} cannot be computed: {error}"
-            raise ConfigError(config.where, cause, "Mend it, or give --set rope_scaling.KEY=VALUE") from None
+            raise ConfigError(config.where, cause, "Fix it, or give --set rope_scaling.KEY=VALUE") from None
 
-    def turn(self, heads: Array) -> None:
+    def apply(self, heads: Array) -> None:
         """In place, on (token, head, feature). Features j and j + size/2 are a pair, as Hugging Face has them."""
         first, second = np.split(heads, 2, axis=2)
         cos, sin = self.cos[:, None], self.sin[:, None]

@@ -1,4 +1,4 @@
-"""The forward pass of Llama and all that extend it. A model's tensors say which parts it has."""
+"""Llama's forward pass."""
 
 from functools import cached_property
 
@@ -13,6 +13,8 @@ from streamconv.inference.runtime.scheduler import Steps
 
 
 class LlamaDecoder(Decoder):
+    """Llama, with biases, norms on q and k, a sliding window and experts where the model has them."""
+
     @classmethod
     def require_runnable(cls, network: Network) -> None:
         super().require_runnable(network)
@@ -33,7 +35,7 @@ class LlamaDecoder(Decoder):
         return self._norm("model.norm", hidden)
 
     @cached_property
-    def _rotation(self) -> RotaryEmbedding:
+    def _rope(self) -> RotaryEmbedding:
         return RotaryEmbedding(self.network.config, self.start, self.start + len(self.ids), self.length)
 
     def _attention(self, layer: int, hidden: Array) -> Steps:
@@ -42,10 +44,10 @@ class LlamaDecoder(Decoder):
         queries = yield from self._heads(f"{at}.self_attn.q", normed)
         keys = yield from self._heads(f"{at}.self_attn.k", normed)
         values = yield from self._heads(f"{at}.self_attn.v", normed)
-        self._rotation.turn(queries)
-        self._rotation.turn(keys)
+        self._rope.apply(queries)
+        self._rope.apply(keys)
         queries /= self.settings["head_dim"] ** 0.5
-        attend(queries, keys, values, layer=layer, start=self.start, past=self.past, window=self._window(layer))
+        attend(queries, keys, values, layer=layer, start=self.start, cache=self.cache, window=self._window(layer))
         yield from self.add_linear(f"{at}.self_attn.o_proj", queries.reshape(len(hidden), -1), hidden)
 
     def _heads(self, stem: str, normed: Array) -> ArraySteps:

@@ -1,4 +1,4 @@
-"""What is made of a pass's outputs. The logits come a block at a time, since all of them would outgrow the budget."""
+"""Consumers of a pass's outputs. The logits come a block at a time, since all of them would exceed the budget."""
 
 import math
 import threading
@@ -12,18 +12,18 @@ HIGHEST_LOSS = 700  # whose exponential a float still holds
 
 
 class LogitSink:
-    """`tokens` says which of the text's tokens the rows belong to."""
+    """Receives a pass's hidden states and logits. `tokens` says which of the text's tokens the rows belong to."""
 
     def stage(self, tokens: slice, name: str, hidden: Array) -> None:
         """Take the hidden state after one stage of the model."""
 
-    def logits(self, tokens: slice, words: slice, logits: Array) -> None:
+    def logits(self, tokens: slice, columns: slice, logits: Array) -> None:
         """Take the logits of some of the vocabulary. Several threads call this at once, in any order."""
         raise NotImplementedError
 
 
 class TokenLoss(LogitSink):
-    """How unlikely the model finds each token of a text, given those before it."""
+    """Accumulates the cross-entropy loss of each token of a text, given the tokens before it."""
 
     def __init__(self, ids: Array) -> None:
         self._targets = np.append(ids[1:], -1)
@@ -31,14 +31,14 @@ class TokenLoss(LogitSink):
         self._of_targets = np.zeros(len(ids))
         self._lock = threading.Lock()
 
-    def logits(self, tokens: slice, words: slice, logits: Array) -> None:
+    def logits(self, tokens: slice, columns: slice, logits: Array) -> None:
         highest = logits.max(axis=1)
         log_totals = np.log(np.exp(logits - highest[:, None]).sum(axis=1), dtype=np.float64) + highest
         targets = self._targets[tokens]
-        rows = np.flatnonzero((words.start <= targets) & (targets < words.stop))
+        rows = np.flatnonzero((columns.start <= targets) & (targets < columns.stop))
         with self._lock:
             self._log_totals[tokens] = np.logaddexp(self._log_totals[tokens], log_totals)
-            self._of_targets[tokens][rows] = logits[rows, targets[rows] - words.start]
+            self._of_targets[tokens][rows] = logits[rows, targets[rows] - columns.start]
 
     @property
     def losses(self) -> Array:
@@ -47,18 +47,19 @@ class TokenLoss(LogitSink):
 
 
 def perplexity(losses: Array) -> float:
+    """Return the perplexity of a text from its tokens' losses."""
     return math.exp(min(float(losses.mean()), HIGHEST_LOSS))
 
 
 class GreedyToken:
-    """The token with the highest logit, and of equals the first."""
+    """Finds the token with the highest logit, and of equal ones the first."""
 
     def __init__(self) -> None:
         self._of_blocks: list[tuple[float, int]] = []
 
-    def logits(self, words: slice, logits: Array) -> None:
+    def logits(self, columns: slice, logits: Array) -> None:
         best = int(logits[0].argmax())
-        self._of_blocks.append((-float(logits[0, best]), words.start + best))
+        self._of_blocks.append((-float(logits[0, best]), columns.start + best))
 
     @property
     def token(self) -> int:

@@ -1,4 +1,4 @@
-"""A known model as the forward passes see it."""
+"""A model as the forward passes see it, and a reader for its small tensors."""
 
 import threading
 from math import prod
@@ -22,6 +22,8 @@ from streamconv.engine.worker import Worker
 
 
 class Network(Struct, frozen=True):
+    """A model to run: its architecture, its config and its weights."""
+
     architecture: Architecture
     config: Config
     tensors: dict[str, Recipe]  # under Hugging Face's names, in the order of use; without the head, when it is tied
@@ -58,14 +60,14 @@ class Network(Struct, frozen=True):
 
     @property
     def active_parameters(self) -> int:
-        """How many weights one token meets."""
+        """How many parameters one token uses."""
         expert_count = self.architecture.counts_in(self.config).get(moe.EXPERT)
         share = self.config[moe.TOP_K] / expert_count if expert_count else 1
         sizes = (prod(recipe.shape) * (share if ".experts." in name else 1) for name, recipe in self.tensors.items())
         return int(sum(sizes))
 
     def settings(self) -> dict[str, Any]:
-        """Its config.json. This asks for any value that changes the output and that no config gives."""
+        """Return its config.json. Raise if no config gives a value that changes the output."""
         return self.architecture.hf_config(self.config)
 
 
@@ -73,7 +75,7 @@ _TILE = 1 << 18
 
 
 class BoxReader:
-    """Any thread may use it."""
+    """Reads a small box of a tensor at once, such as a norm or an embedding's row. Any thread may use it."""
 
     def __init__(self, *, mmap: bool) -> None:
         budget = Budget(limit=0, peak=0, workers=1, tile=_TILE, window=_TILE, mmap=mmap)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.plans import Budget
+from streamconv.core.sources import Sources
 from streamconv.inference.runtime.network import Network
 from streamconv.options import Options
 from streamconv.planning.budget import MOST_WORKERS, SMALLEST_TILE, cores, costs_of, memory_limit
@@ -20,6 +20,8 @@ _FEWEST_TOKENS, _TOLERABLE_TOKENS, _GOOD_TOKENS = 4, 20, 96  # in a pass
 
 
 class PassBudget(NamedTuple):
+    """The workers' budget, and how many tokens and candidates fit in the memory that is left."""
+
     budget: Budget
     free: int  # for activations
     per_token: int  # of each pass
@@ -35,13 +37,15 @@ class PassBudget(NamedTuple):
 
 
 def make_pass_budget(
-    checkpoint: Checkpoint, network: Network, options: Options, *, held: int, earlier: int, longest: int, varying: bool
+    sources: Sources, network: Network, options: Options, *, held: int, earlier: int, longest: int, varying: bool
 ) -> PassBudget:
-    """For texts of up to `longest` tokens, beside `held` bytes. An `earlier` step has a peak of its own.
+    """Divide --max-memory between the workers and the activations, or raise if it is too small.
 
-    With `varying`, the model is read again for each alternative.
+    `longest` is the most tokens in a text. `held` is the bytes that stay in use, such as the tokenizer's, and `earlier`
+    the peak of a step that ends before the passes begin. With `varying`, the model is resolved again for each
+    candidate.
     """
-    costs = costs_of(checkpoint, network.tensors.values(), options)
+    costs = costs_of(sources, network.tensors.values(), options)
     costs = costs._replace(fixed=costs.fixed + numpy_excess())
     # In float32. A pass holds its hidden state, that state normed and an expert's share of it; and its widest features,
     # twice if they are summed band by band. Llama 8B's take 164 KB a token, so 36 MiB hold two passes of 92 tokens.
@@ -62,8 +66,8 @@ def make_pass_budget(
     least = max(costs.fixed + _CODE + earlier, fixed + worker(smallest_tile) + _FEWEST_TOKENS * a_token)
     limit = memory_limit(options, least, wanted=fixed + worker(smallest_tile) + _TOLERABLE_TOKENS * a_token)
 
-    room = limit - fixed
-    for_workers = room - max(_FEWEST_TOKENS * a_token, min(room // 2, _GOOD_TOKENS * a_token))
+    memory = limit - fixed
+    for_workers = memory - max(_FEWEST_TOKENS * a_token, min(memory // 2, _GOOD_TOKENS * a_token))
     tile = max(smallest_tile, _TILE if worker(_TILE) <= for_workers else 0)
     workers = max(1, min(options.workers or cores(), MOST_WORKERS, for_workers // worker(tile)))
     budget = Budget(
@@ -75,4 +79,4 @@ def make_pass_budget(
         mmap=not options.no_mmap,
         read_ahead=workers * costs.read_ahead(tile),
     )
-    return PassBudget(budget, room - workers * worker(tile), per_token, spare_per_token, per_alternative)
+    return PassBudget(budget, memory - workers * worker(tile), per_token, spare_per_token, per_alternative)

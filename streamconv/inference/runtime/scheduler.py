@@ -1,6 +1,6 @@
 """Drive forward passes side by side, so that a matrix is read once for all of them.
 
-A forward pass is a generator. It yields each `MatMul` that it needs, and goes on when that has been delivered.
+A forward pass is a generator. It yields each `MatMul` that it needs, and resumes when the result has been delivered.
 """
 
 from collections.abc import Callable, Generator, Sequence
@@ -42,15 +42,17 @@ _T = TypeVar("_T")
 
 
 class Scheduler:
-    def __init__(self, crew: BandThreadPool, network: Network) -> None:
-        self.crew, self.widest = crew, network.widest
+    """Runs several forward passes together, and computes the matrix products that they yield."""
+
+    def __init__(self, pool: BandThreadPool, network: Network) -> None:
+        self.pool, self.widest = pool, network.widest
         sizes = {name: recipe.nbytes for name, recipe in network.tensors.items() if name != HEAD}
         sizes[network.architecture.embedding] = 0  # only its rows are read
         sizes[HEAD] = network.head.nbytes
         self._bytes_through = dict(zip(sizes, accumulate(sizes.values()), strict=True))
 
     def run(self, passes: Sequence[Generator[MatMul, None, _T]], progress: Progress | None = None) -> list[_T]:
-        """Each one's result. Those that are furthest behind go first, so that they come to each matrix together."""
+        """Run the passes and return their results. The furthest behind go first, so all reach a matrix together."""
         waiting: dict[int, MatMul] = {}
         results: dict[int, _T] = {}
 
@@ -81,15 +83,15 @@ class Scheduler:
         if is_transposed(matrix.parts[0]):
             matrix, is_in_by_out = matrix.transposed(), not is_in_by_out
         rows, columns = matrix.shape
-        tile, tokens = self.crew.budget.tile, [len(product.inputs) for product in products]
-        shares = self.crew.budget.workers if rows * columns * sum(tokens) > _WORTH_SHARING else 1
+        tile, tokens = self.pool.budget.tile, [len(product.inputs) for product in products]
+        shares = self.pool.budget.workers if rows * columns * sum(tokens) > _WORTH_SHARING else 1
         if is_in_by_out:
             jobs = even_cuts(columns, min(self.widest, divide_up(columns, shares)))
-            self.crew.run(lambda worker, cut: _sum_of_bands(worker, matrix, cut, products, tile), jobs)
+            self.pool.run(lambda worker, cut: _sum_of_bands(worker, matrix, cut, products, tile), jobs)
         else:
             features = min(tile // (4 * columns), 4 * BLOCK // max(tokens), divide_up(rows, shares))
             jobs = even_cuts(rows, max(1, features))
-            self.crew.run(lambda worker, cut: _one_band(worker, matrix, cut, products), jobs)
+            self.pool.run(lambda worker, cut: _one_band(worker, matrix, cut, products), jobs)
 
 
 def _one_band(worker: Worker, matrix: Recipe, features: slice, products: list[MatMul]) -> None:

@@ -17,6 +17,8 @@ _Job = TypeVar("_Job")
 
 
 class BandThreadPool:
+    """Runs short jobs on the calling thread and on the budget's other workers, each with buffers of its own."""
+
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self._own, *self._others = (Worker(budget, plain=False) for _ in range(budget.workers))

@@ -1,4 +1,4 @@
-"""--set: values that the user gives, by their dotted keys."""
+"""--set: values that the user gives by dotted keys, which may be Hugging Face's or the layout's."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from streamconv.support.text import suggestion
 
 
 def overridden(current: Mapping[str, Any], overrides: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """The top-level values that change. `rope_scaling.factor=32` changes one entry of a table."""
+    """Return the top-level values that the overrides change. `rope_scaling.factor=32` changes one entry of a table."""
     changed: dict[str, Any] = {}
     for path, value in overrides.items():
         if path in known:
@@ -31,7 +31,7 @@ def overridden(current: Mapping[str, Any], overrides: Mapping[str, Any], known: 
 
 
 def with_hf_keys(layout: Layout, overrides: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
-    """The overrides, with the layout's keys replaced. One of Hugging Face's, or one that is `taken`, stays as it is."""
+    """Return the overrides with the layout's keys replaced by Hugging Face's. A key in `taken` is not replaced."""
     renamed: dict[str, Any] = {}
     given_as: dict[str, str] = {}
     for path, value in overrides.items():
@@ -66,5 +66,5 @@ def _in_hf_form(key: str, rule: KeyRule, path: str, value: Any) -> Any:
         return rule.when_true if coerce(path, value, bool, "--set") else None
     converted = in_hf_form(rule, value)
     if converted is UNSET:
-        raise ConfigError("--set", f"{path} = {value} has no counterpart in transformers' {key}", "Mend the value.")
+        raise ConfigError("--set", f"{path} = {value} has no counterpart in transformers' {key}", "Fix the value.")
     return converted

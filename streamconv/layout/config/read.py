@@ -1,4 +1,4 @@
-"""From configs in a layout's keys to values under Hugging Face's."""
+"""Read configs that are in a layout's keys into values under Hugging Face's keys, with their defaults."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -26,7 +26,7 @@ _CONFIG_FILE = re.compile(r"\.(ya?ml|json|toml)\b")
 
 
 class ConfigInputs(NamedTuple):
-    """All that is said about a model's config."""
+    """Everything that gives values for a model's config: files, the checkpoint itself, and --set."""
 
     sources: Sequence[ConfigSource]  # earlier ones win
     saved: Sequence[ConfigSource]  # those of them that are in the checkpoint itself
@@ -37,14 +37,14 @@ class ConfigInputs(NamedTuple):
         return [ConfigSource("--set", dict(self.overrides)), *self.sources]
 
 
-def read_config(where: object, layout: Layout, statements: ConfigInputs) -> Config:
-    """Every value that is stated or implied, before the tensors have their say."""
+def read_config(where: object, layout: Layout, inputs: ConfigInputs) -> Config:
+    """Return the config that the inputs and the layout's defaults give, before any value is inferred from tensors."""
     architecture, fields = layout.architecture, layout.architecture.fields
-    overrides = {architecture.own_name(path): value for path, value in statements.overrides.items()}
-    entries = read_values(where, layout, statements._replace(overrides=overrides), fields)
+    overrides = {architecture.own_name(path): value for path, value in inputs.overrides.items()}
+    entries = read_values(where, layout, inputs._replace(overrides=overrides), fields)
     spellings = {key: rule.key for key, rule in layout.keys.items() if rule.key}
     hints = {key: rule.ask for key, rule in layout.keys.items() if rule.ask and key in fields}
-    if heir := _inheriting(statements.sources):
+    if heir := _inheriting(inputs.sources):
         unsaid = [key for key in spellings if key in fields and fields[key].computes]
         hints |= dict.fromkeys(unsaid, f"{heir.origin} takes values from another file, which is not read")
         entries = {key: each for key, each in entries.items() if key not in unsaid or each.basis is not Basis.ASSUMED}
@@ -58,25 +58,23 @@ def read_config(where: object, layout: Layout, statements: ConfigInputs) -> Conf
     )
 
 
-def read_values(
-    where: object, layout: Layout, statements: ConfigInputs, fields: Mapping[str, Field]
-) -> dict[str, Value]:
-    """Those of these fields that --set gives whole, that a config states, or that have a default."""
+def read_values(where: object, layout: Layout, inputs: ConfigInputs, fields: Mapping[str, Field]) -> dict[str, Value]:
+    """Return the value of each of these fields that --set gives whole, that a config states, or that has a default."""
     architecture = layout.architecture
-    sections = [replace(s, values=architecture.normalised(s.values)) for s in sections_of(statements.sources)]
+    sections = [replace(s, values=architecture.normalised(s.values)) for s in sections_of(inputs.sources)]
     defaults = _Defaults(
         layout=layout,
-        dialect=_dialect(layout, statements),
-        has_config=has_trainers_config(layout, statements.sources),
+        dialect=_dialect(layout, inputs),
+        has_config=has_trainers_config(layout, inputs.sources),
         from_transformers=is_from_transformers(layout, sections),
     )
-    overrides = architecture.normalised({key: value for key, value in statements.overrides.items() if key in fields})
+    overrides = architecture.normalised({key: value for key, value in inputs.overrides.items() if key in fields})
     entries = {}
     for key, field in fields.items():
         if key in overrides:
             entries[key] = _as_set(key, overrides[key], field)
             continue
-        is_partly_set = any(path.startswith(f"{key}.") for path in statements.overrides)
+        is_partly_set = any(path.startswith(f"{key}.") for path in inputs.overrides)
         rule = layout.keys.get(key, KeyRule())
         stated = _read_value(where, key, field, rule, sections, must_agree=field.computes and not is_partly_set)
         if entry := stated or defaults.value(key, field):
@@ -85,7 +83,8 @@ def read_values(
 
 
 def has_trainers_config(layout: Layout, sources: Sequence[ConfigSource]) -> bool:
-    """Whether these hold the trainer's own, complete config, the only kind in which a key's absence means its default.
+    """Return whether the sources have the trainer's own, complete config. Only there does an absent key mean its
+    default.
 
     Such a config is in the layout's own keys, gives the model's width and depth, and inherits from no other file.
     """
@@ -114,6 +113,7 @@ def _inherits(key: object, value: Any) -> bool:
 
 
 def is_from_transformers(layout: Layout, sections: Sequence[ConfigSource]) -> bool:
+    """Return whether one of the configs is transformers' own for this architecture, by its `model_type`."""
     return any(section.values.get("model_type") == layout.architecture.name for section in sections)
 
 
@@ -152,9 +152,9 @@ class _Defaults(NamedTuple):
             yield field.usual, f"usual for {layout.architecture.name}"
 
 
-def _dialect(layout: Layout, statements: ConfigInputs) -> Dialect | None:
+def _dialect(layout: Layout, inputs: ConfigInputs) -> Dialect | None:
     """The first whose keys the configs have."""
-    anywhere, saved = keys_in(statements.sources), keys_in(statements.saved)
+    anywhere, saved = keys_in(inputs.sources), keys_in(inputs.saved)
     for dialect in layout.dialects:
         keys = saved if dialect.saved else anywhere
         if keys.issuperset(dialect.has) and keys.isdisjoint(dialect.lacks):
@@ -165,7 +165,9 @@ def _dialect(layout: Layout, statements: ConfigInputs) -> Dialect | None:
 def _read_value(
     where: object, key: str, field: Field, rule: KeyRule, sections: list[ConfigSource], *, must_agree: bool
 ) -> Value | None:
-    """The first that is stated. A config beside the checkpoint, and a trainer's binding record, must agree with it."""
+    """Return the first value that is stated. A config in the checkpoint's folder, and a binding one, must agree with
+    it.
+    """
 
     def first(among: list[ConfigSource]) -> Value | None:
         return next(_stated(key, field, rule, among), None)
@@ -184,11 +186,12 @@ def _read_value(
 
 
 def stated_flag(sources: Sequence[ConfigSource], key: str) -> Value | None:
+    """Return the first value that the sources give for a boolean key, or None."""
     return next(_stated(key, Field(bool), KeyRule(), list(sections_of(sources))), None)
 
 
 def raised_flags(layout: Layout, sources: Sequence[ConfigSource], overrides: Mapping[str, Any]) -> frozenset[str]:
-    """Those of the layout's flags that are true."""
+    """Return the layout's flags that --set or a config makes true."""
     raised = set()
     for flag in layout.flags:
         stated = stated_flag([ConfigSource("--set", dict(overrides)), *sources], flag)
@@ -198,12 +201,13 @@ def raised_flags(layout: Layout, sources: Sequence[ConfigSource], overrides: Map
 
 
 def keys_in(sources: Sequence[ConfigSource]) -> set[str]:
-    """Their keys. One that a checkpoint holds is there with its entry's name too, as in `model_args.bias`."""
+    """Return the sources' keys. A key saved in a checkpoint is also given with its entry, as in `model_args.bias`."""
     keys = {key for section in sections_of(sources) for key in section.values}
     return keys | {f"{each.saved_under}.{key}" for each in sources if each.saved_under for key in each.values}
 
 
 def sections_of(sources: Sequence[ConfigSource]) -> Iterator[ConfigSource]:
+    """Yield each source's tables of model settings, such as `model_args`, and then the source itself."""
     for source in sources:
         for section in SECTIONS:
             if isinstance(values := source.values.get(section), dict):
@@ -254,7 +258,7 @@ def _of_a_preset(key: str, field: Field, rule: KeyRule, section: ConfigSource) -
 
 
 def null_turns_it_off(field: Field, rule: KeyRule) -> bool:
-    """Whether null says something, as it does of a window that transformers or the trainer would otherwise apply."""
+    """Return whether null is a value of this key, as it is of a window that would otherwise have a default."""
     defaults = (field.transformers, rule.default, rule.ask)
     return field.usual is None and any(default not in (UNSET, None) for default in defaults)
 
@@ -280,15 +284,15 @@ def _table_of_a_flag(key: str, field: Field, rule: KeyRule, section: ConfigSourc
     return Value(table, origin, Basis.READ if given else Basis.ASSUMED)
 
 
-def lost_values(where: object, layout: Layout, statements: ConfigInputs, keys: Collection[str]) -> dict[str, Value]:
-    """Those of these keys whose values the layout's member would lose, such as a window for a Llama."""
+def lost_values(where: object, layout: Layout, inputs: ConfigInputs, keys: Collection[str]) -> dict[str, Value]:
+    """Return these keys' values that only a relative of the architecture can use, such as a window for a Llama."""
     architecture = layout.architecture
     # What a relative's config.json means by its silence says nothing of this member's.
     relatives = relatives_fields(architecture)
     fields = {key: replace(field, transformers=UNSET) for key, field in relatives.items() if key in keys}
     if not fields:
         return {}
-    values = read_values(where, layout, statements, fields)
+    values = read_values(where, layout, inputs, fields)
     lost = {}
     for key, field in fields.items():
         is_asked_for = key in layout.keys and layout.keys[key].ask and key not in architecture.implied

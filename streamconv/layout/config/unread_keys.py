@@ -1,4 +1,6 @@
-"""Config keys that are set, that no rule reads, and that may change what the model computes."""
+"""Find the config keys that may change what a model computes and that no rule reads, or that fail a layout's
+[requires].
+"""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -31,6 +33,8 @@ _DEEPEST, _MOST_KEYS = 6, 10_000
 
 
 class UnreadKey(NamedTuple):
+    """A config key that may change the model's output and that the layout does not account for."""
+
     origin: str
     path: str
     value: Any
@@ -43,17 +47,20 @@ class UnreadKey(NamedTuple):
 
 
 def unread_keys(
-    where: object, layout: Layout, config: Config, statements: ConfigInputs, ignored: Collection[str]
+    where: object, layout: Layout, config: Config, inputs: ConfigInputs, ignored: Collection[str]
 ) -> list[UnreadKey]:
-    """A key that only says what the model does anyway, such as `activation: silu` of a Llama, is not among them."""
+    """Return the keys that the layout does not read and that may change the model's output.
+
+    A key that only says what the model does anyway, such as `activation: silu` of a Llama, is not among them.
+    """
     read = _read_keys(layout, config)
     patterns = [*ignored, *layout.ignore, *layout.architecture.traits.inert]
-    found = known_to_compute(statements.sources, ignored)
-    for key, lost in lost_values(where, layout, statements, layout.keys).items():
+    found = known_to_compute(inputs.sources, ignored)
+    for key, lost in lost_values(where, layout, inputs, layout.keys).items():
         spelling = layout.keys[key].key or key
         if not any(fnmatchcase(spelling, pattern) for pattern in patterns):
             found.append(UnreadKey(lost.origin, spelling, lost.value, means=None))
-    for source in statements.sources:
+    for source in inputs.sources:
         for path, value in islice(_entries(layout, source.values, (), read, patterns), _MOST_KEYS):
             if path[-1] in layout.unsupported and not is_off(value):
                 found.append(UnreadKey(source.origin, ".".join(path), value, _relatives_key(layout, path)))
@@ -71,7 +78,7 @@ def _relatives_key(layout: Layout, path: tuple[str, ...]) -> str | None:
 
 
 def known_to_compute(sources: Sequence[ConfigSource], ignored: Collection[str]) -> list[UnreadKey]:
-    """The settings that the source's format has judged, with no need of their words."""
+    """Return the settings that a format's reader has already marked as changing the output, except the ignored."""
     return [
         UnreadKey(source.origin, key, value if isinstance(value, int | float) else str(value), means=None)
         for source in sources
@@ -81,17 +88,18 @@ def known_to_compute(sources: Sequence[ConfigSource], ignored: Collection[str]) 
 
 
 def ruling_out(
-    layout: Layout, weights: Collection[str], statements: ConfigInputs, ignored: Collection[str]
+    layout: Layout, weights: Collection[str], inputs: ConfigInputs, ignored: Collection[str]
 ) -> list[UnreadKey]:
-    """The keys that lack the value which the layout requires, of a source with these kinds of weight."""
+    """Return the keys that lack the value which the layout's [requires] asks of a source with these kinds of weight."""
     return [
         UnreadKey(unmet.origin or _UNSTATED, unmet.key, str(unmet.value), means=None, needed=unmet.needed)
-        for unmet in unmet_requirements(layout, weights, statements)
+        for unmet in unmet_requirements(layout, weights, inputs)
         if not any(fnmatchcase(unmet.key, pattern) for pattern in ignored)
     ]
 
 
 def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey]) -> None:
+    """Raise if there are unread keys, with the options that would get a correct source through."""
     if not unread:
         return
     details = []
@@ -107,9 +115,8 @@ def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey])
     if all(key.origin is _UNSTATED for key in unread):
         cause = f"no config gives these keys, and by their defaults {layout.name} computes another kind of model:"
         needed = set_flags({key.path: key.needed for key in unread})
-        advice = (
-            f"Put its {layout.config_file} beside it, or give --config. Or, if the model had these values, {needed}"
-        )
+        advice = f"Put its {layout.config_file} in the same folder, or give --config. "
+        advice += f"Or, if the model had these values, {needed}"
         raise ConfigError(where, cause, advice, details)
     if all(key.path in layout.requires for key in unread):
         cause = f"its config has values with which {layout.name} computes another kind of model:"
@@ -189,15 +196,17 @@ def _meaning(layout: Layout, path: tuple[str, ...]) -> str | None:
 
 
 class Unmet(NamedTuple):
+    """One of a layout's [requires] that a source fails."""
+
     key: str
     value: Any
     origin: str | None  # None if no config gives the key, so that the value is its default
     needed: Any  # UNSET where all but a few values would do
 
 
-def unmet_requirements(layout: Layout, weights: Collection[str], statements: ConfigInputs) -> Iterator[Unmet]:
-    """Those that a source with these kinds of weight fails, by a value that is stated or by its code's default."""
-    sections = list(sections_of(statements.with_set))
+def unmet_requirements(layout: Layout, weights: Collection[str], inputs: ConfigInputs) -> Iterator[Unmet]:
+    """Yield the requirements that a source with these kinds of weight fails, by a stated value or by a default."""
+    sections = list(sections_of(inputs.with_set))
     for key, requirement in layout.requires.items():
         needed = requirement.then if requirement.present_in(layout.architecture, weights) else requirement.value
         stating = next((section for section in sections if section.values.get(key) is not None), None)

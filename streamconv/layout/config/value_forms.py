@@ -1,4 +1,4 @@
-"""A value as a layout's key spells it, where that is not as Hugging Face does: tables' entries, and lists of layers."""
+"""Convert one config value: to its field's type, and between a layout's form and Hugging Face's."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from streamconv.support import limits
 
 
 def in_hf_form(rule: KeyRule, value: Any) -> Any:
-    """The value of the layout's key, as Hugging Face's key has it. UNSET if it has no such form."""
+    """Return the value of a layout's key as Hugging Face's key has it, or UNSET if it has no such form."""
     if rule.leading:
         return list(range(value)) if isinstance(value, int) and value <= limits.LAYERS else UNSET
     if not rule.forms:
@@ -26,7 +26,7 @@ def in_hf_form(rule: KeyRule, value: Any) -> Any:
 
 
 def in_own_form(rule: KeyRule, value: Any) -> Any:
-    """Hugging Face's value, as the layout's key has it. None if the key is left out, and UNSET if it has no form."""
+    """Return Hugging Face's value as the layout's key has it: None to leave the key out, UNSET if it has no form."""
     if value is None:
         return None
     if rule.leading:
@@ -40,7 +40,7 @@ def in_own_form(rule: KeyRule, value: Any) -> Any:
 
 
 def coerce(key: str, value: Any, kind: Any, origin: str) -> Any:
-    """The value, as that type. Lenient about spelling, since YAML reads 5e5 as text, but never about meaning."""
+    """Convert a value to the type `kind`, or raise. A number may be a string, since YAML reads 5e5 as one."""
     try:
         if isinstance(value, dict):  # at most a table of scalars and lists of numbers
             scalar = bool | int | float | str | None
@@ -48,5 +48,5 @@ def coerce(key: str, value: Any, kind: Any, origin: str) -> Any:
         return msgspec.convert(value.strip() if isinstance(value, str) else value, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         shown = f" = {value!r}" if isinstance(value, str | int | float) else ""
-        advice = f"Mend it, or give --set {key}=VALUE"
+        advice = f"Fix it, or give --set {key}=VALUE"
         raise ConfigError(origin, f"{key}{shown} is not valid: {error}", advice) from None

@@ -1,4 +1,4 @@
-"""A model's config in a layout's keys, and what those keys cannot express."""
+"""Write a model's config in a layout's keys, and refuse a model that those keys cannot express."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from streamconv.support.text import set_flags
 
 
 def config_document(layout: Layout, config: Config) -> dict[str, Any]:
-    """The model's config under the layout's keys."""
+    """Return the model's config under the layout's keys."""
     config.require(*(key for key, rule in layout.keys.items() if rule.key and _is_needed(layout, key)))
     document: dict[str, Any] = {}
     for key, rule in layout.keys.items():
@@ -43,7 +43,7 @@ def _is_needed(layout: Layout, key: str) -> bool:
 
 
 def inexpressible(layout: Layout, config: Config) -> dict[str, Any]:
-    """The keys on which the layout's code would compute something else, and the values that it would use."""
+    """Return the keys whose values the layout's code cannot be given, each with the value that it would use instead."""
     if layout.is_hf:
         return {}
     computing = (key for key, field in layout.architecture.fields.items() if field.computes and key in config)
@@ -68,6 +68,7 @@ def _fixed_value(layout: Layout, config: Config, key: str) -> Any:
 
 
 def require_expressible(layout: Layout, config: Config) -> None:
+    """Raise if the layout's code, given these weights, would give different outputs from this model."""
     fields = layout.architecture.fields
     fixed = [key for key, rule in layout.keys.items() if rule.default is not UNSET and not rule.key and key in fields]
     config.require(*(key for key in fixed if fields[key].computes))
@@ -80,7 +81,7 @@ def require_expressible(layout: Layout, config: Config) -> None:
         details = [f"{config.describe(key)}, but {layout.name} fixes it at {value}" for key, value in changes.items()]
         advice = "Choose another target."
         if "head_dim" not in changes:  # which the shapes decide
-            advice += f" To accept a model that computes otherwise, give {set_flags(changes)}"
+            advice += f" To accept a model that gives different outputs, give {set_flags(changes)}"
         raise LayoutError(config.where, f"{layout.name} cannot express this model:", advice, details)
 
 
@@ -95,7 +96,7 @@ def _require_its_tie(layout: Layout, config: Config) -> None:
 
 
 def required_values(layout: Layout, config: Config) -> dict[str, Any]:
-    """What the layout's config must say of this model, because its code would assume otherwise."""
+    """Return the [requires] values that the written config must have, because the code's defaults are different."""
     weights = [name for name, weight in layout.architecture.weights.items() if not weight.when or config[weight.when]]
     values = {}
     for key, requirement in layout.requires.items():

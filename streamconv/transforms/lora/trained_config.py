@@ -5,17 +5,15 @@ from typing import Any
 
 from msgspec import UNSET
 
-from streamconv.architectures.key_words import may_compute
+from streamconv.architectures.key_words import classify_key, may_compute
 from streamconv.errors import ConfigError
 from streamconv.hf.config import TEXT_CONFIG, HfConfig
 from streamconv.hf.config_diff import (
     are_equal,
     differing,
-    is_bookkeeping_key,
     reads_the_context,
     with_one_rope,
 )
-from streamconv.mapping.unread import is_of_training
 from streamconv.model.adapter.open import Adapter
 from streamconv.model.model import Model
 from streamconv.storage.local import is_same_place
@@ -44,7 +42,7 @@ def require_same_config(base: Model, adapter: Adapter) -> None:
         steps = (key, *key.split("."))
         if any(fnmatchcase(step, pattern) for step in steps for pattern in settled):
             return False
-        if is_bookkeeping_key(key, in_base, trained) or (key == _CONTEXT and not _reads_context(theirs)):
+        if classify_key(key, in_base, trained) == "bookkeeping" or (key == _CONTEXT and not _reads_context(theirs)):
             return False
         if key == "model_type":
             return (
@@ -54,7 +52,7 @@ def require_same_config(base: Model, adapter: Adapter) -> None:
         if UNSET not in (in_base, trained):
             # Null switches off a window or a cap. A head's size or a list of layers it leaves to be derived.
             is_derived = None in (in_base, trained) and (key in _LAYER_TYPES or not may_compute(key))
-            return not is_derived and (not is_of_training(key) or may_compute(key))
+            return not is_derived and classify_key(key, in_base, trained) != "training"
         # Each release of transformers writes out other defaults, and each trainer adds keys of its own.
         stated, default = (trained, ours.default(key)) if in_base is UNSET else (in_base, theirs.default(key))
         if default in (UNSET, None) or isinstance(default, list):
