@@ -5,14 +5,15 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.formats import index, llama2c, ranks, safetensors
+from streamconv.formats import index, llama2c, safetensors
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.deepspeed import reading as deepspeed
-from streamconv.formats.fsdp import reading as fsdp
+from streamconv.formats.distributed import meta
+from streamconv.formats.distributed.deepspeed import reading as deepspeed
+from streamconv.formats.distributed.fsdp import reading as fsdp
+from streamconv.formats.distributed.megatron import distributed as megatron_distributed
+from streamconv.formats.distributed.megatron import legacy as megatron_legacy
 from streamconv.formats.llmc import gpt2 as llmc_gpt2
 from streamconv.formats.llmc import llama as llmc_llama
-from streamconv.formats.megatron import distributed as megatron_distributed
-from streamconv.formats.megatron import legacy as megatron_legacy
 from streamconv.formats.torch import file as torch_file
 
 
@@ -39,7 +40,7 @@ FORMATS = (
     Format("dcp", megatron_distributed.recognises, megatron_distributed.read, takes_key=True),
     Format("deepspeed", deepspeed.recognises, deepspeed.read, takes_key=True, has_master_weights=True),
     Format("fsdp", fsdp.recognises, fsdp.read),
-    Format("meta-ranks", ranks.recognises, ranks.read, takes_key=True),
+    Format("meta-ranks", meta.recognises, meta.read, takes_key=True),
     Format("index", index.recognises, index.read, takes_key=True),
     *SINGLE_FILES,
 )

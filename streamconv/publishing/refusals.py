@@ -10,7 +10,7 @@ from posixpath import basename
 from streamconv.core.file_names import MANIFEST, library_weights
 from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError
-from streamconv.formats.ranks import is_rank
+from streamconv.formats.distributed.meta import is_rank
 from streamconv.layout.registry import HF
 from streamconv.outputs.table import writer_for
 from streamconv.publishing.changes import Changes

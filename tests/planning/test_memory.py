@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import streamconv
-from streamconv.formats import assembly
+from streamconv.formats.distributed import shards
 from streamconv.support import allowance
 from streamconv.support.text import MiB
 from tests.support import fsdp, megatron, zero
@@ -100,8 +100,8 @@ def test_many_ranks_are_refused_before_they_are_joined(write, monkeypatch):
     source = write()
     monkeypatch.setattr(allowance, "A_CHUNK", MiB)  # as if there were thousands of ranks
     with monkeypatch.context() as patch:
-        patch.setattr(assembly, "Chunk", None)
-        patch.setattr(assembly, "_require_cover", None)
+        patch.setattr(shards, "Chunk", None)
+        patch.setattr(shards, "_require_cover", None)
         with pytest.raises(streamconv.ResourceError, match="56 MiB is too small to read") as refusal:
             streamconv.plan(source, max_memory="56MiB")
     streamconv.plan(source, max_memory=re.search(r"--max-memory (\w+)", refusal.value.advice)[1])

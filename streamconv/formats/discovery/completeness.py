@@ -11,8 +11,8 @@ from streamconv.formats.discovery.subfolders import (
     model_folder,
     weights_by_suffix,
 )
+from streamconv.formats.distributed import dcp
 from streamconv.formats.index import SHARD, read_index
-from streamconv.formats.torch import dcp
 from streamconv.formats.torch.archives import ZIP_MAGIC
 from streamconv.storage.local import LocalPlace
 

@@ -7,7 +7,7 @@ from streamconv.core.file_names import ADAPTER, DIFFUSION, MODEL, WeightNames, i
 from streamconv.core.file_roles import WEIGHTS_SUFFIXES, is_bookkeeping
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
-from streamconv.formats import ranks, table
+from streamconv.formats import table
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.discovery.library import library_files, refuse_two_models
 from streamconv.formats.discovery.subfolders import (
@@ -20,8 +20,8 @@ from streamconv.formats.discovery.subfolders import (
     weights_by_suffix,
 )
 from streamconv.formats.discovery.trainer_state import NoWeightsError, is_weight
+from streamconv.formats.distributed import dcp, meta
 from streamconv.formats.index import SHARD
-from streamconv.formats.torch import dcp
 from streamconv.formats.torch.one_rank import OneRankError
 
 _TRAINERS_NAMES = ("consolidated.00.pth", "model.pt", "ckpt.pt", "lit_model.pth", "model-00001-of-00001.bin")
@@ -53,7 +53,7 @@ def read(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Check
     if len(shards := list(filter(SHARD.search, names))) > 1:
         read_file(candidate_at(folder / shards[-1]))  # which says so, if they are ranks rather than shards
     _refuse_shards_without_index(folder, names)
-    if names and all(map(ranks.is_rank, names)):
+    if names and all(map(meta.is_rank, names)):
         names = names[:1]
 
     # Only its content tells a model from, say, an optimizer under a name of the user's own.

@@ -8,7 +8,7 @@ from streamconv.core.file_roles import WEIGHTS_SUFFIXES, is_bookkeeping
 from streamconv.core.files import Place
 from streamconv.core.names import skeleton
 from streamconv.errors import SourceError
-from streamconv.formats.torch import dcp
+from streamconv.formats.distributed import dcp
 from streamconv.formats.torch.one_rank import MERGE_FIRST, RANK_NAME, OneRankError
 
 NAME_ONE = "Name the one you mean as the source."

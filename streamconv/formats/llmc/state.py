@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.dtypes import F32
+from streamconv.core.file_names import MODEL
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Check, copy_of
 from streamconv.errors import ReadOptionError, SourceError
-from streamconv.formats.assembly import Run, Subject, gather_runs
+from streamconv.formats.distributed.shards import Run, Subject, gather_runs
 from streamconv.formats.llmc import header as llmc
-from streamconv.formats.llmc.header import MODEL_FILE
 
 _RANKS, _RANK, _HAS_MASTER, _HAS_SHUFFLE, _STEP = 2, 3, 4, 5, 10  # header slots
 _GENERATOR_BYTES = 2520
@@ -29,7 +29,7 @@ class _Share(NamedTuple):
 
 def master_weights(model: Checkpoint) -> Checkpoint:
     """The model with its weights taken from the state files of its step."""
-    numbered = MODEL_FILE.fullmatch(model.place.name)
+    numbered = MODEL.fullmatch(model.place.name)
     if not numbered:
         advice = "Name an llm.c run folder, or a model_NNNNNNNN.bin beside its state files."
         raise SourceError(model.place, "has no state files to take --master-weights from", advice)

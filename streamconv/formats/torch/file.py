@@ -10,7 +10,7 @@ from streamconv.errors import SourceError
 from streamconv.formats import embedded_configs
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.discovery.trainer_state import is_weight
-from streamconv.formats.rank_files import require_own_rank
+from streamconv.formats.distributed.rank_set import require_own_rank
 from streamconv.formats.torch import objects, state_dicts
 from streamconv.formats.torch.archives import LEGACY_MAGIC, SAVE_AGAIN, ZIP_MAGIC, Archive, LegacyArchive, ZipArchive
 from streamconv.formats.torch.objects import PickleRecord

@@ -8,9 +8,9 @@ from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.files import File, Place
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.megatron import run_config
-from streamconv.formats.megatron.arguments import ORIGIN, as_config, recorded_arguments
-from streamconv.formats.torch import dcp
+from streamconv.formats.distributed import dcp
+from streamconv.formats.distributed.megatron import run_config
+from streamconv.formats.distributed.megatron.arguments import ORIGIN, as_config, recorded_arguments
 from streamconv.formats.torch.archives import ZipArchive
 from streamconv.formats.torch.objects import attributes
 from streamconv.storage.documents import read_document

@@ -12,11 +12,11 @@ from streamconv.core.notes import Note
 from streamconv.errors import SourceError
 from streamconv.formats import index
 from streamconv.formats.candidate import Candidate
+from streamconv.formats.distributed.dcp.files import CHUNKS_SUFFIX, METADATA, SAVE_AGAIN, is_listed, metadata_names
+from streamconv.formats.distributed.dcp.metadata import read_metadata
+from streamconv.formats.distributed.dcp.search import TRANSFORMED, Search
+from streamconv.formats.distributed.dcp.zips import open_zip
 from streamconv.formats.torch import state_dicts
-from streamconv.formats.torch.dcp.files import CHUNKS_SUFFIX, METADATA, SAVE_AGAIN, is_listed, metadata_names
-from streamconv.formats.torch.dcp.metadata import read_metadata
-from streamconv.formats.torch.dcp.search import TRANSFORMED, Search
-from streamconv.formats.torch.dcp.zips import open_zip
 from streamconv.formats.torch.state_dicts import Path
 from streamconv.storage.read_ahead import open_ahead
 from streamconv.support import allowance, limits

@@ -10,7 +10,7 @@ from streamconv.core.files import File, Place
 from streamconv.core.ops.structural import transposed
 from streamconv.core.tensors import Stored, dense
 from streamconv.core.views import row_major
-from streamconv.formats.megatron.arguments import recorded_arguments
+from streamconv.formats.distributed.megatron.arguments import recorded_arguments
 from streamconv.formats.torch.archives import ZIP_MAGIC
 from streamconv.formats.torch.file import open_archive
 from streamconv.formats.torch.objects import attributes

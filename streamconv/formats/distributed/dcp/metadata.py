@@ -10,9 +10,9 @@ from typing import Any
 from streamconv.core.files import Extent, File
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
-from streamconv.formats.torch.dcp.files import SAVE_AGAIN
-from streamconv.formats.torch.dcp.repeats import CHUNK, INDEX, STORAGE_INFO, Repeats
-from streamconv.formats.torch.dcp.table import Box, Entry, Table
+from streamconv.formats.distributed.dcp.files import SAVE_AGAIN
+from streamconv.formats.distributed.dcp.repeats import CHUNK, INDEX, STORAGE_INFO, Repeats
+from streamconv.formats.distributed.dcp.table import Box, Entry, Table
 from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.pickles import Unpickler
 from streamconv.storage.read_ahead import each_read_ahead

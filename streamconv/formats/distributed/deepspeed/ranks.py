@@ -7,9 +7,9 @@ from streamconv.core.checksums import Checksums
 from streamconv.core.files import File, Place
 from streamconv.core.tensors import Stored
 from streamconv.errors import ReadOptionError, SourceError
-from streamconv.formats.deepspeed import files, partitions, states
-from streamconv.formats.deepspeed.files import Tag
-from streamconv.formats.rank_files import ONE_SAVE, require_ranks, require_same_save
+from streamconv.formats.distributed.deepspeed import files, partitions, states
+from streamconv.formats.distributed.deepspeed.files import Tag
+from streamconv.formats.distributed.rank_set import ONE_SAVE, require_ranks, require_same_save
 from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.file import open_archive
 from streamconv.formats.torch.objects import attributes

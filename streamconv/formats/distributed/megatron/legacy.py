@@ -14,10 +14,10 @@ from streamconv.core.files import Place
 from streamconv.core.reshape import rows_of
 from streamconv.core.tensors import Check, Stored, copy_of
 from streamconv.errors import ReadOptionError, SourceError
-from streamconv.formats.assembly import Subject, join_along
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.megatron.arguments import ORIGIN, as_config
-from streamconv.formats.megatron.rank_files import FILE, RankFile, read_rank
+from streamconv.formats.distributed.megatron.arguments import ORIGIN, as_config
+from streamconv.formats.distributed.megatron.rank_files import FILE, RankFile, read_rank
+from streamconv.formats.distributed.shards import Subject, join_along
 from streamconv.formats.torch import file as torch_file
 from streamconv.storage.read_ahead import open_ahead, read_each
 from streamconv.support import allowance, limits

@@ -7,7 +7,7 @@ import pytest
 
 from streamconv.core.dtypes import F16, F32
 from streamconv.core.tensors import dense
-from streamconv.formats.assembly import Placed, Run, Subject, gather_runs, join_along, place_boxes
+from streamconv.formats.distributed.shards import Placed, Run, Subject, gather_runs, join_along, place_boxes
 from streamconv.storage.local import LocalFile
 from tests.support.plain import refused, write
 

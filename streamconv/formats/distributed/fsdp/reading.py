@@ -12,12 +12,12 @@ from streamconv.core.files import File, Place
 from streamconv.core.tensors import Check, Chunk, Stored, copy_of
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
-from streamconv.formats.assembly import Placed, Subject, place_boxes
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.discovery.trainer_state import NAME_THE_MODEL, NoWeightsError, is_weight
-from streamconv.formats.fsdp import files, shards
-from streamconv.formats.fsdp.shards import Share
-from streamconv.formats.rank_files import ONE_SAVE, is_outranked, require_ranks, require_same_save
+from streamconv.formats.distributed.fsdp import files, shards
+from streamconv.formats.distributed.fsdp.shards import Share
+from streamconv.formats.distributed.rank_set import ONE_SAVE, is_outranked, require_ranks, require_same_save
+from streamconv.formats.distributed.shards import Placed, Subject, place_boxes
 from streamconv.formats.torch import file as torch_file
 from streamconv.formats.torch.objects import CONTAINERS, attributes
 from streamconv.formats.torch.one_rank import OneRankError

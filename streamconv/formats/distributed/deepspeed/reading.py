@@ -9,10 +9,10 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.notes import Note
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.deepspeed import files, weights
-from streamconv.formats.deepspeed.files import Tag
 from streamconv.formats.discovery.subfolders import LATEST
-from streamconv.formats.rank_files import ONE_SAVE, is_outranked
+from streamconv.formats.distributed.deepspeed import files, weights
+from streamconv.formats.distributed.deepspeed.files import Tag
+from streamconv.formats.distributed.rank_set import ONE_SAVE, is_outranked
 from streamconv.formats.torch import file as torch_file
 from streamconv.formats.torch import one_rank
 from streamconv.formats.torch.objects import attributes

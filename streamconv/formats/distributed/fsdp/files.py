@@ -6,7 +6,7 @@ from typing import NamedTuple
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats.discovery.run_table import folders_of_the_run
-from streamconv.formats.rank_files import ONE_SAVE, behind_link
+from streamconv.formats.distributed.rank_set import ONE_SAVE, behind_link
 from streamconv.storage.documents import read_document
 
 _VERL = re.compile(r"(?P<start>model_world_size_(?P<world>[1-9]\d{0,8})_rank_)(?P<rank>\d{1,9})(?P<end>\.pt)")

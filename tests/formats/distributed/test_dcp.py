@@ -13,7 +13,7 @@ import torch.distributed.checkpoint
 
 import streamconv
 from streamconv.formats.detect import locate, open_checkpoint
-from streamconv.formats.torch.dcp import Listing
+from streamconv.formats.distributed.dcp import Listing
 from streamconv.options import Options
 from tests.support.distributed import save_dcp
 from tests.support.outputs import assert_same_bits, tensors

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from streamconv.core.dtypes import DType
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
-from streamconv.formats.assembly import Placed
-from streamconv.formats.rank_files import ONE_SAVE
+from streamconv.formats.distributed.rank_set import ONE_SAVE
+from streamconv.formats.distributed.shards import Placed
 from streamconv.formats.torch.archives import SAVE_AGAIN, Archive
 from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.one_rank import OneRankError

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from streamconv.core.views import Shape
-from streamconv.formats.torch.dcp.table import Box, Table
+from streamconv.formats.distributed.dcp.table import Box, Table
 from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.pickles import Unpickler
 

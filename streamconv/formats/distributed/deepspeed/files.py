@@ -7,7 +7,7 @@ from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats.discovery.run_table import folders_of_the_run
 from streamconv.formats.discovery.subfolders import LATEST
-from streamconv.formats.rank_files import ONE_SAVE, behind_link
+from streamconv.formats.distributed.rank_set import ONE_SAVE, behind_link
 from streamconv.formats.torch import one_rank
 
 WHOLE_MODEL = "mp_rank_00_model_states.pt"  # of stages 0 to 2

@@ -10,8 +10,8 @@ from streamconv.core.checksums import Checksums
 from streamconv.core.files import Place
 from streamconv.core.tensors import Check, Stored, copy_of
 from streamconv.errors import SourceError
-from streamconv.formats.assembly import Subject, join_along
 from streamconv.formats.candidate import Candidate
+from streamconv.formats.distributed.shards import Subject, join_along
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile

@@ -9,9 +9,9 @@ from math import prod
 from streamconv.core.tensors import Stored
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
-from streamconv.formats.assembly import Run, Subject, count_chunks, gather_runs
-from streamconv.formats.deepspeed.states import Vector
-from streamconv.formats.rank_files import ONE_SAVE
+from streamconv.formats.distributed.deepspeed.states import Vector
+from streamconv.formats.distributed.rank_set import ONE_SAVE
+from streamconv.formats.distributed.shards import Run, Subject, count_chunks, gather_runs
 from streamconv.support import allowance
 
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.files import File
-from streamconv.formats.megatron.arguments import HEEDS_THE_FACTOR, as_config
+from streamconv.formats.distributed.megatron.arguments import HEEDS_THE_FACTOR, as_config
 from streamconv.formats.torch.objects import attributes
 from streamconv.options import Options
 from streamconv.storage.documents import read_document

@@ -11,8 +11,8 @@ from streamconv.core.files import File
 from streamconv.core.names import skeleton
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
-from streamconv.formats.assembly import Run
-from streamconv.formats.rank_files import ONE_SAVE
+from streamconv.formats.distributed.rank_set import ONE_SAVE
+from streamconv.formats.distributed.shards import Run
 from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.one_rank import MERGE_FIRST, OneRankError

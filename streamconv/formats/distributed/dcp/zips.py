@@ -16,9 +16,9 @@ from streamconv.core.files import Extent, File
 from streamconv.core.tensors import Chunk
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
+from streamconv.formats.distributed.dcp.files import SAVE_AGAIN
+from streamconv.formats.distributed.dcp.table import Box, Home
 from streamconv.formats.torch.archives import ZIP_END_BYTES, ZIP_MAGIC, ZipArchive
-from streamconv.formats.torch.dcp.files import SAVE_AGAIN
-from streamconv.formats.torch.dcp.table import Box, Home
 from streamconv.formats.torch.tensor_records import is_tensor, locate
 from streamconv.storage.local import LocalFile
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from streamconv.core.files import File
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
-from streamconv.formats.torch.dcp.files import SAVE_AGAIN
+from streamconv.formats.distributed.dcp.files import SAVE_AGAIN
 from streamconv.formats.torch.objects import PickleRecord
 from streamconv.support import allowance, limits
 

@@ -11,9 +11,9 @@ from streamconv.core.dtypes import BF16, F16, F32, DType
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Check, Stored, copy_of, main_dtype
 from streamconv.errors import ReadOptionError
-from streamconv.formats.deepspeed import ranks, states
-from streamconv.formats.deepspeed.files import Tag
-from streamconv.formats.rank_files import ONE_SAVE
+from streamconv.formats.distributed.deepspeed import ranks, states
+from streamconv.formats.distributed.deepspeed.files import Tag
+from streamconv.formats.distributed.rank_set import ONE_SAVE
 from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.state_dicts import unwrapped

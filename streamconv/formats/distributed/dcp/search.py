@@ -8,11 +8,11 @@ from streamconv.core.dtypes import DType
 from streamconv.core.files import File
 from streamconv.core.tensors import Chunk, Stored
 from streamconv.core.views import Shape
-from streamconv.formats.assembly import Placed, Subject, place_boxes
 from streamconv.formats.discovery.trainer_state import is_weight
-from streamconv.formats.torch.dcp.files import SAVE_AGAIN
-from streamconv.formats.torch.dcp.table import Box, Entry, Home, Table
-from streamconv.formats.torch.dcp.zips import Located, Locator, ends_of, reading
+from streamconv.formats.distributed.dcp.files import SAVE_AGAIN
+from streamconv.formats.distributed.dcp.table import Box, Entry, Home, Table
+from streamconv.formats.distributed.dcp.zips import Located, Locator, ends_of, reading
+from streamconv.formats.distributed.shards import Placed, Subject, place_boxes
 from streamconv.formats.torch.tensor_records import Unreadable, named_dtype
 from streamconv.storage.read_ahead import each_read_ahead
 

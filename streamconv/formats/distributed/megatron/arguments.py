@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from streamconv.core.checkpoint import ConfigSource
-from streamconv.formats.megatron.inexpressible import JUDGED, has_window, inexpressible
+from streamconv.formats.distributed.megatron.inexpressible import JUDGED, has_window, inexpressible
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.pickled_configs import saved_settings
 from streamconv.options import Options
