@@ -153,7 +153,7 @@ def test_a_missing_rank_is_named(rank):
         streamconv.convert("run", "out")
 
 
-@pytest.mark.parametrize(("step", "pattern"), [(600, "another save"), (500, "differ")])
+@pytest.mark.parametrize(("step", "pattern"), [(600, "iteration is 600, but 500"), (500, "differ")])
 def test_a_rank_of_another_save_is_refused(step, pattern):
     train(save_legacy, tensor_model_parallel_size=2)
     train(save_legacy, run="other", step=step, tensor_model_parallel_size=2)

@@ -1,21 +1,21 @@
 """Meta's consolidated.NN.pth files: each tensor-parallel rank holds a slice of most tensors."""
 
 import re
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.checksums import Checksums
 from streamconv.core.files import Place
-from streamconv.core.tensors import Check, Stored, copy_of
+from streamconv.core.tensors import Check, Stored
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
+from streamconv.formats.distributed.rank_set import Rank, RankSet, outline, replicas_equal
 from streamconv.formats.distributed.shards import Subject, join_along
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile
-from streamconv.storage.read_ahead import read_each
 
 _RANK = re.compile(r"consolidated\.(\d\d)\.(pth|pt|safetensors)")
 _AXES = {"wq": 0, "wk": 0, "wv": 0, "w1": 0, "w3": 0, "output": 0, "wo": 1, "w2": 1}
@@ -34,10 +34,12 @@ def recognises(candidate: Candidate) -> bool:
 def read(candidate: Candidate) -> Checkpoint:
     """The whole model, whichever of its ranks was named."""
     folder = candidate.place.parent
-    places = [folder / name for name in _rank_names(candidate.place)]
-    ranks = list(read_each(places, candidate.read_member, memory=lambda rank: rank.parsing_memory))
+    ranks = _find_ranks(candidate.place)
     params = _params(folder, candidate.options)
-    whole = ranks[0] if len(ranks) == 1 else _join(ranks, _kv_heads(params))
+    if len(ranks) == 1:
+        whole = candidate.read_member(ranks.places[0])
+    else:
+        whole = _join(ranks, list(ranks.read(partial(_read_rank, candidate))), _kv_heads(params))
     queries = whole.tensors.get(_QUERIES)
     if queries and len(queries.shape) == 2 and queries.shape[0] < queries.shape[1] and "head_dim" not in params:
         cause = f"ranks are missing: with the {len(ranks)} here, {_QUERIES} has the shape {list(queries.shape)}"
@@ -45,15 +47,30 @@ def read(candidate: Candidate) -> Checkpoint:
     return whole
 
 
-def _rank_names(named: Place) -> list[str]:
+def _find_ranks(named: Place) -> RankSet:
+    """No file records the number of ranks, so the highest number that is present stands for it."""
     folder, suffix = named.parent, named.name.rpartition(".")[2]
-    names: list[str] = []
-    while folder.has(absent := f"consolidated.{len(names):02d}.{suffix}"):
-        names.append(absent)
-    later = [name for name in folder.names() if is_rank(name) and name.endswith(suffix) and name > absent]
-    if later or not names:
-        raise SourceError(folder, f"rank {len(names)}, {absent}, is missing", _ALL_RANKS)
-    return names
+
+    def name_of(rank: int) -> str:
+        return f"consolidated.{rank:02d}.{suffix}"
+
+    listed = {found[0]: int(found[1]) for found in map(_RANK.fullmatch, folder.names()) if found and found[2] == suffix}
+    world = max(listed.values(), default=0) + 1
+    while folder.has(name_of(world)):  # the folder may be one that cannot be listed
+        world += 1
+    return RankSet.find(folder, world, name_of, listed, advice=_ALL_RANKS)
+
+
+def _read_rank(candidate: Candidate, place: Place) -> Rank[Checkpoint]:
+    member = candidate.read_member(place)
+    return Rank(
+        place=place,
+        file=member.files[0],
+        identity=member.unreadable | outline(member.tensors),
+        content=member,
+        checksums=member.checksums,
+        memory=member.parsing_memory,
+    )
 
 
 def _params(folder: Place, options: Options) -> dict[str, Any]:
@@ -68,30 +85,27 @@ def _kv_heads(params: dict[str, Any]) -> int | None:
     return int(stated) if re.fullmatch("[0-9]{1,9}", stated) else None
 
 
-def _join(ranks: list[Checkpoint], kv_heads: int | None) -> Checkpoint:
-    first = ranks[0]
-    for rank in ranks:
-        if _outline(rank) != _outline(first):
-            raise SourceError(rank.place, f"holds other tensors or shapes than {first.place}", _ALL_RANKS)
+def _join(ranks: RankSet, members: list[Checkpoint], kv_heads: int | None) -> Checkpoint:
+    first = members[0]
     tensors: dict[str, Stored] = {}
     checks: list[Check] = []
     for name in first.tensors:
-        axis = _axis(name, first)
+        held, axis = [member.tensors[name] for member in members], _axis(name, first)
         if axis is None:
-            copies = len(ranks)
-            tensors[name] = first.tensors[name]
+            copies = len(held)
+            tensors[name] = held[0]
         else:
-            copies = _copies_of_a_slice(name, len(ranks), kv_heads)
-            slices = [rank.tensors[name] for rank in ranks[::copies]]
-            tensors[name] = join_along(Subject(first.place.parent, name, _ALL_RANKS), axis, slices)
-        checks += _copies_are_equal(name, ranks, copies)
+            copies = _copies_of_a_slice(name, len(held), kv_heads)
+            tensors[name] = join_along(Subject(first.place.parent, name, _ALL_RANKS), axis, held[::copies])
+        for start in range(0, len(held), copies):
+            checks += replicas_equal(name, held[start], held[start + 1 : start + copies], _ALL_RANKS)
     return replace(
         first,
         format=f"{first.format}, {len(ranks)} ranks",
         tensors=tensors,
-        files=[file for rank in ranks for file in rank.files],
+        files=ranks.files,
         checks=checks,
-        checksums=Checksums(*(rank.checksums for rank in ranks)),
+        checksums=ranks.checksums,
     )
 
 
@@ -100,21 +114,6 @@ def _copies_of_a_slice(name: str, ranks: int, kv_heads: int | None) -> int:
     if (".wk." in name or ".wv." in name) and kv_heads and kv_heads < ranks:
         return ranks // kv_heads
     return 1
-
-
-def _copies_are_equal(name: str, ranks: list[Checkpoint], copies: int) -> list[Check]:
-    checks = []
-    for start in range(0, len(ranks), copies):
-        original, *others = ranks[start : start + copies]
-        cause = f"should be a copy of the one in {original.place}, but differs"
-        for other in others:
-            copy, source = copy_of(name, other.tensors[name]), copy_of(name, original.tensors[name])
-            checks.append(Check("equal", copy, source, cause=cause, advice=_ALL_RANKS))
-    return checks
-
-
-def _outline(rank: Checkpoint) -> dict[str, object]:
-    return {**rank.unreadable, **{name: (tensor.dtype, tensor.shape) for name, tensor in rank.tensors.items()}}
 
 
 def _axis(name: str, rank: Checkpoint) -> int | None:

@@ -1,5 +1,6 @@
 """The float32 master weights in llm.c's state files, which have no shapes: the model file supplies those."""
 
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -12,17 +13,20 @@ from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Check, copy_of
 from streamconv.errors import ReadOptionError, SourceError
+from streamconv.formats.distributed.rank_set import Rank, RankSet
 from streamconv.formats.distributed.shards import Run, Subject, gather_runs
 from streamconv.formats.llmc import header as llmc
 
 _RANKS, _RANK, _HAS_MASTER, _HAS_SHUFFLE, _STEP = 2, 3, 4, 5, 10  # header slots
 _GENERATOR_BYTES = 2520
 _SAME_RUN = "Use the state files that were saved with this model file."
+_ALL_RANKS = "Copy every rank's state file of this run into this folder, or leave out --master-weights."
 
 
-class _Share(NamedTuple):
-    """The master weights in one rank's file."""
+class _StateFile(NamedTuple):
+    """What one rank's file says: the number of ranks, and where its master weights are."""
 
+    world: int
     elements: int
     offset: int
 
@@ -35,26 +39,22 @@ def master_weights(model: Checkpoint) -> Checkpoint:
         raise SourceError(model.place, "has no state files to take --master-weights from", advice)
     step = int(numbered[1])
     elements = sum(prod(tensor.shape) for tensor in model.tensors.values())
-    first, slots = _open_rank(model.folder, step, 0)
-    ranks = slots[_RANKS]
-    share = _share(first, slots, elements)
-    files = [first]
-    for rank in range(1, ranks):
-        file, slots = _open_rank(model.folder, step, rank)
-        if slots[_RANKS] != ranks or _share(file, slots, elements) != share:
-            raise SourceError(file, "is from another run than rank 0's state", _SAME_RUN)
-        files.append(file)
-    if share.elements == elements:  # without ZeRO, every rank has it all
-        files = [first]
+    read_rank = partial(_read_rank, step, elements)
+    first = read_rank(_find_ranks(model.folder, step, world=1).places[0])
+    state = first.content
+    ranks = _find_ranks(model.folder, step, state.world)
+    list(ranks.read(read_rank, first))
+    files = [first.file] if state.elements == elements else ranks.files  # without ZeRO, every rank has them all
 
-    tensors, offset = {}, share.offset
+    tensors, offset = {}, state.offset
     for name, tensor in model.tensors.items():
         # Each rank holds an equal run of the flattened tensor.
         run, rest = divmod(prod(tensor.shape), len(files))
         if rest:
-            raise SourceError(first, f"is from another model: {name} does not divide among {ranks} ranks", _SAME_RUN)
+            cause = f"is from another model: {name} does not divide among {len(ranks)} ranks"
+            raise SourceError(first.file, cause, _SAME_RUN)
         runs = [Run(file, offset, run) for file in files]
-        tensors[name] = gather_runs(Subject(first, name, _SAME_RUN), F32, tensor.shape, runs)
+        tensors[name] = gather_runs(Subject(first.file, name, _SAME_RUN), F32, tensor.shape, runs)
         offset += run * F32.size
     # Sizes cannot tell two runs of one architecture apart, but the values can.
     cause = "is not its master weight, rounded: the state files are of another model or step"
@@ -62,19 +62,22 @@ def master_weights(model: Checkpoint) -> Checkpoint:
         Check("rounded", copy_of(name, model.tensors[name]), copy_of(name, tensor), cause=cause, advice=_SAME_RUN)
         for name, tensor in tensors.items()
     ]
-    how = f"sharded by ZeRO-1 over {ranks} ranks" if len(files) > 1 else "replicated, from rank 0"
+    how = f"sharded by ZeRO-1 over {len(ranks)} ranks" if len(files) > 1 else "replicated, from rank 0"
     note = f"Master weights: {how}."
     return replace(
         model, tensors=tensors, files=model.files + files, checks=checks, notes=[*model.notes, Note("source", note)]
     )
 
 
-def _open_rank(folder: Place, step: int, rank: int) -> tuple[File, tuple[int, ...]]:
-    name = f"state_{step:08d}_{rank:05d}.bin"
-    file = folder.find(name)
-    if file is None:
-        advice = "Copy every rank's state file into this folder, or leave out --master-weights."
-        raise ReadOptionError(folder, f"the state of rank {rank}, {name}, is missing", advice)
+def _find_ranks(folder: Place, step: int, world: int) -> RankSet:
+    def name_of(rank: int) -> str:
+        return f"state_{step:08d}_{rank:05d}.bin"
+
+    return RankSet.find(folder, world, name_of, advice=_ALL_RANKS, error=ReadOptionError)
+
+
+def _read_rank(step: int, elements: int, place: Place) -> Rank[_StateFile]:
+    file, rank = place.open(), int(place.name.removesuffix(".bin").rpartition("_")[2])
     slots = llmc.read_slots(file)
     if slots[:2] != (llmc.STATE, 1) or not 0 <= slots[_RANK] < slots[_RANKS]:
         raise SourceError(file, "is not an llm.c state file of version 1", _SAME_RUN)
@@ -83,17 +86,19 @@ def _open_rank(folder: Place, step: int, rank: int) -> tuple[File, tuple[int, ..
         raise SourceError(file, cause, _SAME_RUN)
     if slots[_HAS_MASTER] != 1:
         raise ReadOptionError(file, "this state was saved without master weights", "Leave out --master-weights.")
-    return file, slots
+    state = _layout(file, slots, elements)
+    identity = {"number of ranks": state.world, "number of weights": state.elements, "weights' offset": state.offset}
+    return Rank(place=place, file=file, identity=identity, content=state)
 
 
-def _share(file: File, slots: tuple[int, ...], elements: int) -> _Share:
+def _layout(file: File, slots: tuple[int, ...], elements: int) -> _StateFile:
     """How many master weights the file holds, and where. No flag says, so find the reading that ends with the file."""
     counts = {elements} if elements % slots[_RANKS] else {elements, elements // slots[_RANKS]}
     for count in sorted(counts):
         for moment_size in (4, 2):
             start = llmc.HEADER + 2 * moment_size * count
             if _end(file, start + count * F32.size, bool(slots[_HAS_SHUFFLE])) == file.size:
-                return _Share(count, start)
+                return _StateFile(slots[_RANKS], count, start)
     raise SourceError(
         file, f"is truncated, or is the state of another model than one of {elements:,} weights", _SAME_RUN
     )

@@ -10,11 +10,10 @@ from streamconv.errors import SourceError
 from streamconv.formats import embedded_configs
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.discovery.trainer_state import is_weight
-from streamconv.formats.distributed.rank_set import require_own_rank
 from streamconv.formats.torch import objects, state_dicts
 from streamconv.formats.torch.archives import LEGACY_MAGIC, SAVE_AGAIN, ZIP_MAGIC, Archive, LegacyArchive, ZipArchive
 from streamconv.formats.torch.objects import PickleRecord
-from streamconv.formats.torch.one_rank import NAME_THE_RANKS, OneRankError, refuse_one_rank
+from streamconv.formats.torch.one_rank import NAME_THE_RANKS, OneRankError, refuse_one_rank, require_own_rank
 from streamconv.formats.torch.pickled_configs import pickled_configs, saved_settings
 from streamconv.formats.torch.tensor_records import Unreadable, apparent_shape, is_one_ranks_slice, is_tensor, locate
 from streamconv.support import allowance

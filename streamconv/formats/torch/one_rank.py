@@ -3,14 +3,16 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from pathlib import PureWindowsPath
 from typing import Any
 
 from streamconv.core.checkpoint import ConfigSource
-from streamconv.core.files import Place
+from streamconv.core.files import File, Place
 from streamconv.core.names import skeleton
 from streamconv.core.notes import Note
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
+from streamconv.formats.distributed.rank_set import ONE_SAVE
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.state_dicts import Path
 
@@ -25,6 +27,7 @@ EXPERTS = "is of a DeepSpeed MoE, whose experts are in files of their own"
 PIPELINE = "is of a DeepSpeed pipeline, whose layers are in files of their own"
 UNIVERSAL = "a universal checkpoint of DeepSpeed, with a folder in zero/ for each parameter"
 _NAME_THE_TAG = "Name the folder, such as global_step100, that has every rank's files under DeepSpeed's own names."
+_RANK_NUMBER = re.compile(r"(?:consolidated\.|rank[-_]?)([0-9]{1,9})")
 _LAYER_FILE = re.compile(r"layer_\d+[-_].*model_states\.pt")
 _UNIVERSAL_FILES = ("fp32.pt", "exp_avg.pt", "exp_avg_sq.pt")
 _TENSOR_PARALLEL = ("tensor_model_parallel_size", "model_parallel_size")
@@ -69,6 +72,15 @@ def refuse_one_rank(
         notes.append(Note("source", f"{said}. That is taken as a record of how it was trained."))
     _refuse_by_name(place)
     return notes
+
+
+def require_own_rank(file: File, saved_as: str) -> None:
+    """Refuse a file that has been given another rank's name. Ranks have the same shapes, so nothing else shows it."""
+    stem = PureWindowsPath(file.label).stem
+    now, then = ([int(number) for number in _RANK_NUMBER.findall(name)] for name in (stem, saved_as))
+    if skeleton(stem) == skeleton(saved_as) and now != then:
+        cause = f"has another rank's name: it records that it was saved as {saved_as}"
+        raise SourceError(file, cause, f"Give each rank's file the name that it was saved under. {ONE_SAVE}")
 
 
 def is_deepspeeds(top: Mapping[Any, Any]) -> bool:

@@ -154,8 +154,8 @@ def test_each_rank_may_have_its_own_metadata():
 @pytest.mark.parametrize(
     ("lost", "cause"),
     [
-        ("__1.metadata __1_0.distcp", "no __1.metadata"),
-        ("__2.metadata", "no __2.metadata"),
+        ("__1.metadata __1_0.distcp", "rank 1 of 3 is missing.*__1.metadata"),
+        ("__2.metadata", "rank 2 of 3 is missing.*__2.metadata"),
         ("__2.metadata __2_0.distcp", "uncovered"),
     ],
 )
@@ -178,7 +178,7 @@ def with_a_rank_of(other, saved_to="other/in"):
     [
         ({"norm.weight": torch.zeros(3)}, "other/in", "norm.weight.*other values on each"),
         ({"norm.weight": torch.ones(4)}, "other/in", "not of the dtype and shape"),
-        ({"norm.weight": torch.ones(3)}, "step-2", "not of one save.*step-2"),
+        ({"norm.weight": torch.ones(3)}, "step-2", "another step or run.*step-2"),
     ],
 )
 def test_ranks_that_disagree_are_refused(other, saved_to, cause):

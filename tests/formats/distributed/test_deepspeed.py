@@ -257,7 +257,7 @@ DAMAGE = {
     "rank 1 of 3 is missing.*model_states": lambda: model_file(1).unlink(),
     "rank 0's model file": lambda: model_file(0).unlink(),
     "stage 3.*placeholders.*Name the folder": only_a_model_file,
-    "file of rank 3, but": lambda: from_another_save([optimizer_file(3)], world=4),
+    "save of 3 ranks.*another save.*rank_3": lambda: from_another_save([optimizer_file(3)], world=4),
     "rank_1.*partition_count is 4": lambda: from_another_save([optimizer_file(1)], world=4),
     "rank_1.*optimizer's step is 6, but 7": lambda: from_another_save([optimizer_file(1)], step=6),
     "rank_2.*global_steps is 6, but 7": lambda: from_another_save([model_file(2)], step=6),

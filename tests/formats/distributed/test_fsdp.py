@@ -126,13 +126,13 @@ def test_equal_shards_are_still_shards_and_buffers_are_rank_0s():
 def test_replicas_that_differ_are_refused():
     save_dtensors(odd_state(), (2, 2), hybrid)
     save_dtensors(odd_state(), (2, 2), hybrid, only=[2])
-    with refused("rank_2.pt: .* is not a copy of the one in .*rank_0.pt"):
+    with refused("rank_2.pt: .* should be a copy of the one in .*rank_0.pt"):
         converted()
 
 
 def test_a_plain_weight_that_is_each_ranks_own_is_refused():
     save_dtensors(odd_state(), plain=lambda rank: {"experts.up_proj": torch.full((2, 3, 4), float(rank))})
-    with refused("experts.up_proj .* is not a copy"):
+    with refused("experts.up_proj .* should be a copy"):
         converted()
 
 

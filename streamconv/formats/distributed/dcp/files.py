@@ -4,8 +4,10 @@ import re
 
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
+from streamconv.formats.distributed.rank_set import RankSet
 
 SAVE_AGAIN = "Copy every file of the checkpoint, from every machine that wrote it, or save it again."
+UNFINISHED = "The save did not finish, or a copy left it out."
 METADATA = ".metadata"
 CHUNKS_SUFFIX = ".distcp"
 _RANKS_METADATA = re.compile(r"__(?P<rank>[0-9]{1,9})\.metadata")  # as saved with use_collectives=False
@@ -23,20 +25,30 @@ def missing_metadata(names: list[str]) -> str | None:
         return None
     if not is_listed(names):
         return METADATA if any(name.endswith(CHUNKS_SUFFIX) for name in names) else None
-    last = max(int(found["rank"]) for found in map(_RANKS_FILE.fullmatch, names) if found)
     present = set(names)
-    return next((name for rank in range(last + 1) if (name := f"__{rank}{METADATA}") not in present), None)
+    return next((name for name in map(_metadata_name, range(_world(names))) if name not in present), None)
 
 
 def refuse_missing_metadata(folder: Place) -> None:
-    if missing := missing_metadata(folder.names()):
-        raise SourceError(folder, f"has no {missing} file", "The save did not finish, or a copy left it out.")
+    """Refuse a folder that has a distributed checkpoint's chunks but lacks its metadata, or one rank's."""
+    if missing_metadata(folder.names()):
+        metadata_files(folder)
 
 
-def metadata_names(folder: Place) -> list[str]:
-    """As in torch, the one for all ranks outranks those of each. Those come in the order of their ranks."""
+def metadata_files(folder: Place) -> RankSet:
+    """Return the checkpoint's `.metadata`, or else each rank's own. torch prefers them in the same order."""
     if folder.has(METADATA):
-        return [METADATA]
-    refuse_missing_metadata(folder)
-    count = sum(1 for name in folder.names() if _RANKS_METADATA.fullmatch(name))
-    return [f"__{rank}{METADATA}" for rank in range(count)] or [METADATA]
+        return RankSet([folder / METADATA])
+    names = folder.names()
+    if not is_listed(names):
+        raise SourceError(folder, f"has no {METADATA} file", UNFINISHED)
+    listed = list(filter(_RANKS_METADATA.fullmatch, names))
+    return RankSet.find(folder, _world(names), _metadata_name, listed, advice=UNFINISHED)
+
+
+def _metadata_name(rank: int) -> str:
+    return f"__{rank}{METADATA}"
+
+
+def _world(names: list[str]) -> int:
+    return 1 + max(int(found["rank"]) for found in map(_RANKS_FILE.fullmatch, names) if found)

@@ -12,7 +12,7 @@ from streamconv.core.notes import Note
 from streamconv.errors import SourceError
 from streamconv.formats import index
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.distributed.dcp.files import CHUNKS_SUFFIX, METADATA, SAVE_AGAIN, is_listed, metadata_names
+from streamconv.formats.distributed.dcp.files import CHUNKS_SUFFIX, METADATA, SAVE_AGAIN, is_listed, metadata_files
 from streamconv.formats.distributed.dcp.metadata import read_metadata
 from streamconv.formats.distributed.dcp.search import TRANSFORMED, Search
 from streamconv.formats.distributed.dcp.zips import open_zip
@@ -41,7 +41,7 @@ class Listing:
 
     def __init__(self, folder: Place) -> None:
         self.folder = folder
-        places = [folder / name for name in metadata_names(folder)]
+        places = metadata_files(folder).places
         open_ahead(places)
         self._listings = [place.open() for place in places]
         self.file = self._listings[0]

@@ -13,6 +13,7 @@ from streamconv.errors import SourceError
 from streamconv.formats.distributed.dcp.files import SAVE_AGAIN
 from streamconv.formats.distributed.dcp.repeats import CHUNK, INDEX, STORAGE_INFO, Repeats
 from streamconv.formats.distributed.dcp.table import Box, Entry, Table
+from streamconv.formats.distributed.rank_set import require_same_save
 from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.pickles import Unpickler
 from streamconv.storage.read_ahead import each_read_ahead
@@ -27,7 +28,7 @@ _BUFFERS = 4 * MiB  # of the look ahead, and of the shortcut
 
 def read_metadata(files: list[File]) -> Table:
     table = Table()
-    saved_to: dict[str, File] = {}
+    first: dict[str, str] = {}
     for file in each_read_ahead(files, lambda file: [Extent(file, 0, file.size)]):
         reader = _Reader(file, table)
         try:
@@ -39,12 +40,9 @@ def read_metadata(files: list[File]) -> Table:
         if isinstance(nesting := fields.get("planner_data"), dict):
             table.nesting |= nesting
         table.reading_memory = max(table.reading_memory, reader.memory + _BUFFERS)
-        saved_to.setdefault(_saved_to(fields.get("storage_meta")), file)
-    if len(saved_to) > 1:
-        details = [f"{file} to {folder}" for folder, file in saved_to.items()]
-        raise SourceError(
-            files[0], "the ranks are not of one save, since they were saved to different folders:", SAVE_AGAIN, details
-        )
+        identity = {"original folder": _saved_to(fields.get("storage_meta"))}
+        first = first or identity
+        require_same_save(file, identity, files[0], first)
     return table
 
 

@@ -7,7 +7,7 @@ from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats.discovery.run_table import folders_of_the_run
 from streamconv.formats.discovery.subfolders import LATEST
-from streamconv.formats.distributed.rank_set import ONE_SAVE, behind_link
+from streamconv.formats.distributed.rank_set import ONE_SAVE, resolve_link
 from streamconv.formats.torch import one_rank
 
 WHOLE_MODEL = "mp_rank_00_model_states.pt"  # of stages 0 to 2
@@ -20,21 +20,22 @@ _USUAL_TAG = re.compile(r"global_step\d+|checkpoint|pytorch_model(_\d+)?")
 
 
 class Tag(NamedTuple):
-    """What a tag folder holds. The sets of ranks are empty if it cannot be listed."""
+    """What a tag folder holds. Its names are empty if it cannot be listed."""
 
     folder: Place
     names: list[str]
 
     @property
-    def model_ranks(self) -> set[int]:
-        return {int(found["rank"]) for found in map(_MODEL.fullmatch, self.names) if found and found["rank"]}
+    def model_files(self) -> list[str]:
+        """The names of stage 3's model files, of which each rank has one."""
+        return [found[0] for found in map(_MODEL.fullmatch, self.names) if found and found["rank"]]
 
     @property
-    def optimizer_ranks(self) -> set[int]:
-        return {int(found["rank"]) for found in map(_OPTIMIZER.fullmatch, self.names) if found}
+    def optimizer_files(self) -> list[str]:
+        return list(filter(_OPTIMIZER.fullmatch, self.names))
 
     def is_stage_3(self) -> bool:
-        is_split = bool(self.model_ranks) or self.folder.has(model_name(0))
+        is_split = bool(self.model_files) or self.folder.has(model_name(0))
         if is_split and self.folder.has(WHOLE_MODEL):
             cause = f"holds files of different runs: ZeRO stage 3's, and {WHOLE_MODEL}, which is an earlier stage's"
             raise SourceError(self.folder, cause, ONE_SAVE)
@@ -91,7 +92,7 @@ def refuse_other_forms(tag: Tag) -> None:
 
 def nearby(folder: Place) -> list[Place]:
     """The folder that the trainer saved into, which has Trainer's config and tokenizer, and then those of its run."""
-    tag = behind_link(folder)
+    tag = resolve_link(folder)
     above = tag.parent
     if not (_USUAL_TAG.fullmatch(tag.name) or above.has(LATEST) or above.has("zero_to_fp32.py")):
         return []

@@ -9,10 +9,11 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.notes import Note
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
+from streamconv.formats.discovery.library import library_files
 from streamconv.formats.discovery.subfolders import LATEST
 from streamconv.formats.distributed.deepspeed import files, weights
 from streamconv.formats.distributed.deepspeed.files import Tag
-from streamconv.formats.distributed.rank_set import ONE_SAVE, is_outranked
+from streamconv.formats.distributed.rank_set import ONE_SAVE
 from streamconv.formats.torch import file as torch_file
 from streamconv.formats.torch import one_rank
 from streamconv.formats.torch.objects import attributes
@@ -32,7 +33,8 @@ def recognises(candidate: Candidate) -> bool:
         return _is_a_pointer(candidate) or (
             files.is_own_name(candidate.place.name) and torch_file.recognises(candidate)
         )
-    return files.is_tag(candidate.place) and (candidate.options.master_weights or not is_outranked(candidate.place))
+    # Gathered weights in the same folder are preferred, but they are not the masters.
+    return files.is_tag(candidate.place) and (candidate.options.master_weights or not library_files(candidate.place))
 
 
 def _is_a_pointer(candidate: Candidate) -> bool:

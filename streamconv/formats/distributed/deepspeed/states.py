@@ -1,17 +1,14 @@
 """One rank's model file or optimizer file: its flat vectors, and what it records of its step and run."""
 
-import re
 import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from streamconv.core.checksums import Checksums
 from streamconv.core.dtypes import DType
-from streamconv.core.files import File
-from streamconv.core.names import skeleton
+from streamconv.core.files import File, Place
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
-from streamconv.formats.distributed.rank_set import ONE_SAVE
+from streamconv.formats.distributed.rank_set import ONE_SAVE, Rank
 from streamconv.formats.distributed.shards import Run
 from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.objects import attributes
@@ -24,7 +21,6 @@ STEP = "optimizer's step"
 _COUNTERS = ("global_steps", "skipped_steps", "global_samples", "dp_world_size", "ds_version")
 _DEEPEST_SETTING = 3
 _STEP_CODES = {"float32": "<f", "float64": "<d", "int32": "<i", "int64": "<q"}
-_SAVED_AS = re.compile(rb"PK\x03\x04.{26}(\w+)/", re.DOTALL)
 
 
 class Vector(NamedTuple):
@@ -38,8 +34,6 @@ class OptimizerState(NamedTuple):
     world: int
     groups: list[Vector]  # of masters
     gaps: list[list[int]] | None  # in each group, the elements that are skipped after each parameter
-    marks: dict[str, Any]  # what every rank of one save has alike
-    checksums: Checksums
 
 
 def model_marks(top: dict[Any, Any]) -> dict[str, Any]:
@@ -85,15 +79,8 @@ def vector(name: str, value: Any, archive: Archive) -> Vector:
     return Vector(tensor.dtype, Run(archive.file, offset, tensor.shape[0]))
 
 
-def refuse_if_renamed(file: File, name: str) -> None:
-    """Refuse another rank's file under this rank's name. Only the folder in its zip says whose it is."""
-    found = _SAVED_AS.match(file.read(0, 200))
-    saved_as = f"{found[1].decode()}.pt" if found else name
-    if saved_as != name and skeleton(saved_as) == skeleton(name):
-        raise SourceError(file, f"is another rank's file: it was saved as {saved_as}", ONE_SAVE)
-
-
-def optimizer_state(archive: Archive, *, stage_3: bool) -> OptimizerState:
+def optimizer_rank(place: Place, archive: Archive, *, stage_3: bool) -> Rank[OptimizerState]:
+    """Find the master weights in one rank's optimizer file, and what the file records of its step and run."""
     file, top = archive.file, attributes(archive.root)
     state = attributes(top.get("optimizer_state_dict"))
     if state.get("ds_zero_partition_groups"):
@@ -110,11 +97,17 @@ def optimizer_state(archive: Archive, *, stage_3: bool) -> OptimizerState:
     vectors = [vector(f"{key}[{number}]", group, archive) for number, group in enumerate(groups)]
     if _is_on_nvme(top) and not all(each.run.elements for each in vectors):
         raise nvme_refusal(file)
-    checksums = archive.checksums
     gaps = _gaps(file, state.get("param_alignment_paddings"))
     marks = {"partition_count": world, "number of groups": len(vectors), **_progress(state, archive), **settings(top)}
     marks |= {f"dtype of group {number}": each.dtype.name for number, each in enumerate(vectors)}
-    return OptimizerState(world, vectors, gaps, marks | {"param_alignment_paddings": gaps}, checksums)
+    return Rank(
+        place=place,
+        file=file,
+        identity=marks | {"param_alignment_paddings": gaps},
+        content=OptimizerState(world, vectors, gaps),
+        checksums=archive.checksums,
+        memory=archive.memory,
+    )
 
 
 def nvme_refusal(where: object) -> SourceError:

@@ -33,7 +33,7 @@ def from_slices(tag: Tag, archive: Archive, model: Checkpoint, options: Options)
         raise states.nvme_refusal(tag.folder)
     top = attributes(archive.root)
     masters = ranks.masters(tag, archive, stage_3=True)
-    frozen = ranks.frozen(tag, archive, len(masters.files))
+    frozen = ranks.frozen(tag, archive, len(masters.ranks))
     if _STEPS not in options.ignore_key:
         _require_one_step(tag, top, masters.step)
     trained = _by_own_names(model, top, masters.tensors)
@@ -68,13 +68,13 @@ def from_slices(tag: Tag, archive: Archive, model: Checkpoint, options: Options)
             )
     return replace(
         model,
-        format=f"DeepSpeed ZeRO stage 3, {counted(len(masters.files), 'rank')}",
+        format=f"DeepSpeed ZeRO stage 3, {counted(len(masters.ranks), 'rank')}",
         tensors=tensors,
         dtypes=dtypes,
         dropped=dropped,
         unreadable=unreadable,
-        files=frozen.files + masters.files,
-        checksums=Checksums(frozen.checksums, masters.checksums),
+        files=frozen.ranks.files + masters.ranks.files,
+        checksums=Checksums(frozen.ranks.checksums, masters.ranks.checksums),
         notes=notes,
         parsing_memory=model.parsing_memory + frozen.memory + masters.memory,
     )
@@ -120,7 +120,7 @@ def _training_dtypes(model: Checkpoint, top: dict[Any, Any], trained: dict[str, 
 def with_masters(tag: Tag, archive: Archive, model: Checkpoint) -> Checkpoint:
     """Stages 0 to 2, in which the model file has every weight, so that the masters can be checked against it."""
     top = attributes(archive.root)
-    if top.get("param_shapes") is None and not tag.optimizer_ranks:
+    if top.get("param_shapes") is None and not tag.optimizer_files:
         if main_dtype(model.tensors.values()) == F32:
             note = Note("source", "It was trained in float32, so its weights are the masters.")
             return replace(model, notes=[*model.notes, note])
@@ -143,9 +143,9 @@ def with_masters(tag: Tag, archive: Archive, model: Checkpoint) -> Checkpoint:
         model,
         tensors=tensors,
         dtypes=_widened(tensors),
-        files=model.files + masters.files,
+        files=model.files + masters.ranks.files,
         checks=list(checks.values()),
-        checksums=Checksums(model.checksums, masters.checksums),
+        checksums=Checksums(model.checksums, masters.ranks.checksums),
         notes=[*model.notes, Note("source", _MASTERS)],
         parsing_memory=model.parsing_memory + masters.memory,
     )
@@ -164,7 +164,7 @@ def _require_float32(masters: ranks.Gathered) -> None:
     for tensor in masters.tensors.values():
         if tensor.dtype != F32:
             cause = f"has no float32 masters: this run kept 16-bit master weights, in {tensor.dtype.name}"
-            raise ReadOptionError(masters.files[0], cause, "Leave out --master-weights.")
+            raise ReadOptionError(masters.ranks.files[0], cause, "Leave out --master-weights.")
 
 
 def _widened(tensors: dict[str, Stored]) -> dict[str, DType]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats.discovery.run_table import folders_of_the_run
-from streamconv.formats.distributed.rank_set import ONE_SAVE, behind_link
+from streamconv.formats.distributed.rank_set import ONE_SAVE, resolve_link
 from streamconv.storage.documents import read_document
 
 _VERL = re.compile(r"(?P<start>model_world_size_(?P<world>[1-9]\d{0,8})_rank_)(?P<rank>\d{1,9})(?P<end>\.pt)")
@@ -24,8 +24,9 @@ class Series(NamedTuple):
     def name(self, rank: int) -> str:
         return f"{self.start}{rank}{self.end}"
 
-    def ranks(self, names: list[str]) -> set[int]:
-        return {int(found["rank"]) for found in map(_match, names) if found and found["start"] == self.start}
+    def ranks(self, names: list[str]) -> dict[str, int]:
+        """Those of the names that belong to this series, each with its rank."""
+        return {found[0]: int(found["rank"]) for found in map(_match, names) if found and found["start"] == self.start}
 
     def progress_name(self, rank: int) -> str | None:
         """The file in which verl keeps a rank's scheduler."""
@@ -56,7 +57,7 @@ def only_series(folder: Place) -> Series:
 
 def nearby(folder: Place) -> list[Place]:
     """verl keeps the config and the tokenizer in huggingface/, and Trainer in the run's folder if anywhere."""
-    return [folder / "huggingface", *folders_of_the_run(behind_link(folder))]
+    return [folder / "huggingface", *folders_of_the_run(resolve_link(folder))]
 
 
 def _match(name: str) -> re.Match[str] | None:

@@ -1,22 +1,20 @@
 """Join the state dicts that each rank saved by itself. Ranks that are placed on the same box hold copies of it."""
 
-from itertools import chain
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.checksums import Checksums
-from streamconv.core.dtypes import DType
 from streamconv.core.files import File, Place
-from streamconv.core.tensors import Check, Chunk, Stored, copy_of
+from streamconv.core.tensors import Chunk, Stored
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
+from streamconv.formats.discovery.library import library_files
 from streamconv.formats.discovery.trainer_state import NAME_THE_MODEL, NoWeightsError, is_weight
 from streamconv.formats.distributed.fsdp import files, shards
 from streamconv.formats.distributed.fsdp.shards import Share
-from streamconv.formats.distributed.rank_set import ONE_SAVE, is_outranked, require_ranks, require_same_save
+from streamconv.formats.distributed.rank_set import ONE_SAVE, Rank, RankSet, outline, replicas_equal, require_same_save
 from streamconv.formats.distributed.shards import Placed, Subject, place_boxes
 from streamconv.formats.torch import file as torch_file
 from streamconv.formats.torch.objects import CONTAINERS, attributes
@@ -28,17 +26,16 @@ from streamconv.support import allowance
 from streamconv.support.text import counted
 
 _BYTES_A_COPY, _BYTES_A_CHECK = 300, 1200
+_REPLICAS = f"{ONE_SAVE} If each rank has its own, as under expert parallelism, they cannot be joined."
 
 
-class _Rank(NamedTuple):
+class _StateDict(NamedTuple):
     """What one file holds, by the names in it."""
 
     file: File
     shares: dict[str, Share]
     dropped: dict[str, str]
     unreadable: dict[str, str]
-    checksums: Checksums
-    memory: int
 
 
 class _Joining:
@@ -75,7 +72,7 @@ class _Joining:
 def recognises(candidate: Candidate) -> bool:
     if not candidate.is_folder:
         return files.series_of(candidate.place.name) is not None and torch_file.recognises(candidate)
-    return bool(files.series_in(candidate.place)) and not is_outranked(candidate.place)
+    return bool(files.series_in(candidate.place)) and not library_files(candidate.place)
 
 
 def read(candidate: Candidate) -> Checkpoint:
@@ -83,58 +80,53 @@ def read(candidate: Candidate) -> Checkpoint:
     folder = candidate.place if candidate.is_folder else candidate.place.parent
     series = files.series_of(candidate.place.name) or files.only_series(folder)
     listed = series.ranks(folder.names())
-    world = series.world or max(listed, default=0) + 1
-    require_ranks(folder, world, series.name, listed)
-    first = _read_rank(folder / series.name(0))
-    if not series.world:  # then only the mesh shows that the last ranks are missing
-        world = max([world, *(share.ranks for share in first.shares.values())])
-        require_ranks(folder, world, series.name, listed)
+    ranks = RankSet.find(folder, series.world or max(listed.values(), default=0) + 1, series.name, listed)
+    rank_0 = _read_rank(ranks.places[0])
+    first = rank_0.content
+    on_the_mesh = max((share.ranks for share in first.shares.values()), default=0)
+    if not series.world and on_the_mesh > len(ranks):  # then only the mesh shows that the last ranks are missing
+        ranks = RankSet.find(folder, on_the_mesh, series.name, listed)
+    world = len(ranks)
     _require_one_step(folder, series, world)
 
     joinings = {name: _Joining(share) for name, share in first.shares.items()}
-    opened, checksums, memory = [], Checksums(), 0
     chunks, most_chunks = 0, world * _chunk_count(first)  # later ranks' shards may be empty
     seats: dict[Shape, File] = {}
-    others = (folder / series.name(number) for number in range(1, world))
-    for rank in chain([first], read_each(others, _read_rank, memory=lambda rank: rank.memory)):
-        _require_alike(rank, first)
+    for rank in ranks.read(_read_rank, rank_0):
         _require_own_seat(rank, world, seats)
         chunks += _chunk_count(rank)
         allowance.require_for_chunks(folder, chunks, tensors=len(joinings), in_all=max(chunks, most_chunks))
         for name, share in rank.shares.items():
             joinings[name].add(share)
-        opened.append(rank.file)
-        checksums.extend(rank.checksums)
-        memory = max(memory, rank.memory)
 
-    tensors, checks = {}, []
+    tensors, checks, memory = {}, [], rank_0.memory + ranks.memory
     names = _plain_names(first)
     for stored, name in names.items():
         joining = joinings.pop(stored)
         tensors[name], *copies = joining.wholes(Subject(folder, name, ONE_SAVE))
         if not _is_a_buffer(name, joining.first):
-            checks += [_is_a_copy(name, copy, tensors[name]) for copy in copies if copy.chunks]
+            checks += replicas_equal(name, tensors[name], copies, _REPLICAS)
             memory += sum(_BYTES_A_CHECK + _BYTES_A_COPY * len(copy.chunks) for copy in copies)
     return Checkpoint(
         place=folder,
         format=f"FSDP, {counted(world, 'rank')}",
         tensors=tensors,
-        files=opened,
+        files=ranks.files,
         nearby=files.nearby(folder),
         wrapped={name: stored for stored, name in names.items() if name != stored},
         dropped=first.dropped,
         unreadable=first.unreadable,
         checks=checks,
-        checksums=checksums,
-        parsing_memory=first.memory + memory,
+        checksums=ranks.checksums,
+        parsing_memory=memory,
     )
 
 
-def _chunk_count(rank: _Rank) -> int:
+def _chunk_count(rank: _StateDict) -> int:
     return sum(len(shard.chunks) for share in rank.shares.values() for _, shard in share.placed)
 
 
-def _read_rank(place: Place) -> _Rank:
+def _read_rank(place: Place) -> Rank[_StateDict]:
     archive = torch_file.open_archive(place.open())
     file, shares, dropped, unreadable = archive.file, {}, {}, {}
     for name, value in attributes(archive.root).items():
@@ -156,7 +148,14 @@ def _read_rank(place: Place) -> _Rank:
             dropped[name] = "not a tensor"
     if not shares and not unreadable:
         raise NoWeightsError(file, "holds no tensors", NAME_THE_MODEL)
-    return _Rank(file, shares, dropped, unreadable, archive.checksums, archive.memory)
+    return Rank(
+        place=place,
+        file=file,
+        identity={name: f"{whole}, {shares[name].spread}" for name, whole in outline(shares).items()},
+        content=_StateDict(file, shares, dropped, unreadable),
+        checksums=archive.checksums,
+        memory=archive.memory,
+    )
 
 
 def _require_one_step(folder: Place, series: files.Series, world: int) -> None:
@@ -178,27 +177,14 @@ def _schedulers_step(place: Place) -> object:
     return attributes(saved.get("lr_scheduler")).get("last_epoch")
 
 
-def _require_alike(rank: _Rank, first: _Rank) -> None:
-    if _outline(rank) != _outline(first):
-        require_same_save(rank.file, _described(rank), first.file, _described(first))
-
-
-def _outline(rank: _Rank) -> dict[str, tuple[DType, Shape, str]]:
-    return {name: (share.dtype, share.shape, share.spread) for name, share in rank.shares.items()}
-
-
-def _described(rank: _Rank) -> dict[str, str]:
-    return {name: f"{dtype.name} {list(shape)}, {spread}" for name, (dtype, shape, spread) in _outline(rank).items()}
-
-
-def _require_own_seat(rank: _Rank, world: int, seats: dict[Shape, File]) -> None:
+def _require_own_seat(rank: _StateDict, world: int, seats: dict[Shape, File]) -> None:
     """Refuse a rank whose place among all of the ranks is already taken."""
     seat = next((share.seat for share in rank.shares.values() if share.ranks == world), None)
     if seat is not None and seats.setdefault(seat, rank.file) is not rank.file:
         raise SourceError(rank.file, f"is the same rank as {seats[seat]}: both were saved at {list(seat)}", ONE_SAVE)
 
 
-def _plain_names(rank: _Rank) -> dict[str, str]:
+def _plain_names(rank: _StateDict) -> dict[str, str]:
     """Each name without its wrappers, unless two would then be the same."""
     plain = unwrapped(rank.shares)
     return plain if len(set(plain.values())) == len(plain) else {name: name for name in plain}
@@ -207,9 +193,3 @@ def _plain_names(rank: _Rank) -> dict[str, str]:
 def _is_a_buffer(name: str, share: Share) -> bool:
     """Whether FSDP left it whole, and it cannot be a weight. Such statistics as BatchNorm's rightly differ by rank."""
     return share.spread == shards.WHOLE and not is_weight(name) and len(share.shape) < 2
-
-
-def _is_a_copy(name: str, copy: Stored, original: Stored) -> Check:
-    cause = f"is not a copy of the one in {original.chunks[0].file}: the ranks are from different steps or runs"
-    advice = f"{ONE_SAVE} If each rank has its own, as under expert parallelism, they cannot be joined."
-    return Check("equal", copy_of(name, copy), copy_of(name, original), cause=cause, advice=advice)

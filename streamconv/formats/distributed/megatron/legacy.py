@@ -2,25 +2,23 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.checksums import Checksums
 from streamconv.core.files import Place
 from streamconv.core.reshape import rows_of
-from streamconv.core.tensors import Check, Stored, copy_of
+from streamconv.core.tensors import Check, Stored
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.distributed.megatron.arguments import ORIGIN, as_config
 from streamconv.formats.distributed.megatron.rank_files import FILE, RankFile, read_rank
+from streamconv.formats.distributed.rank_set import Rank, RankSet, outline, replicas_equal, require_same_save
 from streamconv.formats.distributed.shards import Subject, join_along
 from streamconv.formats.torch import file as torch_file
-from streamconv.storage.read_ahead import open_ahead, read_each
-from streamconv.support import allowance, limits
+from streamconv.support import allowance
 
 _FOLDER = re.compile(r"mp_rank_\d{2,}(_\d{3,}){0,2}")
 _LAYER = re.compile(r"(?<=decoder\.layers\.)\d{1,9}(?=\.)")
@@ -39,21 +37,24 @@ class _Grid(NamedTuple):
     expert: int
     expert_tensor: int
 
-    def folders(self, stage: int) -> list[str]:
-        """The folder of each rank that saves in this stage.
+    @property
+    def stage_size(self) -> int:
+        """The number of ranks that save in each stage of the pipeline."""
+        return max(self.tensor, self.expert * self.expert_tensor)
 
-        Rank r has slice r % tensor of the dense weights. Of the experts it has group r // expert_tensor, and slice
-        r % expert_tensor. With tensor = 2, expert = 2 and expert_tensor = 1 there are two: 00_000 and 01_001.
+    def folder(self, number: int) -> str:
+        """The name of a rank's folder. The ranks are numbered stage by stage.
+
+        In its stage, rank r has slice r % tensor of the dense weights. Of the experts it has group r // expert_tensor,
+        and slice r % expert_tensor. With tensor = 2, expert = 2 and expert_tensor = 1 there are two: 00_000 and 01_001.
         """
-        names = []
-        for rank in range(max(self.tensor, self.expert * self.expert_tensor)):
-            name = f"mp_rank_{rank % self.tensor:02d}"
-            if self.pipeline > 1:
-                name += f"_{stage:03d}"
-            if self.expert > 1:
-                name += f"_{rank // self.expert_tensor % self.expert:03d}"
-            names.append(name)
-        return names
+        stage, rank = divmod(number, self.stage_size)
+        name = f"mp_rank_{rank % self.tensor:02d}"
+        if self.pipeline > 1:
+            name += f"_{stage:03d}"
+        if self.expert > 1:
+            name += f"_{rank // self.expert_tensor % self.expert:03d}"
+        return name
 
     def __str__(self) -> str:
         return f"tensor parallel {self.tensor}, pipeline parallel {self.pipeline}, expert parallel {self.expert}"
@@ -82,40 +83,41 @@ def read(candidate: Candidate) -> Checkpoint:
     as_one_file = replace(candidate, place=named / FILE, is_folder=False)  # which is refused if it is one of several
     if first is None or candidate.options.key not in (None, "model"):
         return torch_file.read(as_one_file)
-    grid = _grid(named, first.args)
+    args = first.content.args
+    grid = _grid(named, args)
     if _FOLDER.fullmatch(named.name):
         folder = named.parent
-        _require_all_ranks(named, grid)
-        places = (folder / name for stage in range(grid.pipeline) for name in grid.folders(stage))
-        count = grid.pipeline * len(grid.folders(0)) * _tensor_count(first)  # stages are about alike
+        world, listed = grid.pipeline * grid.stage_size, list(filter(_FOLDER.fullmatch, folder.names()))
+        advice = f"The args in {named.name} say {grid}. {_ALL_RANKS}"
+        ranks = RankSet.find(folder, world, grid.folder, listed, inner_file=FILE, advice=advice)
+        count = world * _tensor_count(first.content)  # stages are about alike
         allowance.require_for_chunks(folder, count, tensors=count, in_all=count)
-        each_rank = read_each(places, partial(_read_beside, first), memory=lambda rank: rank.memory)
-        stages = [[next(each_rank) for _ in grid.folders(stage)] for stage in range(grid.pipeline)]
     elif grid == (1, 1, 1, 1):  # the only rank, copied out of its folder
-        folder, stages = named, [[first]]
+        folder, ranks = named, RankSet([named])
     else:
         return torch_file.read(as_one_file)
-    if first.args.get("context_parallel_size") in (None, 1):  # otherwise several ranks may have written one file
+    saved = list(ranks.read(_read_other_rank, first))
+    stages = [saved[start : start + grid.stage_size] for start in range(0, len(saved), grid.stage_size)]
+    if args.get("context_parallel_size") in (None, 1):  # otherwise several ranks may have written one file
         _require_in_order(stages)
-    ranks = [rank for stage in stages for rank in stage]
 
-    model = _Model(folder, grid, is_gated=bool(first.args.get("swiglu") or first.args.get("quick_geglu")))
+    model = _Model(folder, grid, is_gated=bool(args.get("swiglu") or args.get("quick_geglu")))
     # A virtual pipeline goes through every stage with their first chunks, then with their second.
-    for chunk in sorted({chunk for rank in ranks for chunk in rank.chunks}):
+    for chunk in sorted({chunk for rank in saved for chunk in rank.chunks}):
         for stage in stages:
-            model.add_chunk([rank.chunks.get(chunk, {}) for rank in stage])
-    tables = allowance.LEAST_FOR_A_TENSOR * sum(map(_tensor_count, ranks))  # every rank's are held until here
+            model.add_chunk(stage, chunk)
+    tables = allowance.LEAST_FOR_A_TENSOR * sum(map(_tensor_count, saved))  # every rank's are held until here
     return Checkpoint(
         place=folder,
         format=f"Megatron legacy, {grid}",
         tensors=model.tensors,
-        files=[rank.file for rank in ranks],
-        configs=[as_config(first.args, ORIGIN, candidate.options)],
-        dropped={name: why for rank in ranks for name, why in rank.dropped.items()},
-        unreadable={name: why for rank in ranks for name, why in rank.unreadable.items()},
+        files=ranks.files,
+        configs=[as_config(args, ORIGIN, candidate.options)],
+        dropped={name: why for rank in saved for name, why in rank.dropped.items()},
+        unreadable={name: why for rank in saved for name, why in rank.unreadable.items()},
         checks=model.checks,
-        checksums=Checksums(*(rank.checksums for rank in ranks)),
-        parsing_memory=max(rank.memory for rank in ranks) + tables,
+        checksums=ranks.checksums,
+        parsing_memory=ranks.memory + tables,
     )
 
 
@@ -151,7 +153,6 @@ def _grid(rank: Place, args: Mapping[str, Any]) -> _Grid:
     if args.get("num_experts"):
         expert, expert_tensor = size("expert_model_parallel_size"), size("expert_tensor_parallel_size", tensor)
         grid = grid._replace(expert=expert, expert_tensor=expert_tensor)
-    limits.enforce(rank, "the number of ranks", grid.tensor * grid.pipeline * grid.expert, limits.TENSORS)
 
     unjoinable = [key for key in ("gtp_weight_remat_size", "expert_gtp_weight_remat_size") if size(key) > 1]
     if args.get("moe_extended_tp"):
@@ -164,27 +165,12 @@ def _grid(rank: Place, args: Mapping[str, Any]) -> _Grid:
     return grid
 
 
-def _require_all_ranks(named: Place, grid: _Grid) -> None:
-    folder = named.parent
-    expected = {name for stage in range(grid.pipeline) for name in grid.folders(stage)}
-    open_ahead(folder / name / FILE for name in expected)
-    if missing := sorted(name for name in expected if not (folder / name).has(FILE)):
-        raise SourceError(folder, f"ranks are missing, for its args say {grid}:", _ALL_RANKS, missing)
-    if extra := sorted({name for name in folder.names() if _FOLDER.fullmatch(name)} - expected):
-        raise SourceError(
-            folder, f"has ranks of another save, for the args in {named.name} say {grid}:", _ALL_RANKS, extra
-        )
-
-
-def _read_beside(first: RankFile, folder: Place) -> RankFile:
-    rank = first if folder.name == first.folder else read_rank(folder)
+def _read_other_rank(folder: Place) -> Rank[RankFile]:
+    rank = read_rank(folder)
     if rank is None:
         raise SourceError(folder / FILE, "holds no model of Megatron-Core with its args", _ALL_RANKS)
-    for key, value in first.identity.items():
-        if rank.identity[key] != value:
-            cause = f"is of another save than {first.folder}: its {key} is {rank.identity[key]}, not {value}"
-            raise SourceError(rank.file, cause, _ALL_RANKS)
-    return replace(rank, args={"rank": rank.args.get("rank")})  # a thousand ranks' whole copies would fill the memory
+    # A thousand ranks' whole copies of the args would fill the memory.
+    return replace(rank, content=replace(rank.content, args={"rank": rank.content.args.get("rank")}))
 
 
 class _Model:
@@ -196,13 +182,12 @@ class _Model:
         self.checks: list[Check] = []
         self.layers = 0
 
-    def add_chunk(self, ranks: list[dict[str, Stored]]) -> None:
-        """Join what the ranks of one stage hold. Each counts its layers and its experts from 0."""
-        first = ranks[0]
-        outline = _outline(first)
-        for rank in ranks[1:]:
-            if odd := _outline(rank).items() ^ outline.items():
-                raise SourceError(self.folder, f"its ranks disagree on {min(name for name, _ in odd)}", _ALL_RANKS)
+    def add_chunk(self, stage: list[RankFile], chunk: int) -> None:
+        """Join what the ranks of one stage hold of a chunk. Each rank counts its layers and its experts from 0."""
+        ranks = [rank.chunks.get(chunk, {}) for rank in stage]
+        first, expected = ranks[0], outline(ranks[0])
+        for rank, tensors in zip(stage[1:], ranks[1:], strict=True):
+            require_same_save(rank.file, outline(tensors), stage[0].file, expected, _ALL_RANKS)
         local_experts = _count(_EXPERT, first)
         for local_name in first:
             name = _shifted(_LAYER, local_name, self.layers)
@@ -222,12 +207,9 @@ class _Model:
     def _add(self, name: str, held: list[Stored]) -> None:
         copies = [self._joined(name, held)] if _is_cut(name) else held
         original = self.tensors.setdefault(name, copies[0])
-        for copy in copies:
-            if copy.shape != original.shape:
-                raise SourceError(self.folder, f"its ranks disagree on {name}", _ALL_RANKS)
-            if copy is not original:
-                cause = "should be the same on every rank, but differs"
-                self.checks.append(Check("equal", copy_of(name, copy), copy_of(name, original), cause, _ALL_RANKS))
+        if any(copy.shape != original.shape for copy in copies):  # as between the stages that share an embedding
+            raise SourceError(self.folder, f"its ranks disagree on {name}", _ALL_RANKS)
+        self.checks += replicas_equal(name, original, copies, _ALL_RANKS)
 
     def _joined(self, name: str, slices: list[Stored]) -> Stored:
         if len(slices) == 1:
@@ -242,10 +224,6 @@ class _Model:
 
 def _is_cut(name: str) -> bool:
     return name.endswith((*_CUT_BY_ROWS, *_CUT_BY_COLUMNS, *_GATE_AND_UP))
-
-
-def _outline(tensors: dict[str, Stored]) -> dict[str, object]:
-    return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
 
 def _count(index: re.Pattern[str], tensors: dict[str, Stored]) -> int:

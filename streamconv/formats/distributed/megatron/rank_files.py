@@ -5,12 +5,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from streamconv.core.checksums import Checksums
 from streamconv.core.files import File, Place
 from streamconv.core.ops.structural import transposed
 from streamconv.core.tensors import Stored, dense
 from streamconv.core.views import row_major
 from streamconv.formats.distributed.megatron.arguments import recorded_arguments
+from streamconv.formats.distributed.rank_set import Rank
 from streamconv.formats.torch.archives import ZIP_MAGIC
 from streamconv.formats.torch.file import open_archive
 from streamconv.formats.torch.objects import attributes
@@ -35,15 +35,12 @@ class RankFile(Struct, frozen=True, kw_only=True):
     folder: str
     file: File
     args: dict[str, Any]
-    identity: dict[str, Any]
     chunks: dict[int, dict[str, Stored]]  # a virtual pipeline has several
     dropped: dict[str, str]
     unreadable: dict[str, str]
-    checksums: Checksums
-    memory: int
 
 
-def read_rank(folder: Place) -> RankFile | None:
+def read_rank(folder: Place) -> Rank[RankFile] | None:
     """None if it has no args, or a model from before Megatron-Core."""
     file = (folder / FILE).open()
     if file.read(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
@@ -66,15 +63,15 @@ def read_rank(folder: Place) -> RankFile | None:
             except Unreadable as reason:
                 unreadable[name] = str(reason)
     iteration = top.get("iteration")
-    return RankFile(
-        folder=folder.name,
+    identity = {"iteration": iteration if isinstance(iteration, int) else None}
+    dropped = {key: "training state" for key in ("optimizer", "rng_state") if key in top}
+    return Rank(
+        place=folder,
         file=file,
-        args=args,
-        identity={"iteration": iteration if isinstance(iteration, int) else None}
-        | {key: args.get(key) for key in _OF_ONE_SAVE},
-        chunks=chunks,
-        dropped={key: "training state" for key in ("optimizer", "rng_state") if key in top},
-        unreadable=unreadable,
+        identity=identity | {key: args.get(key) for key in _OF_ONE_SAVE},
+        content=RankFile(
+            folder=folder.name, file=file, args=args, chunks=chunks, dropped=dropped, unreadable=unreadable
+        ),
         checksums=archive.checksums,
         memory=archive.memory,
     )
