@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.files import File, Place
+from streamconv.core.notes import Note
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.distributed import dcp
@@ -51,7 +52,7 @@ def read(candidate: Candidate) -> Checkpoint:
         format="Megatron distributed",
         files=[*checkpoint.files, *files],
         configs=[config] if config else [],
-        notes=checkpoint.notes if config else [*checkpoint.notes, _NO_ARGUMENTS],
+        notes=checkpoint.notes if config else [*checkpoint.notes, Note("source", _NO_ARGUMENTS)],
     )
 
 
