@@ -8,10 +8,10 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.formats import index, llama2c, safetensors
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.distributed import meta
-from streamconv.formats.distributed.deepspeed import reading as deepspeed
-from streamconv.formats.distributed.fsdp import reading as fsdp
-from streamconv.formats.distributed.megatron import distributed as megatron_distributed
+from streamconv.formats.distributed.deepspeed import reader as deepspeed
+from streamconv.formats.distributed.fsdp import reader as fsdp
 from streamconv.formats.distributed.megatron import legacy as megatron_legacy
+from streamconv.formats.distributed.megatron import torch_dist as megatron_distributed
 from streamconv.formats.llmc import gpt2 as llmc_gpt2
 from streamconv.formats.llmc import llama as llmc_llama
 from streamconv.formats.torch import file as torch_file

@@ -12,7 +12,7 @@ from streamconv.core.tensors import Check, Stored
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.distributed.rank_set import Rank, RankSet, outline, replicas_equal
-from streamconv.formats.distributed.shards import Subject, join_along
+from streamconv.formats.distributed.shards import ErrorContext, join_along
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile
@@ -24,15 +24,17 @@ _ALL_RANKS = "Put every rank of one model, and no other, in the folder."
 
 
 def is_rank(name: str) -> bool:
+    """Tell whether this is the name of one rank's file, such as consolidated.01.pth."""
     return bool(_RANK.fullmatch(name))
 
 
 def recognises(candidate: Candidate) -> bool:
+    """Tell whether the candidate is a file with the name of one of Meta's ranks."""
     return not candidate.is_folder and is_rank(candidate.place.name)
 
 
 def read(candidate: Candidate) -> Checkpoint:
-    """The whole model, whichever of its ranks was named."""
+    """Join every rank in the candidate's folder into one checkpoint, whichever rank was named."""
     folder = candidate.place.parent
     ranks = _find_ranks(candidate.place)
     params = _params(folder, candidate.options)
@@ -48,7 +50,7 @@ def read(candidate: Candidate) -> Checkpoint:
 
 
 def _find_ranks(named: Place) -> RankSet:
-    """No file records the number of ranks, so the highest number that is present stands for it."""
+    """No file records the number of ranks, so it is taken from the highest rank that is present."""
     folder, suffix = named.parent, named.name.rpartition(".")[2]
 
     def name_of(rank: int) -> str:
@@ -96,7 +98,7 @@ def _join(ranks: RankSet, members: list[Checkpoint], kv_heads: int | None) -> Ch
             tensors[name] = held[0]
         else:
             copies = _copies_of_a_slice(name, len(held), kv_heads)
-            tensors[name] = join_along(Subject(first.place.parent, name, _ALL_RANKS), axis, held[::copies])
+            tensors[name] = join_along(ErrorContext(first.place.parent, name, _ALL_RANKS), axis, held[::copies])
         for start in range(0, len(held), copies):
             checks += replicas_equal(name, held[start], held[start + 1 : start + copies], _ALL_RANKS)
     return replace(

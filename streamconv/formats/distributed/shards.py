@@ -1,4 +1,4 @@
-"""The three ways in which shards make up a tensor. Each checks that they cover it exactly once."""
+"""The three ways to assemble a tensor from shards. Each checks that the shards cover the tensor exactly once."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ from streamconv.support import limits
 _MOST_CUT_AXES = 4  # a box has two corners to the power of this
 
 
-class Subject(NamedTuple):
-    """The tensor that is being assembled, as a refusal speaks of it."""
+class ErrorContext(NamedTuple):
+    """The checkpoint and tensor to name in an error about shards, and the advice to give."""
 
     where: object
     name: str
@@ -30,45 +30,45 @@ class Subject(NamedTuple):
         return SourceError(self.where, cause, self.advice)
 
 
-class Run(NamedTuple):
-    """Elements that follow one another both in a file and in the flattened tensor."""
+class ElementRun(NamedTuple):
+    """A run of elements that are consecutive both in a file and in the flattened tensor."""
 
     file: File
     offset: int  # in bytes
     elements: int
 
 
-class Placed(NamedTuple):
-    """A shard, and where its first element lies in the tensor."""
+class PlacedShard(NamedTuple):
+    """A shard, with the position of its first element in the whole tensor."""
 
     origin: Shape
     shard: Stored
 
 
-def join_along(subject: Subject, axis: int, shards: Sequence[Stored]) -> Stored:
-    """The shards end to end along an axis. They must agree on every other."""
+def join_along(context: ErrorContext, axis: int, shards: Sequence[Stored]) -> Stored:
+    """Concatenate the shards along an axis. Their sizes must agree on every other axis."""
     first = shards[0]
     placed, length = [], 0
     for shard in shards:
         if not axis < len(shard.shape) == len(first.shape):
-            raise subject.refusal(f"a shard of {subject.name}, {list(shard.shape)}, cannot be joined on axis {axis}")
+            raise context.refusal(f"a shard of {context.name}, {list(shard.shape)}, cannot be joined on axis {axis}")
         origin = tuple(length if at == axis else 0 for at in range(len(first.shape)))
-        placed.append(Placed(origin, shard))
+        placed.append(PlacedShard(origin, shard))
         length += shard.shape[axis]
     shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
-    return place_boxes(subject, first.dtype, shape, placed)
+    return place_boxes(context, first.dtype, shape, placed)
 
 
-def gather_runs(subject: Subject, dtype: DType, shape: Shape, runs: Sequence[Run]) -> Stored:
-    """The tensor whose elements, in row-major order, are those of the runs. A run need not end with a row."""
+def gather_runs(context: ErrorContext, dtype: DType, shape: Shape, runs: Sequence[ElementRun]) -> Stored:
+    """Return the tensor whose elements, in row-major order, are those of the runs. A run may end inside a row."""
     held = sum(run.elements for run in runs)
     if held != prod(shape):
-        raise subject.refusal(f"the shards hold {held:,} elements of {subject.name}, which has {prod(shape):,}")
+        raise context.refusal(f"the shards hold {held:,} elements of {context.name}, which has {prod(shape):,}")
     strides, chunks = row_major(shape), []
     cuts = _boxes_of_runs(shape, tuple(run.elements for run in runs))
     for (file, offset, elements), boxes in zip(runs, cuts, strict=True):
         if not 0 <= offset <= offset + elements * dtype.size <= file.size:
-            raise subject.refusal(f"a shard of {subject.name} reaches outside {file}")
+            raise context.refusal(f"a shard of {context.name} reaches outside {file}")
         for origin, sizes in boxes:
             chunks.append(Chunk(file, offset, shape=sizes, strides=strides, origin=origin))
             offset += prod(sizes) * dtype.size
@@ -76,7 +76,7 @@ def gather_runs(subject: Subject, dtype: DType, shape: Shape, runs: Sequence[Run
 
 
 def count_chunks(shape: Shape, lengths: Shape) -> int:
-    """How many chunks `gather_runs` makes of runs of these lengths."""
+    """Return the number of chunks that `gather_runs` makes from runs of these lengths."""
     return sum(map(len, _boxes_of_runs(shape, lengths)))
 
 
@@ -88,23 +88,23 @@ def _boxes_of_runs(shape: Shape, lengths: Shape) -> list[list[tuple[Shape, Shape
     return [[(tuple(first for first, _ in box), box_shape(box)) for box in boxes] for boxes in cuts]
 
 
-def place_boxes(subject: Subject, dtype: DType, shape: Shape, placed: Sequence[Placed]) -> Stored:
-    """The tensor in which each shard lies at its origin."""
-    limits.enforce_shape(subject.where, subject.name, shape)
+def place_boxes(context: ErrorContext, dtype: DType, shape: Shape, placed: Sequence[PlacedShard]) -> Stored:
+    """Return the tensor that has each shard at its origin, or refuse shards that overlap or leave a gap."""
+    limits.enforce_shape(context.where, context.name, shape)
     chunks = []
     for origin, shard in placed:
         if shard.dtype != dtype:
-            raise subject.refusal(f"a shard of {subject.name} is {shard.dtype.name}, not {dtype.name}")
+            raise context.refusal(f"a shard of {context.name} is {shard.dtype.name}, not {dtype.name}")
         if not len(origin) == len(shard.shape) == len(shape):
-            raise subject.refusal(f"a shard of {subject.name} has the impossible shape {list(shard.shape)}")
+            raise context.refusal(f"a shard of {context.name} has the impossible shape {list(shard.shape)}")
         for chunk in shard.chunks:
             moved = tuple(outer + inner for outer, inner in zip(origin, chunk.origin, strict=True))
             chunks.append(replace(chunk, origin=moved))
-    _require_cover(subject, shape, [chunk.box for chunk in chunks if all(chunk.shape)])
+    _require_cover(context, shape, [chunk.box for chunk in chunks if all(chunk.shape)])
     return Stored(dtype, shape, tuple(chunks))
 
 
-def _require_cover(subject: Subject, shape: Shape, boxes: list[Box]) -> None:
+def _require_cover(context: ErrorContext, shape: Shape, boxes: list[Box]) -> None:
     """Refuse unless the boxes fill the tensor exactly once, in time that is linear in their number.
 
     Give each corner of a box a sign: +1, negated for each axis on which it is the box's far end. Boxes fill a tensor
@@ -120,14 +120,14 @@ def _require_cover(subject: Subject, shape: Shape, boxes: list[Box]) -> None:
     whole = tuple((0, size) for size in shape)
     # An axis that every box spans tells nothing, and would double the corners.
     cut = [axis for axis in range(len(shape)) if any(box[axis] != whole[axis] for box in boxes)]
-    limits.enforce(subject.where, f"the number of axes on which {subject.name} is sharded", len(cut), _MOST_CUT_AXES)
+    limits.enforce(context.where, f"the number of axes on which {context.name} is sharded", len(cut), _MOST_CUT_AXES)
     left_over: Counter[Shape] = Counter()
     for box in boxes:
         left_over.update(_signed_corners(box, cut))
     if all(shape):
         left_over.subtract(_signed_corners(whole, cut))
     if any(left_over.values()):
-        raise subject.refusal(f"the shards of {subject.name} leave a region uncovered, or overlap")
+        raise context.refusal(f"the shards of {context.name} leave a region uncovered, or overlap")
 
 
 def _signed_corners(box: Box, axes: list[int]) -> dict[Shape, int]:

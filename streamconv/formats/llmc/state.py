@@ -14,7 +14,7 @@ from streamconv.core.notes import Note
 from streamconv.core.tensors import Check, copy_of
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.distributed.rank_set import Rank, RankSet
-from streamconv.formats.distributed.shards import Run, Subject, gather_runs
+from streamconv.formats.distributed.shards import ElementRun, ErrorContext, gather_runs
 from streamconv.formats.llmc import header as llmc
 
 _RANKS, _RANK, _HAS_MASTER, _HAS_SHUFFLE, _STEP = 2, 3, 4, 5, 10  # header slots
@@ -32,10 +32,10 @@ class _StateFile(NamedTuple):
 
 
 def master_weights(model: Checkpoint) -> Checkpoint:
-    """The model with its weights taken from the state files of its step."""
+    """Return the model with its weights replaced by the float32 masters in the state files of its step."""
     numbered = MODEL.fullmatch(model.place.name)
     if not numbered:
-        advice = "Name an llm.c run folder, or a model_NNNNNNNN.bin beside its state files."
+        advice = "Name an llm.c run folder, or a model_NNNNNNNN.bin in the same folder as its state files."
         raise SourceError(model.place, "has no state files to take --master-weights from", advice)
     step = int(numbered[1])
     elements = sum(prod(tensor.shape) for tensor in model.tensors.values())
@@ -53,8 +53,8 @@ def master_weights(model: Checkpoint) -> Checkpoint:
         if rest:
             cause = f"is from another model: {name} does not divide among {len(ranks)} ranks"
             raise SourceError(first.file, cause, _SAME_RUN)
-        runs = [Run(file, offset, run) for file in files]
-        tensors[name] = gather_runs(Subject(first.file, name, _SAME_RUN), F32, tensor.shape, runs)
+        runs = [ElementRun(file, offset, run) for file in files]
+        tensors[name] = gather_runs(ErrorContext(first.file, name, _SAME_RUN), F32, tensor.shape, runs)
         offset += run * F32.size
     # Sizes cannot tell two runs of one architecture apart, but the values can.
     cause = "is not its master weight, rounded: the state files are of another model or step"

@@ -1,4 +1,4 @@
-"""Refuse a file that holds one rank's share of a model. No option could make it whole."""
+"""Refuse a PyTorch file that holds only one rank's part of a model, or that has another rank's name."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -43,15 +43,16 @@ _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
 
 
 class OneRankError(SourceError):
-    """The source is part of a model whose ranks we do not join."""
+    """The source is one part of a model whose ranks streamconv cannot join."""
 
 
 def refuse_one_rank(
     place: Place, root: Any, settings: list[ConfigSource], shapes: Mapping[Path, Shape], ignored: Collection[str]
 ) -> list[Note]:
-    """Raise if the file, or its name, says that other ranks hold the rest. Returns notes.
+    """Raise `OneRankError` if the file's content or name shows that other ranks hold the rest of the model.
 
-    Where its tensors show nothing either way, the keys that say so may be `ignored`.
+    Returns notes on parallel sizes that only record how a merged model was trained. If the tensors cannot show whether
+    the file was merged, it is refused unless those sizes' keys are in `ignored`.
     """
     top = attributes(root)
     refuse_model_parallel(place, top)
@@ -75,7 +76,7 @@ def refuse_one_rank(
 
 
 def require_own_rank(file: File, saved_as: str) -> None:
-    """Refuse a file that has been given another rank's name. Ranks have the same shapes, so nothing else shows it."""
+    """Refuse a file that was saved under another rank's name. Ranks have equal shapes, so nothing else shows it."""
     stem = PureWindowsPath(file.label).stem
     now, then = ([int(number) for number in _RANK_NUMBER.findall(name)] for name in (stem, saved_as))
     if skeleton(stem) == skeleton(saved_as) and now != then:
@@ -84,16 +85,17 @@ def require_own_rank(file: File, saved_as: str) -> None:
 
 
 def is_deepspeeds(top: Mapping[Any, Any]) -> bool:
-    """Whether these are the keys of a model file that DeepSpeed saved. A merged checkpoint may keep some of them."""
+    """Tell whether this is the top-level dict of a DeepSpeed model file. A merged file may keep some of its keys."""
     return "module" in top and any(key in top for key in ("ds_version", "ds_config", "param_shapes"))
 
 
 def zero_stage(top: Mapping[Any, Any]) -> int:
+    """Return the ZeRO stage that a DeepSpeed file's `ds_config` records, or 0 if it records none."""
     return _count(attributes(attributes(top.get("ds_config")).get("zero_optimization")), "stage")
 
 
 def refuse_model_parallel(where: object, top: Mapping[Any, Any]) -> None:
-    """Refuse a model file of DeepSpeed's whose model was cut in other ways than ZeRO's."""
+    """Refuse a DeepSpeed model file of a run with pipeline, expert or tensor parallelism."""
     if is_deepspeeds(top) and top["module"] is None:
         raise OneRankError(where, f"{PIPELINE}, layer_*.pt", MERGE_FIRST)
     if is_deepspeeds(top) and top.get("num_experts"):
@@ -106,6 +108,7 @@ def refuse_model_parallel(where: object, top: Mapping[Any, Any]) -> None:
 
 
 def refuse_stage_3(place: Place, top: Mapping[Any, Any]) -> None:
+    """Refuse a model file of ZeRO stage 3, which holds placeholders instead of weights."""
     if is_deepspeeds(top) and (zero_stage(top) == 3 or place.name.startswith("zero_pp_rank_")):
         cause = (
             "is one rank's file of ZeRO stage 3: it holds empty placeholders, and the weights are in *_optim_states.pt"
@@ -124,7 +127,9 @@ def _refuse_by_name(place: Place) -> None:
             with suppress(SourceError):  # a folder that we may not list
                 others = [name for name in own.parent.names() if _is_another_rank(name, own.name)]
         if others:
-            raise OneRankError(place, f"is one rank of several: {others[0]} lies beside {own.name}", MERGE_FIRST)
+            raise OneRankError(
+                place, f"is one rank of several: {others[0]} is in the same folder as {own.name}", MERGE_FIRST
+            )
 
 
 def _is_another_rank(name: str, own: str) -> bool:

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint
 
 import streamconv
 from streamconv.formats.detect import locate, open_checkpoint
-from streamconv.formats.distributed.dcp import Listing
+from streamconv.formats.distributed.dcp.reader import DcpReader
 from streamconv.options import Options
 from tests.support.distributed import save_dcp
 from tests.support.outputs import assert_same_bits, tensors
@@ -78,8 +78,8 @@ def test_what_is_no_weight_is_not_opened():
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_saved_object_can_be_read():
     torch.distributed.checkpoint.save({"w": torch.ones(2), "common": (1, "two")}, checkpoint_id="in", no_dist=True)
-    listing = Listing(locate("in"))
-    assert [listing.saved_object(name) for name in ("common", "w", "absent")] == [(1, "two"), None, None]
+    reader = DcpReader(locate("in"))
+    assert [reader.saved_object(name) for name in ("common", "w", "absent")] == [(1, "two"), None, None]
 
 
 def varied_state():
@@ -90,7 +90,7 @@ def varied_state():
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_metadata_of_any_protocol_with_records_fetched_again(protocol):
-    """Most records take a shortcut in protocols 4 and 5. Those that Megatron's saved plans refer to cannot."""
+    """Most records take the fast path in protocols 4 and 5. Those that Megatron's saved plans refer to cannot."""
     state = varied_state()
     save_dcp("in", state, 5)
     metadata = pickle.loads(Path("in/.metadata").read_bytes())
@@ -107,7 +107,9 @@ def test_a_chunk_may_lie_beyond_four_gigabytes():
     with open("in/__0_0.distcp", "wb") as file:
         file.seek(5 << 30)
         file.write(content)
-    edit_metadata(lambda m: [setattr(home, "offset", home.offset + (5 << 30)) for home in m.storage_data.values()])
+    edit_metadata(
+        lambda m: [setattr(location, "offset", location.offset + (5 << 30)) for location in m.storage_data.values()]
+    )
     streamconv.convert("in", "out")
     assert_same_bits(tensors(), state)
 
@@ -115,11 +117,11 @@ def test_a_chunk_may_lie_beyond_four_gigabytes():
 def test_the_metadata_takes_a_few_bytes_a_chunk():
     save_dcp("in", {f"w{n}": torch.ones(32, 1) for n in range(32)}, 32)
     tracemalloc.start()
-    listing = Listing(locate("in"))
+    reader = DcpReader(locate("in"))
     gc.collect()
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert len(listing.names) == 32
+    assert len(reader.names) == 32
     assert held < 200 * 32 * 32
 
 

@@ -7,11 +7,18 @@ import pytest
 
 from streamconv.core.dtypes import F16, F32
 from streamconv.core.tensors import dense
-from streamconv.formats.distributed.shards import Placed, Run, Subject, gather_runs, join_along, place_boxes
+from streamconv.formats.distributed.shards import (
+    ElementRun,
+    ErrorContext,
+    PlacedShard,
+    gather_runs,
+    join_along,
+    place_boxes,
+)
 from streamconv.storage.local import LocalFile
 from tests.support.plain import refused, write
 
-SUBJECT = Subject("in", "w", "Save it again.")
+CONTEXT = ErrorContext("in", "w", "Save it again.")
 NUMBERS = np.arange(200, dtype=np.float32)
 
 
@@ -32,9 +39,9 @@ def values(tensor):
 
 def test_ragged_shards_join_on_one_axis_and_then_on_another(file):
     top = join_along(
-        SUBJECT, 1, [dense(file, 0, F32, (2, 3)), dense(file, 0, F32, (2, 0)), dense(file, 40, F32, (2, 1))]
+        CONTEXT, 1, [dense(file, 0, F32, (2, 3)), dense(file, 0, F32, (2, 0)), dense(file, 40, F32, (2, 1))]
     )
-    joined = join_along(SUBJECT, 0, [dense(file, 80, F32, (1, 4)), top])
+    joined = join_along(CONTEXT, 0, [dense(file, 80, F32, (1, 4)), top])
     assert values(joined).tolist() == [[20, 21, 22, 23], [0, 1, 2, 10], [3, 4, 5, 11]]
 
 
@@ -43,17 +50,17 @@ def test_ragged_shards_join_on_one_axis_and_then_on_another(file):
 )
 def test_shards_that_disagree_do_not_join(file, dtype, shape, cause):
     with refused(cause):
-        join_along(SUBJECT, 0, [dense(file, 0, F32, (2, 3)), dense(file, 0, dtype, shape)])
+        join_along(CONTEXT, 0, [dense(file, 0, F32, (2, 3)), dense(file, 0, dtype, shape)])
 
 
 def test_runs_need_not_end_with_a_row(file):
-    runs = [Run(file, 400, 7), Run(file, 0, 0), Run(file, 8, 17)]
+    runs = [ElementRun(file, 400, 7), ElementRun(file, 0, 0), ElementRun(file, 8, 17)]
     expected = np.concatenate([NUMBERS[100:107], NUMBERS[2:19]]).reshape(2, 3, 4)
-    assert np.array_equal(values(gather_runs(SUBJECT, F32, (2, 3, 4), runs)), expected)
+    assert np.array_equal(values(gather_runs(CONTEXT, F32, (2, 3, 4), runs)), expected)
     with refused("hold 24 elements of w, which has 25"):
-        gather_runs(SUBJECT, F32, (5, 5), runs)
+        gather_runs(CONTEXT, F32, (5, 5), runs)
     with refused("reaches outside"):
-        gather_runs(SUBJECT, F32, (2,), [Run(file, 796, 2)])
+        gather_runs(CONTEXT, F32, (2,), [ElementRun(file, 796, 2)])
 
 
 def test_boxes_are_accepted_exactly_when_they_cover_each_element_once(file):
@@ -64,12 +71,12 @@ def test_boxes_are_accepted_exactly_when_they_cover_each_element_once(file):
             (top, bottom), (left, right) = (
                 sorted(rng.sample([0, 1, 2, 3][: rng.choice([3, 3, 3, 4])], 2)) for _ in "yx"
             )
-            placed.append(Placed((top, left), dense(file, 0, F32, (bottom - top, right - left))))
+            placed.append(PlacedShard((top, left), dense(file, 0, F32, (bottom - top, right - left))))
             counts[top:bottom, left:right] += 1
         if (counts[:2, :2] == 1).all() and counts.sum() == 4:
             accepted += 1
-            assert not np.isnan(values(place_boxes(SUBJECT, F32, (2, 2), placed))).any()
+            assert not np.isnan(values(place_boxes(CONTEXT, F32, (2, 2), placed))).any()
         else:
             with refused("uncovered, or overlap"):
-                place_boxes(SUBJECT, F32, (2, 2), placed)
+                place_boxes(CONTEXT, F32, (2, 2), placed)
     assert accepted > 50

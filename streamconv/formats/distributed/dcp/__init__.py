@@ -1,6 +1,20 @@
 """PyTorch's distributed checkpoints: `.metadata` places each chunk, and each chunk is a torch.save zip."""
 
-from streamconv.formats.distributed.dcp.files import METADATA, is_listed, missing_metadata, refuse_missing_metadata
-from streamconv.formats.distributed.dcp.listing import Listing, recognises
+from streamconv.formats.distributed.dcp.metadata_table import (
+    METADATA,
+    UNFINISHED,
+    is_listed,
+    missing_metadata,
+    refuse_missing_metadata,
+)
+from streamconv.formats.distributed.dcp.reader import DcpReader, recognises
 
-__all__ = ["METADATA", "Listing", "is_listed", "missing_metadata", "recognises", "refuse_missing_metadata"]
+__all__ = [
+    "METADATA",
+    "UNFINISHED",
+    "DcpReader",
+    "is_listed",
+    "missing_metadata",
+    "recognises",
+    "refuse_missing_metadata",
+]

@@ -1,21 +1,137 @@
-"""Where each parameter lies in the ranks' flat vectors. ZeRO has two ways to cut them, and neither heeds rows."""
+"""Gather parameters from the flat vectors of ZeRO's ranks. ZeRO cuts them in two ways, and both ignore rows."""
 
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from math import prod
+from typing import Any, NamedTuple
 
+from streamconv.core.files import File, Place
 from streamconv.core.tensors import Stored
 from streamconv.core.views import Shape
-from streamconv.errors import SourceError
-from streamconv.formats.distributed.deepspeed.states import Vector
-from streamconv.formats.distributed.rank_set import ONE_SAVE
-from streamconv.formats.distributed.shards import Run, Subject, count_chunks, gather_runs
+from streamconv.errors import ReadOptionError, SourceError
+from streamconv.formats.distributed.deepspeed import states, tag_folder
+from streamconv.formats.distributed.deepspeed.states import FlatVector
+from streamconv.formats.distributed.deepspeed.tag_folder import TagFolder
+from streamconv.formats.distributed.rank_set import ONE_SAVE, Rank, RankSet, require_same_save
+from streamconv.formats.distributed.shards import ElementRun, ErrorContext, count_chunks, gather_runs
+from streamconv.formats.torch.archives import Archive
+from streamconv.formats.torch.file import open_archive
+from streamconv.formats.torch.objects import attributes
 from streamconv.support import allowance
 
+_BYTES_A_VECTOR = 250
 
-def sliced(shapes: Mapping[str, Shape], ranks: Sequence[Vector]) -> dict[str, Stored]:
+
+class GatheredParameters(NamedTuple):
+    """Whole parameters, and the ranks whose files hold them."""
+
+    tensors: dict[str, Stored]  # by their names in the model file
+    ranks: RankSet
+    memory: int  # that parsing took
+    step: float | None = None  # the optimizer's own count
+
+
+def gather_masters(tag: TagFolder, model: Archive, *, stage_3: bool) -> GatheredParameters:
+    """Gather the trained parameters from the optimizer files. `model`, rank 0's model file, has their names."""
+    top = attributes(model.root)
+    if not isinstance(top.get("param_shapes"), list):
+        cause = "has no list of param_shapes, so nothing says which master weight is which"
+        raise SourceError(model.file, cause, states.USE_ITS_TOOLS)
+    groups = [states.shapes(model.file, saved) for saved in top["param_shapes"]]
+    ranks, rank_0 = _optimizer_ranks(tag, model, stage_3=stage_3)
+    held = [state.groups for state in ranks.read(partial(_read_optimizer, stage_3=stage_3), rank_0)]
+    first = rank_0.content
+    if len(first.groups) != len(groups) or len(first.gaps or groups) != len(groups):
+        cause = f"is of another run than {model.file}: it has {len(first.groups)} groups, and not {len(groups)}"
+        raise SourceError(rank_0.file, cause, ONE_SAVE)
+    if stage_3:
+        every_group = [*groups, states.shapes(model.file, top.get("frozen_param_shapes") or {})]
+        every_shape = [shape for group in every_group for shape in group.values()]
+        _require_room_for_slices(tag.folder, every_shape, len(ranks))
+    tensors: dict[str, Stored] = {}
+    for number, shapes in enumerate(groups):
+        vectors = [own[number] for own in held]
+        if stage_3:
+            tensors |= _sliced(shapes, vectors)
+        else:
+            tensors |= _end_to_end(shapes, first.gaps[number] if first.gaps else None, vectors)
+    memory = ranks.memory + _BYTES_A_VECTOR * len(groups) * len(ranks)
+    return GatheredParameters(tensors, ranks, memory, rank_0.identity.get(states.STEP))
+
+
+def _optimizer_ranks(tag: TagFolder, model: Archive, *, stage_3: bool) -> tuple[RankSet, Rank[states.OptimizerState]]:
+    """The set of optimizer files, and the first of them, which says how many there are."""
+    name_of = partial(tag_folder.optimizer_name, tag.optimizer_prefix())
+    top = attributes(model.root)
+    if not tag.folder.has(name_of(0)):
+        if not tag.optimizer_files:
+            raise _no_optimizer_files(model.file, stage_3=stage_3)
+        stated = top.get("dp_world_size")
+        RankSet.find(tag.folder, max(stated, 1) if isinstance(stated, int) else 1, name_of)  # which refuses
+    place = tag.folder / name_of(0)
+    archive = open_archive(place.open())
+    first = states.optimizer_rank(place, archive, stage_3=stage_3)
+    ranks = RankSet.find(tag.folder, first.content.world, name_of, tag.optimizer_files)
+    if own := states.settings(attributes(archive.root)):
+        require_same_save(archive.file, own, model.file, states.settings(top) or own)
+    return ranks, first
+
+
+def _read_optimizer(place: Place, *, stage_3: bool) -> Rank[states.OptimizerState]:
+    return states.optimizer_rank(place, open_archive(place.open()), stage_3=stage_3)
+
+
+def _no_optimizer_files(model: File, *, stage_3: bool) -> SourceError:
+    if stage_3:
+        cause = "is of ZeRO stage 3, so it holds empty placeholders. The weights are in *_optim_states.pt"
+        advice = "Name the folder, such as global_step100, that has every rank's files."
+        return SourceError(model, f"{cause}, and its folder has none", advice)
+    advice = "Copy them from every rank into its folder, or leave out --master-weights."
+    return ReadOptionError(
+        model, "has no *_optim_states.pt in its folder, and those files hold the master weights", advice
+    )
+
+
+def gather_frozen(tag: TagFolder, model: Archive, world: int) -> GatheredParameters:
+    """Gather stage 3's frozen parameters from the model files. Those are always read, to check their steps."""
+    ranks = RankSet.find(tag.folder, world, tag_folder.model_name, tag.model_files)
+    shapes = states.shapes(model.file, attributes(model.root).get("frozen_param_shapes") or {})
+
+    def read_rank(place: Place) -> Rank[list[states.FlatVector]]:
+        archive = model if place.name == tag_folder.model_name(0) else open_archive(place.open())
+        top = attributes(archive.root)
+        saved = attributes(top.get("frozen_param_fragments"))
+        vectors = [states.vector(f"its fragment of {name}", saved.get(name), archive) for name in shapes]
+        return Rank(
+            place=place,
+            file=archive.file,
+            identity=_identity(archive.file, top),
+            content=vectors,
+            checksums=archive.checksums,
+            memory=archive.memory,
+        )
+
+    fragments = list(ranks.read(read_rank))
+    tensors: dict[str, Stored] = {}
+    for number, (name, shape) in enumerate(shapes.items()):
+        tensors |= _sliced({name: shape}, [own[number] for own in fragments])
+    return GatheredParameters(tensors, ranks, ranks.memory + _BYTES_A_VECTOR * len(shapes) * world)
+
+
+def _identity(file: File, top: dict[Any, Any]) -> dict[str, Any]:
+    """What a model file records of its save, with each parameter's shape and place."""
+    identity = states.model_identity(top)
+    groups = top.get("param_shapes")
+    for number, group in enumerate(groups if isinstance(groups, list) else []):
+        for at, (name, shape) in enumerate(states.shapes(file, group).items()):
+            identity[f"parameter {at} of group {number}"] = (name, shape)
+    return identity | {"number of frozen parameters": len(attributes(top.get("frozen_param_shapes")))}
+
+
+def _sliced(shapes: Mapping[str, Shape], ranks: Sequence[FlatVector]) -> dict[str, Stored]:
     """Stage 3: every rank holds an equal slice of each parameter in turn, the last ones padded.
 
     With parameters a and b of 7 and 2 elements on 3 ranks, where a dot is padding:
@@ -36,14 +152,14 @@ def sliced(shapes: Mapping[str, Shape], ranks: Sequence[Vector]) -> dict[str, St
         runs = []
         for number, (_, run) in enumerate(ranks):
             if (left := elements - number * length) > 0:
-                runs.append(Run(run.file, run.offset + start * dtype.size, min(length, left)))
-        tensors[name] = gather_runs(Subject(ranks[0].run.file, name, ONE_SAVE), dtype, shape, runs)
+                runs.append(ElementRun(run.file, run.offset + start * dtype.size, min(length, left)))
+        tensors[name] = gather_runs(ErrorContext(ranks[0].run.file, name, ONE_SAVE), dtype, shape, runs)
         start += length
     return tensors
 
 
-def require_room_for_slices(where: object, shapes: Collection[Shape], world: int) -> None:
-    """Refuse a --max-memory that `sliced` would pass."""
+def _require_room_for_slices(where: object, shapes: Collection[Shape], world: int) -> None:
+    """Refuse a --max-memory that `_sliced` would pass."""
     chunks = 0
     for shape, times in Counter(shapes).items():
         if elements := prod(shape):
@@ -53,7 +169,9 @@ def require_room_for_slices(where: object, shapes: Collection[Shape], world: int
     allowance.require_for_chunks(where, chunks, tensors=len(shapes), in_all=chunks)
 
 
-def end_to_end(shapes: Mapping[str, Shape], gaps: Sequence[int] | None, ranks: Sequence[Vector]) -> dict[str, Stored]:
+def _end_to_end(
+    shapes: Mapping[str, Shape], gaps: Sequence[int] | None, ranks: Sequence[FlatVector]
+) -> dict[str, Stored]:
     """Stages 1 and 2: the parameters follow one another in one vector, of which each rank holds a stretch.
 
     With the same parameters, the vector is padded from 9 elements to a multiple of twice the ranks:
@@ -73,9 +191,9 @@ def end_to_end(shapes: Mapping[str, Shape], gaps: Sequence[int] | None, ranks: S
         while start < stop:
             number = bisect_right(edges, start) - 1
             run, end = ranks[number].run, min(stop, edges[number + 1])
-            runs.append(Run(run.file, run.offset + (start - edges[number]) * dtype.size, end - start))
+            runs.append(ElementRun(run.file, run.offset + (start - edges[number]) * dtype.size, end - start))
             start = end
-        tensors[name] = gather_runs(Subject(first, name, ONE_SAVE), dtype, shape, runs)
+        tensors[name] = gather_runs(ErrorContext(first, name, ONE_SAVE), dtype, shape, runs)
         start += gap
     return tensors
 

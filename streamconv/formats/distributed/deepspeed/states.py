@@ -1,4 +1,4 @@
-"""One rank's model file or optimizer file: its flat vectors, and what it records of its step and run."""
+"""Parse one rank's model file or optimizer file: its flat vectors, and what it records of its step and run."""
 
 import struct
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from streamconv.core.files import File, Place
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats.distributed.rank_set import ONE_SAVE, Rank
-from streamconv.formats.distributed.shards import Run
+from streamconv.formats.distributed.shards import ElementRun
 from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.one_rank import MERGE_FIRST, OneRankError
@@ -23,26 +23,28 @@ _DEEPEST_SETTING = 3
 _STEP_CODES = {"float32": "<f", "float64": "<d", "int32": "<i", "int64": "<q"}
 
 
-class Vector(NamedTuple):
-    """A tensor of one axis in one rank's file."""
+class FlatVector(NamedTuple):
+    """A one-dimensional, contiguous tensor in one rank's file."""
 
     dtype: DType
-    run: Run
+    run: ElementRun
 
 
 class OptimizerState(NamedTuple):
+    """The master weights in one rank's optimizer file, and the number of ranks that share them."""
+
     world: int
-    groups: list[Vector]  # of masters
+    groups: list[FlatVector]  # of masters
     gaps: list[list[int]] | None  # in each group, the elements that are skipped after each parameter
 
 
-def model_marks(top: dict[Any, Any]) -> dict[str, Any]:
-    """What every rank's model file of one save has alike."""
+def model_identity(top: dict[Any, Any]) -> dict[str, Any]:
+    """Return the counters and settings that every rank's model file of one save has in common."""
     return {key: top[key] for key in _COUNTERS if isinstance(top.get(key), int | str)} | settings(top)
 
 
 def settings(top: dict[Any, Any]) -> dict[str, Any]:
-    """The numbers and switches in `ds_config`. Its texts are left out, as a log's name may differ from rank to rank."""
+    """Return the numbers and switches in `ds_config`. Strings, such as a log's name, may differ between ranks."""
     return dict(_numbers("ds_config", top.get("ds_config"), _DEEPEST_SETTING))
 
 
@@ -56,7 +58,7 @@ def _numbers(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
 
 
 def shapes(file: File, saved: Any) -> dict[str, Shape]:
-    """One group of `param_shapes`, or `frozen_param_shapes`."""
+    """Return the validated shapes in one group of `param_shapes`, or in `frozen_param_shapes`."""
     try:
         found = {name: size_of(size) for name, size in saved.items()}
     except (LookupError, TypeError, AttributeError):
@@ -68,7 +70,8 @@ def shapes(file: File, saved: Any) -> dict[str, Shape]:
     return found
 
 
-def vector(name: str, value: Any, archive: Archive) -> Vector:
+def vector(name: str, value: Any, archive: Archive) -> FlatVector:
+    """Locate a pickled flat vector in its file, or refuse a value that is not one."""
     try:
         tensor = locate(name, value, archive) if is_tensor(value) else None
     except Unreadable as reason:
@@ -76,7 +79,7 @@ def vector(name: str, value: Any, archive: Archive) -> Vector:
     if tensor is None or len(tensor.shape) != 1 or any(c.strides != (1,) and c.shape != (1,) for c in tensor.chunks):
         raise SourceError(archive.file, f"{name} is absent, or is not the flat vector that ZeRO saves", ONE_SAVE)
     offset = tensor.chunks[0].offset if tensor.chunks else 0
-    return Vector(tensor.dtype, Run(archive.file, offset, tensor.shape[0]))
+    return FlatVector(tensor.dtype, ElementRun(archive.file, offset, tensor.shape[0]))
 
 
 def optimizer_rank(place: Place, archive: Archive, *, stage_3: bool) -> Rank[OptimizerState]:
@@ -98,12 +101,17 @@ def optimizer_rank(place: Place, archive: Archive, *, stage_3: bool) -> Rank[Opt
     if _is_on_nvme(top) and not all(each.run.elements for each in vectors):
         raise nvme_refusal(file)
     gaps = _gaps(file, state.get("param_alignment_paddings"))
-    marks = {"partition_count": world, "number of groups": len(vectors), **_progress(state, archive), **settings(top)}
-    marks |= {f"dtype of group {number}": each.dtype.name for number, each in enumerate(vectors)}
+    identity = {
+        "partition_count": world,
+        "number of groups": len(vectors),
+        **_progress(state, archive),
+        **settings(top),
+    }
+    identity |= {f"dtype of group {number}": each.dtype.name for number, each in enumerate(vectors)}
     return Rank(
         place=place,
         file=file,
-        identity=marks | {"param_alignment_paddings": gaps},
+        identity=identity | {"param_alignment_paddings": gaps},
         content=OptimizerState(world, vectors, gaps),
         checksums=archive.checksums,
         memory=archive.memory,
@@ -111,6 +119,7 @@ def optimizer_rank(place: Place, archive: Archive, *, stage_3: bool) -> Rank[Opt
 
 
 def nvme_refusal(where: object) -> SourceError:
+    """Return the error for a run that offloaded its master weights to NVMe."""
     cause = "is of a run with NVMe offload, whose master weights are in the swap files in offloaded_tensors/"
     return SourceError(where, cause, USE_ITS_TOOLS)
 
@@ -143,13 +152,13 @@ def _progress(state: dict[Any, Any], archive: Archive) -> dict[str, Any]:
     groups = inner.get("param_groups")
     first_group = attributes(groups[0]) if isinstance(groups, list) and groups else {}
     first_state = attributes(next(iter(attributes(inner.get("state")).values()), None))
-    marks = {
+    identity = {
         STEP: _scalar(first_state.get("step"), archive),
         "group's step": _scalar(first_group.get("step", state.get("base_optimizer_state_step")), archive),
         "learning rate": _scalar(first_group.get("lr"), archive),
         "loss scale": _scalar(attributes(state.get("loss_scaler")).get("cur_scale"), archive),
     }
-    return {key: value for key, value in marks.items() if value is not None}
+    return {key: value for key, value in identity.items() if value is not None}
 
 
 def _scalar(value: Any, archive: Archive) -> float | None:

@@ -1,14 +1,18 @@
-"""Megatron's recorded arguments, as a config under Hugging Face's keys."""
+"""Translate Megatron's recorded arguments, or Megatron-Bridge's run_config.yaml, into Hugging Face's config keys."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from streamconv.core.checkpoint import ConfigSource
-from streamconv.formats.distributed.megatron.inexpressible import JUDGED, has_window, inexpressible
+from streamconv.core.files import File
+from streamconv.formats.distributed.megatron.unsupported_args import CHECKED_ARGS, has_window, unsupported_args
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.pickled_configs import saved_settings
 from streamconv.options import Options
+from streamconv.storage.documents import read_document
 from streamconv.support import limits
 
 ORIGIN = "`args` in the checkpoint"
@@ -38,11 +42,20 @@ _HARMLESS = re.compile(
     r"|use_te_activation_func|openai_gelu"
 )
 _USUAL_FACTOR = 8.0
-HEEDS_THE_FACTOR = 3.1  # the first checkpoint_version whose script passes rope_scaling_factor on
+_FACTOR_USED_SINCE = 3.1  # the first checkpoint_version whose script passes rope_scaling_factor on
+
+RUN_CONFIG = "run_config.yaml"
+_PLAIN_PROVIDERS = (".GPTModelProvider", ".GPTModelConfig")
+_ARGUMENTS = {
+    "num_moe_experts": "num_experts",
+    "seq_length": "max_position_embeddings",
+    "rope_scaling": "use_rope_scaling",
+    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
+}
 
 
 def recorded_arguments(state: Any) -> dict[str, Any]:
-    """The `args` in the dict that Megatron saved. Empty if it has none, as when a library of its own drove it."""
+    """Return the `args` in the dict that Megatron saved. They are empty if another library drove the training."""
     saved = saved_settings({"args": attributes(state).get("args")}).configs
     if not saved or "num_layers" not in saved[0].values:
         return {}
@@ -51,6 +64,7 @@ def recorded_arguments(state: Any) -> dict[str, Any]:
 
 
 def as_config(args: Mapping[str, Any], origin: str, options: Options) -> ConfigSource:
+    """Return the config that the arguments describe. Those that it cannot express are listed as unread."""
     model_type = _model_type(args)
     values: dict[str, Any] = {"model_type": model_type, "hidden_act": "silu"}
     origins = {}
@@ -69,7 +83,7 @@ def as_config(args: Mapping[str, Any], origin: str, options: Options) -> ConfigS
     scaling, doubts = _rope_scaling(args, options)
     values["rope_scaling"] = scaling
     values["args"] = _others(args)
-    unread = inexpressible(args) | doubts
+    unread = unsupported_args(args) | doubts
     return ConfigSource(
         origin,
         values,
@@ -158,7 +172,7 @@ def _rope_scaling(args: Mapping[str, Any], options: Options) -> tuple[dict[str, 
     if not args.get("use_rope_scaling"):
         return None, {}
     factor, doubts = args.get("rope_scaling_factor") or _USUAL_FACTOR, {}
-    if factor != _USUAL_FACTOR and args["checkpoint_version"] < HEEDS_THE_FACTOR:
+    if factor != _USUAL_FACTOR and args["checkpoint_version"] < _FACTOR_USED_SINCE:
         if not any(path.startswith("rope_scaling") for path in options.set):
             doubts["rope_scaling_factor"] = (
                 f"{factor}, which the pretrain_gpt.py of this release records and ignores, training with 8. "
@@ -170,7 +184,36 @@ def _rope_scaling(args: Mapping[str, Any], options: Options) -> tuple[dict[str, 
 
 
 def _others(args: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that are set and that we do not know, such as a fork's. They are judged by their words."""
-    known = {*JUDGED, *_ALSO_READ, *_NORMS_MINUS_ONE}
+    """The arguments that are set and that we do not know, such as a fork's. Their names are checked later."""
+    known = {*CHECKED_ARGS, *_ALSO_READ, *_NORMS_MINUS_ONE}
     known.update(spelling for spellings in _SAME.values() for spelling in spellings)
     return {key: value for key, value in args.items() if value and key not in known and not _HARMLESS.fullmatch(key)}
+
+
+def read_run_config(file: File, options: Options) -> ConfigSource | None:
+    """Return the config in Megatron-Bridge's run_config.yaml, or None if that describes no GPT model."""
+    model = attributes(read_document(file).get("model"))
+    settings = model | attributes(model.get("transformer"))
+    if "num_layers" not in settings:
+        return None
+    config = as_config(_as_arguments(settings), str(file), options)
+    if str(model.get("_target_")).endswith(_PLAIN_PROVIDERS):
+        return config
+    # Another provider may add to these settings in code, as Gemma's scales its embeddings and Llama 3.1's its RoPE.
+    # So they can contradict a config, but without the number of heads they cannot stand in for one.
+    withheld = ["num_attention_heads"]
+    if config.values["rope_scaling"] is None:
+        withheld.append("rope_scaling")
+    return replace(config, values={key: value for key, value in config.values.items() if key not in withheld})
+
+
+def _as_arguments(settings: dict[str, Any]) -> dict[str, Any]:
+    args = {_ARGUMENTS.get(key, key): value for key, value in settings.items() if key != "transformer"}
+    activation = attributes(args.pop("activation_func", None)).get("_target_")
+    args["swiglu"] = bool(args.pop("gated_linear_unit", False)) and str(activation).endswith(".silu")
+    args["untie_embeddings_and_output_weights"] = not args.pop("share_embeddings_and_output_weights", True)
+    args["group_query_attention"] = args.get("num_query_groups") is not None
+    args["checkpoint_version"] = _FACTOR_USED_SINCE
+    if not args.get("should_pad_vocab"):  # then it is padded already
+        args["vocab_size"] = None
+    return args

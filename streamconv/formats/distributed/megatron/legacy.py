@@ -5,20 +5,40 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.files import Place
+from streamconv.core.files import File, Place
+from streamconv.core.ops.structural import transposed
 from streamconv.core.reshape import rows_of
-from streamconv.core.tensors import Check, Stored
+from streamconv.core.tensors import Check, Stored, dense
+from streamconv.core.views import row_major
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.distributed.megatron.arguments import ORIGIN, as_config
-from streamconv.formats.distributed.megatron.rank_files import FILE, RankFile, read_rank
+from streamconv.formats.distributed.megatron.arguments import ORIGIN, as_config, recorded_arguments
 from streamconv.formats.distributed.rank_set import Rank, RankSet, outline, replicas_equal, require_same_save
-from streamconv.formats.distributed.shards import Subject, join_along
+from streamconv.formats.distributed.shards import ErrorContext, join_along
 from streamconv.formats.torch import file as torch_file
+from streamconv.formats.torch.archives import ZIP_MAGIC
+from streamconv.formats.torch.file import open_archive
+from streamconv.formats.torch.objects import attributes
+from streamconv.formats.torch.state_dicts import is_extra_state, unwrapped
+from streamconv.formats.torch.tensor_records import Unreadable, is_tensor, locate
 from streamconv.support import allowance
+
+_FILE = "model_optim_rng.pt"
+_CHUNK = re.compile(r"model(\d{0,9})")
+_ONE_OF_A_GROUP = re.compile(r"(.*\.experts)\.(linear_fc[12]\.(?:weight|bias))(\d+)")  # Transformer Engine's
+_WHOLE_GROUP = re.compile(r"(.*\.experts)\.weight([12])")  # the older GroupedMLP's
+# Arguments that are the same in all files of one save.
+_OF_ONE_SAVE = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "expert_model_parallel_size",
+    "seed",
+    "save",
+)
 
 _FOLDER = re.compile(r"mp_rank_\d{2,}(_\d{3,}){0,2}")
 _LAYER = re.compile(r"(?<=decoder\.layers\.)\d{1,9}(?=\.)")
@@ -27,6 +47,17 @@ _CUT_BY_ROWS = ("word_embeddings.weight", "output_layer.weight", "linear_qkv.wei
 _CUT_BY_COLUMNS = ("linear_proj.weight", "linear_fc2.weight")
 _GATE_AND_UP = ("linear_fc1.weight", "linear_fc1.bias")
 _ALL_RANKS = "Put every mp_rank folder of one save, and no other, in the iteration's folder."
+
+
+class _MegatronRank(Struct, frozen=True, kw_only=True):
+    """What one rank's model_optim_rng.pt holds. Its experts have SequentialMLP's names, whichever module held them."""
+
+    folder: str
+    file: File
+    args: dict[str, Any]
+    chunks: dict[int, dict[str, Stored]]  # a virtual pipeline has several
+    dropped: dict[str, str]
+    unreadable: dict[str, str]
 
 
 class _Grid(NamedTuple):
@@ -61,6 +92,7 @@ class _Grid(NamedTuple):
 
 
 def recognises(candidate: Candidate) -> bool:
+    """Tell whether the candidate is an iteration's folder of mp_rank_* folders, one of those, or the file in one."""
     return _a_rank(candidate) is not None
 
 
@@ -68,19 +100,19 @@ def _a_rank(candidate: Candidate) -> Place | None:
     """A rank's folder, given it, its file, or the iteration's folder."""
     place = candidate.place
     if not candidate.is_folder:
-        return place.parent if place.name == FILE else None
+        return place.parent if place.name == _FILE else None
     if _FOLDER.fullmatch(place.name):
-        return place if place.has(FILE) else None
+        return place if place.has(_FILE) else None
     ranks = (place / name for name in sorted(place.names()) if _FOLDER.fullmatch(name))
-    return next((rank for rank in ranks if rank.has(FILE)), None)
+    return next((rank for rank in ranks if rank.has(_FILE)), None)
 
 
 def read(candidate: Candidate) -> Checkpoint:
-    """The whole model, whichever of its ranks was named."""
+    """Return the whole model, whichever of its ranks was named."""
     named = _a_rank(candidate)
     assert named is not None
-    first = read_rank(named)
-    as_one_file = replace(candidate, place=named / FILE, is_folder=False)  # which is refused if it is one of several
+    first = _read_rank(named)
+    as_one_file = replace(candidate, place=named / _FILE, is_folder=False)  # which is refused if it is one of several
     if first is None or candidate.options.key not in (None, "model"):
         return torch_file.read(as_one_file)
     args = first.content.args
@@ -89,7 +121,7 @@ def read(candidate: Candidate) -> Checkpoint:
         folder = named.parent
         world, listed = grid.pipeline * grid.stage_size, list(filter(_FOLDER.fullmatch, folder.names()))
         advice = f"The args in {named.name} say {grid}. {_ALL_RANKS}"
-        ranks = RankSet.find(folder, world, grid.folder, listed, inner_file=FILE, advice=advice)
+        ranks = RankSet.find(folder, world, grid.folder, listed, inner_file=_FILE, advice=advice)
         count = world * _tensor_count(first.content)  # stages are about alike
         allowance.require_for_chunks(folder, count, tensors=count, in_all=count)
     elif grid == (1, 1, 1, 1):  # the only rank, copied out of its folder
@@ -101,7 +133,7 @@ def read(candidate: Candidate) -> Checkpoint:
     if args.get("context_parallel_size") in (None, 1):  # otherwise several ranks may have written one file
         _require_in_order(stages)
 
-    model = _Model(folder, grid, is_gated=bool(args.get("swiglu") or args.get("quick_geglu")))
+    model = _JoinedModel(folder, grid, is_gated=bool(args.get("swiglu") or args.get("quick_geglu")))
     # A virtual pipeline goes through every stage with their first chunks, then with their second.
     for chunk in sorted({chunk for rank in saved for chunk in rank.chunks}):
         for stage in stages:
@@ -121,7 +153,71 @@ def read(candidate: Candidate) -> Checkpoint:
     )
 
 
-def _require_in_order(stages: list[list[RankFile]]) -> None:
+def _read_rank(folder: Place) -> Rank[_MegatronRank] | None:
+    """Parse the file in a rank's folder. Returns None if it has no args, or a model from before Megatron-Core."""
+    file = (folder / _FILE).open()
+    if file.read(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
+        return None
+    archive = open_archive(file)
+    top, args = attributes(archive.root), recorded_arguments(archive.root)
+    states = {int(found[1] or 0): attributes(top[found[0]]) for key in top if (found := _CHUNK.fullmatch(str(key)))}
+    if not args or not states or any("language_model" in state for state in states.values()):
+        return None
+
+    chunks: dict[int, dict[str, Stored]] = {}
+    unreadable = {}
+    for number, state in states.items():
+        tensors = chunks[number] = {}
+        for stored, name in unwrapped([key for key in state if isinstance(key, str)], inner=True).items():
+            if is_extra_state(name) or not is_tensor(state[stored]):
+                continue
+            try:
+                tensors |= _by_expert(name, locate(name, state[stored], archive), args)
+            except Unreadable as reason:
+                unreadable[name] = str(reason)
+    iteration = top.get("iteration")
+    identity = {"iteration": iteration if isinstance(iteration, int) else None}
+    dropped = {key: "training state" for key in ("optimizer", "rng_state") if key in top}
+    return Rank(
+        place=folder,
+        file=file,
+        identity=identity | {key: args.get(key) for key in _OF_ONE_SAVE},
+        content=_MegatronRank(
+            folder=folder.name, file=file, args=args, chunks=chunks, dropped=dropped, unreadable=unreadable
+        ),
+        checksums=archive.checksums,
+        memory=archive.memory,
+    )
+
+
+def _by_expert(name: str, tensor: Stored, args: dict[str, Any]) -> dict[str, Stored]:
+    """The tensor, under SequentialMLP's names if it is of experts."""
+    if tensor.shape == (0,) and "bias" in name.rpartition(".")[2]:  # Transformer Engine's mark of no bias
+        return {}
+    if found := _ONE_OF_A_GROUP.fullmatch(name):
+        return {f"{found[1]}.local_experts.{found[3]}.{found[2]}": tensor}
+    if found := _WHOLE_GROUP.fullmatch(name):
+        matrices = _split_group(tensor, found[2], args)
+        return {f"{found[1]}.local_experts.{n}.linear_fc{found[2]}.weight": each for n, each in enumerate(matrices)}
+    return {name: tensor}
+
+
+def _split_group(tensor: Stored, which: str, args: dict[str, Any]) -> list[Stored]:
+    """weight1 and weight2 have the shape of one matrix, but hold an (in, out) matrix for each expert in turn."""
+    match tensor.shape, args.get("num_experts"), args.get("expert_model_parallel_size") or 1:
+        case (rows, columns), int(experts), int(groups) if 0 < groups <= experts <= rows * columns:
+            count = experts // groups
+        case _:
+            raise Unreadable("a group of experts whose number the args do not give")
+    shape = (rows, columns // count) if which == "1" else (rows // count, columns)
+    (chunk,) = tensor.chunks
+    if chunk.strides != row_major(tensor.shape) or shape[0] * shape[1] * count != rows * columns:
+        raise Unreadable(f"is not {count} experts' matrices, one after another")
+    size = tensor.nbytes // count
+    return [transposed(dense(chunk.file, chunk.offset + n * size, tensor.dtype, shape)) for n in range(count)]
+
+
+def _require_in_order(stages: list[list[_MegatronRank]]) -> None:
     """Each file's arguments have its global rank, which rises within a stage and from one stage to the next.
 
     Megatron's converter writes every file from one process, so equal ranks show nothing.
@@ -139,7 +235,7 @@ def _require_in_order(stages: list[list[RankFile]]) -> None:
                 raise SourceError(earlier.file, cause, "Give each mp_rank folder the name that it was saved under.")
 
 
-def _tensor_count(rank: RankFile) -> int:
+def _tensor_count(rank: _MegatronRank) -> int:
     return sum(map(len, rank.chunks.values()))
 
 
@@ -165,15 +261,15 @@ def _grid(rank: Place, args: Mapping[str, Any]) -> _Grid:
     return grid
 
 
-def _read_other_rank(folder: Place) -> Rank[RankFile]:
-    rank = read_rank(folder)
+def _read_other_rank(folder: Place) -> Rank[_MegatronRank]:
+    rank = _read_rank(folder)
     if rank is None:
-        raise SourceError(folder / FILE, "holds no model of Megatron-Core with its args", _ALL_RANKS)
+        raise SourceError(folder / _FILE, "holds no model of Megatron-Core with its args", _ALL_RANKS)
     # A thousand ranks' whole copies of the args would fill the memory.
     return replace(rank, content=replace(rank.content, args={"rank": rank.content.args.get("rank")}))
 
 
-class _Model:
+class _JoinedModel:
     """The whole model's tensors, as the chunks of its pipeline are added in order."""
 
     def __init__(self, folder: Place, grid: _Grid, *, is_gated: bool) -> None:
@@ -182,7 +278,7 @@ class _Model:
         self.checks: list[Check] = []
         self.layers = 0
 
-    def add_chunk(self, stage: list[RankFile], chunk: int) -> None:
+    def add_chunk(self, stage: list[_MegatronRank], chunk: int) -> None:
         """Join what the ranks of one stage hold of a chunk. Each rank counts its layers and its experts from 0."""
         ranks = [rank.chunks.get(chunk, {}) for rank in stage]
         first, expected = ranks[0], outline(ranks[0])
@@ -219,7 +315,9 @@ class _Model:
             gates = [rows_of(tensor, 0, rows // 2) for tensor in slices]
             ups = [rows_of(tensor, rows // 2, rows) for tensor in slices]
             slices = gates + ups
-        return join_along(Subject(self.folder, name, _ALL_RANKS), 1 if name.endswith(_CUT_BY_COLUMNS) else 0, slices)
+        return join_along(
+            ErrorContext(self.folder, name, _ALL_RANKS), 1 if name.endswith(_CUT_BY_COLUMNS) else 0, slices
+        )
 
 
 def _is_cut(name: str) -> bool:

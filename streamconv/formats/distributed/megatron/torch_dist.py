@@ -1,4 +1,4 @@
-"""Any distributed checkpoint, with Megatron's arguments if it has them. Only its metadata can tell."""
+"""Read any distributed checkpoint (DCP), and add Megatron's arguments if its tensor names show that it has them."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from streamconv.core.notes import Note
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.distributed import dcp
-from streamconv.formats.distributed.megatron import run_config
+from streamconv.formats.distributed.megatron import arguments
 from streamconv.formats.distributed.megatron.arguments import ORIGIN, as_config, recorded_arguments
 from streamconv.formats.torch.archives import ZipArchive
 from streamconv.formats.torch.objects import attributes
@@ -25,28 +25,30 @@ _NO_ARGUMENTS = "It records no arguments of Megatron. What the config does not s
 
 
 def recognises(candidate: Candidate) -> bool:
+    """Tell whether the candidate is a DCP, or Megatron's distributed folder in a format that `read` refuses."""
     if dcp.recognises(candidate):
         return True
     return candidate.is_folder and candidate.place.has(_COMMON) and candidate.place.has(_BACKENDS)
 
 
 def read(candidate: Candidate) -> Checkpoint:
+    """Return the checkpoint's weights, with the config that Megatron, Megatron-Bridge or verl implies."""
     folder, options = candidate.place if candidate.is_folder else candidate.place.parent, candidate.options
     if not dcp.recognises(candidate):
         raise _no_metadata(folder)
-    listing = dcp.Listing(folder)
-    if not any(_MEGATRONS_NAME in name for name in listing.names):
-        return listing.checkpoint(options.key)
+    reader = dcp.DcpReader(folder)
+    if not any(_MEGATRONS_NAME in name for name in reader.names):
+        return reader.checkpoint(options.key)
 
-    state, files = _common_state(folder, listing)
+    state, files = _common_state(folder, reader)
     config = None
     if args := recorded_arguments(state):
         config = as_config(args, ORIGIN, options)
-    elif file := folder.find(run_config.NAME):
-        config, files = run_config.read(file, options), [*files, file]
+    elif file := folder.find(arguments.RUN_CONFIG):
+        config, files = arguments.read_run_config(file, options), [*files, file]
     elif folder.name == "dist_ckpt" and folder.parent.has("huggingface"):
         config = ConfigSource(f"verl, which saved {folder}", _OF_VERL)
-    checkpoint = listing.checkpoint(options.key)
+    checkpoint = reader.checkpoint(options.key)
     return replace(
         checkpoint,
         format="Megatron distributed",
@@ -59,20 +61,20 @@ def read(candidate: Candidate) -> Checkpoint:
 def _no_metadata(folder: Place) -> SourceError:
     backend = read_document((folder / _BACKENDS).open()).get("sharded_backend")
     if backend == "torch_dist":
-        return SourceError(folder, f"has no {dcp.METADATA} file", "The save did not finish, or a copy left it out.")
+        return SourceError(folder, f"has no {dcp.METADATA} file", dcp.UNFINISHED)
     advice = "Have Megatron save it again with --ckpt-format torch_dist."
     return ReadOptionError(folder, f"is in Megatron's {backend} format, which streamconv does not read", advice)
 
 
-def _common_state(folder: Place, listing: dcp.Listing) -> tuple[Any, list[File]]:
+def _common_state(folder: Place, reader: dcp.DcpReader) -> tuple[Any, list[File]]:
     """The dict that holds `args`, and any file that was read for it."""
     if file := folder.find(_COMMON):
         return ZipArchive(file, 0, file.size).root, [file]
-    match listing.saved_object(_COMMON_ENTRY):
+    match reader.saved_object(_COMMON_ENTRY):
         case [state]:
             return state, []
     if folder.has(_BACKENDS):
         cause = f"{_COMMON}, which holds the arguments that it was trained with, is missing"
         raise SourceError(folder, cause, "Copy every file of the iteration's folder.")
-    args = listing.saved_object("args")  # as the torch_dcp and fsdp_dtensor formats have them
+    args = reader.saved_object("args")  # as the torch_dcp and fsdp_dtensor formats have them
     return {"args": args if "ckpt_format" in attributes(args) else None}, []

@@ -69,11 +69,11 @@ _OF_EXPERTS: dict[str, tuple[Any, ...]] = {
     "moe_expert_capacity_factor": (None,),
     "moe_expert_rank_capacity_factor": (None,),
 }
-JUDGED = {*_OF_ANY_MODEL, *_OF_EXPERTS, "window_attn_skip_freq"}
+CHECKED_ARGS = {*_OF_ANY_MODEL, *_OF_EXPERTS, "window_attn_skip_freq"}
 
 
-def inexpressible(args: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the arguments, with their values. Where only a combination is at fault, the value says why."""
+def unsupported_args(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments that cannot be expressed, each with its value or with the reason why."""
     harmless = _OF_ANY_MODEL | _OF_EXPERTS if args.get("num_experts") else _OF_ANY_MODEL
     found = {key: args[key] for key, values in harmless.items() if key in args and args[key] not in values}
     if has_window(args):
@@ -87,6 +87,7 @@ def inexpressible(args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def has_window(args: Mapping[str, Any]) -> bool:
+    """Tell whether the arguments turn on sliding-window attention."""
     return args.get("window_size") not in (None, [-1, 0])
 
 

@@ -1,5 +1,9 @@
-"""Join the state dicts that each rank saved by itself. Ranks that are placed on the same box hold copies of it."""
+"""Join the state dicts that FSDP's ranks saved each by itself, under verl's or accelerate's file names.
 
+Ranks that are placed on the same box of a tensor hold replicas of that box.
+"""
+
+import re
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -11,42 +15,75 @@ from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.discovery.library import library_files
+from streamconv.formats.discovery.run_table import folders_of_the_run
 from streamconv.formats.discovery.trainer_state import NAME_THE_MODEL, NoWeightsError, is_weight
-from streamconv.formats.distributed.fsdp import files, shards
-from streamconv.formats.distributed.fsdp.shards import Share
-from streamconv.formats.distributed.rank_set import ONE_SAVE, Rank, RankSet, outline, replicas_equal, require_same_save
-from streamconv.formats.distributed.shards import Placed, Subject, place_boxes
+from streamconv.formats.distributed.fsdp import dtensors
+from streamconv.formats.distributed.fsdp.dtensors import LocalShards
+from streamconv.formats.distributed.rank_set import (
+    ONE_SAVE,
+    Rank,
+    RankSet,
+    outline,
+    replicas_equal,
+    require_same_save,
+    resolve_link,
+)
+from streamconv.formats.distributed.shards import ErrorContext, PlacedShard, place_boxes
 from streamconv.formats.torch import file as torch_file
 from streamconv.formats.torch.objects import CONTAINERS, attributes
 from streamconv.formats.torch.one_rank import OneRankError
 from streamconv.formats.torch.state_dicts import is_extra_state, unwrapped
 from streamconv.formats.torch.tensor_records import Unreadable, is_tensor
+from streamconv.storage.documents import read_document
 from streamconv.storage.read_ahead import read_each
 from streamconv.support import allowance
 from streamconv.support.text import counted
 
+_VERL = re.compile(r"(?P<start>model_world_size_(?P<world>[1-9]\d{0,8})_rank_)(?P<rank>\d{1,9})(?P<end>\.pt)")
+_ACCELERATE = re.compile(r"(?P<start>pytorch_model_fsdp(_\d+)?_rank)(?P<rank>\d{1,9})(?P<end>\.bin)")
+_VERL_SETTINGS = "fsdp_config.json"
+
 _BYTES_A_COPY, _BYTES_A_CHECK = 300, 1200
 _REPLICAS = f"{ONE_SAVE} If each rank has its own, as under expert parallelism, they cannot be joined."
+
+
+class _FileSeries(NamedTuple):
+    """The names of one model's files, which differ only in the rank."""
+
+    start: str
+    end: str
+    world: int | None  # where the names say
+
+    def name(self, rank: int) -> str:
+        return f"{self.start}{rank}{self.end}"
+
+    def ranks(self, names: list[str]) -> dict[str, int]:
+        """Those of the names that belong to this series, each with its rank."""
+        return {found[0]: int(found["rank"]) for found in map(_match, names) if found and found["start"] == self.start}
+
+    def progress_name(self, rank: int) -> str | None:
+        """The file in which verl keeps a rank's scheduler."""
+        return f"extra_state_world_size_{self.world}_rank_{rank}.pt" if self.world else None
 
 
 class _StateDict(NamedTuple):
     """What one file holds, by the names in it."""
 
     file: File
-    shares: dict[str, Share]
+    shares: dict[str, LocalShards]
     dropped: dict[str, str]
     unreadable: dict[str, str]
 
 
-class _Joining:
+class _ShardCollector:
     """One tensor's shards so far. The first to be placed on a box is the original, and the later ones are copies."""
 
-    def __init__(self, first: Share) -> None:
+    def __init__(self, first: LocalShards) -> None:
         self.first = first
         self.copies: list[list[Chunk]] = []  # of the whole tensor
         self.counts: dict[Shape, int] = {}  # of the shards at each origin
 
-    def add(self, share: Share) -> None:
+    def add(self, share: LocalShards) -> None:
         for origin, shard in share.placed:
             count = self.counts.get(origin, 0)
             self.counts[origin] = count + 1
@@ -62,23 +99,24 @@ class _Joining:
             return chunk
         return replace(chunk, shape=first.shape, strides=first.strides)
 
-    def wholes(self, subject: Subject) -> list[Stored]:
+    def wholes(self, context: ErrorContext) -> list[Stored]:
         dtype, shape = self.first.dtype, self.first.shape
         corner = (0,) * len(shape)
-        placed = ([Placed(corner, Stored(dtype, shape, tuple(chunks)))] for chunks in self.copies or [[]])
-        return [place_boxes(subject, dtype, shape, each) for each in placed]
+        placed = ([PlacedShard(corner, Stored(dtype, shape, tuple(chunks)))] for chunks in self.copies or [[]])
+        return [place_boxes(context, dtype, shape, each) for each in placed]
 
 
 def recognises(candidate: Candidate) -> bool:
+    """Tell whether the candidate is one rank's file, or a folder of such files that has no gathered weights."""
     if not candidate.is_folder:
-        return files.series_of(candidate.place.name) is not None and torch_file.recognises(candidate)
-    return bool(files.series_in(candidate.place)) and not library_files(candidate.place)
+        return _series_of(candidate.place.name) is not None and torch_file.recognises(candidate)
+    return bool(_series_in(candidate.place)) and not library_files(candidate.place)
 
 
 def read(candidate: Candidate) -> Checkpoint:
-    """The whole model, whether the folder was named or any rank's file."""
+    """Return the whole model, whether the folder or any rank's file was named."""
     folder = candidate.place if candidate.is_folder else candidate.place.parent
-    series = files.series_of(candidate.place.name) or files.only_series(folder)
+    series = _series_of(candidate.place.name) or _only_series(folder)
     listed = series.ranks(folder.names())
     ranks = RankSet.find(folder, series.world or max(listed.values(), default=0) + 1, series.name, listed)
     rank_0 = _read_rank(ranks.places[0])
@@ -89,22 +127,22 @@ def read(candidate: Candidate) -> Checkpoint:
     world = len(ranks)
     _require_one_step(folder, series, world)
 
-    joinings = {name: _Joining(share) for name, share in first.shares.items()}
+    collectors = {name: _ShardCollector(share) for name, share in first.shares.items()}
     chunks, most_chunks = 0, world * _chunk_count(first)  # later ranks' shards may be empty
-    seats: dict[Shape, File] = {}
+    taken: dict[Shape, File] = {}
     for rank in ranks.read(_read_rank, rank_0):
-        _require_own_seat(rank, world, seats)
+        _require_own_coordinates(rank, world, taken)
         chunks += _chunk_count(rank)
-        allowance.require_for_chunks(folder, chunks, tensors=len(joinings), in_all=max(chunks, most_chunks))
+        allowance.require_for_chunks(folder, chunks, tensors=len(collectors), in_all=max(chunks, most_chunks))
         for name, share in rank.shares.items():
-            joinings[name].add(share)
+            collectors[name].add(share)
 
     tensors, checks, memory = {}, [], rank_0.memory + ranks.memory
     names = _plain_names(first)
     for stored, name in names.items():
-        joining = joinings.pop(stored)
-        tensors[name], *copies = joining.wholes(Subject(folder, name, ONE_SAVE))
-        if not _is_a_buffer(name, joining.first):
+        collector = collectors.pop(stored)
+        tensors[name], *copies = collector.wholes(ErrorContext(folder, name, ONE_SAVE))
+        if not _is_a_buffer(name, collector.first):
             checks += replicas_equal(name, tensors[name], copies, _REPLICAS)
             memory += sum(_BYTES_A_CHECK + _BYTES_A_COPY * len(copy.chunks) for copy in copies)
     return Checkpoint(
@@ -112,7 +150,7 @@ def read(candidate: Candidate) -> Checkpoint:
         format=f"FSDP, {counted(world, 'rank')}",
         tensors=tensors,
         files=ranks.files,
-        nearby=files.nearby(folder),
+        nearby=_nearby(folder),
         wrapped={name: stored for stored, name in names.items() if name != stored},
         dropped=first.dropped,
         unreadable=first.unreadable,
@@ -120,6 +158,37 @@ def read(candidate: Candidate) -> Checkpoint:
         checksums=ranks.checksums,
         parsing_memory=memory,
     )
+
+
+def _series_of(name: str) -> _FileSeries | None:
+    found = _match(name)
+    if found is None:
+        return None
+    return _FileSeries(found["start"], found["end"], int(found["world"]) if found.re is _VERL else None)
+
+
+def _series_in(folder: Place) -> list[_FileSeries]:
+    names = folder.names()
+    if not names and (settings := folder.find(_VERL_SETTINGS)):  # a folder that cannot be listed
+        names = [f"model_world_size_{read_document(settings).get('world_size')}_rank_0.pt"]
+    return list(dict.fromkeys(filter(None, map(_series_of, names))))
+
+
+def _only_series(folder: Place) -> _FileSeries:
+    found = _series_in(folder)
+    if len(found) > 1:
+        advice = f"Name one of these files, which stands for all of its ranks. Or: {ONE_SAVE}"
+        raise SourceError(folder, "holds the ranks of different runs or models:", advice, [s.name(0) for s in found])
+    return found[0]
+
+
+def _nearby(folder: Place) -> list[Place]:
+    """verl keeps the config and the tokenizer in huggingface/, and Trainer in the run's folder if anywhere."""
+    return [folder / "huggingface", *folders_of_the_run(resolve_link(folder))]
+
+
+def _match(name: str) -> re.Match[str] | None:
+    return _VERL.fullmatch(name) or _ACCELERATE.fullmatch(name)
 
 
 def _chunk_count(rank: _StateDict) -> int:
@@ -134,12 +203,12 @@ def _read_rank(place: Place) -> Rank[_StateDict]:
             continue
         if name.endswith("_flat_param"):
             cause = f"is FSDP's LOCAL_STATE_DICT: {name} is many weights in one, and their names were not saved"
-            raise OneRankError(file, cause, shards.SAVE_AS_DCP)
+            raise OneRankError(file, cause, dtensors.SAVE_AS_DCP)
         if is_extra_state(name):
             dropped[name] = "a module's extra state, not a weight"
         elif is_tensor(value):
             try:
-                shares[name] = shards.share_of(name, value, archive)
+                shares[name] = dtensors.local_shards(name, value, archive)
             except Unreadable as reason:
                 unreadable[name] = str(reason)
         elif isinstance(value, CONTAINERS):
@@ -151,15 +220,15 @@ def _read_rank(place: Place) -> Rank[_StateDict]:
     return Rank(
         place=place,
         file=file,
-        identity={name: f"{whole}, {shares[name].spread}" for name, whole in outline(shares).items()},
+        identity={name: f"{whole}, {shares[name].placement}" for name, whole in outline(shares).items()},
         content=_StateDict(file, shares, dropped, unreadable),
         checksums=archive.checksums,
         memory=archive.memory,
     )
 
 
-def _require_one_step(folder: Place, series: files.Series, world: int) -> None:
-    """A rank's weights do not record their step, but the scheduler that verl saves beside them does."""
+def _require_one_step(folder: Place, series: _FileSeries, world: int) -> None:
+    """A rank's weights do not record their step, but the scheduler that verl saves with them does."""
     first: tuple[str, dict[str, Any]] | None = None
     names = list(filter(None, map(series.progress_name, range(world))))
     steps = read_each((folder / name for name in names), _schedulers_step, memory=None)
@@ -177,11 +246,11 @@ def _schedulers_step(place: Place) -> object:
     return attributes(saved.get("lr_scheduler")).get("last_epoch")
 
 
-def _require_own_seat(rank: _StateDict, world: int, seats: dict[Shape, File]) -> None:
+def _require_own_coordinates(rank: _StateDict, world: int, taken: dict[Shape, File]) -> None:
     """Refuse a rank whose place among all of the ranks is already taken."""
-    seat = next((share.seat for share in rank.shares.values() if share.ranks == world), None)
-    if seat is not None and seats.setdefault(seat, rank.file) is not rank.file:
-        raise SourceError(rank.file, f"is the same rank as {seats[seat]}: both were saved at {list(seat)}", ONE_SAVE)
+    own = next((share.coordinates for share in rank.shares.values() if share.ranks == world), None)
+    if own is not None and taken.setdefault(own, rank.file) is not rank.file:
+        raise SourceError(rank.file, f"is the same rank as {taken[own]}: both were saved at {list(own)}", ONE_SAVE)
 
 
 def _plain_names(rank: _StateDict) -> dict[str, str]:
@@ -190,6 +259,6 @@ def _plain_names(rank: _StateDict) -> dict[str, str]:
     return plain if len(set(plain.values())) == len(plain) else {name: name for name in plain}
 
 
-def _is_a_buffer(name: str, share: Share) -> bool:
+def _is_a_buffer(name: str, share: LocalShards) -> bool:
     """Whether FSDP left it whole, and it cannot be a weight. Such statistics as BatchNorm's rightly differ by rank."""
-    return share.spread == shards.WHOLE and not is_weight(name) and len(share.shape) < 2
+    return share.placement == dtensors.WHOLE and not is_weight(name) and len(share.shape) < 2

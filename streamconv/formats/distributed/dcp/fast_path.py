@@ -1,7 +1,8 @@
-"""A shortcut through the two kinds of record that make up nearly all of a large `.metadata`.
+"""A fast path through the two kinds of record that make up nearly all of a large `.metadata`.
 
-Each takes some 45 opcodes, always the same but for their numbers and names, so one regular expression reads it five
-times as fast. Whatever does not match, or stores in the memo something that is fetched later, is left to the unpickler.
+Each record takes some 45 opcodes, which differ only in their numbers and names, so one regular expression reads it.
+That makes `plan` of 1,024 ranks six times as fast, and without it that takes over a minute. A record that does not
+match, or that memoizes something which is fetched later, is left to the unpickler.
 """
 
 import re
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from streamconv.core.views import Shape
-from streamconv.formats.distributed.dcp.table import Box, Table
+from streamconv.formats.distributed.dcp.metadata_table import ChunkBox, MetadataTable
 from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.pickles import Unpickler
 
@@ -38,32 +39,32 @@ _KEY = (
     _BEGIN + _FETCH + _TEXT + _FETCH + rb"(?:%s|N)(?:%s)?" % (_SMALL, _FETCH + _SIZE) + _END
 )  # an object has no offset
 _VALUE = _BEGIN + _FETCH + _TEXT + (_FETCH + _NUMBER) * 2 + _END
-_HOME = re.compile(_KEY + _VALUE, re.DOTALL)
-_HOME_FETCHES = (1, 2, 5, 6, 7, 9, 10, 13, 15)  # the groups, and what they must fetch:
-_HOME_NAMES = [INDEX, "fqn", "index", "offset", "torch.Size", STORAGE_INFO, "relative_path", "offset", "length"]
-_OBJECTS_NAMES = [*_HOME_NAMES[:3], None, None, *_HOME_NAMES[5:]]
-_HOME_MEMOS, _SIZE_MEMOS = 4, 3  # and one for each text that is spelled out
+_LOCATION = re.compile(_KEY + _VALUE, re.DOTALL)
+_LOCATION_FETCHES = (1, 2, 5, 6, 7, 9, 10, 13, 15)  # the groups, and what they must fetch:
+_LOCATION_NAMES = [INDEX, "fqn", "index", "offset", "torch.Size", STORAGE_INFO, "relative_path", "offset", "length"]
+_OBJECTS_NAMES = [*_LOCATION_NAMES[:3], None, None, *_LOCATION_NAMES[5:]]
+_LOCATION_MEMOS, _SIZE_MEMOS = 4, 3  # and one for each text that is spelled out
 
 _NOT_ZERO = re.compile(rb"[^\0]")
 _NUMBERS = re.compile(_NUMBER, re.DOTALL)
 
 
-class Repeats:
-    """Of one pickle, since what a fetch means depends on its memo."""
+class FastPath:
+    """Reads runs of chunk and location records from one pickle. What a fetch means depends on that pickle's memo."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: MetadataTable) -> None:
         self._table = table
-        self._boxes: dict[bytes, Box] = {}
+        self._boxes: dict[bytes, ChunkBox] = {}
         self._shapes: dict[bytes, Shape] = {}
-        self._home_fetches: tuple[bytes, ...] = ()  # the last that were seen to be right
+        self._location_fetches: tuple[bytes, ...] = ()  # the last that were seen to be right
 
     def take_chunks(self, unpickler: Unpickler) -> None:
         """Push a box for each chunk that follows."""
         _take(unpickler, _CHUNK, self._chunk, _CHUNK_MEMOS)
 
-    def take_homes(self, unpickler: Unpickler) -> None:
+    def take_locations(self, unpickler: Unpickler) -> None:
         """Note in the table each pair of an index and its place that follows."""
-        _take(unpickler, _HOME, self._home, _HOME_MEMOS + _SIZE_MEMOS + 2)
+        _take(unpickler, _LOCATION, self._location, _LOCATION_MEMOS + _SIZE_MEMOS + 2)
 
     def _chunk(self, unpickler: Unpickler, found: re.Match[bytes]) -> int:
         box = self._boxes.get(found[0])
@@ -76,19 +77,19 @@ class Repeats:
         unpickler.stack.append(box)
         return _CHUNK_MEMOS
 
-    def _home(self, unpickler: Unpickler, found: re.Match[bytes]) -> int:
+    def _location(self, unpickler: Unpickler, found: re.Match[bytes]) -> int:
         name_text, name_fetch, origin, file_text, file_fetch, offset, length = found.group(3, 4, 8, 11, 12, 14, 16)
-        fetches = found.group(*_HOME_FETCHES)
-        if fetches != self._home_fetches:
-            if _names(unpickler, fetches) != (_HOME_NAMES if origin else _OBJECTS_NAMES):
+        fetches = found.group(*_LOCATION_FETCHES)
+        if fetches != self._location_fetches:
+            if _names(unpickler, fetches) != (_LOCATION_NAMES if origin else _OBJECTS_NAMES):
                 return 0
-            self._home_fetches = fetches
+            self._location_fetches = fetches
         name, file_name = _text(unpickler, name_text, name_fetch), _text(unpickler, file_text, file_fetch)
         if name is None or file_name is None:
             return 0
         start, size = int.from_bytes(offset, "little"), int.from_bytes(length, "little")
-        self._table.add_home(file_name, name, self._shape(origin) if origin else None, start, size)
-        return _HOME_MEMOS + (_SIZE_MEMOS if origin else 0) + bool(name_text) + bool(file_text)
+        self._table.add_location(file_name, name, self._shape(origin) if origin else None, start, size)
+        return _LOCATION_MEMOS + (_SIZE_MEMOS if origin else 0) + bool(name_text) + bool(file_text)
 
     def _shape(self, opcodes: bytes) -> Shape:
         shape = self._shapes.get(opcodes)

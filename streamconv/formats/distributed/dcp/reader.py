@@ -1,4 +1,4 @@
-"""From a distributed checkpoint's table to its weights, and to the objects that were saved with them."""
+"""Read a distributed checkpoint's weights, and the objects that were saved with them."""
 
 import re
 from math import prod
@@ -12,10 +12,15 @@ from streamconv.core.notes import Note
 from streamconv.errors import SourceError
 from streamconv.formats import index
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.distributed.dcp.files import CHUNKS_SUFFIX, METADATA, SAVE_AGAIN, is_listed, metadata_files
-from streamconv.formats.distributed.dcp.metadata import read_metadata
-from streamconv.formats.distributed.dcp.search import TRANSFORMED, Search
-from streamconv.formats.distributed.dcp.zips import open_zip
+from streamconv.formats.distributed.dcp.chunks import TRANSFORMED, ChunkSearch, open_zip
+from streamconv.formats.distributed.dcp.metadata_table import (
+    CHUNKS_SUFFIX,
+    METADATA,
+    SAVE_AGAIN,
+    is_listed,
+    metadata_files,
+)
+from streamconv.formats.distributed.dcp.unpickler import read_metadata
 from streamconv.formats.torch import state_dicts
 from streamconv.formats.torch.state_dicts import Path
 from streamconv.storage.read_ahead import open_ahead
@@ -29,23 +34,23 @@ _TITANS_AVERAGE = re.compile(r"ema\.state\.(?P<weight>.+)\.ema_params")
 
 
 def recognises(candidate: Candidate) -> bool:
-    """Any one of its files stands for the whole."""
+    """Tell whether the candidate is a distributed checkpoint's folder, or any one of its files."""
     place = candidate.place
     if candidate.is_folder:
         return place.has(METADATA) or is_listed(place.names())
     return is_listed([place.name]) or place.name.endswith(CHUNKS_SUFFIX)
 
 
-class Listing:
-    """What a folder's metadata lists. It is parsed once, and nothing else is opened until it is asked for."""
+class DcpReader:
+    """Parses a folder's metadata once, and opens its other files only for the tensors or objects asked for."""
 
     def __init__(self, folder: Place) -> None:
         self.folder = folder
         places = metadata_files(folder).places
         open_ahead(places)
-        self._listings = [place.open() for place in places]
-        self.file = self._listings[0]
-        self._table = read_metadata(self._listings)
+        self._metadata = [place.open() for place in places]
+        self.file = self._metadata[0]
+        self._table = read_metadata(self._metadata)
         self.names = list(self._table.entries)  # of tensors and objects alike
         self._files: dict[str, File] = {}
 
@@ -53,9 +58,9 @@ class Listing:
         """The inert form of an entry that is no tensor, or None if there is no such entry."""
         if name in self._table.transformed:
             raise SourceError(self.folder, f"{name} is {TRANSFORMED}", "Save it again.")
-        for file_name, (home, *_) in self._table.homes({name}):
-            if home.origin is None:
-                return open_zip(self._open(file_name, name), home).root
+        for file_name, (location, *_) in self._table.locations({name}):
+            if location.origin is None:
+                return open_zip(self._open(file_name, name), location).root
         return None
 
     def checkpoint(self, key: str | None) -> Checkpoint:
@@ -79,7 +84,7 @@ class Listing:
         chunks = sum(len(entry.boxes) for own in wanted.values() if (entry := entries[own]))
         least = self._table.memory + allowance.A_CHUNK * chunks
         allowance.require(self.folder, least, later=least + allowance.AMPLE_FOR_A_TENSOR * len(wanted))
-        search = Search(self._table, wanted.values(), has_replicas=len(self._listings) > 1)
+        search = ChunkSearch(self._table, wanted.values(), has_replicas=len(self._metadata) > 1)
         if self.folder.remote:
             open_ahead(index.member(self.folder, name, self.file) for name in search.needed_files())
         search.run(self._open, remote=self.file.remote)
@@ -91,7 +96,7 @@ class Listing:
             place=self.folder,
             format="PyTorch distributed (DCP)",
             tensors={name: stored[own] for name, own in wanted.items() if own in stored},
-            files=[*self._listings, *(self._files[name] for name in sorted(self._files))],
+            files=[*self._metadata, *(self._files[name] for name in sorted(self._files))],
             wrapped=selection.wrapped_among(selection.names),
             dropped=dropped,
             unreadable={name: search.unreadable[own] for name, own in wanted.items() if own not in stored},

@@ -1,4 +1,4 @@
-"""From one rank's record of a DTensor or a ShardedTensor to the boxes of the whole tensor that it holds."""
+"""Find which boxes of the whole tensor one rank holds, from its pickled DTensor or ShardedTensor."""
 
 from math import prod
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from streamconv.core.dtypes import DType
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats.distributed.rank_set import ONE_SAVE
-from streamconv.formats.distributed.shards import Placed
+from streamconv.formats.distributed.shards import PlacedShard
 from streamconv.formats.torch.archives import SAVE_AGAIN, Archive
 from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.one_rank import OneRankError
@@ -18,21 +18,22 @@ SAVE_AS_DCP = "Load it in its trainer, save a distributed checkpoint (DCP) or a 
 WHOLE = "a plain tensor"
 
 
-class Share(NamedTuple):
-    """What one rank holds of a tensor."""
+class LocalShards(NamedTuple):
+    """The shards of one tensor that one rank holds."""
 
     dtype: DType
     shape: Shape  # of the whole
-    spread: str  # how it is laid over the ranks, which all of them must agree on
-    ranks: int  # how many it is laid over
-    seat: Shape | None  # which of those this is
-    placed: list[Placed]
+    placement: str  # how it is distributed over the ranks, which all of them must agree on
+    ranks: int  # how many it is distributed over
+    coordinates: Shape | None  # this rank's place among those
+    placed: list[PlacedShard]
 
 
-def share_of(name: str, value: PickleRecord, archive: Archive) -> Share:
+def local_shards(name: str, value: PickleRecord, archive: Archive) -> LocalShards:
+    """Return this rank's shards of a DTensor or a ShardedTensor. A plain tensor is a single, whole shard."""
     if not is_one_ranks_slice(value):
         whole = locate(name, value, archive)
-        return Share(whole.dtype, whole.shape, WHOLE, 1, None, [Placed((0,) * len(whole.shape), whole)])
+        return LocalShards(whole.dtype, whole.shape, WHOLE, 1, None, [PlacedShard((0,) * len(whole.shape), whole)])
     try:
         _, tensor_class, (_, dtype, size, *_), state = value.args or ()
         shape = size_of(size)
@@ -44,7 +45,7 @@ def share_of(name: str, value: PickleRecord, archive: Archive) -> Share:
         raise SourceError(archive.file, cause, f"{SAVE_AGAIN} {SAVE_AS_DCP}") from None
 
 
-def _of_dtensor(name: str, dtype: DType, shape: Shape, state: Any, archive: Archive) -> Share:
+def _of_dtensor(name: str, dtype: DType, shape: Shape, state: Any, archive: Archive) -> LocalShards:
     """Each axis of the mesh in turn cuts what the earlier ones left, as torch.chunk does: late shards may be empty."""
     fields = _slots(state)
     spec = fields["_spec"].fields
@@ -66,9 +67,9 @@ def _of_dtensor(name: str, dtype: DType, shape: Shape, state: Any, archive: Arch
         cause = f"its shard of {name} is {list(local.shape)}, but its place on the mesh holds {own}"
         raise SourceError(archive.file, cause, ONE_SAVE)
     placements = ", ".join("Replicate" if axis is None else f"Shard({axis})" for axis in axes)
-    spread = f"{placements} on a mesh of {list(sizes)}"
-    placed = [Placed(tuple(origin), local)] if local.chunks else []
-    return Share(dtype, shape, spread, prod(sizes), coordinates, placed)
+    description = f"{placements} on a mesh of {list(sizes)}"
+    placed = [PlacedShard(tuple(origin), local)] if local.chunks else []
+    return LocalShards(dtype, shape, description, prod(sizes), coordinates, placed)
 
 
 def _slots(state: Any) -> dict[str, Any]:
@@ -111,7 +112,7 @@ def _require_usual_order(name: str, shard_order: Any, archive: Archive) -> None:
             raise OneRankError(archive.file, cause, SAVE_AS_DCP)
 
 
-def _of_sharded_tensor(name: str, dtype: DType, shape: Shape, state: Any, archive: Archive) -> Share:
+def _of_sharded_tensor(name: str, dtype: DType, shape: Shape, state: Any, archive: Archive) -> LocalShards:
     local_shards, _, group = state[:3]
     ranks, rank = size_of((group.fields["global_world_size"], group.fields["global_rank"]))
     placed = []
@@ -121,5 +122,5 @@ def _of_sharded_tensor(name: str, dtype: DType, shape: Shape, state: Any, archiv
         if local.chunks:
             if local.shape != tuple(metadata["shard_sizes"]):
                 raise ValueError
-            placed.append(Placed(size_of(tuple(metadata["shard_offsets"])), local))
-    return Share(dtype, shape, f"a ShardedTensor on {ranks} ranks", ranks, (rank,), placed)
+            placed.append(PlacedShard(size_of(tuple(metadata["shard_offsets"])), local))
+    return LocalShards(dtype, shape, f"a ShardedTensor on {ranks} ranks", ranks, (rank,), placed)

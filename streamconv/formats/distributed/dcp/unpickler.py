@@ -10,9 +10,8 @@ from typing import Any
 from streamconv.core.files import Extent, File
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
-from streamconv.formats.distributed.dcp.files import SAVE_AGAIN
-from streamconv.formats.distributed.dcp.repeats import CHUNK, INDEX, STORAGE_INFO, Repeats
-from streamconv.formats.distributed.dcp.table import Box, Entry, Table
+from streamconv.formats.distributed.dcp.fast_path import CHUNK, INDEX, STORAGE_INFO, FastPath
+from streamconv.formats.distributed.dcp.metadata_table import SAVE_AGAIN, ChunkBox, MetadataTable, TensorEntry
 from streamconv.formats.distributed.rank_set import require_same_save
 from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.pickles import Unpickler
@@ -23,14 +22,15 @@ from streamconv.support.text import MiB
 _TENSOR = "torch.distributed.checkpoint.metadata.TensorStorageMetadata"
 _BYTES = "torch.distributed.checkpoint.metadata.BytesStorageMetadata"
 _WRITE_ITEM = "torch.distributed.checkpoint.planner.WriteItem"  # Megatron saves every rank's plan too
-_BUFFERS = 4 * MiB  # of the look ahead, and of the shortcut
+_BUFFERS = 4 * MiB  # of the look ahead, and of the fast path
 
 
-def read_metadata(files: list[File]) -> Table:
-    table = Table()
+def read_metadata(files: list[File]) -> MetadataTable:
+    """Parse the metadata files into one table, and refuse ranks that were saved to different folders."""
+    table = MetadataTable()
     first: dict[str, str] = {}
     for file in each_read_ahead(files, lambda file: [Extent(file, 0, file.size)]):
-        reader = _Reader(file, table)
+        reader = _MetadataUnpickler(file, table)
         try:
             fields = reader.load().fields
             if fields["state_dict_metadata"] != {} or fields["storage_data"] != {}:  # the table has taken them
@@ -46,26 +46,26 @@ def read_metadata(files: list[File]) -> Table:
     return table
 
 
-class _Reader(Unpickler):
+class _MetadataUnpickler(Unpickler):
     """Hands DCP's records to the table, in place of the containers that they were pickled in."""
 
-    def __init__(self, file: File, table: Table) -> None:
+    def __init__(self, file: File, table: MetadataTable) -> None:
         super().__init__(file, 0, file.size)
-        self.table, self.repeats = table, Repeats(table)
+        self.table, self.fast_path = table, FastPath(table)
         self.look_ahead()
 
     def build(self) -> None:
         super().build()
         kind = _class_of(self.stack[-1])
         if kind == CHUNK and self.marks:
-            self.repeats.take_chunks(self)
+            self.fast_path.take_chunks(self)
         elif kind == STORAGE_INFO and self.marks and len(self.stack) % 2 == 0:
-            self.repeats.take_homes(self)
+            self.fast_path.take_locations(self)
 
     def extend(self, items: list[Any]) -> bool:
         kind = _class_of(items[0]) if items else None
         if kind == CHUNK:
-            self.stack[-1].extend(item if type(item) is Box else self._box(item.fields) for item in items)
+            self.stack[-1].extend(item if type(item) is ChunkBox else self._box(item.fields) for item in items)
             self.table.enforce_limits(self.file)
         return kind not in (CHUNK, _WRITE_ITEM) and super().extend(items)
 
@@ -76,36 +76,36 @@ class _Reader(Unpickler):
             if isinstance(key, str):
                 self.table.add_entry(self.file, key, _entry(value.fields) if value.name == _TENSOR else None)
             elif isinstance(value, PickleRecord):
-                self._add_home(key.fields, value.fields)
+                self._add_location(key.fields, value.fields)
         self.table.enforce_limits(self.file)
         return False
 
     def abridge_if_heavy(self, container: Any, mark: object) -> None:
         """`planner_data` is plain, however large, and all of it is needed."""
 
-    def _box(self, chunk: dict[str, Any]) -> Box:
+    def _box(self, chunk: dict[str, Any]) -> ChunkBox:
         return self.table.box(_size(chunk["offsets"]), _size(chunk["sizes"]))
 
-    def _add_home(self, index: dict[str, Any], info: dict[str, Any]) -> None:
+    def _add_location(self, index: dict[str, Any], info: dict[str, Any]) -> None:
         name, file_name, offset = index["fqn"], info["relative_path"], index.get("offset")
         if not isinstance(name, str) or not isinstance(file_name, str):
             raise TypeError
         if info.get("transform_descriptors"):
             self.table.transformed.add(name)
         origin = None if offset is None else _size(offset)
-        self.table.add_home(file_name, name, origin, offset=info["offset"], length=info["length"])
+        self.table.add_location(file_name, name, origin, offset=info["offset"], length=info["length"])
 
 
 def _class_of(value: Any) -> str | None:
     return value.name if isinstance(value, PickleRecord) else None
 
 
-def _entry(fields: dict[str, Any]) -> Entry:
+def _entry(fields: dict[str, Any]) -> TensorEntry:
     properties, boxes = fields["properties"].state, fields["chunks"]
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    if not isinstance(dtype, PickleRecord) or not isinstance(boxes, list) or set(map(type, boxes)) - {Box}:
+    if not isinstance(dtype, PickleRecord) or not isinstance(boxes, list) or set(map(type, boxes)) - {ChunkBox}:
         raise TypeError
-    return Entry(dtype, _size(fields["size"]), list(boxes))
+    return TensorEntry(dtype, _size(fields["size"]), list(boxes))
 
 
 def _size(record: Any) -> Shape:

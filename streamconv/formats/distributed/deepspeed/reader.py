@@ -1,4 +1,4 @@
-"""Put what the ranks hold in its place among the model file's tensors."""
+"""Read a tag folder as one model. Rank 0's model file gives the names, and the ranks give what that file lacks."""
 
 import re
 from typing import Any
@@ -10,15 +10,28 @@ from streamconv.core.checksums import Checksums
 from streamconv.core.dtypes import BF16, F16, F32, DType
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Check, Stored, copy_of, main_dtype
-from streamconv.errors import ReadOptionError
-from streamconv.formats.distributed.deepspeed import ranks, states
-from streamconv.formats.distributed.deepspeed.files import Tag
+from streamconv.errors import ReadOptionError, SourceError
+from streamconv.formats.candidate import Candidate
+from streamconv.formats.discovery.library import library_files
+from streamconv.formats.discovery.subfolders import LATEST
+from streamconv.formats.distributed.deepspeed import partitions, states, tag_folder
+from streamconv.formats.distributed.deepspeed.tag_folder import TagFolder
 from streamconv.formats.distributed.rank_set import ONE_SAVE
+from streamconv.formats.torch import file as torch_file
+from streamconv.formats.torch import one_rank
 from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.state_dicts import unwrapped
 from streamconv.options import Options
 from streamconv.support.text import counted
+
+_MODULE = "module"
+_LONGEST_TAG = 256
+_ADAPTER = re.compile(r"(?<![^.])lora_")
+_EXCLUDED = (
+    "A save with exclude_frozen_parameters lacks the weights that were not trained. "
+    "Load such a checkpoint over the model that training began from, and save that."
+)
 
 _PLACEHOLDER_SHAPES = ((0,), (1,))
 _SWITCHES = {"bf16": BF16, "bfloat16": BF16, "fp16": F16}  # sections of ds_config
@@ -27,13 +40,102 @@ _STEPPED_AT_THE_START = re.compile(r"0\.(\d|1[0-3])\.")  # these versions set th
 _MASTERS = "The weights are the float32 masters."
 
 
-def from_slices(tag: Tag, archive: Archive, model: Checkpoint, options: Options) -> Checkpoint:
+def recognises(candidate: Candidate) -> bool:
+    """Tell whether the candidate is a DeepSpeed tag folder, one of its files, or the `latest` file that names it."""
+    if not candidate.is_folder:
+        return _is_a_pointer(candidate) or (
+            tag_folder.is_own_name(candidate.place.name) and torch_file.recognises(candidate)
+        )
+    # Gathered weights in the same folder are preferred, but they are not the masters.
+    return tag_folder.is_tag(candidate.place) and (
+        candidate.options.master_weights or not library_files(candidate.place)
+    )
+
+
+def _is_a_pointer(candidate: Candidate) -> bool:
+    """Whether it is the file that names the newest tag. A link called `latest` may be a checkpoint itself."""
+    return not candidate.is_folder and candidate.place.name == LATEST and candidate.file.size < _LONGEST_TAG
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    """Return the whole model, whether the tag folder or any of its files was named."""
+    folder = candidate.place if candidate.is_folder else candidate.place.parent
+    if _is_a_pointer(candidate):
+        raise SourceError(
+            candidate.place, "holds only the name of DeepSpeed's newest step", f"Name its folder, {folder}"
+        )
+    tag, wants_masters = TagFolder(folder, folder.names()), candidate.options.master_weights
+    tag_folder.refuse_other_forms(tag)
+    stage_3 = candidate.place.name != tag_folder.WHOLE_MODEL and tag.is_stage_3()
+    if (candidate.is_folder or stage_3 or wants_masters) and tag_folder.is_universal(folder):
+        raise SourceError(folder, f"is {one_rank.UNIVERSAL}", one_rank.NAME_THE_ORIGINAL)
+    name = tag_folder.model_name(0) if stage_3 else tag_folder.WHOLE_MODEL
+    if not folder.has(name):
+        cause = f"rank 0's model file, {name}, is missing, and only that says which weights *_optim_states.pt hold"
+        raise SourceError(folder, cause, ONE_SAVE)
+    archive = torch_file.open_archive((folder / name).open())
+    top = attributes(archive.root)
+    if not stage_3 and not wants_masters and not one_rank.is_deepspeeds(top):  # only its name is DeepSpeed's
+        return torch_file.read_archive(replace(candidate, place=folder / name, is_folder=False), archive)
+
+    one_rank.refuse_model_parallel(archive.file, top)
+    if not stage_3:
+        one_rank.refuse_stage_3(folder / name, top)
+    if (stage_3 or wants_masters) and candidate.options.key not in (None, _MODULE):
+        cause = f"keeps only the weights under `{_MODULE}` in its ranks, and --key names others"
+        raise ReadOptionError(folder, cause, "Leave out --key. To discard some of the weights, give --drop.")
+    model = torch_file.read_archive(replace(candidate, is_member=True), archive, usual_key=_MODULE)
+    model = replace(
+        model,
+        place=folder,
+        format=_title(top),
+        nearby=tag_folder.nearby(folder),
+        dropped={name: why for name, why in model.dropped.items() if name != "frozen_param_fragments"},
+    )
+    if stage_3:
+        model = _from_slices(tag, archive, model, candidate.options)
+    elif wants_masters:
+        model = _with_masters(tag, archive, model)
+    if top.get("frozen_param_shapes") is not None:  # so none was excluded
+        return model
+    if candidate.options.from_ != "none":
+        _refuse_adapters_alone(model)
+    return _with_exclusions(model, top)
+
+
+def _title(top: dict[Any, Any]) -> str:
+    world = top.get("dp_world_size")
+    ranks = f", {counted(world, 'rank')}" if isinstance(world, int) else ""
+    return f"DeepSpeed ZeRO stage {one_rank.zero_stage(top)}{ranks}"
+
+
+def _refuse_adapters_alone(model: Checkpoint) -> None:
+    """Refuse if a module has an adapter and nothing else."""
+    found = next(filter(None, map(_ADAPTER.search, model.tensors)), None)
+    if found is None:
+        return
+    module = found.string[: found.start()]
+    if all(_ADAPTER.search(name) for name in model.tensors if name.startswith(module)):
+        cause = "holds LoRA adapters alone (lora_*): the frozen weights of their base model were excluded from the save"
+        advice = "Name the adapter's folder, which has adapter_config.json. --from none writes them as plain tensors."
+        raise ReadOptionError(model.place, cause, advice)
+
+
+def _with_exclusions(model: Checkpoint, top: dict[Any, Any]) -> Checkpoint:
+    """The model, with the reason for any gap that exclude_frozen_parameters has left."""
+    if one_rank.zero_stage(top) < 2 or "frozen_param_shapes" not in top:  # nothing says whether any were excluded
+        return replace(model, if_missing=f"Check that the config is this run's. {_EXCLUDED}")
+    note = "It was saved without its frozen weights, if it had any."
+    return replace(model, if_missing=_EXCLUDED, trained_only=True, notes=[*model.notes, Note("source", note)])
+
+
+def _from_slices(tag: TagFolder, archive: Archive, model: Checkpoint, options: Options) -> Checkpoint:
     """Stage 3, in which the model file has a placeholder for each parameter, of the dtype that it was trained in."""
     if tag.folder.has("offloaded_tensors"):
         raise states.nvme_refusal(tag.folder)
     top = attributes(archive.root)
-    masters = ranks.masters(tag, archive, stage_3=True)
-    frozen = ranks.frozen(tag, archive, len(masters.ranks))
+    masters = partitions.gather_masters(tag, archive, stage_3=True)
+    frozen = partitions.gather_frozen(tag, archive, len(masters.ranks))
     if _STEPS not in options.ignore_key:
         _require_one_step(tag, top, masters.step)
     trained = _by_own_names(model, top, masters.tensors)
@@ -92,7 +194,7 @@ def _excluded_original(model: Checkpoint, top: dict[Any, Any], name: str) -> str
     return original if isinstance(original, str) and original not in attributes(top.get("module")) else None
 
 
-def _require_one_step(tag: Tag, top: dict[Any, Any], optimizer_step: float | None) -> None:
+def _require_one_step(tag: TagFolder, top: dict[Any, Any], optimizer_step: float | None) -> None:
     """Refuse optimizer files that are all of another step than the model files, as a save over an old tag can leave."""
     steps, skipped = top.get(_STEPS), top.get("skipped_steps", 0)
     if optimizer_step is None or not isinstance(steps, int) or not isinstance(skipped, int):
@@ -117,7 +219,7 @@ def _training_dtypes(model: Checkpoint, top: dict[Any, Any], trained: dict[str, 
     return {name: dtype for name, dtype in live.items() if dtype.floating and dtype != trained[name].dtype}
 
 
-def with_masters(tag: Tag, archive: Archive, model: Checkpoint) -> Checkpoint:
+def _with_masters(tag: TagFolder, archive: Archive, model: Checkpoint) -> Checkpoint:
     """Stages 0 to 2, in which the model file has every weight, so that the masters can be checked against it."""
     top = attributes(archive.root)
     if top.get("param_shapes") is None and not tag.optimizer_files:
@@ -126,7 +228,7 @@ def with_masters(tag: Tag, archive: Archive, model: Checkpoint) -> Checkpoint:
             return replace(model, notes=[*model.notes, note])
         cause = "was saved without ZeRO (stage 0), so nothing says which of its master weights is which"
         raise ReadOptionError(archive.file, cause, "Leave out --master-weights.")
-    masters = ranks.masters(tag, archive, stage_3=False)
+    masters = partitions.gather_masters(tag, archive, stage_3=False)
     _require_float32(masters)
     trained = _by_own_names(model, top, masters.tensors)
     checks: dict[tuple[Stored, int], Check] = {}  # one for all the names of a tied weight
@@ -160,7 +262,7 @@ def _rounds_to(name: str, live: Stored, master: Stored) -> Check:
     return Check("equal", copy_of(name, live), rounded, cause=cause, advice=ONE_SAVE)
 
 
-def _require_float32(masters: ranks.Gathered) -> None:
+def _require_float32(masters: partitions.GatheredParameters) -> None:
     for tensor in masters.tensors.values():
         if tensor.dtype != F32:
             cause = f"has no float32 masters: this run kept 16-bit master weights, in {tensor.dtype.name}"

@@ -1,4 +1,4 @@
-"""The files in a DeepSpeed tag folder, such as global_step100/, and the forms that their names alone rule out."""
+"""The names of the files in a DeepSpeed tag folder, such as global_step100/, and what those names rule out."""
 
 import re
 from typing import NamedTuple
@@ -19,8 +19,8 @@ _LAYER = re.compile(r"layer_\d+(-model_\d+)?-model_states\.pt")
 _USUAL_TAG = re.compile(r"global_step\d+|checkpoint|pytorch_model(_\d+)?")
 
 
-class Tag(NamedTuple):
-    """What a tag folder holds. Its names are empty if it cannot be listed."""
+class TagFolder(NamedTuple):
+    """The folder of one DeepSpeed save, and the names in it. `names` is empty if it cannot be listed."""
 
     folder: Place
     names: list[str]
@@ -53,19 +53,22 @@ class Tag(NamedTuple):
 
 
 def model_name(rank: int) -> str:
+    """Return the name of a rank's model file under ZeRO stage 3."""
     return f"zero_pp_rank_{rank}_{WHOLE_MODEL}"
 
 
 def optimizer_name(prefix: str, rank: int) -> str:
+    """Return the name of a rank's optimizer file. `prefix` is `bf16_` or empty."""
     return f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
 
 
 def is_own_name(name: str) -> bool:
+    """Tell whether DeepSpeed gives this name to a model, optimizer, expert or layer file."""
     return any(pattern.fullmatch(name) for pattern in (_MODEL, _OPTIMIZER, _EXPERT, _LAYER))
 
 
 def is_tag(folder: Place) -> bool:
-    """Whether it has any of DeepSpeed's model files. Optimizer files alone are training state."""
+    """Tell whether the folder has any DeepSpeed model file. Optimizer files alone are only training state."""
     if names := folder.names():
         has_model = any(name.endswith("model_states.pt") and is_own_name(name) for name in names)
         return has_model or ("zero" in names and is_universal(folder))
@@ -73,13 +76,13 @@ def is_tag(folder: Place) -> bool:
 
 
 def is_universal(folder: Place) -> bool:
-    """Whether it has zero/NAME/fp32.pt for its parameters."""
+    """Tell whether the folder is a universal checkpoint, with zero/NAME/fp32.pt for each parameter."""
     parameters = folder / "zero"
     return parameters.is_folder() and any((parameters / name).has("fp32.pt") for name in parameters.names()[:4])
 
 
-def refuse_other_forms(tag: Tag) -> None:
-    """Refuse a model that was cut in more ways than ZeRO's."""
+def refuse_other_forms(tag: TagFolder) -> None:
+    """Refuse a folder whose file names show pipeline, expert or tensor parallelism."""
     for pattern, cause in ((_EXPERT, one_rank.EXPERTS), (_LAYER, one_rank.PIPELINE)):
         if name := next(filter(pattern.fullmatch, tag.names), None):
             raise one_rank.OneRankError(tag.folder, f"{cause}, such as {name}", one_rank.MERGE_FIRST)
@@ -91,7 +94,7 @@ def refuse_other_forms(tag: Tag) -> None:
 
 
 def nearby(folder: Place) -> list[Place]:
-    """The folder that the trainer saved into, which has Trainer's config and tokenizer, and then those of its run."""
+    """Return the folders that may hold the config and tokenizer: the one above the tag, and then the run's."""
     tag = resolve_link(folder)
     above = tag.parent
     if not (_USUAL_TAG.fullmatch(tag.name) or above.has(LATEST) or above.has("zero_to_fp32.py")):
