@@ -1,4 +1,4 @@
-"""ZeRO-3 checkpoints, timed beside a durable copy of their masters and beside DeepSpeed's own zero_to_fp32.
+"""ZeRO-3 checkpoints, timed against a durable copy of their masters and against DeepSpeed's own zero_to_fp32.
 
 `python -m bench.zero write PATH RANKS` makes the input, and `python -m bench.zero check PATH DTYPE` tests a result.
 """
@@ -18,6 +18,7 @@ JOBS = {"bfloat16": [], "float32": ["--master-weights"]}
 
 
 def shapes():
+    """Return the shape of each parameter of a narrowed Llama 8B."""
     layer = {"self_attn.q_proj": (WIDTH, WIDTH), "self_attn.k_proj": (KV, WIDTH), "self_attn.v_proj": (KV, WIDTH)}
     layer |= {"self_attn.o_proj": (WIDTH, WIDTH), "mlp.gate_proj": (MLP, WIDTH), "mlp.up_proj": (MLP, WIDTH)}
     layer |= {"mlp.down_proj": (WIDTH, MLP), "input_layernorm": (WIDTH,), "post_attention_layernorm": (WIDTH,)}
@@ -41,7 +42,7 @@ def values(name, start, count):
 
 
 def write(path, ranks):
-    """Adam's moments are one element each, expanded, so that the files are no larger than the masters."""
+    """Save the checkpoint. Adam's moments are one expanded element each, so the files are as large as the masters."""
     import torch
 
     ranks, tag = int(ranks), path / "global_step1"
@@ -75,6 +76,7 @@ def write(path, ranks):
 
 
 def check(path, dtype):
+    """Exit with an error unless the converted folder has the masters, rounded to `dtype`."""
     import torch
     from safetensors import safe_open
 
@@ -87,7 +89,7 @@ def check(path, dtype):
 
 
 def checkpoint(space, ranks):
-    """The input, in place of whichever the workspace holds."""
+    """Write the input with this many ranks, after removing the workspace's previous input."""
     if space.current:
         remove(space.current)
     space.current = space.folder / f"zero3-{ranks}"
@@ -96,6 +98,7 @@ def checkpoint(space, ranks):
 
 
 def timed(space, source, ranks, dtype):
+    """Return the figures of one conversion, from paired runs against a copy."""
     options = JOBS[dtype]
     results = [space.convert(source, *options, keep=True)]
     module("zero", "check", space.out, dtype)
@@ -111,12 +114,14 @@ def timed(space, source, ranks, dtype):
 
 
 def memory(results, most=128 * MiB):
+    """Return the peak RSS and the plan's projection, and whether the first is within the second."""
     plan, rss = results[0].json, max(result.rss for result in results)
     holds = rss <= plan["projected_peak_rss"] <= plan["max_memory"] <= (most or plan["max_memory"])
     return {"rss MiB": rss / MiB, "projected MiB": plan["projected_peak_rss"] / MiB, "within budget": holds}
 
 
 def zero3(space):
+    """Yield the figures for 8 ranks, and for zero_to_fp32 if DeepSpeed is installed."""
     source = checkpoint(space, 8)
     for dtype in JOBS:
         yield timed(space, source, 8, dtype)

@@ -152,7 +152,7 @@ class Model:
 
 
 def save_titan(state, run="run", step=500, optimizer=True):
-    """As FSDP leaves it on two ranks. The weights have no prefix, and the training state lies beside them."""
+    """As FSDP leaves it on two ranks. The weights have no prefix, and the training state is at the same level."""
     training = {"train_state": {"step": torch.tensor(step)}}
     if optimizer:
         training["optimizer"] = {f"state.{name}.exp_avg": torch.ones_like(tensor) for name, tensor in state.items()}

@@ -99,7 +99,7 @@ def place_boxes(context: ErrorContext, dtype: DType, shape: Shape, placed: Seque
             raise context.refusal(f"a shard of {context.name} has the impossible shape {list(shard.shape)}")
         for chunk in shard.chunks:
             moved = tuple(outer + inner for outer, inner in zip(origin, chunk.origin, strict=True))
-            chunks.append(replace(chunk, origin=moved))
+            chunks.append(chunk if moved == chunk.origin else replace(chunk, origin=moved))
     _require_cover(context, shape, [chunk.box for chunk in chunks if all(chunk.shape)])
     return Stored(dtype, shape, tuple(chunks))
 

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.dtypes import F32
-from streamconv.core.file_names import MODEL
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Check, copy_of
@@ -33,7 +32,7 @@ class _StateFile(NamedTuple):
 
 def master_weights(model: Checkpoint) -> Checkpoint:
     """Return the model with its weights replaced by the float32 masters in the state files of its step."""
-    numbered = MODEL.fullmatch(model.place.name)
+    numbered = llmc.MODEL_FILE.fullmatch(model.place.name)
     if not numbered:
         advice = "Name an llm.c run folder, or a model_NNNNNNNN.bin in the same folder as its state files."
         raise SourceError(model.place, "has no state files to take --master-weights from", advice)

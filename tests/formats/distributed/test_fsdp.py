@@ -7,10 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp._shard_utils import _create_chunk_sharded_tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import streamconv
+from streamconv.formats.detect import open_checkpoint
+from streamconv.options import Options
 from tests.support.fsdp import ACCELERATE, ACTOR, save_dtensors, save_ranks, save_sharded_tensors
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
 from tests.support.plain import document, refused, write
@@ -199,3 +202,26 @@ def test_a_local_state_dict_is_refused():
     save_sharded_tensors({"layer._flat_param": torch.ones(8)}, 2, name="saved/pytorch_model_fsdp_rank{rank}.bin")
     with refused("LOCAL_STATE_DICT"):
         converted("saved")
+
+
+def test_a_shard_whose_offsets_lack_an_axis_is_refused():
+    def own_state(rank):
+        group = torch.distributed.group.WORLD
+        tensor = _create_chunk_sharded_tensor(torch.ones(4, 3), rank, 2, 1, group, torch.device("cpu"))
+        tensor.local_shards()[0].metadata.shard_offsets.pop()
+        return {"w": tensor}
+
+    save_ranks(2, own_state)
+    with refused("the record of w is damaged"):
+        converted()
+
+
+def test_layers_that_are_cut_alike_share_their_chunks_tuples():
+    """Those would otherwise take more memory than the chunks themselves."""
+    save_dtensors({f"{n}.weight": torch.ones(7, 2) for n in range(2)})
+    first, second = open_checkpoint(str(ACTOR), Options()).tensors.values()
+    assert len(first.chunks) == 3
+    for ours, theirs in zip(first.chunks, second.chunks, strict=True):
+        assert ours.origin is theirs.origin
+        assert ours.shape is theirs.shape
+        assert ours.strides is theirs.strides

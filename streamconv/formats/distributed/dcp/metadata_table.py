@@ -21,7 +21,7 @@ _RANKS_FILE = re.compile(r"__(?P<rank>[0-9]{1,9})(?:_[0-9]+\.distcp|\.metadata)"
 
 _EXTRA_STATE = "._extra_state/"  # as Megatron names the shards of a module's own state, which nothing reads
 _FIELDS_OF_A_LOCATION = 4
-_BYTES_AN_ENTRY, _BYTES_A_FILE, _BYTES_A_CHUNK, _BYTES_A_BOX = 1200, 900, 56, 500
+_BYTES_AN_ENTRY, _BYTES_A_FILE, _BYTES_A_CHUNK, _BYTES_A_BOX = 1200, 900, 46, 500
 
 
 def is_listed(names: list[str]) -> bool:
@@ -106,9 +106,10 @@ class MetadataTable:
 
     @property
     def memory(self) -> int:
+        """The bytes that the table holds. Its unpickler took `reading_memory` more, until it was done."""
         table = _BYTES_AN_ENTRY * len(self.entries) + _BYTES_A_FILE * len(self._locations)
         table += _BYTES_A_CHUNK * max(self._chunk_count, self._location_count)
-        return self.reading_memory + table + _BYTES_A_BOX * max(len(self._boxes), len(self._origins))
+        return table + _BYTES_A_BOX * max(len(self._boxes), len(self._origins))
 
     def locations(self, wanted: set[str]) -> Iterator[tuple[str, list[ChunkLocation]]]:
         """Yield each file that holds any of the wanted entries, with their locations in the order of their offsets."""
@@ -154,5 +155,6 @@ class MetadataTable:
     def enforce_limits(self, file: File) -> None:
         limits.enforce(file, "the number of entries", max(len(self.entries), len(self._names)), limits.DCP_ENTRIES)
         limits.enforce(file, "the chunk count", max(self._chunk_count, self._location_count), limits.DCP_CHUNKS)
-        limits.enforce(file, "the memory in bytes that it needs", self.memory, limits.PICKLE_MEMORY)
-        allowance.require(file, self.memory, later=3 * self.memory)
+        memory = self.memory + self.reading_memory
+        limits.enforce(file, "the memory in bytes that it needs", memory, limits.PICKLE_MEMORY)
+        allowance.require(file, memory, later=4 * memory)

@@ -82,7 +82,9 @@ class DcpReader:
                 dropped[name.partition("/")[0]] = "not a weight"
         limits.enforce(self.file, "the tensor count", len(wanted), limits.TENSORS)
         chunks = sum(len(entry.boxes) for own in wanted.values() if (entry := entries[own]))
-        least = self._table.memory + allowance.A_CHUNK * chunks
+        # The unpickler is done, so the chunks reuse its memory.
+        parsing = self._table.memory + max(self._table.reading_memory - allowance.A_CHUNK * chunks, 0)
+        least = parsing + allowance.A_CHUNK * chunks
         allowance.require(self.folder, least, later=least + allowance.AMPLE_FOR_A_TENSOR * len(wanted))
         search = ChunkSearch(self._table, wanted.values(), has_replicas=len(self._metadata) > 1)
         if self.folder.remote:
@@ -102,7 +104,7 @@ class DcpReader:
             unreadable={name: search.unreadable[own] for name, own in wanted.items() if own not in stored},
             checksums=search.checksums,
             notes=notes,
-            parsing_memory=self._table.memory,
+            parsing_memory=parsing,
         )
 
     def _path(self, name: str) -> Path:

@@ -120,7 +120,8 @@ def _of_sharded_tensor(name: str, dtype: DType, shape: Shape, state: Any, archiv
         metadata = shard.fields["metadata"].fields
         local = locate(name, shard.fields["tensor"], archive)
         if local.chunks:
-            if local.shape != tuple(metadata["shard_sizes"]):
+            origin = size_of(tuple(metadata["shard_offsets"]))
+            if local.shape != tuple(metadata["shard_sizes"]) or not len(origin) == len(local.shape) == len(shape):
                 raise ValueError
-            placed.append(PlacedShard(size_of(tuple(metadata["shard_offsets"])), local))
+            placed.append(PlacedShard(origin, local))
     return LocalShards(dtype, shape, f"a ShardedTensor on {ranks} ranks", ranks, (rank,), placed)

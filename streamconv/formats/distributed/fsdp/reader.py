@@ -6,8 +6,6 @@ Ranks that are placed on the same box of a tensor hold replicas of that box.
 import re
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import File, Place
 from streamconv.core.tensors import Chunk, Stored
@@ -43,7 +41,8 @@ _VERL = re.compile(r"(?P<start>model_world_size_(?P<world>[1-9]\d{0,8})_rank_)(?
 _ACCELERATE = re.compile(r"(?P<start>pytorch_model_fsdp(_\d+)?_rank)(?P<rank>\d{1,9})(?P<end>\.bin)")
 _VERL_SETTINGS = "fsdp_config.json"
 
-_BYTES_A_COPY, _BYTES_A_CHECK = 300, 1200
+_BYTES_A_CHECK = 1200
+_BYTES_TO_COLLECT_A_SHARD, _BYTES_A_SHARED_TUPLE = 50, 150
 _REPLICAS = f"{ONE_SAVE} If each rank has its own, as under expert parallelism, they cannot be joined."
 
 
@@ -78,26 +77,22 @@ class _StateDict(NamedTuple):
 class _ShardCollector:
     """One tensor's shards so far. The first to be placed on a box is the original, and the later ones are copies."""
 
-    def __init__(self, first: LocalShards) -> None:
+    def __init__(self, first: LocalShards, tuples: dict[Shape, Shape]) -> None:
         self.first = first
+        self.tuples = tuples  # shared by all tensors: layers are cut alike, so each shape or origin is held once
         self.copies: list[list[Chunk]] = []  # of the whole tensor
         self.counts: dict[Shape, int] = {}  # of the shards at each origin
 
     def add(self, share: LocalShards) -> None:
-        for origin, shard in share.placed:
+        for own_origin, shard in share.placed:
+            origin = self.tuples.setdefault(own_origin, own_origin)
             count = self.counts.get(origin, 0)
             self.counts[origin] = count + 1
             if count == len(self.copies):
                 self.copies.append([])
             for chunk in shard.chunks:
-                self.copies[count].append(replace(self._sharing_sizes(chunk), origin=origin))
-
-    def _sharing_sizes(self, chunk: Chunk) -> Chunk:
-        """The chunk with the first one's shape and strides, if it has the same, so that they are held once."""
-        first = self.copies[0][0] if self.copies[0] else chunk
-        if (first.shape, first.strides) != (chunk.shape, chunk.strides):
-            return chunk
-        return replace(chunk, shape=first.shape, strides=first.strides)
+                shape, strides = (self.tuples.setdefault(own, own) for own in (chunk.shape, chunk.strides))
+                self.copies[count].append(Chunk(chunk.file, chunk.offset, shape, strides, origin))
 
     def wholes(self, context: ErrorContext) -> list[Stored]:
         dtype, shape = self.first.dtype, self.first.shape
@@ -127,7 +122,8 @@ def read(candidate: Candidate) -> Checkpoint:
     world = len(ranks)
     _require_one_step(folder, series, world)
 
-    collectors = {name: _ShardCollector(share) for name, share in first.shares.items()}
+    tuples: dict[Shape, Shape] = {}
+    collectors = {name: _ShardCollector(share, tuples) for name, share in first.shares.items()}
     chunks, most_chunks = 0, world * _chunk_count(first)  # later ranks' shards may be empty
     taken: dict[Shape, File] = {}
     for rank in ranks.read(_read_rank, rank_0):
@@ -137,14 +133,16 @@ def read(candidate: Candidate) -> Checkpoint:
         for name, share in rank.shares.items():
             collectors[name].add(share)
 
-    tensors, checks, memory = {}, [], rank_0.memory + ranks.memory
+    tensors, checks = {}, []
+    memory = rank_0.memory + ranks.memory + _BYTES_A_SHARED_TUPLE * len(tuples)
+    memory += _BYTES_TO_COLLECT_A_SHARD * sum(len(collector.counts) for collector in collectors.values())
     names = _plain_names(first)
     for stored, name in names.items():
         collector = collectors.pop(stored)
         tensors[name], *copies = collector.wholes(ErrorContext(folder, name, ONE_SAVE))
         if not _is_a_buffer(name, collector.first):
             checks += replicas_equal(name, tensors[name], copies, _REPLICAS)
-            memory += sum(_BYTES_A_CHECK + _BYTES_A_COPY * len(copy.chunks) for copy in copies)
+            memory += sum(_BYTES_A_CHECK + allowance.A_CHUNK * len(copy.chunks) for copy in copies)
     return Checkpoint(
         place=folder,
         format=f"FSDP, {counted(world, 'rank')}",

@@ -123,7 +123,8 @@ def read(candidate: Candidate) -> Checkpoint:
         advice = f"The args in {named.name} say {grid}. {_ALL_RANKS}"
         ranks = RankSet.find(folder, world, grid.folder, listed, inner_file=_FILE, advice=advice)
         count = world * _tensor_count(first.content)  # stages are about alike
-        allowance.require_for_chunks(folder, count, tensors=count, in_all=count)
+        least = (allowance.LEAST_FOR_A_TENSOR + allowance.A_CHUNK) * count  # in its rank's table, and then joined
+        allowance.require(folder, least, later=least + allowance.AMPLE_FOR_A_TENSOR * count)
     elif grid == (1, 1, 1, 1):  # the only rank, copied out of its folder
         folder, ranks = named, RankSet([named])
     else:
