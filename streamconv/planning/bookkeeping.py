@@ -7,12 +7,14 @@ from typing import NamedTuple
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.checksums import Checksums
 from streamconv.core.sources import Sources
-from streamconv.core.tensors import Computed, Part, Recipe
+from streamconv.core.tensors import Computed, Part, Recipe, Stored
+from streamconv.core.views import Shape
 from streamconv.support import allowance
 
 _A_NAME = 60  # beside its own size: the allocator's rounding, and its place among the interned strings
 _A_SLOT, _A_RUN = 45, 85  # a place in a dict, and a stored tensor
 _A_CHECK = 600
+_A_BOX = 160  # a chunk's shape, strides and origin, unless it shares them with another layer's chunk
 _A_RECIPE, _A_CAST = 215, 65
 _A_FURTHER_PART, _A_MADE_TENSOR = 300, 700  # the second is computed, or a slice of a stack
 _TO_RESOLVE_A_TENSOR, _TO_READ_BACK_A_TENSOR = 360, 100
@@ -36,9 +38,10 @@ def bookkeeping(sources: Sources, recipes: Iterable[Recipe], *, verifying: bool 
     stored = sources.tensor_count
     peak = with_later(_A_RECIPE * stored) + _TO_RESOLVE_A_TENSOR * stored
     count = objects = index = 0
+    counted = {id(tensor) for each in sources.checkpoints for tensor in each.tensors.values() if _is_sharded(tensor)}
     for recipe in recipes:
         count, index = count + 1, index + len(recipe.name) + _TO_READ_BACK_A_TENSOR
-        objects += _of_a_recipe(recipe, sources)
+        objects += _of_a_recipe(recipe, sources) + _of_its_slices(recipe, counted)
     lasting = with_later(objects)
     peak = max(peak, lasting + _TO_RESOLVE_A_TENSOR * count)
     if not verifying:
@@ -49,10 +52,28 @@ def bookkeeping(sources: Sources, recipes: Iterable[Recipe], *, verifying: bool 
 
 def _of_the_checkpoint(checkpoint: Checkpoint) -> int:
     memory = _A_CHECK * len(checkpoint.checks) + Checksums.BYTES_EACH * len(checkpoint.checksums)
+    last_origins: dict[Shape, Shape] = {}  # by the tensor's shape
     for name, tensor in checkpoint.tensors.items():
         memory += sys.getsizeof(name) + _A_NAME + _A_SLOT + _A_RUN
-        if isinstance(tensor.where, tuple):
-            memory += allowance.A_CHUNK * len(tensor.where)
+        if isinstance(tensor.where, tuple) and tensor.where:
+            origin = tensor.where[-1].origin
+            is_shared = last_origins.get(tensor.shape) is origin
+            last_origins[tensor.shape] = origin
+            memory += (allowance.A_CHUNK + (0 if is_shared else _A_BOX)) * len(tensor.where)
+    return memory
+
+
+def _is_sharded(tensor: Stored) -> bool:
+    return isinstance(tensor.where, tuple) and len(tensor.where) > 1
+
+
+def _of_its_slices(recipe: Recipe, counted: set[int]) -> int:
+    """A slice of a sharded stack has chunks of its own. Each is charged once, and then added to `counted`."""
+    memory = 0
+    for part in recipe.parts:
+        if isinstance(part.tensor, Stored) and _is_sharded(part.tensor) and id(part.tensor) not in counted:
+            counted.add(id(part.tensor))
+            memory += (allowance.A_CHUNK + _A_BOX) * len(part.tensor.chunks)
     return memory
 
 

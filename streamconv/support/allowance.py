@@ -18,7 +18,7 @@ NUMPY = 16 * MiB  # of that. It is imported once the plan is made
 ROOM_FOR_BUFFERS = 24 * MiB  # with which the engine runs well
 _USUAL_DOCUMENT = 2 * MiB  # a config that takes up to this is part of the interpreter's share
 LEAST_FOR_A_TENSOR, AMPLE_FOR_A_TENSOR = 230, 1000
-A_CHUNK = 300  # of a tensor that is not one row-major run
+A_CHUNK = 140  # of a tensor that is not one row-major run, without the chunk's shape, strides and origin
 
 
 @dataclass
