@@ -69,10 +69,6 @@ class Template(Struct, frozen=True, dict=True):
         return re.compile("(0|[1-9][0-9]{0,8})".join(map(re.escape, self._pieces[::2])))
 
     @cached_property
-    def _tail(self) -> re.Pattern[str]:
-        return re.compile(rf"\.{self._body}\Z")
-
-    @cached_property
     def _wildcard(self) -> re.Pattern[str]:
         marked = self.format(dict.fromkeys(self.indices, _STAND_IN))
         return re.compile(translate(marked).replace(_STAND_IN, _NUMBER))
@@ -95,11 +91,6 @@ class Template(Struct, frozen=True, dict=True):
         """The numbers with which it gives exactly this name. So none of them may have a leading zero."""
         found = self._exact.fullmatch(name)
         return dict(zip(self.indices, map(int, found.groups()), strict=True)) if found else None
-
-    def prefix_in(self, name: str) -> str | None:
-        """What comes before the template, its dot included, if `name` ends with it."""
-        found = self._tail.search(name)
-        return name[: found.start() + 1] if found else None
 
     def covers(self, name: str) -> bool:
         """Whether it matches as a pattern, in which `*`, `?` and `[...]` mean what they do in a shell."""

@@ -15,11 +15,11 @@ from streamconv.core.file_names import is_index
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.core.pipeline_index import inner_path
+from streamconv.core.prefixes import strip_wrappers
 from streamconv.core.tensors import Stored
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.json_tables import entries_of
-from streamconv.formats.torch.state_dicts import unwrapping
 from streamconv.storage.read_ahead import open_ahead, read_each
 from streamconv.support import allowance, limits
 
@@ -141,6 +141,6 @@ def _agree(shard: Checkpoint, listed: list[str], index: File) -> None:
     def holds(name: str) -> bool:
         return name in shard.tensors or name in shard.dropped or name in shard.unreadable
 
-    plain = unwrapping(listed)
-    if absent := sorted(name for name in listed if not holds(name) and not holds(plain(name))):
+    plain = strip_wrappers(listed)
+    if absent := sorted(name for name in listed if not holds(name) and not holds(plain[name])):
         raise SourceError(shard.place, f"lacks tensors that {index} puts there:", _FETCH_AGAIN, absent)

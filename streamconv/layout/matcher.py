@@ -10,6 +10,7 @@ from typing import NamedTuple
 from streamconv.core.compact import Derived
 from streamconv.core.config import Config, Value
 from streamconv.core.names import Template, skeleton
+from streamconv.core.prefixes import find_prefix
 from streamconv.core.views import Shape
 from streamconv.layout.geometry import Geometry, measure, stored_terms
 from streamconv.layout.schema import Layout, Placement, TensorRule
@@ -92,17 +93,13 @@ def _by_skeleton(names: tuple[str, ...]) -> dict[str, list[str]]:
     return groups
 
 
-def _commonest_prefix(spelling: Match, groups: dict[str, list[str]]) -> str | None:
-    templates = [Template(spelling.spelled(rule.stored.text)) for rule in spelling.layout.rules if rule.is_repeated]
-    tails = tuple(f".{template.skeleton}" for template in templates)
-    prefixes = Counter(
-        prefix
-        for shared, names in groups.items()
-        if shared.endswith(tails)
-        for template in templates
-        if (prefix := template.prefix_in(names[0]))
-    )
-    return max(prefixes, key=prefixes.__getitem__, default=None)
+def _commonest_prefix(spelling: Match, groups: dict[str, list[str]]) -> str:
+    """The prefix behind which the most kinds of a layer's tensors have a rule."""
+    rules = (rule for rule in spelling.layout.rules if rule.is_repeated)
+    kinds = {Template(spelling.spelled(rule.stored.text)).skeleton for rule in rules}
+    tails = tuple(f".{kind}" for kind in kinds)
+    prefixed = (names[0] for kind, names in groups.items() if kind.endswith(tails))
+    return find_prefix(prefixed, lambda name: skeleton(name) in kinds)[0]
 
 
 def _filled(spelling: Match, groups: dict[str, list[str]]) -> Match:

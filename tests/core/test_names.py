@@ -12,7 +12,6 @@ def test_a_template_matches_what_it_formats():
     assert names == [f"h.{i}.experts.{e}.w1" for i in range(2) for e in range(11)]
     assert template.match("h.1.experts.10.w1") == {"i": "1", "e": "10"}
     assert template.match("h.1.experts.10.w2") is template.match("h.x.experts.1.w1") is None
-    assert template.prefix_in("nets.0.h.1.experts.10.w1") == "nets.0."
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,11 @@
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from streamconv.core.compact import Derived
+from streamconv.core.prefixes import strip_wrappers
 from streamconv.errors import ReadOptionError
 from streamconv.formats.discovery.trainer_state import NAME_THE_MODEL, NoWeightsError, is_weight
 from streamconv.support.text import counted
@@ -21,8 +22,6 @@ _TRAINING_STATE = re.compile(
 )
 _GENERATOR = re.compile(r"(^|_)(rng|random_state)(_|$)")
 _AVERAGE = re.compile(r"(^|[._])(ema|swa|averaged?)([._]|$)", re.IGNORECASE)
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-_PARALLEL = "module"
 
 
 class SeveralWeightsError(ReadOptionError):
@@ -46,40 +45,6 @@ class Selection(NamedTuple):
         if lead and all(old == lead + new for new, old in stored.items()):
             return Derived(names, lead.__add__)
         return {new: old for new, old in stored.items() if new != old}
-
-
-def unwrapped(names: Collection[str], *, inner: bool = False) -> dict[str, str]:
-    """Each name without its wrappers."""
-    plain = unwrapping(names, inner=inner)
-    return {name: plain(name) for name in names}
-
-
-def unwrapping(names: Collection[str], *, inner: bool = False) -> Callable[[str], str]:
-    """What takes the wrappers out of one of these names.
-
-    `module` is a wrapper's only child, so with siblings it is the model's own. Inside a name it may be the model's own
-    even without them, and is taken out only with `inner`: for a caller that checks the result against a class.
-    """
-    parents: set[Path] = set()  # of a `module`, and of nothing else
-    for parts in (name.split(".") for name in names if _PARALLEL in name):
-        parents.update(tuple(parts[:n]) for n, part in enumerate(parts) if part == _PARALLEL)
-    if not inner:
-        parents = {parent for parent in parents if _WRAPPERS.issuperset(set(parent) - {_PARALLEL})}
-    depths = {len(parent) for parent in parents}
-    for parts in (name.split(".") for name in names if depths):
-        parents.difference_update(tuple(parts[:n]) for n in depths if n < len(parts) and parts[n] != _PARALLEL)
-
-    def plain(name: str) -> str:
-        if _PARALLEL not in name and "_orig_mod" not in name:  # the other wrappers end with `module`
-            return name
-        *modules, last = name.split(".")
-        own = (part for n, part in enumerate(modules) if part not in _WRAPPERS and not is_parallel(modules, n))
-        return sys.intern(".".join([*own, last]))
-
-    def is_parallel(modules: list[str], n: int) -> bool:
-        return modules[n] == _PARALLEL and tuple(modules[:n]) in parents
-
-    return plain
 
 
 def is_extra_state(name: str) -> bool:
@@ -108,10 +73,10 @@ def select(
     prefix = _prefix(root)
 
     stored = [_after(prefix, path) for path in inside]
-    plain = unwrapping(stored)
+    plain = strip_wrappers(stored)
     names: dict[str, Path] = {}
     for path, as_stored in zip(inside, stored, strict=True):
-        name = sys.intern(plain(as_stored))
+        name = sys.intern(plain[as_stored])
         if names.setdefault(name, path) != path:
             cause = f"{_dotted(names[name])} and {_dotted(path)} are both {name} without their wrappers"
             raise ReadOptionError(where, cause, "Save one copy of the model, or choose one with --key.")
@@ -120,7 +85,7 @@ def select(
             key is not None or not _is_training_state(path[prefix.count(".") : -1])
         ):
             as_stored = _dotted(path).removeprefix(prefix)
-            names.setdefault(unwrapped([as_stored])[as_stored], path)
+            names.setdefault(strip_wrappers([as_stored])[as_stored], path)
 
     taken = set(inside) if len(inside) < len(sizes) else sizes
     branches = Counter(_branch(_dotted(path), prefix) for path in sizes if path not in taken)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from streamconv.core.prefixes import strip_wrappers
 from streamconv.core.report import Fate, Fates
 from streamconv.core.tensors import Recipe, Stored, copy_of
 from streamconv.model.adapter.settings import AdapterSettings
 
 PREFIX = "base_model.model."
-_TORCH_WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
 _PEFT_WRAPPERS = re.compile(r"(?<=\.)(base_layer|token_adapter|original_module|modules_to_save(\.default)?)\.")
 _ROLE = re.compile(
     r"(?P<path>.+\.)(?P<role>lora_(embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta)"
@@ -68,8 +68,9 @@ def sort_keys(tensors: Mapping[str, Stored], settings: AdapterSettings) -> Adapt
     contents = AdapterContents([], [], [], {})
     by_module: dict[tuple[str, int], dict[str, Recipe]] = {}
     saved: dict[tuple[str, bool], Recipe] = {}
+    plain = strip_wrappers(tensors)
     for key in sorted(tensors, key=len):  # of two keys for one tensor, PEFT loads the plainer
-        recipe, path = copy_of(key, tensors[key]), _TORCH_WRAPPERS.sub("", key).removeprefix(PREFIX)
+        recipe, path = copy_of(key, tensors[key]), plain[key].removeprefix(PREFIX)
         is_original, found = ".original_module." in path, _ROLE.fullmatch(path)
         if found is None:
             name = _PEFT_WRAPPERS.sub("", path)

@@ -9,6 +9,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.checksums import Checksums
 from streamconv.core.dtypes import BF16, F16, F32, DType
 from streamconv.core.notes import Note
+from streamconv.core.prefixes import strip_wrappers
 from streamconv.core.tensors import Check, Stored, copy_of, main_dtype
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
@@ -21,7 +22,6 @@ from streamconv.formats.torch import file as torch_file
 from streamconv.formats.torch import one_rank
 from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.objects import attributes
-from streamconv.formats.torch.state_dicts import unwrapped
 from streamconv.options import Options
 from streamconv.support.text import counted
 
@@ -292,5 +292,5 @@ def _by_own_names(model: Checkpoint, top: dict[Any, Any], parameters: dict[str, 
 def _own_names(model: Checkpoint, names: list[str]) -> dict[str, str]:
     """Each name as the model has it. A state dict lacks some wrappers that the list of parameters has."""
     by_stored = {model.wrapped.get(name, name): name for name in model.tensors}
-    plain, bare = unwrapped(names), unwrapped(names, inner=True)
+    plain, bare = strip_wrappers(names), strip_wrappers(names, inner=True)
     return {name: by_stored.get(name, bare[name] if bare[name] in model.tensors else plain[name]) for name in names}

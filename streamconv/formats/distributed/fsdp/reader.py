@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import File, Place
+from streamconv.core.prefixes import plain_names
 from streamconv.core.tensors import Chunk, Stored
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
@@ -30,7 +31,7 @@ from streamconv.formats.distributed.shards import ErrorContext, PlacedShard, pla
 from streamconv.formats.torch import file as torch_file
 from streamconv.formats.torch.objects import CONTAINERS, attributes
 from streamconv.formats.torch.one_rank import OneRankError
-from streamconv.formats.torch.state_dicts import is_extra_state, unwrapped
+from streamconv.formats.torch.state_dicts import is_extra_state
 from streamconv.formats.torch.tensor_records import Unreadable, is_tensor
 from streamconv.storage.documents import read_document
 from streamconv.storage.read_ahead import read_each
@@ -136,7 +137,7 @@ def read(candidate: Candidate) -> Checkpoint:
     tensors, checks = {}, []
     memory = rank_0.memory + ranks.memory + _BYTES_A_SHARED_TUPLE * len(tuples)
     memory += _BYTES_TO_COLLECT_A_SHARD * sum(len(collector.counts) for collector in collectors.values())
-    names = _plain_names(first)
+    names = plain_names(first.shares)
     for stored, name in names.items():
         collector = collectors.pop(stored)
         tensors[name], *copies = collector.wholes(ErrorContext(folder, name, ONE_SAVE))
@@ -249,12 +250,6 @@ def _require_own_coordinates(rank: _StateDict, world: int, taken: dict[Shape, Fi
     own = next((share.coordinates for share in rank.shares.values() if share.ranks == world), None)
     if own is not None and taken.setdefault(own, rank.file) is not rank.file:
         raise SourceError(rank.file, f"is the same rank as {taken[own]}: both were saved at {list(own)}", ONE_SAVE)
-
-
-def _plain_names(rank: _StateDict) -> dict[str, str]:
-    """Each name without its wrappers, unless two would then be the same."""
-    plain = unwrapped(rank.shares)
-    return plain if len(set(plain.values())) == len(plain) else {name: name for name in plain}
 
 
 def _is_a_buffer(name: str, share: LocalShards) -> bool:

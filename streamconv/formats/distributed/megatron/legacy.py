@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import File, Place
 from streamconv.core.ops.structural import transposed
+from streamconv.core.prefixes import strip_wrappers
 from streamconv.core.reshape import rows_of
 from streamconv.core.tensors import Check, Stored, dense
 from streamconv.core.views import row_major
@@ -23,7 +24,7 @@ from streamconv.formats.torch import file as torch_file
 from streamconv.formats.torch.archives import ZIP_MAGIC
 from streamconv.formats.torch.file import open_archive
 from streamconv.formats.torch.objects import attributes
-from streamconv.formats.torch.state_dicts import is_extra_state, unwrapped
+from streamconv.formats.torch.state_dicts import is_extra_state
 from streamconv.formats.torch.tensor_records import Unreadable, is_tensor, locate
 from streamconv.support import allowance
 
@@ -169,7 +170,7 @@ def _read_rank(folder: Place) -> Rank[_MegatronRank] | None:
     unreadable = {}
     for number, state in states.items():
         tensors = chunks[number] = {}
-        for stored, name in unwrapped([key for key in state if isinstance(key, str)], inner=True).items():
+        for stored, name in strip_wrappers([key for key in state if isinstance(key, str)], inner=True).items():
             if is_extra_state(name) or not is_tensor(state[stored]):
                 continue
             try:
