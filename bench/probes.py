@@ -49,10 +49,10 @@ def evicting(source, out, which):
 
 def unresumable(source, out, flushing):
     """The same conversion with or without the CRCs, flushes and records that make it resumable."""
-    from streamconv.engine import spans, writer
+    from streamconv.engine import file_writer, spans
 
     if flushing == "no":
-        writer.FLUSH_EVERY = 1 << 62
+        file_writer.FLUSH_EVERY = 1 << 62
         spans.crc32 = lambda data: 0
     return {"seconds": streamconv.convert(source, out).seconds}
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from streamconv.core.plans import Plan
     from streamconv.inference.sampling import Sample
-    from streamconv.model.open import OpenedSource
+    from streamconv.model.open_source import OpenedSource
     from streamconv.options import ConvertOptions, DiffOptions, Options, ReadOptions, SampleOptions, StrPath
     from streamconv.support.progress import Progress
     from streamconv.verbs.convert import Conversion
@@ -175,7 +175,7 @@ def _plan(
     source: StrPath, path: str | None, options: Mapping[str, Any], *, online: bool, verifying: bool = False
 ) -> tuple[Plan, Options]:
     """The budget counts on numpy, and so the engine, being imported only after this."""
-    from streamconv.model.open import open_source
+    from streamconv.model.open_source import open_source
     from streamconv.options import parse_options
     from streamconv.planning.planner import make_plan, pipeline_for
     from streamconv.storage.remote.places import reporting_refusals
@@ -191,7 +191,7 @@ def _plan(
 
 
 def _open(source: StrPath, options: Mapping[str, Any]) -> tuple[OpenedSource, Options]:
-    from streamconv.model.open import open_source
+    from streamconv.model.open_source import open_source
     from streamconv.options import parse_options
     from streamconv.planning.bookkeeping import require_room_to_plan
     from streamconv.storage.remote.places import reporting_refusals

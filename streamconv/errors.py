@@ -10,6 +10,8 @@ _MOST_DETAILS = 60
 
 
 class StreamconvError(Exception):
+    """A refusal or a failure: `where` it is, its `cause`, any `details`, and `advice` on the way out."""
+
     def __init__(self, where: object, cause: str, advice: str, details: Sequence[str] = ()) -> None:
         self.where, self.cause, self.advice, self.details = (
             without_credentials(str(where)),
@@ -80,6 +82,7 @@ class VerificationError(StreamconvError):
 
 @contextmanager
 def os_errors(kind: type[StreamconvError], where: object, advice: str) -> Iterator[None]:
+    """Turn an `OSError` inside into this kind of error, with this advice."""
     try:
         yield
     except OSError as error:
@@ -94,5 +97,6 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def missing_extra(extra: str, need: str) -> ResourceError:
+    """The error for something that needs an optional extra which is not installed."""
     advice = f"Install it from a checkout of streamconv with: pip install '.[{extra}]'"
     return ResourceError(need, f"needs the optional `{extra}` extra, which is not installed", advice)

@@ -64,6 +64,8 @@ class ConvertOptions(DiffOptions, total=False):
 
 
 class Options(msgspec.Struct, frozen=True):
+    """A verb's options, checked and in one spelling."""
+
     from_: str | None = None
     to: str = "hf"
     dtype: str | None = None
@@ -104,11 +106,13 @@ class Options(msgspec.Struct, frozen=True):
 
 
 def matches_file(name: str, pattern: str) -> bool:
+    """Whether a pattern of --ignore-file matches a path within a folder."""
     name, pattern = name.removesuffix("/"), pattern.removesuffix("/")
     return name == pattern or fnmatchcase(name, pattern)
 
 
 def require_among(given: Mapping[str, Any], keywords: type) -> None:
+    """Refuse a keyword that is not in this table of keywords."""
     known = keywords.__annotations__
     if unknown := given.keys() - known:
         name = min(unknown)
@@ -116,6 +120,7 @@ def require_among(given: Mapping[str, Any], keywords: type) -> None:
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
+    """Check the keywords of a verb, and give defaults to the rest."""
     require_among(given, ConvertOptions)
     values = {name: _normalise(name, value) for name, value in given.items() if value is not None}
     if isinstance(values.get("config"), dict):

@@ -10,7 +10,7 @@ import msgspec
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import Derived
 from streamconv.core.plans import Plan, is_transposed
-from streamconv.core.report import Fate, Report
+from streamconv.core.report import Report, TensorStatus
 from streamconv.core.tensors import Computed, Part, Recipe, Stored, Tensor
 from streamconv.core.views import Axis, Pair, View, clip
 
@@ -23,11 +23,14 @@ if TYPE_CHECKING:  # the verbs import numpy, which printing a plan must not wait
 
 
 def _report(report: Report) -> dict[str, Any]:
-    by_fate = {fate.name.lower(): report.with_fate(fate) for fate in Fate if fate is not Fate.MAPPED}
-    return {"mapped": report.mapped, **by_fate, "conflicts": report.conflicts}
+    by_status = {
+        status.name.lower(): report.with_status(status) for status in TensorStatus if status is not TensorStatus.MAPPED
+    }
+    return {"mapped": report.mapped, **by_status, "conflicts": report.conflicts}
 
 
 def of_inspection(found: Inspection) -> dict[str, Any]:
+    """The result of `inspect`, as --json prints it."""
     return _source(found.source) | {
         "kind": found.kind,
         "layout": found.layout,
@@ -42,6 +45,7 @@ def of_inspection(found: Inspection) -> dict[str, Any]:
 
 
 def of_plan(plan: Plan) -> dict[str, Any]:
+    """The result of `plan`, as --json prints it."""
     return _outline(plan) | {
         "tensors": (
             {
@@ -60,11 +64,13 @@ def of_plan(plan: Plan) -> dict[str, Any]:
 
 
 def of_conversion(result: Conversion) -> dict[str, Any]:
+    """The result of `convert`, as --json prints it."""
     figures = {key: value for key, value in msgspec.structs.asdict(result).items() if key != "plan"}
     return _outline(result.plan) | figures | {"bytes_per_second": result.bytes_written / result.seconds}
 
 
 def of_verification(result: Verification) -> dict[str, Any]:
+    """The result of `verify`, as --json prints it."""
     tensors = result.plan.tensors
     return {
         key: msgspec.to_builtins(value) for key, value in msgspec.structs.asdict(result).items() if key != "plan"
@@ -77,11 +83,13 @@ def of_verification(result: Verification) -> dict[str, Any]:
 
 
 def of_difference(result: Difference) -> dict[str, Any]:
+    """The result of `diff`, as --json prints it."""
     data: dict[str, Any] = msgspec.to_builtins(result, enc_hook=str)
     return data
 
 
 def of_sample(result: Sample) -> dict[str, Any]:
+    """The result of `sample`, as --json prints it."""
     data: dict[str, Any] = msgspec.to_builtins(result)
     return data | {"passed": result.passed}
 

@@ -27,6 +27,7 @@ _LONGEST_VALUE = 160  # enough for RoPE's scaling
 
 
 def of_inspection(found: Inspection, verbose: bool) -> Iterator[str]:
+    """The lines that `inspect` prints."""
     source = found.source
     yield from _source(source, found.layout)
     if source.tensors or not source.steps:
@@ -42,6 +43,7 @@ def of_inspection(found: Inspection, verbose: bool) -> Iterator[str]:
 
 
 def of_plan(plan: Plan, verbose: bool) -> Iterator[str]:
+    """The lines that `plan` prints."""
     yield from _outline(plan, verbose, in_full=True)
     budget = plan.budget
     tiles = f"{counted(budget.workers, 'worker')}, tiles of {file_size(budget.tile)}"
@@ -54,6 +56,7 @@ def of_plan(plan: Plan, verbose: bool) -> Iterator[str]:
 
 
 def of_conversion(result: Conversion, verbose: bool) -> Iterator[str]:
+    """The lines that `convert` prints."""
     yield from _outline(result.plan, verbose, in_full=verbose)
     yield from section("Notes", result.plan.notes)
     if result.bytes_resumed:
@@ -65,6 +68,7 @@ def of_conversion(result: Conversion, verbose: bool) -> Iterator[str]:
 
 
 def of_verification(result: Verification) -> Iterator[str]:
+    """The lines that `verify` prints."""
     plan, values = result.plan, result.values
     tensors = plan.tensors
     equal = f"all {sum(prod(tensor.shape) for tensor in tensors):,} elements of {counted(len(tensors), 'tensor')}"
@@ -87,6 +91,7 @@ def of_verification(result: Verification) -> Iterator[str]:
 
 
 def section(title: str, lines: Iterable[str]) -> Iterator[str]:
+    """These lines in a column, with the title before the first."""
     for n, line in enumerate(lines):
         yield f"{'' if n else title:<11}{line}"
 

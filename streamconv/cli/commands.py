@@ -283,6 +283,7 @@ def _shown_as_it_comes(quiet: bool) -> Iterator[Callable[[str], None] | None]:
 
 
 def main() -> None:
+    """Run the command line, and exit with its status."""
     from streamconv.support.background import exit_if_busy
 
     try:

@@ -21,6 +21,8 @@ _LONGEST_VALUE = 80
 
 
 def of_difference(found: Difference, verbose: bool) -> Iterator[str]:
+    """The lines that `diff` prints."""
+
     def listed(entries: Mapping[str, str]) -> list[str]:
         if verbose:
             return [f"{name}: {remark}" if remark else name for name, remark in entries.items()]

@@ -86,19 +86,19 @@ def _cannot_judge(found: Diagnosis) -> Iterator[str]:
     if found.measure == "error":
         yield "No alternative comes near the reference. It may be of other weights, or the mistake is of another kind."
         return
-    yield "The model is too untrained to judge on this text, or has a mistake that no alternative mends."
+    yield "The model is too untrained to judge on this text, or has a mistake that no alternative fixes."
     if found.alternatives and found.alternatives[0].score * 1.5 < found.as_mapped:
         yield "The best alternative gains much, but so can damage to a model this poor. Check it against your code."
     yield "Give --text something like its training data, or compare it with your own model by --reference."
 
 
 def _fix(found: Diagnosis) -> Iterator[str]:
-    copy = f"`streamconv layouts {found.layout} > mended.toml`"
+    copy = f"`streamconv layouts {found.layout} > fixed.toml`"
     if found.rules and found.renaming:
         yield f"{found.renaming} only renames. Convert with it, run {copy},"
-        yield "and convert that result with --from mended.toml and these rules:"
+        yield "and convert that result with --from fixed.toml and these rules:"
     elif found.rules and found.layout in builtin_names():
-        yield f"Run {copy}, and give --from mended.toml with these rules:"
+        yield f"Run {copy}, and give --from fixed.toml with these rules:"
     elif found.rules and found.layout.endswith(MANIFEST):
         yield "Give --from a copy of the layout that this folder was written with, with these rules:"
     elif found.rules:

@@ -74,7 +74,7 @@ def _add_activation_scales(a: _Tensors, b: _Tensors) -> None:
         return
     for table in (a, b):
         source = table.model.source
-        scales = (name for name, fate in source.report.fates.items() if fate == FOR_ACTIVATIONS)
+        scales = (name for name, status in source.report.statuses.items() if status == FOR_ACTIVATIONS)
         table.tensors.update({name: copy_of(name, source.checkpoint.tensors[name]) for name in scales})
 
 

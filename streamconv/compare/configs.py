@@ -16,8 +16,7 @@ from streamconv.architectures.key_words import classify_key, may_compute
 from streamconv.compare.sides import Side, stated_config
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, TOKEN_IDS
-from streamconv.core.file_names import ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE
-from streamconv.core.file_roles import Role, names_of
+from streamconv.core.file_names import ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE, Role, names_of
 from streamconv.core.files import File
 from streamconv.core.pipeline_index import listed_folders
 from streamconv.errors import ConfigError
@@ -123,7 +122,7 @@ def _is_described(model: Model) -> bool:
 
 
 def compare_configs(a: Side, b: Side, untied: set[str]) -> Differences:
-    """By key, or by FILE:KEY in another file than config.json. In the `untied` folders the tensors decide the tie."""
+    """The differences, by key, or by FILE:KEY outside config.json. In the `untied` folders the tensors decide the tie."""
     files = _library_documents(a), _library_documents(b)
     if lacking_a_config(a, b):
         return {}

@@ -21,7 +21,7 @@ from streamconv.errors import (
 from streamconv.hf.config import HfConfig
 from streamconv.layout import registry
 from streamconv.model.model import Model
-from streamconv.model.open import OpenedSource, open_source
+from streamconv.model.open_source import OpenedSource, open_source
 from streamconv.model.resolve import Purpose
 from streamconv.options import DiffOptions, Options, parse_options, require_among
 from streamconv.planning.bookkeeping import bookkeeping
@@ -74,7 +74,7 @@ def require_diff_options(of_a: Mapping[str, Any], of_b: object) -> None:
 
 
 def read_sides(a: str, of_a: Mapping[str, Any], b: str, of_b: Mapping[str, Any]) -> tuple[Side, Side]:
-    """Both, within the one --max-memory, which is among A's options."""
+    """Open and resolve both sources, within the one --max-memory, which is among A's options."""
     with allowance.of(parse_options(of_a).max_memory):
         return _read_side("A", a, of_a), _read_side("B", b, of_b)
 
@@ -126,7 +126,7 @@ def stated_config(model: Model) -> HfConfig | None:
 
 
 def own_tensors(model: Model) -> dict[str, Recipe]:
-    """Its tensors. A known architecture's have their usual prefix, and lose the buffers that old files hold."""
+    """A model's tensors. A known architecture's have their usual prefix, and lose the buffers that old files hold."""
     if model.is_mapped or model.layout is None:
         return dict(model.tensors)
     architecture, tensors = model.layout.architecture, {}

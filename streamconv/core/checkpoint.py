@@ -22,7 +22,7 @@ class ConfigSource(Struct, frozen=True):
     values: dict[str, Any]
     origins: dict[str, str] = {}  # for the values that have more to say
     assumed: frozenset[str] = frozenset()  # the keys whose values that place does not record
-    beside: bool = False  # it merely lies beside the checkpoint, so neither may overrule the other
+    beside: bool = False  # it is only in the checkpoint's folder, so neither may overrule the other
     unread: dict[str, Any] = {}  # settings that its format knows to change the output, and that `values` cannot say
     appended_tokens: tuple[str, ...] = ()  # that its trainer puts after those of the tokenizer's file
     saved_under: str | None = None  # the entry of the checkpoint that holds it

@@ -18,6 +18,8 @@ TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 class Basis(Enum):
+    """How a config value came to be known."""
+
     SET = "set"  # by the user
     READ = "read"  # from a config, a header or a tokenizer
     DERIVED = "derived"  # from the tensors, or from other values
@@ -25,12 +27,15 @@ class Basis(Enum):
 
 
 class Value(Struct, frozen=True):
+    """One config value, and where it came from."""
+
     value: Any
     origin: str  # for people; code goes by `basis`
     basis: Basis = Basis.READ
 
 
 def as_set(value: Any) -> Value:
+    """A value that the user gave with --set."""
     return Value(value, SET, Basis.SET)
 
 
@@ -42,6 +47,8 @@ def as_ids(value: Any) -> list[Any]:
 
 
 class Config(Struct, frozen=True):
+    """A model's values by key. Asking for one that nothing gives raises an error that says how to give it."""
+
     where: str
     entries: dict[str, Value] = {}
     spellings: dict[str, str] = {}  # the source layout's own keys, for messages

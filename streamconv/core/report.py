@@ -12,7 +12,9 @@ from streamconv.core.notes import Conflict
 from streamconv.errors import MismatchError
 
 
-class Fate(Enum):
+class TensorStatus(Enum):
+    """What became of a tensor. The last four are faults."""
+
     MAPPED = "mapped"
     TIED = "tied"  # its remark is the name of the original
     DROPPED = "dropped"
@@ -23,69 +25,75 @@ class Fate(Enum):
     WRONG_SHAPE = "wrong shape"
 
 
-_FAULTS = (Fate.UNREADABLE, Fate.MISSING, Fate.UNEXPECTED, Fate.WRONG_SHAPE)
-Fates = dict[str, tuple[Fate, str]]  # by name: the tensor's one fate, and a remark
+_FAULTS = (TensorStatus.UNREADABLE, TensorStatus.MISSING, TensorStatus.UNEXPECTED, TensorStatus.WRONG_SHAPE)
+Statuses = dict[str, tuple[TensorStatus, str]]  # by name: the tensor's one status, and a remark
 
 
-def fated(fate: Fate, names: Mapping[str, str] | Iterable[str]) -> Fates:
-    """The same fate for each of these names. A mapping gives their remarks."""
+def marked(status: TensorStatus, names: Mapping[str, str] | Iterable[str]) -> Statuses:
+    """The same status for each of these names. A mapping gives their remarks."""
     if isinstance(names, Mapping):
-        return {name: (fate, remark) for name, remark in names.items()}
-    return dict.fromkeys(names, (fate, ""))
+        return {name: (status, remark) for name, remark in names.items()}
+    return dict.fromkeys(names, (status, ""))
 
 
 class Report(Struct, frozen=True):
-    fates: Fates = {}
+    """The status of every tensor, and any conflicts with the config."""
+
+    statuses: Statuses = {}
     conflicts: list[Conflict] = []
     keys: frozenset[str] = frozenset()  # of the config, that the faults contradict
 
     def then(self, later: Report) -> Report:
-        """This report, and that of a later step, which decides the fate of the tensors that reached it."""
-        fates = self.fates | later.fates if self.fates and later.fates else self.fates or later.fates
-        return Report(fates, self.conflicts + later.conflicts, self.keys | later.keys)
+        """This report, and that of a later step, which decides the status of the tensors that reached it."""
+        statuses = (
+            self.statuses | later.statuses if self.statuses and later.statuses else self.statuses or later.statuses
+        )
+        return Report(statuses, self.conflicts + later.conflicts, self.keys | later.keys)
 
-    def with_fate(self, fate: Fate) -> dict[str, str]:
-        return {name: remark for name, (own, remark) in self.fates.items() if own is fate}
+    def with_status(self, status: TensorStatus) -> dict[str, str]:
+        return {name: remark for name, (own, remark) in self.statuses.items() if own is status}
 
     @property
     def mapped(self) -> list[str]:
-        return [name for name, (fate, _) in self.fates.items() if fate is Fate.MAPPED]
+        return [name for name, (status, _) in self.statuses.items() if status is TensorStatus.MAPPED]
 
     @property
     def tied(self) -> dict[str, str]:
-        return self.with_fate(Fate.TIED)
+        return self.with_status(TensorStatus.TIED)
 
     @property
     def dropped(self) -> dict[str, str]:
-        return self.with_fate(Fate.DROPPED)
+        return self.with_status(TensorStatus.DROPPED)
 
     @property
     def zeroed(self) -> dict[str, str]:
-        return self.with_fate(Fate.ZEROED)
+        return self.with_status(TensorStatus.ZEROED)
 
     @property
     def unreadable(self) -> dict[str, str]:
-        return self.with_fate(Fate.UNREADABLE)
+        return self.with_status(TensorStatus.UNREADABLE)
 
     @property
     def missing(self) -> dict[str, str]:
-        return self.with_fate(Fate.MISSING)
+        return self.with_status(TensorStatus.MISSING)
 
     @property
     def unexpected(self) -> dict[str, str]:
-        return self.with_fate(Fate.UNEXPECTED)
+        return self.with_status(TensorStatus.UNEXPECTED)
 
     @property
     def wrong_shape(self) -> dict[str, str]:
-        return self.with_fate(Fate.WRONG_SHAPE)
+        return self.with_status(TensorStatus.WRONG_SHAPE)
 
     def problems(self) -> list[str]:
+        """A line for each fault, with numbered names folded."""
         lines = [f"config: {conflict}" for conflict in self.conflicts]
-        for fate in _FAULTS:
-            lines += [f"{fate.value}: {line}" for line in fold(self.with_fate(fate).items())]
+        for status in _FAULTS:
+            lines += [f"{status.value}: {line}" for line in fold(self.with_status(status).items())]
         return lines
 
     def require_clean(self, where: object, cause: str, advice: str) -> None:
+        """Raise a `MismatchError` that lists the faults, if there are any."""
         if problems := self.problems():
             error = MismatchError(where, cause, advice, problems)
             error.report = self

@@ -8,7 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.file_roles import WEIGHTS_SUFFIXES
+from streamconv.core.file_names import WEIGHTS_SUFFIXES
 from streamconv.core.files import Place
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats import index, not_a_checkpoint, table

@@ -11,6 +11,7 @@ _VOCABULARY_FILE = re.compile(r"""["']\w+_file["']\s*:\s*["'](\w[\w.-]*)["']""")
 
 
 def named_modules(auto_map: object) -> list[str]:
+    """The Python files that an `auto_map` names."""
     return sorted({f"{module}.py" for module in _CLASS.findall(str(auto_map))})
 
 

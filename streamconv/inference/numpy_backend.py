@@ -17,6 +17,7 @@ from streamconv.errors import DataError
 from streamconv.inference import sampling
 from streamconv.inference.diagnose.evaluate import check_by_perplexity, check_by_reference
 from streamconv.inference.diagnose.metrics import FEWEST_TOKENS
+from streamconv.inference.loaded_model import LoadedModel
 from streamconv.inference.reference import ModelSizes, Reference, token_count
 from streamconv.inference.runner import Runner
 from streamconv.inference.runtime.logit_sinks import MOST_TOKENS, TokenLoss, perplexity
@@ -25,7 +26,6 @@ from streamconv.inference.runtime.pass_budget import PassBudget, make_pass_budge
 from streamconv.inference.runtime.scheduler import Scheduler, Steps
 from streamconv.inference.runtime.thread_pool import BandThreadPool
 from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
-from streamconv.inference.subject import Subject
 from streamconv.planning.budget import notes_on_growth
 from streamconv.storage.local_copy import LocalCopy
 from streamconv.support.text import counted, file_size
@@ -44,7 +44,7 @@ class _Tokens(NamedTuple):
     notes: list[Note]
 
 
-def sample(subject: Subject, request: Request, reference_file: Checkpoint | None) -> Sample:
+def sample(subject: LoadedModel, request: Request, reference_file: Checkpoint | None) -> Sample:
     """Do what the request asks with the architecture's own forward pass, within the memory budget."""
     network, options = subject.network, subject.options
     text = sampling.read_text(request.text)
@@ -91,7 +91,7 @@ def sample(subject: Subject, request: Request, reference_file: Checkpoint | None
     )
 
 
-def _extents(subject: Subject) -> Iterator[Extent]:
+def _extents(subject: LoadedModel) -> Iterator[Extent]:
     """Yield the byte ranges of a remote source's weights, which every pass would otherwise download."""
     reads = Reads()
     if any(file.remote for file in subject.sources.files):
@@ -99,7 +99,7 @@ def _extents(subject: Subject) -> Iterator[Extent]:
             yield from reads.of(recipe)
 
 
-def _pass_budget(subject: Subject, request: Request, text: str, reference: Checkpoint | None) -> PassBudget:
+def _pass_budget(subject: LoadedModel, request: Request, text: str, reference: Checkpoint | None) -> PassBudget:
     """Made before any text is encoded, so that a budget is refused before it is spent. A byte is at most one token."""
     scored, prompt = (min(len(each.encode()) + 2, MOST_TOKENS) for each in (text, request.prompt))
     written = prompt + (USUAL_TOKENS if request.tokens is None else request.tokens)
@@ -119,7 +119,7 @@ def _pass_budget(subject: Subject, request: Request, text: str, reference: Check
     )
 
 
-def _tokens(subject: Subject, request: Request, text: str, *, downloads: bool) -> _Tokens:
+def _tokens(subject: LoadedModel, request: Request, text: str, *, downloads: bool) -> _Tokens:
     network, tokenizer = subject.network, subject.tokenizer
     assert tokenizer is not None
     (text_ids, given_ids), losses, spelling = encode(tokenizer.origin, tokenizer.runnable.file, [text, request.prompt])
@@ -145,7 +145,7 @@ def _tokens(subject: Subject, request: Request, text: str, *, downloads: bool) -
 
 
 def _score_and_write(
-    subject: Subject, request: Request, tokens: _Tokens, scheduler: Scheduler, runner: Runner
+    subject: LoadedModel, request: Request, tokens: _Tokens, scheduler: Scheduler, runner: Runner
 ) -> float:
     """The text's first pass is the prompt's too."""
     network, loss = subject.network, TokenLoss(tokens.scored)

@@ -17,7 +17,7 @@ from streamconv.core.dtypes import F32
 from streamconv.core.names import LAYER, Template, covering
 from streamconv.core.notes import Conflict
 from streamconv.core.ops.elementwise import shifted
-from streamconv.core.report import Fate, Fates, Report, fated
+from streamconv.core.report import Report, Statuses, TensorStatus, marked
 from streamconv.core.reshape import unstacked
 from streamconv.core.tensors import Check, Part, Recipe, Tensor, copy_of, main_dtype, shapes_of
 from streamconv.core.views import Shape
@@ -67,10 +67,10 @@ def read(
     config, by_key = _with_inferred_values(where, found, tensors, read_config(where, found.layout, inputs))
     conflicts, contradicted = list(by_key.values()), frozenset(by_key)
     architecture = found.layout.architecture
-    fates, checks = _strays(found, tensors, unreadable)
+    statuses, checks = _strays(found, tensors, unreadable)
     weights = architecture.weights_of(config)
     choice = _choose(found, tensors, config, weights, inputs.with_set)
-    fates |= fated(Fate.UNEXPECTED, choice.left_over)
+    statuses |= marked(TensorStatus.UNEXPECTED, choice.left_over)
     absent = {name: remark for name, remark in choice.absent.items() if name not in unreadable}
     recipes: dict[str, Recipe] = {}
     dimensions = {dimension for weight in set(weights.values()) for _, dimension in weight.terms}
@@ -86,35 +86,38 @@ def read(
         config = _with_tie(found, config, stored.recipes)
         settled = _settle_copies(found, tensors, config, stored, absent)
         recipes, absent = settled.recipes, settled.absent
-        fates |= stored.fates
-        fates |= settled.fates
+        statuses |= stored.statuses
+        statuses |= settled.statuses
         checks += settled.checks
-    fates |= fated(Fate.MISSING, _with_suggestions(found, config, absent, fates))
-    return Reading(tensors=recipes, config=config, report=Report(fates, conflicts, contradicted), checks=checks)
+    statuses |= marked(TensorStatus.MISSING, _with_suggestions(found, config, absent, statuses))
+    return Reading(tensors=recipes, config=config, report=Report(statuses, conflicts, contradicted), checks=checks)
 
 
-def _strays(found: Match, tensors: Mapping[str, Tensor], unreadable: Mapping[str, str]) -> tuple[Fates, list[Check]]:
+def _strays(found: Match, tensors: Mapping[str, Tensor], unreadable: Mapping[str, str]) -> tuple[Statuses, list[Check]]:
     """Return the status of each tensor that no rule takes, and the checks on those that must be zero."""
     layout, checks = found.layout, []
-    fates: Fates = {}
+    statuses: Statuses = {}
     for name in [*(name for name in tensors if name not in found.rules), *unreadable]:
         bare = name.removeprefix(found.prefix)
         if name in tensors and covering(layout.zeros, bare):
-            fates[name] = Fate.DROPPED, "a placeholder, checked to be zero while converting"
+            statuses[name] = TensorStatus.DROPPED, "a placeholder, checked to be zero while converting"
             cause = f"is not zero, but {layout.architecture.model_class} has no place for it"
             advice = "The model was trained with it, and is another without. --from none writes plain tensors."
             checks.append(Check("zero", copy_of(name, tensors[name]), other=None, cause=cause, advice=advice))
         elif name in tensors and is_mask(layout, name, tensors[name].shape):
-            fates[name] = Fate.DROPPED, "not a weight: a mask, checked against the config while converting"
+            statuses[name] = TensorStatus.DROPPED, "not a weight: a mask, checked against the config while converting"
         elif name in tensors and "rope_theta" in layout.architecture.fields and is_rope_table(name, tensors[name]):
-            fates[name] = Fate.DROPPED, "not a weight: a RoPE table, checked against the config while converting"
+            statuses[name] = (
+                TensorStatus.DROPPED,
+                "not a weight: a RoPE table, checked against the config while converting",
+            )
         elif pattern := covering(layout.drop, bare):
-            fates[name] = Fate.DROPPED, f"not a weight ({layout.name} drops {pattern})"
+            statuses[name] = TensorStatus.DROPPED, f"not a weight ({layout.name} drops {pattern})"
         elif name in unreadable:
-            fates[name] = Fate.UNREADABLE, unreadable[name]
+            statuses[name] = TensorStatus.UNREADABLE, unreadable[name]
         else:
-            fates[name] = Fate.UNEXPECTED, ""
-    return fates, checks
+            statuses[name] = TensorStatus.UNEXPECTED, ""
+    return statuses, checks
 
 
 def _choose(
@@ -167,7 +170,7 @@ def _absent_groups(found: Match, sources: Sequence[ConfigSource]) -> tuple[set[s
 
 class _Gathered(NamedTuple):
     recipes: dict[str, Recipe]
-    fates: Fates
+    statuses: Statuses
 
 
 def _gather(
@@ -182,21 +185,21 @@ def _gather(
     """A recipe for each of these weights, the head too, of the parts that are stored."""
     by_rule, counts = geometries(found.layout, config), found.layout.architecture.counts_in(config)
     parts: dict[str, tuple[Part, ...]] = {}
-    fates: Fates = {}
-    mapped = (Fate.MAPPED, "")
+    statuses: Statuses = {}
+    mapped = (TensorStatus.MAPPED, "")
     for name in chosen:
         placement = found.placement(name)
         tensor, geometry = tensors[name], by_rule[placement.rule.stored.text]
         padding = geometry.padding(tensor.shape)
         if not tensor.dtype.floating:
-            fates[name] = Fate.UNREADABLE, f"is {tensor.dtype.name}, so probably quantized"
+            statuses[name] = TensorStatus.UNREADABLE, f"is {tensor.dtype.name}, so probably quantized"
         elif padding is None:
-            fates[name] = Fate.WRONG_SHAPE, f"is {list(tensor.shape)}, and should be {list(geometry.shape)}"
+            statuses[name] = TensorStatus.WRONG_SHAPE, f"is {list(tensor.shape)}, and should be {list(geometry.shape)}"
         else:
-            fates[name] = mapped
+            statuses[name] = mapped
         if padding:
-            fates[f"the end of {name}"] = Fate.DROPPED, f"padding, {padding:,} elements"
-        if with_pairs and fates[name] is mapped:
+            statuses[f"the end of {name}"] = TensorStatus.DROPPED, f"padding, {padding:,} elements"
+        if with_pairs and statuses[name] is mapped:
             for weight_name, part in _parts(name, tensor, geometry, placement.slots(counts)):
                 if placement.rule.minus_one:
                     part = replace(part, tensor=shifted(part.tensor, 1.0))
@@ -212,7 +215,7 @@ def _gather(
         recipes[name] = Recipe(
             name, dtype=dtypes.pop() if len(dtypes) == 1 else F32, shape=shape, parts=own, zeros=zeros
         )
-    return _Gathered(recipes, fates)
+    return _Gathered(recipes, statuses)
 
 
 def _parts(name: str, tensor: Tensor, geometry: Geometry, slots: list[Mapping[str, int]]) -> Iterator[tuple[str, Part]]:
@@ -240,7 +243,7 @@ def _with_tie(found: Match, config: Config, recipes: dict[str, Recipe]) -> Confi
 
 class _Settled(NamedTuple):
     recipes: dict[str, Recipe]
-    fates: Fates
+    statuses: Statuses
     absent: dict[str, str]
     checks: list[Check]
 
@@ -275,14 +278,14 @@ def _settle_copies(
         absent = absent | {head_names[0]: f"if it is the embedding, give --set {TIED}=true"}
 
     zeroed = {name: "optional, and absent" for name, recipe in recipes.items() if recipe.zeros and name not in tensors}
-    fates = fated(Fate.ZEROED, zeroed) | {copy.name: copy.fate for copy in copies}
+    statuses = marked(TensorStatus.ZEROED, zeroed) | {copy.name: copy.status for copy in copies}
     still_absent = {name: remark for name, remark in absent.items() if name not in not_needed}
-    return _Settled(recipes, fates, still_absent, [copy.check for copy in copies if copy.check])
+    return _Settled(recipes, statuses, still_absent, [copy.check for copy in copies if copy.check])
 
 
-def _with_suggestions(found: Match, config: Config, absent: dict[str, str], fates: Fates) -> dict[str, str]:
+def _with_suggestions(found: Match, config: Config, absent: dict[str, str], statuses: Statuses) -> dict[str, str]:
     """The absent tensors, with the nearest stored name for a rule that matches nothing."""
-    strays = [name for name, fate in fates.items() if fate == (Fate.UNEXPECTED, "")]
+    strays = [name for name, status in statuses.items() if status == (TensorStatus.UNEXPECTED, "")]
     if not strays:
         return absent
     remarks, used = dict[str, str](), found.used_rules

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from streamconv.core.names import Template, covering
 from streamconv.core.ops.structural import transposed
-from streamconv.core.report import Fate, Report, fated
+from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import Recipe, Tensor
 from streamconv.errors import LayoutError
 from streamconv.layout.schema import Renaming, TensorRule
@@ -80,4 +80,4 @@ def _apply(
         if rule not in used and not rule.optional:
             advice = suggestion(old.text, tensors) + "Fix the rule, or mark it `optional = true`."
             raise renaming.error(rule, "matches no tensor", advice)
-    return renamed, Report(fated(Fate.DROPPED, dropped))
+    return renamed, Report(marked(TensorStatus.DROPPED, dropped))

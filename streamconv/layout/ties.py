@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from streamconv.core.config import TIED
-from streamconv.core.report import Fate
+from streamconv.core.report import TensorStatus
 from streamconv.core.tensors import Check, Recipe
 
 UNTIE = f"If the head was trained or quantized separately, give --set {TIED}=false"
@@ -16,18 +16,20 @@ class Copy(NamedTuple):
     """A stored tensor that repeats another, with its status and any check that proves it equal."""
 
     name: str
-    fate: tuple[Fate, str]
+    status: tuple[TensorStatus, str]
     check: Check | None = None  # where only the values can show that it is one
 
 
 def tie(copy: Recipe, original: Recipe, advice: str) -> Copy:
     """Return the status of a tensor that should equal `original`, with a check unless the two share their storage."""
     if copy.shape != original.shape:
-        return Copy(copy.name, (Fate.WRONG_SHAPE, f"is {list(copy.shape)}, and should be {list(original.shape)}"))
+        return Copy(
+            copy.name, (TensorStatus.WRONG_SHAPE, f"is {list(copy.shape)}, and should be {list(original.shape)}")
+        )
     if same_storage(copy, original):
-        return Copy(copy.name, (Fate.TIED, original.name))
+        return Copy(copy.name, (TensorStatus.TIED, original.name))
     check = Check("equal", copy, original, cause=f"is tied to {original.name}, but they differ", advice=advice)
-    return Copy(copy.name, (Fate.TIED, original.name), check)
+    return Copy(copy.name, (TensorStatus.TIED, original.name), check)
 
 
 def same_storage(one: Recipe, other: Recipe) -> bool:

@@ -18,7 +18,7 @@ _COSINES = re.compile(r"cos(?:_[a-z]+)?$")
 
 
 def buffer_checks(model: Model) -> list[Check]:
-    """One for each table and mask that the config speaks of, whichever layout read it. --drop spares one the check."""
+    """A check for each stored RoPE table and mask that the config speaks of, unless --drop discards it."""
     if model.unchecked:
         return []
     checks = {}

@@ -69,7 +69,7 @@ def library_of(source: Source) -> Library | None:
 
 
 def enclosing_library(source: Source) -> Library | None:
-    """transformers, for one file of ours that goes by its own config.json: it is validated as that folder would be."""
+    """transformers, if the source is one file of ours that goes by the config.json inside it."""
     own = source.checkpoint.enclosed.get(CONFIG)
     if own is None or source.class_origin != str(own):
         return None
@@ -77,7 +77,7 @@ def enclosing_library(source: Source) -> Library | None:
 
 
 def pipeline_library(folder: Place) -> Library:
-    """That of a folder whose weights are all in subfolders."""
+    """The library of a folder whose weights are all in subfolders."""
     if folder.has(PIPELINE):
         return Library(loader=Loader.DIFFUSERS, config_file=PIPELINE, weights=WeightNames(), reads_shards=False)
     return Library(loader=Loader.SENTENCE_TRANSFORMERS, config_file=MODULES, weights=WeightNames(), reads_shards=False)

@@ -21,7 +21,7 @@ from streamconv.hf.config import HfConfig
 from streamconv.layout.config.unread_keys import UnreadKey
 from streamconv.layout.registry import NO_LAYOUT
 from streamconv.layout.schema import Layout
-from streamconv.model.adapter.open import Adapter
+from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.model.libraries import Library, Loader
 from streamconv.model.source import Source
 

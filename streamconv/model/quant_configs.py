@@ -57,6 +57,7 @@ def name_of(settings: Any) -> str:
 
 
 def forms_of(settings: Any) -> list[QuantForm]:
+    """The forms that weights may have under a quantizer's settings. Raises `Unsupported` for any other quantizer."""
     name = name_of(settings)
     if name not in _WRITERS or not isinstance(settings, dict):
         raise Unsupported(f"{name}; docs/quantized.md lists what it can")
@@ -128,7 +129,7 @@ def _modelopt(settings: dict[str, Any]) -> Iterator[QuantForm]:
                 raise Unsupported(f"the quant_algo {layer.quant_algo}")
 
 
-class _Weights(Struct):
+class _WeightSettings(Struct):
     num_bits: Annotated[int, Meta(gt=0)] = 8
     type: str = "int"
     symmetric: bool = True
@@ -139,7 +140,7 @@ class _Weights(Struct):
 
 
 class _Group(Struct):
-    weights: _Weights | None = None
+    weights: _WeightSettings | None = None
     format: str | None = None
 
 
@@ -170,7 +171,7 @@ def _compressed_tensors(settings: dict[str, Any]) -> Iterator[QuantForm]:
             yield from _compressed_forms(group.weights)
 
 
-def _compressed_forms(weights: _Weights) -> Iterator[QuantForm]:
+def _compressed_forms(weights: _WeightSettings) -> Iterator[QuantForm]:
     form = QuantForm(FLOAT8, _FLOAT8_TYPES, _compressed_block(weights), has_zero_points=not weights.symmetric)
     match weights.type.lower(), weights.num_bits:
         case "float", 8:
@@ -185,7 +186,7 @@ def _compressed_forms(weights: _Weights) -> Iterator[QuantForm]:
             raise Unsupported(f"weights of type {weights.type} in {weights.num_bits} bits")
 
 
-def _compressed_block(weights: _Weights) -> tuple[int, int]:
+def _compressed_block(weights: _WeightSettings) -> tuple[int, int]:
     if weights.sub_block_structure:
         raise Unsupported("a sub_block_structure")
     group, strategy = weights.group_size or 0, (weights.strategy or "").lower()

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.file_roles import Role, names_of
+from streamconv.core.file_names import Role, names_of
 from streamconv.core.tensors import Tensor
 from streamconv.errors import ConfigError, ReadOptionError, SourceError
 from streamconv.hf.config import HfConfig

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from streamconv.architectures import ARCHITECTURES
 from streamconv.core.config import Config
 from streamconv.core.notes import Note
-from streamconv.core.report import Fate, Report, fated
+from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import copy_of
 from streamconv.errors import LayoutError, SourceError
-from streamconv.hf.saved_configs import base_model_type
 from streamconv.layout.matcher import Match
 from streamconv.model.buffer_checks import buffer_checks
+from streamconv.model.config_sources import base_model_type
 from streamconv.model.detect_layout import Detected
 from streamconv.model.from_layout import read_through_layout, states_head_count
 from streamconv.model.libraries import enclosing_library, library_of, pipeline_library
@@ -103,7 +103,7 @@ def _plain(source: Source) -> Model:
         tensors={name: copy_of(name, tensor) for name, tensor in source.tensors.items()},
         config=Config(str(source.where)),
         files=source.configs.files,
-        report=source.report.then(Report(fated(Fate.MAPPED, source.tensors.keys()))),
+        report=source.report.then(Report(marked(TensorStatus.MAPPED, source.tensors.keys()))),
         checks=source.checks(source.report),
         notes=notes,
     )

@@ -11,7 +11,7 @@ from streamconv.core.compact import without
 from streamconv.core.file_names import CONFIG
 from streamconv.core.names import Template, covering
 from streamconv.core.ops.structural import Cast
-from streamconv.core.report import Fate, Report, fated
+from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import Check, Computed, Tensor
 from streamconv.errors import SourceError
 from streamconv.formats.discovery.trainer_state import is_placeholder
@@ -79,7 +79,7 @@ class Source(Struct, frozen=True, kw_only=True):
 
     def require_readable(self) -> None:
         """Refuse a source that needs a tensor which its format could not read."""
-        report = Report(fated(Fate.UNREADABLE, self.unreadable))
+        report = Report(marked(TensorStatus.UNREADABLE, self.unreadable))
         advice = "Save them as plain tensors. If they are no part of the model, --drop PATTERN discards them."
         report.require_clean(self.where, "has tensors that cannot be read rightly:", advice)
 
@@ -115,7 +115,7 @@ def read_source(checkpoint: Checkpoint, options: Options, folder: str = "") -> S
         tensors=tensors,
         unreadable={name: why for name, why in checkpoint.unreadable.items() if name not in asked},
         discarded=asked,
-        report=Report(fated(Fate.DROPPED, checkpoint.dropped | asked)),
+        report=Report(marked(TensorStatus.DROPPED, checkpoint.dropped | asked)),
         quantized=quantization.scheme(HfConfig(settings), checkpoint),
         asked_layout=options.from_,
         stated=[] if isinstance(named, Renaming) else named,
@@ -161,5 +161,5 @@ def asked_to_drop(names: list[str], patterns: Iterable[str], folder: str) -> dic
 
 def _refuse_placeholders(where: object, tensors: Mapping[str, Tensor]) -> None:
     empty = [name for name, tensor in tensors.items() if is_placeholder(name, tensor)]
-    report = Report(fated(Fate.WRONG_SHAPE, dict.fromkeys(empty, "has no elements")))
+    report = Report(marked(TensorStatus.WRONG_SHAPE, dict.fromkeys(empty, "has no elements")))
     report.require_clean(where, "holds empty placeholders where its weights should be:", _PLACEHOLDER_ADVICE)

@@ -7,8 +7,7 @@ from math import prod
 from os.path import basename
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, library_weights
-from streamconv.core.file_roles import Role, names_of, role_of
+from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, Role, library_weights, names_of, role_of
 from streamconv.core.files import Place
 from streamconv.errors import ReadOptionError, ResourceError, SourceError
 from streamconv.formats.detect import open_place
@@ -33,7 +32,7 @@ class UnreadWeightsError(ReadOptionError):
 
 
 def peek(place: Place) -> Checkpoint | None:
-    """Its headers, if it is a checkpoint that can be read."""
+    """The headers of a checkpoint, or None if there is none there that can be read."""
     try:
         with allowance.of(allowance.limit()):
             return open_place(place, Options())
@@ -55,12 +54,13 @@ def _extent(checkpoint: Checkpoint) -> tuple[int, int]:
 
 
 def holds_weights(checkpoint: Checkpoint) -> bool:
-    """As opposed to token ids, or a curve of losses."""
+    """Whether a checkpoint has weights, and not only token ids or a curve of losses."""
     tensors = checkpoint.tensors.items()
     return any(is_weight(name) or (each.dtype.floating and len(each.shape) > 1) for name, each in tensors)
 
 
 def unread_error(folder: Place, names: Collection[str], way_out: str = "") -> UnreadWeightsError:
+    """The refusal of these files in a folder, whose weights would be lost."""
     flags = " ".join(f"--ignore-file {shlex.quote(name)}" for name in names)
     cause = "holds weights that would be neither applied nor copied, and the model may need them:"
     return UnreadWeightsError(folder, cause, f"{way_out}If the model does not need them, give {flags}", list(names))

@@ -14,7 +14,7 @@ from streamconv.core.file_names import CONFIG
 from streamconv.core.names import LAYER, fold
 from streamconv.core.notes import Conflict, Note
 from streamconv.core.prefixes import find_prefix, plain_names, shared_first_module
-from streamconv.core.report import Fate, Report, fated
+from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import Recipe, copy_of, shapes_of
 from streamconv.errors import ReadOptionError
 from streamconv.hf import catalogue
@@ -86,7 +86,7 @@ def validate(
         model.with_notes(Note("class", f"{why}: {line}") for line in fold((name, "") for name in names.values())),
         source=source,
         tensors=model.tensors | {new: _recipe(source, old, new) for old, new in names.items()},
-        report=model.report.then(Report(fated(Fate.MAPPED, names.keys()))),
+        report=model.report.then(Report(marked(TensorStatus.MAPPED, names.keys()))),
     )
     return replace(result, model=model)
 
@@ -123,7 +123,7 @@ def _validate(source: Source, library: Library | None, found: Match | None, *, b
     model = replace(
         model,
         tensors=tensors,
-        report=model.report.then(Report({copy.name: copy.fate for copy in copies})),
+        report=model.report.then(Report({copy.name: copy.status for copy in copies})),
         checks=[copy.check for copy in copies if copy.check],
         ties={name: original for name, original in model.ties.items() if name not in tensors},
     )
@@ -184,8 +184,11 @@ def _under_names(source: Source, names: Mapping[str, str], config: HfConfig, lib
         return _unchecked(source, bare, named, _CUSTOM_CODE, notes)
 
     faults = fit.faults
-    fates = fated(Fate.MAPPED, (stored[name] for name in fit.names))
-    fates |= {stored.get(name, name): fate for name, fate in (fated(Fate.DROPPED, fit.dropped) | faults.fates).items()}
+    statuses = marked(TensorStatus.MAPPED, (stored[name] for name in fit.names))
+    statuses |= {
+        stored.get(name, name): status
+        for name, status in (marked(TensorStatus.DROPPED, fit.dropped) | faults.statuses).items()
+    }
     model = Model(
         source=source,
         tensors={new: _recipe(source, stored[old], new) for old, new in fit.names.items()},
@@ -194,7 +197,7 @@ def _under_names(source: Source, names: Mapping[str, str], config: HfConfig, lib
         hf_config=named,
         model_class=fit.model_class,
         files=source.configs.files,
-        report=replace(faults, fates=fates),
+        report=replace(faults, statuses=statuses),
         checks=[],
         notes=notes + fit.notes,
     )
@@ -235,7 +238,7 @@ def _unchecked(
         model_class=config.model_class if config else None,
         unchecked=reason,
         files=source.configs.files,
-        report=Report(fated(Fate.UNEXPECTED if is_peft else Fate.MAPPED, names.keys())),
+        report=Report(marked(TensorStatus.UNEXPECTED if is_peft else TensorStatus.MAPPED, names.keys())),
         checks=[],
         notes=notes or [],
     )

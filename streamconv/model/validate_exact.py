@@ -7,7 +7,7 @@ from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.compact import Derived, without
 from streamconv.core.config import TIED, Basis, Config
 from streamconv.core.notes import Note, without_kind
-from streamconv.core.report import Fate, fated
+from streamconv.core.report import TensorStatus, marked
 from streamconv.core.tensors import Recipe
 from streamconv.hf.config import HfConfig
 from streamconv.layout import registry
@@ -46,7 +46,11 @@ def validate_exact(
         exact = _checked(model, found, reading, keep_buffers=keep_buffers)
         if is_written or not exact.report.problems():
             model = exact
-    if unfuses and not reading.report.conflicts and all(reading.report.fates[name][0] is Fate.MAPPED for name in fused):
+    if (
+        unfuses
+        and not reading.report.conflicts
+        and all(reading.report.statuses[name][0] is TensorStatus.MAPPED for name in fused)
+    ):
         notes = [*without_kind(model.notes, "fused"), _UNFUSED]
         model = replace(model, tensors=_unfused(model.tensors, fused, found, reading), notes=notes)
     return model
@@ -57,11 +61,15 @@ def _checked(model: Model, found: Match, reading: Reading, *, keep_buffers: bool
     architecture, hf_config = found.layout.architecture, model.hf_config or HfConfig()
     report, stored = reading.report, Derived(model.tensors, lambda name: model.tensors[name].parts[0].name)
     buffers = {} if keep_buffers else report.dropped
-    fates = fated(Fate.DROPPED, buffers) | fated(Fate.MISSING, report.missing)
-    fates |= fated(Fate.WRONG_SHAPE, report.wrong_shape) | fated(Fate.UNREADABLE, report.unreadable)
-    fates |= fated(Fate.UNEXPECTED, {name: why for name, why in report.unexpected.items() if name in found.found})
-    by_stored_name = fated(Fate.DROPPED, model.report.dropped) | fated(Fate.MAPPED, stored.values())
-    by_stored_name |= {stored.get(name, name): fate for name, fate in fates.items()}
+    statuses = marked(TensorStatus.DROPPED, buffers) | marked(TensorStatus.MISSING, report.missing)
+    statuses |= marked(TensorStatus.WRONG_SHAPE, report.wrong_shape) | marked(
+        TensorStatus.UNREADABLE, report.unreadable
+    )
+    statuses |= marked(
+        TensorStatus.UNEXPECTED, {name: why for name, why in report.unexpected.items() if name in found.found}
+    )
+    by_stored_name = marked(TensorStatus.DROPPED, model.report.dropped) | marked(TensorStatus.MAPPED, stored.values())
+    by_stored_name |= {stored.get(name, name): status for name, status in statuses.items()}
     # Loaders reject "48" and 48.0 where they expect 48. MLX takes an absent tie for true, and transformers for false.
     config = reading.config
     loose = (key for key in architecture.fields if isinstance(hf_config.get(key), str | float) and key in config)
@@ -72,7 +80,7 @@ def _checked(model: Model, found: Match, reading: Reading, *, keep_buffers: bool
         tensors=without(model.tensors, buffers),
         hf_config=hf_config.with_plain_numbers() | retyped | sizes | {TIED: config.get(TIED)},
         config=config.with_defaults(model.config.entries),
-        report=replace(report, fates=by_stored_name),
+        report=replace(report, statuses=by_stored_name),
         ties={HEAD: found.spelled(architecture.embedding)} if config.get(TIED) else {},
         model_class=architecture.model_class,
         unchecked=None,

@@ -8,8 +8,17 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.file_names import CONFIG, MANIFEST, MODEL, PIPELINE, TRAINED_VARIANTS, is_index, library_weights
-from streamconv.core.file_roles import Role, role_of
+from streamconv.core.file_names import (
+    CONFIG,
+    MANIFEST,
+    MODEL,
+    PIPELINE,
+    TRAINED_VARIANTS,
+    Role,
+    is_index,
+    library_weights,
+    role_of,
+)
 from streamconv.core.files import Place
 from streamconv.core.pipeline_index import listed_folders
 from streamconv.errors import SourceError

@@ -19,9 +19,14 @@ from streamconv.core.tensors import Recipe
 from streamconv.formats.detect import open_checkpoint
 from streamconv.layout.schema import Layout
 from streamconv.options import Options
-from streamconv.outputs.assignments import assigned_files, assignments_of
-from streamconv.outputs.redact import redacted_files, redacted_metadata, refuse_to_publish
 from streamconv.outputs.safetensors_file import open_with_the_library, safetensors_file
+from streamconv.outputs.side_file_edits import (
+    assigned_files,
+    assignments_of,
+    redacted_files,
+    redacted_metadata,
+    refuse_to_publish,
+)
 from streamconv.outputs.side_files import plan_side_files
 from streamconv.outputs.summary import describe_folder
 from streamconv.outputs.writer import LaidOut, Reopened, WriteJob, Writer

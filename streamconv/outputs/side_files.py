@@ -23,8 +23,13 @@ from streamconv.model.manifest import manifest_file
 from streamconv.model.model import Model
 from streamconv.model.quantization import without_quantization
 from streamconv.options import Options
-from streamconv.outputs.adapter_files import brought_by_adapter, require_tokens_for_new_rows, with_old_stops
-from streamconv.outputs.copied_files import carried_files, configs_folder
+from streamconv.outputs.copied_files import (
+    brought_by_adapter,
+    carried_files,
+    configs_folder,
+    require_tokens_for_new_rows,
+    with_old_stops,
+)
 from streamconv.outputs.folder_entries import FolderEntry
 from streamconv.outputs.target import Target
 from streamconv.outputs.writer import WriteJob
@@ -171,7 +176,7 @@ def tokenizer_of(model: Model, spec: str | Place | None, use: Use, *, online: bo
 
 
 def tokenizer_spec(model: Model, options: Options) -> str | Place | None:
-    """--tokenizer; or else an adapter's folder, if the tokenizer that it was trained with is there."""
+    """Where the tokenizer is to come from: --tokenizer, or else an adapter's folder that has one of its own."""
     if options.tokenizer is not None or model.merge is None:
         return options.tokenizer
     folder = model.merge.adapter.checkpoint.folder_with(*VOCABULARIES)

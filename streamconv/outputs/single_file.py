@@ -11,9 +11,14 @@ from streamconv.core.notes import Note, without_kind
 from streamconv.core.plans import SideFile, WeightsFile
 from streamconv.errors import DestinationError
 from streamconv.formats.embedded_configs import entries_for
-from streamconv.outputs.assignments import assigned_files, assignments_of
 from streamconv.outputs.copied_files import SETTINGS
-from streamconv.outputs.redact import redacted_files, redacted_metadata, refuse_to_publish
+from streamconv.outputs.side_file_edits import (
+    assigned_files,
+    assignments_of,
+    redacted_files,
+    redacted_metadata,
+    refuse_to_publish,
+)
 from streamconv.outputs.side_files import SideFiles
 from streamconv.outputs.summary import describe_file
 from streamconv.outputs.writer import LaidOut, WriteJob

@@ -9,13 +9,13 @@ _NO_CLASS = "no config names their class, so transformers will not load them"
 
 
 def describe_changes(model: Model) -> list[str]:
-    """What the transforms have done."""
+    """A line for each thing that the transforms have done."""
     schemes = dict.fromkeys(filter(None, (part.source.dequantized_from for part in model.parts.values())))
     return [f"dequantized from {', '.join(schemes)}", *model.changes] if schemes else model.changes
 
 
 def describe_file(model: Model, target: Target, kind: str) -> list[str]:
-    """A single file of this `kind`, which encloses the model's config."""
+    """What a single file of this `kind` is, if it encloses the model's config."""
     if target.renaming or (target.layout and not target.layout.is_hf):
         return [f"one {kind}: {describe_folder(model, target)[0]}"]
     if not model.is_mapped and model.hf_config is None:
@@ -27,7 +27,7 @@ def describe_file(model: Model, target: Target, kind: str) -> list[str]:
 
 
 def describe_folder(model: Model, target: Target) -> list[str]:
-    """A folder, and then each of its components."""
+    """What a folder is, and then each of its components."""
     if target.renaming:
         return [f"tensors under the names of {target.renaming.name}, which transformers will not load"]
     if target.layout and not target.layout.is_hf:

@@ -16,7 +16,7 @@ from streamconv.formats.torch.save import has_dtype, state_dict_pickle, torch_zi
 from streamconv.layout.config.write import config_document
 from streamconv.layout.schema import Layout, SaveFormat
 from streamconv.outputs.nanogpt_meta import Dataset, dataset_for
-from streamconv.outputs.redact import notes_on_removed
+from streamconv.outputs.side_file_edits import notes_on_removed
 from streamconv.outputs.side_files import plan_side_files
 from streamconv.outputs.single_file import enclose, with_enclosure
 from streamconv.outputs.target import state_dict_of

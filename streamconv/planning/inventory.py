@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.file_names import MODULES
-from streamconv.core.file_roles import OF_A_TOKENIZER, Role, role_of
+from streamconv.core.file_names import MODULES, OF_A_TOKENIZER, Role, role_of
 from streamconv.core.files import File, Place
 from streamconv.core.names import skeleton
 from streamconv.core.notes import Note
@@ -15,7 +14,7 @@ from streamconv.core.pipeline_index import listed_folders
 from streamconv.core.plans import FileStatus
 from streamconv.errors import UsageError
 from streamconv.model import unread_weights
-from streamconv.model.open import OpenedSource
+from streamconv.model.open_source import OpenedSource
 from streamconv.model.quantization import is_packed
 from streamconv.options import matches_file
 from streamconv.outputs.folder_entries import FolderEntry, LeftOutReason, Lister

@@ -18,7 +18,7 @@ from streamconv.layout.rename import require_reversible
 from streamconv.layout.schema import FOLDER, Layout
 from streamconv.layout.write import require_all_mapped
 from streamconv.model.model import Model
-from streamconv.model.open import OpenedSource
+from streamconv.model.open_source import OpenedSource
 from streamconv.model.resolve import Purpose
 from streamconv.options import Options
 from streamconv.outputs.summary import describe_changes
@@ -38,7 +38,7 @@ _BYTES_TO_REARRANGE_A_TENSOR = 600
 
 
 def pipeline_for(opened: OpenedSource, options: Options, *, online: bool) -> Pipeline:
-    """That of a source which is to be written. Only if it is `online` may a tokenizer be fetched."""
+    """The pipeline of a source that is to be written. Only if it is `online` may a tokenizer be fetched."""
     dequantize: Dequantizing = "yes" if options.cast else "no"
     return Pipeline(TransformContext(options=options, opened=opened, online=online, dequantize=dequantize))
 
@@ -139,13 +139,15 @@ def _shown_config(model: Model, config: Config) -> dict[str, Value]:
 
 
 def shown_values(entries: Mapping[str, Value]) -> dict[str, Value]:
-    """Without credentials, which only their keys may mark as such."""
+    """Config values without credentials, which only their keys may mark as such."""
     return {key: replace(entry, value=shown_value(key, entry.value)) for key, entry in entries.items()}
 
 
 def _report(model: Model) -> Report:
-    fates = {at + name: fate for at, each in model.components.items() for name, fate in each.report.fates.items()}
-    return model.report.then(Report(fates))
+    statuses = {
+        at + name: status for at, each in model.components.items() for name, status in each.report.statuses.items()
+    }
+    return model.report.then(Report(statuses))
 
 
 def _require_faithful(model: Model, target: Target, options: Options) -> None:

@@ -9,8 +9,7 @@ from posixpath import basename, dirname, join, normpath
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.core.file_names import is_index
-from streamconv.core.file_roles import TEMPLATES
+from streamconv.core.file_names import TEMPLATES, is_index
 from streamconv.core.notes import Note
 from streamconv.core.pipeline_index import PIPELINE_INDEXES, component_paths, inner_path
 from streamconv.core.plans import Plan, SideFile

@@ -18,9 +18,9 @@ from streamconv.core.compact import blocks_of
 from streamconv.core.files import File
 from streamconv.core.plans import Plan, SideFile, WeightsFile
 from streamconv.core.tensors import identify
+from streamconv.engine.file_writer import write_weights
 from streamconv.engine.pool import Engine
 from streamconv.engine.spans import Span, extend, intact_spans, span_of
-from streamconv.engine.writer import write_weights
 from streamconv.publishing.disk import flush_folder, write_durably
 
 _Entry = TypeVar("_Entry")

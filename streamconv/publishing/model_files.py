@@ -9,12 +9,15 @@ from streamconv.core.file_names import (
     ADAPTER_CONFIG,
     CONFIG,
     MODULES,
+    OF_A_TOKENIZER,
     PIPELINE,
+    TEMPLATES,
     TRAINED_VARIANTS,
+    Role,
     is_index,
     library_weights,
+    role_of,
 )
-from streamconv.core.file_roles import OF_A_TOKENIZER, TEMPLATES, Role, role_of
 
 # The files that make a loader take a folder for a model, in the order in which they may appear. With config.json
 # there but not yet modules.json or adapter_config.json, a loader would give another model and no error.

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from streamconv.core.file_roles import OF_A_TOKENIZER, Role, names_of
+from streamconv.core.file_names import OF_A_TOKENIZER, Role, names_of
 from streamconv.core.files import File
 from streamconv.errors import ConfigError
 

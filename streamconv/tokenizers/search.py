@@ -2,7 +2,7 @@
 
 import os
 
-from streamconv.core.file_roles import TEMPLATES
+from streamconv.core.file_names import TEMPLATES
 from streamconv.core.files import File, Place
 from streamconv.errors import ConfigError
 from streamconv.hf.custom_code import code_files

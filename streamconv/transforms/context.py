@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from streamconv.model.open import OpenedSource
+from streamconv.model.open_source import OpenedSource
 from streamconv.options import Options
 
 # `where possible` leaves alone a source whose quantizer streamconv does not know, where `yes` would refuse it.

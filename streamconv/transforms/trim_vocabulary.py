@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from streamconv.architectures.base import HEAD
 from streamconv.core.config import Basis, Value
 from streamconv.core.notes import Note
-from streamconv.core.report import Fate, Report, fated
+from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import clip
 from streamconv.model.model import Model
@@ -36,7 +36,7 @@ def trim_vocabulary(model: Model, context: TransformContext) -> Model:
     return replace(
         model.with_config({_SIZE: Value(size, "the tokenizer")}),
         tensors=model.tensors | {name: _first_rows(model.tensors[name], size) for name in names},
-        report=model.report.then(Report(fated(Fate.DROPPED, cut))),
+        report=model.report.then(Report(marked(TensorStatus.DROPPED, cut))),
     )
 
 

@@ -18,7 +18,7 @@ from streamconv.formats.discovery.run_table import RunError
 from streamconv.formats.torch.state_dicts import SeveralWeightsError
 from streamconv.layout.matcher import Match
 from streamconv.layout.registry import NO_LAYOUT
-from streamconv.model.open import open_source
+from streamconv.model.open_source import open_source
 from streamconv.options import Options
 from streamconv.planning.planner import make_plan, pipeline_for, shown_values
 from streamconv.transforms.pipeline import Pipeline

@@ -36,7 +36,7 @@ from streamconv.layout.matcher import match, resembling
 from streamconv.layout.schema import Layout, Renaming
 from streamconv.model.detect_layout import Detected
 from streamconv.model.model import Model
-from streamconv.model.open import OpenedSource
+from streamconv.model.open_source import OpenedSource
 from streamconv.model.quantization import is_packed
 from streamconv.model.resolve import Purpose
 from streamconv.options import Options

@@ -13,11 +13,11 @@ from streamconv.core.notes import Note
 from streamconv.errors import ConfigError, LayoutError, ResourceError, SourceError, StreamconvError, os_errors
 from streamconv.formats.detect import open_checkpoint
 from streamconv.inference import numpy_backend, transformers_fallback
+from streamconv.inference.loaded_model import LoadedModel
 from streamconv.inference.reference import open_reference
 from streamconv.inference.runner import NoDecoderError
 from streamconv.inference.sampling import Request, Sample
-from streamconv.inference.subject import Subject
-from streamconv.model.open import OpenedSource
+from streamconv.model.open_source import OpenedSource
 from streamconv.model.unread_weights import UnreadWeightsError
 from streamconv.options import Options
 from streamconv.planning.planner import make_plan, pipeline_for
@@ -35,7 +35,7 @@ def sample(opened: OpenedSource, options: Options, request: Request, started: fl
     pipeline = Pipeline(TransformContext(options=options, opened=opened, online=True, dequantize="yes"))
     try:
         with allowance.of(options.max_memory):
-            subject = Subject(pipeline, with_tokenizer=request.scores_text)
+            subject = LoadedModel(pipeline, with_tokenizer=request.scores_text)
     except UnreadWeightsError:
         raise
     except (ConfigError, LayoutError, SourceError) as error:

@@ -46,7 +46,7 @@ class Verification(Struct, frozen=True, kw_only=True):
     notes: list[Note]
 
 
-class _Weights(NamedTuple):
+class _WeightSet(NamedTuple):
     """One set of weights: as it was planned, and as the destination has it."""
 
     names: WeightNames
@@ -58,7 +58,7 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
     """Compare all of it, and raise at the first thing that is wrong. `started` is a `time.perf_counter()`."""
     try:
         sets = [
-            _Weights(names, [tensor for file in plan.files if file.among == names for tensor in file.tensors], stored)
+            _WeightSet(names, [tensor for file in plan.files if file.among == names for tensor in file.tensors], stored)
             for names, stored in writer_named(plan.writer).reopen(plan, path).items()
         ]
         for weights in sets:
@@ -115,7 +115,7 @@ def _lacking_in(names: Iterable[str], stored: Checkpoint) -> list[str]:
     return sorted(rest)
 
 
-def _compare_shards(plan: Plan, weights: _Weights) -> set[str]:
+def _compare_shards(plan: Plan, weights: _WeightSet) -> set[str]:
     """The set's files. Shards may be cut anywhere, so the index is checked against the shards that are there."""
     names, stored = weights.names, weights.stored
     folder, shards, own = stored.folder, stored.files, {stored.place.name}
@@ -139,7 +139,7 @@ def _compare_shards(plan: Plan, weights: _Weights) -> set[str]:
     return {names.folder + name for name in own}
 
 
-def _compare_folder(plan: Plan, sets: list[_Weights], folder: LocalPlace) -> list[Note]:
+def _compare_folder(plan: Plan, sets: list[_WeightSet], folder: LocalPlace) -> list[Note]:
     expected = {*plan.names, *(name for weights in sets for name in _compare_shards(plan, weights))}
     extras = [name for name in folder.names() if is_model_file(name) and name not in expected]
     if extras and plan.tokenizer and not plan.default_tokenizer:
@@ -157,7 +157,7 @@ def _compare_folder(plan: Plan, sets: list[_Weights], folder: LocalPlace) -> lis
     return notes
 
 
-def _compare_file(plan: Plan, sets: list[_Weights], place: LocalPlace) -> list[Note]:
+def _compare_file(plan: Plan, sets: list[_WeightSet], place: LocalPlace) -> list[Note]:
     """A single file's header, which holds its config, must be the planned one to the byte."""
     planned, stored, start = plan.files[0], sets[0].stored, 0
     for wanted in blocks_of(planned.header):

@@ -1,7 +1,7 @@
 import json
 from types import MappingProxyType
 
-from streamconv.cli.json_text import json_pieces
+from streamconv.cli.streams import json_pieces
 
 
 def test_the_pieces_are_the_text_that_json_writes():

@@ -7,8 +7,8 @@ import numpy as np
 from streamconv.core.dtypes import BY_NAME, F16, F32, DType
 from streamconv.core.plans import Budget, WeightsFile
 from streamconv.core.tensors import Computed, Need, Op, Recipe, Tensor, copy_of, dense
+from streamconv.engine.file_writer import write_weights
 from streamconv.engine.pool import Engine
-from streamconv.engine.writer import write_weights
 from streamconv.storage.local import LocalFile
 from tests.support.plain import write
 

@@ -14,7 +14,7 @@ from streamconv.core.dtypes import BY_CODE, F32, DType
 from streamconv.core.plans import WeightsFile
 from streamconv.core.reshape import rows, with_rows
 from streamconv.core.tensors import Check, Computed, Need, Op, Recipe, Tensor, copy_of, dense
-from streamconv.engine import spans, writer
+from streamconv.engine import file_writer, spans
 from streamconv.engine.checks import run_checks
 from streamconv.engine.comparison import Counterparts, compare, compare_padding
 from streamconv.engine.distance import measure
@@ -127,7 +127,7 @@ def aligned_file(alignment, pad_end):
 
 def write_file(file, kept=(), record=id, advance=id, tile=10_000):
     with Engine(budget(tile=tile), Path("spool")) as engine:
-        return writer.write_weights(engine, file, Path("out"), list(kept), record=record, advance=advance)
+        return file_writer.write_weights(engine, file, Path("out"), list(kept), record=record, advance=advance)
 
 
 @pytest.mark.parametrize("pad_end", [False, True])

@@ -15,7 +15,7 @@ from streamconv.core import plans
 from streamconv.core.dtypes import F16, F32
 from streamconv.core.plans import Budget, WeightsFile
 from streamconv.core.tensors import Chunk, Stored, copy_of
-from streamconv.engine import bus_errors, pool, sink, writer
+from streamconv.engine import bus_errors, file_writer, pool, sink
 from streamconv.engine.pool import Engine
 from streamconv.engine.sink import Sink
 from streamconv.storage.local import LocalFile
@@ -35,7 +35,7 @@ def strided(shape, strides):
 
 def write_file(file, budget=BUDGET, advance=lambda _: None):
     with Engine(budget, Path("spool")) as engine:
-        writer.write_weights(engine, file, Path("out"), [], record=lambda _: None, advance=advance)
+        file_writer.write_weights(engine, file, Path("out"), [], record=lambda _: None, advance=advance)
     return Path("out").read_bytes()
 
 

@@ -203,7 +203,7 @@ def test_perplexity_finds_a_mistake_and_changes_nothing():
     assert (done.returncode, done.stderr, contents(".")) == (1, "", before)
     diagnosis = streamconv.sample("hf", text="text.txt", diagnose=True).diagnosis
     assert all(f"  {line}\n" in done.stdout for line in diagnosis.rules)
-    assert "streamconv layouts hf-llama > mended.toml" in done.stdout
+    assert "streamconv layouts hf-llama > fixed.toml" in done.stdout
     assert_fixed(trained(), diagnosis, 1)
 
 

@@ -13,14 +13,14 @@ import streamconv
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import Activation
 from streamconv.core.plans import Budget
+from streamconv.inference.loaded_model import LoadedModel
 from streamconv.inference.models.layers import ACTIVATIONS
 from streamconv.inference.runner import Runner
 from streamconv.inference.runtime.logit_sinks import LogitSink
 from streamconv.inference.runtime.network import BoxReader
 from streamconv.inference.runtime.scheduler import Scheduler
 from streamconv.inference.runtime.thread_pool import BandThreadPool
-from streamconv.inference.subject import Subject
-from streamconv.model.open import open_source
+from streamconv.model.open_source import open_source
 from streamconv.options import parse_options
 from tests.support import sources
 from tests.support.models import TOKENS, VOCAB, LinearGpt2, fused_logits, fused_state, meta_logits, meta_state
@@ -78,7 +78,7 @@ class Logits(LogitSink):
 
 def our_logits(source, ids, tokens_in_a_pass=512, tile=1 << 20, workers=1, **options):
     options = parse_options(options)
-    network = Subject(open_source(str(source), options), options, with_tokenizer=False).network
+    network = LoadedModel(open_source(str(source), options), options, with_tokenizer=False).network
     sink, budget = Logits(ids.shape[1]), Budget(limit=0, peak=0, workers=workers, tile=tile, window=tile, mmap=True)
     with closing(BandThreadPool(budget)) as pool:
         Scheduler(pool, network).run(

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import streamconv
-from streamconv.core.file_roles import Role, role_of
+from streamconv.core.file_names import Role, role_of
 from tests.support import sources
 from tests.support.adapters import adapt
 from tests.support.models import TOKENS, meta_state

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 import streamconv
 from streamconv.core.plans import SideFile
 from streamconv.layout import registry
-from streamconv.outputs.redact import redacted_files
+from streamconv.outputs.side_file_edits import redacted_files
 from tests.support.plain import document, refused, write
 from tests.support.servers import DownloadHub
 from tests.support.sources import llmc_gpt2
@@ -160,7 +160,7 @@ def test_a_credential_that_parsing_hides_is_refused():
 
 
 def test_a_plan_names_the_files_that_it_is_too_quick_to_scan(monkeypatch):
-    monkeypatch.setattr("streamconv.outputs.redact._SCANNED_BY_A_PLAN", 10_000)
+    monkeypatch.setattr("streamconv.outputs.side_file_edits._SCANNED_BY_A_PLAN", 10_000)
     write(f"{folder()}/train.log", "step\n" * 5000 + TOKEN)
     assert re.fullmatch("Too large for a plan to scan.*: train.log", streamconv.plan("in").notes[0])
     assert streamconv.convert("in", "out").plan.notes == ["Left out, as it holds a credential: train.log, line 5001"]

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 import streamconv
-from streamconv.engine import writer
+from streamconv.engine import file_writer
 from streamconv.publishing.model_files import publishing_order
 from tests.support.plain import contents
 from tests.support.publishing import INDEX, SHARDS, failing_at, fill, interrupt, lone_file, pipeline, run, sharded
@@ -105,7 +105,7 @@ def test_new_parents_are_on_the_disk(monkeypatch):
 
 
 def test_progress_is_recorded_only_once_it_is_on_the_disk(monkeypatch):
-    monkeypatch.setattr(writer, "FLUSH_EVERY", 20_000)
+    monkeypatch.setattr(file_writer, "FLUSH_EVERY", 20_000)
     monkeypatch.setattr("streamconv.engine.pool.LOOKAHEAD", 1)  # so that nothing is written during a flush
     plan = sharded()
     disk = Disk(monkeypatch)

@@ -12,7 +12,7 @@ from random import Random
 import pytest
 
 import streamconv
-from streamconv.engine import sink, writer
+from streamconv.engine import file_writer, sink
 from tests.support.plain import contents, write
 from tests.support.publishing import failing_at, random_llmc, stop_at
 
@@ -78,7 +78,7 @@ def test_ctrl_c_resumes_inside_a_file_with_other_tiles(tiny_tiles, to):
 def test_a_power_cut_loses_only_what_was_not_flushed(tiny_tiles, monkeypatch):
     tiny_tiles(2000, 2000)
     streamconv.convert(random_llmc(), "expected")
-    monkeypatch.setattr(writer, "FLUSH_EVERY", 30_000)
+    monkeypatch.setattr(file_writer, "FLUSH_EVERY", 30_000)
     on_disk = {}
 
     def flush(_):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import streamconv
-from streamconv.engine import writer
+from streamconv.engine import file_writer
 from tests.support import publishing
 from tests.support.models import meta_state
 from tests.support.plain import contents, refused, write
@@ -101,7 +101,7 @@ def test_links_at_the_file_and_beside_it_are_replaced_and_their_targets_stay(to_
 
 @pytest.mark.parametrize(("share", "stop"), [(0.03, KeyboardInterrupt), (0.61, KeyboardInterrupt), (0.9, SystemExit)])
 def test_a_zip_is_resumed_anywhere_with_other_tiles(tiny_tiles, monkeypatch, share, stop):
-    monkeypatch.setattr(writer, "FLUSH_EVERY", 50_000)
+    monkeypatch.setattr(file_writer, "FLUSH_EVERY", 50_000)
     tiny_tiles(4000, 3000)
     streamconv.convert(llmc_gpt2(), "expected.pt")
     with pytest.raises(stop):

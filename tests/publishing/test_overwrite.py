@@ -86,8 +86,8 @@ def test_the_old_model_goes_and_nothing_else(old, new):
     fill("out", OLD_MODELS[old])
     with refused_untouched("not empty.*--overwrite") as caught:
         run(plan)
-    fates = {f"{'replace' if name in plan.names else 'remove'} {name}" for name in OLD_MODELS[old]}
-    assert set(caught.value.details) == fates
+    statuses = {f"{'replace' if name in plan.names else 'remove'} {name}" for name in OLD_MODELS[old]}
+    assert set(caught.value.details) == statuses
     foreseen = plan_for(plan, "out", Options(overwrite=True)).notes
     notes = run(plan, overwrite=True).plan.notes
     assert contents() == result_of(plan) | mine

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 import streamconv
 from streamconv.core.compact import blocks_of
 from streamconv.core.plans import SideFile
-from streamconv.engine import spans, writer
+from streamconv.engine import file_writer, spans
 from streamconv.publishing.journal import Journal, fingerprint
 from streamconv.storage.local import LocalFile
 from tests.support.plain import contents, refused, write
@@ -167,7 +167,7 @@ def test_a_record_stays_short_however_small_the_tiles(monkeypatch):
 
 
 def test_a_kill_loses_only_what_followed_the_last_flush(plan, monkeypatch):
-    monkeypatch.setattr(writer, "FLUSH_EVERY", 10_000)
+    monkeypatch.setattr(file_writer, "FLUSH_EVERY", 10_000)
     with pytest.raises(SystemExit):
         run(plan, progress=stop_at(0.4, SystemExit))
     assert finish(plan).bytes_resumed == 30_000

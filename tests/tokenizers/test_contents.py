@@ -1,6 +1,6 @@
 """The tokenizer files that we parse agree with the table of file roles."""
 
-from streamconv.core.file_roles import Role, role_of
+from streamconv.core.file_names import Role, role_of
 from streamconv.tokenizers import contents
 
 

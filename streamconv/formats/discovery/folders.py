@@ -3,8 +3,16 @@
 from collections.abc import Callable
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.file_names import ADAPTER, DIFFUSION, MODEL, WeightNames, is_index, library_weights
-from streamconv.core.file_roles import WEIGHTS_SUFFIXES, is_bookkeeping
+from streamconv.core.file_names import (
+    ADAPTER,
+    DIFFUSION,
+    MODEL,
+    WEIGHTS_SUFFIXES,
+    WeightNames,
+    is_bookkeeping,
+    is_index,
+    library_weights,
+)
 from streamconv.core.files import Place
 from streamconv.errors import SourceError
 from streamconv.formats import table

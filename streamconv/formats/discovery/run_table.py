@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from streamconv.core.file_roles import WEIGHTS_SUFFIXES, is_bookkeeping
+from streamconv.core.file_names import WEIGHTS_SUFFIXES, is_bookkeeping
 from streamconv.core.files import Place
 from streamconv.errors import ReadOptionError
 from streamconv.formats.discovery.completeness import why_incomplete

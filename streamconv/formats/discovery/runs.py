@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.file_roles import WEIGHTS_SUFFIXES
+from streamconv.core.file_names import WEIGHTS_SUFFIXES
 from streamconv.core.files import Place
 from streamconv.core.notes import Note, without_kind
 from streamconv.errors import ReadOptionError, SourceError

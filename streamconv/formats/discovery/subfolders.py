@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from streamconv.core.file_roles import WEIGHTS_SUFFIXES, is_bookkeeping
+from streamconv.core.file_names import WEIGHTS_SUFFIXES, is_bookkeeping
 from streamconv.core.files import Place
 from streamconv.core.names import skeleton
 from streamconv.errors import SourceError

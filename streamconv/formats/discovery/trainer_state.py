@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.file_roles import is_bookkeeping
+from streamconv.core.file_names import is_bookkeeping
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Tensor
 from streamconv.errors import SourceError

@@ -4,10 +4,10 @@ Other folders use only the names that are listed here.
 """
 
 from streamconv.hf.catalogue.binding import Binding, RowRange, Slot, bind
+from streamconv.hf.catalogue.class_fit import ClassFit, fit
 from streamconv.hf.catalogue.class_specs import named_class
 from streamconv.hf.catalogue.defaults import default_of, omitted
 from streamconv.hf.catalogue.reader import has_model_type, index, leads_to, model_type_of, type_of_class, version
-from streamconv.hf.catalogue.validate import ClassFit, fit
 
 __all__ = [
     "Binding",

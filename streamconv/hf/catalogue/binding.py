@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from streamconv.core.dtypes import BF16, F16, F32, DType
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import Shape
+from streamconv.hf.catalogue.class_fit import fit
 from streamconv.hf.catalogue.class_specs import class_spec, named_class, to_originals
 from streamconv.hf.catalogue.fusions import LoadedShapes, even_share, fused_parts, loaded_shapes
 from streamconv.hf.catalogue.key_mapper import KeyMapper, KeyTarget
 from streamconv.hf.catalogue.optional_tensors import OptionalTensors
-from streamconv.hf.catalogue.validate import fit
 
 _BASE_PREFIX = re.compile(r"^(model|transformer)\.")
 

@@ -7,20 +7,20 @@ from streamconv.core.tensors import Array, main_dtype
 from streamconv.inference.diagnose.candidates import PAIRING, CandidateFix
 from streamconv.inference.diagnose.fix_search import Diagnosis, FixSearch, diagnosis_of
 from streamconv.inference.diagnose.metrics import Metric, PerplexityMetric, ReferenceMetric, compare
+from streamconv.inference.loaded_model import LoadedModel
 from streamconv.inference.reference import TOLERANCES, Agreement, Reference, agreement
 from streamconv.inference.runner import Runner
 from streamconv.inference.runtime.network import BoxReader
 from streamconv.inference.runtime.pass_budget import PassBudget
 from streamconv.inference.runtime.scheduler import Scheduler
 from streamconv.inference.sampling import Request
-from streamconv.inference.subject import Subject
 
 _USUAL_ERROR = 5e-6  # of a right model, against a float32 reference
 _SAFE_LENGTH = 72  # tokens: the fixed paragraph's, which few models were trained on less than
 
 
 def check_by_perplexity(
-    subject: Subject, request: Request, ids: Array, scheduler: Scheduler, memory: PassBudget
+    subject: LoadedModel, request: Request, ids: Array, scheduler: Scheduler, memory: PassBudget
 ) -> tuple[Diagnosis, list[Note]]:
     """Diagnose a model by its perplexity on these ids. Return the diagnosis, and notes on its limits."""
     notes: list[Note] = []
@@ -37,7 +37,7 @@ def check_by_perplexity(
 
 
 def check_by_reference(
-    subject: Subject, request: Request, reference: Reference, scheduler: Scheduler, memory: PassBudget
+    subject: LoadedModel, request: Request, reference: Reference, scheduler: Scheduler, memory: PassBudget
 ) -> tuple[Agreement, Diagnosis | None, list[Note]]:
     """Compare a model with a reference. Return the agreement, any diagnosis, and notes on their limits.
 
@@ -67,7 +67,7 @@ def check_by_reference(
 
 
 def _passes_when_wrong(
-    subject: Subject, request: Request, reference: Reference, scheduler: Scheduler, memory: PassBudget
+    subject: LoadedModel, request: Request, reference: Reference, scheduler: Scheduler, memory: PassBudget
 ) -> bool:
     """An untrained model attends almost evenly, so 16 bits can hide any mistake in its attention."""
     for change in subject.changes(with_fine=False):
@@ -79,7 +79,7 @@ def _passes_when_wrong(
 
 
 def _agreement(
-    subject: Subject,
+    subject: LoadedModel,
     changes: list[CandidateFix],
     request: Request,
     reference: Reference,
@@ -95,7 +95,7 @@ def _agreement(
 
 
 def _diagnose(
-    subject: Subject, request: Request, metric: Metric, scheduler: Scheduler, memory: PassBudget
+    subject: LoadedModel, request: Request, metric: Metric, scheduler: Scheduler, memory: PassBudget
 ) -> Diagnosis:
     runner = _runner(memory)
     at_once = memory.alternatives_at_once(min(metric.longest, runner.tokens_in_a_pass))
@@ -108,7 +108,7 @@ def _runner(memory: PassBudget) -> Runner:
     return Runner(BoxReader(mmap=memory.budget.mmap), memory.tokens_in_a_pass(1))
 
 
-def _on_length(subject: Subject, reference: Reference) -> list[Note]:
+def _on_length(subject: LoadedModel, reference: Reference) -> list[Note]:
     window, tokens = subject.network.config.get("sliding_window"), len(reference.texts[0].ids)
     if window and window >= tokens:
         return [
@@ -117,7 +117,7 @@ def _on_length(subject: Subject, reference: Reference) -> list[Note]:
     return []
 
 
-def _on_precision(subject: Subject, found: Agreement) -> list[Note]:
+def _on_precision(subject: LoadedModel, found: Agreement) -> list[Note]:
     """What the dtypes of the reference and of the weights leave in doubt."""
     weights = main_dtype(subject.network.tensors.values())
     if found.matches and found.dtype != "float32":

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from streamconv.core.tensors import Recipe
 from streamconv.inference.diagnose.candidates import CandidateFix, edited, settings_of
 from streamconv.inference.diagnose.metrics import Metric, Score
+from streamconv.inference.loaded_model import LoadedModel
 from streamconv.inference.runner import Runner
 from streamconv.inference.runtime.network import Network
 from streamconv.inference.runtime.scheduler import Scheduler
-from streamconv.inference.subject import Subject
 from streamconv.layout.toml_format import line_of
 from streamconv.support.progress import Progress
 
@@ -156,7 +156,7 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     undecided: list[ScoredChange] = []  # further changes that score about as well
 
 
-def diagnosis_of(search: FixSearch, best: State | None, subject: Subject) -> Diagnosis:
+def diagnosis_of(search: FixSearch, best: State | None, subject: LoadedModel) -> Diagnosis:
     """Return the report of a finished search, in which `best` is the set of fixes that it chose."""
     scores, state = search.scores, best or AS_MAPPED
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from streamconv.core.prefixes import strip_wrappers
-from streamconv.core.report import Fate, Fates
+from streamconv.core.report import Statuses, TensorStatus
 from streamconv.core.tensors import Recipe, Stored, copy_of
 from streamconv.model.adapter.settings import AdapterSettings
 
@@ -58,13 +58,16 @@ class TrainedTokens(NamedTuple):
 
 
 class AdapterContents(NamedTuple):
+    """An adapter's tensors, sorted by what they are."""
+
     factors: list[Factors]
     saved: list[SavedTensor]
     tokens: list[TrainedTokens]
-    fates: Fates  # of the tensors that are none of these
+    statuses: Statuses  # of the tensors that are none of these
 
 
 def sort_keys(tensors: Mapping[str, Stored], settings: AdapterSettings) -> AdapterContents:
+    """Sort an adapter's tensors by their keys. One that its config does not call for gets a faulty status."""
     contents = AdapterContents([], [], [], {})
     by_module: dict[tuple[str, int], dict[str, Recipe]] = {}
     saved: dict[tuple[str, bool], Recipe] = {}
@@ -76,30 +79,30 @@ def sort_keys(tensors: Mapping[str, Stored], settings: AdapterSettings) -> Adapt
             name = _PEFT_WRAPPERS.sub("", path)
             is_own = not is_original and (".modules_to_save." in path or settings.saves(name))
             if saved.setdefault((name, is_own), recipe) is not recipe:
-                contents.fates[key] = Fate.DROPPED, _COPY
+                contents.statuses[key] = TensorStatus.DROPPED, _COPY
         elif not recipe.dtype.floating:
-            contents.fates[key] = Fate.UNREADABLE, f"is {recipe.dtype.name}, and no floating-point type"
+            contents.statuses[key] = TensorStatus.UNREADABLE, f"is {recipe.dtype.name}, and no floating-point type"
         elif is_original:
-            contents.fates[key] = Fate.DROPPED, _UNUSED
+            contents.statuses[key] = TensorStatus.DROPPED, _UNUSED
         else:
             module = _PEFT_WRAPPERS.sub("", found["path"]).removesuffix(".")
             depth = found["path"].partition(module)[2].count("base_layer.") if settings.target_parameters else 0
             roles = by_module.setdefault((module, depth), {})
             if roles.setdefault(found["role"] + (found["bias"] or ""), recipe) is not recipe:
-                contents.fates[key] = Fate.DROPPED, _COPY
+                contents.statuses[key] = TensorStatus.DROPPED, _COPY
     contents.saved.extend(SavedTensor(name, recipe, is_own) for (name, is_own), recipe in saved.items())
     for (module, depth), roles in by_module.items():
         if values := roles.pop("trainable_tokens_delta", None):
             contents.tokens.append(TrainedTokens(module, values, settings.token_rows(module)))
-        if roles and (factors := _factors(module, depth, roles, settings, contents.fates)):
+        if roles and (factors := _factors(module, depth, roles, settings, contents.statuses)):
             contents.factors.append(factors)
     return contents
 
 
 def _factors(
-    module: str, depth: int, roles: dict[str, Recipe], settings: AdapterSettings, fates: Fates
+    module: str, depth: int, roles: dict[str, Recipe], settings: AdapterSettings, statuses: Statuses
 ) -> Factors | None:
-    """The module's LoRA, if it has the tensors that the config calls for. `fates` hears of what is amiss."""
+    """The module's LoRA, if it has the tensors that the config calls for. `statuses` hears of what is amiss."""
     of_embedding = any(role.startswith("lora_embedding") for role in roles)
     a, b = ("lora_embedding_A", "lora_embedding_B") if of_embedding else ("lora_A", "lora_B")
     wanted = [a, b]
@@ -120,8 +123,8 @@ def _factors(
         )
     for role in wanted:
         if role not in roles:
-            fates[f"{PREFIX}{module}.{role}"] = Fate.MISSING, ""
+            statuses[f"{PREFIX}{module}.{role}"] = TensorStatus.MISSING, ""
     for role, recipe in roles.items():
         if role not in wanted:
-            fates[recipe.name] = Fate.UNEXPECTED, "its config does not call for it"
+            statuses[recipe.name] = TensorStatus.UNEXPECTED, "its config does not call for it"
     return None

@@ -65,7 +65,7 @@ class ModulePatterns:
 
 
 WITH_PEFT = "Merge it with PEFT's merge_and_unload(), and convert that."
-_SAVE_AGAIN = "Mend the file, or save the adapter again."
+_SAVE_AGAIN = "Fix the file, or save the adapter again."
 _Rank = Annotated[int, Meta(gt=0, lt=1 << 31)]
 _Alpha = Annotated[float, Meta(gt=-1e30, lt=1e30)]
 _Rows = list[Annotated[int, Meta(ge=0, lt=1 << 40)]]

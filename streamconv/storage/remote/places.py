@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from streamconv.core.file_names import library_weights
-from streamconv.core.file_roles import OF_A_TOKENIZER, TEMPLATES, Role, names_of
+from streamconv.core.file_names import OF_A_TOKENIZER, TEMPLATES, Role, library_weights, names_of
 from streamconv.core.files import File, Place
 from streamconv.errors import ConfigError, SourceError
 from streamconv.storage.read_ahead import open_in_case

@@ -60,7 +60,7 @@ class CachedRanges(Protocol):
     def covers(self, offset: int, length: int) -> bool: ...
 
 
-class _Transfer(Struct):
+class _RangeRequest(Struct):
     """A buffer that is being filled from an offset, perhaps over several requests."""
 
     offset: int
@@ -131,10 +131,10 @@ class RemoteFile(File):
 
     def _fetch(self, offset: int, buffer: memoryview) -> None:
         """Fill the buffer, trying again where that may help. After a dropped connection, ask only for the rest."""
-        transfer = _Transfer(offset, buffer)
+        transfer = _RangeRequest(offset, buffer)
         retry(self, partial(self._receive, transfer), progress=lambda: transfer.received)
 
-    def _receive(self, transfer: _Transfer) -> None:
+    def _receive(self, transfer: _RangeRequest) -> None:
         first, last = transfer.offset + transfer.received, transfer.offset + len(transfer.buffer) - 1
         if first > last or 0 <= self.size <= first:  # the connection broke after the last byte
             return

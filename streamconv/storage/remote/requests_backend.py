@@ -18,7 +18,7 @@ _PIECE = 1 << 16
 _STOCK_ADAPTERS = ("HTTPAdapter", "UniqueRequestIdAdapter")
 
 
-class _Adapter(HTTPAdapter):  # type: ignore[misc]
+class _HubAdapter(HTTPAdapter):  # type: ignore[misc]
     """A host's connections share their trusted certificates, which would otherwise take a megabyte in each."""
 
     _lock = threading.Lock()
@@ -34,7 +34,7 @@ class _Adapter(HTTPAdapter):  # type: ignore[misc]
                 pool.conn_kw["ssl_context"], pool.ca_certs, pool.ca_cert_dir = context, None, None
 
 
-_adapter = _Adapter(pool_maxsize=MOST_REQUESTS)
+_adapter = _HubAdapter(pool_maxsize=MOST_REQUESTS)
 after_a_fork(_adapter.close)
 
 

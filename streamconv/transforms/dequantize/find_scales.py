@@ -6,7 +6,7 @@ from math import prod
 
 from streamconv.core.dtypes import F8_E8M0
 from streamconv.core.ops.structural import transposed
-from streamconv.core.report import Fate, Fates, Report, fated
+from streamconv.core.report import Report, Statuses, TensorStatus, marked
 from streamconv.core.tensors import Computed, Stored, Tensor
 from streamconv.model.quantization import Scheme, is_packed
 from streamconv.transforms.dequantize.infer_scheme import AuxTensor, Fitter, QuantizedWeight, SchemeError, with_shape
@@ -20,10 +20,10 @@ _OF_ACTIVATIONS = re.compile(r"(\.|_proj_)((in|out)put_(scale(_ub)?|global_scale
 _OF_THE_CACHE = re.compile(r"\.([qkv]|kv|prob)_(scale|global_scale|zero_point)$")
 _OF_NO_MODEL = (".qscale_act", ".k_proj.k_bias", ".v_proj.v_bias")  # Mistral's, and ModelOpt's for the cache
 _OF_A_QUANTIZER = re.compile(r"^weight_|scale|zero|quant|smooth")
-_USED = Fate.DROPPED, "folded into its weight"
-FOR_ACTIVATIONS = Fate.DROPPED, "it serves quantized activations, and there are none now"
-_LEFT_OVER = Fate.UNEXPECTED, "belongs to no quantized weight that is here"
-_UNKNOWN = Fate.UNEXPECTED, "may change its quantized weight, in a way that streamconv does not know"
+_USED = TensorStatus.DROPPED, "folded into its weight"
+FOR_ACTIVATIONS = TensorStatus.DROPPED, "it serves quantized activations, and there are none now"
+_LEFT_OVER = TensorStatus.UNEXPECTED, "belongs to no quantized weight that is here"
+_UNKNOWN = TensorStatus.UNEXPECTED, "may change its quantized weight, in a way that streamconv does not know"
 
 
 def dequantized(where: object, tensors: Mapping[str, Tensor], scheme: Scheme) -> tuple[dict[str, Tensor], Report]:
@@ -32,34 +32,34 @@ def dequantized(where: object, tensors: Mapping[str, Tensor], scheme: Scheme) ->
         raise scheme.refusal(where, "a cast")
     fitter = Fitter(scheme.forms)
     weights: dict[str, tuple[str, Computed]] = {}  # by the name of its codes
-    fates: Fates = {}
-    faults: Fates = {}
+    statuses: Statuses = {}
+    faults: Statuses = {}
     for name, tensor in tensors.items():
         if isinstance(tensor, Stored) and _holds_codes(name, tensor, tensors):
             try:
                 weight = _weight(name, tensor, tensors, scheme)
-                fates |= {each.name: _USED for each in weight[2:] if isinstance(each, AuxTensor)}
+                statuses |= {each.name: _USED for each in weight[2:] if isinstance(each, AuxTensor)}
                 if weight.name != name and weight.name in tensors:
-                    raise SchemeError(name, Fate.UNEXPECTED, "its weight is here unquantized too")
+                    raise SchemeError(name, TensorStatus.UNEXPECTED, "its weight is here unquantized too")
                 weights[name] = weight.name, _dequantized(weight, fitter)
             except SchemeError as misfit:
-                faults[misfit.name] = misfit.fate, misfit.remark
+                faults[misfit.name] = misfit.status, misfit.remark
 
     modules = {name.rpartition(".")[0] for name in weights}
     result: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         if name in weights:
             result[weights[name][0]] = weights[name][1]
-        elif name not in fates:
-            if fate := _fate_of_other(name, tensor, modules, tensors):
-                fates[name] = fate
+        elif name not in statuses:
+            if status := _status_of_other(name, tensor, modules, tensors):
+                statuses[name] = status
             else:
                 result[name] = tensor
-    report = Report(fates | faults)
+    report = Report(statuses | faults)
     cause = f"its quantized weights ({scheme.name}) and their scales do not pair up:"
     report.require_clean(where, cause, "Check that no shard is left out, and that the config is theirs.")
     result, gone = stacked(result, scheme.quirks)
-    return result, report.then(Report(fated(Fate.MAPPED, gone)))
+    return result, report.then(Report(marked(TensorStatus.MAPPED, gone)))
 
 
 def _holds_codes(name: str, tensor: Stored, tensors: Mapping[str, Tensor]) -> bool:
@@ -85,9 +85,9 @@ def _weight(name: str, codes: Stored, tensors: Mapping[str, Tensor], scheme: Sch
     names = _names_of_scales(name, plain, scheme)
     scales = first(*names)
     if scales is None:
-        raise SchemeError(names[0], Fate.MISSING)
+        raise SchemeError(names[0], TensorStatus.MISSING)
     if len(codes.shape) < 2:
-        raise SchemeError(name, Fate.WRONG_SHAPE, "is quantized, but is no matrix")
+        raise SchemeError(name, TensorStatus.WRONG_SHAPE, "is quantized, but is no matrix")
     return QuantizedWeight(
         plain,
         AuxTensor(name, codes),
@@ -118,14 +118,14 @@ def _dequantized(weight: QuantizedWeight, fitter: Fitter) -> Computed:
         return fitter.dequantized(weight)
     # gpt-oss has an axis for the bytes of a block, and holds each expert the other way round once it is dequantized.
     if len(blocks.shape) != 4 or blocks.shape[-1] != 16:
-        raise SchemeError(name, Fate.WRONG_SHAPE, f"is {list(blocks.shape)}, not [experts, rows, blocks, 16]")
+        raise SchemeError(name, TensorStatus.WRONG_SHAPE, f"is {list(blocks.shape)}, not [experts, rows, blocks, 16]")
     codes = with_shape(weight.codes, (*blocks.shape[:2], prod(blocks.shape[2:])))
     return transposed(fitter.dequantized(weight._replace(codes=AuxTensor(name, codes))))
 
 
-def _fate_of_other(
+def _status_of_other(
     name: str, tensor: Tensor, modules: set[str], tensors: Mapping[str, Tensor]
-) -> tuple[Fate, str] | None:
+) -> tuple[TensorStatus, str] | None:
     """Of a tensor that no weight has taken. None if it is the model's own. `modules` have a quantized weight."""
     module, _, leaf = name.rpartition(".")
     # Some classes have a `q_scale` of their own, with a value for each channel. A quantizer's has one, or one a head.

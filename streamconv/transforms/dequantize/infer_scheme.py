@@ -15,7 +15,7 @@ from streamconv.core.dtypes import F8_E8M0, DType
 from streamconv.core.files import File
 from streamconv.core.ops.dequantize import Coding, Dequantize, Unpack
 from streamconv.core.ops.structural import transposed
-from streamconv.core.report import Fate
+from streamconv.core.report import TensorStatus
 from streamconv.core.reshape import reshaped
 from streamconv.core.tensors import Computed, Stored, Tensor
 from streamconv.core.views import Shape
@@ -25,6 +25,8 @@ _PAGE = 1 << 16
 
 
 class AuxTensor(NamedTuple):
+    """A stored tensor of a quantized weight, such as its codes or its scales."""
+
     name: str
     tensor: Stored
 
@@ -44,8 +46,8 @@ class QuantizedWeight(NamedTuple):
 class SchemeError(Exception):
     """What is wrong with one of a weight's tensors."""
 
-    def __init__(self, name: str, fate: Fate, remark: str = "") -> None:
-        self.name, self.fate, self.remark = name, fate, remark
+    def __init__(self, name: str, status: TensorStatus, remark: str = "") -> None:
+        self.name, self.status, self.remark = name, status, remark
 
 
 class _Fit(NamedTuple):
@@ -82,7 +84,7 @@ class Fitter:
             raise _misfit(weight, self._forms, ambiguous=bool(fits))
         [(fit, has_zero_points)] = fits.items()
         if has_zero_points and not weight.zero_points:
-            raise SchemeError(f"{weight.name}_zero_point", Fate.MISSING)
+            raise SchemeError(f"{weight.name}_zero_point", TensorStatus.MISSING)
         if fit.is_transposed:
             codes, scales = transposed(codes), transposed(scales)
         if scales.dtype.code == "U8":
@@ -118,11 +120,13 @@ class Fitter:
     def _stated_width(self, weight: QuantizedWeight) -> int:
         """The columns that `weight_shape` gives. These tensors lie side by side, so one read serves many."""
         if weight.shape is None:
-            raise SchemeError(f"{weight.name}_shape", Fate.MISSING)
+            raise SchemeError(f"{weight.name}_shape", TensorStatus.MISSING)
         rank, tensor = len(weight.codes.tensor.shape), weight.shape.tensor
         code = {"I64": "q", "I32": "i"}.get(tensor.dtype.code)
         if code is None or tensor.shape != (rank,) or len(tensor.chunks) != 1 or tensor.chunks[0].strides != (1,):
-            raise SchemeError(weight.shape.name, Fate.WRONG_SHAPE, f"is {_described(tensor)}, not {rank} integers")
+            raise SchemeError(
+                weight.shape.name, TensorStatus.WRONG_SHAPE, f"is {_described(tensor)}, not {rank} integers"
+            )
         chunk, (file, start, page) = tensor.chunks[0], self._page
         if file is not chunk.file or not start <= chunk.offset <= start + len(page) - tensor.nbytes:
             start = chunk.offset - chunk.offset % _PAGE
@@ -131,7 +135,7 @@ class Fitter:
         *rows, width = stated = struct.unpack_from(f"<{rank}{code}", page, chunk.offset - start)
         if tuple(rows) != weight.codes.tensor.shape[:-1] or width < 1:
             remark = f"says {list(stated)}, but its codes are {_described(weight.codes.tensor)}"
-            raise SchemeError(weight.shape.name, Fate.WRONG_SHAPE, remark)
+            raise SchemeError(weight.shape.name, TensorStatus.WRONG_SHAPE, remark)
         return int(width)
 
 
@@ -202,18 +206,18 @@ def _misfit(weight: QuantizedWeight, forms: tuple[QuantForm, ...], *, ambiguous:
     codes, scales = weight.codes.tensor, weight.scales.tensor
     if not any(codes.dtype.code in form.containers for form in forms):
         return SchemeError(
-            weight.codes.name, Fate.UNEXPECTED, f"is {codes.dtype.name}, which the config does not provide for"
+            weight.codes.name, TensorStatus.UNEXPECTED, f"is {codes.dtype.name}, which the config does not provide for"
         )
     how = "more than one way" if ambiguous else "no way"
     remark = f"is {_described(scales)}, which fits {_described(codes)} in {how} that the config allows"
-    return SchemeError(weight.scales.name, Fate.WRONG_SHAPE, remark)
+    return SchemeError(weight.scales.name, TensorStatus.WRONG_SHAPE, remark)
 
 
 def with_shape(companion: AuxTensor, shape: Shape) -> Stored:
     """The tensor reshaped. Raises `SchemeError`."""
     if tensor := reshaped(companion.tensor, shape):
         return tensor
-    raise SchemeError(companion.name, Fate.UNREADABLE, "is not stored in one row-major piece")
+    raise SchemeError(companion.name, TensorStatus.UNREADABLE, "is not stored in one row-major piece")
 
 
 def _zero_points(companion: AuxTensor, fit: _Fit) -> Tensor:
@@ -226,7 +230,7 @@ def _zero_points(companion: AuxTensor, fit: _Fit) -> Tensor:
             return Computed(grid, Unpack(with_shape(companion, grid), INT8))
         if tensor.dtype.floating:
             return with_shape(companion, grid)
-    raise SchemeError(companion.name, Fate.WRONG_SHAPE, f"is {_described(tensor)}, for scales of {list(grid)}")
+    raise SchemeError(companion.name, TensorStatus.WRONG_SHAPE, f"is {_described(tensor)}, for scales of {list(grid)}")
 
 
 def _has_second_scale(weight: QuantizedWeight, fit: _Fit) -> bool:
@@ -237,23 +241,25 @@ def _second_scale(weight: QuantizedWeight, fit: _Fit) -> Tensor | None:
     companion = weight.second_scale
     if fit.second_scale and not _has_second_scale(weight, fit):
         stem = weight.scales.name.removesuffix("_scale")
-        raise SchemeError(stem + fit.second_scale, Fate.MISSING)
+        raise SchemeError(stem + fit.second_scale, TensorStatus.MISSING)
     if companion is None:
         return None
     if not fit.second_scale:
-        raise SchemeError(companion.name, Fate.UNEXPECTED, "the config provides for one level of scales")
+        raise SchemeError(companion.name, TensorStatus.UNEXPECTED, "the config provides for one level of scales")
     for shape in ((1,) * len(fit.shape), (*fit.shape[:-2], 1, 1)):
         if _is_grid(companion.tensor.shape, shape) and companion.tensor.dtype.floating:
             return with_shape(companion, shape)
     raise SchemeError(
-        companion.name, Fate.WRONG_SHAPE, f"is {_described(companion.tensor)}, not one float for a matrix"
+        companion.name, TensorStatus.WRONG_SHAPE, f"is {_described(companion.tensor)}, not one float for a matrix"
     )
 
 
 def _groups(companion: AuxTensor, fit: _Fit) -> Stored:
     tensor = companion.tensor
     if tensor.shape != fit.shape[-1:] or tensor.dtype.code not in ("I16", "I32", "I64"):
-        raise SchemeError(companion.name, Fate.WRONG_SHAPE, f"is {_described(tensor)}, not {fit.shape[-1]} integers")
+        raise SchemeError(
+            companion.name, TensorStatus.WRONG_SHAPE, f"is {_described(tensor)}, not {fit.shape[-1]} integers"
+        )
     return tensor
 
 

@@ -4,7 +4,7 @@ import re
 
 from streamconv.hf.catalogue import Slot
 from streamconv.hf.config import TEXT_CONFIG, HfConfig
-from streamconv.model.adapter.open import Adapter
+from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.model.model import Model
 
 VOCABULARY = "vocab_size"

@@ -6,13 +6,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.core.notes import Conflict, without_kind
-from streamconv.core.report import Fate, Report, fated
+from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import Recipe, main_dtype
 from streamconv.errors import ConfigError
 from streamconv.hf import catalogue
 from streamconv.hf.catalogue import Binding
 from streamconv.hf.config import HfConfig
-from streamconv.model.adapter.open import Adapter
+from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.model.model import Model
 from streamconv.transforms.lora.base import LoraBase, is_in_a_layer
 
@@ -91,7 +91,7 @@ def under_its_head(model: Model, adapter: Adapter, settings: dict[str, Any]) -> 
     faults = _faults(config, {name: recipe.shape for name, recipe in tensors.items()})
     faults.require_clean(adapter.checkpoint.place, cause, advice)
     dropped = {model.tensors[name].parts[0].name: f"{model.model_class} has no place for it" for name in strays}
-    report = model.report.then(Report(fated(Fate.DROPPED, dropped)))
+    report = model.report.then(Report(marked(TensorStatus.DROPPED, dropped)))
     notes = without_kind(model.notes, "class")
     return replace(model, tensors=tensors, hf_config=config, report=report, notes=notes)
 

@@ -9,13 +9,13 @@ from streamconv.architectures.base import HEAD
 from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.core.names import fold, skeleton
 from streamconv.core.ops.lora import HIGHEST_RANK
-from streamconv.core.report import Fate, Fates, fated
+from streamconv.core.report import Statuses, TensorStatus, marked
 from streamconv.core.views import Shape
 from streamconv.errors import MismatchError
 from streamconv.hf.catalogue import Slot
 from streamconv.hf.quirks import Quirk
 from streamconv.model.adapter.keys import Factors, SavedTensor, TrainedTokens
-from streamconv.model.adapter.open import Adapter
+from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.transforms.lora.base import LoraBase, is_in_a_layer
 from streamconv.transforms.lora.edits import LoraProduct, TensorEdit
 
@@ -27,14 +27,16 @@ _UNSCALED = "this embedding is scaled, which PEFT allows for only since 0.18, an
 class AdapterMatch:
     """Matches an adapter's tensors with the base's.
 
-    `edits` are by name in memory, and `fates` by the adapter's keys. Faults are among those, and are not raised.
+    `edits` are by name in memory, and `statuses` by the adapter's keys. Faults are among those, and are not raised.
     """
 
     def __init__(self, base: LoraBase, adapter: Adapter, *, converts_any_dtype: bool) -> None:
         self._base, self._settings, self._converts_any_dtype = base, adapter.settings, converts_any_dtype
         self._quirks = base.config.quirks
         self.edits: dict[str, TensorEdit] = {}
-        self.fates: Fates = fated(Fate.MAPPED, adapter.checkpoint.tensors.keys()) | adapter.contents.fates
+        self.statuses: Statuses = (
+            marked(TensorStatus.MAPPED, adapter.checkpoint.tensors.keys()) | adapter.contents.statuses
+        )
         for saved in adapter.contents.saved:
             self._place_saved(saved)
         for tokens in adapter.contents.tokens:
@@ -53,9 +55,9 @@ class AdapterMatch:
         name = self._base.binding.name_of(given)
         slot = self._base.slot(name) if name else None
         if slot is None:
-            self.fates |= fated(Fate.UNEXPECTED, dict.fromkeys(keys, "the base has no such tensor"))
+            self.statuses |= marked(TensorStatus.UNEXPECTED, dict.fromkeys(keys, "the base has no such tensor"))
         elif why := self._why_unchangeable(slot, replacement):
-            self.fates |= fated(Fate.UNREADABLE, dict.fromkeys(keys, why))
+            self.statuses |= marked(TensorStatus.UNREADABLE, dict.fromkeys(keys, why))
         else:
             return name
         return None
@@ -103,7 +105,7 @@ class AdapterMatch:
             return
         before = self._stored_shape(name)
         if shape != before and not (self._may_grow(name) and len(shape) == len(before) and shape[1:] == before[1:]):
-            self.fates[key] = Fate.WRONG_SHAPE, f"is {list(shape)}, and the base's is {list(before)}"
+            self.statuses[key] = TensorStatus.WRONG_SHAPE, f"is {list(shape)}, and the base's is {list(before)}"
         elif saved.is_own:
             self._change(name, own=saved.values)
         else:
@@ -124,14 +126,14 @@ class AdapterMatch:
             why = (
                 f"is {list(tokens.values.shape)}, and by trainable_token_indices and the base should be {list(wanted)}"
             )
-            self.fates[key] = Fate.WRONG_SHAPE, why
+            self.statuses[key] = TensorStatus.WRONG_SHAPE, why
         elif self._may_have_been_unscaled(name) and name != HEAD:
-            self.fates[key] = Fate.UNREADABLE, _UNSCALED
+            self.statuses[key] = TensorStatus.UNREADABLE, _UNSCALED
         elif len(set(tokens.rows)) != len(tokens.rows):
-            self.fates[key] = Fate.UNREADABLE, "trainable_token_indices lists a row twice"
+            self.statuses[key] = TensorStatus.UNREADABLE, "trainable_token_indices lists a row twice"
         elif beyond and not (self._may_grow(name) and beyond[-1] + 1 == shape[0] + len(beyond)):
             why = f"sets row {beyond[-1]:,}, but the base has {shape[0]:,} rows, and those between were not saved"
-            self.fates[key] = Fate.WRONG_SHAPE, why
+            self.statuses[key] = TensorStatus.WRONG_SHAPE, why
         else:
             self._change(name, tokens=tokens)
 
@@ -143,7 +145,7 @@ class AdapterMatch:
             downs = [path for path in parameters if "down" in path.rpartition(".")[2]]
             if len(parameters) > 1 and (len(parameters), len(downs)) != (2, 1):
                 why = f"its key does not tell which of {len(parameters)} parameters it adapts"
-                self.fates |= fated(Fate.UNREADABLE, dict.fromkeys(factors.keys, why))
+                self.statuses |= marked(TensorStatus.UNREADABLE, dict.fromkeys(factors.keys, why))
                 return None
             outermost_first = sorted(parameters, key=lambda path: path not in downs)
             path = given = outermost_first[factors.depth] if factors.depth < len(parameters) else module
@@ -204,9 +206,9 @@ class AdapterMatch:
             grouped=self._settings.lora_B_layout == "grouped_by_expert",
         )
         if fault := self._obstacle(product, name):
-            self.fates |= fated(Fate.UNREADABLE, dict.fromkeys(factors.keys, fault))
+            self.statuses |= marked(TensorStatus.UNREADABLE, dict.fromkeys(factors.keys, fault))
         elif faults := _wrong_shapes(product, shape):
-            self.fates |= fated(Fate.WRONG_SHAPE, faults)
+            self.statuses |= marked(TensorStatus.WRONG_SHAPE, faults)
         else:
             self._change(name, product=product)
             self._place_bias(product)
@@ -237,12 +239,12 @@ class AdapterMatch:
             return
         name = self._find(f"{product.factors.module}.bias", [addend.name])
         if name is None:
-            self.fates[addend.name] = Fate.UNREADABLE, "the base's layer has no bias to add it to"
+            self.statuses[addend.name] = TensorStatus.UNREADABLE, "the base's layer has no bias to add it to"
         elif addend.shape == self._shape(name) and len(addend.shape) == 1:
             self._change(name, addend=(addend, product.scale))
         else:
             why = f"is {list(addend.shape)}, and the base's bias is {list(self._shape(name))}"
-            self.fates[addend.name] = Fate.WRONG_SHAPE, why
+            self.statuses[addend.name] = TensorStatus.WRONG_SHAPE, why
 
 
 def _wrong_shapes(product: LoraProduct, weight: Shape) -> dict[str, str]:

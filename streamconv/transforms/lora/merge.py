@@ -12,7 +12,7 @@ from streamconv.core.notes import Note
 from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Recipe
 from streamconv.errors import ConfigError, MismatchError, ReadOptionError, SourceError
-from streamconv.model.adapter.open import Adapter
+from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.model.libraries import Loader
 from streamconv.model.model import AdapterMerge, Model
 from streamconv.model.source import Source
@@ -63,7 +63,7 @@ def merge_adapter(model: Model, context: TransformContext) -> Model:
         model = heads.under_its_head(model, adapter, head_settings)
     base = LoraBase(model, adapter)
     found = AdapterMatch(base, adapter, converts_any_dtype=context.dequantize != "no")
-    report = Report(found.fates)
+    report = Report(found.statuses)
     if report.problems():
         advice = _advice(base, adapter, report)
         report.require_clean(adapter.checkpoint.place, f"does not fit {model.source.where}:", advice)

@@ -5,11 +5,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.core import reshape
-from streamconv.core.report import Fate, Report, fated
+from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import Recipe
 from streamconv.hf import catalogue
 from streamconv.hf.config import TEXT_CONFIG
-from streamconv.model.adapter.open import Adapter
+from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.transforms.lora.base import VOCABULARY, LoraBase, is_in_a_layer
 from streamconv.transforms.lora.heads import advice_on_headless
 
@@ -41,7 +41,7 @@ def resized(
         )
         left = [name for name in left if fit is None or name in fit.wrong_shape]
     left += [name for name in changed if tensors[name].shape[0] != new]
-    report = Report(fated(Fate.WRONG_SHAPE, {name: f"would be {list(tensors[name].shape)}" for name in left}))
+    report = Report(marked(TensorStatus.WRONG_SHAPE, {name: f"would be {list(tensors[name].shape)}" for name in left}))
     cause = f"resizes {changed[0]} to {new:,} rows, but not all that depends on the vocabulary:"
     report.require_clean(adapter.checkpoint.place, cause, advice_on_headless(base, adapter) or _SAVE_BOTH)
     return tensors, {key: value for key, value in new_config.items() if value != config.get(key)}

@@ -12,7 +12,7 @@ from streamconv.core.tensors import Check, Recipe
 from streamconv.errors import ConfigError
 from streamconv.hf.config import TEXT_CONFIG
 from streamconv.hf.quirks import SCALES_DECODER, Quirk, quirks_of
-from streamconv.model.adapter.open import Adapter
+from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.model.adapter.settings import AdapterSettings
 from streamconv.transforms.lora.base import LoraBase, is_in_a_layer
 from streamconv.transforms.lora.edits import TensorEdit

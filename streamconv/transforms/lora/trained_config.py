@@ -14,7 +14,7 @@ from streamconv.hf.config_diff import (
     reads_the_context,
     with_one_rope,
 )
-from streamconv.model.adapter.open import Adapter
+from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.model.model import Model
 from streamconv.storage.local import is_same_place
 from streamconv.support.text import as_typed, set_flags

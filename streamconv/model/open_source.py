@@ -21,7 +21,7 @@ from streamconv.core.sources import Sources
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.detect import locate, open_place
 from streamconv.formats.discovery.library import library_files
-from streamconv.model.adapter.open import Adapter, open_adapter
+from streamconv.model.adapter.open_adapter import Adapter, open_adapter
 from streamconv.model.config_sources import in_its_folder
 from streamconv.model.unread_weights import (
     has_a_merged_adapter,

@@ -9,11 +9,10 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.checksums import Checksums
-from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, CONFIG, MODULES, WeightNames
-from streamconv.core.file_roles import Role, names_of
+from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, CONFIG, MODULES, Role, WeightNames, names_of
 from streamconv.core.files import File, Place
 from streamconv.core.ops.lora import memory_for_gains
-from streamconv.core.report import Fate, Report, fated
+from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.sources import Sources
 from streamconv.errors import ReadOptionError, UsageError
 from streamconv.formats.detect import locate, open_place
@@ -97,7 +96,7 @@ def open_adapter(location: str, options: Options) -> Adapter:
     settings = read_settings(config_file, options.ignore_key)
     dropped = _asked_to_drop(list(checkpoint.tensors), options.drop)
     contents = sort_keys({key: each for key, each in checkpoint.tensors.items() if key not in dropped}, settings)
-    contents.fates.update(fated(Fate.DROPPED, dropped))
+    contents.statuses.update(marked(TensorStatus.DROPPED, dropped))
     _require_whole(checkpoint, contents)
     trained_config = None if options.ignores(CONFIG) else checkpoint.folder.find(CONFIG)
     return Adapter(
@@ -155,9 +154,9 @@ def _require_whole(checkpoint: Checkpoint, contents: AdapterContents) -> None:
     factors = (factor for each in contents.factors for factor in (each.a, each.b))
     pieces = [key for key, shape in shapes.items() if 0 in shape]
     pieces += [factor.name for factor in factors if len(factor.shape) < 2]
-    report = Report(fated(Fate.WRONG_SHAPE, {key: f"is {list(shapes[key])}" for key in pieces}))
+    report = Report(marked(TensorStatus.WRONG_SHAPE, {key: f"is {list(shapes[key])}" for key in pieces}))
     report.require_clean(where, "holds placeholders or flat pieces where its weights should be:", _NOT_GATHERED)
-    report = Report(contents.fates | fated(Fate.UNREADABLE, checkpoint.unreadable))
+    report = Report(contents.statuses | marked(TensorStatus.UNREADABLE, checkpoint.unreadable))
     advice = f"Check that it and {ADAPTER_CONFIG} are of one run."
     report.require_clean(where, f"is not the adapter that its {ADAPTER_CONFIG} describes:", advice)
     if not contents.factors and not contents.tokens:

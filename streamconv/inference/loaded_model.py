@@ -20,7 +20,7 @@ from streamconv.layout.toml_format import entry_of
 from streamconv.model.config_sources import beside
 from streamconv.model.model import Model
 from streamconv.model.resolve import Purpose
-from streamconv.outputs.adapter_files import brought_by_adapter
+from streamconv.outputs.copied_files import brought_by_adapter
 from streamconv.outputs.side_files import tokenizer_of, tokenizer_spec, with_token_ids
 from streamconv.storage.documents import read_document
 from streamconv.tokenizers.contents import TOKENIZER_JSON, VOCABULARIES
@@ -40,7 +40,7 @@ class ModelsTokenizer(NamedTuple):
     ids: dict[str, Any]  # under config.json's keys
 
 
-class Subject:
+class LoadedModel:
     """A model that numpy can run, with its tokenizer. Making one raises what `convert` would raise about the model."""
 
     def __init__(self, pipeline: Pipeline, *, with_tokenizer: bool) -> None:

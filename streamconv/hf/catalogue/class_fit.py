@@ -11,7 +11,7 @@ from streamconv.core.compact import without
 from streamconv.core.names import fold
 from streamconv.core.notes import Conflict, Note
 from streamconv.core.prefixes import find_prefix
-from streamconv.core.report import Fate, Report, fated
+from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.views import Shape
 from streamconv.hf.catalogue.class_specs import ClassSpec, class_spec, named_class
 from streamconv.hf.catalogue.fusions import loaded_shapes
@@ -42,15 +42,15 @@ class ClassFit(Struct, frozen=True, kw_only=True):
     @property
     def faults(self) -> Report:
         """A report of what does not fit, under the given names."""
-        fates = fated(Fate.MISSING, self.missing) | fated(Fate.UNEXPECTED, self.unexpected)
-        return Report(fates | fated(Fate.WRONG_SHAPE, self.wrong_shape), self.conflicts, self.keys)
+        statuses = marked(TensorStatus.MISSING, self.missing) | marked(TensorStatus.UNEXPECTED, self.unexpected)
+        return Report(statuses | marked(TensorStatus.WRONG_SHAPE, self.wrong_shape), self.conflicts, self.keys)
 
     @property
     def fault_count(self) -> int:
         return len(self.missing) + len(self.unexpected) + len(self.wrong_shape) + len(self.conflicts)
 
 
-class _Validation:
+class _ClassCheck:
     """Validates tensors against one class, under one prefix. Within it, they go by their names without that prefix."""
 
     def __init__(
@@ -270,7 +270,7 @@ def fit(config: Mapping[str, Any], shapes: Mapping[str, Shape], *, library: bool
     """How the tensors fit the class that the config names, or None if the catalogue lacks it.
 
     With `library`, they are a folder's own weights, which keep their names and may have what transformers ignores.
-    With `quantized`, only the modules that they lie in are judged.
+    With `quantized`, only the modules that hold them are checked.
     """
     model_type = config.get("model_type")
     family = index().classes.get(model_type, []) if isinstance(model_type, str) else []
@@ -341,7 +341,7 @@ def _attempt(
         return None
     attempts = []
     for prefix in _likely_prefixes(spec, list(shapes), library=library):
-        trial = _Validation(spec, shapes, prefix, library=library, quantized=quantized)
+        trial = _ClassCheck(spec, shapes, prefix, library=library, quantized=quantized)
         found = trial.fit()
         faults = found.fault_count
         looseness = (len(trial.ignored), len(trial.left_random), trial.shifted_count, len(prefix))
