@@ -19,10 +19,10 @@ import msgspec
 
 from streamconv.hf.catalogue.reader import DATA
 
-from .building import model_classes, prepare
-from .describing import describe
-from .observing import Study, inner_study, outer_class, study
-from .packing import pack
+from .archive import pack
+from .class_entry import describe
+from .meta_device import model_classes, prepare
+from .study import Study, inner_study, outer_class, study
 
 _classes = functools.cache(model_classes)
 

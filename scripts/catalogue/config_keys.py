@@ -1,4 +1,4 @@
-"""How a config class treats keys that are absent, or spelled otherwise."""
+"""Finds how a config class treats keys that are absent, or that have other names."""
 
 import contextlib
 import inspect
@@ -7,9 +7,9 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
-from .building import Settings, flatten, nest, nested_configs
-from .evidence import BASE, Evidence
-from .variations import is_idle
+from .meta_device import Settings, flatten, nest, nested_configs
+from .probe_configs import is_idle
+from .study import BASE, Evidence
 
 _TAKEN_BY_HAND = re.compile(r'kwargs\.(?:pop|get)\(\s*"(\w+)"|"(\w+)" in kwargs')
 
@@ -51,6 +51,7 @@ def _leader(evidence: Evidence, key: str, places: list[int]) -> str | None:
 
 
 def aliases_of(configs: dict[str, PretrainedConfig], keys: set[str]) -> dict[str, tuple[str, ...]]:
+    """Return the other names under which a config accepts each of these keys."""
     aliases: dict[str, tuple[str, ...]] = {}
     for prefix, config in configs.items():
         for alias, stored in config.attribute_map.items():
@@ -60,7 +61,7 @@ def aliases_of(configs: dict[str, PretrainedConfig], keys: set[str]) -> dict[str
 
 
 def old_keys_of(configs: dict[str, PretrainedConfig], values: Settings) -> tuple[str, ...]:
-    """Keys that a config takes from its keywords and does not keep: earlier names, whose effect we do not know."""
+    """Return the keys of earlier releases that a config accepts but does not keep. Their effect is unknown to us."""
     keys = set()
     for prefix, config in configs.items():
         for names in _TAKEN_BY_HAND.findall(inspect.getsource(type(config))):
@@ -69,7 +70,7 @@ def old_keys_of(configs: dict[str, PretrainedConfig], values: Settings) -> tuple
 
 
 def hoisted_of(config: PretrainedConfig) -> tuple[str, ...]:
-    """The nested configs that take their keys from the top when they are absent."""
+    """Return the nested configs that take their keys from the top level when they are absent."""
     hoisted = []
     for key in config.sub_configs:
         width: Any = getattr(getattr(config, key, None), "vocab_size", None)

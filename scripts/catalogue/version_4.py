@@ -2,12 +2,11 @@
 
 import contextlib
 import json
-import re
 import sys
 from pathlib import Path
 
-from .building import model_classes, prepare
-from .observing import first_build
+from .meta_device import model_classes, prepare
+from .study import first_build
 
 
 def main() -> None:
@@ -22,21 +21,8 @@ def main() -> None:
                 "config": json.loads(json.dumps(built.config, default=str)),
                 "shapes": shapes,
                 "buffers": [key for key, _ in built.model.named_buffers() if key in shapes],
-                "renamings": model_class._checkpoint_conversion_mapping,
             }
     Path(sys.argv[1]).write_text(json.dumps(found))
-
-
-def read_names(record: dict, names: list[str]) -> list[str]:
-    """The names in memory that version 4 gives to names on disk."""
-    renamed = []
-    for name in names:
-        for pattern, text in record["renamings"].items():
-            name, count = re.subn(pattern, text, name)
-            if count:
-                break
-        renamed.append(name)
-    return renamed
 
 
 if __name__ == "__main__":

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
 from streamconv.core.config import TIED
-from streamconv.hf.catalogue.entries import MEMBER, Entry, Formula, Node, Rule, Submodel
+from streamconv.hf.catalogue.formulas import UNKNOWN, compute, decide, value_of
 from streamconv.hf.catalogue.reader import entry_of, index, type_of_class
-from streamconv.hf.catalogue.values import UNKNOWN, compute, decide, value_of
+from streamconv.hf.catalogue.schema import MEMBER, ClassEntry, Formula, ModuleNode, RenameRule, Submodel
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})")
 _BY_LAYER = ("per_layer_config", "pruned_heads")
@@ -21,7 +21,7 @@ _OF_NO_SIZE = re.compile(r"rotary|rope|dtype|_(pattern|interval|freq|every_n_lay
 _DEEPEST = 4  # submodels within submodels
 
 
-def child_key(node: Node, step: str) -> tuple[str, int | None] | None:
+def child_key(node: ModuleNode, step: str) -> tuple[str, int | None] | None:
     """The child of a node that one part of a name means, and its number if that child is a stack."""
     if step in node.children and not step.endswith(MEMBER):
         return step, None
@@ -37,7 +37,7 @@ class ClassSpec:
     `config` is None where a nested config is absent: the outer class then chooses values that we do not know.
     """
 
-    def __init__(self, name: str, entry: Entry, config: Mapping[str, Any] | None, key: str = "") -> None:
+    def __init__(self, name: str, entry: ClassEntry, config: Mapping[str, Any] | None, key: str = "") -> None:
         self.name = name
         self.entry = entry
         self.config = config
@@ -68,7 +68,7 @@ class ClassSpec:
                 yield from inner.parts(f"{path}{module}.")
 
     @cached_property
-    def rules(self) -> list[Rule]:
+    def rules(self) -> list[RenameRule]:
         rules = list(self.entry.rules)
         for module, inner in self.inner.items():
             outer = self.entry.submodels[module].scopes
@@ -107,7 +107,7 @@ class ClassSpec:
         node = self._node(name)
         return node is not None and (bool(node.children) or name in self.inner)
 
-    def _node(self, name: str) -> Node | None:
+    def _node(self, name: str) -> ModuleNode | None:
         node = self.entry.tree
         for step in name.split("."):
             found = child_key(node, step)

@@ -1,4 +1,4 @@
-"""What transformers takes for a key that a config omits. Its releases differ in which keys they write out."""
+"""The values that transformers uses for keys that a config omits. Its releases differ in which keys they save."""
 
 import json
 from functools import cache
@@ -9,7 +9,7 @@ from zipfile import ZipFile
 from msgspec import UNSET
 
 from streamconv.hf.catalogue.class_specs import class_spec
-from streamconv.hf.catalogue.values import UNKNOWN
+from streamconv.hf.catalogue.formulas import UNKNOWN
 
 _DATA = Path(__file__).with_name("config_defaults.zip")  # scripts/config_defaults.py writes it
 # Of every config in transformers 4, which wrote them out in nested ones.
@@ -24,12 +24,13 @@ _OF_VERSION_4 = {
 
 
 def named_class(document: dict[str, Any]) -> str:
+    """Return the first class in a config's `architectures`, or an empty string if it names none."""
     classes = document.get("architectures")
     return str(classes[0]) if isinstance(classes, list) and classes else ""
 
 
 def default_of(document: dict[str, Any], key: str) -> Any:
-    """The value for a dotted key that the config lacks; UNSET where that is not known."""
+    """Return the value that transformers uses for a dotted key that the config omits, or UNSET if it is unknown."""
     if "auto_map" in document:  # its class is not transformers'
         return UNSET
     model = class_spec(named_class(document), document)
@@ -49,7 +50,7 @@ def default_of(document: dict[str, Any], key: str) -> Any:
 
 
 def omitted(document: dict[str, Any]) -> dict[str, Any]:
-    """The keys of the config's class that it does not state under any of their names, each with its default."""
+    """Return the keys of the config's class that the config states under none of their names, with their defaults."""
     defaults, aliases = _declared(str(document.get("model_type")))
     stated = {aliases.get(key, key) for key in document}
     return {key: value for key, value in defaults.items() if key not in stated}

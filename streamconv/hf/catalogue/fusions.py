@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from streamconv.core.tensors import Part, Recipe
 from streamconv.core.views import Pair, Shape, View, compose, whole
-from streamconv.hf.catalogue.entries import Fusion
 from streamconv.hf.catalogue.key_mapper import KeyTarget
+from streamconv.hf.catalogue.schema import Fusion
 
 _MOST_NAMED = 8
 

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from msgspec import Struct
 
 from streamconv.hf.catalogue.class_specs import ClassSpec
-from streamconv.hf.catalogue.entries import Replacement, Rule
 from streamconv.hf.catalogue.reader import index
+from streamconv.hf.catalogue.schema import RenameRule, Replacement
 
 _EXPERT = re.compile(r"(?<=experts\.)(0|[1-9][0-9]{0,8})(?=\.)")
 _NUMBER = re.compile(r"(?<=[._])[0-9]{1,9}(?=\.)")
@@ -18,7 +18,7 @@ class KeyTarget(Struct, frozen=True, gc=False):
     """Where a stored tensor goes in the model."""
 
     targets: tuple[str, ...]
-    rule: Rule | None = None  # the fusion that it passes through
+    rule: RenameRule | None = None  # the fusion that it passes through
     source: int = 0  # which of that rule's patterns it matched
     expert: int = 0
     shifted: bool = False  # the base model's prefix was added or removed
@@ -67,7 +67,7 @@ class KeyMapper:
                 return self._fused(rule, applied) or self.unrenamed(name)
         return self.unrenamed(renamed) or self.unrenamed(name)
 
-    def _fused(self, rule: Rule, applied: _Applied) -> KeyTarget | None:
+    def _fused(self, rule: RenameRule, applied: _Applied) -> KeyTarget | None:
         assert rule.fusion is not None
         placed = self.unrenamed(applied.name)
         if placed is None:
@@ -111,7 +111,7 @@ class KeyMapper:
         return name
 
 
-def _is_woken(rule: Rule, names: Collection[str]) -> bool:
+def _is_woken(rule: RenameRule, names: Collection[str]) -> bool:
     return any(re.search(rule.loading[0].pattern, name[:_LONGEST_NAME]) for name in names)
 
 

@@ -12,9 +12,9 @@ from msgspec import Struct
 from streamconv.core.notes import Conflict
 from streamconv.core.views import Shape
 from streamconv.hf.catalogue.class_specs import ClassSpec, child_key
-from streamconv.hf.catalogue.entries import MEMBER, Formula, Node
+from streamconv.hf.catalogue.formulas import UNKNOWN, decide, key_in
 from streamconv.hf.catalogue.reader import type_of_class
-from streamconv.hf.catalogue.values import UNKNOWN, decide, key_in
+from streamconv.hf.catalogue.schema import MEMBER, Formula, ModuleNode
 from streamconv.hf.quirks import Quirk, quirks_of
 
 Branch = list[str]  # the whole names of the tensors in a module
@@ -51,12 +51,12 @@ class TreeCheck:
         self.findings: list[Finding] = []
         self.unchecked: list[str] = []
         self._shapes = shapes
-        self._open: dict[tuple[int, int], list[tuple[_Position, str, Node, bool]]] = {}
+        self._open: dict[tuple[int, int], list[tuple[_Position, str, ModuleNode, bool]]] = {}
         self._sizes: dict[tuple[int, int | None], int | None] = {}
         self._module(model.entry.tree, list(shapes), _Position(model, "", 0))
         self._require_uniform()
 
-    def _visit(self, node: Node, found: Branch | str | None, place: _Position) -> None:
+    def _visit(self, node: ModuleNode, found: Branch | str | None, place: _Position) -> None:
         """Compare what was found at a place, which is None if something should be there and nothing is."""
         name = place.path[:-1]
         module = name[place.start :]
@@ -81,7 +81,7 @@ class TreeCheck:
         else:
             self.unchecked.append(place.path[:-1])
 
-    def _module(self, node: Node, names: Branch, place: _Position) -> None:
+    def _module(self, node: ModuleNode, names: Branch, place: _Position) -> None:
         branch = _by_next_step(names, depth=place.path.count("."))
         stacks: dict[str, dict[int, Branch | str]] = {}
         for step, found in branch.items():
@@ -103,7 +103,7 @@ class TreeCheck:
             else:
                 self._visit(child, branch.get(key), place.down(key))
 
-    def _refuse(self, node: Node, key: str, found: Any, place: _Position) -> None:
+    def _refuse(self, node: ModuleNode, key: str, found: Any, place: _Position) -> None:
         assert node.present is not None
         keys = [key_in(operand) for operand in node.present.operands if operand != "i==0"]
         where = _settings(place.model, keys)
@@ -111,7 +111,7 @@ class TreeCheck:
         remark = f"{place.model.name} has none here" + (f" with {where}" if where else "")
         self.unexpected |= dict.fromkeys(_names(found), remark)
 
-    def _stack(self, node: Node, stem: str, members: dict[int, Branch | str], place: _Position) -> None:
+    def _stack(self, node: ModuleNode, stem: str, members: dict[int, Branch | str], place: _Position) -> None:
         stated = place.model.size(node.count, place.member)
         if node.count is None and not node.gaps:
             stated = _plain_layer_count(place)
@@ -136,7 +136,7 @@ class TreeCheck:
             text = f"{where} gives {stated} of {place.path}{stem}N, but the tensors have {len(members)}"
             self.findings.append(Finding(_keys(node.count), witnesses, Conflict("tensors", text)))
 
-    def _tensor(self, node: Node, name: str, place: _Position) -> None:
+    def _tensor(self, node: ModuleNode, name: str, place: _Position) -> None:
         shape = self._shapes[name]
         if shape is None or node.shape is None:
             return

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from streamconv.hf.catalogue.entries import Condition, Formula
+from streamconv.hf.catalogue.schema import Condition, Formula
 
 Lookup = Callable[[str], Any]
 UNKNOWN: Any = object()  # the value of a key that is absent and has no sure default
@@ -12,7 +12,7 @@ _LARGEST = 1 << 62
 
 
 def kind_of(value: Any) -> str:
-    """As much of a value as may decide whether a tensor exists."""
+    """Return the part of a value that may decide whether a tensor exists, such as `True`, `0`, `many` or a string."""
     if value is UNKNOWN:
         return "?"
     if value is None or isinstance(value, bool | str):
@@ -27,14 +27,14 @@ def kind_of(value: Any) -> str:
 
 
 def key_in(operand: str) -> str:
-    """The config key that an operand reads."""
+    """Return the config key that an operand reads: `depths` for `len(depths)`."""
     for opening in ("len(", "i>=", "i in "):
         operand = operand.removeprefix(opening)
     return operand.partition("[")[0].removesuffix(")")
 
 
 def value_of(operand: str, lookup: Lookup, member: int | None) -> Any:
-    """An operand's value. `member` is the number of the outermost stack's member, if there is one."""
+    """Return an operand's value, or UNKNOWN. `member` is the layer number in the outermost stack, if there is one."""
     if operand == "i==0":
         return member == 0
     key = key_in(operand)
@@ -55,22 +55,27 @@ def value_of(operand: str, lookup: Lookup, member: int | None) -> Any:
 
 
 def row_of(operands: tuple[str, ...], lookup: Lookup, member: int | None) -> str:
+    """Return the key of the row that a config selects in a condition's truth table."""
     return "|".join(kind_of(value_of(operand, lookup, member)) for operand in operands)
 
 
 def decide(condition: Condition | None, lookup: Lookup, member: int | None = None) -> bool | None:
-    """Whether a condition holds, or None if that is open."""
+    """Return whether a condition is true for a config, or None if that is unknown. No condition means true."""
     if condition is None:
         return True
     return condition.rows.get(row_of(condition.operands, lookup, member))
 
 
 def is_size(value: Any) -> bool:
+    """Return whether a value is a positive number, and so can be an operand of a formula."""
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < _LARGEST
 
 
 def compute(formula: Formula, lookup: Lookup, member: int | None) -> int | None:
-    """A formula's value. None unless it is sure: rounding, zero and null mean different things to each class."""
+    """Return a formula's value for a config, or None if it is uncertain.
+
+    It is uncertain if a division leaves a remainder or an operand is zero or null, as classes differ in those cases.
+    """
     if any(kind_of(lookup(key)) != kind for key, kind in formula.when.items()):
         return None
     values = {operand: value_of(operand, lookup, member) for operand in formula.operands}

@@ -1,5 +1,6 @@
-"""Makes a class's entry from its observations and from one built model."""
+"""Makes a class's entry: the tree that its study shows, and the renamings, ties and dtypes that the class declares."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Iterator
@@ -7,21 +8,28 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
+from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange
 from transformers.models.auto import modeling_auto
 
 from streamconv.core.names import skeleton
-from streamconv.hf.catalogue.entries import Entry, Formula, Node, Rule, Submodel, Tie
-from streamconv.hf.catalogue.values import key_in
+from streamconv.hf.catalogue.formulas import key_in
+from streamconv.hf.catalogue.schema import (
+    ClassEntry,
+    Formula,
+    Fusion,
+    ModuleNode,
+    RenameRule,
+    Replacement,
+    Submodel,
+    TieRule,
+)
 
-from .building import build, nested_configs
-from .conditions import learn_condition
 from .config_keys import aliases_of, defaults_of, hoisted_of, old_keys_of
-from .evidence import BASE, Evidence
-from .observing import Study
-from .renamings import rule_of, scopes_of, unreadable_pattern
-from .trees import TreeLearner
+from .meta_device import build, nested_configs
+from .study import BASE, Evidence, Study
+from .tree_learner import TreeLearner, learn_condition
 
 _ROLES = {
     "base": modeling_auto.MODEL_MAPPING_NAMES,
@@ -35,15 +43,18 @@ _ROLES = {
 }
 _NUMBERED = re.compile(r"\.[0-9]+\.")
 
+_AS_DATA = (loading.WeightRenaming, loading.GroupWeightRename, loading.PrefixChange, loading.WeightConverter)
+
 
 def roles() -> dict[str, dict[str, str]]:
+    """Return, for each kind of submodel, the class that an Auto class picks for each model type."""
     return {
         role: {kind: name for kind, name in names.items() if isinstance(name, str)} for role, names in _ROLES.items()
     }
 
 
-def describe(model_class: type[PreTrainedModel], study: Study, older: dict[str, Any]) -> Entry:
-    """`older` is what version_4.py found."""
+def describe(model_class: type[PreTrainedModel], study: Study, version_4: dict[str, Any]) -> ClassEntry:
+    """Make a class's entry from its study. `version_4` has what version_4.py recorded, by class."""
     evidence = Evidence(study)
     torch.set_default_dtype(torch.bfloat16)  # to see which tensors the class itself makes float32
     try:
@@ -66,13 +77,13 @@ def describe(model_class: type[PreTrainedModel], study: Study, older: dict[str, 
         prefix: config for prefix, config in nested_configs(model.config).items() if not prefix.startswith(nested)
     }
     transforms = _own_transforms(model, submodels)
-    record = older.get(model_class.__name__)
-    return Entry(
+    record = version_4.get(model_class.__name__)
+    return ClassEntry(
         tree=tree,
         base_prefix=model.base_model_prefix,
         submodels=submodels,
-        rules=tuple(_rule(transform, model, record) for transform in transforms if not unreadable_pattern(transform)),
-        unreadable=tuple(filter(None, map(unreadable_pattern, transforms))),
+        rules=tuple(_rule(transform, model, record) for transform in transforms if not _unreadable_pattern(transform)),
+        unreadable=tuple(filter(None, map(_unreadable_pattern, transforms))),
         ties=ties,
         shared=shared,
         may_lack=tuple(sorted(model._keys_to_ignore_on_load_missing or ())),
@@ -86,7 +97,7 @@ def describe(model_class: type[PreTrainedModel], study: Study, older: dict[str, 
         old_keys=old_keys_of(configs, evidence.values[BASE]),
         hoisted=hoisted_of(model.config),
         unvaried=unvaried,
-        in_version_4=model_class.__name__ in older,
+        in_version_4=model_class.__name__ in version_4,
     )
 
 
@@ -122,7 +133,7 @@ def _submodels(model: PreTrainedModel) -> Iterator[tuple[str, Submodel]]:
             if within <= alone:
                 scope = path.removeprefix(model.base_model_prefix).removeprefix(".")
                 without = tuple(sorted({skeleton(name) for name in alone - within}))
-                yield path, Submodel(keys[0], role, model_type, scopes_of(scope, model.base_model_prefix), without)
+                yield path, Submodel(keys[0], role, model_type, _scopes_of(scope, model.base_model_prefix), without)
 
 
 def _guard_by_type(submodels: dict[str, Submodel], formula: Formula) -> Formula:
@@ -136,7 +147,7 @@ def _guard_by_type(submodels: dict[str, Submodel], formula: Formula) -> Formula:
     return Formula(formula.terms, formula.when | guards)
 
 
-def _operands(node: Node) -> Iterator[str]:
+def _operands(node: ModuleNode) -> Iterator[str]:
     yield from node.present.operands if node.present else ()
     for formula in filter(None, (node.count, *(node.shape or ()))):
         yield from (*formula.operands, *formula.when)
@@ -144,7 +155,7 @@ def _operands(node: Node) -> Iterator[str]:
         yield from _operands(child)
 
 
-def _ties(evidence: Evidence, submodels: dict[str, Submodel]) -> tuple[tuple[Tie, ...], tuple[str, ...]]:
+def _ties(evidence: Evidence, submodels: dict[str, Submodel]) -> tuple[tuple[TieRule, ...], tuple[str, ...]]:
     ties, shared = [], set()
     for copy, original in sorted({pair for seen in evidence.observations for pair in seen.ties.items()}):
         if any(copy.startswith(f"{submodel}.") and original.startswith(f"{submodel}.") for submodel in submodels):
@@ -158,7 +169,7 @@ def _ties(evidence: Evidence, submodels: dict[str, Submodel]) -> tuple[tuple[Tie
             if copy in seen.shapes
         ]
         if any(tied for *_, tied in sightings):
-            ties.append(Tie(copy, original, learn_condition(evidence, sightings)))
+            ties.append(TieRule(copy, original, learn_condition(evidence, sightings)))
     return tuple(ties), tuple(sorted(shared))
 
 
@@ -171,7 +182,7 @@ def _own_transforms(model: PreTrainedModel, submodels: dict[str, Submodel]) -> l
     return [transform for transform, scope in scoped if scope is None or not (whole or f"{scope}.".startswith(inner))]
 
 
-def _rule(transform: Any, model: PreTrainedModel, record: dict[str, Any] | None) -> Rule:
+def _rule(transform: Any, model: PreTrainedModel, record: dict[str, Any] | None) -> RenameRule:
     """Saving does not undo a change of prefix. We do, where version 4 had that prefix."""
     if not isinstance(transform, PrefixChange):
         return rule_of(transform)
@@ -200,3 +211,59 @@ def _made_float32(model: PreTrainedModel, submodels: dict[str, Submodel]) -> lis
     tensors = model.state_dict()
     names = [name for name, tensor in tensors.items() if tensor.dtype == torch.float32 and not name.startswith(inner)]
     return sorted({r"(^|\.)" + re.sub(r"(?<=\.)[0-9]+(?=\\\.)", "[0-9]+", re.escape(name)) + "$" for name in names})
+
+
+def _scopes_of(scope: str | None, base_prefix: str) -> tuple[str, ...]:
+    if scope is None:
+        return ("",)
+    bare = f"{scope}." if scope else ""
+    return (f"{base_prefix}.{bare}", bare) if base_prefix else (bare,)
+
+
+def _unreadable_pattern(transform: Any) -> str | None:
+    """Return a pattern for the names that a transform acts on, if no rule can express the transform."""
+    if type(transform) in _AS_DATA:
+        return None
+    return transform.pattern.pattern if hasattr(transform, "pattern") else _replacements(transform)[0].pattern
+
+
+def rule_of(transform: Any, *, saves: bool = True) -> RenameRule:
+    """Turn one of transformers' weight transforms into a rule. Unless it `saves`, the rule applies only to loading."""
+    saving = ()
+    if saves:
+        with contextlib.suppress(NotImplementedError, ValueError):
+            saving = _replacements(transform.reverse_transform())
+    return RenameRule(
+        loading=_replacements(transform),
+        saving=saving,
+        scopes=_scopes_of(transform.scope_prefix, transform.base_model_prefix),
+        guarded=isinstance(transform, loading.GroupWeightRename),
+        fusion=_fusion(transform) if isinstance(transform, loading.WeightConverter) else None,
+    )
+
+
+def _replacements(transform: Any) -> tuple[Replacement, ...]:
+    paired = isinstance(transform, loading.GroupWeightRename)
+    replacements = []
+    for place, source in enumerate(transform.source_patterns):
+        pattern = source.replace("*.", r".*\.")
+        if re.search(r"[a-zA-Z0-9]$", pattern):
+            pattern += r"(?!\w)"
+        replacements.append(Replacement(pattern, transform.target_patterns[place if paired else 0]))
+    return tuple(replacements)
+
+
+def _fusion(converter: Any) -> Fusion:
+    steps = list(converter.operations)
+    targets = tuple(converter.target_patterns)
+    stacks = any("*" in source for source in converter.source_patterns)
+    harmless = all(getattr(step, "check_dims", False) for step in steps)
+    if type(steps[0]) is loading.MergeModulelist and steps[0].dim == 0:
+        steps = steps[1:]
+    elif stacks:
+        return Fusion(targets, stacks=True)
+    if not steps:
+        return Fusion(targets, plain=True, stacks=stacks)
+    if len(steps) == 1 and type(steps[0]) in (loading.Concatenate, loading.Chunk) and steps[0].dim >= 0:
+        return Fusion(targets, plain=True, stacks=stacks, axis=steps[0].dim)
+    return Fusion(targets, stacks=stacks, harmless=harmless)

@@ -1,6 +1,6 @@
 """Counts the right models that the catalogue refuses, and the damaged ones that it accepts.
 
-`python -m scripts.catalogue.measuring WORK [PATTERN]`, after the catalogue has been made in WORK.
+`python -m scripts.catalogue.accuracy WORK [PATTERN]`, after the catalogue has been made in WORK.
 """
 
 import contextlib
@@ -19,16 +19,17 @@ from streamconv.hf.catalogue import fit
 from streamconv.hf.catalogue.reader import entry_of
 
 from .__main__ import read_study, read_version_4
-from .building import Built, build, model_classes, nest, prepare
-from .evidence import BASE, as_written
-from .observing import Study
+from .meta_device import BuiltModel, build, model_classes, nest, prepare
+from .study import BASE, Study, as_written
 
 Shapes = dict[str, tuple[int, ...]]
 _LAYER = re.compile(r"^.*?\.[0-9]+\.|^[0-9]+\.")
 _FRESH = 2
 
 
-class Case(NamedTuple):
+class AccuracyCase(NamedTuple):
+    """A config and shapes to validate. `library` means that they are judged as a folder, and not as a state dict."""
+
     kind: str
     config: dict[str, Any]
     shapes: Shapes
@@ -39,13 +40,13 @@ def _shapes(tensors: dict[str, Any]) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in tensors.items() if hasattr(tensor, "shape")}
 
 
-def _on_disk(built: Built) -> Shapes:
+def _on_disk(built: BuiltModel) -> Shapes:
     tensors = built.model.state_dict()
     kept = {name: tensor for name, tensor in tensors.items() if name not in built.model.all_tied_weights_keys}
     return _shapes(revert_weight_conversion(built.model, kept))
 
 
-def _fresh_builds(model_class: type, study: Study, chance: random.Random) -> Iterator[Built]:
+def _fresh_builds(model_class: type, study: Study, chance: random.Random) -> Iterator[BuiltModel]:
     """Under configs that the catalogue was not made from: other mixtures, and three times the usual sizes."""
     base = study.observations[BASE]
     changes = [seen.change for seen in study.observations if seen.parent == BASE]
@@ -66,26 +67,28 @@ def _fresh_builds(model_class: type, study: Study, chance: random.Random) -> Ite
             return
 
 
-def _right_cases(model_class: type, study: Study, older: dict | None, chance: random.Random) -> Iterator[Case]:
+def _right_cases(
+    model_class: type, study: Study, version_4: dict | None, chance: random.Random
+) -> Iterator[AccuracyCase]:
     named = {"architectures": [model_class.__name__]}
     default = study.observations[0]
-    yield Case("default config", nest(as_written(default)) | named, default.shapes)
+    yield AccuracyCase("default config", nest(as_written(default)) | named, default.shapes)
     base = study.observations[BASE]
     config = nest(as_written(base))
     wrapped = {f"model.{name}": shape for name, shape in base.shapes.items()}
-    yield Case("behind `model.`", config | named, wrapped)
-    yield Case("no `architectures`", config | {"architectures": None}, base.shapes)
+    yield AccuracyCase("behind `model.`", config | named, wrapped)
+    yield AccuracyCase("no `architectures`", config | {"architectures": None}, base.shapes)
     for built in _fresh_builds(model_class, study, chance):
         config = json.loads(json.dumps(built.config, default=str)) | named
-        yield Case("unseen config, in memory", config, _shapes(built.model.state_dict()))
+        yield AccuracyCase("unseen config, in memory", config, _shapes(built.model.state_dict()))
         with contextlib.suppress(Exception):
-            yield Case("unseen config, on disk", config, _on_disk(built), library=True)
-    if older:
-        shapes = {name: tuple(shape) for name, shape in older["shapes"].items()}
-        yield Case("state dict of 4.57", older["config"] | named, shapes)
+            yield AccuracyCase("unseen config, on disk", config, _on_disk(built), library=True)
+    if version_4:
+        shapes = {name: tuple(shape) for name, shape in version_4["shapes"].items()}
+        yield AccuracyCase("state dict of 4.57", version_4["config"] | named, shapes)
 
 
-def _damaged_cases(name: str, study: Study, chance: random.Random) -> Iterator[Case]:
+def _damaged_cases(name: str, study: Study, chance: random.Random) -> Iterator[AccuracyCase]:
     base = study.observations[BASE]
     config, shapes = nest(as_written(base)) | {"architectures": [name]}, base.shapes
     tied = {*base.ties, *base.ties.values()}
@@ -114,11 +117,11 @@ def _damaged_cases(name: str, study: Study, chance: random.Random) -> Iterator[C
             key: tuple(size + 3 if size == vocabulary else size for size in shape) for key, shape in shapes.items()
         }
     for kind, changed in damaged.items():
-        yield Case(kind, config, changed)
-        yield Case(f"{kind}, as a folder", config, changed, library=True)
+        yield AccuracyCase(kind, config, changed)
+        yield AccuracyCase(f"{kind}, as a folder", config, changed, library=True)
 
 
-def _faults(case: Case) -> list[Any] | None:
+def _faults(case: AccuracyCase) -> list[Any] | None:
     found = fit(case.config, case.shapes, library=case.library, quantized=False)
     if found is None:
         return None
@@ -126,13 +129,14 @@ def _faults(case: Case) -> list[Any] | None:
     return [(what, len(names), *next(iter(names.items()))) for what, names in groups if names] + found.conflicts
 
 
-def measure(work: Path, pattern: str, older: dict[str, Any]) -> None:
+def measure(work: Path, pattern: str, version_4: dict[str, Any]) -> None:
+    """Print each misjudged case of the classes that match the pattern, and then the totals for each kind of case."""
     tally: dict[tuple[bool, str], Counter[str]] = defaultdict(Counter)
     for name, model_class in model_classes().items():
         if not re.search(pattern, name) or entry_of(name) is None:
             continue
         study, chance = read_study(work, name), random.Random(name)
-        cases = [(True, case) for case in _right_cases(model_class, study, older.get(name), chance)]
+        cases = [(True, case) for case in _right_cases(model_class, study, version_4.get(name), chance)]
         with contextlib.suppress(ValueError):
             cases += [(False, case) for case in _damaged_cases(name, study, chance)]
         for right, case in cases:

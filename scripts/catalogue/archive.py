@@ -9,11 +9,10 @@ import transformers
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from streamconv.hf.catalogue.entries import Index
 from streamconv.hf.catalogue.reader import INDEX
+from streamconv.hf.catalogue.schema import CatalogueIndex
 
-from .describing import roles
-from .renamings import rule_of
+from .class_entry import roles, rule_of
 
 _VOLUME = 400_000  # bytes of JSON. Neighbours in the alphabet are alike, so they pack well together
 
@@ -32,7 +31,7 @@ def pack(classes: dict[str, type], entries: dict[str, bytes], path: Path) -> Non
         places[model_type] = f"{len(volumes) - 1}.json"
     model_types = {config: getattr(transformers, config).model_type for config in CONFIG_MAPPING_NAMES.values()}
     model_types |= {found.config_class.__name__: found.config_class.model_type for found in classes.values()}
-    index = Index(
+    index = CatalogueIndex(
         version=transformers.__version__,
         model_types={config: model_type for config, model_type in sorted(model_types.items()) if model_type},
         classes=dict(families) | _other_spellings(families),

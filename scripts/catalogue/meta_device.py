@@ -20,7 +20,9 @@ Settings = dict[str, Any]  # by dotted key, such as `text_config.hidden_size`
 _LONGEST_BUILD = 10  # seconds of CPU: an odd value can ask for millions of modules
 
 
-class Built(NamedTuple):
+class BuiltModel(NamedTuple):
+    """A model on the meta device, with its config and the config keys that its construction read."""
+
     model: PreTrainedModel
     config: dict[str, Any]  # as config.json would hold it
     reads: dict[str, set[tuple[str, int]]]  # for each dotted key, the lines of source that read it
@@ -54,7 +56,7 @@ def _give_up(*_: object) -> None:
 
 
 def model_classes() -> dict[str, type[PreTrainedModel]]:
-    """Every model class that transformers exports, and whose own dependencies are installed."""
+    """Return every model class that transformers exports and whose own dependencies are installed, by name."""
     classes = {}
     for name, module in sorted(transformers._class_to_module.items()):
         if ".modeling_" not in module or ".auto." in module or re.search("(?i)pretrained|^timm", name):
@@ -78,6 +80,7 @@ def _skip_position_tables() -> None:
 
 
 def nest(settings: Settings) -> dict[str, Any]:
+    """Turn dotted keys into nested dicts. Keys under a null table are dropped."""
     nested: dict[str, Any] = {}
     nulls = tuple(f"{key}." for key, value in settings.items() if value is None)
     for key, value in sorted(settings.items()):
@@ -92,6 +95,7 @@ def nest(settings: Settings) -> dict[str, Any]:
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> Settings:
+    """Turn a nested config into dotted keys. Each table is kept as `{}`, and `id2label` becomes `num_labels`."""
     flat: Settings = {}
     for key, value in config.items():
         if key == "id2label":
@@ -105,7 +109,7 @@ def flatten(config: dict[str, Any], prefix: str = "") -> Settings:
 
 
 def nested_configs(config: PretrainedConfig, prefix: str = "") -> dict[str, PretrainedConfig]:
-    """The config and those inside it, by the prefix of their keys."""
+    """Return the config and all the configs inside it, by the prefix of their keys."""
     found = {prefix: config}
     for key, value in vars(config).items():
         if isinstance(value, PretrainedConfig):
@@ -113,22 +117,23 @@ def nested_configs(config: PretrainedConfig, prefix: str = "") -> dict[str, Pret
     return found
 
 
-def build(model_class: type[PreTrainedModel], settings: Settings) -> Built:
+def build(model_class: type[PreTrainedModel], settings: Settings) -> BuiltModel:
+    """Build a class on the meta device. Raise whatever the class raises, or TimeoutError if it takes too long."""
     signal.setitimer(signal.ITIMER_VIRTUAL, _LONGEST_BUILD)
     try:
         config = model_class.config_class(**nest(settings))
         written = config.to_dict()
-        with _Watch(config) as watch, torch.device("meta"):
+        with _KeyReads(config) as watch, torch.device("meta"):
             model = model_class(config)
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-    return Built(model, written, watch.reads)
+    return BuiltModel(model, written, watch.reads)
 
 
-class _Watch:
+class _KeyReads:
     """Notes the reads of a config and of its copies, which models hand to their parts."""
 
-    current: "_Watch | None" = None
+    current: "_KeyReads | None" = None
 
     def __init__(self, config: PretrainedConfig) -> None:
         self.reads: dict[str, set[tuple[str, int]]] = defaultdict(set)
@@ -138,12 +143,12 @@ class _Watch:
             self._by_identity[id(nested)] = [prefix]
             self._by_class[type(nested)].append(prefix)
 
-    def __enter__(self) -> "_Watch":
-        _Watch.current = self
+    def __enter__(self) -> "_KeyReads":
+        _KeyReads.current = self
         return self
 
     def __exit__(self, *_: object) -> None:
-        _Watch.current = None
+        _KeyReads.current = None
 
     def note(self, config: PretrainedConfig, key: str, frame: FrameType) -> None:
         while frame.f_code.co_name in ("__getattribute__", "__getattr__"):
@@ -155,6 +160,6 @@ class _Watch:
 
 @functools.wraps(PretrainedConfig.__getattribute__)
 def _watched_attribute(config: PretrainedConfig, key: str) -> Any:
-    if _Watch.current and (key[0] != "_" or key.startswith("_remove")):
-        _Watch.current.note(config, key, sys._getframe(1))
+    if _KeyReads.current and (key[0] != "_" or key.startswith("_remove")):
+        _KeyReads.current.note(config, key, sys._getframe(1))
     return _watched_attribute.__wrapped__(config, key)

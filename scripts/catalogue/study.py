@@ -1,18 +1,20 @@
-"""Builds one class under many configs, and keeps what each gave."""
+"""Builds one class under many configs, and records the tensor names, shapes and ties that each config gave."""
 
 import contextlib
 import inspect
 import itertools
 import random
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers import AutoConfig, PreTrainedModel
 
-from .building import Built, Settings, build, flatten, nested_configs
-from .starting import spelled_out, starting_points
-from .variations import is_idle, other_values, resized_lists
+from streamconv.hf.catalogue.formulas import UNKNOWN, Lookup, is_size
+
+from .meta_device import BuiltModel, Settings, build, flatten, nested_configs
+from .probe_configs import is_idle, other_values, resized_lists, spelled_out, starting_points
 
 _DEPTH = re.compile(r"layers?$|depths?$|blocks$|num_experts$|layers_per")
 _DIGITS = re.compile(r"\d+")
@@ -20,8 +22,13 @@ _MOST_PAIRS = 24
 _MOST_TENSORS = 30_000  # over all builds of a class, beyond which no more pairs are tried
 _MIXTURES = 6
 
+DEFAULT = 0  # the observation of the default config, at its full depth
+BASE = 1  # the observation that the others vary
+
 
 class Observation(NamedTuple):
+    """One build of a class: the settings that it was given, and the config, shapes and ties that resulted."""
+
     settings: Settings  # what the config was given
     parent: int | None  # the observation from which it differs by `change` alone
     change: Settings
@@ -31,14 +38,15 @@ class Observation(NamedTuple):
 
 
 class Study(NamedTuple):
-    """The first observation is of the default config, and the second of the shallow one that the others vary."""
+    """All builds of one class. The first has the default config, and the second the shallow one that the rest vary."""
 
     observations: list[Observation]
     refused: list[Settings]  # changes with which the class could not be built
     read: set[str]
 
 
-def first_build(model_class: type[PreTrainedModel]) -> tuple[Settings, Built]:
+def first_build(model_class: type[PreTrainedModel]) -> tuple[Settings, BuiltModel]:
+    """Return the first settings with which the class builds, and the model that they give."""
     errors = []
     for settings in starting_points(model_class.config_class):
         try:
@@ -51,8 +59,8 @@ def first_build(model_class: type[PreTrainedModel]) -> tuple[Settings, Built]:
 
 
 def _with_optional_parts(
-    model_class: type[PreTrainedModel], settings: Settings, built: Built
-) -> tuple[Settings, Built]:
+    model_class: type[PreTrainedModel], settings: Settings, built: BuiltModel
+) -> tuple[Settings, BuiltModel]:
     """Add the nested configs that are null by default, such as that of an audio tower."""
     for prefix, config in nested_configs(built.model.config).items():
         for key in config.sub_configs:
@@ -64,11 +72,12 @@ def _with_optional_parts(
 
 
 def study(model_class: type[PreTrainedModel]) -> Study:
-    return _Student(model_class).run()
+    """Build the class under its defaults, a change to each key that it reads, and combinations of those changes."""
+    return _StudyRunner(model_class).run()
 
 
 def outer_class(name: str, classes: dict[str, type[PreTrainedModel]]) -> str | None:
-    """For a base model of several parts, which is slow to study, the class that most likely holds it whole."""
+    """Return the class with a head that probably contains this multi-part base model, which is slow to study."""
     if not name.endswith("Model") or not classes[name].config_class.sub_configs:
         return None
     for head in ("ForConditionalGeneration", "ForCausalLM", "ForObjectDetection"):
@@ -79,7 +88,7 @@ def outer_class(name: str, classes: dict[str, type[PreTrainedModel]]) -> str | N
 
 
 def inner_study(model_class: type[PreTrainedModel], outer: Study) -> Study | None:
-    """A base model's part of the study of a class with a head. None unless building it gives just that part."""
+    """Derive a base model's study from that of a class with a head. Return None if two trial builds contradict it."""
     prefix = f"{model_class.base_model_prefix}."
 
     def inner(seen: Observation) -> Observation:
@@ -104,7 +113,7 @@ def _kinds(shapes: dict[str, Any]) -> set[str]:
     return {_DIGITS.sub("#", name) for name in shapes}
 
 
-class _Student:
+class _StudyRunner:
     def __init__(self, model_class: type[PreTrainedModel]) -> None:
         self.model_class = model_class
         self.observations: list[Observation] = []
@@ -123,7 +132,7 @@ class _Student:
         singles = self._vary(base, self._keys(base))
         for change in resized_lists(self.observations[base].values):
             self._try(settings | change, base, change)
-        self._vary_pairs(base, singles + self._rescue(singles))
+        self._vary_pairs(base, singles + self._retry_refused(singles))
         self._mix(base)
         return Study(self.observations, self.refused, {key for reads in self.reads for key in reads})
 
@@ -211,7 +220,7 @@ class _Student:
             return False
         return not any(Path(file).parent == own_folder and "modeling_" in file for file in files)
 
-    def _rescue(self, singles: list[int]) -> list[int]:
+    def _retry_refused(self, singles: list[int]) -> list[int]:
         """Retry on top of other switches those that were refused alone, as cross-attention is outside a decoder."""
 
         def is_switch(change: Settings) -> bool:
@@ -283,7 +292,7 @@ class _Student:
             return None
         return self._keep(settings, parent, change, built)
 
-    def _keep(self, settings: Settings, parent: int | None, change: Settings, built: Built) -> int:
+    def _keep(self, settings: Settings, parent: int | None, change: Settings, built: BuiltModel) -> int:
         tensors = built.model.state_dict(keep_vars=True)
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items() if hasattr(tensor, "shape")}
         ties = dict(getattr(built.model, "all_tied_weights_keys", None) or {})
@@ -309,3 +318,48 @@ def _source_of(config_class: type) -> str:
         method = vars(config_class).get("__post_init__")
         _sources[config_class] = inspect.getsource(method) if method else ""
     return _sources[config_class]
+
+
+def as_written(seen: Observation) -> Settings:
+    """Return the flattened config.json that would give this build. It keeps values that the class overrides."""
+    values = seen.values | flatten(seen.settings)
+    nulls = tuple(f"{key}." for key, value in values.items() if value is None)
+    return {key: value for key, value in values.items() if not key.startswith(nulls)}
+
+
+class Evidence:
+    """A study, indexed for learning: each build's config values, and the pairs of builds that differ by one change."""
+
+    def __init__(self, study: Study) -> None:
+        self.observations = study.observations
+        self.read = study.read
+        self.values = [as_written(seen) for seen in study.observations]
+        self.lookups = [_lookup_in(values) for values in self.values]
+        self.steps = [(seen.parent, place) for place, seen in enumerate(self.observations) if seen.parent is not None]
+
+    @cached_property
+    def unvaried(self) -> dict[str, Any]:
+        """Sizes that the model reads, and with no other value of which it could be built."""
+        unvaried = {}
+        for key, value in self.values[BASE].items():
+            if key not in self.read or is_idle(key):
+                continue
+            others = [values.get(key) for values in self.values]
+            if is_size(value) and all(other == value or not is_size(other) for other in others):
+                unvaried[key] = value
+            elif isinstance(value, list) and value and not isinstance(value[0], str):
+                if all(other == value or not other for other in others):
+                    unvaried[key] = value
+                elif all(not isinstance(other, list) or len(other) in (0, len(value)) for other in others):
+                    unvaried[f"len({key})"] = len(value)
+        return unvaried
+
+
+def _lookup_in(values: Settings) -> Lookup:
+    def lookup(key: str) -> Any:
+        if key in values:
+            return values[key]
+        table = key.rpartition(".")[0]
+        return None if not table or values.get(table) == {} else UNKNOWN
+
+    return lookup

@@ -1,0 +1,136 @@
+"""The records of the catalogue's data file. A key of a nested config is dotted, as in `text_config.hidden_size`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import Struct
+
+MEMBER = "#"  # the child that stands for every member of a stack, such as the layers
+
+
+class SizeTerm(Struct, frozen=True, array_like=True):
+    """One term of a formula: `factor / divisor`, multiplied by the operands in `times` and divided by those in `over`.
+
+    An operand is a config key, `len(key)`, or an item of a list: `key[-1]`, or `key[i]`, where `i` is the layer number
+    in the outermost stack.
+    """
+
+    factor: int
+    divisor: int
+    times: tuple[str, ...]
+    over: tuple[str, ...]
+
+
+class Formula(Struct, frozen=True, omit_defaults=True):
+    """An axis or a layer count, as a sum of terms. It applies only if each key in `when` has that `kind_of` value."""
+
+    terms: tuple[SizeTerm, ...]
+    when: dict[str, str] = {}
+
+    @property
+    def operands(self) -> list[str]:
+        return list(dict.fromkeys(operand for term in self.terms for operand in term.times + term.over))
+
+
+class Condition(Struct, frozen=True, omit_defaults=True):
+    """A truth table over config values, such as `{"True": true, "False": false}` for `attention_bias`.
+
+    A row's key is the `kind_of` each operand's value, joined by `|`. A missing row means unknown. Here an operand may
+    also test the layer number: `i>=key`, `i in key` or `i==0`.
+    """
+
+    operands: tuple[str, ...] = ()
+    rows: dict[str, bool] = {}
+
+
+class ModuleNode(Struct, frozen=True, omit_defaults=True):
+    """A module of a class, or a tensor if it has no children. A child whose name ends in `#` is a numbered stack."""
+
+    children: dict[str, ModuleNode] = {}
+    present: Condition | None = None  # None if it exists whenever its parent does
+    uniform: bool = False  # it exists in every layer, or in none
+    bundle: int = 0  # siblings with the same nonzero number exist together or not at all
+    count: Formula | None = None  # the length of a stack
+    gaps: bool = False  # a stack whose numbers need not run from 0
+    shape: tuple[Formula | None, ...] | None = None
+
+
+class Replacement(Struct, frozen=True, array_like=True):
+    """A regular expression over tensor names, and the text that replaces its match."""
+
+    pattern: str
+    text: str
+
+
+class Fusion(Struct, frozen=True, omit_defaults=True):
+    """How transformers computes tensors from stored ones when it loads them, as when it stacks experts."""
+
+    targets: tuple[str, ...]
+    plain: bool = False  # nothing but stacking, then joining or splitting evenly along `axis`
+    stacks: bool = False  # one stored tensor for each expert
+    axis: int | None = None
+    harmless: bool = False  # it leaves alone a tensor that is already as it is in memory
+
+
+class RenameRule(Struct, frozen=True, omit_defaults=True):
+    """One renaming between names on disk and names in memory. It applies after the first of `scopes` that matches."""
+
+    loading: tuple[Replacement, ...]
+    saving: tuple[Replacement, ...] = ()
+    scopes: tuple[str, ...] = ("",)
+    guarded: bool = False  # it acts only where some name matches its first pattern
+    fusion: Fusion | None = None
+
+
+class Submodel(Struct, frozen=True, omit_defaults=True):
+    """A model inside a model, whose class follows from the `model_type` of a nested config."""
+
+    key: str
+    role: str  # a key of `CatalogueIndex.roles`; empty if its names cannot be predicted
+    usual_type: str
+    scopes: tuple[str, ...]
+    without: tuple[str, ...] = ()  # folded names that the outer model may remove
+
+
+class TieRule(Struct, frozen=True, array_like=True):
+    """A tensor that shares another's weights. `holds` says under which configs, and is None if it always does."""
+
+    copy: str
+    original: str
+    holds: Condition | None
+
+
+class ClassEntry(Struct, frozen=True, omit_defaults=True):
+    """Everything that the catalogue records about one model class."""
+
+    tree: ModuleNode
+    base_prefix: str = ""
+    submodels: dict[str, Submodel] = {}  # by module
+    rules: tuple[RenameRule, ...] = ()
+    unreadable: tuple[str, ...] = ()  # patterns of names on disk that only code can rename
+    ties: tuple[TieRule, ...] = ()
+    shared: tuple[str, ...] = ()  # folded names of which some members may be tied to others
+    may_lack: tuple[str, ...] = ()  # patterns of names that loading allows to be missing
+    ignores: tuple[str, ...] = ()  # patterns of extra names that loading ignores
+    buffers: tuple[str, ...] = ()  # last parts of names that the class computes, and once stored
+    float32_always: tuple[str, ...] = ()  # patterns
+    float32_for_float16: tuple[str, ...] = ()
+    defaults: dict[str, Any] = {}
+    follows: dict[str, str] = {}  # keys whose default is another key's value
+    aliases: dict[str, tuple[str, ...]] = {}
+    old_keys: tuple[str, ...] = ()  # keys of earlier releases; if a config has one, the defaults may not apply
+    hoisted: tuple[str, ...] = ()  # nested configs whose keys may be at the top level instead
+    unvaried: dict[str, Any] = {}  # constant sizes are valid only while these keys have these values
+    in_version_4: bool = True
+
+
+class CatalogueIndex(Struct, frozen=True):
+    """The data file's table of contents: the model types and classes, and where each one's records are."""
+
+    version: str
+    model_types: dict[str, str]  # by config class
+    classes: dict[str, list[str]]  # by model type
+    volumes: dict[str, str]  # for each model type, the member of the archive that has its entries
+    roles: dict[str, dict[str, str]]  # for each kind of submodel, the class that each model type gives
+    old_names: tuple[RenameRule, ...]  # rules for every class
