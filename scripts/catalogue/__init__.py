@@ -1,1 +1,1 @@
-"""Regenerates the catalogue from the installed transformers. docs/catalogue.md says how to run it."""
+"""Builds, prints and compares the catalogue of transformers' classes. docs/catalogue.md says how to run it."""

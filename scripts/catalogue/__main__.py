@@ -1,90 +1,120 @@
-"""Regenerates the catalogue: `python -m scripts.catalogue WORK --version-4 DIR`.
+"""The command line. Only `build` and `accuracy` import torch and transformers."""
 
-WORK keeps what has been observed and described, so a run resumes. Delete it after upgrading transformers.
-"""
-
-import argparse
-import functools
-import gc
-import json
-import multiprocessing
+import difflib
+import io
 import os
-import pickle
 import subprocess
 import sys
-import zlib
+import tempfile
+import zipfile
 from pathlib import Path
 
+import click
 import msgspec
 
 from streamconv.hf.catalogue.reader import DATA
 
-from .archive import pack
-from .class_entry import describe
-from .meta_device import model_classes, prepare
-from .study import Study, inner_study, outer_class, study
+from .archive import Catalogue, load, save
+from .pins import ROOT, CatalogueError, installed_versions, pinned_versions, require_pinned
+from .text import differences, entry_lines
 
-_classes = functools.cache(model_classes)
-
-
-@functools.cache
-def read_version_4(work: Path) -> dict:
-    return json.loads((work / "version-4.json").read_bytes())
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+_IN_GIT = "streamconv/hf/catalogue/catalogue.zip"
 
 
-def read_study(work: Path, name: str) -> Study:
-    return pickle.loads(zlib.decompress((work / "studies" / f"{name}.pickle").read_bytes()))
-
-
-def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}")
-    partial.write_bytes(content)
-    partial.replace(path)
-
-
-def _study(work: Path, name: str) -> Study:
-    observed = work / "studies" / f"{name}.pickle"
-    if observed.exists():
-        return read_study(work, name)
-    outer = outer_class(name, _classes())
-    found = inner_study(_classes()[name], _study(work, outer)) if outer else None
-    found = found or study(_classes()[name])
-    _write(observed, zlib.compress(pickle.dumps(found), 1))
-    return found
-
-
-def _entry(work: Path, name: str) -> tuple[str, bytes | None]:
-    described = work / "entries" / f"{name}.json"
-    try:
-        if not described.exists():
-            entry = describe(_classes()[name], _study(work, name), read_version_4(work))
-            _write(described, msgspec.json.encode(entry))
-    except Exception as error:
-        print(f"left out {name}: {error!r}"[:200], flush=True)
-        return name, None
-    return name, described.read_bytes()
-
-
+@click.group()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path)
-    parser.add_argument("--version-4", required=True, help="a folder in which transformers 4.57 is installed")
-    parser.add_argument("--processes", type=int, default=1)
-    arguments = parser.parse_args()
-    if not (arguments.work / "version-4.json").exists():
-        environment = os.environ | {"PYTHONPATH": arguments.version_4}
-        command = [sys.executable, "-m", "scripts.catalogue.version_4", arguments.work / "version-4.json"]
-        arguments.work.mkdir(parents=True, exist_ok=True)
-        subprocess.run(command, env=environment, check=True)
-    prepare()
-    names = list(_classes())
-    read_version_4(arguments.work)
-    gc.freeze()
-    with multiprocessing.get_context("fork").Pool(arguments.processes) as pool:
-        entries = {name: entry for name, entry in pool.imap(functools.partial(_entry, arguments.work), names) if entry}
-    pack(_classes(), entries, DATA)
-    print(f"{len(entries)} of {len(names)} classes, in {DATA.stat().st_size:,} bytes")
+    """Build, print and compare the catalogue of transformers' classes."""
+    os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs would fetch a backbone's config
+
+
+@main.command()
+@click.argument("classes", nargs=-1)
+@click.option("--file", type=click.Path(dir_okay=False, path_type=Path), default=DATA, help="The data file to write.")
+@click.option("--work", type=_FOLDER, help="Keep results here, and resume from them. Empty it after editing the code.")
+@click.option(
+    "--transformers-4",
+    type=_FOLDER,
+    envvar="TRANSFORMERS_4",
+    show_envvar=True,
+    default=Path(sys.prefix, "transformers-4"),
+    help="The folder in which transformers 4 is installed, if not where scripts/setup puts it.",
+)
+@click.option("--processes", type=click.IntRange(min=1), default=1, help="How many classes to study at once.")
+def build(classes: tuple[str, ...], file: Path, work: Path | None, transformers_4: Path, processes: int) -> None:
+    """Regenerate the data file, or only the entries of CLASSES in it."""
+    require_pinned(installed_versions(transformers_4), "this environment", "Run scripts/setup dev.")
+    kept = {}
+    if classes:
+        existing = _load(file, str(file))
+        require_pinned(existing.index.versions, str(file), "Build all classes, so that they are of one version.")
+        kept = existing.classes
+
+    from .generate import generate
+
+    with tempfile.TemporaryDirectory() as scratch:
+        catalogue = generate(list(classes), kept, _for_versions(work or Path(scratch)), transformers_4, processes)
+    save(catalogue, file)
+    click.echo(f"{file}: {len(catalogue.classes):,} classes in {file.stat().st_size:,} bytes")
+
+
+@main.command()
+@click.argument("model_class", metavar="CLASS")
+@click.option("--file", default=str(DATA), help="A data file or a git revision, instead of the working file.")
+def show(model_class: str, file: str) -> None:
+    """Print a class's entry."""
+    classes = _open(file).classes
+    if model_class not in classes:
+        similar = difflib.get_close_matches(model_class, classes)
+        advice = f" Similar names: {', '.join(similar)}." if similar else ""
+        raise CatalogueError(f"The catalogue has no class named {model_class}.{advice}")
+    click.echo("\n".join(entry_lines(classes[model_class])))
+
+
+@main.command()
+@click.argument("old", default="HEAD")
+@click.argument("new", default=str(DATA))
+def diff(old: str, new: str) -> None:
+    """Print how two catalogues differ, and exit with 1 if they do.
+
+    Each is a data file or a git revision. OLD is HEAD and NEW is the working file, unless they are given.
+    """
+    if lines := list(differences(_open(old), _open(new))):
+        click.echo("\n".join(lines))
+        sys.exit(1)
+
+
+@main.command()
+@click.argument("pattern", default="")
+@click.option("--work", type=_FOLDER, required=True, help="The folder that `build` was given.")
+def accuracy(pattern: str, work: Path) -> None:
+    """Count the models that the catalogue misjudges, for all classes or those that match PATTERN."""
+    from .accuracy import measure
+
+    measure(_for_versions(work), pattern)
+
+
+def _for_versions(work: Path) -> Path:
+    """Return a subfolder for the pinned versions, so that no run resumes from the results of other versions."""
+    return work / "_".join(pinned_versions().values())
+
+
+def _open(source: str) -> Catalogue:
+    """Load a data file, or else the data file of a git revision."""
+    if Path(source).is_file():
+        return _load(Path(source), source)
+    command = ["git", "cat-file", "blob", "--end-of-options", f"{source}:{_IN_GIT}"]
+    shown = subprocess.run(command, cwd=ROOT, capture_output=True)
+    if shown.returncode:
+        raise CatalogueError(f"{source} is neither a file nor a git revision that has {_IN_GIT}.")
+    return _load(io.BytesIO(shown.stdout), source)
+
+
+def _load(file: Path | io.BytesIO, name: str) -> Catalogue:
+    try:
+        return load(file)
+    except (OSError, KeyError, zipfile.BadZipFile, msgspec.DecodeError) as error:
+        raise CatalogueError(f"{name} is not a catalogue in the current format: {error}") from None
 
 
 if __name__ == "__main__":

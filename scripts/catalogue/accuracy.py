@@ -1,13 +1,9 @@
-"""Counts the right models that the catalogue refuses, and the damaged ones that it accepts.
-
-`python -m scripts.catalogue.accuracy WORK [PATTERN]`, after the catalogue has been made in WORK.
-"""
+"""Counts the right models that the catalogue refuses, and the damaged ones that it accepts."""
 
 import contextlib
 import json
 import random
 import re
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from streamconv.hf.catalogue import fit
 from streamconv.hf.catalogue.reader import entry_of
 
-from .__main__ import read_study, read_version_4
+from .generate import read_study, read_version_4
 from .meta_device import BuiltModel, build, model_classes, nest, prepare
 from .study import BASE, Study, as_written
 
@@ -129,13 +125,15 @@ def _faults(case: AccuracyCase) -> list[Any] | None:
     return [(what, len(names), *next(iter(names.items()))) for what, names in groups if names] + found.conflicts
 
 
-def measure(work: Path, pattern: str, version_4: dict[str, Any]) -> None:
+def measure(work: Path, pattern: str) -> None:
     """Print each misjudged case of the classes that match the pattern, and then the totals for each kind of case."""
+    prepare()
     tally: dict[tuple[bool, str], Counter[str]] = defaultdict(Counter)
     for name, model_class in model_classes().items():
         if not re.search(pattern, name) or entry_of(name) is None:
             continue
         study, chance = read_study(work, name), random.Random(name)
+        version_4 = read_version_4(work, name)
         cases = [(True, case) for case in _right_cases(model_class, study, version_4.get(name), chance)]
         with contextlib.suppress(ValueError):
             cases += [(False, case) for case in _damaged_cases(name, study, chance)]
@@ -147,8 +145,3 @@ def measure(work: Path, pattern: str, version_4: dict[str, Any]) -> None:
                 print("REFUSED" if right else "ACCEPTED", name, case.kind, str(faults)[:400], sep=" | ", flush=True)
     for (right, kind), counts in tally.items():
         print("right" if right else "damaged", kind, dict(counts), sep=" | ")
-
-
-if __name__ == "__main__":
-    prepare()
-    measure(Path(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else "", read_version_4(Path(sys.argv[1])))

@@ -1,7 +1,10 @@
 """Finds how a config class treats keys that are absent, or that have other names."""
 
 import contextlib
+import dataclasses
+import functools
 import inspect
+import json
 import re
 from typing import Any
 
@@ -14,25 +17,59 @@ from .study import BASE, Evidence
 _TAKEN_BY_HAND = re.compile(r'kwargs\.(?:pop|get)\(\s*"(\w+)"|"(\w+)" in kwargs')
 
 
+def declared_defaults(config_class: type[PretrainedConfig]) -> dict[str, Any]:
+    """Return the defaults of a config class's fields. A field that the class fills in later is declared as None."""
+    defaults = {}
+    for field in dataclasses.fields(config_class):
+        value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        with contextlib.suppress(TypeError, ValueError):  # it has no default, or none that a config.json could state
+            defaults[field.name] = json.loads(json.dumps(value, allow_nan=False))
+    return defaults
+
+
 def defaults_of(config: PretrainedConfig, evidence: Evidence, keys: set[str]) -> tuple[Settings, dict[str, str]]:
-    """Of some keys, the constant defaults, and the keys that others follow. The rest are computed, so unknown."""
+    """Return the keys with a constant default, and those whose default is another key's value, each with that key.
+
+    Any other key is in neither, because the class computes it in a way that we do not know.
+    """
     configs = nested_configs(config)
+    types = tuple((f"{prefix}model_type", nested.model_type) for prefix, nested in configs.items() if prefix)
     try:
-        types = {f"{prefix}model_type": nested.model_type for prefix, nested in configs.items() if prefix}
-        pristine = flatten(type(config)(**nest(types)).to_dict())
+        pristine, doubled = _doubled_configs(type(config), types)
     except Exception:
         return {}, {}
+    declared = declared_defaults(type(config))
     defaults, follows = {}, {}
     for key in sorted(keys):
         prefix = key[: key.rfind(".") + 1]
         if prefix not in configs or pristine.get(key) == {}:
             continue
         left = [place for place in range(BASE, len(evidence.values)) if _is_left_open(evidence, place, key)]
-        if all(evidence.lookups[place](key) == pristine.get(key) for place in left):
-            defaults[key] = pristine.get(key)
-        elif leader := _leader(evidence, key, left):
-            follows[key] = leader
+        if not all(evidence.lookups[place](key) == pristine.get(key) for place in left):
+            if leader := _leader(evidence, key, left):
+                follows[key] = leader
+            continue
+        # The builds say nothing about a key that all of them set, such as a layer count. Configs alone can.
+        causes = [other for other, values in doubled.items() if other != key and values.get(key) != pristine.get(key)]
+        if not causes:  # what a class saves may not be what it takes: Dory saves twice its layer count
+            defaults[key] = pristine.get(key) if declared.get(key) is None else declared[key]
+        elif len(causes) == 1 and doubled[causes[0]].get(key) == 2 * pristine[causes[0]]:
+            follows[key] = causes[0]
     return defaults, follows
+
+
+@functools.lru_cache(maxsize=4)
+def _doubled_configs(
+    config_class: type[PretrainedConfig], types: tuple[tuple[str, str], ...]
+) -> tuple[Settings, dict[str, Settings]]:
+    """Return the default config, and for each of its sizes the config in which only that size was doubled."""
+    pristine = flatten(config_class(**nest(dict(types))).to_dict())
+    doubled = {}
+    for key, value in pristine.items():
+        if type(value) is int and value > 0 and not is_idle(key):
+            with contextlib.suppress(Exception):
+                doubled[key] = flatten(config_class(**nest(dict(types) | {key: 2 * value})).to_dict())
+    return pristine, doubled
 
 
 def _is_left_open(evidence: Evidence, place: int, key: str) -> bool:

@@ -1,18 +1,14 @@
 """The values that transformers uses for keys that a config omits. Its releases differ in which keys they save."""
 
-import json
-from functools import cache
-from pathlib import Path
 from typing import Any
-from zipfile import ZipFile
 
 from msgspec import UNSET
 
 from streamconv.hf.catalogue.class_specs import class_spec
 from streamconv.hf.catalogue.formulas import UNKNOWN
+from streamconv.hf.catalogue.reader import config_defaults
 
-_DATA = Path(__file__).with_name("config_defaults.zip")  # scripts/config_defaults.py writes it
-# Of every config in transformers 4, which wrote them out in nested ones.
+# The defaults of every config in transformers 4, which saved them in nested configs.
 _OF_VERSION_4 = {
     **dict.fromkeys(("is_decoder", "add_cross_attention", "tie_encoder_decoder"), False),
     "position_embedding_type": "absolute",
@@ -41,28 +37,18 @@ def default_of(document: dict[str, Any], key: str) -> Any:
     for step in path:
         if not isinstance(table := table.get(step, UNSET), dict):
             return UNSET
-    defaults, aliases = _declared(str(table.get("model_type")))
-    own = aliases.get(last, last)
-    for spelling in (own, *(alias for alias, original in aliases.items() if original == own)):
-        if spelling in table:
-            return table[spelling]
-    return defaults.get(own, _OF_VERSION_4.get(last, UNSET))
+    declared = config_defaults(str(table.get("model_type")))
+    own = declared.aliases.get(last, last)
+    spellings = (own, *(alias for alias, original in declared.aliases.items() if original == own))
+    for values in (table, declared.values):  # a class may declare a key under an alias, as Qwen3-MoE does
+        for spelling in spellings:
+            if spelling in values:
+                return values[spelling]
+    return _OF_VERSION_4.get(last, UNSET)
 
 
 def omitted(document: dict[str, Any]) -> dict[str, Any]:
     """Return the keys of the config's class that the config states under none of their names, with their defaults."""
-    defaults, aliases = _declared(str(document.get("model_type")))
-    stated = {aliases.get(key, key) for key in document}
-    return {key: value for key, value in defaults.items() if key not in stated}
-
-
-@cache
-def _declared(model_type: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """A config class's defaults, and its other names for keys. The data has a line for each model type."""
-    with ZipFile(_DATA) as archive, archive.open("defaults.txt") as lines:
-        for line in lines:
-            name, _, text = line.decode().partition(" ")
-            if name == model_type:
-                entry = json.loads(text)
-                return entry["defaults"], entry["aliases"]
-    return {}, {}
+    declared = config_defaults(str(document.get("model_type")))
+    stated = {*document, *(declared.aliases.get(key, key) for key in document)}
+    return {key: value for key, value in declared.values.items() if key not in stated}

@@ -1,14 +1,20 @@
-"""Reads the data file: a zip archive of an index and of volumes, so that one look-up unpacks little."""
+"""Reads the catalogue's data file, which `python -m scripts.catalogue build` writes.
 
+The file is a zip archive of JSON members: an index, diffusers' lists, and volumes. A look-up unpacks only one volume.
+"""
+
+from bisect import bisect_right
 from functools import cache
 from pathlib import Path
 
 import msgspec
 
-from streamconv.hf.catalogue.schema import CatalogueIndex, ClassEntry
+from streamconv.hf.catalogue.schema import CatalogueIndex, CatalogueVolume, ClassEntry, ConfigDefaults, with_declared
 
 DATA = Path(__file__).with_name("catalogue.zip")
 INDEX = "index.json"
+DIFFUSERS = "diffusers.json"
+VOLUME = "{:02}.json"
 
 
 def _member(name: str) -> bytes:
@@ -25,18 +31,23 @@ def index() -> CatalogueIndex:
 
 
 @cache
-def _volume(name: str) -> dict[str, msgspec.Raw]:
-    return msgspec.json.decode(_member(name), type=dict[str, msgspec.Raw])
+def _volume(number: int) -> CatalogueVolume:
+    return msgspec.json.decode(_member(VOLUME.format(number)), type=CatalogueVolume)
+
+
+def _volume_of(model_type: str) -> CatalogueVolume:
+    return _volume(max(bisect_right(index().volumes, model_type) - 1, 0))
 
 
 @cache
 def _types_by_class() -> dict[str, str]:
-    return {name: model_type for model_type in index().volumes for name in index().classes[model_type]}
+    families = index().classes.items()
+    return {name: model_type for model_type, names in families if model_type not in index().synonyms for name in names}
 
 
 def version() -> str:
     """Return the version of transformers that the catalogue describes."""
-    return index().version
+    return index().versions["transformers"]
 
 
 def model_type_of(config_class: str) -> str | None:
@@ -66,4 +77,17 @@ def entry_of(model_class: str) -> ClassEntry | None:
     model_type = type_of_class(model_class)
     if model_type is None:
         return None
-    return msgspec.json.decode(_volume(index().volumes[model_type])[model_class], type=ClassEntry)
+    stored = msgspec.json.decode(_volume_of(model_type).classes[model_class], type=ClassEntry)
+    return with_declared(stored, config_defaults(model_type))
+
+
+@cache
+def config_defaults(model_type: str) -> ConfigDefaults:
+    """Return the keys and defaults of a model type's config class. They are empty for an unknown type."""
+    stored = _volume_of(model_type).configs.get(model_type)
+    return ConfigDefaults() if stored is None else msgspec.json.decode(stored, type=ConfigDefaults)
+
+
+def diffusers_float32_modules(model_class: str) -> list[str]:
+    """Return the modules that a class of diffusers keeps in float32. Each is one whole part of a dotted name."""
+    return msgspec.json.decode(_member(DIFFUSERS), type=dict[str, list[str]]).get(model_class, [])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 MEMBER = "#"  # the child that stands for every member of a stack, such as the layers
 
@@ -116,7 +117,8 @@ class ClassEntry(Struct, frozen=True, omit_defaults=True):
     buffers: tuple[str, ...] = ()  # last parts of names that the class computes, and once stored
     float32_always: tuple[str, ...] = ()  # patterns
     float32_for_float16: tuple[str, ...] = ()
-    defaults: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}  # of the keys that its formulas and conditions read
+    declared: tuple[str, ...] = ()  # only in the file: keys of `defaults` whose values are in the `ConfigDefaults`
     follows: dict[str, str] = {}  # keys whose default is another key's value
     aliases: dict[str, tuple[str, ...]] = {}
     old_keys: tuple[str, ...] = ()  # keys of earlier releases; if a config has one, the defaults may not apply
@@ -125,12 +127,32 @@ class ClassEntry(Struct, frozen=True, omit_defaults=True):
     in_version_4: bool = True
 
 
+class ConfigDefaults(Struct, frozen=True, omit_defaults=True):
+    """The keys that a model type's config class declares, with their defaults. A key derived from others has None."""
+
+    values: dict[str, Any] = {}
+    aliases: dict[str, str] = {}  # for each other name of a key, the declared name
+
+
+class CatalogueVolume(Struct, frozen=True):
+    """The records of some model types that are neighbours in the alphabet. Each is decoded only when it is needed."""
+
+    configs: dict[str, Raw]  # a `ConfigDefaults` by model type
+    classes: dict[str, Raw]  # a `ClassEntry` by model class
+
+
 class CatalogueIndex(Struct, frozen=True):
     """The data file's table of contents: the model types and classes, and where each one's records are."""
 
-    version: str
+    versions: dict[str, str]  # of the libraries that it was made from
     model_types: dict[str, str]  # by config class
     classes: dict[str, list[str]]  # by model type
-    volumes: dict[str, str]  # for each model type, the member of the archive that has its entries
+    synonyms: tuple[str, ...]  # model types that have another type's classes, as `gpt-sw3` has GPT-2's
     roles: dict[str, dict[str, str]]  # for each kind of submodel, the class that each model type gives
     old_names: tuple[RenameRule, ...]  # rules for every class
+    volumes: tuple[str, ...] = ()  # the first model type in each volume
+
+
+def with_declared(entry: ClassEntry, config: ConfigDefaults) -> ClassEntry:
+    """Return a stored entry with all of its `defaults`, including those that the file keeps with the model type."""
+    return replace(entry, defaults={key: config.values[key] for key in entry.declared} | entry.defaults, declared=())
