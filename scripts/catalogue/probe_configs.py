@@ -20,7 +20,8 @@ _ROPE_BY_LAYER = {kind: {"rope_type": "default", "rope_theta": 1e4} for kind in 
 _SHARED_KV = {"num_hidden_layers": 8, "num_kv_shared_layers": 1}
 _IDLE_EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 96}
 _DISENTANGLED = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}
-_DENSE_THEN_SPARSE = {"num_hidden_layers": 4, "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]}
+# The list is longer than the model, so that the count of layers can be varied alone.
+_DENSE_THEN_SPARSE = {"num_hidden_layers": 4, "mlp_layer_types": ["dense", *["sparse"] * 7]}
 _INDEXER = {
     f"indexer_{key}": value
     for key, value in {"n_heads": 4, "kv_heads": 1, "head_dim": 128, "budget": 64, "compress_ratio": 4}.items()
@@ -173,6 +174,8 @@ def _by_type(name: str, value: Any, files: frozenset[str]) -> list[Any]:
         return _words(name, None, files) or [True, 48, [1]]
     if isinstance(value, str):
         return [*_words(name, value, files), *([] if "act" in name else [None])]
+    if name == "depth_divisor":  # widths are rounded to a multiple of it, which doubling alone does not reveal
+        return [value * 3, value * 2]
     if isinstance(value, int) and _NEVER_A_SWITCH.match(name):
         return [value * 2, value + 1]
     if isinstance(value, int):
