@@ -1,9 +1,7 @@
 """--dtype: which tensors a cast changes."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -13,11 +11,11 @@ from streamconv.core.notes import Note
 from streamconv.core.ops.elementwise import is_shifted
 from streamconv.core.tensors import Recipe, main_dtype
 from streamconv.errors import ReadOptionError
+from streamconv.hf import catalogue
 from streamconv.model.libraries import Loader
 from streamconv.model.model import Model
 from streamconv.transforms.context import TransformContext
 
-_DIFFUSERS = Path(__file__).parents[1] / "planning/diffusers_float32.json"  # scripts/diffusers_float32.py writes it
 _SELECTION_BIAS = re.compile(r"(?:correction|expert|router|routing|selection|balanc(?:e|ing)|score)_bias(?:_E)?$")
 _ROUTERS_BIAS = re.compile(r"\.(?:gate|router)\.bias$")
 
@@ -92,6 +90,6 @@ def _kept_in_float32(model: Model, names: list[str], dtype: DType) -> tuple[str 
         return model.model_class, model.binding.kept_in_float32(names, dtype)
     if model.loader is Loader.DIFFUSERS and model.source.configs.json:
         model_class = str(model.source.configs.json.values.get("_class_name"))
-        modules = set(json.loads(_DIFFUSERS.read_bytes())["classes"].get(model_class, ()))
+        modules = set(catalogue.diffusers_float32_modules(model_class))
         return model_class, [name for name in names if not modules.isdisjoint(name.split("."))]
     return None, []

@@ -7,7 +7,15 @@ from streamconv.hf.catalogue.binding import Binding, RowRange, Slot, bind
 from streamconv.hf.catalogue.class_fit import ClassFit, fit
 from streamconv.hf.catalogue.class_specs import named_class
 from streamconv.hf.catalogue.defaults import default_of, omitted
-from streamconv.hf.catalogue.reader import has_model_type, index, leads_to, model_type_of, type_of_class, version
+from streamconv.hf.catalogue.reader import (
+    diffusers_float32_modules,
+    has_model_type,
+    index,
+    leads_to,
+    model_type_of,
+    type_of_class,
+    version,
+)
 
 __all__ = [
     "Binding",
@@ -16,6 +24,7 @@ __all__ = [
     "Slot",
     "bind",
     "default_of",
+    "diffusers_float32_modules",
     "fit",
     "has_model_type",
     "index",

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import UNSET
 
-from streamconv.hf.catalogue.class_specs import class_spec
+from streamconv.hf.catalogue.class_specs import class_spec, named_class
 from streamconv.hf.catalogue.formulas import UNKNOWN
 from streamconv.hf.catalogue.reader import config_defaults
 
@@ -19,17 +19,11 @@ _OF_VERSION_4 = {
 }
 
 
-def named_class(document: dict[str, Any]) -> str:
-    """Return the first class in a config's `architectures`, or an empty string if it names none."""
-    classes = document.get("architectures")
-    return str(classes[0]) if isinstance(classes, list) and classes else ""
-
-
 def default_of(document: dict[str, Any], key: str) -> Any:
     """Return the value that transformers uses for a dotted key that the config omits, or UNSET if it is unknown."""
     if "auto_map" in document:  # its class is not transformers'
         return UNSET
-    model = class_spec(named_class(document), document)
+    model = class_spec(named_class(document) or "", document)
     if model and (value := model.value(key)) is not UNKNOWN:  # the catalogue also knows sizes that follow others
         return value
     *path, last = key.split(".")
