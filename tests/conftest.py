@@ -66,3 +66,14 @@ def tiny_tiles(monkeypatch):
 
     use()
     return use
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """The same for `diff`, which makes its own budget."""
+    from msgspec.structs import replace
+
+    from streamconv.planning.budget import make_budget
+    from streamconv.verbs import diff
+
+    monkeypatch.setattr(diff, "make_budget", lambda *a, **k: replace(make_budget(*a, **k), tile=1000, window=400))

@@ -22,8 +22,7 @@ from streamconv.engine.pool import Engine
 from streamconv.engine.reads import Reads
 from streamconv.publishing.journal import fingerprint
 from streamconv.storage.local import LocalFile
-from streamconv.transforms import pipeline
-from tests.core.trial_ops import Mean, budget, normal, quantized, rounded, stored, written
+from tests.support.trial_ops import Mean, budget, normal, quantized, rounded, scale_every_tensor, stored, written
 
 INT8 = BY_NAME["int8"]
 
@@ -148,18 +147,6 @@ def test_a_mask_reads_nothing():
     mask = Computed((40, 40), Triangle(is_upper=False))
     assert mask.op.inputs() == []
     assert written(mask) == np.tri(40, dtype=np.float32).tobytes()
-
-
-def scale_every_tensor(monkeypatch, factor):
-    """Make every source tensor a computed one, with its input in a tuple."""
-
-    def scaled(tensor):
-        return Computed(tensor.shape, Mean((Computed(tensor.shape, Affine(tensor, factor)),)))
-
-    def scale(source, context):
-        return replace(source, tensors={name: scaled(tensor) for name, tensor in source.tensors.items()})
-
-    monkeypatch.setattr(pipeline, "BEFORE_RESOLVE", [scale])
 
 
 def test_a_computed_tensor_is_converted_verified_and_fingerprinted(monkeypatch, tiny_tiles):

@@ -13,7 +13,7 @@ from streamconv.core import plans
 from streamconv.core.dtypes import BY_CODE, F32, DType
 from streamconv.core.plans import WeightsFile
 from streamconv.core.reshape import rows, with_rows
-from streamconv.core.tensors import Check, Computed, Need, Op, Recipe, Tensor, copy_of, dense
+from streamconv.core.tensors import Check, Computed, Recipe, copy_of, dense
 from streamconv.engine import file_writer, spans
 from streamconv.engine.checks import run_checks
 from streamconv.engine.comparison import Counterparts, compare, compare_padding
@@ -21,41 +21,15 @@ from streamconv.engine.distance import measure
 from streamconv.engine.pool import Engine
 from streamconv.engine.sink import ALIGNMENT, Sink
 from streamconv.storage.local import LocalFile
-from tests.core.trial_ops import budget, normal, stored, written
 from tests.support.plain import flip
+from tests.support.trial_ops import Q8_0, ToQ8, budget, normal, q8_bytes, stored, written
 
-Q8_0 = DType("Q8_0", "q8_0", bits=34 * 8, block=32)
 Q4_K = DType("Q4_K", "q4_k", bits=144 * 8, block=256)
 SIZES = [{"tile": 300, "window": 200, "workers": 1}, {"tile": 1001, "workers": 5}, {"tile": 10**6, "window": 10**6}]
 
 
-class ToQ8(Op, frozen=True):
-    tensor: Tensor
-
-    def fixed_dtype(self):
-        return Q8_0
-
-    def needs(self, box, dtype):
-        *rows, (start, stop) = box
-        return [Need(self.tensor, (*rows, (start * Q8_0.block, stop * Q8_0.block)), F32)]
-
-    def fill(self, out, box, inputs, context):
-        values = inputs[0].view("f4").reshape(*out.shape, Q8_0.block)
-        blocks = out.view([("scale", "<f2"), ("codes", "i1", Q8_0.block)])
-        blocks["scale"] = scales = np.abs(values).max(axis=-1) / 127
-        blocks["codes"] = np.rint(values / scales[..., None])
-
-
 def q8(name, values):
     return copy_of(name, Computed(Q8_0.stored_shape(values.shape), ToQ8(stored(name, values))))
-
-
-def oracle(values):
-    data = b""
-    for block in values.reshape(-1, 32):
-        scale = np.abs(block).max() / np.float32(127)
-        data += scale.astype("<f2").tobytes() + np.rint(block / scale).astype(np.int8).tobytes()
-    return data
 
 
 def test_shapes_count_blocks():
@@ -70,7 +44,7 @@ def test_shapes_count_blocks():
 @pytest.mark.parametrize("shape", [(32,), (3200,), (37, 96), (3, 5, 640), (0, 64)])
 def test_the_bytes_do_not_depend_on_tiles_or_workers(shape, sizes):
     values, plain = normal(*shape), normal(7)
-    assert written(q8("w", values), stored("b", plain), **sizes) == oracle(values) + plain.tobytes()
+    assert written(q8("w", values), stored("b", plain), **sizes) == q8_bytes(values) + plain.tobytes()
 
 
 @pytest.mark.parametrize("sizes", SIZES)
@@ -117,7 +91,7 @@ def aligned_file(alignment, pad_end):
         copy_of("m", stored("m", matrix)).transposed(),
     )
     expected, offsets = b"a header of 21 bytes.", []
-    for data in (oracle(weight), bias.tobytes(), b"", matrix.T.tobytes()):
+    for data in (q8_bytes(weight), bias.tobytes(), b"", matrix.T.tobytes()):
         expected += bytes(-len(expected) % alignment)
         offsets.append(len(expected))
         expected += data

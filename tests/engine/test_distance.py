@@ -4,33 +4,19 @@ import math
 
 import pytest
 import torch
-from msgspec.structs import replace
 from safetensors.torch import save_file
 
 import streamconv
-from streamconv.planning.budget import make_budget
-from streamconv.verbs import diff
+from tests.support.diffs import assert_figures
 
 NAN, INF = math.nan, math.inf
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2]
-
-
-@pytest.fixture
-def small_tiles(monkeypatch):
-    monkeypatch.setattr(diff, "make_budget", lambda *a, **k: replace(make_budget(*a, **k), tile=1000, window=400))
 
 
 def compared(a, b):
     save_file({"w": a}, "a.safetensors")
     save_file({"w": b}, "b.safetensors")
     return streamconv.diff("a.safetensors", "b.safetensors")
-
-
-def assert_figures(found, a, b):
-    gaps = (a.double() - b.double()).abs()
-    assert (found.differing, found.largest) == (gaps.count_nonzero(), gaps.max())
-    assert gaps[found.at] == gaps.max()
-    assert found.relative == pytest.approx(float(gaps.norm() / a.double().norm()), rel=1e-12)
 
 
 @pytest.mark.parametrize("ours", [*FLOATS, torch.int8, torch.int64])

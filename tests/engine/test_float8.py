@@ -9,7 +9,7 @@ import streamconv
 from streamconv.core.dtypes import BY_NAME, F8_E4M3, F32
 from streamconv.core.tensors import Computed, copy_of
 from streamconv.engine.casts import BLOCK, Caster, non_finite
-from tests.core.trial_ops import Mean, normal, quantized, stored, written
+from tests.support.trial_ops import Mean, normal, quantized, stored, written
 
 
 def torch_codes(values, name):

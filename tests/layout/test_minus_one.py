@@ -9,13 +9,13 @@ from torch import nn
 
 import streamconv
 from streamconv.layout import registry
-from tests.layout.test_stacks import LAYOUT as STACKED
-from tests.layout.test_stacks import save as save_stacked
-from tests.layout.test_stacks import stacked_logits, stacked_state
 from tests.support.models import TOKENS, meta_logits, meta_state
 from tests.support.outputs import assert_logits, assert_same_bits, tensors
 from tests.support.plain import document, refused, write
 from tests.support.sources import PARAMS, hf_folder
+from tests.support.stacked import LAYOUT as STACKED
+from tests.support.stacked import save as save_stacked
+from tests.support.stacked import stacked_logits, stacked_state
 
 NORM = "model.layers.0.input_layernorm.weight"
 

@@ -1,74 +1,14 @@
 """Layers and experts along the axes of one tensor."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
-import torch.nn.functional as F
-from safetensors.torch import save_file
 
 import streamconv
 from streamconv.core import plans
-from tests.core.test_ops import scale_every_tensor
-from tests.support.models import (
-    HEAD,
-    HEADS,
-    KV,
-    KV_HEADS,
-    LAYERS,
-    TOKENS,
-    VOCAB,
-    WIDTH,
-    angles,
-    attend,
-    random,
-    rms_norm,
-)
 from tests.support.outputs import assert_logits, assert_same_bits, tensors
-from tests.support.plain import refused, write
-
-EXPERTS, CHOSEN, EXPERT_WIDTH = 3, 2, 32
-MANUAL = (Path(__file__).parents[2] / "docs" / "layouts.md").read_text("utf-8")
-LAYOUT = re.search(r"## Experts and stacks.*?```toml\n(.*?)```", MANUAL, re.DOTALL)[1]
-
-
-def stacked_state():
-    shapes = {
-        "norm1": (WIDTH,),
-        "qkv": (WIDTH, WIDTH + 2 * KV),
-        "out": (WIDTH, WIDTH),
-        "norm2": (WIDTH,),
-        "router": (WIDTH, EXPERTS),
-        "w_in": (EXPERTS, 2, WIDTH, EXPERT_WIDTH),
-        "w_out": (EXPERTS, EXPERT_WIDTH, WIDTH),
-    }
-    blocks = {f"blocks.{name}": random(LAYERS, *shape) * 2 for name, shape in shapes.items()}
-    return blocks | {"embed": random(VOCAB, WIDTH), "norm": random(WIDTH), "head": random(WIDTH, VOCAB)}
-
-
-def stacked_logits(state):
-    def rotate(x):
-        turned = torch.complex(*x.chunk(2, -1)) * angles(len(x), 1e4)
-        return torch.cat([turned.real, turned.imag], -1)
-
-    x = state["embed"][TOKENS[0]]
-    for layer in range(LAYERS):
-        w = {name.removeprefix("blocks."): t[layer] for name, t in state.items() if name.startswith("blocks.")}
-        qkv = rms_norm(x, w["norm1"], 1e-5) @ w["qkv"]
-        q, k, v = qkv.unflatten(1, (-1, HEAD)).split([HEADS, KV_HEADS, KV_HEADS], 1)
-        x = x + attend(rotate(q), rotate(k), v) @ w["out"]
-        h = rms_norm(x, w["norm2"], 1e-5)
-        scores, chosen = (h @ w["router"]).topk(CHOSEN)
-        gate, up = torch.einsum("td,tkpdf->ptkf", h, w["w_in"][chosen])
-        x = x + torch.einsum("tk,tkf,tkfd->td", scores.softmax(-1), F.silu(gate) * up, w["w_out"][chosen])
-    return rms_norm(x, state["norm"], 1e-5) @ state["head"]
-
-
-def save(state, layout=LAYOUT):
-    write("in/config.json", {"heads": HEADS, "router": {"top_k": CHOSEN}})
-    save_file({name: tensor.contiguous() for name, tensor in state.items()}, "in/weights.safetensors")
-    write("mine.toml", layout)
+from tests.support.plain import refused
+from tests.support.stacked import EXPERTS, LAYOUT, save, stacked_logits, stacked_state
+from tests.support.trial_ops import scale_every_tensor
 
 
 @pytest.mark.parametrize("spooled", [False, True])

@@ -313,3 +313,15 @@ def test_module_inside_a_name_goes_only_where_the_class_shows_that_it_is_a_wrapp
     torch.save(plain, "plain.pt")
     streamconv.convert("plain.pt", "plain")
     assert_same_bits(tensors("plain"), plain)
+
+
+def test_a_complete_model_is_held_to_its_config():
+    hf_folder("llama")
+    state = tensors("hf")
+    save_file(state | {"v_head.weight": torch.ones(2)}, "hf/model.safetensors")
+    streamconv.convert("hf", "out")
+    assert "v_head.weight" in tensors()
+    del state["model.layers.1.mlp.up_proj.weight"]
+    save_file(state, "hf/model.safetensors")
+    with refused("missing: model.layers.1.mlp.up_proj.weight"):
+        streamconv.convert("hf", "other")

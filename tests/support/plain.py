@@ -66,3 +66,12 @@ def command(*arguments, env=None, **options):
 def swap(first, second):
     for old, new in ((first, "swapping"), (second, first), ("swapping", second)):
         os.rename(old, new)
+
+
+def handmade_safetensors(header, data=b"", path="w.safetensors"):
+    text = json.dumps(header).encode()
+    return write(path, struct.pack("<Q", len(text)) + text + data)
+
+
+def header_entry(shape=(2,), offsets=(0, 8), dtype="F32"):
+    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}

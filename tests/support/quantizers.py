@@ -119,3 +119,18 @@ def save_quantized(state, settings, folder="in", **config):
     for home in set(homes.values()):
         save_file({name: state[name].clone() for name in state if homes[name] == home}, f"{folder}/{home}")
     write(f"{folder}/config.json", {"model_type": "mine", "quantization_config": settings} | config)
+
+
+def fp8_folder(shape=(130, 300), block=(128, 64), **changes):
+    weight = torch.randn(shape).to(torch.float8_e4m3fn)
+    scales = torch.rand([-(-size // side) for size, side in zip(shape, block, strict=True)])
+    shards = {
+        "a.safetensors": {"x.weight": weight, "norm": torch.ones(3)},
+        "b.safetensors": {"x.weight_scale_inv": scales},
+    }
+    settings = {"quant_method": "fp8", "weight_block_size": block} | changes
+    write("in/config.json", {"model_type": "deepseek_v3", "quantization_config": settings})
+    write("in/model.safetensors.index.json", {"weight_map": {n: file for file in shards for n in shards[file]}})
+    for file, shard in shards.items():
+        save_file(shard, f"in/{file}")
+    return weight.float() * scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: shape[0], : shape[1]]

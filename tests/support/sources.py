@@ -4,6 +4,7 @@ import struct
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 
 from tests.support.models import (
     HEADS,
@@ -162,3 +163,17 @@ def bare_tokenizer(path, size=VOCAB):
     tokenizer.add_special_tokens(special)
     write(path, tokenizer.to_str())
     return tokenizer
+
+
+def tiny_pipeline():
+    import diffusers
+
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
+    unet = diffusers.UNet2DModel(sample_size=4, layers_per_block=1, norm_num_groups=2, **blocks)
+    return diffusers.DDPMPipeline(unet=unet, scheduler=diffusers.DDPMScheduler())
+
+
+def save_mixed():
+    state = {"a.0.weight": torch.ones(3, 5).bfloat16(), "a.1.weight": torch.ones(5).bfloat16()}
+    save_file(state | {"a.1.bias": torch.ones(2), "b.count": torch.tensor(7)}, "in.safetensors")
+    return "in.safetensors"

@@ -10,6 +10,7 @@ import streamconv
 from tests.support import megatron
 from tests.support.megatron import PADDED
 from tests.support.megatron_files import save_legacy, save_torch_dist
+from tests.support.megatron_runs import FROM_A_FILE, train
 from tests.support.models import VOCAB
 from tests.support.outputs import assert_logits, tensors
 from tests.support.plain import document, refused, write
@@ -17,15 +18,6 @@ from tests.support.sources import bare_tokenizer
 
 in_both_forms = pytest.mark.parametrize("save", [save_torch_dist, save_legacy])
 GRID = {f"{kind}_model_parallel_size": 2 for kind in ("tensor", "pipeline", "expert")}
-FROM_A_FILE = {"tokenizer_type": "HuggingFaceTokenizer", "vocab_size": None}
-
-
-def train(save=save_torch_dist, member="llama", run="run", step=500, release=21, **changes):
-    """Saves a random model, and returns its logits over the padded vocabulary."""
-    args = megatron.arguments(member, **changes)
-    state = megatron.random_state(args)
-    save(args, state, run, step, release)
-    return megatron.forward(args, state)
 
 
 @in_both_forms

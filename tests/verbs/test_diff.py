@@ -1,56 +1,24 @@
 """`diff`: which sources are the same model, and what it says of those that are not."""
 
 import json
-import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file, save_model
+from safetensors.torch import save_file
 
 import streamconv
-from tests.engine.test_casts import fp8_folder
-from tests.engine.test_distance import assert_figures, small_tiles  # noqa: F401
-from tests.planning.test_folders import tiny_pipeline
-from tests.support import classes
-from tests.support.models import HEADS, VOCAB, LinearGpt2, meta_state, nanogpt_state
-from tests.support.outputs import logits, tensors
+from tests.support.diffs import UP, assert_figures, assert_same, edited, mattering
+from tests.support.megatron_runs import train
+from tests.support.models import LinearGpt2, meta_state, nanogpt_state
+from tests.support.outputs import tensors
 from tests.support.plain import command, document, refused, write
+from tests.support.quantizers import fp8_folder
 from tests.support.servers import FileServer
-from tests.support.sources import bare_tokenizer, hf_folder, hf_model, llmc_gpt2, meta
-from tests.trainers.test_megatron import FROM_A_FILE, train
-
-UP = "model.layers.{}.mlp.up_proj.weight"
-
-
-def edited(folder, name="b", weights=None, without=(), file="config.json", **values):
-    """A copy of the folder with other weights or config values."""
-    shutil.copytree(folder, name, dirs_exist_ok=True)
-    config = document(f"{folder}/{file}") | values
-    write(f"{name}/{file}", {key: value for key, value in config.items() if key not in without})
-    if weights is not None:
-        save_file({key: t.clone() for key, t in weights.items()}, f"{name}/model.safetensors", {"format": "pt"})
-    return name
-
-
-def saved(name, folder="a"):
-    model = classes.tiny(name)
-    model.save_pretrained(folder)
-    return model
-
-
-def mattering(found):
-    return {key for key, change in found.config.items() if change.matters}
-
-
-def assert_same(a, b, **options):
-    found = streamconv.diff(a, b, **options)
-    assert found.same, found
-    assert found.tensors
-    return found
+from tests.support.sources import hf_folder, hf_model, llmc_gpt2, meta, tiny_pipeline
 
 
 @pytest.mark.parametrize("layout", ["meta", "llama-fused", "megatron", "llmc"])
-def test_a_model_is_the_same_in_every_layout(layout, small_tiles):  # noqa: F811
+def test_a_model_is_the_same_in_every_layout(layout, small_tiles):
     hf_folder("llama", rms_norm_eps=1e-6 if layout == "llama-fused" else 1e-5)
     streamconv.convert("hf", "out", to=layout)
     assert assert_same("hf", "out").tensors.keys() == tensors("hf").keys()
@@ -104,230 +72,6 @@ def test_a_cast_is_the_same_only_when_it_is_asked_for():
     assert_same("hf", "out", dtype="bf16")
 
 
-def test_gpt2_with_or_without_its_prefix_and_masks():
-    state = tensors(hf_folder("gpt2"))
-    bare = {name.removeprefix("transformer."): tensor for name, tensor in state.items()}
-    assert_same("hf", edited("hf", weights=bare | {"h.0.attn.bias": torch.ones(1, 1, 16, 16).tril()}))
-
-
-@pytest.mark.parametrize("name", ["Qwen2ForCausalLM", "GemmaForCausalLM"])
-def test_a_tied_head_and_a_separate_one(name):
-    state = saved(name).state_dict()
-    assert_same("a", edited("a", weights=state, tie_word_embeddings=False))
-    assert_same("b", "a")
-    edited("a", weights=state | {"lm_head.weight": state["lm_head.weight"] + 1}, tie_word_embeddings=False)
-    found = streamconv.diff("a", "b")
-    assert [name for name, tensor in found.tensors.items() if not tensor.same] == ["lm_head.weight"]
-
-
-def test_a_padded_vocabulary():
-    train(**FROM_A_FILE)
-    bare_tokenizer("words/tokenizer.json")
-    streamconv.convert("run", "out", tokenizer="words")
-    found = streamconv.diff("out", "run")
-    assert not found.same
-    assert not any(tensor.differing for tensor in found.tensors.values())
-    assert f"--b-set vocab_size={VOCAB}" in found.notes[-1]
-    assert_same("out", "run", b_options={"set": {"vocab_size": VOCAB}})
-    assert_same("run", "out", tokenizer="words")
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["MixtralForCausalLM", "Qwen3MoeForCausalLM", "Glm4MoeForCausalLM", "LlavaForConditionalGeneration", "Dinov2Model"],
-)
-def test_a_state_dict_and_the_folder_that_transformers_saves(name):
-    state = saved(name).state_dict()
-    assert state.keys() != tensors("a").keys()
-    torch.save({f"module.{key}": tensor for key, tensor in state.items()}, "b.pt")
-    options = {"b_options": {"config": "a/config.json"}}
-    assert_same("a", "b.pt", **options)
-    key = next(key for key in state if key.endswith(("gate_up_proj", "mlp.up_proj.weight")))
-    torch.save(state | {key: state[key].flip(1)}, "b.pt")
-    assert not streamconv.diff("a", "b.pt", **options).same
-
-
-def test_berts_older_names_and_buffers():
-    saved("BertForMaskedLM")
-    old = {
-        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): t
-        for name, t in tensors("a").items()
-    }
-    assert_same("a", edited("a", weights=old | {"bert.embeddings.position_ids": torch.arange(24)[None]}))
-
-
-def test_a_folder_that_lacks_a_tensor_is_still_compared():
-    state = tensors(hf_folder("llama"))
-    del state[UP.format(1)]
-    found = streamconv.diff("hf", edited("hf", weights=state))
-    assert (found.same, found.only_in_a, found.only_in_b) == (False, [UP.format(1)], [])
-    assert found.b.faults == [f"missing: {UP.format(1)}"]
-    assert all(tensor.same for tensor in found.tensors.values())
-
-
-def test_plain_tensors_meet_across_a_prefix_and_a_recorded_tie():
-    model = LinearGpt2()
-    torch.save({f"net.{name}": tensor for name, tensor in model.state_dict().items()}, "a.pt")
-    save_model(model, "b.safetensors")
-    options = {"from_": "none", "b_options": {"from_": "none"}}
-    assert_same("a.pt", "b.safetensors", **options)
-    one = torch.ones(2)
-    torch.save({"x": one, "y": one, "ema.z": one}, "a.pt")
-    torch.save({"x": one, "y": one, "z": one}, "b.pt")
-    found = streamconv.diff("a.pt", "b.pt", key=".")
-    assert (found.same, found.only_in_a, found.only_in_b) == (False, ["ema.z"], ["z"])
-
-
-def test_tensors_without_a_config_are_not_shown_to_be_the_model():
-    torch.save(saved("GemmaForCausalLM").state_dict(), "b.pt")
-    found = streamconv.diff("a", "b.pt")
-    assert not found.same
-    assert "tensors are the same" in found.verdict and "--b-config" in found.verdict
-    assert_same("a", "b.pt", tensors_only=True)
-
-
-def test_a_head_count_that_only_one_side_gives():
-    model = LinearGpt2()
-    torch.save(model.state_dict(), "a.pt")
-    llmc_gpt2("b.bin", nanogpt_state(model))
-    assert mattering(streamconv.diff("a.pt", "b.bin")) == {"n_head"}
-    assert_same("a.pt", "b.bin", set={"n_head": HEADS})
-
-
-def test_a_trainers_config_counts_where_both_have_it():
-    weights = {"w": torch.ones(2)}
-    for name, config in {"a": {"heads": 2, "lr": 1}, "b": {"heads": 2, "lr": 2}, "c": {"heads": 4}}.items():
-        torch.save({"model": weights, "config": config}, f"{name}.pt")
-    save_file(weights, "d.safetensors")
-    assert [streamconv.diff("a.pt", other).same for other in ("b.pt", "c.pt", "d.safetensors")] == [True, False, True]
-    with refused("nothing to describe"):
-        streamconv.diff("a.pt", "c.pt", set={"heads": 4})
-
-
-ROPE = {"without": ["rope_parameters"]}
-
-
-@pytest.mark.parametrize("name", ["LlamaForCausalLM", "GraniteForCausalLM"])
-@pytest.mark.parametrize(
-    ("changes", "keys"),
-    [
-        ({"transformers_version": "4.40.0", "_name_or_path": "x", "use_cache": False, "attention_dropout": 0.5}, set()),
-        ({"torch_dtype": "float32", "eos_token_id": [2, 3], "without": ["dtype", "mlp_bias"]}, set()),
-        ({"rope_theta": 10000, "rope_scaling": None, "hidden_act": "swish", **ROPE}, set()),
-        ({"rope_theta": 10001, **ROPE}, {"rope_theta"}),
-        ({"rms_norm_eps": 0.01}, {"rms_norm_eps"}),
-        ({"hidden_act": "gelu"}, {"hidden_act"}),
-        (
-            {"rope_theta": 1e4, "rope_scaling": {"type": "linear", "factor": 2.0}, **ROPE},
-            {"rope_scaling.rope_type", "rope_scaling.factor"},
-        ),
-    ],
-)
-def test_a_config_value_matters_exactly_when_the_logits_change(name, changes, keys):
-    saved(name)
-    found = streamconv.diff("a", edited("a", **changes))
-    assert mattering(found) - {"rope_scaling"} == keys
-    assert found.same == (not keys) == torch.equal(logits("a"), logits("b"))
-    assert_same("a", "b", ignore_key=[key.partition(".")[0] for key in keys])
-    assert_same("a", "b", tensors_only=True)
-
-
-@pytest.mark.parametrize(
-    ("old", "keys"),
-    [
-        ({"rotary_emb_base": 10000, "rotary_pct": 0.5}, set()),
-        ({"rotary_emb_base": 10000, "rope_theta": 10000, "rotary_pct": 0.5, "partial_rotary_factor": 0.5}, set()),
-        ({"rotary_emb_base": 500, "rope_theta": 10000, "rotary_pct": 0.5}, {"rope_theta"}),
-        ({"rotary_emb_base": 10000, "rotary_pct": 1.0}, {"partial_rotary_factor"}),
-    ],
-)
-def test_gpt_neoxs_own_names_for_ropes_settings(old, keys):
-    saved("GPTNeoXForCausalLM", "saved")
-    edited("saved", "a", rope_parameters={"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5})
-    assert mattering(streamconv.diff("a", edited("a", **old, **ROPE))) == keys
-    assert torch.equal(logits("a"), logits("b")) == (not keys)
-
-
-@pytest.mark.parametrize(("local", "factor", "same"), [(1e4, 8.0, True), (10, 8.0, False), (1e4, 2.0, False)])
-def test_gemmas_classic_keys_and_its_table_for_each_type_of_layer(local, factor, same):
-    full = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
-    tables = {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
-    saved("Gemma3ForCausalLM", "saved")
-    edited("saved", "a", rope_parameters=tables, layer_types=list(tables))
-    scaling = {"rope_type": "linear", "factor": factor}
-    edited("a", rope_theta=1e6, rope_local_base_freq=local, rope_scaling=scaling, **ROPE)
-    assert streamconv.diff("a", "b").same == torch.equal(logits("a"), logits("b")) == same
-
-
-def test_a_key_that_the_architecture_lacks_matters_by_its_words():
-    hf_folder("llama")
-    assert mattering(streamconv.diff("hf", edited("hf", logit_scale=2, my_note="x"))) == {"logit_scale"}
-
-
-@pytest.mark.parametrize(
-    ("key", "values", "context"),
-    [
-        ("token_dropout", (True, False), {}),
-        ("_remove_final_layer_norm", (True, False), {}),
-        ("pretraining_tp", (1, 2), {"slow_but_exact": True}),
-    ],
-)
-def test_keys_that_only_look_like_bookkeeping(key, values, context):
-    """ESM's, OPT's and BLOOM's."""
-    saved("GraniteForCausalLM")
-    folders = [edited("a", name, **context, **{key: value}) for name, value in zip("bc", values, strict=True)]
-    assert mattering(streamconv.diff(*folders)) == {key}
-
-
-def test_null_may_turn_off_what_an_absent_key_leaves_on():
-    saved("Gemma2ForCausalLM")
-    key = "final_logit_softcapping"
-    assert mattering(streamconv.diff(edited("a", "b", without=[key]), edited("a", "c", **{key: None}))) == {key}
-
-
-def test_an_absent_key_has_its_classs_default():
-    saved("BartForConditionalGeneration")
-    assert_same("a", edited("a", without=["activation_function", "scale_embedding"], num_hidden_layers=2))
-    edited("a", "c", activation_function="relu")
-    found = streamconv.diff("b", "c")
-    assert (found.same, mattering(found)) == (False, {"activation_function"})
-
-
-def test_the_contexts_length_matters_only_where_rope_reads_it():
-    hf_folder("llama")
-    assert_same("hf", edited("hf", max_position_embeddings=8))
-    hf_folder("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
-    assert not streamconv.diff("hf", edited("hf", max_position_embeddings=8)).same
-
-
-def test_relatives_are_the_same_if_they_compute_the_same():
-    hf_folder("llama")
-    as_mistral = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
-    assert_same("hf", edited("hf", sliding_window=None, **as_mistral))
-    assert mattering(streamconv.diff("hf", edited("hf", **as_mistral))) == {"sliding_window"}
-    assert not streamconv.diff("hf", edited("hf", model_type="granite", architectures=["GraniteForCausalLM"])).same
-
-
-@pytest.mark.parametrize("bias", [0.0, 1.0])
-def test_a_bias_of_zeros_is_no_bias(bias):
-    state = tensors(hf_folder("qwen2"))
-    biases = {f"model.layers.{i}.self_attn.o_proj.bias": torch.full((48,), bias) for i in (0, 1)}
-    as_llama = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "attention_bias": True}
-    found = streamconv.diff(
-        "hf", edited("hf", weights=state | biases, without=["max_window_layers", "layer_types"], **as_llama)
-    )
-    assert found.same == torch.allclose(logits("hf"), logits("b"), atol=1e-5) == (not bias)
-    assert found.only_in_b == (list(biases) if bias else [])
-
-
-def test_a_models_own_code_is_compared():
-    hf_folder("llama", auto_map={"AutoModelForCausalLM": "mine.Model"})
-    write("hf/mine.py", "SCALE = 1")
-    assert_same("hf", edited("hf"))
-    write("b/mine.py", "SCALE = 2")
-    assert mattering(streamconv.diff("hf", "b")) == {"mine.py:sha256"}
-
-
 def test_an_adapter_in_its_bases_folder_is_part_of_the_model():
     hf_folder("llama")
     write("hf/adapter_config.json", {"peft_type": "LORA", "r": 1})
@@ -335,11 +79,6 @@ def test_an_adapter_in_its_bases_folder_is_part_of_the_model():
     assert_same("hf", edited("hf"))
     save_file({"x.lora_A.weight": torch.zeros(1, 2)}, "b/adapter_model.safetensors")
     assert mattering(streamconv.diff("hf", "b")) == {"adapter_model.safetensors:sha256"}
-
-
-def test_a_credential_is_neither_compared_nor_shown():
-    saved("GemmaForCausalLM")
-    assert assert_same("a", edited("a", hub_token="dummy-value")).config == {}
 
 
 def test_a_pipeline_with_its_scheduler():
@@ -406,7 +145,7 @@ def test_a_scheme_that_cannot_be_undone_is_compared_as_stored():
 
 
 @pytest.mark.parametrize("remote_side", [0, 1])
-def test_a_remote_source_is_fetched_once(remote_side, small_tiles):  # noqa: F811
+def test_a_remote_source_is_fetched_once(remote_side, small_tiles):
     file = llmc_gpt2(state=nanogpt_state(LinearGpt2(layers=1, width=24)))
     streamconv.convert(file, "out")
     with FileServer(".") as server:

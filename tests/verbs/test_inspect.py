@@ -1,4 +1,4 @@
-"""What `inspect` counts, and what --keep leaves."""
+"""What `inspect` counts."""
 
 import json
 
@@ -8,15 +8,9 @@ from safetensors.torch import save_file
 
 import streamconv
 from tests.support.models import HEADS, LinearGpt2
-from tests.support.outputs import assert_logits, tensors
-from tests.support.plain import command, refused
-from tests.support.sources import hf_folder
-
-
-def save_mixed():
-    state = {"a.0.weight": torch.ones(3, 5).bfloat16(), "a.1.weight": torch.ones(5).bfloat16()}
-    save_file(state | {"a.1.bias": torch.ones(2), "b.count": torch.tensor(7)}, "in.safetensors")
-    return "in.safetensors"
+from tests.support.outputs import tensors
+from tests.support.plain import command
+from tests.support.sources import hf_folder, save_mixed
 
 
 def test_each_dtype_has_its_parameters_and_bytes():
@@ -42,36 +36,3 @@ def test_a_mask_that_a_copy_would_keep_is_no_parameter():
     masks = {"transformer.h.0.attn.bias": torch.ones(1, 1, 4, 4)}
     save_file(weights | masks, "hf/model.safetensors", {"format": "pt"})
     assert streamconv.inspect("hf").dtypes["float32"].parameters == sum(each.numel() for each in weights.values())
-
-
-@pytest.mark.parametrize(
-    ("options", "left"),
-    [
-        ({"keep": "a.{i}.weight"}, {"a.0.weight", "a.1.weight"}),
-        ({"keep": ["*.bias", "b.*"]}, {"a.1.bias", "b.count"}),
-        ({"keep": "a.*", "drop": "a.1.*"}, {"a.0.weight"}),
-    ],
-)
-def test_keep_leaves_what_matches_and_is_not_dropped(options, left):
-    result = streamconv.convert(save_mixed(), "out", **options)
-    assert tensors().keys() == left
-    assert len(result.plan.report.dropped) == 4 - len(left)
-
-
-def test_keep_takes_one_model_of_two():
-    models = {"student": LinearGpt2(), "teacher": LinearGpt2()}
-    torch.save(torch.nn.ModuleDict(models).state_dict(), "both.pt")
-    command("convert", "both.pt", "out", "--keep", "teacher.*", "--set", f"n_head={HEADS}")
-    assert_logits(models["teacher"]())
-
-
-def test_keep_cannot_make_half_a_model():
-    torch.save(LinearGpt2().state_dict(), "model.pt")
-    with refused("missing"):
-        streamconv.plan("model.pt", keep="blocks.*", set={"n_head": HEADS})
-
-
-def test_a_pattern_that_keeps_nothing_is_a_mistake():
-    save_mixed()
-    with refused("no tensor matches --keep c"):
-        streamconv.plan("in.safetensors", keep=["a.*", "c.*"])

@@ -11,11 +11,11 @@ import yaml
 
 import streamconv
 from tests.support.megatron_files import save_legacy
+from tests.support.megatron_runs import train
 from tests.support.models import VOCAB
 from tests.support.outputs import assert_logits
 from tests.support.plain import document, refused, swap, write
 from tests.support.tokenizer_oracle import train_sentencepiece
-from tests.trainers.test_megatron import train
 
 STEP = Path("run/iter_0000500")
 

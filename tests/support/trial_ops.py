@@ -3,13 +3,16 @@
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from streamconv.core.dtypes import BY_NAME, F16, F32, DType
+from streamconv.core.ops.elementwise import Affine
 from streamconv.core.plans import Budget, WeightsFile
 from streamconv.core.tensors import Computed, Need, Op, Recipe, Tensor, copy_of, dense
 from streamconv.engine.file_writer import write_weights
 from streamconv.engine.pool import Engine
 from streamconv.storage.local import LocalFile
+from streamconv.transforms import pipeline
 from tests.support.plain import write
 
 
@@ -114,3 +117,43 @@ def written(*tensors, ledger=None, **sizes):
     with Engine(budget(**sizes), Path("spool"), ledger=ledger) as engine:
         write_weights(engine, WeightsFile("out", b"", recipes), Path("out"), [], record=id, advance=id)
     return Path("out").read_bytes()
+
+
+def scale_every_tensor(monkeypatch, factor):
+    """Make every source tensor a computed one, with its input in a tuple."""
+
+    def scaled(tensor):
+        return Computed(tensor.shape, Mean((Computed(tensor.shape, Affine(tensor, factor)),)))
+
+    def scale(source, context):
+        return replace(source, tensors={name: scaled(tensor) for name, tensor in source.tensors.items()})
+
+    monkeypatch.setattr(pipeline, "BEFORE_RESOLVE", [scale])
+
+
+Q8_0 = DType("Q8_0", "q8_0", bits=34 * 8, block=32)
+
+
+class ToQ8(Op, frozen=True):
+    tensor: Tensor
+
+    def fixed_dtype(self):
+        return Q8_0
+
+    def needs(self, box, dtype):
+        *rows, (start, stop) = box
+        return [Need(self.tensor, (*rows, (start * Q8_0.block, stop * Q8_0.block)), F32)]
+
+    def fill(self, out, box, inputs, context):
+        values = inputs[0].view("f4").reshape(*out.shape, Q8_0.block)
+        blocks = out.view([("scale", "<f2"), ("codes", "i1", Q8_0.block)])
+        blocks["scale"] = scales = np.abs(values).max(axis=-1) / 127
+        blocks["codes"] = np.rint(values / scales[..., None])
+
+
+def q8_bytes(values):
+    data = b""
+    for block in values.reshape(-1, 32):
+        scale = np.abs(block).max() / np.float32(127)
+        data += scale.astype("<f2").tobytes() + np.rint(block / scale).astype(np.int8).tobytes()
+    return data

@@ -2,17 +2,19 @@
 
 import os
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
+from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 
 import streamconv
-from streamconv.hf import catalogue
 from tests.support.models import TOKENS
-from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
-from tests.support.plain import contents, document, refused, write
-from tests.support.sources import bare_tokenizer, hf_folder, hf_model
+from tests.support.outputs import assert_logits, assert_same_bits, load, logits, tensors
+from tests.support.plain import contents, document, handmade_safetensors, header_entry, refused, write
+from tests.support.publishing import INDEX
+from tests.support.sources import bare_tokenizer, hf_folder, hf_model, tiny_pipeline
 
 KEPT = ["README.md", "LICENSE", "assets/deep/logo.png", "sparse_linear.pt", "original/params.json", ".eval/x.txt"]
 LEFT = {
@@ -80,29 +82,6 @@ def test_transformers_weights_names_the_source_and_is_dropped():
     assert_logits(expected)
 
 
-def test_a_cast_leaves_in_float32_what_transformers_does():
-    import transformers
-
-    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "first_k_dense_replace": 1}
-    hf_folder("glm4_moe", head_dim=8, **sizes)
-    notes = streamconv.convert("hf", "out", dtype="bf16").plan.notes
-    loaded = transformers.AutoModelForCausalLM.from_pretrained("hf", dtype=torch.bfloat16).state_dict()
-    expected = {name for name, tensor in loaded.items() if tensor.dtype == torch.float32}
-    kept = {name for name, tensor in tensors().items() if tensor.dtype == torch.float32}
-    assert kept >= expected != set()
-    if transformers.__version__ == catalogue.version():  # older ones keep fewer
-        assert kept == expected
-    assert any("float32" in note and "e_score_correction_bias" in note for note in notes)
-
-
-def tiny_pipeline():
-    import diffusers
-
-    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
-    unet = diffusers.UNet2DModel(sample_size=4, layers_per_block=1, norm_num_groups=2, **blocks)
-    return diffusers.DDPMPipeline(unet=unet, scheduler=diffusers.DDPMScheduler())
-
-
 @pytest.mark.parametrize("saving", [{}, {"safe_serialization": False}, {"variant": "fp16"}, {"max_shard_size": "9KB"}])
 @pytest.mark.parametrize("shard", [None, "10KB"])
 def test_a_diffusers_pipeline(saving, shard):
@@ -151,16 +130,6 @@ def test_sentence_transformers_gives_the_same_embeddings(hub):
     assert (original == converted).all()
 
 
-def test_a_cast_leaves_in_float32_what_diffusers_does():
-    import diffusers
-
-    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 8, "freq_dim": 8, "ffn_dim": 8}
-    kind = diffusers.WanTransformer3DModel
-    kind(num_layers=1, **sizes).save_pretrained("in")
-    streamconv.convert("in", "out", dtype="bf16")
-    assert_same_bits(*(kind.from_pretrained(path, torch_dtype=torch.bfloat16).state_dict() for path in ("out", "in")))
-
-
 def test_a_sentence_transformers_module_needs_no_config():
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import StaticEmbedding
@@ -169,3 +138,59 @@ def test_a_sentence_transformers_module_needs_no_config():
     model.save("in", create_model_card=False)
     streamconv.convert("in", "out")
     assert (SentenceTransformer("out").encode(["a cat"]) == model.encode(["a cat"])).all()
+
+
+def test_shards_are_split_as_the_hub_splits_them():
+    rng = Random(0)
+    state = {f"t{n:02d}": torch.randn(rng.choice([1, 50, 200, 700])) for n in range(30)}
+    save_file(state, "weights.anything")
+    streamconv.convert("weights.anything", "out", max_shard_size="2kb")
+    split = split_torch_state_dict_into_shards(state, max_shard_size=2000)
+    assert document(f"out/{INDEX}") == {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+    assert_same_bits(tensors(), state)
+
+
+@pytest.mark.parametrize("source", ["links", f"links/{INDEX}"])
+def test_a_folder_of_symlinks_keeps_its_side_files(source):
+    hf_model("qwen2").save_pretrained("blobs", max_shard_size="20KB")
+    side_files = {
+        "chat_template.jinja": "{{ messages }}",
+        "vocab.json": "{}",
+        "merges.txt": "",
+        "tokenizer_config.json": "{ }",
+    }
+    for name, text in side_files.items():
+        write(f"blobs/{name}", text)
+    os.mkdir("links")
+    for name in os.listdir("blobs"):
+        os.symlink(f"../blobs/{name}", f"links/{name}")
+    streamconv.convert(source, "out", dtype="bfloat16")
+    assert_same_bits(tensors(), {name: tensor.bfloat16() for name, tensor in tensors("blobs").items()})
+    assert {name: Path("out", name).read_text() for name in side_files} == side_files
+    assert (
+        document("out/config.json").items()
+        >= (document("blobs/config.json") | {"dtype": "bfloat16", "torch_dtype": "bfloat16"}).items()
+    )
+
+
+def test_rope_parameters_are_also_written_where_older_loaders_look():
+    hf_folder("llama", rope_parameters={"rope_type": "default", "rope_theta": 123.0})
+    streamconv.convert("hf", "out")
+    assert document("out/config.json")["rope_theta"] == 123.0
+    streamconv.convert("hf", "changed", set={"rope_theta": 9.0})
+    assert_logits(logits("hf"))
+    assert load("changed").config.rope_parameters["rope_theta"] == document("changed/config.json")["rope_theta"] == 9
+
+
+def test_custom_code_travels_with_the_config_that_names_it():
+    handmade_safetensors({"w": header_entry()}, bytes(8), "in/model.safetensors")
+    write(
+        "in/config.json",
+        {"model_type": "x", "auto_map": {"AutoModel": "modeling_x.Model"}, "_name_or_path": "/home/ann/x"},
+    )
+    write("in/modeling_x.py", "from .layers import Layer\n")
+    write("in/layers.py", "")
+    write("in/train.py", "")
+    streamconv.convert("in/model.safetensors", "out")
+    assert sorted(path.name for path in Path("out").glob("*.py")) == ["layers.py", "modeling_x.py"]
+    assert "ann" not in Path("out/config.json").read_text()

@@ -1,0 +1,98 @@
+"""`diff` pairs the tensors of two sources across prefixes, ties, padding and older names."""
+
+import pytest
+import torch
+from safetensors.torch import save_model
+
+import streamconv
+from tests.support.diffs import UP, assert_same, edited, saved
+from tests.support.megatron_runs import FROM_A_FILE, train
+from tests.support.models import VOCAB, LinearGpt2
+from tests.support.outputs import logits, tensors
+from tests.support.sources import bare_tokenizer, hf_folder
+
+
+def test_gpt2_with_or_without_its_prefix_and_masks():
+    state = tensors(hf_folder("gpt2"))
+    bare = {name.removeprefix("transformer."): tensor for name, tensor in state.items()}
+    assert_same("hf", edited("hf", weights=bare | {"h.0.attn.bias": torch.ones(1, 1, 16, 16).tril()}))
+
+
+@pytest.mark.parametrize("name", ["Qwen2ForCausalLM", "GemmaForCausalLM"])
+def test_a_tied_head_and_a_separate_one(name):
+    state = saved(name).state_dict()
+    assert_same("a", edited("a", weights=state, tie_word_embeddings=False))
+    assert_same("b", "a")
+    edited("a", weights=state | {"lm_head.weight": state["lm_head.weight"] + 1}, tie_word_embeddings=False)
+    found = streamconv.diff("a", "b")
+    assert [name for name, tensor in found.tensors.items() if not tensor.same] == ["lm_head.weight"]
+
+
+def test_a_padded_vocabulary():
+    train(**FROM_A_FILE)
+    bare_tokenizer("words/tokenizer.json")
+    streamconv.convert("run", "out", tokenizer="words")
+    found = streamconv.diff("out", "run")
+    assert not found.same
+    assert not any(tensor.differing for tensor in found.tensors.values())
+    assert f"--b-set vocab_size={VOCAB}" in found.notes[-1]
+    assert_same("out", "run", b_options={"set": {"vocab_size": VOCAB}})
+    assert_same("run", "out", tokenizer="words")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["MixtralForCausalLM", "Qwen3MoeForCausalLM", "Glm4MoeForCausalLM", "LlavaForConditionalGeneration", "Dinov2Model"],
+)
+def test_a_state_dict_and_the_folder_that_transformers_saves(name):
+    state = saved(name).state_dict()
+    assert state.keys() != tensors("a").keys()
+    torch.save({f"module.{key}": tensor for key, tensor in state.items()}, "b.pt")
+    options = {"b_options": {"config": "a/config.json"}}
+    assert_same("a", "b.pt", **options)
+    key = next(key for key in state if key.endswith(("gate_up_proj", "mlp.up_proj.weight")))
+    torch.save(state | {key: state[key].flip(1)}, "b.pt")
+    assert not streamconv.diff("a", "b.pt", **options).same
+
+
+def test_berts_older_names_and_buffers():
+    saved("BertForMaskedLM")
+    old = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): t
+        for name, t in tensors("a").items()
+    }
+    assert_same("a", edited("a", weights=old | {"bert.embeddings.position_ids": torch.arange(24)[None]}))
+
+
+def test_a_folder_that_lacks_a_tensor_is_still_compared():
+    state = tensors(hf_folder("llama"))
+    del state[UP.format(1)]
+    found = streamconv.diff("hf", edited("hf", weights=state))
+    assert (found.same, found.only_in_a, found.only_in_b) == (False, [UP.format(1)], [])
+    assert found.b.faults == [f"missing: {UP.format(1)}"]
+    assert all(tensor.same for tensor in found.tensors.values())
+
+
+def test_plain_tensors_meet_across_a_prefix_and_a_recorded_tie():
+    model = LinearGpt2()
+    torch.save({f"net.{name}": tensor for name, tensor in model.state_dict().items()}, "a.pt")
+    save_model(model, "b.safetensors")
+    options = {"from_": "none", "b_options": {"from_": "none"}}
+    assert_same("a.pt", "b.safetensors", **options)
+    one = torch.ones(2)
+    torch.save({"x": one, "y": one, "ema.z": one}, "a.pt")
+    torch.save({"x": one, "y": one, "z": one}, "b.pt")
+    found = streamconv.diff("a.pt", "b.pt", key=".")
+    assert (found.same, found.only_in_a, found.only_in_b) == (False, ["ema.z"], ["z"])
+
+
+@pytest.mark.parametrize("bias", [0.0, 1.0])
+def test_a_bias_of_zeros_is_no_bias(bias):
+    state = tensors(hf_folder("qwen2"))
+    biases = {f"model.layers.{i}.self_attn.o_proj.bias": torch.full((48,), bias) for i in (0, 1)}
+    as_llama = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "attention_bias": True}
+    found = streamconv.diff(
+        "hf", edited("hf", weights=state | biases, without=["max_window_layers", "layer_types"], **as_llama)
+    )
+    assert found.same == torch.allclose(logits("hf"), logits("b"), atol=1e-5) == (not bias)
+    assert found.only_in_b == (list(biases) if bias else [])
