@@ -4,14 +4,32 @@ import sys
 
 import pytest
 
+from tests.support.imports import HEAVY, needs_torch
+
 # The tests already fill the cores, and a library's own threads would spin against them. Set before any is imported.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", RAYON_NUM_THREADS="1")
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 gc.set_threshold(100_000)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the short tests in files that do not import torch")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out by scripts/test, and run by .ci/run")
+    config.addinivalue_line("markers", "lengthy: needs no torch, but takes seconds, so --quick leaves it out")
+    if config.option.quick:
+        config.option.markexpr = "not slow and not lengthy"
+        if imported := [name for name in HEAVY if sys.modules.get(name)]:
+            raise pytest.UsageError(f"--quick runs without {imported[0]}, but a plugin or a conftest has imported it")
+        sys.modules.update(dict.fromkeys(HEAVY))  # so that an import fails, as if they were not installed
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.option.quick and collection_path.match("test_*.py") and needs_torch(collection_path):
+        return True
+    return None
 
 
 def pytest_collection_finish():
@@ -29,7 +47,7 @@ def in_its_own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_waiting_for_the_disk(monkeypatch):
-    """publishing/test_durability.py holds the flushes against a disk of its own. Commands that are run do flush."""
+    """publishing/test_durability.py checks the flushes on a disk of its own. Commands that are run do flush."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 

@@ -1,4 +1,4 @@
-"""RoPE's keys, held against what transformers 4 and 5 compute from them."""
+"""RoPE's keys, checked against what transformers 4 and 5 compute from them."""
 
 import copy
 import random

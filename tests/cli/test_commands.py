@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.plain import command, refused
-from tests.support.sources import bare_tokenizer, fused, llmc_gpt2
+from tests.support.sources import fused, llmc_gpt2
 
 
 def test_the_plan_is_the_truth():

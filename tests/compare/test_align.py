@@ -8,8 +8,9 @@ import streamconv
 from tests.support.diffs import UP, assert_same, edited, saved
 from tests.support.megatron_runs import FROM_A_FILE, train
 from tests.support.models import VOCAB, LinearGpt2
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import logits, tensors
-from tests.support.sources import bare_tokenizer, hf_folder
+from tests.support.sources import hf_folder
 
 
 def test_gpt2_with_or_without_its_prefix_and_masks():
@@ -73,7 +74,7 @@ def test_a_folder_that_lacks_a_tensor_is_still_compared():
     assert all(tensor.same for tensor in found.tensors.values())
 
 
-def test_plain_tensors_meet_across_a_prefix_and_a_recorded_tie():
+def test_plain_tensors_are_paired_across_a_prefix_and_a_recorded_tie():
     model = LinearGpt2()
     torch.save({f"net.{name}": tensor for name, tensor in model.state_dict().items()}, "a.pt")
     save_model(model, "b.safetensors")

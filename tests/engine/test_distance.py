@@ -42,7 +42,7 @@ def test_one_element_among_many_equal_ones(small, request):
 
 
 @pytest.mark.parametrize("transposed", ["a", "ab"])
-def test_matrices_that_lie_transposed(transposed, small_tiles):
+def test_matrices_that_are_stored_transposed(transposed, small_tiles):
     matrices = {"a": torch.randn(40, 70), "b": torch.randn(40, 70)}
     for name, matrix in matrices.items():
         torch.save({"w": matrix.T.contiguous().T if name in transposed else matrix}, f"{name}.pt")

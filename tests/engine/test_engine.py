@@ -1,4 +1,4 @@
-"""The same bytes by every path, and no surprise from a source that changes."""
+"""The same bytes by every path, and an error for a source that changes."""
 
 import errno
 import itertools
@@ -16,18 +16,15 @@ import streamconv
 from streamconv.core import plans
 from streamconv.engine import sink, spool
 from streamconv.engine.worker import Worker
-from tests.support.models import LinearGpt2, nanogpt_state
-from tests.support.outputs import assert_logits
+from tests.support.numpy_models import arrays, assert_same_arrays, llmc_as_hf, random_llmc
 from tests.support.plain import contents, refused
-from tests.support.sources import llmc_gpt2
 
 
 @pytest.fixture
 def expected():
     """Wide enough for several blocks of the fast transpose, with ragged ones at the edges."""
-    model = LinearGpt2(width=150, layers=1)
-    streamconv.convert(llmc_gpt2(state=nanogpt_state(model)), "expected")
-    assert_logits(model(), "expected")
+    streamconv.convert(random_llmc(layers=1, width=150), "expected")
+    assert_same_arrays(arrays("expected"), llmc_as_hf())
     return contents("expected")
 
 
@@ -138,11 +135,16 @@ def rewrite_in_place():
 
 
 @pytest.mark.parametrize(
-    "change", [rewrite_in_place, lambda: os.truncate("model.bin", 5000), lambda: llmc_gpt2("new").replace("model.bin")]
+    "change",
+    [
+        rewrite_in_place,
+        lambda: os.truncate("model.bin", 5000),
+        lambda: random_llmc(seed=1, path="new").replace("model.bin"),
+    ],
 )
 @pytest.mark.parametrize("moment", [0.1, 1.0])
 def test_a_source_that_changes_gives_an_error(tiny_tiles, change, moment):
-    llmc_gpt2()
+    random_llmc()
     pending = [change]
 
     def progress(done, total):
@@ -165,7 +167,7 @@ main()
 
 
 def test_a_source_that_shrinks_under_its_map_gives_no_bus_error():
-    llmc_gpt2()
+    random_llmc()
     done = subprocess.run(
         [sys.executable, "-c", SHRINK_UNDER_A_MAP, "convert", "model.bin", "out"], capture_output=True, text=True
     )

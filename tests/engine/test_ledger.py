@@ -22,7 +22,7 @@ from tests.support.outputs import assert_same_bits, tensors
 from tests.support.plain import flip, refused, write
 from tests.support.publishing import stop_at
 from tests.support.servers import FileServer
-from tests.support.sources import hf_model
+from tests.support.sources import fused, hf_model
 
 VIEWS = {
     "plain": lambda base: {"w": base},
@@ -220,3 +220,11 @@ def test_pieces_in_any_order_and_from_several_machines_give_zlibs_crc(seed):
             count_all()
     else:
         assert all(count_all())
+
+
+def test_a_torch_files_checksums_are_checked():
+    chunk = streamconv.inspect(fused()).source.tensors["norm.weight"].chunks[0]
+    flip(chunk.file.path, chunk.offset)
+    streamconv.convert("checkpoint", "out", ignore_checksums=True)
+    with refused("fails its CRC", streamconv.VerificationError):
+        streamconv.verify("checkpoint", "out")

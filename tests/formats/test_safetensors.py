@@ -5,7 +5,7 @@ import pytest
 import streamconv
 from tests.support.plain import handmade_safetensors, header_entry, refused, write
 from tests.support.publishing import INDEX
-from tests.support.sources import hf_model
+from tests.support.shards import save_shards
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_each_way_an_index_can_be_wrong(homes, cause):
 
 
 def test_a_folder_with_two_models_is_ambiguous():
-    hf_model("gpt2").save_pretrained("in", max_shard_size="20KB")
+    save_shards(2, 1, folder="in")
     handmade_safetensors({"w": header_entry()}, bytes(8), "in/model.safetensors")
     with refused("two models"):
         streamconv.convert("in", "out")

@@ -68,7 +68,7 @@ def test_reading_adds_one_in_float32(dtype):
     streamconv.verify("in", "out", from_="mine.toml")
 
 
-def test_a_cast_spares_the_norms_and_transformers_runs_the_mixture():
+def test_a_cast_skips_the_norms_and_transformers_runs_the_mixture():
     import transformers
 
     state = train()

@@ -97,7 +97,7 @@ def test_the_table_that_transformers_computes_fits_only_its_own_config(architect
         streamconv.convert("in", "other")
 
 
-def test_a_table_shows_how_much_of_each_head_is_rotated():
+def test_a_table_shows_how_much_of_each_head_has_rope():
     model = hf_model(
         "gpt_neox", rope_parameters={"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
     )

@@ -315,7 +315,7 @@ def test_module_inside_a_name_goes_only_where_the_class_shows_that_it_is_a_wrapp
     assert_same_bits(tensors("plain"), plain)
 
 
-def test_a_complete_model_is_held_to_its_config():
+def test_a_complete_model_is_validated_against_its_config():
     hf_folder("llama")
     state = tensors("hf")
     save_file(state | {"v_head.weight": torch.ones(2)}, "hf/model.safetensors")

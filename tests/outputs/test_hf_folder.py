@@ -11,10 +11,11 @@ from safetensors.torch import save_file
 
 import streamconv
 from tests.support.models import TOKENS
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, assert_same_bits, load, logits, tensors
 from tests.support.plain import contents, document, handmade_safetensors, header_entry, refused, write
 from tests.support.publishing import INDEX
-from tests.support.sources import bare_tokenizer, hf_folder, hf_model, tiny_pipeline
+from tests.support.sources import hf_folder, hf_model, tiny_pipeline
 
 KEPT = ["README.md", "LICENSE", "assets/deep/logo.png", "sparse_linear.pt", "original/params.json", ".eval/x.txt"]
 LEFT = {

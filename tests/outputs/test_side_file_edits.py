@@ -14,9 +14,9 @@ import streamconv
 from streamconv.core.plans import SideFile
 from streamconv.layout import registry
 from streamconv.outputs.side_file_edits import redacted_files
+from tests.support.numpy_models import random_llmc
 from tests.support.plain import document, refused, write
 from tests.support.servers import DownloadHub
-from tests.support.sources import llmc_gpt2
 
 TOKEN = "hf_" + "SECRET0a" * 4
 JWT = ".".join(["ey" + "JhbGciOiJub25lIn0", "ey" + "JtYWRlIjoidXAifQ", "c2lnbmF0dXJl"])
@@ -187,7 +187,7 @@ def test_what_is_written_in_a_trainers_layout_holds_no_credential(destination):
     layout = streamconv.layouts("nanogpt").replace("iter_num = 0", 'wandb_api_key = "SECRET"')
     Path("out").mkdir()
     options = {"to": write("own.toml", layout), "tokenizer": "none", "set": {"activation_function": "gelu"}}
-    notes = streamconv.convert(llmc_gpt2(), destination, **options).plan.notes
+    notes = streamconv.convert(random_llmc(), destination, **options).plan.notes
     assert "Removed from streamconv.json, as private: layout.saved.extras.wandb_api_key" in notes
     assert b"SECRET" not in everything_written()
     streamconv.verify("model.bin", destination, **options)

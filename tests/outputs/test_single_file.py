@@ -12,9 +12,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import streamconv
 from tests.support.models import HEADS, LAYERS, POSITIONS, TOKENS, VOCAB, WIDTH, LinearGpt2, meta_logits, nanogpt_state
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_same_bits
 from tests.support.plain import contents, document, refused, slots, write
-from tests.support.sources import bare_tokenizer, hf_folder, hf_model, llmc_gpt2
+from tests.support.sources import hf_folder, hf_model, llmc_gpt2
 
 
 def notes(plan):
@@ -90,7 +91,7 @@ def test_a_state_dict_loads_strictly_into_its_class(architecture):
         ("mixtral", {"sliding_window": 5, "num_local_experts": 2}, "mistral", "consolidated.safetensors"),
     ],
 )
-def test_it_is_read_back_with_no_options_whatever_lies_beside_it(architecture, config, to, name):
+def test_it_is_read_back_with_no_options_whatever_else_is_in_its_folder(architecture, config, to, name):
     hf_folder(architecture, **config)
     write("hf/generation_config.json", {"temperature": 0.25, "do_sample": True})
     write("out/config.json", {"model_type": architecture, "n_head": 3, "num_attention_heads": 3})

@@ -15,6 +15,7 @@ from streamconv.core.file_names import Role, role_of
 from tests.support import sources
 from tests.support.adapters import adapt
 from tests.support.models import TOKENS, meta_state
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, load, logits, tensors
 from tests.support.plain import command, contents, document, refused, write
 from tests.support.quantizers import fp8, named
@@ -50,7 +51,7 @@ def test_roles(name, role):
 def test_every_file_of_every_input_has_a_status(destination, to):
     adapt(load(sources.hf_folder("llama", "base")), target_modules=["q_proj"])
     shutil.copytree("base", "settings")
-    sources.bare_tokenizer(write("words/tokenizer.json", ""))
+    bare_tokenizer(write("words/tokenizer.json", ""))
     for folder in ("base", "adapter", "settings", "words"):
         write(f"{folder}/notes.txt", "")
         write(f"{folder}/optimizer.pt", "")

@@ -16,7 +16,8 @@ from streamconv.support import allowance
 from streamconv.support.text import MiB
 from tests.support import fsdp, megatron, zero
 from tests.support.megatron_files import save_legacy
-from tests.support.sources import bare_tokenizer, hf_model
+from tests.support.numpy_models import bare_tokenizer
+from tests.support.sources import hf_model
 
 
 def safetensors_file(path, names):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import streamconv
+from tests.support.numpy_models import random_llama, random_llmc
 from tests.support.plain import contents, refused, write
-from tests.support.publishing import random_llama, random_llmc
 
 
 @pytest.fixture

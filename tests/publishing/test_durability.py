@@ -134,6 +134,7 @@ def test_a_loader_starts_from_the_files_that_come_last():
 @pytest.mark.parametrize(
     "start", ["old", *(pytest.param(start, marks=pytest.mark.slow) for start in ("empty", "no model"))]
 )
+@pytest.mark.lengthy
 def test_a_failure_at_every_step_of_publishing_a_pipeline(start, for_good):
     plan = pipeline(tile=50_000)
     plan = replace(plan, side_files=plan.side_files[:3], budget=replace(plan.budget, workers=1))

@@ -13,8 +13,11 @@ import pytest
 
 import streamconv
 from streamconv.engine import file_writer, sink
+from tests.support.numpy_models import random_llmc
 from tests.support.plain import contents, write
-from tests.support.publishing import failing_at, random_llmc, stop_at
+from tests.support.publishing import failing_at, stop_at
+
+pytestmark = pytest.mark.lengthy
 
 
 def model_in(path):

@@ -33,6 +33,7 @@ def test_a_link_at_the_staging_folders_name_is_refused(mine, make_plan, target):
 
 @pytest.mark.parametrize("target", ["mine", "mine/thesis.txt", "mine/absent"])
 @pytest.mark.parametrize("name", ["lock", "journal", "files", "record", "spool"])
+@pytest.mark.lengthy
 def test_a_link_inside_the_staging_folder_is_removed(mine, name, target):
     plan = sharded()
     run(plan, "expected")

@@ -11,9 +11,10 @@ import streamconv
 from streamconv.engine import file_writer
 from tests.support import publishing
 from tests.support.models import meta_state
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.plain import contents, refused, write
 from tests.support.publishing import failing_at, stop_at
-from tests.support.sources import bare_tokenizer, llmc_gpt2, meta
+from tests.support.sources import llmc_gpt2, meta
 
 WEIGHTS, PARAMS = "consolidated.00.pth", "params.json"
 
@@ -24,7 +25,7 @@ def to_meta():
     return lambda folder, **options: streamconv.convert(source, f"{folder}/{WEIGHTS}", to="meta", **options)
 
 
-def test_after_any_failure_weights_lie_only_beside_their_own_config(to_meta, monkeypatch):
+def test_after_any_failure_weights_share_a_folder_only_with_their_own_config(to_meta, monkeypatch):
     monkeypatch.setattr(publishing, "CALLS", ("rename", "replace", "unlink"))
     to_meta("old", set={"rms_norm_eps": 0.5}, dtype="bf16")
     to_meta("new")

@@ -12,6 +12,7 @@ import pytest
 import streamconv
 from streamconv.options import Options
 from streamconv.verbs.plan import plan as plan_for
+from tests.support.numpy_models import random_llama
 from tests.support.plain import contents, refused, write
 from tests.support.publishing import (
     ENCODER,
@@ -23,7 +24,6 @@ from tests.support.publishing import (
     lone_file,
     pipeline,
     plan_of,
-    random_llama,
     run,
     sharded,
     staged,

@@ -87,6 +87,7 @@ def test_nested_names_are_written(plan):
 
 @pytest.mark.parametrize("name", [UNET, ENCODER, LARGE, "unet/config.json"])
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.lengthy
 def test_a_damaged_file_is_written_again(plan, name, damage):
     interrupt(plan, 0.8)  # the first shard is finished, and the second is not
     DAMAGE[damage](staged(name))
@@ -184,6 +185,7 @@ def stop_before_moving_the_folder(plan):
 
 @pytest.mark.parametrize("name", [UNET, LARGE])
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.lengthy
 def test_damage_after_everything_was_staged(plan, name, damage):
     stop_before_moving_the_folder(plan)
     DAMAGE[damage](staged(name))

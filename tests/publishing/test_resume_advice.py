@@ -13,6 +13,7 @@ from tests.support.servers import FileServer
 
 
 @pytest.mark.parametrize(("make_plan", "exists"), [(sharded, False), (sharded, True), (lone_file, False)])
+@pytest.mark.lengthy
 def test_the_message_is_true_at_every_step(monkeypatch, make_plan, exists):
     monkeypatch.setattr(publishing, "CALLS", ("mkdir", "rename", "replace", "unlink", "rmdir"))
     monkeypatch.setattr(os, "fsync", lambda _: None)

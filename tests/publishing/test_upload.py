@@ -12,10 +12,12 @@ import pytest
 import streamconv
 from streamconv.publishing.upload import plan_commits, why_not_writable
 from tests.support.hollow import hollow_safetensors
+from tests.support.numpy_models import random_llama
 from tests.support.plain import command, refused, write
-from tests.support.publishing import random_llama
 from tests.support.servers import HubServer
 from tests.support.shards import interrupt_when_stalled, save_shards
+
+pytestmark = pytest.mark.lengthy
 
 
 def environment(server, token=HubServer.TOKEN):

@@ -16,6 +16,7 @@ def seeds():
     from tests.support import sources
     from tests.support.distributed import save_dcp
     from tests.support.models import LinearGpt2, fused_state, meta_state, nanogpt_state
+    from tests.support.numpy_models import bare_tokenizer
     from tests.support.plain import slots, write
 
     state = nanogpt_state(LinearGpt2(width=6, layers=1, vocab=260))
@@ -25,7 +26,7 @@ def seeds():
     tokens = [*(bytes([n]) for n in range(256)), b"ab", b"abc", b"<|endoftext|>"]
     write("tokenizer.bin", slots(20240328, 2, len(tokens), 258) + b"".join(bytes([len(t)]) + t for t in tokens))
     sources.hf_model("llama", num_hidden_layers=1, rms_norm_eps=1e-5).save_pretrained("hf", max_shard_size="50KB")
-    sources.bare_tokenizer("tokenizer.json")
+    bare_tokenizer("tokenizer.json")
     small = {"model": {"w": torch.ones(4, 3).T, "p": torch.nn.Parameter(torch.ones(2))}, "config": {"a": [1, 2.0]}}
     torch.save(small, "zip.pt")
     torch.save(small, "legacy.pt", _use_new_zipfile_serialization=False, pickle_protocol=4)

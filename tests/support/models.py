@@ -153,7 +153,7 @@ def meta_logits(state, theta=1e4, scaled=False):
 
 
 def random_state(shapes):
-    """Norms lie near one, so that every layer and expert moves the logits."""
+    """Norms are near one, so that every layer and expert moves the logits."""
     return {name: 1 + random(*shape) if "norm" in name else random(*shape) / 2 for name, shape in shapes.items()}
 
 

@@ -17,7 +17,7 @@ from streamconv.core.plans import SideFile
 from streamconv.options import Options
 from streamconv.storage.local import LocalFile
 from streamconv.verbs.convert import convert
-from tests.support.plain import slots, write
+from tests.support.plain import write
 
 SHARDS = ("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
 INDEX = "model.safetensors.index.json"
@@ -33,32 +33,6 @@ def weights(path="source/w.safetensors"):
         values = np.random.default_rng(0).standard_normal((8, 60, 50), np.float32)
         save_file({f"w{n}": tensor for n, tensor in enumerate(values)}, path)
     return path
-
-
-def random_llmc(layers=2, seed=0):
-    """A small GPT-2 in llm.c's model.bin, for tests that need no particular weights."""
-    vocab, padded, positions, heads, width = 100, 128, 16, 6, 48
-    count = width * (padded + positions + layers * (12 * width + 13) + 2)
-    values = np.random.default_rng(seed).standard_normal(count, np.float32)
-    values[vocab * width : padded * width] = 0
-    return write("model.bin", slots(20240326, 3, positions, vocab, layers, heads, width, padded) + values.tobytes())
-
-
-def random_llama(folder="hf"):
-    """A small Llama as transformers saves it, for tests that need no particular weights."""
-    vocab, layers, width = 100, 2, 48
-    shapes = {"model.embed_tokens": (vocab, width), "model.norm": (width,), "lm_head": (vocab, width)}
-    for layer in (f"model.layers.{i}" for i in range(layers)):
-        shapes |= {f"{layer}.self_attn.{x}_proj": (width, width) for x in "qkvo"}
-        shapes |= {f"{layer}.mlp.{x}_proj": (width, width) for x in ("gate", "up", "down")}
-        shapes |= {f"{layer}.{x}_layernorm": (width,) for x in ("input", "post_attention")}
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": vocab, "rms_norm_eps": 1e-6}
-    config |= {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": width, "num_attention_heads": 6}
-    write(f"{folder}/config.json", config)
-    random = np.random.default_rng(0)
-    tensors = {f"{name}.weight": random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
-    return Path(folder)
 
 
 def plan_of(shards, side_files, source=None, tile=1000):

@@ -152,19 +152,6 @@ def hf_folder(architecture, folder="hf", **config):
     return Path(folder)
 
 
-def bare_tokenizer(path, size=VOCAB):
-    """A Unigram tokenizer.json, the kind that transformers' model-specific classes get wrong."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-    special = ["<pad>", "<s>", "</s>", "<unk>"]
-    letters = ["▁", *"abcdefghijklmnopqrstuvwxyz", *(f"piece{n}" for n in range(size - 31))]
-    tokenizer = Tokenizer(models.Unigram([(token, -1.0) for token in special + letters], unk_id=3))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    tokenizer.add_special_tokens(special)
-    write(path, tokenizer.to_str())
-    return tokenizer
-
-
 def tiny_pipeline():
     import diffusers
 

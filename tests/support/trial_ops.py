@@ -12,7 +12,8 @@ from streamconv.core.tensors import Computed, Need, Op, Recipe, Tensor, copy_of,
 from streamconv.engine.file_writer import write_weights
 from streamconv.engine.pool import Engine
 from streamconv.storage.local import LocalFile
-from streamconv.transforms import pipeline
+from streamconv.transforms import pipeline, table
+from streamconv.transforms.cast import cast
 from tests.support.plain import write
 
 
@@ -157,3 +158,10 @@ def q8_bytes(values):
         scale = np.abs(block).max() / np.float32(127)
         data += scale.astype("<f2").tobytes() + np.rint(block / scale).astype(np.int8).tobytes()
     return data
+
+
+def with_transform(monkeypatch, transform, *, before_the_cast=True):
+    """Give a transform a row in the table, for one test."""
+    rows = list(table.TRANSFORMS)
+    rows.insert(rows.index(cast) + (not before_the_cast), transform)
+    monkeypatch.setattr(pipeline, "TRANSFORMS", rows)

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from streamconv.storage.local import LocalPlace
 from streamconv.tokenizers.encode import encode
 from streamconv.tokenizers.select import Use, choose_tokenizer
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.plain import write
-from tests.support.sources import bare_tokenizer
 from tests.support.tokenizer_oracle import corpus, train_sentencepiece, varied_texts
 
 TEXTS = varied_texts(60)

@@ -15,6 +15,8 @@ from streamconv.support import allowance, progress
 from streamconv.tokenizers import hub_cache
 from tests.support.plain import write
 
+pytestmark = pytest.mark.lengthy
+
 NAMED = """
 from streamconv import StreamconvError
 from streamconv.tokenizers import search
@@ -72,7 +74,7 @@ def named():
 
 
 @pytest.mark.parametrize("setting", ["HF_HOME", "HF_HUB_CACHE"])
-def test_a_relative_cache_lies_in_the_working_folder(repository, monkeypatch, setting):
+def test_a_relative_cache_is_in_the_working_folder(repository, monkeypatch, setting):
     monkeypatch.setenv(setting, "relative")
     write("huggingface_hub.py", "raise SystemExit('the working folder was imported from')")
     assert named() == "tokenizer.json tokenizer_config.json"

@@ -12,8 +12,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from streamconv import StreamconvError
 from streamconv.tokenizers.select import Use
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.plain import contents, document, refused, slots, write
-from tests.support.sources import bare_tokenizer
 from tests.support.tokenizer_oracle import (
     AS_LLAMA,
     choose,
@@ -151,7 +151,7 @@ def test_fixing_a_folders_settings_keeps_transformers_5s_ids(model_type, extra):
     assert describe("out", texts) == describe("in", texts)
 
 
-def test_only_a_pad_token_may_lie_past_the_embedding():
+def test_only_a_pad_token_may_be_past_the_embedding():
     write("in/tokenizer.json", small_bpe("</s>", "<pad>"))
     chosen = choose(rows=4)
     assert chosen.token_ids == {"eos_token_id": 3}

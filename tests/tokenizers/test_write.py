@@ -8,8 +8,9 @@ from transformers import AutoTokenizer
 
 import streamconv
 from tests.support.models import LinearGpt2, nanogpt_state
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.plain import command, document, refused, slots, write
-from tests.support.sources import bare_tokenizer, fused, hf_folder, llmc_gpt2
+from tests.support.sources import fused, hf_folder, llmc_gpt2
 
 
 @pytest.mark.parametrize("given", [None, "elsewhere/mine.json"])

@@ -86,7 +86,7 @@ def test_the_config_json_that_it_copies_in_is_not_read(model_type):
         ("name", "Gemma-2b"),
     ],
 )
-def test_a_model_that_computes_otherwise_is_refused_by_key(key, value):
+def test_a_model_that_would_give_different_outputs_is_refused_by_key(key, value):
     saved(LLAMA | {key: value})
     with refused(key):
         streamconv.convert("run", "out")

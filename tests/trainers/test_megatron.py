@@ -12,9 +12,9 @@ from tests.support.megatron import PADDED
 from tests.support.megatron_files import save_legacy, save_torch_dist
 from tests.support.megatron_runs import FROM_A_FILE, train
 from tests.support.models import VOCAB
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, tensors
 from tests.support.plain import document, refused, write
-from tests.support.sources import bare_tokenizer
 
 in_both_forms = pytest.mark.parametrize("save", [save_torch_dist, save_legacy])
 GRID = {f"{kind}_model_parallel_size": 2 for kind in ("tensor", "pipeline", "expert")}

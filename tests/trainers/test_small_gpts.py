@@ -146,7 +146,7 @@ def test_llms_from_scratch(saved, qkv_bias):
     assert_logits(book_logits(state))
 
 
-def test_a_set_bias_is_held_against_the_tensors_and_tells_no_activation():
+def test_a_set_bias_is_checked_against_the_tensors_and_implies_no_activation():
     torch.save(nanogpt_state(LinearGpt2()), "model.pt")
     with refused("bias = False"):
         streamconv.plan("model.pt", set={"n_head": HEADS, "bias": False})

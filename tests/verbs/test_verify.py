@@ -1,16 +1,18 @@
+"""`verify` finds whatever differs in a destination: a bit of a tensor, a header, a config or a file."""
+
 import os
 from pathlib import Path
 from random import Random
 
+import numpy as np
 import pytest
-import torch
-from safetensors.torch import save_file
+from safetensors.numpy import save_file
 
 import streamconv
 from streamconv.engine import transfer
 from streamconv.engine.comparison import Statistics
+from tests.support.numpy_models import arrays, bare_tokenizer, edit_model, random_llama, random_llmc
 from tests.support.plain import command, document, flip, refused, write
-from tests.support.sources import bare_tokenizer, fused, hf_folder, llmc_gpt2
 
 
 @pytest.mark.parametrize(
@@ -23,15 +25,21 @@ from tests.support.sources import bare_tokenizer, fused, hf_folder, llmc_gpt2
         ("llama", "meta", None),
     ],
 )
+@pytest.mark.lengthy
 def test_one_flipped_bit_in_any_tensor(architecture, to, dtype):
     options, rng = {"to": to, "dtype": dtype, "max_shard_size": "50KB"}, Random(0)
-    config = {"rms_norm_eps": 1e-5} if architecture == "llama" else {}
-    plan = streamconv.convert(hf_folder(architecture, **config), "out", **options).plan
+    if architecture == "llama":
+        weights = arrays(random_llama())
+        grouped = {name: array[:16] for name, array in weights.items() if "k_proj" in name or "v_proj" in name}
+        edit_model("hf", weights | grouped, num_key_value_heads=2, max_position_embeddings=16, rms_norm_eps=1e-5)
+    else:
+        streamconv.convert(random_llmc(), "hf")
+    plan = streamconv.convert("hf", "out", **options).plan
     for file in plan.files:
         path = Path("out", file.name) if plan.is_folder else "out"
         for tensor, offset in file.placed():
             at, bit = rng.randrange(tensor.nbytes), rng.randrange(8)
-            position = [int(n) for n in torch.unravel_index(torch.tensor(at // tensor.dtype.size), tensor.shape)]
+            position = [int(n) for n in np.unravel_index(at // tensor.dtype.size, tensor.shape)]
             flip(path, offset + at, bit)
             with refused("differs", streamconv.VerificationError) as caught:
                 streamconv.verify("hf", "out", **options)
@@ -43,7 +51,7 @@ def test_one_flipped_bit_in_any_tensor(architecture, to, dtype):
 def test_it_does_not_repeat_a_mistake_of_the_fast_transpose(monkeypatch):
     even_cuts = transfer.even_cuts
     monkeypatch.setattr(transfer, "even_cuts", lambda length, most: even_cuts(length - 1, most))
-    streamconv.convert(llmc_gpt2(), "out")
+    streamconv.convert(random_llmc(), "out")
     with refused("c_attn.weight differs", streamconv.VerificationError):
         streamconv.verify("model.bin", "out")
     assert command("verify", "model.bin", "out").returncode == 1
@@ -69,7 +77,7 @@ def edit(path, **changes):
     ],
 )
 def test_the_rest_of_the_folder_is_checked(spoil, cause):
-    streamconv.convert(llmc_gpt2(), "out", max_shard_size="100KB")
+    streamconv.convert(random_llmc(), "out", max_shard_size="100KB")
     streamconv.verify("model.bin", "out")
     spoil()
     with refused(cause, streamconv.VerificationError):
@@ -77,30 +85,22 @@ def test_the_rest_of_the_folder_is_checked(spoil, cause):
 
 
 def test_an_llmc_header_is_checked():
-    streamconv.convert(llmc_gpt2(), "out", to="llmc")
+    streamconv.convert(random_llmc(), "out", to="llmc")
     flip("out", 20, bit=2)  # 6 heads become 2, which changes no size
     with refused("slot 5"):
         streamconv.verify("model.bin", "out", to="llmc")
 
 
 def test_it_reports_on_the_values():
-    values = torch.tensor([1.0003, torch.nan, -torch.inf, torch.inf, 1e-9, -1e-10, 0, 300.07])
-    save_file({"w": values, "fine": torch.ones(2)}, "w.safetensors")
+    values = np.array([1.0003, np.nan, -np.inf, np.inf, 1e-9, -1e-10, 0, 300.07], np.float32)
+    save_file({"w": values, "fine": np.ones(2, np.float32)}, "w.safetensors")
     streamconv.convert("w.safetensors", "out", dtype="fp16")
-    error = float(abs(values[-1] - values[-1].half().float()))
+    error = float(abs(values[-1] - values[-1].astype(np.float16).astype(np.float32)))
     assert streamconv.verify("w.safetensors", "out", dtype="fp16").values == {"w": Statistics(1, 2, error, 2)}
 
 
-def test_a_torch_files_checksums_are_checked():
-    chunk = streamconv.inspect(fused()).source.tensors["norm.weight"].chunks[0]
-    flip(chunk.file.path, chunk.offset)
-    streamconv.convert("checkpoint", "out", ignore_checksums=True)
-    with refused("fails its CRC", streamconv.VerificationError):
-        streamconv.verify("checkpoint", "out")
-
-
 def test_a_destination_that_depends_on_the_source_or_has_gained_files_fails():
-    bare_tokenizer(fused() / "tokenizer.json")
+    bare_tokenizer(random_llmc(path="checkpoint/model.bin").parent / "tokenizer.json")
     streamconv.convert("checkpoint", "out")
     with refused("the source itself", streamconv.VerificationError):
         streamconv.verify("out", "out")

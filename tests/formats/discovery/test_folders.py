@@ -136,7 +136,7 @@ def test_models_in_subfolders_are_listed(names, listing):
         opened("in")
 
 
-def test_a_file_in_no_format_is_described_unless_the_models_lie_deeper():
+def test_a_file_in_no_format_is_described_unless_the_models_are_in_subfolders():
     write("in/train.bin", b"version https://git-lfs")
     with refused("Git LFS"):
         opened("in")

@@ -185,7 +185,7 @@ def test_another_model_beside_the_steps_is_not_the_final_one():
     assert streamconv.convert("in", "out", step=5).plan.source.place.name == "model.pt"
 
 
-def test_a_last_checkpoint_that_is_older_than_a_step_is_passed_over():
+def test_a_last_checkpoint_that_is_older_than_a_step_is_ignored():
     for name, step in (("last.ckpt", 2), ("epoch=2-step=6.ckpt", 6)):
         write(f"in/{name}", pickled({"state_dict": {"weight": torch.ones(2)}, "global_step": step}))
     source = streamconv.inspect("in").source
@@ -195,7 +195,7 @@ def test_a_last_checkpoint_that_is_older_than_a_step_is_passed_over():
     )
 
 
-def test_a_damaged_step_is_refused_and_not_passed_over():
+def test_a_damaged_step_is_refused_and_not_ignored():
     run_folder("step-1/ step-2/")
     Path("in/step-2/__1_0.distcp").unlink()
     with refused("__1_0.distcp.*missing.*another --step"):
@@ -203,7 +203,7 @@ def test_a_damaged_step_is_refused_and_not_passed_over():
 
 
 @pytest.mark.parametrize("home", ["in", "in/checkpoint-8"])
-def test_the_config_may_lie_in_any_folder_on_the_way(home):
+def test_the_config_may_be_in_any_folder_on_the_way(home):
     model = hf_model("llama")
     save_dcp("in/checkpoint-8/pytorch_model_fsdp_0", {"model": model.state_dict()}, 2)
     model.config.save_pretrained(home)

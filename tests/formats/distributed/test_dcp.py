@@ -100,7 +100,7 @@ def test_metadata_of_any_protocol_with_records_fetched_again(protocol):
     assert_same_bits(tensors(), state)
 
 
-def test_a_chunk_may_lie_beyond_four_gigabytes():
+def test_a_chunk_may_be_beyond_four_gigabytes():
     state = {f"w{n}": torch.randn(4) for n in range(9)}
     save_dcp("in", state, 1)
     content = Path("in/__0_0.distcp").read_bytes()

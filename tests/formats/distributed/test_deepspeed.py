@@ -10,10 +10,11 @@ import transformers
 from safetensors.torch import save_file
 
 import streamconv
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_same_bits, load, tensors
 from tests.support.plain import document, refused, write
 from tests.support.servers import FileServer
-from tests.support.sources import bare_tokenizer, hf_model
+from tests.support.sources import hf_model
 from tests.support.zero import TAG, edit, model_file, optimizer_file, save_zero
 
 HEAD = "lm_head.weight"

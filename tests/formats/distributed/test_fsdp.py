@@ -15,10 +15,11 @@ import streamconv
 from streamconv.formats.detect import open_checkpoint
 from streamconv.options import Options
 from tests.support.fsdp import ACCELERATE, ACTOR, save_dtensors, save_ranks, save_sharded_tensors
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
 from tests.support.plain import document, refused, write
 from tests.support.servers import FileServer
-from tests.support.sources import bare_tokenizer, hf_model
+from tests.support.sources import hf_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Please use DTensor")
 

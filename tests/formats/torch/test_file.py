@@ -19,6 +19,7 @@ from tests.support.models import fused_logits, fused_state
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
 from tests.support.plain import refused, write
 from tests.support.sources import FUSED_CONFIG, hf_model
+from tests.support.torch_pickles import torch_bytes
 
 DTYPES = (
     "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 uint16 uint32 uint64 "
@@ -233,3 +234,11 @@ def test_the_names_that_lost_a_wrapper_are_recorded():
 def test_a_key_may_end_inside_the_names():
     saved = {"state_dict": {"model.w": torch.randn(3), "ema.w": torch.randn(3)}}
     assert_same_bits(converted(saved, key="state_dict.ema"), {"w": saved["state_dict"]["ema.w"]})
+
+
+def test_torch_reads_the_files_that_other_tests_write_without_it():
+    matrix = torch.randn(3, 5)
+    saved = {"plain": matrix.numpy(), "transposed": matrix.numpy().T}
+    loaded = torch.load(write("w.pt", torch_bytes(saved)), weights_only=True)
+    assert_same_bits(loaded, {"plain": matrix, "transposed": matrix.T})
+    assert loaded["transposed"].stride() == (1, 5)

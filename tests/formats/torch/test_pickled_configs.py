@@ -90,7 +90,7 @@ def test_a_nested_config_has_its_own_class():
         lambda config: {"hyper_parameters": {"model": transformers.AutoModelForCausalLM.from_config(config)}},
     ],
 )
-def test_a_config_is_found_wherever_it_lies(around):
+def test_a_config_is_found_wherever_it_is(around):
     config = hf_model("gemma", head_dim=8).config
     checkpoint = opened({"state_dict": WEIGHTS, **around(config)})
     assert (classes(checkpoint), list(checkpoint.tensors)) == (["GemmaConfig"], ["w.weight"])

@@ -6,82 +6,27 @@ import pytest
 
 from streamconv.core.dtypes import BF16, F16, F32
 from streamconv.hf import catalogue
+from tests.support.class_shapes import (
+    BERT,
+    EMBEDDING,
+    GATED,
+    HEAD,
+    KV,
+    LLAMA,
+    MIXTRAL,
+    MLP,
+    TIED,
+    VOCAB,
+    WIDTH,
+    bert_body,
+    llama,
+    mixtral,
+    published_bert,
+    under,
+    without,
+)
 
-VOCAB, WIDTH, MLP, KV = 40, 48, 72, 16
-SIZES = {
-    "vocab_size": VOCAB,
-    "hidden_size": WIDTH,
-    "intermediate_size": MLP,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 6,
-}
-LLAMA = SIZES | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_key_value_heads": 2, "head_dim": 8}
-TIED = LLAMA | {"tie_word_embeddings": True}
-MIXTRAL = LLAMA | {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_local_experts": 4}
-BERT = SIZES | {"model_type": "bert", "architectures": ["BertForMaskedLM"], "max_position_embeddings": 16}
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-GATED = {"mlp.gate_proj.weight": (MLP, WIDTH), "mlp.up_proj.weight": (MLP, WIDTH), "mlp.down_proj.weight": (WIDTH, MLP)}
 either_way = pytest.mark.parametrize("library", [False, True])
-
-
-def under(prefix, shapes):
-    return {prefix + name: shape for name, shape in shapes.items()}
-
-
-def without(shapes, *fragments):
-    kept = {name: shape for name, shape in shapes.items() if not any(fragment in name for fragment in fragments)}
-    assert kept != shapes
-    return kept
-
-
-def llama(layers=3, rest=GATED):
-    layer = rest | {
-        "self_attn.q_proj.weight": (WIDTH, WIDTH),
-        "self_attn.k_proj.weight": (KV, WIDTH),
-        "self_attn.v_proj.weight": (KV, WIDTH),
-        "self_attn.o_proj.weight": (WIDTH, WIDTH),
-        "input_layernorm.weight": (WIDTH,),
-        "post_attention_layernorm.weight": (WIDTH,),
-    }
-    shapes = {EMBEDDING: (VOCAB, WIDTH), "model.norm.weight": (WIDTH,), HEAD: (VOCAB, WIDTH)}
-    for number in range(layers):
-        shapes |= under(f"model.layers.{number}.", layer)
-    return shapes
-
-
-def mixtral(experts=4):
-    rest = {"gate.weight": (experts, WIDTH)}
-    for number in range(experts):
-        rest |= under(
-            f"experts.{number}.", {"w1.weight": (MLP, WIDTH), "w2.weight": (WIDTH, MLP), "w3.weight": (MLP, WIDTH)}
-        )
-    return llama(rest=under("block_sparse_moe.", rest))
-
-
-def linear(name, rows, columns):
-    return {f"{name}.weight": (rows, columns), f"{name}.bias": (rows,)}
-
-
-def old_norm(name):
-    return {f"{name}.LayerNorm.gamma": (WIDTH,), f"{name}.LayerNorm.beta": (WIDTH,)}
-
-
-def bert_body():
-    layer = old_norm("attention.output") | old_norm("output")
-    for name in ("self.query", "self.key", "self.value", "output.dense"):
-        layer |= linear(f"attention.{name}", WIDTH, WIDTH)
-    layer |= linear("intermediate.dense", MLP, WIDTH) | linear("output.dense", WIDTH, MLP)
-    shapes = old_norm("embeddings") | linear("pooler.dense", WIDTH, WIDTH) | {"embeddings.position_ids": (1, 16)}
-    for name, rows in (("word", VOCAB), ("position", 16), ("token_type", 2)):
-        shapes[f"embeddings.{name}_embeddings.weight"] = (rows, WIDTH)
-    for number in range(3):
-        shapes |= under(f"encoder.layer.{number}.", layer)
-    return shapes
-
-
-def published_bert():
-    head = linear("transform.dense", WIDTH, WIDTH) | old_norm("transform") | {"bias": (VOCAB,)}
-    return under("bert.", bert_body()) | under("cls.predictions.", head) | linear("cls.seq_relationship", 2, WIDTH)
 
 
 def fit(config, shapes, library=False, quantized=False):
@@ -101,7 +46,7 @@ def test_the_index():
 
 
 @pytest.mark.parametrize("config", [LLAMA | {"architectures": ["InternLM2ForCausalLM"]}, {"model_type": "ours"}, {}])
-def test_a_class_that_it_lacks_is_not_judged(config):
+def test_a_class_that_it_lacks_is_not_validated(config):
     assert fit(config, llama()) is None
 
 
@@ -264,7 +209,7 @@ def test_a_nested_model_type_chooses_the_inner_model():
     ],
 )
 @pytest.mark.parametrize(("config", "plain"), [(LLAMA, llama()), (MIXTRAL, mixtral())])
-def test_quantized_weights_are_judged_by_their_modules(config, plain, leaves):
+def test_quantized_weights_are_validated_by_their_modules(config, plain, leaves):
     shapes = {}
     for name, shape in plain.items():
         if "layers" in name and len(shape) == 2:
@@ -289,6 +234,7 @@ def test_what_a_cast_leaves_in_float32():
 
 
 @either_way
+@pytest.mark.lengthy
 def test_no_value_in_a_config_makes_it_raise(library):
     chance = random.Random(0)
     odd = [None, True, -1, 0, 10**5000, 10**12, 1.5, float("nan"), float("inf"), "", "x", [], [[]], [{}], {}, {"a": []}]

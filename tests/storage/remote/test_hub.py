@@ -161,6 +161,7 @@ def test_the_token_outranks_netrc_and_reaches_the_hub_alone(hub, monkeypatch):
     assert not any(TOKEN.encode() in path.read_bytes() for path in Path("out").iterdir())
 
 
+@pytest.mark.lengthy
 def test_with_the_requests_library_of_an_older_client(hub):
     netrc = write("netrc", "machine 127.0.0.1 login ann password hunter2")
     settings = {"NETRC": str(netrc)} | with_the_older_client()
@@ -187,6 +188,7 @@ streamconv.convert(sys.argv[2], "out")
 
 
 @pytest.mark.parametrize("version", ["installed", "0.x"])
+@pytest.mark.lengthy
 def test_a_client_that_was_given_to_huggingface_hub_carries_every_request(hub, version):
     """That client is of whichever HTTP library huggingface_hub uses, which is why we cannot declare a single one."""
     settings = os.environ | (with_the_older_client() if version == "0.x" else {})
@@ -224,6 +226,7 @@ def test_offline_mode_is_an_error_at_once_which_names_the_cached_copy(hub, monke
     assert not hub.requests
 
 
+@pytest.mark.lengthy
 def test_all_proxy_carries_every_request(hub):
     with proxy_for(hub) as proxy:
         settings = {name: "" for name in os.environ if name.lower().endswith("_proxy")} | {"ALL_PROXY": proxy.url}
@@ -283,6 +286,7 @@ def test_a_bare_name_suggests_the_scheme():
 
 
 @pytest.mark.parametrize("stage", ["planning", "writing"])
+@pytest.mark.lengthy
 def test_ctrl_c_ends_a_stalled_run(hub, stage):
     def stalls(request):
         return "00002" in request.route if stage == "planning" else any("streamconv" in name for name in os.listdir())
@@ -318,6 +322,7 @@ def test_a_server_that_takes_few_requests_at_once_is_asked_less():
     assert contents() == contents("expected")
 
 
+@pytest.mark.lengthy
 def test_many_requests_at_once_keep_within_limits_on_address_space_and_open_files():
     streamconv.convert(save_shards(80, 1, elements=300), "expected")
     limited = ["sh", "-c", 'ulimit -v 700000 && ulimit -n 64 && exec "$@"', "sh", sys.executable, "-m", "streamconv"]
@@ -327,6 +332,7 @@ def test_many_requests_at_once_keep_within_limits_on_address_space_and_open_file
     assert contents() == contents("expected")
 
 
+@pytest.mark.lengthy
 def test_the_command_ends_without_tearing_the_interpreter_down_under_a_request(hub):
     write("site/sitecustomize.py", "import atexit, sys; atexit.register(print, 'torn down', file=sys.stderr)")
     settings = {"PYTHONPATH": os.pathsep.join(["site", os.environ.get("PYTHONPATH", "")])}

@@ -10,6 +10,8 @@ from tests.support.publishing import weights
 from tests.support.servers import FileServer, s3_environment
 from tests.support.shards import save_shards
 
+pytestmark = pytest.mark.lengthy
+
 
 def refusing(server, status, *names):
     """Refuse these files, and each that does not exist."""

@@ -9,9 +9,10 @@ import torch
 import streamconv
 from tests.support.distributed import save_dcp
 from tests.support.models import LinearGpt2, fused_state, meta_state, nanogpt_state
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.plain import command, contents, refused, write
 from tests.support.servers import FileServer, s3_environment
-from tests.support.sources import FUSED_CONFIG, bare_tokenizer, fused, hf_model, llmc_gpt2, meta
+from tests.support.sources import FUSED_CONFIG, fused, hf_model, llmc_gpt2, meta
 
 
 def distributed():

@@ -1,4 +1,4 @@
-"""Where an adapter may lie, which files go with the merge, and which layouts it passes through."""
+"""Where an adapter may be, which files go with the merge, and which layouts it passes through."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ import streamconv
 from tests.support import sources
 from tests.support.adapters import adapt
 from tests.support.models import TOKENS, VOCAB, meta_state
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, load, tensors
 from tests.support.plain import command, contents, document, refused, write
 from tests.support.servers import FileServer
@@ -134,14 +135,14 @@ def test_an_adapter_at_the_destination_is_never_lost(expected):
 
 def test_a_grown_vocabulary_takes_the_adapters_tokenizer():
     sources.hf_folder("llama", "base")
-    sources.bare_tokenizer("base/tokenizer.json")
+    bare_tokenizer("base/tokenizer.json")
     write("base/added_tokens.json", {})
     adapted_logits(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"], rows=VOCAB + 1)
     with refused("adds 1 row.*--tokenizer", streamconv.ConfigError):
         streamconv.convert("base", "out", lora="adapter")
     assert "tokenizer.json" in streamconv.plan("base", lora="adapter", tokenizer="base").names
     assert "tokenizer.json" not in streamconv.plan("base", lora="adapter", tokenizer="none").names
-    tokenizer = sources.bare_tokenizer("adapter/tokenizer.json")
+    tokenizer = bare_tokenizer("adapter/tokenizer.json")
     tokenizer.add_special_tokens(["<end>"])
     tokenizer.save("adapter/tokenizer.json")
     write("adapter/tokenizer_config.json", {"eos_token": "<end>", "chat_template": "{{ messages }}"})
@@ -153,7 +154,7 @@ def test_a_grown_vocabulary_takes_the_adapters_tokenizer():
 
 
 def test_settings_beside_the_adapter_replace_the_bases(expected):
-    sources.bare_tokenizer("base/tokenizer.json")
+    bare_tokenizer("base/tokenizer.json")
     write("base/preprocessor_config.json", {"size": 1})
     for folder, length in (("base", 1), ("adapter", 2)):
         write(f"{folder}/chat_template.jinja", folder)
@@ -168,7 +169,7 @@ def test_settings_beside_the_adapter_replace_the_bases(expected):
 
 def test_a_tokenizer_above_a_named_adapter_is_asked_about(expected):
     shutil.move("adapter", "saved/policy")
-    sources.bare_tokenizer("saved/tokenizer.json")
+    bare_tokenizer("saved/tokenizer.json")
     with refused("--tokenizer saved"):
         streamconv.plan("base", lora="saved/policy")
     assert "tokenizer.json" in streamconv.plan("base", lora="saved/policy", tokenizer="saved").names

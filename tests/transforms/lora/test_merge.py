@@ -81,7 +81,7 @@ def test_it_computes_what_the_unmerged_adapter_does(name, settings):
         ({"trainable_token_indices": [14, 3], "target_modules": ["lm_head"]}, False),
     ],
 )
-def test_it_unties_exactly_when_the_adapter_parts_the_head(settings, stays_tied):
+def test_it_unties_exactly_when_the_adapter_separates_the_head(settings, stays_tied):
     assert_merges(saved(TIED, **settings))
     config = document("out/config.json")
     assert (config["tie_word_embeddings"], config["vocab_size"]) == (stays_tied, settings.get("rows", VOCAB))
@@ -198,7 +198,7 @@ def test_an_adapter_of_the_base_model_and_a_state_dict_joined_with_its_config():
     assert assert_merges(model).plan.kind == "joined weights"
 
 
-def test_experts_that_transformers_4_held_one_by_one():
+def test_experts_that_transformers_4_stored_one_by_one():
     model = tiny("MixtralForCausalLM")
     model.save_pretrained("base")
     a, b = torch.randn(2, 32), torch.randn(40, 2)
@@ -209,7 +209,7 @@ def test_experts_that_transformers_4_held_one_by_one():
 
 
 @pytest.mark.parametrize("version", ["0.18.1", None])
-def test_square_experts_of_an_older_peft_lie_the_other_way(version):
+def test_square_experts_of_an_older_peft_are_transposed(version):
     config = tiny("MixtralForCausalLM").config
     config.intermediate_size = config.hidden_size
     model = transformers.MixtralForCausalLM(config)

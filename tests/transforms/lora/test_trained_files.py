@@ -14,6 +14,7 @@ from tests.support import sources
 from tests.support.adapters import adapt
 from tests.support.classes import tiny
 from tests.support.models import TOKENS
+from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, load, tensors
 from tests.support.plain import command, document, refused, write
 
@@ -69,7 +70,7 @@ def test_other_weights_are_refused(adapted, name):
         {"rms_norm_eps": 0.1},
     ],
 )
-def test_a_config_that_computes_otherwise_is_refused_with_the_options_that_give_it(architecture, change):
+def test_a_config_that_would_give_different_outputs_is_refused_with_the_options_that_give_it(architecture, change):
     sources.hf_folder(architecture, "base")
     shutil.copytree("base", "trained")
     write("trained/config.json", document("base/config.json") | change)
@@ -100,7 +101,7 @@ def test_sentence_transformers_dense_modules_come_from_the_adapters_folder(base_
     from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 
     sources.hf_folder("llama", "plain")
-    words = transformers.PreTrainedTokenizerFast(tokenizer_object=sources.bare_tokenizer("words.json"))
+    words = transformers.PreTrainedTokenizerFast(tokenizer_object=bare_tokenizer("words.json"))
     words.pad_token = words.convert_ids_to_tokens(0)
     words.save_pretrained("plain")
     SentenceTransformer(modules=[Transformer("plain"), Pooling(48, "mean"), Dense(48, 8)], device="cpu").save("base")
