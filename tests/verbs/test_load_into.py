@@ -11,6 +11,7 @@ from tests.support.models import TOKENS, LinearGpt2, nanogpt_state
 from tests.support.outputs import assert_logits, assert_same_bits, tensors
 from tests.support.plain import refused
 from tests.support.sources import fused, hf_folder, hf_model, llmc_gpt2
+from tests.support.stages import count_stages, each_stage
 
 
 @pytest.mark.parametrize("layout", ["gpt2-linear", None])
@@ -156,7 +157,7 @@ def test_a_tensor_larger_than_a_tile_goes_in_box_by_box(monkeypatch):
     assert_same_bits(module.state_dict(), original.state_dict())
 
 
-def test_a_module_is_judged_by_its_own_names_and_not_by_the_config_beside_them():
+def test_a_module_is_validated_by_its_own_names_and_not_by_the_config_beside_them():
     saved, module = (torch.nn.ModuleDict({"net": hf_model("qwen2"), "probe": torch.nn.Linear(2, 2)}) for _ in range(2))
     saved.net.config.save_pretrained("in")
     torch.save(saved.state_dict(), "in/model.pt")
@@ -167,3 +168,10 @@ def test_a_module_is_judged_by_its_own_names_and_not_by_the_config_beside_them()
 def test_without_strict_a_folder_may_lack_a_tensor():
     report = streamconv.load_into(hf_model("llama"), hf_folder("llama"), strict=False, drop="lm_head.weight")
     assert report.missing == ["lm_head.weight"]
+
+
+@pytest.mark.parametrize("source", ["folder", "llm.c"])
+@pytest.mark.parametrize("module", [LinearGpt2, lambda: hf_model("gpt2")])
+def test_each_stage_of_the_pipeline_runs_once(source, module):
+    path, module = hf_folder("gpt2") if source == "folder" else llmc_gpt2(), module()
+    assert count_stages(lambda: streamconv.load_into(module, path)) == each_stage(1)
