@@ -1,35 +1,76 @@
-"""The package installs and converts outside the checkout, and its imports point one way."""
+"""The package installs and converts outside the checkout, its imports point one way, and its names are clear."""
 
 import ast
 import subprocess
 import sys
 import sysconfig
 import venv
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 import streamconv
+from tests.support.imports import imported_names
+from tests.support.numpy_models import random_llmc
 from tests.support.plain import contents
-from tests.support.sources import llmc_gpt2
 
 ROOT = Path(__file__).parents[1]
 # A folder imports only from those after it. Any may use errors.py and options.py.
 FOLDERS = (
-    "__main__ __init__ cli api verbs publishing diffing compare inference engine planning outputs transforms "
-    "tokenizers model hf mapping layout architectures formats storage core memory support"
+    "__main__ cli __init__ api verbs publishing compare inference engine planning outputs transforms "
+    "tokenizers model hf layout architectures formats storage core memory support"
 )
 
 
-def test_imports_point_one_way():
+@pytest.fixture(scope="module")
+def modules():
+    """The syntax tree of each of the package's modules, by its dotted name. A folder's ends with `__init__`."""
+    paths = (ROOT / "streamconv").rglob("*.py")
+    return {".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_bytes()) for path in paths}
+
+
+@pytest.fixture(scope="module")
+def imports(modules):
+    """The package's modules that each one imports, also inside a function or only for type checking."""
+
+    def module_of(name):
+        candidates = (name, f"{name}.__init__", name.rpartition(".")[0], f"{name.rpartition('.')[0]}.__init__")
+        return next((each for each in candidates if each in modules), None)
+
+    return {name: set(filter(None, map(module_of, imported_names(tree)))) for name, tree in modules.items()}
+
+
+def test_imports_point_one_way(imports):
     order = FOLDERS.split()
-    for path in (ROOT / "streamconv").rglob("*.py"):
-        own = path.relative_to(ROOT / "streamconv").parts[0].removesuffix(".py")
+    for module, others in imports.items():
+        own = module.split(".")[1]
         below = ["core", "support"] if own in ("errors", "options") else order[order.index(own) :]
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("streamconv"):
-                for other in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert other in (*below, "errors", "options"), f"{path} imports {other}"
+        for other in others:
+            assert other.split(".")[1] in (*below, "errors", "options"), f"{module} imports {other}"
+
+
+def test_no_import_cycle(imports):
+    assert set(TopologicalSorter(imports).static_order()) == imports.keys()  # its CycleError names the modules
+
+
+def test_no_class_name_is_used_twice(modules):
+    homes = defaultdict(list)
+    for module, tree in modules.items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(module)
+    assert {name: found for name, found in homes.items() if len(found) > 1} == {}
+
+
+def test_every_public_function_and_class_has_a_docstring(modules):
+    lacking = []
+    for module, tree in modules.items():
+        # Of a function's overloads, the last one is its implementation.
+        last = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+        lacking += [f"{module}.{name}" for name, node in last.items() if name[0] != "_" and not ast.get_docstring(node)]
+    assert lacking == []
 
 
 def run(*command):
@@ -50,7 +91,7 @@ def test_it_installs_and_converts_elsewhere(origin, tmp_path, monkeypatch):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", packages, package)
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     run("env/bin/python", "-c", f"import streamconv; assert streamconv.__file__.startswith({str(packages)!r})")
-    run("env/bin/python", "-m", "streamconv", "convert", llmc_gpt2(), "out")
+    run("env/bin/python", "-m", "streamconv", "convert", random_llmc(), "out")
     streamconv.convert("model.bin", "expected")
     assert contents() == contents("expected")
     assert (packages / "bin/streamconv").exists()
