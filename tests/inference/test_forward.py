@@ -22,6 +22,8 @@ from streamconv.inference.runtime.scheduler import Scheduler
 from streamconv.inference.runtime.thread_pool import BandThreadPool
 from streamconv.model.open_source import open_source
 from streamconv.options import parse_options
+from streamconv.transforms.context import TransformContext
+from streamconv.transforms.pipeline import Pipeline
 from tests.support import sources
 from tests.support.models import TOKENS, VOCAB, LinearGpt2, fused_logits, fused_state, meta_logits, meta_state
 from tests.support.outputs import tensors
@@ -78,7 +80,8 @@ class Logits(LogitSink):
 
 def our_logits(source, ids, tokens_in_a_pass=512, tile=1 << 20, workers=1, **options):
     options = parse_options(options)
-    network = LoadedModel(open_source(str(source), options), options, with_tokenizer=False).network
+    context = TransformContext(options=options, opened=open_source(str(source), options), dequantize="yes")
+    network = LoadedModel(Pipeline(context), with_tokenizer=False).network
     sink, budget = Logits(ids.shape[1]), Budget(limit=0, peak=0, workers=workers, tile=tile, window=tile, mmap=True)
     with closing(BandThreadPool(budget)) as pool:
         Scheduler(pool, network).run(

@@ -81,7 +81,8 @@ def test_a_config_that_would_give_different_outputs_is_refused_with_the_options_
     flags = shlex.split(caught.value.advice.partition("give ")[2].partition(". If")[0])
     assert command("convert", "base", "out", "--lora", "adapter", *flags).returncode == 0
     assert_logits(expected)
-    assert streamconv.plan("base", lora="adapter", ignore_file="config.json").adapter
+    result = streamconv.plan("base", lora="adapter", ignore_file="config.json").result
+    assert any("merged" in line for line in result)
 
 
 @pytest.mark.parametrize("to", ["hf", "meta"])
