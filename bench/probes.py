@@ -5,7 +5,7 @@ import os
 import sys
 
 import streamconv
-from streamconv.support.progress import peak_rss
+from streamconv.memory.process import peak_rss
 
 
 def load_into(source):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, overload
 
 from streamconv.errors import LayoutError, UsageError
-from streamconv.support.installation import numpy_excess
+from streamconv.memory import process
 
 if TYPE_CHECKING:
     import torch
@@ -52,15 +53,13 @@ def convert(
 ) -> Conversion:
     """Write the destination whole or not at all. After an interruption, the same call resumes."""
     started = time.perf_counter()
-    from streamconv.planning.budget import with_numpys_excess
-    from streamconv.publishing.upload import Upload
-
     path = _path("destination", destination)
     planned, parsed = _plan(source, path, options, online=True)
-    upload = Upload(parsed.push_to_hub, public=parsed.public) if parsed.push_to_hub else None
-    planned = with_numpys_excess(planned, parsed)
+    planned = _with_numpy(planned, parsed)
+    from streamconv.publishing.upload import Upload
     from streamconv.verbs import convert
 
+    upload = Upload(parsed.push_to_hub, public=parsed.public) if parsed.push_to_hub else None
     return convert.convert(planned, path, parsed, upload, progress, started)
 
 
@@ -69,11 +68,9 @@ def verify(
 ) -> Verification:
     """Compare every element of the destination with what the source gives, or raise `VerificationError`."""
     started = time.perf_counter()
-    from streamconv.planning.budget import with_numpys_excess
-
     path = _path("destination", destination)
     planned, parsed = _plan(source, path, options, online=False, verifying=True)
-    planned = with_numpys_excess(planned, parsed, verifying=True)
+    planned = _with_numpy(planned, parsed)
     from streamconv.verbs import verify
 
     return verify.verify(planned, path, progress, started)
@@ -90,6 +87,7 @@ def diff(
 ) -> Difference:
     """Compare two sources. `options` say how to read A, and `b_options` B. The result's `same` is the verdict."""
     started = time.perf_counter()
+    _measure_interpreter()
     from streamconv.compare.sides import read_sides, require_diff_options
     from streamconv.storage.remote.places import reporting_refusals
 
@@ -97,7 +95,7 @@ def diff(
     require_diff_options(options, b_options)
     with reporting_refusals():
         sides = read_sides(_path("a", a), options, _path("b", b), b_options)
-    numpy_excess()  # after the headers, which need its room, and before anything else imports it
+    process.import_numpy()  # after the headers, which need its room, and before anything else imports it
     from streamconv.verbs import diff
 
     return diff.diff(*sides, progress, started, tensors_only=tensors_only)
@@ -133,7 +131,8 @@ def sample(
 ) -> Sample:
     """Run the model in `folder`, which may be any source: score a text, continue the prompt, or check it."""
     started = time.perf_counter()
-    numpy_excess()  # before anything else imports it
+    _measure_interpreter()
+    process.import_numpy()  # before anything else imports it
     from streamconv.inference.sampling import Request, checked_tokens
     from streamconv.options import SampleOptions, require_among
     from streamconv.verbs import sample
@@ -171,34 +170,53 @@ def layouts(name: StrPath | None = None) -> dict[str, str] | str:
     return found[0].text
 
 
+def _measure_interpreter() -> None:
+    """Every verb measures with the same modules loaded, so that one figure in memory/costs.py is the usual for all."""
+    import_module("streamconv.planning.planner")
+    process.measure_interpreter()
+
+
+def _with_numpy(planned: Plan, options: Options) -> Plan:
+    """Import numpy, which completes the baseline. If it is heavier than the plan assumed, the workers get less."""
+    from msgspec.structs import replace
+
+    from streamconv.planning.budget import for_baseline, notes_on_growth
+
+    process.import_numpy()
+    budget, notes = for_baseline(planned.budget, options, process.baseline()), planned.notes
+    if budget.limit != planned.budget.limit:
+        notes = [note for note in notes if note.kind != "memory"] + notes_on_growth(options, budget, "this numpy")
+    return replace(planned, budget=budget, notes=notes)
+
+
 def _plan(
     source: StrPath, path: str | None, options: Mapping[str, Any], *, online: bool, verifying: bool = False
 ) -> tuple[Plan, Options]:
     """The budget counts on numpy, and so the engine, being imported only after this."""
+    _measure_interpreter()
+    from streamconv.memory import guard
     from streamconv.model.open_source import open_source
     from streamconv.options import parse_options
     from streamconv.planning.planner import make_plan, pipeline_for
     from streamconv.storage.remote.places import reporting_refusals
-    from streamconv.support import allowance
-    from streamconv.support.allocator import return_freed_memory
 
     parsed = parse_options(options)
-    with allowance.of(parsed.max_memory), reporting_refusals():
+    with guard.limit_to(parsed.max_memory), reporting_refusals():
         opened = open_source(_path("source", source), parsed)
         planned = make_plan(pipeline_for(opened, parsed, online=online), path, verifying=verifying)
-    return_freed_memory()
+    process.return_freed_memory()
     return planned, parsed
 
 
 def _open(source: StrPath, options: Mapping[str, Any]) -> tuple[OpenedSource, Options]:
+    from streamconv.memory import guard
     from streamconv.model.open_source import open_source
     from streamconv.options import parse_options
-    from streamconv.planning.bookkeeping import require_room_to_plan
+    from streamconv.planning.budget import require_room_to_plan
     from streamconv.storage.remote.places import reporting_refusals
-    from streamconv.support import allowance
 
     parsed = parse_options(options)
-    with allowance.of(parsed.max_memory), reporting_refusals():
+    with guard.limit_to(parsed.max_memory), reporting_refusals():
         opened = open_source(_path("source", source), parsed)
         require_room_to_plan(opened.sources)
     return opened, parsed

@@ -16,6 +16,7 @@ import click
 from streamconv import api
 from streamconv.cli.streams import discard_output, print_error, print_json, print_lines, print_text
 from streamconv.errors import StreamconvError, UsageError
+from streamconv.memory.process import claim_process
 from streamconv.support.text import public
 
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -286,6 +287,7 @@ def main() -> None:
     """Run the command line, and exit with its status."""
     from streamconv.support.background import exit_if_busy
 
+    claim_process()
     try:
         _run()
     except SystemExit as ending:

@@ -20,16 +20,15 @@ from streamconv.errors import (
 )
 from streamconv.hf.config import HfConfig
 from streamconv.layout import registry
+from streamconv.memory import costs, guard
 from streamconv.model.model import Model
 from streamconv.model.open_source import OpenedSource, open_source
 from streamconv.model.resolve import Purpose
 from streamconv.options import DiffOptions, Options, parse_options, require_among
-from streamconv.planning.bookkeeping import bookkeeping
-from streamconv.support import allowance
+from streamconv.planning.budget import table_memory
 from streamconv.transforms.context import TransformContext
 from streamconv.transforms.pipeline import Pipeline
 
-BYTES_A_TENSOR = 800  # of either side, for meeting the other and for its line of the result
 _B_OPTIONS = " B's options begin with --b-, as in --b-set."
 _OF_THE_RUN = ("max_memory", "workers", "no_mmap")
 
@@ -75,7 +74,7 @@ def require_diff_options(of_a: Mapping[str, Any], of_b: object) -> None:
 
 def read_sides(a: str, of_a: Mapping[str, Any], b: str, of_b: Mapping[str, Any]) -> tuple[Side, Side]:
     """Open and resolve both sources, within the one --max-memory, which is among A's options."""
-    with allowance.of(parse_options(of_a).max_memory):
+    with guard.limit_to(parse_options(of_a).max_memory):
         return _read_side("A", a, of_a), _read_side("B", b, of_b)
 
 
@@ -84,11 +83,11 @@ def _read_side(label: str, location: str, given: Mapping[str, Any]) -> Side:
         options = parse_options(given)
         opened = open_source(location, options)
         count = opened.sources.tensor_count
-        memory = bookkeeping(opened.sources, ()).lasting + BYTES_A_TENSOR * count
-        later = allowance.AMPLE_FOR_A_TENSOR * count
+        memory = table_memory(opened.sources).held + costs.DIFFING_A_TENSOR * count
+        later = costs.TENSOR_AT_MOST * count
         if label == "A":  # B is most likely as large
             later += memory
-        allowance.reserve(opened.sources.place, memory, later=later)
+        guard.reserve(opened.sources.place, memory, later=later)
         return _read(label, opened, options)
 
 

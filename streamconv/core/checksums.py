@@ -23,8 +23,6 @@ class Checksum(Struct, frozen=True, gc=False):
 class Checksums:
     """A list of `Checksum`s, packed into bytes because a PyTorch file has one for each tensor."""
 
-    BYTES_EACH = 70  # with its place in the engine's ledger
-
     def __init__(self, *groups: Iterable[Checksum]) -> None:
         self._rows, self._names = bytearray(), bytearray()
         self._files: list[File] = []

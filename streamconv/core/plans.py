@@ -18,6 +18,8 @@ from streamconv.core.report import Report
 from streamconv.core.sources import Sources
 from streamconv.core.tensors import Check, Computed, Part, Recipe, Stored, Tensor
 from streamconv.core.views import row_major
+from streamconv.memory.process import USUAL, Baseline
+from streamconv.memory.projection import Needs
 from streamconv.support.text import MiB
 
 # The largest tensor that we count on the page cache to hold while it is read in passes.
@@ -149,6 +151,8 @@ class Budget(Struct, frozen=True, kw_only=True):
     window: int
     mmap: bool
     read_ahead: int = 0  # for remote ranges that are on their way, or are waiting to be read
+    needs: Needs = Needs()  # with `baseline`, what it was worked out from
+    baseline: Baseline = USUAL
 
 
 class Plan(Struct, frozen=True, dict=True):

@@ -20,8 +20,9 @@ from streamconv.core.tensors import Stored
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.json_tables import entries_of
+from streamconv.memory import costs, guard
 from streamconv.storage.read_ahead import open_ahead, read_each
-from streamconv.support import allowance, limits
+from streamconv.support import limits
 
 _SHORT_LINE = 48
 SHARD = re.compile(r"-\d+-of-(?P<count>\d{1,9})\.")
@@ -53,11 +54,11 @@ def recognises(candidate: Candidate) -> bool:
 def read_index(file: File) -> ShardIndex:
     """Parse an index.json, within the limits on size and memory."""
     limits.enforce(file, "the size in bytes", file.size, limits.INDEX_BYTES)
-    allowance.require(file, file.size, later=allowance.AMPLE_FOR_A_TENSOR * file.size // _SHORT_LINE)
+    guard.require(file, file.size, later=costs.TENSOR_AT_MOST * file.size // _SHORT_LINE)
     data = file.read(0, file.size)
     count = data.count(b":")
     limits.enforce(file, "the tensor count", count - 100, limits.SHARDED_TENSORS)
-    allowance.require_for_tensors(file, max(count - 100, 0), file.size)
+    guard.require_for_tensors(file, max(count - 100, 0), file.size)
     try:
         document = msgspec.json.decode(memoryview(data)[data.find(b"{") :], type=_IndexDocument)
         shards: dict[str, list[str]] = {}

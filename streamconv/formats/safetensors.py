@@ -21,7 +21,8 @@ from streamconv.formats import embedded_configs
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.json_tables import entries_of
 from streamconv.formats.torch.one_rank import OneRankError
-from streamconv.support import allowance, limits
+from streamconv.memory import guard
+from streamconv.support import limits
 from streamconv.support.text import MiB
 
 METADATA = "__metadata__"
@@ -148,7 +149,7 @@ def _entries(file: File, length: int) -> Iterator[tuple[str, msgspec.Raw]]:
         keys, tail = keys + block.count(b":"), block[1 - len(_OFFSETS) :]
     limits.enforce(file, "the tensor count", count, limits.TENSORS)
     limits.enforce(file, "the number of keys in the header", keys, 5 * limits.TENSORS)
-    allowance.require_for_tensors(file, count, length)
+    guard.require_for_tensors(file, count, length)
     for name, raw in entries_of(blocks(), msgspec.Raw, b"}"):
         if name == METADATA:
             limits.enforce(file, "the metadata's size in bytes", len(raw), limits.METADATA_BYTES)

@@ -26,14 +26,14 @@ from streamconv.inference.runtime.pass_budget import PassBudget, make_pass_budge
 from streamconv.inference.runtime.scheduler import Scheduler, Steps
 from streamconv.inference.runtime.thread_pool import BandThreadPool
 from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
+from streamconv.memory import costs
 from streamconv.planning.budget import notes_on_growth
 from streamconv.storage.local_copy import LocalCopy
 from streamconv.support.text import counted, file_size
-from streamconv.tokenizers.encode import BYTES_A_CHARACTER, encode
+from streamconv.tokenizers.encode import encode
 
 _WEIGHTS_TO_WRITE = 16e9  # read for the tokens that are written by default: half a minute on two cores
 _REMOTE_COST = 100  # of a weight, against a local one
-_TOKENIZER_LEFT = 1 / 3  # the share of its memory that the allocator keeps
 
 
 class _Tokens(NamedTuple):
@@ -106,8 +106,8 @@ def _pass_budget(subject: LoadedModel, request: Request, text: str, reference: C
     longest = max(min(subject.network.context, max(scored, written)), token_count(reference) if reference else 0)
     held = parsing = 0
     if tokenizer := subject.tokenizer:
-        loaded = tokenizer.runnable.loading_memory + BYTES_A_CHARACTER * len((text + request.prompt).encode())
-        held, parsing = loaded + int(tokenizer.memory * _TOKENIZER_LEFT), loaded + tokenizer.memory
+        loaded = tokenizer.runnable.loading_memory + costs.ENCODED_CHARACTER * len((text + request.prompt).encode())
+        held, parsing = loaded + int(tokenizer.memory * costs.TOKENIZER_RETAINED), loaded + tokenizer.memory
     return make_pass_budget(
         subject.sources,
         subject.network,

@@ -17,10 +17,10 @@ from streamconv.inference.reference import Agreement, ModelSizes, Reference, Ref
 from streamconv.inference.runtime.logit_sinks import TokenLoss, perplexity
 from streamconv.inference.runtime.network import BoxReader
 from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
-from streamconv.support.text import MiB, file_size
+from streamconv.memory import costs
+from streamconv.support.text import file_size
 from streamconv.tokenizers.contents import VOCABULARIES
 
-_LIBRARIES = 700 * MiB  # torch and transformers, imported and at work
 _EVERYTHING = slice(0, 1 << 40)
 _INERT = {"local_files_only": True, "trust_remote_code": False}
 
@@ -77,7 +77,7 @@ def require_memory(where: object, checkpoint: Checkpoint, max_memory: int | None
     import psutil
 
     sizes = (4 * math.prod(tensor.shape) if in_float32 else tensor.nbytes for tensor in checkpoint.tensors.values())
-    needed = sum(sizes) + _LIBRARIES
+    needed = sum(sizes) + costs.TRANSFORMERS
     if max_memory and needed > max_memory:
         cause = f"only transformers can run this model, and that needs about {file_size(needed)}"
         raise ResourceError(where, cause, "Leave out --max-memory, or raise it.")

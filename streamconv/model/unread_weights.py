@@ -13,11 +13,11 @@ from streamconv.errors import ReadOptionError, ResourceError, SourceError
 from streamconv.formats.detect import open_place
 from streamconv.formats.discovery.trainer_state import is_weight
 from streamconv.formats.index import SHARD
+from streamconv.memory import guard
 from streamconv.model.hints import is_peft_state
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import is_same_place, resolved
-from streamconv.support import allowance
 
 # Of the source's parameters. Two saves of one model differ by a tied head, and a model's parts are far smaller.
 WHOLE_MODEL = 0.75
@@ -34,7 +34,7 @@ class UnreadWeightsError(ReadOptionError):
 def peek(place: Place) -> Checkpoint | None:
     """The headers of a checkpoint, or None if there is none there that can be read."""
     try:
-        with allowance.of(allowance.limit()):
+        with guard.limit_to(guard.limit()):
             return open_place(place, Options())
     except (SourceError, ResourceError):
         return None

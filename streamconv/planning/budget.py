@@ -1,55 +1,30 @@
-"""Divide the memory allowed into tiles and windows. The estimates are upper bounds; bench/ checks them."""
+"""Work out what a job needs from its sources and recipes, and divide the rest of --max-memory among workers."""
 
 import os
 import sys
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from msgspec.structs import replace
-
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.notes import Note
-from streamconv.core.plans import Budget, Plan
+from streamconv.core.plans import Budget, SideFile, WeightsFile
 from streamconv.core.sources import Sources
-from streamconv.core.tensors import Recipe, op_scratch
+from streamconv.core.tensors import Computed, Part, Recipe, Stored, op_scratch
+from streamconv.core.views import Shape
 from streamconv.errors import ResourceError
+from streamconv.memory import costs, guard, process
+from streamconv.memory.process import Baseline
+from streamconv.memory.projection import Needs, projected_peak
 from streamconv.options import Options
-from streamconv.planning import uploading
-from streamconv.planning.bookkeeping import Bookkeeping, bookkeeping
-from streamconv.support.allowance import INTERPRETER, NUMPY, ROOM_FOR_BUFFERS
-from streamconv.support.installation import numpy_excess
 from streamconv.support.text import MiB, memory_size
 
 DEFAULT_LIMIT = 128 * MiB
-_RAY_CLIENT = 128 * MiB
-_BYTES_TO_REOPEN_A_TENSOR = 700  # the safetensors library parses each shard's header again
-_SCRATCH, _CAST_SCRATCH = 1 * MiB, 3 * MiB  # of each worker
-SMALLEST_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
-_LARGEST_WINDOW = 4 * MiB
-_TILES_AHEAD = 6  # of a remote source, whose speed is what can be on its way at once
+_LEAST_ROOM = 7 * MiB  # for buffers. The default grows if it would leave less
+SMALLEST_TILE = MiB // 2  # of a single worker
+_SMALL_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
 MOST_WORKERS = 16
-MOST_TO_REOPEN = 5000  # tensors in a shard
-_LEAST_ROOM = 8 * MiB  # for buffers. The default grows if it would leave less
-
-
-class Costs(NamedTuple):
-    """The memory that reading some tensors takes: once, and for each worker."""
-
-    fixed: int
-    tables: Bookkeeping
-    scratch: int
-    windows: int
-    remote: bool
-    computing: bool
-
-    def window(self, tile: int) -> int:
-        return min(_LARGEST_WINDOW, tile // 2)
-
-    def read_ahead(self, tile: int) -> int:
-        """A worker's share."""
-        return _TILES_AHEAD * tile if self.remote else 0
-
-    def of_a_worker(self, tile: int) -> int:
-        return tile + self.windows * self.window(tile) + self.scratch + self.read_ahead(tile)
+MOST_TO_REOPEN = 5000  # tensors in a shard that the safetensors library checks
+LARGEST_BY_LFS = 50 * 10**9  # the hub takes a larger file only through Xet
+_LARGEST_INLINE = 10 * MiB  # a file up to this size may travel inside the commit's own request
 
 
 def make_budget(
@@ -60,89 +35,177 @@ def make_budget(
     *,
     verifying: bool = False,
     tokenizer: int = 0,
-    reopened: int = 0,
     upload: int = 0,
+    scratch: int = 0,
 ) -> Budget:
-    """The safetensors library opens shards of up to `reopened` tensors. An `upload` follows the workers."""
-    costs = costs_of(sources, recipes, options, verifying=verifying)
-    other_memory += tokenizer
-    fixed = costs.fixed + other_memory + _BYTES_TO_REOPEN_A_TENSOR * reopened
-    apart = fixed + max(upload, costs.tables.resolving - NUMPY, costs.tables.reading_back)  # from the workers
-    least = wanted = max(fixed + costs.of_a_worker(SMALLEST_TILE), apart)
+    """Choose the workers and the tile size that fit --max-memory, or raise if none do.
+
+    The numbers are bytes beyond `needs_of`: `other_memory` and `tokenizer` are held throughout, `upload` is taken after
+    the workers end, and `scratch` by each worker.
+    """
+    needs = needs_of(sources, recipes, options, verifying=verifying)
+    needs = needs._replace(
+        held=needs.held + other_memory + tokenizer,
+        idle=max(needs.idle, upload, costs.FINISHING),
+        scratch=needs.scratch + scratch,
+    )
+    other_way = ", or leave out --push-to-hub" if upload else ", or --tokenizer none" if tokenizer else ""
+    return _fit(needs, options, process.baseline(), other_way=other_way)
+
+
+def for_baseline(budget: Budget, options: Options, baseline: Baseline) -> Budget:
+    """Return the same job's budget for a process with this baseline, or raise if --max-memory is too small for it."""
+    return budget if baseline == budget.baseline else _fit(budget.needs, options, baseline)
+
+
+def _fit(needs: Needs, options: Options, baseline: Baseline, *, other_way: str = "") -> Budget:
+    fixed = baseline.running + needs.held
+    least = wanted = projected_peak(needs, baseline, 1, SMALLEST_TILE)
     if fixed + _LEAST_ROOM > DEFAULT_LIMIT or least > DEFAULT_LIMIT:
-        wanted = fixed + ROOM_FOR_BUFFERS
-    other_way = ", or --tokenizer none" if tokenizer else ""
-    limit = memory_limit(options, least, wanted, ", or leave out --push-to-hub" if upload else other_way)
-    return _divided(costs, options, limit, fixed, apart)
-
-
-def with_numpys_excess(plan: Plan, options: Options, *, verifying: bool = False) -> Plan:
-    """The plan, with less for its workers where numpy takes more than usual. This imports it; planning must not."""
-    excess, budget = numpy_excess(), plan.budget
-    if not excess:
-        return plan
-    costs = costs_of(Sources(plan.sources.checkpoints), plan.tensors, options, verifying=verifying)
-    fixed = budget.peak - budget.workers * costs.of_a_worker(budget.tile) + excess
-    least = fixed + costs.of_a_worker(SMALLEST_TILE)
-    limit = memory_limit(options, least, wanted=budget.limit)
-    return replace(plan, budget=_divided(costs, options, limit, fixed, apart=0))
-
-
-def _divided(costs: Costs, options: Options, limit: int, fixed: int, apart: int) -> Budget:
-    """What `fixed` leaves of the limit, among workers. `apart` is the peak at times when they do not run."""
+        wanted = fixed + guard.ROOM_FOR_BUFFERS
+    limit = memory_limit(options, least, wanted, other_way)
     room = limit - fixed
     # More workers than cores, so that the cores stay busy while some wait for the disk; but not on tiny tiles.
     # Those that compute wait less, and more of them would only contend for the GIL.
-    busy = cores() + (1 if costs.computing else 2)
-    asked = options.workers or max(2, min(busy, room // costs.of_a_worker(_GOOD_TILE), 8))
-    workers = min(asked, MOST_WORKERS, room // costs.of_a_worker(SMALLEST_TILE))
-    tile = next(size for size in range(_LARGEST_TILE, 0, -MiB // 4) if workers * costs.of_a_worker(size) <= room)
-    peak = max(fixed + workers * costs.of_a_worker(tile), apart)
-    window, ahead, mmap = costs.window(tile), workers * costs.read_ahead(tile), not options.no_mmap
-    return Budget(limit=limit, peak=peak, workers=workers, tile=tile, window=window, mmap=mmap, read_ahead=ahead)
+    busy = cores() + (1 if needs.computing else 2)
+    asked = options.workers or max(2, min(busy, room // needs.worker(_GOOD_TILE), 8))
+    workers = max(1, min(asked, MOST_WORKERS, room // needs.worker(_SMALL_TILE)))
+    tile = next(size for size in range(_LARGEST_TILE, 0, -MiB // 4) if workers * needs.worker(size) <= room)
+    return Budget(
+        limit=limit,
+        peak=projected_peak(needs, baseline, workers, tile),
+        workers=workers,
+        tile=tile,
+        window=needs.window(tile),
+        mmap=not options.no_mmap,
+        read_ahead=workers * needs.read_ahead(tile),
+        needs=needs,
+        baseline=baseline,
+    )
 
 
 def memory_limit(options: Options, least: int, wanted: int, other_way: str = "") -> int:
-    """--max-memory, unless that is under `least`. The default grows to `wanted`."""
+    """Return --max-memory, or raise if it is under `least`. Without that option, the default grows to `wanted`."""
     limit = options.max_memory or max(DEFAULT_LIMIT, -(-max(least, wanted) // MiB) * MiB)
-    if limit < least:
-        if "numpy" not in sys.modules:  # so its excess has not been counted
-            least += numpy_excess()
-        if numpy_excess():  # which the next run measures afresh
-            least += MiB
-        minimum = memory_size(least).replace(" ", "")
-        cause = f"{limit / MiB:.4g} MiB is too small: the minimum here is {minimum}"
-        raise ResourceError("--max-memory", cause, f"Give --max-memory {minimum} or more{other_way}.")
-    return limit
+    if limit >= least:
+        return limit
+    # The minimum must work in the next run, which will import numpy, and may measure a little more than this one.
+    counted = process.baseline()
+    process.return_freed_memory()  # as a run does before that import, which would otherwise seem smaller
+    process.import_numpy()
+    least += process.baseline(with_jitter=True).running - counted.running
+    minimum = memory_size(least).replace(" ", "")
+    cause = f"{limit / MiB:.4g} MiB is too small: the minimum here is {minimum}"
+    raise ResourceError("--max-memory", cause, f"Give --max-memory {minimum} or more{other_way}.")
 
 
 def notes_on_growth(options: Options, budget: Budget, needer: str) -> list[Note]:
-    """A note, if the default limit has grown."""
+    """Return a note if the default limit has grown, and otherwise none."""
     if options.max_memory is None and budget.limit > DEFAULT_LIMIT:
         return [Note("memory", f"The memory budget grew to {memory_size(budget.limit)}, as {needer} needs it.")]
     return []
 
 
 def cores() -> int:
+    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def costs_of(sources: Sources, recipes: Iterable[Recipe], options: Options, *, verifying: bool = False) -> Costs:
+def needs_of(sources: Sources, recipes: Iterable[Recipe], options: Options, *, verifying: bool = False) -> Needs:
+    """Return what it takes to make these recipes from these sources: their tables, clients and workers' scratch."""
     recipes = list(recipes)
+    tables = table_memory(sources, recipes, verifying=verifying)
+    clients = max(file.client_memory for file in sources.files)
+    clients += (costs.RAY_CLIENT if options.ray else 0) + (costs.UPLOAD_CLIENT if options.push_to_hub else 0)
     computing = any(recipe.is_computed for recipe in recipes)
     casting = computing or any(part.tensor.dtype != recipe.dtype for recipe in recipes for part in recipe.parts)
-    client = max(file.client_memory for file in sources.files) + (_RAY_CLIENT if options.ray else 0)
-    if options.push_to_hub:
-        client += uploading.CLIENT_MEMORY
-    tables = bookkeeping(sources, recipes, verifying=verifying)
-    fixed = INTERPRETER + tables.lasting + client
-    cast_buffers = int(casting) + int(verifying)
+    casts = int(casting) + int(verifying)
     if any(each.checks for each in sources.checkpoints):  # a check may widen what it compares
-        cast_buffers = max(cast_buffers, 1)
-    scratch = _SCRATCH + cast_buffers * _CAST_SCRATCH + op_scratch(recipes)
-    remote = any(file.remote for file in sources.files)
+        casts = max(casts, 1)
+    return tables._replace(
+        held=tables.held + clients,
+        scratch=costs.WORKER + casts * costs.CAST + op_scratch(recipes),
+        remote=any(file.remote for file in sources.files),
+        computing=computing,
+    )
 
-    windows = 1
-    if computing:  # a band's inputs; and its own, if one of those is computed too
-        windows += 2
-    return Costs(fixed=fixed, tables=tables, scratch=scratch, windows=windows, remote=remote, computing=computing)
+
+def upload_memory(files: Iterable[WeightsFile], side_files: Iterable[SideFile]) -> int:
+    """Return the bytes that uploading these files takes, beside the hub's client."""
+    side_sizes = [file.size for file in side_files]
+    largest = max([*side_sizes, *(file.size for file in files)])
+    inline = sum(size for size in side_sizes if size <= _LARGEST_INLINE)
+    return (costs.XET_UPLOAD if largest > LARGEST_BY_LFS else costs.LFS_UPLOAD) + costs.INLINE_UPLOAD_COPIES * inline
+
+
+def require_room_to_plan(sources: Sources) -> None:
+    """Raise if --max-memory is too small for any plan of these sources, before the tables of one are built."""
+    tables = table_memory(sources)
+    least = projected_peak(tables, process.USUAL, workers=0, tile=0) - process.USUAL.running
+    guard.require(sources.place, least, later=costs.TENSOR_AT_MOST * sources.tensor_count)
+    guard.keep(tables.held)
+
+
+def table_memory(sources: Sources, recipes: Iterable[Recipe] = (), *, verifying: bool = False) -> Needs:
+    """Return what the tables of tensors take. With no recipes, that is the least for any plan of these sources."""
+    tables = sum(map(_checkpoint_memory, sources.checkpoints))
+    parsing = sum(each.parsing_memory for each in sources.checkpoints)
+
+    def with_later(objects: int) -> int:
+        """Python reuses the parser's freed heap, so charge the larger of the two and not their sum."""
+        return tables + max(parsing, objects)
+
+    stored = sources.tensor_count
+    peak = with_later(costs.RECIPE * stored) + costs.RESOLVING_A_TENSOR * stored
+    count = objects = index = 0
+    counted = {id(tensor) for each in sources.checkpoints for tensor in each.tensors.values() if _is_sharded(tensor)}
+    for recipe in recipes:
+        count, index = count + 1, index + len(recipe.name) + costs.VERIFYING_A_TENSOR
+        objects += _recipe_memory(recipe, sources) + _slices_memory(recipe, counted)
+    held = with_later(objects)
+    peak = max(peak, held + costs.RESOLVING_A_TENSOR * count)
+    if not verifying:
+        return Needs(held=held, planning=peak - held)
+    held = with_later(objects + costs.STORED_TENSOR * count) + costs.DICT_SLOT * count  # the destination's table too
+    return Needs(held=held, planning=peak - held, idle=index)
+
+
+def _checkpoint_memory(checkpoint: Checkpoint) -> int:
+    memory = costs.CHECK * len(checkpoint.checks) + costs.CHECKSUM * len(checkpoint.checksums)
+    last_origins: dict[Shape, Shape] = {}  # by the tensor's shape
+    for name, tensor in checkpoint.tensors.items():
+        memory += sys.getsizeof(name) + costs.NAME + costs.DICT_SLOT + costs.STORED_TENSOR
+        if isinstance(tensor.where, tuple) and tensor.where:
+            origin = tensor.where[-1].origin
+            is_shared = last_origins.get(tensor.shape) is origin
+            last_origins[tensor.shape] = origin
+            memory += (costs.CHUNK + (0 if is_shared else costs.CHUNK_BOX)) * len(tensor.where)
+    return memory
+
+
+def _is_sharded(tensor: Stored) -> bool:
+    return isinstance(tensor.where, tuple) and len(tensor.where) > 1
+
+
+def _slices_memory(recipe: Recipe, counted: set[int]) -> int:
+    """A slice of a sharded stack has chunks of its own. Each is charged once, and then added to `counted`."""
+    memory = 0
+    for part in recipe.parts:
+        if isinstance(part.tensor, Stored) and _is_sharded(part.tensor) and id(part.tensor) not in counted:
+            counted.add(id(part.tensor))
+            memory += (costs.CHUNK + costs.CHUNK_BOX) * len(part.tensor.chunks)
+    return memory
+
+
+def _recipe_memory(recipe: Recipe, sources: Sources) -> int:
+    derived = {id(part.tensor) for part in recipe.parts if _is_derived(part, sources)}
+    memory = costs.RECIPE + costs.DERIVED_TENSOR * len(derived) + costs.RECIPE_PART * len(recipe.parts[1:])
+    if not sources.has_tensor(recipe.name):
+        memory += sys.getsizeof(recipe.name) + costs.NAME
+    if any(part.tensor.dtype != recipe.dtype for part in recipe.parts):
+        memory += costs.RECIPE_CAST
+    return memory
+
+
+def _is_derived(part: Part, sources: Sources) -> bool:
+    return isinstance(part.tensor, Computed) or not sources.has_tensor(part.name)

@@ -17,6 +17,7 @@ from streamconv.layout.config.write import require_expressible
 from streamconv.layout.rename import require_reversible
 from streamconv.layout.schema import FOLDER, Layout
 from streamconv.layout.write import require_all_mapped
+from streamconv.memory import costs
 from streamconv.model.model import Model
 from streamconv.model.open_source import OpenedSource
 from streamconv.model.resolve import Purpose
@@ -25,16 +26,12 @@ from streamconv.outputs.summary import describe_changes
 from streamconv.outputs.table import writer_for
 from streamconv.outputs.target import Target, make_target
 from streamconv.outputs.writer import WriteJob
-from streamconv.planning.bookkeeping import require_room_to_plan
-from streamconv.planning.budget import MOST_TO_REOPEN, make_budget, notes_on_growth
+from streamconv.planning.budget import MOST_TO_REOPEN, make_budget, notes_on_growth, require_room_to_plan, upload_memory
 from streamconv.planning.inventory import Inventory
-from streamconv.planning.uploading import upload_memory
 from streamconv.support.privacy import shown_value
 from streamconv.transforms.cast import notes_on_norms
 from streamconv.transforms.context import Dequantizing, TransformContext
 from streamconv.transforms.pipeline import Pipeline
-
-_BYTES_TO_REARRANGE_A_TENSOR = 600
 
 
 def pipeline_for(opened: OpenedSource, options: Options, *, online: bool) -> Pipeline:
@@ -78,9 +75,10 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
     counts = (len(file.tensors) for file in output.files)
     is_cross_checked = writer.cross_check is not None and not verifying
     reopened = 0 if not is_cross_checked else max((count for count in counts if count <= MOST_TO_REOPEN), default=0)
-    other = sum(2 * len(file.header) for file in output.files if isinstance(file.header, bytes))
+    other = sum(costs.HEADER_COPIES * len(file.header) for file in output.files if isinstance(file.header, bytes))
+    other += costs.REOPENING_A_TENSOR * reopened
     if target.tensors is not model.tensors:
-        other += _BYTES_TO_REARRANGE_A_TENSOR * len(model.tensors)
+        other += costs.REARRANGING_A_TENSOR * len(model.tensors)
     upload = upload_memory(output.files, output.side_files) if options.push_to_hub and not verifying else 0
     budget = make_budget(
         opened.sources,
@@ -89,7 +87,6 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
         other,
         verifying=verifying,
         tokenizer=output.memory,
-        reopened=reopened,
         upload=upload,
     )
     notes = model.all_notes + output.notes + inventory.notes

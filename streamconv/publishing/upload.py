@@ -10,13 +10,19 @@ from typing import Any, NamedTuple, TypeVar
 from streamconv.core.notes import Note
 from streamconv.core.plans import Plan
 from streamconv.errors import ConfigError, ResourceError, StreamconvError, causes
-from streamconv.planning.uploading import LARGEST_BY_LFS, XET_SETTINGS
+from streamconv.planning.budget import LARGEST_BY_LFS
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.model_card import CARD, FIX_THE_CARD, checked_card
 from streamconv.publishing.model_files import is_entry_point, model_folder, model_folders, publishing_order
 from streamconv.storage.remote.retries import BUSY, LONGEST_WAIT, PAUSES, asked_wait, tell_of_wait
 from streamconv.support.background import Background, pause
 
+_XET_SETTINGS = {  # with which Xet stays within its estimate
+    "HF_XET_HIGH_PERFORMANCE": "0",
+    "HF_XET_HP": "0",
+    "HF_XET_FIXED_UPLOAD_CONCURRENCY": "2",
+    "HF_XET_MAX_CONCURRENT_UPLOADS": "2",  # the same, in older versions
+}
 _MOST_IN_A_QUESTION = 256  # files, as in the hub's own client
 _NOT_ALLOWED = (401, 403)
 _NO_REPOSITORY = (*_NOT_ALLOWED, 404)
@@ -214,10 +220,10 @@ def _transport_for(paths: list[Path]) -> Iterator[None]:
     """Make the client use LFS or Xet, whichever the plan's memory estimate assumed."""
     from huggingface_hub import constants
 
-    was_disabled, environment = constants.HF_HUB_DISABLE_XET, {name: os.environ.get(name) for name in XET_SETTINGS}
+    was_disabled, environment = constants.HF_HUB_DISABLE_XET, {name: os.environ.get(name) for name in _XET_SETTINGS}
     if max(path.stat().st_size for path in paths) <= LARGEST_BY_LFS:
         constants.HF_HUB_DISABLE_XET = True
-    os.environ.update(XET_SETTINGS)
+    os.environ.update(_XET_SETTINGS)
     try:
         yield
     finally:

@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-from streamconv.support import allowance, limits
+from streamconv.memory import costs, guard
+from streamconv.support import limits
 
-_TO_PARSE_A_VALUE, _TO_PARSE_A_BYTE = 120, 7  # bytes of memory, at most
-_A_CHARACTER = 4  # of the document as text, which is made and joined
 _INDENT = 2
 _SHARED_KEYS = 1000
 
@@ -45,8 +44,8 @@ class ParsingCost:
 
     def require_room(self) -> None:
         """Refuse a --max-memory that is too small to parse what has been counted. The advice allows for any rest."""
-        memory = _TO_PARSE_A_VALUE * self.values + _TO_PARSE_A_BYTE * self._size
-        allowance.require(self._where, memory, later=_TO_PARSE_A_VALUE * limits.CONFIG_VALUES + memory)
+        memory = costs.DOCUMENT_VALUE * self.values + costs.DOCUMENT_BYTE * self._size
+        guard.require(self._where, memory, later=costs.DOCUMENT_VALUE * limits.CONFIG_VALUES + memory)
 
 
 def require_affordable(where: object, document: object, copies: int) -> None:
@@ -74,7 +73,9 @@ def require_affordable(where: object, document: object, copies: int) -> None:
                 measure(member, depth + 1)
 
     measure([document], 1)
-    allowance.require_for_document(where, copies * memory + _A_CHARACTER * characters + _TO_PARSE_A_BYTE * longest)
+    guard.require_for_document(
+        where, copies * memory + costs.DOCUMENT_CHARACTER * characters + costs.DOCUMENT_BYTE * longest
+    )
 
 
 def _length(value: object) -> int:

@@ -7,16 +7,15 @@ from typing import Any
 
 from streamconv.core.files import File
 from streamconv.errors import ConfigError
+from streamconv.memory import costs
 from streamconv.storage.document_cost import LimitError, ParsingCost, enforce, require_affordable
 from streamconv.support import limits
 
 # These parsers cannot be stopped midway, so their keys and values are counted first. Escapes have been taken out.
 _JSON_TOKEN = re.compile(rb""""[^"]*"|[\w.+-]+|[\[{]""")
 _TOML_TOKEN = re.compile(rb""""{3}.*?"{3,5}|'{3}.*?'{3,5}|"[^"\n]*"|'[^'\n]*'|#[^\n]*|([\w+-]+)|[.\[{]""", re.DOTALL)
-_COPIES, _COPIES_OF_JSON = 2, 4  # in memory at once. A JSON config is also edited and written again
 _OUR_LIMIT = "This is a limit of streamconv's. Remove the keys that do not describe the model, and what they hold."
 _MOST_DIRECTIVES = 1000  # libyaml compares each with all before it
-_VALUES_OF_A_TABLE = 14  # TOML's parser keeps as much for each table as for this many values
 
 
 def read_document(file: File) -> dict[str, Any]:
@@ -43,7 +42,7 @@ def parse_json(data: bytes | bytearray, where: object) -> Any:
         cost.add()
     cost.require_room()
     document = json.loads(text, object_pairs_hook=_unambiguous)
-    require_affordable(where, document, _COPIES_OF_JSON)
+    require_affordable(where, document, costs.JSON_COPIES)
     return document
 
 
@@ -54,7 +53,7 @@ def parse_toml(data: bytes | bytearray, where: object = "the TOML file") -> Any:
     text, cost = data.decode("utf-8-sig"), ParsingCost(where, len(data))
     parts, follows_a_dot = 0, False
     for token in _TOML_TOKEN.finditer(_without_escapes(text)):
-        cost.add(_VALUES_OF_A_TABLE if token[0] in (b".", b"[", b"{") else 1)
+        cost.add(costs.TOML_TABLE_VALUES if token[0] in (b".", b"[", b"{") else 1)
         if token[0] != b".":
             parts = parts + 1 if follows_a_dot else 1
             enforce("the number of parts in a dotted key", parts, limits.KEY_PARTS)
@@ -62,7 +61,7 @@ def parse_toml(data: bytes | bytearray, where: object = "the TOML file") -> Any:
         follows_a_dot = token[0] == b"."
     cost.require_room()
     document = toml.decode(text)
-    require_affordable(where, document, _COPIES)
+    require_affordable(where, document, costs.DOCUMENT_COPIES)
     return document
 
 
@@ -72,7 +71,7 @@ def parse_yaml(data: bytes | bytearray, where: object) -> Any:
 
     enforce("its number of %TAG directives", data.count(b"%TAG"), _MOST_DIRECTIVES)
     document = yaml_reader.parse_yaml(bytes(data), ParsingCost(where, len(data)))
-    require_affordable(where, document, _COPIES)
+    require_affordable(where, document, costs.DOCUMENT_COPIES)
     return document
 
 
@@ -84,7 +83,7 @@ def _without_escapes(text: str) -> bytes:
 def require_writable(name: str, document: object) -> None:
     """Refuse to write a document that would be beyond `read_document`'s limits once it is indented."""
     try:
-        require_affordable(name, document, _COPIES)
+        require_affordable(name, document, costs.DOCUMENT_COPIES)
     except LimitError as error:
         raise ConfigError(name, str(error), _OUR_LIMIT) from None
 

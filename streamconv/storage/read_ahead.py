@@ -21,6 +21,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from streamconv.core.files import Extent, File, Place
 from streamconv.errors import SourceError
+from streamconv.memory import costs
 from streamconv.storage.remote.ranges import NoSuchFileError, RemoteFile
 from streamconv.storage.remote.retries import MOST_REQUESTS
 from streamconv.support.background import Background, Stopped, Task, is_in_background, raise_if_stopped
@@ -32,7 +33,6 @@ ByteRange = tuple[int, int]  # the first byte, and the one after the last
 
 _LONGEST_REQUEST = 2 * MiB  # so that a long run comes over several connections
 _WIDEST_GAP = 16 << 10  # between two ranges that one request fetches
-_BYTES_A_RANGE = 1024  # of bookkeeping
 _MOST_JOBS = 4096  # in a batch
 _ROOM_FOR_HEADERS, _ROOM_BESIDE_OTHERS = 8 * MiB, MiB // 2  # before any worker has its buffers
 _MOST_FILES = 32  # at once
@@ -103,7 +103,7 @@ class _Batch(Generic[_Job]):
             if (start, stop) in self._wanted.get(file, ()):
                 continue
             gap = start - ends.get(file, self._ends.get(file, start))
-            cost = stop - start + max(_BYTES_A_RANGE, gap if gap <= self._gap else 0)
+            cost = stop - start + max(costs.READ_AHEAD_RANGE, gap if gap <= self._gap else 0)
             if spent + cost <= self._room:
                 new.append((file, (start, stop)))
                 spent, ends[file] = spent + cost, stop
@@ -183,7 +183,7 @@ def read_ahead(jobs: Iterable[_Job], reads: Callable[[_Job], Iterable[Extent]], 
         for job in jobs:
             # What the batch before holds will be gone, unlike what an outer `read_ahead` does.
             lacking = missing(reads(job), apart_from=started[0].caches if started else None)
-            ranges = list(islice(lacking, room // _BYTES_A_RANGE))
+            ranges = list(islice(lacking, room // costs.READ_AHEAD_RANGE))
             if not filling.take(job, ranges):
                 started.append(filling)
                 filling.start(idle)

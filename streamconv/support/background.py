@@ -1,7 +1,8 @@
 """Background threads for network calls, so that Ctrl-C never has to wait for a socket.
 
 Nothing can interrupt a thread that waits on a socket. So only daemon threads do. Other threads wait for those in short
-sleeps, and check between sleeps whether they were told to stop.
+sleeps, and check between sleeps whether they were told to stop. A hundred such threads would exceed `ulimit -v`, so
+under that limit they start with small stacks.
 """
 
 from __future__ import annotations
@@ -13,14 +14,16 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any, Generic, TypeVar
-
-from streamconv.support.ulimits import start_small
 
 NAP = 0.05  # in seconds
 _Result = TypeVar("_Result")
 _NAME = "streamconv-background"
+_M_ARENA_MAX, _ARENAS = -8, 2
+_STACK = 2 << 20
 _own = threading.local()
+_starting = threading.Lock()
 
 
 class Stopped(Exception):
@@ -128,7 +131,7 @@ class Background:
             self._queue.append(task)
             if self._threads < self._most:
                 try:
-                    start_small(threading.Thread(target=self._serve, name=_NAME, daemon=True))
+                    _start_small(threading.Thread(target=self._serve, name=_NAME, daemon=True))
                     self._threads += 1
                 except RuntimeError:  # a limit on threads or on address space; those that run will get to it
                     if not self._threads:
@@ -152,3 +155,35 @@ class Background:
                 return self._queue.popleft()
             self._threads -= 1
             return None
+
+
+def soft_limit(name: str) -> int | None:
+    """Return the process's soft limit of this name, such as RLIMIT_NOFILE, or None if there is none."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    limit, _ = resource.getrlimit(getattr(resource, name))
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def _start_small(thread: threading.Thread) -> None:
+    """Start it with little address space, where that is limited. It would take 8 MiB of stack, and 64 of heap."""
+    if soft_limit("RLIMIT_AS") is None:
+        thread.start()
+        return
+    _share_heaps()
+    with _starting:
+        usual = threading.stack_size(_STACK)
+        try:
+            thread.start()
+        finally:
+            threading.stack_size(usual)
+
+
+@cache
+def _share_heaps() -> None:
+    import ctypes
+
+    with suppress(AttributeError):  # only glibc has this call, and a heap for each thread
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _ARENAS)

@@ -23,7 +23,6 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 LLMC_TOKENIZER = "gpt2_tokenizer.bin"
 META_PKL = "meta.pkl"
 
-BYTES_A_LOADED_TOKEN = 1400  # in the tokenizers package, for a Unigram
 _LFS_POINTER = b"version https://git"
 
 

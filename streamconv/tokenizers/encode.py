@@ -16,7 +16,6 @@ from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError, StreamconvError
 from streamconv.tokenizers.formats import hf_json
 
-BYTES_A_CHARACTER = 600  # of a text, while it is encoded
 _END = 4  # a token is kept if this many characters at each of its ends occur in the texts
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 

@@ -5,19 +5,18 @@ import re
 import sys
 from pathlib import Path
 
+from streamconv.memory import costs, guard
+from streamconv.memory.process import USUAL, baseline, count_child, current_rss
 from streamconv.storage.local import LocalPlace
-from streamconv.support import allowance
-from streamconv.support.progress import count_child, current_rss
 from streamconv.support.text import MiB
 
-CHILD_MEMORY = 38 * MiB
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # The child keeps our working folder, which relative settings such as HF_HOME refer to, but imports nothing from it.
 _CHILD = f"""
 import sys
 sys.path = [sys.argv[1], *filter(None, sys.path)]
 from {__name__} import fetch
-from streamconv.support.progress import peak_rss
+from streamconv.memory.process import peak_rss
 problem = fetch(*sys.argv[2:])
 print(problem, peak_rss(), sep="\\n")
 """
@@ -55,7 +54,8 @@ def download(repo_id: str, names: tuple[str, ...], seconds: float) -> str:
     """
     import subprocess
 
-    limit, needed = allowance.limit(), current_rss() + CHILD_MEMORY
+    child = costs.HUB_DOWNLOAD_PROCESS + baseline().planning - USUAL.planning  # it runs the same interpreter
+    limit, needed = guard.limit(), current_rss() + child
     if limit and needed > limit:
         return f"fetching it takes --max-memory {needed // MiB + 2}MiB"
     package_root = str(Path(__file__).parents[2])
@@ -64,10 +64,10 @@ def download(repo_id: str, names: tuple[str, ...], seconds: float) -> str:
     try:
         done = subprocess.run(command, capture_output=True, timeout=seconds, env=quiet)
     except subprocess.TimeoutExpired:
-        count_child(CHILD_MEMORY)
+        count_child(child)
         return f"the hub did not answer in {seconds:.0f} s"
     if done.returncode != 0:
-        count_child(CHILD_MEMORY)
+        count_child(child)
         return f"the download ended with status {done.returncode}"
     *_, problem, peak = done.stdout.decode(errors="replace").splitlines()
     count_child(int(peak))

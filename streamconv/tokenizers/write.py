@@ -13,8 +13,8 @@ from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError, StreamconvError
 from streamconv.hf.custom_code import named_modules
+from streamconv.memory import guard
 from streamconv.storage.documents import json_bytes, read_document
-from streamconv.support import allowance
 from streamconv.support.text import MiB
 from streamconv.tokenizers import tokenizer_config
 from streamconv.tokenizers.contents import (
@@ -151,7 +151,7 @@ def plan_output(found: TokenizerFiles, model: TokenizedModel, *, rewrite: bool) 
 
 def plan_copy(files: dict[str, File]) -> TokenizerOutput:
     """Plan a copy of the files. A damaged tokenizer.json is refused, if the memory budget allows parsing it."""
-    fits = TOKENIZER_JSON in files and files[TOKENIZER_JSON].size <= min(_LARGEST_TO_CHECK, allowance.room())
+    fits = TOKENIZER_JSON in files and files[TOKENIZER_JSON].size <= min(_LARGEST_TO_CHECK, guard.room())
     if fits:
         hf_json.validate(files[TOKENIZER_JSON])
     return TokenizerOutput(files=_copies(files))
@@ -222,7 +222,7 @@ def _require_room(main: str, file: File, rows: int | None) -> None:
     most = min(rows or file.size, file.size // _SHORTEST_ENTRY)
     fewest = int(most * (1 - _USUAL_PADDING_SHARE)) if rows else 0
     least = memory_for(file, fewest)
-    allowance.require(file, least, later=memory_for(file, most) - least, other_way=", or --tokenizer none")
+    guard.require(file, least, later=memory_for(file, most) - least, other_way=", or --tokenizer none")
 
 
 def _runnable(

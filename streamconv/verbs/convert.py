@@ -12,14 +12,15 @@ from streamconv.core.files import Extent, File
 from streamconv.core.plans import Plan, SideFile
 from streamconv.engine.session import reading
 from streamconv.errors import ConfigError, DataError, DestinationError, SourceChangedError, StreamconvError, os_errors
+from streamconv.memory.process import USUAL, peak_rss
 from streamconv.options import Options
 from streamconv.outputs.table import writer_named
-from streamconv.planning.budget import MOST_TO_REOPEN
+from streamconv.planning.budget import MOST_TO_REOPEN, for_baseline
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.staging import Staging, resume_advice
 from streamconv.publishing.upload import Upload
 from streamconv.storage.read_ahead import each_read_ahead
-from streamconv.support.progress import Meter, Progress, peak_rss
+from streamconv.support.progress import Meter, Progress
 
 
 class Conversion(Struct, frozen=True, kw_only=True):
@@ -119,7 +120,8 @@ def _stage(plan: Plan, staging: Staging, options: Options, meter: Meter) -> int:
         else:
             from streamconv.publishing.cluster import write_on_cluster
 
-            write_on_cluster(options.ray, unfinished, plan.budget, journal, ledger, meter.advance)
+            budget = for_baseline(plan.budget, options, USUAL)  # this process's own says nothing of the nodes'
+            write_on_cluster(options.ray, unfinished, budget, journal, ledger, meter.advance)
         # What no tile of this run has read: the rest of a storage, and the sources of what an earlier run wrote.
         engine.check_members(ledger.local(ledger.behind(plan.tensors)))
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from streamconv.compare.align import Alignment, align
 from streamconv.compare.configs import compare_configs, lacking_a_config
-from streamconv.compare.sides import BYTES_A_TENSOR, Side
+from streamconv.compare.sides import Side
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import Shape
@@ -16,9 +16,10 @@ from streamconv.engine.comparison import Counterparts
 from streamconv.engine.distance import Rounding, TensorDistance, has_numbers, measure
 from streamconv.engine.session import reading
 from streamconv.hf.config_diff import ConfigDifference
+from streamconv.memory import costs
+from streamconv.memory.process import peak_rss
 from streamconv.planning.budget import make_budget, notes_on_growth
-from streamconv.support.installation import numpy_excess
-from streamconv.support.progress import Meter, Progress, peak_rss
+from streamconv.support.progress import Meter, Progress
 from streamconv.support.text import counted
 
 
@@ -77,8 +78,9 @@ def diff(a: Side, b: Side, progress: Progress | None, started: float, *, tensors
     pairs = [pair for name in common if (pair := _counterparts(name, aligned.a[name], aligned.b[name]))]
     sources = a.sources + b.sources
     recipes = [*aligned.a.values(), *aligned.b.values()]
-    other_memory = BYTES_A_TENSOR * len(recipes) + numpy_excess()
-    budget = make_budget(sources, recipes, a.options, other_memory, verifying=True)
+    other_memory = costs.DIFFING_A_TENSOR * len(recipes)
+    scratch = costs.WIDENING if any(pair.first.dtype != pair.second.dtype for pair in pairs) else 0
+    budget = make_budget(sources, recipes, a.options, other_memory, verifying=True, scratch=scratch)
     meter = Meter(sum(math.prod(pair.shape) * pair.second.dtype.size for pair in pairs), progress)
     with reading(sources, budget, [*a.checks, *b.checks]) as engine:
         distances = measure(engine, pairs, meter.advance)

@@ -34,6 +34,7 @@ from streamconv.layout import registry
 from streamconv.layout.config.write import inexpressible
 from streamconv.layout.matcher import match, resembling
 from streamconv.layout.schema import Layout, Renaming
+from streamconv.memory import guard
 from streamconv.model.detect_layout import Detected
 from streamconv.model.model import Model
 from streamconv.model.open_source import OpenedSource
@@ -42,7 +43,6 @@ from streamconv.model.resolve import Purpose
 from streamconv.options import Options
 from streamconv.outputs.target import Target, make_target
 from streamconv.planning.budget import make_budget
-from streamconv.support import allowance
 from streamconv.transforms.context import Dequantizing, TransformContext
 from streamconv.transforms.pipeline import Pipeline
 
@@ -72,7 +72,7 @@ def load_into(
     state = _state(module, [*checkpoint.tensors], [rule.stored.text for each in rule_files for rule in each.all_rules])
     dequantize: Dequantizing = "no" if _keeps_packed_weights(state, checkpoint) else "yes"
     pipeline = Pipeline(TransformContext(options=options, opened=opened, dequantize=dequantize))
-    with allowance.of(options.max_memory):
+    with guard.limit_to(options.max_memory):
         if to == []:
             to = _layouts_of(state, pipeline.detected, spec)
         model = pipeline.model(Purpose.REARRANGE if isinstance(to, list) and to else Purpose.LOAD)

@@ -17,13 +17,13 @@ from streamconv.inference.loaded_model import LoadedModel
 from streamconv.inference.reference import open_reference
 from streamconv.inference.runner import NoDecoderError
 from streamconv.inference.sampling import Request, Sample
+from streamconv.memory import guard
+from streamconv.memory.process import peak_rss
 from streamconv.model.open_source import OpenedSource
 from streamconv.model.unread_weights import UnreadWeightsError
 from streamconv.options import Options
 from streamconv.planning.planner import make_plan, pipeline_for
 from streamconv.storage.local import LocalPlace
-from streamconv.support import allowance
-from streamconv.support.progress import peak_rss
 from streamconv.transforms.context import TransformContext
 from streamconv.transforms.pipeline import Pipeline
 from streamconv.verbs.convert import convert
@@ -34,7 +34,7 @@ def sample(opened: OpenedSource, options: Options, request: Request, started: fl
     reference = None if request.reference is None else open_reference(request.reference)
     pipeline = Pipeline(TransformContext(options=options, opened=opened, online=True, dequantize="yes"))
     try:
-        with allowance.of(options.max_memory):
+        with guard.limit_to(options.max_memory):
             subject = LoadedModel(pipeline, with_tokenizer=request.scores_text)
     except UnreadWeightsError:
         raise

@@ -24,15 +24,15 @@ from streamconv.engine.ledger import ChecksumError
 from streamconv.engine.session import reading
 from streamconv.errors import ConfigError, LayoutError, SourceError, VerificationError
 from streamconv.formats import index, safetensors
+from streamconv.memory.process import peak_rss, return_freed_memory
 from streamconv.model.manifest import means_the_same, parse_manifest
 from streamconv.outputs.table import writer_named
 from streamconv.publishing.model_files import is_model_file, is_weights_file
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile, LocalPlace
 from streamconv.support import limits
-from streamconv.support.allocator import return_freed_memory
 from streamconv.support.privacy import shown_value
-from streamconv.support.progress import Meter, Progress, peak_rss
+from streamconv.support.progress import Meter, Progress
 from streamconv.tokenizers.contents import TOKENIZER_JSON
 
 

@@ -7,9 +7,10 @@ import pytest
 import yaml
 
 import streamconv
+from streamconv.memory import guard
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile
-from streamconv.support import allowance, limits
+from streamconv.support import limits
 from streamconv.support.text import MiB
 from tests.support.plain import write
 
@@ -115,8 +116,8 @@ def test_a_long_yaml_list_takes_little_more_memory_than_its_values():
 @pytest.mark.parametrize("name", ["a.json", "a.yaml"])
 def test_a_large_document_counts_toward_the_budget(name):
     text = json.dumps({"a": [{"b": "x" * 100}] * 20_000})
-    with allowance.of(50 * MiB), pytest.raises(streamconv.ResourceError, match=f"too small to read {name}"):
+    with guard.limit_to(50 * MiB), pytest.raises(streamconv.ResourceError, match=f"too small to read {name}"):
         read(name, text)
-    with allowance.of(None):
+    with guard.limit_to(None):
         read(name, text)
-        assert allowance.taken_by_documents() > 10 * MiB
+        assert guard.taken_by_documents() > 10 * MiB

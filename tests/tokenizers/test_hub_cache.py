@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from streamconv.support import allowance, progress
+from streamconv.memory import guard
+from streamconv.support import progress
 from streamconv.tokenizers import hub_cache
 from tests.support.plain import write
 
@@ -120,6 +121,6 @@ def test_the_peak_counts_the_child_beside_this_process(repository, monkeypatch):
 
 
 def test_no_child_is_started_that_would_pass_the_budget(repository):
-    with allowance.of(progress.current_rss() + (10 << 20)):
+    with guard.limit_to(progress.current_rss() + (10 << 20)):
         assert "takes --max-memory" in hub_cache.download("owner/name", ("tokenizer.json",), 60)
     assert not os.path.exists("home")

@@ -11,9 +11,7 @@ from streamconv.core.dtypes import F32, DType
 from streamconv.core.tensors import Array, Need, Op, OpContext, Tensor, first_file
 from streamconv.core.views import Box, Shape, covering_blocks
 from streamconv.errors import DataError
-from streamconv.support.text import MiB
-
-_KERNEL_SCRATCH = 1 * MiB  # a piece's values, and its scales spread to the same shape
+from streamconv.memory import costs
 
 
 class Coding(NamedTuple):
@@ -63,7 +61,7 @@ class Unpack(Op, frozen=True):
             context.round_into(out[at], codes.values(piece))
 
     def scratch(self) -> int:
-        return _KERNEL_SCRATCH
+        return costs.KERNEL
 
 
 class Dequantize(Op, frozen=True):
@@ -123,7 +121,7 @@ class Dequantize(Op, frozen=True):
             raise DataError(first_file(self.scales), cause, advice) from None
 
     def scratch(self) -> int:
-        return _KERNEL_SCRATCH
+        return costs.KERNEL
 
     def _checked_groups(self, tensor: Tensor, stored: Array) -> Array | None:
         """Each column's block, or None if the blocks are in plain order."""

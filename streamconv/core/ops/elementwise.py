@@ -5,9 +5,7 @@ from __future__ import annotations
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.tensors import Array, Computed, Need, Op, OpContext, Recipe, Tensor
 from streamconv.core.views import Box, box_shape
-from streamconv.support.text import MiB
-
-_MASK_SCRATCH = 1 * MiB  # a piece as booleans and as float32
+from streamconv.memory import costs
 
 
 class Affine(Op, frozen=True):
@@ -68,7 +66,7 @@ class Triangle(Op, frozen=True):
             context.round_into(out[at], (visible(piece) != self.is_upper).astype("f4").reshape(out[at].shape))
 
     def scratch(self) -> int:
-        return _MASK_SCRATCH
+        return costs.KERNEL
 
 
 def visible(box: Box, window: int | None = None) -> Array:

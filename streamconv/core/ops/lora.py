@@ -10,11 +10,12 @@ from itertools import product
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.tensors import Array, Need, Op, OpContext, Recipe
 from streamconv.core.views import Box, box_shape, from_corner
+from streamconv.memory import costs
 
 HIGHEST_RANK = 8192
 _MOST_PRODUCTS = 1 << 18  # in one call to BLAS. Up to this many, OpenBLAS uses no further thread and next to no memory
 _STRIP, _STRIP_WIDTH = 1 << 17, 2048  # elements that are summed and rounded at a time, within the CPU's cache
-_NORM_SCRATCH, _KEPT_GAINS = 3 << 20, 16
+_KEPT_GAINS = 16
 
 _Range = tuple[int, int]
 
@@ -129,7 +130,7 @@ _gains_of = lru_cache(_KEPT_GAINS)(_Gains)
 def memory_for_gains(lengths: Iterable[int]) -> int:
     """Return the most memory that DoRA's norms take, given each matrix's number of magnitudes."""
     longest = sorted(lengths, reverse=True)[:_KEPT_GAINS]
-    return 3 * F32.size * sum(longest) + _NORM_SCRATCH if longest else 0
+    return costs.DORA_GAIN_COPIES * F32.size * sum(longest) + costs.DORA_NORMS if longest else 0
 
 
 def _block(rank: int) -> tuple[int, int]:

@@ -14,8 +14,9 @@ from streamconv.core.files import Extent, File
 from streamconv.errors import SourceError
 from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.pickles import Unpickler
+from streamconv.memory import costs, guard
 from streamconv.storage.read_ahead import RecordSeries, fetched
-from streamconv.support import allowance, limits
+from streamconv.support import limits
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -39,7 +40,6 @@ SAVE_AGAIN = "Fetch the file again, or load it with torch and save its state_dic
 _ROW = struct.Struct("<qQI?")
 _STORAGE = re.compile(r"data/(0|[1-9][0-9]{0,8})")
 _SHORTEST_ENTRY = 56  # in the directory, of a storage
-_BYTES_TO_PARSE_AN_ENTRY = 480
 
 
 def storage_dtype(storage_class: PickleRecord) -> DType | None:
@@ -156,12 +156,14 @@ class _DirectoryReader(io.BufferedReader):
         self._require_room(size or 0, entries=(size or 0) // _SHORTEST_ENTRY)
         data = super().read(size)
         entries = data.count(b"PK\x01\x02")
-        self.parsing_memory = max(self.parsing_memory, _BYTES_TO_PARSE_AN_ENTRY * entries + 2 * len(data))
+        self.parsing_memory = max(
+            self.parsing_memory, costs.ZIP_ENTRY * entries + costs.ZIP_DIRECTORY_COPIES * len(data)
+        )
         self._require_room(self.parsing_memory, entries)
         return data
 
     def _require_room(self, memory: int, entries: int) -> None:
-        allowance.require(self.file, memory, later=allowance.AMPLE_FOR_A_TENSOR * entries)
+        guard.require(self.file, memory, later=costs.TENSOR_AT_MOST * entries)
 
 
 class ZipArchive(Archive):

@@ -16,9 +16,7 @@ from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.one_rank import NAME_THE_RANKS, OneRankError, refuse_one_rank, require_own_rank
 from streamconv.formats.torch.pickled_configs import pickled_configs, saved_settings
 from streamconv.formats.torch.tensor_records import Unreadable, apparent_shape, is_one_ranks_slice, is_tensor, locate
-from streamconv.support import allowance
-
-_BYTES_A_LEAF = 120  # for its path, while the weights are chosen
+from streamconv.memory import costs, guard
 
 
 def recognises(candidate: Candidate) -> bool:
@@ -39,8 +37,8 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
     others = {path: value for path, value in records.items() if not is_tensor(value)}
     for path in others:
         del records[path]
-    choosing = archive.root_memory + _BYTES_A_LEAF * len(records)
-    allowance.require(file, choosing, later=allowance.AMPLE_FOR_A_TENSOR * len(records))
+    choosing = archive.root_memory + costs.TENSOR_PATH * len(records)
+    guard.require(file, choosing, later=costs.TENSOR_AT_MOST * len(records))
     shapes = Derived(records, lambda path: apparent_shape(records[path]))
     settings = saved_settings(archive.root)
     notes: list[Note] = []
@@ -55,7 +53,7 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
     )
     is_nested = selection.root != state_dicts.WHOLE
 
-    allowance.require_for_tensors(file, len(selection.names), choosing)
+    guard.require_for_tensors(file, len(selection.names), choosing)
     tensors, dropped, unreadable = {}, dict(selection.left_out), {}
     for name, path in selection.names.items():
         value = records[path] if path in records else others[path]
@@ -77,7 +75,7 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
     pickled = pickled_configs(file, archive.root, selection.root)
     if is_nested and selection.root != usual_key:
         notes.append(Note("source", f"The weights are those under `{selection.root}`."))
-    reused = allowance.LEAST_FOR_A_TENSOR * len(tensors)  # the table takes the place of the zip's directory
+    reused = costs.TENSOR_AT_LEAST * len(tensors)  # the table takes the place of the zip's directory
     entries = archive.members_under(embedded_configs.PREFIX) if isinstance(archive, ZipArchive) else {}
     return Checkpoint(
         place=candidate.place,
@@ -92,7 +90,7 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
         unreadable=unreadable,
         checksums=archive.checksums,
         notes=notes + pickled.notes + settings.notes,
-        parsing_memory=max(choosing - _BYTES_A_LEAF * len(tensors), archive.memory - reused),
+        parsing_memory=max(choosing - costs.TENSOR_PATH * len(tensors), archive.memory - reused),
     )
 
 

@@ -27,7 +27,8 @@ from streamconv.formats.torch.objects import (
     is_abridged,
     spec_and_key,
 )
-from streamconv.support import allowance, limits
+from streamconv.memory import costs, guard
+from streamconv.support import limits
 from streamconv.support.text import MiB
 
 _LONGEST_TEXT = 1 << 16
@@ -38,8 +39,6 @@ _DICTS = {"collections.OrderedDict", "collections.defaultdict", "builtins.dict",
 _DENSITY = 32
 _MEMORY_ALLOWANCE = 24 * MiB
 _LOOK_AHEAD_FROM = 4 * MiB  # of memory; below that, keeping the whole memo costs less than the scan
-_MEMO_ENTRY = 100
-_A_TENSOR, _A_FORM = 80, 400
 _BATCH = 1000  # the items that a pickler adds to a container at once
 _HEAVIEST_PLAIN = 16 * MiB  # a container with nothing of torch's in it is no setting beyond this, so it is skipped
 _LONGEST_TUPLE = 400_000
@@ -112,7 +111,7 @@ class Unpickler:
         asked, allowed = self.held + self.released, _MEMORY_ALLOWANCE + _DENSITY * self.stream.tell()
         limits.enforce(self.file, "the memory in bytes that its pickle asks for so far", asked, allowed)
         limits.enforce(self.file, "the memory in bytes that its pickle needs", self.held, limits.PICKLE_MEMORY)
-        allowance.require(self.file, self.held, later=self.held + allowance.AMPLE_FOR_A_TENSOR * self.storage_count)
+        guard.require(self.file, self.held, later=self.held + costs.TENSOR_AT_MOST * self.storage_count)
         if self.may_look_ahead and asked > _LOOK_AHEAD_FROM:
             limits.enforce(self.file, "the tensor count", self.storage_count + self.look_ahead(), limits.TENSORS)
         if len(self.stack) > _LONGEST_TUPLE and self.marks and self.marks[-1][2] == self.torch_objects:
@@ -142,7 +141,7 @@ class Unpickler:
         if fetched is None or index >> 3 >= len(fetched) or fetched[index >> 3] >> (index & 7) & 1:
             self.memo[index] = self.stack[-1]
             self.pinned.append(self.stack[-1])
-            self.held += _MEMO_ENTRY
+            self.held += costs.PICKLE_MEMO_ENTRY
 
     def memoize(self) -> None:
         self.put(self.memoized)
@@ -245,7 +244,7 @@ class Unpickler:
         if isinstance(target, PickleRecord):
             target.entries = target.entries or {}
             target = target.entries
-        self.held += 24 * len(items)
+        self.held += costs.PICKLE_LIST_ITEM * len(items)
         for at in range(0, len(items), 2):
             key = items[at]
             target[key if type(key) is str else _key(key)] = items[at + 1]
@@ -266,7 +265,7 @@ class Unpickler:
             return {}
         if function.name in _DICTS:  # Python 2 passes the items as pairs
             pairs = args[0].items() if isinstance(args[0], dict) else args[0]
-            self.held += 48 * len(pairs)
+            self.held += costs.PICKLE_DICT_ITEM * len(pairs)
             return {_key(key): value for key, value in pairs}
         if function.name == _COMPILED and args:  # a wrapper, whose first argument is the module
             return args[0]
@@ -279,7 +278,7 @@ class Unpickler:
             return PickleRecord(PLAIN_TENSOR, args)
         form, key = found
         self._release(last[1])
-        self.held += _A_TENSOR + len(key) + (0 if form in self.forms else _A_FORM)
+        self.held += costs.PICKLE_TENSOR + len(key) + (0 if form in self.forms else costs.PICKLE_TENSOR_SPEC)
         return PlainTensor(self.forms.setdefault(form, form), key)
 
     def qualified(self, module: Any, name: Any) -> PickleRecord:
@@ -328,7 +327,7 @@ def _scan_ahead(stream: BufferedReader) -> _Scan:
 
 def _weight(pinned: list[Any], most: int) -> int:
     """The bytes that these memo entries keep alive, or `most` if that is less. What they share counts each time."""
-    weight = _MEMO_ENTRY * len(pinned)
+    weight = costs.PICKLE_MEMO_ENTRY * len(pinned)
     while pinned and weight < most:
         value = pinned.pop()
         weight += sys.getsizeof(value)
@@ -359,55 +358,55 @@ def _push(cost: int, make: Callable[[Unpickler], Any]) -> Operation:
 _UINT16, _UINT32, _INT32 = (struct.Struct(code).unpack for code in ("<H", "<I", "<i"))
 # The commonest operations do without `_push`, for speed. Only the opcodes' names come from the standard module.
 _OPERATIONS: dict[bytes, Operation] = {
-    pickle.PROTO: (40, lambda u: u.number(1)),
-    pickle.FRAME: (40, lambda u: u.number(8)),
-    pickle.MARK: (8, Unpickler.mark),
-    pickle.POP: (80, lambda u: u.stack.pop()),
-    pickle.POP_MARK: (80, Unpickler.marked),
-    pickle.DUP: _push(80, lambda u: u.stack[-1]),
-    pickle.BINPUT: (8, lambda u: u.put(u.read(1)[0])),
-    pickle.LONG_BINPUT: (8, lambda u: u.put(_UINT32(u.read(4))[0])),
-    pickle.MEMOIZE: (8, Unpickler.memoize),
-    pickle.BINGET: (16, lambda u: u.stack.append(u.memo[u.read(1)[0]])),
-    pickle.LONG_BINGET: (16, lambda u: u.stack.append(u.memo[_UINT32(u.read(4))[0]])),
-    pickle.NONE: _push(16, lambda u: None),
-    pickle.NEWTRUE: _push(16, lambda u: True),
-    pickle.NEWFALSE: _push(16, lambda u: False),
-    pickle.BININT1: (16, lambda u: u.stack.append(u.read(1)[0])),
-    pickle.BININT2: (48, lambda u: u.stack.append(_UINT16(u.read(2))[0])),
-    pickle.BININT: (48, lambda u: u.stack.append(_INT32(u.read(4))[0])),
-    pickle.INT: _push(48, lambda u: int(u.line())),
-    pickle.LONG1: _push(56, lambda u: u.integer(u.number(1))),
-    pickle.LONG4: _push(56, lambda u: u.integer(u.number(4))),
-    pickle.BINFLOAT: _push(40, lambda u: struct.unpack(">d", u.stream.read(8))[0]),
-    pickle.SHORT_BINUNICODE: _push(64, lambda u: u.text(u.number(1))),
-    pickle.SHORT_BINSTRING: _push(64, lambda u: u.text(u.number(1))),
-    pickle.BINUNICODE: _push(64, lambda u: u.text(u.number(4))),
-    pickle.BINSTRING: _push(64, lambda u: u.text(u.number(4))),
-    pickle.BINUNICODE8: _push(64, lambda u: u.text(u.number(8))),
-    pickle.SHORT_BINBYTES: _push(64, lambda u: u.binary(u.number(1))),
-    pickle.BINBYTES: _push(16, lambda u: u.blob(u.number(4))),
-    pickle.BINBYTES8: _push(16, lambda u: u.blob(u.number(8))),
-    pickle.BYTEARRAY8: _push(16, lambda u: u.blob(u.number(8))),
-    pickle.EMPTY_TUPLE: (16, lambda u: u.stack.append(())),
-    pickle.TUPLE1: (56, lambda u: u.stack.append((u.stack.pop(),))),
-    pickle.TUPLE2: (56, lambda u: u.stack.append((u.stack.pop(-2), u.stack.pop()))),
-    pickle.TUPLE3: _push(56, lambda u: tuple(u.take(3))),
-    pickle.TUPLE: _push(56, Unpickler.marked_tuple),
-    pickle.EMPTY_LIST: _push(72, lambda u: []),
-    pickle.EMPTY_SET: _push(72, lambda u: []),  # sets become lists
-    pickle.FROZENSET: _push(72, Unpickler.marked),
-    pickle.APPEND: (32, lambda u: u.extend(u.take(1))),
-    pickle.APPENDS: (32, lambda u: u.batch(u.extend)),
-    pickle.ADDITEMS: (32, lambda u: u.batch(u.extend)),
-    pickle.EMPTY_DICT: (72, lambda u: u.stack.append({})),
-    pickle.SETITEM: (120, lambda u: u.update(u.take(2))),
-    pickle.SETITEMS: (120, lambda u: u.batch(u.update)),
-    pickle.GLOBAL: _push(128, lambda u: u.qualified(u.line(), u.line())),
-    pickle.STACK_GLOBAL: _push(128, lambda u: u.qualified(*u.take(2))),
-    pickle.REDUCE: (72, lambda u: u.stack.append(u.call(u.stack.pop(-2), u.stack.pop()))),
-    pickle.NEWOBJ: (72, lambda u: u.stack.append(u.call(u.stack.pop(-2), u.stack.pop()))),
-    pickle.NEWOBJ_EX: _push(72, lambda u: u.call(*u.take(3))),
-    pickle.BUILD: (8, lambda u: u.build()),
-    pickle.BINPERSID: _push(80, Unpickler.persistent),
+    pickle.PROTO: (costs.PICKLE_FRAME, lambda u: u.number(1)),
+    pickle.FRAME: (costs.PICKLE_FRAME, lambda u: u.number(8)),
+    pickle.MARK: (costs.PICKLE_STEP, Unpickler.mark),
+    pickle.POP: (costs.PICKLE_STACK_EDIT, lambda u: u.stack.pop()),
+    pickle.POP_MARK: (costs.PICKLE_STACK_EDIT, Unpickler.marked),
+    pickle.DUP: _push(costs.PICKLE_STACK_EDIT, lambda u: u.stack[-1]),
+    pickle.BINPUT: (costs.PICKLE_STEP, lambda u: u.put(u.read(1)[0])),
+    pickle.LONG_BINPUT: (costs.PICKLE_STEP, lambda u: u.put(_UINT32(u.read(4))[0])),
+    pickle.MEMOIZE: (costs.PICKLE_STEP, Unpickler.memoize),
+    pickle.BINGET: (costs.PICKLE_REFERENCE, lambda u: u.stack.append(u.memo[u.read(1)[0]])),
+    pickle.LONG_BINGET: (costs.PICKLE_REFERENCE, lambda u: u.stack.append(u.memo[_UINT32(u.read(4))[0]])),
+    pickle.NONE: _push(costs.PICKLE_REFERENCE, lambda u: None),
+    pickle.NEWTRUE: _push(costs.PICKLE_REFERENCE, lambda u: True),
+    pickle.NEWFALSE: _push(costs.PICKLE_REFERENCE, lambda u: False),
+    pickle.BININT1: (costs.PICKLE_REFERENCE, lambda u: u.stack.append(u.read(1)[0])),
+    pickle.BININT2: (costs.PICKLE_INT, lambda u: u.stack.append(_UINT16(u.read(2))[0])),
+    pickle.BININT: (costs.PICKLE_INT, lambda u: u.stack.append(_INT32(u.read(4))[0])),
+    pickle.INT: _push(costs.PICKLE_INT, lambda u: int(u.line())),
+    pickle.LONG1: _push(costs.PICKLE_LONG, lambda u: u.integer(u.number(1))),
+    pickle.LONG4: _push(costs.PICKLE_LONG, lambda u: u.integer(u.number(4))),
+    pickle.BINFLOAT: _push(costs.PICKLE_FLOAT, lambda u: struct.unpack(">d", u.stream.read(8))[0]),
+    pickle.SHORT_BINUNICODE: _push(costs.PICKLE_STRING, lambda u: u.text(u.number(1))),
+    pickle.SHORT_BINSTRING: _push(costs.PICKLE_STRING, lambda u: u.text(u.number(1))),
+    pickle.BINUNICODE: _push(costs.PICKLE_STRING, lambda u: u.text(u.number(4))),
+    pickle.BINSTRING: _push(costs.PICKLE_STRING, lambda u: u.text(u.number(4))),
+    pickle.BINUNICODE8: _push(costs.PICKLE_STRING, lambda u: u.text(u.number(8))),
+    pickle.SHORT_BINBYTES: _push(costs.PICKLE_STRING, lambda u: u.binary(u.number(1))),
+    pickle.BINBYTES: _push(costs.PICKLE_REFERENCE, lambda u: u.blob(u.number(4))),
+    pickle.BINBYTES8: _push(costs.PICKLE_REFERENCE, lambda u: u.blob(u.number(8))),
+    pickle.BYTEARRAY8: _push(costs.PICKLE_REFERENCE, lambda u: u.blob(u.number(8))),
+    pickle.EMPTY_TUPLE: (costs.PICKLE_REFERENCE, lambda u: u.stack.append(())),
+    pickle.TUPLE1: (costs.PICKLE_TUPLE, lambda u: u.stack.append((u.stack.pop(),))),
+    pickle.TUPLE2: (costs.PICKLE_TUPLE, lambda u: u.stack.append((u.stack.pop(-2), u.stack.pop()))),
+    pickle.TUPLE3: _push(costs.PICKLE_TUPLE, lambda u: tuple(u.take(3))),
+    pickle.TUPLE: _push(costs.PICKLE_TUPLE, Unpickler.marked_tuple),
+    pickle.EMPTY_LIST: _push(costs.PICKLE_OBJECT, lambda u: []),
+    pickle.EMPTY_SET: _push(costs.PICKLE_OBJECT, lambda u: []),  # sets become lists
+    pickle.FROZENSET: _push(costs.PICKLE_OBJECT, Unpickler.marked),
+    pickle.APPEND: (costs.PICKLE_LIST_GROWTH, lambda u: u.extend(u.take(1))),
+    pickle.APPENDS: (costs.PICKLE_LIST_GROWTH, lambda u: u.batch(u.extend)),
+    pickle.ADDITEMS: (costs.PICKLE_LIST_GROWTH, lambda u: u.batch(u.extend)),
+    pickle.EMPTY_DICT: (costs.PICKLE_OBJECT, lambda u: u.stack.append({})),
+    pickle.SETITEM: (costs.PICKLE_DICT_GROWTH, lambda u: u.update(u.take(2))),
+    pickle.SETITEMS: (costs.PICKLE_DICT_GROWTH, lambda u: u.batch(u.update)),
+    pickle.GLOBAL: _push(costs.PICKLE_GLOBAL, lambda u: u.qualified(u.line(), u.line())),
+    pickle.STACK_GLOBAL: _push(costs.PICKLE_GLOBAL, lambda u: u.qualified(*u.take(2))),
+    pickle.REDUCE: (costs.PICKLE_OBJECT, lambda u: u.stack.append(u.call(u.stack.pop(-2), u.stack.pop()))),
+    pickle.NEWOBJ: (costs.PICKLE_OBJECT, lambda u: u.stack.append(u.call(u.stack.pop(-2), u.stack.pop()))),
+    pickle.NEWOBJ_EX: _push(costs.PICKLE_OBJECT, lambda u: u.call(*u.take(3))),
+    pickle.BUILD: (costs.PICKLE_STEP, lambda u: u.build()),
+    pickle.BINPERSID: _push(costs.PICKLE_STORAGE, Unpickler.persistent),
 }

@@ -5,16 +5,13 @@ from typing import NamedTuple
 from streamconv.core.plans import Budget
 from streamconv.core.sources import Sources
 from streamconv.inference.runtime.network import Network
+from streamconv.memory import costs
+from streamconv.memory.process import baseline
 from streamconv.options import Options
-from streamconv.planning.budget import MOST_WORKERS, SMALLEST_TILE, cores, costs_of, memory_limit
-from streamconv.support.installation import numpy_excess
+from streamconv.planning.budget import MOST_WORKERS, SMALLEST_TILE, cores, memory_limit, needs_of
 from streamconv.support.text import MiB
 
 _TILE = 2 * MiB  # a larger band multiplies no faster
-_MULTIPLYING = 4 * MiB  # of each worker: BLAS's packed copies, and a delivered block's temporaries
-_CODE = 8 * MiB  # of the tokenizers package, of BLAS and of our forward passes
-_SHARED = 3 * MiB  # the reader, and attention's scores
-_BYTES_AN_ALTERNATIVES_TENSOR = 700
 _LARGEST_HEAD = 256  # among the common alternatives
 _FEWEST_TOKENS, _TOLERABLE_TOKENS, _GOOD_TOKENS = 4, 20, 96  # in a pass
 
@@ -45,25 +42,25 @@ def make_pass_budget(
     the peak of a step that ends before the passes begin. With `varying`, the model is resolved again for each
     candidate.
     """
-    costs = costs_of(sources, network.tensors.values(), options)
-    costs = costs._replace(fixed=costs.fixed + numpy_excess())
+    needs = needs_of(sources, network.tensors.values(), options)
+    loaded = baseline().running + needs.held + costs.SAMPLING_CODE
     # In float32. A pass holds its hidden state, that state normed and an expert's share of it; and its widest features,
     # twice if they are summed band by band. Llama 8B's take 164 KB a token, so 36 MiB hold two passes of 92 tokens.
     per_token = 4 * (3 * network.width + 2 * network.widest)
     spare_per_token = 4 * (2 * network.width + network.widest)
-    per_alternative = _BYTES_AN_ALTERNATIVES_TENSOR * len(network.tensors) if varying else 0
+    per_alternative = costs.CANDIDATE_TENSOR * len(network.tensors) if varying else 0
     head_size = network.architecture.head_size(network.config)
     keys_and_values = 2 * 4 * longest * (_LARGEST_HEAD if varying else head_size)  # of one head
     attending = 3 * keys_and_values  # as read, as joined with the new ones, and the last head's
-    resolving = 3 * per_alternative  # reading the source again takes more than what is kept of it
-    fixed = costs.fixed + costs.tables.resolving + _CODE + held + _SHARED + attending + resolving
+    resolving = costs.CANDIDATE_COPIES * per_alternative
+    fixed = loaded + needs.planning + held + costs.SAMPLING_BUFFERS + attending + resolving
 
     def worker(tile: int) -> int:
-        return costs.of_a_worker(tile) + _MULTIPLYING
+        return needs.worker(tile) + costs.MATMUL
 
     smallest_tile = max(SMALLEST_TILE, 4 * max(network.width, network.widest))  # it holds a whole row
     a_token = 2 * per_token + spare_per_token  # in the text and in the prompt
-    least = max(costs.fixed + _CODE + earlier, fixed + worker(smallest_tile) + _FEWEST_TOKENS * a_token)
+    least = max(loaded + earlier, fixed + worker(smallest_tile) + _FEWEST_TOKENS * a_token)
     limit = memory_limit(options, least, wanted=fixed + worker(smallest_tile) + _TOLERABLE_TOKENS * a_token)
 
     memory = limit - fixed
@@ -75,8 +72,8 @@ def make_pass_budget(
         peak=limit,
         workers=workers,
         tile=tile,
-        window=costs.window(tile),
+        window=needs.window(tile),
         mmap=not options.no_mmap,
-        read_ahead=workers * costs.read_ahead(tile),
+        read_ahead=workers * needs.read_ahead(tile),
     )
     return PassBudget(budget, memory - workers * worker(tile), per_token, spare_per_token, per_alternative)

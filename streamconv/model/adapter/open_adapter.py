@@ -21,13 +21,13 @@ from streamconv.formats.discovery.run_table import require_not_stale
 from streamconv.formats.discovery.subfolders import NoModelError
 from streamconv.formats.discovery.trainer_state import NoWeightsError
 from streamconv.hf.config import HfConfig
+from streamconv.memory import costs
 from streamconv.model.adapter.keys import PREFIX, AdapterContents, sort_keys
 from streamconv.model.adapter.settings import AdapterSettings, read_settings
 from streamconv.model.source import asked_to_drop
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 
-_BYTES_A_TENSOR, _BYTES_AN_OP = 1000, 2000
 _STEP = "checkpoint-"
 _NAME_ONE = f"Give --lora the folder in which PEFT saved {ADAPTER_CONFIG} and {ADAPTER}.safetensors."
 _NOT_GATHERED = "It was saved under ZeRO-3 or FSDP without being gathered. Gather the weights, and save it again."
@@ -70,7 +70,7 @@ class Adapter(Struct, frozen=True, kw_only=True, dict=True):
             ops += 2 * factors.a.shape[0] // self.settings.r if is_stack else 1
         ops += sum(len(tokens.rows) for tokens in self.contents.tokens)
         gains = memory_for_gains(prod(each.magnitudes.shape) for each in self.contents.factors if each.magnitudes)
-        tables = _BYTES_A_TENSOR * len(self.checkpoint.tensors) + _BYTES_AN_OP * ops
+        tables = costs.ADAPTER_TENSOR * len(self.checkpoint.tensors) + costs.ADAPTER_OP * ops
         return tables + gains
 
 

@@ -7,11 +7,12 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
+from streamconv.memory import costs
 from streamconv.storage.read_ahead import open_in_case
 from streamconv.storage.remote.client import Address
 from streamconv.storage.remote.places import USUAL_NAMES, ProbedPlace
 from streamconv.storage.remote.ranges import NoSuchFileError, RemoteFile, Response
-from streamconv.support.text import MiB, without_credentials
+from streamconv.support.text import without_credentials
 
 _ASKED_IN_TURN = 2
 
@@ -19,7 +20,7 @@ _ASKED_IN_TURN = 2
 class HttpFile(RemoteFile):
     """A file that is read with HTTP range requests."""
 
-    client_memory = 32 * MiB
+    client_memory = costs.HTTP_CLIENT
     log_in = "End a folder's URL with a slash. Credentials come from the URL or from ~/.netrc."
 
     def __init__(self, label: str, address: Address) -> None:

@@ -11,8 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from streamconv.errors import SourceError
-from streamconv.support.background import NAP, Background, after_a_fork, pause, raise_if_stopped
-from streamconv.support.ulimits import soft_limit
+from streamconv.support.background import NAP, Background, after_a_fork, pause, raise_if_stopped, soft_limit
 
 MOST_REQUESTS = max(1, min(64, (soft_limit("RLIMIT_NOFILE") or 1024) // 4))  # at once; idle sockets count too
 PAUSES = (0.25, 0.5, 1, 2, 4, 8)  # in seconds, between tries that bring no byte

@@ -18,10 +18,10 @@ from s3fs import S3FileSystem
 
 from streamconv.core.files import File, Place
 from streamconv.errors import SourceError, causes
+from streamconv.memory import costs
 from streamconv.storage.remote.places import ProbedPlace, open_with_its_neighbours
 from streamconv.storage.remote.ranges import NoSuchFileError, RemoteFile, Response
 from streamconv.storage.remote.retries import MOST_REQUESTS, TransientError, host, network
-from streamconv.support.text import MiB
 
 _LOG_IN = "Credentials come from the AWS_* variables or ~/.aws; for a public bucket, set FSSPEC_S3_ANON=true."
 _PIECE = 1 << 17
@@ -33,7 +33,7 @@ _file_systems: dict[int, S3FileSystem] = {}
 class S3File(RemoteFile):
     """An S3 object, which is read in ranges and pinned by its ETag."""
 
-    client_memory = 56 * MiB
+    client_memory = costs.S3_CLIENT
     log_in = _LOG_IN
 
     def __init__(self, path: str) -> None:

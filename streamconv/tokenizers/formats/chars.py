@@ -13,13 +13,13 @@ from streamconv.core.files import File, Place
 from streamconv.errors import SourceError
 from streamconv.formats.torch.objects import is_abridged
 from streamconv.formats.torch.pickles import Unpickler
+from streamconv.memory import costs
 from streamconv.storage.local import LocalPlace
 from streamconv.support.text import MiB
-from streamconv.tokenizers.contents import BYTES_A_LOADED_TOKEN, META_PKL, Vocabulary, unreadable
+from streamconv.tokenizers.contents import META_PKL, Vocabulary, unreadable
 
 _PROTOCOLS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 FOLDERS_ABOVE = 3  # as for out/shakespeare/run-1/ckpt.pt
-_BYTES_A_TOKEN = 200
 _LARGEST_JSON = MiB  # of characters: 50,000 of them fit
 
 
@@ -84,8 +84,8 @@ def read_vocabulary(file: File) -> Vocabulary:
         obstacle = "its tokens are not single characters, and it does not record how a text is split into them"
     return Vocabulary(
         ids={str(token): number for token, number in ids.items()},
-        memory=memory + _BYTES_A_TOKEN * len(ids),
-        loading_memory=BYTES_A_LOADED_TOKEN * len(ids),
+        memory=memory + costs.CHARACTER_TOKEN * len(ids),
+        loading_memory=costs.LOADED_TOKEN * len(ids),
         obstacle=obstacle,
     )
 

@@ -13,15 +13,15 @@ import msgspec
 from streamconv.core.compact import blocks_of
 from streamconv.core.files import File
 from streamconv.formats.json_tables import items_of
+from streamconv.memory import costs
 from streamconv.support import limits
-from streamconv.tokenizers.contents import BYTES_A_LOADED_TOKEN, Vocabulary, unreadable
+from streamconv.tokenizers.contents import Vocabulary, unreadable
 from streamconv.tokenizers.tokenizer_config import CLASS
 
 _STRING = rb'"((?:[^"\\]|\\.)*)"'
 _PAIR = re.compile(rb"\[\s*" + _STRING + rb"\s*,\s*" + _STRING + rb"\s*\]")
 _STARTS_WITH_A_PAIR = re.compile(rb"\[\s*\[")
 _Id = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
-_BYTES_A_TOKEN, _BYTES_A_SCORE = 180, 100
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 Part = dict[str, Any]
@@ -109,8 +109,8 @@ def read_vocabulary(file: File) -> Vocabulary:
     special = {token.content: token.id for token in added if token.special}
     memory = memory_for(file, len(ids))
     if isinstance(vocab, list):
-        memory += _BYTES_A_SCORE * len(vocab)
-    loading = 0 if can_be_pruned(document.model) else BYTES_A_LOADED_TOKEN * len(ids)
+        memory += costs.HF_TOKEN_SCORE * len(vocab)
+    loading = 0 if can_be_pruned(document.model) else costs.LOADED_TOKEN * len(ids)
     return Vocabulary(ids=ids, special=special, memory=memory, loading_memory=loading)
 
 
@@ -183,7 +183,7 @@ def with_added_tokens(make: Callable[[File], bytes | bytearray] | None, tokens: 
 
 def memory_for(file: File, tokens: int) -> int:
     """Estimate the peak bytes. Reading holds the file and its tokens, and rewriting holds two copies of the file."""
-    return file.size + max(file.size, _BYTES_A_TOKEN * tokens)
+    return file.size + max(file.size, costs.HF_TOKEN * tokens)
 
 
 def _decode(file: File, data: Any, kind: Any) -> Any:

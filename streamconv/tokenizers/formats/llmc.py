@@ -11,6 +11,7 @@ import msgspec
 from streamconv.core.files import File
 from streamconv.errors import ConfigError
 from streamconv.formats.llmc import header
+from streamconv.memory import costs
 from streamconv.support import limits
 from streamconv.tokenizers.contents import (
     LLMC_TOKENIZER,
@@ -25,7 +26,6 @@ from streamconv.tokenizers.formats.hf_json import last_merge, spell_bytes
 
 GPT2_END_OF_TEXT = 50256  # which version 1 implies
 _LONGEST_LIST = 1 << 19
-_BYTES_A_TOKEN = 400
 
 _VERSION = 2
 _LONGEST = 255  # a token's length is one byte
@@ -60,7 +60,7 @@ def read_vocabulary(file: File) -> Vocabulary:
     ids = {token: rank for rank, token in enumerate(tokens)}
     if len(ids) < len(tokens):
         raise unreadable(file, "lists a token twice, so it is not a BPE vocabulary")
-    memory = 2 * file.size + _BYTES_A_TOKEN * len(ids)
+    memory = costs.LLMC_FILE_COPIES * file.size + costs.LLMC_TOKEN * len(ids)
     return Vocabulary(ids=ids, special={tokens[end_of_text]: end_of_text}, memory=memory)
 
 

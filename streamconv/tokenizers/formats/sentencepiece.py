@@ -16,8 +16,9 @@ import msgspec
 from msgspec import Struct
 
 from streamconv.core.files import File
+from streamconv.memory import costs
 from streamconv.support import limits
-from streamconv.tokenizers.contents import BYTES_A_LOADED_TOKEN, Vocabulary, unreadable
+from streamconv.tokenizers.contents import Vocabulary, unreadable
 from streamconv.tokenizers.formats import hf_json
 from streamconv.tokenizers.formats.hf_json import LONGEST_TOKEN, Part, last_merge
 
@@ -31,7 +32,6 @@ _ALGORITHM, _SPACE_AS_SUFFIX, _BYTE_FALLBACK = 3, 24, 35  # the trainer's
 _ROLE_FIELDS = {"bos": (46, b"<s>"), "eos": (47, b"</s>"), "pad": (48, b"<pad>")}  # likewise, with their defaults
 _RULE_NAME, _RULES, _ADDS_SPACE, _TRIMS_SPACES, _ESCAPES_SPACES = 1, 2, 3, 4, 5  # the normalizer's
 
-_FILE_COPIES, _BYTES_A_PIECE = 7, 340
 _SPACE = "▁"
 _NFKC_RULES = ("nmt_nfkc", "nfkc", "nmt_nfkc_cf", "nfkc_cf")  # the last two also fold case
 _PRIVATE_CHARACTERS = range(0x100000, 0x10FFFE)
@@ -90,7 +90,7 @@ class SentencePieceModel(Struct, frozen=True, kw_only=True):
 
 def memory_for(file: File, pieces: int) -> int:
     """Estimate the peak bytes for reading and converting a model with this many pieces."""
-    return _FILE_COPIES * file.size + _BYTES_A_PIECE * pieces
+    return costs.SENTENCEPIECE_FILE_COPIES * file.size + costs.SENTENCEPIECE_TOKEN * pieces
 
 
 def read_vocabulary(file: File) -> Vocabulary:
@@ -105,7 +105,7 @@ def read_vocabulary(file: File) -> Vocabulary:
         roles=roles | {"unk": _unknown(model)},
         obstacle=_obstacle(model, ids),
         memory=memory_for(file, len(ids)),
-        loading_memory=0 if model.algorithm is Algorithm.BPE else BYTES_A_LOADED_TOKEN * len(ids),
+        loading_memory=0 if model.algorithm is Algorithm.BPE else costs.LOADED_TOKEN * len(ids),
     )
 
 

@@ -10,6 +10,7 @@ import re
 import msgspec
 
 from streamconv.core.files import File
+from streamconv.memory import costs
 from streamconv.support import limits
 from streamconv.tokenizers.contents import Vocabulary, unreadable
 from streamconv.tokenizers.formats import hf_json
@@ -18,7 +19,6 @@ from streamconv.tokenizers.formats.hf_json import LONGEST_TOKEN, last_merge, spe
 SIZE = 128_256  # of Meta's own, with the special tokens
 
 _SPECIAL_COUNT = 256
-_FILE_COPIES, _BYTES_A_TOKEN = 10, 200
 _BEGIN, _END = "<|begin_of_text|>", "<|end_of_text|>"
 _END_OF_MESSAGE, _END_OF_TURN = "<|eom_id|>", "<|eot_id|>"
 # By their place after the table. The others are reserved, and numbered in order.
@@ -38,7 +38,7 @@ def matches(file: File) -> bool:
 
 def memory_for(file: File, tokens: int) -> int:
     """Estimate the peak bytes for reading and converting a table with this many tokens."""
-    return _FILE_COPIES * file.size + _BYTES_A_TOKEN * tokens
+    return costs.TIKTOKEN_FILE_COPIES * file.size + costs.TIKTOKEN_TOKEN * tokens
 
 
 def read_vocabulary(file: File, *, since_3_1: bool) -> Vocabulary:

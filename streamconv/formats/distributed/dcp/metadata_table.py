@@ -10,7 +10,8 @@ from streamconv.core.views import Shape
 from streamconv.errors import SourceError
 from streamconv.formats.distributed.rank_set import RankSet
 from streamconv.formats.torch.objects import PickleRecord
-from streamconv.support import allowance, limits
+from streamconv.memory import costs, guard
+from streamconv.support import limits
 
 SAVE_AGAIN = "Copy every file of the checkpoint, from every machine that wrote it, or save it again."
 UNFINISHED = "The save did not finish, or a copy left it out."
@@ -21,7 +22,6 @@ _RANKS_FILE = re.compile(r"__(?P<rank>[0-9]{1,9})(?:_[0-9]+\.distcp|\.metadata)"
 
 _EXTRA_STATE = "._extra_state/"  # as Megatron names the shards of a module's own state, which nothing reads
 _FIELDS_OF_A_LOCATION = 4
-_BYTES_AN_ENTRY, _BYTES_A_FILE, _BYTES_A_CHUNK, _BYTES_A_BOX = 1200, 900, 46, 500
 
 
 def is_listed(names: list[str]) -> bool:
@@ -107,9 +107,9 @@ class MetadataTable:
     @property
     def memory(self) -> int:
         """The bytes that the table holds. Its unpickler took `reading_memory` more, until it was done."""
-        table = _BYTES_AN_ENTRY * len(self.entries) + _BYTES_A_FILE * len(self._locations)
-        table += _BYTES_A_CHUNK * max(self._chunk_count, self._location_count)
-        return table + _BYTES_A_BOX * max(len(self._boxes), len(self._origins))
+        table = costs.DCP_ENTRY * len(self.entries) + costs.DCP_FILE * len(self._locations)
+        table += costs.DCP_CHUNK * max(self._chunk_count, self._location_count)
+        return table + costs.DCP_BOX * max(len(self._boxes), len(self._origins))
 
     def locations(self, wanted: set[str]) -> Iterator[tuple[str, list[ChunkLocation]]]:
         """Yield each file that holds any of the wanted entries, with their locations in the order of their offsets."""
@@ -157,4 +157,4 @@ class MetadataTable:
         limits.enforce(file, "the chunk count", max(self._chunk_count, self._location_count), limits.DCP_CHUNKS)
         memory = self.memory + self.reading_memory
         limits.enforce(file, "the memory in bytes that it needs", memory, limits.PICKLE_MEMORY)
-        allowance.require(file, memory, later=4 * memory)
+        guard.require(file, memory, later=4 * memory)

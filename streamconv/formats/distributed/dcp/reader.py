@@ -23,8 +23,9 @@ from streamconv.formats.distributed.dcp.metadata_table import (
 from streamconv.formats.distributed.dcp.unpickler import read_metadata
 from streamconv.formats.torch import state_dicts
 from streamconv.formats.torch.state_dicts import Path
+from streamconv.memory import costs, guard
 from streamconv.storage.read_ahead import open_ahead
-from streamconv.support import allowance, limits
+from streamconv.support import limits
 from streamconv.support.text import counted
 
 # Megatron chains several optimizers where a model has experts.
@@ -83,9 +84,9 @@ class DcpReader:
         limits.enforce(self.file, "the tensor count", len(wanted), limits.TENSORS)
         chunks = sum(len(entry.boxes) for own in wanted.values() if (entry := entries[own]))
         # The unpickler is done, so the chunks reuse its memory.
-        parsing = self._table.memory + max(self._table.reading_memory - allowance.A_CHUNK * chunks, 0)
-        least = parsing + allowance.A_CHUNK * chunks
-        allowance.require(self.folder, least, later=least + allowance.AMPLE_FOR_A_TENSOR * len(wanted))
+        parsing = self._table.memory + max(self._table.reading_memory - costs.CHUNK * chunks, 0)
+        least = parsing + costs.CHUNK * chunks
+        guard.require(self.folder, least, later=least + costs.TENSOR_AT_MOST * len(wanted))
         search = ChunkSearch(self._table, wanted.values(), has_replicas=len(self._metadata) > 1)
         if self.folder.remote:
             open_ahead(index.member(self.folder, name, self.file) for name in search.needed_files())

@@ -15,14 +15,13 @@ from streamconv.formats.distributed.dcp.metadata_table import SAVE_AGAIN, ChunkB
 from streamconv.formats.distributed.rank_set import require_same_save
 from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.pickles import Unpickler
+from streamconv.memory import costs
 from streamconv.storage.read_ahead import each_read_ahead
 from streamconv.support import limits
-from streamconv.support.text import MiB
 
 _TENSOR = "torch.distributed.checkpoint.metadata.TensorStorageMetadata"
 _BYTES = "torch.distributed.checkpoint.metadata.BytesStorageMetadata"
 _WRITE_ITEM = "torch.distributed.checkpoint.planner.WriteItem"  # Megatron saves every rank's plan too
-_BUFFERS = 4 * MiB  # of the look ahead, and of the fast path
 
 
 def read_metadata(files: list[File]) -> MetadataTable:
@@ -39,7 +38,7 @@ def read_metadata(files: list[File]) -> MetadataTable:
             raise SourceError(file, "is damaged, or is no distributed checkpoint's metadata", SAVE_AGAIN) from None
         if isinstance(nesting := fields.get("planner_data"), dict):
             table.nesting |= nesting
-        table.reading_memory = max(table.reading_memory, reader.memory + _BUFFERS)
+        table.reading_memory = max(table.reading_memory, reader.memory + costs.DCP_BUFFERS)
         identity = {"original folder": _saved_to(fields.get("storage_meta"))}
         first = first or identity
         require_same_save(file, identity, files[0], first)

@@ -20,9 +20,7 @@ from streamconv.formats.distributed.shards import ElementRun, ErrorContext, coun
 from streamconv.formats.torch.archives import Archive
 from streamconv.formats.torch.file import open_archive
 from streamconv.formats.torch.objects import attributes
-from streamconv.support import allowance
-
-_BYTES_A_VECTOR = 250
+from streamconv.memory import costs, guard
 
 
 class GatheredParameters(NamedTuple):
@@ -58,7 +56,7 @@ def gather_masters(tag: TagFolder, model: Archive, *, stage_3: bool) -> Gathered
             tensors |= _sliced(shapes, vectors)
         else:
             tensors |= _end_to_end(shapes, first.gaps[number] if first.gaps else None, vectors)
-    memory = ranks.memory + _BYTES_A_VECTOR * len(groups) * len(ranks)
+    memory = ranks.memory + costs.ZERO_VECTOR * len(groups) * len(ranks)
     return GatheredParameters(tensors, ranks, memory, rank_0.identity.get(states.STEP))
 
 
@@ -118,7 +116,7 @@ def gather_frozen(tag: TagFolder, model: Archive, world: int) -> GatheredParamet
     tensors: dict[str, Stored] = {}
     for number, (name, shape) in enumerate(shapes.items()):
         tensors |= _sliced({name: shape}, [own[number] for own in fragments])
-    return GatheredParameters(tensors, ranks, ranks.memory + _BYTES_A_VECTOR * len(shapes) * world)
+    return GatheredParameters(tensors, ranks, ranks.memory + costs.ZERO_VECTOR * len(shapes) * world)
 
 
 def _identity(file: File, top: dict[Any, Any]) -> dict[str, Any]:
@@ -166,7 +164,7 @@ def _require_room_for_slices(where: object, shapes: Collection[Shape], world: in
             length = -(-elements // world)
             lengths = tuple(min(length, elements - start) for start in range(0, elements, length))
             chunks += times * count_chunks(shape, lengths)
-    allowance.require_for_chunks(where, chunks, tensors=len(shapes), in_all=chunks)
+    guard.require_for_chunks(where, chunks, tensors=len(shapes), in_all=chunks)
 
 
 def _end_to_end(

@@ -33,17 +33,15 @@ from streamconv.formats.torch.objects import CONTAINERS, attributes
 from streamconv.formats.torch.one_rank import OneRankError
 from streamconv.formats.torch.state_dicts import is_extra_state
 from streamconv.formats.torch.tensor_records import Unreadable, is_tensor
+from streamconv.memory import costs, guard
 from streamconv.storage.documents import read_document
 from streamconv.storage.read_ahead import read_each
-from streamconv.support import allowance
 from streamconv.support.text import counted
 
 _VERL = re.compile(r"(?P<start>model_world_size_(?P<world>[1-9]\d{0,8})_rank_)(?P<rank>\d{1,9})(?P<end>\.pt)")
 _ACCELERATE = re.compile(r"(?P<start>pytorch_model_fsdp(_\d+)?_rank)(?P<rank>\d{1,9})(?P<end>\.bin)")
 _VERL_SETTINGS = "fsdp_config.json"
 
-_BYTES_A_CHECK = 1200
-_BYTES_TO_COLLECT_A_SHARD, _BYTES_A_SHARED_TUPLE = 50, 150
 _REPLICAS = f"{ONE_SAVE} If each rank has its own, as under expert parallelism, they cannot be joined."
 
 
@@ -130,20 +128,20 @@ def read(candidate: Candidate) -> Checkpoint:
     for rank in ranks.read(_read_rank, rank_0):
         _require_own_coordinates(rank, world, taken)
         chunks += _chunk_count(rank)
-        allowance.require_for_chunks(folder, chunks, tensors=len(collectors), in_all=max(chunks, most_chunks))
+        guard.require_for_chunks(folder, chunks, tensors=len(collectors), in_all=max(chunks, most_chunks))
         for name, share in rank.shares.items():
             collectors[name].add(share)
 
     tensors, checks = {}, []
-    memory = rank_0.memory + ranks.memory + _BYTES_A_SHARED_TUPLE * len(tuples)
-    memory += _BYTES_TO_COLLECT_A_SHARD * sum(len(collector.counts) for collector in collectors.values())
+    memory = rank_0.memory + ranks.memory + costs.FSDP_TUPLE * len(tuples)
+    memory += costs.FSDP_SHARD * sum(len(collector.counts) for collector in collectors.values())
     names = plain_names(first.shares)
     for stored, name in names.items():
         collector = collectors.pop(stored)
         tensors[name], *copies = collector.wholes(ErrorContext(folder, name, ONE_SAVE))
         if not _is_a_buffer(name, collector.first):
             checks += replicas_equal(name, tensors[name], copies, _REPLICAS)
-            memory += sum(_BYTES_A_CHECK + allowance.A_CHUNK * len(copy.chunks) for copy in copies)
+            memory += sum(costs.FSDP_REPLICA + costs.CHUNK * len(copy.chunks) for copy in copies)
     return Checkpoint(
         place=folder,
         format=f"FSDP, {counted(world, 'rank')}",

@@ -26,7 +26,7 @@ from streamconv.formats.torch.file import open_archive
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.state_dicts import is_extra_state
 from streamconv.formats.torch.tensor_records import Unreadable, is_tensor, locate
-from streamconv.support import allowance
+from streamconv.memory import costs, guard
 
 _FILE = "model_optim_rng.pt"
 _CHUNK = re.compile(r"model(\d{0,9})")
@@ -124,8 +124,8 @@ def read(candidate: Candidate) -> Checkpoint:
         advice = f"The args in {named.name} say {grid}. {_ALL_RANKS}"
         ranks = RankSet.find(folder, world, grid.folder, listed, inner_file=_FILE, advice=advice)
         count = world * _tensor_count(first.content)  # stages are about alike
-        least = (allowance.LEAST_FOR_A_TENSOR + allowance.A_CHUNK) * count  # in its rank's table, and then joined
-        allowance.require(folder, least, later=least + allowance.AMPLE_FOR_A_TENSOR * count)
+        least = (costs.TENSOR_AT_LEAST + costs.CHUNK) * count  # in its rank's table, and then joined
+        guard.require(folder, least, later=least + costs.TENSOR_AT_MOST * count)
     elif grid == (1, 1, 1, 1):  # the only rank, copied out of its folder
         folder, ranks = named, RankSet([named])
     else:
@@ -140,7 +140,7 @@ def read(candidate: Candidate) -> Checkpoint:
     for chunk in sorted({chunk for rank in saved for chunk in rank.chunks}):
         for stage in stages:
             model.add_chunk(stage, chunk)
-    tables = allowance.LEAST_FOR_A_TENSOR * sum(map(_tensor_count, saved))  # every rank's are held until here
+    tables = costs.TENSOR_AT_LEAST * sum(map(_tensor_count, saved))  # every rank's are held until here
     return Checkpoint(
         place=folder,
         format=f"Megatron legacy, {grid}",

@@ -12,8 +12,9 @@ import torch
 
 import streamconv
 from streamconv.formats.distributed import shards
-from streamconv.support import allowance
+from streamconv.memory import costs
 from streamconv.support.text import MiB
+from tests.memory.test_baseline import HEAVY_PYTHON, at_the_minimum
 from tests.support import fsdp, megatron, zero
 from tests.support.megatron_files import save_legacy
 from tests.support.numpy_models import bare_tokenizer
@@ -99,7 +100,7 @@ def megatron_ranks():
 @pytest.mark.parametrize("write", [zero_ranks, fsdp_ranks, megatron_ranks])
 def test_many_ranks_are_refused_before_they_are_joined(write, monkeypatch):
     source = write()
-    monkeypatch.setattr(allowance, "A_CHUNK", MiB)  # as if there were thousands of ranks
+    monkeypatch.setattr(costs, "CHUNK", MiB)  # as if there were thousands of ranks
     with monkeypatch.context() as patch:
         patch.setattr(shards, "Chunk", None)
         patch.setattr(shards, "_require_cover", None)
@@ -136,3 +137,9 @@ def test_a_plan_keeps_under_600_bytes_for_each_tensor():
         assert tracemalloc.get_traced_memory()[0] < 600 * len(plan.tensors)
     finally:
         tracemalloc.stop()
+
+
+def test_sample_works_at_the_minimum_that_it_names_for_a_heavy_interpreter():
+    hf_model("llama").save_pretrained("hf")
+    bare_tokenizer(Path("hf/tokenizer.json"))
+    assert at_the_minimum(HEAVY_PYTHON, "sample", "hf", "--tokens", "2") > 90
