@@ -31,7 +31,6 @@ SUITES = {
     "zero3-many-ranks": zero.many_ranks,
     "clusters": clusters.figures,
     "kills": resume.kills,
-    "tmpfs": conversions.in_memory,
     "scaling": conversions.scaling,
 }
 
@@ -53,7 +52,6 @@ def main():
     )
     parser.add_argument("--pairs", type=int, default=5, help="paired runs of each job (default: 5)")
     parser.add_argument("--peers", action="store_true", help="also run torch and transformers on each job")
-    parser.add_argument("--tmpfs", action="store_true", help="write the named jobs to /dev/shm, as `tmpfs` does")
     parser.add_argument("--folder", default=".", help="on the disk to measure; it needs 15 GB, or 65 GB for scaling")
     parser.add_argument("--plot", type=Path, help="where scaling draws its plot")
     args = parser.parse_args()
@@ -61,8 +59,6 @@ def main():
         name: partial(conversions.measure, name=name, with_peers=args.peers) for name in conversions.JOBS
     } | SUITES
     suites["scaling"] = partial(conversions.scaling, with_peers=args.peers or args.plot)
-    if args.tmpfs:
-        suites |= {name: partial(conversions.in_memory, names=[name]) for name in conversions.JOBS}
     if unknown := set(args.names) - suites.keys():
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     rows = []

@@ -62,23 +62,6 @@ JOBS = {
     "megatron-experts": Job("megatron-experts", "", 1.2),
 }
 RUN_FOLDERS = ("llmc-run", "megatron-experts")
-# Their targets where no disk hides the work. Jobs on one input are neighbours, so that it is made once.
-IN_MEMORY = {
-    "llmc-to-hf": 1.3,
-    "llmc-to-hf-fp16": 1.8,
-    "llmc-to-hf-4096": 1.3,
-    "hf-to-llmc": 1.3,
-    "reshard": 1.1,
-    "bf16-to-fp16": 1.8,
-    "fp16-to-bf16": 1.8,
-    "fp32-to-bf16": 1.8,
-    "fp32-to-fp16": 1.8,
-    "bf16-to-fp32": 1.8,
-    "fp16-to-fp32": 1.8,
-    "llama-fused": 1.1,
-    "llama-fused-no-crcs": None,
-    "llmc-llama": 1.1,
-}
 
 
 def memory(space, name, job, results):
@@ -114,13 +97,6 @@ def measure(space, name, with_peers):
         row,
         *({"job": f"{name}: {found['job']}"} | {k: found[k] for k in ("seconds", "rss MiB")} for found in peers),
     ]
-
-
-def in_memory(space, names=IN_MEMORY):
-    with space.writing_to_memory():
-        for name in names:
-            (row,) = measure(space, name, with_peers=False)
-            yield row | {"job": f"{name}, to tmpfs", "target": IN_MEMORY.get(name)}
 
 
 def peer(space, kind, source, options=()):

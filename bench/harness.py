@@ -5,15 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 MiB = 1 << 20
-TMPFS = "/dev/shm"
 STREAMCONV = [sys.executable, "-m", "streamconv"]
 
 
@@ -82,20 +80,8 @@ class Workspace:
     def __init__(self, folder, pairs):
         self.folder, self.pairs, self.current = Path(folder), pairs, None
         self.out, self.reference = self.folder / "out", self.folder / "reference"
-        self.in_memory = False
         # As pip does. Otherwise a checkout under PYTHONDONTWRITEBYTECODE compiles itself again in every run.
         run(sys.executable, "-m", "compileall", "-q", Path(__file__).parents[1] / "streamconv")
-
-    @contextmanager
-    def writing_to_memory(self):
-        """Outputs and copies go to a tmpfs, while the inputs stay on the disk and in its cache."""
-        on_disk = self.out
-        with tempfile.TemporaryDirectory(prefix="bench-out-", dir=TMPFS) as folder:
-            self.out, self.in_memory = Path(folder, "out"), True
-            try:
-                yield
-            finally:
-                self.out, self.in_memory = on_disk, False
 
     def input(self, name):
         path = self.folder / name
@@ -127,7 +113,7 @@ class Workspace:
 
     def copy(self, source, cached=True):
         """Seconds for each way to make a durable copy."""
-        durably = [] if self.in_memory else ["oflag=direct", "conv=fsync"]
+        durably = ["oflag=direct", "conv=fsync"]
         ways = {
             "dd": lambda old, new: ["dd", f"if={old}", f"of={new}", "bs=8M", *durably, "status=none"],
             "cp": lambda old, new: ["cp", "--reflink=never", old, new],
@@ -136,7 +122,7 @@ class Workspace:
         for way, command in ways.items():
             set_cached(source, cached)
             self.out.mkdir()
-            copies = [run(*command(file, self.out / file.name), sync=not self.in_memory) for file in files(source)]
+            copies = [run(*command(file, self.out / file.name), sync=True) for file in files(source)]
             seconds[way] = sum(each.seconds for each in copies)
             remove(self.out)
         return seconds
