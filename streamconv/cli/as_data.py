@@ -90,7 +90,7 @@ def of_difference(result: Difference) -> dict[str, Any]:
 
 def of_sample(result: Sample) -> dict[str, Any]:
     """The result of `sample`, as --json prints it."""
-    data: dict[str, Any] = msgspec.to_builtins(result)
+    data: dict[str, Any] = msgspec.to_builtins(result, enc_hook=str)  # a `Note` is its text
     return data | {"passed": result.passed}
 
 
