@@ -17,7 +17,7 @@ from streamconv.layout.config.write import require_expressible
 from streamconv.layout.rename import require_reversible
 from streamconv.layout.schema import FOLDER, Layout
 from streamconv.layout.write import require_all_mapped
-from streamconv.memory import costs
+from streamconv.memory import costs, guard
 from streamconv.model.model import Model
 from streamconv.model.open_source import OpenedSource
 from streamconv.model.resolve import Purpose
@@ -76,7 +76,7 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
     is_cross_checked = writer.cross_check is not None and not verifying
     reopened = 0 if not is_cross_checked else max((count for count in counts if count <= MOST_TO_REOPEN), default=0)
     other = sum(costs.HEADER_COPIES * len(file.header) for file in output.files if isinstance(file.header, bytes))
-    other += costs.REOPENING_A_TENSOR * reopened
+    other += costs.REOPENING_A_TENSOR * reopened + guard.taken_by_documents()
     if target.tensors is not model.tensors:
         other += costs.REARRANGING_A_TENSOR * len(model.tensors)
     upload = upload_memory(output.files, output.side_files) if options.push_to_hub and not verifying else 0

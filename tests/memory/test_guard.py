@@ -143,3 +143,12 @@ def test_sample_works_at_the_minimum_that_it_names_for_a_heavy_interpreter():
     hf_model("llama").save_pretrained("hf")
     bare_tokenizer(Path("hf/tokenizer.json"))
     assert at_the_minimum(HEAVY_PYTHON, "sample", "hf", "--tokens", "2") > 90
+
+
+def test_a_large_config_leaves_less_for_the_workers():
+    hf_model("llama").save_pretrained("hf")
+    usual = streamconv.plan("hf", max_memory="80MiB").budget
+    config = json.loads(Path("hf/config.json").read_text())
+    Path("hf/config.json").write_text(json.dumps(config | {"id2label": {n: f"label {n}" for n in range(20_000)}}))
+    budget = streamconv.plan("hf", max_memory="80MiB").budget
+    assert budget.workers * budget.tile < usual.workers * usual.tile - 4 * MiB
