@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from streamconv.memory import costs
 from streamconv.memory.process import Baseline
 from streamconv.support.text import MiB
 
@@ -31,7 +32,8 @@ class Needs(NamedTuple):
         """All that a worker with this tile takes."""
         # Computing takes a window's worth for a band's inputs, and another if one of those is computed too.
         windows = 3 if self.computing else 1
-        return tile + windows * self.window(tile) + self.scratch + self.read_ahead(tile)
+        margin = costs.TILE_MARGIN * (tile // MiB)
+        return tile + margin + windows * self.window(tile) + self.scratch + self.read_ahead(tile)
 
 
 def projected_peak(needs: Needs, baseline: Baseline, workers: int, tile: int) -> int:
