@@ -44,6 +44,7 @@ def measure_interpreter() -> None:
 def import_numpy() -> None:
     """Import numpy, and record what that takes. It takes nothing if the calling program has already imported it."""
     if _measured.numpy is None:
+        return_freed_memory()  # or the import would seem smaller, by what it reuses
         before = current_rss()
         import_module("numpy")
         _measured.numpy = current_rss() - before

@@ -91,7 +91,6 @@ def memory_limit(options: Options, least: int, wanted: int, other_way: str = "")
         return limit
     # The minimum must work in the next run, which will import numpy, and may measure a little more than this one.
     counted = process.baseline()
-    process.return_freed_memory()  # as a run does before that import, which would otherwise seem smaller
     process.import_numpy()
     least += process.baseline(with_jitter=True).running - counted.running
     minimum = memory_size(least).replace(" ", "")
