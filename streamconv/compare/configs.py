@@ -122,7 +122,7 @@ def _is_described(model: Model) -> bool:
 
 
 def compare_configs(a: Side, b: Side, untied: set[str]) -> Differences:
-    """The differences, by key, or by FILE:KEY outside config.json. In the `untied` folders the tensors decide the tie."""
+    """The differences, by key, or by FILE:KEY outside config.json. In `untied` folders the tensors decide the tie."""
     files = _library_documents(a), _library_documents(b)
     if lacking_a_config(a, b):
         return {}

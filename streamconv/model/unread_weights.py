@@ -9,7 +9,7 @@ from os.path import basename
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import ADAPTER, ADAPTER_CONFIG, Role, library_weights, names_of, role_of
 from streamconv.core.files import Place
-from streamconv.errors import ReadOptionError, ResourceError, SourceError
+from streamconv.errors import ConfigError, ReadOptionError, ResourceError, SourceError
 from streamconv.formats.detect import open_place
 from streamconv.formats.discovery.trainer_state import is_weight
 from streamconv.formats.index import SHARD
@@ -36,7 +36,7 @@ def peek(place: Place) -> Checkpoint | None:
     try:
         with guard.limit_to(guard.limit()):
             return open_place(place, Options())
-    except (SourceError, ResourceError):
+    except (SourceError, ConfigError, ResourceError):
         return None
 
 

@@ -33,6 +33,9 @@ def _lay_out(job: WriteJob) -> LaidOut:
         cause = f"{model.config.describe('rms_norm_eps')}, but llm.c's kernels use 1e-5, whatever its header says"
         advice = "Choose another target. To accept a model whose outputs differ, give --set rms_norm_eps=1e-5"
         raise LayoutError(model.source.where, cause, advice)
+    if fixed := next((each for each in job.target.tensors.values() if each.has_fixed_dtype), None):
+        cause = f"cannot hold {fixed.name}, which is quantized to {fixed.dtype.name}"
+        raise DestinationError(destination, cause, "Choose another target.")
     # The file has one dtype for all, so --dtype has no exceptions.
     tensors = {name: replace(each, dtype=model.dtype or each.dtype) for name, each in job.target.tensors.items()}
     file = _flat_file(layout, model.config, tensors)

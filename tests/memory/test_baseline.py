@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,9 +15,11 @@ from streamconv.memory import costs, process
 from streamconv.options import Options
 from streamconv.planning.budget import for_baseline
 from streamconv.support.text import MiB
+from tests.support.heavy_python import HEAVY_PYTHON, at_the_minimum
+
+pytestmark = pytest.mark.lengthy
 
 USUAL = ""
-HEAVY_PYTHON = 'ballast = b"x" * (40 << 20)'
 HEAVY_NUMPY = """
 import sys
 
@@ -43,14 +44,6 @@ def command(start, *arguments):
 def weights(side=4000):
     save_file({"w": np.random.default_rng(0).random((side, side), np.float32)}, "w.safetensors")
     return "w.safetensors"
-
-
-def at_the_minimum(start, *arguments, refused="10MiB"):
-    """Run it with the minimum that a refusal names, and return that in MiB."""
-    advice = command(start, *arguments, "--max-memory", refused)["error"]["advice"]
-    minimum = int(re.search(r"(\d+)MiB", advice)[1])
-    assert command(start, *arguments, "--max-memory", f"{minimum}MiB")["peak_rss"] <= minimum * MiB
-    return minimum
 
 
 @heavy

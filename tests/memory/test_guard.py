@@ -14,8 +14,8 @@ import streamconv
 from streamconv.formats.distributed import shards
 from streamconv.memory import costs
 from streamconv.support.text import MiB
-from tests.memory.test_baseline import HEAVY_PYTHON, at_the_minimum
 from tests.support import fsdp, megatron, zero
+from tests.support.heavy_python import HEAVY_PYTHON, at_the_minimum
 from tests.support.megatron_files import save_legacy
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.sources import hf_model

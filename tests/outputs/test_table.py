@@ -102,3 +102,10 @@ def test_a_format_without_the_block_dtype_refuses_it(weights, destination, monke
     with_transform(monkeypatch, quantize)
     with refused("q8_0"):
         streamconv.convert("hf", destination)
+
+
+def test_llmcs_file_refuses_it_too(monkeypatch):
+    random_llama(width=96)
+    with_transform(monkeypatch, quantize)
+    with refused("cannot hold .* q8_0"):
+        streamconv.convert("hf", "model.bin", to="llmc", dtype="bf16", set={"rms_norm_eps": 1e-5})

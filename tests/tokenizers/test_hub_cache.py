@@ -11,8 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from streamconv.memory import guard
-from streamconv.support import progress
+from streamconv.memory import costs, guard, process
 from streamconv.tokenizers import hub_cache
 from tests.support.plain import write
 
@@ -113,14 +112,14 @@ def test_a_hub_that_never_answers_does_not_hang(monkeypatch):
 
 
 def test_the_peak_counts_the_child_beside_this_process(repository, monkeypatch):
-    monkeypatch.setattr(progress, "_peaks_with_children", [0])
-    monkeypatch.setattr(progress, "_own_peak_rss", lambda: 0)
-    monkeypatch.setattr(progress, "current_rss", lambda: 1 << 30)
+    monkeypatch.setattr(process, "_peaks_with_children", [0])
+    monkeypatch.setattr(process, "_own_peak_rss", lambda: 0)
+    monkeypatch.setattr(process, "current_rss", lambda: 1 << 30)
     assert hub_cache.download("owner/name", ("tokenizer.json",), 60) == ""
-    assert 20 << 20 < progress.peak_rss() - (1 << 30) <= hub_cache.CHILD_MEMORY
+    assert 20 << 20 < process.peak_rss() - (1 << 30) <= costs.HUB_DOWNLOAD_PROCESS
 
 
 def test_no_child_is_started_that_would_pass_the_budget(repository):
-    with guard.limit_to(progress.current_rss() + (10 << 20)):
+    with guard.limit_to(process.current_rss() + (10 << 20)):
         assert "takes --max-memory" in hub_cache.download("owner/name", ("tokenizer.json",), 60)
     assert not os.path.exists("home")

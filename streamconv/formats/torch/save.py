@@ -32,8 +32,8 @@ _ENTRIES_A_BLOCK = 1000
 
 
 def has_dtype(dtype: DType) -> bool:
-    """Return whether torch has this dtype. It lacks only the 6-bit floats."""
-    return dtype.bits != 6
+    """Return whether torch has this dtype. It lacks only the 6-bit floats and block types."""
+    return dtype.bits != 6 and dtype.block == 1
 
 
 def state_dict_pickle(tensors: Iterable[tuple[str, Recipe, int]], key: str | None, others: Mapping[str, Any]) -> bytes:

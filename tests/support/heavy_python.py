@@ -1,0 +1,16 @@
+"""Run the command on a Python that takes more memory than usual."""
+
+import re
+
+from streamconv.support.text import MiB
+from tests.memory.test_baseline import command
+
+HEAVY_PYTHON = 'ballast = b"x" * (40 << 20)'
+
+
+def at_the_minimum(start, *arguments, refused="10MiB"):
+    """Run it with the minimum that a refusal names, and return that in MiB."""
+    advice = command(start, *arguments, "--max-memory", refused)["error"]["advice"]
+    minimum = int(re.search(r"(\d+)MiB", advice)[1])
+    assert command(start, *arguments, "--max-memory", f"{minimum}MiB")["peak_rss"] <= minimum * MiB
+    return minimum
