@@ -13,6 +13,7 @@ import msgspec
 from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.errors import UsageError
 from streamconv.support.text import parse_size, suggestion
+from streamconv.transforms.table import TransformOption, transform_options
 
 if TYPE_CHECKING:
     import torch
@@ -68,7 +69,6 @@ class Options(msgspec.Struct, frozen=True):
 
     from_: str | None = None
     to: str = "hf"
-    dtype: str | None = None
     max_shard_size: int | None = None
     max_memory: int | None = None
     workers: int | None = None
@@ -86,15 +86,19 @@ class Options(msgspec.Struct, frozen=True):
     keep: tuple[str, ...] = ()
     step: int | None = None
     master_weights: bool = False
-    lora: str | None = None
     overwrite: bool = False
     push_to_hub: str | None = None
     public: bool = False
     ray: str | None = None
+    for_transforms: dict[str, Any] = {}  # those of transforms/table.py that were given, each as its row has parsed it
 
     @property
     def cast(self) -> DType | None:
-        return CAST_TARGETS[self.dtype] if self.dtype else None
+        return CAST_TARGETS.get(self.for_transforms.get("dtype", ""))
+
+    @property
+    def lora(self) -> str | None:
+        return self.for_transforms.get("lora")
 
     @property
     def has_config(self) -> bool:
@@ -113,7 +117,11 @@ def matches_file(name: str, pattern: str) -> bool:
 
 def require_among(given: Mapping[str, Any], keywords: type) -> None:
     """Refuse a keyword that is not in this table of keywords."""
-    known = keywords.__annotations__
+    writes_files = keywords in (DiffOptions, ConvertOptions)
+    known = [
+        *keywords.__annotations__,
+        *(each.name for each in transform_options() if writes_files or not each.only_for_files),
+    ]
     if unknown := given.keys() - known:
         name = min(unknown)
         raise UsageError(name, "there is no such option", suggestion(name, known) + "See docs/python.md.")
@@ -122,7 +130,10 @@ def require_among(given: Mapping[str, Any], keywords: type) -> None:
 def parse_options(given: Mapping[str, Any]) -> Options:
     """Check the keywords of a verb, and give defaults to the rest."""
     require_among(given, ConvertOptions)
-    values = {name: _normalise(name, value) for name, value in given.items() if value is not None}
+    rows = {option.name: option for option in transform_options()}
+    values = {name: _normalise(name, value) for name, value in given.items() if value is not None and name not in rows}
+    asked = (option for name, option in rows.items() if given.get(name) is not None and given[name] is not False)
+    values["for_transforms"] = {option.name: _parsed(option, given[option.name]) for option in asked}
     if isinstance(values.get("config"), dict):
         values["config_values"] = values.pop("config")
     if isinstance(values.get("set"), dict):
@@ -138,6 +149,13 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     return options
 
 
+def _parsed(option: TransformOption, value: Any) -> Any:
+    try:
+        return option.parse(value)
+    except (TypeError, ValueError) as error:
+        raise UsageError(option.flag, str(error), f"Give it as {option.flag} {option.metavar}.") from None
+
+
 def _normalise(name: str, value: Any) -> Any:
     if name in ("max_shard_size", "max_memory"):
         size = parse_size(str(value))
@@ -145,11 +163,6 @@ def _normalise(name: str, value: Any) -> Any:
             flag = "--" + name.replace("_", "-")
             raise UsageError(flag, f"{value!r} is not a size", "Write one such as 500MB, 2.5GB or 128MiB.")
         return size
-    if name == "dtype":
-        dtype = str(value).lower().removeprefix("torch.")
-        if dtype not in CAST_TARGETS:
-            raise UsageError("--dtype", f"cannot cast to {value}", f"Choose from {', '.join(CAST_TARGETS)}.")
-        return dtype
     if name in ("drop", "keep", "ignore_key", "ignore_file") and isinstance(value, str):
         return [value]
     if isinstance(value, Mapping):

@@ -18,6 +18,7 @@ from streamconv.cli.streams import discard_output, print_error, print_json, prin
 from streamconv.errors import StreamconvError, UsageError
 from streamconv.memory.process import claim_process
 from streamconv.support.text import public
+from streamconv.transforms.table import TransformOption, transform_options
 
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -35,10 +36,15 @@ def _assignments(context: click.Context, parameter: click.Parameter, given: tupl
     return values
 
 
-def _one_adapter(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> str | None:
-    if len(given) > 1:
-        raise click.BadParameter("one run merges one adapter. Merge the next into its result")
-    return given[0] if given else None
+def _of_a_transform(option: TransformOption) -> _Decorator:
+    def one_value(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> str | None:
+        if option.why_once and len(given) > 1:
+            raise click.BadParameter(option.why_once)
+        return given[-1] if given else None
+
+    if option.metavar is None:
+        return click.option(option.flag, is_flag=True, help=option.help)
+    return click.option(option.flag, metavar=option.metavar, multiple=True, callback=one_value, help=option.help)
 
 
 def _options(*decorators: _Decorator) -> _Decorator:
@@ -97,14 +103,9 @@ _reading = _options(
     click.option("--keep", metavar="PATTERN", multiple=True, help="Discard all tensors but those that match."),
     click.option("--step", type=int, metavar="N", help="The step of a run folder. [default: the newest complete]"),
     click.option("--master-weights", is_flag=True, help="Take the float32 masters of DeepSpeed or llm.c."),
-    click.option(
-        "--lora",
-        metavar="ADAPTER",
-        multiple=True,
-        callback=_one_adapter,
-        help="Merge this PEFT LoRA adapter into it: a folder or a URL.",
-    ),
+    *(_of_a_transform(option) for option in transform_options() if not option.only_for_files),
 )
+_for_files = _options(*(_of_a_transform(option) for option in transform_options() if option.only_for_files))
 _tokenizer = click.option(
     "--tokenizer", metavar="PATH|HUB_ID|none", help="[default: beside the source, else GPT-2's for its vocabulary]"
 )
@@ -115,12 +116,12 @@ _running = _options(
 )
 _comparing = _options(
     _reading,
-    click.option("--dtype", metavar="TYPE", help="Compare it as convert would cast it."),
+    _for_files,
     click.option("--tokenizer", metavar="PATH|HUB_ID", help="Cut a padded vocabulary to this tokenizer's."),
 )
 _converting = _options(
     click.option("--to", metavar="LAYOUT", help="The layout to write: a name or a TOML file. [default: hf]"),
-    click.option("--dtype", metavar="TYPE", help="bfloat16, float16 or float32 (bf16, fp16, fp32). [default: keep]"),
+    _for_files,
     _reading,
     _tokenizer,
     click.option("--max-shard-size", metavar="SIZE", help="[default: 5GB]"),

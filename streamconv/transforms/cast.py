@@ -26,7 +26,8 @@ def cast(model: Model, context: TransformContext) -> Model:
     A norm that was stored minus one stays in float32 too, since 16 bits would round away much of what it learned.
     """
     dtype = context.options.cast
-    return model if dtype is None else model.with_each_part(lambda part: _cast(part, dtype))
+    assert dtype is not None
+    return model.with_each_part(lambda part: _cast(part, dtype))
 
 
 def _cast(model: Model, dtype: DType) -> Model:

@@ -1,6 +1,8 @@
 """The way from a source's checkpoints to its finished model, which every verb takes."""
 
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,8 +16,7 @@ from streamconv.model.resolve import Purpose, resolve, resolve_component
 from streamconv.model.source import Source, read_source, renamed, require_patterns_match
 from streamconv.options import Options
 from streamconv.transforms.context import TransformContext
-from streamconv.transforms.lora.merge import resolve_base
-from streamconv.transforms.table import BEFORE_RESOLVE, TRANSFORMS
+from streamconv.transforms.table import TRANSFORMS
 
 
 class Pipeline:
@@ -58,20 +59,38 @@ class Pipeline:
         if overrides is not None:
             source = replace(source, overrides=overrides)
             context = replace(context, options=replace(self.options, set=overrides))
-        model = resolve_base(source, context, lambda base: resolve(base, purpose, self._detect, self.options.to))
+        model = self._resolve(source, purpose, context)
         if model.library and purpose is Purpose.WRITE:
             model = replace(model, components={folder: self._component(folder) for folder in self.opened.components})
         if not model.tensors and not model.components:
             raise SourceError(source.where, "holds no tensors", "Name the weights' file or folder, or drop less.")
-        for transform in TRANSFORMS:
+        for transform in self._transforms(before_resolve=False):
             model = transform(model, context)
         return model
+
+    def _transforms(self, *, before_resolve: bool) -> Iterator[Callable[[Any, TransformContext], Any]]:
+        """Those of one stage that the options ask for. Only their modules are imported."""
+        for row in TRANSFORMS:
+            is_asked_for = row.option is None or row.option.name in self.options.for_transforms
+            if is_asked_for and row.before_resolve == before_resolve:
+                module, _, name = row.function.partition(":")
+                yield getattr(import_module(f"{__package__}.{module}"), name)
+
+    def _resolve(self, source: Source, purpose: Purpose, context: TransformContext) -> Model:
+        def resolved(base: Source) -> Model:
+            return resolve(base, purpose, self._detect, self.options.to)
+
+        if self.opened.adapter is None:
+            return resolved(source)
+        from streamconv.transforms.lora.merge import resolve_base
+
+        return resolve_base(source, context.options.set, resolved)
 
     def _detect(self, source: Source) -> Detected:
         return self.detected if source is self.source else detect_layout(source)
 
     def _prepared(self, source: Source) -> Source:
-        for transform in BEFORE_RESOLVE:
+        for transform in self._transforms(before_resolve=True):
             source = transform(source, self.context)
         return renamed(source)
 

@@ -1,23 +1,72 @@
-"""Every transform, in the order in which they run. To add one, write its file and give it a row here.
+"""Every transform and its option, in the order in which they run. To add one, write its file and give it a row here.
 
-Each is called for every model, and returns its argument unchanged unless an option or a config asks for it.
+The command line reads this table, so it names its functions and does not import them: `--help` must start at once.
 """
 
+import os
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from streamconv.model.model import Model
-from streamconv.model.source import Source
-from streamconv.transforms.cast import cast
-from streamconv.transforms.context import TransformContext
-from streamconv.transforms.dequantize import dequantize
-from streamconv.transforms.lora.merge import merge_adapter
-from streamconv.transforms.trim_vocabulary import trim_vocabulary
+from streamconv.core.dtypes import CAST_TARGETS
+from streamconv.errors import UsageError
 
-# These run on the stored tensors, since no class or layout describes a quantizer's codes and scales.
-BEFORE_RESOLVE: list[Callable[[Source, TransformContext], Source]] = [dequantize]
 
-TRANSFORMS: list[Callable[[Model, TransformContext], Model]] = [
-    merge_adapter,
-    trim_vocabulary,
-    cast,
+class TransformOption(NamedTuple):
+    """An option of the command line, which is also a keyword of the Python verbs."""
+
+    name: str  # the keyword. `text_only` is --text-only
+    help: str
+    metavar: str | None = None  # None for a flag
+    parse: Callable[[Any], Any] = bool  # takes the command line's text or Python's value, and may raise ValueError
+    only_for_files: bool = False  # `sample` and `load_into`, which choose their own dtypes, do not take it
+    why_once: str = ""  # the refusal if it is given twice. Without one, the last value counts
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+class Transform(NamedTuple):
+    """A function of a model and a `TransformContext`, which returns the changed model."""
+
+    function: str  # `module:name`, with the module's path inside this folder
+    option: TransformOption | None = None  # without which it does not run
+    before_resolve: bool = False  # it takes and returns a `Source`, whose tensors no class or layout describes yet
+
+
+def _dtype(value: Any) -> str:
+    name = str(value).lower().removeprefix("torch.")
+    if name not in CAST_TARGETS:
+        raise UsageError("--dtype", f"cannot cast to {value}", f"Choose from {', '.join(CAST_TARGETS)}.")
+    return name
+
+
+TRANSFORMS = [
+    Transform("dequantize:dequantize", before_resolve=True),
+    Transform(
+        "lora.merge:merge_adapter",
+        TransformOption(
+            "lora",
+            "Merge this PEFT LoRA adapter into it: a folder or a URL.",
+            "ADAPTER",
+            os.fsdecode,
+            why_once="one run merges one adapter. Merge the next into its result",
+        ),
+    ),
+    Transform("trim_vocabulary:trim_vocabulary"),
+    Transform(
+        "cast:cast",
+        TransformOption(
+            "dtype",
+            "Cast it to bfloat16, float16 or float32 (bf16, fp16, fp32). [default: keep]",
+            "TYPE",
+            _dtype,
+            only_for_files=True,
+        ),
+    ),
 ]
+
+
+def transform_options() -> list[TransformOption]:
+    """The options that the rows declare."""
+    return [transform.option for transform in TRANSFORMS if transform.option]

@@ -1,9 +1,6 @@
 """The budget holds where Python or numpy takes more memory than usual, as under Wine or with conda's numpy."""
 
-import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +12,7 @@ from streamconv.memory import costs, process
 from streamconv.options import Options
 from streamconv.planning.budget import for_baseline
 from streamconv.support.text import MiB
-from tests.support.heavy_python import HEAVY_PYTHON, at_the_minimum
+from tests.support.heavy_python import HEAVY_PYTHON, at_the_minimum, command, python
 
 pytestmark = pytest.mark.lengthy
 
@@ -31,14 +28,6 @@ ballast = []
 sys.addaudithook(weigh_down)
 """
 heavy = pytest.mark.parametrize("start", [HEAVY_PYTHON, HEAVY_NUMPY], ids=["python", "numpy"])
-
-
-def python(script, *arguments):
-    return json.loads(subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True).stdout)
-
-
-def command(start, *arguments):
-    return python(f"{start}\nimport streamconv.__main__", *arguments, "--json")
 
 
 def weights(side=4000):

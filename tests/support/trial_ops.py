@@ -1,6 +1,8 @@
 """Ops that the package does not ship, and a way to run them through the engine. They need no torch."""
 
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,7 +15,6 @@ from streamconv.engine.file_writer import write_weights
 from streamconv.engine.pool import Engine
 from streamconv.storage.local import LocalFile
 from streamconv.transforms import pipeline, table
-from streamconv.transforms.cast import cast
 from tests.support.plain import write
 
 
@@ -129,7 +130,7 @@ def scale_every_tensor(monkeypatch, factor):
     def scale(source, context):
         return replace(source, tensors={name: scaled(tensor) for name, tensor in source.tensors.items()})
 
-    monkeypatch.setattr(pipeline, "BEFORE_RESOLVE", [scale])
+    with_transform(monkeypatch, scale, before_resolve=True)
 
 
 Q8_0 = DType("Q8_0", "q8_0", bits=34 * 8, block=32)
@@ -160,8 +161,11 @@ def q8_bytes(values):
     return data
 
 
-def with_transform(monkeypatch, transform, *, before_the_cast=True):
-    """Give a transform a row in the table, for one test."""
-    rows = list(table.TRANSFORMS)
-    rows.insert(rows.index(cast) + (not before_the_cast), transform)
-    monkeypatch.setattr(pipeline, "TRANSFORMS", rows)
+def with_transform(monkeypatch, function, *, before_the_cast=True, **row):
+    """Give a transform a module and a row in the table, for one test. A second call replaces it."""
+    monkeypatch.setitem(sys.modules, "streamconv.transforms.trial", SimpleNamespace(run=function))
+    rows = [each for each in table.TRANSFORMS if each.function != "trial:run"]
+    place = [each.function for each in rows].index("cast:cast") + (not before_the_cast)
+    rows.insert(place, table.Transform("trial:run", **row))
+    for module in (table, pipeline):
+        monkeypatch.setattr(module, "TRANSFORMS", rows)

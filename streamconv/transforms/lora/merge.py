@@ -1,6 +1,6 @@
 """A model with an adapter merged into it. Only recipes change, so it goes to any target as its base would."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -25,13 +25,12 @@ from streamconv.transforms.lora.match import AdapterMatch, require_coverage
 from streamconv.transforms.lora.trained_config import require_same_config
 
 
-def resolve_base(source: Source, context: TransformContext, resolve: Callable[[Source], Model]) -> Model:
-    """Resolve the source, leaving for `merge_adapter` those values of --set that describe the merged model.
+def resolve_base(source: Source, given: Mapping[str, Any], resolve: Callable[[Source], Model]) -> Model:
+    """Resolve the source, leaving for `merge_adapter` those `given` values of --set that describe the merged model.
 
     A head's keys are never the base's, if it can do without them. A tie or a vocabulary size may fix the base's config
     or describe the result, and only a base that does not fit with them shows that they are the result's.
     """
-    given = context.options.set if context.opened.adapter else {}
     of_the_head = given.keys() & set(heads.HEAD_KEYS)
     of_the_result = of_the_head | given.keys() & {TIED, VOCABULARY}
 
@@ -53,8 +52,7 @@ def resolve_base(source: Source, context: TransformContext, resolve: Callable[[S
 def merge_adapter(model: Model, context: TransformContext) -> Model:
     """The model with the adapter of --lora merged into it."""
     adapter = context.opened.adapter
-    if adapter is None:
-        return model
+    assert adapter is not None
     settings = {key: value for key, value in context.options.set.items() if key not in model.source.overrides}
     _require_mergeable(model)
     require_same_config(model, adapter)
