@@ -132,7 +132,8 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     require_among(given, ConvertOptions)
     rows = {option.name: option for option in transform_options()}
     values = {name: _normalise(name, value) for name, value in given.items() if value is not None and name not in rows}
-    asked = (option for name, option in rows.items() if given.get(name) is not None and given[name] is not False)
+    given_rows = (option for name, option in rows.items() if given.get(name) is not None)
+    asked = (option for option in given_rows if option.metavar or given[option.name])  # a flag may be off
     values["for_transforms"] = {option.name: _parsed(option, given[option.name]) for option in asked}
     if isinstance(values.get("config"), dict):
         values["config_values"] = values.pop("config")

@@ -128,12 +128,7 @@ def own_tensors(model: Model) -> dict[str, Recipe]:
     """A model's tensors. A known architecture's have their usual prefix, and lose the buffers that old files hold."""
     if model.is_mapped or model.layout is None:
         return dict(model.tensors)
-    architecture, tensors = model.layout.architecture, {}
-    prefix = "" if architecture.embedding in model.tensors else architecture.optional_prefix
-    weights = architecture.weights_of(model.config)
-    for name, recipe in model.tensors.items():
-        if prefix + name in weights:
-            tensors[prefix + name] = recipe
-        elif not covering(model.layout.drop, name):
-            tensors[name] = recipe
-    return {name: tensors[name] for name in weights if name in tensors} | tensors
+    weights = {name: model.tensors[key] for name, key in model.weight_names.items()}
+    keys = set(model.weight_names.values())
+    others = (name for name in model.tensors if name not in keys and not covering(model.layout.drop, name))
+    return weights | {name: model.tensors[name] for name in others}

@@ -23,7 +23,7 @@ ConflictKind = Literal["set", "tensors", "config"]
 
 
 class Note(str):
-    """A remark for people. It is a string, so that results print and serialize as plain text."""
+    """A remark for people. It is a string, so that results print and join as plain text."""
 
     kind: NoteKind
 

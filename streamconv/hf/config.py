@@ -155,7 +155,7 @@ def normalized(
 def _without_fsdp_class(config: HfConfig) -> HfConfig:
     """Without the `FSDP` that fully_shard puts before the name of a model's class."""
     name = config.model_class or ""
-    if name.startswith("FSDP") and catalogue.type_of_class(name.removeprefix("FSDP")):
+    if config.get("architectures") == [name] and catalogue.type_of_class(name.removeprefix("FSDP")):
         return config | {"architectures": [name.removeprefix("FSDP")]}
     return config
 

@@ -11,7 +11,7 @@ from streamconv.core.names import skeleton
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError
 from streamconv.layout import toml_format
-from streamconv.layout.schema import Layout, Renaming, TensorRule
+from streamconv.layout.schema import Layout, Renaming
 from streamconv.storage.documents import json_bytes
 
 _VERSION = 1
@@ -49,17 +49,8 @@ def parse_manifest(found: ConfigSource) -> Manifest:
     )
 
 
-def means_the_same(recorded: Manifest, planned: Manifest, names: Iterable[str]) -> bool:
-    """Whether two manifests read these tensors alike. An earlier release may have worded its layout differently."""
+def has_the_same_rules(recorded: Layout, planned: Layout, names: Iterable[str]) -> bool:
+    """Whether two layouts read these stored tensors alike. A layout's rules for other tensors do not count."""
     kinds = set(map(skeleton, names))
-
-    def rules(layout: Layout | Renaming) -> set[TensorRule]:
-        return {rule for rule in layout.all_rules if isinstance(layout, Renaming) or rule.stored.skeleton in kinds}
-
-    def values(manifest: Manifest, other: Manifest) -> dict[str, Any]:
-        """Without those that the other's layout keeps in its own config, and so need not record."""
-        keys = other.layout.keys if isinstance(other.layout, Layout) else {}
-        elsewhere = {key for key, rule in keys.items() if rule.key and key not in other.config.values}
-        return {key: value for key, value in manifest.config.values.items() if key not in elsewhere}
-
-    return rules(recorded.layout) == rules(planned.layout) and values(recorded, planned) == values(planned, recorded)
+    used = [{rule for rule in each.all_rules if rule.stored.skeleton in kinds} for each in (recorded, planned)]
+    return used[0] == used[1]

@@ -132,6 +132,18 @@ class Model(Struct, frozen=True, kw_only=True, dict=True):
     def all_checks(self) -> list[Check]:
         return [check for part in self.parts.values() for check in part.checks]
 
+    @cached_property
+    def weight_names(self) -> dict[str, str]:
+        """For each weight of its architecture that it has, in order: Hugging Face's name, and its key in `tensors`.
+
+        The two differ in a model that was stored without its class's optional prefix, as the hub's GPT-2 was.
+        """
+        if self.architecture is None:
+            return {}
+        lacking = "" if self.architecture.embedding in self.tensors else self.architecture.optional_prefix
+        keys = ((name, name.removeprefix(lacking)) for name in self.architecture.weights_of(self.config))
+        return {name: key for name, key in keys if key in self.tensors}
+
     def with_each_part(self, change: Callable[[Model], Model]) -> Model:
         """The model after `change` has been applied to it and to each of its components."""
         return replace(change(self), components={folder: change(each) for folder, each in self.components.items()})

@@ -8,7 +8,6 @@ from streamconv.core.plans import WeightsFile
 from streamconv.core.tensors import Recipe
 from streamconv.errors import DataError, DestinationError, LayoutError
 from streamconv.formats import safetensors
-from streamconv.outputs.side_files import plan_side_files
 from streamconv.outputs.single_file import enclose, with_enclosure
 from streamconv.outputs.writer import LaidOut, WriteJob, Writer, by_its_reader, suffix
 from streamconv.support import limits
@@ -43,7 +42,7 @@ def open_with_the_library(path: Path, file: WeightsFile) -> None:
 
 
 def _lay_out(job: WriteJob) -> LaidOut:
-    enclosure = enclose(job, plan_side_files(job, in_one_file=True))
+    enclosure = enclose(job)
     entries = enclosure.entries
     if 2 * sum(map(len, entries.values())) > limits.METADATA_BYTES:  # quotes and line ends are escaped
         raise DestinationError(

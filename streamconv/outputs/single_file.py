@@ -19,9 +19,9 @@ from streamconv.outputs.side_file_edits import (
     redacted_metadata,
     refuse_to_publish,
 )
-from streamconv.outputs.side_files import SideFiles
+from streamconv.outputs.side_files import SideFiles, plan_side_files
 from streamconv.outputs.summary import describe_file
-from streamconv.outputs.writer import LaidOut, WriteJob
+from streamconv.outputs.writer import LaidOut, WriteJob, as_planned
 from streamconv.support import limits
 from streamconv.support.text import file_size
 
@@ -43,9 +43,12 @@ class Enclosure(Struct, frozen=True, kw_only=True):
         return entries_for(self.inside)
 
 
-def enclose(job: WriteJob, side: SideFiles, tokenizer: SideFile | None = None) -> Enclosure:
-    """Sort the side files. A `tokenizer` takes the place of the model's own, and goes beside the file."""
-    model, layout = job.model, job.target.layout
+def enclose(job: WriteJob, side: SideFiles | None = None, tokenizer: SideFile | None = None) -> Enclosure:
+    """Sort the side files, which are planned here unless they are given.
+
+    A `tokenizer` takes the place of the model's own, and goes beside the file.
+    """
+    model, layout, side = job.model, job.target.layout, side or plan_side_files(job, in_one_file=True)
     if (count := len(job.target.tensors)) > limits.TENSORS:
         cause = f"names one file, and {count:,} tensors are past the limit of {limits.TENSORS:,} for that"
         raise DestinationError(job.destination, cause, "Name a folder as DST.")
@@ -100,7 +103,7 @@ def with_enclosure(job: WriteJob, file: WeightsFile, enclosure: Enclosure, notes
         notes.append(Note("output", note))
     return LaidOut(
         files=[file],
-        result=describe_file(job.model, job.target, job.writer.name),
+        result=describe_file(job.model, job.target, job.writer.name, is_readable=job.writer.reopen is not as_planned),
         config=side.config,
         notes=list(dict.fromkeys(notes)),
         side_files=enclosure.beside,

@@ -14,16 +14,14 @@ def describe_changes(model: Model) -> list[str]:
     return [f"dequantized from {', '.join(schemes)}", *model.changes] if schemes else model.changes
 
 
-def describe_file(model: Model, target: Target, kind: str) -> list[str]:
-    """What a single file of this `kind` is, if it encloses the model's config."""
+def describe_file(model: Model, target: Target, kind: str, *, is_readable: bool) -> list[str]:
+    """What a single file of this `kind` is, if it encloses the model's config. streamconv may have no reader for it."""
     if target.renaming or (target.layout and not target.layout.is_hf):
         return [f"one {kind}: {describe_folder(model, target)[0]}"]
     if not model.is_mapped and model.hf_config is None:
         return [f"one {kind} of plain tensors, with no config"]
-    return [
-        f"one {kind} of {_how_checked(model)}",
-        "streamconv reads the config in it, but transformers needs a folder",
-    ]
+    what = f"one {kind} of {_how_checked(model)}"
+    return [what, "streamconv reads the config in it, but transformers needs a folder"] if is_readable else [what]
 
 
 def describe_folder(model: Model, target: Target) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which files a loader reads, by their roles in core/file_roles.py. A name may include folders: `unet/config.json`."""
+"""Which files a loader reads, by their roles in core/file_names.py. A name may include folders: `unet/config.json`."""
 
 import re
 from collections.abc import Iterable

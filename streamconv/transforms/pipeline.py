@@ -32,14 +32,14 @@ class Pipeline:
     @cached_property
     def stored(self) -> Source:
         """The main checkpoint with its configs."""
-        adapter = self.opened.adapter
-        drops = [pattern for pattern in self.options.drop if not (adapter and adapter.has_a_match_for(pattern))]
-        require_patterns_match(self.opened.whole, drop=drops, keep=self.options.keep)
         return read_source(self.opened.main, self.options)
 
     @cached_property
     def source(self) -> Source:
         """The same, dequantized and renamed if that is asked for."""
+        adapter = self.opened.adapter
+        drops = [pattern for pattern in self.options.drop if not (adapter and adapter.has_a_match_for(pattern))]
+        require_patterns_match(self.opened.whole, drop=drops, keep=self.options.keep)
         return self._prepared(self.stored)
 
     @cached_property

@@ -34,6 +34,12 @@ class Transform(NamedTuple):
     before_resolve: bool = False  # it takes and returns a `Source`, whose tensors no class or layout describes yet
 
 
+def _location(value: Any) -> str:
+    if not isinstance(location := os.fspath(value), str):
+        raise ValueError("is no path or URL")
+    return location
+
+
 def _dtype(value: Any) -> str:
     name = str(value).lower().removeprefix("torch.")
     if name not in CAST_TARGETS:
@@ -49,7 +55,7 @@ TRANSFORMS = [
             "lora",
             "Merge this PEFT LoRA adapter into it: a folder or a URL.",
             "ADAPTER",
-            os.fsdecode,
+            _location,
             why_once="one run merges one adapter. Merge the next into its result",
         ),
     ),

@@ -12,12 +12,13 @@ from streamconv.core.config import Value
 from streamconv.core.names import covering
 from streamconv.core.report import Report
 from streamconv.core.tensors import Stored
-from streamconv.errors import MismatchError, StreamconvError
+from streamconv.errors import MismatchError, SourceError, StreamconvError
 from streamconv.formats.detect import locate
 from streamconv.formats.discovery.run_table import RunError
 from streamconv.formats.torch.state_dicts import SeveralWeightsError
 from streamconv.layout.matcher import Match
 from streamconv.layout.registry import NO_LAYOUT
+from streamconv.model.detect_layout import detect_layout
 from streamconv.model.open_source import open_source
 from streamconv.options import Options
 from streamconv.planning.planner import make_plan, pipeline_for, shown_values
@@ -100,11 +101,14 @@ def _as_far_as_known(pipeline: Pipeline) -> Inspection:
         shown = filter(None, [configs.given or configs.json, *configs.saved])
         config = shown_values({key: Value(v, each.origin) for each in shown for key, v in each.values.items()})
         found = replace(found, architecture=configs.model_type, config=config, report=pipeline.stored.report)
-        source, match = pipeline.detected
+        try:
+            source, match = pipeline.detected
+        except (SourceError, MismatchError):  # it cannot be dequantized, but its names may still show a layout
+            source, match = detect_layout(pipeline.stored)
         found = replace(found, report=source.report)
         if match:
             found = replace(found, layout=match.layout.name, architecture=match.layout.architecture.name)
-            found = replace(found, buffers=_buffers(match, pipeline.source.tensors))
+            found = replace(found, buffers=_buffers(match, source.tensors))
     return found
 
 

@@ -22,11 +22,17 @@ from streamconv.core.tensors import Recipe, Stored
 from streamconv.engine.comparison import WRONG, Statistics, compare, compare_padding
 from streamconv.engine.ledger import ChecksumError
 from streamconv.engine.session import reading
-from streamconv.errors import ConfigError, LayoutError, SourceError, VerificationError
+from streamconv.errors import ConfigError, LayoutError, SourceError, StreamconvError, VerificationError
 from streamconv.formats import index, safetensors
+from streamconv.hf.config_diff import are_equal
+from streamconv.layout.schema import Layout
 from streamconv.memory.process import peak_rss, return_freed_memory
-from streamconv.model.manifest import means_the_same, parse_manifest
+from streamconv.model.manifest import has_the_same_rules, parse_manifest
+from streamconv.model.open_source import open_source
+from streamconv.model.resolve import Purpose
+from streamconv.options import Options
 from streamconv.outputs.table import writer_named
+from streamconv.planning.planner import pipeline_for
 from streamconv.publishing.model_files import is_model_file, is_weights_file
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile, LocalPlace
@@ -152,7 +158,7 @@ def _compare_folder(plan: Plan, sets: list[_WeightSet], folder: LocalPlace) -> l
     for side in plan.side_files:
         if side.name not in indexes and not (optional and side.name.startswith("tokenizer")):
             file = (folder / side.name).open()
-            if side.name != MANIFEST or not _has_the_same_meaning(plan, side, file):
+            if side.name != MANIFEST or not _has_the_same_meaning(plan, side, file, folder):
                 _compare_side_file(side, file)
     return notes
 
@@ -174,10 +180,25 @@ def _compare_file(plan: Plan, sets: list[_WeightSet], place: LocalPlace) -> list
     return []
 
 
-def _has_the_same_meaning(plan: Plan, manifest: SideFile, file: File) -> bool:
+def _has_the_same_meaning(plan: Plan, manifest: SideFile, file: File, folder: LocalPlace) -> bool:
+    """Whether the folder reads back as the planned model. An earlier release may have worded its layout differently."""
     documents = read_document(file), json.loads(b"".join(manifest.blocks()))
-    recorded, planned = (parse_manifest(ConfigSource(str(file), each)) for each in documents)
-    return means_the_same(recorded, planned, (tensor.name for tensor in plan.tensors))
+    if documents[0] == documents[1]:
+        return True
+    recorded, planned = (parse_manifest(ConfigSource(str(file), each)).layout for each in documents)
+    if not (isinstance(recorded, Layout) and isinstance(planned, Layout)):
+        return False
+    if not has_the_same_rules(recorded, planned, (tensor.name for tensor in plan.tensors)):
+        return False
+    try:
+        model = pipeline_for(open_source(str(folder), Options()), Options(), online=False).model(Purpose.REARRANGE)
+    except StreamconvError:
+        return False
+    fields = model.architecture.fields if model.architecture else {}
+    wanted = {key: each.value for key, each in plan.config.items()}
+    keys = (key for key, field in fields.items() if key in wanted or field.computes)
+    is_equal = all(are_equal(model.config.get(key), wanted.get(key)) for key in keys)
+    return is_equal and model.model_type == plan.architecture and not model.unread
 
 
 def _compare_side_file(side: SideFile, file: File) -> None:

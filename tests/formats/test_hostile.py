@@ -118,7 +118,7 @@ BEYOND_THE_LIMITS = {
 REPORT_THE_PEAK = """
 import atexit
 from streamconv.cli import main
-from streamconv.support.progress import peak_rss
+from streamconv.memory.process import peak_rss
 atexit.register(lambda: print(peak_rss()))
 main()
 """

@@ -105,3 +105,26 @@ def test_one_file_that_encloses_a_layout_with_the_keys_of_the_second_release(pat
     streamconv.convert(path, "out")
     assert_logits(meta_logits(state, theta=500))
     assert document("out/config.json")["eos_token_id"] == 2
+
+
+def swap_two_keys(manifest):
+    rules = manifest["layout"]["config"]
+    rules["rms_norm_eps"], rules["rope_theta"] = rules["rope_theta"], rules["rms_norm_eps"]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda manifest: manifest["config"].update(rope_scaling={"rope_type": "linear", "factor": 4.0}),
+        lambda manifest: manifest["layout"].update(architecture="mistral"),
+        swap_two_keys,
+    ],
+)
+def test_a_folder_that_would_read_back_as_another_model_does_not_verify(edit):
+    source = hf_folder("llama", rms_norm_eps=1e-5)
+    streamconv.convert(source, "out", to="meta")
+    manifest = document("out/streamconv.json")
+    edit(manifest)
+    write("out/streamconv.json", manifest)
+    with refused("streamconv.json: differs", streamconv.VerificationError):
+        streamconv.verify(source, "out", to="meta")

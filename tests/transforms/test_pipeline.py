@@ -7,7 +7,7 @@ import pytest
 
 import streamconv
 from tests.support.numpy_models import arrays, bare_tokenizer, edit_model, random_adapter, random_llama, random_llmc
-from tests.support.plain import refused
+from tests.support.plain import document, refused, write
 from tests.support.stages import count_stages, each_stage
 
 TOKENIZER = {"tokenizer": "words/tokenizer.json"}
@@ -58,3 +58,12 @@ def test_inspect_shows_the_layout_and_the_config_of_a_refused_model():
     assert (found.kind, found.obstacle) == (None, str(caught.value))
     assert (found.layout, found.architecture, found.config["hidden_size"].value) == ("hf-llama", "llama", 48)
     assert count_stages(lambda: streamconv.inspect("hf")) == each_stage(1)
+
+
+@pytest.mark.parametrize("options", [{"dtype": "bf16"}, {"drop": "vae/*"}])
+def test_inspect_shows_the_layout_of_a_source_that_cannot_be_prepared(options):
+    random_llama()
+    write("hf/config.json", document("hf/config.json") | {"quantization_config": {"quant_method": "novel"}})
+    found = streamconv.inspect("hf", **options)
+    assert (found.kind, found.architecture, found.layout) == (None, "llama", "hf-llama")
+    assert found.obstacle

@@ -69,3 +69,9 @@ def test_the_command_line_has_its_flag(flags, seen):
     random_llama()
     done = subprocess.run([sys.executable, "-c", WITH_TWO_ROWS, "plan", "hf", *flags], capture_output=True, text=True)
     assert (done.returncode, done.stderr.strip()) == (0, seen)
+
+
+@pytest.mark.parametrize("given", [{"dtype": False}, {"lora": False}, {"lora": b"adapter"}])
+def test_only_a_flag_is_turned_off_by_false(given):
+    with refused("", streamconv.UsageError):
+        streamconv.plan("hf", **given)

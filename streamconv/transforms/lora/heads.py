@@ -68,7 +68,7 @@ def _flag(model_class: str) -> str:
 def under_its_head(model: Model, adapter: Adapter, settings: dict[str, Any]) -> Model:
     """The base as the class that `settings` name: without its own head, and with what the adapter brings."""
     config = (model.hf_config or HfConfig()) | settings
-    if config.model_class:
+    if config.get("architectures") == [config.model_class]:
         model = replace(model, hf_config=config, model_class=config.model_class, layout=None, ties={})
     base = LoraBase(model, adapter)
     binding, dtype = base.binding, main_dtype(model.tensors.values())
