@@ -59,12 +59,17 @@ def strip_wrappers(names: Collection[str], *, inner: bool = False) -> Mapping[st
     def is_parallel(modules: list[str], n: int) -> bool:
         return modules[n] == _PARALLEL and tuple(modules[:n]) in parents
 
-    return Derived(names if isinstance(names, Mapping) else dict.fromkeys(names), plain)
+    return Derived(_as_keys(names), plain)
 
 
 def plain_names(names: Collection[str], *, inner: bool = False) -> Mapping[str, str]:
     """As `strip_wrappers`, but every name stays as it is if two would become one."""
     plain = strip_wrappers(names, inner=inner)
     if is_identity(plain) or len(set(plain.values())) < len(plain):
-        return Derived(plain, lambda name: name)
+        return Derived(_as_keys(names), lambda name: name)
     return dict(plain)
+
+
+def _as_keys(names: Collection[str]) -> Collection[str]:
+    """The names in a form that is quick to search. A mapping's are not copied."""
+    return names if isinstance(names, Mapping) else dict.fromkeys(names)

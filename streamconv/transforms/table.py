@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from streamconv.core.dtypes import CAST_TARGETS
 from streamconv.errors import UsageError
 
 
@@ -41,6 +40,8 @@ def _location(value: Any) -> str:
 
 
 def _dtype(value: Any) -> str:
+    from streamconv.core.dtypes import CAST_TARGETS
+
     name = str(value).lower().removeprefix("torch.")
     if name not in CAST_TARGETS:
         raise UsageError("--dtype", f"cannot cast to {value}", f"Choose from {', '.join(CAST_TARGETS)}.")
