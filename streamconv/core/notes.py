@@ -1,7 +1,10 @@
 """What a run tells its user beside the result. Code goes by a message's kind, and never by its text."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 NoteKind = Literal[
     "source",  # what was read
@@ -22,36 +25,33 @@ NoteKind = Literal[
 ConflictKind = Literal["set", "tensors", "config"]
 
 
-class Note(str):
-    """A remark for people. It is a string, so that results print and join as plain text."""
+_Kind = TypeVar("_Kind", bound=str)
 
-    kind: NoteKind
 
-    def __new__(cls, kind: NoteKind, text: str) -> "Note":
-        note = super().__new__(cls, text)
-        note.kind = kind
-        return note
+class _Message(str, Generic[_Kind]):
+    """Text with a kind. It is a string, so that results print and join as plain text."""
 
-    def __reduce__(self) -> tuple[type["Note"], tuple[NoteKind, str]]:
-        return Note, (self.kind, str(self))
+    kind: _Kind
+
+    def __new__(cls, kind: _Kind, text: str) -> "Self":
+        message = super().__new__(cls, text)
+        message.kind = kind
+        return message
+
+    def __reduce__(self) -> tuple[type["Self"], tuple[_Kind, str]]:
+        return type(self), (self.kind, str(self))
+
+
+class Note(_Message[NoteKind]):
+    """A remark for people."""
 
     def about(self, subject: str) -> "Note":
         """The same note, with the source or component that it is about in front."""
         return Note(self.kind, f"{subject}: {self}") if subject else self
 
 
-class Conflict(str):
+class Conflict(_Message[ConflictKind]):
     """A contradiction within a config, or between the config and the tensors."""
-
-    kind: ConflictKind
-
-    def __new__(cls, kind: ConflictKind, text: str) -> "Conflict":
-        conflict = super().__new__(cls, text)
-        conflict.kind = kind
-        return conflict
-
-    def __reduce__(self) -> tuple[type["Conflict"], tuple[ConflictKind, str]]:
-        return Conflict, (self.kind, str(self))
 
 
 def without_kind(notes: Iterable[Note], *kinds: NoteKind) -> list[Note]:

@@ -68,6 +68,11 @@ class Model(Struct, frozen=True, kw_only=True, dict=True):
         return "plain tensors" if self.is_plain else "joined weights"
 
     @property
+    def has_class(self) -> bool:
+        """Whether a layout or a config says which transformers class it is, so that it has a `class_config`."""
+        return self.is_mapped or self.hf_config is not None
+
+    @property
     def is_plain(self) -> bool:
         """Whether it is only tensors, which no layout, library or config describes."""
         return not self.is_mapped and not self.keeps_its_files

@@ -53,7 +53,7 @@ def enclose(job: WriteJob, side: SideFiles | None = None, tokenizer: SideFile | 
         cause = f"names one file, and {count:,} tensors are past the limit of {limits.TENSORS:,} for that"
         raise DestinationError(job.destination, cause, "Name a folder as DST.")
     inside, beside = {MANIFEST}, set()
-    if model.is_mapped or model.hf_config is not None:
+    if model.has_class:
         inside |= {CONFIG, GENERATION_CONFIG, *SETTINGS}
     in_a_trainers_folder = False
     if layout and not layout.is_hf:

@@ -18,7 +18,7 @@ def describe_file(model: Model, target: Target, kind: str, *, is_readable: bool)
     """What a single file of this `kind` is, if it encloses the model's config. streamconv may have no reader for it."""
     if target.renaming or (target.layout and not target.layout.is_hf):
         return [f"one {kind}: {describe_folder(model, target)[0]}"]
-    if not model.is_mapped and model.hf_config is None:
+    if not model.has_class:
         return [f"one {kind} of plain tensors, with no config"]
     what = f"one {kind} of {_how_checked(model)}"
     return [what, "streamconv reads the config in it, but transformers needs a folder"] if is_readable else [what]
@@ -32,7 +32,7 @@ def describe_folder(model: Model, target: Target) -> list[str]:
         return [f"a {model.model_class} in the {target.layout.name} layout, with every name and shape checked"]
     if model.library:
         return [_library_folder(model), *(f"  {at} {_how_checked(each)}" for at, each in model.components.items())]
-    if model.is_mapped or model.hf_config is not None:
+    if model.has_class:
         return [f"a Hugging Face folder of {_how_checked(model)}"]
     return [f"plain tensors: {_NO_CLASS}"]
 

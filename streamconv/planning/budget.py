@@ -123,7 +123,7 @@ def needs_of(sources: Sources, recipes: Iterable[Recipe], options: Options, *, v
         casts = max(casts, 1)
     return tables._replace(
         held=tables.held + clients,
-        scratch=costs.WORKER + casts * costs.CAST + op_scratch(recipes),
+        scratch=costs.WORKER + casts * costs.CAST + (op_scratch(recipes) if computing else 0),
         remote=any(file.remote for file in sources.files),
         computing=computing,
     )

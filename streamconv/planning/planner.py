@@ -158,8 +158,7 @@ def _require_faithful(model: Model, target: Target, options: Options) -> None:
         _require_plain_keys(model, target.layout, options)
     if target.renaming:
         require_reversible(target.renaming, model.tensors)
-    has_no_class = not model.is_mapped and model.hf_config is None
-    if has_no_class and (options.has_config or (options.set and not model.library)):
+    if not model.has_class and (options.has_config or (options.set and not model.library)):
         cause = "fits no layout, and no class that a config names, so --config and --set have nothing to describe"
         raise ConfigError(where, cause, "Leave them out for plain tensors, or write a layout: see docs/layouts.md.")
 
