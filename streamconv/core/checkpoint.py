@@ -41,6 +41,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     configs: list[ConfigSource] = []
     enclosed: dict[str, File] = {}  # the config files inside a single file of ours, which stand for its folder's
     generation: dict[str, Any] | None = None  # a pickled model's generation config
+    tokenizer_keys: Mapping[str, Any] | None = None  # a GGUF file's, which stand for its folder's tokenizer
     metadata: dict[str, str] = {}
     wrapped: Mapping[str, str] = {}  # name: as it is stored, where the format has taken wrappers out of it
     dtypes: dict[str, DType] = {}  # name: its dtype in the model, where it is stored in another

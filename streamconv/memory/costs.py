@@ -77,6 +77,10 @@ DOCUMENT_COPIES = 2  # of a parsed document that are alive at once
 JSON_COPIES = 4  # the same for JSON, as a config.json is also edited and written again
 USUAL_DOCUMENT = 2 * MiB  # a parsed config of up to this much is counted in `INTERPRETER`
 
+# Parsing GGUF headers
+
+GGUF_TENSOR = 200  # its entry in the list that is sorted by offset
+
 # Parsing PyTorch files. The unpickler charges each opcode for what it builds.
 
 ZIP_ENTRY = 480  # parsing one entry of a zip's directory
