@@ -95,6 +95,10 @@ class Need(NamedTuple):
     dtype: DType
 
 
+class UnusableValues(Exception):
+    """Raised by an op with a cause and advice. The engine makes it a `DataError`, with the tensor's name and file."""
+
+
 class OpContext(Protocol):
     """The engine's services for `Op.fill`.
 
@@ -118,10 +122,11 @@ class OpContext(Protocol):
     def copy(self, out: Array, elements: Array) -> None:
         """Do `out[...] = elements`, faster than numpy does if that is a transpose."""
 
-    def pieces(self, box: Box, together: int = 1) -> Iterator[tuple[tuple[slice, ...], Box]]:
+    def pieces(self, box: Box, together: float = 1) -> Iterator[tuple[tuple[slice, ...], Box]]:
         """Cut the box into pieces that fit the CPU's cache. Yield each one's slices of the box, and its own box.
 
-        A piece has at most 131,072 elements, times `together` for an op that handles that many as one.
+        A piece has at most 131,072 elements, times `together` for an op that handles that many as one. That is a
+        fraction if the elements are blocks.
         """
 
 

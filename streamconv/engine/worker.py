@@ -18,6 +18,7 @@ from streamconv.core.tensors import (
     Part,
     Recipe,
     Stored,
+    UnusableValues,
     copy_of,
     first_file,
     fixed_dtype_of,
@@ -72,6 +73,9 @@ class Worker:
                 self._compute(part.name, tensor, pair, place, dtype)
         except Overflow as overflow:
             raise _overflow_error(part, dtype, str(overflow)) from None
+        except UnusableValues as error:
+            cause, advice = error.args
+            raise DataError(first_file(tensor), f"{part.name} {cause}", advice) from None
 
     def _compute(self, name: str, tensor: Computed, pair: Pair, place: Callable[[View], Array], dtype: DType) -> None:
         """Compute a band at a time: straight into its place if possible, and otherwise through a buffer.
@@ -163,8 +167,8 @@ class _WorkerContext:
     def copy(self, out: Array, elements: Array) -> None:
         self.transfer(out, self.dtype, elements, self.dtype)
 
-    def pieces(self, box: Box, together: int = 1) -> Iterator[tuple[tuple[slice, ...], Box]]:
-        for inner in boxes(box_shape(box), BLOCK * together):
+    def pieces(self, box: Box, together: float = 1) -> Iterator[tuple[tuple[slice, ...], Box]]:
+        for inner in boxes(box_shape(box), int(BLOCK * together)):
             yield slices(inner), in_tensor(box, inner)
 
 

@@ -22,6 +22,8 @@ TILE_MARGIN = MiB // 16  # for each whole MiB of its tile: a safety margin, whic
 CAST = 3 * MiB  # the scratch arrays of a cast or a comparison
 WIDENING = 4 * MiB  # more, while `diff` compares tensors of two dtypes as float32 and float64
 KERNEL = 1 * MiB  # an op that works piece by piece: a piece as float32, and its scales or its mask
+QUANTIZING = 5 * MiB  # encoding 262,144 values as ggml's blocks
+DEQUANTIZING = 3 * MiB // 2  # decoding 131,072 values from them
 DORA_NORMS = 3 * MiB  # computing the norms of one merged matrix
 DORA_GAIN_COPIES = 3  # the float32 vectors that are kept for each matrix whose norms are cached
 

@@ -1,0 +1,147 @@
+"""The types with 32 values and one scale in a block. Their encoders give exactly ggml's bytes."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from streamconv.core.ggml import types
+from streamconv.core.ggml.block_type import BlockType, Plane, expand, halves, ratio, widened
+from streamconv.core.tensors import Array
+
+_LOW, _FIFTH = Plane("qs", bits=4, run=16), Plane("qh", bits=1, run=1)
+_ROUNDER = np.float32(3 << 22)  # adding it leaves a small number's nearest integer in the lowest bits
+
+
+class Q8_0(BlockType):
+    """A value is d * code, and the largest magnitude has the code 127 or -127."""
+
+    dtype = types.Q8_0
+    layout = np.dtype([("d", "<f2"), ("qs", "V32")])
+
+    def encode(self, values: Array, blocks: Array) -> None:
+        patterns = values.view(f"u{values.itemsize}")
+        scales = _floats(_greatest(patterns & (_sign_bit(values) - 1))) / 127
+        blocks["d"] = halves(scales)
+        steps = _in_steps(widened(values), scales)
+        words = steps.view(np.uint32)
+        words |= 1  # this moves only a tie across a boundary, so that it rounds away from zero
+        steps += _ROUNDER
+        blocks["qs"] = words.astype(np.uint8).view("V32")
+
+    def decode(self, blocks: Array, values: Array) -> None:
+        expand(values, np.array(blocks["qs"]).view(np.int8), blocks["d"])
+
+
+class _Centred(BlockType):
+    """A value is d * (code - zero). The first value of the largest magnitude has the code 0."""
+
+    zero: ClassVar[int]
+
+    def encode(self, values: Array, blocks: Array) -> None:
+        scales = _peaks(values) / -self.zero
+        blocks["d"] = halves(scales)
+        steps = _in_steps(widened(values), scales, self.zero + 0.5)
+        codes = steps.astype(np.uint8)
+        del steps
+        codes -= (codes == 2 * self.zero).view(np.uint8)  # the peak's opposite is one past the last code
+        self._store(blocks, codes)
+
+    def decode(self, blocks: Array, values: Array) -> None:
+        expand(values, self._codes(blocks, self.zero), blocks["d"])
+
+
+class Q4_0(_Centred):
+    """Four bits for each value, around zero."""
+
+    dtype = types.Q4_0
+    layout = np.dtype([("d", "<f2"), ("qs", "V16")])
+    planes = (_LOW,)
+    zero = 8
+
+
+class Q5_0(_Centred):
+    """Five bits for each value, around zero."""
+
+    dtype = types.Q5_0
+    layout = np.dtype([("d", "<f2"), ("qh", "V4"), ("qs", "V16")])
+    planes = (_LOW, _FIFTH)
+    zero = 16
+
+
+class _Ranged(BlockType):
+    """A value is d * code + m, and the codes span the block's range."""
+
+    def encode(self, values: Array, blocks: Array) -> None:
+        floats = widened(values)
+        lows, highs = _greatest(floats, np.minimum), _greatest(floats)
+        if (zeros := np.flatnonzero(lows == 0)).size:  # ggml keeps the sign of the first zero
+            rows = floats.reshape(-1, 32)[zeros]
+            lows[zeros] = rows[np.arange(zeros.size), (rows == 0).argmax(axis=1)]
+            del rows
+        scales = np.abs(highs - lows) / (2 ** sum(plane.bits for plane in self.planes) - 1)
+        blocks["d"], blocks["m"] = halves(scales), halves(lows)
+        floats -= lows.repeat(32)
+        self._store(blocks, _in_steps(floats, scales, 0.5).astype(np.uint8))
+
+    def decode(self, blocks: Array, values: Array) -> None:
+        expand(values, self._codes(blocks), blocks["d"], blocks["m"])
+
+
+class Q4_1(_Ranged):
+    """Four bits for each value, from the block's least."""
+
+    dtype = types.Q4_1
+    layout = np.dtype([("d", "<f2"), ("m", "<f2"), ("qs", "V16")])
+    planes = (_LOW,)
+
+
+class Q5_1(_Ranged):
+    """Five bits for each value, from the block's least."""
+
+    dtype = types.Q5_1
+    layout = np.dtype([("d", "<f2"), ("m", "<f2"), ("qh", "V4"), ("qs", "V16")])
+    planes = (_LOW, _FIFTH)
+
+
+def _in_steps(floats: Array, scales: Array, addend: float = 0) -> Array:
+    """Multiply the values in place by the reciprocals of their unrounded scales, as ggml does, and add a constant."""
+    reciprocals = ratio(1, scales)
+    floats *= reciprocals.repeat(32)
+    if addend:
+        floats += addend
+    if (overflowed := np.isinf(reciprocals)).any():  # d is 0 in float16. ggml's codes are then 0 on x86-64
+        floats.reshape(-1, 32)[overflowed] = 0
+    return floats
+
+
+def _greatest(values: Array, greater: np.ufunc = np.maximum) -> Array:
+    """The greatest of each 32 values. Comparing whole shifted vectors is much faster than reducing a short axis."""
+    values, width, lane = values.reshape(-1), 32, 16 // values.itemsize
+    spare = np.empty_like(values)
+    greater(values[:-16], values[16:], out=spare[:-16])
+    for shift in (8, 4, 2, 1):
+        if 2 * shift == lane:  # only the first 16 bytes of each block still count
+            spare, width = spare.view("V16")[:: 32 // lane].copy().view(values.dtype), lane
+        greater(spare[:-shift], spare[shift:], out=spare[:-shift])
+    return spare[::width].copy()
+
+
+def _peaks(values: Array) -> Array:
+    """Each block's first value of the largest magnitude, with its sign. That of a block of zeros is +0."""
+    patterns, sign = values.view(f"u{values.itemsize}"), _sign_bit(values)
+    # As unsigned integers, negative values come last. As signed integers, positive ones do.
+    negative, positive = _greatest(patterns), _greatest(values.view(f"i{values.itemsize}")).view(patterns.dtype)
+    below, above = negative & (sign - 1), positive & (sign - 1)
+    peaks = np.where(below > above, negative, positive)
+    ties = np.flatnonzero((below == above) & (negative != positive) & (above > 0))
+    rows = patterns[ties]
+    peaks[ties] = rows[np.arange(ties.size), (rows & (sign - 1)).argmax(axis=1)]
+    return _floats(peaks) + 0
+
+
+def _sign_bit(values: Array) -> int:
+    return 1 << (8 * values.itemsize - 1)
+
+
+def _floats(patterns: Array) -> Array:
+    return widened(patterns) if patterns.itemsize == 2 else patterns.view(np.float32)
