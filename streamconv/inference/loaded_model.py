@@ -2,10 +2,8 @@
 
 import json
 from functools import cached_property
-from typing import Any, NamedTuple
 
-from streamconv.core.config import TOKEN_IDS, Basis, as_ids
-from streamconv.core.file_names import GENERATION_CONFIG
+from streamconv.core.config import Basis
 from streamconv.core.notes import Note
 from streamconv.errors import ConfigError, StreamconvError
 from streamconv.inference.diagnose.candidates import CandidateFix, changes_for, edited, settings_of
@@ -17,27 +15,10 @@ from streamconv.layout.config.unread_keys import require_all_read
 from streamconv.layout.matcher import match
 from streamconv.layout.schema import Layout, TensorRule
 from streamconv.layout.toml_format import entry_of
-from streamconv.model.config_sources import beside
 from streamconv.model.model import Model
 from streamconv.model.resolve import Purpose
-from streamconv.outputs.copied_files import brought_by_adapter
-from streamconv.outputs.side_files import tokenizer_of, tokenizer_spec, with_token_ids
-from streamconv.storage.documents import read_document
-from streamconv.tokenizers.contents import TOKENIZER_JSON, VOCABULARIES
-from streamconv.tokenizers.select import Use
-from streamconv.tokenizers.write import Runnable
+from streamconv.outputs.model_tokenizer import GIVE_A_TOKENIZER, runnable_tokenizer
 from streamconv.transforms.pipeline import Pipeline
-
-_GIVE_A_TOKENIZER = f"Give --tokenizer the model's own: a {TOKENIZER_JSON}, its folder or a model on the hub."
-
-
-class ModelsTokenizer(NamedTuple):
-    """The tokenizer with which a model is run."""
-
-    origin: str
-    runnable: Runnable
-    memory: int  # that parsing it takes
-    ids: dict[str, Any]  # under config.json's keys
 
 
 class LoadedModel:
@@ -53,10 +34,12 @@ class LoadedModel:
         self.network = _network(self.model)
         self.notes = self.model.all_notes + _on_assumed(self.model, self.layout)
         try:
-            self.tokenizer = self._tokenizer() if with_tokenizer else None
+            self.tokenizer = runnable_tokenizer(self.model, self.options) if with_tokenizer else None
         except ConfigError as error:  # its advice is for `convert`, which can do without one
-            error.advice = f"{_GIVE_A_TOKENIZER} Only --reference, with no text or prompt, needs none."
+            error.advice = f"{GIVE_A_TOKENIZER} Only --reference, with no text or prompt, needs none."
             raise
+        if self.tokenizer:
+            self.notes += self.tokenizer.notes
 
     @cached_property
     def used_rules(self) -> list[TensorRule]:
@@ -86,26 +69,6 @@ class LoadedModel:
             return _network(self._pipeline.model(Purpose.REARRANGE, layout=edited_layout, overrides=given | settings))
         except StreamconvError:
             return None
-
-    def _tokenizer(self) -> ModelsTokenizer:
-        model, source = self.model, self.model.source
-        folder = source.checkpoint.folder_with(*VOCABULARIES)
-        spec = tokenizer_spec(model, self.options)
-        brought = brought_by_adapter(model, has_tokenizer=spec is not None)
-        if spec is None and model.hf_config and self.layout.is_hf and any(map(folder.has, VOCABULARIES)):
-            spec = folder  # transformers would take it, whatever its size
-        tokenizer = tokenizer_of(model, spec, Use.BUILT, online=True)
-        if tokenizer.origin is None or tokenizer.runnable is None:
-            cause = f"has no tokenizer: {tokenizer.absence}"
-            if tokenizer.origin:
-                cause = f"its tokenizer, {tokenizer.origin}, is of a kind that the tokenizers package cannot load"
-            raise ConfigError(source.where, cause, _GIVE_A_TOKENIZER)
-        self.notes += tokenizer.notes
-        config = with_token_ids(model.config, tokenizer)
-        ids = {key: [*as_ids(config.get(key))] for key in TOKEN_IDS}
-        if generation := brought.files.get(GENERATION_CONFIG) or beside(source.checkpoint, GENERATION_CONFIG):
-            ids["eos_token_id"] += as_ids(read_document(generation).get("eos_token_id"))
-        return ModelsTokenizer(tokenizer.origin, tokenizer.runnable, tokenizer.memory, ids)
 
 
 def _on_assumed(model: Model, layout: Layout) -> list[Note]:

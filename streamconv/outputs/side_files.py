@@ -180,7 +180,8 @@ def tokenizer_spec(model: Model, options: Options) -> str | Place | None:
     if options.tokenizer is not None or model.merge is None:
         return options.tokenizer
     folder = model.merge.adapter.checkpoint.folder_with(*VOCABULARIES)
-    is_the_sources = is_same_place(folder, model.source.checkpoint.folder_with(*VOCABULARIES))
+    checkpoint = model.source.checkpoint
+    is_the_sources = checkpoint.tokenizer_keys is None and is_same_place(folder, checkpoint.folder_with(*VOCABULARIES))
     return folder if any(map(folder.has, VOCABULARIES)) and not is_the_sources else None
 
 

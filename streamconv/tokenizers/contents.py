@@ -32,6 +32,8 @@ class TokenizerFiles(Struct, frozen=True):
     origin: str  # where it was found, or why there is none
     files: dict[str, File]  # by their standard names
     pending: bool = False  # it is on the hub, and has not been downloaded
+    obstacle: str | None = None  # why the one in a GGUF file cannot be rebuilt; there are then no files
+    rebuilding_memory: int = 0  # the peak bytes for making the files, if they were rebuilt from a GGUF file
 
     @property
     def main(self) -> str | None:

@@ -17,7 +17,6 @@ from streamconv.errors import ConfigError, StreamconvError
 from streamconv.tokenizers.formats import hf_json
 
 _END = 4  # a token is kept if this many characters at each of its ends occur in the texts
-_BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
 _Table = dict[str, msgspec.Raw]
 
@@ -73,7 +72,7 @@ def _encode(document: _Table, texts: Sequence[str]) -> EncodedTexts:
     else:
         ids = msgspec.json.decode(model["vocab"], type=dict[str, int])
         ids.update(added_ids)
-        always = [token for token in (*added_ids, *_BYTE_TOKENS, settings.get("unk_token")) if token in ids]
+        always = [token for token in (*added_ids, *hf_json.BYTE_TOKENS, settings.get("unk_token")) if token in ids]
 
         def with_tokens(tokens: Iterable[str], merges: msgspec.Raw) -> Tokenizer:
             kept = {token: ids[token] for token in (*always, *tokens)}

@@ -24,7 +24,7 @@ print(problem, peak_rss(), sep="\\n")
 
 def is_repo_id(text: str) -> bool:
     """Return whether the text has the form of a repository id, and not that of a tokenizer file's name."""
-    return bool(_REPO_ID.fullmatch(text)) and not text.endswith((".json", ".bin", ".model"))
+    return bool(_REPO_ID.fullmatch(text)) and not text.endswith((".json", ".bin", ".model", ".gguf"))
 
 
 def cached(repo_id: str) -> LocalPlace | None:

@@ -1,6 +1,8 @@
-"""Search for a tokenizer's files: in a folder, where --tokenizer points, or GPT-2's on the hub."""
+"""Search for a tokenizer's files: in a folder, in a GGUF file, where --tokenizer points, or GPT-2's on the hub."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from streamconv.core.file_names import TEMPLATES
 from streamconv.core.files import File, Place
@@ -43,6 +45,13 @@ def in_folder(folder: Place, *, gpt2: bool) -> TokenizerFiles:
         files = companions | {LLMC_TOKENIZER: (folder / LLMC_TOKENIZER).open()}
     found = TokenizerFiles(f"{folder} has no vocabulary" if files else "there is none in the source's folder", files)
     return TokenizerFiles(str(files[found.main or TOKENIZER_CONFIG]), files) if found.usable else found
+
+
+def in_keys(file: File, keys: Mapping[str, Any]) -> TokenizerFiles:
+    """Return the tokenizer in these keys of a GGUF file."""
+    from streamconv.tokenizers.gguf.read import read_tokenizer
+
+    return read_tokenizer(file, keys)
 
 
 def own_code(files: dict[str, File], folder: Place) -> dict[str, File | None]:
@@ -126,6 +135,15 @@ def _from_file(place: Place) -> TokenizerFiles:
     file = place.open()
     if llmc.matches(file):
         return TokenizerFiles(str(place), {LLMC_TOKENIZER: file})
+    if file.read(0, 4) == b"GGUF":
+        from streamconv.formats.gguf.header import read_header
+
+        found = in_keys(file, read_header(file).keys)
+        if not found.usable and not found.obstacle:
+            raise ConfigError(
+                place, "holds no tokenizer", f"Name a {TOKENIZER_JSON}, its folder, or a model on the hub."
+            )
+        return found
     if chars.matches(file):
         return of_characters(file)
     # A file with a standard name brings the other tokenizer files of its folder: special tokens and a chat template.

@@ -41,6 +41,10 @@ class Use(Enum):
     JOINED = auto()  # weights joined with a Hugging Face config, or plain tensors
     BUILT = auto()  # we write a Hugging Face config for an architecture that we know
     FOREIGN = auto()  # a trainer's layout: no default from the hub, and no note when there is none
+    EMBEDDED = auto()  # a GGUF file, whose keys are made from the tokenizer.json that `BUILT` would give
+
+
+_OF_AN_ARCHITECTURE = (Use.BUILT, Use.FOREIGN, Use.EMBEDDED)
 
 
 class Tokenizer(Struct, frozen=True, kw_only=True):
@@ -73,15 +77,19 @@ def choose_tokenizer(
     """Select a model's tokenizer, and plan its output files.
 
     The first of these is taken: the one that `spec` names (--tokenizer, or an adapter's folder), the one in `folder`,
-    nanoGPT's meta.pkl for this `checkpoint`, and GPT-2's from the hub. `stated` is the model's config, and `rows` is
-    the number of rows in its embedding.
+    nanoGPT's meta.pkl for this `checkpoint`, and GPT-2's from the hub. For a GGUF file, its own takes the place of the
+    middle two. `stated` is the model's config, and `rows` is the number of rows in its embedding.
     """
     model = TokenizedModel(model_type=model_type, stated=stated, rows=rows, appended=_appended(checkpoint))
     is_own = use is Use.OWN and spec is None
     may_be_gpt2s = model.is_gpt2 and stated.get("vocab_size") in GPT2_VOCABULARIES
-    if spec is None:
+    if spec is None and checkpoint and checkpoint.tokenizer_keys is not None:
+        found = search.in_keys(checkpoint.files[0], checkpoint.tokenizer_keys)
+        may_be_gpt2s = may_be_gpt2s and not found.obstacle
+        found, output, notes = _plan_discovered(found, model, use)
+    elif spec is None:
         found = search.in_folder(folder, gpt2=model.is_gpt2)
-        if checkpoint and not found.usable and use in (Use.BUILT, Use.FOREIGN):
+        if checkpoint and not found.usable and use in _OF_AN_ARCHITECTURE:
             of_characters = _of_characters(checkpoint, rows, may_be_gpt2s=may_be_gpt2s)
             if of_characters:
                 found, may_be_gpt2s = of_characters, False
@@ -95,7 +103,7 @@ def choose_tokenizer(
     default_ids, is_default = {}, False
     wants_one = spec is None and use is not Use.FOREIGN
     if not found.usable and may_be_gpt2s:
-        if use in (Use.BUILT, Use.FOREIGN):
+        if use in _OF_AN_ARCHITECTURE:
             default_ids = _GPT2_IDS
         if wants_one:
             default, is_default = search.gpt2_default(online=online), True
@@ -106,7 +114,7 @@ def choose_tokenizer(
     if wants_one and not found.usable and not notes and (not is_own or model_type in _TEXT_MODELS):
         notes.append(Note("tokenizer", f"No tokenizer: {found.origin}. {_ADD_ONE}"))
     knows_end = "eos_token_id" in output.token_ids or "eos_token_id" in stated
-    if use is Use.BUILT and found.main not in (None, META_PKL) and not knows_end:
+    if use is Use.BUILT and found.main not in (None, META_PKL) and not knows_end and not found.rebuilding_memory:
         notes.append(
             Note("tokenizer", f"No end-of-text token is known in {found.origin}. If it has one, --set eos_token_id=N.")
         )
@@ -180,24 +188,21 @@ def _plan_discovered(
     if use is Use.OWN and found.main != LLMC_TOKENIZER:
         return found, plan_copy(found.files), []
     rewrite = _rewrites(found, model, use)
-    output = plan_output(found, model, rewrite=rewrite)
-    left_out = TokenizerFiles(f"{found.origin} was left out", {})
+    output = plan_output(found, model, rewrite=rewrite, checks_merges=use is not Use.EMBEDDED)
     if output.doubt and rewrite:
+        reason, output = f"it may be another model's: {output.doubt}", TokenizerOutput()
         advice = "If it is this model's, name it with --tokenizer; if not, name the model's own."
-        return (
-            left_out,
-            TokenizerOutput(),
-            [Note("tokenizer", f"{left_out.origin}, as it may be another model's: {output.doubt}. {advice}")],
-        )
-    if output.obstacle:
-        note = f"{left_out.origin}, as transformers would give other ids than the trainer: {output.obstacle}."
-        return left_out, output, [Note("tokenizer", f"{note} {_GIVE_FAST}")]
-    return found, output, _mismatch_notes(found, output)
+    elif output.obstacle:
+        reason, advice = f"transformers would give other ids than the trainer: {output.obstacle}", _GIVE_FAST
+    else:
+        return found, output, _mismatch_notes(found, output)
+    left_out = TokenizerFiles(f"{found.origin} was left out, as {reason}", {})
+    return left_out, output, [Note("tokenizer", f"{left_out.origin}. {advice}")]
 
 
 def _plan_named(found: TokenizerFiles, model: TokenizedModel, use: Use) -> tuple[TokenizerOutput, list[Note]]:
     """Plan the tokenizer that the user named. One that would give wrong ids is refused."""
-    output = plan_output(found, model, rewrite=_rewrites(found, model, use))
+    output = plan_output(found, model, rewrite=_rewrites(found, model, use), checks_merges=use is not Use.EMBEDDED)
     if output.obstacle:
         cause = f"transformers would give other ids than the trainer: {output.obstacle}"
         raise ConfigError(found.origin, cause, f"{_GIVE_FAST} Or give --tokenizer none.")
@@ -214,8 +219,10 @@ def _mismatch_notes(found: TokenizerFiles, output: TokenizerOutput) -> list[Note
 
 def _rewrites(found: TokenizerFiles, model: TokenizedModel, use: Use) -> bool:
     """Whether to rewrite the tokenizer, because transformers' own classes may not use it as the trainer did."""
-    if found.main == LLMC_TOKENIZER or use is Use.BUILT or (found.main == META_PKL and use is not Use.FOREIGN):
+    if use in (Use.BUILT, Use.EMBEDDED) or found.main == LLMC_TOKENIZER:
         return True
+    if found.main == META_PKL:
+        return use is not Use.FOREIGN
     if use is Use.FOREIGN:
         return found.main == TOKENIZER_JSON  # a trainer reads its own kinds of file as they are
     if found.main == TOKENIZER_MODEL:

@@ -35,7 +35,7 @@ from streamconv.tokenizers.formats.hf_json import Framing
 from streamconv.tokenizers.search import auto_map_of
 from streamconv.tokenizers.tokenizer_config import SPELLINGS, special_tokens
 
-_READERS = {
+_READERS: dict[str, Callable[[File], Vocabulary]] = {
     TOKENIZER_JSON: hf_json.read_vocabulary,
     VOCAB_JSON: hf_json.read_plain_vocabulary,
     LLMC_TOKENIZER: llmc.read_vocabulary,
@@ -73,6 +73,8 @@ class Runnable(Struct, frozen=True):
 
     file: SideFile
     loading_memory: int
+    found: TokenizerFiles  # what it is made from
+    roles: dict[str, str]  # the tokens for "bos", "eos", "pad" and "unk"
 
 
 class TokenizerOutput(Struct, frozen=True, kw_only=True):
@@ -88,11 +90,16 @@ class TokenizerOutput(Struct, frozen=True, kw_only=True):
     runnable: Runnable | None = None
 
 
-def plan_output(found: TokenizerFiles, model: TokenizedModel, *, rewrite: bool) -> TokenizerOutput:
+def plan_output(
+    found: TokenizerFiles, model: TokenizedModel, *, rewrite: bool, checks_merges: bool = True
+) -> TokenizerOutput:
     """Check the tokenizer against its model, and plan its files.
 
     With `rewrite`, they are written in the form that transformers 4 and 5 read alike. Otherwise they are copied.
+    A caller that reads the merges of a tokenizer.json itself can do without `checks_merges`.
     """
+    if found.obstacle:
+        return TokenizerOutput(obstacle=found.obstacle)
     main, files = found.main, found.files
     can_check = main in _READERS and bool(model.rows)
     can_rewrite = main in _READERS or main == TOKENIZER_MODEL
@@ -106,7 +113,9 @@ def plan_output(found: TokenizerFiles, model: TokenizedModel, *, rewrite: bool) 
 
     file, notes = files[main], list[Note]()
     _require_room(main, file, model.rows)
-    if main != TOKENIZER_MODEL:
+    if main == TOKENIZER_JSON:
+        vocabulary = hf_json.read_vocabulary(file, checks_merges=checks_merges)
+    elif main != TOKENIZER_MODEL:
         vocabulary = _READERS[main](file)
     elif tiktoken.matches(file):
         vocabulary = tiktoken.read_vocabulary(file, since_3_1=model.is_llama_3_1)
@@ -140,11 +149,11 @@ def plan_output(found: TokenizerFiles, model: TokenizedModel, *, rewrite: bool) 
         files=side_files,
         token_ids=_token_ids(vocabulary, tokens, model),
         size=vocabulary.size,
-        memory=vocabulary.memory,
+        memory=max(vocabulary.memory, found.rebuilding_memory) + (file.size if found.rebuilding_memory else 0),
         notes=notes,
         obstacle=obstacle,
-        doubt=_doubt(vocabulary, model.rows),
-        runnable=Runnable(runnable, vocabulary.loading_memory) if runnable else None,
+        doubt=None if found.rebuilding_memory else _doubt(vocabulary, model.rows),
+        runnable=Runnable(runnable, vocabulary.loading_memory, found, tokens) if runnable else None,
     )
     return _with_appended(output, file, vocabulary, model, rewritten=rewrite) if model.appended else output
 
@@ -206,8 +215,10 @@ def _with_appended(
             return SideFile(TOKENIZER_CONFIG, json_bytes(json.loads(b"".join(side.blocks())) | named))
         return side
 
+    runnable = output.runnable
     return replace(
         output,
+        runnable=runnable and replace(runnable, file=extended(runnable.file), roles=runnable.roles | roles),
         files=list(map(extended, output.files)) if rewritten else output.files,
         token_ids=output.token_ids | {f"{role}_token_id": ids[token] for role, token in roles.items()},
         size=size,
@@ -235,6 +246,8 @@ def _runnable(
         )
     if main != VOCAB_JSON:
         return SideFile(TOKENIZER_JSON, file, _maker(main, file, model, framing))
+    if str(model.model_type).startswith("qwen"):  # AutoTokenizer's choice, where no class is named
+        declared = {tokenizer_config.CLASS: "Qwen2Tokenizer"} | declared
     if MERGES in files and hf_json.knows_word_splitting(declared):
         return SideFile(TOKENIZER_JSON, file, partial(hf_json.from_vocab_and_merges, files[MERGES], declared, tokens))
     return None

@@ -5,7 +5,9 @@ functions from `added_tokens` on build the parts of a new tokenizer.json, for th
 """
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -21,23 +23,26 @@ from streamconv.tokenizers.tokenizer_config import CLASS
 _STRING = rb'"((?:[^"\\]|\\.)*)"'
 _PAIR = re.compile(rb"\[\s*" + _STRING + rb"\s*,\s*" + _STRING + rb"\s*\]")
 _STARTS_WITH_A_PAIR = re.compile(rb"\[\s*\[")
-_Id = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
+TokenId = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
+_MERGES_AT_ONCE = 4096
+
 Part = dict[str, Any]
+BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]  # of byte fallback
 LONGEST_TOKEN = 1024  # the work for a token grows with the square of its length
 _NO_RANK: float = 1 << 128  # above every float32
 _PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 _ALPHABET = {byte: 256 + number for number, byte in enumerate(_UNPRINTABLE)}
 _GPT2, _QWEN2 = "GPT2Tokenizer", "Qwen2Tokenizer"
-_QWEN2_WORDS = (
+QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
 class _AddedToken(msgspec.Struct):
-    id: _Id
+    id: TokenId
     content: str
     special: bool = False
 
@@ -81,30 +86,42 @@ def validate(file: File) -> None:
 
 
 def _document(file: File) -> _TokenizerJson:
-    document: _TokenizerJson = _decode(file, _content(file), _TokenizerJson)
+    document: _TokenizerJson = decode(file, _content(file), _TokenizerJson)
     vocab, merges = (bytes(memoryview(part)[:1]) for part in (document.model.vocab, document.model.merges))
     if vocab not in (b"{", b"[") or (merges != b"[" and (merges or document.model.type == "BPE")):
         raise unreadable(file, "is not a tokenizer file: its model lacks a table of tokens or a list of merges")
     return document
 
 
-def _require_known_merges(file: File, model: _TokenizerModel, ids: dict[str, int]) -> None:
-    start = len(model.continuing_subword_prefix or "")
+def checked_merges(
+    file: File, model: BpeOptions, ids: dict[str, int]
+) -> Iterator[tuple[list[tuple[str, str]], list[int]]]:
+    """Yield the merges in batches, with the ids of the tokens that they make. Refuse one whose tokens are unknown."""
+    start, merges = len(model.continuing_subword_prefix or ""), each_merge(model.merges)
     try:
-        for left, right in each_merge(model.merges):
-            if (left + right[start:] not in ids or left not in ids or right not in ids) and left != "#version:":
-                raise unreadable(file, f"is damaged: it merges {left!r} and {right!r}, but lacks one of those tokens")
+        while batch := list(islice(merges, _MERGES_AT_ONCE)):
+            made: list[Any] = list(map(ids.get, map("".join, batch)))
+            if start or None in made or not all(map(ids.__contains__, set(chain.from_iterable(batch)))):
+                batch = [pair for pair in batch if pair[0] != "#version:"]
+                for left, right in batch:
+                    if left + right[start:] not in ids or left not in ids or right not in ids:
+                        cause = f"is damaged: it merges {left!r} and {right!r}, but lacks one of those tokens"
+                        raise unreadable(file, cause)
+                made = [ids[left + right[start:]] for left, right in batch]
+            if batch:
+                yield batch, made
     except (ValueError, msgspec.MsgspecError) as error:
         raise unreadable(file, f"is damaged: its merges are not pairs of tokens: {error}") from None
 
 
-def read_vocabulary(file: File) -> Vocabulary:
+def read_vocabulary(file: File, *, checks_merges: bool = True) -> Vocabulary:
     """Read the tokens of a tokenizer.json, with its added tokens, and check that its merges use only those."""
     document = _document(file)
-    vocab = _decode(file, document.model.vocab, dict[str, _Id] | list[tuple[str, float]])
+    vocab = decode(file, document.model.vocab, dict[str, TokenId] | list[tuple[str, float]])
     added = document.added_tokens or []
     ids = vocab if isinstance(vocab, dict) else {token: number for number, (token, _) in enumerate(vocab)}
-    _require_known_merges(file, document.model, ids)
+    if checks_merges:
+        deque(checked_merges(file, document.model, ids), maxlen=0)
     ids.update((token.content, token.id) for token in added)
     special = {token.content: token.id for token in added if token.special}
     memory = memory_for(file, len(ids))
@@ -121,7 +138,7 @@ def can_be_pruned(model: BpeOptions) -> bool:
 
 def read_plain_vocabulary(file: File) -> Vocabulary:
     """Read the tokens of a vocab.json."""
-    ids = _decode(file, _content(file), dict[str, int])
+    ids = decode(file, _content(file), dict[str, int])
     return Vocabulary(ids=ids, memory=memory_for(file, len(ids)))
 
 
@@ -131,8 +148,8 @@ def with_string_merges(file: File) -> bytearray:
     If a token in a merge contains a space, the file is returned unchanged.
     """
     content = _content(file)
-    document = _decode(file, content, dict[str, msgspec.Raw])
-    model = _decode(file, document["model"], dict[str, msgspec.Raw])
+    document = decode(file, content, dict[str, msgspec.Raw])
+    model = decode(file, document["model"], dict[str, msgspec.Raw])
     merges = memoryview(model.get("merges", b""))
     if not _STARTS_WITH_A_PAIR.match(merges):
         return bytearray(content)
@@ -156,8 +173,8 @@ def with_string_merges(file: File) -> bytearray:
 
 def with_prefix_space(file: File) -> bytes:
     """Return the file as transformers changes it when tokenizer_config.json sets `add_prefix_space`."""
-    document = _decode(file, _content(file), dict[str, msgspec.Raw])
-    splitter = _decode(file, document.get("pre_tokenizer", b"null"), dict[str, Any] | None)
+    document = decode(file, _content(file), dict[str, msgspec.Raw])
+    splitter = decode(file, document.get("pre_tokenizer", b"null"), dict[str, Any] | None)
     if splitter and splitter.get("type") == "ByteLevel":
         document["pre_tokenizer"] = splitter | {"add_prefix_space": True}
     return msgspec.json.encode(document)
@@ -174,10 +191,15 @@ def each_merge(merges: msgspec.Raw) -> Iterator[tuple[str, str]]:
             yield left, right
 
 
+def made_content(make: Callable[[File], bytes | bytearray] | None, file: File) -> bytes | bytearray | memoryview:
+    """Return `make(file)`, or the file itself if `make` is None."""
+    return make(file) if make else _content(file)
+
+
 def with_added_tokens(make: Callable[[File], bytes | bytearray] | None, tokens: dict[str, int], file: File) -> bytes:
-    """Return `make(file)`, or the file itself if `make` is None, with these special tokens added."""
-    document = _decode(file, make(file) if make else _content(file), dict[str, msgspec.Raw])
-    added = _decode(file, document.get("added_tokens", b"null"), list[Any] | None) or []
+    """Return the `made_content` with these special tokens added."""
+    document = decode(file, made_content(make, file), dict[str, msgspec.Raw])
+    added = decode(file, document.get("added_tokens", b"null"), list[Any] | None) or []
     return msgspec.json.encode(document | {"added_tokens": [*added, *added_tokens(tokens)]})
 
 
@@ -186,7 +208,8 @@ def memory_for(file: File, tokens: int) -> int:
     return file.size + max(file.size, costs.HF_TOKEN * tokens)
 
 
-def _decode(file: File, data: Any, kind: Any) -> Any:
+def decode(file: File, data: Any, kind: Any) -> Any:
+    """Parse JSON from this file as `kind`, and refuse the file if it does not fit."""
     try:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
@@ -229,7 +252,7 @@ def from_vocab_and_merges(merges: File, declared: dict[str, Any], tokens: dict[s
         special[added["content"]] = int(number)
     is_gpt2 = _class_of(declared) == _GPT2
     to_bytes = byte_level(splits_as_gpt2=is_gpt2) | {"add_prefix_space": bool(declared.get("add_prefix_space"))}
-    splitters = [to_bytes] if is_gpt2 else [isolate(_QWEN2_WORDS), to_bytes]
+    splitters = [to_bytes] if is_gpt2 else [isolate(QWEN2_WORDS), to_bytes]
     framing = Framing(before=(tokens["bos"],) if declared.get("add_bos_token") and "bos" in tokens else ())
     document = {
         "added_tokens": added_tokens(special),

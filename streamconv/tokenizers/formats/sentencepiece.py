@@ -32,7 +32,9 @@ _ALGORITHM, _SPACE_AS_SUFFIX, _BYTE_FALLBACK = 3, 24, 35  # the trainer's
 _ROLE_FIELDS = {"bos": (46, b"<s>"), "eos": (47, b"</s>"), "pad": (48, b"<pad>")}  # likewise, with their defaults
 _RULE_NAME, _RULES, _ADDS_SPACE, _TRIMS_SPACES, _ESCAPES_SPACES = 1, 2, 3, 4, 5  # the normalizer's
 
-_SPACE = "▁"
+SPACE = "▁"
+_EXTRA_SPACES = rf"\A +|[ {SPACE}]+\z|(?<= ) +"
+TRIMMING_PATTERNS = (_EXTRA_SPACES, " {2,}")  # ours, and transformers'
 _NFKC_RULES = ("nmt_nfkc", "nfkc", "nmt_nfkc_cf", "nfkc_cf")  # the last two also fold case
 _PRIVATE_CHARACTERS = range(0x100000, 0x10FFFE)
 _BARRIER = "\U000e0000"  # unassigned, and nothing combines with it or across it
@@ -121,10 +123,15 @@ def tokenizer_json(file: File, *, framing: hf_json.Framing) -> bytes:
             "normalizer": {"type": "Sequence", "normalizers": _normalizers(model)},
             "pre_tokenizer": _user_piece_splitter(model) if is_bpe else _BYTE_NAME_SPLITTER,
             "post_processor": hf_json.post_processor(framing, ids),
-            "decoder": _decoder(model),
+            "decoder": decoder(adds_space=model.adds_space),
             "model": _bpe(model, ids) if is_bpe else _unigram(model, ids),
         }
     )
+
+
+def read_pieces(file: File) -> list[SentencePiece]:
+    """Read the pieces, in the order of their ids."""
+    return _read_model(file).pieces
 
 
 def _read_model(file: File) -> SentencePieceModel:
@@ -242,7 +249,7 @@ def _obstacle(model: SentencePieceModel, ids: dict[str, int]) -> str | None:
     if model.algorithm not in (Algorithm.BPE, Algorithm.UNIGRAM):
         return f"it is a SentencePiece model of the type {model.algorithm.name.lower()}"
     if model.space_as_suffix or not model.escapes_spaces:
-        return f"it does not mark a space by {_SPACE} at the start of a word"
+        return f"it does not mark a space by {SPACE} at the start of a word"
     if any(model.of_kind(PieceType.UNUSED)):
         return "some of its pieces are switched off"
     if any(len(piece.text) == 1 for piece in model.of_kind(PieceType.CONTROL)):
@@ -251,9 +258,12 @@ def _obstacle(model: SentencePieceModel, ids: dict[str, int]) -> str | None:
         return "it has normalization rules of its own"
     if model.rules and len(_user_pieces(model)) > len(_PRIVATE_CHARACTERS):
         return "it has too many user-defined pieces"
-    if model.algorithm is Algorithm.UNIGRAM:
-        return None
-    merged = _merged_pieces(model)
+    return None if model.algorithm is Algorithm.UNIGRAM else merging_obstacle(model.pieces, ids)
+
+
+def merging_obstacle(pieces: list[SentencePiece], ids: dict[str, int]) -> str | None:
+    """Say why no list of merges does what the scores of these pieces do, or return None."""
+    merged = _merged_pieces(pieces)
     if not all(character in ids for piece in merged for character in piece.text):
         return "some of its pieces hold characters that it lacks"
     for _, group in itertools.groupby(merged, key=lambda piece: piece.score):
@@ -262,9 +272,9 @@ def _obstacle(model: SentencePieceModel, ids: dict[str, int]) -> str | None:
     return None
 
 
-def _merged_pieces(model: SentencePieceModel) -> list[SentencePiece]:
+def _merged_pieces(pieces: list[SentencePiece]) -> list[SentencePiece]:
     """The pieces that BPE makes by merging, in order of priority."""
-    merged = (piece for piece in model.of_kind(PieceType.NORMAL) if len(piece.text) > 1 and " " not in piece.text)
+    merged = (each for each in pieces if each.kind is PieceType.NORMAL and len(each.text) > 1 and " " not in each.text)
     return sorted(merged, key=lambda piece: (-piece.score, -len(piece.text)))
 
 
@@ -277,16 +287,18 @@ def _can_be_ordered(tied: list[str]) -> bool:
     return len(tied) == 1 or tied == [tied[0][0] * length for length in range(len(tied) + 1, 1, -1)]
 
 
+def bpe_model(pieces: list[SentencePiece], ids: dict[str, int]) -> Part:
+    """Return the `model` of a tokenizer.json, with merges that do what the scores of these pieces do."""
+    ranks = {piece.text: -piece.score for piece in _merged_pieces(pieces)}
+    merges = hf_json.json_list(merge for token in ranks if (merge := last_merge(token, ranks)))
+    return {"type": "BPE", "fuse_unk": True, "vocab": ids, "merges": merges}
+
+
 def _bpe(model: SentencePieceModel, ids: dict[str, int]) -> Part:
-    ranks = {piece.text: -piece.score for piece in _merged_pieces(model)}
-    return {
-        "type": "BPE",
+    return bpe_model(model.pieces, ids) | {
         "unk_token": _unknown(model),
-        "fuse_unk": True,
         "byte_fallback": model.byte_fallback,
         "ignore_merges": bool(_user_pieces(model)),  # no merge makes them, so they are looked up whole
-        "vocab": ids,
-        "merges": hf_json.json_list(merge for token in ranks if (merge := last_merge(token, ranks))),
     }
 
 
@@ -317,13 +329,18 @@ def _unigram(model: SentencePieceModel, ids: dict[str, int]) -> Part:
     }
 
 
+def space_markers(*, adds_space: bool) -> list[Part]:
+    """Return the normalizers that put a space first, if one is wanted, and then mark every space."""
+    prefix = [{"type": "Prepend", "prepend": SPACE}] if adds_space else []
+    return [*prefix, _replace({"String": " "}, SPACE)]
+
+
 def _normalizers(model: SentencePieceModel) -> list[Part]:
     steps = _replacing_steps(model) if model.rules else []
-    prefix = [{"type": "Prepend", "prepend": _SPACE}] if model.adds_space else []
-    escape = _replace({"String": " "}, _SPACE)
+    *prefix, escape = space_markers(adds_space=model.adds_space)
     if not model.trims_spaces:
         return [*prefix, *steps, escape]
-    trim = _replace({"Regex": rf"\A +|[ {_SPACE}]+\z|(?<= ) +"}, "")
+    trim = _replace({"Regex": _EXTRA_SPACES}, "")
     return [*steps, trim, *prefix, escape]
 
 
@@ -355,9 +372,10 @@ def _survives_rules(piece: str, rule_name: str) -> bool:
     return piece == piece.lower() or not rule_name.endswith("_cf")
 
 
-def _decoder(model: SentencePieceModel) -> Part:
-    steps: list[Part] = [_replace({"String": _SPACE}, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    if model.adds_space:
+def decoder(*, adds_space: bool) -> Part:
+    """Return the decoder of a tokenizer.json with SentencePiece's spaces and byte fallback."""
+    steps: list[Part] = [_replace({"String": SPACE}, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if adds_space:
         steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {"type": "Sequence", "decoders": steps}
 

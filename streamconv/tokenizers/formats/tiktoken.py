@@ -24,7 +24,7 @@ _END_OF_MESSAGE, _END_OF_TURN = "<|eom_id|>", "<|eot_id|>"
 # By their place after the table. The others are reserved, and numbered in order.
 _NAMED_IN_3 = {0: _BEGIN, 1: _END, 6: "<|start_header_id|>", 7: "<|end_header_id|>", 9: _END_OF_TURN}
 _NAMED_SINCE_3_1 = _NAMED_IN_3 | {4: "<|finetune_right_pad_id|>", 8: _END_OF_MESSAGE, 10: "<|python_tag|>"}
-_WORDS = (
+LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -73,7 +73,7 @@ def tokenizer_json(file: File, *, since_3_1: bool, framing: hf_json.Framing) -> 
         {
             "version": "1.0",
             "added_tokens": hf_json.added_tokens(special),
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [hf_json.isolate(_WORDS), byte_level]},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [hf_json.isolate(LLAMA3_WORDS), byte_level]},
             "post_processor": hf_json.post_processor(framing, special),
             "decoder": byte_level,
             # tiktoken looks a whole word up before it merges, and so finds tokens that merging never makes.

@@ -1,0 +1,203 @@
+"""A tokenizer as transformers has it once it is loaded: its tokenizer.json, as its other files change it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from streamconv.core.files import File
+from streamconv.errors import ConfigError
+from streamconv.memory import guard
+from streamconv.storage.documents import read_document
+from streamconv.support.text import listed
+from streamconv.tokenizers.contents import ADDED_TOKENS, TOKENIZER_CONFIG, TOKENIZER_JSON
+from streamconv.tokenizers.formats import hf_json
+from streamconv.tokenizers.tokenizer_config import CLASS, SPELLINGS, read_declared
+from streamconv.tokenizers.write import Runnable
+
+
+class AddedEntry(Struct):
+    """A token that is looked for in a text before the text is split into words."""
+
+    content: str
+    id: int | None = None  # as its file states it
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+
+
+class _FramingToken(Struct):
+    ids: list[int]
+
+
+class _TemplatePart(Struct):
+    id: str
+
+
+class TokenizerStep(Struct):
+    """A normalizer, a pre-tokenizer or a post-processor, with the fields of every type that llama.cpp can match."""
+
+    type: str
+    normalizers: list[TokenizerStep] = []
+    pretokenizers: list[TokenizerStep] = []
+    processors: list[TokenizerStep] = []
+    pattern: dict[str, str] = {}
+    content: str = ""
+    prepend: str = ""
+    behavior: str = ""
+    invert: bool = False
+    individual_digits: bool = False
+    add_prefix_space: bool = True
+    use_regex: bool = True
+    replacement: str = ""
+    prepend_scheme: str = "always"
+    split: bool = True
+    single: list[dict[str, _TemplatePart]] = []
+    special_tokens: dict[str, _FramingToken] = {}
+    cls: tuple[str, int] | None = None
+    sep: tuple[str, int] | None = None
+
+
+class _Algorithm(hf_json.BpeOptions, kw_only=True):
+    vocab: dict[str, hf_json.TokenId] | list[msgspec.Raw]
+    type: str | None = None
+    unk_token: str | None = None
+    byte_fallback: bool = False
+    ignore_merges: bool = False
+
+
+class _WholeTokenizer(Struct):
+    model: _Algorithm
+    added_tokens: list[AddedEntry] | None = None
+    normalizer: TokenizerStep | None = None
+    pre_tokenizer: TokenizerStep | None = None
+    post_processor: TokenizerStep | None = None
+
+
+class LoadedTokenizer:
+    """A BPE tokenizer's parts. `assigned` is what --set changes in its tokenizer_config.json."""
+
+    def __init__(self, runnable: Runnable, assigned: Mapping[str, Any], rows: int) -> None:
+        self.origin, self.files, self.assigned = runnable.found.origin, runnable.found.files, assigned
+        self.declared = read_declared(self.files) | dict(assigned)
+        self.notes: list[str] = []
+        source, make = runnable.file.source, runnable.file.make
+        assert isinstance(source, File)
+        self.file = source
+        content = hf_json.made_content(make, source)
+        self.memory = len(content)  # the peak bytes so far
+        document: _WholeTokenizer = hf_json.decode(source, content, _WholeTokenizer)
+        self.model = model = document.model
+        if isinstance(model.vocab, list) or not model.merges:
+            kind = model.type or ("Unigram" if isinstance(model.vocab, list) else "WordPiece")
+            raise self.refusal(f"its model is {kind}, and only BPE is written to GGUF")
+        if model.continuing_subword_prefix or model.end_of_word_suffix:
+            raise self.refusal("it has a continuing_subword_prefix or an end_of_word_suffix")
+        self.vocab = model.vocab
+        self.normalizers = _flattened(document.normalizer)
+        self.splitters = _flattened(document.pre_tokenizer)
+        self.processors = _flattened(document.post_processor)
+
+        roles = {role: self.declared.get(f"{role}_token", runnable.roles.get(role)) for role in SPELLINGS}
+        named = {role: self._entry(token) for role, token in roles.items() if token}
+        self.added: dict[int, AddedEntry] = {}
+        ids = self._add([*(document.added_tokens or []), *self._declared_entries(), *named.values()], rows)
+        self.roles = {role: ids[entry.content] for role, entry in named.items() if ids[entry.content] in self.added}
+
+    def refusal(self, cause: str, advice: str = "") -> ConfigError:
+        """Return the error for a feature that llama.cpp lacks."""
+        advice = advice or "Name a folder as DST, for transformers. Or give a --tokenizer that does without it."
+        return ConfigError(self.origin, f"llama.cpp would give other ids: {cause}", advice)
+
+    def reserve(self, memory: int) -> None:
+        """Count these bytes toward the peak, and refuse a budget that is too small for it."""
+        self.memory += memory
+        guard.require(self.origin, self.memory)
+
+    def has_class(self, *names: str) -> bool:
+        """Return whether tokenizer_config.json names one of these classes, or its fast twin."""
+        return str(self.declared.get(CLASS)).removesuffix("Fast") in names
+
+    def framing(self) -> dict[str, int]:
+        """Return the ids that go around every text: "bos" before it and "eos" after it, where there is one."""
+        sides: dict[str, list[int]] = {"bos": [], "eos": []}
+        for step in self.processors:
+            if step.cls and step.sep:
+                sides["bos"].append(step.cls[1])
+                sides["eos"].append(step.sep[1])
+            side = sides["bos"]
+            for part in step.single:
+                if "SpecialToken" not in part:
+                    side = sides["eos"]
+                elif token := step.special_tokens.get(part["SpecialToken"].id):
+                    side += token.ids
+        for role in sides:
+            key = f"add_{role}_token"
+            wanted = self.declared.get(key)
+            if key in self.assigned and wanted and role not in self.roles:
+                raise ConfigError("--set", f"{key} needs a {role}_token", f"--set {TOKENIZER_CONFIG}:{role}_token too.")
+            if key in self.assigned:
+                sides[role] = [self.roles[role]] if wanted else []
+            elif wanted is not None and wanted != bool(sides[role]) and self.has_class("LlamaTokenizer"):
+                self.notes.append(
+                    f"{TOKENIZER_CONFIG} and {TOKENIZER_JSON} disagree on {key}. The latter was followed, as in "
+                    f"transformers 5. For version 4's ids, --set {TOKENIZER_CONFIG}:{key}={str(wanted).lower()}"
+                )
+            if len(sides[role]) > 1:
+                raise self.refusal("its post-processor puts more than one token before or after a text")
+        return {role: ids[0] for role, ids in sides.items() if ids}
+
+    def _declared_entries(self) -> Iterator[AddedEntry]:
+        """The added tokens of the files other than tokenizer.json, in the order in which transformers adds them."""
+        try:
+            if "added_tokens_decoder" in self.declared:
+                by_id = msgspec.convert(self.declared["added_tokens_decoder"], dict[int, AddedEntry], str_keys=True)
+            else:
+                table = read_document(self.files[ADDED_TOKENS]) if ADDED_TOKENS in self.files else {}
+                by_id = {number: AddedEntry(token) for token, number in msgspec.convert(table, dict[str, int]).items()}
+        except msgspec.ValidationError as error:
+            raise ConfigError(self.origin, f"its added tokens are malformed: {error}", "Fix their file.") from None
+        yield from (msgspec.structs.replace(by_id[number], id=number) for number in sorted(by_id))
+        for key in ("sep_token", "cls_token", "mask_token", "additional_special_tokens", "extra_special_tokens"):
+            value = self.declared.get(key) or []
+            several = value.values() if key == "extra_special_tokens" and isinstance(value, dict) else [value]
+            yield from map(self._entry, value if isinstance(value, list) else several)
+
+    def _entry(self, token: object) -> AddedEntry:
+        """A special token that a config names, by its text or by a table."""
+        content = token.get("content") if isinstance(token, dict) else token
+        if not isinstance(content, str):
+            raise ConfigError(self.origin, f"names {token!r} as a special token", f"Fix {TOKENIZER_CONFIG}.")
+        return AddedEntry(content, special=True)
+
+    def _add(self, entries: list[AddedEntry], rows: int) -> dict[str, int]:
+        """Number the tokens as the tokenizers package does: a new one gets the next id, whatever its file states."""
+        ids: dict[str, int] = {}
+        following, moved = len(self.vocab), list[str]()
+        for entry in entries:
+            number = ids.setdefault(entry.content, self.vocab.get(entry.content, following))
+            following = max(following, number + 1)
+            if entry.id not in (None, number):
+                moved.append(entry.content)
+            if number < rows and entry.content:
+                if entry.id is None and number in self.added:
+                    self.added[number].special = True
+                else:
+                    self.added[number] = entry
+        if moved:
+            self.notes.append(f"These tokens have the ids that transformers gives, not their file's: {listed(moved)}")
+        pad = self.declared.get("pad_token")
+        pad = pad.get("content") if isinstance(pad, dict) else pad
+        if beyond := [token for token, number in ids.items() if number >= rows and token != pad]:
+            self.notes.append(f"Left out, as they are past the embedding's {rows:,} rows: {listed(beyond)}")
+        return ids
+
+
+def _flattened(step: TokenizerStep | None) -> list[TokenizerStep]:
+    if step is None or step.type != "Sequence":
+        return [step] if step else []
+    return [inner for each in (*step.normalizers, *step.pretokenizers, *step.processors) for inner in _flattened(each)]
