@@ -1,6 +1,7 @@
 """Measure this process: its resident memory (RSS), its peak, and the baseline that it takes with no source."""
 
 import sys
+from functools import cache
 from importlib import import_module
 from typing import NamedTuple
 
@@ -73,6 +74,15 @@ def return_freed_memory() -> None:
 
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
+
+
+@cache
+def reuse_freed_memory(size: int) -> None:
+    """Make the allocator keep this much for reuse, so that short-lived arrays do not fault in fresh pages each time.
+
+    glibc keeps up to twice the largest block that it has unmapped. This one is never touched, so it is never resident.
+    """
+    import_module("numpy").empty(size, "u1")
 
 
 def current_rss() -> int:

@@ -14,6 +14,7 @@ def distributions(rows=256, seed=0):
     """Matrices of float32 with 256 columns, by the name of their distribution."""
     random, shape = np.random.default_rng(seed), (rows, 256)
     normal = random.standard_normal(shape)
+    scales = np.random.default_rng(seed).uniform(0.01, 0.02, (rows, 8)).repeat(32, axis=1)
     matrices = {
         "normal": 0.02 * normal,
         "uniform": random.uniform(-1, 1, shape),
@@ -31,6 +32,10 @@ def distributions(rows=256, seed=0):
         "small": 1e-4 * normal,
         "very small": 3e-6 * normal,
         "large": 1e5 * normal,
+        "ternary": np.rint(normal).clip(-1, 1) * scales,
+        "int4": np.rint(3 * normal).clip(-8, 7) * scales,
+        "symmetric int4": np.rint(3 * normal).clip(-7, 7) * scales,
+        "fp4": np.copysign(random.choice([0, 0.5, 1, 1.5, 2, 3, 4, 6], shape), normal) * scales,
     }
     return {name: matrix.astype(np.float32) for name, matrix in matrices.items()}
 

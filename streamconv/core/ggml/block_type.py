@@ -7,7 +7,7 @@ import numpy as np
 from streamconv.core.dtypes import DType
 from streamconv.core.tensors import Array
 
-HALF_LEAST_NORMAL = np.float32(2.0**-14)
+_HALF_LEAST_NORMAL = np.float32(2.0**-14)
 
 
 class Plane(NamedTuple):
@@ -54,12 +54,17 @@ class Plane(NamedTuple):
 class BlockType:
     """One of ggml's block types. Blocks are a vector of `layout`, and values have a row for each block.
 
-    Fields have ggml's names. Codes are raw bytes in it, since numpy copies those much faster than short rows.
+    Fields have ggml's names. Those of codes are raw bytes, since numpy copies those much faster than short rows.
     """
 
     dtype: ClassVar[DType]
     layout: ClassVar[np.dtype[Any]]
     planes: ClassVar[tuple[Plane, ...]]  # from the codes' lowest bits up
+
+    @property
+    def top(self) -> int:
+        """The highest code."""
+        return (1 << sum(plane.bits for plane in self.planes)) - 1
 
     def encode(self, values: Array, blocks: Array) -> None:
         """Fill the blocks from float32 values, or from bfloat16 ones as uint16.
@@ -112,10 +117,10 @@ def expand(values: Array, codes: Array, scales: Array, offsets: Array | None = N
 def halves(scales: Array) -> Array:
     """Round float32 scales to float16."""
     magnitudes = np.abs(scales)
-    if not magnitudes.min() >= HALF_LEAST_NORMAL:
+    if not magnitudes.min() >= _HALF_LEAST_NORMAL:
         # numpy's cast is 25 times slower where it underflows. Adding 0.5 rounds to the spacing of subnormals first.
         rounded = np.copysign(magnitudes + 0.5 - 0.5, scales)
-        scales = np.where(magnitudes < HALF_LEAST_NORMAL, rounded, scales)
+        scales = np.where(magnitudes < _HALF_LEAST_NORMAL, rounded, scales)
     return scales.astype(np.float16)
 
 

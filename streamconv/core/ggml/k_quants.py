@@ -44,7 +44,7 @@ class _WithMinimum(BlockType):
     grids: ClassVar[Grids]
 
     def encode(self, values: Array, blocks: Array) -> None:
-        blocks["d"], blocks["dmin"], scales, minimums, codes = fit_with_minimum(values, self.grids)
+        blocks["d"], blocks["dmin"], scales, minimums, codes = fit_with_minimum(values, self.top, self.grids)
         (early, late), (early_minimums, late_minimums) = scales.view("<u4").T, minimums.view("<u4").T
         words = blocks["scales"].T
         words[0] = early | (late & 0x30303030) << 2
@@ -67,7 +67,7 @@ class Q4_K(_WithMinimum):
     dtype = types.Q4_K
     layout = np.dtype([("d", "<f2"), ("dmin", "<f2"), ("scales", "<u4", 3), ("qs", "V128")])
     planes = (Plane("qs", bits=4, run=32),)
-    grids = Grids(top=15, span=1920, steps=(128, 122, 128, 128, 134, 134), starts=(64, 30, 30, 98, 64, 110))
+    grids = Grids(span=1920, steps=(125, 126, 127, 128, 135), starts=(20, 61, 101, 34, 60))
 
 
 class Q5_K(_WithMinimum):
@@ -76,7 +76,7 @@ class Q5_K(_WithMinimum):
     dtype = types.Q5_K
     layout = np.dtype([("d", "<f2"), ("dmin", "<f2"), ("scales", "<u4", 3), ("qh", "V32"), ("qs", "V128")])
     planes = (Plane("qs", bits=4, run=32), Plane("qh", bits=1, run=32))
-    grids = Grids(top=31, span=1984, steps=(64, 63, 64, 64, 65, 66), starts=(32, 15, 15, 49, 48, 32))
+    grids = Grids(span=1984, steps=(64, 64, 64, 66), starts=(12, 30, 49, 32))
 
 
 class Q6_K(BlockType):
@@ -85,7 +85,7 @@ class Q6_K(BlockType):
     dtype = types.Q6_K
     layout = np.dtype([("ql", "V128"), ("qh", "V64"), ("scales", "i1", 16), ("d", "<f2")])
     planes = (Plane("ql", bits=4, run=64), Plane("qh", bits=2, run=32))
-    grids = Grids(top=31, span=4000, steps=(125, 129, 133, 137), starts=(62, 64, 66, 68))
+    grids = Grids(span=3840, steps=(119, 120, 121, 124, 127), starts=(59, 60, 60, 62, 63))
 
     def encode(self, values: Array, blocks: Array) -> None:
         blocks["d"], blocks["scales"], codes = fit_around_zero(values, self.grids)

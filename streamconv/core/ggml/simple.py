@@ -78,7 +78,7 @@ class _Ranged(BlockType):
             rows = floats.reshape(-1, 32)[zeros]
             lows[zeros] = rows[np.arange(zeros.size), (rows == 0).argmax(axis=1)]
             del rows
-        scales = np.abs(highs - lows) / (2 ** sum(plane.bits for plane in self.planes) - 1)
+        scales = np.abs(highs - lows) / self.top
         blocks["d"], blocks["m"] = halves(scales), halves(lows)
         floats -= lows.repeat(32)
         self._store(blocks, _in_steps(floats, scales, 0.5).astype(np.uint8))
@@ -116,14 +116,14 @@ def _in_steps(floats: Array, scales: Array, addend: float = 0) -> Array:
 
 def _greatest(values: Array, greater: np.ufunc = np.maximum) -> Array:
     """The greatest of each 32 values. Comparing whole shifted vectors is much faster than reducing a short axis."""
-    values, width, lane = values.reshape(-1), 32, 16 // values.itemsize
-    spare = np.empty_like(values)
-    greater(values[:-16], values[16:], out=spare[:-16])
-    for shift in (8, 4, 2, 1):
-        if 2 * shift == lane:  # only the first 16 bytes of each block still count
-            spare, width = spare.view("V16")[:: 32 // lane].copy().view(values.dtype), lane
-        greater(spare[:-shift], spare[shift:], out=spare[:-shift])
-    return spare[::width].copy()
+    values, width = values.reshape(-1), 32
+    for shift in (16, 8, 4, 2, 1):
+        if 2 * shift * values.itemsize == 16:  # only the first 16 bytes of each block still count
+            values, width = values.view("V16")[:: 16 // shift].copy().view(values.dtype), 2 * shift
+        result = np.empty_like(values)
+        greater(values[:-shift], values[shift:], out=result[:-shift])
+        values = result
+    return values[::width].copy()
 
 
 def _peaks(values: Array) -> Array:

@@ -20,9 +20,9 @@ from streamconv.core.tensors import (
 )
 from streamconv.core.views import Box, box_shape, clip, covering_blocks
 from streamconv.errors import DataError
-from streamconv.memory import costs
+from streamconv.memory import costs, process
 
-_TOGETHER = 2  # pieces that are encoded at once. With fewer, threads would spend their time waiting for the GIL
+_TOGETHER = 4  # pieces that are encoded at once. With fewer, threads would spend their time waiting for the GIL
 
 
 class QuantizeBlocks(Op, frozen=True):
@@ -44,20 +44,21 @@ class QuantizeBlocks(Op, frozen=True):
 
         from streamconv.core.ggml.table import BLOCK_TYPES
 
-        block_type, elements = BLOCK_TYPES[self.dtype], inputs[0].reshape(-1, self.dtype.block)
-        result = np.ascontiguousarray(out)
-        blocks = result.reshape(-1).view(block_type.layout)
-        step = (_TOGETHER << 17) // self.dtype.block
-        for start in range(0, len(blocks), step):
-            block_type.encode(self._encodable(elements[start : start + step], context), blocks[start : start + step])
-        if (number := block_type.first_unusable(blocks)) is not None:
-            corner = [start + int(at) for (start, _), at in zip(box, np.unravel_index(number, out.shape), strict=True)]
-            raise self._refusal(corner, context.widened(elements[number], self._read_as))
-        if result is not out:
-            out[...] = result
+        process.reuse_freed_memory(self.scratch())
+        block_type, size = BLOCK_TYPES[self.dtype], self.dtype.block
+        grouped = inputs[0].reshape(*out.shape, size)
+        for at, piece in context.pieces(box, _TOGETHER / size):
+            elements = grouped[at].reshape(-1, size)
+            blocks = np.empty(len(elements), block_type.layout)
+            block_type.encode(self._encodable(elements, context), blocks)
+            if (number := block_type.first_unusable(blocks)) is not None:
+                inside = np.unravel_index(number, box_shape(piece))
+                position = [start + int(index) for (start, _), index in zip(piece, inside, strict=True)]
+                raise self._refusal(position, context.widened(elements[number], self._read_as))
+            out[at] = blocks.view(out.dtype).reshape(box_shape(piece))
 
     def scratch(self) -> int:
-        return costs.QUANTIZING
+        return costs.QUANTIZING + (0 if self._read_as in (BF16, F32) else costs.QUANTIZING_WIDENED)
 
     @property
     def _read_as(self) -> DType:
