@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from streamconv.core.plans import Plan
     from streamconv.core.report import Report
     from streamconv.engine.comparison import Statistics
+    from streamconv.engine.quantization_error import QuantizationLoss
     from streamconv.inference.diagnose.fix_search import Diagnosis
     from streamconv.inference.reference import Agreement
     from streamconv.inference.sampling import Sample
@@ -38,6 +39,7 @@ else:
         "Plan": "core.plans",
         "Report": "core.report",
         "Statistics": "engine.comparison",
+        "QuantizationLoss": "engine.quantization_error",
         "ConvertOptions": "options",
         "DiffOptions": "options",
         "ReadOptions": "options",
@@ -74,6 +76,7 @@ __all__ = [
     "LoadReport",
     "MismatchError",
     "Plan",
+    "QuantizationLoss",
     "ReadOptions",
     "Report",
     "ResourceError",

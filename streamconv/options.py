@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import msgspec
 
 from streamconv.core.dtypes import CAST_TARGETS, DType
+from streamconv.core.ggml.mixes import MIXES
 from streamconv.errors import UsageError
 from streamconv.support.text import parse_size, suggestion
 from streamconv.transforms.table import TransformOption, transform_options
@@ -57,6 +58,7 @@ class ConvertOptions(DiffOptions, total=False):
     """The keywords of `plan`, `convert` and `verify`."""
 
     to: StrPath | None
+    quantize: str | None
     max_shard_size: str | int | None
     overwrite: bool | None
     push_to_hub: str | None
@@ -69,6 +71,7 @@ class Options(msgspec.Struct, frozen=True):
 
     from_: str | None = None
     to: str = "hf"
+    quantize: str | None = None  # a key of MIXES
     max_shard_size: int | None = None
     max_memory: int | None = None
     workers: int | None = None
@@ -164,6 +167,10 @@ def _normalise(name: str, value: Any) -> Any:
             flag = "--" + name.replace("_", "-")
             raise UsageError(flag, f"{value!r} is not a size", "Write one such as 500MB, 2.5GB or 128MiB.")
         return size
+    if name == "quantize":
+        if (mix := str(value).lower()) not in MIXES:
+            raise UsageError("--quantize", f"cannot quantize to {value}", f"Choose from {', '.join(MIXES)}.")
+        return mix
     if name in ("drop", "keep", "ignore_key", "ignore_file") and isinstance(value, str):
         return [value]
     if isinstance(value, Mapping):

@@ -1,8 +1,10 @@
 """Published weights, from the hub."""
 
+import re
 import shutil
 from functools import cache
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -11,10 +13,11 @@ from transformers import AutoTokenizer
 
 import streamconv
 from tests.support import megatron, sources
+from tests.support.gguf_files import assert_same_outputs, run, types_of
 from tests.support.megatron_files import save_legacy, save_torch_dist
 from tests.support.models import LinearGpt2
 from tests.support.outputs import assert_same_bits, load, logits, tensors
-from tests.support.plain import command, contents
+from tests.support.plain import command, contents, write
 from tests.support.titan import save_titan
 from tests.support.transformers_4 import in_transformers_4
 
@@ -28,12 +31,16 @@ RELEASED = {  # the SHA-256 of llm.c's gpt2_124M.bin and gpt2_124M_bf16.bin
 TEXT = "The capital of France is"
 
 
+def as_llmc(published, version):
+    linear = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
+    state = {f"transformer.{name}": t.T if name.endswith(linear) else t for name, t in tensors(published).items()}
+    return sources.llmc_gpt2(state=state, version=version, heads=12)
+
+
 @pytest.mark.parametrize(("dtype", "version"), [("float32", 3), ("bfloat16", 5)])
 def test_llmcs_released_gpt2_both_ways(hub, dtype, version):
     published = hub(GPT2)
-    linear = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
-    state = {f"transformer.{name}": t.T if name.endswith(linear) else t for name, t in tensors(published).items()}
-    assert contents(sources.llmc_gpt2(state=state, version=version, heads=12)) == {".": RELEASED[dtype]}
+    assert contents(as_llmc(published, version)) == {".": RELEASED[dtype]}
 
     assert len(streamconv.convert("model.bin", "out", max_shard_size="100MB").plan.files) > 2
     tokenizer = AutoTokenizer.from_pretrained("out")
@@ -172,3 +179,24 @@ if __name__ == "__main__":
     tokenizer = AutoTokenizer.from_pretrained("out")
     ids = load().generate(**tokenizer(TEXT, return_tensors="pt"), max_new_tokens=1)
     assert tokenizer.decode(ids[0]) == f"{TEXT} Paris"
+
+
+def perplexity_in_llama_cpp(path):
+    write("long.txt", " ".join(topics["specialnames"].split()))  # from Python's manual
+    printed = run("llama-perplexity", "-m", path, "-f", "long.txt", "-c", 512, "--chunks", 4, "-t", 1)
+    return float(re.search(rb"Final estimate: PPL = ([\d.]+)", printed.stdout + printed.stderr)[1])
+
+
+@pytest.mark.parametrize("repo_id", [GPT2, SMOL])
+def test_a_real_model_at_q4_k_m_is_as_good_as_llama_quantizes(hub, repo_id):
+    published = hub(repo_id)
+    source = as_llmc(published, version=3) if repo_id == GPT2 else published
+    streamconv.convert(source, "plain.gguf")
+    assert_same_outputs("plain.gguf", published, within=0.02)
+    streamconv.convert(source, "ours.gguf", quantize="q4_k_m")
+    run("llama-quantize", "plain.gguf", "theirs.gguf", "q4_k_m")
+    assert types_of("ours.gguf") == types_of("theirs.gguf")
+    assert perplexity_in_llama_cpp("ours.gguf") < 1.02 * perplexity_in_llama_cpp("theirs.gguf")
+
+    streamconv.convert("theirs.gguf", "back", dtype="fp32")
+    assert_same_outputs("theirs.gguf", "back", within=0.2)  # llama.cpp quantizes the activations too

@@ -23,4 +23,5 @@ jobs:
           python-version: ${{ matrix.python }}
       - name: Make room for torch and the benchmark's files
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - uses: mamba-org/setup-micromamba@v2  # with which scripts/setup installs llama.cpp
       - run: .ci/run

@@ -11,7 +11,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import Derived
 from streamconv.core.plans import Plan, is_transposed
 from streamconv.core.report import Report, TensorStatus
-from streamconv.core.tensors import Computed, Part, Recipe, Stored, Tensor
+from streamconv.core.tensors import Computed, Part, Recipe, Stored, Tensor, shown_shape
 from streamconv.core.views import Axis, Pair, View, clip
 
 if TYPE_CHECKING:  # the verbs import numpy, which printing a plan must not wait for
@@ -51,7 +51,7 @@ def of_plan(plan: Plan) -> dict[str, Any]:
             {
                 "name": tensor.name,
                 "dtype": tensor.dtype.name,
-                "shape": tensor.shape,
+                "shape": shown_shape(tensor),
                 "file": file.name,
                 "offset": offset,
                 "zeros": tensor.zeros,
@@ -76,7 +76,7 @@ def of_verification(result: Verification) -> dict[str, Any]:
         key: msgspec.to_builtins(value) for key, value in msgspec.structs.asdict(result).items() if key != "plan"
     } | {
         "tensors": len(tensors),
-        "elements": sum(prod(tensor.shape) for tensor in tensors),
+        "elements": sum(prod(shown_shape(tensor)) for tensor in tensors),
         "checksums": len(result.plan.source.checksums),
         "projected_peak_rss": result.plan.budget.peak,
     }
@@ -104,7 +104,7 @@ def _tensor(tensor: Stored) -> dict[str, Any]:
         {"file": str(c.file), "offset": c.offset, "shape": c.shape, "strides": c.strides, "origin": c.origin}
         for c in tensor.chunks
     )
-    return {"dtype": tensor.dtype.name, "shape": tensor.shape, "chunks": chunks}
+    return {"dtype": tensor.dtype.name, "shape": shown_shape(tensor), "chunks": chunks}
 
 
 def _outline(plan: Plan) -> dict[str, Any]:
@@ -124,6 +124,7 @@ def _outline(plan: Plan) -> dict[str, Any]:
         "enclosed": plan.enclosed,
         "shared": plan.files[0].shared,
         "tokenizer": plan.tokenizer,
+        "run": plan.run,
         "max_memory": plan.budget.limit,
         "projected_peak_rss": plan.budget.peak,
         "workers": plan.budget.workers,

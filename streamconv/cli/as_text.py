@@ -15,7 +15,7 @@ from streamconv.core.config import Basis, Value
 from streamconv.core.names import fold
 from streamconv.core.plans import Plan
 from streamconv.core.report import Report
-from streamconv.core.tensors import Recipe, Tensor
+from streamconv.core.tensors import Recipe, Tensor, shown_shape
 from streamconv.support.text import counted, file_size, memory_size
 
 if TYPE_CHECKING:  # the verbs import numpy, which printing a plan must not wait for
@@ -35,7 +35,7 @@ def of_inspection(found: Inspection, verbose: bool) -> Iterator[str]:
     yield from section("Dtypes", _dtypes(found))
     yield from section("Steps", (f"{step}: {state}" for step, state in source.steps.items()))
     yield from _config(found.config, verbose)
-    shapes = ((name, f"{tensor.dtype.name} {list(tensor.shape)}") for name, tensor in source.tensors.items())
+    shapes = ((name, f"{tensor.dtype.name} {list(shown_shape(tensor))}") for name, tensor in source.tensors.items())
     yield from section("Tensors", (": ".join(entry) for entry in shapes) if verbose else fold(shapes))
     yield from _accounts(found.report or Report())
     yield from section("Notes", source.notes)
@@ -65,13 +65,16 @@ def of_conversion(result: Conversion, verbose: bool) -> Iterator[str]:
     written, seconds = result.bytes_written, result.seconds
     speed = f"{file_size(written)} in {seconds:.2f} s, {file_size(written / seconds)}/s"
     yield from section("Done", [f"{speed}, peak RSS {memory_size(result.peak_rss)}"])
+    yield from section("Run", filter(None, [result.plan.run]))
 
 
 def of_verification(result: Verification) -> Iterator[str]:
     """The lines that `verify` prints."""
     plan, values = result.plan, result.values
     tensors = plan.tensors
-    equal = f"all {sum(prod(tensor.shape) for tensor in tensors):,} elements of {counted(len(tensors), 'tensor')}"
+    equal = (
+        f"all {sum(prod(shown_shape(tensor)) for tensor in tensors):,} elements of {counted(len(tensors), 'tensor')}"
+    )
     rest = ", and so do the index and the side files" if plan.is_folder else ", and so does the header"
     if plan.side_files and not plan.is_folder:
         rest = ", and so do the header and the files beside it"
@@ -81,13 +84,21 @@ def of_verification(result: Verification) -> Iterator[str]:
     for title, field in (("NaN", "nan"), ("Infinite", "infinite")):
         counts = [(name, f"{getattr(found, field):,}") for name, found in values.items() if getattr(found, field)]
         yield from section(title, fold(counts) or ["none"])
-    if any(part.tensor.dtype != tensor.dtype for tensor in tensors for part in tensor.parts):
+    if any(part.tensor.dtype != tensor.dtype for tensor in tensors for part in tensor.parts) and not result.quantized:
         error, name = max(((found.largest_error, name) for name, found in values.items()), default=(0.0, ""))
         flushed = counted(sum(found.flushed_to_zero for found in values.values()), "value")
         where = f" in {name}" if error else ""
         yield from section("Cast", [f"largest error {error:.6g}{where}; {flushed} flushed to zero"])
+    yield from section("Quantized", _quantization_errors(result))
     yield from section("Notes", result.notes)
     yield from section("Done", [f"{result.seconds:.2f} s, peak RSS {memory_size(result.peak_rss)}"])
+
+
+def _quantization_errors(result: Verification) -> Iterator[str]:
+    types = {tensor.name: tensor.dtype.name for tensor in result.plan.tensors if tensor.name in result.quantized}
+    width = max(map(len, types), default=0)
+    for name, error in result.quantized.items():
+        yield f"{name:<{width}}  {types[name]}  RMS error {error.relative:.2%} of its RMS, largest {error.largest:.3g}"
 
 
 def section(title: str, lines: Iterable[str]) -> Iterator[str]:
@@ -104,7 +115,7 @@ def _source(source: Checkpoint, layout: str) -> Iterator[str]:
 def _model(architecture: str | None, tensors: Iterable[Tensor | Recipe]) -> str:
     elements: Counter[str] = Counter()
     for tensor in tensors:
-        elements[tensor.dtype.name] += prod(tensor.shape)
+        elements[tensor.dtype.name] += prod(shown_shape(tensor))
     dtypes = ", ".join(name for name, _ in elements.most_common())
     return f"{architecture or 'of no known architecture'}, {elements.total():,} elements, {dtypes}"
 
@@ -152,8 +163,10 @@ def _outline(plan: Plan, verbose: bool, *, in_full: bool) -> Iterator[str]:
     if verbose:
         yield from section("Tensors", _transforms(plan))
         yield from section("Files", _input_files(plan))
+    elif in_full and any(tensor.dtype.block > 1 for tensor in tensors):
+        yield from section("Types", fold((tensor.name, tensor.dtype.name) for tensor in tensors))
     files = [f"{plan.destination or 'DST'} (layout {plan.to_layout}; {file_size(plan.size)})"]
-    if plan.is_folder and (in_full or len(plan.files) < 10):
+    if (plan.is_folder and (in_full or len(plan.files) < 10)) or plan.is_split:
         files += [
             f"  {file.name}  {file_size(file.size)}, {counted(len(file.tensors), 'tensor')}" for file in plan.files
         ]
@@ -178,7 +191,7 @@ def _input_files(plan: Plan) -> Iterator[str]:
 def _transforms(plan: Plan) -> Iterator[str]:
     for file in plan.files:
         for tensor, offset in file.placed():
-            yield f"{tensor.name} {tensor.dtype.name} {list(tensor.shape)} at {file.name}+{offset}"
+            yield f"{tensor.name} {tensor.dtype.name} {list(shown_shape(tensor))} at {file.name}+{offset}"
             for part in tensor.parts:
                 found = part_of(tensor, part)
                 line = "  {transform}: {name} at {file}+{offset}" if found["file"] else "  {transform}"

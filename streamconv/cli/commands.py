@@ -121,10 +121,11 @@ _comparing = _options(
 )
 _converting = _options(
     click.option("--to", metavar="LAYOUT", help="The layout to write: a name or a TOML file. [default: hf]"),
+    click.option("--quantize", metavar="TYPE", help="For a .gguf DST: q8_0, q4_0, q4_k_m, q5_k_m or q6_k."),
     _for_files,
     _reading,
     _tokenizer,
-    click.option("--max-shard-size", metavar="SIZE", help="[default: 5GB]"),
+    click.option("--max-shard-size", metavar="SIZE", help="[default: 5GB for a folder; one GGUF file is not split]"),
     _running,
     click.option("--ignore-checksums", is_flag=True, help="Convert a PyTorch file whose CRCs fail."),
     click.option("--overwrite", is_flag=True, help="Replace the model in DST."),

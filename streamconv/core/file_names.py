@@ -81,6 +81,14 @@ def is_pickled(name: str) -> bool:
     return found is not None and found[3] == "bin"
 
 
+GGUF_SPLIT = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.(?i:gguf))")
+
+
+def split_name(stem: str, number: int, count: int, suffix: str = ".gguf") -> str:
+    """The name under which llama.cpp looks for one split of a GGUF model. They are numbered from 1."""
+    return f"{stem}-{number:05d}-of-{count:05d}{suffix}"
+
+
 TEMPLATES = "additional_chat_templates"
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 

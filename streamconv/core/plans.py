@@ -171,7 +171,7 @@ class Plan(Struct, frozen=True, dict=True):
     files: list[WeightsFile]
     side_files: list[SideFile]
     writer: str  # its name in outputs/table.py
-    is_folder: bool  # if not, the destination is the one weights file, and the side files go in its folder
+    is_folder: bool  # if not, the destination is the one weights file, and side files or splits go in its folder
     tokenizer: str | None
     default_tokenizer: bool  # it is GPT-2's from the hub, which a conversion may rightly go without
     sources: Sources  # all that is read: `source`, any adapter, configs, and the files that are copied
@@ -179,12 +179,18 @@ class Plan(Struct, frozen=True, dict=True):
     notes: list[Note]
     input_files: dict[str, FileStatus] = {}  # by path, for the folder of every input
     enclosed: list[str] = []  # the configs inside that one file
+    run: str | None = None  # the command that runs the output
     destination: str | None = None
     disk_free: int | None = None
 
     @property
     def tensors(self) -> list[Recipe]:
         return [tensor for file in self.files for tensor in file.tensors]
+
+    @property
+    def is_split(self) -> bool:
+        """Whether several files, whose names are made from the destination's, take the place of that one file."""
+        return not self.is_folder and len(self.files) > 1
 
     @property
     def names(self) -> list[str]:

@@ -1,6 +1,6 @@
 """The settings that decide RoPE's frequencies. engine/rope_frequencies.py computes them."""
 
-from math import prod
+from math import log, pi, prod
 from typing import Any, NamedTuple
 
 from streamconv.core.views import Shape
@@ -24,6 +24,31 @@ class Rope(NamedTuple):
     @property
     def factor(self) -> float:
         return float(self.scaling.get("factor") or self.context / self.trained_length)
+
+
+def llama3_divisors(rope: Rope) -> list[float]:
+    """Return what Llama 3's scaling divides each frequency by: 1 for the high ones, and the factor for the low."""
+    few, many = rope.scaling["low_freq_factor"], rope.scaling["high_freq_factor"]
+    divisors = []
+    for feature in range(0, rope.head_size, 2):
+        turns = rope.trained_length / (2 * pi * rope.theta ** (feature / rope.head_size))
+        slowed = 0 if turns > many else 1 if turns <= few else (many - turns) / (many - few)
+        divisors.append(1 / (1 - slowed + slowed / rope.factor))
+    return divisors
+
+
+def yarn_gain(rope: Rope) -> float:
+    """Return the factor by which YaRN multiplies queries and keys."""
+    scaling = rope.scaling
+
+    def gain_for(weight: float) -> float:
+        return 1 + 0.1 * weight * log(max(1, rope.factor))
+
+    if scaling.get("attention_factor"):
+        return float(scaling["attention_factor"])
+    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+        return gain_for(scaling["mscale"]) / gain_for(scaling["mscale_all_dim"])
+    return gain_for(1)
 
 
 def position_axis(shape: Shape) -> int | None:

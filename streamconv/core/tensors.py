@@ -196,6 +196,11 @@ def shapes_of(tensors: Mapping[str, Tensor | Recipe]) -> Mapping[str, Shape]:
     return Derived(tensors, lambda name: tensors[name].shape)
 
 
+def shown_shape(tensor: Tensor | Recipe) -> Shape:
+    """Return its shape for people, which counts the values in blocks and not the blocks."""
+    return tensor.dtype.logical_shape(tensor.shape) if tensor.dtype.block > 1 else tensor.shape
+
+
 def inputs_of(tensor: Tensor | Recipe) -> list[Tensor | Recipe]:
     """Return what a recipe or a computed tensor is directly made from. A stored tensor has no inputs."""
     if isinstance(tensor, Recipe):
@@ -264,6 +269,7 @@ class Recipe(Struct, frozen=True, gc=False):
     shape: Shape
     parts: tuple[Part, ...]
     zeros: int = 0
+    finite: bool = False  # the engine refuses a NaN or an infinity in it, as it is made
 
     @property
     def nbytes(self) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamconv.core.rope_spec import Rope
+from streamconv.core.rope_spec import Rope, llama3_divisors, yarn_gain
 from streamconv.core.tensors import Array
 
 # A table may have passed through bfloat16 twice, as frequencies and as sines, or through float16's subnormals.
@@ -65,36 +65,18 @@ def _dynamic(rope: Rope) -> Frequencies:
     return Frequencies(_plain(rope, stretch=(1 + rope.factor * overshoot) ** (rope.head_size / (rope.head_size - 2))))
 
 
-def _blended(rope: Rope, slowed_share: Array) -> Array:
-    """Between the plain speeds, and those divided by the factor."""
-    share = np.clip(slowed_share, 0, 1)
-    return np.asarray(_plain(rope) * (1 - share + share / rope.factor))
-
-
-def _llama3(rope: Rope) -> Frequencies:
-    turns = _plain(rope) * rope.trained_length / (2 * math.pi)
-    few, many = rope.scaling["low_freq_factor"], rope.scaling["high_freq_factor"]
-    return Frequencies(_blended(rope, (many - turns) / (many - few)))
-
-
 def _yarn(rope: Rope) -> Frequencies:
     scaling = rope.scaling
 
     def pair_that_makes(turns: float) -> float:
         return rope.head_size / 2 * math.log(rope.trained_length / (2 * math.pi * turns), rope.theta)
 
-    def gain_for(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(1, rope.factor))
-
     first, last = pair_that_makes(scaling.get("beta_fast") or 32), pair_that_makes(scaling.get("beta_slow") or 1)
     if scaling.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, rope.head_size - 1)
-    speeds = _blended(rope, (np.arange(rope.head_size // 2) - first) / (last - first or 0.001))
-    gain = gain_for(1)
-    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
-        gain = gain_for(scaling["mscale"]) / gain_for(scaling["mscale_all_dim"])
-    return Frequencies(speeds, scaling.get("attention_factor") or gain)
+    slowed = np.clip((np.arange(rope.head_size // 2) - first) / (last - first or 0.001), 0, 1)
+    return Frequencies(_plain(rope) * (1 - slowed + slowed / rope.factor), yarn_gain(rope))
 
 
 def _longrope(rope: Rope) -> Frequencies:
@@ -107,7 +89,7 @@ _SCALINGS: dict[str, Callable[[Rope], Frequencies]] = {
     "default": lambda rope: Frequencies(_plain(rope)),
     "linear": lambda rope: Frequencies(_plain(rope) / rope.factor),
     "dynamic": _dynamic,
-    "llama3": _llama3,
+    "llama3": lambda rope: Frequencies(_plain(rope) / np.asarray(llama3_divisors(rope), np.float32)),
     "yarn": _yarn,
     "longrope": _longrope,
 }

@@ -24,7 +24,7 @@ from streamconv.core.tensors import (
     fixed_dtype_of,
 )
 from streamconv.core.views import Box, Pair, Shape, View, box_shape, clip, from_corner, in_tensor, row_major, whole
-from streamconv.engine.casts import BLOCK, Overflow, all_finite, bits
+from streamconv.engine.casts import BLOCK, Overflow, all_finite, bits, non_finite
 from streamconv.engine.ledger import Ledger
 from streamconv.engine.sink import ALIGNMENT
 from streamconv.engine.tiles import Overlaps, Patch, boxes, slices
@@ -47,6 +47,8 @@ class Worker:
         """The patch's elements, as unsigned integers at byte `at` of the buffer."""
         out = self.buffer[at : at + patch.nbytes].view(bits(patch.recipe.dtype))
         self._fill(patch, out)
+        if patch.recipe.finite and not all_finite(out, patch.recipe.dtype):
+            raise _non_finite_error(patch, out)
         return out
 
     def _fill(self, patch: Patch, out: Array) -> None:
@@ -196,3 +198,13 @@ def _overflow_error(part: Part, dtype: DType, value: str) -> DataError:
         cause = f"{part.name} holds {value}, which would become infinite in {dtype.name}"
         advice = "Choose a wider --dtype, or keep the source's."
     return DataError(first_file(part.tensor), cause, advice)
+
+
+def _non_finite_error(patch: Patch, out: Array) -> DataError:
+    recipe = patch.recipe
+    start = next(start for start in range(0, len(out), BLOCK) if not all_finite(out[start:][:BLOCK], recipe.dtype))
+    index = np.unravel_index(start + non_finite(out[start:][:BLOCK], recipe.dtype).argmax(), patch.shape)
+    element = in_tensor(patch.box, tuple((int(at), int(at) + 1) for at in index))
+    part = next(part for part in recipe.parts if any(clip(part.pair.swapped(), element)))
+    cause = f"{part.name} holds a NaN or an infinity, with which the model cannot run"
+    return DataError(first_file(part.tensor), cause, "The training may have diverged. Convert an earlier checkpoint.")

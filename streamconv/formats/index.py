@@ -115,7 +115,7 @@ def read(candidate: Candidate) -> Checkpoint:
 def marked_if_a_shard(checkpoint: Checkpoint) -> Checkpoint:
     """Mark the checkpoint of a single file as incomplete, if that file is one shard of several."""
     count = _shard_count(checkpoint.place)
-    if count < 2:
+    if count < 2 or len(checkpoint.files) > 1:  # a GGUF split leads to the others by itself
         return checkpoint
     why = f"{checkpoint.place.name} is one of {count} shards, not a whole model"
     note = Note("source", f"{why}. Name its folder to get them all.")

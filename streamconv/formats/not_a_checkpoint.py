@@ -6,7 +6,6 @@ from streamconv.formats.llmc import header as llmc
 
 _BY_START = {
     b"version https://git-lfs": ("a Git LFS pointer, not the weights", "Run `git lfs pull` in its repository."),
-    b"GGUF": ("a GGUF file, which streamconv does not read", "Convert from the checkpoint it was made from."),
     b"\x89HDF": ("an HDF5 file, which streamconv does not read", "Export the weights as safetensors first."),
     b"\x1f\x8b\x08": ("a gzip archive", "Unpack it first."),
     b"<!doctype html": ("a web page, not a checkpoint", "Download the raw file, signing in if the site asks."),
@@ -34,5 +33,5 @@ def known_refusal(candidate: Candidate) -> SourceError | None:
 def unknown_refusal(candidate: Candidate) -> SourceError:
     """Return the error for a file that no reader recognises."""
     cause = f"is in no known format (it starts with {candidate.head[:8].hex(' ')})"
-    advice = "streamconv reads llm.c, llama2.c, safetensors and PyTorch files. If this is one, it is cut or damaged."
+    advice = "streamconv reads safetensors, PyTorch, GGUF, llm.c and llama2.c files. If it is one, it is damaged."
     return SourceError(candidate.file, cause, advice)

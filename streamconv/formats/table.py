@@ -12,6 +12,7 @@ from streamconv.formats.distributed.deepspeed import reader as deepspeed
 from streamconv.formats.distributed.fsdp import reader as fsdp
 from streamconv.formats.distributed.megatron import legacy as megatron_legacy
 from streamconv.formats.distributed.megatron import torch_dist as megatron_distributed
+from streamconv.formats.gguf import reader as gguf
 from streamconv.formats.llmc import gpt2 as llmc_gpt2
 from streamconv.formats.llmc import llama as llmc_llama
 from streamconv.formats.torch import file as torch_file
@@ -32,6 +33,7 @@ SINGLE_FILES = (
     Format("torch", torch_file.recognises, torch_file.read, takes_key=True),
     Format("llmc-gpt2", llmc_gpt2.recognises, llmc_gpt2.read, has_master_weights=True),
     Format("llmc-llama", llmc_llama.recognises, llmc_llama.read, has_master_weights=True),
+    Format("gguf", gguf.recognises, gguf.read),
     Format("llama2c", llama2c.recognises, llama2c.read),
     Format("safetensors", safetensors.recognises, safetensors.read_candidate),
 )

@@ -8,13 +8,14 @@ from pathlib import Path
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import HEAD, Architecture
 from streamconv.errors import LayoutError
+from streamconv.layout.gguf import gguf_text
 from streamconv.layout.schema import Layout, Renaming, in_memory_rules
 from streamconv.layout.toml_format import parse
 from streamconv.storage.local import LocalFile
 from streamconv.support import limits
 from streamconv.support.text import suggestion
 
-HF = "hf"
+HF, GGUF = "hf", "gguf"
 NO_LAYOUT = "none"
 # Each stands for the layouts whose names begin with it, and the model picks among them.
 _GROUPS = (HF, "llmc", "torchtitan", "torchtune")
@@ -32,6 +33,8 @@ def builtin(name: str) -> Layout:
     group, _, architecture = name.partition("-")
     if group == HF:
         layout = parse(_hf_text(ARCHITECTURES[architecture]).encode(), name)
+    elif group == GGUF:  # these are not listed, since only that format's reader and writer choose them
+        layout = parse(gguf_text(ARCHITECTURES[architecture]).encode(), name)
     else:
         layout = parse((_FOLDER / f"{name}.toml").read_bytes(), name)
     assert isinstance(layout, Layout)
@@ -59,6 +62,8 @@ def load(spec: str) -> list[Layout] | Renaming:
         parsed = parse(LocalFile(spec).read_all(limits.CONFIG_BYTES), spec)
         return [parsed] if isinstance(parsed, Layout) else parsed
     advice = suggestion(spec, [*_GROUPS, *names]) + "`streamconv layouts` lists them."
+    if spec.lower().startswith(GGUF):
+        advice = "Leave it out. A GGUF source is recognised, and a DST that ends with .gguf is written as one."
     raise LayoutError(spec, "is neither a layout nor a file", advice)
 
 

@@ -22,6 +22,10 @@ from streamconv.model.source import Source
 from streamconv.model.validate import refuse_if_doubtful, validate
 
 
+class NoLayoutError(LayoutError):
+    """A model must be of a known architecture for this, and it fits none."""
+
+
 class Purpose(Enum):
     """What the model is wanted for, which decides whether it is read through its layout."""
 
@@ -34,6 +38,9 @@ def resolve(source: Source, purpose: Purpose, detect: Callable[[Source], Detecte
     """The model of a source's own checkpoint. `detect` finds its layout, and `to` is the layout that --to names."""
     if not source.checkpoint.files:  # all the weights are in its components
         return replace(validate(source, None).accepted(), library=pipeline_library(source.checkpoint.place))
+    if source.checkpoint.obstacle and not source.keeps_names:
+        advice = "Convert the model that it was made from. --from none takes its plain tensors, under their own names."
+        raise SourceError(source.where, source.checkpoint.obstacle, advice)
     if source.checkpoint.incomplete and purpose is not Purpose.REARRANGE and not source.stated:
         source.require_readable()
         return _plain(source)
@@ -84,9 +91,9 @@ def _fits_no_layout(source: Source) -> LayoutError:
     model_type, known = source.configs.model_type, ", ".join(ARCHITECTURES)
     if model_type and model_type not in ARCHITECTURES:
         cause = f"is a {model_type} model, and layouts describe only {known}"
-        return LayoutError(source.where, cause, "Leave out --to, or give it a layout that only renames.")
+        return NoLayoutError(source.where, cause, "Leave out --to, or give it a layout that only renames.")
     advice = "Give --from a layout that names an architecture; docs/layouts.md shows how to write one."
-    return LayoutError(source.where, f"its tensors' names fit no layout of {known}", advice)
+    return NoLayoutError(source.where, f"its tensors' names fit no layout of {known}", advice)
 
 
 def _with_buffer_checks(model: Model) -> Model:

@@ -2,9 +2,9 @@
 
 import os
 
-from streamconv.errors import DestinationError
+from streamconv.errors import DestinationError, UsageError
 from streamconv.layout.schema import Layout
-from streamconv.outputs.gguf_file import GGUF_FILE
+from streamconv.outputs.gguf.writer import GGUF_FILE
 from streamconv.outputs.hf_folder import HF_FOLDER
 from streamconv.outputs.llmc_file import LLMC_FILE
 from streamconv.outputs.safetensors_file import SAFETENSORS_FILE
@@ -20,9 +20,17 @@ WRITERS = [
 ]
 
 
-def writer_for(destination: str | None, layout: Layout | None, *, verifying: bool = False) -> Writer:
+def writer_for(
+    destination: str | None, layout: Layout | None, *, verifying: bool = False, quantizing: bool = False
+) -> Writer:
     """The writer of DST. It is a folder despite its suffix if it ends with a slash, or is one and is being verified."""
     name = "" if verifying and os.path.isdir(destination or "") else os.path.basename(destination or "")
+    if quantizing:
+        if destination is not None and not GGUF_FILE.claims(name, None):
+            raise UsageError(
+                "--quantize", f"writes GGUF, which {destination} is not", "Name a DST that ends with .gguf."
+            )
+        return GGUF_FILE
     first, *others = [writer for writer in WRITERS if writer.claims(name, layout)] or [HF_FOLDER]
     if others and layout and not verifying:
         cause = f"names a {others[0].name}, and {layout.name} has a format of its own"

@@ -1,7 +1,8 @@
 """What a writer is. The verbs call it in this order:
 
 1. `claims` chooses it, by DST's name and the layout of --to.
-2. `lay_out` turns a model into files, from headers alone. The engine then writes their bytes.
+2. `model_of` may take the model from the pipeline in its own way, and `lay_out` turns that into files, from headers
+   alone. The engine then writes their bytes.
 3. `cross_check` may have another library open each staged file, before it is published.
 4. `reopen` finds the tensors in the finished files, for `verify`.
 """
@@ -24,11 +25,13 @@ from streamconv.core.tensors import dense
 from streamconv.errors import SourceError
 from streamconv.formats.detect import open_checkpoint
 from streamconv.layout.schema import Layout
+from streamconv.memory.projection import Needs
 from streamconv.model.model import Model
 from streamconv.options import Options
 from streamconv.outputs.folder_entries import FolderEntry
 from streamconv.outputs.target import Target
 from streamconv.storage.local import LocalPlace
+from streamconv.transforms.pipeline import Pipeline
 
 
 class WriteJob(Struct, frozen=True, kw_only=True):
@@ -55,6 +58,8 @@ class LaidOut(Struct, frozen=True, kw_only=True):
     files: list[WeightsFile]
     side_files: list[SideFile] = []
     result: list[str] = []  # what the output is, for the summary. By default, "one" and the writer's name
+    layout: str | None = None  # the name of its tensors' layout, if --to has not chosen that
+    run: str | None = None  # the command that runs the output
     notes: list[Note] = []
     config: Config | None = None  # the model's, if the writer has changed it, as with a tokenizer's ids
     inputs: list[File] = []  # that were read or are copied, beside the source's weights and configs
@@ -64,6 +69,7 @@ class LaidOut(Struct, frozen=True, kw_only=True):
     entries: Sequence[FolderEntry] = ()  # of the source's folder, where its files were looked at in order to copy them
     with_credentials: Collection[str] = ()  # the paths of the files that are left out because they hold one
     memory: int = 0  # that making the side files takes
+    needs: Needs = Needs()  # any other memory that the layout holds, or took while it was made
 
 
 Reopened = dict[WeightNames, Checkpoint]  # a checkpoint for each set of weights that a plan's files are `among`
@@ -75,8 +81,9 @@ def suffix(*suffixes: str) -> Callable[[str, Layout | None], bool]:
 
 
 def by_its_reader(plan: Plan, path: str) -> Reopened:
-    """A `reopen` for a single file of a format that streamconv reads, so that its own header says where tensors are."""
-    return {plan.files[0].among: open_checkpoint(path, Options())}
+    """A `reopen` for a file of a format that streamconv reads, so that its own header says where tensors are."""
+    first = os.path.join(os.path.dirname(path), plan.files[0].name) if plan.is_split else path
+    return {plan.files[0].among: open_checkpoint(first, Options())}
 
 
 def as_planned(plan: Plan, path: str) -> Reopened:
@@ -97,4 +104,5 @@ class Writer(Struct, frozen=True):
     lay_out: Callable[[WriteJob], LaidOut]
     reopen: Callable[[Plan, str], Reopened] = as_planned
     cross_check: Callable[[Path, WeightsFile], None] | None = None
-    is_folder: bool = False  # if not, DST is the one weights file, and any side files go in the same folder
+    is_folder: bool = False  # if not, DST is the one weights file, and any side files or splits go in the same folder
+    model_of: Callable[[Pipeline], Model] | None = None  # for a format with a layout of its own

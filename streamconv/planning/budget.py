@@ -35,17 +35,19 @@ def make_budget(
     *,
     verifying: bool = False,
     tokenizer: int = 0,
+    planning: int = 0,
     upload: int = 0,
     scratch: int = 0,
 ) -> Budget:
     """Choose the workers and the tile size that fit --max-memory, or raise if none do.
 
-    The numbers are bytes beyond `needs_of`: `other_memory` and `tokenizer` are held throughout, `upload` is taken after
-    the workers end, and `scratch` by each worker.
+    The numbers are bytes beyond `needs_of`: `other_memory` and `tokenizer` are held throughout, `planning` is taken
+    until the plan is made, `upload` after the workers end, and `scratch` by each worker.
     """
     needs = needs_of(sources, recipes, options, verifying=verifying)
     needs = needs._replace(
         held=needs.held + other_memory + tokenizer,
+        planning=needs.planning + planning,
         idle=max(needs.idle, upload, costs.FINISHING),
         scratch=needs.scratch + scratch,
     )

@@ -46,8 +46,9 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
     to = [] if options.to == registry.HF else registry.load(options.to)
     layout = to[0] if isinstance(to, list) and to else None
     require_room_to_plan(opened.sources)
-    model = pipeline.model(Purpose.REARRANGE if layout else Purpose.WRITE)
-    writer = writer_for(destination, layout, verifying=verifying)
+    writer = writer_for(destination, layout, verifying=verifying, quantizing=options.quantize is not None)
+    purpose = Purpose.REARRANGE if layout else Purpose.WRITE
+    model = writer.model_of(pipeline) if writer.model_of else pipeline.model(purpose)
     if model.components and not writer.is_folder:
         cause = "names one file, and the source has weights in these parts:"
         advice = "Name a folder as DST, or one part's weights as SRC."
@@ -84,8 +85,9 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
         opened.sources,
         recipes,
         options,
-        other,
+        other + output.needs.held,
         verifying=verifying,
+        planning=output.needs.planning,
         tokenizer=output.memory,
         upload=upload,
     )
@@ -101,7 +103,8 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
         result=[what, *describe_changes(model), *details],
         architecture=model.model_type,
         from_layout=model.layout_name,
-        to_layout=options.to,
+        to_layout=output.layout or options.to,
+        run=output.run,
         config=_shown_config(model, output.config or model.config),
         report=_report(model).then(target.report),
         checks=model.all_checks,

@@ -9,7 +9,7 @@ from posixpath import basename, dirname, join, normpath
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.core.file_names import TEMPLATES, is_index
+from streamconv.core.file_names import GGUF_SPLIT, TEMPLATES, is_index
 from streamconv.core.notes import Note
 from streamconv.core.pipeline_index import PIPELINE_INDEXES, component_paths, inner_path
 from streamconv.core.plans import Plan, SideFile
@@ -33,7 +33,7 @@ class Changes(Struct, frozen=True):
     replaced: list[str] = []  # by a new file of the same name
     set_aside: dict[str, str] = {}  # files that are in the way and belong to no model, with their new names
     left: list[str] = []  # configs and tokenizer files that belong to no old model, and stay
-    other_weights: list[str] = []  # safetensors files under names of the user's own, which stay
+    other_weights: list[str] = []  # safetensors files under names of the user's own, or old splits, which stay
     equal: list[str] = []  # a one-file output's side files that are already there, and are not touched
     modes: dict[str, int] = {}  # the permissions that new files inherit
 
@@ -94,19 +94,33 @@ def find_changes(
 
 
 def _of_one_file(destination: Destination, plan: Plan, in_the_way: list[str], earlier: Changes) -> Changes:
-    """The changes for a one-file output. Other files in its folder may serve other models, so none is deleted."""
+    """The changes for a one-file output. Other files in its folder may serve other models, so none is deleted.
+
+    Splits replace all that their DST may have given before: that one file, and splits of any count.
+    """
+    own = [destination.path.name, *_splits_of(destination)]
+    old = [name for name in own if name not in plan.names and destination.has_file(name)] if plan.is_split else []
     present = [side for side in plan.side_files if side.name in in_the_way]
     equal = [side.name for side in present if _has_content(destination.home(side.name), side)]
     differing = [side.name for side in present if side.name not in equal]
     is_loaded = is_weights_file(destination.path.name)
     read = [name for name in destination.neighbours() if name not in plan.names and is_model_file(name)]
     return Changes(
+        removed=old,
+        other_weights=[] if plan.is_split else own[1:],
         replaced=[name for name in in_the_way if name not in destination.beside],
         set_aside=earlier.set_aside | {name: _spare_name(destination, name, plan.names) for name in differing},
         left=[name for name in read if is_loaded or (destination.beside and is_tokenizer_file(name))],
         equal=equal,
         modes=earlier.modes,
     )
+
+
+def _splits_of(destination: Destination) -> list[str]:
+    """The files in its folder that are named as llama.cpp's splits of it."""
+    splits = filter(None, map(GGUF_SPLIT.fullmatch, destination.neighbours()))
+    own = destination.path.stem, destination.path.suffix.lower()
+    return [split[0] for split in splits if split.group("stem", "suffix") == own]
 
 
 def _has_content(path: Path, side: SideFile) -> bool:

@@ -19,22 +19,25 @@ _LONGEST_NAME = 200  # that leaves room for the staging folder's suffix
 class Destination:
     """The output's location: a folder, or one file with the side files that go in its folder (`beside`).
 
+    If that file `is_split`, its splits go in its folder too, and nothing is written under its own name.
+
     Names use `/`, as a plan's do. Links are resolved once, here, as far as the folder that receives the files. No link
     below that is followed, so if a one-file destination is a link, the link itself is replaced.
     """
 
-    def __init__(self, given: str, *, is_folder: bool, beside: Iterable[str] = ()) -> None:
+    def __init__(self, given: str, *, is_folder: bool, beside: Iterable[str] = (), is_split: bool = False) -> None:
         if not given or "://" in given:
             raise DestinationError(given or "''", "is not a local path", "Name a local folder or file to write.")
         self.label = given
         named = Path(given)
         self.path = Path(os.path.realpath(named)) if is_folder else Path(os.path.realpath(named.parent), named.name)
-        self.is_folder = is_folder
+        self.is_folder, self.is_split = is_folder, is_split
         self.beside = set() if is_folder else set(beside)
 
     @classmethod
     def of(cls, plan: Plan, given: str) -> "Destination":
-        return cls(given, is_folder=plan.is_folder, beside=(side.name for side in plan.side_files))
+        beside = (side.name for side in plan.side_files)
+        return cls(given, is_folder=plan.is_folder, beside=beside, is_split=plan.is_split)
 
     def __str__(self) -> str:
         return self.label
@@ -46,7 +49,7 @@ class Destination:
 
     def home(self, name: str) -> Path:
         """Return the final path of the plan's file with this name."""
-        return self.folder / name if self.is_folder or name in self.beside else self.path
+        return self.folder / name if self.is_folder or self.is_split or name in self.beside else self.path
 
     def neighbour(self, name: str) -> Path:
         """Return the path of any other file in the folder that receives the files."""

@@ -8,6 +8,7 @@ from streamconv.core.file_names import (
     ADAPTER,
     ADAPTER_CONFIG,
     CONFIG,
+    GGUF_SPLIT,
     MODULES,
     OF_A_TOKENIZER,
     PIPELINE,
@@ -58,7 +59,12 @@ def is_model_file(name: str) -> bool:
 
 def is_entry_point(name: str) -> bool:
     """Return whether a loader starts from this file. It must never be present without the files that it describes."""
-    return is_index(name) or basename(name) in _ENTRY_POINTS
+    return is_index(name) or basename(name) in _ENTRY_POINTS or _is_first_split(name)
+
+
+def _is_first_split(name: str) -> bool:
+    split = GGUF_SPLIT.fullmatch(name)
+    return split is not None and int(split["number"]) == 1
 
 
 def model_folder(name: str) -> str | None:
@@ -79,7 +85,7 @@ def publishing_order(names: Iterable[str]) -> list[str]:
     def place(name: str) -> tuple[int, int, int, str]:
         if not is_entry_point(name):
             return 0 if is_weights_file(name) else 1, 0, 0, name
-        rank = -1 if is_index(name) else _ENTRY_POINTS.index(basename(name))
+        rank = _ENTRY_POINTS.index(basename(name)) if basename(name) in _ENTRY_POINTS else -1
         return 2, -name.count("/"), rank, name
 
     return sorted(names, key=place)

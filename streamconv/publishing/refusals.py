@@ -139,7 +139,7 @@ def _require_nothing_misleading(destination: Destination, plan: Plan, changes: C
 
 def _require_fit_neighbours(destination: Destination, plan: Plan, changes: Changes) -> None:
     """Refuse files in a one-file output's folder that block its side files, or would be loaded as a part of it."""
-    if folders := sorted(name for name in destination.beside if destination.neighbour(name).is_dir()):
+    if folders := sorted(name for name in plan.names if destination.home(name).is_dir()):
         raise DestinationError(destination, "needs files in its folder where there are folders:", _MOVE_THEM, folders)
     misleading: list[str] = []
     if any(map(is_tokenizer_file, destination.beside)):
@@ -194,6 +194,9 @@ def _require_writable(destination: Destination, plan: Plan, changes: Changes) ->
 
 
 def _require_vacant(destination: Destination, plan: Plan, changes: Changes, placed: Collection[str]) -> None:
+    if destination.is_split and changes.touched:
+        advice = "Name another destination, or give --overwrite to replace them."
+        raise DestinationError(destination, "is taken by these files:", advice, sorted(changes.touched))
     if not destination.is_folder:
         _require_vacant_file(destination, changes, placed)
         return

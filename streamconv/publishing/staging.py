@@ -202,7 +202,7 @@ def resume_advice(staging: Staging) -> str:
 
 def _clear_destination(destination: Destination, plan: Plan, changes: Changes, placed: set[str]) -> None:
     """Remove the old model, and rename any other files that are in the way."""
-    if not destination.is_folder:
+    if not destination.is_folder and not destination.is_split:
         _clear_beside(destination, plan, changes, placed)
         return
     going = [name for name in {*changes.touched} - placed if destination.has_file(name)]
@@ -242,7 +242,8 @@ def _move_in(destination: Destination, staged: Path, names: list[str]) -> None:
         flush_folder(destination.path.parent)
         return
     if not destination.is_folder:
-        for name in sorted(names, key=lambda name: name not in destination.beside):  # a loader starts from the weights
+        # A loader starts from the weights, and among splits from the first.
+        for name in sorted(names, key=lambda name: (name in destination.beside, name), reverse=True):
             os.replace(staged / name, destination.home(name))
             flush_folder(destination.folder)
         return

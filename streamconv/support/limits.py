@@ -17,6 +17,7 @@ CONFIG_CHARACTERS = 2 * CONFIG_BYTES
 NUMBER_LENGTH = 1024
 KEY_PARTS = 32  # of a dotted key in TOML
 TOKENIZER_BYTES = 128 * MiB
+GGUF_SPLITS = 10_000
 GGUF_KEYS = 10_000
 GGUF_ARRAY_ITEMS = 4_000_000
 GGUF_TEXT_BYTES = 16 * MiB  # of names and strings together, outside arrays

@@ -11,7 +11,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import Value
 from streamconv.core.names import covering
 from streamconv.core.report import Report
-from streamconv.core.tensors import Stored
+from streamconv.core.tensors import Stored, shown_shape
 from streamconv.errors import MismatchError, SourceError, StreamconvError
 from streamconv.formats.detect import locate
 from streamconv.formats.discovery.run_table import RunError
@@ -54,7 +54,7 @@ class Inspection(Struct, frozen=True, kw_only=True):
         for tensor in _once_each(tensor for name, tensor in self.source.tensors.items() if name not in left_out):
             so_far = amounts.get(tensor.dtype.name, Amount())
             amounts[tensor.dtype.name] = Amount(
-                so_far.tensors + 1, so_far.parameters + prod(tensor.shape), so_far.bytes + tensor.nbytes
+                so_far.tensors + 1, so_far.parameters + prod(shown_shape(tensor)), so_far.bytes + tensor.nbytes
             )
         return dict(sorted(amounts.items(), key=lambda entry: -entry[1].bytes))
 

@@ -134,7 +134,9 @@ def _state(module: torch.nn.Module, *known: list[str]) -> State:
 
 def _keeps_packed_weights(state: State, checkpoint: Checkpoint) -> bool:
     """Whether a quantized source would go in as it is, rather than as plain floats."""
-    packed = {name: tensor for name, tensor in checkpoint.tensors.items() if is_packed(tensor)}
+    packed = {
+        name: tensor for name, tensor in checkpoint.tensors.items() if is_packed(tensor) or tensor.dtype.block > 1
+    }
     return all(name in state and _dtype_name(state[name]) == tensor.dtype.name for name, tensor in packed.items())
 
 

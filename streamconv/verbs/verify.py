@@ -18,9 +18,10 @@ from streamconv.core.names import fold
 from streamconv.core.notes import Note
 from streamconv.core.plans import Plan, SideFile
 from streamconv.core.sources import Sources
-from streamconv.core.tensors import Recipe, Stored
+from streamconv.core.tensors import Recipe, Stored, shown_shape
 from streamconv.engine.comparison import WRONG, Statistics, compare, compare_padding
 from streamconv.engine.ledger import ChecksumError
+from streamconv.engine.quantization_error import QuantizationLoss, measure_errors, quantized_pairs
 from streamconv.engine.session import reading
 from streamconv.errors import ConfigError, LayoutError, SourceError, StreamconvError, VerificationError
 from streamconv.formats import index, safetensors
@@ -31,6 +32,7 @@ from streamconv.model.manifest import has_the_same_rules, parse_manifest
 from streamconv.model.open_source import open_source
 from streamconv.model.resolve import Purpose
 from streamconv.options import Options
+from streamconv.outputs.llmc_file import LLMC_FILE
 from streamconv.outputs.table import writer_named
 from streamconv.planning.planner import pipeline_for
 from streamconv.publishing.model_files import is_model_file, is_weights_file
@@ -49,6 +51,7 @@ class Verification(Struct, frozen=True, kw_only=True):
     seconds: float
     peak_rss: int
     values: dict[str, Statistics]  # of the tensors that have something to report
+    quantized: dict[str, QuantizationLoss]  # of each tensor that --quantize has made
     notes: list[Note]
 
 
@@ -74,12 +77,15 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
     except (SourceError, ConfigError, LayoutError) as error:
         raise VerificationError(error.where, error.cause, WRONG, error.details) from None
     return_freed_memory()
-    meter, values = Meter(sum(tensor.nbytes for tensor in plan.tensors), progress), dict[str, Statistics]()
+    pairs = [pair for weights in sets for pair in quantized_pairs(weights.planned, weights.stored.tensors)]
+    total = sum(tensor.nbytes for tensor in plan.tensors) + sum(pair.second.nbytes for pair in pairs)
+    meter, values = Meter(total, progress), dict[str, Statistics]()
     try:
         with reading(plan.sources, plan.budget, plan.checks, crcs="all", plain=True) as engine:
             for names, planned, stored in sets:
                 found = compare(engine, planned, stored.tensors, meter.advance)
                 values |= {names.folder + name: statistics for name, statistics in found.items()}
+            quantized = measure_errors(engine, pairs, meter.advance)
     except ChecksumError as error:
         advice = "Fetch the source again, and convert that."
         raise VerificationError(error.where, f"the source itself {error.cause}", advice) from None
@@ -90,7 +96,9 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
         raise VerificationError(error.where, error.cause, WRONG) from None
     seconds = time.perf_counter() - started
     plan = replace(plan, destination=path)
-    return Verification(plan=plan, seconds=seconds, peak_rss=peak_rss(), values=values, notes=notes)
+    return Verification(
+        plan=plan, seconds=seconds, peak_rss=peak_rss(), values=values, quantized=quantized, notes=notes
+    )
 
 
 def _require_own_files(plan: Plan, stored: Checkpoint) -> None:
@@ -103,7 +111,7 @@ def _require_own_files(plan: Plan, stored: Checkpoint) -> None:
 
 def _compare_tables(planned: list[Recipe], stored: Checkpoint) -> None:
     def described(tensor: Recipe | Stored | None) -> str:
-        return "absent" if tensor is None else f"{tensor.dtype.name} {list(tensor.shape)}"
+        return "absent" if tensor is None else f"{tensor.dtype.name} {list(shown_shape(tensor))}"
 
     found = ((tensor.name, described(stored.tensors.get(tensor.name)), described(tensor)) for tensor in planned)
     differing = [(name, f"is {actual}, and should be {right}") for name, actual, right in found if actual != right]
@@ -164,17 +172,18 @@ def _compare_folder(plan: Plan, sets: list[_WeightSet], folder: LocalPlace) -> l
 
 
 def _compare_file(plan: Plan, sets: list[_WeightSet], place: LocalPlace) -> list[Note]:
-    """A single file's header, which holds its config, must be the planned one to the byte."""
-    planned, stored, start = plan.files[0], sets[0].stored, 0
-    for wanted in blocks_of(planned.header):
-        actual = stored.files[0].read(start, len(wanted))
-        if actual != wanted:
-            at = start + next((n for n, pair in enumerate(zip(actual, wanted, strict=False)) if pair[0] != pair[1]), 0)
-            where = f"in slot {at // 4}" if stored.layout else f"at byte {at:,}"
-            raise VerificationError(stored.place, f"its header differs from the source's config {where}", WRONG)
-        start += len(wanted)
-    if planned.alignment > 1:
-        compare_padding(planned, stored.files[0])
+    """The header of a single file, or of each split, holds its config, and must be the planned one to the byte."""
+    stored = sets[0].stored
+    for planned, file in zip(plan.files, stored.files, strict=False):
+        start = 0
+        for wanted in blocks_of(planned.header):
+            if (actual := file.read(start, len(wanted))) != wanted:
+                at = start + next((n for n, two in enumerate(zip(actual, wanted, strict=False)) if two[0] != two[1]), 0)
+                where = f"in slot {at // 4}" if plan.writer == LLMC_FILE.name else f"at byte {at:,}"
+                raise VerificationError(file, f"its header differs from the source's config {where}", WRONG)
+            start += len(wanted)
+        if planned.alignment > 1:
+            compare_padding(planned, file)
     for side in plan.side_files:
         _compare_side_file(side, (place.parent / side.name).open())
     return []

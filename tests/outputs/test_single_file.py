@@ -181,7 +181,6 @@ def test_a_trailing_slash_names_a_folder_which_a_file_never_replaces():
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
-        ("my x.GGUF", {}, "streamconv convert model.bin 'my x-hf'.*convert_hf_to_gguf.py 'my x-hf' --outfile"),
         ("x.pt", {"to": "llmc"}, "has a format of its own"),
         ("x.safetensors", {"max_shard_size": "10KB"}, "more than --max-shard-size"),
         ("model.bin/x.pt", {}, "is a file"),

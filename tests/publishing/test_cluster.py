@@ -18,6 +18,7 @@ from streamconv.publishing.cluster import ShardTask, _write_shard
 from streamconv.publishing.journal import Journal
 from tests.support import ray_cluster
 from tests.support.adapters import write_adapter
+from tests.support.gguf_files import saved_model
 from tests.support.plain import command, contents, flip
 from tests.support.publishing import UNET, interrupt, journal_folder, pipeline, run, staged
 
@@ -65,6 +66,15 @@ def test_an_adapter_merges_to_the_bytes_of_a_local_run(cluster):
     ran = command("convert", "w.safetensors", "out", *options, env=ray_cluster.ENVIRONMENT)
     assert ran.returncode == 0, ran.stderr
     assert contents() == contents("expected")
+
+
+def test_gguf_splits_have_the_bytes_of_a_local_run(cluster):
+    saved_model("mixtral", width=256)
+    streamconv.convert("hf", "expected/model.gguf", quantize="q4_k_m", max_shard_size="500kB")
+    options = ["--quantize", "q4_k_m", "--max-shard-size", "500kB", "--ray", cluster.address]
+    ran = command("convert", "hf", "out/model.gguf", *options, env=ray_cluster.ENVIRONMENT)
+    assert ran.returncode == 0, ran.stderr
+    assert contents() == contents("expected") and len(contents()) > 2
 
 
 def test_a_pytorch_file_has_the_bytes_of_a_local_run(cluster):

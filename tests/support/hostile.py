@@ -8,6 +8,8 @@ from pathlib import Path
 
 import streamconv
 
+_LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
 
 def seeds():
     """For each parser: the source to name, the file to damage, the options, and how many bytes of it are header."""
@@ -15,6 +17,7 @@ def seeds():
 
     from tests.support import sources
     from tests.support.distributed import save_dcp
+    from tests.support.gguf_files import saved_model
     from tests.support.models import LinearGpt2, fused_state, meta_state, nanogpt_state
     from tests.support.numpy_models import bare_tokenizer
     from tests.support.plain import slots, write
@@ -34,6 +37,8 @@ def seeds():
     write("layout.toml", streamconv.layouts("llmc-llama"))
     sources.fused(fused_state(), folder="fused")
     streamconv.convert("fused", "written", to="meta")
+    saved_model("llama", "small", width=32, num_hidden_layers=1, rope_parameters=_LLAMA_3)
+    gguf_header = len(streamconv.convert("small", "small.gguf", quantize="q8_0").plan.files[0].header) + 64
     shard = min(Path("hf").glob("*.safetensors"))
     flat = {f"llmc-llama-{v}": sources.llmc_llama(meta_state(), v, f"{v}.bin") for v in "AC"}
     flat |= {f"llama2c-{v}": sources.llama2c(meta_state(), v, f"{v}.bin") for v in (0, 1)}
@@ -42,6 +47,7 @@ def seeds():
         "llmc-state": ("run", "run/state_00000001_00000.bin", {"master_weights": True}, 48),
         "llmc-tokenizer": ("run", "tokenizer.bin", {"tokenizer": "tokenizer.bin"}, None),
         "safetensors": ("hf", str(shard), {"dtype": "bf16"}, 8 + int.from_bytes(shard.read_bytes()[:8], "little")),
+        "gguf": ("small.gguf", "small.gguf", {"dtype": "bf16"}, gguf_header),
         "index": ("hf", "hf/model.safetensors.index.json", {}, None),
         "config.json": ("hf", "hf/config.json", {}, None),
         "config.json-relayout": ("hf", "hf/config.json", {"to": "llmc"}, None),

@@ -1,4 +1,4 @@
-"""Ops in which each element depends only on its own position: scaling and shifting, and causal masks."""
+"""Ops in which each element depends only on its own position: scaling and shifting, constants, and causal masks."""
 
 from __future__ import annotations
 
@@ -48,6 +48,22 @@ def is_shifted(recipe: Recipe) -> bool:
 def _shift_in(tensor: Tensor) -> Affine | None:
     op = tensor.op if isinstance(tensor, Computed) else None
     return op if isinstance(op, Affine) and op.scale == 1 and op.addend in (1, -1) else None
+
+
+class Constants(Op, frozen=True):
+    """Makes a short vector of given values."""
+
+    values: tuple[float, ...]
+
+    verb = "compute from the config"
+
+    def needs(self, box: Box, dtype: DType) -> list[Need]:
+        return []
+
+    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
+        import numpy as np
+
+        context.round_into(out, np.array(self.values[slice(*box[0])], np.float32))
 
 
 class Triangle(Op, frozen=True):

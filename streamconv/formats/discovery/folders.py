@@ -6,6 +6,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import (
     ADAPTER,
     DIFFUSION,
+    GGUF_SPLIT,
     MODEL,
     WEIGHTS_SUFFIXES,
     WeightNames,
@@ -57,8 +58,8 @@ def read(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Check
             "For LoRA, `litgpt merge_lora` writes lit_model.pth in that folder. Its other adapters cannot be merged."
         )
         raise SourceError(folder, f"holds only {adapter}, an adapter of litgpt's, and no whole model", advice)
-    names = _possible_names(folder, candidate_at)
-    if len(shards := list(filter(SHARD.search, names))) > 1:
+    names = _one_for_each_set_of_splits(_possible_names(folder, candidate_at))
+    if len(shards := list(filter(_is_shard, names))) > 1:
         read_file(candidate_at(folder / shards[-1]))  # which says so, if they are ranks rather than shards
     _refuse_shards_without_index(folder, names)
     if names and all(map(meta.is_rank, names)):
@@ -146,8 +147,21 @@ def _possible_names(folder: Place, candidate_at: Callable[..., Candidate]) -> li
     return list(filter(is_recognised, by_suffix)) or list(filter(is_recognised, names))
 
 
+def _one_for_each_set_of_splits(names: list[str]) -> list[str]:
+    """The names, with only the first of each GGUF model's splits, which leads to the others."""
+    firsts: dict[object, str] = {}
+    for name in names:
+        split = GGUF_SPLIT.fullmatch(name)
+        firsts.setdefault(split.group("stem", "count") if split else name, name)
+    return list(firsts.values())
+
+
+def _is_shard(name: str) -> bool:
+    return bool(SHARD.search(name)) and not GGUF_SPLIT.fullmatch(name)
+
+
 def _refuse_shards_without_index(folder: Place, names: list[str]) -> None:
-    shards = [found for found in map(SHARD.search, names) if found]
+    shards = [found for found in map(SHARD.search, filter(_is_shard, names)) if found]
     if shards:
         cause = f"has {len(shards)} of {int(shards[0]['count'])} shards but no index.json"
         raise SourceError(folder, cause, "Fetch the index and any missing shards.")

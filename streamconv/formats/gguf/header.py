@@ -9,7 +9,7 @@ from enum import IntEnum
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from streamconv.core.compact import Generated, blocks_of
+from streamconv.core.compact import Generated
 from streamconv.core.files import Extent, File
 from streamconv.core.ggml.types import BY_NUMBER, NUMBERS
 from streamconv.core.tensors import Recipe, Stored, dense
@@ -26,6 +26,7 @@ _VERSIONS = (2, 3)  # which differ only in that 3 may be big-endian
 _MOST_AXES = 4
 _READ_SIZE = 1 << 18
 _BATCH = 4096  # strings that are packed at once
+_PIECE = 1024  # bytes of an array, since a thousand pieces of a header are joined at a time
 _LENGTH = struct.Struct("<Q")
 
 
@@ -108,7 +109,8 @@ def make_header(keys: Mapping[str, Any], placed: Sequence[tuple[Recipe, int]]) -
             yield _string(key)
             if isinstance(value, KeyArray):
                 yield struct.pack("<IIQ", ValueType.ARRAY, value.item_type, len(value))
-                yield from blocks_of(memoryview(value.packed()))
+                packed = value.packed()
+                yield from (bytes(packed[start : start + _PIECE]) for start in range(0, len(packed), _PIECE))
             elif isinstance(value, str):
                 yield struct.pack("<I", ValueType.STRING) + _string(value)
             else:

@@ -1,7 +1,13 @@
 """Quantized values mean nothing without their scales, so they are dequantized whole or left exactly as they are."""
 
+from collections import Counter
+
 from msgspec.structs import replace
 
+from streamconv.core.ggml.types import DEQUANTIZED
+from streamconv.core.ops import blocks
+from streamconv.core.tensors import Stored
+from streamconv.errors import ReadOptionError, SourceError
 from streamconv.hf.config import HfConfig
 from streamconv.model.quantization import without_quantization
 from streamconv.model.source import Source
@@ -11,6 +17,8 @@ from streamconv.transforms.dequantize.find_scales import dequantized
 
 def dequantize(source: Source, context: TransformContext) -> Source:
     """The source with each quantized weight computed from its codes and scales, and a config that says so."""
+    if any(tensor.dtype.block > 1 for tensor in source.tensors.values()):
+        return _without_blocks(source, context)
     scheme = source.quantized
     if scheme is None or context.dequantize == "no" or (scheme.obstacle and context.dequantize == "where possible"):
         return source
@@ -23,3 +31,22 @@ def dequantize(source: Source, context: TransformContext) -> Source:
         quantized=None,
         dequantized_from=scheme.name,
     )
+
+
+def _without_blocks(source: Source, context: TransformContext) -> Source:
+    """A GGUF file's blocks hold their own scales, and only GGUF has a place for them."""
+    stored = {name: each for name, each in source.tensors.items() if isinstance(each, Stored) and each.dtype.block > 1}
+    types = [dtype for dtype, _ in Counter(tensor.dtype for tensor in stored.values()).most_common()]
+    if unknown := [dtype.code for dtype in types if dtype not in DEQUANTIZED]:
+        cause = f"has tensors of the type {', '.join(unknown)}, which streamconv cannot dequantize"
+        advice = (
+            "Convert the model that it was made from. "
+            "Or first dequantize it with: llama-quantize --allow-requantize FILE f16.gguf F16"
+        )
+        raise SourceError(source.where, cause, advice)
+    name = ", ".join(dtype.code for dtype in types)
+    if context.dequantize == "no":
+        cause = f"is quantized ({name}), and only a GGUF file can hold those types"
+        raise ReadOptionError(source.where, cause, "Give --dtype, such as bf16, to dequantize it.")
+    tensors = {**source.tensors, **{name: blocks.dequantized(tensor) for name, tensor in stored.items()}}
+    return replace(source, tensors=tensors, dequantized_from=name)

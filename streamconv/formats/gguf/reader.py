@@ -1,0 +1,76 @@
+"""Read a GGUF file, or all the splits of the set that it is one of."""
+
+from msgspec.structs import replace
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.file_names import GGUF_SPLIT, split_name
+from streamconv.core.files import File, Place
+from streamconv.core.tensors import Stored
+from streamconv.errors import SourceError
+from streamconv.formats.candidate import Candidate
+from streamconv.formats.gguf import config
+from streamconv.formats.gguf.header import MAGIC, SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, GgufHeader, read_header
+from streamconv.support import limits
+
+_ONE_SET = "The splits are not from one set. Fetch or make them again."
+
+
+def recognises(candidate: Candidate) -> bool:
+    """Return whether the file has GGUF's magic number."""
+    return candidate.head.startswith(MAGIC) and candidate.head[4:9] != b"\0\0\0\0{"  # which is safetensors
+
+
+def read(candidate: Candidate) -> Checkpoint:
+    """Read the headers. A model that we do not know is still listed, with the reason as its `obstacle`."""
+    splits = _splits(candidate.place, candidate.file)
+    tensors: dict[str, Stored] = {}
+    for file, header in splits.items():
+        if repeated := header.tensors.keys() & tensors.keys():
+            raise SourceError(file, f"{min(repeated)} is in another split too", _ONE_SET)
+        tensors |= header.tensors
+    first = next(iter(splits.values()))
+    if len(splits) > 1 and first.keys.get(SPLIT_TENSORS) != len(tensors):
+        cause = f"its splits have {len(tensors):,} tensors, and should have {first.keys.get(SPLIT_TENSORS)}"
+        raise SourceError(candidate.place, cause, _ONE_SET)
+    file_type = first.keys.get(config.FILE_TYPE)
+    checkpoint = Checkpoint(
+        place=candidate.place,
+        format="GGUF" if len(splits) == 1 else f"GGUF, in {len(splits)} splits",
+        tensors=tensors,
+        files=list(splits),
+        tokenizer_keys={key: value for key, value in first.keys.items() if key.startswith("tokenizer.")},
+        metadata={config.FILE_TYPE: str(file_type)} if type(file_type) is int and 0 <= file_type < 1 << 32 else {},
+        parsing_memory=sum(header.memory for header in splits.values()),
+    )
+    try:
+        found = config.hf_config(first.keys, tensors)
+    except ValueError as error:
+        return replace(checkpoint, obstacle=str(error))
+    ids = {key: value for key, value in config.token_ids(first.keys).items() if value is not None}
+    return replace(checkpoint, layout=f"gguf-{found.values['model_type']}", configs=[found], generation=ids)
+
+
+def _splits(place: Place, file: File) -> dict[File, GgufHeader]:
+    """The header of each file of its set, in order. Only the first has the model's keys."""
+    own = read_header(file)
+    count = own.keys.get(SPLIT_COUNT)
+    if type(count) is not int or count < 2:
+        return {file: own}
+    limits.enforce(file, "the number of splits", count, limits.GGUF_SPLITS)
+    named = GGUF_SPLIT.fullmatch(place.name)
+    if not named or int(named["count"]) != count or not 0 < int(named["number"]) <= count:
+        advice = f"Give them their original names, such as {split_name('model', 1, count)}, in one folder."
+        raise SourceError(file, f"is one of {count} splits, and its name does not lead to the others", advice)
+    names = [split_name(named["stem"], number, count, named["suffix"]) for number in range(1, count + 1)]
+    if missing := [name for name in names if not place.parent.has(name)]:
+        cause = f"is one of {count} splits, and these are missing:"
+        raise SourceError(file, cause, "Fetch them into the same folder.", missing)
+    splits, listed = {}, 0
+    for number, name in enumerate(names):
+        each = file if name == place.name else (place.parent / name).open()
+        splits[each] = header = own if each is file else read_header(each)
+        if (header.keys.get(SPLIT_NUMBER), header.keys.get(SPLIT_COUNT)) != (number, count):
+            raise SourceError(each, f"is not split {number + 1} of {count}, as its name says", _ONE_SET)
+        listed += len(header.tensors)
+        limits.enforce(place, "the tensor count", listed, limits.TENSORS)
+    return splits

@@ -1,0 +1,134 @@
+"""The writer of a DST that ends with .gguf: one file, or llama.cpp's splits if --max-shard-size asks for them."""
+
+import os
+import shlex
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from streamconv.architectures.base import Architecture
+from streamconv.core.config import Config
+from streamconv.core.file_names import GGUF_SPLIT, split_name
+from streamconv.core.ops.elementwise import Constants
+from streamconv.core.plans import WeightsFile
+from streamconv.core.tensors import Computed, Recipe, copy_of
+from streamconv.errors import DestinationError, LayoutError, UsageError
+from streamconv.formats.gguf.architectures import BY_MODEL_TYPE, ROPE_FREQS
+from streamconv.formats.gguf.config import FILE_TYPE
+from streamconv.formats.gguf.header import ALIGNMENT, SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, Keys, make_header
+from streamconv.layout import registry
+from streamconv.layout.write import require_all_mapped
+from streamconv.memory import costs
+from streamconv.memory.projection import Needs
+from streamconv.model.model import Model
+from streamconv.model.resolve import NoLayoutError, Purpose
+from streamconv.outputs.gguf.keys import model_keys
+from streamconv.outputs.gguf.tensor_types import typed
+from streamconv.outputs.model_tokenizer import embedded_tokenizer
+from streamconv.outputs.target import make_target
+from streamconv.outputs.writer import LaidOut, WriteJob, Writer, by_its_reader, suffix
+from streamconv.transforms.pipeline import Pipeline
+
+_QUANTIZATION_VERSION = 2
+_SMALL_CONTEXT = 4096  # llama.cpp otherwise allocates a cache for all of a model's context, which can take many GB
+_TOKENS_TO_WRITE = 100
+
+
+def _model_of(pipeline: Pipeline) -> Model:
+    """Return the source's model as numbers under Hugging Face's names, which takes an architecture that we know."""
+    if pipeline.options.to != registry.HF:
+        raise UsageError("--to", "names a layout, and a GGUF file has its own", "Leave out --to.")
+    pipeline = Pipeline(replace(pipeline.context, dequantize="yes"))
+    model_type, known = pipeline.stored.configs.model_type, ", ".join(BY_MODEL_TYPE)
+    try:
+        return pipeline.model(Purpose.REARRANGE)
+    except NoLayoutError as error:
+        if model_type in (None, *BY_MODEL_TYPE):
+            raise
+        cause = f"is a {model_type} model, and streamconv writes GGUF only for {known}"
+        advice = "Convert it to a folder, and give that to llama.cpp's convert_hf_to_gguf.py, which may know it."
+        raise LayoutError(error.where, cause, advice) from None
+
+
+def _lay_out(job: WriteJob) -> LaidOut:
+    """Return the file or the splits, with the config and the tokenizer in the first one's header."""
+    model, options, architecture = job.model, job.options, job.model.architecture
+    assert architecture is not None
+    described = model_keys(architecture, model.config)
+    layout = registry.builtin(f"{registry.GGUF}-{architecture.name}")
+    target = make_target(model, [layout])
+    require_all_mapped(model.source.where, layout, target.unmapped)
+    tensors, file_type = typed(target.tensors, model, described.keys, options)
+    if divisors := tuple(described.rope_divisors):
+        tensors.insert(0, copy_of(ROPE_FREQS, Computed((len(divisors),), Constants(divisors))))
+    tokenizer = embedded_tokenizer(job)
+    general: Keys = {
+        "general.type": "model",
+        "general.name": architecture.name,  # and not the name of a folder, which may be private
+        FILE_TYPE: file_type,
+        "general.quantization_version": _QUANTIZATION_VERSION,
+    }
+    files = _files(job, described.keys | general | tokenizer.keys, tensors)
+
+    what = "one GGUF file" if len(files) == 1 else f"{len(files)} GGUF splits"
+    quantization = [f"quantized to {options.quantize.upper()}"] if options.quantize else []
+    parts = sum(len(recipe.parts) for recipe in target.tensors.values())
+    header, retained = len(files[0].header), int(tokenizer.memory * costs.TOKENIZER_RETAINED)
+    path = os.path.join(os.path.dirname(job.destination or ""), files[0].name)
+    return LaidOut(
+        files=files,
+        result=[f"{what} of {model.model_class}, with every name and shape checked", *quantization],
+        layout=layout.name,
+        run=_command(path, architecture, model.config, is_chat="tokenizer.chat_template" in tokenizer.keys),
+        notes=described.notes + tokenizer.notes,
+        config=tokenizer.config,
+        inputs=tokenizer.inputs,
+        tokenizer=tokenizer.origin,
+        needs=Needs(held=header + retained + costs.REARRANGING_A_TENSOR * parts, planning=tokenizer.memory - retained),
+    )
+
+
+def _files(job: WriteJob, keys: Keys, tensors: list[Recipe]) -> list[WeightsFile]:
+    name, limit = job.file_name or "model.gguf", job.options.max_shard_size
+    if GGUF_SPLIT.fullmatch(name):
+        advice = "Name DST without the numbers, such as model.gguf. --max-shard-size splits it and adds them."
+        raise DestinationError(job.destination, "is the name of one split", advice)
+    whole = _file(name, keys, tensors)
+    if limit is None or whole.size <= limit:
+        return [whole]
+
+    def split_keys(number: int, count: int) -> Keys:
+        own: Keys = {SPLIT_NUMBER: number, SPLIT_COUNT: count, SPLIT_TENSORS: len(tensors)}
+        return own if number else keys | own
+
+    # In order, and each within the limit unless one tensor alone is over it.
+    groups: list[list[Recipe]] = [[]]
+    size, empty = _file(name, split_keys(0, 0), []).size, _file(name, split_keys(1, 0), []).size
+    for tensor in tensors:
+        added = _file(name, {}, [tensor]).size
+        if groups[-1] and size + added > limit:
+            groups.append([])
+            size = empty
+        groups[-1].append(tensor)
+        size += added
+    stem, count = os.path.splitext(name)[0], len(groups)
+    return [_file(split_name(stem, n + 1, count), split_keys(n, count), group) for n, group in enumerate(groups)]
+
+
+def _file(name: str, keys: Keys, tensors: Sequence[Recipe]) -> WeightsFile:
+    data = WeightsFile(name, b"", tuple(tensors), alignment=ALIGNMENT, pad_end=True)
+    return replace(data, header=make_header(keys, list(data.placed())))
+
+
+def _command(path: str, architecture: Architecture, config: Config, *, is_chat: bool) -> str:
+    """How llama.cpp runs the file. Its llama-cli only chats, so a model without a template continues a text."""
+    context = config[architecture.context_key]
+    words = ["llama-cli" if is_chat else "llama-completion", "-m", path]
+    if context > _SMALL_CONTEXT:
+        words += ["-c", str(_SMALL_CONTEXT)]
+    if not is_chat:
+        words += ["-p", "The", "-n", str(min(_TOKENS_TO_WRITE, context // 2))]
+    return shlex.join(words)
+
+
+GGUF_FILE = Writer("GGUF file", suffix(".gguf"), _lay_out, by_its_reader, model_of=_model_of)
