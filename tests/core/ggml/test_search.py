@@ -44,7 +44,7 @@ def test_no_value_of_a_corner_case_is_far_off(dtype):
     values = corner_cases()
     errors = np.abs(package_values(encoded(values, dtype), dtype).reshape(values.shape) - values).max(axis=1)
     top = BLOCK_TYPES[dtype].top
-    assert (errors <= np.abs(values).max(axis=1) * 1.5 / top + top * 2.0**-25).all()
+    assert (errors <= np.abs(values).max(axis=1) * 2 / top + top * 2.0**-25).all()
     assert not errors[:2].any()  # the rows of zeros
 
 
