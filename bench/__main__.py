@@ -6,13 +6,17 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from bench import budgets, clusters, comparisons, conversions, plans, remote, resume, sampling, zero
+from bench import budgets, clusters, comparisons, conversions, ggml, plans, remote, resume, sampling, zero
 from bench.harness import Workspace
 
 SUITES = {
     "budgets": budgets.everything,
     "many-tensors": budgets.many_tensors,
     "upload": budgets.upload,
+    "gguf-budgets": budgets.gguf,
+    "gguf-experts": partial(budgets.gguf, name="mixtral-1-layer"),
+    "llama-quantize": ggml.llama_quantize,
+    "block-types": ggml.block_types,
     "start-up": plans.start_up,
     "resumable": resume.resumable,
     "load-into": budgets.load_into,

@@ -8,30 +8,46 @@ import re
 import sys
 
 from bench import sampling
-from bench.conversions import JOBS, memory
+from bench.conversions import JOBS, Job, memory
 from bench.harness import STREAMCONV, MiB, module, remove, run
 
+LIMITED = ["sh", "-c", 'ulimit -v 1048576 && exec "$@"', "sh"]
 WITHIN_THE_DEFAULT = ("90000-safetensors", "90000-pytorch", "30MB-tokenizer")
 OVER_THE_DEFAULT = ("190000-safetensors", "45000-long-names")
 
 
 def everything(space):
     yield from conversions(space)
+    yield from gguf(space)
     yield from many_tensors(space)
     yield from upload(space)
 
 
 def conversions(space):
     """Memory on every path that has a figure for it, under a 1 GiB limit on address space."""
-    limited = ["sh", "-c", 'ulimit -v 1048576 && exec "$@"', "sh"]
     transposes = ("llmc-to-hf", "llmc-to-hf-64MiB", "llmc-to-hf-no-mmap", "llmc-to-hf-12288", "llmc-to-hf-12288-64MiB")
     for name in (*transposes, "lora-256", "lora-256-64MiB"):
         job = JOBS[name]
         source = space.input(job.input)
-        result = space.convert(source, *job.arguments(source), prefix=limited)
+        result = space.convert(source, *job.arguments(source), prefix=LIMITED)
         yield memory(space, f"{name}, ulimit -v", job, [result]) | {"seconds": result.seconds}
         if name in ("llmc-to-hf", "llmc-to-hf-12288"):
-            yield from sampling.within_budget(space, source, limited)
+            yield from sampling.within_budget(space, source, LIMITED)
+
+
+def gguf(space, name="llama3-2-layers"):
+    """Writing GGUF with a tokenizer of Llama 3's size, and reading it back, under the same limit."""
+    source = space.input(name)
+    for options in ("", "--quantize q8_0", "--quantize q4_k_m"):
+        with space.writing(".gguf"):
+            result = space.convert(source, *options.split(), keep=True, prefix=LIMITED)
+            written = space.out
+        job = Job(name)
+        yield memory(space, f"{name} to GGUF {options}".strip(), job, [result]) | {"seconds": result.seconds}
+        if "q4_k_m" in options:
+            result = space.convert(written, "--dtype", "bfloat16", prefix=LIMITED)
+            yield memory(space, f"{name}, back from GGUF", job, [result]) | {"seconds": result.seconds}
+        remove(written)
 
 
 def row(job, result, limit):

@@ -60,6 +60,12 @@ JOBS = {
     "lora-256-64MiB": Job("lora-256", f"{LORA} {SMALL}"),
     "dora": Job("dora", LORA, None, ("peft",)),
     "megatron-experts": Job("megatron-experts", "", 1.2),
+    "gguf": Job("llama3-1b", "", 1.2, suffix=".gguf"),
+    "gguf-q8_0": Job("llama3-1b", "--quantize q8_0", 2.0, suffix=".gguf"),
+    **{
+        f"gguf-{mix}": Job("llama3-1b", f"--quantize {mix}", suffix=".gguf")
+        for mix in ("q4_0", "q4_k_m", "q5_k_m", "q6_k")
+    },
 }
 RUN_FOLDERS = ("llmc-run", "megatron-experts")
 
@@ -77,21 +83,20 @@ def memory(space, name, job, results):
 
 
 def measure(space, name, with_peers):
-    job, usual = JOBS[name], space.out
-    space.out = usual.with_suffix(job.suffix)
+    job = JOBS[name]
     source = space.input(job.input)
     options = job.arguments(source)
-    first = space.convert(source, *options, keep=True)  # untimed: it shows which side is the larger
-    # A run folder is mostly optimizer state that nothing reads, so there too the output is what gets copied.
-    if size(space.out) > 1.01 * size(source) or job.input in RUN_FOLDERS:
-        copied = Path(shutil.move(space.out, space.reference))
-    else:
-        copied = source
-    remove(space.out)
-    results, timing = space.paired(source, options, copied, job.cached, space.pairs)
+    with space.writing(job.suffix):
+        first = space.convert(source, *options, keep=True)  # untimed: it shows which side is the larger
+        # A run folder is mostly optimizer state that nothing reads, so there too the output is what gets copied.
+        if size(space.out) > 1.01 * size(source) or job.input in RUN_FOLDERS:
+            copied = Path(shutil.move(space.out, space.reference))
+        else:
+            copied = source
+        remove(space.out)
+        results, timing = space.paired(source, options, copied, job.cached, space.pairs)
     row = memory(space, name, job, [first, *results]) | timing | {"target": job.target, "GB": size(copied) / 1e9}
     remove(space.reference)
-    space.out = usual
     peers = [peer(space, kind, source, options) for kind in job.peers if with_peers]
     return [
         row,

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -91,6 +91,13 @@ class Workspace:
             module("inputs", name, path, sync=True)
             self.current = path
         return path
+
+    @contextmanager
+    def writing(self, suffix):
+        """Give the destination this suffix, which chooses its format."""
+        usual, self.out = self.out, self.out.with_suffix(suffix)
+        yield
+        self.out = usual
 
     def convert(self, source, *options, cached=True, keep=False, prefix=()):
         set_cached(source, cached)
