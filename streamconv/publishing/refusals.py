@@ -38,8 +38,8 @@ def refuse_if_source(destination: Destination, plan: Plan, changes: Changes) -> 
         raise DestinationError(destination, "holds the source, which is never written to", "Name another destination.")
     touched = [destination.home(name) for name in changes.touched if destination.has_file(name)]
     at_risk = {_entry(path) for path in (*touched, destination.staging) if os.path.lexists(path)}
-    written = [destination.home(name) for name in folders_of(plan.names)]
-    written = [path for path in written if path.exists()]
+    targets = folders_of(plan.names) if plan.is_folder else [file.name for file in plan.files]
+    written = [path for path in map(destination.home, targets) if path.exists()]
     if destination.beside - {*changes.equal, LLMC_TOKENIZER} and destination.folder.is_dir():
         _refuse_beside_source(destination, plan)
     if not at_risk and not written:

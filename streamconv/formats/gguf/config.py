@@ -33,7 +33,9 @@ _TOKEN_IDS = {"bos_token_id": ("bos",), "eos_token_id": ("eos", "eot", "eom"), "
 
 def hf_config(keys: Keys, tensors: Mapping[str, Stored]) -> ConfigSource:
     """Return the config that a header gives. Raises `ValueError` with the reason if it gives none that we know."""
-    name = keys.get(ARCHITECTURE)
+    name, kind = keys.get(ARCHITECTURE), keys.get("general.type", "model")
+    if kind != "model":
+        raise ValueError(f"its general.type is {_plain(kind)}, so it is not a model")
     own = {key.removeprefix(f"{name}."): _plain(value) for key, value in keys.items() if key.startswith(f"{name}.")}
     model_type = model_type_of(name, has_experts=bool(own.get("expert_count")))
     if model_type is None:

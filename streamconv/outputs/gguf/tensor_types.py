@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from streamconv.core.dtypes import BF16, F16, F32, DType
 from streamconv.core.ggml.mixes import MIXES, MatrixPlace, Mix
 from streamconv.core.ops.blocks import quantized
-from streamconv.core.tensors import Recipe, Stored, copy_of, main_dtype
+from streamconv.core.ops.structural import Slice
+from streamconv.core.tensors import Computed, Recipe, Stored, Tensor, copy_of, main_dtype, shown_shape
 from streamconv.errors import ReadOptionError
 from streamconv.formats.gguf.architectures import OUTPUT
 from streamconv.formats.gguf.config import ARCHITECTURE, FILE_TYPE
@@ -18,22 +19,15 @@ from streamconv.options import Options
 
 _FILE_TYPES = {F32: 0, F16: 1, BF16: 32}
 _ALWAYS_FLOAT32 = ("position_embd", "ffn_gate_inp")  # as every vector is
-_GIVE_A_TYPE = "Give --quantize, such as q8_0, or --dtype, such as bf16."
+GIVE_A_TYPE = "Give --quantize, such as q8_0, or --dtype, such as bf16."
 
 
 def typed(tensors: Mapping[str, Recipe], model: Model, keys: Keys, options: Options) -> tuple[list[Recipe], int]:
     """Return the tensors in their types, and the number for `general.file_type`. `keys` are the model's."""
     mix, source = MIXES.get(options.quantize or ""), model.source
-    # A GGUF source's blocks are copied wherever their type stays, since quantizing them again would add to their error.
-    is_unchanged = source.checkpoint.layout == model.layout_name and not model.merge and not model.changes
-    blocks = {name: each for name, each in source.checkpoint.tensors.items() if is_unchanged and each.dtype.block > 1}
-    if source.dequantized_from and not (mix or options.cast or blocks):
-        cause = f"is quantized ({source.dequantized_from}), so the matrices that are written have no dtype to keep"
-        raise ReadOptionError(source.where, cause, _GIVE_A_TYPE)
-
     result = []
     for name, recipe in tensors.items():
-        place, stored = _place(name, keys, is_tied=OUTPUT not in tensors), blocks.get(name)
+        place, stored = _place(name, keys, is_tied=OUTPUT not in tensors), _stored_blocks(recipe, model)
         if len(recipe.shape) < 2 or place.kind in _ALWAYS_FLOAT32:
             dtype = F32
         elif mix:
@@ -42,9 +36,23 @@ def typed(tensors: Mapping[str, Recipe], model: Model, keys: Keys, options: Opti
             dtype = stored.dtype if stored and not options.cast else recipe.dtype
         if dtype.block == 1 and dtype not in _FILE_TYPES:
             cause = f"{recipe.parts[0].name} is {dtype.name}, which llama.cpp does not run"
-            raise ReadOptionError(source.where, cause, _GIVE_A_TYPE)
+            raise ReadOptionError(source.where, cause, GIVE_A_TYPE)
         result.append(_in_type(recipe, dtype, stored))
     return result, _file_type(result, mix, source.checkpoint.metadata.get(FILE_TYPE))
+
+
+def _stored_blocks(recipe: Recipe, model: Model) -> Stored | None:
+    """The blocks in which a GGUF source has this very tensor. Quantizing their values again would add to the error."""
+    source = model.source
+    stored, values = source.checkpoint.tensors.get(recipe.name), source.tensors.get(recipe.name)
+    if source.checkpoint.layout != model.layout_name or stored is None or stored.dtype.block == 1:
+        return None
+    is_untouched = all(part.tensor is values or _is_slice_of(part.tensor, values) for part in recipe.parts)
+    return stored if is_untouched and shown_shape(stored) == recipe.shape else None
+
+
+def _is_slice_of(tensor: Tensor, stack: Tensor | None) -> bool:
+    return isinstance(tensor, Computed) and isinstance(tensor.op, Slice) and tensor.op.tensor is stack
 
 
 def _in_type(recipe: Recipe, dtype: DType, stored: Stored | None) -> Recipe:

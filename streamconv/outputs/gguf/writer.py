@@ -12,7 +12,7 @@ from streamconv.core.file_names import GGUF_SPLIT, split_name
 from streamconv.core.ops.elementwise import Constants
 from streamconv.core.plans import WeightsFile
 from streamconv.core.tensors import Computed, Recipe, copy_of
-from streamconv.errors import DestinationError, LayoutError, UsageError
+from streamconv.errors import DestinationError, LayoutError, ReadOptionError, UsageError
 from streamconv.formats.gguf.architectures import BY_MODEL_TYPE, ROPE_FREQS
 from streamconv.formats.gguf.config import FILE_TYPE
 from streamconv.formats.gguf.header import ALIGNMENT, SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, Keys, make_header
@@ -23,7 +23,7 @@ from streamconv.memory.projection import Needs
 from streamconv.model.model import Model
 from streamconv.model.resolve import NoLayoutError, Purpose
 from streamconv.outputs.gguf.keys import model_keys
-from streamconv.outputs.gguf.tensor_types import typed
+from streamconv.outputs.gguf.tensor_types import GIVE_A_TYPE, typed
 from streamconv.outputs.model_tokenizer import embedded_tokenizer
 from streamconv.outputs.target import make_target
 from streamconv.outputs.writer import LaidOut, WriteJob, Writer, by_its_reader, suffix
@@ -41,13 +41,21 @@ def _model_of(pipeline: Pipeline) -> Model:
     pipeline = Pipeline(replace(pipeline.context, dequantize="yes"))
     model_type, known = pipeline.stored.configs.model_type, ", ".join(BY_MODEL_TYPE)
     try:
-        return pipeline.model(Purpose.REARRANGE)
+        model = pipeline.model(Purpose.REARRANGE)
     except NoLayoutError as error:
         if model_type in (None, *BY_MODEL_TYPE):
             raise
         cause = f"is a {model_type} model, and streamconv writes GGUF only for {known}"
         advice = "Convert it to a folder, and give that to llama.cpp's convert_hf_to_gguf.py, which may know it."
         raise LayoutError(error.where, cause, advice) from None
+    source = model.source
+    if not source.dequantized_from or pipeline.options.quantize or pipeline.options.cast:
+        return model
+    if source.checkpoint.layout != model.layout_name or model.merge or model.changes:
+        cause = f"is quantized ({source.dequantized_from}), so the matrices that are written have no dtype to keep"
+        raise ReadOptionError(source.where, cause, GIVE_A_TYPE)
+    changes = [f"with the source's blocks ({source.dequantized_from}) as they are"]
+    return replace(model, source=replace(source, dequantized_from=None), changes=changes)
 
 
 def _lay_out(job: WriteJob) -> LaidOut:

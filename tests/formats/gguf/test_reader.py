@@ -141,6 +141,7 @@ def test_llama_3s_scaling_comes_back_in_its_own_terms():
             {},
             "general.architecture is gemma3, and streamconv reads only gpt2, llama",
         ),
+        ({"general.type": "adapter"}, {}, "general.type is adapter, so it is not a model"),
         ({"llama.attention.head_count": None}, {}, "lacks llama.attention.head_count"),
         ({"llama.attention.head_count": [4, 4]}, {}, "head_count is 'an array of 2', and must be one positive integer"),
         ({"llama.rope.dimension_count": 32}, {}, "rope.dimension_count is 32"),

@@ -41,7 +41,7 @@ def test_each_mix_has_llama_quantizes_types_and_its_simple_types_its_bytes(archi
     streamconv.convert("hf", "plain.gguf")
     for mix in MIXES:
         streamconv.convert("hf", f"{mix}.gguf", quantize=mix.upper())
-        if 40 in (width, config.get("intermediate_size")) and not mix.endswith(("_k", "_m")):
+        if width == 40 or (config.get("intermediate_size") == 40 and mix.endswith("_0")):
             assert types_of(f"{mix}.gguf")["blk.0.ffn_down.weight"] == "F16"  # where llama-quantize gives up
             continue
         run("llama-quantize", "plain.gguf", "theirs.gguf", mix, 1)
@@ -105,7 +105,7 @@ def test_a_weight_that_is_not_finite_is_refused_by_its_own_name(options, value, 
 def test_a_quantized_gguf_keeps_its_blocks_wherever_their_type_stays():
     saved_model("mixtral", width=256)
     streamconv.convert("hf", "first.gguf", quantize="q4_k_m")
-    streamconv.convert("first.gguf", "copy.gguf")
+    assert "dequantized" not in str(streamconv.convert("first.gguf", "copy.gguf").plan.result)
     streamconv.convert("first.gguf", "again.gguf", quantize="q4_k_m")
     assert contents("first.gguf") == contents("copy.gguf") == contents("again.gguf")
 

@@ -62,15 +62,15 @@ def test_an_adapter_is_merged_on_the_way(base):
     assert (logits - expected).norm() < 0.1 * expected.norm() < (in_llama_cpp("base.gguf")[1] - expected).norm() / 4
 
 
-def test_a_quantized_base_with_an_adapter_needs_a_type():
-    adapt(saved_model("llama"), target_modules=["q_proj"])
-    streamconv.convert("hf", "base.gguf", quantize="q8_0")
-    with refused(r"is quantized \(Q8_0\).*Give --quantize"):
+def test_an_adapter_on_a_quantized_base_needs_a_type_and_changes_only_its_own_matrices():
+    adapt(saved_model("llama", width=256), target_modules=["q_proj"])
+    streamconv.convert("hf", "base.gguf", quantize="q4_k_m")
+    with refused(r"is quantized \(Q4_K, Q6_K\).*Give --quantize"):
         streamconv.convert("base.gguf", "tuned.gguf", lora="adapter")
-    streamconv.convert("base.gguf", "tuned.gguf", lora="adapter", quantize="q8_0")
+    streamconv.convert("base.gguf", "tuned.gguf", lora="adapter", quantize="q4_k_m")
     base, tuned = tensors_of("base.gguf"), tensors_of("tuned.gguf")
     changed = {name for name in base if base[name].data.tobytes() != tuned[name].data.tobytes()}
-    assert changed >= {"blk.0.attn_q.weight", "blk.1.attn_q.weight"}
+    assert changed == {"blk.0.attn_q.weight", "blk.1.attn_q.weight"}
 
 
 def test_an_fp8_source_is_dequantized_on_the_way():
@@ -132,6 +132,14 @@ def test_splits_stay_within_their_size_and_llama_cpp_runs_and_merges_them():
         streamconv.verify("hf", "model.gguf", max_shard_size="100kB")
 
 
+@pytest.mark.parametrize("limit", [None, "100kB"])
+def test_it_may_go_in_the_sources_folder(limit):
+    saved_model("llama")
+    for _ in range(2):
+        streamconv.convert("hf", "hf/model.gguf", max_shard_size=limit, overwrite=True)
+    streamconv.verify("hf", "hf/model.gguf", max_shard_size=limit)
+
+
 def test_a_model_that_fits_the_size_is_one_file():
     saved_model("llama")
     streamconv.convert("hf", "model.gguf", max_shard_size="5GB")
@@ -156,6 +164,7 @@ def test_splits_replace_only_what_their_destination_gave_before():
     assert_same_outputs("model.gguf", "hf")
 
 
+@pytest.mark.slow
 def test_a_crash_while_splits_are_replaced_never_leaves_a_mixed_set():
     saved_model("llama", "old", num_hidden_layers=1)
     saved_model("llama", "new", num_hidden_layers=1)
