@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from streamconv.core.config import TOKEN_IDS, Basis, Config, as_ids
-from streamconv.core.file_names import GENERATION_CONFIG
+from streamconv.core.file_names import CONFIG, GENERATION_CONFIG
 from streamconv.core.files import File
 from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
@@ -90,7 +91,8 @@ def embedded_tokenizer(job: WriteJob) -> EmbeddedTokenizer:
     choice = _choose(model, job.options, Use.EMBEDDED, online=job.online)
     tokenizer, config, brought = choice.tokenizer, choice.config, choice.brought
     if not choice.is_named:
-        require_tokens_for_new_rows(model, tokenizer)
+        with _advising("Give the tokenizer that it was trained with as --tokenizer: the base's, if those are padding."):
+            require_tokens_for_new_rows(model, tokenizer)
     if tokenizer.origin and not tokenizer.inputs:
         note = Note("tokenizer", "The size lacks the tokenizer, which is fetched when converting.")
         return EmbeddedTokenizer({}, tokenizer.origin, config, [], [note], 0)
@@ -109,7 +111,7 @@ def embedded_tokenizer(job: WriteJob) -> EmbeddedTokenizer:
     written = tokenizer_keys(loaded, config["vocab_size"], StatedIds(by_role, by_user), templates)
     inputs = [*tokenizer.inputs, *brought.files.values(), *filter(None, [choice.generation])]
     notes = tokenizer.notes + brought.notes + written.notes
-    memory = max(tokenizer.memory, written.memory)
+    memory = max(tokenizer.memory, loaded.memory)
     return EmbeddedTokenizer(written.keys, loaded.origin, config, list(dict.fromkeys(inputs)), notes, memory)
 
 
@@ -120,9 +122,20 @@ def _choose(model: Model, options: Options, use: Use, *, online: bool) -> _Choic
     is_hf_folder = model.hf_config and model.layout and model.layout.is_hf and checkpoint.tokenizer_keys is None
     if spec is None and is_hf_folder and any(map(folder.has, VOCABULARIES)):
         spec = folder  # transformers would take it, whatever its size
-    tokenizer = tokenizer_of(model, spec, use, online=online)
+    with _advising(GIVE_A_TOKENIZER):
+        tokenizer = tokenizer_of(model, spec, use, online=online)
     generation = brought.files.get(GENERATION_CONFIG) or beside(checkpoint, GENERATION_CONFIG)
     return _Choice(tokenizer, with_token_ids(model.config, tokenizer), brought, generation, is_named)
+
+
+@contextmanager
+def _advising(advice: str) -> Iterator[None]:
+    """Replace advice that is for a folder, which can do without a tokenizer."""
+    try:
+        yield
+    except ConfigError as error:
+        error.advice = advice
+        raise
 
 
 def _runnable(model: Model, tokenizer: Tokenizer) -> Runnable:
@@ -150,7 +163,10 @@ def _passed_through(job: WriteJob) -> EmbeddedTokenizer | None:
 
 
 def _assigned(options: Options) -> Mapping[str, Any]:
-    """What --set changes in tokenizer_config.json."""
+    """What --set changes in tokenizer_config.json. The model's config has taken what it changes in config.json."""
+    if others := options.set_in_files.keys() - {TOKENIZER_CONFIG, CONFIG}:
+        advice = f"Give a key of the model's config alone, as --set KEY=VALUE, or one of {TOKENIZER_CONFIG}."
+        raise ConfigError("--set", f"{min(others)} has no place in a GGUF file", advice)
     assigned = options.set_in_files.get(TOKENIZER_CONFIG, {})
     for key, value in assigned.items():
         if key not in _SETTABLE:

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from streamconv.core.file_names import OF_A_TOKENIZER, Role, names_of
 from streamconv.core.files import File
+from streamconv.core.notes import Note
 from streamconv.errors import ConfigError
 
 # Which files are a tokenizer's is decided by the table of roles.
@@ -34,6 +35,7 @@ class TokenizerFiles(Struct, frozen=True):
     pending: bool = False  # it is on the hub, and has not been downloaded
     obstacle: str | None = None  # why the one in a GGUF file cannot be rebuilt; there are then no files
     rebuilding_memory: int = 0  # the peak bytes for making the files, if they were rebuilt from a GGUF file
+    notes: list[Note] = []  # on how they were rebuilt
 
     @property
     def main(self) -> str | None:
@@ -44,6 +46,11 @@ class TokenizerFiles(Struct, frozen=True):
     @property
     def usable(self) -> bool:
         return self.pending or self.main is not None or self.has_own_code
+
+    @property
+    def is_rebuilt(self) -> bool:
+        """Whether its files were made from a GGUF file's keys, and so are held in memory."""
+        return self.rebuilding_memory > 0
 
     @property
     def has_own_code(self) -> bool:
@@ -61,6 +68,7 @@ class Vocabulary(Struct, frozen=True, kw_only=True):
     roles: dict[str, str | None] = {}  # the tokens that the file itself names as "bos", "eos", "pad" and "unk"
     stops: tuple[int, ...] = ()  # the ids that end generation, where there are several
     obstacle: str | None = None  # why no tokenizer.json can give the same ids
+    table: dict[str, int] | None = None  # the tokens of a tokenizer.json without the added ones, if they were asked for
 
     @property
     def size(self) -> int:

@@ -114,7 +114,7 @@ def choose_tokenizer(
     if wants_one and not found.usable and not notes and (not is_own or model_type in _TEXT_MODELS):
         notes.append(Note("tokenizer", f"No tokenizer: {found.origin}. {_ADD_ONE}"))
     knows_end = "eos_token_id" in output.token_ids or "eos_token_id" in stated
-    if use is Use.BUILT and found.main not in (None, META_PKL) and not knows_end and not found.rebuilding_memory:
+    if use is Use.BUILT and found.main not in (None, META_PKL) and not knows_end and not found.is_rebuilt:
         notes.append(
             Note("tokenizer", f"No end-of-text token is known in {found.origin}. If it has one, --set eos_token_id=N.")
         )
@@ -188,7 +188,7 @@ def _plan_discovered(
     if use is Use.OWN and found.main != LLMC_TOKENIZER:
         return found, plan_copy(found.files), []
     rewrite = _rewrites(found, model, use)
-    output = plan_output(found, model, rewrite=rewrite, checks_merges=use is not Use.EMBEDDED)
+    output = plan_output(found, model, rewrite=rewrite, to_embed=use is Use.EMBEDDED)
     if output.doubt and rewrite:
         reason, output = f"it may be another model's: {output.doubt}", TokenizerOutput()
         advice = "If it is this model's, name it with --tokenizer; if not, name the model's own."
@@ -202,7 +202,7 @@ def _plan_discovered(
 
 def _plan_named(found: TokenizerFiles, model: TokenizedModel, use: Use) -> tuple[TokenizerOutput, list[Note]]:
     """Plan the tokenizer that the user named. One that would give wrong ids is refused."""
-    output = plan_output(found, model, rewrite=_rewrites(found, model, use), checks_merges=use is not Use.EMBEDDED)
+    output = plan_output(found, model, rewrite=_rewrites(found, model, use), to_embed=use is Use.EMBEDDED)
     if output.obstacle:
         cause = f"transformers would give other ids than the trainer: {output.obstacle}"
         raise ConfigError(found.origin, cause, f"{_GIVE_FAST} Or give --tokenizer none.")

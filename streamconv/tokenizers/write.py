@@ -75,6 +75,7 @@ class Runnable(Struct, frozen=True):
     loading_memory: int
     found: TokenizerFiles  # what it is made from
     roles: dict[str, str]  # the tokens for "bos", "eos", "pad" and "unk"
+    table: dict[str, int] | None  # its model's tokens, if they have been parsed and kept
 
 
 class TokenizerOutput(Struct, frozen=True, kw_only=True):
@@ -91,12 +92,12 @@ class TokenizerOutput(Struct, frozen=True, kw_only=True):
 
 
 def plan_output(
-    found: TokenizerFiles, model: TokenizedModel, *, rewrite: bool, checks_merges: bool = True
+    found: TokenizerFiles, model: TokenizedModel, *, rewrite: bool, to_embed: bool = False
 ) -> TokenizerOutput:
     """Check the tokenizer against its model, and plan its files.
 
     With `rewrite`, they are written in the form that transformers 4 and 5 read alike. Otherwise they are copied.
-    A caller that reads the merges of a tokenizer.json itself can do without `checks_merges`.
+    `to_embed` is for a GGUF file, as in `hf_json.read_vocabulary`.
     """
     if found.obstacle:
         return TokenizerOutput(obstacle=found.obstacle)
@@ -111,10 +112,10 @@ def plan_output(
     if main is None or not (can_check or (rewrite and can_rewrite)):
         return plan_copy(files)
 
-    file, notes = files[main], list[Note]()
+    file, notes = files[main], list(found.notes)
     _require_room(main, file, model.rows)
     if main == TOKENIZER_JSON:
-        vocabulary = hf_json.read_vocabulary(file, checks_merges=checks_merges)
+        vocabulary = hf_json.read_vocabulary(file, to_embed=to_embed)
     elif main != TOKENIZER_MODEL:
         vocabulary = _READERS[main](file)
     elif tiktoken.matches(file):
@@ -149,11 +150,11 @@ def plan_output(
         files=side_files,
         token_ids=_token_ids(vocabulary, tokens, model),
         size=vocabulary.size,
-        memory=max(vocabulary.memory, found.rebuilding_memory) + (file.size if found.rebuilding_memory else 0),
+        memory=max(vocabulary.memory + (file.size if found.is_rebuilt else 0), found.rebuilding_memory),
         notes=notes,
         obstacle=obstacle,
-        doubt=None if found.rebuilding_memory else _doubt(vocabulary, model.rows),
-        runnable=Runnable(runnable, vocabulary.loading_memory, found, tokens) if runnable else None,
+        doubt=None if found.is_rebuilt else _doubt(vocabulary, model.rows),
+        runnable=Runnable(runnable, vocabulary.loading_memory, found, tokens, vocabulary.table) if runnable else None,
     )
     return _with_appended(output, file, vocabulary, model, rewritten=rewrite) if model.appended else output
 

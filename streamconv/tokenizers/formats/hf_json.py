@@ -5,15 +5,15 @@ functions from `added_tokens` on build the parts of a new tokenizer.json, for th
 """
 
 import re
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import dropwhile, islice
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from streamconv.core.compact import blocks_of
 from streamconv.core.files import File
+from streamconv.errors import ConfigError
 from streamconv.formats.json_tables import items_of
 from streamconv.memory import costs
 from streamconv.support import limits
@@ -93,42 +93,49 @@ def _document(file: File) -> _TokenizerJson:
     return document
 
 
-def checked_merges(
-    file: File, model: BpeOptions, ids: dict[str, int]
-) -> Iterator[tuple[list[tuple[str, str]], list[int]]]:
-    """Yield the merges in batches, with the ids of the tokens that they make. Refuse one whose tokens are unknown."""
-    start, merges = len(model.continuing_subword_prefix or ""), each_merge(model.merges)
+def _require_known_merges(file: File, model: _TokenizerModel, ids: dict[str, int]) -> None:
+    start = len(model.continuing_subword_prefix or "")
+    for batch in merge_batches(file, model.merges):
+        for left, right in batch:
+            if left + right[start:] not in ids or left not in ids or right not in ids:
+                raise unknown_merge(file, left, right)
+
+
+def merge_batches(file: File, merges: msgspec.Raw) -> Iterator[list[tuple[str, str]]]:
+    """Yield this file's merges a few thousand at a time, without the line that names the version of a merges.txt."""
+    rest = dropwhile(lambda pair: pair[0] == "#version:", each_merge(merges))
     try:
-        while batch := list(islice(merges, _MERGES_AT_ONCE)):
-            made: list[Any] = list(map(ids.get, map("".join, batch)))
-            if start or None in made or not all(map(ids.__contains__, set(chain.from_iterable(batch)))):
-                batch = [pair for pair in batch if pair[0] != "#version:"]
-                for left, right in batch:
-                    if left + right[start:] not in ids or left not in ids or right not in ids:
-                        cause = f"is damaged: it merges {left!r} and {right!r}, but lacks one of those tokens"
-                        raise unreadable(file, cause)
-                made = [ids[left + right[start:]] for left, right in batch]
-            if batch:
-                yield batch, made
+        while batch := list(islice(rest, _MERGES_AT_ONCE)):
+            yield batch
     except (ValueError, msgspec.MsgspecError) as error:
         raise unreadable(file, f"is damaged: its merges are not pairs of tokens: {error}") from None
 
 
-def read_vocabulary(file: File, *, checks_merges: bool = True) -> Vocabulary:
-    """Read the tokens of a tokenizer.json, with its added tokens, and check that its merges use only those."""
+def unknown_merge(file: File, left: str, right: str) -> ConfigError:
+    """Return the error for a merge whose parts or result the vocabulary lacks."""
+    return unreadable(file, f"is damaged: it merges {left!r} and {right!r}, but lacks one of those tokens")
+
+
+def read_vocabulary(file: File, *, to_embed: bool = False) -> Vocabulary:
+    """Read the tokens of a tokenizer.json, with its added tokens, and check that its merges use only those.
+
+    With `to_embed`, the merges are left to whoever packs them, and the model's table is kept so that it is parsed once.
+    """
     document = _document(file)
     vocab = decode(file, document.model.vocab, dict[str, TokenId] | list[tuple[str, float]])
     added = document.added_tokens or []
     ids = vocab if isinstance(vocab, dict) else {token: number for number, (token, _) in enumerate(vocab)}
-    if checks_merges:
-        deque(checked_merges(file, document.model, ids), maxlen=0)
-    ids.update((token.content, token.id) for token in added)
+    if not to_embed:
+        _require_known_merges(file, document.model, ids)
     special = {token.content: token.id for token in added if token.special}
-    memory = memory_for(file, len(ids))
+    memory = memory_for(file, len(ids) + len(added))
     if isinstance(vocab, list):
         memory += costs.HF_TOKEN_SCORE * len(vocab)
-    loading = 0 if can_be_pruned(document.model) else costs.LOADED_TOKEN * len(ids)
-    return Vocabulary(ids=ids, special=special, memory=memory, loading_memory=loading)
+    loading = 0 if can_be_pruned(document.model) else costs.LOADED_TOKEN * (len(ids) + len(added))
+    del document  # and with it the file's bytes, before the table is copied
+    table = dict(ids) if to_embed else None
+    ids.update((token.content, token.id) for token in added)
+    return Vocabulary(ids=ids, special=special, memory=memory, loading_memory=loading, table=table)
 
 
 def can_be_pruned(model: BpeOptions) -> bool:

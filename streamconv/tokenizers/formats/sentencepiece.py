@@ -282,9 +282,10 @@ def _can_be_ordered(tied: list[str]) -> bool:
     """Whether preferring the longest of these pieces of one score is the same as preferring the leftmost.
 
     SentencePiece does the latter, and a tokenizer.json can say only the former. They agree on runs of one character
-    of every length from two up, such as Llama's runs of spaces.
+    that include the run of two, such as Llama's and Mistral's spaces: those grow from the left, so a pair that is
+    further left is never shorter.
     """
-    return len(tied) == 1 or tied == [tied[0][0] * length for length in range(len(tied) + 1, 1, -1)]
+    return len(tied) == 1 or (len(set("".join(tied))) == 1 and len(tied[-1]) == 2)
 
 
 def bpe_model(pieces: list[SentencePiece], ids: dict[str, int]) -> Part:

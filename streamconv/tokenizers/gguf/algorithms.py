@@ -1,13 +1,13 @@
 """Match a tokenizer with one of llama.cpp's: byte-level BPE, SentencePiece's BPE, or a look-up of characters."""
 
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from streamconv.formats.gguf.header import KeyArray, Keys, ValueType
 from streamconv.support.text import counted, listed
 from streamconv.tokenizers.contents import TOKENIZER_CONFIG, TOKENIZER_MODEL
-from streamconv.tokenizers.formats import hf_json, sentencepiece, tiktoken
+from streamconv.tokenizers.formats import sentencepiece, tiktoken
 from streamconv.tokenizers.formats.hf_json import BYTE_TOKENS, LONGEST_TOKEN, last_merge, spell_bytes
 from streamconv.tokenizers.formats.sentencepiece import SPACE, PieceType, SentencePiece
 from streamconv.tokenizers.gguf import keys, pre_tokenizers
@@ -31,7 +31,7 @@ def encoding_of(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
     """Choose the algorithm, or refuse. `tokens` has one for each row, and is respelled if the algorithm needs that."""
     if any(step.type == "ByteLevel" for step in loaded.splitters):
         encoding = _byte_level(loaded)
-    elif not loaded.splitters and not any(hf_json.each_merge(loaded.model.merges)):
+    elif not loaded.splitters and not loaded.merges:
         encoding = _characters(loaded, tokens)
     else:
         encoding = _sentencepiece(loaded, tokens)
@@ -45,29 +45,28 @@ def encoding_of(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
 
 def _byte_level(loaded: LoadedTokenizer) -> Encoding:
     *splitters, last = loaded.splitters
-    patterns = [_pattern(loaded, step) for step in splitters]
     if last.type != "ByteLevel":
         raise loaded.refusal(f"its pre-tokenizer has a {last.type} step after ByteLevel")
-    if last.use_regex or not (patterns or any(hf_json.each_merge(loaded.model.merges))):
+    patterns = [_pattern(loaded, step) for step in splitters]
+    if last.use_regex or not (patterns or loaded.merges):
         patterns.append(pre_tokenizers.GPT2_WORDS)  # without merges, it does not matter where words end
     follows_config = _PREFIX in loaded.assigned or loaded.has_class("GPT2Tokenizer", "Qwen2Tokenizer")
     if loaded.declared.get(_PREFIX) if follows_config else last.add_prefix_space:
         advice = f"Give --set {TOKENIZER_CONFIG}:{_PREFIX}=false, and begin each prompt with a space."
         raise loaded.refusal(f"it puts a space before each text ({_PREFIX})", advice)
-    pre = pre_tokenizers.with_patterns(patterns, ignores_merges=loaded.model.ignore_merges)
+    pre = pre_tokenizers.with_patterns(patterns, ignores_merges=loaded.ignores_merges)
     if pre is None:
         raise loaded.refusal(f"it has no pre-tokenizer that splits by {' and then '.join(patterns) or 'nothing'}")
-    merges = _packed_merges(loaded)
-    if pre.ignores_merges != loaded.model.ignore_merges:
-        ranks = ranks_of(loaded.vocab, _merges(loaded))
+    if pre.ignores_merges != loaded.ignores_merges:
+        ranks = ranks_of(loaded.vocab, loaded.each_merge())
         if unmade := [token for token in _longer_tokens(loaded) if token not in ranks]:
             cause = f"its ignore_merges differs from that of llama.cpp's {pre.name}"
             raise loaded.refusal(f"{cause}, and merging does not make the tokens {listed(unmade)}")
     if pre.guesses_case:
-        loaded.notes.append("llama.cpp knows letter case only in ASCII, so some words of other letters get other ids.")
+        loaded.notes.append("llama.cpp splits some words with combining marks or non-ASCII capitals differently.")
     if lacking := [token for token in spell_bytes(_BYTES_OF_TEXT) if token not in loaded.vocab]:
         loaded.notes.append(f"The vocabulary lacks {counted(len(lacking), 'byte')}, around which the ids may differ.")
-    chosen: Keys = {keys.MODEL: keys.BYTE_LEVEL, keys.PRE: pre.name, keys.MERGES: merges}
+    chosen: Keys = {keys.MODEL: keys.BYTE_LEVEL, keys.PRE: pre.name, keys.MERGES: loaded.merges}
     return Encoding(chosen, {}, spell_bytes(bytes([_NEVER_IN_UTF8])))
 
 
@@ -84,34 +83,13 @@ def _pattern(loaded: LoadedTokenizer, step: TokenizerStep) -> str:
     raise loaded.refusal(f"it has no pre-tokenizer with this one's {f'{step.type} {step.behavior}'.strip()} step")
 
 
-def _merges(loaded: LoadedTokenizer) -> Iterator[tuple[str, str]]:
-    return chain.from_iterable(batch for batch, _ in hf_json.checked_merges(loaded.file, loaded.model, loaded.vocab))
-
-
-def _packed_merges(loaded: LoadedTokenizer) -> KeyArray:
-    """The merges. If one is listed twice, the tokenizers package goes by its last place, and llama.cpp by its first."""
-    is_ordered, last = True, 0
-
-    def batches() -> Iterator[Iterator[str]]:
-        nonlocal is_ordered, last
-        for batch, made in hf_json.checked_merges(loaded.file, loaded.model, loaded.vocab):
-            is_ordered, last = is_ordered and made[0] >= last and made == sorted(made), made[-1]
-            yield map(" ".join, batch)
-
-    packed = KeyArray.of_strings(chain.from_iterable(batches()))
-    if is_ordered:  # by the token that they make, so no other token's merge lies between two copies
-        return packed
-    places = {merge: place for place, merge in enumerate(packed)}
-    return packed if len(places) == len(packed) else KeyArray.of_strings(sorted(places, key=places.__getitem__))
-
-
 def _longer_tokens(loaded: LoadedTokenizer) -> Iterator[str]:
     """The tokens that only merging can give."""
     return (token for token, number in loaded.vocab.items() if len(token) > 1 and number not in loaded.added)
 
 
 def _characters(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
-    if loaded.model.byte_fallback or any(_longer_tokens(loaded)):
+    if loaded.byte_fallback or any(_longer_tokens(loaded)):
         raise loaded.refusal("it has no merges, and its tokens are not single characters")
     for number in set(loaded.vocab.values()) - loaded.added.keys():
         if not tokens[number].isascii() or not tokens[number].isprintable() or tokens[number] == "\\":
@@ -123,16 +101,14 @@ def _characters(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
 def _sentencepiece(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
     vocab, pieces = loaded.vocab, _own_pieces(loaded)
     scheme = _prepend_scheme(loaded)
-    if not loaded.model.byte_fallback or not all(token in vocab for token in BYTE_TOKENS):
+    if not loaded.byte_fallback or not all(token in vocab for token in BYTE_TOKENS):
         raise loaded.refusal("it has no byte fallback, so llama.cpp would fail at a character that it lacks")
     types = {vocab[token]: PieceType.BYTE for token in BYTE_TOKENS}
-    if loaded.model.unk_token in vocab:
-        types[vocab[loaded.model.unk_token]] = PieceType.UNKNOWN
-    if pieces:
-        scores = [piece.score for piece in pieces]
-        types |= {n: piece.kind for n, piece in enumerate(pieces) if piece.kind is not PieceType.NORMAL}
-    else:
-        scores = _scores_from_merges(loaded, tokens)
+    if loaded.unknown in vocab:
+        types[vocab[loaded.unknown]] = PieceType.UNKNOWN
+    if pieces and _is_from_pieces(loaded):
+        types |= _user_pieces(loaded, pieces, adds_space=scheme != "never")
+    scores = [piece.score for piece in pieces] if pieces else _scores_from_merges(loaded, tokens)
     chosen: Keys = {
         keys.MODEL: keys.SENTENCEPIECE,
         keys.PRE: "default",
@@ -141,10 +117,23 @@ def _sentencepiece(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
     }
     if scheme == "first":
         chosen[keys.PREPEND_SCHEME] = scheme
-    is_loaded_otherwise = loaded.has_class("LlamaTokenizer") or PieceType.USER_DEFINED in types.values()
-    if scheme != "never" and (scheme is not None or is_loaded_otherwise):
+    may_differ = loaded.has_class("LlamaTokenizer") or PieceType.USER_DEFINED in types.values()
+    if scheme != "never" and (scheme is not None or may_differ):
         loaded.notes.append("llama.cpp may add a space after a special token, and to a text that starts with one.")
     return Encoding(chosen, types, BYTE_TOKENS[_NEVER_IN_UTF8])
+
+
+def _is_from_pieces(loaded: LoadedTokenizer) -> bool:
+    """Whether its tokenizer.json is one that we have made from a tokenizer.model."""
+    return loaded.file is loaded.files.get(TOKENIZER_MODEL)
+
+
+def _user_pieces(loaded: LoadedTokenizer, pieces: list[SentencePiece], *, adds_space: bool) -> dict[int, PieceType]:
+    """The user-defined pieces that need their type. llama.cpp starts a new text after each, which suits only markup."""
+    found = {n: each.text for n, each in enumerate(pieces) if each.kind is PieceType.USER_DEFINED and each.text[1:]}
+    if words := [text for text in found.values() if SPACE in text or (adds_space and text[0] not in "<[")]:
+        raise loaded.refusal(f"it treats the spaces around these user-defined pieces differently: {listed(words)}")
+    return dict.fromkeys(found, PieceType.USER_DEFINED)
 
 
 def _prepend_scheme(loaded: LoadedTokenizer) -> str | None:
@@ -157,7 +146,7 @@ def _prepend_scheme(loaded: LoadedTokenizer) -> str | None:
         loaded.notes.append("llama.cpp keeps leading, trailing and repeated spaces, which the tokenizer removes.")
     loaded.normalizers = [step for step in loaded.normalizers if step not in (*steps, *marks, *trims)]
     # The steps that we make for a tokenizer.model only keep its user-defined pieces whole, as their type does.
-    for step in [] if loaded.file is loaded.files.get(TOKENIZER_MODEL) else loaded.splitters:
+    for step in [] if _is_from_pieces(loaded) else loaded.splitters:
         if step.type != "Metaspace" or step.replacement != SPACE:
             raise loaded.refusal(f"it has a {step.type} pre-tokenizer, but is not byte-level")
         if step.split and any(SPACE in token[1:] for token in _longer_tokens(loaded)):
@@ -178,21 +167,22 @@ def _own_pieces(loaded: LoadedTokenizer) -> list[SentencePiece] | None:
     file = loaded.files.get(TOKENIZER_MODEL)
     if file is None or tiktoken.matches(file):
         return None
+    loaded.reserve(sentencepiece.memory_for(file, len(loaded.vocab)))
     pieces = sentencepiece.read_pieces(file)
-    if file is loaded.file:
+    if _is_from_pieces(loaded):
         return pieces
-    if loaded.vocab != {piece.text: number for number, piece in enumerate(pieces)} or loaded.model.ignore_merges:
+    if loaded.vocab != {piece.text: number for number, piece in enumerate(pieces)} or loaded.ignores_merges:
         return None
-    scores = (pieces[loaded.vocab[left + right]].score for left, right in _merges(loaded))
-    return pieces if all(earlier >= later for earlier, later in pairwise(scores)) else None
+    made = (pieces[loaded.vocab[left + right]] for left, right in loaded.each_merge())
+    return pieces if all(one is other or one.score > other.score for one, other in pairwise(made)) else None
 
 
 def _scores_from_merges(loaded: LoadedTokenizer, tokens: list[str]) -> list[float]:
     """Scores by which llama.cpp merges as the list does. It joins any two neighbours that together are a token."""
-    ranks = ranks_of(loaded.vocab, _merges(loaded))
+    ranks = ranks_of(loaded.vocab, loaded.each_merge())
     unmade = {token for token in _longer_tokens(loaded) if token not in ranks} - set(BYTE_TOKENS)
     if unlisted := sorted(token for token in unmade if len(token) > LONGEST_TOKEN or last_merge(token, ranks)):
         raise loaded.refusal(f"it would join pieces into tokens that no merge makes: {listed(unlisted)}")
-    if unmade and loaded.model.ignore_merges:
+    if unmade and loaded.ignores_merges:
         raise loaded.refusal(f"it has ignore_merges, and merging does not make the tokens {listed(sorted(unmade))}")
     return [-1.0 - ranks[token] if token in ranks else 0.0 for token in tokens]

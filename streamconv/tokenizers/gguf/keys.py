@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from streamconv.core.notes import Note
 from streamconv.errors import ConfigError
 from streamconv.formats.gguf.header import KeyArray, Keys, ValueType
 from streamconv.tokenizers.chat_templates import DEFAULT
@@ -41,6 +42,7 @@ class TokenizerKeys:
 
     def __init__(self, where: object, keys: Mapping[str, Any]) -> None:
         self.where, self.origin, self._keys = where, f"the tokenizer in {where}", keys
+        self.notes: list[Note] = []  # on what was made of them
 
     def __contains__(self, key: str) -> bool:
         return key in self._keys

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -10,13 +11,16 @@ from msgspec import Struct
 
 from streamconv.core.files import File
 from streamconv.errors import ConfigError
-from streamconv.memory import guard
+from streamconv.formats.gguf.header import KeyArray
+from streamconv.memory import costs, guard
 from streamconv.storage.documents import read_document
 from streamconv.support.text import listed
 from streamconv.tokenizers.contents import ADDED_TOKENS, TOKENIZER_CONFIG, TOKENIZER_JSON
 from streamconv.tokenizers.formats import hf_json
 from streamconv.tokenizers.tokenizer_config import CLASS, SPELLINGS, read_declared
 from streamconv.tokenizers.write import Runnable
+
+_NAMED_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 
 class AddedEntry(Struct):
@@ -63,7 +67,7 @@ class TokenizerStep(Struct):
 
 
 class _Algorithm(hf_json.BpeOptions, kw_only=True):
-    vocab: dict[str, hf_json.TokenId] | list[msgspec.Raw]
+    vocab: msgspec.Raw
     type: str | None = None
     unk_token: str | None = None
     byte_fallback: bool = False
@@ -89,24 +93,33 @@ class LoadedTokenizer:
         assert isinstance(source, File)
         self.file = source
         content = hf_json.made_content(make, source)
-        self.memory = len(content)  # the peak bytes so far
+        self.memory = 0
+        self.reserve(len(content) + costs.GGUF_WRITTEN_TOKEN * rows)
         document: _WholeTokenizer = hf_json.decode(source, content, _WholeTokenizer)
-        self.model = model = document.model
-        if isinstance(model.vocab, list) or not model.merges:
-            kind = model.type or ("Unigram" if isinstance(model.vocab, list) else "WordPiece")
-            raise self.refusal(f"its model is {kind}, and only BPE is written to GGUF")
+        model = document.model
+        if not model.merges or bytes(memoryview(model.vocab)[:1]) != b"{":
+            raise self.refusal(f"its model is {model.type or 'not BPE'}, and only BPE is written to GGUF")
         if model.continuing_subword_prefix or model.end_of_word_suffix:
             raise self.refusal("it has a continuing_subword_prefix or an end_of_word_suffix")
-        self.vocab = model.vocab
+        self.vocab: dict[str, int] = runnable.table or hf_json.decode(source, model.vocab, dict[str, hf_json.TokenId])
+        self.merges = self._packed(model.merges)
+        self.unknown, self.byte_fallback, self.ignores_merges = (
+            model.unk_token,
+            model.byte_fallback,
+            model.ignore_merges,
+        )
         self.normalizers = _flattened(document.normalizer)
         self.splitters = _flattened(document.pre_tokenizer)
         self.processors = _flattened(document.post_processor)
 
-        roles = {role: self.declared.get(f"{role}_token", runnable.roles.get(role)) for role in SPELLINGS}
-        named = {role: self._entry(token) for role, token in roles.items() if token}
         self.added: dict[int, AddedEntry] = {}
-        ids = self._add([*(document.added_tokens or []), *self._declared_entries(), *named.values()], rows)
-        self.roles = {role: ids[entry.content] for role, entry in named.items() if ids[entry.content] in self.added}
+        known, named = [*(document.added_tokens or []), *self._declared_entries()], self._named(runnable.roles)
+        for key in assigned.keys() & named.keys():
+            if named[key] not in self.vocab and all(entry.content != named[key] for entry in known):
+                raise ConfigError("--set", f"{named[key]} is no token of {self.origin}", "Correct the value.")
+        ids = self._add([*known, *(AddedEntry(token, special=True) for token in named.values())], rows, named)
+        numbers = {role: ids.get(named.get(f"{role}_token", ""), -1) for role in SPELLINGS}
+        self.roles = {role: number for role, number in numbers.items() if number in self.added}
 
     def refusal(self, cause: str, advice: str = "") -> ConfigError:
         """Return the error for a feature that llama.cpp lacks."""
@@ -114,9 +127,13 @@ class LoadedTokenizer:
         return ConfigError(self.origin, f"llama.cpp would give other ids: {cause}", advice)
 
     def reserve(self, memory: int) -> None:
-        """Count these bytes toward the peak, and refuse a budget that is too small for it."""
+        """Count these bytes toward the peak `memory`, and refuse a budget that is too small for it."""
         self.memory += memory
         guard.require(self.origin, self.memory)
+
+    def each_merge(self) -> Iterator[list[str]]:
+        """Yield the two tokens of each merge. One with a space in a token is never used, as spaces are respelled."""
+        return (pair for merge in self.merges if len(pair := merge.split(" ")) == 2)
 
     def has_class(self, *names: str) -> bool:
         """Return whether tokenizer_config.json names one of these classes, or its fast twin."""
@@ -151,6 +168,25 @@ class LoadedTokenizer:
                 raise self.refusal("its post-processor puts more than one token before or after a text")
         return {role: ids[0] for role, ids in sides.items() if ids}
 
+    def _packed(self, merges: msgspec.Raw) -> KeyArray:
+        """The merges as "a b". The tokenizers package goes by the last copy of one, and llama.cpp by the first."""
+        is_ordered, last = True, 0
+
+        def checked(batch: list[tuple[str, str]]) -> Iterator[str]:
+            nonlocal is_ordered, last
+            made: list[Any] = list(map(self.vocab.get, map("".join, batch)))
+            if None in made:
+                raise hf_json.unknown_merge(self.file, *batch[made.index(None)])
+            is_ordered, last = is_ordered and made[0] >= last and made == sorted(made), made[-1]
+            return map(" ".join, batch)
+
+        packed = KeyArray.of_strings(chain.from_iterable(map(checked, hf_json.merge_batches(self.file, merges))))
+        if is_ordered:  # by the token that they make, so no other token's merge lies between two copies
+            return packed
+        self.reserve(costs.HF_TOKEN * len(packed))
+        places = {merge: place for place, merge in enumerate(packed)}
+        return packed if len(places) == len(packed) else KeyArray.of_strings(sorted(places, key=places.__getitem__))
+
     def _declared_entries(self) -> Iterator[AddedEntry]:
         """The added tokens of the files other than tokenizer.json, in the order in which transformers adds them."""
         try:
@@ -162,19 +198,21 @@ class LoadedTokenizer:
         except msgspec.ValidationError as error:
             raise ConfigError(self.origin, f"its added tokens are malformed: {error}", "Fix their file.") from None
         yield from (msgspec.structs.replace(by_id[number], id=number) for number in sorted(by_id))
-        for key in ("sep_token", "cls_token", "mask_token", "additional_special_tokens", "extra_special_tokens"):
-            value = self.declared.get(key) or []
-            several = value.values() if key == "extra_special_tokens" and isinstance(value, dict) else [value]
-            yield from map(self._entry, value if isinstance(value, list) else several)
 
-    def _entry(self, token: object) -> AddedEntry:
-        """A special token that a config names, by its text or by a table."""
-        content = token.get("content") if isinstance(token, dict) else token
-        if not isinstance(content, str):
-            raise ConfigError(self.origin, f"names {token!r} as a special token", f"Fix {TOKENIZER_CONFIG}.")
-        return AddedEntry(content, special=True)
+    def _named(self, roles: Mapping[str, str]) -> dict[str, str]:
+        """The special tokens that the configs name, by key, in the order in which transformers adds them."""
+        values = {f"{role}_token": self.declared.get(f"{role}_token", roles.get(role)) for role in _NAMED_ROLES}
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            several = self.declared.get(key) or []
+            if not isinstance(several, list):
+                several = several.values() if isinstance(several, dict) else [several]
+            values |= {f"{key}.{place}": value for place, value in enumerate(several)}
+        named: dict[str, Any] = {key: v.get("content") if isinstance(v, dict) else v for key, v in values.items() if v}
+        if wrong := [key for key, token in named.items() if not isinstance(token, str)]:
+            raise ConfigError(self.origin, f"its {wrong[0]} is not a token's text", f"Fix {TOKENIZER_CONFIG}.")
+        return named
 
-    def _add(self, entries: list[AddedEntry], rows: int) -> dict[str, int]:
+    def _add(self, entries: list[AddedEntry], rows: int, named: Mapping[str, str]) -> dict[str, int]:
         """Number the tokens as the tokenizers package does: a new one gets the next id, whatever its file states."""
         ids: dict[str, int] = {}
         following, moved = len(self.vocab), list[str]()
@@ -183,6 +221,9 @@ class LoadedTokenizer:
             following = max(following, number + 1)
             if entry.id not in (None, number):
                 moved.append(entry.content)
+                if entry.id is not None and entry.id < rows <= number:
+                    cause = f"gives {entry.content} the id {entry.id:,}, but transformers gives it {number:,}"
+                    raise ConfigError(self.origin, cause, f"Give a --tokenizer whose {TOKENIZER_JSON} has that token.")
             if number < rows and entry.content:
                 if entry.id is None and number in self.added:
                     self.added[number].special = True
@@ -190,9 +231,7 @@ class LoadedTokenizer:
                     self.added[number] = entry
         if moved:
             self.notes.append(f"These tokens have the ids that transformers gives, not their file's: {listed(moved)}")
-        pad = self.declared.get("pad_token")
-        pad = pad.get("content") if isinstance(pad, dict) else pad
-        if beyond := [token for token, number in ids.items() if number >= rows and token != pad]:
+        if beyond := [token for token, number in ids.items() if number >= rows and token != named.get("pad_token")]:
             self.notes.append(f"Left out, as they are past the embedding's {rows:,} rows: {listed(beyond)}")
         return ids
 

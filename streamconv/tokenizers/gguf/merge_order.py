@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from streamconv.tokenizers.formats.hf_json import LONGEST_TOKEN, last_merge
 
 
-def ranks_of(ids: Mapping[str, int], merges: Iterable[tuple[str, str]]) -> dict[str, int]:
+def ranks_of(ids: Mapping[str, int], merges: Iterable[list[str]]) -> dict[str, int]:
     """Return the tokens that the merges can make, each with the place of the one merge that ever makes it.
 
     Merging by these ranks is the same as merging by the list, as `last_merge` explains. That function looks only at

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from streamconv.core.files import File
+from streamconv.core.notes import Note
 from streamconv.formats.embedded_configs import EmbeddedFile
-from streamconv.formats.gguf.header import ValueType
+from streamconv.formats.gguf.header import KeyArray, ValueType
 from streamconv.memory import costs, guard
 from streamconv.storage.documents import json_bytes
 from streamconv.tokenizers import chat_templates, tokenizer_config
@@ -21,7 +22,6 @@ from streamconv.tokenizers.gguf import keys, pre_tokenizers
 from streamconv.tokenizers.gguf.keys import TokenizerKeys
 
 _ADDED = (PieceType.UNKNOWN, PieceType.CONTROL, PieceType.USER_DEFINED)
-_PLACEHOLDER = re.compile(r"\[PAD\d+\]_*")
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}  # llama.cpp's defaults
 _ESCAPE = re.compile(rb"\\(?:x([0-9a-f]{2})|(.))", re.DOTALL)
 _ESCAPED = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
@@ -41,7 +41,7 @@ def read_tokenizer(file: File, values: Mapping[str, Any]) -> TokenizerFiles:
     except _CannotRebuildError as obstacle:
         return TokenizerFiles(given.origin, {}, obstacle=str(obstacle))
     files: dict[str, File] = {name: EmbeddedFile(file, name, data) for name, data in contents.items()}
-    return TokenizerFiles(given.origin, files, rebuilding_memory=memory)
+    return TokenizerFiles(given.origin, files, rebuilding_memory=memory, notes=given.notes)
 
 
 def _contents(given: TokenizerKeys) -> tuple[dict[str, bytes], int]:
@@ -54,39 +54,23 @@ def _contents(given: TokenizerKeys) -> tuple[dict[str, bytes], int]:
     each = costs.SENTENCEPIECE_TOKEN if model == keys.SENTENCEPIECE else costs.HF_TOKEN
     memory = each * len(packed) + costs.GGUF_ARRAY_COPIES * (packed.nbytes + merges)
     guard.require(given.where, memory, other_way=", or --tokenizer none")
-    tokens, types = list(packed), [int(PieceType.NORMAL)] * len(packed)
-    if keys.TYPES in given:
-        types = list(given.array(keys.TYPES, ValueType.I32, length=len(tokens)))
-    if model == keys.LONGEST_MATCH:
-        tokens = [token if kind in _ADDED else _unescaped(token) for token, kind in zip(tokens, types, strict=True)]
-    ids: dict[str, int] = {}
-    for number, token in enumerate(tokens):
-        if token and ids.setdefault(token, number) != number:
-            raise given.damaged(f"it lists the token {token!r} twice")
-    # A placeholder below another token stays, because the tokenizers package numbers added tokens by the count.
-    while tokens and (not tokens[-1] or (types[len(tokens) - 1] not in _ADDED and _PLACEHOLDER.fullmatch(tokens[-1]))):
-        ids.pop(tokens.pop(), None)
-    if not tokens:
-        raise given.damaged("it has no tokens")
+    ids, types = _tokens(given, packed, is_escaped=model == keys.LONGEST_MATCH)
 
-    added = {token: number for token, number in ids.items() if types[number] in _ADDED}
     defaults = _SENTENCEPIECE_IDS if model == keys.SENTENCEPIECE else {}
     numbers = {role: given.get(key, defaults.get(role, -1)) for role, key in keys.IDS.items()}
-    named = {role: tokens[number] for role, number in numbers.items() if 0 <= number < len(tokens) and tokens[number]}
+    tokens = {number: token for token, number in ids.items() if number in numbers.values()}
+    named = {role: tokens[number] for role, number in numbers.items() if number in tokens}
     parts, adds_bos = _BUILDERS[model](given, ids, types)
-    sides = {"bos": given.get(keys.ADDS_BOS, adds_bos), "eos": given.get(keys.ADDS_EOS, False)}
-    if lacking := [role for role, is_added in sides.items() if is_added and role not in named]:
-        raise given.damaged(f"it adds a {lacking[0]} token to each text, but {keys.IDS[lacking[0]]} names none")
-    framing = Framing(*((named[role],) if is_added else () for role, is_added in sides.items()))
     if given.get(keys.NFC, False):
-        parts["normalizer"] = {"type": "Sequence", "normalizers": [{"type": "NFC"}, *parts.get("normalizer", ())]}
-    elif "normalizer" in parts:
+        parts["normalizer"] = [{"type": "NFC"}, *parts.get("normalizer", ())]
+    if "normalizer" in parts:
         parts["normalizer"] = {"type": "Sequence", "normalizers": parts["normalizer"]}
+    added = {token: number for token, number in ids.items() if types[number] in _ADDED}
     entries = hf_json.added_tokens(added)
     document = {
         "version": "1.0",
         "added_tokens": [entry | {"special": types[entry["id"]] != PieceType.USER_DEFINED} for entry in entries],
-        "post_processor": hf_json.post_processor(framing, ids),
+        "post_processor": hf_json.post_processor(_framing(given, named, adds_bos=adds_bos), ids),
         **parts,
     }
     # An ordinary token has no role here, since transformers would then look for its spelling in every text.
@@ -98,6 +82,32 @@ def _contents(given: TokenizerKeys) -> tuple[dict[str, bytes], int]:
             raise given.damaged(f"{name!r} cannot be the name of a chat template's file")
         contents[chat_templates.file_name(name)] = text.encode()
     return contents, memory
+
+
+def _tokens(given: TokenizerKeys, packed: KeyArray, *, is_escaped: bool) -> tuple[dict[str, int], list[int]]:
+    """The id of each token, and the type of each row."""
+    tokens, types = list(packed), [int(PieceType.NORMAL)] * len(packed)
+    if keys.TYPES in given:
+        types = list(given.array(keys.TYPES, ValueType.I32, length=len(tokens)))
+    if is_escaped:
+        tokens = [token if kind in _ADDED else _unescaped(token) for token, kind in zip(tokens, types, strict=True)]
+    # A placeholder below another token stays, because the tokenizers package numbers a new token by the count.
+    while tokens and tokens[-1].rstrip("_") == f"[PAD{len(tokens) - 1}]":
+        tokens.pop()
+    ids: dict[str, int] = {}
+    for number, token in enumerate(tokens):
+        if token and ids.setdefault(token, number) != number:
+            raise given.damaged(f"it lists the token {token!r} twice")
+    if not ids:
+        raise given.damaged("it has no tokens")
+    return ids, types
+
+
+def _framing(given: TokenizerKeys, named: dict[str, str], *, adds_bos: bool) -> Framing:
+    sides = {"bos": given.get(keys.ADDS_BOS, adds_bos), "eos": given.get(keys.ADDS_EOS, False)}
+    if lacking := [role for role, is_added in sides.items() if is_added and role not in named]:
+        raise given.damaged(f"it adds a {lacking[0]} token to each text, but {keys.IDS[lacking[0]]} names none")
+    return Framing(*((named[role],) if is_added else () for role, is_added in sides.items()))
 
 
 def _byte_level(given: TokenizerKeys, ids: dict[str, int], types: list[int]) -> tuple[Part, bool]:
@@ -120,7 +130,12 @@ def _sentencepiece(given: TokenizerKeys, ids: dict[str, int], types: list[int]) 
     scores = list(given.array(keys.SCORES, ValueType.F32, ValueType.I32, length=len(types)))
     if not all(map(math.isfinite, scores)) or max(map(len, ids)) > LONGEST_TOKEN:
         raise given.damaged(f"a score is not finite, or a token has more than {LONGEST_TOKEN:,} characters")
-    pieces = [SentencePiece(token, scores[n], PieceType.NORMAL) for token, n in ids.items() if types[n] == 1]
+    normal = {token: number for token, number in ids.items() if types[number] == PieceType.NORMAL}
+    if len({scores[number] for number in normal.values()}) == 1:  # as llama.cpp's converter leaves a tokenizer.json
+        scores = [-number for number in range(len(scores))]
+        note = "has one score for all tokens, so they are merged in the order of their ids, unlike in llama.cpp."
+        given.notes.append(Note("tokenizer", f"{given.where} {note}"))
+    pieces = [SentencePiece(token, scores[number], PieceType.NORMAL) for token, number in normal.items()]
     if obstacle := sentencepiece.merging_obstacle(pieces, ids):
         raise _CannotRebuildError(obstacle)
     unknown = next((token for token, number in ids.items() if types[number] == PieceType.UNKNOWN), None)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from streamconv.core.notes import Note
 from streamconv.errors import ConfigError
 from streamconv.formats.gguf.header import KeyArray, Keys, ValueType
-from streamconv.memory import costs
 from streamconv.support.text import listed
 from streamconv.tokenizers.chat_templates import DEFAULT
 from streamconv.tokenizers.contents import TOKENIZER_CONFIG, TOKENIZER_JSON, unreadable
@@ -35,24 +34,22 @@ class WrittenKeys(NamedTuple):
 
     keys: Keys
     notes: list[Note]
-    memory: int  # the peak bytes for making them
 
 
 def tokenizer_keys(loaded: LoadedTokenizer, rows: int, stated: StatedIds, templates: Mapping[str, str]) -> WrittenKeys:
     """Return the keys for a model with this many embedding rows. Refuse what llama.cpp would encode differently."""
-    loaded.reserve(costs.GGUF_WRITTEN_TOKEN * rows)
     tokens, types = _rows(loaded, rows)
     _check_matching(loaded, templates)
     encoding = encoding_of(loaded, tokens)
     for number, kind in encoding.types.items():
         if number < rows and not (kind is PieceType.USER_DEFINED and types[number] is PieceType.CONTROL):
             types[number] = kind
-    if any("\0" in token for token in tokens):
+    if "\0" in "".join(tokens):
         raise loaded.refusal("one of its tokens holds a NUL character")
     ids = _ids(loaded, tokens, types, stated, encoding)
     arrays = {keys.TOKENS: KeyArray.of_strings(tokens), keys.TYPES: KeyArray.of_numbers(ValueType.I32, types)}
     written = encoding.keys | arrays | ids | _template_keys(loaded, templates)
-    return WrittenKeys(written, [Note("tokenizer", note) for note in loaded.notes], loaded.memory)
+    return WrittenKeys(written, [Note("tokenizer", note) for note in loaded.notes])
 
 
 def _rows(loaded: LoadedTokenizer, rows: int) -> tuple[list[str], list[PieceType]]:

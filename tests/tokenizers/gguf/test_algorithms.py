@@ -1,0 +1,207 @@
+"""llama.cpp gives the ids of each kind of tokenizer's own library, or the tokenizer is refused."""
+
+import pickle
+import shutil
+
+import pytest
+import sentencepiece
+import tiktoken
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers import LlamaTokenizer
+
+import streamconv
+from streamconv.tokenizers.formats.hf_json import spell_bytes
+from tests.support.gguf_files import keys_of
+from tests.support.gguf_tokenizers import (
+    GENERIC,
+    LLAMA3,
+    NAMED,
+    QWEN2,
+    TEXTS,
+    byte_level,
+    edit_json,
+    in_libllama,
+    saved,
+    splitting,
+    tiny_model,
+    to_gguf,
+    with_pieces,
+)
+from tests.support.numpy_models import bare_tokenizer
+from tests.support.plain import refused, slots, write
+from tests.support.tokenizer_oracle import corpus, describe, tiktoken_ranks, tiktoken_table
+
+SCORES = "tokenizer.ggml.scores"
+UNSPACED = [text for text in TEXTS if not text.startswith((" ", "▁"))]
+
+
+def assert_same_ids(texts=TEXTS):
+    assert in_libllama("in.gguf", texts=texts)[0]["ids"] == describe("in", texts)["ids"]
+
+
+def test_nfc_gets_a_note_and_any_other_normalizer_is_refused():
+    tokenizer = byte_level(splitting(QWEN2))
+    tokenizer.normalizer = normalizers.NFC()
+    assert "NFC" in to_gguf(saved(tokenizer))
+    assert_same_ids([text for text in TEXTS if tokenizer.normalizer.normalize_str(text) == text])
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+    saved(tokenizer)
+    with refused("normalizes text by Lowercase"):
+        to_gguf()
+
+
+def test_a_prefix_space_is_refused_unless_the_class_or_the_user_removes_it():
+    tokenizer = byte_level(pre_tokenizers.ByteLevel(add_prefix_space=True))
+    to_gguf(saved(tokenizer, settings=NAMED | {"tokenizer_class": "GPT2Tokenizer", "unk_token": None}))
+    assert_same_ids()
+    saved(tokenizer)
+    with refused("--set tokenizer_config.json:add_prefix_space=false"):
+        to_gguf()
+    to_gguf(set={"tokenizer_config.json:add_prefix_space": False})
+
+
+def test_ignore_merges_matters_only_for_a_token_that_merging_does_not_make():
+    to_gguf(saved(byte_level(splitting(QWEN2), ignore_merges=True)))
+    assert_same_ids()
+    edit_json("in/tokenizer.json", lambda content: content["model"]["merges"].pop())
+    with refused("ignore_merges differs"):
+        to_gguf()
+
+
+def test_a_repeated_merge_counts_at_its_last_place():
+    saved(byte_level())
+    edit_json("in/tokenizer.json", lambda content: content["model"]["merges"].extend(content["model"]["merges"][:30]))
+    to_gguf()
+    assert_same_ids()
+
+
+def test_bytes_without_merges():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = splitting()
+    to_gguf(saved(tokenizer, settings=GENERIC, rows=256))
+    assert_same_ids()
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2Tokenizer"])
+def test_vocab_json_with_merges_txt(name):
+    byte_level().model.save(tiny_model())
+    write("in/added_tokens.json", {"<|stop|>": 400, "<|turn|>": 401})
+    roles = {"bos_token": None, "unk_token": None, "pad_token": None, "eos_token": "<|stop|>"}
+    write("in/tokenizer_config.json", {"tokenizer_class": name} | roles)
+    to_gguf()
+    assert_same_ids([text for text in TEXTS if normalizers.NFC().normalize_str(text) == text])
+    assert in_libllama("in.gguf")[0]["stops"] == [400]
+
+
+def test_tiktoken():
+    ranks = tiktoken_ranks()
+    write("in/tokenizer.model", tiktoken_table(ranks))
+    to_gguf(tiny_model(rows=len(ranks) + 256))
+    encoding = tiktoken.Encoding("test", pat_str=LLAMA3, mergeable_ranks=ranks, special_tokens={})
+    (answer,) = in_libllama("in.gguf")
+    assert answer["ids"] == [[len(ranks), *encoding.encode(text)] for text in TEXTS]
+    assert answer["stops"] == [len(ranks) + 1, len(ranks) + 9]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"add_dummy_prefix": False}, {"user_defined_symbols": ["\n", "1"]}, {"eos_id": -1}]
+)
+def test_sentencepiece(options):
+    assert "llama.cpp" not in to_gguf(with_pieces(**options))
+    pieces = sentencepiece.SentencePieceProcessor("in/tokenizer.model")
+    (answer,) = in_libllama("in.gguf")
+    assert answer["ids"] == pieces.encode(TEXTS, add_bos=True)
+    assert answer["stops"] == [pieces.piece_to_id("<0xFF>" if "eos_id" in options else "</s>")]
+    assert keys_of("in.gguf")[SCORES][: len(pieces)] == list(map(pieces.get_score, range(len(pieces))))
+
+
+def test_llama2cs_vocabularies_remove_extra_spaces_and_get_a_note():
+    assert "repeated spaces" in to_gguf(with_pieces(remove_extra_whitespaces=True))
+    texts = [" ".join(text.replace("▁", "").split()) for text in TEXTS]
+    pieces = sentencepiece.SentencePieceProcessor("in/tokenizer.model")
+    assert in_libllama("in.gguf", texts=texts)[0]["ids"] == pieces.encode(texts, add_bos=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"byte_fallback": False}, "no byte fallback"),
+        ({"normalization_rule_name": "nmt_nfkc"}, "normalizes text by .*Precompiled"),
+        ({"model_type": "unigram"}, "its model is Unigram"),
+        ({"user_defined_symbols": ["cat"]}, "user-defined pieces differently: cat"),
+    ],
+)
+def test_sentencepiece_settings_that_llama_cpp_lacks(options, cause):
+    with_pieces(**options)
+    with refused(cause):
+        to_gguf()
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_sentencepiece_from_tokenizer_json_alone(settings):
+    LlamaTokenizer.from_pretrained(with_pieces("own"), add_bos_token=True, **settings).save_pretrained("in")
+    notes = to_gguf(tiny_model())
+    assert ("may add a space" in notes) == ("add_prefix_space" not in settings)
+    assert_same_ids(UNSPACED if "may add a space" in notes else TEXTS)
+
+
+def test_a_tokenizer_model_gives_its_scores_only_if_it_agrees():
+    LlamaTokenizer.from_pretrained(with_pieces("own")).save_pretrained("in")
+    to_gguf("own")
+    shutil.copy("own/tokenizer.model", tiny_model())
+    to_gguf()
+    assert keys_of("in.gguf")[SCORES] == keys_of("own.gguf")[SCORES]
+    with_pieces(vocab_size=380)
+    to_gguf()
+    assert_same_ids(UNSPACED)
+
+
+def trained_with_metaspace():
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    first = ["<unk>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(vocab_size=400, special_tokens=first, show_progress=False)
+    tokenizer.train_from_iterator(corpus(), trainer)
+    saved(tokenizer, settings=GENERIC | {"eos_token": "</s>"})
+    edit_json("in/tokenizer.json", lambda content: content.update(added_tokens=content["added_tokens"][:2]))
+
+
+def test_metaspace_bpe_that_the_tokenizers_package_trained():
+    trained_with_metaspace()
+    to_gguf()
+    assert_same_ids(UNSPACED)
+    edit_json("in/tokenizer.json", lambda content: content["model"]["merges"].pop())
+    with refused("tokens that no merge makes"):
+        to_gguf()
+
+
+def test_characters_have_their_ids_and_no_stop():
+    texts = ["Naïve 山,\n\t🙂 \\n\\x41 \0\r", "山山 a"]
+    characters = sorted(set(texts[0]))
+    write("meta.pkl", pickle.dumps({"stoi": {character: n for n, character in enumerate(characters)}}))
+    to_gguf(tiny_model(rows=len(characters), eos_token_id=2), tokenizer="meta.pkl")
+    ids = [list(map(characters.index, text)) for text in texts]
+    assert in_libllama("in.gguf", texts=texts) == [{"ids": ids, "decoded": texts, "stops": []}]
+    streamconv.convert("in.gguf", "back")
+    assert {"ids": ids, "decoded": texts, "eos": None}.items() <= describe("back", texts).items()
+
+
+def test_other_models_are_refused():
+    bare_tokenizer(f"{tiny_model(rows=100)}/tokenizer.json")
+    with refused("its model is Unigram"):
+        to_gguf()
+    saved(Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1}, unk_token="[UNK]")), settings=GENERIC)
+    with refused("its model is WordPiece"):
+        to_gguf()
+
+
+def test_llmcs_file():
+    tokenizer = byte_level(special=["<|endoftext|>"])
+    spelled = {character: byte for byte in range(256) for character in spell_bytes(bytes([byte]))}
+    tokens = [bytes(map(spelled.get, tokenizer.id_to_token(number))) for number in range(401)]
+    write("gpt2_tokenizer.bin", slots(20240328, 2, 401, 400) + b"".join(bytes([len(each)]) + each for each in tokens))
+    to_gguf(tiny_model(), tokenizer="gpt2_tokenizer.bin")
+    (answer,) = in_libllama("in.gguf")
+    assert answer["ids"] == [byte_level(special=[]).encode(text).ids for text in TEXTS]
+    assert answer["stops"] == [400]

@@ -1,0 +1,82 @@
+"""What transformers makes of a tokenizer's other files is what llama.cpp gets."""
+
+import pytest
+from tokenizers import processors
+
+from tests.support.gguf_files import keys_of
+from tests.support.gguf_tokenizers import NAMED, TEXTS, byte_level, edit_json, in_libllama, saved, to_gguf
+from tests.support.plain import refused, write
+from tests.support.tokenizer_oracle import describe, in_both_versions
+
+WITH_ADDED = [*TEXTS[:20], "a<tool>b <|more|> the<|turn|>", "<|begin|><|stop|> [PAD]"]
+
+
+def test_the_post_processor_decides_on_bos_and_eos():
+    roberta = byte_level()
+    roberta.post_processor = processors.RobertaProcessing(("<|stop|>", 401), ("<|begin|>", 400))
+    folders = [
+        saved(byte_level(), "flag", NAMED | {"add_bos_token": True}),
+        saved(byte_level(framing="<|begin|> $A"), "bos", NAMED | {"add_bos_token": False}),
+        saved(byte_level(framing="<|turn|> $A <|stop|>"), "both"),
+        saved(roberta, "roberta"),
+    ]
+    for folder in folders:
+        to_gguf(folder)
+    answers = in_libllama(*(f"{folder}.gguf" for folder in folders))
+    assert [each["ids"] for each in answers] == [each["ids"] for each in in_both_versions(folders, TEXTS)]
+
+
+def test_a_flag_that_only_transformers_4_follows_gets_a_note_whose_option_works():
+    saved(byte_level(), settings=NAMED | {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": True})
+    assert "--set tokenizer_config.json:add_bos_token=true" in to_gguf()
+    assert "disagree" not in to_gguf(set={"tokenizer_config.json:add_bos_token": True})
+    assert in_libllama("in.gguf", texts=[""])[0]["ids"] == [[400]]
+
+
+def test_two_tokens_before_a_text_are_refused():
+    saved(byte_level(framing="<|begin|> <|turn|> $A"))
+    with refused("more than one token"):
+        to_gguf()
+
+
+def test_added_tokens_in_each_of_their_homes():
+    decoder = {"403": {"content": "<tool>", "special": False}, "404": {"content": "<|more|>", "special": True}}
+    saved(byte_level(), "decoder", NAMED | {"added_tokens_decoder": decoder})
+    write(saved(byte_level(), "file") + "/added_tokens.json", {"<|more|>": 404, "<tool>": 403})
+    saved(byte_level(), "roles", NAMED | {"pad_token": "[PAD]", "additional_special_tokens": ["<|more|>", "the"]})
+    saved(byte_level(), "gap")
+    edit_json("gap/tokenizer.json", lambda content: content["added_tokens"][-1].update(id=410))
+    for folder in ("decoder", "file", "roles", "gap"):
+        assert ("not their file's: <|turn|>" in to_gguf(folder)) == (folder == "gap")
+        assert in_libllama(f"{folder}.gguf", texts=WITH_ADDED)[0]["ids"] == describe(folder, WITH_ADDED)["ids"], folder
+    assert keys_of("decoder.gguf")["tokenizer.ggml.token_type"][399:406] == [1, 3, 3, 3, 4, 3, 5]
+
+
+def test_a_token_that_only_the_config_renames_is_refused():
+    saved(byte_level(), settings=NAMED | {"added_tokens_decoder": {"402": {"content": "<|new|>"}}}, rows=403)
+    with refused("the id 402, but transformers gives it 403"):
+        to_gguf()
+
+
+def test_a_pad_token_past_the_embedding_is_left_out():
+    assert "pad token is past" in to_gguf(saved(byte_level(), settings=NAMED | {"pad_token": "<|turn|>"}, rows=402))
+    keys = keys_of("in.gguf")
+    assert len(keys["tokenizer.ggml.tokens"]) == 402
+    assert "tokenizer.ggml.padding_token_id" not in keys
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("tokenizer_config.json", {"added_tokens_decoder": {"x": 1}}),
+        ("tokenizer_config.json", {"eos_token": 5}),
+        ("tokenizer_config.json", {"additional_special_tokens": [[]]}),
+        ("tokenizer.json", {"pre_tokenizer": {"type": "Sequence", "pretokenizers": 3}}),
+        ("tokenizer.json", {"model": {"type": "BPE", "vocab": {"a": 0, "b": 1}, "merges": ["a b"]}}),
+        ("tokenizer.json", {"model": {"type": "BPE", "vocab": {"a": 0, "b": 0}, "merges": []}}),
+    ],
+)
+def test_malformed_files_are_refused(name, change):
+    edit_json(f"{saved(byte_level())}/{name}", lambda content: content.update(change))
+    with refused("in/tokenizer"):
+        to_gguf()
