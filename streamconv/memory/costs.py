@@ -125,6 +125,7 @@ TIKTOKEN_FILE_COPIES, TIKTOKEN_TOKEN = 10, 200
 LLMC_FILE_COPIES, LLMC_TOKEN = 2, 400
 CHARACTER_TOKEN = 200  # in a vocabulary of single characters
 GGUF_WRITTEN_TOKEN = 260  # beside its tokenizer.json, while a GGUF file's keys are made, with its packed merges
+GGUF_RANKED_TOKEN = 120  # more, once that file is freed, if the merges must be compared with ranks
 GGUF_ARRAY_COPIES = 2  # of the packed tokens and merges, while tokenizer.json is rebuilt from them
 LOADED_TOKEN = 1400  # in the tokenizers package, for a Unigram model
 ENCODED_CHARACTER = 600  # of a text, while that package encodes it

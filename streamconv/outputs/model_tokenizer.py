@@ -59,7 +59,7 @@ class EmbeddedTokenizer(NamedTuple):
     memory: int  # the peak bytes for making it
 
 
-class _Choice(NamedTuple):
+class _ChosenTokenizer(NamedTuple):
     tokenizer: Tokenizer
     config: Config  # the model's, with the tokenizer's ids
     brought: Brought
@@ -115,7 +115,7 @@ def embedded_tokenizer(job: WriteJob) -> EmbeddedTokenizer:
     return EmbeddedTokenizer(written.keys, loaded.origin, config, list(dict.fromkeys(inputs)), notes, memory)
 
 
-def _choose(model: Model, options: Options, use: Use, *, online: bool) -> _Choice:
+def _choose(model: Model, options: Options, use: Use, *, online: bool) -> _ChosenTokenizer:
     checkpoint, spec = model.source.checkpoint, tokenizer_spec(model, options)
     folder, is_named = checkpoint.folder_with(*VOCABULARIES), spec is not None
     brought = brought_by_adapter(model, has_tokenizer=is_named)
@@ -125,7 +125,7 @@ def _choose(model: Model, options: Options, use: Use, *, online: bool) -> _Choic
     with _advising(GIVE_A_TOKENIZER):
         tokenizer = tokenizer_of(model, spec, use, online=online)
     generation = brought.files.get(GENERATION_CONFIG) or beside(checkpoint, GENERATION_CONFIG)
-    return _Choice(tokenizer, with_token_ids(model.config, tokenizer), brought, generation, is_named)
+    return _ChosenTokenizer(tokenizer, with_token_ids(model.config, tokenizer), brought, generation, is_named)
 
 
 @contextmanager

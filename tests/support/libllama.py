@@ -29,7 +29,7 @@ def _ask(library, texts, *paths):
         for text in map(str.encode, json.loads(Path(texts).read_text())):
             count = tokenize(vocabulary, text, len(text), ids, len(ids), True, True)
             answer["ids"].append(ids[:count])
-            length = 0 if -1 in ids[:count] else spell(vocabulary, ids, count, spelled, len(spelled), True, False)
+            length = spell(vocabulary, ids, count, spelled, len(spelled), True, False)
             answer["decoded"].append(spelled[:length].decode(errors="replace"))
         answers.append(answer)
     print(json.dumps(answers))

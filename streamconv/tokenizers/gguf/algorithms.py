@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from streamconv.formats.gguf.header import KeyArray, Keys, ValueType
+from streamconv.memory import costs
 from streamconv.support.text import counted, listed
 from streamconv.tokenizers.contents import TOKENIZER_CONFIG, TOKENIZER_MODEL
 from streamconv.tokenizers.formats import sentencepiece, tiktoken
@@ -58,7 +59,7 @@ def _byte_level(loaded: LoadedTokenizer) -> Encoding:
     if pre is None:
         raise loaded.refusal(f"it has no pre-tokenizer that splits by {' and then '.join(patterns) or 'nothing'}")
     if pre.ignores_merges != loaded.ignores_merges:
-        ranks = ranks_of(loaded.vocab, loaded.each_merge())
+        ranks = _ranks(loaded)
         if unmade := [token for token in _longer_tokens(loaded) if token not in ranks]:
             cause = f"its ignore_merges differs from that of llama.cpp's {pre.name}"
             raise loaded.refusal(f"{cause}, and merging does not make the tokens {listed(unmade)}")
@@ -83,6 +84,11 @@ def _pattern(loaded: LoadedTokenizer, step: TokenizerStep) -> str:
     raise loaded.refusal(f"it has no pre-tokenizer with this one's {f'{step.type} {step.behavior}'.strip()} step")
 
 
+def _ranks(loaded: LoadedTokenizer) -> dict[str, int]:
+    loaded.reserve(max(0, costs.GGUF_RANKED_TOKEN * len(loaded.vocab) - loaded.freed))
+    return ranks_of(loaded.vocab, loaded.each_merge())
+
+
 def _longer_tokens(loaded: LoadedTokenizer) -> Iterator[str]:
     """The tokens that only merging can give."""
     return (token for token, number in loaded.vocab.items() if len(token) > 1 and number not in loaded.added)
@@ -91,11 +97,18 @@ def _longer_tokens(loaded: LoadedTokenizer) -> Iterator[str]:
 def _characters(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
     if loaded.byte_fallback or any(_longer_tokens(loaded)):
         raise loaded.refusal("it has no merges, and its tokens are not single characters")
-    for number in set(loaded.vocab.values()) - loaded.added.keys():
+    # Without an id for a character that it lacks, llama.cpp aborts.
+    stand_in = next((each for each in (loaded.unknown, " ", *loaded.vocab) if each in loaded.vocab), None)
+    if stand_in is None:
+        raise loaded.refusal("it has no tokens")
+    if any(len(token.encode()) > 1 for token in tokens):  # it never gets past bytes that only begin a token
+        loaded.notes.append("Prompt llama.cpp only with the vocabulary's characters. At another, it may fill the RAM.")
+    else:
+        loaded.notes.append(f"llama.cpp reads each byte of a character that the vocabulary lacks as {stand_in!r}.")
+    for number in {n for n in loaded.vocab.values() if n < len(tokens)} - loaded.added.keys():
         if not tokens[number].isascii() or not tokens[number].isprintable() or tokens[number] == "\\":
             tokens[number] = "".join(f"\\x{byte:02x}" for byte in tokens[number].encode())
-    loaded.notes.append("In llama.cpp, a prompt must have only the vocabulary's characters.")
-    return Encoding({keys.MODEL: keys.LONGEST_MATCH}, {}, None)
+    return Encoding({keys.MODEL: keys.LONGEST_MATCH, keys.IDS["unk"]: loaded.vocab[stand_in]}, {}, None)
 
 
 def _sentencepiece(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
@@ -179,7 +192,7 @@ def _own_pieces(loaded: LoadedTokenizer) -> list[SentencePiece] | None:
 
 def _scores_from_merges(loaded: LoadedTokenizer, tokens: list[str]) -> list[float]:
     """Scores by which llama.cpp merges as the list does. It joins any two neighbours that together are a token."""
-    ranks = ranks_of(loaded.vocab, loaded.each_merge())
+    ranks = _ranks(loaded)
     unmade = {token for token in _longer_tokens(loaded) if token not in ranks} - set(BYTE_TOKENS)
     if unlisted := sorted(token for token in unmade if len(token) > LONGEST_TOKEN or last_merge(token, ranks)):
         raise loaded.refusal(f"it would join pieces into tokens that no merge makes: {listed(unlisted)}")

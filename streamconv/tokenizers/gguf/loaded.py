@@ -66,7 +66,7 @@ class TokenizerStep(Struct):
     sep: tuple[str, int] | None = None
 
 
-class _Algorithm(hf_json.BpeOptions, kw_only=True):
+class _BpeModel(hf_json.BpeOptions, kw_only=True):
     vocab: msgspec.Raw
     type: str | None = None
     unk_token: str | None = None
@@ -75,7 +75,7 @@ class _Algorithm(hf_json.BpeOptions, kw_only=True):
 
 
 class _WholeTokenizer(Struct):
-    model: _Algorithm
+    model: _BpeModel
     added_tokens: list[AddedEntry] | None = None
     normalizer: TokenizerStep | None = None
     pre_tokenizer: TokenizerStep | None = None
@@ -93,7 +93,7 @@ class LoadedTokenizer:
         assert isinstance(source, File)
         self.file = source
         content = hf_json.made_content(make, source)
-        self.memory = 0
+        self.memory, self.freed = 0, len(content)  # the peak, and the part of it that is free again once this returns
         self.reserve(len(content) + costs.GGUF_WRITTEN_TOKEN * rows)
         document: _WholeTokenizer = hf_json.decode(source, content, _WholeTokenizer)
         model = document.model

@@ -146,6 +146,15 @@ def test_sentencepiece_from_tokenizer_json_alone(settings):
     assert_same_ids(UNSPACED if "may add a space" in notes else TEXTS)
 
 
+def test_llama_2s_tokenizer_json_marks_spaces_by_its_normalizer():
+    LlamaTokenizer.from_pretrained(with_pieces("own"), add_bos_token=True).save_pretrained("own")
+    tokenizer = Tokenizer.from_file("own/tokenizer.json")
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.pre_tokenizer = None
+    assert "llama.cpp" not in to_gguf(saved(tokenizer, settings=GENERIC | {"eos_token": "</s>"}))
+    assert_same_ids([*TEXTS, "a</s>b <s> c"])
+
+
 def test_a_tokenizer_model_gives_its_scores_only_if_it_agrees():
     LlamaTokenizer.from_pretrained(with_pieces("own")).save_pretrained("in")
     to_gguf("own")
@@ -180,9 +189,11 @@ def test_characters_have_their_ids_and_no_stop():
     texts = ["Naïve 山,\n\t🙂 \\n\\x41 \0\r", "山山 a"]
     characters = sorted(set(texts[0]))
     write("meta.pkl", pickle.dumps({"stoi": {character: n for n, character in enumerate(characters)}}))
-    to_gguf(tiny_model(rows=len(characters), eos_token_id=2), tokenizer="meta.pkl")
+    notes = to_gguf(tiny_model(rows=len(characters), eos_token_id=2), tokenizer="meta.pkl")
+    assert "only with the vocabulary's characters" in notes
     ids = [list(map(characters.index, text)) for text in texts]
     assert in_libllama("in.gguf", texts=texts) == [{"ids": ids, "decoded": texts, "stops": []}]
+    assert in_libllama("in.gguf", texts=["a#a"])[0]["decoded"] == ["a a"]
     streamconv.convert("in.gguf", "back")
     assert {"ids": ids, "decoded": texts, "eos": None}.items() <= describe("back", texts).items()
 

@@ -3,8 +3,21 @@
 import pytest
 from tokenizers import processors
 
+from streamconv.tokenizers import search
+from streamconv.tokenizers.gguf.loaded import LoadedTokenizer
+from streamconv.tokenizers.write import TokenizedModel, plan_output
 from tests.support.gguf_files import keys_of
-from tests.support.gguf_tokenizers import NAMED, TEXTS, byte_level, edit_json, in_libllama, saved, to_gguf
+from tests.support.gguf_tokenizers import (
+    NAMED,
+    ROWS,
+    TEXTS,
+    byte_level,
+    edit_json,
+    in_libllama,
+    saved,
+    to_gguf,
+    with_pieces,
+)
 from tests.support.plain import refused, write
 from tests.support.tokenizer_oracle import describe, in_both_versions
 
@@ -70,7 +83,7 @@ def test_a_pad_token_past_the_embedding_is_left_out():
     [
         ("tokenizer_config.json", {"added_tokens_decoder": {"x": 1}}),
         ("tokenizer_config.json", {"eos_token": 5}),
-        ("tokenizer_config.json", {"additional_special_tokens": [[]]}),
+        ("tokenizer_config.json", {"additional_special_tokens": [[1]]}),
         ("tokenizer.json", {"pre_tokenizer": {"type": "Sequence", "pretokenizers": 3}}),
         ("tokenizer.json", {"model": {"type": "BPE", "vocab": {"a": 0, "b": 1}, "merges": ["a b"]}}),
         ("tokenizer.json", {"model": {"type": "BPE", "vocab": {"a": 0, "b": 0}, "merges": []}}),
@@ -80,3 +93,11 @@ def test_malformed_files_are_refused(name, change):
     edit_json(f"{saved(byte_level())}/{name}", lambda content: content.update(change))
     with refused("in/tokenizer"):
         to_gguf()
+
+
+def test_the_tokens_that_megatron_appends_are_there():
+    model = TokenizedModel(model_type="llama", stated={}, rows=ROWS, appended=("<CLS>", "<EOD>"))
+    output = plan_output(search.named(with_pieces(), online=False), model, rewrite=True)
+    loaded = LoadedTokenizer(output.runnable, {}, ROWS)
+    assert loaded.added[output.size - 1].content == "<EOD>"
+    assert loaded.roles["eos"] == output.size - 1
