@@ -7,7 +7,7 @@ from typing import TypeVar
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
-_BLOCK_BYTES, _BLOCK_PIECES = 1 << 17, 1000
+_BLOCK_BYTES = 1 << 17
 
 
 class Derived(Mapping[_Key, _Value]):
@@ -34,8 +34,10 @@ class Derived(Mapping[_Key, _Value]):
 class Generated:
     """Bytes, such as a header, that are generated piece by piece each time they are needed instead of stored."""
 
-    def __init__(self, pieces: Callable[[], Iterator[bytes]], length: int | None = None) -> None:
-        self.pieces = pieces
+    def __init__(
+        self, pieces: Callable[[], Iterator[bytes]], length: int | None = None, *, together: int = 1000
+    ) -> None:
+        self.pieces, self.together = pieces, together  # so many pieces make a block
         self._length = sum(map(len, pieces())) if length is None else length
 
     def __len__(self) -> int:
@@ -47,7 +49,7 @@ def blocks_of(content: bytes | memoryview | Generated) -> Iterable[bytes]:
     if not isinstance(content, Generated):
         return (bytes(content[start : start + _BLOCK_BYTES]) for start in range(0, len(content), _BLOCK_BYTES))
     pieces = content.pieces()
-    return iter(lambda: b"".join(islice(pieces, _BLOCK_PIECES)), b"")
+    return iter(lambda: b"".join(islice(pieces, content.together)), b"")
 
 
 @lru_cache(4096)

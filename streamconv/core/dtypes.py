@@ -25,6 +25,11 @@ class DType(Struct, frozen=True):
         return self.bits // 8 or 1
 
     @property
+    def unpacked_size(self) -> int:
+        """The same, but for a block the bytes of its values in float32, which is what making one may have to read."""
+        return 4 * self.block if self.block > 1 else self.size
+
+    @property
     def is_integer(self) -> bool:
         return self.name.startswith(("int", "uint")) and not self.is_packed
 

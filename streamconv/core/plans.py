@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from math import prod
 from typing import Literal
 
 from msgspec import Struct
@@ -217,7 +218,7 @@ def spooled_bytes(recipe: Recipe, budget: Budget) -> int:
 
 def inputs_to_spool(recipe: Recipe, budget: Budget) -> list[Stored]:
     """Return the remote inputs of a recipe's ops that every tile would fetch again because of a transpose."""
-    if recipe.nbytes <= budget.tile:
+    if prod(recipe.shape) * recipe.dtype.unpacked_size <= budget.tile:
         return []
     computed = (part for part in recipe.parts if isinstance(part.tensor, Computed))
     found = (each for part in computed for each in _read_across(part.tensor, is_transposed(part)))

@@ -70,7 +70,7 @@ def tiles(recipes: Iterable[Recipe], offset: int, size: int) -> Iterator[Tile]:
     patches: list[Patch] = []
     end = offset
     for recipe in recipes:
-        for box in boxes(recipe.shape, size // recipe.dtype.size):
+        for box in boxes(recipe.shape, max(1, size // recipe.dtype.unpacked_size)):  # which bounds what it reads
             patch = Patch(recipe, box)
             if end + patch.nbytes - offset > size or len(patches) == MOST_PATCHES:
                 yield Tile(offset, end, patches)

@@ -5,14 +5,13 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.formats import index, llama2c, safetensors
+from streamconv.formats import gguf, index, llama2c, safetensors
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.distributed import meta
 from streamconv.formats.distributed.deepspeed import reader as deepspeed
 from streamconv.formats.distributed.fsdp import reader as fsdp
 from streamconv.formats.distributed.megatron import legacy as megatron_legacy
 from streamconv.formats.distributed.megatron import torch_dist as megatron_distributed
-from streamconv.formats.gguf import reader as gguf
 from streamconv.formats.llmc import gpt2 as llmc_gpt2
 from streamconv.formats.llmc import llama as llmc_llama
 from streamconv.formats.torch import file as torch_file

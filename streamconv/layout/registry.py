@@ -8,7 +8,6 @@ from pathlib import Path
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import HEAD, Architecture
 from streamconv.errors import LayoutError
-from streamconv.layout.gguf import gguf_text
 from streamconv.layout.schema import Layout, Renaming, in_memory_rules
 from streamconv.layout.toml_format import parse
 from streamconv.storage.local import LocalFile
@@ -34,6 +33,8 @@ def builtin(name: str) -> Layout:
     if group == HF:
         layout = parse(_hf_text(ARCHITECTURES[architecture]).encode(), name)
     elif group == GGUF:  # these are not listed, since only that format's reader and writer choose them
+        from streamconv.layout.gguf import gguf_text
+
         layout = parse(gguf_text(ARCHITECTURES[architecture]).encode(), name)
     else:
         layout = parse((_FOLDER / f"{name}.toml").read_bytes(), name)

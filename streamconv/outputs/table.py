@@ -4,7 +4,7 @@ import os
 
 from streamconv.errors import DestinationError, UsageError
 from streamconv.layout.schema import Layout
-from streamconv.outputs.gguf.writer import GGUF_FILE
+from streamconv.outputs.gguf import GGUF_FILE
 from streamconv.outputs.hf_folder import HF_FOLDER
 from streamconv.outputs.llmc_file import LLMC_FILE
 from streamconv.outputs.safetensors_file import SAFETENSORS_FILE

@@ -9,7 +9,7 @@ from enum import IntEnum
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from streamconv.core.compact import Generated
+from streamconv.core.compact import Generated, blocks_of
 from streamconv.core.files import Extent, File
 from streamconv.core.ggml.types import BY_NUMBER, NUMBERS
 from streamconv.core.tensors import Recipe, Stored, dense
@@ -17,7 +17,6 @@ from streamconv.errors import SourceError
 from streamconv.memory import costs, guard
 from streamconv.support import limits
 
-MAGIC = b"GGUF"
 ALIGNMENT = 32  # of the data and of each tensor, unless a key gives another
 ALIGNMENT_KEY = "general.alignment"
 SPLIT_NUMBER, SPLIT_COUNT, SPLIT_TENSORS = "split.no", "split.count", "split.tensors.count"
@@ -26,7 +25,6 @@ _VERSIONS = (2, 3)  # which differ only in that 3 may be big-endian
 _MOST_AXES = 4
 _READ_SIZE = 1 << 18
 _BATCH = 4096  # strings that are packed at once
-_PIECE = 1024  # bytes of an array, since a thousand pieces of a header are joined at a time
 _LENGTH = struct.Struct("<Q")
 
 
@@ -104,13 +102,12 @@ def make_header(keys: Mapping[str, Any], placed: Sequence[tuple[Recipe, int]]) -
     """
 
     def pieces() -> Iterator[bytes]:
-        yield MAGIC + struct.pack("<IQQ", _VERSIONS[-1], len(placed), len(keys))
+        yield b"GGUF" + struct.pack("<IQQ", _VERSIONS[-1], len(placed), len(keys))
         for key, value in keys.items():
             yield _string(key)
             if isinstance(value, KeyArray):
                 yield struct.pack("<IIQ", ValueType.ARRAY, value.item_type, len(value))
-                packed = value.packed()
-                yield from (bytes(packed[start : start + _PIECE]) for start in range(0, len(packed), _PIECE))
+                yield from blocks_of(memoryview(value.packed()))
             elif isinstance(value, str):
                 yield struct.pack("<I", ValueType.STRING) + _string(value)
             else:
@@ -121,7 +118,7 @@ def make_header(keys: Mapping[str, Any], placed: Sequence[tuple[Recipe, int]]) -
             numbers = struct.pack(f"<I{len(sizes)}QIQ", len(sizes), *sizes, NUMBERS[tensor.dtype], offset)
             yield _string(tensor.name) + numbers
 
-    return Generated(pieces)
+    return Generated(pieces, together=4)
 
 
 def _string(text: str) -> bytes:
@@ -132,7 +129,9 @@ def _string(text: str) -> bytes:
 def read_header(file: File) -> GgufHeader:
     """Parse the header of a GGUF file, within the limits, and check that the file holds every tensor that it lists."""
     cursor = _Cursor(file)
-    _, version = cursor.numbers("4sI")
+    magic, version = cursor.numbers("4sI")
+    if magic != b"GGUF":
+        raise cursor.damaged("it does not start with GGUF")
     if version not in _VERSIONS:
         what = "is big-endian" if version >> 24 in _VERSIONS else f"has GGUF version {version}"
         advice = "Convert the model that it was made from, or fetch a newer file."

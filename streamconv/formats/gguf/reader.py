@@ -7,22 +7,16 @@ from streamconv.core.file_names import GGUF_SPLIT, split_name
 from streamconv.core.files import File, Place
 from streamconv.core.tensors import Stored
 from streamconv.errors import SourceError
-from streamconv.formats.candidate import Candidate
 from streamconv.formats.gguf import config
-from streamconv.formats.gguf.header import MAGIC, SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, GgufHeader, read_header
+from streamconv.formats.gguf.header import SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, GgufHeader, read_header
 from streamconv.support import limits
 
 _ONE_SET = "The splits are not from one set. Fetch or make them again."
 
 
-def recognises(candidate: Candidate) -> bool:
-    """Return whether the file has GGUF's magic number."""
-    return candidate.head.startswith(MAGIC) and candidate.head[4:9] != b"\0\0\0\0{"  # which is safetensors
-
-
-def read(candidate: Candidate) -> Checkpoint:
+def read_splits(place: Place, named: File) -> Checkpoint:
     """Read the headers. A model that we do not know is still listed, with the reason as its `obstacle`."""
-    splits = _splits(candidate.place, candidate.file)
+    splits = _splits(place, named)
     tensors: dict[str, Stored] = {}
     for file, header in splits.items():
         if repeated := header.tensors.keys() & tensors.keys():
@@ -31,10 +25,10 @@ def read(candidate: Candidate) -> Checkpoint:
     first = next(iter(splits.values()))
     if len(splits) > 1 and first.keys.get(SPLIT_TENSORS) != len(tensors):
         cause = f"its splits have {len(tensors):,} tensors, and should have {first.keys.get(SPLIT_TENSORS)}"
-        raise SourceError(candidate.place, cause, _ONE_SET)
+        raise SourceError(place, cause, _ONE_SET)
     file_type = first.keys.get(config.FILE_TYPE)
     checkpoint = Checkpoint(
-        place=candidate.place,
+        place=place,
         format="GGUF" if len(splits) == 1 else f"GGUF, in {len(splits)} splits",
         tensors=tensors,
         files=list(splits),

@@ -26,7 +26,7 @@ from streamconv.outputs.gguf.keys import model_keys
 from streamconv.outputs.gguf.tensor_types import GIVE_A_TYPE, typed
 from streamconv.outputs.model_tokenizer import embedded_tokenizer
 from streamconv.outputs.target import make_target
-from streamconv.outputs.writer import LaidOut, WriteJob, Writer, by_its_reader, suffix
+from streamconv.outputs.writer import LaidOut, WriteJob
 from streamconv.transforms.pipeline import Pipeline
 
 _QUANTIZATION_VERSION = 2
@@ -34,7 +34,7 @@ _SMALL_CONTEXT = 4096  # llama.cpp otherwise allocates a cache for all of a mode
 _TOKENS_TO_WRITE = 100
 
 
-def _model_of(pipeline: Pipeline) -> Model:
+def model_of(pipeline: Pipeline) -> Model:
     """Return the source's model as numbers under Hugging Face's names, which takes an architecture that we know."""
     if pipeline.options.to != registry.HF:
         raise UsageError("--to", "names a layout, and a GGUF file has its own", "Leave out --to.")
@@ -58,7 +58,7 @@ def _model_of(pipeline: Pipeline) -> Model:
     return replace(model, source=replace(source, dequantized_from=None), changes=changes)
 
 
-def _lay_out(job: WriteJob) -> LaidOut:
+def lay_out(job: WriteJob) -> LaidOut:
     """Return the file or the splits, with the config and the tokenizer in the first one's header."""
     model, options, architecture = job.model, job.options, job.model.architecture
     assert architecture is not None
@@ -137,6 +137,3 @@ def _command(path: str, architecture: Architecture, config: Config, *, is_chat: 
     if not is_chat:
         words += ["-p", "The", "-n", str(min(_TOKENS_TO_WRITE, context // 2))]
     return shlex.join(words)
-
-
-GGUF_FILE = Writer("GGUF file", suffix(".gguf"), _lay_out, by_its_reader, model_of=_model_of)

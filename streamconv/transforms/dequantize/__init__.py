@@ -5,7 +5,6 @@ from collections import Counter
 from msgspec.structs import replace
 
 from streamconv.core.ggml.types import DEQUANTIZED
-from streamconv.core.ops import blocks
 from streamconv.core.tensors import Stored
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.hf.config import HfConfig
@@ -35,6 +34,8 @@ def dequantize(source: Source, context: TransformContext) -> Source:
 
 def _without_blocks(source: Source, context: TransformContext) -> Source:
     """A GGUF file's blocks hold their own scales, and only GGUF has a place for them."""
+    from streamconv.core.ops import blocks
+
     stored = {name: each for name, each in source.tensors.items() if isinstance(each, Stored) and each.dtype.block > 1}
     types = [dtype for dtype, _ in Counter(tensor.dtype for tensor in stored.values()).most_common()]
     if unknown := [dtype.code for dtype in types if dtype not in DEQUANTIZED]:

@@ -28,6 +28,7 @@ from tests.support.gguf_files import (
 from tests.support.models import LinearGpt2, nanogpt_state
 from tests.support.plain import command, contents, flip, refused, write
 from tests.support.publishing import failing_at, stop_at
+from tests.support.servers import FileServer
 
 
 def splits(stem="model"):
@@ -93,23 +94,37 @@ def test_the_bytes_do_not_depend_on_the_budget_and_the_plan_has_their_size(archi
     planned = json.loads(
         command("plan", "hf", "--json", *(["--quantize", quantize] if quantize else ["x.gguf"])).stdout
     )
+    tiny_tiles(tile=1 << 22, window=1 << 21)
     streamconv.convert("hf", "usual.gguf", quantize=quantize, workers=1)
     assert planned["shards"][0]["size"] == os.path.getsize("usual.gguf")
     types = {each["name"]: each["dtype"].upper().replace("LOAT", "") for each in planned["tensors"]}
     assert types == types_of("usual.gguf")
     shapes = {name: tensor.shape.tolist()[::-1] for name, tensor in tensors_of("usual.gguf").items()}
     assert {each["name"]: each["shape"] for each in planned["tensors"]} == shapes
-    tiny_tiles(tile=30_000, window=7000)
+    tiny_tiles(tile=100_000, window=70_000)
     streamconv.convert("hf", "small.gguf", quantize=quantize, workers=3)
     assert contents("small.gguf") == contents("usual.gguf")
+
+
+def test_a_remote_source_is_fetched_once_though_it_is_transposed_and_quantized(tiny_tiles):
+    saved_model("gpt2", width=256)
+    tiny_tiles(tile=300_000, window=100_000)
+    streamconv.convert("hf", "local.gguf", quantize="q4_k_m")
+    with FileServer("hf") as server:
+        streamconv.convert(f"{server.url}/model.safetensors", "remote.gguf", quantize="q4_k_m")
+    assert contents("remote.gguf") == contents("local.gguf")
+    assert server.bytes_sent < 1.2 * os.path.getsize("hf/model.safetensors")
+
+    with FileServer(".") as server:
+        assert streamconv.diff(f"{server.url}/remote.gguf", "local.gguf").same
 
 
 @pytest.mark.parametrize("limit", [None, "300kB"])
 def test_an_interrupted_run_resumes(limit, tiny_tiles):
     saved_model("llama", width=256)
     options = {"quantize": "q5_k_m", "max_shard_size": limit}
+    tiny_tiles(tile=20_000, window=100_000)
     streamconv.convert("hf", "whole/model.gguf", **options)
-    tiny_tiles(tile=20_000, window=10_000)
     with pytest.raises(KeyboardInterrupt):
         streamconv.convert("hf", "out/model.gguf", progress=stop_at(0.6), **options)
     assert not list(Path("out").glob("*.gguf"))
