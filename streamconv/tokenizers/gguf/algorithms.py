@@ -117,8 +117,9 @@ def _sentencepiece(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
     if not loaded.byte_fallback or not all(token in vocab for token in BYTE_TOKENS):
         raise loaded.refusal("it has no byte fallback, so llama.cpp would fail at a character that it lacks")
     types = {vocab[token]: PieceType.BYTE for token in BYTE_TOKENS}
-    if loaded.unknown in vocab:
-        types[vocab[loaded.unknown]] = PieceType.UNKNOWN
+    unknown = vocab.get(loaded.unknown or "", loaded.roles.get("unk"))  # transformers 5 names it only in the config
+    if unknown is not None and unknown not in (loaded.roles.get("bos"), loaded.roles.get("eos")):
+        types[unknown] = PieceType.UNKNOWN
     if pieces and _is_from_pieces(loaded):
         types |= _user_pieces(loaded, pieces, adds_space=scheme != "never")
     scores = [piece.score for piece in pieces] if pieces else _scores_from_merges(loaded, tokens)

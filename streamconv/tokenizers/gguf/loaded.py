@@ -103,11 +103,8 @@ class LoadedTokenizer:
             raise self.refusal("it has a continuing_subword_prefix or an end_of_word_suffix")
         self.vocab: dict[str, int] = runnable.table or hf_json.decode(source, model.vocab, dict[str, hf_json.TokenId])
         self.merges = self._packed(model.merges)
-        self.unknown, self.byte_fallback, self.ignores_merges = (
-            model.unk_token,
-            model.byte_fallback,
-            model.ignore_merges,
-        )
+        self.unknown, self.byte_fallback = model.unk_token, model.byte_fallback
+        self.ignores_merges = model.ignore_merges
         self.normalizers = _flattened(document.normalizer)
         self.splitters = _flattened(document.pre_tokenizer)
         self.processors = _flattened(document.post_processor)

@@ -160,7 +160,8 @@ def test_a_tokenizer_model_gives_its_scores_only_if_it_agrees():
     to_gguf("own")
     shutil.copy("own/tokenizer.model", tiny_model())
     to_gguf()
-    assert keys_of("in.gguf")[SCORES] == keys_of("own.gguf")[SCORES]
+    for key in (SCORES, "tokenizer.ggml.token_type"):
+        assert keys_of("in.gguf")[key] == keys_of("own.gguf")[key]
     with_pieces(vocab_size=380)
     to_gguf()
     assert_same_ids(UNSPACED)
