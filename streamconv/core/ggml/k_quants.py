@@ -85,7 +85,7 @@ class Q6_K(BlockType):
     dtype = types.Q6_K
     layout = np.dtype([("ql", "V128"), ("qh", "V64"), ("scales", "i1", 16), ("d", "<f2")])
     planes = (Plane("ql", bits=4, run=64), Plane("qh", bits=2, run=32))
-    grids = Grids(span=3840, steps=(119, 120, 121, 124, 127), starts=(59, 60, 60, 62, 63))
+    grids = Grids(span=3800, steps=(118, 119, 120, 121, 127), starts=(59, 59, 60, 60, 63))
 
     def encode(self, values: Array, blocks: Array) -> None:
         blocks["d"], blocks["scales"], codes = fit_around_zero(values, self.grids)

@@ -49,13 +49,8 @@ def fit_with_minimum(values: Array, top: int, grids: Grids) -> tuple[Array, Arra
     reciprocals = ratio(1, factors * each_d)
     columns *= units * reciprocals
     columns += (origins + shifts * each_dmin) * reciprocals + 0.5
-    return (
-        d,
-        dmin,
-        factors.astype(np.uint8).reshape(-1, 8),
-        shifts.astype(np.uint8).reshape(-1, 8),
-        _codes(columns, top),
-    )
+    factors, shifts = (each.astype(np.uint8).reshape(-1, 8) for each in (factors, shifts))
+    return d, dmin, factors, shifts, _codes(columns, top)
 
 
 def fit_around_zero(values: Array, grids: Grids) -> tuple[Array, Array, Array]:
@@ -66,10 +61,14 @@ def fit_around_zero(values: Array, grids: Grids) -> tuple[Array, Array, Array]:
     units = np.copysign(np.maximum(np.maximum(highs, -lows), _LEAST_RANGE), -(highs + lows)) / grids.span
     columns *= 1 / units
     squares, products = _moments(columns.astype(np.int16), grids, centred=True)
-    slopes = products / squares.clip(1, np.inf)
+    # That value counts twice in the fit, because a model's output is more sensitive to its large weights.
+    steps, starts = np.array([grids.steps, grids.starts], np.float32)[:, :, None]
+    peak_codes = np.floor((starts - grids.span) / steps)
+    squares += peak_codes * peak_codes
+    products -= peak_codes * grids.span
+    slopes = products / squares
     products *= slopes  # the squares that a fit explains
-    limits = np.array(grids.steps, np.float32) * 32 - np.array(grids.starts, np.float32)
-    products *= np.maximum(lows / units, highs / units) < limits[:, None]  # a grid that needs the code +32 is out
+    products *= np.maximum(lows / units, highs / units) < 32 * steps - starts  # a grid that needs the code +32 is out
     scales = slopes.take(_best(products)) * units
     d, each_d = _unit(np.abs(scales), groups=16, top=127)
     factors = np.rint(ratio(scales, each_d))

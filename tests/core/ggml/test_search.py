@@ -50,7 +50,7 @@ def test_no_value_of_a_corner_case_is_far_off(dtype):
 
 def test_the_bytes_are_the_same_on_every_machine(dtype):
     values = (np.arange(1 << 15, dtype=np.uint64) ** 3 % 65521).astype(np.float32) * 2.0**-20 - 0.03125
-    assert zlib.crc32(encoded(values, dtype)) == {Q4_K: 0x694B9B88, Q5_K: 0x33AEF1DB, Q6_K: 0x3CC64B4F}[dtype]
+    assert zlib.crc32(encoded(values, dtype)) == {Q4_K: 0x694B9B88, Q5_K: 0x33AEF1DB, Q6_K: 0x17946783}[dtype]
 
 
 def test_sums_that_wrap_around_are_recovered_for_every_position(dtype):
