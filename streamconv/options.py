@@ -169,7 +169,8 @@ def _normalise(name: str, value: Any) -> Any:
         return size
     if name == "quantize":
         if (mix := str(value).lower()) not in MIXES:
-            raise UsageError("--quantize", f"cannot quantize to {value}", f"Choose from {', '.join(MIXES)}.")
+            advice = f"Choose from {', '.join(MIXES)}. For 16 or 32 bits, give --dtype instead."
+            raise UsageError("--quantize", f"cannot quantize to {value}", advice)
         return mix
     if name in ("drop", "keep", "ignore_key", "ignore_file") and isinstance(value, str):
         return [value]

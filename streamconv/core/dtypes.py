@@ -81,4 +81,5 @@ _ALL = (
 )
 BY_CODE = {dtype.code: dtype for dtype in _ALL}
 BY_NAME = {dtype.name: dtype for dtype in _ALL}
-CAST_TARGETS = {"bfloat16": BF16, "bf16": BF16, "float16": F16, "fp16": F16, "float32": F32, "fp32": F32}
+CAST_TARGETS = {"bfloat16": BF16, "bf16": BF16} | dict.fromkeys(("float16", "fp16", "f16"), F16)
+CAST_TARGETS |= dict.fromkeys(("float32", "fp32", "f32"), F32)

@@ -32,6 +32,8 @@ from streamconv.engine.transfer import Transfer
 from streamconv.engine.windows import Cut, Windows
 from streamconv.errors import DataError
 
+_CHECKED_AT_ONCE = 2 * BLOCK  # elements, so that the second of two passes finds them in the cache
+
 
 class Worker:
     """Fills patches for one thread, in buffers that it reuses for every tile."""
@@ -47,8 +49,8 @@ class Worker:
         """The patch's elements, as unsigned integers at byte `at` of the buffer."""
         out = self.buffer[at : at + patch.nbytes].view(bits(patch.recipe.dtype))
         self._fill(patch, out)
-        if patch.recipe.finite and not all_finite(out, patch.recipe.dtype):
-            raise _non_finite_error(patch, out)
+        if patch.recipe.finite and (number := _first_non_finite(out, patch.recipe.dtype)) is not None:
+            raise _non_finite_error(patch, number)
         return out
 
     def _fill(self, patch: Patch, out: Array) -> None:
@@ -200,10 +202,20 @@ def _overflow_error(part: Part, dtype: DType, value: str) -> DataError:
     return DataError(first_file(part.tensor), cause, advice)
 
 
-def _non_finite_error(patch: Patch, out: Array) -> DataError:
-    recipe = patch.recipe
-    start = next(start for start in range(0, len(out), BLOCK) if not all_finite(out[start:][:BLOCK], recipe.dtype))
-    index = np.unravel_index(start + non_finite(out[start:][:BLOCK], recipe.dtype).argmax(), patch.shape)
+def _first_non_finite(elements: Array, dtype: DType) -> int | None:
+    """The number of the first value that is NaN or infinite, or of the first block that has such a scale."""
+    if dtype.block > 1:
+        from streamconv.core.ggml.table import BLOCK_TYPES
+
+        return BLOCK_TYPES[dtype].first_unusable(elements.view(BLOCK_TYPES[dtype].layout))
+    for start in range(0, len(elements), _CHECKED_AT_ONCE):
+        if not all_finite(piece := elements[start : start + _CHECKED_AT_ONCE], dtype):
+            return start + int(non_finite(piece, dtype).argmax())
+    return None
+
+
+def _non_finite_error(patch: Patch, number: int) -> DataError:
+    recipe, index = patch.recipe, np.unravel_index(number, patch.shape)
     element = in_tensor(patch.box, tuple((int(at), int(at) + 1) for at in index))
     part = next(part for part in recipe.parts if any(clip(part.pair.swapped(), element)))
     cause = f"{part.name} holds a NaN or an infinity, with which the model cannot run"

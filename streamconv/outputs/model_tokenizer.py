@@ -94,6 +94,8 @@ def embedded_tokenizer(job: WriteJob) -> EmbeddedTokenizer:
         with _advising("Give the tokenizer that it was trained with as --tokenizer: the base's, if those are padding."):
             require_tokens_for_new_rows(model, tokenizer)
     if tokenizer.origin and not tokenizer.inputs:
+        if job.scans_in_full:  # `verify`, which fetches nothing either
+            raise ConfigError(model.source.where, f"its tokenizer is not here: {tokenizer.origin}", GIVE_A_TOKENIZER)
         note = Note("tokenizer", "The size lacks the tokenizer, which is fetched when converting.")
         return EmbeddedTokenizer({}, tokenizer.origin, config, [], [note], 0)
 

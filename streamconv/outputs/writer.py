@@ -106,3 +106,4 @@ class Writer(Struct, frozen=True):
     cross_check: Callable[[Path, WeightsFile], None] | None = None
     is_folder: bool = False  # if not, DST is the one weights file, and any side files or splits go in the same folder
     model_of: Callable[[Pipeline], Model] | None = None  # for a format with a layout of its own
+    if_different: str = ""  # its own advice for a destination whose headers are not the planned ones

@@ -113,7 +113,7 @@ def plan_output(
         return plan_copy(files)
 
     file, notes = files[main], list(found.notes)
-    _require_room(main, file, model.rows)
+    _require_room(main, file, model.rows, is_optional=not to_embed)
     if main == TOKENIZER_JSON:
         vocabulary = hf_json.read_vocabulary(file, to_embed=to_embed)
     elif main != TOKENIZER_MODEL:
@@ -226,7 +226,7 @@ def _with_appended(
     )
 
 
-def _require_room(main: str, file: File, rows: int | None) -> None:
+def _require_room(main: str, file: File, rows: int | None, *, is_optional: bool) -> None:
     """Refuse a budget that is too small to read the file. The embedding's rows estimate its number of tokens."""
     memory_for: Callable[[File, int], int] = hf_json.memory_for
     if main == TOKENIZER_MODEL:
@@ -234,7 +234,8 @@ def _require_room(main: str, file: File, rows: int | None) -> None:
     most = min(rows or file.size, file.size // _SHORTEST_ENTRY)
     fewest = int(most * (1 - _USUAL_PADDING_SHARE)) if rows else 0
     least = memory_for(file, fewest)
-    guard.require(file, least, later=memory_for(file, most) - least, other_way=", or --tokenizer none")
+    other_way = ", or --tokenizer none" if is_optional else ""
+    guard.require(file, least, later=memory_for(file, most) - least, other_way=other_way)
 
 
 def _runnable(

@@ -44,7 +44,8 @@ def _dtype(value: Any) -> str:
 
     name = str(value).lower().removeprefix("torch.")
     if name not in CAST_TARGETS:
-        raise UsageError("--dtype", f"cannot cast to {value}", f"Choose from {', '.join(CAST_TARGETS)}.")
+        advice = f"Choose from {', '.join(CAST_TARGETS)}. GGUF's quantized types are values of --quantize."
+        raise UsageError("--dtype", f"cannot cast to {value}", advice)
     return name
 
 

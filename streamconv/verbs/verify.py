@@ -65,17 +65,18 @@ class _WeightSet(NamedTuple):
 
 def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> Verification:
     """Compare all of it, and raise at the first thing that is wrong. `started` is a `time.perf_counter()`."""
+    writer = writer_named(plan.writer)
     try:
         sets = [
             _WeightSet(names, [tensor for file in plan.files if file.among == names for tensor in file.tensors], stored)
-            for names, stored in writer_named(plan.writer).reopen(plan, path).items()
+            for names, stored in writer.reopen(plan, path).items()
         ]
         for weights in sets:
             _require_own_files(plan, weights.stored)
-            _compare_tables(weights.planned, weights.stored)
+            _compare_tables(weights.planned, weights.stored, writer.if_different or WRONG)
         notes = (_compare_folder if plan.is_folder else _compare_file)(plan, sets, LocalPlace(path))
     except (SourceError, ConfigError, LayoutError) as error:
-        raise VerificationError(error.where, error.cause, WRONG, error.details) from None
+        raise VerificationError(error.where, error.cause, writer.if_different or WRONG, error.details) from None
     return_freed_memory()
     pairs = [pair for weights in sets for pair in quantized_pairs(weights.planned, weights.stored.tensors)]
     total = sum(tensor.nbytes for tensor in plan.tensors) + sum(pair.second.nbytes for pair in pairs)
@@ -109,7 +110,7 @@ def _require_own_files(plan: Plan, stored: Checkpoint) -> None:
             raise VerificationError(file, "is the source itself, or a link to it", "Name the converted model as DST.")
 
 
-def _compare_tables(planned: list[Recipe], stored: Checkpoint) -> None:
+def _compare_tables(planned: list[Recipe], stored: Checkpoint, advice: str) -> None:
     def described(tensor: Recipe | Stored | None) -> str:
         return "absent" if tensor is None else f"{tensor.dtype.name} {list(shown_shape(tensor))}"
 
@@ -118,7 +119,7 @@ def _compare_tables(planned: list[Recipe], stored: Checkpoint) -> None:
     if differing or len(stored.tensors) != len(planned):
         extras = _lacking_in((tensor.name for tensor in planned), stored)
         differing += [(name, f"is {described(stored.tensors[name])}, and should be absent") for name in extras]
-        raise VerificationError(stored.place, "holds other tensors than the source gives:", WRONG, fold(differing))
+        raise VerificationError(stored.place, "holds other tensors than the source gives:", advice, fold(differing))
 
 
 def _lacking_in(names: Iterable[str], stored: Checkpoint) -> list[str]:
@@ -173,14 +174,14 @@ def _compare_folder(plan: Plan, sets: list[_WeightSet], folder: LocalPlace) -> l
 
 def _compare_file(plan: Plan, sets: list[_WeightSet], place: LocalPlace) -> list[Note]:
     """The header of a single file, or of each split, holds its config, and must be the planned one to the byte."""
-    stored = sets[0].stored
+    stored, advice = sets[0].stored, writer_named(plan.writer).if_different or WRONG
     for planned, file in zip(plan.files, stored.files, strict=False):
         start = 0
         for wanted in blocks_of(planned.header):
             if (actual := file.read(start, len(wanted))) != wanted:
                 at = start + next((n for n, two in enumerate(zip(actual, wanted, strict=False)) if two[0] != two[1]), 0)
                 where = f"in slot {at // 4}" if plan.writer == LLMC_FILE.name else f"at byte {at:,}"
-                raise VerificationError(file, f"its header differs from the source's config {where}", WRONG)
+                raise VerificationError(file, f"its header differs from the source's config {where}", advice)
             start += len(wanted)
         if planned.alignment > 1:
             compare_padding(planned, file)

@@ -40,6 +40,8 @@ def test_a_model_without_a_tokenizer_is_refused():
 def test_a_plan_says_that_it_lacks_a_tokenizer_that_is_still_to_be_fetched():
     plan = streamconv.plan(tiny_model(), "out.gguf", tokenizer="nobody/not-in-the-cache")
     assert "The size lacks the tokenizer" in " ".join(plan.notes)
+    with refused("its tokenizer is not here: nobody/not-in-the-cache"):
+        streamconv.verify("in", "out.gguf", tokenizer="nobody/not-in-the-cache")
 
 
 def test_set_applies_or_is_refused():

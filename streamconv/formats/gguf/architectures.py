@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 ROPE_FREQS = "rope_freqs.weight"
 OUTPUT = "output.weight"
+WINDOW = "attention.sliding_window"  # llama.cpp's llama ignores it, so it may only record one that covers the context
 
 
 class GgufArchitecture(NamedTuple):

@@ -11,7 +11,14 @@ from streamconv.core.dtypes import F32
 from streamconv.core.rope_spec import Rope
 from streamconv.core.tensors import Stored
 from streamconv.formats.gguf import rope_scaling
-from streamconv.formats.gguf.architectures import BY_MODEL_TYPE, OUTPUT, ROPE_FREQS, GgufArchitecture, model_type_of
+from streamconv.formats.gguf.architectures import (
+    BY_MODEL_TYPE,
+    OUTPUT,
+    ROPE_FREQS,
+    WINDOW,
+    GgufArchitecture,
+    model_type_of,
+)
 from streamconv.formats.gguf.header import KeyArray, Keys
 
 ARCHITECTURE, FILE_TYPE = "general.architecture", "general.file_type"
@@ -41,8 +48,11 @@ def hf_config(keys: Keys, tensors: Mapping[str, Stored]) -> ConfigSource:
     if model_type is None:
         known = ", ".join(dict.fromkeys(row.name for row in BY_MODEL_TYPE.values()))
         raise ValueError(f"its {ARCHITECTURE} is {_plain(name)}, and streamconv reads only {known}")
+    sizes, window = _sizes(BY_MODEL_TYPE[model_type], own), {}
+    if name == "llama" and type(own.get(WINDOW)) is int and own[WINDOW] >= sizes["max_position_embeddings"]:
+        model_type, window = "mistral" if model_type == "llama" else model_type, {"sliding_window": own.pop(WINDOW)}
     row = BY_MODEL_TYPE[model_type]
-    values = {"architectures": [row.model_class], "model_type": model_type} | _sizes(row, own) | row.fixed
+    values = {"architectures": [row.model_class], "model_type": model_type} | sizes | row.fixed | window
     values |= {TIED: OUTPUT not in tensors} | {flag: name in tensors for flag, name in row.biases.items()}
     values |= token_ids(keys)
     if row.scalings:

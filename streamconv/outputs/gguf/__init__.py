@@ -17,4 +17,14 @@ def _lay_out(job: WriteJob) -> LaidOut:
     return lay_out(job)
 
 
-GGUF_FILE = Writer("GGUF file", suffix(".gguf"), _lay_out, by_its_reader, model_of=_model_of)
+GGUF_FILE = Writer(
+    "GGUF file",
+    suffix(".gguf"),
+    _lay_out,
+    by_its_reader,
+    model_of=_model_of,
+    if_different=(
+        "Give verify the --quantize, --dtype and --max-shard-size that convert had. "
+        "For a file that another program made, use `streamconv diff`."
+    ),
+)

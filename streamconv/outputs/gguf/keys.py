@@ -8,7 +8,7 @@ from streamconv.core.config import Config
 from streamconv.core.notes import Note
 from streamconv.core.rope_spec import Rope
 from streamconv.errors import LayoutError
-from streamconv.formats.gguf.architectures import BY_MODEL_TYPE, GgufArchitecture
+from streamconv.formats.gguf.architectures import BY_MODEL_TYPE, WINDOW, GgufArchitecture
 from streamconv.formats.gguf.config import ARCHITECTURE
 from streamconv.formats.gguf.header import Keys
 from streamconv.formats.gguf.rope_scaling import GgufScaling, to_gguf
@@ -45,6 +45,8 @@ def model_keys(architecture: Architecture, config: Config) -> ModelKeys:
         raise LayoutError(config.where, cause, _advice(obstacles), [obstacle.line for obstacle in obstacles])
     assert scaling is not None
     own = {key: config[hf_key] for key, hf_key in row.keys.items()} | scaling.keys
+    if row.name == "llama" and config.get(_WINDOW):
+        own[WINDOW] = config[_WINDOW]
     for key, value in own.items():
         if isinstance(value, int) and value > (most := _MOST.get(key, _LARGEST_COUNT)):
             raise LayoutError(config.where, f"its {key} is {value:,}, and llama.cpp takes at most {most:,}", _ELSEWHERE)

@@ -57,7 +57,7 @@ def _is_slice_of(tensor: Tensor, stack: Tensor | None) -> bool:
 
 def _in_type(recipe: Recipe, dtype: DType, stored: Stored | None) -> Recipe:
     if stored and stored.dtype == dtype:
-        return copy_of(recipe.name, stored)
+        return replace(copy_of(recipe.name, stored), finite=True)
     return quantized(recipe, dtype) if dtype.block > 1 else replace(recipe, dtype=dtype, finite=True)
 
 

@@ -22,11 +22,14 @@ from streamconv.memory import costs
 from streamconv.memory.projection import Needs
 from streamconv.model.model import Model
 from streamconv.model.resolve import NoLayoutError, Purpose
+from streamconv.model.source import Source
 from streamconv.outputs.gguf.keys import model_keys
 from streamconv.outputs.gguf.tensor_types import GIVE_A_TYPE, typed
 from streamconv.outputs.model_tokenizer import embedded_tokenizer
 from streamconv.outputs.target import make_target
 from streamconv.outputs.writer import LaidOut, WriteJob
+from streamconv.tokenizers.gguf.keys import TEMPLATE
+from streamconv.tokenizers.gguf.read import example_prompt
 from streamconv.transforms.pipeline import Pipeline
 
 _QUANTIZATION_VERSION = 2
@@ -38,16 +41,15 @@ def model_of(pipeline: Pipeline) -> Model:
     """Return the source's model as numbers under Hugging Face's names, which takes an architecture that we know."""
     if pipeline.options.to != registry.HF:
         raise UsageError("--to", "names a layout, and a GGUF file has its own", "Leave out --to.")
+    if pipeline.options.from_ == registry.NO_LAYOUT:
+        advice = "Leave it out, or name a folder or a .safetensors file as DST."
+        raise UsageError("--from none", "gives plain tensors, and a GGUF file needs a known model", advice)
     pipeline = Pipeline(replace(pipeline.context, dequantize="yes"))
-    model_type, known = pipeline.stored.configs.model_type, ", ".join(BY_MODEL_TYPE)
+    stored = pipeline.stored
     try:
         model = pipeline.model(Purpose.REARRANGE)
     except NoLayoutError as error:
-        if model_type in (None, *BY_MODEL_TYPE):
-            raise
-        cause = f"is a {model_type} model, and streamconv writes GGUF only for {known}"
-        advice = "Convert it to a folder, and give that to llama.cpp's convert_hf_to_gguf.py, which may know it."
-        raise LayoutError(error.where, cause, advice) from None
+        raise _unknown_model(stored) or error from None
     source = model.source
     if not source.dequantized_from or pipeline.options.quantize or pipeline.options.cast:
         return model
@@ -56,6 +58,21 @@ def model_of(pipeline: Pipeline) -> Model:
         raise ReadOptionError(source.where, cause, GIVE_A_TYPE)
     changes = [f"with the source's blocks ({source.dequantized_from}) as they are"]
     return replace(model, source=replace(source, dequantized_from=None), changes=changes)
+
+
+def _unknown_model(source: Source) -> LayoutError | None:
+    """The refusal of a source that fits no layout, if its config says what it is."""
+    model_type, own_class = source.configs.model_type, source.hf_config and source.hf_config.model_class
+    if model_type is None:
+        return None
+    if model_type not in BY_MODEL_TYPE:
+        cause = f"is a {model_type} model, and streamconv writes GGUF only for {', '.join(BY_MODEL_TYPE)}"
+    elif own_class and own_class != BY_MODEL_TYPE[model_type].model_class:
+        cause = f"is a {own_class}, and streamconv writes GGUF only for a {BY_MODEL_TYPE[model_type].model_class}"
+    else:
+        return None
+    advice = "Convert it to a folder, and give that to llama.cpp's convert_hf_to_gguf.py, which may know it."
+    return LayoutError(source.where, cause, advice)
 
 
 def lay_out(job: WriteJob) -> LaidOut:
@@ -87,7 +104,7 @@ def lay_out(job: WriteJob) -> LaidOut:
         files=files,
         result=[f"{what} of {model.model_class}, with every name and shape checked", *quantization],
         layout=layout.name,
-        run=_command(path, architecture, model.config, is_chat="tokenizer.chat_template" in tokenizer.keys),
+        run=_command(path, architecture, model.config, tokenizer.keys),
         notes=described.notes + tokenizer.notes,
         config=tokenizer.config,
         inputs=tokenizer.inputs,
@@ -98,8 +115,8 @@ def lay_out(job: WriteJob) -> LaidOut:
 
 def _files(job: WriteJob, keys: Keys, tensors: list[Recipe]) -> list[WeightsFile]:
     name, limit = job.file_name or "model.gguf", job.options.max_shard_size
-    if GGUF_SPLIT.fullmatch(name):
-        advice = "Name DST without the numbers, such as model.gguf. --max-shard-size splits it and adds them."
+    if split := GGUF_SPLIT.fullmatch(name):
+        advice = f"Name DST {split['stem']}.gguf, without the numbers. --max-shard-size adds them."
         raise DestinationError(job.destination, "is the name of one split", advice)
     whole = _file(name, keys, tensors)
     if limit is None or whole.size <= limit:
@@ -128,12 +145,12 @@ def _file(name: str, keys: Keys, tensors: Sequence[Recipe]) -> WeightsFile:
     return replace(data, header=make_header(keys, list(data.placed())))
 
 
-def _command(path: str, architecture: Architecture, config: Config, *, is_chat: bool) -> str:
+def _command(path: str, architecture: Architecture, config: Config, tokenizer_keys: Keys) -> str:
     """How llama.cpp runs the file. Its llama-cli only chats, so a model without a template continues a text."""
-    context = config[architecture.context_key]
+    context, is_chat = config[architecture.context_key], TEMPLATE in tokenizer_keys
     words = ["llama-cli" if is_chat else "llama-completion", "-m", path]
     if context > _SMALL_CONTEXT:
         words += ["-c", str(_SMALL_CONTEXT)]
     if not is_chat:
-        words += ["-p", "The", "-n", str(min(_TOKENS_TO_WRITE, context // 2))]
+        words += ["-p", example_prompt(tokenizer_keys), "-n", str(min(_TOKENS_TO_WRITE, context // 2))]
     return shlex.join(words)

@@ -120,8 +120,14 @@ def _sentencepiece(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
     unknown = vocab.get(loaded.unknown or "", loaded.roles.get("unk"))  # transformers 5 names it only in the config
     if unknown is not None and unknown not in (loaded.roles.get("bos"), loaded.roles.get("eos")):
         types[unknown] = PieceType.UNKNOWN
+    whole = {n: each.content for n, each in loaded.added.items() if not each.special}
     if pieces and _is_from_pieces(loaded):
-        types |= _user_pieces(loaded, pieces, adds_space=scheme != "never")
+        own = {n: each.text for n, each in enumerate(pieces) if each.kind is PieceType.USER_DEFINED and each.text[1:]}
+        types |= dict.fromkeys(own, PieceType.USER_DEFINED)
+        whole |= own
+    # llama.cpp starts a new text after each of these, which suits only markup.
+    if words := [text for text in whole.values() if SPACE in text or (scheme != "never" and text[0] not in "<[")]:
+        raise loaded.refusal(f"it treats the spaces around these user-defined pieces differently: {listed(words)}")
     scores = [piece.score for piece in pieces] if pieces else _scores_from_merges(loaded, tokens)
     chosen: Keys = {
         keys.MODEL: keys.SENTENCEPIECE,
@@ -131,7 +137,7 @@ def _sentencepiece(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
     }
     if scheme == "first":
         chosen[keys.PREPEND_SCHEME] = scheme
-    may_differ = loaded.has_class("LlamaTokenizer") or PieceType.USER_DEFINED in types.values()
+    may_differ = loaded.has_class("LlamaTokenizer") or bool(whole)
     if scheme != "never" and (scheme is not None or may_differ):
         loaded.notes.append("llama.cpp may add a space after a special token, and to a text that starts with one.")
     return Encoding(chosen, types, BYTE_TOKENS[_NEVER_IN_UTF8])
@@ -140,14 +146,6 @@ def _sentencepiece(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
 def _is_from_pieces(loaded: LoadedTokenizer) -> bool:
     """Whether its tokenizer.json is one that we have made from a tokenizer.model."""
     return loaded.file is loaded.files.get(TOKENIZER_MODEL)
-
-
-def _user_pieces(loaded: LoadedTokenizer, pieces: list[SentencePiece], *, adds_space: bool) -> dict[int, PieceType]:
-    """The user-defined pieces that need their type. llama.cpp starts a new text after each, which suits only markup."""
-    found = {n: each.text for n, each in enumerate(pieces) if each.kind is PieceType.USER_DEFINED and each.text[1:]}
-    if words := [text for text in found.values() if SPACE in text or (adds_space and text[0] not in "<[")]:
-        raise loaded.refusal(f"it treats the spaces around these user-defined pieces differently: {listed(words)}")
-    return dict.fromkeys(found, PieceType.USER_DEFINED)
 
 
 def _prepend_scheme(loaded: LoadedTokenizer) -> str | None:

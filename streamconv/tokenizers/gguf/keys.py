@@ -41,7 +41,7 @@ class TokenizerKeys:
     """The `tokenizer.*` keys of a file. They are untrusted, so each is checked as it is asked for."""
 
     def __init__(self, where: object, keys: Mapping[str, Any]) -> None:
-        self.where, self.origin, self._keys = where, f"the tokenizer in {where}", keys
+        self.where, self.origin, self._keys = where, str(where), keys
         self.notes: list[Note] = []  # on what was made of them
 
     def __contains__(self, key: str) -> bool:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -21,6 +22,7 @@ from streamconv.tokenizers.formats.sentencepiece import SPACE, PieceType, Senten
 from streamconv.tokenizers.gguf import keys, pre_tokenizers
 from streamconv.tokenizers.gguf.keys import TokenizerKeys
 
+_PROMPT = "The"
 _ADDED = (PieceType.UNKNOWN, PieceType.CONTROL, PieceType.USER_DEFINED)
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}  # llama.cpp's defaults
 _ESCAPE = re.compile(rb"\\(?:x([0-9a-f]{2})|(.))", re.DOTALL)
@@ -44,6 +46,17 @@ def read_tokenizer(file: File, values: Mapping[str, Any]) -> TokenizerFiles:
     return TokenizerFiles(given.origin, files, rebuilding_memory=memory, notes=given.notes)
 
 
+def example_prompt(values: Mapping[str, Any]) -> str:
+    """Return a short text that these keys can encode. A vocabulary of characters may lack any."""
+    if values.get(keys.MODEL) != keys.LONGEST_MATCH:
+        return _PROMPT
+    with suppress(_CannotRebuildError):
+        characters = [token for token in map(_unescaped, values[keys.TOKENS]) if len(token) == 1]
+        if not set(_PROMPT).issubset(characters):
+            return next(filter(str.isalnum, characters), "".join(characters[:1]))
+    return _PROMPT
+
+
 def _contents(given: TokenizerKeys) -> tuple[dict[str, bytes], int]:
     """Each file's bytes, and the peak memory for making them."""
     model = given.get(keys.MODEL, "")
@@ -53,7 +66,7 @@ def _contents(given: TokenizerKeys) -> tuple[dict[str, bytes], int]:
     merges = given.array(keys.MERGES, ValueType.STRING).nbytes if model == keys.BYTE_LEVEL else 0
     each = costs.SENTENCEPIECE_TOKEN if model == keys.SENTENCEPIECE else costs.HF_TOKEN
     memory = each * len(packed) + costs.GGUF_ARRAY_COPIES * (packed.nbytes + merges)
-    guard.require(given.where, memory, other_way=", or --tokenizer none")
+    guard.require(given.where, memory)
     ids, types = _tokens(given, packed, is_escaped=model == keys.LONGEST_MATCH)
 
     defaults = _SENTENCEPIECE_IDS if model == keys.SENTENCEPIECE else {}

@@ -52,6 +52,14 @@ def test_an_unquantized_file_is_the_same_model_as_its_source(architecture):
     assert_same_bits(tensors("back"), tensors("hf"))
 
 
+@pytest.mark.parametrize("architecture", ["mistral", "mixtral"])
+def test_a_window_that_covers_the_context_comes_back(architecture):
+    saved_model(architecture, sliding_window=4096)
+    streamconv.convert("hf", "model.gguf")
+    difference = streamconv.diff("hf", "model.gguf")
+    assert difference.same and difference.b.architecture == architecture
+
+
 def test_the_other_verbs_read_a_quantized_file(plain):
     streamconv.convert("hf", "model.gguf", quantize="q4_k_m")
     streamconv.convert("model.gguf", "back", dtype="fp32")
@@ -147,6 +155,7 @@ def test_llama_3s_scaling_comes_back_in_its_own_terms():
         ({"llama.rope.dimension_count": 32}, {}, "rope.dimension_count is 32"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "RoPE scaling, of the type longrope"),
         ({"llama.attention.scale": 0.5}, {}, "llama.attention.scale = 0.5.*--ignore-key"),
+        ({"llama.attention.sliding_window": 8}, {}, "llama.attention.sliding_window = 8"),
         ({"llama.attention.causal": False}, {}, "llama.attention.causal"),
         ({"llama.block_count": 3}, {}, "num_hidden_layers = 3"),
         ({}, {"blk.1.ffn_up.weight": None}, "blk.1.ffn_up.weight"),

@@ -20,6 +20,14 @@ from streamconv.hf.catalogue.schema import ClassEntry, ModuleNode
 SEED, SAMPLE = 25, 12
 
 
+@pytest.fixture(autouse=True, scope="module")
+def online_afterwards():
+    """The commands turn the hub off in their process, which later tests' child processes would inherit."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        yield
+
+
 @pytest.fixture(scope="module")
 def catalogue():
     return load(DATA)

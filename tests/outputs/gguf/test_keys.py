@@ -105,6 +105,12 @@ def test_a_model_that_no_setting_can_fit_is_refused(architecture, config, named)
     assert "--set" not in caught.value.advice and "folder" in caught.value.advice
 
 
+def test_a_model_without_its_head_is_refused_by_its_class():
+    saved_model("llama", "whole").model.save_pretrained("hf")
+    with refused("is a LlamaModel, and streamconv writes GGUF only for a LlamaForCausalLM"):
+        streamconv.convert("hf", "model.gguf")
+
+
 def test_the_exact_gelu_gets_a_note():
     saved_model("gpt2", activation_function="gelu")
     assert any("tanh approximation" in note for note in streamconv.plan("hf", "model.gguf").notes)

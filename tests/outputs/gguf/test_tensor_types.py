@@ -102,6 +102,16 @@ def test_a_weight_that_is_not_finite_is_refused_by_its_own_name(options, value, 
         streamconv.convert("hf", "model.gguf", **options)
 
 
+def test_a_copied_block_whose_scale_is_nan_is_refused():
+    saved_model("llama")
+    streamconv.convert("hf", "first.gguf", quantize="q8_0")
+    with open("first.gguf", "r+b") as file:
+        file.seek(tensors_of("first.gguf")["blk.1.attn_k.weight"].data_offset + 34 * 5)
+        file.write(np.float16("nan").tobytes())
+    with refused("blk.1.attn_k.weight holds a NaN", streamconv.DataError):
+        streamconv.convert("first.gguf", "copy.gguf")
+
+
 def test_a_quantized_gguf_keeps_its_blocks_wherever_their_type_stays():
     saved_model("mixtral", width=256)
     streamconv.convert("hf", "first.gguf", quantize="q4_k_m")

@@ -217,7 +217,10 @@ def test_verify_reports_each_tensors_quantization_error():
     printed = command("verify", "hf", "model.gguf", "--quantize", "q4_k_m").stdout
     assert re.search(rf"blk.0.ffn_up.weight +q4_k +RMS error {error.relative:.2%}", printed)
 
-    with refused("output.weight: is q6_k .320, 256., and should be float32", streamconv.VerificationError):
+    with refused(
+        "output.weight: is q6_k .320, 256., and should be float32.*Give verify the --quantize",
+        streamconv.VerificationError,
+    ):
         streamconv.verify("hf", "model.gguf")
     flip("model.gguf", stored.data_offset + 20)
     with refused("blk.0.ffn_up.weight differs", streamconv.VerificationError):
@@ -242,6 +245,9 @@ def test_the_summary_ends_with_a_command_that_runs(template):
     [
         ("out", {"quantize": "q8_0"}, "--quantize: writes GGUF.*ends with .gguf"),
         ("x.gguf", {"quantize": "iq2_xs"}, "cannot quantize to iq2_xs.*q4_k_m"),
+        ("x.gguf", {"quantize": "f16"}, "give --dtype instead"),
+        ("x.gguf", {"dtype": "q8_0"}, "values of --quantize"),
+        ("x.gguf", {"from_": "none"}, "--from none: gives plain tensors"),
         ("x.gguf", {"to": "meta"}, "Leave out --to"),
         ("out", {"to": "gguf"}, "a DST that ends with .gguf"),
         ("x-00001-of-00002.gguf", {}, "is the name of one split"),

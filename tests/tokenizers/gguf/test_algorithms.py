@@ -155,6 +155,17 @@ def test_llama_2s_tokenizer_json_marks_spaces_by_its_normalizer():
     assert_same_ids([*TEXTS, "a</s>b <s> c"])
 
 
+def test_a_word_that_was_added_to_sentencepiece_is_refused_and_markup_gets_a_note():
+    tokenizer = LlamaTokenizer.from_pretrained(with_pieces("own"))
+    tokenizer.add_tokens(["<tool>"])
+    tokenizer.save_pretrained("in")
+    assert "may add a space" in to_gguf(tiny_model())
+    tokenizer.add_tokens(["streamy"])
+    tokenizer.save_pretrained("in")
+    with refused("user-defined pieces differently: streamy"):
+        to_gguf()
+
+
 def test_a_tokenizer_model_gives_its_scores_only_if_it_agrees():
     LlamaTokenizer.from_pretrained(with_pieces("own")).save_pretrained("in")
     to_gguf("own")
@@ -195,6 +206,7 @@ def test_characters_have_their_ids_and_no_stop():
     ids = [list(map(characters.index, text)) for text in texts]
     assert in_libllama("in.gguf", texts=texts) == [{"ids": ids, "decoded": texts, "stops": []}]
     assert in_libllama("in.gguf", texts=["a#a"])[0]["decoded"] == ["a a"]
+    assert " -p 1 " in streamconv.plan("in.gguf", "copy.gguf").run
     streamconv.convert("in.gguf", "back")
     assert {"ids": ids, "decoded": texts, "eos": None}.items() <= describe("back", texts).items()
 
