@@ -17,7 +17,7 @@ from streamconv.core.compact import Derived, shared
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.files import File
 from streamconv.core.rope_spec import Rope
-from streamconv.core.views import Box, Pair, Shape, View, identity, row_major
+from streamconv.core.views import Box, Pair, Shape, View, clip, identity, row_major
 
 if TYPE_CHECKING:
     import numpy as np
@@ -283,6 +283,11 @@ class Recipe(Struct, frozen=True, gc=False):
     def has_fixed_dtype(self) -> bool:
         """Whether it holds a quantizer's codes or scales, which --dtype must leave as they are."""
         return any(fixed_dtype_of(part.tensor) for part in self.parts)
+
+    def part_at(self, position: Iterable[int]) -> Part:
+        """Return the part that gives the element at this position, so that a message can name its source."""
+        box = tuple((at, at + 1) for at in position)
+        return next(part for part in self.parts if any(clip(part.pair.swapped(), box)))
 
     def transposed(self) -> Recipe:
         """Return the recipe for the transpose of this matrix."""

@@ -215,8 +215,7 @@ def _first_non_finite(elements: Array, dtype: DType) -> int | None:
 
 
 def _non_finite_error(patch: Patch, number: int) -> DataError:
-    recipe, index = patch.recipe, np.unravel_index(number, patch.shape)
-    element = in_tensor(patch.box, tuple((int(at), int(at) + 1) for at in index))
-    part = next(part for part in recipe.parts if any(clip(part.pair.swapped(), element)))
+    index = np.unravel_index(number, patch.shape)
+    part = patch.recipe.part_at(start + int(at) for (start, _), at in zip(patch.box, index, strict=True))
     cause = f"{part.name} holds a NaN or an infinity, with which the model cannot run"
     return DataError(first_file(part.tensor), cause, "The training may have diverged. Convert an earlier checkpoint.")

@@ -1,5 +1,6 @@
 """Find a tokenizer's chat templates in each of the places where transformers keeps them."""
 
+import io
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,6 +51,6 @@ def by_name(where: object, value: object) -> dict[str, str]:
 
 def _text(file: File) -> str:
     try:
-        return file.read_all(limits.CONFIG_BYTES).decode()
+        return io.TextIOWrapper(io.BytesIO(file.read_all(limits.CONFIG_BYTES)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise ConfigError(file, f"is not text: {error}", _FIX) from None

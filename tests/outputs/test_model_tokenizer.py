@@ -44,6 +44,13 @@ def test_a_plan_says_that_it_lacks_a_tokenizer_that_is_still_to_be_fetched():
         streamconv.verify("in", "out.gguf", tokenizer="nobody/not-in-the-cache")
 
 
+def test_a_template_that_was_saved_on_windows_has_its_usual_text():
+    saved(byte_level())
+    write("in/chat_template.jinja", b"\xef\xbb\xbfone\r\ntwo")
+    to_gguf()
+    assert keys_of("in.gguf")["tokenizer.chat_template"] == "one\ntwo"
+
+
 def test_set_applies_or_is_refused():
     saved(byte_level(), settings=NAMED | {"chat_template": "old"})
     write("in/chat_template.jinja", "own")

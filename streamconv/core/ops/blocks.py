@@ -18,7 +18,7 @@ from streamconv.core.tensors import (
     copy_of,
     first_file,
 )
-from streamconv.core.views import Box, box_shape, clip, covering_blocks
+from streamconv.core.views import Box, box_shape, covering_blocks
 from streamconv.errors import DataError
 from streamconv.memory import costs, process
 
@@ -83,8 +83,7 @@ class QuantizeBlocks(Op, frozen=True):
         """The error for the block at this position, which names the source of its worst value."""
         column = int(abs(values).argmax())  # NaN counts as the largest
         value, position = float(values[column]), [*block[:-1], block[-1] * self.dtype.block + column]
-        box = tuple((at, at + 1) for at in position)
-        part = next(part for part in self.values.parts if any(clip(part.pair.swapped(), box)))
+        part = self.values.part_at(position)
         if abs(value) < float("inf"):
             cause = f"{part.name} holds {value:.6g}, which is too large for the float16 scales of {self.dtype.code}"
             advice = "Check that the training did not diverge, or leave out --quantize."
