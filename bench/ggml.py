@@ -51,7 +51,7 @@ def block_types(space):
 
 
 def measure_blocks(folder):
-    """On one thread, with 524,288 values from every fourth large matrix, in bfloat16. Times are CPU seconds a GB."""
+    """On one thread, with 524,288 bfloat16 values from every fourth large matrix. Times are CPU seconds a GB."""
     import numpy as np
     import torch
     from safetensors.torch import load_file

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import streamconv
 from tests.support import megatron, sources
-from tests.support.gguf_files import assert_same_outputs, run, types_of
+from tests.support.gguf_files import assert_same_outputs, run, types_of, widened
 from tests.support.megatron_files import save_legacy, save_torch_dist
 from tests.support.models import LinearGpt2
 from tests.support.outputs import assert_same_bits, load, logits, tensors
@@ -199,4 +199,4 @@ def test_a_real_model_at_q4_k_m_is_as_good_as_llama_quantizes(hub, repo_id):
     assert perplexity_in_llama_cpp("ours.gguf") < 1.02 * perplexity_in_llama_cpp("theirs.gguf")
 
     streamconv.convert("theirs.gguf", "back", dtype="fp32")
-    assert_same_outputs("theirs.gguf", "back", within=0.2)  # llama.cpp quantizes the activations too
+    assert_same_outputs(widened("theirs.gguf"), "back")

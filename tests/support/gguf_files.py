@@ -70,6 +70,12 @@ def run(name, *arguments):
     return done
 
 
+def widened(path):
+    """The file as llama-quantize dequantizes it. With quantized weights, llama.cpp would round the activations too."""
+    run("llama-quantize", "--allow-requantize", path, "widened.gguf", "f32", 1)
+    return "widened.gguf"
+
+
 def in_llama_cpp(path, text=TEXT):
     """The ids that llama.cpp gives the text, and its logits for the next token."""
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "--no-escape", "-t", 1]

@@ -18,6 +18,7 @@ from tests.support.gguf_files import (
     run,
     saved_model,
     tensors_of,
+    widened,
 )
 from tests.support.outputs import assert_same_bits, load, tensors
 from tests.support.plain import command, refused, swap, write
@@ -40,7 +41,7 @@ def test_llama_quantizes_files_convert_back(plain, mix):
     stored = tensors_of("theirs.gguf")["blk.1.ffn_down.weight"]
     expected = gguf.dequantize(stored.data, stored.tensor_type)
     np.testing.assert_array_equal(tensors("back")["model.layers.1.mlp.down_proj.weight"], expected)
-    assert_same_outputs("theirs.gguf", "back", within=0.05)  # llama.cpp quantizes the activations too
+    assert_same_outputs(widened("theirs.gguf"), "back")
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "mistral", "mixtral", "qwen2", "qwen3_moe"])
