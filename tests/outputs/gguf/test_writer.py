@@ -28,7 +28,7 @@ from tests.support.gguf_files import (
 from tests.support.models import LinearGpt2, nanogpt_state
 from tests.support.plain import command, contents, flip, refused, write
 from tests.support.publishing import failing_at, stop_at
-from tests.support.servers import FileServer
+from tests.support.servers import FileServer, HubServer
 
 
 def splits(stem="model"):
@@ -153,6 +153,16 @@ def test_it_may_go_in_the_sources_folder(limit):
     for _ in range(2):
         streamconv.convert("hf", "hf/model.gguf", max_shard_size=limit, overwrite=True)
     streamconv.verify("hf", "hf/model.gguf", max_shard_size=limit)
+
+
+def test_splits_are_uploaded():
+    saved_model("llama")
+    arguments = ["convert", "hf", "model.gguf", "--max-shard-size", "200kB", "--push-to-hub", "tester/model"]
+    with HubServer() as server:
+        env = {"HF_ENDPOINT": server.url, "HF_TOKEN": server.TOKEN, "HF_HOME": "home", "HF_HUB_DISABLE_XET": "1"}
+        done = command(*arguments, env=env)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert server.files == {name: Path(name).read_bytes() for name in splits()} and len(splits()) > 1
 
 
 def test_a_model_that_fits_the_size_is_one_file():
