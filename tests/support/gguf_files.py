@@ -97,7 +97,8 @@ def in_transformers(folder, text=TEXT):
 def assert_same_outputs(path, folder, within=2e-3, text=TEXT):
     (ids, logits), (expected_ids, expected) = in_llama_cpp(path, text), in_transformers(folder, text)
     assert ids == expected_ids
-    assert (logits - expected).norm() < within * (expected - expected.mean()).norm()
+    # Softmax ignores an offset that all logits share. The real GPT-2 has a large one, whose rounding would dominate.
+    assert (logits - expected).std() < within * expected.std()
 
 
 def keys_of(path):
