@@ -128,6 +128,12 @@ def in_tensor(box: Box, inner: Box) -> Box:
     return tuple((at + start, at + stop) for (at, _), (start, stop) in zip(box, inner, strict=True))
 
 
+def position(box: Box, index: int) -> list[int]:
+    """Return the index in its tensor of a box's `index`-th element in row-major order."""
+    strides = row_major(box_shape(box))
+    return [start + index // stride % (stop - start) for (start, stop), stride in zip(box, strides, strict=True)]
+
+
 def covering_blocks(box: Box, block: Shape) -> Box:
     """Return which blocks of a grid the box touches, as a box of that grid."""
     return tuple((start // side, (stop - 1) // side + 1) for (start, stop), side in zip(box, block, strict=True))

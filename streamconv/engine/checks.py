@@ -12,7 +12,7 @@ from streamconv.core.dtypes import BF16, F32, F64
 from streamconv.core.ops.elementwise import visible
 from streamconv.core.rope_spec import Rope, position_axis
 from streamconv.core.tensors import Array, Check, Recipe, chunks_of, first_file
-from streamconv.core.views import Box, box_shape
+from streamconv.core.views import Box, box_shape, position
 from streamconv.engine.casts import BLOCK
 from streamconv.engine.pool import Engine
 from streamconv.engine.reads import Reads
@@ -26,11 +26,6 @@ def run_checks(engine: Engine, checks: Iterable[Check]) -> None:
     """Run the checks, and raise a `DataError` that names the first element to fail one."""
     jobs, reads = ((check, box) for check in checks for box in _boxes(check, engine.budget.tile)), Reads()
     engine.run(_run, jobs, lambda job: chain(reads.of(job[0].tensor, job[1]), reads.of(job[0].other, job[1])))
-
-
-def position(box: Box, index: int) -> list[int]:
-    """Return the index in its tensor of a box's `index`-th element in row-major order."""
-    return [start + int(at) for (start, _), at in zip(box, np.unravel_index(index, box_shape(box)), strict=True)]
 
 
 def _boxes(check: Check, tile: int) -> Iterable[Box]:

@@ -13,9 +13,8 @@ from streamconv.core.dtypes import BF16, F16, F32, F64, DType
 from streamconv.core.files import Extent, File
 from streamconv.core.plans import WeightsFile, spooled_bytes
 from streamconv.core.tensors import Array, Recipe, Stored, copy_of, first_file
-from streamconv.core.views import Box, Shape, box_shape
+from streamconv.core.views import Box, Shape, box_shape, position
 from streamconv.engine.casts import BLOCK, Caster, all_finite, is_lossless
-from streamconv.engine.checks import position
 from streamconv.engine.pool import Engine
 from streamconv.engine.reads import Reads
 from streamconv.engine.tiles import Patch, boxes

@@ -14,9 +14,8 @@ from msgspec import Struct
 from streamconv.core.dtypes import BF16, F16, F32, F64, DType
 from streamconv.core.plans import is_transposed
 from streamconv.core.tensors import Array, Recipe
-from streamconv.core.views import Box, Shape
+from streamconv.core.views import Box, Shape, position
 from streamconv.engine.casts import BLOCK, Caster, bits, is_lossless
-from streamconv.engine.checks import position
 from streamconv.engine.comparison import Counterparts, blocks, count_non_finite, side_by_side
 from streamconv.engine.pool import Engine
 

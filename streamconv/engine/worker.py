@@ -23,7 +23,19 @@ from streamconv.core.tensors import (
     first_file,
     fixed_dtype_of,
 )
-from streamconv.core.views import Box, Pair, Shape, View, box_shape, clip, from_corner, in_tensor, row_major, whole
+from streamconv.core.views import (
+    Box,
+    Pair,
+    Shape,
+    View,
+    box_shape,
+    clip,
+    from_corner,
+    in_tensor,
+    position,
+    row_major,
+    whole,
+)
 from streamconv.engine.casts import BLOCK, Overflow, all_finite, bits, non_finite
 from streamconv.engine.ledger import Ledger
 from streamconv.engine.sink import ALIGNMENT
@@ -215,7 +227,6 @@ def _first_non_finite(elements: Array, dtype: DType) -> int | None:
 
 
 def _non_finite_error(patch: Patch, number: int) -> DataError:
-    index = np.unravel_index(number, patch.shape)
-    part = patch.recipe.part_at(start + int(at) for (start, _), at in zip(patch.box, index, strict=True))
+    part = patch.recipe.part_at(position(patch.box, number))
     cause = f"{part.name} holds a NaN or an infinity, with which the model cannot run"
     return DataError(first_file(part.tensor), cause, "The training may have diverged. Convert an earlier checkpoint.")

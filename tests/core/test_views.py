@@ -1,12 +1,13 @@
 """Views against a numpy shadow: an array of element numbers that undergoes the same operations."""
 
+from itertools import product
 from math import prod
 from random import Random
 
 import numpy as np
 import pytest
 
-from streamconv.core.views import Pair, clip, compose, flat_boxes, row_major, whole
+from streamconv.core.views import Pair, clip, compose, flat_boxes, position, row_major, whole
 from streamconv.engine.tiles import boxes, slices
 
 
@@ -98,3 +99,9 @@ def test_the_worked_example_of_following_a_pair(start, stop, pieces):
     transposed = Pair(whole((6,)).unflatten(0, 2, 3), whole((3, 2)).permute(1, 0))
     outer = Pair(whole((stop - start,)), whole((6,)).slice(0, start, stop))
     assert [piece.source.box for piece in compose(outer, transposed)] == pieces
+
+
+@pytest.mark.parametrize("box", [(), ((3, 8),), ((1, 3), (0, 1), (4, 7))])
+def test_a_position_counts_a_boxs_elements_in_row_major_order(box):
+    expected = list(map(list, product(*(range(*span) for span in box))))
+    assert [position(box, index) for index in range(len(expected))] == expected

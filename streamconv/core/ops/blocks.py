@@ -18,7 +18,7 @@ from streamconv.core.tensors import (
     copy_of,
     first_file,
 )
-from streamconv.core.views import Box, box_shape, covering_blocks
+from streamconv.core.views import Box, box_shape, covering_blocks, position
 from streamconv.errors import DataError
 from streamconv.memory import costs, process
 
@@ -52,9 +52,7 @@ class QuantizeBlocks(Op, frozen=True):
             blocks = np.empty(len(elements), block_type.layout)
             block_type.encode(self._encodable(elements, context), blocks)
             if (number := block_type.first_unusable(blocks)) is not None:
-                inside = np.unravel_index(number, box_shape(piece))
-                position = [start + int(index) for (start, _), index in zip(piece, inside, strict=True)]
-                raise self._refusal(position, context.widened(elements[number], self._read_as))
+                raise self._refusal(position(piece, number), context.widened(elements[number], self._read_as))
             out[at] = blocks.view(out.dtype).reshape(box_shape(piece))
 
     def scratch(self) -> int:
@@ -82,8 +80,8 @@ class QuantizeBlocks(Op, frozen=True):
     def _refusal(self, block: list[int], values: Array) -> DataError:
         """The error for the block at this position, which names the source of its worst value."""
         column = int(abs(values).argmax())  # NaN counts as the largest
-        value, position = float(values[column]), [*block[:-1], block[-1] * self.dtype.block + column]
-        part = self.values.part_at(position)
+        value = float(values[column])
+        part = self.values.part_at([*block[:-1], block[-1] * self.dtype.block + column])
         if abs(value) < float("inf"):
             cause = f"{part.name} holds {value:.6g}, which is too large for the float16 scales of {self.dtype.code}"
             advice = "Check that the training did not diverge, or leave out --quantize."
