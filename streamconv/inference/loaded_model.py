@@ -5,7 +5,7 @@ from functools import cached_property
 
 from streamconv.core.config import Basis
 from streamconv.core.notes import Note
-from streamconv.errors import ConfigError, StreamconvError
+from streamconv.errors import StreamconvError
 from streamconv.inference.diagnose.candidates import CandidateFix, changes_for, edited, settings_of
 from streamconv.inference.runner import require_runnable
 from streamconv.inference.runtime.network import Network
@@ -17,7 +17,7 @@ from streamconv.layout.schema import Layout, TensorRule
 from streamconv.layout.toml_format import entry_of
 from streamconv.model.model import Model
 from streamconv.model.resolve import Purpose
-from streamconv.outputs.model_tokenizer import GIVE_A_TOKENIZER, runnable_tokenizer
+from streamconv.outputs.model_tokenizer import GIVE_A_TOKENIZER, advising, runnable_tokenizer
 from streamconv.transforms.pipeline import Pipeline
 
 
@@ -33,11 +33,8 @@ class LoadedModel:
         self.model.config.require(*self.model.config.hints)
         self.network = _network(self.model)
         self.notes = self.model.all_notes + _on_assumed(self.model, self.layout)
-        try:
+        with advising(f"{GIVE_A_TOKENIZER} Only --reference, with no text or prompt, needs none."):
             self.tokenizer = runnable_tokenizer(self.model, self.options) if with_tokenizer else None
-        except ConfigError as error:  # its advice is for `convert`, which can do without one
-            error.advice = f"{GIVE_A_TOKENIZER} Only --reference, with no text or prompt, needs none."
-            raise
         if self.tokenizer:
             self.notes += self.tokenizer.notes
 

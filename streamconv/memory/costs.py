@@ -6,7 +6,7 @@ Each figure is an upper bound unless its comment says otherwise, fitted to peaks
 
 from streamconv.support.text import MiB
 
-# The process. `guard.baseline` adds what this one is measured to take beyond these.
+# The process. `process.baseline` adds what this one is measured to take beyond these.
 
 INTERPRETER = 26 * MiB  # Python with the modules that read and plan
 NUMPY = 12 * MiB  # importing PyPI's build. conda's, with MKL, takes 25

@@ -91,7 +91,7 @@ def embedded_tokenizer(job: WriteJob) -> EmbeddedTokenizer:
     choice = _choose(model, job.options, Use.EMBEDDED, online=job.online)
     tokenizer, config, brought = choice.tokenizer, choice.config, choice.brought
     if not choice.is_named:
-        with _advising("Give the tokenizer that it was trained with as --tokenizer: the base's, if those are padding."):
+        with advising("Give the tokenizer that it was trained with as --tokenizer: the base's, if those are padding."):
             require_tokens_for_new_rows(model, tokenizer)
     if tokenizer.origin and not tokenizer.inputs:
         if job.scans_in_full:  # `verify`, which fetches nothing either
@@ -124,14 +124,14 @@ def _choose(model: Model, options: Options, use: Use, *, online: bool) -> _Chose
     is_hf_folder = model.hf_config and model.layout and model.layout.is_hf and checkpoint.tokenizer_keys is None
     if spec is None and is_hf_folder and any(map(folder.has, VOCABULARIES)):
         spec = folder  # transformers would take it, whatever its size
-    with _advising(GIVE_A_TOKENIZER):
+    with advising(GIVE_A_TOKENIZER):
         tokenizer = tokenizer_of(model, spec, use, online=online)
     generation = brought.files.get(GENERATION_CONFIG) or beside(checkpoint, GENERATION_CONFIG)
     return _ChosenTokenizer(tokenizer, with_token_ids(model.config, tokenizer), brought, generation, is_named)
 
 
 @contextmanager
-def _advising(advice: str) -> Iterator[None]:
+def advising(advice: str) -> Iterator[None]:
     """Replace advice that is for a folder, which can do without a tokenizer."""
     try:
         yield

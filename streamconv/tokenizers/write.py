@@ -35,8 +35,7 @@ from streamconv.tokenizers.formats.hf_json import Framing
 from streamconv.tokenizers.search import auto_map_of
 from streamconv.tokenizers.tokenizer_config import SPELLINGS, special_tokens
 
-_READERS: dict[str, Callable[[File], Vocabulary]] = {
-    TOKENIZER_JSON: hf_json.read_vocabulary,
+_READERS = {
     VOCAB_JSON: hf_json.read_plain_vocabulary,
     LLMC_TOKENIZER: llmc.read_vocabulary,
     META_PKL: chars.read_vocabulary,
@@ -102,8 +101,9 @@ def plan_output(
     if found.obstacle:
         return TokenizerOutput(obstacle=found.obstacle)
     main, files = found.main, found.files
-    can_check = main in _READERS and bool(model.rows)
-    can_rewrite = main in _READERS or main == TOKENIZER_MODEL
+    readers = _READERS | {TOKENIZER_JSON: partial(hf_json.read_vocabulary, to_embed=to_embed)}
+    can_check = main in readers and bool(model.rows)
+    can_rewrite = main in readers or main == TOKENIZER_MODEL
     _require_its_code(found)
     if (
         found.has_own_code and main == TOKENIZER_MODEL and tiktoken.matches(files[TOKENIZER_MODEL])
@@ -114,10 +114,8 @@ def plan_output(
 
     file, notes = files[main], list(found.notes)
     _require_room(main, file, model.rows, is_optional=not to_embed)
-    if main == TOKENIZER_JSON:
-        vocabulary = hf_json.read_vocabulary(file, to_embed=to_embed)
-    elif main != TOKENIZER_MODEL:
-        vocabulary = _READERS[main](file)
+    if main != TOKENIZER_MODEL:
+        vocabulary = readers[main](file)
     elif tiktoken.matches(file):
         vocabulary = tiktoken.read_vocabulary(file, since_3_1=model.is_llama_3_1)
         if vocabulary.size != tiktoken.SIZE:

@@ -54,7 +54,7 @@ def hf_config(keys: Keys, tensors: Mapping[str, Stored]) -> ConfigSource:
     row = BY_MODEL_TYPE[model_type]
     values = {"architectures": [row.model_class], "model_type": model_type} | sizes | row.fixed | window
     values |= {TIED: OUTPUT not in tensors} | {flag: name in tensors for flag, name in row.biases.items()}
-    values |= token_ids(keys)
+    values |= _token_ids(keys)
     if row.scalings:
         values["rope_scaling"] = _rope_scaling(own, values, tensors.get(ROPE_FREQS))
     others = own.keys() - {*row.keys, *rope_scaling.SCALING_KEYS, *_INERT}
@@ -62,8 +62,8 @@ def hf_config(keys: Keys, tensors: Mapping[str, Stored]) -> ConfigSource:
     return ConfigSource("the header", values, unread=unread)
 
 
-def token_ids(keys: Keys) -> dict[str, Any]:
-    """Return the special tokens' ids under config.json's keys. Generation stops at an end of turn too."""
+def _token_ids(keys: Keys) -> dict[str, Any]:
+    """The special tokens' ids under config.json's keys. Generation stops at an end of turn too."""
     found: dict[str, Any] = {}
     for key, roles in _TOKEN_IDS.items():
         stated = (keys.get(f"tokenizer.ggml.{role}_token_id") for role in roles)

@@ -89,7 +89,6 @@ Keys = dict[str, bool | int | float | str | KeyArray]
 class GgufHeader(NamedTuple):
     """What the header of one file says."""
 
-    version: int
     keys: Keys
     tensors: dict[str, Stored]
     memory: int  # that its keys take
@@ -163,7 +162,7 @@ def read_header(file: File) -> GgufHeader:
     if tensors and end > file.size:
         raise cursor.truncated(f"its tensors end at byte {end:,}")
     memory = cursor.memory + costs.GGUF_TENSOR * tensor_count
-    return GgufHeader(version, keys, tensors, memory)
+    return GgufHeader(keys, tensors, memory)
 
 
 class _Cursor:

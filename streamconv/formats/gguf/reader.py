@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.config import TOKEN_IDS
 from streamconv.core.file_names import GGUF_SPLIT, split_name
 from streamconv.core.files import File, Place
 from streamconv.core.tensors import Stored
@@ -40,7 +41,7 @@ def read_splits(place: Place, named: File) -> Checkpoint:
         found = config.hf_config(first.keys, tensors)
     except ValueError as error:
         return replace(checkpoint, obstacle=str(error))
-    ids = {key: value for key, value in config.token_ids(first.keys).items() if value is not None}
+    ids = {key: found.values[key] for key in TOKEN_IDS if found.values[key] is not None}
     return replace(checkpoint, layout=f"gguf-{found.values['model_type']}", configs=[found], generation=ids)
 
 
