@@ -10,9 +10,15 @@ _MOST_DETAILS = 60
 
 
 class StreamconvError(Exception):
-    """A refusal or a failure: `where` it is, its `cause`, any `details`, and `advice` on the way out."""
+    """A refusal or a failure: `where` it is, its `cause`, any `details`, and `advice` on the way out.
 
-    def __init__(self, where: object, cause: str, advice: str, details: Sequence[str] = ()) -> None:
+    `arguments` are those to add to the command, if that is the way out. The command line prints the whole command.
+    """
+
+    def __init__(
+        self, where: object, cause: str, advice: str, details: Sequence[str] = (), arguments: Sequence[str] = ()
+    ) -> None:
+        self.arguments = list(arguments)
         self.where, self.cause, self.advice, self.details = (
             without_credentials(str(where)),
             cause,

@@ -35,6 +35,7 @@ class ReadOptions(TypedDict, total=False):
     keep: str | Sequence[str] | None
     step: int | None
     master_weights: bool | None
+    unchecked: bool | None
     lora: StrPath | None
     max_memory: str | int | None
     workers: int | None
@@ -89,6 +90,7 @@ class Options(msgspec.Struct, frozen=True):
     keep: tuple[str, ...] = ()
     step: int | None = None
     master_weights: bool = False
+    unchecked: bool = False
     overwrite: bool = False
     push_to_hub: str | None = None
     public: bool = False

@@ -14,6 +14,7 @@ from typing import Any
 import click
 
 from streamconv import api
+from streamconv.cli.retry import error_text
 from streamconv.cli.streams import discard_output, print_error, print_json, print_lines, print_text
 from streamconv.errors import StreamconvError, UsageError
 from streamconv.memory.process import claim_process
@@ -103,6 +104,7 @@ _reading = _options(
     click.option("--keep", metavar="PATTERN", multiple=True, help="Discard all tensors but those that match."),
     click.option("--step", type=int, metavar="N", help="The step of a run folder. [default: the newest complete]"),
     click.option("--master-weights", is_flag=True, help="Take the float32 masters of DeepSpeed or llm.c."),
+    click.option("--unchecked", is_flag=True, help="Keep the config although the tensors do not fit its class."),
     *(_of_a_transform(option) for option in transform_options() if not option.only_for_files),
 )
 _for_files = _options(*(_of_a_transform(option) for option in transform_options() if option.only_for_files))
@@ -315,7 +317,7 @@ def _run() -> None:
         print_error(shown.getvalue().rstrip(), usage if as_json else None)
         sys.exit(error.exit_code)
     except StreamconvError as error:
-        print_error(f"error: {error}", error if as_json else None)
+        print_error(error_text(error, sys.argv[1:]), error if as_json else None)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except (click.Abort, KeyboardInterrupt) as interruption:
         advice = str(interruption.__cause__ or interruption)

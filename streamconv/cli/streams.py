@@ -82,7 +82,7 @@ def print_error(text: str, as_data: StreamconvError | None) -> None:
         click.echo("\n".join(map(printable, text.split("\n"))), err=True)
     if as_data is None:
         return
-    fields = {"where": as_data.where, "cause": as_data.cause, "details": as_data.details, "advice": as_data.advice}
+    fields = {name: getattr(as_data, name) for name in ("where", "cause", "details", "advice", "arguments")}
     kind = next(each.__name__ for each in type(as_data).__mro__ if each.__name__ in streamconv.__all__)
     try:
         print_json({"error": {"kind": kind, **fields}})
