@@ -82,23 +82,27 @@ def diff(
     *,
     b_options: DiffOptions | None = None,
     tensors_only: bool = False,
+    tolerance: float = 0,
     progress: Progress | None = None,
     **options: Unpack[DiffOptions],
 ) -> Difference:
-    """Compare two sources. `options` say how to read A, and `b_options` B. The result's `same` is the verdict."""
+    """Compare two sources. `options` say how to read A, and `b_options` B. The result's `same` is the verdict.
+
+    Floating-point weights that are at most `tolerance` apart count as the same.
+    """
     started = time.perf_counter()
     _measure_interpreter()
     from streamconv.compare.sides import read_sides, require_diff_options
     from streamconv.storage.remote.places import reporting_refusals
 
     b_options = {} if b_options is None else b_options
-    require_diff_options(options, b_options)
+    require_diff_options(options, b_options, tolerance)
     with reporting_refusals():
         sides = read_sides(_path("a", a), options, _path("b", b), b_options)
     process.import_numpy()  # after the headers, which need its room, and before anything else imports it
     from streamconv.verbs import diff
 
-    return diff.diff(*sides, progress, started, tensors_only=tensors_only)
+    return diff.diff(*sides, progress, started, tensors_only=tensors_only, tolerance=float(tolerance))
 
 
 def load_into(

@@ -191,9 +191,10 @@ def verify(source: str, destination: str, as_json: bool, quiet: bool, **options:
 @streamconv.command()
 @_options(click.argument("a"), click.argument("b"), _comparing, _for_b(_comparing))
 @click.option("--tensors-only", is_flag=True, help="Let the tensors alone decide, whatever the configs say.")
+@click.option("--tolerance", type=float, default=0, metavar="X", help="Allow each weight to differ by X, absolutely.")
 @_options(_running, _verbose, _printing)
 def diff(a: str, b: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
-    """Compare two models, in any formats. Exits with 0 only if they are the same.
+    """Compare two models, in any formats. Exits with 0 if they are the same, 1 if not, and 2 after an error.
 
     Options say how to read A. B has the same ones, as --b-from, --b-set and so on.
     """
@@ -202,7 +203,11 @@ def diff(a: str, b: str, verbose: bool, as_json: bool, quiet: bool, **options: A
     b_options: Any = {name[2:]: options.pop(name) for name in list(options) if name.startswith("b_")}
     with _progress_bar(quiet) as progress:
         result = api.diff(a, b, b_options=b_options, progress=progress, **options)
-    _show(as_json, quiet, lambda: as_data.of_difference(result), diff_text.of_difference(result, verbose))
+    try:
+        _show(as_json, quiet, lambda: as_data.of_difference(result), diff_text.of_difference(result, verbose))
+    except BrokenPipeError:  # click would exit with 1
+        discard_output()
+        sys.exit(2)
     if not result.same:
         sys.exit(1)
 
@@ -308,6 +313,7 @@ def _run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     as_json = "--json" in takewhile(lambda argument: argument != "--", sys.argv[1:])
+    failure = 2 if sys.argv[1:2] == ["diff"] else 1  # as diff(1) does, that verb keeps 1 for a difference
     try:
         streamconv.main(prog_name="streamconv", standalone_mode=False)
     except click.ClickException as error:
@@ -318,7 +324,7 @@ def _run() -> None:
         sys.exit(error.exit_code)
     except StreamconvError as error:
         print_error(error_text(error, sys.argv[1:]), error if as_json else None)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        sys.exit(2 if isinstance(error, UsageError) else failure)
     except (click.Abort, KeyboardInterrupt) as interruption:
         advice = str(interruption.__cause__ or interruption)
         stopped = StreamconvError("streamconv", "interrupted", advice)
@@ -327,4 +333,7 @@ def _run() -> None:
     except OSError as error:  # the verbs raise only our own errors, so this is from printing
         print_error(f"error: standard output: {error.strerror}. The command's own work is done.", None)
         discard_output()
-        sys.exit(1)
+        sys.exit(failure)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        sys.exit(failure)

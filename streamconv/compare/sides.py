@@ -1,7 +1,9 @@
 """One side of a comparison: a source's model, with its weights as numbers and under Hugging Face's names if known."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 from msgspec import Struct
@@ -63,8 +65,12 @@ class Side(Struct, frozen=True, kw_only=True):
         return f"--{name}" if self.label == "A" else f"--b-{name}"
 
 
-def require_diff_options(of_a: Mapping[str, Any], of_b: object) -> None:
-    """Refuse keywords that `diff` does not take, and those of the whole run among B's."""
+def require_diff_options(of_a: Mapping[str, Any], of_b: object, tolerance: Any) -> None:
+    """Refuse keywords that `diff` does not take, those of the whole run among B's, and a senseless tolerance."""
+    if isinstance(tolerance, bool) or not isinstance(tolerance, Real) or not 0 <= float(tolerance) < math.inf:
+        raise UsageError(
+            "--tolerance", f"{tolerance!r} is no distance", "Give a finite number from 0 up, such as 1e-6."
+        )
     if not isinstance(of_b, Mapping):
         raise UsageError("b_options", f"this {type(of_b).__name__} is no mapping", 'Give one such as {"step": 100}.')
     require_among({**of_a, **of_b}, DiffOptions)

@@ -46,6 +46,7 @@ class TensorDifference(Struct, frozen=True, kw_only=True, gc=False):
     relative: float | None = None  # the Euclidean norm of A - B, over that of A
     at: Shape | None = None  # where the largest is
     shared_non_finite: int = 0  # elements that are the same NaN or infinity in both
+    tolerated: bool = False  # some elements differ, and none by more than the tolerance
 
     @property
     def same(self) -> bool:
@@ -57,6 +58,7 @@ class Difference(Struct, frozen=True, kw_only=True):
 
     same: bool
     verdict: str  # for people
+    tolerance: float
     a: Compared
     b: Compared
     only_in_a: list[str]
@@ -70,7 +72,9 @@ class Difference(Struct, frozen=True, kw_only=True):
     projected_peak_rss: int
 
 
-def diff(a: Side, b: Side, progress: Progress | None, started: float, *, tensors_only: bool) -> Difference:
+def diff(
+    a: Side, b: Side, progress: Progress | None, started: float, *, tensors_only: bool, tolerance: float
+) -> Difference:
     """Compare two sides' tensors and configs. `started` is a `time.perf_counter()`."""
     aligned = align(a, b)
     config = compare_configs(a, b, aligned.untied)
@@ -87,10 +91,13 @@ def diff(a: Side, b: Side, progress: Progress | None, started: float, *, tensors
 
     shapes = {pair.name: pair.shape for pair in pairs}
     tensors = {
-        name: _of_a_tensor(aligned.a[name], aligned.b[name], shapes.get(name), distances.get(name)) for name in common
+        name: _of_a_tensor(aligned.a[name], aligned.b[name], shapes.get(name), distances.get(name), tolerance)
+        for name in common
     }
     for name, lacking in aligned.zeros.items():
-        if tensors[name].differing:  # then it is no bias of zeros, but one that a side lacks
+        if (
+            tensors[name].differing and not tensors[name].tolerated
+        ):  # then it is no bias of zeros, but one that a side lacks
             del tensors[name], distances[name], (aligned.a if lacking == a.label else aligned.b)[name]
     notes = [*a.notes, *b.notes, *aligned.notes, *_on_padding(a, b, aligned)]
     for side in (a, b):
@@ -102,6 +109,7 @@ def diff(a: Side, b: Side, progress: Progress | None, started: float, *, tensors
     found = Difference(
         same=False,
         verdict="",
+        tolerance=tolerance,
         a=_compared(a),
         b=_compared(b),
         only_in_a=[name for name in aligned.a if name not in aligned.b],
@@ -139,11 +147,12 @@ def _compared(side: Side) -> Compared:
 
 
 def _of_a_tensor(
-    ours: Recipe, theirs: Recipe, shape: Shape | None, distance: TensorDistance | None
+    ours: Recipe, theirs: Recipe, shape: Shape | None, distance: TensorDistance | None, tolerance: float
 ) -> TensorDifference:
     dtypes, shapes = (ours.dtype.name, theirs.dtype.name), (ours.shape, theirs.shape)
     if shape is None or distance is None:
         return TensorDifference(dtypes=dtypes, shapes=shapes, compared=None)
+    is_measured = ours.dtype.floating and theirs.dtype.floating and not distance.non_finite
     found = TensorDifference(
         dtypes=dtypes,
         shapes=shapes,
@@ -152,6 +161,7 @@ def _of_a_tensor(
         non_finite=distance.non_finite,
         at=distance.at,
         shared_non_finite=distance.shared_non_finite,
+        tolerated=is_measured and has_numbers(ours.dtype) and 0 < distance.largest <= tolerance,
     )
     relative = distance.norm and distance.norm / (distance.first_norm or distance.norm)
     if has_numbers(ours.dtype) and math.isfinite(relative):
@@ -197,18 +207,21 @@ def _verdict(found: Difference, a: Side, b: Side, *, tensors_only: bool) -> tupl
         reasons.append(f"{counted(alone, 'tensor')} in only one")
     if reshaped := sum(each.compared is None or each.shapes[0] != each.shapes[1] for each in tensors):
         reasons.append(f"{counted(reshaped, 'tensor')} of another shape or kind")
-    if (differing := sum(each.differing > 0 for each in tensors)) and not found.rounded:
-        reasons.append(f"other values in {differing:,} of {counted(len(tensors), 'tensor')}")
+    differing = sum(each.differing > 0 and not each.tolerated for each in tensors)
+    rounded = found.rounded if differing else None
+    if differing and not rounded:
+        values = f"values more than {found.tolerance:g} apart" if found.tolerance else "other values"
+        reasons.append(f"{values} in {differing:,} of {counted(len(tensors), 'tensor')}")
     if not tensors_only:
         if keys := sum(each.matters for each in found.config.values()):
             reasons.append(counted(keys, "config value"))
         one_sided = [key for key, each in found.config.items() if each.matters and UNSET in (each.a, each.b)]
-        if keys and keys == len(one_sided) and len(reasons) == 1 and not found.rounded:
+        if keys and keys == len(one_sided) and len(reasons) == 1 and not rounded:
             doubt = f"The tensors are the same, but only one config gives {', '.join(one_sided)}."
             setting = "Give the other's value with --set or --b-set. " if a.model.layout and b.model.layout else ""
             return False, f"{doubt} {setting}For a key that changes nothing, give --ignore-key KEY."
-    if found.rounded:
-        result, dtype = found.rounded
+    if rounded:
+        result, dtype = rounded
         original = "A" if result == "B" else "B"
         if not reasons:
             return False, f"Not the same model: {result} is {original} rounded to {dtype}."
@@ -219,6 +232,9 @@ def _verdict(found: Difference, a: Side, b: Side, *, tensors_only: bool) -> tupl
         advice = f"Give {bare.flag('config')} FILE, or --tensors-only."
         return False, f"The tensors are the same, but no config says what {bare.label} computes with them. {advice}"
     subject = "tensors" if tensors_only or a.model.is_plain else "model"
+    if tolerated := [each.largest or 0 for each in tensors if each.tolerated]:
+        figures = f"the largest difference is {max(tolerated):.3g}, and {found.tolerance:g} is allowed"
+        return True, f"The same {subject} within tolerance: {figures}."
     if any(each.dtypes[0] != each.dtypes[1] for each in tensors):
         return True, f"The same {subject}: every value is equal, though stored in another dtype."
     return True, f"The same {subject}."

@@ -1,6 +1,9 @@
 """`diff`: which sources are the same model, and what it says of those that are not."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -50,6 +53,54 @@ def test_the_command_folds_layers_and_exits_by_the_verdict():
     assert (done.returncode, data["same"]) == (1, False)
     assert data["config"] == {"hidden_act": {"a": "gelu", "b": "silu", "matters": True}}
     assert data["tensors"][UP.format(0)]["relative"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("arguments", [["absent"], ["absent", "--json"], ["hf", "--max-memory", "20MiB"]])
+def test_an_error_exits_with_2(arguments):
+    assert command("diff", hf_folder("llama"), *arguments).returncode == 2
+
+
+def test_a_result_that_cannot_be_printed_is_no_difference():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as closed:
+        assert (
+            subprocess.run(
+                [sys.executable, "-m", "streamconv", "diff", hf_folder("llama"), "hf"], stdout=closed
+            ).returncode
+            == 2
+        )
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "tolerance", "same"),
+    [
+        ([1.0, 100.0], [1.0, 100.25], 0.25, True),
+        ([1.0, 100.0], [1.0, 100.25], 0.24, False),
+        ([0.0, torch.nan], [0.125, torch.nan], 0.25, True),
+        ([0.0, 1.0], [0.125, torch.nan], 9, False),
+        ([0.0, 1.0], [0.125, torch.inf], 9, False),
+        ([0, 1], [0, 2], 9, False),
+        ([0.0, 1.0], [0.125, 1.0, 2.0], 9, False),
+    ],
+)
+def test_the_tolerance_is_absolute_and_for_finite_floats(ours, theirs, tolerance, same):
+    save_file({"w": torch.tensor(ours)}, "a.safetensors")
+    save_file({"w": torch.tensor(theirs)}, "b.safetensors")
+    for pair in (("a.safetensors", "b.safetensors"), ("b.safetensors", "a.safetensors")):
+        assert streamconv.diff(*pair, tolerance=tolerance).same == same
+
+
+def test_a_cast_within_tolerance():
+    streamconv.convert(hf_folder("qwen2"), "out", dtype="bf16")
+    largest = max(float((tensor - tensor.bfloat16()).abs().max()) for tensor in tensors("hf").values())
+    done = command("diff", "hf", "out", "--tolerance", str(largest))
+    assert done.returncode == 0 and "within tolerance" in done.stdout
+    assert not streamconv.diff("hf", "out", tolerance=0.99 * largest).same
+    assert not streamconv.diff("hf", edited("out", rms_norm_eps=1e-5), tolerance=1).same
+    for bad in (-1, torch.nan, torch.inf, "0.1", True):
+        with refused("", streamconv.UsageError):
+            streamconv.diff("hf", "out", tolerance=bad)
 
 
 def test_each_side_has_its_own_options():
