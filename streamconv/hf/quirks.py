@@ -38,6 +38,26 @@ _MODEL_TYPES = {
 }
 
 
+# Patterns of names in memory, each with the model types that have such tensors. Published folders may lack any of them.
+# These are saved like weights, but follow from the config, and loading computes them if they are absent.
+COMPUTED_TABLES = {
+    r"embed_positions\.weight$": "autoformer fsmt informer marian pegasus roformer time_series_transformer",
+    r"encoder\.embed_positions\.weight$": "whisper",
+    r"embeddings\.position_embeddings$": "vit_mae",
+    r"final_logits_bias$": "mvp",
+    r"\.pos_idx_to_embed$": "florence2",
+    r"\.(slope_rate|(query|key|diagonal)_decay)$": "minimax",
+    r"\.n_points_scale$": "rt_detr_v2",
+    r"criterion\.empty_weight$": "eomt eomt_dinov3 mask2former maskformer oneformer videomt",
+}
+# These are built, but no forward pass reaches them: a first fusion layer has no residual input, and a decoder no image.
+UNUSED_MODULES = {
+    r"fusion_stage\.layers\.0\.residual_layer1\.": "depth_anything dpt prompt_depth_anything zoedepth",
+    r"fusion_stage\.intermediate\.0\.residual_layer1\.": "depth_pro",
+    r"decoder\.embed_patches\.": "udop",
+}
+
+
 def quirks_of(*model_types: str | None) -> frozenset[Quirk]:
     """The quirks that any of these model types has."""
     return frozenset(quirk for quirk, names in _MODEL_TYPES.items() if not set(names.split()).isdisjoint(model_types))

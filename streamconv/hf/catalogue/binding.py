@@ -18,6 +18,7 @@ from streamconv.hf.catalogue.class_specs import class_spec, named_class, to_orig
 from streamconv.hf.catalogue.fusions import LoadedShapes, even_share, fused_parts, loaded_shapes
 from streamconv.hf.catalogue.key_mapper import KeyMapper, KeyTarget
 from streamconv.hf.catalogue.optional_tensors import OptionalTensors
+from streamconv.hf.catalogue.tree_check import TreeCheck
 
 _BASE_PREFIX = re.compile(r"^(model|transformer)\.")
 
@@ -101,9 +102,23 @@ class Binding:
 
     @property
     def buffers(self) -> list[str]:
-        """The stored tensors that the class computes for itself, such as BERT's `position_ids`."""
-        optional = self._optional
-        return [name for name, shape in self._shapes.items() if optional and optional.is_computed(name, shape)]
+        """The stored tensors that the class computes for itself, such as `position_ids` or a sinusoidal table."""
+        if (optional := self._optional) is None:
+            return []
+        shapes = self._shapes.items()
+        return [name for name, shape in shapes if optional.is_computed(name, shape) or optional.is_computed_table(name)]
+
+    @property
+    def ignored(self) -> list[str]:
+        """The stored tensors that the class does not compute with: this config has no place for them, or never runs it."""
+        if self._spec is None or (optional := self._optional) is None:
+            return []
+        unplaced = TreeCheck(self._spec, self._loaded.shapes).unexpected
+        return [
+            name
+            for name in self._shapes
+            if name not in self._targets or self._targets[name].targets[0] in unplaced or optional.is_unused(name)
+        ]
 
     @property
     def lacking_prefix(self) -> str:

@@ -179,7 +179,12 @@ class _ClassCheck:
         """The names that change, with notes and conflicts. Names on disk are preferred: both versions read them."""
         if self._library or self._quantized:
             return {}, [], []
-        targets = {name: key_target.targets[0] for name, key_target in self._targets.items() if key_target.rule is None}
+        sources = self._loaded.sources  # a buffer that each layer stores keeps its names
+        targets = {
+            name: key_target.targets[0]
+            for name, key_target in self._targets.items()
+            if key_target.rule is None and len(sources[key_target.targets[0]]) == 1
+        }
         saved = {name: self._mapper.saved(target) for name, target in targets.items()}
         on_disk = {name: new for name, new in saved.items() if new is not None}
         if len(on_disk) == len(saved) and not self._misread(on_disk, targets):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from streamconv.core.tensors import Part, Recipe
 from streamconv.core.views import Pair, Shape, View, compose, whole
 from streamconv.hf.catalogue.key_mapper import KeyTarget
+from streamconv.hf.catalogue.optional_tensors import BUFFER
 from streamconv.hf.catalogue.schema import Fusion
 
 _MOST_NAMED = 8
@@ -37,7 +38,8 @@ def loaded_shapes(
         rule = key_targets[names[0]].rule
         loaded.shapes[target] = None
         rivals = names[1:] if rule is None else [name for name in names if key_targets[name].rule is not rule]
-        if rivals and not quantized:
+        # transformers 4 stored some buffers in each layer, and 5 loads them all into one.
+        if rivals and not quantized and not BUFFER.search(target):
             loaded.doubled.update(dict.fromkeys(rivals, f"loads into the same tensor as {names[0]}"))
         elif rule is None or rule.fusion is None:
             loaded.shapes[target] = None if quantized else shapes[names[0]]

@@ -1,22 +1,26 @@
 """Which tensors a model can do without, and which stored ones it ignores."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from streamconv.core.names import skeleton
 from streamconv.core.views import Shape
 from streamconv.hf.catalogue.class_specs import ClassSpec, to_originals
 from streamconv.hf.catalogue.key_mapper import KeyMapper
+from streamconv.hf.catalogue.reader import type_of_class
+from streamconv.hf.quirks import COMPUTED_TABLES, UNUSED_MODULES
 
 # Tensors that some version of transformers, or of a trainer, stored though they are computed.
-_COMPUTED = re.compile(
+BUFFER = re.compile(
     r"(^|\.)(position_ids|token_type_ids|(original_)?inv_freq|(cos|sin)_cached|freqs_(cis|cos|sin)|masked_bias"
     r"|causal_mask|_float_tensor|num_batches_tracked|relative_position_index|_extra_state|(en|de)coder\.version)$"
 )
 _MASK = re.compile(r"(^|\.)(attn|attention|crossattention)\.bias$")
 _MASK_AXES = 4
 # What no forward pass needs for its main output. Many published folders lack them.
-_SPARE = re.compile(r"(^|\.)(pooler\.|mask_token$|masked_spec_embed$)")
+_SPARE = re.compile(
+    r"(^|\.)((pooler|auxiliary_head|contact_head|denoising_class_embed)\.|mask_token$|masked_spec_embed$)"
+)
 _MEMBER = re.compile(r"(?<![^.])[0-9]+(?=\.)")
 _DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
@@ -28,6 +32,8 @@ class OptionalTensors:
         self._spec = spec
         self._mapper = mapper
         self._parts = list(spec.parts())
+        self._tables = self._patterns_in(COMPUTED_TABLES)
+        self._unused = self._patterns_in(UNUSED_MODULES)
         self._may_be_tied = {copy for copy, _, _ in spec.ties}
         possible = {copy: original for copy, original, holds in spec.ties if holds is not False}
         certain = {copy for copy, original, holds in spec.ties if holds or (holds is None and original not in present)}
@@ -42,9 +48,24 @@ class OptionalTensors:
             elif spec.has_tensor(original):
                 self._filled |= copies  # naming the original is enough
 
+    def _patterns_in(self, table: Mapping[str, str]) -> list[str]:
+        """The table's patterns for the model and for those inside it, each confined to its own part."""
+        return [
+            f"^{re.escape(path)}.*{pattern}"
+            for path, part in self._parts
+            for pattern, model_types in table.items()
+            if type_of_class(part.name) in model_types.split()
+        ]
+
+    def _loads_into(self, patterns: list[str], name: str) -> bool:
+        key_target = self._mapper.map_key(name) if patterns else None
+        return key_target is not None and any(re.search(pattern, key_target.targets[0]) for pattern in patterns)
+
     def may_lack(self, name: str) -> bool:
         """Whether the model computes the same without this tensor, given by its name in memory."""
-        if name in self._filled or _COMPUTED.search(name):
+        if name in self._filled or BUFFER.search(name):
+            return True
+        if any(re.search(pattern, name) for pattern in (*self._tables, *self._unused)):
             return True
         folded = skeleton(name)
         for path, part in self._parts:
@@ -63,11 +84,19 @@ class OptionalTensors:
         return bool(_SPARE.search(name))
 
     def is_computed(self, name: str, shape: Shape) -> bool:
-        """Whether a stored tensor for which the class has no place is a buffer, not a weight."""
-        if _COMPUTED.search(name) or (_MASK.search(name) and len(shape) == _MASK_AXES):
+        """Whether a stored tensor is a buffer, not a weight."""
+        if BUFFER.search(name) or (_MASK.search(name) and len(shape) == _MASK_AXES):
             return True
         ending = ".".join(skeleton(self._mapper.renamed(name)).split(".")[-2:])
         return any(ending in part.entry.buffers for _, part in self._parts)
+
+    def is_computed_table(self, name: str) -> bool:
+        """Whether the class loads this stored tensor, and computes it if it is absent, as Pegasus does its positions."""
+        return self._loads_into(self._tables, name)
+
+    def is_unused(self, name: str) -> bool:
+        """Whether the class loads this stored tensor into a module that never runs."""
+        return self._loads_into(self._unused, name)
 
     def is_ignored(self, name: str) -> bool:
         """Whether the class declares that it ignores this stored tensor."""
