@@ -1,6 +1,7 @@
 """What goes in a folder with the weights: the tokenizer, configs that agree with it, and the source's other files."""
 
 from collections.abc import Collection, Iterable, Mapping
+from math import prod
 from typing import Any
 
 from msgspec import Struct
@@ -162,7 +163,9 @@ def plan_side_files(job: WriteJob, *, in_one_file: bool = False) -> SideFiles:
 
 def tokenizer_of(model: Model, spec: str | Place | None, use: Use, *, online: bool) -> Tokenizer:
     """The tokenizer that `spec` names, or else the one in the source's folder, checked against the model."""
-    checkpoint, rows = model.source.checkpoint, model.config.get("vocab_size")
+    checkpoint, rows, embedding = model.source.checkpoint, model.config.get("vocab_size"), _embedding(model)
+    if rows is None and embedding and model.merge:  # a multimodal model's, which an adapter's tokenizer may outgrow
+        rows = embedding.shape[0]
     return choose_tokenizer(
         checkpoint.folder_with(*VOCABULARIES),
         spec,
@@ -172,7 +175,16 @@ def tokenizer_of(model: Model, spec: str | Place | None, use: Use, *, online: bo
         rows=rows if isinstance(rows, int) else None,
         online=online,
         checkpoint=checkpoint,
+        is_trimmed=embedding is not None
+        and any(prod(part.tensor.shape) > prod(embedding.shape) for part in embedding.parts),
     )
+
+
+def _embedding(model: Model) -> Recipe | None:
+    """Its token embedding. Of a multimodal model's, the largest."""
+    ending = model.architecture.embedding if model.architecture else "embed_tokens.weight"
+    found = (recipe for name, recipe in model.tensors.items() if name.endswith(ending))
+    return max(found, key=lambda recipe: recipe.shape, default=None)
 
 
 def tokenizer_spec(model: Model, options: Options) -> str | Place | None:

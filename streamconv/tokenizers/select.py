@@ -20,10 +20,12 @@ from streamconv.tokenizers.contents import (
     TOKENIZER_CONFIG,
     TOKENIZER_JSON,
     TOKENIZER_MODEL,
+    VOCABULARIES,
     TokenizerFiles,
 )
 from streamconv.tokenizers.formats import chars
 from streamconv.tokenizers.formats.llmc import GPT2_END_OF_TEXT
+from streamconv.tokenizers.spare_tokens import Provenance
 from streamconv.tokenizers.write import Runnable, TokenizedModel, TokenizerOutput, plan_copy, plan_output
 
 # GPT-2's own size, those below GPT-NeoX's 50,277, and the one that nanoGPT and llm.c pad it to.
@@ -73,14 +75,19 @@ def choose_tokenizer(
     rows: int | None,
     online: bool,
     checkpoint: Checkpoint | None = None,
+    is_trimmed: bool = False,
 ) -> Tokenizer:
     """Select a model's tokenizer, and plan its output files.
 
     The first of these is taken: the one that `spec` names (--tokenizer, or an adapter's folder), the one in `folder`,
     nanoGPT's meta.pkl for this `checkpoint`, and GPT-2's from the hub. For a GGUF file, its own takes the place of the
-    middle two. `stated` is the model's config, and `rows` is the number of rows in its embedding.
+    middle two. `stated` is the model's config, and `rows` is the number of rows in its embedding. `is_trimmed`
+    says that the source stores more, which were taken for padding.
     """
-    model = TokenizedModel(model_type=model_type, stated=stated, rows=rows, appended=_appended(checkpoint))
+    provenance = None if is_trimmed else Provenance(folder=folder, is_named=isinstance(spec, str))
+    model = TokenizedModel(
+        model_type=model_type, stated=stated, rows=rows, appended=_appended(checkpoint), provenance=provenance
+    )
     is_own = use is Use.OWN and spec is None
     may_be_gpt2s = model.is_gpt2 and stated.get("vocab_size") in GPT2_VOCABULARIES
     if spec is None and checkpoint and checkpoint.tokenizer_keys is not None:
@@ -142,8 +149,13 @@ def vocabulary_size(
     """Return the number of tokens in --tokenizer, or None if it is unavailable or may be another model's."""
     if spec in (None, "none"):
         return None
+    provenance = Provenance(folder=checkpoint.folder_with(*VOCABULARIES), is_named=True)
     model = TokenizedModel(
-        model_type=model_type, stated=stated, rows=stated["vocab_size"], appended=_appended(checkpoint)
+        model_type=model_type,
+        stated=stated,
+        rows=stated["vocab_size"],
+        appended=_appended(checkpoint),
+        provenance=provenance,
     )
     output = plan_output(search.named(str(spec), online=online), model, rewrite=True)
     return None if output.doubt else output.size

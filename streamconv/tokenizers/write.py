@@ -33,6 +33,7 @@ from streamconv.tokenizers.contents import (
 from streamconv.tokenizers.formats import chars, hf_json, llmc, sentencepiece, tiktoken
 from streamconv.tokenizers.formats.hf_json import Framing
 from streamconv.tokenizers.search import auto_map_of
+from streamconv.tokenizers.spare_tokens import Provenance, check_size
 from streamconv.tokenizers.tokenizer_config import SPELLINGS, special_tokens
 
 _READERS = {
@@ -55,6 +56,7 @@ class TokenizedModel(Struct, frozen=True, kw_only=True):
     stated: Mapping[str, Any]  # its config
     rows: int | None  # of its embedding
     appended: tuple[str, ...] = ()  # the tokens that its trainer put after the file's own
+    provenance: Provenance | None = None  # None if rows were cut from its embedding, which may have been a token's
 
     @property
     def is_gpt2(self) -> bool:
@@ -133,7 +135,8 @@ def plan_output(
 
     declared = tokenizer_config.read_declared(files)
     tokens = special_tokens(declared, vocabulary, model.stated)
-    notes += _check_size(file, vocabulary, tokens, model.rows)
+    if model.rows:
+        notes += check_size(found, vocabulary, tokens, model.rows, model.provenance)
     if found.has_own_code or (main == TOKENIZER_MODEL and _is_saved_by_transformers(files, declared)):
         rewrite = False
     obstacle = _obstacle(found, vocabulary, declared) if rewrite else None
@@ -262,22 +265,6 @@ def _obstacle(found: TokenizerFiles, vocabulary: Vocabulary, declared: dict[str,
     if found.main == VOCAB_JSON and MERGES not in found.files and tokenizer_config.CLASS not in declared:
         return f"there is no {MERGES} in its folder"
     return vocabulary.obstacle
-
-
-def _check_size(file: File, vocabulary: Vocabulary, tokens: dict[str, str], rows: int | None) -> list[Note]:
-    """Refuse tokens past the end of the embedding. If only the pad token is past it, return a note."""
-    if not rows or vocabulary.size <= rows:
-        return []
-    beyond = [token for token, number in vocabulary.ids.items() if number >= rows]
-    if beyond == [tokens.get("pad")] and list(tokens.values()).count(beyond[0]) == 1:
-        return [
-            Note(
-                "tokenizer",
-                f"The tokenizer's pad token is past the embedding's {rows:,} rows, so the model cannot take it.",
-            )
-        ]
-    cause = f"the tokenizer has {vocabulary.size:,} tokens, but the embedding has only {rows:,} rows"
-    raise ConfigError(file, cause, "Give the model's own --tokenizer, or --tokenizer none.")
 
 
 def _doubt(vocabulary: Vocabulary, rows: int | None) -> str | None:

@@ -151,11 +151,11 @@ def test_fixing_a_folders_settings_keeps_transformers_5s_ids(model_type, extra):
     assert describe("out", texts) == describe("in", texts)
 
 
-def test_only_a_pad_token_may_be_past_the_embedding():
+def test_a_pad_token_may_be_past_the_embedding_and_an_end_token_may_not():
     write("in/tokenizer.json", small_bpe("</s>", "<pad>"))
     chosen = choose(rows=4)
     assert chosen.token_ids == {"eos_token_id": 3}
-    assert "pad token" in chosen.notes[0]
+    assert "<pad>" in chosen.notes[0]
     with refused("5 tokens"):
         choose(rows=3)
 

@@ -15,7 +15,7 @@ from streamconv.core.compact import blocks_of
 from streamconv.core.files import File
 from streamconv.errors import ConfigError
 from streamconv.formats.json_tables import items_of
-from streamconv.memory import costs
+from streamconv.memory import costs, guard
 from streamconv.support import limits
 from streamconv.tokenizers.contents import Vocabulary, unreadable
 from streamconv.tokenizers.tokenizer_config import CLASS
@@ -136,6 +136,12 @@ def read_vocabulary(file: File, *, to_embed: bool = False) -> Vocabulary:
     table = dict(ids) if to_embed else None
     ids.update((token.content, token.id) for token in added)
     return Vocabulary(ids=ids, special=special, memory=memory, loading_memory=loading, table=table)
+
+
+def read_added_tokens(file: File) -> set[str]:
+    """Read only the added tokens of a tokenizer.json."""
+    guard.require(file, file.size)
+    return {token.content for token in _document(file).added_tokens or []}
 
 
 def can_be_pruned(model: BpeOptions) -> bool:

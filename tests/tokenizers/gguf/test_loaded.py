@@ -72,7 +72,7 @@ def test_a_token_that_only_the_config_renames_is_refused():
 
 
 def test_a_pad_token_past_the_embedding_is_left_out():
-    assert "pad token is past" in to_gguf(saved(byte_level(), settings=NAMED | {"pad_token": "<|turn|>"}, rows=402))
+    assert "<|turn|>" in to_gguf(saved(byte_level(), settings=NAMED | {"pad_token": "<|turn|>"}, rows=402))
     keys = keys_of("in.gguf")
     assert len(keys["tokenizer.ggml.tokens"]) == 402
     assert "tokenizer.ggml.padding_token_id" not in keys
