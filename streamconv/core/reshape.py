@@ -36,6 +36,11 @@ def stacked(members: list[Recipe]) -> Recipe:
     return _assembled(members[0], (len(members), *view.shape), pieces)
 
 
+def each_transposed(stack: Recipe) -> Recipe:
+    """Return the recipe for a stack of matrices with each one transposed."""
+    return stacked([member(stack, index).transposed() for index in range(stack.shape[0])])
+
+
 def flattened(recipe: Recipe) -> Recipe:
     """Return the recipe as a matrix, with all axes but the first joined."""
     if len(recipe.shape) == 2:

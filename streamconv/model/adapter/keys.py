@@ -17,6 +17,7 @@ _ROLE = re.compile(
     r"(?P<path>.+\.)(?P<role>lora_(embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta)"
     r"(\.default)?(\.weight|(?P<bias>\.bias))?"
 )
+_VELORA = re.compile(r".+\.lora_velora_embed(\.default)?")
 _COPY = "a second copy, which PEFT does not load"
 _UNUSED = "of a module's original, in whose place its saved copy computes"
 
@@ -65,6 +66,12 @@ class AdapterContents(NamedTuple):
     tokens: list[TrainedTokens]
     statuses: Statuses  # of the tensors that are none of these
 
+    @property
+    def names(self) -> list[str]:
+        """What the model that it was trained on calls the tensors that it changes, or those modules' weights."""
+        modules = [each.module for each in self.factors] + [each.module for each in self.tokens]
+        return [f"{module}.weight" for module in modules] + [each.name for each in self.saved]
+
 
 def sort_keys(tensors: Mapping[str, Stored], settings: AdapterSettings) -> AdapterContents:
     """Sort an adapter's tensors by their keys. One that its config does not call for gets a faulty status."""
@@ -75,7 +82,9 @@ def sort_keys(tensors: Mapping[str, Stored], settings: AdapterSettings) -> Adapt
     for key in sorted(tensors, key=len):  # of two keys for one tensor, PEFT loads the plainer
         recipe, path = copy_of(key, tensors[key]), plain[key].removeprefix(PREFIX)
         is_original, found = ".original_module." in path, _ROLE.fullmatch(path)
-        if found is None:
+        if _VELORA.fullmatch(path):
+            contents.statuses[key] = TensorStatus.DROPPED, "VeLoRA's projection, which only the backward pass uses"
+        elif found is None:
             name = _PEFT_WRAPPERS.sub("", path)
             is_own = not is_original and (".modules_to_save." in path or settings.saves(name))
             if saved.setdefault((name, is_own), recipe) is not recipe:

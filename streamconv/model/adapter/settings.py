@@ -1,12 +1,11 @@
-"""The regular expressions in an adapter's config, matched within a time limit, since one can take for ever."""
+"""Read adapter_config.json, and refuse the settings that cannot be merged."""
 
 import json
-import re
-import time
-from collections.abc import Collection, Iterable
+import shlex
+from collections.abc import Collection, Iterator
 from functools import cached_property
-from math import prod, sqrt
-from typing import Annotated, Any, Literal
+from math import sqrt
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,55 +13,8 @@ from msgspec import Meta, Struct
 from streamconv.core.file_names import ADAPTER_CONFIG
 from streamconv.core.files import File
 from streamconv.errors import ConfigError
+from streamconv.model.adapter.patterns import ModulePatterns
 from streamconv.storage.documents import read_document
-
-_SECONDS = 2.0  # for all the matches of one key of the config
-_CHARACTERS = 100_000  # of all that key's patterns, with each counted repeat written out, as compiling does
-_PLAIN = re.compile(r"[\w.]+")
-_COUNT = re.compile(r"\{\s*([0-9]{1,9})")
-
-
-class ModulePatterns:
-    """Those under one key. Most are a module's plain path, and are looked up instead of being matched."""
-
-    def __init__(self, key: str, patterns: Iterable[str]) -> None:
-        self._key, self._seconds_left, self._characters_left = key, _SECONDS, _CHARACTERS
-        self._places = {pattern: place for place, pattern in enumerate(patterns)}
-        self._expressions = [pattern for pattern in self._places if not _PLAIN.fullmatch(pattern)]
-        self._compiled: dict[str, Any] = {}
-
-    def first_at_the_end(self, module: str) -> str:
-        """The first that covers the module's path to its end, from its start or from after a dot; or else ""."""
-        steps = module.split(".")
-        found = [ending for n in range(len(steps)) if (ending := ".".join(steps[n:])) in self._places]
-        found += [pattern for pattern in self._expressions if self.covers(pattern, module, after=r"(?:.*\.)?")]
-        return min(found, key=self._places.__getitem__, default="")
-
-    def covers(self, pattern: str, module: str, after: str = "") -> bool:
-        import regex  # which, unlike re, can stop a match
-
-        started = time.process_time()
-        try:
-            if self._seconds_left <= 0:
-                raise TimeoutError
-            if pattern not in self._compiled:
-                self._characters_left -= len(pattern) * prod(int(n) or 1 for n in _COUNT.findall(pattern))
-                if self._characters_left < 0:
-                    raise TimeoutError
-                re.compile(pattern)  # as PEFT does. `regex` has more syntax, such as recursion
-                self._compiled[pattern] = regex.compile(f"{after}(?:{pattern})" if after else pattern)
-            return bool(self._compiled[pattern].fullmatch(module, timeout=self._seconds_left))
-        except TimeoutError:
-            raise self._refusal(pattern, "takes too long to match") from None
-        except (re.error, regex.error, RecursionError, OverflowError):
-            raise self._refusal(pattern, "is no regular expression") from None
-        finally:
-            self._seconds_left -= time.process_time() - started
-
-    def _refusal(self, pattern: str, why: str) -> ConfigError:
-        cause = f"the pattern {pattern[:80]} in {self._key} {why}"
-        return ConfigError(ADAPTER_CONFIG, cause, f"Name the modules plainly in {self._key}.")
-
 
 WITH_PEFT = "Merge it with PEFT's merge_and_unload(), and convert that."
 _SAVE_AGAIN = "Fix the file, or save the adapter again."
@@ -76,17 +28,32 @@ _STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "astra", "lo
 _INERT = {
     *("auto_mapping", "revision", "inference_mode", "lora_dropout", "layers_pattern", "runtime_config"),
     *("megatron_core", "qalora_group_size", "merge_weights", "modules_to_tie", "target_modules_to_tie"),
-    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config", "velora_config"),
+    *("unsloth_training_method", "unsloth_load_in_4bit"),
 }
 _BY_INPUT = "makes the adapter's effect depend on the input, so no weights can hold it"
-_VARIANT = "is a variant of LoRA with other arithmetic"
+_VARIANT = "is a variant of LoRA that streamconv does not merge"
 _UNMERGEABLE = {
     "alora_invocation_tokens": _BY_INPUT,
     "arrow_config": _BY_INPUT,
     "layer_replication": "adds layers to the model",
     **dict.fromkeys(("use_qalora", "use_bdlora", "kasa_config", "megatron_config", "enable_lora"), _VARIANT),
-    **dict.fromkeys(("monteclora_config", "velora_config"), _VARIANT),
+    **dict.fromkeys(("monteclora_config", "use_mora"), _VARIANT),
 }
+# Unsloth writes these under `auto_mapping`, and repeats the last two at the top if it can.
+_UNSLOTH_MARKS = ("unsloth_fixed", "lora_B_layout", "unsloth_fused_expert_lora")
+
+
+class _UnslothParameter(Struct, frozen=True):
+    lora_B_layout: str = ""
+
+
+class _UnslothExperts(Struct, frozen=True):
+    """Unsloth's record of how the factors of fused experts are ordered."""
+
+    lora_A_layout: Literal["grouped_by_expert"] = "grouped_by_expert"  # as in PEFT
+    lora_B_layout: str = ""
+    parameters: dict[str, _UnslothParameter] = {}
 
 
 class AdapterSettings(Struct, frozen=True, dict=True):
@@ -104,7 +71,9 @@ class AdapterSettings(Struct, frozen=True, dict=True):
     modules_to_save: list[str] = []
     trainable_token_indices: _Rows | dict[str, _Rows] = []
     target_parameters: list[str] = []
-    lora_B_layout: Literal["rank_major", "grouped_by_expert"] = "rank_major"  # Unsloth's key. The first is PEFT's order
+    unsloth_fixed: bool = False  # Unsloth saved it
+    lora_B_layout: str = ""
+    unsloth_fused_expert_lora: _UnslothExperts = _UnslothExperts()
     target_modules: str | list[str] = []
     exclude_modules: str | list[str] = []
     layers_to_transform: int | list[int] | None = None
@@ -126,9 +95,7 @@ class AdapterSettings(Struct, frozen=True, dict=True):
         return any(f"{module}." in name for module in self.modules_to_save)
 
     def targets(self, module: str) -> bool:
-        """Whether PEFT would surely have adapted a module of this name, had the model had one."""
-        if self.exclude_modules or self.layers_to_transform is not None:
-            return False
+        """Whether `target_modules` selects a module of this name."""
         if isinstance(self.target_modules, list):
             return any(f".{module}".endswith(f".{target}") for target in self.target_modules)
         if self.target_modules == "all-linear":
@@ -137,6 +104,25 @@ class AdapterSettings(Struct, frozen=True, dict=True):
 
     def targets_parameter(self, name: str) -> bool:
         return any(f".{name}".endswith(f".{target}") for target in self.target_parameters)
+
+    def groups_by_expert(self, parameter: str) -> bool:
+        """Whether each expert has a run of lora_B's columns, as in older Unsloth, and not every n-th, as in PEFT."""
+        record = self.unsloth_fused_expert_lora
+        own = record.parameters.get(parameter.rpartition(".")[2], _UnslothParameter())
+        stated = {self.lora_B_layout, record.lora_B_layout, own.lora_B_layout} - {""}
+        if stated == {"grouped_by_expert"}:
+            return True
+        if stated == {"rank_major"} or not (stated or self.unsloth_fixed):
+            return False
+        if stated:
+            cause = f"Unsloth's lora_B_layout for {parameter} is {' and '.join(sorted(stated))}, so it is unknown"
+            raise ConfigError(ADAPTER_CONFIG, cause, "Merge it with the Unsloth that trained it, and convert that.")
+        cause = "Unsloth saved this adapter of fused experts without lora_B_layout, so the order of lora_B is unknown"
+        advice = (
+            'Add "lora_B_layout": "grouped_by_expert" to this file if Unsloth trained it from February to September '
+            '2026, or "rank_major" if it computes rightly under plain PEFT.'
+        )
+        raise ConfigError(ADAPTER_CONFIG, cause, advice)
 
     def token_rows(self, module: str) -> list[int]:
         indices = self.trainable_token_indices
@@ -157,63 +143,69 @@ class AdapterSettings(Struct, frozen=True, dict=True):
         return ModulePatterns("target_modules", [])
 
 
+class _Fault(NamedTuple):
+    """A setting that no option gets past."""
+
+    cause: str
+    advice: str
+
+
 def read_settings(file: File, ignored: Collection[str]) -> AdapterSettings:
-    """`ignored` are the keys of --ignore-key."""
+    """Read the config, and refuse it with all of its faults at once. `ignored` are the keys of --ignore-key."""
     values = {key: value for key, value in read_document(file).items() if value is not None}
-    _require_lora(file, values.pop("peft_type", None))
-    _require_plain_start(file, values.pop("init_lora_weights", True))
-    for key, value in values.items():
-        if key in AdapterSettings.__struct_fields__ or key in _INERT or value is False or value in ("", [], {}):
-            continue
-        shown = f"{key} = {json.dumps(value, default=str)[:80]}"
-        if key in _UNMERGEABLE:
-            raise ConfigError(file, f"{shown} {_UNMERGEABLE[key]}", "Load the adapter on its base with PEFT.")
-        if key not in ignored:
-            cause = f"{shown} is unknown to streamconv, and may change what the adapter computes"
-            raise ConfigError(file, cause, f"{WITH_PEFT} If the key changes nothing, give --ignore-key {key}")
+    _require_lora(file, values)
+    if isinstance(mapping := values.get("auto_mapping"), dict):
+        values = {key: mapping[key] for key in _UNSLOTH_MARKS if mapping.get(key)} | values
+    known = {"peft_type", "init_lora_weights", *AdapterSettings.__struct_fields__, *_INERT, *_UNMERGEABLE, *ignored}
+    unknown = [key for key, value in values.items() if key not in known and _is_set(value)]
+    faults = list(_faults(values))
+    if faults or unknown:
+        details = [fault.cause for fault in faults]
+        details += [f"{_shown(key, values)} is unknown to streamconv, and may change the result" for key in unknown]
+        if faults:
+            advice = " ".join(dict.fromkeys(fault.advice for fault in faults))
+            raise ConfigError(file, "cannot be merged:", advice, details)
+        arguments = [word for key in unknown for word in ("--ignore-key", key)]
+        advice = f"{WITH_PEFT} If nothing that is listed changes the model, give {shlex.join(arguments)}"
+        raise ConfigError(file, "has keys that PEFT does not write:", advice, details, arguments)
     try:
-        settings = msgspec.convert(values, AdapterSettings, strict=False)
+        return msgspec.convert(values, AdapterSettings, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise ConfigError(file, f"is damaged: {error}", _SAVE_AGAIN) from None
-    if settings.lora_alpha == 0:
-        cause = (
-            "lora_alpha is 0, so the adapter would add nothing. verl's merger writes that in place of the real value"
-        )
-        raise ConfigError(file, cause, "Write the lora_alpha that it was trained with into this file.")
-    _require_known_order(file, values)
-    return settings
 
 
-def _require_known_order(file: File, values: dict[str, Any]) -> None:
-    """Unsloth once ordered the columns of fused experts in a way of its own, and did not record that."""
-    mapping = values.get("auto_mapping")
-    is_unsloths = isinstance(mapping, dict) and mapping.get("unsloth_fixed")
-    if is_unsloths and values.get("target_parameters") and "lora_B_layout" not in values:
-        cause = "Unsloth saved this adapter of fused experts without lora_B_layout, so the order of lora_B is unknown"
-        advice = (
-            'Add "lora_B_layout": "grouped_by_expert" to this file if Unsloth trained it from February to September '
-            '2026, or "rank_major" if it computes rightly under plain PEFT.'
-        )
-        raise ConfigError(file, cause, advice)
-
-
-def _require_lora(file: File, peft_type: Any) -> None:
-    if peft_type is None:
+def _require_lora(file: File, values: dict[str, Any]) -> None:
+    """The other keys of another method, or of another library, mean nothing here."""
+    if "lora_parameters" in values:  # Unsloth on a Mac adds a peft_type to these
+        advice = "Merge it with mlx_lm.fuse --dequantize, and convert that."
+        raise ConfigError(file, "describes an adapter for MLX, and only PEFT's can be merged", advice)
+    if "peft_type" not in values:
         raise ConfigError(file, "has no peft_type, so PEFT did not write it", "Name an adapter that PEFT saved.")
-    if str(peft_type).upper() != "LORA":
+    if str(values["peft_type"]).upper() != "LORA":
         advice = f"{WITH_PEFT} A method that learns a prompt has nothing to merge."
-        raise ConfigError(file, f"peft_type is {peft_type}, and only LORA can be merged", advice)
+        raise ConfigError(file, f"peft_type is {values['peft_type']}, and only LORA can be merged", advice)
 
 
-def _require_plain_start(file: File, start: Any) -> None:
+def _faults(values: dict[str, Any]) -> Iterator[_Fault]:
+    start = values.get("init_lora_weights", True)
     name = str(start).lower()
-    if name in _PLAIN_STARTS:
-        return
-    if not name.startswith(_STARTS_THAT_CHANGE_THE_BASE):
-        cause = f"init_lora_weights = {start} is unknown to streamconv, and may have changed the base"
-        raise ConfigError(file, cause, WITH_PEFT)
-    cause = f"init_lora_weights = {start} changed the base, so the adapter cannot be added to the original weights"
-    if name == "loftq":
-        raise ConfigError(file, cause, WITH_PEFT)
-    advice = "Save it with path_initial_model_for_weight_conversion, which gives an ordinary adapter."
-    raise ConfigError(file, cause, advice)
+    if name.startswith(_STARTS_THAT_CHANGE_THE_BASE):
+        cause = f"init_lora_weights = {start} changed the base, so the adapter cannot be added to the original weights"
+        advice = "Save it with path_initial_model_for_weight_conversion, which gives an ordinary adapter."
+        yield _Fault(cause, WITH_PEFT if name == "loftq" else advice)
+    elif name not in _PLAIN_STARTS:
+        yield _Fault(f"init_lora_weights = {start} is unknown to streamconv, and may have changed the base", WITH_PEFT)
+    for key, why in _UNMERGEABLE.items():
+        if _is_set(values.get(key, False)):
+            yield _Fault(f"{_shown(key, values)} {why}", "Load the adapter on its base with the PEFT that trained it.")
+    if values.get("lora_alpha") in (0, "0"):
+        cause = "lora_alpha is 0, so the adapter would add nothing. verl's merger writes that for an unknown value"
+        yield _Fault(cause, "Write the lora_alpha that it was trained with into this file.")
+
+
+def _is_set(value: Any) -> bool:
+    return value is not False and value not in ("", [], {})
+
+
+def _shown(key: str, values: dict[str, Any]) -> str:
+    return f"{key} = {json.dumps(values[key], default=str)[:80]}"

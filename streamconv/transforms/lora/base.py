@@ -9,36 +9,91 @@ from streamconv.model.model import Model
 
 VOCABULARY = "vocab_size"
 _IN_A_LAYER = re.compile(r"\.[0-9]+\.")
+_BODY = "model."  # of a model with a head
+_EMBEDDING = "embed_tokens.weight"
+_LANGUAGE_CONFIGS = (f"{TEXT_CONFIG}.", "llm_config.", "language_config.")
+_KEY_OR_VALUE = re.compile(r"(?P<body>.*)layers\.(?P<layer>[0-9]{1,9})\.self_attn\.[kv]_(proj|norm)\.\w+")
 
 
 class LoraBase:
-    """A model, as an adapter's keys address it."""
+    """A model, as an adapter's keys address it.
 
-    def __init__(self, model: Model, adapter: Adapter) -> None:
-        self.model = model
+    With `submodel`, the adapter was trained on a class that loads only a part of the model. Its `model.` is then that
+    module, such as `model.language_model.`, and its other names, such as `lm_head`, are in the modules around that one.
+    """
+
+    def __init__(self, model: Model, adapter: Adapter, submodel: str = "") -> None:
+        self.model, self.submodel = model, submodel
         self.config = model.class_config or HfConfig()
-        contents = adapter.contents
-        keys = [f"{each.module}.weight" for each in contents.factors] + [each.name for each in contents.saved]
+        keys = [spelling for name in adapter.contents.names for spelling in self._spellings(name)]
         self.binding = model.binding.for_keys(keys)
         self.ties = self.binding.ties
 
     @property
+    def submodels(self) -> list[str]:
+        """The language models inside a multimodal model, and the modules around them. A vision tower is not one."""
+        if not any(path.endswith(_LANGUAGE_CONFIGS) for path, _ in self.config.walk()):
+            return []
+        bodies = [name.removesuffix(_EMBEDDING) for name in self.binding.names if name.endswith(f".{_EMBEDDING}")]
+        return list(dict.fromkeys(module for body in bodies for module in _outwards(body)))
+
+    def name_of(self, key: str) -> str | None:
+        """The name in memory of the tensor that the adapter calls so. None if the class has no such."""
+        return next(filter(None, map(self.binding.name_of, self._spellings(key))), None)
+
+    def _spellings(self, key: str) -> list[str]:
+        if self.submodel and key.startswith(_BODY):
+            return [self.submodel + key.removeprefix(_BODY)]
+        return [*(module + key for module in _outwards(self.submodel)), key]
+
+    @property
     def vocabulary_size(self) -> int | None:
+        return self._text_value(VOCABULARY)
+
+    def _text_value(self, key: str) -> int | None:
+        """A number of the language model's config. Gemma 3's leaves some to their defaults."""
         text = self.config.text
-        sizes = [self.config.get(VOCABULARY), self.binding.value(VOCABULARY)]
-        if text is not None:  # Gemma 3's leaves its size to the default
-            sizes = [text.get(VOCABULARY), self.binding.value(f"{TEXT_CONFIG}.{VOCABULARY}"), *sizes]
-        return next((size for size in sizes if isinstance(size, int)), None)
+        values = [self.config.get(key), self.binding.value(key)]
+        if text is not None:
+            values = [text.get(key), self.binding.value(f"{TEXT_CONFIG}.{key}"), *values]
+        return next((value for value in values if isinstance(value, int)), None)
+
+    def is_borrowed(self, name: str) -> bool:
+        """Whether it makes the keys or values of a layer that takes an earlier layer's instead, as in Gemma 4.
+
+        Published folders store such tensors, and only some releases of transformers build modules for them.
+        """
+        found = _KEY_OR_VALUE.fullmatch(name)
+        if found is None or found["body"] + _EMBEDDING not in self.binding.names:
+            return False
+        layers, shared = (self._text_value(key) or 0 for key in ("num_hidden_layers", "num_kv_shared_layers"))
+        return layers - shared <= int(found["layer"]) < layers
+
+    def may_be_stored_transposed(self, name: str) -> bool:
+        """Whether it is a stack of experts that loading transposes if its shape is not the class's, as Qwen3-VL's."""
+        slot = self.binding.slot(name)
+        is_rearranged = slot is not None and not slot.stored and not slot.shares
+        return is_rearranged and name in self.model.tensors and len(self.model.tensors[name].shape) == 3
 
     def tied_with(self, name: str) -> list[str]:
         """The names that share its values, the original first. It is among them."""
         original = self.ties.get(name, name)
         return [original, *(copy for copy, own in self.ties.items() if own == original and copy != original)]
 
+    def own_slot(self, name: str) -> Slot | None:
+        """Where its values are stored, unless that is only under a name that it is tied to."""
+        if self.may_be_stored_transposed(name):
+            return Slot(self.model.tensors[name].shape, name)
+        return self.binding.slot(name)
+
     def slot(self, name: str) -> Slot | None:
         """Where its values are stored, which may be under a name that it is tied to."""
-        own = self.binding.slot(name)
-        return own or next(filter(None, map(self.binding.slot, self.tied_with(name))), None)
+        return self.own_slot(name) or next(filter(None, map(self.binding.slot, self.tied_with(name))), None)
+
+
+def _outwards(module: str) -> list[str]:
+    """The module's path and those of the modules around it, each with its final dot: `a.b.` and `a.`."""
+    return [module[: at + 1] for at in reversed(range(len(module))) if module[at] == "."]
 
 
 def is_in_a_layer(name: str) -> bool:

@@ -19,6 +19,7 @@ class LoraProduct(Struct, frozen=True, kw_only=True):
     """A module's factors, and how they lie against its weight."""
 
     factors: Factors
+    target: str  # what the adapter's config calls it: the module, or its parameter
     rank: int
     scale: float
     transposed: bool  # the weight is (in, out)

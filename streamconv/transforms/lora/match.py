@@ -1,4 +1,6 @@
-"""Find a place in the base for every tensor of an adapter, and check that the adapter covers what it targets."""
+"""Find a place in the base for every tensor of an adapter."""
+
+from __future__ import annotations
 
 import re
 from math import prod
@@ -6,35 +8,56 @@ from math import prod
 from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
+from streamconv.core import reshape
 from streamconv.core.dtypes import CAST_TARGETS, DType
-from streamconv.core.names import fold, skeleton
 from streamconv.core.ops.lora import HIGHEST_RANK
-from streamconv.core.report import Statuses, TensorStatus, marked
+from streamconv.core.report import Report, Statuses, TensorStatus, marked
 from streamconv.core.views import Shape
 from streamconv.errors import MismatchError
 from streamconv.hf.catalogue import Slot
 from streamconv.hf.quirks import Quirk
-from streamconv.model.adapter.keys import Factors, SavedTensor, TrainedTokens
+from streamconv.model.adapter.keys import PREFIX, Factors, SavedTensor, TrainedTokens
 from streamconv.model.adapter.open_adapter import Adapter
+from streamconv.model.model import Model
 from streamconv.transforms.lora.base import LoraBase, is_in_a_layer
 from streamconv.transforms.lora.edits import LoraProduct, TensorEdit
 
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc2?)\.weight$")
 _BEFORE_PEFT_0_19 = re.compile(r"$|0\.([0-9]|1[0-8])\.")  # which took every stack for (experts, in, out)
+_BORROWED = "its layer takes the keys and values of an earlier one"
 _UNSCALED = "this embedding is scaled, which PEFT allows for only since 0.18, and the config has no peft_version"
+
+
+def best_match(model: Model, adapter: Adapter, *, converts_any_dtype: bool) -> AdapterMatch:
+    """Match the adapter with the whole model, or else with the one language model inside it that it fits.
+
+    If it fits none, the result is the match that found the most of its tensors, whose faults say the most.
+    """
+    whole = AdapterMatch(LoraBase(model, adapter), adapter, converts_any_dtype=converts_any_dtype)
+    if not whole.report.unexpected:
+        return whole
+    bases = (LoraBase(model, adapter, submodel) for submodel in whole.base.submodels)
+    matches = [AdapterMatch(base, adapter, converts_any_dtype=converts_any_dtype) for base in bases]
+    fitting = {frozenset(each.edits): each for each in matches if not each.report.problems()}
+    if len(fitting) > 1:
+        modules = " and ".join(each.base.submodel.removesuffix(".") for each in fitting.values())
+        cause = f"fits both {modules} in {model.source.where}, and nothing tells which it was trained on"
+        advice = f"Write that module's path in its tensors' names, in place of the `model` that follows `{PREFIX}`."
+        raise MismatchError(adapter.checkpoint.place, cause, advice)
+    return min(fitting.values() or [whole, *matches], key=lambda each: len(each.report.unexpected))
 
 
 class AdapterMatch:
     """Matches an adapter's tensors with the base's.
 
-    `edits` are by name in memory, and `statuses` by the adapter's keys. Faults are among those, and are not raised.
+    `edits` are by name in memory, and `report` by the adapter's keys. Faults are in the report, and are not raised.
     """
 
     def __init__(self, base: LoraBase, adapter: Adapter, *, converts_any_dtype: bool) -> None:
-        self._base, self._settings, self._converts_any_dtype = base, adapter.settings, converts_any_dtype
+        self.base, self._settings, self._converts_any_dtype = base, adapter.settings, converts_any_dtype
         self._quirks = base.config.quirks
         self.edits: dict[str, TensorEdit] = {}
-        self.statuses: Statuses = (
+        self._statuses: Statuses = (
             marked(TensorStatus.MAPPED, adapter.checkpoint.tensors.keys()) | adapter.contents.statuses
         )
         for saved in adapter.contents.saved:
@@ -42,22 +65,28 @@ class AdapterMatch:
         for tokens in adapter.contents.tokens:
             self._place_tokens(tokens)
         placed = [(each, *found) for each in adapter.contents.factors if (found := self._weight_for(each))]
-        stacks = [(factors, self._shape(name)) for factors, name, _ in placed if self._is_stack(factors, name)]
-        self._stacks_are_transposed = self._orientation_of_stacks(stacks)
+        self._stacks = [
+            (factors, self._shape(name))
+            for factors, name, _ in placed
+            if self._is_stack(factors, name) and not base.may_be_stored_transposed(name)
+        ]
         for factors, name, path in placed:
             self._place_factors(factors, name, path)
+        self.report = Report(self._statuses)
 
     def _find(self, given: str, keys: list[str], replacement: DType | None = None) -> str | None:
         """The name in memory, if the base has the tensor, and stores it so that it can be changed.
 
         `replacement` is the dtype of the tensor that takes its place whole, if one does.
         """
-        name = self._base.binding.name_of(given)
-        slot = self._base.slot(name) if name else None
-        if slot is None:
-            self.statuses |= marked(TensorStatus.UNEXPECTED, dict.fromkeys(keys, "the base has no such tensor"))
+        name = self.base.name_of(given)
+        slot = self.base.slot(name) if name else None
+        if name and slot is None and self.base.is_borrowed(name):
+            self._statuses |= marked(TensorStatus.DROPPED, dict.fromkeys(keys, _BORROWED))
+        elif slot is None:
+            self._statuses |= marked(TensorStatus.UNEXPECTED, dict.fromkeys(keys, "the base has no such tensor"))
         elif why := self._why_unchangeable(slot, replacement):
-            self.statuses |= marked(TensorStatus.UNREADABLE, dict.fromkeys(keys, why))
+            self._statuses |= marked(TensorStatus.UNREADABLE, dict.fromkeys(keys, why))
         else:
             return name
         return None
@@ -66,7 +95,7 @@ class AdapterMatch:
         stored = [slot.stored] if slot.stored else [share.stored for share in slot.shares]
         if not stored:
             return "loading rearranges the base's tensor, in a way that streamconv cannot follow"
-        for dtype in {self._base.model.tensors[name].dtype for name in stored} - {replacement}:
+        for dtype in {self.base.model.tensors[name].dtype for name in stored} - {replacement}:
             if replacement and not (dtype.floating and replacement.floating):
                 return f"is {replacement.name}, and the base's is {dtype.name}"
             if not dtype.floating:
@@ -79,13 +108,13 @@ class AdapterMatch:
         self.edits[name] = replace(self.edits.get(name, TensorEdit()), **changes)
 
     def _stored_shape(self, name: str) -> Shape:
-        slot = self._base.slot(name)
+        slot = self.base.slot(name)
         assert slot is not None
         return slot.shape
 
     def _shape(self, name: str) -> Shape:
         """Once it is replaced, or a tensor that it is tied to is."""
-        edits = [self.edits[each] for each in self._base.tied_with(name) if each in self.edits]
+        edits = [self.edits[each] for each in self.base.tied_with(name) if each in self.edits]
         shared = next((edit.shared for edit in edits if edit.shared), None)
         tokens = next((edit.tokens for edit in edits if edit.tokens), None)
         own = self.edits[name].own if name in self.edits else None
@@ -93,31 +122,34 @@ class AdapterMatch:
 
     def _may_grow(self, name: str) -> bool:
         """Whether its rows are the vocabulary's."""
-        slot, size = self._base.slot(name), self._base.vocabulary_size
+        slot, size = self.base.slot(name), self.base.vocabulary_size
         if slot is None or slot.stored is None or len(slot.shape) not in (1, 2) or is_in_a_layer(name):
             return False
-        return slot.shape[0] == size or self._base.model.is_plain
+        return slot.shape[0] == size or self.base.model.is_plain
 
     def _place_saved(self, saved: SavedTensor) -> None:
-        key, shape = saved.values.name, saved.values.shape
-        name = self._find(saved.name, [key], saved.values.dtype)
+        values, key = saved.values, saved.values.name
+        name = self._find(saved.name, [key], values.dtype)
         if name is None:
             return
         before = self._stored_shape(name)
+        if self.base.may_be_stored_transposed(name) and before != values.shape == (before[0], *before[:0:-1]):
+            values = reshape.each_transposed(values)
+        shape = values.shape
         if shape != before and not (self._may_grow(name) and len(shape) == len(before) and shape[1:] == before[1:]):
-            self.statuses[key] = TensorStatus.WRONG_SHAPE, f"is {list(shape)}, and the base's is {list(before)}"
+            self._statuses[key] = TensorStatus.WRONG_SHAPE, f"is {list(shape)}, and the base's is {list(before)}"
         elif saved.is_own:
-            self._change(name, own=saved.values)
+            self._change(name, own=values)
         else:
-            self._change(name, shared=saved.values)
+            self._change(name, shared=values)
 
     def _place_tokens(self, tokens: TrainedTokens) -> None:
         key = tokens.values.name
         name = self._find(f"{tokens.module}.weight", [key])
         if name is None:
             return
-        edit, slot = self.edits.get(name), self._base.slot(name)
-        shared = (self.edits[each].shared for each in self._base.tied_with(name) if each in self.edits)
+        edit, slot = self.edits.get(name), self.base.slot(name)
+        shared = (self.edits[each].shared for each in self.base.tied_with(name) if each in self.edits)
         replacement = (edit and edit.own) or next(filter(None, shared), None)
         shape = replacement.shape if replacement else self._stored_shape(name)
         wanted = (len(tokens.rows), *shape[1:])
@@ -126,32 +158,32 @@ class AdapterMatch:
             why = (
                 f"is {list(tokens.values.shape)}, and by trainable_token_indices and the base should be {list(wanted)}"
             )
-            self.statuses[key] = TensorStatus.WRONG_SHAPE, why
+            self._statuses[key] = TensorStatus.WRONG_SHAPE, why
         elif self._may_have_been_unscaled(name) and name != HEAD:
-            self.statuses[key] = TensorStatus.UNREADABLE, _UNSCALED
+            self._statuses[key] = TensorStatus.UNREADABLE, _UNSCALED
         elif len(set(tokens.rows)) != len(tokens.rows):
-            self.statuses[key] = TensorStatus.UNREADABLE, "trainable_token_indices lists a row twice"
+            self._statuses[key] = TensorStatus.UNREADABLE, "trainable_token_indices lists a row twice"
         elif beyond and not (self._may_grow(name) and beyond[-1] + 1 == shape[0] + len(beyond)):
             why = f"sets row {beyond[-1]:,}, but the base has {shape[0]:,} rows, and those between were not saved"
-            self.statuses[key] = TensorStatus.WRONG_SHAPE, why
+            self._statuses[key] = TensorStatus.WRONG_SHAPE, why
         else:
             self._change(name, tokens=tokens)
 
     def _weight_for(self, factors: Factors) -> tuple[str, str] | None:
         """The name in memory of the weight that they adapt, and the path by which PEFT chose their rank."""
-        module, binding = factors.module, self._base.binding
+        module, name_of = factors.module, self.base.name_of
         if parameters := self._parameters_of(module):
             # PEFT wraps the module once for each, in the module's own order, and its keys do not name them.
             downs = [path for path in parameters if "down" in path.rpartition(".")[2]]
             if len(parameters) > 1 and (len(parameters), len(downs)) != (2, 1):
                 why = f"its key does not tell which of {len(parameters)} parameters it adapts"
-                self.statuses |= marked(TensorStatus.UNREADABLE, dict.fromkeys(factors.keys, why))
+                self._statuses |= marked(TensorStatus.UNREADABLE, dict.fromkeys(factors.keys, why))
                 return None
             outermost_first = sorted(parameters, key=lambda path: path not in downs)
             path = given = outermost_first[factors.depth] if factors.depth < len(parameters) else module
         else:
             path, given = module, f"{module}.weight"
-            if binding.name_of(given) is None and binding.name_of(f"{module}.in_proj_weight"):
+            if name_of(given) is None and name_of(f"{module}.in_proj_weight"):
                 given = f"{module}.in_proj_weight"  # of torch's MultiheadAttention
         name = self._find(given, factors.keys)
         return (name, path) if name else None
@@ -160,16 +192,19 @@ class AdapterMatch:
         """Those of the module's tensors that target_parameters selects."""
         leaves = dict.fromkeys(target.rpartition(".")[2] for target in self._settings.target_parameters)
         paths = (f"{module}.{leaf}" for leaf in leaves)
-        return [path for path in paths if self._settings.targets_parameter(path) and self._base.binding.name_of(path)]
+        return [path for path in paths if self._settings.targets_parameter(path) and self.base.name_of(path)]
 
     def _is_stack(self, factors: Factors, name: str) -> bool:
         return len(self._shape(name)) == 3 and len(factors.a.shape) == 2
 
-    def _orientation_of_stacks(self, stacks: list[tuple[Factors, Shape]]) -> bool:
-        """Whether PEFT took the experts for (in, out). Any that are not square show it."""
-        for factors, (_, rows, columns) in stacks:
+    def _is_transposed_stack(self, factors: Factors, shape: Shape) -> bool:
+        """Whether the product lies across the stored experts. Its shapes show it, or those of other stacks do.
+
+        Loading never transposes a square stack, so those that it may transpose show nothing about one.
+        """
+        for each, (_, rows, columns) in [(factors, shape), *self._stacks]:
             if rows != columns:
-                return factors.a.shape[1] == rows
+                return each.a.shape[1] == rows
         is_old = _BEFORE_PEFT_0_19.match(self._settings.peft_version)
         return bool(is_old) or Quirk.TRANSPOSED_EXPERTS in self._quirks
 
@@ -177,10 +212,10 @@ class AdapterMatch:
         """Whether the weight is (in, out). PEFT goes by the layer's class, and its fan_in_fan_out may say otherwise."""
         shape = self._shape(name)
         if self._is_stack(factors, name):
-            return self._stacks_are_transposed
+            return self._is_transposed_stack(factors, shape)
         if factors.of_embedding or len(shape) != 2:
             return factors.of_embedding
-        if self._base.binding.knows_class:
+        if self.base.binding.knows_class:
             return Quirk.CONV1D in self._quirks and bool(_CONV1D.search(name))
         if shape[0] != shape[1]:
             return factors.a.shape[1] == shape[0]
@@ -188,7 +223,7 @@ class AdapterMatch:
 
     def _has_conv1d(self) -> bool:
         """For a class that the catalogue lacks. A layer that widens has more outputs than inputs."""
-        for name, recipe in self._base.model.tensors.items():
+        for name, recipe in self.base.model.tensors.items():
             if name.endswith(("c_attn.weight", "c_fc.weight")) and len(set(recipe.shape)) == 2:
                 return recipe.shape[0] < recipe.shape[1]
         return self._settings.fan_in_fan_out
@@ -199,22 +234,23 @@ class AdapterMatch:
         transposed = self._is_transposed(factors, name)
         product = LoraProduct(
             factors=factors,
+            target=path,
             rank=rank,
             scale=self._settings.scale(path),
             transposed=transposed,
             experts=experts,
-            grouped=self._settings.lora_B_layout == "grouped_by_expert",
+            grouped=bool(experts) and self._settings.groups_by_expert(path),
         )
         if fault := self._obstacle(product, name):
-            self.statuses |= marked(TensorStatus.UNREADABLE, dict.fromkeys(factors.keys, fault))
+            self._statuses |= marked(TensorStatus.UNREADABLE, dict.fromkeys(factors.keys, fault))
         elif faults := _wrong_shapes(product, shape):
-            self.statuses |= marked(TensorStatus.WRONG_SHAPE, faults)
+            self._statuses |= marked(TensorStatus.WRONG_SHAPE, faults)
         else:
             self._change(name, product=product)
             self._place_bias(product)
 
     def _obstacle(self, product: LoraProduct, name: str) -> str | None:
-        slot = self._base.slot(name)
+        slot = self.base.slot(name)
         assert slot is not None
         if name in self.edits and self.edits[name].product:
             return f"another LoRA of the adapter is for {name} too"
@@ -230,7 +266,7 @@ class AdapterMatch:
         """Whether the embedding is scaled, and the adapter's PEFT too old to scale what it adds."""
         if self._settings.peft_version:
             return False
-        is_asked = Quirk.MAY_SCALE_EMBEDDING in self._quirks and self._base.config.get("scale_embedding")
+        is_asked = Quirk.MAY_SCALE_EMBEDDING in self._quirks and self.base.config.get("scale_embedding")
         return bool(is_asked or Quirk.SCALES_EMBEDDING in self._quirks) and "position" not in name
 
     def _place_bias(self, product: LoraProduct) -> None:
@@ -239,12 +275,12 @@ class AdapterMatch:
             return
         name = self._find(f"{product.factors.module}.bias", [addend.name])
         if name is None:
-            self.statuses[addend.name] = TensorStatus.UNREADABLE, "the base's layer has no bias to add it to"
+            self._statuses[addend.name] = TensorStatus.UNREADABLE, "the base's layer has no bias to add it to"
         elif addend.shape == self._shape(name) and len(addend.shape) == 1:
             self._change(name, addend=(addend, product.scale))
         else:
             why = f"is {list(addend.shape)}, and the base's bias is {list(self._shape(name))}"
-            self.statuses[addend.name] = TensorStatus.WRONG_SHAPE, why
+            self._statuses[addend.name] = TensorStatus.WRONG_SHAPE, why
 
 
 def _wrong_shapes(product: LoraProduct, weight: Shape) -> dict[str, str]:
@@ -253,7 +289,10 @@ def _wrong_shapes(product: LoraProduct, weight: Shape) -> dict[str, str]:
         return dict.fromkeys(factors.keys, f"the base's weight is {list(weight)}, which is no matrix")
     outputs, *inputs = matrix[::-1] if product.transposed else matrix
     inner = product.rank * (product.experts or 1)
-    wanted = ((factors.a, (inner, *inputs)), (factors.b, (outputs, inner, *[1] * (len(inputs) - 1))))
+    columns = [inner, *[1] * (len(inputs) - 1)]
+    if product.grouped and len(factors.b.shape) == 3:  # as Unsloth saves it, so that PEFT refuses it
+        columns = [weight[0], product.rank]
+    wanted = ((factors.a, (inner, *inputs)), (factors.b, (outputs, *columns)))
     reason = f"for a rank of {product.rank} and a weight of {list(weight)}"
     faults = {
         recipe.name: f"is {list(recipe.shape)}, and should be {list(shape)} {reason}"
@@ -264,46 +303,3 @@ def _wrong_shapes(product: LoraProduct, weight: Shape) -> dict[str, str]:
     if magnitudes and not (prod(magnitudes.shape) == outputs and outputs in magnitudes.shape):
         faults[magnitudes.name] = f"is {list(magnitudes.shape)}, and should be [{outputs}]"
     return faults
-
-
-_TARGETS = "target_modules"
-_LAYER = re.compile(r"(.*?)\.([0-9]{1,9})\.")
-
-
-def require_coverage(base: LoraBase, adapter: Adapter, edits: dict[str, TensorEdit]) -> None:
-    """Refuse an adapter that lacks some of its targets. It is another base's, as distilgpt2's is, or has lost them."""
-    if _TARGETS in base.model.source.ignored_keys:
-        return
-    adapted = [name for name, edit in edits.items() if edit.product]
-    lacking = _unadapted(base, adapter, edits, adapted)
-    if not lacking:
-        return
-    last: dict[str, int] = {}
-    for stack, layer in map(_layer_of, adapted):
-        last[stack] = max(layer, last.get(stack, 0))
-    if all(layer > last.get(stack, layer) for stack, layer in map(_layer_of, lacking)):
-        cause = f"is for a model with fewer layers than {base.model.source.where}"
-    else:
-        cause = f"is incomplete, or is for another model than {base.model.source.where}"
-    advice = f"Name its own base. If they were left out on purpose, give --ignore-key {_TARGETS}"
-    lines = fold((name, "") for name in lacking)
-    raise MismatchError(adapter.checkpoint.place, f"{cause}. It targets these, and lacks them:", advice, lines)
-
-
-def _unadapted(base: LoraBase, adapter: Adapter, edits: dict[str, TensorEdit], adapted: list[str]) -> list[str]:
-    """Only weights like an adapted one count, since a norm may have a name that is targeted."""
-
-    def kind(name: str) -> tuple[str, Shape | None]:
-        slot = base.slot(name)
-        return skeleton(name), slot.shape if slot else None
-
-    kinds, skeletons = set(map(kind, adapted)), set(map(skeleton, adapted))
-    alike = (name for name in base.binding.names if name not in edits and skeleton(name) in skeletons)
-    targeted = (name for name in alike if adapter.settings.targets(name.removesuffix(".weight")))
-    return [name for name in targeted if kind(name) in kinds and not base.binding.is_draft_layer(name)]
-
-
-def _layer_of(name: str) -> tuple[str, int]:
-    """The list of layers that it is in, and its number there."""
-    found = _LAYER.match(name)
-    return (found[1], int(found[2])) if found else ("", 0)

@@ -20,8 +20,9 @@ from streamconv.support.text import counted
 from streamconv.transforms.context import TransformContext
 from streamconv.transforms.lora import heads, resize, tied_weights
 from streamconv.transforms.lora.base import VOCABULARY, LoraBase, is_in_a_layer
+from streamconv.transforms.lora.coverage import require_coverage
 from streamconv.transforms.lora.edits import TensorEdit, edited, edited_shares
-from streamconv.transforms.lora.match import AdapterMatch, require_coverage
+from streamconv.transforms.lora.match import best_match
 from streamconv.transforms.lora.trained_config import require_same_config
 
 
@@ -59,9 +60,8 @@ def merge_adapter(model: Model, context: TransformContext) -> Model:
     head_settings = {key: value for key, value in settings.items() if key in heads.HEAD_KEYS}
     if head_settings and model.keeps_its_files:
         model = heads.under_its_head(model, adapter, head_settings)
-    base = LoraBase(model, adapter)
-    found = AdapterMatch(base, adapter, converts_any_dtype=context.dequantize != "no")
-    report = Report(found.statuses)
+    found = best_match(model, adapter, converts_any_dtype=context.dequantize != "no")
+    base, report = found.base, found.report
     if report.problems():
         advice = _advice(base, adapter, report)
         report.require_clean(adapter.checkpoint.place, f"does not fit {model.source.where}:", advice)
@@ -147,7 +147,7 @@ def _applied(base: LoraBase, edits: dict[str, TensorEdit], apart: list[str]) -> 
     before = base.model.tensors
     tensors = dict(before)
     for name, edit in edits.items():
-        slot = base.binding.slot(name)
+        slot = base.own_slot(name)
         if slot and slot.stored:
             tensors[slot.stored] = edited(tensors[slot.stored], edit)
         elif slot:
@@ -212,6 +212,9 @@ def _notes(base: LoraBase, adapter: Adapter, edits: dict[str, TensorEdit]) -> li
         notes.append(
             Note("adapter", f"The adapter names its base {named}. Only shapes show that the source is that model.")
         )
+    if base.submodel:
+        module = base.submodel.removesuffix(".")
+        notes.append(Note("adapter", f"The adapter was trained on a part of the model: its `model` is {module}."))
     has_biases = any(each.name.endswith("bias") for each in adapter.contents.saved)
     biases = (name.removesuffix("weight") + "bias" for name, edit in edits.items() if edit.product)
     if adapter.settings.bias == "lora_only" and not has_biases and any(map(base.binding.slot, biases)):

@@ -38,6 +38,7 @@ def assert_merges(adapted, source="base", **options):
         (TIED, {"modules_to_save": ["v_proj", "norm"], "bias": "all"}),
         (TIED, {"target_modules": ["q_proj", "k_proj"], "use_rslora": True, "rank_pattern": {"proj": 9, "k_proj": 2}}),
         (TIED, {"alpha_pattern": {r"1\.self_attn\.q_proj": 20, "^model.layers.0.*": 1}}),
+        (TIED, {"velora_config": {"num_groups": 4, "init_type": "random"}}),
         ("GPT2LMHeadModel", {"target_modules": ["c_proj", "lm_head"], "use_dora": True}),
         ("GPTBigCodeForCausalLM", {"target_modules": ["c_proj"]}),  # GPT-2's names, but plain linear layers
         ("GPTNeoXForCausalLM", {"target_modules": ["query_key_value", "lm_head", "embed_out"]}),
@@ -216,7 +217,7 @@ def test_square_experts_of_an_older_peft_are_transposed(version):
     model.save_pretrained("base")
     a, b = torch.randn(4 * 2, 32), torch.randn(32, 2 * 4)
     factors = {"model.layers.0.mlp.experts.lora_A.weight": a, "model.layers.0.mlp.experts.lora_B.weight": b}
-    write_adapter(factors, r=2, lora_alpha=2, target_parameters=EXPERTS[:1], peft_version=version)
+    write_adapter(factors, r=2, lora_alpha=2, target_parameters=["0.mlp.experts.down_proj"], peft_version=version)
     model.model.layers[0].mlp.experts.down_proj.data += torch.einsum("ore,eri->eio", b.view(32, 2, 4), a.view(4, 2, 32))
     assert_merges(model.eval())
 
@@ -283,13 +284,7 @@ def test_biases_that_peft_lost_on_saving_get_a_note():
     assert any("biases" in note for note in streamconv.plan("base", lora="adapter").notes)
 
 
-def test_unsloths_order_of_the_experts_columns():
-    adapted = saved("MixtralForCausalLM", target_modules=[], target_parameters=EXPERTS)
-    experts = adapted.config.num_local_experts
-
-    def grouped(b):
-        return b.unflatten(1, (-1, experts)).mT.flatten(1)
-
-    rewrite_tensors(lambda tensors: {key: grouped(t) if "lora_B" in key else t for key, t in tensors.items()})
-    set_in_config(lora_B_layout="grouped_by_expert", auto_mapping={"unsloth_fixed": True})
+def test_experts_of_only_the_layers_that_target_parameters_names():
+    adapted = saved("MixtralForCausalLM", target_parameters=["0.mlp.experts.down_proj"])
+    set_in_config(target_modules=["q_proj", "down_proj"])
     assert_merges(adapted)

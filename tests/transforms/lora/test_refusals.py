@@ -1,6 +1,7 @@
 """What cannot be merged rightly is refused by name."""
 
 import os
+import shlex
 
 import pytest
 import torch
@@ -43,7 +44,7 @@ def assert_refused(pattern, source="base", lora="adapter"):
         ({"r": 0}, r"is damaged.*\$\.r"),
         ({"lora_alpha": "much"}, "is damaged.*lora_alpha"),
         ({"lora_alpha": 0}, "lora_alpha is 0"),
-        ({"target_parameters": ["down_proj"], "auto_mapping": {"unsloth_fixed": True}}, "without lora_B_layout"),
+        ({"lora_parameters": {"rank": 8, "scale": 20}}, "MLX"),
         ({"rank_pattern": {"(": 2}}, "no regular expression"),
         ({"alpha_pattern": {r"(.|\w|.\w)*\d{9}": 2}}, "too long to match"),
         ({"alpha_pattern": {f"(q|k){{9000}}{n}": 2 for n in range(500)}}, "too long to match"),
@@ -54,6 +55,20 @@ def assert_refused(pattern, source="base", lora="adapter"):
 def test_a_config(values, pattern):
     set_in_config(**values)
     assert_refused(pattern)
+
+
+def test_one_error_has_every_unknown_key_and_the_command_that_passes():
+    set_in_config(label="mine", run=7)
+    ran = command("plan", "base", "--lora", "adapter")
+    assert command(*shlex.split(ran.stderr.splitlines()[-1])[1:]).returncode == 0
+
+
+def test_a_key_that_changes_the_model_is_never_ignored():
+    set_in_config(label="mine", use_mora=True, init_lora_weights="pissa", lora_alpha=0)
+    with refused("pissa.*use_mora.*lora_alpha.*label", streamconv.ConfigError) as caught:
+        streamconv.plan("base", lora="adapter", ignore_key="use_mora")
+    assert "--ignore-key" not in str(caught.value)
+    assert not caught.value.arguments
 
 
 def test_an_unknown_key_passes_if_it_is_unset_or_ignored():

@@ -1,0 +1,65 @@
+"""Check that an adapter has a LoRA for every layer of the base that its config targets."""
+
+import re
+
+from streamconv.core.names import fold, skeleton
+from streamconv.core.views import Shape
+from streamconv.errors import MismatchError
+from streamconv.model.adapter.open_adapter import Adapter
+from streamconv.transforms.lora.base import LoraBase
+from streamconv.transforms.lora.edits import LoraProduct, TensorEdit
+
+_TARGETS = "target_modules"
+_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+_LAYER = re.compile(r"(.*?)\.([0-9]{1,9})\.")
+
+
+def require_coverage(base: LoraBase, adapter: Adapter, edits: dict[str, TensorEdit]) -> None:
+    """Refuse an adapter that lacks some of its targets. It is another base's, as distilgpt2's is, or has lost them."""
+    if _TARGETS in base.model.source.ignored_keys:
+        return
+    adapted = {name: edit.product for name, edit in edits.items() if edit.product}
+    lacking = _unadapted(base, adapter, edits, adapted)
+    if not lacking:
+        return
+    last: dict[str, int] = {}
+    for stack, layer in map(_layer_of, adapted):
+        last[stack] = max(layer, last.get(stack, 0))
+    if all(layer > last.get(stack, layer) for stack, layer in map(_layer_of, lacking)):
+        cause = f"is for a model with fewer layers than {base.model.source.where}"
+    else:
+        cause = f"is incomplete, or is for another model than {base.model.source.where}"
+    advice = f"Name its own base. If they were left out on purpose, give --ignore-key {_TARGETS}"
+    lines = fold((name, "") for name in lacking)
+    raise MismatchError(adapter.checkpoint.place, f"{cause}. It targets these, and lacks them:", advice, lines)
+
+
+def _unadapted(
+    base: LoraBase, adapter: Adapter, edits: dict[str, TensorEdit], adapted: dict[str, LoraProduct]
+) -> list[str]:
+    """Only weights like an adapted one count, since a norm may have a name that is targeted."""
+
+    settings = adapter.settings
+    if settings.exclude_modules or settings.layers_to_transform is not None:
+        return []
+
+    def kind(name: str) -> tuple[str, Shape | None]:
+        slot = base.slot(name)
+        return skeleton(name), slot.shape if slot else None
+
+    def is_targeted(name: str, like: LoraProduct) -> bool:
+        indices = iter(_INDEX.findall(name))
+        target = _INDEX.sub(lambda index: next(indices, index[0]), like.target)  # as the adapter's class spells it
+        is_module = like.target == like.factors.module
+        return settings.targets(target) if is_module else settings.targets_parameter(target)
+
+    products, skeletons = {kind(name): product for name, product in adapted.items()}, set(map(skeleton, adapted))
+    alike = (name for name in base.binding.names if name not in edits and skeleton(name) in skeletons)
+    targeted = (name for name in alike if (like := products.get(kind(name))) and is_targeted(name, like))
+    return [name for name in targeted if not base.binding.is_draft_layer(name) and not base.is_borrowed(name)]
+
+
+def _layer_of(name: str) -> tuple[str, int]:
+    """The list of layers that it is in, and its number there."""
+    found = _LAYER.match(name)
+    return (found[1], int(found[2])) if found else ("", 0)
