@@ -60,7 +60,10 @@ def _source(side: Compared) -> Iterator[str]:
 
 
 def _config(found: Difference, verbose: bool) -> Iterator[str]:
-    lines = {key: f"{key}: {_value(c.a, verbose)} in A, {_value(c.b, verbose)} in B" for key, c in found.config.items()}
+    lines = {
+        key: f"{key}: {_value(c.a, c.default, verbose)} in A, {_value(c.b, c.default, verbose)} in B"
+        for key, c in found.config.items()
+    }
     yield from section("Config", (line for key, line in lines.items() if found.config[key].matters))
     harmless = [key for key, change in found.config.items() if not change.matters]
     if verbose:
@@ -69,8 +72,10 @@ def _config(found: Difference, verbose: bool) -> Iterator[str]:
         yield from section("Harmless", textwrap.wrap(", ".join(harmless), 108, break_long_words=False))
 
 
-def _value(value: Any, verbose: bool) -> str:
-    text = "absent" if value is UNSET else json.dumps(value, ensure_ascii=False, default=str)
+def _value(value: Any, default: Any, verbose: bool) -> str:
+    if value is UNSET:
+        return "absent" if default is UNSET else f"absent, so {_value(default, UNSET, verbose)},"
+    text = json.dumps(value, ensure_ascii=False, default=str)
     return text if verbose or len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
 
 

@@ -1,13 +1,15 @@
 """Which tensor of one side is which of the other's, where they name or arrange the same weights differently."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
+from itertools import permutations
 from math import prod
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
-from streamconv.compare.sides import Side, own_tensors
+from streamconv.compare.sides import Side, fits_its_class, own_tensors
 from streamconv.core.names import fold
 from streamconv.core.notes import Note
 from streamconv.core.prefixes import find_prefix
@@ -15,6 +17,11 @@ from streamconv.core.tensors import Recipe, copy_of, shapes_of
 from streamconv.hf import catalogue
 from streamconv.model.model import Model
 from streamconv.transforms.dequantize.find_scales import FOR_ACTIVATIONS
+
+# Published folders may lack these, and loading then makes random ones. Some heads for pretraining do use the first two.
+_FOR_TRAINING = re.compile(r"(^|\.)(masked_spec_embed$|mask_token$|auxiliary_head\.|denoising_class_embed\.)")
+_MASKING_HEADS = ("PreTraining", "MaskedImageModeling")
+_LOGITS_BIAS = "final_logits_bias"  # of BART and its relatives, which start it at zero
 
 
 class _Tensors(Struct, kw_only=True):
@@ -30,6 +37,12 @@ class _Tensors(Struct, kw_only=True):
 
     def beyond(self, other: "_Tensors") -> list[str]:
         return [name for name in self.tensors if name not in other.tensors]
+
+    def leave_out(self, names: Collection[str], reason: str) -> None:
+        for name in names:
+            del self.tensors[name]
+        lines = fold((name, "") for name in names)
+        self.notes.extend(Note("names", f"Left out of {self.label}, {reason}: {line}") for line in lines)
 
 
 class Alignment(Struct, frozen=True):
@@ -53,6 +66,8 @@ def align(a: Side, b: Side) -> Alignment:
         }
         if len(tables) == 2:
             _add_activation_scales(*tables.values())
+            for table, other in permutations(tables.values()):
+                _drop_unused(table, other)
             _align(*tables.values())
         for label, table in tables.items():
             own = aligned.a if label == a.label else aligned.b
@@ -78,10 +93,25 @@ def _add_activation_scales(a: _Tensors, b: _Tensors) -> None:
         table.tensors.update({name: copy_of(name, source.checkpoint.tensors[name]) for name in scales})
 
 
+def _drop_unused(table: _Tensors, other: _Tensors) -> None:
+    """Leave out what its class never uses: a pooler, another task's head, layers for multi-token prediction."""
+    model = table.model
+    is_as_stored = model.source.quantized or model.source.keeps_names
+    if not fits_its_class(model) or is_as_stored or table.tensors.keys() <= model.weight_names.keys():
+        return
+    # Where no config names the class, another might use every tensor.
+    named = (each.model_class for each in (model, other.model) if each.hf_config and each.hf_config.model_class)
+    model_class = next(named, None)
+    if model_class is None or model.hf_config is None or model.model_type != other.model.model_type:
+        return
+    binding = catalogue.Binding(model_class, model.hf_config, shapes_of(table.tensors))
+    table.leave_out(binding.ignored, f"as {model_class} does not use it")
+
+
 def _align(a: _Tensors, b: _Tensors) -> None:
     """Each step is tried both ways round, and only while some names have no counterpart."""
     both_are_known = a.model.architecture and b.model.architecture
-    steps = [_add_prefix, _drop_buffers, _rename_as_in_memory, _add_ties]
+    steps = [_add_prefix, _add_zero_biases, _drop_buffers, _rename_as_in_memory, _add_ties, _drop_training_weights]
     for step in [_add_ties, _add_zero_biases] if both_are_known else steps:
         for table, other in ((b, a), (a, b)):
             if table.tensors.keys() != other.tensors.keys():
@@ -114,10 +144,12 @@ def _drop_buffers(table: _Tensors, other: _Tensors) -> None:
     """Leave out what the class computes for itself and older files store, such as BERT's `position_ids`."""
     extras = set(table.beyond(other))
     buffers = [name for name in _binding(table, other, table.tensors).buffers if name in extras] if extras else []
-    for name in buffers:
-        del table.tensors[name]
-    for line in fold((name, "") for name in buffers):
-        table.notes.append(Note("names", f"Left out of {table.label}, as a buffer that the model computes: {line}"))
+    table.leave_out(buffers, "as a buffer that the model computes")
+
+
+def _drop_training_weights(table: _Tensors, other: _Tensors) -> None:
+    if fits_its_class(other.model) and not str(other.model.model_class).endswith(_MASKING_HEADS):
+        table.leave_out(list(filter(_FOR_TRAINING.search, table.beyond(other))), "as only training uses it")
 
 
 def _rename_as_in_memory(table: _Tensors, other: _Tensors) -> None:
@@ -162,8 +194,10 @@ def _ties(table: _Tensors, other: _Tensors) -> Mapping[str, str]:
 
 def _add_zero_biases(table: _Tensors, other: _Tensors) -> None:
     """A layer without a bias computes as one with zeros, so a Qwen2 may be the same model as a Llama with biases."""
+    both_are_known = table.model.architecture and other.model.architecture  # other classes start a bias at random
     for name in other.beyond(table):
-        if name.endswith(".bias") and name.removesuffix("bias") + "weight" in table.tensors:
+        is_of_a_layer = name.endswith(".bias") and name.removesuffix("bias") + "weight" in table.tensors
+        if name == _LOGITS_BIAS or (both_are_known and is_of_a_layer):
             bias = other.tensors[name]
             table.tensors[name] = replace(bias, parts=(), zeros=prod(bias.shape))
             table.zeros.append(name)

@@ -5,6 +5,7 @@ For a known architecture its table says which do. For any other config every key
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -13,7 +14,8 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from streamconv.architectures.key_words import classify_key, may_compute
-from streamconv.compare.sides import Side, stated_config
+from streamconv.compare.derived_keys import as_loaded, deciding_key, is_unread, value_of
+from streamconv.compare.sides import Side, fits_its_class, stated_config
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, TOKEN_IDS
 from streamconv.core.file_names import ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE, Role, names_of
@@ -27,9 +29,10 @@ from streamconv.hf.config_diff import (
     are_equal,
     differing,
     flattened,
+    in_one_spelling,
     reads_the_context,
-    with_one_rope,
 )
+from streamconv.hf.quirks import Quirk
 from streamconv.layout.config.overrides import overridden
 from streamconv.layout.config.read import ConfigInputs
 from streamconv.layout.config.unread_keys import unread_keys
@@ -41,6 +44,11 @@ from streamconv.support.text import MiB
 
 # What a pipeline's or a sentence-transformers model's parts compute with, beside their weights.
 _IN_A_PART = (*names_of(Role.CONFIG), "sentence_bert_config.json")
+# Sizes that the tensors show. Where a config leaves one to its class, their shapes decide.
+_WIDTH_OR_DEPTH = re.compile(
+    r"(hidden|intermediate|output|embedding|vocab)_size$|(?<!head)_dim$|_rank$|^(d_head|n_inner|mamba_d_head)$"
+    r"|^num_(\w+_)?layers$|^num_(key_value_heads|labels|channels_out)$"
+)
 
 
 def _library_documents(side: Side) -> dict[str, dict[str, Any]]:
@@ -66,7 +74,7 @@ def _library_documents(side: Side) -> dict[str, dict[str, Any]]:
     for name in options.set_in_files.keys() - assignments.keys():
         if not any(name == at + CONFIG and part.source.hf_config for at, part in model.parts.items()):
             raise ConfigError(side.flag("set"), f"{name} is not among the configs that are compared", "Leave it out.")
-    if model.library and model.hf_config is None and options.set:
+    if model.library and stated_config(model) is None and options.set:
         assignments[model.library.config_file] = options.set | assignments.get(model.library.config_file, {})
     for name, values in assignments.items():
         documents[name] |= overridden(documents[name], values, documents[name])
@@ -117,6 +125,12 @@ def lacking_a_config(a: Side, b: Side) -> Side | None:
     return bare[0] if len(bare) == 1 else None
 
 
+def with_modules_alone(a: Side, b: Side) -> Side | None:
+    """The side that has sentence-transformers' modules around its class, if the other is just such a class."""
+    wrapped = [side for side in (a, b) if side.model.library and side.model.source.checkpoint.folder.has(MODULES)]
+    return wrapped[0] if len(wrapped) == 1 and stated_config(a.model) and stated_config(b.model) else None
+
+
 def _is_described(model: Model) -> bool:
     return stated_config(model) is not None or model.loader is not None
 
@@ -130,8 +144,13 @@ def compare_configs(a: Side, b: Side, untied: set[str]) -> Differences:
         found = _of_trainers(files[0].get(CONFIG, {}), files[1].get(CONFIG, {}), a.model, b.model)
     else:
         found = dict(_of_classes(a, b, untied))
+        wrapped = with_modules_alone(a, b)
+        modules = (MODULES, *_IN_A_PART) if wrapped else ()
         for name in files[0] | files[1]:
-            found |= _in_file(name, _of_files(name, files[0].get(name), files[1].get(name)))
+            of_a_file = _of_files(name, files[0].get(name), files[1].get(name))
+            if name.rpartition("/")[2] in modules:
+                of_a_file = {key: replace(each, matters=False) for key, each in of_a_file.items()}
+            found |= _in_file(name, of_a_file)
     ignored = [*a.options.ignore_key, *b.options.ignore_key]
     return {key: replace(each, matters=False) if _is_ignored(key, ignored) else each for key, each in found.items()}
 
@@ -154,7 +173,8 @@ def _of_classes(a: Side, b: Side, untied: set[str]) -> Iterator[tuple[str, Confi
         if ours and theirs and ours.architecture and theirs.architecture:
             found = _of_architectures(ours, theirs)
         elif documents[0] and documents[1]:
-            found = _of_transformers(documents[0], documents[1], folder in untied)
+            checked = bool(ours and theirs and fits_its_class(ours) and fits_its_class(theirs))
+            found = _of_transformers(documents[0], documents[1], untied=folder in untied, checked=checked)
         elif documents[0] or documents[1]:
             types = [document.get("model_type") if document else UNSET for document in documents]
             found = {"model_type": ConfigDifference(types[0], types[1])}
@@ -202,9 +222,13 @@ def _unread(model: Model) -> dict[str, Any]:
     return {key.path: key.value for key in unread_keys(model.source.where, model.layout, model.config, statements, ())}
 
 
-def _of_transformers(a: HfConfig, b: HfConfig, untied: bool) -> Differences:
-    documents, model_class = (HfConfig(with_one_rope(a)), HfConfig(with_one_rope(b))), a.model_class or ""
+def _of_transformers(a: HfConfig, b: HfConfig, *, untied: bool, checked: bool) -> Differences:
+    """If they are `checked`, each side's tensors fit its config."""
+    documents, model_class = (as_loaded(a), as_loaded(b)), a.model_class or ""
     is_a_language_model = model_class.endswith(("ForCausalLM", "LMHeadModel"))
+
+    def held(key: str) -> list[Any]:
+        return [in_one_spelling(key, value_of(document, key)) for document in documents]
 
     def matters(key: str, ours: Any, theirs: Any) -> bool:
         if key == "pretraining_tp" and a.get("slow_but_exact"):  # BLOOM then leaves out biases
@@ -215,13 +239,22 @@ def _of_transformers(a: HfConfig, b: HfConfig, untied: bool) -> Differences:
             return False
         if key in ("bos_token_id", "eos_token_id") and is_a_language_model:  # others may pool at such a token
             return False
-        if key.rpartition(".")[2] == TIED and untied and not a.get("is_encoder_decoder"):  # T5 scales a tied head
+        last = key.rpartition(".")[2]
+        if last == TIED and (untied or checked) and Quirk.SCALES_TIED_HEAD not in a.quirks:
             return False
-        ours = documents[0].default(key) if ours is UNSET else ours
-        theirs = documents[1].default(key) if theirs is UNSET else theirs
+        if all(is_unread(document, key) for document in documents):
+            return False
+        ours, theirs = held(deciding_key(documents[0], key))
+        if checked and _WIDTH_OR_DEPTH.search(last) and any(value in (UNSET, None, "auto") for value in (ours, theirs)):
+            return may_compute(last)
         return not are_equal(ours, theirs) and not _is_merely_unsaid(key, ours, theirs)
 
-    return differing(*documents, matters)
+    found = differing(*documents, matters)
+    for key, each in found.items():
+        if each.is_doubtful:  # a null default may stand for a value that the class fills in
+            default = held(key)[each.b is UNSET]
+            found[key] = each if default is None else replace(each, default=default)
+    return found
 
 
 def _is_merely_unsaid(key: str, ours: Any, theirs: Any) -> bool:

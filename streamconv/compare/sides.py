@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from streamconv.architectures.base import HEAD
 from streamconv.core.names import covering
 from streamconv.core.notes import Note
 from streamconv.core.sources import Sources
@@ -23,6 +24,7 @@ from streamconv.errors import (
 from streamconv.hf.config import HfConfig
 from streamconv.layout import registry
 from streamconv.memory import costs, guard
+from streamconv.model.libraries import Loader
 from streamconv.model.model import Model
 from streamconv.model.open_source import OpenedSource, open_source
 from streamconv.model.resolve import Purpose
@@ -57,7 +59,8 @@ class Side(Struct, frozen=True, kw_only=True):
     @property
     def checks(self) -> list[Check]:
         """Those on its values. B's advice says how its options are spelled."""
-        checks = self.model.all_checks
+        copies = [check for part in self.model.parts.values() for check in _stored_ties(part)]
+        checks = [check for check in self.model.all_checks if check not in copies]
         return checks if self.label == "A" else [replace(check, advice=check.advice + _B_OPTIONS) for check in checks]
 
     def flag(self, name: str) -> str:
@@ -126,8 +129,15 @@ def _read(label: str, opened: OpenedSource, options: Options) -> Side:
 
 def stated_config(model: Model) -> HfConfig | None:
     """The transformers config that describes it; or else the source's own, which its tensors do not fit."""
-    stored = model.source.hf_config
+    stored, own = model.source.hf_config, model.source.configs.json
+    if model.loader is Loader.TIMM and own:  # transformers loads such a folder too, and saves it with a model type
+        stored = HfConfig(own.values) | {"model_type": "timm_wrapper"}
     return model.class_config or (stored and stored.with_overrides(model.source.overrides, None))
+
+
+def fits_its_class(model: Model) -> bool:
+    """Whether its names and shapes were validated against the class that its config describes."""
+    return model.has_class and model.model_class is not None and not model.unchecked
 
 
 def own_tensors(model: Model) -> dict[str, Recipe]:
@@ -137,4 +147,12 @@ def own_tensors(model: Model) -> dict[str, Recipe]:
     weights = {name: model.tensors[key] for name, key in model.weight_names.items()}
     keys = set(model.weight_names.values())
     others = (name for name in model.tensors if name not in keys and not covering(model.layout.drop, name))
-    return weights | {name: model.tensors[name] for name in others}
+    head = {check.tensor.name: check.tensor for check in _stored_ties(model)}
+    return weights | {name: model.tensors[name] for name in others} | head
+
+
+def _stored_ties(model: Model) -> list[Check]:
+    """The check that a folder's stored head equals the embedding. It is compared instead, as transformers unties it."""
+    if model.library is None or model.layout is None or model.is_mapped or model.dtype or model.merge:
+        return []
+    return [check for check in model.checks if check.relation == "equal" and check.tensor.name == HEAD]

@@ -9,11 +9,13 @@ from typing import Any
 from msgspec import UNSET, Struct
 
 from streamconv.architectures.base import activation_name
-from streamconv.architectures.key_words import ACTIVATION_KEYS
+from streamconv.architectures.key_words import ACTIVATION_KEYS, as_number
 from streamconv.architectures.rope_config import effective_rope, nested_configs, with_usual_rope_keys
 from streamconv.support.privacy import without_secrets
 
 _ROPE_TABLE = "rope_parameters"
+_UNSCALED = (None, "default", "mrope", "axial")  # the class decides which of these it computes
+_OF_ANY_ROPE = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
 
 
 class ConfigDifference(Struct, frozen=True):
@@ -22,6 +24,12 @@ class ConfigDifference(Struct, frozen=True):
     a: Any = UNSET
     b: Any = UNSET
     matters: bool = True  # it changes what is computed, or may
+    default: Any = UNSET  # if so, what the class takes on the side that does not give the key, where that is known
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether it may matter only because one side's value is not known."""
+        return self.matters and UNSET in (self.a, self.b) and self.default is UNSET
 
 
 Differences = dict[str, ConfigDifference]
@@ -32,7 +40,7 @@ def differing(a: Mapping[str, Any], b: Mapping[str, Any], matters: Callable[[str
     tables, found = (_public(a), _public(b)), {}
     for key in tables[0] | tables[1]:
         ours, theirs = (table.get(key, UNSET) for table in tables)
-        if not are_equal(_in_one_spelling(key, ours), _in_one_spelling(key, theirs)):
+        if not are_equal(in_one_spelling(key, ours), in_one_spelling(key, theirs)):
             found[key] = ConfigDifference(ours, theirs, matters(key, ours, theirs))
     return found
 
@@ -42,7 +50,10 @@ def _public(document: Mapping[str, Any]) -> dict[str, Any]:
     return dict(flattened(without_secrets(json.loads(json.dumps(document, default=str, skipkeys=True)))[0]))
 
 
-def _in_one_spelling(key: str, value: Any) -> Any:
+def in_one_spelling(key: str, value: Any) -> Any:
+    """A key's value, with one name for each activation, and with numbers for the infinities that JSON lacks."""
+    if isinstance(value, list):
+        return [as_number(each.get("__float__", each)) if isinstance(each, dict) else each for each in value]
     is_an_activation = isinstance(value, str) and re.search(ACTIVATION_KEYS, key.rpartition(".")[2])
     return activation_name(value) if is_an_activation and value != "swiglu" else value  # which also says: gated
 
@@ -70,7 +81,15 @@ def with_one_rope(document: Mapping[str, Any]) -> dict[str, Any]:
     document = with_usual_rope_keys({**document, **nested})
     tables = document.get(_ROPE_TABLE)
     is_by_type_of_layer = isinstance(tables, dict) and any(isinstance(table, dict) for table in tables.values())
-    return document if is_by_type_of_layer else effective_rope(document)
+    if is_by_type_of_layer:
+        return document
+    table = document.get("rope_scaling") or tables
+    if not isinstance(table, dict) or table.get("rope_type", table.get("type")) not in _UNSCALED:
+        return effective_rope(document)
+    sections = {key: value for key, value in table.items() if key not in _OF_ANY_ROPE}  # such as `mrope_section`
+    return effective_rope(document | {"rope_scaling": table | {"rope_type": "default"}}) | {
+        "rope_scaling": sections or None
+    }
 
 
 def flattened(table: Mapping[Any, Any], path: str = "") -> Iterator[tuple[str, Any]]:

@@ -3,11 +3,11 @@
 import math
 import time
 
-from msgspec import UNSET, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.compare.align import Alignment, align
-from streamconv.compare.configs import compare_configs, lacking_a_config
+from streamconv.compare.configs import compare_configs, lacking_a_config, with_modules_alone
 from streamconv.compare.sides import Side
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Recipe
@@ -100,6 +100,9 @@ def diff(
         ):  # then it is no bias of zeros, but one that a side lacks
             del tensors[name], distances[name], (aligned.a if lacking == a.label else aligned.b)[name]
     notes = [*a.notes, *b.notes, *aligned.notes, *_on_padding(a, b, aligned)]
+    if wrapped := with_modules_alone(a, b):
+        why = "so they are compared as transformers loads them, without pooling"
+        notes.append(Note("config", f"Only {wrapped.label} has sentence-transformers' modules, {why}."))
     for side in (a, b):
         if not common and side.model.is_plain:
             notes.append(
@@ -215,7 +218,7 @@ def _verdict(found: Difference, a: Side, b: Side, *, tensors_only: bool) -> tupl
     if not tensors_only:
         if keys := sum(each.matters for each in found.config.values()):
             reasons.append(counted(keys, "config value"))
-        one_sided = [key for key, each in found.config.items() if each.matters and UNSET in (each.a, each.b)]
+        one_sided = [key for key, each in found.config.items() if each.is_doubtful]
         if keys and keys == len(one_sided) and len(reasons) == 1 and not rounded:
             doubt = f"The tensors are the same, but only one config gives {', '.join(one_sided)}."
             setting = "Give the other's value with --set or --b-set. " if a.model.layout and b.model.layout else ""

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_model
 
 import streamconv
-from tests.support.diffs import UP, assert_same, edited, saved
+from tests.support.diffs import UP, assert_same, edited, resaved, saved
 from tests.support.megatron_runs import FROM_A_FILE, train
 from tests.support.models import VOCAB, LinearGpt2
 from tests.support.numpy_models import bare_tokenizer
@@ -97,3 +97,64 @@ def test_a_bias_of_zeros_is_no_bias(bias):
     )
     assert found.same == torch.allclose(logits("hf"), logits("b"), atol=1e-5) == (not bias)
     assert found.only_in_b == (list(biases) if bias else [])
+
+
+@pytest.mark.parametrize(
+    ("name", "unused"),
+    [
+        ("BertForMaskedLM", "bert.pooler.dense.weight"),
+        ("BertForMaskedLM", "cls.seq_relationship.weight"),
+        ("BertModel", "cls.predictions.bias"),
+        ("LlamaForCausalLM", "v_head.summary.weight"),
+        ("DeepseekV3ForCausalLM", "model.layers.2.input_layernorm.weight"),
+    ],
+)
+def test_what_the_class_does_not_load_is_left_out(name, unused):
+    saved(name, "clean")
+    edited("clean", "a", weights=tensors("clean") | {unused: torch.ones(32, 32)})
+    assert unused not in tensors(resaved("a", "b"))
+    for pair in ("ab", "ba"):
+        assert any(unused in note for note in assert_same(*pair).notes)
+    assert not streamconv.diff("a", "b", from_="none", b_options={"from_": "none"}).same
+
+
+@pytest.mark.parametrize("name", ["BertModel", "BertForMaskedLM", "T5ForConditionalGeneration", "Wav2Vec2ForCTC"])
+def test_every_tensor_that_the_class_loads_counts(name):
+    saved(name)
+    state = tensors("a")
+    assert set(assert_same("a", edited("a")).tensors) == set(state)
+    last = max(state)
+    for weights in (state | {last: state[last] + 1}, {key: each for key, each in state.items() if key != last}):
+        if weights.keys() == state.keys() or "masked_spec_embed" not in last:
+            edited("a", weights=weights)
+            assert not (streamconv.diff("a", "b").same or streamconv.diff("b", "a").same)
+
+
+def test_a_head_counts_where_no_config_names_the_class():
+    saved("BertModel", "named")
+    for name, value in (("a", 0.0), ("b", 1.0)):
+        edited("named", name, tensors("named") | {"own.weight": torch.tensor([value])}, without=["architectures"])
+    assert not streamconv.diff("a", "b").same
+
+
+@pytest.mark.parametrize(
+    ("name", "lacking"),
+    [("Wav2Vec2ForCTC", "wav2vec2.masked_spec_embed"), ("BartForConditionalGeneration", "final_logits_bias")],
+)
+def test_what_loading_makes_where_a_folder_lacks_it(name, lacking):
+    saved(name, "whole")
+    edited("whole", "a", weights={key: tensor for key, tensor in tensors("whole").items() if key != lacking})
+    assert lacking in tensors(resaved("a", "b"))
+    assert_same("a", "b")
+    assert_same("b", "a")
+    assert streamconv.diff("a", "whole").same == (lacking != "final_logits_bias")
+
+
+@pytest.mark.parametrize("name", ["Qwen2ForCausalLM", "GemmaForCausalLM", "T5ForConditionalGeneration"])
+def test_a_head_that_differs_although_the_config_ties_it(name):
+    state = saved(name).state_dict()
+    edited("a", weights=state | {"lm_head.weight": state["lm_head.weight"] + 1})
+    for pair in ("ab", "ba"):
+        assert [key for key, tensor in streamconv.diff(*pair).tensors.items() if not tensor.same] == ["lm_head.weight"]
+    assert_same("b", resaved("b", "c"))
+    assert_same("a", edited("a", "d", weights=state))

@@ -153,3 +153,23 @@ def test_a_models_own_code_is_compared():
 def test_a_credential_is_neither_compared_nor_shown():
     saved("GemmaForCausalLM")
     assert assert_same("a", edited("a", hub_token="dummy-value")).config == {}
+
+
+def test_sentence_transformers_modules_count_where_both_have_them():
+    saved("BertModel")
+    edited("a")
+    modules = [{"path": "", "type": "models.Transformer"}, {"path": "1_Pooling", "type": "models.Pooling"}]
+    write("b/modules.json", modules)
+    write("b/1_Pooling/config.json", {"pooling_mode_cls_token": True})
+    assert [note.kind for note in assert_same("a", "b").notes] == ["config"]
+    edited("b", "c", file="1_Pooling/config.json", pooling_mode_cls_token=False)
+    assert mattering(streamconv.diff("b", "c")) == {"1_Pooling/config.json:pooling_mode_cls_token"}
+
+
+def test_a_timm_folder_and_transformers_wrapper():
+    write("a/config.json", {"architecture": "resnet18", "num_classes": 2, "pretrained_cfg": {"num_classes": 2}})
+    save_file({"fc.weight": torch.ones(2, 4)}, "a/model.safetensors")
+    wrapper = {"model_type": "timm_wrapper", "architectures": ["TimmWrapperForImageClassification"], "do_pooling": True}
+    assert_same("a", edited("a", label_names=["x", "y"], **wrapper))
+    assert mattering(streamconv.diff(edited("a", "c", architecture="resnet18d"), "b")) == {"architecture"}
+    assert_same("c", "b", set={"architecture": "resnet18"})

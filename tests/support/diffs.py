@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import transformers
 from safetensors.torch import save_file
 
 import streamconv
@@ -34,6 +35,14 @@ def saved(name, folder="a"):
     model = classes.tiny(name)
     model.save_pretrained(folder)
     return model
+
+
+def resaved(folder, name):
+    """The folder as transformers saves it, after loading it through the class that its config names."""
+    getattr(transformers, document(f"{folder}/config.json")["architectures"][0]).from_pretrained(
+        folder
+    ).save_pretrained(name)
+    return name
 
 
 def mattering(found):

@@ -1,0 +1,141 @@
+"""`diff` works out the config values that transformers derives on loading. transformers' own classes are the oracle."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+
+import streamconv
+from streamconv.compare.derived_keys import DERIVATIONS, as_loaded, value_of
+from streamconv.hf.config import HfConfig
+from streamconv.hf.config_diff import flattened, in_one_spelling
+from tests.support import classes
+from tests.support.diffs import assert_same, edited, mattering, resaved, saved
+from tests.support.plain import document, write
+
+# Each is given to the classes that declare its keys.
+VARIANTS = [
+    {},
+    {"num_hidden_layers": 13, "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 5},
+    {"feed_forward_proj": "gated-gelu"},
+    {"feed_forward_proj": "gated-silu"},
+    {"multi_query": False},
+    {"new_decoder_architecture": True, "num_kv_heads": 1},
+    {"no_rope_layer_interval": 3, "interleave_moe_layer_step": 2},
+]
+NEEDED = {
+    "lfm2": {"full_attn_idxs": [1, 4]},
+    "deberta": {"pos_att_type": "c2p|p2c"},
+    "deberta-v2": {"pos_att_type": "P2C|c2p"},
+    "timm_wrapper": {"pretrained_cfg": {"num_classes": 2}},
+}
+
+
+@pytest.mark.parametrize("row", DERIVATIONS, ids=lambda row: row.key)
+def test_each_derivation_is_the_classs_own(row):
+    usual = {"qk_head_dim": "deepseek_v3", "head_dim": "llama mistral cohere2", "out_indices": "swin"}
+    needed = NEEDED | {"swin": {"out_features": ["stage2", "stage3"]}}
+    for model_type in usual.get(row.key, "qwen2").split() if row.model_types == "*" else row.model_types.split():
+        config_class = transformers.CONFIG_MAPPING[model_type]
+        for variant in (each for each in VARIANTS if each.keys() <= config_class.__dataclass_fields__.keys()):
+            stated = {"model_type": model_type} | needed.get(model_type, {}) | variant
+            if row.key.startswith("rope_scaling"):
+                stated["rope_scaling"] = {"rope_type": "yarn", "factor": 2.0}
+            if row.key.startswith("text_config"):
+                stated["text_config"] = {"model_type": "gemma"}
+            loaded = json.loads(config_class(**copy.deepcopy(stated)).to_json_string(use_diff=False))
+            held = in_one_spelling(row.key, dict(flattened(as_loaded(HfConfig(loaded))))[row.key])
+            derived = in_one_spelling(row.key, value_of(as_loaded(HfConfig(stated)), row.key))
+            assert (derived or None) == (held or None), (model_type, variant)
+
+
+def outputs(name, folder):
+    return classes.logits(getattr(transformers, name).from_pretrained(folder))
+
+
+T5 = "T5ForConditionalGeneration"
+T5_DERIVED = ["dense_act_fn", "is_gated_act", "scale_decoder_outputs", "num_decoder_layers"]
+PUBLISHED = {
+    "flan-t5": (T5, T5_DERIVED, {"tie_word_embeddings": False, "temperature": 0.7}),
+    "t5": (T5, [*T5_DERIVED, "tie_word_embeddings"], {}),
+    "vit": ("ViTForImageClassification", ["pooler_output_size", "pooler_act"], {}),
+    "swin": ("SwinModel", ["hidden_size", "num_layers", "out_features", "out_indices", "stage_names"], {}),
+    "falcon": ("FalconForCausalLM", ["ffn_hidden_size", "num_key_value_heads", "rope_parameters"], {}),
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        ["layer_types", "rope_parameters"],
+        {"sliding_window_pattern": 2, "sliding_window": 3},
+    ),
+    "modernbert": ("ModernBertForMaskedLM", ["layer_types"], {"global_attn_every_n_layers": 2, "local_attention": 4}),
+    "mamba": ("MambaForCausalLM", ["intermediate_size"], {"time_step_rank": "auto"}),
+    "deberta": ("DebertaV2ForQuestionAnswering", ["pooler_hidden_size"], {"pos_att_type": "p2c|c2p"}),
+}
+
+
+def published(label):
+    """The class's name, after writing a folder as an earlier release would have, and its re-save."""
+    name, without, values = PUBLISHED[label]
+    state = saved(name, "new").state_dict()
+    if label == "flan-t5":
+        state |= {"lm_head.weight": torch.randn_like(state["lm_head.weight"])}
+    edited("new", "a", weights=state if label == "flan-t5" else None, without=without, **values)
+    resaved("a", "b")
+    return name
+
+
+@pytest.mark.parametrize("label", PUBLISHED)
+def test_a_folder_and_its_resave(label):
+    name = published(label)
+    assert torch.equal(outputs(name, "a"), outputs(name, "b"))
+    assert assert_same("a", "b").config
+    assert_same("b", "a")
+
+
+@pytest.mark.parametrize(
+    ("label", "side", "changes"),
+    [
+        ("flan-t5", "b", {"scale_decoder_outputs": True}),
+        ("flan-t5", "b", {"dense_act_fn": "relu"}),
+        ("flan-t5", "a", {"tie_word_embeddings": True}),
+        ("flan-t5", "a", {"feed_forward_proj": "gated-silu"}),
+        ("t5", "b", {"scale_decoder_outputs": False}),
+        ("falcon", "a", {"rope_theta": 50.0}),
+        ("falcon", "b", {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
+        ("gemma3", "a", {"sliding_window_pattern": 1}),
+        ("gemma3", "a", {"rope_local_base_freq": 50.0}),
+        ("gemma3", "b", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("modernbert", "b", {"layer_types": ["full_attention"] * 2}),
+    ],
+)
+def test_a_change_to_a_derived_value_is_found(label, side, changes):
+    name = published(label)
+    changed = edited(side, "c", **changes)
+    for original in "ab":
+        assert not torch.equal(outputs(name, original), outputs(name, changed))
+        for pair in ((original, changed), (changed, original)):
+            found = streamconv.diff(*pair)
+            assert not found.same
+            assert not all(each.is_doubtful for each in found.config.values() if each.matters)
+
+
+def test_a_key_of_unknown_effect_is_doubtful():
+    saved("GraniteForCausalLM")
+    found = streamconv.diff("a", edited("a", router_config={"top_k": 3}))
+    assert not found.same
+    assert found.config["router_config.top_k"].is_doubtful
+
+
+def test_qwen2_vls_flat_config():
+    rope = {"type": "mrope", "mrope_section": [1, 1, 2]}
+    flat = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
+    flat |= {"num_key_value_heads": 2, "vocab_size": 96, "rope_theta": 1e6, "rope_scaling": rope, "sliding_window": 99}
+    flat |= {"vision_config": {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2}}
+    transformers.Qwen2VLForConditionalGeneration(transformers.Qwen2VLConfig(**copy.deepcopy(flat))).save_pretrained("a")
+    write(
+        "a/config.json", flat | {"model_type": "qwen2_vl", "architectures": document("a/config.json")["architectures"]}
+    )
+    assert_same("a", resaved("a", "b"))
+    found = streamconv.diff(edited("a", "c", rope_scaling=rope | {"mrope_section": [2, 1, 1]}), "b")
+    assert mattering(found) == {"text_config.rope_scaling.mrope_section"}
