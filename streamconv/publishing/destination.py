@@ -26,7 +26,7 @@ class Destination:
     """
 
     def __init__(self, given: str, *, is_folder: bool, beside: Iterable[str] = (), is_split: bool = False) -> None:
-        if not given or "://" in given:
+        if not given or "://" in os.path.splitdrive(given)[1]:
             raise DestinationError(given or "''", "is not a local path", "Name a local folder or file to write.")
         self.label = given
         named = Path(given)

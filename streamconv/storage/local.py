@@ -79,8 +79,9 @@ class LocalPlace(Place):
 
     @property
     def _trimmed(self) -> str:
-        """The path without the slash that a shell's completion puts after a folder."""
-        return self.path.rstrip(os.sep) or self.path
+        """The path without the slash that a shell's completion puts after a folder. Windows has two kinds."""
+        drive, rest = os.path.splitdrive(self.path)
+        return drive + (rest.rstrip(os.sep + (os.altsep or "")) or rest)
 
     def __truediv__(self, name: str) -> Place:
         return LocalPlace(name if self.path == "." else os.path.join(self.path, name))
@@ -101,7 +102,7 @@ class LocalPlace(Place):
 
 def resolved(place: Place) -> str:
     """Return the canonical path or URL of a place, with symlinks resolved."""
-    return os.path.realpath(place.path) if isinstance(place, LocalPlace) else str(place).removesuffix("/")
+    return os.path.realpath(place.path) if isinstance(place, LocalPlace) else str(place).rstrip("/")
 
 
 def is_same_place(one: Place, other: Place) -> bool:

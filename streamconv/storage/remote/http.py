@@ -57,14 +57,14 @@ class HttpPlace(ProbedPlace):
 
     @property
     def name(self) -> str:
-        return unquote(self.url.path.removesuffix("/").rpartition("/")[2])
+        return unquote(self.url.path.rstrip("/").rpartition("/")[2])
 
     @property
     def parent(self) -> Place:
-        return self._with_path(self.url.path.removesuffix("/").rpartition("/")[0] + "/")
+        return self._with_path(self.url.path.rstrip("/").rpartition("/")[0] + "/")
 
     def __truediv__(self, name: str) -> HttpPlace:
-        return self._with_path(f"{self.url.path.removesuffix('/')}/{quote(name)}")
+        return self._with_path(f"{self.url.path.rstrip('/')}/{quote(name)}")
 
     def _with_path(self, path: str) -> HttpPlace:
         return HttpPlace(self.url._replace(path=path), self.opened)
