@@ -1,6 +1,7 @@
 """What NFS and Windows do differently, acted out here."""
 
 import ctypes
+import ntpath
 import os
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 
 import streamconv
 from streamconv.publishing import staging
-from streamconv.storage import local
+from streamconv.storage import local, remote
 from tests.support.plain import write
 from tests.support.shards import save_shards
 
@@ -40,6 +41,30 @@ def test_nfs_leaves_no_staging_folder(monkeypatch):
     streamconv.convert(save_shards(1, 1), "out")
     assert locks
     assert sorted(os.listdir()) == ["out", "shards"]
+
+
+@pytest.mark.parametrize(
+    ("path", "parent", "name"),
+    [
+        ("run/step-5/", "run", "step-5"),
+        ("C:\\run/step-5\\/", "C:\\run", "step-5"),
+        ("C:/run\\", "C:/", "run"),
+        ("C:\\", "C:\\", ""),
+        ("//host/share/run//", "//host/share/", "run"),
+    ],
+)
+def test_on_windows_either_slash_may_end_a_folder(monkeypatch, path, parent, name):
+    windows = SimpleNamespace(path=ntpath, sep="\\", altsep="/", curdir=".", pardir="..")
+    monkeypatch.setattr(local, "os", windows)
+    place = local.LocalPlace(path)
+    assert (str(place.parent), place.name) == (parent, name)
+
+
+@pytest.mark.parametrize("path", ["run/step-5//", "run\\step-5\\"])
+def test_on_windows_a_url_may_have_been_joined_as_a_path(monkeypatch, path):
+    monkeypatch.setattr(remote, "os", SimpleNamespace(sep="\\"))
+    place = remote.open_url(f"http://127.0.0.1/{path}")
+    assert (str(place.parent), place.name) == ("http://127.0.0.1/run/", "step-5")
 
 
 def test_windows_notices_a_rewrite_that_keeps_the_size_and_the_times_that_stat_shows(monkeypatch):

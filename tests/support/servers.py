@@ -3,6 +3,7 @@
 import base64
 import copy
 import json
+import os
 import re
 import threading
 import time
@@ -10,7 +11,11 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+import pytest
+
+_TOKEN = "hf_test_token"
 
 
 def s3_environment(url):
@@ -22,8 +27,27 @@ def s3_environment(url):
     return keys | {"AWS_ENDPOINT_URL": url, "AWS_EC2_METADATA_DISABLED": "true"}
 
 
+def hub_environment(server, token=_TOKEN):
+    """For a command that uploads to a `HubServer`, and sends nothing anywhere else."""
+    quiet = {
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_XET_TELEMETRY_ENABLED": "0",
+        "HF_XET_DATA_DEFAULT_CAS_ENDPOINT": server.url,
+    }
+    home = {"HF_HOME": str(Path("home").resolve()), "HF_HUB_DISABLE_XET": "", "HF_HUB_OFFLINE": ""}
+    return {"HF_ENDPOINT": server.url, "HF_TOKEN": token} | home | quiet
+
+
+def with_the_older_client():
+    """The environment in which a child process imports huggingface_hub 0.x, which uses requests."""
+    older = os.environ.get("TRANSFORMERS_4")
+    if not older and not os.environ.get("CI"):
+        pytest.skip("TRANSFORMERS_4 does not name a folder with huggingface_hub 0.x")
+    return {"PYTHONPATH": os.pathsep.join([older, os.environ.get("PYTHONPATH", "")])}
+
+
 class Server(ThreadingHTTPServer):
-    """Each answer takes `latency` seconds. One that `intercept` returns, as a status and headers, replaces it."""
+    """Each answer takes `latency` seconds. A status, headers and any text that `intercept` returns replace it."""
 
     request_queue_size = 128
     latency = 0
@@ -65,7 +89,9 @@ class Handler(BaseHTTPRequestHandler):
         with self.server.lock:
             self.server.at_once -= 1
         if instead:
-            self.start(instead[0], 0, **instead[1])
+            status, headers, text = (*instead, "")[:3]
+            self.start(status, len(text), **headers)
+            self.wfile.write(b"" if self.command == "HEAD" else text.encode())
         else:
             self.server.answer(self)
 
@@ -77,9 +103,9 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
 
-    def reply(self, status, document=None):
+    def reply(self, status, document=None, **headers):
         body = b"" if document is None or self.command == "HEAD" else json.dumps(document).encode()
-        self.start(status, len(body), Content_Type="application/json")
+        self.start(status, len(body), Content_Type="application/json", **headers)
         self.wfile.write(body)
 
     def log_message(self, *_):
@@ -124,7 +150,7 @@ class FileServer(Server):
 
 
 class DownloadHub(Server):
-    """Serves a folder as the repository `owner/name`, redirecting to a CDN whose URLs are good until `expire`."""
+    """Serves a folder as the repository and the bucket `owner/name`, by a CDN whose URLs are good until `expire`."""
 
     COMMIT = "c" * 40
 
@@ -149,7 +175,11 @@ class DownloadHub(Server):
         return [request.route.rpartition("/")[2] for request in self.requests if "/resolve/" in request.route]
 
     def answer(self, request):
-        if found := re.fullmatch(f"/owner/name/resolve/{self.COMMIT}/(.+)", request.route):
+        if found := re.fullmatch("/api/buckets/owner/name/tree(?:/([^/]+))?", urlsplit(request.path).path):
+            return self.list_the_bucket(request, unquote(found[1] or ""))
+        if found := re.fullmatch(
+            f"(?:/owner/name/resolve/{self.COMMIT}|/buckets/owner/name/resolve)/(.+)", request.route
+        ):
             return request.start(302, 0, Location=f"{self.cdn.url}/{quote(found[1])}?signature={self.signature}")
         found = re.fullmatch("/api/models/owner/name(?:/revision/([^/]+))?", urlsplit(request.path).path)
         if not found or unquote(found[1] or "main") not in self.revisions:
@@ -158,12 +188,24 @@ class DownloadHub(Server):
         files = [{"rfilename": path.relative_to(folder).as_posix()} for path in folder.rglob("*") if path.is_file()]
         return request.reply(200, {"sha": self.COMMIT, "siblings": files})
 
+    def list_the_bucket(self, request, prefix):
+        """Two entries on a page. The prefix also matches a longer name, as on the hub."""
+        root = self.cdn.folder
+        paths = sorted({*root.glob(f"{prefix}*"), *(root / prefix).glob("*")})
+        entries = [{"path": path.relative_to(root).as_posix(), "mode": path.lstat().st_mode} for path in paths]
+        start = int(parse_qs(urlsplit(request.path).query).get("cursor", [0])[0])
+        following = f'<{self.url}{urlsplit(request.path).path}?recursive=false&cursor={start + 2}>; rel="next"'
+        request.reply(200, entries[start : start + 2], **({"Link": following} if entries[start + 2 :] else {}))
+
 
 class HubServer(Server):
-    TOKEN = "hf_test_token"
+    """Takes uploads. With a `xet_store`, which is hf_xet's endpoint, it takes only Xet and keeps the hashes."""
 
-    def __init__(self, files=(), failing=False):
+    TOKEN = _TOKEN
+
+    def __init__(self, files=(), failing=False, xet_store=None):
         super().__init__()
+        self.xet_store = xet_store
         self.files, self.failing, self.created, self.blobs = dict.fromkeys(files, b""), failing, None, {}
         self.user = {"name": "tester", "auth": {"accessToken": {"role": "write"}}}
         self.dropped = ()  # names that a commit leaves out without a word
@@ -183,6 +225,10 @@ class HubServer(Server):
             return request.reply(400 if errors else 200, {"errors": errors})
         if "/preupload/" in route and not self.files and self.created is None:
             return request.reply(404, {"error": "Repository not found"})
+        if "/xet-write-token/" in route:
+            access = {"casUrl": self.xet_store, "accessToken": "for-xet", "exp": 4_000_000_000}
+            names = ("X_Xet_Cas_Url", "X_Xet_Access_Token", "X_Xet_Token_Expiration")
+            return request.reply(200, access, **dict(zip(names, access.values(), strict=True)))
         if "/commit/" in route:
             return (
                 request.reply(400, {"error": "no"}) if self.failing else request.reply(200, self.commit(request.body))
@@ -199,11 +245,12 @@ class HubServer(Server):
             return [{"type": "file", "path": name, "size": 0, "oid": "0" * 40} for name in self.files]
         if "/preupload/" in route:
             rules = asked.get("gitIgnore", self.files.get(".gitignore", b"").decode()).split()
+            large = "xet" if self.xet_store else "lfs"
             return {
                 "files": [
                     {
                         "path": path,
-                        "uploadMode": "lfs" if path.endswith(".safetensors") else "regular",
+                        "uploadMode": large if path.endswith(".safetensors") else "regular",
                         "shouldIgnore": any(fnmatch(path, rule) for rule in rules),
                     }
                     for path in (file["path"] for file in asked["files"])
@@ -221,6 +268,8 @@ class HubServer(Server):
         for kind, value in ((line["key"], line["value"]) for line in map(json.loads, body.splitlines())):
             if kind == "deletedFile":
                 del self.files[value["path"]]
+            elif value.get("algo") == "xet":
+                self.files[value["path"]] = value["oid"]
             elif kind != "header" and value["path"] not in self.dropped:
                 self.files[value["path"]] = (
                     self.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])

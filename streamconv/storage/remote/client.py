@@ -8,7 +8,6 @@ downloads. Redirects and credentials are handled here, since each library has it
 from __future__ import annotations
 
 import os
-import ssl
 import sys
 import threading
 from base64 import b64encode
@@ -23,12 +22,20 @@ from huggingface_hub import constants
 from huggingface_hub.utils import get_session
 
 from streamconv.errors import SourceError, causes
+from streamconv.storage.remote.failures import (
+    client_failed,
+    describe,
+    hubs_reason,
+    importing_a_client,
+    is_of_the_network,
+)
 from streamconv.storage.remote.ranges import Response
 from streamconv.storage.remote.retries import MOST_REQUESTS, TransientError, host
 from streamconv.support.background import NAP, after_a_fork, raise_if_stopped
 
 _CONNECT_SECONDS = 20
 _READ_SECONDS = constants.HF_HUB_DOWNLOAD_TIMEOUT if "HF_HUB_DOWNLOAD_TIMEOUT" in os.environ else 60
+_BAD_CERTIFICATE = ("SSLCertVerificationError", "CertificateError")  # urllib3 1 checks the host's name itself
 _BAD_PROXY = ("InvalidSchema", "InvalidProxyURL", "ProxySchemeUnknown")  # which requests finds only as it sends
 _REDIRECTS = {301, 302, 303, 307, 308}
 _MOST_REDIRECTS = 10
@@ -56,7 +63,9 @@ def send_request(method: str, url: str, headers: Mapping[str, str], *, for_hub: 
             response, pieces = _send(session, method, url, {**headers, "Accept-Encoding": "identity"})
         with closing(response):
             answer = Response(response.status_code, response.headers, _guarded(server.name, pieces))
-            server.heard(answer.status, answer.headers)
+            if for_hub and answer.status >= 400:
+                answer = answer._replace(reason=hubs_reason(headers, answer.headers, answer.drain()))
+            server.heard(answer.status, answer.headers, answer.problem)
             yield answer
 
 
@@ -74,9 +83,9 @@ def _send(session: Any, method: str, url: str, headers: dict[str, str]) -> tuple
 
 def _session(where: str, *, for_hub: bool) -> Any:
     try:
-        with _making:
+        with _making, importing_a_client(where):
             return get_session() if for_hub else _plain_session()
-    except (ImportError, ValueError, OSError) as error:  # its text may quote a proxy's password
+    except (ValueError, OSError) as error:  # its text may quote a proxy's password
         raise _unusable_settings(where, error) from None
 
 
@@ -110,17 +119,17 @@ def _guarded(where: str, pieces: Iterator[bytes]) -> Iterator[bytes]:
 
 @contextmanager
 def _failures(where: str) -> Iterator[None]:
-    """Translate the library's errors into ours, without their text, which may quote credentials."""
+    """Translate the library's errors into ours. Only those of the network are worth a retry."""
     try:
         yield
     except Exception as error:
         for each in causes(error):
-            if isinstance(each, ssl.SSLCertVerificationError):
+            if type(each).__name__ in _BAD_CERTIFICATE:
                 advice = "If you trust its issuer, name their certificate in SSL_CERT_FILE and REQUESTS_CA_BUNDLE."
                 raise SourceError(where, "its certificate is not valid or not trusted", advice) from None
             if type(each).__name__ in _BAD_PROXY:
                 raise _unusable_settings(where, each) from None
-        raise TransientError(type(error).__name__) from None
+        raise (TransientError(describe(error)) if is_of_the_network(error) else client_failed(where, error)) from None
 
 
 def _unusable_settings(where: str, error: BaseException) -> SourceError:
@@ -175,7 +184,7 @@ class Address:
         answer = stack.enter_context(send_request(method, bare, {**self.login(url), **headers}, for_hub=self.for_hub))
         if answer.status not in _REDIRECTS or "location" not in answer.headers:
             return answer
-        answer.discard()
+        answer.drain()
         stack.close()
         try:
             following = _escaped(urljoin(bare, answer.headers["location"]))
@@ -194,7 +203,7 @@ class Address:
             return None
         if end == self.url or answer.status not in _EXPIRED:
             return answer
-        answer.discard()
+        answer.drain()
         stack.close()
         return None
 

@@ -1,11 +1,18 @@
-"""hf://OWNER/NAME[@REVISION][/PATH], pinned to the commit that the revision names when it is opened."""
+"""Sources on the Hugging Face hub.
+
+hf://OWNER/NAME[@REVISION][/PATH] is pinned to the commit that the revision names when it is opened.
+hf://buckets/OWNER/NAME[/PATH] has no revisions, so each of its files is pinned by itself, as on any other server.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
+from stat import S_ISLNK
+from typing import TypeVar
 from urllib.parse import quote, unquote
 
 import msgspec
@@ -21,9 +28,12 @@ from streamconv.storage.remote.ranges import NoSuchFileError
 from streamconv.storage.remote.retries import network, retry
 from streamconv.support import limits
 
-_ADDRESS = re.compile(r"(?:(dataset|model|space)s/)?([\w.-]+/[\w.-]+)(?:@([^/].*)|/(.*))?")
+_ADDRESS = re.compile(r"(?:(bucket|dataset|model|space)s/)?([\w.-]+/[\w.-]+)(?:@([^/].*)|/(.*))?")
 _LOG_IN = "For a private or gated repository, run `hf auth login` or set HF_TOKEN."
+_NEXT_PAGE = re.compile(r"""<[^>?]*\?([^>]*)>\s*;\s*rel=["']?next""")
 _MOST_SLASHES = 8  # in a revision
+_MOST_IN_A_FOLDER = 100_000  # of a bucket
+_Answer = TypeVar("_Answer")
 
 
 class HubAddress(Address):
@@ -51,17 +61,17 @@ class _FileAddress(HubAddress):
             answer = self.follow(stack, "HEAD", self.url, {})
             if isinstance(answer, str):
                 return answer
-            answer.discard()
+            answer.drain()
             return self.url
 
 
 class HubFile(HttpFile):
-    """A file in one commit of a hub repository."""
+    """A file in a repository or a bucket."""
 
     log_in = _LOG_IN
 
     def conditions(self) -> dict[str, str]:
-        return {}  # the commit in the URL is the pin
+        return {}  # the hub and its CDN have different ETags, so only those of the responses are compared
 
 
 class _Sibling(msgspec.Struct):
@@ -73,87 +83,145 @@ class _Info(msgspec.Struct):
     siblings: list[_Sibling] | None = None
 
 
-class _Commit:
-    """One commit's files. Each is opened once, since the hub counts how often it is asked where a file is."""
+class _Entry(msgspec.Struct):
+    path: str
+    mode: int | None = None
 
-    def __init__(self, label: str, url: str, paths: list[str]) -> None:
+
+class _Tree(ABC):
+    """The files of a commit or a bucket. Each is opened once, since the hub counts how often it is asked for one."""
+
+    def __init__(self, label: str, url: str) -> None:
         self.label, self.url = label, url
         self.opened: dict[str, File] = {}
         self.searched: set[str] = set()
-        self.folders: dict[str, set[str]] = {"": set()}
-        for path in paths:
+        self.folders: dict[str, set[str]] = {}
+        self.links: set[str] = set()  # files whose content is only the path of another
+
+    @abstractmethod
+    def names_in(self, folder: str) -> Collection[str]:
+        """Return the names in a folder, or none if the path is a file or nothing."""
+
+
+class _Commit(_Tree):
+    """One commit of a repository, which is listed whole."""
+
+    def __init__(self, label: str, kind: str, repo_id: str, revision: str | None) -> None:
+        url = f"{constants.ENDPOINT}/api/{kind}s/{repo_id}"
+        if revision is not None:
+            url += f"/revision/{quote(revision, safe='')}"
+        info, _ = _ask(label, "repository", url, _Info)
+        prefix = "" if kind == "model" else f"{kind}s/"
+        super().__init__(label, f"{constants.ENDPOINT}/{prefix}{repo_id}/resolve/{quote(info.sha, safe='')}")
+        for path in (sibling.rfilename for sibling in info.siblings or ()):
             while path:
                 path, _, name = path.rpartition("/")
                 self.folders.setdefault(path, set()).add(name)
 
+    def names_in(self, folder: str) -> Collection[str]:
+        return self.folders.get(folder, ())
+
+
+class _Bucket(_Tree):
+    """A bucket, which may hold millions of files, and so is listed one folder at a time."""
+
+    def __init__(self, bucket_id: str) -> None:
+        super().__init__(f"hf://buckets/{bucket_id}", f"{constants.ENDPOINT}/buckets/{bucket_id}/resolve")
+        self._listing = f"{constants.ENDPOINT}/api/buckets/{bucket_id}/tree"
+
+    def names_in(self, folder: str) -> Collection[str]:
+        if folder not in self.folders:
+            inside, names, count = f"{folder}/".lstrip("/"), set[str](), 0
+            url = f"{self._listing}/{quote(folder, safe='')}".rstrip("/") + "?recursive=false"
+            while url:
+                entries, url = _ask(self.label, "bucket", url, list[_Entry])
+                count += len(entries) or 1
+                limits.enforce(self.label, "the number of files in a folder", count, _MOST_IN_A_FOLDER)
+                # The hub takes the folder as a prefix, so for `logs` it lists `logs-old` too.
+                names.update(entry.path.removeprefix(inside) for entry in entries if entry.path.startswith(inside))
+                self.links.update(entry.path for entry in entries if S_ISLNK((entry.mode or 0) & 0xFFFF))
+            self.folders[folder] = {name.partition("/")[0] for name in names if name}
+        return self.folders[folder]
+
 
 class HubPlace(Place):
-    """A file or a folder in one commit of a hub repository."""
+    """A file or a folder in a bucket, or in one commit of a repository."""
 
     remote = True
 
-    def __init__(self, commit: _Commit, path: str) -> None:
-        self.commit, self.path = commit, path
+    def __init__(self, tree: _Tree, path: str) -> None:
+        self.tree, self.path = tree, "/".join(filter(None, path.split("/")))
 
     def __str__(self) -> str:
-        return f"{self.commit.label}/{self.path}".removesuffix("/")
+        return f"{self.tree.label}/{self.path}".removesuffix("/")
 
     @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
     @property
-    def parent(self) -> Place:
-        return HubPlace(self.commit, self.path.rpartition("/")[0])
+    def parent(self) -> HubPlace:
+        return HubPlace(self.tree, self.path.rpartition("/")[0])
 
     def __truediv__(self, name: str) -> HubPlace:
-        return HubPlace(self.commit, f"{self.path}/{name}".strip("/"))
+        return HubPlace(self.tree, f"{self.path}/{name}")
 
     def is_folder(self) -> bool:
-        return self.path in self.commit.folders
+        return not self.path or bool(self.tree.names_in(self.path))
 
     def names(self) -> list[str]:
-        return sorted(self.commit.folders.get(self.path, ()))
+        return sorted(self.tree.names_in(self.path))
 
     def has(self, name: str) -> bool:
         return (self / name).exists()
 
     def exists(self) -> bool:
-        return self.is_folder() or self.name in self.commit.folders.get(self.path.rpartition("/")[0], ())
+        return not self.path or self.name in self.tree.names_in(self.parent.path)
 
     def open(self) -> File:
-        if self.is_folder() or not self.exists():
-            raise SourceError(self, "the repository has no such file", "Check the path.")
-        open_with_its_neighbours(self, self.commit.searched)
-        opened = self.commit.opened
+        if not self.exists() or self.is_folder():
+            raise SourceError(self, "the hub has no such file", "Check the path.")
+        if self.path in self.tree.links:
+            raise SourceError(self, "is a symbolic link", "Store the file itself there, or convert a local copy.")
+        open_with_its_neighbours(self, self.tree.searched)
+        opened = self.tree.opened
         if self.path not in opened:
-            opened.setdefault(self.path, HubFile(str(self), _FileAddress(f"{self.commit.url}/{quote(self.path)}")))
+            opened.setdefault(self.path, HubFile(str(self), _FileAddress(f"{self.tree.url}/{quote(self.path)}")))
         return opened[self.path]
 
 
-def open_repository(address: str) -> Place:
-    """Return the place that `address`, an hf:// URL without its scheme, names, after listing its commit's files."""
+def open_on_the_hub(address: str) -> Place:
+    """Return the place that `address`, an hf:// URL without its scheme, names."""
     parts = _ADDRESS.fullmatch(address)
-    if not parts:
-        raise SourceError(f"hf://{address}", "names no repository", "Write hf://OWNER/NAME[@REVISION][/PATH].")
+    if not parts or (address.startswith("buckets/") and (not parts[1] or parts[3])):
+        advice = "Write hf://OWNER/NAME[@REVISION][/PATH], or hf://buckets/OWNER/NAME[/PATH]."
+        raise SourceError(f"hf://{address}", "names no repository or bucket", advice)
     kind, repo_id, revision_and_path, path = parts.groups()
     if constants.HF_HUB_OFFLINE:
         raise _offline(f"hf://{address}", repo_id, kind, revision_and_path)
+    if kind == "bucket":
+        return HubPlace(_Bucket(repo_id), path or "")
     label = f"hf://{address[: parts.end(2)]}"
     if revision_and_path is None:
-        return HubPlace(_commit(label, kind or "model", repo_id, None), (path or "").strip("/"))
+        return HubPlace(_Commit(label, kind or "model", repo_id, None), path or "")
 
     without_the_path: list[Place] = []
+    absent = ""
     for revision, path in _readings(revision_and_path):
-        # Once one revision is known, the repository is open to us, and a mirror may refuse another in any way.
-        with suppress(SourceError if without_the_path else NoSuchFileError):
-            place = HubPlace(_commit(f"{label}@{revision}", kind or "model", repo_id, unquote(revision)), path)
+        try:
+            place = HubPlace(_Commit(f"{label}@{revision}", kind or "model", repo_id, unquote(revision)), path)
+        except NoSuchFileError as error:
+            absent = absent or error.problem
+        except SourceError:
+            if not without_the_path:  # once a revision is known, a mirror may refuse another in any way
+                raise
+        else:
             if place.exists():
                 return place
             without_the_path.append(place)
     if without_the_path:
         return without_the_path[0]
-    cause = "the hub has no such revision of such a repository (HTTP 404)"
+    cause = f"the hub has no such revision of such a repository ({absent})"
     raise SourceError(f"hf://{address}", cause, f"Check both names. {_LOG_IN}")
 
 
@@ -165,32 +233,31 @@ def _readings(text: str) -> Iterator[tuple[str, str]]:
         yield "/".join(parts[:count]), "/".join(parts[count:])
 
 
-def _commit(label: str, kind: str, repo_id: str, revision: str | None) -> _Commit:
-    url = f"{constants.ENDPOINT}/api/{kind}s/{repo_id}"
-    if revision is not None:
-        url += f"/revision/{quote(revision, safe='')}"
-    info = network.call(partial(retry, label, partial(_ask_for_info, label, HubAddress(url))))
-    prefix = "" if kind == "model" else f"{kind}s/"
-    files_url = f"{constants.ENDPOINT}/{prefix}{repo_id}/resolve/{quote(info.sha, safe='')}"
-    return _Commit(label, files_url, [sibling.rfilename for sibling in info.siblings or ()])
+def _ask(label: str, what: str, url: str, kind: type[_Answer]) -> tuple[_Answer, str]:
+    """The API's answer about a repository or a bucket, and the URL of its next page, if it has one."""
 
+    def fetch() -> tuple[bytearray, str]:
+        with HubAddress(url).get({}) as answer:
+            if answer.status != 200:
+                answer.drain()
+                cause, advice = f"the hub did not give this {what} ({answer.problem})", f"Check its name. {_LOG_IN}"
+                if answer.status != 404:
+                    raise SourceError(label, cause, advice)
+                raise NoSuchFileError(label, cause, advice).after(answer)
+            body = bytearray()
+            for piece in answer.body:
+                body += piece
+                limits.enforce(label, "the size in bytes of its list of files", len(body), limits.INDEX_BYTES)
+            following = _NEXT_PAGE.search(answer.headers.get("link", ""))
+            # Only its query, since the token must stay with this host even where a mirror links to the hub itself.
+            return body, f"{url.partition('?')[0]}?{following[1]}" if following else ""
 
-def _ask_for_info(label: str, address: Address) -> _Info:
-    with address.get({}) as answer:
-        if answer.status != 200:
-            answer.discard()
-            kind = NoSuchFileError if answer.status == 404 else SourceError
-            cause = f"the hub did not give this repository (HTTP {answer.status})"
-            raise kind(label, cause, f"Check its name. {_LOG_IN}")
-        body = bytearray()
-        for piece in answer.body:
-            body += piece
-            limits.enforce(label, "the size in bytes of its list of files", len(body), limits.INDEX_BYTES)
+    body, following = network.call(partial(retry, label, fetch))
     try:
-        return msgspec.json.decode(body, type=_Info)
+        return msgspec.json.decode(body, type=kind), following
     except (msgspec.MsgspecError, ValueError, RecursionError):
         advice = "Check HF_ENDPOINT, and whether your network wants a login."
-        raise SourceError(label, f"{origin(address.url)} does not answer as the hub does", advice) from None
+        raise SourceError(label, f"{origin(url)} does not answer as the hub does", advice) from None
 
 
 def _offline(label: str, repo_id: str, kind: str | None, revision: str | None) -> SourceError:

@@ -79,11 +79,11 @@ def reporting_refusals() -> Iterator[None]:
             raise
         for folder, refused in doubts.values():
             if not any(isinstance(found, File) for found in folder.opened.values()):
-                cause = f"the server refused every file that was asked for (HTTP {refused.status})"
+                cause = f"the server refused every file that was asked for ({refused.problem})"
                 raise SourceError(folder, cause, refused.advice) from None
         folder, refused = next(iter(doubts.values()))
         error.advice += (
-            f" The server refused some files in {folder} (HTTP {refused.status}), and they were taken as missing."
+            f" The server refused some files in {folder} ({refused.problem}), and they were taken as missing."
             " If they exist, check your credentials."
         )
         raise

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from streamconv.core.files import File
 from streamconv.errors import SourceError
+from streamconv.storage.remote.failures import answered
 from streamconv.storage.remote.retries import TransientError, network, retry
 from streamconv.support.background import Task, raise_if_stopped
 
@@ -31,24 +32,36 @@ class Response(NamedTuple):
     status: int
     headers: Mapping[str, str]  # looked up in lower case
     body: Iterator[bytes]
+    reason: str = ""  # for an error status, if the hub or S3 gave one
 
-    def discard(self) -> None:
-        """Read a short body to its end, without which its connection could not be used again."""
-        received = 0
+    @property
+    def problem(self) -> str:
+        """The status and its reason, for a message."""
+        return answered(self.status, self.reason)
+
+    def drain(self) -> bytes:
+        """Read a short body to its end, without which its connection could not be used again. Return what was read."""
+        received = bytearray()
         for piece in self.body:
-            received += len(piece)
-            if received > _SHORT_BODY:
-                return
+            received += piece
+            if len(received) > _SHORT_BODY:
+                break
+        return bytes(received)
 
 
 class NoSuchFileError(SourceError):
     """The server has no such file."""
 
+    problem = ""
+
+    def after(self, answer: Response) -> NoSuchFileError:
+        """Record the response's `problem`, for a later error that takes the place of this one."""
+        self.problem = answer.problem
+        return self
+
 
 class AccessDeniedError(NoSuchFileError):
     """The server refuses to give the file, which is also how some servers say that there is none."""
-
-    status = 0
 
 
 class CachedRanges(Protocol):
@@ -140,7 +153,7 @@ class RemoteFile(File):
             return
         with self.request(f"bytes={first}-{last}") as answer:
             if answer.status not in (200, 206):
-                answer.discard()
+                answer.drain()
             start = transfer.received
             stop = start + self._accept(answer, first, last)
             for data in answer.body:
@@ -162,7 +175,7 @@ class RemoteFile(File):
         if status in (404, 410, 412, 416) and not opening:
             raise self.changed()
         if status not in (200, 206):
-            raise self._failure(status, opening=opening)
+            raise self._failure(answer, opening=opening)
         if packing := _COMPRESSION.search(headers.get("content-encoding", "")):
             cause = f"the server sends it compressed ({packing[0]}), so the file cannot be read in pieces"
             raise SourceError(self, cause, "Download and unpack it, or store it without that Content-Encoding.")
@@ -185,13 +198,9 @@ class RemoteFile(File):
             raise TransientError(f"bytes {first}-{last} were asked for, and others came")
         return end - start + 1
 
-    def _failure(self, status: int, *, opening: bool) -> SourceError:
+    def _failure(self, answer: Response, *, opening: bool) -> SourceError:
         advice = f"Check the address. {self.log_in}"
-        if opening and status in (404, 410):
-            return NoSuchFileError(self, f"does not exist (HTTP {status})", advice)
-        cause = f"the server refused it (HTTP {status})"
-        if not opening:
-            return SourceError(self, cause, advice)
-        refused = AccessDeniedError(self, cause, advice)
-        refused.status = status
-        return refused
+        if opening and answer.status in (404, 410):
+            return NoSuchFileError(self, f"does not exist ({answer.problem})", advice)
+        cause = f"the server refused it ({answer.problem})"
+        return AccessDeniedError(self, cause, advice).after(answer) if opening else SourceError(self, cause, advice)

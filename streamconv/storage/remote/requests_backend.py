@@ -9,7 +9,7 @@ from typing import Any
 from requests import Request
 from requests.adapters import HTTPAdapter
 from requests.cookies import extract_cookies_to_jar
-from urllib3.util import create_urllib3_context
+from urllib3.util.ssl_ import create_urllib3_context
 
 from streamconv.storage.remote.retries import MOST_REQUESTS
 from streamconv.support.background import after_a_fork

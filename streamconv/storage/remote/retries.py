@@ -61,7 +61,7 @@ class Host:
                 self._asking -= 1
                 self._changed.notify(2)
 
-    def heard(self, status: int, headers: Mapping[str, str]) -> None:
+    def heard(self, status: int, headers: Mapping[str, str], problem: str) -> None:
         """Adjust the rate limit to a response, and raise `TransientError` if it says that the server is busy."""
         seconds = asked_wait(status, headers)
         with self._changed:
@@ -72,7 +72,7 @@ class Host:
             elif status not in BUSY:
                 self._allowed = min(MOST_REQUESTS, self._allowed + self._growth)
         if status in BUSY:
-            raise RetryAfterError(f"HTTP {status}", seconds) if seconds else TransientError(f"HTTP {status}")
+            raise RetryAfterError(problem, seconds) if seconds else TransientError(problem)
 
     def _hold_back(self, seconds: float) -> None:
         until = time.monotonic() + seconds

@@ -8,6 +8,7 @@ import threading
 import traceback
 from email.utils import formatdate
 from pathlib import Path
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import pytest
@@ -17,7 +18,7 @@ import streamconv
 from streamconv.formats.detect import locate
 from streamconv.storage.remote.retries import asked_wait
 from tests.support.plain import command, contents, refused, write
-from tests.support.servers import DownloadHub, FileServer, Server
+from tests.support.servers import DownloadHub, FileServer, Server, with_the_older_client
 from tests.support.shards import interrupt_when_stalled, save_shards
 
 TOKEN = "hf_the_secret"
@@ -40,14 +41,6 @@ def hub(monkeypatch):
 
 def logins(server):
     return {request.headers["Authorization"] for request in server.requests}
-
-
-def with_the_older_client():
-    """The environment in which a child process imports huggingface_hub 0.x, which uses requests."""
-    older = os.environ.get("TRANSFORMERS_4")
-    if not older and not os.environ.get("CI"):
-        pytest.skip("TRANSFORMERS_4 does not name a folder with huggingface_hub 0.x")
-    return {"PYTHONPATH": os.pathsep.join([older, os.environ.get("PYTHONPATH", "")])}
 
 
 def proxy_for(hub):
@@ -270,6 +263,80 @@ def test_a_private_or_gated_repository_is_reported_by_its_status(hub, route, sta
     hub.intercept = lambda request: (status, {}) if route in request.route else None
     with refused(f"HTTP {status}.*hf auth login"):
         streamconv.plan(f"{REPOSITORY}@main")
+
+
+@pytest.mark.parametrize("route", ["/api/", "/resolve/"])
+@pytest.mark.parametrize(
+    ("status", "said"),
+    [
+        (403, ({}, f'{{"error": "Gated for {TOKEN}"}}')),
+        (404, ({"X-Error-Message": f"Gated for {TOKEN}"},)),
+        (500, ({"X-Error-Message": "Gated for now"},)),
+    ],
+)
+def test_the_hubs_reason_is_given_without_the_token(hub, route, status, said):
+    hub.intercept = lambda request: (status, *said) if route in request.route else None
+    with refused(f"HTTP {status}: Gated for", streamconv.SourceError) as caught:
+        streamconv.plan(f"{REPOSITORY}@main")
+    assert TOKEN not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("error", [ImportError("no module h11"), TypeError("an unexpected argument")])
+def test_a_fault_of_the_client_library_is_reported_as_that_and_not_retried(hub, monkeypatch, error):
+    send = Mock(side_effect=error)
+    monkeypatch.setattr("streamconv.storage.remote.client._send", send)
+    with refused(f"{type(error).__name__}: {error}", streamconv.ResourceError):
+        streamconv.plan(REPOSITORY)
+    assert send.call_count == 1
+
+
+def test_a_client_library_that_cannot_be_imported_is_reported_as_that(monkeypatch):
+    monkeypatch.setitem(sys.modules, "streamconv.storage.remote.hub", None)
+    with refused("ModuleNotFoundError", streamconv.ResourceError):
+        streamconv.plan(REPOSITORY)
+
+
+@pytest.mark.lengthy
+def test_with_the_names_that_urllib3_1_has(hub):
+    write("site/sitecustomize.py", "import urllib3.util\nvars(urllib3.util).pop('create_urllib3_context', None)")
+    paths = ["site", with_the_older_client()["PYTHONPATH"]]
+    done = command("convert", REPOSITORY, "out", env={"PYTHONPATH": os.pathsep.join(paths)})
+    assert (done.stderr, contents()) == ("", contents("expected"))
+
+
+@pytest.mark.parametrize("path", ["", "/run/step", "/run//step/", "/run/step/model.safetensors.index.json"])
+def test_a_bucket(hub, path):
+    if path:
+        os.rename("shards", "step")
+        write("shards/run/step-2/model.safetensors", "another step, which the prefix matches")
+        os.rename("step", "shards/run/step")
+    streamconv.convert(f"hf://buckets/owner/name{path}", "out")
+    assert contents() == contents("expected")
+    assert (logins(hub), logins(hub.cdn)) == ({f"Bearer {TOKEN}"}, {None})
+
+
+def test_a_file_that_is_replaced_in_a_bucket_is_an_error(hub):
+    file = (locate("hf://buckets/owner/name") / "model-00001-of-00003.safetensors").open()
+    os.utime("shards/model-00001-of-00003.safetensors", (1, 1))
+    hub.expire()
+    with pytest.raises(streamconv.SourceChangedError):
+        file.read(600, 9)
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("owner", "names no"),
+        ("owner/name@main", "names no"),
+        ("owner/other", "HTTP 404"),
+        ("owner/name/absent.bin", "no such file"),
+        ("owner/name/link.safetensors", "symbolic link"),
+    ],
+)
+def test_what_is_refused_in_a_bucket(hub, address, cause):
+    os.symlink("model-00001-of-00003.safetensors", "shards/link.safetensors")
+    with refused(cause, streamconv.SourceError):
+        streamconv.plan(f"hf://buckets/{address}")
 
 
 def test_an_unknown_revision_is_named(hub):

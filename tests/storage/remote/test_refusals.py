@@ -73,6 +73,23 @@ def test_a_refused_listing_on_s3_is_not_a_missing_file(status):
     assert (done.returncode, f"refused to list it (HTTP {status})" in done.stderr) == (1, True)
 
 
+def test_s3s_reason_is_given():
+    with FileServer(".") as server:
+        server.intercept = lambda _: (400, {}, "<Error><Code>ExpiredToken</Code><Message>Too old</Message></Error>")
+        done = command("plan", "s3://bucket/run/", env=s3_environment(server.url))
+    assert (done.returncode, "ExpiredToken, Too old" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("address", "settings", "cause"),
+    [("model.bin?versionId=3", {}, "versionId"), ("model.bin", {"FSSPEC_S3_NO_SUCH_SETTING": "1"}, "no_such_setting")],
+)
+def test_what_s3_cannot_be_asked_is_refused_by_name(address, settings, cause):
+    with FileServer(".") as server:
+        done = command("plan", f"s3://bucket/{address}", env=s3_environment(server.url) | settings)
+    assert (done.returncode, cause in done.stderr, "Traceback" in done.stderr, server.requests) == (1, True, False, [])
+
+
 def test_a_config_that_s3_has_and_refuses_is_not_left_out():
     weights("bucket/model.safetensors")
     write("bucket/config.json", {"architectures": ["Custom"]})

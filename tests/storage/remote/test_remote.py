@@ -80,30 +80,50 @@ def test_a_file_replaced_on_the_server_is_an_error():
         streamconv.convert(f"{server.url}/model.bin", "out", progress=lambda *_: os.utime("model.bin", (1, 1)))
 
 
-def test_s3():
+@pytest.fixture
+def s3(monkeypatch):
+    """moto, with a model in s3://models/run. This is the list of the headers of each request that it then gets."""
     import boto3
     from moto.server import ThreadedMotoServer
 
     FOLDERS["safetensors"]()
     streamconv.convert("checkpoint", "expected", dtype=torch.bfloat16)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server, requests = ThreadedMotoServer("127.0.0.1", 0, verbose=False), []
     server.start()
     try:
-        env = s3_environment("http://{}:{}".format(*server.get_host_and_port()))
-        with pytest.MonkeyPatch.context() as patch:
-            for name, value in env.items():
-                patch.setenv(name, value)
-            client = boto3.Session().client("s3")
-            client.create_bucket(Bucket="models")
-            for name in os.listdir("checkpoint"):
-                client.upload_file(f"checkpoint/{name}", "models", f"run/{name}")
-        done = command("convert", "s3://models/run", "out", "--dtype", "bf16", env=env)
-        missing = command("plan", "s3://models/run/gone.bin", env=env)
+        for name, value in s3_environment("http://{}:{}".format(*server.get_host_and_port())).items():
+            monkeypatch.setenv(name, value)
+        client = boto3.Session().client("s3")
+        client.create_bucket(Bucket="models")
+        for name in os.listdir("checkpoint"):
+            client.upload_file(f"checkpoint/{name}", "models", f"run/{name}")
+        application = server._server.app
+        server._server.app = lambda request, respond: requests.append(request) or application(request, respond)
+        yield requests
     finally:
         server.stop()
+
+
+def test_s3(s3):
+    done = command("convert", "s3://models/run", "out", "--dtype", "bf16")
+    missing = command("plan", "s3://models/run/gone.bin")
     assert (done.returncode, done.stderr) == (0, "")
     assert contents() == contents("expected")
     assert (missing.returncode, "does not exist" in missing.stderr) == (1, True)
+    assert any("HTTP_IF_MATCH" in request for request in s3)
+    assert not any("HTTP_X_AMZ_REQUEST_PAYER" in request for request in s3)
+
+
+def test_s3fs_settings_apply_to_every_request(s3):
+    more = {"ExpectedBucketOwner": "123456789012", "ACL": "private"}  # reading takes no ACL
+    write("fsspec/s3.json", {"s3": {"s3_additional_kwargs": more, "local_expiry_check": True}})
+    settings = {"FSSPEC_CONFIG_DIR": "fsspec", "FSSPEC_S3_REQUESTER_PAYS": "true"}
+    done = command("convert", "s3://models/run", "out", "--dtype", "bf16", env=settings)
+    assert (done.stderr, contents()) == ("", contents("expected"))
+    assert {request.get("HTTP_X_AMZ_REQUEST_PAYER") for request in s3} == {"requester"}
+    reads = [request for request in s3 if "HTTP_RANGE" in request]
+    assert {request.get("HTTP_X_AMZ_EXPECTED_BUCKET_OWNER") for request in reads} == {"123456789012"}
+    assert not any("HTTP_IF_MATCH" in request for request in reads)
 
 
 def test_s3_over_a_bad_connection_without_listing_and_with_a_harmless_encoding():
