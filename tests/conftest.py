@@ -71,6 +71,12 @@ def hub():
 
 
 @pytest.fixture
+def offline(monkeypatch):
+    """Or a plan with --push-to-hub would ask the real hub, wherever someone is logged in."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
 def tiny_tiles(monkeypatch):
     """Tiles and windows of a few hundred bytes, so that small models are cut as often as large ones."""
     from msgspec.structs import replace

@@ -198,8 +198,12 @@ class Plan(Struct, frozen=True, dict=True):
         return [file.name for file in self.files] + [file.name for file in self.side_files]
 
     @property
+    def sizes(self) -> dict[str, int]:
+        return {file.name: file.size for file in self.files} | {file.name: file.size for file in self.side_files}
+
+    @property
     def size(self) -> int:
-        return sum(file.size for file in self.files) + sum(file.size for file in self.side_files)
+        return sum(self.sizes.values())
 
     def with_notes(self, notes: Iterable[Note]) -> "Plan":
         return replace(self, notes=[*self.notes, *notes])

@@ -40,7 +40,9 @@ READ_AHEAD_RANGE = 1024  # the records of one byte range that is being fetched
 
 UPLOAD_CLIENT = 26 * MiB  # imported to check the login, so it is held during the conversion too
 LFS_UPLOAD = 12 * MiB  # LFS streams a file, so it is used wherever the hub allows
-XET_UPLOAD = 1024 * MiB  # Xet holds several blocks of 64 MiB, and an index that grows with the upload
+XET_UPLOAD = 416 * MiB  # four blocks of 64 MiB, what the allocator keeps, and one shard of an earlier upload's index
+XET_SENT_CHUNK = 600  # each chunk of the file that is being sent. 220 are in use, and freed tables may stay resident
+XET_INDEXED_CHUNK = 48  # each chunk of the whole upload, in the index that spares sending one twice
 INLINE_UPLOAD_COPIES = 5  # of a file inside the commit's request: as bytes, as base64, as JSON, and joined
 
 # A source's table of tensors

@@ -4,9 +4,11 @@ import os
 import sys
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.notes import Note
-from streamconv.core.plans import Budget, SideFile, WeightsFile
+from streamconv.core.plans import Budget, Plan, SideFile, WeightsFile
 from streamconv.core.sources import Sources
 from streamconv.core.tensors import Computed, Part, Recipe, Stored, op_scratch
 from streamconv.core.views import Shape
@@ -24,6 +26,8 @@ _SMALL_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
 MOST_WORKERS = 16
 MOST_TO_REOPEN = 5000  # tensors in a shard that the safetensors library checks
 LARGEST_BY_LFS = 50 * 10**9  # the hub takes a larger file only through Xet
+XET_CHUNK = 64 << 10  # on average
+_WITHOUT_UPLOAD = ", or leave out --push-to-hub"
 _LARGEST_INLINE = 10 * MiB  # a file up to this size may travel inside the commit's own request
 
 
@@ -51,13 +55,21 @@ def make_budget(
         idle=max(needs.idle, upload, costs.FINISHING),
         scratch=needs.scratch + scratch,
     )
-    other_way = ", or leave out --push-to-hub" if upload else ", or --tokenizer none" if tokenizer else ""
+    other_way = _WITHOUT_UPLOAD if upload else ", or --tokenizer none" if tokenizer else ""
     return _fit(needs, options, process.baseline(), other_way=other_way)
 
 
 def for_baseline(budget: Budget, options: Options, baseline: Baseline) -> Budget:
     """Return the same job's budget for a process with this baseline, or raise if --max-memory is too small for it."""
     return budget if baseline == budget.baseline else _fit(budget.needs, options, baseline)
+
+
+def with_room_for_xet(plan: Plan, options: Options) -> Plan:
+    """Return the plan with a budget for an upload through Xet, or raise if --max-memory is too small."""
+    needs = plan.budget.needs._replace(idle=upload_memory(plan.files, plan.side_files, by_xet=True))
+    budget = _fit(needs, options, plan.budget.baseline, other_way=f" for the upload through Xet{_WITHOUT_UPLOAD}")
+    notes = [note for note in plan.notes if note.kind != "memory"] + notes_on_growth(options, budget, "the upload")
+    return replace(plan, budget=budget, notes=notes)
 
 
 def _fit(needs: Needs, options: Options, baseline: Baseline, *, other_way: str = "") -> Budget:
@@ -97,7 +109,8 @@ def memory_limit(options: Options, least: int, wanted: int, other_way: str = "")
     least += process.baseline(with_jitter=True).running - counted.running
     minimum = memory_size(least).replace(" ", "")
     cause = f"{limit / MiB:.4g} MiB is too small: the minimum here is {minimum}"
-    raise ResourceError("--max-memory", cause, f"Give --max-memory {minimum} or more{other_way}.")
+    advice = f"Give --max-memory {minimum} or more{other_way}."
+    raise ResourceError("--max-memory", cause, advice, arguments=["--max-memory", minimum])
 
 
 def notes_on_growth(options: Options, budget: Budget, needer: str) -> list[Note]:
@@ -131,12 +144,15 @@ def needs_of(sources: Sources, recipes: Iterable[Recipe], options: Options, *, v
     )
 
 
-def upload_memory(files: Iterable[WeightsFile], side_files: Iterable[SideFile]) -> int:
-    """Return the bytes that uploading these files takes, beside the hub's client."""
+def upload_memory(files: Iterable[WeightsFile], side_files: Iterable[SideFile], *, by_xet: bool = False) -> int:
+    """Return the bytes that uploading these files takes, beside the hub's client. Xet is used only where it must be."""
     side_sizes = [file.size for file in side_files]
-    largest = max([*side_sizes, *(file.size for file in files)])
-    inline = sum(size for size in side_sizes if size <= _LARGEST_INLINE)
-    return (costs.XET_UPLOAD if largest > LARGEST_BY_LFS else costs.LFS_UPLOAD) + costs.INLINE_UPLOAD_COPIES * inline
+    sizes = [*side_sizes, *(file.size for file in files)]
+    inline = costs.INLINE_UPLOAD_COPIES * sum(size for size in side_sizes if size <= _LARGEST_INLINE)
+    if not by_xet and max(sizes) <= LARGEST_BY_LFS:
+        return inline + costs.LFS_UPLOAD
+    chunks = (costs.XET_SENT_CHUNK * max(sizes) + costs.XET_INDEXED_CHUNK * sum(sizes)) // XET_CHUNK
+    return inline + costs.XET_UPLOAD + chunks
 
 
 def require_room_to_plan(sources: Sources) -> None:

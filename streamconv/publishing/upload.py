@@ -1,6 +1,5 @@
 """--push-to-hub: check the login, and upload the finished model's files, and nothing else in its folder."""
 
-import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -10,23 +9,27 @@ from typing import Any, NamedTuple, TypeVar
 from streamconv.core.notes import Note
 from streamconv.core.plans import Plan
 from streamconv.errors import ConfigError, ResourceError, StreamconvError, causes
-from streamconv.planning.budget import LARGEST_BY_LFS
+from streamconv.memory.process import return_freed_memory
+from streamconv.options import Options
+from streamconv.publishing import xet
 from streamconv.publishing.destination import Destination
 from streamconv.publishing.model_card import CARD, FIX_THE_CARD, checked_card
 from streamconv.publishing.model_files import is_entry_point, model_folder, model_folders, publishing_order
+from streamconv.storage.remote.failures import (
+    CHECK_THE_PACKAGES,
+    describe,
+    describe_response,
+    importing_a_client,
+    is_of_the_network,
+    response_of,
+)
 from streamconv.storage.remote.retries import BUSY, LONGEST_WAIT, PAUSES, asked_wait, tell_of_wait
 from streamconv.support.background import Background, pause
 
-_XET_SETTINGS = {  # with which Xet stays within its estimate
-    "HF_XET_HIGH_PERFORMANCE": "0",
-    "HF_XET_HP": "0",
-    "HF_XET_FIXED_UPLOAD_CONCURRENCY": "2",
-    "HF_XET_MAX_CONCURRENT_UPLOADS": "2",  # the same, in older versions
-}
 _MOST_IN_A_QUESTION = 256  # files, as in the hub's own client
+_BINARY_SAMPLE = "AAAA"  # of a file's first bytes, in base64
 _NOT_ALLOWED = (401, 403)
 _NO_REPOSITORY = (*_NOT_ALLOWED, 404)
-_TRY_LATER = "Check the connection and the hub's status."
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 _Result = TypeVar("_Result")
 
@@ -45,21 +48,22 @@ class CommitChange(NamedTuple):
 
 
 class Upload:
-    """An upload to one repository. Call `check` before converting, and `commit` once the files are published."""
+    """An upload to one repository. Call `check_card` and `prepare` before converting, and `commit` after publishing."""
 
     def __init__(self, repo_id: str, *, public: bool) -> None:
         """Check the name and the write access now, so that neither fails after an hour of converting."""
-        from huggingface_hub import HfApi, constants, get_token
-        from huggingface_hub.utils import validate_repo_id
+        with importing_a_client(repo_id):
+            from huggingface_hub import HfApi, constants, get_token
+            from huggingface_hub.utils import validate_repo_id
 
-        self.api, self.public = HfApi(), public
+        self.api, self.public, self.url, self.by_xet = HfApi(), public, "", False
         if constants.HF_HUB_OFFLINE:
             raise ResourceError(repo_id, "HF_HUB_OFFLINE is set, so nothing can be uploaded", "Unset it.")
-        if not get_token():
-            raise ResourceError(repo_id, "you are not logged in to the hub", _LOG_IN)
         with _hub_errors(repo_id, "is not a valid repository name", "Write it as OWNER/NAME."):
             validate_repo_id(repo_id)
-        with _hub_errors(repo_id, "the hub did not accept the login", _LOG_IN):
+        with _hub_errors(repo_id, "cannot be uploaded to"):
+            if not get_token():
+                raise ResourceError(repo_id, "you are not logged in to the hub", _LOG_IN)
             user = _ask(self.api.whoami)
             self.repo_id = repo_id if "/" in repo_id else f"{user['name']}/{repo_id}"
             refusal = why_not_writable(user, self.repo_id) or _uploaders.call(self._hubs_refusal)
@@ -72,18 +76,61 @@ class Upload:
 
         url = f"{self.api.endpoint}/api/models/{self.repo_id}/auth-check/write"
         answer = get_session().get(url, headers=build_hf_headers(), timeout=20)
-        return "the hub says that the login may not write to it" if answer.status_code == 403 else None
+        if answer.status_code != 403:
+            return None
+        return f"the hub says that the login may not write to it ({describe_response(answer)})"
 
-    def check(self, plan: Plan, destination: Destination) -> None:
-        """Refuse a model card that the hub rejects, and files that it would drop, before anything is sent."""
-        card = checked_card(plan, self.repo_id)
-        with _hub_errors(self.repo_id, "the hub could not check the upload", _TRY_LATER):
-            if card is not None:
-                answer = self._post("validate-yaml", {"content": card, "repoType": "model"}, expected=(400,))
-                if answer.status_code == 400:
-                    faults = [str(error.get("message")) for error in answer.json().get("errors", [])]
-                    raise ConfigError(CARD, "the hub rejects this model card's metadata:", FIX_THE_CARD, faults)
-            self._require_none_ignored(list(_files(plan, destination)), _gitignore(plan), expected=_NO_REPOSITORY)
+    def check_card(self, plan: Plan) -> None:
+        """Refuse a model card that has a local path, or that the hub rejects."""
+        if (card := checked_card(plan, self.repo_id)) is None:
+            return
+        with _hub_errors(self.repo_id, "the hub could not check the model card"):
+            answer = self._request("POST", "validate-yaml", {"content": card, "repoType": "model"}, expected=(400,))
+            if answer.status_code == 400:
+                faults = [str(error.get("message")) for error in answer.json().get("errors", [])]
+                faults = faults or [describe_response(answer)]
+                raise ConfigError(CARD, "the hub rejects this model card's metadata:", FIX_THE_CARD, faults)
+
+    def takes_only_xet(self, plan: Plan) -> bool | None:
+        """Ask the repository how it takes the plan's files, and refuse any that it would drop. None if it is new."""
+        with _hub_errors(self.repo_id, "the hub could not check the upload"):
+            modes = self._upload_modes(
+                plan.sizes,
+                _gitignore(plan),
+            )
+        return "xet" in modes if modes else None
+
+    def prepare(self, plan: Plan, options: Options) -> Plan:
+        """Create the repository, since only then does the hub say how it takes files. Return the plan for that."""
+        with _hub_errors(self.repo_id, "the repository could not be created"):
+            self.url = str(_ask(partial(self.api.create_repo, self.repo_id, private=not self.public, exist_ok=True)))
+        takes_only_xet = self.takes_only_xet(plan)
+        self.choose_transport(plan, takes_only_xet)
+        return xet.planned_for(plan, options, takes_only_xet)
+
+    def choose_transport(self, plan: Plan, takes_only_xet: bool | None) -> None:
+        """Choose Xet where LFS will not do, and refuse if the client then cannot use it."""
+        from huggingface_hub import CommitOperationAdd
+
+        if why := xet.why_needed(plan, takes_only_xet):
+            xet.require_available(self.repo_id, why)
+            self.by_xet = True
+            self._require_xet_access()
+        if takes_only_xet:  # a client that is too old for that fails on even an empty file, which is never sent
+            empty = [CommitOperationAdd("model.safetensors", b"")]
+            cause = "takes only Xet, and the installed huggingface_hub cannot upload to it"
+            with _hub_errors(self.repo_id, cause, "Run: pip install -U huggingface_hub"):
+                _ask(partial(self.api.preupload_lfs_files, self.repo_id, empty))
+
+    def _require_xet_access(self) -> None:
+        """Ask for the access that hf_xet will ask for, since it leaves out the hub's reason for a refusal."""
+        with _hub_errors(self.repo_id, "the hub gives no access to Xet"):
+            self._request("GET", f"models/{self.repo_id}/xet-write-token/main", expected=self._if_new)
+
+    @property
+    def _if_new(self) -> Collection[int]:
+        """The statuses that only mean that the repository is yet to be created."""
+        return () if self.url else _NO_REPOSITORY
 
     def commit(self, plan: Plan, destination: Destination) -> tuple[str, list[Note]]:
         """Upload the published files, and return the repository's URL and notes.
@@ -91,9 +138,9 @@ class Upload:
         This also deletes the files of an earlier model that would mislead a loader of this one.
         """
         files, gitignore = _files(plan, destination), _gitignore(plan)
-        with _hub_errors(self.repo_id, "the upload failed", _TRY_LATER), _transport_for(list(files.values())):
-            url = _ask(partial(self.api.create_repo, self.repo_id, private=not self.public, exist_ok=True))
-            self._require_none_ignored(list(files), gitignore)  # the repository may be new, or have changed
+        with _hub_errors(self.repo_id, "the upload failed"), xet.transport(plan, by_xet=self.by_xet):
+            # The .gitignore may have changed during the conversion.
+            self._upload_modes({name: path.stat().st_size for name, path in files.items()}, gitignore)
             present = self._listing()
             stale = stale_files(present, list(files)) if destination.is_folder else []
             commits = plan_commits(list(files), stale, present)
@@ -102,29 +149,29 @@ class Upload:
             for number, changes in enumerate(commits, 1):
                 part = f" ({number} of {len(commits)})" if len(commits) > 1 else ""
                 self._make_commit(changes, files, sent, f"Upload the model with streamconv{part}")
-        if stale:
-            return str(url), [
-                Note("files", f"Removed from the repository, whose history keeps them: {', '.join(stale)}")
-            ]
-        return str(url), []
+        removed = Note("files", f"Removed from the repository, whose history keeps them: {', '.join(stale)}")
+        return self.url, [removed] if stale else []
 
-    def _require_none_ignored(self, names: list[str], gitignore: str | None, expected: Collection[int] = ()) -> None:
-        """Refuse files that a .gitignore on the hub matches, which the client would silently skip.
+    def _upload_modes(self, sizes: dict[str, int], gitignore: str | None) -> set[str]:
+        """Return the ways in which the hub takes such files. Refuse those that the client would silently skip.
 
-        No public call gives that answer, so this asks as the client does before it uploads an empty file.
+        No public call gives those answers, so this asks as the client does before it uploads a binary file.
         """
         rules = {} if gitignore is None else {"gitIgnore": gitignore}
-        ignored: list[str] = []
-        for start in range(0, len(names), _MOST_IN_A_QUESTION):
-            files = [{"path": name, "sample": "", "size": 0} for name in names[start : start + _MOST_IN_A_QUESTION]]
-            answer = self._post(f"models/{self.repo_id}/preupload/main", {"files": files} | rules, expected)
-            if answer.status_code not in expected:
-                ignored += (file["path"] for file in answer.json()["files"] if file["shouldIgnore"])
+        files = [{"path": name, "sample": _BINARY_SAMPLE, "size": size} for name, size in sizes.items()]
+        answers: list[dict[str, Any]] = []
+        for start in range(0, len(files), _MOST_IN_A_QUESTION):
+            question = {"files": files[start : start + _MOST_IN_A_QUESTION], "supportsXetUploadMode": True} | rules
+            answer = self._request("POST", f"models/{self.repo_id}/preupload/main", question, expected=self._if_new)
+            if answer.status_code not in self._if_new:
+                answers += answer.json()["files"]
+        ignored = [file["path"] for file in answers if file["shouldIgnore"]]
         if ignored:
             cause = (
                 f"the hub would drop these files, which the {'source' if rules else 'repository'}'s .gitignore matches:"
             )
             raise ResourceError(self.repo_id, cause, "Remove the lines that match them from that .gitignore.", ignored)
+        return {file["uploadMode"] for file in answers}
 
     def _make_commit(
         self, changes: list[CommitChange], files: dict[str, Path], sent: dict[str, Any], message: str
@@ -144,32 +191,39 @@ class Upload:
     def _listing(self) -> list[str]:
         return _ask(partial(self.api.list_repo_files, self.repo_id))
 
-    def _post(self, route: str, body: Mapping[str, Any], expected: Collection[int]) -> Any:
-        """Post to the hub's API and return the response. An error status raises, unless it is `expected`."""
+    def _request(
+        self, method: str, route: str, body: Mapping[str, Any] | None = None, *, expected: Collection[int]
+    ) -> Any:
+        """Call the hub's API and return the response. An error status raises, unless it is `expected`."""
         from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
-        def post() -> Any:
+        def send() -> Any:
             url = f"{self.api.endpoint}/api/{route}"
-            answer = get_session().post(url, json=body, headers=build_hf_headers(), timeout=60)
+            answer = get_session().request(method, url, json=body, headers=build_hf_headers(), timeout=60)
             if answer.status_code not in expected:
                 hf_raise_for_status(answer)
             return answer
 
-        return _ask(post)
+        return _ask(send)
 
     def _send(self, files: dict[str, Path], gitignore: str | None) -> dict[str, Any]:
         """Send the large files' bytes, which changes nothing that a loader sees. Returns each file's operation."""
-        from huggingface_hub import CommitOperationAdd, constants
+        from huggingface_hub import CommitOperationAdd
 
         preupload = partial(self.api.preupload_lfs_files, self.repo_id, free_memory=False, gitignore_content=gitignore)
 
         def send(name: str) -> Any:
+            return_freed_memory()  # of the workers, or of the last file
             operation = CommitOperationAdd(name, files[name])
             _with_retries(partial(preupload, [operation]))
             return operation
 
-        if not constants.HF_HUB_DISABLE_XET:  # each call would have buffers of its own
-            return {name: _uploaders.call(partial(send, name)) for name in files}
+        if self.by_xet:
+            try:  # one at a time, since each call has buffers of its own
+                return {name: _uploaders.call(partial(send, name)) for name in files}
+            except OSError:
+                self._require_xet_access()
+                raise
         tasks = {name: _uploaders.start(partial(send, name)) for name in files}
         try:
             return {name: task.result() for name, task in tasks.items()}
@@ -199,7 +253,7 @@ def _with_retries(call: Callable[[], _Result]) -> _Result:
         try:
             return call()
         except Exception as error:
-            response = _response(error)
+            response = response_of(error)
             if response is None or response.status_code not in BUSY:
                 raise
             seconds = asked_wait(response.status_code, response.headers) or usual_pause
@@ -210,48 +264,41 @@ def _with_retries(call: Callable[[], _Result]) -> _Result:
     return call()
 
 
-def _response(error: BaseException) -> Any:
-    responses = (getattr(each, "response", None) for each in causes(error))
-    return next((response for response in responses if response is not None), None)
-
-
 @contextmanager
-def _transport_for(paths: list[Path]) -> Iterator[None]:
-    """Make the client use LFS or Xet, whichever the plan's memory estimate assumed."""
-    from huggingface_hub import constants
-
-    was_disabled, environment = constants.HF_HUB_DISABLE_XET, {name: os.environ.get(name) for name in _XET_SETTINGS}
-    if max(path.stat().st_size for path in paths) <= LARGEST_BY_LFS:
-        constants.HF_HUB_DISABLE_XET = True
-    os.environ.update(_XET_SETTINGS)
+def _hub_errors(repo_id: str, cause: str, advice: str = "") -> Iterator[None]:
+    """Raise our error for any of the client's, with its reason. `advice` is for a failure that is not the network's."""
     try:
-        yield
-    finally:
-        constants.HF_HUB_DISABLE_XET = was_disabled
-        for name, value in environment.items():
-            del os.environ[name]
-            if value is not None:
-                os.environ[name] = value
+        with _quiet():
+            yield
+    except StreamconvError:
+        raise
+    except Exception as error:  # the client raises its HTTP library's errors, which change between its versions
+        status = getattr(response_of(error), "status_code", None)
+        if status == 401:
+            cause += ", as the hub did not accept the login"
+        if status in _NOT_ALLOWED:
+            advice = f"If that is about the login: {_LOG_IN}" if status == 403 else _LOG_IN
+        elif status and status not in BUSY:
+            advice = advice or "Fix what the hub objects to."
+        elif any(map(is_of_the_network, causes(error))) and not isinstance(error, ImportError):
+            advice = "Check the connection and the hub's status."
+        raise ResourceError(repo_id, f"{cause} ({describe(error)})", advice or CHECK_THE_PACKAGES) from None
 
 
 @contextmanager
-def _hub_errors(repo_id: str, cause: str, advice: str) -> Iterator[None]:
+def _quiet() -> Iterator[None]:
+    """Turn off the client's progress bars, and its warnings of retries, which quote signed URLs."""
+    from huggingface_hub import logging
     from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-    shown = not are_progress_bars_disabled()
+    shown, verbosity = not are_progress_bars_disabled(), logging.get_verbosity()
+    logging.set_verbosity(logging.ERROR)
     if shown:
         disable_progress_bars()
     try:
         yield
-    except StreamconvError:
-        raise
-    except Exception as error:  # the client raises its HTTP library's errors, which change between its versions
-        response = _response(error)
-        reason = type(error).__name__ if response is None else f"HTTP {response.status_code}"
-        if response is not None and response.status_code in _NOT_ALLOWED:
-            advice = _LOG_IN
-        raise ResourceError(repo_id, f"{cause} ({reason})", advice) from None  # their texts may quote the token
     finally:
+        logging.set_verbosity(verbosity)
         if shown:
             enable_progress_bars()
 

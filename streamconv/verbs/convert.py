@@ -42,8 +42,10 @@ def convert(
     output = Destination.of(planned, destination)
     meter = Meter(sum(file.size for file in planned.files), progress)
     if upload:
-        upload.check(planned, output)
+        upload.check_card(planned)
     with _staging(output, planned, options) as staging:
+        if upload:  # only now, so that a destination that is refused leaves no repository
+            planned = upload.prepare(planned, options)
         resumed = _stage(planned, staging, options, meter)
         notes = staging.publish().notes()
         seconds, url = time.perf_counter() - started, None

@@ -231,6 +231,7 @@ def test_a_vocabulary_is_no_config():
     assert Path("out/normalizer.json").read_bytes() == words.read_bytes()
 
 
+@pytest.mark.usefixtures("offline")
 def test_an_upload_is_refused_until_each_path_is_cleared_as_it_says():
     folder(PUBLIC | {"nested": {"files": ["a", "C:\\Users\\ann"]}}, {"saved.from": "/big/ann/run", "note": "kept"})
     write("in/adapter_config.json", {"base_model_name_or_path": "/home/ann/base"})

@@ -6,6 +6,8 @@ import streamconv
 from tests.support.plain import refused, write
 from tests.support.publishing import weights
 
+pytestmark = pytest.mark.usefixtures("offline")
+
 ORDINARY = """---
 base_model: owner/name
 license_link: https://example.org/data/LICENSE

@@ -14,18 +14,14 @@ from streamconv.publishing.upload import plan_commits, why_not_writable
 from tests.support.hollow import hollow_safetensors
 from tests.support.numpy_models import random_llama
 from tests.support.plain import command, refused, write
-from tests.support.servers import HubServer
+from tests.support.servers import HubServer, hub_environment
 from tests.support.shards import interrupt_when_stalled, save_shards
 
 pytestmark = pytest.mark.lengthy
 
 
-def environment(server, token=HubServer.TOKEN):
-    return {"HF_ENDPOINT": server.url, "HF_TOKEN": token, "HF_HOME": os.path.abspath("home"), "HF_HUB_DISABLE_XET": "1"}
-
-
 def push(server, *options, token=HubServer.TOKEN):
-    env = environment(server, token)
+    env = hub_environment(server, token)
     return command("convert", random_llama().resolve(), "out", "--push-to-hub", "tester/model", *options, env=env)
 
 
@@ -46,7 +42,7 @@ def test_one_file_is_uploaded_with_what_goes_beside_it():
     write("out/secrets.txt", "mine")
     arguments = ["convert", random_llama(), "out/model.pt", "--to", "llama-fused", "--push-to-hub", "tester/model"]
     with HubServer() as server:
-        done = command(*arguments, env=environment(server))
+        done = command(*arguments, env=hub_environment(server))
     assert (done.returncode, done.stderr) == (0, "")
     assert server.files == {name: Path("out", name).read_bytes() for name in ("model.pt", "config.yaml")}
 
@@ -102,6 +98,50 @@ def test_the_name_and_the_right_to_write_are_checked_before_converting(repositor
     assert not os.path.exists("out")
 
 
+SIGNED = "<Error><Message>Request has expired</Message><SignatureProvided>hunter2</SignatureProvided></Error>"
+
+
+@pytest.mark.parametrize(
+    ("route", "answer", "reason"),
+    [
+        ("/whoami", (401, {}, json.dumps({"error": f"{HubServer.TOKEN} has expired"})), "has expired"),
+        ("/auth-check", (403, {"X-Error-Message": "Approve this token"}), "Approve this token"),
+        ("/repos/create", (400, {}, '{"error": ["Name is reserved"]}'), "Name is reserved"),
+        ("/objects/batch", (403, {}, '{"message": "Storage limit reached"}'), "Storage limit reached"),
+        (
+            "/objects/batch",
+            (200, {}, '{"objects": [{"oid": "0", "size": 1, "error": {"code": 422, "message": "Too big"}}]}'),
+            "Too big",
+        ),
+        ("/lfs/", (403, {}, SIGNED), "Request has expired"),
+        (
+            "/commit/",
+            (400, {"Content-Type": "text/plain"}, "See https://u:hunter2@hub/a?x=hunter2 now"),
+            "https://hub/a now",
+        ),
+    ],
+)
+def test_a_failure_has_the_hubs_reason_and_no_credential(route, answer, reason):
+    with HubServer() as server:
+        server.intercept = lambda request: answer if route in request.route else None
+        done = push(server)
+    assert (done.returncode, reason in done.stderr) == (1, True)
+    assert "hunter2" not in done.stderr
+    assert HubServer.TOKEN not in done.stderr
+
+
+def test_a_token_that_no_header_can_carry_stays_out_of_the_error():
+    with HubServer() as server:
+        done = push(server, token="hunter2\x0bhunter3")
+    assert (done.returncode, "hunter" in done.stderr, "Traceback" in done.stderr) == (1, False, False)
+
+
+def test_a_destination_that_is_refused_leaves_no_repository():
+    write("out/model.safetensors", "old")
+    with HubServer() as server:
+        assert (push(server).returncode, server.created) == (1, None)
+
+
 def test_a_failed_upload_keeps_the_local_result():
     write("out/pytorch_model.bin", "old")
     with HubServer(failing=True) as server:
@@ -121,7 +161,9 @@ def test_the_repositorys_gitignore_is_found_before_converting():
 
 def test_a_gitignore_that_appears_while_converting_deletes_nothing():
     with HubServer(files=["pytorch_model.bin"]) as server:
-        server.intercept = lambda _: server.files.update({".gitignore": b"config.json"} if server.created else {})
+        server.intercept = lambda _: server.files.update(
+            {".gitignore": b"config.json"} if os.path.exists("out") else {}
+        )
         done = push(server)
     assert (done.returncode, server.history, server.blobs) == (1, [], {})
     assert ".gitignore matches:\n  config.json\n" in done.stderr
@@ -132,7 +174,7 @@ def test_old_weights_stay_until_the_hub_has_the_new_ones():
     with HubServer(files=old) as server:
         server.dropped = ["model-00001-of-00100.safetensors"]
         arguments = ["convert", save_shards(1, 100), "out", "--max-shard-size", "300", "--push-to-hub", "tester/model"]
-        done = command(*arguments, env=environment(server))
+        done = command(*arguments, env=hub_environment(server))
     assert (done.returncode, f"left out these files:\n  {server.dropped[0]}\n" in done.stderr) == (1, True)
     assert server.files.keys() >= set(old)
 
@@ -142,7 +184,7 @@ def test_a_card_that_the_hub_rejects_is_found_before_converting():
     write(f"{source}/config.json", {"architectures": ["Custom"]})
     write(f"{source}/README.md", "---\nbase_model: ./base\n---\n")
     with HubServer() as server:
-        done = command("convert", source, "out", "--push-to-hub", "tester/model", env=environment(server))
+        done = command("convert", source, "out", "--push-to-hub", "tester/model", env=hub_environment(server))
     assert (done.returncode, server.created, os.path.exists("out")) == (1, None, False)
     assert "base_model is no model id" in done.stderr
 
@@ -153,7 +195,7 @@ def test_many_shards_go_in_several_commits_and_no_loader_finds_half_a_model():
     with HubServer(files=[index, *old]) as server:
         limited = iter([(429, {"Retry-After": "0.1"})])
         server.intercept = lambda request: next(limited, None) if "/commit/" in request.route else None
-        done = command(*arguments, env=environment(server))
+        done = command(*arguments, env=hub_environment(server))
     assert done.returncode == 0
     assert server.files == {path.name: path.read_bytes() for path in Path("out").iterdir()}
     assert all(changes < 100 for changes, _ in server.history)
@@ -161,14 +203,14 @@ def test_many_shards_go_in_several_commits_and_no_loader_finds_half_a_model():
 
 
 def test_the_peak_covers_the_upload_and_keeps_to_the_plan():
-    """Xet is not switched off here, and a file that travels inside the commit takes more than converting does."""
+    """A file that travels inside the commit takes more than converting does."""
     hollow_safetensors("in/model.safetensors", {"weight": [500, 1000]})
     write("in/config.json", {"architectures": ["Custom"]})
     write("in/notes.txt", "x" * 9_000_000)
     measure = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.executable, sys.argv[1:]), 0)[2].ru_maxrss)"
     arguments = [sys.executable, "-m", "streamconv", "convert", "in", "out", "--json", "--push-to-hub", "tester/model"]
     with HubServer() as server:
-        env = os.environ | environment(server) | {"HF_HUB_DISABLE_XET": ""}
+        env = os.environ | hub_environment(server)
         output = subprocess.check_output([sys.executable, "-c", measure, *arguments], env=env, text=True)
     summary, _, kilobytes = output.rstrip().rpartition("\n")
     summary = json.loads(summary)
@@ -177,6 +219,7 @@ def test_the_peak_covers_the_upload_and_keeps_to_the_plan():
     assert summary["peak_rss"] <= summary["projected_peak_rss"] <= summary["max_memory"] == 128 << 20
 
 
+@pytest.mark.usefixtures("offline")
 def test_a_file_too_large_for_lfs_needs_more_memory_and_the_plan_says_so():
     hollow_safetensors("in.safetensors", {"weight": [30_000, 1_000_000]})
     plan = streamconv.plan("in.safetensors", push_to_hub="tester/model")
@@ -189,10 +232,12 @@ def test_a_file_too_large_for_lfs_needs_more_memory_and_the_plan_says_so():
 def test_ctrl_c_ends_a_stalled_upload_and_the_same_command_resumes_it():
     arguments = ["convert", save_shards(1, 4), "out", "--max-shard-size", "300", "--push-to-hub", "tester/model"]
     with HubServer() as server:
-        said = interrupt_when_stalled(server, lambda request: request.command == "PUT", arguments, environment(server))
+        said = interrupt_when_stalled(
+            server, lambda request: request.command == "PUT", arguments, hub_environment(server)
+        )
     assert "The model is complete in out. The same command resumes" in said
     with HubServer() as server:
-        done = command(*arguments, "--json", env=environment(server))
+        done = command(*arguments, "--json", env=hub_environment(server))
     assert (done.returncode, json.loads(done.stdout)["bytes_written"]) == (0, 0)
     assert server.files == {path.name: path.read_bytes() for path in Path("out").iterdir()}
     assert not os.path.exists(".out.streamconv-partial")
@@ -210,7 +255,7 @@ print(result.url, *result.plan.notes, sep="\\n")
 
 def upload(server, plan):
     """In a process of its own, since the client reads the hub's address when it is imported."""
-    env = os.environ | environment(server) | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    env = os.environ | hub_environment(server) | {"PYTHONPATH": str(Path(__file__).parents[2])}
     script = [sys.executable, "-c", UPLOAD_A_PLAN, plan]
     return subprocess.run(script, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
 
