@@ -11,6 +11,7 @@ from streamconv.core.config import as_ids
 from streamconv.core.names import fold
 from streamconv.core.notes import Note
 from streamconv.errors import ConfigError, DataError, MismatchError, ResourceError, SourceError
+from streamconv.hf.catalogue import named_class
 from streamconv.inference import sampling
 from streamconv.inference.models.decoder import EMBEDDING, NORMED, layer_stage
 from streamconv.inference.reference import Agreement, ModelSizes, Reference, ReferenceDistance, agreement
@@ -22,6 +23,8 @@ from streamconv.support.text import file_size
 from streamconv.tokenizers.contents import VOCABULARIES
 
 _EVERYTHING = slice(0, 1 << 40)
+_GENERATING = "ForConditionalGeneration"
+_SPEAKING = ("talker.", "token2wav.", "code2wav.")  # the parts of an Omni model that its thinker does not load
 _INERT = {"local_files_only": True, "trust_remote_code": False}
 
 
@@ -47,7 +50,7 @@ def sample(where: object, folder: str, request: Request, reference: Checkpoint |
             model, device = model.to("cpu"), "cpu"
         score, continuation, notes, found = None, "", list[Note](), None
         if request.scores_text:
-            with _loading(where):
+            with _in_transformers(where):
                 tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_INERT)
             score, notes = _score(model, tokenizer, request)
             continuation = _write(model, tokenizer, request)
@@ -103,23 +106,35 @@ def _quiet_transformers() -> Iterator[Any]:
 
 
 @contextmanager
-def _loading(where: object) -> Iterator[None]:
+def _in_transformers(where: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # transformers has no family of exceptions
-        cause = f"transformers cannot load it as a causal language model: {str(error).strip().splitlines()[0]}"
+        cause = f"transformers cannot run it as a causal language model: {str(error).strip().splitlines()[0]}"
         raise SourceError(where, cause, "`sample` runs only models that continue a text.") from error
 
 
+def _model_class(transformers: Any, folder: str) -> Any:
+    """A multimodal model's own class, since AutoModelForCausalLM lacks some, and finds no place for others' towers."""
+    config = transformers.AutoConfig.from_pretrained(folder, **_INERT)
+    name = named_class(config.to_dict()) or ""
+    if "thinker_config" in config.sub_configs:  # the part of Qwen's Omni models that writes text
+        name = name.removesuffix("Model").removesuffix(_GENERATING) + f"Thinker{_GENERATING}"
+    named = getattr(transformers, name, None)
+    writes = isinstance(named, type) and issubclass(named, transformers.GenerationMixin)
+    is_multimodal = bool(config.sub_configs) and not config.is_encoder_decoder
+    return named if writes and is_multimodal else transformers.AutoModelForCausalLM
+
+
 def _load_model(where: object, transformers: Any, folder: str, dtype: Any) -> Any:
-    with _loading(where):
-        model, info = transformers.AutoModelForCausalLM.from_pretrained(
+    with _in_transformers(where):
+        model, info = _model_class(transformers, folder).from_pretrained(
             folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **_INERT
         )
     problems = [
         f"{kind}: {line}"
         for kind in ("missing", "unexpected")
-        for line in fold((name, "") for name in sorted(info[f"{kind}_keys"]))
+        for line in fold((name, "") for name in sorted(info[f"{kind}_keys"]) if not name.startswith(_SPEAKING))
     ]
     if problems:
         cause = f"its weights are not those of a {type(model).__name__}:"
@@ -132,9 +147,15 @@ def _context(model: Any) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
 
 
+def _vocabulary(model: Any) -> int:
+    """The number of tokens that it both reads and predicts. Mllama's embedding has further rows, for images."""
+    rows: int = model.get_input_embeddings().num_embeddings
+    return min(rows, getattr(model.get_output_embeddings(), "out_features", rows))
+
+
 def _encode(model: Any, tokenizer: Any, text: str) -> list[int]:
     ids: list[int] = tokenizer(text).input_ids
-    sampling.require_in_vocabulary(model.name_or_path, ids, model.get_input_embeddings().num_embeddings)
+    sampling.require_in_vocabulary(model.name_or_path, ids, _vocabulary(model))
     return ids
 
 
@@ -144,12 +165,19 @@ def _batch(model: Any, ids: Any) -> Any:
     return torch.from_numpy(ids)[None].to(model.device)
 
 
+def _forward(model: Any, ids: Any, **options: Any) -> Any:
+    with _in_transformers(model.name_or_path):  # some multimodal classes cannot do without an image
+        return model(input_ids=_batch(model, ids), **options)
+
+
 def _score(model: Any, tokenizer: Any, request: Request) -> tuple[float, list[Note]]:
     text = sampling.read_text(request.text)
     where = request.text or model.name_or_path
     ids, notes = sampling.ids_to_score(where, text, _encode(model, tokenizer, text), _context(model), fewest=2)
     loss = TokenLoss(ids)
-    for token, logits in enumerate(model(_batch(model, ids)).logits[0]):
+    # PaliGemma lets each token of a prompt see the later ones, so the text is marked as its answer.
+    options = {"token_type_ids": _batch(model, ids * 0 + 1)} if model.config.model_type == "paligemma" else {}
+    for token, logits in enumerate(_forward(model, ids, **options).logits[0]):
         loss.logits(slice(token, token + 1), _EVERYTHING, logits[None].float().cpu().numpy())
     score = perplexity(loss.losses)
     if math.isnan(score):
@@ -186,13 +214,13 @@ def _write(model: Any, tokenizer: Any, request: Request) -> str:
 
 
 def _compare(model: Any, file: Checkpoint) -> tuple[Agreement, list[Note]]:
-    config, embedding = model.config.get_text_config(), model.get_input_embeddings()
+    config = model.config.get_text_config()
     layers = config.num_hidden_layers
-    sizes = ModelSizes(embedding.num_embeddings, config.hidden_size, layers, positions=_context(model))
+    sizes = ModelSizes(_vocabulary(model), config.hidden_size, layers, positions=_context(model))
     reference = Reference(file, sizes, BoxReader(mmap=True))
     distances = [ReferenceDistance(reference, text) for text in reference.texts]
     for text, distance in zip(reference.texts, distances, strict=True):
-        out = model(_batch(model, text.ids), output_hidden_states=True)
+        out = _forward(model, text.ids, output_hidden_states=True)
         # transformers keeps the last layer's output only after the final norm.
         stages = [EMBEDDING, *map(layer_stage, range(layers - 1)), NORMED]
         for stage, hidden in zip(stages, out.hidden_states, strict=False):
