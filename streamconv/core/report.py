@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 
 from msgspec import Struct
@@ -92,9 +92,9 @@ class Report(Struct, frozen=True):
             lines += [f"{status.value}: {line}" for line in fold(self.with_status(status).items())]
         return lines
 
-    def require_clean(self, where: object, cause: str, advice: str) -> None:
+    def require_clean(self, where: object, cause: str, advice: str, arguments: Sequence[str] = ()) -> None:
         """Raise a `MismatchError` that lists the faults, if there are any."""
         if problems := self.problems():
-            error = MismatchError(where, cause, advice, problems)
+            error = MismatchError(where, cause, advice, problems, arguments)
             error.report = self
             raise error

@@ -15,6 +15,12 @@ def named_modules(auto_map: object) -> list[str]:
     return sorted({f"{module}.py" for module in _CLASS.findall(str(auto_map))})
 
 
+def named_model_classes(auto_map: object) -> set[str]:
+    """The model classes that an `auto_map` names, without their modules and repositories."""
+    entries = auto_map.items() if isinstance(auto_map, dict) else ()
+    return {str(dotted).rpartition(".")[2] for auto_class, dotted in entries if str(auto_class).startswith("AutoModel")}
+
+
 def code_files(auto_map: object, *folders: Place) -> dict[str, File | None]:
     """Each module, and each vocabulary that one opens, from the first folder that has it. None where none has."""
     files: dict[str, File | None] = {}

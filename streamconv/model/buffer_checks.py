@@ -19,7 +19,7 @@ _COSINES = re.compile(r"cos(?:_[a-z]+)?$")
 
 def buffer_checks(model: Model) -> list[Check]:
     """A check for each stored RoPE table and mask that the config speaks of, unless --drop discards it."""
-    if model.unchecked:
+    if not model.is_transformers_own:
         return []
     checks = {}
     for name, tensor in model.source.checkpoint.tensors.items():

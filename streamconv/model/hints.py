@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from math import prod
 
+from streamconv.architectures import ARCHITECTURES
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.names import with_wildcards
 from streamconv.core.report import Report
@@ -13,6 +14,8 @@ from streamconv.core.views import Shape
 from streamconv.formats.discovery.trainer_state import is_weight
 from streamconv.hf import catalogue
 from streamconv.hf.config import HfConfig
+from streamconv.model.libraries import library_of
+from streamconv.model.model import Model
 
 _PEFT = re.compile(r"(^|\.)(lora_[AB]|lora_embedding_[AB]|base_layer|modules_to_save)(\.|$)")
 # What a trainer keeps beside a model, and the model never calls.
@@ -24,7 +27,9 @@ _UNMERGED = (
     "This is a PEFT model with its adapters unmerged. Save the adapter with save_pretrained(), and give that as --lora "
     "with its base as the source; or save the model after merge_and_unload()."
 )
-_PLAIN = "--from none writes them as plain tensors, with no config."
+_PLAIN = " --from none writes them as plain tensors, with no config."
+_UNCHECKED = " If your program does load them as they are, --unchecked writes them with their config."
+_MOST_GAPS = 8
 
 
 def is_peft_state(names: Iterable[str]) -> bool:
@@ -38,7 +43,8 @@ def is_a_counter(name: str, tensors: Mapping[str, Tensor]) -> bool:
 
 
 def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint, hf_config: HfConfig | None = None) -> str:
-    """The likeliest way out of the faults in a report."""
+    """The likeliest way out of the faults in a report. With an `hf_config`, none is advised that would lose it."""
+    plain = _PLAIN if hf_config is None else ""
     extras, lacks = list(report.unexpected), bool(report.missing or report.unreadable)
     kinds = {conflict.kind for conflict in report.conflicts}
     if is_peft_state(extras):
@@ -46,20 +52,18 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint, hf_co
     if checkpoint.if_missing and (report.missing or "tensors" in kinds):
         return checkpoint.if_missing
     if extras and lacks:
-        return f"Names that are another code base's need a layout: see docs/layouts.md. {_PLAIN}"
+        return f"Names that are another code base's need a layout: see docs/layouts.md.{plain}"
     if extras and all(_is_apart(name, report) for name in extras):
         flags = " ".join(dict.fromkeys(f"--drop '{_pattern(name)}'" for name in extras))
         return f"{model_class} has no such part. If you want that class alone, give {flags}"
     if extras and all(is_a_counter(name, checkpoint.tensors) for name in extras):
         flags = " ".join(dict.fromkeys(f"--drop '{with_wildcards(name)}'" for name in extras))
         unused = f"Only if the model's code did not compute with them, give {flags}"
-        return f"{model_class} has no such buffers. {_PLAIN} {unused}"
+        return f"{model_class} has no such buffers.{plain} {unused}"
     if extras:
-        return f"A model that has these would give other outputs than {model_class}. {_PLAIN}"
+        return f"A model that has these would give other outputs than {model_class}.{plain}"
     if lacks and any(name in checkpoint.tensors for name in report.missing):
-        return (
-            f"--keep or --drop discards tensors that {model_class} needs. With --from none the rest are plain tensors."
-        )
+        return f"--keep or --drop discards tensors that {model_class} needs.{plain}"
     if not lacks and kinds == {"set"}:
         return "Correct or remove that --set. It edits the config, and cannot resize tensors."
     defaults = hf_config.omitted if hf_config else {}
@@ -68,7 +72,19 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint, hf_co
         return f"The config omits sizes, for which transformers takes its defaults. Give the model's own, as {flags}"
     if not lacks and "vocab_size" in report.keys:
         return "If the embedding was resized after the config was saved, give its rows as --set vocab_size=N"
-    return f"The checkpoint is incomplete, or the config is another model's. Check that both are of one run. {_PLAIN}"
+    return f"The checkpoint is incomplete, or the config is another model's. Check that both are of one run.{plain}"
+
+
+def offer_of_unchecked(model: Model) -> tuple[str, list[str]]:
+    """The advice that offers --unchecked, and that option as an argument if it is the likely way out.
+
+    It is, where a library's folder that no option has changed has a few tensors more or fewer than the catalogue says.
+    """
+    source, report = model.source, model.report
+    is_untouched = library_of(source) and not (source.discarded or source.overrides or source.configs.given)
+    is_another_model = report.conflicts or report.wrong_shape or (report.missing and report.unexpected)
+    may_have_gaps = model.model_type not in ARCHITECTURES and len(report.problems()) <= _MOST_GAPS
+    return _UNCHECKED, ["--unchecked"] if is_untouched and may_have_gaps and not is_another_model else []
 
 
 def what_would_fit(config: HfConfig, shapes: Mapping[str, Shape], report: Report, *, quantized: bool) -> str | None:

@@ -25,6 +25,8 @@ from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.model.libraries import Library, Loader
 from streamconv.model.source import Source
 
+WAIVED = "--unchecked allows that its tensors do not fit that class"  # one of the reasons in `Model.unchecked`
+
 
 class AdapterMerge(Struct, frozen=True, kw_only=True):
     """What --lora has done to a model."""
@@ -71,6 +73,13 @@ class Model(Struct, frozen=True, kw_only=True, dict=True):
     def has_class(self) -> bool:
         """Whether a layout or a config says which transformers class it is, so that it has a `class_config`."""
         return self.is_mapped or self.hf_config is not None
+
+    @property
+    def is_transformers_own(self) -> bool:
+        """Whether the code that will run it is known to be transformers', so that we can tell what that code reads."""
+        return self.is_mapped or (
+            self.unchecked in (None, WAIVED) and not (self.hf_config or HfConfig()).has_custom_code
+        )
 
     @property
     def is_plain(self) -> bool:

@@ -10,16 +10,22 @@ from streamconv.core.config import Config
 from streamconv.core.notes import Note
 from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import copy_of
-from streamconv.errors import LayoutError, SourceError
+from streamconv.errors import LayoutError, MismatchError, SourceError
 from streamconv.layout.matcher import Match
 from streamconv.model.buffer_checks import buffer_checks
 from streamconv.model.config_sources import base_model_type
 from streamconv.model.detect_layout import Detected
 from streamconv.model.from_layout import read_through_layout, states_head_count
 from streamconv.model.libraries import enclosing_library, library_of, pipeline_library
-from streamconv.model.model import Model
+from streamconv.model.model import WAIVED, Model
 from streamconv.model.source import Source
-from streamconv.model.validate import refuse_if_doubtful, validate
+from streamconv.model.validate import validate
+from streamconv.model.validate_unchecked import refuse_if_doubtful
+
+_ALWAYS_CHECKED = (
+    "--unchecked does not apply: it writes tensors only as they are arranged, and a trainer's layout, --to, GGUF and "
+    "`sample` need every tensor in its place."
+)
 
 
 class NoLayoutError(LayoutError):
@@ -46,7 +52,7 @@ def resolve(source: Source, purpose: Purpose, detect: Callable[[Source], Detecte
         return _plain(source)
     matched, found = detect(source)
     if found and (purpose is Purpose.REARRANGE or _needs_its_layout(matched, found, to)):
-        return _with_buffer_checks(read_through_layout(matched, found, to))
+        return _with_buffer_checks(_mapped(matched, found, to))
     if purpose is Purpose.REARRANGE:
         raise _fits_no_layout(source)
     source.require_readable()
@@ -57,7 +63,7 @@ def resolve(source: Source, purpose: Purpose, detect: Callable[[Source], Detecte
     result = validate(source, loaded_by, found, by_catalogue=purpose is not Purpose.LOAD)
     if source.keeps_names and (result.renamed or result.model.report.problems()):
         return _plain(source)
-    if result.model.unchecked and purpose is Purpose.WRITE and loaded_by is None:
+    if result.model.unchecked not in (None, WAIVED) and purpose is Purpose.WRITE and loaded_by is None:
         refuse_if_doubtful(result.model)
     return _with_buffer_checks(replace(result.accepted(), library=library))
 
@@ -70,6 +76,15 @@ def resolve_component(source: Source, folder: str) -> Model:
         raise SourceError(source.where, "has no config of its library beside it", "Fetch or save the folder again.")
     library = replace(library, weights=replace(library.weights, folder=folder))
     return replace(validate(source, library).accepted(), library=library)
+
+
+def _mapped(source: Source, found: Match, to: str) -> Model:
+    try:
+        return read_through_layout(source, found, to)
+    except MismatchError as error:
+        if source.may_be_unchecked:
+            error.advice += f" {_ALWAYS_CHECKED}"
+        raise
 
 
 def _needs_its_layout(source: Source, found: Match, to: str) -> bool:

@@ -38,6 +38,7 @@ class Source(Struct, frozen=True, kw_only=True):
     hf_config: HfConfig | None  # the config that names its class, without what dequantizing has undone
     overrides: dict[str, Any]  # what --set says of its config
     ignored_keys: tuple[str, ...]  # by --ignore-key
+    may_be_unchecked: bool  # --unchecked: it is written even if its tensors do not fit its class
     tensors: Mapping[str, Tensor]
     unreadable: dict[str, str]
     discarded: Collection[str]  # by --drop and --keep
@@ -112,6 +113,7 @@ def read_source(checkpoint: Checkpoint, options: Options, folder: str = "") -> S
         hf_config=hf_config,
         overrides=options.set | in_its_file,
         ignored_keys=options.ignore_key,
+        may_be_unchecked=options.unchecked,
         tensors=tensors,
         unreadable={name: why for name, why in checkpoint.unreadable.items() if name not in asked},
         discarded=asked,

@@ -1,6 +1,5 @@
 """Validate weights against the class that their config names: by the catalogue, and exactly if we know the class."""
 
-import re
 from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
@@ -10,32 +9,28 @@ from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import HEAD
 from streamconv.core.compact import Derived, is_identity
 from streamconv.core.config import Config, Value, as_set
-from streamconv.core.file_names import CONFIG
 from streamconv.core.names import LAYER, fold
 from streamconv.core.notes import Conflict, Note
 from streamconv.core.prefixes import find_prefix, plain_names, shared_first_module
 from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import Recipe, copy_of, shapes_of
-from streamconv.errors import ReadOptionError
+from streamconv.core.views import Shape
 from streamconv.hf import catalogue
 from streamconv.hf.config import HfConfig, normalized
 from streamconv.hf.config_checks import ConfigFault, auto_class_conflicts, default_conflicts, layer_list_conflicts
-from streamconv.hf.custom_code import named_modules
+from streamconv.hf.custom_code import named_model_classes
 from streamconv.layout.matcher import Match
 from streamconv.layout.ties import stored_once
 from streamconv.model import quantization
-from streamconv.model.hints import for_mismatch, is_a_counter, is_peft_state, what_would_fit
+from streamconv.model.hints import for_mismatch, is_a_counter, is_peft_state, offer_of_unchecked, what_would_fit
 from streamconv.model.libraries import Library
-from streamconv.model.model import Model
+from streamconv.model.model import WAIVED, Model
 from streamconv.model.source import Source
 from streamconv.model.validate_exact import validate_exact
-from streamconv.support.text import MiB
 
 _CUSTOM_CODE = "it has code of its own"
+_MOST_NOTED_FAULTS = 8
 _PEFT_PREFIX = "base_model.model."
-_FROZEN = "exclude_frozen_parameters"
-# Where a trainer's own module usually keeps the model.
-_TRAINERS_ATTRIBUTES = ("model", "net", "network", "backbone", "student", "policy")
 
 
 class Validation(Struct, frozen=True):
@@ -45,6 +40,14 @@ class Validation(Struct, frozen=True):
     advice: str | None = None  # for those faults, where they have a known cause
     renamed: bool = False  # some names are not the source's own
     prefix: str = ""  # that the source's names have lost
+    lacks_scales: bool = False  # its weights are quantized, and its config does not say so
+
+    @property
+    def can_be_waived(self) -> bool:
+        """Whether its faults may be gaps in the catalogue. Some give a wrong model whatever the class is."""
+        model, report = self.model, self.model.report
+        is_partial = model.source.checkpoint.trained_only and bool(report.missing)
+        return not (model.unchecked or self.lacks_scales or is_partial or is_peft_state(report.unexpected))
 
     def accepted(self) -> Model:
         """The model, unless its tensors are not those of its class."""
@@ -56,7 +59,9 @@ class Validation(Struct, frozen=True):
                 self.advice and report.missing and source.checkpoint.if_missing
             ):  # a frozen head looks like another class
                 advice = f"{source.checkpoint.if_missing} If nothing was left out: {self.advice}"
-            report.require_clean(source.where, f"is not the {model_class} that its config describes:", advice)
+            offer, arguments = offer_of_unchecked(model) if self.can_be_waived else ("", [])
+            cause = f"is not the {model_class} that its config describes:"
+            report.require_clean(source.where, cause, f"{advice.rstrip('.')}.{offer}" if offer else advice, arguments)
         return replace(model, report=report, checks=source.checks(report) + model.checks)
 
     def with_conflicts(self, faults: list[ConfigFault]) -> "Validation":
@@ -73,6 +78,37 @@ def validate(
 
     With a `library`, they are a folder that its loader reads as it is. `found` is their match with a layout, if any.
     """
+    result = _keeping_counters(source, library, found, by_catalogue=by_catalogue)
+    if not (source.may_be_unchecked and result.can_be_waived):
+        return result
+    faults = result.model.report.problems()
+    return _waived(source, library, faults) if faults or (source.keeps_names and result.renamed) else result
+
+
+def _waived(source: Source, library: Library | None, faults: list[str]) -> Validation:
+    """The weights, unchecked, under the names that they would have had without these faults."""
+    config = _config_to_write(source, library)
+    fitted = _by_catalogue(source, config, library)
+    names = {recipe.parts[0].name: name for name, recipe in fitted.model.tensors.items()}
+    dropped, notes = (
+        fitted.model.report.dropped,
+        [note for note in fitted.model.notes if note.kind in ("names", "fused")],
+    )
+    # A folder's prefix is its model's own if other tensors lie outside it, and two tensors cannot share a name.
+    is_inside = all(name.startswith(fitted.prefix) for name in plain_names(source.tensors).values())
+    if source.keeps_names or (library and not is_inside) or len(names) + len(dropped) < len(source.tensors):
+        names, dropped, notes = {name: name for name in source.tensors}, {}, []
+    if len(faults) > _MOST_NOTED_FAULTS:
+        faults = [*faults[:_MOST_NOTED_FAULTS], f"{len(faults) - _MOST_NOTED_FAULTS:,} more faults"]
+    notes += [Note("class", f"Allowed by --unchecked: {fault}") for fault in faults]
+    result = _unchecked(source, names, config, WAIVED, notes)
+    model = replace(result.model, report=result.model.report.then(Report(marked(TensorStatus.DROPPED, dropped))))
+    return replace(result, model=model).with_conflicts(list(_config_faults(model, library)))
+
+
+def _keeping_counters(
+    source: Source, library: Library | None, found: Match | None, *, by_catalogue: bool
+) -> Validation:
     result = _validate(source, library, found, by_catalogue=by_catalogue)
     counters = [name for name in result.model.report.unexpected if library and is_a_counter(name, source.tensors)]
     if not counters:
@@ -94,11 +130,7 @@ def validate(
 def _validate(source: Source, library: Library | None, found: Match | None, *, by_catalogue: bool) -> Validation:
     if source.hf_config is None:
         return _unchecked(source, plain_names(source.tensors), None, "only transformers' classes are in the catalogue")
-    config = source.hf_config.with_overrides(source.overrides, ARCHITECTURES.get(source.configs.model_type or ""))
-    if library:  # its own config has been loaded as it is
-        config = config.with_model_type()
-    else:
-        config = normalized(config, source.tensors, quantized=bool(source.quantized), overridden=source.overrides)
+    config = _config_to_write(source, library)
     if by_catalogue:
         result = _by_catalogue(source, config, library)
     else:
@@ -130,10 +162,19 @@ def _validate(source: Source, library: Library | None, found: Match | None, *, b
     return replace(result, model=model)
 
 
+def _config_to_write(source: Source, library: Library | None) -> HfConfig:
+    architecture = ARCHITECTURES.get(source.configs.model_type or "")
+    config = (source.hf_config or HfConfig()).with_overrides(source.overrides, architecture)
+    if library:  # its own config has been loaded as it is
+        return config.with_model_type()
+    return normalized(config, source.tensors, quantized=bool(source.quantized), overridden=source.overrides)
+
+
 def _config_faults(model: Model, library: Library | None) -> Iterator[ConfigFault]:
     source, config, shapes = model.source, model.hf_config or HfConfig(), shapes_of(model.tensors)
-    yield from layer_list_conflicts(config, source.hf_config or HfConfig(), is_checked=not model.unchecked)
-    if model.unchecked or not model.model_class:
+    is_checked = not (model.unchecked or config.has_custom_code)  # its own code reads its config in its own way
+    yield from layer_list_conflicts(config, source.hf_config or HfConfig(), is_checked=is_checked)
+    if not (is_checked and model.model_class):
         return
     is_its_own = library is not None and source.configs.given is None
     yield from default_conflicts(config, {} if source.quantized else shapes, is_its_own=is_its_own)
@@ -149,8 +190,8 @@ def _config_faults(model: Model, library: Library | None) -> Iterator[ConfigFaul
 
 
 def _by_catalogue(source: Source, config: HfConfig, library: Library | None) -> Validation:
-    if library and config.has_custom_code:
-        return _as_stored(source, config, library, _CUSTOM_CODE)
+    if config.has_custom_code:
+        return _with_own_code(source, config, library)
     if library and not (config.model_class or config.submodels() or any(type(each) is int for each in config.values())):
         return _as_stored(source, config, library, "its config names neither a class nor a size")
     result = _under_names(source, plain_names(source.tensors), config, library)
@@ -166,23 +207,51 @@ def _distance(result: Validation) -> tuple[bool, int]:
     return result.model.unchecked is not None, len(result.model.report.missing) + len(result.model.report.unexpected)
 
 
+def _stored_names(names: Mapping[str, str]) -> Mapping[str, str]:
+    return names if is_identity(names) else {plain: name for name, plain in names.items()}
+
+
+def _shapes(source: Source, stored: Mapping[str, str]) -> Mapping[str, Shape]:
+    return Derived(stored, lambda plain: source.tensors[stored[plain]].shape)
+
+
+def _on_its_prefix(fit: catalogue.ClassFit) -> list[Note]:
+    lost = Note("names", f"Its names lose the prefix `{fit.prefix}`, which is no part of {fit.model_class}.")
+    return [lost] if fit.prefix else []
+
+
+def _with_own_code(source: Source, config: HfConfig, library: Library | None) -> Validation:
+    """Checked if the tensors are just those of transformers' class of the same name, and otherwise unchecked.
+
+    A class that fits shows a trainer's prefix, but no other name may change.
+    """
+    names = plain_names(source.tensors)
+    shapes = _shapes(source, _stored_names(names))
+    fit = catalogue.fit(config, shapes, library=library is not None, quantized=bool(source.quantized))
+    if fit is None or fit.fault_count or (library and fit.prefix):
+        return _as_stored(source, config, library, _CUSTOM_CODE)
+    own_classes = named_model_classes(config["auto_map"]) or {config.model_class or ""}
+    is_checked = fit.is_exact and fit.model_class in own_classes and config.model_class in (None, fit.model_class)
+    notes, prefix, model_class = _on_its_prefix(fit), fit.prefix, fit.model_class
+    del fit  # its tables are as large as the model's
+    if not (library or config.model_class):
+        config = config | {"architectures": [model_class]}
+    bare = Derived(names, lambda name: names[name].removeprefix(prefix))
+    result = _unchecked(source, bare, config, _CUSTOM_CODE, notes)
+    if not is_checked:
+        return result
+    note = Note("class", f"It has code of its own, and was checked against transformers' {model_class}.")
+    return replace(result, model=replace(result.model.with_notes([note]), model_class=model_class, unchecked=None))
+
+
 def _under_names(source: Source, names: Mapping[str, str], config: HfConfig, library: Library | None) -> Validation:
-    stored = names if is_identity(names) else {plain: name for name, plain in names.items()}
-    shapes = Derived(stored, lambda plain: source.tensors[stored[plain]].shape)
+    stored = _stored_names(names)
+    shapes = _shapes(source, stored)
     fit = catalogue.fit(config, shapes, library=library is not None, quantized=bool(source.quantized))
     if fit is None:
         reason = f"the catalogue of transformers {catalogue.version()} lacks its class"
         return _as_stored(source, config, library, reason)
-    lost = Note("names", f"Its names lose the prefix `{fit.prefix}`, which is no part of {fit.model_class}.")
-    notes = [lost] if fit.prefix else []
     named = config if library or config.model_class else config | {"architectures": [fit.model_class]}
-    if config.has_custom_code and fit.fault_count:
-        return _as_stored(source, config, library, _CUSTOM_CODE)
-    if config.has_custom_code:
-        # Its code is near enough to transformers' class to show the prefix, but no other name may change.
-        bare = {name: plain.removeprefix(fit.prefix) for name, plain in names.items()}
-        return _unchecked(source, bare, named, _CUSTOM_CODE, notes)
-
     faults = fit.faults
     statuses = marked(TensorStatus.MAPPED, (stored[name] for name in fit.names))
     statuses |= {
@@ -199,13 +268,13 @@ def _under_names(source: Source, names: Mapping[str, str], config: HfConfig, lib
         files=source.configs.files,
         report=replace(faults, statuses=statuses),
         checks=[],
-        notes=notes + fit.notes,
+        notes=_on_its_prefix(fit) + fit.notes,
     )
     result = Validation(model, renamed=any(stored[old] != new for old, new in fit.names.items()), prefix=fit.prefix)
     if packed := quantization.undeclared(source.tensors, source.quantized, config, source.checkpoint):
         fault = f"it has no {quantization.KEY}, but {packed} is {source.tensors[packed].dtype.name}"
         advice = "Without it the scales would be ignored. Give the config that was saved after quantizing."
-        return result.with_conflicts([ConfigFault(fault, advice)])
+        return replace(result, lacks_scales=True).with_conflicts([ConfigFault(fault, advice)])
     if fit.fault_count:
         return replace(result, advice=what_would_fit(config, shapes, model.report, quantized=bool(source.quantized)))
     return result
@@ -255,38 +324,3 @@ def _values(source: Source, config: HfConfig) -> Config:
     overridden = {path.partition(".")[0] for path in source.overrides}
     entries = {key: as_set(value) if key in overridden else Value(value, origin) for key, value in config.items()}
     return Config(str(source.where), entries)
-
-
-def refuse_if_doubtful(model: Model) -> None:
-    """Refuse an unchecked model that shows signs of not being its config's.
-
-    transformers would load such a folder with a warning, and start what it lacks at random.
-    """
-    source, model_class = model.source, model.model_class or "its class"
-    if source.checkpoint.trained_only and _FROZEN not in source.ignored_keys:
-        cause = f"was saved with {_FROZEN}, and {model_class} cannot be checked for gaps, as {model.unchecked}"
-        advice = f"If nothing was frozen, give --ignore-key {_FROZEN}. Otherwise save it again without that option."
-        raise ReadOptionError(source.where, cause, advice)
-    if attribute := _trainers_attribute(model):
-        cause = f"every name begins with `{attribute}.`, as a trainer's do, and nothing shows that {model_class}'s do"
-        rule = f'"{attribute}.{{rest}}" = "{{rest}}"'
-        advice = f"If they do, give --from none. If not, give --from a TOML file with [tensors] and the line {rule}"
-        raise ReadOptionError(source.where, cause, advice)
-
-
-def _trainers_attribute(model: Model) -> str | None:
-    """The module that holds every tensor, if that may well be the trainer's and not the class's."""
-    first = shared_first_module(model.tensors)
-    if model.source.keeps_names or model.source.renaming or first not in _TRAINERS_ATTRIBUTES:
-        return None
-    # A language model whose head is tied, and was left out, has nothing but its `model`.
-    has_one_child = shared_first_module(name.removeprefix(f"{first}.") for name in model.tensors) is not None
-    is_headless = first == "model" and str(model.model_class).endswith("ForCausalLM") and not has_one_child
-    return None if is_headless or _is_in_its_code(model, str(first)) else first
-
-
-def _is_in_its_code(model: Model, attribute: str) -> bool:
-    """Whether a module that the config's `auto_map` names assigns this attribute. It is only read as text."""
-    folder = model.source.checkpoint.folder_with(CONFIG)
-    files = filter(None, map(folder.find, named_modules((model.hf_config or HfConfig()).get("auto_map"))))
-    return any(re.search(rf"self\.{attribute}\s*[:=]".encode(), file.read(0, MiB)) for file in files)

@@ -164,7 +164,7 @@ class Lister:
             return False
         sets = filter(None, map(library_weights, folder.names()))
         stems = {names.stem for names in sets}
-        if folder.has(MANIFEST) or (not self._model.unchecked and MODEL in stems and _names_a_model_type(folder)):
+        if folder.has(MANIFEST) or (self._model.is_transformers_own and MODEL in stems and _names_a_model_type(folder)):
             return True
         return stems <= {MODEL} and self._is_a_model(folder)
 
@@ -172,7 +172,7 @@ class Lister:
         other = unread_weights.peek(place) if self._model.tensors else None
         if other is None or not unread_weights.is_another_model(other, self._source):
             return False
-        return not self._model.unchecked or _shares_names(other, self._source)
+        return self._model.is_transformers_own or _shares_names(other, self._source)
 
 
 def _shares_names(other: Checkpoint, source: Checkpoint) -> bool:

@@ -98,5 +98,11 @@ class Pipeline:
         """Most options speak of one model, so a component hears only of those that can name it."""
         options = self.options
         from_ = NO_LAYOUT if self.source.keeps_names else None
-        own = Options(drop=options.drop, keep=options.keep, from_=from_, set_in_files=options.set_in_files)
+        own = Options(
+            drop=options.drop,
+            keep=options.keep,
+            from_=from_,
+            set_in_files=options.set_in_files,
+            unchecked=options.unchecked,
+        )
         return resolve_component(self._prepared(read_source(self.opened.components[folder], own, folder)), folder)

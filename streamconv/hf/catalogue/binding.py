@@ -110,7 +110,7 @@ class Binding:
 
     @property
     def ignored(self) -> list[str]:
-        """The stored tensors that the class does not compute with: this config has no place for them, or never runs it."""
+        """The stored tensors that the class has no place for under this config, or loads and never runs."""
         if self._spec is None or (optional := self._optional) is None:
             return []
         unplaced = TreeCheck(self._spec, self._loaded.shapes).unexpected

@@ -38,6 +38,7 @@ class ClassFit(Struct, frozen=True, kw_only=True):
     conflicts: list[Conflict]
     keys: frozenset[str]  # of the config, that the faults contradict
     notes: list[Note]
+    is_exact: bool  # no fault, and also no other head, no absent pooler and no submodel that the catalogue lacks
 
     @property
     def faults(self) -> Report:
@@ -74,6 +75,7 @@ class _ClassCheck:
         self.ignored: list[str] = []
         self.left_random: list[str] = []
         self._computed: list[str] = []
+        self._has_other_parts = False
         self._unexpected = self._sort_strays()
         self._missing = self._sort_absent()
 
@@ -102,6 +104,9 @@ class _ClassCheck:
                 self._computed.append(self._prefix + name)
             elif self._is_harmless(name):
                 self.ignored.append(name)
+            elif self._library and not self._optional.is_in_body(name):
+                self.ignored.append(name)
+                self._has_other_parts = True
             else:
                 unexpected[self._prefix + name] = remark or f"{self._spec.name} has no such tensor"
         for name, shape in self._outside.items():
@@ -117,7 +122,7 @@ class _ClassCheck:
         is_new = name not in self._targets or name.endswith(".bias")
         if self._quantization and is_new and self._quantization.may_add(name):
             return True
-        return self._library and (self._optional.is_draft_layer(name) or not self._optional.is_in_body(name))
+        return self._library and self._optional.is_draft_layer(name)
 
     def _sort_absent(self) -> dict[str, str]:
         rebuilt = self._quantization.rebuilt_modules(self.ignored) if self._quantization else ()
@@ -139,6 +144,7 @@ class _ClassCheck:
         wrong_shape = self._wrong_shapes()
         findings = self._findings(wrong_shape)
         conflicts = [finding.conflict for finding in findings if finding.conflict][:_MOST_LISTED]
+        has_faults = self._missing or self._unexpected or wrong_shape or conflicts or naming_conflicts
         return ClassFit(
             model_class=self._spec.name,
             prefix=self._prefix,
@@ -151,6 +157,7 @@ class _ClassCheck:
             conflicts=[*conflicts, *naming_conflicts],
             keys=frozenset(key.rpartition(".")[2] for finding in findings for key in finding.keys),
             notes=[*self._notes(), *naming_notes],
+            is_exact=not (has_faults or self._has_other_parts or self.left_random or self._tree.unchecked),
         )
 
     def _as_given(self, name: str) -> str:

@@ -91,7 +91,7 @@ class OptionalTensors:
         return any(ending in part.entry.buffers for _, part in self._parts)
 
     def is_computed_table(self, name: str) -> bool:
-        """Whether the class loads this stored tensor, and computes it if it is absent, as Pegasus does its positions."""
+        """Whether the class loads this stored tensor, and would compute it if it were absent."""
         return self._loads_into(self._tables, name)
 
     def is_unused(self, name: str) -> bool:
