@@ -49,6 +49,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     unreadable: dict[str, str] = {}  # name: why this weight cannot be read, which matters only if it is needed
     incomplete: str | None = None  # why these tensors are no whole model, so that no config may be joined with them
     obstacle: str | None = None  # why we cannot make its model of them, though they can be listed and copied
+    doubt: str | None = None  # a sign that ranks are missing, which only a check against its class outweighs
+    may_lack_ranks: bool = False  # a missing rank would have left no such sign
     if_missing: str | None = None  # the advice, should its config call for tensors that it lacks
     trained_only: bool = False  # its trainer was told to leave out any frozen weights
     checks: list[Check] = []

@@ -20,6 +20,7 @@ from streamconv.core.tensors import Stored
 from streamconv.errors import SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.json_tables import entries_of
+from streamconv.formats.safetensors import SAVE_DISTRIBUTED, SHARDING_INFO
 from streamconv.memory import costs, guard
 from streamconv.storage.read_ahead import open_ahead, read_each
 from streamconv.support import limits
@@ -83,7 +84,7 @@ def member(folder: Place, name: str, listing: File) -> Place:
 def read(candidate: Candidate) -> Checkpoint:
     """Read every shard that the index lists, and join their tensors into one checkpoint."""
     folder, file = candidate.place.parent, candidate.file
-    listed = read_index(file).shards
+    listed, total_size = read_index(file)
     places = {shard_name: member(folder, shard_name, file) for shard_name in sorted(listed)}
     open_ahead(places.values())
     if missing := [shard_name for shard_name in places if not folder.has(shard_name)]:
@@ -97,19 +98,29 @@ def read(candidate: Candidate) -> Checkpoint:
             raise SourceError(place, f"{min(clashes)} is in another shard too", _FETCH_AGAIN)
         tensors |= shard.tensors
         shards.append(replace(shard, tensors={}))
+    metadata = {key: value for shard in shards for key, value in shard.metadata.items()}
+    if metadata.pop(SHARDING_INFO, None):
+        _require_every_ranks_bytes(file, total_size, tensors)
     container = shards[-1].format if shards else "an index"
     return Checkpoint(
         place=candidate.place,
         format=f"sharded {container}" if len(shards) > 1 else container,
         tensors=tensors,
         files=[file, *(each for shard in shards for each in shard.files)],
-        metadata={key: value for shard in shards for key, value in shard.metadata.items()},
+        metadata=metadata,
         wrapped={name: stored for shard in shards for name, stored in shard.wrapped.items()},
         dropped={name: why for shard in shards for name, why in shard.dropped.items()},
         unreadable={name: why for shard in shards for name, why in shard.unreadable.items()},
         checksums=Checksums(*(shard.checksums for shard in shards)),
         parsing_memory=max([file.size, *(shard.parsing_memory for shard in shards)]),
     )
+
+
+def _require_every_ranks_bytes(index: File, total_size: float | str | None, tensors: dict[str, Stored]) -> None:
+    """torch's index counts the bytes that all ranks wrote, even where they wrote them over one another's."""
+    held = sum(tensor.nbytes for tensor in tensors.values())
+    if isinstance(total_size, float) and held < total_size:
+        raise SourceError(index, f"counts {total_size:,.0f} bytes, and its shards hold {held:,}", SAVE_DISTRIBUTED)
 
 
 def marked_if_a_shard(checkpoint: Checkpoint) -> Checkpoint:

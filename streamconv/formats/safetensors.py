@@ -1,6 +1,5 @@
 """Read and write safetensors headers: an 8-byte length and a JSON table, which the tensors follow end to end."""
 
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -8,26 +7,26 @@ from itertools import pairwise
 from math import prod
 
 import msgspec
-from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.compact import Generated, without
+from streamconv.core.compact import Generated
 from streamconv.core.dtypes import BY_CODE
 from streamconv.core.files import File, Place
-from streamconv.core.names import skeleton
 from streamconv.core.tensors import Recipe, Stored, dense
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats import embedded_configs
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.json_tables import entries_of
-from streamconv.formats.torch.one_rank import OneRankError
 from streamconv.memory import guard
 from streamconv.support import limits
 from streamconv.support.text import MiB
 
 METADATA = "__metadata__"
-_SLICES = "DCP_SHARDING_INFO"  # torch's HuggingFaceStorageWriter records there where each tensor starts in the whole
-_NONZERO_OFFSET = re.compile(r'"saved_offsets"\s*:\s*\[[\s0,]*[1-9]')
+SHARDING_INFO = "DCP_SHARDING_INFO"  # in which torch's HuggingFaceStorageWriter records where each slice starts
+SAVE_DISTRIBUTED = (
+    "Without save_distributed=True, the ranks of torch's HuggingFaceStorageWriter overwrite one another's files. "
+    "Save it again with that."
+)
 _FETCH_AGAIN = "Fetch or save the file again."
 _LONGEST_ENTRY = 4096
 _BLOCK = MiB
@@ -47,30 +46,6 @@ _decode_entry = msgspec.json.Decoder(_Entry).decode
 def recognises(candidate: Candidate) -> bool:
     """Return whether a JSON object begins after the file's first 8 bytes."""
     return candidate.head[8:].lstrip()[:1] == b"{"
-
-
-def read_candidate(candidate: Candidate) -> Checkpoint:
-    """Read a safetensors source, refusing a file that holds only one rank's slices of its tensors."""
-    checkpoint = read(candidate.place, candidate.file)
-    if _SLICES not in checkpoint.metadata:
-        return checkpoint
-    _refuse_slices(candidate.place, checkpoint.metadata)
-    # The first rank's slices all start at zero, as whole tensors do. Only another rank's file tells them apart.
-    folder, name = candidate.place.parent, candidate.place.name
-    for other in [] if candidate.is_member else folder.names():
-        if other != name and skeleton(other) == skeleton(name):
-            _refuse_slices(candidate.place, read(folder / other, (folder / other).open()).metadata)
-    return replace(checkpoint, metadata=without(checkpoint.metadata, [_SLICES]))
-
-
-def _refuse_slices(place: Place, metadata: dict[str, str]) -> None:
-    if _NONZERO_OFFSET.search(metadata.get(_SLICES, "")):
-        cause = f"is one rank of several: it holds slices of tensors, as the {_SLICES} in the metadata records"
-        advice = (
-            "Join the ranks with consolidate_safetensors_files() of "
-            "torch.distributed.checkpoint._consolidate_hf_safetensors, and convert the result."
-        )
-        raise OneRankError(place, cause, advice)
 
 
 def read(place: Place, file: File) -> Checkpoint:

@@ -12,6 +12,7 @@ from streamconv.formats.distributed.deepspeed import reader as deepspeed
 from streamconv.formats.distributed.fsdp import reader as fsdp
 from streamconv.formats.distributed.megatron import legacy as megatron_legacy
 from streamconv.formats.distributed.megatron import torch_dist as megatron_distributed
+from streamconv.formats.distributed.safetensors import reader as safetensors_ranks
 from streamconv.formats.llmc import gpt2 as llmc_gpt2
 from streamconv.formats.llmc import llama as llmc_llama
 from streamconv.formats.torch import file as torch_file
@@ -34,13 +35,14 @@ SINGLE_FILES = (
     Format("llmc-llama", llmc_llama.recognises, llmc_llama.read, has_master_weights=True),
     Format("gguf", gguf.recognises, gguf.read),
     Format("llama2c", llama2c.recognises, llama2c.read),
-    Format("safetensors", safetensors.recognises, safetensors.read_candidate),
+    Format("safetensors", safetensors.recognises, safetensors_ranks.read_file),
 )
 FORMATS = (
     Format("megatron-legacy", megatron_legacy.recognises, megatron_legacy.read, takes_key=True),
     Format("dcp", megatron_distributed.recognises, megatron_distributed.read, takes_key=True),
     Format("deepspeed", deepspeed.recognises, deepspeed.read, takes_key=True, has_master_weights=True),
     Format("fsdp", fsdp.recognises, fsdp.read),
+    Format("safetensors-ranks", safetensors_ranks.recognises, safetensors_ranks.read),
     Format("meta-ranks", meta.recognises, meta.read, takes_key=True),
     Format("index", index.recognises, index.read, takes_key=True),
     *SINGLE_FILES,

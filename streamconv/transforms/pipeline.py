@@ -14,6 +14,7 @@ from streamconv.model.detect_layout import Detected, detect_layout
 from streamconv.model.model import Model
 from streamconv.model.resolve import Purpose, resolve, resolve_component
 from streamconv.model.source import Source, read_source, renamed, require_patterns_match
+from streamconv.model.whole_ranks import require_all_ranks
 from streamconv.options import Options
 from streamconv.transforms.context import TransformContext
 from streamconv.transforms.table import TRANSFORMS
@@ -60,6 +61,8 @@ class Pipeline:
             source = replace(source, overrides=overrides)
             context = replace(context, options=replace(self.options, set=overrides))
         model = self._resolve(source, purpose, context)
+        if purpose is not Purpose.LOAD and not self.options.unchecked:  # a live module checks them itself
+            require_all_ranks(model, self._detect)
         if model.library and purpose is Purpose.WRITE:
             model = replace(model, components={folder: self._component(folder) for folder in self.opened.components})
         if not model.tensors and not model.components:

@@ -16,6 +16,7 @@ from streamconv.formats.index import SHARD, read_index
 from streamconv.formats.torch.archives import ZIP_MAGIC
 from streamconv.storage.local import LocalPlace
 
+UNFINISHED_STEP = ".incomplete"  # which NeMo AutoModel keeps in a step's folder while it saves
 _ZIP_END = b"PK\x05\x06"
 _ZIP_END_BYTES = 22
 _MOST_FILES_TRIED = 16
@@ -33,6 +34,8 @@ def why_incomplete(place: Place) -> str | None:
 
 def _folder_lacks(folder: Place) -> str | None:
     names = folder.names()
+    if UNFINISHED_STEP in names:
+        return f"marked {UNFINISHED_STEP}"
     if metadata := dcp.missing_metadata(names):
         return f"no {metadata}"
     if dcp.is_listed(names) or LATEST in names:

@@ -59,8 +59,6 @@ def read(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Check
         )
         raise SourceError(folder, f"holds only {adapter}, an adapter of litgpt's, and no whole model", advice)
     names = _one_for_each_set_of_splits(_possible_names(folder, candidate_at))
-    if len(shards := list(filter(_is_shard, names))) > 1:
-        read_file(candidate_at(folder / shards[-1]))  # which says so, if they are ranks rather than shards
     _refuse_shards_without_index(folder, names)
     if names and all(map(meta.is_rank, names)):
         names = names[:1]

@@ -23,7 +23,7 @@ from streamconv.support import limits
 from streamconv.support.text import counted
 
 ONE_SAVE = "Put every rank's files of one save, from every machine that wrote them, and no others, in the folder."
-_MOST_RANKS = 100_000
+MOST_RANKS = 100_000
 
 _Content = TypeVar("_Content")
 
@@ -68,7 +68,7 @@ class RankSet:
         `listed` has the names in the folder that look like a rank's, and is empty if the folder cannot be listed.
         With `inner_file`, each rank is a folder that must hold a file of that name.
         """
-        limits.enforce(folder, "the number of ranks", world, _MOST_RANKS)
+        limits.enforce(folder, "the number of ranks", world, MOST_RANKS)
         names, present = [name_of(rank) for rank in range(world)], set(listed)
         places = [folder / name for name in names]
         if inner_file:

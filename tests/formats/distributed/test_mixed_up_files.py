@@ -1,36 +1,16 @@
-"""What files record about themselves shows a rank's slices, a renamed rank, and a stale final model."""
+"""What files record about themselves shows a renamed rank and a stale final model."""
 
-import json
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 import streamconv
 from tests.support.adapters import adapt
 from tests.support.models import meta_logits, meta_state
-from tests.support.outputs import assert_logits, assert_same_bits, load, logits, tensors
+from tests.support.outputs import assert_logits, load, logits
 from tests.support.plain import refused, swap, write
 from tests.support.sources import hf_folder, meta
-
-
-def save_slice(rank, offset):
-    path = write(f"in/shard-0000{rank}-model-00001-of-00001.safetensors", b"")
-    record = json.dumps({"weight": {"saved_offsets": [offset, 0]}})
-    save_file({"weight": torch.ones(2, 3)}, path, {"format": "pt", "DCP_SHARDING_INFO": record})
-    return path
-
-
-def test_every_ranks_safetensors_file_is_refused_and_so_is_their_folder():
-    for source in (save_slice(1, offset=0), save_slice(2, offset=2), "in"):
-        with refused("is one rank of several.*consolidate_safetensors_files"):
-            streamconv.convert(source, "out")
-
-
-def test_the_file_of_a_single_rank_holds_whole_tensors():
-    streamconv.convert(save_slice(1, offset=0), "out")
-    assert_same_bits(tensors(), {"weight": torch.ones(2, 3)})
 
 
 def test_swapped_ranks_are_known_by_the_names_in_their_zips():

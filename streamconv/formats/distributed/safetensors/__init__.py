@@ -1,0 +1,1 @@
+"""Ranks that torch's HuggingFaceStorageWriter saved as safetensors, as NeMo AutoModel, NeMo-RL and torchtitan do."""

@@ -1,0 +1,31 @@
+"""Refuse ranks whose number is not recorded, if nothing shows that their tensors are a whole model."""
+
+from collections.abc import Callable
+
+from streamconv.core.tensors import shapes_of
+from streamconv.errors import ReadOptionError
+from streamconv.formats.distributed.rank_set import ONE_SAVE
+from streamconv.layout.matcher import _fitting
+from streamconv.model.detect_layout import Detected
+from streamconv.model.model import Model
+from streamconv.model.source import Source
+
+_UNCOUNTED = "no file records how many ranks there were, and its tensors do not show that they are a whole model"
+
+
+def require_all_ranks(model: Model, detect: Callable[[Source], Detected]) -> None:
+    """A check against the class outweighs any doubt. A known layout is enough where there is no sign of a gap."""
+    source, checkpoint = model.source, model.source.checkpoint
+    if not model.unchecked and (model.model_class or model.architecture):
+        return
+    if checkpoint.doubt or (checkpoint.may_lack_ranks and not _fills_its_layout(detect(source))):
+        way_out = "give --unchecked" if model.hf_config else "give its config.json as --config, or else --unchecked"
+        advice = f"{ONE_SAVE} If they are all there, {way_out}."
+        raise ReadOptionError(source.where, f"may lack some ranks' files: {checkpoint.doubt or _UNCOUNTED}", advice)
+
+
+def _fills_its_layout(detected: Detected) -> bool:
+    """Whether it has every kind of weight that its architecture needs, in shapes that agree with one another."""
+    source, found = detected
+    shapes = shapes_of(source.tensors)
+    return found is not None and not found.lacking and _fitting(found, shapes) == found.shapes_by_rule(shapes).total()
