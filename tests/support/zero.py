@@ -16,6 +16,14 @@ def model_file(rank=None, tag=TAG):
     return tag / ("mp_rank_00_model_states.pt" if rank is None else f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt")
 
 
+def name_as_ulysses(size, tag=TAG):
+    """Before 0.19.6, the mp_rank in a file's name was its rank's place among those that share a sequence."""
+    for path in list(tag.glob("*zero_pp_rank_*")):
+        saved, rank = torch.load(path, weights_only=False), int(path.name.split("_rank_")[1].split("_")[0])
+        path.unlink()
+        torch.save(saved, path.with_name(path.name.replace("mp_rank_00", f"mp_rank_{rank % size:02}")))
+
+
 def edit(path, change):
     saved = torch.load(path, weights_only=False)
     change(saved)

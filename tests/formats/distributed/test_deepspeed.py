@@ -15,7 +15,7 @@ from tests.support.outputs import assert_same_bits, load, tensors
 from tests.support.plain import document, refused, write
 from tests.support.servers import FileServer
 from tests.support.sources import hf_model
-from tests.support.zero import TAG, edit, model_file, optimizer_file, save_zero
+from tests.support.zero import TAG, edit, model_file, name_as_ulysses, optimizer_file, save_zero
 
 HEAD = "lm_head.weight"
 FROZEN = "model.layers.0.mlp.up_proj.weight"
@@ -378,3 +378,32 @@ def test_a_file_of_a_universal_checkpoint_is_no_model():
     for source in ("universal", "universal/zero/w/fp32.pt"):
         with refused("universal checkpoint"):
             converted(source)
+
+
+@pytest.mark.parametrize(("stage", "world", "size"), [(3, 4, 2), (3, 3, 3), (2, 4, 2)])
+def test_the_ranks_of_ulysses_are_one_model(stage, world, size):
+    model = llama()
+    live = save_zero(model, stage, world)
+    name_as_ulysses(size)
+    trained = {name: parameter.detach() for name, parameter in model.named_parameters() if name != FROZEN}
+    with FileServer("run") as server:
+        for source in ("run", max(TAG.iterdir()), f"{server.url}/{TAG.name}/"):
+            assert_same_bits(converted(source), untied(live))
+            assert_same_bits(converted(source, master_weights=True), trained | {FROZEN: live[FROZEN].float()})
+
+
+@pytest.mark.parametrize(
+    ("cause", "damage"),
+    [
+        ("mp_world_size is 2", lambda: edit(model_file(0), lambda saved: saved.update(mp_world_size=2))),
+        ("no mp_world_size of 1", lambda: edit(model_file(0), lambda saved: saved.pop("mp_world_size"))),
+        ("rank 3 of 4 is missing", lambda: (TAG / "bf16_zero_pp_rank_3_mp_rank_01_optim_states.pt").unlink()),
+        ("another save", lambda: shutil.copy(optimizer_file(0), optimizer_file(1))),
+    ],
+)
+def test_names_like_those_of_ulysses_are_not_enough(cause, damage):
+    save_zero(llama(), 3, world=4)
+    name_as_ulysses(2)
+    damage()
+    with refused(cause):
+        converted()

@@ -62,7 +62,7 @@ def gather_masters(tag: TagFolder, model: Archive, *, stage_3: bool) -> Gathered
 
 def _optimizer_ranks(tag: TagFolder, model: Archive, *, stage_3: bool) -> tuple[RankSet, Rank[states.OptimizerState]]:
     """The set of optimizer files, and the first of them, which says how many there are."""
-    name_of = partial(tag_folder.optimizer_name, tag.optimizer_prefix())
+    name_of = partial(tag.optimizer_name, tag.optimizer_prefix())
     top = attributes(model.root)
     if not tag.folder.has(name_of(0)):
         if not tag.optimizer_files:
@@ -95,11 +95,11 @@ def _no_optimizer_files(model: File, *, stage_3: bool) -> SourceError:
 
 def gather_frozen(tag: TagFolder, model: Archive, world: int) -> GatheredParameters:
     """Gather stage 3's frozen parameters from the model files. Those are always read, to check their steps."""
-    ranks = RankSet.find(tag.folder, world, tag_folder.model_name, tag.model_files)
+    ranks = RankSet.find(tag.folder, world, tag.model_name, tag.model_files)
     shapes = states.shapes(model.file, attributes(model.root).get("frozen_param_shapes") or {})
 
     def read_rank(place: Place) -> Rank[list[states.FlatVector]]:
-        archive = model if place.name == tag_folder.model_name(0) else open_archive(place.open())
+        archive = model if place.name == tag_folder.FIRST_RANK else open_archive(place.open())
         top = attributes(archive.root)
         saved = attributes(top.get("frozen_param_fragments"))
         vectors = [states.vector(f"its fragment of {name}", saved.get(name), archive) for name in shapes]

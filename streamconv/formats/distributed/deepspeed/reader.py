@@ -69,16 +69,17 @@ def read(candidate: Candidate) -> Checkpoint:
     stage_3 = candidate.place.name != tag_folder.WHOLE_MODEL and tag.is_stage_3()
     if (candidate.is_folder or stage_3 or wants_masters) and tag_folder.is_universal(folder):
         raise SourceError(folder, f"is {one_rank.UNIVERSAL}", one_rank.NAME_THE_ORIGINAL)
-    name = tag_folder.model_name(0) if stage_3 else tag_folder.WHOLE_MODEL
+    name = tag_folder.FIRST_RANK if stage_3 else tag_folder.WHOLE_MODEL
     if not folder.has(name):
         cause = f"rank 0's model file, {name}, is missing, and only that says which weights *_optim_states.pt hold"
         raise SourceError(folder, cause, ONE_SAVE)
     archive = torch_file.open_archive((folder / name).open())
     top = attributes(archive.root)
+    one_rank.refuse_model_parallel(archive.file, top)
+    tag_folder.require_one_model(tag, top.get("mp_world_size"))
     if not stage_3 and not wants_masters and not one_rank.is_deepspeeds(top):  # only its name is DeepSpeed's
         return torch_file.read_archive(replace(candidate, place=folder / name, is_folder=False), archive)
 
-    one_rank.refuse_model_parallel(archive.file, top)
     if not stage_3:
         one_rank.refuse_stage_3(folder / name, top)
     if (stage_3 or wants_masters) and candidate.options.key not in (None, _MODULE):
