@@ -1,8 +1,9 @@
 """Whether a source is quantized, and how: by its configs, by the files beside it, or by its tensors alone."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from msgspec import Struct
@@ -22,6 +23,8 @@ _OTHER_CONFIGS = ("hf_quant_config.json", "params.json")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 _SCALE_NAME = re.compile(r"scale|absmax|SCB$")
 _PACKED = re.compile(r"F[468](_|$)|[IU](8|32)")
+_MIMO, _MOST_SHARDS = "mimo_v2", 64
+_ATTENTIONS_SCALES = re.compile(r"\.self_attn\.(qkv|[qkv])_proj\.weight_scale_inv$")
 _LEAVE_IT = (
     "Name its unquantized original as the source, or dequantize it with its own tools. "
     "--from none, with no --dtype, --to or --lora, reshards it as it is."
@@ -66,7 +69,33 @@ def scheme(config: HfConfig, checkpoint: Checkpoint) -> Scheme | None:
         forms = dict.fromkeys(form for settings in declared for form in forms_of(settings))
     except Unsupported as unsupported:
         return Scheme(name, obstacle=f"streamconv cannot dequantize {unsupported}.")
+    if scales := next(_scales_by_shard(config, checkpoint.tensors, forms), None):
+        what = f"MiMo-V2's attention, whose blocks start again with each tensor-parallel shard, as in {scales}"
+        return Scheme(name, obstacle=f"streamconv cannot dequantize {what}.")
     return Scheme(name, tuple(forms), quirks=config.quirks)
+
+
+def _scales_by_shard(config: HfConfig, tensors: Mapping[str, Tensor], forms: Collection[QuantForm]) -> Iterator[str]:
+    """The scales of MiMo-V2 that may be for the blocks of each shard, where those are not the whole matrix's blocks.
+
+    Xiaomi quantized q, k and v together, in one shard for each KV head. A shard of 3,392 rows ends within a block of
+    128, so four have 108 rows of scales and not 106. Other sizes give the usual number, and so does a separate v_proj,
+    although its first rows have k_proj's last scale.
+    """
+    sections = [each for _, each in config.walk()]
+    heads = [each.get("num_key_value_heads") for each in sections if (each.model_type or "").startswith(_MIMO)]
+    counts = {count for own in heads if type(own) is int for count in range(2, _MOST_SHARDS + 1) if own % count == 0}
+    sides = {form.block[0] for form in forms if form.block[0] > 1}
+    for name in filter(_ATTENTIONS_SCALES.search, tensors if counts and sides else ()):
+        keys = name.replace(".v_proj.", ".k_proj.")
+        weight, scales = tensors.get(keys.removesuffix("_scale_inv")), tensors.get(keys)
+        if weight is None or scales is None:  # they are in another file
+            yield name
+        elif len(weight.shape) == len(scales.shape) == 2:
+            for count, side in product(counts, sides):
+                rows = weight.shape[0] // count
+                if rows % side and scales.shape[0] == count * -(-rows // side):
+                    yield keys
 
 
 def undeclared(

@@ -5,9 +5,10 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import ReadOptionError
 from tests.support.outputs import assert_same_bits, tensors
 from tests.support.plain import document, refused, write
-from tests.support.quantizers import fp8_folder
+from tests.support.quantizers import fp8_folder, save_quantized
 from tests.support.sources import hf_folder
 
 TARGETS = [torch.bfloat16, torch.float16, torch.float32]
@@ -123,3 +124,44 @@ def test_another_librarys_config_loses_its_quantization_too():
     )
     streamconv.convert("unet", "out", dtype="bf16")
     assert document("out/config.json") == {"_class_name": "X"}
+
+
+def mimo(model_type="mimo_v2", **projections):
+    """Each projection is given as its rows and its scales' rows, in blocks of 8 by 8. There are 4 KV heads."""
+    state = {}
+    for name, (rows, scales) in projections.items():
+        state[f"layers.0.self_attn.{name}_proj.weight"] = torch.randn(rows, 8).to(torch.float8_e4m3fn)
+        state[f"layers.0.self_attn.{name}_proj.weight_scale_inv"] = torch.rand(scales, 1)
+    settings = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+    save_quantized(state, settings, model_type=model_type, num_key_value_heads=4, auto_map={"AutoModel": "own.Model"})
+    return state
+
+
+@pytest.mark.parametrize(
+    ("model_type", "projections"),
+    [
+        ("mimo_v2", {"qkv": (4 * 20, 4 * 3)}),
+        ("mimo_v2", {"qkv": (4 * 23, 4 * 3)}),  # as many scales as the whole matrix would have
+        ("mimo_v2_flash", {"k": (4 * 12, 4 * 2), "v": (4 * 8, 4)}),
+        ("mimo_v2_flash", {"v": (4 * 8, 4)}),
+    ],
+)
+def test_mimos_blocks_for_each_shard_are_copied_but_not_dequantized(model_type, projections):
+    state = mimo(model_type, **projections)
+    with refused("MiMo-V2", ReadOptionError):
+        streamconv.convert("in", "out", dtype="bf16")
+    streamconv.convert("in", "out")
+    assert_same_bits(tensors(), state)
+    assert document("out/config.json")["quantization_config"]["quant_method"] == "fp8"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "projections"),
+    [("mimo_v2", {"qkv": (4 * 16, 8)}), ("mimo_v2_flash", {"k": (48, 6), "v": (32, 4)}), ("mine", {"qkv": (92, 12)})],
+)
+def test_the_usual_blocks_are_not_taken_for_mimos(model_type, projections):
+    state = mimo(model_type, **projections)
+    streamconv.convert("in", "out", dtype="float32")
+    for name, actual in tensors().items():
+        scales = state[f"{name}_scale_inv"].repeat_interleave(8, 0)[: len(actual)]
+        assert torch.equal(actual, state[name].float() * scales)
