@@ -94,10 +94,7 @@ class Upload:
     def takes_only_xet(self, plan: Plan) -> bool | None:
         """Ask the repository how it takes the plan's files, and refuse any that it would drop. None if it is new."""
         with _hub_errors(self.repo_id, "the hub could not check the upload"):
-            modes = self._upload_modes(
-                plan.sizes,
-                _gitignore(plan),
-            )
+            modes = self._upload_modes(plan.sizes, _gitignore(plan))
         return "xet" in modes if modes else None
 
     def prepare(self, plan: Plan, options: Options) -> Plan:

@@ -83,7 +83,7 @@ class _Info(msgspec.Struct):
     siblings: list[_Sibling] | None = None
 
 
-class _Entry(msgspec.Struct):
+class _BucketEntry(msgspec.Struct):
     path: str
     mode: int | None = None
 
@@ -134,7 +134,7 @@ class _Bucket(_Tree):
             inside, names, count = f"{folder}/".lstrip("/"), set[str](), 0
             url = f"{self._listing}/{quote(folder, safe='')}".rstrip("/") + "?recursive=false"
             while url:
-                entries, url = _ask(self.label, "bucket", url, list[_Entry])
+                entries, url = _ask(self.label, "bucket", url, list[_BucketEntry])
                 count += len(entries) or 1
                 limits.enforce(self.label, "the number of files in a folder", count, _MOST_IN_A_FOLDER)
                 # The hub takes the folder as a prefix, so for `logs` it lists `logs-old` too.
