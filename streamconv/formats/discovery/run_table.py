@@ -232,7 +232,7 @@ def _series(folder: Place, names: list[str]) -> TrainingRun | None:
     for pattern in (_FILE, _FOLDER):
         stems = {}
         for found in filter(None, map(pattern.fullmatch, names)):
-            if found[0].startswith(".") or is_bookkeeping(found[0]):
+            if found[0].startswith((".", "tmp_step_")) or is_bookkeeping(found[0]):  # NeMo-RL is still saving that
                 continue
             if (folder / found[0]).is_folder() == (pattern is _FOLDER) and not _SHARE.search(found[0]):
                 # In `epoch_1_step_500` both numbers count, while in `seed1_step_500` the first names a run.

@@ -23,9 +23,11 @@ class NoModelError(SourceError):
 
 
 def model_folder(names: list[str]) -> str | None:
-    """Return the subfolder, among a step's names, in which verl or accelerate puts the model."""
+    """Return the subfolder, among a step's names, in which verl, NeMo AutoModel or accelerate puts the model."""
     if "actor" in names:
         return "actor"
+    if "model" in names and "step_scheduler.pt" in names:
+        return "model"
     sharded = [name for name in names if re.fullmatch(r"pytorch_model_fsdp_[0-9]+", name)]
     return sharded[0] if len(sharded) == 1 else None
 

@@ -12,6 +12,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 import streamconv
 from streamconv.errors import DataError, MismatchError, ReadOptionError, SourceError
+from tests.support.distributed import save_dcp
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
 from tests.support.plain import refused, write
@@ -275,6 +276,19 @@ def test_a_step_that_automodel_is_still_saving_is_not_taken():
     Path("run/LATEST").symlink_to("epoch_0_step_1")
     for source in ("run", "run/LATEST"):
         assert_same_bits(converted(source), state)
+
+
+def test_a_step_that_nemo_rl_is_still_saving_is_not_taken():
+    save_slices("run/step_1/policy/weights/model", state := odd_state())
+    save_slices("run/tmp_step_2/policy/weights/model", odd_state())
+    assert_same_bits(converted("run"), state)
+
+
+def test_automodels_step_may_hold_a_dcp_instead():
+    save_dcp("run/epoch_0_step_1/model", state := {"a.weight": torch.randn(5, 3)}, ranks=2)
+    save_dcp("run/epoch_0_step_1/optim", {"optim": state}, ranks=2)
+    torch.save({"step": 1}, "run/epoch_0_step_1/step_scheduler.pt")
+    assert_same_bits(converted("run"), state)
 
 
 def test_consolidated_weights_are_preferred_to_their_ranks(llama):
