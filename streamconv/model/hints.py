@@ -29,6 +29,7 @@ _UNMERGED = (
 )
 _PLAIN = " --from none writes them as plain tensors, with no config."
 _UNCHECKED = " If your program does load them as they are, --unchecked writes them with their config."
+_AT_RANDOM = " transformers would start what is missing at random."
 _MOST_GAPS = 8
 
 
@@ -78,11 +79,13 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint, hf_co
 def offer_of_unchecked(model: Model) -> tuple[str, list[str]]:
     """The advice that offers --unchecked, and that option as an argument if it is the likely way out.
 
-    It is, where a library's folder that no option has changed has a few tensors more or fewer than the catalogue says.
+    It is, where a library's folder that no option has changed has a few tensors that the catalogue does not know.
     """
     source, report = model.source, model.report
+    if report.missing:
+        return _UNCHECKED + _AT_RANDOM, []
     is_untouched = library_of(source) and not (source.discarded or source.overrides or source.configs.given)
-    is_another_model = report.conflicts or report.wrong_shape or (report.missing and report.unexpected)
+    is_another_model = report.conflicts or report.wrong_shape
     may_have_gaps = model.model_type not in ARCHITECTURES and len(report.problems()) <= _MOST_GAPS
     return _UNCHECKED, ["--unchecked"] if is_untouched and may_have_gaps and not is_another_model else []
 

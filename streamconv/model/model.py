@@ -25,7 +25,7 @@ from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.model.libraries import Library, Loader
 from streamconv.model.source import Source
 
-WAIVED = "--unchecked allows that its tensors do not fit that class"  # one of the reasons in `Model.unchecked`
+WAIVED = "its tensors do not fit that class, which --unchecked allows"  # one of the reasons in `Model.unchecked`
 
 
 class AdapterMerge(Struct, frozen=True, kw_only=True):

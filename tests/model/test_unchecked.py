@@ -76,6 +76,8 @@ def test_the_command_to_run_is_given_only_where_a_gap_is_likely():
     with_a_scale("gemma")
     assert arguments() == ["--unchecked"]
     assert arguments(drop="*.up_proj.*") == arguments(set={"num_hidden_layers": 3}) == []
+    edit(hf_folder("gemma"), without="layers.1.mlp.up_proj")
+    assert arguments() == []
     with_a_scale("llama")
     assert arguments() == []
 
