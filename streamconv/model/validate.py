@@ -90,10 +90,8 @@ def _waived(source: Source, library: Library | None, faults: list[str]) -> Valid
     config = _config_to_write(source, library)
     fitted = _by_catalogue(source, config, library)
     names = {recipe.parts[0].name: name for name, recipe in fitted.model.tensors.items()}
-    dropped, notes = (
-        fitted.model.report.dropped,
-        [note for note in fitted.model.notes if note.kind in ("names", "fused")],
-    )
+    dropped = fitted.model.report.dropped
+    notes = [note for note in fitted.model.notes if note.kind in ("names", "fused")]
     # A folder's prefix is its model's own if other tensors lie outside it, and two tensors cannot share a name.
     is_inside = all(name.startswith(fitted.prefix) for name in plain_names(source.tensors).values())
     if source.keeps_names or (library and not is_inside) or len(names) + len(dropped) < len(source.tensors):

@@ -239,6 +239,16 @@ def test_own_code_that_differs_is_unchecked_and_not_refused(changes):
     assert_copied(unchecked=True)
 
 
+def test_a_state_dict_with_own_code_is_checked_only_under_the_names_on_disk():
+    model = with_own_code(DEEPSEEK)
+    on_disk = tensors("in")
+    os.remove("in/model.safetensors")
+    for state, unchecked in ((on_disk, False), (model.state_dict(), True)):
+        torch.save({f"net.{name}": tensor for name, tensor in state.items()}, "in/last.ckpt")
+        plan = streamconv.plan("in")
+        assert (is_unchecked(plan), {tensor.name for tensor in plan.tensors}) == (unchecked, state.keys())
+
+
 def test_own_code_keeps_the_parts_that_it_may_load_from_subfolders():
     with_own_code("Phi3ForCausalLM")
     tiny("BertModel").save_pretrained("in/helper")

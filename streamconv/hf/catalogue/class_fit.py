@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.core.compact import without
+from streamconv.core.compact import is_identity, without
 from streamconv.core.names import fold
 from streamconv.core.notes import Conflict, Note
 from streamconv.core.prefixes import find_prefix
@@ -38,7 +38,7 @@ class ClassFit(Struct, frozen=True, kw_only=True):
     conflicts: list[Conflict]
     keys: frozenset[str]  # of the config, that the faults contradict
     notes: list[Note]
-    is_exact: bool  # no fault, and also no other head, no absent pooler and no submodel that the catalogue lacks
+    is_exact: bool  # no fault, no other head, no absent pooler, no unknown submodel, and the names are those on disk
 
     @property
     def faults(self) -> Report:
@@ -145,6 +145,7 @@ class _ClassCheck:
         findings = self._findings(wrong_shape)
         conflicts = [finding.conflict for finding in findings if finding.conflict][:_MOST_LISTED]
         has_faults = self._missing or self._unexpected or wrong_shape or conflicts or naming_conflicts
+        is_loose = self._has_other_parts or self.left_random or self._tree.unchecked
         return ClassFit(
             model_class=self._spec.name,
             prefix=self._prefix,
@@ -157,7 +158,7 @@ class _ClassCheck:
             conflicts=[*conflicts, *naming_conflicts],
             keys=frozenset(key.rpartition(".")[2] for finding in findings for key in finding.keys),
             notes=[*self._notes(), *naming_notes],
-            is_exact=not (has_faults or self._has_other_parts or self.left_random or self._tree.unchecked),
+            is_exact=is_identity(written) and not (has_faults or is_loose or naming_notes),
         )
 
     def _as_given(self, name: str) -> str:
