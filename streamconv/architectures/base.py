@@ -55,6 +55,10 @@ class Field(Struct, frozen=True):
     transformers: Any = UNSET  # what its absence from a Hugging Face config means
     computes: bool = False  # it changes the model's output, and shapes cannot reveal it
     training_only: bool = False
+    spellings: tuple[str, ...] = ()  # patterns for trainers' keys that surely mean the same, the best first
+    from_spelling: Callable[[Any], Any] = lambda value: (
+        value
+    )  # their value in its own form, or UNSET if it says nothing
     lookalike: str | None = None  # a pattern for trainers' keys that probably mean the same
     alternatives: tuple[Any, ...] = ()  # the values that `sample --diagnose` tries, the likeliest first
     fine_alternatives: tuple[Any, ...] = ()  # further ones, which only a float32 reference can tell apart
@@ -68,8 +72,19 @@ def dropout(transformers: float) -> Field:
 def epsilon(**defaults: Any) -> Field:
     """Return the field for the norms' epsilon, with these `usual` or `transformers` defaults."""
     common = (1e-5, 1e-6, 1e-4, 1e-7, 1e-8, 1e-12)
-    return Field(Positive, computes=True, lookalike=EPSILON_KEYS, fine_alternatives=common, **defaults)
+    spellings = (r"((rms|layer)?_?norm|rms|ln)_eps(ilon)?",)
+    return Field(
+        Positive, computes=True, spellings=spellings, lookalike=EPSILON_KEYS, fine_alternatives=common, **defaults
+    )
 
+
+def tied(transformers: bool) -> Field:
+    """Return the field for whether the head is the embedding, with this default in config.json."""
+    spellings = (r"tied?_(word_)?(emb|embed|embeddings?|weights)|weight_tying",)
+    return Field(bool, transformers=transformers, spellings=spellings)
+
+
+HEAD_COUNT = Field(Count, computes=True, spellings=(r"(att(n|ention)_)?(n|num)_?(attention_)?heads?",))
 
 TOKEN_FIELDS = {key: Field(int | list[int] | None) for key in TOKEN_IDS}
 
@@ -183,6 +198,11 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
         return self.ancestors[0] if self.ancestors else self.name
 
     @property
+    def computing(self) -> tuple[str, ...]:
+        """The keys that change the output, and that have no usual value."""
+        return tuple(key for key, field in self.fields.items() if field.computes and field.usual is UNSET)
+
+    @property
     def width_key(self) -> str:
         """The key of the hidden state's width."""
         return self.weights[self.embedding].terms[1][1]
@@ -253,5 +273,5 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
 
     def hf_config(self, config: Config) -> dict[str, Any]:
         """Return this architecture's keys for config.json. Raise if a value that changes the output is unknown."""
-        config.require(*(key for key, field in self.fields.items() if field.computes and field.usual is UNSET))
+        config.require(*self.computing)
         return self.spell({key: config.get(key) for key in self.fields})

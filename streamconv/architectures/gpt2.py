@@ -4,6 +4,7 @@ from typing import Any
 
 from streamconv.architectures.base import (
     HEAD,
+    HEAD_COUNT,
     TOKEN_FIELDS,
     Activation,
     Architecture,
@@ -12,8 +13,16 @@ from streamconv.architectures.base import (
     WeightSpec,
     dropout,
     epsilon,
+    tied,
 )
-from streamconv.architectures.key_words import ACTIVATION_KEYS, DECODER_TRAITS, POSITION_KEYS, Traits
+from streamconv.architectures.key_words import (
+    ACTIVATION_KEYS,
+    DECODER_TRAITS,
+    MLP_WIDTH_KEYS,
+    POSITION_KEYS,
+    WIDTH_KEYS,
+    Traits,
+)
 from streamconv.core.config import TIED, Config
 from streamconv.core.names import LAYER
 from streamconv.core.notes import Conflict
@@ -26,14 +35,14 @@ _FIELDS = {
     "n_embd": Field(Count),
     "n_inner": Field(Count),
     "n_layer": Field(Count),
-    "n_head": Field(Count, computes=True),
+    "n_head": HEAD_COUNT,
     "activation_function": Field(
         Activation, transformers="gelu_new", computes=True, lookalike=ACTIVATION_KEYS, alternatives=_ACTIVATIONS
     ),
     "layer_norm_epsilon": epsilon(usual=1e-5),
     "scale_attn_weights": Field(bool, usual=True, computes=True, alternatives=(True, False)),
     "scale_attn_by_inverse_layer_idx": Field(bool, usual=False, computes=True, alternatives=(True, False)),
-    TIED: Field(bool, transformers=True),
+    TIED: tied(True),
     "embd_pdrop": dropout(0.1),
     "attn_pdrop": dropout(0.1),
     "resid_pdrop": dropout(0.1),
@@ -95,6 +104,7 @@ GPT2 = Architecture(
     | Traits(
         fixed={POSITION_KEYS: ("learned", "absolute", "learnedabsolute", True), r"^(use_)?layer_?norm$": (True,)},
         words=("layernorm", "ln", "learned", "absolute"),
+        sizes={MLP_WIDTH_KEYS: _MLP, WIDTH_KEYS: _WIDTH},
         inert=("reorder_and_upcast_attn", "summary_activation", "task_specific_params"),
     ),
     buffers=("*.attn.bias", "*.attn.masked_bias"),  # causal masks

@@ -20,6 +20,9 @@ KeyKind = Literal[
 
 EPSILON_KEYS = r"(^|norm_?|rms_?|ln_?)eps(ilon)?$"
 ACTIVATION_KEYS = r"(^|_)(act|activation|nonlinearity)(_(fn|func|function|type|name|layer))?$"
+ROPE_SCALING_KEYS = r"(rope|rotary)_(\w+_)?(scal(e|ed|ing)|interpolation|condense)|(^|_)(yarn|ntk)(_|$)"
+MLP_WIDTH_KEYS = r"(^|_)(act|activation|gated|[a-z]*glu)_(\w+_)?(dim|size|width|features)$"
+WIDTH_KEYS = r"(^|_)([a-z]*norm|ln|residual)_(\w+_)?(dim|size|width|shape)$"
 POSITION_KEYS = r"^(pos|position|positional)(_(emb|embed|embeddings?|enc|encoding))?(_type)?$"
 
 
@@ -40,7 +43,8 @@ _ARITHMETIC = _words(
 )
 _TRAINING = _words(
     r"lr|learning|grad|grads|gradients?|optim|optimi[sz]ers?|opt|adam\w*|muon|sgd|lion|momentum|warmup|decay|ema",
-    r"sched\w*|loss|losses|criterion|aux|reward|kl|dropout|pdrop|drop|noise|init|initiali[sz]\w+|std|seed",
+    r"sched\w*|loss|losses|criterion|aux|dropout|pdrop|drop|noise|init|initiali[sz]\w+|std|seed",
+    r"rewards?|kl|ppo|grpo|dpo|advantages?|entropy|rollouts?|eps_clip|clip_eps|sglang|vllm",
     r"train|training|trainer|eval|evaluation|val|valid|validation|test|metrics?|callbacks?|epochs?|steps?|batch",
     r"log|logs|logger|logging|wandb|tensorboard|profil\w+|monitor|save|ckpt|checkpoint\w*|recompute|offload\w*",
     r"data|datasets?|dataloader|loader|shuffle|tokenizer|dir|path|sampl\w+|generat\w+",
@@ -52,19 +56,37 @@ _OF_NO_TRAINER = _words(
     r"[a-z]*norm_eps(ilon)?|qk_norm|zero_cent(e?red|er)",
 )
 # A flag with one of these words chooses how something is computed, and not what.
-_IMPLEMENTATION = _words(r"fused?|fusion|flash|kernels?|triton|impl|implementation|backend")
-# Values that name arithmetic, under whatever key.
-_ARITHMETIC_VALUE = re.compile(
-    r"\w*(glu|gelu|relu2?|silu|swish)\w{0,4}|bitnet|alibi|nope|t5|relative|sinusoidal|parallel|postnorm|sandwich|sliding\w*"
-    r"|(gemma|gptneox)mlp|layernorm|rmsnorm|rope|rotary"
+_IMPLEMENTATION = _words(r"fused?|fusion|flash|kernels?|triton|impl|implementation|backend|mem(ory)?_efficient")
+# Values that name arithmetic, under whatever key. The second kind may have other meanings.
+_KNOWN_VALUES = (
+    r"\w*(glu|gelu|relu2?|silu|swish)\w{0,4}|bitnet|alibi|postnorm|sandwich|(gemma|gptneox)mlp|(layer|rms)norm"
 )
+_ARITHMETIC_VALUE = re.compile(rf"{_KNOWN_VALUES}|nope|t5|relative|sinusoidal|parallel|sliding\w*|rope|rotary")
 _NORMS_MINUS_ONE = _words(r"zero_cent(e?red|er)|(layer_?)?(norm)?_?1p|(unit|plus|add)_(offset|one)|minus_one")
 _SCORE_SCALE = re.compile(r"(attn|attention|softmax|qk|query)_(\w+_)?(scal(e|ar|ing)|multiplier)")  # 1 is not neutral
 _SHOWN_BY_SHAPES = _words(
     r"(ffn?|mlp|hidden|intermediate|vocab)_(dim_|size_)?(mult|multiplier|scale)",
     r"qkv?_bias",
-    r"context_window|max_seq_len",
+    r"context_window|max_seq_?len(gth)?",
+    r"[a-z]*(norm|ln)_(\w+_)?(affine|bias|weights?)$|bias_(for|in)_(\w*norm|ln)",
+    r"(attn|attention|mlp|ffn)_(layer|rms)norm$",  # but not OLMo's `attention_layer_norm`, which is of q and k
 )
+# Settings that are known to change the output, where `_ARITHMETIC` only suspects it.
+_KNOWN_TO_COMPUTE = _words(
+    r"(\w*rope|rotary)_\w*(scal|factor|interleav|traditional|pct|percent|fraction|freq|dim|theta|base)\w*",
+    r"yarn|ntk|alibi|softcap(ping)?|(sliding|attn|attention)_window|window_size|layer_types",
+    r"qk_(layer_?)?norm|clip_qkv|qkv_clip|parallel_(block|attn|residual)|post_?(layer_?)?norm|norm_after",
+    r"(emb\w*|logits?|residual|attn|attention|softmax)_(scale|scaling|multiplier)|scale_(emb\w*|logits)",
+)
+# Parts that have weights of their own, so the tensors prove that a model lacks them.
+Part = Literal["experts", "latent attention", "state space", "multi-token prediction", "vision"]
+_PARTS: dict[Part, re.Pattern[str]] = {
+    "experts": _words(r"moe|experts?|router|routed?|routing|topk"),
+    "latent attention": _words(r"mla|(q|kv)_lora|qk_(nope|rope|pos_emb)_(head_)?dim"),
+    "state space": _words(r"mamba2?|ssm"),
+    "multi-token prediction": _words(r"mtp"),
+    "vision": _words(r"vision|visual|vit|image|img"),
+}
 _RATIO = _words(r"m?scal(e|ing|ar)|multiplier|mult|factor|pct|percent|percentage|fraction|ratio")
 _LABEL = _words(r"(run|exp|experiment|model|project)_name|^name|note|tag|project|description")
 _OFF: tuple[Any, ...] = (None, False, -1, "", "none", "null", "false", "no", "off", "disabled", [], {})
@@ -113,14 +135,35 @@ def is_model_only(key: str) -> bool:
     return bool(_OF_NO_TRAINER.search(snake_case(key)))
 
 
+def is_known_to_compute(key: str, value: Any) -> bool:
+    """Return whether a setting names a feature that certainly changes the output, such as ALiBi or a soft cap."""
+    names_arithmetic = isinstance(value, str) and re.fullmatch(_KNOWN_VALUES, _plain(value))
+    return bool(names_arithmetic or _KNOWN_TO_COMPUTE.search(snake_case(key))) or means_norms_minus_one(key, value)
+
+
 def means_norms_minus_one(key: str, value: Any) -> bool:
     """Return whether a setting says that the norms multiply by one plus their stored weight."""
     return value is True and bool(_NORMS_MINUS_ONE.search(snake_case(key)))
 
 
+def means_interleaved(key: str, value: Any) -> bool:
+    """Return whether a setting says that RoPE rotates adjacent pairs of features."""
+    return value is True and bool(re.search(r"(rope|rotary)_(\w+_)?(interleaved?|traditional)$", snake_case(key)))
+
+
 def is_off(value: Any) -> bool:
     """Return whether a value is one of the ways in which configs turn a feature off."""
     return (value.strip().lower() if isinstance(value, str) else value) in _OFF
+
+
+def switched_off(table: dict[Any, Any], *, whole: bool) -> tuple[str, ...]:
+    """Return the beginnings, in snake case, of the keys that a switch in the same table turns off.
+
+    `use_yarn: false` turns off `yarn_factor`. If the table may be off as a `whole`, `enabled: false` turns off all.
+    """
+    off = (snake_case(str(key)) for key, value in table.items() if value is False)
+    features = {re.sub(r"^use_|(^|_)enabled?(_|$)", "", key) for key in off}
+    return tuple(feature and f"{feature}_" for feature in features if feature or whole)
 
 
 class Traits(Struct, frozen=True):
@@ -129,9 +172,29 @@ class Traits(Struct, frozen=True):
     fixed: dict[str, tuple[Any, ...]] = {}  # a pattern for keys, and the only values that agree with the architecture
     words: tuple[str, ...] = ()  # values that agree with it under any key, in lower case and without punctuation
     inert: tuple[str, ...] = ()  # keys of its own config.json that never change its logits
+    parts: tuple[Part, ...] = ()  # the optional parts that it has
+    sizes: dict[str, str] = {}  # a pattern for keys, and the dimension that such a key repeats
 
     def __or__(self, other: Traits) -> Traits:
-        return Traits(self.fixed | other.fixed, self.words + other.words, self.inert + other.inert)
+        return Traits(
+            fixed=self.fixed | other.fixed,
+            words=self.words + other.words,
+            inert=self.inert + other.inert,
+            parts=self.parts + other.parts,
+            sizes=self.sizes | other.sizes,
+        )
+
+    def lacks_part(self, key: str) -> bool:
+        """Return whether a key, in snake case, belongs to a part that the architecture lacks, such as a router."""
+        return any(pattern.search(key) for part, pattern in _PARTS.items() if part not in self.parts)
+
+    def dimension_of(self, key: str) -> str | None:
+        """Return the dimension that a key, in snake case, is another name for."""
+        return next((dimension for pattern, dimension in self.sizes.items() if re.search(pattern, key)), None)
+
+    def fixes(self, key: str) -> bool:
+        """Return whether the architecture has only one way to do what a key, in snake case, chooses."""
+        return any(re.search(pattern, key) for pattern in self.fixed)
 
     def contradicted_by(self, key: str, value: Any) -> bool:
         """Return whether a setting that no layout reads may describe another model. `key` is in snake case."""

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from streamconv.architectures.base import (
     HEAD,
+    HEAD_COUNT,
     TOKEN_FIELDS,
     Activation,
     Architecture,
@@ -15,38 +17,49 @@ from streamconv.architectures.base import (
     WeightSpec,
     dropout,
     epsilon,
+    tied,
 )
-from streamconv.architectures.key_words import ACTIVATION_KEYS, DECODER_TRAITS, POSITION_KEYS, Traits
+from streamconv.architectures.key_words import (
+    ACTIVATION_KEYS,
+    DECODER_TRAITS,
+    MLP_WIDTH_KEYS,
+    POSITION_KEYS,
+    ROPE_SCALING_KEYS,
+    WIDTH_KEYS,
+    Traits,
+    as_number,
+)
 from streamconv.architectures.rope_config import effective_rope
 from streamconv.core.config import TIED, Basis, Config, Value
 from streamconv.core.names import LAYER
 from streamconv.core.notes import Conflict
+from streamconv.core.rope_spec import linear_scaling, llama3_scaling
 
 _WIDTH, _MLP, _QUERIES, _KEYS = "hidden_size", "intermediate_size", "query_width", "key_value_width"
 _HEADS, _KV_HEADS = "num_attention_heads", "num_key_value_heads"
 _ACTIVATIONS = ("silu", "gelu_new", "gelu", "relu", "relu2")
-_LLAMA_3_1_SCALING = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
+_CONTEXT_KEYS = (
+    r"max_(seq|sequence)_?len(gth)?|context_(len|length|size)|n_positions|n_ctx",
+    "block_size|seq_len(gth)?",
+)
+# Positions are divided by these, in litgpt, nanotron and NeMo.
+_LINEAR_SCALING_KEYS = ("rope_condense_ratio|(rope_)?seq_len_interpolation_factor",)
 _FIELDS = {
     "vocab_size": Field(Count),
     _WIDTH: Field(Count),
     _MLP: Field(Count),
     "num_hidden_layers": Field(Count),
-    _HEADS: Field(Count, computes=True),
+    _HEADS: HEAD_COUNT,
     _KV_HEADS: Field(Count),
     "head_dim": Field(Count, usual=lambda config: config[_WIDTH] // config[_HEADS], computes=True),
-    "max_position_embeddings": Field(Count),
+    "max_position_embeddings": Field(Count, spellings=_CONTEXT_KEYS),
     "hidden_act": Field(Activation, usual="silu", computes=True, lookalike=ACTIVATION_KEYS, alternatives=_ACTIVATIONS),
     "rms_norm_eps": epsilon(transformers=1e-6),
     "rope_theta": Field(
         Positive,
         transformers=10000.0,
         computes=True,
+        spellings=(r"(rope|rotary|position)_(emb_|freq_)?(theta|base)",),
         lookalike=r"(rope|rotary).*(theta|base)$|^theta$",
         alternatives=(1e4, 1e5, 5e5, 1e6),
         fine_alternatives=(1e3, 2e4, 2.5e4, 3e4, 5e4, 2e5, 2.5e5, 2e6, 5e6, 1e7, 5e7, 1e8),
@@ -55,12 +68,15 @@ _FIELDS = {
         dict[str, Any] | None,
         usual=None,
         computes=True,
+        spellings=_LINEAR_SCALING_KEYS,
+        from_spelling=lambda factor: UNSET if as_number(factor) == 1 else linear_scaling(factor),
+        lookalike=ROPE_SCALING_KEYS,
         alternatives=(None,),
-        fine_alternatives=(_LLAMA_3_1_SCALING, _LLAMA_3_1_SCALING | {"factor": 32.0}),
+        fine_alternatives=(llama3_scaling(8.0), llama3_scaling(32.0)),
     ),
     "attention_bias": Field(bool, transformers=False),
     "mlp_bias": Field(bool, transformers=False),
-    TIED: Field(bool, transformers=False),
+    TIED: tied(False),
     "attention_dropout": dropout(0.0),
     **TOKEN_FIELDS,
 }
@@ -189,7 +205,12 @@ LLAMA = Architecture(
             r"^(use_)?(rms_?norm|swiglu|gated(_mlp)?|rope|rotary(_emb|_embeddings?)?)$": (True,),
             r"^(partial_rotary_factor|(rotary|rope)_(pct|percent|percentage|fraction))$": (1,),
         },
-        words=("rmsnorm", "rms", "fusedrmsnorm", "rope", "rotary", "swiglu", "silu", "gqa", "mqa"),
+        words=("rmsnorm", "rms", "fusedrmsnorm", "rope", "rotary", "swiglu", "glu", "silu", "gqa", "mqa"),
+        sizes={
+            MLP_WIDTH_KEYS: _MLP,
+            WIDTH_KEYS: _WIDTH,
+            r"^(rope|rotary)_(emb_|head_)?(dims?|size|n_elem)$": "head_dim",
+        },
     ),
     buffers=("*.rotary_emb.inv_freq",),
 )

@@ -26,7 +26,8 @@ TRAITS = Traits(
         r"(^|_)shared_experts?(_intermediate_size)?$": _NONE,
         r"^(n|num)_(expert_)?groups?(_per_tok)?$|(^|_)(topk_group|group_topk|limited_groups)$": (1,),
         r"(^|_)(score_before_experts|probs_on_input|expert_bias|sinkhorn)$": _NONE,
-    }
+    },
+    parts=("experts",),
 )
 
 

@@ -13,4 +13,5 @@ def error_text(error: StreamconvError, typed: list[str]) -> str:
         return f"error: {error}"
     end = typed.index("--") if "--" in typed else len(typed)
     command = ["streamconv", *typed[:end], *error.arguments, *typed[end:]]
-    return f"error: {error}\n  {subprocess.list2cmdline(command) if sys.platform == 'win32' else shlex.join(command)}"
+    quoted = subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)
+    return f"error: {error}\nThe whole command is then:\n  {quoted}"

@@ -24,6 +24,7 @@ class ConfigSource(Struct, frozen=True):
     assumed: frozenset[str] = frozenset()  # the keys whose values that place does not record
     beside: bool = False  # it is only in the checkpoint's folder, so neither may overrule the other
     unread: dict[str, Any] = {}  # settings that its format knows to change the output, and that `values` cannot say
+    answers: dict[str, tuple[str, ...]] = {}  # for those of them that are only in doubt, the option that settles it
     appended_tokens: tuple[str, ...] = ()  # that its trainer puts after those of the tokenizer's file
     saved_under: str | None = None  # the entry of the checkpoint that holds it
     binding: bool = False  # it is the trainer's own record, which not even --config may contradict

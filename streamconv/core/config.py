@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
@@ -11,8 +12,10 @@ from msgspec.structs import replace
 
 from streamconv.core.notes import Conflict, ConflictKind
 from streamconv.errors import ConfigError
+from streamconv.support.text import set_arguments
 
 SET = "--set"  # the origin of the values that the user has set
+PLACEHOLDER = "VALUE"  # in advice, for a value that only the user knows
 TIED = "tie_word_embeddings"
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -32,6 +35,7 @@ class Value(Struct, frozen=True):
     value: Any
     origin: str  # for people; code goes by `basis`
     basis: Basis = Basis.READ
+    spelling: str | None = None  # the key that a config gave it under
 
 
 def as_set(value: Any) -> Value:
@@ -53,6 +57,7 @@ class Config(Struct, frozen=True):
     entries: dict[str, Value] = {}
     spellings: dict[str, str] = {}  # the source layout's own keys, for messages
     hints: dict[str, str] = {}  # for the keys that the source layout asks for, what it says of each
+    computing: tuple[str, ...] = ()  # the keys that change the output, and that nothing but a config can give
 
     def __contains__(self, key: str) -> bool:
         return key in self.entries
@@ -78,6 +83,9 @@ class Config(Struct, frozen=True):
     def with_defaults(self, entries: Mapping[str, Value]) -> Config:
         return self.with_values({key: entry for key, entry in entries.items() if key not in self.entries})
 
+    def without(self, key: str) -> Config:
+        return replace(self, entries={other: entry for other, entry in self.entries.items() if other != key})
+
     def describe(self, key: str) -> str:
         return f"{key} = {self.entries[key].value} ({self.entries[key].origin})"
 
@@ -86,13 +94,28 @@ class Config(Struct, frozen=True):
         return Conflict("set" if any(self.basis(key) is Basis.SET for key in keys) else kind, text)
 
     def require(self, *keys: str) -> None:
-        unknown = [key for key in keys if key not in self.entries]
-        if not unknown:
+        """Raise if any of these keys has no value. The error asks for every other that is missing too."""
+        if all(key in self.entries for key in keys):
             return
-        unknown += [key for key in self.hints if key not in self.entries and key not in unknown]  # ask only once
-        names = [key if self.spellings.get(key, key) == key else f"{key} ({self.spellings[key]})" for key in unknown]
-        flags = " ".join(f"--set {key}=VALUE" for key in unknown)
-        cause = f"no config gives {', '.join(names)}, which the shapes cannot reveal"
-        advice = f"Give what the trainer's code used, in --config FILE or as {flags}"
-        hints = [f"{key}: {self.hints[key]}" for key in unknown if key in self.hints]
-        raise ConfigError(self.where, cause + (":" if hints else ""), advice, hints)
+        missing = self.missing(*keys)
+        hints = [f"{key}: {self.hints[key]}" for key in missing if key in self.hints]
+        cause = f"no config gives {', '.join(map(self.label, missing))}, which the shapes cannot reveal"
+        arguments = set_arguments(dict.fromkeys(missing, PLACEHOLDER))
+        advice = f"Give what the trainer's code used, in --config FILE or as {shlex.join(arguments)}"
+        error = MissingValuesError(self.where, cause + (":" if hints else ""), advice, hints, arguments)
+        error.config = self
+        raise error
+
+    def missing(self, *keys: str) -> list[str]:
+        """The keys that have no value, among these and those that a whole config needs."""
+        return [key for key in dict.fromkeys((*keys, *self.computing, *self.hints)) if key not in self.entries]
+
+    def label(self, key: str) -> str:
+        """The key, and the source layout's own spelling of it."""
+        return key if self.spellings.get(key, key) == key else f"{key} ({self.spellings[key]})"
+
+
+class MissingValuesError(ConfigError):
+    """No config gives values that the shapes cannot reveal. `config` has those that are known."""
+
+    config: Config

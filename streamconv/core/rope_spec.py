@@ -26,6 +26,17 @@ class Rope(NamedTuple):
         return float(self.scaling.get("factor") or self.context / self.trained_length)
 
 
+def linear_scaling(factor: Any) -> dict[str, Any]:
+    """Return config.json's table for positions that are divided by a factor."""
+    return {"rope_type": "linear", "factor": factor}
+
+
+def llama3_scaling(factor: Any, low: Any = 1.0, high: Any = 4.0, context: Any = 8192) -> dict[str, Any]:
+    """Return config.json's table for Llama 3's scaling. The defaults are those of all of Meta's releases."""
+    bands = {"low_freq_factor": low, "high_freq_factor": high, "original_max_position_embeddings": context}
+    return {"rope_type": "llama3", "factor": factor} | bands
+
+
 def llama3_divisors(rope: Rope) -> list[float]:
     """Return what Llama 3's scaling divides each frequency by: 1 for the high ones, and the factor for the low."""
     few, many = rope.scaling["low_freq_factor"], rope.scaling["high_freq_factor"]

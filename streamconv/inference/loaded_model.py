@@ -11,7 +11,7 @@ from streamconv.inference.runner import require_runnable
 from streamconv.inference.runtime.network import Network
 from streamconv.layout import toml_format
 from streamconv.layout.config.overrides import with_hf_keys
-from streamconv.layout.config.unread_keys import require_all_read
+from streamconv.layout.config.questions import require_answered
 from streamconv.layout.matcher import match
 from streamconv.layout.schema import Layout, TensorRule
 from streamconv.layout.toml_format import entry_of
@@ -29,8 +29,7 @@ class LoadedModel:
         self.model = pipeline.model(Purpose.REARRANGE)
         assert self.model.layout is not None
         self.layout = self.model.layout
-        require_all_read(self.sources.place, self.layout, self.model.unread)
-        self.model.config.require(*self.model.config.hints)
+        require_answered(self.layout, self.model.config, self.model.unread)
         self.network = _network(self.model)
         self.notes = self.model.all_notes + _on_assumed(self.model, self.layout)
         with advising(f"{GIVE_A_TOKENIZER} Only --reference, with no text or prompt, needs none."):

@@ -211,6 +211,15 @@ class Layout(RuleFile, frozen=True, kw_only=True):
         return {*self.flags, *self.requires, *self.optional_groups}
 
     @cached_property
+    def own_keys(self) -> set[str]:
+        """Every config key that it gives a meaning to. One in a table is there as `table.key`."""
+        keys = set(self.switches)
+        for rule in self.keys.values():
+            keys.update(filter(None, (f"{rule.within}.{rule.key}" if rule.within else rule.key, *rule.also)))
+            keys.update(rule.written)
+        return keys
+
+    @cached_property
     def rules(self) -> list[TensorRule]:
         """The rules that apply to this member of the family, in its own names, and with their flags decided."""
         rules = map(self._settled, self.all_rules)

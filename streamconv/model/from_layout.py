@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import HEAD, Architecture
-from streamconv.core.config import Basis, Config
+from streamconv.core.config import TIED, Basis, Config, MissingValuesError
 from streamconv.core.files import File
 from streamconv.core.names import LAYER
 from streamconv.core.notes import Note
@@ -16,8 +16,9 @@ from streamconv.hf.config import HfConfig
 from streamconv.hf.config_checks import layer_list_conflicts
 from streamconv.layout import registry
 from streamconv.layout.config.overrides import with_hf_keys
+from streamconv.layout.config.questions import require_all_read, require_answered
 from streamconv.layout.config.read import ConfigInputs, has_trainers_config, keys_in, read_config
-from streamconv.layout.config.unread_keys import known_to_compute, require_all_read, ruling_out, unread_keys
+from streamconv.layout.config.unread_keys import UnreadKey, known_to_compute, ruling_out, unread_keys
 from streamconv.layout.matcher import Match
 from streamconv.layout.read import read
 from streamconv.layout.schema import Layout
@@ -34,12 +35,26 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
     ignored = source.ignored_keys
     weights = {piece.name.text for rule in found.used_rules for piece in rule.pieces}
     unmet = ruling_out(layout, weights, statements, ignored)
-    reading = read(source.where, found, source.tensors, source.unreadable, statements)
+    hints = _asked_flags(source, layout, statements) | _asked_tie(found)
+
+    def asking(config: Config) -> tuple[Config, list[UnreadKey]]:
+        unread = unread_keys(source.where, layout, config, statements, ignored)
+        return replace(config, hints=config.hints | hints), unmet + unread
+
+    try:
+        reading = read(source.where, found, source.tensors, source.unreadable, statements)
+    except MissingValuesError as error:  # the tensors cannot be cut without it, so ask now, and for everything
+        require_answered(layout, *asking(error.config))
+        raise
     report = source.report.then(reading.report)
-    if report.problems():  # a setting that rules the class out explains them best
-        set_anyway = unread_keys(source.where, layout, reading.config, statements, ignored) if layout.requires else []
-        unsupported = [key for key in set_anyway if key.path in layout.unsupported]
-        require_all_read(source.where, layout, unmet + unsupported + known_to_compute(statements.sources, ignored))
+    config, unread = asking(reading.config)
+    if problems := report.problems():  # a setting that rules the class out explains them best
+        unsupported = [key for key in unread if layout.requires and key.path in layout.unsupported]
+        marked = known_to_compute(statements.sources, ignored)
+        require_all_read(layout, config, unmet + unsupported + marked)
+        lacks_only_its_head = len(problems) == 1 and TIED in hints and config.basis(TIED) is Basis.DERIVED
+        if lacks_only_its_head and (unread or config.missing()):
+            require_answered(layout, config.without(TIED), unread)
     advice = for_mismatch(report, layout.architecture.model_class, source.checkpoint)
     report.require_clean(source.where, f"does not fit the {layout.name} layout:", advice)
     _require_lists_fit(source, hf_config or HfConfig(), layout.architecture, reading.config)
@@ -53,7 +68,7 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
         source=source,
         tensors=reading.tensors,
         ties={} if HEAD in reading.tensors else {HEAD: architecture.embedding},
-        config=replace(reading.config, hints=reading.config.hints | _asked_flags(source, layout, statements)),
+        config=config,
         report=report,
         checks=source.checks(report) + reading.checks,
         notes=notes,
@@ -61,7 +76,7 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
         is_mapped=True,
         hf_config=hf_config,
         model_class=architecture.model_class,
-        unread=unmet + unread_keys(source.where, layout, reading.config, statements, ignored),
+        unread=unread,
         files=[*source.configs.files, *files],
     )
 
@@ -110,6 +125,15 @@ def _asked_flags(source: Source, layout: Layout, statements: ConfigInputs) -> di
     return {flag: hint for flag in _unstated(layout, statements) if flag in deciding}
 
 
+def _asked_tie(found: Match) -> dict[str, str]:
+    """The tie, if the layout always stores a head and this checkpoint has none."""
+    heads = [rule for rule in found.layout.rules if rule.gives(HEAD)]
+    if all(rule.optional for rule in heads) or any(rule in found.used_rules for rule in heads):
+        return {}
+    name = found.spelled(heads[0].stored.text)
+    return {TIED: f"true if the embedding is also the head. Otherwise the checkpoint is incomplete: {name} is missing"}
+
+
 def states_head_count(source: Source, layout: Layout, to: str) -> bool:
     """Whether any config gives the number of heads, without which no config can be built."""
     statements, _, _ = _statements(source, layout, to)
@@ -148,4 +172,4 @@ def _statements(source: Source, layout: Layout, to: str) -> tuple[ConfigInputs, 
         elif hf_config.model_type == layout.architecture.name:
             # The layout's own config came first, and may not record a window or the context's length.
             sources = [*sources, replace(original, values=hf_config)]
-    return ConfigInputs(sources, source.configs.saved, overrides), hf_config, files
+    return ConfigInputs(sources, source.configs.saved, overrides, source.ignored_keys), hf_config, files

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.rope_spec import llama3_scaling
 
 _SIZE_KEYS = ("dim", "n_layers", "n_heads", "n_kv_heads", "multiple_of", "ffn_dim_multiplier")
 _LLAMA_3 = {"vocab_size": 128256, "rope_theta": 5e5}
@@ -28,9 +29,10 @@ _RELEASES = [
     _Release(
         "Code Llama",
         {"rope_theta": 1e6},
-        [(4096, 32, 32, None, 256, 1.0), (5120, 40, 40, None, 256, 1.0), (8192, 48, 64, 8, 256, 1.0)],
+        [(4096, 32, 32, None, 256, 1.0), (5120, 40, 40, None, 256, 1.0), (8192, 48, 64, 8, 256, 1.0), _70B],
         16384,
     ),
+    _Release("Code Llama 70B Instruct or Python", {"rope_theta": 1e4}, [_70B], 4096),
     _Release("Llama 3", _LLAMA_3, [_8B, _70B], 8192),
     _Release(
         "Llama 3.1",
@@ -52,13 +54,7 @@ def with_release_values(source: ConfigSource) -> ConfigSource:
         return source
     added: dict[str, Any] = {"max_position_embeddings": release.context}
     if release.rope_factor:
-        added["rope_scaling"] = {
-            "rope_type": "llama3",
-            "factor": release.rope_factor,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 8192,
-        }
+        added["rope_scaling"] = llama3_scaling(release.rope_factor)
     stated = {key: value for key, value in source.values.items() if key != "use_scaled_rope"}
     origins = dict.fromkeys(added, f"{source.origin} is that of Meta's {release.name}")
     return replace(source, values=stated | added, origins=origins, assumed=frozenset(added))

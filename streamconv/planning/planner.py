@@ -12,7 +12,7 @@ from streamconv.core.plans import Plan
 from streamconv.core.report import Report
 from streamconv.errors import ConfigError, DestinationError
 from streamconv.layout import registry
-from streamconv.layout.config.unread_keys import require_all_read
+from streamconv.layout.config.questions import require_answered
 from streamconv.layout.config.write import require_expressible
 from streamconv.layout.rename import require_reversible
 from streamconv.layout.schema import FOLDER, Layout
@@ -154,8 +154,7 @@ def _require_faithful(model: Model, target: Target, options: Options) -> None:
     """Refuse a result that would lose something of the source, or that would ignore an option."""
     where = model.source.where
     if model.layout and target.layout:
-        require_all_read(where, model.layout, model.unread)
-        model.config.require(*model.config.hints)
+        require_answered(model.layout, model.config, model.unread)
         require_expressible(target.layout, model.config)
         require_all_mapped(where, target.layout, target.unmapped)
         _require_plain_keys(model, target.layout, options)

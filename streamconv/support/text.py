@@ -56,9 +56,14 @@ def as_typed(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
+def set_arguments(values: Mapping[str, object]) -> tuple[str, ...]:
+    """Return the --set options that give these values, as a command's arguments."""
+    return tuple(argument for key, value in values.items() for argument in ("--set", f"{key}={as_typed(value)}"))
+
+
 def set_flags(values: Mapping[str, object]) -> str:
     """Return the --set options that give these values, quoted for a shell."""
-    return " ".join("--set " + shlex.quote(f"{key}={as_typed(value)}") for key, value in values.items())
+    return shlex.join(set_arguments(values))
 
 
 def public(text: str) -> str:

@@ -92,7 +92,8 @@ def _turns(config):
         waves, low = table["original_max_seq_len"] * frequencies / (2 * math.pi), table["low_freq_factor"]
         kept = ((waves - low) / (table["high_freq_factor"] - low)).clamp(0, 1)
     frequencies = frequencies * (kept + (1 - kept) / table.get("factor", 1))
-    return torch.polar(torch.ones(1), torch.outer(torch.arange(TOKENS.shape[1]), frequencies))[:, None]
+    positions = torch.arange(TOKENS.shape[1]) / config.get("rope_condense_ratio", 1)
+    return torch.polar(torch.ones(1), torch.outer(positions, frequencies))[:, None]
 
 
 def _linear(x, w, name):

@@ -25,6 +25,7 @@ ARGS = {
     "rotary_base": 30000,
     "rotary_percent": 1.0,
     "rotary_interleaved": False,
+    "rotary_seq_len_interpolation_factor": None,
     "use_rope_scaling": False,
     "rope_scaling_factor": 8.0,
     "normalization": "RMSNorm",
@@ -138,7 +139,8 @@ def self_attention(args, module, x):
     q, k, v = models.ungroup(linear(x, module, "linear_qkv"), kv_heads(args), args.kv_channels)
     if args.qk_layernorm:
         q, k = norm(args, q, module["q_layernorm.weight"]), norm(args, k, module["k_layernorm.weight"])
-    turns = models.angles(len(x), args.rotary_base, args.use_rope_scaling, args.kv_channels, args.rope_scaling_factor)
+    factors = args.rope_scaling_factor, args.rotary_seq_len_interpolation_factor or 1
+    turns = models.angles(len(x), args.rotary_base, args.use_rope_scaling, args.kv_channels, *factors)
     rotate = models.rotate_pairs if args.rotary_interleaved else models.rotate_halves
     window = args.window_size[0] + 1 if args.window_size else math.inf
     return linear(models.attend(rotate(q, turns), rotate(k, turns), v, window), module, "linear_proj")

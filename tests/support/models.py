@@ -74,12 +74,12 @@ def rms_norm(x, weight, eps):
     return x * (x.pow(2).mean(-1, keepdim=True) + eps).rsqrt() * weight
 
 
-def angles(positions, theta, scaled=False, size=HEAD, factor=8):
+def angles(positions, theta, scaled=False, size=HEAD, factor=8, linear=1):
     frequencies = theta ** -(torch.arange(0, size, 2) / size)
     if scaled:  # Llama 3.1: slow waves are slowed by the factor, fast ones stay, and those between are blended
         blend = ((8192 * frequencies / (2 * math.pi) - 1) / 3).clamp(0, 1)
         frequencies = frequencies * (blend + (1 - blend) / factor)
-    return torch.polar(torch.ones(1), torch.outer(torch.arange(positions), frequencies))[:, None]
+    return torch.polar(torch.ones(1), torch.outer(torch.arange(positions) / linear, frequencies))[:, None]
 
 
 def rotate_halves(x, turns):

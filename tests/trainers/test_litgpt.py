@@ -23,6 +23,7 @@ MODELS = {
     "llama-biases": {"bias": True},
     "llama-3": {"rope_adjustments": LLAMA3},
     "llama-linear": {"rope_adjustments": {"factor": 4.0}},
+    "llama-condensed": {"rope_condense_ratio": 8},
     "mistral": WINDOW,
     "mixtral": EXPERTS,
     "mixtral-narrow": EXPERTS | WINDOW | {"moe_intermediate_size": 24},
@@ -75,7 +76,6 @@ def test_the_config_json_that_it_copies_in_is_not_read(model_type):
         ("mlp_class_name", "GemmaMLP"),
         ("norm_class_name", "LayerNorm"),
         ("rotary_percentage", 0.5),
-        ("rope_condense_ratio", 2),
         ("parallel_residual", True),
         ("rope_interleave", True),
         ("scale_embeddings", True),
@@ -91,6 +91,13 @@ def test_a_model_that_would_give_different_outputs_is_refused_by_key(key, value)
     with refused(key):
         streamconv.convert("run", "out")
     streamconv.convert("run", "out", from_="none")
+
+
+@pytest.mark.parametrize("adjustments", [LLAMA3, {"factor": 8.0}])
+def test_a_second_rope_scaling_is_not_lost(adjustments):
+    saved(LLAMA | {"rope_adjustments": adjustments, "rope_condense_ratio": 8})
+    with refused("rope_condense_ratio"):
+        streamconv.convert("run", "out")
 
 
 def test_the_key_is_named_even_when_the_tensors_do_not_fit():

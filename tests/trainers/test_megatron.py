@@ -86,7 +86,7 @@ INEXPRESSIBLE = [
     ("llama", "swiglu", False),
     ("llama", "position_embedding_type", "yarn"),
     ("llama", "rotary_percent", 0.5),
-    ("llama", "rotary_seq_len_interpolation_factor", 2),
+    ("llama", "custom_model_provider_path", "my_fork.models.provider"),
     ("llama", "no_rope_freq", 2),
     ("llama", "qk_l2_norm", True),
     ("llama", "attn_logit_softcapping", 30.0),
@@ -119,8 +119,9 @@ INEXPRESSIBLE = [
 @pytest.mark.parametrize(("member", "argument", "value"), INEXPRESSIBLE)
 def test_an_argument_that_no_class_expresses_is_refused_by_name(member, argument, value):
     train(member=member, num_layers=2, **{argument: value})
-    with refused(argument):
+    with refused(argument) as caught:
         streamconv.convert("run", "out")
+    assert "--ignore-key" not in str(caught.value)
 
 
 def test_a_dense_model_ignores_the_routers_arguments():
@@ -129,12 +130,37 @@ def test_a_dense_model_ignores_the_routers_arguments():
     assert_logits(expected[:, :VOCAB])
 
 
-def test_a_rope_factor_that_an_older_release_may_have_ignored_must_be_confirmed():
-    expected = train(release=19, use_rope_scaling=True, rope_scaling_factor=2.0)
-    with refused("rope_scaling_factor"):
-        streamconv.convert("run", "out")
-    streamconv.convert("run", "out", set={"rope_scaling.factor": 2.0})
+@pytest.mark.parametrize(
+    "scaling", [{"use_rope_scaling": True, "rope_scaling_factor": 2.0}, {"rotary_seq_len_interpolation_factor": 2}]
+)
+def test_a_rope_factor_must_be_confirmed_only_if_its_release_may_have_ignored_it(scaling):
+    expected = train(**scaling)
+    streamconv.convert("run", "new")
+    assert_logits(expected[:, :VOCAB], "new")
+    expected = train(release=19, run="old", **scaling)
+    with refused([*scaling][-1]) as caught:
+        streamconv.convert("old", "out")
+    assert caught.value.arguments == ["--set", "rope_scaling.factor=VALUE"]
+    streamconv.convert("old", "out", set={"rope_scaling.factor": 2.0})
     assert_logits(expected[:, :VOCAB])
+
+
+def test_two_rope_scalings_at_once_are_refused():
+    train(use_rope_scaling=True, rotary_seq_len_interpolation_factor=2)
+    with refused("rotary_seq_len_interpolation_factor"):
+        streamconv.convert("run", "out")
+
+
+@pytest.mark.parametrize("member", ["llama", "qwen3_moe"])
+def test_the_arguments_of_rl_trainers_and_forks_pass_unless_they_concern_the_model(member):
+    of_slime = {"eps_clip": 0.2, "rewards_normalization": True, "sglang_swa_full_tokens_ratio": 0.8}
+    of_slime |= {"router_cb_window_duration_secs": 120, "router_retry_backoff_multiplier": 1.5}
+    expected = train(member=member, attn_layernorm=True, mlp_layernorm=True, mem_efficient_ln=True, **of_slime)
+    streamconv.convert("run", "out")
+    assert_logits(expected[:, :VOCAB])
+    train(member=member, run="fork", post_layer_norm=True)
+    with refused("post_layer_norm"):
+        streamconv.convert("fork", "other")
 
 
 @pytest.mark.parametrize("rank", ["mp_rank_00_000_000", "mp_rank_01_001_001"])

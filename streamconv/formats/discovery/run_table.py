@@ -10,6 +10,7 @@ from typing import NamedTuple
 from streamconv.core.file_names import WEIGHTS_SUFFIXES, is_bookkeeping
 from streamconv.core.files import Place
 from streamconv.errors import ReadOptionError
+from streamconv.formats.discovery import verl
 from streamconv.formats.discovery.completeness import why_incomplete
 from streamconv.formats.discovery.subfolders import (
     LATEST,
@@ -171,6 +172,11 @@ def _verl(folder: Place, names: list[str]) -> TrainingRun | None:
     return _iterations(folder, names, "global_step_") if _ITERATION in names else None
 
 
+def _verls_model(folder: Place, names: list[str]) -> TrainingRun | None:
+    inner = verl.weights_folder(folder, names)
+    return TrainingRun({}, final=inner, is_surveyed=False) if inner else None
+
+
 def _trainer(folder: Place, names: list[str]) -> TrainingRun | None:
     steps = _numbered(folder, names, f"checkpoint-{_NUMBER}")
     if not steps:
@@ -295,5 +301,6 @@ RUN_FOLDERS = (
     RunFolder("torchtitan run", _torchtitan),
     RunFolder("Lightning run", _lightning),
     RunFolder("numbered checkpoints", _series),
+    RunFolder("verl's folder", _verls_model),
     RunFolder("a trainer's folder", _inner),
 )

@@ -1,8 +1,11 @@
 """Read configs that are in a layout's keys into values under Hugging Face's keys, with their defaults."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
+from itertools import dropwhile, product
 from typing import Any, NamedTuple
 
 from msgspec import UNSET
@@ -10,6 +13,7 @@ from msgspec.structs import replace
 
 from streamconv.architectures import relatives_fields
 from streamconv.architectures.base import Count, Field
+from streamconv.architectures.key_words import snake_case
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import Basis, Config, Value, as_set
 from streamconv.core.names import LAYER
@@ -18,7 +22,9 @@ from streamconv.layout.config.overrides import overridden
 from streamconv.layout.config.value_forms import coerce, in_hf_form
 from streamconv.layout.schema import Dialect, KeyRule, Layout
 
-SECTIONS = ("model", "model_args", "model_config", "config")  # where a trainer's config keeps the model's keys
+# Where a trainer's config keeps the model's keys. One may be in another, as nanotron has model.model_config.
+SECTIONS = ("model", "model_args", "model_config", "model_kwargs", "model_params", "init_args", "config")
+DEEPEST_SECTION = 3
 # Keys by which Hydra, mmengine and their like take further values from other files. The second kind must name a file.
 _INHERITS = re.compile(r"_*(defaults|base|extends?|inherits?(_from)?|includes?|imports?)_*", re.IGNORECASE)
 _MAY_INHERIT = re.compile(r"_*((base|parent|model|default)_?)?(config|cfg|from)?s?(_file|_path)?_*", re.IGNORECASE)
@@ -31,6 +37,7 @@ class ConfigInputs(NamedTuple):
     sources: Sequence[ConfigSource]  # earlier ones win
     saved: Sequence[ConfigSource]  # those of them that are in the checkpoint itself
     overrides: Mapping[str, Any]
+    ignored: Collection[str] = ()  # the patterns of --ignore-key
 
     @property
     def with_set(self) -> list[ConfigSource]:
@@ -48,7 +55,7 @@ def read_config(where: object, layout: Layout, inputs: ConfigInputs) -> Config:
         unsaid = [key for key in spellings if key in fields and fields[key].computes]
         hints |= dict.fromkeys(unsaid, f"{heir.origin} takes values from another file, which is not read")
         entries = {key: each for key, each in entries.items() if key not in unsaid or each.basis is not Basis.ASSUMED}
-    config = Config(str(where), entries, spellings, hints)
+    config = Config(str(where), entries, spellings, hints, architecture.computing)
     starts = {key: rule.start for key, rule in layout.keys.items() if rule.start and config.get(key) is None}
     taken = {*fields, *layout.keys, *layout.switches}  # a relative's key is judged as a config's is
     rest = {path: value for path, value in overrides.items() if path not in taken}
@@ -69,6 +76,7 @@ def read_values(where: object, layout: Layout, inputs: ConfigInputs, fields: Map
         from_transformers=is_from_transformers(layout, sections),
     )
     overrides = architecture.normalised({key: value for key, value in inputs.overrides.items() if key in fields})
+    taken = [*layout.own_keys, *layout.ignore, *(_within_a_section(pattern) for pattern in inputs.ignored)]
     entries = {}
     for key, field in fields.items():
         if key in overrides:
@@ -76,10 +84,46 @@ def read_values(where: object, layout: Layout, inputs: ConfigInputs, fields: Map
             continue
         is_partly_set = any(path.startswith(f"{key}.") for path in inputs.overrides)
         rule = layout.keys.get(key, KeyRule())
-        stated = _read_value(where, key, field, rule, sections, must_agree=field.computes and not is_partly_set)
+        must_agree = field.computes and not is_partly_set
+        stated = _read_value(where, key, partial(_stated, key, field, rule), sections, must_agree=must_agree)
+        if not stated and not (layout.is_hf and defaults.from_transformers):  # which reads no other spelling
+            commonly = partial(_commonly_spelled, key, field, taken)
+            stated = _read_value(where, key, commonly, sections, must_agree=must_agree)
         if entry := stated or defaults.value(key, field):
             entries[key] = entry
     return entries
+
+
+def _commonly_spelled(key: str, field: Field, taken: Collection[str], sections: list[ConfigSource]) -> Iterator[Value]:
+    """The valid values under a common spelling of the key, apart from those that match a pattern in `taken`.
+
+    A table's name counts as part of its entries' spelling, so `rope: {theta: 1e4}` is rope_theta.
+    """
+    for pattern, section in product(field.spellings, sections):
+        for spelling, stated in _with_entries(section.values):
+            if stated is None or not re.fullmatch(pattern, snake_case(spelling)) or is_matched(spelling, taken):
+                continue
+            origin = f"{section.origin}, {spelling}"
+            with suppress(ConfigError):  # it stays unread, as does `${heads}` that its trainer would fill in
+                if (value := field.from_spelling(stated)) is not UNSET:
+                    yield Value(coerce(key, value, field.type, origin), origin, spelling=spelling)
+
+
+def _within_a_section(path: str) -> str:
+    return ".".join(dropwhile(SECTIONS.__contains__, path.split(".")))
+
+
+def _with_entries(table: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from ((f"{key}.{entry}", inner) for entry, inner in value.items())
+        else:
+            yield str(key), value
+
+
+def is_matched(key: str, patterns: Collection[str]) -> bool:
+    """Return whether any of these patterns, in which * stands for anything, matches a key."""
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def has_trainers_config(layout: Layout, sources: Sequence[ConfigSource]) -> bool:
@@ -163,14 +207,19 @@ def _dialect(layout: Layout, inputs: ConfigInputs) -> Dialect | None:
 
 
 def _read_value(
-    where: object, key: str, field: Field, rule: KeyRule, sections: list[ConfigSource], *, must_agree: bool
+    where: object,
+    key: str,
+    stated_in: Callable[[list[ConfigSource]], Iterator[Value]],
+    sections: list[ConfigSource],
+    *,
+    must_agree: bool,
 ) -> Value | None:
     """Return the first value that is stated. A config in the checkpoint's folder, and a binding one, must agree with
     it.
     """
 
     def first(among: list[ConfigSource]) -> Value | None:
-        return next(_stated(key, field, rule, among), None)
+        return next(stated_in(among), None)
 
     own = first([section for section in sections if not section.beside])
     if own and not must_agree:
@@ -206,12 +255,13 @@ def keys_in(sources: Sequence[ConfigSource]) -> set[str]:
     return keys | {f"{each.saved_under}.{key}" for each in sources if each.saved_under for key in each.values}
 
 
-def sections_of(sources: Sequence[ConfigSource]) -> Iterator[ConfigSource]:
-    """Yield each source's tables of model settings, such as `model_args`, and then the source itself."""
+def sections_of(sources: Sequence[ConfigSource], depth: int = DEEPEST_SECTION) -> Iterator[ConfigSource]:
+    """Yield each source's tables of model settings, such as `model_args`, innermost first, and then the source."""
     for source in sources:
-        for section in SECTIONS:
+        for section in SECTIONS if depth else ():
             if isinstance(values := source.values.get(section), dict):
-                yield ConfigSource(f"{source.origin}, under {section}", values, beside=source.beside)
+                inner = ConfigSource(f"{source.origin}, under {section}", values, beside=source.beside)
+                yield from sections_of([inner], depth - 1)
         yield source
 
 

@@ -4,7 +4,6 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -15,20 +14,32 @@ from streamconv.architectures.base import Activation, activation_name
 from streamconv.architectures.key_words import (
     as_number,
     has_training_words,
+    is_known_to_compute,
     is_model_only,
     is_off,
     may_compute,
+    means_interleaved,
     means_norms_minus_one,
     snake_case,
+    switched_off,
 )
 from streamconv.core.checkpoint import ConfigSource
-from streamconv.core.config import Basis, Config
+from streamconv.core.config import PLACEHOLDER, Basis, Config
 from streamconv.errors import ConfigError
-from streamconv.layout.config.read import SECTIONS, ConfigInputs, is_from_transformers, lost_values, sections_of
+from streamconv.layout.config.read import (
+    DEEPEST_SECTION,
+    SECTIONS,
+    ConfigInputs,
+    is_from_transformers,
+    is_matched,
+    lost_values,
+    sections_of,
+)
+from streamconv.layout.config.value_forms import coerce
 from streamconv.layout.schema import Layout, Requirement
-from streamconv.support.text import set_flags
+from streamconv.support.text import set_arguments
 
-_UNSTATED = "its default"
+UNSTATED = "its default"  # the origin of a value that no config gives
 _DEEPEST, _MOST_KEYS = 6, 10_000
 
 
@@ -38,8 +49,8 @@ class UnreadKey(NamedTuple):
     origin: str
     path: str
     value: Any
-    means: str | None  # the Hugging Face key that it seems to stand for
-    needed: Any = UNSET  # the value that the layout requires of it
+    hint: str = ""  # what the user is told of it
+    answer: tuple[str, ...] = ()  # the option that gets a correct source past it, unless the class cannot express it
 
     def __str__(self) -> str:
         shown = f" = {self.value}" if isinstance(self.value, str | int | float) else ""
@@ -58,16 +69,38 @@ def unread_keys(
     found = known_to_compute(inputs.sources, ignored)
     for key, lost in lost_values(where, layout, inputs, layout.keys).items():
         spelling = layout.keys[key].key or key
-        if not any(fnmatchcase(spelling, pattern) for pattern in patterns):
-            found.append(UnreadKey(lost.origin, spelling, lost.value, means=None))
+        if not is_matched(spelling, patterns):
+            found.append(UnreadKey(lost.origin, spelling, lost.value))
     for source in inputs.sources:
         for path, value in islice(_entries(layout, source.values, (), read, patterns), _MOST_KEYS):
-            if path[-1] in layout.unsupported and not is_off(value):
-                found.append(UnreadKey(source.origin, ".".join(path), value, _relatives_key(layout, path)))
-            elif _disagrees(layout, config, path, value):
-                means = _meaning(layout, path) or _relatives_key(layout, path)
-                found.append(UnreadKey(source.origin, ".".join(path), value, means))
+            is_unsupported = path[-1] in layout.unsupported and not is_off(value)
+            if is_unsupported or _disagrees(layout, config, path, value):
+                hint, answer = _way_out(layout, path, value, is_unsupported=is_unsupported)
+                found.append(UnreadKey(source.origin, ".".join(path), value, hint, answer))
     return found
+
+
+def _way_out(layout: Layout, path: tuple[str, ...], value: Any, *, is_unsupported: bool) -> tuple[str, tuple[str, ...]]:
+    """A hint, and the option that answers a key. That is --ignore-key only where its words are all that we go by."""
+    key = _key_of(path)
+    if means := (None if is_unsupported else _meaning(layout, path)) or _relatives_key(layout, path):
+        return f"this seems to be the model's {means}", set_arguments({means: _as_value_of(layout, means, value)})
+    if means_norms_minus_one(key, value):
+        return "if norms are stored minus one, give their rules `minus_one` in a copy of the layout", ()
+    if means_interleaved(key, value):
+        return "if RoPE rotated adjacent pairs, give the rules of q and k `interleave` in a copy of the layout", ()
+    if is_unsupported or is_known_to_compute(key, value) or layout.architecture.traits.fixes(key):
+        return "", ()
+    return "", ("--ignore-key", ".".join(path))
+
+
+def _as_value_of(layout: Layout, key: str, value: Any) -> Any:
+    """The value, if Hugging Face's key can take it as it is, and otherwise a placeholder."""
+    field = layout.architecture.fields.get(key)  # a relative's key is in the config under its own name
+    try:
+        return coerce(key, value, field.type, "") if field else value
+    except ConfigError:
+        return PLACEHOLDER
 
 
 def _relatives_key(layout: Layout, path: tuple[str, ...]) -> str | None:
@@ -80,10 +113,12 @@ def _relatives_key(layout: Layout, path: tuple[str, ...]) -> str | None:
 def known_to_compute(sources: Sequence[ConfigSource], ignored: Collection[str]) -> list[UnreadKey]:
     """Return the settings that a format's reader has already marked as changing the output, except the ignored."""
     return [
-        UnreadKey(source.origin, key, value if isinstance(value, int | float) else str(value), means=None)
+        UnreadKey(
+            source.origin, key, value if isinstance(value, int | float) else str(value), "", source.answers.get(key, ())
+        )
         for source in sources
         for key, value in source.unread.items()
-        if not any(fnmatchcase(key, pattern) for pattern in ignored)
+        if not is_matched(key, ignored)
     ]
 
 
@@ -91,48 +126,20 @@ def ruling_out(
     layout: Layout, weights: Collection[str], inputs: ConfigInputs, ignored: Collection[str]
 ) -> list[UnreadKey]:
     """Return the keys that lack the value which the layout's [requires] asks of a source with these kinds of weight."""
-    return [
-        UnreadKey(unmet.origin or _UNSTATED, unmet.key, str(unmet.value), means=None, needed=unmet.needed)
-        for unmet in unmet_requirements(layout, weights, inputs)
-        if not any(fnmatchcase(unmet.key, pattern) for pattern in ignored)
-    ]
-
-
-def require_all_read(where: object, layout: Layout, unread: Sequence[UnreadKey]) -> None:
-    """Raise if there are unread keys, with the options that would get a correct source through."""
-    if not unread:
-        return
-    details = []
-    for key in unread:
-        hint = f": if that is the model's {key.means}, give --set {key.means}=VALUE" if key.means else ""
-        if means_norms_minus_one(key.path, key.value):
-            hint = ": if norms are stored minus one, give their rules `minus_one` in a copy of the layout"
-        if key.needed is not UNSET:
-            hint = f": it must be {key.needed}"
-        details.append(f"{key}{hint}")
-    flags = " ".join(dict.fromkeys(f"--ignore-key {key.path}" for key in unread))
-    cause = f"its config sets keys that the {layout.name} layout does not read, and that may change what it computes:"
-    if all(key.origin is _UNSTATED for key in unread):
-        cause = f"no config gives these keys, and by their defaults {layout.name} computes another kind of model:"
-        needed = set_flags({key.path: key.needed for key in unread})
-        advice = f"Put its {layout.config_file} in the same folder, or give --config. "
-        advice += f"Or, if the model had these values, {needed}"
-        raise ConfigError(where, cause, advice, details)
-    if all(key.path in layout.requires for key in unread):
-        cause = f"its config has values with which {layout.name} computes another kind of model:"
-    advice = (
-        f"Without them it would be another {layout.architecture.model_class}. --from none writes plain tensors. "
-        f"Only if the model's code makes no use of them, give {flags}"
-    )
-    raise ConfigError(where, cause, advice, details)
+    found = []
+    for key, value, origin, needed in unmet_requirements(layout, weights, inputs):
+        if not is_matched(key, ignored):
+            hint = "" if needed is UNSET else f"it must be {needed}"
+            answer = () if origin else set_arguments({key: needed})
+            found.append(UnreadKey(origin or UNSTATED, key, str(value), hint, answer))
+    return found
 
 
 def _read_keys(layout: Layout, config: Config) -> set[str]:
     architecture = layout.architecture
-    read = {*architecture.fields, *architecture.derived, *layout.switches}
+    read = {*architecture.fields, *architecture.derived, *layout.own_keys}
+    read.update(filter(None, (entry.spelling for entry in config.entries.values())))
     for key, rule in layout.keys.items():
-        read.update(filter(None, (f"{rule.within}.{rule.key}" if rule.within else rule.key, *rule.also)))
-        read.update(rule.written)
         if config.get(key):
             read.update(spelling for spellings in rule.entries.values() for spelling in spellings)
     return read
@@ -142,17 +149,20 @@ def _entries(
     layout: Layout, table: dict[Any, Any], path: tuple[str, ...], read: set[str], ignored: list[str]
 ) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Every unread key, at any depth, with its value. A table is given before its entries, so that it counts."""
-    is_section = not path or (len(path) == 1 and path[0] in SECTIONS)
+    is_section = len(path) <= DEEPEST_SECTION and all(step in SECTIONS for step in path)
+    off = switched_off(table, whole=not is_section)
     for key, value in (layout.architecture.normalised(table) if is_section else table).items():
         own = (*path, str(key))
         if (key if is_section else ".".join(own[-2:])) in read:
             continue
-        if any(fnmatchcase(name, pattern) for name in (own[-1], ".".join(own)) for pattern in ignored):
+        if is_matched(own[-1], ignored) or is_matched(".".join(own), ignored):
+            continue
+        if not isinstance(value, bool) and snake_case(own[-1]).startswith(off):
             continue
         if not isinstance(value, dict) or own[-1] in layout.unsupported:
             yield own, value
         elif len(own) < _DEEPEST:
-            if has_training_words(own[-1]):
+            if has_training_words(own[-1]) and own[-1] not in SECTIONS:
                 value = {name: inner for name, inner in value.items() if _is_only_a_models(name, inner)}
             yield own, None
             yield from _entries(layout, value, own, read, ignored)
@@ -160,24 +170,27 @@ def _entries(
 
 def _is_only_a_models(key: object, value: Any) -> bool:
     """Whether an entry counts even among a trainer's settings, where `eps` or `window` would be the trainer's."""
-    return (key in SECTIONS and isinstance(value, dict)) or is_model_only(str(key))
+    return (key in SECTIONS and "model" in str(key) and isinstance(value, dict)) or is_model_only(str(key))
 
 
 def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any) -> bool:
-    key = _key_of(path)
-    meant = _meaning(layout, path)
+    key, meant, traits = _key_of(path), _meaning(layout, path), layout.architecture.traits
     if value is None or (has_training_words(path[-1]) and meant != "rope_theta"):  # which only a model has
         return False
-    if meant and config.basis(meant) is Basis.SET:
+    if traits.lacks_part("_".join(map(snake_case, path))) or (meant and config.basis(meant) is Basis.SET):
         return False
     if key in ("eps", "epsilon") and meant and config.basis(meant) is Basis.READ:
         return False  # the norms' has a key of its own, so this is the optimizer's
-    if meant and meant in config and not isinstance(value, bool):
+    if (dimension := traits.dimension_of(key)) and as_number(value) == config.get(dimension):
+        return False
+    if meant and meant in config and meant != "rope_scaling" and not isinstance(value, bool):
         is_activation = layout.architecture.fields[meant].type is Activation
         return bool(config[meant] != (activation_name(str(value)) if is_activation else as_number(value)))
     if means_norms_minus_one(key, value) and any(rule.minus_one for rule in layout.rules):
         return False
-    return layout.architecture.traits.contradicted_by(key, value)
+    if means_interleaved(key, value) and any(piece.interleave for rule in layout.rules for piece in rule.pieces):
+        return False
+    return traits.contradicted_by(key, value)
 
 
 def _key_of(path: tuple[str, ...]) -> str:
@@ -223,6 +236,6 @@ def unmet_requirements(layout: Layout, weights: Collection[str], inputs: ConfigI
 
 
 def _is_accepted(requirement: Requirement, needed: Any, value: Any) -> bool:
-    if any(fnmatchcase(str(value), pattern) for pattern in requirement.never):
+    if is_matched(str(value), requirement.never):
         return False
     return needed is UNSET or as_number(value) in (needed, *requirement.also)

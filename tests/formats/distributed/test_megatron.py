@@ -5,9 +5,7 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
-import torch
 import transformers
-import yaml
 
 import streamconv
 from tests.support.megatron_files import save_legacy
@@ -73,46 +71,6 @@ def test_the_only_rank_may_be_copied_out_of_its_folder():
     assert_logits(expected[:, :VOCAB])
 
 
-def as_bridge_saves(provider):
-    """A Mistral whose only record is run_config.yaml. Returns its logits and its config."""
-    expected = train(member="mistral", release=16, tokenizer_type="TikTokenizer")
-    config = its_config()
-    torch.save({"checkpoint_version": 3.0, "iteration": 500}, STEP / "common.pt")
-    model = {
-        "_target_": f"megatron.bridge.models.{provider}",
-        "num_layers": config["num_hidden_layers"],
-        "num_attention_heads": config["num_attention_heads"],
-        "num_query_groups": config["num_key_value_heads"],
-        "kv_channels": config["head_dim"],
-        "layernorm_epsilon": config["rms_norm_eps"],
-        "rotary_base": config["rope_theta"],
-        "window_size": [config["sliding_window"] - 1, 0],
-        "share_embeddings_and_output_weights": config["tie_word_embeddings"],
-        "gated_linear_unit": True,
-        "activation_func": {"_target_": "torch.nn.functional.silu"},
-        "vocab_size": VOCAB,
-        "should_pad_vocab": True,
-    }
-    write(STEP / "run_config.yaml", yaml.safe_dump({"model": model}))
-    return expected[:, :VOCAB], config
-
-
-def test_run_config_stands_in_for_the_arguments():
-    expected, _ = as_bridge_saves("gpt_provider.GPTModelProvider")
-    streamconv.convert("run", "out")
-    assert_logits(expected)
-
-
-def test_that_of_another_provider_only_contradicts():
-    expected, config = as_bridge_saves("mistral.MistralModelProvider")
-    with refused("num_attention_heads"):
-        streamconv.convert("run", "out")
-    with refused("sliding_window"):
-        streamconv.convert("run", "out", config=config | {"sliding_window": None})
-    streamconv.convert("run", "out", config=config)
-    assert_logits(expected)
-
-
 def test_a_run_is_not_converted_into_its_own_folder():
     train()
     with refused("holds the source"):
@@ -139,15 +97,6 @@ def test_swapped_rank_folders_are_refused():
     swap(STEP / "mp_rank_00_000", STEP / "mp_rank_01_000")
     with refused("saved by rank 1, and .* by rank 0"):
         streamconv.convert("run", "out")
-
-
-def test_verls_folder_is_not_asked_about_interleaving():
-    expected = train()
-    write("actor/huggingface/config.json", its_config() | {"vocab_size": expected.shape[1]})
-    shutil.copytree(STEP, "actor/dist_ckpt")
-    torch.save({}, "actor/dist_ckpt/common.pt")
-    streamconv.convert("actor/dist_ckpt", "out", config="actor/huggingface/config.json")
-    assert_logits(expected)
 
 
 def test_the_tokens_that_megatrons_sentencepiece_tokenizer_appends_keep_their_rows():

@@ -13,6 +13,7 @@ from tests.support.hollow import hollow_safetensors
 from tests.support.models import (
     HEADS,
     LAYERS,
+    MLP,
     POSITIONS,
     VOCAB,
     WIDTH,
@@ -28,47 +29,77 @@ from tests.support.sources import FUSED_CONFIG, PARAMS, fused, hf_folder, llmc_g
 SIZES = {"block_size": POSITIONS, "vocab_size": VOCAB, "n_layer": LAYERS, "n_head": HEADS, "n_embd": WIDTH}
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "yarn: {factor: 8}",
-        "sliding_window: 4",
-        "_sliding_window: [4, null]",
-        "activation: gelu",
-        "eps: 1e-5",
-        "rope_freq: {factor: 32}",
-        "rope_scaling_factor: 2",
-        "zero_centered_gamma: true",
-        "apply_layernorm_1p: true",
-        "attn_logit_softcapping: 50",
-        "embeddingMultiplier: 12",
-        "rotary_pct: 0.25",
-        "use_rope: false",
-        "causal: false",
-        "norm_type: layernorm",
-        "qk_norm: true",
-        "parallel_block: true",
-        "attention: {window_size: 4}",
-        "attention: {type: linear}",
-        "training: {rope_theta: 100}",
-        "training: {norm_eps: 1e-3}",
-        "model: {use_alibi: true}",
-        "train_config: {model: {activation: gelu}}",
-        "pos_emb: none",
-        "rotary_pct: 0.0",
-        "final_norm: false",
-        "softmax_scale: 1.0",
-        "mlp_type: geglu",
-        "block_type: parallel",
-        "flash_attn_window: 16",
-    ],
-)
-def test_a_key_that_may_change_the_model_stops_the_run(line):
-    fused(config=FUSED_CONFIG + line)
-    with refused(f"{line.partition(':')[0]}.*--ignore-key", streamconv.ConfigError) as caught:
+KNOWN_TO_CHANGE_IT = [
+    "_sliding_window: [4, null]",
+    "rope_freq: {factor: 32}",
+    "zero_centered_gamma: true",
+    "apply_layernorm_1p: true",
+    "attn_logit_softcapping: 50",
+    "embeddingMultiplier: 12",
+    "rotary_pct: 0.25",
+    "rotary_pct: 0.0",
+    f"rotary_dim: {WIDTH}",
+    "rope_interleaved: true",
+    "use_rope: false",
+    "causal: false",
+    "norm_type: layernorm",
+    "qk_norm: true",
+    "parallel_block: true",
+    f"attention: {{window_size: {WIDTH}}}",
+    "model: {use_alibi: true}",
+    "pos_emb: none",
+    "final_norm: false",
+    "softmax_scale: 1.0",
+    "mlp_type: geglu",
+    "flash_attn_window: 16",
+]
+LIKE_A_FIELD = {
+    "yarn: {factor: 8}": "rope_scaling=VALUE",
+    "rope_scaling_factor: 2": "rope_scaling=VALUE",
+    "sliding_window: 4": "sliding_window=4",
+    "activation: gelu": "hidden_act=gelu",
+    "activation: geglu": "hidden_act=VALUE",
+    "train_config: {model: {activation: gelu}}": "hidden_act=gelu",
+    "eps: 1e-5": "rms_norm_eps=1e-05",
+    "training: {rope_theta: 100}": "rope_theta=100",
+    "training: {norm_eps: 1e-3}": "rms_norm_eps=0.001",
+    "rope_base: 100": "rope_theta=100",  # beside the layout's own key
+}
+SUSPECT = [
+    "attention: {type: linear}",
+    "block_type: parallel",
+    "attention_layer_norm: true",
+    "activation_hidden_dim: 7",
+    "use_gating: false\nscale: 2",
+    "enabled: false\nscale: 2",
+]
+
+
+def refusal_of(lines):
+    fused(config=FUSED_CONFIG + lines)
+    with refused(lines.splitlines()[-1].partition(":")[0], streamconv.ConfigError) as caught:
         streamconv.plan("checkpoint")
-    waved = caught.value.advice.split("--ignore-key ")[1:]
-    assert streamconv.plan("checkpoint", ignore_key=[key.strip() for key in waved]).kind == "known model"
+    return caught.value
+
+
+@pytest.mark.parametrize("line", KNOWN_TO_CHANGE_IT)
+def test_ignoring_a_key_that_is_known_to_change_the_model_is_possible_but_never_advised(line):
+    error = refusal_of(line)
+    assert "--ignore-key" not in str(error)
+    assert not error.arguments
+    assert streamconv.plan("checkpoint", ignore_key=[f"{line.partition(':')[0]}*"]).kind == "known model"
+
+
+@pytest.mark.parametrize("line", LIKE_A_FIELD)
+def test_a_key_that_resembles_a_field_is_answered_by_setting_that(line):
+    assert refusal_of(line).arguments == ["--set", LIKE_A_FIELD[line]]
+
+
+@pytest.mark.parametrize("lines", SUSPECT)
+def test_a_key_that_only_its_words_make_suspect_may_be_ignored(lines):
+    flag, key = refusal_of(lines).arguments
+    assert flag == "--ignore-key"
+    assert streamconv.plan("checkpoint", ignore_key=key).kind == "known model"
 
 
 FREE = """
@@ -103,11 +134,47 @@ T_mult: 2
 ddp_bucket_cap_mb: 25
 early_stopping: {window: 3}
 run_name: gelu
+eps_clip: 0.2
+mlp_class: glu
+optim: {config: {eps: 1e-8}}
+"""
+SHOWN_BY_THE_TENSORS = f"""
+activation_hidden_dim: {MLP}
+rotary_dim: {WIDTH // HEADS}
+residual_width: {WIDTH}
+layer_norm_with_affine: true
+attn_layernorm: true
+"""
+OF_OTHER_PARTS = """
+norm_topk_prob: true
+routed_scaling_factor: 2.5
+moe: {score_activation: sigmoid}
+qk_rope_head_dim: 64
+vision_config: {hidden_act: gelu, norm_eps: 1e-3}
+alibi: false
+alibi_bias_max: 8.0
+use_yarn: false
+yarn_factor: 4
+local_attention: {enabled: false, window: 4}
 """
 
 
-def test_training_keys_and_keys_that_agree_are_free():
-    assert streamconv.plan(fused(config=FUSED_CONFIG + FREE)).config["hidden_act"].value == "silu"
+@pytest.mark.parametrize("keys", [FREE, SHOWN_BY_THE_TENSORS, OF_OTHER_PARTS])
+def test_keys_that_cannot_change_the_model_are_free(keys):
+    expected = streamconv.plan(fused()).config
+    assert streamconv.plan(fused(config=FUSED_CONFIG + keys)).config == expected
+
+
+def test_a_routers_key_counts_in_a_model_that_has_experts():
+    hf_folder("mixtral", routed_scaling_factor=2.5)
+    with refused("routed_scaling_factor"):
+        streamconv.plan("hf", to="mistral")
+
+
+def test_a_layout_that_interleaves_agrees_with_a_key_that_says_so():
+    state = meta_state()
+    streamconv.convert(meta(state, params=PARAMS | {"rope_traditional": True}), "out")
+    assert_logits(meta_logits(state))
 
 
 def test_setting_the_value_that_a_key_stands_for_answers_it():
@@ -173,6 +240,8 @@ def test_params_json_may_state_the_rope_factor():
 
 LLAMA_3 = {"dim": 4096, "n_layers": 32, "n_heads": 32, "n_kv_heads": 8, "vocab_size": 128256, "multiple_of": 1024}
 LLAMA_3 |= {"ffn_dim_multiplier": 1.3, "norm_eps": 1e-05, "rope_theta": 500000.0}
+SEVENTY_B = {"dim": 8192, "n_layers": 80, "n_heads": 64, "n_kv_heads": 8, "multiple_of": 4096}
+SEVENTY_B |= {"ffn_dim_multiplier": 1.3, "norm_eps": 1e-05, "vocab_size": 32016}
 LLAMA_3_2 = LLAMA_3 | {
     "dim": 2048,
     "n_layers": 16,
@@ -190,6 +259,8 @@ LLAMA_3_2 = LLAMA_3 | {
             4096,
             None,
         ),
+        (SEVENTY_B | {"rope_theta": 1000000}, 16384, None),
+        (SEVENTY_B | {"rope_theta": 10000}, 4096, None),
         (LLAMA_3, 8192, None),
         (LLAMA_3 | {"use_scaled_rope": True}, 131072, 8),
         (LLAMA_3_2, 131072, 32),

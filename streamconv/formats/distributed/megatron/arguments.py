@@ -1,19 +1,24 @@
-"""Translate Megatron's recorded arguments, or Megatron-Bridge's run_config.yaml, into Hugging Face's config keys."""
+"""Translate Megatron's recorded arguments into Hugging Face's config keys."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec.structs import replace
-
 from streamconv.core.checkpoint import ConfigSource
-from streamconv.core.files import File
-from streamconv.formats.distributed.megatron.unsupported_args import CHECKED_ARGS, has_window, unsupported_args
+from streamconv.core.config import PLACEHOLDER
+from streamconv.core.rope_spec import linear_scaling, llama3_scaling
+from streamconv.formats.distributed.megatron.unsupported_args import (
+    CHECKED_ARGS,
+    LINEAR_FACTOR,
+    has_linear_scaling,
+    has_window,
+    unsupported_args,
+)
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.pickled_configs import saved_settings
 from streamconv.options import Options
-from streamconv.storage.documents import read_document
 from streamconv.support import limits
+from streamconv.support.text import set_arguments
 
 ORIGIN = "`args` in the checkpoint"
 # Hugging Face's key, and the argument that gives it as it is. Where releases differ, the newest spelling is first.
@@ -30,6 +35,7 @@ _SAME = {
 }
 # What Megatron computed with before it had these arguments.
 _BEFORE = {"rms_norm_eps": 1e-5, "rope_theta": 10000.0, "rotary_interleaved": False}
+LLAMA3_BANDS = "llama3_bands"  # no argument of Megatron's: the low and high factors and the length, if not the usual
 _ALSO_READ = ("window_size", "use_rope_scaling", "rope_scaling_factor", "qk_layernorm", "moe_router_pre_softmax")
 _NORMS_MINUS_ONE = ("layernorm_zero_centered_gamma", "apply_layernorm_1p")  # from 0.16, and before
 # Their words suggest arithmetic. They choose only how it is done, or belong to a variant that is refused by its switch.
@@ -38,20 +44,12 @@ _HARMLESS = re.compile(
     r"|moe_(shortcut|shared_expert|routing_trace|input_jitter)_.*"
     r"|qk_clip.*|qk_.*_dim|mscale.*|rope_type|rotary_scaling_factor|original_max_position_embeddings"
     r"|attention_latent_norm_epsilon|add_position_embedding|use_rotary_position_embeddings|embedding_min_norm"
-    r"|apply_query_key_layer_scaling|apply_wd_to_qk_layernorm|(no_persist|memory_efficient)_layer_norm"
+    r"|apply_query_key_layer_scaling|apply_wd_to_qk_layernorm|(no_)?persist_layer_norm"
     r"|use_te_activation_func|openai_gelu"
+    r"|router_.*"  # of slime's load balancer; the experts' router has moe_router_
 )
 _USUAL_FACTOR = 8.0
-_FACTOR_USED_SINCE = 3.1  # the first checkpoint_version whose script passes rope_scaling_factor on
-
-RUN_CONFIG = "run_config.yaml"
-_PLAIN_PROVIDERS = (".GPTModelProvider", ".GPTModelConfig")
-_ARGUMENTS = {
-    "num_moe_experts": "num_experts",
-    "seq_length": "max_position_embeddings",
-    "rope_scaling": "use_rope_scaling",
-    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
-}
+FACTORS_USED_SINCE = 3.1  # the first checkpoint_version whose pretrain_gpt.py surely passes RoPE's factors to the model
 
 
 def recorded_arguments(state: Any) -> dict[str, Any]:
@@ -80,16 +78,17 @@ def as_config(args: Mapping[str, Any], origin: str, options: Options) -> ConfigS
     values["layernorm_zero_centered_gamma"] = any(args.get(spelling) for spelling in _NORMS_MINUS_ONE)
     if size := _true_vocabulary(args):
         values["vocab_size"] = size
-    scaling, doubts = _rope_scaling(args, options)
-    values["rope_scaling"] = scaling
+    values["rope_scaling"], doubts = _rope_scaling(args)
+    if any(path.startswith("rope_scaling") for path in options.set):
+        doubts = {}
     values["args"] = _others(args)
-    unread = unsupported_args(args) | doubts
     return ConfigSource(
         origin,
         values,
         origins,
         assumed=frozenset(unrecorded),
-        unread=unread,
+        unread=unsupported_args(args) | doubts,
+        answers=dict.fromkeys(doubts, set_arguments({"rope_scaling.factor": PLACEHOLDER})),
         binding=True,
         appended_tokens=_appended_tokens(args),
     )
@@ -167,20 +166,19 @@ def _appended_tokens(args: Mapping[str, Any]) -> tuple[str, ...]:
     return "<CLS>", "<SEP>", "<EOD>", "<MASK>", "<PAD>", "<BOS>", "<EOS>", *(f"<extra_id_{n}>" for n in sentinels)
 
 
-def _rope_scaling(args: Mapping[str, Any], options: Options) -> tuple[dict[str, Any] | None, dict[str, str]]:
-    """The table, and the factor if it is in doubt."""
-    if not args.get("use_rope_scaling"):
+def _rope_scaling(args: Mapping[str, Any]) -> tuple[dict[str, Any] | None, dict[str, str]]:
+    """The table, and its factor if that is in doubt: an older pretrain_gpt.py records it and does not use it."""
+    if args.get("use_rope_scaling"):
+        key, unused, table = "rope_scaling_factor", _USUAL_FACTOR, llama3_scaling(1, *args.get(LLAMA3_BANDS, ()))
+    elif has_linear_scaling(args):
+        key, unused, table = LINEAR_FACTOR, 1.0, linear_scaling(1)
+    else:
         return None, {}
-    factor, doubts = args.get("rope_scaling_factor") or _USUAL_FACTOR, {}
-    if factor != _USUAL_FACTOR and args["checkpoint_version"] < _FACTOR_USED_SINCE:
-        if not any(path.startswith("rope_scaling") for path in options.set):
-            doubts["rope_scaling_factor"] = (
-                f"{factor}, which the pretrain_gpt.py of this release records and ignores, training with 8. "
-                f"Give --set rope_scaling.factor=8, or ={factor} if your script did pass it on"
-            )
-        factor = _USUAL_FACTOR
-    table = {"rope_type": "llama3", "factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    return table | {"original_max_position_embeddings": 8192}, doubts
+    factor = args.get(key) or unused
+    if factor == unused or args["checkpoint_version"] >= FACTORS_USED_SINCE:
+        return table | {"factor": factor}, {}
+    doubt = f"{factor}, which forks use, but the pretrain_gpt.py of this release may ignore, training with {unused:g}"
+    return table | {"factor": unused}, {key: doubt}
 
 
 def _others(args: Mapping[str, Any]) -> dict[str, Any]:
@@ -188,32 +186,3 @@ def _others(args: Mapping[str, Any]) -> dict[str, Any]:
     known = {*CHECKED_ARGS, *_ALSO_READ, *_NORMS_MINUS_ONE}
     known.update(spelling for spellings in _SAME.values() for spelling in spellings)
     return {key: value for key, value in args.items() if value and key not in known and not _HARMLESS.fullmatch(key)}
-
-
-def read_run_config(file: File, options: Options) -> ConfigSource | None:
-    """Return the config in Megatron-Bridge's run_config.yaml, or None if that describes no GPT model."""
-    model = attributes(read_document(file).get("model"))
-    settings = model | attributes(model.get("transformer"))
-    if "num_layers" not in settings:
-        return None
-    config = as_config(_as_arguments(settings), str(file), options)
-    if str(model.get("_target_")).endswith(_PLAIN_PROVIDERS):
-        return config
-    # Another provider may add to these settings in code, as Gemma's scales its embeddings and Llama 3.1's its RoPE.
-    # So they can contradict a config, but without the number of heads they cannot stand in for one.
-    withheld = ["num_attention_heads"]
-    if config.values["rope_scaling"] is None:
-        withheld.append("rope_scaling")
-    return replace(config, values={key: value for key, value in config.values.items() if key not in withheld})
-
-
-def _as_arguments(settings: dict[str, Any]) -> dict[str, Any]:
-    args = {_ARGUMENTS.get(key, key): value for key, value in settings.items() if key != "transformer"}
-    activation = attributes(args.pop("activation_func", None)).get("_target_")
-    args["swiglu"] = bool(args.pop("gated_linear_unit", False)) and str(activation).endswith(".silu")
-    args["untie_embeddings_and_output_weights"] = not args.pop("share_embeddings_and_output_weights", True)
-    args["group_query_attention"] = args.get("num_query_groups") is not None
-    args["checkpoint_version"] = _FACTOR_USED_SINCE
-    if not args.get("should_pad_vocab"):  # then it is padded already
-        args["vocab_size"] = None
-    return args

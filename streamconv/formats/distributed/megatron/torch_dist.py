@@ -5,12 +5,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint, ConfigSource
+from streamconv.core.file_names import CONFIG
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
+from streamconv.formats.discovery.verl import VERLS_HF_FOLDER, is_verls
 from streamconv.formats.distributed import dcp
-from streamconv.formats.distributed.megatron import arguments
+from streamconv.formats.distributed.megatron import bridge
 from streamconv.formats.distributed.megatron.arguments import ORIGIN, as_config, recorded_arguments
 from streamconv.formats.torch.archives import ZipArchive
 from streamconv.formats.torch.objects import attributes
@@ -18,6 +20,7 @@ from streamconv.storage.documents import read_document
 
 _BACKENDS, _COMMON = "metadata.json", "common.pt"
 _COMMON_ENTRY = "common_state/shard_0_1"  # where it is from Megatron-Core 0.19 on
+_TOKENIZER = "tokenizer"  # the folder in which Megatron-Bridge keeps it
 _MEGATRONS_NAME = ".self_attention.linear_"
 # verl builds the model from its Hugging Face config, and so computes as that class does.
 _OF_VERL = {"rotary_interleaved": False, "layernorm_zero_centered_gamma": False}
@@ -41,18 +44,20 @@ def read(candidate: Candidate) -> Checkpoint:
         return reader.checkpoint(options.key)
 
     state, files = _common_state(folder, reader)
-    config = None
+    config, nearby = None, []
     if args := recorded_arguments(state):
         config = as_config(args, ORIGIN, options)
-    elif file := folder.find(arguments.RUN_CONFIG):
-        config, files = arguments.read_run_config(file, options), [*files, file]
-    elif folder.name == "dist_ckpt" and folder.parent.has("huggingface"):
-        config = ConfigSource(f"verl, which saved {folder}", _OF_VERL)
+    elif file := folder.find(bridge.RUN_CONFIG):
+        config = bridge.read_run_config(file, options, has_hf_config=options.has_config or folder.has(CONFIG))
+        files.append(file)
+    elif is_verls(folder):
+        config, nearby = ConfigSource(f"verl, which saved {folder}", _OF_VERL), [folder.parent / VERLS_HF_FOLDER]
     checkpoint = reader.checkpoint(options.key)
     return replace(
         checkpoint,
         format="Megatron distributed",
         files=[*checkpoint.files, *files],
+        nearby=[*nearby, folder / _TOKENIZER],
         configs=[config] if config else [],
         notes=checkpoint.notes if config else [*checkpoint.notes, Note("source", _NO_ARGUMENTS)],
     )

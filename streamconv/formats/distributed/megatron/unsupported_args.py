@@ -19,7 +19,6 @@ _OF_ANY_MODEL: dict[str, tuple[Any, ...]] = {
     "glu_linear_offset": _OFF,
     "position_embedding_type": ("rope",),
     "rotary_percent": (1,),
-    "rotary_seq_len_interpolation_factor": (None, 1),
     "no_rope_freq": _OFF,
     "mrope_section": _OFF,
     "qk_l2_norm": _OFF,
@@ -46,6 +45,7 @@ _OF_ANY_MODEL: dict[str, tuple[Any, ...]] = {
     "retro_add_retriever": _OFF,
     # With these the model is built by other code, or from another file, than the arguments describe.
     "spec": (None, [], ["local"]),
+    "custom_model_provider_path": _OFF,
     "yaml_cfg": _OFF,
     "ckpt_format": (None, "torch", "torch_dist"),
 }
@@ -69,7 +69,8 @@ _OF_EXPERTS: dict[str, tuple[Any, ...]] = {
     "moe_expert_capacity_factor": (None,),
     "moe_expert_rank_capacity_factor": (None,),
 }
-CHECKED_ARGS = {*_OF_ANY_MODEL, *_OF_EXPERTS, "window_attn_skip_freq"}
+LINEAR_FACTOR = "rotary_seq_len_interpolation_factor"
+CHECKED_ARGS = {*_OF_ANY_MODEL, *_OF_EXPERTS, "window_attn_skip_freq", LINEAR_FACTOR}
 
 
 def unsupported_args(args: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,6 +81,8 @@ def unsupported_args(args: Mapping[str, Any]) -> dict[str, Any]:
         found |= _of_a_window(args)
     if args.get("num_experts"):
         found |= _of_a_router(args)
+    if has_linear_scaling(args) and args.get("use_rope_scaling"):
+        found[LINEAR_FACTOR] = f"{args[LINEAR_FACTOR]}, but transformers cannot apply it on top of Llama 3's scaling"
     is_llama = not (has_window(args) or args.get("num_experts") or args.get("qk_layernorm"))
     if args.get("add_bias_linear") and not is_llama:
         found["add_bias_linear"] = "True, but only a plain Llama has biases in its MLP"
@@ -89,6 +92,11 @@ def unsupported_args(args: Mapping[str, Any]) -> dict[str, Any]:
 def has_window(args: Mapping[str, Any]) -> bool:
     """Tell whether the arguments turn on sliding-window attention."""
     return args.get("window_size") not in (None, [-1, 0])
+
+
+def has_linear_scaling(args: Mapping[str, Any]) -> bool:
+    """Tell whether the arguments divide RoPE's positions by a factor."""
+    return args.get(LINEAR_FACTOR) not in (None, 1)
 
 
 def _of_a_window(args: Mapping[str, Any]) -> dict[str, Any]:
