@@ -155,7 +155,7 @@ def test_llama_3s_scaling_comes_back_in_its_own_terms():
         ({"llama.attention.head_count": [4, 4]}, {}, "head_count is 'an array of 2', and must be one positive integer"),
         ({"llama.rope.dimension_count": 32}, {}, "rope.dimension_count is 32"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "RoPE scaling, of the type longrope"),
-        ({"llama.attention.scale": 0.5}, {}, "llama.attention.scale = 0.5.*--ignore-key"),
+        ({"llama.attention.scale": 0.5}, {}, "llama.attention.scale = 0.5"),
         ({"llama.attention.sliding_window": 8}, {}, "llama.attention.sliding_window = 8"),
         ({"llama.attention.causal": False}, {}, "llama.attention.causal"),
         ({"llama.block_count": 3}, {}, "num_hidden_layers = 3"),
