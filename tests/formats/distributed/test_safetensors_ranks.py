@@ -16,6 +16,7 @@ from tests.support.distributed import save_dcp
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
 from tests.support.plain import refused, write
+from tests.support.quantizers import fp8, named
 from tests.support.safetensors_ranks import by_rows, save_slices
 from tests.support.servers import FileServer
 from tests.support.sources import hf_model
@@ -294,3 +295,14 @@ def test_automodels_step_may_hold_a_dcp_instead():
 def test_consolidated_weights_are_preferred_to_their_ranks(llama):
     save_slices("hf/sharded", odd_state())
     assert_same_bits(converted("hf"), llama)
+
+
+@pytest.mark.parametrize("placements", [by_rows, tensor_parallel])
+@pytest.mark.parametrize("block", [(4, 4), (1, 12)])
+def test_fp8_ranks_are_copied_or_dequantized(placements, block):
+    quantized = fp8((20, 12), block, {"quant_method": "fp8", "weight_block_size": [4, 4]}, "weight_scale_inv")
+    state = named("o_proj", quantized)
+    save_slices("step/model", state, (2,), placements)
+    write("step/model/.hf_metadata/config.json", {"model_type": "mine", "quantization_config": quantized.settings})
+    assert_same_bits(converted("step"), state)
+    assert_same_bits(converted("step", dtype="float32"), {"o_proj.weight": quantized.values})
