@@ -140,7 +140,10 @@ def test_the_first_ranks_file_alone_is_no_smaller_model(llama):
     for options in ({}, {"unchecked": True}, {"from_": "none"}):
         with refused("lacks the slices", ReadOptionError):
             converted("alone.safetensors", **options)
-    assert len(converted("alone.safetensors", ignore_key=["DCP_SHARDING_INFO"])) == len(llama)
+    assert len(converted("alone.safetensors", ignore_key=["DCP_SHARDING_INFO"], unchecked=True)) == len(llama)
+    shutil.copy(save_slices("in", llama, (2,), tensor_parallel)[0], "alone.safetensors")
+    with refused("rank", ReadOptionError):
+        converted("alone.safetensors")
 
 
 def test_an_adapters_factors_show_a_missing_rank():

@@ -107,8 +107,10 @@ def read_file(candidate: Candidate) -> Checkpoint:
         return checkpoint
     if _are_ranks(place.parent, series := files.series_of(place)):
         return _joined(place.parent, series, candidate)
-    _refuse_proofs(place, checkpoint.tensors, candidate)
-    return replace(checkpoint, metadata=without(checkpoint.metadata, [SHARDING_INFO]))
+    checkpoint = replace(checkpoint, metadata=without(checkpoint.metadata, [SHARDING_INFO]))
+    if SHARD.search(place.name):  # so one process wrote it
+        return checkpoint
+    return _with_doubts(checkpoint, [RankFile(0, 1, 1, place.name)], candidate)  # it may be a first rank, renamed
 
 
 def _any_rank(folder: Place) -> Place | None:
@@ -173,23 +175,28 @@ def _joined(folder: Place, series: list[RankFile], candidate: Candidate) -> Chec
     memory += costs.FSDP_TUPLE * len(tuples) + costs.FSDP_SHARD * chunks + costs.TENSOR_AT_MOST * len(collectors)
 
     tensors = {name: collectors.pop(name).whole() for name in list(collectors)}
-    _refuse_proofs(folder, tensors, candidate)
-    return Checkpoint(
+    joined = Checkpoint(
         place=folder,
         format=f"safetensors, {counted(len({each.rank for each in series}), 'rank')}",
         tensors=tensors,
         files=read,
         nearby=files.nearby(folder),
-        doubt=next(missing_ranks.doubts(folder, series, tensors), None),
-        may_lack_ranks=not missing_ranks.are_counted(folder) and not missing_ranks.would_show_a_gap(tensors),
         if_missing=f"A rank may be missing, or the config is another model's. {ONE_SAVE}",
         checks=checks,
         notes=[Note("source", _UNRECORDED)],
         parsing_memory=memory,
     )
+    return _with_doubts(joined, series, candidate)
 
 
-def _refuse_proofs(where: Place, tensors: dict[str, Stored], candidate: Candidate) -> None:
+def _with_doubts(checkpoint: Checkpoint, series: list[RankFile], candidate: Candidate) -> Checkpoint:
+    """The checkpoint with any sign that ranks are missing. One that proves it is an error."""
+    folder, tensors = checkpoint.folder, checkpoint.tensors
     if SHARDING_INFO not in candidate.options.ignore_key and (proof := next(missing_ranks.proofs(tensors), None)):
         advice = f"{ONE_SAVE} Only if the tensors are meant to have these shapes, give --ignore-key {SHARDING_INFO}"
-        raise ReadOptionError(where, f"lacks the slices of some ranks: {proof}", advice)
+        raise ReadOptionError(checkpoint.place, f"lacks the slices of some ranks: {proof}", advice)
+    return replace(
+        checkpoint,
+        doubt=next(missing_ranks.doubts(folder, series, tensors), None),
+        may_lack_ranks=not missing_ranks.are_counted(folder) and not missing_ranks.would_show_a_gap(tensors),
+    )
