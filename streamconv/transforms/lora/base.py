@@ -28,11 +28,14 @@ class LoraBase:
         keys = [spelling for name in adapter.contents.names for spelling in self._spellings(name)]
         self.binding = model.binding.for_keys(keys)
         self.ties = self.binding.ties
+        # The language model's config, and what comes before its keys, such as `thinker_config.text_config.`.
+        texts = (each for each in self.config.walk() if each[0].endswith(_LANGUAGE_CONFIGS))
+        self.text_path, self.text_config = next(texts, ("", self.config))
 
     @property
     def submodels(self) -> list[str]:
         """The language models inside a multimodal model, and the modules around them. A vision tower is not one."""
-        if not any(path.endswith(_LANGUAGE_CONFIGS) for path, _ in self.config.walk()):
+        if not self.text_path:
             return []
         bodies = [name.removesuffix(_EMBEDDING) for name in self.binding.names if name.endswith(f".{_EMBEDDING}")]
         return list(dict.fromkeys(module for body in bodies for module in _outwards(body)))
@@ -52,10 +55,8 @@ class LoraBase:
 
     def _text_value(self, key: str) -> int | None:
         """A number of the language model's config. Gemma 3's leaves some to their defaults."""
-        text = self.config.text
-        values = [self.config.get(key), self.binding.value(key)]
-        if text is not None:
-            values = [text.get(key), self.binding.value(f"{TEXT_CONFIG}.{key}"), *values]
+        values = [self.text_config.get(key), self.binding.value(self.text_path + key)]
+        values += [self.config.get(key), self.binding.value(key)]
         return next((value for value in values if isinstance(value, int)), None)
 
     def is_borrowed(self, name: str) -> bool:

@@ -1,7 +1,8 @@
 """An adapter that was trained under another head than its base has, as a classifier's on a language model is."""
 
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from streamconv.hf.catalogue import Binding
 from streamconv.hf.config import HfConfig
 from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.model.model import Model
+from streamconv.support.text import set_arguments, set_flags
 from streamconv.transforms.lora.base import LoraBase, is_in_a_layer
 
 HEAD_KEYS = ("architectures", "id2label", "label2id", "num_labels", "problem_type")
@@ -28,7 +30,14 @@ _MOST_LABELS = 1 << 20
 _TWO_LABELS = ("LABEL_0", "LABEL_1")  # which transformers does not save
 
 
-def advice_on_headless(base: LoraBase, adapter: Adapter) -> str | None:
+class Advice(NamedTuple):
+    """The way out of an error, with the arguments to add to the command if those are it."""
+
+    text: str
+    arguments: Sequence[str] = ()
+
+
+def advice_on_headless(base: LoraBase, adapter: Adapter) -> Advice | None:
     """How to merge it into the model without a head, if its names show that it was trained on that."""
     names = [f"{each.module}.weight" for each in adapter.contents.factors]
     if not base.model.keeps_its_files or not any(map(base.binding.lacks_base_prefix, names)):
@@ -36,11 +45,11 @@ def advice_on_headless(base: LoraBase, adapter: Adapter) -> str | None:
     family = catalogue.index().classes.get(base.config.model_type or "", [])
     for model_class in sorted(family, key=len):
         if model_class.endswith("Model") and _has_all(model_class, base.config, names):
-            return f"It was trained without the source's head. For that model, give {_flag(model_class)}"
+            return _as_class("It was trained without the source's head. For that model", model_class)
     return None
 
 
-def advice_on_head(base: LoraBase, adapter: Adapter, unplaced: list[str]) -> str | None:
+def advice_on_head(base: LoraBase, adapter: Adapter, unplaced: list[str]) -> Advice | None:
     """How to merge it, if all that has no place is a head that it saved."""
     saved = {each.values.name: each.name for each in adapter.contents.saved if not is_in_a_layer(each.name)}
     if not all(key in saved for key in unplaced):
@@ -50,19 +59,20 @@ def advice_on_head(base: LoraBase, adapter: Adapter, unplaced: list[str]) -> str
     family = catalogue.index().classes.get(base.config.model_type or "", []) if base.model.keeps_its_files else []
     for model_class in family:
         if model_class.endswith(endings) and _has_all(model_class, base.config, names):
-            return f"It brings a head of its own. If it was trained as that class, give {_flag(model_class)}"
-    if any(map(base.binding.name_of, names)):
+            return _as_class("It brings a head of its own. If it was trained as that class", model_class)
+    if any(map(base.name_of, names)):
         return None
     flags = " ".join(dict.fromkeys(f"--drop '{name.rpartition('.')[0] or name}*'" for name in names))
-    return f"If the source is its base, and you want the model without that part, give {flags}"
+    return Advice(f"If the source is its base, and you want the model without that part, give {flags}")
 
 
 def _has_all(model_class: str, config: HfConfig, names: list[str]) -> bool:
     return all(map(Binding(model_class, config, {}).for_keys(names).name_of, names))
 
 
-def _flag(model_class: str) -> str:
-    return f"--set 'architectures=[\"{model_class}\"]'"
+def _as_class(reason: str, model_class: str) -> Advice:
+    values = {"architectures": [model_class]}
+    return Advice(f"{reason}, give {set_flags(values)}", set_arguments(values))
 
 
 def under_its_head(model: Model, adapter: Adapter, settings: dict[str, Any]) -> Model:

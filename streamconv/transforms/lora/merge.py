@@ -22,6 +22,7 @@ from streamconv.transforms.lora import heads, resize, tied_weights
 from streamconv.transforms.lora.base import VOCABULARY, LoraBase, is_in_a_layer
 from streamconv.transforms.lora.coverage import require_coverage
 from streamconv.transforms.lora.edits import TensorEdit, edited, edited_shares
+from streamconv.transforms.lora.heads import Advice
 from streamconv.transforms.lora.match import best_match
 from streamconv.transforms.lora.trained_config import require_same_config
 
@@ -64,7 +65,7 @@ def merge_adapter(model: Model, context: TransformContext) -> Model:
     base, report = found.base, found.report
     if report.problems():
         advice = _advice(base, adapter, report)
-        report.require_clean(adapter.checkpoint.place, f"does not fit {model.source.where}:", advice)
+        report.require_clean(adapter.checkpoint.place, f"does not fit {model.source.where}:", *advice)
     tied_weights.require_ties_known(base, found.edits, adapter)
     require_coverage(base, adapter, found.edits)
 
@@ -115,9 +116,9 @@ def _require_mergeable(model: Model) -> None:
         raise SourceError(where, "is quantized, and an adapter can be added only to plain values", advice)
 
 
-def _advice(base: LoraBase, adapter: Adapter, report: Report) -> str:
+def _advice(base: LoraBase, adapter: Adapter, report: Report) -> Advice:
     if report.unreadable:
-        return "Load the adapter on its base with the PEFT that trained it."
+        return Advice("Load the adapter on its base with the PEFT that trained it.")
     unplaced = [*report.unexpected, *report.wrong_shape]
     if unplaced and (advice := heads.advice_on_head(base, adapter, unplaced)):
         return advice
@@ -125,13 +126,13 @@ def _advice(base: LoraBase, adapter: Adapter, report: Report) -> str:
     if modules == unplaced and (advice := heads.advice_on_headless(base, adapter)):
         return advice
     if modules == unplaced and report.unexpected and not base.binding.knows_class:
-        return "If that is a head which the base has only as a tie: it cannot be untied in a class that is unknown."
-    advice = "Name the model that it was trained on as the source."
+        return Advice("If that is a head which the base has only as a tie: an unknown class cannot be untied.")
+    text = "Name the model that it was trained on as the source."
     if named := adapter.settings.base_model_name_or_path:
-        advice += f" Its config calls that {named}."
+        text += f" Its config calls that {named}."
     if report.wrong_shape and base.model.config.basis(VOCABULARY) is Basis.DERIVED:
-        advice += f" If the source's vocabulary is padded, give its true size as --set {VOCABULARY}=N"
-    return advice
+        text += f" If the source's vocabulary is padded, give its true size as --set {VOCABULARY}=N"
+    return Advice(text)
 
 
 def _after(base: LoraBase, name: str, edits: dict[str, TensorEdit], tensors: dict[str, Recipe]) -> Recipe:

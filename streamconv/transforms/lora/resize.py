@@ -8,10 +8,9 @@ from streamconv.core import reshape
 from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import Recipe
 from streamconv.hf import catalogue
-from streamconv.hf.config import TEXT_CONFIG
 from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.transforms.lora.base import VOCABULARY, LoraBase, is_in_a_layer
-from streamconv.transforms.lora.heads import advice_on_headless
+from streamconv.transforms.lora.heads import Advice, advice_on_headless
 
 _LOGITS_BIAS = "final_logits_bias"  # a buffer of BART and its like, which resizing pads with zeros
 _SAVE_BOTH = "Save it with save_embedding_layers=True, or with the embedding and the head in modules_to_save."
@@ -30,7 +29,7 @@ def resized(
     new = tensors[changed[0]].shape[0]
     old = before[changed[0]].shape[0] if changed[0] in before else base.vocabulary_size
     tensors = tensors | {name: _padded(each, new) for name, each in tensors.items() if name.endswith(_LOGITS_BIAS)}
-    new_config = _with_size(config, old, new)
+    new_config = _with_size(config, base.text_path, old, new)
 
     left = [name for name, recipe in tensors.items() if old in recipe.shape and not is_in_a_layer(name)]
     left = [name for name in left if tensors[name].shape[0] != new]
@@ -43,7 +42,7 @@ def resized(
     left += [name for name in changed if tensors[name].shape[0] != new]
     report = Report(marked(TensorStatus.WRONG_SHAPE, {name: f"would be {list(tensors[name].shape)}" for name in left}))
     cause = f"resizes {changed[0]} to {new:,} rows, but not all that depends on the vocabulary:"
-    report.require_clean(adapter.checkpoint.place, cause, advice_on_headless(base, adapter) or _SAVE_BOTH)
+    report.require_clean(adapter.checkpoint.place, cause, *advice_on_headless(base, adapter) or Advice(_SAVE_BOTH))
     return tensors, {key: value for key, value in new_config.items() if value != config.get(key)}
 
 
@@ -62,10 +61,10 @@ def _padded(bias: Recipe, size: int) -> Recipe:
     return reshape.with_rows(column, {column.shape[0]: zeros}).transposed()
 
 
-def _with_size(config: dict[str, Any], old: int | None, new: int) -> dict[str, Any]:
-    """A model with a text part keeps its size there, and perhaps a copy at the top."""
-    text = config.get(TEXT_CONFIG)
-    if not isinstance(text, dict):
+def _with_size(config: dict[str, Any], text_path: str, old: int | None, new: int) -> dict[str, Any]:
+    """A model with a text part keeps its size there, and perhaps a copy in the configs around that."""
+    if not text_path:
         return config | {VOCABULARY: new} if config else config
-    changed = config | {TEXT_CONFIG: text | {VOCABULARY: new}}
+    key, _, rest = text_path.partition(".")
+    changed = config | {key: _with_size(config[key], rest, old, new)}
     return changed | {VOCABULARY: new} if config.get(VOCABULARY) == old else changed

@@ -90,7 +90,9 @@ def untied(base: LoraBase, edits: dict[str, TensorEdit], adapter: Adapter) -> Un
 
 def require_ties_known(base: LoraBase, edits: dict[str, TensorEdit], adapter: Adapter) -> None:
     """Refuse to change an embedding or a head that may be tied, where nothing tells whether it is."""
-    if base.model.config.basis(TIED) is Basis.DERIVED and not base.ties:
+    # The class of a language model alone goes by its own part of the config, which may contradict the whole.
+    is_disputed = base.submodel and base.text_config.get(TIED) and TIED not in base.model.source.overrides
+    if (is_disputed or base.model.config.basis(TIED) is Basis.DERIVED) and not base.ties:
         trained = [name for name, edit in edits.items() if edit.tokens]
         if trained and HEAD not in trained:
             cause = f"trains rows of {trained[0]}, which are the head's too if that is tied; the base does not say"

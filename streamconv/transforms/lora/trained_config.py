@@ -17,7 +17,7 @@ from streamconv.hf.config_diff import (
 from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.model.model import Model
 from streamconv.storage.local import is_same_place
-from streamconv.support.text import as_typed, set_flags
+from streamconv.support.text import as_typed, set_arguments, set_flags
 
 _CONTEXT, _SCALING, _WINDOW = "max_position_embeddings", "rope_scaling", "sliding_window"
 _UNSCALED = ("mrope", "axial")  # types of RoPE that some releases write, and others leave to the class
@@ -67,13 +67,13 @@ def require_same_config(base: Model, adapter: Adapter) -> None:
     if _SCALING in keys and theirs.get(_CONTEXT) not in (None, ours.get(_CONTEXT)):
         keys.append(_CONTEXT)
     prefix = f"{TEXT_CONFIG}." if own.text is not None else ""
-    flags = set_flags({(key if key in own else prefix + key): theirs.get(key) for key in keys})
-    advice = f"To write the model as it was trained, give {flags}"
+    values = {(key if key in own else prefix + key): theirs.get(key) for key in keys}
+    advice = f"To write the model as it was trained, give {set_flags(values)}"
     if "model_type" in keys:
-        advice = "Name the model that it was trained on as the source"
+        advice, values = "Name the model that it was trained on as the source", {}
     advice += ". If that file is not what it was trained with, give --ignore-file config.json"
     cause = "shows that the adapter was trained on a model that computes something else than the base:"
-    raise ConfigError(adapter.trained_config_file, cause, advice, details)
+    raise ConfigError(adapter.trained_config_file, cause, advice, details, set_arguments(values))
 
 
 def _of_the_text(config: HfConfig) -> HfConfig:

@@ -154,8 +154,11 @@ def test_a_classifiers_adapter_on_a_language_model():
     tiny("LlamaForCausalLM").save_pretrained("base")
     model = transformers.LlamaForSequenceClassification.from_pretrained("base", num_labels=5)
     adapted = adapt(model, target_modules=["q_proj"], task_type="SEQ_CLS")
-    with refused(r"score\.weight: the base has no such.*architectures=\[\"LlamaForSequenceClassification\"\]"):
+    with refused(
+        r"score\.weight: the base has no such.*architectures=\[\"LlamaForSequenceClassification\"\]"
+    ) as caught:
         streamconv.convert("base", "out", lora="adapter")
+    assert caught.value.arguments == ["--set", 'architectures=["LlamaForSequenceClassification"]']
     assert_merges(adapted, set={"architectures": ["LlamaForSequenceClassification"]})
     assert len(document("out/config.json")["id2label"]) == 5
 

@@ -10,7 +10,7 @@ from tests.support import outputs
 from tests.support.adapters import adapt, rewrite_tensors, write_adapter
 from tests.support.classes import TOKENS, VOCAB, WIDTH, tiny
 from tests.support.numpy_models import bare_tokenizer
-from tests.support.plain import refused
+from tests.support.plain import document, refused, write
 
 STACK = {"hidden_size": WIDTH, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4}
 TEXT = STACK | {"vocab_size": VOCAB, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0}
@@ -78,8 +78,8 @@ def language_model(model_type):
 
 
 @torch.no_grad()
-def assert_merges(adapted, loader=transformers.AutoModelForImageTextToText):
-    result = streamconv.convert("base", "out", lora="adapter")
+def assert_merges(adapted, loader=transformers.AutoModelForImageTextToText, **options):
+    result = streamconv.convert("base", "out", lora="adapter", **options)
     merged, info = loader.from_pretrained("out", output_loading_info=True)
     assert not info["missing_keys"]
     assert not info["mismatched_keys"]
@@ -121,6 +121,24 @@ def test_an_adapter_of_the_language_model_leaves_the_vision_tower_alone(model_ty
     if MODELS[model_type][2]:
         merged = transformers.AutoModelForCausalLM.from_pretrained("out")
         torch.testing.assert_close(merged(TOKENS).logits, adapted(TOKENS).logits, atol=5e-4, rtol=5e-4)
+
+
+def test_trained_rows_need_the_tie_on_which_the_configs_disagree():
+    model = saved("qwen3_5", tied=True)
+    write("base/config.json", document("base/config.json") | {"tie_word_embeddings": False})
+    save_file({name: t.clone() for name, t in model.state_dict().items()}, "base/model.safetensors", {"format": "pt"})
+    adapted = adapt(language_model("qwen3_5"), target_modules=["q_proj"], trainable_token_indices=[14, 3])
+    with refused("tie_word_embeddings", streamconv.ConfigError):
+        streamconv.plan("base", lora="adapter")
+    assert_merges(adapted, set={"tie_word_embeddings": True})
+
+
+def test_a_trained_embedding_that_does_not_fit_is_not_taken_for_a_part_to_drop():
+    saved("mllama")
+    adapt(language_model("mllama"), target_modules=["q_proj"], modules_to_save=["embed_tokens"], rows=VOCAB + 12)
+    with refused("embed_tokens", streamconv.MismatchError) as caught:
+        streamconv.plan("base", lora="adapter")
+    assert "--drop" not in str(caught.value)
 
 
 def test_targets_are_checked_under_the_adapters_own_names():
@@ -177,6 +195,12 @@ def test_an_adapter_of_omnis_thinker(spelled):
     rewrite_tensors(spelled)
     assert_merges(adapted, transformers.Qwen2_5OmniThinkerForConditionalGeneration)
     assert all(name.startswith("thinker.") for name in changed())
+
+
+def test_an_adapter_that_resized_omnis_thinker():
+    saving = {"save_embedding_layers": True}
+    adapted = adapt(omni(talker_width=16), target_modules=["q_proj"], rows=VOCAB + 2, saving=saving)
+    assert_merges(adapted, transformers.Qwen2_5OmniThinkerForConditionalGeneration)
 
 
 def test_an_adapter_that_fits_two_language_models_is_refused():
