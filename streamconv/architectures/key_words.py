@@ -46,7 +46,7 @@ _TRAINING = _words(
     r"sched\w*|loss|losses|criterion|aux|dropout|pdrop|drop|noise|init|initiali[sz]\w+|std|seed",
     r"rewards?|kl|ppo|grpo|dpo|advantages?|entropy|rollouts?|eps_clip|clip_eps|sglang|vllm",
     r"train|training|trainer|eval|evaluation|val|valid|validation|test|metrics?|callbacks?|epochs?|steps?|batch",
-    r"log|logs|logger|logging|wandb|tensorboard|profil\w+|monitor|save|ckpt|checkpoint\w*|recompute|offload\w*",
+    r"log|logs|logger|logging|wandb|tensorboard|profil\w+|monitor|throughput|save|ckpt|checkpoint\w*|recompute|offload\w*",
     r"data|datasets?|dataloader|loader|shuffle|tokenizer|dir|path|sampl\w+|generat\w+",
     r"amp|fp8|fp16|fp32|bf16|dtype|precision|compile|ddp|bucket|memory|early|return|power|t_mult|swa_(start|freq)",
     r"cache|smoothing|rolling|print|track|unicode|text_norm\w*|selective|logits_to_keep|deepspeed|fsdp|max_norm|clip_norm|norm_clip",

@@ -39,7 +39,7 @@ _WIDTH, _MLP, _QUERIES, _KEYS = "hidden_size", "intermediate_size", "query_width
 _HEADS, _KV_HEADS = "num_attention_heads", "num_key_value_heads"
 _ACTIVATIONS = ("silu", "gelu_new", "gelu", "relu", "relu2")
 _CONTEXT_KEYS = (
-    r"max_(seq|sequence)_?len(gth)?|context_(len|length|size)|n_positions|n_ctx",
+    r"max_(seq|sequence)_?len(gth)?|context_(len|length|size)|max_position_embeddings|n_positions|n_ctx",
     "block_size|seq_len(gth)?",
 )
 # Positions are divided by these, in litgpt, nanotron and NeMo.
@@ -59,7 +59,7 @@ _FIELDS = {
         Positive,
         transformers=10000.0,
         computes=True,
-        spellings=(r"(rope|rotary|position)_(emb_|freq_)?(theta|base)",),
+        spellings=(r"(rope|rotary|position)_(emb_|freq_)?(theta|base)|theta",),
         lookalike=r"(rope|rotary).*(theta|base)$|^theta$",
         alternatives=(1e4, 1e5, 5e5, 1e6),
         fine_alternatives=(1e3, 2e4, 2.5e4, 3e4, 5e4, 2e5, 2.5e5, 2e6, 5e6, 1e7, 5e7, 1e8),
@@ -202,10 +202,13 @@ LLAMA = Architecture(
     | Traits(
         fixed={
             POSITION_KEYS: ("rope", "rotary"),
-            r"^(use_)?(rms_?norm|swiglu|gated(_mlp)?|rope|rotary(_emb|_embeddings?)?)$": (True,),
+            r"^(use_)?(rms_?norm|swiglu|gated(_mlp|_linear_unit)?|rope|rotary(_position)?(_emb|_embeddings?)?)$": (
+                True,
+            ),
             r"^(partial_rotary_factor|(rotary|rope)_(pct|percent|percentage|fraction))$": (1,),
         },
         words=("rmsnorm", "rms", "fusedrmsnorm", "rope", "rotary", "swiglu", "glu", "silu", "gqa", "mqa"),
+        inert=("no_position_embedding",),  # Megatron's, of a learned one
         sizes={
             MLP_WIDTH_KEYS: _MLP,
             WIDTH_KEYS: _WIDTH,

@@ -289,7 +289,7 @@ def test_a_config_of_another_model_beside_a_known_layout_is_ambiguous():
     ("saved", "beside", "cause"),
     [
         ({"rope_theta": np.full(2, 5e5)}, "n_heads: 6", "rope_theta.*--set rope_theta"),
-        ({}, "n_heads: 6\ntheta: 5e5", "theta = 5e5.*--set rope_theta"),
+        ({}, "n_heads: 6\nrope_max_theta: 5e5", "rope_max_theta = 5e5.*--set rope_theta"),
         ({"rope_base": 1e4}, "n_heads: 6\nrope_base: 5e5", "two configs disagree.*--set rope_theta"),
         ({"rope_theta": 1e4}, FUSED_CONFIG, "two configs disagree.*--set rope_theta"),
     ],

@@ -132,7 +132,7 @@ def _tracked(folder: Place, names: list[str], tracker: str) -> str | None:
     if tracker not in names or (folder / tracker).is_folder():
         return None
     text = (folder / tracker).open().read(0, _LONGEST_TRACKER).decode("utf-8-sig", errors="replace")
-    return text.strip().rstrip("/").rpartition("/")[2]
+    return text.strip().replace("\\", "/").rstrip("/").rpartition("/")[2]
 
 
 def _with_tracker(steps: dict[int, Step], name: str, text: str, number: int) -> TrainingRun:

@@ -25,6 +25,9 @@ from streamconv.layout.schema import Dialect, KeyRule, Layout
 # Where a trainer's config keeps the model's keys. One may be in another, as nanotron has model.model_config.
 SECTIONS = ("model", "model_args", "model_config", "model_kwargs", "model_params", "init_args", "config")
 DEEPEST_SECTION = 3
+_MODELS_TABLE = re.compile(
+    r"(arch(itecture)?|att(n|ention)|rope|rotary|(rms_?|layer_?)?norm(alization)?|misc)(_config)?"
+)
 # Keys by which Hydra, mmengine and their like take further values from other files. The second kind must name a file.
 _INHERITS = re.compile(r"_*(defaults|base|extends?|inherits?(_from)?|includes?|imports?)_*", re.IGNORECASE)
 _MAY_INHERIT = re.compile(r"_*((base|parent|model|default)_?)?(config|cfg|from)?s?(_file|_path)?_*", re.IGNORECASE)
@@ -97,11 +100,14 @@ def read_values(where: object, layout: Layout, inputs: ConfigInputs, fields: Map
 def _commonly_spelled(key: str, field: Field, taken: Collection[str], sections: list[ConfigSource]) -> Iterator[Value]:
     """The valid values under a common spelling of the key, apart from those that match a pattern in `taken`.
 
-    A table's name counts as part of its entries' spelling, so `rope: {theta: 1e4}` is rope_theta.
+    An entry of one of the model's own tables counts with or without the table's name: `rope: {base: 1e4}` is
+    rope_base, and `attention: {n_heads: 8}` is n_heads.
     """
     for pattern, section in product(field.spellings, sections):
         for spelling, stated in _with_entries(section.values):
-            if stated is None or not re.fullmatch(pattern, snake_case(spelling)) or is_matched(spelling, taken):
+            names = (spelling, spelling.rpartition(".")[2])
+            is_its_spelling = any(re.fullmatch(pattern, snake_case(name)) for name in names)
+            if stated is None or not is_its_spelling or is_matched(spelling, taken):
                 continue
             origin = f"{section.origin}, {spelling}"
             with suppress(ConfigError):  # it stays unread, as does `${heads}` that its trainer would fill in
@@ -115,10 +121,10 @@ def _within_a_section(path: str) -> str:
 
 def _with_entries(table: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
-        if isinstance(value, dict):
-            yield from ((f"{key}.{entry}", inner) for entry, inner in value.items())
-        else:
+        if not isinstance(value, dict):
             yield str(key), value
+        elif _MODELS_TABLE.fullmatch(snake_case(str(key))):
+            yield from ((f"{key}.{entry}", inner) for entry, inner in value.items())
 
 
 def is_matched(key: str, patterns: Collection[str]) -> bool:

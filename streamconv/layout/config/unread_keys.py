@@ -162,7 +162,7 @@ def _entries(
         if not isinstance(value, dict) or own[-1] in layout.unsupported:
             yield own, value
         elif len(own) < _DEEPEST:
-            if has_training_words(own[-1]) and own[-1] not in SECTIONS:
+            if has_training_words(own[-1]) and not (is_section and own[-1] in SECTIONS):
                 value = {name: inner for name, inner in value.items() if _is_only_a_models(name, inner)}
             yield own, None
             yield from _entries(layout, value, own, read, ignored)
@@ -170,7 +170,8 @@ def _entries(
 
 def _is_only_a_models(key: object, value: Any) -> bool:
     """Whether an entry counts even among a trainer's settings, where `eps` or `window` would be the trainer's."""
-    return (key in SECTIONS and "model" in str(key) and isinstance(value, dict)) or is_model_only(str(key))
+    may_lead_to_the_model = has_training_words(str(key)) or (key in SECTIONS and "model" in str(key))
+    return (isinstance(value, dict) and may_lead_to_the_model) or is_model_only(str(key))
 
 
 def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any) -> bool:
@@ -181,8 +182,8 @@ def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any
         return False
     if key in ("eps", "epsilon") and meant and config.basis(meant) is Basis.READ:
         return False  # the norms' has a key of its own, so this is the optimizer's
-    if (dimension := traits.dimension_of(key)) and as_number(value) == config.get(dimension):
-        return False
+    if (dimension := traits.dimension_of(key)) and config.get(dimension) in (None, as_number(value)):
+        return False  # a size that is not known yet is asked for, and this key is then judged again
     if meant and meant in config and meant != "rope_scaling" and not isinstance(value, bool):
         is_activation = layout.architecture.fields[meant].type is Activation
         return bool(config[meant] != (activation_name(str(value)) if is_activation else as_number(value)))

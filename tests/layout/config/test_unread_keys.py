@@ -60,6 +60,7 @@ LIKE_A_FIELD = {
     "activation: gelu": "hidden_act=gelu",
     "activation: geglu": "hidden_act=VALUE",
     "train_config: {model: {activation: gelu}}": "hidden_act=gelu",
+    "trainer: {init: {model: {activation: gelu}}}": "hidden_act=gelu",
     "eps: 1e-5": "rms_norm_eps=1e-05",
     "training: {rope_theta: 100}": "rope_theta=100",
     "training: {norm_eps: 1e-3}": "rms_norm_eps=0.001",
@@ -136,7 +137,8 @@ early_stopping: {window: 3}
 run_name: gelu
 eps_clip: 0.2
 mlp_class: glu
-optim: {config: {eps: 1e-8}}
+optim: {config: {eps: 1e-8}, init_args: {eps: 1e-8}}
+use_rotary_position_embeddings: true
 """
 SHOWN_BY_THE_TENSORS = f"""
 activation_hidden_dim: {MLP}

@@ -45,7 +45,7 @@ _HARMLESS = re.compile(
     r"|qk_clip.*|qk_.*_dim|mscale.*|rope_type|rotary_scaling_factor|original_max_position_embeddings"
     r"|attention_latent_norm_epsilon|add_position_embedding|use_rotary_position_embeddings|embedding_min_norm"
     r"|apply_query_key_layer_scaling|apply_wd_to_qk_layernorm|(no_)?persist_layer_norm"
-    r"|use_te_activation_func|openai_gelu"
+    r"|use_te_activation_func|openai_gelu|use_grouped_gemm_.*"
     r"|router_.*"  # of slime's load balancer; the experts' router has moe_router_
 )
 _USUAL_FACTOR = 8.0
