@@ -116,7 +116,7 @@ class Options(msgspec.Struct, frozen=True):
 
 def matches_file(name: str, pattern: str) -> bool:
     """Whether a pattern of --ignore-file matches a path within a folder."""
-    name, pattern = name.removesuffix("/"), pattern.removesuffix("/")
+    name, pattern = name.removesuffix("/"), pattern.replace(os.sep, "/").rstrip("/")
     return name == pattern or fnmatchcase(name, pattern)
 
 

@@ -124,7 +124,7 @@ def best(matches: Iterable[Match], shapes: Mapping[str, Shape]) -> list[Match]:
     top: list[Match] = []
     highest = None
     for found in matches:
-        score = (_fitting(found, shapes), len(found.rules), -found.lacking)
+        score = (fitting(found, shapes), len(found.rules), -found.lacking)
         if highest is None or score > highest:
             top, highest = [], score
         if score == highest:
@@ -132,14 +132,14 @@ def best(matches: Iterable[Match], shapes: Mapping[str, Shape]) -> list[Match]:
     return sorted(top, key=lambda found: not found.layout.is_hf)
 
 
-def _fitting(found: Match, shapes: Mapping[str, Shape]) -> int:
+def fitting(found: Match, shapes: Mapping[str, Shape]) -> int:
     """How many tensors have the shape that their rule gives."""
     by_rule = found.shapes_by_rule(shapes)
     sizes = measure(found.layout, by_rule, known={})
     config = Config("", {dimension: Value(size, "") for dimension, size in sizes.items()})
-    fitting = 0
+    total = 0
     for (rule, shape), count in by_rule.items():
         measured = all(dimension in sizes for terms in stored_terms(found.layout, rule) for _, dimension in terms)
         if measured and Geometry(found.layout, rule, config).padding(shape) is not None:
-            fitting += count
-    return fitting
+            total += count
+    return total

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from streamconv.core.tensors import shapes_of
 from streamconv.errors import ReadOptionError
 from streamconv.formats.distributed.rank_set import ONE_SAVE
-from streamconv.layout.matcher import _fitting
+from streamconv.layout.matcher import fitting
 from streamconv.model.detect_layout import Detected
 from streamconv.model.model import Model
 from streamconv.model.source import Source
@@ -28,4 +28,4 @@ def _fills_its_layout(detected: Detected) -> bool:
     """Whether it has every kind of weight that its architecture needs, in shapes that agree with one another."""
     source, found = detected
     shapes = shapes_of(source.tensors)
-    return found is not None and not found.lacking and _fitting(found, shapes) == found.shapes_by_rule(shapes).total()
+    return found is not None and not found.lacking and fitting(found, shapes) == found.shapes_by_rule(shapes).total()

@@ -8,6 +8,7 @@ from pathlib import Path
 from streamconv.memory import costs, guard
 from streamconv.memory.process import USUAL, baseline, count_child, current_rss
 from streamconv.storage.local import LocalPlace
+from streamconv.storage.remote.failures import describe, is_of_the_network
 from streamconv.support.text import MiB
 
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -17,7 +18,12 @@ import sys
 sys.path = [sys.argv[1], *filter(None, sys.path)]
 from {__name__} import fetch
 from streamconv.memory.process import peak_rss
-problem = fetch(*sys.argv[2:])
+from streamconv.storage.remote.failures import describe
+sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+try:
+    problem = fetch(*sys.argv[2:])
+except Exception as error:  # whatever it was, the parent decides what to do
+    problem = "the download failed with " + describe(error)
 print(problem, peak_rss(), sep="\\n")
 """
 
@@ -87,7 +93,9 @@ def fetch(cache: str, repo_id: str, *names: str) -> str:
         get_hf_file_metadata(hf_hub_url(repo_id, names[0]))
     except HfHubHTTPError:
         pass  # an answer, which the download will get too
-    except Exception:  # each version of the client raises its own HTTP library's errors
+    except Exception as error:  # each version of the client raises its own HTTP library's errors
+        if not is_of_the_network(error):
+            raise
         return unreachable
     for name in names:
         try:
@@ -95,16 +103,18 @@ def fetch(cache: str, repo_id: str, *names: str) -> str:
         except LocalEntryNotFoundError as error:
             if not isinstance(error.__cause__, HfHubHTTPError):
                 return unreachable
-            status = error.__cause__.response.status_code
-            if status != HTTPStatus.NOT_FOUND:  # which is all that a mirror says of a file that is not there
-                return f"the hub answered with status {status}"
+            # A 404 is all that a mirror says of a file that is not there.
+            if error.__cause__.response.status_code != HTTPStatus.NOT_FOUND:
+                return _answer(error.__cause__)
         except EntryNotFoundError:
             continue
         except HfHubHTTPError as error:
-            return f"the hub answered with status {error.response.status_code}"
-        except Exception as error:  # whatever it was, the parent decides what to do
-            return f"the download failed with {type(error).__name__}"
+            return _answer(error)
     return ""
+
+
+def _answer(error: BaseException) -> str:
+    return f"the hub answered with status {describe(error).removeprefix('HTTP ')}"
 
 
 def _cache() -> str:

@@ -39,6 +39,8 @@ def repository(monkeypatch):
             self.send_response(content if isinstance(content, int) else 200)
             if name not in files:
                 self.send_header("X-Error-Code", "EntryNotFound")
+            if content == 401:
+                self.send_header("X-Error-Message", "Accept the licence first")
             body = b"" if isinstance(content, int) else content
             self.send_header("X-Repo-Commit", "a" * 40)
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
@@ -84,6 +86,17 @@ def test_a_relative_cache_is_in_the_working_folder(repository, monkeypatch, sett
 def test_half_a_download_is_refused(repository):
     repository["tokenizer_config.json"] = 403
     assert "no tokenizer came from the hub (the hub answered with status 403)" in named()
+
+
+def test_the_hubs_reason_is_given(repository):
+    repository["tokenizer.json"] = 401
+    assert "Accept the licence first" in named()
+
+
+def test_an_import_error_is_not_called_a_network_error(repository, monkeypatch):
+    write("site/sitecustomize.py", "import sys; sys.modules['filelock'] = None")
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("site"), prepend=os.pathsep)
+    assert "ModuleNotFoundError" in hub_cache.download("owner/name", ("tokenizer.json",), 60)
 
 
 def test_a_mirrors_bare_404_does_not_end_the_download(repository):
