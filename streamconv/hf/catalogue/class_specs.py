@@ -117,13 +117,21 @@ class ClassSpec:
         return node
 
     def size(self, formula: Formula | None, member: int | None) -> int | None:
-        if formula is None or (not formula.operands and not self._keeps_constants):
+        if formula is None or self._has_a_stale_constant(formula):
             return None
         return compute(formula, self.value, member)
 
+    def _has_a_stale_constant(self, formula: Formula) -> bool:
+        """Whether a number in the formula may stand for one of the unvaried keys that this config changes."""
+        if not formula.operands:
+            return bool(self._varied)
+        sizes = [value for value in self._varied if isinstance(value, int) and value > 1]
+        return any(term.factor % size == 0 for term in formula.terms for size in sizes)
+
     @cached_property
-    def _keeps_constants(self) -> bool:
-        return all(value_of(operand, self.value, None) == value for operand, value in self.entry.unvaried.items())
+    def _varied(self) -> list[Any]:
+        """The catalogue's values of those unvaried keys for which this config has another."""
+        return [value for key, value in self.entry.unvaried.items() if value_of(key, self.value, None) != value]
 
     @cached_property
     def has_usual_types(self) -> bool:

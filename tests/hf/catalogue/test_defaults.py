@@ -58,3 +58,14 @@ def test_an_architectures_rope_base_is_that_of_transformers(name):
         ARCHITECTURES[name].fields["rope_theta"].transformers
         == transformers.CONFIG_MAPPING[name]().rope_parameters["rope_theta"]
     )
+
+
+def test_a_size_that_the_catalogue_could_not_vary_is_not_required():
+    assert "head_dim" in entry_of("Qwen4ForCausalLM").unvaried
+    config = transformers.Qwen4ForCausalLM.config_class(head_dim=128, num_hidden_layers=4)
+    with torch.device("meta"):
+        model = transformers.Qwen4ForCausalLM(config)
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    values = config.to_dict() | {"architectures": ["Qwen4ForCausalLM"]}
+    assert not catalogue.fit(values, shapes, library=True).fault_count
+    assert catalogue.fit(values | {"vocab_size": 7}, shapes, library=True).fault_count
