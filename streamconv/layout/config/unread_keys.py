@@ -41,6 +41,7 @@ from streamconv.support.text import set_arguments
 
 UNSTATED = "its default"  # the origin of a value that no config gives
 _DEEPEST, _MOST_KEYS = 6, 10_000
+_BARE_EPSILON, _SCALING = ("eps", "epsilon"), "rope_scaling"
 
 
 class UnreadKey(NamedTuple):
@@ -84,7 +85,10 @@ def _way_out(layout: Layout, path: tuple[str, ...], value: Any, *, is_unsupporte
     """A hint, and the option that answers a key. That is --ignore-key only where its words are all that we go by."""
     key = _key_of(path)
     if means := (None if is_unsupported else _meaning(layout, path)) or _relatives_key(layout, path):
-        return f"this seems to be the model's {means}", set_arguments({means: _as_value_of(layout, means, value)})
+        if key in _BARE_EPSILON:
+            return f"this may be the optimizer's, or the model's {means}", set_arguments({means: PLACEHOLDER})
+        form = ', which is a table such as {"rope_type": "linear", "factor": 2}' if means == _SCALING else ""
+        return f"this seems to be the model's {means}{form}", set_arguments({means: _as_value_of(layout, means, value)})
     if means_norms_minus_one(key, value):
         return "if norms are stored minus one, give their rules `minus_one` in a copy of the layout", ()
     if means_interleaved(key, value):
@@ -180,11 +184,11 @@ def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any
         return False
     if traits.lacks_part("_".join(map(snake_case, path))) or (meant and config.basis(meant) is Basis.SET):
         return False
-    if key in ("eps", "epsilon") and meant and config.basis(meant) is Basis.READ:
+    if key in _BARE_EPSILON and meant and config.basis(meant) is Basis.READ:
         return False  # the norms' has a key of its own, so this is the optimizer's
     if (dimension := traits.dimension_of(key)) and config.get(dimension) in (None, as_number(value)):
         return False  # a size that is not known yet is asked for, and this key is then judged again
-    if meant and meant in config and meant != "rope_scaling" and not isinstance(value, bool):
+    if meant and meant in config and meant != _SCALING and not isinstance(value, bool):
         is_activation = layout.architecture.fields[meant].type is Activation
         return bool(config[meant] != (activation_name(str(value)) if is_activation else as_number(value)))
     if means_norms_minus_one(key, value) and any(rule.minus_one for rule in layout.rules):

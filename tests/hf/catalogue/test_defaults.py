@@ -67,5 +67,5 @@ def test_a_size_that_the_catalogue_could_not_vary_is_not_required():
         model = transformers.Qwen4ForCausalLM(config)
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     values = config.to_dict() | {"architectures": ["Qwen4ForCausalLM"]}
-    assert not catalogue.fit(values, shapes, library=True).fault_count
-    assert catalogue.fit(values | {"vocab_size": 7}, shapes, library=True).fault_count
+    assert not catalogue.fit(values, shapes, library=True, quantized=False).fault_count
+    assert catalogue.fit(values | {"vocab_size": 7}, shapes, library=True, quantized=False).fault_count
