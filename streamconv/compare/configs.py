@@ -46,7 +46,7 @@ from streamconv.support.text import MiB
 _IN_A_PART = (*names_of(Role.CONFIG), "sentence_bert_config.json")
 # Sizes that the tensors show. Where a config leaves one to its class, their shapes decide.
 _WIDTH_OR_DEPTH = re.compile(
-    r"(hidden|intermediate|output|embedding|vocab)_size$|(?<!head)_dim$|_rank$|^(d_head|n_inner|mamba_d_head)$"
+    r"(hidden|intermediate|output|embedding|vocab)_size$|(?<!head)_dim$|_rank$|^(d_head|mamba_d_head)$"
     r"|^num_(\w+_)?layers$|^num_(key_value_heads|labels|channels_out)$"
 )
 
