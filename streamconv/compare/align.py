@@ -9,18 +9,24 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
+from streamconv.compare.derived_keys import value_of
 from streamconv.compare.sides import Side, fits_its_class, own_tensors
 from streamconv.core.names import fold
 from streamconv.core.notes import Note
 from streamconv.core.prefixes import find_prefix
 from streamconv.core.tensors import Recipe, copy_of, shapes_of
 from streamconv.hf import catalogue
+from streamconv.hf.config import HfConfig
 from streamconv.model.model import Model
 from streamconv.transforms.dequantize.find_scales import FOR_ACTIVATIONS
 
-# Published folders may lack these, and loading then makes random ones. Some heads for pretraining do use the first two.
-_FOR_TRAINING = re.compile(r"(^|\.)(masked_spec_embed$|mask_token$|auxiliary_head\.|denoising_class_embed\.)")
+# Published folders may lack these, and loading then makes random ones. Inference reads none: they serve training, and
+# a decoder attends to its encoder's states and not to their pooling. Heads for pretraining do read the first two.
+_IDLE = re.compile(
+    r"(^|\.)(masked_spec_embed$|mask_token$|auxiliary_head\.|denoising_class_embed\.)|^encoder\.pooler\."
+)
 _MASKING_HEADS = ("PreTraining", "MaskedImageModeling")
+_EMBEDDING = "embed_tokens.weight"
 _LOGITS_BIAS = "final_logits_bias"  # of BART and its relatives, which start it at zero
 
 
@@ -105,13 +111,28 @@ def _drop_unused(table: _Tensors, other: _Tensors) -> None:
     if model_class is None or model.hf_config is None or model.model_type != other.model.model_type:
         return
     binding = catalogue.Binding(model_class, model.hf_config, shapes_of(table.tensors))
-    table.leave_out(binding.ignored, f"as {model_class} does not use it")
+    unused = dict.fromkeys([*binding.ignored, *_of_layers_that_share(model.hf_config, table.tensors)])
+    table.leave_out(unused, f"as {model_class} does not use it")
+
+
+def _of_layers_that_share(config: HfConfig, names: Collection[str]) -> list[str]:
+    """What would make the keys and values of Gemma's last layers, which take those of earlier layers instead."""
+    text = config.text or config
+    if not str(text.model_type).startswith(("gemma3n", "gemma4")):
+        return []
+    layers, shared = (value_of(text, key) for key in ("num_hidden_layers", "num_kv_shared_layers"))
+    if not (isinstance(layers, int) and isinstance(shared, int)):
+        return []
+    bodies = (name.removesuffix(_EMBEDDING) for name in names if name.endswith(_EMBEDDING))
+    modules = (f"{body}layers.{layer}.self_attn." for body in bodies for layer in range(layers)[layers - shared :])
+    starts = tuple(module + kind for module in modules for kind in ("k_", "v_"))
+    return [name for name in names if name.startswith(starts)]
 
 
 def _align(a: _Tensors, b: _Tensors) -> None:
     """Each step is tried both ways round, and only while some names have no counterpart."""
     both_are_known = a.model.architecture and b.model.architecture
-    steps = [_add_prefix, _add_zero_biases, _drop_buffers, _rename_as_in_memory, _add_ties, _drop_training_weights]
+    steps = [_add_prefix, _add_zero_biases, _drop_buffers, _rename_as_in_memory, _add_ties, _drop_idle_weights]
     for step in [_add_ties, _add_zero_biases] if both_are_known else steps:
         for table, other in ((b, a), (a, b)):
             if table.tensors.keys() != other.tensors.keys():
@@ -147,9 +168,9 @@ def _drop_buffers(table: _Tensors, other: _Tensors) -> None:
     table.leave_out(buffers, "as a buffer that the model computes")
 
 
-def _drop_training_weights(table: _Tensors, other: _Tensors) -> None:
+def _drop_idle_weights(table: _Tensors, other: _Tensors) -> None:
     if fits_its_class(other.model) and not str(other.model.model_class).endswith(_MASKING_HEADS):
-        table.leave_out(list(filter(_FOR_TRAINING.search, table.beyond(other))), "as only training uses it")
+        table.leave_out(list(filter(_IDLE.search, table.beyond(other))), "as inference does not use it")
 
 
 def _rename_as_in_memory(table: _Tensors, other: _Tensors) -> None:

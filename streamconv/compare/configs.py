@@ -173,8 +173,10 @@ def _of_classes(a: Side, b: Side, untied: set[str]) -> Iterator[tuple[str, Confi
         if ours and theirs and ours.architecture and theirs.architecture:
             found = _of_architectures(ours, theirs)
         elif documents[0] and documents[1]:
-            checked = bool(ours and theirs and fits_its_class(ours) and fits_its_class(theirs))
-            found = _of_transformers(documents[0], documents[1], untied=folder in untied, checked=checked)
+            classes = {part.model_class if part and fits_its_class(part) else None for part in (ours, theirs)}
+            found = _of_transformers(documents[0], documents[1], untied=folder in untied, checked=None not in classes)
+            if "architectures" in found and None not in classes and len(classes) == 1:  # one names a head that it lacks
+                found["architectures"] = replace(found["architectures"], matters=False)
         elif documents[0] or documents[1]:
             types = [document.get("model_type") if document else UNSET for document in documents]
             found = {"model_type": ConfigDifference(types[0], types[1])}

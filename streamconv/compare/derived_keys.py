@@ -92,6 +92,7 @@ DERIVATIONS = (
     Derivation(_ANY, "head_dim", lambda c: c("hidden_size") // c("num_attention_heads")),
     Derivation("bamba falcon_h1 granitemoehybrid mamba2", "time_step_limit", _time_step_limit, always=True),
     Derivation("timm_wrapper", "num_classes", lambda c: c("pretrained_cfg.num_classes")),
+    Derivation("levit", "down_ops", lambda c: c("down_ops")[:2], always=True),  # each loading appends an empty one
     Derivation("paligemma", "text_config.use_bidirectional_attention", lambda _: True),
     Derivation("siglip_text_model siglip2_text_model", "projection_size", lambda c: c("hidden_size")),
     Derivation("sam_vision_model sam_hq_vision_model", "scale", lambda c: c("hidden_size") // 2),

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_model
 
 import streamconv
@@ -11,6 +12,7 @@ from tests.support.models import VOCAB, LinearGpt2
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import logits, tensors
 from tests.support.sources import hf_folder
+from tests.transforms.lora.test_multimodal import GEMMA4, randomized
 
 
 def test_gpt2_with_or_without_its_prefix_and_masks():
@@ -130,6 +132,30 @@ def test_every_tensor_that_the_class_loads_counts(name):
             assert not (streamconv.diff("a", "b").same or streamconv.diff("b", "a").same)
 
 
+@pytest.mark.parametrize(("layer", "same"), [(1, False), (2, True)])
+def test_the_keys_of_a_layer_that_takes_an_earlier_layers(layer, same):
+    shapes = {"k_norm": (8,), "k_proj": (16, 32), "v_proj": (16, 32)}
+    config = transformers.Gemma4TextConfig(**GEMMA4)
+    randomized(transformers.Gemma4ForCausalLM(config)).save_pretrained("a")
+    edited(
+        "a",
+        weights=tensors("a")
+        | {f"model.layers.{layer}.self_attn.{name}.weight": torch.ones(shape) for name, shape in shapes.items()},
+    )
+    assert (
+        streamconv.diff("a", "b").same
+        == streamconv.diff("b", "a").same
+        == torch.equal(logits("a"), logits("b"))
+        == same
+    )
+
+
+def test_a_config_that_names_a_head_that_the_folder_lacks():
+    saved("BertModel")
+    assert_same("a", edited("a", architectures=["BertForMaskedLM"]))
+    assert not streamconv.diff("b", resaved("b", "c")).same  # whose head is random
+
+
 def test_a_head_counts_where_no_config_names_the_class():
     saved("BertModel", "named")
     for name, value in (("a", 0.0), ("b", 1.0)):
@@ -139,7 +165,11 @@ def test_a_head_counts_where_no_config_names_the_class():
 
 @pytest.mark.parametrize(
     ("name", "lacking"),
-    [("Wav2Vec2ForCTC", "wav2vec2.masked_spec_embed"), ("BartForConditionalGeneration", "final_logits_bias")],
+    [
+        ("Wav2Vec2ForCTC", "wav2vec2.masked_spec_embed"),
+        ("BartForConditionalGeneration", "final_logits_bias"),
+        ("VisionEncoderDecoderModel", "encoder.pooler.dense.weight"),
+    ],
 )
 def test_what_loading_makes_where_a_folder_lacks_it(name, lacking):
     saved(name, "whole")

@@ -26,6 +26,7 @@ VARIANTS = [
     {"no_rope_layer_interval": 3, "interleave_moe_layer_step": 2},
 ]
 NEEDED = {
+    "levit": {"down_ops": [["Subsample", 8, 2, 4, 2, 2]] * 2},
     "lfm2": {"full_attn_idxs": [1, 4]},
     "deberta": {"pos_att_type": "c2p|p2c"},
     "deberta-v2": {"pos_att_type": "P2C|c2p"},
