@@ -9,14 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
-from streamconv.compare.derived_keys import value_of
 from streamconv.compare.sides import Side, fits_its_class, own_tensors
 from streamconv.core.names import fold
 from streamconv.core.notes import Note
 from streamconv.core.prefixes import find_prefix
 from streamconv.core.tensors import Recipe, copy_of, shapes_of
 from streamconv.hf import catalogue
-from streamconv.hf.config import HfConfig
 from streamconv.model.model import Model
 from streamconv.transforms.dequantize.find_scales import FOR_ACTIVATIONS
 
@@ -26,7 +24,6 @@ _IDLE = re.compile(
     r"(^|\.)(masked_spec_embed$|mask_token$|auxiliary_head\.|denoising_class_embed\.)|^encoder\.pooler\."
 )
 _MASKING_HEADS = ("PreTraining", "MaskedImageModeling")
-_EMBEDDING = "embed_tokens.weight"
 _LOGITS_BIAS = "final_logits_bias"  # of BART and its relatives, which start it at zero
 
 
@@ -111,22 +108,7 @@ def _drop_unused(table: _Tensors, other: _Tensors) -> None:
     if model_class is None or model.hf_config is None or model.model_type != other.model.model_type:
         return
     binding = catalogue.Binding(model_class, model.hf_config, shapes_of(table.tensors))
-    unused = dict.fromkeys([*binding.ignored, *_of_layers_that_share(model.hf_config, table.tensors)])
-    table.leave_out(unused, f"as {model_class} does not use it")
-
-
-def _of_layers_that_share(config: HfConfig, names: Collection[str]) -> list[str]:
-    """What would make the keys and values of Gemma's last layers, which take those of earlier layers instead."""
-    text = config.text or config
-    if not str(text.model_type).startswith(("gemma3n", "gemma4")):
-        return []
-    layers, shared = (value_of(text, key) for key in ("num_hidden_layers", "num_kv_shared_layers"))
-    if not (isinstance(layers, int) and isinstance(shared, int)):
-        return []
-    bodies = (name.removesuffix(_EMBEDDING) for name in names if name.endswith(_EMBEDDING))
-    modules = (f"{body}layers.{layer}.self_attn." for body in bodies for layer in range(layers)[layers - shared :])
-    starts = tuple(module + kind for module in modules for kind in ("k_", "v_"))
-    return [name for name in names if name.startswith(starts)]
+    table.leave_out(binding.ignored, f"as {model_class} does not use it")
 
 
 def _align(a: _Tensors, b: _Tensors) -> None:

@@ -221,7 +221,7 @@ def _unread(model: Model) -> dict[str, Any]:
         return {key.path: key.value for key in model.unread}
     assert model.layout is not None
     statements = ConfigInputs([ConfigSource(model.source.class_origin, model.hf_config or {})], [], {})
-    return {key.path: key.value for key in unread_keys(model.source.where, model.layout, model.config, statements, ())}
+    return {key.path: key.value for key in unread_keys(model.source.where, model.layout, model.config, statements)}
 
 
 def _of_transformers(a: HfConfig, b: HfConfig, *, untied: bool, checked: bool) -> Differences:

@@ -19,6 +19,7 @@ class Quirk(Enum):
     UNTIES_EXACTLY = auto()  # and that scale can be folded into a head of its own
     ALWAYS_SAYS_TIED = auto()  # transformers 5 saves tie_word_embeddings as true, whatever the weights are
     REPEATS_LAYERS = auto()  # its config counts each pass through a layer
+    SHARES_KEYS_AND_VALUES = auto()  # its last `num_kv_shared_layers` layers take those of earlier layers
 
 
 _MODEL_TYPES = {
@@ -35,6 +36,7 @@ _MODEL_TYPES = {
     Quirk.UNTIES_EXACTLY: "t5",
     Quirk.ALWAYS_SAYS_TIED: "mt5 umt5",
     Quirk.REPEATS_LAYERS: "dory",
+    Quirk.SHARES_KEYS_AND_VALUES: "gemma3n gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text",
 }
 
 

@@ -32,13 +32,12 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
     source.refuse_if_quantized()
     layout = found.layout
     statements, hf_config, files = _statements(source, layout, to)
-    ignored = source.ignored_keys
     weights = {piece.name.text for rule in found.used_rules for piece in rule.pieces}
-    unmet = ruling_out(layout, weights, statements, ignored)
+    unmet = ruling_out(layout, weights, statements)
     hints = _asked_flags(source, layout, statements) | _asked_tie(found)
 
     def asking(config: Config) -> tuple[Config, list[UnreadKey]]:
-        unread = unread_keys(source.where, layout, config, statements, ignored)
+        unread = unread_keys(source.where, layout, config, statements)
         return replace(config, hints=config.hints | hints), unmet + unread
 
     try:
@@ -50,7 +49,7 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
     config, unread = asking(reading.config)
     if problems := report.problems():  # a setting that rules the class out explains them best
         unsupported = [key for key in unread if layout.requires and key.path in layout.unsupported]
-        marked = known_to_compute(statements.sources, ignored)
+        marked = known_to_compute(statements)
         require_all_read(layout, config, unmet + unsupported + marked)
         lacks_only_its_head = len(problems) == 1 and TIED in hints and config.basis(TIED) is Basis.DERIVED
         if lacks_only_its_head and (unread or config.missing()):

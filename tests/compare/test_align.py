@@ -9,10 +9,10 @@ import streamconv
 from tests.support.diffs import UP, assert_same, edited, resaved, saved
 from tests.support.megatron_runs import FROM_A_FILE, train
 from tests.support.models import VOCAB, LinearGpt2
+from tests.support.multimodal import GEMMA4, randomized
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import logits, tensors
 from tests.support.sources import hf_folder
-from tests.transforms.lora.test_multimodal import GEMMA4, randomized
 
 
 def test_gpt2_with_or_without_its_prefix_and_masks():

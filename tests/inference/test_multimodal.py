@@ -10,9 +10,9 @@ import streamconv
 from streamconv.inference.sampling import PARAGRAPH
 from tests.support.adapters import adapt
 from tests.support.classes import TOKENS
+from tests.support.multimodal import MODELS, MROPE, QWEN_VISION, STACK, TEXT, VISION, randomized
 from tests.support.plain import refused, write
 from tests.support.sampling import letters_tokenizer
-from tests.transforms.lora.test_multimodal import MODELS, MROPE, QWEN_VISION, STACK, TEXT, VISION, randomized
 
 PROMPT = "A cat"
 PARTS = {name: {"text_config": text, "vision_config": vision} for name, (text, vision, _) in MODELS.items()} | {

@@ -18,8 +18,11 @@ from streamconv.hf.catalogue.class_specs import class_spec, named_class, to_orig
 from streamconv.hf.catalogue.fusions import LoadedShapes, even_share, fused_parts, loaded_shapes
 from streamconv.hf.catalogue.key_mapper import KeyMapper, KeyTarget
 from streamconv.hf.catalogue.optional_tensors import OptionalTensors
+from streamconv.hf.catalogue.reader import type_of_class
 from streamconv.hf.catalogue.tree_check import TreeCheck
+from streamconv.hf.quirks import Quirk, quirks_of
 
+_KEY_OR_VALUE = re.compile(r"(?P<body>.*)layers\.(?P<layer>[0-9]{1,9})\.self_attn\.[kv]_(proj|norm)\.\w+")
 _BASE_PREFIX = re.compile(r"^(model|transformer)\.")
 
 
@@ -117,7 +120,10 @@ class Binding:
         return [
             name
             for name in self._shapes
-            if name not in self._targets or self._targets[name].targets[0] in unplaced or optional.is_unused(name)
+            if (target := self._targets.get(name)) is None
+            or target.targets[0] in unplaced
+            or optional.is_unused(name)
+            or self.is_borrowed(target.targets[0])
         ]
 
     @property
@@ -201,6 +207,22 @@ class Binding:
     def is_draft_layer(self, name: str) -> bool:
         """Whether it is in a layer for multi-token prediction, which is stored but never loaded."""
         return bool(self._optional and self._optional.is_draft_layer(name))
+
+    def is_borrowed(self, name: str) -> bool:
+        """Whether it makes the keys or values of a layer that takes an earlier layer's instead, as in Gemma 4.
+
+        Published folders store such tensors, and only some releases of transformers build modules for them.
+        """
+        found = _KEY_OR_VALUE.fullmatch(name)
+        if found is None or self._spec is None or f"{found['body']}embed_tokens.weight" not in self.names:
+            return False
+        if Quirk.SHARES_KEYS_AND_VALUES not in quirks_of(type_of_class(self._spec.name)):
+            return False
+        for path in ("text_config.", ""):
+            layers, shared = (self.value(path + key) for key in ("num_hidden_layers", "num_kv_shared_layers"))
+            if isinstance(layers, int) and isinstance(shared, int):
+                return layers - shared <= int(found["layer"]) < layers
+        return False
 
     def kept_in_float32(self, names: Iterable[str], dtype: DType) -> list[str]:
         """Those of these stored tensors that transformers keeps in float32 when it loads the class in `dtype`."""

@@ -3,7 +3,7 @@
 """
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -23,7 +23,6 @@ from streamconv.architectures.key_words import (
     snake_case,
     switched_off,
 )
-from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import PLACEHOLDER, Basis, Config
 from streamconv.errors import ConfigError
 from streamconv.layout.config.read import (
@@ -58,16 +57,14 @@ class UnreadKey(NamedTuple):
         return f"{self.path}{shown} ({self.origin})"
 
 
-def unread_keys(
-    where: object, layout: Layout, config: Config, inputs: ConfigInputs, ignored: Collection[str]
-) -> list[UnreadKey]:
+def unread_keys(where: object, layout: Layout, config: Config, inputs: ConfigInputs) -> list[UnreadKey]:
     """Return the keys that the layout does not read and that may change the model's output.
 
     A key that only says what the model does anyway, such as `activation: silu` of a Llama, is not among them.
     """
     read = _read_keys(layout, config)
-    patterns = [*ignored, *layout.ignore, *layout.architecture.traits.inert]
-    found = known_to_compute(inputs.sources, ignored)
+    patterns = [*inputs.ignored, *layout.ignore, *layout.architecture.traits.inert]
+    found = known_to_compute(inputs)
     for key, lost in lost_values(where, layout, inputs, layout.keys).items():
         spelling = layout.keys[key].key or key
         if not is_matched(spelling, patterns):
@@ -114,25 +111,23 @@ def _relatives_key(layout: Layout, path: tuple[str, ...]) -> str | None:
     return path[-1] if any(path[-1] in member.fields for member in others) else None
 
 
-def known_to_compute(sources: Sequence[ConfigSource], ignored: Collection[str]) -> list[UnreadKey]:
+def known_to_compute(inputs: ConfigInputs) -> list[UnreadKey]:
     """Return the settings that a format's reader has already marked as changing the output, except the ignored."""
     return [
         UnreadKey(
             source.origin, key, value if isinstance(value, int | float) else str(value), "", source.answers.get(key, ())
         )
-        for source in sources
+        for source in inputs.sources
         for key, value in source.unread.items()
-        if not is_matched(key, ignored)
+        if not is_matched(key, inputs.ignored)
     ]
 
 
-def ruling_out(
-    layout: Layout, weights: Collection[str], inputs: ConfigInputs, ignored: Collection[str]
-) -> list[UnreadKey]:
+def ruling_out(layout: Layout, weights: Collection[str], inputs: ConfigInputs) -> list[UnreadKey]:
     """Return the keys that lack the value which the layout's [requires] asks of a source with these kinds of weight."""
     found = []
     for key, value, origin, needed in unmet_requirements(layout, weights, inputs):
-        if not is_matched(key, ignored):
+        if not is_matched(key, inputs.ignored):
             hint = "" if needed is UNSET else f"it must be {needed}"
             answer = () if origin else set_arguments({key: needed})
             found.append(UnreadKey(origin or UNSTATED, key, str(value), hint, answer))

@@ -12,7 +12,6 @@ _IN_A_LAYER = re.compile(r"\.[0-9]+\.")
 _BODY = "model."  # of a model with a head
 _EMBEDDING = "embed_tokens.weight"
 _LANGUAGE_CONFIGS = (f"{TEXT_CONFIG}.", "llm_config.", "language_config.")
-_KEY_OR_VALUE = re.compile(r"(?P<body>.*)layers\.(?P<layer>[0-9]{1,9})\.self_attn\.[kv]_(proj|norm)\.\w+")
 
 
 class LoraBase:
@@ -51,24 +50,10 @@ class LoraBase:
 
     @property
     def vocabulary_size(self) -> int | None:
-        return self._text_value(VOCABULARY)
-
-    def _text_value(self, key: str) -> int | None:
-        """A number of the language model's config. Gemma 3's leaves some to their defaults."""
-        values = [self.text_config.get(key), self.binding.value(self.text_path + key)]
-        values += [self.config.get(key), self.binding.value(key)]
+        """That of the language model's config. Gemma 3's leaves it to its default."""
+        values = [self.text_config.get(VOCABULARY), self.binding.value(self.text_path + VOCABULARY)]
+        values += [self.config.get(VOCABULARY), self.binding.value(VOCABULARY)]
         return next((value for value in values if isinstance(value, int)), None)
-
-    def is_borrowed(self, name: str) -> bool:
-        """Whether it makes the keys or values of a layer that takes an earlier layer's instead, as in Gemma 4.
-
-        Published folders store such tensors, and only some releases of transformers build modules for them.
-        """
-        found = _KEY_OR_VALUE.fullmatch(name)
-        if found is None or found["body"] + _EMBEDDING not in self.binding.names:
-            return False
-        layers, shared = (self._text_value(key) or 0 for key in ("num_hidden_layers", "num_kv_shared_layers"))
-        return layers - shared <= int(found["layer"]) < layers
 
     def may_be_stored_transposed(self, name: str) -> bool:
         """Whether it is a stack of experts that loading transposes if its shape is not the class's, as Qwen3-VL's."""

@@ -56,7 +56,7 @@ def _unadapted(
     products, skeletons = {kind(name): product for name, product in adapted.items()}, set(map(skeleton, adapted))
     alike = (name for name in base.binding.names if name not in edits and skeleton(name) in skeletons)
     targeted = (name for name in alike if (like := products.get(kind(name))) and is_targeted(name, like))
-    return [name for name in targeted if not base.binding.is_draft_layer(name) and not base.is_borrowed(name)]
+    return [name for name in targeted if not base.binding.is_draft_layer(name) and not base.binding.is_borrowed(name)]
 
 
 def _layer_of(name: str) -> tuple[str, int]:

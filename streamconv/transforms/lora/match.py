@@ -81,7 +81,7 @@ class AdapterMatch:
         """
         name = self.base.name_of(given)
         slot = self.base.slot(name) if name else None
-        if name and slot is None and self.base.is_borrowed(name):
+        if name and slot is None and self.base.binding.is_borrowed(name):
             self._statuses |= marked(TensorStatus.DROPPED, dict.fromkeys(keys, _BORROWED))
         elif slot is None:
             self._statuses |= marked(TensorStatus.UNEXPECTED, dict.fromkeys(keys, "the base has no such tensor"))
