@@ -7,6 +7,7 @@ Trainers keep a model's keys among dozens of others, which cannot all be listed.
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -20,7 +21,11 @@ KeyKind = Literal[
 
 EPSILON_KEYS = r"(^|norm_?|rms_?|ln_?)eps(ilon)?$"
 ACTIVATION_KEYS = r"(^|_)(act|activation|nonlinearity)(_(fn|func|function|type|name|layer))?$"
-ROPE_SCALING_KEYS = r"(rope|rotary)_(\w+_)?(scal(e|ed|ing)|interpolation|condense)|(^|_)(yarn|ntk)(_|$)"
+ROPE_SCALING_KEYS = (
+    r"(rope|rotary)_(\w+_)?(scal(e|ed|ing)|interpolation|condense|original)|^rope_(\w+_)?factor$|scaled_rope"
+    r"|(^|_)(yarn|ntk)(_|$)"
+)
+WINDOW_KEYS = r"(^|sliding_|attn_|attention_)window(_size)?$"
 MLP_WIDTH_KEYS = r"(^|_)(act|activation|gated|[a-z]*glu)_(\w+_)?(dim|size|width|features)$"
 WIDTH_KEYS = r"(^|_)([a-z]*norm|ln|residual)_(\w+_)?(dim|size|width|shape)$"
 POSITION_KEYS = r"^(pos|position|positional)(_(emb|embed|embeddings?|enc|encoding))?(_type)?$"
@@ -39,7 +44,7 @@ _ARITHMETIC = _words(
     r"eps|epsilon|[a-z0-9]*norm|normalization|ln|cent(e?red|er)|1p|(unit|plus|add)_(offset|one)",
     r"(soft)?cap(ping)?|logits?|qk|clip_qkv|qkv_clip|clamp|residual|normalize_(emb\w*|input)",
     r"parallel_(block|attn|attention|mlp|ffn|layers?)|(shared?|repeat|loop)_?(layers?|blocks?|kv)|n(um)?_loops",
-    r"auto_map|interleaved?|pe_type|bit(net|linear)|recurren\w+|(weight|layer)_sharing",
+    r"auto_map|interleaved?|pe_type|bit(net|linear)|recurren\w+|(weight|layer)_sharing|normhead",
 )
 _TRAINING = _words(
     r"lr|learning|grad|grads|gradients?|optim|optimi[sz]ers?|opt|adam\w*|muon|sgd|lion|momentum|warmup|decay|ema",
@@ -53,7 +58,7 @@ _TRAINING = _words(
 )
 _OF_NO_TRAINER = _words(
     r"\w*rope|rotary|yarn|alibi|softcap(ping)?|(attn|attention)_(window|type)|hidden_act|activation_f(n|unction)",
-    r"[a-z]*norm_eps(ilon)?|qk_norm|zero_cent(e?red|er)",
+    r"[a-z]*norm_eps(ilon)?|qk_norm|zero_cent(e?red|er)|mup|logits?_(soft_)?cap",
 )
 # A flag with one of these words chooses how something is computed, and not what.
 _IMPLEMENTATION = _words(r"fused?|fusion|flash|kernels?|triton|impl|implementation|backend|mem(ory)?_efficient")
@@ -68,15 +73,15 @@ _SHOWN_BY_SHAPES = _words(
     r"(ffn?|mlp|hidden|intermediate|vocab)_(dim_|size_)?(mult|multiplier|scale)",
     r"qkv?_bias",
     r"context_window|max_seq_?len(gth)?",
-    r"[a-z]*(norm|ln)_(\w+_)?(affine|bias|weights?)$|bias_(for|in)_(\w*norm|ln)",
+    r"[a-z]*(norm|ln)_(with_|has_|use_|elementwise_)?(affine|bias|weights?)$|bias_(for|in)_(\w*norm|ln)",
     r"(attn|attention|mlp|ffn)_(layer|rms)norm$",  # but not OLMo's `attention_layer_norm`, which is of q and k
 )
 # Settings that are known to change the output, where `_ARITHMETIC` only suspects it.
 _KNOWN_TO_COMPUTE = _words(
-    r"(\w*rope|rotary)_\w*(scal|factor|interleav|traditional|pct|percent|fraction|freq|dim|theta|base)\w*",
-    r"yarn|ntk|alibi|softcap(ping)?|(sliding|attn|attention)_window|window_size|layer_types",
-    r"qk_(layer_?)?norm|clip_qkv|qkv_clip|parallel_(block|attn|residual)|post_?(layer_?)?norm|norm_after",
-    r"(emb\w*|logits?|residual|attn|attention|softmax)_(scale|scaling|multiplier)|scale_(emb\w*|logits)",
+    r"(\w*rope|rotary)_\w*(scal|factor|interleav|traditional|pct|percent|fraction|freq|dim|theta|base|layer)\w*",
+    r"yarn|ntk|alibi|(soft_?|logits?_)cap(ping)?|(sliding|attn|attention)_window|window_size|layer_types|mup",
+    r"qk_(layer_?)?norm|clip_qkv|qkv_clip|parallel_(block|attn|residual)|post_?(layer_?)?norm|norm_after|normhead",
+    r"(emb\w*|logits?|residual|attn|attention|softmax)_(scale|scalar|scaling|multiplier)|scale_(emb\w*|logits|depth)",
 )
 # Parts that have weights of their own, so the tensors prove that a model lacks them.
 Part = Literal["experts", "latent attention", "state space", "multi-token prediction", "vision"]
@@ -156,13 +161,23 @@ def is_off(value: Any) -> bool:
     return (value.strip().lower() if isinstance(value, str) else value) in _OFF
 
 
+def without_switch_words(key: str) -> str:
+    """Return the feature that a switch, in snake case, turns on: `yarn` for `use_yarn`, and "" for `enabled`."""
+    return re.sub(r"^use_|(^|_)enabled?(_|$)", "", key)
+
+
+def means_score_scale(key: str) -> bool:
+    """Return whether a key, in snake case, is the factor by which attention's scores are multiplied."""
+    return bool(re.fullmatch(r"(attn|attention|softmax|qk)_(scale|scaling|multiplier)", key))
+
+
 def switched_off(table: dict[Any, Any], *, whole: bool) -> tuple[str, ...]:
     """Return the beginnings, in snake case, of the keys that a switch in the same table turns off.
 
     `use_yarn: false` turns off `yarn_factor`. If the table may be off as a `whole`, `enabled: false` turns off all.
     """
     off = (snake_case(str(key)) for key, value in table.items() if value is False)
-    features = {re.sub(r"^use_|(^|_)enabled?(_|$)", "", key) for key in off}
+    features = set(map(without_switch_words, off))
     return tuple(feature and f"{feature}_" for feature in features if feature or whole)
 
 
@@ -184,23 +199,25 @@ class Traits(Struct, frozen=True):
             sizes=self.sizes | other.sizes,
         )
 
-    def lacks_part(self, key: str) -> bool:
-        """Return whether a key, in snake case, belongs to a part that the architecture lacks, such as a router."""
-        return any(pattern.search(key) for part, pattern in _PARTS.items() if part not in self.parts)
+    def lacks_part(self, path: Sequence[str]) -> bool:
+        """Return whether a key, or a table around it, is of a part that the architecture lacks, such as a router."""
+        names = [snake_case(name) for name in path if not name.endswith("model")]  # `moe_model` is all of it
+        return any(pattern.search(name) for part, pattern in _PARTS.items() if part not in self.parts for name in names)
 
     def dimension_of(self, key: str) -> str | None:
         """Return the dimension that a key, in snake case, is another name for."""
         return next((dimension for pattern, dimension in self.sizes.items() if re.search(pattern, key)), None)
 
-    def fixes(self, key: str) -> bool:
-        """Return whether the architecture has only one way to do what a key, in snake case, chooses."""
-        return any(re.search(pattern, key) for pattern in self.fixed)
+    def agreeing(self, key: str) -> tuple[Any, ...] | None:
+        """Return the only values of a key, in snake case, that agree with the architecture, if it fixes them."""
+        spellings = (key, without_switch_words(key))
+        fixing = (values for pattern, values in self.fixed.items() for each in spellings if re.search(pattern, each))
+        return next(fixing, None)
 
     def contradicted_by(self, key: str, value: Any) -> bool:
         """Return whether a setting that no layout reads may describe another model. `key` is in snake case."""
-        for pattern, agreeing in self.fixed.items():
-            if re.search(pattern, key):
-                return _plain(as_number(value)) not in agreeing
+        if agreeing := self.agreeing(key):
+            return _plain(as_number(value)) not in agreeing
         plain = _plain(value)
         if is_off(value) or plain in self.words or (isinstance(plain, str) and _IMPLEMENTATION.search(plain)):
             return False

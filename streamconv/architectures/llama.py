@@ -26,6 +26,7 @@ from streamconv.architectures.key_words import (
     POSITION_KEYS,
     ROPE_SCALING_KEYS,
     WIDTH_KEYS,
+    WINDOW_KEYS,
     Traits,
     as_number,
 )
@@ -59,7 +60,7 @@ _FIELDS = {
         Positive,
         transformers=10000.0,
         computes=True,
-        spellings=(r"(rope|rotary|position)_(emb_|freq_)?(theta|base)|theta",),
+        spellings=(r"(rope|rotary|position)_(emb_|embedding_|freq_)?(theta|base)|theta",),
         lookalike=r"(rope|rotary).*(theta|base)$|^theta$",
         alternatives=(1e4, 1e5, 5e5, 1e6),
         fine_alternatives=(1e3, 2e4, 2.5e4, 3e4, 5e4, 2e5, 2.5e5, 2e6, 5e6, 1e7, 5e7, 1e8),
@@ -108,7 +109,7 @@ _SCALING_KEYS = {
 
 
 # For the members that attend only to the last so many tokens. Llama itself has no such key.
-SLIDING_WINDOW = Field(Count | None, usual=None, computes=True, fine_alternatives=(None,))
+SLIDING_WINDOW = Field(Count | None, usual=None, computes=True, lookalike=WINDOW_KEYS, fine_alternatives=(None,))
 
 
 def defaults(**values: Any) -> dict[str, Field]:
@@ -119,6 +120,10 @@ def defaults(**values: Any) -> dict[str, Field]:
 def _respell(document: dict[str, Any]) -> dict[str, Any]:
     if _KV_HEADS in document and document[_KV_HEADS] is None and "model_type" in document:
         document = document | {_KV_HEADS: document.get(_HEADS)}  # null is not the class's default
+    scaling = document.get("rope_scaling")
+    if isinstance(scaling, dict) and "enabled" in scaling and "transformers_version" not in document:
+        rest = {key: value for key, value in scaling.items() if key != "enabled"}
+        document = document | {"rope_scaling": rest if scaling["enabled"] else None}
     return effective_rope(document)
 
 

@@ -145,6 +145,21 @@ def test_a_rope_factor_must_be_confirmed_only_if_its_release_may_have_ignored_it
     assert_logits(expected[:, :VOCAB])
 
 
+def test_only_the_factor_answers_that_question_and_ignoring_it_means_8():
+    train(release=19, use_rope_scaling=True, rope_scaling_factor=2.0)
+    with refused("rope_scaling_factor"):
+        streamconv.plan("run", set={"rope_scaling.low_freq_factor": 2})
+    assert streamconv.plan("run", ignore_key="rope_scaling_factor").config["rope_scaling"].value["factor"] == 8
+
+
+def test_a_forks_window_is_answered_by_setting_it():
+    train(sliding_window=4)
+    with refused("sliding_window") as caught:
+        streamconv.plan("run")
+    assert caught.value.arguments == ["--set", "sliding_window=4"]
+    assert streamconv.plan("run", set={"sliding_window": 4}).architecture == "mistral"
+
+
 def test_two_rope_scalings_at_once_are_refused():
     train(use_rope_scaling=True, rotary_seq_len_interpolation_factor=2)
     with refused("rotary_seq_len_interpolation_factor"):

@@ -15,14 +15,14 @@ from tests.support.plain import document, write
 ACTOR = Path("run/global_step_5/actor")
 
 
-def save(inner):
+def save(inner, **overridden):
     """Returns the logits. The config is in `reference`, and not yet in verl's folder."""
-    expected = train(run="megatron", tokenizer_type="HuggingFaceTokenizer")
+    expected = train(run="megatron", tokenizer_type="HuggingFaceTokenizer", **overridden)
     streamconv.convert("megatron", "reference")
     torch.save({}, "megatron/iter_0000500/common.pt")
     for folder in (inner, "optimizer", "extra") if inner else (inner,):
         shutil.copytree("megatron/iter_0000500", ACTOR / folder / "dist_ckpt")
-    write(ACTOR / "transformer_config.json", {"num_layers": 4})
+    write(ACTOR / "transformer_config.json", {"num_layers": 4} | overridden)
     write("run/latest_checkpointed_iteration.txt", "5")
     return expected
 
@@ -38,8 +38,9 @@ def test_any_folder_above_the_weights_leads_to_them_and_to_their_config(inner, d
     assert Path("out/tokenizer.json").exists()
 
 
-def test_without_its_config_only_that_is_needed():
-    expected = save("model")
+@pytest.mark.parametrize("overridden", [{}, {"rotary_interleaved": True, "layernorm_zero_centered_gamma": True}])
+def test_without_its_config_only_that_is_needed(overridden):
+    expected = save("model", **overridden)
     streamconv.convert("run", "out", config="reference/config.json")
     assert_logits(expected)
 

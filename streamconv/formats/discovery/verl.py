@@ -3,12 +3,12 @@
 From 0.9 the two folders below are in its `model/`. Either may hold the weights.
 """
 
-from streamconv.core.files import Place
+from streamconv.core.files import File, Place
 from streamconv.formats.discovery.subfolders import has_own_weights
 
 VERLS_HF_FOLDER = "huggingface"  # the config and the tokenizer, and the weights if verl exported them
 _DCP, _MODEL = "dist_ckpt", "model"
-_OWN_FILES = ("ckpt_contents.json", "transformer_config.json")
+_CONTENTS, _SETTINGS = "ckpt_contents.json", "transformer_config.json"
 
 
 def weights_folder(folder: Place, names: list[str]) -> str | None:
@@ -29,5 +29,14 @@ def is_verls(dcp_folder: Place) -> bool:
     return dcp_folder.name == _DCP and (dcp_folder.parent.has(VERLS_HF_FOLDER) or _is_marked(dcp_folder.parent))
 
 
+def verls_settings(dcp_folder: Place) -> File | None:
+    """Return the file in which verl recorded Megatron's settings for this distributed checkpoint, if it did."""
+    return _top(dcp_folder.parent).find(_SETTINGS)
+
+
 def _is_marked(folder: Place) -> bool:
-    return any(map((folder.parent if folder.name == _MODEL else folder).has, _OWN_FILES))
+    return any(map(_top(folder).has, (_CONTENTS, _SETTINGS)))
+
+
+def _top(folder: Place) -> Place:
+    return folder.parent if folder.name == _MODEL else folder

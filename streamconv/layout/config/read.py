@@ -15,18 +15,19 @@ from streamconv.architectures import relatives_fields
 from streamconv.architectures.base import Count, Field
 from streamconv.architectures.key_words import snake_case
 from streamconv.core.checkpoint import ConfigSource
-from streamconv.core.config import Basis, Config, Value, as_set
+from streamconv.core.config import PLACEHOLDER, Basis, Config, Value, as_set
 from streamconv.core.names import LAYER
 from streamconv.errors import ConfigError
 from streamconv.layout.config.overrides import overridden
 from streamconv.layout.config.value_forms import coerce, in_hf_form
 from streamconv.layout.schema import Dialect, KeyRule, Layout
+from streamconv.support.text import set_arguments
 
 # Where a trainer's config keeps the model's keys. One may be in another, as nanotron has model.model_config.
-SECTIONS = ("model", "model_args", "model_config", "model_kwargs", "model_params", "init_args", "config")
+SECTIONS = ("model", "model_args", "model_config", "model_cfg", "model_kwargs", "model_params", "init_args", "config")
 DEEPEST_SECTION = 3
 _MODELS_TABLE = re.compile(
-    r"(arch(itecture)?|att(n|ention)|rope|rotary|(rms_?|layer_?)?norm(alization)?|misc)(_config)?"
+    r"(arch(itecture)?|att(n|ention)|rope|rotary|position_embedding|(rms_?|layer_?)?norm(alization)?|misc)(_config)?"
 )
 # Keys by which Hydra, mmengine and their like take further values from other files. The second kind must name a file.
 _INHERITS = re.compile(r"_*(defaults|base|extends?|inherits?(_from)?|includes?|imports?)_*", re.IGNORECASE)
@@ -61,6 +62,7 @@ def read_config(where: object, layout: Layout, inputs: ConfigInputs) -> Config:
     config = Config(str(where), entries, spellings, hints, architecture.computing)
     starts = {key: rule.start for key, rule in layout.keys.items() if rule.start and config.get(key) is None}
     taken = {*fields, *layout.keys, *layout.switches}  # a relative's key is judged as a config's is
+    taken.update(key for key in relatives_fields(architecture) if overrides.get(key) is None)  # off, as it is here
     rest = {path: value for path, value in overrides.items() if path not in taken}
     changed = architecture.normalised(overridden(config.values | starts, rest, fields))
     return config.with_values(
@@ -236,7 +238,7 @@ def _read_value(
         if own and other and own.value != other.value:
             cause = f"two configs disagree: {key} = {own.value} ({own.origin}), but {other.value} ({other.origin})"
             advice = f"Choose with --set {key}=VALUE" + ("" if binding else ", or name one with --config.")
-            raise ConfigError(where, cause, advice)
+            raise ConfigError(where, cause, advice, arguments=set_arguments({key: PLACEHOLDER}))
     return own or beside
 
 

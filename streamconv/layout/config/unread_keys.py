@@ -4,8 +4,9 @@
 
 import re
 from collections.abc import Collection, Iterator
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import chain, islice
+from math import isclose
+from typing import Any, NamedTuple, get_args
 
 from msgspec import UNSET
 
@@ -20,11 +21,12 @@ from streamconv.architectures.key_words import (
     may_compute,
     means_interleaved,
     means_norms_minus_one,
+    means_score_scale,
     snake_case,
     switched_off,
 )
 from streamconv.core.config import PLACEHOLDER, Basis, Config
-from streamconv.errors import ConfigError
+from streamconv.core.rope_spec import ROPE_TYPES
 from streamconv.layout.config.read import (
     DEEPEST_SECTION,
     SECTIONS,
@@ -34,13 +36,12 @@ from streamconv.layout.config.read import (
     lost_values,
     sections_of,
 )
-from streamconv.layout.config.value_forms import coerce
 from streamconv.layout.schema import Layout, Requirement
 from streamconv.support.text import set_arguments
 
 UNSTATED = "its default"  # the origin of a value that no config gives
 _DEEPEST, _MOST_KEYS = 6, 10_000
-_BARE_EPSILON, _SCALING = ("eps", "epsilon"), "rope_scaling"
+_BARE_EPSILON, _SCALING, _WINDOW = ("eps", "epsilon"), "rope_scaling", "sliding_window"
 
 
 class UnreadKey(NamedTuple):
@@ -72,43 +73,45 @@ def unread_keys(where: object, layout: Layout, config: Config, inputs: ConfigInp
     for source in inputs.sources:
         for path, value in islice(_entries(layout, source.values, (), read, patterns), _MOST_KEYS):
             is_unsupported = path[-1] in layout.unsupported and not is_off(value)
-            if is_unsupported or _disagrees(layout, config, path, value):
-                hint, answer = _way_out(layout, path, value, is_unsupported=is_unsupported)
+            meant = _meaning(layout, path, value)
+            is_answered = meant is not None and (meant in inputs.overrides or config.basis(meant) is Basis.SET)
+            if is_unsupported or (not is_answered and _disagrees(layout, config, path, value, meant)):
+                hint, answer = _set_instead(config, path, value, meant) if meant else _way_out(layout, path, value)
                 found.append(UnreadKey(source.origin, ".".join(path), value, hint, answer))
     return found
 
 
-def _way_out(layout: Layout, path: tuple[str, ...], value: Any, *, is_unsupported: bool) -> tuple[str, tuple[str, ...]]:
-    """A hint, and the option that answers a key. That is --ignore-key only where its words are all that we go by."""
+def _set_instead(config: Config, path: tuple[str, ...], value: Any, meant: str) -> tuple[str, tuple[str, ...]]:
+    """A hint, and the --set that answers a key. It has the key's value only where nothing else may be right."""
+    if meant == _SCALING:
+        hint, value = f'this seems to be part of {meant}, a table such as {{"rope_type":"linear","factor":2}}', None
+    elif config.basis(meant) is Basis.READ:
+        hint, value = f"but {config.describe(meant)}", None
+    elif _key_of(path) in _BARE_EPSILON:
+        hint, value = f"this may be the optimizer's, or the model's {meant}", None
+    elif meant == _WINDOW != path[-1]:
+        hint, value = f"this seems to be the model's {meant}, which counts the current token too", None
+    else:
+        hint = f"this seems to be the model's {meant}"
+    return hint, set_arguments({meant: value if _is_plain(value) else PLACEHOLDER})
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether --set can take the value as it is, being a number or one of transformers' activations."""
+    is_a_number = type(as_number(value)) in (int, float)
+    return is_a_number or (isinstance(value, str) and activation_name(value) in get_args(Activation))
+
+
+def _way_out(layout: Layout, path: tuple[str, ...], value: Any) -> tuple[str, tuple[str, ...]]:
+    """A hint, and any option that answers a key. That is --ignore-key only where its words are all that we go by."""
     key = _key_of(path)
-    if means := (None if is_unsupported else _meaning(layout, path)) or _relatives_key(layout, path):
-        if key in _BARE_EPSILON:
-            return f"this may be the optimizer's, or the model's {means}", set_arguments({means: PLACEHOLDER})
-        form = ', which is a table such as {"rope_type": "linear", "factor": 2}' if means == _SCALING else ""
-        return f"this seems to be the model's {means}{form}", set_arguments({means: _as_value_of(layout, means, value)})
     if means_norms_minus_one(key, value):
         return "if norms are stored minus one, give their rules `minus_one` in a copy of the layout", ()
     if means_interleaved(key, value):
         return "if RoPE rotated adjacent pairs, give the rules of q and k `interleave` in a copy of the layout", ()
-    if is_unsupported or is_known_to_compute(key, value) or layout.architecture.traits.fixes(key):
+    if path[-1] in layout.unsupported or is_known_to_compute(key, value) or layout.architecture.traits.agreeing(key):
         return "", ()
     return "", ("--ignore-key", ".".join(path))
-
-
-def _as_value_of(layout: Layout, key: str, value: Any) -> Any:
-    """The value, if Hugging Face's key can take it as it is, and otherwise a placeholder."""
-    field = layout.architecture.fields.get(key)  # a relative's key is in the config under its own name
-    try:
-        return coerce(key, value, field.type, "") if field else value
-    except ConfigError:
-        return PLACEHOLDER
-
-
-def _relatives_key(layout: Layout, path: tuple[str, ...]) -> str | None:
-    """The key, if setting it would make the model another member of the family."""
-    architecture = layout.architecture
-    others = (member for member in members(architecture) if member.weights.keys() <= architecture.weights.keys())
-    return path[-1] if any(path[-1] in member.fields for member in others) else None
 
 
 def known_to_compute(inputs: ConfigInputs) -> list[UnreadKey]:
@@ -169,21 +172,23 @@ def _entries(
 
 def _is_only_a_models(key: object, value: Any) -> bool:
     """Whether an entry counts even among a trainer's settings, where `eps` or `window` would be the trainer's."""
-    may_lead_to_the_model = has_training_words(str(key)) or (key in SECTIONS and "model" in str(key))
+    may_lead_to_the_model = has_training_words(str(key)) or "model" in str(key)
     return (isinstance(value, dict) and may_lead_to_the_model) or is_model_only(str(key))
 
 
-def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any) -> bool:
-    key, meant, traits = _key_of(path), _meaning(layout, path), layout.architecture.traits
+def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any, meant: str | None) -> bool:
+    key, traits = _key_of(path), layout.architecture.traits
     if value is None or (has_training_words(path[-1]) and meant != "rope_theta"):  # which only a model has
         return False
-    if traits.lacks_part("_".join(map(snake_case, path))) or (meant and config.basis(meant) is Basis.SET):
+    if traits.lacks_part(path):
         return False
     if key in _BARE_EPSILON and meant and config.basis(meant) is Basis.READ:
         return False  # the norms' has a key of its own, so this is the optimizer's
     if (dimension := traits.dimension_of(key)) and config.get(dimension) in (None, as_number(value)):
         return False  # a size that is not known yet is asked for, and this key is then judged again
-    if meant and meant in config and meant != _SCALING and not isinstance(value, bool):
+    if means_score_scale(key) and isinstance(scale := as_number(value), float) and config.get("head_dim"):
+        return not isclose(scale, config["head_dim"] ** -0.5, rel_tol=1e-6)
+    if meant and config.get(meant) and meant != _SCALING and not isinstance(value, bool):
         is_activation = layout.architecture.fields[meant].type is Activation
         return bool(config[meant] != (activation_name(str(value)) if is_activation else as_number(value)))
     if means_norms_minus_one(key, value) and any(rule.minus_one for rule in layout.rules):
@@ -201,9 +206,14 @@ def _key_of(path: tuple[str, ...]) -> str:
     return "_".join(map(snake_case, [*filter(may_compute, path[:-1]), path[-1]]))
 
 
-def _meaning(layout: Layout, path: tuple[str, ...]) -> str | None:
-    for name, field in layout.architecture.fields.items():
-        if field.computes and (path[-1] == name or (field.lookalike and re.search(field.lookalike, _key_of(path)))):
+def _meaning(layout: Layout, path: tuple[str, ...], value: Any) -> str | None:
+    """The field that a key seems to be. It may be one that would make the model another member of its family."""
+    architecture, key = layout.architecture, _key_of(path)
+    if key == "rope_type" and value in ROPE_TYPES[1:]:
+        return _SCALING
+    others = (member for member in members(architecture) if member.weights.keys() <= architecture.weights.keys())
+    for name, field in chain(architecture.fields.items(), *(member.fields.items() for member in others)):
+        if field.computes and (path[-1] == name or (field.lookalike and re.search(field.lookalike, key))):
             return name
     return None
 

@@ -30,8 +30,6 @@ SIZES = {"block_size": POSITIONS, "vocab_size": VOCAB, "n_layer": LAYERS, "n_hea
 
 
 KNOWN_TO_CHANGE_IT = [
-    "_sliding_window: [4, null]",
-    "rope_freq: {factor: 32}",
     "zero_centered_gamma: true",
     "apply_layernorm_1p: true",
     "attn_logit_softcapping: 50",
@@ -45,26 +43,36 @@ KNOWN_TO_CHANGE_IT = [
     "norm_type: layernorm",
     "qk_norm: true",
     "parallel_block: true",
-    f"attention: {{window_size: {WIDTH}}}",
     "model: {use_alibi: true}",
     "pos_emb: none",
     "final_norm: false",
     "softmax_scale: 1.0",
     "mlp_type: geglu",
-    "flash_attn_window: 16",
+    "logit_cap: 30",
+    "query_pre_attn_scalar: 256",
+    "no_rope_layer_interval: 4",
+    "norm_zero_centered_weight: true",
+    "moe_model: {logit_softcap: 30}",
+    "init_method: {use_mup: true}",
+    "rope: {enabled: false}",
 ]
 LIKE_A_FIELD = {
     "yarn: {factor: 8}": "rope_scaling=VALUE",
     "rope_scaling_factor: 2": "rope_scaling=VALUE",
+    "rope_freq: {factor: 32}": "rope_scaling=VALUE",
+    "use_scaled_rope: true": "rope_scaling=VALUE",
+    "rope_type: llama3": "rope_scaling=VALUE",
+    "_sliding_window: [4, null]": "sliding_window=VALUE",
+    f"attention: {{window_size: {WIDTH}}}": "sliding_window=VALUE",
     "sliding_window: 4": "sliding_window=4",
     "activation: gelu": "hidden_act=gelu",
     "activation: geglu": "hidden_act=VALUE",
     "train_config: {model: {activation: gelu}}": "hidden_act=gelu",
     "trainer: {init: {model: {activation: gelu}}}": "hidden_act=gelu",
     "eps: 1e-5": "rms_norm_eps=VALUE",
-    "training: {rope_theta: 100}": "rope_theta=100",
-    "training: {norm_eps: 1e-3}": "rms_norm_eps=0.001",
-    "rope_base: 100": "rope_theta=100",  # beside the layout's own key
+    "train: {model_cfg: {rope_theta: 100}}": "rope_theta=VALUE",
+    "training: {norm_eps: 1e-3}": "rms_norm_eps=1e-3",
+    "teacher: {rope_theta: 100}": "rope_theta=VALUE",  # beside the layout's own key, which may be the right one
 }
 SUSPECT = [
     "attention: {type: linear}",
@@ -146,6 +154,7 @@ rotary_dim: {WIDTH // HEADS}
 residual_width: {WIDTH}
 layer_norm_with_affine: true
 attn_layernorm: true
+attn_scale: {(WIDTH // HEADS) ** -0.5}
 """
 OF_OTHER_PARTS = """
 norm_topk_prob: true
@@ -158,6 +167,8 @@ alibi_bias_max: 8.0
 use_yarn: false
 yarn_factor: 4
 local_attention: {enabled: false, window: 4}
+rope_scaling: {enabled: false, type: linear, factor: 4}
+rope: {enabled: true}
 """
 
 
@@ -165,6 +176,12 @@ local_attention: {enabled: false, window: 4}
 def test_keys_that_cannot_change_the_model_are_free(keys):
     expected = streamconv.plan(fused()).config
     assert streamconv.plan(fused(config=FUSED_CONFIG + keys)).config == expected
+
+
+@pytest.mark.parametrize(("window", "model_type"), [(4, "mistral"), (None, "llama")])
+def test_setting_the_window_answers_a_key_like_it(window, model_type):
+    fused(config=FUSED_CONFIG + "window_size: 4")
+    assert streamconv.plan("checkpoint", set={"sliding_window": window}).architecture == model_type
 
 
 def test_a_routers_key_counts_in_a_model_that_has_experts():

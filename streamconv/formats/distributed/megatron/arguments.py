@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from streamconv.core.checkpoint import ConfigSource
@@ -40,7 +41,7 @@ _ALSO_READ = ("window_size", "use_rope_scaling", "rope_scaling_factor", "qk_laye
 _NORMS_MINUS_ONE = ("layernorm_zero_centered_gamma", "apply_layernorm_1p")  # from 0.16, and before
 # Their words suggest arithmetic. They choose only how it is done, or belong to a variant that is refused by its switch.
 _HARMLESS = re.compile(
-    r"(csa|dino|dsa|gdn|gdp|grpo|linear|logits|mhc|mtp|mup|retriever|retro|wide_residual|yarn)_.*"
+    r"(csa|dino|dsa|gdn|gdp|grpo|linear|logits_load|mhc|mtp|mup|retriever|retro|wide_residual|yarn)_.*"
     r"|moe_(shortcut|shared_expert|routing_trace|input_jitter)_.*"
     r"|qk_clip.*|qk_.*_dim|mscale.*|rope_type|rotary_scaling_factor|original_max_position_embeddings"
     r"|attention_latent_norm_epsilon|add_position_embedding|use_rotary_position_embeddings|embedding_min_norm"
@@ -48,7 +49,7 @@ _HARMLESS = re.compile(
     r"|use_te_activation_func|openai_gelu|use_grouped_gemm_.*"
     r"|router_.*"  # of slime's load balancer; the experts' router has moe_router_
 )
-_USUAL_FACTOR = 8.0
+_FACTOR, _USUAL_FACTOR = "rope_scaling.factor", 8.0
 FACTORS_USED_SINCE = 3.1  # the first checkpoint_version whose pretrain_gpt.py surely passes RoPE's factors to the model
 
 
@@ -58,12 +59,15 @@ def recorded_arguments(state: Any) -> dict[str, Any]:
     if not saved or "num_layers" not in saved[0].values:
         return {}
     version = attributes(state).get("checkpoint_version")
-    return saved[0].values | {"checkpoint_version": version if isinstance(version, int | float) else 0}
+    args = saved[0].values
+    if args.get("num_experts") == [1]:  # which is a dense model in Megatron-DeepSpeed
+        args = args | {"num_experts": None}
+    return args | {"checkpoint_version": version if isinstance(version, int | float) else 0}
 
 
 def as_config(args: Mapping[str, Any], origin: str, options: Options) -> ConfigSource:
     """Return the config that the arguments describe. Those that it cannot express are listed as unread."""
-    model_type = _model_type(args)
+    model_type = _model_type(args, options)
     values: dict[str, Any] = {"model_type": model_type, "hidden_act": "silu"}
     origins = {}
     for key, spellings in _SAME.items():
@@ -78,9 +82,9 @@ def as_config(args: Mapping[str, Any], origin: str, options: Options) -> ConfigS
     values["layernorm_zero_centered_gamma"] = any(args.get(spelling) for spelling in _NORMS_MINUS_ONE)
     if size := _true_vocabulary(args):
         values["vocab_size"] = size
-    values["rope_scaling"], doubts = _rope_scaling(args)
-    if any(path.startswith("rope_scaling") for path in options.set):
-        doubts = {}
+    scaling, doubts = _rope_scaling(args, options)
+    if args.get("position_embedding_type", "rope") == "rope":  # another is refused by name, and not for disagreeing
+        values["rope_scaling"] = scaling
     values["args"] = _others(args)
     return ConfigSource(
         origin,
@@ -88,20 +92,20 @@ def as_config(args: Mapping[str, Any], origin: str, options: Options) -> ConfigS
         origins,
         assumed=frozenset(unrecorded),
         unread=unsupported_args(args) | doubts,
-        answers=dict.fromkeys(doubts, set_arguments({"rope_scaling.factor": PLACEHOLDER})),
+        answers=dict.fromkeys(doubts, set_arguments({_FACTOR: PLACEHOLDER})),
         binding=True,
         appended_tokens=_appended_tokens(args),
     )
 
 
-def _model_type(args: Mapping[str, Any]) -> str:
+def _model_type(args: Mapping[str, Any], options: Options) -> str:
     if args.get("num_experts"):
         return "qwen3_moe" if args.get("qk_layernorm") else "mixtral"
     if args.get("qk_layernorm"):
         return "qwen3"
     if args.get("add_qkv_bias") and not args.get("add_bias_linear"):
         return "qwen2"
-    return "mistral" if has_window(args) else "llama"
+    return "mistral" if has_window(args) or options.set.get("sliding_window") else "llama"
 
 
 def _attention(args: Mapping[str, Any], model_type: str) -> dict[str, Any]:
@@ -166,7 +170,7 @@ def _appended_tokens(args: Mapping[str, Any]) -> tuple[str, ...]:
     return "<CLS>", "<SEP>", "<EOD>", "<MASK>", "<PAD>", "<BOS>", "<EOS>", *(f"<extra_id_{n}>" for n in sentinels)
 
 
-def _rope_scaling(args: Mapping[str, Any]) -> tuple[dict[str, Any] | None, dict[str, str]]:
+def _rope_scaling(args: Mapping[str, Any], options: Options) -> tuple[dict[str, Any] | None, dict[str, str]]:
     """The table, and its factor if that is in doubt: an older pretrain_gpt.py records it and does not use it."""
     if args.get("use_rope_scaling"):
         key, unused, table = "rope_scaling_factor", _USUAL_FACTOR, llama3_scaling(1, *args.get(LLAMA3_BANDS, ()))
@@ -175,10 +179,13 @@ def _rope_scaling(args: Mapping[str, Any]) -> tuple[dict[str, Any] | None, dict[
     else:
         return None, {}
     factor = args.get(key) or unused
-    if factor == unused or args["checkpoint_version"] >= FACTORS_USED_SINCE:
+    is_used = args["checkpoint_version"] >= FACTORS_USED_SINCE
+    if not is_used and any(fnmatchcase(key, pattern) for pattern in options.ignore_key):
+        factor = unused
+    if is_used or factor == unused or not options.set.keys().isdisjoint(("rope_scaling", _FACTOR)):
         return table | {"factor": factor}, {}
     doubt = f"{factor}, which forks use, but the pretrain_gpt.py of this release may ignore, training with {unused:g}"
-    return table | {"factor": unused}, {key: doubt}
+    return table | {"factor": factor}, {key: doubt}
 
 
 def _others(args: Mapping[str, Any]) -> dict[str, Any]:

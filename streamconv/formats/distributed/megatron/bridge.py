@@ -6,7 +6,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import ConfigSource
-from streamconv.core.file_names import CONFIG
 from streamconv.core.files import File
 from streamconv.formats.distributed.megatron.arguments import FACTORS_USED_SINCE, LLAMA3_BANDS, as_config
 from streamconv.formats.distributed.megatron.unsupported_args import LINEAR_FACTOR
@@ -54,7 +53,7 @@ def read_run_config(file: File, options: Options, *, has_hf_config: bool) -> Con
         return replace(config, values=stated)
     reason = "whose code may change the model. Only its Hugging Face config can say what it is"
     unread = config.unread | {key: f"{name}, {reason}" for key, name in unknown.items()}
-    return replace(config, unread=unread, answers=config.answers | dict.fromkeys(unknown, ("--config", CONFIG)))
+    return replace(config, unread=unread, answers=config.answers | dict.fromkeys(unknown, ("--config", "FILE")))
 
 
 def _name_of(code: Any) -> str:
@@ -65,7 +64,9 @@ def _name_of(code: Any) -> str:
 def _as_arguments(settings: dict[str, Any]) -> dict[str, Any]:
     args = {_ARGUMENTS.get(key, key): value for key, value in settings.items()}
     activation = _name_of(args.pop("activation_func", None)).rpartition(".")[2]
-    args["swiglu"] = bool(args.pop("gated_linear_unit", False)) and activation in ("silu", "swish")
+    is_gated = bool(args.pop("gated_linear_unit", False))
+    why_not = f"False, as activation_func is {activation} and gated_linear_unit is {is_gated}"
+    args["swiglu"] = (is_gated and activation in ("silu", "swish")) or why_not
     args["untie_embeddings_and_output_weights"] = not args.pop("share_embeddings_and_output_weights", True)
     args["group_query_attention"] = args.get("num_query_groups") is not None
     args["checkpoint_version"] = FACTORS_USED_SINCE

@@ -10,7 +10,7 @@ from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.discovery.verl import VERLS_HF_FOLDER, is_verls
+from streamconv.formats.discovery.verl import VERLS_HF_FOLDER, is_verls, verls_settings
 from streamconv.formats.distributed import dcp
 from streamconv.formats.distributed.megatron import bridge
 from streamconv.formats.distributed.megatron.arguments import ORIGIN, as_config, recorded_arguments
@@ -22,8 +22,6 @@ _BACKENDS, _COMMON = "metadata.json", "common.pt"
 _COMMON_ENTRY = "common_state/shard_0_1"  # where it is from Megatron-Core 0.19 on
 _TOKENIZER = "tokenizer"  # the folder in which Megatron-Bridge keeps it
 _MEGATRONS_NAME = ".self_attention.linear_"
-# verl builds the model from its Hugging Face config, and so computes as that class does.
-_OF_VERL = {"rotary_interleaved": False, "layernorm_zero_centered_gamma": False}
 _NO_ARGUMENTS = "It records no arguments of Megatron. What the config does not say is as in Hugging Face's class."
 
 
@@ -51,7 +49,8 @@ def read(candidate: Candidate) -> Checkpoint:
         config = bridge.read_run_config(file, options, has_hf_config=options.has_config or folder.has(CONFIG))
         files.append(file)
     elif is_verls(folder):
-        config, nearby = ConfigSource(f"verl, which saved {folder}", _OF_VERL), [folder.parent / VERLS_HF_FOLDER]
+        file, nearby = verls_settings(folder), [folder.parent / VERLS_HF_FOLDER]
+        config, files = _of_verl(folder, file), [*files, file] if file else files
     checkpoint = reader.checkpoint(options.key)
     return replace(
         checkpoint,
@@ -61,6 +60,15 @@ def read(candidate: Candidate) -> Checkpoint:
         configs=[config] if config else [],
         notes=checkpoint.notes if config else [*checkpoint.notes, Note("source", _NO_ARGUMENTS)],
     )
+
+
+def _of_verl(folder: Place, file: File | None) -> ConfigSource:
+    """verl builds the model from its Hugging Face config, apart from any settings that the run overrides."""
+    recorded = read_document(file) if file else {}
+    values = {key: recorded.get(key, False) for key in ("rotary_interleaved", "layernorm_zero_centered_gamma")}
+    if "layernorm_epsilon" in recorded:
+        values["rms_norm_eps"] = recorded["layernorm_epsilon"]
+    return ConfigSource(str(file or f"verl, which saved {folder}"), values, binding=file is not None)
 
 
 def _no_metadata(folder: Place) -> SourceError:
