@@ -213,7 +213,7 @@ LLAMA = Architecture(
             r"^(partial_rotary_factor|(rotary|rope)_(pct|percent|percentage|fraction))$": (1,),
         },
         words=("rmsnorm", "rms", "fusedrmsnorm", "rope", "rotary", "swiglu", "glu", "silu", "gqa", "mqa"),
-        inert=("no_position_embedding",),  # Megatron's, of a learned one
+        inert=("no_position_embedding", "max_position_embeddings"),  # their words suggest a learned table
         sizes={
             MLP_WIDTH_KEYS: _MLP,
             WIDTH_KEYS: _WIDTH,

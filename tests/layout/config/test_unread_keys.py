@@ -144,6 +144,8 @@ ddp_bucket_cap_mb: 25
 early_stopping: {window: 3}
 run_name: gelu
 eps_clip: 0.2
+no_position_embedding: true
+trainer: {model: {max_position_embeddings: 64}}
 mlp_class: glu
 optim: {config: {eps: 1e-8}, init_args: {eps: 1e-8}}
 use_rotary_position_embeddings: true
