@@ -65,7 +65,7 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint, hf_co
         return f"A model that has these would give other outputs than {model_class}.{plain}"
     if lacks and any(name in checkpoint.tensors for name in report.missing):
         return f"--keep or --drop discards tensors that {model_class} needs.{plain}"
-    if not lacks and kinds == {"set"}:
+    if kinds == {"set"}:
         return "Correct or remove that --set. It edits the config, and cannot resize tensors."
     defaults = hf_config.omitted if hf_config else {}
     if omitted := [key for key, value in defaults.items() if key in report.keys and type(value) is int]:

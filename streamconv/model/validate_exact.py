@@ -69,6 +69,8 @@ def _checked(model: Model, found: Match, reading: Reading, *, keep_buffers: bool
         TensorStatus.UNEXPECTED, {name: why for name, why in report.unexpected.items() if name in found.found}
     )
     by_stored_name = marked(TensorStatus.DROPPED, model.report.dropped) | marked(TensorStatus.MAPPED, stored.values())
+    if report.conflicts and not report.missing:  # the table goes by the tensors' count of layers, and loading does not
+        by_stored_name |= marked(TensorStatus.MISSING, model.report.missing)
     by_stored_name |= {stored.get(name, name): status for name, status in statuses.items()}
     # Loaders reject "48" and 48.0 where they expect 48. MLX takes an absent tie for true, and transformers for false.
     config = reading.config

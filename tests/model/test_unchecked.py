@@ -67,6 +67,14 @@ def test_a_model_that_fits_is_still_checked(architecture):
     assert streamconv.plan("hf", unchecked=True).result == streamconv.plan("hf").result
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gemma"])
+def test_a_lost_layer_is_named_as_missing(architecture):
+    edit(hf_folder(architecture), without="layers.1.")
+    with refused("at random", streamconv.MismatchError):
+        streamconv.plan("hf")
+    assert any("missing: model.layers.1." in note for note in streamconv.plan("hf", unchecked=True).notes)
+
+
 def test_the_command_to_run_is_given_only_where_a_gap_is_likely():
     def arguments(**options):
         with refused("--unchecked") as caught:
