@@ -125,6 +125,14 @@ class HfConfig(dict[str, Any]):
         found = None if "model_type" in self else self.type_of_its_class
         return self | {"model_type": found} if found and catalogue.has_model_type(found) else self
 
+    def with_its_texts_tie(self, names: Collection[str]) -> HfConfig:
+        """Tied at the top too, if no head is stored and only its text part ties. transformers 4 reads that part."""
+        generates = (self.model_class or "").endswith(("ForConditionalGeneration", "ForCausalLM"))
+        if TIED in self or self.has_custom_code or not (generates and self.text and self.text.get(TIED)):
+            return self
+        is_needed = self.default(TIED) is False and not any(name.endswith(HEAD) for name in names)
+        return self | {TIED: True} if is_needed else self
+
     def with_plain_numbers(self) -> HfConfig:
         """With a number wherever a key says that one is meant. transformers rejects "48" and 48.0 for 48."""
         return HfConfig({key: _plain_number(key, value) for key, value in self.items()})

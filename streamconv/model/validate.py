@@ -163,6 +163,7 @@ def _validate(source: Source, library: Library | None, found: Match | None, *, b
 def _config_to_write(source: Source, library: Library | None) -> HfConfig:
     architecture = ARCHITECTURES.get(source.configs.model_type or "")
     config = (source.hf_config or HfConfig()).with_overrides(source.overrides, architecture)
+    config = config.with_its_texts_tie(source.tensors)
     if library:  # its own config has been loaded as it is
         return config.with_model_type()
     return normalized(config, source.tensors, quantized=bool(source.quantized), overridden=source.overrides)

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from streamconv.architectures.base import HEAD
 from streamconv.core.compact import is_identity, without
 from streamconv.core.names import fold
 from streamconv.core.notes import Conflict, Note
@@ -287,7 +288,9 @@ def fit(config: Mapping[str, Any], shapes: Mapping[str, Shape], *, library: bool
     """
     model_type = config.get("model_type")
     family = index().classes.get(model_type, []) if isinstance(model_type, str) else []
-    named = named_class(config)
+    named, text = named_class(config), config.get("text_config")
+    if "architectures" not in config and isinstance(text, Mapping) and named_class(text) in family:
+        named = named_class(text)  # where transformers 4.57 saves Qwen2-VL's
 
     def attempt(model_class: str) -> _Attempt | None:
         return _attempt(model_class, config, shapes, library=library, quantized=quantized)
@@ -297,7 +300,7 @@ def fit(config: Mapping[str, Any], shapes: Mapping[str, Shape], *, library: bool
     first = attempt(named)
     if first is None:
         return None
-    if library and _lacks_only_a_head(first.fit):
+    if library and _lacks_only_a_head(first.fit) and not _has_lost_its_head(first, config):
         return _under_another_head(first.fit, [attempt(name) for name in _by_usualness(family, config)])
     return first.fit
 
@@ -332,6 +335,19 @@ def _lacks_only_a_head(named: ClassFit) -> bool:
     if named.wrong_shape or named.conflicts or named.unexpected:
         return False
     return bool(named.missing) and not any(_IN_A_LAYER.search(name) for name in named.missing)
+
+
+def _has_lost_its_head(named: _Attempt, config: Mapping[str, Any]) -> bool:
+    """Whether it is a class that generates, and nothing in the tensors' names speaks for another.
+
+    That they fit its base model says nothing, where the two are saved under the same names, as LLaVA's are.
+    """
+    spec, names = class_spec(named.fit.model_class, config), named.fit.names
+    if spec is None or named.looseness[0] or not any(name.endswith(HEAD) for name in named.fit.missing):
+        return False
+    mapper = KeyMapper(spec, names)
+    targets = ((name, mapper.map_key(name)) for name in names)
+    return all(mapper.saved(target.targets[0]) == name for name, target in targets if target and target.shifted)
 
 
 def _under_another_head(named: ClassFit, attempts: list[_Attempt | None]) -> ClassFit:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from streamconv.architectures.base import HEAD
 from streamconv.core.config import TIED
 from streamconv.hf.catalogue.formulas import UNKNOWN, compute, decide, value_of
-from streamconv.hf.catalogue.reader import entry_of, index, type_of_class
+from streamconv.hf.catalogue.reader import config_defaults, entry_of, index, type_of_class
 from streamconv.hf.catalogue.schema import MEMBER, ClassEntry, Formula, ModuleNode, RenameRule, Submodel
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})")
@@ -172,6 +172,8 @@ class ClassSpec:
             return UNKNOWN
         if key in self.entry.follows:
             return self.value(self.entry.follows[key])
+        if key == TIED and default is UNKNOWN:  # a body's entry lacks it, and the model around it may ask
+            return config_defaults(type_of_class(self.name) or "").values.get(TIED, UNKNOWN)
         return default
 
     @cached_property
