@@ -55,6 +55,13 @@ class LoraBase:
         values += [self.config.get(VOCABULARY), self.binding.value(VOCABULARY)]
         return next((value for value in values if isinstance(value, int)), None)
 
+    def spare_rows(self, stored: str) -> int:
+        """The rows that the class gives an embedding beyond the vocabulary's, as Mllama does for its image token."""
+        size = self.vocabulary_size
+        if not (size and self.binding.knows_class and stored.endswith(f".{_EMBEDDING}")):
+            return 0
+        return max(0, self.model.tensors[stored].shape[0] - size)
+
     def may_be_stored_transposed(self, name: str) -> bool:
         """Whether it is a stack of experts that loading transposes if its shape is not the class's, as Qwen3-VL's."""
         slot = self.binding.slot(name)

@@ -125,7 +125,7 @@ class AdapterMatch:
         slot, size = self.base.slot(name), self.base.vocabulary_size
         if slot is None or slot.stored is None or len(slot.shape) not in (1, 2) or is_in_a_layer(name):
             return False
-        return slot.shape[0] == size or self.base.model.is_plain
+        return slot.shape[0] - self.base.spare_rows(slot.stored) == size or self.base.model.is_plain
 
     def _place_saved(self, saved: SavedTensor) -> None:
         values, key = saved.values, saved.values.name

@@ -26,20 +26,26 @@ def resized(
         changed = [name for name in tensors if name not in before and _was_resized(base, name, tensors[name])]
     if not changed:
         return tensors, {}
+    spare = {name: count for name in before if (count := base.spare_rows(name))}
+    changed.sort(key=spare.__contains__)
     new = tensors[changed[0]].shape[0]
-    old = before[changed[0]].shape[0] if changed[0] in before else base.vocabulary_size
-    tensors = tensors | {name: _padded(each, new) for name, each in tensors.items() if name.endswith(_LOGITS_BIAS)}
+    old = before[changed[0]].shape[0] - spare.get(changed[0], 0) if changed[0] in before else base.vocabulary_size
+    rows = {name: new + spare.get(name, 0) for name in tensors}
+    # Resizing takes away an embedding's spare rows, and loading wants them back. No token reaches them.
+    tensors = tensors | {name: _padded(tensors[name], rows[name]) for name in spare if tensors[name].shape[0] == new}
+    biases = (name for name in tensors if name.endswith(_LOGITS_BIAS))
+    tensors |= {name: _padded(tensors[name].transposed(), new).transposed() for name in biases}
     new_config = _with_size(config, base.text_path, old, new)
 
     left = [name for name, recipe in tensors.items() if old in recipe.shape and not is_in_a_layer(name)]
-    left = [name for name in left if tensors[name].shape[0] != new]
+    left = [name for name in left if tensors[name].shape[0] != rows[name]] + list(spare)
     if left and base.binding.knows_class:  # another size may happen to equal the vocabulary's
         shapes = {name: recipe.shape for name, recipe in tensors.items()}
         fit = catalogue.fit(
             new_config | {"architectures": [base.binding.model_class]}, shapes, library=True, quantized=False
         )
         left = [name for name in left if fit is None or name in fit.wrong_shape]
-    left += [name for name in changed if tensors[name].shape[0] != new]
+    left += [name for name in changed if tensors[name].shape[0] != rows[name]]
     report = Report(marked(TensorStatus.WRONG_SHAPE, {name: f"would be {list(tensors[name].shape)}" for name in left}))
     cause = f"resizes {changed[0]} to {new:,} rows, but not all that depends on the vocabulary:"
     report.require_clean(adapter.checkpoint.place, cause, *advice_on_headless(base, adapter) or Advice(_SAVE_BOTH))
@@ -52,13 +58,13 @@ def _was_resized(base: LoraBase, stored: str, recipe: Recipe) -> bool:
     return slot is not None and slot.shape != recipe.shape
 
 
-def _padded(bias: Recipe, size: int) -> Recipe:
-    column = bias.transposed()
-    missing = size - column.shape[0]
-    if missing <= 0:
-        return reshape.rows(column, 0, size).transposed()
-    zeros = replace(column, shape=(missing, 1), parts=(), zeros=missing)
-    return reshape.with_rows(column, {column.shape[0]: zeros}).transposed()
+def _padded(matrix: Recipe, rows: int) -> Recipe:
+    """Cut to so many rows, or filled up with zeros."""
+    length, width = matrix.shape
+    if rows <= length:
+        return reshape.rows(matrix, 0, rows)
+    zeros = replace(matrix, shape=(rows - length, width), parts=(), zeros=(rows - length) * width)
+    return reshape.with_rows(matrix, {length: zeros})
 
 
 def _with_size(config: dict[str, Any], text_path: str, old: int | None, new: int) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from streamconv.core.config import TIED, Basis
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Check, Recipe
 from streamconv.errors import ConfigError
-from streamconv.hf.config import TEXT_CONFIG
+from streamconv.hf.config import TEXT_CONFIG, HfConfig
 from streamconv.hf.quirks import SCALES_DECODER, Quirk, quirks_of
 from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.model.adapter.settings import AdapterSettings
@@ -20,6 +20,7 @@ from streamconv.transforms.lora.edits import TensorEdit
 _TIE_KEYS = (TIED, "tie_embedding")
 _EMBEDDING_OR_HEAD = re.compile(r"(embed_tokens|embeddings?|embed_in|wte|shared|lm_head)\.weight$")
 _TRAINED_UNTIED = f"If the adapter was trained on the base with its head untied, give --set {TIED}=false"
+_AS_TRAINED = f"Give what the config had when the adapter was trained, as --set {TIED}=true or false"
 _WITH_PEFT = "No one set of weights computes the same. Load the adapter on its base with PEFT."
 
 
@@ -96,8 +97,7 @@ def require_ties_known(base: LoraBase, edits: dict[str, TensorEdit], adapter: Ad
         trained = [name for name, edit in edits.items() if edit.tokens]
         if trained and HEAD not in trained:
             cause = f"trains rows of {trained[0]}, which are the head's too if that is tied; the base does not say"
-            advice = f"Give what the model that it was trained on had, as --set {TIED}=true or false"
-            raise ConfigError(adapter.checkpoint.place, cause, advice)
+            raise ConfigError(adapter.checkpoint.place, cause, _AS_TRAINED)
     if base.binding.knows_class or base.config.get(TIED) is False:
         return
     tensors = base.model.tensors
@@ -125,14 +125,26 @@ def _shared(
     base: LoraBase, group: dict[str, TensorEdit], settings: AdapterSettings, checks: list[Check]
 ) -> dict[str, TensorEdit]:
     """The group's edits, each with what it takes from the others. `checks` hears of what that assumes."""
-    shared = _with_products_shared(_with_replacements_shared(group, settings, checks), settings, checks)
+    stored = [base.model.tensors[slot.stored] for slot in map(base.binding.slot, group) if slot and slot.stored]
+    # The whole model's config may say that it ties, while its language model has a head of its own.
+    text = base.text_config if base.text_path else HfConfig()
+    is_apart = len(stored) == len(group) and text.get(TIED, text.omitted.get(TIED)) is False
+    if is_apart and base.submodel:
+        return group
+    unsaved = [name for name, edit in group.items() if not (edit.own or edit.shared)]
+    shared = group if is_apart and not unsaved else _with_replacements_shared(group, settings, checks)
+    shared = _with_products_shared(shared, settings, checks)
     # PEFT goes by the outermost config, which in a pair of an encoder and a decoder never says that it ties.
     if not str(base.config.get("model_type")).endswith("encoder-decoder"):
         shared = _with_tokens_shared(shared, next(iter(group)), settings)
-    # transformers 5 leaves untied, whatever the config says, tensors that are both stored and differ.
-    stored = [base.model.tensors[slot.stored] for slot in map(base.binding.slot, group) if slot and slot.stored]
-    if shared != group:
-        checks += [_equal(copy, stored[0]) for copy in stored[1:] if copy.shape == stored[0].shape]
+    # transformers 5 leaves untied, whatever the config says, tensors that are both stored and differ. Each then takes
+    # trained rows into its own values, but a replacement is not the other's, and resizing may have tied them after all.
+    has_shared_rows = any(shared[name].tokens is not edit.tokens for name, edit in group.items())
+    for copy in (each for each in stored[1:] if each.shape == stored[0].shape):
+        if any(shared[name].shared or shared[name].shape(copy.shape) != copy.shape for name in unsaved):
+            checks.append(_equal(copy, stored[0]))
+        elif has_shared_rows and not (is_apart or TIED in base.model.source.overrides):
+            checks.append(_equal(copy, stored[0], _AS_TRAINED))
     return shared
 
 
@@ -181,9 +193,9 @@ def _with_products_shared(
     return {name: replace(edit, product=first) for name, edit in group.items()}
 
 
-def _equal(copy: Recipe, original: Recipe) -> Check:
+def _equal(copy: Recipe, original: Recipe, advice: str = _TRAINED_UNTIED) -> Check:
     cause = f"differs from {original.name}, but the base ties the two"
-    return Check("equal", copy, original, cause=cause, advice=_TRAINED_UNTIED)
+    return Check("equal", copy, original, cause=cause, advice=advice)
 
 
 def _without_ties(config: dict[str, Any]) -> dict[str, Any]:

@@ -100,15 +100,16 @@ def test_an_adapter_that_was_trained_untied_on_a_tied_base():
     assert_merges(adapted, set={"tie_word_embeddings": False})
 
 
-def test_a_stored_head_that_differs_takes_no_rows_from_the_embedding():
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_stored_head_that_differs_takes_trained_rows_as_the_config_then_said(tied):
     model = tiny("GemmaForCausalLM")
     model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
     model.save_pretrained("base")
-    model.config.tie_word_embeddings = False
+    model.config.tie_word_embeddings = tied
     adapted = adapt(model, target_modules=["q_proj"], trainable_token_indices=[3])
     with refused("lm_head.weight .* differs from model.embed_tokens.weight"):
         streamconv.convert("base", "out", lora="adapter")
-    assert_merges(adapted, set={"tie_word_embeddings": False})
+    assert_merges(adapted, set={"tie_word_embeddings": tied})
 
 
 def test_a_heads_bias_is_the_same_under_both_of_its_names():

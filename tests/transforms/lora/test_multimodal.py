@@ -9,7 +9,7 @@ import streamconv
 from tests.support import outputs
 from tests.support.adapters import adapt, rewrite_tensors, write_adapter
 from tests.support.classes import TOKENS, VOCAB, WIDTH, tiny
-from tests.support.multimodal import MODELS, MROPE, QWEN_VISION, STACK, TEXT, randomized
+from tests.support.multimodal import MODELS, MROPE, QWEN_VISION, STACK, TEXT, VISION, randomized
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.plain import document, refused, write
 
@@ -94,10 +94,57 @@ def test_trained_rows_need_the_tie_on_which_the_configs_disagree():
     assert_merges(adapted, set={"tie_word_embeddings": True})
 
 
+def with_a_head_that_only_seems_tied():
+    """As transformers 4 saves Mistral 3: the whole is tied by default, and the language model is not."""
+    parts = {"text_config": TEXT | {"model_type": "mistral"}, "vision_config": VISION | {"model_type": "pixtral"}}
+    config = transformers.Mistral3Config(**parts, tie_word_embeddings=False)
+    randomized(transformers.Mistral3ForConditionalGeneration(config)).save_pretrained("base")
+    write("base/config.json", {key: value for key, value in document("base/config.json").items() if "tie_" not in key})
+    model = transformers.AutoModelForImageTextToText.from_pretrained("base")
+    assert model.config.tie_word_embeddings
+    assert not torch.equal(model.lm_head.weight, model.get_input_embeddings().weight)
+    return model
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"trainable_token_indices": [14, 3]},
+        {"trainable_token_indices": [14, 3], "saving": {"save_embedding_layers": True}},
+        {"trainable_token_indices": [VOCAB, 3], "rows": VOCAB + 2, "saving": {"save_embedding_layers": True}},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+        {"modules_to_save": ["embed_tokens"]},
+    ],
+)
+def test_a_head_that_only_seems_tied_keeps_its_own_values(settings):
+    assert_merges(adapt(with_a_head_that_only_seems_tied(), **{"target_modules": ["q_proj"]} | settings))
+
+
+def test_unsaved_resizing_may_have_replaced_such_a_head():
+    tokens = {"trainable_token_indices": [VOCAB], "rows": VOCAB + 1, "saving": {"save_embedding_layers": False}}
+    adapt(with_a_head_that_only_seems_tied(), target_modules=["q_proj"], **tokens)
+    for settings in ({}, {"tie_word_embeddings": False}):
+        with refused("lm_head"):
+            streamconv.convert("base", "out", lora="adapter", set=settings)
+
+
+@pytest.mark.parametrize("rows", [VOCAB + 2, VOCAB + 8, VOCAB + 12])
+def test_mllamas_resized_embedding_gets_its_spare_rows_back(rows):
+    saved("mllama")
+    both = ["embed_tokens", "lm_head"]
+    adapted = adapt(language_model("mllama"), target_modules=["q_proj"], modules_to_save=both, rows=rows)
+    assert_merges(adapted)
+    merged = transformers.AutoModelForCausalLM.from_pretrained("out")
+    last = torch.tensor([[3, rows - 1]])
+    torch.testing.assert_close(merged(last).logits, adapted(last).logits, atol=5e-4, rtol=5e-4)
+
+
 def test_a_trained_embedding_that_does_not_fit_is_not_taken_for_a_part_to_drop():
     saved("mllama")
     adapt(language_model("mllama"), target_modules=["q_proj"], modules_to_save=["embed_tokens"], rows=VOCAB + 12)
-    with refused("embed_tokens", streamconv.MismatchError) as caught:
+    rewrite_tensors(lambda tensors: {key: tensor for key, tensor in tensors.items() if "lm_head" not in key})
+    with refused("lm_head", streamconv.MismatchError) as caught:
         streamconv.plan("base", lora="adapter")
     assert "--drop" not in str(caught.value)
 
