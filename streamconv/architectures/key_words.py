@@ -241,6 +241,7 @@ DECODER_TRAITS = Traits(
         "global",
         "mha",
         "sdpa",
+        "scaleddotproduct",
         "eager",
         "default",
         "standard",
