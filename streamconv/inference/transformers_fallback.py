@@ -4,14 +4,14 @@ import importlib.util
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import as_ids
-from streamconv.core.names import fold
+from streamconv.core.names import fold, with_wildcards
 from streamconv.core.notes import Note
 from streamconv.errors import ConfigError, DataError, MismatchError, ResourceError, SourceError
-from streamconv.hf.catalogue import named_class
+from streamconv.hf.catalogue import index, named_class
 from streamconv.inference import sampling
 from streamconv.inference.models.decoder import EMBEDDING, NORMED, layer_stage
 from streamconv.inference.reference import Agreement, ModelSizes, Reference, ReferenceDistance, agreement
@@ -110,14 +110,16 @@ def _in_transformers(where: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # transformers has no family of exceptions
-        cause = f"transformers cannot run it as a causal language model: {str(error).strip().splitlines()[0]}"
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = f"transformers cannot run it as a causal language model: {reason}"
         raise SourceError(where, cause, "`sample` runs only models that continue a text.") from error
 
 
 def _model_class(transformers: Any, folder: str) -> Any:
     """A multimodal model's own class, since AutoModelForCausalLM lacks some, and finds no place for others' towers."""
     config = transformers.AutoConfig.from_pretrained(folder, **_INERT)
-    name = named_class(config.to_dict()) or ""
+    family = index().classes.get(config.model_type, [])
+    name = named_class(config.to_dict()) or next((each for each in family if each.endswith(_GENERATING)), "")
     if "thinker_config" in config.sub_configs:  # the part of Qwen's Omni models that writes text
         name = name.removesuffix("Model").removesuffix(_GENERATING) + f"Thinker{_GENERATING}"
     named = getattr(transformers, name, None)
@@ -131,16 +133,26 @@ def _load_model(where: object, transformers: Any, folder: str, dtype: Any) -> An
         model, info = _model_class(transformers, folder).from_pretrained(
             folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **_INERT
         )
-    problems = [
-        f"{kind}: {line}"
-        for kind in ("missing", "unexpected")
-        for line in fold((name, "") for name in sorted(info[f"{kind}_keys"]) if not name.startswith(_SPEAKING))
-    ]
-    if problems:
-        cause = f"its weights are not those of a {type(model).__name__}:"
-        raise MismatchError(where, cause, "If it should be a model that continues a text, convert it again.", problems)
+    missing, unexpected = (
+        sorted(name for name in info[key] if not name.startswith(_SPEAKING))
+        for key in ("missing_keys", "unexpected_keys")
+    )
+    if missing or unexpected:
+        _refuse_weights(where, model, missing, unexpected)
     model.name_or_path = str(where)
     return model.eval()
+
+
+def _refuse_weights(where: object, model: Any, missing: list[str], unexpected: list[str]) -> NoReturn:
+    kinds = (("missing", missing), ("unexpected", unexpected))
+    problems = [f"{kind}: {line}" for kind, names in kinds for line in fold((name, "") for name in names)]
+    cause = f"its weights are not those of a {type(model).__name__}:"
+    if missing or model.config.architectures not in (None, [type(model).__name__]):
+        raise MismatchError(where, cause, "If it should be a model that continues a text, convert it again.", problems)
+    drops = [word for pattern in dict.fromkeys(map(with_wildcards, unexpected)) for word in ("--drop", pattern)]
+    raise MismatchError(
+        where, cause, "If the text does not depend on them, as with a value head, give --drop.", problems, drops
+    )
 
 
 def _context(model: Any) -> int:
@@ -190,13 +202,18 @@ class _Streamer:
 
     def __init__(self, stream: sampling.TextStream) -> None:
         self.stream = stream
+        self.failure: Exception | None = None  # in showing the text, as into a closed pipe
 
     def put(self, ids: Any) -> None:
-        if ids.ndim == 1:
-            self.stream.wants_more(int(ids[0]))
+        try:
+            if ids.ndim == 1:
+                self.stream.wants_more(int(ids[0]))
+        except Exception as error:
+            self.failure = error
+            raise
 
     def end(self) -> None:
-        self.stream.finish()
+        """The caller finishes the stream."""
 
 
 def _write(model: Any, tokenizer: Any, request: Request) -> str:
@@ -209,7 +226,15 @@ def _write(model: Any, tokenizer: Any, request: Request) -> str:
     if count > 0:
         batch = _batch(model, ids)
         greedy = {"do_sample": False, "num_beams": 1, "attention_mask": batch.new_ones(batch.shape)}
-        model.generate(batch, max_new_tokens=count, streamer=_Streamer(stream), **greedy)
+        streamer = _Streamer(stream)
+        try:
+            with _in_transformers(model.name_or_path):
+                model.generate(batch, max_new_tokens=count, streamer=streamer, **greedy)
+        except SourceError:
+            if streamer.failure:
+                raise streamer.failure from None
+            raise
+        stream.finish()
     return stream.continuation
 
 

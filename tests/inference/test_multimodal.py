@@ -1,6 +1,7 @@
 """`sample` runs a multimodal folder on text, and gives what transformers' own class gives."""
 
 import copy
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from streamconv.inference.sampling import PARAGRAPH
 from tests.support.adapters import adapt
 from tests.support.classes import TOKENS
 from tests.support.multimodal import MODELS, MROPE, QWEN_VISION, STACK, TEXT, VISION, randomized
-from tests.support.plain import refused, write
+from tests.support.plain import document, refused, write
 from tests.support.sampling import letters_tokenizer
 
 PROMPT = "A cat"
@@ -90,17 +91,49 @@ def test_paligemma_does_not_see_the_tokens_that_it_is_scored_on():
     assert streamconv.sample("hf", text="text.txt").perplexity == pytest.approx(loss.exp().item(), rel=1e-3)
 
 
-def test_an_omni_model_runs_its_thinker():
+def saved_omni(**values):
     thinker = copy.deepcopy(PARTS["qwen2_5_vl"]) | {
         "audio_config": PARTS["qwen2_audio"]["audio_config"] | {"output_dim": 32}
     }
     thinker["text_config"]["vocab_size"] = 100
-    thinker["vision_start_token_id"] = 90
-    config = transformers.Qwen2_5OmniConfig(thinker_config=thinker, enable_audio_output=False)
+    config = transformers.Qwen2_5OmniConfig(thinker_config=thinker | values, enable_audio_output=False)
     model = randomized(transformers.Qwen2_5OmniForConditionalGeneration(config))
     model.talker = torch.nn.Linear(2, 2)
     model.save_pretrained("hf")
-    assert_runs_as(model.thinker)
+    return model
+
+
+def test_an_omni_model_runs_its_thinker():
+    assert_runs_as(saved_omni(vision_start_token_id=90).thinker)
+
+
+def test_a_model_that_fails_only_as_it_generates_is_refused():
+    saved_omni()
+    with refused("", streamconv.SourceError):
+        streamconv.sample("hf", tokens=2)
+
+
+def test_a_failure_to_show_the_text_is_not_blamed_on_the_model():
+    saved("llava")
+    with pytest.raises(ZeroDivisionError):
+        streamconv.sample("hf", tokens=2, show=Mock(side_effect=ZeroDivisionError))
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_config_that_names_no_class(model_type):
+    model = saved(model_type)
+    write("hf/config.json", document("hf/config.json") | {"architectures": None})
+    assert_runs_as(model)
+
+
+def test_a_value_head_can_be_dropped():
+    model = saved("qwen3_vl")
+    model.v_head = torch.nn.Linear(32, 1, bias=False)
+    model.save_pretrained("hf")
+    with pytest.raises(streamconv.MismatchError) as refusal:
+        streamconv.sample("hf")
+    assert refusal.value.arguments == ["--drop", "v_head.weight"]
+    assert_runs_as(model, drop=["v_head.weight"])
 
 
 def test_a_class_that_needs_an_image_is_refused():
