@@ -12,6 +12,7 @@ from msgspec import UNSET
 
 from streamconv.cli.as_text import section
 from streamconv.core.names import fold, kinds
+from streamconv.hf.config_diff import spoken
 from streamconv.support.text import counted, memory_size
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ def _source(side: Compared) -> Iterator[str]:
 
 def _config(found: Difference, verbose: bool) -> Iterator[str]:
     lines = {
-        key: f"{key}: {_value(c.a, c.default, verbose)} in A, {_value(c.b, c.default, verbose)} in B"
+        key: f"{spoken(key)}: {_value(c.a, c.default, verbose)} in A, {_value(c.b, c.default, verbose)} in B"
         for key, c in found.config.items()
     }
     yield from section("Config", (line for key, line in lines.items() if found.config[key].matters))
@@ -69,7 +70,7 @@ def _config(found: Difference, verbose: bool) -> Iterator[str]:
     if verbose:
         yield from section("Harmless", (lines[key] for key in harmless))
     else:
-        yield from section("Harmless", textwrap.wrap(", ".join(harmless), 108, break_long_words=False))
+        yield from section("Harmless", textwrap.wrap(", ".join(map(spoken, harmless)), 108, break_long_words=False))
 
 
 def _value(value: Any, default: Any, verbose: bool) -> str:

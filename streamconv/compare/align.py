@@ -1,6 +1,5 @@
 """Which tensor of one side is which of the other's, where they name or arrange the same weights differently."""
 
-import re
 from collections.abc import Collection, Mapping
 from itertools import permutations
 from math import prod
@@ -9,21 +8,21 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
+from streamconv.compare.computed_tables import Implied, computed_table
 from streamconv.compare.sides import Side, fits_its_class, own_tensors
+from streamconv.core import reshape
 from streamconv.core.names import fold
 from streamconv.core.notes import Note
 from streamconv.core.prefixes import find_prefix
 from streamconv.core.tensors import Recipe, copy_of, shapes_of
 from streamconv.hf import catalogue
+from streamconv.hf.quirks import TRAINING_ONLY
 from streamconv.model.model import Model
 from streamconv.transforms.dequantize.find_scales import FOR_ACTIVATIONS
 
-# Published folders may lack these, and loading then makes random ones. Inference reads none: they serve training, and
-# a decoder attends to its encoder's states and not to their pooling. Heads for pretraining do read the first two.
-_IDLE = re.compile(
-    r"(^|\.)(masked_spec_embed$|mask_token$|auxiliary_head\.|denoising_class_embed\.)|^encoder\.pooler\."
-)
+_ENCODERS_POOLER = "encoder.pooler."  # a decoder attends to its encoder's states, and not to their pooling
 _MASKING_HEADS = ("PreTraining", "MaskedImageModeling")
+_A_BUFFER = "as a buffer that the model computes"
 _LOGITS_BIAS = "final_logits_bias"  # of BART and its relatives, which start it at zero
 
 
@@ -35,11 +34,13 @@ class _Tensors(Struct, kw_only=True):
     tensors: dict[str, Recipe]
     prefix: str = ""  # that its names were given
     ties: dict[str, str] = {}  # the names that it was given because the other has them, and their originals
-    zeros: list[str] = []  # biases that it lacks, and was given as zeros
+    implied: dict[str, Implied] = {}  # what it computes with, for tensors that only the other stores
+    unchecked: list[str] = []  # tables that only it stores, and whose formula is not known
+    unused: dict[str, str] = {}  # what its class does not use, each with that class
     notes: list[Note] = []
 
     def beyond(self, other: "_Tensors") -> list[str]:
-        return [name for name in self.tensors if name not in other.tensors]
+        return [name for name in self.tensors if name not in other.tensors and name not in other.implied]
 
     def leave_out(self, names: Collection[str], reason: str) -> None:
         for name in names:
@@ -54,7 +55,8 @@ class Alignment(Struct, frozen=True):
     a: dict[str, Recipe] = {}
     b: dict[str, Recipe] = {}
     untied: set[str] = set()  # the folders in which one side's tied weights stand against the other's copies
-    zeros: dict[str, str] = {}  # name: the side that has no such bias, and so computes with zeros
+    implied: dict[str, Implied] = {}  # for a tensor that one side stores, what the other computes with
+    unchecked: set[str] = set()  # tables that one side stores, and that the other computes in an unknown way
     notes: list[Note] = []
 
 
@@ -70,12 +72,13 @@ def align(a: Side, b: Side) -> Alignment:
         if len(tables) == 2:
             _add_activation_scales(*tables.values())
             for table, other in permutations(tables.values()):
-                _drop_unused(table, other)
+                _find_unused(table, other)
             _align(*tables.values())
         for label, table in tables.items():
             own = aligned.a if label == a.label else aligned.b
             own.update({folder + name: recipe for name, recipe in table.tensors.items()})
-            aligned.zeros.update({folder + name: label for name in table.zeros})
+            aligned.implied.update({folder + name: each for name, each in table.implied.items()})
+            aligned.unchecked.update(folder + name for name in table.unchecked)
             aligned.notes.extend(note.about(folder) for note in table.notes)
             if table.ties:
                 aligned.untied.add(folder)
@@ -96,8 +99,8 @@ def _add_activation_scales(a: _Tensors, b: _Tensors) -> None:
         table.tensors.update({name: copy_of(name, source.checkpoint.tensors[name]) for name in scales})
 
 
-def _drop_unused(table: _Tensors, other: _Tensors) -> None:
-    """Leave out what its class never uses: a pooler, another task's head, layers for multi-token prediction."""
+def _find_unused(table: _Tensors, other: _Tensors) -> None:
+    """Find what its class never uses: a pooler, another task's head, layers for multi-token prediction."""
     model = table.model
     is_as_stored = model.source.quantized or model.source.keeps_names
     if not fits_its_class(model) or is_as_stored or table.tensors.keys() <= model.weight_names.keys():
@@ -108,28 +111,39 @@ def _drop_unused(table: _Tensors, other: _Tensors) -> None:
     if model_class is None or model.hf_config is None or model.model_type != other.model.model_type:
         return
     binding = catalogue.Binding(model_class, model.hf_config, shapes_of(table.tensors))
-    table.leave_out(binding.ignored, f"as {model_class} does not use it")
+    table.unused = dict.fromkeys(binding.ignored, model_class)
+    table.leave_out([name for name in binding.buffers if name in table.unused], _A_BUFFER)
 
 
 def _align(a: _Tensors, b: _Tensors) -> None:
     """Each step is tried both ways round, and only while some names have no counterpart."""
-    both_are_known = a.model.architecture and b.model.architecture
-    steps = [_add_prefix, _add_zero_biases, _drop_buffers, _rename_as_in_memory, _add_ties, _drop_idle_weights]
-    for step in [_add_ties, _add_zero_biases] if both_are_known else steps:
+    if a.model.architecture and b.model.architecture:
+        steps = [_drop_unused, _add_ties, _add_zero_biases]
+    else:
+        steps = [_add_prefix, _drop_unused, _add_zero_biases, _match_buffers, _rename_as_in_memory, _add_ties]
+        steps.append(_drop_idle_weights)
+    for step in steps:
         for table, other in ((b, a), (a, b)):
             if table.tensors.keys() != other.tensors.keys():
                 step(table, other)
+    _transpose_experts(b, a)
 
 
 def _add_prefix(table: _Tensors, other: _Tensors) -> None:
     """Give it a prefix, such as `transformer.`, that it lacks throughout and with which most names are the other's."""
-    own = set(table.beyond(other))
+    own, used = set(table.beyond(other)), [name for name in table.tensors if name not in table.unused]
     prefix, count = find_prefix(other.beyond(table), own.__contains__)
-    if 2 * count > len(table.tensors) and not any(name.startswith(prefix) for name in table.tensors):
+    if 2 * count > len(used) and not any(name.startswith(prefix) for name in table.tensors):
         table.tensors = {prefix + name if name in own else name: recipe for name, recipe in table.tensors.items()}
         table.prefix = prefix
         note = f"{table.label}'s names are given the prefix `{prefix}`, which {other.label}'s have."
         table.notes.append(Note("names", note))
+
+
+def _drop_unused(table: _Tensors, other: _Tensors) -> None:
+    """Only if the other lacks them. Another class may load both folders, and compute with what both store."""
+    if names := [name for name in table.beyond(other) if name.removeprefix(table.prefix) in table.unused]:
+        table.leave_out(names, f"as {next(iter(table.unused.values()))} does not use it")
 
 
 def _binding(table: _Tensors, other: _Tensors, tensors: Mapping[str, Recipe]) -> catalogue.Binding:
@@ -143,16 +157,48 @@ def _binding(table: _Tensors, other: _Tensors, tensors: Mapping[str, Recipe]) ->
     return catalogue.Binding(None, {}, {})
 
 
-def _drop_buffers(table: _Tensors, other: _Tensors) -> None:
-    """Leave out what the class computes for itself and older files store, such as BERT's `position_ids`."""
-    extras = set(table.beyond(other))
-    buffers = [name for name in _binding(table, other, table.tensors).buffers if name in extras] if extras else []
-    table.leave_out(buffers, "as a buffer that the model computes")
+def _match_buffers(table: _Tensors, other: _Tensors) -> None:
+    """Of the tensors that a class can compute, leave out those that it does not load, such as BERT's `position_ids`.
+
+    One that it loads must be what the other has: its own copy under another name, or else what it computes.
+    """
+    if not (extras := set(table.beyond(other))):
+        return
+    binding = _binding(table, other, table.tensors)
+    if not (buffers := [name for name in binding.buffers if name in extras]):
+        return
+    ignored = {*binding.ignored, *filter(TRAINING_ONLY.search, buffers)}
+    theirs = _binding(other, table, other.tensors)
+    table.leave_out([name for name in buffers if name in ignored], _A_BUFFER)
+    copies = {theirs.name_of(name): name for name in reversed(theirs.buffers)}
+    config = other.model.hf_config or table.model.hf_config
+    for name in (name for name in buffers if name not in ignored):
+        if copy := copies.get(binding.name_of(name)):  # transformers 4 stored ESM's `inv_freq` in every layer
+            other.tensors[name] = other.tensors[copy]
+        elif config and (implied := computed_table(config, name, table.tensors[name])):
+            other.implied[name] = implied
+        else:
+            table.unchecked.append(name)
 
 
 def _drop_idle_weights(table: _Tensors, other: _Tensors) -> None:
+    """Published folders may lack these, and loading then makes random ones."""
     if fits_its_class(other.model) and not str(other.model.model_class).endswith(_MASKING_HEADS):
-        table.leave_out(list(filter(_IDLE.search, table.beyond(other))), "as inference does not use it")
+        idle = [name for name in table.beyond(other) if TRAINING_ONLY.search(name) or name.startswith(_ENCODERS_POOLER)]
+        table.leave_out(idle, "as inference does not use it")
+
+
+def _transpose_experts(table: _Tensors, other: _Tensors) -> None:
+    """Turn the stacks of experts that the class loads either way round, as Qwen3-VL's, to the other's shape."""
+    turned = []
+    for name, ours in table.tensors.items():
+        shape = other.tensors[name].shape if name in other.tensors else ()
+        if len(shape) == 3 and shape != ours.shape == (shape[0], shape[2], shape[1]) and not ours.dtype.is_packed:
+            slot = _binding(table, other, {name: ours}).slot(name)
+            if slot and not slot.stored and not slot.shares:
+                table.tensors[name] = reshape.each_transposed(ours)
+                turned.append((name, ""))
+    table.notes.extend(Note("names", f"Transposed in {table.label}, as loading may: {line}") for line in fold(turned))
 
 
 def _rename_as_in_memory(table: _Tensors, other: _Tensors) -> None:
@@ -202,5 +248,4 @@ def _add_zero_biases(table: _Tensors, other: _Tensors) -> None:
         is_of_a_layer = name.endswith(".bias") and name.removesuffix("bias") + "weight" in table.tensors
         if name == _LOGITS_BIAS or (both_are_known and is_of_a_layer):
             bias = other.tensors[name]
-            table.tensors[name] = replace(bias, parts=(), zeros=prod(bias.shape))
-            table.zeros.append(name)
+            table.implied[name] = Implied(replace(bias, parts=(), zeros=prod(bias.shape)))

@@ -24,6 +24,7 @@ from streamconv.core.pipeline_index import listed_folders
 from streamconv.errors import ConfigError
 from streamconv.hf.config import HfConfig
 from streamconv.hf.config_diff import (
+    WHOLE_FILE,
     ConfigDifference,
     Differences,
     are_equal,
@@ -151,13 +152,13 @@ def compare_configs(a: Side, b: Side, untied: set[str]) -> Differences:
             if name.rpartition("/")[2] in modules:
                 of_a_file = {key: replace(each, matters=False) for key, each in of_a_file.items()}
             found |= _in_file(name, of_a_file)
-    ignored = [*a.options.ignore_key, *b.options.ignore_key]
-    return {key: replace(each, matters=False) if _is_ignored(key, ignored) else each for key, each in found.items()}
+    return {key: replace(each, matters=False) if is_ignored(key, a, b) else each for key, each in found.items()}
 
 
-def _is_ignored(key: str, patterns: list[str]) -> bool:
-    path = key.rpartition(":")[2]
-    spellings = (key, path, *path.split("."))
+def is_ignored(key: str, a: Side, b: Side) -> bool:
+    """Whether either side's --ignore-key names the key, a part of it, or its file."""
+    path, patterns = key.rpartition(":")[2], [*a.options.ignore_key, *b.options.ignore_key]
+    spellings = (key, key.partition(":")[0], path, *path.split("."))
     return any(fnmatchcase(spelling, pattern) for spelling in spellings for pattern in patterns)
 
 
@@ -174,8 +175,11 @@ def _of_classes(a: Side, b: Side, untied: set[str]) -> Iterator[tuple[str, Confi
             found = _of_architectures(ours, theirs)
         elif documents[0] and documents[1]:
             classes = {part.model_class if part and fits_its_class(part) else None for part in (ours, theirs)}
-            found = _of_transformers(documents[0], documents[1], untied=folder in untied, checked=None not in classes)
-            if "architectures" in found and None not in classes and len(classes) == 1:  # one names a head that it lacks
+            # A folder that unties a head which it lacks fits only a class without a head, and its tie then counts.
+            fit_one_class = None not in classes and len(classes) == 1
+            shows_ties = fit_one_class or folder in untied
+            found = _of_transformers(documents[0], documents[1], shows_ties=shows_ties, checked=None not in classes)
+            if "architectures" in found and fit_one_class:  # one names a head that it lacks
                 found["architectures"] = replace(found["architectures"], matters=False)
         elif documents[0] or documents[1]:
             types = [document.get("model_type") if document else UNSET for document in documents]
@@ -224,8 +228,8 @@ def _unread(model: Model) -> dict[str, Any]:
     return {key.path: key.value for key in unread_keys(model.source.where, model.layout, model.config, statements)}
 
 
-def _of_transformers(a: HfConfig, b: HfConfig, *, untied: bool, checked: bool) -> Differences:
-    """If they are `checked`, each side's tensors fit its config."""
+def _of_transformers(a: HfConfig, b: HfConfig, *, shows_ties: bool, checked: bool) -> Differences:
+    """If they are `checked`, each side's tensors fit its config. With `shows_ties`, the tensors decide the tie."""
     documents, model_class = (as_loaded(a), as_loaded(b)), a.model_class or ""
     is_a_language_model = model_class.endswith(("ForCausalLM", "LMHeadModel"))
 
@@ -242,7 +246,7 @@ def _of_transformers(a: HfConfig, b: HfConfig, *, untied: bool, checked: bool) -
         if key in ("bos_token_id", "eos_token_id") and is_a_language_model:  # others may pool at such a token
             return False
         last = key.rpartition(".")[2]
-        if last == TIED and (untied or checked) and Quirk.SCALES_TIED_HEAD not in a.quirks:
+        if last == TIED and shows_ties and Quirk.SCALES_TIED_HEAD not in a.quirks:
             return False
         if all(is_unread(document, key) for document in documents):
             return False
@@ -266,7 +270,7 @@ def _is_merely_unsaid(key: str, ours: Any, theirs: Any) -> bool:
 
 def _of_files(name: str, a: dict[str, Any] | None, b: dict[str, Any] | None) -> Differences:
     if a is None or b is None:
-        return {"*": ConfigDifference(a="present") if b is None else ConfigDifference(b="present")}
+        return {WHOLE_FILE: ConfigDifference(a="present") if b is None else ConfigDifference(b="present")}
 
     def matters(key: str, ours: Any, theirs: Any) -> bool:
         if name == ADAPTER_CONFIG:

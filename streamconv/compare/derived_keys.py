@@ -24,13 +24,52 @@ _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attent
 _OLD_LAYER_TYPES = {"attention": _FULL, "mamba": _LINEAR}
 _MOST_LAYERS = 10_000
 _ANY = "*"
+_WITH_ROPE = "rope_parameters"  # in place of model types: all whose config class declares this key
 _T5 = "t5 mt5 umt5 longt5"
 _QWEN = "qwen2 qwen3 qwen2_vl_text qwen2_5_vl_text qwen2_5_omni_text qwen2_5_omni_talker"
 _QWEN_NEXT = "qwen3_next qwen3_5_text qwen3_5_moe_text"
 _GEMMA_3 = "gemma3_text gemma3n_text"
+_MODERNBERT = "modernbert modernbert-decoder"
 _DETR = ("detr", "conditional_detr", "table-transformer")
 _ONCE_FLAT = ("qwen2_vl", "qwen2_5_vl", "paddleocr_vl")  # their language model's keys were at the top level
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
+# RoPE's base where a config gives none, for the model types whose class does not take 10000.
+_THETAS = {
+    100: "dinov3_vit eomt_dinov3 gemma4_vision sapiens2",
+    1_000: "nomic_bert",
+    1_200: "musicflamingo",
+    20_000: "jina_embeddings_v3 pe_audio_encoder pe_audio_video_encoder pe_video_encoder",
+    100_000: "helium",
+    150_000: "gpt_oss openai_privacy_filter",
+    160_000: "gte",
+    500_000: (
+        "bitnet blt blt_global_transformer blt_local_decoder blt_local_encoder cohere csm csm_depth_decoder_model "
+        "ernie4_5 ernie4_5_moe ernie4_5_vl_moe_text evolla EvollaModel exaone flex_olmo llama4_text mllama_text_model "
+        "muse_glimmer_assistant paddleocr_vl_text param2moe qwen3_vl_moe_text qwen3_vl_text"
+    ),
+    1_000_000: (
+        "cwm emu3_text_model lfm2 lfm2_moe lfm3 lfm3_vl_vision liquid_codec_decoder liquid_codec_encoder minimax "
+        "mixtral phimoe qwen2_5_omni_talker qwen2_5_omni_text qwen2_5_vl_text qwen2_vl_text qwen3_omni_moe_text "
+        "solar_open"
+    ),
+    2_000_000: "smollm3",
+    5_000_000: "minicpm5_moe minimax_m2 minimax_m3_vl_text molmo3_text",
+    6_000_000: "bailing_hybrid",
+    8_000_000: "sarvam_moe",
+    10_000_000: "longcat_flash",
+    11_158_840: "hy_v3",
+    12_000_000: "apertus apertus1p5_text",
+    100_000_000: "cosmos3_edge_text",
+}
+# Given no table for RoPE, these take a whole one of their own, with a scaling or a base for each type of layer.
+_WITH_OWN_ROPE = (
+    "apertus apertus1p5_text beam cosmos3_edge_text cwm deepseek_v4 diffusion_gemma_text dory dots3_note_text "
+    "embedding_gemma2_text ergo gemma4_text gemma4_unified_text gpt_oss higgs_audio_v2 hy_v4_vl_text laguna lfm3 "
+    "liquid_codec_decoder liquid_codec_encoder mellum mimo_v2_flash ministral3 mistral4 mistral_large4_text molmo3 "
+    "moonshine_streaming muse_spark_text nemotron3_5_transcribe_asr_audio nemotron3_5_transcribe_word_timestamp neomme "
+    "openai_privacy_filter step3p5 t5gemma2_decoder t5gemma2_text ultrabert zaya"
+)
+OWN_ROPE = "its class's own"  # stands for such a table
 
 
 class Derivation(NamedTuple):
@@ -40,6 +79,10 @@ class Derivation(NamedTuple):
     key: str
     value: Callable[[Values], Any]
     always: bool = False  # the stated value is not used as it is
+
+
+def _constant(value: Any) -> Callable[[Values], Any]:
+    return lambda _: value
 
 
 def _layers(config: Values) -> range:
@@ -114,12 +157,14 @@ DERIVATIONS = (
     Derivation("olmo3", "layer_types", lambda c: _full_every(c, 4)),
     Derivation("gemma3n_text", "layer_types", lambda c: _full_every(c, 5)),
     Derivation("gemma3_text", "layer_types", lambda c: _full_every(c, c("sliding_window_pattern") or 6)),
-    Derivation("cohere2", "layer_types", lambda c: _full_every(c, c("sliding_window_pattern") or 4)),
-    Derivation("modernbert", "layer_types", lambda c: _full_every(c, c("global_attn_every_n_layers") or 3, start=0)),
+    Derivation("cohere2 exaone4", "layer_types", lambda c: _full_every(c, c("sliding_window_pattern") or 4)),
+    Derivation(_MODERNBERT, "layer_types", lambda c: _full_every(c, c("global_attn_every_n_layers") or 3, start=0)),
     Derivation(
         _QWEN_NEXT, "layer_types", lambda c: _full_every(c, c("full_attention_interval") or 4, otherwise=_LINEAR)
     ),
     Derivation("lfm2", "layer_types", lambda c: [_FULL if i in c("full_attn_idxs") else "conv" for i in _layers(c)]),
+    Derivation("lfm2", "full_attn_idxs", lambda c: list(_layers(c))),
+    Derivation("minimax", "layer_types", lambda c: _full_every(c, 2, otherwise=_LINEAR, start=0)),
     Derivation("llama4_text", "layer_types", _llama_4_layer_types),
     Derivation("llama4_text", "no_rope_layers", lambda c: c("no_rope_layers") or _layers_with_rope(c), always=True),
     Derivation("smollm3", "no_rope_layers", _layers_with_rope),
@@ -128,19 +173,30 @@ DERIVATIONS = (
         "moe_layers",
         lambda c: [i for i in _layers(c) if (i + 1) % c("interleave_moe_layer_step") == 0],
     ),
-    # RoPE's defaults, for the model types whose published configs omit them.
-    Derivation(
-        "llama mistral falcon gemma gemma2 gpt_neox phi phi3 stablelm persimmon idefics olmo starcoder2 pixtral "
-        "qwen2_vl_vision qwen2_5_vl_vision qwen3_vl_vision qwen3_vl_moe_vision qwen3_5_vision qwen3_5_moe_vision "
-        "glm4v_vision glm4v_moe_vision",
-        "rope_theta",
-        lambda _: 1e4,
-    ),
+    # RoPE's defaults.
+    *(Derivation(model_types, "rope_theta", _constant(float(theta))) for theta, model_types in _THETAS.items()),
+    Derivation("voxtral", "text_config.rope_theta", lambda _: 1e8),
+    Derivation("voxtral_realtime", "text_config.rope_theta", lambda _: 1e6),
+    Derivation(_WITH_ROPE, "rope_theta", lambda _: 1e4),
+    Derivation(_MODERNBERT, f"rope_parameters.{_FULL}.rope_theta", lambda _: 1.6e5),
+    Derivation("olmo3", f"rope_parameters.{_FULL}.rope_theta", lambda _: 5e5),
+    Derivation("olmo3", f"rope_parameters.{_SLIDING}.rope_theta", lambda _: 5e5),
     Derivation(_GEMMA_3, f"rope_parameters.{_FULL}.rope_theta", lambda _: 1e6),
-    Derivation(_GEMMA_3, f"rope_parameters.{_SLIDING}.rope_theta", lambda _: 1e4),
-    Derivation("phi3", "partial_rotary_factor", lambda _: 1.0),
-    Derivation("bamba glm glm4 nemotron persimmon phi recurrent_gemma", "partial_rotary_factor", lambda _: 0.5),
-    Derivation("gpt_neox stablelm", "partial_rotary_factor", lambda _: 0.25),
+    Derivation(f"{_GEMMA_3} {_MODERNBERT}", f"rope_parameters.{_SLIDING}.rope_theta", lambda _: 1e4),
+    Derivation(
+        "gpt_neox_japanese nemotron3_5_transcribe_asr_audio nemotron3_diarization_audio param2moe phi3 phi4_multimodal "
+        "sarvam_moe",
+        "partial_rotary_factor",
+        lambda _: 1.0,
+    ),
+    Derivation(
+        "bamba dots3_note_audio_encoder glm glm4 glm4_moe glm4v_moe_text glmasr_encoder nemotron persimmon phi "
+        "recurrent_gemma",
+        "partial_rotary_factor",
+        lambda _: 0.5,
+    ),
+    Derivation("deepseek_v4", "partial_rotary_factor", lambda _: UNSET),  # it follows other keys
+    Derivation(f"gpt_neox stablelm {_QWEN_NEXT}", "partial_rotary_factor", lambda _: 0.25),
     Derivation(_ANY, "rope_scaling.original_max_position_embeddings", lambda c: c("max_position_embeddings")),
 )
 
@@ -151,10 +207,13 @@ _ONLY_FOR = {
     ("gemma3_text cohere2", "sliding_window_pattern"): "layer_types",
     ("gemma3_text cohere2", "_sliding_window_pattern"): "layer_types",
     (_QWEN_NEXT, "full_attention_interval"): "layer_types",
+    ("lfm2", "full_attn_idxs"): "layer_types",
     ("timm_backbone", "out_features"): "out_indices",
     ("timm_wrapper", "label_names"): None,
     ("idefics3 smolvlm", "pad_token_id"): None,
     ("idefics3 smolvlm", "_pad_token_id"): None,
+    ("mpt dbrx", "attn_config.is_encoder_decoder"): None,
+    ("dbrx", "ffn_config.is_encoder_decoder"): None,
     (_ANY, "use_pretrained_backbone"): None,
 }
 # transformers 5 drops these as it loads a config, unless the class declares them.
@@ -169,6 +228,10 @@ def as_loaded(config: HfConfig) -> HfConfig:
 def _rearranged(config: HfConfig) -> HfConfig:
     if config.has_custom_code:
         return config
+    if config.model_type == "lfm2-vl":  # as transformers 4 spelled it
+        config |= {"model_type": "lfm2_vl"}
+    if _is_among(config, _WITH_OWN_ROPE) and not (config.get("rope_scaling") or config.get("rope_parameters")):
+        config |= {"rope_scaling": OWN_ROPE}
     if config.model_type in _ONCE_FLAT:
         config = _with_text_config(config)
     if config.model_type in _DETR and not config.get("backbone_config"):
@@ -229,7 +292,7 @@ def value_of(config: HfConfig, key: str) -> Any:
     """The value that the class holds for a dotted key: stated, derived or its default. UNSET if that is not known."""
     stated = dict(flattened(config)).get(key, UNSET)
     value = config.default(key) if stated is UNSET else stated
-    for path, part, own in _enclosing(config, key):
+    for path, part, own in reversed(_enclosing(config, key)):  # a class may give its parts other defaults
         row = next((row for row in DERIVATIONS if row.key == own and _is_among(part, row.model_types)), None)
         if row and (row.always or value in (UNSET, None)):
             with suppress(TypeError, ValueError, AttributeError, ArithmeticError, LookupError):  # it follows odd values
@@ -258,4 +321,6 @@ def _serves(part: HfConfig, key: str) -> str | None:
 
 
 def _is_among(config: HfConfig, model_types: str) -> bool:
+    if model_types == _WITH_ROPE:
+        return _WITH_ROPE in _declared(config.model_type)
     return model_types == _ANY or config.model_type in model_types.split()

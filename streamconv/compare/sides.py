@@ -151,6 +151,13 @@ def own_tensors(model: Model) -> dict[str, Recipe]:
     return weights | {name: model.tensors[name] for name in others} | head
 
 
+def tied_copies(model: Model) -> list[tuple[Recipe, Recipe]]:
+    """Each tensor that it stores although its config ties it, with its original."""
+    if model.layout:
+        return [(check.tensor, check.other) for check in _stored_ties(model) if check.other]
+    return [(model.tensors[copy], model.tensors[original]) for copy, original in model.binding.stored_ties.items()]
+
+
 def _stored_ties(model: Model) -> list[Check]:
     """The check that a folder's stored head equals the embedding. It is compared instead, as transformers unties it."""
     if model.library is None or model.layout is None or model.is_mapped or model.dtype or model.merge:

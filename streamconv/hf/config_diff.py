@@ -13,6 +13,7 @@ from streamconv.architectures.key_words import ACTIVATION_KEYS, as_number
 from streamconv.architectures.rope_config import effective_rope, nested_configs, with_usual_rope_keys
 from streamconv.support.privacy import without_secrets
 
+WHOLE_FILE = "*"  # in place of a key, for a file that only one side has
 _ROPE_TABLE = "rope_parameters"
 _UNSCALED = (None, "default", "mrope", "axial")  # the class decides which of these it computes
 _OF_ANY_ROPE = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
@@ -33,6 +34,11 @@ class ConfigDifference(Struct, frozen=True):
 
 
 Differences = dict[str, ConfigDifference]
+
+
+def spoken(key: str) -> str:
+    """A key as people are shown it. A whole file goes by its name."""
+    return key.removesuffix(f":{WHOLE_FILE}")
 
 
 def differing(a: Mapping[str, Any], b: Mapping[str, Any], matters: Callable[[str, Any, Any], bool]) -> Differences:

@@ -1,5 +1,6 @@
 """What is particular to some of transformers' model types, and that neither a config nor the catalogue shows."""
 
+import re
 from enum import Enum, auto
 
 # The key by which transformers 5 records whether a model with SCALES_TIED_HEAD scales its decoder's output.
@@ -40,10 +41,12 @@ _MODEL_TYPES = {
 }
 
 
+SINUSOIDAL = "autoformer informer marian pegasus roformer time_series_transformer"  # which share one formula
+
 # Patterns of names in memory, each with the model types that have such tensors. Published folders may lack any of them.
 # These are saved like weights, but follow from the config, and loading computes them if they are absent.
 COMPUTED_TABLES = {
-    r"embed_positions\.weight$": "autoformer fsmt informer marian pegasus roformer time_series_transformer",
+    r"embed_positions\.weight$": f"{SINUSOIDAL} fsmt",
     r"encoder\.embed_positions\.weight$": "whisper",
     r"embeddings\.position_embeddings$": "vit_mae",
     r"final_logits_bias$": "mvp",
@@ -58,6 +61,11 @@ UNUSED_MODULES = {
     r"fusion_stage\.intermediate\.0\.residual_layer1\.": "depth_pro",
     r"decoder\.embed_patches\.": "udop",
 }
+# Of any class. Only training reads these, and the heads for pretraining, which read the first two.
+TRAINING_ONLY = re.compile(
+    r"(^|\.)((masked_spec_embed|mask_token|num_batches_tracked|criterion\.empty_weight)$"
+    r"|(auxiliary_head|denoising_class_embed)\.)"
+)
 
 
 def quirks_of(*model_types: str | None) -> frozenset[Quirk]:

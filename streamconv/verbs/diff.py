@@ -9,13 +9,15 @@ from msgspec.structs import replace
 from streamconv.compare.align import Alignment, align
 from streamconv.compare.configs import compare_configs, lacking_a_config, with_modules_alone
 from streamconv.compare.sides import Side
+from streamconv.compare.ties import disputed_ties
+from streamconv.core.names import fold
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import Shape
 from streamconv.engine.comparison import Counterparts
 from streamconv.engine.distance import Rounding, TensorDistance, has_numbers, measure
 from streamconv.engine.session import reading
-from streamconv.hf.config_diff import ConfigDifference
+from streamconv.hf.config_diff import ConfigDifference, spoken
 from streamconv.memory import costs
 from streamconv.memory.process import peak_rss
 from streamconv.planning.budget import make_budget, notes_on_growth
@@ -78,10 +80,16 @@ def diff(
     """Compare two sides' tensors and configs. `started` is a `time.perf_counter()`."""
     aligned = align(a, b)
     config = compare_configs(a, b, aligned.untied)
-    common = [name for name in aligned.a if name in aligned.b]
-    pairs = [pair for name in common if (pair := _counterparts(name, aligned.a[name], aligned.b[name]))]
+    implied = {name: each.values for name, each in aligned.implied.items()}
+    ours, theirs = (
+        own | {name: implied[name] for name in implied if name not in own} for own in (aligned.a, aligned.b)
+    )
+    common = [name for name in ours if name in theirs]
+    pairs = [pair for name in common if (pair := _counterparts(name, ours[name], theirs[name]))]
+    ties = {f"the tie {number}": tie for number, tie in enumerate(disputed_ties(a, b, config, aligned.untied))}
+    pairs += [pair for name, tie in ties.items() if tie.pair and (pair := _counterparts(name, *tie.pair))]
     sources = a.sources + b.sources
-    recipes = [*aligned.a.values(), *aligned.b.values()]
+    recipes = [*ours.values(), *theirs.values()]
     other_memory = costs.DIFFING_A_TENSOR * len(recipes)
     scratch = costs.WIDENING if any(pair.first.dtype != pair.second.dtype for pair in pairs) else 0
     budget = make_budget(sources, recipes, a.options, other_memory, verifying=True, scratch=scratch)
@@ -91,15 +99,19 @@ def diff(
 
     shapes = {pair.name: pair.shape for pair in pairs}
     tensors = {
-        name: _of_a_tensor(aligned.a[name], aligned.b[name], shapes.get(name), distances.get(name), tolerance)
+        name: _of_a_tensor(ours[name], theirs[name], shapes.get(name), distances.get(name), tolerance)
         for name in common
     }
-    for name, lacking in aligned.zeros.items():
-        if (
-            tensors[name].differing and not tensors[name].tolerated
-        ):  # then it is no bias of zeros, but one that a side lacks
-            del tensors[name], distances[name], (aligned.a if lacking == a.label else aligned.b)[name]
     notes = [*a.notes, *b.notes, *aligned.notes, *_on_padding(a, b, aligned)]
+    computed = _settle_implied(aligned, tensors, distances)
+    notes += [
+        Note("names", f"Stored in one, and equal to what the other computes: {line}") for line in fold(computed.items())
+    ]
+    for name, tie in ties.items():
+        if name not in distances or distances.pop(name).differing:
+            config |= {key: replace(config[key], matters=True) for key in tie.keys}
+            notes.append(Note("config", tie.remark))
+    paired = tensors.keys() | computed.keys()
     if wrapped := with_modules_alone(a, b):
         why = "so they are compared as transformers loads them, without pooling"
         notes.append(Note("config", f"Only {wrapped.label} has sentence-transformers' modules, {why}."))
@@ -115,8 +127,8 @@ def diff(
         tolerance=tolerance,
         a=_compared(a),
         b=_compared(b),
-        only_in_a=[name for name in aligned.a if name not in aligned.b],
-        only_in_b=[name for name in aligned.b if name not in aligned.a],
+        only_in_a=[name for name in aligned.a if name not in paired],
+        only_in_b=[name for name in aligned.b if name not in paired],
         config=config,
         tensors=tensors,
         rounded=_rounded(distances) if all(each.same or each.differing for each in tensors.values()) else None,
@@ -125,8 +137,25 @@ def diff(
         peak_rss=peak_rss(),
         projected_peak_rss=budget.peak,
     )
-    same, verdict = _verdict(found, a, b, tensors_only=tensors_only)
+    same, verdict = _verdict(found, a, b, aligned.unchecked, tensors_only=tensors_only)
     return replace(found, same=same, verdict=verdict)
+
+
+def _settle_implied(
+    aligned: Alignment, tensors: dict[str, TensorDifference], distances: dict[str, TensorDistance]
+) -> dict[str, str]:
+    """Take out of the results each tensor that only one side stores, and return those that the other computes.
+
+    A bias stays if it is zeros, and so does anything that only the tolerance lets pass.
+    """
+    computed = {}
+    for name, (_, slack) in aligned.implied.items():
+        if slack and distances[name].largest <= slack and not distances[name].non_finite:
+            computed[name] = ""
+        elif tensors[name].same or tensors[name].tolerated:
+            continue
+        del tensors[name], distances[name]
+    return computed
 
 
 def _counterparts(name: str, ours: Recipe, theirs: Recipe) -> Counterparts | None:
@@ -204,10 +233,10 @@ def _on_padding(a: Side, b: Side, aligned: Alignment) -> list[Note]:
     ]
 
 
-def _verdict(found: Difference, a: Side, b: Side, *, tensors_only: bool) -> tuple[bool, str]:
+def _verdict(found: Difference, a: Side, b: Side, unchecked: set[str], *, tensors_only: bool) -> tuple[bool, str]:
     tensors, reasons = found.tensors.values(), []
-    if alone := len(found.only_in_a) + len(found.only_in_b):
-        reasons.append(f"{counted(alone, 'tensor')} in only one")
+    if alone := [*found.only_in_a, *found.only_in_b]:
+        reasons.append(f"{counted(len(alone), 'tensor')} in only one")
     if reshaped := sum(each.compared is None or each.shapes[0] != each.shapes[1] for each in tensors):
         reasons.append(f"{counted(reshaped, 'tensor')} of another shape or kind")
     differing = sum(each.differing > 0 and not each.tolerated for each in tensors)
@@ -220,9 +249,10 @@ def _verdict(found: Difference, a: Side, b: Side, *, tensors_only: bool) -> tupl
             reasons.append(counted(keys, "config value"))
         one_sided = [key for key, each in found.config.items() if each.is_doubtful]
         if keys and keys == len(one_sided) and len(reasons) == 1 and not rounded:
-            doubt = f"The tensors are the same, but only one config gives {', '.join(one_sided)}."
-            setting = "Give the other's value with --set or --b-set. " if a.model.layout and b.model.layout else ""
-            return False, f"{doubt} {setting}For a key that changes nothing, give --ignore-key KEY."
+            return False, _on_one_sided_keys(one_sided, can_set=bool(a.model.layout and b.model.layout))
+    if alone and unchecked.issuperset(alone) and len(reasons) == 1 and not rounded:
+        doubt = f"Cannot tell: one stores {counted(len(alone), 'table')} that the other computes in an unknown way."
+        return False, f"{doubt} The other tensors are the same. To leave a table out, give --drop or --b-drop its name."
     if rounded:
         result, dtype = rounded
         original = "A" if result == "B" else "B"
@@ -241,3 +271,13 @@ def _verdict(found: Difference, a: Side, b: Side, *, tensors_only: bool) -> tupl
     if any(each.dtypes[0] != each.dtypes[1] for each in tensors):
         return True, f"The same {subject}: every value is equal, though stored in another dtype."
     return True, f"The same {subject}."
+
+
+def _on_one_sided_keys(one_sided: list[str], *, can_set: bool) -> str:
+    if files := [spoken(key) for key in one_sided if spoken(key) != key]:
+        keys = "".join(f", and only one config gives {key}" for key in one_sided if spoken(key) == key)
+        doubt = f"The tensors are the same, but only one folder has {', '.join(files)}{keys}."
+        return f"{doubt} For a file or a key that changes nothing, give --ignore-key its name."
+    doubt = f"The tensors are the same, but only one config gives {', '.join(one_sided)}."
+    setting = "Give the other's value with --set or --b-set. " if can_set else ""
+    return f"{doubt} {setting}For a key that changes nothing, give --ignore-key KEY."

@@ -1,17 +1,21 @@
 """`diff` pairs the tensors of two sources across prefixes, ties, padding and older names."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import save_model
 
 import streamconv
-from tests.support.diffs import UP, assert_same, edited, resaved, saved
+from tests.support import published
+from tests.support.diffs import UP, assert_same, edited, mattering, resaved, saved
 from tests.support.megatron_runs import FROM_A_FILE, train
 from tests.support.models import VOCAB, LinearGpt2
-from tests.support.multimodal import GEMMA4, randomized
+from tests.support.multimodal import GEMMA4, MODELS, MROPE, QWEN_VISION, TEXT, randomized
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import logits, tensors
+from tests.support.plain import document
 from tests.support.sources import hf_folder
 
 
@@ -118,6 +122,8 @@ def test_what_the_class_does_not_load_is_left_out(name, unused):
     for pair in ("ab", "ba"):
         assert any(unused in note for note in assert_same(*pair).notes)
     assert not streamconv.diff("a", "b", from_="none", b_options={"from_": "none"}).same
+    found = streamconv.diff("a", edited("a", "c", weights=tensors("clean") | {unused: torch.zeros(32, 32)}))
+    assert [key for key, tensor in found.tensors.items() if not tensor.same] == [unused]
 
 
 @pytest.mark.parametrize("name", ["BertModel", "BertForMaskedLM", "T5ForConditionalGeneration", "Wav2Vec2ForCTC"])
@@ -188,3 +194,94 @@ def test_a_head_that_differs_although_the_config_ties_it(name):
         assert [key for key, tensor in streamconv.diff(*pair).tensors.items() if not tensor.same] == ["lm_head.weight"]
     assert_same("b", resaved("b", "c"))
     assert_same("a", edited("a", "d", weights=state))
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "Phi3ForCausalLM"])
+def test_a_tie_that_only_one_config_makes_of_two_stored_tensors(name):
+    state = saved(name).state_dict()
+    edited("a", tie_word_embeddings=True)
+    assert mattering(streamconv.diff("a", "b")) == mattering(streamconv.diff("b", "a")) == {"tie_word_embeddings"}
+    assert_same("a", "b", ignore_key=["tie_word_embeddings"])
+    equal = state | {"lm_head.weight": state["model.embed_tokens.weight"]}
+    assert_same(edited("a", "c", weights=equal), edited("b", "d", weights=equal))
+
+
+def test_a_config_that_unties_a_head_which_the_folder_lacks():
+    text, vision, _ = copy.deepcopy(MODELS["gemma3"])
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision)
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained("a")
+    edited("a", tie_word_embeddings=False)
+    _, info = transformers.Gemma3ForConditionalGeneration.from_pretrained("b", output_loading_info=True)
+    assert info["missing_keys"]
+    assert not (streamconv.diff("a", "b").same or streamconv.diff("b", "a").same)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_tie_that_only_a_language_models_own_config_makes(tied):
+    parts = {"text_config": TEXT | MROPE, "vision_config": QWEN_VISION | {"deepstack_visual_indexes": []}}
+    config = transformers.Qwen3VLConfig(**copy.deepcopy(parts), tie_word_embeddings=False)
+    transformers.Qwen3VLForConditionalGeneration(config).save_pretrained("new")
+    text = {key: value for key, value in document("new/config.json")["text_config"].items() if "tie" not in key}
+    edited("new", "a", text_config=text | {"tie_word_embeddings": False})
+    edited("new", "b", text_config=text | ({"tie_word_embeddings": True} if tied else {}))
+    assert streamconv.diff("a", "b").same == streamconv.diff("b", "a").same == (not tied)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        *((name, "embed_positions.weight") for name in ("PegasusForConditionalGeneration", "MarianModel", "FSMTModel")),
+        ("RoFormerForMaskedLM", "embed_positions.weight"),
+        ("WhisperModel", "encoder.embed_positions.weight"),
+        ("EsmForMaskedLM", "inv_freq"),
+    ],
+)
+def test_a_table_that_only_one_stores_must_be_what_the_other_computes(name, part, dtype):
+    model = published.tiny(name)
+    model.save_pretrained("whole")
+    rest = {key: tensor for key, tensor in tensors("whole").items() if not key.endswith(part)}
+    loaded = type(model).from_pretrained(edited("whole", "a", weights=rest, without=["rope_theta"]))
+    tables = {key: tensor.to(dtype) for key, tensor in loaded.state_dict().items() if key.endswith(part)}
+    edited("a", weights=rest | tables)
+    for pair in ("ab", "ba"):
+        assert_same(*pair)
+    key = min(tables)
+    tables[key].view(-1)[-1] *= 0.9
+    assert streamconv.diff("a", edited("a", weights=rest | tables)).only_in_b == [key]
+
+
+@pytest.mark.parametrize("layer", [None, 0, 1])
+def test_a_table_that_transformers_4_stored_in_every_layer(layer):
+    model = published.tiny("EsmForMaskedLM")
+    model.save_pretrained("a")
+    state = {key: tensor for key, tensor in tensors("a").items() if "inv_freq" not in key}
+    for number in (0, 1):
+        table = model.esm.rotary_emb.inv_freq * (2 if number == layer else 1)
+        state[f"esm.encoder.layer.{number}.attention.self.rotary_embeddings.inv_freq"] = table
+    edited("a", weights=state, without=["rope_theta"])
+    assert streamconv.diff("a", "b").same == streamconv.diff("b", "a").same == (layer is None)
+
+
+def test_a_table_of_an_unknown_formula_is_not_taken_on_trust():
+    config = transformers.MiniMaxConfig(**TEXT | {"num_hidden_layers": 2, "num_local_experts": 2, "block_size": 4})
+    transformers.MiniMaxForCausalLM(config).save_pretrained("a")
+    edited("a", weights={key: tensor for key, tensor in tensors("a").items() if "slope_rate" not in key})
+    found = streamconv.diff("a", "b")
+    assert (found.same, found.b.faults, len(found.only_in_a)) == (False, [], 1)
+    assert_same("a", "b", drop=["*.slope_rate"])
+
+
+def test_stacks_of_experts_that_loading_transposes():
+    text = TEXT | MROPE | {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 6}
+    parts = {"text_config": text, "vision_config": QWEN_VISION | {"deepstack_visual_indexes": []}}
+    config = transformers.Qwen3VLMoeConfig(**copy.deepcopy(parts))
+    randomized(transformers.Qwen3VLMoeForConditionalGeneration(config)).save_pretrained("new")
+    state = tensors("new")
+    stacks = {key: tensor.mT.contiguous() for key, tensor in state.items() if ".experts." in key}
+    resaved(edited("new", "a", weights=state | stacks), "b")
+    assert all(tensors("b")[key].shape != stack.shape for key, stack in stacks.items())
+    assert_same("a", "b")
+    assert_same("b", "a")
+    reshaped = {key: state[key].reshape(stack.shape) for key, stack in stacks.items()}
+    assert not streamconv.diff(edited("a", "c", weights=state | reshaped), "b").same

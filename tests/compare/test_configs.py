@@ -173,3 +173,12 @@ def test_a_timm_folder_and_transformers_wrapper():
     assert_same("a", edited("a", label_names=["x", "y"], **wrapper))
     assert mattering(streamconv.diff(edited("a", "c", architecture="resnet18d"), "b")) == {"architecture"}
     assert_same("c", "b", set={"architecture": "resnet18"})
+
+
+def test_a_file_that_only_one_folder_has_can_be_ignored_by_its_name():
+    saved("Phi3ForCausalLM", "new")
+    for folder in "ab":
+        edited("new", folder, auto_map={"AutoConfig": "own.Config"})
+    write("a/own.py", "")
+    assert mattering(streamconv.diff("a", "b")) == {"own.py:*"}
+    assert_same("a", "b", ignore_key=["own.py"])

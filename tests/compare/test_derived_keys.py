@@ -2,13 +2,15 @@
 
 import copy
 import json
+from contextlib import suppress
 
 import pytest
 import torch
 import transformers
+from msgspec import UNSET
 
 import streamconv
-from streamconv.compare.derived_keys import DERIVATIONS, as_loaded, value_of
+from streamconv.compare.derived_keys import DERIVATIONS, OWN_ROPE, as_loaded, value_of
 from streamconv.hf.config import HfConfig
 from streamconv.hf.config_diff import flattened, in_one_spelling
 from tests.support import classes
@@ -25,6 +27,7 @@ VARIANTS = [
     {"new_decoder_architecture": True, "num_kv_heads": 1},
     {"no_rope_layer_interval": 3, "interleave_moe_layer_step": 2},
 ]
+ROPE_DEFAULTS = ("rope_theta", "partial_rotary_factor")
 NEEDED = {
     "levit": {"down_ops": [["Subsample", 8, 2, 4, 2, 2]] * 2},
     "lfm2": {"full_attn_idxs": [1, 4]},
@@ -34,7 +37,9 @@ NEEDED = {
 }
 
 
-@pytest.mark.parametrize("row", DERIVATIONS, ids=lambda row: row.key)
+@pytest.mark.parametrize(
+    "row", [row for row in DERIVATIONS if not row.key.endswith(ROPE_DEFAULTS)], ids=lambda row: row.key
+)
 def test_each_derivation_is_the_classs_own(row):
     usual = {"qk_head_dim": "deepseek_v3", "head_dim": "llama mistral cohere2", "out_indices": "swin"}
     needed = NEEDED | {"swin": {"out_features": ["stage2", "stage3"]}}
@@ -50,6 +55,52 @@ def test_each_derivation_is_the_classs_own(row):
             held = in_one_spelling(row.key, dict(flattened(as_loaded(HfConfig(loaded))))[row.key])
             derived = in_one_spelling(row.key, value_of(as_loaded(HfConfig(stated)), row.key))
             assert (derived or None) == (held or None), (model_type, variant)
+
+
+def ways_to_omit_rope():
+    """For every config class: no table, a table without a base, and each part with only its model type."""
+    for model_type, config_class in transformers.CONFIG_MAPPING.items():
+        stated = {"model_type": model_type}
+        if "rope_parameters" in config_class.__dataclass_fields__:
+            yield stated
+            yield stated | {"rope_parameters": {"rope_type": "default"}}
+        for key in config_class.sub_configs:
+            with suppress(Exception):  # some classes have no default for a part
+                part = getattr(config_class(), key)
+                if "rope_parameters" in part.__dataclass_fields__:
+                    yield stated | {key: {"model_type": part.model_type}}
+
+
+def test_ropes_defaults_are_each_classs_own():
+    wrong, known = [], 0
+    for stated in ways_to_omit_rope():
+        try:
+            loaded = transformers.CONFIG_MAPPING[stated["model_type"]](**copy.deepcopy(stated))
+        except Exception:  # such a config does not load
+            continue
+        ours, theirs = as_loaded(HfConfig(stated)), HfConfig(json.loads(loaded.to_json_string(use_diff=False)))
+        (path, part), *_ = reversed(list(ours.walk()))
+        if part.get("rope_scaling") == OWN_ROPE:
+            continue
+        for key, held in flattened(as_loaded(theirs)):
+            if key.startswith(
+                (f"{path}rope_theta", f"{path}rope_scaling.", f"{path}rope_parameters.", f"{path}partial_rot")
+            ):
+                derived = value_of(ours, key)
+                known += derived == held
+                is_needed = "rope_parameters" not in stated and not path and "partial" not in key
+                if held is not None and derived != held and (derived is not UNSET or is_needed):
+                    wrong.append((stated, key, derived, held))
+    assert wrong == []
+    assert known > 500
+
+
+def test_a_class_with_a_scaling_of_its_own_is_not_taken_for_unscaled():
+    saved("GptOssForCausalLM", "new")
+    plain = {"rope_type": "default", "rope_theta": 150000.0}
+    pair = edited("new", "a", without=["rope_parameters"]), edited("new", "b", rope_parameters=plain)
+    assert not torch.equal(*(outputs("GptOssForCausalLM", folder) for folder in pair))
+    assert not streamconv.diff(*pair).same
 
 
 def outputs(name, folder):
@@ -70,6 +121,7 @@ PUBLISHED = {
         {"sliding_window_pattern": 2, "sliding_window": 3},
     ),
     "modernbert": ("ModernBertForMaskedLM", ["layer_types"], {"global_attn_every_n_layers": 2, "local_attention": 4}),
+    "granite": ("GraniteForCausalLM", ["rope_parameters"], {}),
     "mamba": ("MambaForCausalLM", ["intermediate_size"], {"time_step_rank": "auto"}),
     "deberta": ("DebertaV2ForQuestionAnswering", ["pooler_hidden_size"], {"pos_att_type": "p2c|c2p"}),
 }
@@ -104,6 +156,7 @@ def test_a_folder_and_its_resave(label):
         ("t5", "b", {"scale_decoder_outputs": False}),
         ("falcon", "a", {"rope_theta": 50.0}),
         ("falcon", "b", {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
+        ("granite", "a", {"rope_theta": 50.0}),
         ("gemma3", "a", {"sliding_window_pattern": 1}),
         ("gemma3", "a", {"rope_local_base_freq": 50.0}),
         ("gemma3", "b", {"layer_types": ["full_attention", "sliding_attention"]}),
@@ -119,6 +172,18 @@ def test_a_change_to_a_derived_value_is_found(label, side, changes):
             found = streamconv.diff(*pair)
             assert not found.same
             assert not all(each.is_doubtful for each in found.config.values() if each.matters)
+
+
+def test_a_part_of_a_config_that_describes_no_model():
+    config = transformers.MptConfig(d_model=16, n_heads=2, n_layers=1, vocab_size=20)
+    transformers.MptForCausalLM(config).save_pretrained("new")
+    attention = document("new/config.json")["attn_config"]
+    del attention["is_encoder_decoder"]  # which transformers 4 did not save
+    assert_same(edited("new", "a", attn_config=attention), resaved("a", "b"))
+
+
+def test_a_model_type_that_transformers_4_spelled_otherwise():
+    assert as_loaded(HfConfig(model_type="lfm2-vl")).model_type == transformers.Lfm2VlConfig.model_type
 
 
 def test_a_key_of_unknown_effect_is_doubtful():

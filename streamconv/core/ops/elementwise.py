@@ -1,4 +1,4 @@
-"""Ops in which each element depends only on its own position: scaling and shifting, constants, and causal masks."""
+"""Ops in which each element depends only on its own position: scaling and shifting, constants, sines, masks."""
 
 from __future__ import annotations
 
@@ -64,6 +64,31 @@ class Constants(Op, frozen=True):
         import numpy as np
 
         context.round_into(out, np.array(self.values[slice(*box[0])], np.float32))
+
+
+class Sinusoids(Op, frozen=True):
+    """Makes a table with a row for each position: the sines of its angles, and then their cosines."""
+
+    sines: int
+    steps: float  # of columns, over which the frequency falls from 1 to 1 / 10000
+    zero_row: int | None = None
+
+    verb = "compute sinusoidal positions"
+
+    def needs(self, box: Box, dtype: DType) -> list[Need]:
+        return []
+
+    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
+        import numpy as np
+
+        for at, (rows, span) in context.pieces(box, together=1 / 8):  # since it holds several arrays of float64
+            positions, columns = np.arange(*rows)[:, None], np.arange(*span)
+            angles = positions / 10000 ** (columns % self.sines / self.steps)
+            waves = np.where(columns < self.sines, np.sin(angles), np.cos(angles))
+            context.round_into(out[at], (waves * (positions != self.zero_row)).astype("f4"))
+
+    def scratch(self) -> int:
+        return costs.KERNEL
 
 
 class Triangle(Op, frozen=True):

@@ -8,7 +8,7 @@ from streamconv.core.views import Shape
 from streamconv.hf.catalogue.class_specs import ClassSpec, to_originals
 from streamconv.hf.catalogue.key_mapper import KeyMapper
 from streamconv.hf.catalogue.reader import type_of_class
-from streamconv.hf.quirks import COMPUTED_TABLES, UNUSED_MODULES
+from streamconv.hf.quirks import COMPUTED_TABLES, TRAINING_ONLY, UNUSED_MODULES
 
 # Tensors that some version of transformers, or of a trainer, stored though they are computed.
 BUFFER = re.compile(
@@ -17,10 +17,7 @@ BUFFER = re.compile(
 )
 _MASK = re.compile(r"(^|\.)(attn|attention|crossattention)\.bias$")
 _MASK_AXES = 4
-# What no forward pass needs for its main output. Many published folders lack them.
-_SPARE = re.compile(
-    r"(^|\.)((pooler|auxiliary_head|contact_head|denoising_class_embed)\.|mask_token$|masked_spec_embed$)"
-)
+_SIDE_OUTPUT = re.compile(r"(^|\.)(pooler|contact_head)\.")  # many published folders lack these modules
 _MEMBER = re.compile(r"(?<![^.])[0-9]+(?=\.)")
 _DRAFT_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
@@ -81,7 +78,7 @@ class OptionalTensors:
 
     def is_spare(self, name: str) -> bool:
         """Whether no forward pass needs it for its main output, as with a pooler."""
-        return bool(_SPARE.search(name))
+        return bool(_SIDE_OUTPUT.search(name) or TRAINING_ONLY.search(name))
 
     def is_computed(self, name: str, shape: Shape) -> bool:
         """Whether a stored tensor is a buffer, not a weight."""
