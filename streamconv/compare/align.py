@@ -193,11 +193,10 @@ def _transpose_experts(table: _Tensors, other: _Tensors) -> None:
     turned = []
     for name, ours in table.tensors.items():
         shape = other.tensors[name].shape if name in other.tensors else ()
-        if len(shape) == 3 and shape != ours.shape == (shape[0], shape[2], shape[1]) and not ours.dtype.is_packed:
-            slot = _binding(table, other, {name: ours}).slot(name)
-            if slot and not slot.stored and not slot.shares:
-                table.tensors[name] = reshape.each_transposed(ours)
-                turned.append((name, ""))
+        is_turned = len(shape) == 3 and shape != ours.shape == (shape[0], shape[2], shape[1])
+        if is_turned and not ours.dtype.is_packed and _binding(table, other, {name: ours}).may_be_transposed(name):
+            table.tensors[name] = reshape.each_transposed(ours)
+            turned.append((name, ""))
     table.notes.extend(Note("names", f"Transposed in {table.label}, as loading may: {line}") for line in fold(turned))
 
 

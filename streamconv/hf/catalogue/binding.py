@@ -208,6 +208,12 @@ class Binding:
         """Whether it is in a layer for multi-token prediction, which is stored but never loaded."""
         return bool(self._optional and self._optional.is_draft_layer(name))
 
+    def may_be_transposed(self, name: str) -> bool:
+        """Whether it is a stack of experts that loading transposes if its shape is not the class's, as Qwen3-VL's."""
+        slot = self.slot(name)
+        is_rearranged = slot is not None and not slot.stored and not slot.shares
+        return is_rearranged and len(self._shapes.get(name, ())) == 3
+
     def is_borrowed(self, name: str) -> bool:
         """Whether it makes the keys or values of a layer that takes an earlier layer's instead, as in Gemma 4.
 

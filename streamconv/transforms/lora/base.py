@@ -62,12 +62,6 @@ class LoraBase:
             return 0
         return max(0, self.model.tensors[stored].shape[0] - size)
 
-    def may_be_stored_transposed(self, name: str) -> bool:
-        """Whether it is a stack of experts that loading transposes if its shape is not the class's, as Qwen3-VL's."""
-        slot = self.binding.slot(name)
-        is_rearranged = slot is not None and not slot.stored and not slot.shares
-        return is_rearranged and name in self.model.tensors and len(self.model.tensors[name].shape) == 3
-
     def tied_with(self, name: str) -> list[str]:
         """The names that share its values, the original first. It is among them."""
         original = self.ties.get(name, name)
@@ -75,7 +69,7 @@ class LoraBase:
 
     def own_slot(self, name: str) -> Slot | None:
         """Where its values are stored, unless that is only under a name that it is tied to."""
-        if self.may_be_stored_transposed(name):
+        if self.binding.may_be_transposed(name):
             return Slot(self.model.tensors[name].shape, name)
         return self.binding.slot(name)
 

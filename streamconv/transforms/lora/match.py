@@ -68,7 +68,7 @@ class AdapterMatch:
         self._stacks = [
             (factors, self._shape(name))
             for factors, name, _ in placed
-            if self._is_stack(factors, name) and not base.may_be_stored_transposed(name)
+            if self._is_stack(factors, name) and not base.binding.may_be_transposed(name)
         ]
         for factors, name, path in placed:
             self._place_factors(factors, name, path)
@@ -133,7 +133,7 @@ class AdapterMatch:
         if name is None:
             return
         before = self._stored_shape(name)
-        if self.base.may_be_stored_transposed(name) and before != values.shape == (before[0], *before[:0:-1]):
+        if self.base.binding.may_be_transposed(name) and before != values.shape == (before[0], *before[:0:-1]):
             values = reshape.each_transposed(values)
         shape = values.shape
         if shape != before and not (self._may_grow(name) and len(shape) == len(before) and shape[1:] == before[1:]):
