@@ -143,7 +143,7 @@ def is_model_only(key: str) -> bool:
 def is_known_to_compute(key: str, value: Any) -> bool:
     """Return whether a setting names a feature that certainly changes the output, such as ALiBi or a soft cap."""
     names_arithmetic = isinstance(value, str) and re.fullmatch(_KNOWN_VALUES, _plain(value))
-    return bool(names_arithmetic or _KNOWN_TO_COMPUTE.search(snake_case(key))) or means_norms_minus_one(key, value)
+    return bool(names_arithmetic or _KNOWN_TO_COMPUTE.search(snake_case(key)))
 
 
 def means_norms_minus_one(key: str, value: Any) -> bool:
@@ -186,7 +186,7 @@ class Traits(Struct, frozen=True):
 
     fixed: dict[str, tuple[Any, ...]] = {}  # a pattern for keys, and the only values that agree with the architecture
     words: tuple[str, ...] = ()  # values that agree with it under any key, in lower case and without punctuation
-    inert: tuple[str, ...] = ()  # keys of its own config.json that never change its logits
+    inert: tuple[str, ...] = ()  # keys that never change its logits, whatever their words suggest
     parts: tuple[Part, ...] = ()  # the optional parts that it has
     sizes: dict[str, str] = {}  # a pattern for keys, and the dimension that such a key repeats
 

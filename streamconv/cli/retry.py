@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from streamconv.errors import StreamconvError
+from streamconv.support.text import escaped
 
 
 def error_text(error: StreamconvError, typed: list[str]) -> str:
@@ -14,4 +15,4 @@ def error_text(error: StreamconvError, typed: list[str]) -> str:
     end = typed.index("--") if "--" in typed else len(typed)
     command = ["streamconv", *typed[:end], *error.arguments, *typed[end:]]
     quoted = subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)
-    return f"error: {error}\nThe whole command is then:\n  {quoted}"
+    return f"error: {error}\nThe whole command is then:\n  {escaped(quoted)}"

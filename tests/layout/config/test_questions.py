@@ -8,6 +8,7 @@ import torch
 from tests.support.models import HEADS, meta_logits, meta_state
 from tests.support.outputs import assert_logits
 from tests.support.plain import command, write
+from tests.support.sources import FUSED_CONFIG, fused
 
 ANSWERS = {"num_attention_heads": HEADS, "rms_norm_eps": 1e-5, "rope_theta": 1e4, "tie_word_embeddings": "true"}
 
@@ -24,3 +25,10 @@ def test_the_command_at_the_end_of_the_error_gets_through_at_once(config):
     filled = [each.replace("VALUE", str(ANSWERS.get(each.partition("=")[0]))) for each in arguments]
     assert (program, command(*filled).returncode) == ("streamconv", 0)
     assert_logits(meta_logits(state))
+
+
+def test_the_command_is_one_line_without_credentials():
+    fused(config=FUSED_CONFIG + '"scale\\nof": 3')
+    last = command("plan", "checkpoint", "--set", "generation_config.json:api_key=secret123").stderr.splitlines()[-1]
+    assert last.split()[:3] == ["streamconv", "plan", "checkpoint"]
+    assert "secret123" not in last

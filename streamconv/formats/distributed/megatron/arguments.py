@@ -41,7 +41,7 @@ _ALSO_READ = ("window_size", "use_rope_scaling", "rope_scaling_factor", "qk_laye
 _NORMS_MINUS_ONE = ("layernorm_zero_centered_gamma", "apply_layernorm_1p")  # from 0.16, and before
 # Their words suggest arithmetic. They choose only how it is done, or belong to a variant that is refused by its switch.
 _HARMLESS = re.compile(
-    r"(csa|dino|dsa|gdn|gdp|grpo|linear|logits_load|mhc|mtp|mup|retriever|retro|wide_residual|yarn)_.*"
+    r"(csa|dino|dsa|gdn|gdp|linear|logits_load|mhc|mtp|mup|retriever|retro|wide_residual|yarn)_.*"
     r"|moe_(shortcut|shared_expert|routing_trace|input_jitter)_.*"
     r"|qk_clip.*|qk_.*_dim|mscale.*|rope_type|rotary_scaling_factor|original_max_position_embeddings"
     r"|attention_latent_norm_epsilon|add_position_embedding|use_rotary_position_embeddings|embedding_min_norm"
