@@ -184,12 +184,13 @@ def _with_numpy(planned: Plan, options: Options) -> Plan:
     """Import numpy, which completes the baseline. If it is heavier than the plan assumed, the workers get less."""
     from msgspec.structs import replace
 
+    from streamconv.core.notes import without_kind
     from streamconv.planning.budget import for_baseline, notes_on_growth
 
     process.import_numpy()
     budget, notes = for_baseline(planned.budget, options, process.baseline()), planned.notes
     if budget.limit != planned.budget.limit:
-        notes = [note for note in notes if note.kind != "memory"] + notes_on_growth(options, budget, "this numpy")
+        notes = without_kind(notes, "memory") + notes_on_growth(options, budget, "this numpy")
     return replace(planned, budget=budget, notes=notes)
 
 

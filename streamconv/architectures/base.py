@@ -56,9 +56,8 @@ class Field(Struct, frozen=True):
     computes: bool = False  # it changes the model's output, and shapes cannot reveal it
     training_only: bool = False
     spellings: tuple[str, ...] = ()  # patterns for trainers' keys that surely mean the same, the best first
-    from_spelling: Callable[[Any], Any] = lambda value: (
-        value
-    )  # their value in its own form, or UNSET if it says nothing
+    # Such a key's value in this field's form, or UNSET if it says nothing.
+    from_spelling: Callable[[Any], Any] = lambda value: value
     lookalike: str | None = None  # a pattern for trainers' keys that probably mean the same
     alternatives: tuple[Any, ...] = ()  # the values that `sample --diagnose` tries, the likeliest first
     fine_alternatives: tuple[Any, ...] = ()  # further ones, which only a float32 reference can tell apart

@@ -84,8 +84,8 @@ _KNOWN_TO_COMPUTE = _words(
     r"(emb\w*|logits?|residual|attn|attention|softmax)_(scale|scalar|scaling|multiplier)|scale_(emb\w*|logits|depth)",
 )
 # Parts that have weights of their own, so the tensors prove that a model lacks them.
-Part = Literal["experts", "latent attention", "state space", "multi-token prediction", "vision"]
-_PARTS: dict[Part, re.Pattern[str]] = {
+OptionalPart = Literal["experts", "latent attention", "state space", "multi-token prediction", "vision"]
+_PARTS: dict[OptionalPart, re.Pattern[str]] = {
     "experts": _words(r"moe|experts?|router|routed?|routing|topk"),
     "latent attention": _words(r"mla|(q|kv)_lora|qk_(nope|rope|pos_emb)_(head_)?dim"),
     "state space": _words(r"mamba2?|ssm"),
@@ -187,7 +187,7 @@ class Traits(Struct, frozen=True):
     fixed: dict[str, tuple[Any, ...]] = {}  # a pattern for keys, and the only values that agree with the architecture
     words: tuple[str, ...] = ()  # values that agree with it under any key, in lower case and without punctuation
     inert: tuple[str, ...] = ()  # keys that never change its logits, whatever their words suggest
-    parts: tuple[Part, ...] = ()  # the optional parts that it has
+    parts: tuple[OptionalPart, ...] = ()  # those that it has
     sizes: dict[str, str] = {}  # a pattern for keys, and the dimension that such a key repeats
 
     def __or__(self, other: Traits) -> Traits:

@@ -16,14 +16,13 @@ from streamconv.core.notes import Note
 from streamconv.core.prefixes import find_prefix
 from streamconv.core.tensors import Recipe, copy_of, shapes_of
 from streamconv.hf import catalogue
-from streamconv.hf.quirks import TRAINING_ONLY
+from streamconv.hf.quirks import LOGITS_BIAS, TRAINING_ONLY
 from streamconv.model.model import Model
 from streamconv.transforms.dequantize.find_scales import FOR_ACTIVATIONS
 
 _ENCODERS_POOLER = "encoder.pooler."  # a decoder attends to its encoder's states, and not to their pooling
 _MASKING_HEADS = ("PreTraining", "MaskedImageModeling")
 _A_BUFFER = "as a buffer that the model computes"
-_LOGITS_BIAS = "final_logits_bias"  # of BART and its relatives, which start it at zero
 
 
 class _Tensors(Struct, kw_only=True):
@@ -245,6 +244,6 @@ def _add_zero_biases(table: _Tensors, other: _Tensors) -> None:
     both_are_known = table.model.architecture and other.model.architecture  # other classes start a bias at random
     for name in other.beyond(table):
         is_of_a_layer = name.endswith(".bias") and name.removesuffix("bias") + "weight" in table.tensors
-        if name == _LOGITS_BIAS or (both_are_known and is_of_a_layer):
+        if name == LOGITS_BIAS or (both_are_known and is_of_a_layer):
             bias = other.tensors[name]
             table.implied[name] = Implied(replace(bias, parts=(), zeros=prod(bias.shape)))

@@ -7,7 +7,6 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from typing import Any
 
 from msgspec import UNSET
@@ -20,6 +19,7 @@ from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, TOKEN_IDS
 from streamconv.core.file_names import ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE, Role, names_of
 from streamconv.core.files import File
+from streamconv.core.names import is_matched
 from streamconv.core.pipeline_index import listed_folders
 from streamconv.errors import ConfigError
 from streamconv.hf.config import HfConfig
@@ -159,7 +159,7 @@ def is_ignored(key: str, a: Side, b: Side) -> bool:
     """Whether either side's --ignore-key names the key, a part of it, or its file."""
     path, patterns = key.rpartition(":")[2], [*a.options.ignore_key, *b.options.ignore_key]
     spellings = (key, key.partition(":")[0], path, *path.split("."))
-    return any(fnmatchcase(spelling, pattern) for spelling in spellings for pattern in patterns)
+    return any(is_matched(spelling, patterns) for spelling in spellings)
 
 
 def _in_file(name: str, found: Differences) -> Differences:

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from streamconv.core.compact import without
 from streamconv.core.notes import Conflict, ConflictKind
 from streamconv.errors import ConfigError
 from streamconv.support.text import set_arguments
@@ -84,7 +85,7 @@ class Config(Struct, frozen=True):
         return self.with_values({key: entry for key, entry in entries.items() if key not in self.entries})
 
     def without(self, key: str) -> Config:
-        return replace(self, entries={other: entry for other, entry in self.entries.items() if other != key})
+        return replace(self, entries=without(self.entries, [key]))
 
     def describe(self, key: str) -> str:
         return f"{key} = {self.entries[key].value} ({self.entries[key].origin})"

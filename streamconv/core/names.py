@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from fnmatch import translate
+from fnmatch import fnmatchcase, translate
 from functools import cached_property
 from itertools import product
 
@@ -115,6 +115,11 @@ def skeleton(name: str) -> str:
 def with_wildcards(name: str) -> str:
     """Return a pattern for this tensor in every layer: `h.*.attn.bias` for `h.3.attn.bias`."""
     return _LATER_INDEX.sub("*", name)
+
+
+def is_matched(name: str, patterns: Iterable[str]) -> bool:
+    """Return whether any of these patterns, in which * stands for anything, matches a name or a config key."""
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def covering(patterns: Iterable[Template], name: str) -> Template | None:

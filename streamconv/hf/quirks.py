@@ -5,6 +5,8 @@ from enum import Enum, auto
 
 # The key by which transformers 5 records whether a model with SCALES_TIED_HEAD scales its decoder's output.
 SCALES_DECODER = "scale_decoder_outputs"
+# A buffer of BART and its relatives. It starts at zero, and resizing the vocabulary pads it with zeros.
+LOGITS_BIAS = "final_logits_bias"
 
 
 class Quirk(Enum):

@@ -19,7 +19,7 @@ from streamconv.inference.runtime.logit_sinks import TokenLoss, perplexity
 from streamconv.inference.runtime.network import BoxReader
 from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
 from streamconv.memory import costs
-from streamconv.support.text import file_size
+from streamconv.support.text import file_size, flag_for_each
 from streamconv.tokenizers.contents import VOCABULARIES
 
 _EVERYTHING = slice(0, 1 << 40)
@@ -149,7 +149,7 @@ def _refuse_weights(where: object, model: Any, missing: list[str], unexpected: l
     cause = f"its weights are not those of a {type(model).__name__}:"
     if missing or model.config.architectures not in (None, [type(model).__name__]):
         raise MismatchError(where, cause, "If it should be a model that continues a text, convert it again.", problems)
-    drops = [word for pattern in dict.fromkeys(map(with_wildcards, unexpected)) for word in ("--drop", pattern)]
+    drops = flag_for_each("--drop", dict.fromkeys(map(with_wildcards, unexpected)))
     raise MismatchError(
         where, cause, "If the text does not depend on them, as with a value head, give --drop.", problems, drops
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.notes import Note
+from streamconv.core.notes import Note, without_kind
 from streamconv.core.plans import Budget, Plan, SideFile, WeightsFile
 from streamconv.core.sources import Sources
 from streamconv.core.tensors import Computed, Part, Recipe, Stored, op_scratch
@@ -68,7 +68,7 @@ def with_room_for_xet(plan: Plan, options: Options) -> Plan:
     """Return the plan with a budget for an upload through Xet, or raise if --max-memory is too small."""
     needs = plan.budget.needs._replace(idle=upload_memory(plan.files, plan.side_files, by_xet=True))
     budget = _fit(needs, options, plan.budget.baseline, other_way=f" for the upload through Xet{_WITHOUT_UPLOAD}")
-    notes = [note for note in plan.notes if note.kind != "memory"] + notes_on_growth(options, budget, "the upload")
+    notes = without_kind(plan.notes, "memory") + notes_on_growth(options, budget, "the upload")
     return replace(plan, budget=budget, notes=notes)
 
 

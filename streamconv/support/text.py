@@ -56,9 +56,14 @@ def as_typed(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
+def flag_for_each(flag: str, values: Iterable[str]) -> tuple[str, ...]:
+    """Return the arguments that give an option once for each of these values."""
+    return tuple(argument for value in values for argument in (flag, value))
+
+
 def set_arguments(values: Mapping[str, object]) -> tuple[str, ...]:
     """Return the --set options that give these values, as a command's arguments."""
-    return tuple(argument for key, value in values.items() for argument in ("--set", f"{key}={as_typed(value)}"))
+    return flag_for_each("--set", (f"{key}={as_typed(value)}" for key, value in values.items()))
 
 
 def set_flags(values: Mapping[str, object]) -> str:

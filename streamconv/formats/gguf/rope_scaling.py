@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from streamconv.core.rope_spec import Rope, llama3_divisors, yarn_gain
+from streamconv.core.rope_spec import Rope, llama3_divisors, llama3_scaling, yarn_gain
 
 _TYPE, _FACTOR, _OLD_FACTOR = "rope.scaling.type", "rope.scaling.factor", "rope.scale_linear"
 _ORIGINAL, _GAIN = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
@@ -75,10 +75,4 @@ def _llama3_scalings(plain: Rope, largest: float) -> Iterator[dict[str, Any]]:
     """The round settings that may have given some divisors, Meta's own first. The largest divisor is the factor."""
     lengths = (8192, *(1 << bits for bits in range(4, 21)), plain.context)
     for low, high, length in product((1.0, 2.0), (4.0, 8.0, 16.0, 32.0, 3.0), lengths):
-        yield {
-            "rope_type": "llama3",
-            "factor": largest,
-            "low_freq_factor": low,
-            "high_freq_factor": high,
-            "original_max_position_embeddings": length,
-        }
+        yield llama3_scaling(largest, low, high, length)

@@ -16,7 +16,7 @@ from streamconv.architectures.base import Count, Field
 from streamconv.architectures.key_words import snake_case
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import PLACEHOLDER, Basis, Config, Value, as_set
-from streamconv.core.names import LAYER
+from streamconv.core.names import LAYER, is_matched
 from streamconv.errors import ConfigError
 from streamconv.layout.config.overrides import overridden
 from streamconv.layout.config.value_forms import coerce, in_hf_form
@@ -127,11 +127,6 @@ def _with_entries(table: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
             yield str(key), value
         elif _MODELS_TABLE.fullmatch(snake_case(str(key))):
             yield from ((f"{key}.{entry}", inner) for entry, inner in value.items())
-
-
-def is_matched(key: str, patterns: Collection[str]) -> bool:
-    """Return whether any of these patterns, in which * stands for anything, matches a key."""
-    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def has_trainers_config(layout: Layout, sources: Sequence[ConfigSource]) -> bool:

@@ -4,14 +4,14 @@
 
 import re
 from collections.abc import Collection, Iterator
-from itertools import chain, islice
+from itertools import islice
 from math import isclose
 from typing import Any, NamedTuple, get_args
 
 from msgspec import UNSET
 
 from streamconv.architectures import members
-from streamconv.architectures.base import Activation, activation_name
+from streamconv.architectures.base import Activation, Architecture, Field, activation_name
 from streamconv.architectures.key_words import (
     as_number,
     has_training_words,
@@ -26,13 +26,13 @@ from streamconv.architectures.key_words import (
     switched_off,
 )
 from streamconv.core.config import PLACEHOLDER, Basis, Config
+from streamconv.core.names import is_matched
 from streamconv.core.rope_spec import ROPE_TYPES
 from streamconv.layout.config.read import (
     DEEPEST_SECTION,
     SECTIONS,
     ConfigInputs,
     is_from_transformers,
-    is_matched,
     lost_values,
     sections_of,
 )
@@ -70,10 +70,11 @@ def unread_keys(where: object, layout: Layout, config: Config, inputs: ConfigInp
         spelling = layout.keys[key].key or key
         if not is_matched(spelling, patterns):
             found.append(UnreadKey(lost.origin, spelling, lost.value))
+    fields = _fields_that_compute(layout.architecture)
     for source in inputs.sources:
         for path, value in islice(_entries(layout, source.values, (), read, patterns), _MOST_KEYS):
             is_unsupported = path[-1] in layout.unsupported and not is_off(value)
-            meant = _meaning(layout, path, value)
+            meant = _meaning(fields, path, value)
             is_answered = meant is not None and (meant in inputs.overrides or config.basis(meant) is Basis.SET)
             if is_unsupported or (not is_answered and _disagrees(layout, config, path, value, meant)):
                 hint, answer = _set_instead(config, path, value, meant) if meant else _way_out(layout, path, value)
@@ -206,14 +207,19 @@ def _key_of(path: tuple[str, ...]) -> str:
     return "_".join(map(snake_case, [*filter(may_compute, path[:-1]), path[-1]]))
 
 
-def _meaning(layout: Layout, path: tuple[str, ...], value: Any) -> str | None:
-    """The field that a key seems to be. It may be one that would make the model another member of its family."""
-    architecture, key = layout.architecture, _key_of(path)
+def _fields_that_compute(architecture: Architecture) -> list[tuple[str, Field]]:
+    """Its own come first, and then those that would make the model another member of its family."""
+    others = (member for member in members(architecture) if member.weights.keys() <= architecture.weights.keys())
+    return [(name, field) for each in (architecture, *others) for name, field in each.fields.items() if field.computes]
+
+
+def _meaning(fields: list[tuple[str, Field]], path: tuple[str, ...], value: Any) -> str | None:
+    """The one of these fields that a key seems to be."""
+    key = _key_of(path)
     if key == "rope_type" and value in ROPE_TYPES[1:]:
         return _SCALING
-    others = (member for member in members(architecture) if member.weights.keys() <= architecture.weights.keys())
-    for name, field in chain(architecture.fields.items(), *(member.fields.items() for member in others)):
-        if field.computes and (path[-1] == name or (field.lookalike and re.search(field.lookalike, key))):
+    for name, field in fields:
+        if path[-1] == name or (field.lookalike and re.search(field.lookalike, key)):
             return name
     return None
 

@@ -15,6 +15,7 @@ from streamconv.core.files import File
 from streamconv.errors import ConfigError
 from streamconv.model.adapter.patterns import ModulePatterns
 from streamconv.storage.documents import read_document
+from streamconv.support.text import flag_for_each
 
 WITH_PEFT = "Merge it with PEFT's merge_and_unload(), and convert that."
 _SAVE_AGAIN = "Fix the file, or save the adapter again."
@@ -165,7 +166,7 @@ def read_settings(file: File, ignored: Collection[str]) -> AdapterSettings:
         if faults:
             advice = " ".join(dict.fromkeys(fault.advice for fault in faults))
             raise ConfigError(file, "cannot be merged:", advice, details)
-        arguments = [word for key in unknown for word in ("--ignore-key", key)]
+        arguments = flag_for_each("--ignore-key", unknown)
         advice = f"{WITH_PEFT} If nothing that is listed changes the model, give {shlex.join(arguments)}"
         raise ConfigError(file, "has keys that PEFT does not write:", advice, details, arguments)
     try:

@@ -8,11 +8,11 @@ from streamconv.core import reshape
 from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import Recipe
 from streamconv.hf import catalogue
+from streamconv.hf.quirks import LOGITS_BIAS
 from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.transforms.lora.base import VOCABULARY, LoraBase, is_in_a_layer
 from streamconv.transforms.lora.heads import Advice, advice_on_headless
 
-_LOGITS_BIAS = "final_logits_bias"  # a buffer of BART and its like, which resizing pads with zeros
 _SAVE_BOTH = "Save it with save_embedding_layers=True, or with the embedding and the head in modules_to_save."
 
 
@@ -33,7 +33,7 @@ def resized(
     rows = {name: new + spare.get(name, 0) for name in tensors}
     # Resizing takes away an embedding's spare rows, and loading wants them back. No token reaches them.
     tensors = tensors | {name: _padded(tensors[name], rows[name]) for name in spare if tensors[name].shape[0] == new}
-    biases = (name for name in tensors if name.endswith(_LOGITS_BIAS))
+    biases = (name for name in tensors if name.endswith(LOGITS_BIAS))
     tensors |= {name: _padded(tensors[name].transposed(), new).transposed() for name in biases}
     new_config = _with_size(config, base.text_path, old, new)
 

@@ -1,11 +1,11 @@
 """The config.json that a trainer saved with an adapter. The base's must compute the same."""
 
-from fnmatch import fnmatchcase
 from typing import Any
 
 from msgspec import UNSET
 
 from streamconv.architectures.key_words import classify_key, may_compute
+from streamconv.core.names import is_matched
 from streamconv.errors import ConfigError
 from streamconv.hf.config import TEXT_CONFIG, HfConfig
 from streamconv.hf.config_diff import (
@@ -40,7 +40,7 @@ def require_same_config(base: Model, adapter: Adapter) -> None:
 
     def matters(key: str, in_base: Any, trained: Any) -> bool:
         steps = (key, *key.split("."))
-        if any(fnmatchcase(step, pattern) for step in steps for pattern in settled):
+        if any(is_matched(step, settled) for step in steps):
             return False
         if classify_key(key, in_base, trained) == "bookkeeping" or (key == _CONTEXT and not _reads_context(theirs)):
             return False

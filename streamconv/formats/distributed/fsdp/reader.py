@@ -16,6 +16,7 @@ from streamconv.formats.candidate import Candidate
 from streamconv.formats.discovery.library import library_files
 from streamconv.formats.discovery.run_table import folders_of_the_run
 from streamconv.formats.discovery.trainer_state import NAME_THE_MODEL, NoWeightsError, is_weight
+from streamconv.formats.discovery.verl import VERLS_HF_FOLDER
 from streamconv.formats.distributed.fsdp import dtensors
 from streamconv.formats.distributed.fsdp.dtensors import LocalShards
 from streamconv.formats.distributed.rank_set import (
@@ -181,7 +182,7 @@ def _only_series(folder: Place) -> _FileSeries:
 
 def _nearby(folder: Place) -> list[Place]:
     """verl keeps the config and the tokenizer in huggingface/, and Trainer in the run's folder if anywhere."""
-    return [folder / "huggingface", *folders_of_the_run(resolve_link(folder))]
+    return [folder / VERLS_HF_FOLDER, *folders_of_the_run(resolve_link(folder))]
 
 
 def _match(name: str) -> re.Match[str] | None:

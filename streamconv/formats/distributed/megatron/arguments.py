@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import PLACEHOLDER
+from streamconv.core.names import is_matched
 from streamconv.core.rope_spec import linear_scaling, llama3_scaling
 from streamconv.formats.distributed.megatron.unsupported_args import (
     CHECKED_ARGS,
@@ -180,7 +180,7 @@ def _rope_scaling(args: Mapping[str, Any], options: Options) -> tuple[dict[str, 
         return None, {}
     factor = args.get(key) or unused
     is_used = args["checkpoint_version"] >= FACTORS_USED_SINCE
-    if not is_used and any(fnmatchcase(key, pattern) for pattern in options.ignore_key):
+    if not is_used and is_matched(key, options.ignore_key):
         factor = unused
     if is_used or factor == unused or not options.set.keys().isdisjoint(("rope_scaling", _FACTOR)):
         return table | {"factor": factor}, {}

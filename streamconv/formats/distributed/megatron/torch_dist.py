@@ -49,8 +49,9 @@ def read(candidate: Candidate) -> Checkpoint:
         config = bridge.read_run_config(file, options, has_hf_config=options.has_config or folder.has(CONFIG))
         files.append(file)
     elif is_verls(folder):
-        file, nearby = verls_settings(folder), [folder.parent / VERLS_HF_FOLDER]
-        config, files = _of_verl(folder, file), [*files, file] if file else files
+        if file := verls_settings(folder):
+            files.append(file)
+        config, nearby = _of_verl(folder, file), [folder.parent / VERLS_HF_FOLDER]
     checkpoint = reader.checkpoint(options.key)
     return replace(
         checkpoint,

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import without
-from streamconv.core.file_names import is_bookkeeping, is_index
+from streamconv.core.file_names import is_index
 from streamconv.core.files import File, Place
 from streamconv.core.names import skeleton
 from streamconv.core.notes import Note
@@ -17,6 +17,7 @@ from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats import safetensors
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.discovery.library import library_files
+from streamconv.formats.discovery.subfolders import visible_names
 from streamconv.formats.distributed.rank_set import ONE_SAVE, replicas_equal
 from streamconv.formats.distributed.safetensors import files, missing_ranks
 from streamconv.formats.distributed.safetensors.files import RankFile
@@ -117,7 +118,7 @@ def _any_rank(folder: Place) -> Place | None:
     """A rank's file, which has torch's name for one, or else is of the folder's only series of safetensors files."""
     if found := files.first_file(folder):
         return found
-    names = [name for name in folder.names() if not name.startswith(".") and not is_bookkeeping(name)]
+    names = visible_names(folder)
     weights = [name for name in names if name.endswith(".safetensors")]
     if len(weights) < 2 or len(set(map(skeleton, weights))) > 1 or any(map(is_index, names)):
         return None
