@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import msgspec
 
 from streamconv.core.dtypes import CAST_TARGETS, DType
-from streamconv.core.ggml.mixes import MIXES
 from streamconv.errors import UsageError
 from streamconv.support.text import parse_size, suggestion
-from streamconv.transforms.table import TransformOption, transform_options
+from streamconv.transforms.table import FP8_FORMS, TransformOption, transform_options
 
 if TYPE_CHECKING:
     import torch
@@ -37,6 +36,7 @@ class ReadOptions(TypedDict, total=False):
     master_weights: bool | None
     unchecked: bool | None
     lora: StrPath | None
+    quantize: str | None
     max_memory: str | int | None
     workers: int | None
     no_mmap: bool | None
@@ -59,7 +59,6 @@ class ConvertOptions(DiffOptions, total=False):
     """The keywords of `plan`, `convert` and `verify`."""
 
     to: StrPath | None
-    quantize: str | None
     max_shard_size: str | int | None
     overwrite: bool | None
     push_to_hub: str | None
@@ -72,7 +71,6 @@ class Options(msgspec.Struct, frozen=True):
 
     from_: str | None = None
     to: str = "hf"
-    quantize: str | None = None  # a key of MIXES
     max_shard_size: int | None = None
     max_memory: int | None = None
     workers: int | None = None
@@ -104,6 +102,17 @@ class Options(msgspec.Struct, frozen=True):
     @property
     def lora(self) -> str | None:
         return self.for_transforms.get("lora")
+
+    @property
+    def quantize(self) -> str | None:
+        """The value of --quantize, if it is one of GGUF's mixes."""
+        return None if self.fp8 else self.for_transforms.get("quantize")
+
+    @property
+    def fp8(self) -> str | None:
+        """The value of --quantize, if it is a form of FP8."""
+        form: str | None = self.for_transforms.get("quantize")
+        return form if form in FP8_FORMS else None
 
     @property
     def has_config(self) -> bool:
@@ -169,11 +178,6 @@ def _normalise(name: str, value: Any) -> Any:
             flag = "--" + name.replace("_", "-")
             raise UsageError(flag, f"{value!r} is not a size", "Write one such as 500MB, 2.5GB or 128MiB.")
         return size
-    if name == "quantize":
-        if (mix := str(value).lower()) not in MIXES:
-            advice = f"Choose from {', '.join(MIXES)}. For 16 or 32 bits, give --dtype instead."
-            raise UsageError("--quantize", f"cannot quantize to {value}", advice)
-        return mix
     if name in ("drop", "keep", "ignore_key", "ignore_file") and isinstance(value, str):
         return [value]
     if isinstance(value, Mapping):

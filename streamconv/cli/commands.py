@@ -38,14 +38,16 @@ def _assignments(context: click.Context, parameter: click.Parameter, given: tupl
 
 
 def _of_a_transform(option: TransformOption) -> _Decorator:
-    def one_value(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> str | None:
+    def value(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> object:
+        if option.is_repeatable:
+            return given or None
         if option.why_once and len(given) > 1:
             raise click.BadParameter(option.why_once)
         return given[-1] if given else None
 
     if option.metavar is None:
         return click.option(option.flag, is_flag=True, help=option.help)
-    return click.option(option.flag, metavar=option.metavar, multiple=True, callback=one_value, help=option.help)
+    return click.option(option.flag, metavar=option.metavar, multiple=True, callback=value, help=option.help)
 
 
 def _options(*decorators: _Decorator) -> _Decorator:
@@ -80,7 +82,11 @@ _reading = _options(
         metavar="LAYOUT",
         help="The source's layout: a name, a TOML file or none. [default: detected]",
     ),
-    click.option("--config", metavar="FILE", help="The model's config. [default: beside the source]"),
+    click.option(
+        "--config",
+        metavar="FILE|FOLDER",
+        help="The model's config, or a model's folder or URL that has the files that the source lacks.",
+    ),
     click.option(
         "--set",
         metavar="KEY=VALUE",
@@ -123,7 +129,6 @@ _comparing = _options(
 )
 _converting = _options(
     click.option("--to", metavar="LAYOUT", help="The layout to write: a name or a TOML file. [default: hf]"),
-    click.option("--quantize", metavar="TYPE", help="For a .gguf DST: q8_0, q4_0, q4_k_m, q5_k_m or q6_k."),
     _for_files,
     _reading,
     _tokenizer,

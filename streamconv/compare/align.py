@@ -18,7 +18,7 @@ from streamconv.core.tensors import Recipe, copy_of, shapes_of
 from streamconv.hf import catalogue
 from streamconv.hf.quirks import LOGITS_BIAS, TRAINING_ONLY
 from streamconv.model.model import Model
-from streamconv.transforms.dequantize.find_scales import FOR_ACTIVATIONS
+from streamconv.model.quantization import FOR_ACTIVATIONS
 
 _ENCODERS_POOLER = "encoder.pooler."  # a decoder attends to its encoder's states, and not to their pooling
 _MASKING_HEADS = ("PreTraining", "MaskedImageModeling")

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import Role, names_of
+from streamconv.core.report import TensorStatus
 from streamconv.core.tensors import Tensor
 from streamconv.errors import ConfigError, ReadOptionError, SourceError
 from streamconv.hf.config import HfConfig
@@ -18,6 +19,7 @@ from streamconv.model.quant_configs import QuantForm, Unsupported, forms_of, nam
 from streamconv.storage.documents import read_document
 
 KEY = "quantization_config"
+FOR_ACTIVATIONS = TensorStatus.DROPPED, "it serves quantized activations, and there are none now"
 _KEYS = (KEY, "quantization", "compression_config")  # the second is Mistral's, ModelOpt's and MLX's
 _OTHER_CONFIGS = ("hf_quant_config.json", "params.json")
 _SHARD = re.compile(r"-\d+-of-\d+\.")

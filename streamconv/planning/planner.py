@@ -36,8 +36,8 @@ from streamconv.transforms.pipeline import Pipeline
 
 def pipeline_for(opened: OpenedSource, options: Options, *, online: bool) -> Pipeline:
     """The pipeline of a source that is to be written. Only if it is `online` may a tokenizer be fetched."""
-    dequantize: Dequantizing = "yes" if options.cast else "no"
-    return Pipeline(TransformContext(options=options, opened=opened, online=online, dequantize=dequantize))
+    dequantize: Dequantizing = "yes" if options.cast or options.fp8 else "no"
+    return Pipeline(TransformContext(options=options, opened=opened, writes=True, online=online, dequantize=dequantize))
 
 
 def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = False) -> Plan:

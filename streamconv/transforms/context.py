@@ -16,5 +16,6 @@ class TransformContext(Struct, frozen=True, kw_only=True):
 
     options: Options
     opened: OpenedSource
+    writes: bool = False  # the model goes to files. Any other verb computes with its values
     online: bool = False  # a tokenizer may be fetched
     dequantize: Dequantizing = "no"

@@ -74,7 +74,7 @@ class Pipeline:
     def _transforms(self, *, before_resolve: bool) -> Iterator[Callable[[Any, TransformContext], Any]]:
         """Those of one stage that the options ask for. Only their modules are imported."""
         for row in TRANSFORMS:
-            is_asked_for = row.option is None or row.option.name in self.options.for_transforms
+            is_asked_for = not row.options or any(option.name in self.options.for_transforms for option in row.options)
             if is_asked_for and row.before_resolve == before_resolve:
                 module, _, name = row.function.partition(":")
                 yield getattr(import_module(f"{__package__}.{module}"), name)

@@ -19,8 +19,8 @@ from tests.support.trial_ops import with_transform
 NORM = "model.norm.weight"
 WITH_TWO_ROWS = """
 from streamconv.transforms.table import TRANSFORMS, Transform, TransformOption
-TRANSFORMS.append(Transform("trial:run", TransformOption("scale_norm", "Scale it.", "X", float)))
-TRANSFORMS.append(Transform("trial:run", TransformOption("text_only", "A flag.")))
+TRANSFORMS.append(Transform("trial:run", (TransformOption("scale_norm", "Scale it.", "X", float),)))
+TRANSFORMS.append(Transform("trial:run", (TransformOption("a_flag", "A flag."),)))
 import sys, types
 def run(model, context):
     print(context.options.for_transforms, file=sys.stderr)
@@ -39,7 +39,7 @@ def scale_norm(model, context):
 
 @pytest.fixture
 def norm(monkeypatch):
-    with_transform(monkeypatch, scale_norm, option=TransformOption("scale_norm", "Scale it.", "X", float))
+    with_transform(monkeypatch, scale_norm, options=(TransformOption("scale_norm", "Scale it.", "X", float),))
     return arrays(random_llama())[NORM]
 
 
@@ -63,7 +63,7 @@ def test_sample_takes_no_option_that_is_only_for_files():
 
 @pytest.mark.parametrize(
     ("flags", "seen"),
-    [([], ""), (["--scale-norm", "2"], "{'scale_norm': 2.0}"), (["--text-only"], "{'text_only': True}")],
+    [([], ""), (["--scale-norm", "2"], "{'scale_norm': 2.0}"), (["--a-flag"], "{'a_flag': True}")],
 )
 def test_the_command_line_has_its_flag(flags, seen):
     random_llama()

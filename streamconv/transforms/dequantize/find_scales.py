@@ -8,7 +8,7 @@ from streamconv.core.dtypes import F8_E8M0
 from streamconv.core.ops.structural import transposed
 from streamconv.core.report import Report, Statuses, TensorStatus, marked
 from streamconv.core.tensors import Computed, Stored, Tensor
-from streamconv.model.quantization import Scheme, is_packed
+from streamconv.model.quantization import FOR_ACTIVATIONS, Scheme, is_packed
 from streamconv.transforms.dequantize.infer_scheme import AuxTensor, Fitter, QuantizedWeight, SchemeError, with_shape
 from streamconv.transforms.dequantize.stack_experts import stacked
 
@@ -21,7 +21,6 @@ _OF_THE_CACHE = re.compile(r"\.([qkv]|kv|prob)_(scale|global_scale|zero_point)$"
 _OF_NO_MODEL = (".qscale_act", ".k_proj.k_bias", ".v_proj.v_bias")  # Mistral's, and ModelOpt's for the cache
 _OF_A_QUANTIZER = re.compile(r"^weight_|scale|zero|quant|smooth")
 _USED = TensorStatus.DROPPED, "folded into its weight"
-FOR_ACTIVATIONS = TensorStatus.DROPPED, "it serves quantized activations, and there are none now"
 _LEFT_OVER = TensorStatus.UNEXPECTED, "belongs to no quantized weight that is here"
 _UNKNOWN = TensorStatus.UNEXPECTED, "may change its quantized weight, in a way that streamconv does not know"
 
