@@ -92,8 +92,8 @@ def diff(
     """
     started = time.perf_counter()
     _measure_interpreter()
-    from streamconv.compare.sides import read_sides, require_diff_options
     from streamconv.storage.remote.places import reporting_refusals
+    from streamconv.verbs.diff_sides import read_sides, require_diff_options
 
     b_options = {} if b_options is None else b_options
     require_diff_options(options, b_options, tolerance)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -35,7 +35,12 @@ class ReadOptions(TypedDict, total=False):
     step: int | None
     master_weights: bool | None
     unchecked: bool | None
+    average: StrPath | Sequence[StrPath] | None
+    average_last: int | None
+    weights: str | Sequence[float] | None
     lora: StrPath | None
+    text_only: bool | None
+    layers: str | int | Iterable[int] | None
     quantize: str | None
     max_memory: str | int | None
     workers: int | None
@@ -147,7 +152,9 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     rows = {option.name: option for option in transform_options()}
     values = {name: _normalise(name, value) for name, value in given.items() if value is not None and name not in rows}
     given_rows = (option for name, option in rows.items() if given.get(name) is not None)
-    asked = (option for option in given_rows if option.metavar or given[option.name])  # a flag may be off
+    asked = (
+        option for option in given_rows if given[option.name] or not (option.metavar is None or option.is_repeatable)
+    )  # a flag may be off, or a list empty
     values["for_transforms"] = {option.name: _parsed(option, given[option.name]) for option in asked}
     if isinstance(values.get("config"), dict):
         values["config_values"] = values.pop("config")

@@ -18,6 +18,7 @@ _NUMBER = "[0-9]{1,9}(?![0-9])"  # all of the digits, so that matching never has
 _DIGITS = re.compile("[0-9]+")
 _FIRST_INDEX = re.compile(r"(?<![^._])(0|[1-9][0-9]{0,8})(?![^._])")
 _LATER_INDEX = re.compile(r"(?<=\.)(0|[1-9][0-9]{0,8})(?![^.])")  # not the 1 in `ln_1`
+_RUN = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
 _MOST_FOLDED = 3
 _STAND_IN = "\ue000"  # a private-use character, which fnmatch leaves as it is
 
@@ -174,6 +175,19 @@ def _products(points: list[tuple[int, ...]]) -> list[tuple[str, ...]]:
         for runs in _products(rest):
             firsts.setdefault(runs, []).append(first)
     return [(_runs(numbers), *runs) for runs, numbers in firsts.items()]
+
+
+def parse_runs(text: str) -> list[range]:
+    """Read numbers as `fold` prints them, such as `0-3,7`, with or without the braces. Raises `ValueError`."""
+    runs = []
+    for item in text.strip().strip("{}[]").split(","):
+        found = _RUN.fullmatch(item)
+        if found is None:
+            raise ValueError(f"{item.strip()!r} is neither a number from 0 up nor a range such as 2-5")
+        runs.append(range(int(found[1]), int(found[2] or found[1]) + 1))
+        if not runs[-1]:
+            raise ValueError(f"the range {item.strip()} runs backwards")
+    return runs
 
 
 def _runs(numbers: list[int]) -> str:

@@ -7,9 +7,9 @@ from operator import mul
 
 from msgspec.structs import replace
 
-from streamconv.core.ops.structural import Slice
+from streamconv.core.ops.structural import Assemble, Slice
 from streamconv.core.tensors import Chunk, Computed, Part, Recipe, Stored, Tensor, dense
-from streamconv.core.views import Pair, Shape, View, compose, row_major, whole
+from streamconv.core.views import Pair, Shape, View, compose, identity, row_major, whole
 
 
 def viewed(recipe: Recipe, view: View) -> Recipe:
@@ -69,6 +69,23 @@ def with_rows(recipe: Recipe, runs: Mapping[int, Recipe]) -> Recipe:
             done = start + runs[start].shape[0]
             pieces.append((Pair(whole(shape).slice(0, start, done), whole(runs[start].shape)), runs[start]))
     return _assembled(recipe, shape, pieces)
+
+
+def as_tensor(recipe: Recipe) -> Tensor:
+    """Return a tensor that stands for the recipe, for a step that takes stored tensors. `inlined` undoes this."""
+    return Computed(recipe.shape, Assemble(recipe), recipe.dtype)
+
+
+def inlined(recipe: Recipe) -> Recipe:
+    """Return a recipe of such tensors as one of what they are made of, so that the engine has no op to run for them."""
+    pieces = []
+    for part in recipe.parts:
+        if not (isinstance(part.tensor, Computed) and isinstance(part.tensor.op, Assemble)):
+            return recipe
+        pieces.append((part.pair, part.tensor.op.recipe))
+    if len(pieces) == 1 and pieces[0][0] == identity(recipe.shape):
+        return replace(pieces[0][1], name=recipe.name, dtype=recipe.dtype)
+    return _assembled(recipe, recipe.shape, pieces)
 
 
 def _flattening(shape: Shape) -> Pair:

@@ -60,6 +60,13 @@ def open_place(place: Place, options: Options) -> Checkpoint:
     return checkpoint
 
 
+def find_run(place: Place) -> run_table.TrainingRun | None:
+    """Return the steps in a run folder, or in the subfolder where its trainer keeps them. No checkpoint is opened."""
+    names = place.names() if place.is_folder() else []
+    run = next(filter(None, (kind.find(place, names) for kind in run_table.RUN_FOLDERS if names)), None)
+    return find_run(place / run.final) if run and run.final and not run.steps else run
+
+
 def _open(place: Place, options: Options) -> Checkpoint:
     candidate = _candidate(place, options, is_folder=place.is_folder())
     if not candidate.is_folder:

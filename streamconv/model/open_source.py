@@ -1,5 +1,7 @@
 """Open a source: its own checkpoint, and those in the subfolders that a pipeline or its like lists."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -19,8 +21,10 @@ from streamconv.core.files import Place
 from streamconv.core.pipeline_index import inner_path, listed_folders
 from streamconv.core.sources import Sources
 from streamconv.errors import ReadOptionError, SourceError
-from streamconv.formats.detect import locate, open_place
+from streamconv.formats.detect import find_run, locate, open_place
 from streamconv.formats.discovery.library import library_files
+from streamconv.layout.registry import NO_LAYOUT
+from streamconv.memory import costs, guard
 from streamconv.model.adapter.open_adapter import Adapter, open_adapter
 from streamconv.model.config_sources import in_its_folder
 from streamconv.model.unread_weights import (
@@ -33,6 +37,7 @@ from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import is_same_place
 from streamconv.support import limits
+from streamconv.support.text import counted
 
 _ROUTER = "router_config.json"  # of a sentence-transformers module that has a subfolder for each of its own
 
@@ -44,6 +49,9 @@ class OpenedSource(Struct, frozen=True, dict=True):
     main: Checkpoint  # without tensors, where all the weights are in subfolders
     components: dict[str, Checkpoint]  # by folder, such as `unet/`
     adapter: Adapter | None = None
+    averaged: list[OpenedSource] = []  # the run's older steps from the oldest, then the sources of --average
+    options: Options | None = None  # of one of those: how it is to be read
+    step: int | None = None  # that --average-last chose
 
     def require_no_unmerged_adapter(self, options: Options) -> None:
         """Refuse a folder that holds an adapter with its base, unless that adapter is merged or ignored."""
@@ -52,9 +60,8 @@ class OpenedSource(Struct, frozen=True, dict=True):
     @cached_property
     def sources(self) -> Sources:
         """All that has been opened."""
-        if self.adapter is None:
-            return Sources([self.whole])
-        return Sources([self.whole]) + self.adapter.sources
+        others = [each.sources for each in (*self.averaged, self.adapter) if each]
+        return sum(others, Sources([self.whole]))
 
     @cached_property
     def whole(self) -> Checkpoint:
@@ -74,8 +81,49 @@ class OpenedSource(Struct, frozen=True, dict=True):
 
 
 def open_source(location: str, options: Options) -> OpenedSource:
-    """Read the headers of a source, and of the adapter that --lora names."""
-    named = locate(location)
+    """Read the headers of a source, of those to average with it, and of the adapter that --lora names."""
+    named, count = locate(location), options.for_transforms.get("average_last")
+    *older, newest = _last_steps(named, count, options) if count else [options.step]
+    opened = replace(_open(named, replace(options, step=newest)), step=newest if count else None)
+    alike = replace(options, for_transforms={})
+    others = [(named, replace(alike, step=step)) for step in older]
+    for place in map(locate, options.for_transforms.get("average", ())):
+        others.append((place, _options_for(place, alike)))
+    averaged: list[OpenedSource] = []
+    for place, own in others:
+        guard.keep(costs.TENSOR_AT_LEAST * sum(each.sources.tensor_count for each in (opened, *averaged)))
+        averaged.append(replace(_open(place, own), options=own, step=own.step))
+    return replace(opened, averaged=averaged)
+
+
+def _last_steps(run: Place, count: int, options: Options) -> list[int]:
+    """The newest steps of a run that are complete, up to --step, from the oldest."""
+    found = find_run(run)
+    if found is None:
+        advice = "Name the folder that holds the steps, or name each further checkpoint with --average."
+        raise ReadOptionError(run, "is not a run folder, so it has no steps for --average-last", advice)
+    steps = sorted(number for number, step in found.steps.items() if not step.lacks)
+    states = [f"step {number}: {state}" for number, state in found.states.items()]
+    if options.step is not None and options.step not in steps:
+        raise ReadOptionError(run, f"has no complete step {options.step}:", "Choose another --step.", states)
+    steps = [number for number in steps if options.step is None or number <= options.step]
+    if len(steps) < count:
+        cause = f"has {counted(len(steps), 'complete step')} to average, and --average-last asks for {count}:"
+        raise ReadOptionError(run, cause, "Ask for fewer, or wait for the trainer to save more.", states)
+    return steps[-count:]
+
+
+def _options_for(place: Place, options: Options) -> Options:
+    """How to read a source of --average. A library's folder or a GGUF file says that itself; any other is like SRC."""
+    options = replace(options, step=None)
+    is_a_librarys = place.is_folder() and place.has(CONFIG) and library_files(place)
+    if is_a_librarys or place.name.endswith(".gguf"):
+        from_ = options.from_ if options.from_ == NO_LAYOUT else None
+        return replace(options, from_=from_, config=None, config_values=None, key=None, master_weights=False)
+    return options
+
+
+def _open(named: Place, options: Options) -> OpenedSource:
     if named.is_folder() and (named.has(PIPELINE) or (named.has(MODULES) and not library_files(named))):
         routes = [name for name in named.names() if (named / name).has(CONFIG)] if named.has(_ROUTER) else []
         components = _components(named, [*listed_folders(named), *routes])

@@ -17,7 +17,7 @@ from streamconv.model.source import Source, read_source, renamed, require_patter
 from streamconv.model.whole_ranks import require_all_ranks
 from streamconv.options import Options
 from streamconv.transforms.context import TransformContext
-from streamconv.transforms.table import TRANSFORMS
+from streamconv.transforms.table import TRANSFORMS, Transform
 
 
 class Pipeline:
@@ -54,13 +54,16 @@ class Pipeline:
         """The model after every transform. A `layout` takes the place of --from, and `overrides` that of --set."""
         if purpose is not Purpose.WRITE:
             self.opened.require_no_unmerged_adapter(self.options)
-        source, context = self.source, self.context
+        is_checked = purpose is Purpose.LOAD and any(row.needs_class for row in self._rows)
+        source, context = self.source, replace(self.context, purpose=Purpose.WRITE if is_checked else purpose)
         if layout:
             source = replace(source, stated=[layout], asked_layout=layout.name)
         if overrides is not None:
             source = replace(source, overrides=overrides)
             context = replace(context, options=replace(self.options, set=overrides))
-        model = self._resolve(source, purpose, context)
+        # A layout describes a language model, and not the multimodal one that --text-only takes it from.
+        has_parts = "text_only" in self.options.for_transforms and source.hf_config and source.hf_config.submodels()
+        model = self._resolve(source, Purpose.WRITE if has_parts else context.purpose, context)
         if purpose is not Purpose.LOAD and not self.options.unchecked:  # a live module checks them itself
             require_all_ranks(model, self._detect)
         if model.library and purpose is Purpose.WRITE:
@@ -71,11 +74,16 @@ class Pipeline:
             model = transform(model, context)
         return model
 
+    @property
+    def _rows(self) -> list[Transform]:
+        """The transforms that the options ask for."""
+        given = self.options.for_transforms
+        return [row for row in TRANSFORMS if not row.options or any(option.name in given for option in row.options)]
+
     def _transforms(self, *, before_resolve: bool) -> Iterator[Callable[[Any, TransformContext], Any]]:
-        """Those of one stage that the options ask for. Only their modules are imported."""
-        for row in TRANSFORMS:
-            is_asked_for = not row.options or any(option.name in self.options.for_transforms for option in row.options)
-            if is_asked_for and row.before_resolve == before_resolve:
+        """Those of one stage. Only their modules are imported."""
+        for row in self._rows:
+            if row.before_resolve == before_resolve:
                 module, _, name = row.function.partition(":")
                 yield getattr(import_module(f"{__package__}.{module}"), name)
 

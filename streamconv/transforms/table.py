@@ -3,6 +3,7 @@
 The command line reads this table, so it names its functions and does not import them: `--help` must start at once.
 """
 
+import math
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -32,12 +33,40 @@ class Transform(NamedTuple):
     function: str  # `module:name`, with the module's path inside this folder
     options: tuple[TransformOption, ...] = ()  # if it has any, it runs only if one is given
     before_resolve: bool = False  # it takes and returns a `Source`, whose tensors no class or layout describes yet
+    needs_class: bool = False  # the tensors must be validated against their class, even for a live module
 
 
 def _location(value: Any) -> str:
     if not isinstance(location := os.fspath(value), str):
         raise ValueError("is no path or URL")
     return location
+
+
+def _locations(value: Any) -> tuple[str, ...]:
+    return tuple(map(_location, [value] if isinstance(value, str | os.PathLike) else value))
+
+
+def _count(value: Any) -> int:
+    if not str(value).strip().isdecimal() or int(value) < 1:
+        raise ValueError(f"{value!r} is no whole number from 1 up")
+    return int(value)
+
+
+def _weights(value: Any) -> tuple[float, ...]:
+    weights = tuple(map(float, value.split(",") if isinstance(value, str) else value))
+    if not 0 < sum(weights) < math.inf or min(weights) < 0:
+        raise ValueError("they must be finite numbers from 0 up, and not all 0")
+    return weights
+
+
+def _layers(value: Any) -> tuple[int, ...]:
+    from streamconv.core.names import parse_runs
+    from streamconv.support.limits import LAYERS
+
+    runs = parse_runs(str(value) if isinstance(value, str | int) else ",".join(map(str, value)))
+    if sum(map(len, runs)) > LAYERS:
+        raise ValueError(f"it names more than {LAYERS:,} layers")
+    return tuple(number for run in runs for number in run)
 
 
 def _dtype(value: Any) -> str:
@@ -61,6 +90,17 @@ def _quantization(value: Any) -> str:
 
 FP8_FORMS = ("fp8", "fp8-block")  # the values of --quantize that are not GGUF's
 
+_AVERAGING = (
+    TransformOption("average", "Average it with this source. Repeatable.", "SRC", _locations, is_repeatable=True),
+    TransformOption("average_last", "Average the newest N complete steps of a run folder.", "N", _count),
+    TransformOption(
+        "weights", "For the average: SRC's, or its steps' from the oldest, then each --average's.", "3,1", _weights
+    ),
+)
+_TEXT_ONLY = TransformOption("text_only", "Take a multimodal model's language model, as its own text class.")
+_LAYERS = TransformOption(
+    "layers", "Keep these layers, in this order.", "0,2-3", _layers, why_once="give all of them at once, as 0,2-3"
+)
 _LORA = TransformOption(
     "lora",
     "Merge this PEFT LoRA adapter into it: a folder or a URL.",
@@ -84,8 +124,11 @@ _QUANTIZE = TransformOption(
 
 TRANSFORMS = [
     Transform("dequantize:dequantize", before_resolve=True),
+    Transform("average:average", _AVERAGING, needs_class=True),
     Transform("lora.merge:merge_adapter", (_LORA,)),
     Transform("trim_vocabulary:trim_vocabulary"),
+    Transform("text_only:text_only", (_TEXT_ONLY,), needs_class=True),
+    Transform("layers:keep_layers", (_LAYERS,), needs_class=True),
     Transform("cast:cast", (_DTYPE,)),
     Transform("quantize:quantize", (_QUANTIZE,)),
 ]

@@ -1,0 +1,64 @@
+"""The op that averages tensors. numpy is imported only when it runs, since planning must not import it."""
+
+from __future__ import annotations
+
+from streamconv.core.dtypes import DType
+from streamconv.core.tensors import Array, Need, Op, OpContext, Recipe, first_file
+from streamconv.core.views import Box, position
+from streamconv.errors import DataError
+from streamconv.memory import costs, process
+
+
+class Mean(Op, frozen=True):
+    """Computes `sum(weight * tensor) / sum(weights)` in float32, adding in the order of `tensors`."""
+
+    tensors: tuple[Recipe, ...]
+    weights: tuple[float, ...]
+
+    verb = "average"
+
+    def needs(self, box: Box, dtype: DType) -> list[Need]:
+        return [Need(tensor, box, tensor.dtype) for tensor in self.tensors]
+
+    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
+        import numpy as np
+
+        process.reuse_freed_memory(context.room)
+        for at, piece in context.pieces(box):
+            terms = (self._term(number, elements[at], context) for number, elements in enumerate(inputs))
+            total = next(terms).copy()
+            for term in terms:
+                total += term
+            total /= sum(self.weights)
+            if not np.isfinite(total).all():
+                self._keep_what_all_share(total, piece, [elements[at] for elements in inputs], context)
+            context.round_into(out[at], total)
+
+    def scratch(self) -> int:
+        return 2 * costs.KERNEL
+
+    def _term(self, number: int, elements: Array, context: OpContext) -> Array:
+        values, weight = context.widened(elements, self.tensors[number].dtype), self.weights[number]
+        return values if weight == 1 else values * weight
+
+    def _keep_what_all_share(self, total: Array, piece: Box, inputs: list[Array], context: OpContext) -> None:
+        """Where the sum is not finite, all must hold the same value, as they do in a mask of minus infinity."""
+        import numpy as np
+
+        lost, columns = ~np.isfinite(total), zip(inputs, self.tensors, strict=True)
+        total[lost] = shared = context.widened(inputs[0], self.tensors[0].dtype)[lost]
+        for elements, tensor in columns:
+            differs = context.widened(elements, tensor.dtype)[lost] != shared
+            if differs.any():
+                raise self._refusal(int(np.flatnonzero(lost)[differs.argmax()]), piece, inputs, context)
+
+    def _refusal(self, index: int, piece: Box, inputs: list[Array], context: OpContext) -> DataError:
+        """The error for this element of a piece, which names the source that has the worst value there."""
+        import numpy as np
+
+        columns = zip(inputs, self.tensors, strict=True)
+        values = [float(context.widened(elements, tensor.dtype).flat[index]) for elements, tensor in columns]
+        worst, where = int(np.abs(values).argmax()), position(piece, index)  # NaN counts as the largest
+        part = self.tensors[worst].part_at(where)
+        cause = f"{part.name} holds {values[worst]:.6g} at {where}, so the average would not be finite"
+        return DataError(first_file(part.tensor), cause, "Its training may have diverged. Average without it.")

@@ -1,0 +1,59 @@
+"""Resolve the tensors and the config that a transform has made, so that they are validated as a source's would be."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from streamconv.core.checkpoint import ConfigSource
+from streamconv.core.notes import without_kind
+from streamconv.core.report import Report, TensorStatus, marked
+from streamconv.core.reshape import as_tensor, inlined
+from streamconv.core.tensors import Recipe
+from streamconv.hf.config import HfConfig
+from streamconv.model.detect_layout import detect_layout
+from streamconv.model.model import Model
+from streamconv.model.resolve import Purpose, resolve
+
+
+def resolve_again(model: Model, tensors: Mapping[str, Recipe], config: HfConfig, purpose: Purpose, to: str) -> Model:
+    """The model that these tensors and this config make, with all that was learned about the `model`'s source."""
+    old = model.source
+    stated = ConfigSource(old.class_origin, config)
+    configs = replace(
+        old.configs, json=stated, class_config=stated, model_type=config.model_type, given=None, saved=[], manifest=None
+    )
+    source = replace(
+        old,
+        checkpoint=replace(old.checkpoint, checks=[]),
+        configs=configs,
+        hf_config=config,
+        overrides={},
+        tensors={name: as_tensor(recipe) for name, recipe in tensors.items()},
+        report=Report(),
+    )
+    new = resolve(source, purpose, detect_layout, to)
+    set_values = {key: each for key, each in model.config.entries.items() if config.get(key, each) == each.value}
+    return replace(
+        new,
+        source=replace(new.source, checkpoint=old.checkpoint, configs=replace(configs, given=old.configs.given)),
+        tensors={name: inlined(recipe) for name, recipe in new.tensors.items()},
+        config=new.config.with_values(
+            {key: each for key, each in set_values.items() if new.config.get(key) == each.value}
+        ),
+        library=new.library and model.library,
+        components=model.components,
+        files=model.files,
+        report=model.report,
+        checks=model.checks + new.checks,
+        notes=list(dict.fromkeys(without_kind(model.notes, "class", "output") + new.notes)),
+        changes=model.changes,
+        merge=model.merge,
+    )
+
+
+def without_tensors(model: Model, kept: Mapping[str, Recipe], why: str) -> Model:
+    """The model with a report that calls dropped each source tensor that no `kept` one is made of."""
+    used = {part.name for recipe in kept.values() for part in recipe.parts}
+    gone = {part.name: why for recipe in model.tensors.values() for part in recipe.parts if part.name not in used}
+    checks = [check for check in model.checks if check.tensor.name not in gone]
+    return replace(model, report=model.report.then(Report(marked(TensorStatus.DROPPED, gone))), checks=checks)

@@ -1,0 +1,91 @@
+"""--text-only: a multimodal model's language model, as its own text class."""
+
+import re
+
+from msgspec.structs import replace
+
+from streamconv.architectures.base import HEAD
+from streamconv.compare.derived_keys import as_loaded
+from streamconv.core.config import TIED, TOKEN_IDS
+from streamconv.core.notes import Note
+from streamconv.core.tensors import Recipe
+from streamconv.errors import ReadOptionError
+from streamconv.hf import catalogue
+from streamconv.hf.config import DTYPE_KEYS, TEXT_CONFIG, HfConfig
+from streamconv.model.model import Model
+from streamconv.model.resolve_again import resolve_again, without_tensors
+from streamconv.transforms.context import TransformContext
+
+_LANGUAGE_MODEL = re.compile(r"(\w+\.)*?(language|text)_model\.")  # the module, as transformers 5 calls it in memory
+_HEADS = re.compile(r"(.+\.)?(?P<name>lm_head\.(weight|bias))")
+_GENERATES = ("ForConditionalGeneration", "ForCausalLM", "LMHeadModel")
+_LEAVE_IT = "Leave out --text-only."
+
+
+def text_only(model: Model, context: TransformContext) -> Model:
+    """The language model alone, under its text class's names and with that class's config."""
+    config, where = model.hf_config or HfConfig(), model.source.where
+    if model.is_mapped or (not config.submodels() and config.model_type in catalogue.index().roles["causal"]):
+        return model.with_notes([Note("class", f"{model.model_class} is a text model already.")])
+    if model.unchecked or not model.model_class:
+        cause = f"its language model cannot be told apart, since {model.unchecked or 'no config names its class'}"
+        raise ReadOptionError(where, cause, f"Give the multimodal model's folder as --config. Or: {_LEAVE_IT}")
+    if model.source.quantized:
+        raise model.source.quantized.refusal(where, "--text-only")
+    text = _text_config(model, config)
+    tensors = _text_tensors(model, text)
+    text |= {TIED: HEAD not in tensors or any(map(_HEADS.fullmatch, model.binding.ties))}
+    kept = without_tensors(model, tensors, "--text-only")
+    change = f"only the language model of {model.model_class}"
+    kept = replace(kept, changes=[*model.changes, change])
+    return resolve_again(kept, tensors, text, context.purpose, context.options.to)
+
+
+def _text_config(model: Model, config: HfConfig) -> HfConfig:
+    """The nested config, with its Auto class, and with what only the config around it states."""
+    text, where = as_loaded(config.without("auto_map")).text, model.source.where
+    if text is None:
+        raise ReadOptionError(where, f"is a {model.model_class}, whose config has no {TEXT_CONFIG}", _LEAVE_IT)
+    role = "seq2seq" if text.default("is_encoder_decoder") is True or text.get("is_encoder_decoder") else "causal"
+    text_class = catalogue.index().roles[role].get(text.model_type or "")
+    if text_class is None:
+        cause = f"transformers has no class that generates text with its language model ({text.model_type}) alone"
+        raise ReadOptionError(where, cause, f"{_LEAVE_IT} The whole model takes text without images too.")
+    if not str(model.model_class).endswith((*_GENERATES, "Model")):
+        raise ReadOptionError(where, f"is a {model.model_class}, and {text_class} would lose its head", _LEAVE_IT)
+    own = (config.text or HfConfig()).without("auto_map", "_name_or_path", *DTYPE_KEYS)
+    ids = {key: config[key] for key in TOKEN_IDS if config.get(key) is not None}
+    shared = {key: config[key] for key in (*DTYPE_KEYS, "transformers_version") if key in config}
+    identity = HfConfig(architectures=[text_class], model_type=text.model_type)
+    return identity | own | identity | ids | shared
+
+
+def _text_tensors(model: Model, text: HfConfig) -> dict[str, Recipe]:
+    """Those of the language model and its head. Stored names keep their endings, which the text class shares."""
+    binding, target = model.binding, catalogue.Binding(text.model_class, text, {})
+    in_memory = {name: binding.name_of(name) for name in model.tensors}
+    anchors = (
+        (name, found[0], own)
+        for name, loaded in in_memory.items()
+        if loaded and (found := _LANGUAGE_MODEL.match(loaded)) and (own := target.name_of(loaded[found.end() :]))
+    )
+    stored, module, own = next(anchors, ("", "", ""))
+    if not stored:
+        cause = f"is a {model.model_class}, which has no module that is a {text.model_class}"
+        raise ReadOptionError(model.source.where, cause, _LEAVE_IT)
+    old, new = _without_common_ending(stored, own)
+    tensors = {}
+    for name, loaded in in_memory.items():
+        if head := _HEADS.fullmatch(loaded or ""):
+            tensors[head["name"]] = model.tensors[name]
+        elif name.startswith(old) and (loaded in (None, name) or str(loaded).startswith(module)):
+            tensors[new + name.removeprefix(old)] = model.tensors[name]
+    return tensors
+
+
+def _without_common_ending(one: str, other: str) -> tuple[str, str]:
+    """The prefixes in which two names of one tensor differ."""
+    ours, theirs = one.split("."), other.split(".")
+    while ours and theirs and ours[-1] == theirs[-1]:
+        del ours[-1], theirs[-1]
+    return "".join(f"{step}." for step in ours), "".join(f"{step}." for step in theirs)
