@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -22,6 +24,7 @@ from streamconv.hf.catalogue.schema import (
     ModuleNode,
     RenameRule,
     Replacement,
+    SavingStep,
     Submodel,
     TieRule,
 )
@@ -254,6 +257,41 @@ def _replacements(transform: Any) -> tuple[Replacement, ...]:
 
 
 def _fusion(converter: Any) -> Fusion:
+    reverse = converter.reverse_transform()
+    steps = [_saving_steps(operation, reverse) for operation in reverse.operations]
+    saving = None if None in steps else tuple(itertools.chain(*steps))
+    return replace(_loading(converter), pieces=tuple(reverse.target_patterns), saving=saving)
+
+
+def _saving_steps(operation: Any, reverse: Any) -> list[SavingStep] | None:
+    """What one operation of a reversed converter does. None if it does more than move elements."""
+    count = len(reverse.target_patterns)
+    match operation:
+        case loading.Concatenate(dim=axis, num_shards_attribute=None):
+            return [SavingStep("join", axis)]
+        case loading.Chunk(dim=axis, num_shards_attribute=None):
+            return [SavingStep("split", axis, count=count)]
+        case loading.Chunk(dim=axis, num_shards_attribute=key):
+            return [SavingStep("split", axis, key=f"text_config.{key}")]
+        case loading.SplitModulelist(dim=0):
+            return [SavingStep("unstack")]
+        case loading.ErnieSplitAndDecoupleTextVisionExperts(stack_dim=0, concat_dim=axis):
+            return [SavingStep("join"), SavingStep("split", axis, count=count), SavingStep("unstack")]
+        case loading.Transpose(check_dims=True):  # it transposes only what lacks the shape in memory
+            return []
+        case loading.Transpose(dim0=axis, dim1=other):
+            return [SavingStep("transpose", axis, other)]
+        case loading.Interleave(dim=axis, inverse=True):
+            return [SavingStep("interleave", axis)]
+        case loading.PermuteForRope(subconfig_key=table, permute_layer_names=names, inverse=True):
+            key = ".".join(filter(None, (table, "num_attention_heads")))
+            sources = enumerate(reverse.source_patterns)
+            skips = tuple(place for place, source in sources if names and not any(name in source for name in names))
+            return [SavingStep("interleave", key=key, skips=skips)]
+    return None
+
+
+def _loading(converter: Any) -> Fusion:
     steps = list(converter.operations)
     targets = tuple(converter.target_patterns)
     stacks = any("*" in source for source in converter.source_patterns)

@@ -12,7 +12,6 @@ NoteKind = Literal[
     "config",
     "class",  # what the model's class makes of its tensors
     "names",
-    "fused",  # the tensors are written as transformers 5 fuses them in memory
     "dtype",
     "adapter",
     "tokenizer",

@@ -1,7 +1,7 @@
 """Slice, stack and reshape recipes and tensors. No data moves: only a recipe's pairs or a tensor's chunks change."""
 
 from collections.abc import Iterable, Mapping
-from itertools import product
+from itertools import accumulate, pairwise, product
 from math import prod
 from operator import mul
 
@@ -34,6 +34,31 @@ def stacked(members: list[Recipe]) -> Recipe:
     view = whole(members[0].shape)
     pieces = [(Pair(view.inside((index,)), view), each) for index, each in enumerate(members)]
     return _assembled(members[0], (len(members), *view.shape), pieces)
+
+
+def joined(pieces: list[Recipe], axis: int) -> Recipe:
+    """Return a recipe that concatenates these recipes along an axis."""
+    first, ends = pieces[0], list(accumulate(piece.shape[axis] for piece in pieces))
+    shape = (*first.shape[:axis], ends[-1], *first.shape[axis + 1 :])
+    places = (whole(shape).slice(axis, start, stop) for start, stop in pairwise([0, *ends]))
+    links = [(Pair(place, whole(piece.shape)), piece) for place, piece in zip(places, pieces, strict=True)]
+    return _assembled(first, shape, links)
+
+
+def with_axes_swapped(recipe: Recipe, one: int, other: int) -> Recipe:
+    """Return the recipe for `recipe.swapaxes(one, other)`."""
+    return viewed(recipe, _swapped(whole(recipe.shape), one, other))
+
+
+def interleaved(recipe: Recipe, axis: int, groups: int) -> Recipe:
+    """Return the recipe with the two halves of each of `groups` runs along an axis interleaved: aabb becomes abab."""
+    view, half = whole(recipe.shape), recipe.shape[axis] // groups // 2
+    halves = _swapped(view.unflatten(axis, groups, 2, half), axis + 1, axis + 2)
+    return _assembled(recipe, recipe.shape, [(Pair(view.unflatten(axis, groups, half, 2), halves), recipe)])
+
+
+def _swapped(view: View, one: int, other: int) -> View:
+    return view.permute(*({one: other, other: one}.get(axis, axis) for axis in range(len(view.axes))))
 
 
 def each_transposed(stack: Recipe) -> Recipe:

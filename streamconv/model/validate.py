@@ -21,16 +21,20 @@ from streamconv.hf.config_checks import ConfigFault, auto_class_conflicts, defau
 from streamconv.hf.custom_code import named_model_classes
 from streamconv.layout.matcher import Match
 from streamconv.layout.ties import stored_once
+from streamconv.memory import costs, guard
 from streamconv.model import quantization
 from streamconv.model.hints import for_mismatch, is_a_counter, is_peft_state, offer_of_unchecked, what_would_fit
 from streamconv.model.libraries import Library
 from streamconv.model.model import WAIVED, Model
 from streamconv.model.source import Source
 from streamconv.model.validate_exact import validate_exact
+from streamconv.support import limits
 
 _CUSTOM_CODE = "it has code of its own"
 _MOST_NOTED_FAULTS = 8
 _PEFT_PREFIX = "base_model.model."
+_UNFUSED = Note("names", "Its fused experts are written one by one, as save_pretrained writes them.")
+_STILL_FUSED = Note("names", "Its tensors stay as transformers 5 holds them in memory, which few other programs read.")
 
 
 class Validation(Struct, frozen=True):
@@ -41,6 +45,7 @@ class Validation(Struct, frozen=True):
     renamed: bool = False  # some names are not the source's own
     prefix: str = ""  # that the source's names have lost
     lacks_scales: bool = False  # its weights are quantized, and its config does not say so
+    saving: catalogue.Saving | None = None  # what is still to be done to tensors that are as its class holds them
 
     @property
     def can_be_waived(self) -> bool:
@@ -74,15 +79,31 @@ class Validation(Struct, frozen=True):
 def validate(
     source: Source, library: Library | None, found: Match | None = None, *, by_catalogue: bool = True
 ) -> Validation:
-    """The weights under their class's names. Without the catalogue no name changes, and nothing counts as a fault.
+    """The weights as `save_pretrained` writes them. Without the catalogue no name changes, and nothing is a fault.
 
-    With a `library`, they are a folder that its loader reads as it is. `found` is their match with a layout, if any.
+    With a `library`, they are a folder that its loader reads as it is, and only fused experts make its names change.
+    `found` is their match with a layout, if any.
     """
     result = _keeping_counters(source, library, found, by_catalogue=by_catalogue)
-    if not (source.may_be_unchecked and result.can_be_waived):
+    if source.may_be_unchecked and result.can_be_waived:
+        faults = result.model.report.problems()
+        if faults or (source.keeps_names and result.renamed):
+            result = _waived(source, library, faults)
+    return _as_saved(result)
+
+
+def _as_saved(result: Validation) -> Validation:
+    """The last step, since every check goes by whole stored tensors."""
+    model, source, saving = result.model, result.model.source, result.saving
+    if saving is None or model.report.problems():
         return result
-    faults = result.model.report.problems()
-    return _waived(source, library, faults) if faults or (source.keeps_names and result.renamed) else result
+    if source.keeps_names:
+        return replace(result, model=model.with_notes([_STILL_FUSED]))
+    count = saving.piece_count
+    limits.enforce(source.where, "the number of its experts' tensors", count, limits.SHARDED_TENSORS)
+    guard.require(source.where, costs.RECIPE * count, later=costs.TENSOR_AT_MOST * count)
+    model = replace(model, tensors=saving.written(model.tensors), ties=saving.ties(model.ties))
+    return replace(result, model=model.with_notes([_UNFUSED] if saving.has_experts else []), saving=None)
 
 
 def _waived(source: Source, library: Library | None, faults: list[str]) -> Validation:
@@ -91,17 +112,18 @@ def _waived(source: Source, library: Library | None, faults: list[str]) -> Valid
     fitted = _by_catalogue(source, config, library)
     names = {recipe.parts[0].name: name for name, recipe in fitted.model.tensors.items()}
     dropped = fitted.model.report.dropped
-    notes = [note for note in fitted.model.notes if note.kind in ("names", "fused")]
+    notes = [note for note in fitted.model.notes if note.kind == "names"]
+    saving = fitted.saving
     # A folder's prefix is its model's own if other tensors lie outside it, and two tensors cannot share a name.
     is_inside = all(name.startswith(fitted.prefix) for name in plain_names(source.tensors).values())
     if source.keeps_names or (library and not is_inside) or len(names) + len(dropped) < len(source.tensors):
-        names, dropped, notes = {name: name for name in source.tensors}, {}, []
+        names, dropped, notes, saving = {name: name for name in source.tensors}, {}, [], None
     if len(faults) > _MOST_NOTED_FAULTS:
         faults = [*faults[:_MOST_NOTED_FAULTS], f"{len(faults) - _MOST_NOTED_FAULTS:,} more faults"]
     notes += [Note("class", f"Allowed by --unchecked: {fault}") for fault in faults]
     result = _unchecked(source, names, config, WAIVED, notes)
     model = replace(result.model, report=result.model.report.then(Report(marked(TensorStatus.DROPPED, dropped))))
-    return replace(result, model=model).with_conflicts(list(_config_faults(model, library)))
+    return replace(result, model=model, saving=saving).with_conflicts(list(_config_faults(model, library)))
 
 
 def _keeping_counters(
@@ -269,7 +291,8 @@ def _under_names(source: Source, names: Mapping[str, str], config: HfConfig, lib
         checks=[],
         notes=_on_its_prefix(fit) + fit.notes,
     )
-    result = Validation(model, renamed=any(stored[old] != new for old, new in fit.names.items()), prefix=fit.prefix)
+    renamed = any(stored[old] != new for old, new in fit.names.items()) or bool(fit.saving and fit.saving.is_needed)
+    result = Validation(model, renamed=renamed, prefix=fit.prefix, saving=fit.saving)
     if packed := quantization.undeclared(source.tensors, source.quantized, config, source.checkpoint):
         fault = f"it has no {quantization.KEY}, but {packed} is {source.tensors[packed].dtype.name}"
         advice = "Without it the scales would be ignored. Give the config that was saved after quantizing."

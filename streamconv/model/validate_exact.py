@@ -6,9 +6,7 @@ from streamconv.architectures.base import HEAD, Architecture, Count
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.compact import Derived, without
 from streamconv.core.config import TIED, Basis, Config
-from streamconv.core.notes import Note, without_kind
 from streamconv.core.report import TensorStatus, marked
-from streamconv.core.tensors import Recipe
 from streamconv.hf.config import HfConfig
 from streamconv.layout import registry
 from streamconv.layout.config.read import ConfigInputs
@@ -16,44 +14,27 @@ from streamconv.layout.matcher import Match, match
 from streamconv.layout.read import Reading, read
 from streamconv.model.model import Model
 
-_UNFUSED = Note("names", "Its fused experts are written one by one, as both transformers 4 and 5 read them.")
-
 
 def validate_exact(
     model: Model, architecture: Architecture, found: Match | None, *, keep_buffers: bool, is_written: bool
 ) -> Model:
-    """The model checked exactly, if it is the very class that the table describes; and with its experts one by one.
+    """The model checked exactly, if it is the very class that the table describes.
 
-    `found` is a match of the same names that has been made already. A model that is not written keeps fused experts,
-    and is returned as it was if the table finds fault with it.
+    `found` is a match of the same names that has been made already. A model that is not written is returned as it
+    was if the table finds fault with it.
     """
     own, source, config = model.tensors, model.source, model.hf_config or HfConfig()
     tensors = Derived(own, lambda name: own[name].parts[0].tensor)
     layout = registry.hf_layout(architecture)
     if found is None or found.layout is not layout or not found.rules.keys() <= own.keys():
         found = match(layout, tensors)
-    is_whole = model.model_class in (None, architecture.model_class) and bool(found.found) and not found.prefix
-    if architecture.in_memory and not found.found:  # a base model's names lack the prefix
-        found = match(replace(layout, optional_prefix="model."), tensors)
-    fused = {name for name, (rule, _) in found.rules.items() if rule.stored.text in architecture.in_memory}
-    unfuses = is_written and not source.keeps_names and bool(fused)
-    if not is_whole and not unfuses:
+    if model.model_class not in (None, architecture.model_class) or not found.found or found.prefix:
         return model
     overrides = {key: config[key] for key in source.overrides if key in architecture.fields}
     statements = ConfigInputs([ConfigSource(source.class_origin, config)], [], overrides)
-    reading = read(source.where, found, tensors, {}, statements, only_to_check=not unfuses)
-    if is_whole:
-        exact = _checked(model, found, reading, keep_buffers=keep_buffers)
-        if is_written or not exact.report.problems():
-            model = exact
-    if (
-        unfuses
-        and not reading.report.conflicts
-        and all(reading.report.statuses[name][0] is TensorStatus.MAPPED for name in fused)
-    ):
-        notes = [*without_kind(model.notes, "fused"), _UNFUSED]
-        model = replace(model, tensors=_unfused(model.tensors, fused, found, reading), notes=notes)
-    return model
+    reading = read(source.where, found, tensors, {}, statements, only_to_check=True)
+    exact = _checked(model, found, reading, keep_buffers=keep_buffers)
+    return exact if is_written or not exact.report.problems() else model
 
 
 def _checked(model: Model, found: Match, reading: Reading, *, keep_buffers: bool) -> Model:
@@ -99,19 +80,3 @@ def _unlike_their_defaults(hf_config: HfConfig, architecture: Architecture, conf
     width = config.get(architecture.weights[architecture.embedding].terms[1][1]) or 0
     usual = {"n_inner": 4 * width, "head_dim": width // (config.get(architecture.head_count) or 1)}
     return {key: size for key, size in shown.items() if size != (hf_config.default(key) or usual.get(key))}
-
-
-def _unfused(tensors: dict[str, Recipe], fused: set[str], found: Match, reading: Reading) -> dict[str, Recipe]:
-    """The tensors, with the experts that each fused one holds in its place. transformers 4 would load random ones."""
-    counts = found.layout.architecture.counts_in(reading.config)
-    result = {}
-    for name, recipe in tensors.items():
-        if name not in fused:
-            result[name] = recipe
-            continue
-        placement = found.found[name]
-        for indices in placement.slots(counts):
-            for piece in placement.rule.pieces:
-                weight = reading.tensors[piece.name.format(indices)]
-                result[found.spelled(weight.name)] = replace(weight, name=found.spelled(weight.name))
-    return result

@@ -16,11 +16,13 @@ from streamconv.hf.catalogue.reader import (
     type_of_class,
     version,
 )
+from streamconv.hf.catalogue.saving import Saving
 
 __all__ = [
     "Binding",
     "ClassFit",
     "RowRange",
+    "Saving",
     "Slot",
     "bind",
     "default_of",

@@ -1,14 +1,14 @@
 """Validate a table of names and shapes against the class that a config names."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from streamconv.architectures.base import HEAD
-from streamconv.core.compact import is_identity, without
+from streamconv.core.compact import Derived, is_identity, without
 from streamconv.core.names import fold
 from streamconv.core.notes import Conflict, Note
 from streamconv.core.prefixes import find_prefix
@@ -16,12 +16,13 @@ from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.views import Shape
 from streamconv.hf.catalogue.class_specs import ClassSpec, class_spec, named_class
 from streamconv.hf.catalogue.fusions import loaded_shapes
-from streamconv.hf.catalogue.key_mapper import KeyMapper, KeyTarget, QuantizedKeyMapper
+from streamconv.hf.catalogue.key_mapper import EACH, KeyMapper, KeyTarget, QuantizedKeyMapper
 from streamconv.hf.catalogue.optional_tensors import OptionalTensors
 from streamconv.hf.catalogue.reader import index
+from streamconv.hf.catalogue.saving import Saving, plan_saving
 from streamconv.hf.catalogue.tree_check import Finding, TreeCheck
 
-_AS_IN_MEMORY = Note("fused", "Only transformers 5 reads this: the tensors are as it holds them in memory.")
+_AS_IN_MEMORY = Note("names", "Only transformers 5 reads this: the tensors are as it holds them in memory.")
 _MOST_LISTED = 4
 
 
@@ -32,6 +33,7 @@ class ClassFit(Struct, frozen=True, kw_only=True):
     prefix: str  # found in front of the class's names
     names: dict[str, str]  # each tensor to write: its given name -> the name to write it under
     ties: dict[str, str]  # in written names: a copy that is in `names` -> its original, which need not be
+    saving: Saving | None  # what `save_pretrained` does to the written names' tensors, if it does more than rename
     dropped: dict[str, str]  # given name -> why it is no weight
     missing: dict[str, str]  # name -> remark
     unexpected: dict[str, str]
@@ -50,6 +52,13 @@ class ClassFit(Struct, frozen=True, kw_only=True):
     @property
     def fault_count(self) -> int:
         return len(self.missing) + len(self.unexpected) + len(self.wrong_shape) + len(self.conflicts)
+
+
+class _Naming(Struct, frozen=True):
+    written: dict[str, str] = {}  # the names that change
+    saving: Saving | None = None
+    notes: list[Note] = []
+    conflicts: list[Conflict] = []
 
 
 class _ClassCheck:
@@ -138,7 +147,7 @@ class _ClassCheck:
         return missing
 
     def fit(self) -> ClassFit:
-        written, naming_notes, naming_conflicts = self._written_names()
+        written, saving, naming_notes, naming_conflicts = astuple(self._naming())
         names = {self._prefix + name: written.get(name, name) for name in self._shapes}
         names |= {name: name for name in self._outside}
         dropped = {} if self._library else dict.fromkeys(self._computed, "a buffer that the model computes")
@@ -152,6 +161,7 @@ class _ClassCheck:
             prefix=self._prefix,
             names=without(names, dropped),
             ties=self._ties(written),
+            saving=saving,
             dropped=dropped,
             missing={self._as_given(name): remark for name, remark in self._missing.items()},
             unexpected=self._unexpected,
@@ -159,7 +169,8 @@ class _ClassCheck:
             conflicts=[*conflicts, *naming_conflicts],
             keys=frozenset(key.rpartition(".")[2] for finding in findings for key in finding.keys),
             notes=[*self._notes(), *naming_notes],
-            is_exact=is_identity(written) and not (has_faults or is_loose or naming_notes),
+            is_exact=is_identity(written)
+            and not (has_faults or is_loose or naming_notes or (saving and not self._library)),
         )
 
     def _as_given(self, name: str) -> str:
@@ -184,34 +195,52 @@ class _ClassCheck:
 
         return [found for found in self._tree.findings if any(map(is_at_fault, found.witnesses))]
 
-    def _written_names(self) -> tuple[dict[str, str], list[Note], list[Conflict]]:
-        """The names that change, with notes and conflicts. Names on disk are preferred: both versions read them."""
-        if self._library or self._quantized:
-            return {}, [], []
+    def _naming(self) -> _Naming:
+        """Names on disk are preferred, since both versions read them. A folder's change only with fused experts."""
+        if self._quantized or (self._library and not any(rule.fusion for rule in self._spec.rules)):
+            return _Naming()
         sources = self._loaded.sources  # a buffer that each layer stores keeps its names
         targets = {
             name: key_target.targets[0]
             for name, key_target in self._targets.items()
             if key_target.rule is None and len(sources[key_target.targets[0]]) == 1
         }
-        saved = {name: self._mapper.saved(target) for name, target in targets.items()}
-        on_disk = {name: new for name, new in saved.items() if new is not None}
-        if len(on_disk) == len(saved) and not self._misread(on_disk, targets):
-            return on_disk, [], []
-        if not self._in_memory:
-            return {}, [], []
-        misread = self._misread(targets, targets)
+        if self._library:  # its names may lack the base model's prefix, and go on lacking it
+            saving = self._saving(targets, {}, self._mapper.renamed)
+            return _Naming(saving=saving if saving and saving.has_experts else None)
+        on_disk = {name: new for name, target in targets.items() if (new := self._mapper.saved(target))}
+        if len(on_disk) == len(targets) and not self._misread(on_disk, targets):
+            return _Naming(on_disk)
+        written = targets if self._in_memory else {}
+        saving = self._saving(targets, written, str if self._in_memory else self._mapper.renamed)
+        misread = self._misread(written, targets)
+        if saving:
+            saving.is_needed = bool(misread)
+            # transformers 4 holds Qwen3-VL's stacks transposed.
+            is_for_both = not any(group.fusion.harmless for group in saving.groups.values())
+            return _Naming(written, saving, [] if is_for_both else [_AS_IN_MEMORY])
         if misread:
-            return (
-                targets,
-                [],
-                [
-                    Conflict(
-                        "config", f"transformers would rearrange {_listed(misread)} on loading; use save_pretrained"
-                    )
-                ],
-            )
-        return targets, [_AS_IN_MEMORY], []
+            text = f"transformers would rearrange {_listed(misread)} on loading; use save_pretrained"
+            return _Naming(written, conflicts=[Conflict("config", text)])
+        return _Naming(written, notes=[_AS_IN_MEMORY] if self._in_memory else [])
+
+    def _saving(self, targets: dict[str, str], written: dict[str, str], loaded: Callable[[str], str]) -> Saving | None:
+        """How to save these tensors, unless loading would not undo it. `loaded` gives a written name's in memory."""
+        given = {written.get(name, name): name for name in targets}
+        shapes = {new: self._shapes[name] for new, name in given.items()}
+        # A tied copy will take its original's name, if only the copy is there.
+        shapes = {original: shapes[copy] for copy, original in self._ties(written).items() if copy in shapes} | shapes
+        saving = plan_saving(self._spec, self._mapper, Derived(shapes, loaded), shapes)
+        if saving is None:
+            return None
+        if self._misread({name: saving.names[new] for new, name in given.items() if new in saving.names}, targets):
+            return None
+        for first, group in saving.groups.items():
+            for stored in group.stored:
+                found = self._mapper.map_key(stored.replace(EACH, "0"))
+                if not (found and found.rule) or (first in given and found.targets[0] != targets[given[first]]):
+                    return None
+        return saving
 
     def _misread(self, written: dict[str, str], targets: dict[str, str]) -> list[str]:
         """The tensors that would not load, unchanged, into their places if they were written under these names."""

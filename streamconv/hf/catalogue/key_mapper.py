@@ -7,10 +7,11 @@ from msgspec import Struct
 
 from streamconv.hf.catalogue.class_specs import ClassSpec
 from streamconv.hf.catalogue.reader import index
-from streamconv.hf.catalogue.schema import RenameRule, Replacement
+from streamconv.hf.catalogue.schema import Fusion, RenameRule, Replacement
 
 _EXPERT = re.compile(r"(?<=experts\.)(0|[1-9][0-9]{0,8})(?=\.)")
 _NUMBER = re.compile(r"(?<=[._])[0-9]{1,9}(?=\.)")
+EACH = "987654321"  # stands for any member's number, in a name that rules may yet rename
 _LONGEST_NAME = 400  # some patterns take quadratic time
 
 
@@ -102,8 +103,18 @@ class KeyMapper:
 
     def saved(self, name: str) -> str | None:
         """The name on disk of a tensor in memory. None if saving does more than rename it."""
-        if any(_apply(rule.saving, rule.scopes, name) for rule in self._fusions):
-            return None
+        return None if self.saved_pieces(name) else self._as_saved(name)
+
+    def saved_pieces(self, name: str) -> tuple[Fusion, int, tuple[str, ...]] | None:
+        """The fusion that makes a tensor in memory, its place among the targets, and the names of the stored pieces."""
+        for rule in reversed(self._fusions):
+            if rule.fusion and (applied := _apply(rule.saving, rule.scopes, name)):
+                before, _, after = applied.name.rpartition(rule.fusion.pieces[0])
+                pieces = (before + piece.replace("*", EACH) + after for piece in rule.fusion.pieces)
+                return rule.fusion, applied.source, tuple(map(self._as_saved, pieces))
+        return None
+
+    def _as_saved(self, name: str) -> str:
         for rule in reversed(self._all):
             applied = _apply(rule.saving, rule.scopes, name) if rule.fusion is None else None
             if applied:

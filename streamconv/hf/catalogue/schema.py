@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -64,6 +64,20 @@ class Replacement(Struct, frozen=True, array_like=True):
     text: str
 
 
+class SavingStep(Struct, frozen=True, omit_defaults=True):
+    """One thing that `save_pretrained` does to the tensors that a fusion has made.
+
+    `split` cuts one tensor into `count`. `interleave` turns aabb into abab, in each of `count` runs along the axis.
+    """
+
+    op: Literal["join", "split", "unstack", "transpose", "interleave"]
+    axis: int = 0
+    other_axis: int = 0  # of a transpose
+    count: int = 1
+    key: str = ""  # of the config, that gives the count instead
+    skips: tuple[int, ...] = ()  # the places of the tensors that are not interleaved
+
+
 class Fusion(Struct, frozen=True, omit_defaults=True):
     """How transformers computes tensors from stored ones when it loads them, as when it stacks experts."""
 
@@ -72,6 +86,8 @@ class Fusion(Struct, frozen=True, omit_defaults=True):
     stacks: bool = False  # one stored tensor for each expert
     axis: int | None = None
     harmless: bool = False  # it leaves alone a tensor that is already as it is in memory
+    pieces: tuple[str, ...] = ()  # each kind of stored tensor, with `*` for a member's number
+    saving: tuple[SavingStep, ...] | None = None  # that make those from `targets`. None if only code can
 
 
 class RenameRule(Struct, frozen=True, omit_defaults=True):

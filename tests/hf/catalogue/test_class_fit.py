@@ -175,7 +175,7 @@ def test_every_expert_is_needed(library):
     assert list(fit(MIXTRAL, mixtral() | {gone: (MLP, 8)}, library).wrong_shape) == [gone]
 
 
-def test_experts_that_are_fused_keep_their_names_with_a_note():
+def test_experts_that_are_fused_keep_their_names_until_they_are_saved():
     fused = {
         "gate.weight": (4, WIDTH),
         "experts.gate_up_proj": (4, 2 * MLP, WIDTH),
@@ -185,7 +185,7 @@ def test_experts_that_are_fused_keep_their_names_with_a_note():
     found = fit(MIXTRAL, shapes)
     assert not faults(found)
     assert found.names == {name: name for name in shapes}
-    assert "Only transformers 5" in found.notes[0]
+    assert found.saving.piece_count == 3 * 4 * sum(name.endswith("down_proj") for name in shapes)
 
 
 def test_a_nested_model_type_chooses_the_inner_model():
