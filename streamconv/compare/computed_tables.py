@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from streamconv.compare.derived_keys import as_loaded, value_of
 from streamconv.core.dtypes import BF16, F16, F32, F64
 from streamconv.core.ops.elementwise import Constants, Sinusoids
 from streamconv.core.tensors import Computed, Recipe, copy_of
 from streamconv.hf.config import HfConfig
+from streamconv.hf.derived_keys import as_loaded, value_of
 from streamconv.hf.quirks import SINUSOIDAL
 
 _ROUNDING = {F64: 2.0**-25, F32: 2.0**-25, F16: 2.0**-12, BF16: 2.0**-9}  # at most, of a number from -1 to 1

@@ -13,7 +13,6 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from streamconv.architectures.key_words import classify_key, may_compute
-from streamconv.compare.derived_keys import as_loaded, deciding_key, is_unread, value_of
 from streamconv.compare.sides import Side, fits_its_class, stated_config
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, TOKEN_IDS
@@ -33,6 +32,7 @@ from streamconv.hf.config_diff import (
     in_one_spelling,
     reads_the_context,
 )
+from streamconv.hf.derived_keys import as_loaded, deciding_key, is_unread, value_of
 from streamconv.hf.quirks import Quirk
 from streamconv.layout.config.overrides import overridden
 from streamconv.layout.config.read import ConfigInputs

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 from streamconv.core.views import Shape
 from streamconv.hf import catalogue
 from streamconv.hf.config import HfConfig
+from streamconv.hf.layer_keys import LAYER_COUNTS, NEVER_BY_LAYER
 from streamconv.hf.quirks import Quirk
 
 _HEADS, _KV_HEADS = "num_attention_heads", "num_key_value_heads"
 _HEAD_COUNTS = (_HEADS, "n_head", "n_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads")
-_LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 _BY_LAYER = ("layer_types", "mlp_layer_types")  # transformers loads no config in which these have another length
-_NEVER_BY_LAYER = re.compile(r"^architectures$|token")
 _OF_ANOTHER_TOWER = re.compile("vision|visual|audio")
 
 
@@ -41,13 +40,13 @@ def layer_list_conflicts(config: HfConfig, original: HfConfig, *, is_checked: bo
     """Lists that lack an entry for each layer: any that had one before --set, and transformers' own if `is_checked`."""
     originals = dict(original.walk())
     for path, table in config.walk():
-        count_key = next((key for key in _LAYER_COUNTS if type(table.get(key)) is int), None)
+        count_key = next((key for key in LAYER_COUNTS if type(table.get(key)) is int), None)
         if count_key is None:
             continue
         before = originals.get(path, HfConfig())
         for key, value in table.items():
             is_a_list = isinstance(value, list) or (isinstance(value, str) and key.endswith("pattern"))
-            if not is_a_list or len(value) == table[count_key] or _NEVER_BY_LAYER.search(key):
+            if not is_a_list or len(value) == table[count_key] or NEVER_BY_LAYER.search(key):
                 continue
             is_outdated = value == before.get(key) and len(value) == before.get(count_key)
             if is_outdated or (key in _BY_LAYER and is_checked and Quirk.REPEATS_LAYERS not in table.quirks):

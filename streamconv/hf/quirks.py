@@ -7,6 +7,8 @@ from enum import Enum, auto
 SCALES_DECODER = "scale_decoder_outputs"
 # A buffer of BART and its relatives. It starts at zero, and resizing the vocabulary pads it with zeros.
 LOGITS_BIAS = "final_logits_bias"
+# The start of the names in a multimodal class's language model, as transformers 5 has them in memory.
+LANGUAGE_MODEL = re.compile(r"(\w+\.)*?(language|text)_model\.")
 
 
 class Quirk(Enum):
@@ -23,6 +25,9 @@ class Quirk(Enum):
     ALWAYS_SAYS_TIED = auto()  # transformers 5 saves tie_word_embeddings as true, whatever the weights are
     REPEATS_LAYERS = auto()  # its config counts each pass through a layer
     SHARES_KEYS_AND_VALUES = auto()  # its last `num_kv_shared_layers` layers take those of earlier layers
+    NUMBERS_ITS_LAYERS = auto()  # a layer's code reads the layer's number, or its place among the others
+    COUNTS_ITS_LAYERS = auto()  # a layer's code reads how many layers there are
+    ENDS_WITH_FULL_ATTENTION = auto()  # whatever the last of its `layer_types` is
 
 
 _MODEL_TYPES = {
@@ -40,6 +45,9 @@ _MODEL_TYPES = {
     Quirk.ALWAYS_SAYS_TIED: "mt5 umt5",
     Quirk.REPEATS_LAYERS: "dory",
     Quirk.SHARES_KEYS_AND_VALUES: "gemma3n gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text",
+    Quirk.NUMBERS_ITS_LAYERS: "beam deberta-v2 diffllama zamba zamba2 zaya",
+    Quirk.COUNTS_ITS_LAYERS: "esmc minicpm3 minimax",
+    Quirk.ENDS_WITH_FULL_ATTENTION: "diffusion_gemma_text gemma4_text gemma4_unified_text",
 }
 
 

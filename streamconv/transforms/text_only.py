@@ -5,18 +5,18 @@ import re
 from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
-from streamconv.compare.derived_keys import as_loaded
 from streamconv.core.config import TIED, TOKEN_IDS
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Recipe
 from streamconv.errors import ReadOptionError
 from streamconv.hf import catalogue
 from streamconv.hf.config import DTYPE_KEYS, TEXT_CONFIG, HfConfig
+from streamconv.hf.derived_keys import as_loaded
+from streamconv.hf.quirks import LANGUAGE_MODEL
 from streamconv.model.model import Model
 from streamconv.model.resolve_again import resolve_again, without_tensors
 from streamconv.transforms.context import TransformContext
 
-_LANGUAGE_MODEL = re.compile(r"(\w+\.)*?(language|text)_model\.")  # the module, as transformers 5 calls it in memory
 _HEADS = re.compile(r"(.+\.)?(?P<name>lm_head\.(weight|bias))")
 _GENERATES = ("ForConditionalGeneration", "ForCausalLM", "LMHeadModel")
 _LEAVE_IT = "Leave out --text-only."
@@ -67,7 +67,7 @@ def _text_tensors(model: Model, text: HfConfig) -> dict[str, Recipe]:
     anchors = (
         (name, found[0], own)
         for name, loaded in in_memory.items()
-        if loaded and (found := _LANGUAGE_MODEL.match(loaded)) and (own := target.name_of(loaded[found.end() :]))
+        if loaded and (found := LANGUAGE_MODEL.match(loaded)) and (own := target.name_of(loaded[found.end() :]))
     )
     stored, module, own = next(anchors, ("", "", ""))
     if not stored:

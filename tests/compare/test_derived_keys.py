@@ -10,9 +10,9 @@ import transformers
 from msgspec import UNSET
 
 import streamconv
-from streamconv.compare.derived_keys import DERIVATIONS, OWN_ROPE, as_loaded, value_of
 from streamconv.hf.config import HfConfig
 from streamconv.hf.config_diff import flattened, in_one_spelling
+from streamconv.hf.derived_keys import DERIVATIONS, OWN_ROPE, as_loaded, value_of
 from tests.support import classes
 from tests.support.diffs import assert_same, edited, mattering, resaved, saved
 from tests.support.plain import document, write

@@ -1,0 +1,141 @@
+"""--layers: keep some of a model's layers, in a given order, and number them from 0."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from streamconv.core.config import Basis, Value
+from streamconv.core.file_names import Role, names_of
+from streamconv.core.notes import Note
+from streamconv.core.tensors import Recipe
+from streamconv.errors import ConfigError, ReadOptionError
+from streamconv.hf.config import TEXT_CONFIG, HfConfig
+from streamconv.hf.layer_keys import CutConfig, LayerRoleError, keeping_layers, layer_count
+from streamconv.hf.quirks import LANGUAGE_MODEL
+from streamconv.model.model import Model
+from streamconv.model.quantization import KEY
+from streamconv.model.resolve_again import resolve_again, without_tensors
+from streamconv.support.text import counted, listed
+from streamconv.transforms.context import TransformContext
+
+_IN_A_STACK = re.compile(r"(?P<stack>(?:[^.]+\.)+?)(?P<layer>[0-9]{1,9})(?P<rest>\..+)")
+
+
+def keep_layers(model: Model, context: TransformContext) -> Model:
+    """The model with the layers that --layers lists, and with a config under which each computes what it did."""
+    kept, where = context.options.for_transforms["layers"], model.source.where
+    config = _config_of(model, context)
+    count = layer_count(config.text or config)
+    if count is None or config.get("is_encoder_decoder"):
+        cause = f"is a {model.model_class}, which has no single stack of layers to choose from"
+        raise ReadOptionError(where, cause, "Leave out --layers.")
+    if max(kept) >= count:
+        raise ReadOptionError(where, f"has no layer {max(kept)}", f"Give --layers numbers from 0 to {count - 1}.")
+    if list(kept) == list(range(count)):
+        return model
+    stack = _stack_of(model, count, in_a_part=config.text is not None or bool(config.submodels()))
+    _require_no_layer_in_quantization(model, config, kept)
+    _require_room_for_images(model, config, kept)
+    tensors = _renumbered(model.tensors, stack, count, kept)
+    try:
+        changes, overruled = _cut_config(config, count, kept, context.options.ignore_key)
+    except LayerRoleError as error:
+        raise ConfigError(where, f"cannot keep those layers: {error}", error.advice) from None
+
+    notes = [
+        Note(
+            "config",
+            f"{key} cannot describe the kept layers. transformers goes by {other}, but other programs may not.",
+        )
+        for key, other in overruled.items()
+    ]
+    if repeated := sorted({str(layer) for layer in kept if kept.count(layer) > 1}):
+        notes.append(Note("output", f"Written more than once, as --layers asks: layer {listed(repeated)}"))
+    change = f"with {counted(len(kept), 'layer')} from the {count} of {stack.removesuffix('.')}"
+    model = replace(without_tensors(model, tensors, "--layers").with_notes(notes), changes=[*model.changes, change])
+    if not (model.is_mapped and model.architecture):
+        return resolve_again(model, tensors, config | changes, context.purpose, context.options.to)
+    cut = model.with_config({key: Value(value, "--layers", Basis.SET) for key, value in changes.items()})
+    return replace(cut, tensors=tensors, config=model.architecture.complete(cut.config)[0])
+
+
+def _config_of(model: Model, context: TransformContext) -> HfConfig:
+    """Its transformers config, if we know how its class reads that."""
+    config = model.class_config
+    if config is None:
+        cause = "no config names its class, so its layers' roles are not known"
+        raise ReadOptionError(model.source.where, cause, "Give --config, or choose tensors with --keep.")
+    if model.unchecked and not context.options.unchecked:
+        cause = f"its layers may compute with their numbers, and that cannot be checked, since {model.unchecked}"
+        advice = "If they do not, give --unchecked."
+        raise ReadOptionError(model.source.where, cause, advice, arguments=["--unchecked"])
+    return config
+
+
+def _cut_config(config: HfConfig, count: int, kept: Sequence[int], ignored: Sequence[str]) -> CutConfig:
+    """Some multimodal configs state their language model's keys at the top too."""
+    if config.text is None:
+        return keeping_layers(config, count, kept, ignored)
+    inner = keeping_layers(config.text, count, kept, ignored)
+    repeated = {
+        key: value for key, value in inner.changes.items() if key in config and config[key] == config.text.get(key)
+    }
+    return inner._replace(changes=repeated | {TEXT_CONFIG: config.text | inner.changes})
+
+
+def _stack_of(model: Model, count: int, *, in_a_part: bool) -> str:
+    """What comes before a layer's number in the names of the stack that has `count` layers."""
+    layers: dict[str, set[int]] = {}
+    examples = {}
+    for found in filter(None, map(_IN_A_STACK.fullmatch, model.tensors)):
+        layers.setdefault(found["stack"], set()).add(int(found["layer"]))
+        if found["layer"] == "0" and found["stack"] not in examples and (loaded := model.binding.name_of(found[0])):
+            examples[found["stack"]] = loaded
+    stacks = [stack for stack, numbers in layers.items() if numbers >= set(range(count))]
+    if in_a_part and len(stacks) > 1:
+        stacks = [stack for stack in stacks if LANGUAGE_MODEL.match(examples.get(stack, stack))]
+    if len(stacks) > 1:
+        stacks = [stack for stack in stacks if len(layers[stack]) == count and stack in examples]
+    if len(stacks) != 1:
+        cause = f"has {'several stacks' if stacks else 'no stack'} of the {count} layers that its config gives"
+        raise ReadOptionError(model.source.where, cause, "Leave out --layers.")
+    return stacks[0]
+
+
+def _renumbered(tensors: dict[str, Recipe], stack: str, count: int, kept: Sequence[int]) -> dict[str, Recipe]:
+    """The tensors, with the kept layers in the stack's place. Layers for multi-token prediction follow them."""
+    before: dict[str, Recipe] = {}
+    layers: dict[int, dict[str, Recipe]] = {}
+    after: dict[str, Recipe] = {}
+    for name, recipe in tensors.items():
+        if name.startswith(stack) and (found := _IN_A_STACK.fullmatch(name)) and found["stack"] == stack:
+            layers.setdefault(int(found["layer"]), {})[found["rest"]] = recipe
+        else:
+            (after if layers else before)[name] = recipe
+    for new, old in enumerate([*kept, *sorted(layer for layer in layers if layer >= count)]):
+        before |= {f"{stack}{new}{rest}": recipe for rest, recipe in layers[old].items()}
+    return {name: replace(recipe, name=name) for name, recipe in (before | after).items()}
+
+
+def _require_no_layer_in_quantization(model: Model, config: HfConfig, kept: Sequence[int]) -> None:
+    """A quantizer's settings may name the modules that it left alone, which would then be other layers'."""
+    scheme, checkpoint = model.source.quantized, model.source.checkpoint
+    if scheme is None or list(kept) == list(range(len(kept))):
+        return
+    settings = json.dumps([each.get(KEY) for _, each in config.walk()])
+    if re.search(r"\.[(\[]?[0-9]+[^0-9,e}]", settings) or any(map(checkpoint.config_file, names_of(Role.QUANTIZER))):
+        cause = f"is quantized ({scheme.name}), with settings that may name layers by their numbers"
+        raise ReadOptionError(
+            model.source.where, cause, "Give --dtype to dequantize it first, or keep the first layers."
+        )
+
+
+def _require_room_for_images(model: Model, config: HfConfig, kept: Sequence[int]) -> None:
+    """With DeepStack, as in Qwen3-VL, each of the first layers gets the features of another level of an image."""
+    lists = (value for _, each in config.walk() for key, value in each.items() if key.startswith("deepstack"))
+    depth = max((len(value) for value in lists if isinstance(value, list)), default=0)
+    if list(kept[:depth]) != list(range(depth)) or not set(kept[depth:]).isdisjoint(range(depth)):
+        cause = f"adds an image's features to its first {depth} layers, each by its number"
+        raise ReadOptionError(model.source.where, cause, f"Begin --layers with 0-{depth - 1}.")
