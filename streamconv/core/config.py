@@ -102,7 +102,10 @@ class Config(Struct, frozen=True):
         hints = [f"{key}: {self.hints[key]}" for key in missing if key in self.hints]
         cause = f"no config gives {', '.join(map(self.label, missing))}, which the shapes cannot reveal"
         arguments = set_arguments(dict.fromkeys(missing, PLACEHOLDER))
-        advice = f"Give what the trainer's code used, in --config FILE or as {shlex.join(arguments)}"
+        advice = (
+            "For a fine-tune, give --config its base's folder or URL. Otherwise give what the trainer's code used, in "
+            f"--config FILE or as {shlex.join(arguments)}"
+        )
         error = MissingValuesError(self.where, cause + (":" if hints else ""), advice, hints, arguments)
         error.config = self
         raise error

@@ -139,7 +139,10 @@ _WHOSE = r"(?:[-_.](?:states?|dict|checkpoint|ckpt|world|size|(?:dp|tp|pp|mp)?ra
 _TABLE = (
     _Row(Role.CONFIG, f"{CONFIG} scheduler_config.json router_config.json"),
     _Row(Role.GENERATION, GENERATION_CONFIG),
-    _Row(Role.PROCESSOR, "preprocessor_config.json processor_config.json video_preprocessor_config.json"),
+    _Row(
+        Role.PROCESSOR,
+        "preprocessor_config.json processor_config.json video_preprocessor_config.json audio_tokenizer_config.json",
+    ),
     _Row(Role.QUANTIZER, "hf_quant_config.json quantize_config.json quant_config.json"),
     _Row(Role.RECIPE, pattern=r"recipe\.yaml"),
     _Row(Role.PIPELINE, PIPELINE),

@@ -1,29 +1,35 @@
-"""The configs that go with a checkpoint, in its folder or pickled inside it, and which of them names the class."""
+"""The configs that go with a checkpoint, and which of them names the class.
+
+They are given by --config, pickled in the checkpoint, or in a folder: its own, and then the one that --config names.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from streamconv.architectures.key_words import may_compute
 from streamconv.core.checkpoint import PICKLED_CLASS, Checkpoint, ConfigSource
 from streamconv.core.file_names import ADAPTER, CONFIG, MANIFEST, Role, library_weights, names_of
-from streamconv.core.files import File
+from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.errors import ConfigError
 from streamconv.hf import catalogue
 from streamconv.hf.config import HfConfig
+from streamconv.hf.config_diff import differing, with_one_rope
 from streamconv.layout import registry
 from streamconv.layout.matcher import resembling
 from streamconv.layout.schema import Layout
 from streamconv.model.manifest import Manifest, parse_manifest
 from streamconv.model.meta_releases import with_release_values
+from streamconv.model.quantization import is_packed, without_quantization
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
-from streamconv.storage.local import LocalFile
+from streamconv.storage.locations import config_place
+from streamconv.support.text import listed
 
 _DEEPEST = 4
 _BASE_KEY = re.compile(r"(^|_)model(_(name|id|path|name_or_path))?$")
@@ -96,9 +102,11 @@ class ConfigFiles(Struct, frozen=True, kw_only=True):
     """Every config that speaks of one checkpoint: given by the user, saved in it, or in its folder."""
 
     checkpoint: Checkpoint
-    given: ConfigSource | None  # --config
+    given: ConfigSource | None  # --config, if it is a file
     saved: list[ConfigSource]  # in the checkpoint
-    json: ConfigSource | None  # config.json beside it, unless --config replaces that
+    json: ConfigSource | None  # config.json beside it or in `folder`, unless a given file replaces that
+    folder: Place | None  # which has the files that the source lacks: that of --config, or of a given config.json
+    folders_config: HfConfig | None  # the config.json in it, if --config names the folder and so its tokenizer too
     manifest: Manifest | None
     class_config: ConfigSource | None  # the one that names a Hugging Face class, and so can be a config.json
     model_type: str | None  # by any config, since names alone cannot tell Llama from the models that share them
@@ -113,9 +121,13 @@ class ConfigFiles(Struct, frozen=True, kw_only=True):
         for name in dict.fromkeys((layout.config_file, CONFIG, *_TRAINERS_FILES)):
             if name == CONFIG and self.json:
                 return [*self.saved, self.json, *recorded], []
-            if name != CONFIG and (file := beside(self.checkpoint, name)):
+            if name != CONFIG and (file := self.find(name)):
                 return [*self.saved, with_release_values(_read(file)), *recorded], [file]
         return [*self.saved, *recorded], []
+
+    def find(self, name: str) -> File | None:
+        """This file beside the checkpoint, or else in the folder of --config."""
+        return beside(self.checkpoint, name) or (self.folder.find(name) if self.folder else None)
 
 
 def beside(checkpoint: Checkpoint, *names: str) -> File | None:
@@ -130,40 +142,70 @@ def beside(checkpoint: Checkpoint, *names: str) -> File | None:
 
 def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
     """Read the configs of a checkpoint, and choose the one that names its class."""
-    given, json, manifest, files = None, None, None, list[File]()
-    if options.config is not None:
-        files.append(LocalFile(options.config))
-        given = replace(_read(files[-1]), beside=False)
+    place = None if options.config is None else config_place(options.config)
+    folder = place if place and place.is_folder() else None
+    given, beside_it, manifest, files = None, None, None, list[File]()
+    if place and not folder:
+        files.append(place.open())
+        given = replace(_read_for(checkpoint, files[-1]), beside=False)
     elif options.config_values is not None:
         given = ConfigSource("the given config", options.config_values)
     elif (file := beside(checkpoint, CONFIG)) and not _has_anothers_json(checkpoint, options):
         files.append(file)
-        json = _read(file)
+        beside_it = _read(file)
     if file := _manifest_file(checkpoint):
         files.append(file)
         manifest = parse_manifest(_read(file))
         if not given and isinstance(manifest.layout, Layout):
             require_unchanged_copy(checkpoint, manifest.layout)
 
-    saved = with_model_types(checkpoint.configs)
-    is_json = options.config is None or options.config.lower().endswith(".json")  # YAML is never carried over
-    written = next((source for source in (given, json) if source and is_json and _names_a_class(source.values)), None)
-    class_config, notes = _class_config(checkpoint, written, saved, options)
-    if class_config is not written and written is json:
-        json = None
-    others = [given or json or _trainers_file(checkpoint), *saved]
+    saved, offered = with_model_types(checkpoint.configs), None
+    own = _transformers_configs(saved)
+    if folder and (file := _json_of(folder)):
+        files.append(file)
+        offered = _read_for(checkpoint, file)
+        if not (len(own) == 1 or (beside_it and _names_a_class(beside_it.values))):
+            beside_it = offered
+    is_json = not (given and place) or place.name.lower().endswith(".json")  # YAML is never carried over
+    written = next((each for each in (given, beside_it) if each and is_json and _names_a_class(each.values)), None)
+    class_config, notes = _class_config(checkpoint, written, own, options)
+    if class_config is not written and written is beside_it:
+        beside_it = None
+    if offered and class_config and class_config is not offered:
+        notes += _in_place_of(checkpoint, offered, class_config)
+    others = [given or beside_it or _trainers_file(checkpoint), *saved]
     recorded = manifest.config if manifest else None
+    is_a_models_json = place and given and class_config is given and place.name == CONFIG
     return ConfigFiles(
         checkpoint=checkpoint,
         given=given,
         saved=saved,
-        json=json,
+        json=beside_it,
+        folder=place.parent if place and is_a_models_json else folder,
+        folders_config=HfConfig(offered.values if offered else {}) if folder else None,
         manifest=manifest,
         class_config=class_config,
         model_type=_model_type([class_config, *(s for s in saved if own_class(s.values)), *others, recorded]),
         files=files,
         notes=notes,
     )
+
+
+def _json_of(folder: Place) -> File | None:
+    """The config.json of the folder that --config names. Only one that has a trainer's config may lack it."""
+    file = folder.find(CONFIG)
+    if not (file or any(map(folder.has, {*_TRAINERS_FILES, *(each.config_file for each in registry.builtins())}))):
+        advice = "Give --config a model's folder, or the config's file. For a tokenizer alone, give --tokenizer."
+        raise ConfigError(folder, f"has no {CONFIG}", advice)
+    return file
+
+
+def _read_for(checkpoint: Checkpoint, file: File) -> ConfigSource:
+    """A config that was not saved with these weights. It may be that of a quantized base, though they are not."""
+    source = _read(file)
+    if any(is_packed(tensor) or "quant_state" in name for name, tensor in checkpoint.tensors.items()):
+        return source
+    return replace(source, values=without_quantization(source.values))
 
 
 def _has_anothers_json(checkpoint: Checkpoint, options: Options) -> bool:
@@ -208,21 +250,26 @@ def _model_type(sources: list[ConfigSource | None]) -> str | None:
     return None
 
 
-def _class_config(
-    checkpoint: Checkpoint, written: ConfigSource | None, saved: list[ConfigSource], options: Options
-) -> tuple[ConfigSource | None, list[Note]]:
-    """Of the file that names a class and the configs that were saved with the weights, the one to go by."""
+def _transformers_configs(saved: list[ConfigSource]) -> list[ConfigSource]:
+    """The different configs of transformers' classes among those that were saved with the weights."""
     own: list[ConfigSource] = []
     for source in saved:
         is_new = not any(source.values == other.values for other in own)
         if is_new and is_transformers_config(source.values) and not own_class(source.values):
             own.append(source)
+    return own
+
+
+def _class_config(
+    checkpoint: Checkpoint, written: ConfigSource | None, own: list[ConfigSource], options: Options
+) -> tuple[ConfigSource | None, list[Note]]:
+    """Of the file that names a class and the configs that were saved with the weights, the one to go by."""
     if not own:
         return written, []
     if written is None:
         if len(own) > 1:
             details = [f"{source.origin}: {source.values['model_type']}" for source in own]
-            advice = "Save the one that describes these weights as JSON, and give it as --config."
+            advice = "Give --config the folder of the model that these weights are, or its config as a JSON file."
             raise ConfigError(checkpoint.place, "holds several models' configs:", advice, details)
         return own[0], []
 
@@ -240,10 +287,36 @@ def _class_config(
     raise ConfigError(checkpoint.place, f"two configs disagree: {disagreement}", advice)
 
 
+def _in_place_of(checkpoint: Checkpoint, offered: ConfigSource, own: ConfigSource) -> list[Note]:
+    """A note, if the source's own config may give other outputs than that of --config's folder, which is not used.
+
+    A folder of another model type is refused, unless one model is a part of the other.
+    """
+    ours, theirs = HfConfig(own.values), HfConfig(offered.values)
+    to_take_it = f"To replace it, give --config {offered.origin}"
+    if ours.model_type and theirs.model_type and ours.model_types.isdisjoint(theirs.model_types):
+        cause = f"{offered.origin} describes a {theirs.model_type} model, but {own.origin} a {ours.model_type}"
+        advice = f"For a tokenizer alone, give --tokenizer. The source's own config comes first. {to_take_it}"
+        raise ConfigError(checkpoint.place, f"two configs disagree: {cause}", advice)
+
+    def matters(key: str, *values: Any) -> bool:
+        return UNSET not in values and _must_agree(key.rpartition(".")[2])
+
+    found = differing(with_one_rope(ours), with_one_rope(theirs), matters)
+    keys = [key for key, difference in found.items() if difference.matters]
+    return (
+        [Note("config", f"The source's own config is used. It differs in {listed(keys)}. {to_take_it}")] if keys else []
+    )
+
+
+def _must_agree(key: str) -> bool:
+    return may_compute(key) or "head" in key
+
+
 def _require_agreement(checkpoint: Checkpoint, file: ConfigSource, saved: ConfigSource, options: Options) -> None:
     for key in sorted(file.values.keys() & saved.values.keys() - options.set.keys()):
         ours, theirs = file.values[key], saved.values[key]
-        if ours != theirs and None not in (ours, theirs) and (may_compute(key) or "head" in key):
+        if ours != theirs and None not in (ours, theirs) and _must_agree(key):
             cause = f"two configs disagree: {key} = {theirs} ({saved.origin}), but {ours} ({file.origin})"
             raise ConfigError(checkpoint.place, cause, f"Choose with --set {key}=VALUE, or name one with --config.")
 

@@ -19,7 +19,11 @@ def require_all_ranks(model: Model, detect: Callable[[Source], Detected]) -> Non
     if not model.unchecked and (model.model_class or model.architecture):
         return
     if checkpoint.doubt or (checkpoint.may_lack_ranks and not _fills_its_layout(detect(source))):
-        way_out = "give --unchecked" if model.hf_config else "give its config.json as --config, or else --unchecked"
+        way_out = (
+            "give --unchecked"
+            if model.hf_config
+            else "give its base's folder or config.json as --config, or else --unchecked"
+        )
         advice = f"{ONE_SAVE} If they are all there, {way_out}."
         raise ReadOptionError(source.where, f"may lack some ranks' files: {checkpoint.doubt or _UNCOUNTED}", advice)
 

@@ -7,35 +7,28 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from streamconv.core.config import as_ids
-from streamconv.core.file_names import CONFIG, OF_A_TOKENIZER, Role, names_of, role_of
+from streamconv.core.file_names import CONFIG, GENERATION_CONFIG, OF_A_TOKENIZER, Role, names_of, role_of
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.core.pipeline_index import listed_folders
 from streamconv.errors import ConfigError
+from streamconv.hf.config import HfConfig
 from streamconv.hf.custom_code import code_files
 from streamconv.model.model import Model
+from streamconv.options import Options
 from streamconv.outputs.folder_entries import FolderEntry, LeftOutReason, Lister
 from streamconv.outputs.writer import WriteJob
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalPlace, is_same_place
 from streamconv.support.text import counted
+from streamconv.tokenizers.chat_templates import OWN_FILE, PROCESSORS_FILE
 from streamconv.tokenizers.contents import TOKENIZER_CONFIG, VOCABULARIES
 from streamconv.tokenizers.select import Tokenizer
 
 SETTINGS = names_of(Role.PROCESSOR, Role.QUANTIZER)
+_PROCESSORS = names_of(Role.PROCESSOR)
 _OF_A_LIBRARY = names_of(Role.CONFIG, Role.GENERATION, Role.PIPELINE, Role.SENTENCE, Role.ADAPTER, Role.PAPERS)
 _OF_A_PART = names_of(Role.CONFIG, Role.PROCESSOR, *OF_A_TOKENIZER)
-
-
-def _of_a_model(folder: Place, document: dict[str, Any]) -> dict[str, File]:
-    """Processor and quantizer settings, and the modules that an `auto_map` names, with those they import."""
-    settings = present(folder, SETTINGS)
-    return settings | _own_code(folder, document, settings | present(folder, [TOKENIZER_CONFIG]))
-
-
-def _of_a_library(folder: Place, document: dict[str, Any]) -> dict[str, File]:
-    """Those of a model, the licence and the card, and what a library keeps in the subfolders that it lists."""
-    return _of_a_model(folder, document) | present(folder, _OF_A_LIBRARY) | of_its_parts(folder)
 
 
 def of_its_parts(folder: Place) -> dict[str, File]:
@@ -43,32 +36,15 @@ def of_its_parts(folder: Place) -> dict[str, File]:
     return present(folder, (f"{path}/{name}" for path in listed_folders(folder) for name in _OF_A_PART))
 
 
-def configs_folder(job: WriteJob) -> Place | None:
-    """The folder of --config, if that is a Hugging Face model's config.json."""
-    configs, path = job.model.source.configs, job.options.config
-    names_the_class = path is not None and configs.class_config is not None and configs.class_config is configs.given
-    return LocalPlace(str(path)).parent if names_the_class and LocalPlace(str(path)).name == CONFIG else None
-
-
-def _of_the_given_config(job: WriteJob, own: Mapping[str, File]) -> dict[str, File]:
-    """What the folder of --config adds to the source's `own` files: its processor's configs, and its code."""
-    folder = configs_folder(job)
-    if folder is None:
-        return {}
-    has_a_processor = any(role_of(name) is Role.PROCESSOR and "/" not in name for name in own)
-    settings = {} if has_a_processor else present(folder, names_of(Role.PROCESSOR))
-    files = settings | _own_code(folder, job.model.hf_config or {}, settings)
-    return {name: file for name, file in files.items() if name not in own}
-
-
 def present(folder: Place, names: Iterable[str]) -> dict[str, File]:
     """Those of these files that the folder has, opened."""
     return {name: (folder / name).open() for name in names if folder.has(name)}
 
 
-def _own_code(folder: Place, document: dict[str, Any], settings: Mapping[str, File]) -> dict[str, File]:
-    maps = [document.get("auto_map"), *(read_document(file).get("auto_map") for file in settings.values())]
-    return {name: file for name, file in code_files(maps, folder).items() if file}
+def _own_code(document: dict[str, Any], settings: Iterable[File], *folders: Place) -> dict[str, File]:
+    """The modules that an `auto_map` names, with those they import, each from the first folder that has it."""
+    maps = [document.get("auto_map"), *(read_document(file).get("auto_map") for file in settings)]
+    return {name: file for name, file in code_files(maps, *folders).items() if file}
 
 
 class Carried(NamedTuple):
@@ -92,10 +68,14 @@ def carried_files(job: WriteJob, tokenizer: Tokenizer, replaced: set[str]) -> Ca
         files = {name: file for name, file in _by_name(model).items() if str(file) not in read}
         own = (name for name, file in files.items() if str(file) == str(folder / name))
         entries = [FolderEntry(name, folder / name, lister.reason_for(name)) for name in own]
-    files |= _of_the_given_config(job, files)
+    files |= {name: file for name, file in _supplied(model, files, tokenizer).items() if not job.options.ignores(name)}
 
     def reason_for(name: str) -> LeftOutReason | None:
         role, is_at_the_top = role_of(name), "/" not in name
+        if role is Role.PROCESSOR and is_text_only(job.options):
+            return LeftOutReason.NOT_FOR_TEXT
+        if name == PROCESSORS_FILE and is_text_only(job.options):  # the tokenizer has its template now
+            return LeftOutReason.REPLACED
         if name in replaced or any(name.startswith(each) for each in replaced if each.endswith("/")):
             return LeftOutReason.REPLACED
         if tokenizer.replaces_own and role in OF_A_TOKENIZER and (is_at_the_top or role is Role.CHAT_TEMPLATE):
@@ -109,25 +89,42 @@ def carried_files(job: WriteJob, tokenizer: Tokenizer, replaced: set[str]) -> Ca
     return Carried({name: file for name, file in files.items() if name not in left and not reason_for(name)}, entries)
 
 
+def is_text_only(options: Options) -> bool:
+    """Whether the result is only the language model of a multimodal one, and so has no processor."""
+    return bool(options.for_transforms.get("text_only"))
+
+
 def _by_name(model: Model) -> dict[str, File]:
+    """Processor and quantizer settings, and code. Of a library's folder also the licence, the card and the parts."""
     checkpoint = model.source.checkpoint
+    folder = checkpoint.folder if model.library else checkpoint.folder_with(CONFIG)
+    files = present(folder, SETTINGS)
+    code = _own_code(model.hf_config or {}, (files | present(folder, [TOKENIZER_CONFIG])).values(), folder)
     if model.library:
-        return _of_a_library(checkpoint.folder, model.hf_config or {})
-    files = _of_a_model(checkpoint.folder_with(CONFIG), model.hf_config or {})
+        return files | code | present(folder, _OF_A_LIBRARY) | of_its_parts(folder)
     if checkpoint.enclosed:  # settings in its folder may be another model's
-        files = {name: file for name, file in files.items() if name not in SETTINGS}
-        files |= {name: file for name, file in checkpoint.enclosed.items() if name in SETTINGS}
-    return files
+        files = {name: file for name, file in checkpoint.enclosed.items() if name in SETTINGS}
+    return code | files
 
 
-_TEMPLATE, _PROCESSORS_TEMPLATE = "chat_template.jinja", "chat_template.json"
+def _supplied(model: Model, own: Mapping[str, File], tokenizer: Tokenizer) -> dict[str, File]:
+    """What the folder of --config adds to the source's `own` files: a whole processor, and any code that is lacking."""
+    folder = model.source.configs.folder
+    if folder is None:
+        return {}
+    settings = {name: own[name] for name in _PROCESSORS if name in own} or present(folder, _PROCESSORS)
+    naming_code = [*settings.values(), *(file for name, file in tokenizer.inputs.items() if name == TOKENIZER_CONFIG)]
+    code = _own_code(model.hf_config or {}, naming_code, model.source.checkpoint.folder_with(CONFIG), folder)
+    return {name: file for name, file in (settings | code).items() if name not in own}
+
+
 _PROCESSOR = "processor_config.json"
 _PARTS = {
     "image_processor": "preprocessor_config.json",
     "feature_extractor": "preprocessor_config.json",
     "video_processor": "video_preprocessor_config.json",
 }
-_STOPS = "eos_token_id"
+STOPS = "eos_token_id"
 _RESIZED = "The adapter resized the vocabulary, but has no tokenizer beside it. Give its own as --tokenizer."
 
 
@@ -139,7 +136,7 @@ class Brought(NamedTuple):
     notes: list[Note]
 
 
-def brought_by_adapter(model: Model, *, has_tokenizer: bool) -> Brought:
+def brought_by_adapter(model: Model, options: Options, *, has_tokenizer: bool) -> Brought:
     """The processor and generation settings that were saved with a merged adapter.
 
     With `has_tokenizer`, the adapter or --tokenizer gives one, which has its own chat template.
@@ -147,10 +144,10 @@ def brought_by_adapter(model: Model, *, has_tokenizer: bool) -> Brought:
     if model.merge is None:
         return Brought({}, set(), [])
     folder = model.merge.adapter.checkpoint.folder
-    names = [*names_of(Role.PROCESSOR, Role.GENERATION)]
+    names = [*(() if is_text_only(options) else _PROCESSORS), GENERATION_CONFIG]
     notes: list[Note] = []
     if not has_tokenizer:
-        names += [_TEMPLATE, _PROCESSORS_TEMPLATE]
+        names += [OWN_FILE, PROCESSORS_FILE]
         _require_none_above(folder, model.source.checkpoint.folder_with(*VOCABULARIES))
         if model.merge.new_rows:
             notes.append(Note("adapter", _RESIZED))
@@ -162,7 +159,7 @@ def brought_by_adapter(model: Model, *, has_tokenizer: bool) -> Brought:
     files = present(folder, names) | (of_its_parts(trained) if trained else {})
     if files:
         notes.append(Note("adapter", f"From the adapter's folder, in place of the base's: {', '.join(files)}"))
-    outdated = {*files, _PROCESSORS_TEMPLATE} if _TEMPLATE in files else set(files)
+    outdated = {*files, PROCESSORS_FILE} if OWN_FILE in files else set(files)
     if trained:
         outdated.update(f"{path}/" for path in listed_folders(model.source.checkpoint.folder))
     if _PROCESSOR in files:  # transformers 4 would prefer the base's separate files to the parts inside this one
@@ -171,23 +168,33 @@ def brought_by_adapter(model: Model, *, has_tokenizer: bool) -> Brought:
 
 
 def require_tokens_for_new_rows(model: Model, tokenizer: Tokenizer) -> None:
-    """Refuse the base's tokenizer for a vocabulary that the adapter has grown. It would split each new token."""
-    if model.merge is None or model.merge.new_rows <= 0 or tokenizer.origin is None:
-        return
-    folder = model.merge.adapter.checkpoint.folder
-    if not is_same_place(folder, model.source.checkpoint.folder):
-        cause = f"adds {counted(model.merge.new_rows, 'row')} to the vocabulary, but its folder has no tokenizer"
+    """Refuse the base's tokenizer for a vocabulary that has grown since. It would split each new token."""
+    configs, where, new_rows = model.source.configs, model.source.where, 0
+    if model.merge and not is_same_place(model.merge.adapter.checkpoint.folder, model.source.checkpoint.folder):
+        where, new_rows = model.merge.adapter.checkpoint.folder, model.merge.new_rows
+    is_padded_by_its_trainer = model.layout is not None and not model.layout.is_hf
+    if tokenizer.is_supplied and new_rows <= 0 and not is_padded_by_its_trainer:
+        rows, bases = _rows(model.class_config), _rows(configs.folders_config)
+        where, new_rows = model.source.where, rows - max(bases, tokenizer.size or 0) if bases else 0
+    if new_rows > 0 and tokenizer.origin:
+        cause = f"adds {counted(new_rows, 'row')} to its base's vocabulary, but its folder has no tokenizer"
         advice = (
             "Give the tokenizer that it was trained with as --tokenizer. That is the base's only if the new rows are "
             "padding. To write none, give --tokenizer none."
         )
-        raise ConfigError(folder, cause, advice)
+        raise ConfigError(where, cause, advice)
 
 
-def with_old_stops(document: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
-    """A generation config that still stops where the `old` one did, as Trainer leaves it after a change of token."""
-    stops = list(dict.fromkeys([*as_ids(document.get(_STOPS)), *as_ids(old.get(_STOPS))]))
-    return document if stops == as_ids(document.get(_STOPS)) else document | {_STOPS: stops}
+def _rows(config: HfConfig | None) -> int:
+    """The size of the vocabulary that a config states, or 0."""
+    rows = (config.text or config).get("vocab_size") if config else None
+    return rows if isinstance(rows, int) else 0
+
+
+def with_stops(document: dict[str, Any], others: Iterable[Any]) -> dict[str, Any]:
+    """A generation config that also stops at these ids, as Trainer leaves it after a change of token."""
+    stops = list(dict.fromkeys([*as_ids(document.get(STOPS)), *others]))
+    return document if stops == as_ids(document.get(STOPS)) else document | {STOPS: stops}
 
 
 def _require_none_above(adapter: Place, own_tokenizers: Place) -> None:

@@ -46,8 +46,11 @@ class LeftOutReason(Enum):
     REPLACED = "files that others replace"
     OUTDATED = "files that no longer describe the weights"
     NO_PLACE = "files that this result has no place for"
+    NOT_FOR_TEXT = "files that serve only images, video or audio"
     # The summary does not name these, or names them in another note.
     NOT_NAMED = "files that the command does not name"
+    NOT_SUPPLIED = "files that --config does not supply, or that the source has"
+    FIRST_SOURCES = "files that an average takes from its first source"
     REST_OF_THE_RUN = "the rest of the run"
     HOLDS_A_CREDENTIAL = "text that holds a credential"
 

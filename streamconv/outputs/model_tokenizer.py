@@ -7,17 +7,16 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from streamconv.core.config import TOKEN_IDS, Basis, Config, as_ids
-from streamconv.core.file_names import CONFIG, GENERATION_CONFIG
+from streamconv.core.file_names import CONFIG
 from streamconv.core.files import File
 from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError
-from streamconv.model.config_sources import beside
 from streamconv.model.model import Model
 from streamconv.options import Options
 from streamconv.outputs.copied_files import Brought, brought_by_adapter, require_tokens_for_new_rows
 from streamconv.outputs.side_file_edits import redacted_files
-from streamconv.outputs.side_files import tokenizer_of, tokenizer_spec, with_token_ids
+from streamconv.outputs.side_files import generation_file, tokenizer_of, tokenizer_spec, with_token_ids
 from streamconv.outputs.writer import WriteJob
 from streamconv.storage.documents import read_document
 from streamconv.support.text import suggestion
@@ -29,7 +28,10 @@ from streamconv.tokenizers.write import Runnable
 if TYPE_CHECKING:
     from streamconv.formats.gguf.header import Keys
 
-GIVE_A_TOKENIZER = f"Give --tokenizer the model's own: a {TOKENIZER_JSON}, its folder or a model on the hub."
+GIVE_A_TOKENIZER = (
+    f"Give --tokenizer the model's own: a {TOKENIZER_JSON}, its folder or a model on the hub. "
+    "Or give --config its base's folder or URL, which also has the generation config."
+)
 # The keys of tokenizer_config.json that have a counterpart in a GGUF file, and the types that --set may give them.
 _SETTABLE: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("add_bos_token", "add_eos_token", "add_prefix_space"), (bool,)),
@@ -111,7 +113,7 @@ def embedded_tokenizer(job: WriteJob) -> EmbeddedTokenizer:
     if "eos" not in by_user:
         by_role["eos"].append(choice.stops())
     written = tokenizer_keys(loaded, config["vocab_size"], StatedIds(by_role, by_user), templates)
-    inputs = [*tokenizer.inputs, *brought.files.values(), *filter(None, [choice.generation])]
+    inputs = [*tokenizer.inputs.values(), *brought.files.values(), *filter(None, [choice.generation])]
     notes = tokenizer.notes + brought.notes + written.notes
     memory = max(tokenizer.memory, loaded.memory)
     return EmbeddedTokenizer(written.keys, loaded.origin, config, list(dict.fromkeys(inputs)), notes, memory)
@@ -120,13 +122,13 @@ def embedded_tokenizer(job: WriteJob) -> EmbeddedTokenizer:
 def _choose(model: Model, options: Options, use: Use, *, online: bool) -> _ChosenTokenizer:
     checkpoint, spec = model.source.checkpoint, tokenizer_spec(model, options)
     folder, is_named = checkpoint.folder_with(*VOCABULARIES), spec is not None
-    brought = brought_by_adapter(model, has_tokenizer=is_named)
+    brought = brought_by_adapter(model, options, has_tokenizer=is_named)
     is_hf_folder = model.hf_config and model.layout and model.layout.is_hf and checkpoint.tokenizer_keys is None
     if spec is None and is_hf_folder and any(map(folder.has, VOCABULARIES)):
         spec = folder  # transformers would take it, whatever its size
     with advising(GIVE_A_TOKENIZER):
         tokenizer = tokenizer_of(model, spec, use, online=online)
-    generation = brought.files.get(GENERATION_CONFIG) or beside(checkpoint, GENERATION_CONFIG)
+    generation = generation_file(model, brought)
     return _ChosenTokenizer(tokenizer, with_token_ids(model.config, tokenizer), brought, generation, is_named)
 
 
@@ -158,7 +160,11 @@ def _passed_through(job: WriteJob) -> EmbeddedTokenizer | None:
         return None
     given = TokenizerKeys(checkpoint.files[0], checkpoint.tokenizer_keys)
     is_changed = any(model.config.basis(key) is Basis.SET for key in TOKEN_IDS)
-    if is_changed or brought_by_adapter(model, has_tokenizer=False).files or given.size() != model.config["vocab_size"]:
+    if (
+        is_changed
+        or brought_by_adapter(model, job.options, has_tokenizer=False).files
+        or given.size() != model.config["vocab_size"]
+    ):
         return None
     _require_no_credential(given.origin, given.templates())
     return EmbeddedTokenizer(given.writable(), given.origin, model.config, [], [], 0)

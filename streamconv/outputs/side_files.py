@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import TOKEN_IDS, Basis, Config, Value, as_ids
 from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.core.file_names import CONFIG, GENERATION_CONFIG
@@ -25,11 +24,13 @@ from streamconv.model.model import Model
 from streamconv.model.quantization import without_quantization
 from streamconv.options import Options
 from streamconv.outputs.copied_files import (
+    STOPS,
+    Brought,
     brought_by_adapter,
     carried_files,
-    configs_folder,
+    is_text_only,
     require_tokens_for_new_rows,
-    with_old_stops,
+    with_stops,
 )
 from streamconv.outputs.folder_entries import FolderEntry
 from streamconv.outputs.target import Target
@@ -115,7 +116,7 @@ def plan_side_files(job: WriteJob, *, in_one_file: bool = False) -> SideFiles:
     model, target, source = job.model, job.target, job.model.source
     spec = tokenizer_spec(model, job.options)
     online = job.online and (spec is not None or not in_one_file)  # one file has no place for a default
-    tokenizer = tokenizer_of(model, spec, _use(model, target), online=online)
+    tokenizer = tokenizer_of(model, spec, _use(model, target), online=online, text_only=is_text_only(job.options))
     config = with_token_ids(model.config, tokenizer)
     decided = [key for key in TOKEN_IDS if key in tokenizer.token_ids or config.basis(key) is Basis.SET]
     documents: dict[str, dict[str, Any]] = {}
@@ -128,22 +129,22 @@ def plan_side_files(job: WriteJob, *, in_one_file: bool = False) -> SideFiles:
     elif model.keeps_its_files:
         documents = _carried_documents(model, {key: config[key] for key in decided})
 
-    brought = brought_by_adapter(model, has_tokenizer=spec is not None)
+    brought = brought_by_adapter(model, job.options, has_tokenizer=spec is not None)
     if spec is None and (not in_one_file or (target.layout and target.layout.saved.beside)):
         require_tokens_for_new_rows(model, tokenizer)
-    inputs, generation = list(tokenizer.inputs), brought.files.get(GENERATION_CONFIG)
     ids = {key: value for key, value in _token_ids(config).items() if key in decided}
-    is_copied = model.library and not ids
-    if model.is_mapped or (documents and not is_copied):
-        generation = generation or beside(source.checkpoint, GENERATION_CONFIG)
-    if not generation and (folder := configs_folder(job)) and not _has_generation_settings(source.checkpoint):
-        generation = folder.find(GENERATION_CONFIG)
-    if generation:
+    inputs, generation = [*tokenizer.inputs.values()], generation_file(model, brought)
+    is_the_bases = GENERATION_CONFIG not in brought.files
+    is_own = is_the_bases and beside(source.checkpoint, GENERATION_CONFIG) is not None
+    is_copied = is_own and not model.is_mapped and (not documents or (model.library and not ids))
+    if generation and not is_copied:
         inputs.append(generation)
         old = read_document(generation)
-        documents[GENERATION_CONFIG] = _with_generation_ids(old, ids)
-        if isinstance(spec, Place) and config.basis("eos_token_id") is not Basis.SET:
-            documents[GENERATION_CONFIG] = with_old_stops(documents[GENERATION_CONFIG], old)
+        stops = as_ids(old.get(STOPS)) if isinstance(spec, Place) else []
+        if is_the_bases and not is_own and source.configs.folders_config is not None:
+            stops = [*as_ids(old.get(STOPS)), *_own_stops(model, tokenizer)]
+        is_chosen = config.basis(STOPS) is Basis.SET
+        documents[GENERATION_CONFIG] = with_stops(_with_generation_ids(old, ids), [] if is_chosen else stops)
     elif CONFIG in documents and (saved := source.checkpoint.generation):
         documents[GENERATION_CONFIG] = _with_generation_ids(saved, ids)
     made = [SideFile(name, document_bytes(name, document)) for name, document in documents.items()]
@@ -161,8 +162,11 @@ def plan_side_files(job: WriteJob, *, in_one_file: bool = False) -> SideFiles:
     )
 
 
-def tokenizer_of(model: Model, spec: str | Place | None, use: Use, *, online: bool) -> Tokenizer:
-    """The tokenizer that `spec` names, or else the one in the source's folder, checked against the model."""
+def tokenizer_of(
+    model: Model, spec: str | Place | None, use: Use, *, online: bool, text_only: bool = False
+) -> Tokenizer:
+    """The tokenizer that `spec` names, or else the source's, or that of --config, checked against the model."""
+    configs = model.source.configs
     checkpoint, rows, embedding = model.source.checkpoint, model.config.get("vocab_size"), _embedding(model)
     if rows is None and embedding and model.merge:  # a multimodal model's, which an adapter's tokenizer may outgrow
         rows = embedding.shape[0]
@@ -175,6 +179,8 @@ def tokenizer_of(model: Model, spec: str | Place | None, use: Use, *, online: bo
         rows=rows if isinstance(rows, int) else None,
         online=online,
         checkpoint=checkpoint,
+        supplier=None if configs.folders_config is None else configs.folder,
+        text_only=text_only,
         is_trimmed=embedding is not None
         and any(prod(part.tensor.shape) > prod(embedding.shape) for part in embedding.parts),
     )
@@ -197,8 +203,18 @@ def tokenizer_spec(model: Model, options: Options) -> str | Place | None:
     return folder if any(map(folder.has, VOCABULARIES)) and not is_the_sources else None
 
 
-def _has_generation_settings(checkpoint: Checkpoint) -> bool:
-    return bool(checkpoint.generation or beside(checkpoint, GENERATION_CONFIG))
+def generation_file(model: Model, brought: Brought) -> File | None:
+    """The generation config of an adapter, or else the source's, or that of --config unless the source pickles one."""
+    checkpoint, configs = model.source.checkpoint, model.source.configs
+    found = beside(checkpoint, GENERATION_CONFIG) if checkpoint.generation else configs.find(GENERATION_CONFIG)
+    return brought.files.get(GENERATION_CONFIG) or found
+
+
+def _own_stops(model: Model, tokenizer: Tokenizer) -> list[Any]:
+    """The ids that end a text, by a tokenizer or a config that is not its base's. It may have been tuned to those."""
+    stated = as_ids((model.hf_config or HfConfig()).get(STOPS))
+    bases = as_ids((model.source.configs.folders_config or HfConfig()).get(STOPS))
+    return [*([] if tokenizer.is_supplied else tokenizer.stops), *([] if stated == bases else stated)]
 
 
 def _use(model: Model, target: Target) -> Use:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.file_names import MODULES, OF_A_TOKENIZER, Role, role_of
+from streamconv.core.file_names import CONFIG, MODULES, OF_A_TOKENIZER, Role, role_of
 from streamconv.core.files import File, Place
 from streamconv.core.names import skeleton
 from streamconv.core.notes import Note
@@ -17,13 +17,20 @@ from streamconv.model import unread_weights
 from streamconv.model.open_source import OpenedSource
 from streamconv.model.quantization import is_packed
 from streamconv.options import matches_file
+from streamconv.outputs.copied_files import is_text_only
 from streamconv.outputs.folder_entries import FolderEntry, LeftOutReason, Lister
 from streamconv.outputs.writer import LaidOut, WriteJob
 from streamconv.storage.local import LocalPlace, is_same_place, resolved
 from streamconv.support import limits
 from streamconv.support.text import listed, suggestion
 
-_NOT_IN_THE_SUMMARY = (LeftOutReason.NOT_NAMED, LeftOutReason.REST_OF_THE_RUN, LeftOutReason.HOLDS_A_CREDENTIAL)
+_NOT_IN_THE_SUMMARY = (
+    LeftOutReason.NOT_NAMED,
+    LeftOutReason.NOT_SUPPLIED,
+    LeftOutReason.FIRST_SOURCES,
+    LeftOutReason.REST_OF_THE_RUN,
+    LeftOutReason.HOLDS_A_CREDENTIAL,
+)
 
 
 class Inventory:
@@ -46,6 +53,12 @@ class Inventory:
             self._account(opened.adapter.checkpoint.folder, LeftOutReason.NO_PLACE, " from the adapter's folder")
         if opened.named.is_folder():
             self._account(opened.named, LeftOutReason.REST_OF_THE_RUN)
+        for other in opened.averaged:
+            self._account(other.main.folder, LeftOutReason.FIRST_SOURCES)
+            if other.named.is_folder():
+                self._account(other.named, LeftOutReason.REST_OF_THE_RUN)
+        if folder := job.model.source.configs.folder:
+            self._account_for_the_supplier(folder)
         for folder in _folders_of(self._options.config, self._options.tokenizer):
             self._account(folder, LeftOutReason.NOT_NAMED)
         self.statuses |= {path: self._status_of(path) for path in sorted(self._read - self.statuses.keys())}
@@ -76,6 +89,15 @@ class Inventory:
                     "files", "The folder cannot be listed, so only the files that loaders look for by name are carried."
                 )
             )
+
+    def _account_for_the_supplier(self, folder: Place) -> None:
+        """The folder of --config. The summary names what is taken from it, and not what is left."""
+        if resolved(folder) in self._seen:
+            return
+        self._account(folder, LeftOutReason.NOT_SUPPLIED)
+        taken = [name for name in sorted(self._written - {CONFIG}) if str(folder / name) in self._read]
+        if taken:
+            self.notes.append(Note("files", f"From {folder}, as the source lacks them: {', '.join(taken)}"))
 
     def _require_all_modules(self) -> None:
         """sentence-transformers' dense modules and their like can be written only in a folder of that library's."""
@@ -177,6 +199,8 @@ class Inventory:
             return (entry.reason or LeftOutReason.NO_PLACE) if is_the_sources_adapter else usual
         if entry.reason:
             return entry.reason
+        if role is Role.PROCESSOR and is_text_only(self._options):
+            return LeftOutReason.NOT_FOR_TEXT
         if role is Role.BOOKKEEPING:
             return LeftOutReason.TRAINING
         has_another_tokenizer = role in OF_A_TOKENIZER and self._output.tokenizer is not None

@@ -14,7 +14,7 @@ from streamconv.support import limits
 
 DEFAULT = "default"
 KEY = "chat_template"  # in tokenizer_config.json
-_OWN_FILE, _PROCESSORS_FILE = "chat_template.jinja", "chat_template.json"
+OWN_FILE, PROCESSORS_FILE = "chat_template.jinja", "chat_template.json"
 _FIX = "Fix the file, and save it as UTF-8."
 
 
@@ -25,15 +25,15 @@ class _NamedTemplate(msgspec.Struct):
 
 def file_name(name: str) -> str:
     """Return the name of the file for the template of this name."""
-    return _OWN_FILE if name == DEFAULT else f"{TEMPLATES}/{name}.jinja"
+    return OWN_FILE if name == DEFAULT else f"{TEMPLATES}/{name}.jinja"
 
 
 def read_templates(where: object, files: Mapping[str, File], declared: Mapping[str, Any]) -> dict[str, str]:
     """Return the templates by name. Any .jinja file hides all that are `declared`, and a processor's come last."""
-    names = {name: name.removeprefix(f"{TEMPLATES}/").removesuffix(".jinja") for name in files} | {_OWN_FILE: DEFAULT}
+    names = {name: name.removeprefix(f"{TEMPLATES}/").removesuffix(".jinja") for name in files} | {OWN_FILE: DEFAULT}
     templates = {names[name]: _text(file) for name, file in files.items() if name.endswith(".jinja")}
     templates = templates or by_name(where, declared.get(KEY))
-    if not templates and (file := files.get(_PROCESSORS_FILE)):
+    if not templates and (file := files.get(PROCESSORS_FILE)):
         return by_name(file, read_document(file).get(KEY))
     return templates
 

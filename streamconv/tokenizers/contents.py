@@ -35,7 +35,7 @@ class TokenizerFiles(Struct, frozen=True):
     pending: bool = False  # it is on the hub, and has not been downloaded
     obstacle: str | None = None  # why the one in a GGUF file cannot be rebuilt; there are then no files
     rebuilding_memory: int = 0  # the peak bytes for making the files, if they were rebuilt from a GGUF file
-    notes: list[Note] = []  # on how they were rebuilt
+    notes: list[Note] = []  # on how they were rebuilt or chosen
 
     @property
     def main(self) -> str | None:

@@ -9,7 +9,7 @@ from streamconv.core.files import File, Place
 from streamconv.errors import ConfigError
 from streamconv.hf.custom_code import code_files
 from streamconv.storage.documents import read_document
-from streamconv.storage.local import LocalPlace
+from streamconv.storage.locations import place_at
 from streamconv.support import limits
 from streamconv.tokenizers import hub_cache
 from streamconv.tokenizers.contents import (
@@ -73,18 +73,19 @@ def of_characters(file: File) -> TokenizerFiles:
 
 
 def named(spec: str, *, online: bool) -> TokenizerFiles:
-    """Return the tokenizer that --tokenizer names: a folder, a file, or a repository on the hub."""
-    if os.path.isdir(spec):
-        found = in_folder(LocalPlace(spec), gpt2=True)
-        if not found.usable and (file := LocalPlace(spec).find(META_PKL)):
+    """Return the tokenizer that --tokenizer names: a folder or a file, here or at a URL, or a repository on the hub."""
+    place = place_at(spec)
+    if place.is_folder():
+        found = in_folder(place, gpt2=True)
+        if not found.usable and (file := place.find(META_PKL)):
             found = of_characters(file)
         if not found.usable:
             raise ConfigError(
                 spec, "holds no tokenizer files", f"Name a {TOKENIZER_JSON}, its folder, or a model on the hub."
             )
         return found
-    if os.path.exists(spec):
-        return _from_file(LocalPlace(spec))
+    if place.remote or os.path.exists(spec):
+        return _from_file(place)
     if not hub_cache.is_repo_id(spec):
         raise ConfigError(spec, "there is no such tokenizer file or folder", "Check the path given as --tokenizer.")
     return _from_hub(spec, online=online)

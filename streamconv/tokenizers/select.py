@@ -9,11 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.config import as_ids
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.errors import ConfigError
-from streamconv.tokenizers import search
+from streamconv.tokenizers import search, supplied
 from streamconv.tokenizers.contents import (
     LLMC_TOKENIZER,
     META_PKL,
@@ -26,6 +27,7 @@ from streamconv.tokenizers.contents import (
 from streamconv.tokenizers.formats import chars
 from streamconv.tokenizers.formats.llmc import GPT2_END_OF_TEXT
 from streamconv.tokenizers.spare_tokens import Provenance
+from streamconv.tokenizers.text_only import without_processor
 from streamconv.tokenizers.write import Runnable, TokenizedModel, TokenizerOutput, plan_copy, plan_output
 
 # GPT-2's own size, those below GPT-NeoX's 50,277, and the one that nanoGPT and llm.c pad it to.
@@ -33,7 +35,8 @@ GPT2_VOCABULARIES = (*range(50257, 50277), 50304)
 _GPT2_IDS = {"bos_token_id": GPT2_END_OF_TEXT, "eos_token_id": GPT2_END_OF_TEXT}
 _TEXT_MODELS = ("gpt2", "llama", "mistral", "mixtral")  # whose trainers' use of a tokenizer we know
 _GIVE_FAST = f"Give a {TOKENIZER_JSON} for this model as --tokenizer."
-_ADD_ONE = "To add one, convert again with --tokenizer PATH_OR_HUB_ID, or copy its files into the folder."
+_ADD_ONE = "To add one, convert again with --tokenizer PATH_OR_HUB_ID."
+_OR_THE_BASES = " For a fine-tune, --config with its base's folder or URL gives the tokenizer and the configs."
 
 
 class Use(Enum):
@@ -55,12 +58,15 @@ class Tokenizer(Struct, frozen=True, kw_only=True):
     origin: str | None
     absence: str | None  # why there is none
     files: list[SideFile]
-    inputs: list[File]
+    inputs: dict[str, File]  # that they are made from, by name
     notes: list[Note]
     memory: int
     token_ids: dict[str, int | list[int]]  # under config.json's keys; the configs must agree with these
     default_ids: dict[str, int]  # used only where the config has none
     is_default: bool  # no file gave one, so it is GPT-2's from the hub
+    is_supplied: bool  # the source has none, so it is the one in the folder of --config
+    size: int | None  # the number of its tokens, if it was read
+    stops: list[int]  # its ids that end a text, whether or not the configs must agree with them
     runnable: Runnable | None
     replaces_own: bool  # the source folder's own tokenizer files must not be copied too
 
@@ -75,36 +81,45 @@ def choose_tokenizer(
     rows: int | None,
     online: bool,
     checkpoint: Checkpoint | None = None,
+    supplier: Place | None = None,
     is_trimmed: bool = False,
+    text_only: bool = False,
 ) -> Tokenizer:
     """Select a model's tokenizer, and plan its output files.
 
     The first of these is taken: the one that `spec` names (--tokenizer, or an adapter's folder), the one in `folder`,
-    nanoGPT's meta.pkl for this `checkpoint`, and GPT-2's from the hub. For a GGUF file, its own takes the place of the
-    middle two. `stated` is the model's config, and `rows` is the number of rows in its embedding. `is_trimmed`
-    says that the source stores more, which were taken for padding.
+    nanoGPT's meta.pkl for this `checkpoint`, the one in `supplier` (the folder of --config), and GPT-2's from the hub.
+    For a GGUF file, its own takes the place of the second and third. `stated` is the model's config, and `rows` is the
+    number of rows in its embedding. `is_trimmed` says that the source stores more, which were taken for padding.
     """
+    is_gpt2 = model_type == "gpt2"
+    may_be_gpt2s, is_supplied = is_gpt2 and stated.get("vocab_size") in GPT2_VOCABULARIES, False
+    if spec == "none":
+        found = TokenizerFiles("none was wanted", {})
+    elif spec is not None:
+        found = search.named(spec, online=online) if isinstance(spec, str) else search.in_folder(spec, gpt2=False)
+    elif checkpoint and checkpoint.tokenizer_keys is not None:
+        found = search.in_keys(checkpoint.files[0], checkpoint.tokenizer_keys)
+        may_be_gpt2s = may_be_gpt2s and not found.obstacle
+    else:
+        found = search.in_folder(folder, gpt2=is_gpt2)
+        may_be_characters = checkpoint and not found.usable and use in _OF_AN_ARCHITECTURE
+        if checkpoint and may_be_characters and (table := _of_characters(checkpoint, rows, may_be_gpt2s=may_be_gpt2s)):
+            found, may_be_gpt2s = table, False
+    if spec is None and supplier and (offered := search.in_folder(supplier, gpt2=False)).usable:
+        if found.usable:
+            found = supplied.with_processors_templates(found, offered, supplier)
+        else:
+            found, folder, is_supplied = supplied.with_own_templates(offered, found), supplier, True
+
     provenance = None if is_trimmed else Provenance(folder=folder, is_named=isinstance(spec, str))
     model = TokenizedModel(
         model_type=model_type, stated=stated, rows=rows, appended=_appended(checkpoint), provenance=provenance
     )
-    is_own = use is Use.OWN and spec is None
-    may_be_gpt2s = model.is_gpt2 and stated.get("vocab_size") in GPT2_VOCABULARIES
-    if spec is None and checkpoint and checkpoint.tokenizer_keys is not None:
-        found = search.in_keys(checkpoint.files[0], checkpoint.tokenizer_keys)
-        may_be_gpt2s = may_be_gpt2s and not found.obstacle
+    is_own = use is Use.OWN and spec is None and not is_supplied
+    if spec is None and not is_supplied:
         found, output, notes = _plan_discovered(found, model, use)
-    elif spec is None:
-        found = search.in_folder(folder, gpt2=model.is_gpt2)
-        if checkpoint and not found.usable and use in _OF_AN_ARCHITECTURE:
-            of_characters = _of_characters(checkpoint, rows, may_be_gpt2s=may_be_gpt2s)
-            if of_characters:
-                found, may_be_gpt2s = of_characters, False
-        found, output, notes = _plan_discovered(found, model, use)
-    elif spec == "none":
-        found, output, notes = TokenizerFiles("none was wanted", {}), TokenizerOutput(), []
     else:
-        found = search.named(spec, online=online) if isinstance(spec, str) else search.in_folder(spec, gpt2=False)
         output, notes = _plan_named(found, model, use)
 
     default_ids, is_default = {}, False
@@ -119,25 +134,28 @@ def choose_tokenizer(
 
     # A library's folder of another kind, such as an image model's, may need none.
     if wants_one and not found.usable and not notes and (not is_own or model_type in _TEXT_MODELS):
-        notes.append(Note("tokenizer", f"No tokenizer: {found.origin}. {_ADD_ONE}"))
+        notes.append(Note("tokenizer", f"No tokenizer: {found.origin}. {_ADD_ONE}{'' if supplier else _OR_THE_BASES}"))
     knows_end = "eos_token_id" in output.token_ids or "eos_token_id" in stated
     if use is Use.BUILT and found.main not in (None, META_PKL) and not knows_end and not found.is_rebuilt:
         notes.append(
             Note("tokenizer", f"No end-of-text token is known in {found.origin}. If it has one, --set eos_token_id=N.")
         )
     keeps_config_ids = is_own or (
-        use is Use.JOINED and spec is None and found.usable and not _rewrites(found, model, use)
+        use in (Use.OWN, Use.JOINED) and spec is None and found.usable and not _rewrites(found, model, use)
     )
     return Tokenizer(
         origin=found.origin if found.usable else None,
         absence=None if found.usable else found.origin,
-        files=output.files,
-        inputs=list(found.files.values()),
-        notes=notes + output.notes,
+        files=without_processor(output.files, found.files) if text_only else output.files,
+        inputs=found.files,
+        notes=notes + found.notes + output.notes,
         memory=output.memory,
         token_ids={} if keeps_config_ids else output.token_ids,
         default_ids=default_ids,
         is_default=is_default,
+        is_supplied=is_supplied,
+        size=output.size,
+        stops=[*as_ids(output.token_ids.get("eos_token_id"))],
         runnable=output.runnable,
         replaces_own=not is_own,
     )

@@ -114,7 +114,7 @@ def plan_output(
     if main is None or not (can_check or (rewrite and can_rewrite)):
         return plan_copy(files)
 
-    file, notes = files[main], list(found.notes)
+    file, notes = files[main], list[Note]()
     _require_room(main, file, model.rows, is_optional=not to_embed)
     if main != TOKENIZER_MODEL:
         vocabulary = readers[main](file)

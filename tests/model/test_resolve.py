@@ -133,7 +133,7 @@ def test_with_no_config_the_summary_says_plain_tensors():
     summary = command("convert", "model.pt", "out").stdout
     assert "plain tensors" in summary
     assert "transformers will not load" in summary
-    assert "--config" not in summary
+    assert "--config" in summary
 
 
 @pytest.mark.parametrize("config", [{"model_type": "mine"}, {"model_type": "llama", "auto_map": {"AutoModel": "m.M"}}])

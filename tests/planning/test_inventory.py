@@ -250,3 +250,19 @@ def test_a_folder_that_cannot_be_listed_is_asked_for_an_adapter():
     adapt(load(sources.hf_folder("llama")), "hf", target_modules=["q_proj"])
     with FileServer("hf") as server, refused("holds an adapter"):
         streamconv.convert(f"{server.url}/", "out", to="meta")
+
+
+def test_the_files_of_averaged_sources_have_a_status_and_no_note():
+    for folder in ("first", "run/checkpoint-1", "run/checkpoint-2"):
+        sources.hf_folder("llama", folder)
+        write(f"{folder}/trainer_state.json", {})
+    write("run/notes.txt", "")
+    plan = streamconv.plan("first", "out", average=["run"])
+    assert plan.notes == streamconv.plan("first", "out").notes
+    statuses = {Path(path).as_posix(): file.status for path, file in plan.input_files.items()}
+    assert statuses["run/checkpoint-2/model.safetensors"] == statuses["run/checkpoint-2/config.json"] == "used"
+    for path in ("run/checkpoint-2/generation_config.json", "run/checkpoint-1", "run/notes.txt"):
+        assert statuses[path] == "left out"
+
+    plan = streamconv.plan("run", "out", average_last=2)
+    assert {str(path) for path in Path("run").rglob("*")} == plan.input_files.keys()

@@ -42,7 +42,10 @@ def require_all_read(layout: Layout, config: Config, unread: Sequence[UnreadKey]
     arguments = [argument for answer in dict.fromkeys(answers) for argument in answer]
     advice = "Check them against the trainer's code. "
     if any(key.origin is UNSTATED for key in unread):
-        advice = f"Put its {layout.config_file} in the same folder, give --config, or check the trainer's code. "
+        advice = (
+            f"Put its {layout.config_file} in the same folder, give --config that file or its base's folder, or check "
+            "the trainer's code. "
+        )
     if "--ignore-key" in arguments:
         advice += "Ignore a key only if the model makes no use of it. "
     raise ConfigError(config.where, cause, f"{advice}Then give {shlex.join(arguments)}", details, arguments)
