@@ -15,17 +15,22 @@ PROJECTIONS = {
 MODULES = {f"model.layers.{i}.{name}": shape for i in range(LAYERS) for name, shape in PROJECTIONS.items()}
 
 
-def base(path):
+def shapes_and_config():
     norms = [f"model.layers.{i}.{kind}_layernorm" for i in range(LAYERS) for kind in ("input", "post_attention")]
     shapes = {"model.embed_tokens": (VOCAB, WIDTH)} | MODULES | dict.fromkeys([*norms, "model.norm"], (WIDTH,))
-    path.mkdir()
-    safetensors(path / "model.safetensors", {f"{name}.weight": ("BF16", shape) for name, shape in shapes.items()})
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "tie_word_embeddings": True}
     config |= {"vocab_size": VOCAB, "hidden_size": WIDTH, "intermediate_size": MLP, "num_hidden_layers": LAYERS}
-    (path / "config.json").write_text(json.dumps(config | {"num_attention_heads": 16, "num_key_value_heads": 4}))
+    return shapes, config | {"num_attention_heads": 16, "num_key_value_heads": 4}
 
 
-def with_adapter(path, rank, dora=False):
+def plain_base(path):
+    shapes, config = shapes_and_config()
+    path.mkdir()
+    safetensors(path / "model.safetensors", {f"{name}.weight": ("BF16", shape) for name, shape in shapes.items()})
+    (path / "config.json").write_text(json.dumps(config))
+
+
+def with_adapter(path, rank, dora=False, base=plain_base):
     """The factors are float32, as PEFT saves them."""
     base(path)
     shapes = {}

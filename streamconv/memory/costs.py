@@ -22,6 +22,7 @@ TILE_MARGIN = MiB // 16  # for each whole MiB of its tile: a safety margin, whic
 CAST = 3 * MiB  # the scratch arrays of a cast or a comparison
 WIDENING = 4 * MiB  # more, while `diff` compares tensors of two dtypes as float32 and float64
 KERNEL = 1 * MiB  # an op that works piece by piece: a piece as float32, and its scales or its mask
+BLOCKWISE = 2 * MiB  # a piece of 4-bit values as float32, twice, and its codes as indices
 QUANTIZING = 7 * MiB  # encoding 524,288 values as ggml's blocks
 QUANTIZING_WIDENED = 2 * MiB  # more, if they are neither bfloat16 nor float32
 DEQUANTIZING = 3 * MiB // 2  # decoding 131,072 values from them

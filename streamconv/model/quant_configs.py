@@ -12,9 +12,22 @@ from msgspec import Meta, Struct
 
 from streamconv.core.ops.dequantize import Coding
 
+BITSANDBYTES = "bitsandbytes"
 WHOLE = 0  # as a side of a block: the whole axis
 FLOAT8, E2M1, INT8 = Coding("float8", 8), Coding("e2m1", 4), Coding("signed", 8)
 _FLOAT8_TYPES = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
+_SPELLINGS = {
+    "compressed_tensors": "compressed-tensors",
+    "bitsandbytes_4bit": BITSANDBYTES,
+    "bitsandbytes_8bit": BITSANDBYTES,
+}
+# Keys that tell the quantizer of settings without a `quant_method`.
+_MARKS = {
+    "quant_algo": "modelopt",
+    "qformat_weight": "mistral",
+    "load_in_8bit": BITSANDBYTES,
+    "load_in_4bit": BITSANDBYTES,
+}
 _Side = Annotated[int, Meta(gt=0, lt=1 << 31)]
 _S = TypeVar("_S")
 
@@ -49,11 +62,10 @@ def name_of(settings: Any) -> str:
     if not isinstance(settings, dict):
         return str(settings)[:40]
     if method := settings.get("quant_method"):
-        return str(method).lower().replace("compressed_tensors", "compressed-tensors")
-    marks = {"quant_algo": "modelopt", "qformat_weight": "mistral", "load_in_8bit": "bitsandbytes"}
+        return _SPELLINGS.get(name := str(method).lower(), name)
     if settings.keys() >= {"bits", "group_size"}:
         return "mlx"
-    return next((name for key, name in marks.items() if key in settings), "unnamed")
+    return next((name for key, name in _MARKS.items() if key in settings), "unnamed")
 
 
 def forms_of(settings: Any) -> list[QuantForm]:
@@ -203,6 +215,7 @@ def _compressed_block(weights: _WeightSettings) -> tuple[int, int]:
 
 
 _WRITERS: dict[str, Callable[[dict[str, Any]], Iterable[QuantForm]]] = {
+    BITSANDBYTES: lambda _: (),  # each weight's companions give its form
     "fp8": _fp8,
     "mxfp8": lambda _: _float8((1, 32)),
     "fbgemm_fp8": lambda _: _float8(),

@@ -15,15 +15,19 @@ from streamconv.core.tensors import Tensor
 from streamconv.errors import ConfigError, ReadOptionError, SourceError
 from streamconv.hf.config import HfConfig
 from streamconv.hf.quirks import Quirk
-from streamconv.model.quant_configs import QuantForm, Unsupported, forms_of, name_of
+from streamconv.model.quant_configs import BITSANDBYTES, QuantForm, Unsupported, forms_of, name_of
 from streamconv.storage.documents import read_document
 
 KEY = "quantization_config"
 FOR_ACTIVATIONS = TensorStatus.DROPPED, "it serves quantized activations, and there are none now"
+BITSANDBYTES_COMPANION = re.compile(
+    r"(?:^|\.)((?:nested_)?(?:absmax|quant_map)|quant_state\.bitsandbytes__\w+|SCB|weight_format)$"
+)
+_QUANT_STATE = ".quant_state.bitsandbytes__"
 _KEYS = (KEY, "quantization", "compression_config")  # the second is Mistral's, ModelOpt's and MLX's
 _OTHER_CONFIGS = ("hf_quant_config.json", "params.json")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
-_SCALE_NAME = re.compile(r"scale|absmax|SCB$")
+_SCALE_NAME = re.compile(r"scale|absmax")
 _PACKED = re.compile(r"F[468](_|$)|[IU](8|32)")
 _MIMO, _MOST_SHARDS = "mimo_v2", 64
 _ATTENTIONS_SCALES = re.compile(r"\.self_attn\.(qkv|[qkv])_proj\.weight_scale_inv$")
@@ -45,8 +49,9 @@ class Scheme(Struct, frozen=True):
     def refusal(self, where: object, change: str) -> SourceError:
         """The error for a `change`, such as a cast, that cannot be made to quantized tensors."""
         cause = f"is quantized ({self.name}), and {change} would separate its values from their scales"
-        advice = f"{self.obstacle} {_LEAVE_IT}" if self.obstacle else "Give --dtype to dequantize it first."
-        return ReadOptionError(where, cause, advice)
+        if self.obstacle:
+            return ReadOptionError(where, cause, f"{self.obstacle} {_LEAVE_IT}")
+        return ReadOptionError(where, cause, "Give --dtype to dequantize it first.", arguments=["--dtype", "bf16"])
 
 
 def is_packed(tensor: Tensor) -> bool:
@@ -54,12 +59,20 @@ def is_packed(tensor: Tensor) -> bool:
     return len(tensor.shape) > 1 and bool(_PACKED.match(tensor.dtype.code))
 
 
+def packed_names(tensors: Mapping[str, Tensor]) -> Iterator[str]:
+    """The tensors that may hold codes. Those of bitsandbytes may be labelled with any dtype, such as bfloat16."""
+    with_states = {name.partition(_QUANT_STATE)[0] for name in tensors if _QUANT_STATE in name}
+    return (name for name, tensor in tensors.items() if name in with_states or is_packed(tensor))
+
+
 def scheme(config: HfConfig, checkpoint: Checkpoint) -> Scheme | None:
     """How the source is quantized, if it is."""
     declared = list(_declared(config))
-    has_packed = any(map(is_packed, checkpoint.tensors.values()))
+    has_packed = any(packed_names(checkpoint.tensors))
     if has_packed:
         declared += _declared_beside(checkpoint)
+        if any(_QUANT_STATE in name or name.rpartition(".")[2] == "SCB" for name in checkpoint.tensors):
+            declared.append({"quant_method": BITSANDBYTES})  # its tensors need no settings
     if not declared:
         sign = _sign_of_scales(checkpoint) if has_packed else None
         return Scheme(sign, obstacle=_NO_SETTINGS) if sign else None
@@ -104,8 +117,8 @@ def undeclared(
     tensors: Mapping[str, Tensor], found: Scheme | None, config: dict[str, Any], checkpoint: Checkpoint
 ) -> str | None:
     """A quantized weight, if neither this config nor a quantizer's own file says that there are any."""
-    weights = ((own, tensor) for own, tensor in tensors.items() if "weight" in own.rpartition(".")[2])
-    packed = next((own for own, tensor in weights if is_packed(tensor) and (found or not tensor.dtype.floating)), None)
+    weights = (own for own in packed_names(tensors) if "weight" in own.rpartition(".")[2])
+    packed = next((own for own in weights if found or not tensors[own].dtype.floating), None)
     if packed is None or any(_declared(config)) or any(map(checkpoint.config_file, names_of(Role.QUANTIZER))):
         return None
     return packed

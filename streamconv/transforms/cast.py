@@ -27,10 +27,11 @@ def cast(model: Model, context: TransformContext) -> Model:
     """
     dtype = context.options.cast
     assert dtype is not None
-    return model.with_each_part(lambda part: _cast(part, dtype))
+    return model.with_each_part(lambda part: cast_to(part, dtype))
 
 
-def _cast(model: Model, dtype: DType) -> Model:
+def cast_to(model: Model, dtype: DType) -> Model:
+    """The same for one part of a model, and a dtype that need not be the option's."""
     for name, recipe in model.tensors.items():
         if recipe.dtype.bits < 8:
             cause = f"{name} is quantized to {recipe.dtype.name}"

@@ -13,6 +13,8 @@ from streamconv.core.views import Box, Shape, covering_blocks
 from streamconv.errors import DataError
 from streamconv.memory import costs
 
+NON_FINITE_SCALE = "gives a scale that is NaN or infinite", "Fetch the file again, or quantize the model again."
+
 
 class Coding(NamedTuple):
     """How a row's values lie in its bytes: end to end from the lowest bit, each a code of `bits` bits.
@@ -75,6 +77,7 @@ class Dequantize(Op, frozen=True):
     second_scale: Tensor | None = None  # one for everything, or for each matrix of a stack; it applies to the scales
     divides: bool = False  # whether the second scale divides them, or multiplies
     groups: Tensor | None = None  # for each column, its block. If any is -1, the blocks are in plain order
+    factor: float = 1  # multiplies each value last
     name: str = "a tensor of scales"  # for messages
 
     verb = "dequantize"
@@ -111,14 +114,14 @@ class Dequantize(Op, frozen=True):
             zero_points=next(arrays).view("f4") if self.zero_points else None,
             second=next(arrays).view("f4") if self.second_scale else None,
             divides=self.divides,
+            factor=self.factor,
             groups=self._checked_groups(self.groups, next(arrays)) if self.groups else None,
         )
         try:
             dequantize(out, box, codes, blocks, context)
         except NonFiniteScale:
-            cause = f"{self.name} gives a scale that is NaN or infinite"
-            advice = "Fetch the file again, or quantize the model again."
-            raise DataError(first_file(self.scales), cause, advice) from None
+            cause, advice = NON_FINITE_SCALE
+            raise DataError(first_file(self.scales), f"{self.name} {cause}", advice) from None
 
     def scratch(self) -> int:
         return costs.KERNEL

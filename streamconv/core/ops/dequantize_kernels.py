@@ -111,11 +111,18 @@ class BlockScales:
         zero_points: Array | None,
         second: Array | None,
         divides: bool,
+        factor: float,
         groups: Array | None,
     ) -> None:
         self.scales, self.zero_points = scales, zero_points
         self._dtype, self._block, self._box, self._context, self._corner = dtype, block, box, context, corner
-        self._second, self._divides, self._groups = second, divides, groups
+        self._second, self._divides, self._groups, self._factor = second, divides, groups, factor
+
+    def finished(self, products: Array) -> Array:
+        """Products of codes and scales, multiplied in place by the last factor."""
+        if self._factor != 1:
+            products *= np.float32(self._factor)
+        return products
 
     def of(self, grid: Array, piece: Box) -> Array:
         """The entries of the piece's blocks, from an array that is shaped as the scales are."""
@@ -184,14 +191,14 @@ def _calculate(out: Array, box: Box, codes: Codes, blocks: BlockScales, context:
         if blocks.zero_points is not None:
             values -= blocks.spread(blocks.of(blocks.zero_points, piece), piece)
         values *= blocks.spread(blocks.factors(blocks.of(blocks.scales, piece), piece), piece)
-        context.round_into(out[at], values)
+        context.round_into(out[at], blocks.finished(values))
 
 
 def _look_up(out: Array, box: Box, codes: Codes, blocks: BlockScales, scales: Array, context: OpContext) -> None:
     factors = blocks.factors(scales, box)
     tables = np.empty((len(scales), *codes.byte_values.shape), out.dtype)
     for at, _ in context.pieces(whole(tables.shape).box):
-        context.round_into(tables[at], codes.byte_values * factors[at[0], None, None])
+        context.round_into(tables[at], blocks.finished(codes.byte_values * factors[at[0], None, None]))
     rows = tables.reshape(-1, codes.in_a_byte)
     start_of = _table_starts(scales)
     for at, piece in context.pieces(box, together=codes.in_a_byte):

@@ -30,7 +30,7 @@ _INERT = {
     *("auto_mapping", "revision", "inference_mode", "lora_dropout", "layers_pattern", "runtime_config"),
     *("megatron_core", "qalora_group_size", "merge_weights", "modules_to_tie", "target_modules_to_tie"),
     *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config", "velora_config"),
-    *("unsloth_training_method", "unsloth_load_in_4bit"),
+    "unsloth_training_method",
 }
 _BY_INPUT = "makes the adapter's effect depend on the input, so no weights can hold it"
 _VARIANT = "is a variant of LoRA that streamconv does not merge"
@@ -72,6 +72,7 @@ class AdapterSettings(Struct, frozen=True, dict=True):
     modules_to_save: list[str] = []
     trainable_token_indices: _Rows | dict[str, _Rows] = []
     target_parameters: list[str] = []
+    unsloth_load_in_4bit: bool = False
     unsloth_fixed: bool = False  # Unsloth saved it
     lora_B_layout: str = ""
     unsloth_fused_expert_lora: _UnslothExperts = _UnslothExperts()

@@ -8,6 +8,7 @@ from streamconv.core.ggml.types import DEQUANTIZED
 from streamconv.core.tensors import Stored
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.hf.config import HfConfig
+from streamconv.model.quant_configs import BITSANDBYTES
 from streamconv.model.quantization import without_quantization
 from streamconv.model.source import Source
 from streamconv.transforms.context import TransformContext
@@ -19,9 +20,12 @@ def dequantize(source: Source, context: TransformContext) -> Source:
     if any(tensor.dtype.block > 1 for tensor in source.tensors.values()):
         return _without_blocks(source, context)
     scheme = source.quantized
-    if scheme is None or context.dequantize == "no" or (scheme.obstacle and context.dequantize == "where possible"):
+    if scheme is None or (scheme.obstacle and context.dequantize == "where possible"):
         return source
-    tensors, report = dequantized(source.where, source.tensors, scheme)
+    is_qlora = scheme.name == BITSANDBYTES and context.opened.adapter is not None
+    if context.dequantize == "no" and not is_qlora:
+        return source
+    tensors, report = dequantized(source, scheme)
     return replace(
         source,
         tensors=tensors,

@@ -8,8 +8,18 @@ from streamconv.core.dtypes import F8_E8M0
 from streamconv.core.ops.structural import transposed
 from streamconv.core.report import Report, Statuses, TensorStatus, marked
 from streamconv.core.tensors import Computed, Stored, Tensor
+from streamconv.model.quant_configs import BITSANDBYTES
 from streamconv.model.quantization import FOR_ACTIVATIONS, Scheme, is_packed
-from streamconv.transforms.dequantize.infer_scheme import AuxTensor, Fitter, QuantizedWeight, SchemeError, with_shape
+from streamconv.model.source import Source
+from streamconv.transforms.dequantize import bitsandbytes
+from streamconv.transforms.dequantize.infer_scheme import (
+    FOLDED,
+    AuxTensor,
+    Fitter,
+    QuantizedWeight,
+    SchemeError,
+    with_shape,
+)
 from streamconv.transforms.dequantize.stack_experts import stacked
 
 _COMPANION = re.compile(
@@ -20,24 +30,26 @@ _OF_ACTIVATIONS = re.compile(r"(\.|_proj_)((in|out)put_(scale(_ub)?|global_scale
 _OF_THE_CACHE = re.compile(r"\.([qkv]|kv|prob)_(scale|global_scale|zero_point)$")
 _OF_NO_MODEL = (".qscale_act", ".k_proj.k_bias", ".v_proj.v_bias")  # Mistral's, and ModelOpt's for the cache
 _OF_A_QUANTIZER = re.compile(r"^weight_|scale|zero|quant|smooth")
-_USED = TensorStatus.DROPPED, "folded into its weight"
 _LEFT_OVER = TensorStatus.UNEXPECTED, "belongs to no quantized weight that is here"
 _UNKNOWN = TensorStatus.UNEXPECTED, "may change its quantized weight, in a way that streamconv does not know"
 
 
-def dequantized(where: object, tensors: Mapping[str, Tensor], scheme: Scheme) -> tuple[dict[str, Tensor], Report]:
+def dequantized(source: Source, scheme: Scheme) -> tuple[dict[str, Tensor], Report]:
     """The tensors with none quantized, and what became of the companions."""
+    where, tensors = source.where, source.tensors
     if scheme.obstacle:
         raise scheme.refusal(where, "a cast")
     fitter = Fitter(scheme.forms)
     weights: dict[str, tuple[str, Computed]] = {}  # by the name of its codes
     statuses: Statuses = {}
     faults: Statuses = {}
+    if BITSANDBYTES in scheme.name:
+        tensors, statuses = bitsandbytes.dequantized(tensors, source.discarded, scheme.quirks)
     for name, tensor in tensors.items():
         if isinstance(tensor, Stored) and _holds_codes(name, tensor, tensors):
             try:
                 weight = _weight(name, tensor, tensors, scheme)
-                statuses |= {each.name: _USED for each in weight[2:] if isinstance(each, AuxTensor)}
+                statuses |= {each.name: FOLDED for each in weight[2:] if isinstance(each, AuxTensor)}
                 if weight.name != name and weight.name in tensors:
                     raise SchemeError(name, TensorStatus.UNEXPECTED, "its weight is here unquantized too")
                 weights[name] = weight.name, _dequantized(weight, fitter)

@@ -21,6 +21,7 @@ from streamconv.core.tensors import Computed, Stored, Tensor
 from streamconv.core.views import Shape
 from streamconv.model.quant_configs import FLOAT8, INT8, WHOLE, QuantForm
 
+FOLDED = TensorStatus.DROPPED, "folded into its weight"
 _PAGE = 1 << 16
 
 
@@ -125,7 +126,7 @@ class Fitter:
         code = {"I64": "q", "I32": "i"}.get(tensor.dtype.code)
         if code is None or tensor.shape != (rank,) or len(tensor.chunks) != 1 or tensor.chunks[0].strides != (1,):
             raise SchemeError(
-                weight.shape.name, TensorStatus.WRONG_SHAPE, f"is {_described(tensor)}, not {rank} integers"
+                weight.shape.name, TensorStatus.WRONG_SHAPE, f"is {described(tensor)}, not {rank} integers"
             )
         chunk, (file, start, page) = tensor.chunks[0], self._page
         if file is not chunk.file or not start <= chunk.offset <= start + len(page) - tensor.nbytes:
@@ -134,7 +135,7 @@ class Fitter:
             self._page = chunk.file, start, page
         *rows, width = stated = struct.unpack_from(f"<{rank}{code}", page, chunk.offset - start)
         if tuple(rows) != weight.codes.tensor.shape[:-1] or width < 1:
-            remark = f"says {list(stated)}, but its codes are {_described(weight.codes.tensor)}"
+            remark = f"says {list(stated)}, but its codes are {described(weight.codes.tensor)}"
             raise SchemeError(weight.shape.name, TensorStatus.WRONG_SHAPE, remark)
         return int(width)
 
@@ -209,7 +210,7 @@ def _misfit(weight: QuantizedWeight, forms: tuple[QuantForm, ...], *, ambiguous:
             weight.codes.name, TensorStatus.UNEXPECTED, f"is {codes.dtype.name}, which the config does not provide for"
         )
     how = "more than one way" if ambiguous else "no way"
-    remark = f"is {_described(scales)}, which fits {_described(codes)} in {how} that the config allows"
+    remark = f"is {described(scales)}, which fits {described(codes)} in {how} that the config allows"
     return SchemeError(weight.scales.name, TensorStatus.WRONG_SHAPE, remark)
 
 
@@ -230,7 +231,7 @@ def _zero_points(companion: AuxTensor, fit: _Fit) -> Tensor:
             return Computed(grid, Unpack(with_shape(companion, grid), INT8))
         if tensor.dtype.floating:
             return with_shape(companion, grid)
-    raise SchemeError(companion.name, TensorStatus.WRONG_SHAPE, f"is {_described(tensor)}, for scales of {list(grid)}")
+    raise SchemeError(companion.name, TensorStatus.WRONG_SHAPE, f"is {described(tensor)}, for scales of {list(grid)}")
 
 
 def _has_second_scale(weight: QuantizedWeight, fit: _Fit) -> bool:
@@ -250,7 +251,7 @@ def _second_scale(weight: QuantizedWeight, fit: _Fit) -> Tensor | None:
         if _is_grid(companion.tensor.shape, shape) and companion.tensor.dtype.floating:
             return with_shape(companion, shape)
     raise SchemeError(
-        companion.name, TensorStatus.WRONG_SHAPE, f"is {_described(companion.tensor)}, not one float for a matrix"
+        companion.name, TensorStatus.WRONG_SHAPE, f"is {described(companion.tensor)}, not one float for a matrix"
     )
 
 
@@ -258,10 +259,11 @@ def _groups(companion: AuxTensor, fit: _Fit) -> Stored:
     tensor = companion.tensor
     if tensor.shape != fit.shape[-1:] or tensor.dtype.code not in ("I16", "I32", "I64"):
         raise SchemeError(
-            companion.name, TensorStatus.WRONG_SHAPE, f"is {_described(tensor)}, not {fit.shape[-1]} integers"
+            companion.name, TensorStatus.WRONG_SHAPE, f"is {described(tensor)}, not {fit.shape[-1]} integers"
         )
     return tensor
 
 
-def _described(tensor: Stored) -> str:
+def described(tensor: Stored) -> str:
+    """Its dtype and shape, for messages."""
     return f"{tensor.dtype.name} {list(tensor.shape)}"

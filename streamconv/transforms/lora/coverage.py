@@ -1,6 +1,7 @@
 """Check that an adapter has a LoRA for every layer of the base that its config targets."""
 
 import re
+from collections.abc import Iterator
 
 from streamconv.core.names import fold, skeleton
 from streamconv.core.views import Shape
@@ -56,7 +57,16 @@ def _unadapted(
     products, skeletons = {kind(name): product for name, product in adapted.items()}, set(map(skeleton, adapted))
     alike = (name for name in base.binding.names if name not in edits and skeleton(name) in skeletons)
     targeted = (name for name in alike if (like := products.get(kind(name))) and is_targeted(name, like))
-    return [name for name in targeted if not base.binding.is_draft_layer(name) and not base.binding.is_borrowed(name)]
+    lacking = [name for name in targeted if not (base.binding.is_draft_layer(name) or base.binding.is_borrowed(name))]
+    return lacking + [module for module in _unadapted_experts(base, edits) if settings.targets(module)]
+
+
+def _unadapted_experts(base: LoraBase, edits: dict[str, TensorEdit]) -> Iterator[str]:
+    """Where each expert of a stack was a module, the modules that have no LoRA."""
+    for name, edit in edits.items():
+        if edit.by_expert and (slot := base.slot(name)):
+            modules = next(iter(edit.by_expert.values())).target.rpartition(".")[0]
+            yield from (f"{modules}.{number}" for number in range(slot.shape[0]) if number not in edit.by_expert)
 
 
 def _layer_of(name: str) -> tuple[str, int]:

@@ -44,6 +44,7 @@ class TensorEdit(Struct, frozen=True, kw_only=True):
     own: Recipe | None = None  # takes its place alone
     tokens: TrainedTokens | None = None
     product: LoraProduct | None = None
+    by_expert: dict[int, LoraProduct] = {}  # in place of `product`, where each expert of a stack was a module
     addend: tuple[Recipe, float] | None = None  # to a bias, with its scale
     factor: float = 1
 
@@ -67,6 +68,11 @@ def edited(recipe: Recipe, edit: TensorEdit, share: RowRange | None = None) -> R
         recipe = reshape.stacked([_with_product(each, edit.product, n, None) for n, each in enumerate(members)])
     elif edit.product:
         recipe = _with_product(recipe, edit.product, share.expert if share else None, share)
+    elif edit.by_expert:
+        experts = [reshape.member(recipe, expert) for expert in range(recipe.shape[0])]
+        for expert, product in edit.by_expert.items():
+            experts[expert] = _with_product(experts[expert], product, None, None)
+        recipe = reshape.stacked(experts)
     if edit.addend:
         addend, scale = edit.addend
         recipe = _computed(recipe, Affine(_share_of(addend, share), scale, _unrounded(recipe), verb="merge LoRA"))

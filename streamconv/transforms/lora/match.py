@@ -15,6 +15,7 @@ from streamconv.core.report import Report, Statuses, TensorStatus, marked
 from streamconv.core.views import Shape
 from streamconv.errors import MismatchError
 from streamconv.hf.catalogue import Slot
+from streamconv.hf.linear_layers import CONV1D_NAME, is_conv1d, unsloth_expert
 from streamconv.hf.quirks import Quirk
 from streamconv.model.adapter.keys import PREFIX, Factors, SavedTensor, TrainedTokens
 from streamconv.model.adapter.open_adapter import Adapter
@@ -22,7 +23,6 @@ from streamconv.model.model import Model
 from streamconv.transforms.lora.base import LoraBase, is_in_a_layer
 from streamconv.transforms.lora.edits import LoraProduct, TensorEdit
 
-_CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc2?)\.weight$")
 _BEFORE_PEFT_0_19 = re.compile(r"$|0\.([0-9]|1[0-8])\.")  # which took every stack for (experts, in, out)
 _BORROWED = "its layer takes the keys and values of an earlier one"
 _UNSCALED = "this embedding is scaled, which PEFT allows for only since 0.18, and the config has no peft_version"
@@ -181,6 +181,8 @@ class AdapterMatch:
                 return None
             outermost_first = sorted(parameters, key=lambda path: path not in downs)
             path = given = outermost_first[factors.depth] if factors.depth < len(parameters) else module
+        elif expert := unsloth_expert(module, self._quirks):
+            path, given = module, expert.stack
         else:
             path, given = module, f"{module}.weight"
             if name_of(given) is None and name_of(f"{module}.in_proj_weight"):
@@ -195,7 +197,9 @@ class AdapterMatch:
         return [path for path in paths if self._settings.targets_parameter(path) and self.base.name_of(path)]
 
     def _is_stack(self, factors: Factors, name: str) -> bool:
-        return len(self._shape(name)) == 3 and len(factors.a.shape) == 2
+        """Whether the factors are those of all of a stack's experts."""
+        is_of_one = unsloth_expert(factors.module, self._quirks) is not None
+        return len(self._shape(name)) == 3 and len(factors.a.shape) == 2 and not is_of_one
 
     def _is_transposed_stack(self, factors: Factors, shape: Shape) -> bool:
         """Whether the product lies across the stored experts. Its shapes show it, or those of other stacks do.
@@ -216,10 +220,10 @@ class AdapterMatch:
         if factors.of_embedding or len(shape) != 2:
             return factors.of_embedding
         if self.base.binding.knows_class:
-            return Quirk.CONV1D in self._quirks and bool(_CONV1D.search(name))
+            return is_conv1d(name, self._quirks)
         if shape[0] != shape[1]:
             return factors.a.shape[1] == shape[0]
-        return self._has_conv1d() if _CONV1D.search(name) else False
+        return self._has_conv1d() if CONV1D_NAME.search(name) else False
 
     def _has_conv1d(self) -> bool:
         """For a class that the catalogue lacks. A layer that widens has more outputs than inputs."""
@@ -231,7 +235,8 @@ class AdapterMatch:
     def _place_factors(self, factors: Factors, name: str, path: str) -> None:
         shape, rank = self._shape(name), self._settings.rank(path)
         experts = shape[0] if self._is_stack(factors, name) else None
-        transposed = self._is_transposed(factors, name)
+        expert = unsloth_expert(factors.module, self._quirks)
+        transposed = expert is not None or self._is_transposed(factors, name)
         product = LoraProduct(
             factors=factors,
             target=path,
@@ -243,16 +248,21 @@ class AdapterMatch:
         )
         if fault := self._obstacle(product, name):
             self._statuses |= marked(TensorStatus.UNREADABLE, dict.fromkeys(factors.keys, fault))
-        elif faults := _wrong_shapes(product, shape):
+        elif expert and expert.number >= shape[0]:
+            self._statuses |= marked(TensorStatus.UNEXPECTED, dict.fromkeys(factors.keys, "the base has fewer experts"))
+        elif faults := _wrong_shapes(product, shape[1:] if expert else shape):
             self._statuses |= marked(TensorStatus.WRONG_SHAPE, faults)
         else:
-            self._change(name, product=product)
+            if expert:
+                self._change(name, by_expert=self.edits.get(name, TensorEdit()).by_expert | {expert.number: product})
+            else:
+                self._change(name, product=product)
             self._place_bias(product)
 
     def _obstacle(self, product: LoraProduct, name: str) -> str | None:
         slot = self.base.slot(name)
         assert slot is not None
-        if name in self.edits and self.edits[name].product:
+        if name in self.edits and (self.edits[name].product or (product.experts and self.edits[name].by_expert)):
             return f"another LoRA of the adapter is for {name} too"
         if product.rank > HIGHEST_RANK:
             return f"its rank is beyond streamconv's limit of {HIGHEST_RANK:,}"

@@ -1,5 +1,6 @@
 """A model with an adapter merged into it. Only recipes change, so it goes to any target as its base would."""
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -10,13 +11,16 @@ from streamconv.core.config import TIED, Basis, Value, as_set
 from streamconv.core.dtypes import F32
 from streamconv.core.notes import Note
 from streamconv.core.report import Report
-from streamconv.core.tensors import Check, Recipe
+from streamconv.core.tensors import Check, Recipe, Stored, main_dtype
 from streamconv.errors import ConfigError, MismatchError, ReadOptionError, SourceError
 from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.model.libraries import Loader
 from streamconv.model.model import AdapterMerge, Model
+from streamconv.model.quant_configs import BITSANDBYTES, name_of
+from streamconv.model.quantization import KEY
 from streamconv.model.source import Source
 from streamconv.support.text import counted
+from streamconv.transforms.cast import cast_to
 from streamconv.transforms.context import TransformContext
 from streamconv.transforms.lora import heads, resize, tied_weights
 from streamconv.transforms.lora.base import VOCABULARY, LoraBase, is_in_a_layer
@@ -25,6 +29,8 @@ from streamconv.transforms.lora.edits import TensorEdit, edited, edited_shares
 from streamconv.transforms.lora.heads import Advice
 from streamconv.transforms.lora.match import best_match
 from streamconv.transforms.lora.trained_config import require_same_config
+
+_BITSANDBYTES_REPO = re.compile(r"(?<![a-z0-9])(bnb|nf4)(?![a-z])", re.IGNORECASE)  # as in `Qwen3-8B-bnb-4bit`
 
 
 def resolve_base(source: Source, given: Mapping[str, Any], resolve: Callable[[Source], Model]) -> Model:
@@ -95,7 +101,24 @@ def merge_adapter(model: Model, context: TransformContext) -> Model:
     )
     if model.keeps_its_files:
         changes |= heads.trained_settings(model, adapter, settings)
-    return _with_config(model, changes | sizes, settings)
+    return _in_its_own_dtype(_with_config(model, changes | sizes, settings), context)
+
+
+def _in_its_own_dtype(model: Model, context: TransformContext) -> Model:
+    """Without --dtype, a QLoRA's merge is written in the dtype of the weights that were not quantized."""
+    options, source = context.options, model.source
+    if (
+        source.dequantized_from != BITSANDBYTES
+        or not context.writes
+        or options.cast
+        or "quantize" in options.for_transforms
+    ):
+        return model
+    dtype = main_dtype(tensor for tensor in source.tensors.values() if isinstance(tensor, Stored))
+    note = Note(
+        "dtype", f"It is written in {dtype.name}, as the base's unquantized weights are. --dtype chooses another."
+    )
+    return cast_to(model, dtype).with_notes([note])
 
 
 def _new_rows(base: LoraBase, tensors: dict[str, Recipe]) -> int:
@@ -110,10 +133,12 @@ def _require_mergeable(model: Model) -> None:
     if model.loader is Loader.PEFT:
         raise ReadOptionError(where, "is itself an adapter", "Name its base as the source, and the adapter as --lora.")
     if scheme := model.source.quantized:
-        advice = "Name its unquantized original as the source."
-        if not scheme.obstacle:
-            advice += " Or give --dtype to dequantize it in the same pass."
-        raise SourceError(where, "is quantized, and an adapter can be added only to plain values", advice)
+        cause = "is quantized, and an adapter can be added only to plain values"
+        if scheme.obstacle:
+            raise SourceError(where, cause, f"{scheme.obstacle} Dequantize it with its own tools, and name the result.")
+        raise SourceError(
+            where, cause, "Give --dtype to dequantize it in the same pass.", arguments=["--dtype", "bf16"]
+        )
 
 
 def _advice(base: LoraBase, adapter: Adapter, report: Report) -> Advice:
@@ -207,12 +232,25 @@ def _with_config(model: Model, changes: dict[str, Any], settings: dict[str, Any]
     return replace(model.with_config({key: as_set(value) for key, value in settings.items()}), ties=ties)
 
 
+def _was_trained_on_bitsandbytes(adapter: Adapter) -> bool:
+    settings = adapter.settings
+    if settings.unsloth_load_in_4bit or _BITSANDBYTES_REPO.search(settings.base_model_name_or_path or ""):
+        return True
+    return adapter.trained_config is not None and name_of(adapter.trained_config.get(KEY)) == BITSANDBYTES
+
+
 def _notes(base: LoraBase, adapter: Adapter, edits: dict[str, TensorEdit]) -> list[Note]:
     notes = list(adapter.checkpoint.notes)
     if named := adapter.settings.base_model_name_or_path:
         notes.append(
             Note("adapter", f"The adapter names its base {named}. Only shapes show that the source is that model.")
         )
+    if _was_trained_on_bitsandbytes(adapter) and base.model.source.dequantized_from != BITSANDBYTES:
+        text = (
+            "The adapter seems to have been trained on bitsandbytes' rounded weights, and the source is not in that "
+            "form. Unless it was dequantized from them, name that quantized model to get the one that was trained."
+        )
+        notes.append(Note("adapter", text))
     if base.submodel:
         module = base.submodel.removesuffix(".")
         notes.append(Note("adapter", f"The adapter was trained on a part of the model: its `model` is {module}."))

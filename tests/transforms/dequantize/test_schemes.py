@@ -252,7 +252,7 @@ def test_three_bits_that_may_be_packed_ten_to_a_word_are_refused():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        *(({"quant_method": method}, method) for method in ("gptq", "awq", "bitsandbytes", "quark")),
+        *(({"quant_method": method}, method) for method in ("gptq", "awq", "hqq", "quark")),
         ({"quant_method": None, "bits": 4, "group_size": 64}, "mlx"),
         (by_modelopt("NVFP4_AWQ"), "NVFP4_AWQ"),
         ({"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
