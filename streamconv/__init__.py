@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from streamconv.api import convert, diff, inspect, layouts, load_into, plan, sample, verify
+from streamconv.api import open as open  # not in __all__, where `import *` would hide Python's own
 from streamconv.errors import (
     ConfigError,
     DataError,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from streamconv.verbs.diff import Difference
     from streamconv.verbs.inspect import Inspection
     from streamconv.verbs.load_into import LoadReport
+    from streamconv.verbs.open import LazyTensor, OpenModel
     from streamconv.verbs.verify import Verification
 else:
     _HOMES = {
@@ -47,6 +49,8 @@ else:
         "Difference": "verbs.diff",
         "Inspection": "verbs.inspect",
         "LoadReport": "verbs.load_into",
+        "LazyTensor": "verbs.open",
+        "OpenModel": "verbs.open",
         "Sample": "inference.sampling",
         "SampleOptions": "options",
         "Agreement": "inference.reference",
@@ -73,8 +77,10 @@ __all__ = [
     "Difference",
     "Inspection",
     "LayoutError",
+    "LazyTensor",
     "LoadReport",
     "MismatchError",
+    "OpenModel",
     "Plan",
     "QuantizationLoss",
     "ReadOptions",

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from streamconv.verbs.diff import Difference
     from streamconv.verbs.inspect import Inspection
     from streamconv.verbs.load_into import LoadReport
+    from streamconv.verbs.open import OpenModel
     from streamconv.verbs.verify import Verification
 
 DEFAULT_PROMPT = "The history of the city begins"
@@ -119,6 +120,21 @@ def load_into(
     opened, parsed = _open(source, options)
     spec = None if layout is None else _path("layout", layout)
     return load_into.load_into(module, opened, spec, parsed, strict=strict)
+
+
+def open(source: StrPath, **options: Unpack[DiffOptions]) -> OpenModel:
+    """The model that `convert` would write: its `config`, and its tensors by name, to read whole or by slice.
+
+    with streamconv.open("run/", average_last=3) as model:
+        rows = model["model.embed_tokens.weight"][:10]  # a numpy array
+    """
+    from streamconv.options import DiffOptions, require_among
+
+    require_among(options, DiffOptions)
+    opened, parsed = _open(source, options)
+    from streamconv.verbs.open import OpenModel
+
+    return OpenModel(opened, parsed)
 
 
 def sample(

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 Indices = Mapping[str, int | str]
 LAYER = "i"
+IN_A_STACK = re.compile(r"(?P<stack>(?:[^.]+\.)+?)(?P<layer>[0-9]{1,9})(?P<rest>\..+)")  # split at its first number
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _NUMBER = "[0-9]{1,9}(?![0-9])"  # all of the digits, so that matching never has to try fewer
@@ -20,7 +21,8 @@ _FIRST_INDEX = re.compile(r"(?<![^._])(0|[1-9][0-9]{0,8})(?![^._])")
 _LATER_INDEX = re.compile(r"(?<=\.)(0|[1-9][0-9]{0,8})(?![^.])")  # not the 1 in `ln_1`
 _RUN = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
 _MOST_FOLDED = 3
-_STAND_IN = "\ue000"  # a private-use character, which fnmatch leaves as it is
+_FOLDED = re.compile(r"\{ *[0-9][-0-9, ]*\}")
+_STAND_IN, _FOLDED_STAND_IN = "\ue000", "\ue001"  # private-use characters, which fnmatch leaves as they are
 
 
 class Template(Struct, frozen=True, dict=True):
@@ -70,7 +72,7 @@ class Template(Struct, frozen=True, dict=True):
         return re.compile("(0|[1-9][0-9]{0,8})".join(map(re.escape, self._pieces[::2])))
 
     @cached_property
-    def _wildcard(self) -> re.Pattern[str]:
+    def wildcard(self) -> re.Pattern[str]:
         marked = self.format(dict.fromkeys(self.indices, _STAND_IN))
         return re.compile(translate(marked).replace(_STAND_IN, _NUMBER))
 
@@ -95,7 +97,7 @@ class Template(Struct, frozen=True, dict=True):
 
     def covers(self, name: str) -> bool:
         """Whether it matches as a pattern, in which `*`, `?` and `[...]` mean what they do in a shell."""
-        return bool(self._wildcard.match(name))
+        return bool(self.wildcard.match(name))
 
     def each(self, counts: Mapping[str, int]) -> Iterator[dict[str, int]]:
         """Every value of its indices, given how many there are of each."""
@@ -126,6 +128,17 @@ def is_matched(name: str, patterns: Iterable[str]) -> bool:
 def covering(patterns: Iterable[Template], name: str) -> Template | None:
     """Return the first pattern that matches the name, or None."""
     return next((pattern for pattern in patterns if pattern.covers(name)), None)
+
+
+def covered(pattern: str, names: Sequence[str]) -> list[str]:
+    """Return the names that a user's pattern matches. As in what `fold` prints, `{0-3,7}` is any of those numbers."""
+    regex = Template(_FOLDED.sub(_FOLDED_STAND_IN, pattern)).wildcard.pattern
+    for folded in _FOLDED.findall(pattern):
+        runs, present = parse_runs(folded), {number for name in names for number in _DIGITS.findall(name)}
+        numbers = (number for number in present if any(int(number) in run for run in runs))
+        regex = regex.replace(_FOLDED_STAND_IN, f"(?<![0-9])(?:{'|'.join(numbers) or '(?!)'})(?![0-9])", 1)
+    matches = re.compile(regex).match
+    return [name for name in names if name == pattern or matches(name)]
 
 
 def fold(entries: Iterable[tuple[str, str]]) -> list[str]:

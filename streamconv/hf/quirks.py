@@ -46,7 +46,7 @@ _MODEL_TYPES = {
     Quirk.REPEATS_LAYERS: "dory",
     Quirk.SHARES_KEYS_AND_VALUES: "gemma3n gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text",
     Quirk.NUMBERS_ITS_LAYERS: "beam deberta-v2 diffllama zamba zamba2 zaya",
-    Quirk.COUNTS_ITS_LAYERS: "esmc minicpm3 minimax",
+    Quirk.COUNTS_ITS_LAYERS: "esmc gpt_neox_japanese minicpm3 minimax neomme",
     Quirk.ENDS_WITH_FULL_ATTENTION: "diffusion_gemma_text gemma4_text gemma4_unified_text",
 }
 

@@ -87,6 +87,9 @@ def _detect_builtin(source: Source, shapes: Mapping[str, Shape]) -> Match | None
     found = _by_settings(source, resembling(layouts, shapes))
     if found is None:
         return None
+    fit = model_type and source.hf_config and catalogue.fit(source.hf_config, shapes, library=True, quantized=False)
+    if fit and not fit.fault_count:  # some classes are saved under a trainer's names
+        return None
     if model_type and (source.hf_config or catalogue.has_model_type(model_type)):  # a trainer's may be any word
         raise _only_the_names_fit(source, found.layout, f"its config describes a {model_type} model")
     if found.layout.known_by and not _has_its_marks(source, found.layout, _settings(source, found.layout)):

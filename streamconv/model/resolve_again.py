@@ -9,14 +9,17 @@ from streamconv.core.notes import without_kind
 from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.reshape import as_tensor, inlined
 from streamconv.core.tensors import Recipe
+from streamconv.errors import MismatchError, ReadOptionError
 from streamconv.hf.config import HfConfig
 from streamconv.model.detect_layout import detect_layout
 from streamconv.model.model import Model
 from streamconv.model.resolve import Purpose, resolve
 
 
-def resolve_again(model: Model, tensors: Mapping[str, Recipe], config: HfConfig, purpose: Purpose, to: str) -> Model:
-    """The model that these tensors and this config make, with all that was learned about the `model`'s source."""
+def resolve_again(
+    model: Model, tensors: Mapping[str, Recipe], config: HfConfig, purpose: Purpose, to: str, option: str
+) -> Model:
+    """The model of the tensors and the config that an `option` has made, with all that is known of its source."""
     old = model.source
     stated = ConfigSource(old.class_origin, config)
     configs = replace(
@@ -31,7 +34,11 @@ def resolve_again(model: Model, tensors: Mapping[str, Recipe], config: HfConfig,
         tensors={name: as_tensor(recipe) for name, recipe in tensors.items()},
         report=Report(),
     )
-    new = resolve(source, purpose, detect_layout, to)
+    try:
+        new = resolve(source, purpose, detect_layout, to)
+    except MismatchError as error:
+        cause = f"with {option}, it would not be the {config.model_class or 'model'} that transformers builds:"
+        raise ReadOptionError(old.where, cause, f"Change {option}, or leave it out.", error.details) from None
     set_values = {key: each for key, each in model.config.entries.items() if config.get(key, each) == each.value}
     return replace(
         new,

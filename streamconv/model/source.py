@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import without
 from streamconv.core.file_names import CONFIG
-from streamconv.core.names import Template, covering
+from streamconv.core.names import covered
 from streamconv.core.ops.structural import Cast
 from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import Check, Computed, Tensor
-from streamconv.errors import SourceError
+from streamconv.errors import SourceError, UsageError
 from streamconv.formats.discovery.trainer_state import is_placeholder
 from streamconv.hf.config import HfConfig
 from streamconv.layout import registry
@@ -140,7 +140,10 @@ def require_patterns_match(checkpoint: Checkpoint, *, drop: Iterable[str], keep:
         for pattern in patterns:
             known = [*checkpoint.tensors, *checkpoint.unreadable, *gone]
             if not asked_to_drop(known, [pattern], ""):
-                advice = suggestion(pattern, known) + "A pattern is a whole name, in which * stands for anything."
+                advice = (
+                    suggestion(pattern, known)
+                    + "A pattern is a whole name, in which * is anything and {0-3,7} any of those numbers."
+                )
                 raise SourceError(checkpoint.place, f"no tensor matches {flag} {pattern}", advice)
 
 
@@ -155,9 +158,11 @@ def asked_to_drop(names: list[str], patterns: Iterable[str], folder: str) -> dic
     """The names that a pattern of --drop matches, each with that option as the reason."""
     dropped: dict[str, str] = {}
     for pattern in patterns:
-        templates = [Template(pattern)]
-        matched = (name for name in names if folder + name == pattern or covering(templates, folder + name))
-        dropped |= dict.fromkeys(matched, f"--drop {pattern}")
+        try:
+            matched = covered(pattern, [folder + name for name in names] if folder else names)
+        except ValueError as error:
+            raise UsageError(pattern, str(error), "Write numbers as reports print them, such as {0-3,7}.") from None
+        dropped |= dict.fromkeys((name.removeprefix(folder) for name in matched), f"--drop {pattern}")
     return dropped
 
 

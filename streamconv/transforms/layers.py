@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from streamconv.core.config import Basis, Value
 from streamconv.core.file_names import Role, names_of
+from streamconv.core.names import IN_A_STACK
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Recipe
 from streamconv.errors import ConfigError, ReadOptionError
@@ -19,8 +20,6 @@ from streamconv.model.quantization import KEY
 from streamconv.model.resolve_again import resolve_again, without_tensors
 from streamconv.support.text import counted, listed
 from streamconv.transforms.context import TransformContext
-
-_IN_A_STACK = re.compile(r"(?P<stack>(?:[^.]+\.)+?)(?P<layer>[0-9]{1,9})(?P<rest>\..+)")
 
 
 def keep_layers(model: Model, context: TransformContext) -> Model:
@@ -56,7 +55,7 @@ def keep_layers(model: Model, context: TransformContext) -> Model:
     change = f"with {counted(len(kept), 'layer')} from the {count} of {stack.removesuffix('.')}"
     model = replace(without_tensors(model, tensors, "--layers").with_notes(notes), changes=[*model.changes, change])
     if not (model.is_mapped and model.architecture):
-        return resolve_again(model, tensors, config | changes, context.purpose, context.options.to)
+        return resolve_again(model, tensors, config | changes, context.purpose, context.options.to, "--layers")
     cut = model.with_config({key: Value(value, "--layers", Basis.SET) for key, value in changes.items()})
     return replace(cut, tensors=tensors, config=model.architecture.complete(cut.config)[0])
 
@@ -89,13 +88,13 @@ def _stack_of(model: Model, count: int, *, in_a_part: bool) -> str:
     """What comes before a layer's number in the names of the stack that has `count` layers."""
     layers: dict[str, set[int]] = {}
     examples = {}
-    for found in filter(None, map(_IN_A_STACK.fullmatch, model.tensors)):
+    for found in filter(None, map(IN_A_STACK.fullmatch, model.tensors)):
         layers.setdefault(found["stack"], set()).add(int(found["layer"]))
         if found["layer"] == "0" and found["stack"] not in examples and (loaded := model.binding.name_of(found[0])):
             examples[found["stack"]] = loaded
     stacks = [stack for stack, numbers in layers.items() if numbers >= set(range(count))]
     if in_a_part and len(stacks) > 1:
-        stacks = [stack for stack in stacks if LANGUAGE_MODEL.match(examples.get(stack, stack))]
+        stacks = [stack for stack in stacks if LANGUAGE_MODEL.match(examples.get(stack, stack))] or stacks
     if len(stacks) > 1:
         stacks = [stack for stack in stacks if len(layers[stack]) == count and stack in examples]
     if len(stacks) != 1:
@@ -110,7 +109,7 @@ def _renumbered(tensors: dict[str, Recipe], stack: str, count: int, kept: Sequen
     layers: dict[int, dict[str, Recipe]] = {}
     after: dict[str, Recipe] = {}
     for name, recipe in tensors.items():
-        if name.startswith(stack) and (found := _IN_A_STACK.fullmatch(name)) and found["stack"] == stack:
+        if name.startswith(stack) and (found := IN_A_STACK.fullmatch(name)) and found["stack"] == stack:
             layers.setdefault(int(found["layer"]), {})[found["rest"]] = recipe
         else:
             (after if layers else before)[name] = recipe

@@ -6,12 +6,13 @@ from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
 from streamconv.core.config import TIED, TOKEN_IDS
+from streamconv.core.names import IN_A_STACK
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Recipe
 from streamconv.errors import ReadOptionError
 from streamconv.hf import catalogue
 from streamconv.hf.config import DTYPE_KEYS, TEXT_CONFIG, HfConfig
-from streamconv.hf.derived_keys import as_loaded
+from streamconv.hf.derived_keys import DERIVATIONS, as_loaded, value_of
 from streamconv.hf.quirks import LANGUAGE_MODEL
 from streamconv.model.model import Model
 from streamconv.model.resolve_again import resolve_again, without_tensors
@@ -25,7 +26,8 @@ _LEAVE_IT = "Leave out --text-only."
 def text_only(model: Model, context: TransformContext) -> Model:
     """The language model alone, under its text class's names and with that class's config."""
     config, where = model.hf_config or HfConfig(), model.source.where
-    if model.is_mapped or (not config.submodels() and config.model_type in catalogue.index().roles["causal"]):
+    is_causal = model.model_class in catalogue.index().roles["causal"].values()
+    if model.is_mapped or (is_causal and not config.submodels()):
         return model.with_notes([Note("class", f"{model.model_class} is a text model already.")])
     if model.unchecked or not model.model_class:
         cause = f"its language model cannot be told apart, since {model.unchecked or 'no config names its class'}"
@@ -38,7 +40,7 @@ def text_only(model: Model, context: TransformContext) -> Model:
     kept = without_tensors(model, tensors, "--text-only")
     change = f"only the language model of {model.model_class}"
     kept = replace(kept, changes=[*model.changes, change])
-    return resolve_again(kept, tensors, text, context.purpose, context.options.to)
+    return resolve_again(kept, tensors, text, context.purpose, context.options.to, "--text-only")
 
 
 def _text_config(model: Model, config: HfConfig) -> HfConfig:
@@ -57,30 +59,37 @@ def _text_config(model: Model, config: HfConfig) -> HfConfig:
     ids = {key: config[key] for key in TOKEN_IDS if config.get(key) is not None}
     shared = {key: config[key] for key in (*DTYPE_KEYS, "transformers_version") if key in config}
     identity = HfConfig(architectures=[text_class], model_type=text.model_type)
-    return identity | own | identity | ids | shared
+    given = [
+        row.key
+        for row in DERIVATIONS
+        if row.key.startswith(f"{TEXT_CONFIG}.") and config.model_type in row.model_types.split()
+    ]
+    inherited = {key.removeprefix(f"{TEXT_CONFIG}."): value_of(as_loaded(config), key) for key in given}
+    return identity | own | identity | inherited | ids | shared
 
 
 def _text_tensors(model: Model, text: HfConfig) -> dict[str, Recipe]:
-    """Those of the language model and its head. Stored names keep their endings, which the text class shares."""
+    """Those of the language model and its head, under the names that the text class saves."""
     binding, target = model.binding, catalogue.Binding(text.model_class, text, {})
-    in_memory = {name: binding.name_of(name) for name in model.tensors}
-    anchors = (
-        (name, found[0], own)
-        for name, loaded in in_memory.items()
-        if loaded and (found := LANGUAGE_MODEL.match(loaded)) and (own := target.name_of(loaded[found.end() :]))
-    )
-    stored, module, own = next(anchors, ("", "", ""))
-    if not stored:
+    names: dict[str, str] = {}
+    for stored in model.tensors:
+        loaded = binding.name_of(stored) or ""
+        if head := _HEADS.fullmatch(loaded):
+            names[stored] = head["name"]
+        elif loaded in binding.names and (module := LANGUAGE_MODEL.match(loaded)):
+            rest = loaded[module.end() :]
+            own = target.name_of(rest) or rest  # validation refuses what the text class lacks
+            saved = target.stored_name(own)
+            names[stored] = own if saved is None or LANGUAGE_MODEL.match(saved) else saved
+    in_a_layer = next(filter(None, map(IN_A_STACK.fullmatch, names)), None)
+    if in_a_layer is None:
         cause = f"is a {model.model_class}, which has no module that is a {text.model_class}"
         raise ReadOptionError(model.source.where, cause, _LEAVE_IT)
-    old, new = _without_common_ending(stored, own)
-    tensors = {}
-    for name, loaded in in_memory.items():
-        if head := _HEADS.fullmatch(loaded or ""):
-            tensors[head["name"]] = model.tensors[name]
-        elif name.startswith(old) and (loaded in (None, name) or str(loaded).startswith(module)):
-            tensors[new + name.removeprefix(old)] = model.tensors[name]
-    return tensors
+    # Experts have no names of their own in memory, so they follow the other tensors of their layers.
+    old, new = _without_common_ending(in_a_layer[0], names[in_a_layer[0]])
+    others = (stored for stored in model.tensors if stored not in names and stored.startswith(in_a_layer["stack"]))
+    names |= {stored: new + stored.removeprefix(old) for stored in others}
+    return {names[stored]: recipe for stored, recipe in model.tensors.items() if stored in names}
 
 
 def _without_common_ending(one: str, other: str) -> tuple[str, str]:

@@ -10,7 +10,15 @@ from streamconv.architectures import ARCHITECTURES
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import CONFIG, library_weights
 from streamconv.core.notes import Note
-from streamconv.errors import ConfigError, LayoutError, ResourceError, SourceError, StreamconvError, os_errors
+from streamconv.errors import (
+    ConfigError,
+    LayoutError,
+    ResourceError,
+    SourceError,
+    StreamconvError,
+    UsageError,
+    os_errors,
+)
 from streamconv.formats.detect import open_checkpoint
 from streamconv.inference import numpy_backend, transformers_fallback
 from streamconv.inference.loaded_model import LoadedModel
@@ -31,6 +39,9 @@ from streamconv.verbs.convert import convert
 
 def sample(opened: OpenedSource, options: Options, request: Request, started: float) -> Sample:
     """In numpy if the model can be run so, and else through transformers. `started` is a `time.perf_counter()`."""
+    if request.diagnose and (opened.averaged or "text_only" in options.for_transforms):
+        cause = "tries other ways to read one source, so it cannot follow an average or --text-only"
+        raise UsageError("--diagnose", cause, "Diagnose one source, or convert first and diagnose the result.")
     reference = None if request.reference is None else open_reference(request.reference)
     pipeline = Pipeline(TransformContext(options=options, opened=opened, online=True, dequantize="yes"))
     try:

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from streamconv.core.names import Template, fold
+from streamconv.core.names import Template, covered, fold
 
 
 def test_a_template_matches_what_it_formats():
@@ -56,3 +56,19 @@ def test_many_free_placeholders_do_not_multiply_the_time():
     template = Template(".".join(f"{{{index}}}" for index in indices) + ".weight", free=frozenset(indices))
     assert template.match("a." * 80 + "bias") is None
     assert template.match("a." * 21 + "weight") == dict.fromkeys(indices, "a") | {"n19": "a.a"}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("h.{2-3}.w", ["h.2.w", "h.3.w"]),
+        ("h.{2}.*", ["h.2.w"]),
+        ("*{0,2-3}.w", ["h.0.w", "h.2.w", "h.3.w", "h.1.e.2.w"]),
+        ("h.{1-999999999}.e.{2, 4}.w", ["h.1.e.2.w"]),
+        ("h.{i}.e.{7}.w", []),
+    ],
+)
+def test_a_pattern_takes_numbers_as_reports_print_them(pattern, expected):
+    names = ["h.0.w", "h.2.w", "h.3.w", "h.12.w", "h.23.w", "h.1.e.2.w"]
+    assert covered(pattern, names) == expected
+    assert {name for line in fold((name, "") for name in expected) for name in covered(line, names)} == set(expected)
