@@ -1,5 +1,6 @@
 """Validate weights against the class that their config names: by the catalogue, and exactly if we know the class."""
 
+import sys
 from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
@@ -32,6 +33,7 @@ from streamconv.support import limits
 
 _CUSTOM_CODE = "it has code of its own"
 _MOST_NOTED_FAULTS = 8
+_SHORT_NAME = sys.getsizeof("layers.0.mlp.experts.0.w1.weight")
 _PEFT_PREFIX = "base_model.model."
 _UNFUSED = Note("names", "Its fused experts are written one by one, as save_pretrained writes them.")
 _STILL_FUSED = Note("names", "Its tensors stay as transformers 5 holds them in memory, which few other programs read.")
@@ -101,7 +103,7 @@ def _as_saved(result: Validation) -> Validation:
         return replace(result, model=model.with_notes([_STILL_FUSED]))
     count = saving.piece_count
     limits.enforce(source.where, "the number of its experts' tensors", count, limits.SHARDED_TENSORS)
-    guard.require(source.where, costs.RECIPE * count, later=costs.TENSOR_AT_MOST * count)
+    guard.require(source.where, (costs.RECIPE + costs.NAME + _SHORT_NAME) * count, later=costs.TENSOR_AT_MOST * count)
     model = replace(model, tensors=saving.written(model.tensors), ties=saving.ties(model.ties))
     return replace(result, model=model.with_notes([_UNFUSED] if saving.has_experts else []), saving=None)
 

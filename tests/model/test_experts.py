@@ -9,9 +9,14 @@ import transformers
 from safetensors.torch import save_file
 
 import streamconv
+from tests.support.adapters import adapt
 from tests.support.classes import logits, reloaded, tiny
 from tests.support.distributed import save_dcp
+from tests.support.fsdp import save_dtensors
 from tests.support.outputs import assert_same_bits, tensors
+from tests.support.plain import document, write
+from tests.support.quantizers import spread
+from tests.support.zero import save_zero
 
 GLM = "Glm4MoeForCausalLM"
 _TEXT = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "pad_token_id": 0}
@@ -62,6 +67,14 @@ def as_dcp(model):
     save_dcp("in", model.state_dict(), 3, axis=lambda name, tensor: tensor.ndim // 2)
 
 
+def as_fsdp(model):
+    save_dtensors(model.state_dict(), name="in/model_world_size_{world}_rank_{rank}.pt")
+
+
+def as_zero_3(model):
+    save_zero(model, 3, dtype=torch.float32, tag=Path("in"))
+
+
 def as_a_folder(model):
     model.save_pretrained("in", save_original_format=False)
 
@@ -71,7 +84,7 @@ def behind_a_prefix(model):
     save_file({f"net.{name}": tensor for name, tensor in model.state_dict().items()}, "in/last.safetensors")
 
 
-@pytest.mark.parametrize("save", [as_dcp, as_a_folder, behind_a_prefix])
+@pytest.mark.parametrize("save", [as_dcp, as_fsdp, as_zero_3, as_a_folder, behind_a_prefix])
 def test_fused_experts_in_any_container(save):
     model = tiny(GLM)
     model.save_pretrained("saved")
@@ -88,6 +101,52 @@ def test_from_none_keeps_them_fused_with_their_config():
     streamconv.convert("in", "out", from_="none")
     assert_same_bits(tensors(), model.state_dict())
     torch.testing.assert_close(logits(reloaded(GLM, "out")), logits(model))
+
+
+def test_a_cast_keeps_the_router_in_float32():
+    expected = save_state(tiny(GLM))
+    streamconv.convert("in", "out", dtype="bf16")
+    assert_same_bits(
+        tensors(), {name: each if ".gate." in name else each.bfloat16() for name, each in expected.items()}
+    )
+
+
+def test_quantized_experts_stay_with_their_scales_until_they_are_dequantized():
+    model, block = tiny(GLM), (4, 8)
+    state = model.state_dict()
+    for name in [name for name in state if ".experts." in name]:
+        codes = state[name].to(torch.float8_e4m3fn)
+        scales = torch.rand(len(codes), *(-(-size // side) for size, side in zip(codes.shape[1:], block, strict=True)))
+        state[name].copy_(codes.float() * torch.stack([spread(each, codes.shape[1:], block) for each in scales]))
+        state |= {name: codes, f"{name}_scale_inv": scales}
+    expected = save_state(model, state)
+    settings = {"quant_method": "fp8", "weight_block_size": block}
+    write("in/config.json", document("in/config.json") | {"quantization_config": settings})
+    streamconv.convert("in", "quantized")
+    assert_same_bits(tensors("quantized"), state)
+    streamconv.convert("in", "out", dtype="fp32")
+    assert_same_bits(tensors(), expected)
+
+
+def test_an_adapter_of_fused_experts_merges_into_them():
+    model = tiny(GLM)
+    expected = save_state(model)
+    parameters = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    adapted = adapt(model, target_modules=["q_proj"], target_parameters=parameters)
+    streamconv.convert("in", "out", lora="adapter")
+    assert tensors().keys() == expected.keys()
+    torch.testing.assert_close(logits(reloaded(GLM, "out")), logits(adapted), atol=1e-4, rtol=1e-4)
+
+
+def test_either_form_loads_into_a_module_and_is_the_same_model():
+    model = tiny(GLM)
+    save_state(model)
+    streamconv.convert("in", "fused", from_="none")
+    for source in ("in", "fused", "saved"):
+        module = tiny(GLM)
+        streamconv.load_into(module, source)
+        assert_same_bits(module.state_dict(), model.state_dict())
+        assert streamconv.diff(source, "saved").same
 
 
 def test_unchecked_experts_are_split_too():
