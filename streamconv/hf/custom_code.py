@@ -8,6 +8,7 @@ from streamconv.support.text import MiB
 _CLASS = re.compile(r"'(\w+)\.\w+'")  # one in another repository has that repository's name before it
 _RELATIVE_IMPORT = re.compile(r"^[ \t]*from +\.(?:(\w+)|[ \t]+import[ \t]+([\w, ]+))", re.MULTILINE)
 _VOCABULARY_FILE = re.compile(r"""["']\w+_file["']\s*:\s*["'](\w[\w.-]*)["']""")  # as in vocab_files_names
+_LISTS_EXPERTS = re.compile(rb"\bexperts\s*=\s*[\w.]*ModuleList\b")
 
 
 def named_modules(auto_map: object) -> list[str]:
@@ -19,6 +20,18 @@ def named_model_classes(auto_map: object) -> set[str]:
     """The model classes that an `auto_map` names, without their modules and repositories."""
     entries = auto_map.items() if isinstance(auto_map, dict) else ()
     return {str(dotted).rpartition(".")[2] for auto_class, dotted in entries if str(auto_class).startswith("AutoModel")}
+
+
+def may_fuse_experts(auto_map: object, *folders: Place) -> bool:
+    """Whether a model's own code may hold its experts in stacks, as transformers' class does.
+
+    DeepSeek's and Kimi's list theirs, so stacks beside their `auto_map` were saved by transformers' class. Where the
+    code is absent, nothing but that class can load the result.
+    """
+    if "--" in str(auto_map):  # it is in another repository
+        return True
+    code = [file for name, file in code_files(auto_map, *folders).items() if file and name.endswith(".py")]
+    return bool(code) and not any(_LISTS_EXPERTS.search(file.read(0, MiB)) for file in code)
 
 
 def code_files(auto_map: object, *folders: Place) -> dict[str, File | None]:

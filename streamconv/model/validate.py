@@ -10,6 +10,7 @@ from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import HEAD
 from streamconv.core.compact import Derived, is_identity
 from streamconv.core.config import Config, Value, as_set
+from streamconv.core.file_names import CONFIG
 from streamconv.core.names import LAYER, fold
 from streamconv.core.notes import Conflict, Note
 from streamconv.core.prefixes import find_prefix, plain_names, shared_first_module
@@ -19,7 +20,7 @@ from streamconv.core.views import Shape
 from streamconv.hf import catalogue
 from streamconv.hf.config import HfConfig, normalized
 from streamconv.hf.config_checks import ConfigFault, auto_class_conflicts, default_conflicts, layer_list_conflicts
-from streamconv.hf.custom_code import named_model_classes
+from streamconv.hf.custom_code import may_fuse_experts, named_model_classes
 from streamconv.layout.matcher import Match
 from streamconv.layout.ties import stored_once
 from streamconv.memory import costs, guard
@@ -246,7 +247,8 @@ def _on_its_prefix(fit: catalogue.ClassFit) -> list[Note]:
 def _with_own_code(source: Source, config: HfConfig, library: Library | None) -> Validation:
     """Checked if the tensors are just those of transformers' class of the same name, and otherwise unchecked.
 
-    A class that fits shows a trainer's prefix, but no other name may change.
+    A class that fits shows a trainer's prefix, but no other name may change, unless the code cannot be what fused the
+    experts.
     """
     names = plain_names(source.tensors)
     shapes = _shapes(source, _stored_names(names))
@@ -256,11 +258,16 @@ def _with_own_code(source: Source, config: HfConfig, library: Library | None) ->
     own_classes = named_model_classes(config["auto_map"]) or {config.model_class or ""}
     is_checked = fit.is_exact and fit.model_class in own_classes and config.model_class in (None, fit.model_class)
     notes, prefix, model_class = _on_its_prefix(fit), fit.prefix, fit.model_class
+    has_its_names = all(name == prefix + new for name, new in fit.names.items())
+    saving = fit.saving if fit.saving and fit.saving.has_experts and has_its_names else None
+    folders = filter(None, (source.checkpoint.folder_with(CONFIG), source.configs.folder))
+    if saving and may_fuse_experts(config["auto_map"], *folders):
+        saving, notes = None, [*notes, _STILL_FUSED]
     del fit  # its tables are as large as the model's
     if not (library or config.model_class):
         config = config | {"architectures": [model_class]}
     bare = Derived(names, lambda name: names[name].removeprefix(prefix))
-    result = _unchecked(source, bare, config, _CUSTOM_CODE, notes)
+    result = replace(_unchecked(source, bare, config, _CUSTOM_CODE, notes), saving=saving)
     if not is_checked:
         return result
     note = Note("class", f"It has code of its own, and was checked against transformers' {model_class}.")

@@ -156,6 +156,26 @@ def test_unchecked_experts_are_split_too():
     assert_same_bits(tensors(), expected | extra)
 
 
+@pytest.mark.parametrize(
+    ("module", "code", "is_split"),
+    [
+        ("own", "self.experts = nn.ModuleList(MLP(config) for _ in range(count))", True),
+        ("own", "self.experts = Experts(config)", False),
+        ("own", None, True),
+        ("some/repo--own", None, False),
+    ],
+)
+def test_experts_stay_fused_for_code_that_may_hold_them_so(module, code, is_split):
+    model = tiny(GLM)
+    saved = save_state(model, {f"model.{name}": tensor for name, tensor in model.state_dict().items()})
+    write("base/config.json", document("in/config.json") | {"auto_map": {"AutoModelForCausalLM": f"{module}.{GLM}"}})
+    Path("in/config.json").unlink()
+    if code:
+        write("base/own.py", code.encode())
+    streamconv.convert("in", "out", config="base")
+    assert_same_bits(tensors(), saved if is_split else model.state_dict())
+
+
 def test_a_tied_head_that_is_stored_alone_takes_the_embeddings_name():
     model = tiny(GLM)
     model.config.tie_word_embeddings = True
