@@ -6,7 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from bench import budgets, clusters, comparisons, conversions, ggml, plans, remote, resume, sampling, zero
+from bench import averaging, budgets, clusters, comparisons, conversions, ggml, plans, remote, resume, sampling, zero
 from bench.harness import Workspace
 
 SUITES = {
@@ -35,6 +35,7 @@ SUITES = {
     "zero3-many-ranks": zero.many_ranks,
     "clusters": clusters.figures,
     "kills": resume.kills,
+    "average": averaging.average,
     "scaling": conversions.scaling,
 }
 
