@@ -28,6 +28,7 @@ class ConfigSource(Struct, frozen=True):
     appended_tokens: tuple[str, ...] = ()  # that its trainer puts after those of the tokenizer's file
     saved_under: str | None = None  # the entry of the checkpoint that holds it
     binding: bool = False  # it is the trainer's own record, which not even --config may contradict
+    is_a_bases: bool = False  # it is from the folder of --config, so what the source's trainer assumes comes first
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):

@@ -163,7 +163,7 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
     own = _transformers_configs(saved)
     if folder and (file := _json_of(folder)):
         files.append(file)
-        offered = _read_for(checkpoint, file)
+        offered = replace(_read_for(checkpoint, file), is_a_bases=True)
         if not (len(own) == 1 or (beside_it and _names_a_class(beside_it.values))):
             beside_it = offered
     is_json = not (given and place) or place.name.lower().endswith(".json")  # YAML is never carried over

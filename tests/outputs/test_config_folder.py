@@ -110,7 +110,7 @@ def test_a_trainers_model_gets_them_too():
 def test_a_trainers_own_config_comes_first():
     state = fused_state()
     sources.fused(state)
-    save_base(sources.hf_model("llama", tie_word_embeddings=True))
+    save_base(sources.hf_model("llama", rms_norm_eps=1e-5, tie_word_embeddings=True))
     streamconv.convert("checkpoint", "out", config="base")
     assert_complete(fused_logits(state))
 
@@ -134,6 +134,7 @@ def test_nanogpt_keeps_its_own_activation():
     torch.save({"model": nanogpt_state(model), "model_args": arguments}, "ckpt.pt")
     streamconv.convert("ckpt.pt", "out", config="base")
     assert_complete(model())
+    assert load().config.activation_function == "gelu"
 
 
 def test_the_other_verbs_take_it(tuned):

@@ -80,6 +80,7 @@ def read_values(where: object, layout: Layout, inputs: ConfigInputs, fields: Map
         has_config=has_trainers_config(layout, inputs.sources),
         from_transformers=is_from_transformers(layout, sections),
     )
+    has_own_config = has_trainers_config(layout, [source for source in inputs.sources if not source.is_a_bases])
     overrides = architecture.normalised({key: value for key, value in inputs.overrides.items() if key in fields})
     taken = [*layout.own_keys, *layout.ignore, *(_within_a_section(pattern) for pattern in inputs.ignored)]
     entries = {}
@@ -90,10 +91,13 @@ def read_values(where: object, layout: Layout, inputs: ConfigInputs, fields: Map
         is_partly_set = any(path.startswith(f"{key}.") for path in inputs.overrides)
         rule = layout.keys.get(key, KeyRule())
         must_agree = field.computes and not is_partly_set
-        stated = _read_value(where, key, partial(_stated, key, field, rule), sections, must_agree=must_agree)
+        # A fine-tune computes what its trainer's code does. nanoGPT runs GPT-2's weights with another GELU.
+        is_the_trainers = has_own_config and field.computes and defaults.is_the_trainers(key)
+        among = [section for section in sections if not (is_the_trainers and section.is_a_bases)]
+        stated = _read_value(where, key, partial(_stated, key, field, rule), among, must_agree=must_agree)
         if not stated and not (layout.is_hf and defaults.from_transformers):  # which reads no other spelling
             commonly = partial(_commonly_spelled, key, field, taken)
-            stated = _read_value(where, key, commonly, sections, must_agree=must_agree)
+            stated = _read_value(where, key, commonly, among, must_agree=must_agree)
         if entry := stated or defaults.value(key, field):
             entries[key] = entry
     return entries
@@ -180,6 +184,13 @@ class _Defaults(NamedTuple):
             return None
         value, origin = first
         return Value(coerce(key, value, field.type, self.layout.name), origin, Basis.ASSUMED)
+
+    def is_the_trainers(self, key: str) -> bool:
+        """Whether the layout knows what its trainer computes with, if that trainer's config lacks the key."""
+        dialect, rule = self.dialect, self.layout.keys.get(key, KeyRule())
+        if dialect and key in dialect.ask:
+            return False
+        return bool(dialect and key in dialect.defaults) or rule.default is not UNSET
 
     def _candidates(self, key: str, field: Field) -> Iterator[tuple[Any, str]]:
         layout, dialect, rule = self.layout, self.dialect, self.layout.keys.get(key, KeyRule())
