@@ -18,7 +18,7 @@ from streamconv.hf.catalogue.schema import Fusion, SavingStep
 _MOST_MEMBERS = 1 << 14  # of a stack. A damaged file may claim any number
 
 
-class _Group(NamedTuple):
+class _Fused(NamedTuple):
     """The tensors in memory that one fusion makes, and the stored ones that it makes them from."""
 
     given: tuple[str, ...]
@@ -37,7 +37,7 @@ class Saving:
         self._shapes = shapes
         self._undone: dict[tuple[Fusion, tuple[Shape, ...]], list[Recipe] | None] = {}
         self.names: dict[str, str] = {}  # of the tensors that are only renamed
-        self.groups: dict[str, _Group] = {}  # by the first tensor of each
+        self.groups: dict[str, _Fused] = {}  # by the first tensor of each
         self.is_needed = False  # loading would rearrange some tensors if they kept their names in memory
 
     @property
@@ -50,7 +50,7 @@ class Saving:
         """How many tensors it makes in place of the fused ones."""
         return sum(len(self.pieces(group) or ()) for group in self.groups.values())
 
-    def pieces(self, group: _Group) -> list[Recipe] | None:
+    def pieces(self, group: _Fused) -> list[Recipe] | None:
         """The group's stored tensors, kind by kind, made of stand-ins. None if its shapes do not allow them."""
         key = group.fusion, tuple(self._shapes[name] for name in group.given)
         if key not in self._undone:
@@ -80,7 +80,7 @@ class Saving:
         names = self.names
         return {names.get(copy, copy): names[original] for copy, original in ties.items() if original in names}
 
-    def _written(self, group: _Group, tensors: Mapping[str, Recipe]) -> dict[str, Recipe]:
+    def _written(self, group: _Fused, tensors: Mapping[str, Recipe]) -> dict[str, Recipe]:
         pieces, kinds = self.pieces(group) or [], len(group.stored)
         sources = {str(place): tensors[name].parts[0] for place, name in enumerate(group.given)}
         dtypes = {tensors[name].dtype for name in group.given}
@@ -107,7 +107,7 @@ def plan_saving(
         else:
             saving.names[name] = mapper.saved(target) or target
     for stored, (fusion, given) in members.items():
-        group = _Group(tuple(given[place] for place in sorted(given)), stored, fusion)
+        group = _Fused(tuple(given[place] for place in sorted(given)), stored, fusion)
         if len(given) != len(fusion.targets) or saving.pieces(group) is None:
             return None
         saving.groups[group.given[0]] = group
