@@ -1,7 +1,7 @@
-"""Measure what quantizing has cost: how far the values of stored blocks are from those that they were made of."""
+"""Measure what quantizing has cost: how far the stored values are from those that they were made of."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from streamconv.core.dtypes import F32
 from streamconv.core.ops.blocks import QuantizeBlocks, dequantized
-from streamconv.core.tensors import Array, Computed, Recipe, Stored, copy_of
+from streamconv.core.ops.fp8 import Fp8Codes, Fp8Scales
+from streamconv.core.tensors import Array, Computed, Op, Recipe, Stored, copy_of
 from streamconv.core.views import Box
 from streamconv.engine.casts import Caster
 from streamconv.engine.comparison import Counterparts, blocks, side_by_side
@@ -24,15 +25,24 @@ class QuantizationLoss(Struct, frozen=True):
     largest: float
 
 
-def quantized_pairs(recipes: Iterable[Recipe], stored: Mapping[str, Stored]) -> Iterator[Counterparts]:
-    """Yield the values of each recipe that quantizes, with those of the blocks that were stored for it."""
+def quantized_pairs(recipes: Sequence[Recipe], stored: Mapping[str, Stored]) -> Iterator[Counterparts]:
+    """Yield the values of each recipe that quantizes, with those of the blocks or codes that were stored for it."""
+    scales = {id(op): stored[name] for name, op in _ops(recipes) if isinstance(op, Fp8Scales)}
+    for name, op in _ops(recipes):
+        if isinstance(op, QuantizeBlocks):
+            rounded = dequantized(stored[name])
+        elif isinstance(op, Fp8Codes):
+            rounded = op.decoded(stored[name], scales[id(op.scales.op)])
+        else:
+            continue
+        yield Counterparts(name, replace(op.values, dtype=F32), copy_of(name, rounded), op.values.shape)
+
+
+def _ops(recipes: Iterable[Recipe]) -> Iterator[tuple[str, Op]]:
+    """The name of each recipe that is computed, with its op."""
     for recipe in recipes:
-        made = recipe.parts[0].tensor if recipe.parts else None
-        if isinstance(made, Computed) and isinstance(made.op, QuantizeBlocks):
-            values = replace(made.op.values, dtype=F32)
-            yield Counterparts(
-                recipe.name, values, copy_of(recipe.name, dequantized(stored[recipe.name])), values.shape
-            )
+        if recipe.parts and isinstance(made := recipe.parts[0].tensor, Computed):
+            yield recipe.name, made.op
 
 
 def measure_errors(

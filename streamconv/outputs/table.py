@@ -4,6 +4,7 @@ import os
 
 from streamconv.errors import DestinationError, UsageError
 from streamconv.layout.schema import Layout
+from streamconv.options import Options
 from streamconv.outputs.gguf import GGUF_FILE
 from streamconv.outputs.hf_folder import HF_FOLDER
 from streamconv.outputs.llmc_file import LLMC_FILE
@@ -18,19 +19,24 @@ WRITERS = [
     TORCH_FILE,
     GGUF_FILE,
 ]
+_NO_OPTIONS = Options()
 
 
 def writer_for(
-    destination: str | None, layout: Layout | None, *, verifying: bool = False, quantizing: bool = False
+    destination: str | None, layout: Layout | None, options: Options = _NO_OPTIONS, *, verifying: bool = False
 ) -> Writer:
     """The writer of DST. It is a folder despite its suffix if it ends with a slash, or is one and is being verified."""
     name = "" if verifying and os.path.isdir(destination or "") else os.path.basename(destination or "")
-    if quantizing:
+    if options.quantize:
         if destination is not None and not GGUF_FILE.claims(name, None):
-            raise UsageError(
-                "--quantize", f"writes GGUF, which {destination} is not", "Name a DST that ends with .gguf."
-            )
+            advice = "Name a DST that ends with .gguf. For a folder, give --quantize fp8."
+            raise UsageError("--quantize", f"{options.quantize} writes GGUF, which {destination} is not", advice)
         return GGUF_FILE
+    if options.fp8:
+        if any(writer.claims(name, None) for writer in WRITERS):
+            cause = f"{options.fp8} writes a folder, in whose config.json servers find it, and {destination} is a file"
+            raise UsageError("--quantize", cause, "Name a folder as DST. For 8 bits in GGUF, give --quantize q8_0.")
+        return HF_FOLDER
     first, *others = [writer for writer in WRITERS if writer.claims(name, layout)] or [HF_FOLDER]
     if others and layout and not verifying:
         cause = f"names a {others[0].name}, and {layout.name} has a format of its own"

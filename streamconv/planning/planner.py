@@ -10,7 +10,7 @@ from streamconv.core.file_names import CONFIG
 from streamconv.core.notes import Note
 from streamconv.core.plans import Plan
 from streamconv.core.report import Report
-from streamconv.errors import ConfigError, DestinationError
+from streamconv.errors import ConfigError, DestinationError, UsageError
 from streamconv.layout import registry
 from streamconv.layout.config.questions import require_answered
 from streamconv.layout.config.write import require_expressible
@@ -46,7 +46,10 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
     to = [] if options.to == registry.HF else registry.load(options.to)
     layout = to[0] if isinstance(to, list) and to else None
     require_room_to_plan(opened.sources)
-    writer = writer_for(destination, layout, verifying=verifying, quantizing=options.quantize is not None)
+    writer = writer_for(destination, layout, options, verifying=verifying)
+    if options.fp8 and options.to != registry.HF:
+        cause = "names a layout, and servers load FP8 only under Hugging Face's names"
+        raise UsageError("--to", cause, "Leave out --to or --quantize.")
     purpose = Purpose.REARRANGE if layout else Purpose.WRITE
     model = writer.model_of(pipeline) if writer.model_of else pipeline.model(purpose)
     if model.components and not writer.is_folder:
@@ -168,7 +171,7 @@ def _require_faithful(model: Model, target: Target, options: Options) -> None:
 def _require_plain_keys(model: Model, layout: Layout, options: Options) -> None:
     """Refuse --set FILE:KEY for a config that is built, where it would bypass the checks."""
     for name in options.set_in_files:
-        is_checked = name == CONFIG and layout.is_hf and model.hf_config is not None
+        is_checked = name == CONFIG and layout.is_hf and model.source.hf_config is not None
         if layout.format != FOLDER or (name == layout.config_file and not is_checked):
             cause = f"{name} is not copied, but built from the model's values, if it is written at all"
             raise ConfigError("--set", cause, "Give Hugging Face's key alone, as --set KEY=VALUE.")
