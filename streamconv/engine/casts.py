@@ -55,7 +55,12 @@ class Caster:
 
     @cached_property
     def _words(self) -> Array:
-        return np.empty(BLOCK, np.uint32)
+        return np.empty(BLOCK + 2, np.uint32)  # with room for `_shifted_words`
+
+    @cached_property
+    def _shifted_words(self) -> Array:
+        """`_words` from its third byte on, so that the low half of each word here is the high half of one there."""
+        return self._words.view(np.uint16)[1:-1].view(np.uint32)
 
     @cached_property
     def _indices(self) -> Array:
@@ -111,14 +116,15 @@ class Caster:
             out.view(f"<f{target.size}")[...] = floats
 
     def _narrow_to_bfloat(self, out: Array, floats: Array) -> None:
-        words, sums = floats.view(np.uint32), _like(self._words, floats)
-        # Adding just under half, and the kept part's lowest bit, rounds to nearest even.
-        np.right_shift(words, 16, out=sums)
-        np.bitwise_and(sums, 1, out=sums)
-        np.add(sums, words, out=sums)
-        np.add(sums, 0x7FFF, out=sums)
-        np.right_shift(sums, 16, out=sums)
-        out[...] = sums
+        sums, halves = _like(self._words, floats), self._indices.view(np.uint16)
+        highs, lows = _like(halves, floats), _like(halves[BLOCK:], floats)
+        # Adding half rounds ties up. Only a tie leaves the low half zero, and clearing its last bit makes it even.
+        np.add(floats.view(np.uint32), 0x8000, out=sums)
+        lows[...] = sums
+        np.sign(lows, out=lows)
+        np.bitwise_or(lows, 0xFFFE, out=lows)
+        highs[...] = _like(self._shifted_words, floats)
+        np.bitwise_and(highs, lows, out=out)
         if np.isnan(floats.max()):
             out[np.isnan(floats)] = 0x7FC0
 

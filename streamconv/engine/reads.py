@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from streamconv.core.files import Extent
-from streamconv.core.tensors import Chunk, Part, Recipe, Stored, Tensor
+from streamconv.core.tensors import Chunk, Part, Recipe, Stored, Tensor, inputs_of
 from streamconv.core.views import Box, clip
 from streamconv.engine.tiles import Overlaps, Patch, Tile
 from streamconv.storage.read_ahead import read_ahead
@@ -40,8 +40,12 @@ class Reads:
             for need in needs:
                 yield from self._of_input(need.tensor, need.box)
             for other in tensor.op.inputs():  # such as LoRA's factors, which the op reads by itself
-                if not any(other is need.tensor for need in needs):
+                if not any(_is_made_of(other, need.tensor) for need in needs):
                     yield from self._of_input(other, _all_of(other))
+
+
+def _is_made_of(tensor: Tensor | Recipe, source: Tensor | Recipe) -> bool:
+    return tensor is source or any(_is_made_of(each, source) for each in inputs_of(tensor))
 
 
 def _all_of(tensor: Tensor | Recipe) -> Box:

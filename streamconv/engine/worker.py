@@ -174,7 +174,7 @@ class _WorkerContext:
 
     def round_into(self, out: Array, values: Array) -> None:
         caster = self.transfer.caster
-        for at in map(slices, boxes(values.shape, BLOCK)):
+        for at in [...] if 0 < values.size <= BLOCK else map(slices, boxes(values.shape, BLOCK)):
             floats = values[at].astype(np.float32, copy=False)
             caster.narrow(out[at], self.dtype, floats)
             if self._checks_overflow and not all_finite(out[at], self.dtype):

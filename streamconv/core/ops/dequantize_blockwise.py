@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 from streamconv.core.dtypes import F32, U8, DType
 from streamconv.core.ops.dequantize import NON_FINITE_SCALE, Coding
 from streamconv.core.tensors import Array, Need, Op, OpContext, Tensor, UnusableValues
-from streamconv.core.views import Box, box_shape, covering_blocks, row_major
+from streamconv.core.views import Box, Shape, box_shape, covering_blocks, row_major
 from streamconv.memory import costs
 
 _BlockSize = Literal[32, 64, 128, 256, 512, 1024, 2048, 4096]
@@ -80,25 +80,21 @@ class DequantizeBlockwise(Op, frozen=True):
         return needs
 
     def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
+        decoder, axis = self.decoder(box, inputs), _first_axis_of_runs(box, self.blocking.shape)
+        run = prod(box_shape(box[axis:]))  # each may share two blocks with others, which are decoded whole
+        for at, piece in context.pieces(box, together=run / (run + 2 * self.blocking.blocksize) if axis else 1):
+            context.round_into(out[at], decoder.values(piece))
+
+    def decoder(self, box: Box, inputs: list[Array]) -> BlockDecoder:
+        """What gives any piece of the box in float32, from the arrays for its `needs`."""
         import numpy as np
 
         codes, quant_map, state, *of_scales = inputs
-        size, [(first, _)] = self.blocking.blocksize, self._blocks(box)
-        scales = self._scales(self._checked(state), first, *of_scales)
-        table = quant_map.view("f4")
+        [(first, _)] = self._blocks(box)
+        scales, table = self._scales(self._checked(state), first, *of_scales), quant_map.view("f4")
         if not (np.isfinite(scales).all() and np.isfinite(table).all()):
             raise UnusableValues(*NON_FINITE_SCALE)
-        blocks = _Blocks(codes.view("u1"), table, scales, size)
-        strides = row_major(self.blocking.shape)
-        # A run is the values of the box that are consecutive in the weight. Each may share two blocks with others.
-        axis = max((axis for axis, side in enumerate(box) if side != (0, self.blocking.shape[axis])), default=0)
-        run = prod(box_shape(box[axis:]))
-        for at, piece in context.pieces(box, together=run / (run + 2 * size) if axis else 1):
-            starts = np.array(sum(start * stride for (start, _), stride in zip(piece, strides, strict=True)))
-            for length, stride in zip(box_shape(piece[:axis]), strides, strict=False):
-                starts = np.add.outer(starts, np.arange(length) * stride)
-            values = blocks.runs(starts.reshape(-1) - first * size, prod(box_shape(piece[axis:])))
-            context.round_into(out[at], values.reshape(box_shape(piece)))
+        return BlockDecoder(codes.view("u1"), table, scales, self.blocking, first)
 
     def scratch(self) -> int:
         return costs.BLOCKWISE
@@ -124,36 +120,59 @@ class DequantizeBlockwise(Op, frozen=True):
         if not state.nested_blocksize:
             return absmax.view("f4")
         factors, table = (each.view("f4") for each in nested)
-        scales: Array = table[absmax]
+        scales: Array = table.take(absmax, mode="clip")
         scales *= factors.repeat(state.nested_blocksize)[first % state.nested_blocksize :][: len(scales)]
         scales += scales.dtype.type(state.nested_offset)
         return scales
 
 
-class _Blocks:
-    """Decodes consecutive blocks of `size` values, a byte at a time."""
+class BlockDecoder:
+    """Decodes a weight's blocks from the `first` on, a byte at a time."""
 
-    def __init__(self, codes: Array, quant_map: Array, scales: Array, size: int) -> None:
+    def __init__(self, codes: Array, quant_map: Array, scales: Array, blocking: Blocking, first: int) -> None:
         import numpy as np
 
-        if lacking := len(scales) * size // 2 - len(codes):  # the weight's last block is short
+        self._shape, self._strides, self._size = blocking.shape, row_major(blocking.shape), blocking.blocksize
+        if lacking := len(scales) * self._size // 2 - len(codes):  # the weight's last block is short
             codes = np.pad(codes, (0, lacking))
-        self._codes, self._scales, self._size = codes.reshape(len(scales), -1), scales, size
-        self._pairs = np.stack([quant_map.repeat(16), np.tile(quant_map, 16)], axis=1).view("u8").reshape(256)
+        self._codes, self._scales, self._origin = codes.reshape(len(scales), -1), scales[:, None], first * self._size
+        pairs = np.empty((16, 16, 2), np.float32)
+        pairs[..., 0], pairs[..., 1] = quant_map[:, None], quant_map
+        self._pairs = pairs.view("u8").reshape(256)
 
-    def runs(self, starts: Array, length: int) -> Array:
-        """A row of `length` values from each of the `starts`."""
+    def values(self, piece: Box) -> Array:
+        """The piece in float32."""
+        shape, axis = box_shape(piece), _first_axis_of_runs(piece, self._shape)
+        start = sum(low * stride for (low, _), stride in zip(piece, self._strides, strict=True)) - self._origin
+        length = prod(shape[axis:])
+        if length < prod(shape):
+            return self._runs(start, shape[:axis], length).reshape(shape)
+        blocks = slice(start // self._size, -(-(start + length) // self._size))
+        return self._decoded(self._codes[blocks], self._scales[blocks])[start % self._size :][:length].reshape(shape)
+
+    def _runs(self, start: int, counts: Shape, length: int) -> Array:
+        """Runs of `length` values, one for each index into the first axes, which have these `counts`."""
         import numpy as np
 
+        starts = np.array([start])
+        for count, stride in zip(counts, self._strides, strict=False):
+            starts = np.add.outer(starts, np.arange(0, count * stride, stride)).reshape(-1)
         firsts, offsets = np.divmod(starts, self._size)
-        count = -(-(int(offsets.max()) + length) // self._size)
-        if len(starts) == 1:
-            return self._decoded(slice(firsts[0], firsts[0] + count))[offsets[0] :][:length]
-        values = self._decoded(np.add.outer(firsts, np.arange(count)).reshape(-1).clip(max=len(self._scales) - 1))
-        every_run = np.lib.stride_tricks.sliding_window_view(values, length)
-        return np.asarray(every_run[np.arange(len(starts)) * count * self._size + offsets])
+        latest = int(offsets.max())
+        blocks = np.add.outer(firsts, np.arange(-(-(latest + length) // self._size)))
+        values = self._decoded(*(each.take(blocks, axis=0, mode="clip") for each in (self._codes, self._scales)))
+        rows = values.reshape(len(starts), -1)
+        if offsets.min() == latest:  # as where the weight's rows are whole blocks
+            return rows[:, latest : latest + length]
+        windows = np.ndarray((len(rows), latest + 1, length), rows.dtype, rows, 0, (*rows.strides, rows.itemsize))
+        return np.asarray(windows[np.arange(len(rows)), offsets])
 
-    def _decoded(self, blocks: slice | Array) -> Array:
-        values: Array = self._pairs.take(self._codes[blocks], mode="clip").view("f4")  # the quickest mode
-        values *= self._scales[blocks, None]
+    def _decoded(self, codes: Array, scales: Array) -> Array:
+        values: Array = self._pairs.take(codes, mode="clip").view("f4")  # the quickest mode
+        values *= scales
         return values.reshape(-1)
+
+
+def _first_axis_of_runs(box: Box, shape: Shape) -> int:
+    """The axis from which on the box's values are consecutive in the tensor: the last that it does not span."""
+    return max((axis for axis, side in enumerate(box) if side != (0, shape[axis])), default=0)

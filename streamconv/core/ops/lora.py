@@ -8,14 +8,16 @@ from functools import lru_cache
 from itertools import product
 
 from streamconv.core.dtypes import F32, DType
-from streamconv.core.tensors import Array, Need, Op, OpContext, Recipe
-from streamconv.core.views import Box, box_shape, from_corner
+from streamconv.core.ops.dequantize_blockwise import DequantizeBlockwise
+from streamconv.core.tensors import Array, Computed, Need, Op, OpContext, Recipe
+from streamconv.core.views import Box, box_shape, identity
 from streamconv.memory import costs
 
 HIGHEST_RANK = 8192
 _MOST_PRODUCTS = 1 << 18  # in one call to BLAS. Up to this many, OpenBLAS uses no further thread and next to no memory
 _STRIP, _STRIP_WIDTH = 1 << 17, 2048  # elements that are summed and rounded at a time, within the CPU's cache
 _KEPT_GAINS = 16
+_LONGEST_BLOCK = 128  # of a base that is decoded by strips. Each row of a strip decodes up to two more than it uses
 
 _Range = tuple[int, int]
 
@@ -38,11 +40,22 @@ class LowRank(Op, frozen=True):
 
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         """The factors are not among them: at a high rank, one alone can outweigh a band."""
-        return [Need(self.base, box, self.base.dtype)]
+        return self._quantized.needs(box, F32) if self._quantized else [Need(self.base, box, self.base.dtype)]
+
+    @property
+    def _quantized(self) -> DequantizeBlockwise | None:
+        """The op of a base in 4 bits. Decoding that a strip at a time spares writing a band of float32 to memory."""
+        if len(self.base.parts) != 1 or self.base.dtype != F32:
+            return None
+        tensor, shape = self.base.parts[0].tensor, self.base.shape
+        if not isinstance(tensor, Computed) or tensor.shape != shape or self.base.parts[0].pair != identity(shape):
+            return None
+        op = tensor.op
+        return op if isinstance(op, DequantizeBlockwise) and op.blocking.blocksize <= _LONGEST_BLOCK else None
 
     def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
         gains = _gains_of(self).get(context)[slice(*box[self.output_axis])] if self.magnitudes else None
-        for at, sums in self._sums(box, inputs[0], context):
+        for at, sums in self._sums(box, inputs, context):
             if gains is not None:
                 sums *= gains[at[0], None] if self.output_axis == 0 else gains[at[1]]
             context.round_into(out[at], sums)
@@ -61,24 +74,25 @@ class LowRank(Op, frozen=True):
         columns = min(width, _STRIP_WIDTH)
         for box in product(_cut((0, height), _STRIP // columns), _cut((0, width), columns)):
             values = np.empty(box_shape(box), np.float32)
-            for at, sums in self._sums(box, context.read(self.needs(box, F32)[0]), context):
+            for at, sums in self._sums(box, list(map(context.read, self.needs(box, F32))), context):
                 np.square(sums, out=values[at])
             squares[slice(*box[self.output_axis])] += values.sum(axis=1 - self.output_axis, dtype=np.float64)
         magnitudes = context.read(Need(self.magnitudes, ((0, len(squares)),), F32)).view(np.float32)
         magnitudes /= np.sqrt(squares, out=squares)
         return magnitudes
 
-    def _sums(self, box: Box, base: Array, context: OpContext) -> Iterator[tuple[tuple[slice, slice], Array]]:
+    def _sums(self, box: Box, inputs: list[Array], context: OpContext) -> Iterator[tuple[tuple[slice, slice], Array]]:
         """The box in float32, a strip at a time, each with its place in the box."""
+        decoder = self._quantized.decoder(box, inputs) if self._quantized else None
+        (top, bottom), (left, right) = box
         for covered, products in self._products(box, context):
-            inside = [
-                (max(start, low), min(stop, high)) for (start, stop), (low, high) in zip(covered, box, strict=True)
-            ]
+            (start, stop), (first, end) = covered
+            inside = (max(start, top), min(stop, bottom)), (max(first, left), min(end, right))
             at = _slices(inside, box)
             sums = products[_slices(inside, covered)]
             if self.scale != 1:
                 sums *= self.scale
-            sums += context.widened(base[at], self.base.dtype)
+            sums += decoder.values(inside) if decoder else context.widened(inputs[0][at], self.base.dtype)
             yield at, sums
 
     def _products(self, box: Box, context: OpContext) -> Iterator[tuple[Box, Array]]:
@@ -172,7 +186,7 @@ def _cut(span: _Range, step: int) -> list[_Range]:
     return [(at, min(at + step, stop)) for at in range(start, stop, step)]
 
 
-def _slices(inner: Box | list[_Range], outer: Box) -> tuple[slice, slice]:
+def _slices(inner: Box, outer: Box) -> tuple[slice, slice]:
     """Where one box of a matrix lies in another."""
-    rows, columns = (slice(*span) for span in from_corner(outer, tuple(inner)))
-    return rows, columns
+    ((start, stop), (first, end)), ((top, _), (left, _)) = inner, outer
+    return slice(start - top, stop - top), slice(first - left, end - left)
