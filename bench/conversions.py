@@ -82,8 +82,8 @@ def memory(space, name, job, results):
     }
 
 
-def measure(space, name, with_peers):
-    job = JOBS[name]
+def measure(space, name, with_peers, job=None):
+    job = job or JOBS[name]
     source = space.input(job.input)
     options = job.arguments(source)
     with space.writing(job.suffix):

@@ -14,10 +14,13 @@ from streamconv.core.ops.structural import transposed
 from streamconv.core.report import Statuses, TensorStatus
 from streamconv.core.reshape import reshaped, unstacked
 from streamconv.core.tensors import Computed, Stored, Tensor
-from streamconv.hf.linear_layers import is_conv1d
+from streamconv.errors import SourceError
+from streamconv.hf import catalogue
+from streamconv.hf.linear_layers import conv1d_in_code, is_conv1d
 from streamconv.hf.quirks import Quirk
 from streamconv.model.quant_configs import INT8
 from streamconv.model.quantization import BITSANDBYTES_COMPANION
+from streamconv.model.source import Source
 from streamconv.storage.read_ahead import each_read_ahead
 from streamconv.transforms.dequantize.infer_scheme import FOLDED, AuxTensor, SchemeError, described, with_shape
 
@@ -29,18 +32,18 @@ _WITH_ITS_WEIGHT = TensorStatus.DROPPED, "its weight is dropped"
 _Companions = dict[str, AuxTensor]  # one weight's, by the endings of their names
 
 
-def dequantized(
-    tensors: Mapping[str, Tensor], discarded: Collection[str], quirks: frozenset[Quirk]
-) -> tuple[dict[str, Tensor], Statuses]:
+def dequantized(source: Source, quirks: frozenset[Quirk]) -> tuple[dict[str, Tensor], Statuses]:
     """The tensors with bitsandbytes' weights computed, and the statuses of their companions, which may be faults."""
+    tensors = source.tensors
     found = _companions(tensors)
+    conv1d = _conv1d_weights(source, found, quirks)
     blockings = _blockings([own[key] for own in found.values() for key in _STATES if key in own])
     formats = _contents(own["weight_format"] for own in found.values() if "weight_format" in own)
     tiled = {each.name for each, content in formats if content != b"\0"}
     statuses: Statuses = {each.name: FOLDED for own in found.values() for each in own.values()}
     result = {name: tensor for name, tensor in tensors.items() if name not in statuses}
     for name, own in found.items():
-        if name in discarded:
+        if name in source.discarded:
             statuses |= {each.name: _WITH_ITS_WEIGHT for each in own.values()}
             continue
         try:
@@ -54,8 +57,7 @@ def dequantized(
             if own:
                 left_over = next(iter(own.values())).name
                 raise SchemeError(left_over, TensorStatus.UNEXPECTED, "its weight's form has no such tensor")
-            # transformers replaces a Conv1D with a linear layer to quantize it.
-            result[name] = transposed(weight) if len(weight.shape) == 2 and is_conv1d(name, quirks) else weight
+            result[name] = transposed(weight) if len(weight.shape) == 2 and name in conv1d else weight
         except SchemeError as misfit:
             statuses[misfit.name] = misfit.status, misfit.remark
             result.pop(name, None)
@@ -77,6 +79,18 @@ def _companions(tensors: Mapping[str, Tensor]) -> dict[str, _Companions]:
             if is_column or tensor.dtype.code in ("I8", "U8"):
                 found.setdefault(name, {})
     return found
+
+
+def _conv1d_weights(source: Source, names: Collection[str], quirks: frozenset[Quirk]) -> set[str]:
+    """transformers replaces a Conv1D with a linear layer to quantize it, and nothing that is saved records that."""
+    config, endings = source.hf_config, None
+    if config and config.has_custom_code:
+        endings = conv1d_in_code(config["auto_map"], *filter(None, (source.checkpoint.folder, source.configs.folder)))
+        is_like_gpt2 = all(any(name.endswith(f".{each}.weight") for name in names) for each in ("c_attn", "c_fc"))
+        if endings is None and is_like_gpt2 and not catalogue.has_model_type(config.model_type or ""):
+            cause = "has GPT-2's names, and only its own code shows whether quantizing has transposed those weights"
+            raise SourceError(source.where, cause, "Put the Python files that its auto_map names in its folder.")
+    return {name for name in names if is_conv1d(name, quirks) or name.endswith(endings or ())}
 
 
 def _contents(tensors: Iterable[AuxTensor]) -> Iterator[tuple[AuxTensor, bytes]]:

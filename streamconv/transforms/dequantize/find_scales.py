@@ -44,7 +44,7 @@ def dequantized(source: Source, scheme: Scheme) -> tuple[dict[str, Tensor], Repo
     statuses: Statuses = {}
     faults: Statuses = {}
     if BITSANDBYTES in scheme.name:
-        tensors, statuses = bitsandbytes.dequantized(tensors, source.discarded, scheme.quirks)
+        tensors, statuses = bitsandbytes.dequantized(source, scheme.quirks)
     for name, tensor in tensors.items():
         if isinstance(tensor, Stored) and _holds_codes(name, tensor, tensors):
             try:

@@ -73,6 +73,19 @@ def test_a_conv1d_is_transposed_back_however_it_is_cut(shape, tiny_tiles):
     assert_same_bits(tensors(), {"h.0.c_fc.weight": values.T.contiguous()})
 
 
+@pytest.mark.parametrize("layer", ["Conv1D", "nn.Linear"])
+def test_a_models_own_code_shows_whether_it_has_conv1d(layer):
+    quantized = {name: nested(name=name) for name in ("h.0.c_attn.weight", "h.0.c_fc.weight")}
+    saved = {key: tensor for each, _ in quantized.values() for key, tensor in each.items()}
+    save_quantized(saved, SETTINGS, model_type="own", auto_map={"AutoModelForCausalLM": "modeling.Own"})
+    with refused("auto_map", streamconv.SourceError):
+        streamconv.convert("in", "out", dtype="bf16")
+    Path("in/modeling.py").write_text(f"self.c_attn = {layer}(24, 40)\nself.c_fc = {layer}(24, 40)\n")
+    streamconv.convert("in", "out", dtype="bf16")
+    expected = {name: values.T.contiguous() if layer == "Conv1D" else values for name, (_, values) in quantized.items()}
+    assert_same_bits(tensors(), expected)
+
+
 @pytest.mark.parametrize(
     ("name", "form"),
     [

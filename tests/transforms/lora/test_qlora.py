@@ -41,6 +41,19 @@ def test_the_dtype_is_by_default_that_of_the_unquantized_weights(form):
     assert document("out/config.json") == document("stated/config.json")
 
 
+@pytest.mark.parametrize(("shape", "blocksize"), [((70, 2240), 64), ((67, 2101), 64), ((40, 300), 4096)])
+def test_the_sum_is_rounded_once_however_it_is_cut(shape, blocksize, tiny_tiles):
+    """Rows of over 2,048 values are merged in several strips. Small integers make the product exact."""
+    saved, values = four_bits("x.weight", torch.randn(shape), blocksize=blocksize)
+    a, b = (torch.randint(-4, 5, size) / 8 for size in ((2, shape[1]), (shape[0], 2)))
+    save_quantized(saved, {"quant_method": "bitsandbytes"})
+    write_adapter({"x.lora_A.weight": a, "x.lora_B.weight": b}, r=2, lora_alpha=4, target_modules=["x"])
+    for tile, window in ((1 << 20, 1 << 19), (3000, 1000)):
+        tiny_tiles(tile, window)
+        streamconv.convert("in", f"out{tile}", lora="adapter", dtype="bf16")
+        assert_same_bits(tensors(f"out{tile}"), {"x.weight": (values + 2 * b @ a).bfloat16()})
+
+
 def test_a_merge_into_another_base_gets_a_note():
     adapt(quantized_model(LLAMA), target_modules="all-linear")
 
