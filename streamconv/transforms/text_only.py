@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
-from streamconv.core.config import TIED, TOKEN_IDS
+from streamconv.core.config import TIED, TOKEN_IDS, as_ids
 from streamconv.core.names import IN_A_STACK
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Recipe
@@ -56,7 +56,8 @@ def _text_config(model: Model, config: HfConfig) -> HfConfig:
     if not str(model.model_class).endswith((*_GENERATES, "Model")):
         raise ReadOptionError(where, f"is a {model.model_class}, and {text_class} would lose its head", _LEAVE_IT)
     own = (config.text or HfConfig()).without("auto_map", "_name_or_path", *DTYPE_KEYS)
-    ids = {key: config[key] for key in TOKEN_IDS if config.get(key) is not None}
+    rows = text.get("vocab_size") or text.default("vocab_size")  # a multimodal class's default id may lie beyond them
+    ids = {key: config[key] for key in TOKEN_IDS if _are_tokens(config.get(key), rows)}
     shared = {key: config[key] for key in (*DTYPE_KEYS, "transformers_version") if key in config}
     identity = HfConfig(architectures=[text_class], model_type=text.model_type)
     given = [
@@ -66,6 +67,10 @@ def _text_config(model: Model, config: HfConfig) -> HfConfig:
     ]
     inherited = {key.removeprefix(f"{TEXT_CONFIG}."): value_of(as_loaded(config), key) for key in given}
     return identity | own | identity | inherited | ids | shared
+
+
+def _are_tokens(ids: object, rows: object) -> bool:
+    return ids is not None and isinstance(rows, int) and all(number in range(rows) for number in as_ids(ids))
 
 
 def _text_tensors(model: Model, text: HfConfig) -> dict[str, Recipe]:
