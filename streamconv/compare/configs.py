@@ -79,7 +79,7 @@ def _library_documents(side: Side) -> dict[str, dict[str, Any]]:
         assignments[model.library.config_file] = options.set | assignments.get(model.library.config_file, {})
     for name, values in assignments.items():
         documents[name] |= overridden(documents[name], values, documents[name])
-    return documents | {name: {"sha256": _digest((folder / name).open())} for name in _compared_whole(side)}
+    return documents | {name: {"sha256": _digest(file)} for name, file in _compared_whole(side).items()}
 
 
 def _has_an_adapter_beside(side: Side) -> bool:
@@ -89,14 +89,17 @@ def _has_an_adapter_beside(side: Side) -> bool:
     return is_loaded and not model.merge and has_an_unmerged_adapter(model.source.checkpoint, side.options)
 
 
-def _compared_whole(side: Side) -> list[str]:
+def _compared_whole(side: Side) -> dict[str, File]:
     """The files that take part in what it computes, and that are neither configs nor its own weights."""
     names, folder = [], side.model.source.checkpoint.folder
+    supplied: dict[str, File] = {}
     if (stated_config(side.model) or HfConfig()).has_custom_code:
         names += [name for name in folder.names() if name.endswith(".py")]
+        if base := side.model.source.configs.folder:
+            supplied = {name: (base / name).open() for name in base.names() if name.endswith(".py")}
     if _has_an_adapter_beside(side):
         names += [name for name in names_of(Role.ADAPTER) if name != ADAPTER_CONFIG and folder.has(name)]
-    return names
+    return supplied | {name: (folder / name).open() for name in names}
 
 
 def _modules(file: File) -> dict[str, Any]:

@@ -16,20 +16,16 @@ from streamconv.formats.candidate import Candidate
 from streamconv.formats.discovery import folders, run_table, trainer_state
 from streamconv.formats.discovery.runs import RunModels
 from streamconv.options import Options
-from streamconv.storage.local import LocalPlace
+from streamconv.storage.locations import place_at
 from streamconv.support import limits
 
 
 def locate(source: str) -> Place:
     """Return the `Place` for a local path or a URL."""
-    if re.match(r"[a-zA-Z][a-zA-Z0-9+]+://", source):
-        from streamconv.storage.remote import open_url
-
-        return open_url(source)
     if _is_like_a_repository(source) and not os.path.lexists(source):
         advice = f"Check the path. For the repository on the Hugging Face hub, write hf://{source}"
         raise SourceError(source, os.strerror(errno.ENOENT), advice)
-    return LocalPlace(source)
+    return place_at(source)
 
 
 def _is_like_a_repository(source: str) -> bool:

@@ -262,7 +262,7 @@ def _verdict(found: Difference, a: Side, b: Side, unchecked: set[str], *, tensor
     if reasons:
         return False, f"Not the same model: {'; '.join(reasons)}."
     if not tensors_only and (bare := lacking_a_config(a, b)):
-        advice = f"Give {bare.flag('config')} FILE, or --tensors-only."
+        advice = f"Give {bare.flag('config')} its config or its base's folder, or --tensors-only."
         return False, f"The tensors are the same, but no config says what {bare.label} computes with them. {advice}"
     subject = "tensors" if tensors_only or a.model.is_plain else "model"
     if tolerated := [each.largest or 0 for each in tensors if each.tolerated]:

@@ -16,7 +16,16 @@ from streamconv.errors import ConfigError, MismatchError, SourceError
 from tests.support import megatron_runs, sources
 from tests.support.adapters import adapt
 from tests.support.distributed import save_dcp
-from tests.support.models import TOKENS, VOCAB, LinearGpt2, fused_logits, fused_state, nanogpt_state
+from tests.support.models import (
+    TOKENS,
+    VOCAB,
+    LinearGpt2,
+    fused_logits,
+    fused_state,
+    meta_logits,
+    meta_state,
+    nanogpt_state,
+)
 from tests.support.multimodal import TEXT, VISION, randomized
 from tests.support.numpy_models import bare_tokenizer
 from tests.support.outputs import assert_logits, load
@@ -123,6 +132,17 @@ def test_a_folder_may_have_only_a_trainers_config():
     streamconv.convert("checkpoint", "out", config="release")
     assert_logits(fused_logits(state))
     assert chat() == "<s>hi"
+
+
+@pytest.mark.parametrize("has_params", [True, False])
+def test_metas_ranks_are_joined_by_either_config(has_params):
+    state = meta_state()
+    sources.meta(state, ranks=2)
+    save_base(sources.hf_model("llama", rms_norm_eps=1e-5))
+    if not has_params:
+        Path("checkpoint/params.json").unlink()
+    streamconv.convert("checkpoint", "out", config="base")
+    assert_complete(meta_logits(state))
 
 
 def test_nanogpt_keeps_its_own_activation():
@@ -264,6 +284,8 @@ def test_its_code_is_supplied_and_the_sources_own_modules_win(tuned):
     streamconv.convert("run/model.pt", "out", config="base")
     assert {name for name in contents() if name.endswith(".py")} == {"modeling.py", "settings.py"}
     assert contents()["modeling.py"] == contents("run")["modeling.py"]
+    Path("base/train.py").unlink()
+    assert streamconv.diff("out", "run/model.pt", b_options={"config": "base"}).same
 
 
 def test_credentials_are_kept_out(tuned):

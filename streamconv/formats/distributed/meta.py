@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.file_names import CONFIG
 from streamconv.core.files import Place
 from streamconv.core.tensors import Check, Stored
 from streamconv.errors import SourceError
@@ -15,7 +16,7 @@ from streamconv.formats.distributed.rank_set import Rank, RankSet, outline, repl
 from streamconv.formats.distributed.shards import ErrorContext, join_along
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
-from streamconv.storage.local import LocalFile
+from streamconv.storage.locations import config_place
 
 _RANK = re.compile(r"consolidated\.(\d\d)\.(pth|pt|safetensors)")
 _AXES = {"wq": 0, "wk": 0, "wv": 0, "w1": 0, "w3": 0, "output": 0, "wo": 1, "w2": 1}
@@ -78,7 +79,10 @@ def _read_rank(candidate: Candidate, place: Place) -> Rank[Checkpoint]:
 def _params(folder: Place, options: Options) -> dict[str, Any]:
     if options.config_values is not None:
         return options.config_values | options.set
-    file = LocalFile(options.config) if options.config else folder.find("params.json")
+    given = config_place(options.config) if options.config else None
+    if given and not given.is_folder():
+        return read_document(given.open()) | options.set
+    file = folder.find("params.json") or (given.find("params.json", CONFIG) if given else None)
     return (read_document(file) if file else {}) | options.set
 
 
