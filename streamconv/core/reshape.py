@@ -98,18 +98,18 @@ def with_rows(recipe: Recipe, runs: Mapping[int, Recipe]) -> Recipe:
 
 def as_tensor(recipe: Recipe) -> Tensor:
     """Return a tensor that stands for the recipe, for a step that takes stored tensors. `inlined` undoes this."""
+    for part in recipe.parts[:1]:
+        if (part.pair, part.tensor.shape, part.tensor.dtype) == (identity(recipe.shape), recipe.shape, recipe.dtype):
+            return part.tensor
     return Computed(recipe.shape, Assemble(recipe), recipe.dtype)
 
 
-def inlined(recipe: Recipe) -> Recipe:
-    """Return a recipe of such tensors as one of what they are made of, so that the engine has no op to run for them."""
-    pieces = []
-    for part in recipe.parts:
-        if not (isinstance(part.tensor, Computed) and isinstance(part.tensor.op, Assemble)):
-            return recipe
-        pieces.append((part.pair, part.tensor.op.recipe))
-    if len(pieces) == 1 and pieces[0][0] == identity(recipe.shape):
-        return replace(pieces[0][1], name=recipe.name, dtype=recipe.dtype)
+def inlined(recipe: Recipe, originals: Mapping[str, Recipe]) -> Recipe:
+    """Return a recipe of such tensors as one of what their `originals` are made of, under those sources' names."""
+    pieces = [(part.pair, originals[part.name]) for part in recipe.parts]
+    if len(pieces) == 1 and pieces[0][0] == identity(pieces[0][1].shape):
+        original = pieces[0][1]
+        return original if original.name == recipe.name else replace(original, name=recipe.name)
     return _assembled(recipe, recipe.shape, pieces)
 
 

@@ -11,6 +11,7 @@ from streamconv.core.reshape import as_tensor, inlined
 from streamconv.core.tensors import Recipe
 from streamconv.errors import MismatchError, ReadOptionError
 from streamconv.hf.config import HfConfig
+from streamconv.memory import costs, guard
 from streamconv.model.detect_layout import detect_layout
 from streamconv.model.model import Model
 from streamconv.model.resolve import Purpose, resolve
@@ -21,6 +22,7 @@ def resolve_again(
 ) -> Model:
     """The model of the tensors and the config that an `option` has made, with all that is known of its source."""
     old = model.source
+    guard.require_for_document(old.where, costs.RESOLVING_A_TENSOR * 2 * len(tensors))  # both models' tables are held
     stated = ConfigSource(old.class_origin, config)
     configs = replace(
         old.configs, json=stated, class_config=stated, model_type=config.model_type, given=None, saved=[], manifest=None
@@ -39,14 +41,14 @@ def resolve_again(
     except MismatchError as error:
         cause = f"with {option}, it would not be the {config.model_class or 'model'} that transformers builds:"
         raise ReadOptionError(old.where, cause, f"Change {option}, or leave it out.", error.details) from None
-    set_values = {key: each for key, each in model.config.entries.items() if config.get(key, each) == each.value}
+    origins = {
+        key: each for key, each in model.config.entries.items() if key in new.config and new.config[key] == each.value
+    }
     return replace(
         new,
         source=replace(new.source, checkpoint=old.checkpoint, configs=replace(configs, given=old.configs.given)),
-        tensors={name: inlined(recipe) for name, recipe in new.tensors.items()},
-        config=new.config.with_values(
-            {key: each for key, each in set_values.items() if new.config.get(key) == each.value}
-        ),
+        tensors={name: inlined(recipe, tensors) for name, recipe in new.tensors.items()},
+        config=new.config.with_values(origins),
         library=new.library and model.library,
         components=model.components,
         files=model.files,

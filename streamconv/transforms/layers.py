@@ -115,7 +115,7 @@ def _renumbered(tensors: dict[str, Recipe], stack: str, count: int, kept: Sequen
             (after if layers else before)[name] = recipe
     for new, old in enumerate([*kept, *sorted(layer for layer in layers if layer >= count)]):
         before |= {f"{stack}{new}{rest}": recipe for rest, recipe in layers[old].items()}
-    return {name: replace(recipe, name=name) for name, recipe in (before | after).items()}
+    return {name: each if each.name == name else replace(each, name=name) for name, each in (before | after).items()}
 
 
 def _require_no_layer_in_quantization(model: Model, config: HfConfig, kept: Sequence[int]) -> None:
