@@ -76,7 +76,7 @@ def require_for_chunks(where: object, count: int, *, tensors: int, in_all: int) 
 
 
 def require_for_document(where: object, memory: int) -> None:
-    """Raise unless there is room for a parsed config or the like, and record its size, since that memory stays with the process."""
+    """Raise unless there is room for a parsed config or the like. Record its size, since the process keeps that."""
     require(where, memory)
     if guard := _current.get():
         guard.largest_document = max(guard.largest_document, memory)

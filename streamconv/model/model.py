@@ -129,7 +129,9 @@ class Model(Struct, frozen=True, kw_only=True, dict=True):
         if not (self.is_mapped and self.architecture):
             return self.hf_config
         identity = {"architectures": [self.model_class], "model_type": self.architecture.name}
-        return (self.hf_config or HfConfig()) | identity | self.architecture_values
+        spelled = self.architecture.spell({key: self.config.get(key) for key in self.architecture.fields})
+        switches = {key: value for key, value in spelled.items() if key not in self.architecture.fields}
+        return (self.hf_config or HfConfig()) | identity | self.architecture_values | switches
 
     @cached_property
     def binding(self) -> catalogue.Binding:

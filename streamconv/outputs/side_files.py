@@ -82,6 +82,13 @@ def _with_dtype(config: HfConfig, cast: DType | None, tensors: Iterable[Recipe |
     return config | dict.fromkeys(DTYPE_KEYS, name) if name else config
 
 
+def transformers_config(model: Model) -> dict[str, Any]:
+    """The config.json of the model's Hugging Face folder, before a tokenizer has given it any ids. Empty for none."""
+    if model.is_mapped and model.layout:
+        return _with_dtype(_built_config(model, model.layout, model.config), model.dtype, model.tensors.values())
+    return _carried_documents(model, {}).get(CONFIG, {})
+
+
 def _token_ids(config: Config) -> dict[str, Any]:
     return {key: config[key] for key in TOKEN_IDS if config.get(key) is not None}
 

@@ -25,6 +25,7 @@ from streamconv.memory import guard
 from streamconv.model.open_source import OpenedSource
 from streamconv.model.resolve import Purpose
 from streamconv.options import Options
+from streamconv.outputs.side_files import transformers_config
 from streamconv.planning.budget import make_budget
 from streamconv.support.text import counted
 from streamconv.transforms.context import Dequantizing, TransformContext
@@ -47,7 +48,7 @@ class OpenModel(Mapping[str, "LazyTensor"]):
             )
         if model.is_mapped and model.layout:
             require_answered(model.layout, model.config, model.unread)
-        self.config, self.notes = copy.deepcopy(dict(model.class_config or {})), model.all_notes
+        self.config, self.notes = copy.deepcopy(dict(transformers_config(model))), model.all_notes
         self._recipes = {at + name: each for at, part in model.parts.items() for name, each in part.tensors.items()}
         ties = (model.binding.ties if model.has_class else {}) | model.ties
         self.ties = {name: first for name, first in ties.items() if name not in self and first in self}

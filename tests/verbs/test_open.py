@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 import streamconv
 from tests.support.numpy_models import assert_same_arrays, llmc_as_hf, random_llmc
 from tests.support.outputs import tensors
-from tests.support.plain import contents, flip
+from tests.support.plain import contents, document, flip
 from tests.support.sources import hf_folder
 
 
@@ -67,6 +67,7 @@ def test_it_is_the_model_that_convert_writes(from_):
     options = {"dtype": "bf16", "layers": "1,0", "from_": from_}
     streamconv.convert("hf", "out", **options)
     with streamconv.open("hf", **options) as model:
+        assert model.config == document("out/config.json")
         assert transformers.AutoConfig.for_model(**model.config).sliding_window == 3
         assert_same_arrays(
             {name: model[name][:] for name in model}, {n: t.float().numpy() for n, t in tensors().items()}
