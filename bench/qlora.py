@@ -26,7 +26,8 @@ def in_peft(source, out, result_type):
     base = AutoModelForCausalLM.from_pretrained(source, device_map="cpu")
     if result_type == "bf16":
         base = base.dequantize()
-    PeftModel.from_pretrained(base, Path(source, "adapter")).merge_and_unload().save_pretrained(out)
+    merged = PeftModel.from_pretrained(base, Path(source, "adapter")).merge_and_unload()
+    merged.save_pretrained(out, save_original_format=False)  # transformers 5.27 fails to reverse its quantizer's steps
 
 
 if __name__ == "__main__":

@@ -22,8 +22,10 @@ def dequantize(source: Source, context: TransformContext) -> Source:
     scheme = source.quantized
     if scheme is None or (scheme.obstacle and context.dequantize == "where possible"):
         return source
-    is_qlora = scheme.name == BITSANDBYTES and context.opened.adapter is not None
-    if context.dequantize == "no" and not is_qlora:
+    is_bitsandbytes = scheme.name == BITSANDBYTES
+    if context.dequantize == "no" and not (is_bitsandbytes and context.opened.adapter):
+        if is_bitsandbytes and source.discarded and not source.keeps_names:
+            dequantized(source, scheme)  # to refuse a --drop that has taken companions from a weight that stays
         return source
     tensors, report = dequantized(source, scheme)
     return replace(

@@ -222,6 +222,12 @@ def test_dropping_a_weight_drops_its_companions():
     assert_same_bits(tensors(), {"x.weight": values})
 
 
+def test_a_weight_is_not_copied_without_its_companions():
+    save_quantized(nested()[0], SETTINGS)
+    with refused("x.weight.absmax", streamconv.MismatchError):
+        streamconv.convert("in", "out", drop="*.absmax")
+
+
 def save_layers(shapes):
     weights = {f"layers.{i}.fc.weight": random(*shape) for i, shape in enumerate(shapes)}
     quantized = {name: four_bits(name, weight, compress_statistics=True) for name, weight in weights.items()}
