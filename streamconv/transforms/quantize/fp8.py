@@ -81,7 +81,7 @@ def to_fp8(model: Model, context: TransformContext) -> Model:
     model = replace(model.with_notes(_notes(model, side, weights, modules)), tensors=tensors, changes=changes)
     if not context.writes:
         return model
-    settings = fp8_config.by_block(side, others) if side else fp8_config.by_channel(quantized, others)
+    settings = fp8_config.by_block(side, quantized, others) if side else fp8_config.by_channel(quantized, others)
     return _with_settings(model, settings, dtype)
 
 

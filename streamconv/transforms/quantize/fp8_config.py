@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
 from streamconv.transforms.quantize.linear_layers import LinearModule
@@ -25,14 +26,14 @@ def by_channel(quantized: list[LinearModule], others: list[LinearModule]) -> dic
     }
 
 
-def by_block(side: int, others: list[LinearModule]) -> dict[str, Any]:
+def by_block(side: int, quantized: list[LinearModule], others: list[LinearModule]) -> dict[str, Any]:
     """Return DeepSeek's settings for square blocks. transformers reads one of the two lists, and vLLM the other."""
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
         "weight_block_size": [side, side],
-        "modules_to_not_convert": _names(others),
+        "modules_to_not_convert": _outermost(quantized, others),
         "ignored_layers": _names(others),
     }
 
@@ -41,6 +42,18 @@ def _names(modules: Iterable[LinearModule]) -> list[str]:
     """Each one's name in memory, and its name on disk, by which transformers 4 and vLLM may go."""
     names = (name for module in modules for name in (module.name, *module.stored_names))
     return list(dict.fromkeys(names))
+
+
+def _outermost(quantized: list[LinearModule], others: list[LinearModule]) -> list[str]:
+    """The largest modules with nothing quantized in them, such as a tower. transformers is slow with a long list."""
+    taken = {path for name in _names(quantized) for path in _paths(name)}
+    return list(
+        dict.fromkeys(next((path for path in _paths(name) if path not in taken), name) for name in _names(others))
+    )
+
+
+def _paths(name: str) -> Iterable[str]:
+    return accumulate(name.split("."), "{}.{}".format)
 
 
 def _patterns(quantized: list[LinearModule], others: list[LinearModule]) -> list[str]:

@@ -32,10 +32,11 @@ _SINGLE = _words(
 # These are small and sensitive, and no server joins them with the others in their module.
 _SMALL = _words("gate router shared_expert_gate in_proj_a in_proj_b in_proj_ba relative_attention_bias")
 _CONV1D = _words("c_attn c_proj c_fc")  # in some classes. Their weights are [in, out]
-# What is not one of the language model's own layers: towers, projectors, heads, routers and attention's indexers.
+# What is not one of the language model's own layers: towers, projectors, heads, routers, indexers and norms.
 _APART = re.compile(
     r"(?<![^._])(vision|visual|vit|vpm|image|video|sam|audio|apm|speech|acoustic|codec|tokenizer|token2wav|code2wav|tts"
-    r"|talker|protein|projector|connector|merger|resampler|qformer|aligner|vqmodel|head|router|indexer)(?![^._])"
+    r"|talker|protein|projector|connector|merger|resampler|qformer|aligner|vqmodel|head|router|indexer"
+    r"|[a-z]*norm)(?![^._])"
 )
 _LANGUAGE_MODEL = re.compile(r"(?<![^.])(language_model|text_model|llm)\..*\.\d+\.")
 _IN_A_LAYER = re.compile(r"\.\d+\.")

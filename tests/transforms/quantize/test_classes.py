@@ -12,6 +12,7 @@ from transformers.quantizers import AutoHfQuantizer
 
 import streamconv
 from streamconv.errors import StreamconvError
+from streamconv.hf import catalogue
 from tests.support import classes, multimodal
 from tests.support.fp8 import first_output, quantized_names, rounded
 from tests.support.hollow import hollow_safetensors
@@ -75,6 +76,14 @@ def test_a_multimodal_model_keeps_its_tower_and_loads_whole_or_as_text(model_typ
     streamconv.convert("hf", "out", quantize=form)
     assert all("language_model" in name for name in quantized_names())
     assert streamconv.diff("hf", "out", quantize=form).same
+    with torch.device("meta"):
+        model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.from_pretrained("hf"))
+    with_scales = given_scales(model, document("out/config.json")["quantization_config"])
+    dense = [
+        {name.partition("layers.")[2] for name in names if ".experts" not in name}
+        for names in (with_scales, quantized_names())
+    ]
+    assert dense[0] == dense[1] and all("language_model" in name for name in with_scales)
     for loader in filter(None, ("AutoModelForImageTextToText", multimodal.MODELS[model_type][2])):
         assert_loads(getattr(transformers, loader), TEXT)
 
@@ -127,7 +136,8 @@ def test_a_fifth_of_the_language_models_expect_scales_for_just_the_quantized_mod
             Path(name, "model.safetensors").unlink()
         written = json.loads(next(file.source for file in plan.side_files if file.name == "config.json"))
         codes = [tensor.name for tensor in plan.tensors if tensor.dtype.code == "F8_E4M3"]
-        ours = {key.removesuffix(".weight") for key in codes if ".experts." not in key}
+        binding = catalogue.bind(name, written, dict.fromkeys(codes, (1, 1)))
+        ours = {binding.name_of(key).removesuffix(".weight") for key in codes if ".experts." not in key}
         theirs = {key for key in given_scales(model, written["quantization_config"]) if not key.endswith(".experts")}
         if differing := ours ^ theirs:
             wrong[name] = min(differing)

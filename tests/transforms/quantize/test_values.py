@@ -167,7 +167,7 @@ def test_an_interrupted_run_resumes(tiny_tiles):
     random_llama()
     with pytest.raises(KeyboardInterrupt):
         streamconv.convert("hf", "out", quantize="fp8", progress=stop_at(0.8))
-    streamconv.convert("hf", "out", quantize="fp8")
+    assert streamconv.convert("hf", "out", quantize="fp8").bytes_resumed
     assert_same_bits(tensors(), expected(tensors("hf"), "fp8", torch.float32))
 
 
