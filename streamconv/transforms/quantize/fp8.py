@@ -14,6 +14,7 @@ from streamconv.core.ops.fp8 import codes_and_scales, rounded
 from streamconv.core.tensors import Recipe, Tensor, copy_of, main_dtype
 from streamconv.errors import ReadOptionError
 from streamconv.hf.config import HfConfig
+from streamconv.hf.quirks import quirks_of
 from streamconv.model.model import Model
 from streamconv.model.quantization import KEY
 from streamconv.transforms.context import TransformContext
@@ -39,7 +40,7 @@ _ONLY_BY_CHANNEL = {"falcon"}  # on a GPU, transformers gives no block scales to
 def to_fp8(model: Model, context: TransformContext) -> Model:
     """The model with codes and scales. For a verb that writes nothing, it has the values that those dequantize to."""
     has_blocks = context.options.fp8 == "fp8-block"
-    config = _require_suitable(model, has_blocks)
+    _require_suitable(model, has_blocks)
     dtype = _dtype_of(model)
     model = with_experts_apart(model, has_blocks=has_blocks)
     modules = modules_of(model)
@@ -56,7 +57,19 @@ def to_fp8(model: Model, context: TransformContext) -> Model:
     quantized = [module for group in groups for module in group]
     weights = {name for module in quantized for name in module.weights}
     others = [module for module in modules if weights.isdisjoint(module.weights)]
+    tensors = _quantized(model, weights, side, dtype, writes=context.writes)
+    form = f"in blocks of {side} x {side}" if side else "by channel"
+    share = _size(model, weights) / _size(model, model.tensors)
+    changes = [*model.changes, f"quantized to FP8 {form}: {len(weights):,} matrices, {share:.0%} of its parameters"]
+    model = replace(model.with_notes(_notes(model, side, weights, modules)), tensors=tensors, changes=changes)
+    if not context.writes:
+        return model
+    settings = fp8_config.by_block(side, quantized, others) if side else fp8_config.by_channel(quantized, others)
+    return _with_settings(model, settings, dtype)
 
+
+def _quantized(model: Model, weights: set[str], side: int | None, dtype: DType, *, writes: bool) -> dict[str, Recipe]:
+    """The model's tensors, with these `weights` quantized by channel or in blocks with this `side`."""
     tensors, values = dict[str, Recipe](), dict[str, Tensor]()
     for name, recipe in model.tensors.items():
         if name not in weights:
@@ -69,24 +82,16 @@ def to_fp8(model: Model, context: TransformContext) -> Model:
             codes, scales = codes_and_scales(matrix, (side, side), F32, f"{name}_scale_inv")
         else:  # transformers rounds these scales to the model's dtype
             codes, scales = codes_and_scales(matrix, (1, matrix.shape[1]), dtype, f"{name}_scale")
-        if context.writes:
+        if writes:
             tensors |= {name: codes, scales.name: scales}
         else:
             values[name] = rounded(codes)
-    tensors |= {name: copy_of(name, each) for name, each in stacked(values, config.quirks)[0].items()}
-
-    form = f"in blocks of {side} x {side}" if side else "by channel"
-    share = _size(model, weights) / _size(model, model.tensors)
-    changes = [*model.changes, f"quantized to FP8 {form}: {len(weights):,} matrices, {share:.0%} of its parameters"]
-    model = replace(model.with_notes(_notes(model, side, weights, modules)), tensors=tensors, changes=changes)
-    if not context.writes:
-        return model
-    settings = fp8_config.by_block(side, quantized, others) if side else fp8_config.by_channel(quantized, others)
-    return _with_settings(model, settings, dtype)
+    values, _ = stacked(values, quirks_of(model.model_type))  # Llama 4's experts, as dequantizing gives them
+    return tensors | {name: copy_of(name, each) for name, each in values.items()}
 
 
-def _require_suitable(model: Model, has_blocks: bool) -> HfConfig:
-    """Refuse what no server would load. Return the model's config."""
+def _require_suitable(model: Model, has_blocks: bool) -> None:
+    """Refuse what no server would load."""
     model.source.refuse_if_quantized()
     config = model.class_config
     if config is None or not model.tensors:
@@ -99,7 +104,6 @@ def _require_suitable(model: Model, has_blocks: bool) -> HfConfig:
             raise ReadOptionError(model.source.where, cause, "Leave out --quantize.")
     if has_blocks and (found := config.model_types & _ONLY_BY_CHANNEL):
         raise ReadOptionError(model.source.where, f"transformers cannot run {min(found)} in FP8 blocks", _BY_CHANNEL)
-    return config
 
 
 def _dtype_of(model: Model) -> DType:

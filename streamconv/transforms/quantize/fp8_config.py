@@ -8,6 +8,7 @@ from typing import Any
 from streamconv.transforms.quantize.linear_layers import LinearModule
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_OUTSIDE_THE_LAYERS = r"re:^(?!.*\.\d+\.).*"  # such as a tied head of a class whose ties are unknown
 
 
 def by_channel(quantized: list[LinearModule], others: list[LinearModule]) -> dict[str, Any]:
@@ -22,7 +23,7 @@ def by_channel(quantized: list[LinearModule], others: list[LinearModule]) -> dic
         "format": "float-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": [*_names(others), *_patterns(quantized, others)],
+        "ignore": [*_names(others), *_patterns(quantized, others), _OUTSIDE_THE_LAYERS],
     }
 
 

@@ -104,7 +104,8 @@ def test_a_class_with_its_own_code_goes_by_its_names():
     edit_model(random_llama(), model_type="mine", architectures=["MineForCausalLM"])
     streamconv.convert("hf", "out", quantize="fp8")
     assert len(quantized_names()) == 14
-    assert "lm_head" in document("out/config.json")["quantization_config"]["ignore"]
+    with_own_head = torch.nn.ModuleDict({"output": torch.nn.Linear(1, 1)})
+    assert not given_scales(with_own_head, document("out/config.json")["quantization_config"])
 
 
 @pytest.mark.slow
