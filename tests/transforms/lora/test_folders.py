@@ -83,8 +83,9 @@ def test_a_quantized_base_is_dequantized_merged_and_rearranged_in_one_pass():
     write("base/config.json", document("base/config.json") | {"quantization_config": settings})
     streamconv.convert("base", "plain", dtype="float32")
     expected = adapted_logits("plain")
-    with refused("is quantized.*give --dtype"):
+    with refused("--dtype", streamconv.SourceError) as caught:
         streamconv.convert("base", "merged", lora="adapter")
+    assert caught.value.arguments == ["--dtype", "bf16"]
     streamconv.convert("base", "merged", lora="adapter", dtype="float32", to="meta")
     streamconv.convert("merged", "out")
     assert_logits(expected)
