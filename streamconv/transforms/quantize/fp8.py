@@ -34,7 +34,8 @@ _OBSTACLES = {
         "molmo3 molmo3_text nemo_speechlm qianfan_ocr sapiens2 tipsv2_text_model tipsv2_vision_model unlimited_ocr"
     ),
 }
-_ONLY_BY_CHANNEL = {"falcon"}  # on a GPU, transformers gives no block scales to a subclass of nn.Linear
+# On a GPU, transformers gives no block scales to Falcon's subclass of nn.Linear, and misreads PI05's ignore list.
+_ONLY_BY_CHANNEL = {"falcon", "pi05"}
 
 
 def to_fp8(model: Model, context: TransformContext) -> Model:

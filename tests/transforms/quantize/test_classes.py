@@ -11,7 +11,7 @@ from transformers.models.auto import modeling_auto
 from transformers.quantizers import AutoHfQuantizer
 
 import streamconv
-from streamconv.errors import StreamconvError
+from streamconv.errors import ReadOptionError, StreamconvError
 from streamconv.hf import catalogue
 from tests.support import classes, multimodal
 from tests.support.fp8 import first_output, quantized_names, rounded
@@ -98,6 +98,13 @@ def test_llama_4s_experts_are_taken_apart_by_channel():
             parameter.data = rounded(parameter.data, "fp8")
     found = first_output(transformers.AutoModelForImageTextToText, "out", TEXT)
     torch.testing.assert_close(found, model(**TEXT)[0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "form"), [("FalconForCausalLM", "fp8-block"), ("Dinov2Model", "fp8")])
+def test_a_class_that_transformers_cannot_load_so_is_refused(name, form):
+    classes.tiny(name).save_pretrained("hf")
+    with pytest.raises(ReadOptionError):
+        streamconv.convert("hf", "out", quantize=form)
 
 
 def test_a_class_with_its_own_code_goes_by_its_names():
