@@ -6,7 +6,20 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from bench import averaging, budgets, clusters, comparisons, conversions, ggml, plans, remote, resume, sampling, zero
+from bench import (
+    averaging,
+    budgets,
+    clusters,
+    comparisons,
+    conversions,
+    ggml,
+    plans,
+    qlora,
+    remote,
+    resume,
+    sampling,
+    zero,
+)
 from bench.harness import Workspace
 
 SUITES = {
@@ -36,6 +49,7 @@ SUITES = {
     "clusters": clusters.figures,
     "kills": resume.kills,
     "average": averaging.average,
+    "qlora": qlora.merge,
     "scaling": conversions.scaling,
 }
 

@@ -25,7 +25,7 @@ from streamconv.layout.matcher import resembling
 from streamconv.layout.schema import Layout
 from streamconv.model.manifest import Manifest, parse_manifest
 from streamconv.model.meta_releases import with_release_values
-from streamconv.model.quantization import is_packed, without_quantization
+from streamconv.model.quantization import packed_names, without_quantization
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.storage.locations import config_place
@@ -203,7 +203,7 @@ def _json_of(folder: Place) -> File | None:
 def _read_for(checkpoint: Checkpoint, file: File) -> ConfigSource:
     """A config that was not saved with these weights. It may be that of a quantized base, though they are not."""
     source = _read(file)
-    if any(is_packed(tensor) or "quant_state" in name for name, tensor in checkpoint.tensors.items()):
+    if any(packed_names(checkpoint.tensors)):
         return source
     return replace(source, values=without_quantization(source.values))
 

@@ -57,6 +57,7 @@ def resolve_again(
         notes=list(dict.fromkeys(without_kind(model.notes, "class", "output") + new.notes)),
         changes=model.changes,
         merge=model.merge,
+        dtype=model.dtype,
     )
 
 

@@ -15,7 +15,7 @@ from streamconv.core.plans import FileStatus
 from streamconv.errors import UsageError
 from streamconv.model import unread_weights
 from streamconv.model.open_source import OpenedSource
-from streamconv.model.quantization import is_packed
+from streamconv.model.quantization import packed_names
 from streamconv.options import matches_file
 from streamconv.outputs.copied_files import is_text_only
 from streamconv.outputs.folder_entries import FolderEntry, LeftOutReason, Lister
@@ -124,7 +124,7 @@ class Inventory:
         for entry in entries:
             is_copied = str(entry.place) in self._copied and role_of(entry.name) is Role.WEIGHTS
             other = unread_weights.peek(entry.place) if is_copied else None
-            if other and any(map(is_packed, other.tensors.values())):
+            if other and any(packed_names(other.tensors)):
                 cause = "holds quantized weights that no index lists, so they would stay quantized in the result"
                 advice = (
                     "To dequantize them too, add their names to the index's weight_map. "
@@ -137,7 +137,7 @@ class Inventory:
     ) -> Iterator[FolderEntry]:
         """Each other weights file, with its reason. One that may hold a part of the model is an error."""
         reasons: dict[str, LeftOutReason | None] = {skeleton(str(file)): usual for file in source.files}
-        unread, is_quantized = [], any(map(is_packed, source.tensors.values()))
+        unread, is_quantized = [], any(packed_names(source.tensors))
         for entry in entries:
             path, role = str(entry.place), role_of(entry.name)
             if entry.reason or "/" in entry.name or path in self._read or path in self._copied:

@@ -38,7 +38,7 @@ from streamconv.memory import guard
 from streamconv.model.detect_layout import Detected
 from streamconv.model.model import Model
 from streamconv.model.open_source import OpenedSource
-from streamconv.model.quantization import is_packed
+from streamconv.model.quantization import packed_names
 from streamconv.model.resolve import Purpose
 from streamconv.options import Options
 from streamconv.outputs.target import Target, make_target
@@ -134,10 +134,15 @@ def _state(module: torch.nn.Module, *known: list[str]) -> State:
 
 def _keeps_packed_weights(state: State, checkpoint: Checkpoint) -> bool:
     """Whether a quantized source would go in as it is, rather than as plain floats."""
-    packed = {
-        name: tensor for name, tensor in checkpoint.tensors.items() if is_packed(tensor) or tensor.dtype.block > 1
-    }
-    return all(name in state and _dtype_name(state[name]) == tensor.dtype.name for name, tensor in packed.items())
+    tensors = checkpoint.tensors
+    packed = [*packed_names(tensors), *(name for name, tensor in tensors.items() if tensor.dtype.block > 1)]
+
+    def fits(name: str) -> bool:
+        """bitsandbytes' codes may be labelled with a plain weight's dtype, and then only their shape differs."""
+        stored, own = tensors[name], state[name]
+        return _dtype_name(own) == stored.dtype.name and tuple(own.shape) == stored.shape
+
+    return all(name in state and fits(name) for name in packed)
 
 
 def _dtype_name(tensor: torch.Tensor) -> str:

@@ -69,6 +69,8 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
                 unreadable[name] = str(reason)
         elif isinstance(value, PickleRecord) and (is_weight(name) or _wraps_a_tensor(value)):
             unreadable[name] = f"an object that only running {value.name} could rebuild"
+        elif name.endswith(".weight_format") and isinstance(value, str) and value != "row":  # of older bitsandbytes
+            unreadable[name] = "says that its weight's codes are in one GPU's own order"
         else:
             dropped[name if is_nested else path[0]] = "not a tensor"
 

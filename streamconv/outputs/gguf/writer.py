@@ -51,7 +51,7 @@ def model_of(pipeline: Pipeline) -> Model:
     except NoLayoutError as error:
         raise _unknown_model(stored) or error from None
     source = model.source
-    if not source.dequantized_from or pipeline.options.quantize or pipeline.options.cast:
+    if not source.dequantized_from or pipeline.options.quantize or model.dtype:
         return model
     if source.checkpoint.layout != model.layout_name or model.merge or model.changes:
         cause = f"is quantized ({source.dequantized_from}), so the matrices that are written have no dtype to keep"

@@ -158,8 +158,19 @@ def test_a_quant_state_is_under_its_zips_checksum():
         streamconv.convert("model.pt", "out", dtype="bf16")
 
 
-def test_it_loads_into_a_plain_module():
-    model = quantized_model(LLAMA)
+def test_a_state_dict_of_older_releases_names_its_order():
+    saved, values = eight_bits("x", random(8, 32))
+    torch.save(saved | {"x.weight_format": "row"}, "model.pt")
+    streamconv.convert("model.pt", "out", dtype="fp32")
+    assert_same_bits(tensors(), {"x.weight": values})
+    torch.save(saved | {"x.weight_format": "col_turing"}, "model.pt")
+    with refused("x.weight_format", streamconv.MismatchError):
+        streamconv.convert("model.pt", "tiled", dtype="fp32")
+
+
+@pytest.mark.parametrize("form", ["nested", "labelled"])
+def test_it_loads_into_a_plain_module(form):
+    model = quantized_model(LLAMA, form)
     streamconv.load_into(module := load("plain"), "in")
     torch.testing.assert_close(classes.logits(module), classes.logits(model), atol=1e-4, rtol=1e-4)
 
