@@ -12,6 +12,7 @@ from bench import (
     clusters,
     comparisons,
     conversions,
+    fp8,
     ggml,
     plans,
     qlora,
@@ -49,6 +50,7 @@ SUITES = {
     "clusters": clusters.figures,
     "kills": resume.kills,
     "average": averaging.average,
+    "fp8": fp8.quantizing,
     "qlora": qlora.merge,
     "scaling": conversions.scaling,
 }

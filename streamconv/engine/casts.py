@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from streamconv.core.dtypes import BF16, F8_E8M0, F16, F32, F64, DType
+from streamconv.core.dtypes import BF16, F8_E4M3, F8_E8M0, F16, F32, F64, DType
 from streamconv.core.tensors import Array
 from streamconv.engine.tiles import boxes, slices
 
 Converter = Callable[[Array, Array], object]  # given the output, then the values
 BLOCK = 1 << 17  # elements at a time: few enough to stay in the cache, many enough to spend the time outside the GIL
-_INFINITY = {BF16: 0x7F80, F16: 0x7C00, F32: 0x7F800000}
+_INFINITY = {F8_E4M3: 0x7F, BF16: 0x7F80, F16: 0x7C00, F32: 0x7F800000}
 _HALF_NORMAL = 127 - 14  # the exponent field, in float32, of the least normal float16
 _HALF_TOO_LARGE = 0x477FF000  # the least float32 that rounds to an infinite float16
 # Mantissa bits, exponent bias, and the codes that are not finite.
@@ -186,7 +186,7 @@ def non_finite(values: Array, dtype: DType) -> Array:
 
 def all_finite(values: Array, dtype: DType) -> bool:
     """Return whether all raw elements of a floating type of up to 32 bits are finite."""
-    if dtype.size == 1:
+    if dtype not in _INFINITY:
         return not any(non_finite(values[slices(box)], dtype).any() for box in boxes(values.shape, BLOCK))
     # Two reductions and no temporary: the signed one sees only positive values.
     signed, sign = values.view(f"<i{dtype.size}"), 1 << (dtype.bits - 1)

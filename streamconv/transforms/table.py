@@ -130,7 +130,7 @@ TRANSFORMS = [
     Transform("text_only:text_only", (_TEXT_ONLY,), needs_class=True),
     Transform("layers:keep_layers", (_LAYERS,), needs_class=True),
     Transform("cast:cast", (_DTYPE,)),
-    Transform("quantize:quantize", (_QUANTIZE,)),
+    Transform("quantize:quantize", (_QUANTIZE,), needs_class=True),
 ]
 
 
