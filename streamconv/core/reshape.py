@@ -98,9 +98,8 @@ def with_rows(recipe: Recipe, runs: Mapping[int, Recipe]) -> Recipe:
 
 def as_tensor(recipe: Recipe) -> Tensor:
     """Return a tensor that stands for the recipe, for a step that takes stored tensors. `inlined` undoes this."""
-    for part in recipe.parts[:1]:
-        if (part.pair, part.tensor.shape, part.tensor.dtype) == (identity(recipe.shape), recipe.shape, recipe.dtype):
-            return part.tensor
+    if (tensor := recipe.copied) and tensor.dtype == recipe.dtype:
+        return tensor
     return Computed(recipe.shape, Assemble(recipe), recipe.dtype)
 
 

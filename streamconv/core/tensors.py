@@ -111,7 +111,10 @@ class OpContext(Protocol):
         """Read a box of an input now. This is for an input that is too large to be among the op's `needs`."""
 
     def widened(self, elements: Array, dtype: DType) -> Array:
-        """Return at most 131,072 raw elements as float32 values, which are valid until the next call to the engine."""
+        """Return raw elements as float32 values, which are valid until the next call to the engine.
+
+        There may be 131,072 of them, or more of bfloat16 and float32 if the op's `scratch` counts their floats.
+        """
 
     def round_into(self, out: Array, values: Array) -> None:
         """Round float32 values to nearest even, and write them as the result's dtype: a float or an integer type.
@@ -278,6 +281,14 @@ class Recipe(Struct, frozen=True, gc=False):
     @property
     def is_computed(self) -> bool:
         return any(isinstance(part.tensor, Computed) for part in self.parts)
+
+    @property
+    def copied(self) -> Tensor | None:
+        """The tensor that it copies whole and in its own order, perhaps into another dtype. None if it does more."""
+        if len(self.parts) != 1:
+            return None
+        tensor = self.parts[0].tensor
+        return tensor if tensor.shape == self.shape and self.parts[0].pair == identity(self.shape) else None
 
     @property
     def has_fixed_dtype(self) -> bool:

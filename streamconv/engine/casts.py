@@ -49,9 +49,7 @@ def can_overflow(source: DType, target: DType) -> bool:
 class Caster:
     """Casts arrays of at most BLOCK elements, in scratch arrays that belong to one thread."""
 
-    @cached_property
-    def _floats(self) -> Array:
-        return np.empty(BLOCK, np.float32)
+    _floats: Array = np.empty(0, np.float32)  # `widen` replaces it with one that is long enough
 
     @cached_property
     def _words(self) -> Array:
@@ -89,7 +87,14 @@ class Caster:
         """Return raw elements as float32 values: in `out` if it is given, or else in scratch that is soon reused."""
         if source == F32 and out is None:
             return values.view(np.float32)
-        out = _like(self._floats, values) if out is None else out
+        if out is None:
+            if len(self._floats) <= values.size:
+                self._floats = np.empty(max(values.size, BLOCK) + 1, np.float32)
+            out = _like(self._floats, values)
+            if source == BF16:  # a word that is written two bytes on is one float's high half, and the next one's low
+                self._floats[0] = 0
+                _like(self._floats.view(np.uint16)[1:-1].view(np.uint32), values)[...] = values
+                return out
         if source == BF16:
             words = out.view(np.uint32)
             words[...] = values

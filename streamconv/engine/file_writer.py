@@ -15,8 +15,9 @@ from streamconv.engine.sink import Sink
 from streamconv.engine.spans import Span, extend, span_of
 from streamconv.support.text import MiB
 
-# With the engine's lookahead of 24 tiles of at most 16 MiB, a crash loses under 1 GB.
-FLUSH_EVERY = 512 * MiB
+# A disk may take no writes while it flushes. A short flush ends before workers that compute have filled their tiles.
+# With the engine's lookahead of 24 tiles of at most 16 MiB, a crash loses under 0.5 GB.
+FLUSH_EVERY = 64 * MiB
 
 
 def write_weights(

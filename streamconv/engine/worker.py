@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import F32, DType
+from streamconv.core.files import File
 from streamconv.core.ops.structural import swapped
 from streamconv.core.plans import Budget
 from streamconv.core.tensors import (
@@ -128,6 +129,17 @@ class Worker:
 
     def _fetch(self, name: str, need: Need) -> Array:
         elements = np.empty(box_shape(need.box) or (1,), bits(need.dtype))  # a scalar gets one axis, as its place has
+        tensor = (need.tensor.copied or need.tensor) if isinstance(need.tensor, Recipe) else need.tensor
+        if (
+            isinstance(tensor, Stored)
+            and tensor.dtype == need.dtype
+            and isinstance(tensor.where, File)
+            and elements.size
+        ):
+            # The usual input needs no clipping, whose Python would keep the other workers waiting for the GIL.
+            view = View(tuple(start for start, _ in need.box), whole(box_shape(need.box)).axes)
+            self._read(elements, need.dtype, tensor, tensor.chunks[0], view)
+            return elements
         recipe = need.tensor if isinstance(need.tensor, Recipe) else copy_of(name, need.tensor)
         self._fill(Patch(replace(recipe, dtype=need.dtype), need.box), elements.reshape(-1))
         return elements

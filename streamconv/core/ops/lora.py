@@ -10,7 +10,7 @@ from itertools import product
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.ops.dequantize_blockwise import DequantizeBlockwise
 from streamconv.core.tensors import Array, Computed, Need, Op, OpContext, Recipe
-from streamconv.core.views import Box, box_shape, identity
+from streamconv.core.views import Box, box_shape
 from streamconv.memory import costs
 
 HIGHEST_RANK = 8192
@@ -45,10 +45,7 @@ class LowRank(Op, frozen=True):
     @property
     def _quantized(self) -> DequantizeBlockwise | None:
         """The op of a base in 4 bits. Decoding that a strip at a time spares writing a band of float32 to memory."""
-        if len(self.base.parts) != 1 or self.base.dtype != F32:
-            return None
-        tensor, shape = self.base.parts[0].tensor, self.base.shape
-        if not isinstance(tensor, Computed) or tensor.shape != shape or self.base.parts[0].pair != identity(shape):
+        if not isinstance(tensor := self.base.copied, Computed) or self.base.dtype != F32:
             return None
         op = tensor.op
         return op if isinstance(op, DequantizeBlockwise) and op.blocking.blocksize <= _LONGEST_BLOCK else None

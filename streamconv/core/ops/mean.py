@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from streamconv.core.dtypes import DType
+from streamconv.core.dtypes import BF16, F32, DType
 from streamconv.core.tensors import Array, Need, Op, OpContext, Recipe, first_file
 from streamconv.core.views import Box, position
 from streamconv.errors import DataError
 from streamconv.memory import costs, process
+
+_TOGETHER = 4  # pieces that are summed at once. With fewer, threads would spend their time waiting for the GIL
 
 
 class Mean(Op, frozen=True):
@@ -24,7 +26,8 @@ class Mean(Op, frozen=True):
         import numpy as np
 
         process.reuse_freed_memory(context.room)
-        for at, piece in context.pieces(box):
+        together = _TOGETHER if all(tensor.dtype in (BF16, F32) for tensor in self.tensors) else 1
+        for at, piece in context.pieces(box, together):
             terms = (self._term(number, elements[at], context) for number, elements in enumerate(inputs))
             total = next(terms).copy()
             for term in terms:
@@ -35,7 +38,7 @@ class Mean(Op, frozen=True):
             context.round_into(out[at], total)
 
     def scratch(self) -> int:
-        return 2 * costs.KERNEL
+        return costs.AVERAGING
 
     def _term(self, number: int, elements: Array, context: OpContext) -> Array:
         values, weight = context.widened(elements, self.tensors[number].dtype), self.weights[number]
