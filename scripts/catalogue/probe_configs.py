@@ -56,6 +56,7 @@ _FILLED: dict[str, Settings] = {
     "gemma4_unified": {f"text_config.{key}": value for key, value in _SHARED_KV.items()},
     "gemma4_unified_text": _SHARED_KV,
     "granite4_vision": {"deepstack_layer_map": [[-1, 0], [-2, 1]], "downsample_rate": "4/8"},
+    "granitemoehybrid": {"num_hidden_layers": 8, "layer_types": ["linear_attention", "full_attention"] * 4},
     "hiera": {"decoder_hidden_size": 512, "decoder_depth": 2, "decoder_num_heads": 16},
     "lfm2_moe": {"num_hidden_layers": 8, "layer_types": ["conv", "conv", "full_attention", "conv"] * 2},
     "perceiver": {"num_cross_attention_heads": 1},

@@ -70,7 +70,7 @@ def _config_of(model: Model, context: TransformContext) -> HfConfig:
         cause = f"its layers may compute with their numbers, and that cannot be checked, since {model.unchecked}"
         advice = "If they do not, give --unchecked."
         raise ReadOptionError(model.source.where, cause, advice, arguments=["--unchecked"])
-    return config
+    return config.with_plain_numbers()
 
 
 def _cut_config(config: HfConfig, count: int, kept: Sequence[int], ignored: Sequence[str]) -> CutConfig:

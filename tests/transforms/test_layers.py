@@ -40,6 +40,15 @@ MODELS = {
         ["no_rope_layers", "layer_types", "moe_layers"],
     ),
     "qwen3_next": (EXPERTS | LINEAR | {"num_experts": 4}, ["layer_types"]),
+    "granitemoehybrid": (
+        {
+            "layer_types": ["mamba", "attention", "mamba"] * 2,
+            "mamba_n_heads": 4,
+            "mamba_d_state": 4,
+            "mamba_chunk_size": 8,
+        },
+        [],
+    ),
     "lfm2": ({"full_attn_idxs": [2, 5]}, ["layer_types"]),
 }
 
