@@ -30,6 +30,8 @@ class HfConfig(dict[str, Any]):
     def __or__(self, changes: Mapping[str, Any]) -> HfConfig:  # type: ignore[override]
         return HfConfig({**self, **changes})
 
+    __ior__ = __or__  # type: ignore[assignment]  # dict's own would change it in place
+
     def without(self, *keys: str) -> HfConfig:
         return HfConfig({key: value for key, value in self.items() if key not in keys})
 

@@ -18,6 +18,7 @@ NEVER_BY_LAYER = re.compile(
     r"^(architectures$|mtp_|conv_|tdnn_|axial_|time_step_)|token|(image|patch)_size$|_multipliers$|_section$"
 )
 _TYPES, _DENSE, _SPARSE_STEP = "layer_types", "mlp_only_layers", "decoder_sparse_step"
+_CYCLES = "attention_types"  # GPT-Neo's: lists of types, each with how often it repeats
 _LISTS_OF_NUMBERS = (
     *(_DENSE, "moe_layers", "attn_layer_indices", "full_attn_idxs", "cross_attention_layers", "local_layer_ids"),
     *("rope_scaling_layers", "value_embedding_layers"),
@@ -31,10 +32,10 @@ _FILLED_IN = {
     **dict.fromkeys(("no_rope_layers", "moe_layers", "layer_rope_theta", "indexer_types"), ()),
 }
 _REFERS_TO_EARLIER_LAYERS = ("kv_source_layers", "indexer_types")  # a layer takes another's keys or index
-_OF_LAYERS = re.compile(r"layer|_pattern$|_interval$|_blocks$|^(attention|block)_types$|^scale_depth$")
+_OF_LAYERS = re.compile(r"layer|_pattern$|_interval$|_blocks$|^block_types$|^scale_depth$")
 _OF_NO_ROLE = re.compile(
     r"layer_?(norm|drop|scale)|^mtp_|_(mtp|nextn_predict|feat_extract|conv|adapter)_layers$|_topk_blocks$"
-    r"|^(index_local|num_random)_blocks$|^vocab_size_per_layer|_type$"
+    r"|^(index_local|num_random)_blocks$|^vocab_size_per_layer|^order_of_interleaved|_type$"
 )
 
 
@@ -73,7 +74,7 @@ _NUMBERINGS = (
     *_each("max_window_layers", _from, _TYPES),
     *_each("sliding_window_pattern _sliding_window_pattern full_attention_interval", _ends_a_period, _TYPES),
     *_each("layer_group_size global_attention_every_n_layers", _ends_a_period, _TYPES),
-    *_each("global_attn_every_n_layers prefix_dense_sliding_window_pattern", lambda *_: None, _TYPES),
+    *_each("global_attn_every_n_layers prefix_dense_sliding_window_pattern layer_switch", lambda *_: None, _TYPES),
     *_each("no_rope_layer_interval", _ends_a_period, "no_rope_layers"),
     *_each("interleave_moe_layer_step", _ends_a_period, "moe_layers"),
 )
@@ -109,9 +110,12 @@ def keeping_layers(config: HfConfig, count: int, kept: Sequence[int], ignored: S
     _require_roles_in_the_config(config, values, count, kept, moves=moves)
     counts = [key for key in LAYER_COUNTS if key in config] or [key for key in LAYER_COUNTS if key in values]
     changes: dict[str, Any] = {key: len(kept) for key in counts if values[key] == count}
-    overruled, explained = {}, set(LAYER_COUNTS)
+    overruled, explained = {}, {*LAYER_COUNTS, _CYCLES}
+    declared = HfConfig(model_type=config.model_type).omitted
     for rule in _NUMBERINGS:
         old = tuple(values.get(key) for key in rule.keys)
+        if isinstance(old[0], str) and len(old[0]) != count and values.get(rule.default_of or ""):
+            explained.update(rule.keys)  # letters that repeat, as EXAONE's LLLG does
         if not all(isinstance(value, int) for value in old):
             continue
         explained.update(rule.keys)
@@ -129,8 +133,12 @@ def keeping_layers(config: HfConfig, count: int, kept: Sequence[int], ignored: S
         if (cut := _cut(key, value, count, kept)) is not None:
             changes[key] = cut
         elif _OF_LAYERS.search(key) and not _OF_NO_ROLE.search(key) and not is_matched(key, ignored):
+            if not (moves or key in declared or config.has_custom_code):  # then only another program reads it
+                continue
             cause = f"{key} may give a layer its role by its number, and streamconv cannot rewrite it"
             raise LayerRoleError(cause, f"If the kept layers do not depend on it, give --ignore-key {key}")
+    if config.model_type == "gpt_neo":
+        changes[_CYCLES] = [[changes["attention_layers"], 1]]
     written = config.omitted | config
     changes = {key: values[key] for key in (_DENSE, _SPARSE_STEP) if key in values} | changes
     return CutConfig({key: value for key, value in changes.items() if value != written.get(key)}, overruled)
@@ -150,6 +158,9 @@ def _with_every_list(config: HfConfig, count: int) -> dict[str, Any]:
     ):  # only the list can say any order
         dense = [layer for layer in range(count) if layer in (values[_DENSE] or ()) or not _ends_a_period(layer, step)]
         values |= {_DENSE: dense, _SPARSE_STEP: 1}
+    if config.model_type == "gpt_neo":
+        cycles = values.get(_CYCLES) or [[["global", "local"], count]]
+        values["attention_layers"] = [kind for kinds, times in cycles for kind in kinds * min(times, count)][:count]
     if isinstance(cycle := values.get("block_types"), list):  # RecurrentGemma repeats it
         values["block_types"] = (cycle * count)[:count]
     return values

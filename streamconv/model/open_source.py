@@ -84,11 +84,13 @@ def open_source(location: str, options: Options) -> OpenedSource:
     """Read the headers of a source, of those to average with it, and of the adapter that --lora names."""
     named, count = locate(location), options.for_transforms.get("average_last")
     *older, newest = _last_steps(named, count, options) if count else [options.step]
-    opened = replace(_open(named, replace(options, step=newest)), step=newest if count else None)
     alike = replace(options, for_transforms={})
     others = [(named, replace(alike, step=step)) for step in older]
     for place in map(locate, options.for_transforms.get("average", ())):
-        others.append((place, _options_for(place, alike)))
+        others.append((place, _options_for(place, replace(alike, step=None))))
+    is_anothers_key = any(own.key for _, own in others) and _describes_itself(named)
+    own_options = replace(options, step=newest, key=None if is_anothers_key else options.key)
+    opened = replace(_open(named, own_options), step=newest if count else None)
     averaged: list[OpenedSource] = []
     for place, own in others:
         guard.keep(costs.TENSOR_AT_LEAST * sum(each.sources.tensor_count for each in (opened, *averaged)))
@@ -114,13 +116,17 @@ def _last_steps(run: Place, count: int, options: Options) -> list[int]:
 
 
 def _options_for(place: Place, options: Options) -> Options:
-    """How to read a source of --average. A library's folder or a GGUF file says that itself; any other is like SRC."""
-    options = replace(options, step=None)
-    is_a_librarys = place.is_folder() and place.has(CONFIG) and library_files(place)
-    if is_a_librarys or place.name.endswith(".gguf"):
-        from_ = options.from_ if options.from_ == NO_LAYOUT else None
-        return replace(options, from_=from_, config=None, config_values=None, key=None, master_weights=False)
-    return options
+    """How to read a source of --average: as SRC is read, unless it says that itself."""
+    if not _describes_itself(place):
+        return options
+    from_ = options.from_ if options.from_ == NO_LAYOUT else None
+    masters = options.master_weights and find_run(place) is not None  # as a Trainer's checkpoint under DeepSpeed is
+    return replace(options, from_=from_, config=None, config_values=None, key=None, master_weights=masters)
+
+
+def _describes_itself(place: Place) -> bool:
+    """Whether it is a library's folder or a GGUF file."""
+    return place.name.endswith(".gguf") or (place.is_folder() and place.has(CONFIG) and bool(library_files(place)))
 
 
 def _open(named: Place, options: Options) -> OpenedSource:

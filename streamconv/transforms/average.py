@@ -6,7 +6,7 @@ from math import prod
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from streamconv.compare.configs import compare_configs
+from streamconv.compare.configs import compare_configs, is_ignored
 from streamconv.compare.sides import Side
 from streamconv.compare.vocabularies import vocabulary_difference, vocabulary_files
 from streamconv.core.notes import Note, without_kind
@@ -14,6 +14,7 @@ from streamconv.core.ops.mean import Mean
 from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import Check, Computed, Recipe, copy_of
 from streamconv.errors import ConfigError, UsageError
+from streamconv.hf.config import HfConfig
 from streamconv.layout.config.questions import require_answered
 from streamconv.model.libraries import Loader
 from streamconv.model.model import Model
@@ -27,6 +28,8 @@ from streamconv.transforms.pipeline import Pipeline
 from streamconv.transforms.trim_vocabulary import trim_vocabulary
 
 _TOKENIZER = "tokenizer"  # as a value of --ignore-key
+_LABELS = "id2label"
+_ONE_MODEL = "Average checkpoints of one model."
 _OF_ADAPTERS = Note("adapter", "Each of LoRA's factors is averaged, and their product is not the mean of the products.")
 
 
@@ -79,6 +82,8 @@ def _read(opened: OpenedSource, first: Model, context: TransformContext) -> Mode
     model = Pipeline(context).model(Purpose.WRITE)
     if model.is_plain and (config := first.class_config):
         model = Pipeline(replace(context, options=replace(context.options, config_values=config))).model(Purpose.WRITE)
+        advice = f"It has no config, and so has taken that of {first.source.where}. {_ONE_MODEL}"
+        model = replace(model, checks=[replace(check, advice=advice) for check in model.checks])
     if model.is_mapped and model.layout:
         require_answered(model.layout, model.config, model.unread)
     return model
@@ -97,13 +102,23 @@ def _require_same_config(first: Side, other: Side) -> None:
         if each.matters:
             ours, theirs = ("absent" if v is UNSET else json.dumps(shown_value(key, v)) for v in (each.a, each.b))
             details.append(f"{key} is {theirs} here, and {ours} there")
+    labels = [_labels(side.model) for side in (first, other)]
+    if all(labels) and labels[0] != labels[1] and not is_ignored(_LABELS, first, other):
+        details.append(f"{_LABELS} gives the head's rows to other labels")
     if details:
         cause = f"cannot be averaged with {where}, since their configs would give different outputs:"
         advice = (
-            "Average checkpoints of one model. If a config is wrong, --set KEY=VALUE corrects all of them. "
+            f"{_ONE_MODEL} If a config is wrong, --set KEY=VALUE corrects all of them. "
             "For a key that changes nothing, give --ignore-key KEY."
         )
         raise ConfigError(other.model.source.where, cause, advice, details)
+
+
+def _labels(model: Model) -> dict[str, object]:
+    """Those of a classifier, but not the numbered ones that transformers gives to any model."""
+    labels = (model.hf_config or HfConfig()).get(_LABELS)
+    named = labels.items() if isinstance(labels, dict) else ()
+    return {number: label for number, label in named if label != f"LABEL_{number}"}
 
 
 def _require_one_vocabulary(model: Model, others: list[Model]) -> None:
@@ -133,7 +148,7 @@ def _mean(model: Model, models: list[Model], weights: tuple[float, ...]) -> Mode
             tensors[name] = replace(mean, name=name)
         elif not _is_a_counter(recipe):
             cause = f"differs from that of {model.source.where}, and tensors of {recipe.dtype.name} have no mean"
-            advice = "Average checkpoints of one model. If the model does not need this tensor, --drop it."
+            advice = f"{_ONE_MODEL} If the model does not need this tensor, --drop it."
             checks += [
                 Check("equal", table[name], recipe, cause, advice) for table in tables if table is not model.tensors
             ]
@@ -163,7 +178,10 @@ def _counterparts(model: Model, other: Model) -> dict[str, Recipe]:
         extras = [name for key, name in theirs.items() if key not in ours and name not in spare]
     faults = marked(TensorStatus.UNEXPECTED, extras)
     if absent := model.tensors.keys() - found.keys():
-        faults |= marked(TensorStatus.MISSING, sorted(absent - _spare(model)))
+        remarks = {
+            name: "it is tied here" if name in other.binding.ties else "" for name in sorted(absent - _spare(model))
+        }
+        faults |= marked(TensorStatus.MISSING, remarks)
     for name, recipe in found.items():
         own = model.tensors[name]
         if recipe.shape != own.shape:
@@ -171,7 +189,7 @@ def _counterparts(model: Model, other: Model) -> dict[str, Recipe]:
         elif recipe.dtype != own.dtype and not (recipe.dtype.floating and own.dtype.floating):
             faults[name] = TensorStatus.WRONG_SHAPE, f"is {recipe.dtype.name} here, and {own.dtype.name} there"
     cause = f"cannot be averaged with {model.source.where}, since their tensors differ:"
-    Report(faults).require_clean(other.source.where, cause, "Average checkpoints of one model.")
+    Report(faults).require_clean(other.source.where, cause, _ONE_MODEL)
     return found
 
 

@@ -36,7 +36,9 @@ def text_only(model: Model, context: TransformContext) -> Model:
         raise model.source.quantized.refusal(where, "--text-only")
     text = _text_config(model, config)
     tensors = _text_tensors(model, text)
-    text |= {TIED: HEAD not in tensors or any(map(_HEADS.fullmatch, model.binding.ties))}
+    # A stored head is its own unless both classes tie it, since transformers unties one that differs.
+    both_tie = (text.omitted | text).get(TIED) is True and any(map(_HEADS.fullmatch, model.binding.ties))
+    text |= {TIED: both_tie or HEAD not in tensors}
     kept = without_tensors(model, tensors, "--text-only")
     change = f"only the language model of {model.model_class}"
     kept = replace(kept, changes=[*model.changes, change])

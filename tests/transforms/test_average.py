@@ -207,3 +207,29 @@ def test_no_source_of_the_average_is_overwritten():
     with pytest.raises(streamconv.DestinationError):
         streamconv.convert(hf_folder("llama", "a"), "b", average="b", overwrite=True)
     assert contents("b") == before
+
+
+def test_comparing_the_configs_leaves_the_written_one_as_it_was():
+    classes.tiny("GptOssForCausalLM").save_pretrained("a")
+    config = {key: value for key, value in document("a/config.json").items() if key != "rope_parameters"}
+    write("a/config.json", config | {"rope_scaling": None})
+    streamconv.convert("a", "plain")
+    streamconv.convert("a", "out", average="a")
+    assert document("out/config.json") == document("plain/config.json")
+
+
+def test_classifiers_must_have_the_same_labels():
+    for folder, labels in (("a", "xyz"), ("b", "yxz")):
+        model = classes.tiny("LlamaForSequenceClassification")
+        model.config.id2label = dict(enumerate(labels))
+        model.save_pretrained(folder)
+    with refused("id2label", ConfigError):
+        streamconv.convert("a", "out", average="b")
+
+
+def test_key_reaches_a_file_that_is_averaged_with_a_folder():
+    states = [hf_model("llama").state_dict() for _ in range(2)]
+    Path("b").mkdir()
+    torch.save(dict(zip(("model", "ema"), states, strict=True)), "b/ckpt.pt")
+    streamconv.convert(hf_folder("llama", "a"), "out", average="b/ckpt.pt", key="ema")
+    assert_same_bits(tensors(), mean([tensors("a"), states[1]]))

@@ -15,6 +15,7 @@ from tests.support.numpy_models import random_adapter, random_llama
 from tests.support.outputs import assert_same_bits, load, tensors
 from tests.support.plain import document, refused, write
 
+SLIDING, FULL = "sliding_attention", "full_attention"
 WINDOW = {"sliding_window": 3}
 QWENS_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 3}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 12}
@@ -49,6 +50,9 @@ MODELS = {
         },
         [],
     ),
+    "gpt_neo": ({"attention_types": [[["global", "local"], 3]], "window_size": 3, "num_layers": 6}, []),
+    "exaone4": (WINDOW | {"sliding_window_pattern": "LLG", "layer_types": [SLIDING, SLIDING, FULL] * 2}, []),
+    "cohere2": (WINDOW | {"layer_switch": 4, "order_of_interleaved_layers": "local_attn_first"}, ["layer_types"]),
     "lfm2": ({"full_attn_idxs": [2, 5]}, ["layer_types"]),
 }
 
@@ -161,7 +165,7 @@ def test_to_gguf_into_a_module_and_sampled():
         ("diffllama", {}, "1-2", "its number"),
         ("minimax", {"num_local_experts": 2}, "0-1", "how many"),
         ("glm4_moe", ROUTED, "3,0", "first_k_dense_replace"),
-        ("llama", {"skipped_layers": [1]}, "0-1", "skipped_layers"),
+        ("llama", {"skipped_layers": [1]}, "1-2", "skipped_layers"),
     ],
 )
 def test_a_role_that_no_config_can_record_is_refused(model_type, values, layers, named):

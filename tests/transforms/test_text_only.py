@@ -11,7 +11,7 @@ from tests.support import classes, gguf_files
 from tests.support.classes import TOKENS
 from tests.support.multimodal import MODELS, TEXT, VISION, randomized
 from tests.support.outputs import load, tensors
-from tests.support.plain import document, refused
+from tests.support.plain import document, refused, write
 from tests.support.sources import hf_folder
 
 SIGLIP = VISION | {"model_type": "siglip_vision_model"}
@@ -87,3 +87,13 @@ def test_a_model_without_a_language_model_is_refused(name):
 def test_a_text_model_stays_as_it_is():
     streamconv.convert(hf_folder("llama"), "out", text_only=True)
     assert streamconv.diff("hf", "out").same
+
+
+def test_a_stored_head_stays_although_the_multimodal_class_ties_by_default():
+    text, vision = TEXT | {"model_type": "mistral"}, VISION | {"model_type": "pixtral"}
+    config = transformers.Mistral3Config(text_config=text, vision_config=vision, tie_word_embeddings=False)
+    model = randomized(transformers.Mistral3ForConditionalGeneration(config))
+    model.save_pretrained("hf")
+    write("hf/config.json", {key: value for key, value in document("hf/config.json").items() if "tie" not in key})
+    streamconv.convert("hf", "out", text_only=True)
+    torch.testing.assert_close(logits(load()), logits(model), atol=1e-4, rtol=1e-4)

@@ -20,7 +20,10 @@ def overridden(current: Mapping[str, Any], overrides: Mapping[str, Any], known: 
             continue
         key, _, inner = path.partition(".")
         if key not in known:
-            advice = suggestion(key, known) + "`inspect` shows the keys."
+            nested = [f"{name}.{key}" for name, table in current.items() if isinstance(table, dict) and key in table]
+            advice = (
+                f"Give {' or '.join(nested)}. " if nested else suggestion(key, known)
+            ) + "`inspect` shows the keys."
             raise ConfigError("--set", f"{key} is not a key of this model's config", advice)
         table = changed.get(key, current.get(key))
         if not isinstance(table, dict):
