@@ -103,7 +103,7 @@ class HfConfig(dict[str, Any]):
     def with_overrides(self, overrides: dict[str, Any], architecture: Architecture | None) -> HfConfig:
         """The config after --set, with RoPE spelled so that transformers 4 and 5 read it alike."""
         config = HfConfig(portable_rope(self.without(WEIGHTS_KEY)))._with_defaults_for(overrides)
-        known = [*config, *_IN_ANY_CONFIG]
+        known = [*config, *_IN_ANY_CONFIG, *(() if "id2label" in config else ["num_labels"])]
         if "rope_theta" in config or "rope_parameters" in config:
             known += ["rope_scaling", "rope_theta"]
         if architecture is None:

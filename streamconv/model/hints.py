@@ -16,6 +16,7 @@ from streamconv.hf import catalogue
 from streamconv.hf.config import HfConfig
 from streamconv.model.libraries import library_of
 from streamconv.model.model import Model
+from streamconv.support.text import set_flags
 
 _PEFT = re.compile(r"(^|\.)(lora_[AB]|lora_embedding_[AB]|base_layer|modules_to_save)(\.|$)")
 # What a trainer keeps beside a model, and the model never calls.
@@ -31,6 +32,7 @@ _PLAIN = " --from none writes them as plain tensors, with no config."
 _UNCHECKED = " If your program does load them as they are, --unchecked writes them with their config."
 _AT_RANDOM = " transformers would start what is missing at random."
 _MOST_GAPS = 8
+_CLASSIFIERS = ("score.weight", "classifier.weight")  # each has a row for each label
 
 
 def is_peft_state(names: Iterable[str]) -> bool:
@@ -104,9 +106,11 @@ def what_would_fit(config: HfConfig, shapes: Mapping[str, Shape], report: Report
         if first and second and first.prefix and second.prefix:
             flags = " or ".join(f"--drop '{fit.prefix}*'" for fit in (first, second))
             return f"It holds two such models. Discard the one that you do not want, with {flags}"
-    if config.model_class and (other := clean_fit(config | {"architectures": None}, shapes)):
-        flag = f"--set 'architectures=[\"{other.model_class}\"]'"
-        return f"The tensors fit {other.model_class}. If that is what was trained, give {flag}"
+    heads = [shapes[name] for name in _CLASSIFIERS if name in extras and shapes.get(name) and "id2label" not in config]
+    for labels in [{}, *({"num_labels": shape[0]} for shape in heads)] if config.model_class else []:
+        if other := clean_fit(config | labels | {"architectures": None}, shapes):
+            flags = set_flags({"architectures": [other.model_class]} | labels)
+            return f"The tensors fit {other.model_class}. If that is what was trained, give {flags}"
     return None
 
 

@@ -103,6 +103,8 @@ def _last_steps(run: Place, count: int, options: Options) -> list[int]:
     found = find_run(run)
     if found is None:
         advice = "Name the folder that holds the steps, or name each further checkpoint with --average."
+        if options.lora is not None:
+            advice = "To average an adapter's steps, first convert its run alone, and give that result as --lora."
         raise ReadOptionError(run, "is not a run folder, so it has no steps for --average-last", advice)
     steps = sorted(number for number, step in found.steps.items() if not step.lacks)
     states = [f"step {number}: {state}" for number, state in found.states.items()]
@@ -135,7 +137,10 @@ def _open(named: Place, options: Options) -> OpenedSource:
         components = _components(named, [*listed_folders(named), *routes])
         if components:
             return OpenedSource(named, _pipeline(named, options), components)
-    adapter = None if options.lora is None else open_adapter(options.lora, options)
+    adapter = None
+    if options.lora is not None:  # --step is refused only where it cannot be the source's
+        is_of_the_source = options.step is not None and find_run(named)
+        adapter = open_adapter(options.lora, replace(options, step=None) if is_of_the_source else options)
     own = in_its_folder(open_place(_named_weights(named) or named, options))
     require_no_scales(own, options)
     if adapter:

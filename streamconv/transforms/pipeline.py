@@ -7,10 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from streamconv.errors import SourceError
+from streamconv.errors import ReadOptionError, SourceError
 from streamconv.layout.registry import NO_LAYOUT
 from streamconv.layout.schema import Layout
 from streamconv.model.detect_layout import Detected, detect_layout
+from streamconv.model.libraries import Loader, library_of
 from streamconv.model.model import Model
 from streamconv.model.resolve import Purpose, resolve, resolve_component
 from streamconv.model.source import Source, read_source, renamed, require_patterns_match
@@ -61,6 +62,10 @@ class Pipeline:
         if overrides is not None:
             source = replace(source, overrides=overrides)
             context = replace(context, options=replace(self.options, set=overrides))
+        needs_a_model = purpose is Purpose.REARRANGE or self.options.fp8
+        if needs_a_model and (library := library_of(source)) and library.loader is Loader.PEFT:
+            advice = f"Name its base as the source, and merge it with --lora {self.opened.named}"
+            raise ReadOptionError(source.where, "is an adapter, and no whole model", advice)
         # A layout describes a language model, and not the multimodal one that --text-only takes it from.
         has_parts = "text_only" in self.options.for_transforms and source.hf_config and source.hf_config.submodels()
         model = self._resolve(source, Purpose.WRITE if has_parts else context.purpose, context)

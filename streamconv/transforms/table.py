@@ -103,7 +103,7 @@ _LAYERS = TransformOption(
 )
 _LORA = TransformOption(
     "lora",
-    "Merge this PEFT LoRA adapter into it: a folder or a URL.",
+    "Merge this PEFT LoRA adapter into it: a folder or a URL. For QLoRA, SRC is the quantized base.",
     "ADAPTER",
     _location,
     why_once="one run merges one adapter. Merge the next into its result",

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 import streamconv
 from streamconv.errors import ConfigError, MismatchError, SourceError
-from tests.support import megatron_runs, sources
+from tests.support import classes, megatron_runs, sources
 from tests.support.adapters import adapt
 from tests.support.distributed import save_dcp
 from tests.support.models import (
@@ -361,3 +361,15 @@ def test_text_only_has_no_processor_and_keeps_the_template(multimodal, source, c
     assert_logits(multimodal(TOKENS).logits[0])
     assert transformers.AutoProcessor.from_pretrained("out").apply_chat_template(CHAT, tokenize=False) == "<s>hi"
     assert transformers.pipeline("text-generation", "out")(CHAT, max_new_tokens=1)
+
+
+def test_a_classifier_with_its_bases_config_is_told_what_to_set():
+    model = classes.tiny("LlamaForSequenceClassification")
+    classes.tiny("LlamaForCausalLM").config.save_pretrained("base")
+    values = {"architectures": ["LlamaForCausalLM"], "attention_bias": False}
+    write("base/config.json", document("base/config.json") | values)
+    torch.save(model.state_dict(), "model.pt")
+    with refused("LlamaForSequenceClassification.*num_labels=3", streamconv.MismatchError):
+        streamconv.convert("model.pt", "out", config="base")
+    streamconv.convert("model.pt", "out", config="base", set={"architectures": [type(model).__name__], "num_labels": 3})
+    torch.testing.assert_close(classes.logits(classes.reloaded(type(model).__name__, "out")), classes.logits(model))

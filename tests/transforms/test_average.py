@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -233,3 +234,18 @@ def test_key_reaches_a_file_that_is_averaged_with_a_folder():
     torch.save(dict(zip(("model", "ema"), states, strict=True)), "b/ckpt.pt")
     streamconv.convert(hf_folder("llama", "a"), "out", average="b/ckpt.pt", key="ema")
     assert_same_bits(tensors(), mean([tensors("a"), states[1]]))
+
+
+def test_with_the_run_of_an_adapter():
+    trainer_run(1, 2)
+    tuned = peft.get_peft_model(hf_model("llama"), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    tuned.save_pretrained("tuning/checkpoint-9")
+    write("tuning/checkpoint-9/trainer_state.json", {"global_step": 9})
+    streamconv.convert("run", "out", average_last=2, lora="tuning", dtype="fp32")
+    with torch.no_grad():
+        average = mean([{name: each.float() for name, each in state.items()} for state in of_steps(1, 2)])
+        for name, parameter in tuned.get_base_model().named_parameters():
+            parameter.copy_(average.get(name.replace(".base_layer", ""), parameter))
+        assert_logits(tuned(TOKENS).logits[0])
+    with refused("--lora", SourceError):
+        streamconv.convert("tuning", "out.gguf")

@@ -242,9 +242,10 @@ def _was_trained_on_bitsandbytes(adapter: Adapter) -> bool:
 def _notes(base: LoraBase, adapter: Adapter, edits: dict[str, TensorEdit]) -> list[Note]:
     notes = list(adapter.checkpoint.notes)
     if named := adapter.settings.base_model_name_or_path:
-        notes.append(
-            Note("adapter", f"The adapter names its base {named}. Only shapes show that the source is that model.")
-        )
+        text = f"The adapter names its base {named}. Only shapes show that the source is that model."
+        if not base.model.source.dequantized_from:
+            text += " If training loaded it in 4 or 8 bits, merge into that form: see QLoRA in docs/lora.md."
+        notes.append(Note("adapter", text))
     if _was_trained_on_bitsandbytes(adapter) and base.model.source.dequantized_from != BITSANDBYTES:
         text = (
             "The adapter seems to have been trained on bitsandbytes' rounded weights, and the source is not in that "
