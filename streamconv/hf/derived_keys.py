@@ -300,6 +300,13 @@ def value_of(config: HfConfig, key: str) -> Any:
     return value
 
 
+def given_to_text(config: HfConfig) -> dict[str, Any]:
+    """The values of its language model's config for which a multimodal class has defaults of its own."""
+    start, loaded = f"{TEXT_CONFIG}.", as_loaded(config)
+    keys = (row.key for row in DERIVATIONS if row.key.startswith(start) and _is_among(config, row.model_types))
+    return {key.removeprefix(start): value_of(loaded, key) for key in keys}
+
+
 def _operand(config: HfConfig, path: str, known: Mapping[str, Any], key: str) -> Any:
     value = known[key] if key in known else value_of(config, path + key)
     return None if value is UNSET else value

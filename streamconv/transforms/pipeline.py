@@ -62,10 +62,8 @@ class Pipeline:
         if overrides is not None:
             source = replace(source, overrides=overrides)
             context = replace(context, options=replace(self.options, set=overrides))
-        needs_a_model = purpose is Purpose.REARRANGE or self.options.fp8
-        if needs_a_model and (library := library_of(source)) and library.loader is Loader.PEFT:
-            advice = f"Name its base as the source, and merge it with --lora {self.opened.named}"
-            raise ReadOptionError(source.where, "is an adapter, and no whole model", advice)
+        if purpose is Purpose.REARRANGE or self.options.fp8:
+            self._refuse_an_adapter()
         # A layout describes a language model, and not the multimodal one that --text-only takes it from.
         has_parts = "text_only" in self.options.for_transforms and source.hf_config and source.hf_config.submodels()
         model = self._resolve(source, Purpose.WRITE if has_parts else context.purpose, context)
@@ -78,6 +76,11 @@ class Pipeline:
         for transform in self._transforms(before_resolve=False):
             model = transform(model, context)
         return model
+
+    def _refuse_an_adapter(self) -> None:
+        if (library := library_of(self.source)) and library.loader is Loader.PEFT:
+            advice = f"Name its base as the source, and merge it with --lora {self.opened.named}"
+            raise ReadOptionError(self.source.where, "is an adapter, and no whole model", advice)
 
     @property
     def _rows(self) -> list[Transform]:

@@ -12,7 +12,7 @@ from streamconv.core.tensors import Recipe
 from streamconv.errors import ReadOptionError
 from streamconv.hf import catalogue
 from streamconv.hf.config import DTYPE_KEYS, TEXT_CONFIG, HfConfig
-from streamconv.hf.derived_keys import DERIVATIONS, as_loaded, value_of
+from streamconv.hf.derived_keys import as_loaded, given_to_text
 from streamconv.hf.quirks import LANGUAGE_MODEL
 from streamconv.model.model import Model
 from streamconv.model.resolve_again import resolve_again, without_tensors
@@ -29,9 +29,11 @@ def text_only(model: Model, context: TransformContext) -> Model:
     is_causal = model.model_class in catalogue.index().roles["causal"].values()
     if model.is_mapped or (is_causal and not config.submodels()):
         return model.with_notes([Note("class", f"{model.model_class} is a text model already.")])
-    if model.unchecked or not model.model_class:
-        cause = f"its language model cannot be told apart, since {model.unchecked or 'no config names its class'}"
-        raise ReadOptionError(where, cause, f"Give the multimodal model's folder as --config. Or: {_LEAVE_IT}")
+    if model.unchecked:
+        raise ReadOptionError(where, f"its language model cannot be told apart, since {model.unchecked}", _LEAVE_IT)
+    if not model.model_class:
+        cause = "no config names its class, so its language model cannot be told apart"
+        raise ReadOptionError(where, cause, "Give the multimodal model's folder as --config, or leave out --text-only.")
     if model.source.quantized:
         raise model.source.quantized.refusal(where, "--text-only")
     text = _text_config(model, config)
@@ -62,13 +64,7 @@ def _text_config(model: Model, config: HfConfig) -> HfConfig:
     ids = {key: config[key] for key in TOKEN_IDS if _are_tokens(config.get(key), rows)}
     shared = {key: config[key] for key in (*DTYPE_KEYS, "transformers_version") if key in config}
     identity = HfConfig(architectures=[text_class], model_type=text.model_type)
-    given = [
-        row.key
-        for row in DERIVATIONS
-        if row.key.startswith(f"{TEXT_CONFIG}.") and config.model_type in row.model_types.split()
-    ]
-    inherited = {key.removeprefix(f"{TEXT_CONFIG}."): value_of(as_loaded(config), key) for key in given}
-    return identity | own | identity | inherited | ids | shared
+    return identity | own | identity | given_to_text(config) | ids | shared
 
 
 def _are_tokens(ids: object, rows: object) -> bool:

@@ -249,3 +249,14 @@ def test_with_the_run_of_an_adapter():
         assert_logits(tuned(TOKENS).logits[0])
     with refused("--lora", SourceError):
         streamconv.convert("tuning", "out.gguf")
+
+
+def test_a_head_that_only_another_source_stores_must_be_its_embedding():
+    for folder in "ab":
+        hf_folder("gemma", folder)
+    stored = tensors("b")
+    save_file(stored | {"lm_head.weight": stored["model.embed_tokens.weight"].clone()}, "b/model.safetensors")
+    streamconv.convert("a", "same", average="b")
+    save_file(stored | {"lm_head.weight": -stored["model.embed_tokens.weight"]}, "b/model.safetensors")
+    with refused("lm_head", DataError):
+        streamconv.convert("a", "out", average="b")
