@@ -83,7 +83,7 @@ def _quantization(value: Any) -> str:
     from streamconv.core.ggml.mixes import MIXES
 
     if (name := str(value).lower()) not in (*FP8_FORMS, *MIXES):
-        choices = f"Choose from {', '.join(FP8_FORMS)} for a folder, or {', '.join(MIXES)} for a .gguf file."
+        choices = f"Give {' or '.join(FP8_FORMS)} for a folder, or one of {', '.join(MIXES)} for a .gguf file."
         raise UsageError("--quantize", f"cannot quantize to {value}", f"{choices} For 16 or 32 bits, give --dtype.")
     return name
 
@@ -124,7 +124,7 @@ _QUANTIZE = TransformOption(
 
 TRANSFORMS = [
     Transform("dequantize:dequantize", before_resolve=True),
-    Transform("average:average", _AVERAGING, needs_class=True),
+    Transform("average.mean:average", _AVERAGING, needs_class=True),
     Transform("lora.merge:merge_adapter", (_LORA,)),
     Transform("trim_vocabulary:trim_vocabulary"),
     Transform("text_only:text_only", (_TEXT_ONLY,), needs_class=True),

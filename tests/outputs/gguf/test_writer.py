@@ -253,9 +253,9 @@ def test_the_summary_ends_with_a_command_that_runs(template):
 @pytest.mark.parametrize(
     ("destination", "options", "cause"),
     [
-        ("out", {"quantize": "q8_0"}, "--quantize: writes GGUF.*ends with .gguf"),
+        ("out", {"quantize": "q8_0"}, "--quantize: q8_0 writes GGUF.*ends with .gguf"),
         ("x.gguf", {"quantize": "iq2_xs"}, "cannot quantize to iq2_xs.*q4_k_m"),
-        ("x.gguf", {"quantize": "f16"}, "give --dtype instead"),
+        ("x.gguf", {"quantize": "f16"}, "give --dtype"),
         ("x.gguf", {"dtype": "q8_0"}, "values of --quantize"),
         ("x.gguf", {"from_": "none"}, "--from none: gives plain tensors"),
         ("x.gguf", {"to": "meta"}, "Leave out --to"),
