@@ -21,6 +21,7 @@ from streamconv.engine.sink import ALIGNMENT, Sink
 from streamconv.engine.spans import Span, span_of
 from streamconv.engine.tiles import Tile, tiles
 from streamconv.engine.worker import Worker
+from streamconv.planning.budget import cores
 from streamconv.storage.read_ahead import each_read_ahead, read_ahead
 from streamconv.support.background import Stop
 
@@ -45,6 +46,9 @@ class Engine:
         self._local = threading.local()
         self._pending: deque[Future[Any]] = deque()
         self._stop = Stop()
+        # A worker beyond the cores is there to compute while another writes. Together they would wait for the GIL.
+        is_bound_by_cores = budget.needs.computing and not budget.needs.remote
+        self._filling = threading.Semaphore(cores() if is_bound_by_cores else budget.workers)
         self._room_for_files = budget.read_ahead // 4
         self._room_for_jobs = budget.read_ahead - self._room_for_files
 
@@ -143,8 +147,9 @@ class Engine:
             lead = at = tile.offset % ALIGNMENT
             start = max(tile.offset, done)  # an earlier run may have cut its tiles elsewhere
             with sink.order.expecting(start):
-                for patch in tile.patches:
-                    at += worker.fill(patch, at).nbytes
+                with self._filling:
+                    for patch in tile.patches:
+                        at += worker.fill(patch, at).nbytes
                 data = worker.buffer[lead + start - tile.offset : at].data
                 span = span_of(start, data)
                 sink.write(start, data)

@@ -1,8 +1,9 @@
 """Bounded windows onto a source file. Mapped pages count as resident, so each map is small and short-lived."""
 
+import io
 import mmap
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +19,7 @@ from streamconv.engine.tiles import even_cuts
 from streamconv.errors import SourceError
 from streamconv.storage.local import LocalFile
 
+_MOST_OPEN = 6  # for each worker
 Cut = tuple[slice, ...]
 
 
@@ -26,18 +28,30 @@ class Windows:
 
     def __init__(self, budget: Budget, ledger: Ledger) -> None:
         self.size, self.mapping, self._ledger = budget.window, budget.mmap, ledger
+        self._streams: dict[File, io.FileIO] = {}
+        self._opened = ExitStack()
 
     @cached_property
     def _buffer(self) -> Array:
         return np.empty(self.size, np.uint8)
 
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
-        file.read_into(offset, buffer)
+        """A few local files stay open until `close`, since an op reads each of its inputs once for every band."""
+        if isinstance(file, LocalFile) and (file in self._streams or len(self._streams) < _MOST_OPEN):
+            if file not in self._streams:
+                self._streams[file] = self._opened.enter_context(file.opened())
+            file.read_from(self._streams[file], offset, buffer)
+        else:
+            file.read_into(offset, buffer)
         self._ledger.count(file, offset, buffer)
+
+    def close(self) -> None:
+        self._streams.clear()
+        self._opened.close()
 
     def read_for_crc(self, file: File, offset: int, length: int) -> None:
         """Read at most a window's worth of bytes, for the ledger alone."""
-        with self._descriptor(file) as descriptor, self._window(file, descriptor, offset, length):
+        with closing(self), self._descriptor(file) as descriptor, self._window(file, descriptor, offset, length):
             pass
 
     def visit(

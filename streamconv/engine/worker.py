@@ -61,7 +61,10 @@ class Worker:
     def fill(self, patch: Patch, at: int = 0) -> Array:
         """The patch's elements, as unsigned integers at byte `at` of the buffer."""
         out = self.buffer[at : at + patch.nbytes].view(bits(patch.recipe.dtype))
-        self._fill(patch, out)
+        try:
+            self._fill(patch, out)
+        finally:
+            self.windows.close()
         if patch.recipe.finite and (number := _first_non_finite(out, patch.recipe.dtype)) is not None:
             raise _non_finite_error(patch, number)
         return out

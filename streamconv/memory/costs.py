@@ -26,7 +26,7 @@ BLOCKWISE = 3 * MiB  # a piece of bitsandbytes' 4-bit values as float32, its cod
 QUANTIZING = 7 * MiB  # encoding 524,288 values as ggml's blocks
 QUANTIZING_WIDENED = 2 * MiB  # more, if they are neither bfloat16 nor float32
 DEQUANTIZING = 3 * MiB // 2  # decoding 131,072 values from them
-AVERAGING = 7 * MiB  # the sum of 524,288 values, and one term of it before and after its weight
+AVERAGING = 2 * MiB  # each array of the 524,288 values that are summed at once
 DORA_NORMS = 3 * MiB  # computing the norms of one merged matrix
 DORA_GAIN_COPIES = 3  # the float32 vectors that are kept for each matrix whose norms are cached
 

@@ -40,10 +40,15 @@ class LocalFile(File):
                 yield file
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        with self.opened() as file:
-            file.seek(offset)
+        with self.opened() as stream:
+            self.read_from(stream, offset, buffer)
+
+    def read_from(self, stream: io.FileIO, offset: int, buffer: memoryview) -> None:
+        """Do as `read_into` does, through a stream that `opened` gave."""
+        with os_errors(SourceError, self, _CHECK_THE_PATH):
+            stream.seek(offset)
             while buffer:
-                count = file.readinto(buffer)
+                count = stream.readinto(buffer)
                 if not count:
                     raise self.changed()
                 buffer = buffer[count:]

@@ -38,7 +38,8 @@ class Mean(Op, frozen=True):
             context.round_into(out[at], total)
 
     def scratch(self) -> int:
-        return costs.AVERAGING
+        """The sum, a term of it, and that term with its weight."""
+        return costs.AVERAGING * (2 if set(self.weights) == {1} else 3) + costs.KERNEL // 2
 
     def _term(self, number: int, elements: Array, context: OpContext) -> Array:
         values, weight = context.widened(elements, self.tensors[number].dtype), self.weights[number]
