@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 from streamconv.core.views import Shape
 from streamconv.hf import catalogue
 from streamconv.hf.config import HfConfig
-from streamconv.hf.layer_keys import LAYER_COUNTS, NEVER_BY_LAYER
 from streamconv.hf.quirks import Quirk
 
 _HEADS, _KV_HEADS = "num_attention_heads", "num_key_value_heads"
 _HEAD_COUNTS = (_HEADS, "n_head", "n_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads")
+LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "num_blocks")
+NEVER_BY_LAYER = re.compile(
+    r"^(architectures$|mtp_|conv_|tdnn_|axial_|time_step_)|token|(image|patch)_size$|_multipliers$|_section$"
+)
 _BY_LAYER = ("layer_types", "mlp_layer_types")  # transformers loads no config in which these have another length
 _OF_ANOTHER_TOWER = re.compile("vision|visual|audio")
 

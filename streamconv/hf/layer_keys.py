@@ -10,13 +10,10 @@ from typing import Any, NamedTuple
 
 from streamconv.core.names import is_matched
 from streamconv.hf.config import HfConfig
+from streamconv.hf.config_checks import LAYER_COUNTS, NEVER_BY_LAYER
 from streamconv.hf.derived_keys import value_of
 from streamconv.hf.quirks import Quirk, quirks_of
 
-LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "num_blocks")
-NEVER_BY_LAYER = re.compile(
-    r"^(architectures$|mtp_|conv_|tdnn_|axial_|time_step_)|token|(image|patch)_size$|_multipliers$|_section$"
-)
 _TYPES, _DENSE, _SPARSE_STEP = "layer_types", "mlp_only_layers", "decoder_sparse_step"
 _CYCLES = "attention_types"  # GPT-Neo's: lists of types, each with how often it repeats
 _LISTS_OF_NUMBERS = (

@@ -12,7 +12,6 @@ from streamconv.model.quant_configs import BITSANDBYTES
 from streamconv.model.quantization import without_quantization
 from streamconv.model.source import Source
 from streamconv.transforms.context import TransformContext
-from streamconv.transforms.dequantize.find_scales import dequantized
 
 
 def dequantize(source: Source, context: TransformContext) -> Source:
@@ -22,6 +21,8 @@ def dequantize(source: Source, context: TransformContext) -> Source:
     scheme = source.quantized
     if scheme is None or (scheme.obstacle and context.dequantize == "where possible"):
         return source
+    from streamconv.transforms.dequantize.find_scales import dequantized  # few sources need these modules
+
     is_bitsandbytes = scheme.name == BITSANDBYTES
     if context.dequantize == "no" and not (is_bitsandbytes and context.opened.adapter):
         if is_bitsandbytes and source.discarded and not source.keeps_names:
