@@ -18,7 +18,7 @@ INTERPRETER_JITTER, NUMPY_JITTER = MiB // 4, MiB // 2  # how far each measuremen
 # Workers, each beside its tile and its windows
 
 WORKER = 1 * MiB  # its thread and its small temporaries
-TILE_MARGIN = MiB // 16  # for each whole MiB of its tile: a safety margin, which spooled transposes use up
+TILE_MARGIN = MiB // 5  # for each whole MiB of its tile: a safety margin, which spooled transposes use up
 CAST = 3 * MiB  # the scratch arrays of a cast or a comparison
 WIDENING = 4 * MiB  # more, while `diff` compares tensors of two dtypes as float32 and float64
 KERNEL = 1 * MiB  # an op that works piece by piece: a piece as float32, and its scales or its mask
