@@ -1,7 +1,8 @@
 """Megatron's `mp_rank_*` folders: a torch.save file for each rank of tensor, pipeline and expert parallelism."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,14 +13,15 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.files import File, Place
 from streamconv.core.ops.structural import transposed
 from streamconv.core.prefixes import strip_wrappers
-from streamconv.core.reshape import rows_of
 from streamconv.core.tensors import Check, Stored, dense
 from streamconv.core.views import row_major
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.distributed.megatron.arguments import ORIGIN, as_config, recorded_arguments
+from streamconv.formats.distributed.megatron.hybrid import as_gpt_model
+from streamconv.formats.distributed.megatron.tensor_parallel import has_gate, joined, sections_of
 from streamconv.formats.distributed.rank_set import Rank, RankSet, outline, replicas_equal, require_same_save
-from streamconv.formats.distributed.shards import ErrorContext, join_along
+from streamconv.formats.distributed.shards import ErrorContext
 from streamconv.formats.torch import file as torch_file
 from streamconv.formats.torch.archives import ZIP_MAGIC
 from streamconv.formats.torch.file import open_archive
@@ -42,11 +44,15 @@ _OF_ONE_SAVE = (
 )
 
 _FOLDER = re.compile(r"mp_rank_\d{2,}(_\d{3,}){0,2}")
-_LAYER = re.compile(r"(?<=decoder\.layers\.)\d{1,9}(?=\.)")
-_EXPERT = re.compile(r"(?<=\.local_experts\.)\d{1,9}(?=\.)")
-_CUT_BY_ROWS = ("word_embeddings.weight", "output_layer.weight", "linear_qkv.weight", "linear_qkv.bias")
-_CUT_BY_COLUMNS = ("linear_proj.weight", "linear_fc2.weight")
-_GATE_AND_UP = ("linear_fc1.weight", "linear_fc1.bias")
+# A stack, and an index in it. Each rank counts its layers, its multi-token layers and its experts from 0.
+_LAYER = re.compile(r"^((?:.*?\.)??(?:decoder|mtp)\.layers\.)(\d{1,9})(?=\.)")
+_EXPERT = re.compile(r"(\.local_experts\.)(\d{1,9})(?=\.)")
+_EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+# Where torch_dist has another name for a part of a layer.
+_RENAMED = {
+    ".mtp_model_layer.": ".transformer_layer.",
+    ".self_attention.linear_qkv_down_proj.layer_norm_": ".input_layernorm.",
+}
 _ALL_RANKS = "Put every mp_rank folder of one save, and no other, in the iteration's folder."
 
 
@@ -135,24 +141,25 @@ def read(candidate: Candidate) -> Checkpoint:
     if args.get("context_parallel_size") in (None, 1):  # otherwise several ranks may have written one file
         _require_in_order(stages)
 
-    model = _JoinedModel(folder, grid, is_gated=bool(args.get("swiglu") or args.get("quick_geglu")))
+    model = _JoinedModel(folder, grid, args)
     # A virtual pipeline goes through every stage with their first chunks, then with their second.
     for chunk in sorted({chunk for rank in saved for chunk in rank.chunks}):
         for stage in stages:
             model.add_chunk(stage, chunk)
     tables = costs.TENSOR_AT_LEAST * sum(map(_tensor_count, saved))  # every rank's are held until here
-    return Checkpoint(
+    checkpoint = Checkpoint(
         place=folder,
         format=f"Megatron legacy, {grid}",
         tensors=model.tensors,
         files=ranks.files,
         configs=[as_config(args, ORIGIN, candidate.options)],
-        dropped={name: why for rank in saved for name, why in rank.dropped.items()},
-        unreadable={name: why for rank in saved for name, why in rank.unreadable.items()},
+        dropped={name: why for rank in saved for name, why in rank.dropped.items()} | model.dropped,
+        unreadable={name: why for rank in saved for name, why in rank.unreadable.items()} | model.unreadable,
         checks=model.checks,
         checksums=ranks.checksums,
         parsing_memory=ranks.memory + tables,
     )
+    return as_gpt_model(checkpoint, candidate.options)
 
 
 def _read_rank(folder: Place) -> Rank[_MegatronRank] | None:
@@ -274,61 +281,69 @@ def _read_other_rank(folder: Place) -> Rank[_MegatronRank]:
 class _JoinedModel:
     """The whole model's tensors, as the chunks of its pipeline are added in order."""
 
-    def __init__(self, folder: Place, grid: _Grid, *, is_gated: bool) -> None:
-        self.folder, self.grid, self.is_gated = folder, grid, is_gated
+    def __init__(self, folder: Place, grid: _Grid, args: Mapping[str, Any]) -> None:
+        self.folder, self.grid, self.sections = folder, grid, sections_of(args)
+        self.is_tied = not args.get("untie_embeddings_and_output_weights")
         self.tensors: dict[str, Stored] = {}
+        self.dropped: dict[str, str] = {}
+        self.unreadable: dict[str, str] = {}
         self.checks: list[Check] = []
-        self.layers = 0
+        self.layers = Counter[str]()  # so far, in each stack
 
     def add_chunk(self, stage: list[_MegatronRank], chunk: int) -> None:
-        """Join what the ranks of one stage hold of a chunk. Each rank counts its layers and its experts from 0."""
+        """Join what the ranks of one stage hold of a chunk."""
         ranks = [rank.chunks.get(chunk, {}) for rank in stage]
         first, expected = ranks[0], outline(ranks[0])
         for rank, tensors in zip(stage[1:], ranks[1:], strict=True):
             require_same_save(rank.file, outline(tensors), stage[0].file, expected, _ALL_RANKS)
-        local_experts = _count(_EXPERT, first)
+        local_experts, size = _counts(_EXPERT, first), self.grid.expert_tensor
         for local_name in first:
-            name = _shifted(_LAYER, local_name, self.layers)
-            held = [rank[local_name] for rank in ranks]
-            if not _EXPERT.search(name):
-                self._add(name, held[: self.grid.tensor] if _is_cut(name) else held)
-                continue
-            for group, slices in enumerate(self._expert_groups(held)):
-                self._add(_shifted(_EXPERT, name, group * local_experts), slices)
-        self.layers += _count(_LAYER, first)
+            name = _as_in_torch_dist(_shifted(_LAYER, local_name, self.layers))
+            held, is_gated = [rank[local_name] for rank in ranks], has_gate(local_name, first)
+            if _EXPERT.search(name):
+                for group in range(self.grid.expert):
+                    expert = _shifted(_EXPERT, name, {stack: group * count for stack, count in local_experts.items()})
+                    self._add(expert, held[group * size : (group + 1) * size], size, is_gated=is_gated)
+            elif ".experts." in name and len(ranks) > 1:
+                self.unreadable[name] = "holds a rank's experts together, in a way that is not known"
+            elif self._is_unused_head(name, first):
+                self.dropped[name] = "never used: a stage with multi-token layers ties the head to its own embedding"
+            else:
+                self._add(name, held, self.grid.tensor, is_gated=is_gated)
+        self.layers.update(_counts(_LAYER, first))
 
-    def _expert_groups(self, held: list[Stored]) -> Iterator[list[Stored]]:
-        size = self.grid.expert_tensor
-        for group in range(self.grid.expert):
-            yield held[group * size : (group + 1) * size]
+    def _is_unused_head(self, name: str, chunk: dict[str, Stored]) -> bool:
+        if not (self.is_tied and name.endswith(_HEAD)):
+            return False
+        model = name.removesuffix(_HEAD)
+        return model + _EMBEDDING in chunk and any(each.startswith(f"{model}mtp.") for each in chunk)
 
-    def _add(self, name: str, held: list[Stored]) -> None:
-        copies = [self._joined(name, held)] if _is_cut(name) else held
-        original = self.tensors.setdefault(name, copies[0])
-        if any(copy.shape != original.shape for copy in copies):  # as between the stages that share an embedding
-            raise SourceError(self.folder, f"its ranks disagree on {name}", _ALL_RANKS)
-        self.checks += replicas_equal(name, original, copies, _ALL_RANKS)
-
-    def _joined(self, name: str, slices: list[Stored]) -> Stored:
-        if len(slices) == 1:
-            return slices[0]
-        if name.endswith(_GATE_AND_UP) and self.is_gated:  # each rank has its own gate, then its own up
-            rows = slices[0].shape[0]
-            gates = [rows_of(tensor, 0, rows // 2) for tensor in slices]
-            ups = [rows_of(tensor, rows // 2, rows) for tensor in slices]
-            slices = gates + ups
-        return join_along(
-            ErrorContext(self.folder, name, _ALL_RANKS), 1 if name.endswith(_CUT_BY_COLUMNS) else 0, slices
-        )
-
-
-def _is_cut(name: str) -> bool:
-    return name.endswith((*_CUT_BY_ROWS, *_CUT_BY_COLUMNS, *_GATE_AND_UP))
+    def _add(self, name: str, held: list[Stored], ranks: int, *, is_gated: bool) -> None:
+        try:
+            tensors = joined(ErrorContext(self.folder, name, _ALL_RANKS), held, ranks, self.sections, is_gated=is_gated)
+        except Unreadable as reason:
+            self.unreadable[name] = str(reason)
+            return
+        for each, copies in tensors.items():
+            original = self.tensors.setdefault(each, copies[0])
+            if any(copy.shape != original.shape for copy in copies):  # as between the stages that share an embedding
+                raise SourceError(self.folder, f"its ranks disagree on {each}", _ALL_RANKS)
+            self.checks += replicas_equal(each, original, copies, _ALL_RANKS)
 
 
-def _count(index: re.Pattern[str], tensors: dict[str, Stored]) -> int:
-    return max((int(found[0]) + 1 for found in map(index.search, tensors) if found), default=0)
+def _as_in_torch_dist(name: str) -> str:
+    for own, usual in _RENAMED.items():
+        name = name.replace(own, usual)
+    return name
 
 
-def _shifted(index: re.Pattern[str], name: str, by: int) -> str:
-    return index.sub(lambda found: str(int(found[0]) + by), name, count=1)
+def _counts(index: re.Pattern[str], tensors: dict[str, Stored]) -> dict[str, int]:
+    """The length of each stack."""
+    counts: dict[str, int] = {}
+    for found in filter(None, map(index.search, tensors)):
+        counts[found[1]] = max(counts.get(found[1], 0), int(found[2]) + 1)
+    return counts
+
+
+def _shifted(index: re.Pattern[str], name: str, by: Mapping[str, int]) -> str:
+    return index.sub(lambda found: f"{found[1]}{int(found[2]) + by[found[1]]}", name, count=1)

@@ -1,5 +1,6 @@
 """Read any distributed checkpoint (DCP), and add Megatron's arguments if its tensor names show that it has them."""
 
+import re
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from streamconv.formats.discovery.verl import VERLS_HF_FOLDER, is_verls, verls_s
 from streamconv.formats.distributed import dcp
 from streamconv.formats.distributed.megatron import bridge
 from streamconv.formats.distributed.megatron.arguments import ORIGIN, as_config, recorded_arguments
+from streamconv.formats.distributed.megatron.hybrid import as_gpt_model
 from streamconv.formats.torch.archives import ZipArchive
 from streamconv.formats.torch.objects import attributes
 from streamconv.storage.documents import read_document
@@ -21,7 +23,7 @@ from streamconv.storage.documents import read_document
 _BACKENDS, _COMMON = "metadata.json", "common.pt"
 _COMMON_ENTRY = "common_state/shard_0_1"  # where it is from Megatron-Core 0.19 on
 _TOKENIZER = "tokenizer"  # the folder in which Megatron-Bridge keeps it
-_MEGATRONS_NAME = ".self_attention.linear_"
+_MEGATRONS_NAME = re.compile(r"\.self_attention\.linear_|(^|\.)embedding\.word_embeddings\.weight$")
 _NO_ARGUMENTS = "It records no arguments of Megatron. What the config does not say is as in Hugging Face's class."
 
 
@@ -38,7 +40,7 @@ def read(candidate: Candidate) -> Checkpoint:
     if not dcp.recognises(candidate):
         raise _no_metadata(folder)
     reader = dcp.DcpReader(folder)
-    if not any(_MEGATRONS_NAME in name for name in reader.names):
+    if not any(map(_MEGATRONS_NAME.search, reader.names)):
         return reader.checkpoint(options.key)
 
     state, files = _common_state(folder, reader)
@@ -52,7 +54,7 @@ def read(candidate: Candidate) -> Checkpoint:
         if file := verls_settings(folder):
             files.append(file)
         config, nearby = _of_verl(folder, file), [folder.parent / VERLS_HF_FOLDER]
-    checkpoint = reader.checkpoint(options.key)
+    checkpoint = as_gpt_model(reader.checkpoint(options.key), options)
     return replace(
         checkpoint,
         format="Megatron distributed",
