@@ -181,6 +181,8 @@ def layouts(name: StrPath | None = None) -> dict[str, str] | str:
 
     if name is None:
         return {layout.name: layout.description for layout in registry.builtins()}
+    if name in registry.builtin_names():  # `megatron` also names its group
+        return registry.builtin(name).text
     found = registry.load(_path("name", name))
     if not isinstance(found, list):
         return found.text

@@ -12,11 +12,13 @@ from msgspec.structs import replace
 
 from streamconv.architectures.key_words import DECODER_TRAITS, EPSILON_KEYS, Traits
 from streamconv.core.config import TOKEN_IDS, Config
-from streamconv.core.names import LAYER, Template
+from streamconv.core.names import LAYER, MTP, Template
 from streamconv.core.notes import Conflict
 from streamconv.core.views import Shape
 
 HEAD = "lm_head.weight"
+PARTIAL_ROTARY = "partial_rotary_factor"
+UNIT = "1"  # the dimension of an axis whose length is always one
 
 Count = Annotated[int, Meta(gt=0, lt=1 << 40)]
 Index = Annotated[int, Meta(ge=0, lt=1 << 40)]
@@ -47,6 +49,13 @@ _SAME_ACTIVATION = {
 }
 
 
+class LayerList(NamedTuple):
+    """How a config key says which layers have some weights. Each function also takes the number of ordinary layers."""
+
+    numbers: Callable[[Any, int], Collection[int]]  # the layers that a value of the key stands for
+    value: Callable[[list[int], int], Any]  # the value that stands for these layers
+
+
 class Field(Struct, frozen=True):
     """One key of Hugging Face's config: its type, its defaults, and whether it changes the model's output."""
 
@@ -61,6 +70,8 @@ class Field(Struct, frozen=True):
     lookalike: str | None = None  # a pattern for trainers' keys that probably mean the same
     alternatives: tuple[Any, ...] = ()  # the values that `sample --diagnose` tries, the likeliest first
     fine_alternatives: tuple[Any, ...] = ()  # further ones, which only a float32 reference can tell apart
+    comparable: Callable[[Any], Any] = lambda value: value  # a form in which values that mean the same are equal
+    layers: LayerList = LayerList(lambda value, _: value, lambda numbers, _: numbers)  # for `only_in` and `not_in`
 
 
 def dropout(transformers: float) -> Field:
@@ -102,30 +113,41 @@ Role = Literal[
 class WeightSpec(NamedTuple):
     """The shape of one kind of weight, and the configs and layers in which it exists.
 
-    Each axis is a dimension's name, or a multiple of one such as (3, "n_embd"). A dimension is a field, or a size that
-    only the shapes give, such as Llama's `query_width`, which `complete` then checks against the fields.
+    Each axis is a dimension's name, a multiple of one such as (3, "n_embd"), or UNIT. A dimension is a field, or a size
+    that only the shapes give, such as Llama's `query_width`, which `complete` then checks against the fields.
     """
 
     axes: tuple[str | tuple[int, str], ...]
-    when: str | None = None  # the flag without which it does not exist
+    when: str | None = None  # the flag, or the size, without which it does not exist
     output_axis: int = 0  # along which layouts fuse, split and pad it
     only_in: str | None = None  # a key that lists the only layers that have it
     not_in: str | None = None  # a key that lists the layers that lack it
     role: Role | None = None
+    unless: str | None = None  # the size with which it does not exist
+    minus_one: bool = False  # Hugging Face stores this norm minus one
+    float32: bool = False  # it is kept in float32, whatever it was stored in
+    copy_of: str | None = None  # the weight that it repeats, and that a trainer may store in its place
 
     @property
     def terms(self) -> list[tuple[int, str]]:
         return [(1, axis) if isinstance(axis, str) else axis for axis in self.axes]
 
     def shape(self, config: Config) -> Shape:
-        return tuple(times * config[dimension] for times, dimension in self.terms)
+        return tuple(times if dimension == UNIT else times * config[dimension] for times, dimension in self.terms)
 
-    def exists(self, config: Config, layer: int) -> bool:
-        if self.only_in and layer not in config[self.only_in]:
-            return False
-        if self.not_in and layer in config[self.not_in]:
-            return False
-        return self.when is None or bool(config[self.when])
+    def is_switched_on(self, config: Config) -> bool:
+        return (self.when is None or bool(config[self.when])) and not (self.unless and config[self.unless])
+
+
+class Fusion(NamedTuple):
+    """A tensor in which Hugging Face joins weights along their output features, as a layout's `concat` does.
+
+    It is a stack along any index that the weights' names have and its own name lacks.
+    """
+
+    weights: tuple[str, ...]
+    groups: int | str = 1  # each weight is cut into this many shares, and the weights' shares take turns
+    transpose: bool = False
 
 
 # Adds the values that follow from others, and lists the contradictions among them.
@@ -136,6 +158,7 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
     """One of Hugging Face's model classes as a table: its config's fields, its weights and its forward pass."""
 
     name: str  # Hugging Face's model_type
+    other_types: tuple[str, ...] = ()  # the model types of releases that are this architecture under another name
     ancestors: tuple[str, ...] = ()  # the names of those that it extends, whose layouts serve it too
     model_class: str
     # Its forward pass, as "module:Class". That is imported only by `sample`, which uses transformers if it is None.
@@ -148,12 +171,17 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
     kv_width: str  # the dimension of all key heads together
     counts: dict[str, str]  # for each index in the weights' names, the key that says how many there are
     fields: dict[str, Field]
-    weights: dict[str, WeightSpec]  # in the order in which the model uses them
+    weights: dict[str, WeightSpec]  # unfused, and in the order in which the model uses them
     complete: Completion
     implied: dict[str, Any] = {}  # its fixed value for a relative's field that has no `usual`
     synonyms: dict[str, str] = {}  # what a relative calls a key or a weight, and its own name for it
-    # Other tensors in which transformers holds these weights, joined, and stacked on any index that the name lacks.
-    in_memory: dict[str, tuple[str, ...]] = {}
+    fused: dict[str, Fusion] = {}  # the tensors that Hugging Face saves in place of some of these weights
+    in_memory: dict[str, Fusion] = {}  # further ones, in which transformers only holds them
+    # The key that counts its multi-token prediction layers. Among `weights` they are numbered on from the others.
+    mtp_count: str | None = None
+    mtp_prefix: str | None = None  # how their saved names begin, if those are numbered from zero
+    # The catalogue alone validates its Hugging Face folders, since releases hold more than this table has.
+    has_irregular_releases: bool = False
     derived: tuple[str, ...] = ()  # keys that `complete` adds, for layouts that record them
     respell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # a config, with several spellings brought to one
     spell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # the fields' values, as config.json should have them
@@ -174,21 +202,23 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
         weights: Mapping[str, WeightSpec] | None = None,
         counts: Mapping[str, str] | None = None,
         without: Collection[str] = (),
+        new_family: bool = False,
         **changes: Any,
     ) -> Architecture:
-        """Return another member of the family, which this one's layouts serve too.
+        """Return another member of the family, which this one's layouts serve too, or the first of a `new_family`.
 
         `decoder` is never inherited, because the parent's forward pass would run and give wrong logits.
         `without` names fields and weights to remove; removing a flag removes its weights. `changes` replace the rest.
         """
         for key, field in (fields or {}).items():
-            is_of_new_weights = bool(counts)  # which no layout could take without rules of its own
-            if field.computes and field.usual is UNSET and key not in self.fields and not is_of_new_weights:
+            needs_own_rules = bool(counts) or new_family
+            if field.computes and field.usual is UNSET and key not in self.fields and not needs_own_rules:
                 raise ValueError(f"{key} needs a `usual`, or the family's layouts would lose it in silence")
         all_fields = {key: field for key, field in {**self.fields, **(fields or {})}.items() if key not in without}
         kept = {n: w for n, w in {**self.weights, **(weights or {})}.items() if {n, w.when}.isdisjoint(without)}
-        all_counts = {**self.counts, **(counts or {})}
-        identity: dict[str, Any] = {"name": name, "model_class": model_class, "ancestors": (*self.ancestors, self.name)}
+        all_counts = {index: key for index, key in {**self.counts, **(counts or {})}.items() if key not in without}
+        ancestors = () if new_family else (*self.ancestors, self.name)
+        identity: dict[str, Any] = {"name": name, "model_class": model_class, "ancestors": ancestors}
         return replace(self, fields=all_fields, weights=kept, counts=all_counts, decoder=decoder, **identity, **changes)
 
     @property
@@ -215,37 +245,59 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
         """Return the number of features in one attention head."""
         return int(config[self.query_width] // config[self.head_count])
 
+    def rotary_size(self, config: Config) -> int:
+        """Return how many of an attention head's leading features RoPE rotates."""
+        share = config[PARTIAL_ROTARY] if PARTIAL_ROTARY in self.fields else 1
+        return int(config["head_dim"] * share)
+
     def widest(self, config: Config) -> int:
         """Return the most features that a token has at once inside a layer: its q, k and v, or a matrix's output."""
         layered = (weight for name, weight in self.weights.items() if LAYER in Template(name).indices)
-        outputs = (weight.terms[weight.output_axis] for weight in layered)
+        outputs = (weight.terms[weight.output_axis] for weight in layered if not weight.copy_of)
         sizes = (times * (config.get(dimension) or 0) for times, dimension in outputs)
         return int(max(config[self.query_width] + 2 * config[self.kv_width], *sizes))
+
+    @property
+    def saved_names(self) -> list[str]:
+        """The names that Hugging Face saves, in order. A fusion stands in the place of its weights."""
+        fusing = {weight: name for name, fusion in self.fused.items() for weight in fusion.weights}
+        return list(dict.fromkeys(fusing.get(name, name) for name in self.weights))
+
+    def is_of_mtp(self, weight: WeightSpec) -> bool:
+        """Return whether only multi-token prediction has this weight."""
+        return self.mtp_count is not None and self.mtp_count in (weight.when, weight.only_in)
 
     def own_name(self, name: str) -> str:
         """Return this architecture's name for a key or a weight that a relative names differently."""
         return self.synonyms.get(name, name)
 
     def counts_in(self, config: Config) -> dict[str, int]:
-        """Return how many layers and experts the config gives, by their index in the weights' names."""
-        return {index: config[key] for index, key in self.counts.items()}
+        """Return how many layers, multi-token prediction layers and experts the config gives, by their index."""
+        mtp_layers = config[self.mtp_count] if self.mtp_count else 0
+        return {index: config[key] for index, key in self.counts.items()} | {MTP: mtp_layers}
 
     def weights_of(self, config: Config) -> dict[str, WeightSpec]:
-        """Return every weight of a model with this config, the head too, in order of layers."""
+        """Return every unfused weight of a model with this config, the head too, in order of layers."""
         counts = self.counts_in(config)
-        kinds = [(Template(name), weight) for name, weight in self.weights.items()]
+        kinds = [(Template(name), weight) for name, weight in self.weights.items() if weight.is_switched_on(config)]
+        keys = {key for _, weight in kinds for key in (weight.only_in, weight.not_in) if key}
+        listed = {key: set(self.fields[key].layers.numbers(config[key], counts[LAYER])) for key in keys}
+
+        def is_in(weight: WeightSpec, layer: int) -> bool:
+            is_left_out = weight.not_in and layer in listed[weight.not_in]
+            return not is_left_out and (weight.only_in is None or layer in listed[weight.only_in])
+
         first = next(n for n, (template, _) in enumerate(kinds) if LAYER in template.indices)
         layered = [(template, weight) for template, weight in kinds if LAYER in template.indices]
-        found = {template.text: weight for template, weight in kinds[:first] if weight.exists(config, 0)}
-        for layer in range(counts[LAYER]):
+        found = {template.text: weight for template, weight in kinds[:first]}
+        for layer in range(counts[LAYER] + counts[MTP]):
             ranked = []
             for template, weight in layered:
-                if weight.exists(config, layer):
+                if is_in(weight, layer):
                     for at in template.each(counts | {LAYER: 1}):
                         ranked.append((tuple(at.values()), template.format(at | {LAYER: layer}), weight))
             found.update((sys.intern(name), weight) for _, name, weight in sorted(ranked, key=itemgetter(0)))
-        last = ((template, weight) for template, weight in kinds[first:] if LAYER not in template.indices)
-        found.update((template.text, weight) for template, weight in last if weight.exists(config, 0))
+        found.update((template.text, weight) for template, weight in kinds[first:] if LAYER not in template.indices)
         return found
 
     def usual(self, config: Config, key: str) -> Any:

@@ -1,13 +1,14 @@
 """LlamaForCausalLM."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import UNSET
+from msgspec import UNSET, Meta
 from msgspec.structs import replace
 
 from streamconv.architectures.base import (
     HEAD,
     HEAD_COUNT,
+    PARTIAL_ROTARY,
     TOKEN_FIELDS,
     Activation,
     Architecture,
@@ -30,7 +31,7 @@ from streamconv.architectures.key_words import (
     Traits,
     as_number,
 )
-from streamconv.architectures.rope_config import effective_rope
+from streamconv.architectures.rope_config import effective_rope, with_yarn_defaults
 from streamconv.core.config import TIED, Basis, Config, Value
 from streamconv.core.names import LAYER
 from streamconv.core.notes import Conflict
@@ -45,6 +46,7 @@ _CONTEXT_KEYS = (
 )
 # Positions are divided by these, in litgpt, nanotron and NeMo.
 _LINEAR_SCALING_KEYS = ("rope_condense_ratio|(rope_)?seq_len_interpolation_factor",)
+_ROTARY_SHARE_KEYS = r"^(partial_rotary_factor|(rotary|rope)_(pct|percent|percentage|fraction))$"
 _FIELDS = {
     "vocab_size": Field(Count),
     _WIDTH: Field(Count),
@@ -72,6 +74,7 @@ _FIELDS = {
         spellings=_LINEAR_SCALING_KEYS,
         from_spelling=lambda factor: UNSET if as_number(factor) == 1 else linear_scaling(factor),
         lookalike=ROPE_SCALING_KEYS,
+        comparable=with_yarn_defaults,
         alternatives=(None,),
         fine_alternatives=(llama3_scaling(8.0), llama3_scaling(32.0)),
     ),
@@ -112,6 +115,26 @@ _SCALING_KEYS = {
 SLIDING_WINDOW = Field(Count | None, usual=None, computes=True, lookalike=WINDOW_KEYS, fine_alternatives=(None,))
 
 
+PARTIAL_ROTARY_FIELD = Field(
+    Annotated[float, Meta(gt=0, le=1)],
+    computes=True,
+    spellings=(_ROTARY_SHARE_KEYS,),
+    lookalike=_ROTARY_SHARE_KEYS,
+    alternatives=(0.25, 0.5, 1.0),
+)
+
+
+def context_field(usual: int, transformers: int) -> dict[str, Field]:
+    """Return the field for the longest sequence, for a model whose releases have the length `usual`."""
+    key = "max_position_embeddings"
+    return {key: replace(_FIELDS[key], usual=usual, transformers=transformers)}
+
+
+def stored_minus_one(weights: dict[str, WeightSpec]) -> dict[str, WeightSpec]:
+    """Return these weights, with the norms among them marked as stored minus one."""
+    return {name: weight._replace(minus_one=name.endswith("norm.weight")) for name, weight in weights.items()}
+
+
 def defaults(**values: Any) -> dict[str, Field]:
     """Return these fields of Llama's with other defaults, for a member whose config class has its own."""
     return {key: replace(_FIELDS[key], transformers=value) for key, value in values.items()}
@@ -144,15 +167,16 @@ def _complete(config: Config) -> tuple[Config, list[Conflict]]:
         heads = Value(max(1, config[_QUERIES] // config["head_dim"]), "the shapes", Basis.DERIVED)
         config = config.with_defaults({_HEADS: heads})
     if _HEADS not in config:
-        return config, _scaling_problems(config)
+        return config, scaling_problems(config)
     head_size = max(1, config[_WIDTH] // config[_HEADS])
     config = config.with_defaults({"head_dim": Value(head_size, f"{_WIDTH} / {_HEADS}", Basis.DERIVED)})
     kv_heads = Value(config[_KEYS] // config["head_dim"], "the shapes", Basis.DERIVED)
     config = config.with_defaults({_KV_HEADS: kv_heads})
-    return config, _scaling_problems(config) + _head_problems(config)
+    return config, scaling_problems(config) + _head_problems(config)
 
 
-def _scaling_problems(config: Config) -> list[Conflict]:
+def scaling_problems(config: Config) -> list[Conflict]:
+    """Return a conflict if `rope_scaling` lacks an entry that its type needs."""
     scaling = config.get("rope_scaling")
     if not scaling:
         return []
@@ -176,7 +200,7 @@ def _head_problems(config: Config) -> list[Conflict]:
         return [
             config.conflict(f"{given} is not {queries}, the queries' width by the shapes ({doubt})", _HEADS, "head_dim")
         ]
-    if size % 2 or keys % size or heads % (keys // size):
+    if int(size * (config.get(PARTIAL_ROTARY) or 1)) % 2 or keys % size or heads % (keys // size):
         return [
             config.conflict(
                 f"{config.describe(_HEADS)} of size {size} do not fit keys of width {keys} under RoPE", _HEADS
@@ -210,7 +234,7 @@ LLAMA = Architecture(
             r"^(use_)?(rms_?norm|swiglu|gated(_mlp|_linear_unit)?|rope|rotary(_position)?(_emb|_embeddings?)?)$": (
                 True,
             ),
-            r"^(partial_rotary_factor|(rotary|rope)_(pct|percent|percentage|fraction))$": (1,),
+            _ROTARY_SHARE_KEYS: (1,),
         },
         words=("rmsnorm", "rms", "fusedrmsnorm", "rope", "rotary", "swiglu", "glu", "silu", "gqa", "mqa"),
         inert=("no_position_embedding", "max_position_embeddings"),  # their words suggest a learned table

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.architectures.key_words import Traits
-from streamconv.architectures.llama import LLAMA, SLIDING_WINDOW, defaults
+from streamconv.architectures.llama import LLAMA, SLIDING_WINDOW, context_field, defaults
 
 _WINDOW = "sliding_window"
 
@@ -27,7 +27,7 @@ MISTRAL = LLAMA.extend(
     decoder=LLAMA.decoder,
     fields={
         **defaults(num_key_value_heads=8),
-        "max_position_embeddings": replace(LLAMA.fields[LLAMA.context_key], usual=32768, transformers=131072),
+        **context_field(usual=32768, transformers=131072),
         _WINDOW: replace(SLIDING_WINDOW, transformers=4096),
     },
     without=["attention_bias", "mlp_bias"],

@@ -1,15 +1,15 @@
 """What the Qwens share: their config's defaults, and a sliding window that several of its keys decide together."""
 
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Any
 
 from streamconv.architectures.base import Count, Field, Index
 from streamconv.architectures.llama import LLAMA, SLIDING_WINDOW, defaults
+from streamconv.architectures.windows import FULL, SLIDING, TYPES, WINDOW, LayerTypes, length_problems
 from streamconv.core.config import Basis, Config, Value
 from streamconv.core.notes import Conflict
 
-WINDOW, SWITCH, FIRST, TYPES = "sliding_window", "use_sliding_window", "max_window_layers", "layer_types"
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+SWITCH, FIRST = "use_sliding_window", "max_window_layers"
 _LAYERS = "num_hidden_layers"
 FIELDS = {
     **defaults(num_key_value_heads=32),
@@ -17,7 +17,7 @@ FIELDS = {
     # Here a window is on whenever it is set, as Mistral's is. Only config.json has a switch.
     WINDOW: SLIDING_WINDOW,
     FIRST: Field(Index, usual=0, computes=True),  # the first layer that has the window
-    TYPES: Field(list[Literal["sliding_attention", "full_attention"]] | None, usual=None, computes=True),
+    TYPES: Field(LayerTypes | None, usual=None, computes=True),
 }
 
 
@@ -28,7 +28,7 @@ def respell(document: dict[str, Any]) -> dict[str, Any]:
         return document
     if document.pop(SWITCH, False):
         return {WINDOW: 4096, FIRST: 28} | document
-    if isinstance(types := document.get(TYPES), list) and all(kind == _FULL for kind in types):
+    if isinstance(types := document.get(TYPES), list) and all(kind == FULL for kind in types):
         del document[TYPES]  # it says nothing more, and would overrule --set sliding_window
     return document | {WINDOW: None, FIRST: 0}
 
@@ -57,13 +57,12 @@ def complete(config: Config) -> tuple[Config, list[Conflict]]:
     if config.basis(FIRST) is Basis.SET and config.basis(TYPES) is not Basis.SET:
         config = config.with_values({TYPES: Value(None, f"--set {FIRST}", Basis.DERIVED)})
     types = _layer_types(config.values)
-    if len(types) != config[_LAYERS]:
-        problems.append(config.conflict(f"{TYPES} has {len(types)} entries, for {config.describe(_LAYERS)}", _LAYERS))
-    if _SLIDING in types and config[WINDOW] is None:
-        problems.append(Conflict("config", f"{TYPES} has {_SLIDING}, but {SWITCH} is not true"))
+    problems += length_problems(config, types)
+    if SLIDING in types and config[WINDOW] is None:
+        problems.append(Conflict("config", f"{TYPES} has {SLIDING}, but {SWITCH} is not true"))
     if len(set(types)) > 1:
         return config, problems
-    plain = {FIRST: 0, TYPES: None, WINDOW: config[WINDOW] if _SLIDING in types else None}
+    plain = {FIRST: 0, TYPES: None, WINDOW: config[WINDOW] if SLIDING in types else None}
     changed = {key: value for key, value in plain.items() if config[key] != value}
     origin = "every layer is alike"
     return config.with_values({key: Value(value, origin, Basis.DERIVED) for key, value in changed.items()}), problems
@@ -73,11 +72,11 @@ def _layer_types(values: dict[str, Any]) -> list[str]:
     if values[TYPES] is not None:
         return list(values[TYPES])
     first = values[_LAYERS] if values[WINDOW] is None else values[FIRST]
-    return [_FULL if layer < first else _SLIDING for layer in range(values[_LAYERS])]
+    return [FULL if layer < first else SLIDING for layer in range(values[_LAYERS])]
 
 
 def spell(values: dict[str, Any]) -> dict[str, Any]:
     """Return the fields' values with the window's switch, first layer and `layer_types`, as config.json has them."""
     types = _layer_types(values)
-    first = types.index(_SLIDING) if _SLIDING in types else len(types)
-    return values | {SWITCH: _SLIDING in types, FIRST: first, TYPES: types}
+    first = types.index(SLIDING) if SLIDING in types else len(types)
+    return values | {SWITCH: SLIDING in types, FIRST: first, TYPES: types}

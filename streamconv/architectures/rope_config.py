@@ -122,6 +122,27 @@ def effective_rope(config: dict[str, Any]) -> dict[str, Any]:
     return rest | lifted | {_SCALING: scaling}
 
 
+def effective_layered_rope(config: dict[str, Any], local_theta: str) -> dict[str, Any]:
+    """The same as `effective_rope`, where sliding layers have plain RoPE with the base `local_theta`."""
+    tables, scaling = config.get(_PARAMETERS), config.get(_SCALING) or {}
+    if not (isinstance(tables, dict) and isinstance(scaling, dict) and all(map(_is_one_table, tables.values()))):
+        return effective_rope(config)
+    local = effective_rope({_PARAMETERS: tables.get(_SLIDING)})
+    lifted = {local_theta: local[_THETA]} if _THETA in local else {}
+    if local.get(_SCALING):  # nothing reads this key, so it is refused
+        lifted["sliding_rope_scaling"] = _kind(local[_SCALING])
+    full = tables.get(_FULL, {}) | scaling | ({_TYPE: _kind(scaling)} if scaling else {})
+    return effective_rope(config | lifted | {_PARAMETERS: full, _SCALING: None})
+
+
+def with_yarn_defaults(scaling: Any) -> Any:
+    """Return a YaRN table with the entries that transformers assumes, and any other value as it is."""
+    if not isinstance(scaling, dict) or _kind(scaling) != "yarn":
+        return scaling
+    stated = {key: value for key, value in scaling.items() if value is not None}
+    return {"beta_fast": 32, "beta_slow": 1, "truncate": True} | stated
+
+
 def with_usual_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
     """Return the config without its family's own classic keys, such as GPT-NeoX's `rotary_emb_base`.
 

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 Indices = Mapping[str, int | str]
 LAYER = "i"
+MTP = "m"  # the index of a multi-token prediction layer. It stands for the layer that many after the last ordinary one
 IN_A_STACK = re.compile(r"(?P<stack>(?:[^.]+\.)+?)(?P<layer>[0-9]{1,9})(?P<rest>\..+)")  # split at its first number
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")

@@ -167,13 +167,41 @@ def clip(pair: Pair, box: Box) -> Iterator[Pair]:
 
 
 def compose(outer: Pair, inner: Pair) -> Iterator[Pair]:
-    """Join target-from-middle with middle-from-source. `inner` must cover a box of the middle, with no holes."""
-    for piece in clip(outer, inner.target.box):
-        yield from _follow(piece, inner)
+    """Join target-from-middle with middle-from-source."""
+    box = inner.target.box
+    follow = _follow if inner.size == prod(box_shape(box)) else _follow_with_holes
+    for piece in clip(outer, box):
+        yield from follow(piece, inner)
+
+
+def _follow_with_holes(pair: Pair, inner: Pair) -> Iterator[Pair]:
+    """The same as `_follow`, where `inner` skips some of the middle, as it does to fill every other column.
+
+    Its axes are lengthened, and a finest one is added, until they skip nothing. `pair` is followed into the grid that
+    those axes span, and what lies outside their true lengths is cut off.
+    """
+    axes = [*inner.target.axes, *(Axis(base, 1, 1) for base in range(len(inner.target.start)))]
+    full = list(axes)
+    for base in range(len(inner.target.start)):
+        moving = sorted(
+            (n for n, axis in enumerate(axes) if axis.base == base and axis.size > 1), key=lambda n: axes[n].step
+        )
+        for finer, coarser in pairwise([len(inner.target.axes) + base, *moving]):
+            size, uneven = divmod(axes[coarser].step, axes[finer].step)
+            if uneven:
+                for index in range(axes[coarser].size):
+                    yield from compose(pair, inner.slice(coarser, index, index + 1))
+                return
+            full[finer] = axes[finer]._replace(size=size)
+    grid = View(inner.target.start, tuple(full))
+    shape = tuple(map(_SIZE, axes))
+    source = View(inner.source.start, (*inner.source.axes, *[Axis(0, 1, 1)] * len(inner.target.start)))
+    for in_grid in _follow(pair, Pair(grid, whole(grid.shape))):
+        yield from compose(in_grid, Pair(whole(shape), source))
 
 
 def _follow(pair: Pair, inner: Pair) -> Iterator[Pair]:
-    """`pair` with its source side taken on through `inner`, in as many pieces as that needs.
+    """`pair` with its source side taken on through `inner`, which has no holes, in as many pieces as that needs.
 
     Each axis of `inner.target` is a digit of an index into the middle. An axis of `pair` that moves one digit, and
     never makes it carry, moves evenly in the source too. So cut `pair` until no digit carries.

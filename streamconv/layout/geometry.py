@@ -4,12 +4,14 @@ Reading and writing use the same pairs, and so does every layer.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import accumulate, groupby
 from math import prod
 
+from streamconv.architectures.base import UNIT
 from streamconv.core.config import Config
-from streamconv.core.views import Pair, Shape, whole
+from streamconv.core.views import Pair, Shape, View, whole
 from streamconv.layout.schema import PIECE, Layout, RulePiece, TensorRule
 
 
@@ -47,31 +49,47 @@ class Geometry:
         return tuple([piece if index == PIECE else indices[index] for index in self.rule.stack])
 
     @cached_property
-    def pairs(self) -> list[tuple[RulePiece, Pair]]:
-        """From the stored tensor, or its slice if it is a stack, as source, to each piece's Hugging Face tensor."""
-        if PIECE in self.rule.stack:
-            return [pair for piece in self.rule.pieces for pair in self._side_by_side((piece,))]
-        return self._side_by_side(self.rule.pieces)
-
-    def _side_by_side(self, pieces: tuple[RulePiece, ...]) -> list[tuple[RulePiece, Pair]]:
-        rule, axis, pairs = self.rule, self.axis, []
-        stored = whole(self._slice_shape(1))
-        if rule.transpose:
+    def pairs(self) -> list[tuple[int, RulePiece, Pair]]:
+        """From the stored tensor, or its slice if it is a stack, as source, to each piece, with that piece's number."""
+        stored, numbered = whole(self._slice_shape(1)), list(enumerate(self.rule.pieces))
+        if self.rule.transpose:
             stored = stored.permute(1, 0)
-        if isinstance(rule.groups, str) and rule.groups not in self.config:  # it follows from the number of heads
+        slices = [[each] for each in numbered] if PIECE in self.rule.stack else [numbered]
+        return [pair for pieces in slices for pair in self._side_by_side(stored, pieces)]
+
+    def _side_by_side(self, stored: View, pieces: list[tuple[int, RulePiece]]) -> Iterator[tuple[int, RulePiece, Pair]]:
+        """Each of the rule's groups has a share of every tensor that the rule names.
+
+        A fused tensor has groups of its own, so its share is some of those, and each has a share of every weight.
+        """
+        axis, groups = self.axis, self._count(self.rule.groups)
+        stored, start = stored.unflatten(axis, groups, self._share(stored.shape[axis], groups)), 0
+        for fusion, run in groupby(pieces, key=lambda each: each[1].fusion):
+            members = list(run)
+            own_groups = self._count(self.layout.architecture.fused[fusion].groups) if fusion else groups
+            inner = self._share(own_groups, groups)
+            shares = [self._share(self._length(piece), own_groups) for _, piece in members]
+            stop = start + inner * sum(shares)
+            tensor = stored.slice(axis + 1, start, stop).unflatten(axis + 1, inner, sum(shares))
+            for (number, piece), share, end in zip(members, shares, accumulate(shares), strict=True):
+                length = share * own_groups
+                hub = whole(self._hub_shape(piece)).slice(axis, piece.part * length, (piece.part + 1) * length)
+                pair = Pair(hub.unflatten(axis, groups, inner, share), tensor.slice(axis + 2, end - share, end))
+                for each in self._interleaved(pair) if piece.interleave else [pair]:
+                    yield number, piece, each
+            start = stop
+
+    def _count(self, groups: int | str) -> int:
+        if isinstance(groups, int):
+            return groups
+        if groups not in self.config:  # it may follow from the number of heads
             self.config.require(self.layout.architecture.head_count)
-        groups = self.config[rule.groups] if isinstance(rule.groups, str) else rule.groups
-        lengths = [self._length(piece) for piece in pieces]
-        if any(length % groups for length in lengths):
-            raise self.layout.error(rule, f"cannot cut lengths of {lengths} into {groups} groups")
-        stored, start = stored.unflatten(axis, groups, sum(lengths) // groups), 0
-        for piece, length in zip(pieces, lengths, strict=True):
-            share = length // groups
-            hub = whole(self._hub_shape(piece)).slice(axis, piece.part * length, (piece.part + 1) * length)
-            pair = Pair(hub.unflatten(axis, groups, share), stored.slice(axis + 1, start, start + share))
-            pairs.append((piece, self._interleaved(pair) if piece.interleave else pair))
-            start += share
-        return pairs
+        return int(self.config[groups])
+
+    def _share(self, length: int, groups: int) -> int:
+        if length % groups:
+            raise self.layout.error(self.rule, f"cannot cut a length of {length} into {groups} groups")
+        return length // groups
 
     def _hub_shape(self, piece: RulePiece) -> Shape:
         return self.layout.weight(piece).shape(self.config)
@@ -89,17 +107,21 @@ class Geometry:
             raise self.layout.error(self.rule, f"cannot cut the {length} features of {piece.name} into {piece.parts}")
         return length // piece.parts
 
-    def _interleaved(self, pair: Pair) -> Pair:
-        """Hugging Face rotates features j and j + size/2 of a head together; the stored tensor, 2j and 2j + 1."""
-        self.config.require(self.layout.architecture.head_count)
-        axis, size = self.axis + 1, self.config["head_dim"]
+    def _interleaved(self, pair: Pair) -> list[Pair]:
+        """Of a head's n rotated features, Hugging Face pairs j and j + n/2; the stored tensor, 2j and 2j + 1."""
+        architecture = self.layout.architecture
+        self.config.require(architecture.head_count)
+        axis, size, rotated = self.axis + 2, self.config["head_dim"], architecture.rotary_size(self.config)
         heads, rest = divmod(pair.target.shape[axis], size)
         if rest:
             raise self.layout.error(self.rule, f"interleaves features that are not whole heads of size {size}")
-        stored = pair.source.unflatten(axis, heads, size // 2, 2)
+        pair, axis = pair.unflatten(axis, heads, size), axis + 1
+        leading = pair.slice(axis, 0, rotated)
+        stored = leading.source.unflatten(axis, rotated // 2, 2)
         order = list(range(len(stored.axes)))
-        order[axis + 1], order[axis + 2] = axis + 2, axis + 1
-        return Pair(pair.target.unflatten(axis, heads, 2, size // 2), stored.permute(*order))
+        order[axis], order[axis + 1] = axis + 1, axis
+        paired = Pair(leading.target.unflatten(axis, 2, rotated // 2), stored.permute(*order))
+        return [paired, pair.slice(axis, rotated, size)] if rotated < size else [paired]
 
 
 def geometries(layout: Layout, config: Config) -> dict[str, Geometry]:
@@ -119,7 +141,8 @@ def measure(layout: Layout, shapes: Counter[tuple[TensorRule, Shape]], known: Ma
         if len(axes) == len(shape):
             for equation in zip(axes, shape, strict=True):
                 equations[equation] += count
-    return _solve(equations, dict(known))
+    sizes = _solve(equations, {UNIT: 1, **known})
+    return {dimension: size for dimension, size in sizes.items() if dimension != UNIT}
 
 
 def stored_terms(layout: Layout, rule: TensorRule) -> list[Terms]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+from streamconv.architectures.base import UNIT
 from streamconv.core.compact import Derived
 from streamconv.core.config import Config, Value
 from streamconv.core.names import Template, skeleton
@@ -49,7 +50,12 @@ class Match(NamedTuple):
 
     @property
     def resemblance(self) -> float:
-        weights = {name for name in self.layout.architecture.weights if not name.endswith(".bias")}
+        architecture = self.layout.architecture
+        weights = {
+            name
+            for name, weight in architecture.weights.items()
+            if not (name.endswith("bias") or architecture.is_of_mtp(weight))
+        }
         given = {piece.name.text for rule in self.used_rules for piece in rule.pieces}
         return len(weights & given) / len(weights)
 
@@ -61,7 +67,8 @@ class Match(NamedTuple):
         supplied = [*used, *(rule for rule in layout.rules if rule.optional)]
         given = {piece.name.text for rule in supplied for piece in rule.pieces}
         weights = layout.architecture.weights
-        return sum(name not in given and each.when in flags and not each.only_in for name, each in weights.items())
+        needed = (name for name, each in weights.items() if each.when in flags and not (each.only_in or each.unless))
+        return sum(name not in given for name in needed)
 
     def highest(self, index: str) -> int | None:
         """The highest value that this index has in a stored name."""
@@ -139,7 +146,9 @@ def fitting(found: Match, shapes: Mapping[str, Shape]) -> int:
     config = Config("", {dimension: Value(size, "") for dimension, size in sizes.items()})
     total = 0
     for (rule, shape), count in by_rule.items():
-        measured = all(dimension in sizes for terms in stored_terms(found.layout, rule) for _, dimension in terms)
+        measured = all(
+            dimension in (*sizes, UNIT) for terms in stored_terms(found.layout, rule) for _, dimension in terms
+        )
         if measured and Geometry(found.layout, rule, config).padding(shape) is not None:
             total += count
     return total

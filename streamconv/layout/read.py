@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.architectures.base import HEAD, WeightSpec
+from streamconv.architectures.base import HEAD, UNIT, WeightSpec
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.compact import without
 from streamconv.core.config import SET, TIED, Basis, Config, Value
 from streamconv.core.dtypes import F32
-from streamconv.core.names import LAYER, Template, covering
+from streamconv.core.names import LAYER, MTP, Template, covering
 from streamconv.core.notes import Conflict
 from streamconv.core.ops.elementwise import shifted
 from streamconv.core.report import Report, Statuses, TensorStatus, marked
@@ -22,6 +22,7 @@ from streamconv.core.reshape import unstacked
 from streamconv.core.tensors import Check, Part, Recipe, Tensor, copy_of, main_dtype, shapes_of
 from streamconv.core.views import Shape
 from streamconv.layout.config.read import ConfigInputs, read_config, stated_flag
+from streamconv.layout.fused import fused
 from streamconv.layout.geometry import Geometry, geometries, measure
 from streamconv.layout.matcher import Match
 from streamconv.layout.schema import Claims, Layout, placements
@@ -74,7 +75,7 @@ def read(
     absent = {name: remark for name, remark in choice.absent.items() if name not in unreadable}
     recipes: dict[str, Recipe] = {}
     dimensions = {dimension for weight in set(weights.values()) for _, dimension in weight.terms}
-    if unknown := dimensions - config.entries.keys():
+    if unknown := dimensions - {UNIT, *config.entries}:
         conflicts.append(Conflict("config", f"no tensor has a shape that gives {', '.join(sorted(unknown))}"))
     else:
         config, contradictions = architecture.complete(config)
@@ -84,11 +85,13 @@ def read(
         # With a contradiction in the config the pairs would be meaningless, and the run stops anyway.
         stored = _gather(found, tensors, config, weights, choice.chosen, with_pairs=not conflicts)
         config = _with_tie(found, config, stored.recipes)
-        settled = _settle_copies(found, tensors, config, stored, absent)
+        settled = _settle_copies(found, tensors, config, weights, stored, absent)
         recipes, absent = settled.recipes, settled.absent
         statuses |= stored.statuses
         statuses |= settled.statuses
         checks += settled.checks
+        if not (conflicts or only_to_check):
+            recipes = fused(recipes, config, architecture)
     statuses |= marked(TensorStatus.MISSING, _with_suggestions(found, config, absent, statuses))
     return Reading(tensors=recipes, config=config, report=Report(statuses, conflicts, contradicted), checks=checks)
 
@@ -139,7 +142,7 @@ def _choose(
         else:
             left_over[name] = _DUPLICATE if Claims(weights, counts).take(placement) else _NO_SUCH
     absent_groups, conflicts = _absent_groups(found, sources)
-    uncovered = [name for name in weights if not claims.cover(name)]
+    uncovered = [name for name, weight in weights.items() if not (claims.cover(name) or weight.copy_of)]
     kinds = {weights[name] for name in uncovered}
     absent = {}
     for rule in sorted(layout.rules, key=lambda rule: rule not in used):
@@ -201,8 +204,8 @@ def _gather(
             statuses[f"the end of {name}"] = TensorStatus.DROPPED, f"padding, {padding:,} elements"
         if with_pairs and statuses[name] is mapped:
             for weight_name, part in _parts(name, tensor, geometry, placement.slots(counts)):
-                if placement.rule.minus_one:
-                    part = replace(part, tensor=shifted(part.tensor, 1.0))
+                if shift := found.layout.shift(placement.rule):
+                    part = replace(part, tensor=shifted(part.tensor, shift))
                 if weight_name in weights:
                     parts[sys.intern(weight_name)] = (*parts.get(weight_name, ()), part)
 
@@ -212,21 +215,20 @@ def _gather(
         shape, own = shapes[weight], parts.get(name, ())
         dtypes = {part.tensor.dtype for part in own} or {usual_dtype}
         zeros = prod(shape) - sum(part.pair.size for part in own)
-        recipes[name] = Recipe(
-            name, dtype=dtypes.pop() if len(dtypes) == 1 else F32, shape=shape, parts=own, zeros=zeros
-        )
+        dtype = dtypes.pop() if len(dtypes) == 1 and not weight.float32 else F32
+        recipes[name] = Recipe(name, dtype=dtype, shape=shape, parts=own, zeros=zeros)
     return _Gathered(recipes, statuses)
 
 
 def _parts(name: str, tensor: Tensor, geometry: Geometry, slots: list[Mapping[str, int]]) -> Iterator[tuple[str, Part]]:
     """Each weight that a stored tensor has a part of, and that part."""
     if not geometry.stack:
-        for piece, pair in geometry.pairs:
+        for _, piece, pair in geometry.pairs:
             yield piece.name.format(slots[0]), Part(name, tensor, pair)
         return
     slices = unstacked(tensor, len(geometry.stack))
     for indices in slots:
-        for number, (piece, pair) in enumerate(geometry.pairs):
+        for number, piece, pair in geometry.pairs:
             place = geometry.place_of(indices, number)
             yield piece.name.format(indices), Part(f"{name}{list(place)}", slices[place], pair)
 
@@ -249,9 +251,14 @@ class _Settled(NamedTuple):
 
 
 def _settle_copies(
-    found: Match, tensors: Mapping[str, Tensor], config: Config, stored: _Gathered, absent: dict[str, str]
+    found: Match,
+    tensors: Mapping[str, Tensor],
+    config: Config,
+    weights: dict[str, WeightSpec],
+    stored: _Gathered,
+    absent: dict[str, str],
 ) -> _Settled:
-    """What is written once but stored twice: a tied head, and a layout's `tied_to` rules."""
+    """Drop what is stored twice (a tied head, `tied_to` rules), and repeat what is stored once (`copy_of`)."""
     layout, embedding_name = found.layout, found.layout.architecture.embedding
     copies = []
     for name, (rule, _) in found.rules.items():
@@ -276,6 +283,9 @@ def _settle_copies(
             not_needed += stored_names(embedding_name)
     elif not any(name in tensors for name in head_names):
         absent = absent | {head_names[0]: f"if it is the embedding, give --set {TIED}=true"}
+    for name, weight in weights.items():
+        if weight.copy_of and not recipes[name].parts:
+            recipes[name] = replace(recipes.get(weight.copy_of) or recipes[embedding_name], name=name)
 
     zeroed = {name: "optional, and absent" for name, recipe in recipes.items() if recipe.zeros and name not in tensors}
     statuses = marked(TensorStatus.ZEROED, zeroed) | {copy.name: copy.status for copy in copies}
@@ -291,10 +301,9 @@ def _with_suggestions(found: Match, config: Config, absent: dict[str, str], stat
     remarks, used = dict[str, str](), found.used_rules
     counts = found.layout.architecture.counts_in(config)
     for rule in found.layout.rules:
-        names = [found.spelled(placement.stored) for placement in placements(rule, counts)]
-        if rule not in used and names[0] in absent and (near := nearest(names[0], strays)):
-            remark = f'the rule for "{rule.stored}" matches nothing; the nearest name is {near}'
-            remarks |= {name: remark for name in names if name in absent}
+        names = [name for each in placements(rule, counts) if (name := found.spelled(each.stored)) in absent]
+        if rule not in used and names and (near := nearest(names[0], strays)):
+            remarks |= dict.fromkeys(names, f'the rule for "{rule.stored}" matches nothing; the nearest name is {near}')
     return absent | remarks
 
 
@@ -304,12 +313,13 @@ def _with_inferred_values(
     """Return the config with the values that the tensors give, and a conflict for each that it contradicts."""
     facts: dict[str, Any] = _sizes(found, tensors, config)
     facts |= _counts(where, found, facts, config)
-    facts |= _flags(found) | _layer_lists(found, facts[found.layout.architecture.counts[LAYER]])
+    facts |= _switches(found)
+    facts |= _layer_kinds(found, facts, config)
     news = {key: fact for key, fact in facts.items() if key not in config or config[key] != fact}
     conflicts = {
         key: config.conflict(f"{config.describe(key)}, but the tensors give {fact}", key, kind="tensors")
         for key, fact in news.items()
-        if key in config
+        if key in config and key != found.layout.architecture.mtp_count  # transformers saves that without the layers
     }
     shown = {key: fact for key, fact in facts.items() if key in news or config.basis(key) is Basis.ASSUMED}
     values = {key: Value(fact, "the tensors", Basis.DERIVED) for key, fact in shown.items()}
@@ -339,21 +349,36 @@ def _counts(where: object, found: Match, sizes: Mapping[str, int], config: Confi
     return counts
 
 
-def _flags(found: Match) -> dict[str, bool]:
-    layout = found.layout
+def _switches(found: Match) -> dict[str, bool | None]:
+    """Each flag on which weights depend, and None for each such size whose weights are not stored."""
+    layout, fields = found.layout, found.layout.architecture.fields
     present = {layout.weight(piece).when for rule in found.used_rules for piece in rule.pieces}
-    return {weight.when: weight.when in present for weight in layout.architecture.weights.values() if weight.when}
+    keys = [weight.when for weight in layout.architecture.weights.values() if weight.when]
+    flags = {key: key in present for key in keys if fields[key].type is bool}
+    return {key: None for key in keys if key not in present} | flags
 
 
-def _layer_lists(found: Match, layer_count: int) -> dict[str, list[int]]:
-    """For each key that lists the layers with some weights, those in which they are stored."""
-    layout = found.layout
-    layers = {weight.only_in: set[int]() for weight in layout.architecture.weights.values() if weight.only_in}
+def _layer_kinds(found: Match, counts: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """The keys that say which layers have some weights, and how many are ordinary and multi-token layers."""
+    layout, architecture = found.layout, found.layout.architecture
+    count_key = architecture.counts[LAYER]
+    count = counts[count_key]
+    layers = {weight.only_in: set[int]() for weight in architecture.weights.values() if weight.only_in}
     keys = {rule.stored.text: layout.weight(rule.pieces[0]).only_in for rule in layout.rules if rule.pieces}
     for rule, indices in found.found.values():
         if key := keys.get(rule.stored.text):
-            layers[key].update([indices[LAYER]] if LAYER in indices else range(layer_count))
-    return {key: sorted(numbers) for key, numbers in layers.items()}
+            numbered = [indices[LAYER]] if LAYER in indices else range(count)
+            layers[key].update([count + indices[MTP]] if MTP in indices else numbered)
+    facts: dict[str, Any] = {}
+    if mtp := architecture.mtp_count:
+        marked = layers.pop(mtp, ())
+        if (highest := found.highest(MTP)) is None:  # any are numbered on from the others
+            facts[mtp] = min(len(marked), count - 1)
+            facts[count_key] = count = count - facts[mtp]
+        else:
+            facts[mtp] = highest + 1
+            limits.enforce(config.where, mtp, facts[mtp], limits.LAYERS)
+    return facts | {key: architecture.fields[key].layers.value(sorted(each), count) for key, each in layers.items()}
 
 
 _MASK = re.compile(r"(?:^|[._])(?:(?:att|attn|attention)\.bias|mask|tril)$")

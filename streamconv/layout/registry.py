@@ -5,11 +5,13 @@ import os
 from functools import cache
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import HEAD, Architecture
 from streamconv.errors import LayoutError
-from streamconv.layout.schema import Layout, Renaming, in_memory_rules
-from streamconv.layout.toml_format import parse
+from streamconv.layout.schema import Layout, Renaming, in_memory_rules, saved_rules
+from streamconv.layout.toml_format import line_of, parse
 from streamconv.storage.local import LocalFile
 from streamconv.support import limits
 from streamconv.support.text import suggestion
@@ -17,7 +19,7 @@ from streamconv.support.text import suggestion
 HF, GGUF = "hf", "gguf"
 NO_LAYOUT = "none"
 # Each stands for the layouts whose names begin with it, and the model picks among them.
-_GROUPS = (HF, "llmc", "torchtitan", "torchtune")
+_GROUPS = (HF, "llmc", "megatron", "torchtitan", "torchtune")
 _FOLDER = Path(__file__).parent / "builtin"
 
 
@@ -56,7 +58,7 @@ def load(spec: str) -> list[Layout] | Renaming:
     """Return the layouts that a name, a group such as `llmc` or a file's path stands for, or the file's renaming."""
     names = builtin_names()
     if spec in _GROUPS:
-        return [builtin(name) for name in names if name.startswith(f"{spec}-")]
+        return [builtin(name) for name in names if f"{name}-".startswith(f"{spec}-")]
     if spec in names:
         return [builtin(spec)]
     if os.path.isfile(spec):
@@ -93,11 +95,8 @@ def _hf_text(architecture: Architecture) -> str:
         lines += ["", "[config]"]
         lines += [f"{key} = {{ default = {json.dumps(value)} }}" for key, value in architecture.bare_values.items()]
     lines += ["", "[tensors]"]
-    lines += [f'"{name}" = "{name}"' for name in architecture.weights if name != HEAD]
-    lines.append(f'"{HEAD}" = {{ name = "{HEAD}", optional = true }}')
+    lines += [line_of(replace(rule, optional=rule.gives(HEAD))) for rule in saved_rules(architecture)]
     if architecture.in_memory:
         lines += ["", "# Alternative: as transformers 5 holds them in memory."]
-    for rule in in_memory_rules(architecture):
-        pieces = json.dumps([piece.name.text for piece in rule.pieces])
-        lines.append(f'"{rule.stored}" = {{ concat = {pieces}, stack = {json.dumps(rule.stack)} }}')
+        lines += map(line_of, in_memory_rules(architecture))
     return "\n".join(lines) + "\n"

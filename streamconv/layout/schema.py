@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -11,9 +11,9 @@ from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from streamconv.architectures import members, relatives_fields
-from streamconv.architectures.base import Architecture, WeightSpec
+from streamconv.architectures.base import Architecture, Fusion, WeightSpec
 from streamconv.core.file_names import CONFIG
-from streamconv.core.names import Template, every_index
+from streamconv.core.names import LAYER, MTP, Template, every_index
 from streamconv.errors import LayoutError
 
 FOLDER = "safetensors"  # the `format` of a layout that is written as a folder
@@ -27,6 +27,7 @@ class RulePiece(Struct, frozen=True):
     part: int = 0
     parts: int = 1
     interleave: bool | str = False  # or the config flag that decides
+    fusion: str | None = None  # the fused tensor that the layout file names, of which this is one weight
 
     def overlaps(self, other: RulePiece) -> bool:
         starts_before_its_end = self.part * other.parts < (other.part + 1) * self.parts
@@ -45,7 +46,8 @@ class TensorRule(Struct, frozen=True):
     optional: bool | str = False
     tied_to: Template | None = None
     stack: tuple[str, ...] = ()  # the index that each of its leading axes stands for
-    minus_one: bool | str = False  # it holds a norm's weight minus one; or the config flag that decides
+    # Whether it holds a norm's weight minus one, or the config flag that decides. None if it is as Hugging Face has it.
+    minus_one: bool | str | None = None
 
     @property
     def stacked_indices(self) -> list[str]:
@@ -63,6 +65,23 @@ class TensorRule(Struct, frozen=True):
 
     def gives(self, name: str) -> bool:
         return any(piece.name.text == name for piece in self.pieces)
+
+    def in_terms_of(self, architecture: Architecture) -> TensorRule:
+        """Return the rule with the architecture's own names, and with each fused tensor's weights in its place."""
+        pieces, stack, transpose = [], self.stack, self.transpose
+        for piece in self.pieces:
+            name = architecture.own_name(piece.name.text)
+            fusion = architecture.fused.get(name)
+            if fusion is None:
+                pieces.append(replace(piece, name=Template(name)))
+                continue
+            for weight in fusion.weights:
+                is_rotated = architecture.weights[weight].role == "query"
+                pieces.append(
+                    replace(piece, name=Template(weight), interleave=is_rotated and piece.interleave, fusion=name)
+                )
+            stack, transpose = self.stack + stacked_in(name, fusion), self.transpose != fusion.transpose
+        return replace(self, pieces=tuple(pieces), stack=stack, transpose=transpose)
 
 
 class TableForm(Struct, frozen=True, forbid_unknown_fields=True):
@@ -191,7 +210,7 @@ class Layout(RuleFile, frozen=True, kw_only=True):
     ignore: tuple[str, ...]
     known_by: Marks | None
     saved: SaveFormat
-    raised: frozenset[str] = frozenset()  # those of its `flags` that this source's config sets
+    flipped: frozenset[str] = frozenset()  # those of its `flags` that do not have their usual value in this source
 
     @cached_property
     def flags(self) -> set[str]:
@@ -199,6 +218,25 @@ class Layout(RuleFile, frozen=True, kw_only=True):
         pieces = (piece for rule in self.all_rules for piece in rule.pieces)
         switches = [*(piece.interleave for piece in pieces), *(rule.minus_one for rule in self.all_rules)]
         return {switch for switch in switches if isinstance(switch, str)}
+
+    def is_usually_on(self, flag: str) -> bool:
+        """Return a flag's value where no config gives it. It is true for norms that Hugging Face stores minus one."""
+        rules = (rule.in_terms_of(self.architecture) for rule in self.all_rules if rule.minus_one == flag)
+        weights = (self.architecture.weights.get(piece.name.text) for rule in rules for piece in rule.pieces)
+        return any(weight and weight.minus_one for weight in weights)
+
+    @cached_property
+    def raised(self) -> set[str]:
+        """Those of its `flags` that are true."""
+        return {flag for flag in self.flags if self.is_usually_on(flag) != (flag in self.flipped)}
+
+    def shift(self, rule: TensorRule) -> int:
+        """Return what must be added to the rule's stored tensor to give Hugging Face's: 1, 0 or -1."""
+        return 0 if rule.minus_one is None else int(rule.minus_one) - self.weight(rule.pieces[0]).minus_one
+
+    @property
+    def has_norms_minus_one(self) -> bool:
+        return any(self.shift(rule) + self.weight(rule.pieces[0]).minus_one for rule in self.rules if rule.pieces)
 
     @cached_property
     def optional_groups(self) -> set[str]:
@@ -221,34 +259,40 @@ class Layout(RuleFile, frozen=True, kw_only=True):
 
     @cached_property
     def rules(self) -> list[TensorRule]:
-        """The rules that apply to this member of the family, in its own names, and with their flags decided."""
-        rules = map(self._settled, self.all_rules)
-        return [rule for rule in rules if all(piece.name.text in self.architecture.weights for piece in rule.pieces)]
+        """The rules that apply to this member of the family, in its unfused weights, and with their flags decided.
+
+        Those for multi-token prediction layers come first, so that they are the ones that such a layer is written by.
+        """
+        rules = sorted(map(self._settled, self.all_rules), key=lambda rule: MTP not in rule.stored.indices)
+        return list(filter(self._applies, rules))
+
+    def _applies(self, rule: TensorRule) -> bool:
+        return all(piece.name.text in self.architecture.weights for piece in rule.pieces)
 
     def _settled(self, rule: TensorRule) -> TensorRule:
-        pieces = []
-        for piece in rule.pieces:
-            name = Template(self.architecture.own_name(piece.name.text))
-            pieces.append(replace(piece, name=name, interleave=self._is_on(piece.interleave)))
-        return replace(rule, pieces=tuple(pieces), minus_one=self._is_on(rule.minus_one))
+        rule = rule.in_terms_of(self.architecture)
+        pieces = tuple(replace(piece, interleave=self._is_on(piece.interleave)) for piece in rule.pieces)
+        return replace(rule, pieces=pieces, minus_one=None if rule.minus_one is None else self._is_on(rule.minus_one))
 
     def _is_on(self, switch: bool | str) -> bool:
         return switch is True or switch in self.raised
 
     @cached_property
     def is_hf(self) -> bool:
-        """Whether it is Hugging Face's own: every rule maps a name to itself, and it has no config of its own."""
-        written = len(self.architecture.weights)  # any later rule is an alternative, which is only read
-        in_memory = in_memory_rules(self.architecture)
-        on_disk = [rule for n, rule in enumerate(self.rules) if n < written or rule not in in_memory]
-        same = (rule == TensorRule(rule.stored, (RulePiece(rule.stored),), optional=rule.optional) for rule in on_disk)
+        """Whether it is Hugging Face's own: it has only Hugging Face's rules, and no config of its own."""
+        if self.format != FOLDER or self.config_file != CONFIG or self.flags or self.requires:
+            return False
+        saved = set(saved_rules(self.architecture))
+        alternatives = in_memory_rules(self.architecture)  # which may only follow the others, so that none is written
+        on_disk = [rule for n, rule in enumerate(self.all_rules) if n < len(saved) or rule not in alternatives]
+        applying = (rule for rule in on_disk if self._applies(rule.in_terms_of(self.architecture)))
+        same = (replace(rule, optional=False) in saved for rule in applying)
         implied = self.architecture.bare_values
         plain = (
             rule.key in (None, key) and rule.default in (UNSET, implied.get(key, UNSET))
             for key, rule in self.keys.items()
         )
-        is_its_folder = self.format == FOLDER and self.config_file == CONFIG
-        return is_its_folder and not self.flags and not self.requires and all(same) and all(plain)
+        return all(same) and all(plain)
 
     def weight(self, piece: RulePiece) -> WeightSpec:
         return self.architecture.weights[piece.name.text]
@@ -268,14 +312,50 @@ class Layout(RuleFile, frozen=True, kw_only=True):
         return self if member is self.architecture else replace(self, architecture=member, keys=keys)
 
 
+def stacked_in(name: str, fusion: Fusion) -> tuple[str, ...]:
+    """Return the indices that the leading axes of the fused tensor with this name stand for."""
+    return tuple(index for index in Template(fusion.weights[0]).indices if index not in Template(name).indices)
+
+
+def saved_rules(architecture: Architecture) -> list[TensorRule]:
+    """Return a rule for each tensor that Hugging Face saves."""
+    rules = [TensorRule(name, (RulePiece(name),)) for name in map(Template, architecture.saved_names)]
+    if architecture.mtp_prefix:
+        rules += under_prefix(rules, architecture.mtp_prefix, "model.layers.{i}.")
+    return rules
+
+
 def in_memory_rules(architecture: Architecture) -> list[TensorRule]:
     """Return the rules for the tensors that transformers has in memory under other names than it saves."""
     rules = []
-    for name, weights in architecture.in_memory.items():
-        stored, pieces = Template(name), tuple(RulePiece(Template(architecture.own_name(each))) for each in weights)
-        stack = tuple(index for index in pieces[0].name.indices if index not in stored.indices)
-        rules.append(TensorRule(stored, pieces, stack=stack))
+    for name, fusion in architecture.in_memory.items():
+        pieces = tuple(RulePiece(Template(architecture.own_name(each))) for each in fusion.weights)
+        rules.append(TensorRule(Template(name), pieces, stack=stacked_in(name, fusion)))
+    if architecture.mtp_prefix:
+        rules += under_prefix(rules, architecture.mtp_prefix, "model.layers.{i}.")
     return rules
+
+
+def under_prefix(rules: Iterable[TensorRule], prefix: str, like: str) -> list[TensorRule]:
+    """Return the rules whose stored names begin with `like`, with `prefix` in its place.
+
+    If that drops the layer's index from the name, the layers are a stack.
+    """
+    is_a_stack = LAYER in Template(like).indices and not Template(prefix).indices
+
+    def moved(name: Template) -> Template:
+        return Template(prefix + name.text.removeprefix(like)) if name.text.startswith(like) else name
+
+    return [
+        replace(
+            rule,
+            stored=moved(rule.stored),
+            tied_to=rule.tied_to and moved(rule.tied_to),
+            stack=(LAYER, *rule.stack) if is_a_stack else rule.stack,
+        )
+        for rule in rules
+        if rule.stored.text.startswith(like) and not (is_a_stack and rule.tied_to)
+    ]
 
 
 class Placement(NamedTuple):
@@ -293,14 +373,18 @@ class Placement(NamedTuple):
 
     def slots(self, counts: Mapping[str, int]) -> list[Mapping[str, int]]:
         """Return the indices of each layer or expert in the stored tensor, which are several if it is a stack."""
+        indices = self.indices
+        if MTP in indices:
+            indices = {**indices, LAYER: counts[LAYER] + indices[MTP]}
         if not self.rule.stack:
-            return [self.indices]
-        return [{**self.indices, **stacked} for stacked in every_index(self.rule.stacked_indices, counts)]
+            return [indices]
+        return [{**indices, **stacked} for stacked in every_index(self.rule.stacked_indices, counts)]
 
 
 def placements(rule: TensorRule, counts: Mapping[str, int]) -> Iterator[Placement]:
     """Yield the rule once for each layer, or for each combination of the indices in its stored name."""
-    return (Placement(rule, indices) for indices in rule.stored.each(counts))
+    every_layer = {**counts, LAYER: counts[LAYER] + counts[MTP]}
+    return (Placement(rule, indices) for indices in rule.stored.each(every_layer))
 
 
 class Claims:

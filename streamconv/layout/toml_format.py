@@ -1,7 +1,6 @@
 """Parse a layout file's TOML, with errors that name the rule at fault, and write a rule as TOML again."""
 
 import json
-from itertools import combinations
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -9,12 +8,12 @@ from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
 from streamconv.architectures import ARCHITECTURES, members
-from streamconv.architectures.base import HEAD, Architecture, Count, Field
+from streamconv.architectures.base import Architecture, Count
 from streamconv.core.names import LAYER, Template
 from streamconv.errors import LayoutError
+from streamconv.layout.rule_checks import check_rules, family_fields, owner_of
 from streamconv.layout.schema import (
     FOLDER,
-    PIECE,
     Dialect,
     KeyRule,
     Layout,
@@ -26,6 +25,7 @@ from streamconv.layout.schema import (
     RulePiece,
     SaveFormat,
     TensorRule,
+    under_prefix,
 )
 from streamconv.storage.documents import parse_toml
 from streamconv.support import limits
@@ -39,6 +39,7 @@ _T = TypeVar("_T", bound=msgspec.Struct)
 class _LayoutTable(msgspec.Struct, forbid_unknown_fields=True):
     description: str = ""
     architecture: str | None = None
+    extends: str | None = None
     format: Literal["safetensors", "llmc"] = "safetensors"
     config_file: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*\.(json|yaml|yml)\Z")] = "config.json"
     ignores_config_json: bool = False
@@ -53,6 +54,7 @@ class _LayoutTable(msgspec.Struct, forbid_unknown_fields=True):
     config: dict[str, Any] = {}
     requires: dict[str, Any] = {}
     dialects: list[Any] = []
+    same_as: dict[str, str] = {}
     tensors: dict[str, Any] = {}
 
 
@@ -70,7 +72,7 @@ class _RuleTable(_PieceTable, forbid_unknown_fields=True):
     optional: bool | str = False
     tied_to: str | None = None
     stack: tuple[str, ...] = ()
-    minus_one: bool | str = False
+    minus_one: bool | str | None = None
 
 
 def parse(data: bytes | bytearray, name: str) -> Layout | Renaming:
@@ -89,7 +91,10 @@ def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Ren
     if document.architecture is not None and document.architecture not in ARCHITECTURES:
         advice = f"Choose one of {', '.join(ARCHITECTURES)}, or leave the line out for any other model."
         raise LayoutError(name, f"names the unknown architecture {document.architecture}", advice)
-    rules = tuple(_rule(name, stored, entry) for stored, entry in _flattened(document.tensors))
+    if document.extends is not None:
+        document = _convert(_with_inherited(name, document, table), _LayoutTable, name, "the top level")
+    own_rules = [_rule(name, stored, entry) for stored, entry in _flattened(document.tensors)]
+    rules = _with_other_prefixes(name, own_rules, document.same_as)
     if not rules and not document.drop:
         advice = "Start from a copy: streamconv layouts NAME > mine.toml"
         raise LayoutError(name, "has no rules under [tensors]", advice)
@@ -115,13 +120,44 @@ def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Ren
         known_by=None if document.known_by is None else _convert(document.known_by, Marks, name, "[known_by]"),
         saved=_saved(name, document.saved),
     )
-    for rule in rules:
-        _check_indices(layout, rule)
-        if rule.tied_to is None:
-            _check_pieces(layout, rule)
-        else:
-            _check_copy(layout, rule)
+    check_rules(layout)
     return layout
+
+
+def _with_inherited(name: str, document: _LayoutTable, table: dict[str, Any]) -> dict[str, Any]:
+    """The table with the settings of the layout that it extends, and those of its rules and keys that apply."""
+    from streamconv.layout import registry
+
+    names = registry.builtin_names()
+    if document.extends not in names or document.architecture is None:
+        advice = suggestion(str(document.extends), names) + "`streamconv layouts` lists them."
+        raise LayoutError(name, "`extends` needs the name of a built-in layout, and an `architecture`", advice)
+    parent, architecture = registry.builtin(document.extends), ARCHITECTURES[document.architecture]
+    family = members(architecture)
+    inherited = parent.table
+    if "extends" in inherited:
+        inherited = _with_inherited(parent.name, msgspec.convert(inherited, _LayoutTable), inherited)
+    applying = {rule.stored.text for rule in parent.all_rules if owner_of(rule, family)}
+    keys = {architecture.own_name(key): entry for key, entry in inherited.get("config", {}).items()}
+    tables = {
+        "config": {key: entry for key, entry in keys.items() if key in family_fields(architecture)},
+        "tensors": {stored: entry for stored, entry in inherited["tensors"].items() if stored in applying},
+    }
+    merged = inherited | tables | table
+    for key in ("config", "requires", "masks", "same_as", "tensors"):
+        own, theirs = table.get(key, {}), (inherited | tables).get(key, {})
+        merged[key] = own | theirs | own  # its own come first, so that they are written
+    return merged
+
+
+def _with_other_prefixes(name: str, rules: list[TensorRule], same_as: dict[str, str]) -> tuple[TensorRule, ...]:
+    """The rules, and then each again under the prefixes of [same_as], unless that name has a rule of its own."""
+    taken, repeated = {rule.stored for rule in rules}, []
+    for prefix, like in same_as.items():
+        if not (more := under_prefix(rules, prefix, like)):
+            raise LayoutError(name, f'[same_as] has "{like}", with which no rule\'s name begins', _SEE_DOCS)
+        repeated += [rule for rule in more if rule.stored not in taken]
+    return (*rules, *repeated)
 
 
 def _convert(entry: Any, kind: type[_T], name: str, where: str) -> _T:
@@ -184,19 +220,15 @@ def _rule(name: str, stored: str, entry: Any) -> TensorRule:
     )
 
 
-def _check_switch(name: str, where: str, key: str, switch: bool | str) -> None:
+def _check_switch(name: str, where: str, key: str, switch: bool | str | None) -> None:
     """Refuse a quoted "true", which would name a flag that no config has, and so mean false."""
     if isinstance(switch, str) and switch.strip().lower() in ("true", "yes", "on", "1"):
         advice = f"Write {key} = true, without quotes. Text names the config's key that decides."
         raise LayoutError(name, f'{where} has {key} = "{switch}"', advice)
 
 
-def _family_fields(architecture: Architecture) -> dict[str, Field]:
-    return {key: field for member in members(architecture) for key, field in member.fields.items()}
-
-
 def _require_key(name: str, architecture: Architecture, where: str, key: str) -> None:
-    known = [*_family_fields(architecture), *architecture.derived]
+    known = [*family_fields(architecture), *architecture.derived]
     if key not in known:
         advice = suggestion(key, known) + "Hugging Face's key goes on the left, and yours on the right."
         raise LayoutError(name, f"{where} has `{key}`, which {architecture.name} lacks", advice)
@@ -248,61 +280,6 @@ def _saved(name: str, entry: dict[str, Any]) -> SaveFormat:
         cause = "[saved] adds entries to the weights' file, so the weights need a key of their own"
         raise LayoutError(name, cause, 'Add one, such as weights = "model".')
     return saved
-
-
-def _check_indices(layout: Layout, rule: TensorRule) -> None:
-    known = {index: None for member in members(layout.architecture) for index in member.counts}
-    own = sorted([*rule.stored.indices, *rule.stacked_indices])
-    others = [rule.tied_to] if rule.tied_to else [piece.name for piece in rule.pieces]
-    has_repeats = len(set(own)) < len(own) or rule.stack.count(PIECE) > 1
-    if not known.keys() >= set(own) or has_repeats or any(sorted(other.indices) != own for other in others):
-        allowed = " and ".join(f"{{{index}}}" for index in known)
-        cause = f"must have {allowed} once on both sides or on neither, and no other placeholder"
-        raise layout.error(rule, cause, 'An index that is an axis of the stored tensor goes in `stack`, as in ["i"].')
-
-
-def _check_copy(layout: Layout, rule: TensorRule) -> None:
-    if rule.transpose or rule.pad != 1 or rule.groups != 1 or rule.stack:
-        raise layout.error(rule, "is a copy of another stored tensor, so it can have no shape of its own")
-    if rule.minus_one:
-        advice = f'Put `minus_one` on the rule for "{rule.tied_to}".'
-        raise layout.error(rule, "is a copy of another stored tensor, so it can have no values of its own", advice)
-    originals = [other.stored.text for other in layout.all_rules if other.pieces]
-    if str(rule.tied_to) not in originals:
-        advice = suggestion(str(rule.tied_to), originals)
-        raise layout.error(rule, f"is tied to {rule.tied_to}, which has no rule", advice)
-
-
-def _check_pieces(layout: Layout, rule: TensorRule) -> None:
-    architecture = layout.architecture
-    known = {name: weight for member in members(architecture) for name, weight in member.weights.items()}
-    fields = _family_fields(architecture)
-    names = [piece.name.text for piece in rule.pieces]
-    for name in names:
-        if name not in known:
-            advice = suggestion(name, known) + "Your name goes on the left, and Hugging Face's on the right."
-            raise layout.error(rule, f"names {name}, which {architecture.name} lacks", advice)
-    owner = next((member for member in members(architecture) if member.weights.keys() >= set(names)), None)
-    weights = [owner.weights[name] for name in names] if owner else []
-    inputs = {(w.output_axis, w.when, *w.axes[: w.output_axis], *w.axes[w.output_axis + 1 :]) for w in weights}
-    if len(inputs) != 1 or (len(names) > 1 and HEAD in names):
-        raise layout.error(rule, "joins tensors that do not fit side by side")
-    sizes = {(weight.axes, piece.parts) for weight, piece in zip(weights, rule.pieces, strict=True)}
-    if PIECE in rule.stack and (len(sizes) > 1 or rule.groups != 1):
-        raise layout.error(rule, "stacks its pieces, so they must be of one shape, and have no `groups`")
-    if any(one.overlaps(other) for one, other in combinations(rule.pieces, 2)):
-        raise layout.error(rule, "has the same piece twice")
-    if rule.transpose and len(weights[0].axes) != 2:
-        raise layout.error(rule, "transposes a vector")
-    if rule.minus_one and (len(weights[0].axes) != 1 or not all(name.endswith(".weight") for name in names)):
-        raise layout.error(rule, "has `minus_one`, which is only for a norm's weight")
-    if rule.optional and not all(name.endswith(".bias") or name == HEAD for name in names):
-        raise layout.error(rule, "is optional, but only a bias (zeros) or the head (tied) has a meaning when absent")
-    if "head_dim" not in fields and any(piece.interleave for piece in rule.pieces):
-        raise layout.error(rule, f"interleaves, but {architecture.name} has no RoPE")
-    counts = [key for key, field in fields.items() if field.type is Count]
-    if isinstance(rule.groups, str) and rule.groups not in counts:
-        raise layout.error(rule, f"groups by {rule.groups}, which is no count", suggestion(rule.groups, counts))
 
 
 def _renaming(document: _LayoutTable, file: RuleFile) -> Renaming:

@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Collection, Iterator, Mapping
-from functools import lru_cache
-from math import prod
 from operator import itemgetter
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,23 +12,34 @@ from streamconv.core.config import TIED, Config
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.names import Template, fold
 from streamconv.core.ops.elementwise import Triangle, shifted
-from streamconv.core.tensors import Computed, Part, Recipe, copy_of, main_dtype
-from streamconv.core.views import Pair, compose
+from streamconv.core.tensors import Check, Computed, Recipe, copy_of, main_dtype
 from streamconv.errors import LayoutError
-from streamconv.layout.geometry import Geometry, geometries
+from streamconv.layout.fused import joined, unfused
+from streamconv.layout.geometry import geometries
 from streamconv.layout.schema import Claims, Layout, Placement, placements
+from streamconv.layout.ties import tie
 
 
-def arrange(
-    tensors: dict[str, Recipe], config: Config, layout: Layout, wanted: Collection[str] = ()
-) -> tuple[dict[str, Recipe], list[str]]:
-    """Return a model's weights as the layout stores them, and the names of the weights that no rule takes.
+class Arranged(NamedTuple):
+    """A model's weights as a layout stores them."""
+
+    tensors: dict[str, Recipe]
+    unmapped: list[str]  # the weights that no rule takes
+    checks: list[Check]  # that the weights which it stores once are equal
+
+
+def arrange(tensors: dict[str, Recipe], config: Config, layout: Layout, wanted: Collection[str] = ()) -> Arranged:
+    """Return the tensors that Hugging Face saves as the layout stores them.
 
     Of alternative rules the first is used, unless another's stored name is in `wanted`.
     """
     architecture, tied = layout.architecture, HEAD not in tensors
+    tensors = unfused(tensors, config, architecture)
     hub = {HEAD: tensors[architecture.embedding]} | tensors
-    order = {name: n for n, name in enumerate(architecture.weights_of(config))}
+    weights = architecture.weights_of(config)
+    order = {name: n for n, name in enumerate(weights)}
+    originals = {name: weight.copy_of for name, weight in weights.items() if weight.copy_of}
+    del weights
     counts = architecture.counts_in(config)
     claims, chosen = Claims(hub, counts), []
     by_rule, usual_dtype = geometries(layout, config), main_dtype(tensors.values())
@@ -37,11 +47,16 @@ def arrange(
         name, rule = placement.stored, placement.rule
         spared = tied and rule.optional and rule.gives(HEAD) and name not in wanted
         if rule.pieces and not spared and claims.take(placement):
-            recipe = _recipe(sys.intern(name), by_rule[rule.stored.text], placement.slots(counts), hub)
-            recipe = _minus_one(recipe, usual_dtype) if rule.minus_one else recipe
-            chosen.append((order[_first_weight(placement)], recipe))
-    # Zeros that were never stored are no loss.
-    unmapped = [name for name, recipe in tensors.items() if recipe.parts and not claims.cover(name)]
+            slots = placement.slots(counts)
+            recipe = joined(sys.intern(name), by_rule[rule.stored.text], slots, hub)
+            if shift := layout.shift(rule):
+                recipe = _shifted(recipe, -shift, usual_dtype)
+            chosen.append((order[rule.pieces[0].name.format(slots[0])], recipe))
+    # Zeros that were never stored are no loss, and nor is a copy, if it is one.
+    left = [name for name, recipe in tensors.items() if recipe.parts and not claims.cover(name)]
+    unmapped = [name for name in left if name not in originals]
+    advice = "The layout has one tensor for both. --drop the multi-token prediction layers, or choose another target."
+    copies = [tie(hub[name], hub[originals[name]], advice) for name in left if name in originals]
 
     arranged = {recipe.name: recipe for _, recipe in sorted(chosen, key=itemgetter(0))}
     for rule in layout.rules:
@@ -50,7 +65,7 @@ def arrange(
         for placement in placements(rule, counts):
             if original := arranged.get(placement.named(rule.tied_to)):
                 arranged[placement.stored] = replace(original, name=placement.stored)
-    return arranged, unmapped
+    return Arranged(arranged, unmapped, [copy.check for copy in copies if copy.check])
 
 
 def _wanted_first(layout: Layout, counts: Mapping[str, int], wanted: Collection[str]) -> Iterator[Placement]:
@@ -59,36 +74,9 @@ def _wanted_first(layout: Layout, counts: Mapping[str, int], wanted: Collection[
     yield from (each for rule in layout.rules for each in placements(rule, counts) if each.stored not in wanted)
 
 
-def _first_weight(placement: Placement) -> str:
-    rule = placement.rule
-    return rule.pieces[0].name.format({**placement.indices, **dict.fromkeys(rule.stack, 0)})
-
-
-@lru_cache(1024)  # every layer asks the same
-def _through_the_hub(stored: Pair, source: Pair) -> tuple[Pair, ...]:
-    return tuple(compose(stored.swapped(), source))
-
-
-def _recipe(name: str, geometry: Geometry, slots: list[Mapping[str, int]], hub: dict[str, Recipe]) -> Recipe:
-    parts, dtypes = [], set()
-    for indices in slots:
-        for number, (piece, link) in enumerate(geometry.pairs):
-            weight, place = hub[piece.name.format(indices)], geometry.place_of(indices, number)
-            dtypes.add(weight.dtype)
-            for part in weight.parts:
-                for pair in _through_the_hub(link, part.pair):
-                    placed = Pair(pair.target.inside(place), pair.source) if place else pair
-                    parts.append(Part(part.name, part.tensor, placed))
-    shape = geometry.padded_shape
-    zeros = prod(shape) - sum(part.pair.size for part in parts)
-    # Pieces of different types are joined in float32, which holds each of them exactly.
-    dtype = dtypes.pop() if len(dtypes) == 1 else F32
-    return Recipe(name, dtype=dtype, shape=shape, parts=tuple(parts), zeros=zeros)
-
-
-def _minus_one(norm: Recipe, usual_dtype: DType) -> Recipe:
-    """In float32, unless the source has it minus one too, and already in the dtype of the other weights."""
-    parts = tuple(replace(part, tensor=shifted(part.tensor, -1.0)) for part in norm.parts)
+def _shifted(norm: Recipe, by: int, usual_dtype: DType) -> Recipe:
+    """In float32, unless it undoes a shift of a norm that the source has in the dtype of the other weights."""
+    parts = tuple(replace(part, tensor=shifted(part.tensor, by)) for part in norm.parts)
     is_a_copy = all(part.tensor.dtype == usual_dtype for part in parts)
     return replace(norm, parts=parts, dtype=usual_dtype if is_a_copy else F32)
 

@@ -18,7 +18,7 @@ from streamconv.errors import ConfigError, LayoutError
 from streamconv.hf import catalogue
 from streamconv.layout import registry
 from streamconv.layout.config.overrides import with_hf_keys
-from streamconv.layout.config.read import ConfigInputs, keys_in, lost_values, raised_flags
+from streamconv.layout.config.read import ConfigInputs, flipped_flags, keys_in, lost_values
 from streamconv.layout.matcher import Match, best, match, resembling
 from streamconv.layout.schema import FOLDER, Layout
 from streamconv.model.source import Source
@@ -129,8 +129,8 @@ def _by_settings(source: Source, matches: list[Match]) -> Match | None:
         return marks, not _loses_a_value(source, layout, sources)
 
     chosen = max(matches, key=suitability)
-    if raised := raised_flags(chosen.layout, settings[chosen.layout.config_file], source.overrides):
-        return match(replace(chosen.layout, raised=raised), source.tensors)
+    if flipped := flipped_flags(chosen.layout, settings[chosen.layout.config_file], source.overrides):
+        return match(replace(chosen.layout, flipped=flipped), source.tensors)
     return chosen
 
 

@@ -59,9 +59,8 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
     _require_lists_fit(source, hf_config or HfConfig(), layout.architecture, reading.config)
     notes = _doubts(source, layout) + _turned_off(reading.config, statements)
     for flag in _unstated(layout, statements):
-        notes.append(
-            Note("config", f"No config gives {flag}, so it is taken as false. If it was on, --set {flag}=true")
-        )
+        usual, other = ("true", "false") if layout.is_usually_on(flag) else ("false", "true")
+        notes.append(Note("config", f"No config gives {flag}, so it is taken as {usual}. If not, --set {flag}={other}"))
     architecture = layout.architecture
     return Model(
         source=source,
@@ -111,7 +110,7 @@ def _turned_off(config: Config, statements: ConfigInputs) -> list[Note]:
 
 
 def _unstated(layout: Layout, statements: ConfigInputs) -> list[str]:
-    """The layout's flags that count as false because nothing gives them."""
+    """The layout's flags that have their usual value because nothing gives them."""
     return sorted(layout.flags - {*keys_in(statements.sources), *statements.overrides})
 
 

@@ -19,6 +19,7 @@ from streamconv.core.tensors import Check, Recipe, shapes_of
 from streamconv.hf import catalogue
 from streamconv.hf.config import HfConfig
 from streamconv.layout.config.unread_keys import UnreadKey
+from streamconv.layout.fused import saved_names
 from streamconv.layout.registry import NO_LAYOUT
 from streamconv.layout.schema import Layout
 from streamconv.model.adapter.open_adapter import Adapter
@@ -157,7 +158,7 @@ class Model(Struct, frozen=True, kw_only=True, dict=True):
         if self.architecture is None:
             return {}
         lacking = "" if self.architecture.embedding in self.tensors else self.architecture.optional_prefix
-        keys = ((name, name.removeprefix(lacking)) for name in self.architecture.weights_of(self.config))
+        keys = ((name, name.removeprefix(lacking)) for name in saved_names(self.config, self.architecture))
         return {name: key for name, key in keys if key in self.tensors}
 
     def with_each_part(self, change: Callable[[Model], Model]) -> Model:

@@ -161,7 +161,12 @@ def _validate(source: Source, library: Library | None, found: Match | None, *, b
 
     architecture = ARCHITECTURES.get(config.model_type or "")
     is_its_class = not (config.has_custom_code or source.quantized or result.model.report.unexpected or result.advice)
-    if architecture and architecture.counts[LAYER] in config and is_its_class:
+    if (
+        architecture
+        and not architecture.has_irregular_releases
+        and architecture.counts[LAYER] in config
+        and is_its_class
+    ):
         exact = validate_exact(
             result.model,
             architecture,

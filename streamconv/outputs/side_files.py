@@ -6,6 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from streamconv.architectures.gpt2 import GPT2
+from streamconv.architectures.llama import LLAMA
 from streamconv.core.config import TOKEN_IDS, Basis, Config, Value, as_ids
 from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.core.file_names import CONFIG, GENERATION_CONFIG
@@ -70,7 +72,7 @@ def _built_config(model: Model, layout: Layout, config: Config) -> HfConfig:
     original = model.hf_config if model.hf_config and model.hf_config.model_type == architecture.name else HfConfig()
     extras = original.without("auto_map", "rope_parameters", *DTYPE_KEYS, *(model.layout.flags if model.layout else ()))
     identity = HfConfig(architectures=[architecture.model_class], model_type=architecture.name)
-    return identity | extras | identity | architecture.hf_config(config)
+    return HfConfig(architecture.with_own_keys(identity | extras | identity | architecture.hf_config(config)))
 
 
 def _with_dtype(config: HfConfig, cast: DType | None, tensors: Iterable[Recipe | Tensor]) -> HfConfig:
@@ -249,7 +251,7 @@ def _unrecorded(layout: Layout, config: Config) -> dict[str, Any]:
     """
     architecture = layout.architecture
     values = {key: config[key] for key in architecture.fields if key in config}
-    if architecture.name != architecture.family:
+    if architecture not in (LLAMA, GPT2):
         return {"model_type": architecture.name} | architecture.spell(values)
     return {key: value for key, value in values.items() if not layout.keys.get(key, KeyRule()).key}
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD, Architecture
 from streamconv.core.report import Report
-from streamconv.core.tensors import Recipe
+from streamconv.core.tensors import Check, Recipe
 from streamconv.errors import LayoutError
 from streamconv.layout import registry
 from streamconv.layout.matcher import match
@@ -24,6 +24,7 @@ class Target(Struct, frozen=True, kw_only=True):
     layout: Layout | None = None  # that of a known model; any other keeps its arrangement
     renaming: Renaming | None = None  # applied last
     unmapped: list[str] = []  # weights that the layout has no place for
+    checks: list[Check] = []  # on values, beside the model's own
     report: Report = Report()  # of what the renaming drops
 
 
@@ -63,11 +64,11 @@ def _arranged(model: Model, layouts: list[Layout], wanted: Collection[str]) -> T
         return Target(tensors=_named(model.tensors), layout=_layout_for(model.architecture, layouts))
     spelling = match(_layout_for(model.architecture, layouts), wanted)
     stored = {placement.stored for placement in spelling.found.values()}
-    tensors, unmapped = arrange(model.tensors, model.config, spelling.layout, stored)
+    tensors, unmapped, checks = arrange(model.tensors, model.config, spelling.layout, stored)
     if not wanted:  # a live module has made its own
         tensors |= causal_masks(spelling.layout, model.config, model.tensors)
     spelled = {spelling.spelled(name): recipe for name, recipe in tensors.items()}
-    return Target(tensors=_named(spelled), layout=spelling.layout, unmapped=unmapped)
+    return Target(tensors=_named(spelled), layout=spelling.layout, unmapped=unmapped, checks=checks)
 
 
 def _named(tensors: dict[str, Recipe]) -> dict[str, Recipe]:

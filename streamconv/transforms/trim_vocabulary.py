@@ -2,7 +2,6 @@
 
 from msgspec.structs import replace
 
-from streamconv.architectures.base import HEAD
 from streamconv.core.config import Basis, Value
 from streamconv.core.notes import Note
 from streamconv.core.report import Report, TensorStatus, marked
@@ -30,7 +29,8 @@ def trim_vocabulary(model: Model, context: TransformContext) -> Model:
         return model.with_notes([Note("tokenizer", note)])
     if size >= rows:
         return model
-    names = [name for name in (architecture.embedding, HEAD) if name in model.tensors]
+    weights = architecture.weights_of(model.config)
+    names = [name for name, weight in weights.items() if _SIZE in weight.axes and name in model.tensors]
     padding = f"padding, {(rows - size) * model.tensors[architecture.embedding].shape[1]:,} elements"
     cut = {f"the end of {model.tensors[name].parts[0].name}": padding for name in names}
     return replace(

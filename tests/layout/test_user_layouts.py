@@ -116,7 +116,11 @@ def test_a_layout_without_an_architecture_renames_any_model():
             "fc1.weight.*unknown key `transposed`.*nearest is transpose",
         ),
         ('c_fc.weight", transpose = true', 'c_fc.weight"', r"wrong shape: blocks.\{0-1\}.mlp.fc1.weight"),
-        ('"transformer.ln_f.bias"', '{ name = "transformer.ln_f.bias", transpose = true }', "transposes a vector"),
+        (
+            '"transformer.ln_f.bias"',
+            '{ name = "transformer.ln_f.bias", transpose = true }',
+            "transposes a tensor that is no matrix",
+        ),
         ('"transformer.ln_f.weight"', '{ name = "transformer.ln_f.weight", optional = true }', "only a bias"),
         ('"blocks.{i}.ln2.shift"', '"blocks.0.ln2.shift"', "on both sides"),
         ('"final_ln.shift"', "#", "ln_f.bias: mine.toml has no rule"),

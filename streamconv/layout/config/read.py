@@ -94,10 +94,10 @@ def read_values(where: object, layout: Layout, inputs: ConfigInputs, fields: Map
         # A fine-tune computes what its trainer's code does. nanoGPT runs GPT-2's weights with another GELU.
         is_the_trainers = has_own_config and field.computes and defaults.is_the_trainers(key)
         among = [section for section in sections if not (is_the_trainers and section.is_a_bases)]
-        stated = _read_value(where, key, partial(_stated, key, field, rule), among, must_agree=must_agree)
+        stated = _read_value(where, key, field, partial(_stated, key, field, rule), among, must_agree=must_agree)
         if not stated and not (layout.is_hf and defaults.from_transformers):  # which reads no other spelling
             commonly = partial(_commonly_spelled, key, field, taken)
-            stated = _read_value(where, key, commonly, among, must_agree=must_agree)
+            stated = _read_value(where, key, field, commonly, among, must_agree=must_agree)
         if entry := stated or defaults.value(key, field):
             entries[key] = entry
     return entries
@@ -165,7 +165,8 @@ def _inherits(key: object, value: Any) -> bool:
 
 def is_from_transformers(layout: Layout, sections: Sequence[ConfigSource]) -> bool:
     """Return whether one of the configs is transformers' own for this architecture, by its `model_type`."""
-    return any(section.values.get("model_type") == layout.architecture.name for section in sections)
+    model_types = (layout.architecture.name, *layout.architecture.other_types)
+    return any(section.values.get("model_type") in model_types for section in sections)
 
 
 def _as_set(key: str, value: Any, field: Field) -> Value:
@@ -223,6 +224,7 @@ def _dialect(layout: Layout, inputs: ConfigInputs) -> Dialect | None:
 def _read_value(
     where: object,
     key: str,
+    field: Field,
     stated_in: Callable[[list[ConfigSource]], Iterator[Value]],
     sections: list[ConfigSource],
     *,
@@ -241,7 +243,7 @@ def _read_value(
     beside = first([section for section in sections if section.beside])
     binding = first([section for section in sections if section.binding and key not in section.assumed])
     for other in (binding, beside):
-        if own and other and own.value != other.value:
+        if own and other and field.comparable(own.value) != field.comparable(other.value):
             cause = f"two configs disagree: {key} = {own.value} ({own.origin}), but {other.value} ({other.origin})"
             advice = f"Choose with --set {key}=VALUE" + ("" if binding else ", or name one with --config.")
             raise ConfigError(where, cause, advice, arguments=set_arguments({key: PLACEHOLDER}))
@@ -253,14 +255,14 @@ def stated_flag(sources: Sequence[ConfigSource], key: str) -> Value | None:
     return next(_stated(key, Field(bool), KeyRule(), list(sections_of(sources))), None)
 
 
-def raised_flags(layout: Layout, sources: Sequence[ConfigSource], overrides: Mapping[str, Any]) -> frozenset[str]:
-    """Return the layout's flags that --set or a config makes true."""
-    raised = set()
+def flipped_flags(layout: Layout, sources: Sequence[ConfigSource], overrides: Mapping[str, Any]) -> frozenset[str]:
+    """Return the layout's flags to which --set or a config gives another value than the usual one."""
+    flipped = set()
     for flag in layout.flags:
         stated = stated_flag([ConfigSource("--set", dict(overrides)), *sources], flag)
-        if stated and stated.value:
-            raised.add(flag)
-    return frozenset(raised)
+        if stated and stated.value != layout.is_usually_on(flag):
+            flipped.add(flag)
+    return frozenset(flipped)
 
 
 def keys_in(sources: Sequence[ConfigSource]) -> set[str]:

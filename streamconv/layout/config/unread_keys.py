@@ -192,7 +192,7 @@ def _disagrees(layout: Layout, config: Config, path: tuple[str, ...], value: Any
     if meant and config.get(meant) and meant != _SCALING and not isinstance(value, bool):
         is_activation = layout.architecture.fields[meant].type is Activation
         return bool(config[meant] != (activation_name(str(value)) if is_activation else as_number(value)))
-    if means_norms_minus_one(key, value) and any(rule.minus_one for rule in layout.rules):
+    if means_norms_minus_one(key, value) and layout.has_norms_minus_one:
         return False
     if means_interleaved(key, value) and any(piece.interleave for rule in layout.rules for piece in rule.pieces):
         return False

@@ -33,7 +33,7 @@ def config_document(layout: Layout, config: Config) -> dict[str, Any]:
             sharing = " and ".join(key for key, other in layout.keys.items() if other.key == rule.key)
             cause = f"has one key, {rule.key}, for {sharing}, which differ in this model"
             raise LayoutError(layout.name, cause, "Choose another target, or give each a key in a copy of the layout.")
-    document |= dict.fromkeys(sorted(layout.flags), False) | required_values(layout, config)
+    document |= {flag: layout.is_usually_on(flag) for flag in sorted(layout.flags)} | required_values(layout, config)
     return document | dict.fromkeys(sorted(layout.optional_groups), True)
 
 
@@ -97,7 +97,7 @@ def _require_its_tie(layout: Layout, config: Config) -> None:
 
 def required_values(layout: Layout, config: Config) -> dict[str, Any]:
     """Return the [requires] values that the written config must have, because the code's defaults are different."""
-    weights = [name for name, weight in layout.architecture.weights.items() if not weight.when or config[weight.when]]
+    weights = [name for name, weight in layout.architecture.weights.items() if weight.is_switched_on(config)]
     values = {}
     for key, requirement in layout.requires.items():
         present = requirement.present_in(layout.architecture, weights)

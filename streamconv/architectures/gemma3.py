@@ -1,0 +1,64 @@
+"""Gemma3ForCausalLM: norms before and after attention and the MLP, and local layers with a RoPE of their own."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from streamconv.architectures import windows
+from streamconv.architectures.base import Count, Field, Positive, WeightSpec, tied
+from streamconv.architectures.key_words import Traits
+from streamconv.architectures.llama import LLAMA, context_field, defaults, stored_minus_one
+from streamconv.architectures.qwen3 import QK_NORMS, QWEN3
+from streamconv.architectures.rope_config import effective_layered_rope
+from streamconv.core.config import TIED
+from streamconv.support import limits
+
+_ACTIVATION, _LOCAL_THETA, _PERIOD = "hidden_activation", "rope_local_base_freq", 6
+_NORM = WeightSpec(("hidden_size",))
+
+
+def _respell(document: dict[str, Any]) -> dict[str, Any]:
+    """Replace an older config's `sliding_window_pattern` by `layer_types`."""
+    period, layers = document.get("sliding_window_pattern"), document.get("num_hidden_layers")
+    if isinstance(period, int) and period > 0 and isinstance(layers, int) and layers <= limits.LAYERS:
+        document = {key: value for key, value in document.items() if key != "sliding_window_pattern"}
+        document[windows.TYPES] = document.get(windows.TYPES) or windows.pattern(layers, period)
+    return LLAMA.respell(effective_layered_rope(document, _LOCAL_THETA))
+
+
+def _spell(values: dict[str, Any]) -> dict[str, Any]:
+    """vLLM takes the tanh GELU only by this name."""
+    return values | {_ACTIVATION: "gelu_pytorch_tanh"} if values.get(_ACTIVATION) == "gelu_new" else values
+
+
+GEMMA3 = LLAMA.extend(
+    "gemma3_text",
+    "Gemma3ForCausalLM",
+    new_family=True,
+    decoder="streamconv.inference.models.gemma3:Gemma3Decoder",
+    fields={
+        **defaults(num_key_value_heads=4, num_attention_heads=8, head_dim=256, rope_theta=1e6),
+        **context_field(usual=131072, transformers=131072),
+        **windows.fields(window=4096, period=_PERIOD),
+        _ACTIVATION: replace(LLAMA.fields["hidden_act"], usual="gelu_new"),
+        _LOCAL_THETA: Field(Positive, transformers=1e4, computes=True, alternatives=(1e4, 1e6)),
+        "query_pre_attn_scalar": Field(Count, transformers=256, computes=True, alternatives=(128, 168, 256)),
+        "final_logit_softcapping": Field(Positive | None, usual=None, computes=True, alternatives=(None, 30.0)),
+        TIED: tied(True),
+    },
+    weights=stored_minus_one(
+        {
+            **LLAMA.weights,
+            **QK_NORMS,
+            "model.layers.{i}.post_attention_layernorm.weight": _NORM,  # on attention's output, unlike Llama's
+            "model.layers.{i}.pre_feedforward_layernorm.weight": _NORM._replace(role="mlp_norm"),
+            "model.layers.{i}.post_feedforward_layernorm.weight": _NORM,
+        }
+    ),
+    without=["mlp_bias", "hidden_act"],
+    has_irregular_releases=True,
+    respell=_respell,
+    complete=windows.with_layer_types(LLAMA.complete, _PERIOD),
+    spell=_spell,
+    traits=QWEN3.traits | Traits(words=("geglu",), inert=("_sliding_window_pattern",)),
+)

@@ -1,0 +1,47 @@
+"""Sliding windows in some layers and full attention in the others."""
+
+from typing import Literal
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from streamconv.architectures.base import Completion, Count, Field
+from streamconv.architectures.llama import SLIDING_WINDOW
+from streamconv.core.config import Basis, Config, Value
+from streamconv.core.notes import Conflict
+
+WINDOW, TYPES, SLIDING, FULL = "sliding_window", "layer_types", "sliding_attention", "full_attention"
+LayerTypes = list[Literal["sliding_attention", "full_attention"]]
+_LAYERS = "num_hidden_layers"
+
+
+def pattern(layers: int, period: int) -> list[str]:
+    """Return `layer_types` in which the last layer of every `period` has full attention."""
+    return [SLIDING if (layer + 1) % period else FULL for layer in range(layers)]
+
+
+def fields(window: int, period: int) -> dict[str, Field]:
+    """Return the keys for a model whose config.json has this window and this pattern by default."""
+    return {
+        WINDOW: replace(SLIDING_WINDOW, type=Count, usual=UNSET, transformers=window, fine_alternatives=()),
+        TYPES: Field(LayerTypes, usual=lambda config: pattern(config[_LAYERS], period), computes=True),
+    }
+
+
+def with_layer_types(complete: Completion, period: int) -> Completion:
+    """Wrap `complete`, so that it also gives `layer_types` this usual pattern, and checks them."""
+
+    def completed(config: Config) -> tuple[Config, list[Conflict]]:
+        config, problems = complete(config)
+        usual = pattern(config[_LAYERS], period)
+        config = config.with_defaults({TYPES: Value(usual, "the usual pattern", Basis.ASSUMED)})
+        return config, problems + length_problems(config, config[TYPES])
+
+    return completed
+
+
+def length_problems(config: Config, types: list[str]) -> list[Conflict]:
+    """Return a conflict unless `types` has an entry for each layer."""
+    if len(types) == config[_LAYERS]:
+        return []
+    return [config.conflict(f"{TYPES} has {len(types)} entries, for {config.describe(_LAYERS)}", _LAYERS)]
