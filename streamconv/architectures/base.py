@@ -135,7 +135,12 @@ class WeightSpec(NamedTuple):
     def shape(self, config: Config) -> Shape:
         return tuple(times if dimension == UNIT else times * config[dimension] for times, dimension in self.terms)
 
+    def is_empty(self, config: Config) -> bool:
+        return any(config.get(dimension) == 0 for _, dimension in self.terms)
+
     def is_switched_on(self, config: Config) -> bool:
+        if any(dimension in config and config[dimension] is None for _, dimension in self.terms):
+            return False
         return (self.when is None or bool(config[self.when])) and not (self.unless and config[self.unless])
 
 
@@ -182,6 +187,7 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
     mtp_prefix: str | None = None  # how their saved names begin, if those are numbered from zero
     # The catalogue alone validates its Hugging Face folders, since releases hold more than this table has.
     has_irregular_releases: bool = False
+    may_be_zero: tuple[str, ...] = ()  # dimensions of weights that a trainer may lack, and that are then empty
     derived: tuple[str, ...] = ()  # keys that `complete` adds, for layouts that record them
     respell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # a config, with several spellings brought to one
     spell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # the fields' values, as config.json should have them

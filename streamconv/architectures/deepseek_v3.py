@@ -71,6 +71,7 @@ DEEPSEEK_V3 = LLAMA.extend(
     synonyms=sigmoid_moe.SYNONYMS,
     in_memory=moe.FUSED,
     mtp_count=sigmoid_moe.MTP_LAYERS,
+    may_be_zero=(sigmoid_moe.SHARED_WIDTH,),
     has_irregular_releases=True,
     derived=(),
     complete=sigmoid_moe.with_routing(_complete),

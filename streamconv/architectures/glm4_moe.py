@@ -27,6 +27,7 @@ GLM4_MOE = LLAMA.extend(
     synonyms=sigmoid_moe.SYNONYMS,
     in_memory=moe.FUSED,
     mtp_count=sigmoid_moe.MTP_LAYERS,
+    may_be_zero=(sigmoid_moe.SHARED_WIDTH,),
     has_irregular_releases=True,
     complete=sigmoid_moe.with_routing(LLAMA.complete),
     traits=LLAMA.traits | sigmoid_moe.TRAITS,

@@ -11,12 +11,12 @@ EXPERTS, SHARED_EXPERTS, DENSE = "n_routed_experts", "n_shared_experts", "first_
 GROUPS, CHOSEN_GROUPS, SCALE = "n_group", "topk_group", "routed_scaling_factor"
 MTP_LAYERS = "num_nextn_predict_layers"
 SELECTION_BIAS = "model.layers.{i}.mlp.gate.e_score_correction_bias"
-_SHARED_WIDTH = "shared_experts_width"
+SHARED_WIDTH = "shared_experts_width"
 
 WEIGHTS = {
     **moe.sparse_layers(EXPERTS, DENSE),
     SELECTION_BIAS: WeightSpec((EXPERTS,), not_in=DENSE, float32=True),
-    **moe.gated_mlp("mlp.shared_experts", _SHARED_WIDTH, not_in=DENSE),
+    **moe.gated_mlp("mlp.shared_experts", SHARED_WIDTH, not_in=DENSE),
     **mtp.weights_in_layers(MTP_LAYERS),
 }
 SYNONYMS = {"num_experts": EXPERTS, "num_local_experts": EXPERTS, "num_mtp_layers": MTP_LAYERS}
@@ -38,7 +38,7 @@ def fields(*, groups: int, chosen_groups: int, scale: float) -> dict[str, Field]
     return {
         EXPERTS: Field(Count),
         moe.EXPERTS_MLP: Field(Count),
-        SHARED_EXPERTS: Field(Index),
+        SHARED_EXPERTS: Field(Index, transformers=1),
         DENSE: Field(Index, layers=LayerList(lambda count, _: range(count), lambda numbers, _: len(numbers))),
         moe.TOP_K: moe.top_k_field(8),
         GROUPS: Field(Count, transformers=groups, computes=True, fine_alternatives=counts),
@@ -54,11 +54,11 @@ def with_routing(complete: Completion) -> Completion:
 
     def completed(config: Config) -> tuple[Config, list[Conflict]]:
         config, problems = complete(moe.with_unused_widths(config))
-        shared = config.get(_SHARED_WIDTH) or 0
+        shared = config.get(SHARED_WIDTH) or 0
         if shared % config[moe.EXPERTS_MLP]:
             text = f"the shared expert's width, {shared}, is no multiple of {config.describe(moe.EXPERTS_MLP)}"
             return config, [*problems, Conflict("tensors", text)]
-        if _SHARED_WIDTH in config or SHARED_EXPERTS not in config:
+        if SHARED_WIDTH in config or SHARED_EXPERTS not in config:
             config = derive(config, problems, SHARED_EXPERTS, shared // config[moe.EXPERTS_MLP])
         return config, problems + _group_problems(config)
 
@@ -69,7 +69,7 @@ def _group_problems(config: Config) -> list[Conflict]:
     if not all(key in config for key in (GROUPS, CHOSEN_GROUPS, moe.TOP_K)):
         return []
     size, uneven = divmod(config[EXPERTS], config[GROUPS])
-    if uneven or (size < 2 and _SHARED_WIDTH in config):  # a group is ranked by its best two
+    if uneven or (size < 2 and SHARED_WIDTH in config):  # a group is ranked by its best two
         text = f"{config.describe(GROUPS)} does not divide {config.describe(EXPERTS)} into groups of two or more"
         return [config.conflict(text, GROUPS)]
     if config[CHOSEN_GROUPS] > config[GROUPS]:

@@ -12,6 +12,8 @@ from typing import Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from streamconv.architectures import ARCHITECTURES
+from streamconv.architectures.base import Architecture, Count, Index
 from streamconv.architectures.key_words import classify_key, may_compute
 from streamconv.compare.sides import Side, fits_its_class, stated_config
 from streamconv.core.checkpoint import ConfigSource
@@ -235,6 +237,7 @@ def _of_transformers(a: HfConfig, b: HfConfig, *, shows_ties: bool, checked: boo
     """If they are `checked`, each side's tensors fit its config. With `shows_ties`, the tensors decide the tie."""
     documents, model_class = (as_loaded(a), as_loaded(b)), a.model_class or ""
     is_a_language_model = model_class.endswith(("ForCausalLM", "LMHeadModel"))
+    architecture = ARCHITECTURES.get(a.model_type or "") if checked and a.model_type == b.model_type else None
 
     def held(key: str) -> list[Any]:
         return [in_one_spelling(key, value_of(document, key)) for document in documents]
@@ -253,6 +256,8 @@ def _of_transformers(a: HfConfig, b: HfConfig, *, shows_ties: bool, checked: boo
             return False
         if all(is_unread(document, key) for document in documents):
             return False
+        if architecture and _is_settled_by(architecture, key, ours, theirs):
+            return False
         ours, theirs = held(deciding_key(documents[0], key))
         if checked and _WIDTH_OR_DEPTH.search(last) and any(value in (UNSET, None, "auto") for value in (ours, theirs)):
             return may_compute(last)
@@ -264,6 +269,14 @@ def _of_transformers(a: HfConfig, b: HfConfig, *, shows_ties: bool, checked: boo
             default = held(key)[each.b is UNSET]
             found[key] = each if default is None else replace(each, default=default)
     return found
+
+
+def _is_settled_by(architecture: Architecture, key: str, *values: Any) -> bool:
+    """Whether the key is a size that the tensors decide, or says only what the architecture always does."""
+    if field := architecture.fields.get(key):
+        return field.type in (Count, Index) and not field.computes and key != architecture.context_key
+    traits, stated = architecture.traits, (value for value in values if value is not UNSET)
+    return bool(traits.agreeing(key)) and not any(traits.contradicted_by(key, value) for value in stated)
 
 
 def _is_merely_unsaid(key: str, ours: Any, theirs: Any) -> bool:

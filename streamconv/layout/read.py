@@ -70,11 +70,13 @@ def read(
     architecture = found.layout.architecture
     statuses, checks = _strays(found, tensors, unreadable)
     weights = architecture.weights_of(config)
+    dimensions = {dimension for weight in set(weights.values()) for _, dimension in weight.terms}
+    absent_sizes = dimensions.intersection(architecture.may_be_zero)
+    config = config.with_defaults(dict.fromkeys(absent_sizes, Value(0, "no such tensor is stored", Basis.DERIVED)))
     choice = _choose(found, tensors, config, weights, inputs.with_set)
     statuses |= marked(TensorStatus.UNEXPECTED, choice.left_over)
     absent = {name: remark for name, remark in choice.absent.items() if name not in unreadable}
     recipes: dict[str, Recipe] = {}
-    dimensions = {dimension for weight in set(weights.values()) for _, dimension in weight.terms}
     if unknown := dimensions - {UNIT, *config.entries}:
         conflicts.append(Conflict("config", f"no tensor has a shape that gives {', '.join(sorted(unknown))}"))
     else:
@@ -142,7 +144,8 @@ def _choose(
         else:
             left_over[name] = _DUPLICATE if Claims(weights, counts).take(placement) else _NO_SUCH
     absent_groups, conflicts = _absent_groups(found, sources)
-    uncovered = [name for name, weight in weights.items() if not (claims.cover(name) or weight.copy_of)]
+    needless = {weight for weight in set(weights.values()) if weight.copy_of or weight.is_empty(config)}
+    uncovered = [name for name, weight in weights.items() if weight not in needless and not claims.cover(name)]
     kinds = {weights[name] for name in uncovered}
     absent = {}
     for rule in sorted(layout.rules, key=lambda rule: rule not in used):
@@ -202,7 +205,7 @@ def _gather(
             statuses[name] = mapped
         if padding:
             statuses[f"the end of {name}"] = TensorStatus.DROPPED, f"padding, {padding:,} elements"
-        if with_pairs and statuses[name] is mapped:
+        if with_pairs and statuses[name] is mapped and 0 not in tensor.shape:
             for weight_name, part in _parts(name, tensor, geometry, placement.slots(counts)):
                 if shift := found.layout.shift(placement.rule):
                     part = replace(part, tensor=shifted(part.tensor, shift))

@@ -43,9 +43,12 @@ def arrange(tensors: dict[str, Recipe], config: Config, layout: Layout, wanted: 
     counts = architecture.counts_in(config)
     claims, chosen = Claims(hub, counts), []
     by_rule, usual_dtype = geometries(layout, config), main_dtype(tensors.values())
+    empty = [rule for rule in layout.rules if rule.pieces and layout.weight(rule.pieces[0]).is_empty(config)]
     for placement in _wanted_first(layout, counts, wanted):
         name, rule = placement.stored, placement.rule
         spared = tied and rule.optional and rule.gives(HEAD) and name not in wanted
+        if rule in empty and not layout.is_hf and name not in wanted:
+            continue
         if rule.pieces and not spared and claims.take(placement):
             slots = placement.slots(counts)
             recipe = joined(sys.intern(name), by_rule[rule.stored.text], slots, hub)

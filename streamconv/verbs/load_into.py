@@ -14,7 +14,7 @@ from streamconv.architectures import ARCHITECTURES, relatives_fields
 from streamconv.architectures.base import HEAD
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import is_identity
-from streamconv.core.config import TIED
+from streamconv.core.config import TIED, Basis, Value
 from streamconv.core.dtypes import BY_NAME, CAST_TARGETS
 from streamconv.core.names import covering, fold
 from streamconv.core.notes import Note
@@ -80,12 +80,15 @@ def load_into(
         to = [model.layout]  # with the flags that the source's config has raised
     _require_unscaled(module, model)
     target = make_target(model, to, state)
+    model, target = _without_unwanted_mtp(model, target, to, state)
     if target.layout is None and target.renaming is None:
         target = replace(target, tensors=_as_transformers_loads(module, _unwrapped_for(state, target.tensors), state))
 
     recipes = {name: _typed(recipe, state[name]) for name, recipe in target.tensors.items() if name in state}
     owners: dict[object, Recipe] = {}
-    checks = [check for check in model.checks if not check.rope]  # the module computes with its own RoPE
+    checks = [
+        check for check in model.checks + target.checks if not check.rope
+    ]  # the module computes with its own RoPE
     for name, recipe in recipes.items():
         owner = owners.setdefault(_storage(state[name]), recipe)
         if owner.parts != recipe.parts:
@@ -161,9 +164,24 @@ def _layouts_of(state: State, detected: Detected, spec: str | None) -> list[Layo
         else [found.layout, *registry.serving(registry.builtins(), architecture)]
     )
     own = next(iter(resembling(candidates, {name: tuple(tensor.shape) for name, tensor in state.items()})), None)
-    if own is None or (own.layout.is_hf and state.keys() >= source.tensors.keys()):
+    is_for_the_catalogue = found.layout.is_hf and architecture.has_irregular_releases and source.hf_config is not None
+    if own is None or (own.layout.is_hf and (is_for_the_catalogue or state.keys() >= source.tensors.keys())):
         return []
     return [own.layout]
+
+
+def _without_unwanted_mtp(
+    model: Model, target: Target, to: list[Layout] | Renaming, state: State
+) -> tuple[Model, Target]:
+    """Leave out the multi-token prediction layers if the module has no tensor of theirs, as transformers' have none."""
+    architecture = model.architecture
+    if not (architecture and architecture.mtp_count and model.config[architecture.mtp_count]):
+        return model, target
+    plain = model.with_config({architecture.mtp_count: Value(0, "the module", Basis.DERIVED)})
+    plain = replace(plain, tensors={name: model.tensors[name] for name in plain.weight_names})
+    smaller = make_target(plain, to, state)
+    has_none = state.keys().isdisjoint(target.tensors.keys() - smaller.tensors.keys())
+    return (plain, smaller) if has_none else (model, target)
 
 
 def _unwrapped_for(state: State, tensors: dict[str, Recipe]) -> dict[str, Recipe]:

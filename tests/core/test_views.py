@@ -105,3 +105,16 @@ def test_the_worked_example_of_following_a_pair(start, stop, pieces):
 def test_a_position_counts_a_boxs_elements_in_row_major_order(box):
     expected = list(map(list, product(*(range(*span) for span in box))))
     assert [position(box, index) for index in range(len(expected))] == expected
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_composing_through_a_part_with_holes_keeps_only_what_the_part_has(seed):
+    rng = Random(seed)
+    for _ in range(300):
+        middle = random_shape(rng)
+        some, _ = scramble(rng, whole(middle), numbered(middle))
+        others, _ = scramble(rng, whole(middle), numbered(middle))
+        inner, outer = Pair(some, whole(some.shape)), Pair(whole(others.shape), others)
+        through = dict(mapping([inner], middle, some.shape))
+        expected = [(target, through[at]) for target, at in mapping([outer], others.shape, middle) if at in through]
+        assert mapping(compose(outer, inner), others.shape, some.shape) == expected

@@ -1,6 +1,10 @@
 """Tiny random transformers models of DeepSeek-V3, GLM-4.5, Qwen3-Next, Qwen3.5, gpt-oss and Gemma 3."""
 
+import json
+import re
+
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.models import TOKENS, VOCAB
@@ -58,3 +62,26 @@ def loaded_logits(folder, tokens=TOKENS):
     )
     assert not report["missing_keys"] and not report["mismatched_keys"], report
     return logits_of(model, tokens)
+
+
+def with_mtp(folder):
+    """Add a multi-token prediction layer to a saved model, as its releases store one. Return all of its tensors."""
+    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    width, layers, is_qwen = config["hidden_size"], config["num_hidden_layers"], "qwen" in config["model_type"]
+    generator = torch.Generator().manual_seed(1)
+    if is_qwen:  # it has full attention, and experts if any layer has
+        prefix, stems = "mtp.layers.0.", ("model.layers.1.self_attn", "model.layers.2.mlp", "model.layers.1.[ip]")
+        shapes = dict.fromkeys(("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"), (width,))
+        shapes["mtp.fc"] = (width, 2 * width)
+    else:
+        prefix, stems = f"model.layers.{layers}.", ("model.layers.2.",)
+        shapes = {prefix + norm: (width,) for norm in ("enorm", "hnorm", "shared_head.norm")}
+        shapes[f"{prefix}eh_proj"] = (width, 2 * width)
+        tensors[f"{prefix}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors[f"{prefix}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+    shapes = {f"{module}.weight": shape for module, shape in shapes.items()}
+    alike = (name for name in list(tensors) if any(re.match(stem, name) for stem in stems))
+    shapes |= {prefix + name.split(".", 3)[3]: tensors[name].shape for name in alike}
+    tensors |= {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return tensors

@@ -274,10 +274,11 @@ class Binding:
     def into_module(self, tensors: Mapping[str, Recipe], module_names: Collection[str]) -> dict[str, Recipe]:
         """The stored tensors as the class loads them into a module that has these names.
 
-        Buffers that the class computes are left out, and a tensor with no place in the module keeps its stored name.
+        Buffers that the class computes are left out, as are layers for multi-token prediction. Any other tensor with
+        no place in the module keeps its stored name.
         """
-        buffers = set(self.buffers)
-        weights = {name: recipe for name, recipe in tensors.items() if name in module_names or name not in buffers}
+        spared = {*self.buffers, *filter(self.is_draft_layer, tensors)}
+        weights = {name: recipe for name, recipe in tensors.items() if name in module_names or name not in spared}
         in_memory = self.in_memory(tensors)
         own_names = {name: name for name in module_names if name in in_memory}
         mapper = KeyMapper(self._spec, module_names) if self._spec else None

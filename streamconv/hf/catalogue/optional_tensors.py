@@ -103,6 +103,8 @@ class OptionalTensors:
 
     def is_draft_layer(self, name: str) -> bool:
         """Whether it lies in a layer for multi-token prediction, which the config counts apart from the others."""
+        if name.startswith("mtp."):
+            return self.is_ignored(name)
         member = _MEMBER.search(name)
         if member is None or len(member[0]) > 9:
             return False

@@ -6,7 +6,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import dropwhile, product
-from typing import Any, NamedTuple
+from types import NoneType
+from typing import Any, NamedTuple, get_args
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -325,6 +326,8 @@ def _of_a_preset(key: str, field: Field, rule: KeyRule, section: ConfigSource) -
 
 def null_turns_it_off(field: Field, rule: KeyRule) -> bool:
     """Return whether null is a value of this key, as it is of a window that would otherwise have a default."""
+    if field.usual is UNSET:
+        return field.computes and NoneType in get_args(field.type)
     defaults = (field.transformers, rule.default, rule.ask)
     return field.usual is None and any(default not in (UNSET, None) for default in defaults)
 

@@ -1,0 +1,156 @@
+"""DeepSeek-V3, GLM-4.5, Qwen3-Next, Qwen3.5, gpt-oss and Gemma 3 go through every verb and transform."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
+
+import streamconv
+from streamconv.errors import MismatchError, StreamconvError
+from tests.support.frontier import MODEL_TYPES, loaded_logits, logits_of, tiny, with_mtp
+from tests.support.outputs import assert_same_bits, tensors
+
+WITH_MTP = MODEL_TYPES[:5]
+
+
+def as_megatron(model_type, **settings):
+    model = tiny(model_type, **settings)
+    model.save_pretrained("hf")
+    if model_type in WITH_MTP:
+        with_mtp(Path("hf"))
+    streamconv.convert("hf", "megatron", to="megatron")
+    return model
+
+
+def assert_logits(model, folder="out"):
+    torch.testing.assert_close(loaded_logits(folder), logits_of(model), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_a_trainers_checkpoint_is_the_model_that_it_was_made_from(model_type, tiny_tiles):
+    model = as_megatron(model_type)
+    streamconv.convert("megatron", "out")
+    streamconv.verify("megatron", "out")
+    assert_logits(model)
+    torch.testing.assert_close(tensors(), tensors("hf"))
+    assert streamconv.diff("hf", "megatron", tolerance=1e-6).same
+    assert streamconv.diff("out", "hf", tolerance=1e-6).same
+    assert not streamconv.diff("megatron", "hf", tolerance=1e-6, set={"rope_theta": 123.0}).same
+
+    streamconv.convert("megatron", "again", to="megatron")
+    torch.testing.assert_close(tensors("again"), tensors("megatron"))
+
+
+@pytest.mark.parametrize("source", ["hf", "megatron"])
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_load_into_fills_a_transformers_module(model_type, source):
+    model, module = as_megatron(model_type), tiny(model_type, seed=5)
+    streamconv.load_into(module, source)
+    torch.testing.assert_close(module.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_fewer_layers_are_the_same_from_either_source(model_type):
+    as_megatron(model_type)
+    streamconv.convert("hf", "expected", layers="1-2")
+    streamconv.convert("megatron", "out", layers="1-2")
+    torch.testing.assert_close(loaded_logits("out"), loaded_logits("expected"), atol=1e-4, rtol=1e-4)
+    streamconv.convert("megatron", "again", layers="1-2", to="megatron")
+    assert streamconv.diff("again", "expected", tolerance=1e-6).same
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "qwen3_next", "qwen3_5_text"])
+def test_an_adapter_merges_into_a_fused_tensor(model_type):
+    model = as_megatron(model_type)
+    modules = ["q_proj", "kv_b_proj", "in_proj_qkvz", "in_proj_qkv"]
+    adapted = get_peft_model(model, LoraConfig(r=2, target_modules=modules, init_lora_weights=False))
+    adapted.save_pretrained("adapter")
+    streamconv.convert("megatron", "out", lora="adapter")
+    assert_logits(adapted)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"q_lora_rank": None, "rope_scaling": None},
+        {"n_shared_experts": 0},
+        {"first_k_dense_replace": 0, "tie_word_embeddings": True},
+        {"first_k_dense_replace": 3},
+    ],
+    ids=str,
+)
+def test_deepseeks_optional_parts(settings):
+    model = tiny("deepseek_v3", **settings)
+    model.save_pretrained("hf")
+    streamconv.convert("hf", "megatron", to="megatron")
+    assert all(tensor.numel() for tensor in tensors("megatron").values())
+    streamconv.convert("megatron", "out")
+    assert_same_bits(tensors(), tensors("hf"))
+    assert_logits(model)
+
+
+@pytest.mark.parametrize("kind", ["linear_attention", "full_attention"])
+def test_qwen_with_one_kind_of_attention(kind):
+    model = tiny("qwen3_5_text", layer_types=[kind] * 3, use_cache=False)
+    model.save_pretrained("hf")
+    streamconv.convert("hf", "megatron", to="megatron")
+    streamconv.convert("megatron", "out")
+    torch.testing.assert_close(tensors(), tensors("hf"))
+
+
+def test_gpt_oss_with_plain_rope_does_not_get_yarn():
+    model = as_megatron("gpt_oss", rope_scaling={"rope_type": "default"})
+    streamconv.convert("megatron", "out")
+    assert_logits(model)
+
+
+def test_a_selection_bias_is_float32_however_it_was_stored():
+    tiny("glm4_moe").bfloat16().save_pretrained("hf")
+    streamconv.convert("hf", "megatron", to="megatron")
+    streamconv.convert("megatron", "out", dtype="fp16")
+    wide = {name for name, tensor in tensors().items() if tensor.dtype != torch.float16}
+    assert wide == {f"model.layers.{layer}.mlp.gate.e_score_correction_bias" for layer in (1, 2)}
+
+
+def test_a_multi_token_layer_with_an_embedding_of_its_own_is_not_given_the_shared_one():
+    tiny("deepseek_v3").save_pretrained("hf")
+    state = with_mtp(Path("hf"))
+    state["model.layers.3.embed_tokens.weight"] += 1
+    save_file(state, "hf/model.safetensors")
+    with pytest.raises(StreamconvError, match=r"layers\.3\.embed_tokens"):
+        streamconv.convert("hf", "megatron", to="megatron")
+    streamconv.convert("hf", "megatron", to="megatron", drop="model.layers.3.*")
+    assert not any(name.startswith("mtp") for name in tensors("megatron"))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "wrong"),
+    [
+        ("deepseek_v3", {"num_attention_heads": 2}),
+        ("deepseek_v3", {"n_group": 3}),
+        ("deepseek_v3", {"first_k_dense_replace": 2}),
+        ("glm4_moe", {"n_shared_experts": 1}),
+        ("qwen3_next", {"linear_num_key_heads": 4}),
+        ("qwen3_next", {"layer_types": ["full_attention"] * 3}),
+        ("gemma3_text", {"layer_types": ["full_attention"]}),
+    ],
+    ids=str,
+)
+def test_a_config_that_contradicts_the_tensors_is_refused_by_its_key(model_type, wrong):
+    as_megatron(model_type)
+    with pytest.raises(MismatchError, match=next(iter(wrong))):
+        streamconv.plan("megatron", "out", set=wrong)
+
+
+def test_deepseeks_config_tells_servers_how_to_route():
+    as_megatron("deepseek_v3")
+    streamconv.convert("megatron", "out")
+    config = json.loads(Path("out/config.json").read_text())
+    assert (config["scoring_func"], config["topk_method"], config["num_nextn_predict_layers"]) == (
+        "sigmoid",
+        "noaux_tc",
+        1,
+    )
