@@ -48,18 +48,19 @@ def llama3_divisors(rope: Rope) -> list[float]:
     return divisors
 
 
+def yarn_mscale(rope: Rope, weight: float) -> float:
+    """Return YaRN's correction of attention's temperature, with this weight on the logarithm of the factor."""
+    return 1 + 0.1 * weight * log(max(1, rope.factor))
+
+
 def yarn_gain(rope: Rope) -> float:
     """Return the factor by which YaRN multiplies queries and keys."""
     scaling = rope.scaling
-
-    def gain_for(weight: float) -> float:
-        return 1 + 0.1 * weight * log(max(1, rope.factor))
-
     if scaling.get("attention_factor"):
         return float(scaling["attention_factor"])
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
-        return gain_for(scaling["mscale"]) / gain_for(scaling["mscale_all_dim"])
-    return gain_for(1)
+        return yarn_mscale(rope, scaling["mscale"]) / yarn_mscale(rope, scaling["mscale_all_dim"])
+    return yarn_mscale(rope, 1)
 
 
 def position_axis(shape: Shape) -> int | None:

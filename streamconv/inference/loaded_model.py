@@ -3,7 +3,7 @@
 import json
 from functools import cached_property
 
-from streamconv.core.config import Basis
+from streamconv.core.config import Basis, Value
 from streamconv.core.notes import Note
 from streamconv.errors import StreamconvError
 from streamconv.inference.diagnose.candidates import CandidateFix, changes_for, edited, settings_of
@@ -12,6 +12,7 @@ from streamconv.inference.runtime.network import Network
 from streamconv.layout import toml_format
 from streamconv.layout.config.overrides import with_hf_keys
 from streamconv.layout.config.questions import require_answered
+from streamconv.layout.fused import unfused
 from streamconv.layout.matcher import match
 from streamconv.layout.schema import Layout, TensorRule
 from streamconv.layout.toml_format import entry_of
@@ -76,7 +77,13 @@ def _on_assumed(model: Model, layout: Layout) -> list[Note]:
 
 
 def _network(model: Model) -> Network:
-    assert model.architecture is not None
-    network = Network(model.architecture, model.config, model.tensors)
+    """Its unfused weights, without the multi-token prediction layers, which only draft later tokens."""
+    architecture, config = model.architecture, model.config
+    assert architecture is not None
+    weights = unfused(model.tensors, config, architecture)
+    if architecture.mtp_count:
+        config = config.with_values({architecture.mtp_count: Value(0, "they are not run", Basis.DERIVED)})
+    used = {name: weights[name] for name in architecture.weights_of(config) if name in weights}
+    network = Network(architecture, config, used)
     require_runnable(network)
     return network

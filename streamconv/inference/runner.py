@@ -11,9 +11,10 @@ from streamconv.core.tensors import Array
 from streamconv.engine.tiles import even_cuts
 from streamconv.errors import LayoutError
 from streamconv.inference.models.decoder import Decoder
-from streamconv.inference.models.layers import KvCache
+from streamconv.inference.runtime.kv_cache import KvCache
 from streamconv.inference.runtime.logit_sinks import GreedyToken, LogitSink
 from streamconv.inference.runtime.network import BoxReader, Network
+from streamconv.inference.runtime.pass_budget import Footprint
 from streamconv.inference.runtime.scheduler import Steps
 
 _LONGEST_PASS = 512  # tokens; more are no faster
@@ -32,6 +33,11 @@ def _decoder_class(network: Network) -> type[Decoder]:
         )
     decoder: type[Decoder] = resolve_name(architecture.decoder)
     return decoder
+
+
+def footprint(network: Network, longest: int) -> Footprint:
+    """Return what the model's forward pass holds at once, in a text of `longest` tokens."""
+    return _decoder_class(network).footprint(network, longest)
 
 
 def require_runnable(network: Network) -> None:

@@ -24,7 +24,7 @@ from streamconv.model.open_source import open_source
 from streamconv.options import parse_options
 from streamconv.transforms.context import TransformContext
 from streamconv.transforms.pipeline import Pipeline
-from tests.support import sources
+from tests.support import frontier, sources
 from tests.support.models import TOKENS, VOCAB, LinearGpt2, fused_logits, fused_state, meta_logits, meta_state
 from tests.support.outputs import tensors
 from tests.support.plain import refused, write
@@ -68,6 +68,26 @@ MODELS = [
     ("qwen3_moe", QWEN_EXPERTS | WINDOW),
     ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
 ]
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+TIED = {"tie_word_embeddings": True}
+FRONTIER = [
+    *((model_type, {}) for model_type in frontier.MODEL_TYPES),
+    ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "rope_scaling": None}),
+    ("deepseek_v3", {"attention_bias": True, "rms_norm_eps": 0.1, "rope_scaling": YARN, "v_head_dim": 30} | TIED),
+    ("deepseek_v3", {"rope_scaling": YARN | {"mscale_all_dim": 2.0, "attention_factor": 0.7}, "norm_topk_prob": False}),
+    ("deepseek_v3", {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "num_experts_per_tok": 1}),
+    ("deepseek_v3", {"first_k_dense_replace": 3, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    ("glm4_moe", {"attention_bias": False, "use_qk_norm": False, "n_group": 2, "topk_group": 1} | TIED),
+    ("glm4_moe", {"partial_rotary_factor": 0.75, "rope_scaling": YARN, "hidden_act": "gelu"}),
+    ("qwen3_next", {"attention_bias": True, "norm_topk_prob": False, "hidden_act": "gelu", "rms_norm_eps": 0.1}),
+    ("qwen3_next", {"decoder_sparse_step": 3, "linear_conv_kernel_dim": 1, "rope_scaling": YARN} | TIED),
+    ("qwen3_5_moe_text", {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 9, "partial_rotary_factor": 1.0}),
+    ("qwen3_5_text", {"linear_key_head_dim": 256, "linear_value_head_dim": 128}),  # its state is held in two parts
+    ("gpt_oss", {"attention_bias": False, "rope_scaling": YARN, "swiglu_alpha": 1.0} | TIED),
+    ("gpt_oss", {"rope_scaling": None, "intermediate_size": 32, "sliding_window": 11}),
+    ("gemma3_text", {"final_logit_softcapping": 2.0, "attention_bias": True} | TIED),
+    ("gemma3_text", {"rope_scaling": YARN, "rope_local_base_freq": 50.0, "hidden_activation": "silu"}),
+]
 
 
 class Logits(LogitSink):
@@ -95,13 +115,13 @@ def assert_close(ours, theirs):
 
 
 def test_every_architecture_is_tried():
-    assert {architecture for architecture, _ in MODELS} == ARCHITECTURES.keys()
+    assert {architecture for architecture, _ in MODELS + FRONTIER} == ARCHITECTURES.keys()
 
 
-@pytest.mark.parametrize(("architecture", "config"), MODELS)
+@pytest.mark.parametrize(("architecture", "config"), MODELS + FRONTIER)
 @torch.no_grad()
 def test_logits_are_transformers(architecture, config):
-    model = hf_model(architecture, **config)
+    model = (frontier.tiny if architecture in frontier.MODEL_TYPES else hf_model)(architecture, **config)
     model.save_pretrained("hf")
     expected = model(IDS).logits[0]
     assert_close(our_logits("hf", IDS), expected)

@@ -7,11 +7,13 @@ import numpy as np
 
 from streamconv.architectures.base import HEAD
 from streamconv.core.tensors import Array
-from streamconv.inference.models.layers import KvCache
+from streamconv.inference.runtime.kv_cache import KvCache
 from streamconv.inference.runtime.network import BoxReader, Network
+from streamconv.inference.runtime.pass_budget import Footprint
 from streamconv.inference.runtime.scheduler import Deliver, MatMul, Steps
 
 ArraySteps = Generator[MatMul, None, Array]  # steps that end with a result
+Elementwise = Callable[[Array], Array]
 EMBEDDING, NORMED = "the embedding", "the final norm"
 Watch = Callable[[str, Array], None]  # takes a stage's name and its output
 
@@ -42,6 +44,11 @@ class Decoder:
         """Raise if the config lacks a value that the pass needs, or has one that it cannot compute with."""
         network.settings()
 
+    @classmethod
+    def footprint(cls, network: Network, longest: int) -> Footprint:
+        """Return what a layer holds at once in a text of `longest` tokens, with one head's keys and values."""
+        return Footprint(network.widest, 2 * longest * network.architecture.head_size(network.config))
+
     def embedded(self) -> Array:
         return self.reader.rows(self.network.embedding, self.ids)
 
@@ -65,6 +72,9 @@ class Decoder:
     def logits(self, hidden: Array, deliver: Deliver) -> Steps:
         yield MatMul(HEAD, self.network.head, hidden, deliver)
 
+    def has(self, module: str) -> bool:
+        return f"{module}.weight" in self.network.tensors
+
     def vector(self, name: str) -> Array:
         return self.reader.floats(self.network.tensors[name])
 
@@ -78,7 +88,7 @@ class Decoder:
         name = f"{module}.weight"
         yield MatMul(name, self.network.tensors[name], inputs, with_bias, self.is_in_by_out)
 
-    def linear(self, module: str, inputs: Array, activation: Callable[[Array], Array] = np.asarray) -> ArraySteps:
+    def linear(self, module: str, inputs: Array, activation: Elementwise = np.asarray) -> ArraySteps:
         """Return the output of the linear module with this name, with any bias and then the activation."""
         features = self.network.tensors[f"{module}.weight"].shape[self.is_in_by_out]
         out = np.empty((len(inputs), features), np.float32)
@@ -96,6 +106,14 @@ class Decoder:
             out[:, features] += values
 
         yield from self.linear_into(module, inputs, add)
+
+    def multiply_linear(self, module: str, inputs: Array, out: Array, activation: Elementwise) -> Steps:
+        """Multiply `out` by the output of the linear module with this name, after the activation."""
+
+        def multiply(features: slice, values: Array) -> None:
+            out[:, features] *= activation(values)
+
+        yield from self.linear_into(module, inputs, multiply)
 
 
 def unit_rms(values: Array, epsilon: float) -> Array:

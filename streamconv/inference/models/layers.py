@@ -1,9 +1,7 @@
 """The parts that forward passes are built from, on float32 arrays: activations, causal attention and RoPE."""
 
 import math
-import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -12,7 +10,8 @@ from streamconv.core.rope_spec import ROPE_TYPES, Rope
 from streamconv.core.tensors import Array
 from streamconv.engine.rope_frequencies import frequencies
 from streamconv.engine.tiles import even_cuts
-from streamconv.errors import ConfigError, ResourceError, os_errors
+from streamconv.errors import ConfigError
+from streamconv.inference.runtime.kv_cache import KvCache
 
 # Abramowitz and Stegun's 7.1.26, which is within 1.5e-7. numpy has no erf.
 _ERF_SCALE, _ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
@@ -30,7 +29,8 @@ def _normal_cdf(x: Array) -> Array:
     return np.where(x < 0, tail, 1 - tail)
 
 
-def _sigmoid(x: Array) -> Array:
+def sigmoid(x: Array) -> Array:
+    """Return the logistic function of each value."""
     return np.asarray(1 / (1 + np.exp(-x)))
 
 
@@ -43,15 +43,15 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu_new": _tanh_gelu,
     "gelu_10": lambda x: np.clip(x * _normal_cdf(x), -10, 10),
     "gelu_accurate": _tanh_gelu,
-    "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
-    "silu": lambda x: x * _sigmoid(x),
+    "quick_gelu": lambda x: x * sigmoid(1.702 * x),
+    "silu": lambda x: x * sigmoid(x),
     "relu": lambda x: np.maximum(x, 0),
     "relu2": lambda x: np.square(np.maximum(x, 0)),
     "relu6": lambda x: np.clip(x, 0, 6),
     "leaky_relu": lambda x: np.maximum(x, 0.01 * x),
     "mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
     "tanh": np.tanh,
-    "sigmoid": _sigmoid,
+    "sigmoid": sigmoid,
     "linear": lambda x: x,
     "laplace": lambda x: _normal_cdf((x - _LAPLACE_MEAN) / _LAPLACE_DEVIATION),
 }
@@ -60,84 +60,88 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 _SCORES = 1 << 17  # the most that are held at once
 
 
-class KvCache:
-    """The keys and values of up to `capacity` tokens. They grow with the layers, so they are in a temporary file."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        with _disk_errors():
-            self.file = tempfile.TemporaryFile()  # noqa: SIM115
-
-    def extended(self, slot: int, start: int, entries: Array) -> Array:
-        """Store one head's entries for the tokens from `start`, and return those of all tokens."""
-        size = entries[0].nbytes
-        with _disk_errors():
-            self.file.seek(slot * self.capacity * size)
-            earlier = np.frombuffer(self.file.read(start * size), np.float32)
-            self.file.write(entries.data)
-            self.file.flush()
-        return np.concatenate([earlier.reshape(start, *entries.shape[1:]), entries])
-
-    def close(self) -> None:
-        with _disk_errors():
-            self.file.close()
-
-
-def _disk_errors() -> AbstractContextManager[None]:
-    return os_errors(ResourceError, "the temporary folder", "Free some space there, or set TMPDIR to another folder.")
-
-
 def attend(
-    queries: Array, keys: Array, values: Array, *, layer: int, start: int, cache: KvCache | None, window: int | None
+    queries: Array,
+    keys: Array,
+    values: Array,
+    *,
+    layer: int,
+    start: int,
+    cache: KvCache | None,
+    window: int | None,
+    sinks: Array | None = None,
 ) -> None:
-    """Replace the queries, which are already scaled, with what they attend to. All are (token, head, feature)."""
+    """Replace the queries, which are already scaled, with what they attend to. All are (token, head, feature).
+
+    `sinks` has one more score for each query head, which takes its share of the softmax and has no value.
+    """
     tokens, key_heads, _ = keys.shape
-    group = queries.shape[1] // key_heads
+    group, first = queries.shape[1] // key_heads, _first_seen(start, window)
     for head in range(key_heads):
+        heads = slice(head * group, (head + 1) * group)
         entries = np.stack([keys[:, head], values[:, head]], axis=1)
         if cache:
-            entries = cache.extended(layer * key_heads + head, start, entries)
-        for cut in even_cuts(tokens, max(1, _SCORES // (group * len(entries)))):
-            own = queries[cut, head * group : (head + 1) * group]
-            own[...] = _weighted_values(own, entries, start + cut.start, window)
+            entries = cache.extended((layer, head), entries, start, first)
+        own_sinks = None if sinks is None else sinks[heads]
+        for cut in query_cuts(tokens, group * len(entries)):
+            own, position = queries[cut, heads], start - first + cut.start
+            own[...] = weighted_values(own, entries[:, 0], entries[:, 1], position, window, own_sinks)
 
 
-def _weighted_values(queries: Array, entries: Array, position: int, window: int | None) -> Array:
-    """For the heads that share one head of keys. The first query is at `position`."""
+def query_cuts(tokens: int, scores_per_token: int) -> list[slice]:
+    """Cut a pass's tokens so that the scores of each cut fit the memory that is set aside for them."""
+    return even_cuts(tokens, max(1, _SCORES // scores_per_token))
+
+
+def weighted_values(
+    queries: Array, keys: Array, values: Array, position: int, window: int | None = None, sinks: Array | None = None
+) -> Array:
+    """Return what (token, head, feature) queries attend to in one head of keys. They start at key `position`."""
     tokens, heads, size = queries.shape
-    first, stop = max(0, position - window + 1) if window else 0, position + tokens
-    keys, values = entries[first:stop, 0], entries[first:stop, 1]
-    scores = (queries.reshape(-1, size) @ keys.T).reshape(tokens, heads, -1)
+    first, stop = _first_seen(position, window), position + tokens
+    scores = (queries.reshape(-1, size) @ keys[first:stop].T).reshape(tokens, heads, -1)
     ages = np.arange(position, stop)[:, None, None] - np.arange(first, stop)
     np.copyto(scores, -np.inf, where=(ages < 0) | (ages >= (window or stop)))
-    scores -= scores.max(axis=2, keepdims=True)
+    highest = scores.max(axis=2, keepdims=True)
+    scores -= highest
     np.exp(scores, out=scores)
-    scores /= scores.sum(axis=2, keepdims=True)
-    return np.asarray(scores.reshape(tokens * heads, -1) @ values).reshape(queries.shape)
+    scores /= scores.sum(axis=2, keepdims=True) + (0 if sinks is None else np.exp(sinks[:, None] - highest))
+    return np.asarray(scores.reshape(tokens * heads, -1) @ values[first:stop]).reshape(tokens, heads, -1)
+
+
+def _first_seen(position: int, window: int | None) -> int:
+    return max(0, position - window + 1) if window else 0
 
 
 class RotaryEmbedding:
-    """RoPE for the positions from `start` to `stop`, in a text of `length` tokens."""
+    """RoPE for the positions from `start` to `stop`."""
 
-    def __init__(self, config: Config, start: int, stop: int, length: int) -> None:
-        scaling = config["rope_scaling"] or {"rope_type": "default"}
-        rope = Rope(config["rope_theta"], config["head_dim"], scaling, config["max_position_embeddings"], length)
-        if scaling["rope_type"] not in ROPE_TYPES:
-            cause = f"its RoPE is of the type {scaling['rope_type']}, which `sample` cannot run"
-            raise ConfigError(config.where, cause, f"It runs {', '.join(ROPE_TYPES)}.")
-        try:
-            speeds, gain = frequencies(rope)
-            angles = np.outer(np.arange(start, stop, dtype=np.float32), speeds.astype(np.float32))
-            self.cos, self.sin = np.cos(angles) * float(gain), np.sin(angles) * float(gain)
-        except (ArithmeticError, TypeError, ValueError) as error:
-            cause = f"{config.describe('rope_scaling')} cannot be computed: {error}"
-            raise ConfigError(config.where, cause, "Fix it, or give --set rope_scaling.KEY=VALUE") from None
+    def __init__(self, rope: Rope, start: int, stop: int) -> None:
+        speeds, gain = frequencies(rope)
+        angles = np.outer(np.arange(start, stop, dtype=np.float32), speeds.astype(np.float32))[:, None]
+        self.cos, self.sin = np.cos(angles) * float(gain), np.sin(angles) * float(gain)
 
-    def apply(self, heads: Array) -> None:
-        """In place, on (token, head, feature). Features j and j + size/2 are a pair, as Hugging Face has them."""
-        first, second = np.split(heads, 2, axis=2)
-        cos, sin = self.cos[:, None], self.sin[:, None]
-        turned = first * cos - second * sin
-        second *= cos
-        second += first * sin
+    def apply(self, heads: Array, *, interleaved: bool = False) -> None:
+        """Rotate the leading features of (token, head, feature) in place, as many as there are frequencies for.
+
+        Of those, features j and j + size/2 are a pair, or with `interleaved`, features 2j and 2j + 1.
+        """
+        rotated = heads[:, :, : 2 * self.cos.shape[2]]
+        first, second = (rotated[:, :, ::2], rotated[:, :, 1::2]) if interleaved else np.split(rotated, 2, axis=2)
+        turned = first * self.cos - second * self.sin
+        second *= self.cos
+        second += first * self.sin
         first[...] = turned
+
+
+def require_computable(rope: Rope, config: Config) -> None:
+    """Raise if this RoPE, which the config gives, cannot be computed."""
+    if rope.scaling["rope_type"] not in ROPE_TYPES:
+        cause = f"its RoPE is of the type {rope.scaling['rope_type']}, which `sample` cannot run"
+        raise ConfigError(config.where, cause, f"It runs {', '.join(ROPE_TYPES)}.")
+    try:
+        for length in (1, rope.context):  # a scaling may differ for a long text
+            RotaryEmbedding(rope._replace(length=length), 0, 1)
+    except (ArithmeticError, TypeError, ValueError) as error:
+        cause = f"{config.describe('rope_scaling')} cannot be computed: {error}"
+        raise ConfigError(config.where, cause, "Fix it, or give --set rope_scaling.KEY=VALUE") from None

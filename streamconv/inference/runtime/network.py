@@ -21,12 +21,17 @@ from streamconv.engine.tiles import Patch, boxes, slices
 from streamconv.engine.worker import Worker
 
 
+def is_routed(name: str) -> bool:
+    """Return whether the weight is a routed expert's, which only some tokens use."""
+    return ".experts." in name
+
+
 class Network(Struct, frozen=True):
     """A model to run: its architecture, its config and its weights."""
 
     architecture: Architecture
     config: Config
-    tensors: dict[str, Recipe]  # under Hugging Face's names, in the order of use; without the head, when it is tied
+    tensors: dict[str, Recipe]  # unfused, in order of layers and experts; without the head, when it is tied
 
     @property
     def embedding(self) -> Recipe:
@@ -63,7 +68,7 @@ class Network(Struct, frozen=True):
         """How many parameters one token uses."""
         expert_count = self.architecture.counts_in(self.config).get(moe.EXPERT)
         share = self.config[moe.TOP_K] / expert_count if expert_count else 1
-        sizes = (prod(recipe.shape) * (share if ".experts." in name else 1) for name, recipe in self.tensors.items())
+        sizes = (prod(recipe.shape) * (share if is_routed(name) else 1) for name, recipe in self.tensors.items())
         return int(sum(sizes))
 
     def settings(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from streamconv.core.plans import is_transposed
 from streamconv.core.tensors import Array, Recipe
 from streamconv.engine.tiles import Patch, divide_up, even_cuts
 from streamconv.engine.worker import Worker
-from streamconv.inference.runtime.network import Network
+from streamconv.inference.runtime.network import Network, is_routed
 from streamconv.inference.runtime.thread_pool import BandThreadPool
 from streamconv.support.progress import Progress
 
@@ -50,10 +50,12 @@ class Scheduler:
         sizes[network.architecture.embedding] = 0  # only its rows are read
         sizes[HEAD] = network.head.nbytes
         self._bytes_through = dict(zip(sizes, accumulate(sizes.values()), strict=True))
+        self._ranks: dict[str, int] = {}  # of the matrices that every pass uses, in the order of their first use
 
     def run(self, passes: Sequence[Generator[MatMul, None, _T]], progress: Progress | None = None) -> list[_T]:
         """Run the passes and return their results. The furthest behind go first, so all reach a matrix together."""
         waiting: dict[int, MatMul] = {}
+        positions = [(0, 0)] * len(passes)
         results: dict[int, _T] = {}
 
         def advance(number: int) -> None:
@@ -62,6 +64,8 @@ class Scheduler:
                     waiting[number] = next(passes[number])
             except StopIteration as end:
                 results[number] = end.value
+            else:
+                positions[number] = self._position(waiting[number].name, positions[number])
 
         served = list(range(len(passes)))
         while True:
@@ -69,12 +73,17 @@ class Scheduler:
                 advance(number)
             if not waiting:
                 return [results[number] for number in range(len(passes))]
-            name = min((product.name for product in waiting.values()), key=self._bytes_through.__getitem__)
-            matrix = next(product.matrix for product in waiting.values() if product.name == name)
+            name, matrix, *_ = waiting[min(waiting, key=positions.__getitem__)]
             if progress:
                 progress(self._bytes_through[name], self._bytes_through[HEAD])
             served = [number for number, product in waiting.items() if product.matrix is matrix]
             self._multiply([waiting.pop(number) for number in served])
+
+    def _position(self, name: str, last: tuple[int, int]) -> tuple[int, int]:
+        """How far a pass has come. Passes choose different experts, so those are ranked after the last other matrix."""
+        if is_routed(name):
+            return last[0], self._bytes_through[name]
+        return self._ranks.setdefault(name, len(self._ranks)), 0
 
     def _multiply(self, products: list[MatMul]) -> None:
         """Read the matrix along the rows in which it is stored, so that nothing is transposed."""
