@@ -30,9 +30,9 @@ ARCHITECTURES = {
         QWEN3_MOE,
         DEEPSEEK_V3,
         GLM4_MOE,
-        QWEN3_NEXT,
         QWEN3_5_MOE,
         QWEN3_5,
+        QWEN3_NEXT,
         GPT_OSS,
         GEMMA3,
     )

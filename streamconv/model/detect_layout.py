@@ -21,13 +21,15 @@ from streamconv.layout.config.overrides import with_hf_keys
 from streamconv.layout.config.read import ConfigInputs, flipped_flags, keys_in, lost_values
 from streamconv.layout.matcher import Match, best, match, resembling
 from streamconv.layout.schema import FOLDER, Layout
+from streamconv.model.language_model import language_model_of, with_known_type
+from streamconv.model.libraries import library_of
 from streamconv.model.source import Source
 
 
 class Detected(NamedTuple):
     """A source's layout, if it has one."""
 
-    source: Source  # under the names that matched: as stored, or without wrappers
+    source: Source  # as it matched: perhaps without wrappers in its names, or only its language model
     match: Match | None
 
 
@@ -35,6 +37,15 @@ def detect_layout(source: Source) -> Detected:
     """The layout that --from, the format or streamconv.json names, or else the one that the tensors resemble most."""
     if source.keeps_names:
         return Detected(source, None)
+    source = with_known_type(source)
+    if (source.stated or not library_of(source)) and (text := language_model_of(source)) is not source:
+        detected = _detect(text)
+        if detected.match and detected.match.rules and not detected.match.layout.is_hf:
+            return detected
+    return _detect(source)
+
+
+def _detect(source: Source) -> Detected:
     found = _choose(source)
     plain = plain_names(source.tensors, inner=True)
     if is_identity(plain):

@@ -23,13 +23,16 @@ from streamconv.layout.matcher import Match
 from streamconv.layout.read import read
 from streamconv.layout.schema import Layout
 from streamconv.model.hints import for_mismatch
+from streamconv.model.language_model import require_text_only
 from streamconv.model.model import Model
 from streamconv.model.source import Source
+from streamconv.model.trainers import check_trainers_code
 
 
 def read_through_layout(source: Source, found: Match, to: str) -> Model:
     """The model under Hugging Face's names, or a refusal. --set may use the keys of the layout `to`."""
     source.refuse_if_quantized()
+    require_text_only(source)
     layout = found.layout
     statements, hf_config, files = _statements(source, layout, to)
     weights = {piece.name.text for rule in found.used_rules for piece in rule.pieces}
@@ -57,7 +60,11 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
     advice = for_mismatch(report, layout.architecture.model_class, source.checkpoint)
     report.require_clean(source.where, f"does not fit the {layout.name} layout:", advice)
     _require_lists_fit(source, hf_config or HfConfig(), layout.architecture, reading.config)
-    notes = _doubts(source, layout) + _turned_off(reading.config, statements)
+    notes = (
+        check_trainers_code(found, config, statements)
+        + _doubts(source, layout)
+        + _turned_off(reading.config, statements)
+    )
     for flag in _unstated(layout, statements):
         usual, other = ("true", "false") if layout.is_usually_on(flag) else ("false", "true")
         notes.append(Note("config", f"No config gives {flag}, so it is taken as {usual}. If not, --set {flag}={other}"))

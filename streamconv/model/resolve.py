@@ -11,6 +11,9 @@ from streamconv.core.notes import Note
 from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import copy_of
 from streamconv.errors import LayoutError, MismatchError, SourceError
+from streamconv.layout import registry
+from streamconv.layout.config.read import ConfigInputs
+from streamconv.layout.config.unread_keys import known_to_compute
 from streamconv.layout.matcher import Match
 from streamconv.model.buffer_checks import buffer_checks
 from streamconv.model.config_sources import base_model_type
@@ -19,6 +22,7 @@ from streamconv.model.from_layout import read_through_layout, states_head_count
 from streamconv.model.libraries import enclosing_library, library_of, pipeline_library
 from streamconv.model.model import WAIVED, Model
 from streamconv.model.source import Source
+from streamconv.model.trainers import is_megatrons
 from streamconv.model.validate import validate
 from streamconv.model.validate_unchecked import refuse_if_doubtful
 
@@ -53,6 +57,8 @@ def resolve(source: Source, purpose: Purpose, detect: Callable[[Source], Detecte
     matched, found = detect(source)
     if found and (purpose is Purpose.REARRANGE or _needs_its_layout(matched, found, to)):
         return _with_buffer_checks(_mapped(matched, found, to))
+    if purpose is not Purpose.LOAD:
+        _refuse_if_megatrons(source)
     if purpose is Purpose.REARRANGE:
         raise _fits_no_layout(source)
     source.require_readable()
@@ -98,6 +104,24 @@ def _needs_its_layout(source: Source, found: Match, to: str) -> bool:
     if base_model_type(source.configs.saved) not in (None, found.layout.architecture.name):
         return False  # many classes have Llama's names
     return bool(source.overrides) or states_head_count(source, found.layout, to)
+
+
+def _refuse_if_megatrons(source: Source) -> None:
+    """No program loads Megatron's tensors as they are named, unless they are a folder's that has code of its own."""
+    if source.keeps_names or source.renaming or library_of(source) or not is_megatrons(source.checkpoint):
+        return
+    settings = known_to_compute(ConfigInputs(source.configs.saved, source.configs.saved, {}))
+    named = f"its config describes a {source.hf_config.model_type} model" if source.hf_config else None
+    cause = "is a Megatron checkpoint that fits no architecture" + (f", and {named}" if named else "")
+    cause += ". These settings rule them out:" if settings else ""
+    advice = f"Megatron's layouts serve {', '.join(_of_megatron())}. --from none writes plain tensors."
+    raise NoLayoutError(source.where, cause, advice, [str(key) for key in settings])
+
+
+def _of_megatron() -> list[str]:
+    layouts = registry.load("megatron")
+    assert isinstance(layouts, list)
+    return list(dict.fromkeys(layout.architecture.name for layout in registry.for_every_member(layouts)))
 
 
 def _fits_no_layout(source: Source) -> LayoutError:

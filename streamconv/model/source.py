@@ -39,6 +39,8 @@ class Source(Struct, frozen=True, kw_only=True):
     overrides: dict[str, Any]  # what --set says of its config
     ignored_keys: tuple[str, ...]  # by --ignore-key
     may_be_unchecked: bool  # --unchecked: it is written even if its tensors do not fit its class
+    text_only: bool  # --text-only: its towers may be left out
+    towers: tuple[str, ...] = ()  # the modules for images or sound that were set aside to match a trainer's layout
     tensors: Mapping[str, Tensor]
     unreadable: dict[str, str]
     discarded: Collection[str]  # by --drop and --keep
@@ -114,6 +116,7 @@ def read_source(checkpoint: Checkpoint, options: Options, folder: str = "") -> S
         overrides=options.set | in_its_file,
         ignored_keys=options.ignore_key,
         may_be_unchecked=options.unchecked,
+        text_only="text_only" in options.for_transforms,
         tensors=tensors,
         unreadable={name: why for name, why in checkpoint.unreadable.items() if name not in asked},
         discarded=asked,

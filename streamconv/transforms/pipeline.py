@@ -64,8 +64,8 @@ class Pipeline:
             context = replace(context, options=replace(self.options, set=overrides))
         if purpose is Purpose.REARRANGE or self.options.fp8:
             self._refuse_an_adapter()
-        # A layout describes a language model, and not the multimodal one that --text-only takes it from.
-        has_parts = "text_only" in self.options.for_transforms and source.hf_config and source.hf_config.submodels()
+        # No layout describes a multimodal model under Hugging Face's names, which --text-only takes apart by its class.
+        has_parts = source.text_only and source.hf_config and source.hf_config.submodels()
         model = self._resolve(source, Purpose.WRITE if has_parts else context.purpose, context)
         if purpose is not Purpose.LOAD and not self.options.unchecked:  # a live module checks them itself
             require_all_ranks(model, self._detect)

@@ -5,15 +5,15 @@ import re
 from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
-from streamconv.core.config import TIED, TOKEN_IDS, as_ids
+from streamconv.core.config import TIED
 from streamconv.core.names import IN_A_STACK
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Recipe
 from streamconv.errors import ReadOptionError
 from streamconv.hf import catalogue
-from streamconv.hf.config import DTYPE_KEYS, TEXT_CONFIG, HfConfig
-from streamconv.hf.derived_keys import as_loaded, given_to_text
+from streamconv.hf.config import TEXT_CONFIG, HfConfig
 from streamconv.hf.quirks import LANGUAGE_MODEL
+from streamconv.model.language_model import TEXT_ONLY, flat_text_config, nested_text_config
 from streamconv.model.model import Model
 from streamconv.model.resolve_again import resolve_again, without_tensors
 from streamconv.transforms.context import TransformContext
@@ -27,6 +27,8 @@ def text_only(model: Model, context: TransformContext) -> Model:
     """The language model alone, under its text class's names and with that class's config."""
     config, where = model.hf_config or HfConfig(), model.source.where
     is_causal = model.model_class in catalogue.index().roles["causal"].values()
+    if towers := model.source.towers:
+        return replace(model, changes=[*model.changes, f"only the language model, without {', '.join(towers)}"])
     if model.is_mapped or (is_causal and not config.submodels()):
         return model.with_notes([Note("class", f"{model.model_class} is a text model already.")])
     if model.unchecked:
@@ -35,21 +37,21 @@ def text_only(model: Model, context: TransformContext) -> Model:
         cause = "no config names its class, so its language model cannot be told apart"
         raise ReadOptionError(where, cause, "Give the multimodal model's folder as --config, or leave out --text-only.")
     if model.source.quantized:
-        raise model.source.quantized.refusal(where, "--text-only")
+        raise model.source.quantized.refusal(where, TEXT_ONLY)
     text = _text_config(model, config)
     tensors = _text_tensors(model, text)
     # A stored head is its own unless both classes tie it, since transformers unties one that differs.
     both_tie = (text.omitted | text).get(TIED) is True and any(map(_HEADS.fullmatch, model.binding.ties))
     text |= {TIED: both_tie or HEAD not in tensors}
-    kept = without_tensors(model, tensors, "--text-only")
+    kept = without_tensors(model, tensors, TEXT_ONLY)
     change = f"only the language model of {model.model_class}"
     kept = replace(kept, changes=[*model.changes, change])
-    return resolve_again(kept, tensors, text, context.purpose, context.options.to, "--text-only")
+    return resolve_again(kept, tensors, text, context.purpose, context.options.to, TEXT_ONLY)
 
 
 def _text_config(model: Model, config: HfConfig) -> HfConfig:
     """The nested config, with its Auto class, and with what only the config around it states."""
-    text, where = as_loaded(config.without("auto_map")).text, model.source.where
+    text, where = nested_text_config(config), model.source.where
     if text is None:
         raise ReadOptionError(where, f"is a {model.model_class}, whose config has no {TEXT_CONFIG}", _LEAVE_IT)
     role = "seq2seq" if text.default("is_encoder_decoder") is True or text.get("is_encoder_decoder") else "causal"
@@ -59,16 +61,7 @@ def _text_config(model: Model, config: HfConfig) -> HfConfig:
         raise ReadOptionError(where, cause, f"{_LEAVE_IT} The whole model takes text without images too.")
     if not str(model.model_class).endswith((*_GENERATES, "Model")):
         raise ReadOptionError(where, f"is a {model.model_class}, and {text_class} would lose its head", _LEAVE_IT)
-    own = (config.text or HfConfig()).without("auto_map", "_name_or_path", *DTYPE_KEYS)
-    rows = text.get("vocab_size") or text.default("vocab_size")  # a multimodal class's default id may lie beyond them
-    ids = {key: config[key] for key in TOKEN_IDS if _are_tokens(config.get(key), rows)}
-    shared = {key: config[key] for key in (*DTYPE_KEYS, "transformers_version") if key in config}
-    identity = HfConfig(architectures=[text_class], model_type=text.model_type)
-    return identity | own | identity | given_to_text(config) | ids | shared
-
-
-def _are_tokens(ids: object, rows: object) -> bool:
-    return ids is not None and isinstance(rows, int) and all(number in range(rows) for number in as_ids(ids))
+    return flat_text_config(config, text, text_class)
 
 
 def _text_tensors(model: Model, text: HfConfig) -> dict[str, Recipe]:

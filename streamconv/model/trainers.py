@@ -1,0 +1,77 @@
+"""Megatron's and torchtitan's checkpoints: how each is recognised, and what must hold beyond its layout's rules."""
+
+import re
+from math import isclose
+
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.config import Basis, Config
+from streamconv.core.notes import Note
+from streamconv.core.rope_spec import Rope, yarn_gain
+from streamconv.core.views import Shape
+from streamconv.errors import ConfigError
+from streamconv.layout.config.read import ConfigInputs
+from streamconv.layout.matcher import Match
+from streamconv.support.text import set_arguments
+
+# Megatron-Core's own names for the modules of attention, of an MLP and of Mamba.
+_MEGATRONS = re.compile(
+    r"coder\.layers\.(\d+\.)?(self_attention\.linear_(qkv|proj)|mlp\.linear_fc1|mixer\.in_proj\.layer)"
+)
+_DEEPSEEK, _SCALING, _SCORING = "torchtitan-deepseek-v3", "rope_scaling", "scoring_func"
+_HEAD_OF_0_2, _MLA_OF_0_4 = "output.weight", "layers.0.attention.inner_attention.wkv_b.weight"
+_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "n_routed_experts")
+# torchtitan's flavours that route by softmax, by those sizes. 0.4 gave the smaller two a sigmoid.
+_SOFTMAX: dict[Shape, str] = {(102400, 5120, 60, 160): "236B"}
+_SOFTMAX_BEFORE_0_4 = _SOFTMAX | {(102400, 2048, 27, 64): "16B", (2048, 256, 6, 8): "debugmodel"}
+
+
+def is_megatrons(checkpoint: Checkpoint) -> bool:
+    """Whether it has Megatron's own record of its settings, or the names of Megatron-Core's modules."""
+    return any(config.binding for config in checkpoint.configs) or any(map(_MEGATRONS.search, checkpoint.tensors))
+
+
+def is_torchtitans(checkpoint: Checkpoint) -> bool:
+    """Whether it is a distributed checkpoint with torchtitan's name for the embedding."""
+    return "tok_embeddings.weight" in checkpoint.tensors and checkpoint.folder.has(".metadata")
+
+
+def check_trainers_code(found: Match, config: Config, inputs: ConfigInputs) -> list[Note]:
+    """Refuse a config that the layout's trainer cannot have computed with, and return a note on any doubt."""
+    if found.layout.name != _DEEPSEEK:
+        return []
+    _refuse_softmax(found, config, inputs)
+    if (config.get(_SCALING) or {}).get("rope_type") != "yarn":
+        return []
+    rope = Rope(0.0, 0, config[_SCALING], config["max_position_embeddings"])
+    _require_one_mscale(config, rope)
+    return _on_yarn_in_0_2(config, rope, inputs) if found.spelled(_HEAD_OF_0_2) in found.rules else []
+
+
+def _refuse_softmax(found: Match, config: Config, inputs: ConfigInputs) -> None:
+    """A config may be a release's with other sizes, so only --set says that the flavour was changed."""
+    flavours = _SOFTMAX if found.spelled(_MLA_OF_0_4) in found.rules else _SOFTMAX_BEFORE_0_4
+    flavour = flavours.get(tuple(map(config.get, _SIZES)))
+    if flavour and _SCORING not in inputs.overrides:
+        cause = f"has the sizes of torchtitan's {flavour}, whose router has a softmax where DeepSeek-V3's has a sigmoid"
+        advice = f"--from none writes plain tensors. Only if you gave that flavour a sigmoid, --set {_SCORING}=sigmoid"
+        raise ConfigError(config.where, cause, advice)
+
+
+def _require_one_mscale(config: Config, rope: Rope) -> None:
+    if not isclose(gain := yarn_gain(rope), 1):
+        cause = f"with {config.describe(_SCALING)}, RoPE's features would be scaled by {gain:.4g}, unlike torchtitan's"
+        keys = (f"{_SCALING}.mscale", f"{_SCALING}.mscale_all_dim")
+        advice = f"Give the flavour's one mscale for both {' and '.join(keys)}, with --set, and no attention_factor."
+        raise ConfigError(config.where, cause, advice)
+
+
+def _on_yarn_in_0_2(config: Config, rope: Rope, inputs: ConfigInputs) -> list[Note]:
+    """A base's folder has its release's YaRN, whatever the run did. Any other config is taken to be the run's own."""
+    if config.basis(_SCALING) is Basis.SET:
+        return []
+    rule = f"torchtitan 0.2 uses YaRN only if the run's seq_len is over {rope.trained_length}"
+    if rope.context > rope.trained_length and not any(source.is_a_bases for source in inputs.sources):
+        return [Note("config", f"{rule}. If it was not, give --set {_SCALING}=null")]
+    with_yarn = " ".join(set_arguments({f"{_SCALING}.factor": rope.factor}))
+    advice = f"If it was, give {with_yarn}. If not, give --set {_SCALING}=null"
+    raise ConfigError(config.where, f"its config has YaRN, but {rule}", advice)
