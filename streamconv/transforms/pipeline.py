@@ -49,6 +49,14 @@ class Pipeline:
         """The layout that those tensors are in."""
         return detect_layout(self.source)
 
+    @property
+    def takes_a_class_apart(self) -> bool:
+        """Whether --text-only starts from a multimodal class, which no layout describes, and not from a trainer's."""
+        if not self.source.text_only:
+            return False
+        config = self.detected.source.hf_config
+        return bool(config and config.submodels())
+
     def model(
         self, purpose: Purpose, *, layout: Layout | None = None, overrides: dict[str, Any] | None = None
     ) -> Model:
@@ -64,9 +72,7 @@ class Pipeline:
             context = replace(context, options=replace(self.options, set=overrides))
         if purpose is Purpose.REARRANGE or self.options.fp8:
             self._refuse_an_adapter()
-        # No layout describes a multimodal model under Hugging Face's names, which --text-only takes apart by its class.
-        has_parts = source.text_only and source.hf_config and source.hf_config.submodels()
-        model = self._resolve(source, Purpose.WRITE if has_parts else context.purpose, context)
+        model = self._resolve(source, Purpose.WRITE if self.takes_a_class_apart else context.purpose, context)
         if purpose is not Purpose.LOAD and not self.options.unchecked:  # a live module checks them itself
             require_all_ranks(model, self._detect)
         if model.library and purpose is Purpose.WRITE:
