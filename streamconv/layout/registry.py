@@ -11,7 +11,7 @@ from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import HEAD, Architecture
 from streamconv.errors import LayoutError
 from streamconv.layout.schema import Layout, Renaming, in_memory_rules, saved_rules
-from streamconv.layout.toml_format import line_of, parse
+from streamconv.layout.toml_format import line_of, parse, parse_builtin
 from streamconv.storage.local import LocalFile
 from streamconv.support import limits
 from streamconv.support.text import suggestion
@@ -33,15 +33,12 @@ def builtin(name: str) -> Layout:
     """Return the built-in layout with this name."""
     group, _, architecture = name.partition("-")
     if group == HF:
-        layout = parse(_hf_text(ARCHITECTURES[architecture]).encode(), name)
-    elif group == GGUF:  # these are not listed, since only that format's reader and writer choose them
+        return parse_builtin(_hf_text(ARCHITECTURES[architecture]), name)
+    if group == GGUF:  # these are not listed, since only that format's reader and writer choose them
         from streamconv.layout.gguf import gguf_text
 
-        layout = parse(gguf_text(ARCHITECTURES[architecture]).encode(), name)
-    else:
-        layout = parse((_FOLDER / f"{name}.toml").read_bytes(), name)
-    assert isinstance(layout, Layout)
-    return layout
+        return parse_builtin(gguf_text(ARCHITECTURES[architecture]), name)
+    return parse_builtin((_FOLDER / f"{name}.toml").read_text("utf-8"), name)
 
 
 def builtins() -> list[Layout]:

@@ -87,6 +87,20 @@ def parse(data: bytes | bytearray, name: str) -> Layout | Renaming:
 
 def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Renaming:
     """Build and validate a layout from its parsed TOML. `text` is the file's text, if there is one."""
+    layout = _built(table, name, text)
+    if isinstance(layout, Layout):
+        check_rules(layout)
+    return layout
+
+
+def parse_builtin(text: str, name: str) -> Layout:
+    """Parse one of our own layouts. Detection reads them all, so only the tests validate their rules."""
+    layout = _built(msgspec.toml.decode(text), name, text)
+    assert isinstance(layout, Layout)
+    return layout
+
+
+def _built(table: dict[str, Any], name: str, text: str) -> Layout | Renaming:
     document = _convert(table, _LayoutTable, name, "the top level")
     if document.architecture is not None and document.architecture not in ARCHITECTURES:
         advice = f"Choose one of {', '.join(ARCHITECTURES)}, or leave the line out for any other model."
@@ -103,7 +117,7 @@ def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Ren
     if document.architecture is None:
         return _renaming(document, file)
     architecture = ARCHITECTURES[document.architecture]
-    layout = Layout(
+    return Layout(
         **asdict(file),
         architecture=architecture,
         keys={key: _key_rule(name, architecture, key, entry) for key, entry in document.config.items()},
@@ -120,8 +134,6 @@ def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Ren
         known_by=None if document.known_by is None else _convert(document.known_by, Marks, name, "[known_by]"),
         saved=_saved(name, document.saved),
     )
-    check_rules(layout)
-    return layout
 
 
 def _with_inherited(name: str, document: _LayoutTable, table: dict[str, Any]) -> dict[str, Any]:

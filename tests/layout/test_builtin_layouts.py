@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -301,3 +302,9 @@ def test_a_default_never_stands_in_for_a_stated_value(saved, beside, cause):
         streamconv.convert("checkpoint", "out")
     streamconv.convert("checkpoint", "out", set={"rope_theta": 5e5})
     assert_logits(fused_logits(state))
+
+
+@pytest.mark.parametrize("name", streamconv.layouts())
+def test_each_passes_the_checks_on_a_users_layout(name):
+    Path("copy.toml").write_text(streamconv.layouts(name))
+    assert streamconv.layouts("copy.toml") == streamconv.layouts(name)
