@@ -23,6 +23,7 @@ from streamconv.tokenizers.contents import (
     MERGES,
     META_PKL,
     SPECIAL_TOKENS,
+    TIKTOKEN_MODEL,
     TOKENIZER_CONFIG,
     TOKENIZER_JSON,
     TOKENIZER_MODEL,
@@ -104,6 +105,10 @@ def plan_output(
         return TokenizerOutput(obstacle=found.obstacle)
     main, files = found.main, found.files
     readers = _READERS | {TOKENIZER_JSON: partial(hf_json.read_vocabulary, to_embed=to_embed)}
+    if main == TIKTOKEN_MODEL and (
+        kimi := tiktoken.kimi_rules(files[main], files, tokenizer_config.read_declared(files))
+    ):
+        readers[main] = partial(tiktoken.read_vocabulary, rules=kimi)
     can_check = main in readers and bool(model.rows)
     can_rewrite = main in readers or main == TOKENIZER_MODEL
     _require_its_code(found)
@@ -119,7 +124,7 @@ def plan_output(
     if main != TOKENIZER_MODEL:
         vocabulary = readers[main](file)
     elif tiktoken.matches(file):
-        vocabulary = tiktoken.read_vocabulary(file, since_3_1=model.is_llama_3_1)
+        vocabulary = tiktoken.read_vocabulary(file, tiktoken.llama3_rules(since_3_1=model.is_llama_3_1))
         if vocabulary.size != tiktoken.SIZE:
             if vocabulary.size != model.rows:
                 cause = f"it is a tiktoken table, and with Llama 3's special tokens it would have {vocabulary.size:,}"
@@ -230,7 +235,7 @@ def _with_appended(
 def _require_room(main: str, file: File, rows: int | None, *, is_optional: bool) -> None:
     """Refuse a budget that is too small to read the file. The embedding's rows estimate its number of tokens."""
     memory_for: Callable[[File, int], int] = hf_json.memory_for
-    if main == TOKENIZER_MODEL:
+    if main in (TOKENIZER_MODEL, TIKTOKEN_MODEL):
         memory_for = tiktoken.memory_for if tiktoken.matches(file) else sentencepiece.memory_for
     most = min(rows or file.size, file.size // _SHORTEST_ENTRY)
     fewest = int(most * (1 - _USUAL_PADDING_SHARE)) if rows else 0
@@ -246,6 +251,11 @@ def _runnable(
     if main == TOKENIZER_JSON:
         return SideFile(
             TOKENIZER_JSON, file, hf_json.with_prefix_space if declared.get("add_prefix_space") is True else None
+        )
+    if main == TIKTOKEN_MODEL:  # its code puts nothing around a text
+        rules = tiktoken.kimi_rules(file, files, declared)
+        return rules and SideFile(
+            TOKENIZER_JSON, file, partial(tiktoken.tokenizer_json, rules=rules, framing=Framing())
         )
     if main != VOCAB_JSON:
         return SideFile(TOKENIZER_JSON, file, _maker(main, file, model, framing))
@@ -335,5 +345,6 @@ def _maker(main: str, file: File, model: TokenizedModel, framing: Framing) -> Ca
     if main == META_PKL:
         return chars.tokenizer_json
     if tiktoken.matches(file):
-        return partial(tiktoken.tokenizer_json, since_3_1=model.is_llama_3_1, framing=framing)
+        rules = tiktoken.llama3_rules(since_3_1=model.is_llama_3_1)
+        return partial(tiktoken.tokenizer_json, rules=rules, framing=framing)
     return partial(sentencepiece.tokenizer_json, framing=framing)

@@ -1,18 +1,20 @@
-"""Llama 3's tokenizer.model: a tiktoken table, with a line for each token that gives its bytes and its rank.
+"""A tiktoken table, such as Llama 3's tokenizer.model, with a line for each token that gives its bytes and its rank.
 
-The rule that splits a text into words, and the 256 special tokens that follow the table, are only in Meta's code.
+The rule that splits a text into words, and the 256 special tokens that follow the table, are only in its model's code.
 """
 
 import binascii
 import io
 import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
 from streamconv.core.files import File
 from streamconv.memory import costs
 from streamconv.support import limits
-from streamconv.tokenizers.contents import Vocabulary, unreadable
+from streamconv.tokenizers.contents import TOKENIZER_CONFIG, Vocabulary, unreadable
 from streamconv.tokenizers.formats import hf_json
 from streamconv.tokenizers.formats.hf_json import LONGEST_TOKEN, last_merge, spell_bytes
 
@@ -28,7 +30,53 @@ LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_NO_HAN = r"\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+KIMI_WORDS = (
+    r"[\p{Han}]+"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?[\p{{Lu}}\p{{Lt}}{_NO_HAN}*[\p{{Ll}}{_NO_HAN}+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?[\p{{Lu}}\p{{Lt}}{_NO_HAN}+[\p{{Ll}}{_NO_HAN}*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _LINE = re.compile(rb"([A-Za-z0-9+/]+={0,2}) (\d{1,9})\r?(?:\n|\Z)")
+
+
+class _NamedToken(msgspec.Struct):
+    content: str
+
+
+class TiktokenRules(NamedTuple):
+    """What a model's code adds to its table."""
+
+    words: str
+    special: list[str]  # in order, after the table
+    roles: dict[str, str | None] = {}
+    stops: tuple[str, ...] = ()
+
+
+def llama3_rules(*, since_3_1: bool) -> TiktokenRules:
+    """Return those of Llama 3, or those of Llama 3.1 and later."""
+    named = _NAMED_SINCE_3_1 if since_3_1 else _NAMED_IN_3
+    tokens = [f"<|reserved_special_token_{number}|>" for number in range(_SPECIAL_COUNT - len(named))]
+    for place, token in sorted(named.items()):
+        tokens.insert(place, token)
+    return TiktokenRules(LLAMA3_WORDS, tokens, {"bos": _BEGIN, "eos": _END}, (_END, _END_OF_MESSAGE, _END_OF_TURN))
+
+
+def kimi_rules(table: File, files: Mapping[str, File], declared: Mapping[str, Any]) -> TiktokenRules | None:
+    """Return Kimi's, or None unless the code among the tokenizer's files splits words as Kimi's does.
+
+    That code spells its pattern as a list of alternatives, and takes its special tokens from `declared`.
+    """
+    code = b"".join(file.read_all(limits.CONFIG_BYTES) for name, file in files.items() if name.endswith(".py"))
+    if b"|".join(re.findall(rb'^\s*r"""(.+)""",$', code, re.MULTILINE)) != KIMI_WORDS.encode() or not matches(table):
+        return None
+    try:
+        named = msgspec.convert(declared.get("added_tokens_decoder", {}), dict[int, _NamedToken], str_keys=True)
+    except msgspec.ValidationError as error:
+        raise unreadable(files[TOKENIZER_CONFIG], f"has malformed added tokens: {error}") from None
+    first = len(table.read_all(limits.TOKENIZER_BYTES).split()) // 2
+    numbers = range(first, first + _SPECIAL_COUNT)
+    return TiktokenRules(KIMI_WORDS, [named[n].content if n in named else f"<|reserved_token_{n}|>" for n in numbers])
 
 
 def matches(file: File) -> bool:
@@ -41,10 +89,10 @@ def memory_for(file: File, tokens: int) -> int:
     return costs.TIKTOKEN_FILE_COPIES * file.size + costs.TIKTOKEN_TOKEN * tokens
 
 
-def read_vocabulary(file: File, *, since_3_1: bool) -> Vocabulary:
-    """Read the table, and append the special tokens of Llama 3, or those of Llama 3.1 and later."""
+def read_vocabulary(file: File, rules: TiktokenRules) -> Vocabulary:
+    """Read the table, and append the special tokens."""
     ids = _read_ranks(file)
-    special = {token: len(ids) + place for place, token in enumerate(_special_tokens(since_3_1))}
+    special = {token: len(ids) + place for place, token in enumerate(rules.special)}
     obstacle = None
     if not all(spell_bytes(bytes([byte])) in ids for byte in range(256)):
         obstacle = "its table lacks some single bytes"
@@ -54,16 +102,16 @@ def read_vocabulary(file: File, *, since_3_1: bool) -> Vocabulary:
     return Vocabulary(
         ids=ids,
         special=special,
-        roles={"bos": _BEGIN, "eos": _END},
-        stops=tuple(special[token] for token in (_END, _END_OF_MESSAGE, _END_OF_TURN) if token in special),
+        roles=rules.roles,
+        stops=tuple(special[token] for token in rules.stops if token in special),
         obstacle=obstacle,
         memory=memory_for(file, len(ids)),
     )
 
 
-def tokenizer_json(file: File, *, since_3_1: bool, framing: hf_json.Framing) -> bytes:
-    """Convert the table to a tokenizer.json with Llama 3's word splitting and special tokens."""
-    vocabulary = read_vocabulary(file, since_3_1=since_3_1)
+def tokenizer_json(file: File, *, rules: TiktokenRules, framing: hf_json.Framing) -> bytes:
+    """Convert the table to a tokenizer.json."""
+    vocabulary = read_vocabulary(file, rules)
     ranks, special = vocabulary.ids, vocabulary.special
     for token in special:  # in place, as a copy of the table would double the memory
         del ranks[token]
@@ -73,7 +121,7 @@ def tokenizer_json(file: File, *, since_3_1: bool, framing: hf_json.Framing) -> 
         {
             "version": "1.0",
             "added_tokens": hf_json.added_tokens(special),
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [hf_json.isolate(LLAMA3_WORDS), byte_level]},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [hf_json.isolate(rules.words), byte_level]},
             "post_processor": hf_json.post_processor(framing, special),
             "decoder": byte_level,
             # tiktoken looks a whole word up before it merges, and so finds tokens that merging never makes.
@@ -96,11 +144,3 @@ def _read_ranks(file: File) -> dict[str, int]:
             raise unreadable(file, f"line {number:,} repeats a token")
         ranks[token] = len(ranks)
     return ranks
-
-
-def _special_tokens(since_3_1: bool) -> list[str]:
-    named = _NAMED_SINCE_3_1 if since_3_1 else _NAMED_IN_3
-    tokens = [f"<|reserved_special_token_{number}|>" for number in range(_SPECIAL_COUNT - len(named))]
-    for place, token in sorted(named.items()):
-        tokens.insert(place, token)
-    return tokens

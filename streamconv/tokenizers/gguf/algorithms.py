@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from streamconv.formats.gguf.header import KeyArray, Keys, ValueType
-from streamconv.memory import costs
+from streamconv.memory import costs, process
 from streamconv.support.text import counted, listed
 from streamconv.tokenizers.contents import TOKENIZER_CONFIG, TOKENIZER_MODEL
 from streamconv.tokenizers.formats import sentencepiece, tiktoken
@@ -85,6 +85,7 @@ def _pattern(loaded: LoadedTokenizer, step: TokenizerStep) -> str:
 
 
 def _ranks(loaded: LoadedTokenizer) -> dict[str, int]:
+    process.return_freed_memory()  # that of the file, which the ranks cannot reuse
     loaded.reserve(max(0, costs.GGUF_RANKED_TOKEN * len(loaded.vocab) - loaded.freed))
     return ranks_of(loaded.vocab, loaded.each_merge())
 
@@ -112,15 +113,18 @@ def _characters(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
 
 
 def _sentencepiece(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
-    vocab, pieces = loaded.vocab, _own_pieces(loaded)
-    scheme = _prepend_scheme(loaded)
+    vocab, scheme = loaded.vocab, _prepend_scheme(loaded)
+    # Gemma adds its runs of spaces as tokens, which a text gives only by merging. llama.cpp would print their marks.
+    runs = {n for n, each in loaded.added.items() if not each.content.strip(SPACE) and each.content in vocab}
+    runs = {n for n in runs if scheme == "never" and not loaded.added[n].special}
+    pieces = None if runs and not _is_from_pieces(loaded) else _own_pieces(loaded)
     if not loaded.byte_fallback or not all(token in vocab for token in BYTE_TOKENS):
         raise loaded.refusal("it has no byte fallback, so llama.cpp would fail at a character that it lacks")
-    types = {vocab[token]: PieceType.BYTE for token in BYTE_TOKENS}
+    types = {vocab[token]: PieceType.BYTE for token in BYTE_TOKENS} | dict.fromkeys(runs, PieceType.NORMAL)
     unknown = vocab.get(loaded.unknown or "", loaded.roles.get("unk"))  # transformers 5 names it only in the config
     if unknown is not None and unknown not in (loaded.roles.get("bos"), loaded.roles.get("eos")):
         types[unknown] = PieceType.UNKNOWN
-    whole = {n: each.content for n, each in loaded.added.items() if not each.special}
+    whole = {n: each.content for n, each in loaded.added.items() if not each.special and n not in runs}
     if pieces and _is_from_pieces(loaded):
         own = {n: each.text for n, each in enumerate(pieces) if each.kind is PieceType.USER_DEFINED and each.text[1:]}
         types |= dict.fromkeys(own, PieceType.USER_DEFINED)
@@ -159,6 +163,8 @@ def _prepend_scheme(loaded: LoadedTokenizer) -> str | None:
     loaded.normalizers = [step for step in loaded.normalizers if step not in (*steps, *marks, *trims)]
     # The steps that we make for a tokenizer.model only keep its user-defined pieces whole, as their type does.
     for step in [] if _is_from_pieces(loaded) else loaded.splitters:
+        if marks and step.type == "Split" and step.pattern == {"String": " "} and not step.invert:
+            continue  # Gemma's, which finds no space once they are marked
         if step.type != "Metaspace" or step.replacement != SPACE:
             raise loaded.refusal(f"it has a {step.type} pre-tokenizer, but is not byte-level")
         if step.split and any(SPACE in token[1:] for token in _longer_tokens(loaded)):

@@ -17,6 +17,7 @@ from streamconv.storage.documents import read_document
 from streamconv.support.text import listed
 from streamconv.tokenizers.contents import ADDED_TOKENS, TOKENIZER_CONFIG, TOKENIZER_JSON
 from streamconv.tokenizers.formats import hf_json
+from streamconv.tokenizers.gguf.merge_order import may_repeat
 from streamconv.tokenizers.tokenizer_config import CLASS, SPELLINGS, read_declared
 from streamconv.tokenizers.write import Runnable
 
@@ -178,7 +179,8 @@ class LoadedTokenizer:
             return map(" ".join, batch)
 
         packed = KeyArray.of_strings(chain.from_iterable(map(checked, hf_json.merge_batches(self.file, merges))))
-        if is_ordered:  # by the token that they make, so no other token's merge lies between two copies
+        # In the order of the tokens that they make, no other token's merge lies between two copies.
+        if is_ordered or not may_repeat(self.vocab, packed):
             return packed
         self.reserve(costs.HF_TOKEN * len(packed))
         places = {merge: place for place, merge in enumerate(packed)}

@@ -28,3 +28,17 @@ def ranks_of(ids: Mapping[str, int], merges: Iterable[list[str]]) -> dict[str, i
             if place >= 0:
                 ranks[token] = place
     return ranks
+
+
+def may_repeat(ids: Mapping[str, int], merges: Iterable[str]) -> bool:
+    """Return False if no merge is listed twice, which takes a tenth of the memory of a set of them.
+
+    Each token has a bit for each place at which a merge cuts it. A few share a bit, so True is not certain.
+    """
+    cuts = array("Q", [0]) * len(ids)
+    for merge in merges:
+        number, bit = ids.get(merge.replace(" ", "", 1), 0) % len(cuts), 1 << merge.index(" ") % 64
+        if cuts[number] & bit:
+            return True
+        cuts[number] |= bit
+    return False

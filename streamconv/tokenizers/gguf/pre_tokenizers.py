@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from streamconv.tokenizers.formats.hf_json import QWEN2_WORDS
-from streamconv.tokenizers.formats.tiktoken import LLAMA3_WORDS
+from streamconv.tokenizers.formats.tiktoken import KIMI_WORDS, LLAMA3_WORDS
 
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 DIGIT = r"\p{N}"
@@ -42,7 +42,7 @@ class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]
     ignores_merges: bool = False  # a word that is a token is taken whole
     adds_bos: bool = False  # unless a key says otherwise
-    guesses_case: bool = False  # llama.cpp takes each letter outside ASCII for both upper and lower case
+    guesses_case: bool = False  # llama.cpp only approximates where a change of case or a mark ends a word
 
     @property
     def name(self) -> str:
@@ -66,6 +66,7 @@ PRE_TOKENIZERS = (
         ignores_merges=True,
         adds_bos=True,
     ),
+    PreTokenizer("glm4 glm5", (LLAMA3_WORDS,), ignores_merges=True),  # only read: older builds ignore no merges for it
     PreTokenizer("dbrx smaug-bpe chatglm-bpe", (LLAMA3_WORDS,)),
     PreTokenizer(
         "qwen2 deepseek-r1-qwen kormo f2llmv2 megrez stablelm2 hunyuan solar-open grok-2 bailingmoe", (QWEN2_WORDS,)
@@ -74,6 +75,7 @@ PRE_TOKENIZERS = (
     PreTokenizer("tekken pixtral", (_by_case("", DIGIT),), ignores_merges=True, adds_bos=True, guesses_case=True),
     PreTokenizer("gpt-4o llama4 kanana2 minimax-m2", (_by_case(f"{_ENDING}?", r"\p{N}{1,3}"),), guesses_case=True),
     PreTokenizer("deepseek-v3 hunyuan-dense joyai-llm", _DEEPSEEK_V3),
+    PreTokenizer("kimi-k2", (KIMI_WORDS,), guesses_case=True),
 )
 BY_NAME = {name: each for each in PRE_TOKENIZERS for name in each.names.split()}
 

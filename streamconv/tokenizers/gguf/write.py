@@ -13,7 +13,7 @@ from streamconv.tokenizers.contents import TOKENIZER_CONFIG, TOKENIZER_JSON, unr
 from streamconv.tokenizers.formats.sentencepiece import PieceType
 from streamconv.tokenizers.gguf import keys
 from streamconv.tokenizers.gguf.algorithms import Encoding, encoding_of
-from streamconv.tokenizers.gguf.loaded import LoadedTokenizer
+from streamconv.tokenizers.gguf.loaded import AddedEntry, LoadedTokenizer
 
 # llama.cpp takes these for special tokens and stops at them, whatever the keys say.
 _STOPS_BY_SPELLING = (
@@ -67,13 +67,19 @@ def _rows(loaded: LoadedTokenizer, rows: int) -> tuple[list[str], list[PieceType
         if tokens[number] not in ("", entry.content):
             cause = f"has gaps among its ids, so transformers gives {entry.content} the id of {tokens[number]}"
             raise unreadable(loaded.file, cause)
-        is_control = entry.special or (entry.content.startswith("<|") and entry.content.endswith("|>"))
-        tokens[number], types[number] = entry.content, PieceType.CONTROL if is_control else PieceType.USER_DEFINED
+        tokens[number], types[number] = (
+            entry.content,
+            PieceType.CONTROL if _is_control(entry) else PieceType.USER_DEFINED,
+        )
     for number in [number for number, token in enumerate(tokens) if not token]:
         tokens[number], types[number] = f"[PAD{number}]", PieceType.UNUSED
         while tokens[number] in loaded.vocab or tokens[number] in added_texts:  # llama.cpp rejects a repeated token
             tokens[number] += "_"
     return tokens, types
+
+
+def _is_control(entry: AddedEntry) -> bool:
+    return entry.special or (entry.content.startswith("<|") and entry.content.endswith("|>"))
 
 
 def _check_matching(loaded: LoadedTokenizer, templates: Mapping[str, str]) -> None:
@@ -86,8 +92,8 @@ def _check_matching(loaded: LoadedTokenizer, templates: Mapping[str, str]) -> No
         raise loaded.refusal(f"lstrip, rstrip or single_word is set for {listed(used)}", advice)
     if flagged:
         loaded.notes.append(f"llama.cpp keeps the spaces around {listed([e.content for e in flagged.values()])}")
-    ordinary = [each for each in _STOPS_BY_SPELLING if each in loaded.vocab and loaded.vocab[each] not in loaded.added]
-    if ordinary:
+    special = {entry.content for entry in loaded.added.values() if _is_control(entry)}
+    if ordinary := [each for each in _STOPS_BY_SPELLING if each in loaded.vocab and each not in special]:
         loaded.notes.append(f"llama.cpp takes the ordinary text {listed(ordinary)} for a stop token.")
 
 

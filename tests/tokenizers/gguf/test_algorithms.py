@@ -2,11 +2,12 @@
 
 import pickle
 import shutil
+import unicodedata
 
 import pytest
 import sentencepiece
 import tiktoken
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import LlamaTokenizer
 
 import streamconv
@@ -14,6 +15,7 @@ from streamconv.tokenizers.formats.hf_json import spell_bytes
 from tests.support.gguf_files import keys_of
 from tests.support.gguf_tokenizers import (
     GENERIC,
+    KIMI,
     LLAMA3,
     NAMED,
     QWEN2,
@@ -102,6 +104,45 @@ def test_tiktoken():
     (answer,) = in_libllama("in.gguf")
     assert answer["ids"] == [[len(ranks), *encoding.encode(text)] for text in TEXTS]
     assert answer["stops"] == [len(ranks) + 1, len(ranks) + 9]
+
+
+def test_kimis_table_takes_its_pattern_from_its_code_and_its_special_tokens_from_its_config():
+    trained = byte_level(special=[]).get_vocab()
+    spelled = {spell_bytes(bytes([byte])): byte for byte in range(256)}
+    ranks = {bytes(map(spelled.get, token)): trained[token] for token in sorted(trained, key=trained.get)}
+    named = {"[BOS]": 400, "[EOS]": 401, "<|turn|>": 405}
+    entries = {number: {"content": token, "special": True} for token, number in named.items()}
+    settings = {"auto_map": {"AutoTokenizer": ["kimi.Kimi", None]}, "bos_token": "[BOS]", "eos_token": "[EOS]"}
+    write("in/tokenizer_config.json", settings | {"added_tokens_decoder": entries})
+    write("in/tiktoken.model", tiktoken_table(ranks))
+    code = "".join(f'    r"""{each}""",\n' for each in KIMI)
+    write("in/kimi.py", f'pat_str = "|".join([\n{code}])\n')
+    to_gguf(tiny_model(rows=len(ranks) + 256))
+    assert keys_of("in.gguf")["tokenizer.ggml.pre"] == "kimi-k2"
+    encoding = tiktoken.Encoding("test", pat_str="|".join(KIMI), mergeable_ranks=ranks, special_tokens=named)
+    texts = [text for text in TEXTS if not any(unicodedata.category(each)[0] == "M" for each in text)]
+    (answer,) = in_libllama("in.gguf", texts=texts)
+    assert answer["ids"] == [encoding.encode(text, allowed_special="all") for text in texts]
+    assert answer["stops"] == [401]
+
+    write("in/kimi.py", f'pat_str = "|".join([\n{code.replace("{1,3}", "")}])\n')
+    with refused("tiktoken.model", streamconv.ConfigError):
+        to_gguf()
+
+
+def test_gemmas_runs_of_spaces_are_added_tokens_that_only_merging_gives():
+    pieces = sentencepiece.SentencePieceProcessor(f"{with_pieces(add_dummy_prefix=False)}/tokenizer.model")
+    to_gguf()
+    streamconv.convert("in.gguf", "folder")
+    tokenizer = Tokenizer.from_file("folder/tokenizer.json")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    runs = [token for token in map(pieces.id_to_piece, range(len(pieces))) if token.startswith("▁▁")]
+    assert tokenizer.add_tokens([AddedToken(token, normalized=False) for token in [*runs, "banana"]]) > 1
+    to_gguf(saved(tokenizer, settings=GENERIC))
+    texts = [text for text in TEXTS if "▁" not in text]
+    (answer,) = in_libllama("in.gguf", texts=texts)
+    assert answer["ids"] == [tokenizer.encode(text).ids for text in texts]
+    assert answer["decoded"] == texts
 
 
 @pytest.mark.parametrize(
