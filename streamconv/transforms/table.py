@@ -124,6 +124,7 @@ _QUANTIZE = TransformOption(
 
 TRANSFORMS = [
     Transform("dequantize:dequantize", before_resolve=True),
+    Transform("gguf_forms:in_plain_forms", before_resolve=True),
     Transform("average.mean:average", _AVERAGING, needs_class=True),
     Transform("lora.merge:merge_adapter", (_LORA,)),
     Transform("trim_vocabulary:trim_vocabulary"),

@@ -74,6 +74,8 @@ def random_blocks(dtype, *shape):
     for field in (name for name in layout.names if layout[name] == np.float16):
         scales = data.view(layout)[field].view(np.uint16)
         scales[scales & 0x7C00 == 0x7C00] &= 0x8000
+    if "e" in layout.names:
+        data.view(layout)["e"] %= 253
     return data
 
 
@@ -89,7 +91,8 @@ def ggml_bytes(values, dtype):
 
 
 def ggml_values(data, dtype):
-    dequantize = getattr(ctypes.CDLL(library("libggml-base.so")), f"dequantize_row_q{dtype.code[1:]}")
+    name = dtype.name.replace("_k", "_K")
+    dequantize = getattr(ctypes.CDLL(library("libggml-base.so")), f"dequantize_row_{name}")
     dequantize.argtypes, dequantize.restype = [ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64], None
     values = np.empty(len(data) // dtype.size * dtype.block, np.float32)
     dequantize(data, values.ctypes.data, values.size)

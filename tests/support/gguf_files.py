@@ -76,9 +76,9 @@ def widened(path):
     return "widened.gguf"
 
 
-def in_llama_cpp(path, text=TEXT):
+def in_llama_cpp(path, text=TEXT, options=()):
     """The ids that llama.cpp gives the text, and its logits for the next token."""
-    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "--no-escape", "-t", 1]
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "--no-escape", "-t", 1, *options]
     run("llama-debug", "-m", path, "-p", text, "--save-logits", "--logits-output-dir", "logits", *exact)
     stem = f"logits/llamacpp-{Path(path).stem}"
     return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), torch.from_numpy(np.fromfile(f"{stem}.bin", "f4"))

@@ -9,6 +9,8 @@ from streamconv.core.ggml.block_type import BlockType, Plane, expand, halves, ra
 from streamconv.core.tensors import Array
 
 _LOW, _FIFTH = Plane("qs", bits=4, run=16), Plane("qh", bits=1, run=1)
+_DOUBLED_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
+_LARGEST_EXPONENT = 252  # with which every code is a finite float32
 _ROUNDER = np.float32(3 << 22)  # adding it leaves a small number's nearest integer in the lowest bits
 
 
@@ -101,6 +103,28 @@ class Q5_1(_Ranged):
     dtype = types.Q5_1
     layout = np.dtype([("d", "<f2"), ("m", "<f2"), ("qh", "V4"), ("qs", "V16")])
     planes = (_LOW, _FIFTH)
+
+
+class MXFP4(BlockType):
+    """A value is a 4-bit float times 2 ** (e - 127). Its blocks are only made from another file's, by `repack`."""
+
+    dtype = types.MXFP4
+    layout = np.dtype([("e", "u1"), ("qs", "V16")])
+    planes = (_LOW,)
+
+    def repack(self, pairs: Array, exponents: Array, blocks: Array) -> None:
+        """Fill the blocks from bytes that each hold two neighbouring codes, the first in the low bits."""
+        codes = pairs.reshape(-1).astype("<u2")
+        codes |= codes << 4
+        blocks["e"] = exponents.reshape(-1)
+        self._store(blocks, codes.view(np.uint8))
+
+    def decode(self, blocks: Array, values: Array) -> None:
+        halved = np.ldexp(np.float32(1), blocks["e"].astype(np.int32) - 128)
+        expand(values, _DOUBLED_E2M1.take(self._codes(blocks)), halved)
+
+    def first_unusable(self, blocks: Array) -> int | None:
+        return int(blocks["e"].argmax()) if blocks["e"].max() > _LARGEST_EXPONENT else None
 
 
 def _in_steps(floats: Array, scales: Array, addend: float = 0) -> Array:

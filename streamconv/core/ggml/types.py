@@ -17,7 +17,9 @@ Q3_K = _blocks("Q3_K", 256, 110)
 Q4_K = _blocks("Q4_K", 256, 144)
 Q5_K = _blocks("Q5_K", 256, 176)
 Q6_K = _blocks("Q6_K", 256, 210)
-DEQUANTIZED = (Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K)  # of any other, only the size is known
+MXFP4 = _blocks("MXFP4", 32, 17)
+# Of any other, only the size is known.
+DEQUANTIZED = (Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, MXFP4)
 
 BY_NUMBER = {
     0: F32,
@@ -49,7 +51,7 @@ BY_NUMBER = {
     30: BF16,
     34: _blocks("TQ1_0", 256, 54),
     35: _blocks("TQ2_0", 256, 66),
-    39: _blocks("MXFP4", 32, 17),
+    39: MXFP4,
     40: _blocks("NVFP4", 64, 36),
     41: _blocks("Q1_0", 128, 18),
 }

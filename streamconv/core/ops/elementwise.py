@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from streamconv.core.dtypes import F32, DType
-from streamconv.core.tensors import Array, Computed, Need, Op, OpContext, Recipe, Tensor
+from streamconv.core.tensors import Array, Computed, Need, Op, OpContext, Recipe, Tensor, UnusableValues
 from streamconv.core.views import Box, box_shape
 from streamconv.memory import costs
 
@@ -48,6 +48,33 @@ def is_shifted(recipe: Recipe) -> bool:
 def _shift_in(tensor: Tensor) -> Affine | None:
     op = tensor.op if isinstance(tensor, Computed) else None
     return op if isinstance(op, Affine) and op.scale == 1 and op.addend in (1, -1) else None
+
+
+class DecayRates(Op, frozen=True):
+    """Computes -exp(tensor), as llama.cpp stores a delta net's A_log, or the `inverse` of that."""
+
+    tensor: Tensor
+    inverse: bool
+
+    verb = "convert decay rates"
+
+    def needs(self, box: Box, dtype: DType) -> list[Need]:
+        return [Need(self.tensor, box, F32)]
+
+    def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
+        import numpy as np
+
+        values = inputs[0].view("f4").astype("f8")
+        if self.inverse and not (values < 0).all():
+            raise UnusableValues("has a decay rate that is not negative", "Fetch or make the file again.")
+        context.round_into(out, (np.log(-values) if self.inverse else -np.exp(values)).astype("f4"))
+
+
+def decay_rates(tensor: Tensor, *, inverse: bool = False) -> Tensor:
+    """Return `DecayRates` of the tensor. The two ways cancel, since each would round."""
+    if isinstance(tensor, Computed) and isinstance(tensor.op, DecayRates) and tensor.op.inverse != inverse:
+        return tensor.op.tensor
+    return Computed(tensor.shape, DecayRates(tensor, inverse))
 
 
 class Constants(Op, frozen=True):

@@ -13,7 +13,8 @@ from streamconv.core.rope_spec import Rope, llama3_divisors, llama3_scaling, yar
 _TYPE, _FACTOR, _OLD_FACTOR = "rope.scaling.type", "rope.scaling.factor", "rope.scale_linear"
 _ORIGINAL, _GAIN = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
 SCALING_KEYS = (_TYPE, _FACTOR, _OLD_FACTOR, _ORIGINAL, _GAIN)
-_FIXED_IN_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+SCORES_WEIGHT = "rope.scaling.yarn_log_multiplier"
+FIXED_IN_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 _TOLERANCE = 2e-5  # llama.cpp's converter works its divisors out in float32
 
 
@@ -25,7 +26,10 @@ class GgufScaling(NamedTuple):
 
 
 def to_gguf(rope: Rope) -> GgufScaling | None:
-    """Return the keys and divisors with which llama.cpp computes this scaling, or None if it cannot."""
+    """Return the keys and divisors with which llama.cpp computes this scaling, or None if it cannot.
+
+    The entries of `FIXED_IN_YARN` are the caller's to check.
+    """
     scaling, kind = rope.scaling, rope.scaling["rope_type"]
     if kind == "linear":
         return GgufScaling({_TYPE: kind, _FACTOR: rope.factor})
@@ -34,8 +38,7 @@ def to_gguf(rope: Rope) -> GgufScaling | None:
     if kind == "longrope":
         is_constant = scaling["short_factor"] == scaling["long_factor"] and scaling.get("attention_factor") == 1
         return GgufScaling({}, scaling["long_factor"]) if is_constant else None
-    is_usual = all(scaling.get(key) in (None, value) for key, value in _FIXED_IN_YARN.items())
-    if kind != "yarn" or not is_usual or rope.factor < 1:
+    if kind != "yarn" or rope.factor < 1:
         return None
     keys = {_TYPE: kind, _FACTOR: rope.factor, _ORIGINAL: rope.trained_length}
     gain = yarn_gain(rope) / _usual_gain(rope)  # llama.cpp applies it on top of its own
@@ -65,6 +68,44 @@ def from_gguf(stored: GgufScaling, plain: Rope) -> dict[str, Any] | None:
     lists = dict.fromkeys(("short_factor", "long_factor"), divisors)
     unscaled = {"factor": 1.0, "attention_factor": 1.0, "original_max_position_embeddings": plain.context}
     return {"rope_type": "longrope", **lists, **unscaled}
+
+
+def to_deepseeks(rope: Rope) -> GgufScaling | None:
+    """The same as `to_gguf` for DeepSeek's YaRN, which also multiplies the scores by the square of a second gain.
+
+    llama.cpp's second gain is RoPE's own times 1 + w ln(factor), where w is SCORES_WEIGHT. Unless w is zero, RoPE's own
+    is just the attention factor in the file. For the releases that is 1, and w is a tenth of `mscale_all_dim`.
+    """
+    stored, logarithm = to_gguf(rope), math.log(rope.factor)
+    if stored is None or not logarithm:
+        return stored if yarn_gain(rope) == 1 else None
+    gain, second = yarn_gain(rope), 1 + 0.1 * (rope.scaling.get("mscale_all_dim") or 0) * logarithm
+    if math.isclose(second, gain, rel_tol=1e-7):
+        return stored
+    keys = {key: value for key, value in stored.keys.items() if key != _GAIN} | ({} if gain == 1 else {_GAIN: gain})
+    return GgufScaling(keys | {SCORES_WEIGHT: (second / gain - 1) / logarithm})
+
+
+def from_deepseeks(stored: GgufScaling, weight: Any, plain: Rope) -> dict[str, Any] | None:
+    """The same as `from_gguf` for DeepSeek's YaRN. `weight` is the value of SCORES_WEIGHT."""
+    scaling = from_gguf(stored, plain)
+    if scaling is None:
+        return None
+    is_a_number = type(weight) in (int, float) and math.isfinite(weight)
+    if scaling["rope_type"] != "yarn" or not is_a_number or (scaling["factor"] <= 1 and _GAIN in stored.keys):
+        raise ValueError("with its RoPE scaling, llama.cpp scales the scores as transformers cannot")
+    if not (logarithm := math.log(scaling["factor"])):
+        return scaling
+    gain = stored.keys.get(_GAIN, 1) if weight else yarn_gain(plain._replace(scaling=scaling))
+    all_dims = round(10 * (gain * (1 + weight * logarithm) - 1) / logarithm, 5)
+    own = round(10 * (gain * (1 + 0.1 * all_dims * logarithm) - 1) / logarithm, 5)
+    scaling.pop("attention_factor", None)
+    if own and all_dims:
+        return scaling | {"mscale": own, "mscale_all_dim": all_dims}
+    is_usual = math.isclose(gain, _usual_gain(plain._replace(scaling=scaling)), rel_tol=1e-6)
+    return (
+        scaling | ({"mscale_all_dim": all_dims} if all_dims else {}) | ({} if is_usual else {"attention_factor": gain})
+    )
 
 
 def _usual_gain(rope: Rope) -> float:

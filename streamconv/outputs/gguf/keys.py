@@ -8,14 +8,15 @@ from streamconv.core.config import Config
 from streamconv.core.notes import Note
 from streamconv.core.rope_spec import Rope
 from streamconv.errors import LayoutError
-from streamconv.formats.gguf.architectures import BY_MODEL_TYPE, WINDOW, GgufArchitecture
+from streamconv.formats.gguf.architectures import BY_MODEL_TYPE, GgufArchitecture
 from streamconv.formats.gguf.config import ARCHITECTURE
+from streamconv.formats.gguf.features import BLOCKS, MOST_LAYERS, WINDOW, Values
 from streamconv.formats.gguf.header import Keys
-from streamconv.formats.gguf.rope_scaling import GgufScaling, to_gguf
+from streamconv.formats.gguf.rope_scaling import FIXED_IN_YARN, GgufScaling, to_deepseeks, to_gguf
 from streamconv.support.text import set_flags
 
-_WINDOW, _SCALING, _ACTIVATION = "sliding_window", "rope_scaling", "activation_function"
-_MOST = {"block_count": 512, "expert_count": 512}  # that llama.cpp loads
+_WINDOW, _SCALING = "sliding_window", "rope_scaling"
+_MOST = {BLOCKS: MOST_LAYERS, "expert_count": 512}  # that llama.cpp loads
 _LARGEST_COUNT = (1 << 32) - 1
 _ELSEWHERE = "Convert it to a Hugging Face folder, for transformers or vLLM."
 _GELU = "llama.cpp computes GELU by its tanh approximation, which differs from this model's by at most 0.0005."
@@ -33,35 +34,52 @@ class _Obstacle(NamedTuple):
     line: str
     changes: dict[str, Any] | None = None  # the --set with which it converts. None if the tensors forbid that
     same_up_to: int | None = None  # the length of text up to which those change nothing
+    options: str = ""  # of llama.cpp's programs, with which those change nothing
+
+
+def values_of(architecture: Architecture, config: Config) -> Values:
+    """Return the value of each of the architecture's keys, or None."""
+    return {key: config.get(key) for key in architecture.fields}
 
 
 def model_keys(architecture: Architecture, config: Config) -> ModelKeys:
     """Return the keys for this config, or refuse it if llama.cpp cannot compute the same model."""
     row = BY_MODEL_TYPE[architecture.name]
-    config.require(*row.keys.values(), *(key for key in row.fixed if architecture.fields[key].computes))
-    scaling = _scaling(row, config)
+    fixed = (key for key in row.fixed if architecture.fields[key].computes)
+    config.require(*row.keys.values(), *fixed, *architecture.computing)
+    scaling, values = _scaling(architecture, row, config), values_of(architecture, config)
     if obstacles := list(_obstacles(architecture, row, config, scaling)):
         cause = "llama.cpp would give different outputs from this model:"
         raise LayoutError(config.where, cause, _advice(obstacles), [obstacle.line for obstacle in obstacles])
     assert scaling is not None
     own = {key: config[hf_key] for key, hf_key in row.keys.items()} | scaling.keys
+    notes = [_GELU for key, value in row.fixed.items() if _is_exact_gelu(config.get(key), value)]
+    for feature in row.features:
+        own |= feature.to_gguf(values)
+        notes += feature.notes(values)
     if row.name == "llama" and config.get(_WINDOW):
         own[WINDOW] = config[_WINDOW]
     for key, value in own.items():
         if isinstance(value, int) and value > (most := _MOST.get(key, _LARGEST_COUNT)):
             raise LayoutError(config.where, f"its {key} is {value:,}, and llama.cpp takes at most {most:,}", _ELSEWHERE)
     keys: Keys = {ARCHITECTURE: row.name} | {f"{row.name}.{key}": value for key, value in own.items()}
-    return ModelKeys(keys, scaling.divisors, [Note("config", _GELU)] if config.get(_ACTIVATION) == "gelu" else [])
+    return ModelKeys(keys, scaling.divisors, [Note("config", note) for note in notes])
 
 
-def _scaling(row: GgufArchitecture, config: Config) -> GgufScaling | None:
+def _is_exact_gelu(value: Any, fixed: Any) -> bool:
+    """That is nearer to the approximation than llama.cpp's own float16 table of it is."""
+    return (value, fixed) == ("gelu", "gelu_new")
+
+
+def _scaling(architecture: Architecture, row: GgufArchitecture, config: Config) -> GgufScaling | None:
     scaling = config.get(_SCALING)
     if not scaling:
         return GgufScaling({})
     if scaling["rope_type"] not in row.scalings:
         return None
+    rope = Rope(config["rope_theta"], architecture.head_size(config), scaling, config["max_position_embeddings"])
     try:
-        return to_gguf(Rope(config["rope_theta"], config["head_dim"], scaling, config["max_position_embeddings"]))
+        return to_deepseeks(rope) if row.yarn_scales_scores else to_gguf(rope)
     except (ArithmeticError, TypeError, ValueError):  # its entries are not numbers that make sense
         return None
 
@@ -72,8 +90,7 @@ def _obstacles(
     context_key = architecture.context_key
     for key, fixed in row.fixed.items():
         value = config.get(key)
-        # The exact GELU is nearer to the approximation than llama.cpp's own float16 table of it is.
-        if value in (None, fixed) or (key, value) == (_ACTIVATION, "gelu"):
+        if value in (None, fixed) or _is_exact_gelu(value, fixed):
             continue
         line = f"{config.describe(key)}, but llama.cpp's {row.name} always has {fixed}"
         if key != _WINDOW:
@@ -83,6 +100,15 @@ def _obstacles(
             yield _Obstacle(line, {context_key: value}, same_up_to=value)
     if not row.has_free_heads and config[architecture.query_width] != config[architecture.width_key]:
         yield _Obstacle(f"{config.describe('head_dim')}, but llama.cpp's {row.name} divides the width among its heads")
+    for feature in row.features:
+        for key, reason, nearest in feature.obstacles(values_of(architecture, config)):
+            yield _Obstacle(f"{config.describe(key)}, but llama.cpp's {row.name} {reason}", nearest and {key: nearest})
+    if scaling and scaling.keys and config[_SCALING]["rope_type"] == "yarn":
+        for entry, fixed in FIXED_IN_YARN.items():
+            if (value := config[_SCALING].get(entry)) not in (None, fixed):
+                line = f"{_SCALING}.{entry} = {value}, but llama.cpp takes {fixed} for any file"
+                options = f"--yarn-{entry.replace('_', '-')} {value}" if entry.startswith("beta") else ""
+                yield _Obstacle(line, {f"{_SCALING}.{entry}": fixed}, options=options)
     if scaling is None:
         line = f"{config.describe(_SCALING)}, which llama.cpp's {row.name} lacks"
         is_dynamic = config[_SCALING]["rope_type"] == "dynamic"
@@ -95,4 +121,7 @@ def _advice(obstacles: list[_Obstacle]) -> str:
     flags = set_flags({key: value for obstacle in obstacles for key, value in (obstacle.changes or {}).items()})
     if length := min(obstacle.same_up_to or 0 for obstacle in obstacles):
         return f"For a model that takes up to {length:,} tokens, and gives the same outputs for those, give {flags}"
+    if all(obstacle.options for obstacle in obstacles):
+        options = " ".join(obstacle.options for obstacle in obstacles)
+        return f"For a file that is right only if llama.cpp is run with {options}, give {flags}"
     return f"{_ELSEWHERE} To accept a model that gives different outputs, give {flags}"

@@ -2,28 +2,33 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
 from streamconv.architectures.base import Architecture
-from streamconv.core.config import Config
+from streamconv.core.config import Basis, Config, Value
 from streamconv.core.file_names import GGUF_SPLIT, split_name
+from streamconv.core.ggml.types import MXFP4
+from streamconv.core.notes import Note
 from streamconv.core.ops.elementwise import Constants
 from streamconv.core.plans import WeightsFile
+from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import Computed, Recipe, copy_of
 from streamconv.errors import DestinationError, LayoutError, ReadOptionError, UsageError
-from streamconv.formats.gguf.architectures import BY_MODEL_TYPE, ROPE_FREQS
+from streamconv.formats.gguf.architectures import BY_MODEL_TYPE, ROPE_FREQS, GgufArchitecture
 from streamconv.formats.gguf.config import FILE_TYPE
 from streamconv.formats.gguf.header import ALIGNMENT, SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, Keys, make_header
 from streamconv.layout import registry
+from streamconv.layout.fused import saved_names
+from streamconv.layout.gguf_forms import stored_forms
 from streamconv.layout.write import require_all_mapped
 from streamconv.memory import costs
 from streamconv.memory.projection import Needs
 from streamconv.model.model import Model
 from streamconv.model.resolve import NoLayoutError, Purpose
 from streamconv.model.source import Source
-from streamconv.outputs.gguf.keys import model_keys
+from streamconv.outputs.gguf.keys import model_keys, values_of
 from streamconv.outputs.gguf.tensor_types import GIVE_A_TYPE, typed
 from streamconv.outputs.model_tokenizer import embedded_tokenizer
 from streamconv.outputs.target import make_target
@@ -50,14 +55,35 @@ def model_of(pipeline: Pipeline) -> Model:
         model = pipeline.model(Purpose.REARRANGE)
     except NoLayoutError as error:
         raise _unknown_model(stored) or error from None
-    source = model.source
+    assert model.architecture is not None
+    row = BY_MODEL_TYPE[model.architecture.name]
+    model, source = _without_spare_layers(model, model.architecture, row), model.source
     if not source.dequantized_from or pipeline.options.quantize or model.dtype:
         return model
-    if source.checkpoint.layout != model.layout_name or model.merge or model.changes:
+    has_ggmls_types = row.keeps_mxfp4 and source.dequantized_from == MXFP4.name
+    if not (has_ggmls_types or source.checkpoint.layout == model.layout_name) or model.merge or model.changes:
         cause = f"is quantized ({source.dequantized_from}), so the matrices that are written have no dtype to keep"
         raise ReadOptionError(source.where, cause, GIVE_A_TYPE)
     changes = [f"with the source's blocks ({source.dequantized_from}) as they are"]
     return replace(model, source=replace(source, dequantized_from=None), changes=changes)
+
+
+def _without_spare_layers(model: Model, architecture: Architecture, row: GgufArchitecture) -> Model:
+    """The model without its multi-token prediction layers, if llama.cpp would not load a file that has them."""
+    layers = row.multi_token_layers
+    if layers is None or model.config[layers.key] <= layers.most:
+        return model
+    model = model.with_config({layers.key: Value(0, "llama.cpp", Basis.DERIVED)})
+    kept = {name: model.tensors[name] for name in saved_names(model.config, architecture) if name in model.tensors}
+    left_out = _sources_of(model.tensors.values()) - _sources_of(kept.values())
+    why = f"llama.cpp's {row.name} loads {f'only {layers.most}' if layers.most else 'none'}"
+    dropped = marked(TensorStatus.DROPPED, dict.fromkeys(sorted(left_out), f"of a multi-token layer, and {why}"))
+    note = Note("output", f"The multi-token prediction layers are left out, as {why}. They change no output.")
+    return replace(model.with_notes([note]), tensors=kept, report=model.report.then(Report(dropped)))
+
+
+def _sources_of(tensors: Iterable[Recipe]) -> set[str]:
+    return {part.name.partition("[")[0] for recipe in tensors for part in recipe.parts}  # without a slice's index
 
 
 def _unknown_model(source: Source) -> LayoutError | None:
@@ -65,6 +91,9 @@ def _unknown_model(source: Source) -> LayoutError | None:
     model_type, own_class = source.configs.model_type, source.hf_config and source.hf_config.model_class
     if model_type is None:
         return None
+    if source.hf_config and any(each.model_type in BY_MODEL_TYPE for each in source.hf_config.submodels().values()):
+        cause = f"is a {model_type} model, and streamconv writes GGUF only for its language model"
+        return LayoutError(source.where, cause, "Give --text-only.", arguments=["--text-only"])
     if model_type not in BY_MODEL_TYPE:
         cause = f"is a {model_type} model, and streamconv writes GGUF only for {', '.join(BY_MODEL_TYPE)}"
     elif own_class and own_class != BY_MODEL_TYPE[model_type].model_class:
@@ -83,7 +112,8 @@ def lay_out(job: WriteJob) -> LaidOut:
     layout = registry.builtin(f"{registry.GGUF}-{architecture.name}")
     target = make_target(model, [layout])
     require_all_mapped(model.source.where, layout, target.unmapped)
-    tensors, file_type = typed(target.tensors, model, described.keys, options)
+    stored = stored_forms(target.tensors, architecture, values_of(architecture, model.config))
+    tensors, file_type = typed(stored, model, BY_MODEL_TYPE[architecture.name], described.keys, options)
     if divisors := tuple(described.rope_divisors):
         tensors.insert(0, copy_of(ROPE_FREQS, Computed((len(divisors),), Constants(divisors))))
     tokenizer = embedded_tokenizer(job)
@@ -97,7 +127,9 @@ def lay_out(job: WriteJob) -> LaidOut:
 
     what = "one GGUF file" if len(files) == 1 else f"{len(files)} GGUF splits"
     quantization = [f"quantized to {options.quantize.upper()}"] if options.quantize else []
-    parts = sum(len(recipe.parts) for recipe in target.tensors.values())
+    if options.quantize and any(tensor.dtype == MXFP4 for tensor in tensors):
+        quantization[0] += ", but with the source's MXFP4 blocks as they are"
+    parts = sum(len(recipe.parts) for recipe in stored.values())
     header, retained = len(files[0].header), int(tokenizer.memory * costs.TOKENIZER_RETAINED)
     path = os.path.join(os.path.dirname(job.destination or ""), files[0].name)
     return LaidOut(

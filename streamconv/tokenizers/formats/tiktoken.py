@@ -49,7 +49,7 @@ class TiktokenRules(NamedTuple):
 
     words: str
     special: list[str]  # in order, after the table
-    roles: dict[str, str | None] = {}
+    roles: Mapping[str, str] = {}
     stops: tuple[str, ...] = ()
 
 
@@ -102,7 +102,7 @@ def read_vocabulary(file: File, rules: TiktokenRules) -> Vocabulary:
     return Vocabulary(
         ids=ids,
         special=special,
-        roles=rules.roles,
+        roles=dict(rules.roles),
         stops=tuple(special[token] for token in rules.stops if token in special),
         obstacle=obstacle,
         memory=memory_for(file, len(ids)),

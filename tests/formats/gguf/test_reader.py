@@ -146,9 +146,9 @@ def test_llama_3s_scaling_comes_back_in_its_own_terms():
     ("keys", "changed", "cause"),
     [
         (
-            {"general.architecture": "gemma3"},
+            {"general.architecture": "gemma2"},
             {},
-            "general.architecture is gemma3, and streamconv reads only gpt2, llama",
+            "general.architecture is gemma2, and streamconv reads only gpt2, llama",
         ),
         ({"general.type": "adapter"}, {}, "general.type is adapter, so it is not a model"),
         ({"llama.attention.head_count": None}, {}, "lacks llama.attention.head_count"),
@@ -174,6 +174,6 @@ def test_what_cannot_be_read_rightly_is_refused_by_name_but_inspected(plain, key
 
 
 def test_an_unknown_architecture_gives_plain_tensors_on_request(plain):
-    rewritten(plain, "odd.gguf", {"general.architecture": "gemma3"})
+    rewritten(plain, "odd.gguf", {"general.architecture": "gemma2"})
     streamconv.convert("odd.gguf", "out", from_="none")
     assert tensors().keys() == tensors_of(plain).keys()

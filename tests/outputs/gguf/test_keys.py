@@ -8,6 +8,7 @@ import pytest
 import streamconv
 from streamconv.architectures import ARCHITECTURES
 from streamconv.formats.gguf.architectures import BY_MODEL_TYPE
+from tests.support.frontier import MODEL_TYPES
 from tests.support.gguf_files import SETTINGS, assert_same_outputs, saved_model
 from tests.support.plain import command, refused
 
@@ -20,7 +21,7 @@ ORIGINAL = {"original_max_position_embeddings": 64}
 LLAMA3 = scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)
 DIVISORS = [1.0, 1.1, 1.5, 2.0, 2.0, 3.0, 5.0, 9.0]
 RUNNABLE = [
-    *((name, {}) for name in ARCHITECTURES),
+    *((name, {}) for name in SETTINGS),
     ("gpt2", {"n_inner": 96, "tie_word_embeddings": False, "layer_norm_epsilon": 0.1}),
     ("gpt2", {"activation_function": "gelu"}),
     ("llama", {"tie_word_embeddings": True, "rms_norm_eps": 0.1, "num_key_value_heads": 1}),
@@ -54,8 +55,9 @@ def test_every_setting_that_changes_the_outputs_is_a_key_or_is_fixed(name):
     row, fields = BY_MODEL_TYPE[name], ARCHITECTURES[name].fields
     follow_from_the_window = {"max_window_layers", "layer_types"}
     accounted = {*row.keys.values(), *row.fixed, *follow_from_the_window, "rope_scaling"}
+    accounted.update(key for feature in row.features for key in feature.fields)
     assert {key for key, field in fields.items() if field.computes} <= accounted
-    assert row.model_class == ARCHITECTURES[name].model_class and name in SETTINGS
+    assert row.model_class == ARCHITECTURES[name].model_class and name in (*SETTINGS, *MODEL_TYPES)
 
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 150}
@@ -65,8 +67,8 @@ REFUSED = [
     ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights = False"),
     ("llama", {"hidden_act": "gelu"}, "hidden_act = gelu"),
     ("llama", scaled("dynamic"), "rope_scaling = .*dynamic.*same outputs"),
-    ("llama", scaled("yarn", beta_fast=2.0, **ORIGINAL), "rope_scaling = .*beta_fast"),
-    ("llama", scaled("yarn", truncate=False, **ORIGINAL), "rope_scaling = .*truncate"),
+    ("llama", scaled("yarn", beta_fast=2.0, **ORIGINAL), "rope_scaling.beta_fast = 2.0"),
+    ("llama", scaled("yarn", truncate=False, **ORIGINAL), "rope_scaling.truncate = False"),
     ("llama", scaled("longrope", short_factor=[1.0] * 8, long_factor=DIVISORS, **ORIGINAL), "longrope"),
     ("mistral", {"sliding_window": 150}, "sliding_window = 150.*up to 150 tokens"),
     ("mixtral", {"sliding_window": 150}, "sliding_window = 150"),
