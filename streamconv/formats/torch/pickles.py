@@ -119,10 +119,10 @@ class Unpickler:
             self.stack[: (len(self.stack) - _BATCH) // 2 * 2] = [SKIPPED, SKIPPED]
             self._release(self.marks[-1])
 
-    def look_ahead(self) -> int:
-        """Learn which memo entries to keep. Returns how many tensors seem to follow."""
+    def look_ahead(self, until: bytes | None = None) -> int:
+        """Learn which memo entries to keep, if reading ends at `until`. Returns how many tensors seem to follow."""
         self.may_look_ahead = False
-        self.fetched, tensors = _scan_ahead(self.stream)
+        self.fetched, tensors = _scan_ahead(self.stream, until)
         return tensors
 
     def _release(self, mark: _Mark) -> None:
@@ -144,8 +144,8 @@ class Unpickler:
             self.held += costs.PICKLE_MEMO_ENTRY
 
     def memoize(self) -> None:
-        self.put(self.memoized)
         self.memoized += 1
+        self.put(self.memoized - 1)
 
     def number(self, size: int) -> int:
         return int.from_bytes(self.read(size), "little")
@@ -302,7 +302,7 @@ class _Scan(NamedTuple):
     tensors: int
 
 
-def _scan_ahead(stream: BufferedReader) -> _Scan:
+def _scan_ahead(stream: BufferedReader, until: bytes | None) -> _Scan:
     """Scan the rest of a pickle with regular expressions for memo fetches and tensors, without moving the stream.
 
     Building it to learn the same would take seconds and gigabytes. The scan sees bytes and not opcodes, so it may find
@@ -315,12 +315,15 @@ def _scan_ahead(stream: BufferedReader) -> _Scan:
     tensors = 0
     for offset in range(start, end, _SCAN_BLOCK):
         stream.seek(offset)
-        block = stream.read(_SCAN_BLOCK + _LONGEST_MATCH)
+        block = stream.read(_SCAN_BLOCK + max(_LONGEST_MATCH, len(until or b"")))
+        block, is_last, _ = block.partition(until) if until else (block, b"", b"")
         tensors += len(_TENSOR.findall(block, 0, _SCAN_BLOCK))
         for found in set(_LONG_FETCH.findall(block)):
             byte, bit = divmod(int.from_bytes(found, "little"), 8)
             if byte < len(fetched):
                 fetched[byte] |= 1 << bit
+        if is_last:
+            break
     stream.seek(start)
     return _Scan(fetched, tensors)
 

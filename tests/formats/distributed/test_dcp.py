@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint
+from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 
 import streamconv
 from streamconv.formats.detect import locate, open_checkpoint
@@ -90,7 +91,7 @@ def varied_state():
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_metadata_of_any_protocol_with_records_fetched_again(protocol):
-    """Most records take the fast path in protocols 4 and 5. Those that Megatron's saved plans refer to cannot."""
+    """Most records take the fast path in protocols 4 and 5. Those that something later refers to cannot."""
     state = varied_state()
     save_dcp("in", state, 5)
     metadata = pickle.loads(Path("in/.metadata").read_bytes())
@@ -98,6 +99,30 @@ def test_metadata_of_any_protocol_with_records_fetched_again(protocol):
     Path("in/.metadata").write_bytes(pickle.dumps(metadata, protocol))
     streamconv.convert("in", "out")
     assert_same_bits(tensors(), state)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("key", [None, "."])
+def test_metadata_with_megatrons_objects_optimizer_and_plans(protocol, key):
+    weights = {f"w{n}": torch.randn(8, 2) for n in range(40)}
+    state = weights | {f"optimizer.bucket_{n}.exp_avg": torch.randn(8) for n in range(40)}
+    save_dcp("in", state, 8)
+    metadata = pickle.loads(Path("in/.metadata").read_bytes())
+    for n in range(1500):  # more than a pickler adds to a dict at once
+        metadata.state_dict_metadata[f"w{n % 3}._extra_state/shard_{n}_1500"] = BytesStorageMetadata()
+    metadata.planner_data = None
+    metadata.all_local_plans = [entry.chunks[::-1] for entry in map(metadata.state_dict_metadata.get, state)]
+    Path("in/.metadata").write_bytes(pickle.dumps(metadata, protocol))
+    streamconv.convert("in", "out", key=key)
+    assert_same_bits(tensors(), state if key else weights)
+    assert {f"w{n}._extra_state" for n in range(3)} <= open_checkpoint("in", Options()).dropped.keys()
+
+
+def test_the_chunks_that_megatrons_plans_refer_to_are_not_kept():
+    save_dcp("in", {f"w{n}": torch.ones(32, 1) for n in range(32)}, 32)
+    alone = open_checkpoint("in", Options()).parsing_memory
+    edit_metadata(lambda m: setattr(m, "all_local_plans", [[*each.chunks] for each in m.state_dict_metadata.values()]))
+    assert open_checkpoint("in", Options()).parsing_memory < alone + 10_000
 
 
 def test_a_chunk_may_be_beyond_four_gigabytes():

@@ -1,6 +1,6 @@
-"""A fast path through the two kinds of record that make up nearly all of a large `.metadata`.
+"""A fast path through the three kinds of record that make up nearly all of a large `.metadata`.
 
-Each record takes some 45 opcodes, which differ only in their numbers and names, so one regular expression reads it.
+A record takes up to 45 opcodes, which differ only in their numbers and names, so one regular expression reads it.
 That makes `plan` of 1,024 ranks six times as fast, and without it that takes over a minute. A record that does not
 match, or that memoizes something which is fetched later, is left to the unpickler.
 """
@@ -14,6 +14,7 @@ from streamconv.formats.distributed.dcp.metadata_table import ChunkBox, Metadata
 from streamconv.formats.torch.objects import PickleRecord
 from streamconv.formats.torch.pickles import Unpickler
 
+BYTES = "torch.distributed.checkpoint.metadata.BytesStorageMetadata"
 CHUNK = "torch.distributed.checkpoint.metadata.ChunkStorageMetadata"
 INDEX = "torch.distributed.checkpoint.metadata.MetadataIndex"
 STORAGE_INFO = "torch.distributed.checkpoint.filesystem._StorageInfo"
@@ -35,6 +36,9 @@ _CHUNK = re.compile(_BEGIN + (_FETCH + _SIZE) * 2 + _END, re.DOTALL)
 _CHUNK_NAMES = [CHUNK, "offsets", "torch.Size", "sizes", "torch.Size"]
 _CHUNK_MEMOS = 8
 
+_OBJECT = re.compile(rb"\x8c(.[ -~]*)\x94" + _FETCH + rb"\)\x81\x94", re.DOTALL)  # Megatron has two for each expert
+_OBJECT_MEMOS = 2
+
 _KEY = (
     _BEGIN + _FETCH + _TEXT + _FETCH + rb"(?:%s|N)(?:%s)?" % (_SMALL, _FETCH + _SIZE) + _END
 )  # an object has no offset
@@ -45,7 +49,6 @@ _LOCATION_NAMES = [INDEX, "fqn", "index", "offset", "torch.Size", STORAGE_INFO, 
 _OBJECTS_NAMES = [*_LOCATION_NAMES[:3], None, None, *_LOCATION_NAMES[5:]]
 _LOCATION_MEMOS, _SIZE_MEMOS = 4, 3  # and one for each text that is spelled out
 
-_NOT_ZERO = re.compile(rb"[^\0]")
 _NUMBERS = re.compile(_NUMBER, re.DOTALL)
 
 
@@ -56,11 +59,16 @@ class FastPath:
         self._table = table
         self._boxes: dict[bytes, ChunkBox] = {}
         self._shapes: dict[bytes, Shape] = {}
-        self._location_fetches: tuple[bytes, ...] = ()  # the last that were seen to be right
+        self._right_fetches: dict[tuple[bytes, ...], bool] = {}  # of locations
+        self._only_listed: dict[bytes, bool] = {}  # by the opcode that fetches a name
 
-    def take_chunks(self, unpickler: Unpickler) -> None:
-        """Push a box for each chunk that follows."""
-        _take(unpickler, _CHUNK, self._chunk, _CHUNK_MEMOS)
+    def take_chunks(self, unpickler: Unpickler, *, keep: bool) -> None:
+        """Push a box for each chunk that follows, or else skip them."""
+        _take(unpickler, _CHUNK, self._chunk if keep else lambda *_: _CHUNK_MEMOS, _CHUNK_MEMOS)
+
+    def take_objects(self, unpickler: Unpickler) -> None:
+        """Note in the table each entry that follows and that is no tensor."""
+        _take(unpickler, _OBJECT, self._object, _OBJECT_MEMOS)
 
     def take_locations(self, unpickler: Unpickler) -> None:
         """Note in the table each pair of an index and its place that follows."""
@@ -77,19 +85,32 @@ class FastPath:
         unpickler.stack.append(box)
         return _CHUNK_MEMOS
 
+    def _object(self, unpickler: Unpickler, found: re.Match[bytes]) -> int:
+        name = _text(unpickler, found[1], b"")
+        if name is None or _names(unpickler, (found[2],)) != [BYTES]:
+            return 0
+        self._table.add_entry(unpickler.file, name, None)
+        return _OBJECT_MEMOS
+
     def _location(self, unpickler: Unpickler, found: re.Match[bytes]) -> int:
         name_text, name_fetch, origin, file_text, file_fetch, offset, length = found.group(3, 4, 8, 11, 12, 14, 16)
+        memos = _LOCATION_MEMOS + (_SIZE_MEMOS if origin else 0) + bool(name_text) + bool(file_text)
+        if name_fetch in self._only_listed:
+            return memos
         fetches = found.group(*_LOCATION_FETCHES)
-        if fetches != self._location_fetches:
+        if fetches not in self._right_fetches:
             if _names(unpickler, fetches) != (_LOCATION_NAMES if origin else _OBJECTS_NAMES):
                 return 0
-            self._location_fetches = fetches
+            _remember(self._right_fetches, fetches, True)
         name, file_name = _text(unpickler, name_text, name_fetch), _text(unpickler, file_text, file_fetch)
         if name is None or file_name is None:
             return 0
-        start, size = int.from_bytes(offset, "little"), int.from_bytes(length, "little")
-        self._table.add_location(file_name, name, self._shape(origin) if origin else None, start, size)
-        return _LOCATION_MEMOS + (_SIZE_MEMOS if origin else 0) + bool(name_text) + bool(file_text)
+        if not self._table.only_lists(name):
+            start, size = int.from_bytes(offset, "little"), int.from_bytes(length, "little")
+            self._table.add_location(file_name, name, self._shape(origin) if origin else None, start, size)
+        elif name_fetch:
+            _remember(self._only_listed, name_fetch, True)
+        return memos
 
     def _shape(self, opcodes: bytes) -> Shape:
         shape = self._shapes.get(opcodes)
@@ -122,8 +143,8 @@ def _next_fetched(unpickler: Unpickler) -> int:
     """A memo index below which nothing that is still to be stored will be fetched."""
     fetched, start = unpickler.fetched or b"", unpickler.memoized // 8
     end = min(len(fetched), start + _MEMO_BYTES_SEARCHED)
-    found = _NOT_ZERO.search(fetched, start, end)
-    return 8 * (found.start() if found else end)
+    bits = int.from_bytes(fetched[start:end], "little") >> unpickler.memoized % 8
+    return unpickler.memoized + (bits & -bits).bit_length() - 1 if bits else 8 * end
 
 
 def _fetch(unpickler: Unpickler, opcode: bytes) -> Any:
@@ -144,7 +165,7 @@ def _names(unpickler: Unpickler, opcodes: tuple[bytes, ...]) -> list[Any]:
     return [value.name if isinstance(value, PickleRecord) and value.args is None else value for value in values]
 
 
-def _remember(cache: dict[bytes, Any], key: bytes, value: Any) -> None:
+def _remember(cache: dict[Any, Any], key: object, value: Any) -> None:
     if len(cache) >= _MOST_REMEMBERED:
         cache.clear()
     cache[key] = value

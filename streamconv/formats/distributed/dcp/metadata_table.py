@@ -21,6 +21,8 @@ _RANKS_METADATA = re.compile(r"__(?P<rank>[0-9]{1,9})\.metadata")  # as saved wi
 _RANKS_FILE = re.compile(r"__(?P<rank>[0-9]{1,9})(?:_[0-9]+\.distcp|\.metadata)")
 
 _EXTRA_STATE = "._extra_state/"  # as Megatron names the shards of a module's own state, which nothing reads
+# Megatron chains several optimizers where a model has experts.
+TRAINING_STATE = re.compile(r"((?:chained_[0-9]+\.)*(?:optim(?:izers?)?(?:_[0-9]+)?|rng_state))\.")
 _FIELDS_OF_A_LOCATION = 4
 
 
@@ -91,7 +93,8 @@ class ChunkLocation(NamedTuple):
 class MetadataTable:
     """The entries and chunk locations of one `.metadata` file, or of every rank's own metadata file."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_training_state: bool) -> None:
+        self._with_training_state = with_training_state
         self.entries: dict[str, TensorEntry | None] = {}  # None for what is no tensor
         self.nesting: dict[str, Any] = {}  # name: the keys that led to it, before DCP joined them with dots
         self.transformed: set[str] = set()
@@ -110,6 +113,10 @@ class MetadataTable:
         table = costs.DCP_ENTRY * len(self.entries) + costs.DCP_FILE * len(self._locations)
         table += costs.DCP_CHUNK * max(self._chunk_count, self._location_count)
         return table + costs.DCP_BOX * max(len(self._boxes), len(self._origins))
+
+    def only_lists(self, name: str) -> bool:
+        """Tell whether nothing will read this entry, so that its chunks and locations need not be kept."""
+        return _EXTRA_STATE in name or not (self._with_training_state or TRAINING_STATE.match(name) is None)
 
     def locations(self, wanted: set[str]) -> Iterator[tuple[str, list[ChunkLocation]]]:
         """Yield each file that holds any of the wanted entries, with their locations in the order of their offsets."""
@@ -143,8 +150,6 @@ class MetadataTable:
         known.boxes.extend(entry.boxes)
 
     def add_location(self, file_name: str, name: str, origin: Shape | None, offset: int, length: int) -> None:
-        if origin is None and _EXTRA_STATE in name:
-            return
         if file_name not in self._locations:
             self._locations[file_name] = array("q")
         name_number = self._names.setdefault(name, len(self._names))

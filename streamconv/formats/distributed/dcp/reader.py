@@ -17,6 +17,7 @@ from streamconv.formats.distributed.dcp.metadata_table import (
     CHUNKS_SUFFIX,
     METADATA,
     SAVE_AGAIN,
+    TRAINING_STATE,
     is_listed,
     metadata_files,
 )
@@ -28,8 +29,6 @@ from streamconv.storage.read_ahead import open_ahead
 from streamconv.support import limits
 from streamconv.support.text import counted
 
-# Megatron chains several optimizers where a model has experts.
-_FLAT_TRAINING_STATE = re.compile(r"((?:chained_[0-9]+\.)*(?:optim(?:izers?)?(?:_[0-9]+)?|rng_state))\.")
 # torchtitan keeps a moving average as an optimizer's state, and leaves it out of its own exports.
 _TITANS_AVERAGE = re.compile(r"ema\.state\.(?P<weight>.+)\.ema_params")
 
@@ -45,13 +44,13 @@ def recognises(candidate: Candidate) -> bool:
 class DcpReader:
     """Parses a folder's metadata once, and opens its other files only for the tensors or objects asked for."""
 
-    def __init__(self, folder: Place) -> None:
-        self.folder = folder
+    def __init__(self, folder: Place, key: str | None = None) -> None:
+        self.folder, self._key = folder, key
         places = metadata_files(folder).places
         open_ahead(places)
         self._metadata = [place.open() for place in places]
         self.file = self._metadata[0]
-        self._table = read_metadata(self._metadata)
+        self._table = read_metadata(self._metadata, with_training_state=key is not None)
         self.names = list(self._table.entries)  # of tensors and objects alike
         self._files: dict[str, File] = {}
 
@@ -64,9 +63,9 @@ class DcpReader:
                 return open_zip(self._open(file_name, name), location).root
         return None
 
-    def checkpoint(self, key: str | None) -> Checkpoint:
-        """The weights under `key`, or else under the likeliest key."""
-        entries = self._table.entries
+    def checkpoint(self) -> Checkpoint:
+        """The weights under its key, or else under the likeliest key."""
+        entries, key = self._table.entries, self._key
         paths = {self._path(name): name for name in entries}
         sizes = {path: prod(entry.shape) for path, name in paths.items() if (entry := entries[name])}
         others = [path for path in paths if path not in sizes]
@@ -119,7 +118,7 @@ class DcpReader:
             except msgspec.ValidationError:
                 raise SourceError(self.file, f"is damaged at the keys of {name}", SAVE_AGAIN) from None
         # It was saved flat, so only the plainest names can be taken for training state.
-        if found := _FLAT_TRAINING_STATE.match(name):
+        if found := TRAINING_STATE.match(name):
             return *found[1].split("."), name[found.end() :]
         return (name,)
 

@@ -4,13 +4,14 @@ As objects a chunk takes kilobytes, and a large cluster writes millions. So each
 the pickle is read, and then let go.
 """
 
+import pickle
 import re
 from typing import Any
 
 from streamconv.core.files import Extent, File
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
-from streamconv.formats.distributed.dcp.fast_path import CHUNK, INDEX, STORAGE_INFO, FastPath
+from streamconv.formats.distributed.dcp.fast_path import BYTES, CHUNK, INDEX, STORAGE_INFO, FastPath
 from streamconv.formats.distributed.dcp.metadata_table import SAVE_AGAIN, ChunkBox, MetadataTable, TensorEntry
 from streamconv.formats.distributed.rank_set import require_same_save
 from streamconv.formats.torch.objects import PickleRecord
@@ -20,18 +21,18 @@ from streamconv.storage.read_ahead import each_read_ahead
 from streamconv.support import limits
 
 _TENSOR = "torch.distributed.checkpoint.metadata.TensorStorageMetadata"
-_BYTES = "torch.distributed.checkpoint.metadata.BytesStorageMetadata"
-_WRITE_ITEM = "torch.distributed.checkpoint.planner.WriteItem"  # Megatron saves every rank's plan too
+# Up to 0.20, Megatron adds every rank's plan as the last field. That refers to each chunk again, and doubles the file.
+_PLANS = "all_local_plans"
 
 
-def read_metadata(files: list[File]) -> MetadataTable:
+def read_metadata(files: list[File], *, with_training_state: bool) -> MetadataTable:
     """Parse the metadata files into one table, and refuse ranks that were saved to different folders."""
-    table = MetadataTable()
+    table = MetadataTable(with_training_state=with_training_state)
     first: dict[str, str] = {}
     for file in each_read_ahead(files, lambda file: [Extent(file, 0, file.size)]):
         reader = _MetadataUnpickler(file, table)
         try:
-            fields = reader.load().fields
+            fields = reader.fields()
             if fields["state_dict_metadata"] != {} or fields["storage_data"] != {}:  # the table has taken them
                 raise TypeError
         except (LookupError, TypeError, AttributeError):
@@ -45,31 +46,62 @@ def read_metadata(files: list[File]) -> MetadataTable:
     return table
 
 
+class _PlansReached(Exception):
+    """Ends the reading of a pickle, since nothing after this is needed."""
+
+
 class _MetadataUnpickler(Unpickler):
     """Hands DCP's records to the table, in place of the containers that they were pickled in."""
 
     def __init__(self, file: File, table: MetadataTable) -> None:
         super().__init__(file, 0, file.size)
         self.table, self.fast_path = table, FastPath(table)
-        self.look_ahead()
+        self.keeps_chunks = True  # of the tensor that is being read
+        self.look_ahead(until=pickle.SHORT_BINUNICODE + bytes([len(_PLANS)]) + _PLANS.encode())
+
+    def fields(self) -> dict[str, Any]:
+        """Read the pickle, and return the fields of its object."""
+        try:
+            return dict(self.load().fields)
+        except _PlansReached:
+            return dict(zip(self.stack[::2], self.stack[1::2], strict=False))
+
+    def text(self, length: int) -> str | PickleRecord:
+        text = super().text(length)
+        if text == _PLANS and len(self.marks) == 1:
+            raise _PlansReached
+        return text
+
+    def put(self, index: int) -> None:
+        super().put(index)
+        top = self.stack[-1]
+        if type(top) is not PickleRecord or top.args is None:
+            return
+        if top.name == _TENSOR:
+            self.keeps_chunks = not self.table.only_lists(self.stack[-2])
+        elif top.name == BYTES and self._is_between_pairs():
+            self.fast_path.take_objects(self)
 
     def build(self) -> None:
         super().build()
         kind = _class_of(self.stack[-1])
         if kind == CHUNK and self.marks:
-            self.fast_path.take_chunks(self)
-        elif kind == STORAGE_INFO and self.marks and len(self.stack) % 2 == 0:
+            self.fast_path.take_chunks(self, keep=self.keeps_chunks)
+        elif kind == STORAGE_INFO and self._is_between_pairs():
             self.fast_path.take_locations(self)
+
+    def _is_between_pairs(self) -> bool:
+        return bool(self.marks) and len(self.stack) % 2 == 0
 
     def extend(self, items: list[Any]) -> bool:
         kind = _class_of(items[0]) if items else None
-        if kind == CHUNK:
+        if kind == CHUNK and self.keeps_chunks:
             self.stack[-1].extend(item if type(item) is ChunkBox else self._box(item.fields) for item in items)
             self.table.enforce_limits(self.file)
-        return kind not in (CHUNK, _WRITE_ITEM) and super().extend(items)
+        return kind != CHUNK and super().extend(items)
 
     def update(self, items: list[Any]) -> bool:
-        if not items or not (_class_of(items[0]) == INDEX or _class_of(items[1]) in (_TENSOR, _BYTES)):
+        if not items or not (_class_of(items[0]) == INDEX or _class_of(items[1]) in (_TENSOR, BYTES)):
             return super().update(items)
         for key, value in zip(items[::2], items[1::2], strict=True):
             if isinstance(key, str):
@@ -89,6 +121,8 @@ class _MetadataUnpickler(Unpickler):
         name, file_name, offset = index["fqn"], info["relative_path"], index.get("offset")
         if not isinstance(name, str) or not isinstance(file_name, str):
             raise TypeError
+        if self.table.only_lists(name):
+            return
         if info.get("transform_descriptors"):
             self.table.transformed.add(name)
         origin = None if offset is None else _size(offset)

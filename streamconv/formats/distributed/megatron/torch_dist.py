@@ -39,9 +39,9 @@ def read(candidate: Candidate) -> Checkpoint:
     folder, options = candidate.place if candidate.is_folder else candidate.place.parent, candidate.options
     if not dcp.recognises(candidate):
         raise _no_metadata(folder)
-    reader = dcp.DcpReader(folder)
+    reader = dcp.DcpReader(folder, options.key)
     if not any(map(_MEGATRONS_NAME.search, reader.names)):
-        return reader.checkpoint(options.key)
+        return reader.checkpoint()
 
     state, files = _common_state(folder, reader)
     config, nearby = None, []
@@ -54,7 +54,7 @@ def read(candidate: Candidate) -> Checkpoint:
         if file := verls_settings(folder):
             files.append(file)
         config, nearby = _of_verl(folder, file), [folder.parent / VERLS_HF_FOLDER]
-    checkpoint = as_gpt_model(reader.checkpoint(options.key), options)
+    checkpoint = as_gpt_model(reader.checkpoint(), options)
     return replace(
         checkpoint,
         format="Megatron distributed",
