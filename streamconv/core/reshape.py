@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise, product
 from math import prod
-from operator import mul
+from operator import add, mul
 
 from msgspec.structs import replace
 
+from streamconv.core.compact import shared
 from streamconv.core.ops.structural import Assemble, Slice
 from streamconv.core.tensors import Chunk, Computed, Part, Recipe, Stored, Tensor, dense
 from streamconv.core.views import Pair, Shape, View, compose, identity, row_major, whole
@@ -159,15 +160,23 @@ def unstacked(tensor: Tensor, axes: int) -> dict[Shape, Tensor]:
 
     Each slice keeps only its own chunks, so the engine never searches those of 100 layers of 128 experts for one tile.
     """
-    shape = tensor.shape[axes:]
+    shape = shared(tensor.shape[axes:])
     indices = product(*map(range, tensor.shape[:axes]))
     if isinstance(tensor, Computed):
         return {index: Computed(shape, Slice(tensor, index), tensor.dtype) for index in indices}
     chunks: dict[Shape, list[Chunk]] = {index: [] for index in indices}
     for chunk in tensor.chunks:
-        own_shape, strides, origin = chunk.shape[axes:], chunk.strides[axes:], chunk.origin[axes:]
+        own = shared(chunk.shape[axes:]), shared(chunk.strides[axes:]), shared(chunk.origin[axes:])
+        if prod(chunk.shape[:axes]) == 1:  # as most are
+            chunks[chunk.origin[:axes]].append(Chunk(chunk.file, chunk.offset, *own))
+            continue
         for steps in product(*map(range, chunk.shape[:axes])):
             offset = chunk.offset + sum(map(mul, steps, chunk.strides)) * tensor.dtype.size
-            index = tuple(first + step for first, step in zip(chunk.origin, steps, strict=False))
-            chunks[index].append(Chunk(chunk.file, offset, shape=own_shape, strides=strides, origin=origin))
-    return {index: Stored(tensor.dtype, shape, tuple(own)) for index, own in chunks.items()}
+            chunks[tuple(map(add, chunk.origin, steps))].append(Chunk(chunk.file, offset, *own))
+
+    def slice_of(own: list[Chunk]) -> Stored:
+        if len(own) == 1 and own[0].strides == row_major(shape):
+            return dense(own[0].file, own[0].offset, tensor.dtype, shape)
+        return Stored(tensor.dtype, shape, tuple(own))
+
+    return {index: slice_of(own) for index, own in chunks.items()}

@@ -131,14 +131,15 @@ def needs_of(sources: Sources, recipes: Iterable[Recipe], options: Options, *, v
     tables = table_memory(sources, recipes, verifying=verifying)
     clients = max(file.client_memory for file in sources.files)
     clients += (costs.RAY_CLIENT if options.ray else 0) + (costs.UPLOAD_CLIENT if options.push_to_hub else 0)
-    computing = any(recipe.is_computed for recipe in recipes)
+    computed = [part.tensor for recipe in recipes for part in recipe.parts if isinstance(part.tensor, Computed)]
+    computing = bool(computed)
     casting = computing or any(part.tensor.dtype != recipe.dtype for recipe in recipes for part in recipe.parts)
     casts = int(casting) + int(verifying)
     if any(each.checks for each in sources.checkpoints):  # a check may widen what it compares
         casts = max(casts, 1)
     return tables._replace(
         held=tables.held + clients,
-        scratch=costs.WORKER + casts * costs.CAST + (op_scratch(recipes) if computing else 0),
+        scratch=costs.WORKER + casts * costs.CAST + op_scratch(computed),
         remote=any(file.remote for file in sources.files),
         computing=computing,
     )
@@ -176,11 +177,17 @@ def table_memory(sources: Sources, recipes: Iterable[Recipe] = (), *, verifying:
     peak = with_later(costs.RECIPE * stored) + costs.RESOLVING_A_TENSOR * stored
     count = objects = index = 0
     counted = {id(tensor) for each in sources.checkpoints for tensor in each.tensors.values() if _is_sharded(tensor)}
+    last = None
     for recipe in recipes:
         count, index = count + 1, index + len(recipe.name) + costs.VERIFYING_A_TENSOR
-        objects += _recipe_memory(recipe, sources) + _slices_memory(recipe, counted)
+        objects += _recipe_memory(recipe, sources)
+        for part in recipe.parts:
+            if part.tensor is not last:  # parts that share one, as an expert's gate and up do, follow one another
+                objects += _derived_memory(part, sources, counted)
+            last = part.tensor
     held = with_later(objects)
-    peak = max(peak, held + costs.RESOLVING_A_TENSOR * count)
+    resolving = costs.RESOLVING_A_TENSOR * min(count, stored) + costs.RESOLVING_A_SLICE * max(count - stored, 0)
+    peak = max(peak, held + resolving)
     if not verifying:
         return Needs(held=held, planning=peak - held)
     held = with_later(objects + costs.STORED_TENSOR * count) + costs.DICT_SLOT * count  # the destination's table too
@@ -204,25 +211,21 @@ def _is_sharded(tensor: Stored) -> bool:
     return isinstance(tensor.where, tuple) and len(tensor.where) > 1
 
 
-def _slices_memory(recipe: Recipe, counted: set[int]) -> int:
-    """A slice of a sharded stack has chunks of its own. Each is charged once, and then added to `counted`."""
-    memory = 0
-    for part in recipe.parts:
-        if isinstance(part.tensor, Stored) and _is_sharded(part.tensor) and id(part.tensor) not in counted:
-            counted.add(id(part.tensor))
-            memory += (costs.CHUNK + costs.CHUNK_BOX) * len(part.tensor.chunks)
+def _derived_memory(part: Part, sources: Sources, counted: set[int]) -> int:
+    """What a part's tensor takes if it is not in a source's table. `counted` has the sharded ones that are."""
+    tensor = part.tensor
+    if isinstance(tensor, Computed):
+        return costs.COMPUTED_TENSOR
+    memory = 0 if sources.has_tensor(part.name) else sys.getsizeof(part.name) + costs.SLICE
+    if isinstance(tensor.where, tuple) and (memory or len(tensor.where) > 1) and id(tensor) not in counted:
+        memory += costs.SLICE_CHUNK * len(tensor.where)
     return memory
 
 
 def _recipe_memory(recipe: Recipe, sources: Sources) -> int:
-    derived = {id(part.tensor) for part in recipe.parts if _is_derived(part, sources)}
-    memory = costs.RECIPE + costs.DERIVED_TENSOR * len(derived) + costs.RECIPE_PART * len(recipe.parts[1:])
+    memory = costs.RECIPE + costs.RECIPE_PART * len(recipe.parts[1:])
     if not sources.has_tensor(recipe.name):
         memory += sys.getsizeof(recipe.name) + costs.NAME
     if any(part.tensor.dtype != recipe.dtype for part in recipe.parts):
         memory += costs.RECIPE_CAST
     return memory
-
-
-def _is_derived(part: Part, sources: Sources) -> bool:
-    return isinstance(part.tensor, Computed) or not sources.has_tensor(part.name)
