@@ -45,6 +45,7 @@ SUITES = {
     "plan-700gb": plans.plan_700gb,
     "plan-235b": plans.plan_235b,
     "plan-kimi-k2": plans.plan_kimi_k2,
+    "plan-megatron": plans.plan_megatron,
     "zero3": zero.zero3,
     "zero3-many-ranks": zero.many_ranks,
     "clusters": clusters.figures,

@@ -60,6 +60,9 @@ JOBS = {
     "lora-256-64MiB": Job("lora-256", f"{LORA} {SMALL}"),
     "dora": Job("dora", LORA, None, ("peft",)),
     "megatron-experts": Job("megatron-experts", "", 1.2),
+    "megatron-deepseek": Job("megatron-deepseek", "", 1.3),
+    "megatron-qwen3-next": Job("megatron-qwen3-next"),
+    "megatron-gpt-oss": Job("megatron-gpt-oss"),
     "gguf": Job("llama3-1b", "", 1.2, suffix=".gguf"),
     "gguf-q8_0": Job("llama3-1b", "--quantize q8_0", 2.0, suffix=".gguf"),
     **{
@@ -67,7 +70,7 @@ JOBS = {
         for mix in ("q4_0", "q4_k_m", "q5_k_m", "q6_k")
     },
 }
-RUN_FOLDERS = ("llmc-run", "megatron-experts")
+RUN_FOLDERS = ("llmc-run", "megatron-experts", "megatron-deepseek", "megatron-qwen3-next", "megatron-gpt-oss")
 
 
 def memory(space, name, job, results):

@@ -4,8 +4,6 @@ from statistics import median
 
 from bench.harness import STREAMCONV, MiB, run, size
 
-PLANNING_SECONDS = 3.0
-
 
 def start_up(space):
     commands = {"--help": ["--help"], "plan, 3.1 GB": ["plan", space.input("llmc-1600")]}
@@ -29,17 +27,27 @@ def plan_kimi_k2(space):
     return copying_and_dequantizing(space, "kimi-k2", 207_360)
 
 
-def plan_235b(space):
-    for name in ("hf-235b", "megatron-235b"):
+def within_the_default(space, seconds, *names):
+    """Each must keep to the default budget, and that must not have to grow."""
+    for name in names:
         source = space.input(name)
         # Not as JSON: holding 20 MB of it for each run would swell this process, and so its children's peak RSS.
-        results = [run(*STREAMCONV, "plan", source) for _ in range(space.pairs)]
+        results = [run(*STREAMCONV, "plan", source, "--max-memory", "128MiB") for _ in range(space.pairs)]
         rss = max(result.rss for result in results)
         yield {
             "job": f"plan, {name}",
             "GB": size(source) / 1e9,
             "seconds": median(result.seconds for result in results),
-            "target": PLANNING_SECONDS,
+            "CPU seconds": median(result.cpu_seconds for result in results),
+            "target": seconds,
             "rss MiB": rss / MiB,
             "within budget": rss <= 128 * MiB,
         }
+
+
+def plan_235b(space):
+    return within_the_default(space, 3.0, "hf-235b", "megatron-235b")
+
+
+def plan_megatron(space):
+    return within_the_default(space, 10.0, "megatron-kimi-k2", "megatron-qwen3.5-397b")
