@@ -144,7 +144,7 @@ class WeightSpec(NamedTuple):
         return (self.when is None or bool(config[self.when])) and not (self.unless and config[self.unless])
 
 
-class Fusion(NamedTuple):
+class FusedTensor(NamedTuple):
     """A tensor in which Hugging Face joins weights along their output features, as a layout's `concat` does.
 
     It is a stack along any index that the weights' names have and its own name lacks.
@@ -180,8 +180,8 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
     complete: Completion
     implied: dict[str, Any] = {}  # its fixed value for a relative's field that has no `usual`
     synonyms: dict[str, str] = {}  # what a relative calls a key or a weight, and its own name for it
-    fused: dict[str, Fusion] = {}  # the tensors that Hugging Face saves in place of some of these weights
-    in_memory: dict[str, Fusion] = {}  # further ones, in which transformers only holds them
+    fused: dict[str, FusedTensor] = {}  # the tensors that Hugging Face saves in place of some of these weights
+    in_memory: dict[str, FusedTensor] = {}  # further ones, in which transformers only holds them
     # The key that counts its multi-token prediction layers. Among `weights` they are numbered on from the others.
     mtp_count: str | None = None
     mtp_prefix: str | None = None  # how their saved names begin, if those are numbered from zero

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from streamconv.architectures.base import UNIT, Count, Field, Fusion, LayerList, WeightSpec
+from streamconv.architectures.base import UNIT, Count, Field, FusedTensor, LayerList, WeightSpec
 from streamconv.architectures.sizes import derive
 from streamconv.core.config import Basis, Config, Value
 from streamconv.core.notes import Conflict
@@ -47,9 +47,9 @@ _WEIGHTS = {
 WEIGHTS = {name: weight._replace(only_in=TYPES) for name, weight in _WEIGHTS.items()}
 
 
-def fusion(module: str, letters: str, groups: int | str = 1) -> Fusion:
+def fusion(module: str, letters: str, groups: int | str = 1) -> FusedTensor:
     """Return the fusion of the projections or the convolutions with these letters, as in ("in_proj", "qkv")."""
-    return Fusion(tuple(name_of(f"{module}_{letter}") for letter in letters), groups)
+    return FusedTensor(tuple(name_of(f"{module}_{letter}") for letter in letters), groups)
 
 
 def complete(config: Config) -> tuple[Config, list[Conflict]]:

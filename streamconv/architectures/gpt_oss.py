@@ -6,7 +6,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from streamconv.architectures import moe, windows
-from streamconv.architectures.base import Count, Field, Fusion, Positive, WeightSpec
+from streamconv.architectures.base import Count, Field, FusedTensor, Positive, WeightSpec
 from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, context_field, defaults
 
@@ -65,10 +65,10 @@ GPT_OSS = LLAMA.extend(
     synonyms={"num_experts": _EXPERTS, moe.ROUTER: f"{_AT}.router.weight"},
     fused={
         # With a group for each feature, the gate has the even columns and up has the odd ones.
-        f"{_AT}.experts.gate_up_proj": Fusion((moe.GATE, moe.UP), groups=_MLP, transpose=True),
-        f"{_AT}.experts.gate_up_proj_bias": Fusion((_GATE_BIAS, _UP_BIAS), groups=_MLP),
-        f"{_AT}.experts.down_proj": Fusion((moe.DOWN,), transpose=True),
-        f"{_AT}.experts.down_proj_bias": Fusion((_DOWN_BIAS,)),
+        f"{_AT}.experts.gate_up_proj": FusedTensor((moe.GATE, moe.UP), groups=_MLP, transpose=True),
+        f"{_AT}.experts.gate_up_proj_bias": FusedTensor((_GATE_BIAS, _UP_BIAS), groups=_MLP),
+        f"{_AT}.experts.down_proj": FusedTensor((moe.DOWN,), transpose=True),
+        f"{_AT}.experts.down_proj_bias": FusedTensor((_DOWN_BIAS,)),
     },
     has_irregular_releases=True,
     respell=_respell,

@@ -1,7 +1,7 @@
 """MixtralForCausalLM: a Mistral with experts."""
 
 from streamconv.architectures import moe
-from streamconv.architectures.base import Count, Field, Fusion, WeightSpec
+from streamconv.architectures.base import Count, Field, FusedTensor, WeightSpec
 from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, SLIDING_WINDOW, defaults
 from streamconv.architectures.mistral import MISTRAL
@@ -37,7 +37,7 @@ MIXTRAL = MISTRAL.extend(
         moe.UP: _UP,
         moe.DOWN: _DOWN,
     },
-    in_memory=moe.FUSED | {moe.ROUTER: Fusion((moe.ROUTER,))},
+    in_memory=moe.FUSED | {moe.ROUTER: FusedTensor((moe.ROUTER,))},
     complete=moe.with_top_k_check(MISTRAL.complete, _EXPERTS),
     traits=LLAMA.traits | moe.TRAITS | Traits({r"^(norm_topk_prob|route_norm)$": (True,)}),
 )

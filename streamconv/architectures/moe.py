@@ -1,6 +1,6 @@
 """What mixtures of experts share: a router, routed and shared experts that are each a gated MLP, and dense layers."""
 
-from streamconv.architectures.base import Completion, Count, Field, Fusion, WeightSpec
+from streamconv.architectures.base import Completion, Count, Field, FusedTensor, WeightSpec
 from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA
 from streamconv.core.config import Basis, Config, Value
@@ -14,8 +14,8 @@ ROUTER = "model.layers.{i}.mlp.gate.weight"
 GATE, UP, DOWN = (f"model.layers.{{i}}.mlp.experts.{{e}}.{name}_proj.weight" for name in ("gate", "up", "down"))
 # How transformers 5 holds them in memory, and so how any state dict has them. transformers 4 cannot load these.
 FUSED = {
-    "model.layers.{i}.mlp.experts.gate_up_proj": Fusion((GATE, UP)),
-    "model.layers.{i}.mlp.experts.down_proj": Fusion((DOWN,)),
+    "model.layers.{i}.mlp.experts.gate_up_proj": FusedTensor((GATE, UP)),
+    "model.layers.{i}.mlp.experts.down_proj": FusedTensor((DOWN,)),
 }
 DENSE_MLP = {name: weight for name, weight in LLAMA.weights.items() if ".mlp." in name and not weight.when}
 

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.architectures import delta_net, moe, mtp
-from streamconv.architectures.base import PARTIAL_ROTARY, UNIT, Count, Field, Fusion, Index, WeightSpec
+from streamconv.architectures.base import PARTIAL_ROTARY, UNIT, Count, Field, FusedTensor, Index, WeightSpec
 from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, PARTIAL_ROTARY_FIELD, context_field, defaults, stored_minus_one
 from streamconv.architectures.qwen3 import QK_NORMS, QWEN3
@@ -18,7 +18,7 @@ _MTP_LAYERS = "mtp_num_hidden_layers"
 _AT = "model.layers.{i}.self_attn"
 # Hugging Face's q_proj has each head's query, and then the gate whose sigmoid multiplies that head's output.
 GATED_QUERIES = {
-    f"{_AT}.q_proj.{leaf}": Fusion((f"{_AT}.query.{leaf}", f"{_AT}.output_gate.{leaf}"), LLAMA.head_count)
+    f"{_AT}.q_proj.{leaf}": FusedTensor((f"{_AT}.query.{leaf}", f"{_AT}.output_gate.{leaf}"), LLAMA.head_count)
     for leaf in ("weight", "bias")
 }
 CONVOLUTION = {delta_net.name_of("conv1d"): delta_net.fusion("conv", "qkv")}

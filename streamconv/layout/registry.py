@@ -3,7 +3,6 @@
 import json
 import os
 from functools import cache
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -11,7 +10,7 @@ from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import HEAD, Architecture
 from streamconv.errors import LayoutError
 from streamconv.layout.schema import Layout, Renaming, in_memory_rules, saved_rules
-from streamconv.layout.toml_format import line_of, parse, parse_builtin
+from streamconv.layout.toml_format import builtin_file, builtin_file_names, line_of, parse, parse_builtin
 from streamconv.storage.local import LocalFile
 from streamconv.support import limits
 from streamconv.support.text import suggestion
@@ -20,12 +19,11 @@ HF, GGUF = "hf", "gguf"
 NO_LAYOUT = "none"
 # Each stands for the layouts whose names begin with it, and the model picks among them.
 _GROUPS = (HF, "llmc", "megatron", "torchtitan", "torchtune")
-_FOLDER = Path(__file__).parent / "builtin"
 
 
 def builtin_names() -> list[str]:
     """Return the names of the built-in layouts: each file in builtin/, and `hf-NAME` for each architecture."""
-    return sorted([*(path.stem for path in _FOLDER.glob("*.toml")), *(f"{HF}-{name}" for name in ARCHITECTURES)])
+    return sorted([*builtin_file_names(), *(f"{HF}-{name}" for name in ARCHITECTURES)])
 
 
 @cache
@@ -38,7 +36,7 @@ def builtin(name: str) -> Layout:
         from streamconv.layout.gguf import gguf_text
 
         return parse_builtin(gguf_text(ARCHITECTURES[architecture]), name)
-    return parse_builtin((_FOLDER / f"{name}.toml").read_text("utf-8"), name)
+    return builtin_file(name)
 
 
 def builtins() -> list[Layout]:

@@ -11,7 +11,7 @@ from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from streamconv.architectures import members, relatives_fields
-from streamconv.architectures.base import Architecture, Fusion, WeightSpec
+from streamconv.architectures.base import Architecture, FusedTensor, WeightSpec
 from streamconv.core.file_names import CONFIG
 from streamconv.core.names import LAYER, MTP, Template, every_index
 from streamconv.errors import LayoutError
@@ -312,7 +312,7 @@ class Layout(RuleFile, frozen=True, kw_only=True):
         return self if member is self.architecture else replace(self, architecture=member, keys=keys)
 
 
-def stacked_in(name: str, fusion: Fusion) -> tuple[str, ...]:
+def stacked_in(name: str, fusion: FusedTensor) -> tuple[str, ...]:
     """Return the indices that the leading axes of the fused tensor with this name stand for."""
     return tuple(index for index in Template(fusion.weights[0]).indices if index not in Template(name).indices)
 

@@ -1,6 +1,8 @@
 """Parse a layout file's TOML, with errors that name the rule at fault, and write a rule as TOML again."""
 
 import json
+from functools import cache
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -31,6 +33,7 @@ from streamconv.storage.documents import parse_toml
 from streamconv.support import limits
 from streamconv.support.text import suggestion
 
+_BUILTIN = Path(__file__).parent / "builtin"
 _SEE_DOCS = "docs/layouts.md lists what a layout may say."
 _NUMBERS_IN_A_RENAMING = ("i", "j", "k")  # its other placeholders stand for any text
 _T = TypeVar("_T", bound=msgspec.Struct)
@@ -100,6 +103,17 @@ def parse_builtin(text: str, name: str) -> Layout:
     return layout
 
 
+def builtin_file_names() -> list[str]:
+    """Return the names of the layouts in builtin/."""
+    return [path.stem for path in _BUILTIN.glob("*.toml")]
+
+
+@cache
+def builtin_file(name: str) -> Layout:
+    """Return the layout with this name in builtin/."""
+    return parse_builtin((_BUILTIN / f"{name}.toml").read_text("utf-8"), name)
+
+
 def _built(table: dict[str, Any], name: str, text: str) -> Layout | Renaming:
     document = _convert(table, _LayoutTable, name, "the top level")
     if document.architecture is not None and document.architecture not in ARCHITECTURES:
@@ -138,13 +152,13 @@ def _built(table: dict[str, Any], name: str, text: str) -> Layout | Renaming:
 
 def _with_inherited(name: str, document: _LayoutTable, table: dict[str, Any]) -> dict[str, Any]:
     """The table with the settings of the layout that it extends, and those of its rules and keys that apply."""
-    from streamconv.layout import registry
-
-    names = registry.builtin_names()
+    names = builtin_file_names()
     if document.extends not in names or document.architecture is None:
         advice = suggestion(str(document.extends), names) + "`streamconv layouts` lists them."
-        raise LayoutError(name, "`extends` needs the name of a built-in layout, and an `architecture`", advice)
-    parent, architecture = registry.builtin(document.extends), ARCHITECTURES[document.architecture]
+        raise LayoutError(
+            name, "`extends` needs the name of a trainer's built-in layout, and an `architecture`", advice
+        )
+    parent, architecture = builtin_file(document.extends), ARCHITECTURES[document.architecture]
     family = members(architecture)
     inherited = parent.table
     if "extends" in inherited:
