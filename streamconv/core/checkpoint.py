@@ -26,6 +26,7 @@ class ConfigSource(Struct, frozen=True):
     unread: dict[str, Any] = {}  # settings that its format knows to change the output, and that `values` cannot say
     answers: dict[str, tuple[str, ...]] = {}  # for those of them that are only in doubt, the option that settles it
     appended_tokens: tuple[str, ...] = ()  # that its trainer puts after those of the tokenizer's file
+    notes: tuple[Note, ...] = ()  # on small differences between its trainer's model and the class
     saved_under: str | None = None  # the entry of the checkpoint that holds it
     binding: bool = False  # it is the trainer's own record, which not even --config may contradict
     is_a_bases: bool = False  # it is from the folder of --config, so what the source's trainer assumes comes first

@@ -84,7 +84,7 @@ def test_a_tokenizer_beyond_the_padding_is_refused():
 INEXPRESSIBLE = [
     ("llama", "normalization", "LayerNorm"),
     ("llama", "swiglu", False),
-    ("llama", "position_embedding_type", "yarn"),
+    ("llama", "position_embedding_type", "learned_absolute"),
     ("llama", "rotary_percent", 0.5),
     ("llama", "custom_model_provider_path", "my_fork.models.provider"),
     ("llama", "no_rope_freq", 2),

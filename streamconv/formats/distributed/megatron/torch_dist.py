@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from streamconv.core.checkpoint import Checkpoint, ConfigSource
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import CONFIG
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
@@ -53,7 +53,7 @@ def read(candidate: Candidate) -> Checkpoint:
     elif is_verls(folder):
         if file := verls_settings(folder):
             files.append(file)
-        config, nearby = _of_verl(folder, file), [folder.parent / VERLS_HF_FOLDER]
+        config, nearby = bridge.read_verls_settings(folder, file, options), [folder.parent / VERLS_HF_FOLDER]
     checkpoint = as_gpt_model(reader.checkpoint(), options)
     return replace(
         checkpoint,
@@ -63,15 +63,6 @@ def read(candidate: Candidate) -> Checkpoint:
         configs=[config] if config else [],
         notes=checkpoint.notes if config else [*checkpoint.notes, Note("source", _NO_ARGUMENTS)],
     )
-
-
-def _of_verl(folder: Place, file: File | None) -> ConfigSource:
-    """verl builds the model from its Hugging Face config, apart from any settings that the run overrides."""
-    recorded = read_document(file) if file else {}
-    values = {key: recorded.get(key, False) for key in ("rotary_interleaved", "layernorm_zero_centered_gamma")}
-    if "layernorm_epsilon" in recorded:
-        values["rms_norm_eps"] = recorded["layernorm_epsilon"]
-    return ConfigSource(str(file or f"verl, which saved {folder}"), values, binding=file is not None)
 
 
 def _no_metadata(folder: Place) -> SourceError:

@@ -1,0 +1,155 @@
+"""The kinds of attention: ordinary heads, latent attention and the delta net, with their biases, norms and windows."""
+
+from math import isclose
+
+from streamconv.core.notes import Note
+from streamconv.formats.distributed.megatron.translation.base import Translation
+from streamconv.formats.distributed.megatron.translation.layers import layers_argument
+
+WINDOW, SLIDING, FULL = "sliding_window", "sliding_attention", "full_attention"
+_LINEAR = "linear_attention"
+_EPSILON, _LATENT_EPSILON, _NEAR_ENOUGH = "rms_norm_eps", 1e-6, 1e-5
+_DELTA_NET_SIZES = ("num_key_heads", "key_head_dim", "num_value_heads", "value_head_dim", "conv_kernel_dim")
+# slime and its fork put Hugging Face's delta nets into Megatron's layers, as its config.json has them.
+_SLIMES_MODULES = [
+    f"{package}_plugins.models.{module}"
+    for package in ("slime", "miles")
+    for module in ("qwen3_next", "qwen3_5", "qwen3_5_vl")
+]
+
+
+def heads(translation: Translation) -> None:
+    """Ordinary heads, whose keys and values may be shared."""
+    translation.copy(head_dim="kv_channels")
+    if translation.take("group_query_attention"):
+        translation.copy(num_key_value_heads="num_query_groups")
+    elif "group_query_attention" in translation.args:
+        translation.copy(num_key_value_heads="num_attention_heads")
+
+
+def usual_score_scale(translation: Translation) -> None:
+    """Scores that are divided by the root of a head's size."""
+    _require_scale(translation, translation.number("kv_channels", 0))
+
+
+def _require_scale(translation: Translation, head_size: float) -> None:
+    scale = translation.number("softmax_scale", 0)
+    if scale and not isclose(scale * scale * head_size, 1, rel_tol=1e-6):
+        translation.refuse("softmax_scale", "this class divides scores by the root of a head's size")
+
+
+def qkv_bias(translation: Translation) -> None:
+    """Biases on q, k and v, if the arguments have them."""
+    translation.state("attention_bias", bool(translation.take("add_qkv_bias")), "add_qkv_bias")
+
+
+def fixed_qkv_bias(translation: Translation) -> None:
+    """Biases on q, k and v, which the class always has."""
+    translation.require("add_qkv_bias", True)
+
+
+def any_biases(translation: Translation) -> None:
+    """Biases on q, k and v, or on every linear layer."""
+    everywhere = bool(translation.take("add_bias_linear"))
+    translation.state("attention_bias", bool(translation.take("add_qkv_bias")) or everywhere, "add_bias_linear")
+    translation.state("mlp_bias", everywhere, "add_bias_linear")
+
+
+def all_biases(translation: Translation) -> None:
+    """Biases on every linear layer."""
+    translation.require("add_bias_linear", True, but="this class has biases in its router and its experts")
+    translation.state("attention_bias", True, "add_qkv_bias")
+
+
+def qk_norms(translation: Translation) -> None:
+    """Norms of q and k, which the class always has."""
+    translation.require("qk_layernorm", True, but="this class always has those norms")
+
+
+def optional_qk_norms(translation: Translation) -> None:
+    """Norms of q and k, if the arguments have them."""
+    translation.state("use_qk_norm", bool(translation.take("qk_layernorm")), "qk_layernorm")
+
+
+def sinks(translation: Translation) -> None:
+    """A learned logit in each head's softmax."""
+    translation.require("softmax_type", "learnable", but="this class learns a sink for each head")
+
+
+def _window(translation: Translation) -> int | None:
+    """The window of the layers that have one. Hugging Face counts the current token too."""
+    match translation.take("window_size"):
+        case [int(behind), 0] if behind >= -1:
+            return behind + 1 if any(layer.slides for layer in translation.layers) else None
+        case None:
+            return None
+    translation.refuse("window_size", "it must be a number of tokens behind, and none ahead")
+    return None
+
+
+def one_window(translation: Translation) -> None:
+    """The same window in every layer, or in none."""
+    translation.state(WINDOW, _window(translation), "window_size")
+    if len({layer.slides for layer in translation.layers}) > 1:
+        translation.refuse("window_attn_skip_freq", "every layer must have the window")
+
+
+def qwens_window(translation: Translation) -> None:
+    """The same, with the switch that Qwen's configs have."""
+    one_window(translation)
+    if translation.values.get(WINDOW):
+        translation.state("use_sliding_window", True, "window_size")
+        translation.state("max_window_layers", 0, "window_size")
+
+
+def windows_by_layer(translation: Translation) -> None:
+    """A window in some layers."""
+    if window := _window(translation):
+        translation.state(WINDOW, window, "window_size")
+    translation.assume(WINDOW, 128)  # the class needs one, even if no layer has it
+    translation.state("layer_types", [SLIDING if layer.slides else FULL for layer in translation.layers], "window_size")
+
+
+def latent_attention(translation: Translation) -> None:
+    """Latent attention, which never has biases on q, k or v."""
+    translation.ignore("multi_latent_attention", "add_qkv_bias")
+    translation.copy(
+        num_key_value_heads="num_attention_heads",
+        kv_lora_rank="kv_lora_rank",
+        qk_nope_head_dim="qk_head_dim",
+        qk_rope_head_dim="qk_pos_emb_head_dim",
+        v_head_dim="v_head_dim",
+    )
+    translation.state("q_lora_rank", translation.take("q_lora_rank"), "q_lora_rank")
+    _require_scale(translation, translation.number("qk_head_dim", 0) + translation.number("qk_pos_emb_head_dim", 0))
+    if any(layer.is_linear for layer in translation.layers):
+        argument = layers_argument(translation, "experimental_attention_variant")
+        translation.refuse(argument, "no class has both latent attention and delta nets")
+
+    argument = translation.sources.get(_EPSILON, "layernorm_epsilon")
+    epsilon = translation.number(argument, _NEAR_ENOUGH if translation.is_whole else _LATENT_EPSILON)
+    fixed = f"transformers fixes the epsilon of the two latent norms at {_LATENT_EPSILON:g}"
+    if epsilon > _NEAR_ENOUGH:
+        translation.refuse(argument, fixed, ("--ignore-key", argument))
+    elif epsilon != _LATENT_EPSILON:
+        translation.notes.append(Note("class", f"Megatron used {epsilon:g} in every norm, but {fixed}."))
+
+
+def slimes_module(translation: Translation) -> str | None:
+    """Return the module of slime's that built the model's delta nets, if one did."""
+    match translation.args.get("spec"):
+        case [str(module), _] if module in _SLIMES_MODULES:
+            return module
+    return None
+
+
+def delta_nets(translation: Translation) -> None:
+    """Delta nets in some layers, and attention with an output gate in the others."""
+    translation.require("attention_output_gate", True, but="this class always gates attention's output")
+    translation.ignore("use_gated_attention")  # slime's older word for it
+    if slimes_module(translation):  # the tensors show which layers have them, and the arguments have only defaults
+        translation.ignore("spec")
+        return
+    translation.copy(**{f"linear_{size}": f"linear_{size}" for size in _DELTA_NET_SIZES})
+    types = [_LINEAR if layer.is_linear else FULL for layer in translation.layers]
+    translation.state("layer_types", types, layers_argument(translation, "linear_attention_freq"))
