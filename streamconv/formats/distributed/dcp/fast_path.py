@@ -24,9 +24,9 @@ _MOST_REMEMBERED = 1 << 14
 
 # In protocols 4 and 5. \x94 is MEMOIZE.
 _FETCH = rb"(h.|j....)"  # BINGET or LONG_BINGET
-_SMALL = rb"(?:K.|M..|J...[\0-\x7f])"
+_INTEGER = rb"(?:K.|M..|J...[\0-\x7f]|\x8a\x05....[\0-\x7f])"  # an optimizer's flat bucket may need the five bytes
 _NUMBER = rb"(?:[KMJ]|\x8a\x05)((?<=K).|(?<=M)..|(?<=J)...[\0-\x7f]|(?<=\x05)....[\0-\x7f])"
-_TUPLE = rb"(%s\x85|%s{2}\x86|%s{3}\x87|\(%s{4,8}t)\x94" % ((_SMALL,) * 4)
+_TUPLE = rb"(%s\x85|%s{2}\x86|%s{3}\x87|\(%s{4,8}t)\x94" % ((_INTEGER,) * 4)
 _SIZE = _FETCH + _TUPLE + rb"\x85\x94R\x94"
 _BEGIN = _FETCH + rb"\)\x81\x94}\x94\("  # an object of a class, and the dict of its fields
 _END = rb"ub"
@@ -40,7 +40,7 @@ _OBJECT = re.compile(rb"\x8c(.[ -~]*)\x94" + _FETCH + rb"\)\x81\x94", re.DOTALL)
 _OBJECT_MEMOS = 2
 
 _KEY = (
-    _BEGIN + _FETCH + _TEXT + _FETCH + rb"(?:%s|N)(?:%s)?" % (_SMALL, _FETCH + _SIZE) + _END
+    _BEGIN + _FETCH + _TEXT + _FETCH + rb"(?:%s|N)(?:%s)?" % (_INTEGER, _FETCH + _SIZE) + _END
 )  # an object has no offset
 _VALUE = _BEGIN + _FETCH + _TEXT + (_FETCH + _NUMBER) * 2 + _END
 _LOCATION = re.compile(_KEY + _VALUE, re.DOTALL)
