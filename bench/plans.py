@@ -27,27 +27,26 @@ def plan_kimi_k2(space):
     return copying_and_dequantizing(space, "kimi-k2", 207_360)
 
 
-def within_the_default(space, seconds, *names):
-    """Each must keep to the default budget, and that must not have to grow."""
-    for name in names:
-        source = space.input(name)
-        # Not as JSON: holding 20 MB of it for each run would swell this process, and so its children's peak RSS.
-        results = [run(*STREAMCONV, "plan", source, "--max-memory", "128MiB") for _ in range(space.pairs)]
-        rss = max(result.rss for result in results)
-        yield {
-            "job": f"plan, {name}",
-            "GB": size(source) / 1e9,
-            "seconds": median(result.seconds for result in results),
-            "CPU seconds": median(result.cpu_seconds for result in results),
-            "target": seconds,
-            "rss MiB": rss / MiB,
-            "within budget": rss <= 128 * MiB,
-        }
+def within_the_default(space, name, seconds, *options):
+    """It must keep to the default budget, and that must not have to grow."""
+    source = space.input(name)
+    # Not as JSON: holding 20 MB of it for each run would swell this process, and so its children's peak RSS.
+    results = [run(*STREAMCONV, "plan", source, *options) for _ in range(space.pairs)]
+    rss = max(result.rss for result in results)
+    return {
+        "job": f"plan, {name}",
+        "seconds": median(result.seconds for result in results),
+        "CPU seconds": median(result.cpu_seconds for result in results),
+        "target": seconds,
+        "rss MiB": rss / MiB,
+        "within budget": rss <= 128 * MiB and " of 128 MiB" in results[0].output,
+    }
 
 
 def plan_235b(space):
-    return within_the_default(space, 3.0, "hf-235b", "megatron-235b")
+    return (within_the_default(space, name, 3.0) for name in ("hf-235b", "megatron-235b"))
 
 
 def plan_megatron(space):
-    return within_the_default(space, 10.0, "megatron-kimi-k2", "megatron-qwen3.5-397b")
+    yield within_the_default(space, "megatron-kimi-k2", 10.0)
+    yield within_the_default(space, "megatron-qwen3.5-397b", 10.0, "--set", "model_type=qwen3_5_moe_text")

@@ -68,12 +68,17 @@ class View(Struct, frozen=True, gc=False):
 
     def inside(self, index: Shape) -> View:
         """The same view of a tensor that is `stack[index]`, as a view of the stack."""
-        return View((*index, *self.start), tuple(axis._replace(base=axis.base + len(index)) for axis in self.axes))
+        return View((*index, *self.start), _behind(len(index), self.axes))
 
     def within(self, origin: Sequence[int], strides: Sequence[int]) -> tuple[int, Shape]:
         """The view's offset and strides inside a strided block that starts at `origin` in the tensor."""
         offset = sum((at - first) * stride for at, first, stride in zip(self.start, origin, strides, strict=True))
         return offset, tuple(step * strides[base] for base, step, _ in self.axes)
+
+
+@lru_cache(1024)  # so that the experts of a stack share them
+def _behind(leading: int, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    return tuple(axis._replace(base=axis.base + leading) for axis in axes)
 
 
 class Pair(Struct, frozen=True, gc=False):

@@ -64,6 +64,7 @@ TENSOR_AT_MOST = 1000  # the same from above, for the budget that such a refusal
 RECIPE = 215  # an output tensor that is made of one source tensor
 RECIPE_CAST = 65  # more, if its dtype changes
 RECIPE_PART = 300  # each source tensor after its first
+RECIPE_SLICE = 550  # the same for a slice of a stack, whose own recipe was freed and left gaps in the heap
 COMPUTED_TENSOR = 700
 SLICE, SLICE_CHUNK = 100, 110  # one layer or expert of a stack, beside its name; and each chunk, if it has several
 RESOLVING_A_TENSOR = 360  # freed once the plan is made

@@ -223,7 +223,9 @@ def _derived_memory(part: Part, sources: Sources, counted: set[int]) -> int:
 
 
 def _recipe_memory(recipe: Recipe, sources: Sources) -> int:
-    memory = costs.RECIPE + costs.RECIPE_PART * len(recipe.parts[1:])
+    memory = costs.RECIPE
+    if later := recipe.parts[1:]:
+        memory += len(later) * (costs.RECIPE_PART if sources.has_tensor(later[0].name) else costs.RECIPE_SLICE)
     if not sources.has_tensor(recipe.name):
         memory += sys.getsizeof(recipe.name) + costs.NAME
     if any(part.tensor.dtype != recipe.dtype for part in recipe.parts):
