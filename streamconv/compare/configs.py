@@ -235,9 +235,11 @@ def _unread(model: Model) -> dict[str, Any]:
 
 def _of_transformers(a: HfConfig, b: HfConfig, *, shows_ties: bool, checked: bool) -> Differences:
     """If they are `checked`, each side's tensors fit its config. With `shows_ties`, the tensors decide the tie."""
+    architecture = ARCHITECTURES.get(a.model_type or "") if checked and a.model_type == b.model_type else None
+    if architecture:
+        a, b = (_respelled(architecture, each) for each in (a, b))
     documents, model_class = (as_loaded(a), as_loaded(b)), a.model_class or ""
     is_a_language_model = model_class.endswith(("ForCausalLM", "LMHeadModel"))
-    architecture = ARCHITECTURES.get(a.model_type or "") if checked and a.model_type == b.model_type else None
 
     def held(key: str) -> list[Any]:
         return [in_one_spelling(key, value_of(document, key)) for document in documents]
@@ -269,6 +271,16 @@ def _of_transformers(a: HfConfig, b: HfConfig, *, shows_ties: bool, checked: boo
             default = held(key)[each.b is UNSET]
             found[key] = each if default is None else replace(each, default=default)
     return found
+
+
+def _respelled(architecture: Architecture, config: HfConfig) -> HfConfig:
+    """The config with RoPE's settings as the architecture reads them, and so without those that it never reads."""
+    rope = {key: value for key, value in architecture.normalised(config).items() if "rope" in key or "rotary" in key}
+    if not rope.keys() <= {*architecture.fields, *config}:  # the architecture cannot express them
+        return config
+    if "rope_scaling" in rope:
+        rope["rope_scaling"] = rope["rope_scaling"] or {"rope_type": "default"}
+    return config.without("rope_parameters") | rope
 
 
 def _is_settled_by(architecture: Architecture, key: str, *values: Any) -> bool:

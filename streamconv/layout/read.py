@@ -206,8 +206,9 @@ def _gather(
         if padding:
             statuses[f"the end of {name}"] = TensorStatus.DROPPED, f"padding, {padding:,} elements"
         if with_pairs and statuses[name] is mapped and 0 not in tensor.shape:
+            shift = found.layout.shift(placement.rule)
             for weight_name, part in _parts(name, tensor, geometry, placement.slots(counts)):
-                if shift := found.layout.shift(placement.rule):
+                if shift:
                     part = replace(part, tensor=shifted(part.tensor, shift))
                 if weight_name in weights:
                     parts[sys.intern(weight_name)] = (*parts.get(weight_name, ()), part)
@@ -230,10 +231,11 @@ def _parts(name: str, tensor: Tensor, geometry: Geometry, slots: list[Mapping[st
             yield piece.name.format(slots[0]), Part(name, tensor, pair)
         return
     slices = unstacked(tensor, len(geometry.stack))
+    names = {place: f"{name}{list(place)}" for place in slices}  # which an expert's gate and up share
     for indices in slots:
         for number, piece, pair in geometry.pairs:
             place = geometry.place_of(indices, number)
-            yield piece.name.format(indices), Part(f"{name}{list(place)}", slices[place], pair)
+            yield piece.name.format(indices), Part(names[place], slices[place], pair)
 
 
 def _with_tie(found: Match, config: Config, recipes: dict[str, Recipe]) -> Config:

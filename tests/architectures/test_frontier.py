@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.core.rope_spec import llama3_scaling
 from streamconv.errors import MismatchError, StreamconvError
 from tests.support.frontier import MODEL_TYPES, loaded_logits, logits_of, tiny, with_mtp
 from tests.support.outputs import assert_same_bits, tensors
@@ -154,3 +155,12 @@ def test_deepseeks_config_tells_servers_how_to_route():
         "noaux_tc",
         1,
     )
+
+
+@pytest.mark.parametrize("table", [{"rope_type": "default"}, llama3_scaling(2.0, context=64)], ids=["plain", "scaled"])
+def test_multimodal_rope_is_plain_rope_for_text(table):
+    sections = {"mrope_section": [1, 1, 0], "mrope_interleaved": True}
+    model = as_megatron("qwen3_5_text", rope_scaling=table | sections)
+    streamconv.convert("megatron", "out", config="hf")
+    assert_logits(model)
+    assert streamconv.diff("hf", "megatron", tolerance=1e-6).same
