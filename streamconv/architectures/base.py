@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from operator import itemgetter
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -56,6 +56,10 @@ class LayerList(NamedTuple):
     value: Callable[[list[int], int], Any]  # the value that stands for these layers
 
 
+# Values of a key. Where they depend on the config, or need other keys to change too, a function gives each one's --set.
+Alternatives = tuple[Any, ...] | Callable[[Config], Iterable[dict[str, Any]]]
+
+
 class Field(Struct, frozen=True):
     """One key of Hugging Face's config: its type, its defaults, and whether it changes the model's output."""
 
@@ -68,8 +72,8 @@ class Field(Struct, frozen=True):
     # Such a key's value in this field's form, or UNSET if it says nothing.
     from_spelling: Callable[[Any], Any] = lambda value: value
     lookalike: str | None = None  # a pattern for trainers' keys that probably mean the same
-    alternatives: tuple[Any, ...] = ()  # the values that `sample --diagnose` tries, the likeliest first
-    fine_alternatives: tuple[Any, ...] = ()  # further ones, which only a float32 reference can tell apart
+    alternatives: Alternatives = ()  # the values that `sample --diagnose` tries, the likeliest first
+    fine_alternatives: Alternatives = ()  # further ones, which only a float32 reference can tell apart
     comparable: Callable[[Any], Any] = lambda value: value  # a form in which values that mean the same are equal
     layers: LayerList = LayerList(lambda value, _: value, lambda numbers, _: numbers)  # for `only_in` and `not_in`
 
@@ -106,8 +110,14 @@ def activation_name(spelling: str) -> str:
 
 # What a weight does in its layer. `sample --diagnose` uses it to try the weights that are often confused.
 Role = Literal[
-    "query", "key", "value", "qkv", "gate", "up", "query_norm", "key_norm", "attention_norm", "mlp_norm", "final_norm"
-]
+    # In attention, and in an MLP.
+    "query", "key", "value", "qkv", "output_gate", "gate", "up",
+    # The norms on their inputs and on their outputs.
+    "attention_norm", "mlp_norm", "attention_output_norm", "mlp_output_norm", "query_norm", "key_norm", "other_norm",
+    # In a delta net.
+    "delta_query", "delta_key", "delta_value", "delta_gate", "beta", "alpha",
+    "query_kernel", "key_kernel", "delta_norm",
+]  # fmt: skip
 
 
 class WeightSpec(NamedTuple):

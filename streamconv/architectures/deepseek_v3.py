@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from streamconv.architectures import moe, sigmoid_moe
 from streamconv.architectures.base import Count, Field, WeightSpec
 from streamconv.architectures.key_words import Traits
@@ -15,15 +17,17 @@ _PLAIN, _ROTATED, _VALUE = "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
 # Of all heads together: the plain and rotated queries, the plain keys and the values, and the values alone.
 _QUERIES, _KEYS_AND_VALUES, _VALUES = LLAMA.query_width, LLAMA.kv_width, "value_width"
 _LATENT = "latent_width"  # the compressed keys and values, and the rotated key that all heads share
+_YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
+_YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 _ATTENTION = {
     "q_proj.weight": WeightSpec((_QUERIES, _WIDTH), unless=_Q_RANK),
     "q_a_proj.weight": WeightSpec((_Q_RANK, _WIDTH), _Q_RANK),
     "q_a_proj.bias": WeightSpec((_Q_RANK,), "attention_bias"),
-    "q_a_layernorm.weight": WeightSpec((_Q_RANK,), _Q_RANK),
+    "q_a_layernorm.weight": WeightSpec((_Q_RANK,), _Q_RANK, role="other_norm"),
     "q_b_proj.weight": WeightSpec((_QUERIES, _Q_RANK), _Q_RANK),
     "kv_a_proj_with_mqa.weight": WeightSpec((_LATENT, _WIDTH)),
     "kv_a_proj_with_mqa.bias": WeightSpec((_LATENT,), "attention_bias"),
-    "kv_a_layernorm.weight": WeightSpec((_KV_RANK,)),
+    "kv_a_layernorm.weight": WeightSpec((_KV_RANK,), role="other_norm"),
     "kv_b_proj.weight": WeightSpec((_KEYS_AND_VALUES, _KV_RANK)),
     "o_proj.weight": WeightSpec((_WIDTH, _VALUES)),
 }
@@ -46,6 +50,15 @@ def _complete(config: Config) -> tuple[Config, list[Conflict]]:
     return config, problems
 
 
+def _other_scalings(config: Config) -> list[dict[str, Any]]:
+    """No scaling, the releases' YaRN, and the config's own YaRN with or without its scaling of the scores."""
+    scalings = [None, _YARN]
+    if (own := config["rope_scaling"]) and own["rope_type"] == "yarn":
+        mscale = own.get("mscale") or 1.0
+        scalings.append(own | {"mscale": mscale, "mscale_all_dim": 0.0 if own.get("mscale_all_dim") else mscale})
+    return [{"rope_scaling": scaling} for scaling in scalings]
+
+
 def _spell(values: dict[str, Any]) -> dict[str, Any]:
     """transformers ignores these keys. Without them, vLLM and DeepSeek's own code route by softmax."""
     return values | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
@@ -63,6 +76,7 @@ DEEPSEEK_V3 = LLAMA.extend(
         _HEADS: Field(Count, spellings=LLAMA.fields[_HEADS].spellings),
         _Q_RANK: Field(Count | None),
         **dict.fromkeys((_KV_RANK, _PLAIN, _ROTATED, _VALUE), Field(Count)),
+        "rope_scaling": replace(LLAMA.fields["rope_scaling"], alternatives=_other_scalings, fine_alternatives=()),
         "rope_interleave": Field(bool, usual=True, computes=True, alternatives=(True, False)),
     },
     weights={f"model.layers.{{i}}.self_attn.{name}": each for name, each in _ATTENTION.items()} | sigmoid_moe.WEIGHTS,

@@ -1,6 +1,7 @@
 """The gated delta net, a linear attention that takes the place of full attention in some layers."""
 
-from typing import Literal
+from math import gcd
+from typing import Any, Literal
 
 from streamconv.architectures.base import UNIT, Count, Field, FusedTensor, LayerList, WeightSpec
 from streamconv.architectures.sizes import derive
@@ -17,9 +18,17 @@ _LINEAR_LAYERS = LayerList(
     lambda numbers, count: [LINEAR if layer in numbers else FULL for layer in range(count)],
 )
 
+
+def _other_key_heads(config: Config) -> list[dict[str, Any]]:
+    """Each number of key heads that the shapes allow, with their size."""
+    common = gcd(config.get(_KEYS) or 1, config[VALUE_HEADS])
+    counts = (count for count in range(common, 0, -1) if common % count == 0 and count != config[KEY_HEADS])
+    return [{KEY_HEADS: count, KEY_SIZE: config[_KEYS] // count} for count in counts if _KEYS in config]
+
+
 FIELDS = {
     TYPES: Field(list[Literal["linear_attention", "full_attention"]], layers=_LINEAR_LAYERS),
-    KEY_HEADS: Field(Count, transformers=16, computes=True),
+    KEY_HEADS: Field(Count, transformers=16, computes=True, alternatives=_other_key_heads),
     **dict.fromkeys((KEY_SIZE, VALUE_HEADS, VALUE_SIZE, KERNEL), Field(Count)),
 }
 
@@ -30,18 +39,18 @@ def name_of(module: str) -> str:
 
 
 _WEIGHTS = {
-    name_of("in_proj_q"): WeightSpec((_KEYS, _WIDTH)),
-    name_of("in_proj_k"): WeightSpec((_KEYS, _WIDTH)),
-    name_of("in_proj_v"): WeightSpec((_VALUES, _WIDTH)),
-    name_of("in_proj_z"): WeightSpec((_VALUES, _WIDTH)),
-    name_of("in_proj_b"): WeightSpec((VALUE_HEADS, _WIDTH)),
-    name_of("in_proj_a"): WeightSpec((VALUE_HEADS, _WIDTH)),
-    name_of("conv_q"): WeightSpec((_KEYS, UNIT, KERNEL)),
-    name_of("conv_k"): WeightSpec((_KEYS, UNIT, KERNEL)),
+    name_of("in_proj_q"): WeightSpec((_KEYS, _WIDTH), role="delta_query"),
+    name_of("in_proj_k"): WeightSpec((_KEYS, _WIDTH), role="delta_key"),
+    name_of("in_proj_v"): WeightSpec((_VALUES, _WIDTH), role="delta_value"),
+    name_of("in_proj_z"): WeightSpec((_VALUES, _WIDTH), role="delta_gate"),
+    name_of("in_proj_b"): WeightSpec((VALUE_HEADS, _WIDTH), role="beta"),
+    name_of("in_proj_a"): WeightSpec((VALUE_HEADS, _WIDTH), role="alpha"),
+    name_of("conv_q"): WeightSpec((_KEYS, UNIT, KERNEL), role="query_kernel"),
+    name_of("conv_k"): WeightSpec((_KEYS, UNIT, KERNEL), role="key_kernel"),
     name_of("conv_v"): WeightSpec((_VALUES, UNIT, KERNEL)),
     "model.layers.{i}.linear_attn.A_log": WeightSpec((VALUE_HEADS,)),
     "model.layers.{i}.linear_attn.dt_bias": WeightSpec((VALUE_HEADS,)),
-    name_of("norm"): WeightSpec((VALUE_SIZE,)),
+    name_of("norm"): WeightSpec((VALUE_SIZE,), role="delta_norm"),
     name_of("out_proj"): WeightSpec((_WIDTH, _VALUES)),
 }
 WEIGHTS = {name: weight._replace(only_in=TYPES) for name, weight in _WEIGHTS.items()}

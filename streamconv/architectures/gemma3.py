@@ -10,10 +10,12 @@ from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, context_field, defaults, stored_minus_one
 from streamconv.architectures.qwen3 import QK_NORMS, QWEN3
 from streamconv.architectures.rope_config import effective_layered_rope
-from streamconv.core.config import TIED
+from streamconv.core.config import TIED, Config
+from streamconv.core.rope_spec import linear_scaling
 from streamconv.support import limits
 
 _ACTIVATION, _LOCAL_THETA, _PERIOD = "hidden_activation", "rope_local_base_freq", 6
+_SCALAR = "query_pre_attn_scalar"
 _NORM = WeightSpec(("hidden_size",))
 
 
@@ -24,6 +26,12 @@ def _respell(document: dict[str, Any]) -> dict[str, Any]:
         document = {key: value for key, value in document.items() if key != "sliding_window_pattern"}
         document[windows.TYPES] = document.get(windows.TYPES) or windows.pattern(layers, period)
     return LLAMA.respell(effective_layered_rope(document, _LOCAL_THETA))
+
+
+def _other_scalars(config: Config) -> list[dict[str, Any]]:
+    """The head's size, as most releases have it, the width over the heads, as the 27B has, and the class's default."""
+    scalars = (config["head_dim"], config["hidden_size"] // config[LLAMA.head_count], 256)
+    return [{_SCALAR: scalar} for scalar in scalars]
 
 
 def _spell(values: dict[str, Any]) -> dict[str, Any]:
@@ -42,7 +50,8 @@ GEMMA3 = LLAMA.extend(
         **windows.fields(window=4096, period=_PERIOD),
         _ACTIVATION: replace(LLAMA.fields["hidden_act"], usual="gelu_new"),
         _LOCAL_THETA: Field(Positive, transformers=1e4, computes=True, alternatives=(1e4, 1e6)),
-        "query_pre_attn_scalar": Field(Count, transformers=256, computes=True, alternatives=(128, 168, 256)),
+        _SCALAR: Field(Count, transformers=256, computes=True, alternatives=_other_scalars),
+        "rope_scaling": replace(LLAMA.fields["rope_scaling"], fine_alternatives=(linear_scaling(8.0),)),
         "final_logit_softcapping": Field(Positive | None, usual=None, computes=True, alternatives=(None, 30.0)),
         TIED: tied(True),
     },
@@ -50,9 +59,9 @@ GEMMA3 = LLAMA.extend(
         {
             **LLAMA.weights,
             **QK_NORMS,
-            "model.layers.{i}.post_attention_layernorm.weight": _NORM,  # on attention's output, unlike Llama's
+            "model.layers.{i}.post_attention_layernorm.weight": _NORM._replace(role="attention_output_norm"),
             "model.layers.{i}.pre_feedforward_layernorm.weight": _NORM._replace(role="mlp_norm"),
-            "model.layers.{i}.post_feedforward_layernorm.weight": _NORM,
+            "model.layers.{i}.post_feedforward_layernorm.weight": _NORM._replace(role="mlp_output_norm"),
         }
     ),
     without=["mlp_bias", "hidden_act"],

@@ -64,8 +64,8 @@ _WEIGHTS = {
     "transformer.h.{i}.mlp.c_fc.bias": WeightSpec((_MLP,)),
     "transformer.h.{i}.mlp.c_proj.weight": WeightSpec((_MLP, _WIDTH), output_axis=1),
     "transformer.h.{i}.mlp.c_proj.bias": WeightSpec((_WIDTH,)),
-    "transformer.ln_f.weight": WeightSpec((_WIDTH,), role="final_norm"),
-    "transformer.ln_f.bias": WeightSpec((_WIDTH,), role="final_norm"),
+    "transformer.ln_f.weight": WeightSpec((_WIDTH,), role="other_norm"),
+    "transformer.ln_f.bias": WeightSpec((_WIDTH,), role="other_norm"),
     HEAD: WeightSpec(("vocab_size", _WIDTH)),
 }
 

@@ -9,6 +9,7 @@ from streamconv.architectures import moe, windows
 from streamconv.architectures.base import Count, Field, FusedTensor, Positive, WeightSpec
 from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, context_field, defaults
+from streamconv.core.config import Config
 
 _EXPERTS, _WIDTH, _MLP = "num_local_experts", "hidden_size", "intermediate_size"
 _AT = "model.layers.{i}.mlp"
@@ -31,6 +32,14 @@ def _respell(document: dict[str, Any]) -> dict[str, Any]:
     return LLAMA.respell(document)
 
 
+def _other_rounding(config: Config) -> list[dict[str, Any]]:
+    """The config's own YaRN, with the ends of its ramp rounded if they are not, and the other way round."""
+    own = config["rope_scaling"] or {}
+    return (
+        [{"rope_scaling": own | {"truncate": not own.get("truncate", True)}}] if own.get("rope_type") == "yarn" else []
+    )
+
+
 def _spell(values: dict[str, Any]) -> dict[str, Any]:
     return values | {"rope_scaling": values.get("rope_scaling") or {"rope_type": "default"}}
 
@@ -44,10 +53,12 @@ GPT_OSS = LLAMA.extend(
         **defaults(num_key_value_heads=8, head_dim=64, rms_norm_eps=1e-5, rope_theta=150000.0, attention_bias=True),
         **context_field(usual=131072, transformers=131072),
         **windows.fields(window=128, period=_PERIOD),
-        "rope_scaling": replace(LLAMA.fields["rope_scaling"], usual=UNSET, alternatives=(None, _YARN)),
+        "rope_scaling": replace(
+            LLAMA.fields["rope_scaling"], usual=UNSET, alternatives=(None, _YARN), fine_alternatives=_other_rounding
+        ),
         _EXPERTS: Field(Count),
         moe.TOP_K: moe.top_k_field(4),
-        "swiglu_limit": Field(Positive, transformers=7.0, computes=True),
+        "swiglu_limit": Field(Positive, transformers=7.0, computes=True, fine_alternatives=(7.0,)),
         "swiglu_alpha": Field(Positive, usual=1.702, computes=True),
     },
     weights={

@@ -102,7 +102,7 @@ _WEIGHTS = {
     "model.layers.{i}.mlp.up_proj.bias": WeightSpec((_MLP,), "mlp_bias", role="up"),
     "model.layers.{i}.mlp.down_proj.weight": WeightSpec((_WIDTH, _MLP)),
     "model.layers.{i}.mlp.down_proj.bias": WeightSpec((_WIDTH,), "mlp_bias"),
-    "model.norm.weight": WeightSpec((_WIDTH,), role="final_norm"),
+    "model.norm.weight": WeightSpec((_WIDTH,), role="other_norm"),
     HEAD: WeightSpec(("vocab_size", _WIDTH)),
 }
 _SCALING_KEYS = {

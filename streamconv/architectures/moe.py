@@ -59,7 +59,7 @@ def with_unused_widths(config: Config) -> Config:
 
 def top_k_field(transformers: int) -> Field:
     """Return the field for how many experts each token uses, with this default in config.json."""
-    return Field(Count, transformers=transformers, computes=True, fine_alternatives=tuple(range(1, 9)))
+    return Field(Count, transformers=transformers, computes=True, fine_alternatives=(*range(1, 9), 10))
 
 
 def with_top_k_check(complete: Completion, count: str) -> Completion:

@@ -4,7 +4,7 @@ from streamconv.architectures.base import HEAD, Field, Index, LayerList, WeightS
 from streamconv.architectures.llama import LLAMA
 
 _WIDTH = "hidden_size"
-_NORM, _PROJECTION = WeightSpec((_WIDTH,)), WeightSpec((_WIDTH, (2, _WIDTH)))
+_NORM, _PROJECTION = WeightSpec((_WIDTH,), role="other_norm"), WeightSpec((_WIDTH, (2, _WIDTH)))
 COUNT = Field(
     Index, layers=LayerList(lambda count, first: range(first, first + count), lambda numbers, _: len(numbers))
 )

@@ -40,7 +40,7 @@ def _full_attention() -> dict[str, WeightSpec]:
     weights = {name: weight for name, weight in LLAMA.weights.items() if name.startswith(_AT)} | QK_NORMS
     for name, fusion in GATED_QUERIES.items():
         query, gate = fusion.weights
-        weights |= {query: weights[name], gate: weights[name]._replace(role=None)}
+        weights |= {query: weights[name], gate: weights[name]._replace(role="output_gate")}
     return {name: weight._replace(not_in=delta_net.TYPES) for name, weight in weights.items()}
 
 

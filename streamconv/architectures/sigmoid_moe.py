@@ -32,17 +32,22 @@ TRAITS = Traits(
 )
 
 
+def _other_groups(_: Config) -> list[dict[str, int]]:
+    """The two keys change together, since a right one beside a wrong one routes no better."""
+    common = ((1, 1), (8, 4), (8, 3), (8, 2), (4, 2), (4, 1), (2, 1), (16, 4))
+    return [{GROUPS: groups, CHOSEN_GROUPS: chosen} for groups, chosen in common]
+
+
 def fields(*, groups: int, chosen_groups: int, scale: float) -> dict[str, Field]:
     """Return the keys of the experts and the router, with these defaults in config.json."""
-    counts = (1, 2, 4, 8)
     return {
         EXPERTS: Field(Count),
         moe.EXPERTS_MLP: Field(Count),
         SHARED_EXPERTS: Field(Index, transformers=1),
         DENSE: Field(Index, layers=LayerList(lambda count, _: range(count), lambda numbers, _: len(numbers))),
         moe.TOP_K: moe.top_k_field(8),
-        GROUPS: Field(Count, transformers=groups, computes=True, fine_alternatives=counts),
-        CHOSEN_GROUPS: Field(Count, transformers=chosen_groups, computes=True, fine_alternatives=counts),
+        GROUPS: Field(Count, transformers=groups, computes=True, fine_alternatives=_other_groups),
+        CHOSEN_GROUPS: Field(Count, transformers=chosen_groups, computes=True),
         "norm_topk_prob": Field(bool, transformers=True, computes=True, alternatives=(True, False)),
         SCALE: Field(Positive, transformers=scale, computes=True, alternatives=(1.0, 2.5, 2.827)),
         MTP_LAYERS: mtp.COUNT,

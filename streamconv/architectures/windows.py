@@ -1,6 +1,6 @@
 """Sliding windows in some layers and full attention in the others."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -20,11 +20,25 @@ def pattern(layers: int, period: int) -> list[str]:
     return [SLIDING if (layer + 1) % period else FULL for layer in range(layers)]
 
 
+def _other_windows(config: Config) -> list[dict[str, Any]]:
+    """Trainers differ on whether a window counts the token itself. The last three are the releases'."""
+    return [{WINDOW: window} for window in (config[WINDOW] + 1, config[WINDOW] - 1, 128, 512, 1024)]
+
+
+def _other_types(config: Config) -> list[dict[str, Any]]:
+    """The releases' two patterns, a window in no layer and in all, and the config's own pattern inverted."""
+    layers = config[_LAYERS]
+    inverted = [FULL if kind == SLIDING else SLIDING for kind in config[TYPES]]
+    return [{TYPES: types} for types in (*(pattern(layers, period) for period in (2, 6, 1, layers + 1)), inverted)]
+
+
 def fields(window: int, period: int) -> dict[str, Field]:
     """Return the keys for a model whose config.json has this window and this pattern by default."""
     return {
-        WINDOW: replace(SLIDING_WINDOW, type=Count, usual=UNSET, transformers=window, fine_alternatives=()),
-        TYPES: Field(LayerTypes, usual=lambda config: pattern(config[_LAYERS], period), computes=True),
+        WINDOW: replace(SLIDING_WINDOW, type=Count, usual=UNSET, transformers=window, fine_alternatives=_other_windows),
+        TYPES: Field(
+            LayerTypes, usual=lambda config: pattern(config[_LAYERS], period), computes=True, alternatives=_other_types
+        ),
     }
 
 
