@@ -102,7 +102,7 @@ def _fix(found: Diagnosis) -> Iterator[str]:
     elif found.rules and found.layout.endswith(MANIFEST):
         yield "Give --from a copy of the layout that this folder was written with, with these rules:"
     elif found.rules:
-        yield f"In {found.layout}, change these rules to:"
+        yield f"In {found.layout}, put these under [tensors], in place of any rules for the same names:"
     yield from (f"  {line}" for line in found.rules)
     if found.set:
         yield f"Give {set_flags(found.set)}"

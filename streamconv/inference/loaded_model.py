@@ -1,12 +1,16 @@
 """The known model that a source holds, its tokenizer, and the same source read in other ways."""
 
 import json
+from collections.abc import Iterator
 from functools import cached_property
 
 from streamconv.core.config import Basis, Value
-from streamconv.core.notes import Note
+from streamconv.core.notes import Note, without_kind
+from streamconv.core.tensors import Recipe
 from streamconv.errors import StreamconvError
-from streamconv.inference.diagnose.candidates import CandidateFix, changes_for, edited, settings_of
+from streamconv.inference.diagnose.candidates import CandidateFix, edited, settings_of
+from streamconv.inference.diagnose.rule_fixes import rule_fixes
+from streamconv.inference.diagnose.value_fixes import value_fixes
 from streamconv.inference.runner import require_runnable
 from streamconv.inference.runtime.network import Network
 from streamconv.layout import toml_format
@@ -32,11 +36,22 @@ class LoadedModel:
         self.layout = self.model.layout
         require_answered(self.layout, self.model.config, self.model.unread)
         self.network = _network(self.model)
-        self.notes = self.model.all_notes + _on_assumed(self.model, self.layout)
+        self.notes = without_kind(self.model.all_notes, "names") + _on_assumed(self.model, self.layout)
         with advising(f"{GIVE_A_TOKENIZER} Only --reference, with no text or prompt, needs none."):
             self.tokenizer = runnable_tokenizer(self.model, self.options) if with_tokenizer else None
         if self.tokenizer:
             self.notes += self.tokenizer.notes
+
+    @property
+    def can_be_changed(self) -> bool:
+        """Whether its layout and its config are the source's own, so that the source can be read with others."""
+        return not self._pipeline.takes_a_class_apart
+
+    @property
+    def recipes(self) -> Iterator[Recipe]:
+        """All that are held: the model's tensors, and the weights that were cut out of its fused ones."""
+        yield from self.model.tensors.values()
+        yield from (recipe for name, recipe in self.network.tensors.items() if name not in self.model.tensors)
 
     @cached_property
     def used_rules(self) -> list[TensorRule]:
@@ -46,7 +61,8 @@ class LoadedModel:
         return [rule for rule in layout.all_rules if rule.stored in used]
 
     def changes(self, *, with_fine: bool) -> list[CandidateFix]:
-        return changes_for(self.layout, self.used_rules, self.model.config, with_fine=with_fine)
+        layout, config = self.layout, self.model.config
+        return rule_fixes(layout, self.used_rules, config) + value_fixes(layout, config, with_fine=with_fine)
 
     def changed(self, changes: list[CandidateFix]) -> Network | None:
         """The model as the edited layout and the added --set give it, or None if they do not fit the source."""

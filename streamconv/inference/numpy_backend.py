@@ -27,7 +27,7 @@ from streamconv.inference.runtime.scheduler import Scheduler, Steps
 from streamconv.inference.runtime.thread_pool import BandThreadPool
 from streamconv.inference.sampling import USUAL_TOKENS, Request, Sample
 from streamconv.memory import costs
-from streamconv.planning.budget import notes_on_growth
+from streamconv.planning.budget import needs_of, notes_on_growth
 from streamconv.storage.local_copy import LocalCopy
 from streamconv.support.text import counted, file_size
 from streamconv.tokenizers.encode import encode
@@ -109,14 +109,15 @@ def _pass_budget(subject: LoadedModel, request: Request, text: str, reference: C
         loaded = tokenizer.runnable.loading_memory + costs.ENCODED_CHARACTER * len((text + request.prompt).encode())
         held, parsing = loaded + int(tokenizer.memory * costs.TOKENIZER_RETAINED), loaded + tokenizer.memory
     return make_pass_budget(
-        subject.sources,
+        needs_of(subject.sources, subject.recipes, subject.options),
         subject.network,
         subject.options,
         footprint(subject.network, longest),
         held=held,
         earlier=parsing,
         longest=longest,
-        varying=request.diagnose or reference is not None,  # a doubtful match is diagnosed too
+        varying=subject.can_be_changed
+        and (request.diagnose or reference is not None),  # a doubtful match is diagnosed too
     )
 
 

@@ -36,17 +36,17 @@ from streamconv.transforms.context import TransformContext
 from streamconv.transforms.pipeline import Pipeline
 from streamconv.verbs.convert import convert
 
+# Multimodal model types that, without an image, compute just what their language model does.
+_AROUND_A_TEXT_MODEL = ("qwen3_5", "qwen3_5_moe", "gemma3")
+
 
 def sample(opened: OpenedSource, options: Options, request: Request, started: float) -> Sample:
     """In numpy if the model can be run so, and else through transformers. `started` is a `time.perf_counter()`."""
-    if request.diagnose and (opened.averaged or "text_only" in options.for_transforms):
-        cause = "tries other ways to read one source, so it cannot follow an average or --text-only"
-        raise UsageError("--diagnose", cause, "Diagnose one source, or convert first and diagnose the result.")
     reference = None if request.reference is None else open_reference(request.reference)
-    pipeline = Pipeline(TransformContext(options=options, opened=opened, online=True, dequantize="yes"))
+    pipeline = _pipeline(opened, options)
     try:
         with guard.limit_to(options.max_memory):
-            subject = LoadedModel(pipeline, with_tokenizer=request.scores_text)
+            subject = _loaded(pipeline, request)
     except UnreadWeightsError:
         raise
     except (ConfigError, LayoutError, SourceError) as error:
@@ -59,10 +59,31 @@ def sample(opened: OpenedSource, options: Options, request: Request, started: fl
     return replace(result, seconds=time.perf_counter() - started, peak_rss=peak_rss())
 
 
+def _pipeline(opened: OpenedSource, options: Options) -> Pipeline:
+    return Pipeline(TransformContext(options=options, opened=opened, online=True, dequantize="yes"))
+
+
+def _loaded(pipeline: Pipeline, request: Request) -> LoadedModel:
+    """The model for numpy to run. Of a release that has a vision tower too, that is the language model."""
+    opened, options, notes = pipeline.opened, pipeline.options, []
+    if pipeline.stored.configs.model_type in _AROUND_A_TEXT_MODEL and not pipeline.stored.text_only:
+        pipeline = _pipeline(opened, replace(options, for_transforms=options.for_transforms | {"text_only": True}))
+        notes.append(Note("sampling", "Only the language model is run, which shows nothing about the vision tower."))
+    if request.diagnose and (opened.averaged or pipeline.takes_a_class_apart):
+        cause = "tries other ways to read one source, so it takes no average and no multimodal folder"
+        advice = "Convert first, with --text-only if it is multimodal, and diagnose the result."
+        raise UsageError("--diagnose", cause, advice)
+    subject = LoadedModel(pipeline, with_tokenizer=request.scores_text)
+    subject.notes += notes
+    return subject
+
+
 def _left_to_transformers(pipeline: Pipeline, request: Request, error: StreamconvError) -> StreamconvError:
     """Why numpy cannot run the model. That is raised, unless transformers may succeed."""
     opened, options, model_type = pipeline.opened, pipeline.options, pipeline.stored.configs.model_type
-    if isinstance(error, LayoutError) and options.from_ is None and model_type not in (None, *ARCHITECTURES):
+    other_types = (name for architecture in ARCHITECTURES.values() for name in architecture.other_types)
+    is_unknown = model_type not in (None, *ARCHITECTURES, *other_types, *_AROUND_A_TEXT_MODEL)
+    if isinstance(error, LayoutError) and options.from_ is None and is_unknown:
         cause = f"numpy cannot run its architecture, {model_type}, but only {', '.join(ARCHITECTURES)}"
         error = LayoutError(error.where, cause, "Leave out --diagnose: transformers can run it, or compare it.")
     elif not isinstance(error, NoDecoderError) and not _is_ready_to_load(opened, options):

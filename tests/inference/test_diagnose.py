@@ -15,30 +15,15 @@ from streamconv.inference.runtime.scheduler import Scheduler
 from streamconv.inference.sampling import PARAGRAPH
 from streamconv.layout import registry, toml_format
 from streamconv.layout.toml_format import line_of
+from tests.support.mistakes import each, in_rope, save_mistaken, stating, swapped
 from tests.support.models import HEAD, HEADS, KV_HEADS, VOCAB, WIDTH
 from tests.support.outputs import logits, tensors
-from tests.support.plain import command, contents, document, refused, write
+from tests.support.plain import command, contents, refused, write
 from tests.support.sampling import blocks_of, letters_tokenizer, save_reference, with_fix
 from tests.support.sources import hf_model
 
 IDS = torch.randint(VOCAB, (1, 16), generator=torch.Generator().manual_seed(0))
 TEXT = PARAGRAPH[:80]
-
-
-def each(ending, change):
-    return lambda state, config: state.update({name: change(t) for name, t in state.items() if name.endswith(ending)})
-
-
-def swapped(one, other):
-    def swap(state, config):
-        for name in [name for name in state if one in name]:
-            state[name], state[name.replace(one, other)] = state[name.replace(one, other)], state[name]
-
-    return swap
-
-
-def stating(**values):
-    return lambda state, config: config.update(values)
 
 
 ROTATED = ("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight", "q_proj.bias", "k_proj.bias")
@@ -49,16 +34,6 @@ GROUPED = each(
 )
 QKV = ("c_attn.weight", "c_attn.bias")
 THREE_HEADS = stating(num_attention_heads=3, num_key_value_heads=1, head_dim=16)
-
-
-def save_mistaken(model, *mistakes):
-    model.save_pretrained("hf")
-    state, config = tensors("hf"), document("hf/config.json")
-    config |= config.pop("rope_parameters", {})
-    for mistake in mistakes:
-        mistake(state, config)
-    save_file({name: t.contiguous() for name, t in state.items()}, "hf/model.safetensors")
-    write("hf/config.json", {key: value for key, value in config.items() if key != "rope_type"})
 
 
 @torch.no_grad()
@@ -79,7 +54,7 @@ def assert_fixed(model, diagnosis, count, source="hf", **options):
         ("llama", [each(("q_proj.weight", "o_proj.weight"), torch.t)]),
         ("llama", [swapped("k_proj", "v_proj")]),
         ("llama", [THREE_HEADS, swapped("gate_proj", "up_proj")]),
-        ("llama", [INTERLEAVED, stating(rope_theta=5e5), stating(rms_norm_eps=1e-5)]),
+        ("llama", [INTERLEAVED, in_rope(rope_theta=5e5), stating(rms_norm_eps=1e-5)]),
         ("qwen2", [INTERLEAVED]),
         ("qwen3", [INTERLEAVED, MINUS_ONE]),
         ("mixtral", [swapped(".w1.", ".w3."), stating(num_experts_per_tok=1)]),
@@ -132,7 +107,7 @@ def test_a_scaling_that_hides_within_the_tolerance_is_found_unasked():
 def test_a_fix_that_is_not_the_whole_story_says_so():
     model = hf_model("llama", rope_parameters={"rope_type": "default", "rope_theta": 7777.0})
     save_reference(model, [], IDS)
-    save_mistaken(model, INTERLEAVED, stating(rope_theta=1e4))
+    save_mistaken(model, INTERLEAVED, in_rope(rope_theta=1e4))
     result = streamconv.sample("hf", reference="reference.pt", diagnose=True)
     assert [mistake.change for mistake in result.diagnosis.mistakes] == ["RoPE's pairs adjacent (interleaved)"]
     assert "still differs" in result.notes[-1]

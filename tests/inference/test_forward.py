@@ -1,6 +1,5 @@
 """The forward passes, against transformers' in float32."""
 
-from contextlib import closing
 from typing import get_args
 
 import numpy as np
@@ -12,22 +11,13 @@ from transformers.activations import ACT2FN
 import streamconv
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import Activation
-from streamconv.core.plans import Budget
-from streamconv.inference.loaded_model import LoadedModel
 from streamconv.inference.models.layers import ACTIVATIONS
-from streamconv.inference.runner import Runner
-from streamconv.inference.runtime.logit_sinks import LogitSink
-from streamconv.inference.runtime.network import BoxReader
 from streamconv.inference.runtime.scheduler import Scheduler
-from streamconv.inference.runtime.thread_pool import BandThreadPool
-from streamconv.model.open_source import open_source
-from streamconv.options import parse_options
-from streamconv.transforms.context import TransformContext
-from streamconv.transforms.pipeline import Pipeline
 from tests.support import frontier, sources
 from tests.support.models import TOKENS, VOCAB, LinearGpt2, fused_logits, fused_state, meta_logits, meta_state
 from tests.support.outputs import tensors
 from tests.support.plain import refused, write
+from tests.support.sampling import loaded, network_logits
 from tests.support.sources import hf_model
 
 IDS = torch.randint(VOCAB, (1, 40), generator=torch.Generator().manual_seed(0))
@@ -90,24 +80,8 @@ FRONTIER = [
 ]
 
 
-class Logits(LogitSink):
-    def __init__(self, tokens):
-        self.all = np.full((tokens, VOCAB), np.nan, np.float32)
-
-    def logits(self, tokens, words, logits):
-        self.all[tokens, words] = logits
-
-
 def our_logits(source, ids, tokens_in_a_pass=512, tile=1 << 20, workers=1, **options):
-    options = parse_options(options)
-    context = TransformContext(options=options, opened=open_source(str(source), options), dequantize="yes")
-    network = LoadedModel(Pipeline(context), with_tokenizer=False).network
-    sink, budget = Logits(ids.shape[1]), Budget(limit=0, peak=0, workers=workers, tile=tile, window=tile, mmap=True)
-    with closing(BandThreadPool(budget)) as pool:
-        Scheduler(pool, network).run(
-            [Runner(BoxReader(mmap=True), tokens_in_a_pass).read(network, ids[0].numpy(), sink)]
-        )
-    return torch.from_numpy(sink.all)
+    return network_logits(loaded(source, **options).network, ids, tokens_in_a_pass, tile, workers)
 
 
 def assert_close(ours, theirs):

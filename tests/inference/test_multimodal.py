@@ -1,6 +1,7 @@
 """`sample` runs a multimodal folder on text, and gives what transformers' own class gives."""
 
 import copy
+import sys
 from unittest.mock import Mock
 
 import pytest
@@ -8,14 +9,13 @@ import torch
 import transformers
 
 import streamconv
-from streamconv.inference.sampling import PARAGRAPH
 from tests.support.adapters import adapt
 from tests.support.classes import TOKENS
 from tests.support.multimodal import MODELS, MROPE, QWEN_VISION, STACK, TEXT, VISION, randomized
 from tests.support.plain import document, refused, write
 from tests.support.sampling import letters_tokenizer
 
-PROMPT = "A cat"
+PROMPT, SCORED = "Acat", "Thevillageliesatthe"  # Qwen's tokenizer class would drop this vocabulary's spaces
 PARTS = {name: {"text_config": text, "vision_config": vision} for name, (text, vision, _) in MODELS.items()} | {
     "qwen3_vl": {"text_config": TEXT | MROPE, "vision_config": QWEN_VISION | {"deepstack_visual_indexes": []}},
     "qwen2_5_vl": {"text_config": TEXT | MROPE, "vision_config": QWEN_VISION},
@@ -47,7 +47,7 @@ def assert_runs_as(model, **options):
     def following(ids):
         return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -1].log_softmax(0)
 
-    ids = tokenizer(PARAGRAPH[:20]).input_ids
+    ids = tokenizer(SCORED).input_ids
     losses = torch.stack([-following(ids[:end])[ids[end]] for end in range(1, len(ids))])
     assert found.perplexity == pytest.approx(losses.mean().exp().item(), rel=1e-3)
     ids = tokenizer(PROMPT).input_ids
@@ -62,7 +62,7 @@ def assert_runs_as(model, **options):
 def text_and_tokenizer():
     write("hf/tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
     letters_tokenizer("hf/tokenizer.json")
-    write("text.txt", PARAGRAPH[:20])
+    write("text.txt", SCORED)
 
 
 @pytest.mark.parametrize("model_type", [name for name in PARTS if name not in ("blip-2", "paligemma")])
@@ -86,7 +86,7 @@ def test_with_an_adapter(model_type):
 @torch.no_grad()
 def test_paligemma_does_not_see_the_tokens_that_it_is_scored_on():
     model = saved("paligemma")
-    ids = transformers.AutoTokenizer.from_pretrained("hf")(PARAGRAPH[:20], return_tensors="pt").input_ids
+    ids = transformers.AutoTokenizer.from_pretrained("hf")(SCORED, return_tensors="pt").input_ids
     loss = model(input_ids=ids, token_type_ids=torch.ones_like(ids), labels=ids).loss
     assert streamconv.sample("hf", text="text.txt").perplexity == pytest.approx(loss.exp().item(), rel=1e-3)
 
@@ -140,3 +140,12 @@ def test_a_class_that_needs_an_image_is_refused():
     saved("blip-2")
     with refused("", streamconv.SourceError):
         streamconv.sample("hf")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "gemma3"])
+def test_a_language_model_that_numpy_knows_needs_no_transformers(model_type, monkeypatch):
+    saved(model_type)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert streamconv.sample("hf", text="text.txt", tokens=1).perplexity > 1
+    with refused("--text-only", streamconv.UsageError):
+        streamconv.sample("hf", diagnose=True)

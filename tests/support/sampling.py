@@ -1,13 +1,26 @@
-"""References and tokenizers for `sample`, made without streamconv, and its advice applied as a user would."""
+"""References and tokenizers for `sample`, made without streamconv; its logits; and its advice, applied."""
 
 import re
 import string
+from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import streamconv
+from streamconv.core.plans import Budget
+from streamconv.inference.loaded_model import LoadedModel
+from streamconv.inference.runner import Runner
+from streamconv.inference.runtime.logit_sinks import LogitSink
+from streamconv.inference.runtime.network import BoxReader
+from streamconv.inference.runtime.scheduler import Scheduler
+from streamconv.inference.runtime.thread_pool import BandThreadPool
+from streamconv.model.open_source import open_source
+from streamconv.options import parse_options
+from streamconv.transforms.context import TransformContext
+from streamconv.transforms.pipeline import Pipeline
 from tests.support.plain import write
 
 
@@ -50,6 +63,29 @@ def with_fix(diagnosis, **options):
     for line in diagnosis.rules:
         old = rf"(?ms)^{re.escape(line.partition(' = ')[0])} = ([^\n]*\[\n.*?^\][^\n]*|[^\n]*)$"
         text, count = re.subn(old, line, text)
-        assert count == 1
+        text += "" if count else f"{line}\n"  # in place of a rule that it inherits
     Path("mine.toml").write_text(text)
     return options | {"from_": "mine.toml"}
+
+
+def loaded(source, **options):
+    options = parse_options(options)
+    context = TransformContext(options=options, opened=open_source(str(source), options), dequantize="yes")
+    return LoadedModel(Pipeline(context), with_tokenizer=False)
+
+
+class Logits(LogitSink):
+    def __init__(self, tokens, vocabulary):
+        self.all = np.full((tokens, vocabulary), np.nan, np.float32)
+
+    def logits(self, tokens, words, logits):
+        self.all[tokens, words] = logits
+
+
+def network_logits(network, ids, tokens_in_a_pass=512, tile=1 << 20, workers=1):
+    sink = Logits(ids.shape[1], network.vocabulary)
+    budget = Budget(limit=0, peak=0, workers=workers, tile=tile, window=tile, mmap=True)
+    with closing(BandThreadPool(budget)) as pool:
+        runner = Runner(BoxReader(mmap=True), tokens_in_a_pass)
+        Scheduler(pool, network).run([runner.read(network, ids[0].numpy(), sink)])
+    return torch.from_numpy(sink.all)

@@ -4,9 +4,10 @@ from streamconv.core.config import Basis
 from streamconv.core.dtypes import BF16, F16
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Array, main_dtype
-from streamconv.inference.diagnose.candidates import PAIRING, CandidateFix
+from streamconv.inference.diagnose.candidates import CandidateFix
 from streamconv.inference.diagnose.fix_search import Diagnosis, FixSearch, diagnosis_of
 from streamconv.inference.diagnose.metrics import Metric, PerplexityMetric, ReferenceMetric, compare
+from streamconv.inference.diagnose.rule_fixes import PAIRING
 from streamconv.inference.loaded_model import LoadedModel
 from streamconv.inference.reference import TOLERANCES, Agreement, Reference, agreement
 from streamconv.inference.runner import Runner
@@ -46,6 +47,8 @@ def check_by_reference(
     found = _agreement(subject, [], request, reference, scheduler, memory)
     assert found is not None
     notes, diagnosis, doubt = _on_precision(subject, found) + _on_length(subject, reference), None, None
+    if not subject.can_be_changed:
+        return found, None, notes
     if found.matches and reference.is_exact and max(found.errors.values()) > _USUAL_ERROR:
         doubt = "The error is more than float32 usually gives"
     elif (
@@ -71,7 +74,7 @@ def _passes_when_wrong(
 ) -> bool:
     """An untrained model attends almost evenly, so 16 bits can hide any mistake in its attention."""
     for change in subject.changes(with_fine=False):
-        if change.topic not in (PAIRING, subject.network.architecture.head_count):
+        if change.topic not in (PAIRING, "rope_interleave", subject.network.architecture.head_count):
             continue
         if found := _agreement(subject, [change], request, reference, scheduler, memory):
             return found.matches

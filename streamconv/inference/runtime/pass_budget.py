@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from streamconv.core.plans import Budget
-from streamconv.core.sources import Sources
 from streamconv.inference.runtime.network import Network
 from streamconv.memory import costs
 from streamconv.memory.process import baseline
+from streamconv.memory.projection import Needs
 from streamconv.options import Options
-from streamconv.planning.budget import MOST_WORKERS, SMALLEST_TILE, cores, memory_limit, needs_of
+from streamconv.planning.budget import MOST_WORKERS, SMALLEST_TILE, cores, memory_limit
 from streamconv.support.text import MiB
 
 _TILE = 2 * MiB  # a larger band multiplies no faster
@@ -41,7 +41,7 @@ class PassBudget(NamedTuple):
 
 
 def make_pass_budget(
-    sources: Sources,
+    needs: Needs,
     network: Network,
     options: Options,
     footprint: Footprint,
@@ -57,7 +57,6 @@ def make_pass_budget(
     the peak of a step that ends before the passes begin. With `varying`, the model is resolved again for each
     candidate.
     """
-    needs = needs_of(sources, network.tensors.values(), options)
     loaded = baseline().running + needs.held + costs.SAMPLING_CODE
     # In float32. A pass holds its hidden state, that state normed and an expert's share of it; and its widest features,
     # twice if they are summed band by band. Llama 8B's take 164 KB a token, so 36 MiB hold two passes of 92 tokens.
