@@ -10,6 +10,7 @@ from streamconv.core.tensors import Array
 
 _LOW, _FIFTH = Plane("qs", bits=4, run=16), Plane("qh", bits=1, run=1)
 _DOUBLED_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
+_LOW_CODES = np.uint64(0x0F0F0F0F0F0F0F0F)
 _LARGEST_EXPONENT = 252  # with which every code is a finite float32
 _ROUNDER = np.float32(3 << 22)  # adding it leaves a small number's nearest integer in the lowest bits
 
@@ -114,10 +115,11 @@ class MXFP4(BlockType):
 
     def repack(self, pairs: Array, exponents: Array, blocks: Array) -> None:
         """Fill the blocks from bytes that each hold two neighbouring codes, the first in the low bits."""
-        codes = pairs.reshape(-1).astype("<u2")
-        codes |= codes << 4
-        blocks["e"] = exponents.reshape(-1)
-        self._store(blocks, codes.view(np.uint8))
+        first, second = np.ascontiguousarray(pairs).view(np.uint64).reshape(-1, 2).T  # each block's two halves
+        even, odd = first & _LOW_CODES | (second & _LOW_CODES) << 4, first >> 4 & _LOW_CODES | second & ~_LOW_CODES
+        packed = odd.view(np.uint8).astype("<u2") << 8
+        packed |= even.view(np.uint8)
+        blocks["e"], blocks["qs"] = exponents.reshape(-1), packed.view("V16")
 
     def decode(self, blocks: Array, values: Array) -> None:
         halved = np.ldexp(np.float32(1), blocks["e"].astype(np.int32) - 128)
