@@ -173,8 +173,8 @@ class MultiTokenLayers(Feature, frozen=True):
 
     def from_gguf(self, own: OwnKeys, values: Values) -> dict[str, Any]:
         count = own.count(self._KEY, 0, least=0)
-        if count >= values[_LAYERS]:
-            raise own.wrong(self._KEY, f"must be less than {BLOCKS}")
+        if count >= min(values[_LAYERS], MOST_LAYERS):
+            raise own.wrong(self._KEY, f"must be less than {BLOCKS}, and than {MOST_LAYERS}")
         return {self.key: count, _LAYERS: values[_LAYERS] - count}
 
 

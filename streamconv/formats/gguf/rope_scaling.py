@@ -92,7 +92,8 @@ def from_deepseeks(stored: GgufScaling, weight: Any, plain: Rope) -> dict[str, A
     if scaling is None:
         return None
     is_a_number = type(weight) in (int, float) and math.isfinite(weight)
-    if scaling["rope_type"] != "yarn" or not is_a_number or (scaling["factor"] <= 1 and _GAIN in stored.keys):
+    is_yarn = scaling["rope_type"] == "yarn" and scaling["factor"] >= 1
+    if not is_yarn or not is_a_number or (scaling["factor"] == 1 and _GAIN in stored.keys):
         raise ValueError("with its RoPE scaling, llama.cpp scales the scores as transformers cannot")
     if not (logarithm := math.log(scaling["factor"])):
         return scaling
