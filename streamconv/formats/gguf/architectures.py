@@ -79,7 +79,7 @@ _SCALINGS = ("linear", "yarn")
 _NEXT_N, _QWEN_MTP = "num_nextn_predict_layers", "mtp_num_hidden_layers"
 _PERIOD = "attention.sliding_window_pattern"
 _INTERVAL = LayerPattern("full_attention_interval", 4, "linear_attention", "attention.recurrent_layers")
-_HYBRID = (features.PartialRope(), features.DeltaNet(), _INTERVAL)
+_HYBRID = (features.PartialRope(), features.DeltaNet(), features.InnerEpsilon("the delta net's norms"), _INTERVAL)
 
 _llama = GgufArchitecture(
     "llama", "LlamaForCausalLM", _LLAMA, _SILU, interleaves=True, scalings=("linear", "yarn", "llama3", "longrope")
@@ -125,6 +125,7 @@ BY_MODEL_TYPE = {
             MultiTokenLayers(_NEXT_N, most=0),
             features.SigmoidRouting(is_usual=False),
             features.LatentAttention(),
+            features.InnerEpsilon("the latents' norms"),
         ),
         yarn_scales_scores=True,
     ),

@@ -109,6 +109,6 @@ def _rope_scaling(
     if row.yarn_scales_scores:
         return rope_scaling.from_deepseeks(GgufScaling(keys, divisors), own.get(SCORES_WEIGHT) or 0, unscaled)
     scaling = rope_scaling.from_gguf(GgufScaling(keys, divisors), unscaled)
-    if scaling and row.features and scaling["rope_type"] not in row.scalings:
+    if scaling and scaling["rope_type"] not in row.scalings:
         raise ValueError(f"its RoPE scaling is {scaling['rope_type']}, which streamconv does not know for {row.name}")
     return scaling

@@ -38,7 +38,7 @@ class Feature(Struct, frozen=True):
 
     def from_gguf(self, own: OwnKeys, values: Values) -> dict[str, Any]:
         """Return its config values, or raise `ValueError`. `values` has those that are read so far."""
-        raise NotImplementedError
+        return {}
 
     def notes(self, config: Values) -> list[str]:
         """Return what the summary should say of it."""
@@ -84,18 +84,32 @@ def _rotated(config: Values) -> int:
     return int(config["head_dim"] * config["partial_rotary_factor"])
 
 
+class InnerEpsilon(Feature, frozen=True):
+    """Some norms have a fixed epsilon in transformers, and the model's in llama.cpp."""
+
+    norms: str
+
+    _FIXED: ClassVar = 1e-6
+    _LARGEST: ClassVar = 1e-5  # which some of Kimi's releases have
+
+    def obstacles(self, config: Values) -> Iterator[Unwritable]:
+        if config["rms_norm_eps"] > self._LARGEST:
+            yield Unwritable("rms_norm_eps", f"uses it in {self.norms} too", self._FIXED)
+
+    def notes(self, config: Values) -> list[str]:
+        note = f"llama.cpp uses rms_norm_eps in {self.norms} too, where transformers has {self._FIXED}."
+        return [note] if config["rms_norm_eps"] != self._FIXED else []
+
+
 class LatentAttention(Feature, frozen=True):
     """llama.cpp attends to the latent itself, as one head of keys and values that all queries share."""
 
     _Q_RANK: ClassVar = "attention.q_lora_rank"
     _KEY_SIZE: ClassVar = "attention.key_length_mla"
-    _EPSILONS: ClassVar = (1e-6, 1e-5)  # transformers' for the latents' norms, and the largest of any release
 
     def obstacles(self, config: Values) -> Iterator[Unwritable]:
         if config["q_lora_rank"] and _is_lite(config):
             yield Unwritable("q_lora_rank", f"has none in a model of {config[_LAYERS]} layers")
-        if config["rms_norm_eps"] > self._EPSILONS[1]:
-            yield Unwritable("rms_norm_eps", "uses it in the latents' norms too", self._EPSILONS[0])
 
     def to_gguf(self, config: Values) -> Keys:
         key_size = config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
@@ -107,10 +121,6 @@ class LatentAttention(Feature, frozen=True):
             own.require(key, size)
         rank, heads = own.count(self._Q_RANK, 0, least=0) or None, values["num_attention_heads"]
         return {"q_lora_rank": rank, "qk_nope_head_dim": plain, "num_key_value_heads": heads}
-
-    def notes(self, config: Values) -> list[str]:
-        own, fixed = config["rms_norm_eps"], self._EPSILONS[0]
-        return [f"llama.cpp's norms of the latents add {own:g}, and transformers' add {fixed:g}."] * (own != fixed)
 
     @staticmethod
     def _shared_head(config: Values) -> Keys:
@@ -241,7 +251,7 @@ class GemmaScales(Feature, frozen=True):
 
     def notes(self, config: Values) -> list[str]:
         note = f"llama.cpp has query_pre_attn_scalar = {_gemmas_scalar(config)}, so the queries' norms make up for it."
-        return [note] * (gemmas_query_scale(config) != 1)
+        return [note] if gemmas_query_scale(config) != 1 else []
 
 
 def gemmas_query_scale(config: Values) -> float:

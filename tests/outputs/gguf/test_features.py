@@ -1,12 +1,13 @@
 """DeepSeek-V3, GLM-4.5, Qwen3-Next, Qwen3.5, gpt-oss and Gemma 3 run rightly in llama.cpp, or are refused."""
 
 import re
-import shlex
 
 import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
+import yaml
 from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -25,7 +26,7 @@ from tests.support.gguf_frontier import (
     loaded,
     saved,
 )
-from tests.support.plain import command, contents, refused
+from tests.support.plain import contents, refused
 
 CLOSE = 4e-3
 TIED = {"tie_word_embeddings": True}
@@ -69,6 +70,9 @@ def test_a_mix_has_llama_quantizes_types_and_is_verified_compared_and_copied(mod
     assert types_of("ours.gguf") == types_of("theirs.gguf")
     streamconv.verify("hf", "ours.gguf", quantize="q4_k_m")
     assert streamconv.diff("hf", "plain.gguf", tolerance=1e-6).same
+    streamconv.convert("hf", "trainers", to="megatron")
+    streamconv.convert("trainers", "again.gguf")
+    assert streamconv.diff("plain.gguf", "again.gguf", tolerance=1e-6).same
     streamconv.convert("ours.gguf", "copy.gguf")
     assert contents("copy.gguf") == contents("ours.gguf")
     streamconv.convert("ours.gguf", "back", dtype="fp32")
@@ -127,7 +131,7 @@ def test_mxfp4_experts_keep_their_bits():
     assert contents("again.gguf") == contents("mixed.gguf")
 
 
-def test_deepseek_in_fp8_with_its_multi_token_layer():
+def test_a_release_in_fp8_with_its_own_code_and_a_multi_token_layer():
     saved("deepseek_v3", dtype=torch.bfloat16)
     add_multi_token_layers("deepseek_v3")
     settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
@@ -141,8 +145,23 @@ def test_deepseek_in_fp8_with_its_multi_token_layer():
 
     edit(in_fp8, quantization_config=settings)
     streamconv.convert("hf", "wide", dtype="fp32")
+    edit(dict, model_type="kimi_k2", auto_map={"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"})
     streamconv.convert("hf", "model.gguf", quantize="q8_0")
     assert distance(widened("model.gguf"), loaded("wide")) < 0.05 < distance("model.gguf", model)
+
+
+def test_a_folder_with_a_vision_tower_needs_text_only():
+    model = saved("qwen3_5_text")
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "out_hidden_size": 64}
+    whole = transformers.Qwen3_5ForConditionalGeneration(
+        transformers.Qwen3_5Config(text_config=model.config.to_dict(), vision_config=vision)
+    )
+    whole.model.language_model, whole.lm_head = model.model, model.lm_head
+    whole.save_pretrained("hf")
+    with refused("--text-only", streamconv.LayoutError):
+        streamconv.convert("hf", "model.gguf")
+    streamconv.convert("hf", "model.gguf", text_only=True)
+    assert distance("model.gguf", model) < CLOSE
 
 
 REFUSED = [
@@ -163,8 +182,8 @@ def test_what_llama_cpp_computes_differently_is_refused_and_the_advice_works(mod
     model = saved(model_type, **settings)
     with refused(named, streamconv.LayoutError) as caught:
         streamconv.convert("hf", "model.gguf")
-    ran = command("convert", "hf", "model.gguf", *shlex.split(re.search("--set .*", caught.value.advice)[0]))
-    assert ran.returncode == 0, ran.stderr
+    key, _, value = caught.value.advice.partition("--set ")[2].partition("=")
+    streamconv.convert("hf", "model.gguf", set={key: yaml.safe_load(value) if key != "rms_norm_eps" else float(value)})
     assert distance("model.gguf", model) > CLOSE
     if "beta_fast" in named:
         assert distance("model.gguf", model, "--yarn-beta-fast", 1) < CLOSE
