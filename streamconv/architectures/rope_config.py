@@ -136,10 +136,17 @@ def effective_layered_rope(config: dict[str, Any], local_theta: str) -> dict[str
 
 
 def with_yarn_defaults(scaling: Any) -> Any:
-    """Return a YaRN table with the entries that transformers assumes, and any other value as it is."""
+    """Return a YaRN table with the entries that transformers assumes and without those that it ignores.
+
+    A table that scales by 1 becomes None. Any other value is returned as it is.
+    """
     if not isinstance(scaling, dict) or _kind(scaling) != "yarn":
         return scaling
     stated = {key: value for key, value in scaling.items() if value is not None}
+    if stated.get("factor") == 1 and stated.get("attention_factor", 1) == 1:
+        return None
+    if not stated.get("mscale_all_dim"):
+        stated = _without(stated, "mscale", "mscale_all_dim")
     return {"beta_fast": 32, "beta_slow": 1, "truncate": True} | stated
 
 

@@ -148,8 +148,8 @@ def test_those_that_the_class_has_no_place_for_can_be_left_out(model_type, chang
     model.save()
     with refused("mtp_num_layers") as caught:
         streamconv.convert("run", "out")
-    _, drop, _, ignored = caught.value.arguments
-    assert_converts(model, drop=drop, ignore_key=ignored)
+    _, pattern = caught.value.arguments
+    assert_converts(model, drop=pattern)
 
 
 @pytest.mark.parametrize(
@@ -183,6 +183,7 @@ def test_those_that_the_class_has_no_place_for_can_be_left_out(model_type, chang
         ("gpt_oss", "rotary_percent", 0.5),
         ("gpt_oss", "qk_layernorm", True),
         ("gpt_oss", "swiglu", True),
+        ("gpt_oss", "enable_gpt_oss", True),
         ("gemma3_text", "softmax_scale", 0.3),
         ("gemma3_text", "attn_logit_softcapping", 50.0),
         ("gemma3_text", "activation_func", "gelu"),
@@ -253,6 +254,22 @@ def test_a_config_may_spell_yarn_otherwise_but_not_change_it():
     for key, value in {"rope_scaling": yarn | {"beta_fast": 1}, "n_group": 2, "rope_interleave": False}.items():
         with refused(key):
             streamconv.plan("run", config=config | {key: value})
+
+
+@pytest.mark.parametrize(("changes", "scaling"), [({"mscale_all_dim": 0.0}, 40), ({"rotary_scaling_factor": 1.0}, 1)])
+def test_entries_of_yarn_that_change_nothing_are_no_disagreement(changes, scaling):
+    model = Model("deepseek_v3", **changes)
+    model.save()
+    yarn = {"type": "yarn", "factor": scaling, "original_max_position_embeddings": 16}
+    assert_converts(model, config=released_config("deepseek_v3", rope_scaling=yarn))
+
+
+@pytest.mark.parametrize(("share", "key"), [(1.0, "scoring_func"), (0.5, "partial_rotary_factor")])
+def test_a_config_of_another_family_is_refused_though_the_tensors_fit(share, key):
+    Model("llama", qk_layernorm=True, num_experts=4, moe_ffn_hidden_size=12).save()
+    routing = {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1, "n_shared_experts": 0, "use_qk_norm": True}
+    with refused(key):
+        streamconv.plan("run", config={"model_type": "glm4_moe", "partial_rotary_factor": share} | routing)
 
 
 def in_hugging_faces_delta_net(stored, key_heads, is_qwen3_5):

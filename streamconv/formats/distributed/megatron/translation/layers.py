@@ -18,7 +18,7 @@ _HYBRID_SPECS = [
     for name in ("hybrid", "mamba")
     for use in ("", "_inference")
 ]
-_WITHOUT_MTP = ("--drop", "*mtp.*", "--ignore-key", MTP)
+_WITHOUT_MTP = ("--drop", "*mtp.*")
 
 
 def pattern_argument(translation: Translation) -> str | None:
@@ -128,8 +128,10 @@ def _mtp_layers(key: str, most: int, translation: Translation) -> None:
         _refuse_mtp(translation, f"this class has room for the weights of only {most}")
     elif any(layer.is_linear or layer.has_experts != has_experts for layer in layers):
         _refuse_mtp(translation, "in this class they have full attention, and experts if the model has any")
-    translation.state(key, 0 if MTP in translation.refused else len(layers), MTP)
+    translation.state(key, len(layers), MTP)
 
 
 def _refuse_mtp(translation: Translation, but: str) -> None:
-    translation.refuse(MTP, f"{but}. They do not change the logits, so they can be left out", _WITHOUT_MTP)
+    """With --drop, whatever is left of them is refused by its tensors."""
+    if not translation.options.drop:
+        translation.refuse(MTP, f"{but}. They do not change the logits, so they can be left out", _WITHOUT_MTP)

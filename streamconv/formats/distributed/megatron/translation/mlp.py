@@ -54,6 +54,12 @@ def _experts(translation: Translation, count_key: str, width_key: str) -> None:
         translation.refuse(_BALANCING, "it changes which experts are chosen")
 
 
+def _softmax_router(translation: Translation) -> None:
+    """The softmax is stated, so that no config of a class with a sigmoid is taken for this one."""
+    translation.require(SCORE_FUNCTION, "softmax", but="this class scores experts by a softmax")
+    translation.state("scoring_func", "softmax", SCORE_FUNCTION)
+
+
 def _dense_layers(translation: Translation) -> list[int]:
     return [number for number, layer in enumerate(translation.layers) if not layer.has_experts]
 
@@ -61,6 +67,7 @@ def _dense_layers(translation: Translation) -> list[int]:
 def experts_in_every_layer(translation: Translation) -> None:
     """Mixtral's experts, of which a softmax weighs only those that were chosen."""
     _experts(translation, "num_local_experts", "intermediate_size")
+    _softmax_router(translation)
     translation.require(_PRE_SOFTMAX, None, False, but="this class always rescales the chosen experts' weights")
     if _dense_layers(translation):
         translation.refuse(layers_argument(translation, "moe_layer_freq"), "this class has experts in every layer")
@@ -69,6 +76,7 @@ def experts_in_every_layer(translation: Translation) -> None:
 def softmax_experts(translation: Translation) -> None:
     """Qwen's experts, with a softmax before or after the choice, in any of the layers."""
     _experts(translation, "num_experts", "moe_intermediate_size")
+    _softmax_router(translation)
     translation.state("norm_topk_prob", not translation.take(_PRE_SOFTMAX), _PRE_SOFTMAX)
     translation.state("mlp_only_layers", _dense_layers(translation), layers_argument(translation, "moe_layer_freq"))
 

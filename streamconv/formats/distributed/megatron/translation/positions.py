@@ -13,7 +13,7 @@ LLAMA3_BANDS = "llama3_bands"  # no argument of Megatron's: the low and high fac
 FACTORS_USED_SINCE = 3.1  # the first checkpoint_version whose pretrain_gpt.py surely passes RoPE's factors to the model
 _LLAMA3, _LLAMA3_FACTOR, _SHARE = "use_rope_scaling", "rope_scaling_factor", "rotary_percent"
 _FACTOR, _YARN_FACTOR = "rotary_scaling_factor", "yarn_rotary_scaling_factor"
-_ORIGINAL = "original_max_position_embeddings"
+_ORIGINAL, _PARTIAL = "original_max_position_embeddings", "partial_rotary_factor"
 
 
 def rope(translation: Translation) -> None:
@@ -21,6 +21,8 @@ def rope(translation: Translation) -> None:
     _base(translation)
     if pattern_argument(translation):
         translation.require(INTERLEAVED, None, False, but="HybridModel's table of angles is not interleaved to match")
+    if translation.take("enable_gpt_oss"):
+        translation.ask("enable_gpt_oss", "ModelOpt's script then sets YaRN's values in its code", SCALING)
     match translation.take(KIND, "rope"):
         case "rope":
             translation.state(SCALING, _scaling(translation), KIND)
@@ -44,7 +46,14 @@ def rope_or_mrope(translation: Translation) -> None:
 def partial_rope(translation: Translation) -> None:
     """RoPE on only the leading share of each head."""
     share = 1.0 if translation.args.get(KIND) == "yarn" else min(translation.number(_SHARE, 1.0), 1.0)
-    translation.state("partial_rotary_factor", share, _SHARE)
+    translation.state(_PARTIAL, share, _SHARE)
+
+
+def whole_rope(translation: Translation) -> None:
+    """RoPE on the whole head. That is stated, so that no config of a class with partial RoPE is taken for this one."""
+    if translation.args.get(KIND) != "yarn":
+        translation.require(_SHARE, 1, but="this class rotates the whole head")
+    translation.state(_PARTIAL, 1.0, _SHARE)
 
 
 def stated_scaling(translation: Translation) -> None:
@@ -83,8 +92,8 @@ def _yarn(translation: Translation) -> dict[str, Any] | None:
         factor, mscales = translation.number(_YARN_FACTOR, 1), ("yarn_mscale", "yarn_mscale_all_dim")
     else:
         factor, mscales = translation.number(_FACTOR, 1), ("mscale", "mscale_all_dim")
-        if translation.take("enable_gpt_oss") or _FACTOR not in translation.args:
-            translation.ask(KIND, "the training script set YaRN's values in its code", SCALING)
+        if _FACTOR not in translation.args:  # as in the run_config.yaml that Megatron-LM writes beside its arguments
+            translation.ask(KIND, "its values are not recorded", SCALING)
     mscale, all_dim = 1.0, 0.0
     if all(translation.args.get(argument) is not None for argument in mscales):
         mscale, all_dim = (translation.number(argument, 0) for argument in mscales)
@@ -92,10 +101,11 @@ def _yarn(translation: Translation) -> dict[str, Any] | None:
         _ORIGINAL: translation.take(f"yarn_{_ORIGINAL}", 4096),
         "beta_fast": translation.take("yarn_beta_fast", 32.0),
         "beta_slow": translation.take("yarn_beta_slow", 1.0),
+        "truncate": bool(translation.take("yarn_correction_range_round_to_int", True)),
     }
-    if not translation.take("yarn_correction_range_round_to_int", True):
-        entries["truncate"] = False
-    return _yarn_table(factor, entries, mscale, all_dim, score_mscale=all_dim)
+    if all_dim:
+        entries |= {"mscale": mscale, "mscale_all_dim": all_dim}
+    return _yarn_table(factor, entries, mscale, all_dim)
 
 
 def latent_rope(translation: Translation) -> None:
@@ -124,23 +134,21 @@ def latent_rope(translation: Translation) -> None:
         _ORIGINAL: translation.take("max_position_embeddings" if is_before_0_14 else _ORIGINAL, 4096),
         "beta_fast": float(translation.number("beta_fast", 32)),
         "beta_slow": float(translation.number("beta_slow", 1)),
+        "mscale": mscale,
+        "mscale_all_dim": score_mscale,
     }
-    translation.state(SCALING, _yarn_table(factor, entries, mscale, all_dim, score_mscale), _FACTOR)
+    translation.state(SCALING, _yarn_table(factor, entries, mscale, all_dim), _FACTOR)
 
 
 def _magnitude(factor: float, mscale: float) -> float:
     return 1 + 0.1 * mscale * log(max(factor, 1))
 
 
-def _yarn_table(
-    factor: float, entries: dict[str, Any], mscale: float, all_dim: float, score_mscale: float
-) -> dict[str, Any] | None:
+def _yarn_table(factor: float, entries: dict[str, Any], mscale: float, all_dim: float) -> dict[str, Any] | None:
     """transformers reads a zero as an absent mscale, and Megatron does not. `attention_factor` makes up for that."""
     if factor in (0, 1):
         return None
     table = {"rope_type": "yarn", "factor": float(factor)} | entries
-    if score_mscale:
-        table |= {"mscale": float(mscale), "mscale_all_dim": float(score_mscale)}
     gain = _magnitude(factor, mscale) / _magnitude(factor, all_dim)
     if not isclose(gain, yarn_gain(Rope(theta=1, head_size=0, scaling=table, context=0))):
         table["attention_factor"] = gain

@@ -51,7 +51,7 @@ def _has_a_window(translation: Translation) -> bool:
 
 
 _HEADS = (attention.heads, attention.usual_score_scale)
-_LLAMA = (*_HEADS, positions.rope, mlp.swiglu, mlp.dense_mlp, layers.without_mtp)
+_LLAMA = (*_HEADS, positions.rope, positions.whole_rope, mlp.swiglu, mlp.dense_mlp, layers.without_mtp)
 _QWEN3 = (*_LLAMA, attention.qk_norms, attention.qkv_bias, attention.qwens_window)
 _DEEPSEEK = (mlp.swiglu, mlp.dense_mlp, mlp.sigmoid_experts, layers.mtp_layers("num_nextn_predict_layers"))
 _QWEN3_5_PARTS = (

@@ -51,7 +51,6 @@ _OF_ANY_MODEL: dict[str, tuple[Any, ...]] = {
 }
 # A dense model records these too, and ignores them.
 _OF_EXPERTS: dict[str, tuple[Any, ...]] = {
-    "moe_router_score_function": ("softmax",),
     "moe_router_enable_expert_bias": _OFF,
     "moe_router_topk_scaling_factor": (None, 1),
     "moe_router_num_groups": (None, 1),
