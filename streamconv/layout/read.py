@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.architectures.base import HEAD, UNIT, WeightSpec
+from streamconv.architectures.base import HEAD, UNIT, Architecture, WeightSpec
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.compact import without
 from streamconv.core.config import SET, TIED, Basis, Config, Value
@@ -324,11 +324,22 @@ def _with_inferred_values(
     conflicts = {
         key: config.conflict(f"{config.describe(key)}, but the tensors give {fact}", key, kind="tensors")
         for key, fact in news.items()
-        if key in config and key != found.layout.architecture.mtp_count  # transformers saves that without the layers
+        if key in config and not _may_differ(found.layout.architecture, key, config[key], facts)
     }
     shown = {key: fact for key, fact in facts.items() if key in news or config.basis(key) is Basis.ASSUMED}
     values = {key: Value(fact, "the tensors", Basis.DERIVED) for key, fact in shown.items()}
     return config.with_values(values), conflicts
+
+
+def _may_differ(architecture: Architecture, key: str, stated: Any, facts: Mapping[str, Any]) -> bool:
+    """Whether a config's value describes these tensors too, though it is not the one that they give."""
+    if key == architecture.mtp_count:  # transformers saves this key without the layers
+        return True
+    if not any(weight.only_in == key for weight in architecture.weights.values()):
+        return False
+    form, count = architecture.fields[key].layers, facts[architecture.counts[LAYER]]
+    theirs, ours = form.numbers(stated, count), form.numbers(facts[key], count)
+    return all((layer in theirs) == (layer in ours) for layer in range(count))
 
 
 def _sizes(found: Match, tensors: Mapping[str, Tensor], config: Config) -> dict[str, int]:

@@ -79,7 +79,7 @@ def test_an_adapter_merges_into_a_fused_tensor(model_type):
         {"q_lora_rank": None, "rope_scaling": None},
         {"n_shared_experts": 0},
         {"first_k_dense_replace": 0, "tie_word_embeddings": True},
-        {"first_k_dense_replace": 3},
+        {"first_k_dense_replace": 5},
     ],
     ids=str,
 )
