@@ -166,6 +166,9 @@ def _complete(config: Config) -> tuple[Config, list[Conflict]]:
     if config.basis("head_dim") is Basis.DERIVED:  # a norm's shape gave it
         heads = Value(max(1, config[_QUERIES] // config["head_dim"]), "the shapes", Basis.DERIVED)
         config = config.with_defaults({_HEADS: heads})
+    if config.basis(_HEADS) is Basis.DERIVED:  # as a tensor with a value for each head gives it
+        size = Value(max(1, config[_QUERIES] // config[_HEADS]), "the shapes", Basis.DERIVED)
+        config = config.with_defaults({"head_dim": size})
     if _HEADS not in config:
         return config, scaling_problems(config)
     head_size = max(1, config[_WIDTH] // config[_HEADS])

@@ -34,7 +34,13 @@ def config_document(layout: Layout, config: Config) -> dict[str, Any]:
             cause = f"has one key, {rule.key}, for {sharing}, which differ in this model"
             raise LayoutError(layout.name, cause, "Choose another target, or give each a key in a copy of the layout.")
     document |= {flag: layout.is_usually_on(flag) for flag in sorted(layout.flags)} | required_values(layout, config)
-    return document | dict.fromkeys(sorted(layout.optional_groups), True)
+    return document | {key: _has_group(layout, config, key) for key in sorted(layout.optional_groups)}
+
+
+def _has_group(layout: Layout, config: Config, key: str) -> bool:
+    """Whether any layer has the optional tensors of this key. They are written even if they are zero."""
+    kinds = {layout.weight(piece) for rule in layout.rules if rule.optional == key for piece in rule.pieces}
+    return not kinds.isdisjoint(layout.architecture.weights_of(config).values())
 
 
 def _is_needed(layout: Layout, key: str) -> bool:
