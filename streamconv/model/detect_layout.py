@@ -21,7 +21,7 @@ from streamconv.layout.config.overrides import with_hf_keys
 from streamconv.layout.config.read import ConfigInputs, flipped_flags, keys_in, lost_values
 from streamconv.layout.matcher import Match, best, match, resembling
 from streamconv.layout.schema import FOLDER, Layout
-from streamconv.model.language_model import language_model_of, with_known_type
+from streamconv.model.language_model import is_named_by_its_code, language_model_of, with_known_class
 from streamconv.model.libraries import library_of
 from streamconv.model.source import Source
 
@@ -37,7 +37,7 @@ def detect_layout(source: Source) -> Detected:
     """The layout that --from, the format or streamconv.json names, or else the one that the tensors resemble most."""
     if source.keeps_names:
         return Detected(source, None)
-    source = with_known_type(source)
+    source = with_known_class(source)
     if (source.stated or not library_of(source)) and (text := language_model_of(source)) is not source:
         detected = _detect(text)
         if detected.match and detected.match.rules and not detected.match.layout.is_hf:
@@ -87,7 +87,7 @@ def _made_for(source: Source, layouts: list[Layout]) -> list[Layout]:
 
 def _detect_builtin(source: Source, shapes: Mapping[str, Shape]) -> Match | None:
     model_type = source.configs.model_type
-    if model_type not in (None, *ARCHITECTURES) and source.hf_config and source.hf_config.has_custom_code:
+    if model_type not in (None, *ARCHITECTURES) and is_named_by_its_code(source):
         return None
     layouts = _made_for(source, [layout for layout in registry.builtins() if layout.format == FOLDER])
     if model_type in ARCHITECTURES:

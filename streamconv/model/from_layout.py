@@ -26,7 +26,7 @@ from streamconv.model.hints import for_mismatch
 from streamconv.model.language_model import require_text_only
 from streamconv.model.model import Model
 from streamconv.model.source import Source
-from streamconv.model.trainers import check_trainers_code
+from streamconv.model.trainers import asked_of_trainer, check_trainers_code
 
 
 def read_through_layout(source: Source, found: Match, to: str) -> Model:
@@ -37,7 +37,7 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
     statements, hf_config, files = _statements(source, layout, to)
     weights = {piece.name.text for rule in found.used_rules for piece in rule.pieces}
     unmet = ruling_out(layout, weights, statements)
-    hints = _asked_flags(source, layout, statements) | _asked_tie(found)
+    hints = _asked_flags(source, layout, statements) | _asked_tie(found) | asked_of_trainer(layout, statements)
 
     def asking(config: Config) -> tuple[Config, list[UnreadKey]]:
         unread = unread_keys(source.where, layout, config, statements)

@@ -6,16 +6,21 @@ code of its own, or have a model type of its own.
 
 import re
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
+from streamconv.architectures.base import Architecture
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.config import TIED, TOKEN_IDS, as_ids
+from streamconv.core.notes import Note
 from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.errors import LayoutError
 from streamconv.hf import catalogue
 from streamconv.hf.config import DTYPE_KEYS, TEXT_CONFIG, HfConfig
+from streamconv.hf.custom_code import named_model_classes
 from streamconv.hf.derived_keys import as_loaded, given_to_text
+from streamconv.model.libraries import library_of
 from streamconv.model.source import Source
 from streamconv.model.trainers import is_megatrons, is_torchtitans
 
@@ -29,24 +34,46 @@ _KEYS_OF_TOWERS = ("*vision*", "*visual*", "*audio*", "*projector*")
 _BY_TYPE = {name: each for each in ARCHITECTURES.values() for name in (each.name, *each.other_types)}
 
 
-def with_known_type(source: Source) -> Source:
-    """The source with its architecture's model type, if its config has another that means the same, as Kimi K2's."""
+def architecture_of(config: HfConfig | None) -> Architecture | None:
+    """The architecture that a config names by its model type, if it is a known one."""
+    return _BY_TYPE.get(config.model_type or "") if config else None
+
+
+def with_known_class(source: Source) -> Source:
+    """The source with a config that names transformers' class, where its release's names the same one otherwise.
+
+    Kimi K2 has a model type of its own. It and DeepSeek-V3 came with their class's code, before transformers had it.
+    """
     config = source.hf_config or HfConfig()
-    architecture = _BY_TYPE.get(config.model_type or "")
-    if architecture is None or architecture.name == config.model_type:
+    architecture = architecture_of(config)
+    if architecture is None:
         return source
-    return _with_config(source, config | {"model_type": architecture.name})
+    known = config | {"model_type": architecture.name}
+    if architecture.has_irregular_releases and architecture.model_class in named_model_classes(config.get("auto_map")):
+        note = Note("class", f"The code that its config names is taken to be transformers' {architecture.model_class}.")
+        return _with_config(source, known.without("auto_map"), note)
+    return source if known == config else _with_config(source, known)
 
 
 def language_model_of(source: Source) -> Source:
     """The source as a trainer's layout would read it. It is the very same if there is nothing to take away."""
-    return _without_own_code(with_known_type(_with_text_config(_without_towers(source))))
+    return _with_text_config(_without_towers(source))
+
+
+def is_named_by_its_code(source: Source) -> bool:
+    """Whether the code that its config names is what named its tensors. A trainer's checkpoint has the trainer's."""
+    config, checkpoint = source.hf_config, source.checkpoint
+    if not (config and config.has_custom_code):
+        return False
+    if library_of(source) or not catalogue.has_model_type(config.model_type or ""):
+        return True
+    return not (is_megatrons(checkpoint) or is_torchtitans(checkpoint))
 
 
 def require_text_only(source: Source) -> None:
     """Refuse to leave out a source's towers, unless that was asked for."""
     if source.towers and not source.text_only:
-        cause = f"has a tower for images or sound ({', '.join(source.towers)}), and only a language model can be mapped"
+        cause = f"has a vision or audio tower ({', '.join(source.towers)}), and layouts describe only language models"
         advice = f"Give {TEXT_ONLY} for the language model alone. --from none writes everything as plain tensors."
         raise LayoutError(source.where, cause, advice, arguments=[TEXT_ONLY])
 
@@ -70,29 +97,26 @@ def _without_towers(source: Source) -> Source:
 
 
 def _with_text_config(source: Source) -> Source:
-    config = source.hf_config
-    text = nested_text_config(config) if config else None
-    architecture = _BY_TYPE.get(text.model_type or "") if text else None
-    if config is None or text is None or architecture is None:
+    config = source.hf_config or HfConfig()
+    text = nested_text_config(config)
+    architecture = architecture_of(text)
+    if text is None or architecture is None:
         return source
-    # transformers saves a nested config without the values that are its class's defaults.
-    omitted = {key: value for key, value in text.omitted.items() if key in architecture.fields and value is not None}
     tie = {TIED: config[TIED]} if TIED in config else {}
-    own = HfConfig(omitted) | flat_text_config(config, text, architecture.model_class) | tie
+    own = _left_out(text, architecture) | flat_text_config(config, text, architecture.model_class) | tie
     overrides = {path.removeprefix(f"{TEXT_CONFIG}."): value for path, value in source.overrides.items()}
-    return replace(_with_config(source, own), overrides=overrides)
+    note = Note("config", f"Of {source.class_origin}, only the language model's part is used.")
+    return replace(_with_config(source, own, note), overrides=overrides)
 
 
-def _without_own_code(source: Source) -> Source:
-    """Megatron and torchtitan compute with their own code, so a known class's `auto_map` is only its release's."""
-    config, checkpoint = source.hf_config, source.checkpoint
-    if not (config and config.has_custom_code and catalogue.has_model_type(config.model_type or "")):
-        return source
-    is_a_trainers = is_megatrons(checkpoint) or is_torchtitans(checkpoint)
-    return _with_config(source, config.without("auto_map")) if is_a_trainers else source
+def _left_out(text: HfConfig, architecture: Architecture) -> HfConfig:
+    """transformers saves a nested config without the values that are its class's defaults."""
+    stated, omitted = architecture.normalised(text), text.omitted
+    defaults = {key: omitted.get(key, field.transformers) for key, field in architecture.fields.items()}
+    return HfConfig({key: value for key, value in defaults.items() if key not in stated and value not in (UNSET, None)})
 
 
-def _with_config(source: Source, config: HfConfig) -> Source:
+def _with_config(source: Source, config: HfConfig, *notes: Note) -> Source:
     configs, old = source.configs, source.configs.class_config
     assert old is not None
     new = replace(old, values=config)
@@ -107,13 +131,16 @@ def _with_config(source: Source, config: HfConfig) -> Source:
         saved=[new if each is old else each for each in configs.saved],
         class_config=new,
         model_type=config.model_type,
+        notes=[*configs.notes, *notes],
     )
     return replace(source, configs=configs, hf_config=config)
 
 
 def nested_text_config(config: HfConfig) -> HfConfig | None:
     """The config of a multimodal model's language model as transformers loads it, and so with its model type."""
-    return as_loaded(config.without("auto_map")).text
+    text = as_loaded(config.without("auto_map")).text
+    architecture = architecture_of(text)
+    return text | {"model_type": architecture.name} if text and architecture else text
 
 
 def flat_text_config(config: HfConfig, text: HfConfig, text_class: str) -> HfConfig:

@@ -11,6 +11,7 @@ from streamconv.core.notes import Note
 from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import copy_of
 from streamconv.errors import LayoutError, MismatchError, SourceError
+from streamconv.hf.config import HfConfig
 from streamconv.layout import registry
 from streamconv.layout.config.read import ConfigInputs
 from streamconv.layout.config.unread_keys import known_to_compute
@@ -19,6 +20,7 @@ from streamconv.model.buffer_checks import buffer_checks
 from streamconv.model.config_sources import base_model_type
 from streamconv.model.detect_layout import Detected
 from streamconv.model.from_layout import read_through_layout, states_head_count
+from streamconv.model.language_model import TEXT_ONLY, architecture_of, is_named_by_its_code, nested_text_config
 from streamconv.model.libraries import enclosing_library, library_of, pipeline_library
 from streamconv.model.model import WAIVED, Model
 from streamconv.model.source import Source
@@ -54,7 +56,7 @@ def resolve(source: Source, purpose: Purpose, detect: Callable[[Source], Detecte
     if source.checkpoint.incomplete and purpose is not Purpose.REARRANGE and not source.stated:
         source.require_readable()
         return _plain(source)
-    matched, found = detect(source)
+    matched, found = (source, None) if _is_left_to_the_catalogue(source, purpose) else detect(source)
     if found and (purpose is Purpose.REARRANGE or _needs_its_layout(matched, found, to)):
         return _with_buffer_checks(_mapped(matched, found, to))
     if purpose is not Purpose.LOAD:
@@ -93,12 +95,20 @@ def _mapped(source: Source, found: Match, to: str) -> Model:
         raise
 
 
+def _is_left_to_the_catalogue(source: Source, purpose: Purpose) -> bool:
+    """Whether it has Hugging Face's names and no use for a layout. Matching 100,000 names takes time and memory."""
+    if purpose is Purpose.REARRANGE or source.stated or source.configs.manifest:
+        return False
+    architecture = architecture_of(source.hf_config)
+    return bool(architecture and architecture.has_irregular_releases and architecture.embedding in source.tensors)
+
+
 def _needs_its_layout(source: Source, found: Match, to: str) -> bool:
     """Whether it must be read through the layout. Hugging Face's names need that only for a config to be built."""
     if source.stated:
         return True
     if source.hf_config is not None:
-        return not found.layout.is_hf and not source.hf_config.has_custom_code
+        return not found.layout.is_hf and not is_named_by_its_code(source)
     if not found.layout.is_hf:
         return True
     if base_model_type(source.configs.saved) not in (None, found.layout.architecture.name):
@@ -128,6 +138,9 @@ def _fits_no_layout(source: Source) -> LayoutError:
     source.refuse_if_quantized()
     source.require_readable()
     model_type, known = source.configs.model_type, ", ".join(ARCHITECTURES)
+    if text := architecture_of(nested_text_config(source.hf_config or HfConfig())):
+        cause = f"is a multimodal {model_type} model, and layouts describe only its language model, a {text.name}"
+        return LayoutError(source.where, cause, f"Give {TEXT_ONLY} for that alone.", arguments=[TEXT_ONLY])
     if model_type and model_type not in ARCHITECTURES:
         cause = f"is a {model_type} model, and layouts describe only {known}"
         return NoLayoutError(source.where, cause, "Leave out --to, or give it a layout that only renames.")
@@ -144,6 +157,8 @@ def _plain(source: Source) -> Model:
     if source.hf_config is not None:
         why = "because the tensors, under their stored names, do not match the class that it names"
         notes.append(Note("config", f"{source.class_origin} is left out, {why}."))
+    elif any(config.binding for config in source.configs.saved):  # which names only the nearest architecture
+        source = replace(source, configs=replace(source.configs, model_type=None))
     return Model(
         source=source,
         tensors={name: copy_of(name, tensor) for name, tensor in source.tensors.items()},

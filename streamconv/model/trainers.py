@@ -9,8 +9,10 @@ from streamconv.core.notes import Note
 from streamconv.core.rope_spec import Rope, yarn_gain
 from streamconv.core.views import Shape
 from streamconv.errors import ConfigError
-from streamconv.layout.config.read import ConfigInputs
+from streamconv.formats.torch.objects import attributes
+from streamconv.layout.config.read import ConfigInputs, is_from_transformers, sections_of
 from streamconv.layout.matcher import Match
+from streamconv.layout.schema import Layout
 from streamconv.support.text import set_arguments
 
 # Megatron-Core's own names for the modules of attention, of an MLP and of Mamba.
@@ -33,6 +35,18 @@ def is_megatrons(checkpoint: Checkpoint) -> bool:
 def is_torchtitans(checkpoint: Checkpoint) -> bool:
     """Whether it is a distributed checkpoint with torchtitan's name for the embedding."""
     return "tok_embeddings.weight" in checkpoint.tensors and checkpoint.folder.has(".metadata")
+
+
+def asked_of_trainer(layout: Layout, inputs: ConfigInputs) -> dict[str, str]:
+    """What must be stated though the class has no key for it, with a hint. No tensor shows a router's function."""
+    sections = list(sections_of(inputs.with_set))
+    if layout.name != _DEEPSEEK or is_from_transformers(layout, sections):
+        return {}
+    if any(_SCORING in each.values or "score_func" in attributes(each.values.get("moe_args")) for each in sections):
+        return {}
+    return {
+        _SCORING: "sigmoid, if that is the router's score_func. 236B, and 16B before 0.4, have softmax and are refused"
+    }
 
 
 def check_trainers_code(found: Match, config: Config, inputs: ConfigInputs) -> list[Note]:

@@ -12,7 +12,7 @@ from streamconv.core.config import Value
 from streamconv.core.names import covering
 from streamconv.core.report import Report
 from streamconv.core.tensors import Stored, shown_shape
-from streamconv.errors import MismatchError, SourceError, StreamconvError
+from streamconv.errors import ConfigError, LayoutError, MismatchError, SourceError, StreamconvError
 from streamconv.formats.detect import locate
 from streamconv.formats.discovery.run_table import RunError
 from streamconv.formats.torch.state_dicts import SeveralWeightsError
@@ -84,13 +84,23 @@ def inspect(location: str, options: Options) -> Inspection:
     pipeline = pipeline_for(opened, options, online=False)
     try:
         plan = make_plan(pipeline, None)
-    except MismatchError as error:
-        return replace(_as_far_as_known(pipeline), report=error.report, obstacle=str(error))
     except StreamconvError as error:
-        return replace(_as_far_as_known(pipeline), obstacle=str(error))
+        return _refused(pipeline, error)
     found = _as_far_as_known(pipeline)
     config = plan.config or found.config
     return replace(found, kind=plan.kind, architecture=plan.architecture, config=config, report=plan.report)
+
+
+def _refused(pipeline: Pipeline, error: StreamconvError) -> Inspection:
+    """The nearest layout's architecture is not that of a model which it rules out. Only a class's config names that."""
+    found = replace(_as_far_as_known(pipeline), obstacle=str(error))
+    if isinstance(error, MismatchError):
+        found = replace(found, report=error.report)
+    is_ruled_out = isinstance(error, MismatchError | ConfigError | LayoutError) and not error.arguments
+    if found.architecture and (is_ruled_out or found.source.obstacle):
+        config = pipeline.stored.hf_config
+        return replace(found, architecture=pipeline.stored.configs.model_type if config else None)
+    return found
 
 
 def _as_far_as_known(pipeline: Pipeline) -> Inspection:
