@@ -9,7 +9,8 @@ from streamconv.architectures import moe, windows
 from streamconv.architectures.base import Count, Field, FusedTensor, Positive, WeightSpec
 from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, context_field, defaults
-from streamconv.core.config import Config
+from streamconv.core.config import Basis, Config, Value
+from streamconv.core.notes import Conflict
 
 _EXPERTS, _WIDTH, _MLP = "num_local_experts", "hidden_size", "intermediate_size"
 _AT = "model.layers.{i}.mlp"
@@ -42,6 +43,12 @@ def _other_rounding(config: Config) -> list[dict[str, Any]]:
 
 def _spell(values: dict[str, Any]) -> dict[str, Any]:
     return values | {"rope_scaling": values.get("rope_scaling") or {"rope_type": "default"}}
+
+
+def _complete(config: Config) -> tuple[Config, list[Conflict]]:
+    """The sinks count the heads, so the shapes give their size too."""
+    size = Value(max(1, config[LLAMA.query_width] // config[LLAMA.head_count]), "the shapes", Basis.DERIVED)
+    return LLAMA.complete(config.with_defaults({"head_dim": size}))
 
 
 GPT_OSS = LLAMA.extend(
@@ -83,7 +90,7 @@ GPT_OSS = LLAMA.extend(
     },
     has_irregular_releases=True,
     respell=_respell,
-    complete=moe.with_top_k_check(windows.with_layer_types(LLAMA.complete, _PERIOD), _EXPERTS),
+    complete=moe.with_top_k_check(windows.with_layer_types(_complete, _PERIOD), _EXPERTS),
     spell=_spell,
     traits=LLAMA.traits
     | moe.TRAITS
