@@ -27,11 +27,11 @@ def plan_kimi_k2(space):
     return copying_and_dequantizing(space, "kimi-k2", 207_360)
 
 
-def within_the_default(space, name, seconds, *options):
+def within_the_default(space, name, seconds):
     """It must keep to the default budget, and that must not have to grow."""
     source = space.input(name)
     # Not as JSON: holding 20 MB of it for each run would swell this process, and so its children's peak RSS.
-    results = [run(*STREAMCONV, "plan", source, *options) for _ in range(space.pairs)]
+    results = [run(*STREAMCONV, "plan", source) for _ in range(space.pairs)]
     rss = max(result.rss for result in results)
     return {
         "job": f"plan, {name}",
@@ -48,5 +48,4 @@ def plan_235b(space):
 
 
 def plan_megatron(space):
-    yield within_the_default(space, "megatron-kimi-k2", 10.0)
-    yield within_the_default(space, "megatron-qwen3.5-397b", 10.0, "--set", "model_type=qwen3_5_moe_text")
+    return (within_the_default(space, name, 10.0) for name in ("megatron-kimi-k2", "megatron-qwen3.5-397b"))

@@ -34,6 +34,7 @@ _QWEN |= {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_
 _QWEN |= {"num_query_groups": 2, "kv_channels": 256, "attention_output_gate": True, "qk_layernorm": True}
 _QWEN |= {"rotary_base": 10**7, "rotary_percent": 0.25, "layernorm_zero_centered_gamma": True}
 _QWEN |= {"moe_router_topk": 10, "moe_shared_expert_gate": True, "ffn_hidden_size": 5120}
+_MROPE = {"position_embedding_type": "mrope", "mrope_section": [11, 11, 10]}
 _GPT_OSS = {"hidden_size": 2880, "ffn_hidden_size": 2880, "moe_ffn_hidden_size": 2880, "moe_router_topk": 4}
 _GPT_OSS |= {"num_attention_heads": 64, "num_query_groups": 8, "kv_channels": 64, "add_bias_linear": True}
 _GPT_OSS |= {"swiglu": False, "quick_geglu": True, "glu_linear_offset": 1.0, "activation_func_clamp_value": 7.0}
@@ -52,7 +53,7 @@ def _qwen(width, heads, value_heads, expert_width):
 
 
 KIMI_K2 = _model(_DEEPSEEK, 61, 384, 163840, 16, 16, num_attention_heads=64, moe_layer_freq=[0] + [1] * 60)
-QWEN3_5_397B = _model(_qwen(4096, 32, 64, 1024), 60, 512, 248320, 8, 32, mtp_num_layers=1)
+QWEN3_5_397B = _model(_qwen(4096, 32, 64, 1024), 60, 512, 248320, 8, 32, mtp_num_layers=1, **_MROPE)
 # These have the releases' matrices, with fewer layers, experts and tokens.
 DEEPSEEK_V3 = _model(_DEEPSEEK, 2, 16, 16384, 2, 4, num_attention_heads=128, moe_layer_freq=[0, 1])
 QWEN3_NEXT = _model(_qwen(2048, 16, 32, 512), 4, 112, 16384, 2, 4)
