@@ -18,7 +18,7 @@ class Needs(NamedTuple):
     idle: int = 0  # more while no worker runs: an upload, or the index that `verify` reads
     scratch: int = 0  # for each worker
     remote: bool = False  # whether the workers read ahead
-    computing: bool = False  # whether any tensor is computed
+    computing: bool = False  # whether any tensor is computed that is not small
 
     def window(self, tile: int) -> int:
         """How much of the source a worker with this tile maps at a time."""

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
+from math import prod
 
 from msgspec.structs import replace
 
@@ -10,7 +11,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.notes import Note, without_kind
 from streamconv.core.plans import Budget, Plan, SideFile, WeightsFile
 from streamconv.core.sources import Sources
-from streamconv.core.tensors import Computed, Part, Recipe, Stored, op_scratch
+from streamconv.core.tensors import Computed, Part, Recipe, Stored, Tensor, inputs_of, op_scratch
 from streamconv.core.views import Shape
 from streamconv.errors import ResourceError
 from streamconv.memory import costs, guard, process
@@ -23,6 +24,7 @@ DEFAULT_LIMIT = 128 * MiB
 _LEAST_ROOM = 7 * MiB  # for buffers. The default grows if it would leave less
 SMALLEST_TILE = MiB // 2  # of a single worker
 _SMALL_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
+_SMALL_TENSOR = 1 << 14  # elements
 MOST_WORKERS = 16
 MOST_TO_REOPEN = 5000  # tensors in a shard that the safetensors library checks
 LARGEST_BY_LFS = 50 * 10**9  # the hub takes a larger file only through Xet
@@ -132,7 +134,7 @@ def needs_of(sources: Sources, recipes: Iterable[Recipe], options: Options, *, v
     clients = max(file.client_memory for file in sources.files)
     clients += (costs.RAY_CLIENT if options.ray else 0) + (costs.UPLOAD_CLIENT if options.push_to_hub else 0)
     computed = [part.tensor for recipe in recipes for part in recipe.parts if isinstance(part.tensor, Computed)]
-    computing = bool(computed)
+    computing = not all(map(_is_small, computed))
     casting = computing or any(part.tensor.dtype != recipe.dtype for recipe in recipes for part in recipe.parts)
     casts = int(casting) + int(verifying)
     if any(each.checks for each in sources.checkpoints):  # a check may widen what it compares
@@ -143,6 +145,11 @@ def needs_of(sources: Sources, recipes: Iterable[Recipe], options: Options, *, v
         remote=any(file.remote for file in sources.files),
         computing=computing,
     )
+
+
+def _is_small(tensor: Tensor | Recipe) -> bool:
+    """Whether computing it takes no more than a worker's small temporaries, as shifting a norm does."""
+    return prod(tensor.shape) <= _SMALL_TENSOR and all(map(_is_small, inputs_of(tensor)))
 
 
 def upload_memory(files: Iterable[WeightsFile], side_files: Iterable[SideFile], *, by_xet: bool = False) -> int:
