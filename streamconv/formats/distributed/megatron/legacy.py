@@ -17,7 +17,6 @@ from streamconv.core.tensors import Check, Stored, dense
 from streamconv.core.views import row_major
 from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
-from streamconv.formats.distributed.megatron.arguments import ORIGIN, as_config, recorded_arguments
 from streamconv.formats.distributed.megatron.hybrid import as_gpt_model
 from streamconv.formats.distributed.megatron.tensor_parallel import has_gate, joined, sections_of
 from streamconv.formats.distributed.rank_set import Rank, RankSet, outline, replicas_equal, require_same_save
@@ -116,6 +115,8 @@ def _a_rank(candidate: Candidate) -> Place | None:
 
 def read(candidate: Candidate) -> Checkpoint:
     """Return the whole model, whichever of its ranks was named."""
+    from streamconv.formats.distributed.megatron.arguments import ORIGIN, as_config  # large, so only when it is used
+
     named = _a_rank(candidate)
     assert named is not None
     first = _read_rank(named)
@@ -164,6 +165,8 @@ def read(candidate: Candidate) -> Checkpoint:
 
 def _read_rank(folder: Place) -> Rank[_MegatronRank] | None:
     """Parse the file in a rank's folder. Returns None if it has no args, or a model from before Megatron-Core."""
+    from streamconv.formats.distributed.megatron.arguments import recorded_arguments
+
     file = (folder / _FILE).open()
     if file.read(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
         return None

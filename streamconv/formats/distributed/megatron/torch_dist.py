@@ -13,8 +13,6 @@ from streamconv.errors import ReadOptionError, SourceError
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.discovery.verl import VERLS_HF_FOLDER, is_verls, verls_settings
 from streamconv.formats.distributed import dcp
-from streamconv.formats.distributed.megatron import bridge
-from streamconv.formats.distributed.megatron.arguments import ORIGIN, as_config, recorded_arguments
 from streamconv.formats.distributed.megatron.hybrid import as_gpt_model
 from streamconv.formats.torch.archives import ZipArchive
 from streamconv.formats.torch.objects import attributes
@@ -42,6 +40,10 @@ def read(candidate: Candidate) -> Checkpoint:
     reader = dcp.DcpReader(folder, options.key)
     if not any(map(_MEGATRONS_NAME.search, reader.names)):
         return reader.checkpoint()
+
+    # These are large, and every source would pay for them.
+    from streamconv.formats.distributed.megatron import bridge
+    from streamconv.formats.distributed.megatron.arguments import ORIGIN, as_config, recorded_arguments
 
     state, files = _common_state(folder, reader)
     config, nearby = None, []
