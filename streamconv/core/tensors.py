@@ -17,7 +17,7 @@ from streamconv.core.compact import Derived, shared
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.files import File
 from streamconv.core.rope_spec import Rope
-from streamconv.core.views import Box, Pair, Shape, View, clip, identity, row_major
+from streamconv.core.views import Box, Pair, Shape, clip, identity, row_major
 
 if TYPE_CHECKING:
     import numpy as np
@@ -303,11 +303,7 @@ class Recipe(Struct, frozen=True, gc=False):
     def transposed(self) -> Recipe:
         """Return the recipe for the transpose of this matrix."""
         assert self.dtype.block == 1, "blocks lie along the last axis"
-
-        def flipped(view: View) -> View:
-            return View(view.start[::-1], tuple(axis._replace(base=1 - axis.base) for axis in view.axes))
-
-        parts = tuple(replace(part, pair=Pair(flipped(part.pair.target), part.pair.source)) for part in self.parts)
+        parts = tuple(replace(part, pair=Pair(part.pair.target.transposed(), part.pair.source)) for part in self.parts)
         return replace(self, shape=self.shape[::-1], parts=parts)
 
 

@@ -66,6 +66,10 @@ class View(Struct, frozen=True, gc=False):
     def permute(self, *order: int) -> View:
         return View(self.start, tuple(self.axes[axis] for axis in order))
 
+    def transposed(self) -> View:
+        """The same elements of a matrix, as a view of its transpose."""
+        return View(self.start[::-1], tuple(axis._replace(base=1 - axis.base) for axis in self.axes))
+
     def inside(self, index: Shape) -> View:
         """The same view of a tensor that is `stack[index]`, as a view of the stack."""
         return View((*index, *self.start), _behind(len(index), self.axes))

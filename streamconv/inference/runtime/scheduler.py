@@ -12,8 +12,10 @@ from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
 from streamconv.core.dtypes import F32
+from streamconv.core.ops.structural import Slice, Transpose
 from streamconv.core.plans import is_transposed
-from streamconv.core.tensors import Array, Recipe
+from streamconv.core.tensors import Array, Computed, Part, Recipe
+from streamconv.core.views import Pair
 from streamconv.engine.tiles import Patch, divide_up, even_cuts
 from streamconv.engine.worker import Worker
 from streamconv.inference.runtime.network import Network, is_routed
@@ -87,7 +89,7 @@ class Scheduler:
 
     def _multiply(self, products: list[MatMul]) -> None:
         """Read the matrix along the rows in which it is stored, so that nothing is transposed."""
-        matrix = replace(products[0].matrix, dtype=F32)
+        matrix = replace(products[0].matrix, dtype=F32, parts=tuple(map(_untransposed, products[0].matrix.parts)))
         is_in_by_out = products[0].is_in_by_out
         if is_transposed(matrix.parts[0]):
             matrix, is_in_by_out = matrix.transposed(), not is_in_by_out
@@ -101,6 +103,15 @@ class Scheduler:
             features = min(tile // (4 * columns), 4 * BLOCK // max(tokens), divide_up(rows, shares))
             jobs = even_cuts(rows, max(1, features))
             self.pool.run(lambda worker, cut: _one_band(worker, matrix, cut, products), jobs)
+
+
+def _untransposed(part: Part) -> Part:
+    """The same part, but read past an op that transposes a stack, as that of gpt-oss's dequantized experts does."""
+    match part.tensor:
+        case Computed(op=Slice(tensor=Computed(op=Transpose(matrix=stack)), index=index)):
+            source = part.pair.source.transposed().inside(index)
+            return Part(part.name, stack, Pair(part.pair.target, source))
+    return part
 
 
 def _one_band(worker: Worker, matrix: Recipe, features: slice, products: list[MatMul]) -> None:
