@@ -118,6 +118,7 @@ Role = Literal[
     "delta_query", "delta_key", "delta_value", "delta_gate", "beta", "alpha",
     "query_kernel", "key_kernel", "delta_norm",
 ]  # fmt: skip
+_HELD_TOGETHER: tuple[tuple[Role, ...], ...] = (("query", "key", "value"), ("delta_query", "delta_key", "delta_value"))
 
 
 class WeightSpec(NamedTuple):
@@ -268,10 +269,13 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
 
     def widest(self, config: Config) -> int:
         """Return the most features that a token has at once inside a layer: its q, k and v, or a matrix's output."""
-        layered = (weight for name, weight in self.weights.items() if LAYER in Template(name).indices)
-        outputs = (weight.terms[weight.output_axis] for weight in layered if not weight.copy_of)
-        sizes = (times * (config.get(dimension) or 0) for times, dimension in outputs)
-        return int(max(config[self.query_width] + 2 * config[self.kv_width], *sizes))
+        sizes, by_role = [], {}
+        for name, weight in self.weights.items():
+            if LAYER in Template(name).indices and not weight.copy_of:
+                times, dimension = weight.terms[weight.output_axis]
+                sizes.append(times * (config.get(dimension) or 0))
+                by_role[weight.role] = sizes[-1]
+        return int(max(*sizes, *(sum(by_role.get(role, 0) for role in roles) for roles in _HELD_TOGETHER)))
 
     @property
     def saved_names(self) -> list[str]:

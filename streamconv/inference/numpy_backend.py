@@ -19,7 +19,7 @@ from streamconv.inference.diagnose.evaluate import check_by_perplexity, check_by
 from streamconv.inference.diagnose.metrics import FEWEST_TOKENS
 from streamconv.inference.loaded_model import LoadedModel
 from streamconv.inference.reference import ModelSizes, Reference, token_count
-from streamconv.inference.runner import Runner, footprint
+from streamconv.inference.runner import Runner, floats_held
 from streamconv.inference.runtime.logit_sinks import MOST_TOKENS, TokenLoss, perplexity
 from streamconv.inference.runtime.network import BoxReader
 from streamconv.inference.runtime.pass_budget import PassBudget, make_pass_budget
@@ -112,7 +112,7 @@ def _pass_budget(subject: LoadedModel, request: Request, text: str, reference: C
         needs_of(subject.sources, subject.recipes, subject.options),
         subject.network,
         subject.options,
-        footprint(subject.network, longest),
+        floats_held=floats_held(subject.network, longest),
         held=held,
         earlier=parsing,
         longest=longest,

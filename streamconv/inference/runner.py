@@ -14,7 +14,6 @@ from streamconv.inference.models.decoder import Decoder
 from streamconv.inference.runtime.kv_cache import KvCache
 from streamconv.inference.runtime.logit_sinks import GreedyToken, LogitSink
 from streamconv.inference.runtime.network import BoxReader, Network
-from streamconv.inference.runtime.pass_budget import Footprint
 from streamconv.inference.runtime.scheduler import Steps
 
 _LONGEST_PASS = 512  # tokens; more are no faster
@@ -35,9 +34,9 @@ def _decoder_class(network: Network) -> type[Decoder]:
     return decoder
 
 
-def footprint(network: Network, longest: int) -> Footprint:
-    """Return what the model's forward pass holds at once, in a text of `longest` tokens."""
-    return _decoder_class(network).footprint(network, longest)
+def floats_held(network: Network, longest: int) -> int:
+    """Return how many floats a layer of the model holds however short its pass, in a text of `longest` tokens."""
+    return _decoder_class(network).floats_held(network, longest)
 
 
 def require_runnable(network: Network) -> None:

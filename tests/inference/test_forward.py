@@ -62,7 +62,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 TIED = {"tie_word_embeddings": True}
 FRONTIER = [
     *((model_type, {}) for model_type in frontier.MODEL_TYPES),
-    ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "rope_scaling": None}),
+    ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "rope_scaling": None, "attention_bias": True}),
     ("deepseek_v3", {"attention_bias": True, "rms_norm_eps": 0.1, "rope_scaling": YARN, "v_head_dim": 30} | TIED),
     ("deepseek_v3", {"rope_scaling": YARN | {"mscale_all_dim": 2.0, "attention_factor": 0.7}, "norm_topk_prob": False}),
     ("deepseek_v3", {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "num_experts_per_tok": 1}),
@@ -73,7 +73,7 @@ FRONTIER = [
     ("qwen3_next", {"decoder_sparse_step": 3, "linear_conv_kernel_dim": 1, "rope_scaling": YARN} | TIED),
     ("qwen3_5_moe_text", {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 9, "partial_rotary_factor": 1.0}),
     ("qwen3_5_text", {"linear_key_head_dim": 256, "linear_value_head_dim": 128}),  # its state is held in two parts
-    ("gpt_oss", {"attention_bias": False, "rope_scaling": YARN, "swiglu_alpha": 1.0} | TIED),
+    ("gpt_oss", {"attention_bias": False, "rope_scaling": {"rope_type": "default"}, "swiglu_alpha": 1.0} | TIED),
     ("gpt_oss", {"rope_scaling": None, "intermediate_size": 32, "sliding_window": 11}),
     ("gemma3_text", {"final_logit_softcapping": 2.0, "attention_bias": True} | TIED),
     ("gemma3_text", {"rope_scaling": YARN, "rope_local_base_freq": 50.0, "hidden_activation": "silu"}),

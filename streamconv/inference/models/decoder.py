@@ -9,7 +9,6 @@ from streamconv.architectures.base import HEAD
 from streamconv.core.tensors import Array
 from streamconv.inference.runtime.kv_cache import KvCache
 from streamconv.inference.runtime.network import BoxReader, Network
-from streamconv.inference.runtime.pass_budget import Footprint
 from streamconv.inference.runtime.scheduler import Deliver, MatMul, Steps
 
 ArraySteps = Generator[MatMul, None, Array]  # steps that end with a result
@@ -45,9 +44,12 @@ class Decoder:
         network.settings()
 
     @classmethod
-    def footprint(cls, network: Network, longest: int) -> Footprint:
-        """Return what a layer holds at once in a text of `longest` tokens, with one head's keys and values."""
-        return Footprint(network.widest, 2 * longest * network.architecture.head_size(network.config))
+    def floats_held(cls, network: Network, longest: int) -> int:
+        """Return how many floats a layer holds however short its pass, in a text of `longest` tokens.
+
+        In plain attention those are one head's keys and values.
+        """
+        return 2 * longest * network.architecture.head_size(network.config)
 
     def embedded(self) -> Array:
         return self.reader.rows(self.network.embedding, self.ids)

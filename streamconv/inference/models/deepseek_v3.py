@@ -9,7 +9,6 @@ from streamconv.inference.models.decoder import ArraySteps
 from streamconv.inference.models.glm4_moe import Glm4MoeDecoder
 from streamconv.inference.models.layers import query_cuts, weighted_values
 from streamconv.inference.runtime.network import Network
-from streamconv.inference.runtime.pass_budget import Footprint
 
 _LATENT_EPSILON = 1e-6  # transformers gives the two latent norms this one, whatever the config says
 _EXPANSION_AT_ONCE = 1 << 19  # weights of kv_b_proj: four of DeepSeek's heads
@@ -27,11 +26,11 @@ class DeepseekV3Decoder(Glm4MoeDecoder):
         return int(network.config["qk_rope_head_dim"])
 
     @classmethod
-    def footprint(cls, network: Network, longest: int) -> Footprint:
+    def floats_held(cls, network: Network, longest: int) -> int:
         config = network.config
         rank, plain, rotated = config["kv_lora_rank"], config["qk_nope_head_dim"], config["qk_rope_head_dim"]
         expansion = max(_EXPANSION_AT_ONCE, (plain + config["v_head_dim"]) * rank)
-        return Footprint(network.widest, longest * (rank + rotated) + expansion)
+        return int(longest * (rank + rotated) + expansion)
 
     def attended(self, layer: int, normed: Array) -> ArraySteps:
         at, settings = f"model.layers.{layer}.self_attn", self.settings

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from streamconv.core.config import Config
 from streamconv.core.tensors import Array
 from streamconv.core.views import Shape
 from streamconv.engine.tiles import even_cuts
@@ -14,7 +15,6 @@ from streamconv.inference.models.delta_net import CHUNK, convolve, delta_rule
 from streamconv.inference.models.layers import ACTIVATIONS, sigmoid
 from streamconv.inference.models.llama import LlamaDecoder
 from streamconv.inference.runtime.network import Network
-from streamconv.inference.runtime.pass_budget import Footprint
 from streamconv.inference.runtime.scheduler import Steps
 
 _UNIT_EPSILON = 1e-6  # added to the squared length of the delta net's queries and keys
@@ -28,14 +28,9 @@ class Qwen3NextDecoder(LlamaDecoder):
     norm_offset, query_module = 1, "query"
 
     @classmethod
-    def footprint(cls, network: Network, longest: int) -> Footprint:
-        config, attention = network.config, super().footprint(network, longest)
-        key_heads, key_size = config["linear_num_key_heads"], config["linear_key_head_dim"]
-        values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
-        state = max(_STATE_AT_ONCE, max(key_size, CHUNK) * values // key_heads)
-        return Footprint(
-            max(attention.per_token, 2 * key_heads * key_size + values), max(attention.fixed, _STATE_COPIES * state)
-        )
+    def floats_held(cls, network: Network, longest: int) -> int:
+        state = max(_STATE_AT_ONCE, _state_of_a_key_head(network.config))
+        return max(super().floats_held(network, longest), _STATE_COPIES * state)
 
     def attention(self, layer: int, normed: Array, out: Array) -> Steps:
         at = f"model.layers.{layer}.linear_attn"
@@ -72,7 +67,7 @@ class Qwen3NextDecoder(LlamaDecoder):
         log_decays = heads(-np.exp(self.vector(f"{at}.A_log")) * np.logaddexp(steps, 0), 1)
 
         group = values.shape[2]
-        for cut in even_cuts(key_heads, max(1, _STATE_AT_ONCE // (group * max(key_size, CHUNK) * value_size))):
+        for cut in even_cuts(key_heads, max(1, _STATE_AT_ONCE // _state_of_a_key_head(self.network.config))):
             with self._carried((at, cut.start), (cut.stop - cut.start, group, key_size, value_size)) as state:
                 delta_rule(queries[:, cut], keys[:, cut], values[:, cut], log_decays[:, cut], rates[:, cut], state)
 
@@ -104,6 +99,12 @@ class Qwen3NextDecoder(LlamaDecoder):
         yield state
         if self.cache:
             self.cache.save(key, state)
+
+
+def _state_of_a_key_head(config: Config) -> int:
+    """The floats in the states of one key head's value heads, or in a chunk of their values if those are more."""
+    values = config["linear_num_value_heads"] // config["linear_num_key_heads"] * config["linear_value_head_dim"]
+    return int(max(config["linear_key_head_dim"], CHUNK) * values)
 
 
 def _unit_length(heads: Array) -> Array:

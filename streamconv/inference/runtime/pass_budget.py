@@ -16,13 +16,6 @@ _LARGEST_HEAD = 256  # among the common alternatives
 _FEWEST_TOKENS, _TOLERABLE_TOKENS, _GOOD_TOKENS = 4, 20, 96  # in a pass
 
 
-class Footprint(NamedTuple):
-    """The most floats that a layer holds at once, beside the hidden state."""
-
-    per_token: int  # of the pass
-    fixed: int  # however few tokens the pass has: the keys and values of earlier ones, or a recurrent state
-
-
 class PassBudget(NamedTuple):
     """The workers' budget, and how many tokens and candidates fit in the memory that is left."""
 
@@ -44,8 +37,8 @@ def make_pass_budget(
     needs: Needs,
     network: Network,
     options: Options,
-    footprint: Footprint,
     *,
+    floats_held: int,
     held: int,
     earlier: int,
     longest: int,
@@ -53,17 +46,17 @@ def make_pass_budget(
 ) -> PassBudget:
     """Divide --max-memory between the workers and the activations, or raise if it is too small.
 
-    `longest` is the most tokens in a text. `held` is the bytes that stay in use, such as the tokenizer's, and `earlier`
-    the peak of a step that ends before the passes begin. With `varying`, the model is resolved again for each
-    candidate.
+    `longest` is the most tokens in a text, and `floats_held` what a layer holds of earlier tokens or of its state.
+    `held` is the bytes that stay in use, such as the tokenizer's, and `earlier` the peak of a step that ends before the
+    passes begin. With `varying`, the model is resolved again for each candidate.
     """
     loaded = baseline().running + needs.held + costs.SAMPLING_CODE
     # In float32. A pass holds its hidden state, that state normed and an expert's share of it; and its widest features,
     # twice if they are summed band by band. Llama 8B's take 164 KB a token, so 36 MiB hold two passes of 92 tokens.
-    per_token = 4 * (3 * network.width + 2 * footprint.per_token)
-    spare_per_token = 4 * (2 * network.width + footprint.per_token)
+    per_token = 4 * (3 * network.width + 2 * network.widest)
+    spare_per_token = 4 * (2 * network.width + network.widest)
     per_alternative = costs.CANDIDATE_TENSOR * len(network.tensors) if varying else 0
-    attending = 4 * max(footprint.fixed, 2 * longest * _LARGEST_HEAD if varying else 0)
+    attending = 4 * max(floats_held, 2 * longest * _LARGEST_HEAD if varying else 0)
     resolving = costs.CANDIDATE_COPIES * per_alternative
     fixed = loaded + needs.planning + held + costs.SAMPLING_BUFFERS + attending + resolving
 
