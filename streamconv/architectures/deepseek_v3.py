@@ -92,5 +92,5 @@ DEEPSEEK_V3 = LLAMA.extend(
     spell=_spell,
     traits=LLAMA.traits
     | sigmoid_moe.TRAITS
-    | Traits(words=("mla",), inert=("head_dim", "qk_head_dim", "auto_map.*"), parts=("latent attention",)),
+    | Traits(words=("mla",), inert=("head_dim", "qk_head_dim"), parts=("latent attention",)),
 )

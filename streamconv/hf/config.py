@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import HEAD, Architecture
 from streamconv.architectures.key_words import as_number
 from streamconv.architectures.rope_config import nested_configs, portable_rope, with_rope_settings
@@ -39,6 +40,13 @@ class HfConfig(dict[str, Any]):
     def model_type(self) -> str | None:
         found = self.get("model_type")
         return found if isinstance(found, str) else None
+
+    @property
+    def architecture(self) -> Architecture | None:
+        """The known architecture that its model type names, by its own name or by another, such as Kimi K2's."""
+        return next(
+            (each for each in ARCHITECTURES.values() if self.model_type in (each.name, *each.other_types)), None
+        )
 
     @property
     def model_class(self) -> str | None:

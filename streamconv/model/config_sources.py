@@ -147,9 +147,9 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
     given, beside_it, manifest, files = None, None, None, list[File]()
     if place and not folder:
         files.append(place.open())
-        given = replace(_read_for(checkpoint, files[-1]), beside=False)
+        given = replace(_given_for(checkpoint, _read(files[-1])), beside=False)
     elif options.config_values is not None:
-        given = ConfigSource("the given config", options.config_values)
+        given = _given_for(checkpoint, ConfigSource("the given config", options.config_values))
     elif (file := beside(checkpoint, CONFIG)) and not _has_anothers_json(checkpoint, options):
         files.append(file)
         beside_it = _read(file)
@@ -163,7 +163,7 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
     own = _transformers_configs(saved)
     if folder and (file := _json_of(folder)):
         files.append(file)
-        offered = replace(_read_for(checkpoint, file), is_a_bases=True)
+        offered = replace(_given_for(checkpoint, _read(file)), is_a_bases=True)
         if not (len(own) == 1 or (beside_it and _names_a_class(beside_it.values))):
             beside_it = offered
     is_json = not (given and place) or place.name.lower().endswith(".json")  # YAML is never carried over
@@ -200,9 +200,8 @@ def _json_of(folder: Place) -> File | None:
     return file
 
 
-def _read_for(checkpoint: Checkpoint, file: File) -> ConfigSource:
+def _given_for(checkpoint: Checkpoint, source: ConfigSource) -> ConfigSource:
     """A config that was not saved with these weights. It may be that of a quantized base, though they are not."""
-    source = _read(file)
     if any(packed_names(checkpoint.tensors)):
         return source
     return replace(source, values=without_quantization(source.values))

@@ -6,20 +6,16 @@ code of its own, or have a model type of its own.
 
 import re
 
-from msgspec import UNSET
 from msgspec.structs import replace
 
-from streamconv.architectures import ARCHITECTURES
-from streamconv.architectures.base import Architecture
 from streamconv.core.checkpoint import ConfigSource
-from streamconv.core.config import TIED, TOKEN_IDS, as_ids
+from streamconv.core.config import TIED
 from streamconv.core.notes import Note
 from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.errors import LayoutError
 from streamconv.hf import catalogue
-from streamconv.hf.config import DTYPE_KEYS, TEXT_CONFIG, HfConfig
+from streamconv.hf.config import TEXT_CONFIG, HfConfig
 from streamconv.hf.custom_code import named_model_classes
-from streamconv.hf.derived_keys import as_loaded, given_to_text
 from streamconv.model.libraries import library_of
 from streamconv.model.source import Source
 from streamconv.model.trainers import is_megatrons, is_torchtitans
@@ -31,12 +27,6 @@ _TOWER = re.compile(
     r"|(?:multi_modal|mm|pre_mm)_projector(?:_norm)?|patch_merger)\."
 )
 _KEYS_OF_TOWERS = ("*vision*", "*visual*", "*audio*", "*projector*")
-_BY_TYPE = {name: each for each in ARCHITECTURES.values() for name in (each.name, *each.other_types)}
-
-
-def architecture_of(config: HfConfig | None) -> Architecture | None:
-    """The architecture that a config names by its model type, if it is a known one."""
-    return _BY_TYPE.get(config.model_type or "") if config else None
 
 
 def with_known_class(source: Source) -> Source:
@@ -45,7 +35,7 @@ def with_known_class(source: Source) -> Source:
     Kimi K2 has a model type of its own. It and DeepSeek-V3 came with their class's code, before transformers had it.
     """
     config = source.hf_config or HfConfig()
-    architecture = architecture_of(config)
+    architecture = config.architecture
     if architecture is None:
         return source
     known = config | {"model_type": architecture.name}
@@ -96,24 +86,26 @@ def _without_towers(source: Source) -> Source:
     )
 
 
-def _with_text_config(source: Source) -> Source:
-    config = source.hf_config or HfConfig()
+def text_config_of(config: HfConfig | None) -> HfConfig | None:
+    """A multimodal config's language model as a config of its own, if it is of a known architecture."""
+    if config is None or config.text is None:
+        return None
+    from streamconv.hf.text_config import flat_text_config, left_out, nested_text_config
+
     text = nested_text_config(config)
-    architecture = architecture_of(text)
-    if text is None or architecture is None:
-        return source
+    if text is None or text.architecture is None:
+        return None
     tie = {TIED: config[TIED]} if TIED in config else {}
-    own = _left_out(text, architecture) | flat_text_config(config, text, architecture.model_class) | tie
+    return left_out(text, text.architecture) | flat_text_config(config, text, text.architecture.model_class) | tie
+
+
+def _with_text_config(source: Source) -> Source:
+    own = text_config_of(source.hf_config)
+    if own is None:
+        return source
     overrides = {path.removeprefix(f"{TEXT_CONFIG}."): value for path, value in source.overrides.items()}
     note = Note("config", f"Of {source.class_origin}, only the language model's part is used.")
     return replace(_with_config(source, own, note), overrides=overrides)
-
-
-def _left_out(text: HfConfig, architecture: Architecture) -> HfConfig:
-    """transformers saves a nested config without the values that are its class's defaults."""
-    stated, omitted = architecture.normalised(text), text.omitted
-    defaults = {key: omitted.get(key, field.transformers) for key, field in architecture.fields.items()}
-    return HfConfig({key: value for key, value in defaults.items() if key not in stated and value not in (UNSET, None)})
 
 
 def _with_config(source: Source, config: HfConfig, *notes: Note) -> Source:
@@ -134,24 +126,3 @@ def _with_config(source: Source, config: HfConfig, *notes: Note) -> Source:
         notes=[*configs.notes, *notes],
     )
     return replace(source, configs=configs, hf_config=config)
-
-
-def nested_text_config(config: HfConfig) -> HfConfig | None:
-    """The config of a multimodal model's language model as transformers loads it, and so with its model type."""
-    text = as_loaded(config.without("auto_map")).text
-    architecture = architecture_of(text)
-    return text | {"model_type": architecture.name} if text and architecture else text
-
-
-def flat_text_config(config: HfConfig, text: HfConfig, text_class: str) -> HfConfig:
-    """That config for its class alone, with what only the config around it states."""
-    own = (config.text or HfConfig()).without("auto_map", "_name_or_path", *DTYPE_KEYS)
-    rows = text.get("vocab_size") or text.default("vocab_size")  # a multimodal class's default id may lie beyond them
-    ids = {key: config[key] for key in TOKEN_IDS if _are_tokens(config.get(key), rows)}
-    shared = {key: config[key] for key in (*DTYPE_KEYS, "transformers_version") if key in config}
-    identity = HfConfig(architectures=[text_class], model_type=text.model_type)
-    return identity | own | identity | given_to_text(config) | ids | shared
-
-
-def _are_tokens(ids: object, rows: object) -> bool:
-    return ids is not None and isinstance(rows, int) and all(number in range(rows) for number in as_ids(ids))

@@ -11,7 +11,6 @@ from streamconv.core.notes import Note
 from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.core.tensors import copy_of
 from streamconv.errors import LayoutError, MismatchError, SourceError
-from streamconv.hf.config import HfConfig
 from streamconv.layout import registry
 from streamconv.layout.config.read import ConfigInputs
 from streamconv.layout.config.unread_keys import known_to_compute
@@ -20,7 +19,7 @@ from streamconv.model.buffer_checks import buffer_checks
 from streamconv.model.config_sources import base_model_type
 from streamconv.model.detect_layout import Detected
 from streamconv.model.from_layout import read_through_layout, states_head_count
-from streamconv.model.language_model import TEXT_ONLY, architecture_of, is_named_by_its_code, nested_text_config
+from streamconv.model.language_model import TEXT_ONLY, is_named_by_its_code, text_config_of
 from streamconv.model.libraries import enclosing_library, library_of, pipeline_library
 from streamconv.model.model import WAIVED, Model
 from streamconv.model.source import Source
@@ -99,7 +98,7 @@ def _is_left_to_the_catalogue(source: Source, purpose: Purpose) -> bool:
     """Whether it has Hugging Face's names and no use for a layout. Matching 100,000 names takes time and memory."""
     if purpose is Purpose.REARRANGE or source.stated or source.configs.manifest:
         return False
-    architecture = architecture_of(source.hf_config)
+    architecture = source.hf_config.architecture if source.hf_config else None
     return bool(architecture and architecture.has_irregular_releases and architecture.embedding in source.tensors)
 
 
@@ -138,8 +137,8 @@ def _fits_no_layout(source: Source) -> LayoutError:
     source.refuse_if_quantized()
     source.require_readable()
     model_type, known = source.configs.model_type, ", ".join(ARCHITECTURES)
-    if text := architecture_of(nested_text_config(source.hf_config or HfConfig())):
-        cause = f"is a multimodal {model_type} model, and layouts describe only its language model, a {text.name}"
+    if text := text_config_of(source.hf_config):
+        cause = f"is a multimodal {model_type} model, and layouts describe only its language model, a {text.model_type}"
         return LayoutError(source.where, cause, f"Give {TEXT_ONLY} for that alone.", arguments=[TEXT_ONLY])
     if model_type and model_type not in ARCHITECTURES:
         cause = f"is a {model_type} model, and layouts describe only {known}"

@@ -13,7 +13,8 @@ from streamconv.errors import ReadOptionError
 from streamconv.hf import catalogue
 from streamconv.hf.config import TEXT_CONFIG, HfConfig
 from streamconv.hf.quirks import LANGUAGE_MODEL
-from streamconv.model.language_model import TEXT_ONLY, flat_text_config, nested_text_config
+from streamconv.hf.text_config import flat_text_config, nested_text_config
+from streamconv.model.language_model import TEXT_ONLY
 from streamconv.model.model import Model
 from streamconv.model.resolve_again import resolve_again, without_tensors
 from streamconv.transforms.context import TransformContext

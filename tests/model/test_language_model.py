@@ -6,13 +6,12 @@ from safetensors.torch import save_file
 
 import streamconv
 from streamconv.errors import ConfigError, LayoutError
-from tests.support import frontier, megatron
+from tests.support import frontier, megatron, titan
 from tests.support.megatron_files import save_torch_dist
 from tests.support.megatron_runs import train
 from tests.support.models import TOKENS
 from tests.support.outputs import tensors
 from tests.support.plain import contents, document, refused, write
-from tests.support.titan import save_titan
 from tests.support.titan_frontier import DeepSeek, Qwen35
 
 AUTO_MAP = {"AutoConfig": "configuration.DeepseekV3Config", "AutoModelForCausalLM": "modeling.DeepseekV3ForCausalLM"}
@@ -35,7 +34,7 @@ def multimodal(model_type, text, **outer):
 
 def test_a_tower_is_refused_and_text_only_leaves_it_out():
     model = Qwen35()
-    save_titan(model.state | TOWER, optimizer=False)
+    titan.save_titan(model.state | TOWER, optimizer=False)
     options = {"config": model.config(), "text_only": True}
     with refused("vision_encoder", LayoutError) as caught:
         streamconv.convert("run", "out", config=model.config())
@@ -49,6 +48,15 @@ def test_a_tower_is_refused_and_text_only_leaves_it_out():
         streamconv.sample("run", reference=save_reference(model.forward()), **options).reference.largest_difference
         < 1e-4
     )
+
+
+def test_the_steps_of_an_average_all_lose_their_towers():
+    model = Qwen35("qwen3_5_text")
+    for step, scale in ((1, 0.5), (2, 1.5)):
+        state = {name: tensor * scale for name, tensor in model.state.items()}
+        titan.save_titan(state | TOWER, step=step, optimizer=False)
+    streamconv.convert("run", "out", config=model.config(), text_only=True, average_last=2)
+    assert_computes(model.forward())
 
 
 @pytest.mark.parametrize("from_", [None, "megatron"])
@@ -76,7 +84,7 @@ def test_a_tower_with_more_of_the_trainers_names_is_not_taken_for_the_model(from
 @pytest.mark.parametrize("form", ["deepseek_v3", "kimi_k2", "nested"])
 def test_a_releases_folder_describes_a_run_that_has_neither_its_code_nor_its_scales(form):
     model = DeepSeek()
-    save_titan(model.state, optimizer=False)
+    titan.save_titan(model.state, optimizer=False)
     streamconv.convert("run", "own", config=model.config())
     release = document("own/config.json") | {"model_type": form.replace("nested", "kimi_k2"), "auto_map": AUTO_MAP}
     release |= {"quantization_config": FP8, "num_nextn_predict_layers": 1}
@@ -85,6 +93,7 @@ def test_a_releases_folder_describes_a_run_that_has_neither_its_code_nor_its_sca
     streamconv.convert("run", "out", config="base")
     assert_computes(model.forward())
     assert document("out/config.json").keys().isdisjoint(("auto_map", "quantization_config"))
+    assert streamconv.diff("run", "out", config=document("base/config.json")).same
 
 
 def test_a_published_kimi_is_copied_with_its_code_and_runs_as_deepseek():
@@ -103,6 +112,17 @@ def test_a_published_kimi_is_copied_with_its_code_and_runs_as_deepseek():
     write("kimi/config.json", config | {"auto_map": {"AutoModelForCausalLM": "modeling.AnotherForCausalLM"}})
     with refused("auto_map", ConfigError):
         streamconv.plan("kimi", to="megatron")
+
+
+def test_mistrals_own_files_give_their_language_model():
+    model = titan.Model("mistral", "mistral")
+    projector = {"vision_language_adapter.w_in.weight": torch.ones(2, 2), "pre_mm_projector_norm.weight": torch.ones(2)}
+    params = model.params() | {"vision_encoder": {"rope_theta": 1e4, "num_attention_heads": 16}}
+    titan.save_consolidated(model.state | TOWER | projector, params)
+    with refused("vision_encoder", LayoutError):
+        streamconv.convert("run", "out")
+    streamconv.convert("run", "out", text_only=True)
+    assert_computes(model.forward())
 
 
 def test_megatrons_tensors_are_plain_only_on_request():

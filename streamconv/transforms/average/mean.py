@@ -60,7 +60,8 @@ def _read(opened: OpenedSource, first: Model, context: TransformContext) -> Mode
     assert opened.options is not None
     names = [*opened.whole.tensors, *opened.whole.unreadable]
     drop = tuple(pattern for pattern in opened.options.drop if asked_to_drop(names, [pattern], ""))
-    context = replace(context, opened=opened, options=replace(opened.options, drop=drop))
+    transforms = {"text_only": True} if first.source.towers else {}  # the first has lost them already
+    context = replace(context, opened=opened, options=replace(opened.options, drop=drop, for_transforms=transforms))
     opened.require_no_unmerged_adapter(context.options)
     model = Pipeline(context).model(Purpose.WRITE)
     if model.is_plain and (config := first.class_config):
