@@ -46,7 +46,8 @@ def test_fused_experts():
     assert_runs_in_numpy(model, model.state_dict())
 
 
-def test_deepseek_in_fp8():
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "kimi_k2"])
+def test_deepseek_and_kimi_in_fp8_with_code_of_their_own(model_type):
     model = saved("deepseek_v3", first_k_dense_replace=3)
     state = tensors("hf")
     for name in [name for name in state if "_proj" in name]:
@@ -54,7 +55,9 @@ def test_deepseek_in_fp8():
         state |= {name.removesuffix("weight") + leaf: tensor for leaf, tensor in weight.stored.items()}
         model.state_dict()[name].copy_(weight.values)
     settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [8, 8]}
-    assert_runs_in_numpy(model, state, quantization_config=settings)
+    write("hf/modeling_deepseek.py", "raise SystemExit")
+    code = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
+    assert_runs_in_numpy(model, state, quantization_config=settings, model_type=model_type, auto_map=code)
 
 
 def test_gpt_oss_in_mxfp4():
