@@ -59,6 +59,12 @@ def _other_scalings(config: Config) -> list[dict[str, Any]]:
     return [{"rope_scaling": scaling} for scaling in scalings]
 
 
+def _respell(document: dict[str, Any]) -> dict[str, Any]:
+    """transformers takes a null flag for false, though an absent one is true."""
+    nulls = (key for key in ("rope_interleave", "norm_topk_prob") if document.get(key, True) is None)
+    return LLAMA.respell(document | dict.fromkeys(nulls, False) if "model_type" in document else document)
+
+
 def _spell(values: dict[str, Any]) -> dict[str, Any]:
     """transformers ignores these keys. Without them, vLLM and DeepSeek's own code route by softmax."""
     return values | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
@@ -89,6 +95,7 @@ DEEPSEEK_V3 = LLAMA.extend(
     has_irregular_releases=True,
     derived=(),
     complete=sigmoid_moe.with_routing(_complete),
+    respell=_respell,
     spell=_spell,
     traits=LLAMA.traits
     | sigmoid_moe.TRAITS

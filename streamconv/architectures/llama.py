@@ -166,9 +166,6 @@ def _complete(config: Config) -> tuple[Config, list[Conflict]]:
     if config.basis("head_dim") is Basis.DERIVED:  # a norm's shape gave it
         heads = Value(max(1, config[_QUERIES] // config["head_dim"]), "the shapes", Basis.DERIVED)
         config = config.with_defaults({_HEADS: heads})
-    if config.basis(_HEADS) is Basis.DERIVED:  # as a tensor with a value for each head gives it
-        size = Value(max(1, config[_QUERIES] // config[_HEADS]), "the shapes", Basis.DERIVED)
-        config = config.with_defaults({"head_dim": size})
     if _HEADS not in config:
         return config, scaling_problems(config)
     head_size = max(1, config[_WIDTH] // config[_HEADS])
@@ -203,7 +200,12 @@ def _head_problems(config: Config) -> list[Conflict]:
         return [
             config.conflict(f"{given} is not {queries}, the queries' width by the shapes ({doubt})", _HEADS, "head_dim")
         ]
-    if int(size * (config.get(PARTIAL_ROTARY) or 1)) % 2 or keys % size or heads % (keys // size):
+    if PARTIAL_ROTARY in config and int(size * config[PARTIAL_ROTARY]) % 2:
+        text = (
+            f"{config.describe(PARTIAL_ROTARY)} of a head of {size} is an odd number of features, and RoPE takes pairs"
+        )
+        return [config.conflict(text, PARTIAL_ROTARY)]
+    if (size % 2 and PARTIAL_ROTARY not in config) or keys % size or heads % (keys // size):
         return [
             config.conflict(
                 f"{config.describe(_HEADS)} of size {size} do not fit keys of width {keys} under RoPE", _HEADS

@@ -125,8 +125,11 @@ def effective_rope(config: dict[str, Any]) -> dict[str, Any]:
 def effective_layered_rope(config: dict[str, Any], local_theta: str) -> dict[str, Any]:
     """The same as `effective_rope`, where sliding layers have plain RoPE with the base `local_theta`."""
     tables, scaling = config.get(_PARAMETERS), config.get(_SCALING) or {}
-    if not (isinstance(tables, dict) and isinstance(scaling, dict) and all(map(_is_one_table, tables.values()))):
+    if not tables or not isinstance(scaling, dict):
         return effective_rope(config)
+    if not (isinstance(tables, dict) and all(map(_is_one_table, tables.values()))):
+        # transformers ignores one table for all layers. Nothing reads this key, so it is refused.
+        return effective_rope(_without(config, _PARAMETERS)) | {"rope_parameters_of_no_layer_type": True}
     local = effective_rope({_PARAMETERS: tables.get(_SLIDING)})
     lifted = {local_theta: local[_THETA]} if _THETA in local else {}
     if local.get(_SCALING):  # nothing reads this key, so it is refused

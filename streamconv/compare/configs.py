@@ -284,7 +284,9 @@ def _respelled(architecture: Architecture, config: HfConfig) -> HfConfig:
 
 
 def _is_settled_by(architecture: Architecture, key: str, *values: Any) -> bool:
-    """Whether the key is a size that the tensors decide, or says only what the architecture always does."""
+    """Whether the key is a token id, or a size that the tensors decide, or says what the architecture always does."""
+    if key in TOKEN_IDS:
+        return True
     if field := architecture.fields.get(key):
         return field.type in (Count, Index) and not field.computes and key != architecture.context_key
     traits, stated = architecture.traits, (value for value in values if value is not UNSET)

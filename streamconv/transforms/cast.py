@@ -46,7 +46,10 @@ def cast_to(model: Model, dtype: DType) -> Model:
         tensors |= {name: _in_dtype(tensors[name], F32) for name in kept}
         biases = [name for name in changed if name not in kept and _is_a_selection_bias(name, model.tensors)]
         tensors |= {name: model.tensors[name] for name in biases}
-        for names, why in ((biases, "rounding it would reroute tokens"), (kept, f"{model_class} keeps it")):
+        for names, why in (
+            (biases, "rounding it would change which experts are chosen"),
+            (kept, f"{model_class} keeps it"),
+        ):
             notes += [Note("dtype", f"In float32, as {why}: {line}") for line in fold((name, "") for name in names)]
     return replace(model.with_notes(notes), tensors=tensors, dtype=dtype)
 

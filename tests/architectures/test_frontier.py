@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import streamconv
 from streamconv.core.rope_spec import llama3_scaling
-from streamconv.errors import MismatchError, StreamconvError
+from streamconv.errors import ConfigError, MismatchError, StreamconvError
 from tests.support.frontier import MODEL_TYPES, loaded_logits, logits_of, tiny, with_mtp
 from tests.support.outputs import assert_same_bits, tensors
 
@@ -78,17 +78,20 @@ def test_an_adapter_merges_into_a_fused_tensor(model_type):
     [
         {"q_lora_rank": None, "rope_scaling": None},
         {"n_shared_experts": 0},
+        {"rope_interleave": None, "norm_topk_prob": None},
         {"first_k_dense_replace": 0, "tie_word_embeddings": True},
         {"first_k_dense_replace": 5},
     ],
     ids=str,
 )
 def test_deepseeks_optional_parts(settings):
+    keys = '[config]\nrope_interleave = "pairs"'
+    Path("mine.toml").write_text(f'architecture = "deepseek_v3"\nextends = "megatron-deepseek-v3"\n{keys}')
     model = tiny("deepseek_v3", **settings)
     model.save_pretrained("hf")
-    streamconv.convert("hf", "megatron", to="megatron")
-    assert all(tensor.numel() for tensor in tensors("megatron").values())
-    streamconv.convert("megatron", "out")
+    streamconv.convert("hf", "theirs", to="mine.toml")
+    assert all(tensor.numel() for tensor in tensors("theirs").values())
+    streamconv.convert("theirs", "out")
     assert_same_bits(tensors(), tensors("hf"))
     assert_logits(model)
 
@@ -134,6 +137,7 @@ def test_a_multi_token_layer_with_an_embedding_of_its_own_is_not_given_the_share
         ("deepseek_v3", {"n_group": 3}),
         ("deepseek_v3", {"first_k_dense_replace": 2}),
         ("glm4_moe", {"n_shared_experts": 1}),
+        ("glm4_moe", {"partial_rotary_factor": 0.45}),
         ("qwen3_next", {"linear_num_key_heads": 4}),
         ("qwen3_next", {"layer_types": ["full_attention"] * 3}),
         ("gemma3_text", {"layer_types": ["full_attention"]}),
@@ -164,3 +168,17 @@ def test_multimodal_rope_is_plain_rope_for_text(table):
     streamconv.convert("megatron", "out", config="hf")
     assert_logits(model)
     assert streamconv.diff("hf", "megatron", tolerance=1e-6).same
+
+
+def test_a_token_id_that_nothing_gives_is_no_difference():
+    as_megatron("gemma3_text", pad_token_id=None)
+    streamconv.convert("megatron", "out")
+    assert streamconv.diff("megatron", "out").same
+
+
+def test_gemma_refuses_one_rope_table_for_all_layers():
+    as_megatron("gemma3_text")
+    config = json.loads(Path("hf/config.json").read_text())
+    Path("hf/config.json").write_text(json.dumps(config | {"rope_parameters": {"rope_theta": 100.0}}))
+    with pytest.raises(ConfigError, match="rope_parameters"):
+        streamconv.plan("hf", "again", to="megatron")

@@ -62,7 +62,8 @@ def _fixed_value(layout: Layout, config: Config, key: str) -> Any:
     rule = layout.keys.get(key, KeyRule())
     if rule.when_true is not None and config[key] is not None:
         return rule.when_true
-    if rule.start and config[key] and config[key].keys() != rule.start.keys():  # another kind of table
+    whole = layout.architecture.fields[key].comparable
+    if rule.start and config[key] and whole(config[key]).keys() != whole(rule.start).keys():  # another kind of table
         return None
     if in_own_form(rule, config[key]) is UNSET:
         return None
