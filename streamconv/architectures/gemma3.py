@@ -45,7 +45,7 @@ GEMMA3 = LLAMA.extend(
     new_family=True,
     decoder="streamconv.inference.models.gemma3:Gemma3Decoder",
     fields={
-        **defaults(num_key_value_heads=4, num_attention_heads=8, head_dim=256, rope_theta=1e6),
+        **defaults(num_key_value_heads=4, num_attention_heads=8, rope_theta=1e6),
         **context_field(usual=131072, transformers=131072),
         **windows.fields(window=4096, period=_PERIOD),
         _ACTIVATION: replace(LLAMA.fields["hidden_act"], usual="gelu_new"),
@@ -53,6 +53,7 @@ GEMMA3 = LLAMA.extend(
         _SCALAR: Field(Count, transformers=256, computes=True, alternatives=_other_scalars),
         "rope_scaling": replace(LLAMA.fields["rope_scaling"], fine_alternatives=(linear_scaling(8.0),)),
         "final_logit_softcapping": Field(Positive | None, usual=None, computes=True, alternatives=(None, 30.0)),
+        "head_dim": Field(Count, transformers=256),
         TIED: tied(True),
     },
     weights=stored_minus_one(

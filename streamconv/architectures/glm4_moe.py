@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from streamconv.architectures import moe, sigmoid_moe
-from streamconv.architectures.base import PARTIAL_ROTARY, Field
+from streamconv.architectures.base import PARTIAL_ROTARY, Count, Field
 from streamconv.architectures.llama import LLAMA, PARTIAL_ROTARY_FIELD, context_field, defaults
 from streamconv.architectures.qwen3 import QK_NORMS
 
@@ -19,6 +19,7 @@ GLM4_MOE = LLAMA.extend(
         **context_field(usual=131072, transformers=131072),
         **sigmoid_moe.fields(groups=1, chosen_groups=1, scale=1.0),
         PARTIAL_ROTARY: replace(PARTIAL_ROTARY_FIELD, transformers=0.5),
+        "head_dim": Field(Count),
         _QK_NORM: Field(bool, transformers=False, spellings=(r"qk_?(layer_?)?norm",)),
     },
     weights={name: weight._replace(when=_QK_NORM) for name, weight in QK_NORMS.items()} | sigmoid_moe.WEIGHTS,

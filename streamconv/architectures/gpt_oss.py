@@ -57,12 +57,13 @@ GPT_OSS = LLAMA.extend(
     new_family=True,
     decoder="streamconv.inference.models.gpt_oss:GptOssDecoder",
     fields={
-        **defaults(num_key_value_heads=8, head_dim=64, rms_norm_eps=1e-5, rope_theta=150000.0, attention_bias=True),
+        **defaults(num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=150000.0, attention_bias=True),
         **context_field(usual=131072, transformers=131072),
         **windows.fields(window=128, period=_PERIOD),
         "rope_scaling": replace(
             LLAMA.fields["rope_scaling"], usual=UNSET, alternatives=(None, _YARN), fine_alternatives=_other_rounding
         ),
+        "head_dim": Field(Count, transformers=64),
         _EXPERTS: Field(Count),
         moe.TOP_K: moe.top_k_field(4),
         "swiglu_limit": Field(Positive, transformers=7.0, computes=True, fine_alternatives=(7.0,)),

@@ -69,7 +69,8 @@ QWEN3_NEXT = LLAMA.extend(
     new_family=True,
     decoder="streamconv.inference.models.qwen3_next:Qwen3NextDecoder",
     fields={
-        **defaults(num_key_value_heads=2, head_dim=256),
+        **defaults(num_key_value_heads=2),
+        "head_dim": Field(Count, transformers=256),
         **context_field(usual=262144, transformers=32768),
         **delta_net.FIELDS,
         PARTIAL_ROTARY: replace(PARTIAL_ROTARY_FIELD, transformers=0.25),

@@ -12,7 +12,6 @@ from typing import Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import Architecture, Count, Index
 from streamconv.architectures.key_words import classify_key, may_compute
 from streamconv.compare.sides import Side, fits_its_class, stated_config
@@ -235,7 +234,7 @@ def _unread(model: Model) -> dict[str, Any]:
 
 def _of_transformers(a: HfConfig, b: HfConfig, *, shows_ties: bool, checked: bool) -> Differences:
     """If they are `checked`, each side's tensors fit its config. With `shows_ties`, the tensors decide the tie."""
-    architecture = ARCHITECTURES.get(a.model_type or "") if checked and a.model_type == b.model_type else None
+    architecture = a.architecture if checked and a.architecture is b.architecture else None
     if architecture:
         a, b = (_respelled(architecture, each) for each in (a, b))
     documents, model_class = (as_loaded(a), as_loaded(b)), a.model_class or ""
@@ -274,7 +273,8 @@ def _of_transformers(a: HfConfig, b: HfConfig, *, shows_ties: bool, checked: boo
 
 
 def _respelled(architecture: Architecture, config: HfConfig) -> HfConfig:
-    """The config with RoPE's settings as the architecture reads them, and so without those that it never reads."""
+    """The config as the architecture reads it: of transformers' class, and without RoPE's settings that do nothing."""
+    config = config.as_known_class()
     rope = {key: value for key, value in architecture.normalised(config).items() if "rope" in key or "rotary" in key}
     if not rope.keys() <= {*architecture.fields, *config}:  # the architecture cannot express them
         return config
@@ -284,13 +284,15 @@ def _respelled(architecture: Architecture, config: HfConfig) -> HfConfig:
 
 
 def _is_settled_by(architecture: Architecture, key: str, *values: Any) -> bool:
-    """Whether the key is a token id, or a size that the tensors decide, or says what the architecture always does."""
+    """Whether the key is a token id, or a size that the tensors decide, or changes nothing in the architecture."""
     if key in TOKEN_IDS:
         return True
     if field := architecture.fields.get(key):
         return field.type in (Count, Index) and not field.computes and key != architecture.context_key
     traits, stated = architecture.traits, (value for value in values if value is not UNSET)
-    return bool(traits.agreeing(key)) and not any(traits.contradicted_by(key, value) for value in stated)
+    is_a_releases_extra = architecture.has_irregular_releases and UNSET in values and "." not in key
+    is_judged = traits.agreeing(key) or (is_a_releases_extra and not any(isinstance(each, dict) for each in values))
+    return bool(is_judged) and not any(traits.contradicted_by(key, value) for value in stated)
 
 
 def _is_merely_unsaid(key: str, ours: Any, theirs: Any) -> bool:

@@ -15,6 +15,7 @@ from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.core.file_names import WEIGHTS_KEY
 from streamconv.core.tensors import Tensor, main_dtype
 from streamconv.hf import catalogue
+from streamconv.hf.custom_code import named_model_classes
 from streamconv.hf.quirks import SCALES_DECODER, Quirk, quirks_of
 from streamconv.layout.config.overrides import overridden
 
@@ -129,6 +130,18 @@ class HfConfig(dict[str, Any]):
             inner = [path.removeprefix(f"{key}.") for path in paths if path.startswith(f"{key}.")]
             defaults[key] = nested._with_defaults_for(inner)
         return self | defaults
+
+    def as_known_class(self) -> HfConfig:
+        """The config naming transformers' class, where a release of a known architecture names the same one otherwise.
+
+        Kimi K2 has a model type of its own. It and DeepSeek-V3 came with code, before transformers had their class.
+        """
+        architecture = self.architecture
+        if architecture is None:
+            return self
+        known = self | {"model_type": architecture.name}
+        is_its_code = architecture.model_class in named_model_classes(self.get("auto_map"))
+        return known.without("auto_map") if architecture.has_irregular_releases and is_its_code else known
 
     def with_model_type(self) -> HfConfig:
         """With its class's model type, if it has none. Without one no Auto class loads the folder."""

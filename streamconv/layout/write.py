@@ -92,6 +92,8 @@ def require_all_mapped(where: object, layout: Layout, lost: list[str]) -> None:
         raise LayoutError(where, cause, advice)
     if lost:
         advice = "Choose another target, or add rules for them to a copy of the layout."
+        if layout.architecture.mtp_count:
+            advice += " The model gives the same logits without multi-token prediction layers, so you may --drop those."
         details = fold((name, "") for name in lost)
         raise LayoutError(where, f"{layout.name} has no place for these tensors:", advice, details)
 

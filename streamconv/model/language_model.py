@@ -15,7 +15,6 @@ from streamconv.core.report import Report, TensorStatus, marked
 from streamconv.errors import LayoutError
 from streamconv.hf import catalogue
 from streamconv.hf.config import TEXT_CONFIG, HfConfig
-from streamconv.hf.custom_code import named_model_classes
 from streamconv.model.libraries import library_of
 from streamconv.model.source import Source
 from streamconv.model.trainers import is_megatrons, is_torchtitans
@@ -30,18 +29,12 @@ _KEYS_OF_TOWERS = ("*vision*", "*visual*", "*audio*", "*projector*")
 
 
 def with_known_class(source: Source) -> Source:
-    """The source with a config that names transformers' class, where its release's names the same one otherwise.
-
-    Kimi K2 has a model type of its own. It and DeepSeek-V3 came with their class's code, before transformers had it.
-    """
+    """The source with a config that names transformers' class, where its release's names the same one otherwise."""
     config = source.hf_config or HfConfig()
-    architecture = config.architecture
-    if architecture is None:
-        return source
-    known = config | {"model_type": architecture.name}
-    if architecture.has_irregular_releases and architecture.model_class in named_model_classes(config.get("auto_map")):
-        note = Note("class", f"The code that its config names is taken to be transformers' {architecture.model_class}.")
-        return _with_config(source, known.without("auto_map"), note)
+    known = config.as_known_class()
+    if config.architecture and config.has_custom_code and not known.has_custom_code:
+        text = f"The code that its config names is taken to be transformers' {config.architecture.model_class}."
+        return _with_config(source, known, Note("class", text))
     return source if known == config else _with_config(source, known)
 
 

@@ -182,3 +182,20 @@ def test_gemma_refuses_one_rope_table_for_all_layers():
     Path("hf/config.json").write_text(json.dumps(config | {"rope_parameters": {"rope_theta": 100.0}}))
     with pytest.raises(ConfigError, match="rope_parameters"):
         streamconv.plan("hf", "again", to="megatron")
+
+
+@pytest.mark.parametrize(
+    ("keys", "same"),
+    [
+        ({"model_type": "kimi_k2", "auto_map": {"AutoModelForCausalLM": "code.DeepseekV3ForCausalLM"}}, True),
+        ({"ep_size": 1, "seq_aux": True}, True),
+        ({"auto_map": {"AutoModelForCausalLM": "code.AnotherForCausalLM"}}, False),
+        ({"scoring_func": "softmax"}, False),
+    ],
+    ids=str,
+)
+def test_diff_counts_only_those_of_a_releases_keys_that_may_compute(keys, same):
+    as_megatron("deepseek_v3")
+    Path("hf/code.py").touch()
+    Path("hf/config.json").write_text(json.dumps(json.loads(Path("hf/config.json").read_text()) | keys))
+    assert streamconv.diff("hf", "megatron", ignore_key="code.py").same is same

@@ -15,6 +15,9 @@ from tests.support.outputs import assert_same_bits, tensors
 
 ATTENTION, DELTA_NET = "model.layers.{i}.self_attn", "model.layers.{i}.linear_attn"
 
+_WINDOWS = ["[config]", 'rope_scaling = "scaling"', 'layer_types = "kinds"']
+KEYS = {"deepseek_v3": _WINDOWS[:2], "gpt_oss": _WINDOWS, "gemma3_text": _WINDOWS}
+
 
 def saved(model_type, **settings):
     tiny(model_type, **settings).save_pretrained("hf")
@@ -43,7 +46,12 @@ def write(model_type, state, joined=None):
         theirs = template(name).replace("mtp.layers.0", "model.layers.{i}")
         stored = own_name(template(name)).replace("draft.0", "draft.{m}")
         rules[stored] = f'{{ name = "{theirs}", transpose = {json.dumps(is_matrix)} }}'
-    lines = [f'architecture = "{model_type}"', "[tensors]", *(f'"{name}" = {rule}' for name, rule in rules.items())]
+    lines = [
+        f'architecture = "{model_type}"',
+        *KEYS.get(model_type, ()),
+        "[tensors]",
+        *(f'"{name}" = {rule}' for name, rule in rules.items()),
+    ]
     Path("mine.toml").write_text("\n".join(lines))
     own = {name: tensor.contiguous() for name, tensor in own.items()}
     save_file(own, "mine.safetensors")
@@ -60,8 +68,10 @@ def test_rules_name_the_tensors_as_hugging_face_saves_them(model_type, tiny_tile
     state = saved(model_type)
     if model_type not in ("gpt_oss", "gemma3_text"):
         state = with_mtp(Path("hf"))
-    write(model_type, dict(state))
+    own = write(model_type, dict(state))
     assert_same_bits(read_back(), state)
+    streamconv.convert("hf", "theirs", to="mine.toml")
+    assert_same_bits(tensors("theirs"), own)
     torch.testing.assert_close(loaded_logits("out"), logits_of(tiny(model_type)))
 
 

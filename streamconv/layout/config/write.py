@@ -86,7 +86,7 @@ def require_expressible(layout: Layout, config: Config) -> None:
             raise LayoutError(config.where, cause, "Choose another target.")
     if changes := inexpressible(layout, config):
         details = [f"{config.describe(key)}, but {layout.name} fixes it at {value}" for key, value in changes.items()]
-        advice = "Choose another target."
+        advice = "Choose another target. If its code can be told such a value, give the layout that key under [config]."
         if "head_dim" not in changes:  # which the shapes decide
             advice += f" To accept a model that gives different outputs, give {set_flags(changes)}"
         raise LayoutError(config.where, f"{layout.name} cannot express this model:", advice, details)
