@@ -39,9 +39,8 @@ _CHUNK_MEMOS = 8
 _OBJECT = re.compile(rb"\x8c(.[ -~]*)\x94" + _FETCH + rb"\)\x81\x94", re.DOTALL)  # Megatron has two for each expert
 _OBJECT_MEMOS = 2
 
-_KEY = (
-    _BEGIN + _FETCH + _TEXT + _FETCH + rb"(?:%s|N)(?:%s)?" % (_INTEGER, _FETCH + _SIZE) + _END
-)  # an object has no offset
+# An object has no offset.
+_KEY = _BEGIN + _FETCH + _TEXT + _FETCH + rb"(?:%s|N)(?:%s)?" % (_INTEGER, _FETCH + _SIZE) + _END
 _VALUE = _BEGIN + _FETCH + _TEXT + (_FETCH + _NUMBER) * 2 + _END
 _LOCATION = re.compile(_KEY + _VALUE, re.DOTALL)
 _LOCATION_FETCHES = (1, 2, 5, 6, 7, 9, 10, 13, 15)  # the groups, and what they must fetch:

@@ -116,7 +116,7 @@ class MetadataTable:
 
     def only_lists(self, name: str) -> bool:
         """Tell whether nothing will read this entry, so that its chunks and locations need not be kept."""
-        return _EXTRA_STATE in name or not (self._with_training_state or TRAINING_STATE.match(name) is None)
+        return _EXTRA_STATE in name or (not self._with_training_state and bool(TRAINING_STATE.match(name)))
 
     def locations(self, wanted: set[str]) -> Iterator[tuple[str, list[ChunkLocation]]]:
         """Yield each file that holds any of the wanted entries, with their locations in the order of their offsets."""
