@@ -114,6 +114,8 @@ def effective_rope(config: dict[str, Any]) -> dict[str, Any]:
     if not _is_one_table(table):
         return rest | {_SCALING: table}
     lifted = _only(table, _THETA, _PARTIAL)
+    if "factor" in table and not _only(table, _TYPE, _OLD_TYPE):  # it means some scaling, and the caller asks which
+        return rest | lifted | {_SCALING: _without(table, _THETA, _PARTIAL)}
     if _kind(table) == "default":
         return rest | lifted | {_SCALING: None}
     scaling = _without(table, _THETA, _PARTIAL, _OLD_TYPE) | {_TYPE: _kind(table)}

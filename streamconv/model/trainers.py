@@ -3,12 +3,14 @@
 import re
 from math import isclose
 
+from streamconv.architectures.moe import TOP_K
+from streamconv.architectures.sigmoid_moe import CHOSEN_GROUPS, DENSE, GROUPS
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import Basis, Config
 from streamconv.core.notes import Note
 from streamconv.core.rope_spec import Rope, yarn_gain
 from streamconv.core.views import Shape
-from streamconv.errors import ConfigError
+from streamconv.errors import ConfigError, LayoutError
 from streamconv.formats.torch.objects import attributes
 from streamconv.layout.config.read import ConfigInputs, is_from_transformers, sections_of
 from streamconv.layout.matcher import Match
@@ -59,6 +61,22 @@ def check_trainers_code(found: Match, config: Config, inputs: ConfigInputs) -> l
     rope = Rope(0.0, 0, config[_SCALING], config["max_position_embeddings"])
     _require_one_mscale(config, rope)
     return _on_yarn_in_0_2(config, rope, inputs) if found.spelled(_HEAD_OF_0_2) in found.rules else []
+
+
+def require_trainer_can_route(layout: Layout, config: Config) -> None:
+    """Refuse to write for Megatron a sigmoid router that it would run in another way."""
+    has_sigmoid_routers = GROUPS in layout.architecture.fields and config[DENSE] < config["num_hidden_layers"]
+    if not (has_sigmoid_routers and layout.name.startswith("megatron-")):
+        return
+    top_k, chosen = config[TOP_K], config[CHOSEN_GROUPS]
+    if chosen < config[GROUPS] and top_k // chosen != 2:
+        key, does = CHOSEN_GROUPS, f"ranks a group by its best {top_k // chosen} experts, and this model by 2"
+    elif config["norm_topk_prob"] != (top_k > 1):
+        key, does = "norm_topk_prob", "rescales the chosen experts' weights unless there is only one"
+    else:
+        return
+    cause = f"{layout.name} cannot express {config.describe(key)} with {TOP_K} = {top_k}: Megatron {does}"
+    raise LayoutError(config.where, cause, "Choose another target.")
 
 
 def _refuse_softmax(found: Match, config: Config, inputs: ConfigInputs) -> None:

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import streamconv
 from streamconv.core.rope_spec import llama3_scaling
-from streamconv.errors import ConfigError, MismatchError, StreamconvError
+from streamconv.errors import ConfigError, LayoutError, MismatchError, StreamconvError
 from tests.support.frontier import MODEL_TYPES, loaded_logits, logits_of, tiny, with_mtp
 from tests.support.outputs import assert_same_bits, tensors
 
@@ -199,3 +199,22 @@ def test_diff_counts_only_those_of_a_releases_keys_that_may_compute(keys, same):
     Path("hf/code.py").touch()
     Path("hf/config.json").write_text(json.dumps(json.loads(Path("hf/config.json").read_text()) | keys))
     assert streamconv.diff("hf", "megatron", ignore_key="code.py").same is same
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"num_experts_per_tok": 3}, {"norm_topk_prob": False}, {"num_experts_per_tok": 1, "topk_group": 4}],
+    ids=str,
+)
+def test_a_router_that_megatron_would_run_otherwise_is_not_written_for_it(settings):
+    tiny("glm4_moe", **settings).save_pretrained("hf")
+    with pytest.raises(LayoutError, match="Megatron"):
+        streamconv.plan("hf", "out", to="megatron")
+
+
+def test_a_scaling_without_a_type_is_not_taken_for_none():
+    as_megatron("deepseek_v3")
+    config = json.loads(Path("megatron/args.json").read_text())
+    Path("config.json").write_text(json.dumps(config | {"rope_scaling": {"factor": 40}}))
+    with pytest.raises(MismatchError, match="rope_type"):
+        streamconv.plan("megatron", "out", config="config.json")
