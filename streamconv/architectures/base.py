@@ -11,7 +11,7 @@ from msgspec import UNSET, Meta, Struct
 from msgspec.structs import replace
 
 from streamconv.architectures.key_words import DECODER_TRAITS, EPSILON_KEYS, Traits
-from streamconv.core.config import TOKEN_IDS, Config
+from streamconv.core.config import TOKEN_IDS, Config, Value
 from streamconv.core.names import LAYER, MTP, Template
 from streamconv.core.notes import Conflict
 from streamconv.core.views import Shape
@@ -198,6 +198,7 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
     mtp_prefix: str | None = None  # how their saved names begin, if those are numbered from zero
     # The catalogue alone validates its Hugging Face folders, since releases hold more than this table has.
     has_irregular_releases: bool = False
+    text_model_of: tuple[str, ...] = ()  # multimodal model types that, without an image, compute just what it does
     may_be_zero: tuple[str, ...] = ()  # dimensions of weights that a trainer may lack, and that are then empty
     derived: tuple[str, ...] = ()  # keys that `complete` adds, for layouts that record them
     respell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # a config, with several spellings brought to one
@@ -319,6 +320,11 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
             found.update((sys.intern(name), weight) for _, name, weight in sorted(ranked, key=itemgetter(0)))
         found.update((template.text, weight) for template, weight in kinds[first:] if LAYER not in template.indices)
         return found
+
+    def weights_with_one_expert(self, config: Config) -> dict[str, WeightSpec]:
+        """Return the same without the other experts, which is quicker where only the kinds of weight matter."""
+        one = {key: Value(1, "") for index, key in self.counts.items() if index != LAYER}
+        return self.weights_of(config.with_values(one))
 
     def usual(self, config: Config, key: str) -> Any:
         """Return the value that a layout uses if it does not mention `key`, or UNSET if there is none."""

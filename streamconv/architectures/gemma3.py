@@ -43,6 +43,7 @@ GEMMA3 = LLAMA.extend(
     "gemma3_text",
     "Gemma3ForCausalLM",
     new_family=True,
+    text_model_of=("gemma3",),
     decoder="streamconv.inference.models.gemma3:Gemma3Decoder",
     fields={
         **defaults(num_key_value_heads=4, num_attention_heads=8, rope_theta=1e6),

@@ -11,6 +11,7 @@ from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, context_field, defaults
 from streamconv.core.config import Basis, Config, Value
 from streamconv.core.notes import Conflict
+from streamconv.core.rope_spec import UNSCALED
 
 _EXPERTS, _WIDTH, _MLP = "num_local_experts", "hidden_size", "intermediate_size"
 _AT = "model.layers.{i}.mlp"
@@ -42,7 +43,7 @@ def _other_rounding(config: Config) -> list[dict[str, Any]]:
 
 
 def _spell(values: dict[str, Any]) -> dict[str, Any]:
-    return values | {"rope_scaling": values.get("rope_scaling") or {"rope_type": "default"}}
+    return values | {"rope_scaling": values.get("rope_scaling") or dict(UNSCALED)}
 
 
 def _complete(config: Config) -> tuple[Config, list[Conflict]]:

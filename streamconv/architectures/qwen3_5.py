@@ -15,6 +15,7 @@ _EXPERTS = qwen3_next.experts(dense=None)
 QWEN3_5_MOE = QWEN3_NEXT.extend(
     "qwen3_5_moe_text",
     "Qwen3_5MoeForCausalLM",
+    text_model_of=("qwen3_5_moe",),
     decoder=QWEN3_NEXT.decoder,
     fields={moe.TOP_K: moe.top_k_field(8)},
     weights=_EXPERTS,
@@ -28,6 +29,7 @@ QWEN3_5_MOE = QWEN3_NEXT.extend(
 QWEN3_5 = QWEN3_NEXT.extend(
     "qwen3_5_text",
     "Qwen3_5ForCausalLM",
+    text_model_of=("qwen3_5",),
     decoder=QWEN3_NEXT.decoder,
     fields=defaults(num_key_value_heads=4),
     weights=moe.DENSE_MLP,

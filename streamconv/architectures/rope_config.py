@@ -15,6 +15,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from streamconv.core.rope_spec import YARN_DEFAULTS
+
 Table = dict[str, Any]
 
 _PARAMETERS, _SCALING = "rope_parameters", "rope_scaling"
@@ -152,7 +154,7 @@ def with_yarn_defaults(scaling: Any) -> Any:
         return None
     if not stated.get("mscale_all_dim"):
         stated = _without(stated, "mscale", "mscale_all_dim")
-    return {"beta_fast": 32, "beta_slow": 1, "truncate": True} | stated
+    return YARN_DEFAULTS | stated
 
 
 def with_usual_rope_keys(config: dict[str, Any]) -> dict[str, Any]:

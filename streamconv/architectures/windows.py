@@ -15,9 +15,9 @@ LayerTypes = list[Literal["sliding_attention", "full_attention"]]
 _LAYERS = "num_hidden_layers"
 
 
-def pattern(layers: int, period: int) -> list[str]:
+def pattern(layers: int, period: int, others: str = SLIDING) -> list[str]:
     """Return `layer_types` in which the last layer of every `period` has full attention."""
-    return [SLIDING if (layer + 1) % period else FULL for layer in range(layers)]
+    return [others if (layer + 1) % period else FULL for layer in range(layers)]
 
 
 def _other_windows(config: Config) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ from streamconv.core.file_names import ADAPTER_CONFIG, CONFIG, MODULES, PIPELINE
 from streamconv.core.files import File
 from streamconv.core.names import is_matched
 from streamconv.core.pipeline_index import listed_folders
+from streamconv.core.rope_spec import UNSCALED
 from streamconv.errors import ConfigError
 from streamconv.hf.config import HfConfig
 from streamconv.hf.config_diff import (
@@ -250,7 +251,8 @@ def _of_transformers(a: HfConfig, b: HfConfig, *, shows_ties: bool, checked: boo
             return False
         if key in ("out_features", "out_indices") and "stage_names" in a | b and "Backbone" not in model_class:
             return False
-        if key in ("bos_token_id", "eos_token_id") and is_a_language_model:  # others may pool at such a token
+        is_unused_id = key in ("bos_token_id", "eos_token_id") or (key in TOKEN_IDS and architecture)
+        if is_unused_id and is_a_language_model:  # others may pool at such a token
             return False
         last = key.rpartition(".")[2]
         if last == TIED and shows_ties and Quirk.SCALES_TIED_HEAD not in a.quirks:
@@ -279,14 +281,12 @@ def _respelled(architecture: Architecture, config: HfConfig) -> HfConfig:
     if not rope.keys() <= {*architecture.fields, *config}:  # the architecture cannot express them
         return config
     if "rope_scaling" in rope:
-        rope["rope_scaling"] = rope["rope_scaling"] or {"rope_type": "default"}
+        rope["rope_scaling"] = rope["rope_scaling"] or UNSCALED
     return config.without("rope_parameters") | rope
 
 
 def _is_settled_by(architecture: Architecture, key: str, *values: Any) -> bool:
-    """Whether the key is a token id, or a size that the tensors decide, or changes nothing in the architecture."""
-    if key in TOKEN_IDS:
-        return True
+    """Whether the key is a size that the tensors decide, or changes nothing in the architecture."""
     if field := architecture.fields.get(key):
         return field.type in (Count, Index) and not field.computes and key != architecture.context_key
     traits, stated = architecture.traits, (value for value in values if value is not UNSET)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from streamconv.core.views import Shape
 
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+UNSCALED = {"rope_type": "default"}
+YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}  # what transformers assumes
 
 
 class Rope(NamedTuple):
@@ -48,9 +50,9 @@ def llama3_divisors(rope: Rope) -> list[float]:
     return divisors
 
 
-def yarn_mscale(rope: Rope, weight: float) -> float:
+def yarn_mscale(factor: float, weight: float) -> float:
     """Return YaRN's correction of attention's temperature, with this weight on the logarithm of the factor."""
-    return 1 + 0.1 * weight * log(max(1, rope.factor))
+    return 1 + 0.1 * weight * log(max(1, factor))
 
 
 def yarn_gain(rope: Rope) -> float:
@@ -59,8 +61,8 @@ def yarn_gain(rope: Rope) -> float:
     if scaling.get("attention_factor"):
         return float(scaling["attention_factor"])
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
-        return yarn_mscale(rope, scaling["mscale"]) / yarn_mscale(rope, scaling["mscale_all_dim"])
-    return yarn_mscale(rope, 1)
+        return yarn_mscale(rope.factor, scaling["mscale"]) / yarn_mscale(rope.factor, scaling["mscale_all_dim"])
+    return yarn_mscale(rope.factor, 1)
 
 
 def position_axis(shape: Shape) -> int | None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from functools import cached_property
 
-from streamconv.core.config import Basis, Value
+from streamconv.core.config import Basis
 from streamconv.core.notes import Note, without_kind
 from streamconv.core.tensors import Recipe
 from streamconv.errors import StreamconvError
@@ -94,12 +94,8 @@ def _on_assumed(model: Model, layout: Layout) -> list[Note]:
 
 def _network(model: Model) -> Network:
     """Its unfused weights, without the multi-token prediction layers, which only draft later tokens."""
-    architecture, config = model.architecture, model.config
-    assert architecture is not None
-    weights = unfused(model.tensors, config, architecture)
-    if architecture.mtp_count:
-        config = config.with_values({architecture.mtp_count: Value(0, "they are not run", Basis.DERIVED)})
-    used = {name: weights[name] for name in architecture.weights_of(config) if name in weights}
-    network = Network(architecture, config, used)
+    model = model.without_mtp()
+    assert model.architecture is not None
+    network = Network(model.architecture, model.config, unfused(model.tensors, model.config, model.architecture))
     require_runnable(network)
     return network

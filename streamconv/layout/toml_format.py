@@ -120,7 +120,7 @@ def _built(table: dict[str, Any], name: str, text: str) -> Layout | Renaming:
         advice = f"Choose one of {', '.join(ARCHITECTURES)}, or leave the line out for any other model."
         raise LayoutError(name, f"names the unknown architecture {document.architecture}", advice)
     if document.extends is not None:
-        document = _convert(_with_inherited(name, document, table), _LayoutTable, name, "the top level")
+        return _built(_with_inherited(name, document, table), name, text)
     own_rules = [_rule(name, stored, entry) for stored, entry in _flattened(document.tensors)]
     rules = _with_other_prefixes(name, own_rules, document.same_as)
     if not rules and not document.drop:
@@ -161,8 +161,6 @@ def _with_inherited(name: str, document: _LayoutTable, table: dict[str, Any]) ->
     parent, architecture = builtin_file(document.extends), ARCHITECTURES[document.architecture]
     family = members(architecture)
     inherited = parent.table
-    if "extends" in inherited:
-        inherited = _with_inherited(parent.name, msgspec.convert(inherited, _LayoutTable), inherited)
     applying = {rule.stored.text for rule in parent.all_rules if owner_of(rule, family)}
     keys = {architecture.own_name(key): entry for key, entry in inherited.get("config", {}).items()}
     tables = {
@@ -173,6 +171,7 @@ def _with_inherited(name: str, document: _LayoutTable, table: dict[str, Any]) ->
     for key in ("config", "requires", "masks", "same_as", "tensors"):
         own, theirs = table.get(key, {}), (inherited | tables).get(key, {})
         merged[key] = own | theirs | own  # its own come first, so that they are written
+    del merged["extends"]  # so that a stored copy does not change with the layout that it extends
     return merged
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from streamconv.architectures.rope_config import effective_rope, with_usual_rope_keys
 from streamconv.core.names import with_wildcards
-from streamconv.core.rope_spec import ROPE_TYPES, Rope, position_axis
+from streamconv.core.rope_spec import ROPE_TYPES, UNSCALED, Rope, position_axis
 from streamconv.core.tensors import Check, Recipe, Stored, copy_of
 from streamconv.layout.read import is_mask, is_rope_table
 from streamconv.model.model import Model
@@ -70,7 +70,7 @@ def _rope(model: Model, name: str, table: Stored) -> Rope | None:
             return None
         values = effective_rope(with_usual_rope_keys(model.hf_config or {}))
         head_size = _rotated_size(values) or 2 * row
-    theta, scaling = values.get("rope_theta"), values.get("rope_scaling") or {"rope_type": "default"}
+    theta, scaling = values.get("rope_theta"), values.get("rope_scaling") or UNSCALED
     is_known = isinstance(scaling, dict) and scaling.get("rope_type") in ROPE_TYPES
     if not is_known or not isinstance(theta, int | float) or not head_size or row > _LONGEST_ROW:
         return None

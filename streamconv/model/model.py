@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamconv.architectures.base import Architecture
-from streamconv.core.config import Config, Value
+from streamconv.core.config import Basis, Config, Value
 from streamconv.core.dtypes import DType
 from streamconv.core.files import File
 from streamconv.core.notes import Note
@@ -170,6 +170,14 @@ class Model(Struct, frozen=True, kw_only=True, dict=True):
         changes = {key: each.value for key, each in values.items()}
         hf_config = None if self.hf_config is None else self.hf_config | changes
         return replace(self, config=self.config.with_values(values), hf_config=hf_config)
+
+    def without_mtp(self) -> Model:
+        """A mapped model without its multi-token prediction layers, if it has any."""
+        key = self.architecture.mtp_count if self.architecture and self.is_mapped else None
+        if not (key and self.config[key]):
+            return self
+        plain = self.with_config({key: Value(0, "they are left out", Basis.DERIVED)})
+        return replace(plain, tensors={name: self.tensors[name] for name in plain.weight_names})
 
     def with_notes(self, notes: Iterable[Note]) -> Model:
         return replace(self, notes=[*self.notes, *notes])

@@ -116,7 +116,7 @@ def _needs_its_layout(source: Source, found: Match, to: str) -> bool:
 
 
 def _refuse_if_megatrons(source: Source) -> None:
-    """No program loads Megatron's tensors as they are named, unless they are a folder's that has code of its own."""
+    """No program loads Megatron's tensors as they are named, unless they are in a library's own folder."""
     if source.keeps_names or source.renaming or library_of(source) or not is_megatrons(source.checkpoint):
         return
     settings = known_to_compute(ConfigInputs(source.configs.saved, source.configs.saved, {}))

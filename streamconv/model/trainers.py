@@ -1,6 +1,7 @@
 """Megatron's and torchtitan's checkpoints: how each is recognised, and what must hold beyond its layout's rules."""
 
 import re
+from collections.abc import Iterator
 from math import isclose
 
 from streamconv.architectures.moe import TOP_K
@@ -17,12 +18,11 @@ from streamconv.layout.matcher import Match
 from streamconv.layout.schema import Layout
 from streamconv.support.text import set_arguments
 
-# Megatron-Core's own names for the modules of attention, of an MLP and of Mamba.
-_MEGATRONS = re.compile(
-    r"coder\.layers\.(\d+\.)?(self_attention\.linear_(qkv|proj)|mlp\.linear_fc1|mixer\.in_proj\.layer)"
-)
-_DEEPSEEK, _SCALING, _SCORING = "torchtitan-deepseek-v3", "rope_scaling", "scoring_func"
-_HEAD_OF_0_2, _MLA_OF_0_4 = "output.weight", "layers.0.attention.inner_attention.wkv_b.weight"
+# Megatron-Core's own names for the modules of attention and of Mamba. Other code has taken up its MLP's.
+_MEGATRONS = re.compile(r"coder\.layers\.(\d+\.)?(self_attention\.linear_(qkv|proj)|mixer\.in_proj\.layer)")
+_MEGATRONS_SELECTION_BIAS = "decoder.layers.{i}.mlp.router.expert_bias"
+_SCALING, _SCORING = "rope_scaling", "scoring_func"
+_HEAD_OF_0_2, _MLA_OF_0_4 = "output.weight", "layers.{i}.attention.inner_attention.wkv_b.weight"
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "n_routed_experts")
 # torchtitan's flavours that route by softmax, by those sizes. 0.4 gave the smaller two a sigmoid.
 _SOFTMAX: dict[Shape, str] = {(102400, 5120, 60, 160): "236B"}
@@ -42,7 +42,7 @@ def is_torchtitans(checkpoint: Checkpoint) -> bool:
 def asked_of_trainer(layout: Layout, inputs: ConfigInputs) -> dict[str, str]:
     """What must be stated though the class has no key for it, with a hint. No tensor shows a router's function."""
     sections = list(sections_of(inputs.with_set))
-    if layout.name != _DEEPSEEK or is_from_transformers(layout, sections):
+    if not _has_rule(layout, _MLA_OF_0_4) or is_from_transformers(layout, sections):
         return {}
     if any(_SCORING in each.values or "score_func" in attributes(each.values.get("moe_args")) for each in sections):
         return {}
@@ -53,35 +53,46 @@ def asked_of_trainer(layout: Layout, inputs: ConfigInputs) -> dict[str, str]:
 
 def check_trainers_code(found: Match, config: Config, inputs: ConfigInputs) -> list[Note]:
     """Refuse a config that the layout's trainer cannot have computed with, and return a note on any doubt."""
-    if found.layout.name != _DEEPSEEK:
+    if not _has_rule(found.layout, _MLA_OF_0_4):
         return []
     _refuse_softmax(found, config, inputs)
-    if (config.get(_SCALING) or {}).get("rope_type") != "yarn":
-        return []
-    rope = Rope(0.0, 0, config[_SCALING], config["max_position_embeddings"])
-    _require_one_mscale(config, rope)
-    return _on_yarn_in_0_2(config, rope, inputs) if found.spelled(_HEAD_OF_0_2) in found.rules else []
+    _require_one_mscale(config)
+    rope = _yarn_of(config)
+    return _on_yarn_in_0_2(config, rope, inputs) if rope and found.spelled(_HEAD_OF_0_2) in found.rules else []
 
 
-def require_trainer_can_route(layout: Layout, config: Config) -> None:
-    """Refuse to write for Megatron a sigmoid router that it would run in another way."""
-    has_sigmoid_routers = GROUPS in layout.architecture.fields and config[DENSE] < config["num_hidden_layers"]
-    if not (has_sigmoid_routers and layout.name.startswith("megatron-")):
+def require_trainer_can_compute(layout: Layout, config: Config) -> None:
+    """Refuse to write a model for Megatron or torchtitan that its code would run in another way."""
+    if _has_rule(layout, _MLA_OF_0_4):
+        _require_one_mscale(config)
+    if not _has_rule(layout, _MEGATRONS_SELECTION_BIAS):
+        return
+    for key, does in _unlike_megatron(config):
+        cause = f"{layout.name} cannot express {config.describe(key)}: Megatron {does}"
+        raise LayoutError(config.where, cause, "Choose another target.")
+
+
+def _has_rule(layout: Layout, stored: str) -> bool:
+    """A trainer is known by a name of its own, and not by its layout's, so that a user's copy is checked too."""
+    return any(rule.stored.text == stored for rule in layout.all_rules)
+
+
+def _unlike_megatron(config: Config) -> Iterator[tuple[str, str]]:
+    """Each key of a model with sigmoid routing that Megatron cannot be given, and what it does instead."""
+    if "kv_lora_rank" in config and (config.get(_SCALING) or {}).get("rope_type", "yarn") != "yarn":
+        yield _SCALING, "has only YaRN and plain RoPE in latent attention"
+    if config[DENSE] >= config["num_hidden_layers"]:
         return
     top_k, chosen = config[TOP_K], config[CHOSEN_GROUPS]
     if chosen < config[GROUPS] and top_k // chosen != 2:
-        key, does = CHOSEN_GROUPS, f"ranks a group by its best {top_k // chosen} experts, and this model by 2"
-    elif config["norm_topk_prob"] != (top_k > 1):
-        key, does = "norm_topk_prob", "rescales the chosen experts' weights unless there is only one"
-    else:
-        return
-    cause = f"{layout.name} cannot express {config.describe(key)} with {TOP_K} = {top_k}: Megatron {does}"
-    raise LayoutError(config.where, cause, "Choose another target.")
+        yield CHOSEN_GROUPS, f"would rank a group by its best {top_k // chosen} experts, and this model does by 2"
+    if config["norm_topk_prob"] != (top_k > 1):
+        yield "norm_topk_prob", f"rescales the chosen experts' weights unless {TOP_K} is 1"
 
 
 def _refuse_softmax(found: Match, config: Config, inputs: ConfigInputs) -> None:
     """A config may be a release's with other sizes, so only --set says that the flavour was changed."""
-    flavours = _SOFTMAX if found.spelled(_MLA_OF_0_4) in found.rules else _SOFTMAX_BEFORE_0_4
+    flavours = _SOFTMAX if found.spelled(_MLA_OF_0_4.format(i=0)) in found.rules else _SOFTMAX_BEFORE_0_4
     flavour = flavours.get(tuple(map(config.get, _SIZES)))
     if flavour and _SCORING not in inputs.overrides:
         cause = f"has the sizes of torchtitan's {flavour}, whose router has a softmax where DeepSeek-V3's has a sigmoid"
@@ -89,8 +100,13 @@ def _refuse_softmax(found: Match, config: Config, inputs: ConfigInputs) -> None:
         raise ConfigError(config.where, cause, advice)
 
 
-def _require_one_mscale(config: Config, rope: Rope) -> None:
-    if not isclose(gain := yarn_gain(rope), 1):
+def _yarn_of(config: Config) -> Rope | None:
+    scaling = config.get(_SCALING) or {}
+    return Rope(0.0, 0, scaling, config["max_position_embeddings"]) if scaling.get("rope_type") == "yarn" else None
+
+
+def _require_one_mscale(config: Config) -> None:
+    if (rope := _yarn_of(config)) and not isclose(gain := yarn_gain(rope), 1):
         cause = f"with {config.describe(_SCALING)}, RoPE's features would be scaled by {gain:.4g}, unlike torchtitan's"
         keys = (f"{_SCALING}.mscale", f"{_SCALING}.mscale_all_dim")
         advice = f"Give the flavour's one mscale for both {' and '.join(keys)}, with --set, and no attention_factor."

@@ -21,7 +21,7 @@ from streamconv.memory import costs, guard
 from streamconv.model.model import Model
 from streamconv.model.open_source import OpenedSource
 from streamconv.model.resolve import Purpose
-from streamconv.model.trainers import require_trainer_can_route
+from streamconv.model.trainers import require_trainer_can_compute
 from streamconv.options import Options
 from streamconv.outputs.summary import describe_changes
 from streamconv.outputs.table import writer_for
@@ -160,7 +160,7 @@ def _require_faithful(model: Model, target: Target, options: Options) -> None:
     if model.layout and target.layout:
         require_answered(model.layout, model.config, model.unread)
         require_expressible(target.layout, model.config)
-        require_trainer_can_route(target.layout, model.config)
+        require_trainer_can_compute(target.layout, model.config)
         require_all_mapped(where, target.layout, target.unmapped)
         _require_plain_keys(model, target.layout, options)
     if target.renaming:

@@ -29,7 +29,7 @@ def trim_vocabulary(model: Model, context: TransformContext) -> Model:
         return model.with_notes([Note("tokenizer", note)])
     if size >= rows:
         return model
-    weights = architecture.weights_of(model.config)
+    weights = architecture.weights_with_one_expert(model.config)
     names = [name for name, weight in weights.items() if _SIZE in weight.axes and name in model.tensors]
     padding = f"padding, {(rows - size) * model.tensors[architecture.embedding].shape[1]:,} elements"
     cut = {f"the end of {model.tensors[name].parts[0].name}": padding for name in names}

@@ -14,7 +14,7 @@ from streamconv.architectures import ARCHITECTURES, relatives_fields
 from streamconv.architectures.base import HEAD
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import is_identity
-from streamconv.core.config import TIED, Basis, Value
+from streamconv.core.config import TIED
 from streamconv.core.dtypes import BY_NAME, CAST_TARGETS
 from streamconv.core.names import covering, fold
 from streamconv.core.notes import Note
@@ -174,11 +174,9 @@ def _without_unwanted_mtp(
     model: Model, target: Target, to: list[Layout] | Renaming, state: State
 ) -> tuple[Model, Target]:
     """Leave out the multi-token prediction layers if the module has no tensor of theirs, as transformers' have none."""
-    architecture = model.architecture
-    if not (architecture and architecture.mtp_count and model.config[architecture.mtp_count]):
+    plain = model.without_mtp()
+    if plain is model or target.tensors.keys() <= state.keys():
         return model, target
-    plain = model.with_config({architecture.mtp_count: Value(0, "the module", Basis.DERIVED)})
-    plain = replace(plain, tensors={name: model.tensors[name] for name in plain.weight_names})
     smaller = make_target(plain, to, state)
     has_none = state.keys().isdisjoint(target.tensors.keys() - smaller.tensors.keys())
     return (plain, smaller) if has_none else (model, target)

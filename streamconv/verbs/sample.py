@@ -36,8 +36,7 @@ from streamconv.transforms.context import TransformContext
 from streamconv.transforms.pipeline import Pipeline
 from streamconv.verbs.convert import convert
 
-# Multimodal model types that, without an image, compute just what their language model does.
-_AROUND_A_TEXT_MODEL = ("qwen3_5", "qwen3_5_moe", "gemma3")
+_AROUND_A_TEXT_MODEL = [name for each in ARCHITECTURES.values() for name in each.text_model_of]
 
 
 def sample(opened: OpenedSource, options: Options, request: Request, started: float) -> Sample:

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
 import streamconv
-from streamconv.core.rope_spec import llama3_scaling
+from streamconv.core.rope_spec import linear_scaling, llama3_scaling
 from streamconv.errors import ConfigError, LayoutError, MismatchError, StreamconvError
 from tests.support.frontier import MODEL_TYPES, loaded_logits, logits_of, tiny, with_mtp
 from tests.support.outputs import assert_same_bits, tensors
@@ -78,7 +78,7 @@ def test_an_adapter_merges_into_a_fused_tensor(model_type):
     [
         {"q_lora_rank": None, "rope_scaling": None},
         {"n_shared_experts": 0},
-        {"rope_interleave": None, "norm_topk_prob": None},
+        {"rope_interleave": None},
         {"first_k_dense_replace": 0, "tie_word_embeddings": True},
         {"first_k_dense_replace": 5},
     ],
@@ -218,3 +218,14 @@ def test_a_scaling_without_a_type_is_not_taken_for_none():
     Path("config.json").write_text(json.dumps(config | {"rope_scaling": {"factor": 40}}))
     with pytest.raises(MismatchError, match="rope_type"):
         streamconv.plan("megatron", "out", config="config.json")
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings"),
+    [("torchtitan-deepseek-v3", {}), ("megatron-deepseek-v3", {"rope_scaling": linear_scaling(2.0)})],
+)
+def test_a_copy_of_a_trainers_layout_refuses_the_rope_that_the_trainer_lacks(layout, settings):
+    tiny("deepseek_v3", **settings).save_pretrained("hf")
+    Path("copy.toml").write_text(streamconv.layouts(layout))
+    with pytest.raises((ConfigError, LayoutError), match="rope_scaling"):
+        streamconv.plan("hf", "out", to="copy.toml")

@@ -145,6 +145,7 @@ def test_a_layout_extends_a_built_in_one():
     written = tensors("theirs")
     assert torch.equal(written["decoder.norm"], state["model.norm.weight"])
     assert "decoder.final_layernorm.weight" not in written
+    assert "extends" not in json.loads(Path("theirs/streamconv.json").read_text())["layout"]
     streamconv.convert("theirs", "out")
     assert_same_bits(tensors(), state)
 

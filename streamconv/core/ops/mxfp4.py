@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from msgspec.structs import replace
-
 from streamconv.core.dtypes import F8_E8M0, DType
 from streamconv.core.ggml.types import MXFP4
 from streamconv.core.ops.dequantize import Coding, Dequantize
-from streamconv.core.ops.structural import Slice, Transpose
+from streamconv.core.ops.structural import unwrapped
 from streamconv.core.tensors import Array, Computed, Need, Op, OpContext, Part, Recipe
-from streamconv.core.views import Axis, Box, Pair, View, box_shape
+from streamconv.core.views import Axis, Box, Pair, box_shape
 from streamconv.memory import costs
 
 _BYTES = MXFP4.block // 2  # of one block's codes
@@ -48,7 +46,7 @@ class RepackMxfp4(Op, frozen=True):
 def repacked(recipe: Recipe) -> Computed | None:
     """Return the recipe as ggml's MXFP4, or None unless each of its rows is a row that was dequantized from MXFP4."""
     codes, exponents = list[Part](), list[Part]()
-    for part in map(_unwrapped, recipe.parts):
+    for part in map(unwrapped, recipe.parts):
         op = part.tensor.op if isinstance(part.tensor, Computed) else None
         if not isinstance(op, Dequantize) or not _is_mxfp4(op) or recipe.shape[-1] % MXFP4.block:
             return None
@@ -72,20 +70,6 @@ def _is_mxfp4(op: Dequantize) -> bool:
     is_plain = not (op.zero_points or op.second_scale or op.groups) and op.factor == 1
     has_its_blocks = op.block[-1] == MXFP4.block and set(op.block[:-1]) == {1} and op.scales.dtype == F8_E8M0
     return op.coding == Coding("e2m1", 4) and op.codes.dtype.size == 1 and has_its_blocks and is_plain
-
-
-def _unwrapped(part: Part) -> Part:
-    """The part, as one of the tensor that its own is a slice or a transpose of."""
-    op, view = part.tensor.op if isinstance(part.tensor, Computed) else None, part.pair.source
-    if isinstance(op, Slice):
-        return _unwrapped(replace(part, tensor=op.tensor, pair=Pair(part.pair.target, view.inside(op.index))))
-    if isinstance(op, Transpose):
-        last = len(view.start) - 1
-        bases = {last: last - 1, last - 1: last}
-        axes = tuple(axis._replace(base=bases.get(axis.base, axis.base)) for axis in view.axes)
-        source = View((*view.start[:-2], *view.start[-2:][::-1]), axes)
-        return _unwrapped(replace(part, tensor=op.matrix, pair=Pair(part.pair.target, source)))
-    return part
 
 
 def _along_rows(part: Part, length: int, together: int) -> Pair | None:

@@ -7,8 +7,8 @@ from typing import TypeVar, overload
 from msgspec.structs import replace
 
 from streamconv.core.dtypes import DType
-from streamconv.core.tensors import Array, Computed, Need, Op, OpContext, Recipe, Stored, Tensor, fixed_dtype_of
-from streamconv.core.views import Box, Shape
+from streamconv.core.tensors import Array, Computed, Need, Op, OpContext, Part, Recipe, Stored, Tensor, fixed_dtype_of
+from streamconv.core.views import Box, Pair, Shape
 
 _T = TypeVar("_T")
 
@@ -103,3 +103,15 @@ class Assemble(Op, frozen=True):
 
     def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
         out[...] = inputs[0]
+
+
+def unwrapped(part: Part) -> Part:
+    """Return the part as one of the tensor that its own is a slice or a transpose of."""
+    match part.tensor:
+        case Computed(op=Slice(tensor=inner, index=index)):
+            source = part.pair.source.inside(index)
+        case Computed(op=Transpose(matrix=inner)):
+            source = part.pair.source.transposed()
+        case _:
+            return part
+    return unwrapped(Part(part.name, inner, Pair(part.pair.target, source)))

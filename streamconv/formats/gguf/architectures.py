@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from streamconv.core.rope_spec import UNSCALED
 from streamconv.formats.gguf import features
 from streamconv.formats.gguf.features import ROTATED, WINDOW, Feature, LayerPattern, MultiTokenLayers
 
@@ -164,7 +165,7 @@ BY_MODEL_TYPE = {
         {"attention_bias": True, "swiglu_limit": 7.0, "swiglu_alpha": 1.702},
         scalings=_SCALINGS,
         features=(LayerPattern(_PERIOD, 2, "sliding_attention", _PERIOD),),
-        unscaled={"rope_type": "default"},
+        unscaled=UNSCALED,
         may_tie=False,
         keeps_mxfp4=True,
     ),

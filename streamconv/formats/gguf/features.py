@@ -5,6 +5,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
 
+from streamconv.architectures import windows
+from streamconv.architectures.deepseek_v3 import LATENT_EPSILON, NEARLY_LATENT_EPSILON
 from streamconv.formats.gguf.header import KeyArray, Keys, ValueType
 from streamconv.formats.gguf.own_keys import OwnKeys
 
@@ -89,16 +91,13 @@ class InnerEpsilon(Feature, frozen=True):
 
     norms: str
 
-    _FIXED: ClassVar = 1e-6
-    _LARGEST: ClassVar = 1e-5  # which some of Kimi's releases have
-
     def obstacles(self, config: Values) -> Iterator[Unwritable]:
-        if config["rms_norm_eps"] > self._LARGEST:
-            yield Unwritable("rms_norm_eps", f"uses it in {self.norms} too", self._FIXED)
+        if config["rms_norm_eps"] > NEARLY_LATENT_EPSILON:
+            yield Unwritable("rms_norm_eps", f"uses it in {self.norms} too", LATENT_EPSILON)
 
     def notes(self, config: Values) -> list[str]:
-        note = f"llama.cpp uses rms_norm_eps in {self.norms} too, where transformers has {self._FIXED}."
-        return [note] if config["rms_norm_eps"] != self._FIXED else []
+        note = f"llama.cpp uses rms_norm_eps in {self.norms} too, where transformers has {LATENT_EPSILON}."
+        return [note] if config["rms_norm_eps"] != LATENT_EPSILON else []
 
 
 class LatentAttention(Feature, frozen=True):
@@ -216,7 +215,7 @@ class LayerPattern(Feature, frozen=True):
         return {_TYPES: self._types(own.count(self.key, self.usual), values[_LAYERS])}
 
     def _types(self, period: int, layers: int) -> list[str]:
-        return [self.others if (layer + 1) % period else _FULL for layer in range(layers)]
+        return windows.pattern(layers, period, self.others)
 
 
 class DeltaNet(Feature, frozen=True):

@@ -8,13 +8,12 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from streamconv.core.rope_spec import Rope, llama3_divisors, llama3_scaling, yarn_gain
+from streamconv.core.rope_spec import Rope, llama3_divisors, llama3_scaling, yarn_gain, yarn_mscale
 
 _TYPE, _FACTOR, _OLD_FACTOR = "rope.scaling.type", "rope.scaling.factor", "rope.scale_linear"
 _ORIGINAL, _GAIN = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
 SCALING_KEYS = (_TYPE, _FACTOR, _OLD_FACTOR, _ORIGINAL, _GAIN)
 SCORES_WEIGHT = "rope.scaling.yarn_log_multiplier"
-FIXED_IN_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 _TOLERANCE = 2e-5  # llama.cpp's converter works its divisors out in float32
 
 
@@ -28,7 +27,7 @@ class GgufScaling(NamedTuple):
 def to_gguf(rope: Rope) -> GgufScaling | None:
     """Return the keys and divisors with which llama.cpp computes this scaling, or None if it cannot.
 
-    The entries of `FIXED_IN_YARN` are the caller's to check.
+    llama.cpp reads none of `YARN_DEFAULTS` from a file, so the caller checks those.
     """
     scaling, kind = rope.scaling, rope.scaling["rope_type"]
     if kind == "linear":
@@ -79,7 +78,7 @@ def to_deepseeks(rope: Rope) -> GgufScaling | None:
     stored, logarithm = to_gguf(rope), math.log(rope.factor)
     if stored is None or not logarithm:
         return stored if yarn_gain(rope) == 1 else None
-    gain, second = yarn_gain(rope), 1 + 0.1 * (rope.scaling.get("mscale_all_dim") or 0) * logarithm
+    gain, second = yarn_gain(rope), yarn_mscale(rope.factor, rope.scaling.get("mscale_all_dim") or 0)
     if math.isclose(second, gain, rel_tol=1e-7):
         return stored
     keys = {key: value for key, value in stored.keys.items() if key != _GAIN} | ({} if gain == 1 else {_GAIN: gain})
@@ -99,7 +98,7 @@ def from_deepseeks(stored: GgufScaling, weight: Any, plain: Rope) -> dict[str, A
         return scaling
     gain = stored.keys.get(_GAIN, 1) if weight else yarn_gain(plain._replace(scaling=scaling))
     all_dims = round(10 * (gain * (1 + weight * logarithm) - 1) / logarithm, 5)
-    own = round(10 * (gain * (1 + 0.1 * all_dims * logarithm) - 1) / logarithm, 5)
+    own = round(10 * (gain * yarn_mscale(scaling["factor"], all_dims) - 1) / logarithm, 5)
     scaling.pop("attention_factor", None)
     if own and all_dims:
         return scaling | {"mscale": own, "mscale_all_dim": all_dims}

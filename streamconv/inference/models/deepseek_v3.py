@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from streamconv.architectures.deepseek_v3 import LATENT_EPSILON
 from streamconv.core.rope_spec import yarn_mscale
 from streamconv.core.tensors import Array
 from streamconv.engine.tiles import even_cuts
@@ -10,7 +11,6 @@ from streamconv.inference.models.glm4_moe import Glm4MoeDecoder
 from streamconv.inference.models.layers import query_cuts, weighted_values
 from streamconv.inference.runtime.network import Network
 
-_LATENT_EPSILON = 1e-6  # transformers gives the two latent norms this one, whatever the config says
 _EXPANSION_AT_ONCE = 1 << 19  # weights of kv_b_proj: four of DeepSeek's heads
 
 
@@ -39,7 +39,7 @@ class DeepseekV3Decoder(Glm4MoeDecoder):
         queries = (yield from self._queries(at, normed)).reshape(len(normed), heads, -1)
         queries *= self.query_scale()
         latent = yield from self.linear(f"{at}.kv_a_proj_with_mqa", normed)
-        latent[:, :rank] = self.norm(f"{at}.kv_a_layernorm", latent[:, :rank], _LATENT_EPSILON)
+        latent[:, :rank] = self.norm(f"{at}.kv_a_layernorm", latent[:, :rank], LATENT_EPSILON)
         rotary = self.rotary(self.rope_of(layer))
         for rotated in (queries[:, :, plain:], latent[:, None, rank:]):
             rotary.apply(rotated, interleaved=settings["rope_interleave"])
@@ -55,14 +55,14 @@ class DeepseekV3Decoder(Glm4MoeDecoder):
 
     def query_scale(self) -> float:
         rope = self.rope(self.network)
-        mscale = yarn_mscale(rope, rope.scaling.get("mscale_all_dim") or 0)
+        mscale = yarn_mscale(rope.factor, rope.scaling.get("mscale_all_dim") or 0)
         return float(mscale**2 * (self.settings["qk_nope_head_dim"] + rope.head_size) ** -0.5)
 
     def _queries(self, at: str, normed: Array) -> ArraySteps:
         if self.has(f"{at}.q_proj"):
             return (yield from self.linear(f"{at}.q_proj", normed))
         latent = yield from self.linear(f"{at}.q_a_proj", normed)
-        return (yield from self.linear(f"{at}.q_b_proj", self.norm(f"{at}.q_a_layernorm", latent, _LATENT_EPSILON)))
+        return (yield from self.linear(f"{at}.q_b_proj", self.norm(f"{at}.q_a_layernorm", latent, LATENT_EPSILON)))
 
     def _attend(self, queries: Array, latent: Array, expansion: Array, out: Array) -> None:
         """Write some heads' outputs, given their rows of kv_b_proj and the latents of all tokens so far."""

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from streamconv.core.rope_spec import Rope
+from streamconv.core.rope_spec import UNSCALED, Rope
 from streamconv.core.tensors import Array
-from streamconv.inference.models.llama import UNSCALED, LlamaDecoder
+from streamconv.inference.models.llama import LlamaDecoder
 from streamconv.inference.runtime.scheduler import Deliver, Steps
 
 

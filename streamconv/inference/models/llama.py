@@ -1,19 +1,18 @@
 """Llama's forward pass, whose steps the later models replace one by one."""
 
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
 from streamconv.architectures import moe
-from streamconv.core.rope_spec import Rope
+from streamconv.core.rope_spec import UNSCALED, Rope
 from streamconv.core.tensors import Array
 from streamconv.inference.models.decoder import ArraySteps, Decoder, unit_rms
 from streamconv.inference.models.layers import ACTIVATIONS, RotaryEmbedding, attend, require_computable
 from streamconv.inference.models.routing import Routes, softmax_routes
 from streamconv.inference.runtime.network import Network
 from streamconv.inference.runtime.scheduler import Steps
-
-UNSCALED = {"rope_type": "default"}
 
 
 class LlamaDecoder(Decoder):
@@ -81,7 +80,16 @@ class LlamaDecoder(Decoder):
         return self.rope(self.network)
 
     def rotary(self, rope: Rope) -> RotaryEmbedding:
-        return RotaryEmbedding(rope._replace(length=self.length), self.start, self.start + len(self.ids))
+        key = repr(rope)
+        if key not in self._rotaries:
+            positions = self.start, self.start + len(self.ids)
+            self._rotaries[key] = RotaryEmbedding(rope._replace(length=self.length), *positions)
+        return self._rotaries[key]
+
+    @cached_property
+    def _rotaries(self) -> dict[str, RotaryEmbedding]:
+        """This pass's tables, which its layers share."""
+        return {}
 
     def query_scale(self) -> float:
         return float(self.settings["head_dim"] ** -0.5)

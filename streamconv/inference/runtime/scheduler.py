@@ -12,10 +12,9 @@ from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
 from streamconv.core.dtypes import F32
-from streamconv.core.ops.structural import Slice, Transpose
+from streamconv.core.ops.structural import Slice, Transpose, unwrapped
 from streamconv.core.plans import is_transposed
 from streamconv.core.tensors import Array, Computed, Part, Recipe
-from streamconv.core.views import Pair
 from streamconv.engine.tiles import Patch, divide_up, even_cuts
 from streamconv.engine.worker import Worker
 from streamconv.inference.runtime.network import Network, is_routed
@@ -108,9 +107,8 @@ class Scheduler:
 def _untransposed(part: Part) -> Part:
     """The same part, but read past an op that transposes a stack, as that of gpt-oss's dequantized experts does."""
     match part.tensor:
-        case Computed(op=Slice(tensor=Computed(op=Transpose(matrix=stack)), index=index)):
-            source = part.pair.source.transposed().inside(index)
-            return Part(part.name, stack, Pair(part.pair.target, source))
+        case Computed(op=Slice(tensor=Computed(op=Transpose()))):
+            return unwrapped(part)
     return part
 
 

@@ -40,7 +40,7 @@ def config_document(layout: Layout, config: Config) -> dict[str, Any]:
 def _has_group(layout: Layout, config: Config, key: str) -> bool:
     """Whether any layer has the optional tensors of this key. They are written even if they are zero."""
     kinds = {layout.weight(piece) for rule in layout.rules if rule.optional == key for piece in rule.pieces}
-    return not kinds.isdisjoint(layout.architecture.weights_of(config).values())
+    return not kinds.isdisjoint(layout.architecture.weights_with_one_expert(config).values())
 
 
 def _is_needed(layout: Layout, key: str) -> bool:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from streamconv.architectures.base import Architecture
 from streamconv.core.config import Config
 from streamconv.core.notes import Note
-from streamconv.core.rope_spec import Rope
+from streamconv.core.rope_spec import YARN_DEFAULTS, Rope
 from streamconv.errors import LayoutError
 from streamconv.formats.gguf.architectures import BY_MODEL_TYPE, GgufArchitecture
 from streamconv.formats.gguf.config import ARCHITECTURE
 from streamconv.formats.gguf.features import BLOCKS, MOST_LAYERS, WINDOW, Values
 from streamconv.formats.gguf.header import Keys
-from streamconv.formats.gguf.rope_scaling import FIXED_IN_YARN, GgufScaling, to_deepseeks, to_gguf
+from streamconv.formats.gguf.rope_scaling import GgufScaling, to_deepseeks, to_gguf
 from streamconv.support.text import set_flags
 
 _WINDOW, _SCALING = "sliding_window", "rope_scaling"
@@ -104,7 +104,7 @@ def _obstacles(
         for key, reason, nearest in feature.obstacles(values_of(architecture, config)):
             yield _Obstacle(f"{config.describe(key)}, but llama.cpp's {row.name} {reason}", nearest and {key: nearest})
     if scaling and scaling.keys and config[_SCALING]["rope_type"] == "yarn":
-        for entry, fixed in FIXED_IN_YARN.items():
+        for entry, fixed in YARN_DEFAULTS.items():
             if (value := config[_SCALING].get(entry)) not in (None, fixed):
                 line = f"{_SCALING}.{entry} = {value}, but llama.cpp takes {fixed} for any file"
                 options = f"--yarn-{entry.replace('_', '-')} {value}" if entry.startswith("beta") else ""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from streamconv.architectures.base import Architecture
-from streamconv.core.config import Basis, Config, Value
+from streamconv.core.config import Config
 from streamconv.core.file_names import GGUF_SPLIT, split_name
 from streamconv.core.ggml.types import MXFP4
 from streamconv.core.notes import Note
@@ -20,7 +20,6 @@ from streamconv.formats.gguf.architectures import BY_MODEL_TYPE, ROPE_FREQS, Ggu
 from streamconv.formats.gguf.config import FILE_TYPE
 from streamconv.formats.gguf.header import ALIGNMENT, SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, Keys, make_header
 from streamconv.layout import registry
-from streamconv.layout.fused import saved_names
 from streamconv.layout.gguf_forms import stored_forms
 from streamconv.layout.write import require_all_mapped
 from streamconv.memory import costs
@@ -57,7 +56,7 @@ def model_of(pipeline: Pipeline) -> Model:
         raise _unknown_model(stored) or error from None
     assert model.architecture is not None
     row = BY_MODEL_TYPE[model.architecture.name]
-    model, source = _without_spare_layers(model, model.architecture, row), model.source
+    model, source = _without_spare_layers(model, row), model.source
     if not source.dequantized_from or pipeline.options.quantize or model.dtype:
         return model
     has_ggmls_types = row.keeps_mxfp4 and source.dequantized_from == MXFP4.name
@@ -68,18 +67,17 @@ def model_of(pipeline: Pipeline) -> Model:
     return replace(model, source=replace(source, dequantized_from=None), changes=changes)
 
 
-def _without_spare_layers(model: Model, architecture: Architecture, row: GgufArchitecture) -> Model:
+def _without_spare_layers(model: Model, row: GgufArchitecture) -> Model:
     """The model without its multi-token prediction layers, if llama.cpp would not load a file that has them."""
     layers = row.multi_token_layers
     if layers is None or model.config[layers.key] <= layers.most:
         return model
-    model = model.with_config({layers.key: Value(0, "llama.cpp", Basis.DERIVED)})
-    kept = {name: model.tensors[name] for name in saved_names(model.config, architecture) if name in model.tensors}
-    left_out = _sources_of(model.tensors.values()) - _sources_of(kept.values())
+    plain = model.without_mtp()
+    left_out = _sources_of(model.tensors.values()) - _sources_of(plain.tensors.values())
     why = f"llama.cpp's {row.name} loads {f'only {layers.most}' if layers.most else 'none'}"
     dropped = marked(TensorStatus.DROPPED, dict.fromkeys(sorted(left_out), f"of a multi-token layer, and {why}"))
     note = Note("output", f"The multi-token prediction layers are left out, as {why}. They change no output.")
-    return replace(model.with_notes([note]), tensors=kept, report=model.report.then(Report(dropped)))
+    return replace(plain.with_notes([note]), report=model.report.then(Report(dropped)))
 
 
 def _sources_of(tensors: Iterable[Recipe]) -> set[str]:

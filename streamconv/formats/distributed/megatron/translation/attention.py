@@ -2,13 +2,14 @@
 
 from math import isclose
 
+from streamconv.architectures.deepseek_v3 import LATENT_EPSILON, NEARLY_LATENT_EPSILON
+from streamconv.architectures.delta_net import LINEAR
+from streamconv.architectures.windows import FULL, SLIDING, WINDOW
 from streamconv.core.notes import Note
 from streamconv.formats.distributed.megatron.translation.base import Translation
 from streamconv.formats.distributed.megatron.translation.layers import layers_argument
 
-WINDOW, SLIDING, FULL = "sliding_window", "sliding_attention", "full_attention"
-_LINEAR = "linear_attention"
-_EPSILON, _LATENT_EPSILON, _NEAR_ENOUGH = "rms_norm_eps", 1e-6, 1e-5
+_EPSILON = "rms_norm_eps"
 _DELTA_NET_SIZES = ("num_key_heads", "key_head_dim", "num_value_heads", "value_head_dim", "conv_kernel_dim")
 # slime and its fork put Hugging Face's delta nets into Megatron's layers, as its config.json has them.
 _SLIMES_MODULES = [
@@ -127,11 +128,11 @@ def latent_attention(translation: Translation) -> None:
         translation.refuse(argument, "no class has both latent attention and delta nets")
 
     argument = translation.sources.get(_EPSILON, "layernorm_epsilon")
-    epsilon = translation.number(argument, _NEAR_ENOUGH if translation.is_whole else _LATENT_EPSILON)
-    fixed = f"transformers fixes the epsilon of the two latent norms at {_LATENT_EPSILON:g}"
-    if epsilon > _NEAR_ENOUGH:
+    epsilon = translation.number(argument, NEARLY_LATENT_EPSILON if translation.is_whole else LATENT_EPSILON)
+    fixed = f"transformers fixes the epsilon of the two latent norms at {LATENT_EPSILON:g}"
+    if epsilon > NEARLY_LATENT_EPSILON:
         translation.refuse(argument, fixed, ("--ignore-key", argument))
-    elif epsilon != _LATENT_EPSILON:
+    elif epsilon != LATENT_EPSILON:
         translation.notes.append(Note("class", f"Megatron used {epsilon:g} in every norm, but {fixed}."))
 
 
@@ -151,5 +152,5 @@ def delta_nets(translation: Translation) -> None:
         translation.ignore("spec")
         return
     translation.copy(**{f"linear_{size}": f"linear_{size}" for size in _DELTA_NET_SIZES})
-    types = [_LINEAR if layer.is_linear else FULL for layer in translation.layers]
+    types = [LINEAR if layer.is_linear else FULL for layer in translation.layers]
     translation.state("layer_types", types, layers_argument(translation, "linear_attention_freq"))

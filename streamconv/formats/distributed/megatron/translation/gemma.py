@@ -2,9 +2,9 @@
 
 from math import isclose
 
+from streamconv.architectures.windows import FULL, SLIDING, WINDOW
 from streamconv.core.notes import Note
 from streamconv.core.rope_spec import linear_scaling
-from streamconv.formats.distributed.megatron.translation.attention import FULL, SLIDING, WINDOW
 from streamconv.formats.distributed.megatron.translation.base import Translation
 from streamconv.formats.distributed.megatron.translation.mlp import require_gate
 from streamconv.formats.distributed.megatron.translation.positions import KIND, SCALING

@@ -1,9 +1,9 @@
 """RoPE: its base, the share of a head that it rotates, and its scalings."""
 
-from math import isclose, log
+from math import isclose
 from typing import Any
 
-from streamconv.core.rope_spec import Rope, linear_scaling, llama3_scaling, yarn_gain
+from streamconv.core.rope_spec import UNSCALED, Rope, linear_scaling, llama3_scaling, yarn_gain, yarn_mscale
 from streamconv.formats.distributed.megatron.translation.base import Translation
 from streamconv.formats.distributed.megatron.translation.layers import pattern_argument
 
@@ -59,7 +59,7 @@ def whole_rope(translation: Translation) -> None:
 def stated_scaling(translation: Translation) -> None:
     """For a class in whose config.json a null `rope_scaling` means YaRN."""
     if translation.values.get(SCALING, True) is None:
-        translation.state(SCALING, {"rope_type": "default"}, KIND)
+        translation.state(SCALING, UNSCALED, KIND)
 
 
 def _base(translation: Translation) -> None:
@@ -124,7 +124,7 @@ def latent_rope(translation: Translation) -> None:
     all_dim = translation.number("mscale_all_dim", 0.707 if is_before_0_14 else 0)
     score_argument, score_mscale = ("mscale", mscale) if is_before_0_14 else ("mscale_all_dim", all_dim)
     if args.get("rope_type") == "rope":
-        if _magnitude(factor, score_mscale) != 1:
+        if yarn_mscale(factor, score_mscale) != 1:
             but = f"Megatron scales scores by it and {_FACTOR} even if rope_type is rope, and transformers does not"
             translation.refuse(score_argument, but)
         translation.state(SCALING, None, "rope_type")
@@ -140,16 +140,12 @@ def latent_rope(translation: Translation) -> None:
     translation.state(SCALING, _yarn_table(factor, entries, mscale, all_dim), _FACTOR)
 
 
-def _magnitude(factor: float, mscale: float) -> float:
-    return 1 + 0.1 * mscale * log(max(factor, 1))
-
-
 def _yarn_table(factor: float, entries: dict[str, Any], mscale: float, all_dim: float) -> dict[str, Any] | None:
     """transformers reads a zero as an absent mscale, and Megatron does not. `attention_factor` makes up for that."""
     if factor in (0, 1):
         return None
     table = {"rope_type": "yarn", "factor": float(factor)} | entries
-    gain = _magnitude(factor, mscale) / _magnitude(factor, all_dim)
+    gain = yarn_mscale(factor, mscale) / yarn_mscale(factor, all_dim)
     if not isclose(gain, yarn_gain(Rope(theta=1, head_size=0, scaling=table, context=0))):
         table["attention_factor"] = gain
     return table

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from streamconv.architectures.windows import WINDOW
 from streamconv.formats.distributed.megatron.translation import attention, gemma, layers, mlp, positions
 from streamconv.formats.distributed.megatron.translation.base import Part, Translation
 
@@ -47,7 +48,7 @@ def _has_only_qkv_biases(translation: Translation) -> bool:
 
 
 def _has_a_window(translation: Translation) -> bool:
-    return any(layer.slides for layer in translation.layers) or bool(translation.options.set.get(attention.WINDOW))
+    return any(layer.slides for layer in translation.layers) or bool(translation.options.set.get(WINDOW))
 
 
 _HEADS = (attention.heads, attention.usual_score_scale)
