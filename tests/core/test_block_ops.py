@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from streamconv.core.dtypes import BF16, F16
 from streamconv.core.ggml.table import BLOCK_TYPES
-from streamconv.core.ggml.types import DEQUANTIZED, Q2_K, Q3_K, Q4_K, Q5_1, Q8_0
+from streamconv.core.ggml.types import DEQUANTIZED, MXFP4, Q2_K, Q3_K, Q4_K, Q5_1, Q8_0
 from streamconv.core.ops.blocks import dequantized, quantized
 from streamconv.core.ops.elementwise import Affine
 from streamconv.core.tensors import Computed, Part, Recipe, copy_of, dense
@@ -21,7 +21,7 @@ from tests.support.trial_ops import budget, normal, stored, written
 
 pytestmark = pytest.mark.filterwarnings("error")
 ENCODED = pytest.mark.parametrize(
-    "dtype", [each for each in DEQUANTIZED if each not in (Q2_K, Q3_K)], ids=lambda dtype: dtype.name
+    "dtype", [each for each in DEQUANTIZED if each not in (Q2_K, Q3_K, MXFP4)], ids=lambda dtype: dtype.name
 )
 DECODED = pytest.mark.parametrize("dtype", DEQUANTIZED, ids=lambda dtype: dtype.name)
 LARGE = {"tile": 1 << 23, "window": 1 << 22}
@@ -121,12 +121,21 @@ def test_a_row_may_be_longer_than_a_piece():
 
 
 @pytest.mark.parametrize("scale", [np.nan, -np.inf])
-@pytest.mark.parametrize(("dtype", "field"), [*((each, "d") for each in DEQUANTIZED), (Q5_1, "m"), (Q4_K, "dmin")])
+@pytest.mark.parametrize(
+    ("dtype", "field"), [*((each, "d") for each in DEQUANTIZED if each != MXFP4), (Q5_1, "m"), (Q4_K, "dmin")]
+)
 def test_a_stored_scale_that_is_not_finite_is_refused(dtype, field, scale):
     data = random_blocks(dtype, 3, 2)
     data.view(BLOCK_TYPES[dtype].layout)[field][2, 1] = scale
     with pytest.raises(DataError, match=f"blocks: w has a {dtype.code} block whose scale is NaN or infinite"):
         written(copy_of("w", dequantized(in_blocks(data, dtype))))
+
+
+def test_an_exponent_that_stands_for_nan_is_refused():
+    data = random_blocks(MXFP4, 3, 2)
+    data.view(BLOCK_TYPES[MXFP4].layout)["e"][2, 1] = 255
+    with pytest.raises(DataError, match="MXFP4"):
+        written(copy_of("w", dequantized(in_blocks(data, MXFP4))))
 
 
 def allocated(recipe, box=None):

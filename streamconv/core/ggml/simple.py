@@ -123,7 +123,7 @@ class MXFP4(BlockType):
 
     def decode(self, blocks: Array, values: Array) -> None:
         halved = np.ldexp(np.float32(1), blocks["e"].astype(np.int32) - 128)
-        expand(values, _DOUBLED_E2M1.take(self._codes(blocks)), halved)
+        expand(values, _DOUBLED_E2M1[self._codes(blocks)], halved)  # `take` would widen all the codes first
 
     def first_unusable(self, blocks: Array) -> int | None:
         return int(blocks["e"].argmax()) if blocks["e"].max() > _LARGEST_EXPONENT else None

@@ -84,7 +84,8 @@ def test_no_class_disagrees_with_its_config_about_a_default(catalogue):
 def test_an_architectures_defaults_are_the_catalogues(architecture):
     config = {"model_type": architecture.name, "architectures": [architecture.model_class]}
     ours = {key: field.transformers for key, field in architecture.fields.items() if field.transformers is not UNSET}
-    ours.pop("rope_theta", None)  # no field of a config in transformers 5: test_defaults.py checks it
+    for key in ("rope_theta", "rope_local_base_freq", "partial_rotary_factor"):
+        ours.pop(key, None)  # no field of a config in transformers 5: test_defaults.py checks it
     assert ours
     assert ours == {key: default_of(config, key) for key in ours}
 

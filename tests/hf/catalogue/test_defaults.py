@@ -53,11 +53,12 @@ def test_a_t5_config_may_omit_its_decoder_layers_as_t5_base_does():
 
 
 @pytest.mark.parametrize("name", [name for name, each in ARCHITECTURES.items() if "rope_theta" in each.fields])
-def test_an_architectures_rope_base_is_that_of_transformers(name):
-    assert (
-        ARCHITECTURES[name].fields["rope_theta"].transformers
-        == transformers.CONFIG_MAPPING[name]().rope_parameters["rope_theta"]
-    )
+def test_an_architectures_rope_defaults_are_those_of_transformers(name):
+    fields, table = ARCHITECTURES[name].fields, transformers.CONFIG_MAPPING[name]().rope_parameters
+    if "sliding_attention" in table:
+        table = table["full_attention"] | {"rope_local_base_freq": table["sliding_attention"]["rope_theta"]}
+    keys = [key for key in ("rope_theta", "rope_local_base_freq", "partial_rotary_factor") if key in fields]
+    assert {key: fields[key].transformers for key in keys} == {key: table[key] for key in keys}
 
 
 def test_a_size_that_the_catalogue_could_not_vary_is_not_required():
