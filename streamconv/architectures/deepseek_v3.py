@@ -19,8 +19,6 @@ _QUERIES, _KEYS_AND_VALUES, _VALUES = LLAMA.query_width, LLAMA.kv_width, "value_
 _LATENT = "latent_width"  # the compressed keys and values, and the rotated key that all heads share
 _YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
 _YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
-LATENT_EPSILON = 1e-6  # transformers gives the two latent norms this one, whatever the config says
-NEARLY_LATENT_EPSILON = 1e-5  # the largest that we let stand for it. Some of Kimi's releases have this
 _ATTENTION = {
     "q_proj.weight": WeightSpec((_QUERIES, _WIDTH), unless=_Q_RANK),
     "q_a_proj.weight": WeightSpec((_Q_RANK, _WIDTH), _Q_RANK),

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from streamconv.architectures.base import UNIT, Count, Field, FusedTensor, LayerList, WeightSpec
 from streamconv.architectures.sizes import derive
 from streamconv.core.config import Basis, Config, Value
+from streamconv.core.layer_types import FULL, LINEAR, TYPES
 from streamconv.core.notes import Conflict
 
-TYPES, LINEAR, FULL = "layer_types", "linear_attention", "full_attention"
 KEY_HEADS, KEY_SIZE = "linear_num_key_heads", "linear_key_head_dim"
 VALUE_HEADS, VALUE_SIZE = "linear_num_value_heads", "linear_value_head_dim"
 KERNEL = "linear_conv_kernel_dim"

@@ -11,6 +11,7 @@ from streamconv.architectures.llama import LLAMA, context_field, defaults, store
 from streamconv.architectures.qwen3 import QK_NORMS, QWEN3
 from streamconv.architectures.rope_config import effective_layered_rope
 from streamconv.core.config import TIED, Config
+from streamconv.core.layer_types import TYPES, pattern
 from streamconv.core.rope_spec import linear_scaling
 from streamconv.support import limits
 
@@ -24,7 +25,7 @@ def _respell(document: dict[str, Any]) -> dict[str, Any]:
     period, layers = document.get("sliding_window_pattern"), document.get("num_hidden_layers")
     if isinstance(period, int) and period > 0 and isinstance(layers, int) and layers <= limits.LAYERS:
         document = {key: value for key, value in document.items() if key != "sliding_window_pattern"}
-        document[windows.TYPES] = document.get(windows.TYPES) or windows.pattern(layers, period)
+        document[TYPES] = document.get(TYPES) or pattern(layers, period)
     return LLAMA.respell(effective_layered_rope(document, _LOCAL_THETA))
 
 

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from streamconv.architectures import moe, qwen_base, windows
+from streamconv.architectures import moe, qwen_base
 from streamconv.architectures.base import Count, Field, Index
 from streamconv.architectures.key_words import Traits
 from streamconv.architectures.llama import LLAMA, defaults
 from streamconv.architectures.qwen3 import QWEN3
 from streamconv.core.config import Config
+from streamconv.core.layer_types import TYPES, WINDOW
 from streamconv.core.notes import Conflict
 from streamconv.support import limits
 
@@ -31,7 +32,7 @@ def _complete(config: Config) -> tuple[Config, list[Conflict]]:
 
 
 def _spell(values: dict[str, Any]) -> dict[str, Any]:
-    return values | {qwen_base.SWITCH: values[windows.WINDOW] is not None, _STEP: 1}
+    return values | {qwen_base.SWITCH: values[WINDOW] is not None, _STEP: 1}
 
 
 QWEN3_MOE = QWEN3.extend(
@@ -49,7 +50,7 @@ QWEN3_MOE = QWEN3.extend(
     },
     weights=moe.sparse_layers(_EXPERTS, _DENSE),
     counts={moe.EXPERT: _EXPERTS},
-    without=[qwen_base.FIRST, windows.TYPES],  # its window is in every layer or in none
+    without=[qwen_base.FIRST, TYPES],  # its window is in every layer or in none
     synonyms={"num_local_experts": _EXPERTS},
     in_memory=moe.FUSED,
     respell=lambda document: with_dense_layers_listed(qwen_base.respell(document)),

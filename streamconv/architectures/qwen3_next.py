@@ -11,6 +11,7 @@ from streamconv.architectures.llama import LLAMA, PARTIAL_ROTARY_FIELD, context_
 from streamconv.architectures.qwen3 import QK_NORMS, QWEN3
 from streamconv.architectures.qwen3_moe import with_dense_layers_listed
 from streamconv.core.config import Basis, Config, Value
+from streamconv.core.layer_types import TYPES
 from streamconv.core.notes import Conflict
 
 EXPERTS, DENSE, SHARED_MLP = "num_experts", "mlp_only_layers", "shared_expert_intermediate_size"
@@ -41,7 +42,7 @@ def _full_attention() -> dict[str, WeightSpec]:
     for name, fusion in GATED_QUERIES.items():
         query, gate = fusion.weights
         weights |= {query: weights[name], gate: weights[name]._replace(role="output_gate")}
-    return {name: weight._replace(not_in=delta_net.TYPES) for name, weight in weights.items()}
+    return {name: weight._replace(not_in=TYPES) for name, weight in weights.items()}
 
 
 def respell(document: dict[str, Any]) -> dict[str, Any]:

@@ -5,8 +5,9 @@ from typing import Any
 
 from streamconv.architectures.base import Count, Field, Index
 from streamconv.architectures.llama import LLAMA, SLIDING_WINDOW, defaults
-from streamconv.architectures.windows import FULL, SLIDING, TYPES, WINDOW, LayerTypes, length_problems
+from streamconv.architectures.windows import LayerTypes, length_problems
 from streamconv.core.config import Basis, Config, Value
+from streamconv.core.layer_types import FULL, SLIDING, TYPES, WINDOW
 from streamconv.core.notes import Conflict
 
 SWITCH, FIRST = "use_sliding_window", "max_window_layers"

@@ -8,16 +8,11 @@ from msgspec.structs import replace
 from streamconv.architectures.base import Completion, Count, Field
 from streamconv.architectures.llama import SLIDING_WINDOW
 from streamconv.core.config import Basis, Config, Value
+from streamconv.core.layer_types import FULL, SLIDING, TYPES, WINDOW, pattern
 from streamconv.core.notes import Conflict
 
-WINDOW, TYPES, SLIDING, FULL = "sliding_window", "layer_types", "sliding_attention", "full_attention"
 LayerTypes = list[Literal["sliding_attention", "full_attention"]]
 _LAYERS = "num_hidden_layers"
-
-
-def pattern(layers: int, period: int, others: str = SLIDING) -> list[str]:
-    """Return `layer_types` in which the last layer of every `period` has full attention."""
-    return [others if (layer + 1) % period else FULL for layer in range(layers)]
 
 
 def _other_windows(config: Config) -> list[dict[str, Any]]:

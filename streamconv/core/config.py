@@ -19,6 +19,8 @@ SET = "--set"  # the origin of the values that the user has set
 PLACEHOLDER = "VALUE"  # in advice, for a value that only the user knows
 TIED = "tie_word_embeddings"
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+LATENT_EPSILON = 1e-6  # transformers gives latent attention's norms this one, whatever the config says
+NEARLY_LATENT_EPSILON = 1e-5  # the largest that we let stand for it. Some of Kimi's releases have this
 
 
 class Basis(Enum):

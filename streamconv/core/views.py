@@ -67,8 +67,11 @@ class View(Struct, frozen=True, gc=False):
         return View(self.start, tuple(self.axes[axis] for axis in order))
 
     def transposed(self) -> View:
-        """The same elements of a matrix, as a view of its transpose."""
-        return View(self.start[::-1], tuple(axis._replace(base=1 - axis.base) for axis in self.axes))
+        """The same elements of a matrix, or of a stack of them, as a view of its transpose."""
+        last = len(self.start) - 1
+        bases = {last: last - 1, last - 1: last}
+        axes = tuple(axis._replace(base=bases.get(axis.base, axis.base)) for axis in self.axes)
+        return View((*self.start[:-2], self.start[-1], self.start[-2]), axes)
 
     def inside(self, index: Shape) -> View:
         """The same view of a tensor that is `stack[index]`, as a view of the stack."""

@@ -95,7 +95,10 @@ def _on_assumed(model: Model, layout: Layout) -> list[Note]:
 def _network(model: Model) -> Network:
     """Its unfused weights, without the multi-token prediction layers, which only draft later tokens."""
     model = model.without_mtp()
-    assert model.architecture is not None
-    network = Network(model.architecture, model.config, unfused(model.tensors, model.config, model.architecture))
+    architecture, config = model.architecture, model.config
+    assert architecture is not None
+    weights = unfused(model.tensors, config, architecture)
+    in_order = {name: weights[name] for name in architecture.weights_of(config) if name in weights}
+    network = Network(architecture, config, in_order)
     require_runnable(network)
     return network

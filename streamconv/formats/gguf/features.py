@@ -5,8 +5,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
 
-from streamconv.architectures import windows
-from streamconv.architectures.deepseek_v3 import LATENT_EPSILON, NEARLY_LATENT_EPSILON
+from streamconv.core.config import LATENT_EPSILON, NEARLY_LATENT_EPSILON
+from streamconv.core.layer_types import pattern
 from streamconv.formats.gguf.header import KeyArray, Keys, ValueType
 from streamconv.formats.gguf.own_keys import OwnKeys
 
@@ -215,7 +215,7 @@ class LayerPattern(Feature, frozen=True):
         return {_TYPES: self._types(own.count(self.key, self.usual), values[_LAYERS])}
 
     def _types(self, period: int, layers: int) -> list[str]:
-        return windows.pattern(layers, period, self.others)
+        return pattern(layers, period, self.others)
 
 
 class DeltaNet(Feature, frozen=True):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streamconv.architectures.deepseek_v3 import LATENT_EPSILON
+from streamconv.core.config import LATENT_EPSILON
 from streamconv.core.rope_spec import yarn_mscale
 from streamconv.core.tensors import Array
 from streamconv.engine.tiles import even_cuts

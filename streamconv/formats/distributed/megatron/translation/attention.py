@@ -2,9 +2,8 @@
 
 from math import isclose
 
-from streamconv.architectures.deepseek_v3 import LATENT_EPSILON, NEARLY_LATENT_EPSILON
-from streamconv.architectures.delta_net import LINEAR
-from streamconv.architectures.windows import FULL, SLIDING, WINDOW
+from streamconv.core.config import LATENT_EPSILON, NEARLY_LATENT_EPSILON
+from streamconv.core.layer_types import FULL, LINEAR, SLIDING, WINDOW
 from streamconv.core.notes import Note
 from streamconv.formats.distributed.megatron.translation.base import Translation
 from streamconv.formats.distributed.megatron.translation.layers import layers_argument

@@ -2,7 +2,7 @@
 
 from math import isclose
 
-from streamconv.architectures.windows import FULL, SLIDING, WINDOW
+from streamconv.core.layer_types import FULL, SLIDING, WINDOW
 from streamconv.core.notes import Note
 from streamconv.core.rope_spec import linear_scaling
 from streamconv.formats.distributed.megatron.translation.base import Translation

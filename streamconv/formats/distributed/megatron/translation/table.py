@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from streamconv.architectures.windows import WINDOW
+from streamconv.core.layer_types import WINDOW
 from streamconv.formats.distributed.megatron.translation import attention, gemma, layers, mlp, positions
 from streamconv.formats.distributed.megatron.translation.base import Part, Translation
 
