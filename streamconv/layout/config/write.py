@@ -63,8 +63,8 @@ def _fixed_value(layout: Layout, config: Config, key: str) -> Any:
     if rule.when_true is not None and config[key] is not None:
         return rule.when_true
     whole = layout.architecture.fields[key].comparable
-    if rule.start and config[key] and whole(config[key]).keys() != whole(rule.start).keys():  # another kind of table
-        return None
+    if rule.start and config[key] and set(whole(config[key]) or ()) != set(whole(rule.start) or ()):
+        return None  # it is another kind of table
     if in_own_form(rule, config[key]) is UNSET:
         return None
     if rule.key:

@@ -324,3 +324,11 @@ def test_from_hf_is_refused_for_another_layout():
     llmc_gpt2()
     with refused("llmc-gpt2 layout, and not in Hugging Face's"):
         streamconv.convert("model.bin", "out", from_="hf")
+
+
+def test_a_yarn_that_scales_by_one_is_refused_by_a_layout_with_another_kind_of_scaling():
+    streamconv.convert(meta(meta_state()), "hf")
+    yarn = {"rope_type": "yarn", "factor": 1.0, "original_max_position_embeddings": POSITIONS}
+    write("hf/config.json", document("hf/config.json") | {"rope_scaling": yarn})
+    with refused("rope_scaling"):
+        streamconv.plan("hf", to="torchtune-llama")
