@@ -63,6 +63,8 @@ def _used_fusions(
 
 def _fusions(config: Config, architecture: Architecture) -> Iterator[tuple[str, Geometry, Slots]]:
     """Each name that Hugging Face may save, and that is not a weight's own. Those of multi-token layers come first."""
+    if not (architecture.fused or architecture.mtp_prefix):
+        return
     layout, counts = registry.hf_layout(architecture), architecture.counts_in(config)
     saved = {rule.stored for rule in saved_rules(architecture)}
     for rule in layout.rules:

@@ -306,8 +306,10 @@ def _with_suggestions(found: Match, config: Config, absent: dict[str, str], stat
     remarks, used = dict[str, str](), found.used_rules
     counts = found.layout.architecture.counts_in(config)
     for rule in found.layout.rules:
+        if rule in used:
+            continue
         names = [name for each in placements(rule, counts) if (name := found.spelled(each.stored)) in absent]
-        if rule not in used and names and (near := nearest(names[0], strays)):
+        if names and (near := nearest(names[0], strays)):
             remarks |= dict.fromkeys(names, f'the rule for "{rule.stored}" matches nothing; the nearest name is {near}')
     return absent | remarks
 

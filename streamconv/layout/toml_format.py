@@ -159,12 +159,12 @@ def _with_inherited(name: str, document: _LayoutTable, table: dict[str, Any]) ->
             name, "`extends` needs the name of a trainer's built-in layout, and an `architecture`", advice
         )
     parent, architecture = builtin_file(document.extends), ARCHITECTURES[document.architecture]
-    family = members(architecture)
+    family, fields = members(architecture), family_fields(architecture)
     inherited = parent.table
     applying = {rule.stored.text for rule in parent.all_rules if owner_of(rule, family)}
     keys = {architecture.own_name(key): entry for key, entry in inherited.get("config", {}).items()}
     tables = {
-        "config": {key: entry for key, entry in keys.items() if key in family_fields(architecture)},
+        "config": {key: entry for key, entry in keys.items() if key in fields},
         "tensors": {stored: entry for stored, entry in inherited["tensors"].items() if stored in applying},
     }
     merged = inherited | tables | table

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from streamconv.core.layer_types import LINEAR, SLIDING
 from streamconv.core.rope_spec import UNSCALED
 from streamconv.formats.gguf import features
 from streamconv.formats.gguf.features import ROTATED, WINDOW, Feature, LayerPattern, MultiTokenLayers
+from streamconv.formats.gguf.own_keys import MOST_LAYERS
 
 ROPE_FREQS = "rope_freqs.weight"
 OUTPUT = "output.weight"
@@ -79,7 +81,7 @@ _NO_BIAS = _SILU | {"attention_bias": False}
 _SCALINGS = ("linear", "yarn")
 _NEXT_N, _QWEN_MTP = "num_nextn_predict_layers", "mtp_num_hidden_layers"
 _PERIOD = "attention.sliding_window_pattern"
-_INTERVAL = LayerPattern("full_attention_interval", 4, "linear_attention", "attention.recurrent_layers")
+_INTERVAL = LayerPattern("full_attention_interval", 4, LINEAR, "attention.recurrent_layers")
 _HYBRID = (features.PartialRope(), features.DeltaNet(), features.InnerEpsilon("the delta net's norms"), _INTERVAL)
 
 _llama = GgufArchitecture(
@@ -138,7 +140,7 @@ BY_MODEL_TYPE = {
         scalings=_SCALINGS,
         flags={"attention_bias": "blk.0.attn_q.bias", "use_qk_norm": "blk.0.attn_q_norm.weight"},
         features=(
-            MultiTokenLayers(_NEXT_N, most=features.MOST_LAYERS),
+            MultiTokenLayers(_NEXT_N, most=MOST_LAYERS),
             features.SigmoidRouting(is_usual=True),
             features.PartialRope(),
         ),
@@ -164,7 +166,7 @@ BY_MODEL_TYPE = {
         _WINDOWED | _TOP_K | {"expert_count": "num_local_experts", "expert_feed_forward_length": "intermediate_size"},
         {"attention_bias": True, "swiglu_limit": 7.0, "swiglu_alpha": 1.702},
         scalings=_SCALINGS,
-        features=(LayerPattern(_PERIOD, 2, "sliding_attention", _PERIOD),),
+        features=(LayerPattern(_PERIOD, 2, SLIDING, _PERIOD),),
         unscaled=UNSCALED,
         may_tie=False,
         keeps_mxfp4=True,
@@ -175,7 +177,7 @@ BY_MODEL_TYPE = {
         _WINDOWED | {"rope.freq_base_swa": "rope_local_base_freq"},
         {"hidden_activation": "gelu_new", "attention_bias": False},
         scalings=("linear",),
-        features=(LayerPattern(_PERIOD, 6, "sliding_attention", _PERIOD), features.GemmaScales()),
+        features=(LayerPattern(_PERIOD, 6, SLIDING, _PERIOD), features.GemmaScales()),
     ),
 }
 

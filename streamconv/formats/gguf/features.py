@@ -6,15 +6,14 @@ from typing import Any, ClassVar, NamedTuple
 from msgspec import Struct
 
 from streamconv.core.config import LATENT_EPSILON, NEARLY_LATENT_EPSILON
-from streamconv.core.layer_types import pattern
+from streamconv.core.layer_types import FULL, TYPES, pattern
 from streamconv.formats.gguf.header import KeyArray, Keys, ValueType
-from streamconv.formats.gguf.own_keys import OwnKeys
+from streamconv.formats.gguf.own_keys import MOST_LAYERS, OwnKeys
 
 Values = Mapping[str, Any]  # a config, under Hugging Face's keys
 
 BLOCKS, ROTATED, WINDOW = "block_count", "rope.dimension_count", "attention.sliding_window"
-MOST_LAYERS = 512  # that llama.cpp loads
-_LAYERS, _TYPES, _FULL = "num_hidden_layers", "layer_types", "full_attention"
+_LAYERS = "num_hidden_layers"
 
 
 class Unwritable(NamedTuple):
@@ -195,24 +194,24 @@ class LayerPattern(Feature, frozen=True):
     others: str  # the type of the other layers
     listing: str  # the key in which newer builds flag each of those, and which they prefer
 
-    fields = (_TYPES,)
+    fields = (TYPES,)
 
     def obstacles(self, config: Values) -> Iterator[Unwritable]:
-        if len(set(config[_TYPES])) < 2:
-            yield Unwritable(_TYPES, "aborts without layers of both types")
-        elif config[_TYPES] != self._types(config[_TYPES].index(_FULL) + 1, config[_LAYERS]):
-            yield Unwritable(_TYPES, "has full attention only in every nth layer")
+        if len(set(config[TYPES])) < 2:
+            yield Unwritable(TYPES, "aborts without layers of both types")
+        elif config[TYPES] != self._types(config[TYPES].index(FULL) + 1, config[_LAYERS]):
+            yield Unwritable(TYPES, "has full attention only in every nth layer")
 
     def to_gguf(self, config: Values) -> Keys:
-        return {self.key: config[_TYPES].index(_FULL) + 1}
+        return {self.key: config[TYPES].index(FULL) + 1}
 
     def from_gguf(self, own: OwnKeys, values: Values) -> dict[str, Any]:
         if values[_LAYERS] > MOST_LAYERS:
             raise own.wrong(BLOCKS, f"llama.cpp takes at most {MOST_LAYERS}")
         if flags := own.numbers(self.listing):
             own.get(self.key)
-            return {_TYPES: [self.others if flag else _FULL for flag in flags[: values[_LAYERS]]]}
-        return {_TYPES: self._types(own.count(self.key, self.usual), values[_LAYERS])}
+            return {TYPES: [self.others if flag else FULL for flag in flags[: values[_LAYERS]]]}
+        return {TYPES: self._types(own.count(self.key, self.usual), values[_LAYERS])}
 
     def _types(self, period: int, layers: int) -> list[str]:
         return pattern(layers, period, self.others)

@@ -7,7 +7,7 @@ from typing import Any
 from streamconv.formats.gguf.header import KeyArray, Keys, ValueType
 
 _WHOLE = (ValueType.I32, ValueType.U32, ValueType.BOOL)
-_LONGEST_LIST = 512  # that is kept as a list: one item for each of the most layers that llama.cpp loads
+MOST_LAYERS = 512  # that llama.cpp loads, and so the longest array that is kept as a list
 
 
 class OwnKeys:
@@ -35,7 +35,7 @@ class OwnKeys:
     def numbers(self, key: str) -> list[int] | None:
         """Return a short array of integers or flags, or None if the key is not one."""
         array = self._keys.get(key)
-        if not isinstance(array, KeyArray) or array.item_type not in _WHOLE or len(array) > _LONGEST_LIST:
+        if not isinstance(array, KeyArray) or array.item_type not in _WHOLE or len(array) > MOST_LAYERS:
             return None
         self._read.add(key)
         return list(array)

@@ -10,8 +10,9 @@ from streamconv.core.rope_spec import YARN_DEFAULTS, Rope
 from streamconv.errors import LayoutError
 from streamconv.formats.gguf.architectures import BY_MODEL_TYPE, GgufArchitecture
 from streamconv.formats.gguf.config import ARCHITECTURE
-from streamconv.formats.gguf.features import BLOCKS, MOST_LAYERS, WINDOW, Values
+from streamconv.formats.gguf.features import BLOCKS, WINDOW, Values
 from streamconv.formats.gguf.header import Keys
+from streamconv.formats.gguf.own_keys import MOST_LAYERS
 from streamconv.formats.gguf.rope_scaling import GgufScaling, to_deepseeks, to_gguf
 from streamconv.support.text import set_flags
 

@@ -39,6 +39,11 @@ class Translation:
         self.answers: dict[str, tuple[str, ...]] = {}
         self.notes: list[Note] = []
 
+    @property
+    def has_experts(self) -> bool:
+        """Whether any layer has experts."""
+        return any(layer.has_experts for layer in self.layers)
+
     def take(self, argument: str, default: Any = None) -> Any:
         """Mark an argument as read, and return its value. The default stands for one that is absent or None."""
         self.taken.add(argument)

@@ -123,7 +123,7 @@ def mtp_layers(key: str, most: int = limits.LAYERS) -> Part:
 
 
 def _mtp_layers(key: str, most: int, translation: Translation) -> None:
-    layers, has_experts = translation.mtp_layers, any(layer.has_experts for layer in translation.layers)
+    layers, has_experts = translation.mtp_layers, translation.has_experts
     if len(layers) > most:
         _refuse_mtp(translation, f"this class has room for the weights of only {most}")
     elif any(layer.is_linear or layer.has_experts != has_experts for layer in layers):

@@ -25,7 +25,7 @@ def _has(argument: str, *values: str) -> Callable[[Translation], object]:
 
 
 def _has_experts(translation: Translation) -> bool:
-    return any(layer.has_experts for layer in translation.layers)
+    return translation.has_experts
 
 
 def _has_delta_nets(translation: Translation) -> bool:

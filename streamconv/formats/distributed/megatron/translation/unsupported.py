@@ -83,8 +83,7 @@ _HARMLESS = re.compile(
 
 def refuse_the_rest(translation: Translation) -> None:
     """Refuse each argument that changes the model, and that no part has read."""
-    has_experts = any(layer.has_experts for layer in translation.layers)
-    for argument, values in (_OF_ANY_MODEL | _OF_EXPERTS if has_experts else _OF_ANY_MODEL).items():
+    for argument, values in (_OF_ANY_MODEL | _OF_EXPERTS if translation.has_experts else _OF_ANY_MODEL).items():
         if argument not in translation.taken:
             translation.require(argument, *values)
     translation.ignore(*_OF_EXPERTS)
