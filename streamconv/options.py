@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import torch
 
 StrPath = str | os.PathLike[str]
+FORMATS = ("safetensors", "dcp")  # of a folder
 
 
 class ReadOptions(TypedDict, total=False):
@@ -64,6 +65,7 @@ class ConvertOptions(DiffOptions, total=False):
     """The keywords of `plan`, `convert` and `verify`."""
 
     to: StrPath | None
+    format: str | None
     max_shard_size: str | int | None
     overwrite: bool | None
     push_to_hub: str | None
@@ -76,6 +78,7 @@ class Options(msgspec.Struct, frozen=True):
 
     from_: str | None = None
     to: str = "hf"
+    format: str | None = None
     max_shard_size: int | None = None
     max_memory: int | None = None
     workers: int | None = None
@@ -166,6 +169,8 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         raise UsageError("options", str(error), "See docs/python.md for each option's type.") from None
     if options.workers is not None and options.workers < 1:
         raise UsageError("--workers", f"{options.workers} is too few", "Give 1 or more.")
+    if options.format not in (None, *FORMATS):
+        raise UsageError("--format", f"{options.format} is no format of a folder", f"Give {' or '.join(FORMATS)}.")
     if options.public and not options.push_to_hub:
         raise UsageError("--public", "applies only to an upload", "Add --push-to-hub REPO_ID.")
     return options

@@ -125,6 +125,7 @@ def _outline(plan: Plan) -> dict[str, Any]:
         "shared": plan.files[0].shared,
         "tokenizer": plan.tokenizer,
         "run": plan.run,
+        "settings": plan.settings,
         "max_memory": plan.budget.limit,
         "projected_peak_rss": plan.budget.peak,
         "workers": plan.budget.workers,

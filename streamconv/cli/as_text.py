@@ -167,9 +167,7 @@ def _outline(plan: Plan, verbose: bool, *, in_full: bool) -> Iterator[str]:
         yield from section("Types", fold((tensor.name, tensor.dtype.name) for tensor in tensors))
     files = [f"{plan.destination or 'DST'} (layout {plan.to_layout}; {file_size(plan.size)})"]
     if (plan.is_folder and (in_full or len(plan.files) < 10)) or plan.is_split:
-        files += [
-            f"  {file.name}  {file_size(file.size)}, {counted(len(file.tensors), 'tensor')}" for file in plan.files
-        ]
+        files += [f"  {file.name}  {file_size(file.size)}, {file.contents()}" for file in plan.files]
     elif plan.is_folder:
         files.append(f"  {len(plan.files)} shards")
     files += [f"  {line}" for line in fold((name, f"shares {first}") for name, first in plan.files[0].shared.items())]
@@ -177,10 +175,15 @@ def _outline(plan: Plan, verbose: bool, *, in_full: bool) -> Iterator[str]:
         files.append(f"  in it: {', '.join(plan.enclosed)}")
     if plan.side_files:
         names = ("" if plan.is_folder else "beside it: ") + ", ".join(file.name for file in plan.side_files)
-        files += [f"  {line}" for line in textwrap.wrap(names, 106, break_long_words=False, break_on_hyphens=False)]
+        files += [f"  {line}" for line in _wrapped(names)]
     yield from section("Output", files)
     yield from section("Result", plan.result)
     yield from section("Tokenizer", filter(None, [plan.tokenizer]))
+    yield from section("Settings", (line for setting in plan.settings for line in _wrapped(setting)))
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, 106, break_long_words=False, break_on_hyphens=False)
 
 
 def _input_files(plan: Plan) -> Iterator[str]:

@@ -18,6 +18,7 @@ from streamconv.cli.retry import error_text
 from streamconv.cli.streams import discard_output, print_error, print_json, print_lines, print_text
 from streamconv.errors import StreamconvError, UsageError
 from streamconv.memory.process import claim_process
+from streamconv.options import FORMATS
 from streamconv.support.text import public
 from streamconv.transforms.table import TransformOption, transform_options
 
@@ -129,6 +130,11 @@ _comparing = _options(
 )
 _converting = _options(
     click.option("--to", metavar="LAYOUT", help="The layout to write: a name or a TOML file. [default: hf]"),
+    click.option(
+        "--format",
+        type=click.Choice(FORMATS),
+        help="Of a folder. dcp is the distributed checkpoint that Megatron and torchtitan load. [default: safetensors]",
+    ),
     _for_files,
     _reading,
     _tokenizer,

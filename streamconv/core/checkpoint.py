@@ -1,6 +1,6 @@
 """What every format yields: a table of tensors, and whatever else its headers say."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec import Struct, field
@@ -66,6 +66,13 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     def folder(self) -> Place:
         """The folder that it is, or that it lies in."""
         return self.place if self.place.is_folder() else self.place.parent
+
+    def names_beyond(self, names: Iterable[str]) -> list[str]:
+        """The names of its tensors that are not among these, sorted."""
+        rest = dict(self.tensors)
+        for name in names:
+            rest.pop(name, None)
+        return sorted(rest)
 
     def config_file(self, name: str) -> File | None:
         """This file of its own folder. One that encloses its configs has only those."""

@@ -34,6 +34,8 @@ _SHARD = r"(?:-\d+-of-\d+)?"
 _WEIGHTS = re.compile(
     rf"({'|'.join(_STEMS)}){_SHARD}{_VARIANT}{_SHARD}\.(safetensors|bin|h5|msgpack)(?:\.index{_VARIANT}\.json)?"
 )
+# The names that Mistral's loader reads. The table's pattern is wider: `consolidated.1000.safetensors` is a run's step.
+_CONSOLIDATED = re.compile(r"consolidated(-\d+-of-\d+|\.0\d)?\.safetensors(\.index\.json)?")
 
 
 class WeightNames(Struct, frozen=True):
@@ -68,6 +70,13 @@ def library_weights(name: str) -> WeightNames | None:
         return None
     variant = found[2] or found[4]
     return WeightNames(_STEMS[found[1]], f".{variant}" if variant else "")
+
+
+def is_weights_file(path: str) -> bool:
+    """Whether a loader looks for weights or their index under this name, in any folder. EMA weights do not count."""
+    name = path.rpartition("/")[2]
+    names = library_weights(name)
+    return names.variant not in TRAINED_VARIANTS if names else bool(_CONSOLIDATED.fullmatch(name))
 
 
 def is_index(name: str) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from math import prod
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,7 +21,7 @@ from streamconv.core.tensors import Check, Computed, Part, Recipe, Stored, Tenso
 from streamconv.core.views import row_major
 from streamconv.memory.process import USUAL, Baseline
 from streamconv.memory.projection import Needs
-from streamconv.support.text import MiB
+from streamconv.support.text import MiB, counted
 
 # The largest tensor that we count on the page cache to hold while it is read in passes.
 CACHEABLE = 256 * MiB
@@ -42,8 +42,20 @@ class WeightsFile(Struct, frozen=True, dict=True):
     def size(self) -> int:
         return len(self.header) + sum(recipe.nbytes for recipe in self.body())
 
+    def pieces(self) -> Iterable[Recipe]:
+        """What is written in it. In a format that cuts tensors into chunks, `tensors` has those that begin here."""
+        return self.tensors
+
+    def contents(self) -> str:
+        """How many pieces it has, for people."""
+        return counted(len(self.tensors), "tensor")
+
+    def most_spooled(self, budget: "Budget") -> int:
+        """The most bytes that the scratch file holds while this one is written."""
+        return max((spooled_bytes(piece, budget) for piece in self.pieces()), default=0)
+
     def placed(self) -> Iterator[tuple[Recipe, int]]:
-        """Yield each tensor with its offset in the file."""
+        """Yield each piece with its offset in the file."""
         offset = len(self.header)
         for tensor in self.tensors:
             offset += -offset % self.alignment
@@ -74,43 +86,53 @@ def _zeros(count: int) -> Recipe:
     return Recipe("", U8, (count,), parts=(), zeros=count)
 
 
-class FramedFile(WeightsFile, frozen=True, dict=True):
-    """A header, each tensor between two records of its own, and an ending.
+class Frame(NamedTuple):
+    """The place of some tensor's bytes in a file, between two records."""
 
-    A tensor's CRC-32 appears only after its bytes, so the file can be written in one pass. No record's length depends
+    offset: int  # of the first record
+    before: bytes
+    size: int  # of the tensor's bytes
+    after: Callable[[int], bytes]  # from their CRC-32, which is its bytes 4 to 8
+    size_after: int
+
+    @property
+    def start(self) -> int:
+        return self.offset + len(self.before)
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.size
+
+    @property
+    def end(self) -> int:
+        return self.stop + self.size_after
+
+    def crc_in(self, after: bytes | bytearray) -> int:
+        """The CRC that a written second record holds."""
+        return int.from_bytes(after[4:8], "little")
+
+
+class FramedFile(WeightsFile, frozen=True, dict=True):
+    """A header, each of its pieces between two records of its own, and an ending.
+
+    A piece's CRC-32 appears only after its bytes, so the file can be written in one pass. No record's length depends
     on a CRC, so every offset is known beforehand. The records do any aligning, so `alignment` does not apply.
     """
 
-    def before(self, number: int, offset: int) -> bytes:
-        """Return the record that starts at `offset` and precedes the tensor of this number."""
-        raise NotImplementedError
-
-    def after(self, number: int, crc: int) -> bytes:
-        raise NotImplementedError
-
-    def crc_in(self, after: bytes) -> int:
-        """The CRC that a record from `after` holds."""
+    def frames(self) -> Iterator[Frame]:
+        """Yield a frame for each of its `pieces`, end to end."""
         raise NotImplementedError
 
     def ending(self, crcs: Sequence[int]) -> Iterator[bytes]:
-        raise NotImplementedError
+        return iter(())
 
     @cached_property
     def size(self) -> int:
-        last = max((end for _, _, end in self.frames()), default=len(self.header))
+        last = max((frame.end for frame in self.frames()), default=len(self.header))
         return last + sum(map(len, self.ending(bytes(len(self.tensors)))))
 
-    def frames(self) -> Iterator[tuple[int, int, int]]:
-        """For each tensor: where its first record starts, where its bytes do, and where its second record ends."""
-        offset = len(self.header)
-        for number, tensor in enumerate(self.tensors):
-            start = offset + len(self.before(number, offset))
-            end = start + tensor.nbytes + len(self.after(number, 0))
-            yield offset, start, end
-            offset = end
-
     def placed(self) -> Iterator[tuple[Recipe, int]]:
-        return zip(self.tensors, (start for _, start, _ in self.frames()), strict=True)
+        return zip(self.pieces(), (frame.start for frame in self.frames()), strict=True)
 
 
 class SideFile(Struct, frozen=True):
@@ -181,6 +203,8 @@ class Plan(Struct, frozen=True, dict=True):
     input_files: dict[str, FileStatus] = {}  # by path, for the folder of every input
     enclosed: list[str] = []  # the configs inside that one file
     run: str | None = None  # the command that runs the output
+    settings: list[str] = []  # with which a trainer computes the same model
+    subfolder: str = ""  # of the destination, that has the model and its configs, such as `release/`
     destination: str | None = None
     disk_free: int | None = None
 
@@ -210,7 +234,7 @@ class Plan(Struct, frozen=True, dict=True):
 
     @cached_property
     def disk_needed(self) -> int:
-        return self.size + max((spooled_bytes(tensor, self.budget) for tensor in self.tensors), default=0)
+        return self.size + max((file.most_spooled(self.budget) for file in self.files), default=0)
 
 
 def spooled_bytes(recipe: Recipe, budget: Budget) -> int:

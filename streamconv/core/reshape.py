@@ -1,5 +1,6 @@
 """Slice, stack and reshape recipes and tensors. No data moves: only a recipe's pairs or a tensor's chunks change."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise, product
 from math import prod
@@ -28,6 +29,15 @@ def rows(recipe: Recipe, start: int, stop: int) -> Recipe:
 def member(stack: Recipe, index: int) -> Recipe:
     """Return the recipe for `stack[index]`."""
     return viewed(stack, whole(stack.shape[1:]).inside((index,)))
+
+
+def parts_by_slice(stack: Recipe, axes: int) -> dict[Shape, list[Part]]:
+    """Return the parts that touch each index into the first `axes` axes, so that no expert searches all the others'."""
+    by_slice: dict[Shape, list[Part]] = defaultdict(list)
+    for part in stack.parts:
+        for place in product(*(range(*span) for span in part.pair.target.box[:axes])):
+            by_slice[place].append(part)
+    return by_slice
 
 
 def stacked(members: list[Recipe]) -> Recipe:

@@ -78,21 +78,21 @@ def write_framed(engine: Engine, file: FramedFile, sink: Sink, path: Path, done:
     tiles = engine.write_apart(file.placed(), sink, done)
     crcs, end = array("L"), len(file.header)
     with io.FileIO(path) as staged:
-        for number, (offset, start, end) in enumerate(file.frames()):
-            stop = start + file.tensors[number].nbytes
+        for frame in file.frames():
+            stop, end = frame.stop, frame.end
             if end <= done:
                 staged.seek(stop)
-                crcs.append(file.crc_in(staged.read(end - stop)))
+                crcs.append(frame.crc_in(staged.read(end - stop)))
                 continue
-            yield from put(offset, file.before(number, offset))
-            at = max(start, min(done, stop))
-            crc = _crc_of(staged, start, at)
+            yield from put(frame.offset, frame.before)
+            at = max(frame.start, min(done, stop))
+            crc = _crc_of(staged, frame.start, at)
             while at < stop:
                 span = next(tiles)
                 crc, at = crc32_combine(crc, span.crc, span.size), span.end
                 yield span
             crcs.append(crc)
-            yield from put(stop, file.after(number, crc))
+            yield from put(stop, frame.after(crc))
     for block in file.ending(crcs):
         yield from put(end, block)
         end += len(block)

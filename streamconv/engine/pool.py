@@ -86,7 +86,7 @@ class Engine:
         reads, room = Reads(), self._room_for_files
 
         def of_a_small_one(job: tuple[WeightsFile, _Job]) -> Iterator[Extent]:
-            for recipe in job[0].tensors if job[0].size <= room // 2 else ():
+            for recipe in job[0].pieces() if job[0].size <= room // 2 else ():
                 yield from reads.of(recipe)
 
         return each_read_ahead(files, of_a_small_one, room) if room else files

@@ -1,7 +1,6 @@
 """Between an architecture's unfused weights, which layouts are written in, and the tensors that Hugging Face saves."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import product
@@ -11,8 +10,9 @@ from streamconv.architectures.base import Architecture
 from streamconv.core.config import Config
 from streamconv.core.dtypes import F32
 from streamconv.core.names import MTP
+from streamconv.core.reshape import parts_by_slice
 from streamconv.core.tensors import Part, Recipe
-from streamconv.core.views import Pair, Shape, compose
+from streamconv.core.views import Pair, compose
 from streamconv.layout import registry
 from streamconv.layout.geometry import Geometry
 from streamconv.layout.schema import placements, saved_rules
@@ -75,10 +75,7 @@ def _fusions(config: Config, architecture: Architecture) -> Iterator[tuple[str, 
 
 
 def _split(tensor: Recipe, geometry: Geometry, slots: Slots) -> dict[str, Recipe]:
-    by_slice: dict[Shape, list[Part]] = defaultdict(list)  # so that no expert searches the parts of all the others
-    for part in tensor.parts:
-        for place in product(*(range(*span) for span in part.pair.target.box[: len(geometry.stack)])):
-            by_slice[place].append(part)
+    by_slice = parts_by_slice(tensor, len(geometry.stack))
     weights = {}
     for indices, (number, piece, link) in product(slots, geometry.pairs):
         name, shape = sys.intern(piece.name.format(indices)), geometry.layout.weight(piece).shape(geometry.config)

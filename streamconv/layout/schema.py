@@ -185,6 +185,10 @@ class RuleFile(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     all_rules: tuple[TensorRule, ...]
     drop: tuple[Template, ...]
 
+    def has_rule(self, stored: str) -> bool:
+        """A trainer is known by a name of its own, and not by its layout's, so that a user's copy counts too."""
+        return any(rule.stored.text == stored for rule in self.all_rules)
+
     def error(self, rule: TensorRule, cause: str, advice: str = "Fix the rule.") -> LayoutError:
         return LayoutError(self.name, f'the rule for "{rule.stored}" {cause}', advice)
 

@@ -72,6 +72,7 @@ RESOLVING_A_SLICE = 200  # the same for each further weight that a stored tensor
 REARRANGING_A_TENSOR = 600  # for a target with another layout
 HEADER_COPIES = 2  # of an output file's header that is built whole
 REOPENING_A_TENSOR = 700  # in the safetensors library, which parses each written shard's header as a check
+REOPENING_A_CHUNK = 600  # of a distributed checkpoint that `verify` reads
 VERIFYING_A_TENSOR = 100  # beside its name, while `verify` reads the destination's index
 DIFFING_A_TENSOR = 800  # on either side of `diff`: matching it with the other side's, and its line of the result
 ADAPTER_TENSOR = 1000  # matching one of an adapter's tensors with the base

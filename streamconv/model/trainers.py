@@ -42,7 +42,7 @@ def is_torchtitans(checkpoint: Checkpoint) -> bool:
 def asked_of_trainer(layout: Layout, inputs: ConfigInputs) -> dict[str, str]:
     """What must be stated though the class has no key for it, with a hint. No tensor shows a router's function."""
     sections = list(sections_of(inputs.with_set))
-    if not _has_rule(layout, _MLA_OF_0_4) or is_from_transformers(layout, sections):
+    if not layout.has_rule(_MLA_OF_0_4) or is_from_transformers(layout, sections):
         return {}
     if any(_SCORING in each.values or "score_func" in attributes(each.values.get("moe_args")) for each in sections):
         return {}
@@ -53,7 +53,7 @@ def asked_of_trainer(layout: Layout, inputs: ConfigInputs) -> dict[str, str]:
 
 def check_trainers_code(found: Match, config: Config, inputs: ConfigInputs) -> list[Note]:
     """Refuse a config that the layout's trainer cannot have computed with, and return a note on any doubt."""
-    if not _has_rule(found.layout, _MLA_OF_0_4):
+    if not found.layout.has_rule(_MLA_OF_0_4):
         return []
     _refuse_softmax(found, config, inputs)
     _require_one_mscale(config)
@@ -63,18 +63,13 @@ def check_trainers_code(found: Match, config: Config, inputs: ConfigInputs) -> l
 
 def require_trainer_can_compute(layout: Layout, config: Config) -> None:
     """Refuse to write a model for Megatron or torchtitan that its code would run in another way."""
-    if _has_rule(layout, _MLA_OF_0_4):
+    if layout.has_rule(_MLA_OF_0_4):
         _require_one_mscale(config)
-    if not _has_rule(layout, _MEGATRONS_SELECTION_BIAS):
+    if not layout.has_rule(_MEGATRONS_SELECTION_BIAS):
         return
     for key, does in _unlike_megatron(config):
         cause = f"{layout.name} cannot express {config.describe(key)}: Megatron {does}"
         raise LayoutError(config.where, cause, "Choose another target.")
-
-
-def _has_rule(layout: Layout, stored: str) -> bool:
-    """A trainer is known by a name of its own, and not by its layout's, so that a user's copy is checked too."""
-    return any(rule.stored.text == stored for rule in layout.all_rules)
 
 
 def _unlike_megatron(config: Config) -> Iterator[tuple[str, str]]:

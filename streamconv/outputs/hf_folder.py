@@ -5,17 +5,20 @@ import os
 import shlex
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import repeat
+from itertools import chain, repeat
 from math import inf
 
 import msgspec
 from msgspec.structs import replace
 
+from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import Generated
-from streamconv.core.file_names import MODEL, WeightNames
+from streamconv.core.file_names import MODEL, WeightNames, is_index, is_weights_file
 from streamconv.core.notes import Note
 from streamconv.core.plans import Plan, SideFile, WeightsFile
 from streamconv.core.tensors import Recipe
+from streamconv.errors import SourceError
+from streamconv.formats import index, safetensors
 from streamconv.formats.detect import open_checkpoint
 from streamconv.layout.schema import Layout
 from streamconv.options import Options
@@ -27,9 +30,9 @@ from streamconv.outputs.side_file_edits import (
     redacted_metadata,
     refuse_to_publish,
 )
-from streamconv.outputs.side_files import plan_side_files
+from streamconv.outputs.side_files import SideFiles, plan_side_files
 from streamconv.outputs.summary import describe_folder
-from streamconv.outputs.writer import LaidOut, Reopened, WriteJob, Writer
+from streamconv.outputs.writer import CONVERT_AGAIN, LaidOut, Reopened, WriteJob, Writer
 
 DEFAULT_SHARD_SIZE = 5 * 10**9
 _SUFFIXES_OF_FILES = (".bin", ".ckpt", ".onnx", ".npz", ".h5", ".pkl", ".zip", ".tar")  # that still name a folder
@@ -39,11 +42,7 @@ def _lay_out(job: WriteJob) -> LaidOut:
     """The shards of the model and of each component, and their side files."""
     model, target, options = job.model, job.target, job.options
     assignments = assignments_of(model, options)
-    side = plan_side_files(job)
-    side_files, notes = redacted_files(
-        assigned_files(side.files, assignments), target.layout, in_full=job.scans_in_full
-    )
-    files, notes, all_metadata = list[WeightsFile](), side.notes + notes, []
+    files, indexes, notes, all_metadata = list[WeightsFile](), [], [], []
 
     for folder, each in model.parts.items():
         tensors = each.tensors if folder else target.tensors
@@ -59,16 +58,30 @@ def _lay_out(job: WriteJob) -> LaidOut:
         notes += removals
         all_metadata.append(metadata)
         if len(own) > 1 or names.stem == MODEL:
-            side_files.append(_index(own))
+            indexes.append(_index(own))
         if limit == inf and options.max_shard_size and own[0].size > options.max_shard_size:
             notes.append(Note("output", f"{own[0].name} is not split, as its library reads only one file."))
-    if options.push_to_hub:
-        refuse_to_publish(options.push_to_hub, side_files, all_metadata)
+    folder_of = with_side_files(job, plan_side_files(job), files, all_metadata)
+    return replace(
+        folder_of,
+        result=describe_folder(model, target),
+        side_files=folder_of.side_files + indexes,
+        notes=list(dict.fromkeys(folder_of.notes + notes)) + _notes_on_a_folder(job.destination, target.layout),
+    )
+
+
+def with_side_files(
+    job: WriteJob, side: SideFiles, files: list[WeightsFile], metadata: list[dict[str, str]]
+) -> LaidOut:
+    """A folder of these weights, with the side files as --set has edited them and without any credentials."""
+    edited = assigned_files(side.files, assignments_of(job.model, job.options))
+    side_files, notes = redacted_files(edited, job.target.layout, in_full=job.scans_in_full)
+    if job.options.push_to_hub:
+        refuse_to_publish(job.options.push_to_hub, side_files, metadata)
     return LaidOut(
         files=files,
-        result=describe_folder(model, target),
         config=side.config,
-        notes=list(dict.fromkeys(notes)) + _notes_on_a_folder(job.destination, target.layout),
+        notes=side.notes + notes,
         side_files=side_files,
         inputs=side.inputs,
         tokenizer=side.tokenizer.origin,
@@ -137,7 +150,30 @@ def _reopen(plan: Plan, path: str) -> Reopened:
     for names in dict.fromkeys(file.among for file in plan.files):
         has_index = names.stem == MODEL or os.path.exists(os.path.join(path, names.index))
         sets[names] = open_checkpoint(os.path.join(path, names.index if has_index else names.single), Options())
+        _check_shards(plan, names, sets[names])
     return sets
+
+
+def _check_shards(plan: Plan, names: WeightNames, stored: Checkpoint) -> None:
+    """Check the index against the shards that are there, and that a loader finds no other weights."""
+    folder, shards, own = stored.folder, stored.files, {stored.place.name}
+    if is_index(stored.place.name):
+        listing, *shards = stored.files
+        document = index.read_index(listing)
+        if unlisted := stored.names_beyond(chain(*document.shards.values())):
+            raise SourceError(listing, "omits stored tensors:", CONVERT_AGAIN, unlisted)
+        total = sum(tensor.nbytes for tensor in stored.tensors.values())
+        if document.total_size != total:
+            raise SourceError(listing, f"its metadata should give a total_size of {total}", CONVERT_AGAIN)
+        own.update(document.shards)
+    for shard in shards:
+        if safetensors.read_metadata(shard).get("format") != "pt":
+            raise SourceError(shard, 'lacks the metadata "format": "pt"', CONVERT_AGAIN)
+    carried = {side.name for side in plan.side_files}
+    others = (name for name in folder.names() if name not in own and names.folder + name not in carried)
+    if strays := [name for name in others if is_weights_file(name)]:
+        cause = "holds weights that its index does not list, and a loader may prefer:"
+        raise SourceError(folder, cause, CONVERT_AGAIN, strays)
 
 
 HF_FOLDER = Writer("folder", lambda *_: True, _lay_out, _reopen, open_with_the_library, is_folder=True)

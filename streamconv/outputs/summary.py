@@ -24,12 +24,21 @@ def describe_file(model: Model, target: Target, kind: str, *, is_readable: bool)
     return [what, "streamconv reads the config in it, but transformers needs a folder"] if is_readable else [what]
 
 
+def describe_tensors(model: Model, target: Target) -> str:
+    """What its tensors are, whichever format holds them."""
+    if target.renaming:
+        return f"tensors under the names of {target.renaming.name}"
+    if target.layout and not target.layout.is_hf:
+        return f"a {model.model_class} in the {target.layout.name} layout, with every name and shape checked"
+    return _how_checked(model) if model.has_class else "plain tensors"
+
+
 def describe_folder(model: Model, target: Target) -> list[str]:
     """What a folder is, and then each of its components."""
     if target.renaming:
-        return [f"tensors under the names of {target.renaming.name}, which transformers will not load"]
+        return [f"{describe_tensors(model, target)}, which transformers will not load"]
     if target.layout and not target.layout.is_hf:
-        return [f"a {model.model_class} in the {target.layout.name} layout, with every name and shape checked"]
+        return [describe_tensors(model, target)]
     if model.library:
         return [_library_folder(model), *(f"  {at} {_how_checked(each)}" for at, each in model.components.items())]
     if model.has_class:

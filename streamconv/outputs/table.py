@@ -5,6 +5,7 @@ import os
 from streamconv.errors import DestinationError, UsageError
 from streamconv.layout.schema import Layout
 from streamconv.options import Options
+from streamconv.outputs.dcp import DCP_FOLDER
 from streamconv.outputs.gguf import GGUF_FILE
 from streamconv.outputs.hf_folder import HF_FOLDER
 from streamconv.outputs.llmc_file import LLMC_FILE
@@ -19,6 +20,7 @@ WRITERS = [
     TORCH_FILE,
     GGUF_FILE,
 ]
+FOLDERS = {"safetensors": HF_FOLDER, "dcp": DCP_FOLDER}  # by --format
 _NO_OPTIONS = Options()
 
 
@@ -27,6 +29,14 @@ def writer_for(
 ) -> Writer:
     """The writer of DST. It is a folder despite its suffix if it ends with a slash, or is one and is being verified."""
     name = "" if verifying and os.path.isdir(destination or "") else os.path.basename(destination or "")
+    if options.format and (options.quantize or (options.fp8 and FOLDERS[options.format] is not HF_FOLDER)):
+        cause = f"{options.quantize or options.fp8} cannot be written with --format {options.format}"
+        raise UsageError("--quantize", cause, "Leave out one of the two.")
+    if options.format and not options.fp8:
+        if file := next((writer for writer in WRITERS if writer.claims(name, layout)), None):
+            cause = f"{options.format} is the format of a folder, and DST or --to asks for one {file.name}"
+            raise UsageError("--format", cause, "Name a folder as DST, or leave out --format.")
+        return FOLDERS[options.format]
     if options.quantize:
         if destination is not None and not GGUF_FILE.claims(name, None):
             advice = "Name a DST that ends with .gguf. For a folder, give --quantize fp8."
@@ -46,4 +56,4 @@ def writer_for(
 
 def writer_named(name: str) -> Writer:
     """The writer that a plan records."""
-    return next(writer for writer in (*WRITERS, HF_FOLDER) if writer.name == name)
+    return next(writer for writer in (*WRITERS, *FOLDERS.values()) if writer.name == name)

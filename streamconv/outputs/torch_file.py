@@ -10,9 +10,9 @@ from streamconv.core.file_names import is_pickled, library_weights
 from streamconv.core.notes import Note
 from streamconv.core.plans import Plan, WeightsFile
 from streamconv.core.tensors import Recipe, Stored
-from streamconv.errors import DestinationError, SourceError
+from streamconv.errors import SourceError
 from streamconv.formats.torch.file import read_verbatim
-from streamconv.formats.torch.save import has_dtype, state_dict_pickle, torch_zip
+from streamconv.formats.torch.save import require_dtypes, state_dict_pickle, torch_zip
 from streamconv.layout.config.write import config_document
 from streamconv.layout.schema import Layout, SaveFormat
 from streamconv.outputs.nanogpt_meta import Dataset, dataset_for
@@ -20,7 +20,7 @@ from streamconv.outputs.side_file_edits import notes_on_removed
 from streamconv.outputs.side_files import plan_side_files
 from streamconv.outputs.single_file import enclose, with_enclosure
 from streamconv.outputs.target import state_dict_of
-from streamconv.outputs.writer import LaidOut, Reopened, WriteJob, Writer, suffix
+from streamconv.outputs.writer import CONVERT_AGAIN, LaidOut, Reopened, WriteJob, Writer, suffix
 from streamconv.storage.local import LocalPlace
 from streamconv.support.privacy import without_secrets
 from streamconv.support.text import listed
@@ -60,7 +60,7 @@ def _reopen(plan: Plan, path: str) -> Reopened:
     file, stored = plan.files[0], read_verbatim(LocalPlace(path))
     for name, first in file.shared.items():
         if name not in stored.tensors or stored.tensors[name] != stored.tensors.get(first):
-            raise SourceError(path, f"{name} should share the storage of {first}", "Convert it again.")
+            raise SourceError(path, f"{name} should share the storage of {first}", CONVERT_AGAIN)
     return {file.among: replace(stored, tensors=without(stored.tensors, file.shared))}
 
 
@@ -68,10 +68,7 @@ def _zip_of(
     name: str, tensors: Mapping[str, Recipe], saved: SaveFormat, settings: dict[str, Any], enclosed: Mapping[str, bytes]
 ) -> WeightsFile:
     """The file of these tensors, with what `saved` puts beside them. `settings` is the config in the trainer's keys."""
-    for key, tensor in tensors.items():
-        if not has_dtype(tensor.dtype):
-            cause = f"cannot hold {key}, as PyTorch has no {tensor.dtype.name}"
-            raise DestinationError(name, cause, "Name a .safetensors file or a folder.")
+    require_dtypes(name, tensors)
     shared = _shared(tensors)
     stored = tuple(tensor for key, tensor in tensors.items() if key not in shared)
     others = dict(saved.extras)

@@ -1,8 +1,8 @@
 """What a writer is. The verbs call it in this order:
 
-1. `claims` chooses it, by DST's name and the layout of --to.
-2. `model_of` may take the model from the pipeline in its own way, and `lay_out` turns that into files, from headers
-   alone. The engine then writes their bytes.
+1. `claims` chooses it, by DST's name and the layout of --to, unless --format does.
+2. `model_of` may take the model from the pipeline in its own way, `target_of` gives its tensors the names of --to, and
+   `lay_out` turns those into files, from headers alone. The engine then writes their bytes.
 3. `cross_check` may have another library open each staged file, before it is published.
 4. `reopen` finds the tensors in the finished files, for `verify`.
 """
@@ -24,14 +24,16 @@ from streamconv.core.plans import Plan, SideFile, WeightsFile
 from streamconv.core.tensors import dense
 from streamconv.errors import SourceError
 from streamconv.formats.detect import open_checkpoint
-from streamconv.layout.schema import Layout
+from streamconv.layout.schema import Layout, Renaming
 from streamconv.memory.projection import Needs
 from streamconv.model.model import Model
 from streamconv.options import Options
 from streamconv.outputs.folder_entries import FolderEntry
-from streamconv.outputs.target import Target
+from streamconv.outputs.target import Target, make_target
 from streamconv.storage.local import LocalPlace
 from streamconv.transforms.pipeline import Pipeline
+
+CONVERT_AGAIN = "Convert it again."  # the advice of `reopen`
 
 
 class WriteJob(Struct, frozen=True, kw_only=True):
@@ -60,6 +62,8 @@ class LaidOut(Struct, frozen=True, kw_only=True):
     result: list[str] = []  # what the output is, for the summary. By default, "one" and the writer's name
     layout: str | None = None  # the name of its tensors' layout, if --to has not chosen that
     run: str | None = None  # the command that runs the output
+    settings: list[str] = []  # with which a trainer computes the same model
+    subfolder: str = ""  # of DST, that has the model and its configs
     notes: list[Note] = []
     config: Config | None = None  # the model's, if the writer has changed it, as with a tokenizer's ids
     inputs: list[File] = []  # that were read or are copied, beside the source's weights and configs
@@ -70,6 +74,7 @@ class LaidOut(Struct, frozen=True, kw_only=True):
     with_credentials: Collection[str] = ()  # the paths of the files that are left out because they hold one
     memory: int = 0  # that making the side files takes
     needs: Needs = Needs()  # any other memory that the layout holds, or took while it was made
+    reopening: int = 0  # the memory that `reopen` takes, beyond an entry for each tensor
 
 
 Reopened = dict[WeightNames, Checkpoint]  # a checkpoint for each set of weights that a plan's files are `among`
@@ -91,7 +96,7 @@ def as_planned(plan: Plan, path: str) -> Reopened:
     planned, place = plan.files[0], LocalPlace(path)
     file = place.open()
     if file.size != planned.size:
-        raise SourceError(file, f"has {file.size:,} bytes, and should have {planned.size:,}", "Convert it again.")
+        raise SourceError(file, f"has {file.size:,} bytes, and should have {planned.size:,}", CONVERT_AGAIN)
     tensors = {each.name: dense(file, offset, each.dtype, each.shape) for each, offset in planned.placed()}
     return {planned.among: Checkpoint(place=place, format=plan.writer, tensors=tensors, files=[file])}
 
@@ -106,4 +111,5 @@ class Writer(Struct, frozen=True):
     cross_check: Callable[[Path, WeightsFile], None] | None = None
     is_folder: bool = False  # if not, DST is the one weights file, and any side files or splits go in the same folder
     model_of: Callable[[Pipeline], Model] | None = None  # for a format with a layout of its own
+    target_of: Callable[[Model, list[Layout] | Renaming], Target] = make_target
     if_different: str = ""  # its own advice for a destination whose headers are not the planned ones

@@ -44,7 +44,7 @@ class Inventory:
         self._read = {str(file) for file in read}
         copies = (file.source for file in output.side_files if isinstance(file.source, File) and not file.make)
         self._copied = {str(file) for file in copies}
-        self._written = {file.name for file in output.side_files} | set(output.enclosed)
+        self._written = {*(file.name.removeprefix(output.subfolder) for file in output.side_files), *output.enclosed}
         self._seen: set[str] = set()
         self._names_left_out: list[str] = []
 

@@ -25,7 +25,7 @@ from streamconv.model.trainers import require_trainer_can_compute
 from streamconv.options import Options
 from streamconv.outputs.summary import describe_changes
 from streamconv.outputs.table import writer_for
-from streamconv.outputs.target import Target, make_target
+from streamconv.outputs.target import Target
 from streamconv.outputs.writer import WriteJob
 from streamconv.planning.budget import MOST_TO_REOPEN, make_budget, notes_on_growth, require_room_to_plan, upload_memory
 from streamconv.planning.inventory import Inventory
@@ -57,7 +57,7 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
         cause = "names one file, and the source has weights in these parts:"
         advice = "Name a folder as DST, or one part's weights as SRC."
         raise DestinationError(destination, cause, advice, list(model.components))
-    target = make_target(model, to)
+    target = writer.target_of(model, to)
     _require_faithful(model, target, options)
     job = WriteJob(
         writer=writer,
@@ -89,7 +89,7 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
         opened.sources,
         recipes,
         options,
-        other + output.needs.held,
+        other + output.needs.held + (output.reopening if verifying else 0),
         verifying=verifying,
         planning=output.needs.planning,
         tokenizer=output.memory,
@@ -109,6 +109,8 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
         from_layout=model.layout_name,
         to_layout=output.layout or options.to,
         run=output.run,
+        settings=output.settings,
+        subfolder=output.subfolder,
         config=_shown_config(model, output.config or model.config),
         report=_report(model).then(target.report),
         checks=model.all_checks + target.checks,

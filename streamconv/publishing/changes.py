@@ -9,14 +9,14 @@ from posixpath import basename, dirname, join, normpath
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.core.file_names import GGUF_SPLIT, TEMPLATES, is_index
+from streamconv.core.file_names import GGUF_SPLIT, TEMPLATES, is_index, is_weights_file
 from streamconv.core.notes import Note
 from streamconv.core.pipeline_index import PIPELINE_INDEXES, component_paths, inner_path
 from streamconv.core.plans import Plan, SideFile
 from streamconv.errors import StreamconvError
 from streamconv.formats import index
 from streamconv.publishing.destination import Destination
-from streamconv.publishing.model_files import is_model_file, is_tokenizer_file, is_weights_file, model_folders
+from streamconv.publishing.model_files import is_model_file, is_tokenizer_file, model_folders
 from streamconv.storage.local import LocalFile
 
 PERMISSIONS = 0o777

@@ -43,7 +43,7 @@ def write_on_cluster(
         pending = {}
         try:
             for file, checked in files:
-                members = ledger.behind(file.tensors)
+                members = ledger.behind(file.pieces())
                 shard = ShardTask(file, Checksums(ledger.checksums[number] for number in members))
                 pending[task.remote(shard, budget, journal)] = members, file.size - checked.size
             while pending:

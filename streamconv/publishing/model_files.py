@@ -1,6 +1,5 @@
 """Which files a loader reads, by their roles in core/file_names.py. A name may include folders: `unet/config.json`."""
 
-import re
 from collections.abc import Iterable
 from posixpath import basename, dirname
 
@@ -13,9 +12,9 @@ from streamconv.core.file_names import (
     OF_A_TOKENIZER,
     PIPELINE,
     TEMPLATES,
-    TRAINED_VARIANTS,
     Role,
     is_index,
+    is_weights_file,
     library_weights,
     role_of,
 )
@@ -26,14 +25,6 @@ _ENTRY_POINTS = (MODULES, ADAPTER_CONFIG, CONFIG, PIPELINE)
 # These change how a loader interprets the weights in their folder.
 _REDIRECTING = (Role.SENTENCE, Role.PIPELINE, Role.MANIFEST, Role.QUANTIZER)
 _SETTINGS = (Role.CONFIG, Role.GENERATION, Role.PROCESSOR)
-# The names that Mistral's loader reads. The table's pattern is wider: `consolidated.1000.safetensors` is a run's step.
-_CONSOLIDATED = re.compile(r"consolidated(-\d+-of-\d+|\.0\d)?\.safetensors(\.index\.json)?")
-
-
-def is_weights_file(name: str) -> bool:
-    """Return whether a loader looks for weights or their index under this name. EMA weights do not count."""
-    names = library_weights(basename(name))
-    return names.variant not in TRAINED_VARIANTS if names else bool(_CONSOLIDATED.fullmatch(basename(name)))
 
 
 def is_adapter_weights(name: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from posixpath import basename
 
-from streamconv.core.file_names import MANIFEST, library_weights
+from streamconv.core.file_names import MANIFEST, is_weights_file, library_weights
 from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError
 from streamconv.formats.distributed.meta import is_rank
@@ -19,7 +19,6 @@ from streamconv.publishing.disk import is_real_folder
 from streamconv.publishing.model_files import (
     is_adapter_weights,
     is_tokenizer_file,
-    is_weights_file,
     model_folder,
     redirects_loader,
 )

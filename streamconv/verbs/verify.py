@@ -3,8 +3,6 @@
 import json
 import os
 import time
-from collections.abc import Iterable
-from itertools import chain
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -12,8 +10,8 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.compact import blocks_of
-from streamconv.core.file_names import MANIFEST, WeightNames, is_index
-from streamconv.core.files import File
+from streamconv.core.file_names import MANIFEST, WeightNames
+from streamconv.core.files import File, Place
 from streamconv.core.names import fold
 from streamconv.core.notes import Note
 from streamconv.core.plans import Plan, SideFile
@@ -24,7 +22,6 @@ from streamconv.engine.ledger import ChecksumError
 from streamconv.engine.quantization_error import QuantizationLoss, measure_errors, quantized_pairs
 from streamconv.engine.session import reading
 from streamconv.errors import ConfigError, LayoutError, SourceError, StreamconvError, VerificationError
-from streamconv.formats import index, safetensors
 from streamconv.hf.config_diff import are_equal
 from streamconv.layout.schema import Layout
 from streamconv.memory.process import peak_rss, return_freed_memory
@@ -35,7 +32,7 @@ from streamconv.options import Options
 from streamconv.outputs.llmc_file import LLMC_FILE
 from streamconv.outputs.table import writer_named
 from streamconv.planning.planner import pipeline_for
-from streamconv.publishing.model_files import is_model_file, is_weights_file
+from streamconv.publishing.model_files import is_model_file
 from streamconv.storage.documents import read_document
 from streamconv.storage.local import LocalFile, LocalPlace
 from streamconv.support import limits
@@ -117,57 +114,31 @@ def _compare_tables(planned: list[Recipe], stored: Checkpoint, advice: str) -> N
     found = ((tensor.name, described(stored.tensors.get(tensor.name)), described(tensor)) for tensor in planned)
     differing = [(name, f"is {actual}, and should be {right}") for name, actual, right in found if actual != right]
     if differing or len(stored.tensors) != len(planned):
-        extras = _lacking_in((tensor.name for tensor in planned), stored)
+        extras = stored.names_beyond(tensor.name for tensor in planned)
         differing += [(name, f"is {described(stored.tensors[name])}, and should be absent") for name in extras]
         raise VerificationError(stored.place, "holds other tensors than the source gives:", advice, fold(differing))
 
 
-def _lacking_in(names: Iterable[str], stored: Checkpoint) -> list[str]:
-    """The stored tensors that are not among these names."""
-    rest = dict(stored.tensors)
-    for name in names:
-        rest.pop(name, None)
-    return sorted(rest)
-
-
-def _compare_shards(plan: Plan, weights: _WeightSet) -> set[str]:
-    """The set's files. Shards may be cut anywhere, so the index is checked against the shards that are there."""
-    names, stored = weights.names, weights.stored
-    folder, shards, own = stored.folder, stored.files, {stored.place.name}
-    if is_index(stored.place.name):
-        listing, *shards = stored.files
-        document = index.read_index(listing)
-        if unlisted := _lacking_in(chain(*document.shards.values()), stored):
-            raise VerificationError(listing, "omits stored tensors:", WRONG, unlisted)
-        total = sum(tensor.nbytes for tensor in stored.tensors.values())
-        if document.total_size != total:
-            raise VerificationError(listing, f"its metadata should give a total_size of {total}", WRONG)
-        own.update(document.shards)
-    for shard in shards:
-        if safetensors.read_metadata(shard).get("format") != "pt":
-            raise VerificationError(shard, 'lacks the metadata "format": "pt"', WRONG)
-    carried = {side.name for side in plan.side_files}
-    others = (name for name in folder.names() if name not in own and names.folder + name not in carried)
-    if strays := [name for name in others if is_weights_file(name)]:
-        cause = "holds weights that its index does not list, and a loader may prefer:"
-        raise VerificationError(folder, cause, WRONG, strays)
-    return {names.folder + name for name in own}
-
-
-def _compare_folder(plan: Plan, sets: list[_WeightSet], folder: LocalPlace) -> list[Note]:
-    expected = {*plan.names, *(name for weights in sets for name in _compare_shards(plan, weights))}
-    extras = [name for name in folder.names() if is_model_file(name) and name not in expected]
+def _compare_folder(plan: Plan, sets: list[_WeightSet], destination: LocalPlace) -> list[Note]:
+    """The side files. The weights may be cut anywhere, so the writer has checked their files and their indexes."""
+    folder, indexes = (
+        destination / plan.subfolder if plan.subfolder else destination,
+        {weights.names.index for weights in sets},
+    )
+    indexes |= {weights.names.folder + os.path.basename(str(file)) for weights in sets for file in weights.stored.files}
+    expected = {*plan.names, *indexes}
+    extras = [name for name in folder.names() if is_model_file(name) and plan.subfolder + name not in expected]
     if extras and plan.tokenizer and not plan.default_tokenizer:
         raise VerificationError(folder, "holds files that the source does not give, and a loader reads:", WRONG, extras)
     notes = [Note("files", f"Not from the source, so not checked: {', '.join(extras)}")] if extras else []
     optional = plan.default_tokenizer and not folder.has(TOKENIZER_JSON)
     if optional:
         notes.append(Note("output", "The destination has no tokenizer."))
-    indexes = {weights.names.index for weights in sets}
     for side in plan.side_files:
-        if side.name not in indexes and not (optional and side.name.startswith("tokenizer")):
-            file = (folder / side.name).open()
-            if side.name != MANIFEST or not _has_the_same_meaning(plan, side, file, folder):
+        name = side.name.removeprefix(plan.subfolder)
+        if side.name not in indexes and not (optional and name.startswith("tokenizer")):
+            file = (destination / side.name).open()
+            if name != MANIFEST or not _has_the_same_meaning(plan, side, file, folder):
                 _compare_side_file(side, file)
     return notes
 
@@ -190,7 +161,7 @@ def _compare_file(plan: Plan, sets: list[_WeightSet], place: LocalPlace) -> list
     return []
 
 
-def _has_the_same_meaning(plan: Plan, manifest: SideFile, file: File, folder: LocalPlace) -> bool:
+def _has_the_same_meaning(plan: Plan, manifest: SideFile, file: File, folder: Place) -> bool:
     """Whether the folder reads back as the planned model. An earlier release may have worded its layout differently."""
     documents = read_document(file), json.loads(b"".join(manifest.blocks()))
     if documents[0] == documents[1]:

@@ -9,13 +9,16 @@ import pickle
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
+from streamconv.core.compact import blocks_of
 from streamconv.core.dtypes import DType
-from streamconv.core.plans import FramedFile
+from streamconv.core.plans import Frame, FramedFile
 from streamconv.core.tensors import Recipe
-from streamconv.core.views import row_major
+from streamconv.core.views import Shape, row_major
+from streamconv.errors import DestinationError
 from streamconv.formats.torch.archives import STORAGES
 
 _PROTOCOL = 2  # the only one that the weights-only loader takes
@@ -29,11 +32,15 @@ _VERSION, _VERSION_64 = 20, 45
 _UTF8, _CRC_FOLLOWS = 0x800, 0x8
 _FIRST_DAY = 0x21  # 1980-01-01, so that equal conversions give equal files
 _ENTRIES_A_BLOCK = 1000
+FRAME_AT_MOST = 1200  # the bytes that the zip of one tensor adds to it
 
 
-def has_dtype(dtype: DType) -> bool:
-    """Return whether torch has this dtype. It lacks only the 6-bit floats and block types."""
-    return dtype.bits != 6 and dtype.block == 1
+def require_dtypes(destination: str, tensors: Mapping[str, Recipe]) -> None:
+    """Refuse a tensor whose dtype torch lacks. Those are the 6-bit floats and the block types."""
+    for name, tensor in tensors.items():
+        if tensor.dtype.bits == 6 or tensor.dtype.block > 1:
+            cause = f"cannot hold {name}, as PyTorch has no {tensor.dtype.name}"
+            raise DestinationError(destination, cause, "Write safetensors, or give --dtype.")
 
 
 def state_dict_pickle(tensors: Iterable[tuple[str, Recipe, int]], key: str | None, others: Mapping[str, Any]) -> bytes:
@@ -127,21 +134,19 @@ class TorchZip(FramedFile, frozen=True, dict=True):
 
     listed: tuple[bytes, ...] = ()  # the directory's entries for the small members
 
-    def before(self, number: int, offset: int) -> bytes:
-        return _local_header(self._member(number, 0), offset)
-
-    def after(self, number: int, crc: int) -> bytes:
-        size = self.tensors[number].nbytes
-        return struct.pack("<4sIQQ" if size >= ZIP64_FROM else "<4sIII", b"PK\x07\x08", crc, size, size)
-
-    def crc_in(self, after: bytes) -> int:
-        return int.from_bytes(after[4:8], "little")
+    def frames(self) -> Iterator[Frame]:
+        offset = len(self.header)
+        for number, tensor in enumerate(self.tensors):
+            before = _local_header(self._member(number, 0), offset)
+            after = partial(_descriptor, tensor.nbytes)
+            yield (frame := Frame(offset, before, tensor.nbytes, after, len(after(0))))
+            offset = frame.end
 
     def ending(self, crcs: Sequence[int]) -> Iterator[bytes]:
         entries, size, end = list(self.listed), 0, len(self.header)
         for number, frame in enumerate(self.frames()):
-            offset, _, end = frame
-            entries.append(_directory_entry(self._member(number, crcs[number]), offset))
+            end = frame.end
+            entries.append(_directory_entry(self._member(number, crcs[number]), frame.offset))
             if len(entries) >= _ENTRIES_A_BLOCK:
                 size += sum(map(len, entries))
                 yield b"".join(entries)
@@ -166,6 +171,32 @@ def torch_zip(
         blocks += [_local_header(member, offset), data]
         offset += len(blocks[-2]) + len(data)
     return TorchZip(name=name, header=b"".join(blocks), tensors=tensors, shared=shared, listed=tuple(listed))
+
+
+def saved_value(value: Any) -> bytes:
+    """Return the whole zip that holds a value made of dicts, lists, strings, numbers and None."""
+    file = torch_zip("", pickle.dumps(value, _PROTOCOL), {}, (), {})
+    return b"".join([*blocks_of(file.header), *file.ending([])])
+
+
+@lru_cache(1024)
+def frame_of_one(dtype: DType, shape: Shape) -> Frame:
+    """Return the frame at offset 0 that makes a whole zip of one tensor's bytes."""
+    tensor, out = Recipe("", dtype, shape, parts=()), _Pickle()
+    out.write(pickle.PROTO + bytes([_PROTOCOL]))
+    out.tensor(tensor, storage=0)
+    file = torch_zip("", out.getvalue() + pickle.STOP, {}, (tensor,), {})
+    (frame,) = file.frames()
+
+    def after(crc: int) -> bytes:
+        return b"".join([frame.after(crc), *file.ending([crc])])
+
+    return Frame(0, b"".join([*blocks_of(file.header), frame.before]), frame.size, after, len(after(0)))
+
+
+def _descriptor(size: int, crc: int) -> bytes:
+    """The record after a member whose CRC follows its data."""
+    return struct.pack("<4sIQQ" if size >= ZIP64_FROM else "<4sIII", b"PK\x07\x08", crc, size, size)
 
 
 def _local_header(member: _MemberToWrite, offset: int) -> bytes:

@@ -1,0 +1,85 @@
+"""Lay out a distributed checkpoint: the chunks' files, `.metadata`, and what the layout's trainer adds."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from streamconv.core.compact import Generated
+from streamconv.core.names import LAYER
+from streamconv.core.plans import SideFile
+from streamconv.core.tensors import Recipe
+from streamconv.errors import DestinationError
+from streamconv.formats.distributed.dcp import METADATA
+from streamconv.formats.distributed.dcp.save import metadata_pickle
+from streamconv.formats.torch.save import FRAME_AT_MOST, require_dtypes
+from streamconv.layout.matcher import match
+from streamconv.layout.schema import Layout, Renaming
+from streamconv.memory import costs
+from streamconv.model.model import Model
+from streamconv.outputs.dcp.files import chunks_by_tensor, packed
+from streamconv.outputs.dcp.grids import ChunkSizes, Division, Grid, cut
+from streamconv.outputs.dcp.megatron import MEGATRON
+from streamconv.outputs.dcp.torchtitan import TORCHTITAN
+from streamconv.outputs.dcp.trainer import Setup, Trainer
+from streamconv.outputs.hf_folder import DEFAULT_SHARD_SIZE, with_side_files
+from streamconv.outputs.side_files import plan_side_files
+from streamconv.outputs.summary import describe_tensors
+from streamconv.outputs.target import Target, make_target, state_dict_of
+from streamconv.outputs.writer import LaidOut, WriteJob
+
+# The last is for any other names, which `torch.distributed.checkpoint.load` takes as they are.
+TRAINERS = (MEGATRON, TORCHTITAN, Trainer(name="PyTorch", is_for=lambda _: True, set_up=lambda *_: Setup()))
+
+
+def _trainer_of(layout: Layout | None) -> Trainer:
+    return next(trainer for trainer in TRAINERS if trainer.is_for(layout)) if layout else TRAINERS[-1]
+
+
+def target_of(model: Model, to: list[Layout] | Renaming) -> Target:
+    """The model's tensors under the names that the layout's trainer asks for."""
+    return _trainer_of(to[0]).target_of(model, to) if isinstance(to, list) and to else make_target(model, to)
+
+
+def lay_out(job: WriteJob) -> LaidOut:
+    """The files of the checkpoint, in a folder with the model's configs and its tokenizer."""
+    if job.model.components:
+        cause = "is one distributed checkpoint, and the source has weights in these parts:"
+        advice = "Name one part's weights as SRC, or leave out --format."
+        raise DestinationError(job.destination or "DST", cause, advice, list(job.model.components))
+    tensors, trainer = state_dict_of(job.model, job.target), _trainer_of(job.target.layout)
+    require_dtypes(job.destination or "DST", tensors)
+    side = plan_side_files(job)
+    setup = trainer.set_up(job, side)
+
+    limit = job.options.max_shard_size or DEFAULT_SHARD_SIZE
+    files = packed(_grids(tensors, job.target.layout, trainer, limit), setup.objects, trainer.subfolder, limit)
+    metadata = Generated(partial(metadata_pickle, partial(chunks_by_tensor, files), setup.objects))
+    folder = with_side_files(job, side, list(files), metadata=[])
+    side_files = [replace(file, name=trainer.subfolder + file.name) for file in folder.side_files]
+    side_files += [*setup.side_files, SideFile(trainer.subfolder + METADATA, metadata)]
+    chunks = sum(file.chunk_count for file in files)
+    return replace(
+        folder,
+        side_files=list({file.name: file for file in side_files}.values()),
+        subfolder=trainer.subfolder,
+        result=[f"a distributed checkpoint for {trainer.name}: {describe_tensors(job.model, job.target)}"],
+        settings=setup.settings,
+        run=setup.run,
+        notes=folder.notes + setup.notes,
+        reopening=costs.DCP_BUFFERS + costs.DCP_ENTRY * len(tensors) + costs.REOPENING_A_CHUNK * chunks,
+    )
+
+
+def _grids(tensors: dict[str, Recipe], layout: Layout | None, trainer: Trainer, limit: int) -> list[Grid]:
+    """A layout's rules say which axes are stacks. Hugging Face's tensors may be stacked in any way, or not at all."""
+    rules = match(layout, tensors).rules if layout and not layout.is_hf else {}
+    sizes = ChunkSizes.of_model(sum(tensor.nbytes for tensor in tensors.values()), room=limit - FRAME_AT_MOST)
+
+    def division(name: str) -> Division:
+        if name not in rules:
+            return Division()
+        rule = rules[name].rule
+        has_halves = len(rule.joined_pieces) == 2 and rule.groups == 1 and not rule.transpose
+        return Division(len(rule.stack), rule.stack[:1] == (LAYER,), has_halves, trainer.divided_axes(name))
+
+    return [cut(tensor, division(name), sizes) for name, tensor in tensors.items()]
