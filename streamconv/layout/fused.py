@@ -9,10 +9,10 @@ from math import prod
 from streamconv.architectures.base import Architecture
 from streamconv.core.config import Config
 from streamconv.core.dtypes import F32
-from streamconv.core.names import MTP
+from streamconv.core.names import LAYER, MTP
 from streamconv.core.reshape import parts_by_slice
 from streamconv.core.tensors import Part, Recipe
-from streamconv.core.views import Pair, compose
+from streamconv.core.views import Pair, Shape, compose
 from streamconv.layout import registry
 from streamconv.layout.geometry import Geometry
 from streamconv.layout.schema import placements, saved_rules
@@ -95,17 +95,23 @@ def _through_the_hub(stored: Pair, source: Pair) -> tuple[Pair, ...]:
     return tuple(compose(stored.swapped(), source))
 
 
+def _in_a_stack(pair: Pair, place: Shape) -> Pair:
+    return Pair(pair.target.inside(place), pair.source) if place else pair
+
+
+_in_every_layers_stack = lru_cache(2048)(_in_a_stack)  # so that an expert has the same pair in all of them
+
+
 def joined(name: str, geometry: Geometry, slots: Slots, hub: dict[str, Recipe]) -> Recipe:
     """Return the stored tensor that a rule makes of these layers' or experts' weights."""
-    parts, dtypes = [], set()
+    parts, dtypes = list[Part](), set()
+    at = _in_a_stack if LAYER in geometry.rule.stack else _in_every_layers_stack
     for indices in slots:
         for number, piece, link in geometry.pairs:
             weight, place = hub[piece.name.format(indices)], geometry.place_of(indices, number)
             dtypes.add(weight.dtype)
             for part in weight.parts:
-                for pair in _through_the_hub(link, part.pair):
-                    placed = Pair(pair.target.inside(place), pair.source) if place else pair
-                    parts.append(Part(part.name, part.tensor, placed))
+                parts += (Part(part.name, part.tensor, at(pair, place)) for pair in _through_the_hub(link, part.pair))
     shape = geometry.padded_shape
     zeros = prod(shape) - sum(part.pair.size for part in parts)
     # Pieces of different types are joined in float32, which holds each of them exactly.

@@ -222,7 +222,8 @@ def _derived_memory(part: Part, sources: Sources, counted: set[int]) -> int:
     """What a part's tensor takes if it is not in a source's table. `counted` has the sharded ones that are."""
     tensor = part.tensor
     if isinstance(tensor, Computed):
-        return costs.COMPUTED_TENSOR
+        is_direct = all(isinstance(each, Stored) for each in tensor.op.inputs())
+        return costs.COMPUTED_TENSOR + (0 if is_direct else costs.COMPUTED_INPUTS)
     memory = 0 if sources.has_tensor(part.name) else sys.getsizeof(part.name) + costs.SLICE
     if isinstance(tensor.where, tuple) and (memory or len(tensor.where) > 1) and id(tensor) not in counted:
         memory += costs.SLICE_CHUNK * len(tensor.where)

@@ -82,8 +82,10 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
     reopened = 0 if not is_cross_checked else max((count for count in counts if count <= MOST_TO_REOPEN), default=0)
     other = sum(costs.HEADER_COPIES * len(file.header) for file in output.files if isinstance(file.header, bytes))
     other += costs.REOPENING_A_TENSOR * reopened + guard.taken_by_documents()
+    planning = output.needs.planning
     if target.tensors is not model.tensors:
-        other += costs.REARRANGING_A_TENSOR * len(model.tensors)
+        other += costs.REARRANGED_TENSOR * len(target.tensors)
+        planning += costs.REARRANGING_A_TENSOR * len(model.tensors)
     upload = upload_memory(output.files, output.side_files) if options.push_to_hub and not verifying else 0
     budget = make_budget(
         opened.sources,
@@ -91,7 +93,7 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
         options,
         other + output.needs.held + (output.reopening if verifying else 0),
         verifying=verifying,
-        planning=output.needs.planning,
+        planning=planning,
         tokenizer=output.memory,
         upload=upload,
     )

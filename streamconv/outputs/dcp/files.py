@@ -13,14 +13,14 @@ from streamconv.core.plans import Budget, Frame, FramedFile, spooled_bytes
 from streamconv.core.tensors import Recipe
 from streamconv.formats.distributed.dcp.save import PlacedChunk, SavedObjects, chunks_file_name
 from streamconv.formats.torch.save import frame_of_one
-from streamconv.outputs.dcp.grids import Grid
+from streamconv.outputs.dcp.grids import ChunkGrid
 from streamconv.support.text import counted
 
 
 class Run(NamedTuple):
     """Some consecutive chunks of one tensor."""
 
-    grid: Grid
+    grid: ChunkGrid
     start: int
     stop: int
 
@@ -63,7 +63,9 @@ class ChunksFile(FramedFile, frozen=True, dict=True):
         return len(self.header) + sum(chunk.length for _, chunk in self.chunks())
 
 
-def packed(grids: Iterable[Grid], objects: tuple[SavedObjects, ...], subfolder: str, limit: int) -> list[ChunksFile]:
+def packed(
+    grids: Iterable[ChunkGrid], objects: tuple[SavedObjects, ...], subfolder: str, limit: int
+) -> list[ChunksFile]:
     """Return files of at most `limit` bytes that have the chunks in order. A larger chunk is alone in its file."""
     header = b"".join(each.saved for each in objects)
     groups, size = [list[Run]()], len(header)

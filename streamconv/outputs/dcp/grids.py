@@ -15,7 +15,7 @@ from streamconv.core.views import Pair, Shape, View, clip
 from streamconv.support.text import MiB
 
 _HALVINGS = 3  # of an axis along which ranks divide a matrix, since tensor parallelism stays within a node's 8 GPUs
-_MOST_IN_A_LAYER = 64  # chunks of one tensor. Ranks divide many experts among them, and not each one's matrices
+_MOST_OF_A_KIND = 4096  # in all layers. Where experts are many, ranks divide those, and not each one's matrices
 _CHUNKS_OF_A_SMALL_MODEL = 1024  # each takes as long to write as 300 kB do
 _LEAST_OF_A_SMALL_MODEL, _LEAST_OF_A_LARGE_MODEL = 16 << 10, 2 * MiB
 _MOST_IN_A_SMALL_FILE, _MOST = 4 << 10, 32 * MiB
@@ -38,12 +38,12 @@ class Division(NamedTuple):
     """How ranks hold a tensor."""
 
     stack: int = 0  # its leading axes, which are layers, experts, or gate and up. A chunk has one slice
-    has_layers: bool = False  # the first of those is the layers
+    alike: int = 1  # how many such slices the model has, in all its layers and experts
     has_halves: bool = False  # a slice is a gate's rows and then up's, which are loaded apart
     axes: tuple[int, ...] = (0,)  # of a slice, along which ranks divide it
 
 
-class Grid(Struct, frozen=True, eq=False):
+class ChunkGrid(Struct, frozen=True, eq=False):
     """A tensor and the shape of its chunks, of which the last on an axis may be shorter."""
 
     tensor: Recipe
@@ -69,7 +69,7 @@ class Grid(Struct, frozen=True, eq=False):
 
 
 @lru_cache(1)  # a tensor's chunks follow one another
-def _parts_by_slice(grid: Grid) -> dict[Shape, list[Part]]:
+def _parts_by_slice(grid: ChunkGrid) -> dict[Shape, list[Part]]:
     return parts_by_slice(grid.tensor, grid.stack)
 
 
@@ -77,9 +77,9 @@ def _from(origin: Shape, view: View) -> View:
     return View(tuple(at - first for at, first in zip(view.start, origin, strict=True)), view.axes)
 
 
-def cut(tensor: Recipe, division: Division, sizes: ChunkSizes) -> Grid:
+def cut(tensor: Recipe, division: Division, sizes: ChunkSizes) -> ChunkGrid:
     """Return the tensor with the chunks that suit its ranks."""
-    return Grid(tensor, _chunk_shape(tensor.shape, tensor.dtype.size, division, sizes), division.stack)
+    return ChunkGrid(tensor, _chunk_shape(tensor.shape, tensor.dtype.size, division, sizes), division.stack)
 
 
 @lru_cache(1024)
@@ -87,10 +87,10 @@ def _chunk_shape(shape: Shape, element: int, division: Division, sizes: ChunkSiz
     """Halve a slice along each divided axis in turn, and then its rows, while chunks are few and large enough.
 
     Take Llama 70B's down projection in Megatron, which is 80 layers of 8192 x 28672 in bfloat16, divided by columns.
-    A layer's 470 MB are halved three times by columns, and three times by rows, into 64 chunks of 1024 x 3584.
+    A layer's 470 MB are halved three times by columns, and twice by rows. That gives 2,560 chunks of 2048 x 3584.
     """
     lengths = [max(length, 1) for length in shape[division.stack :]]
-    count = prod(shape[division.has_layers : division.stack])
+    count = division.alike
 
     def halve(axis: int) -> None:
         nonlocal count
@@ -98,8 +98,8 @@ def _chunk_shape(shape: Shape, element: int, division: Division, sizes: ChunkSiz
 
     if division.has_halves:
         halve(0)
-    for axis in (*(axis for axis in division.axes for _ in range(_HALVINGS)), *[0] * _MOST_IN_A_LAYER.bit_length()):
-        is_worth_it = 2 * count <= _MOST_IN_A_LAYER and prod(lengths) * element >= 2 * sizes.least
+    for axis in (*(axis for axis in division.axes for _ in range(_HALVINGS)), *[0] * _MOST_OF_A_KIND.bit_length()):
+        is_worth_it = 2 * count <= _MOST_OF_A_KIND and prod(lengths) * element >= 2 * sizes.least
         if is_worth_it and axis < len(lengths) and lengths[axis] > 1:
             halve(axis)
     while prod(lengths) * element > sizes.most:

@@ -1,11 +1,13 @@
 """Lay out a distributed checkpoint: the chunks' files, `.metadata`, and what the layout's trainer adds."""
 
+from collections import Counter
 from functools import partial
+from math import prod
 
 from msgspec.structs import replace
 
-from streamconv.core.compact import Generated
-from streamconv.core.names import LAYER
+from streamconv.core.compact import Derived, Generated
+from streamconv.core.names import skeleton
 from streamconv.core.plans import SideFile
 from streamconv.core.tensors import Recipe
 from streamconv.errors import DestinationError
@@ -15,9 +17,10 @@ from streamconv.formats.torch.save import FRAME_AT_MOST, require_dtypes
 from streamconv.layout.matcher import match
 from streamconv.layout.schema import Layout, Renaming
 from streamconv.memory import costs
+from streamconv.memory.projection import Needs
 from streamconv.model.model import Model
 from streamconv.outputs.dcp.files import chunks_by_tensor, packed
-from streamconv.outputs.dcp.grids import ChunkSizes, Division, Grid, cut
+from streamconv.outputs.dcp.grids import ChunkGrid, ChunkSizes, Division, cut
 from streamconv.outputs.dcp.megatron import MEGATRON
 from streamconv.outputs.dcp.torchtitan import TORCHTITAN
 from streamconv.outputs.dcp.trainer import Setup, Trainer
@@ -66,20 +69,24 @@ def lay_out(job: WriteJob) -> LaidOut:
         settings=setup.settings,
         run=setup.run,
         notes=folder.notes + setup.notes,
+        needs=Needs(held=costs.CHUNK_GRID * len(tensors)),
         reopening=costs.DCP_BUFFERS + costs.DCP_ENTRY * len(tensors) + costs.REOPENING_A_CHUNK * chunks,
     )
 
 
-def _grids(tensors: dict[str, Recipe], layout: Layout | None, trainer: Trainer, limit: int) -> list[Grid]:
+def _grids(tensors: dict[str, Recipe], layout: Layout | None, trainer: Trainer, limit: int) -> list[ChunkGrid]:
     """A layout's rules say which axes are stacks. Hugging Face's tensors may be stacked in any way, or not at all."""
     rules = match(layout, tensors).rules if layout and not layout.is_hf else {}
     sizes = ChunkSizes.of_model(sum(tensor.nbytes for tensor in tensors.values()), room=limit - FRAME_AT_MOST)
 
+    stacks = Derived(tensors, lambda name: len(rules[name].rule.stack) if name in rules else 0)
+    alike = Counter[str]()
+    for name, tensor in tensors.items():
+        alike[skeleton(name)] += prod(tensor.shape[: stacks[name]])
+
     def division(name: str) -> Division:
-        if name not in rules:
-            return Division()
-        rule = rules[name].rule
-        has_halves = len(rule.joined_pieces) == 2 and rule.groups == 1 and not rule.transpose
-        return Division(len(rule.stack), rule.stack[:1] == (LAYER,), has_halves, trainer.divided_axes(name))
+        rule = rules[name].rule if name in rules else None
+        has_halves = bool(rule and len(rule.joined_pieces) == 2 and rule.groups == 1 and not rule.transpose)
+        return Division(stacks[name], alike[skeleton(name)], has_halves, trainer.divided_axes(name))
 
     return [cut(tensor, division(name), sizes) for name, tensor in tensors.items()]

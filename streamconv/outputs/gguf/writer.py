@@ -139,7 +139,7 @@ def lay_out(job: WriteJob) -> LaidOut:
         config=tokenizer.config,
         inputs=tokenizer.inputs,
         tokenizer=tokenizer.origin,
-        needs=Needs(held=header + retained + costs.REARRANGING_A_TENSOR * parts, planning=tokenizer.memory - retained),
+        needs=Needs(held=header + retained + costs.GGUF_PART * parts, planning=tokenizer.memory - retained),
     )
 
 
