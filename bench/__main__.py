@@ -46,6 +46,7 @@ SUITES = {
     "plan-235b": plans.plan_235b,
     "plan-kimi-k2": plans.plan_kimi_k2,
     "plan-megatron": plans.plan_megatron,
+    "plan-for-trainers": plans.plan_for_trainers,
     "zero3": zero.zero3,
     "zero3-many-ranks": zero.many_ranks,
     "clusters": clusters.figures,

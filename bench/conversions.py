@@ -22,6 +22,7 @@ class Job(NamedTuple):
 
 BOTH = ("torch-cast", "transformers")
 SMALL = "--max-memory 64MiB --tokenizer none"
+TO_MEGATRON = "--to megatron --format dcp"
 LORA = "--lora {source}/adapter"
 JOBS = {
     "llmc-to-hf": Job("llmc-1600", "", 1.2, ("torch-llmc", "transformers-llmc")),
@@ -63,6 +64,12 @@ JOBS = {
     "megatron-deepseek": Job("megatron-deepseek", "", 1.3),
     "megatron-qwen3-next": Job("megatron-qwen3-next"),
     "megatron-gpt-oss": Job("megatron-gpt-oss"),
+    "to-megatron": Job("hf-experts", TO_MEGATRON, 1.3),
+    "to-torchtitan": Job("hf-experts", "--to torchtitan --format dcp", 1.3),
+    "to-dcp": Job("hf-experts", "--format dcp", 1.3),
+    "llama-to-megatron": Job("llama3-1b", TO_MEGATRON),
+    "llama-to-torchtitan": Job("llama3-1b", "--to torchtitan --format dcp"),
+    "fp8-to-megatron": Job("deepseek-v3-fp8-cut-down", f"{TO_MEGATRON} --dtype bfloat16"),
     "gguf": Job("llama3-1b", "", 1.2, suffix=".gguf"),
     "gguf-q8_0": Job("llama3-1b", "--quantize q8_0", 2.0, suffix=".gguf"),
     **{

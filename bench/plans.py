@@ -27,14 +27,14 @@ def plan_kimi_k2(space):
     return copying_and_dequantizing(space, "kimi-k2", 207_360)
 
 
-def within_the_default(space, name, seconds):
+def within_the_default(space, name, seconds, *options):
     """It must keep to the default budget, and that must not have to grow."""
     source = space.input(name)
     # Not as JSON: holding 20 MB of it for each run would swell this process, and so its children's peak RSS.
-    results = [run(*STREAMCONV, "plan", source) for _ in range(space.pairs)]
+    results = [run(*STREAMCONV, "plan", source, *options) for _ in range(space.pairs)]
     rss = max(result.rss for result in results)
     return {
-        "job": f"plan, {name}",
+        "job": " ".join(["plan,", name, *options]),
         "seconds": median(result.seconds for result in results),
         "CPU seconds": median(result.cpu_seconds for result in results),
         "target": seconds,
@@ -49,3 +49,8 @@ def plan_235b(space):
 
 def plan_megatron(space):
     return (within_the_default(space, name, 10.0) for name in ("megatron-kimi-k2", "megatron-qwen3.5-397b"))
+
+
+def plan_for_trainers(space):
+    for trainer in ("megatron", "torchtitan"):
+        yield within_the_default(space, "deepseek-v3-fp8", 10.0, "--to", trainer, "--format", "dcp", "--dtype", "bf16")

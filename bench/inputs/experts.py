@@ -64,8 +64,8 @@ def megatron_235b(path):
     save_torch_dist(args, state, path, optimizer=False, write_chunk=write_hole)
 
 
-def hf_stand_in(path, layers, width, heads, experts, expert_width):
-    """All holes, with each expert under its own names and a shard for each layer."""
+def hf_stand_in(path, layers, width, heads, experts, expert_width, sparse=True):
+    """With each expert under its own names, and a shard for each layer."""
     layer = {"input_layernorm": (width,), "post_attention_layernorm": (width,), "mlp.gate": (experts, width)}
     layer |= {"self_attn.q_proj": (heads * HEAD, width), "self_attn.o_proj": (width, heads * HEAD)}
     layer |= {f"self_attn.{x}_proj": (KV_HEADS * HEAD, width) for x in "kv"}
@@ -80,11 +80,12 @@ def hf_stand_in(path, layers, width, heads, experts, expert_width):
     config |= {"num_attention_heads": heads, "num_key_value_heads": KV_HEADS, "head_dim": HEAD, "rope_theta": 1e6}
     config |= {"num_experts": experts, "moe_intermediate_size": expert_width, "num_experts_per_tok": CHOSEN}
     tensors = [{f"{name}.weight": ("BF16", shape) for name, shape in shapes.items()} for shapes in shards]
-    sharded_folder(path, tensors, config | {"norm_topk_prob": True}, sparse=True)
+    sharded_folder(path, tensors, config | {"norm_topk_prob": True}, sparse)
 
 
 INPUTS = {
     "megatron-experts": megatron_run,
     "megatron-235b": megatron_235b,
+    "hf-experts": partial(hf_stand_in, **CUT_DOWN, sparse=False),
     "hf-235b": partial(hf_stand_in, **QWEN3_235B),
 }

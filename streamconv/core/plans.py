@@ -18,7 +18,7 @@ from streamconv.core.notes import Note
 from streamconv.core.report import Report
 from streamconv.core.sources import Sources
 from streamconv.core.tensors import Check, Computed, Part, Recipe, Stored, Tensor
-from streamconv.core.views import row_major
+from streamconv.core.views import box_shape, row_major
 from streamconv.memory.process import USUAL, Baseline
 from streamconv.memory.projection import Needs
 from streamconv.support.text import MiB, counted
@@ -245,12 +245,28 @@ def spooled_bytes(recipe: Recipe, budget: Budget) -> int:
 
 
 def inputs_to_spool(recipe: Recipe, budget: Budget) -> list[Stored]:
-    """Return the remote inputs of a recipe's ops that every tile would fetch again because of a transpose."""
-    if prod(recipe.shape) * recipe.dtype.unpacked_size <= budget.tile:
-        return []
-    computed = (part for part in recipe.parts if isinstance(part.tensor, Computed))
-    found = (each for part in computed for each in _read_across(part.tensor, is_transposed(part)))
+    """Return the remote tensors under a recipe that would be fetched many times over.
+
+    Those are the inputs of an op that every tile reads across, and a matrix of which the recipe takes only a strip of
+    columns, as its neighbours in a distributed checkpoint do.
+    """
+    has_tiles = prod(recipe.shape) * recipe.dtype.unpacked_size > budget.tile
+    found = list[Stored]()
+    for part in recipe.parts if budget.needs.remote else ():
+        if has_tiles and isinstance(part.tensor, Computed):
+            found += _read_across(part.tensor, is_transposed(part))
+        if _is_a_strip(part, budget) and part.name not in matrices_to_spool(recipe, budget):
+            found += _read_across(part.tensor, flipped=True)
     return list(dict.fromkeys(each for each in found if each.chunks[0].file.remote))
+
+
+def _is_a_strip(part: Part, budget: Budget) -> bool:
+    """Whether it takes at most about half of each row, from rows that together are more than a tile."""
+    if len(part.tensor.shape) < 2:
+        return False
+    *rows, columns = box_shape(part.pair.source.box)
+    width = part.tensor.shape[-1]
+    return 2 * columns <= width + 1 and prod(rows) * width * part.tensor.dtype.size > budget.tile
 
 
 def _read_across(tensor: Tensor | Recipe, flipped: bool) -> Iterator[Stored]:

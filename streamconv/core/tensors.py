@@ -170,13 +170,21 @@ class Op(Struct, frozen=True):
 
     def inputs(self) -> list[Tensor | Recipe]:
         """Return the tensors and recipes among its fields, including those in tuples."""
-        found: list[Tensor | Recipe] = []
-        _with_inputs(astuple(self), found.append)
-        return found
+        return _inputs_among(astuple(self))
 
     def with_inputs(self, change: Callable[[Tensor | Recipe], Tensor | Recipe]) -> Op:
         """Return the same op with each input replaced by `change(input)`."""
         return replace(self, **dict(zip(self.__struct_fields__, _with_inputs(astuple(self), change), strict=True)))
+
+
+def _inputs_among(fields: Iterable[Any]) -> list[Tensor | Recipe]:
+    found = []
+    for field in fields:
+        if isinstance(field, (Stored, Computed, Recipe)):
+            found.append(field)
+        elif isinstance(field, (tuple, list)):
+            found += _inputs_among(field)
+    return found
 
 
 def _with_inputs(field: Any, change: Callable[[Tensor | Recipe], object]) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from streamconv.core.files import Extent
 from streamconv.core.plans import Budget, WeightsFile, inputs_to_spool, matrices_to_spool, spooled_bytes
-from streamconv.core.tensors import Recipe
+from streamconv.core.tensors import Recipe, Stored
 from streamconv.engine import spool
 from streamconv.engine.ledger import Ledger
 from streamconv.engine.reads import Reads, tiles_read_ahead
@@ -46,6 +46,7 @@ class Engine:
         self._local = threading.local()
         self._pending: deque[Future[Any]] = deque()
         self._stop = Stop()
+        self._in_the_spool: tuple[list[Recipe], list[Stored]] = [], []
         # A worker beyond the cores is there to compute while another writes. Together they would wait for the GIL.
         is_bound_by_cores = budget.needs.computing and not budget.needs.remote
         self._filling = threading.Semaphore(cores() if is_bound_by_cores else budget.workers)
@@ -162,11 +163,14 @@ class Engine:
         assert self.spool_path is not None
         bands = list(spool.bands(matrices_to_spool(recipe, self.budget), self.budget.tile))
         inputs = inputs_to_spool(recipe, self.budget)
-        with closing(Sink(self.spool_path, spooled_bytes(recipe, self.budget), cached=True)) as sink:
-            try:
-                _exhaust(self._write([*bands, *spool.copies(inputs)], sink, offset=0, done=0))
-            finally:
-                self.halt()
+        if (bands, inputs) != self._in_the_spool:  # one tensor's chunks follow one another, and share its sources
+            self._in_the_spool = [], []
+            with closing(Sink(self.spool_path, spooled_bytes(recipe, self.budget), cached=True)) as sink:
+                try:
+                    _exhaust(self._write([*bands, *spool.copies(inputs)], sink, offset=0, done=0))
+                finally:
+                    self.halt()
+            self._in_the_spool = bands, inputs
         recipe = spool.from_spool(recipe, bands, self.spool_path)
         return spool.from_copies(recipe, inputs, self.spool_path, sum(band.nbytes for band in bands))
 
