@@ -110,6 +110,7 @@ class KeyRule(Struct, frozen=True, forbid_unknown_fields=True):
     within: str | None = None  # the table that holds `key`
     ask: str | None = None  # the value has no default, and this is what the user is told of it
     start: dict[str, Any] | None = None  # the table that --set KEY.ENTRY changes, where no config gives one
+    kinds: tuple[str, ...] = ()  # the types of RoPE scaling that its code has, if those are not just that of `start`
     from_tokenizer: bool = False  # where no config gives the vocabulary's size, a given tokenizer does
     written: tuple[str, ...] = ()  # written too but never read, even if one has Hugging Face's name
     none: Any = UNSET  # a value other than null that means no value

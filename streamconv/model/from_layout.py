@@ -26,7 +26,7 @@ from streamconv.model.hints import for_mismatch
 from streamconv.model.language_model import require_text_only
 from streamconv.model.model import Model
 from streamconv.model.source import Source
-from streamconv.model.trainers import asked_of_trainer, check_trainers_code
+from streamconv.model.torchtitan import asked_of_trainer, check_trainers_code
 
 
 def read_through_layout(source: Source, found: Match, to: str) -> Model:

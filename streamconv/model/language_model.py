@@ -17,7 +17,8 @@ from streamconv.hf import catalogue
 from streamconv.hf.config import TEXT_CONFIG, HfConfig
 from streamconv.model.libraries import library_of
 from streamconv.model.source import Source
-from streamconv.model.trainers import is_megatrons, is_torchtitans
+from streamconv.model.torchtitan import is_torchtitans
+from streamconv.model.trainers import is_megatrons
 
 TEXT_ONLY = "--text-only"
 # The modules that turn images or sound into the language model's inputs, as trainers and releases name them.

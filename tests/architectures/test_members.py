@@ -139,7 +139,7 @@ def test_a_config_that_transformers_would_read_as_another_model_is_refused(name,
         ("qwen2", "llama-fused", "the source is a qwen2 model"),
         ("qwen3", "llama-fused", "head_dim|no place for.*q_norm"),
         ("qwen3_moe with a dense layer", "meta", "no place for.*k_norm"),
-        ("qwen3_moe with a window", "torchtitan", "sliding_window = 3"),
+        ("qwen3_moe with a window", "meta", "sliding_window = 3"),
         ("mixtral", "torchtitan-qwen3", "the source is a mixtral model"),
     ],
 )

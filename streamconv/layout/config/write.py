@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import UNSET
 
-from streamconv.architectures.base import HEAD
+from streamconv.architectures.base import HEAD, Field
 from streamconv.core.config import TIED, Config
 from streamconv.errors import LayoutError
 from streamconv.layout.config.read import null_turns_it_off
@@ -62,16 +62,20 @@ def _fixed_value(layout: Layout, config: Config, key: str) -> Any:
     rule = layout.keys.get(key, KeyRule())
     if rule.when_true is not None and config[key] is not None:
         return rule.when_true
-    whole = layout.architecture.fields[key].comparable
-    if rule.start and config[key] and set(whole(config[key]) or ()) != set(whole(rule.start) or ()):
-        return None  # it is another kind of table
-    if in_own_form(rule, config[key]) is UNSET:
+    if _is_another_kind(rule, layout.architecture.fields[key], config[key]) or in_own_form(rule, config[key]) is UNSET:
         return None
     if rule.key:
         return UNSET
     if rule.default is not UNSET:
         return rule.default
     return layout.architecture.usual(config, key)
+
+
+def _is_another_kind(rule: KeyRule, field: Field, table: Any) -> bool:
+    """Whether the value is a kind of table that the layout's code lacks."""
+    if table and rule.kinds:
+        return table["rope_type"] not in rule.kinds
+    return bool(table and rule.start) and set(field.comparable(table) or ()) != set(field.comparable(rule.start) or ())
 
 
 def require_expressible(layout: Layout, config: Config) -> None:

@@ -1,0 +1,117 @@
+"""torchtitan's checkpoints: how one is recognised, and what must hold beyond its layout's rules."""
+
+from math import isclose
+
+from streamconv.architectures.deepseek_v3 import DEEPSEEK_V3
+from streamconv.architectures.gpt_oss import GPT_OSS
+from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.config import Basis, Config
+from streamconv.core.notes import Note
+from streamconv.core.rope_spec import Rope, yarn_gain, yarn_mscale
+from streamconv.core.views import Shape
+from streamconv.errors import ConfigError, LayoutError
+from streamconv.formats.torch.objects import attributes
+from streamconv.layout.config.read import ConfigInputs, is_from_transformers, sections_of
+from streamconv.layout.matcher import Match
+from streamconv.layout.schema import Layout
+from streamconv.support.text import set_arguments
+
+_SCALING, _SCORING = "rope_scaling", "scoring_func"
+_HEAD_OF_0_2, _MLA_OF_0_4 = "output.weight", "layers.{i}.attention.inner_attention.wkv_b.weight"
+_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "n_routed_experts")
+# torchtitan's flavours that route by softmax, by those sizes. 0.4 gave the smaller two a sigmoid.
+_SOFTMAX: dict[Shape, str] = {(102400, 5120, 60, 160): "236B"}
+_SOFTMAX_BEFORE_0_4 = _SOFTMAX | {(102400, 2048, 27, 64): "16B", (2048, 256, 6, 8): "debugmodel"}
+
+
+def is_torchtitans(checkpoint: Checkpoint) -> bool:
+    """Whether it is a distributed checkpoint with torchtitan's name for the embedding."""
+    return "tok_embeddings.weight" in checkpoint.tensors and checkpoint.folder.has(".metadata")
+
+
+def asked_of_trainer(layout: Layout, inputs: ConfigInputs) -> dict[str, str]:
+    """What must be stated though the class has no key for it, with a hint. No tensor shows a router's function."""
+    sections = list(sections_of(inputs.with_set))
+    if not layout.has_rule(_MLA_OF_0_4) or is_from_transformers(layout, sections):
+        return {}
+    if any(_SCORING in each.values or "score_func" in attributes(each.values.get("moe_args")) for each in sections):
+        return {}
+    return {
+        _SCORING: "sigmoid, if that is the router's score_func. 236B, and 16B before 0.4, have softmax and are refused"
+    }
+
+
+def check_trainers_code(found: Match, config: Config, inputs: ConfigInputs) -> list[Note]:
+    """Refuse a config that the layout's trainer cannot have computed with, and return a note on any doubt."""
+    if not found.layout.has_rule(_MLA_OF_0_4):
+        return []
+    _refuse_softmax(found, config, inputs)
+    _require_one_mscale(config)
+    rope = _yarn_of(config)
+    return _on_yarn_in_0_2(config, rope, inputs) if rope and found.spelled(_HEAD_OF_0_2) in found.rules else []
+
+
+def names_a_model(layout: Layout) -> bool:
+    """Whether the layout's config says which of torchtitan's models to build, as a user's copy of ours does too."""
+    return "torchtitan_model" in layout.requires
+
+
+def require_can_compute(layout: Layout, config: Config) -> None:
+    """Refuse to write a model that no settings of torchtitan's own classes compute, if the layout is torchtitan's."""
+    if not (names_a_model(layout) or layout.has_rule(_MLA_OF_0_4)):
+        return
+    if does := _unlike_its_rope(layout, config):
+        cause = f"{layout.name} cannot express {config.describe(_SCALING)}: torchtitan {does}"
+        advice = f"Choose another target. To accept a model that gives different outputs, give --set {_SCALING}=null"
+        raise LayoutError(config.where, cause, advice)
+    if layout.architecture.mtp_prefix and config[layout.architecture.mtp_count or ""]:
+        cause = "has multi-token prediction layers, which torchtitan's qwen3_5 lacks"
+        advice = "The model gives the same logits without them, so give --drop 'mtp.*'"
+        raise LayoutError(config.where, cause, advice, arguments=["--drop", "mtp.*"])
+
+
+def _unlike_its_rope(layout: Layout, config: Config) -> str | None:
+    """What torchtitan does instead of this scaling. Only gpt_oss has YaRN's attention factor, and no setting for it."""
+    rope = _yarn_of(config)
+    if rope is None:
+        scales_scores = layout.architecture is DEEPSEEK_V3 and (config.get(_SCALING) or {}).get("mscale_all_dim")
+        return "has an mscale only with YaRN" if scales_scores else None
+    if rope.factor < 1:
+        return "ignores a factor below 1"
+    gain, its_gain = yarn_gain(rope), yarn_mscale(rope.factor, 1) if layout.architecture is GPT_OSS else 1
+    return None if isclose(gain, its_gain) else f"gives YaRN an attention factor of {its_gain:.4g}, not {gain:.4g}"
+
+
+def _refuse_softmax(found: Match, config: Config, inputs: ConfigInputs) -> None:
+    """A config may be a release's with other sizes, so only --set says that the flavour was changed."""
+    flavours = _SOFTMAX if found.spelled(_MLA_OF_0_4.format(i=0)) in found.rules else _SOFTMAX_BEFORE_0_4
+    flavour = flavours.get(tuple(map(config.get, _SIZES)))
+    if flavour and _SCORING not in inputs.overrides:
+        cause = f"has the sizes of torchtitan's {flavour}, whose router has a softmax where DeepSeek-V3's has a sigmoid"
+        advice = f"--from none writes plain tensors. Only if you gave that flavour a sigmoid, --set {_SCORING}=sigmoid"
+        raise ConfigError(config.where, cause, advice)
+
+
+def _yarn_of(config: Config) -> Rope | None:
+    scaling = config.get(_SCALING) or {}
+    return Rope(0.0, 0, scaling, config["max_position_embeddings"]) if scaling.get("rope_type") == "yarn" else None
+
+
+def _require_one_mscale(config: Config) -> None:
+    if (rope := _yarn_of(config)) and not isclose(gain := yarn_gain(rope), 1):
+        cause = f"with {config.describe(_SCALING)}, RoPE's features would be scaled by {gain:.4g}, unlike torchtitan's"
+        keys = (f"{_SCALING}.mscale", f"{_SCALING}.mscale_all_dim")
+        advice = f"Give the flavour's one mscale for both {' and '.join(keys)}, with --set, and no attention_factor."
+        raise ConfigError(config.where, cause, advice)
+
+
+def _on_yarn_in_0_2(config: Config, rope: Rope, inputs: ConfigInputs) -> list[Note]:
+    """A base's folder has its release's YaRN, whatever the run did. Any other config is taken to be the run's own."""
+    if config.basis(_SCALING) is Basis.SET:
+        return []
+    rule = f"torchtitan 0.2 uses YaRN only if the run's seq_len is over {rope.trained_length}"
+    if rope.context > rope.trained_length and not any(source.is_a_bases for source in inputs.sources):
+        return [Note("config", f"{rule}. If it was not, give --set {_SCALING}=null")]
+    with_yarn = " ".join(set_arguments({f"{_SCALING}.factor": rope.factor}))
+    advice = f"If it was, give {with_yarn}. If not, give --set {_SCALING}=null"
+    raise ConfigError(config.where, f"its config has YaRN, but {rule}", advice)
