@@ -108,6 +108,7 @@ class ConfigFiles(Struct, frozen=True, kw_only=True):
     folder: Place | None  # which has the files that the source lacks: that of --config, or of a given config.json
     folders_config: HfConfig | None  # the config.json in it, if --config names the folder and so its tokenizer too
     manifest: Manifest | None
+    recorded: ConfigSource | None  # the values in that, or else in the one in the folder of --config
     class_config: ConfigSource | None  # the one that names a Hugging Face class, and so can be a config.json
     model_type: str | None  # by any config, since names alone cannot tell Llama from the models that share them
     files: list[File]  # that were read
@@ -115,7 +116,7 @@ class ConfigFiles(Struct, frozen=True, kw_only=True):
 
     def for_layout(self, layout: Layout) -> tuple[list[ConfigSource], list[File]]:
         """The sources of its values, in order of precedence, and any further file that was read for them."""
-        recorded = [self.manifest.config] if self.manifest else []
+        recorded = [self.recorded] if self.recorded else []
         if self.given:
             return [with_release_values(self.given), *self.saved, *(replace(s, beside=False) for s in recorded)], []
         for name in dict.fromkeys((layout.config_file, CONFIG, *_TRAINERS_FILES)):
@@ -158,6 +159,10 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
         manifest = parse_manifest(_read(file))
         if not given and isinstance(manifest.layout, Layout):
             require_unchanged_copy(checkpoint, manifest.layout)
+    recorded = manifest.config if manifest else None
+    if folder and not manifest and (file := folder.find(MANIFEST)):  # we wrote the folder that a run started from
+        files.append(file)
+        recorded = parse_manifest(_read(file)).config
 
     saved, offered = with_model_types(checkpoint.configs), None
     own = _transformers_configs(saved)
@@ -174,7 +179,6 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
     if offered and class_config and class_config is not offered:
         notes += _in_place_of(checkpoint, offered, class_config)
     others = [given or beside_it or _trainers_file(checkpoint), *saved]
-    recorded = manifest.config if manifest else None
     is_a_models_json = place and given and class_config is given and place.name == CONFIG
     return ConfigFiles(
         checkpoint=checkpoint,
@@ -184,6 +188,7 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
         folder=place.parent if place and is_a_models_json else folder,
         folders_config=HfConfig(offered.values if offered else {}) if folder else None,
         manifest=manifest,
+        recorded=recorded,
         class_config=class_config,
         model_type=_model_type([class_config, *(s for s in saved if own_class(s.values)), *others, recorded]),
         files=files,
@@ -220,7 +225,7 @@ def _has_anothers_json(checkpoint: Checkpoint, options: Options) -> bool:
 def _manifest_file(checkpoint: Checkpoint) -> File | None:
     if checkpoint.enclosed:
         return checkpoint.enclosed.get(MANIFEST)
-    is_a_folders = library_weights(checkpoint.place.name) and not checkpoint.layout
+    is_a_folders = (library_weights(checkpoint.place.name) or checkpoint.place.is_folder()) and not checkpoint.layout
     return checkpoint.folder.find(MANIFEST) if is_a_folders else None
 
 
