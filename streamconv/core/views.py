@@ -107,6 +107,26 @@ class Pair(Struct, frozen=True, gc=False):
     def unflatten(self, axis: int, *sizes: int) -> Pair:
         return Pair(self.target.unflatten(axis, *sizes), self.source.unflatten(axis, *sizes))
 
+    def flattened(self) -> Pair:
+        """The same pair, with each two neighbouring axes joined that on both sides walk as one."""
+        both = list[tuple[Axis, Axis]]()
+        for ours, theirs in zip(self.target.axes, self.source.axes, strict=True):
+            if both and (first := _as_one(both[-1][0], ours)) and (second := _as_one(both[-1][1], theirs)):
+                both[-1] = first, second
+            else:
+                both.append((ours, theirs))
+        target, source = (tuple(axes[side] for axes in both) for side in (0, 1))
+        return Pair(View(self.target.start, target), View(self.source.start, source))
+
+
+def _as_one(outer: Axis, inner: Axis) -> Axis | None:
+    if outer.base != inner.base:
+        return None
+    if inner.size == 1:
+        return outer if outer.size > 1 else inner
+    is_one = outer.size == 1 or outer.step == inner.step * inner.size
+    return inner._replace(size=outer.size * inner.size) if is_one else None
+
 
 def whole(shape: Shape) -> View:
     """Return the view of all of a tensor of this shape, in row-major order."""

@@ -90,7 +90,7 @@ class Worker:
                     for inside in clip(pair, chunk.box):
                         self._read(place(inside.target), dtype, tensor, chunk, inside.source)
             else:
-                self._compute(part.name, tensor, pair, place, dtype)
+                self._compute(part.name, tensor, pair.flattened(), place, dtype)
         except Overflow as overflow:
             raise _overflow_error(part, dtype, str(overflow)) from None
         except UnusableValues as error:
