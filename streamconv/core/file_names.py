@@ -14,6 +14,8 @@ ADAPTER_CONFIG = "adapter_config.json"  # PEFT
 PIPELINE = "model_index.json"  # diffusers
 MODULES = "modules.json"  # sentence-transformers
 MANIFEST = "streamconv.json"
+DCP_METADATA, DCP_SUFFIX = ".metadata", ".distcp"  # PyTorch's distributed checkpoint
+TRACKER, RELEASE = "latest_checkpointed_iteration.txt", "release"  # Megatron's, and its word for an imported model
 WEIGHTS_KEY = "transformers_weights"  # in config.json, the file to load in place of the usual one
 
 MODEL = "model"
@@ -75,8 +77,9 @@ def library_weights(name: str) -> WeightNames | None:
 def is_weights_file(path: str) -> bool:
     """Whether a loader looks for weights or their index under this name, in any folder. EMA weights do not count."""
     name = path.rpartition("/")[2]
-    names = library_weights(name)
-    return names.variant not in TRAINED_VARIANTS if names else bool(_CONSOLIDATED.fullmatch(name))
+    if names := library_weights(name):
+        return names.variant not in TRAINED_VARIANTS
+    return name == DCP_METADATA or name.endswith(DCP_SUFFIX) or bool(_CONSOLIDATED.fullmatch(name))
 
 
 def is_index(name: str) -> bool:
@@ -186,7 +189,7 @@ _TABLE = (
     _Row(
         Role.EXPORT,
         pattern=r"onnx|openvino|coreml|rust_model\.ot|openvino_\w*model\w*\.(bin|xml)"
-        r"|.*\.(gguf|tflite|mlpackage|mlmodelc)|((decoder|encoder)_)?model\w*\.onnx(_data)?|model\.ckpt[.-].*"
+        r"|.*\.(gguf|distcp|tflite|mlpackage|mlmodelc)|((decoder|encoder)_)?model\w*\.onnx(_data)?|model\.ckpt[.-].*"
         r"|consolidated[\w.-]*\.(pth|safetensors.*)|pytorch_model_fsdp.*",
     ),
     _Row(

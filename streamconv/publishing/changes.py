@@ -9,7 +9,7 @@ from posixpath import basename, dirname, join, normpath
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.core.file_names import GGUF_SPLIT, TEMPLATES, is_index, is_weights_file
+from streamconv.core.file_names import GGUF_SPLIT, RELEASE, TEMPLATES, TRACKER, is_index, is_weights_file
 from streamconv.core.notes import Note
 from streamconv.core.pipeline_index import PIPELINE_INDEXES, component_paths, inner_path
 from streamconv.core.plans import Plan, SideFile
@@ -149,10 +149,19 @@ def _spare_name(destination: Destination, name: str, taken: Collection[str]) -> 
 def _old_model(destination: Destination, folder: str, ignored: Collection[str]) -> set[str]:
     """The files of the model in this folder. A folder without weights has no model, whatever else is in it.
 
-    A subfolder counts only if the model's own model_index.json or modules.json names it: `checkpoint-5` does not.
+    A subfolder counts only if the model's own model_index.json or modules.json names it, or if it is the release that
+    Megatron's tracker names. `checkpoint-5` does not, and nor does an iteration of a training run.
     """
     weights, others = _parts(destination, folder, ignored)
+    if not folder and tracked(destination) == RELEASE and (release := _old_model(destination, RELEASE, ignored)):
+        weights |= {*release, TRACKER}
     return weights | others if weights else set()
+
+
+def tracked(destination: Destination) -> str | None:
+    """Return what Megatron's tracker in the destination names, if there is one."""
+    path = destination.home(TRACKER)
+    return LocalFile(str(path)).read(0, 100).decode(errors="replace").strip() if path.is_file() else None
 
 
 def _model_files_in(destination: Destination, folder: str) -> list[str]:

@@ -7,11 +7,13 @@ from streamconv.core.file_names import (
     ADAPTER,
     ADAPTER_CONFIG,
     CONFIG,
+    DCP_METADATA,
     GGUF_SPLIT,
     MODULES,
     OF_A_TOKENIZER,
     PIPELINE,
     TEMPLATES,
+    TRACKER,
     Role,
     is_index,
     is_weights_file,
@@ -21,7 +23,7 @@ from streamconv.core.file_names import (
 
 # The files that make a loader take a folder for a model, in the order in which they may appear. With config.json
 # there but not yet modules.json or adapter_config.json, a loader would give another model and no error.
-_ENTRY_POINTS = (MODULES, ADAPTER_CONFIG, CONFIG, PIPELINE)
+_ENTRY_POINTS = (MODULES, ADAPTER_CONFIG, CONFIG, PIPELINE, DCP_METADATA, TRACKER)
 # These change how a loader interprets the weights in their folder.
 _REDIRECTING = (Role.SENTENCE, Role.PIPELINE, Role.MANIFEST, Role.QUANTIZER)
 _SETTINGS = (Role.CONFIG, Role.GENERATION, Role.PROCESSOR)

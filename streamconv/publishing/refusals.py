@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from posixpath import basename
 
-from streamconv.core.file_names import MANIFEST, is_weights_file, library_weights
+from streamconv.core.file_names import MANIFEST, RELEASE, TRACKER, is_weights_file, library_weights
 from streamconv.core.plans import Plan
 from streamconv.errors import DestinationError
 from streamconv.formats.distributed.meta import is_rank
 from streamconv.layout.registry import HF
 from streamconv.outputs.table import writer_for
-from streamconv.publishing.changes import Changes
+from streamconv.publishing.changes import Changes, tracked
 from streamconv.publishing.destination import STAGING, Destination, can_rename, folders_of
 from streamconv.publishing.disk import is_real_folder
 from streamconv.publishing.model_files import (
@@ -78,6 +78,7 @@ def require_publishable(
         _require_clear_way(destination, plan, changes)
         _require_nothing_misleading(destination, plan, changes)
         _require_no_base_lost(destination, plan, changes)
+        _require_no_run_restarted(destination, plan)
     else:
         _require_fit_neighbours(destination, plan, changes)
     _require_writable(destination, plan, changes)
@@ -173,6 +174,13 @@ def _require_no_base_lost(destination: Destination, plan: Plan, changes: Changes
     if lost:
         cause = "holds a whole model, which an adapter does not replace:"
         raise DestinationError(destination, cause, "Give the adapter a folder of its own.", lost)
+
+
+def _require_no_run_restarted(destination: Destination, plan: Plan) -> None:
+    """With a new tracker, Megatron would start again, and save over the iterations that it has trained."""
+    if TRACKER in plan.names and (iteration := tracked(destination)) not in (None, RELEASE):
+        cause = f"holds a training run of Megatron's, whose {TRACKER} says {iteration}"
+        raise DestinationError(destination, cause, "Name another destination, and give that as --load.")
 
 
 def _require_writable(destination: Destination, plan: Plan, changes: Changes) -> None:

@@ -65,6 +65,18 @@ def test_views_and_clipping_match_numpy(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
+def test_flattening_a_pair_keeps_its_mapping_and_undoes_unflattening(seed):
+    rng = Random(seed)
+    for _ in range(200):
+        shape = random_shape(rng)
+        view, _ = scramble(rng, whole(shape), numbered(shape))
+        pair = Pair(whole((prod(view.shape),)).unflatten(0, *view.shape), view)
+        assert mapping([pair.flattened()], (pair.size,), shape) == mapping([pair], (pair.size,), shape)
+        plain = Pair(whole(shape), whole(shape))
+        assert plain.unflatten(0, 1, shape[0], 1).flattened() == plain
+
+
+@pytest.mark.parametrize("seed", range(4))
 def test_composing_equals_going_through_the_middle(seed):
     rng = Random(seed)
     for _ in range(300):

@@ -86,6 +86,15 @@ def test_fp8_shards_have_the_bytes_of_a_local_run(cluster):
     assert contents() == contents("expected")
 
 
+def test_a_distributed_checkpoint_has_the_bytes_of_a_local_run(cluster):
+    saved_model("mixtral", width=256)
+    streamconv.convert("hf", "expected", to="megatron", format="dcp", max_shard_size="2MB")
+    options = ["--to", "megatron", "--format", "dcp", "--max-shard-size", "2MB", "--ray", cluster.address]
+    ran = command("convert", "hf", "out", *options, env=ray_cluster.ENVIRONMENT)
+    assert ran.returncode == 0, ran.stderr
+    assert contents() == contents("expected") and "release/__0_1.distcp" in contents()
+
+
 def test_a_pytorch_file_has_the_bytes_of_a_local_run(cluster):
     save_file({f"w{n}": torch.randn(30, 40) for n in range(3)}, "w.safetensors")
     streamconv.convert("w.safetensors", "expected.pt")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from streamconv.core.file_names import WEIGHTS_SUFFIXES, is_bookkeeping
+from streamconv.core.file_names import RELEASE, TRACKER, WEIGHTS_SUFFIXES, is_bookkeeping
 from streamconv.core.files import Place
 from streamconv.errors import ReadOptionError
 from streamconv.formats.discovery import verl
@@ -26,7 +26,6 @@ ASIDE = re.compile(r"(?<![a-z])(?:best|ema|swa|avg|averaged?)(?![a-z])", re.IGNO
 
 
 _LLMC_MARKER = re.compile(r"DONE_(\d{8})")
-_ITERATION = "latest_checkpointed_iteration.txt"
 _TRAINERS_STATE = "trainer_state.json"  # the last file that Trainer writes
 _GLOBAL_STEP, _BEFORE_THE_LOG = re.compile(rb'"global_step"\s*:\s*([0-9]{1,15})'), 1 << 16  # its keys are sorted
 _LITGPT_CONFIG = "model_config.yaml"  # which litgpt writes after the weights
@@ -143,16 +142,16 @@ def _with_tracker(steps: dict[int, Step], name: str, text: str, number: int) -> 
 
 def _iterations(folder: Place, names: list[str], prefix: str) -> TrainingRun | None:
     steps = _numbered(folder, names, prefix + _NUMBER)
-    text = _tracked(folder, names, _ITERATION)
-    if text == "release" and text in names:
-        return TrainingRun(steps, Tracker(_ITERATION, text, None), final=text)
+    text = _tracked(folder, names, TRACKER)
+    if text == RELEASE and text in names:
+        return TrainingRun(steps, Tracker(TRACKER, text, None), final=text)
     if not steps:
         return None
     if text is None:
         return TrainingRun(steps)
     if re.fullmatch(_NUMBER, text):
-        return _with_tracker(steps, _ITERATION, text, int(text))
-    return TrainingRun(steps, Tracker(_ITERATION, text, None))
+        return _with_tracker(steps, TRACKER, text, int(text))
+    return TrainingRun(steps, Tracker(TRACKER, text, None))
 
 
 def _llmc(folder: Place, names: list[str]) -> TrainingRun | None:
@@ -169,7 +168,7 @@ def _megatron(folder: Place, names: list[str]) -> TrainingRun | None:
 
 
 def _verl(folder: Place, names: list[str]) -> TrainingRun | None:
-    return _iterations(folder, names, "global_step_") if _ITERATION in names else None
+    return _iterations(folder, names, "global_step_") if TRACKER in names else None
 
 
 def _verls_model(folder: Place, names: list[str]) -> TrainingRun | None:

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import Generated, blocks_of
+from streamconv.core.file_names import DCP_SUFFIX
 from streamconv.core.files import File
 from streamconv.core.plans import Plan
 from streamconv.core.tensors import Recipe, Stored
 from streamconv.errors import SourceError
 from streamconv.formats.distributed.dcp import DcpReader
-from streamconv.formats.distributed.dcp.metadata_table import CHUNKS_SUFFIX
 from streamconv.formats.distributed.dcp.save import PlacedChunk, chunks_file_name, metadata_pickle
 from streamconv.formats.torch.save import frame_of_one
 from streamconv.formats.torch.state_dicts import WHOLE
@@ -64,7 +64,7 @@ def _check_chunks_files(stored: Checkpoint, first: ChunksFile) -> None:
             _require(chunk.file, frame.stop, frame.after(frame.crc_in(chunk.file.read(frame.stop, frame.size_after))))
             sizes[basename(str(chunk.file))] += frame.end - frame.offset
     for name in folder.names():
-        if name.endswith(CHUNKS_SUFFIX) and (size := (folder / name).open().size) != sizes[name]:
+        if name.endswith(DCP_SUFFIX) and (size := (folder / name).open().size) != sizes[name]:
             raise SourceError(
                 folder / name, f"has {size:,} bytes, of which the checkpoint uses {sizes[name]:,}", CONVERT_AGAIN
             )

@@ -7,11 +7,11 @@ from math import prod
 from msgspec.structs import replace
 
 from streamconv.core.compact import Derived, Generated
+from streamconv.core.file_names import DCP_METADATA
 from streamconv.core.names import skeleton
 from streamconv.core.plans import SideFile
 from streamconv.core.tensors import Recipe
 from streamconv.errors import DestinationError
-from streamconv.formats.distributed.dcp import METADATA
 from streamconv.formats.distributed.dcp.save import metadata_pickle
 from streamconv.formats.torch.save import FRAME_AT_MOST, require_dtypes
 from streamconv.layout.matcher import match
@@ -59,7 +59,7 @@ def lay_out(job: WriteJob) -> LaidOut:
     metadata = Generated(partial(metadata_pickle, partial(chunks_by_tensor, files), setup.objects))
     folder = with_side_files(job, side, list(files), metadata=[])
     side_files = [replace(file, name=trainer.subfolder + file.name) for file in folder.side_files]
-    side_files += [*setup.side_files, SideFile(trainer.subfolder + METADATA, metadata)]
+    side_files += [*setup.side_files, SideFile(trainer.subfolder + DCP_METADATA, metadata)]
     chunks = sum(file.chunk_count for file in files)
     return replace(
         folder,

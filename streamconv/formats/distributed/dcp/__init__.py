@@ -1,7 +1,6 @@
 """PyTorch's distributed checkpoints: `.metadata` places each chunk, and each chunk is a torch.save zip."""
 
 from streamconv.formats.distributed.dcp.metadata_table import (
-    METADATA,
     UNFINISHED,
     is_listed,
     missing_metadata,
@@ -10,7 +9,6 @@ from streamconv.formats.distributed.dcp.metadata_table import (
 from streamconv.formats.distributed.dcp.reader import DcpReader, recognises
 
 __all__ = [
-    "METADATA",
     "UNFINISHED",
     "DcpReader",
     "is_listed",

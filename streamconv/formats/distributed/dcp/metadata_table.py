@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from streamconv.core.file_names import DCP_METADATA, DCP_SUFFIX
 from streamconv.core.files import File, Place
 from streamconv.core.views import Shape
 from streamconv.errors import SourceError
@@ -15,8 +16,6 @@ from streamconv.support import limits
 
 SAVE_AGAIN = "Copy every file of the checkpoint, from every machine that wrote it, or save it again."
 UNFINISHED = "The save did not finish, or a copy left it out."
-METADATA = ".metadata"
-CHUNKS_SUFFIX = ".distcp"
 _RANKS_METADATA = re.compile(r"__(?P<rank>[0-9]{1,9})\.metadata")  # as saved with use_collectives=False
 _RANKS_FILE = re.compile(r"__(?P<rank>[0-9]{1,9})(?:_[0-9]+\.distcp|\.metadata)")
 
@@ -28,15 +27,15 @@ _FIELDS_OF_A_LOCATION = 4
 
 def is_listed(names: list[str]) -> bool:
     """Tell whether these names include a metadata file, which is the last file that a save writes."""
-    return METADATA in names or any(map(_RANKS_METADATA.fullmatch, names))
+    return DCP_METADATA in names or any(map(_RANKS_METADATA.fullmatch, names))
 
 
 def missing_metadata(names: list[str]) -> str | None:
     """Return the name of a metadata file that the chunk files among these names need and lack, or None."""
-    if METADATA in names:
+    if DCP_METADATA in names:
         return None
     if not is_listed(names):
-        return METADATA if any(name.endswith(CHUNKS_SUFFIX) for name in names) else None
+        return DCP_METADATA if any(name.endswith(DCP_SUFFIX) for name in names) else None
     present = set(names)
     return next((name for name in map(_metadata_name, range(_world(names))) if name not in present), None)
 
@@ -49,17 +48,17 @@ def refuse_missing_metadata(folder: Place) -> None:
 
 def metadata_files(folder: Place) -> RankSet:
     """Return the checkpoint's `.metadata`, or else each rank's own. torch prefers them in the same order."""
-    if folder.has(METADATA):
-        return RankSet([folder / METADATA])
+    if folder.has(DCP_METADATA):
+        return RankSet([folder / DCP_METADATA])
     names = folder.names()
     if not is_listed(names):
-        raise SourceError(folder, f"has no {METADATA} file", UNFINISHED)
+        raise SourceError(folder, f"has no {DCP_METADATA} file", UNFINISHED)
     listed = list(filter(_RANKS_METADATA.fullmatch, names))
     return RankSet.find(folder, _world(names), _metadata_name, listed, advice=UNFINISHED)
 
 
 def _metadata_name(rank: int) -> str:
-    return f"__{rank}{METADATA}"
+    return f"__{rank}{DCP_METADATA}"
 
 
 def _world(names: list[str]) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from streamconv.core.checkpoint import Checkpoint
+from streamconv.core.file_names import DCP_METADATA, DCP_SUFFIX
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.errors import SourceError
@@ -14,8 +15,6 @@ from streamconv.formats import index
 from streamconv.formats.candidate import Candidate
 from streamconv.formats.distributed.dcp.chunks import TRANSFORMED, ChunkSearch, open_zip
 from streamconv.formats.distributed.dcp.metadata_table import (
-    CHUNKS_SUFFIX,
-    METADATA,
     SAVE_AGAIN,
     TRAINING_STATE,
     is_listed,
@@ -37,8 +36,8 @@ def recognises(candidate: Candidate) -> bool:
     """Tell whether the candidate is a distributed checkpoint's folder, or any one of its files."""
     place = candidate.place
     if candidate.is_folder:
-        return place.has(METADATA) or is_listed(place.names())
-    return is_listed([place.name]) or place.name.endswith(CHUNKS_SUFFIX)
+        return place.has(DCP_METADATA) or is_listed(place.names())
+    return is_listed([place.name]) or place.name.endswith(DCP_SUFFIX)
 
 
 class DcpReader:

@@ -10,9 +10,9 @@ from functools import lru_cache
 from pickle import APPENDS, BUILD, EMPTY_DICT, EMPTY_LIST, MARK, MEMOIZE, NEWFALSE, REDUCE, SETITEMS, TUPLE, TUPLE1
 from typing import NamedTuple
 
+from streamconv.core.file_names import DCP_SUFFIX
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import Shape
-from streamconv.formats.distributed.dcp.metadata_table import CHUNKS_SUFFIX
 
 _PROTOCOL, _VERSION = 4, "1.0.0"
 _BATCH = 1000
@@ -49,7 +49,7 @@ Tensors = Callable[[], Iterator[tuple[Recipe, Iterable[PlacedChunk]]]]
 
 def chunks_file_name(number: int) -> str:
     """Return the name that torch gives this file of a checkpoint that one rank saved."""
-    return f"__0_{number}{CHUNKS_SUFFIX}"
+    return f"__0_{number}{DCP_SUFFIX}"
 
 
 def metadata_pickle(tensors: Tensors, objects: tuple[SavedObjects, ...]) -> Iterator[bytes]:

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.file_names import CONFIG
+from streamconv.core.file_names import CONFIG, DCP_METADATA
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.errors import ReadOptionError, SourceError
@@ -70,7 +70,7 @@ def read(candidate: Candidate) -> Checkpoint:
 def _no_metadata(folder: Place) -> SourceError:
     backend = read_document((folder / _BACKENDS).open()).get("sharded_backend")
     if backend == "torch_dist":
-        return SourceError(folder, f"has no {dcp.METADATA} file", dcp.UNFINISHED)
+        return SourceError(folder, f"has no {DCP_METADATA} file", dcp.UNFINISHED)
     advice = "Have Megatron save it again with --ckpt-format torch_dist."
     return ReadOptionError(folder, f"is in Megatron's {backend} format, which streamconv does not read", advice)
 

@@ -1,0 +1,103 @@
+"""A distributed checkpoint's folder: resuming it, replacing it, verifying it, and filling it from a server."""
+
+import os
+from pathlib import Path
+from random import Random
+
+import pytest
+
+import streamconv
+from streamconv.engine import file_writer
+from tests.support.numpy_models import random_llama
+from tests.support.plain import contents, flip, refused, write
+from tests.support.publishing import stop_at
+from tests.support.servers import FileServer
+
+MEGATRON = {"to": "megatron", "format": "dcp"}
+TARGETS = [{"format": "dcp"}, MEGATRON, {"to": "torchtitan", "format": "dcp"}]
+TRACKER = "out/latest_checkpointed_iteration.txt"
+
+
+@pytest.mark.parametrize("share", [0.02, 0.3, 0.55, 0.9])
+def test_a_stopped_run_resumes_to_the_same_bytes_with_other_tiles(share, tiny_tiles, monkeypatch):
+    monkeypatch.setattr(file_writer, "FLUSH_EVERY", 3000)
+    options = MEGATRON | {"max_shard_size": "100kB"}
+    streamconv.convert(random_llama(), "expected", **options)
+    with pytest.raises(KeyboardInterrupt):
+        streamconv.convert("hf", "out", progress=stop_at(share), **options)
+    assert not os.path.exists("out")
+    tiny_tiles(1700, 400)
+    result = streamconv.convert("hf", "out", **options)
+    assert contents() == contents("expected")
+    assert result.bytes_resumed >= share * result.bytes_written
+
+
+@pytest.mark.parametrize("options", TARGETS)
+def test_verify_finds_a_changed_bit_anywhere(options):
+    random, folder = Random(0), random_llama(width=12)
+    plan = streamconv.convert(folder, "out", max_shard_size="20kB", **options).plan
+    streamconv.verify(folder, "out", **options)
+    names = [name for name in plan.names if name.endswith((".distcp", ".metadata"))]
+    for name in random.choices(names, k=12):
+        where = f"out/{name}", random.randrange(plan.sizes[name]), random.randrange(8)
+        flip(*where)
+        with refused("", streamconv.VerificationError):
+            streamconv.verify(folder, "out", **options)
+        flip(*where)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda: os.remove(TRACKER),
+        lambda: write(TRACKER, "500"),
+        lambda: os.remove("out/release/__0_1.distcp"),
+        lambda: os.remove("out/release/.metadata"),
+        lambda: write("out/release/__1_0.distcp", "of another save"),
+        lambda: os.truncate("out/release/__0_1.distcp", os.path.getsize("out/release/__0_1.distcp") - 1),
+        lambda: os.truncate("out/release/__0_1.distcp", os.path.getsize("out/release/__0_1.distcp") + 1),
+    ],
+)
+def test_verify_finds_a_file_that_is_missing_or_has_changed(damage):
+    streamconv.convert(random_llama(), "out", max_shard_size="50kB", **MEGATRON)
+    damage()
+    with refused("", streamconv.VerificationError):
+        streamconv.verify("hf", "out", **MEGATRON)
+
+
+@pytest.mark.parametrize("old", [{}, *TARGETS])
+@pytest.mark.parametrize("new", [{}, *TARGETS])
+def test_overwriting_leaves_no_weights_of_the_old_model_and_keeps_the_users_files(old, new):
+    streamconv.convert(random_llama("older", scale=2), "out", max_shard_size="50kB", **old)
+    own = write("out/notes.txt", "mine")
+    with refused("--overwrite", streamconv.DestinationError):
+        streamconv.convert(random_llama("older/hf"), "out", **new)
+    plan = streamconv.convert("older/hf", "out", overwrite=True, **new).plan
+    weights = {name for name in contents() if name.endswith((".distcp", ".safetensors", ".metadata", "iteration.txt"))}
+    assert weights <= set(plan.names) and own.read_text() == "mine"
+    assert not [name for name in contents() if name.endswith(".replaced")]
+    streamconv.verify("older/hf", "out", **new)
+    assert streamconv.diff("older/hf", "out").same
+
+
+def test_a_run_that_has_trained_in_the_destination_is_left_alone():
+    streamconv.convert(random_llama(), "out", **MEGATRON)
+    write(TRACKER, "500\n")
+    write("out/iter_0000500/__0_0.distcp", "trained")
+    before = contents()
+    with refused("training run", streamconv.DestinationError):
+        streamconv.convert("hf", "out", overwrite=True, **MEGATRON)
+    streamconv.convert("hf", "out", overwrite=True)
+    assert contents().items() >= before.items()
+
+
+@pytest.mark.parametrize("options", TARGETS)
+def test_a_remote_matrix_is_fetched_once_for_all_its_chunks(options, tiny_tiles):
+    tiny_tiles(40_000, 20_000)
+    size = (random_llama(width=384) / "model.safetensors").stat().st_size
+    streamconv.convert("hf", "expected", **options)
+    with FileServer(".") as server:
+        streamconv.convert(f"{server.url}/hf", "out", **options)
+        assert server.bytes_sent < 1.05 * size
+    assert contents() == contents("expected")
+    assert sorted(path.name for path in Path().iterdir()) == ["expected", "hf", "out"]
