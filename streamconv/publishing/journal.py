@@ -79,8 +79,8 @@ class Journal:
         intact = intact_spans(path, record.spans)
         if record.finished and intact == record.spans and path.is_file() and path.stat().st_size == record.size:
             return record
-        # Resuming writes a file's start again: a weights file's header, or all of a side file.
-        return FileProgress([span for span in intact if span.start > 0])
+        # A finished weights file's last span is its header, which resuming writes again, as it does all of a side file.
+        return FileProgress(intact[: len(record.spans) - record.finished])
 
     def stage_weights(
         self, file: WeightsFile, checked: FileProgress, engine: Engine, advance: Callable[[int], None]
