@@ -63,7 +63,7 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
     notes = (
         check_trainers_code(found, config, statements)
         + _doubts(source, layout)
-        + _turned_off(reading.config, statements)
+        + ([] if source.configs.recorded else _turned_off(reading.config, statements))
         + [note for each in statements.sources for note in each.notes]
     )
     for flag in _unstated(layout, statements):

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -72,6 +73,15 @@ def test_it_is_read_again_with_no_options(model_type):
     streamconv.convert("ckpt", "out")
     assert_same_bits(tensors("out"), tensors("hf"))
     assert document("out/config.json")["model_type"] == model_type
+    assert streamconv.diff("hf", "out").same
+
+
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3", "qwen3_next"])
+def test_it_is_the_config_of_a_later_step(model_type):
+    save(model_type, rope_scaling=None)
+    convert()
+    shutil.copytree("ckpt", "run/step-5", ignore=shutil.ignore_patterns("*.json", "*.py"))
+    assert "config" not in [note.kind for note in streamconv.convert("run", "out", config="ckpt").plan.notes]
     assert streamconv.diff("hf", "out").same
 
 
