@@ -155,8 +155,10 @@ def test_a_window_in_some_layers_is_kept_or_refused():
         edit(without=without)
         streamconv.convert("hf", "out", from_="hf", overwrite=True)
         assert_logits(logits("hf"))
-        with refused("megatron fixes it"):
-            streamconv.convert("hf", "other", to="megatron")
+        streamconv.convert("hf", "other", to="megatron", overwrite=True)
+        assert streamconv.diff("hf", "other").same
+        with refused("fixes it"):
+            streamconv.plan("hf", to="litgpt")
 
 
 def test_a_published_qwens_window_is_off():
@@ -311,7 +313,7 @@ def test_a_live_llama_is_told_of_the_window():
 
 
 def test_a_trainer_takes_only_its_own_kind_of_scaling():
-    hf_folder("qwen2", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4})
+    hf_folder("qwen2", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
     with refused("rope_scaling.*megatron fixes it"):
         streamconv.convert("hf", "out", to="megatron")
 

@@ -16,7 +16,7 @@ from streamconv.support import limits
 
 ORIGIN = "`args` in the checkpoint"
 NORMS_MINUS_ONE = "layernorm_zero_centered_gamma"
-_UNTIED = "untie_embeddings_and_output_weights"
+UNTIED = "untie_embeddings_and_output_weights"
 
 
 def recorded_arguments(state: Any) -> dict[str, Any]:
@@ -31,14 +31,17 @@ def recorded_arguments(state: Any) -> dict[str, Any]:
     return args | {"checkpoint_version": version if isinstance(version, int | float) else 0}
 
 
-def as_config(args: Mapping[str, Any], origin: str, options: Options, *, is_whole: bool = True) -> ConfigSource:
+def as_config(
+    args: Mapping[str, Any], origin: str, options: Options, *, is_whole: bool = True, model_type: str | None = None
+) -> ConfigSource:
     """Return the config that the arguments describe. Those that it cannot express are listed as unread.
 
-    Unless they are the whole record of the model, only those that are there give values.
+    Unless they are the whole record of the model, only those that are there give values. Without a `model_type`,
+    the architecture is the one that they are nearest to.
     """
     translation = Translation(args, options, is_whole=is_whole)
     read_layers(translation)
-    architecture = architecture_of(translation)
+    architecture = architecture_of(translation, model_type)
     for part in (_of_any_model, *architecture.parts, refuse_the_rest):
         part(translation)
     origins = {key: f"{origin}, {argument}" for key, argument in translation.sources.items() if argument != key}
@@ -69,7 +72,7 @@ def _of_any_model(translation: Translation) -> None:
     translation.assume(INTERLEAVED, False)
     is_minus_one = [translation.take(argument) for argument in ("apply_layernorm_1p", NORMS_MINUS_ONE)]
     translation.state(NORMS_MINUS_ONE, any(is_minus_one), NORMS_MINUS_ONE)
-    translation.state("tie_word_embeddings", not translation.take(_UNTIED), _UNTIED)
+    translation.state("tie_word_embeddings", not translation.take(UNTIED), UNTIED)
     if size := _true_vocabulary(translation.args):
         translation.state("vocab_size", size, "vocab_size")
 

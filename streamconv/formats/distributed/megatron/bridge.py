@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import ConfigSource
 from streamconv.core.files import File, Place
-from streamconv.formats.distributed.megatron.arguments import NORMS_MINUS_ONE, as_config
+from streamconv.formats.distributed.megatron.arguments import NORMS_MINUS_ONE, UNTIED, as_config
 from streamconv.formats.distributed.megatron.translation.positions import (
     FACTORS_USED_SINCE,
     INTERLEAVED,
@@ -42,13 +42,14 @@ _SPECS = (
     "mtp_layer_spec",
     "mtp_layer_spec_transform",
 )
-_ARGUMENTS = {
+# The settings whose arguments have other names.
+ARGUMENTS = {
     "num_moe_experts": "num_experts",
     "seq_length": "max_position_embeddings",
     "rope_scaling": "use_rope_scaling",
     "seq_len_interpolation_factor": LINEAR_FACTOR,
 }
-_TIED = "share_embeddings_and_output_weights"
+SHARED_HEAD = "share_embeddings_and_output_weights"
 # With `scale_factor`, the settings by which the Llama 3.1 providers of 0.3 and before scale RoPE in their own code.
 _LLAMA3_BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "old_context_len": 8192}
 
@@ -59,7 +60,7 @@ def read_run_config(file: File, options: Options, *, has_hf_config: bool) -> Con
     settings = attributes(model.pop("transformer", None)) | model
     if "num_layers" not in settings:
         return None
-    usual = {_TIED: True, "gated_linear_unit": False, "activation_func": "gelu"}
+    usual = {SHARED_HEAD: True, "gated_linear_unit": False, "activation_func": "gelu"}
     config = as_config(_as_arguments(usual | settings), str(file), options)
     unknown = dict(_unknown_code(settings))
     if not unknown:
@@ -103,12 +104,12 @@ def _targets(value: Any) -> Iterator[str]:
 
 
 def _as_arguments(settings: dict[str, Any]) -> dict[str, Any]:
-    args = {_ARGUMENTS.get(key, key): value for key, value in settings.items() if key not in _SPECS}
+    args = {ARGUMENTS.get(key, key): value for key, value in settings.items() if key not in _SPECS}
     if "activation_func" in args:
         function = args["activation_func"]
         args["activation_func"] = next(_targets(function), str(function)).rpartition(".")[2]
-    if _TIED in args:
-        args["untie_embeddings_and_output_weights"] = not args.pop(_TIED)
+    if SHARED_HEAD in args:
+        args[UNTIED] = not args.pop(SHARED_HEAD)
     if "num_query_groups" in args:
         args["group_query_attention"] = args["num_query_groups"] is not None
     args["checkpoint_version"] = FACTORS_USED_SINCE

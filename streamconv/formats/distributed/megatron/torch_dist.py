@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
-from streamconv.core.file_names import CONFIG, DCP_METADATA
+from streamconv.core.file_names import CONFIG, DCP_METADATA, MANIFEST
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.errors import ReadOptionError, SourceError
@@ -18,7 +18,7 @@ from streamconv.formats.torch.archives import ZipArchive
 from streamconv.formats.torch.objects import attributes
 from streamconv.storage.documents import read_document
 
-_BACKENDS, _COMMON = "metadata.json", "common.pt"
+BACKENDS, COMMON = "metadata.json", "common.pt"
 _COMMON_ENTRY = "common_state/shard_0_1"  # where it is from Megatron-Core 0.19 on
 _TOKENIZER = "tokenizer"  # the folder in which Megatron-Bridge keeps it
 _MEGATRONS_NAME = re.compile(r"\.self_attention\.linear_|(^|\.)embedding\.word_embeddings\.weight$")
@@ -29,7 +29,7 @@ def recognises(candidate: Candidate) -> bool:
     """Tell whether the candidate is a DCP, or Megatron's distributed folder in a format that `read` refuses."""
     if dcp.recognises(candidate):
         return True
-    return candidate.is_folder and candidate.place.has(_COMMON) and candidate.place.has(_BACKENDS)
+    return candidate.is_folder and candidate.place.has(COMMON) and candidate.place.has(BACKENDS)
 
 
 def read(candidate: Candidate) -> Checkpoint:
@@ -38,7 +38,8 @@ def read(candidate: Candidate) -> Checkpoint:
     if not dcp.recognises(candidate):
         raise _no_metadata(folder)
     reader = dcp.DcpReader(folder, options.key)
-    if not any(map(_MEGATRONS_NAME.search, reader.names)):
+    # One that we wrote has its own config, which says more than the arguments that it records for Megatron.
+    if folder.has(MANIFEST) or not any(map(_MEGATRONS_NAME.search, reader.names)):
         return reader.checkpoint()
 
     # These are large, and every source would pay for them.
@@ -68,7 +69,7 @@ def read(candidate: Candidate) -> Checkpoint:
 
 
 def _no_metadata(folder: Place) -> SourceError:
-    backend = read_document((folder / _BACKENDS).open()).get("sharded_backend")
+    backend = read_document((folder / BACKENDS).open()).get("sharded_backend")
     if backend == "torch_dist":
         return SourceError(folder, f"has no {DCP_METADATA} file", dcp.UNFINISHED)
     advice = "Have Megatron save it again with --ckpt-format torch_dist."
@@ -77,13 +78,13 @@ def _no_metadata(folder: Place) -> SourceError:
 
 def _common_state(folder: Place, reader: dcp.DcpReader) -> tuple[Any, list[File]]:
     """The dict that holds `args`, and any file that was read for it."""
-    if file := folder.find(_COMMON):
+    if file := folder.find(COMMON):
         return ZipArchive(file, 0, file.size).root, [file]
     match reader.saved_object(_COMMON_ENTRY):
         case [state]:
             return state, []
-    if folder.has(_BACKENDS):
-        cause = f"{_COMMON}, which holds the arguments that it was trained with, is missing"
+    if folder.has(BACKENDS):
+        cause = f"{COMMON}, which holds the arguments that it was trained with, is missing"
         raise SourceError(folder, cause, "Copy every file of the iteration's folder.")
     args = reader.saved_object("args")  # as the torch_dcp and fsdp_dtensor formats have them
     return {"args": args if "ckpt_format" in attributes(args) else None}, []

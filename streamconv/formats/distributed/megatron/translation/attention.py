@@ -9,7 +9,10 @@ from streamconv.formats.distributed.megatron.translation.base import Translation
 from streamconv.formats.distributed.megatron.translation.layers import layers_argument
 
 _EPSILON = "rms_norm_eps"
-_DELTA_NET_SIZES = ("num_key_heads", "key_head_dim", "num_value_heads", "value_head_dim", "conv_kernel_dim")
+DELTA_NET_SIZES = [
+    f"linear_{size}"
+    for size in ("num_key_heads", "key_head_dim", "num_value_heads", "value_head_dim", "conv_kernel_dim")
+]
 # slime and its fork put Hugging Face's delta nets into Megatron's layers, as its config.json has them.
 _SLIMES_MODULES = [
     f"{package}_plugins.models.{module}"
@@ -102,6 +105,15 @@ def qwens_window(translation: Translation) -> None:
         translation.state("max_window_layers", 0, "window_size")
 
 
+def qwens_windows(translation: Translation) -> None:
+    """The same, or a window in some layers."""
+    if len({layer.slides for layer in translation.layers}) < 2:
+        qwens_window(translation)
+        return
+    windows_by_layer(translation)
+    translation.state("use_sliding_window", True, "window_size")
+
+
 def windows_by_layer(translation: Translation) -> None:
     """A window in some layers."""
     if window := _window(translation):
@@ -132,7 +144,7 @@ def latent_attention(translation: Translation) -> None:
     if epsilon > NEARLY_LATENT_EPSILON:
         translation.refuse(argument, fixed, ("--ignore-key", argument))
     elif epsilon != LATENT_EPSILON:
-        translation.notes.append(Note("class", f"Megatron used {epsilon:g} in every norm, but {fixed}."))
+        translation.notes.append(Note("class", f"Megatron has an epsilon of {epsilon:g} in every norm, but {fixed}."))
 
 
 def slimes_module(translation: Translation) -> str | None:
@@ -150,6 +162,6 @@ def delta_nets(translation: Translation) -> None:
     if slimes_module(translation):  # the tensors show which layers have them, and the arguments have only defaults
         translation.ignore("spec")
         return
-    translation.copy(**{f"linear_{size}": f"linear_{size}" for size in _DELTA_NET_SIZES})
+    translation.copy(**{size: size for size in DELTA_NET_SIZES})
     types = [LINEAR if layer.is_linear else FULL for layer in translation.layers]
     translation.state("layer_types", types, layers_argument(translation, "linear_attention_freq"))

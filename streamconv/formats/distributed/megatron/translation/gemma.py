@@ -25,7 +25,7 @@ def post_norms(translation: Translation) -> None:
     """The norms after attention and the MLP, which the provider builds without the model's epsilon."""
     translation.state("final_logit_softcapping", None, PATTERN)
     if (epsilon := translation.values.get("rms_norm_eps")) != _POST_NORM_EPSILON:
-        text = f"Megatron-Bridge's norms after attention and the MLP used an epsilon of 1e-05. Here all use {epsilon}."
+        text = f"The norms after attention and the MLP have an epsilon of {epsilon} here, and 1e-05 in Megatron-Bridge."
         translation.notes.append(Note("class", text))
 
 

@@ -53,7 +53,7 @@ def _has_a_window(translation: Translation) -> bool:
 
 _HEADS = (attention.heads, attention.usual_score_scale)
 _LLAMA = (*_HEADS, positions.rope, positions.whole_rope, mlp.swiglu, mlp.dense_mlp, layers.without_mtp)
-_QWEN3 = (*_LLAMA, attention.qk_norms, attention.qkv_bias, attention.qwens_window)
+_QWEN3 = (*_LLAMA, attention.qk_norms, attention.qkv_bias)
 _DEEPSEEK = (mlp.swiglu, mlp.dense_mlp, mlp.sigmoid_experts, layers.mtp_layers("num_nextn_predict_layers"))
 _QWEN3_5_PARTS = (
     *(*_HEADS, attention.qk_norms, attention.qkv_bias, attention.delta_nets),
@@ -94,15 +94,19 @@ ARCHITECTURES = (
         (_has_experts, _has(mlp.SCORE_FUNCTION, "sigmoid"), _has(mlp.SHARED_WIDTH)),
         (*_HEADS, attention.qkv_bias, attention.optional_qk_norms, positions.rope, positions.partial_rope, *_DEEPSEEK),
     ),
-    Recognised("qwen3_moe", (_has_experts, _has("qk_layernorm")), (*_QWEN3, mlp.softmax_experts)),
+    Recognised(
+        "qwen3_moe", (_has_experts, _has("qk_layernorm")), (*_QWEN3, attention.qwens_window, mlp.softmax_experts)
+    ),
     Recognised("mixtral", (_has_experts,), (*_LLAMA, attention.one_window, mlp.experts_in_every_layer)),
-    Recognised("qwen3", (_has("qk_layernorm"),), _QWEN3),
-    Recognised("qwen2", (_has_only_qkv_biases,), (*_LLAMA, attention.fixed_qkv_bias, attention.qwens_window)),
+    Recognised("qwen3", (_has("qk_layernorm"),), (*_QWEN3, attention.qwens_windows)),
+    Recognised("qwen2", (_has_only_qkv_biases,), (*_LLAMA, attention.fixed_qkv_bias, attention.qwens_windows)),
     Recognised("mistral", (_has_a_window,), (*_LLAMA, attention.one_window)),
     Recognised("llama", (), (*_LLAMA, attention.one_window, attention.any_biases)),
 )
 
 
-def architecture_of(translation: Translation) -> Recognised:
-    """Return the architecture that the arguments are nearest to. Their layers must have been read."""
+def architecture_of(translation: Translation, model_type: str | None) -> Recognised:
+    """Return that architecture, or else the one that the arguments are nearest to. Their layers must have been read."""
+    if model_type:
+        return next(entry for entry in ARCHITECTURES if entry.model_type == model_type)
     return next(entry for entry in ARCHITECTURES if all(mark(translation) for mark in entry.marks))
