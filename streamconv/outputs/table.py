@@ -2,6 +2,7 @@
 
 import os
 
+from streamconv.core.file_names import DCP_METADATA, INDEX, RELEASE
 from streamconv.errors import DestinationError, UsageError
 from streamconv.layout.schema import Layout
 from streamconv.options import Options
@@ -27,16 +28,29 @@ _NO_OPTIONS = Options()
 def writer_for(
     destination: str | None, layout: Layout | None, options: Options = _NO_OPTIONS, *, verifying: bool = False
 ) -> Writer:
-    """The writer of DST. It is a folder despite its suffix if it ends with a slash, or is one and is being verified."""
+    """The writer of DST. It is a folder despite its suffix if it ends with a slash, or is one and is being verified.
+
+    A folder that is being verified shows its own format.
+    """
     name = "" if verifying and os.path.isdir(destination or "") else os.path.basename(destination or "")
-    if options.format and (options.quantize or (options.fp8 and FOLDERS[options.format] is not HF_FOLDER)):
-        cause = f"{options.quantize or options.fp8} cannot be written with --format {options.format}"
-        raise UsageError("--quantize", cause, "Leave out one of the two.")
-    if options.format and not options.fp8:
-        if file := next((writer for writer in WRITERS if writer.claims(name, layout)), None):
-            cause = f"{options.format} is the format of a folder, and DST or --to asks for one {file.name}"
-            raise UsageError("--format", cause, "Name a folder as DST, or leave out --format.")
-        return FOLDERS[options.format]
+    writer = _by_name(name, destination, layout, options, verifying=verifying)
+    if options.format is None:
+        return DCP_FOLDER if verifying and writer is HF_FOLDER and _holds_a_dcp(destination or "") else writer
+    if writer is not HF_FOLDER:
+        cause = f"{options.format} is the format of a folder, and DST, --to or --quantize asks for one {writer.name}"
+        raise UsageError("--format", cause, "Leave out --format, or whatever asks for that file.")
+    if options.fp8 and FOLDERS[options.format] is not HF_FOLDER:
+        cause = f"{options.fp8} is for servers, which load no {FOLDERS[options.format].name}"
+        raise UsageError("--quantize", cause, "Leave out --quantize or --format.")
+    return FOLDERS[options.format]
+
+
+def _holds_a_dcp(folder: str) -> bool:
+    places = (os.path.join(folder, inner, DCP_METADATA) for inner in ("", RELEASE))
+    return any(map(os.path.exists, places)) and not os.path.exists(os.path.join(folder, INDEX))
+
+
+def _by_name(name: str, destination: str | None, layout: Layout | None, options: Options, *, verifying: bool) -> Writer:
     if options.quantize:
         if destination is not None and not GGUF_FILE.claims(name, None):
             advice = "Name a DST that ends with .gguf. For a folder, give --quantize fp8."

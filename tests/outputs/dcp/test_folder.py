@@ -36,7 +36,7 @@ def test_a_stopped_run_resumes_to_the_same_bytes_with_other_tiles(share, tiny_ti
 def test_verify_finds_a_changed_bit_anywhere(options):
     random, folder = Random(0), random_llama(width=12)
     plan = streamconv.convert(folder, "out", max_shard_size="20kB", **options).plan
-    streamconv.verify(folder, "out", **options)
+    streamconv.verify(folder, "out", to=options.get("to"))
     names = [name for name in plan.names if name.endswith((".distcp", ".metadata"))]
     for name in random.choices(names, k=12):
         where = f"out/{name}", random.randrange(plan.sizes[name]), random.randrange(8)
