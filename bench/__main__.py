@@ -26,6 +26,7 @@ from bench.harness import Workspace
 SUITES = {
     "budgets": budgets.everything,
     "many-tensors": budgets.many_tensors,
+    "many-chunks": budgets.many_chunks,
     "upload": budgets.upload,
     "gguf-budgets": budgets.gguf,
     "gguf-experts": partial(budgets.gguf, name="mixtral-1-layer"),

@@ -20,6 +20,7 @@ def everything(space):
     yield from conversions(space)
     yield from gguf(space)
     yield from many_tensors(space)
+    yield from many_chunks(space)
     yield from upload(space)
 
 
@@ -86,6 +87,18 @@ def many_tensors(space):
             yield row(f"{name}, verify", verification, stated(verification, "projected_peak_rss"))
         yield row(f"{name}, plan --json", through_a_file(space, "plan", source, "--json"), limit)
         remove(space.out)
+
+
+def many_chunks(space):
+    """DeepSeek-V3's 92,000 tensors go to Megatron's 45,000 chunks within 128 MiB, and are verified and read again."""
+    source, options = space.input("deepseek-v3-fp8-narrow"), ["--to", "megatron", "--dtype", "bf16", "--json"]
+    conversion = through_a_file(space, "convert", source, space.out, "--format", "dcp", *options)
+    holds = stated(conversion, "max_memory") == 128 * MiB
+    yield row("DeepSeek-V3 to Megatron", conversion, stated(conversion, "projected_peak_rss")) | {"holds": holds}
+    verification = through_a_file(space, "verify", source, space.out, *options)
+    yield row("DeepSeek-V3 to Megatron, verify", verification, stated(verification, "projected_peak_rss"))
+    yield row("DeepSeek-V3 to Megatron, plan of it", through_a_file(space, "plan", space.out), 128 * MiB)
+    remove(space.out)
 
 
 def load_into(space):

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bench.inputs import sharded_folder
+from bench.inputs import sharded_folder, write_values
 
 CONFIG = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"], "torch_dtype": "bfloat16"}
 CONFIG |= {"vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432, "moe_intermediate_size": 2048}
@@ -54,6 +54,11 @@ def layer_tensors(config, layer):
     return {f"model.layers.{layer}.{name}": tensor for name, tensor in tensors.items()}
 
 
+def write_tensor(file, name, dtype, count):
+    """Each kind has values of its own. A multi-token layer's copies of the embedding and the head are thus equal."""
+    write_values(file, dtype, count, start=len(name) if dtype == "F8_E4M3" else name.endswith("head.weight"))
+
+
 def release(path, sparse=True, **changes):
     config = CONFIG | changes
     matrix = "BF16", (config["vocab_size"], config["hidden_size"])
@@ -63,11 +68,19 @@ def release(path, sparse=True, **changes):
         tensors |= layer_tensors(config, layer)
     listed = list(tensors.items())
     shards = [dict(listed[start : start + TENSORS_A_SHARD]) for start in range(0, len(listed), TENSORS_A_SHARD)]
-    sharded_folder(path, shards, config | {"quantization_config": FP8}, sparse)
+    sharded_folder(path, shards, config | {"quantization_config": FP8}, sparse, write_tensor)
 
 
 # The same matrices in fewer layers and experts, with values: 3.2 GB once they are dequantized.
 CUT_DOWN = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0, "vocab_size": 8192}
 CUT_DOWN |= {"n_routed_experts": 16, "n_group": 1, "topk_group": 1}
 
-INPUTS = {"deepseek-v3-fp8": release, "deepseek-v3-fp8-cut-down": partial(release, sparse=False, **CUT_DOWN)}
+# Every tensor of the release, with values. All are tiny but the embedding, the head and the dense layers.
+NARROW = {"hidden_size": 32, "moe_intermediate_size": 16, "intermediate_size": 1 << 18, "vocab_size": 1 << 19}
+NARROW |= {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 16, "kv_lora_rank": 16}
+
+INPUTS = {
+    "deepseek-v3-fp8": release,
+    "deepseek-v3-fp8-cut-down": partial(release, sparse=False, **CUT_DOWN),
+    "deepseek-v3-fp8-narrow": partial(release, sparse=False, **NARROW),
+}

@@ -72,7 +72,8 @@ class Match(NamedTuple):
 
     def highest(self, index: str) -> int | None:
         """The highest value that this index has in a stored name."""
-        return max((indices[index] for _, indices in self.found.values() if index in indices), default=None)
+        names = (name for name, (_, template) in self.rules.items() if index in template.indices)
+        return max((self.placement(name).indices[index] for name in names), default=None)
 
     def shapes_by_rule(self, shapes: Mapping[str, Shape]) -> Counter[tuple[TensorRule, Shape]]:
         return Counter((rule, shapes[name]) for name, (rule, _) in self.rules.items() if rule.pieces)

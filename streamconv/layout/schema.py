@@ -378,12 +378,16 @@ class Placement(NamedTuple):
 
     def slots(self, counts: Mapping[str, int]) -> list[Mapping[str, int]]:
         """Return the indices of each layer or expert in the stored tensor, which are several if it is a stack."""
+        return list(self.each_slot(counts))
+
+    def each_slot(self, counts: Mapping[str, int]) -> Iterable[Mapping[str, int]]:
+        """The same, one at a time, for a caller that may stop at the first."""
         indices = self.indices
         if MTP in indices:
             indices = {**indices, LAYER: counts[LAYER] + indices[MTP]}
         if not self.rule.stack:
             return [indices]
-        return [{**indices, **stacked} for stacked in every_index(self.rule.stacked_indices, counts)]
+        return ({**indices, **stacked} for stacked in every_index(self.rule.stacked_indices, counts))
 
 
 def placements(rule: TensorRule, counts: Mapping[str, int]) -> Iterator[Placement]:
@@ -403,7 +407,7 @@ class Claims:
     def take(self, placement: Placement) -> bool:
         """Claim the placement's pieces and return True, unless the model lacks one or another rule has claimed one."""
         wanted = []
-        for indices in placement.slots(self.counts):
+        for indices in placement.each_slot(self.counts):
             for piece in placement.rule.pieces:
                 name = piece.name.format(indices)
                 if name not in self.weights or any(map(piece.overlaps, self.pieces.get(name, ()))):

@@ -21,6 +21,8 @@ from streamconv.errors import SourceError
 from streamconv.formats import index, safetensors
 from streamconv.formats.detect import open_checkpoint
 from streamconv.layout.schema import Layout
+from streamconv.model.torchtitan import names_a_model
+from streamconv.model.trainers import is_for_megatron
 from streamconv.options import Options
 from streamconv.outputs.safetensors_file import open_with_the_library, safetensors_file
 from streamconv.outputs.side_file_edits import (
@@ -141,6 +143,8 @@ def _notes_on_a_folder(destination: str | None, layout: Layout | None) -> list[N
     if layout and layout.saved.file:
         example = shlex.quote(os.path.join(destination or "DIR", layout.saved.file))
         notes.append(f"{layout.name}'s own code does not open such a folder. For that, name DST {example}")
+    if layout and (is_for_megatron(layout) or names_a_model(layout)):
+        notes.append(f"{layout.name}'s own code does not open such a folder. For that, give --format dcp")
     return [Note("output", note) for note in notes]
 
 

@@ -167,7 +167,7 @@ def test_the_metadata_is_read_by_the_fast_path(monkeypatch):
         ("m.gguf", {}),
         ("m.pt", {}),
         ("out", {"quantize": "fp8"}),
-        ("out", {"quantize": "q8_0"}),
+        ("m.gguf", {"quantize": "q8_0"}),
         ("m.bin", {"to": "llmc"}),
     ],
 )
