@@ -54,7 +54,7 @@ def _lay_out(job: WriteJob) -> LaidOut:
         if each.library and (folder or not target.renaming):
             is_asked_for = each.loader is None and options.max_shard_size is not None
             names, limit = each.library.weights, limit if each.library.reads_shards or is_asked_for else inf
-        metadata, removals = redacted_metadata({} if each.is_mapped else each.source.checkpoint.metadata, assignments)
+        metadata, removals = redacted_metadata(each, assignments)
         own = _shards(tensors.values(), names, limit, metadata)
         files += own
         notes += removals

@@ -197,12 +197,18 @@ def redacted_files(files: list[SideFile], layout: Layout | None, *, in_full: boo
     return Redacted(list(kept.values()), sorted(notes) + sorted(left_out))
 
 
-def redacted_metadata(metadata: Mapping[str, str], assignments: Assignments) -> tuple[dict[str, str], list[Note]]:
-    """A safetensors file's metadata after --set, and notes on what it loses."""
-    changed = {**metadata, **assignments.get(METADATA, {})}
+def redacted_metadata(model: Model, assignments: Assignments) -> tuple[dict[str, str], list[Note]]:
+    """The source's string metadata after --set, and notes on what it loses. A change of layout keeps none."""
+    changed = {**({} if model.is_mapped else model.source.checkpoint.metadata), **assignments.get(METADATA, {})}
     texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in changed.items() if v is not None}
     kept, removed = without_secrets(texts)
     return kept, notes_on_removed(METADATA, removed)
+
+
+def notes_on_lost_metadata(kind: str, metadata: Mapping[str, str]) -> list[Note]:
+    """A note on the keys of that metadata, for a `kind` of output that has no place for them."""
+    lost = sorted(metadata.keys() - {"format"})
+    return [Note("output", f"Not written, as a {kind} has no metadata: {listed(lost)}")] if lost else []
 
 
 def notes_on_removed(name: str, keys: list[str]) -> list[Note]:

@@ -70,7 +70,7 @@ def enclose(job: WriteJob, side: SideFiles | None = None, tokenizer: SideFile | 
     assignments = assignments_of(model, job.options)
     written = assigned_files([file for file in side.files if file.name in inside | beside], assignments)
     kept, notes = redacted_files(written, layout, in_full=job.scans_in_full)
-    metadata, on_metadata = redacted_metadata({} if model.is_mapped else model.source.checkpoint.metadata, assignments)
+    metadata, on_metadata = redacted_metadata(model, assignments)
     # What is only named in a note is no input, so it may change during the run.
     unused = [each for each in side.files if each.name not in inside | beside and each not in side.tokenizer.files]
     inputs = [each for each in side.inputs if not any(left.source is each for left in unused)]

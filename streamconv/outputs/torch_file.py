@@ -16,14 +16,13 @@ from streamconv.formats.torch.save import require_dtypes, state_dict_pickle, tor
 from streamconv.layout.config.write import config_document
 from streamconv.layout.schema import Layout, SaveFormat
 from streamconv.outputs.nanogpt_meta import Dataset, dataset_for
-from streamconv.outputs.side_file_edits import notes_on_removed
+from streamconv.outputs.side_file_edits import notes_on_lost_metadata, notes_on_removed
 from streamconv.outputs.side_files import plan_side_files
 from streamconv.outputs.single_file import enclose, with_enclosure
 from streamconv.outputs.target import state_dict_of
 from streamconv.outputs.writer import CONVERT_AGAIN, LaidOut, Reopened, WriteJob, Writer, suffix
 from streamconv.storage.local import LocalPlace
 from streamconv.support.privacy import without_secrets
-from streamconv.support.text import listed
 
 _SUFFIX = suffix(".pt", ".pth")
 
@@ -47,8 +46,7 @@ def _lay_out(job: WriteJob) -> LaidOut:
     file = _zip_of(job.file_name, tensors, replace(saved, extras=extras), settings, enclosure.entries)
 
     notes = [*dataset.notes, *notes_on_removed(job.file_name, removed)]
-    if lost := sorted(enclosure.metadata.keys() - {"format"}):
-        notes.append(Note("output", f"Not written, as a PyTorch file has no metadata: {listed(lost)}"))
+    notes += notes_on_lost_metadata(job.writer.name, enclosure.metadata)
     if saved.adamw is not None:
         note = "Its optimizer is a fresh AdamW with the trainer's default settings, so training starts anew."
         notes.append(Note("output", note))

@@ -25,6 +25,7 @@ from streamconv.outputs.dcp.megatron import MEGATRON
 from streamconv.outputs.dcp.torchtitan import TORCHTITAN
 from streamconv.outputs.dcp.trainer import Setup, Trainer
 from streamconv.outputs.hf_folder import DEFAULT_SHARD_SIZE, with_side_files
+from streamconv.outputs.side_file_edits import assignments_of, notes_on_lost_metadata, redacted_metadata
 from streamconv.outputs.side_files import plan_side_files
 from streamconv.outputs.summary import describe_tensors
 from streamconv.outputs.target import Target, make_target, state_dict_of
@@ -60,6 +61,7 @@ def lay_out(job: WriteJob) -> LaidOut:
     folder = with_side_files(job, side, list(files), metadata=[])
     side_files = [replace(file, name=trainer.subfolder + file.name) for file in folder.side_files]
     side_files += [*setup.side_files, SideFile(trainer.subfolder + DCP_METADATA, metadata)]
+    strings, _ = redacted_metadata(job.model, assignments_of(job.model, job.options))
     chunks = sum(file.chunk_count for file in files)
     return replace(
         folder,
@@ -68,7 +70,7 @@ def lay_out(job: WriteJob) -> LaidOut:
         result=[f"a distributed checkpoint for {trainer.name}: {describe_tensors(job.model, job.target)}"],
         settings=setup.settings,
         run=setup.run,
-        notes=folder.notes + setup.notes,
+        notes=folder.notes + notes_on_lost_metadata(job.writer.name, strings) + setup.notes,
         needs=Needs(held=costs.CHUNK_GRID * len(tensors)),
         reopening=costs.DCP_BUFFERS + costs.DCP_ENTRY * len(tensors) + costs.REOPENING_A_CHUNK * chunks,
     )

@@ -150,6 +150,11 @@ def test_a_rank_of_fsdp_reads_about_its_own_share(to):
     assert bytes_read("out", lambda name, shape: [share(shape, (0, 4))]) < 1.1
 
 
+def test_string_metadata_that_it_has_no_place_for_is_named():
+    save_file({"w": torch.randn(3)}, "w.safetensors", {"format": "pt", "trained_on": "poems"})
+    assert any("trained_on" in note for note in streamconv.plan("w.safetensors", format="dcp").notes)
+
+
 def test_the_metadata_is_read_by_the_fast_path(monkeypatch):
     save_file({"w": torch.randn(1000, 1000)}, "w.safetensors")
     streamconv.convert("w.safetensors", "out", format="dcp")
