@@ -15,6 +15,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from streamconv.core.layer_types import FULL, SLIDING
 from streamconv.core.rope_spec import YARN_DEFAULTS
 
 Table = dict[str, Any]
@@ -23,7 +24,7 @@ _PARAMETERS, _SCALING = "rope_parameters", "rope_scaling"
 _THETA, _PARTIAL, _TYPE, _OLD_TYPE = "rope_theta", "partial_rotary_factor", "rope_type", "type"
 _ORIGINAL = "original_max_position_embeddings"  # at the top level, it outranks the table's in transformers 5
 _TYPES_WITH_ORIGINAL = ("llama3", "yarn", "longrope")
-_EVERY_LAYER, _FULL, _SLIDING = "", "full_attention", "sliding_attention"
+_EVERY_LAYER = ""
 
 
 def _as_it_is(scaling: Table) -> Table | None:
@@ -75,10 +76,10 @@ class _Family(Struct, frozen=True, kw_only=True):
 # transformers 4 gains no more model types, so this table is complete.
 _FAMILIES = {
     "gpt_neox gpt_neox_japanese": _Family(thetas=((_EVERY_LAYER, "rotary_emb_base"),), partial="rotary_pct"),
-    "gemma3_text gemma3n_text": _Family(thetas=((_FULL, _THETA), (_SLIDING, "rope_local_base_freq")), scaled=(_FULL,)),
-    "olmo3": _Family(thetas=((_SLIDING, _THETA), (_FULL, _THETA)), scaled=(_FULL,)),
+    "gemma3_text gemma3n_text": _Family(thetas=((FULL, _THETA), (SLIDING, "rope_local_base_freq")), scaled=(FULL,)),
+    "olmo3": _Family(thetas=((SLIDING, _THETA), (FULL, _THETA)), scaled=(FULL,)),
     "modernbert modernbert-decoder": _Family(
-        thetas=((_FULL, "global_rope_theta"), (_SLIDING, "local_rope_theta")), scaled=(_FULL, _SLIDING)
+        thetas=((FULL, "global_rope_theta"), (SLIDING, "local_rope_theta")), scaled=(FULL, SLIDING)
     ),
     "phi3 phi4_multimodal": _Family(partial=_PARTIAL, has_own_original=True, accepted=_longrope_factors),
     "chameleon olmo olmo2": _Family(accepted=_linear_or_dynamic),
@@ -134,11 +135,11 @@ def effective_layered_rope(config: dict[str, Any], local_theta: str) -> dict[str
     if not (isinstance(tables, dict) and all(map(_is_one_table, tables.values()))):
         # transformers ignores one table for all layers. Nothing reads this key, so it is refused.
         return effective_rope(_without(config, _PARAMETERS)) | {"rope_parameters_of_no_layer_type": True}
-    local = effective_rope({_PARAMETERS: tables.get(_SLIDING)})
+    local = effective_rope({_PARAMETERS: tables.get(SLIDING)})
     lifted = {local_theta: local[_THETA]} if _THETA in local else {}
     if local.get(_SCALING):  # nothing reads this key, so it is refused
         lifted["sliding_rope_scaling"] = _kind(local[_SCALING])
-    full = tables.get(_FULL, {}) | scaling | ({_TYPE: _kind(scaling)} if scaling else {})
+    full = tables.get(FULL, {}) | scaling | ({_TYPE: _kind(scaling)} if scaling else {})
     return effective_rope(config | lifted | {_PARAMETERS: full, _SCALING: None})
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from msgspec import UNSET
 
 from streamconv.core.config import TIED
+from streamconv.core.layer_types import FULL, LINEAR, SLIDING
 from streamconv.hf import catalogue
 from streamconv.hf.config import TEXT_CONFIG, HfConfig
 from streamconv.hf.config_diff import flattened, with_one_rope
@@ -20,8 +21,7 @@ from streamconv.hf.quirks import SCALES_DECODER
 
 Values = Callable[[str], Any]  # of one config's keys, as its class holds them
 
-_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
-_OLD_LAYER_TYPES = {"attention": _FULL, "mamba": _LINEAR}
+_OLD_LAYER_TYPES = {"attention": FULL, "mamba": LINEAR}
 _MOST_LAYERS = 10_000
 _ANY = "*"
 _WITH_ROPE = "rope_parameters"  # in place of model types: all whose config class declares this key
@@ -89,13 +89,13 @@ def _layers(config: Values) -> range:
     return range(min(config("num_hidden_layers"), _MOST_LAYERS))
 
 
-def _full_every(config: Values, period: int, *, otherwise: str = _SLIDING, start: int = 1) -> list[str]:
-    return [otherwise if (layer + start) % period else _FULL for layer in _layers(config)]
+def _full_every(config: Values, period: int, *, otherwise: str = SLIDING, start: int = 1) -> list[str]:
+    return [otherwise if (layer + start) % period else FULL for layer in _layers(config)]
 
 
 def _sliding_where(config: Values, slides: Callable[[int], bool]) -> list[str]:
     has_window = config("use_sliding_window") and config("sliding_window") is not None
-    return [_SLIDING if has_window and slides(layer) else _FULL for layer in _layers(config)]
+    return [SLIDING if has_window and slides(layer) else FULL for layer in _layers(config)]
 
 
 def _t5_activation(config: Values) -> Any:
@@ -113,7 +113,7 @@ def _time_step_limit(config: Values) -> list[Any]:
 
 def _llama_4_layer_types(config: Values) -> list[str]:
     is_chunked = config("attention_chunk_size") is not None
-    return ["chunked_attention" if turns and is_chunked else _FULL for turns in config("no_rope_layers")]
+    return ["chunked_attention" if turns and is_chunked else FULL for turns in config("no_rope_layers")]
 
 
 def _layers_with_rope(config: Values) -> list[int]:
@@ -160,11 +160,11 @@ DERIVATIONS = (
     Derivation("cohere2 exaone4", "layer_types", lambda c: _full_every(c, c("sliding_window_pattern") or 4)),
     Derivation(_MODERNBERT, "layer_types", lambda c: _full_every(c, c("global_attn_every_n_layers") or 3, start=0)),
     Derivation(
-        _QWEN_NEXT, "layer_types", lambda c: _full_every(c, c("full_attention_interval") or 4, otherwise=_LINEAR)
+        _QWEN_NEXT, "layer_types", lambda c: _full_every(c, c("full_attention_interval") or 4, otherwise=LINEAR)
     ),
-    Derivation("lfm2", "layer_types", lambda c: [_FULL if i in c("full_attn_idxs") else "conv" for i in _layers(c)]),
+    Derivation("lfm2", "layer_types", lambda c: [FULL if i in c("full_attn_idxs") else "conv" for i in _layers(c)]),
     Derivation("lfm2", "full_attn_idxs", lambda c: list(_layers(c))),
-    Derivation("minimax", "layer_types", lambda c: _full_every(c, 2, otherwise=_LINEAR, start=0)),
+    Derivation("minimax", "layer_types", lambda c: _full_every(c, 2, otherwise=LINEAR, start=0)),
     Derivation("llama4_text", "layer_types", _llama_4_layer_types),
     Derivation("llama4_text", "no_rope_layers", lambda c: c("no_rope_layers") or _layers_with_rope(c), always=True),
     Derivation("smollm3", "no_rope_layers", _layers_with_rope),
@@ -178,11 +178,11 @@ DERIVATIONS = (
     Derivation("voxtral", "text_config.rope_theta", lambda _: 1e8),
     Derivation("voxtral_realtime", "text_config.rope_theta", lambda _: 1e6),
     Derivation(_WITH_ROPE, "rope_theta", lambda _: 1e4),
-    Derivation(_MODERNBERT, f"rope_parameters.{_FULL}.rope_theta", lambda _: 1.6e5),
-    Derivation("olmo3", f"rope_parameters.{_FULL}.rope_theta", lambda _: 5e5),
-    Derivation("olmo3", f"rope_parameters.{_SLIDING}.rope_theta", lambda _: 5e5),
-    Derivation(_GEMMA_3, f"rope_parameters.{_FULL}.rope_theta", lambda _: 1e6),
-    Derivation(f"{_GEMMA_3} {_MODERNBERT}", f"rope_parameters.{_SLIDING}.rope_theta", lambda _: 1e4),
+    Derivation(_MODERNBERT, f"rope_parameters.{FULL}.rope_theta", lambda _: 1.6e5),
+    Derivation("olmo3", f"rope_parameters.{FULL}.rope_theta", lambda _: 5e5),
+    Derivation("olmo3", f"rope_parameters.{SLIDING}.rope_theta", lambda _: 5e5),
+    Derivation(_GEMMA_3, f"rope_parameters.{FULL}.rope_theta", lambda _: 1e6),
+    Derivation(f"{_GEMMA_3} {_MODERNBERT}", f"rope_parameters.{SLIDING}.rope_theta", lambda _: 1e4),
     Derivation(
         "gpt_neox_japanese nemotron3_5_transcribe_asr_audio nemotron3_diarization_audio param2moe phi3 phi4_multimodal "
         "sarvam_moe",

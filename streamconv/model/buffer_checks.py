@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 from streamconv.architectures.rope_config import effective_rope, with_usual_rope_keys
+from streamconv.core.layer_types import SLIDING
 from streamconv.core.names import with_wildcards
 from streamconv.core.rope_spec import ROPE_TYPES, UNSCALED, Rope, position_axis
 from streamconv.core.tensors import Check, Recipe, Stored, copy_of
@@ -37,7 +38,7 @@ def _mask_check(model: Model, mask: Recipe) -> Check:
     window, types = model.config.get("sliding_window"), model.config.get("layer_types")
     if types:  # only some layers have the window
         layer = _LAYER_NUMBER.search(mask.name)
-        window = window if layer and types[int(layer[0]) :][:1] == ["sliding_attention"] else None
+        window = window if layer and types[int(layer[0]) :][:1] == [SLIDING] else None
     described = "a causal mask" + (f" with a sliding window of {window}" if window else "")
     advice = (
         "Give the trainer's config, or --from none for plain tensors. "

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from streamconv.architectures import moe
+from streamconv.core.layer_types import SLIDING
 from streamconv.core.rope_spec import UNSCALED, Rope
 from streamconv.core.tensors import Array
 from streamconv.inference.models.decoder import ArraySteps, Decoder, unit_rms
@@ -97,7 +98,7 @@ class LlamaDecoder(Decoder):
     def slides(self, layer: int) -> bool:
         """Return whether the layer heeds the model's window, if that has one."""
         types = self.settings.get("layer_types")
-        return not types or types[layer] == "sliding_attention"
+        return not types or types[layer] == SLIDING
 
     def sinks(self, layer: int) -> Array | None:
         return None

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import UNSET
 
 from streamconv.architectures.key_words import classify_key, may_compute
+from streamconv.core.layer_types import FULL
 from streamconv.core.names import is_matched
 from streamconv.errors import ConfigError
 from streamconv.hf.config import TEXT_CONFIG, HfConfig
@@ -86,7 +87,7 @@ def _of_the_text(config: HfConfig) -> HfConfig:
         document.pop(_SCALING, None)
     for key in _LAYER_TYPES:  # whose names change between releases. Shapes show all but which layers have a window
         if isinstance(document.get(key), list):
-            document[key] = [kind if "sliding" in str(kind) else "full_attention" for kind in document[key]]
+            document[key] = [kind if "sliding" in str(kind) else FULL for kind in document[key]]
     if document.get("use_sliding_window") is False:
         document[_WINDOW] = None
     return HfConfig(document)
