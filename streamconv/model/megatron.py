@@ -76,9 +76,8 @@ def _read_back(architecture: Architecture, config: Config, args: Arguments) -> l
     computing = (key for key, field in architecture.fields.items() if field.computes)
     if changes := {key: theirs[key] for key in computing if _effect(theirs, key) != _effect(ours, key)}:
         details = [f"{config.describe(key)}, but Megatron would have {value}" for key, value in changes.items()]
-        raise cannot_compute(
-            config, details, f"To accept a model that gives different outputs, give {set_flags(changes)}"
-        )
+        way_out = f"To accept a model that gives different outputs, give {set_flags(changes)}"
+        raise cannot_compute(config, details, way_out)
     return list(read.notes)
 
 

@@ -54,9 +54,9 @@ def beyond_flags(args: Arguments) -> Iterator[str]:
         yield "Megatron-LM has no flags for YaRN's betas in latent attention, and would use 32 and 1"
     if "kv_lora_rank" in args and "q_lora_rank" not in args:
         yield "without a q_lora_rank, Megatron-LM adds a norm to the queries"
-    yield from (
-        f"{name} is {args[name]}, and its flag takes whole numbers" for name in _WHOLE_NUMBERS if args.get(name, 0) % 1
-    )
+    for name in _WHOLE_NUMBERS:
+        if args.get(name, 0) % 1:
+            yield f"{name} is {args[name]}, and its flag takes whole numbers"
 
 
 def rejected(args: Arguments) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import os
 import shlex
 from argparse import Namespace
+from collections.abc import Iterator
 
 from streamconv.core.dtypes import BF16, F16
 from streamconv.core.file_names import RELEASE, TRACKER
@@ -14,12 +15,13 @@ from streamconv.formats.distributed.megatron.torch_dist import BACKENDS, COMMON
 from streamconv.formats.distributed.megatron.translation.positions import FACTORS_USED_SINCE, LINEAR_FACTOR
 from streamconv.formats.distributed.megatron.translation.table import PROVIDER
 from streamconv.formats.torch.save import saved_value
-from streamconv.model.megatron import Arguments, arguments_for, cannot_compute
+from streamconv.model.megatron import ALL_BIASES, Arguments, arguments_for, cannot_compute
 from streamconv.model.trainers import MEGATRONS_EMBEDDING
 from streamconv.outputs.dcp.megatron import command_line, providers
 from streamconv.outputs.dcp.megatron.tensors import extra_states
 from streamconv.outputs.dcp.trainer import Setup
 from streamconv.outputs.side_files import SideFiles
+from streamconv.outputs.target import Target
 from streamconv.outputs.writer import WriteJob
 from streamconv.storage.documents import document_bytes, json_bytes
 
@@ -73,11 +75,12 @@ def set_up(job: WriteJob, side: SideFiles) -> Setup:
         objects=(extra_states(target),),
         settings=settings,
         run=run,
-        notes=notes + _on_older_releases(args),
+        notes=[*notes, *_notes(args, target)],
     )
 
 
-def _on_older_releases(args: Arguments) -> list[Note]:
+def _notes(args: Arguments, target: Target) -> Iterator[Note]:
     if LINEAR_FACTOR in args or (args.get("use_rope_scaling") and args["rope_scaling_factor"] != 8):
-        return [Note("output", "Train with Megatron-LM 0.20 or later: earlier ones may ignore RoPE's factor.")]
-    return []
+        yield Note("output", "Train with Megatron-LM 0.20 or later: earlier ones may ignore RoPE's factor.")
+    if args[ALL_BIASES] and not all(tensor.parts for tensor in target.tensors.values()):
+        yield Note("output", "Megatron will have a bias on every linear layer. Those that this model lacks are zeros.")
