@@ -16,6 +16,9 @@ MODULES = "modules.json"  # sentence-transformers
 MANIFEST = "streamconv.json"
 DCP_METADATA, DCP_SUFFIX = ".metadata", ".distcp"  # PyTorch's distributed checkpoint
 TRACKER, RELEASE = "latest_checkpointed_iteration.txt", "release"  # Megatron's, and its word for an imported model
+MEGATRON_ARGUMENTS = "megatron_args.txt"
+# What a trainer reads with a distributed checkpoint, in the same folder.
+BESIDE_A_DCP = ("metadata.json", "common.pt", "run_config.yaml", "train_state.pt", "args.json", "model_args.json")
 WEIGHTS_KEY = "transformers_weights"  # in config.json, the file to load in place of the usual one
 
 MODEL = "model"

@@ -141,6 +141,7 @@ class SideFile(Struct, frozen=True):
     name: str
     source: bytes | Generated | File
     make: Callable[[File], bytes | bytearray] | None = None
+    is_editable: bool = False  # users are told to edit it, so --overwrite keeps an old one that differs
 
     @property
     def size(self) -> int:

@@ -11,6 +11,7 @@ from streamconv.architectures.base import HEAD, Architecture
 from streamconv.errors import LayoutError
 from streamconv.layout.schema import Layout, Renaming, in_memory_rules, saved_rules
 from streamconv.layout.toml_format import builtin_file, builtin_file_names, line_of, parse, parse_builtin
+from streamconv.options import FORMATS
 from streamconv.storage.local import LocalFile
 from streamconv.support import limits
 from streamconv.support.text import suggestion
@@ -62,6 +63,8 @@ def load(spec: str) -> list[Layout] | Renaming:
     advice = suggestion(spec, [*_GROUPS, *names]) + "`streamconv layouts` lists them."
     if spec.lower().startswith(GGUF):
         advice = "Leave it out. A GGUF source is recognised, and a DST that ends with .gguf is written as one."
+    if spec.lower() in FORMATS:
+        advice = f"It is a folder's format, which --format {spec.lower()} writes. A source's format is recognised."
     raise LayoutError(spec, "is neither a layout nor a file", advice)
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from streamconv.architectures.key_words import may_compute
 from streamconv.core.checkpoint import PICKLED_CLASS, Checkpoint, ConfigSource
-from streamconv.core.file_names import ADAPTER, CONFIG, MANIFEST, Role, library_weights, names_of
+from streamconv.core.file_names import ADAPTER, CONFIG, MANIFEST, RELEASE, Role, library_weights, names_of
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.errors import ConfigError
@@ -144,7 +144,7 @@ def beside(checkpoint: Checkpoint, *names: str) -> File | None:
 def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
     """Read the configs of a checkpoint, and choose the one that names its class."""
     place = None if options.config is None else config_place(options.config)
-    folder = place if place and place.is_folder() else None
+    folder = _models_folder(place) if place and place.is_folder() else None
     given, beside_it, manifest, files = None, None, None, list[File]()
     if place and not folder:
         files.append(place.open())
@@ -178,7 +178,7 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
         beside_it = None
     if offered and class_config and class_config is not offered:
         notes += _in_place_of(checkpoint, offered, class_config)
-    others = [given or beside_it or _trainers_file(checkpoint), *saved]
+    others = [given or beside_it or _trainers_file(checkpoint), None if manifest else recorded, *saved]
     is_a_models_json = place and given and class_config is given and place.name == CONFIG
     return ConfigFiles(
         checkpoint=checkpoint,
@@ -194,6 +194,11 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
         files=files,
         notes=notes,
     )
+
+
+def _models_folder(named: Place) -> Place:
+    """A folder that we wrote for Megatron has its model in a subfolder, also once a run has saved beside that."""
+    return named / RELEASE if not named.has(CONFIG) and named.has(f"{RELEASE}/{MANIFEST}") else named
 
 
 def _json_of(folder: Place) -> File | None:

@@ -10,9 +10,11 @@ from typing import NamedTuple
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.file_names import (
     CONFIG,
+    DCP_METADATA,
     MANIFEST,
     MODEL,
     PIPELINE,
+    TRACKER,
     TRAINED_VARIANTS,
     Role,
     is_index,
@@ -163,6 +165,8 @@ class Lister:
 
     def _holds_a_model(self, folder: Place) -> bool:
         """A class of transformers' loads no subfolder, but a model's own code may load its parts from some."""
+        if folder.has(TRACKER) or folder.has(DCP_METADATA):
+            return True
         if not has_own_weights(folder):
             return False
         sets = filter(None, map(library_weights, folder.names()))

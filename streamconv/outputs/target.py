@@ -83,5 +83,9 @@ def _layout_for(architecture: Architecture, layouts: list[Layout]) -> Layout:
     if fitting := registry.serving(layouts, architecture):
         return fitting[0]
     names = sorted(layout.name for layout in registry.serving(registry.builtins(), architecture))
-    cause = f"is a layout of {layouts[0].architecture.name}, and the source is a {architecture.name} model"
-    raise LayoutError(layouts[0].name, cause, f"Choose from {', '.join(names)}.")
+    asked, what = layouts[0].name, f"is a layout of {layouts[0].architecture.name}"
+    if len(layouts) > 1:
+        asked, what = asked.partition("-")[0], "has layouts only for other architectures"
+    raise LayoutError(
+        asked, f"{what}, and the source is a {architecture.name} model", f"Choose from {', '.join(names)}."
+    )

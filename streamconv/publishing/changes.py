@@ -9,7 +9,17 @@ from posixpath import basename, dirname, join, normpath
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamconv.core.file_names import GGUF_SPLIT, RELEASE, TEMPLATES, TRACKER, is_index, is_weights_file
+from streamconv.core.file_names import (
+    BESIDE_A_DCP,
+    DCP_METADATA,
+    GGUF_SPLIT,
+    MEGATRON_ARGUMENTS,
+    RELEASE,
+    TEMPLATES,
+    TRACKER,
+    is_index,
+    is_weights_file,
+)
 from streamconv.core.notes import Note
 from streamconv.core.pipeline_index import PIPELINE_INDEXES, component_paths, inner_path
 from streamconv.core.plans import Plan, SideFile
@@ -76,7 +86,8 @@ def find_changes(
         old |= _old_model(destination, folder, ignored)
     old |= {*earlier.removed, *earlier.replaced}
 
-    replaced = [name for name in in_the_way if holds_model or name in old]
+    editable = {side.name for side in plan.side_files if side.is_editable}
+    replaced = [name for name in in_the_way if (holds_model or name in old) and name not in editable]
     set_aside = {name: _spare_name(destination, name, new) for name in in_the_way if name not in replaced}
     read = [name for folder in sorted(model_folders(new)) for name in _model_files_in(destination, folder)]
     left = [name for name in read if name not in old and name not in new]
@@ -154,7 +165,9 @@ def _old_model(destination: Destination, folder: str, ignored: Collection[str]) 
     """
     weights, others = _parts(destination, folder, ignored)
     if not folder and tracked(destination) == RELEASE and (release := _old_model(destination, RELEASE, ignored)):
-        weights |= {*release, TRACKER}
+        weights |= {*release, TRACKER, *filter(destination.has_file, {MEGATRON_ARGUMENTS} - {*ignored})}
+    if join(folder, DCP_METADATA) in weights:
+        others |= set(filter(destination.has_file, (join(folder, name) for name in BESIDE_A_DCP)))
     return weights | others if weights else set()
 
 

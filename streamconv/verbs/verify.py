@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint, ConfigSource
 from streamconv.core.compact import blocks_of
-from streamconv.core.file_names import MANIFEST, WeightNames
+from streamconv.core.file_names import CONFIG, MANIFEST, RELEASE, WeightNames
 from streamconv.core.files import File, Place
 from streamconv.core.names import fold
 from streamconv.core.notes import Note
@@ -23,6 +23,7 @@ from streamconv.engine.quantization_error import QuantizationLoss, measure_error
 from streamconv.engine.session import reading
 from streamconv.errors import ConfigError, LayoutError, SourceError, StreamconvError, VerificationError
 from streamconv.hf.config_diff import are_equal
+from streamconv.layout.registry import HF
 from streamconv.layout.schema import Layout
 from streamconv.memory.process import peak_rss, return_freed_memory
 from streamconv.model.manifest import has_the_same_rules, parse_manifest
@@ -63,6 +64,7 @@ class _WeightSet(NamedTuple):
 def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> Verification:
     """Compare all of it, and raise at the first thing that is wrong. `started` is a `time.perf_counter()`."""
     writer = writer_named(plan.writer)
+    _require_the_layout(plan, path)
     try:
         sets = [
             _WeightSet(names, [tensor for file in plan.files if file.among == names for tensor in file.tensors], stored)
@@ -97,6 +99,13 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
     return Verification(
         plan=plan, seconds=seconds, peak_rss=peak_rss(), values=values, quantized=quantized, notes=notes
     )
+
+
+def _require_the_layout(plan: Plan, path: str) -> None:
+    """A folder in another layout than Hugging Face's says so itself, which is clearer than a list of its tensors."""
+    manifests = (os.path.join(path, inner, MANIFEST) for inner in ("", RELEASE))
+    if plan.to_layout == HF and not os.path.exists(os.path.join(path, CONFIG)) and any(map(os.path.exists, manifests)):
+        raise VerificationError(path, "was written in another layout", "Give verify the --to that convert had.")
 
 
 def _require_own_files(plan: Plan, stored: Checkpoint) -> None:

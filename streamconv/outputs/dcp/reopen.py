@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import Generated, blocks_of
-from streamconv.core.file_names import DCP_SUFFIX
+from streamconv.core.file_names import BESIDE_A_DCP, DCP_SUFFIX
 from streamconv.core.files import File
 from streamconv.core.plans import Plan
 from streamconv.core.tensors import Recipe, Stored
@@ -30,7 +30,14 @@ def reopen(plan: Plan, path: str) -> Reopened:
     """The tensors under their stored names."""
     first = plan.files[0]
     assert isinstance(first, ChunksFile)
-    reader = DcpReader(LocalPlace(join(path, plan.subfolder)), key=WHOLE)
+    folder = LocalPlace(join(path, plan.subfolder))
+    if not folder.is_folder():
+        raise SourceError(path, f"has no {plan.subfolder or 'checkpoint'} in it", CONVERT_AGAIN)
+    if strays := [name for name in BESIDE_A_DCP if folder.has(name) and plan.subfolder + name not in plan.names]:
+        raise SourceError(
+            folder, "holds files that the source does not give, and a trainer reads:", CONVERT_AGAIN, strays
+        )
+    reader = DcpReader(folder, key=WHOLE)
     stored = reader.checkpoint()
     stored = replace(stored, tensors={stored.wrapped.get(name, name): each for name, each in stored.tensors.items()})
     planned = {tensor.name: (tensor.dtype, tensor.shape) for tensor in plan.tensors}

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from streamconv.core.compact import Derived, Generated
 from streamconv.core.file_names import DCP_METADATA
 from streamconv.core.names import skeleton
+from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.core.tensors import Recipe
 from streamconv.errors import DestinationError
@@ -26,13 +27,25 @@ from streamconv.outputs.dcp.torchtitan import TORCHTITAN
 from streamconv.outputs.dcp.trainer import Setup, Trainer
 from streamconv.outputs.hf_folder import DEFAULT_SHARD_SIZE, with_side_files
 from streamconv.outputs.side_file_edits import assignments_of, notes_on_lost_metadata, redacted_metadata
-from streamconv.outputs.side_files import plan_side_files
+from streamconv.outputs.side_files import SideFiles, plan_side_files
 from streamconv.outputs.summary import describe_tensors
 from streamconv.outputs.target import Target, make_target, state_dict_of
 from streamconv.outputs.writer import LaidOut, WriteJob
 
-# The last is for any other names, which `torch.distributed.checkpoint.load` takes as they are.
-TRAINERS = (MEGATRON, TORCHTITAN, Trainer(name="PyTorch", is_for=lambda _: True, set_up=lambda *_: Setup()))
+
+def _for_pytorch(job: WriteJob, _: SideFiles) -> Setup:
+    """`torch.distributed.checkpoint.load` takes any names as they are, but a module may ask for others."""
+    model, target = job.model, job.target
+    has_saved_names = model.has_class and not target.renaming and (target.layout is None or target.layout.is_hf)
+    if has_saved_names and (other := next((name for name in model.binding.names if name not in model.tensors), None)):
+        text = (
+            f"The names are those that transformers saves. A {model.model_class} in memory has others, such as {other}"
+        )
+        return Setup(notes=[Note("names", f"{text}, so it cannot load this checkpoint into its state dict.")])
+    return Setup()
+
+
+TRAINERS = (MEGATRON, TORCHTITAN, Trainer(name="PyTorch", is_for=lambda _: True, set_up=_for_pytorch))
 
 
 def _trainer_of(layout: Layout | None) -> Trainer:

@@ -1,6 +1,7 @@
 """A distributed checkpoint's folder: resuming it, replacing it, verifying it, and filling it from a server."""
 
 import os
+import shutil
 from pathlib import Path
 from random import Random
 
@@ -8,7 +9,7 @@ import pytest
 
 import streamconv
 from streamconv.engine import file_writer
-from tests.support.numpy_models import random_llama
+from tests.support.numpy_models import edit_model, random_llama
 from tests.support.plain import contents, flip, refused, write
 from tests.support.publishing import stop_at
 from tests.support.servers import FileServer
@@ -54,6 +55,7 @@ def test_verify_finds_a_changed_bit_anywhere(options):
         lambda: os.remove("out/release/__0_1.distcp"),
         lambda: os.remove("out/release/.metadata"),
         lambda: write("out/release/__1_0.distcp", "of another save"),
+        lambda: write("out/release/run_config.yaml", "model: {}"),
         lambda: os.truncate("out/release/__0_1.distcp", os.path.getsize("out/release/__0_1.distcp") - 1),
         lambda: os.truncate("out/release/__0_1.distcp", os.path.getsize("out/release/__0_1.distcp") + 1),
     ],
@@ -67,17 +69,49 @@ def test_verify_finds_a_file_that_is_missing_or_has_changed(damage):
 
 @pytest.mark.parametrize("old", [{}, *TARGETS])
 @pytest.mark.parametrize("new", [{}, *TARGETS])
-def test_overwriting_leaves_no_weights_of_the_old_model_and_keeps_the_users_files(old, new):
+def test_overwriting_leaves_nothing_of_the_old_model_and_keeps_the_users_files(old, new):
     streamconv.convert(random_llama("older", scale=2), "out", max_shard_size="50kB", **old)
     own = write("out/notes.txt", "mine")
     with refused("--overwrite", streamconv.DestinationError):
         streamconv.convert(random_llama("older/hf"), "out", **new)
     plan = streamconv.convert("older/hf", "out", overwrite=True, **new).plan
-    weights = {name for name in contents() if name.endswith((".distcp", ".safetensors", ".metadata", "iteration.txt"))}
-    assert weights <= set(plan.names) and own.read_text() == "mine"
-    assert not [name for name in contents() if name.endswith(".replaced")]
+    assert contents().keys() - {*plan.names, "recipe.py", "model_config.py"} == {"notes.txt"}
+    assert own.read_text() == "mine"
     streamconv.verify("older/hf", "out", **new)
     assert streamconv.diff("older/hf", "out").same
+
+
+@pytest.mark.parametrize("options", TARGETS[1:])
+def test_verify_asks_for_the_layout(options):
+    streamconv.convert(random_llama(), "out", **options)
+    with refused("--to", streamconv.VerificationError):
+        streamconv.verify("hf", "out")
+
+
+@pytest.mark.parametrize("options", TARGETS)
+def test_one_inside_a_models_folder_is_no_part_of_that_model(options):
+    streamconv.convert(random_llama(), "expected")
+    streamconv.convert("hf", "hf/ckpt", **options)
+    streamconv.convert("hf", "out")
+    assert contents() == contents("expected")
+
+
+def test_overwriting_keeps_a_recipe_that_was_edited():
+    options = {"to": "torchtitan", "format": "dcp"}
+    streamconv.convert(random_llama(), "out", **options)
+    write("out/recipe.py", "STEPS = 5")
+    streamconv.convert("hf", "out", overwrite=True, **options)
+    assert Path("out/recipe.py.replaced").read_text() == "STEPS = 5"
+
+
+def test_the_folder_that_a_run_started_from_gives_its_config():
+    edit_model(random_llama(), model_type="mistral", architectures=["MistralForCausalLM"], sliding_window=None)
+    edit_model("hf", num_key_value_heads=6)
+    streamconv.convert("hf", "out", **MEGATRON)
+    shutil.copytree("out/release", "trained", ignore=shutil.ignore_patterns("args.json", "streamconv.json"))
+    write(TRACKER, "500")
+    plan = streamconv.convert("trained", "back", config="out").plan
+    assert plan.architecture == "mistral" and streamconv.diff("hf", "back").same
 
 
 def test_a_run_that_has_trained_in_the_destination_is_left_alone():

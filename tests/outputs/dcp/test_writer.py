@@ -150,6 +150,13 @@ def test_a_rank_of_fsdp_reads_about_its_own_share(to):
     assert bytes_read("out", lambda name, shape: [share(shape, (0, 4))]) < 1.1
 
 
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+def test_a_note_says_if_the_class_has_other_names_in_memory(architecture):
+    (model := hf_model(architecture)).save_pretrained("hf")
+    notes = streamconv.convert("hf", "out", format="dcp").plan.notes
+    assert any(note.kind == "names" for note in notes) == (model.state_dict().keys() != entries("out")[0].keys())
+
+
 def test_string_metadata_that_it_has_no_place_for_is_named():
     save_file({"w": torch.randn(3)}, "w.safetensors", {"format": "pt", "trained_on": "poems"})
     assert any("trained_on" in note for note in streamconv.plan("w.safetensors", format="dcp").notes)

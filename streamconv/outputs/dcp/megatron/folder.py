@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from streamconv.core.dtypes import BF16, F16
-from streamconv.core.file_names import RELEASE, TRACKER
+from streamconv.core.file_names import MEGATRON_ARGUMENTS, RELEASE, TRACKER
 from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.core.tensors import main_dtype
@@ -25,7 +25,6 @@ from streamconv.outputs.target import Target
 from streamconv.outputs.writer import WriteJob
 from streamconv.storage.documents import document_bytes, json_bytes
 
-_ARGUMENTS_FILE = "megatron_args.txt"
 _BACKENDS = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
 _BACKENDS |= {"common_backend": "torch", "common_backend_version": 1}
 # What Megatron looks up among a checkpoint's arguments, beside the model's.
@@ -55,7 +54,7 @@ def set_up(job: WriteJob, side: SideFiles) -> Setup:
         # Megatron would size the embedding by the tokenizer, and cut any rows beyond. Ranks must have equal shares.
         if (rows := target.tensors[MEGATRONS_EMBEDDING].shape[0]) % args.get("num_query_groups", 1) == 0:
             args["padded_vocab_size"] = rows
-        name, flags = _ARGUMENTS_FILE, list(command_line.flags(args))
+        name, flags = MEGATRON_ARGUMENTS, list(command_line.flags(args))
         content = "".join(" ".join(flag) + "\n" for flag in flags).encode()
         settings = [f"for Megatron-LM, in {name}:", " ".join(map(shlex.join, flags))]
         run = f"torchrun pretrain_gpt.py $(cat {shlex.quote(os.path.join(destination, name))}) "
@@ -83,4 +82,5 @@ def _notes(args: Arguments, target: Target) -> Iterator[Note]:
     if LINEAR_FACTOR in args or (args.get("use_rope_scaling") and args["rope_scaling_factor"] != 8):
         yield Note("output", "Train with Megatron-LM 0.20 or later: earlier ones may ignore RoPE's factor.")
     if args[ALL_BIASES] and not all(tensor.parts for tensor in target.tensors.values()):
-        yield Note("output", "Megatron will have a bias on every linear layer. Those that this model lacks are zeros.")
+        added = "Megatron will have a bias on every linear layer. Those that this model lacks start as zeros."
+        yield Note("output", f"{added} Once they are trained, only a Llama can be converted back.")

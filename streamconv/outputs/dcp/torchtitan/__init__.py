@@ -35,7 +35,8 @@ def _set_up(job: WriteJob, side: SideFiles) -> Setup:
         notes.append(Note("tokenizer", text))
     return Setup(
         side_files=[
-            SideFile(name, Path(__file__).with_name(f"{name}.txt").read_bytes()) for name in (_RECIPE, _BUILDER)
+            SideFile(name, Path(__file__).with_name(f"{name}.txt").read_bytes(), is_editable=name == _RECIPE)
+            for name in (_RECIPE, _BUILDER)
         ],
         settings=[
             _assignments({key: value for key, value in document.items() if value}),
