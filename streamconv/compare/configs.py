@@ -154,7 +154,9 @@ def compare_configs(a: Side, b: Side, untied: set[str]) -> Differences:
         modules = (MODULES, *_IN_A_PART) if wrapped else ()
         for name in files[0] | files[1]:
             of_a_file = _of_files(name, files[0].get(name), files[1].get(name))
-            if name.rpartition("/")[2] in modules:
+            lacking = [side.model.layout for side, own in zip((a, b), files, strict=True) if name not in own]
+            has_no_place = name.endswith(".py") and any(layout and not layout.is_hf for layout in lacking)
+            if has_no_place or name.rpartition("/")[2] in modules:
                 of_a_file = {key: replace(each, matters=False) for key, each in of_a_file.items()}
             found |= _in_file(name, of_a_file)
     return {key: replace(each, matters=False) if is_ignored(key, a, b) else each for key, each in found.items()}
@@ -217,8 +219,11 @@ def _of_architectures(a: Model, b: Model) -> Differences:
             return length_counts
         if key == "intermediate_size" and values[0].get("mlp_only_layers") == []:  # every layer has experts
             return False
+        field = fields[top := key.partition(".")[0]]
+        if all(top in each for each in values) and field.comparable(values[0][top]) == field.comparable(values[1][top]):
+            return False  # one only spells out its defaults
         is_left_to_the_tensors = key == TIED or key in flags
-        return not (is_left_to_the_tensors or key in TOKEN_IDS or fields[key.partition(".")[0]].training_only)
+        return not (is_left_to_the_tensors or key in TOKEN_IDS or field.training_only)
 
     found = names | differing(values[0], values[1], matters)
     return found | differing(_unread(a), _unread(b), lambda *_: True)

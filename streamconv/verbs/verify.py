@@ -130,10 +130,8 @@ def _compare_tables(planned: list[Recipe], stored: Checkpoint, advice: str) -> N
 
 def _compare_folder(plan: Plan, sets: list[_WeightSet], destination: LocalPlace) -> list[Note]:
     """The side files. The weights may be cut anywhere, so the writer has checked their files and their indexes."""
-    folder, indexes = (
-        destination / plan.subfolder if plan.subfolder else destination,
-        {weights.names.index for weights in sets},
-    )
+    folder = destination / plan.subfolder if plan.subfolder else destination
+    indexes = {weights.names.index for weights in sets}
     indexes |= {weights.names.folder + os.path.basename(str(file)) for weights in sets for file in weights.stored.files}
     expected = {*plan.names, *indexes}
     extras = [name for name in folder.names() if is_model_file(name) and plan.subfolder + name not in expected]
@@ -143,12 +141,11 @@ def _compare_folder(plan: Plan, sets: list[_WeightSet], destination: LocalPlace)
     optional = plan.default_tokenizer and not folder.has(TOKENIZER_JSON)
     if optional:
         notes.append(Note("output", "The destination has no tokenizer."))
+    reworded = _reworded_files(plan, folder)
     for side in plan.side_files:
         name = side.name.removeprefix(plan.subfolder)
-        if side.name not in indexes and not (optional and name.startswith("tokenizer")):
-            file = (destination / side.name).open()
-            if name != MANIFEST or not _has_the_same_meaning(plan, side, file, folder):
-                _compare_side_file(side, file)
+        if side.name not in indexes and name not in reworded and not (optional and name.startswith("tokenizer")):
+            _compare_side_file(side, (destination / side.name).open())
     return notes
 
 
@@ -170,16 +167,25 @@ def _compare_file(plan: Plan, sets: list[_WeightSet], place: LocalPlace) -> list
     return []
 
 
-def _has_the_same_meaning(plan: Plan, manifest: SideFile, file: File, folder: Place) -> bool:
-    """Whether the folder reads back as the planned model. An earlier release may have worded its layout differently."""
+def _reworded_files(plan: Plan, folder: Place) -> tuple[str, ...]:
+    """streamconv.json and the layout's config, if an earlier release worded the layout otherwise to the same effect."""
+    manifest = next((side for side in plan.side_files if side.name == plan.subfolder + MANIFEST), None)
+    if manifest is None:
+        return ()
+    file = (folder / MANIFEST).open()
     documents = read_document(file), json.loads(b"".join(manifest.blocks()))
     if documents[0] == documents[1]:
-        return True
+        return ()
     recorded, planned = (parse_manifest(ConfigSource(str(file), each)).layout for each in documents)
     if not (isinstance(recorded, Layout) and isinstance(planned, Layout)):
-        return False
-    if not has_the_same_rules(recorded, planned, (tensor.name for tensor in plan.tensors)):
-        return False
+        return ()
+    has_its_rules = has_the_same_rules(recorded, planned, (tensor.name for tensor in plan.tensors))
+    if not (has_its_rules and _reads_back_as_planned(plan, folder)):
+        return ()
+    return (MANIFEST,) if recorded.keys == planned.keys else (MANIFEST, planned.config_file)
+
+
+def _reads_back_as_planned(plan: Plan, folder: Place) -> bool:
     try:
         model = pipeline_for(open_source(str(folder), Options()), Options(), online=False).model(Purpose.REARRANGE)
     except StreamconvError:

@@ -107,6 +107,18 @@ def test_one_file_that_encloses_a_layout_with_the_keys_of_the_second_release(pat
     assert document("out/config.json")["eos_token_id"] == 2
 
 
+def test_a_folder_from_before_its_layout_gained_a_key_still_verifies():
+    streamconv.convert(source := hf_folder("qwen3"), "out", to="megatron")
+    manifest, arguments = document("out/streamconv.json"), document("out/args.json")
+    del manifest["layout"]["config"]["max_window_layers"], arguments["max_window_layers"]
+    write("out/streamconv.json", manifest)
+    write("out/args.json", arguments)
+    streamconv.verify(source, "out", to="megatron")
+    write("out/args.json", arguments | {"rope_theta": 7.0})
+    with refused("differs", streamconv.VerificationError):
+        streamconv.verify(source, "out", to="megatron")
+
+
 def swap_two_keys(manifest):
     rules = manifest["layout"]["config"]
     rules["rms_norm_eps"], rules["rope_theta"] = rules["rope_theta"], rules["rms_norm_eps"]

@@ -96,6 +96,15 @@ def test_one_inside_a_models_folder_is_no_part_of_that_model(options):
     assert contents() == contents("expected")
 
 
+def test_diff_finds_the_same_model_though_megatron_spells_out_yarns_defaults():
+    edit_model(random_llama(), rope_scaling={"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64})
+    streamconv.convert("hf", "out", **MEGATRON)
+    os.remove("out/release/streamconv.json")
+    os.remove("out/release/args.json")
+    assert streamconv.diff("hf", "out").same
+    assert not streamconv.diff("hf", "out", set={"rope_scaling.factor": 2}).same
+
+
 def test_overwriting_keeps_a_recipe_that_was_edited():
     options = {"to": "torchtitan", "format": "dcp"}
     streamconv.convert(random_llama(), "out", **options)

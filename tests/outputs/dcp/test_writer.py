@@ -14,8 +14,9 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 import streamconv
 from streamconv.formats.distributed.dcp import fast_path
+from tests.support.frontier import tiny
 from tests.support.outputs import assert_same_bits, tensors
-from tests.support.plain import command, refused
+from tests.support.plain import command, refused, write
 from tests.support.sources import hf_folder, hf_model, tiny_pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -155,6 +156,15 @@ def test_a_note_says_if_the_class_has_other_names_in_memory(architecture):
     (model := hf_model(architecture)).save_pretrained("hf")
     notes = streamconv.convert("hf", "out", format="dcp").plan.notes
     assert any(note.kind == "names" for note in notes) == (model.state_dict().keys() != entries("out")[0].keys())
+
+
+def test_diff_finds_the_same_model_though_the_release_has_its_own_code():
+    tiny("deepseek_v3", auto_map={"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}).save_pretrained(
+        "hf"
+    )
+    write("hf/modeling_deepseek.py", "class DeepseekV3ForCausalLM: pass")
+    streamconv.convert("hf", "out", to="megatron", format="dcp")
+    assert streamconv.diff("hf", "out").same
 
 
 def test_string_metadata_that_it_has_no_place_for_is_named():

@@ -49,7 +49,8 @@ def set_up(job: WriteJob, side: SideFiles) -> Setup:
         name = f"{RELEASE}/{RUN_CONFIG}"
         content = document_bytes(name, {"model": providers.settings(provider, args | _OF_THE_SAVE, dtype)})
         settings = [f"for Megatron-Bridge's {provider[PROVIDER].rpartition('.')[2]}, in {name}: {beyond[0]}"]
-        run = f"in Megatron-Bridge, load_megatron_model({os.path.join(destination, RELEASE)!r})"
+        settings.append(f"Megatron-Bridge loads it with load_megatron_model({os.path.join(destination, RELEASE)!r})")
+        run = None
     else:
         # Megatron would size the embedding by the tokenizer, and cut any rows beyond. Ranks must have equal shares.
         if (rows := target.tensors[MEGATRONS_EMBEDDING].shape[0]) % args.get("num_query_groups", 1) == 0:
@@ -57,8 +58,9 @@ def set_up(job: WriteJob, side: SideFiles) -> Setup:
         name, flags = MEGATRON_ARGUMENTS, list(command_line.flags(args))
         content = "".join(" ".join(flag) + "\n" for flag in flags).encode()
         settings = [f"for Megatron-LM, in {name}:", " ".join(map(shlex.join, flags))]
+        settings.append("Add your own flags for the tokenizer, the data, the schedule and the parallelism.")
         run = f"torchrun pretrain_gpt.py $(cat {shlex.quote(os.path.join(destination, name))}) "
-        run += f"--load {shlex.quote(destination)}, with your tokenizer, data and schedule"
+        run += f"--load {shlex.quote(destination)}"
 
     recorded = Namespace(**args, **_OF_THE_SAVE, **_OF_THE_TOKENIZER)
     files = {
@@ -70,7 +72,7 @@ def set_up(job: WriteJob, side: SideFiles) -> Setup:
         ),
     }
     return Setup(
-        side_files=[SideFile(*file) for file in files.items()],
+        side_files=[SideFile(*file, is_editable=file[0] == MEGATRON_ARGUMENTS) for file in files.items()],
         objects=(extra_states(target),),
         settings=settings,
         run=run,
@@ -83,4 +85,4 @@ def _notes(args: Arguments, target: Target) -> Iterator[Note]:
         yield Note("output", "Train with Megatron-LM 0.20 or later: earlier ones may ignore RoPE's factor.")
     if args[ALL_BIASES] and not all(tensor.parts for tensor in target.tensors.values()):
         added = "Megatron will have a bias on every linear layer. Those that this model lacks start as zeros."
-        yield Note("output", f"{added} Once they are trained, only a Llama can be converted back.")
+        yield Note("output", f"{added} Only a Llama can be converted back from such a run.")
