@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from streamconv.errors import SourceChangedError
@@ -41,6 +42,17 @@ class File(ABC):
         if data:
             self.read_into(offset, memoryview(data))
         return data
+
+    def first_difference(
+        self, offset: int, blocks: Iterable[bytes | bytearray], *, to_the_end: bool = False
+    ) -> int | None:
+        """Return where its bytes from `offset` on first differ from these, or None. It may have more, or else not."""
+        for block in blocks:
+            if (found := self.read(offset, len(block))) != block:
+                pairs = enumerate(zip(found, block, strict=False))
+                return offset + next((n for n, (ours, theirs) in pairs if ours != theirs), len(found))
+            offset += len(block)
+        return offset if to_the_end and offset != self.size else None
 
     def read_all(self, limit: int) -> bytearray:
         limits.enforce(self, "the size in bytes", self.size, limit)

@@ -178,7 +178,11 @@ def _require_no_base_lost(destination: Destination, plan: Plan, changes: Changes
 
 def _require_no_run_restarted(destination: Destination, plan: Plan) -> None:
     """With a new tracker, Megatron would start again, and save over the iterations that it has trained."""
-    if TRACKER in plan.names and (iteration := tracked(destination)) not in (None, RELEASE):
+    if TRACKER not in plan.names:
+        return
+    if ranks := [name for name in destination.names_in(RELEASE) if basename(name).startswith("mp_rank_")]:
+        raise DestinationError(destination, "holds a release in Megatron's older format:", _MOVE_THEM, ranks)
+    if (iteration := tracked(destination)) not in (None, RELEASE):
         cause = f"holds a training run of Megatron's, whose {TRACKER} says {iteration}"
         raise DestinationError(destination, cause, "Name another destination, and give that as --load.")
 

@@ -153,13 +153,9 @@ def _compare_file(plan: Plan, sets: list[_WeightSet], place: LocalPlace) -> list
     """The header of a single file, or of each split, holds its config, and must be the planned one to the byte."""
     stored, advice = sets[0].stored, writer_named(plan.writer).if_different or WRONG
     for planned, file in zip(plan.files, stored.files, strict=False):
-        start = 0
-        for wanted in blocks_of(planned.header):
-            if (actual := file.read(start, len(wanted))) != wanted:
-                at = start + next((n for n, two in enumerate(zip(actual, wanted, strict=False)) if two[0] != two[1]), 0)
-                where = f"in slot {at // 4}" if plan.writer == LLMC_FILE.name else f"at byte {at:,}"
-                raise VerificationError(file, f"its header differs from the source's config {where}", advice)
-            start += len(wanted)
+        if (at := file.first_difference(0, blocks_of(planned.header))) is not None:
+            where = f"in slot {at // 4}" if plan.writer == LLMC_FILE.name else f"at byte {at:,}"
+            raise VerificationError(file, f"its header differs from the source's config {where}", advice)
         if planned.alignment > 1:
             compare_padding(planned, file)
     for side in plan.side_files:
@@ -198,14 +194,8 @@ def _reads_back_as_planned(plan: Plan, folder: Place) -> bool:
 
 
 def _compare_side_file(side: SideFile, file: File) -> None:
-    position = 0
-    for block in side.blocks():
-        if file.read(position, len(block)) != block:
-            break
-        position += len(block)
-    else:
-        if position == file.size:
-            return
+    if file.first_difference(0, side.blocks(), to_the_end=True) is None:
+        return
     details = []
     if (
         isinstance(side.source, bytes)

@@ -3,6 +3,7 @@
 Its chunks may be cut and packed in any way, so the rest is compared with what would be written around those chunks.
 """
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import Generated, blocks_of
-from streamconv.core.file_names import BESIDE_A_DCP, DCP_SUFFIX
+from streamconv.core.file_names import BESIDE_A_DCP, DCP_SUFFIX, is_weights_file
 from streamconv.core.files import File
 from streamconv.core.plans import Plan
 from streamconv.core.tensors import Recipe, Stored
@@ -33,10 +34,10 @@ def reopen(plan: Plan, path: str) -> Reopened:
     folder = LocalPlace(join(path, plan.subfolder))
     if not folder.is_folder():
         raise SourceError(path, f"has no {plan.subfolder or 'checkpoint'} in it", CONVERT_AGAIN)
-    if strays := [name for name in BESIDE_A_DCP if folder.has(name) and plan.subfolder + name not in plan.names]:
-        raise SourceError(
-            folder, "holds files that the source does not give, and a trainer reads:", CONVERT_AGAIN, strays
-        )
+    found = [plan.subfolder + name for name in BESIDE_A_DCP if folder.has(name)]
+    found += filter(is_weights_file, os.listdir(path) if plan.subfolder else [])
+    if strays := [name for name in found if name not in plan.names]:
+        raise SourceError(path, "holds files that the source does not give, and a loader reads:", CONVERT_AGAIN, strays)
     reader = DcpReader(folder, key=WHOLE)
     stored = reader.checkpoint()
     stored = replace(stored, tensors={stored.wrapped.get(name, name): each for name, each in stored.tensors.items()})
@@ -44,7 +45,7 @@ def reopen(plan: Plan, path: str) -> Reopened:
     if planned == {name: (each.dtype, each.shape) for name, each in stored.tensors.items()}:  # or `verify` says how not
         _check_chunks_files(stored, first)
         placed = partial(_placed, plan.tensors, stored)
-        _require(reader.file, 0, Generated(partial(metadata_pickle, placed, first.objects)), is_all=True)
+        _require(reader.file, 0, Generated(partial(metadata_pickle, placed, first.objects)), to_the_end=True)
     return {first.among: stored}
 
 
@@ -77,12 +78,6 @@ def _check_chunks_files(stored: Checkpoint, first: ChunksFile) -> None:
             )
 
 
-def _require(file: File, offset: int, content: bytes | Generated, *, is_all: bool = False) -> None:
-    for block in blocks_of(content):
-        if file.read(offset, len(block)) != block:
-            break
-        offset += len(block)
-    else:
-        if not is_all or offset == file.size:
-            return
-    raise SourceError(file, f"differs from what the source gives, after byte {offset:,}", CONVERT_AGAIN)
+def _require(file: File, offset: int, content: bytes | Generated, *, to_the_end: bool = False) -> None:
+    if (at := file.first_difference(offset, blocks_of(content), to_the_end=to_the_end)) is not None:
+        raise SourceError(file, f"differs from what the source gives at byte {at:,}", CONVERT_AGAIN)

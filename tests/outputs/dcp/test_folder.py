@@ -55,6 +55,7 @@ def test_verify_finds_a_changed_bit_anywhere(options):
         lambda: os.remove("out/release/__0_1.distcp"),
         lambda: os.remove("out/release/.metadata"),
         lambda: write("out/release/__1_0.distcp", "of another save"),
+        lambda: shutil.copy("hf/model.safetensors", "out"),
         lambda: write("out/release/run_config.yaml", "model: {}"),
         lambda: os.truncate("out/release/__0_1.distcp", os.path.getsize("out/release/__0_1.distcp") - 1),
         lambda: os.truncate("out/release/__0_1.distcp", os.path.getsize("out/release/__0_1.distcp") + 1),
@@ -121,6 +122,14 @@ def test_the_folder_that_a_run_started_from_gives_its_config():
     write(TRACKER, "500")
     plan = streamconv.convert("trained", "back", config="out").plan
     assert plan.architecture == "mistral" and streamconv.diff("hf", "back").same
+
+
+def test_a_release_in_the_older_format_is_not_mixed_with_the_new_one():
+    random_llama()
+    write(TRACKER, "release")
+    write("out/release/mp_rank_00/model_optim_rng.pt", "older")
+    with refused("mp_rank_00", streamconv.DestinationError):
+        streamconv.convert("hf", "out", overwrite=True, **MEGATRON)
 
 
 def test_a_run_that_has_trained_in_the_destination_is_left_alone():

@@ -66,6 +66,16 @@ def convert(source="hf", destination="ckpt", **options):
     return streamconv.convert(source, destination, to="torchtitan", format="dcp", **options)
 
 
+def test_a_copy_of_the_layout_gets_the_recipe_only_with_its_keys():
+    save("llama")
+    text = streamconv.layouts("torchtitan-llama3")
+    streamconv.convert("hf", "same", to=write("copy.toml", text), format="dcp")
+    assert Path("same/recipe.py").exists()
+    write("copy.toml", text.replace("[config]\n", '[config]\nhidden_act = "act"\n'))
+    with refused("copy.toml", LayoutError):
+        streamconv.convert("hf", "other", to="copy.toml", format="dcp")
+
+
 @pytest.mark.parametrize("model_type", MODELS)
 def test_it_is_read_again_with_no_options(model_type):
     save(model_type)

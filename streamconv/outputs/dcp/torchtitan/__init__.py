@@ -12,7 +12,10 @@ from typing import Any
 
 from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
+from streamconv.errors import LayoutError
+from streamconv.layout import registry
 from streamconv.layout.config.write import config_document
+from streamconv.layout.schema import Layout
 from streamconv.model.torchtitan import names_a_model
 from streamconv.outputs.dcp.trainer import Setup, Trainer
 from streamconv.outputs.side_files import SideFiles
@@ -27,6 +30,7 @@ _ROW_PARALLEL = (".wo.weight", ".out_proj.weight", "feed_forward.w2.weight", "sh
 def _set_up(job: WriteJob, side: SideFiles) -> Setup:
     layout = job.target.layout
     assert layout is not None
+    _require_the_recipes_keys(layout)
     document, notes = config_document(layout, side.config), []
     if not any(file.name == TOKENIZER_JSON for file in side.files):
         text = (
@@ -45,6 +49,18 @@ def _set_up(job: WriteJob, side: SideFiles) -> Setup:
         run=f"PYTHONPATH={shlex.quote(job.destination or 'DST')} {_COMMAND}",
         notes=notes,
     )
+
+
+def _require_the_recipes_keys(layout: Layout) -> None:
+    """The recipe reads only the keys of our own layouts. It would ignore any that a user's copy adds or renames."""
+    ours = registry.serving(registry.builtins(), layout.architecture)
+    if not any(
+        (each.keys, each.requires, each.config_file) == (layout.keys, layout.requires, layout.config_file)
+        for each in ours
+    ):
+        cause = f"has other config keys than streamconv's layouts for torchtitan, and {_BUILDER} reads only those"
+        advice = "Give --to torchtitan. For a fork, take torchtitan_model out of its [requires], and get no recipe."
+        raise LayoutError(layout.name, cause, advice)
 
 
 def _in_brief(value: Any) -> str:
