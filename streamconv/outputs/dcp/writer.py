@@ -12,7 +12,7 @@ from streamconv.core.names import skeleton
 from streamconv.core.notes import Note
 from streamconv.core.plans import SideFile
 from streamconv.core.tensors import Recipe
-from streamconv.errors import DestinationError
+from streamconv.errors import DestinationError, UsageError
 from streamconv.formats.distributed.dcp.save import metadata_pickle
 from streamconv.formats.torch.save import FRAME_AT_MOST, require_dtypes
 from streamconv.layout.matcher import match
@@ -31,6 +31,8 @@ from streamconv.outputs.side_files import SideFiles, plan_side_files
 from streamconv.outputs.summary import describe_tensors
 from streamconv.outputs.target import Target, make_target, state_dict_of
 from streamconv.outputs.writer import LaidOut, WriteJob
+from streamconv.support import limits
+from streamconv.support.text import file_size
 
 
 def _for_pytorch(job: WriteJob, _: SideFiles) -> Setup:
@@ -38,10 +40,8 @@ def _for_pytorch(job: WriteJob, _: SideFiles) -> Setup:
     model, target = job.model, job.target
     has_saved_names = model.has_class and not target.renaming and (target.layout is None or target.layout.is_hf)
     if has_saved_names and (other := next((name for name in model.binding.names if name not in model.tensors), None)):
-        text = (
-            f"The names are those that transformers saves. A {model.model_class} in memory has others, such as {other}"
-        )
-        return Setup(notes=[Note("names", f"{text}, so it cannot load this checkpoint into its state dict.")])
+        text = f"The names are those that transformers saves. In memory a {model.model_class} has others, such as"
+        return Setup(notes=[Note("names", f"{text} {other}, so it cannot load this checkpoint into its state dict.")])
     return Setup()
 
 
@@ -84,7 +84,7 @@ def lay_out(job: WriteJob) -> LaidOut:
         settings=setup.settings,
         run=setup.run,
         notes=folder.notes + notes_on_lost_metadata(job.writer.name, strings) + setup.notes,
-        needs=Needs(held=costs.CHUNK_GRID * len(tensors)),
+        needs=Needs(held=costs.CHUNK_GRID * len(tensors) + costs.DCP_FILE * len(files)),
         reopening=costs.DCP_BUFFERS + costs.DCP_ENTRY * len(tensors) + costs.REOPENING_A_CHUNK * chunks,
     )
 
@@ -92,7 +92,11 @@ def lay_out(job: WriteJob) -> LaidOut:
 def _grids(tensors: dict[str, Recipe], layout: Layout | None, trainer: Trainer, limit: int) -> list[ChunkGrid]:
     """A layout's rules say which axes are stacks. Hugging Face's tensors may be stacked in any way, or not at all."""
     rules = match(layout, tensors).rules if layout and not layout.is_hf else {}
-    sizes = ChunkSizes.of_model(sum(tensor.nbytes for tensor in tensors.values()), room=limit - FRAME_AT_MOST)
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    sizes = ChunkSizes.of_model(size, room=limit - FRAME_AT_MOST)
+    if size > limits.DCP_FILES * max(limit, sizes.most):
+        cause = f"{file_size(limit)} would cut {file_size(size)} into more than {limits.DCP_FILES:,} files"
+        raise UsageError("--max-shard-size", cause, "Give a larger size, or leave it out.")
 
     stacks = Derived(tensors, lambda name: len(rules[name].rule.stack) if name in rules else 0)
     alike = Counter[str]()

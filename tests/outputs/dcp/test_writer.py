@@ -199,6 +199,13 @@ def test_options_that_ask_for_another_format_are_refused(destination, options):
         streamconv.convert("hf", destination, format="dcp", **options)
 
 
+def test_a_shard_size_that_needs_too_many_files_is_refused(monkeypatch):
+    monkeypatch.setattr("streamconv.support.limits.DCP_FILES", 3)
+    save_file({"w": torch.randn(100, 100)}, "w.safetensors")
+    with refused("--max-shard-size", streamconv.UsageError):
+        streamconv.convert("w.safetensors", "out", format="dcp", max_shard_size="10kB")
+
+
 def test_an_unknown_format_and_a_pipeline_are_refused():
     tiny_pipeline().save_pretrained("pipeline")
     with refused("--format", streamconv.UsageError):
