@@ -253,10 +253,10 @@ def inputs_to_spool(recipe: Recipe, budget: Budget) -> list[Stored]:
     """
     has_tiles = prod(recipe.shape) * recipe.dtype.unpacked_size > budget.tile
     found = list[Stored]()
-    for part in recipe.parts if budget.needs.remote else ():
+    for part in recipe.parts:
         if has_tiles and isinstance(part.tensor, Computed):
             found += _read_across(part.tensor, is_transposed(part))
-        if _is_a_strip(part, budget) and part.name not in matrices_to_spool(recipe, budget):
+        if budget.needs.remote and _is_a_strip(part, budget) and part.name not in matrices_to_spool(recipe, budget):
             found += _read_across(part.tensor, flipped=True)
     return list(dict.fromkeys(each for each in found if each.chunks[0].file.remote))
 

@@ -48,8 +48,8 @@ def write_on_cluster(
                 pending[task.remote(shard, budget, journal)] = members, file.size - checked.size
             while pending:
                 (finished,), _ = ray.wait(list(pending))
+                members, size = pending.pop(finished)  # first, as cancelling a task that just failed can crash Ray
                 passed, tallies = ray.get(finished)
-                members, size = pending.pop(finished)
                 ledger.adopt(members, passed, tallies)
                 advance(size)
         except ray.exceptions.RayError as error:

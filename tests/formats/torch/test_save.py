@@ -69,10 +69,10 @@ def test_a_directory_past_4_gb_and_65535_entries():
     file = torch_zip("out.pt", b"", {}, tensors, {})
     with open("out.pt", "wb") as out:
         out.write(file.header)
-        for number, size in enumerate(sizes):
-            out.write(file.before(number, out.tell()))
-            out.seek(size, os.SEEK_CUR)
-            out.write(file.after(number, 0))
+        for frame in file.frames():
+            out.write(frame.before)
+            out.seek(frame.size, os.SEEK_CUR)
+            out.write(frame.after(0))
         out.writelines(file.ending([zlib.crc32(bytes(3))] * len(sizes)))
     with zipfile.ZipFile("out.pt") as archive:
         assert [member.file_size for member in archive.infolist()[3:]] == sizes
