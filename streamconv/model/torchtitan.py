@@ -6,6 +6,7 @@ from streamconv.architectures.deepseek_v3 import DEEPSEEK_V3
 from streamconv.architectures.gpt_oss import GPT_OSS
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import Basis, Config
+from streamconv.core.file_names import DCP_METADATA
 from streamconv.core.notes import Note
 from streamconv.core.rope_spec import Rope, yarn_gain, yarn_mscale
 from streamconv.core.views import Shape
@@ -26,7 +27,7 @@ _SOFTMAX_BEFORE_0_4 = _SOFTMAX | {(102400, 2048, 27, 64): "16B", (2048, 256, 6, 
 
 def is_torchtitans(checkpoint: Checkpoint) -> bool:
     """Whether it is a distributed checkpoint with torchtitan's name for the embedding."""
-    return "tok_embeddings.weight" in checkpoint.tensors and checkpoint.folder.has(".metadata")
+    return "tok_embeddings.weight" in checkpoint.tensors and checkpoint.folder.has(DCP_METADATA)
 
 
 def asked_of_trainer(layout: Layout, inputs: ConfigInputs) -> dict[str, str]:

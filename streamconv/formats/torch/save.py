@@ -174,7 +174,7 @@ def torch_zip(
 
 
 def saved_value(value: Any) -> bytes:
-    """Return the whole zip that holds a value made of dicts, lists, strings, numbers and None."""
+    """Return the whole zip that torch.save would write for a value without tensors."""
     file = torch_zip("", pickle.dumps(value, _PROTOCOL), {}, (), {})
     return b"".join([*blocks_of(file.header), *file.ending([])])
 

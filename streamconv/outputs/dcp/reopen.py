@@ -45,7 +45,8 @@ def reopen(plan: Plan, path: str) -> Reopened:
     if planned == {name: (each.dtype, each.shape) for name, each in stored.tensors.items()}:  # or `verify` says how not
         _check_chunks_files(stored, first)
         placed = partial(_placed, plan.tensors, stored)
-        _require(reader.file, 0, Generated(partial(metadata_pickle, placed, first.objects)), to_the_end=True)
+        metadata = Generated(partial(metadata_pickle, placed, first.objects), length=reader.file.size)
+        _require(reader.file, 0, metadata, to_the_end=True)
     return {first.among: stored}
 
 
