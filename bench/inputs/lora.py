@@ -47,6 +47,7 @@ def with_adapter(path, rank, dora=False, base=plain_base):
 
 INPUTS = {
     "lora": partial(with_adapter, rank=16),
+    "lora-32": partial(with_adapter, rank=32),
     "lora-256": partial(with_adapter, rank=256),
     "dora": partial(with_adapter, rank=16, dora=True),
 }

@@ -8,6 +8,7 @@ from msgspec import Struct
 from streamconv.core.files import File
 
 _ROW = struct.Struct("<QQIIQH")  # offset, length, CRC, the file's number, and its name's start and length
+_RANGE_AND_CRC = struct.Struct(_ROW.format[:4])
 
 
 class Checksum(Struct, frozen=True, gc=False):
@@ -47,6 +48,10 @@ class Checksums:
         offset, length, crc32, file, start, size = _ROW.unpack_from(self._rows, number * _ROW.size)
         name = self._names[start : start + size].decode()
         return Checksum(self._files[file], offset, length=length, crc32=crc32, name=name)
+
+    def range_and_crc(self, number: int) -> tuple[int, int, int]:
+        """Return one's offset, length and CRC, which is much quicker than making a `Checksum` of it."""
+        return _RANGE_AND_CRC.unpack_from(self._rows, number * _ROW.size)
 
     def __iter__(self) -> Iterator[Checksum]:
         return map(self.__getitem__, range(len(self)))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
@@ -38,12 +39,17 @@ class Chunk(Struct, frozen=True, gc=False):
 
     @property
     def box(self) -> Box:
-        return tuple((start, start + size) for start, size in zip(self.origin, self.shape, strict=True))
+        return _box_at(self.origin, self.shape)
 
     @property
     def extent(self) -> int:
         """How many elements of the file lie from its first to its last."""
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+
+@lru_cache(4096)  # layers are cut alike, so their chunks have few different boxes
+def _box_at(origin: Shape, shape: Shape) -> Box:
+    return tuple((start, start + size) for start, size in zip(origin, shape, strict=True))
 
 
 class Stored(Struct, frozen=True, gc=False):
@@ -142,6 +148,7 @@ class Op(Struct, frozen=True):
 
     rounds: ClassVar[bool] = True  # if not, it only moves elements, which were tested for overflow as they were read
     transposes: ClassVar[bool] = False  # the rows of its result are the columns of its inputs
+    fills_columns: ClassVar[bool] = False  # it is quick to fill an `out` whose last two axes are swapped in memory
 
     @property
     def verb(self) -> str:

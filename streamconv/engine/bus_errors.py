@@ -35,7 +35,7 @@ _lock = threading.Lock()
 _users = 0
 
 if sys.platform != "win32":  # Windows refuses to shrink a mapped file
-    _libc = ctypes.CDLL(None)
+    _libc = ctypes.PyDLL(None)  # its calls keep the GIL, which takes far longer to get back than they take
     _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     _previous_action = ctypes.create_string_buffer(512)  # a struct sigaction, which we never look into
 

@@ -13,11 +13,10 @@ from streamconv.core.ops.elementwise import visible
 from streamconv.core.rope_spec import Rope, position_axis
 from streamconv.core.tensors import Array, Check, Recipe, chunks_of, first_file
 from streamconv.core.views import Box, box_shape, position
-from streamconv.engine.casts import BLOCK
 from streamconv.engine.pool import Engine
 from streamconv.engine.reads import Reads
 from streamconv.engine.rope_frequencies import fits_table, theta_of_table
-from streamconv.engine.tiles import Patch, boxes
+from streamconv.engine.tiles import BLOCK, Patch, boxes
 from streamconv.engine.worker import Worker
 from streamconv.errors import DataError
 

@@ -9,15 +9,15 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from streamconv.core.casts import all_finite, is_lossless, narrow, widen
 from streamconv.core.dtypes import BF16, F16, F32, F64, DType
 from streamconv.core.files import Extent, File
 from streamconv.core.plans import WeightsFile, spooled_bytes
 from streamconv.core.tensors import Array, Recipe, Stored, copy_of, first_file
 from streamconv.core.views import Box, Shape, box_shape, position
-from streamconv.engine.casts import BLOCK, Caster, all_finite, is_lossless
 from streamconv.engine.pool import Engine
 from streamconv.engine.reads import Reads
-from streamconv.engine.tiles import Patch, boxes
+from streamconv.engine.tiles import BLOCK, Patch, boxes
 from streamconv.engine.worker import Worker
 from streamconv.errors import VerificationError
 
@@ -50,7 +50,7 @@ _Job = list[tuple[Counterparts, Box]]
 def side_by_side(
     engine: Engine,
     pairs: Iterable[Counterparts],
-    judge: Callable[[Counterparts, Box, Array, Array, Caster], _Finding],
+    judge: Callable[[Counterparts, Box, Array, Array], _Finding],
     advance: Callable[[int], None],
 ) -> Iterator[tuple[str, _Finding]]:
     """Yield each tensor's name with what `judge` returns for each tile. Progress counts the second side's bytes."""
@@ -58,7 +58,7 @@ def side_by_side(
     def visit(worker: Worker, pair: Counterparts, box: Box) -> tuple[str, int, _Finding]:
         first = worker.fill(Patch(pair.first, box))
         second = worker.fill(Patch(pair.second, box), first.nbytes + -first.nbytes % pair.second.dtype.size)
-        return pair.name, second.nbytes, judge(pair, box, first, second, worker.transfer.caster)
+        return pair.name, second.nbytes, judge(pair, box, first, second)
 
     def visit_each(worker: Worker, job: _Job) -> list[tuple[str, int, _Finding]]:
         return [visit(worker, pair, box) for pair, box in job]
@@ -109,11 +109,11 @@ def blocks(first: Array, second: Array, size: int = BLOCK) -> Iterator[tuple[int
         yield start, first[start : start + size], second[start : start + size]
 
 
-def count_non_finite(elements: Array, dtype: DType, caster: Caster) -> tuple[int, int]:
+def count_non_finite(elements: Array, dtype: DType) -> tuple[int, int]:
     """Return how many of a block's elements are NaN, and how many are infinite."""
     if not dtype.floating or (dtype in (BF16, F16, F32) and all_finite(elements, dtype)):
         return 0, 0
-    floats = _floats(elements, dtype, caster)
+    floats = _floats(elements, dtype)
     return int(np.count_nonzero(np.isnan(floats))), int(np.count_nonzero(np.isinf(floats)))
 
 
@@ -148,20 +148,20 @@ def _reference(recipe: Recipe) -> Recipe:
     return recipe if exact else replace(recipe, dtype=F32)
 
 
-def _require_equal(pair: Counterparts, box: Box, reference: Array, actual: Array, caster: Caster) -> Statistics:
+def _require_equal(pair: Counterparts, box: Box, reference: Array, actual: Array) -> Statistics:
     dtype, values = pair.second.dtype, Statistics()
     for start, expected, found in blocks(reference, actual):
         if expected.dtype != found.dtype:
-            exact, expected = expected.view(np.float32), np.empty_like(found)
+            exact = expected.view(np.float32)
+            expected = narrow(exact, dtype)
             with np.errstate(all="ignore"):
-                caster.narrow(expected, dtype, exact)
-                _measure_loss(values, caster.widen(found, dtype), exact)
+                _measure_loss(values, widen(found, dtype), exact)
         if (differing := found != expected).any():
             at = int(differing.argmax())
-            held, right = (_shown(elements[at : at + 1], dtype, caster) for elements in (found, expected))
+            held, right = (_shown(elements[at : at + 1], dtype) for elements in (found, expected))
             cause = f"{pair.name} differs at {position(box, start + at)}: it holds {held}, and should hold {right}"
             raise VerificationError(first_file(pair.second), cause, WRONG)
-        nan, infinite = count_non_finite(found, dtype, caster)
+        nan, infinite = count_non_finite(found, dtype)
         values.nan += nan
         values.infinite += infinite
     return values
@@ -176,12 +176,12 @@ def _measure_loss(values: Statistics, rounded: Array, exact: Array) -> None:
     values.largest_error = max(values.largest_error, float(largest))
 
 
-def _floats(elements: Array, dtype: DType, caster: Caster) -> Array:
-    return elements.view("<f8") if dtype == F64 else caster.widen(elements, dtype)
+def _floats(elements: Array, dtype: DType) -> Array:
+    return elements.view("<f8") if dtype == F64 else widen(elements, dtype)
 
 
-def _shown(element: Array, dtype: DType, caster: Caster) -> str:
+def _shown(element: Array, dtype: DType) -> str:
     if dtype.block > 1:
         return f"the block {element.tobytes().hex()}"
     bits = f"0x{int(element[0]):0{2 * dtype.size}x}"
-    return f"{_floats(element, dtype, caster)[0]:.9g} ({bits})" if dtype.floating else bits
+    return f"{_floats(element, dtype)[0]:.9g} ({bits})" if dtype.floating else bits

@@ -11,13 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from streamconv.core.casts import bits, is_lossless, narrow, widen
 from streamconv.core.dtypes import BF16, F16, F32, F64, DType
 from streamconv.core.plans import is_transposed
 from streamconv.core.tensors import Array, Recipe
 from streamconv.core.views import Box, Shape, position
-from streamconv.engine.casts import BLOCK, Caster, bits, is_lossless
 from streamconv.engine.comparison import Counterparts, blocks, count_non_finite, side_by_side
 from streamconv.engine.pool import Engine
+from streamconv.engine.tiles import BLOCK
 
 _BLOCK = BLOCK // 4  # since several arrays of float64 are held at once
 _EXACT_IN_FLOAT64 = 1 << 53
@@ -92,23 +93,21 @@ def _transposed(pair: Counterparts) -> Counterparts:
     return Counterparts(pair.name, pair.first.transposed(), pair.second.transposed(), pair.shape[::-1])
 
 
-def _of_a_tile(
-    skip_equal: bool, pair: Counterparts, box: Box, first: Array, second: Array, caster: Caster
-) -> TensorDistance:
+def _of_a_tile(skip_equal: bool, pair: Counterparts, box: Box, first: Array, second: Array) -> TensorDistance:
     dtypes = pair.first.dtype, pair.second.dtype
     with np.errstate(all="ignore"):
-        if skip_equal and (equal := _if_equal(first, second, dtypes, caster)):
+        if skip_equal and (equal := _if_equal(first, second, dtypes)):
             return equal
         total = TensorDistance(roundings=_possible_roundings(*dtypes))
         for start, ours, theirs in blocks(first, second, _BLOCK):
-            distance = _of_a_block(ours, theirs, dtypes, total.roundings or (), caster)
+            distance = _of_a_block(ours, theirs, dtypes, total.roundings or ())
             if distance.at:
                 distance.at = tuple(position(box, start + distance.at[0]))
             total.add(distance)
     return total
 
 
-def _if_equal(first: Array, second: Array, dtypes: tuple[DType, DType], caster: Caster) -> TensorDistance | None:
+def _if_equal(first: Array, second: Array, dtypes: tuple[DType, DType]) -> TensorDistance | None:
     """The distance, if the tiles have the same bits, or would have in float32."""
     dtype = dtypes[0] if dtypes[0] == dtypes[1] else F32
     if dtypes[0] != dtypes[1] and not all(each.floating and each != F64 for each in dtypes):
@@ -116,22 +115,22 @@ def _if_equal(first: Array, second: Array, dtypes: tuple[DType, DType], caster: 
     found = TensorDistance()
     for _, ours, theirs in blocks(first, second):
         if dtypes[0] != dtypes[1]:
-            ours = caster.widen(ours, dtypes[0], np.empty(len(ours), np.float32)).view(bits(F32))
-            theirs = caster.widen(theirs, dtypes[1]).view(bits(F32))
+            ours = widen(ours, dtypes[0]).view(bits(F32))
+            theirs = widen(theirs, dtypes[1]).view(bits(F32))
         if not np.array_equal(ours, theirs):
             return None
-        found.shared_non_finite += sum(count_non_finite(ours, dtype, caster))
+        found.shared_non_finite += sum(count_non_finite(ours, dtype))
     return found
 
 
 def _of_a_block(
-    first: Array, second: Array, dtypes: tuple[DType, DType], roundings: tuple[Rounding, ...], caster: Caster
+    first: Array, second: Array, dtypes: tuple[DType, DType], roundings: tuple[Rounding, ...]
 ) -> TensorDistance:
     if dtypes[0].block > 1:
         changed = np.flatnonzero(first != second)
         return TensorDistance(differing=len(changed), at=(int(changed[0]),) if len(changed) else None, roundings=())
-    (ours, our_rest), (theirs, their_rest) = _numbers(first, dtypes[0], caster), _numbers(second, dtypes[1], caster)
-    found = TensorDistance(roundings=tuple(each for each in roundings if _explains(each, ours, theirs, caster)))
+    (ours, our_rest), (theirs, their_rest) = _numbers(first, dtypes[0]), _numbers(second, dtypes[1])
+    found = TensorDistance(roundings=tuple(each for each in roundings if _explains(each, ours, theirs)))
     gaps = ours - theirs
     if our_rest is not None:
         gaps = gaps + our_rest
@@ -152,12 +151,12 @@ def _of_a_block(
     return found
 
 
-def _numbers(elements: Array, dtype: DType, caster: Caster) -> tuple[Array, Array | None]:
+def _numbers(elements: Array, dtype: DType) -> tuple[Array, Array | None]:
     """The elements in float64 or complex128, and for 64-bit integers the rest that this cannot hold."""
     if dtype == F64:
         return elements.view("<f8"), None
     if dtype.floating:
-        return caster.widen(elements, dtype).astype(np.float64), None
+        return widen(elements, dtype).astype(np.float64), None
     if dtype.code == "C64":
         return elements.view("<c8").astype(np.complex128), None
     integers = elements.view(f"<i{dtype.size}") if dtype.code.startswith("I") else elements
@@ -195,9 +194,7 @@ def _possible_roundings(first: DType, second: DType) -> tuple[Rounding, ...]:
     return tuple(rounding for _, rounding in sorted(found, key=lambda entry: entry[0]))
 
 
-def _explains(rounding: Rounding, first: Array, second: Array, caster: Caster) -> bool:
+def _explains(rounding: Rounding, first: Array, second: Array) -> bool:
     source, result = (first, second) if rounding.second_from_first else (second, first)
-    narrowed = np.empty(len(source), bits(rounding.dtype))
-    caster.narrow(narrowed, rounding.dtype, source.astype(np.float32))
-    rounded = caster.widen(narrowed, rounding.dtype)
+    rounded = widen(narrow(source.astype(np.float32), rounding.dtype), rounding.dtype)
     return bool(np.array_equal(rounded, result) or _same(rounded, result).all())

@@ -3,6 +3,7 @@
 import io
 from array import array
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from streamconv.engine.spans import Span, extend, span_of
 from streamconv.support.text import MiB
 
 # A disk may take no writes while it flushes. A short flush ends before workers that compute have filled their tiles.
-# With the engine's lookahead of 24 tiles of at most 16 MiB, a crash loses under 0.5 GB.
+# A crash loses what is being flushed and what has been written since: twice this, and two tiles.
 FLUSH_EVERY = 64 * MiB
 
 
@@ -35,7 +36,13 @@ def write_weights(
     """
     spans = list(kept)
     flushed = kept[-1].end if kept else len(file.header)
-    with closing(Sink(path, file.size)) as sink:
+
+    def save(durable: list[Span]) -> None:
+        sink.flush()
+        record(durable)
+
+    with closing(Sink(path, file.size)) as sink, ThreadPoolExecutor(1) as saver:
+        saving = saver.submit(lambda: None)
         if isinstance(file, FramedFile):
             written = write_framed(engine, file, sink, path, done=flushed)
         else:
@@ -45,12 +52,12 @@ def write_weights(
                 extend(spans, span)
                 advance(span.size)
                 if flushed + FLUSH_EVERY <= span.end < file.size:
-                    sink.flush()
-                    record(spans)
-                    flushed = span.end
+                    saving.result()
+                    saving, flushed = saver.submit(save, list(spans)), span.end
+            saving.result()
         except KeyboardInterrupt:
-            sink.flush()
-            record(spans)
+            saving.result()  # a failed flush is reported only once, so no later one may vouch for its bytes
+            saver.submit(save, spans).result()
             raise
         finally:
             engine.halt()

@@ -77,8 +77,10 @@ class Ledger:
         number = self._member_at(file, offset)
         if number is None:
             return
-        member = self.checksums[number]
-        member_end = member.offset + member.length
+        start, length, expected = self.checksums.range_and_crc(number)
+        if self.passed[number] or (start == offset and length == len(data) and self._pass(number, data, expected)):
+            return
+        member_end = start + length
         with self._lock:
             if self.passed[number] or offset >= member_end:
                 return
@@ -88,6 +90,13 @@ class Ledger:
         for start, end in new:
             crc = crc32(data[start - offset : end - offset])
             self._add(number, crc32_combine(crc, 0, member_end - end), end - start)
+
+    def _pass(self, number: int, member: memoryview, expected: int) -> bool:
+        """Pass a member that was read whole and is not begun, as a small one is. If it fails, a tally will say so."""
+        if number in self.tallies or crc32(member) != expected:
+            return False
+        self.passed[number] = True
+        return True
 
     def behind(self, recipes: Iterable[Recipe]) -> list[int]:
         """The members that these recipes read from, and that have not passed."""
@@ -131,9 +140,7 @@ class Ledger:
 
     def _member_at(self, file: File, offset: int) -> int | None:
         """The last member that starts at or before this byte."""
-        if file not in self._members:
-            return None
-        offsets, numbers = self._members[file]
+        offsets, numbers = self._members.get(file) or ((), ())
         place = bisect_right(offsets, offset)
         return numbers[place - 1] if place else None
 

@@ -1,4 +1,4 @@
-"""The pool of worker threads. Tiles are made in parallel and reported in order."""
+"""The pool of worker threads. Tiles are made in parallel, and the calling thread writes them in order."""
 
 from __future__ import annotations
 
@@ -13,23 +13,21 @@ from typing import Any, TypeVar
 
 from streamconv.core.files import Extent
 from streamconv.core.plans import Budget, WeightsFile, inputs_to_spool, matrices_to_spool, spooled_bytes
-from streamconv.core.tensors import Recipe, Stored
+from streamconv.core.tensors import Array, Recipe, Stored
 from streamconv.engine import spool
 from streamconv.engine.ledger import Ledger
 from streamconv.engine.reads import Reads, tiles_read_ahead
 from streamconv.engine.sink import ALIGNMENT, Sink
 from streamconv.engine.spans import Span, span_of
 from streamconv.engine.tiles import Tile, tiles
-from streamconv.engine.worker import Worker
-from streamconv.planning.budget import cores
+from streamconv.engine.worker import Worker, tile_buffer
+from streamconv.memory.projection import TILES_OF_A_WORKER
 from streamconv.storage.read_ahead import each_read_ahead, read_ahead
 from streamconv.support.background import Stop
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 _Reads = Callable[[_Job], Iterable[Extent]]
-# How far the workers may run ahead of what has been reported. It bounds what a crash can lose.
-LOOKAHEAD = 24
 
 
 class Engine:
@@ -44,12 +42,11 @@ class Engine:
         self.budget, self.spool_path, self.plain = budget, spool_path, plain
         self.ledger = ledger or Ledger()
         self._local = threading.local()
+        self._workers: list[Worker] = []
         self._pending: deque[Future[Any]] = deque()
         self._stop = Stop()
         self._in_the_spool: tuple[list[Recipe], list[Stored]] = [], []
-        # A worker beyond the cores is there to compute while another writes. Together they would wait for the GIL.
-        is_bound_by_cores = budget.needs.computing and not budget.needs.remote
-        self._filling = threading.Semaphore(cores() if is_bound_by_cores else budget.workers)
+        self._buffers = deque(tile_buffer(budget) for _ in range(TILES_OF_A_WORKER * budget.workers))
         self._room_for_files = budget.read_ahead // 4
         self._room_for_jobs = budget.read_ahead - self._room_for_files
 
@@ -58,18 +55,21 @@ class Engine:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._executor:
-            self.halt()
-            self._stop.given = True  # Ctrl-C during `submit` can leave a job running that is not among the pending
+        self._stop.given = True
+        # This also waits for a job that is not among the pending, as Ctrl-C during `submit` can leave one.
+        self._executor.shutdown(cancel_futures=True)
+        self.halt()
         if self.spool_path:
             self.spool_path.unlink(missing_ok=True)
 
     def halt(self) -> None:
-        """Return when no job is running or waiting, so that what they write to can be closed."""
+        """Return when no job is running or waiting, and the sources' files are closed."""
         self._stop.given = True  # for those that wait on a server
         wait([future for future in self._pending if not future.cancel()])
         self._stop.given = False
         self._pending.clear()
+        for worker in self._workers:
+            worker.windows.close()
 
     def map(
         self, work: Callable[[Worker, _Job], _Result], jobs: Iterable[_Job], reads: _Reads[_Job] | None = None
@@ -93,9 +93,11 @@ class Engine:
         return each_read_ahead(files, of_a_small_one, room) if room else files
 
     def _map(self, work: Callable[[Worker, _Job], _Result], jobs: Iterable[_Job]) -> Iterator[_Result]:
+        """The jobs take the buffers in turn. So a result may lie in its buffer, until the next result is asked for."""
         for job in jobs:
-            self._pending.append(self._executor.submit(self._on_worker, work, job))
-            if len(self._pending) >= LOOKAHEAD:
+            self._buffers.rotate()
+            self._pending.append(self._executor.submit(self._on_worker, work, job, self._buffers[0]))
+            if len(self._pending) >= len(self._buffers):
                 yield self._next_result()
         while self._pending:
             yield self._next_result()
@@ -144,19 +146,17 @@ class Engine:
         return self._write_tiles(tiles(recipes, offset, self.budget.tile), sink, done)
 
     def _write_tiles(self, cut: Iterable[Tile], sink: Sink, done: int) -> Iterator[Span]:
-        def write_tile(worker: Worker, tile: Tile) -> Span:
+        def make_tile(worker: Worker, tile: Tile) -> tuple[Span, memoryview]:
             lead = at = tile.offset % ALIGNMENT
             start = max(tile.offset, done)  # an earlier run may have cut its tiles elsewhere
-            with sink.order.expecting(start):
-                with self._filling:
-                    for patch in tile.patches:
-                        at += worker.fill(patch, at).nbytes
-                data = worker.buffer[lead + start - tile.offset : at].data
-                span = span_of(start, data)
-                sink.write(start, data)
-            return span
+            for patch in tile.patches:
+                at += worker.fill(patch, at).nbytes
+            data = worker.buffer[lead + start - tile.offset : at].data
+            return span_of(start, data), data
 
-        return self.map_tiles(write_tile, (tile for tile in cut if tile.end > done))
+        for span, data in self.map_tiles(make_tile, (tile for tile in cut if tile.end > done)):
+            sink.write(span.start, data)
+            yield span
 
     def _spooled(self, recipe: Recipe) -> Recipe:
         """Copy its transposed matrices to the spool, and return the recipe that reads them from there."""
@@ -174,9 +174,11 @@ class Engine:
         recipe = spool.from_spool(recipe, bands, self.spool_path)
         return spool.from_copies(recipe, inputs, self.spool_path, sum(band.nbytes for band in bands))
 
-    def _on_worker(self, work: Callable[[Worker, _Job], _Result], job: _Job) -> _Result:
+    def _on_worker(self, work: Callable[[Worker, _Job], _Result], job: _Job, buffer: Array) -> _Result:
         if not hasattr(self._local, "worker"):
-            self._local.worker = Worker(self.budget, plain=self.plain, ledger=self.ledger)
+            self._local.worker = Worker(self.budget, buffer, plain=self.plain, ledger=self.ledger)
+            self._workers.append(self._local.worker)
+        self._local.worker.buffer = buffer
         return work(self._local.worker, job)
 
     def _next_result(self) -> Any:

@@ -12,7 +12,6 @@ from streamconv.core.ops.blocks import QuantizeBlocks, dequantized
 from streamconv.core.ops.fp8 import Fp8Codes, Fp8Scales
 from streamconv.core.tensors import Array, Computed, Op, Recipe, Stored, copy_of
 from streamconv.core.views import Box
-from streamconv.engine.casts import Caster
 from streamconv.engine.comparison import Counterparts, blocks, side_by_side
 from streamconv.engine.pool import Engine
 
@@ -61,7 +60,7 @@ def measure_errors(
     return errors
 
 
-def _sums(pair: Counterparts, box: Box, exact: Array, rounded: Array, caster: Caster) -> tuple[float, float, float]:
+def _sums(pair: Counterparts, box: Box, exact: Array, rounded: Array) -> tuple[float, float, float]:
     """The sums of a tile's squared errors and squared values, and its largest error."""
     squared_errors = squares = largest = 0.0
     for _, values, gaps in blocks(exact.view(np.float32), rounded.view(np.float32)):

@@ -8,9 +8,7 @@ import errno
 import mmap
 import os
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from streamconv.storage.local import flush
@@ -23,43 +21,20 @@ _EXTENDS_BY_WRITING = sys.platform == "win32"
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EACCES, errno.EINVAL)
 
 
-class WriteOrder:
-    """Tracks the writes to one file that are under way, so that a write can wait for those at lower offsets."""
-
-    def __init__(self) -> None:
-        self._expected: set[int] = set()
-        self._progress = threading.Condition()
-
-    @contextmanager
-    def expecting(self, offset: int) -> Iterator[None]:
-        """Entered while the data for `offset` is made and written, so that later writes can wait for it."""
-        with self._progress:
-            self._expected.add(offset)
-        try:
-            yield
-        finally:
-            with self._progress:
-                self._expected.remove(offset)
-                self._progress.notify_all()
-
-    def wait_for_earlier(self, offset: int) -> None:
-        with self._progress:
-            self._progress.wait_for(lambda: min(self._expected, default=offset) >= offset)
-
-
 class Sink:
-    """A file of a known size, to which any thread may write. What is there stays, so that a run can be resumed."""
+    """A file of a known size. What is there stays, so that a run can be resumed.
+
+    One thread writes it, from start to end. A write past the end would make Windows, and file systems without holes,
+    fill the gap with zeros. Another thread may flush meanwhile.
+    """
 
     def __init__(self, path: Path, size: int, *, cached: bool = False) -> None:
-        self.order = WriteOrder()
-        self._seeking, self._writing = threading.Lock(), threading.Lock()
         self._direct: int | None = None
         self._going_direct = False
         self._plain = os.open(path, _FLAGS, 0o666)
         try:
             _reserve(self._plain, size)
-            # A write past the end of a file makes Windows, and file systems without holes, fill the gap with zeros.
-            self._in_order = not _resize(self._plain, path, size)
+            _resize(self._plain, path, size)
         except OSError:
             self.close()
             raise
@@ -73,8 +48,6 @@ class Sink:
 
         `data` must be as far from an aligned address as `offset` is from an aligned offset.
         """
-        if self._in_order:
-            self.order.wait_for_earlier(offset)
         head = min(len(data), -offset % ALIGNMENT)
         tail = len(data) - (len(data) - head) % ALIGNMENT
         if self._direct is not None and self._going_direct and head < tail:
@@ -88,9 +61,7 @@ class Sink:
                 self.write_plain(offset, data[:head])
                 self.write_plain(offset + tail, data[tail:])
                 return
-        # The kernel lets one thread at a time write a file's cached pages. The others sleep here, and would spin there.
-        with self._writing:
-            self.write_plain(offset, data)
+        self.write_plain(offset, data)
 
     def write_plain(self, offset: int, data: memoryview) -> None:
         self._write_all(self._plain, offset, data)
@@ -112,25 +83,24 @@ class Sink:
             if hasattr(os, "pwrite"):
                 count = os.pwrite(descriptor, data, offset)
             else:
-                with self._seeking:
-                    os.lseek(descriptor, offset, os.SEEK_SET)
-                    count = os.write(descriptor, data)
+                os.lseek(descriptor, offset, os.SEEK_SET)
+                count = os.write(descriptor, data)
             if not count:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             offset, data = offset + count, data[count:]
 
 
 def _reserve(descriptor: int, size: int) -> None:
-    """Claim the space now, so that a full disk shows at once and threads do not queue to extend the file."""
+    """Claim the space now, so that a full disk shows at once and no write has to extend the file."""
     if (error := _fallocate(descriptor, size)) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         raise OSError(error, os.strerror(error))
 
 
-def _resize(descriptor: int, path: Path, size: int) -> bool:
-    """Give the file its size. False if it is left to grow as it is written."""
+def _resize(descriptor: int, path: Path, size: int) -> None:
+    """Give the file its size, or where that is slow or impossible, leave it to grow as it is written."""
     present = os.fstat(descriptor).st_size
     if present <= size and _EXTENDS_BY_WRITING:
-        return False
+        return
     try:
         os.ftruncate(descriptor, size)
     except OSError as error:
@@ -139,8 +109,6 @@ def _resize(descriptor: int, path: Path, size: int) -> bool:
         if present > size:  # a staged file that something has lengthened; the next run writes it anew
             path.unlink()
             raise
-        return present == size
-    return True
 
 
 def _fallocate(descriptor: int, size: int) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import Box, Shape, box_shape
 
+BLOCK = 1 << 17  # elements at a time: few enough to stay in the cache, many enough to spend the time outside the GIL
 MOST_PATCHES = 256  # in a tile, or tiny tensors would take more memory to list than to hold
 _ROUND_ROWS = 128  # a multiple of the usual head sizes and scale blocks, which are cheapest left whole
 
@@ -105,8 +106,11 @@ class Overlaps(Generic[_T]):
         return [items[number] for number in np.flatnonzero(meets).tolist()]
 
 
-def even_cuts(length: int, most: int) -> list[slice]:
-    """Return the fewest slices of at most `most` that cover `length`, all of about equal size."""
+def even_cuts(length: int, most: int, multiple: int = 1) -> list[slice]:
+    """Return the fewest slices of at most `most` that cover `length`, all of about equal size.
+
+    Each starts at a `multiple`, of which `most` must be one too.
+    """
     count = divide_up(length, most)
-    step = divide_up(length, count)
+    step = divide_up(length, count * multiple) * multiple
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]

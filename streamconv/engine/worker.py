@@ -1,14 +1,14 @@
 """Fill a box of an output tensor, by reading its stored sources and running the ops of its computed ones."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 
 import numpy as np
 from msgspec.structs import replace
 
+from streamconv.core.casts import Overflow, all_finite, bits, non_finite, widen
 from streamconv.core.dtypes import F32, DType
-from streamconv.core.files import File
 from streamconv.core.ops.structural import swapped
 from streamconv.core.plans import Budget
 from streamconv.core.tensors import (
@@ -35,41 +35,53 @@ from streamconv.core.views import (
     in_tensor,
     position,
     row_major,
-    whole,
 )
-from streamconv.engine.casts import BLOCK, Overflow, all_finite, bits, non_finite
 from streamconv.engine.ledger import Ledger
 from streamconv.engine.sink import ALIGNMENT
-from streamconv.engine.tiles import Overlaps, Patch, boxes, slices
-from streamconv.engine.transfer import Transfer
+from streamconv.engine.tiles import BLOCK, Overlaps, Patch, boxes, slices
+from streamconv.engine.transfer import transfer
 from streamconv.engine.windows import Cut, Windows
 from streamconv.errors import DataError
+from streamconv.memory import process
 
 _CHECKED_AT_ONCE = 2 * BLOCK  # elements, so that the second of two passes finds them in the cache
 
 
-class Worker:
-    """Fills patches for one thread, in buffers that it reuses for every tile."""
+def tile_buffer(budget: Budget) -> Array:
+    """Return aligned bytes that hold a tile from any place in their first page."""
+    memory = np.empty(budget.tile + 2 * ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :]
 
-    def __init__(self, budget: Budget, *, plain: bool, ledger: Ledger | None = None) -> None:
-        self.windows, self.transfer = Windows(budget, ledger or Ledger()), Transfer(plain=plain)
+
+class Worker:
+    """Fills patches for one thread, in its `buffer`."""
+
+    def __init__(
+        self, budget: Budget, buffer: Array | None = None, *, plain: bool, ledger: Ledger | None = None
+    ) -> None:
+        self.windows, self.transfer = Windows(budget, ledger or Ledger()), partial(transfer, plain=plain)
         self._parts = Overlaps[Part](lambda part: part.pair.target.box)
         self._chunks = Overlaps[Chunk](lambda chunk: chunk.box)
-        memory = np.empty(budget.tile + 2 * ALIGNMENT, np.uint8)
-        self.buffer: Array = memory[-memory.ctypes.data % ALIGNMENT :]
+        process.reuse_freed_memory(2 * budget.window)
+        self.buffer = tile_buffer(budget) if buffer is None else buffer
 
     def fill(self, patch: Patch, at: int = 0) -> Array:
         """The patch's elements, as unsigned integers at byte `at` of the buffer."""
         out = self.buffer[at : at + patch.nbytes].view(bits(patch.recipe.dtype))
-        try:
-            self._fill(patch, out)
-        finally:
-            self.windows.close()
+        self.windows.check_next()
+        self._fill(patch, out)
         if patch.recipe.finite and (number := _first_non_finite(out, patch.recipe.dtype)) is not None:
             raise _non_finite_error(patch, number)
         return out
 
     def _fill(self, patch: Patch, out: Array) -> None:
+        if isinstance(copied := patch.recipe.copied, Stored):
+            # The usual tensor needs no clipping, whose Python would keep the other workers waiting for the GIL.
+            try:
+                self._read_box(out.reshape(patch.shape or (1,)), patch.recipe.dtype, copied, patch.box)
+            except Overflow as overflow:
+                raise _overflow_error(patch.recipe.parts[0], patch.recipe.dtype, str(overflow)) from None
+            return
         origin, strides = [start for start, _ in patch.box], row_major(patch.shape)
 
         def place(view: View) -> Array:
@@ -85,10 +97,13 @@ class Worker:
         """Copy `pair`, which lies within the part's own, to where `place` says that its target is."""
         tensor = part.tensor
         try:
-            if isinstance(tensor, Stored):
+            if isinstance(tensor, Stored) and _is_a_box(pair.source):
+                self._read_box(place(pair.target), dtype, tensor, pair.source.box)
+            elif isinstance(tensor, Stored):
                 for chunk in self._chunks.candidates(tensor.chunks, pair.source.box):
                     for inside in clip(pair, chunk.box):
-                        self._read(place(inside.target), dtype, tensor, chunk, inside.source)
+                        first, strides = inside.source.within(chunk.origin, chunk.strides)
+                        self._read(place(inside.target), dtype, tensor, chunk, first, strides)
             else:
                 self._compute(part.name, tensor, pair.flattened(), place, dtype)
         except Overflow as overflow:
@@ -103,7 +118,7 @@ class Worker:
         A result of a fixed dtype is computed in that, and then cast like a stored tensor.
         """
         box, computed_as = pair.source.box, tensor.op.fixed_dtype() or dtype
-        direct = computed_as == dtype and pair.source.axes == whole(box_shape(box)).axes
+        direct = computed_as == dtype and _is_a_box(pair.source)
         for band in _bands(tensor, box, computed_as, self.windows.size, held=not direct):
             if direct:
                 self._run_op(place(pair.target)[slices(from_corner(box, band))], dtype, name, tensor, band)
@@ -116,39 +131,34 @@ class Worker:
             del values  # before the next band's is made
 
     def _run_op(self, out: Array, dtype: DType, name: str, tensor: Computed, box: Box) -> None:
-        """Write a box of the tensor. An element that is finite in float32 and not in `dtype` is an overflow."""
-        op, is_fixed = tensor.op, tensor.op.fixed_dtype() is not None
-        inputs = [self._fetch(name, need) for need in op.needs(box, dtype)]
-        context = _WorkerContext(dtype, is_fixed, self.transfer, partial(self._fetch, name), self.windows.size)
+        inputs = [self._fetch(name, need) for need in tensor.op.needs(box, dtype)]
+        context = _WorkerContext(dtype, self.transfer, partial(self._fetch, name), self.windows.size)
         with np.errstate(all="ignore"):
-            op.fill(out, box, inputs, context)
-        del inputs
-        if is_fixed or not op.rounds or not _is_narrow_float(dtype) or all_finite(out, dtype):
-            return
-        # An op may round values that it does not use, as in a lookup table, so only its result can be judged.
-        for inner in boxes(box_shape(box), BLOCK):
-            exact = self._fetch(name, Need(tensor, in_tensor(box, inner), F32))
-            self.transfer.caster.refuse_overflow(out[slices(inner)], dtype, exact, F32)
+            tensor.op.fill(out, box, inputs, context)
 
     def _fetch(self, name: str, need: Need) -> Array:
         elements = np.empty(box_shape(need.box) or (1,), bits(need.dtype))  # a scalar gets one axis, as its place has
-        tensor = (need.tensor.copied or need.tensor) if isinstance(need.tensor, Recipe) else need.tensor
-        if (
-            isinstance(tensor, Stored)
-            and tensor.dtype == need.dtype
-            and isinstance(tensor.where, File)
-            and elements.size
-        ):
-            # The usual input needs no clipping, whose Python would keep the other workers waiting for the GIL.
-            view = View(tuple(start for start, _ in need.box), whole(box_shape(need.box)).axes)
-            self._read(elements, need.dtype, tensor, tensor.chunks[0], view)
+        if isinstance(need.tensor, Stored) and need.tensor.dtype == need.dtype:
+            self._read_box(elements, need.dtype, need.tensor, need.box)
             return elements
         recipe = need.tensor if isinstance(need.tensor, Recipe) else copy_of(name, need.tensor)
         self._fill(Patch(replace(recipe, dtype=need.dtype), need.box), elements.reshape(-1))
         return elements
 
-    def _read(self, out: Array, dtype: DType, tensor: Stored, chunk: Chunk, view: View) -> None:
-        first, strides = view.within(chunk.origin, chunk.strides)
+    def _read_box(self, out: Array, dtype: DType, tensor: Stored, box: Box) -> None:
+        for chunk in self._chunks.candidates(tensor.chunks, box):
+            first, cut = 0, []
+            for (start, stop), origin, size, stride in zip(box, chunk.origin, chunk.shape, chunk.strides, strict=True):
+                low, high = start if start > origin else origin, stop if stop < origin + size else origin + size
+                if low >= high:
+                    break
+                first += (low - origin) * stride
+                cut.append(slice(low - start, high - start))
+            else:
+                self._read(out[tuple(cut)], dtype, tensor, chunk, first, chunk.strides)
+
+    def _read(self, out: Array, dtype: DType, tensor: Stored, chunk: Chunk, first: int, strides: Shape) -> None:
+        """Read the chunk's elements that lie at these strides from its `first`."""
         offset, strides = chunk.offset + first * tensor.dtype.size, strides or (1,)
         consecutive = out.flags.c_contiguous and _is_row_major(out.shape, strides)
         if consecutive and tensor.dtype == dtype:  # quicker than mapping it, at any length
@@ -167,6 +177,12 @@ def _strided(elements: Array, shape: Shape, at: int, strides: Shape) -> Array:
     return np.ndarray(shape or (1,), elements.dtype, elements, at * size, tuple(s * size for s in strides) or None)
 
 
+def _is_a_box(view: View) -> bool:
+    """Whether the view has a box of its tensor, in that tensor's own order."""
+    return len(view.axes) == len(view.start) and all(axis[:2] == (n, 1) for n, axis in enumerate(view.axes))
+
+
+@lru_cache(256)
 def _is_row_major(shape: Shape, strides: Shape) -> bool:
     return all(size == 1 or ours == dense for size, ours, dense in zip(shape, strides, row_major(shape), strict=True))
 
@@ -175,25 +191,22 @@ class _WorkerContext:
     """The engine's `OpContext`, for results of one dtype."""
 
     def __init__(
-        self, dtype: DType, is_fixed: bool, transfer: Transfer, read: Callable[[Need], Array], room: int
+        self,
+        dtype: DType,
+        transfer: Callable[[Array, DType, Array, DType], None],
+        read: Callable[[Need], Array],
+        room: int,
     ) -> None:
         self.dtype, self.transfer, self._read, self.room = dtype, transfer, read, room
-        # A result of a fixed dtype has no float32 form with which it could be compared afterwards.
-        self._checks_overflow = is_fixed and _is_narrow_float(dtype)
 
     def read(self, need: Need) -> Array:
         return self._read(need)
 
     def widened(self, elements: Array, dtype: DType) -> Array:
-        return self.transfer.caster.widen(elements, dtype)
+        return widen(elements, dtype)
 
     def round_into(self, out: Array, values: Array) -> None:
-        caster = self.transfer.caster
-        for at in [...] if 0 < values.size <= BLOCK else map(slices, boxes(values.shape, BLOCK)):
-            floats = values[at].astype(np.float32, copy=False)
-            caster.narrow(out[at], self.dtype, floats)
-            if self._checks_overflow and not all_finite(out[at], self.dtype):
-                caster.refuse_overflow(out[at], self.dtype, floats, F32)
+        self.transfer(out, self.dtype, values.astype(np.float32, copy=False).view(np.uint32), F32)
 
     def copy(self, out: Array, elements: Array) -> None:
         self.transfer(out, self.dtype, elements, self.dtype)
@@ -213,10 +226,6 @@ def _bands(tensor: Computed, box: Box, dtype: DType, allowance: int, *, held: bo
     if tensor.op.transposes:  # cut between its input's rows, so that each of those is visited once
         return (in_tensor(box, swapped(band)) for band in boxes(swapped(box_shape(box)), limit))
     return (in_tensor(box, band) for band in boxes(box_shape(box), limit))
-
-
-def _is_narrow_float(dtype: DType) -> bool:
-    return dtype.floating and dtype.size < F32.size
 
 
 def _overflow_error(part: Part, dtype: DType, value: str) -> DataError:

@@ -10,8 +10,8 @@ from streamconv.support.text import MiB
 
 INTERPRETER = 26 * MiB  # Python with the modules that read and plan
 NUMPY = 12 * MiB  # importing PyPI's build. conda's, with MKL, takes 25
-ENGINE = 5 * MiB  # the other modules that are imported after planning, of which OpenSSL is the largest
-FINISHING = 5 * MiB // 2  # after the workers: what they leave resident, and the safetensors library's code
+ENGINE = 7 * MiB  # the other modules that are imported after planning, of which OpenSSL and numkong are the largest
+FINISHING = 7 * MiB // 2  # after the workers: what they leave resident, and the safetensors library's code
 HEAVIER_BUILD = 1 * MiB  # what a heavier Python or numpy takes as it runs, beyond what its import showed
 INTERPRETER_JITTER, NUMPY_JITTER = MiB // 4, MiB // 2  # how far each measurement differs between two runs
 
@@ -19,9 +19,11 @@ INTERPRETER_JITTER, NUMPY_JITTER = MiB // 4, MiB // 2  # how far each measuremen
 
 WORKER = 1 * MiB  # its thread and its small temporaries
 TILE_MARGIN = MiB // 5  # for each whole MiB of its tile: a safety margin, which spooled transposes use up
-CAST = 3 * MiB  # the scratch arrays of a cast or a comparison
+TRANSPOSING = 2 * MiB  # a padded block and its words, unless the tile is smaller than those
+CAST = 3 * MiB  # the temporaries of a cast or a comparison
 WIDENING = 4 * MiB  # more, while `diff` compares tensors of two dtypes as float32 and float64
 KERNEL = 1 * MiB  # an op that works piece by piece: a piece as float32, and its scales or its mask
+SCALING = 5 * MiB  # dequantizing 524,288 values: their floats, and as many scales or indices
 BLOCKWISE = 3 * MiB  # a piece of bitsandbytes' 4-bit values as float32, its codes as indices, and a band's scales
 QUANTIZING = 7 * MiB  # encoding 524,288 values as ggml's blocks
 QUANTIZING_WIDENED = 2 * MiB  # more, if they are neither bfloat16 nor float32

@@ -6,6 +6,7 @@ from streamconv.memory import costs
 from streamconv.memory.process import Baseline
 from streamconv.support.text import MiB
 
+TILES_OF_A_WORKER = 2  # it fills one while another waits to be written
 _LARGEST_WINDOW = 4 * MiB
 _TILES_AHEAD = 6  # of a remote source, whose speed is what can be on its way at once
 
@@ -32,8 +33,8 @@ class Needs(NamedTuple):
         """All that a worker with this tile takes."""
         # Computing takes a window's worth for a band's inputs, and another if one of those is computed too.
         windows = 3 if self.computing else 1
-        margin = costs.TILE_MARGIN * (tile // MiB)
-        return tile + margin + windows * self.window(tile) + self.scratch + self.read_ahead(tile)
+        margin = costs.TILE_MARGIN * (tile // MiB) + min(costs.TRANSPOSING, tile)
+        return TILES_OF_A_WORKER * tile + margin + windows * self.window(tile) + self.scratch + self.read_ahead(tile)
 
 
 def projected_peak(needs: Needs, baseline: Baseline, workers: int, tile: int) -> int:

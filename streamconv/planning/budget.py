@@ -81,10 +81,7 @@ def _fit(needs: Needs, options: Options, baseline: Baseline, *, other_way: str =
         wanted = fixed + guard.ROOM_FOR_BUFFERS
     limit = memory_limit(options, least, wanted, other_way)
     room = limit - fixed
-    # More workers than cores, so that the cores stay busy while some wait for the disk; but not on tiny tiles.
-    # Those that compute wait less, and more of them would only contend for the GIL.
-    busy = cores() + (1 if needs.computing else 2)
-    asked = options.workers or max(2, min(busy, room // needs.worker(_GOOD_TILE), 8))
+    asked = options.workers or max(2, min(cores(), room // needs.worker(_GOOD_TILE), 8))
     workers = max(1, min(asked, MOST_WORKERS, room // needs.worker(_SMALL_TILE)))
     tile = next(size for size in range(_LARGEST_TILE, 0, -MiB // 4) if workers * needs.worker(size) <= room)
     return Budget(

@@ -32,26 +32,38 @@ class LocalFile(File):
     def __repr__(self) -> str:
         return f"{os.path.realpath(self.path)}@{self.version}"
 
+    def open_descriptor(self) -> int:
+        """Open it, if it has not changed. The caller closes the descriptor."""
+        try:
+            self.check_unchanged()
+            return os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        except OSError as error:
+            raise self._unreadable(error) from error
+
     @contextmanager
     def opened(self) -> Iterator[io.FileIO]:
-        with os_errors(SourceError, self, _CHECK_THE_PATH):
-            self.check_unchanged()
-            with io.FileIO(self.path) as file:
-                yield file
+        with os_errors(SourceError, self, _CHECK_THE_PATH), io.FileIO(self.open_descriptor()) as file:
+            yield file
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        with self.opened() as stream:
-            self.read_from(stream, offset, buffer)
+        descriptor = self.open_descriptor()
+        try:
+            self.read_from(descriptor, offset, buffer)
+        finally:
+            os.close(descriptor)
 
-    def read_from(self, stream: io.FileIO, offset: int, buffer: memoryview) -> None:
-        """Do as `read_into` does, through a stream that `opened` gave."""
-        with os_errors(SourceError, self, _CHECK_THE_PATH):
-            stream.seek(offset)
-            while buffer:
-                count = stream.readinto(buffer)
+    def read_from(self, descriptor: int, offset: int, buffer: memoryview) -> None:
+        """Do as `read_into` does, through a descriptor that no other thread is using."""
+        try:
+            while (count := _read_at(descriptor, buffer, offset)) < len(buffer):
                 if not count:
                     raise self.changed()
-                buffer = buffer[count:]
+                offset, buffer = offset + count, buffer[count:]
+        except OSError as error:  # not by `os_errors`, which would take as long as a small read
+            raise self._unreadable(error) from error
+
+    def _unreadable(self, error: OSError) -> SourceError:
+        return SourceError(self, error.strerror or str(error), _CHECK_THE_PATH)
 
     def check_unchanged(self) -> None:
         try:
@@ -113,6 +125,14 @@ def resolved(place: Place) -> str:
 def is_same_place(one: Place, other: Place) -> bool:
     """Return whether two places are the same file or folder, however they were named."""
     return resolved(one) == resolved(other)
+
+
+def _read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, [buffer], offset)
+    stream = io.FileIO(descriptor, closefd=False)
+    stream.seek(offset)
+    return stream.readinto(buffer) or 0
 
 
 def _version(path: str, status: os.stat_result) -> str:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES, relatives_fields
 from streamconv.architectures.base import HEAD
+from streamconv.core.casts import can_overflow
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.compact import is_identity
 from streamconv.core.config import TIED
@@ -21,7 +22,6 @@ from streamconv.core.notes import Note
 from streamconv.core.prefixes import plain_names, strip_wrappers
 from streamconv.core.tensors import Check, Recipe, shapes_of
 from streamconv.core.views import Shape
-from streamconv.engine.casts import can_overflow
 from streamconv.engine.pool import Engine
 from streamconv.engine.session import reading
 from streamconv.engine.tiles import Patch, Tile, slices, tiles

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from streamconv.core.casts import bits
 from streamconv.core.dtypes import BF16, F32, DType
 from streamconv.core.notes import Note
 from streamconv.core.reshape import viewed
 from streamconv.core.tensors import Array, Recipe, chunks_of
 from streamconv.core.views import Axis, Shape, View
-from streamconv.engine.casts import bits
 from streamconv.engine.session import reading
 from streamconv.engine.tiles import Tile, slices, tiles
 from streamconv.engine.worker import Worker

@@ -12,8 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 import streamconv
-from streamconv.engine import bus_errors
-from streamconv.engine.transfer import Transfer
+from streamconv.engine import bus_errors, transfer
 from tests.support.publishing import run, weights
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="asks /proc which signals are caught")
@@ -36,9 +35,9 @@ def no_other_handler():
 def test_the_handler_is_installed_only_while_mapping(mapping, monkeypatch):
     plan = streamconv.plan(weights(), dtype="fp16", max_shard_size=24_000)
     plan = replace(plan, budget=replace(plan.budget, mmap=mapping, workers=1, window=256))
-    during_copies, between_shards, copy = set(), set(), Transfer.__call__
-    monkeypatch.setattr(Transfer, "__call__", lambda *args: during_copies.add(is_caught()) or copy(*args))
-    monkeypatch.setattr("streamconv.engine.pool.LOOKAHEAD", 1)  # so that no copy runs during a report
+    during_copies, between_shards, copy = set(), set(), transfer.cast
+    monkeypatch.setattr(transfer, "cast", lambda *args: during_copies.add(is_caught()) or copy(*args))
+    monkeypatch.setattr("streamconv.engine.pool.TILES_OF_A_WORKER", 1)  # so that no copy runs during a report
     run(plan, progress=lambda *_: between_shards.add(is_caught()))
     assert (any(during_copies), between_shards, is_caught()) == (mapping, {False}, False)
 

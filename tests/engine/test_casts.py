@@ -36,7 +36,7 @@ def test_casts_equal_torchs(source, target):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_float32_without_large_values_takes_a_shorter_way_to_the_same_float16(transposed):
+def test_float32_without_large_values_needs_no_second_pass_to_give_the_same_float16(transposed):
     hard = hard_values(torch.float32)
     hard = hard[hard.abs() < 65520]
     values = torch.cat([hard, torch.tensor([65519.996]).expand(400 - len(hard) % 400)]).view(400, -1)

@@ -158,10 +158,10 @@ def test_a_source_that_changes_gives_an_error(tiny_tiles, change, moment):
 SHRINK_UNDER_A_MAP = """
 import os
 from streamconv.cli import main
-from streamconv.engine.transfer import Transfer
+from streamconv.engine import transfer
 
-copy = Transfer.__call__
-Transfer.__call__ = lambda *args: os.truncate("model.bin", 0) or copy(*args)
+copy = transfer.cast
+transfer.cast = lambda *args: os.truncate("model.bin", 0) or copy(*args)
 main()
 """
 

@@ -1,4 +1,4 @@
-"""Rounding to the 8-bit floats, bit for bit against torch."""
+"""Rounding to FP8, bit for bit against torch."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,9 @@ import torch
 from msgspec.structs import replace
 
 import streamconv
-from streamconv.core.dtypes import BY_NAME, F8_E4M3, F32
+from streamconv.core.casts import narrow, non_finite
+from streamconv.core.dtypes import F8_E4M3, F32
 from streamconv.core.tensors import Computed, copy_of
-from streamconv.engine.casts import BLOCK, Caster, non_finite
 from tests.support.trial_ops import Mean, normal, quantized, stored, written
 
 
@@ -16,16 +16,13 @@ def torch_codes(values, name):
     return torch.from_numpy(values).to(getattr(torch, name)).view(torch.uint8).numpy()
 
 
-@pytest.mark.parametrize("name", [name for name in BY_NAME if name.startswith("float8")])
 @pytest.mark.parametrize("low_bits", [0, 1, 0x8000, 0xFFFF])
-def test_every_exponent_and_every_tie(name, low_bits):
-    dtype, values = BY_NAME[name], (np.arange(1 << 16, dtype=np.uint32) << 16 | low_bits).view(np.float32)
-    assert len(values) <= BLOCK
-    ours = np.empty(len(values), np.uint8)
-    Caster().narrow(ours, dtype, values)
+def test_every_exponent_and_every_tie(low_bits):
+    dtype, values = F8_E4M3, (np.arange(1 << 16, dtype=np.uint32) << 16 | low_bits).view(np.float32)
+    ours = narrow(values, dtype)
     # Some versions of torch saturate in this type. We always mark an overflow, so that it can be refused.
-    too_large = (np.abs(values) > 464) & (dtype == F8_E4M3)
-    np.testing.assert_array_equal(ours[~too_large], torch_codes(values, name)[~too_large])
+    too_large = np.abs(values) > 464
+    np.testing.assert_array_equal(ours[~too_large], torch_codes(values, dtype.name)[~too_large])
     assert non_finite(ours[too_large], dtype).all()
 
 

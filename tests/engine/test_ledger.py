@@ -11,7 +11,7 @@ import torch
 
 import streamconv
 from streamconv.core import plans
-from streamconv.core.checksums import Checksum
+from streamconv.core.checksums import Checksum, Checksums
 from streamconv.engine import ledger as checksums
 from streamconv.engine.ledger import Ledger
 from streamconv.engine.windows import Windows
@@ -180,7 +180,7 @@ def test_verify_blames_a_source_that_was_damaged_after_converting(tiny_tiles, at
 
 def test_a_member_that_has_failed_is_never_taken_for_checked():
     file = LocalFile(str(write("file", b"abc")))
-    ledger = Ledger([Checksum(file, 0, 3, zlib.crc32(b"abd"), "data/0")])
+    ledger = Ledger(Checksums([Checksum(file, 0, 3, zlib.crc32(b"abd"), "data/0")]))
     with damaged(file="file"):
         ledger.count(file, 0, memoryview(b"abc"))
     with damaged(file="file"):
@@ -205,9 +205,9 @@ def test_pieces_in_any_order_and_from_several_machines_give_zlibs_crc(seed):
     members = [Checksum(file, 20, 250, zlib.crc32(content[20:270]) ^ error, "data/0")]
 
     def count_all():
-        driver = Ledger(members)
+        driver = Ledger(Checksums(members))
         for _ in range(4):
-            task = Ledger(members)
+            task = Ledger(Checksums(members))
             for start in chance.sample(range(20, 300), 3):
                 task.count(file, start, memoryview(content)[start : start + chance.randrange(1, 40)])
             driver.adopt([0], task.passed, task.tallies)

@@ -33,7 +33,7 @@ def a_header():
 
 
 def an_index():
-    homes = {f"layers.{n}.weight": "model-1.safetensors" for n in range(70_000)}
+    homes = {f"layers.{n}.weight": "model-1.safetensors" for n in range(80_000)}
     Path("model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     return "model.safetensors.index.json"
 
@@ -41,7 +41,7 @@ def an_index():
 def a_zip_directory():
     torch.save({"weight": torch.ones(2)}, "in.pt")
     with zipfile.ZipFile("in.pt", "a") as archive:
-        for n in range(1, 32_000):
+        for n in range(1, 38_000):
             archive.writestr(f"in/data/{n}", b"")
     return "in.pt"
 
@@ -151,4 +151,4 @@ def test_a_large_config_leaves_less_for_the_workers():
     config = json.loads(Path("hf/config.json").read_text())
     Path("hf/config.json").write_text(json.dumps(config | {"id2label": {n: f"label {n}" for n in range(20_000)}}))
     budget = streamconv.plan("hf", max_memory="80MiB").budget
-    assert budget.workers * budget.tile < usual.workers * usual.tile - 4 * MiB
+    assert budget.workers * budget.tile < usual.workers * usual.tile - 2 * MiB

@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -104,9 +105,15 @@ def test_new_parents_are_on_the_disk(monkeypatch):
     assert not [path for path in disk.unflushed if path.exists()]
 
 
+class WaitingExecutor(ThreadPoolExecutor):
+    def submit(self, *arguments):
+        wait([future := super().submit(*arguments)])
+        return future
+
+
 def test_progress_is_recorded_only_once_it_is_on_the_disk(monkeypatch):
     monkeypatch.setattr(file_writer, "FLUSH_EVERY", 20_000)
-    monkeypatch.setattr("streamconv.engine.pool.LOOKAHEAD", 1)  # so that nothing is written during a flush
+    monkeypatch.setattr(file_writer, "ThreadPoolExecutor", WaitingExecutor)  # so that nothing is written during a flush
     plan = sharded()
     disk = Disk(monkeypatch)
     interrupt(plan, 0.8)

@@ -1,10 +1,14 @@
 """Weights and models that the real bitsandbytes quantizes. Its own dequantizing is the oracle."""
 
 import bitsandbytes.functional as bnb
+import bitsandbytes.nn.modules
 import torch
 import transformers
 
 from tests.support.classes import tiny
+
+# On a processor with AVX512-BF16, a layer's first forward pass would repack its weights, which fails for tiny ones.
+bitsandbytes.nn.modules.has_avx512bf16 = lambda: False
 
 FORMS = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},

@@ -4,10 +4,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from streamconv.core.dtypes import DType
+from streamconv.core.casts import narrow, widen
+from streamconv.core.dtypes import BF16, F16, DType
 from streamconv.core.tensors import Array
-
-_HALF_LEAST_NORMAL = np.float32(2.0**-14)
 
 
 class Plane(NamedTuple):
@@ -116,12 +115,7 @@ def expand(values: Array, codes: Array, scales: Array, offsets: Array | None = N
 
 def halves(scales: Array) -> Array:
     """Round float32 scales to float16."""
-    magnitudes = np.abs(scales)
-    if not magnitudes.min() >= _HALF_LEAST_NORMAL:
-        # numpy's cast is 25 times slower where it underflows. Adding 0.5 rounds to the spacing of subnormals first.
-        rounded = np.copysign(magnitudes + 0.5 - 0.5, scales)
-        scales = np.where(magnitudes < _HALF_LEAST_NORMAL, rounded, scales)
-    return scales.astype(np.float16)
+    return narrow(scales, F16).view(np.float16)
 
 
 def ratio(numerator: Array | float, denominators: Array) -> Array:
@@ -133,10 +127,4 @@ def ratio(numerator: Array | float, denominators: Array) -> Array:
 
 def widened(values: Array) -> Array:
     """Return a new vector of float32, from float32 values or from bfloat16 ones as uint16."""
-    if values.dtype == np.float32:
-        return values.flatten()
-    # Written two bytes late, each zero-extended value lands in the high half of a word, and its zeros in the next one.
-    memory = np.empty(2 * values.size + 1, np.uint16)
-    memory[0] = 0
-    memory[1:].view(np.uint32)[...] = values.reshape(-1)
-    return memory[:-1].view(np.float32)
+    return values.flatten() if values.dtype == np.float32 else widen(values, BF16).reshape(-1)

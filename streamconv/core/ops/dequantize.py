@@ -58,7 +58,7 @@ class Unpack(Op, frozen=True):
         from streamconv.core.ops.dequantize_kernels import Codes
 
         stored = self.codes.dtype
-        codes = Codes(inputs[0], stored, *self.coding, self.coding.first_bit(box, stored), box, context)
+        codes = Codes(inputs[0], stored, *self.coding, self.coding.first_bit(box, stored), box)
         for at, piece in context.pieces(box):
             context.round_into(out[at], codes.values(piece))
 
@@ -81,6 +81,7 @@ class Dequantize(Op, frozen=True):
     name: str = "a tensor of scales"  # for messages
 
     verb = "dequantize"
+    fills_columns = True
 
     def needs(self, box: Box, dtype: DType) -> list[Need]:
         blocks = covering_blocks(box, self.block)
@@ -103,7 +104,7 @@ class Dequantize(Op, frozen=True):
         from streamconv.core.ops.dequantize_kernels import BlockScales, Codes, NonFiniteScale, dequantize
 
         stored, arrays = self.codes.dtype, iter(inputs)
-        codes = Codes(next(arrays), stored, *self.coding, self.coding.first_bit(box, stored), box, context)
+        codes = Codes(next(arrays), stored, *self.coding, self.coding.first_bit(box, stored), box)
         blocks = BlockScales(
             next(arrays),
             self.scales.dtype,
@@ -124,7 +125,7 @@ class Dequantize(Op, frozen=True):
             raise DataError(first_file(self.scales), f"{self.name} {cause}", advice) from None
 
     def scratch(self) -> int:
-        return costs.KERNEL
+        return costs.SCALING
 
     def _checked_groups(self, tensor: Tensor, stored: Array) -> Array | None:
         """Each column's block, or None if the blocks are in plain order."""

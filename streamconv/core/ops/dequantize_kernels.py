@@ -1,20 +1,25 @@
 """The arithmetic of the ops in dequantize.py, a piece at a time, so that no temporary outgrows the CPU's cache.
 
-A byte has only 256 values. So where a box has few different scales, each gets a table of rounded results, and every
-byte is looked up. Otherwise every value is computed. Both ways do the same float32 arithmetic, and give the same bits.
+Values are decoded, scaled and rounded. But 4-bit codes must be looked up anyway. So where a box has few different
+scales, each gets a table of rounded results. Both ways do the same float32 arithmetic, and give the same bits.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 
 import numpy as np
 
+from streamconv.core.casts import Overflow, widen
 from streamconv.core.dtypes import DType
+from streamconv.core.ops.structural import swapped
 from streamconv.core.tensors import Array, OpContext
-from streamconv.core.views import Box, Shape, box_shape, covering_blocks, whole
+from streamconv.core.views import Box, Shape, box_shape, covering_blocks
 
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+_NIBBLES = np.arange(256)[:, None] >> np.array([0, 4]) & 15  # the two codes in each byte
+_TOGETHER = 4  # pieces at once. With fewer, threads would spend their time waiting for the GIL
 _USES_OF_AN_ENTRY = 4  # below this, making tables costs more than it saves
 
 
@@ -26,71 +31,67 @@ def dequantize(out: Array, box: Box, codes: Codes, blocks: BlockScales, context:
     """Write a box of dequantized values, by lookup tables if those pay off, and otherwise by arithmetic."""
     # The tables may be as large as the codes, for which the engine has left room.
     entries = min(out.size // _USES_OF_AN_ENTRY, codes.nbytes // out.itemsize)
-    tabled = blocks.table_scales(entries // codes.byte_values.size, codes.in_a_byte)
-    if tabled is None:
-        _calculate(out, box, codes, blocks, context)
-    else:
-        _look_up(out, box, codes, blocks, tabled, context)
+    tabled = blocks.table_scales(entries // 512) if codes.bits == 4 else None
+    if tabled is not None:
+        with suppress(Overflow, NonFiniteScale):  # which may be in a part of the tables that no code asks for
+            _look_up(out, box, codes, blocks, tabled, context)
+            return
+    _calculate(out, box, codes, blocks, context)
 
 
 class Codes:
     """Reads the packed codes of a box, as bytes that hold two codes of 4 bits or else one code."""
 
-    def __init__(
-        self, words: Array, dtype: DType, kind: str, bits: int, first_bit: int, box: Box, context: OpContext
-    ) -> None:
+    def __init__(self, words: Array, dtype: DType, kind: str, bits: int, first_bit: int, box: Box) -> None:
         """`words` are stored elements of `dtype`, from `first_bit` of each row. `kind` and `bits` are a `Coding`."""
-        self._bytes, self._bits, self._first_bit, self._box = words.view(np.uint8), bits, first_bit, box
-        self.nbytes = words.nbytes
+        self._bytes, self._dtype, self._first_bit, self._box = words.view(np.uint8), dtype, first_bit, box
+        self.kind, self.bits, self.nbytes = kind, bits, words.nbytes
         self.in_a_byte = 2 if bits == 4 else 1
-        values, every_byte = _values(kind, bits, dtype, context), np.arange(256)
-        shifts = bits * np.arange(self.in_a_byte)
-        self.byte_values: Array = values[(every_byte[:, None] >> shifts) % len(values)]
 
     def bytes(self, piece: Box) -> Array:
         """The first and the last of a row may hold a code that lies outside the piece."""
         rows = (slice(low - at, high - at) for (low, high), (at, _) in zip(piece[:-1], self._box, strict=False))
-        first, end = (column * self._bits - self._first_bit for column in piece[-1])
+        first, end = (column * self.bits - self._first_bit for column in piece[-1])
         packed = self._bytes[(*rows, slice(first // 8, -(-end // 8)))]
-        if self._bits in (4, 8):
+        if self.bits in (4, 8):
             return packed
         # A code of another width may straddle two bytes, so each is cut from a 16-bit word.
         words = packed.astype(np.uint16)
         words[..., :-1] |= words[..., 1:] << 8
-        places = np.arange(first, end, self._bits) - first // 8 * 8
+        places = np.arange(first, end, self.bits) - first // 8 * 8
         return np.asarray(words.take(places // 8, axis=-1) >> (places % 8).astype(np.uint16), np.uint8)
 
     def look_up(self, out: Array, table: Array, indices: Array, piece: Box) -> None:
         """Write the piece's elements, from a table that has a row for each index."""
         start, stop = piece[-1]
-        # "clip" is the quickest mode, and no index is out of bounds.
+        # "wrap" is the quickest mode, and no index is out of bounds.
         if out.flags.c_contiguous and start % self.in_a_byte == stop % self.in_a_byte == 0:
-            table.take(indices, axis=0, mode="clip", out=out.reshape(*indices.shape, self.in_a_byte))
+            table.take(indices, axis=0, mode="wrap", out=out.reshape(*indices.shape, self.in_a_byte))
         else:
-            rows = table.take(indices, axis=0, mode="clip").reshape(*indices.shape[:-1], -1)
+            rows = table.take(indices, axis=0, mode="wrap").reshape(*indices.shape[:-1], -1)
             out[...] = rows[..., start % self.in_a_byte :][..., : stop - start]
 
     def values(self, piece: Box) -> Array:
+        """The piece in float32, as a new array."""
+        if self.kind == "float8":
+            return widen(self.bytes(piece), self._dtype)
+        if self.kind == "signed":
+            return self.bytes(piece).view(np.int8).astype(np.float32)
         values = np.empty(box_shape(piece), np.float32)
-        self.look_up(values, self.byte_values, self.bytes(piece), piece)
+        self.look_up(values, _byte_values(self.kind, self.bits), self.bytes(piece), piece)
         return values
 
 
-def _values(kind: str, bits: int, dtype: DType, context: OpContext) -> Array:
-    """The float32 value of each code."""
-    codes = np.arange(1 << bits, dtype=np.uint8)
-    match kind:
-        case "float8":
-            return context.widened(codes, dtype).copy()
-        case "e2m1":
-            return np.concatenate([_E2M1, -_E2M1])
-        case "e2m1+0":
-            return np.concatenate([_E2M1, 0 - _E2M1])
-        case "signed":
-            return codes.view(np.int8).astype(np.float32)
-        case "offset":
-            return codes.astype(np.float32) - len(codes) // 2
-    raise ValueError(kind)
+@cache
+def _byte_values(kind: str, bits: int) -> Array:
+    """For each byte, the float32 values of the one or two codes in it."""
+    values = {
+        "e2m1": np.concatenate([_E2M1, -_E2M1]),
+        "e2m1+0": np.concatenate([_E2M1, 0 - _E2M1]),
+        "offset": np.arange(1 << bits, dtype=np.float32) - (1 << bits - 1),
+    }[kind]
+    shifts = np.array([0, 4] if bits == 4 else [0])
+    return np.asarray(values[(np.arange(256)[:, None] >> shifts) % len(values)])
 
 
 class BlockScales:
@@ -133,11 +134,15 @@ class BlockScales:
         blocks = covering_blocks(piece, self._block)
         return blocks if self._groups is None else (*blocks[:-1], (0, self.scales.shape[-1]))
 
-    def spread(self, entries: Array, piece: Box, in_a_byte: int = 1) -> Array:
-        """Each block's entry, repeated for each of its elements or bytes, unless broadcasting will do that."""
-        for axis in reversed(range(len(piece))):
-            (start, stop), side = piece[axis], self._block[axis]
-            if axis == len(piece) - 1:
+    def spread(self, entries: Array, piece: Box, in_a_byte: int = 1, *, by_columns: bool = False) -> Array:
+        """Each block's entry, repeated for each of its elements or bytes, unless broadcasting will do that.
+
+        `by_columns` means that the last two axes of the entries are swapped, and so are those of the result.
+        """
+        axes = tuple(range(len(piece)))
+        for axis, in_piece in reversed(list(enumerate(swapped(axes) if by_columns else axes))):
+            (start, stop), side = piece[in_piece], self._block[in_piece]
+            if in_piece == axes[-1]:
                 if self._groups is not None:
                     entries = entries.take(self._groups[start:stop], axis=-1)
                     continue
@@ -153,7 +158,7 @@ class BlockScales:
 
     def factors(self, scales: Array, piece: Box) -> Array:
         """Stored scales from this piece as float32, with the second scale applied."""
-        factors = self._context.widened(scales, self._dtype).copy()
+        factors = widen(scales, self._dtype)
         if self._second is not None:
             factors = self._with_second_scale(factors, piece)
         if not np.isfinite(factors).all():
@@ -169,24 +174,18 @@ class BlockScales:
             second = second.reshape(())
         return np.asarray(factors / second if self._divides else factors * second)
 
-    def table_scales(self, most: int, in_a_byte: int) -> Array | None:
-        """The different stored scales, in order, if at most this many tables can serve the box."""
-        bytes_are_shared = self._block[-1] % in_a_byte or self._groups is not None
+    def table_scales(self, most: int) -> Array | None:
+        """All stored scales from the least to the greatest, if at most this many tables can serve the box."""
+        bytes_are_shared = self._block[-1] % 2 or self._groups is not None
         has_second_scales = self._second is not None and self._second.size > 1
-        if not most or self.zero_points is not None or bytes_are_shared or has_second_scales:
+        if self.scales.itemsize > 2 or self.zero_points is not None or bytes_are_shared or has_second_scales:
             return None
-        if self.scales.size <= most:
-            return np.unique(self.scales)
-        if self.scales.itemsize > 2:
-            return None
-        seen = np.zeros(1 << 8 * self.scales.itemsize, bool)
-        for at, _ in self._context.pieces(whole(self.scales.shape).box):
-            seen[self.scales[at].astype(np.intp)] = True
-        return np.flatnonzero(seen).astype(self.scales.dtype) if np.count_nonzero(seen) <= most else None
+        least, greatest = int(self.scales.min()), int(self.scales.max())
+        return np.arange(least, greatest + 1, dtype=self.scales.dtype) if greatest - least < most else None
 
 
 def _calculate(out: Array, box: Box, codes: Codes, blocks: BlockScales, context: OpContext) -> None:
-    for at, piece in context.pieces(box):
+    for at, piece in context.pieces(box, _TOGETHER):
         values = codes.values(piece)
         if blocks.zero_points is not None:
             values -= blocks.spread(blocks.of(blocks.zero_points, piece), piece)
@@ -195,24 +194,37 @@ def _calculate(out: Array, box: Box, codes: Codes, blocks: BlockScales, context:
 
 
 def _look_up(out: Array, box: Box, codes: Codes, blocks: BlockScales, scales: Array, context: OpContext) -> None:
-    factors = blocks.factors(scales, box)
-    tables = np.empty((len(scales), *codes.byte_values.shape), out.dtype)
-    for at, _ in context.pieces(whole(tables.shape).box):
-        context.round_into(tables[at], blocks.finished(codes.byte_values * factors[at[0], None, None]))
-    rows = tables.reshape(-1, codes.in_a_byte)
-    start_of = _table_starts(scales)
-    for at, piece in context.pieces(box, together=codes.in_a_byte):
-        starts = blocks.spread(start_of(blocks.of(blocks.scales, piece)), piece, codes.in_a_byte)
-        indices = codes.bytes(piece).astype(starts.dtype)  # adding the bytes as they are takes twice as long
-        indices += starts
-        codes.look_up(out[at], rows, indices, piece)
+    factors, byte_values = blocks.factors(scales, box), _byte_values(codes.kind, codes.bits)
+    results = np.empty((len(scales), 16), out.dtype)
+    context.round_into(results, blocks.finished(byte_values[:16, 0] * factors[:, None]))
+    pairs = results.take(_NIBBLES, axis=1).reshape(-1, 2)
+    index_type = np.uint16 if len(scales) <= 256 else np.uint32
+    # A transpose moves a quarter as many bytes before the lookup as after it.
+    by_columns = out.ndim > 1 and out.strides[-2] < out.strides[-1]
+    for at, piece in context.pieces(box, _TOGETHER):
+        packed, stored = codes.bytes(piece), blocks.of(blocks.scales, piece)
+        if by_columns:
+            packed, stored = _transposed(packed, context), _transposed(stored, context)
+        starts = (stored - scales[0]).astype(index_type, copy=False)
+        starts <<= 8
+        indices: Array = packed.astype(index_type)  # adding the bytes as they are takes longer
+        indices += blocks.spread(starts, piece, 2, by_columns=by_columns)
+        if by_columns:
+            _look_up_rows(out[at].swapaxes(-1, -2), pairs, indices, skipped=piece[-1][0] % 2)
+        else:
+            codes.look_up(out[at], pairs, indices, piece)
 
 
-def _table_starts(scales: Array) -> Callable[[Array], Array]:
-    """From stored scales to the first rows of their tables. `scales` are those that have one, in order."""
-    firsts = (np.arange(len(scales)) * 256).astype(np.uint16 if len(scales) <= 256 else np.uint32)
-    if scales.itemsize > 2:
-        return lambda stored: firsts[np.searchsorted(scales, stored)]
-    by_bits = np.zeros(int(scales[-1]) + 1, firsts.dtype)
-    by_bits[scales] = firsts
-    return by_bits.take
+def _transposed(elements: Array, context: OpContext) -> Array:
+    result = np.empty(swapped(elements.shape), elements.dtype)
+    context.copy(result, elements.swapaxes(-1, -2))
+    return result
+
+
+def _look_up_rows(out: Array, pairs: Array, indices: Array, skipped: int) -> None:
+    """Write two rows of `out` for each row of indices, but for the first if that is `skipped`."""
+    words = pairs.view(f"<u{2 * out.itemsize}").reshape(-1).take(indices, mode="wrap")
+    lows, highs = out[..., skipped::2, :], out[..., 1 - skipped :: 2, :]
+    lows[...] = words[..., skipped:, :]  # narrowing keeps the low half
+    words >>= 8 * out.itemsize
+    highs[...] = words[..., : highs.shape[-2], :]

@@ -15,7 +15,8 @@ from streamconv.memory import costs
 
 HIGHEST_RANK = 8192
 _MOST_PRODUCTS = 1 << 18  # in one call to BLAS. Up to this many, OpenBLAS uses no further thread and next to no memory
-_STRIP, _STRIP_WIDTH = 1 << 17, 2048  # elements that are summed and rounded at a time, within the CPU's cache
+_STRIP, _STRIP_WIDTH = 1 << 18, 8192  # elements that are summed and rounded at a time, within the CPU's cache
+_NORMED, _NORMED_WIDTH = 1 << 17, 2048  # the same for DoRA's norms, whose last bits depend on these
 _KEPT_GAINS = 16
 _LONGEST_BLOCK = 128  # of a base that is decoded by strips. Each row of a strip decodes up to two more than it uses
 
@@ -68,8 +69,8 @@ class LowRank(Op, frozen=True):
         assert self.magnitudes is not None
         height, width = self.base.shape
         squares = np.zeros(self.base.shape[self.output_axis], np.float64)
-        columns = min(width, _STRIP_WIDTH)
-        for box in product(_cut((0, height), _STRIP // columns), _cut((0, width), columns)):
+        columns = min(width, _NORMED_WIDTH)
+        for box in product(_cut((0, height), _NORMED // columns), _cut((0, width), columns)):
             values = np.empty(box_shape(box), np.float32)
             for at, sums in self._sums(box, list(map(context.read, self.needs(box, F32))), context):
                 np.square(sums, out=values[at])

@@ -6,7 +6,7 @@ from streamconv.core.dtypes import BF16, F32, DType
 from streamconv.core.tensors import Array, Need, Op, OpContext, Recipe, first_file
 from streamconv.core.views import Box, position
 from streamconv.errors import DataError
-from streamconv.memory import costs, process
+from streamconv.memory import costs
 
 _TOGETHER = 4  # pieces that are summed at once. With fewer, threads would spend their time waiting for the GIL
 
@@ -25,7 +25,6 @@ class Mean(Op, frozen=True):
     def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
         import numpy as np
 
-        process.reuse_freed_memory(context.room)
         together = _TOGETHER if all(tensor.dtype in (BF16, F32) for tensor in self.tensors) else 1
         for at, piece in context.pieces(box, together):
             terms = (self._term(number, elements[at], context) for number, elements in enumerate(inputs))

@@ -47,10 +47,18 @@ class Transpose(Op, frozen=True):
         return fixed_dtype_of(self.matrix)
 
     def needs(self, box: Box, dtype: DType) -> list[Need]:
-        return [Need(self.matrix, swapped(box), dtype)]
+        return self._filler.needs(swapped(box), dtype) if self._filler else [Need(self.matrix, swapped(box), dtype)]
 
     def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
-        context.copy(out, inputs[0].swapaxes(-1, -2))
+        if self._filler:
+            self._filler.fill(out.swapaxes(-1, -2), swapped(box), inputs, context)
+        else:
+            context.copy(out, inputs[0].swapaxes(-1, -2))
+
+    @property
+    def _filler(self) -> Op | None:
+        """The matrix's own op, if that can write the transpose itself."""
+        return self.matrix.op if isinstance(self.matrix, Computed) and self.matrix.op.fills_columns else None
 
 
 class Cast(Op, frozen=True):

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from streamconv.architectures import moe
 from streamconv.architectures.base import HEAD, Architecture
+from streamconv.core.casts import bits
 from streamconv.core.config import Config
 from streamconv.core.dtypes import F32, DType
 from streamconv.core.names import LAYER
 from streamconv.core.plans import Budget
 from streamconv.core.tensors import Array, Recipe
 from streamconv.core.views import Box, box_shape, in_tensor
-from streamconv.engine.casts import bits
 from streamconv.engine.tiles import Patch, boxes, slices
 from streamconv.engine.worker import Worker
 

@@ -86,10 +86,8 @@ LARGE = {
     "bfloat16 scales": lambda: integers((300, 2048)),
     "wide": lambda: integers(WIDE),
     "odd rows": lambda: integers((5, 200_001), block=(2, 1000)),
-    "three bits": lambda: integers((40, 4001), 3, ROW),
     "two levels": lambda: nvfp4((100, 2048)),
     "transposed": lambda: mxfp4((2, 300, 1024), "gpt-oss"),
-    "float32 scales": lambda: fp8((300, 700), (128, 128), by_fp8([128, 128]), "weight_scale_inv"),
 }
 
 
@@ -100,6 +98,19 @@ def test_tables_give_the_same_bits(form, monkeypatch):
     save_one(quantized := LARGE[form]())
     streamconv.convert("in", "out", dtype="bf16")
     assert_one(quantized)
+    assert calls
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("rows", [64, 77, 333])
+def test_a_transpose_is_looked_up_from_any_row(rows, dtype, tiny_tiles, monkeypatch):
+    """A tile that starts at an odd row takes only the second code of its first bytes."""
+    look_up, calls = dequantize_kernels._look_up_rows, []
+    monkeypatch.setattr(dequantize_kernels, "_look_up_rows", lambda *a, **k: calls.append(look_up(*a, **k)))
+    save_one(quantized := mxfp4((2, 3000, 992), "gpt-oss"))
+    tiny_tiles(rows * 3000 * dtype.itemsize, 1 << 20)
+    streamconv.convert("in", "out", dtype=dtype)
+    assert_one(quantized, dtype)
     assert calls
 
 
