@@ -163,7 +163,7 @@ def _non_finite_results(elements: Array, source: DType, target: DType, checked: 
 
 def _to_float32(out: Array, values: Array, source: DType, checked: bool) -> None:
     if source == BF16:
-        np.left_shift(values, 16, out=out.view(np.uint32), dtype=np.uint32)
+        out[...] = widen(values, BF16)
     elif source == F64:
         doubles = values.view("<f8")
         with np.errstate(all="ignore"):

@@ -41,8 +41,7 @@ class Engine:
     ) -> None:
         self.budget, self.spool_path, self.plain = budget, spool_path, plain
         self.ledger = ledger or Ledger()
-        self._local = threading.local()
-        self._workers: list[Worker] = []
+        self._workers: dict[int, Worker] = {}  # by thread
         self._pending: deque[Future[Any]] = deque()
         self._stop = Stop()
         self._in_the_spool: tuple[list[Recipe], list[Stored]] = [], []
@@ -68,7 +67,7 @@ class Engine:
         wait([future for future in self._pending if not future.cancel()])
         self._stop.given = False
         self._pending.clear()
-        for worker in self._workers:
+        for worker in list(self._workers.values()):
             worker.windows.close()
 
     def map(
@@ -175,11 +174,12 @@ class Engine:
         return spool.from_copies(recipe, inputs, self.spool_path, sum(band.nbytes for band in bands))
 
     def _on_worker(self, work: Callable[[Worker, _Job], _Result], job: _Job, buffer: Array) -> _Result:
-        if not hasattr(self._local, "worker"):
-            self._local.worker = Worker(self.budget, buffer, plain=self.plain, ledger=self.ledger)
-            self._workers.append(self._local.worker)
-        self._local.worker.buffer = buffer
-        return work(self._local.worker, job)
+        worker = self._workers.get(thread := threading.get_ident())
+        if worker is None:
+            worker = self._workers[thread] = Worker(self.budget, buffer, plain=self.plain, ledger=self.ledger)
+        worker.buffer = buffer
+        worker.windows.check_next()
+        return work(worker, job)
 
     def _next_result(self) -> Any:
         result = self._pending[0].result()

@@ -68,7 +68,6 @@ class Worker:
     def fill(self, patch: Patch, at: int = 0) -> Array:
         """The patch's elements, as unsigned integers at byte `at` of the buffer."""
         out = self.buffer[at : at + patch.nbytes].view(bits(patch.recipe.dtype))
-        self.windows.check_next()
         self._fill(patch, out)
         if patch.recipe.finite and (number := _first_non_finite(out, patch.recipe.dtype)) is not None:
             raise _non_finite_error(patch, number)
@@ -160,9 +159,9 @@ class Worker:
     def _read(self, out: Array, dtype: DType, tensor: Stored, chunk: Chunk, first: int, strides: Shape) -> None:
         """Read the chunk's elements that lie at these strides from its `first`."""
         offset, strides = chunk.offset + first * tensor.dtype.size, strides or (1,)
-        consecutive = out.flags.c_contiguous and _is_row_major(out.shape, strides)
-        if consecutive and tensor.dtype == dtype:  # quicker than mapping it, at any length
-            self.windows.read_into(chunk.file, offset, out.data.cast("B"))
+        order = _order_if_consecutive(out.shape, strides) if tensor.dtype == dtype else None
+        if order and (run := out.transpose(order)).flags.c_contiguous:  # quicker than mapping it, at any length
+            self.windows.read_into(chunk.file, offset, run.data.cast("B"))
             return
 
         def copy(cut: Cut, values: Array) -> None:
@@ -183,8 +182,11 @@ def _is_a_box(view: View) -> bool:
 
 
 @lru_cache(256)
-def _is_row_major(shape: Shape, strides: Shape) -> bool:
-    return all(size == 1 or ours == dense for size, ours, dense in zip(shape, strides, row_major(shape), strict=True))
+def _order_if_consecutive(shape: Shape, strides: Shape) -> Shape | None:
+    """The axes from the slowest to the fastest, or None unless the elements lie end to end in that order."""
+    order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
+    dense = row_major(tuple(shape[axis] for axis in order))
+    return order if all(shape[axis] == 1 or strides[axis] == dense[n] for n, axis in enumerate(order)) else None
 
 
 class _WorkerContext:

@@ -70,10 +70,10 @@ def test_the_named_minimum_works_for_a_diff_of_two_dtypes():
 
 def test_plan_counts_the_interpreter_without_importing_numpy():
     forbidding = f"{HEAVY_PYTHON}\nimport sys; sys.modules['numpy'] = None"
-    result = command(forbidding, "plan", weights(10), "--max-memory", "90MiB", "--workers", "8")
+    result = command(forbidding, "plan", weights(10), "--max-memory", "96MiB", "--workers", "8")
     assert (
         result["workers"]
-        < command(USUAL, "plan", "w.safetensors", "--max-memory", "90MiB", "--workers", "8")["workers"]
+        < command(USUAL, "plan", "w.safetensors", "--max-memory", "96MiB", "--workers", "8")["workers"]
     )
 
 

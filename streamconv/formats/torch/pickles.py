@@ -27,6 +27,7 @@ from streamconv.formats.torch.objects import (
     is_abridged,
     spec_and_key,
 )
+from streamconv.formats.torch.shard_lists import LIST_KEY, SHARD_METADATA, MemoWithGaps, skip_records
 from streamconv.memory import costs, guard
 from streamconv.support import limits
 from streamconv.support.text import MiB
@@ -252,8 +253,11 @@ class Unpickler:
 
     def build(self) -> None:
         state = self.stack.pop()
-        if isinstance(self.stack[-1], PickleRecord) and self.stack[-1] is not _BLOB:
-            self.stack[-1].state = state
+        if isinstance(built := self.stack[-1], PickleRecord) and built is not _BLOB:
+            built.state = state
+            is_listed = built.name == SHARD_METADATA and self.marks and self.marks[-1][0][-2:-1] == [LIST_KEY]
+            if is_listed and skip_records(self.stream) and not isinstance(self.memo, MemoWithGaps):
+                self.memo = MemoWithGaps(self.memo)
 
     def call(self, function: Any, args: Any, *_: Any) -> Any:
         if not isinstance(args, tuple):

@@ -72,5 +72,5 @@ class DeepseekV3Decoder(Glm4MoeDecoder):
         for cut in query_cuts(tokens, heads * max(latent.shape)):
             absorbed = (queries[cut, :, :plain].swapaxes(0, 1) @ to_keys).swapaxes(0, 1)
             absorbed = np.concatenate([absorbed, queries[cut, :, plain:]], axis=2)
-            weighted = weighted_values(absorbed, latent, latent[:, :rank], self.start + cut.start)
+            weighted = weighted_values(absorbed, latent[:, None], latent[:, None, :rank], self.start + cut.start)
             out[cut] = (weighted.swapaxes(0, 1) @ to_values.swapaxes(1, 2)).swapaxes(0, 1)

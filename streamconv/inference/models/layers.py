@@ -75,15 +75,17 @@ def attend(
 
     `sinks` has one more score for each query head, which takes its share of the softmax and has no value.
     """
-    tokens, key_heads, _ = keys.shape
+    tokens, key_heads, size = keys.shape
     group, first = queries.shape[1] // key_heads, _first_seen(start, window)
-    for head in range(key_heads):
-        heads = slice(head * group, (head + 1) * group)
-        entries = np.stack([keys[:, head], values[:, head]], axis=1)
+    # A short text's heads go together. Each pass cuts them alike, since the cache has them so.
+    held_by_a_head = 2 * (cache.capacity if cache else tokens) * size
+    for together in even_cuts(key_heads, max(1, _SCORES // held_by_a_head)):
+        heads = slice(together.start * group, together.stop * group)
+        entries = np.stack([keys[:, together], values[:, together]], axis=1)
         if cache:
-            entries = cache.extended((layer, head), entries, start, first)
+            entries = cache.extended((layer, together.start), entries, start, first)
         own_sinks = None if sinks is None else sinks[heads]
-        for cut in query_cuts(tokens, group * len(entries)):
+        for cut in query_cuts(tokens, (heads.stop - heads.start) * len(entries)):
             own, position = queries[cut, heads], start - first + cut.start
             own[...] = weighted_values(own, entries[:, 0], entries[:, 1], position, window, own_sinks)
 
@@ -96,17 +98,19 @@ def query_cuts(tokens: int, scores_per_token: int) -> list[slice]:
 def weighted_values(
     queries: Array, keys: Array, values: Array, position: int, window: int | None = None, sinks: Array | None = None
 ) -> Array:
-    """Return what (token, head, feature) queries attend to in one head of keys. They start at key `position`."""
-    tokens, heads, size = queries.shape
+    """Return what the queries attend to, which start at key `position`. All are (token, head, feature)."""
+    (tokens, heads, size), key_heads = queries.shape, keys.shape[1]
     first, stop = _first_seen(position, window), position + tokens
-    scores = (queries.reshape(-1, size) @ keys[first:stop].T).reshape(tokens, heads, -1)
-    ages = np.arange(position, stop)[:, None, None] - np.arange(first, stop)
+    grouped = queries.swapaxes(0, 1).reshape(key_heads, -1, size)
+    scores = (grouped @ keys[first:stop].transpose(1, 2, 0)).reshape(heads, tokens, -1)
+    ages = np.arange(position, stop)[:, None] - np.arange(first, stop)
     np.copyto(scores, -np.inf, where=(ages < 0) | (ages >= (window or stop)))
     highest = scores.max(axis=2, keepdims=True)
     scores -= highest
     np.exp(scores, out=scores)
-    scores /= scores.sum(axis=2, keepdims=True) + (0 if sinks is None else np.exp(sinks[:, None] - highest))
-    return np.asarray(scores.reshape(tokens * heads, -1) @ values[first:stop]).reshape(tokens, heads, -1)
+    scores /= scores.sum(axis=2, keepdims=True) + (0 if sinks is None else np.exp(sinks[:, None, None] - highest))
+    attended = scores.reshape(key_heads, -1, stop - first) @ values[first:stop].swapaxes(0, 1)
+    return np.asarray(attended).reshape(heads, tokens, -1).swapaxes(0, 1)
 
 
 def _first_seen(position: int, window: int | None) -> int:

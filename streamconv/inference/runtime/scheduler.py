@@ -11,10 +11,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamconv.architectures.base import HEAD
-from streamconv.core.dtypes import F32
+from streamconv.core.casts import widen
+from streamconv.core.dtypes import BF16, F16, F32, DType
 from streamconv.core.ops.structural import Slice, Transpose, unwrapped
 from streamconv.core.plans import is_transposed
-from streamconv.core.tensors import Array, Computed, Part, Recipe
+from streamconv.core.tensors import Array, Computed, Part, Recipe, Stored
 from streamconv.engine.tiles import Patch, divide_up, even_cuts
 from streamconv.engine.worker import Worker
 from streamconv.inference.runtime.network import Network, is_routed
@@ -88,20 +89,27 @@ class Scheduler:
 
     def _multiply(self, products: list[MatMul]) -> None:
         """Read the matrix along the rows in which it is stored, so that nothing is transposed."""
-        matrix = replace(products[0].matrix, dtype=F32, parts=tuple(map(_untransposed, products[0].matrix.parts)))
+        parts = tuple(map(_untransposed, products[0].matrix.parts))
+        matrix = replace(products[0].matrix, dtype=_read_as(parts), parts=parts)
         is_in_by_out = products[0].is_in_by_out
         if is_transposed(matrix.parts[0]):
             matrix, is_in_by_out = matrix.transposed(), not is_in_by_out
         rows, columns = matrix.shape
-        tile, tokens = self.pool.budget.tile, [len(product.inputs) for product in products]
+        band, tokens = self.pool.budget.tile // matrix.dtype.size, [len(product.inputs) for product in products]
         shares = self.pool.budget.workers if rows * columns * sum(tokens) > _WORTH_SHARING else 1
         if is_in_by_out:
             jobs = even_cuts(columns, min(self.widest, divide_up(columns, shares)))
-            self.pool.run(lambda worker, cut: _sum_of_bands(worker, matrix, cut, products, tile), jobs)
+            self.pool.run(lambda worker, cut: _sum_of_bands(worker, matrix, cut, products, band), jobs)
         else:
-            features = min(tile // (4 * columns), 4 * BLOCK // max(tokens), divide_up(rows, shares))
+            features = min(band // columns, 4 * BLOCK // max(tokens), divide_up(rows, shares))
             jobs = even_cuts(rows, max(1, features))
             self.pool.run(lambda worker, cut: _one_band(worker, matrix, cut, products), jobs)
+
+
+def _read_as(parts: tuple[Part, ...]) -> DType:
+    """Weights of 16 bits are read as they are, and widened afterwards, since that needs no map of their file."""
+    dtype, *others = {part.tensor.dtype if isinstance(part.tensor, Stored) else F32 for part in parts}
+    return dtype if dtype in (BF16, F16) and not others else F32
 
 
 def _untransposed(part: Part) -> Part:
@@ -120,12 +128,12 @@ def _one_band(worker: Worker, matrix: Recipe, features: slice, products: list[Ma
             _deliver(product, features, (band @ product.inputs.T).T)
 
 
-def _sum_of_bands(worker: Worker, matrix: Recipe, features: slice, products: list[MatMul], tile: int) -> None:
+def _sum_of_bands(worker: Worker, matrix: Recipe, features: slice, products: list[MatMul], most: int) -> None:
     """Each band of an (in, out) matrix adds to every feature."""
     count = features.stop - features.start
     sums = [np.zeros((len(product.inputs), count), np.float32) for product in products]
     with np.errstate(all="ignore"):
-        for rows in even_cuts(matrix.shape[0], max(1, tile // (4 * count))):
+        for rows in even_cuts(matrix.shape[0], max(1, most // count)):
             band = _band(worker, matrix, rows, features)
             for product, total in zip(products, sums, strict=True):
                 total += product.inputs[:, rows] @ band
@@ -135,7 +143,7 @@ def _sum_of_bands(worker: Worker, matrix: Recipe, features: slice, products: lis
 
 def _band(worker: Worker, matrix: Recipe, rows: slice, columns: slice) -> Array:
     patch = Patch(matrix, ((rows.start, rows.stop), (columns.start, columns.stop)))
-    return worker.fill(patch).view(np.float32).reshape(patch.shape)
+    return widen(worker.fill(patch), matrix.dtype).reshape(patch.shape)
 
 
 def _deliver(product: MatMul, features: slice, values: Array) -> None:

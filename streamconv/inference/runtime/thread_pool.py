@@ -28,6 +28,8 @@ class BandThreadPool:
     def close(self) -> None:
         self._stop.given = True
         self._threads.shutdown()
+        for worker in (self._own, *self._others):
+            worker.windows.close()
 
     def run(self, work: Callable[[Worker, _Job], None], jobs: Iterable[_Job]) -> None:
         """Do all of the jobs, in any order."""

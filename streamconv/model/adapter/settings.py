@@ -99,7 +99,8 @@ class AdapterSettings(Struct, frozen=True, dict=True):
     def targets(self, module: str) -> bool:
         """Whether `target_modules` selects a module of this name."""
         if isinstance(self.target_modules, list):
-            return any(f".{module}".endswith(f".{target}") for target in self.target_modules)
+            steps = module.split(".")
+            return any(".".join(steps[n:]) in self._listed_targets for n in range(len(steps)))
         if self.target_modules == "all-linear":
             return True
         return self._targets.covers(self.target_modules, module)
@@ -139,6 +140,10 @@ class AdapterSettings(Struct, frozen=True, dict=True):
     @cached_property
     def _alphas(self) -> ModulePatterns:
         return ModulePatterns("alpha_pattern", self.alpha_pattern)
+
+    @cached_property
+    def _listed_targets(self) -> set[str]:
+        return set(self.target_modules)
 
     @cached_property
     def _targets(self) -> ModulePatterns:

@@ -13,6 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import streamconv
 from streamconv.formats.detect import open_checkpoint
+from streamconv.formats.torch.pickles import Unpickler
 from streamconv.options import Options
 from tests.support.fsdp import ACCELERATE, ACTOR, save_dtensors, save_ranks, save_sharded_tensors
 from tests.support.numpy_models import bare_tokenizer
@@ -64,6 +65,15 @@ def test_sharded_tensors(world):
     state = odd_state()
     save_sharded_tensors(state, world)
     assert_same_bits(converted(), state)
+
+
+def test_the_other_ranks_shards_are_skipped_and_not_built(monkeypatch):
+    state = {f"layers.{n}.{name}": torch.randn(shape) for n in range(4) for name, shape in (("w", (48, 5)), ("b", 300))}
+    save_sharded_tensors(state, 24)
+    built, build = [], Unpickler.build
+    monkeypatch.setattr(Unpickler, "build", lambda self: built.append(1) or build(self))
+    assert_same_bits(converted(), state)
+    assert len(built) < 24 * len(state) * 24  # each of a list's 24 records would take two
 
 
 @pytest.mark.parametrize(
