@@ -119,17 +119,10 @@ class Workspace:
         return results, medians(pairs) | {"ratios": sorted(round(pair["ratio"], 2) for pair in pairs)}
 
     def copy(self, source, cached=True):
-        """Seconds for each way to make a durable copy."""
-        durably = ["oflag=direct", "conv=fsync"]
-        ways = {
-            "dd": lambda old, new: ["dd", f"if={old}", f"of={new}", "bs=8M", *durably, "status=none"],
-            "cp": lambda old, new: ["cp", "--reflink=never", old, new],
-        }
-        seconds = {}
-        for way, command in ways.items():
-            set_cached(source, cached)
-            self.out.mkdir()
-            copies = [run(*command(file, self.out / file.name), sync=True) for file in files(source)]
-            seconds[way] = sum(each.seconds for each in copies)
-            remove(self.out)
-        return seconds
+        """Seconds for a durable copy. Going around the page cache is quicker than `cp` and `sync`, and steadier."""
+        set_cached(source, cached)
+        self.out.mkdir()
+        durably = ["bs=8M", "oflag=direct", "conv=fsync", "status=none"]
+        copies = [run("dd", f"if={file}", f"of={self.out / file.name}", *durably) for file in files(source)]
+        remove(self.out)
+        return sum(each.seconds for each in copies)

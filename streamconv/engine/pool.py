@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
-from itertools import groupby
+from itertools import cycle, groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,13 +21,14 @@ from streamconv.engine.sink import ALIGNMENT, Sink
 from streamconv.engine.spans import Span, span_of
 from streamconv.engine.tiles import Tile, tiles
 from streamconv.engine.worker import Worker, tile_buffer
-from streamconv.memory.projection import TILES_OF_A_WORKER
+from streamconv.memory.projection import TILES_OF_A_WRITER
 from streamconv.storage.read_ahead import each_read_ahead, read_ahead
 from streamconv.support.background import Stop
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 _Reads = Callable[[_Job], Iterable[Extent]]
+LOOKAHEAD = 24  # how many jobs the workers may run ahead of what has been reported
 
 
 class Engine:
@@ -45,7 +46,10 @@ class Engine:
         self._pending: deque[Future[Any]] = deque()
         self._stop = Stop()
         self._in_the_spool: tuple[list[Recipe], list[Stored]] = [], []
-        self._buffers = deque(tile_buffer(budget) for _ in range(TILES_OF_A_WORKER * budget.workers))
+        # Each worker has one of these. While tiles are written they all go round, with the jobs.
+        count = budget.workers * (TILES_OF_A_WRITER if budget.needs.writing else 1)
+        self._buffers = [tile_buffer(budget) for _ in range(count)]
+        self._unclaimed = self._buffers[: budget.workers]
         self._room_for_files = budget.read_ahead // 4
         self._room_for_jobs = budget.read_ahead - self._room_for_files
 
@@ -78,8 +82,11 @@ class Engine:
             yield from self._map(work, batch)
 
     def map_tiles(self, work: Callable[[Worker, Tile], _Result], jobs: Iterable[Tile]) -> Iterator[_Result]:
-        for batch in tiles_read_ahead(jobs, self._room_for_jobs) if self.budget.read_ahead else [jobs]:
+        for batch in self._batches(jobs):
             yield from self._map(work, batch)
+
+    def _batches(self, jobs: Iterable[Tile]) -> Iterable[Iterable[Tile]]:
+        return tiles_read_ahead(jobs, self._room_for_jobs) if self.budget.read_ahead else [jobs]
 
     def each_file(self, files: Iterable[tuple[WeightsFile, _Job]]) -> Iterable[tuple[WeightsFile, _Job]]:
         """The files to write. The remote sources of small ones are fetched ahead, or each would wait for its own."""
@@ -91,12 +98,12 @@ class Engine:
 
         return each_read_ahead(files, of_a_small_one, room) if room else files
 
-    def _map(self, work: Callable[[Worker, _Job], _Result], jobs: Iterable[_Job]) -> Iterator[_Result]:
-        """The jobs take the buffers in turn. So a result may lie in its buffer, until the next result is asked for."""
+    def _map(
+        self, work: Callable[[Worker, _Job], _Result], jobs: Iterable[_Job], ahead: int = LOOKAHEAD
+    ) -> Iterator[_Result]:
         for job in jobs:
-            self._buffers.rotate()
-            self._pending.append(self._executor.submit(self._on_worker, work, job, self._buffers[0]))
-            if len(self._pending) >= len(self._buffers):
+            self._pending.append(self._executor.submit(self._on_worker, work, job))
+            if len(self._pending) >= ahead:
                 yield self._next_result()
         while self._pending:
             yield self._next_result()
@@ -145,17 +152,20 @@ class Engine:
         return self._write_tiles(tiles(recipes, offset, self.budget.tile), sink, done)
 
     def _write_tiles(self, cut: Iterable[Tile], sink: Sink, done: int) -> Iterator[Span]:
-        def make_tile(worker: Worker, tile: Tile) -> tuple[Span, memoryview]:
+        def make_tile(worker: Worker, job: tuple[Tile, Array]) -> tuple[Span, memoryview]:
+            tile, buffer = job
             lead = at = tile.offset % ALIGNMENT
             start = max(tile.offset, done)  # an earlier run may have cut its tiles elsewhere
             for patch in tile.patches:
-                at += worker.fill(patch, at).nbytes
-            data = worker.buffer[lead + start - tile.offset : at].data
+                at += worker.fill(patch, at, buffer).nbytes
+            data = buffer[lead + start - tile.offset : at].data
             return span_of(start, data), data
 
-        for span, data in self.map_tiles(make_tile, (tile for tile in cut if tile.end > done)):
-            sink.write(span.start, data)
-            yield span
+        for batch in self._batches(tile for tile in cut if tile.end > done):
+            # No more jobs are under way than there are buffers, so each is written before it is given out again.
+            for span, data in self._map(make_tile, zip(batch, cycle(self._buffers)), ahead=len(self._buffers)):
+                sink.write(span.start, data)
+                yield span
 
     def _spooled(self, recipe: Recipe) -> Recipe:
         """Copy its transposed matrices to the spool, and return the recipe that reads them from there."""
@@ -173,11 +183,12 @@ class Engine:
         recipe = spool.from_spool(recipe, bands, self.spool_path)
         return spool.from_copies(recipe, inputs, self.spool_path, sum(band.nbytes for band in bands))
 
-    def _on_worker(self, work: Callable[[Worker, _Job], _Result], job: _Job, buffer: Array) -> _Result:
+    def _on_worker(self, work: Callable[[Worker, _Job], _Result], job: _Job) -> _Result:
         worker = self._workers.get(thread := threading.get_ident())
         if worker is None:
-            worker = self._workers[thread] = Worker(self.budget, buffer, plain=self.plain, ledger=self.ledger)
-        worker.buffer = buffer
+            worker = self._workers[thread] = Worker(
+                self.budget, self._unclaimed.pop(), plain=self.plain, ledger=self.ledger
+            )
         worker.windows.check_next()
         return work(worker, job)
 

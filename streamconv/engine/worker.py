@@ -65,9 +65,9 @@ class Worker:
         process.reuse_freed_memory(2 * budget.window)
         self.buffer = tile_buffer(budget) if buffer is None else buffer
 
-    def fill(self, patch: Patch, at: int = 0) -> Array:
-        """The patch's elements, as unsigned integers at byte `at` of the buffer."""
-        out = self.buffer[at : at + patch.nbytes].view(bits(patch.recipe.dtype))
+    def fill(self, patch: Patch, at: int = 0, buffer: Array | None = None) -> Array:
+        """The patch's elements, as unsigned integers at byte `at` of this buffer, or else of the worker's own."""
+        out = (self.buffer if buffer is None else buffer)[at : at + patch.nbytes].view(bits(patch.recipe.dtype))
         self._fill(patch, out)
         if patch.recipe.finite and (number := _first_non_finite(out, patch.recipe.dtype)) is not None:
             raise _non_finite_error(patch, number)

@@ -6,7 +6,7 @@ from streamconv.memory import costs
 from streamconv.memory.process import Baseline
 from streamconv.support.text import MiB
 
-TILES_OF_A_WORKER = 2  # it fills one while another waits to be written
+TILES_OF_A_WRITER = 2  # a worker fills one while another waits to be written
 _LARGEST_WINDOW = 4 * MiB
 _TILES_AHEAD = 6  # of a remote source, whose speed is what can be on its way at once
 
@@ -20,6 +20,8 @@ class Needs(NamedTuple):
     scratch: int = 0  # for each worker
     remote: bool = False  # whether the workers read ahead
     computing: bool = False  # whether any tensor is computed that is not small
+    transposing: bool = False  # whether any large matrix is, whose source is then mapped once for each tile
+    writing: bool = False  # whether the tiles go to a file
 
     def window(self, tile: int) -> int:
         """How much of the source a worker with this tile maps at a time."""
@@ -34,7 +36,8 @@ class Needs(NamedTuple):
         # Computing takes a window's worth for a band's inputs, and another if one of those is computed too.
         windows = 3 if self.computing else 1
         margin = costs.TILE_MARGIN * (tile // MiB) + min(costs.TRANSPOSING, tile)
-        return TILES_OF_A_WORKER * tile + margin + windows * self.window(tile) + self.scratch + self.read_ahead(tile)
+        tiles = TILES_OF_A_WRITER if self.writing else 1
+        return tiles * tile + margin + windows * self.window(tile) + self.scratch + self.read_ahead(tile)
 
 
 def projected_peak(needs: Needs, baseline: Baseline, workers: int, tile: int) -> int:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.notes import Note, without_kind
-from streamconv.core.plans import Budget, Plan, SideFile, WeightsFile
+from streamconv.core.plans import Budget, Plan, SideFile, WeightsFile, is_transposed
 from streamconv.core.sources import Sources
 from streamconv.core.tensors import Computed, Part, Recipe, Stored, Tensor, inputs_of, op_scratch
 from streamconv.core.views import Shape
@@ -24,6 +24,7 @@ DEFAULT_LIMIT = 128 * MiB
 _LEAST_ROOM = 7 * MiB  # for buffers. The default grows if it would leave less
 SMALLEST_TILE = MiB // 2  # of a single worker
 _SMALL_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
+_TRANSPOSING_TILE = 4 * MiB  # with less, mapping the source again for each tile costs more than a second worker gains
 _SMALL_TENSOR = 1 << 14  # elements
 MOST_WORKERS = 16
 MOST_TO_REOPEN = 5000  # tensors in a shard that the safetensors library checks
@@ -40,6 +41,7 @@ def make_budget(
     other_memory: int = 0,
     *,
     verifying: bool = False,
+    writing: bool = False,
     tokenizer: int = 0,
     planning: int = 0,
     upload: int = 0,
@@ -56,6 +58,7 @@ def make_budget(
         planning=needs.planning + planning,
         idle=max(needs.idle, upload, costs.FINISHING),
         scratch=needs.scratch + scratch,
+        writing=writing,
     )
     other_way = _WITHOUT_UPLOAD if upload else ", or --tokenizer none" if tokenizer else ""
     return _fit(needs, options, process.baseline(), other_way=other_way)
@@ -81,8 +84,10 @@ def _fit(needs: Needs, options: Options, baseline: Baseline, *, other_way: str =
         wanted = fixed + guard.ROOM_FOR_BUFFERS
     limit = memory_limit(options, least, wanted, other_way)
     room = limit - fixed
+    # One for each core, but not on tiny tiles. The thread that writes is not among them.
     asked = options.workers or max(2, min(cores(), room // needs.worker(_GOOD_TILE), 8))
-    workers = max(1, min(asked, MOST_WORKERS, room // needs.worker(_SMALL_TILE)))
+    smallest = _TRANSPOSING_TILE if needs.transposing and not options.workers else _SMALL_TILE
+    workers = max(1, min(asked, MOST_WORKERS, room // needs.worker(smallest)))
     tile = next(size for size in range(_LARGEST_TILE, 0, -MiB // 4) if workers * needs.worker(size) <= room)
     return Budget(
         limit=limit,
@@ -141,6 +146,9 @@ def needs_of(sources: Sources, recipes: Iterable[Recipe], options: Options, *, v
         scratch=costs.WORKER + casts * costs.CAST + op_scratch(computed),
         remote=any(file.remote for file in sources.files),
         computing=computing,
+        transposing=any(
+            is_transposed(recipe.parts[0]) for recipe in recipes if recipe.nbytes > _GOOD_TILE and recipe.parts
+        ),
     )
 
 

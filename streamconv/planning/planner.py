@@ -93,6 +93,7 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
         options,
         other + output.needs.held + (output.reopening if verifying else 0),
         verifying=verifying,
+        writing=not verifying,
         planning=planning,
         tokenizer=output.memory,
         upload=upload,

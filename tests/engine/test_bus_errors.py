@@ -37,7 +37,7 @@ def test_the_handler_is_installed_only_while_mapping(mapping, monkeypatch):
     plan = replace(plan, budget=replace(plan.budget, mmap=mapping, workers=1, window=256))
     during_copies, between_shards, copy = set(), set(), transfer.cast
     monkeypatch.setattr(transfer, "cast", lambda *args: during_copies.add(is_caught()) or copy(*args))
-    monkeypatch.setattr("streamconv.engine.pool.TILES_OF_A_WORKER", 1)  # so that no copy runs during a report
+    monkeypatch.setattr("streamconv.engine.pool.TILES_OF_A_WRITER", 1)  # so that no copy runs during a report
     run(plan, progress=lambda *_: between_shards.add(is_caught()))
     assert (any(during_copies), between_shards, is_caught()) == (mapping, {False}, False)
 

@@ -100,7 +100,7 @@ def test_workers_run_only_so_far_ahead():
     taken = []
     with Engine(BUDGET, None) as engine:
         results = engine.map(lambda _, job: job, (taken.append(job) or job for job in range(100)))
-        assert (next(results), len(taken)) == (0, 2 * BUDGET.workers)
+        assert (next(results), len(taken)) == (0, pool.LOOKAHEAD)
         assert list(results) == list(range(1, 100))
 
 

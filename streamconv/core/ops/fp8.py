@@ -75,7 +75,7 @@ class Fp8Codes(Op, frozen=True):
 
         scales, read_as = inputs[0].view(np.float32), _read_as(self.values)
         rows, columns = (np.arange(*span) // side - span[0] // side for span, side in zip(box, self.block, strict=True))
-        for (down, across), _ in context.pieces(box):
+        for (down, across), _ in context.pieces(box, together=4):
             values = context.widened(inputs[1][down, across], read_as)
             if scales.shape[1] == 1:
                 values /= scales[rows[down]]
@@ -87,7 +87,7 @@ class Fp8Codes(Op, frozen=True):
             context.round_into(out[down, across], values.clip(-LARGEST_CODE, LARGEST_CODE, out=values))
 
     def scratch(self) -> int:
-        return costs.KERNEL
+        return costs.SCALING
 
     def decoded(self, codes: Tensor, scales: Tensor) -> Computed:
         """Return the values that codes and scales of this op's form stand for."""

@@ -52,30 +52,37 @@ class LowRank(Op, frozen=True):
         return op if isinstance(op, DequantizeBlockwise) and op.blocking.blocksize <= _LONGEST_BLOCK else None
 
     def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
-        gains = _gains_of(self).get(context)[slice(*box[self.output_axis])] if self.magnitudes else None
+        gains = self._gains_in(box, context) if self.magnitudes else None
         for at, sums in self._sums(box, inputs, context):
             if gains is not None:
                 sums *= gains[at[0], None] if self.output_axis == 0 else gains[at[1]]
             context.round_into(out[at], sums)
 
     def scratch(self) -> int:
-        """One strip of products. `memory_for_gains` counts DoRA's norms, which the workers share."""
-        return _STRIP * F32.size
+        """A strip of products and one of the base, and DoRA's norms. `memory_for_gains` counts those that are kept."""
+        return 2 * _STRIP * F32.size + (costs.DORA_NORMS if self.magnitudes else 0)
 
-    def gains(self, context: OpContext) -> Array:
-        """Each magnitude over the norm that it replaces. This reads the whole matrix, in boxes of a fixed size."""
+    def _gains_in(self, box: Box, context: OpContext) -> Array:
+        """A box of whole rows works out its own, so that no worker waits for another to read the whole matrix."""
+        if self.output_axis == 0 and box[1] == (0, self.base.shape[1]):
+            return self.gains(box[0], context)
+        return _gains_of(self).get(context)[slice(*box[self.output_axis])]
+
+    def gains(self, rows: _Range, context: OpContext) -> Array:
+        """Each magnitude over the norm that it replaces, in these rows. They are read in boxes of a fixed size."""
         import numpy as np
 
         assert self.magnitudes is not None
-        height, width = self.base.shape
-        squares = np.zeros(self.base.shape[self.output_axis], np.float64)
+        width, axis = self.base.shape[1], self.output_axis
+        covered = (rows, (0, width))
+        squares = np.zeros(box_shape(covered)[axis], np.float64)
         columns = min(width, _NORMED_WIDTH)
-        for box in product(_cut((0, height), _NORMED // columns), _cut((0, width), columns)):
+        for box in product(_cut(rows, _NORMED // columns), _cut((0, width), columns)):
             values = np.empty(box_shape(box), np.float32)
             for at, sums in self._sums(box, list(map(context.read, self.needs(box, F32))), context):
                 np.square(sums, out=values[at])
-            squares[slice(*box[self.output_axis])] += values.sum(axis=1 - self.output_axis, dtype=np.float64)
-        magnitudes = context.read(Need(self.magnitudes, ((0, len(squares)),), F32)).view(np.float32)
+            squares[_slices(box, covered)[axis]] += values.sum(axis=1 - axis, dtype=np.float64)
+        magnitudes = context.read(Need(self.magnitudes, (covered[axis],), F32)).view(np.float32)
         magnitudes /= np.sqrt(squares, out=squares)
         return magnitudes
 
@@ -123,7 +130,7 @@ class LowRank(Op, frozen=True):
 
 
 class _Gains:
-    """Caches one op's gains. Every band needs them, so the first worker to ask computes them for all."""
+    """Caches all of one op's gains. The first worker to ask computes them."""
 
     def __init__(self, op: LowRank) -> None:
         self._op, self._lock = op, threading.Lock()
@@ -132,7 +139,7 @@ class _Gains:
     def get(self, context: OpContext) -> Array:
         with self._lock:
             if self._values is None:
-                self._values = self._op.gains(context)
+                self._values = self._op.gains((0, self._op.base.shape[0]), context)
             return self._values
 
 
@@ -142,7 +149,7 @@ _gains_of = lru_cache(_KEPT_GAINS)(_Gains)
 def memory_for_gains(lengths: Iterable[int]) -> int:
     """Return the most memory that DoRA's norms take, given each matrix's number of magnitudes."""
     longest = sorted(lengths, reverse=True)[:_KEPT_GAINS]
-    return costs.DORA_GAIN_COPIES * F32.size * sum(longest) + costs.DORA_NORMS if longest else 0
+    return costs.DORA_GAIN_COPIES * F32.size * sum(longest)
 
 
 def _block(rank: int) -> tuple[int, int]:

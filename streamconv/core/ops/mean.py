@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from streamconv.core.dtypes import BF16, F32, DType
+from streamconv.core.dtypes import DType
 from streamconv.core.tensors import Array, Need, Op, OpContext, Recipe, first_file
 from streamconv.core.views import Box, position
 from streamconv.errors import DataError
@@ -25,10 +25,11 @@ class Mean(Op, frozen=True):
     def fill(self, out: Array, box: Box, inputs: list[Array], context: OpContext) -> None:
         import numpy as np
 
-        together = _TOGETHER if all(tensor.dtype in (BF16, F32) for tensor in self.tensors) else 1
-        for at, piece in context.pieces(box, together):
+        for at, piece in context.pieces(box, _TOGETHER):
             terms = (self._term(number, elements[at], context) for number, elements in enumerate(inputs))
-            total = next(terms).copy()
+            total = next(terms)
+            if np.may_share_memory(total, inputs[0]):
+                total = total.copy()
             for term in terms:
                 total += term
             total /= sum(self.weights)

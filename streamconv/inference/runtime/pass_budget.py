@@ -61,7 +61,9 @@ def make_pass_budget(
     fixed = loaded + needs.planning + held + costs.SAMPLING_BUFFERS + attending + resolving
 
     def worker(tile: int) -> int:
-        return needs.worker(tile) + costs.MATMUL  # a widened band takes the place of a second tile and of a transpose
+        return (
+            needs.worker(tile) + tile + costs.MATMUL
+        )  # a band of 16 bits is widened, in this and in the room for a transpose
 
     smallest_tile = max(SMALLEST_TILE, 4 * max(network.width, network.widest))  # it holds a whole row
     a_token = 2 * per_token + spare_per_token  # in the text and in the prompt

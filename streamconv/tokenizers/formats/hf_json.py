@@ -173,10 +173,12 @@ def with_string_merges(file: File) -> bytearray:
     ending = text[start + 1 :]
     del text[start:]
     for pair in _PAIR.finditer(merges):
-        if any(b" " in token or rb"\u0020" in token for token in pair.groups()):
+        merge = b'"%s %s"' % pair.groups()
+        if merge.count(b" ") > 1 or rb"\u0020" in merge:
             del text[start:]
             break
-        text += b'%s"%s %s"' % (b"," if len(text) > start else b"[", pair[1], pair[2])
+        text += b"," if len(text) > start else b"["
+        text += merge
     if len(text) == start:
         text[:] = content
     else:
