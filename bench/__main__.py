@@ -19,6 +19,7 @@ from bench import (
     remote,
     resume,
     sampling,
+    small,
     zero,
 )
 from bench.harness import Workspace
@@ -33,11 +34,15 @@ SUITES = {
     "llama-quantize": ggml.llama_quantize,
     "block-types": ggml.block_types,
     "start-up": plans.start_up,
+    "small": small.features,
+    "sharded-tensors": clusters.sharded_tensors,
+    "rank-patterns": plans.rank_patterns,
     "resumable": resume.resumable,
     "load-into": budgets.load_into,
     "verify": comparisons.verify,
     "diff": comparisons.diffs,
     "sample": sampling.scoring,
+    "sample-token": sampling.per_token,
     "sample-layers": sampling.layers,
     "sample-published": sampling.published,
     "remote": remote.throughput,
@@ -50,7 +55,7 @@ SUITES = {
     "plan-for-trainers": plans.plan_for_trainers,
     "zero3": zero.zero3,
     "zero3-many-ranks": zero.many_ranks,
-    "clusters": clusters.figures,
+    **{name: partial(clusters.figures, name=name) for name in clusters.CLUSTERS},
     "kills": resume.kills,
     "average": averaging.average,
     "fp8": fp8.quantizing,
@@ -78,6 +83,7 @@ def main():
     parser.add_argument("--peers", action="store_true", help="also run torch and transformers on each job")
     parser.add_argument("--folder", default=".", help="on the disk to measure; it needs 15 GB, or 65 GB for scaling")
     parser.add_argument("--plot", type=Path, help="where scaling draws its plot")
+    parser.add_argument("--baseline", type=Path, help="another checkout, with whose runs each job is also paired")
     args = parser.parse_args()
     suites = {
         name: partial(conversions.measure, name=name, with_peers=args.peers) for name in conversions.JOBS
@@ -87,7 +93,7 @@ def main():
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     rows = []
     with tempfile.TemporaryDirectory(prefix="bench-data-", dir=args.folder) as folder:
-        space = Workspace(folder, args.pairs)
+        space = Workspace(folder, args.pairs, args.baseline)
         for name in args.names or suites:
             found = list(suites[name](space))
             print(table(found), end="\n\n", flush=True)

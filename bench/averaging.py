@@ -19,11 +19,11 @@ def five_steps(space):
 
 
 def reading_and_writing(space, folder, cached):
-    """Seconds to read all steps but one, and to make a durable copy of that one in the quicker way."""
+    """Seconds to read all steps but one, and to make a durable copy of that one."""
     *others, last = sorted(folder.iterdir())
     set_cached(folder, cached)
     reads = [run("dd", f"if={file}", "of=/dev/null", "bs=1M", "status=none") for step in others for file in files(step)]
-    return sum(each.seconds for each in reads) + min(space.copy(last, cached).values())
+    return sum(each.seconds for each in reads) + space.copy(last, cached)
 
 
 def average(space):

@@ -82,12 +82,28 @@ def holds(cluster, path):
     return not expected
 
 
-def figures(space):
-    for name, cluster in CLUSTERS.items():
-        source = space.folder / name
-        module("clusters", name, source, sync=True)
-        yield from measure(space, name, cluster, source)
+def figures(space, name):
+    source = space.folder / name
+    module("clusters", name, source, sync=True)
+    yield from measure(space, name, CLUSTERS[name], source)
+    remove(source)
+
+
+def sharded_tensors(space):
+    """FSDP1's files each list every rank's shards, so their bytes grow with the square of the ranks."""
+    for ranks in (32, 128):
+        source = space.folder / "sharded"
+        module("clusters", "sharded", source, ranks, sync=True)
+        results = [run(*STREAMCONV, "plan", source, "--json") for _ in range(space.pairs)]
+        yield row(f"plan, 40 ShardedTensors on {ranks} ranks", results)
         remove(source)
+
+
+def save_sharded(path, ranks):
+    from tests.support.fsdp import save_sharded_tensors
+
+    state = weights({f"layers.{n}.weight": (512, 64) for n in range(40)})
+    save_sharded_tensors(state, ranks, name=str(path / "pytorch_model_fsdp_0_rank{rank}.bin"))
 
 
 def measure(space, name, cluster, source):
@@ -98,15 +114,13 @@ def measure(space, name, cluster, source):
         results = [run(*STREAMCONV, "plan", source, "--json", "--key", ".") for _ in range(space.pairs)]
         yield row(f"plan, {job}, all of them wanted", results)
         return
-    results, ratios = [], []
-    for _ in range(space.pairs):
-        results.append(space.convert(source, "--max-memory", "128MiB", keep=True, prefix=FEW_OPEN_FILES))
-        remove(space.reference)
-        space.out.rename(space.reference)
-        ratios.append(results[-1].seconds / min(space.copy(space.reference).values()))
+    limited = space.convert(source, "--max-memory", "128MiB", keep=True, prefix=FEW_OPEN_FILES)
+    space.out.rename(space.reference)
     is_right = module("clusters", name, space.reference, "--check").json
+    results, timing = space.paired(source, [], space.reference, True, space.pairs)
     remove(space.reference)
-    yield row(f"convert, {job}", results) | {"to copy": median(ratios), "holds": is_right}
+    yield row(f"convert, {job}", results) | timing
+    yield row(f"convert, {job}, ulimit -n 64", [limited]) | {"holds": is_right}
 
 
 def row(job, results):
@@ -121,8 +135,10 @@ def row(job, results):
 
 
 if __name__ == "__main__":
-    chosen, folder = CLUSTERS[sys.argv[1]], Path(sys.argv[2])
-    if "--check" in sys.argv:
-        print(json.dumps(holds(chosen, folder)))
+    name, folder = sys.argv[1], Path(sys.argv[2])
+    if name == "sharded":
+        save_sharded(folder, int(sys.argv[3]))
+    elif "--check" in sys.argv:
+        print(json.dumps(holds(CLUSTERS[name], folder)))
     else:
-        save(chosen, folder)
+        save(CLUSTERS[name], folder)

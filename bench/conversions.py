@@ -25,8 +25,8 @@ SMALL = "--max-memory 64MiB --tokenizer none"
 TO_MEGATRON = "--to megatron --format dcp"
 LORA = "--lora {source}/adapter"
 JOBS = {
-    "llmc-to-hf": Job("llmc-1600", "", 1.2, ("torch-llmc", "transformers-llmc")),
-    "llmc-to-hf-fp16": Job("llmc-1600", "--dtype float16", 1.6),
+    "llmc-to-hf": Job("llmc-1600", "", 1.1, ("torch-llmc", "transformers-llmc")),
+    "llmc-to-hf-fp16": Job("llmc-1600", "--dtype float16", 1.3),
     "llmc-to-hf-64MiB": Job("llmc-1600", SMALL, 1.6),
     "llmc-to-hf-no-mmap": Job("llmc-1600", "--no-mmap"),
     "llmc-to-hf-uncached": Job("llmc-1600", "", 1.2, cached=False),
@@ -39,7 +39,7 @@ JOBS = {
     "hf-to-pt": Job("hf-1600", "", 1.1, suffix=".pt"),
     "hf-to-nanogpt-fp32": Job("hf-1600", "--to nanogpt --set activation_function=gelu --dtype float32", suffix=".pt"),
     "reshard": Job("hf-1600", "--max-shard-size 1GB", 1.1, BOTH),
-    "bf16-to-fp16": Job("hf-1600", "--dtype float16", 1.6, BOTH),
+    "bf16-to-fp16": Job("hf-1600", "--dtype float16", 1.3, BOTH),
     "hf-to-llmc-4096": Job("hf-4096", "--to llmc", 1.2, ("torch-to-llmc",)),
     "hf-to-llmc-4096-uncached": Job("hf-4096", "--to llmc", 1.2, cached=False),
     "fp16-to-bf16": Job("hf-fp16", "--dtype bfloat16", 1.6, BOTH),
@@ -52,11 +52,12 @@ JOBS = {
     "llmc-llama": Job("llmc-llama", "", 1.1, ("torch-llmc-llama",)),
     "master-weights": Job("llmc-run", "--master-weights"),
     "dcp": Job("dcp", "--set tie_word_embeddings=true", None, ("dcp_to_torch_save",)),
-    "fp8-to-bf16": Job("fp8", "--dtype bfloat16", 2.0, ("torch-fp8",)),
-    **{
-        f"{name}-to-bf16": Job(name, "--dtype bfloat16", 2.0) for name in ("int4", "int4-zero-points", "mxfp4", "nvfp4")
-    },
-    "lora": Job("lora", LORA, 2.0, ("peft",)),
+    "fp8-to-bf16": Job("fp8", "--dtype bfloat16", 1.4, ("torch-fp8",)),
+    "fp8-small-experts": Job("fp8-small-experts", "--dtype bfloat16", 1.4),
+    "int4-to-bf16": Job("int4", "--dtype bfloat16", 1.4),
+    "mxfp4-to-bf16": Job("mxfp4", "--dtype bfloat16", 1.6),
+    **{f"{name}-to-bf16": Job(name, "--dtype bfloat16", 2.0) for name in ("int4-zero-points", "nvfp4")},
+    "lora": Job("lora", LORA, 1.8, ("peft",)),
     "lora-256": Job("lora-256", LORA),
     "lora-256-64MiB": Job("lora-256", f"{LORA} {SMALL}"),
     "dora": Job("dora", LORA, None, ("peft",)),

@@ -21,6 +21,7 @@ class Run(NamedTuple):
     bytes_read: int  # from the disk
     output: str
     cpu_seconds: float
+    user_seconds: float
 
     @property
     def json(self):
@@ -38,7 +39,7 @@ def run(*command, sync=False, status=0):
     if sync:
         os.sync()
     seconds, cpu_seconds = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
-    return Run(seconds, usage.ru_maxrss * 1024, usage.ru_inblock * 512, output, cpu_seconds)
+    return Run(seconds, usage.ru_maxrss * 1024, usage.ru_inblock * 512, output, cpu_seconds, usage.ru_utime)
 
 
 def module(name, *arguments, sync=False):
@@ -77,11 +78,17 @@ def medians(rows):
 class Workspace:
     """Holds one input at a time, so that the disk need only fit the largest job."""
 
-    def __init__(self, folder, pairs):
-        self.folder, self.pairs, self.current = Path(folder), pairs, None
+    def __init__(self, folder, pairs, baseline=None):
+        self.folder, self.pairs, self.baseline, self.current = Path(folder).resolve(), pairs, baseline, None
         self.out, self.reference = self.folder / "out", self.folder / "reference"
         # As pip does. Otherwise a checkout under PYTHONDONTWRITEBYTECODE compiles itself again in every run.
-        run(sys.executable, "-m", "compileall", "-q", Path(__file__).parents[1] / "streamconv")
+        for checkout in filter(None, (Path(__file__).parents[1], baseline)):
+            run(sys.executable, "-m", "compileall", "-q", checkout / "streamconv")
+
+    @property
+    def in_baseline(self):
+        """What to put before a command, so that it runs the other checkout's package."""
+        return ["env", "-C", self.baseline]
 
     def input(self, name):
         path = self.folder / name
@@ -107,15 +114,18 @@ class Workspace:
         return result
 
     def paired(self, source, options, copied, cached, count):
-        """Conversions, each beside the copies of `copied`. Returns them, and a row of medians."""
+        """Conversions, each beside a copy of `copied` and the baseline's run. Returns them, and a row of medians."""
         results, pairs = [], []
         for pair in range(count):
-            copies = self.copy(copied, cached) if pair % 2 else None  # neither side always goes first
-            result = self.convert(source, *options, cached=cached)
-            copies = copies or self.copy(copied, cached)
-            results.append(result)
+            copy = self.copy(copied, cached) if pair % 2 else None  # neither side always goes first
+            results.append(result := self.convert(source, *options, cached=cached))
+            copy = copy or self.copy(copied, cached)
             times = {"seconds": result.seconds, "cores busy": result.cpu_seconds / result.seconds}
-            pairs.append(times | copies | {"ratio": result.seconds / min(copies.values())})
+            if self.baseline:
+                theirs = self.convert(source, *options, cached=cached, prefix=self.in_baseline)
+                times["baseline's ratio"] = theirs.seconds / copy
+                times["user CPU to baseline's"] = result.user_seconds / theirs.user_seconds
+            pairs.append(times | {"copy": copy, "ratio": result.seconds / copy})
         return results, medians(pairs) | {"ratios": sorted(round(pair["ratio"], 2) for pair in pairs)}
 
     def copy(self, source, cached=True):

@@ -11,6 +11,13 @@ def start_up(space):
         yield {"job": name, "seconds": median(run(*STREAMCONV, *command).seconds for _ in range(11))}
 
 
+def rank_patterns(space):
+    for count in (640, 6400):
+        source = space.input(f"{count}-rank-patterns")
+        command = [*STREAMCONV, "plan", source / "model.safetensors", "--lora", source / "adapter"]
+        yield {"job": f"plan, {count:,} patterns", "seconds": median(run(*command).seconds for _ in range(space.pairs))}
+
+
 def copying_and_dequantizing(space, name, tensors):
     source = space.input(name)
     for options in ([], ["--dtype", "bfloat16"]):

@@ -4,7 +4,7 @@ import json
 import string
 import sys
 
-from bench.harness import STREAMCONV, MiB, medians, module, remove, run, set_cached, size
+from bench.harness import STREAMCONV, MiB, files, medians, module, remove, run, set_cached, size
 
 LIMIT = 128 * MiB
 PUBLISHED = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -43,6 +43,31 @@ def scoring(space):
         results.append(ours)
     remove(space.out)
     yield row("sample, scoring llmc-1600", results) | medians(pairs)
+
+
+def per_token(space):
+    """What ten more tokens take, against reading the cached weights ten times."""
+    text = space.folder / "text.txt"
+    text.write_text("A short text, so that scoring it takes little of the time.")
+
+    def seconds(prefix=()):
+        one, eleven = (sample(source, "--text", text, "--tokens", count, prefix=prefix) for count in (1, 11))
+        return (eleven.seconds - one.seconds) / 10
+
+    for name in ("llmc-1600", "llama3-1b"):
+        source, pairs = space.input(name), []
+        for _ in range(space.pairs):
+            set_cached(source, True)
+            ours = seconds()
+            set_cached(source, True)
+            read = sum(
+                run("dd", f"if={file}", "of=/dev/null", "bs=1M", "status=none").seconds for file in files(source)
+            )
+            pairs.append({"seconds": ours, "read": read, "ratio": ours / read})
+            if space.baseline:
+                pairs[-1]["baseline's ratio"] = seconds(space.in_baseline) / read
+        ratios = sorted(round(pair["ratio"], 2) for pair in pairs)
+        yield {"job": f"one more token, {name}", **medians(pairs), "ratios": ratios, "target": 3}
 
 
 def layers(space):

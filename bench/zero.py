@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from math import prod
 from pathlib import Path
 
-from bench.harness import STREAMCONV, MiB, medians, module, remove, run, set_cached, size
+from bench.harness import STREAMCONV, MiB, module, remove, run, set_cached, size
 
 TARGET = 1.3  # copies
 WIDTH, MLP, KV, VOCABULARY, LAYERS = 1536, 4096, 384, 32003, 32  # Llama 8B's 291 tensors, in 3.6 GB of float32
@@ -103,14 +103,9 @@ def timed(space, source, ranks, dtype):
     results = [space.convert(source, *options, keep=True)]
     module("zero", "check", space.out, dtype)
     remove(space.out)
-    pairs = []
-    for pair in range(space.pairs):
-        copies = space.copy(source) if pair % 2 else None  # neither side always goes first
-        results.append(space.convert(source, *options))
-        copies = copies or space.copy(source)
-        pairs.append({"seconds": results[-1].seconds, **copies, "ratio": results[-1].seconds / min(copies.values())})
-    row = {"job": f"zero3, {ranks} ranks, to {dtype}", "GB": size(source) / 1e9, **memory(results), **medians(pairs)}
-    return row | {"target": TARGET, "ratios": sorted(round(pair["ratio"], 2) for pair in pairs)}
+    more, timing = space.paired(source, options, source, True, space.pairs)
+    row = {"job": f"zero3, {ranks} ranks, to {dtype}", "GB": size(source) / 1e9, **memory(results + more)}
+    return row | timing | {"target": TARGET}
 
 
 def memory(results, most=128 * MiB):

@@ -1,6 +1,7 @@
 """A 2.4 GB Llama, with an adapter on every projection in its subfolder `adapter`."""
 
 import json
+import re
 from functools import partial
 
 from bench.inputs import safetensors
@@ -45,9 +46,22 @@ def with_adapter(path, rank, dora=False, base=plain_base):
     (path / "adapter/adapter_config.json").write_text(json.dumps(config))
 
 
+def with_rank_patterns(path, count):
+    """Tiny experts, each with its own entry in `rank_pattern`."""
+    modules = [f"model.layers.{n % 10}.mlp.experts.{n // 10}.up_proj" for n in range(count)]
+    (path / "adapter").mkdir(parents=True)
+    safetensors(path / "model.safetensors", {f"{module}.weight": ("BF16", (16, 16)) for module in modules})
+    shapes = {"A": (2, 16), "B": (16, 2)}
+    factors = {f"base_model.model.{m}.lora_{x}.weight": ("F32", shape) for m in modules for x, shape in shapes.items()}
+    safetensors(path / "adapter/adapter_model.safetensors", factors)
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": ["up_proj"]}
+    config["rank_pattern"] = dict.fromkeys(map(re.escape, modules), 2)
+    (path / "adapter/adapter_config.json").write_text(json.dumps(config))
+
+
 INPUTS = {
-    "lora": partial(with_adapter, rank=16),
-    "lora-32": partial(with_adapter, rank=32),
+    **{f"{count}-rank-patterns": partial(with_rank_patterns, count=count) for count in (640, 6400)},
+    "lora": partial(with_adapter, rank=32),
     "lora-256": partial(with_adapter, rank=256),
     "dora": partial(with_adapter, rank=16, dora=True),
 }

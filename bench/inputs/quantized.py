@@ -101,6 +101,7 @@ def fp8_folder(path, shards, count, shape, sparse=False):
 
 INPUTS = {
     "fp8": partial(fp8_folder, shards=2, count=70, shape=(2048, 7168)),
+    "fp8-small-experts": partial(fp8_folder, shards=4, count=320, shape=(768, 2048)),
     "fp8-700gb": partial(fp8_folder, shards=160, count=282, shape=(2176, 7168), sparse=True),
     "int4": int4,
     "int4-zero-points": int4_zero_points,

@@ -16,6 +16,7 @@ from streamconv.core.dtypes import BF16, F16, F32, F64, DType
 from streamconv.core.plans import is_transposed
 from streamconv.core.tensors import Array, Recipe
 from streamconv.core.views import Box, Shape, position
+from streamconv.engine.blas import blas_on_one_thread
 from streamconv.engine.comparison import Counterparts, blocks, count_non_finite, side_by_side
 from streamconv.engine.pool import Engine
 from streamconv.engine.tiles import BLOCK
@@ -63,6 +64,7 @@ def has_numbers(dtype: DType) -> bool:
     return not dtype.is_packed
 
 
+@blas_on_one_thread()
 def measure(engine: Engine, pairs: Sequence[Counterparts], advance: Callable[[int], None]) -> dict[str, TensorDistance]:
     """Return each pair's distance. Equal tiles are skipped, and read again only if their tensor differs elsewhere."""
     found = _totals(engine, pairs, advance, skip_equal=True)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
-from itertools import cycle, groupby
+from itertools import chain, cycle, groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ from streamconv.engine.ledger import Ledger
 from streamconv.engine.reads import Reads, tiles_read_ahead
 from streamconv.engine.sink import ALIGNMENT, Sink
 from streamconv.engine.spans import Span, span_of
-from streamconv.engine.tiles import Tile, tiles
+from streamconv.engine.tiles import MOST_PATCHES, Tile, tiles
 from streamconv.engine.worker import Worker, tile_buffer
 from streamconv.memory.projection import TILES_OF_A_WRITER
 from streamconv.storage.read_ahead import each_read_ahead, read_ahead
@@ -152,18 +152,21 @@ class Engine:
         return self._write_tiles(tiles(recipes, offset, self.budget.tile), sink, done)
 
     def _write_tiles(self, cut: Iterable[Tile], sink: Sink, done: int) -> Iterator[Span]:
-        def make_tile(worker: Worker, job: tuple[Tile, Array]) -> tuple[Span, memoryview]:
-            tile, buffer = job
-            lead = at = tile.offset % ALIGNMENT
-            start = max(tile.offset, done)  # an earlier run may have cut its tiles elsewhere
-            for patch in tile.patches:
-                at += worker.fill(patch, at, buffer).nbytes
-            data = buffer[lead + start - tile.offset : at].data
-            return span_of(start, data), data
+        def make(worker: Worker, job: tuple[list[Tile], Array]) -> list[tuple[Span, memoryview]]:
+            (group, buffer), made, at = job, [], 0
+            for tile in group:
+                at += (tile.offset - at) % ALIGNMENT
+                start = max(tile.offset, done)  # an earlier run may have cut its tiles elsewhere
+                first = at + start - tile.offset
+                for patch in tile.patches:
+                    at += worker.fill(patch, at, buffer).nbytes
+                made.append((span_of(start, buffer[first:at].data), buffer[first:at].data))
+            return made
 
         for batch in self._batches(tile for tile in cut if tile.end > done):
+            jobs = zip(_sharing_buffers(batch, self.budget.tile), cycle(self._buffers))
             # No more jobs are under way than there are buffers, so each is written before it is given out again.
-            for span, data in self._map(make_tile, zip(batch, cycle(self._buffers)), ahead=len(self._buffers)):
+            for span, data in chain.from_iterable(self._map(make, jobs, ahead=len(self._buffers))):
                 sink.write(span.start, data)
                 yield span
 
@@ -196,6 +199,20 @@ class Engine:
         result = self._pending[0].result()
         self._pending.popleft()
         return result
+
+
+def _sharing_buffers(cut: Iterable[Tile], room: int) -> Iterator[list[Tile]]:
+    """Group small tiles into one job, since handing a job to a thread costs more than filling such a tile."""
+    group: list[Tile] = []
+    size = patches = 0
+    for tile in cut:
+        size, patches = size + tile.end - tile.offset + ALIGNMENT, patches + len(tile.patches)
+        if group and (size > room or patches > MOST_PATCHES):
+            yield group
+            group, size, patches = [], tile.end - tile.offset + ALIGNMENT, len(tile.patches)
+        group.append(tile)
+    if group:
+        yield group
 
 
 def _exhaust(results: Iterator[object]) -> None:

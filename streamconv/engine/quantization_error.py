@@ -12,6 +12,7 @@ from streamconv.core.ops.blocks import QuantizeBlocks, dequantized
 from streamconv.core.ops.fp8 import Fp8Codes, Fp8Scales
 from streamconv.core.tensors import Array, Computed, Op, Recipe, Stored, copy_of
 from streamconv.core.views import Box
+from streamconv.engine.blas import blas_on_one_thread
 from streamconv.engine.comparison import Counterparts, blocks, side_by_side
 from streamconv.engine.pool import Engine
 
@@ -44,6 +45,7 @@ def _ops(recipes: Iterable[Recipe]) -> Iterator[tuple[str, Op]]:
             yield recipe.name, made.op
 
 
+@blas_on_one_thread()
 def measure_errors(
     engine: Engine, pairs: list[Counterparts], advance: Callable[[int], None]
 ) -> dict[str, QuantizationLoss]:

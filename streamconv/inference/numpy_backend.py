@@ -10,6 +10,7 @@ from streamconv.core.config import as_ids
 from streamconv.core.files import Extent
 from streamconv.core.notes import Note
 from streamconv.core.tensors import Array, main_dtype
+from streamconv.engine.blas import blas_on_one_thread
 from streamconv.engine.checks import run_checks
 from streamconv.engine.pool import Engine
 from streamconv.engine.reads import Reads
@@ -44,6 +45,7 @@ class _Tokens(NamedTuple):
     notes: list[Note]
 
 
+@blas_on_one_thread()
 def sample(subject: LoadedModel, request: Request, reference_file: Checkpoint | None) -> Sample:
     """Do what the request asks with the architecture's own forward pass, within the memory budget."""
     network, options = subject.network, subject.options

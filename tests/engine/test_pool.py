@@ -3,12 +3,14 @@
 import errno
 import os
 import threading
+import time
 from contextlib import closing, nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import streamconv
 from streamconv.core import plans
@@ -16,8 +18,10 @@ from streamconv.core.dtypes import F16, F32
 from streamconv.core.plans import Budget, WeightsFile
 from streamconv.core.tensors import Chunk, Stored, copy_of
 from streamconv.engine import bus_errors, file_writer, pool, sink
+from streamconv.engine.blas import blas_on_one_thread
 from streamconv.engine.pool import Engine
 from streamconv.engine.sink import Sink
+from streamconv.memory.projection import Needs
 from streamconv.storage.local import LocalFile
 from tests.support.plain import write
 
@@ -133,3 +137,44 @@ def test_no_descriptor_is_left_open(monkeypatch):
     with pytest.raises(OSError, match="No space"):
         Sink(Path("out"), 10)
     assert set(os.listdir("/dev/fd")) <= before
+
+
+def test_a_slow_disk_never_sees_a_buffer_that_is_being_filled_again(monkeypatch):
+    write = Sink.write
+    monkeypatch.setattr(Sink, "write", lambda *args: time.sleep(0.002) or write(*args))
+    file, expected = strided((60, 70), (1, 60))
+    assert write_file(file, replace(BUDGET, needs=Needs(writing=True))) == expected
+
+
+def test_a_failed_flush_stops_the_run_and_records_nothing(monkeypatch):
+    monkeypatch.setattr(file_writer, "FLUSH_EVERY", 3000)
+    failures, records = [OSError(errno.EIO, "the flush failed")], []
+
+    def flush(_):
+        if failures:  # as Linux does, which reports the lost pages once
+            raise failures.pop()
+
+    monkeypatch.setattr(Sink, "flush", flush)
+    with Engine(BUDGET, None) as engine, pytest.raises(OSError, match="the flush failed"):
+        file = strided((60, 70), (70, 1))[0]
+        file_writer.write_weights(engine, file, Path("out"), [], record=records.append, advance=lambda _: None)
+    assert not records
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="counts open descriptors")
+def test_sources_stay_open_within_a_share_of_the_limit_until_the_engine_halts(monkeypatch):
+    monkeypatch.setattr(os, "sysconf", lambda _: 24)
+    files = [LocalFile(str(write(f"rank{n}", VALUES[n : n + 1].tobytes()))) for n in range(40)]
+    tensor = Stored(F32, (40,), tuple(Chunk(file, 0, (1,), (1,), (n,)) for n, file in enumerate(files)))
+    before, counts = len(os.listdir("/dev/fd")), []
+    file = WeightsFile("out", HEADER, (copy_of("w", tensor),))
+    written = write_file(file, replace(BUDGET, workers=1), lambda _: counts.append(len(os.listdir("/dev/fd")) - before))
+    assert written == HEADER + VALUES[:40].tobytes()
+    assert 6 < max(counts) <= 8 and len(os.listdir("/dev/fd")) <= before  # the output has one or two
+
+
+def test_blas_is_given_back_its_threads():
+    with threadpool_limits(2, user_api="blas"):
+        with blas_on_one_thread():
+            assert {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"} <= {1}
+        assert {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"} <= {2}
