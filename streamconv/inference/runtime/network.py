@@ -1,6 +1,7 @@
 """A model as the forward passes see it, and a reader for its small tensors."""
 
 import threading
+from contextlib import closing
 from math import prod
 from typing import Any
 
@@ -100,7 +101,7 @@ class BoxReader:
         """The box, or else the whole tensor, in that dtype and as unsigned integers of its size."""
         box = box or tuple((0, size) for size in recipe.shape)
         recipe, out = replace(recipe, dtype=dtype), np.empty(box_shape(box), bits(dtype))
-        with self._lock:
+        with self._lock, closing(self._worker.windows):
             for inner in boxes(out.shape, _TILE // dtype.size):
                 patch = Patch(recipe, in_tensor(box, inner))
                 out[slices(inner)] = self._worker.fill(patch).reshape(patch.shape)
