@@ -10,7 +10,6 @@ from streamconv.core.dtypes import BF16, F8_E4M3, F16, F32, DType
 from streamconv.core.tensors import Array
 from streamconv.engine.tiles import BLOCK, boxes, even_cuts, slices
 
-_CAST_AT_ONCE = 4 * BLOCK  # a shorter cast ends before another thread has had its turn with the GIL
 _USUAL = (BF16, F32, F16, F8_E4M3)  # a cast from another type has larger temporaries
 _ROWS, _ROW_BYTES = 256, 4096  # of a block to transpose
 _WORD = 8  # bytes
@@ -29,7 +28,13 @@ def transfer(out: Array, target: DType, values: Array, source: DType, *, plain: 
             order = [*(axis for axis in range(out.ndim) if axis not in (along, across)), across, along]
             _transpose(out.transpose(order), target, values.transpose(order), source)
             return
-    at_once = _CAST_AT_ONCE if source in _USUAL else BLOCK
+    _cast_in_pieces(out, target, values, source)
+
+
+def _cast_in_pieces(out: Array, target: DType, values: Array, source: DType) -> None:
+    """A piece is as long as its temporaries allow, since each call may have to wait for the GIL."""
+    is_dense = out.flags.c_contiguous and values.flags.c_contiguous
+    at_once = BLOCK * (1 if source not in _USUAL else 4 if is_dense else 2)
     if source == target or out.size <= at_once:
         cast(out, target, values, source)
         return
@@ -48,7 +53,7 @@ def _transpose(out: Array, target: DType, values: Array, source: DType) -> None:
             height, width = block.shape
             pitch = width if width * out.itemsize % _CLASHING else width + _PADDING
             block = scratch[: height * pitch].reshape(height, pitch)[:, :width]
-            cast(block, target, values[at], source)
+            _cast_in_pieces(block, target, values[at], source)
         _transpose_by_words(out[at].T, block)
 
 

@@ -11,7 +11,7 @@ from streamconv.support.text import MiB
 INTERPRETER = 26 * MiB  # Python with the modules that read and plan
 NUMPY = 12 * MiB  # importing PyPI's build. conda's, with MKL, takes 25
 ENGINE = 7 * MiB  # the other modules that are imported after planning, of which OpenSSL and numkong are the largest
-FINISHING = 7 * MiB // 2  # after the workers: what they leave resident, and the safetensors library's code
+FINISHING = 9 * MiB // 2  # after the workers: what they leave resident, and the safetensors library's code
 HEAVIER_BUILD = 1 * MiB  # what a heavier Python or numpy takes as it runs, beyond what its import showed
 INTERPRETER_JITTER, NUMPY_JITTER = MiB // 4, MiB // 2  # how far each measurement differs between two runs
 
@@ -20,7 +20,7 @@ INTERPRETER_JITTER, NUMPY_JITTER = MiB // 4, MiB // 2  # how far each measuremen
 WORKER = 1 * MiB  # its thread and its small temporaries
 TILE_MARGIN = MiB // 5  # for each whole MiB of its tile: a safety margin, which spooled transposes use up
 TRANSPOSING = 2 * MiB  # a padded block and its words, unless the tile is smaller than those
-CAST = 3 * MiB  # the temporaries of a cast or a comparison
+CAST = 4 * MiB  # the temporaries of a cast or a comparison
 WIDENING = 4 * MiB  # more, while `diff` compares tensors of two dtypes as float32 and float64
 KERNEL = 1 * MiB  # an op that works piece by piece: a piece as float32, and its scales or its mask
 SCALING = 5 * MiB  # scaling 524,288 values to or from codes: their floats, and as many scales or indices
@@ -147,7 +147,7 @@ TOKENIZER_RETAINED = 1 / 3  # the share of the memory for reading a tokenizer th
 
 # `sample`. Activations are worked out from the model's sizes, in inference/runtime/pass_budget.py.
 
-SAMPLING_CODE = 7 * MiB  # the tokenizers package, BLAS and the forward passes
+SAMPLING_CODE = 9 * MiB  # the tokenizers package, BLAS and the forward passes
 SAMPLING_BUFFERS = 3 * MiB  # the reader's, and attention's scores
 MATMUL = 4 * MiB  # for each worker: BLAS's packed copies, and the temporaries of a block of results
 CANDIDATE_TENSOR = 700  # a tensor of each reading of the model that --diagnose tries

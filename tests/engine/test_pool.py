@@ -4,7 +4,7 @@ import errno
 import os
 import threading
 import time
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -173,8 +173,17 @@ def test_sources_stay_open_within_a_share_of_the_limit_until_the_engine_halts(mo
     assert 6 < max(counts) <= 8 and len(os.listdir("/dev/fd")) <= before  # the output has one or two
 
 
-def test_blas_is_given_back_its_threads():
+def test_blas_is_given_back_its_threads_when_the_last_call_ends():
+    def threads():
+        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+    if not threads():
+        pytest.skip("this BLAS has no setting for its threads")
+    first, second = ExitStack(), ExitStack()
     with threadpool_limits(2, user_api="blas"):
-        with blas_on_one_thread():
-            assert {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"} <= {1}
-        assert {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"} <= {2}
+        first.enter_context(blas_on_one_thread())
+        second.enter_context(blas_on_one_thread())
+        first.close()
+        assert threads() == {1}
+        second.close()
+        assert threads() == {2}
