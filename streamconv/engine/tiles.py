@@ -47,7 +47,7 @@ def boxes(shape: Shape, limit: int) -> Iterator[Box]:
         return
     axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= limit)
     most = limit // prod(shape[axis + 1 :])
-    unit = _ROUND_ROWS if most >= 2 * _ROUND_ROWS else 1
+    unit = min(_ROUND_ROWS, 1 << max(most.bit_length() - 2, 0))  # at most half of them
     cuts = divide_up(shape[axis], most - most % unit)
     step = divide_up(shape[axis], cuts * unit) * unit
     inner = tuple((0, size) for size in shape[axis + 1 :])

@@ -1,5 +1,6 @@
 """Copy one strided array into another, casting on the way."""
 
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from streamconv.core.casts import cast
 from streamconv.core.dtypes import BF16, F8_E4M3, F16, F32, DType
 from streamconv.core.tensors import Array
+from streamconv.core.views import Shape
 from streamconv.engine.tiles import BLOCK, boxes, even_cuts, slices
 
 _USUAL = (BF16, F32, F16, F8_E4M3)  # a cast from another type has larger temporaries
@@ -22,7 +24,7 @@ _NARROWEST = 16  # below this, blocking costs more than it saves
 def transfer(out: Array, target: DType, values: Array, source: DType, *, plain: bool = False) -> None:
     """Do `out[...] = values` for raw elements. A `plain` copy lets numpy transpose, so it can check the fast way."""
     if not plain and not (out.flags.c_contiguous and values.flags.c_contiguous) and out.itemsize in (1, 2, 4):
-        along, across = _fastest_axis(values), _fastest_axis(out)
+        along, across = _fastest_axis(values.shape, values.strides), _fastest_axis(out.shape, out.strides)
         if along != across and min(out.shape[along], out.shape[across]) >= _NARROWEST:
             # In this order the source is row-major, and the output column-major.
             order = [*(axis for axis in range(out.ndim) if axis not in (along, across)), across, along]
@@ -74,7 +76,6 @@ def _transpose_by_words(out: Array, block: Array) -> None:
         out[width:] = block[:, width:].T
 
 
-def _fastest_axis(array: Array) -> int:
-    return min(
-        range(array.ndim), key=lambda axis: (array.shape[axis] == 1 or not array.strides[axis], array.strides[axis])
-    )
+@lru_cache(256)
+def _fastest_axis(shape: Shape, strides: Shape) -> int:
+    return min(range(len(shape)), key=lambda axis: (shape[axis] == 1 or not strides[axis], strides[axis]))

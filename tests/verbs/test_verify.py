@@ -50,7 +50,7 @@ def test_one_flipped_bit_in_any_tensor(architecture, to, dtype):
 
 def test_it_does_not_repeat_a_mistake_of_the_fast_transpose(monkeypatch):
     even_cuts = transfer.even_cuts
-    monkeypatch.setattr(transfer, "even_cuts", lambda length, most: even_cuts(length - 1, most))
+    monkeypatch.setattr(transfer, "even_cuts", lambda length, most, **more: even_cuts(length - 1, most, **more))
     # Weights of its own, since the rows that are skipped keep whatever an earlier test left in that memory.
     streamconv.convert(random_llmc(seed=731), "out")
     with refused("c_attn.weight differs", streamconv.VerificationError):

@@ -134,10 +134,20 @@ class BlockScales:
         blocks = covering_blocks(piece, self._block)
         return blocks if self._groups is None else (*blocks[:-1], (0, self.scales.shape[-1]))
 
-    def spread(self, entries: Array, piece: Box, in_a_byte: int = 1, *, by_columns: bool = False) -> Array:
-        """Each block's entry, repeated for each of its elements or bytes, unless broadcasting will do that.
+    def apply(
+        self,
+        function: np.ufunc,
+        out: Array,
+        entries: Array,
+        piece: Box,
+        in_a_byte: int = 1,
+        *,
+        by_columns: bool = False,
+    ) -> None:
+        """Combine each of the piece's elements or bytes, in place, with its block's entry. `out` is contiguous.
 
-        `by_columns` means that the last two axes of the entries are swapped, and so are those of the result.
+        `by_columns` means that the last two axes of both arrays are swapped. Entries are broadcast where that is quick,
+        since repeating them holds the GIL.
         """
         axes = tuple(range(len(piece)))
         for axis, in_piece in reversed(list(enumerate(swapped(axes) if by_columns else axes))):
@@ -149,12 +159,15 @@ class BlockScales:
                 start, stop, side = start // in_a_byte, -(-stop // in_a_byte), side // in_a_byte
             if side == 1 or entries.shape[axis] == 1:
                 continue
-            if start % side == stop % side == 0:
+            if start % side == stop % side == 0 and axis < axes[-1]:
+                out = out.reshape(*out.shape[:axis], -1, side, *out.shape[axis + 1 :])
+                entries = entries[(slice(None),) * (axis + 1) + (None,)]
+            elif start % side == stop % side == 0:
                 entries = entries.repeat(side, axis=axis)
             else:
                 edges = np.arange(start // side, -(-stop // side) + 1) * side
                 entries = entries.repeat(np.diff(edges.clip(start, stop)), axis=axis)
-        return entries
+        function(out, entries, out=out)
 
     def factors(self, scales: Array, piece: Box) -> Array:
         """Stored scales from this piece as float32, with the second scale applied."""
@@ -188,8 +201,8 @@ def _calculate(out: Array, box: Box, codes: Codes, blocks: BlockScales, context:
     for at, piece in context.pieces(box, _TOGETHER):
         values = codes.values(piece)
         if blocks.zero_points is not None:
-            values -= blocks.spread(blocks.of(blocks.zero_points, piece), piece)
-        values *= blocks.spread(blocks.factors(blocks.of(blocks.scales, piece), piece), piece)
+            blocks.apply(np.subtract, values, blocks.of(blocks.zero_points, piece), piece)
+        blocks.apply(np.multiply, values, blocks.factors(blocks.of(blocks.scales, piece), piece), piece)
         context.round_into(out[at], blocks.finished(values))
 
 
@@ -204,11 +217,11 @@ def _look_up(out: Array, box: Box, codes: Codes, blocks: BlockScales, scales: Ar
     for at, piece in context.pieces(box, _TOGETHER):
         packed, stored = codes.bytes(piece), blocks.of(blocks.scales, piece)
         if by_columns:
-            packed, stored = _transposed(packed, context), _transposed(stored, context)
+            packed, stored = _transposed(packed, context), stored.swapaxes(-1, -2).copy()
         starts = (stored - scales[0]).astype(index_type, copy=False)
         starts <<= 8
-        indices: Array = packed.astype(index_type)  # adding the bytes as they are takes longer
-        indices += blocks.spread(starts, piece, 2, by_columns=by_columns)
+        indices = packed.astype(index_type)  # adding the bytes as they are takes longer
+        blocks.apply(np.add, indices, starts, piece, 2, by_columns=by_columns)
         if by_columns:
             _look_up_rows(out[at].swapaxes(-1, -2), pairs, indices, skipped=piece[-1][0] % 2)
         else:
