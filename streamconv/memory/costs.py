@@ -8,19 +8,19 @@ from streamconv.support.text import MiB
 
 # The process. `process.baseline` adds what this one is measured to take beyond these.
 
-INTERPRETER = 26 * MiB  # Python with the modules that read and plan
+INTERPRETER = 53 * MiB // 2  # Python with the modules that read and plan
 NUMPY = 12 * MiB  # importing PyPI's build. conda's, with MKL, takes 25
 ENGINE = 7 * MiB  # the other modules that are imported after planning, of which OpenSSL and numkong are the largest
-FINISHING = 9 * MiB // 2  # after the workers: what they leave resident, and the safetensors library's code
+FINISHING = 7 * MiB  # after the workers: what they leave resident, and the safetensors library's code
 HEAVIER_BUILD = 1 * MiB  # what a heavier Python or numpy takes as it runs, beyond what its import showed
 INTERPRETER_JITTER, NUMPY_JITTER = MiB // 4, MiB // 2  # how far each measurement differs between two runs
 
 # Workers, each beside its tile and its windows
 
-WORKER = 1 * MiB  # its thread and its small temporaries
+WORKER = 2 * MiB  # its thread, its small temporaries, and the pages of numpy's code that it runs
 TILE_MARGIN = MiB // 5  # for each whole MiB of its tile: a safety margin, which spooled transposes use up
-TRANSPOSING = 2 * MiB  # a padded block and its words, unless the tile is smaller than those
-CAST = 4 * MiB  # the temporaries of a cast or a comparison
+STRIDED = 2 * MiB  # the dense copies that a transpose or a strided cast makes, unless the tile is smaller than those
+CAST = 9 * MiB // 2  # the temporaries of a cast or a comparison
 WIDENING = 4 * MiB  # more, while `diff` compares tensors of two dtypes as float32 and float64
 KERNEL = 1 * MiB  # an op that works piece by piece: a piece as float32, and its scales or its mask
 SCALING = 2 * MiB  # the floats of 524,288 codes. Their scales or indices are freed before a cast takes that room
@@ -79,7 +79,7 @@ CHUNK_GRID = 200  # which chunks of one tensor a distributed checkpoint's files 
 HEADER_COPIES = 2  # of an output file's header that is built whole
 REOPENING_A_TENSOR = 700  # in the safetensors library, which parses each written shard's header as a check
 REOPENING_A_CHUNK = 600  # of a distributed checkpoint that `verify` reads
-VERIFYING_A_TENSOR = 100  # beside its name, while `verify` reads the destination's index
+VERIFYING_A_TENSOR = 75  # beside its name, while `verify` reads the destination's index
 DIFFING_A_TENSOR = 800  # on either side of `diff`: matching it with the other side's, and its line of the result
 ADAPTER_TENSOR = 1000  # matching one of an adapter's tensors with the base
 ADAPTER_OP = 2000  # the op that merges one pair of factors
@@ -147,7 +147,7 @@ TOKENIZER_RETAINED = 1 / 3  # the share of the memory for reading a tokenizer th
 
 # `sample`. Activations are worked out from the model's sizes, in inference/runtime/pass_budget.py.
 
-SAMPLING_CODE = 9 * MiB  # the tokenizers package, BLAS and the forward passes
+SAMPLING_CODE = 10 * MiB  # the tokenizers package, BLAS and the forward passes
 SAMPLING_BUFFERS = 3 * MiB  # the reader's, and attention's scores
 MATMUL = 4 * MiB  # for each worker: BLAS's packed copies, and the temporaries of a block of results
 CANDIDATE_TENSOR = 700  # a tensor of each reading of the model that --diagnose tries

@@ -35,7 +35,7 @@ class Needs(NamedTuple):
         """All that a worker with this tile takes."""
         # Computing takes a window's worth for a band's inputs, and another if one of those is computed too.
         windows = 3 if self.computing else 1
-        margin = costs.TILE_MARGIN * (tile // MiB) + min(costs.TRANSPOSING, tile)
+        margin = costs.TILE_MARGIN * (tile // MiB) + min(costs.STRIDED, tile)
         tiles = TILES_OF_A_WRITER if self.writing else 1
         return tiles * tile + margin + windows * self.window(tile) + self.scratch + self.read_ahead(tile)
 
