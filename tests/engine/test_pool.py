@@ -187,3 +187,11 @@ def test_blas_is_given_back_its_threads_when_the_last_call_ends():
         assert threads() == {1}
         second.close()
         assert threads() == {2}
+
+
+@pytest.mark.parametrize("strides", [(70, 1), (1, 60)])
+def test_without_the_calls_that_windows_lacks(strides, monkeypatch):
+    for name in ("preadv", "pwrite", "sysconf", "O_DIRECT"):
+        monkeypatch.delattr(os, name, raising=False)
+    file, expected = strided((60, 70), strides)
+    assert write_file(file) == expected
