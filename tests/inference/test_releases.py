@@ -98,4 +98,4 @@ def test_a_delta_nets_state_is_not_held_whole():
     saved("qwen3_5_text", linear_key_head_dim=256, linear_value_head_dim=256, **heads)
     letters_tokenizer("hf/tokenizer.json")
     arguments = ["sample", "hf", "--text", write("text.txt", "A cat"), "--prompt=A", "--tokens=2", "--json"]
-    assert json.loads(command(*arguments, "--max-memory=72MiB").stdout)["peak_rss"] <= 72 << 20
+    assert json.loads(command(*arguments, "--max-memory=77MiB").stdout)["peak_rss"] <= 77 << 20

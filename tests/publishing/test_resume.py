@@ -171,7 +171,7 @@ def test_a_kill_loses_only_what_followed_the_last_flush(plan, monkeypatch):
     monkeypatch.setattr(file_writer, "FLUSH_EVERY", 10_000)
     with pytest.raises(SystemExit):
         run(plan, progress=stop_at(0.4, SystemExit))
-    assert finish(plan).bytes_resumed == 30_000
+    assert finish(plan).bytes_resumed == 31_200  # three flushes, each at the end of a tile
 
 
 def stop_before_moving_the_folder(plan):
