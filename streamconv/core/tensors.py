@@ -117,9 +117,9 @@ class OpContext(Protocol):
         """Read a box of an input now. This is for an input that is too large to be among the op's `needs`."""
 
     def widened(self, elements: Array, dtype: DType) -> Array:
-        """Return raw elements as float32 values, which are valid until the next call to the engine.
+        """Return raw elements as float32 values: a view of those that are float32, and otherwise a new array.
 
-        There may be 131,072 of them, or more of bfloat16 and float32 if the op's `scratch` counts their floats.
+        There may be 131,072 of them, or more if the op's `scratch` counts their floats.
         """
 
     def round_into(self, out: Array, values: Array) -> None:
@@ -146,7 +146,7 @@ class Op(Struct, frozen=True):
     fingerprint is made of them. The engine calls `needs` for a box, reads what that lists, and then calls `fill`.
     """
 
-    rounds: ClassVar[bool] = True  # if not, it only moves elements, which were tested for overflow as they were read
+    rounds: ClassVar[bool] = True  # if not, it only moves elements
     transposes: ClassVar[bool] = False  # the rows of its result are the columns of its inputs
     fills_columns: ClassVar[bool] = False  # it is quick to fill an `out` whose last two axes are swapped in memory
 

@@ -90,8 +90,7 @@ def _byte_values(kind: str, bits: int) -> Array:
         "e2m1+0": np.concatenate([_E2M1, 0 - _E2M1]),
         "offset": np.arange(1 << bits, dtype=np.float32) - (1 << bits - 1),
     }[kind]
-    shifts = np.array([0, 4] if bits == 4 else [0])
-    return np.asarray(values[(np.arange(256)[:, None] >> shifts) % len(values)])
+    return np.asarray(values[_NIBBLES if bits == 4 else np.arange(256)[:, None] % len(values)])
 
 
 class BlockScales:

@@ -33,13 +33,13 @@ _RECORD = rb"%s\)\x81%sN?%s%s%s%s%s%s%su(?:\x86%s)?b" % (
     _PLACEMENT,
     _PUT,
 )
-_RUN = re.compile(rb"(?:%s)+" % _RECORD, re.DOTALL)
+_RUN = rb"(?:%s)+" % _RECORD  # compiled at its first use, which most commands never reach
 
 
 def skip_records(stream: BufferedReader) -> bool:
     """Move past the records that follow, and return whether there were any."""
     start = at = stream.tell()
-    while run := _RUN.match(stream.read(_BLOCK)):
+    while run := re.match(_RUN, stream.read(_BLOCK), re.DOTALL):
         at = stream.seek(at + run.end())
     return stream.seek(at) > start
 

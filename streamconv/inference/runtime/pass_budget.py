@@ -61,9 +61,8 @@ def make_pass_budget(
     fixed = loaded + needs.planning + held + costs.SAMPLING_BUFFERS + attending + resolving
 
     def worker(tile: int) -> int:
-        return (
-            needs.worker(tile) + tile + costs.MATMUL
-        )  # a band of 16 bits is widened, in this and in the room for strided copies
+        # A band of 16 bits is widened, in one more tile and in the room for strided copies.
+        return needs.worker(tile) + tile + costs.MATMUL
 
     smallest_tile = max(SMALLEST_TILE, 4 * max(network.width, network.widest))  # it holds a whole row
     a_token = 2 * per_token + spare_per_token  # in the text and in the prompt
