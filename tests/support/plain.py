@@ -48,6 +48,19 @@ def refused(pattern, kind=streamconv.StreamconvError):
     assert set(os.listdir()) == before
 
 
+@contextmanager
+def refusal(kind, *names):
+    """Expect an error of this kind, which leaves no file behind, and which has each of these names.
+
+    A name is a fact that any wording would keep: a file, a tensor, a key, an option, a number or one term of the field.
+    """
+    before = set(os.listdir())
+    with pytest.raises(kind) as caught:
+        yield caught
+    assert [name for name in names if name not in str(caught.value)] == [], str(caught.value)
+    assert set(os.listdir()) == before
+
+
 def flip(path, offset, bit=0):
     with open(path, "r+b") as file:
         file.seek(offset)
