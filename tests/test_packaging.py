@@ -19,7 +19,7 @@ from tests.support.plain import contents
 ROOT = Path(__file__).parents[1]
 # A folder imports only from those after it. Any may use errors.py and options.py.
 FOLDERS = (
-    "__main__ cli __init__ api verbs publishing inference engine planning outputs transforms compare "
+    "__main__ cli __init__ api verbs drafting publishing inference engine planning outputs transforms compare "
     "tokenizers model hf layout architectures formats storage core memory support"
 )
 
