@@ -3,15 +3,18 @@
 import hashlib
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 import streamconv
+from streamconv.core.notes import NoteKind
 
 
 def slots(*values):
@@ -48,16 +51,41 @@ def refused(pattern, kind=streamconv.StreamconvError):
     assert set(os.listdir()) == before
 
 
-@contextmanager
-def refusal(kind, *names):
-    """Expect an error of this kind, which leaves no file behind, and which has each of these names.
+def mentions(text, *names):
+    """Whether the text has each of these names.
 
     A name is a fact that any wording would keep: a file, a tensor, a key, an option, a number or one term of the field.
+    It must begin a word, and a number must be whole: "4" is in neither "48" nor "int4". Case does not matter.
     """
-    before = set(os.listdir())
+    return all(re.search(_pattern(str(name)), str(text), re.IGNORECASE) for name in names)
+
+
+def _pattern(name):
+    start = "(?<![a-z0-9])" if name[0].isalnum() else ""
+    return start + re.escape(name) + ("(?![0-9])" if name[-1].isdigit() else "")
+
+
+def noted(notes, kind, *names):
+    """The notes of this kind that mention each of these names."""
+    assert kind in get_args(NoteKind)
+    return [note for note in notes if note.kind == kind and mentions(note, *names)]
+
+
+@contextmanager
+def raised(kind, *names):
+    """Expect an error of this kind, which mentions each of these names in its text or in its `arguments`."""
     with pytest.raises(kind) as caught:
         yield caught
-    assert [name for name in names if name not in str(caught.value)] == [], str(caught.value)
+    said = " ".join([str(caught.value), *getattr(caught.value, "arguments", ())])
+    assert [name for name in names if not mentions(said, name)] == [], said
+
+
+@contextmanager
+def refusal(kind, *names):
+    """The same for an error that must leave no file behind."""
+    before = set(os.listdir())
+    with raised(kind, *names) as caught:
+        yield caught
     assert set(os.listdir()) == before
 
 

@@ -19,7 +19,7 @@ from tests.support.plain import write
 
 
 class Mean(Op, frozen=True):
-    """The example in docs/architecture.md."""
+    """Adds tensors in float32."""
 
     tensors: tuple[Tensor | Recipe, ...]
 
