@@ -101,7 +101,7 @@ def main():
             if name == "scaling" and args.plot:
                 conversions.plot(found, args.plot)
     print(json.dumps(rows))
-    if failed := [row["job"] for row in rows if not (row.get("within budget", True) and row.get("holds", True))]:
+    if failed := [row["job"] for row in rows if not (row.get("within budget", True) and row.get("passed", True))]:
         raise SystemExit(f"failed: {', '.join(failed)}")
 
 

@@ -55,7 +55,7 @@ def average(space):
 
 
 def in_torch(folder, out):
-    """What a user would otherwise run. It holds the sums and one shard."""
+    """What a user would otherwise run. It keeps the sums and one shard in memory."""
     import torch
     from safetensors.torch import load_file, save_file
 

@@ -9,9 +9,10 @@ import sys
 
 from bench import sampling
 from bench.conversions import JOBS, Job, memory
-from bench.harness import STREAMCONV, MiB, module, remove, run
+from bench.harness import STREAMCONV, MiB, module, remove, run, through_a_file
 
 LIMITED = ["sh", "-c", 'ulimit -v 1048576 && exec "$@"', "sh"]
+WITHOUT_STDERR = ["sh", "-c", 'exec "$@" 2>/dev/null', "sh"]
 WITHIN_THE_DEFAULT = ("90000-safetensors", "90000-pytorch", "30MB-tokenizer")
 OVER_THE_DEFAULT = ("190000-safetensors", "45000-long-names")
 
@@ -56,48 +57,36 @@ def row(job, result, limit):
     return {"job": job, **figures, "within budget": result.rss <= limit}
 
 
-def through_a_file(space, *arguments, status=0):
-    """Run it with its output in a file, of which the start and the end are returned. All of it would swell us."""
-    path = space.folder / "printed"
-    result = run("sh", "-c", 'exec "$@" >"$0" 2>&1', path, *STREAMCONV, *arguments, status=status)
-    with open(path, "rb") as file:
-        start = file.read(1 << 16)
-        file.seek(max(path.stat().st_size - (1 << 16), 0))
-        return result._replace(output=(start + file.read()).decode(errors="replace"))
-
-
-def stated(result, key):
-    return int(re.search(rf'"{key}": (\d+)', result.output)[1])
-
-
 def many_tensors(space):
     """Each is refused within 64 MiB, and keeps to its plan's projection. Three keep to 128 MiB for every verb."""
     for name in (*WITHIN_THE_DEFAULT, *OVER_THE_DEFAULT):
         source = space.input(name)
-        refusal = through_a_file(space, "convert", source, space.out, "--max-memory", "64MiB", status=1)
-        advised = int(re.search(r"Give --max-memory (\d+)MiB", refusal.output)[1]) * MiB
+        command = [*STREAMCONV, "convert", source, space.out, "--max-memory", "64MiB", "--json"]
+        refusal = run(*WITHOUT_STDERR, *command, status=1)
+        error = refusal.json["error"]
+        advised = int(re.search(r"--max-memory (\d+)MiB", " ".join([*error["arguments"], error["advice"]]))[1]) * MiB
         yield row(f"{name}, refused", refusal, 64 * MiB)
 
-        conversion = through_a_file(space, "convert", source, space.out, "--json")
-        limit = stated(conversion, "max_memory")
-        holds = limit == 128 * MiB if name in WITHIN_THE_DEFAULT else limit <= advised
-        yield row(f"{name}, convert", conversion, stated(conversion, "projected_peak_rss")) | {"holds": holds}
+        conversion = through_a_file(space, "convert", source, space.out)
+        limit = conversion.json["max_memory"]
+        passed = limit == 128 * MiB if name in WITHIN_THE_DEFAULT else limit <= advised
+        yield row(f"{name}, convert", conversion, conversion.json["projected_peak_rss"]) | {"passed": passed}
         if name in WITHIN_THE_DEFAULT:
-            verification = through_a_file(space, "verify", source, space.out, "--json", "--max-memory", "128MiB")
-            yield row(f"{name}, verify", verification, stated(verification, "projected_peak_rss"))
-        yield row(f"{name}, plan --json", through_a_file(space, "plan", source, "--json"), limit)
+            verification = through_a_file(space, "verify", source, space.out, "--max-memory", "128MiB")
+            yield row(f"{name}, verify", verification, verification.json["projected_peak_rss"])
+        yield row(f"{name}, plan --json", through_a_file(space, "plan", source), limit)
         remove(space.out)
 
 
 def many_chunks(space):
     """DeepSeek-V3's 92,000 tensors go to Megatron's 45,000 chunks within 128 MiB, and are verified and read again."""
-    source, options = space.input("deepseek-v3-fp8-narrow"), ["--to", "megatron", "--dtype", "bf16", "--json"]
+    source, options = space.input("deepseek-v3-fp8-narrow"), ["--to", "megatron", "--dtype", "bf16"]
     conversion = through_a_file(space, "convert", source, space.out, "--format", "dcp", *options)
-    holds = stated(conversion, "max_memory") == 128 * MiB
-    yield row("DeepSeek-V3 to Megatron", conversion, stated(conversion, "projected_peak_rss")) | {"holds": holds}
+    passed = conversion.json["max_memory"] == 128 * MiB
+    yield row("DeepSeek-V3 to Megatron", conversion, conversion.json["projected_peak_rss"]) | {"passed": passed}
     verification = through_a_file(space, "verify", source, space.out, *options)
-    yield row("DeepSeek-V3 to Megatron, verify", verification, stated(verification, "projected_peak_rss"))
-    yield row("DeepSeek-V3 to Megatron, plan of it", through_a_file(space, "plan", space.out), 128 * MiB)
+    yield row("DeepSeek-V3 to Megatron, verify", verification, verification.json["projected_peak_rss"])
+    yield row("DeepSeek-V3 to Megatron, plan of it", run(*STREAMCONV, "plan", space.out), 128 * MiB)
     remove(space.out)
 
 
@@ -120,12 +109,12 @@ def upload(space):
         "rss MiB": rss / MiB,
         "projected MiB": summary["projected_peak_rss"] / MiB,
         "within budget": rss <= summary["projected_peak_rss"] <= 128 * MiB,
-        "holds": summary["peak_rss"] >= 0.97 * rss and found["uploaded"] >= summary["bytes_written"],
+        "passed": summary["peak_rss"] >= 0.97 * rss and found["uploaded"] >= summary["bytes_written"],
     }
 
 
 def push(source, destination, home):
-    """The hub holds what it is sent, which must not swell the process that weighs the other jobs."""
+    """Upload to a mock hub. It keeps the upload in memory, so it must not run in the process that measures."""
     from tests.support.servers import HubServer
 
     with HubServer() as hub:

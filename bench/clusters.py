@@ -70,7 +70,7 @@ def save(cluster, path):
     (path / "config.json").write_text(json.dumps(config))
 
 
-def holds(cluster, path):
+def has_saved_weights(cluster, path):
     """Whether the converted folder has the weights that were saved."""
     from safetensors import safe_open
 
@@ -120,7 +120,7 @@ def measure(space, name, cluster, source):
     results, timing = space.paired(source, [], space.reference, True, space.pairs)
     remove(space.reference)
     yield row(f"convert, {job}", results) | timing
-    yield row(f"convert, {job}, ulimit -n 64", [limited]) | {"holds": is_right}
+    yield row(f"convert, {job}, ulimit -n 64", [limited]) | {"passed": is_right}
 
 
 def row(job, results):
@@ -139,6 +139,6 @@ if __name__ == "__main__":
     if name == "sharded":
         save_sharded(folder, int(sys.argv[3]))
     elif "--check" in sys.argv:
-        print(json.dumps(holds(CLUSTERS[name], folder)))
+        print(json.dumps(has_saved_weights(CLUSTERS[name], folder)))
     else:
         save(CLUSTERS[name], folder)

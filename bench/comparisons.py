@@ -2,13 +2,13 @@
 
 from bench.harness import STREAMCONV, MiB, medians, remove, run, set_cached, size
 
-# The input, how it is converted, what diff is given, and how its verdict begins.
+# The input, the options of convert and of diff, and the `rounded` that diff must report. None means the same model.
 DIFFS = (
-    ("hf-1600", "--max-shard-size 1GB", "", "The same model"),
-    ("llmc-1600", "", "", "The same model"),
-    ("llmc-1600", "--tokenizer none", "--max-memory 64MiB", "The same model"),
-    ("hf-774m-bf16", "--dtype float32", "", "The same model: every value is equal"),
-    ("hf-774m-fp32", "--dtype bfloat16", "", "Not the same model: B is A rounded to bfloat16"),
+    ("hf-1600", "--max-shard-size 1GB", "", None),
+    ("llmc-1600", "", "", None),
+    ("llmc-1600", "--tokenizer none", "--max-memory 64MiB", None),
+    ("hf-774m-bf16", "--dtype float32", "", None),
+    ("hf-774m-fp32", "--dtype bfloat16", "", ["B", "bfloat16"]),
 )
 
 
@@ -36,11 +36,11 @@ def verify(space):
 
 
 def diffs(space):
-    for name, converting, options, verdict in DIFFS:
+    for name, converting, options, rounded in DIFFS:
         source, pairs, results = space.input(name), [], []
         space.convert(source, *converting.split(), keep=True)
         set_cached(space.out, True)
-        status = 0 if verdict.startswith("The same") else 1
+        status = 1 if rounded else 0
         for _ in range(space.pairs):
             results.append(run(*STREAMCONV, "diff", source, space.out, "--json", *options.split(), status=status))
             verified = run(*STREAMCONV, "verify", source, space.out, *converting.split(), *options.split())
@@ -53,6 +53,6 @@ def diffs(space):
             "rss MiB": rss / MiB,
             "projected MiB": found["projected_peak_rss"] / MiB,
             "within budget": rss <= found["projected_peak_rss"] <= 128 * MiB,
-            "holds": found["verdict"].startswith(verdict),
+            "passed": found["rounded"] == rounded,
         }
         remove(space.out)

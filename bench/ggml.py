@@ -47,7 +47,7 @@ def block_types(space):
     llama_quantize_path()
     for repo_id in PUBLISHED:
         for row in module("ggml", run(sys.executable, "-c", FETCH, repo_id).output.strip()).json:
-            yield row | {"job": f"{row['job']}, {repo_id}", "holds": row["worst error"] <= 1.01}
+            yield row | {"job": f"{row['job']}, {repo_id}", "passed": row["worst error"] <= 1.01}
 
 
 def measure_blocks(folder):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -42,6 +43,18 @@ def run(*command, sync=False, status=0):
     return Run(seconds, usage.ru_maxrss * 1024, usage.ru_inblock * 512, output, cpu_seconds, usage.ru_utime)
 
 
+def through_a_file(space, *arguments):
+    """Run streamconv with --json, and keep only the result's top-level integers.
+
+    The whole result may be tens of megabytes, which would raise this process's peak RSS and so its children's.
+    """
+    path = space.folder / "printed"
+    result = run("sh", "-c", 'exec "$@" >"$0"', path, *STREAMCONV, *arguments, "--json")
+    with open(path) as lines:
+        members = (re.fullmatch(r'  "(\w+)": (\d+),?\s*', line) for line in lines)
+        return result._replace(output=json.dumps({found[1]: int(found[2]) for found in members if found}))
+
+
 def module(name, *arguments, sync=False):
     return run(sys.executable, "-m", f"bench.{name}", *arguments, sync=sync)
 
@@ -76,7 +89,7 @@ def medians(rows):
 
 
 class Workspace:
-    """Holds one input at a time, so that the disk need only fit the largest job."""
+    """The working folder. It keeps one input at a time, so the disk needs room only for the largest job."""
 
     def __init__(self, folder, pairs, baseline=None):
         self.folder, self.pairs, self.baseline, self.current = Path(folder).resolve(), pairs, baseline, None
@@ -114,7 +127,7 @@ class Workspace:
         return result
 
     def paired(self, source, options, copied, cached, count):
-        """Conversions, each beside a copy of `copied` and the baseline's run. Returns them, and a row of medians."""
+        """Pair conversions with copies of `copied` and the baseline's runs. Return them, and a row of medians."""
         results, pairs = [], []
         for pair in range(count):
             copy = self.copy(copied, cached) if pair % 2 else None  # neither side always goes first

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from bench.harness import STREAMCONV, MiB, run, size
+from bench.harness import STREAMCONV, MiB, run, size, through_a_file
 
 
 def start_up(space):
@@ -35,9 +35,9 @@ def plan_kimi_k2(space):
 
 
 def within_the_default(space, name, seconds, *options):
-    """It must keep to the default budget, and that must not have to grow."""
+    """Time `plan`, which must stay within a default budget that has not grown past 128 MiB."""
     source = space.input(name)
-    # Not as JSON: holding 20 MB of it for each run would swell this process, and so its children's peak RSS.
+    budget = through_a_file(space, "plan", source, *options).json["max_memory"]  # untimed: its JSON has every tensor
     results = [run(*STREAMCONV, "plan", source, *options) for _ in range(space.pairs)]
     rss = max(result.rss for result in results)
     return {
@@ -46,7 +46,7 @@ def within_the_default(space, name, seconds, *options):
         "CPU seconds": median(result.cpu_seconds for result in results),
         "target": seconds,
         "rss MiB": rss / MiB,
-        "within budget": rss <= 128 * MiB and " of 128 MiB" in results[0].output,
+        "within budget": rss <= budget == 128 * MiB,
     }
 
 

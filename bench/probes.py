@@ -9,7 +9,7 @@ from streamconv.memory.process import peak_rss
 
 
 def load_into(source):
-    """What loading adds to a process that already holds the module."""
+    """What loading adds to a process that has already built the module."""
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -24,7 +24,7 @@ def load_into(source):
 
 
 def evicting(source, out, which):
-    """Convert with a page cache that holds nothing: pages are dropped as soon as a tile has read them."""
+    """Convert with no room in the page cache: pages are dropped as soon as a tile has read them."""
     from streamconv.engine.windows import Windows
 
     visit = Windows.visit

@@ -16,7 +16,7 @@ from statistics import median
 from bench.harness import STREAMCONV, MiB, module, remove, run, size
 
 LATENCY = 0.1
-SMALL, LARGE = 1024, 65536  # float32 elements. Large ones lie too far apart for one request to fetch two headers
+SMALL, LARGE = 1024, 65536  # float32 values. Large tensors are too far apart for one request to fetch two headers
 PLANS = ("160 shards", "PyTorch, small", "PyTorch, large", "DCP, small", "DCP, large")
 CONVERSIONS = (("160 shards", []), ("160 shards", ["--max-shard-size", "90KB"]), ("PyTorch, small", []))
 
@@ -130,7 +130,7 @@ def interruptions(space, settings, hub):
             "job": f"Ctrl-C while {stage}",
             "aim": 2,
             "seconds": time.perf_counter() - started,
-            "holds": status == 130,
+            "passed": status == 130,
         }
         over.set()
     for folder in staged(space):

@@ -77,4 +77,4 @@ def kills(space, count=100, seed=0):
         if digest(space.out) == expected:
             counts["identical"] += 1
     remove(space.out)
-    yield {"job": "kill -9, then run again", **counts, "holds": counts["identical"] == counts["kills"]}
+    yield {"job": "kill -9, then run again", **counts, "passed": counts["identical"] == counts["kills"]}

@@ -26,7 +26,7 @@ def row(job, results, limit=LIMIT):
 
 
 def scoring(space):
-    """Beside transformers on the converted folder, in float32: on a CPU without bfloat16 units that is far faster."""
+    """Compare with transformers on the converted folder, in float32, which is far faster without bfloat16 units."""
     source, results, pairs = space.input("llmc-1600"), [], []
     space.convert(source, keep=True)
     for _ in range(space.pairs):
@@ -46,7 +46,7 @@ def scoring(space):
 
 
 def per_token(space):
-    """What ten more tokens take, against reading the cached weights ten times."""
+    """Time one more token, as a tenth of the difference between writing 11 and 1, against reading the weights."""
     text = space.folder / "text.txt"
     text.write_text("A short text, so that scoring it takes little of the time.")
 

@@ -28,7 +28,7 @@ def shapes():
 
 
 def values(name, start, count):
-    """Some elements of a flattened parameter. Each parameter starts at its own place in the repeated block."""
+    """Some values of a flattened parameter. Each parameter starts at its own place in the repeated block."""
     from zlib import crc32
 
     import numpy as np
@@ -111,8 +111,8 @@ def timed(space, source, ranks, dtype):
 def memory(results, most=128 * MiB):
     """Return the peak RSS and the plan's projection, and whether the first is within the second."""
     plan, rss = results[0].json, max(result.rss for result in results)
-    holds = rss <= plan["projected_peak_rss"] <= plan["max_memory"] <= (most or plan["max_memory"])
-    return {"rss MiB": rss / MiB, "projected MiB": plan["projected_peak_rss"] / MiB, "within budget": holds}
+    fits = rss <= plan["projected_peak_rss"] <= plan["max_memory"] <= (most or plan["max_memory"])
+    return {"rss MiB": rss / MiB, "projected MiB": plan["projected_peak_rss"] / MiB, "within budget": fits}
 
 
 def zero3(space):

@@ -1,7 +1,7 @@
 """Write the benchmarks' inputs in bounded memory: `python -m bench.inputs NAME PATH`.
 
 The weights are one block of normal random values, repeated. Nothing here uses streamconv. This runs in a child
-process, since numpy and torch would swell the one that measures.
+process, since numpy and torch would raise the peak RSS of the process that measures.
 """
 
 import json

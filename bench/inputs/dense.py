@@ -15,7 +15,7 @@ def slots(*values):
 
 
 def gpt2_units(layers, width, vocab=50257):
-    """The element count of each tensor, in llm.c's order."""
+    """The parameter count of each tensor, in llm.c's order."""
     per_layer = [1, 1, 3 * width, 3, width, 1, 1, 1, 4 * width, 4, 4 * width, 1]
     return [width * rows for rows in (vocab + -vocab % 128, 1024, *(n for n in per_layer for _ in range(layers)), 1, 1)]
 

@@ -53,7 +53,7 @@ def megatron_run(path):
 
 
 def megatron_235b(path):
-    """All holes, in 37,000 chunks: an expert is not cut among the tensor ranks, but its gate and up lie apart."""
+    """A sparse checkpoint of 37,000 chunks. An expert is not split among tensor ranks, but gate and up are apart."""
     import torch
 
     from tests.support.megatron import model_shapes

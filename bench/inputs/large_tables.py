@@ -54,7 +54,7 @@ def long_names(path):
 
 
 def large_tokenizer(path):
-    """A small Llama that was saved whole, beside a 30 MB tokenizer.json of Gemma 3's proportions."""
+    """A small Llama that was saved whole, with a 30 MB tokenizer.json of Gemma 3's proportions."""
     choose = random.Random(0)
     words = ("".join(choose.choices("abcdefghijklmnopqrstuvwxyz▁", k=18)) for _ in range(3000))
     # Every part of a token comes before it, so both sides of each merge are tokens.
