@@ -24,7 +24,14 @@ _IN_GIT = "streamconv/hf/catalogue/catalogue.zip"
 
 @click.group()
 def main() -> None:
-    """Build, print and compare the catalogue of transformers' classes."""
+    """Build, print and compare the catalogue, which records the tensors of each of transformers' model classes.
+
+    Run this in a checkout, after `scripts/setup dev`. The docstring of scripts/catalogue/__init__.py has the method.
+
+    The generator uses private names of transformers, so it needs the versions that pyproject.toml's `dev` extra and
+    scripts/catalogue/transformers-4.txt pin. To upgrade, change a pin, run `scripts/setup dev` and `build`, and review
+    the result with `diff`.
+    """
     os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs would fetch a backbone's config
 
 
@@ -42,7 +49,12 @@ def main() -> None:
 )
 @click.option("--processes", type=click.IntRange(min=1), default=1, help="How many classes to study at once.")
 def build(classes: tuple[str, ...], file: Path, work: Path | None, transformers_4: Path, processes: int) -> None:
-    """Regenerate the data file, or only the entries of CLASSES in it."""
+    """Regenerate the data file, or only the entries of CLASSES in it.
+
+    Starting takes about 40 s, and all classes take about 35 minutes of CPU time. Build all of them after changing the
+    generator, because a change for one class often affects others. A slow test regenerates a sample of classes, and
+    fails if they differ from the committed entries.
+    """
     require_pinned(installed_versions(transformers_4), "this environment", "Run scripts/setup dev.")
     kept = {}
     if classes:
@@ -62,7 +74,11 @@ def build(classes: tuple[str, ...], file: Path, work: Path | None, transformers_
 @click.argument("model_class", metavar="CLASS")
 @click.option("--file", default=str(DATA), help="A data file or a git revision, instead of the working file.")
 def show(model_class: str, file: str) -> None:
-    """Print a class's entry."""
+    """Print a class's entry.
+
+    `#` is a layer's number, and `?` is an axis that is not checked. `if` is followed by config keys and a truth table
+    over their values. For values that are not in that table, the tensor may be present or absent.
+    """
     classes = _open(file).classes
     if model_class not in classes:
         similar = difflib.get_close_matches(model_class, classes)
@@ -88,7 +104,33 @@ def diff(old: str, new: str) -> None:
 @click.argument("pattern", default="")
 @click.option("--work", type=_FOLDER, required=True, help="The folder that `build` was given.")
 def accuracy(pattern: str, work: Path) -> None:
-    """Count the models that the catalogue misjudges, for all classes or those that match PATTERN."""
+    """Count the correct models that are refused and the damaged ones that are accepted.
+
+    It tests all classes, or those that match PATTERN. An unseen config is a new mixture of changes, with sizes that the
+    catalogue was not built from. These are the results for all classes of transformers 5.27.1:
+
+    \b
+    Correct models                             Cases  Refused
+    The configs that it was built from         5,283       18
+    Unseen configs, names in memory            3,425       14
+    Unseen configs, names on disk              3,415       10
+    State dicts of transformers 4.57           1,184       11
+
+    \b
+    Damaged models                             Cases  Accepted  As a folder
+    One tensor missing                         1,752         5            5
+    The last layer missing                     1,752        34           34
+    An extra layer                             1,752        42           56
+    One module under an unknown name           1,752         0            1
+    An extra norm in a layer                   1,752         9           13
+    Half the rows of each layer's matrices     1,694        39           39
+    Another vocabulary size                      994         0            0
+
+    A missing layer is accepted where no formula was learned for the number of layers. Nearly all of those are in vision
+    or audio models, such as EfficientNet, SAM 2 and HiFi-GAN. A correct model is refused where a rare combination of
+    keys adds a tensor, as in Inkling2, or in 4.57's ColPali and RT-DETR. Of 33 published folders, checked separately by
+    their headers, none was refused.
+    """
     from .accuracy import measure
 
     measure(_for_versions(work), pattern)

@@ -1,4 +1,4 @@
-"""Counts the right models that the catalogue refuses, and the damaged ones that it accepts."""
+"""Counts the correct models that the catalogue refuses, and the damaged ones that it accepts."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ _FRESH = 2
 
 
 class AccuracyCase(NamedTuple):
-    """A config and shapes to validate. `library` means that they are judged as a folder, and not as a state dict."""
+    """A config and shapes to validate. `library` means that they are checked as a folder, and not as a state dict."""
 
     kind: str
     config: dict[str, Any]
@@ -126,7 +126,7 @@ def _faults(case: AccuracyCase) -> list[Any] | None:
 
 
 def measure(work: Path, pattern: str) -> None:
-    """Print each misjudged case of the classes that match the pattern, and then the totals for each kind of case."""
+    """Print each wrong result for the classes that match the pattern, and then the totals for each kind of case."""
     prepare()
     tally: dict[tuple[bool, str], Counter[str]] = defaultdict(Counter)
     for name, model_class in model_classes().items():
@@ -140,7 +140,7 @@ def measure(work: Path, pattern: str) -> None:
         for right, case in cases:
             faults = _faults(case)
             wrong = faults is not None and right == bool(faults)
-            tally[right, case.kind].update(cases=1, wrong=int(wrong), unjudged=int(faults is None))
+            tally[right, case.kind].update(cases=1, wrong=int(wrong), unchecked=int(faults is None))
             if wrong:
                 print("REFUSED" if right else "ACCEPTED", name, case.kind, str(faults)[:400], sep=" | ", flush=True)
     for (right, kind), counts in tally.items():

@@ -1,4 +1,4 @@
-"""Loads and saves a whole catalogue. Saving equal catalogues gives equal bytes."""
+"""Loads and saves a whole catalogue. Saving equal catalogues gives equal bytes, with the same zlib."""
 
 import json
 import zipfile

@@ -264,7 +264,7 @@ def _fusion(converter: Any) -> Fusion:
 
 
 def _saving_steps(operation: Any, reverse: Any) -> list[SavingStep] | None:
-    """What one operation of a reversed converter does. None if it does more than move elements."""
+    """What one operation of a reversed converter does. None if it does more than move values."""
     count = len(reverse.target_patterns)
     match operation:
         case loading.Concatenate(dim=axis, num_shards_attribute=None):
