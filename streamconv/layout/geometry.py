@@ -88,7 +88,7 @@ class Geometry:
 
     def _share(self, length: int, groups: int) -> int:
         if length % groups:
-            raise self.layout.error(self.rule, f"cannot cut a length of {length} into {groups} groups")
+            raise self.layout.error(self.rule, f"cannot split a dimension of size {length} into {groups} equal groups")
         return length // groups
 
     def _hub_shape(self, piece: RulePiece) -> Shape:
@@ -104,7 +104,9 @@ class Geometry:
     def _length(self, piece: RulePiece) -> int:
         length = self._hub_shape(piece)[self.axis]
         if length % piece.parts:
-            raise self.layout.error(self.rule, f"cannot cut the {length} features of {piece.name} into {piece.parts}")
+            raise self.layout.error(
+                self.rule, f"cannot split the {length} features of {piece.name} into {piece.parts} equal parts"
+            )
         return length // piece.parts
 
     def _interleaved(self, pair: Pair) -> list[Pair]:
@@ -114,7 +116,9 @@ class Geometry:
         axis, size, rotated = self.axis + 2, self.config["head_dim"], architecture.rotary_size(self.config)
         heads, rest = divmod(pair.target.shape[axis], size)
         if rest:
-            raise self.layout.error(self.rule, f"interleaves features that are not whole heads of size {size}")
+            raise self.layout.error(
+                self.rule, f"has `interleave`, but the number of features is not a multiple of the head size, {size}"
+            )
         pair, axis = pair.unflatten(axis, heads, size), axis + 1
         leading = pair.slice(axis, 0, rotated)
         stored = leading.source.unflatten(axis, rotated // 2, 2)

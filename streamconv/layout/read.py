@@ -30,8 +30,8 @@ from streamconv.layout.ties import UNTIE, same_storage, tie
 from streamconv.support import limits
 from streamconv.support.text import nearest
 
-_DUPLICATE = "another tensor holds the same weights; a copy needs `tied_to`"
-_NO_SUCH = "the model has no such layer or expert, or has another kind of MLP there"
+_DUPLICATE = "another tensor maps to the same weights; if this is a copy, its rule needs `tied_to`"
+_NO_SUCH = "the model has no such layer or expert, or that layer has a different kind of MLP"
 
 
 class Reading(Struct, frozen=True, kw_only=True):
@@ -72,13 +72,15 @@ def read(
     weights = architecture.weights_of(config)
     dimensions = {dimension for weight in set(weights.values()) for _, dimension in weight.terms}
     absent_sizes = dimensions.intersection(architecture.may_be_zero)
-    config = config.with_defaults(dict.fromkeys(absent_sizes, Value(0, "no such tensor is stored", Basis.DERIVED)))
+    config = config.with_defaults(
+        dict.fromkeys(absent_sizes, Value(0, "the checkpoint has no such tensor", Basis.DERIVED))
+    )
     choice = _choose(found, tensors, config, weights, inputs.with_set)
     statuses |= marked(TensorStatus.UNEXPECTED, choice.left_over)
     absent = {name: remark for name, remark in choice.absent.items() if name not in unreadable}
     recipes: dict[str, Recipe] = {}
     if unknown := dimensions - {UNIT, *config.entries}:
-        conflicts.append(Conflict("config", f"no tensor has a shape that gives {', '.join(sorted(unknown))}"))
+        conflicts.append(Conflict("config", f"{', '.join(sorted(unknown))} cannot be inferred from any tensor's shape"))
     else:
         config, contradictions = architecture.complete(config)
         conflicts += contradictions + choice.conflicts
@@ -105,19 +107,25 @@ def _strays(found: Match, tensors: Mapping[str, Tensor], unreadable: Mapping[str
     for name in [*(name for name in tensors if name not in found.rules), *unreadable]:
         bare = name.removeprefix(found.prefix)
         if name in tensors and covering(layout.zeros, bare):
-            statuses[name] = TensorStatus.DROPPED, "a placeholder, checked to be zero while converting"
-            cause = f"is not zero, but {layout.architecture.model_class} has no place for it"
-            advice = "The model was trained with it, and is another without. --from none writes plain tensors."
+            statuses[name] = TensorStatus.DROPPED, "an unused placeholder; convert checks that it is all zeros"
+            cause = f"is not zero, but {layout.architecture.model_class} has no such parameter"
+            advice = (
+                "Dropping this tensor would change the model's outputs. To write plain tensors without a config, add "
+                "--from none."
+            )
             checks.append(Check("zero", copy_of(name, tensors[name]), other=None, cause=cause, advice=advice))
         elif name in tensors and is_mask(layout, name, tensors[name].shape):
-            statuses[name] = TensorStatus.DROPPED, "not a weight: a mask, checked against the config while converting"
+            statuses[name] = (
+                TensorStatus.DROPPED,
+                "an attention mask, not a weight; convert checks it against the config",
+            )
         elif name in tensors and "rope_theta" in layout.architecture.fields and is_rope_table(name, tensors[name]):
             statuses[name] = (
                 TensorStatus.DROPPED,
-                "not a weight: a RoPE table, checked against the config while converting",
+                "a RoPE table, not a weight; convert checks it against the config",
             )
         elif pattern := covering(layout.drop, bare):
-            statuses[name] = TensorStatus.DROPPED, f"not a weight ({layout.name} drops {pattern})"
+            statuses[name] = TensorStatus.DROPPED, f"not a weight (the {layout.name} layout drops {pattern})"
         elif name in unreadable:
             statuses[name] = TensorStatus.UNREADABLE, unreadable[name]
         else:
@@ -157,7 +165,7 @@ def _choose(
                 absent[found.spelled(placement.stored)] = ""
     for name in uncovered:
         if not claims.cover(name) and name != HEAD:
-            absent[name] = f"{layout.name} has no rule for all of it"
+            absent[name] = f"the rules of the {layout.name} layout do not cover this whole tensor"
     return _Choice(chosen, left_over, absent, conflicts)
 
 
@@ -169,7 +177,7 @@ def _absent_groups(found: Match, sources: Sequence[ConfigSource]) -> tuple[set[s
     for key in sorted(groups):
         stated = stated_flag(sources, key)
         if stated and stated.value == (key in absent):
-            text = f"{key} = {stated.value} ({stated.origin}), but the tensors say otherwise"
+            text = f"{key} = {stated.value} ({stated.origin}), but the checkpoint's tensors contradict that"
             conflicts.append(Conflict("set" if stated.origin == SET else "tensors", text))
     return absent, conflicts
 
@@ -198,13 +206,16 @@ def _gather(
         tensor, geometry = tensors[name], by_rule[placement.rule.stored.text]
         padding = geometry.padding(tensor.shape)
         if not tensor.dtype.floating:
-            statuses[name] = TensorStatus.UNREADABLE, f"is {tensor.dtype.name}, so probably quantized"
+            statuses[name] = TensorStatus.UNREADABLE, f"has dtype {tensor.dtype.name}, so it is probably quantized"
         elif padding is None:
-            statuses[name] = TensorStatus.WRONG_SHAPE, f"is {list(tensor.shape)}, and should be {list(geometry.shape)}"
+            statuses[name] = (
+                TensorStatus.WRONG_SHAPE,
+                f"has shape {list(tensor.shape)}, expected {list(geometry.shape)}",
+            )
         else:
             statuses[name] = mapped
         if padding:
-            statuses[f"the end of {name}"] = TensorStatus.DROPPED, f"padding, {padding:,} elements"
+            statuses[f"the end of {name}"] = TensorStatus.DROPPED, f"padding, {padding:,} parameters"
         if with_pairs and statuses[name] is mapped and 0 not in tensor.shape:
             shift = found.layout.shift(placement.rule)
             for weight_name, part in _parts(name, tensor, geometry, placement.slots(counts)):
@@ -244,8 +255,8 @@ def _with_tie(found: Match, config: Config, recipes: dict[str, Recipe]) -> Confi
     if head.parts and same_storage(head, embedding) and config.basis(TIED) is not Basis.SET:
         return config.with_values({TIED: Value(True, "the head shares the embedding's storage", Basis.DERIVED)})
     if not head.parts and all(rule.optional for rule in found.layout.rules if rule.gives(HEAD)):
-        return config.with_defaults({TIED: Value(True, "no head is stored", Basis.DERIVED)})
-    return config.with_defaults({TIED: Value(False, "a head of its own", Basis.DERIVED)})
+        return config.with_defaults({TIED: Value(True, "the checkpoint has no output head", Basis.DERIVED)})
+    return config.with_defaults({TIED: Value(False, "the checkpoint has a separate output head", Basis.DERIVED)})
 
 
 class _Settled(NamedTuple):
@@ -269,7 +280,11 @@ def _settle_copies(
     for name, (rule, _) in found.rules.items():
         if rule.tied_to and (first := found.spelled(found.placement(name).named(rule.tied_to))) in tensors:
             copies.append(
-                tie(copy_of(name, tensors[name]), copy_of(first, tensors[first]), "Give it a rule of its own.")
+                tie(
+                    copy_of(name, tensors[name]),
+                    copy_of(first, tensors[first]),
+                    "In the layout, replace this tensor's `tied_to` with a rule that maps it.",
+                )
             )
 
     def stored_names(weight: str) -> list[str]:
@@ -287,12 +302,16 @@ def _settle_copies(
             recipes[embedding_name] = replace(head, name=embedding_name)
             not_needed += stored_names(embedding_name)
     elif not any(name in tensors for name in head_names):
-        absent = absent | {head_names[0]: f"if it is the embedding, give --set {TIED}=true"}
+        absent = absent | {head_names[0]: f"if the head is tied to the embedding, add --set {TIED}=true"}
     for name, weight in weights.items():
         if weight.copy_of and not recipes[name].parts:
             recipes[name] = replace(recipes.get(weight.copy_of) or recipes[embedding_name], name=name)
 
-    zeroed = {name: "optional, and absent" for name, recipe in recipes.items() if recipe.zeros and name not in tensors}
+    zeroed = {
+        name: "optional, and not in the checkpoint"
+        for name, recipe in recipes.items()
+        if recipe.zeros and name not in tensors
+    }
     statuses = marked(TensorStatus.ZEROED, zeroed) | {copy.name: copy.status for copy in copies}
     still_absent = {name: remark for name, remark in absent.items() if name not in not_needed}
     return _Settled(recipes, statuses, still_absent, [copy.check for copy in copies if copy.check])
@@ -310,7 +329,9 @@ def _with_suggestions(found: Match, config: Config, absent: dict[str, str], stat
             continue
         names = [name for each in placements(rule, counts) if (name := found.spelled(each.stored)) in absent]
         if names and (near := nearest(names[0], strays)):
-            remarks |= dict.fromkeys(names, f'the rule for "{rule.stored}" matches nothing; the nearest name is {near}')
+            remarks |= dict.fromkeys(
+                names, f'the rule for "{rule.stored}" matches no tensor; the most similar name is {near}'
+            )
     return absent | remarks
 
 
@@ -324,7 +345,7 @@ def _with_inferred_values(
     facts |= _layer_kinds(found, facts, config)
     news = {key: fact for key, fact in facts.items() if key not in config or config[key] != fact}
     conflicts = {
-        key: config.conflict(f"{config.describe(key)}, but the tensors give {fact}", key, kind="tensors")
+        key: config.conflict(f"{config.describe(key)}, but the tensors imply {fact}", key, kind="tensors")
         for key, fact in news.items()
         if key in config and not _may_differ(found.layout.architecture, key, config[key], facts)
     }

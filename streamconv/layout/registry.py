@@ -60,12 +60,14 @@ def load(spec: str) -> list[Layout] | Renaming:
     if os.path.isfile(spec):
         parsed = parse(LocalFile(spec).read_all(limits.CONFIG_BYTES), spec)
         return [parsed] if isinstance(parsed, Layout) else parsed
-    advice = suggestion(spec, [*_GROUPS, *names]) + "`streamconv layouts` lists them."
+    advice = suggestion(spec, [*_GROUPS, *names]) + "`streamconv layouts` lists the built-in layouts."
     if spec.lower().startswith(GGUF):
-        advice = "Leave it out. A GGUF source is recognised, and a DST that ends with .gguf is written as one."
+        advice = (
+            "Remove this option. A GGUF source is detected automatically, and GGUF is written if DST ends with .gguf."
+        )
     if spec.lower() in FORMATS:
-        advice = f"It is a folder's format, which --format {spec.lower()} writes. A source's format is recognised."
-    raise LayoutError(spec, "is neither a layout nor a file", advice)
+        advice = f"To write this format, use --format {spec.lower()}. A source's format is detected automatically."
+    raise LayoutError(spec, "there is no built-in layout or file with this name", advice)
 
 
 def serving(layouts: list[Layout], architecture: Architecture) -> list[Layout]:

@@ -41,9 +41,14 @@ def owner_of(rule: TensorRule, family: Iterable[Architecture]) -> Architecture |
 def _refuse_its_names(layout: Layout, rule: TensorRule, family: list[Architecture]) -> None:
     known = list(dict.fromkeys(name for member in family for name in (*member.fused, *member.weights)))
     for name in (piece.name.text for piece in rule.pieces if piece.name.text not in known):
-        advice = suggestion(name, known) + "Your name goes on the left, and Hugging Face's on the right."
-        raise layout.error(rule, f"names {name}, which {layout.architecture.name} lacks", advice)
-    raise layout.error(rule, "joins tensors that do not fit side by side")
+        advice = (
+            suggestion(name, known)
+            + "In a rule, the checkpoint's name goes on the left and the Hugging Face name on the right."
+        )
+        raise layout.error(
+            rule, f"maps to {name}, but the {layout.architecture.name} architecture has no such tensor", advice
+        )
+    raise layout.error(rule, "joins tensors that cannot be concatenated along their output dimension")
 
 
 def _check_indices(layout: Layout, rule: TensorRule, family: list[Architecture]) -> None:
@@ -55,20 +60,22 @@ def _check_indices(layout: Layout, rule: TensorRule, family: list[Architecture])
     has_repeats = len(set(own)) < len(own) or rule.stack.count(PIECE) > 1
     if not known.keys() >= set(own) or has_repeats or any(sorted(other.indices) != own for other in others):
         allowed = " and ".join(f"{{{index}}}" for index in known)
-        cause = f"must have {allowed} once on both sides or on neither, and no other placeholder"
-        raise layout.error(rule, cause, 'An index that is an axis of the stored tensor goes in `stack`, as in ["i"].')
+        cause = f"may use only the placeholders {allowed}, and each must appear once on both sides or not at all"
+        raise layout.error(
+            rule, cause, 'If an index is an axis of the stored tensor, list it in `stack`, as in stack = ["i"].'
+        )
 
 
 def _check_copy(layout: Layout, rule: TensorRule) -> None:
     if rule.transpose or rule.pad != 1 or rule.groups != 1 or rule.stack:
-        raise layout.error(rule, "is a copy of another stored tensor, so it can have no shape of its own")
+        raise layout.error(rule, "has `tied_to`, so it cannot also have `transpose`, `pad`, `groups` or `stack`")
     if rule.minus_one:
         advice = f'Put `minus_one` on the rule for "{rule.tied_to}".'
-        raise layout.error(rule, "is a copy of another stored tensor, so it can have no values of its own", advice)
+        raise layout.error(rule, "has `tied_to`, so it cannot also have `minus_one`", advice)
     originals = [other.stored.text for other in layout.all_rules if other.pieces]
     if str(rule.tied_to) not in originals:
         advice = suggestion(str(rule.tied_to), originals)
-        raise layout.error(rule, f"is tied to {rule.tied_to}, which has no rule", advice)
+        raise layout.error(rule, f"is tied to {rule.tied_to}, but no rule maps that tensor", advice)
 
 
 def _check_pieces(layout: Layout, rule: TensorRule, owner: Architecture, fields: dict[str, Field]) -> None:
@@ -76,27 +83,37 @@ def _check_pieces(layout: Layout, rule: TensorRule, owner: Architecture, fields:
     weights = [owner.weights[name] for name in names]
     inputs = {(w.output_axis, w.when, *w.axes[: w.output_axis], *w.axes[w.output_axis + 1 :]) for w in weights}
     if len(inputs) != 1 or (len(names) > 1 and HEAD in names):
-        raise layout.error(rule, "joins tensors that do not fit side by side")
+        raise layout.error(rule, "joins tensors that cannot be concatenated along their output dimension")
     if any(piece.fusion and (piece.parts > 1 or PIECE in rule.stack) for piece in rule.pieces):
-        advice = f"Name the weights that it is made of: {', '.join(names)}."
-        raise layout.error(rule, "cuts or stacks a tensor that Hugging Face has fused", advice)
+        advice = f"List the separate weights instead: {', '.join(names)}."
+        raise layout.error(rule, "splits or stacks a tensor that is fused in Hugging Face's layout", advice)
     sizes = {(weight.axes, piece.parts) for weight, piece in zip(weights, rule.pieces, strict=True)}
     if PIECE in rule.stack and (len(sizes) > 1 or rule.groups != 1):
-        raise layout.error(rule, "stacks its pieces, so they must be of one shape, and have no `groups`")
+        raise layout.error(
+            rule, "stacks its pieces, so they must all have the same shape, and the rule cannot have `groups`"
+        )
     if any(one.overlaps(other) for one, other in combinations(rule.pieces, 2)):
-        raise layout.error(rule, "has the same piece twice")
+        raise layout.error(rule, "lists the same piece twice")
     if rule.transpose and len(weights[0].axes) != 2:
-        raise layout.error(rule, "transposes a tensor that is no matrix")
+        raise layout.error(rule, "has `transpose`, but the tensor is not a matrix")
     is_a_norm = len(weights[0].axes) == 1 and all(name.endswith(".weight") for name in names)
     if rule.minus_one and not is_a_norm:
-        raise layout.error(rule, "has `minus_one`, which is only for a norm's weight")
+        raise layout.error(rule, "has `minus_one`, which applies only to a norm's weight")
     if rule.optional and not all(name.endswith("bias") or name == HEAD for name in names):
-        raise layout.error(rule, "is optional, but only a bias (zeros) or the head (tied) has a meaning when absent")
+        raise layout.error(
+            rule, "has `optional`, but only a bias (filled with zeros) or the output head (tied) can be optional"
+        )
     if "head_dim" not in fields and any(piece.interleave for piece in rule.pieces):
         if "rope_interleave" in fields:
-            advice = "Leave it out, and give rope_interleave under [config]."
-            raise layout.error(rule, f"interleaves, but {owner.name} has a key for RoPE's pairing", advice)
-        raise layout.error(rule, f"interleaves, but {owner.name} has no RoPE")
+            advice = "Remove `interleave`, and set rope_interleave under [config]."
+            raise layout.error(
+                rule, f"has `interleave`, but {owner.name} sets the RoPE pairing with a config key", advice
+            )
+        raise layout.error(rule, f"has `interleave`, but {owner.name} does not use RoPE")
     counts = [key for key, field in fields.items() if field.type is Count]
     if isinstance(rule.groups, str) and rule.groups not in counts:
-        raise layout.error(rule, f"groups by {rule.groups}, which is no count", suggestion(rule.groups, counts))
+        raise layout.error(
+            rule,
+            f"has groups = {rule.groups}, which is not one of the config's counts",
+            suggestion(rule.groups, counts),
+        )

@@ -9,7 +9,7 @@ from streamconv.core.config import TIED
 from streamconv.core.report import TensorStatus
 from streamconv.core.tensors import Check, Recipe
 
-UNTIE = f"If the head was trained or quantized separately, give --set {TIED}=false"
+UNTIE = f"If the head was trained or quantized separately from the embedding, add --set {TIED}=false"
 
 
 class Copy(NamedTuple):
@@ -24,11 +24,13 @@ def tie(copy: Recipe, original: Recipe, advice: str) -> Copy:
     """Return the status of a tensor that should equal `original`, with a check unless the two share their storage."""
     if copy.shape != original.shape:
         return Copy(
-            copy.name, (TensorStatus.WRONG_SHAPE, f"is {list(copy.shape)}, and should be {list(original.shape)}")
+            copy.name, (TensorStatus.WRONG_SHAPE, f"has shape {list(copy.shape)}, expected {list(original.shape)}")
         )
     if same_storage(copy, original):
         return Copy(copy.name, (TensorStatus.TIED, original.name))
-    check = Check("equal", copy, original, cause=f"is tied to {original.name}, but they differ", advice=advice)
+    check = Check(
+        "equal", copy, original, cause=f"differs from {original.name}, although the two are tied", advice=advice
+    )
     return Copy(copy.name, (TensorStatus.TIED, original.name), check)
 
 

@@ -58,7 +58,10 @@ def arrange(tensors: dict[str, Recipe], config: Config, layout: Layout, wanted: 
     # Zeros that were never stored are no loss, and nor is a copy, if it is one.
     left = [name for name, recipe in tensors.items() if recipe.parts and not claims.cover(name)]
     unmapped = [name for name in left if name not in originals]
-    advice = "The layout has one tensor for both. --drop the multi-token prediction layers, or choose another target."
+    advice = (
+        "The target layout stores a single tensor for both. Remove the multi-token prediction layers with --drop, or "
+        "choose another layout with --to."
+    )
     copies = [tie(hub[name], hub[originals[name]], advice) for name in left if name in originals]
 
     arranged = {recipe.name: recipe for _, recipe in sorted(chosen, key=itemgetter(0))}
@@ -87,15 +90,18 @@ def _shifted(norm: Recipe, by: int, usual_dtype: DType) -> Recipe:
 def require_all_mapped(where: object, layout: Layout, lost: list[str]) -> None:
     """Raise if the layout has no rule for some weights. `lost` is the list that `arrange` returned."""
     if lost == [HEAD]:
-        advice = f"Choose another target. Or, if the two are equal, give --set {TIED}=true"
-        cause = f"{layout.name} has no room for a separate head, and this model's is not tied to its embedding"
+        advice = f"Choose another layout with --to. If the head equals the embedding, add --set {TIED}=true"
+        cause = (
+            f"the {layout.name} layout cannot store a separate output head, and this model's head is not tied to its "
+            "embedding"
+        )
         raise LayoutError(where, cause, advice)
     if lost:
-        advice = "Choose another target, or add rules for them to a copy of the layout."
+        advice = "Choose another layout with --to, or add rules for these tensors to a copy of the layout."
         if layout.architecture.mtp_count:
-            advice += " The model gives the same logits without multi-token prediction layers, so you may --drop those."
+            advice += " Multi-token prediction layers do not affect the logits, so you can remove those with --drop."
         details = fold((name, "") for name in lost)
-        raise LayoutError(where, f"{layout.name} has no place for these tensors:", advice, details)
+        raise LayoutError(where, f"the {layout.name} layout has no rule for these tensors:", advice, details)
 
 
 def causal_masks(layout: Layout, config: Config, weights: Mapping[str, Recipe]) -> dict[str, Recipe]:

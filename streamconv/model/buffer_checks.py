@@ -41,20 +41,21 @@ def _mask_check(model: Model, mask: Recipe) -> Check:
         window = window if layer and types[int(layer[0]) :][:1] == [SLIDING] else None
     described = "a causal mask" + (f" with a sliding window of {window}" if window else "")
     advice = (
-        "Give the trainer's config, or --from none for plain tensors. "
-        f"Only if the model's code did not use this mask, give --drop '{with_wildcards(mask.name)}'"
+        "Pass the trainer's config as --config, or add --from none to write plain tensors. Only if the model's code "
+        f"did not use this mask, add --drop '{with_wildcards(mask.name)}'"
     )
-    return Check("mask", mask, None, f"is not as in {described}, which the config describes", advice, window=window)
+    return Check("mask", mask, None, f"does not match the config, which describes {described}", advice, window=window)
 
 
 def _rope_check(table: Recipe, rope: Rope) -> Check:
     scaling = "no scaling" if rope.scaling["rope_type"] == "default" else f"rope_scaling = {as_typed(rope.scaling)}"
     cause = (
-        f"is not the RoPE table of this config: rope_theta = {as_typed(rope.theta)}, {scaling}, "
-        f"and heads of size {rope.head_size}"
+        f"does not match the RoPE settings of the config: rope_theta = {as_typed(rope.theta)}, {scaling}, and a head "
+        f"size of {rope.head_size}"
     )
     advice = (
-        f"If the model is meant to run with another RoPE than it stores, give --drop '{with_wildcards(table.name)}'"
+        "If the model is meant to run with the config's RoPE and not the stored table, add --drop "
+        f"'{with_wildcards(table.name)}'"
     )
     return Check("rope", table, None, cause, advice, rope=rope)
 

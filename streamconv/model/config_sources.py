@@ -205,8 +205,8 @@ def _json_of(folder: Place) -> File | None:
     """The config.json of the folder that --config names. Only one that has a trainer's config may lack it."""
     file = folder.find(CONFIG)
     if not (file or any(map(folder.has, {*_TRAINERS_FILES, *(each.config_file for each in registry.builtins())}))):
-        advice = "Give --config a model's folder, or the config's file. For a tokenizer alone, give --tokenizer."
-        raise ConfigError(folder, f"has no {CONFIG}", advice)
+        advice = "Set --config to a model's folder or to a config file. To supply only a tokenizer, use --tokenizer."
+        raise ConfigError(folder, f"this folder has no {CONFIG}", advice)
     return file
 
 
@@ -278,8 +278,9 @@ def _class_config(
     if written is None:
         if len(own) > 1:
             details = [f"{source.origin}: {source.values['model_type']}" for source in own]
-            advice = "Give --config the folder of the model that these weights are, or its config as a JSON file."
-            raise ConfigError(checkpoint.place, "holds several models' configs:", advice, details)
+            advice = "Set --config to the folder or the config.json of the model that these weights belong to."
+            cause = "the checkpoint contains the configs of several models:"
+            raise ConfigError(checkpoint.place, cause, advice, details)
         return own[0], []
 
     first, stated = own[0], written.values.get("model_type")
@@ -287,12 +288,18 @@ def _class_config(
         if written.beside and len(own) == 1 and stated == first.values["model_type"]:
             _require_agreement(checkpoint, written, first, options)
         return written, []
-    disagreement = f"{written.origin} describes a {stated} model, but {first.origin} a {first.values['model_type']}"
+    disagreement = (
+        f"{written.origin} describes a {stated} model, but {first.origin} describes a {first.values['model_type']} "
+        "model"
+    )
     if written.beside and len(own) == 1:
-        return first, [Note("config", f"{disagreement}. The checkpoint's own config decides.")]
+        return first, [Note("config", f"{disagreement}. The config inside the checkpoint is used.")]
     if "model_type" in options.ignore_key:
         return written, []
-    advice = "Leave out --config. Only if the saved config is not that of these weights, give --ignore-key model_type"
+    advice = (
+        "Remove --config. Only if the config inside the checkpoint does not describe these weights, add --ignore-key "
+        "model_type"
+    )
     raise ConfigError(checkpoint.place, f"two configs disagree: {disagreement}", advice)
 
 
@@ -302,10 +309,16 @@ def _in_place_of(checkpoint: Checkpoint, offered: ConfigSource, own: ConfigSourc
     A folder of another model type is refused, unless one model is a part of the other.
     """
     ours, theirs = HfConfig(own.values), HfConfig(offered.values)
-    to_take_it = f"To replace it, give --config {offered.origin}"
+    to_take_it = f"To replace it, use --config {offered.origin}"
     if ours.model_type and theirs.model_type and ours.model_types.isdisjoint(theirs.model_types):
-        cause = f"{offered.origin} describes a {theirs.model_type} model, but {own.origin} a {ours.model_type}"
-        advice = f"For a tokenizer alone, give --tokenizer. The source's own config comes first. {to_take_it}"
+        cause = (
+            f"{offered.origin} describes a {theirs.model_type} model, but {own.origin} describes a {ours.model_type} "
+            "model"
+        )
+        advice = (
+            "To supply only a tokenizer, use --tokenizer. A --config folder does not override the source's config. "
+            f"{to_take_it}"
+        )
         raise ConfigError(checkpoint.place, f"two configs disagree: {cause}", advice)
 
     def matters(key: str, *values: Any) -> bool:
@@ -314,7 +327,15 @@ def _in_place_of(checkpoint: Checkpoint, offered: ConfigSource, own: ConfigSourc
     found = differing(with_one_rope(ours), with_one_rope(theirs), matters)
     keys = [key for key, difference in found.items() if difference.matters]
     return (
-        [Note("config", f"The source's own config is used. It differs in {listed(keys)}. {to_take_it}")] if keys else []
+        [
+            Note(
+                "config",
+                f"The source's config is used, although it differs from the --config folder's in {listed(keys)}. "
+                f"{to_take_it}",
+            )
+        ]
+        if keys
+        else []
     )
 
 
@@ -327,7 +348,8 @@ def _require_agreement(checkpoint: Checkpoint, file: ConfigSource, saved: Config
         ours, theirs = file.values[key], saved.values[key]
         if ours != theirs and None not in (ours, theirs) and _must_agree(key):
             cause = f"two configs disagree: {key} = {theirs} ({saved.origin}), but {ours} ({file.origin})"
-            raise ConfigError(checkpoint.place, cause, f"Choose with --set {key}=VALUE, or name one with --config.")
+            advice = f"Choose the right value with --set {key}=VALUE, or choose the right file with --config."
+            raise ConfigError(checkpoint.place, cause, advice)
 
 
 def in_its_folder(checkpoint: Checkpoint) -> Checkpoint:
@@ -349,6 +371,9 @@ def require_unchanged_copy(checkpoint: Checkpoint, layout: Layout) -> None:
     ours, theirs = read_document(own), read_document(copy)
     changed = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
     if changed:
-        details = [f"{key} is {theirs.get(key)}, and was {ours.get(key)}" for key in changed]
-        advice = f"If it is right, give --config {copy}. To go by the config inside the file, move this one away."
-        raise ConfigError(copy, f"is not the config that {checkpoint.place.name} was written with:", advice, details)
+        details = [f"{key} is now {theirs.get(key)}, but was {ours.get(key)}" for key in changed]
+        advice = (
+            f"If this config is the right one, add --config {copy}. To use the config inside the checkpoint, move "
+            "this file to another folder."
+        )
+        raise ConfigError(copy, f"this config has changed since {checkpoint.place.name} was written:", advice, details)

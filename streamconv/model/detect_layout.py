@@ -73,8 +73,9 @@ def _choose(source: Source) -> Match | None:
         found = _detect_builtin(source, shapes)
     if not asks_for_hf or found is None or found.layout.is_hf:
         return found
-    cause = f"is in the {found.layout.name} layout, and not in Hugging Face's"
-    raise LayoutError(source.where, cause, "Leave out --from hf. It names the layout to read; --to hf is the default.")
+    cause = f"the checkpoint is in the {found.layout.name} layout, not in Hugging Face's"
+    advice = "Remove --from hf. --from is the source's layout, and the output's layout is already --to hf by default."
+    raise LayoutError(source.where, cause, advice)
 
 
 def _made_for(source: Source, layouts: list[Layout]) -> list[Layout]:
@@ -110,9 +111,9 @@ def _detect_builtin(source: Source, shapes: Mapping[str, Shape]) -> Match | None
 
 def _only_the_names_fit(source: Source, layout: Layout, doubt: str) -> LayoutError:
     model_class = layout.architecture.model_class
-    advice = f"Only if it computes exactly as that layout's {model_class} does, give --from {layout.name}."
-    cause = f"has the names of the {layout.name} layout, but {doubt}"
-    return LayoutError(source.where, cause, f"{advice} --from none writes plain tensors.")
+    advice = f"Only if the model computes exactly what {model_class} computes, add --from {layout.name}."
+    cause = f"the tensor names match the {layout.name} layout, but {doubt}"
+    return LayoutError(source.where, cause, f"{advice} To write plain tensors without a config, add --from none.")
 
 
 def _shows_own_names(layout: Layout, source: Source) -> bool:

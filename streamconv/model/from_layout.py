@@ -58,7 +58,7 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
         if lacks_only_its_head and (unread or config.missing()):
             require_answered(layout, config.without(TIED), unread)
     advice = for_mismatch(report, layout.architecture.model_class, source.checkpoint)
-    report.require_clean(source.where, f"does not fit the {layout.name} layout:", advice)
+    report.require_clean(source.where, f"the checkpoint does not match the {layout.name} layout:", advice)
     _require_lists_fit(source, hf_config or HfConfig(), layout.architecture, reading.config)
     notes = (
         check_trainers_code(found, config, statements)
@@ -68,7 +68,12 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
     )
     for flag in _unstated(layout, statements):
         usual, other = ("true", "false") if layout.is_usually_on(flag) else ("false", "true")
-        notes.append(Note("config", f"No config gives {flag}, so it is taken as {usual}. If not, --set {flag}={other}"))
+        notes.append(
+            Note(
+                "config",
+                f"No config sets {flag}, so it is assumed to be {usual}. If that is wrong, add --set {flag}={other}",
+            )
+        )
     architecture = layout.architecture
     return Model(
         source=source,
@@ -104,7 +109,8 @@ def _doubts(source: Source, layout: Layout) -> list[Note]:
     return [
         Note(
             "config",
-            f"Assumed to be a {model_class}, by its names. No config says so, and other classes may share them.",
+            f"No config names the model's class, so {model_class} is assumed from the tensor names. Other classes may "
+            "use the same names.",
         )
     ]
 
@@ -114,7 +120,7 @@ def _turned_off(config: Config, statements: ConfigInputs) -> list[Note]:
     if any(source.binding for source in statements.sources):
         return []
     off = (key for key in config.hints if config.basis(key) in (Basis.READ, Basis.ASSUMED) and config[key] is None)
-    return [Note("config", f"Check that {key} should be null: {config.hints[key]}.") for key in off]
+    return [Note("config", f"Check that null is the right value for {key}: {config.hints[key]}.") for key in off]
 
 
 def _unstated(layout: Layout, statements: ConfigInputs) -> list[str]:
@@ -127,7 +133,10 @@ def _asked_flags(source: Source, layout: Layout, statements: ConfigInputs) -> di
     if source.configs.manifest or has_trainers_config(layout, statements.sources):
         return {}
     deciding = {piece.interleave for rule in layout.all_rules for piece in rule.pieces}
-    hint = "true if RoPE rotated adjacent pairs of features, and false if it rotated a head's two halves, as most do"
+    hint = (
+        "true if RoPE rotates adjacent pairs of features, or false if it rotates the two halves of each head (the "
+        "usual way)"
+    )
     return {flag: hint for flag in _unstated(layout, statements) if flag in deciding}
 
 
@@ -137,7 +146,12 @@ def _asked_tie(found: Match) -> dict[str, str]:
     if all(rule.optional for rule in heads) or any(rule in found.used_rules for rule in heads):
         return {}
     name = found.spelled(heads[0].stored.text)
-    return {TIED: f"true if the embedding is also the head. Otherwise the checkpoint is incomplete: {name} is missing"}
+    return {
+        TIED: (
+            f"true if the output head is tied to the embedding. Otherwise the checkpoint is incomplete: {name} is "
+            "missing"
+        )
+    }
 
 
 def states_head_count(source: Source, layout: Layout, to: str) -> bool:

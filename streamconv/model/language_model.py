@@ -34,7 +34,10 @@ def with_known_class(source: Source) -> Source:
     config = source.hf_config or HfConfig()
     known = config.as_known_class()
     if config.architecture and config.has_custom_code and not known.has_custom_code:
-        text = f"The code that its config names is taken to be transformers' {config.architecture.model_class}."
+        text = (
+            "The config names custom code, which is assumed to be equivalent to transformers' "
+            f"{config.architecture.model_class}."
+        )
         return _with_config(source, known, Note("class", text))
     return source if known == config else _with_config(source, known)
 
@@ -57,8 +60,14 @@ def is_named_by_its_code(source: Source) -> bool:
 def require_text_only(source: Source) -> None:
     """Refuse to leave out a source's towers, unless that was asked for."""
     if source.towers and not source.text_only:
-        cause = f"has a vision or audio tower ({', '.join(source.towers)}), and layouts describe only language models"
-        advice = f"Give {TEXT_ONLY} for the language model alone. --from none writes everything as plain tensors."
+        cause = (
+            f"the model has a vision or audio tower ({', '.join(source.towers)}), and layouts support only language "
+            "models"
+        )
+        advice = (
+            f"Add {TEXT_ONLY} to convert only the language model, or --from none to write all tensors under their "
+            "current names."
+        )
         raise LayoutError(source.where, cause, advice, arguments=[TEXT_ONLY])
 
 
@@ -98,7 +107,7 @@ def _with_text_config(source: Source) -> Source:
     if own is None:
         return source
     overrides = {path.removeprefix(f"{TEXT_CONFIG}."): value for path, value in source.overrides.items()}
-    note = Note("config", f"Of {source.class_origin}, only the language model's part is used.")
+    note = Note("config", f"Only the language model's part of {source.class_origin} is used.")
     return replace(_with_config(source, own, note), overrides=overrides)
 
 

@@ -39,11 +39,14 @@ def manifest_file(layout: Layout | Renaming, config: dict[str, Any]) -> SideFile
 def parse_manifest(found: ConfigSource) -> Manifest:
     """Check a streamconv.json's version, and parse the layout in it."""
     if found.values.get("version") != _VERSION:
-        raise ConfigError(found.origin, "is of a version that this streamconv does not know", "Upgrade streamconv.")
+        advice = "Upgrade streamconv."
+        cause = "this file has a format version that this release of streamconv cannot read"
+        raise ConfigError(found.origin, cause, advice)
     try:
         saved = msgspec.convert(found.values, _Document)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise ConfigError(found.origin, f"is damaged: {error}", "Remove it, and give --from.") from None
+        advice = "Delete the file, and specify the checkpoint's layout with --from."
+        raise ConfigError(found.origin, f"this file is damaged: {error}", advice) from None
     return Manifest(
         toml_format.from_table(saved.layout, found.origin), msgspec.structs.replace(found, values=saved.config)
     )

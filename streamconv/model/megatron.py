@@ -75,16 +75,16 @@ def _read_back(architecture: Architecture, config: Config, args: Arguments) -> l
     ours, theirs = architecture.spell(ours), architecture.spell(ours | stated)
     computing = (key for key, field in architecture.fields.items() if field.computes)
     if changes := {key: theirs[key] for key in computing if _effect(theirs, key) != _effect(ours, key)}:
-        details = [f"{config.describe(key)}, but Megatron would have {value}" for key, value in changes.items()]
-        way_out = f"To accept a model that gives different outputs, give {set_flags(changes)}"
+        details = [f"{config.describe(key)}, but Megatron would use {value}" for key, value in changes.items()]
+        way_out = f"To convert anyway, and get a model with different outputs, add {set_flags(changes)}"
         raise cannot_compute(config, details, way_out)
     return list(read.notes)
 
 
 def cannot_compute(config: Config, reasons: list[str], way_out: str = "") -> LayoutError:
     """Return the error that refuses a model for Megatron."""
-    advice = f"Choose another target. {way_out}".strip()
-    return LayoutError(config.where, "Megatron cannot compute this model:", advice, reasons)
+    advice = f"Choose another layout with --to. {way_out}".strip()
+    return LayoutError(config.where, "Megatron does not support this model's settings:", advice, reasons)
 
 
 def _effect(values: dict[str, Any], key: str) -> Any:

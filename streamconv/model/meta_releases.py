@@ -56,7 +56,7 @@ def with_release_values(source: ConfigSource) -> ConfigSource:
     if release.rope_factor:
         added["rope_scaling"] = llama3_scaling(release.rope_factor)
     stated = {key: value for key, value in source.values.items() if key != "use_scaled_rope"}
-    origins = dict.fromkeys(added, f"{source.origin} is that of Meta's {release.name}")
+    origins = dict.fromkeys(added, f"{source.origin} matches Meta's {release.name}")
     return replace(source, values=stated | added, origins=origins, assumed=frozenset(added))
 
 

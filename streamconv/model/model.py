@@ -26,7 +26,7 @@ from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.model.libraries import Library, Loader
 from streamconv.model.source import Source
 
-WAIVED = "its tensors do not fit that class, which --unchecked allows"  # one of the reasons in `Model.unchecked`
+WAIVED = "its tensors do not match that class, and --unchecked was given"  # one of the reasons in `Model.unchecked`
 
 
 class AdapterMerge(Struct, frozen=True, kw_only=True):
@@ -176,7 +176,7 @@ class Model(Struct, frozen=True, kw_only=True, dict=True):
         key = self.architecture.mtp_count if self.architecture and self.is_mapped else None
         if not (key and self.config[key]):
             return self
-        plain = self.with_config({key: Value(0, "they are left out", Basis.DERIVED)})
+        plain = self.with_config({key: Value(0, "the multi-token prediction layers are left out", Basis.DERIVED)})
         return replace(plain, tensors={name: self.tensors[name] for name in plain.weight_names})
 
     def with_notes(self, notes: Iterable[Note]) -> Model:

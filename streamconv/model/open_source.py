@@ -102,18 +102,27 @@ def _last_steps(run: Place, count: int, options: Options) -> list[int]:
     """The newest steps of a run that are complete, up to --step, from the oldest."""
     found = find_run(run)
     if found is None:
-        advice = "Name the folder that holds the steps, or name each further checkpoint with --average."
+        advice = "Set SRC to the folder that contains the steps, or add each other checkpoint with --average."
         if options.lora is not None:
-            advice = "To average an adapter's steps, first convert its run alone, and give that result as --lora."
-        raise ReadOptionError(run, "is not a run folder, so it has no steps for --average-last", advice)
+            advice = (
+                "To average an adapter's steps, first convert the adapter's run folder alone with --average-last, and "
+                "pass the result as --lora."
+            )
+        cause = "this is not a training run's folder, so there are no steps for --average-last"
+        raise ReadOptionError(run, cause, advice)
     steps = sorted(number for number, step in found.steps.items() if not step.lacks)
     states = [f"step {number}: {state}" for number, state in found.states.items()]
     if options.step is not None and options.step not in steps:
-        raise ReadOptionError(run, f"has no complete step {options.step}:", "Choose another --step.", states)
+        advice = "Set --step to one of the complete steps."
+        raise ReadOptionError(run, f"this run has no complete step {options.step}:", advice, states)
     steps = [number for number in steps if options.step is None or number <= options.step]
     if len(steps) < count:
-        cause = f"has {counted(len(steps), 'complete step')} to average, and --average-last asks for {count}:"
-        raise ReadOptionError(run, cause, "Ask for fewer, or wait for the trainer to save more.", states)
+        cause = (
+            f"--average-last asks for {count} steps, but this run has only {counted(len(steps), 'complete step')} to "
+            "average:"
+        )
+        advice = "Use a smaller --average-last, or wait for the trainer to save more steps."
+        raise ReadOptionError(run, cause, advice, states)
     return steps[-count:]
 
 
@@ -155,8 +164,8 @@ def _open(named: Place, options: Options) -> OpenedSource:
 
 def _require_fit_to_merge(own: Checkpoint, adapter: Adapter, options: Options) -> None:
     if is_same_place(adapter.checkpoint.folder, own.folder) and has_a_merged_adapter(own):
-        cause = "is torchtune's, whose weights already have this adapter merged into them"
-        raise ReadOptionError(own.folder, cause, "Leave out --lora, or name the original base as the source.")
+        cause = "torchtune has already merged this adapter into the weights in this folder"
+        raise ReadOptionError(own.folder, cause, "Remove --lora, or set SRC to the original base model.")
     require_all_of_the_adapter(adapter.checkpoint, own, options)
 
 
@@ -190,6 +199,6 @@ def _pipeline(folder: Place, options: Options) -> Checkpoint:
         "--tokenizer": options.tokenizer is not None,
     }
     if flags := [flag for flag, given in unfit.items() if given]:
-        cause = f"is a pipeline of several parts, and {flags[0]} applies to one model"
-        raise SourceError(folder, cause, f"Leave out {flags[0]}, or name one part's folder.")
+        cause = f"this is a pipeline of several models, but {flags[0]} applies to a single model"
+        raise SourceError(folder, cause, f"Remove {flags[0]}, or set SRC to the subfolder of one component.")
     return Checkpoint(place=folder, format="a pipeline", tensors={}, files=[])

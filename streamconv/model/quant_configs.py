@@ -72,7 +72,7 @@ def forms_of(settings: Any) -> list[QuantForm]:
     """The forms that weights may have under a quantizer's settings. Raises `Unsupported` for any other quantizer."""
     name = name_of(settings)
     if name not in _WRITERS or not isinstance(settings, dict):
-        raise Unsupported(f"{name}; docs/quantized.md lists what it can")
+        raise Unsupported(f"{name} checkpoints")
     return list(_WRITERS[name](settings))
 
 
@@ -80,7 +80,7 @@ def _read(settings: Any, kind: type[_S]) -> _S:
     try:
         return msgspec.convert(settings, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise Unsupported(f"with these settings: {error}") from None
+        raise Unsupported(f"weights with these settings: {error}") from None
 
 
 class _Fp8(Struct):
@@ -101,7 +101,7 @@ class _Mistral(Struct):
 def _mistral(settings: dict[str, Any]) -> Iterator[QuantForm]:
     own = _read(settings, _Mistral)
     if own.qformat_weight != "fp8_e4m3":
-        raise Unsupported(f"the qformat_weight {own.qformat_weight}")
+        raise Unsupported(f"weights with qformat_weight = {own.qformat_weight}")
     return _float8((own.block_size_out, own.block_size_in) if own.block_size_out and own.block_size_in else None)
 
 
@@ -117,7 +117,7 @@ class _ModelOpt(_ModelOptLayer):
 def _modelopt(settings: dict[str, Any]) -> Iterator[QuantForm]:
     if "quant_algo" not in settings:
         if "quantization" not in settings:
-            raise Unsupported("ModelOpt's weights without a quant_algo")
+            raise Unsupported("ModelOpt weights whose config has no quant_algo")
         settings = settings["quantization"]
     own = _read(settings, _ModelOpt)
     for layer in (own, *own.quantized_layers.values()):
@@ -138,7 +138,7 @@ def _modelopt(settings: dict[str, Any]) -> Iterator[QuantForm]:
             case "NVFP4" | "W4A16_NVFP4":
                 yield QuantForm(Coding("e2m1+0", 4), ("U8", "F4"), (1, group or 16), "_scale_2", may_be_transposed=True)
             case _:
-                raise Unsupported(f"the quant_algo {layer.quant_algo}")
+                raise Unsupported(f"weights with quant_algo = {layer.quant_algo}")
 
 
 class _WeightSettings(Struct):
@@ -173,12 +173,12 @@ _COMPRESSED_FORMATS = (
 def _compressed_tensors(settings: dict[str, Any]) -> Iterator[QuantForm]:
     own = _read(settings, _CompressedTensors)
     if own.transform_config:
-        raise Unsupported("weights that a transform_config has rotated")
+        raise Unsupported("weights that were rotated by a transform_config")
     if own.moe_sparsity_config or (own.sparsity_config and own.sparsity_config.get("format") != "dense"):
-        raise Unsupported("weights that a sparsity_config has thinned")
+        raise Unsupported("weights that are stored sparsely (sparsity_config)")
     for group in (own.config_groups or {}).values():
         if (group.format or own.format) not in _COMPRESSED_FORMATS:
-            raise Unsupported(f"the format {group.format or own.format}")
+            raise Unsupported(f"the compressed-tensors format {group.format or own.format}")
         if group.weights:
             yield from _compressed_forms(group.weights)
 
@@ -195,12 +195,12 @@ def _compressed_forms(weights: _WeightSettings) -> Iterator[QuantForm]:
             yield form._replace(coding=INT8, containers=("I8",))
             yield form._replace(coding=Coding("offset", bits), containers=("I32",))
         case _:
-            raise Unsupported(f"weights of type {weights.type} in {weights.num_bits} bits")
+            raise Unsupported(f"{weights.num_bits}-bit weights of type {weights.type}")
 
 
 def _compressed_block(weights: _WeightSettings) -> tuple[int, int]:
     if weights.sub_block_structure:
-        raise Unsupported("a sub_block_structure")
+        raise Unsupported("weights with a sub_block_structure")
     group, strategy = weights.group_size or 0, (weights.strategy or "").lower()
     if strategy == "block" and weights.block_structure:
         sides = weights.block_structure
@@ -211,7 +211,7 @@ def _compressed_block(weights: _WeightSettings) -> tuple[int, int]:
         return 1, WHOLE
     if strategy in ("tensor", ""):
         return WHOLE, WHOLE
-    raise Unsupported(f"the strategy {strategy}")
+    raise Unsupported(f"weights with the quantization strategy {strategy}")
 
 
 _WRITERS: dict[str, Callable[[dict[str, Any]], Iterable[QuantForm]]] = {

@@ -19,7 +19,7 @@ from streamconv.model.quant_configs import BITSANDBYTES, QuantForm, Unsupported,
 from streamconv.storage.documents import read_document
 
 KEY = "quantization_config"
-FOR_ACTIVATIONS = TensorStatus.DROPPED, "it serves quantized activations, and there are none now"
+FOR_ACTIVATIONS = TensorStatus.DROPPED, "only needed for quantized activations, which the output does not use"
 BITSANDBYTES_COMPANION = re.compile(
     r"(?:^|\.)((?:nested_)?(?:absmax|quant_map)|quant_state\.bitsandbytes__\w+|SCB|weight_format)$"
 )
@@ -32,10 +32,13 @@ _PACKED = re.compile(r"F[468](_|$)|[IU](8|32)")
 _MIMO, _MOST_SHARDS = "mimo_v2", 64
 _ATTENTIONS_SCALES = re.compile(r"\.self_attn\.(qkv|[qkv])_proj\.weight_scale_inv$")
 _LEAVE_IT = (
-    "Name its unquantized original as the source, or dequantize it with its own tools. "
-    "--from none, with no --dtype, --to or --lora, reshards it as it is."
+    "Convert the unquantized original instead, or first dequantize the model with the tool that quantized it. To "
+    "reshard the quantized tensors unchanged, use --from none without --dtype, --to or --lora."
 )
-_NO_SETTINGS = "No config says how. Put the one that was saved after quantizing beside it, or give that as --config."
+_NO_SETTINGS = (
+    "No config describes the quantization. Put the config.json that was saved after quantizing in the same folder, or "
+    "pass it as --config."
+)
 
 
 class Scheme(Struct, frozen=True):
@@ -48,10 +51,11 @@ class Scheme(Struct, frozen=True):
 
     def refusal(self, where: object, change: str) -> SourceError:
         """The error for a `change`, such as a cast, that cannot be made to quantized tensors."""
-        cause = f"is quantized ({self.name}), and {change} would separate its values from their scales"
+        cause = f"the weights are quantized ({self.name}), and {change} needs dequantized weights"
         if self.obstacle:
             return ReadOptionError(where, cause, f"{self.obstacle} {_LEAVE_IT}")
-        return ReadOptionError(where, cause, "Give --dtype to dequantize it first.", arguments=["--dtype", "bf16"])
+        advice = "Add --dtype, such as --dtype bf16, to dequantize them in the same command."
+        return ReadOptionError(where, cause, advice, arguments=["--dtype", "bf16"])
 
 
 def is_packed(tensor: Tensor) -> bool:
@@ -79,13 +83,18 @@ def scheme(config: HfConfig, checkpoint: Checkpoint) -> Scheme | None:
     name = ", ".join(dict.fromkeys(map(name_of, declared)))
     # ModelOpt leaves this mark on a file that it has reworked for ComfyUI, and does not record what it did.
     if KEY in checkpoint.metadata and "modelopt" in name:
-        return Scheme(name, obstacle="streamconv cannot dequantize a file whose scales ModelOpt may have swizzled.")
+        return Scheme(
+            name,
+            obstacle=(
+                "streamconv cannot dequantize this file, because ModelOpt may have reordered (swizzled) its scales."
+            ),
+        )
     try:
         forms = dict.fromkeys(form for settings in declared for form in forms_of(settings))
     except Unsupported as unsupported:
         return Scheme(name, obstacle=f"streamconv cannot dequantize {unsupported}.")
     if scales := next(_scales_by_shard(config, checkpoint.tensors, forms), None):
-        what = f"MiMo-V2's attention, whose blocks start again with each tensor-parallel shard, as in {scales}"
+        what = f"MiMo-V2's attention weights, whose scale blocks restart at each tensor-parallel shard (see {scales})"
         return Scheme(name, obstacle=f"streamconv cannot dequantize {what}.")
     return Scheme(name, tuple(forms), quirks=config.quirks)
 
@@ -158,7 +167,7 @@ def _sign_of_scales(checkpoint: Checkpoint) -> str | None:
     for name in checkpoint.tensors:
         parts = name.split(".")
         if _SCALE_NAME.search(parts[-1]) and any(".".join(parts[:-depth]) in packed for depth in (1, 2)):
-            return f"scales such as {name}"
+            return f"with scales such as {name}"
     if _SHARD.search(checkpoint.place.name):
-        return "one shard of narrow weights, whose scales may be in another"
+        return "one shard of low-precision weights, whose scales may be in another shard"
     return next((name for name in names_of(Role.QUANTIZER) if checkpoint.config_file(name)), None)

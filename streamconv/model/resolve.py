@@ -28,8 +28,8 @@ from streamconv.model.validate import validate
 from streamconv.model.validate_unchecked import refuse_if_doubtful
 
 _ALWAYS_CHECKED = (
-    "--unchecked does not apply: it writes tensors only as they are arranged, and a trainer's layout, --to, GGUF and "
-    "`sample` need every tensor in its place."
+    "--unchecked has no effect here, because a trainer's layout, --to, GGUF and `sample` all need every tensor to "
+    "match the architecture."
 )
 
 
@@ -50,7 +50,10 @@ def resolve(source: Source, purpose: Purpose, detect: Callable[[Source], Detecte
     if not source.checkpoint.files:  # all the weights are in its components
         return replace(validate(source, None).accepted(), library=pipeline_library(source.checkpoint.place))
     if source.checkpoint.obstacle and not source.keeps_names:
-        advice = "Convert the model that it was made from. --from none takes its plain tensors, under their own names."
+        advice = (
+            "Convert the original model that this file was made from. To write plain tensors without a config, add "
+            "--from none."
+        )
         raise SourceError(source.where, source.checkpoint.obstacle, advice)
     if source.checkpoint.incomplete and purpose is not Purpose.REARRANGE and not source.stated:
         source.require_readable()
@@ -80,7 +83,8 @@ def resolve_component(source: Source, folder: str) -> Model:
     source.require_readable()
     library = library_of(source)
     if library is None:
-        raise SourceError(source.where, "has no config of its library beside it", "Fetch or save the folder again.")
+        advice = "Download or save the whole folder again."
+        raise SourceError(source.where, "this component's folder has no config file", advice)
     library = replace(library, weights=replace(library.weights, folder=folder))
     return replace(validate(source, library).accepted(), library=library)
 
@@ -121,9 +125,12 @@ def _refuse_if_megatrons(source: Source) -> None:
         return
     settings = known_to_compute(ConfigInputs(source.configs.saved, source.configs.saved, {}))
     named = f"its config describes a {source.hf_config.model_type} model" if source.hf_config else None
-    cause = "is a Megatron checkpoint that fits no architecture" + (f", and {named}" if named else "")
-    cause += ". These settings rule them out:" if settings else ""
-    advice = f"Megatron's layouts serve {', '.join(_of_megatron())}. --from none writes plain tensors."
+    cause = "this Megatron checkpoint does not match any supported architecture" + (f", and {named}" if named else "")
+    cause += ". These settings are not supported:" if settings else ""
+    advice = (
+        f"From Megatron, streamconv converts {', '.join(_of_megatron())}. To write plain tensors without a config, "
+        "add --from none."
+    )
     raise NoLayoutError(source.where, cause, advice, [str(key) for key in settings])
 
 
@@ -138,13 +145,19 @@ def _fits_no_layout(source: Source) -> LayoutError:
     source.require_readable()
     model_type, known = source.configs.model_type, ", ".join(ARCHITECTURES)
     if text := text_config_of(source.hf_config):
-        cause = f"is a multimodal {model_type} model, and layouts describe only its language model, a {text.model_type}"
-        return LayoutError(source.where, cause, f"Give {TEXT_ONLY} for that alone.", arguments=[TEXT_ONLY])
+        cause = (
+            f"this is a multimodal {model_type} model, and layouts support only its language model ({text.model_type})"
+        )
+        advice = f"Add {TEXT_ONLY} to convert only the language model."
+        return LayoutError(source.where, cause, advice, arguments=[TEXT_ONLY])
     if model_type and model_type not in ARCHITECTURES:
-        cause = f"is a {model_type} model, and layouts describe only {known}"
-        return NoLayoutError(source.where, cause, "Leave out --to, or give it a layout that only renames.")
-    advice = "Give --from a layout that names an architecture; docs/layouts.md shows how to write one."
-    return NoLayoutError(source.where, f"its tensors' names fit no layout of {known}", advice)
+        cause = f"this is a {model_type} model, and layouts support only these architectures: {known}"
+        advice = "Remove --to, or pass it a layout file that has no `architecture` key."
+        return NoLayoutError(source.where, cause, advice)
+    advice = (
+        "Draft a layout with `streamconv layouts --draft SRC > mine.toml`, review it, and then add --from mine.toml"
+    )
+    return NoLayoutError(source.where, f"the tensor names do not match any built-in layout for {known}", advice)
 
 
 def _with_buffer_checks(model: Model) -> Model:
@@ -154,8 +167,8 @@ def _with_buffer_checks(model: Model) -> Model:
 def _plain(source: Source) -> Model:
     notes = []
     if source.hf_config is not None:
-        why = "because the tensors, under their stored names, do not match the class that it names"
-        notes.append(Note("config", f"{source.class_origin} is left out, {why}."))
+        why = "because the tensors' stored names do not match the class that it names"
+        notes.append(Note("config", f"{source.class_origin} is left out of the output, {why}."))
     elif any(config.binding for config in source.configs.saved):  # which names only the nearest architecture
         source = replace(source, configs=replace(source.configs, model_type=None))
     return Model(

@@ -39,8 +39,10 @@ def resolve_again(
     try:
         new = resolve(source, purpose, detect_layout, to)
     except MismatchError as error:
-        cause = f"with {option}, it would not be the {config.model_class or 'model'} that transformers builds:"
-        raise ReadOptionError(old.where, cause, f"Change {option}, or leave it out.", error.details) from None
+        cause = (
+            f"with {option}, the tensors would not match the {config.model_class or 'model'} that transformers builds:"
+        )
+        raise ReadOptionError(old.where, cause, f"Change or remove {option}.", error.details) from None
     origins = {
         key: each for key, each in model.config.entries.items() if key in new.config and new.config[key] == each.value
     }

@@ -25,8 +25,8 @@ from streamconv.options import Options
 from streamconv.support.text import suggestion
 
 _PLACEHOLDER_ADVICE = (
-    "They were saved under DeepSpeed's ZeRO-3 without being gathered, and the weights are in its own checkpoint. "
-    "Name that folder, such as global_step100, as the source."
+    "The model was saved under DeepSpeed ZeRO-3 without gathering its weights, so they are only in DeepSpeed's "
+    "checkpoint. Set SRC to that folder, such as global_step100."
 )
 
 
@@ -78,13 +78,15 @@ class Source(Struct, frozen=True, kw_only=True):
     def refuse_if_quantized(self) -> None:
         """Refuse to rearrange or rename tensors that are still quantized."""
         if self.quantized:
-            raise self.quantized.refusal(self.where, "another layout")
+            raise self.quantized.refusal(self.where, "changing the layout")
 
     def require_readable(self) -> None:
         """Refuse a source that needs a tensor which its format could not read."""
         report = Report(marked(TensorStatus.UNREADABLE, self.unreadable))
-        advice = "Save them as plain tensors. If they are no part of the model, --drop PATTERN discards them."
-        report.require_clean(self.where, "has tensors that cannot be read rightly:", advice)
+        advice = (
+            "Save them again as ordinary tensors. If they are not part of the model, remove them with --drop PATTERN."
+        )
+        report.require_clean(self.where, "these tensors cannot be read:", advice)
 
 
 def read_source(checkpoint: Checkpoint, options: Options, folder: str = "") -> Source:
@@ -145,7 +147,7 @@ def require_patterns_match(checkpoint: Checkpoint, *, drop: Iterable[str], keep:
             if not asked_to_drop(known, [pattern], ""):
                 advice = (
                     suggestion(pattern, known)
-                    + "A pattern is a whole name, in which * is anything and {0-3,7} any of those numbers."
+                    + "A pattern must match a whole name. In it, * matches anything and {0-3,7} matches those numbers."
                 )
                 raise SourceError(checkpoint.place, f"no tensor matches {flag} {pattern}", advice)
 
@@ -154,7 +156,7 @@ def _not_kept(names: list[str], patterns: Sequence[str], folder: str) -> dict[st
     if not patterns:
         return {}
     kept = asked_to_drop(names, patterns, folder)
-    return dict.fromkeys((name for name in names if name not in kept), "no --keep matches it")
+    return dict.fromkeys((name for name in names if name not in kept), "not matched by any --keep")
 
 
 def asked_to_drop(names: list[str], patterns: Iterable[str], folder: str) -> dict[str, str]:
@@ -164,12 +166,12 @@ def asked_to_drop(names: list[str], patterns: Iterable[str], folder: str) -> dic
         try:
             matched = covered(pattern, [folder + name for name in names] if folder else names)
         except ValueError as error:
-            raise UsageError(pattern, str(error), "Write numbers as reports print them, such as {0-3,7}.") from None
+            raise UsageError(pattern, str(error), "Write a set of numbers in a pattern like this: {0-3,7}.") from None
         dropped |= dict.fromkeys((name.removeprefix(folder) for name in matched), f"--drop {pattern}")
     return dropped
 
 
 def _refuse_placeholders(where: object, tensors: Mapping[str, Tensor]) -> None:
     empty = [name for name, tensor in tensors.items() if is_placeholder(name, tensor)]
-    report = Report(marked(TensorStatus.WRONG_SHAPE, dict.fromkeys(empty, "has no elements")))
-    report.require_clean(where, "holds empty placeholders where its weights should be:", _PLACEHOLDER_ADVICE)
+    report = Report(marked(TensorStatus.WRONG_SHAPE, dict.fromkeys(empty, "is empty")))
+    report.require_clean(where, "the checkpoint has empty placeholders instead of weights:", _PLACEHOLDER_ADVICE)

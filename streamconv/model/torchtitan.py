@@ -38,7 +38,10 @@ def asked_of_trainer(layout: Layout, inputs: ConfigInputs) -> dict[str, str]:
     if any(_SCORING in each.values or "score_func" in attributes(each.values.get("moe_args")) for each in sections):
         return {}
     return {
-        _SCORING: "sigmoid, if that is the router's score_func. 236B, and 16B before 0.4, have softmax and are refused"
+        _SCORING: (
+            "sigmoid, if that is the router's score_func. The 236B flavour, and 16B before torchtitan 0.4, use "
+            "softmax, which is not supported"
+        )
     }
 
 
@@ -62,12 +65,15 @@ def require_can_compute(layout: Layout, config: Config) -> None:
     if not (names_a_model(layout) or layout.has_rule(_MLA_OF_0_4)):
         return
     if does := _unlike_its_rope(layout, config):
-        cause = f"{layout.name} cannot express {config.describe(_SCALING)}: torchtitan {does}"
-        advice = f"Choose another target. To accept a model that gives different outputs, give --set {_SCALING}=null"
+        cause = f"the {layout.name} layout cannot express {config.describe(_SCALING)}, because torchtitan {does}"
+        advice = (
+            "Choose another layout with --to. To convert anyway, and get a model with different outputs, add --set "
+            f"{_SCALING}=null"
+        )
         raise LayoutError(config.where, cause, advice)
     if layout.architecture.mtp_prefix and config[layout.architecture.mtp_count or ""]:
-        cause = "has multi-token prediction layers, which torchtitan's qwen3_5 lacks"
-        advice = "The model gives the same logits without them, so give --drop 'mtp.*'"
+        cause = "the model has multi-token prediction layers, which torchtitan's qwen3_5 does not support"
+        advice = "These layers do not affect the logits. To remove them, add --drop 'mtp.*'"
         raise LayoutError(config.where, cause, advice, arguments=["--drop", "mtp.*"])
 
 
@@ -76,11 +82,11 @@ def _unlike_its_rope(layout: Layout, config: Config) -> str | None:
     rope = _yarn_of(config)
     if rope is None:
         scales_scores = layout.architecture is DEEPSEEK_V3 and (config.get(_SCALING) or {}).get("mscale_all_dim")
-        return "has an mscale only with YaRN" if scales_scores else None
+        return "applies mscale only with YaRN" if scales_scores else None
     if rope.factor < 1:
         return "ignores a factor below 1"
     gain, its_gain = yarn_gain(rope), yarn_mscale(rope.factor, 1) if layout.architecture is GPT_OSS else 1
-    return None if isclose(gain, its_gain) else f"gives YaRN an attention factor of {its_gain:.4g}, not {gain:.4g}"
+    return None if isclose(gain, its_gain) else f"uses a YaRN attention factor of {its_gain:.4g}, not {gain:.4g}"
 
 
 def _refuse_softmax(found: Match, config: Config, inputs: ConfigInputs) -> None:
@@ -88,8 +94,14 @@ def _refuse_softmax(found: Match, config: Config, inputs: ConfigInputs) -> None:
     flavours = _SOFTMAX if found.spelled(_MLA_OF_0_4.format(i=0)) in found.rules else _SOFTMAX_BEFORE_0_4
     flavour = flavours.get(tuple(map(config.get, _SIZES)))
     if flavour and _SCORING not in inputs.overrides:
-        cause = f"has the sizes of torchtitan's {flavour}, whose router has a softmax where DeepSeek-V3's has a sigmoid"
-        advice = f"--from none writes plain tensors. Only if you gave that flavour a sigmoid, --set {_SCORING}=sigmoid"
+        cause = (
+            f"the model has the sizes of torchtitan's {flavour} flavour, whose router uses softmax, but transformers' "
+            "DeepSeek-V3 uses sigmoid"
+        )
+        advice = (
+            "To write plain tensors, add --from none. Only if you changed that flavour to use sigmoid, add --set "
+            f"{_SCORING}=sigmoid"
+        )
         raise ConfigError(config.where, cause, advice)
 
 
@@ -100,9 +112,15 @@ def _yarn_of(config: Config) -> Rope | None:
 
 def _require_one_mscale(config: Config) -> None:
     if (rope := _yarn_of(config)) and not isclose(gain := yarn_gain(rope), 1):
-        cause = f"with {config.describe(_SCALING)}, RoPE's features would be scaled by {gain:.4g}, unlike torchtitan's"
+        cause = (
+            f"with {config.describe(_SCALING)}, transformers would scale the RoPE features by {gain:.4g}, but "
+            "torchtitan does not scale them"
+        )
         keys = (f"{_SCALING}.mscale", f"{_SCALING}.mscale_all_dim")
-        advice = f"Give the flavour's one mscale for both {' and '.join(keys)}, with --set, and no attention_factor."
+        advice = (
+            f"Use --set to give both {' and '.join(keys)} the mscale of your torchtitan flavour, and remove "
+            "attention_factor."
+        )
         raise ConfigError(config.where, cause, advice)
 
 
@@ -112,7 +130,7 @@ def _on_yarn_in_0_2(config: Config, rope: Rope, inputs: ConfigInputs) -> list[No
         return []
     rule = f"torchtitan 0.2 uses YaRN only if the run's seq_len is over {rope.trained_length}"
     if rope.context > rope.trained_length and not any(source.is_a_bases for source in inputs.sources):
-        return [Note("config", f"{rule}. If it was not, give --set {_SCALING}=null")]
+        return [Note("config", f"{rule}. If your run's seq_len was not, add --set {_SCALING}=null")]
     with_yarn = " ".join(set_arguments({f"{_SCALING}.factor": rope.factor}))
-    advice = f"If it was, give {with_yarn}. If not, give --set {_SCALING}=null"
-    raise ConfigError(config.where, f"its config has YaRN, but {rule}", advice)
+    advice = f"If your run's seq_len was over that, add {with_yarn}. Otherwise add --set {_SCALING}=null"
+    raise ConfigError(config.where, f"the config enables YaRN, but {rule}", advice)

@@ -62,8 +62,8 @@ def holds_weights(checkpoint: Checkpoint) -> bool:
 def unread_error(folder: Place, names: Collection[str], way_out: str = "") -> UnreadWeightsError:
     """The refusal of these files in a folder, whose weights would be lost."""
     flags = " ".join(f"--ignore-file {shlex.quote(name)}" for name in names)
-    cause = "holds weights that would be neither applied nor copied, and the model may need them:"
-    return UnreadWeightsError(folder, cause, f"{way_out}If the model does not need them, give {flags}", list(names))
+    cause = "these files contain weights that the model may need, but that would be missing from the output:"
+    return UnreadWeightsError(folder, cause, f"{way_out}If the model does not need them, add {flags}", list(names))
 
 
 def require_no_scales(source: Checkpoint, options: Options) -> None:
@@ -73,7 +73,7 @@ def require_no_scales(source: Checkpoint, options: Options) -> None:
     folder = source.folder
     names = folder.names() or filter(folder.has, names_of(Role.SCALES))
     if scales := [name for name in names if role_of(name) is Role.SCALES and not options.ignores(name)]:
-        cause = "is quantized, with its scales in files that streamconv cannot apply:"
+        cause = "the weights are quantized, and their scales are in separate files that streamconv cannot apply:"
         advice = "Convert the unquantized release, or the same model's Hugging Face folder."
         raise UnreadWeightsError(folder, cause, advice, scales)
 
@@ -92,7 +92,11 @@ def require_all_of_the_adapter(adapter: Checkpoint, source: Checkpoint, options:
         return holds_weights(other) and not is_a_copy
 
     if unread := list(filter(is_unread, folder.names())):
-        raise unread_error(folder, unread, "Save what was trained with the adapter in its `modules_to_save`. ")
+        raise unread_error(
+            folder,
+            unread,
+            "To include weights that were trained with the adapter, save them through PEFT's `modules_to_save`. ",
+        )
 
 
 def has_an_adapter(source: Checkpoint) -> bool:
@@ -129,9 +133,12 @@ def require_no_unmerged_adapter(named: Place, source: Checkpoint, adapter: Check
     """For a result that has a place only for the `adapter` of --lora. Naming the weights' file asks for the base."""
     is_merged_now = adapter is not None and is_same_place(adapter.folder, source.folder)
     if named.is_folder() and not is_merged_now and has_an_unmerged_adapter(source, options):
-        cause = f"holds an adapter ({ADAPTER_CONFIG}) with its base, and without it the model would give other outputs"
+        cause = (
+            f"this folder has both a base model and an adapter ({ADAPTER_CONFIG}), and leaving out the adapter would "
+            "change the model's outputs"
+        )
         advice = (
-            f"To merge it, give --lora {shlex.quote(str(source.folder))}. For the base alone, "
-            "or if the weights already include it, as in torchtune's epochs, give --ignore-file 'adapter_*'"
+            f"To merge the adapter, add --lora {shlex.quote(str(source.folder))}. To convert only the base model, or "
+            "if the adapter is already merged (as in torchtune's epoch folders), add --ignore-file 'adapter_*'"
         )
         raise UnreadWeightsError(source.folder, cause, advice)

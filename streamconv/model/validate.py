@@ -32,12 +32,14 @@ from streamconv.model.source import Source
 from streamconv.model.validate_exact import validate_exact
 from streamconv.support import limits
 
-_CUSTOM_CODE = "it has code of its own"
+_CUSTOM_CODE = "the model uses custom code"
 _MOST_NOTED_FAULTS = 8
 _SHORT_NAME = sys.getsizeof("layers.0.mlp.experts.0.w1.weight")
 _PEFT_PREFIX = "base_model.model."
-_UNFUSED = Note("names", "Its fused experts are written one by one, as save_pretrained writes them.")
-_STILL_FUSED = Note("names", "Its tensors stay as transformers 5 holds them in memory, which few other programs read.")
+_UNFUSED = Note("names", "The fused experts are written as one tensor per expert, as save_pretrained() does.")
+_STILL_FUSED = Note(
+    "names", "The tensors are left in the in-memory form of transformers 5, which few other programs can load."
+)
 
 
 class Validation(Struct, frozen=True):
@@ -66,9 +68,9 @@ class Validation(Struct, frozen=True):
             if (
                 self.advice and report.missing and source.checkpoint.if_missing
             ):  # a frozen head looks like another class
-                advice = f"{source.checkpoint.if_missing} If nothing was left out: {self.advice}"
+                advice = f"{source.checkpoint.if_missing} If the checkpoint is complete: {self.advice}"
             offer, arguments = offer_of_unchecked(model) if self.can_be_waived else ("", [])
-            cause = f"is not the {model_class} that its config describes:"
+            cause = f"the tensors do not match the {model_class} that the config describes:"
             report.require_clean(source.where, cause, f"{advice.rstrip('.')}.{offer}" if offer else advice, arguments)
         return replace(model, report=report, checks=source.checks(report) + model.checks)
 
@@ -103,7 +105,7 @@ def _as_saved(result: Validation) -> Validation:
     if source.keeps_names:
         return replace(result, model=model.with_notes([_STILL_FUSED]))
     count = saving.piece_count
-    limits.enforce(source.where, "the number of its experts' tensors", count, limits.SHARDED_TENSORS)
+    limits.enforce(source.where, "the number of expert tensors", count, limits.SHARDED_TENSORS)
     guard.require(source.where, (costs.RECIPE + costs.NAME + _SHORT_NAME) * count, later=costs.TENSOR_AT_MOST * count)
     model = replace(model, tensors=saving.written(model.tensors), ties=saving.ties(model.ties))
     return replace(result, model=model.with_notes([_UNFUSED] if saving.has_experts else []), saving=None)
@@ -122,7 +124,7 @@ def _waived(source: Source, library: Library | None, faults: list[str]) -> Valid
     if source.keeps_names or (library and not is_inside) or len(names) + len(dropped) < len(source.tensors):
         names, dropped, notes, saving = {name: name for name in source.tensors}, {}, [], None
     if len(faults) > _MOST_NOTED_FAULTS:
-        faults = [*faults[:_MOST_NOTED_FAULTS], f"{len(faults) - _MOST_NOTED_FAULTS:,} more faults"]
+        faults = [*faults[:_MOST_NOTED_FAULTS], f"{len(faults) - _MOST_NOTED_FAULTS:,} more mismatches"]
     notes += [Note("class", f"Allowed by --unchecked: {fault}") for fault in faults]
     result = _unchecked(source, names, config, WAIVED, notes)
     model = replace(result.model, report=result.model.report.then(Report(marked(TensorStatus.DROPPED, dropped))))
@@ -140,7 +142,7 @@ def _keeping_counters(
     rest = {name: tensor for name, tensor in source.tensors.items() if name not in counters}
     result = _validate(replace(source, tensors=rest), library, found, by_catalogue=by_catalogue)
     model, names = result.model, {name: name.removeprefix(result.prefix) for name in counters}
-    why = f"Kept, though {model.model_class} has no such buffer and will compute without it"
+    why = f"Kept, although {model.model_class} has no such buffer and will ignore it"
     model = replace(
         model.with_notes(Note("class", f"{why}: {line}") for line in fold((name, "") for name in names.values())),
         source=source,
@@ -152,12 +154,12 @@ def _keeping_counters(
 
 def _validate(source: Source, library: Library | None, found: Match | None, *, by_catalogue: bool) -> Validation:
     if source.hf_config is None:
-        return _unchecked(source, plain_names(source.tensors), None, "only transformers' classes are in the catalogue")
+        return _unchecked(source, plain_names(source.tensors), None, "streamconv can check only transformers classes")
     config = _config_to_write(source, library)
     if by_catalogue:
         result = _by_catalogue(source, config, library)
     else:
-        result = _unchecked(source, {name: name for name in source.tensors}, config, "it is not written")
+        result = _unchecked(source, {name: name for name in source.tensors}, config, "the model is only being loaded")
 
     architecture = ARCHITECTURES.get(config.model_type or "")
     is_its_class = not (config.has_custom_code or source.quantized or result.model.report.unexpected or result.advice)
@@ -245,7 +247,10 @@ def _shapes(source: Source, stored: Mapping[str, str]) -> Mapping[str, Shape]:
 
 
 def _on_its_prefix(fit: catalogue.ClassFit) -> list[Note]:
-    lost = Note("names", f"Its names lose the prefix `{fit.prefix}`, which is no part of {fit.model_class}.")
+    lost = Note(
+        "names",
+        f"The prefix `{fit.prefix}` is removed from the tensor names, because {fit.model_class} does not use it.",
+    )
     return [lost] if fit.prefix else []
 
 
@@ -275,7 +280,7 @@ def _with_own_code(source: Source, config: HfConfig, library: Library | None) ->
     result = replace(_unchecked(source, bare, config, _CUSTOM_CODE, notes), saving=saving)
     if not is_checked:
         return result
-    note = Note("class", f"It has code of its own, and was checked against transformers' {model_class}.")
+    note = Note("class", f"The model uses custom code. Its tensors were checked against transformers' {model_class}.")
     return replace(result, model=replace(result.model.with_notes([note]), model_class=model_class, unchecked=None))
 
 
@@ -284,7 +289,7 @@ def _under_names(source: Source, names: Mapping[str, str], config: HfConfig, lib
     shapes = _shapes(source, stored)
     fit = catalogue.fit(config, shapes, library=library is not None, quantized=bool(source.quantized))
     if fit is None:
-        reason = f"the catalogue of transformers {catalogue.version()} lacks its class"
+        reason = f"its class is not in transformers {catalogue.version()}"
         return _as_stored(source, config, library, reason)
     named = config if library or config.model_class else config | {"architectures": [fit.model_class]}
     faults = fit.faults
@@ -308,8 +313,11 @@ def _under_names(source: Source, names: Mapping[str, str], config: HfConfig, lib
     renamed = any(stored[old] != new for old, new in fit.names.items()) or bool(fit.saving and fit.saving.is_needed)
     result = Validation(model, renamed=renamed, prefix=fit.prefix, saving=fit.saving)
     if packed := quantization.undeclared(source.tensors, source.quantized, config, source.checkpoint):
-        fault = f"it has no {quantization.KEY}, but {packed} is {source.tensors[packed].dtype.name}"
-        advice = "Without it the scales would be ignored. Give the config that was saved after quantizing."
+        fault = f"{quantization.KEY} is missing, but {packed} has dtype {source.tensors[packed].dtype.name}"
+        advice = (
+            "A loader would ignore the quantization scales. Pass the config that was saved after quantizing as "
+            "--config."
+        )
         return replace(result, lacks_scales=True).with_conflicts([ConfigFault(fault, advice)])
     if fit.fault_count:
         return replace(result, advice=what_would_fit(config, shapes, model.report, quantized=bool(source.quantized)))
@@ -325,9 +333,15 @@ def _as_stored(source: Source, config: HfConfig, library: Library | None, reason
     prefix, _ = find_prefix(names.values(), HEAD.__eq__)
     if prefix and all(name.startswith(prefix) for name in names.values()):
         names = {old: new.removeprefix(prefix) for old, new in names.items()}
-        note = f"Its names lose the prefix `{prefix}`, which stood before its head too."
+        note = (
+            f"The prefix `{prefix}` is removed from the tensor names. Even the output head had it, so it looks like a "
+            "trainer's wrapper."
+        )
     else:
-        note = f"Every name begins with `{first}.`. If its class's do not, remove that with a renaming layout."
+        note = (
+            f"Every tensor name starts with `{first}.`. If the model's class does not expect that, remove the prefix "
+            "with a layout file (--from)."
+        )
     return _unchecked(source, names, config, reason, [Note("names", note)])
 
 

@@ -22,13 +22,25 @@ def refuse_if_doubtful(model: Model) -> None:
     """
     source, model_class = model.source, model.model_class or "its class"
     if source.checkpoint.trained_only and _FROZEN not in source.ignored_keys:
-        cause = f"was saved with {_FROZEN}, and {model_class} cannot be checked for gaps, as {model.unchecked}"
-        advice = f"If nothing was frozen, give --ignore-key {_FROZEN}. Otherwise save it again without that option."
+        cause = (
+            f"the checkpoint was saved with {_FROZEN}, and streamconv cannot check {model_class} for missing tensors, "
+            f"because {model.unchecked}"
+        )
+        advice = (
+            f"If no parameter was frozen, add --ignore-key {_FROZEN}. Otherwise save the checkpoint again without "
+            "that option."
+        )
         raise ReadOptionError(source.where, cause, advice)
     if attribute := _trainers_attribute(model):
-        cause = f"every name begins with `{attribute}.`, as a trainer's do, and nothing shows that {model_class}'s do"
+        cause = (
+            f"every tensor name starts with `{attribute}.`, which looks like a trainer's wrapper, and streamconv "
+            f"cannot tell whether {model_class} expects that prefix"
+        )
         rule = f'"{attribute}.{{rest}}" = "{{rest}}"'
-        advice = f"If they do, give --from none. If not, give --from a TOML file with [tensors] and the line {rule}"
+        advice = (
+            "To keep the prefix, add --from none. To remove it, add --from mine.toml, where mine.toml has a [tensors] "
+            f"table with the line {rule}"
+        )
         raise ReadOptionError(source.where, cause, advice)
 
 

@@ -10,7 +10,7 @@ from streamconv.model.detect_layout import Detected
 from streamconv.model.model import Model
 from streamconv.model.source import Source
 
-_UNCOUNTED = "no file records how many ranks there were, and its tensors do not show that they are a whole model"
+_UNCOUNTED = "no file records the number of ranks, and streamconv cannot confirm that the tensors form a whole model"
 
 
 def require_all_ranks(model: Model, detect: Callable[[Source], Detected]) -> None:
@@ -20,12 +20,13 @@ def require_all_ranks(model: Model, detect: Callable[[Source], Detected]) -> Non
         return
     if checkpoint.doubt or (checkpoint.may_lack_ranks and not _fills_its_layout(detect(source))):
         way_out = (
-            "give --unchecked"
+            "add --unchecked"
             if model.hf_config
-            else "give its base's folder or config.json as --config, or else --unchecked"
+            else "pass the base model's folder or config.json as --config, or add --unchecked"
         )
-        advice = f"{ONE_SAVE} If they are all there, {way_out}."
-        raise ReadOptionError(source.where, f"may lack some ranks' files: {checkpoint.doubt or _UNCOUNTED}", advice)
+        advice = f"{ONE_SAVE} If no file is missing, {way_out}."
+        cause = f"the files of some ranks may be missing: {checkpoint.doubt or _UNCOUNTED}"
+        raise ReadOptionError(source.where, cause, advice)
 
 
 def _fills_its_layout(detected: Detected) -> bool:

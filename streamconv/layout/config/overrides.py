@@ -22,13 +22,14 @@ def overridden(current: Mapping[str, Any], overrides: Mapping[str, Any], known: 
         if key not in known:
             nested = [f"{name}.{key}" for name, table in current.items() if isinstance(table, dict) and key in table]
             advice = (
-                f"Give {' or '.join(nested)}. " if nested else suggestion(key, known)
-            ) + "`inspect` shows the keys."
+                f"Did you mean {' or '.join(nested)}? " if nested else suggestion(key, known)
+            ) + "`streamconv inspect SRC` lists the config's keys."
             raise ConfigError("--set", f"{key} is not a key of this model's config", advice)
         table = changed.get(key, current.get(key))
         if not isinstance(table, dict):
-            advice = f"Give the whole table as JSON: --set '{key}={{\"{inner}\": ...}}'"
-            raise ConfigError("--set", f"{key} is not a table in this model's config", advice)
+            advice = f"Set the whole dict as JSON: --set '{key}={{\"{inner}\": ...}}'"
+            cause = f"{key} is not a dict in this model's config, so one of its entries cannot be set"
+            raise ConfigError("--set", cause, advice)
         changed[key] = table | overridden(table, {inner: value}, table)
     return changed
 
@@ -43,8 +44,11 @@ def with_hf_keys(layout: Layout, overrides: Mapping[str, Any], taken: Collection
             meanings = [each for key, rule in layout.keys.items() for each in _meanings(key, rule, path, value)]
         for hf_path, hf_value in meanings or [(path, value)]:
             if hf_path in renamed and renamed[hf_path] != hf_value:
-                cause = f"{given_as[hf_path]} and {path} are one setting, and are given different values"
-                raise ConfigError("--set", cause, "Give one of them.")
+                cause = (
+                    f"{given_as[hf_path]} and {path} are two names for the same setting, but were set to different "
+                    "values"
+                )
+                raise ConfigError("--set", cause, "Set only one of them.")
             renamed[hf_path], given_as[hf_path] = hf_value, path
     return renamed
 
@@ -69,5 +73,6 @@ def _in_hf_form(key: str, rule: KeyRule, path: str, value: Any) -> Any:
         return rule.when_true if coerce(path, value, bool, "--set") else None
     converted = in_hf_form(rule, value)
     if converted is UNSET:
-        raise ConfigError("--set", f"{path} = {value} has no counterpart in transformers' {key}", "Fix the value.")
+        advice = "Correct the value, or set transformers' key directly."
+        raise ConfigError("--set", f"{path} = {value} cannot be expressed as a value of transformers' {key}", advice)
     return converted

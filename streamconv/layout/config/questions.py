@@ -20,16 +20,21 @@ def require_all_read(layout: Layout, config: Config, unread: Sequence[UnreadKey]
     """Raise if there are unread keys. The error asks for the missing values too, so that one more run is enough."""
     if not unread:
         return
-    cause = f"its config sets keys that the {layout.name} layout does not read, and that may change what it computes:"
+    cause = (
+        f"the config sets keys that may change the model's outputs, and that the {layout.name} layout does not read:"
+    )
     if all(key.origin is UNSTATED for key in unread):
-        cause = f"no config gives these keys, and by their defaults {layout.name} computes another kind of model:"
+        cause = (
+            f"no config sets these keys, and the {layout.name} layout does not support the trainer's defaults for them:"
+        )
     elif all(key.path in layout.requires for key in unread):
-        cause = f"its config has values with which {layout.name} computes another kind of model:"
+        cause = f"the config has values that the {layout.name} layout does not support:"
     details = [f"{key}: {key.hint}" if key.hint else str(key) for key in unread]
     answers = [key.answer for key in unread]
     if not all(answers):
         advice = (
-            f"Without them it would be another {layout.architecture.model_class}. --from none writes plain tensors."
+            f"{layout.architecture.model_class} would ignore these settings, and may give different outputs. To write "
+            "plain tensors without a config, add --from none."
         )
         raise ConfigError(config.where, cause, advice, details)
 
@@ -37,15 +42,15 @@ def require_all_read(layout: Layout, config: Config, unread: Sequence[UnreadKey]
         if any(answer[-1].startswith(f"{key}=") for answer in answers):
             continue
         hint = f": {config.hints[key]}" if key in config.hints else ""
-        details.append(f"No config gives {config.label(key)}{hint}")
+        details.append(f"{config.label(key)} is not set in any config{hint}")
         answers.append(set_arguments({key: PLACEHOLDER}))
     arguments = [argument for answer in dict.fromkeys(answers) for argument in answer]
-    advice = "Check them against the trainer's code. "
+    advice = "Check these keys against the training code. "
     if any(key.origin is UNSTATED for key in unread):
         advice = (
-            f"Put its {layout.config_file} in the same folder, give --config that file or its base's folder, or check "
-            "the trainer's code. "
+            f"Put the checkpoint's {layout.config_file} in the same folder as the weights, or pass that file or the "
+            "base model's folder as --config. Otherwise, look up the values in the training code. "
         )
     if "--ignore-key" in arguments:
-        advice += "Ignore a key only if the model makes no use of it. "
-    raise ConfigError(config.where, cause, f"{advice}Then give {shlex.join(arguments)}", details, arguments)
+        advice += "Use --ignore-key only for a key that does not affect the model's outputs. "
+    raise ConfigError(config.where, cause, f"{advice}Then add {shlex.join(arguments)}", details, arguments)

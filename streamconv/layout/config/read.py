@@ -58,7 +58,9 @@ def read_config(where: object, layout: Layout, inputs: ConfigInputs) -> Config:
     hints = {key: rule.ask for key, rule in layout.keys.items() if rule.ask and key in fields}
     if heir := _inheriting(inputs.sources):
         unsaid = [key for key in spellings if key in fields and fields[key].computes]
-        hints |= dict.fromkeys(unsaid, f"{heir.origin} takes values from another file, which is not read")
+        hints |= dict.fromkeys(
+            unsaid, f"{heir.origin} inherits values from another file, which streamconv does not read"
+        )
         entries = {key: each for key, each in entries.items() if key not in unsaid or each.basis is not Basis.ASSUMED}
     config = Config(str(where), entries, spellings, hints, architecture.computing)
     starts = {key: rule.start for key, rule in layout.keys.items() if rule.start and config.get(key) is None}
@@ -246,7 +248,9 @@ def _read_value(
     for other in (binding, beside):
         if own and other and field.comparable(own.value) != field.comparable(other.value):
             cause = f"two configs disagree: {key} = {own.value} ({own.origin}), but {other.value} ({other.origin})"
-            advice = f"Choose with --set {key}=VALUE" + ("" if binding else ", or name one with --config.")
+            advice = f"Choose the right value with --set {key}=VALUE" + (
+                "" if binding else ", or choose the right file with --config."
+            )
             raise ConfigError(where, cause, advice, arguments=set_arguments({key: PLACEHOLDER}))
     return own or beside
 
@@ -300,8 +304,8 @@ def _stated(key: str, field: Field, rule: KeyRule, sections: list[ConfigSource])
             origin = section.origins.get(spelling, usual_origin)
             basis = Basis.ASSUMED if spelling in section.assumed else Basis.READ
             if spelling == rule.key and (value := in_hf_form(rule, value)) is UNSET:
-                cause = f"{spelling} = {table[spelling]} has no counterpart in transformers' {key}"
-                raise ConfigError(section.origin, cause, "--from none writes plain tensors.")
+                cause = f"{spelling} = {table[spelling]} cannot be expressed as a value of transformers' {key}"
+                raise ConfigError(section.origin, cause, "To write plain tensors without a config, add --from none.")
             if rule.when_true is None or spelling != rule.key:
                 yield Value(coerce(key, value, field.type, origin), origin, basis)
             elif coerce(spelling, value, bool, origin):
@@ -366,7 +370,7 @@ def lost_values(where: object, layout: Layout, inputs: ConfigInputs, keys: Colle
     for key, field in fields.items():
         is_asked_for = key in layout.keys and layout.keys[key].ask and key not in architecture.implied
         if key not in values and is_asked_for:
-            lost[key] = Value("unknown", f"{layout.name} asks for it")
+            lost[key] = Value("unknown", f"no config sets it, and the {layout.name} layout has no default")
         elif key in values and values[key].value != architecture.implied.get(key, field.usual):
             lost[key] = values[key]
     return lost

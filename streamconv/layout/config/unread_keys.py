@@ -85,15 +85,18 @@ def unread_keys(where: object, layout: Layout, config: Config, inputs: ConfigInp
 def _set_instead(config: Config, path: tuple[str, ...], value: Any, meant: str) -> tuple[str, tuple[str, ...]]:
     """A hint, and the --set that answers a key. It has the key's value only where nothing else may be right."""
     if meant == _SCALING:
-        hint, value = f'this seems to be part of {meant}, a table such as {{"rope_type":"linear","factor":2}}', None
+        hint, value = (
+            f'this looks like a part of {meant}, which is a dict such as {{"rope_type":"linear","factor":2}}',
+            None,
+        )
     elif config.basis(meant) is Basis.READ:
-        hint, value = f"but {config.describe(meant)}", None
+        hint, value = f"but the config also has {config.describe(meant)}", None
     elif _key_of(path) in _BARE_EPSILON:
-        hint, value = f"this may be the optimizer's, or the model's {meant}", None
+        hint, value = f"this may be the optimizer's epsilon, or the model's {meant}", None
     elif meant == _WINDOW != path[-1]:
-        hint, value = f"this seems to be the model's {meant}, which counts the current token too", None
+        hint, value = f"this looks like the model's {meant}, which in transformers includes the current token", None
     else:
-        hint = f"this seems to be the model's {meant}"
+        hint = f"this looks like the model's {meant}"
     return hint, set_arguments({meant: value if _is_plain(value) else PLACEHOLDER})
 
 
@@ -107,9 +110,15 @@ def _way_out(layout: Layout, path: tuple[str, ...], value: Any) -> tuple[str, tu
     """A hint, and any option that answers a key. That is --ignore-key only where its words are all that we go by."""
     key = _key_of(path)
     if means_norms_minus_one(key, value):
-        return "if norms are stored minus one, give their rules `minus_one` in a copy of the layout", ()
+        return (
+            "if the norms compute x * (1 + weight), add `minus_one = true` to their rules in a copy of the layout",
+            (),
+        )
     if means_interleaved(key, value):
-        return "if RoPE rotated adjacent pairs, give the rules of q and k `interleave` in a copy of the layout", ()
+        return (
+            "if RoPE rotates adjacent pairs, add `interleave = true` to the q and k rules in a copy of the layout",
+            (),
+        )
     if path[-1] in layout.unsupported or is_known_to_compute(key, value) or layout.architecture.traits.agreeing(key):
         return "", ()
     return "", ("--ignore-key", ".".join(path))
@@ -132,7 +141,7 @@ def ruling_out(layout: Layout, weights: Collection[str], inputs: ConfigInputs) -
     found = []
     for key, value, origin, needed in unmet_requirements(layout, weights, inputs):
         if not is_matched(key, inputs.ignored):
-            hint = "" if needed is UNSET else f"it must be {needed}"
+            hint = "" if needed is UNSET else f"only {needed} is supported"
             answer = () if origin else set_arguments({key: needed})
             found.append(UnreadKey(origin or UNSTATED, key, str(value), hint, answer))
     return found

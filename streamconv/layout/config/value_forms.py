@@ -48,5 +48,5 @@ def coerce(key: str, value: Any, kind: Any, origin: str) -> Any:
         return msgspec.convert(value.strip() if isinstance(value, str) else value, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         shown = f" = {value!r}" if isinstance(value, str | int | float) else ""
-        advice = f"Fix it, or give --set {key}=VALUE"
+        advice = f"Correct the value, or override it with --set {key}=VALUE"
         raise ConfigError(origin, f"{key}{shown} is not valid: {error}", advice) from None

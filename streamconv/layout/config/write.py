@@ -31,8 +31,15 @@ def config_document(layout: Layout, config: Config) -> dict[str, Any]:
             table[rule.preset.key] = None
         if table.setdefault(rule.key, value) != value and not (field and field.training_only):
             sharing = " and ".join(key for key, other in layout.keys.items() if other.key == rule.key)
-            cause = f"has one key, {rule.key}, for {sharing}, which differ in this model"
-            raise LayoutError(layout.name, cause, "Choose another target, or give each a key in a copy of the layout.")
+            cause = (
+                f"this layout has a single config key, {rule.key}, for {sharing}, but the model has different values "
+                "for them"
+            )
+            advice = (
+                "Choose another layout with --to, or give each value a separate key under [config] in a copy of the "
+                "layout."
+            )
+            raise LayoutError(layout.name, cause, advice)
     document |= {flag: layout.is_usually_on(flag) for flag in sorted(layout.flags)} | required_values(layout, config)
     return document | {key: _has_group(layout, config, key) for key in sorted(layout.optional_groups)}
 
@@ -86,14 +93,21 @@ def require_expressible(layout: Layout, config: Config) -> None:
     _require_its_tie(layout, config)
     for key, rule in layout.keys.items():
         if rule.leading and in_own_form(rule, config.get(key)) is UNSET:
-            cause = f"{layout.name} cannot express {config.describe(key)}, as its {rule.key} counts the first layers"
-            raise LayoutError(config.where, cause, "Choose another target.")
+            cause = (
+                f"the {layout.name} layout cannot express {config.describe(key)}, because its {rule.key} can only "
+                "select the first N layers"
+            )
+            raise LayoutError(config.where, cause, "Choose another layout with --to.")
     if changes := inexpressible(layout, config):
-        details = [f"{config.describe(key)}, but {layout.name} fixes it at {value}" for key, value in changes.items()]
-        advice = "Choose another target. If its code can be told such a value, give the layout that key under [config]."
+        details = [f"{config.describe(key)}, but {layout.name} always uses {value}" for key, value in changes.items()]
+        advice = (
+            "Choose another layout with --to. If the target's code does have such a setting, add its key under "
+            "[config] in a copy of the layout."
+        )
         if "head_dim" not in changes:  # which the shapes decide
-            advice += f" To accept a model that gives different outputs, give {set_flags(changes)}"
-        raise LayoutError(config.where, f"{layout.name} cannot express this model:", advice, details)
+            advice += f" To convert anyway, and get a model with different outputs, add {set_flags(changes)}"
+        cause = f"the {layout.name} layout cannot express this model's settings:"
+        raise LayoutError(config.where, cause, advice, details)
 
 
 def _require_its_tie(layout: Layout, config: Config) -> None:
@@ -101,8 +115,8 @@ def _require_its_tie(layout: Layout, config: Config) -> None:
     rule = layout.keys.get(TIED, KeyRule())
     stores_a_head = any(each.gives(HEAD) for each in layout.rules)
     if stores_a_head and rule.default is True and not rule.key and not config[TIED]:
-        cause = f"{layout.name} ties the head to the embedding, and this model has a head of its own"
-        advice = f"Choose another target. Or, if the two are equal, give --set {TIED}=true"
+        cause = f"{layout.name} always ties the output head to the embedding, but this model has a separate head"
+        advice = f"Choose another layout with --to. If the head equals the embedding, add --set {TIED}=true"
         raise LayoutError(config.where, cause, advice)
 
 
@@ -113,8 +127,11 @@ def required_values(layout: Layout, config: Config) -> dict[str, Any]:
     for key, requirement in layout.requires.items():
         present = requirement.present_in(layout.architecture, weights)
         if present and len(present) < len(requirement.if_has):
-            cause = f"has one key, {key}, for {' and '.join(requirement.if_has)}, and this model has only {present[0]}"
-            raise LayoutError(layout.name, cause, "Choose another target.")
+            cause = (
+                f"this layout has a single config key, {key}, that turns on {' and '.join(requirement.if_has)} "
+                f"together, but the model has only {present[0]}"
+            )
+            raise LayoutError(layout.name, cause, "Choose another layout with --to.")
         if present:
             values[key] = requirement.then
         elif requirement.default is not UNSET:

@@ -18,8 +18,8 @@ _ROLE = re.compile(
     r"(\.default)?(\.weight|(?P<bias>\.bias))?"
 )
 _VELORA = re.compile(r".+\.lora_velora_embed(\.default)?")
-_COPY = "a second copy, which PEFT does not load"
-_UNUSED = "of a module's original, in whose place its saved copy computes"
+_COPY = "a duplicate that PEFT does not load"
+_UNUSED = "the original of a module that modules_to_save replaces"
 
 
 class Factors(Struct, frozen=True, kw_only=True):
@@ -90,7 +90,10 @@ def sort_keys(tensors: Mapping[str, Stored], settings: AdapterSettings) -> Adapt
             if saved.setdefault((name, is_own), recipe) is not recipe:
                 contents.statuses[key] = TensorStatus.DROPPED, _COPY
         elif not recipe.dtype.floating:
-            contents.statuses[key] = TensorStatus.UNREADABLE, f"is {recipe.dtype.name}, and no floating-point type"
+            contents.statuses[key] = (
+                TensorStatus.UNREADABLE,
+                f"has dtype {recipe.dtype.name}, expected a floating-point dtype",
+            )
         elif is_original:
             contents.statuses[key] = TensorStatus.DROPPED, _UNUSED
         else:
@@ -135,5 +138,5 @@ def _factors(
             statuses[f"{PREFIX}{module}.{role}"] = TensorStatus.MISSING, ""
     for role, recipe in roles.items():
         if role not in wanted:
-            statuses[recipe.name] = TensorStatus.UNEXPECTED, "its config does not call for it"
+            statuses[recipe.name] = TensorStatus.UNEXPECTED, "the adapter's config does not use this tensor"
     return None

@@ -29,8 +29,10 @@ from streamconv.options import Options
 from streamconv.storage.documents import read_document
 
 _STEP = "checkpoint-"
-_NAME_ONE = f"Give --lora the folder in which PEFT saved {ADAPTER_CONFIG} and {ADAPTER}.safetensors."
-_NOT_GATHERED = "It was saved under ZeRO-3 or FSDP without being gathered. Gather the weights, and save it again."
+_NAME_ONE = f"Set --lora to the folder in which PEFT saved {ADAPTER_CONFIG} and {ADAPTER}.safetensors."
+_NOT_GATHERED = (
+    "The adapter was saved under ZeRO-3 or FSDP without gathering its weights. Gather them, and save it again."
+)
 
 
 class Adapter(Struct, frozen=True, kw_only=True, dict=True):
@@ -77,7 +79,7 @@ class Adapter(Struct, frozen=True, kw_only=True, dict=True):
 def open_adapter(location: str, options: Options) -> Adapter:
     """The adapter in a folder, in the newest step of a run's folder, or beside one of its own files."""
     if not location:  # as an unset variable of a shell gives it
-        raise UsageError("--lora", "is empty", _NAME_ONE)
+        raise UsageError("--lora", "the path is empty", _NAME_ONE)
     place = locate(location)
     if place.name == ADAPTER_CONFIG:
         place = place.parent
@@ -85,14 +87,13 @@ def open_adapter(location: str, options: Options) -> Adapter:
         # Its config may rule it out, which says more than that its weights have another form.
         read_settings((place / ADAPTER_CONFIG).open(), options.ignore_key)
     if options.step is not None and place.is_folder() and any(name.startswith(_STEP) for name in place.names()):
-        advice = f"Name the adapter's step as --lora {place / f'{_STEP}{options.step}'}"
-        raise UsageError("--step", "chooses a step of the source, and not of the adapter", advice)
+        advice = f"To choose the adapter's step, use --lora {place / f'{_STEP}{options.step}'}"
+        raise UsageError("--step", "this option selects a step of the source model, not of the adapter", advice)
     checkpoint = _with_trained_weights(_open_weights(place), options)
     config_file = checkpoint.folder.find(ADAPTER_CONFIG)
     if config_file is None:
-        raise ReadOptionError(
-            checkpoint.place, f"has no {ADAPTER_CONFIG} beside it, so it is no PEFT adapter", _NAME_ONE
-        )
+        cause = f"there is no {ADAPTER_CONFIG} in the same folder, so this is not a PEFT adapter"
+        raise ReadOptionError(checkpoint.place, cause, _NAME_ONE)
     settings = read_settings(config_file, options.ignore_key)
     dropped = _asked_to_drop(list(checkpoint.tensors), options.drop)
     contents = sort_keys({key: each for key, each in checkpoint.tensors.items() if key not in dropped}, settings)
@@ -140,11 +141,15 @@ def _open_weights(place: Place) -> Checkpoint:
         require_not_stale(place, place)
         return open_place(place / name, Options())
     if place.is_folder() and place.has(ADAPTER_CONFIG) and library_files(place):
-        raise ReadOptionError(place, f"has no {ADAPTER}.safetensors or {ADAPTER}.bin", _NAME_ONE)
+        raise ReadOptionError(place, f"this folder has no {ADAPTER}.safetensors or {ADAPTER}.bin", _NAME_ONE)
     try:
         return open_place(place, Options())
     except NoModelError as error:
-        cause = "holds no adapter itself, but has these:" if error.details else "holds no adapter"
+        cause = (
+            "there is no adapter directly in this folder, but it contains these:"
+            if error.details
+            else "no adapter was found here"
+        )
         raise ReadOptionError(place, cause, _NAME_ONE, error.details) from None
 
 
@@ -154,10 +159,12 @@ def _require_whole(checkpoint: Checkpoint, contents: AdapterContents) -> None:
     factors = (factor for each in contents.factors for factor in (each.a, each.b))
     pieces = [key for key, shape in shapes.items() if 0 in shape]
     pieces += [factor.name for factor in factors if len(factor.shape) < 2]
-    report = Report(marked(TensorStatus.WRONG_SHAPE, {key: f"is {list(shapes[key])}" for key in pieces}))
-    report.require_clean(where, "holds placeholders or flat pieces where its weights should be:", _NOT_GATHERED)
+    report = Report(marked(TensorStatus.WRONG_SHAPE, {key: f"has shape {list(shapes[key])}" for key in pieces}))
+    report.require_clean(
+        where, "the adapter has empty placeholders or flattened shards instead of weights:", _NOT_GATHERED
+    )
     report = Report(contents.statuses | marked(TensorStatus.UNREADABLE, checkpoint.unreadable))
-    advice = f"Check that it and {ADAPTER_CONFIG} are of one run."
-    report.require_clean(where, f"is not the adapter that its {ADAPTER_CONFIG} describes:", advice)
+    advice = f"Check that the weights and {ADAPTER_CONFIG} come from the same training run."
+    report.require_clean(where, f"the adapter's tensors do not match its {ADAPTER_CONFIG}:", advice)
     if not contents.factors and not contents.tokens:
-        raise ReadOptionError(where, "holds no LoRA weights", _NAME_ONE)
+        raise ReadOptionError(where, "this checkpoint has no LoRA weights", _NAME_ONE)

@@ -63,13 +63,13 @@ class ModulePatterns:
         except TimeoutError:
             raise self._refusal(pattern, "takes too long to match") from None
         except (re.error, regex.error, RecursionError, OverflowError):
-            raise self._refusal(pattern, "is no regular expression") from None
+            raise self._refusal(pattern, "is not a valid regular expression") from None
         finally:
             self._seconds_left -= time.process_time() - started
 
     def _refusal(self, pattern: str, why: str) -> ConfigError:
         cause = f"the pattern {pattern[:80]} in {self._key} {why}"
-        return ConfigError(ADAPTER_CONFIG, cause, f"Name the modules plainly in {self._key}.")
+        return ConfigError(ADAPTER_CONFIG, cause, f"Replace the pattern in {self._key} with plain module names.")
 
 
 def _spells(pattern: str, module: str) -> bool:

@@ -17,7 +17,7 @@ from streamconv.model.adapter.patterns import ModulePatterns
 from streamconv.storage.documents import read_document
 from streamconv.support.text import flag_for_each
 
-WITH_PEFT = "Merge it with PEFT's merge_and_unload(), and convert that."
+WITH_PEFT = "Merge the adapter with PEFT's merge_and_unload(), save the model, and convert that."
 _SAVE_AGAIN = "Fix the file, or save the adapter again."
 _Rank = Annotated[int, Meta(gt=0, lt=1 << 31)]
 _Alpha = Annotated[float, Meta(gt=-1e30, lt=1e30)]
@@ -32,12 +32,12 @@ _INERT = {
     *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config", "velora_config"),
     "unsloth_training_method",
 }
-_BY_INPUT = "makes the adapter's effect depend on the input, so no weights can hold it"
-_VARIANT = "is a variant of LoRA that streamconv does not merge"
+_BY_INPUT = "makes the adapter's effect depend on the input, so it cannot be merged into the weights"
+_VARIANT = "selects a LoRA variant that streamconv cannot merge"
 _UNMERGEABLE = {
     "alora_invocation_tokens": _BY_INPUT,
     "arrow_config": _BY_INPUT,
-    "layer_replication": "adds layers to the model",
+    "layer_replication": "adds layers to the model, which streamconv's merge does not support",
     **dict.fromkeys(("use_qalora", "use_bdlora", "kasa_config", "megatron_config", "enable_lora"), _VARIANT),
     **dict.fromkeys(("monteclora_config", "use_mora"), _VARIANT),
 }
@@ -118,12 +118,19 @@ class AdapterSettings(Struct, frozen=True, dict=True):
         if stated == {"rank_major"} or not (stated or self.unsloth_fixed):
             return False
         if stated:
-            cause = f"Unsloth's lora_B_layout for {parameter} is {' and '.join(sorted(stated))}, so it is unknown"
-            raise ConfigError(ADAPTER_CONFIG, cause, "Merge it with the Unsloth that trained it, and convert that.")
-        cause = "Unsloth saved this adapter of fused experts without lora_B_layout, so the order of lora_B is unknown"
+            cause = (
+                f"Unsloth's lora_B_layout for {parameter} is {' and '.join(sorted(stated))}, so streamconv cannot "
+                "tell how lora_B is ordered"
+            )
+            advice = "Merge the adapter with the version of Unsloth that trained it, and convert the result."
+            raise ConfigError(ADAPTER_CONFIG, cause, advice)
+        cause = (
+            "Unsloth saved this adapter for fused experts without lora_B_layout, so the order of lora_B's columns is "
+            "unknown"
+        )
         advice = (
-            'Add "lora_B_layout": "grouped_by_expert" to this file if Unsloth trained it from February to September '
-            '2026, or "rank_major" if it computes rightly under plain PEFT.'
+            'Add "lora_B_layout": "grouped_by_expert" to this file if Unsloth trained the adapter between February '
+            'and September 2026, or "rank_major" if the adapter gives correct outputs with plain PEFT.'
         )
         raise ConfigError(ADAPTER_CONFIG, cause, advice)
 
@@ -171,43 +178,59 @@ def read_settings(file: File, ignored: Collection[str]) -> AdapterSettings:
         details += [f"{_shown(key, values)} is unknown to streamconv, and may change the result" for key in unknown]
         if faults:
             advice = " ".join(dict.fromkeys(fault.advice for fault in faults))
-            raise ConfigError(file, "cannot be merged:", advice, details)
+            raise ConfigError(file, "the adapter cannot be merged:", advice, details)
         arguments = flag_for_each("--ignore-key", unknown)
-        advice = f"{WITH_PEFT} If nothing that is listed changes the model, give {shlex.join(arguments)}"
-        raise ConfigError(file, "has keys that PEFT does not write:", advice, details, arguments)
+        advice = f"{WITH_PEFT} If none of these keys affects the model's outputs, add {shlex.join(arguments)}"
+        raise ConfigError(file, "the adapter's config has keys that PEFT does not write:", advice, details, arguments)
     try:
         return msgspec.convert(values, AdapterSettings, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise ConfigError(file, f"is damaged: {error}", _SAVE_AGAIN) from None
+        raise ConfigError(file, f"the adapter's config is invalid: {error}", _SAVE_AGAIN) from None
 
 
 def _require_lora(file: File, values: dict[str, Any]) -> None:
     """The other keys of another method, or of another library, mean nothing here."""
     if "lora_parameters" in values:  # Unsloth on a Mac adds a peft_type to these
-        advice = "Merge it with mlx_lm.fuse --dequantize, and convert that."
-        raise ConfigError(file, "describes an adapter for MLX, and only PEFT's can be merged", advice)
+        advice = "Merge the adapter with mlx_lm.fuse --dequantize, and convert the result."
+        raise ConfigError(file, "this is an MLX adapter, and streamconv merges only PEFT adapters", advice)
     if "peft_type" not in values:
-        raise ConfigError(file, "has no peft_type, so PEFT did not write it", "Name an adapter that PEFT saved.")
+        advice = "Set --lora to an adapter that was saved with PEFT's save_pretrained()."
+        raise ConfigError(file, "this config has no peft_type, so it was not written by PEFT", advice)
     if str(values["peft_type"]).upper() != "LORA":
-        advice = f"{WITH_PEFT} A method that learns a prompt has nothing to merge."
-        raise ConfigError(file, f"peft_type is {values['peft_type']}, and only LORA can be merged", advice)
+        advice = f"{WITH_PEFT} Prompt-learning methods cannot be merged at all."
+        raise ConfigError(file, f"peft_type is {values['peft_type']}, but streamconv can merge only LORA", advice)
 
 
 def _faults(values: dict[str, Any]) -> Iterator[_Fault]:
     start = values.get("init_lora_weights", True)
     name = str(start).lower()
     if name.startswith(_STARTS_THAT_CHANGE_THE_BASE):
-        cause = f"init_lora_weights = {start} changed the base, so the adapter cannot be added to the original weights"
-        advice = "Save it with path_initial_model_for_weight_conversion, which gives an ordinary adapter."
+        cause = (
+            f"init_lora_weights = {start} modified the base model's weights before training, so the adapter cannot be "
+            "added to the original weights"
+        )
+        advice = (
+            "Save the adapter again with PEFT's path_initial_model_for_weight_conversion, which makes it an ordinary "
+            "LoRA."
+        )
         yield _Fault(cause, WITH_PEFT if name == "loftq" else advice)
     elif name not in _PLAIN_STARTS:
-        yield _Fault(f"init_lora_weights = {start} is unknown to streamconv, and may have changed the base", WITH_PEFT)
+        yield _Fault(
+            f"init_lora_weights = {start} is unknown to streamconv, and may have modified the base model's weights",
+            WITH_PEFT,
+        )
     for key, why in _UNMERGEABLE.items():
         if _is_set(values.get(key, False)):
-            yield _Fault(f"{_shown(key, values)} {why}", "Load the adapter on its base with the PEFT that trained it.")
+            yield _Fault(
+                f"{_shown(key, values)} {why}",
+                "Load the adapter on top of its base model, with the version of PEFT that trained it.",
+            )
     if values.get("lora_alpha") in (0, "0"):
-        cause = "lora_alpha is 0, so the adapter would add nothing. verl's merger writes that for an unknown value"
-        yield _Fault(cause, "Write the lora_alpha that it was trained with into this file.")
+        cause = (
+            "lora_alpha is 0, so the adapter would have no effect (verl's merger writes 0 if it does not know the "
+            "value)"
+        )
+        yield _Fault(cause, "Edit this file, and set lora_alpha to the value that was used in training.")
 
 
 def _is_set(value: Any) -> bool:
