@@ -22,7 +22,7 @@ from streamconv.model.quantization import FOR_ACTIVATIONS
 
 _ENCODERS_POOLER = "encoder.pooler."  # a decoder attends to its encoder's states, and not to their pooling
 _MASKING_HEADS = ("PreTraining", "MaskedImageModeling")
-_A_BUFFER = "as a buffer that the model computes"
+_A_BUFFER = "because the model computes this buffer"
 
 
 class _Tensors(Struct, kw_only=True):
@@ -45,7 +45,7 @@ class _Tensors(Struct, kw_only=True):
         for name in names:
             del self.tensors[name]
         lines = fold((name, "") for name in names)
-        self.notes.extend(Note("names", f"Left out of {self.label}, {reason}: {line}") for line in lines)
+        self.notes.extend(Note("names", f"Not compared in {self.label}, {reason}: {line}") for line in lines)
 
 
 class Alignment(Struct, frozen=True):
@@ -83,7 +83,7 @@ def align(a: Side, b: Side) -> Alignment:
                 aligned.untied.add(folder)
                 ties = fold((folder + name, f"to {folder}{original}") for name, original in table.ties.items())
                 aligned.notes.extend(
-                    Note("names", f"Tied in {label}, and stored apart in the other: {line}") for line in ties
+                    Note("names", f"Tied in {label}, but stored separately in the other model: {line}") for line in ties
                 )
     return aligned
 
@@ -135,14 +135,14 @@ def _add_prefix(table: _Tensors, other: _Tensors) -> None:
     if 2 * count > len(used) and not any(name.startswith(prefix) for name in table.tensors):
         table.tensors = {prefix + name if name in own else name: recipe for name, recipe in table.tensors.items()}
         table.prefix = prefix
-        note = f"{table.label}'s names are given the prefix `{prefix}`, which {other.label}'s have."
+        note = f"The prefix `{prefix}` is added to {table.label}'s tensor names, to match {other.label}'s."
         table.notes.append(Note("names", note))
 
 
 def _drop_unused(table: _Tensors, other: _Tensors) -> None:
     """Only if the other lacks them. Another class may load both folders, and compute with what both store."""
     if names := [name for name in table.beyond(other) if name.removeprefix(table.prefix) in table.unused]:
-        table.leave_out(names, f"as {next(iter(table.unused.values()))} does not use it")
+        table.leave_out(names, f"because {next(iter(table.unused.values()))} does not use it")
 
 
 def _binding(table: _Tensors, other: _Tensors, tensors: Mapping[str, Recipe]) -> catalogue.Binding:
@@ -184,7 +184,7 @@ def _drop_idle_weights(table: _Tensors, other: _Tensors) -> None:
     """Published folders may lack these, and loading then makes random ones."""
     if fits_its_class(other.model) and not str(other.model.model_class).endswith(_MASKING_HEADS):
         idle = [name for name in table.beyond(other) if TRAINING_ONLY.search(name) or name.startswith(_ENCODERS_POOLER)]
-        table.leave_out(idle, "as inference does not use it")
+        table.leave_out(idle, "because inference does not use it")
 
 
 def _transpose_experts(table: _Tensors, other: _Tensors) -> None:
@@ -196,7 +196,9 @@ def _transpose_experts(table: _Tensors, other: _Tensors) -> None:
         if is_turned and not ours.dtype.is_packed and _binding(table, other, {name: ours}).may_be_transposed(name):
             table.tensors[name] = reshape.each_transposed(ours)
             turned.append((name, ""))
-    table.notes.extend(Note("names", f"Transposed in {table.label}, as loading may: {line}") for line in fold(turned))
+    table.notes.extend(
+        Note("names", f"Transposed in {table.label}, as transformers does on loading: {line}") for line in fold(turned)
+    )
 
 
 def _rename_as_in_memory(table: _Tensors, other: _Tensors) -> None:
@@ -209,7 +211,9 @@ def _rename_as_in_memory(table: _Tensors, other: _Tensors) -> None:
         # Every share of a tensor that is split takes its place, whether or not the other side has that share.
         side.tensors.update({name: recipe for name, (recipe, sources) in loaded.items() if sources[0] in used})
     if common:
-        note = "Tensors that they name or fuse differently are compared as transformers holds them in memory."
+        note = (
+            "Tensors that A and B name or fuse differently are compared in the form that transformers loads them into."
+        )
         table.notes.append(Note("names", note))
 
 

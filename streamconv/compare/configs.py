@@ -70,13 +70,17 @@ def _library_documents(side: Side) -> dict[str, dict[str, Any]]:
             if name not in of_a_class and (file := folder.find(name)):
                 documents[name] = _modules(file) if name == MODULES else read_document(file)
     elif stated_config(model) is None and (options.has_config or options.set):
-        cause = "fits no layout, and no class that a config names, so a config and its values have nothing to describe"
-        raise ConfigError(model.source.where, cause, f"Leave out {side.flag('config')} and {side.flag('set')}.")
+        cause = (
+            "config options cannot be applied, because the tensor names match no layout and no config names a "
+            "transformers class"
+        )
+        raise ConfigError(model.source.where, cause, f"Remove {side.flag('config')} and {side.flag('set')}.")
 
     assignments = {name: values for name, values in options.set_in_files.items() if name in documents}
     for name in options.set_in_files.keys() - assignments.keys():
         if not any(name == at + CONFIG and part.source.hf_config for at, part in model.parts.items()):
-            raise ConfigError(side.flag("set"), f"{name} is not among the configs that are compared", "Leave it out.")
+            advice = "Remove this option, or correct the file name."
+            raise ConfigError(side.flag("set"), f"{name} is not one of the configs that are compared", advice)
     if model.library and stated_config(model) is None and options.set:
         assignments[model.library.config_file] = options.set | assignments.get(model.library.config_file, {})
     for name, values in assignments.items():

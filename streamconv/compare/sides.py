@@ -13,7 +13,7 @@ from streamconv.model.libraries import Loader
 from streamconv.model.model import Model
 from streamconv.options import Options
 
-B_OPTIONS = " B's options begin with --b-, as in --b-set."
+B_OPTIONS = " For model B, start each option with --b-, as in --b-set."
 
 
 class Side(Struct, frozen=True, kw_only=True):
@@ -30,7 +30,7 @@ class Side(Struct, frozen=True, kw_only=True):
         notes = [note.about(self.label) for note in self.model.source.checkpoint.notes]
         for folder, part in self.model.parts.items():
             if scheme := part.source.quantizer:
-                how = "as it is stored" if part.source.quantized else "by the weights that it dequantizes to"
+                how = "as stored, without dequantizing" if part.source.quantized else "after dequantizing"
                 subject = f"{self.label}: {folder}" if folder else self.label
                 notes.append(Note("dtype", f"{subject} is quantized ({scheme}), and is compared {how}."))
         return notes

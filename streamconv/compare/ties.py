@@ -41,16 +41,23 @@ def disputed_ties(a: Side, b: Side, found: Differences, untied: set[str]) -> Ite
                 continue
             pairs = tied_copies(ours)
             for copy, original in pairs:
-                stored = f"{side.label} ties {copy.name} to {original.name}, but stores other values for it."
+                stored = f"{side.label} ties {copy.name} to {original.name}, but stores different values for the two."
                 yield DisputedTie(
-                    keys, (copy, original), f"{stored} transformers 4 then obeys the tie, and 5 does not."
+                    keys,
+                    (copy, original),
+                    f"{stored} transformers 4 applies the tie, but transformers 5 uses the stored values.",
                 )
             if (
                 not pairs
                 and folder not in untied
                 and (ours.binding.ties or _WRITES_TEXT.search(ours.model_class or ""))
             ):
-                yield DisputedTie(keys, None, f"Only {side.label} ties its head, and no tensor makes up for that.")
+                yield DisputedTie(
+                    keys,
+                    None,
+                    f"Only {side.label} ties its output head, and the stored tensors do not show that the two heads "
+                    "are equal.",
+                )
 
 
 def _ties_alone(ours: Model, theirs: Model, key: str) -> bool:

@@ -102,11 +102,13 @@ class Config(Struct, frozen=True):
             return
         missing = self.missing(*keys)
         hints = [f"{key}: {self.hints[key]}" for key in missing if key in self.hints]
-        cause = f"no config gives {', '.join(map(self.label, missing))}, which the shapes cannot reveal"
+        cause = (
+            f"no config sets {', '.join(map(self.label, missing))}, which cannot be inferred from the tensors' shapes"
+        )
         arguments = set_arguments(dict.fromkeys(missing, PLACEHOLDER))
         advice = (
-            "For a fine-tune, give --config its base's folder or URL. Otherwise give what the trainer's code used, in "
-            f"--config FILE or as {shlex.join(arguments)}"
+            "For a fine-tuned model, pass the base model's folder or URL as --config. Otherwise look up what the "
+            f"training code used, and pass it in --config FILE or as {shlex.join(arguments)}"
         )
         error = MissingValuesError(self.where, cause + (":" if hints else ""), advice, hints, arguments)
         error.config = self

@@ -63,7 +63,7 @@ class File(ABC):
         return io.BufferedReader((_GrowingRange if is_long_haul else _Range)(self, start, length), buffer_size)
 
     def changed(self) -> SourceChangedError:
-        advice = "Wait until whatever is writing it has finished, then run the command again."
+        advice = "Wait until the program that is writing the file has finished, and run the command again."
         return SourceChangedError(self, "the source changed while it was being read", advice)
 
 

@@ -34,7 +34,7 @@ def component_paths(index: File, name: str) -> list[str]:
         if not all(isinstance(path, str) for path in paths):
             raise TypeError("a module's path is not a string")
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
-        raise ConfigError(index, f"is damaged: {error}", "Fetch or save the folder again.") from None
+        raise ConfigError(index, f"this file is damaged: {error}", "Download or save the folder again.") from None
     return paths
 
 
@@ -47,7 +47,8 @@ def listed_folders(folder: Place) -> Iterator[str]:
         for path in component_paths(index, name):
             inner = inner_path(path)
             if inner is None:
-                cause = f"names {path}, which lies outside its folder"
-                raise SourceError(index, cause, "Keep every part in the folder.")
+                cause = f"this file lists {path}, which is outside its folder"
+                advice = "Move that component into the folder, and correct its path in this file."
+                raise SourceError(index, cause, advice)
             if inner:
                 yield inner

@@ -80,10 +80,12 @@ def _check_rope(worker: Worker, check: Check, rope: Rope, box: Box) -> None:
     except (ArithmeticError, LookupError, TypeError, ValueError):
         pass  # a scaling that cannot be computed is not the table's
     theta = theta_of_table(rope, row, has_positions=has_positions)
-    advice = "Give the trainer's values with --config or --set."
+    advice = "Pass the values that were used in training with --config or --set."
     if theta:
         unscaled = "" if rope.scaling["rope_type"] == "default" else " --set rope_scaling=null"
-        advice = f"It is the table that --set rope_theta={theta:.0f}{unscaled} gives."
+        advice = (
+            f"The stored table matches --set rope_theta={theta:.0f}{unscaled}, so add that if it is the right value."
+        )
     _refuse(table, f"{table.name} {check.cause}", f"{advice} {check.advice}")
 
 

@@ -21,7 +21,7 @@ from streamconv.engine.tiles import BLOCK, Patch, boxes
 from streamconv.engine.worker import Worker
 from streamconv.errors import VerificationError
 
-WRONG = "Keep the source. If verify has the options that convert had, convert again with --overwrite."
+WRONG = "Do not delete the source. If verify was run with the same options as convert, convert again with --overwrite."
 _Finding = TypeVar("_Finding")
 _TINY, _MOST_TOGETHER = 4096, 64  # elements, and boxes
 
@@ -136,7 +136,7 @@ def compare(
 def compare_padding(planned: WeightsFile, written: File) -> None:
     """Raise a `VerificationError` unless the file has its planned size, and only zeros as padding."""
     if written.size != planned.size:
-        raise VerificationError(written, f"has {written.size:,} bytes, and should have {planned.size:,}", WRONG)
+        raise VerificationError(written, f"the file has {written.size:,} bytes, expected {planned.size:,}", WRONG)
     for start, end in planned.padding():
         if any(written.read(start, end - start)):
             raise VerificationError(written, f"the padding at byte {start:,} should be zeros", WRONG)
@@ -159,7 +159,7 @@ def _require_equal(pair: Counterparts, box: Box, reference: Array, actual: Array
         if (differing := found != expected).any():
             at = int(differing.argmax())
             held, right = (_shown(elements[at : at + 1], dtype) for elements in (found, expected))
-            cause = f"{pair.name} differs at {position(box, start + at)}: it holds {held}, and should hold {right}"
+            cause = f"{pair.name} differs at {position(box, start + at)}: found {held}, expected {right}"
             raise VerificationError(first_file(pair.second), cause, WRONG)
         nan, infinite = count_non_finite(found, dtype)
         values.nan += nan

@@ -20,7 +20,7 @@ from streamconv.core.tensors import Recipe, chunks_of
 from streamconv.errors import DataError
 
 Range = tuple[int, int]
-_ADVICE = "Fetch or copy the source again. If it was edited in place on purpose, convert it with --ignore-checksums."
+_ADVICE = "Download or copy the source again. If the file was edited in place on purpose, add --ignore-checksums."
 
 
 class ChecksumError(DataError):
@@ -161,5 +161,5 @@ class Ledger:
 
 def _refuse(member: Checksum) -> NoReturn:
     member.file.check_unchanged()
-    cause = f"is damaged: its member {member.name}, at byte {member.offset:,}, fails its CRC"
+    cause = f"is damaged: the zip entry {member.name}, at byte {member.offset:,}, fails its CRC check"
     raise ChecksumError(member.file, cause, _ADVICE)

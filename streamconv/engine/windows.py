@@ -92,7 +92,8 @@ class Windows:
             finally:  # a fault is also the cause of any error that its zeros have led to
                 if watch.faulted:
                     file.check_unchanged()
-                    raise SourceError(file, f"the disk failed near byte {offset:,}", "Check the disk, then run again.")
+                    advice = "Check the disk, and run the command again."
+                    raise SourceError(file, f"the disk reported a read error near byte {offset:,}", advice)
 
     def _map(self, file: File, offset: int, length: int) -> Array | None:
         """A map that ends with these bytes, and starts at the page boundary before them."""

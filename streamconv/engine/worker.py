@@ -232,11 +232,11 @@ def _bands(tensor: Computed, box: Box, dtype: DType, allowance: int, *, held: bo
 
 def _overflow_error(part: Part, dtype: DType, value: str) -> DataError:
     if fixed := fixed_dtype_of(part.tensor):
-        cause = f"{part.name} gives {value}, which does not fit in {fixed.name}"
+        cause = f"{part.name} produces the value {value}, which does not fit in {fixed.name}"
         advice = "Check the source for NaN and for very large values, or leave this tensor unquantized."
     else:
-        cause = f"{part.name} holds {value}, which would become infinite in {dtype.name}"
-        advice = "Choose a wider --dtype, or keep the source's."
+        cause = f"{part.name} contains {value}, which would overflow to infinity in {dtype.name}"
+        advice = "Use a --dtype with a wider range, such as bf16 or float32, or remove --dtype."
     return DataError(first_file(part.tensor), cause, advice)
 
 
@@ -254,5 +254,5 @@ def _first_non_finite(elements: Array, dtype: DType) -> int | None:
 
 def _non_finite_error(patch: Patch, number: int) -> DataError:
     part = patch.recipe.part_at(position(patch.box, number))
-    cause = f"{part.name} holds a NaN or an infinity, with which the model cannot run"
+    cause = f"{part.name} contains NaN or infinity, so the model could not run"
     return DataError(first_file(part.tensor), cause, "The training may have diverged. Convert an earlier checkpoint.")

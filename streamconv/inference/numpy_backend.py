@@ -78,8 +78,8 @@ def sample(subject: LoadedModel, request: Request, reference_file: Checkpoint | 
     subject.sources.check_unchanged()
     if score is not None and math.isnan(score):
         if not (diagnosis and diagnosis.mistakes):
-            advice = "`streamconv verify` lists the tensors that hold NaN."
-            raise DataError(subject.sources.place, "the model computes NaN", advice)
+            advice = "`streamconv verify SRC DST` lists any tensors of a converted model that contain NaN."
+            raise DataError(subject.sources.place, "the model's outputs are NaN", advice)
         score = None
     return Sample(
         prompt=request.prompt,
@@ -142,8 +142,13 @@ def _tokens(subject: LoadedModel, request: Request, text: str, *, downloads: boo
         count = max(1, min(USUAL_TOKENS, int(_WEIGHTS_TO_WRITE / cost)))
         if count < USUAL_TOKENS:
             size = file_size(network.active_parameters * main_dtype(network.tensors.values()).size)
-            each = f"each {'downloads' if downloads else 'reads'} {size} of weights"
-            notes.append(Note("sampling", f"It writes {counted(count, 'token')}, as {each}. --tokens N asks for more."))
+            each = f"each token {'downloads' if downloads else 'reads'} {size} of weights"
+            notes.append(
+                Note(
+                    "sampling",
+                    f"Generation is limited to {counted(count, 'token')}, because {each}. Use --tokens N for more.",
+                )
+            )
     stream = sampling.TextStream(request.prompt, prompt, spelling.text, stops, request.show)
     return _Tokens(scored, prompt, min(count, network.context - len(prompt)), stream, on_losses + notes)
 

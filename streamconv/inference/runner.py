@@ -26,10 +26,8 @@ class NoDecoderError(LayoutError):
 def _decoder_class(network: Network) -> type[Decoder]:
     architecture = network.architecture
     if architecture.decoder is None:
-        cause = f"numpy cannot run its architecture, {architecture.name}"
-        raise NoDecoderError(
-            network.config.where, cause, "Leave out --diagnose: transformers can run it, or compare it."
-        )
+        cause = f"streamconv has no built-in forward pass for the {architecture.name} architecture"
+        raise NoDecoderError(network.config.where, cause, "Remove --diagnose, so that transformers can run the model.")
     decoder: type[Decoder] = resolve_name(architecture.decoder)
     return decoder
 

@@ -71,8 +71,11 @@ def sample(where: object, folder: str, request: Request, reference: Checkpoint |
 def require_tokenizer(where: object, checkpoint: Checkpoint, request: Request) -> None:
     """Raise if the request needs a tokenizer and the checkpoint's folder has none."""
     if request.scores_text and not any(map(checkpoint.folder.has, VOCABULARIES)):
-        advice = "Give --tokenizer its file, its folder or a model on the hub. --reference needs none."
-        raise ConfigError(where, "has no tokenizer", advice)
+        advice = (
+            "Set --tokenizer to a tokenizer's file, its folder or a model id on the hub. --reference does not need a "
+            "tokenizer."
+        )
+        raise ConfigError(where, "the model has no tokenizer", advice)
 
 
 def require_memory(where: object, checkpoint: Checkpoint, max_memory: int | None, *, in_float32: bool) -> None:
@@ -82,11 +85,18 @@ def require_memory(where: object, checkpoint: Checkpoint, max_memory: int | None
     sizes = (4 * math.prod(tensor.shape) if in_float32 else tensor.nbytes for tensor in checkpoint.tensors.values())
     needed = sum(sizes) + costs.TRANSFORMERS
     if max_memory and needed > max_memory:
-        cause = f"only transformers can run this model, and that needs about {file_size(needed)}"
-        raise ResourceError(where, cause, "Leave out --max-memory, or raise it.")
+        cause = f"only transformers can run this model, which needs about {file_size(needed)} of memory"
+        raise ResourceError(where, cause, "Raise or remove --max-memory.")
     if needed > (free := psutil.virtual_memory().available):
-        cause = f"too little RAM to load this model: it needs about {file_size(needed)}, and {file_size(free)} is free"
-        raise ResourceError(where, cause, "Try it on a larger machine. `streamconv verify` checks it in 128 MiB.")
+        cause = (
+            f"there is not enough RAM to load this model: it needs about {file_size(needed)}, and {file_size(free)} "
+            "is free"
+        )
+        advice = (
+            "Use a machine with more RAM. `streamconv verify SRC DST` checks a conversion in 128 MiB, without running "
+            "the model."
+        )
+        raise ResourceError(where, cause, advice)
 
 
 @contextmanager
@@ -111,8 +121,8 @@ def _in_transformers(where: object) -> Iterator[None]:
         yield
     except Exception as error:  # transformers has no family of exceptions
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        cause = f"transformers cannot run it as a causal language model: {reason}"
-        raise SourceError(where, cause, "`sample` runs only models that continue a text.") from error
+        cause = f"transformers cannot run this model as a causal language model: {reason}"
+        raise SourceError(where, cause, "`sample` supports only causal language models.") from error
 
 
 def _model_class(transformers: Any, folder: str) -> Any:
@@ -146,13 +156,13 @@ def _load_model(where: object, transformers: Any, folder: str, dtype: Any) -> An
 def _refuse_weights(where: object, model: Any, missing: list[str], unexpected: list[str]) -> NoReturn:
     kinds = (("missing", missing), ("unexpected", unexpected))
     problems = [f"{kind}: {line}" for kind, names in kinds for line in fold((name, "") for name in names)]
-    cause = f"its weights are not those of a {type(model).__name__}:"
+    cause = f"the weights do not match {type(model).__name__}:"
     if missing or model.config.architectures not in (None, [type(model).__name__]):
-        raise MismatchError(where, cause, "If it should be a model that continues a text, convert it again.", problems)
+        advice = "`sample` needs a complete causal language model. If this should be one, convert it again."
+        raise MismatchError(where, cause, advice, problems)
     drops = flag_for_each("--drop", dict.fromkeys(map(with_wildcards, unexpected)))
-    raise MismatchError(
-        where, cause, "If the text does not depend on them, as with a value head, give --drop.", problems, drops
-    )
+    advice = "If text generation does not use these tensors, as with a value head, remove them with --drop."
+    raise MismatchError(where, cause, advice, problems, drops)
 
 
 def _context(model: Any) -> int:
@@ -193,7 +203,8 @@ def _score(model: Any, tokenizer: Any, request: Request) -> tuple[float, list[No
         loss.logits(slice(token, token + 1), _EVERYTHING, logits[None].float().cpu().numpy())
     score = perplexity(loss.losses)
     if math.isnan(score):
-        raise DataError(where, "the model computes NaN", "`streamconv verify` lists the tensors that hold NaN.")
+        advice = "`streamconv verify SRC DST` lists any tensors of a converted model that contain NaN."
+        raise DataError(where, "the model's outputs are NaN", advice)
     return score, notes
 
 

@@ -125,7 +125,10 @@ _PARTS = {
     "video_processor": "video_preprocessor_config.json",
 }
 STOPS = "eos_token_id"
-_RESIZED = "The adapter resized the vocabulary, but has no tokenizer beside it. Give its own as --tokenizer."
+_RESIZED = (
+    "The adapter resized the vocabulary, but its folder has no tokenizer. Pass the one it was trained with as "
+    "--tokenizer."
+)
 
 
 class Brought(NamedTuple):
@@ -158,7 +161,9 @@ def brought_by_adapter(model: Model, options: Options, *, has_tokenizer: bool) -
         return Brought({}, set(), notes)
     files = present(folder, names) | (of_its_parts(trained) if trained else {})
     if files:
-        notes.append(Note("adapter", f"From the adapter's folder, in place of the base's: {', '.join(files)}"))
+        notes.append(
+            Note("adapter", f"Taken from the adapter's folder instead of the base model's: {', '.join(files)}")
+        )
     outdated = {*files, PROCESSORS_FILE} if OWN_FILE in files else set(files)
     if trained:
         outdated.update(f"{path}/" for path in listed_folders(model.source.checkpoint.folder))
@@ -177,10 +182,13 @@ def require_tokens_for_new_rows(model: Model, tokenizer: Tokenizer) -> None:
         rows, bases = _rows(model.class_config), _rows(configs.folders_config)
         where, new_rows = model.source.where, rows - max(bases, tokenizer.size or 0) if bases else 0
     if new_rows > 0 and tokenizer.origin:
-        cause = f"adds {counted(new_rows, 'row')} to its base's vocabulary, but its folder has no tokenizer"
+        cause = (
+            f"the base model's vocabulary was extended by {counted(new_rows, 'row')}, but this folder has no "
+            "tokenizer for the new tokens"
+        )
         advice = (
-            "Give the tokenizer that it was trained with as --tokenizer. That is the base's only if the new rows are "
-            "padding. To write none, give --tokenizer none."
+            "Pass the tokenizer that was used in training as --tokenizer. The base model's tokenizer is right only if "
+            "the new rows are padding. To write no tokenizer, add --tokenizer none."
         )
         raise ConfigError(where, cause, advice)
 
@@ -203,5 +211,9 @@ def _require_none_above(adapter: Place, own_tokenizers: Place) -> None:
     if not isinstance(above, LocalPlace) or str(above) == str(own_tokenizers) or above.has(CONFIG):
         return
     if any(map(above.has, VOCABULARIES)):
-        advice = f"Give --tokenizer {above} if the adapter was trained with it, and else the base's tokenizer."
-        raise ConfigError(adapter, "has no tokenizer beside it, but one is in the folder above", advice)
+        advice = (
+            f"If the adapter was trained with that tokenizer, add --tokenizer {above}. Otherwise pass the base "
+            "model's tokenizer as --tokenizer."
+        )
+        cause = "the adapter's folder has no tokenizer, but its parent folder has one that may belong to the adapter"
+        raise ConfigError(adapter, cause, advice)

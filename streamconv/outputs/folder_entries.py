@@ -41,20 +41,20 @@ class LeftOutReason(Enum):
     TRAINING = "training state"
     CACHES = "version control and caches"
     CREDENTIALS = "credentials"
-    SPECIAL = "dangling links and special files"
-    CIRCULAR = "links to a folder that holds them"
-    MERGED = "an adapter that is merged, which a loader would apply again"
-    IGNORED = "--ignore-file asks"
-    REPLACED = "files that others replace"
-    OUTDATED = "files that no longer describe the weights"
-    NO_PLACE = "files that this result has no place for"
-    NOT_FOR_TEXT = "files that serve only images, video or audio"
+    SPECIAL = "broken links and special files"
+    CIRCULAR = "circular links"
+    MERGED = "adapter already merged; a loader would apply it twice"
+    IGNORED = "matched by --ignore-file"
+    REPLACED = "replaced by other files"
+    OUTDATED = "out of date for the new weights"
+    NO_PLACE = "not used by this kind of output"
+    NOT_FOR_TEXT = "only needed for images, video or audio"
     # The summary does not name these, or names them in another note.
-    NOT_NAMED = "files that the command does not name"
-    NOT_SUPPLIED = "files that --config does not supply, or that the source has"
-    FIRST_SOURCES = "files that an average takes from its first source"
-    REST_OF_THE_RUN = "the rest of the run"
-    HOLDS_A_CREDENTIAL = "text that holds a credential"
+    NOT_NAMED = "not named in the command"
+    NOT_SUPPLIED = "not needed from the --config folder"
+    FIRST_SOURCES = "taken from the first averaged model instead"
+    REST_OF_THE_RUN = "the rest of the training run"
+    HOLDS_A_CREDENTIAL = "contains a credential"
 
 
 class FolderEntry(NamedTuple):
@@ -110,8 +110,12 @@ class Lister:
             entries.append(entry)
             count += entry.reason is None and str(entry.place) not in self._read
             if count > limits.CARRIED_FILES:
-                cause = f"holds more than {limits.CARRIED_FILES:,} other files, which would all be copied"
-                raise SourceError(self._source.folder, cause, "Name the weights' file or index as the source.")
+                cause = (
+                    f"this folder has more than {limits.CARRIED_FILES:,} other files, which would all be copied to "
+                    "the output"
+                )
+                advice = "Set SRC to the weights file or its index, instead of the folder."
+                raise SourceError(self._source.folder, cause, advice)
         return entries
 
     def reason_for(self, path: str) -> LeftOutReason | None:

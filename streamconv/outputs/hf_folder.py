@@ -62,7 +62,9 @@ def _lay_out(job: WriteJob) -> LaidOut:
         if len(own) > 1 or names.stem == MODEL:
             indexes.append(_index(own))
         if limit == inf and options.max_shard_size and own[0].size > options.max_shard_size:
-            notes.append(Note("output", f"{own[0].name} is not split, as its library reads only one file."))
+            notes.append(
+                Note("output", f"{own[0].name} is not split, because its library can load only a single file.")
+            )
     folder_of = with_side_files(job, plan_side_files(job), files, all_metadata)
     return replace(
         folder_of,
@@ -139,12 +141,21 @@ def _notes_on_a_folder(destination: str | None, layout: Layout | None) -> list[N
     """Where a folder of safetensors may not be what its user expects."""
     notes = []
     if (ending := os.path.splitext(os.path.basename(destination or ""))[1].lower()) in _SUFFIXES_OF_FILES:
-        notes.append(f"DST is a folder: {ending} names no file here, as .safetensors, .pt and .pth do.")
+        notes.append(
+            f"DST is written as a folder, although it ends with {ending}. For a single file, use .safetensors, .pt or "
+            ".pth."
+        )
     if layout and layout.saved.file:
         example = shlex.quote(os.path.join(destination or "DIR", layout.saved.file))
-        notes.append(f"{layout.name}'s own code does not open such a folder. For that, name DST {example}")
+        notes.append(
+            f"{layout.name} itself cannot load a safetensors folder. To write a file that it can load, set DST to "
+            f"{example}"
+        )
     if layout and (is_for_megatron(layout) or names_a_model(layout)):
-        notes.append(f"{layout.name}'s own code does not open such a folder. For that, give --format dcp")
+        notes.append(
+            f"{layout.name} itself cannot load a safetensors folder. To write a checkpoint that it can load, add "
+            "--format dcp"
+        )
     return [Note("output", note) for note in notes]
 
 
@@ -165,18 +176,18 @@ def _check_shards(plan: Plan, names: WeightNames, stored: Checkpoint) -> None:
         listing, *shards = stored.files
         document = index.read_index(listing)
         if unlisted := stored.names_beyond(chain(*document.shards.values())):
-            raise SourceError(listing, "omits stored tensors:", CONVERT_AGAIN, unlisted)
+            raise SourceError(listing, "the index does not list these stored tensors:", CONVERT_AGAIN, unlisted)
         total = sum(tensor.nbytes for tensor in stored.tensors.values())
         if document.total_size != total:
-            raise SourceError(listing, f"its metadata should give a total_size of {total}", CONVERT_AGAIN)
+            raise SourceError(listing, f"the index should have a total_size of {total} in its metadata", CONVERT_AGAIN)
         own.update(document.shards)
     for shard in shards:
         if safetensors.read_metadata(shard).get("format") != "pt":
-            raise SourceError(shard, 'lacks the metadata "format": "pt"', CONVERT_AGAIN)
+            raise SourceError(shard, 'this shard lacks the metadata "format": "pt"', CONVERT_AGAIN)
     carried = {side.name for side in plan.side_files}
     others = (name for name in folder.names() if name not in own and names.folder + name not in carried)
     if strays := [name for name in others if is_weights_file(name)]:
-        cause = "holds weights that its index does not list, and a loader may prefer:"
+        cause = "this folder has weights that its index does not list, and that a loader may read instead:"
         raise SourceError(folder, cause, CONVERT_AGAIN, strays)
 
 

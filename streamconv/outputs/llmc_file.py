@@ -30,12 +30,15 @@ def _lay_out(job: WriteJob) -> LaidOut:
     model, options, destination, layout = job.model, job.options, job.destination, job.target.layout
     assert layout is not None
     if model.config.get("rms_norm_eps") not in (None, _EPSILON):
-        cause = f"{model.config.describe('rms_norm_eps')}, but llm.c's kernels use 1e-5, whatever its header says"
-        advice = "Choose another target. To accept a model whose outputs differ, give --set rms_norm_eps=1e-5"
+        cause = f"{model.config.describe('rms_norm_eps')}, but llm.c always uses 1e-5, whatever the file's header says"
+        advice = (
+            "Choose another layout with --to. To convert anyway, and get a model with different outputs, add --set "
+            "rms_norm_eps=1e-5"
+        )
         raise LayoutError(model.source.where, cause, advice)
     if fixed := next((each for each in job.target.tensors.values() if each.has_fixed_dtype), None):
-        cause = f"cannot hold {fixed.name}, which is quantized to {fixed.dtype.name}"
-        raise DestinationError(destination, cause, "Choose another target.")
+        cause = f"an llm.c file cannot store {fixed.name}, which is quantized to {fixed.dtype.name}"
+        raise DestinationError(destination, cause, "Choose another output format.")
     # The file has one dtype for all, so --dtype has no exceptions.
     tensors = {name: replace(each, dtype=model.dtype or each.dtype) for name, each in job.target.tensors.items()}
     file = _flat_file(layout, model.config, tensors)
@@ -44,12 +47,13 @@ def _lay_out(job: WriteJob) -> LaidOut:
     if options.tokenizer == "none":
         return output
     if layout.architecture.family != "gpt2":
-        note = "No tokenizer is written, as llm.c has no file for a Llama's. Keep the source's."
+        note = "No tokenizer is written, because llm.c has no tokenizer file for Llama. Keep the source's tokenizer."
         return replace(output, notes=[Note("tokenizer", note)])
     if options.tokenizer is None:
         return replace(output, notes=[Note("tokenizer", _how_to_get_one(model))])
     if file.name == LLMC_TOKENIZER:
-        raise DestinationError(destination, "is the name of the tokenizer's file", "Name a file such as model.bin.")
+        advice = "Choose another name for DST, such as model.bin."
+        raise DestinationError(destination, "llm.c's tokenizer file needs this name", advice)
     return _with_tokenizer(output, model.config, options.tokenizer, online=job.online)
 
 
@@ -57,7 +61,10 @@ def _how_to_get_one(model: Model) -> str:
     folder = model.source.checkpoint.folder_with(*VOCABULARIES, LLMC_TOKENIZER)
     is_at_hand = os.path.isdir(str(folder)) and search.in_folder(folder, gpt2=True).usable
     spec = shlex.quote(str(folder)) if is_at_hand else "PATH_OR_HUB_ID"
-    return f"No tokenizer is written, so llm.c prints ids. --tokenizer {spec} writes {LLMC_TOKENIZER} beside DST."
+    return (
+        f"No tokenizer is written, so llm.c will print token ids. Add --tokenizer {spec} to write {LLMC_TOKENIZER} in "
+        "the same folder as DST."
+    )
 
 
 def _with_tokenizer(output: LaidOut, config: Config, spec: str, *, online: bool) -> LaidOut:
@@ -78,22 +85,24 @@ def _with_tokenizer(output: LaidOut, config: Config, spec: str, *, online: bool)
 def _flat_file(layout: Layout, config: Config, tensors: dict[str, Recipe]) -> WeightsFile:
     family = layout.architecture.family
     if family not in _HEADERS:
-        raise LayoutError("--to", f"llm.c has no file for a {family} model", "Choose another target.")
-    advice = f"Start again from `streamconv layouts {layout.format}-{family}`."
+        raise LayoutError("--to", f"llm.c has no file format for a {family} model", "Choose another layout with --to.")
+    advice = f"Start again from the built-in layout, which `streamconv layouts {layout.format}-{family}` prints."
     try:
         header, rows = _HEADERS[family](config_document(layout, config), tensors)
     except KeyError as key:
-        raise LayoutError(layout.name, f"gives no {key}, which the file needs", advice) from None
+        cause = f"this layout does not produce {key}, which an llm.c file needs"
+        raise LayoutError(layout.name, cause, advice) from None
     rest, ordered = dict(tensors), []
     for name, shape, dtype in rows.expanded():
         recipe = rest.pop(name, None)
         if recipe is None and covering(layout.zeros, name):
             recipe = Recipe(name, dtype, shape, parts=(), zeros=prod(shape))
         if recipe is None or recipe.shape != shape:
-            raise LayoutError(layout.name, f"gives no {name} of the shape {list(shape)}, which the file needs", advice)
+            cause = f"this layout does not produce {name} with shape {list(shape)}, which an llm.c file needs"
+            raise LayoutError(layout.name, cause, advice)
         ordered.append(recipe)
     if rest:
-        raise LayoutError(layout.name, f"gives {min(rest)}, which the file has no place for", advice)
+        raise LayoutError(layout.name, f"this layout produces {min(rest)}, which an llm.c file cannot store", advice)
     return WeightsFile("model.bin", header, tuple(ordered))
 
 

@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from streamconv.formats.gguf.header import Keys
 
 GIVE_A_TOKENIZER = (
-    f"Give --tokenizer the model's own: a {TOKENIZER_JSON}, its folder or a model on the hub. "
-    "Or give --config its base's folder or URL, which also has the generation config."
+    f"Set --tokenizer to the model's {TOKENIZER_JSON}, its folder or a model id on the hub. Or set --config to the "
+    "base model's folder or URL, which also supplies the generation config."
 )
 # The keys of tokenizer_config.json that have a counterpart in a GGUF file, and the types that --set may give them.
 _SETTABLE: dict[str, tuple[type, ...]] = {
@@ -93,12 +93,16 @@ def embedded_tokenizer(job: WriteJob) -> EmbeddedTokenizer:
     choice = _choose(model, job.options, Use.EMBEDDED, online=job.online)
     tokenizer, config, brought = choice.tokenizer, choice.config, choice.brought
     if not choice.is_named:
-        with advising("Give the tokenizer that it was trained with as --tokenizer: the base's, if those are padding."):
+        with advising(
+            "Pass the tokenizer that was used in training as --tokenizer. If the new rows are padding, pass the base "
+            "model's."
+        ):
             require_tokens_for_new_rows(model, tokenizer)
     if tokenizer.origin and not tokenizer.inputs:
         if job.scans_in_full:  # `verify`, which fetches nothing either
-            raise ConfigError(model.source.where, f"its tokenizer is not here: {tokenizer.origin}", GIVE_A_TOKENIZER)
-        note = Note("tokenizer", "The size lacks the tokenizer, which is fetched when converting.")
+            cause = f"the tokenizer is not available locally: {tokenizer.origin}"
+            raise ConfigError(model.source.where, cause, GIVE_A_TOKENIZER)
+        note = Note("tokenizer", "The size does not include the tokenizer, which convert will download.")
         return EmbeddedTokenizer({}, tokenizer.origin, config, [], [note], 0)
 
     loaded = LoadedTokenizer(_runnable(model, tokenizer), assigned, config["vocab_size"])
@@ -144,9 +148,9 @@ def advising(advice: str) -> Iterator[None]:
 
 def _runnable(model: Model, tokenizer: Tokenizer) -> Runnable:
     if tokenizer.origin is None:
-        raise ConfigError(model.source.where, f"has no tokenizer: {tokenizer.absence}", GIVE_A_TOKENIZER)
+        raise ConfigError(model.source.where, f"the model has no tokenizer: {tokenizer.absence}", GIVE_A_TOKENIZER)
     if tokenizer.runnable is None:
-        cause = f"its tokenizer, {tokenizer.origin}, is of a kind that the tokenizers package cannot load"
+        cause = f"the tokenizers package cannot load this kind of tokenizer ({tokenizer.origin})"
         raise ConfigError(model.source.where, cause, GIVE_A_TOKENIZER)
     return tokenizer.runnable
 
@@ -173,15 +177,18 @@ def _passed_through(job: WriteJob) -> EmbeddedTokenizer | None:
 def _assigned(options: Options) -> Mapping[str, Any]:
     """What --set changes in tokenizer_config.json. The model's config has taken what it changes in config.json."""
     if others := options.set_in_files.keys() - {TOKENIZER_CONFIG, CONFIG}:
-        advice = f"Give a key of the model's config alone, as --set KEY=VALUE, or one of {TOKENIZER_CONFIG}."
-        raise ConfigError("--set", f"{min(others)} has no place in a GGUF file", advice)
+        advice = (
+            f"Use --set KEY=VALUE for a key of the model's config, or --set {TOKENIZER_CONFIG}:KEY=VALUE for the "
+            "tokenizer's."
+        )
+        raise ConfigError("--set", f"a GGUF file does not store {min(others)}", advice)
     assigned = options.set_in_files.get(TOKENIZER_CONFIG, {})
     for key, value in assigned.items():
         if key not in _SETTABLE:
-            advice = suggestion(key, _SETTABLE) + f"These have one: {', '.join(_SETTABLE)}."
-            raise ConfigError("--set", f"{TOKENIZER_CONFIG}:{key} has no place in a GGUF file", advice)
+            advice = suggestion(key, _SETTABLE) + f"These keys can be set: {', '.join(_SETTABLE)}."
+            raise ConfigError("--set", f"a GGUF file does not store {TOKENIZER_CONFIG}:{key}", advice)
         if not isinstance(value, _SETTABLE[key]):
-            wanted = "true or false" if bool in _SETTABLE[key] else "a text or null"
+            wanted = "true or false" if bool in _SETTABLE[key] else "a string or null"
             raise ConfigError("--set", f"{TOKENIZER_CONFIG}:{key} must be {wanted}", "Correct the value.")
     return assigned
 

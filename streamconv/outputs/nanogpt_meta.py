@@ -34,12 +34,13 @@ def dataset_for(source: Checkpoint, side: SideFiles, destination: str) -> Datase
         return Dataset(own)
     if table:
         folder = _from_the_script(Path(destination).parent.resolve())
-        note = f"{_SCRIPT} finds the characters as {folder}/{META_PKL}, counting from its own folder."
+        note = f"{_SCRIPT} will read the character vocabulary from {folder}/{META_PKL}, relative to its own folder."
         return Dataset(f"../{folder}", table, (Note("tokenizer", note),))
     if side.config["vocab_size"] in GPT2_VOCABULARIES:
         return Dataset()
     note = (
-        f"{_SCRIPT} will use GPT-2's tokenizer, which is not this model's. For characters, give --tokenizer {META_PKL}"
+        f"{_SCRIPT} will use GPT-2's tokenizer, which does not match this model. For a character-level model, add "
+        f"--tokenizer {META_PKL}"
     )
     return Dataset(notes=(Note("tokenizer", note),))
 

@@ -18,10 +18,11 @@ def safetensors_file(name: str, tensors: Iterable[Recipe], metadata: dict[str, s
     ordered = tuple(sorted(tensors, key=lambda tensor: -tensor.dtype.size))  # so that every tensor is aligned
     for tensor in ordered:
         if tensor.name == safetensors.METADATA:
-            raise LayoutError(tensor.name, "safetensors reserves this name", "Rename the tensor, or give --drop.")
+            advice = "Rename the tensor with a layout file, or remove it with --drop."
+            raise LayoutError(tensor.name, "safetensors reserves this name", advice)
         if tensor.dtype.block > 1:
-            cause = f"cannot hold {tensor.name}, as safetensors has no {tensor.dtype.name}"
-            raise DestinationError(name, cause, "Name a file of a format that has that type.")
+            cause = f"{tensor.name} has dtype {tensor.dtype.name}, which safetensors cannot store"
+            raise DestinationError(name, cause, "Set DST to a format that supports this dtype, such as a .gguf file.")
     return WeightsFile(name, safetensors.header(ordered, metadata), ordered)
 
 
@@ -33,21 +34,22 @@ def open_with_the_library(path: Path, file: WeightsFile) -> None:
         with safe_open(os.fspath(path), "numpy") as shard:
             if set(shard.keys()) == {tensor.name for tensor in file.tensors}:
                 return
-        problem = "it finds other tensors"
+        problem = "it reads different tensors from those that were written"
     except SafetensorError as error:
         problem = str(error)
     except (OSError, MemoryError, UnicodeError):
         return  # it maps the whole file, which a limit on address space or the file system may forbid
-    raise DataError(file.name, f"the safetensors library rejects this shard: {problem}", "Upgrade safetensors.")
+    advice = "Upgrade the library with: pip install -U safetensors"
+    raise DataError(file.name, f"the safetensors library rejects this shard: {problem}", advice)
 
 
 def _lay_out(job: WriteJob) -> LaidOut:
     enclosure = enclose(job)
     entries = enclosure.entries
     if 2 * sum(map(len, entries.values())) > limits.METADATA_BYTES:  # quotes and line ends are escaped
-        raise DestinationError(
-            job.file_name, "has no room in its metadata for so large a config", "Name a folder as DST."
-        )
+        advice = "Set DST to a folder."
+        cause = "the config is too large for the metadata of a single safetensors file"
+        raise DestinationError(job.file_name, cause, advice)
     metadata = enclosure.metadata | {key: data.decode(errors="replace") for key, data in entries.items()}
     file = safetensors_file(job.file_name, job.target.tensors.values(), metadata)
     return with_enclosure(job, file, enclosure, enclosure.notes_on_metadata)

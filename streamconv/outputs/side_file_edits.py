@@ -131,9 +131,8 @@ def assigned_files(files: list[SideFile], assignments: Assignments) -> list[Side
     names = [file.name for file in files if is_json_settings(file)]
     if unknown := assignments.keys() - {*names, METADATA}:
         name = min(unknown)
-        raise ConfigError(
-            "--set", f"{name} is no JSON config of the output", suggestion(name, names) + "`plan` lists it."
-        )
+        cause = f"the output has no JSON config named {name}"
+        raise ConfigError("--set", cause, suggestion(name, names) + "`streamconv plan` lists the output's files.")
     changed = assignments.keys() - {METADATA}
     return [_assigned(file, assignments[file.name]) if file.name in changed else file for file in files]
 
@@ -141,7 +140,7 @@ def assigned_files(files: list[SideFile], assignments: Assignments) -> list[Side
 def _assigned(file: SideFile, values: Mapping[str, Any]) -> SideFile:
     document = json_document(file)
     if not isinstance(document, dict):
-        raise ConfigError(file.name, "holds no keys and values for --set to change", "Fix the file.")
+        raise ConfigError(file.name, "this file is not a JSON object, so --set cannot change it", "Fix the file.")
     require_writable(file.name, document)
     return SideFile(file.name, json_bytes(document | overridden(document, values, document)))
 
@@ -189,10 +188,10 @@ def redacted_files(files: list[SideFile], layout: Layout | None, *, in_full: boo
             if is_config or is_needed(file.name, files):
                 raise _refusal(file, place)
             del kept[file.name]
-            left_out.append(Note("files", f"Left out, as it holds a credential: {file.name}, {place}"))
+            left_out.append(Note("files", f"Not copied, because it contains a credential: {file.name}, {place}"))
     if unscanned:
         notes.append(
-            Note("files", f"Too large for a plan to scan, so convert will check for credentials: {listed(unscanned)}")
+            Note("files", f"Too large for plan to scan for credentials, so convert will scan them: {listed(unscanned)}")
         )
     return Redacted(list(kept.values()), sorted(notes) + sorted(left_out))
 
@@ -208,12 +207,12 @@ def redacted_metadata(model: Model, assignments: Assignments) -> tuple[dict[str,
 def notes_on_lost_metadata(kind: str, metadata: Mapping[str, str]) -> list[Note]:
     """A note on the keys of that metadata, for a `kind` of output that has no place for them."""
     lost = sorted(metadata.keys() - {"format"})
-    return [Note("output", f"Not written, as a {kind} has no metadata: {listed(lost)}")] if lost else []
+    return [Note("output", f"Metadata not written, because a {kind} cannot store it: {listed(lost)}")] if lost else []
 
 
 def notes_on_removed(name: str, keys: list[str]) -> list[Note]:
     """A note that these keys of a file held credentials, and were removed."""
-    return [Note("files", f"Removed from {name}, as private: {listed(keys)}")] if keys else []
+    return [Note("files", f"Removed from {name}, because they may be private: {listed(keys)}")] if keys else []
 
 
 def _content(file: SideFile) -> credential_scan.Content:
@@ -250,7 +249,7 @@ def _document(file: SideFile, layout: Layout | None) -> Any:
 
 def _refusal(file: SideFile, place: str) -> ConfigError:
     where = file.source if isinstance(file.source, File) else file.name
-    cause = f"{place} holds a credential, and the model needs this file in order to load"
+    cause = f"{place} contains a credential, and the file cannot be left out because the model needs it to load"
     return ConfigError(where, cause, "Remove the credential from the file, and run the command again.")
 
 
@@ -259,8 +258,8 @@ def refuse_to_publish(repo_id: str, files: Iterable[SideFile], metadata: Iterabl
     paths = [path for file in files for path in _in_a_file(file)]
     paths += [path for each in metadata for path in _in_a_document(METADATA, each)]
     if paths:
-        cause = "the upload would publish these paths of your machine:"
-        advice = "Clear each, or set a hub id where the model needs one."
+        cause = "the upload would publish local paths from your machine:"
+        advice = "Remove each path as shown, or replace it with a hub id if the model needs the value."
         raise ConfigError(repo_id, cause, advice, list(dict.fromkeys(paths)))
 
 
@@ -274,8 +273,11 @@ def _in_a_file(file: SideFile) -> Iterator[str]:
             return
     for number, line in credential_scan.numbered_lines(file.source):
         if has_absolute_path(line):
-            yield f"{file.name}, line {number}: edit the source's"
+            yield f"{file.name}, line {number}: edit this file in the source"
 
 
 def _in_a_document(name: str, document: Any) -> Iterator[str]:
-    return (f"--set '{name}:{key}=null'" if key else f"{name}: edit the source's" for key in absolute_paths(document))
+    return (
+        f"--set '{name}:{key}=null'" if key else f"{name}: edit this file in the source"
+        for key in absolute_paths(document)
+    )

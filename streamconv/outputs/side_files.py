@@ -61,8 +61,8 @@ def _without_stray_ids(config: Config) -> Config:
         if all(0 <= number < config["vocab_size"] for number in as_ids(config.get(key))):
             continue
         if config.basis(key) is Basis.SET:
-            raise ConfigError("--set", f"{key} = {config[key]} lies outside the vocabulary", "Correct the value.")
-        changes[key] = Value(None, f"{config.describe(key)} lies outside the vocabulary", Basis.DERIVED)
+            raise ConfigError("--set", f"{key} = {config[key]} is outside the vocabulary", "Correct the value.")
+        changes[key] = Value(None, f"{config.describe(key)} is outside the vocabulary", Basis.DERIVED)
     return config.with_values(changes)
 
 

@@ -50,8 +50,8 @@ def enclose(job: WriteJob, side: SideFiles | None = None, tokenizer: SideFile | 
     """
     model, layout, side = job.model, job.target.layout, side or plan_side_files(job, in_one_file=True)
     if (count := len(job.target.tensors)) > limits.TENSORS:
-        cause = f"names one file, and {count:,} tensors are past the limit of {limits.TENSORS:,} for that"
-        raise DestinationError(job.destination, cause, "Name a folder as DST.")
+        cause = f"a single file can store at most {limits.TENSORS:,} tensors, and the model has {count:,}"
+        raise DestinationError(job.destination, cause, "Set DST to a folder.")
     inside, beside = {MANIFEST}, set()
     if model.has_class:
         inside |= {CONFIG, GENERATION_CONFIG, *SETTINGS}
@@ -89,8 +89,8 @@ def with_enclosure(job: WriteJob, file: WeightsFile, enclosure: Enclosure, notes
     """The output for a file that holds the enclosure's entries and its metadata. `notes` are the writer's own."""
     options, layout, side = job.options, job.target.layout, enclosure.side
     if options.max_shard_size and file.size > options.max_shard_size:
-        cause = f"names one file, which would take {file_size(file.size)}, more than --max-shard-size"
-        raise DestinationError(job.destination, cause, "Leave that out, or name a folder.")
+        cause = f"DST is a single file of {file_size(file.size)}, which is larger than --max-shard-size"
+        raise DestinationError(job.destination, cause, "Remove --max-shard-size, or set DST to a folder.")
     if options.push_to_hub:
         refuse_to_publish(options.push_to_hub, [*enclosure.inside, *enclosure.beside], [enclosure.metadata])
 
@@ -99,7 +99,10 @@ def with_enclosure(job: WriteJob, file: WeightsFile, enclosure: Enclosure, notes
     notes = enclosure.notes + notes + (side.notes if has_tokenizer else _notes_without_tokenizer(side))
     if layout and layout.saved.file and not job.writer.claims(layout.saved.file, None):
         example = shlex.quote(os.path.join(os.path.dirname(str(job.destination)), layout.saved.file))
-        note = f"{layout.name}'s own code does not open a {job.writer.name}. For that, name DST {example}"
+        note = (
+            f"{layout.name} itself cannot load a {job.writer.name}. To write a file that it can load, set DST to "
+            f"{example}"
+        )
         notes.append(Note("output", note))
     return LaidOut(
         files=[file],
@@ -119,6 +122,9 @@ def with_enclosure(job: WriteJob, file: WeightsFile, enclosure: Enclosure, notes
 def _notes_without_tokenizer(side: SideFiles) -> list[Note]:
     notes = without_kind(side.notes, "tokenizer")
     if side.tokenizer.origin and not side.tokenizer.is_default:
-        note = f"The tokenizer, {side.tokenizer.origin}, is not written. --tokenizer puts one beside DST."
+        note = (
+            f"The tokenizer ({side.tokenizer.origin}) is not written. Add --tokenizer to write one in the same folder "
+            "as DST."
+        )
         notes.append(Note("tokenizer", note))
     return notes

@@ -83,9 +83,8 @@ def _layout_for(architecture: Architecture, layouts: list[Layout]) -> Layout:
     if fitting := registry.serving(layouts, architecture):
         return fitting[0]
     names = sorted(layout.name for layout in registry.serving(registry.builtins(), architecture))
-    asked, what = layouts[0].name, f"is a layout of {layouts[0].architecture.name}"
+    asked, what = layouts[0].name, f"this layout is for {layouts[0].architecture.name} models"
     if len(layouts) > 1:
-        asked, what = asked.partition("-")[0], "has layouts only for other architectures"
-    raise LayoutError(
-        asked, f"{what}, and the source is a {architecture.name} model", f"Choose from {', '.join(names)}."
-    )
+        asked, what = asked.partition("-")[0], "these layouts are for other architectures"
+    advice = f"Set --to to one of these: {', '.join(names)}."
+    raise LayoutError(asked, f"{what}, but the source is a {architecture.name} model", advice)

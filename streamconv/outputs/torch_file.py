@@ -48,7 +48,10 @@ def _lay_out(job: WriteJob) -> LaidOut:
     notes = [*dataset.notes, *notes_on_removed(job.file_name, removed)]
     notes += notes_on_lost_metadata(job.writer.name, enclosure.metadata)
     if saved.adamw is not None:
-        note = "Its optimizer is a fresh AdamW with the trainer's default settings, so training starts anew."
+        note = (
+            "The optimizer state is a new AdamW with the trainer's default settings, so training will start from the "
+            "first step."
+        )
         notes.append(Note("output", note))
     return with_enclosure(job, file, replace(enclosure, metadata={}), notes)
 

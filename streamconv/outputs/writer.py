@@ -33,7 +33,7 @@ from streamconv.outputs.target import Target, make_target
 from streamconv.storage.local import LocalPlace
 from streamconv.transforms.pipeline import Pipeline
 
-CONVERT_AGAIN = "Convert it again."  # the advice of `reopen`
+CONVERT_AGAIN = "Run convert again, with --overwrite."  # the advice of `reopen`
 
 
 class WriteJob(Struct, frozen=True, kw_only=True):
@@ -96,7 +96,7 @@ def as_planned(plan: Plan, path: str) -> Reopened:
     planned, place = plan.files[0], LocalPlace(path)
     file = place.open()
     if file.size != planned.size:
-        raise SourceError(file, f"has {file.size:,} bytes, and should have {planned.size:,}", CONVERT_AGAIN)
+        raise SourceError(file, f"the file has {file.size:,} bytes, expected {planned.size:,}", CONVERT_AGAIN)
     tensors = {each.name: dense(file, offset, each.dtype, each.shape) for each, offset in planned.placed()}
     return {planned.among: Checkpoint(place=place, format=plan.writer, tensors=tensors, files=[file])}
 

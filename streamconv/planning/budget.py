@@ -30,7 +30,7 @@ MOST_WORKERS = 16
 MOST_TO_REOPEN = 5000  # tensors in a shard that the safetensors library checks
 LARGEST_BY_LFS = 50 * 10**9  # the hub takes a larger file only through Xet
 XET_CHUNK = 64 << 10  # on average
-_WITHOUT_UPLOAD = ", or leave out --push-to-hub"
+_WITHOUT_UPLOAD = ", or remove --push-to-hub"
 _LARGEST_INLINE = 10 * MiB  # a file up to this size may travel inside the commit's own request
 
 
@@ -60,7 +60,7 @@ def make_budget(
         scratch=needs.scratch + scratch,
         writing=writing,
     )
-    other_way = _WITHOUT_UPLOAD if upload else ", or --tokenizer none" if tokenizer else ""
+    other_way = _WITHOUT_UPLOAD if upload else ", or add --tokenizer none" if tokenizer else ""
     return _fit(needs, options, process.baseline(), other_way=other_way)
 
 
@@ -112,15 +112,21 @@ def memory_limit(options: Options, least: int, wanted: int, other_way: str = "")
     process.import_numpy()
     least += process.baseline(with_jitter=True).running - counted.running
     minimum = memory_size(least).replace(" ", "")
-    cause = f"{limit / MiB:.4g} MiB is too small: the minimum here is {minimum}"
-    advice = f"Give --max-memory {minimum} or more{other_way}."
+    cause = f"{limit / MiB:.4g} MiB is too small: the minimum for this command is {minimum}"
+    advice = f"Use --max-memory {minimum} or more{other_way}."
     raise ResourceError("--max-memory", cause, advice, arguments=["--max-memory", minimum])
 
 
 def notes_on_growth(options: Options, budget: Budget, needer: str) -> list[Note]:
     """Return a note if the default limit has grown, and otherwise none."""
     if options.max_memory is None and budget.limit > DEFAULT_LIMIT:
-        return [Note("memory", f"The memory budget grew to {memory_size(budget.limit)}, as {needer} needs it.")]
+        return [
+            Note(
+                "memory",
+                f"The memory budget was raised to {memory_size(budget.limit)}, because {needer} needs more than the "
+                "default.",
+            )
+        ]
     return []
 
 

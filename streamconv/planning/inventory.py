@@ -85,9 +85,7 @@ class Inventory:
         self._record(source.folder, list(entries.values()), usual, "")
         if model.library and named.is_folder() and not source.folder.names():
             self.notes.append(
-                Note(
-                    "files", "The folder cannot be listed, so only the files that loaders look for by name are carried."
-                )
+                Note("files", "The source's folder cannot be listed, so only files with standard names are copied.")
             )
 
     def _account_for_the_supplier(self, folder: Place) -> None:
@@ -97,14 +95,14 @@ class Inventory:
         self._account(folder, LeftOutReason.NOT_SUPPLIED)
         taken = [name for name in sorted(self._written - {CONFIG}) if str(folder / name) in self._read]
         if taken:
-            self.notes.append(Note("files", f"From {folder}, as the source lacks them: {', '.join(taken)}"))
+            self.notes.append(Note("files", f"Copied from {folder}, because the source lacks them: {', '.join(taken)}"))
 
     def _require_all_modules(self) -> None:
         """sentence-transformers' dense modules and their like can be written only in a folder of that library's."""
         if self._opened.components and not self._model.library:
             adapter = self._opened.adapter
             folder = (adapter and adapter.sentence_folder) or self._opened.main.folder
-            way_out = "Only a sentence-transformers folder, converted without --to, has a place for them. "
+            way_out = "These modules can be written only to a sentence-transformers folder, without --to. "
             raise unread_weights.unread_error(
                 folder, [path.removesuffix("/") for path in self._opened.components], way_out
             )
@@ -114,8 +112,9 @@ class Inventory:
         if not options.ignore_file or MODULES not in self._written:
             return
         if ignored := list(filter(options.ignores, listed_folders(folder))):
-            cause = f"{MODULES} lists {ignored[0]}, so sentence-transformers could not load the result without it"
-            raise UsageError("--ignore-file", cause, f"For the transformer alone, give --ignore-file {MODULES} too.")
+            cause = f"{MODULES} lists {ignored[0]}, so sentence-transformers could not load the output without it"
+            advice = f"To convert only the transformer, also add --ignore-file {MODULES}"
+            raise UsageError("--ignore-file", cause, advice)
 
     def _require_nothing_quantized(self, entries: Iterable[FolderEntry]) -> None:
         """A file that no index lists would stay quantized, in a folder whose config no longer says how."""
@@ -125,10 +124,13 @@ class Inventory:
             is_copied = str(entry.place) in self._copied and role_of(entry.name) is Role.WEIGHTS
             other = unread_weights.peek(entry.place) if is_copied else None
             if other and any(packed_names(other.tensors)):
-                cause = "holds quantized weights that no index lists, so they would stay quantized in the result"
+                cause = (
+                    "this file has quantized weights that the index does not list, so they would stay quantized in a "
+                    "dequantized model"
+                )
                 advice = (
-                    "To dequantize them too, add their names to the index's weight_map. "
-                    f"If the model does not need them, give --ignore-file {shlex.quote(entry.name)}"
+                    "To dequantize them too, add their names to the index's weight_map. If the model does not need "
+                    f"them, add --ignore-file {shlex.quote(entry.name)}"
                 )
                 raise unread_weights.UnreadWeightsError(entry.place, cause, advice)
 
@@ -188,7 +190,7 @@ class Inventory:
             left.setdefault(reason, []).append(entry.name)
         for reason, names in left.items():
             if reason not in _NOT_IN_THE_SUMMARY:
-                self.notes.append(Note("files", f"Not carried over{whose}, as {reason.value}: {listed(names)}"))
+                self.notes.append(Note("files", f"Not copied{whose} ({reason.value}): {listed(names)}"))
 
     def _reason(self, entry: FolderEntry, usual: LeftOutReason) -> LeftOutReason:
         role = role_of(entry.name)
@@ -215,9 +217,9 @@ class Inventory:
             if folder.names() and not any(matches_file(name, pattern) for name in self._names_left_out):
                 advice = (
                     suggestion(pattern, self._names_left_out)
-                    + "A pattern is a path within the folder, in which * stands for anything."
+                    + "A pattern is a path relative to the folder, in which * matches anything."
                 )
-                raise UsageError("--ignore-file", f"no file that can be left out matches {pattern}", advice)
+                raise UsageError("--ignore-file", f"{pattern} does not match any file that can be ignored", advice)
 
 
 def _folders_of(*paths: str | None) -> Iterator[Place]:

@@ -49,13 +49,13 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
     require_room_to_plan(opened.sources)
     writer = writer_for(destination, layout, options, verifying=verifying)
     if options.fp8 and options.to != registry.HF:
-        cause = "names a layout, and servers load FP8 only under Hugging Face's names"
-        raise UsageError("--to", cause, "Leave out --to or --quantize.")
+        cause = "servers load FP8 models only in Hugging Face's layout, so --to cannot be used with FP8"
+        raise UsageError("--to", cause, "Remove --to or --quantize.")
     purpose = Purpose.REARRANGE if layout else Purpose.WRITE
     model = writer.model_of(pipeline) if writer.model_of else pipeline.model(purpose)
     if model.components and not writer.is_folder:
-        cause = "names one file, and the source has weights in these parts:"
-        advice = "Name a folder as DST, or one part's weights as SRC."
+        cause = "DST is a single file, but the source has weights in these components:"
+        advice = "Set DST to a folder, or set SRC to the weights of one component."
         raise DestinationError(destination, cause, advice, list(model.components))
     target = writer.target_of(model, to)
     _require_faithful(model, target, options)
@@ -101,7 +101,7 @@ def make_plan(pipeline: Pipeline, destination: str | None, *, verifying: bool = 
     notes = model.all_notes + output.notes + inventory.notes
     notes += notes_on_norms(tensor for file in output.files for tensor in file.tensors)
     notes += _notes_on_own_layout(model)
-    notes += notes_on_growth(options, budget, "the upload" if upload else "this source's bookkeeping")
+    notes += notes_on_growth(options, budget, "the upload" if upload else "this model")
 
     return Plan(
         source=opened.whole,
@@ -137,8 +137,10 @@ def _notes_on_own_layout(model: Model) -> list[Note]:
     is_own = source.renaming is not None or any(each.name not in registry.builtin_names() for each in source.stated)
     if source.asked_layout is None or not is_own or model.model_type not in ARCHITECTURES:
         return []
-    how = "give `streamconv sample --diagnose` the same source and reading options"
-    return [Note("output", f"A layout's mistakes can pass every check. To look for them, {how}.")]
+    how = "run `streamconv sample --diagnose` with the same source and options"
+    return [
+        Note("output", f"A mistake in a custom layout can pass every name and shape check. To test the layout, {how}.")
+    ]
 
 
 def _shown_config(model: Model, config: Config) -> dict[str, Value]:
@@ -171,8 +173,15 @@ def _require_faithful(model: Model, target: Target, options: Options) -> None:
     if target.renaming:
         require_reversible(target.renaming, model.tensors)
     if not model.has_class and (options.has_config or (options.set and not model.library)):
-        cause = "fits no layout, and no class that a config names, so --config and --set have nothing to describe"
-        raise ConfigError(where, cause, "Leave them out for plain tensors, or write a layout: see docs/layouts.md.")
+        cause = (
+            "--config and --set cannot be applied, because the tensor names match no layout and no config names a "
+            "transformers class"
+        )
+        advice = (
+            "Draft a layout with `streamconv layouts --draft SRC > mine.toml`, and add --from mine.toml. To write "
+            "plain tensors instead, remove --config and --set."
+        )
+        raise ConfigError(where, cause, advice)
 
 
 def _require_plain_keys(model: Model, layout: Layout, options: Options) -> None:
@@ -180,5 +189,8 @@ def _require_plain_keys(model: Model, layout: Layout, options: Options) -> None:
     for name in options.set_in_files:
         is_checked = name == CONFIG and layout.is_hf and model.source.hf_config is not None
         if layout.format != FOLDER or (name == layout.config_file and not is_checked):
-            cause = f"{name} is not copied, but built from the model's values, if it is written at all"
-            raise ConfigError("--set", cause, "Give Hugging Face's key alone, as --set KEY=VALUE.")
+            cause = (
+                f"{name} cannot be edited directly, because this output generates it from the model's config, or does "
+                "not include it"
+            )
+            raise ConfigError("--set", cause, "Set the Hugging Face key without a file name: --set KEY=VALUE")

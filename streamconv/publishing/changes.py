@@ -56,9 +56,9 @@ class Changes(Struct, frozen=True):
         kinds = {
             "Removed with the old model": self.removed,
             "Replaced": [name for name in self.replaced if not is_model_file(name)] if self.holds_model else [],
-            "Kept under another name, unless equal to the new file": [f"{a} as {b}" for a, b in self.set_aside.items()],
-            "Left in place, where a loader reads them, but not checked against the new weights": self.left,
-            "Left in place, where they may mislead a loader": self.other_weights,
+            "Renamed, unless identical to the new file": [f"{a} to {b}" for a, b in self.set_aside.items()],
+            "Left in DST, where a loader will read them, but not checked against the new weights": self.left,
+            "Left in DST, where a loader may read them by mistake": self.other_weights,
         }
         return [Note("files", f"{kind}: {', '.join(names)}") for kind, names in kinds.items() if names]
 

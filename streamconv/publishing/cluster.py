@@ -15,7 +15,8 @@ from streamconv.publishing.journal import FileProgress, Journal
 
 _RETRIES = 5  # of a shard whose worker was lost; each resumes from that shard's recorded progress
 _START_ONE = (
-    "Start one with `ray start`, and give its head's HOST:PORT, or `auto`. Set RAY_AUTH_MODE if it wants a token."
+    "Start a cluster with `ray start`, and set --ray to its head's HOST:PORT, or to `auto`. If the cluster needs a "
+    "token, set RAY_AUTH_MODE."
 )
 
 
@@ -56,7 +57,7 @@ def write_on_cluster(
             cause = getattr(error, "cause", None)
             if isinstance(cause, StreamconvError | OSError):
                 raise cause from None
-            advice = "Check that every node has this version of streamconv, and is alive."
+            advice = "Check that every node is running, and has this version of streamconv."
             raise ResourceError(address, f"a Ray task failed ({type(cause or error).__name__})", advice) from error
         finally:
             for reference in pending:
@@ -94,7 +95,7 @@ def _connected(address: str) -> Iterator[Any]:
         _require_listener(address)
         ray.init(address=address, logging_level="ERROR", log_to_driver=False)
     except (OSError, ValueError, ray.exceptions.RayError):
-        raise ResourceError(address, "no Ray cluster there accepts us", _START_ONE) from None
+        raise ResourceError(address, "no Ray cluster accepted a connection at this address", _START_ONE) from None
     except RuntimeError as error:
         raise _refusal(address, error) from None
     try:
@@ -109,8 +110,8 @@ def _refusal(address: str, error: RuntimeError) -> ResourceError:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if "mismatch" not in str(error).lower():
         return ResourceError(address, "Ray could not connect to that cluster:", _START_ONE, lines)
-    advice = "Run streamconv with the cluster's versions of Ray and Python, or start the cluster with ours."
-    return ResourceError(address, "the cluster has another version of Ray or of Python:", advice, lines)
+    advice = "Use the same versions of Ray and Python here and on the cluster."
+    return ResourceError(address, "the cluster has a different version of Ray or Python:", advice, lines)
 
 
 def _require_listener(address: str) -> None:

@@ -27,7 +27,8 @@ class Destination:
 
     def __init__(self, given: str, *, is_folder: bool, beside: Iterable[str] = (), is_split: bool = False) -> None:
         if not given or "://" in os.path.splitdrive(given)[1]:
-            raise DestinationError(given or "''", "is not a local path", "Name a local folder or file to write.")
+            advice = "Set DST to a local folder or file. To upload the result to the hub, add --push-to-hub."
+            raise DestinationError(given or "''", "DST is not a local path", advice)
         self.label = given
         named = Path(given)
         self.path = Path(os.path.realpath(named)) if is_folder else Path(os.path.realpath(named.parent), named.name)

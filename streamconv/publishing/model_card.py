@@ -10,7 +10,9 @@ from streamconv.support import limits
 from streamconv.support.privacy import has_absolute_path
 
 CARD = "README.md"
-FIX_THE_CARD = f"Fix the source's {CARD}. Or convert without --push-to-hub, fix the copy, and run `hf upload`."
+FIX_THE_CARD = (
+    f"Edit the source's {CARD}. Or convert without --push-to-hub, edit the output's copy, and run `hf upload`."
+)
 _METADATA = re.compile(r"\ufeff?\s*---[\r\n].*?[\r\n]---", re.DOTALL)
 # A path under any root is known by being a whole value of the metadata, or the whole text of a link.
 _BETWEEN_VALUES, _AROUND_LINKS = re.compile(r"""[\s:,"'\[\]{}]+"""), re.compile(r"[\[\]]")
@@ -23,8 +25,8 @@ def checked_card(plan: Plan, repo_id: str) -> str | None:
     cards = {side.name: _text(side) for side in plan.side_files if basename(side.name) == CARD}
     found = [f"{name}, line {number}" for name, text in cards.items() for number in _lines_with_paths(text)]
     if found:
-        advice = f"Remove each, or give a hub id where it names the base model. {FIX_THE_CARD}"
-        raise ConfigError(repo_id, "the model card would publish paths of your machine:", advice, found)
+        advice = f"Remove each path, or replace it with a hub id if it names the base model. {FIX_THE_CARD}"
+        raise ConfigError(repo_id, "the model card would publish local paths from your machine:", advice, found)
     return cards.get(CARD)
 
 
@@ -33,7 +35,7 @@ def _text(card: SideFile) -> str:
     try:
         return b"".join(card.blocks()).decode()
     except UnicodeDecodeError:
-        raise ConfigError(card.name, "is not UTF-8, which the hub requires of a model card", FIX_THE_CARD) from None
+        raise ConfigError(card.name, "the model card is not UTF-8, which the hub requires", FIX_THE_CARD) from None
 
 
 def _lines_with_paths(text: str) -> Iterator[int]:

@@ -26,7 +26,7 @@ from streamconv.storage.local import LocalFile, LocalPlace
 from streamconv.tokenizers.contents import LLMC_TOKENIZER
 
 _NOT_CONTENT = {STAGING, "lost+found", ".DS_Store"}
-_MOVE_THEM = "Move them away, or name another destination."
+_MOVE_THEM = "Move them elsewhere, or choose another DST."
 _Entry = tuple[int, int, int]
 
 
@@ -34,7 +34,9 @@ def refuse_if_source(destination: Destination, plan: Plan, changes: Changes) -> 
     """Refuse to write in the folder of the source's weights, or to touch any input, by any path or link."""
     is_local_folder = isinstance(plan.named, LocalPlace) and plan.named.is_folder()
     if is_local_folder and destination.path.is_dir() and destination.path.samefile(str(plan.named)):
-        raise DestinationError(destination, "holds the source, which is never written to", "Name another destination.")
+        advice = "Choose another DST."
+        cause = "DST is the source's folder, and streamconv never writes to the source"
+        raise DestinationError(destination, cause, advice)
     touched = [destination.home(name) for name in changes.touched if destination.has_file(name)]
     at_risk = {_entry(path) for path in (*touched, destination.staging) if os.path.lexists(path)}
     targets = folders_of(plan.names) if plan.is_folder else [file.name for file in plan.files]
@@ -50,9 +52,9 @@ def refuse_if_source(destination: Destination, plan: Plan, changes: Changes) -> 
         path, real = Path(file.path), Path(os.path.realpath(file.path))
         guarded = [real, path.parent, real.parent] if id(file) in weights else [real]
         if any(place.samefile(other) for place in written for other in guarded) or at_risk & set(_route(path)):
-            verb = "is" if destination.path.is_file() else "holds"
-            cause = f"{verb} the source's {file}, which is never written to"
-            raise DestinationError(destination, cause, "Name another destination, or move that file out of it.")
+            verb = "is" if destination.path.is_file() else "contains"
+            cause = f"DST {verb} the source file {file}, and streamconv never writes to the source"
+            raise DestinationError(destination, cause, "Choose another DST, or move that file elsewhere.")
 
 
 def _refuse_beside_source(destination: Destination, plan: Plan) -> None:
@@ -60,9 +62,10 @@ def _refuse_beside_source(destination: Destination, plan: Plan) -> None:
     folder = plan.source.folder
     if isinstance(folder, LocalPlace) and destination.folder.samefile(str(folder)):
         cause = (
-            f"needs {min(destination.beside)} in its folder, and side files are never written to the source's folder"
+            f"{min(destination.beside)} must be written in the same folder as DST, but that is the source's folder, "
+            "where it would be mistaken for the source's"
         )
-        raise DestinationError(destination, cause, "Name a file in another folder.")
+        raise DestinationError(destination, cause, "Set DST to a file in another folder.")
 
 
 def require_publishable(
@@ -90,8 +93,8 @@ def require_real_staging(destination: Destination) -> None:
     """Refuse a link or a file at the staging folder's name, because everything in that folder gets deleted."""
     path = destination.staging
     if os.path.lexists(path) and not is_real_folder(path):
-        cause = f"is a {_kind(path)}, and the output is staged in a folder of this name"
-        raise DestinationError(path, cause, "Remove or rename it, or name another destination.")
+        cause = f"this is a {_kind(path)}, but streamconv needs the name for its temporary output folder"
+        raise DestinationError(path, cause, "Remove or rename it, or choose another DST.")
 
 
 def _kind(path: Path) -> str:
@@ -103,25 +106,28 @@ def _require_same_kind(destination: Destination) -> None:
     if not path.exists():
         return
     if destination.is_folder and not path.is_dir():
-        raise DestinationError(destination, "is a file, and this target writes a folder", "Name a folder.")
+        advice = "Set DST to a folder."
+        raise DestinationError(destination, "DST is an existing file, but the output is a folder", advice)
     if not destination.is_folder and path.is_dir() and not writer_for(destination.label, None).is_folder:
-        advice = f"Move that folder away, or name another file. To write a folder there, name {destination}/"
-        raise DestinationError(destination, "is a folder, and its suffix asks for one file", advice)
+        advice = f"Move that folder, or choose another file name. To write a folder there, set DST to {destination}/"
+        raise DestinationError(destination, "DST is an existing folder, but its suffix asks for a single file", advice)
     if not destination.is_folder and not path.is_file():
-        cause = "is not a file, and this target writes one"
-        raise DestinationError(destination, cause, "Name a file, such as model.bin.")
+        cause = "DST is not a regular file, but the output is a single file"
+        raise DestinationError(destination, cause, "Set DST to a file, such as model.bin.")
 
 
 def _require_clear_way(destination: Destination, plan: Plan, changes: Changes) -> None:
     """A new file never takes a folder's place, and is never written through a link."""
-    obstacles = [f"{name} is a folder, and must be a file" for name in plan.names if destination.has_folder(name)]
+    obstacles = [
+        f"{name} is a folder, but the output needs a file there" for name in plan.names if destination.has_folder(name)
+    ]
     for name in folders_of(plan.names)[1:]:
         if destination.has_file(name) and name not in changes.removed:
-            obstacles.append(f"{name} is a {_kind(destination.home(name))}, and must be a folder")
+            obstacles.append(f"{name} is a {_kind(destination.home(name))}, but the output needs a folder there")
         elif destination.has_folder(name) and not can_rename(destination.path, destination.home(name)):
-            obstacles.append(f"{name} is on another mount, or a read-only one")
+            obstacles.append(f"{name} is on a different or read-only file system")
     if obstacles:
-        raise DestinationError(destination, "holds things in the way of the new files:", _MOVE_THEM, obstacles)
+        raise DestinationError(destination, "these entries in DST are in the way of the output:", _MOVE_THEM, obstacles)
 
 
 def _require_nothing_misleading(destination: Destination, plan: Plan, changes: Changes) -> None:
@@ -133,24 +139,29 @@ def _require_nothing_misleading(destination: Destination, plan: Plan, changes: C
         if redirects_loader(name) or (is_tokenizer_file(name) and model_folder(name) in with_tokenizer)
     ]
     if misleading:
-        cause = "holds files that would mislead a loader of the new model, and that --overwrite would not remove:"
+        cause = (
+            "DST has files that a loader would mistake for part of the new model, and that --overwrite would not "
+            "remove:"
+        )
         raise DestinationError(destination, cause, _MOVE_THEM, misleading)
 
 
 def _require_fit_neighbours(destination: Destination, plan: Plan, changes: Changes) -> None:
     """Refuse files in a one-file output's folder that block its side files, or would be loaded as a part of it."""
     if folders := sorted(name for name in plan.names if destination.home(name).is_dir()):
-        raise DestinationError(destination, "needs files in its folder where there are folders:", _MOVE_THEM, folders)
+        cause = "the output needs to write files with these names in DST's folder, but they are existing folders:"
+        raise DestinationError(destination, cause, _MOVE_THEM, folders)
     misleading: list[str] = []
     if any(map(is_tokenizer_file, destination.beside)):
         misleading += filter(is_tokenizer_file, changes.left)
     misleading += _rivals(destination, plan, changes)
     if is_rank(destination.path.name):
         if ".00." not in destination.path.name:
-            raise DestinationError(destination, "is a later rank's name", "A whole model is consolidated.00.pth.")
+            advice = "Name the file consolidated.00.pth, because it is the whole model."
+            raise DestinationError(destination, "DST has the name of a rank other than 0", advice)
         misleading += [name for name in destination.neighbours() if is_rank(name) and ".00." not in name]
     if misleading:
-        cause = "shares its folder with files that would mislead a loader of the new model:"
+        cause = "DST's folder has files that a loader would mistake for part of the new model:"
         raise DestinationError(destination, cause, _MOVE_THEM, misleading)
 
 
@@ -172,8 +183,8 @@ def _require_no_base_lost(destination: Destination, plan: Plan, changes: Changes
         return
     lost = [name for name in changes.removed if is_weights_file(name) and not is_adapter_weights(name)]
     if lost:
-        cause = "holds a whole model, which an adapter does not replace:"
-        raise DestinationError(destination, cause, "Give the adapter a folder of its own.", lost)
+        cause = "DST contains a whole model, and streamconv does not overwrite a model with an adapter:"
+        raise DestinationError(destination, cause, "Write the adapter to a separate folder.", lost)
 
 
 def _require_no_run_restarted(destination: Destination, plan: Plan) -> None:
@@ -181,14 +192,18 @@ def _require_no_run_restarted(destination: Destination, plan: Plan) -> None:
     if TRACKER not in plan.names:
         return
     if ranks := [name for name in destination.names_in(RELEASE) if basename(name).startswith("mp_rank_")]:
-        raise DestinationError(destination, "holds a release in Megatron's older format:", _MOVE_THEM, ranks)
+        cause = "DST contains a release checkpoint in Megatron's older format:"
+        raise DestinationError(destination, cause, _MOVE_THEM, ranks)
     if (iteration := tracked(destination)) not in (None, RELEASE):
-        cause = f"holds a training run of Megatron's, whose {TRACKER} says {iteration}"
-        raise DestinationError(destination, cause, "Name another destination, and give that as --load.")
+        cause = (
+            f"DST contains a Megatron training run ({TRACKER} says {iteration}), which would restart and overwrite "
+            "its checkpoints"
+        )
+        raise DestinationError(destination, cause, "Choose another DST, and pass that folder to Megatron's --load.")
 
 
 def _require_writable(destination: Destination, plan: Plan, changes: Changes) -> None:
-    advice = "Change its permissions, or name another destination."
+    advice = "Change its permissions, or choose another DST."
     touched = [destination.home(name) for name in changes.touched if destination.has_file(name)]
     folders = {path.parent for path in touched}
     for name in plan.names:  # the deepest folder on its way that is there, and is not beyond a link
@@ -196,18 +211,19 @@ def _require_writable(destination: Destination, plan: Plan, changes: Changes) ->
         folders.add(next(path for path in parents if path.exists() and Path(os.path.realpath(path)) == path))
     for folder in sorted(folders):
         if not folder.is_dir():
-            raise DestinationError(folder, "is a file, so nothing can be written in it", "Name another destination.")
+            raise DestinationError(folder, "this is a file, but DST needs it to be a folder", "Choose another DST.")
         if not os.access(folder, os.W_OK | os.X_OK):
-            raise DestinationError(folder, "may not be written to", advice)
+            raise DestinationError(folder, "you do not have permission to write to this folder", advice)
     for path in touched:
         if _is_protected(path):
-            raise DestinationError(path, "is another user's, in a folder where only its owner may replace it", advice)
+            cause = "this file belongs to another user, and in this folder only a file's owner can replace it"
+            raise DestinationError(path, cause, advice)
 
 
 def _require_vacant(destination: Destination, plan: Plan, changes: Changes, placed: Collection[str]) -> None:
     if destination.is_split and changes.touched:
-        advice = "Name another destination, or give --overwrite to replace them."
-        raise DestinationError(destination, "is taken by these files:", advice, sorted(changes.touched))
+        advice = "Choose another DST, or add --overwrite to replace them."
+        raise DestinationError(destination, "these output files already exist:", advice, sorted(changes.touched))
     if not destination.is_folder:
         _require_vacant_file(destination, changes, placed)
         return
@@ -218,28 +234,25 @@ def _require_vacant(destination: Destination, plan: Plan, changes: Changes, plac
         return
     actions = {name: f"remove {name}" for name in changes.removed}
     actions |= {name: f"replace {name}" for name in changes.replaced}
-    actions |= {name: f"replace {name}, and keep it as {spare}" for name, spare in changes.set_aside.items()}
+    actions |= {name: f"replace {name}, and keep the old file as {spare}" for name, spare in changes.set_aside.items()}
     details = [action for name, action in actions.items() if destination.has_file(name) and name not in placed]
     if details:
-        advice = "Name another destination, or give --overwrite to do that. Its other files stay."
-        raise DestinationError(destination, "is not empty, and overwriting would:", advice, details)
-    advice = "Name another destination, or give --overwrite to write beside its files, which all stay."
-    raise DestinationError(destination, "is not empty", advice)
+        advice = "Choose another DST, or add --overwrite to make these changes. Other files in DST are kept."
+        raise DestinationError(destination, "DST is not empty, and overwriting would:", advice, details)
+    advice = "Choose another DST, or add --overwrite to write into this folder. All of its files are kept."
+    raise DestinationError(destination, "DST is not empty", advice)
 
 
 def _require_vacant_file(destination: Destination, changes: Changes, placed: Collection[str]) -> None:
     aside = (item for item in changes.set_aside.items() if destination.has_file(item[0]) and item[0] not in placed)
-    details = [f"replace {name}, and keep it as {spare}" for name, spare in aside]
+    details = [f"replace {name}, and keep the old file as {spare}" for name, spare in aside]
     if changes.replaced and destination.path.lstat().st_size:
-        cause = "is not empty" + (", and overwriting would also:" if details else "")
-        raise DestinationError(
-            destination, cause, "Name another destination, or give --overwrite to replace it.", details
-        )
+        cause = "DST already exists" + (", and overwriting would also:" if details else "")
+        raise DestinationError(destination, cause, "Choose another DST, or add --overwrite to replace it.", details)
     if details:
-        advice = "Name a file in another folder, or give --overwrite to do that."
-        raise DestinationError(
-            destination, "shares its folder with other files, and overwriting would:", advice, details
-        )
+        advice = "Set DST to a file in another folder, or add --overwrite to make these changes."
+        cause = "DST's folder has files that the output also writes, and overwriting would:"
+        raise DestinationError(destination, cause, advice, details)
 
 
 def _is_protected(path: Path) -> bool:

@@ -60,8 +60,8 @@ class Staging:
             raise
         lock = acquire(self._lock_path)
         if lock is None:
-            cause = "another streamconv is already writing it"
-            raise DestinationError(self.destination, cause, "Wait for that run, or stop it.")
+            cause = "another streamconv process is already writing to this destination"
+            raise DestinationError(self.destination, cause, "Wait for that process to finish, or stop it.")
         self._lock = lock
         return self
 
@@ -83,8 +83,8 @@ class Staging:
         placed = sum(self.journal.record(name).size for name in self._placed)
         needed, free = self.plan.disk_needed - placed, self.destination.free_space() + allocated(self.folder)
         if needed > free:
-            cause = f"too little disk space: {file_size(needed)} is needed, and {file_size(free)} is free"
-            raise ResourceError(self.destination, cause, "Free some space, or name a destination on another disk.")
+            cause = f"there is not enough disk space: {file_size(needed)} is needed, and {file_size(free)} is free"
+            raise ResourceError(self.destination, cause, "Free some space, or choose a DST on another disk.")
         self._sweep()
         for folder in folders_of(self.plan.names):
             (self.journal.files / folder).mkdir(parents=True, exist_ok=True)
@@ -167,7 +167,8 @@ class Staging:
         if not is_staged and name in self._placed:
             path = self.destination.home(name)
         if not (record.finished and path.is_file() and path.stat().st_size == record.size):
-            raise DestinationError(path, "was removed or changed during the run", "Run it again.")
+            advice = "Run the same command again."
+            raise DestinationError(path, "this file was removed or changed during the conversion", advice)
 
     def _sweep(self) -> None:
         files = [self.journal.files / name for name in self.plan.names]
@@ -184,20 +185,23 @@ def resume_advice(staging: Staging) -> str:
         return ""
     complete = f"The model is complete in {staging.destination}."
     if staging.phase is Phase.FINISHED:
-        return f"{complete} Nothing is left to do. To write it again, give --overwrite."
-    staged = f"The staged files are in {staging.folder}."
+        return f"{complete} Nothing is left to do. To write it again, add --overwrite."
+    staged = f"The partial output is in {staging.folder}."
     state = {
         Phase.STAGING: staged,
-        Phase.PUBLISHING: f"{staged} Some may have been moved, so {staging.destination} may not load yet.",
+        Phase.PUBLISHING: (
+            f"{staged} Some files may already have been moved to {staging.destination}, which may not load yet."
+        ),
         Phase.PUBLISHED: complete,
     }[staging.phase]
     unpinned = (file for file in staging.plan.sources.files if isinstance(file, RemoteFile) and not file.validators)
     if file := next(unpinned, None):
-        again = "run it again" if staging.phase is Phase.STAGING else "run it again with --overwrite"
+        again = "run the command again" if staging.phase is Phase.STAGING else "run the command again with --overwrite"
         return (
-            f"{state} {file} has neither ETag nor Last-Modified, so the work cannot be reused. To start over, {again}."
+            f"{state} The conversion cannot resume, because {file} has no ETag or Last-Modified header. To start "
+            f"over, {again}."
         )
-    return f"{state} The same command resumes from there."
+    return f"{state} Run the same command to resume."
 
 
 def _clear_destination(destination: Destination, plan: Plan, changes: Changes, placed: set[str]) -> None:

@@ -30,7 +30,7 @@ _MOST_IN_A_QUESTION = 256  # files, as in the hub's own client
 _BINARY_SAMPLE = "AAAA"  # of a file's first bytes, in base64
 _NOT_ALLOWED = (401, 403)
 _NO_REPOSITORY = (*_NOT_ALLOWED, 404)
-_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that has write access."
 _Result = TypeVar("_Result")
 
 _uploaders = Background(6)  # the client's own threads could not be left behind at Ctrl-C
@@ -58,10 +58,10 @@ class Upload:
 
         self.api, self.public, self.url, self.by_xet = HfApi(), public, "", False
         if constants.HF_HUB_OFFLINE:
-            raise ResourceError(repo_id, "HF_HUB_OFFLINE is set, so nothing can be uploaded", "Unset it.")
-        with _hub_errors(repo_id, "is not a valid repository name", "Write it as OWNER/NAME."):
+            raise ResourceError(repo_id, "HF_HUB_OFFLINE is set, so nothing can be uploaded", "Unset HF_HUB_OFFLINE.")
+        with _hub_errors(repo_id, "this is not a valid repository name", "Write the name as OWNER/NAME."):
             validate_repo_id(repo_id)
-        with _hub_errors(repo_id, "cannot be uploaded to"):
+        with _hub_errors(repo_id, "streamconv cannot upload to this repository"):
             if not get_token():
                 raise ResourceError(repo_id, "you are not logged in to the hub", _LOG_IN)
             user = _ask(self.api.whoami)
@@ -78,7 +78,7 @@ class Upload:
         answer = get_session().get(url, headers=build_hf_headers(), timeout=20)
         if answer.status_code != 403:
             return None
-        return f"the hub says that the login may not write to it ({describe_response(answer)})"
+        return f"the hub says that your login has no write access to this repository ({describe_response(answer)})"
 
     def check_card(self, plan: Plan) -> None:
         """Refuse a model card that has a local path, or that the hub rejects."""
@@ -115,13 +115,13 @@ class Upload:
             self._require_xet_access()
         if takes_only_xet:  # a client that is too old for that fails on even an empty file, which is never sent
             empty = [CommitOperationAdd("model.safetensors", b"")]
-            cause = "takes only Xet, and the installed huggingface_hub cannot upload to it"
+            cause = "this repository accepts only Xet uploads, which the installed huggingface_hub does not support"
             with _hub_errors(self.repo_id, cause, "Run: pip install -U huggingface_hub"):
                 _ask(partial(self.api.preupload_lfs_files, self.repo_id, empty))
 
     def _require_xet_access(self) -> None:
         """Ask for the access that hf_xet will ask for, since it leaves out the hub's reason for a refusal."""
-        with _hub_errors(self.repo_id, "the hub gives no access to Xet"):
+        with _hub_errors(self.repo_id, "the hub refused access to Xet"):
             self._request("GET", f"models/{self.repo_id}/xet-write-token/main", expected=self._if_new)
 
     @property
@@ -146,7 +146,7 @@ class Upload:
             for number, changes in enumerate(commits, 1):
                 part = f" ({number} of {len(commits)})" if len(commits) > 1 else ""
                 self._make_commit(changes, files, sent, f"Upload the model with streamconv{part}")
-        removed = Note("files", f"Removed from the repository, whose history keeps them: {', '.join(stale)}")
+        removed = Note("files", f"Removed from the repository (they remain in its history): {', '.join(stale)}")
         return self.url, [removed] if stale else []
 
     def _upload_modes(self, sizes: dict[str, int], gitignore: str | None) -> set[str]:
@@ -165,7 +165,8 @@ class Upload:
         ignored = [file["path"] for file in answers if file["shouldIgnore"]]
         if ignored:
             cause = (
-                f"the hub would drop these files, which the {'source' if rules else 'repository'}'s .gitignore matches:"
+                f"the hub would skip these files, because the {'source' if rules else 'repository'}'s .gitignore "
+                "matches them:"
             )
             raise ResourceError(self.repo_id, cause, "Remove the lines that match them from that .gitignore.", ignored)
         return {file["uploadMode"] for file in answers}
@@ -182,7 +183,7 @@ class Upload:
         ]
         _ask(partial(self.api.create_commit, self.repo_id, operations, commit_message=message))
         if missing := sorted({name for name, adds in changes if adds}.difference(self._listing())):
-            advice = "Check the repository's .gitignore. Its history keeps any file that was deleted."
+            advice = "Check the repository's .gitignore. Any deleted file is still in the repository's history."
             raise ResourceError(self.repo_id, "the hub accepted a commit, but left out these files:", advice, missing)
 
     def _listing(self) -> list[str]:
@@ -272,11 +273,11 @@ def _hub_errors(repo_id: str, cause: str, advice: str = "") -> Iterator[None]:
     except Exception as error:  # the client raises its HTTP library's errors, which change between its versions
         status = getattr(response_of(error), "status_code", None)
         if status == 401:
-            cause += ", as the hub did not accept the login"
+            cause += ", because the hub did not accept your login"
         if status in _NOT_ALLOWED:
-            advice = f"If that is about the login: {_LOG_IN}" if status == 403 else _LOG_IN
+            advice = f"If the cause is your login: {_LOG_IN}" if status == 403 else _LOG_IN
         elif status and status not in BUSY:
-            advice = advice or "Fix what the hub objects to."
+            advice = advice or "Fix the problem that the hub reports, and run the command again."
         elif any(map(is_of_the_network, causes(error))) and not isinstance(error, ImportError):
             advice = "Check the connection and the hub's status."
         raise ResourceError(repo_id, f"{cause} ({describe(error)})", advice or CHECK_THE_PACKAGES) from None
@@ -334,12 +335,12 @@ def why_not_writable(user: dict[str, Any], repo_id: str) -> str | None:
     owner = repo_id.partition("/")[0]
     token = (user.get("auth") or {}).get("accessToken") or {}
     if token.get("role") == "read":
-        return "the login's token may only read"
+        return "your token has only read access"
     if grants := token.get("fineGrained"):
         scopes = (scope for scope in grants.get("scoped") or () if _writes(scope.get("permissions")))
         if _writes(grants.get("global")) or any(_covers(scope.get("entity") or {}, repo_id) for scope in scopes):
             return None
-        return f"the login's fine-grained token may write neither to this repository nor to all of {owner}'s"
+        return f"your fine-grained token has no write access to this repository, or to all repositories of {owner}"
     if token.get("role") == "write" and "orgs" in user:
         homes = [user["name"], *(organization["name"] for organization in user["orgs"])]
         if owner.lower() not in map(str.lower, homes):

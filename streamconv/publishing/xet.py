@@ -32,7 +32,7 @@ _INDEX_SIZES = ("HF_XET_SHARD_CHUNK_INDEX_TABLE_MAX_SIZE", "HF_XET_CHUNK_INDEX_T
 def why_needed(plan: Plan, takes_only_xet: bool | None) -> str | None:
     """Return why the upload must go through Xet, or None if LFS will do."""
     if takes_only_xet:
-        return "the repository takes only Xet"
+        return "the repository accepts only Xet uploads"
     if max(plan.sizes.values()) > LARGEST_BY_LFS:
         return f"a file is over {LARGEST_BY_LFS // 10**9} GB"
     return None
@@ -42,9 +42,9 @@ def require_available(repo_id: str, why: str) -> None:
     """Refuse if Xet is turned off, or is not installed."""
     from huggingface_hub import constants
 
-    cause = f"the upload needs Xet, as {why}"
+    cause = f"the upload needs Xet, because {why}"
     if constants.HF_HUB_DISABLE_XET:
-        raise ResourceError(repo_id, f"{cause}, but HF_HUB_DISABLE_XET is set", "Unset it.")
+        raise ResourceError(repo_id, f"{cause}, but HF_HUB_DISABLE_XET is set", "Unset HF_HUB_DISABLE_XET.")
     if not find_spec("hf_xet"):
         raise ResourceError(repo_id, f"{cause}, but hf_xet is not installed", "Run: pip install hf_xet")
 
@@ -53,12 +53,12 @@ def planned_for(plan: Plan, options: Options, takes_only_xet: bool | None) -> Pl
     """Return the plan with the budget that its upload needs, and a note on Xet. None: the hub has not said."""
     if why := why_needed(plan, takes_only_xet):
         memory = memory_size(upload_memory(plan.files, plan.side_files, by_xet=True))
-        note = Note("memory", f"The upload goes through Xet, as {why}. That takes up to {memory}.")
+        note = Note("memory", f"The upload uses Xet, because {why}. That needs up to {memory} of memory.")
         return with_room_for_xet(plan, options).with_notes([note])
     if takes_only_xet is None:
         least = memory_size(with_room_for_xet(plan, replace(options, max_memory=None)).budget.limit)
-        text = f"If the repository turns out to take only Xet, the upload needs a budget of about {least}."
-        return plan.with_notes([Note("memory", f"{text} convert finds that out before it converts.")])
+        text = f"If the repository accepts only Xet uploads, the memory budget must be about {least}."
+        return plan.with_notes([Note("memory", f"{text} convert checks that before it starts.")])
     return plan
 
 

@@ -34,8 +34,8 @@ def cast_to(model: Model, dtype: DType) -> Model:
     """The same for one part of a model, and a dtype that need not be the option's."""
     for name, recipe in model.tensors.items():
         if recipe.dtype.bits < 8:
-            cause = f"{name} is quantized to {recipe.dtype.name}"
-            raise ReadOptionError(model.source.where, cause, "Leave out --dtype.")
+            cause = f"{name} is quantized to {recipe.dtype.name}, so --dtype cannot be applied"
+            raise ReadOptionError(model.source.where, cause, "Remove --dtype.")
     weights = ((name, each) for name, each in model.tensors.items() if each.dtype.floating and not each.has_fixed_dtype)
     changed = [name for name, recipe in weights if not is_shifted(recipe)]
     tensors, notes = dict(model.tensors), list[Note]()
@@ -47,10 +47,13 @@ def cast_to(model: Model, dtype: DType) -> Model:
         biases = [name for name in changed if name not in kept and _is_a_selection_bias(name, model.tensors)]
         tensors |= {name: model.tensors[name] for name in biases}
         for names, why in (
-            (biases, "rounding it would change which experts are chosen"),
-            (kept, f"{model_class} keeps it"),
+            (biases, "rounding would change which experts are chosen"),
+            (kept, f"{model_class} keeps these in float32"),
         ):
-            notes += [Note("dtype", f"In float32, as {why}: {line}") for line in fold((name, "") for name in names)]
+            notes += [
+                Note("dtype", f"Not cast to {dtype.name}, because {why}: {line}")
+                for line in fold((name, "") for name in names)
+            ]
     return replace(model.with_notes(notes), tensors=tensors, dtype=dtype)
 
 
@@ -75,16 +78,16 @@ def notes_on_norms(tensors: Iterable[Recipe]) -> list[Note]:
     norms, usual = [recipe for recipe in tensors if is_shifted(recipe)], main_dtype(tensors)
     if not norms:
         return []
-    note = "Norms are stored minus one on one side, so each is shifted by one"
+    note = "Only one of the two layouts stores norm weights minus one, so they are shifted by one"
     if usual not in (BF16, F16):
         return [Note("dtype", f"{note}.")]
     if norms[0].dtype != F32:
-        return [Note("dtype", f"{note}, and rounded to {usual.name}. --dtype float32 keeps their precision.")]
+        return [Note("dtype", f"{note} and rounded to {usual.name}. Use --dtype float32 to avoid the rounding.")]
     return [
         Note(
             "dtype",
-            f"{note}, and written in float32, since {usual.name} would round the result. "
-            f"Loading the model in {usual.name} rounds them after all; load it in float32 to keep them.",
+            f"{note} and written in float32. Load the model in float32 to keep them exact, because {usual.name} would "
+            "round them.",
         )
     ]
 

@@ -28,10 +28,11 @@ def keep_layers(model: Model, context: TransformContext) -> Model:
     config = _config_of(model, context)
     count = layer_count(config.text or config)
     if count is None or config.get("is_encoder_decoder"):
-        cause = f"is a {model.model_class}, which has no single stack of layers to choose from"
-        raise ReadOptionError(where, cause, "Leave out --layers.")
+        cause = f"{model.model_class} does not have a single stack of layers for --layers to choose from"
+        raise ReadOptionError(where, cause, "Remove --layers.")
     if max(kept) >= count:
-        raise ReadOptionError(where, f"has no layer {max(kept)}", f"Give --layers numbers from 0 to {count - 1}.")
+        advice = f"Use numbers from 0 to {count - 1} in --layers."
+        raise ReadOptionError(where, f"the model has no layer {max(kept)}", advice)
     if list(kept) == list(range(count)):
         return model
     stack = _stack_of(model, count, in_a_part=config.text is not None or bool(config.submodels()))
@@ -41,18 +42,18 @@ def keep_layers(model: Model, context: TransformContext) -> Model:
     try:
         changes, overruled = _cut_config(config, count, kept, context.options.ignore_key)
     except LayerRoleError as error:
-        raise ConfigError(where, f"cannot keep those layers: {error}", error.advice) from None
+        raise ConfigError(where, f"these layers cannot be kept: {error}", error.advice) from None
 
     notes = [
         Note(
             "config",
-            f"{key} cannot describe the kept layers. transformers goes by {other}, but other programs may not.",
+            f"{key} cannot describe the kept layers. transformers uses {other} instead, but other programs may not.",
         )
         for key, other in overruled.items()
     ]
     if repeated := sorted({str(layer) for layer in kept if kept.count(layer) > 1}):
-        notes.append(Note("output", f"Written more than once, as --layers asks: layer {listed(repeated)}"))
-    change = f"with {counted(len(kept), 'layer')} from the {count} of {stack.removesuffix('.')}"
+        notes.append(Note("output", f"Repeated by --layers: layer {listed(repeated)}"))
+    change = f"with {counted(len(kept), 'layer')} taken from the {count} in {stack.removesuffix('.')}"
     model = replace(without_tensors(model, tensors, "--layers").with_notes(notes), changes=[*model.changes, change])
     if not (model.is_mapped and model.architecture):
         return resolve_again(model, tensors, config | changes, context.purpose, context.options.to, "--layers")
@@ -64,11 +65,14 @@ def _config_of(model: Model, context: TransformContext) -> HfConfig:
     """Its transformers config, if we know how its class reads that."""
     config = model.class_config
     if config is None:
-        cause = "no config names its class, so its layers' roles are not known"
-        raise ReadOptionError(model.source.where, cause, "Give --config, or choose tensors with --keep.")
+        cause = "--layers needs a config that names the model's class, and none was found"
+        raise ReadOptionError(model.source.where, cause, "Add --config, or select tensors by name with --keep.")
     if model.unchecked and not context.options.unchecked:
-        cause = f"its layers may compute with their numbers, and that cannot be checked, since {model.unchecked}"
-        advice = "If they do not, give --unchecked."
+        cause = (
+            "--layers renumbers the layers, and streamconv cannot check whether that changes what they compute, "
+            f"because {model.unchecked}"
+        )
+        advice = "If no layer's behaviour depends on its index, add --unchecked."
         raise ReadOptionError(model.source.where, cause, advice, arguments=["--unchecked"])
     return config.with_plain_numbers()
 
@@ -98,8 +102,11 @@ def _stack_of(model: Model, count: int, *, in_a_part: bool) -> str:
     if len(stacks) > 1:
         stacks = [stack for stack in stacks if len(layers[stack]) == count and stack in examples]
     if len(stacks) != 1:
-        cause = f"has {'several stacks' if stacks else 'no stack'} of the {count} layers that its config gives"
-        raise ReadOptionError(model.source.where, cause, "Leave out --layers.")
+        cause = (
+            f"the config says that there are {count} layers, but the tensors have "
+            f"{'several stacks' if stacks else 'no stack'} of that many"
+        )
+        raise ReadOptionError(model.source.where, cause, "Remove --layers, or select tensors by name with --keep.")
     return stacks[0]
 
 
@@ -125,10 +132,12 @@ def _require_no_layer_in_quantization(model: Model, config: HfConfig, kept: Sequ
         return
     settings = json.dumps([each.get(KEY) for _, each in config.walk()])
     if re.search(r"\.[(\[]?[0-9]+[^0-9,e}]", settings) or any(map(checkpoint.config_file, names_of(Role.QUANTIZER))):
-        cause = f"is quantized ({scheme.name}), with settings that may name layers by their numbers"
-        raise ReadOptionError(
-            model.source.where, cause, "Give --dtype to dequantize it first, or keep the first layers."
+        cause = (
+            f"the model is quantized ({scheme.name}), and its quantization config may refer to layers by index, which "
+            "--layers would change"
         )
+        advice = "Add --dtype bf16 to dequantize the model, or keep only the first layers, in order."
+        raise ReadOptionError(model.source.where, cause, advice)
 
 
 def _require_room_for_images(model: Model, config: HfConfig, kept: Sequence[int]) -> None:
@@ -136,5 +145,9 @@ def _require_room_for_images(model: Model, config: HfConfig, kept: Sequence[int]
     lists = (value for _, each in config.walk() for key, value in each.items() if key.startswith("deepstack"))
     depth = max((len(value) for value in lists if isinstance(value, list)), default=0)
     if list(kept[:depth]) != list(range(depth)) or not set(kept[depth:]).isdisjoint(range(depth)):
-        cause = f"adds an image's features to its first {depth} layers, each by its number"
-        raise ReadOptionError(model.source.where, cause, f"Begin --layers with 0-{depth - 1}.")
+        cause = (
+            f"the model adds image features to its first {depth} layers by index (DeepStack), so those layers must "
+            "stay in place"
+        )
+        advice = f"Start --layers with 0-{depth - 1}, and do not repeat those layers."
+        raise ReadOptionError(model.source.where, cause, advice)

@@ -78,15 +78,16 @@ class Pipeline:
         if model.library and purpose is Purpose.WRITE:
             model = replace(model, components={folder: self._component(folder) for folder in self.opened.components})
         if not model.tensors and not model.components:
-            raise SourceError(source.where, "holds no tensors", "Name the weights' file or folder, or drop less.")
+            advice = "Set SRC to the weights file or its folder, and check any --drop and --keep patterns."
+            raise SourceError(source.where, "there are no tensors to convert", advice)
         for transform in self._transforms(before_resolve=False):
             model = transform(model, context)
         return model
 
     def _refuse_an_adapter(self) -> None:
         if (library := library_of(self.source)) and library.loader is Loader.PEFT:
-            advice = f"Name its base as the source, and merge it with --lora {self.opened.named}"
-            raise ReadOptionError(self.source.where, "is an adapter, and no whole model", advice)
+            advice = f"To merge the adapter, set SRC to its base model and add --lora {self.opened.named}"
+            raise ReadOptionError(self.source.where, "this is an adapter, not a whole model", advice)
 
     @property
     def _rows(self) -> list[Transform]:

@@ -21,7 +21,7 @@ from streamconv.transforms.context import TransformContext
 
 _HEADS = re.compile(r"(.+\.)?(?P<name>lm_head\.(weight|bias))")
 _GENERATES = ("ForConditionalGeneration", "ForCausalLM", "LMHeadModel")
-_LEAVE_IT = "Leave out --text-only."
+_LEAVE_IT = "Remove --text-only."
 
 
 def text_only(model: Model, context: TransformContext) -> Model:
@@ -31,12 +31,15 @@ def text_only(model: Model, context: TransformContext) -> Model:
     if towers := model.source.towers:
         return replace(model, changes=[*model.changes, f"only the language model, without {', '.join(towers)}"])
     if model.is_mapped or (is_causal and not config.submodels()):
-        return model.with_notes([Note("class", f"{model.model_class} is a text model already.")])
+        return model.with_notes(
+            [Note("class", f"--text-only has no effect, because {model.model_class} is already a text-only model.")]
+        )
     if model.unchecked:
-        raise ReadOptionError(where, f"its language model cannot be told apart, since {model.unchecked}", _LEAVE_IT)
+        cause = f"streamconv cannot identify the language model's tensors, because {model.unchecked}"
+        raise ReadOptionError(where, cause, _LEAVE_IT)
     if not model.model_class:
-        cause = "no config names its class, so its language model cannot be told apart"
-        raise ReadOptionError(where, cause, "Give the multimodal model's folder as --config, or leave out --text-only.")
+        cause = "no config names the model's class, so streamconv cannot identify the language model's tensors"
+        raise ReadOptionError(where, cause, "Pass the multimodal model's folder as --config, or remove --text-only.")
     if model.source.quantized:
         raise model.source.quantized.refusal(where, TEXT_ONLY)
     text = _text_config(model, config)
@@ -54,14 +57,16 @@ def _text_config(model: Model, config: HfConfig) -> HfConfig:
     """The nested config, with its Auto class, and with what only the config around it states."""
     text, where = nested_text_config(config), model.source.where
     if text is None:
-        raise ReadOptionError(where, f"is a {model.model_class}, whose config has no {TEXT_CONFIG}", _LEAVE_IT)
+        cause = f"the config of this {model.model_class} has no {TEXT_CONFIG}, so there is no language model to extract"
+        raise ReadOptionError(where, cause, _LEAVE_IT)
     role = "seq2seq" if text.default("is_encoder_decoder") is True or text.get("is_encoder_decoder") else "causal"
     text_class = catalogue.index().roles[role].get(text.model_type or "")
     if text_class is None:
-        cause = f"transformers has no class that generates text with its language model ({text.model_type}) alone"
-        raise ReadOptionError(where, cause, f"{_LEAVE_IT} The whole model takes text without images too.")
+        cause = f"transformers has no text generation class for this model's language model ({text.model_type})"
+        raise ReadOptionError(where, cause, f"{_LEAVE_IT} The whole model also accepts text without images.")
     if not str(model.model_class).endswith((*_GENERATES, "Model")):
-        raise ReadOptionError(where, f"is a {model.model_class}, and {text_class} would lose its head", _LEAVE_IT)
+        cause = f"this is a {model.model_class}, and its head would be lost in a {text_class}"
+        raise ReadOptionError(where, cause, _LEAVE_IT)
     return flat_text_config(config, text, text_class)
 
 
@@ -80,7 +85,7 @@ def _text_tensors(model: Model, text: HfConfig) -> dict[str, Recipe]:
             names[stored] = own if saved is None or LANGUAGE_MODEL.match(saved) else saved
     in_a_layer = next(filter(None, map(IN_A_STACK.fullmatch, names)), None)
     if in_a_layer is None:
-        cause = f"is a {model.model_class}, which has no module that is a {text.model_class}"
+        cause = f"this {model.model_class} has no submodule that matches {text.model_class}"
         raise ReadOptionError(model.source.where, cause, _LEAVE_IT)
     # Experts have no names of their own in memory, so they follow the other tensors of their layers.
     old, new = _without_common_ending(in_a_layer[0], names[in_a_layer[0]])

@@ -25,13 +25,13 @@ def trim_vocabulary(model: Model, context: TransformContext) -> Model:
     spec, checkpoint = context.options.tokenizer, model.source.checkpoint
     size = vocabulary_size(spec, architecture.name, model.config.values, checkpoint, online=context.online)
     if size is None:
-        note = f"All {rows:,} rows of the embedding are kept. --tokenizer, or --set {_SIZE}=N, cuts any padding."
+        note = f"All {rows:,} embedding rows are kept. To remove any padding rows, add --tokenizer or --set {_SIZE}=N"
         return model.with_notes([Note("tokenizer", note)])
     if size >= rows:
         return model
     weights = architecture.weights_with_one_expert(model.config)
     names = [name for name, weight in weights.items() if _SIZE in weight.axes and name in model.tensors]
-    padding = f"padding, {(rows - size) * model.tensors[architecture.embedding].shape[1]:,} elements"
+    padding = f"padding, {(rows - size) * model.tensors[architecture.embedding].shape[1]:,} parameters"
     cut = {f"the end of {model.tensors[name].parts[0].name}": padding for name in names}
     return replace(
         model.with_config({_SIZE: Value(size, "the tokenizer")}),

@@ -83,10 +83,10 @@ class QuantizeBlocks(Op, frozen=True):
         value = float(values[column])
         part = self.values.part_at([*block[:-1], block[-1] * self.dtype.block + column])
         if abs(value) < float("inf"):
-            cause = f"{part.name} holds {value:.6g}, which is too large for the float16 scales of {self.dtype.code}"
-            advice = "Check that the training did not diverge, or leave out --quantize."
+            cause = f"{part.name} contains {value:.6g}, which is too large for the float16 scales of {self.dtype.code}"
+            advice = "Check that the training did not diverge, or remove --quantize."
         else:
-            cause = f"{part.name} holds {value}, which cannot be quantized"
+            cause = f"{part.name} contains {value}, which cannot be quantized"
             advice = "Convert a checkpoint whose weights are finite, such as one from before the training diverged."
         return DataError(first_file(part.tensor), cause, advice)
 
@@ -109,7 +109,7 @@ class DequantizeBlocks(Op, frozen=True):
         dtype = self.blocks.dtype
         block_type, corner = BLOCK_TYPES[dtype], self._covering(box)
         if block_type.first_unusable(inputs[0].reshape(-1).view(block_type.layout)) is not None:
-            advice = "Fetch the file again, or quantize the model again."
+            advice = "Download the file again, or quantize the model again."
             raise UnusableValues(f"has a {dtype.code} block whose scale is NaN or infinite", advice)
         for at, piece in context.pieces(corner, 1 / dtype.block):
             blocks = inputs[0][at].reshape(-1).view(block_type.layout)

@@ -13,7 +13,7 @@ from streamconv.core.views import Box, Shape, covering_blocks
 from streamconv.errors import DataError
 from streamconv.memory import costs
 
-NON_FINITE_SCALE = "gives a scale that is NaN or infinite", "Fetch the file again, or quantize the model again."
+NON_FINITE_SCALE = "has a scale that is NaN or infinite", "Download the file again, or quantize the model again."
 
 
 class Coding(NamedTuple):
@@ -131,6 +131,6 @@ class Dequantize(Op, frozen=True):
         """Each column's block, or None if the blocks are in plain order."""
         groups, count = stored.view(f"<i{stored.itemsize}"), self.scales.shape[-1]
         if groups.min() < -1 or groups.max() >= count:
-            cause = f"a weight_g_idx names a group that is not among its {count}"
-            raise DataError(first_file(tensor), cause, "Fetch or save the file again.")
+            cause = f"a weight_g_idx tensor refers to a group that does not exist (the weight has {count} groups)"
+            raise DataError(first_file(tensor), cause, "Download or save the file again.")
         return None if groups.min() == -1 else groups

@@ -109,10 +109,10 @@ class DequantizeBlockwise(Op, frozen=True):
         try:
             state = msgspec.json.decode(stored.data, type=QuantState)
         except (ValueError, msgspec.MsgspecError) as error:
-            raise UnusableValues(f"has a damaged quant_state: {error}", "Fetch or save the file again.") from None
+            raise UnusableValues(f"has a damaged quant_state: {error}", "Download or save the file again.") from None
         if state.blocking != self.blocking:
-            cause = "has another shape or block size than the weights of its name in other layers"
-            raise UnusableValues(cause, "Download the model, and convert that folder.")
+            cause = "has a different shape or block size from the same weight in other layers"
+            raise UnusableValues(cause, "Download the model, and convert the local folder.")
         return state
 
     def _scales(self, state: QuantState, first: int, absmax: Array, *nested: Array) -> Array:

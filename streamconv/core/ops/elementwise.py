@@ -66,7 +66,7 @@ class DecayRates(Op, frozen=True):
 
         values = inputs[0].view("f4").astype("f8")
         if self.inverse and not (values < 0).all():
-            raise UnusableValues("has a decay rate that is not negative", "Fetch or make the file again.")
+            raise UnusableValues("has a decay rate that is not negative", "Download or create the file again.")
         context.round_into(out, (np.log(-values) if self.inverse else -np.exp(values)).astype("f4"))
 
 

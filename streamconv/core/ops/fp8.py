@@ -47,7 +47,7 @@ class Fp8Scales(Op, frozen=True):
             peaks = context.widened(largest[at], _read_as(self.values))
             if not np.isfinite(peaks).all():
                 advice = "The training may have diverged. Convert an earlier checkpoint."
-                raise UnusableValues("holds a NaN or an infinity, which cannot be quantized", advice)
+                raise UnusableValues("contains NaN or infinity, which cannot be quantized", advice)
             context.round_into(out[at], np.where(peaks == 0, 1, np.maximum(peaks / LARGEST_CODE, least)))
 
     def scratch(self) -> int:

@@ -64,5 +64,6 @@ class Mean(Op, frozen=True):
         values = [float(context.widened(elements, tensor.dtype).flat[index]) for elements, tensor in columns]
         worst, where = int(np.abs(values).argmax()), position(piece, index)  # NaN counts as the largest
         part = self.tensors[worst].part_at(where)
-        cause = f"{part.name} holds {values[worst]:.6g} at {where}, so the average would not be finite"
-        return DataError(first_file(part.tensor), cause, "Its training may have diverged. Average without it.")
+        cause = f"{part.name} contains {values[worst]:.6g} at {where}, so the average would not be finite"
+        advice = "This checkpoint's training may have diverged. Leave it out of the average."
+        return DataError(first_file(part.tensor), cause, advice)

@@ -141,11 +141,12 @@ class RotaryEmbedding:
 def require_computable(rope: Rope, config: Config) -> None:
     """Raise if this RoPE, which the config gives, cannot be computed."""
     if rope.scaling["rope_type"] not in ROPE_TYPES:
-        cause = f"its RoPE is of the type {rope.scaling['rope_type']}, which `sample` cannot run"
-        raise ConfigError(config.where, cause, f"It runs {', '.join(ROPE_TYPES)}.")
+        cause = f"`sample` does not support the RoPE type {rope.scaling['rope_type']}"
+        raise ConfigError(config.where, cause, f"The supported types are {', '.join(ROPE_TYPES)}.")
     try:
         for length in (1, rope.context):  # a scaling may differ for a long text
             RotaryEmbedding(rope._replace(length=length), 0, 1)
     except (ArithmeticError, TypeError, ValueError) as error:
         cause = f"{config.describe('rope_scaling')} cannot be computed: {error}"
-        raise ConfigError(config.where, cause, "Fix it, or give --set rope_scaling.KEY=VALUE") from None
+        advice = "Correct the config, or override the entry with --set rope_scaling.KEY=VALUE"
+        raise ConfigError(config.where, cause, advice) from None

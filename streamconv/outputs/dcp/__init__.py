@@ -33,7 +33,7 @@ DCP_FOLDER = Writer(
     is_folder=True,
     target_of=_target_of,
     if_different=(
-        "Give verify the DST and the options that convert had, or convert it again. "
-        "For a checkpoint that another program saved, use `streamconv diff`."
+        "Run verify with the same DST and options as convert, or convert again. To compare a checkpoint that another "
+        "program saved, use `streamconv diff`."
     ),
 )

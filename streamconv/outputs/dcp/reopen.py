@@ -33,11 +33,12 @@ def reopen(plan: Plan, path: str) -> Reopened:
     assert isinstance(first, ChunksFile)
     folder = LocalPlace(join(path, plan.subfolder))
     if not folder.is_folder():
-        raise SourceError(path, f"has no {plan.subfolder or 'checkpoint'} in it", CONVERT_AGAIN)
+        raise SourceError(path, f"this folder has no {plan.subfolder or 'checkpoint'}", CONVERT_AGAIN)
     found = [plan.subfolder + name for name in BESIDE_A_DCP if folder.has(name)]
     found += filter(is_weights_file, os.listdir(path) if plan.subfolder else [])
     if strays := [name for name in found if name not in plan.names]:
-        raise SourceError(path, "holds files that the source does not give, and a loader reads:", CONVERT_AGAIN, strays)
+        cause = "this folder has files that convert did not write, and that a loader would read:"
+        raise SourceError(path, cause, CONVERT_AGAIN, strays)
     reader = DcpReader(folder, key=WHOLE)
     stored = reader.checkpoint()
     stored = replace(stored, tensors={stored.wrapped.get(name, name): each for name, each in stored.tensors.items()})
@@ -74,11 +75,10 @@ def _check_chunks_files(stored: Checkpoint, first: ChunksFile) -> None:
             sizes[basename(str(chunk.file))] += frame.end - frame.offset
     for name in folder.names():
         if name.endswith(DCP_SUFFIX) and (size := (folder / name).open().size) != sizes[name]:
-            raise SourceError(
-                folder / name, f"has {size:,} bytes, of which the checkpoint uses {sizes[name]:,}", CONVERT_AGAIN
-            )
+            cause = f"the file has {size:,} bytes, but the checkpoint uses {sizes[name]:,}"
+            raise SourceError(folder / name, cause, CONVERT_AGAIN)
 
 
 def _require(file: File, offset: int, content: bytes | Generated, *, to_the_end: bool = False) -> None:
     if (at := file.first_difference(offset, blocks_of(content), to_the_end=to_the_end)) is not None:
-        raise SourceError(file, f"differs from what the source gives at byte {at:,}", CONVERT_AGAIN)
+        raise SourceError(file, f"the file differs from the expected output at byte {at:,}", CONVERT_AGAIN)

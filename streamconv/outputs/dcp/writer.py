@@ -40,8 +40,11 @@ def _for_pytorch(job: WriteJob, _: SideFiles) -> Setup:
     model, target = job.model, job.target
     has_saved_names = model.has_class and not target.renaming and (target.layout is None or target.layout.is_hf)
     if has_saved_names and (other := next((name for name in model.binding.names if name not in model.tensors), None)):
-        text = f"The names are those that transformers saves. In memory a {model.model_class} has others, such as"
-        return Setup(notes=[Note("names", f"{text} {other}, so it cannot load this checkpoint into its state dict.")])
+        text = (
+            f"The tensors have the names that save_pretrained() writes. A loaded {model.model_class} uses other "
+            "names, such as"
+        )
+        return Setup(notes=[Note("names", f"{text} {other}, so it cannot load this checkpoint directly.")])
     return Setup()
 
 
@@ -60,8 +63,8 @@ def target_of(model: Model, to: list[Layout] | Renaming) -> Target:
 def lay_out(job: WriteJob) -> LaidOut:
     """The files of the checkpoint, in a folder with the model's configs and its tokenizer."""
     if job.model.components:
-        cause = "is one distributed checkpoint, and the source has weights in these parts:"
-        advice = "Name one part's weights as SRC, or leave out --format."
+        cause = "a distributed checkpoint stores one model, but the source has weights in these components:"
+        advice = "Set SRC to the weights of one component, or remove --format."
         raise DestinationError(job.destination or "DST", cause, advice, list(job.model.components))
     tensors, trainer = state_dict_of(job.model, job.target), _trainer_of(job.target.layout)
     require_dtypes(job.destination or "DST", tensors)
@@ -95,8 +98,8 @@ def _grids(tensors: dict[str, Recipe], layout: Layout | None, trainer: Trainer, 
     size = sum(tensor.nbytes for tensor in tensors.values())
     sizes = ChunkSizes.of_model(size, room=limit - FRAME_AT_MOST)
     if size > limits.DCP_FILES * max(limit, sizes.most):
-        cause = f"{file_size(limit)} would cut {file_size(size)} into more than {limits.DCP_FILES:,} files"
-        raise UsageError("--max-shard-size", cause, "Give a larger size, or leave it out.")
+        cause = f"{file_size(limit)} would split {file_size(size)} of weights into more than {limits.DCP_FILES:,} files"
+        raise UsageError("--max-shard-size", cause, "Use a larger --max-shard-size, or remove the option.")
 
     stacks = Derived(tensors, lambda name: len(rules[name].rule.stack) if name in rules else 0)
     alike = Counter[str]()

@@ -24,7 +24,7 @@ GGUF_FILE = Writer(
     by_its_reader,
     model_of=_model_of,
     if_different=(
-        "Give verify the --quantize, --dtype and --max-shard-size that convert had. "
-        "For a file that another program made, use `streamconv diff`."
+        "Run verify with the same --quantize, --dtype and --max-shard-size as convert. To compare a file that another "
+        "program wrote, use `streamconv diff`."
     ),
 )

@@ -19,8 +19,8 @@ from streamconv.support.text import set_flags
 _WINDOW, _SCALING = "sliding_window", "rope_scaling"
 _MOST = {BLOCKS: MOST_LAYERS, "expert_count": 512}  # that llama.cpp loads
 _LARGEST_COUNT = (1 << 32) - 1
-_ELSEWHERE = "Convert it to a Hugging Face folder, for transformers or vLLM."
-_GELU = "llama.cpp computes GELU by its tanh approximation, which differs from this model's by at most 0.0005."
+_ELSEWHERE = "Convert the model to a Hugging Face folder instead, and run it with transformers or vLLM."
+_GELU = "llama.cpp uses the tanh approximation of GELU, which differs from this model's exact GELU by at most 0.0005."
 
 
 class ModelKeys(NamedTuple):
@@ -50,7 +50,7 @@ def model_keys(architecture: Architecture, config: Config) -> ModelKeys:
     config.require(*row.keys.values(), *fixed, *architecture.computing)
     scaling, values = _scaling(architecture, row, config), values_of(architecture, config)
     if obstacles := list(_obstacles(architecture, row, config, scaling)):
-        cause = "llama.cpp would give different outputs from this model:"
+        cause = "llama.cpp does not support these settings, and would give different outputs:"
         raise LayoutError(config.where, cause, _advice(obstacles), [obstacle.line for obstacle in obstacles])
     assert scaling is not None
     own = {key: config[hf_key] for key, hf_key in row.keys.items()} | scaling.keys
@@ -62,7 +62,7 @@ def model_keys(architecture: Architecture, config: Config) -> ModelKeys:
         own[WINDOW] = config[_WINDOW]
     for key, value in own.items():
         if isinstance(value, int) and value > (most := _MOST.get(key, _LARGEST_COUNT)):
-            raise LayoutError(config.where, f"its {key} is {value:,}, and llama.cpp takes at most {most:,}", _ELSEWHERE)
+            raise LayoutError(config.where, f"{key} is {value:,}, but llama.cpp supports at most {most:,}", _ELSEWHERE)
     keys: Keys = {ARCHITECTURE: row.name} | {f"{row.name}.{key}": value for key, value in own.items()}
     return ModelKeys(keys, scaling.divisors, [Note("config", note) for note in notes])
 
@@ -93,25 +93,28 @@ def _obstacles(
         value = config.get(key)
         if value in (None, fixed) or _is_exact_gelu(value, fixed):
             continue
-        line = f"{config.describe(key)}, but llama.cpp's {row.name} always has {fixed}"
+        line = f"{config.describe(key)}, but llama.cpp's {row.name} always uses {fixed}"
         if key != _WINDOW:
             yield _Obstacle(line, {key: fixed} if architecture.fields[key].computes else None)
         elif value < config[context_key]:
             line = f"{config.describe(key)}, but llama.cpp's {row.name} has no sliding window"
             yield _Obstacle(line, {context_key: value}, same_up_to=value)
     if not row.has_free_heads and config[architecture.query_width] != config[architecture.width_key]:
-        yield _Obstacle(f"{config.describe('head_dim')}, but llama.cpp's {row.name} divides the width among its heads")
+        yield _Obstacle(
+            f"{config.describe('head_dim')}, but llama.cpp's {row.name} always uses the hidden size divided by the "
+            "number of heads"
+        )
     for feature in row.features:
         for key, reason, nearest in feature.obstacles(values_of(architecture, config)):
             yield _Obstacle(f"{config.describe(key)}, but llama.cpp's {row.name} {reason}", nearest and {key: nearest})
     if scaling and scaling.keys and config[_SCALING]["rope_type"] == "yarn":
         for entry, fixed in YARN_DEFAULTS.items():
             if (value := config[_SCALING].get(entry)) not in (None, fixed):
-                line = f"{_SCALING}.{entry} = {value}, but llama.cpp takes {fixed} for any file"
+                line = f"{_SCALING}.{entry} = {value}, but llama.cpp uses {fixed}, whatever the file says"
                 options = f"--yarn-{entry.replace('_', '-')} {value}" if entry.startswith("beta") else ""
                 yield _Obstacle(line, {f"{_SCALING}.{entry}": fixed}, options=options)
     if scaling is None:
-        line = f"{config.describe(_SCALING)}, which llama.cpp's {row.name} lacks"
+        line = f"{config.describe(_SCALING)}, which llama.cpp's {row.name} does not support"
         is_dynamic = config[_SCALING]["rope_type"] == "dynamic"
         yield _Obstacle(line, {_SCALING: None}, same_up_to=config[context_key] if is_dynamic else None)
 
@@ -121,8 +124,8 @@ def _advice(obstacles: list[_Obstacle]) -> str:
         return _ELSEWHERE
     flags = set_flags({key: value for obstacle in obstacles for key, value in (obstacle.changes or {}).items()})
     if length := min(obstacle.same_up_to or 0 for obstacle in obstacles):
-        return f"For a model that takes up to {length:,} tokens, and gives the same outputs for those, give {flags}"
+        return f"To limit the context to {length:,} tokens, within which the outputs are the same, add {flags}"
     if all(obstacle.options for obstacle in obstacles):
         options = " ".join(obstacle.options for obstacle in obstacles)
-        return f"For a file that is right only if llama.cpp is run with {options}, give {flags}"
-    return f"{_ELSEWHERE} To accept a model that gives different outputs, give {flags}"
+        return f"To write a file that is correct only if llama.cpp is run with {options}, add {flags}"
+    return f"{_ELSEWHERE} To convert anyway, and get a model with different outputs, add {flags}"

@@ -31,7 +31,7 @@ from streamconv.options import Options
 _FILE_TYPES = {F32: 0, F16: 1, BF16: 32}
 _MXFP4_EXPERTS = 38  # the file type
 _ALWAYS_FLOAT32 = ("position_embd", "ffn_gate_inp", "ssm_conv1d")  # as every vector and bias is
-GIVE_A_TYPE = "Give --quantize, such as q8_0, or --dtype, such as bf16."
+GIVE_A_TYPE = "Add --quantize (such as --quantize q8_0) or --dtype (such as --dtype bf16)."
 
 
 def typed(
@@ -52,7 +52,7 @@ def typed(
         else:
             dtype = stored.dtype if stored and not options.cast else recipe.dtype
         if dtype.block == 1 and dtype not in _FILE_TYPES:
-            cause = f"{recipe.parts[0].name} is {dtype.name}, which llama.cpp does not run"
+            cause = f"{recipe.parts[0].name} has dtype {dtype.name}, which llama.cpp does not support"
             raise ReadOptionError(source.where, cause, GIVE_A_TYPE)
         result.append(_in_type(recipe, dtype, stored))
     return result, _file_type(result, mix, source.checkpoint.metadata.get(FILE_TYPE))

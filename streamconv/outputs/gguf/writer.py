@@ -44,10 +44,12 @@ _TOKENS_TO_WRITE = 100
 def model_of(pipeline: Pipeline) -> Model:
     """Return the source's model as numbers under Hugging Face's names, which takes an architecture that we know."""
     if pipeline.options.to != registry.HF:
-        raise UsageError("--to", "names a layout, and a GGUF file has its own", "Leave out --to.")
+        advice = "Remove --to."
+        raise UsageError("--to", "a GGUF file always uses llama.cpp's tensor names, so no layout can be chosen", advice)
     if pipeline.options.from_ == registry.NO_LAYOUT:
-        advice = "Leave it out, or name a folder or a .safetensors file as DST."
-        raise UsageError("--from none", "gives plain tensors, and a GGUF file needs a known model", advice)
+        advice = "Remove --from none, or set DST to a folder or a .safetensors file."
+        cause = "this option reads plain tensors, but a GGUF file needs a known architecture"
+        raise UsageError("--from none", cause, advice)
     pipeline = Pipeline(replace(pipeline.context, dequantize="yes"))
     stored = pipeline.stored
     try:
@@ -61,9 +63,12 @@ def model_of(pipeline: Pipeline) -> Model:
         return model
     has_ggmls_types = row.keeps_mxfp4 and source.dequantized_from == MXFP4.name
     if not (has_ggmls_types or source.checkpoint.layout == model.layout_name) or model.merge or model.changes:
-        cause = f"is quantized ({source.dequantized_from}), so the matrices that are written have no dtype to keep"
+        cause = (
+            f"the source is quantized ({source.dequantized_from}), so you must choose a type for the GGUF file's "
+            "weights"
+        )
         raise ReadOptionError(source.where, cause, GIVE_A_TYPE)
-    changes = [f"with the source's blocks ({source.dequantized_from}) as they are"]
+    changes = [f"with the source's quantized blocks ({source.dequantized_from}) unchanged"]
     return replace(model, source=replace(source, dequantized_from=None), changes=changes)
 
 
@@ -75,8 +80,12 @@ def _without_spare_layers(model: Model, row: GgufArchitecture) -> Model:
     plain = model.without_mtp()
     left_out = _sources_of(model.tensors.values()) - _sources_of(plain.tensors.values())
     why = f"llama.cpp's {row.name} loads {f'only {layers.most}' if layers.most else 'none'}"
-    dropped = marked(TensorStatus.DROPPED, dict.fromkeys(sorted(left_out), f"of a multi-token layer, and {why}"))
-    note = Note("output", f"The multi-token prediction layers are left out, as {why}. They change no output.")
+    dropped = marked(
+        TensorStatus.DROPPED, dict.fromkeys(sorted(left_out), f"part of a multi-token prediction layer, of which {why}")
+    )
+    note = Note(
+        "output", f"The multi-token prediction layers are left out, because {why}. They do not affect the logits."
+    )
     return replace(plain.with_notes([note]), report=model.report.then(Report(dropped)))
 
 
@@ -90,15 +99,15 @@ def _unknown_model(source: Source) -> LayoutError | None:
     if model_type is None:
         return None
     if source.hf_config and any(each.model_type in BY_MODEL_TYPE for each in source.hf_config.submodels().values()):
-        cause = f"is a {model_type} model, and streamconv writes GGUF only for its language model"
-        return LayoutError(source.where, cause, "Give --text-only.", arguments=["--text-only"])
+        cause = f"this is a {model_type} model, and streamconv can write only its language model as GGUF"
+        return LayoutError(source.where, cause, "Add --text-only.", arguments=["--text-only"])
     if model_type not in BY_MODEL_TYPE:
-        cause = f"is a {model_type} model, and streamconv writes GGUF only for {', '.join(BY_MODEL_TYPE)}"
+        cause = f"this is a {model_type} model, and streamconv writes GGUF only for {', '.join(BY_MODEL_TYPE)}"
     elif own_class and own_class != BY_MODEL_TYPE[model_type].model_class:
-        cause = f"is a {own_class}, and streamconv writes GGUF only for a {BY_MODEL_TYPE[model_type].model_class}"
+        cause = f"this is a {own_class}, and streamconv writes GGUF only for {BY_MODEL_TYPE[model_type].model_class}"
     else:
         return None
-    advice = "Convert it to a folder, and give that to llama.cpp's convert_hf_to_gguf.py, which may know it."
+    advice = "Convert the model to a folder, and try llama.cpp's convert_hf_to_gguf.py on that folder."
     return LayoutError(source.where, cause, advice)
 
 
@@ -126,7 +135,7 @@ def lay_out(job: WriteJob) -> LaidOut:
     what = "one GGUF file" if len(files) == 1 else f"{len(files)} GGUF splits"
     quantization = [f"quantized to {options.quantize.upper()}"] if options.quantize else []
     if options.quantize and any(tensor.dtype == MXFP4 for tensor in tensors):
-        quantization[0] += ", but with the source's MXFP4 blocks as they are"
+        quantization[0] += ", but with the source's MXFP4 blocks unchanged"
     parts = sum(len(recipe.parts) for recipe in stored.values())
     header, retained = len(files[0].header), int(tokenizer.memory * costs.TOKENIZER_RETAINED)
     path = os.path.join(os.path.dirname(job.destination or ""), files[0].name)
@@ -146,8 +155,8 @@ def lay_out(job: WriteJob) -> LaidOut:
 def _files(job: WriteJob, keys: Keys, tensors: list[Recipe]) -> list[WeightsFile]:
     name, limit = job.file_name or "model.gguf", job.options.max_shard_size
     if split := GGUF_SPLIT.fullmatch(name):
-        advice = f"Name DST {split['stem']}.gguf, without the numbers. --max-shard-size adds them."
-        raise DestinationError(job.destination, "is the name of one split", advice)
+        advice = f"Set DST to {split['stem']}.gguf. With --max-shard-size, streamconv adds the numbers itself."
+        raise DestinationError(job.destination, "DST has the numbered name of a GGUF split", advice)
     whole = _file(name, keys, tensors)
     if limit is None or whole.size <= limit:
         return [whole]

@@ -18,7 +18,7 @@ from streamconv.support.privacy import shown_value
 
 _TOKENIZER = "tokenizer"  # as a value of --ignore-key
 _LABELS = "id2label"
-ONE_MODEL = "Average checkpoints of one model."
+ONE_MODEL = "Only checkpoints of the same model can be averaged."
 
 
 def require_one_model(model: Model, others: list[Model], opened: OpenedSource, options: Options) -> None:
@@ -41,19 +41,20 @@ def _side(label: str, model: Model, opened: OpenedSource, options: Options | Non
 def _require_same_config(first: Side, other: Side) -> None:
     where, details = first.model.source.where, []
     if other.model.parts.keys() != first.model.parts.keys():
-        raise ConfigError(other.model.source.where, f"has other parts than {where}", "Average one part's folders.")
+        advice = "Average one component at a time, by passing its subfolders."
+        raise ConfigError(other.model.source.where, f"this pipeline has different components from {where}", advice)
     for key, each in compare_configs(first, other, untied=set()).items():
         if each.matters:
             ours, theirs = ("absent" if v is UNSET else json.dumps(shown_value(key, v)) for v in (each.a, each.b))
-            details.append(f"{key} is {theirs} here, and {ours} there")
+            details.append(f"{key} is {theirs} here, but {ours} in the first model")
     labels = [_labels(side.model) for side in (first, other)]
     if all(labels) and labels[0] != labels[1] and not is_ignored(_LABELS, first, other):
-        details.append(f"{_LABELS} gives the head's rows to other labels")
+        details.append(f"{_LABELS} assigns different labels to the head's outputs")
     if details:
-        cause = f"cannot be averaged with {where}, since their configs would give different outputs:"
+        cause = f"this model cannot be averaged with {where}, because their configs differ:"
         advice = (
-            f"{ONE_MODEL} If a config is wrong, --set KEY=VALUE corrects all of them. "
-            "For a key that changes nothing, give --ignore-key KEY."
+            f"{ONE_MODEL} If a config is wrong, --set KEY=VALUE overrides the key in every model. If a key does not "
+            "affect the outputs, add --ignore-key KEY."
         )
         raise ConfigError(other.model.source.where, cause, advice, details)
 
@@ -70,9 +71,15 @@ def _require_one_vocabulary(model: Model, others: list[Model]) -> None:
     rows, known = model.config.get("vocab_size"), vocabulary_files(model)
     for files in map(vocabulary_files, others):
         if found := vocabulary_difference(known, files, rows if isinstance(rows, int) else 0):
-            how = "" if found.token_id is None else f", from id {found.token_id:,} on"
-            cause = f"has another vocabulary than {found.ours}{how}, so the embeddings' rows are not the same tokens"
-            advice = f"Average models that share a tokenizer. If those rows are unused, give --ignore-key {_TOKENIZER}"
+            how = "" if found.token_id is None else f", starting at token id {found.token_id:,}"
+            cause = (
+                f"the vocabulary differs from that of {found.ours}{how}, so the embedding rows would belong to "
+                "different tokens"
+            )
+            advice = (
+                "Average only models that share a tokenizer. If the tokens that differ are unused, add --ignore-key "
+                f"{_TOKENIZER}"
+            )
             raise ConfigError(found.theirs, cause, advice)
         known = known or files
 
@@ -95,16 +102,23 @@ def counterparts(model: Model, other: Model) -> dict[str, Recipe]:
     faults = marked(TensorStatus.UNEXPECTED, extras)
     if absent := model.tensors.keys() - found.keys():
         remarks = {
-            name: "it is tied here" if name in other.binding.ties else "" for name in sorted(absent - _spare(model))
+            name: "it is tied in this model, but not in the first" if name in other.binding.ties else ""
+            for name in sorted(absent - _spare(model))
         }
         faults |= marked(TensorStatus.MISSING, remarks)
     for name, recipe in found.items():
         own = model.tensors[name]
         if recipe.shape != own.shape:
-            faults[name] = TensorStatus.WRONG_SHAPE, f"is {list(recipe.shape)} here, and {list(own.shape)} there"
+            faults[name] = (
+                TensorStatus.WRONG_SHAPE,
+                f"has shape {list(recipe.shape)} here, but {list(own.shape)} in the first model",
+            )
         elif recipe.dtype != own.dtype and not (recipe.dtype.floating and own.dtype.floating):
-            faults[name] = TensorStatus.WRONG_SHAPE, f"is {recipe.dtype.name} here, and {own.dtype.name} there"
-    cause = f"cannot be averaged with {model.source.where}, since their tensors differ:"
+            faults[name] = (
+                TensorStatus.WRONG_SHAPE,
+                f"has dtype {recipe.dtype.name} here, but {own.dtype.name} in the first model",
+            )
+    cause = f"this model cannot be averaged with {model.source.where}, because their tensors differ:"
     Report(faults).require_clean(other.source.where, cause, ONE_MODEL)
     return found
 

@@ -20,7 +20,9 @@ from streamconv.transforms.context import TransformContext
 from streamconv.transforms.pipeline import Pipeline
 from streamconv.transforms.trim_vocabulary import trim_vocabulary
 
-_OF_ADAPTERS = Note("adapter", "Each of LoRA's factors is averaged, and their product is not the mean of the products.")
+_OF_ADAPTERS = Note(
+    "adapter", "lora_A and lora_B are averaged separately, which is not the same as averaging the merged models."
+)
 
 
 def average(model: Model, context: TransformContext) -> Model:
@@ -48,10 +50,11 @@ def average(model: Model, context: TransformContext) -> Model:
 
 def _weights(given: tuple[float, ...] | None, count: int) -> tuple[float, ...]:
     if given is not None and count == 1:
-        raise UsageError("--weights", "there is only one model to weight", "Add --average SRC or --average-last N.")
+        advice = "Add --average SRC or --average-last N."
+        raise UsageError("--weights", "there is only one model, so there is nothing to average", advice)
     if given is not None and len(given) != count:
-        advice = "Give one for SRC, or for each of its steps from the oldest, and then one for each --average."
-        raise UsageError("--weights", f"gives {len(given)} weights for {count} models", advice)
+        advice = "List the weights in this order: SRC (or its steps, oldest first), and then each --average."
+        raise UsageError("--weights", f"{len(given)} weights were given for {count} models", advice)
     return given or (1,) * count
 
 
@@ -66,7 +69,7 @@ def _read(opened: OpenedSource, first: Model, context: TransformContext) -> Mode
     model = Pipeline(context).model(Purpose.WRITE)
     if model.is_plain and (config := first.class_config):
         model = Pipeline(replace(context, options=replace(context.options, config_values=config))).model(Purpose.WRITE)
-        advice = f"It has no config, and so has taken that of {first.source.where}. {ONE_MODEL}"
+        advice = f"This checkpoint has no config, so it was read with the config of {first.source.where}. {ONE_MODEL}"
         model = replace(model, checks=[replace(check, advice=advice) for check in model.checks])
     if model.is_mapped and model.layout:
         require_answered(model.layout, model.config, model.unread)
@@ -93,8 +96,11 @@ def _mean(model: Model, models: list[Model], weights: tuple[float, ...]) -> Mode
             mean = copy_of(recipe.parts[0].name if recipe.parts else name, Computed(recipe.shape, op, recipe.dtype))
             tensors[name] = replace(mean, name=name)
         elif not _is_a_counter(recipe):
-            cause = f"differs from that of {model.source.where}, and tensors of {recipe.dtype.name} have no mean"
-            advice = f"{ONE_MODEL} If the model does not need this tensor, --drop it."
+            cause = (
+                f"differs from the same tensor in {model.source.where}, and {recipe.dtype.name} tensors cannot be "
+                "averaged"
+            )
+            advice = f"{ONE_MODEL} If the model does not need this tensor, remove it with --drop."
             checks += [
                 Check("equal", table[name], recipe, cause, advice) for table in tables if table is not model.tensors
             ]

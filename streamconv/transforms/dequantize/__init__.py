@@ -46,15 +46,16 @@ def _without_blocks(source: Source, context: TransformContext) -> Source:
     stored = {name: each for name, each in source.tensors.items() if isinstance(each, Stored) and each.dtype.block > 1}
     types = [dtype for dtype, _ in Counter(tensor.dtype for tensor in stored.values()).most_common()]
     if unknown := [dtype.code for dtype in types if dtype not in DEQUANTIZED]:
-        cause = f"has tensors of the type {', '.join(unknown)}, which streamconv cannot dequantize"
+        cause = f"the file has tensors of type {', '.join(unknown)}, which streamconv cannot dequantize"
         advice = (
-            "Convert the model that it was made from. "
-            "Or first dequantize it with: llama-quantize --allow-requantize FILE f16.gguf F16"
+            "Convert the original model that this file was made from, or first dequantize the file with: "
+            "llama-quantize --allow-requantize FILE f16.gguf F16"
         )
         raise SourceError(source.where, cause, advice)
     name = ", ".join(dtype.code for dtype in types)
     if context.dequantize == "no":
-        cause = f"is quantized ({name}), and only a GGUF file can hold those types"
-        raise ReadOptionError(source.where, cause, "Give --dtype, such as bf16, to dequantize it.")
+        cause = f"the weights are quantized ({name}), and only a GGUF file can store those types"
+        advice = "To dequantize them, add a dtype such as --dtype bf16"
+        raise ReadOptionError(source.where, cause, advice, arguments=["--dtype", "bf16"])
     tensors = {**source.tensors, **{name: blocks.dequantized(tensor) for name, tensor in stored.items()}}
     return replace(source, tensors=tensors, dequantized_from=name)

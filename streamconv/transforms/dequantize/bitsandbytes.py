@@ -28,7 +28,7 @@ _STATES = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")
 _OF_INT8 = ("SCB", "weight_format")
 _LONGEST_STATE = 4096
 _INNER_INDEX = re.compile(r"\.[0-9]+(?=\.(?!weight\.))")  # not the last, which tells a Sequential's modules apart
-_WITH_ITS_WEIGHT = TensorStatus.DROPPED, "its weight is dropped"
+_WITH_ITS_WEIGHT = TensorStatus.DROPPED, "the weight that it belongs to is dropped"
 _Companions = dict[str, AuxTensor]  # one weight's, by the endings of their names
 
 
@@ -49,14 +49,16 @@ def dequantized(source: Source, quirks: frozenset[Quirk]) -> tuple[dict[str, Ten
         try:
             codes = tensors.get(name)
             if not isinstance(codes, Stored):
-                raise SchemeError(name, TensorStatus.MISSING, "its scales are here")
+                remark = "the checkpoint has this weight's scales, but not the weight"
+                raise SchemeError(name, TensorStatus.MISSING, remark)
             if codes.dtype.code == "I8" and own.keys() <= set(_OF_INT8):
                 weight = _of_8_bits(AuxTensor(name, codes), own, tiled)
             else:
                 weight = _of_4_bits(AuxTensor(name, codes), own, blockings)
             if own:
                 left_over = next(iter(own.values())).name
-                raise SchemeError(left_over, TensorStatus.UNEXPECTED, "its weight's form has no such tensor")
+                remark = "this kind of quantized weight does not use such a tensor"
+                raise SchemeError(left_over, TensorStatus.UNEXPECTED, remark)
             result[name] = transposed(weight) if len(weight.shape) == 2 and name in conv1d else weight
         except SchemeError as misfit:
             statuses[misfit.name] = misfit.status, misfit.remark
@@ -88,8 +90,12 @@ def _conv1d_weights(source: Source, names: Collection[str], quirks: frozenset[Qu
         endings = conv1d_in_code(config["auto_map"], *filter(None, (source.checkpoint.folder, source.configs.folder)))
         is_like_gpt2 = all(any(name.endswith(f".{each}.weight") for name in names) for each in ("c_attn", "c_fc"))
         if endings is None and is_like_gpt2 and not catalogue.has_model_type(config.model_type or ""):
-            cause = "has GPT-2's names, and only its own code shows whether quantizing has transposed those weights"
-            raise SourceError(source.where, cause, "Put the Python files that its auto_map names in its folder.")
+            cause = (
+                "the model has GPT-2's tensor names and custom code, and streamconv needs that code to tell whether "
+                "bitsandbytes transposed the weights"
+            )
+            advice = "Put the Python files that the config's auto_map names in the model's folder."
+            raise SourceError(source.where, cause, advice)
     return {name for name in names if is_conv1d(name, quirks) or name.endswith(endings or ())}
 
 
@@ -130,7 +136,7 @@ def _read_blockings(states: Iterable[AuxTensor]) -> dict[str, Blocking | str]:
             blocking = msgspec.json.decode(content, type=QuantState).blocking
             found[each.name] = known.setdefault(blocking, blocking)
         except (ValueError, msgspec.MsgspecError) as error:
-            found[each.name] = f"is no quant state: {error}"
+            found[each.name] = f"is not a valid quant_state: {error}"
     return found
 
 
@@ -144,9 +150,9 @@ def _of_4_bits(codes: AuxTensor, own: _Companions, blockings: dict[str, Blocking
     if isinstance(blocking, str):
         raise SchemeError(state.name, TensorStatus.UNREADABLE, blocking)
     count = prod(blocking.shape)
-    blocks, reason = -(-count // blocking.blocksize), f"for a weight of {list(blocking.shape)}"
+    blocks, reason = -(-count // blocking.blocksize), f"for a weight of shape {list(blocking.shape)}"
     if codes.tensor.nbytes != -(-count // 2):
-        remark = f"is {described(codes.tensor)}, and should have {-(-count // 2):,} bytes {reason}"
+        remark = f"is {described(codes.tensor)}, expected {-(-count // 2):,} bytes {reason}"
         raise SchemeError(codes.name, TensorStatus.WRONG_SHAPE, remark)
 
     def vector(ending: str, length: int, dtype: DType = F32) -> Stored:
@@ -178,9 +184,10 @@ def _flattened(codes: AuxTensor) -> Tensor:
 def _of_8_bits(codes: AuxTensor, own: _Companions, tiled: set[str]) -> Computed:
     """Takes the companions that it uses out of `own`. Raises `SchemeError`."""
     if len(codes.tensor.shape) != 2 or 0 in codes.tensor.shape:
-        raise SchemeError(codes.name, TensorStatus.WRONG_SHAPE, "is quantized, but is no matrix")
+        raise SchemeError(codes.name, TensorStatus.WRONG_SHAPE, "is quantized, but is not a matrix")
     if (order := own.pop("weight_format", None)) and order.name in tiled:
-        raise SchemeError(order.name, TensorStatus.UNREADABLE, "is not 0, so the codes are in one GPU's own order")
+        remark = "is not 0, so the weight is stored in a GPU-specific tile order"
+        raise SchemeError(order.name, TensorStatus.UNREADABLE, remark)
     (rows, columns), module = codes.tensor.shape, codes.name.removesuffix("weight")
     scales = AuxTensor(f"{module}SCB", _take_vector(own, module, "SCB", F32, rows, f"for {rows} rows"))
     op = Dequantize(codes.tensor, INT8, with_shape(scales, (rows, 1)), (1, columns), factor=1 / 127, name=scales.name)
@@ -193,6 +200,6 @@ def _take_vector(own: _Companions, stem: str, ending: str, dtype: DType, length:
         raise SchemeError(stem + ending, TensorStatus.MISSING)
     name, tensor = own.pop(ending)
     if tensor.shape != (length,) or not (tensor.dtype == dtype or (dtype.floating and tensor.dtype.floating)):
-        remark = f"is {described(tensor)}, and should be {dtype.name} [{length}] {reason}"
+        remark = f"is {described(tensor)}, expected {dtype.name} [{length}] {reason}"
         raise SchemeError(name, TensorStatus.WRONG_SHAPE, remark)
     return tensor

@@ -30,15 +30,15 @@ _OF_ACTIVATIONS = re.compile(r"(\.|_proj_)((in|out)put_(scale(_ub)?|global_scale
 _OF_THE_CACHE = re.compile(r"\.([qkv]|kv|prob)_(scale|global_scale|zero_point)$")
 _OF_NO_MODEL = (".qscale_act", ".k_proj.k_bias", ".v_proj.v_bias")  # Mistral's, and ModelOpt's for the cache
 _OF_A_QUANTIZER = re.compile(r"^weight_|scale|zero|quant|smooth")
-_LEFT_OVER = TensorStatus.UNEXPECTED, "belongs to no quantized weight that is here"
-_UNKNOWN = TensorStatus.UNEXPECTED, "may change its quantized weight, in a way that streamconv does not know"
+_LEFT_OVER = TensorStatus.UNEXPECTED, "does not belong to any quantized weight in the checkpoint"
+_UNKNOWN = TensorStatus.UNEXPECTED, "may affect its quantized weight in a way that streamconv does not support"
 
 
 def dequantized(source: Source, scheme: Scheme) -> tuple[dict[str, Tensor], Report]:
     """The tensors with none quantized, and what became of the companions."""
     where, tensors = source.where, source.tensors
     if scheme.obstacle:
-        raise scheme.refusal(where, "a cast")
+        raise scheme.refusal(where, "this command")
     fitter = Fitter(scheme.forms)
     weights: dict[str, tuple[str, Computed]] = {}  # by the name of its codes
     statuses: Statuses = {}
@@ -51,7 +51,8 @@ def dequantized(source: Source, scheme: Scheme) -> tuple[dict[str, Tensor], Repo
                 weight = _weight(name, tensor, tensors, scheme)
                 statuses |= {each.name: FOLDED for each in weight[2:] if isinstance(each, AuxTensor)}
                 if weight.name != name and weight.name in tensors:
-                    raise SchemeError(name, TensorStatus.UNEXPECTED, "its weight is here unquantized too")
+                    remark = "the checkpoint also has an unquantized copy of this weight"
+                    raise SchemeError(name, TensorStatus.UNEXPECTED, remark)
                 weights[name] = weight.name, _dequantized(weight, fitter)
             except SchemeError as misfit:
                 faults[misfit.name] = misfit.status, misfit.remark
@@ -67,8 +68,8 @@ def dequantized(source: Source, scheme: Scheme) -> tuple[dict[str, Tensor], Repo
             else:
                 result[name] = tensor
     report = Report(statuses | faults)
-    cause = f"its quantized weights ({scheme.name}) and their scales do not pair up:"
-    report.require_clean(where, cause, "Check that no shard is left out, and that the config is theirs.")
+    cause = f"the quantized weights ({scheme.name}) do not match their scales:"
+    report.require_clean(where, cause, "Check that no shard is missing, and that the config belongs to these weights.")
     result, gone = stacked(result, scheme.quirks)
     return result, report.then(Report(marked(TensorStatus.MAPPED, gone)))
 
@@ -98,7 +99,7 @@ def _weight(name: str, codes: Stored, tensors: Mapping[str, Tensor], scheme: Sch
     if scales is None:
         raise SchemeError(names[0], TensorStatus.MISSING)
     if len(codes.shape) < 2:
-        raise SchemeError(name, TensorStatus.WRONG_SHAPE, "is quantized, but is no matrix")
+        raise SchemeError(name, TensorStatus.WRONG_SHAPE, "is quantized, but is not a matrix")
     return QuantizedWeight(
         plain,
         AuxTensor(name, codes),
@@ -129,7 +130,8 @@ def _dequantized(weight: QuantizedWeight, fitter: Fitter) -> Computed:
         return fitter.dequantized(weight)
     # gpt-oss has an axis for the bytes of a block, and holds each expert the other way round once it is dequantized.
     if len(blocks.shape) != 4 or blocks.shape[-1] != 16:
-        raise SchemeError(name, TensorStatus.WRONG_SHAPE, f"is {list(blocks.shape)}, not [experts, rows, blocks, 16]")
+        remark = f"has shape {list(blocks.shape)}, expected [experts, rows, blocks, 16]"
+        raise SchemeError(name, TensorStatus.WRONG_SHAPE, remark)
     codes = with_shape(weight.codes, (*blocks.shape[:2], prod(blocks.shape[2:])))
     return transposed(fitter.dequantized(weight._replace(codes=AuxTensor(name, codes))))
 

@@ -21,7 +21,7 @@ from streamconv.core.tensors import Computed, Stored, Tensor
 from streamconv.core.views import Shape
 from streamconv.model.quant_configs import FLOAT8, INT8, WHOLE, QuantForm
 
-FOLDED = TensorStatus.DROPPED, "folded into its weight"
+FOLDED = TensorStatus.DROPPED, "used to dequantize its weight"
 _PAGE = 1 << 16
 
 
@@ -125,9 +125,8 @@ class Fitter:
         rank, tensor = len(weight.codes.tensor.shape), weight.shape.tensor
         code = {"I64": "q", "I32": "i"}.get(tensor.dtype.code)
         if code is None or tensor.shape != (rank,) or len(tensor.chunks) != 1 or tensor.chunks[0].strides != (1,):
-            raise SchemeError(
-                weight.shape.name, TensorStatus.WRONG_SHAPE, f"is {described(tensor)}, not {rank} integers"
-            )
+            remark = f"is {described(tensor)}, expected {rank} integers"
+            raise SchemeError(weight.shape.name, TensorStatus.WRONG_SHAPE, remark)
         chunk, (file, start, page) = tensor.chunks[0], self._page
         if file is not chunk.file or not start <= chunk.offset <= start + len(page) - tensor.nbytes:
             start = chunk.offset - chunk.offset % _PAGE
@@ -135,7 +134,7 @@ class Fitter:
             self._page = chunk.file, start, page
         *rows, width = stated = struct.unpack_from(f"<{rank}{code}", page, chunk.offset - start)
         if tuple(rows) != weight.codes.tensor.shape[:-1] or width < 1:
-            remark = f"says {list(stated)}, but its codes are {described(weight.codes.tensor)}"
+            remark = f"records the shape {list(stated)}, but the quantized weight is {described(weight.codes.tensor)}"
             raise SchemeError(weight.shape.name, TensorStatus.WRONG_SHAPE, remark)
         return int(width)
 
@@ -206,11 +205,13 @@ def _by_halves(codes: Stored, scales: Stored) -> Iterator[_Fit]:
 def _misfit(weight: QuantizedWeight, forms: tuple[QuantForm, ...], *, ambiguous: bool) -> SchemeError:
     codes, scales = weight.codes.tensor, weight.scales.tensor
     if not any(codes.dtype.code in form.containers for form in forms):
-        return SchemeError(
-            weight.codes.name, TensorStatus.UNEXPECTED, f"is {codes.dtype.name}, which the config does not provide for"
-        )
-    how = "more than one way" if ambiguous else "no way"
-    remark = f"is {described(scales)}, which fits {described(codes)} in {how} that the config allows"
+        remark = f"has dtype {codes.dtype.name}, which the quantization config does not allow"
+        return SchemeError(weight.codes.name, TensorStatus.UNEXPECTED, remark)
+    how = "more than one" if ambiguous else "none"
+    remark = (
+        f"is {described(scales)}, which for a weight of {described(codes)} matches {how} of the schemes in the "
+        "quantization config"
+    )
     return SchemeError(weight.scales.name, TensorStatus.WRONG_SHAPE, remark)
 
 
@@ -218,7 +219,7 @@ def with_shape(companion: AuxTensor, shape: Shape) -> Stored:
     """The tensor reshaped. Raises `SchemeError`."""
     if tensor := reshaped(companion.tensor, shape):
         return tensor
-    raise SchemeError(companion.name, TensorStatus.UNREADABLE, "is not stored in one row-major piece")
+    raise SchemeError(companion.name, TensorStatus.UNREADABLE, "is not stored as one contiguous, row-major tensor")
 
 
 def _zero_points(companion: AuxTensor, fit: _Fit) -> Tensor:
@@ -231,7 +232,8 @@ def _zero_points(companion: AuxTensor, fit: _Fit) -> Tensor:
             return Computed(grid, Unpack(with_shape(companion, grid), INT8))
         if tensor.dtype.floating:
             return with_shape(companion, grid)
-    raise SchemeError(companion.name, TensorStatus.WRONG_SHAPE, f"is {described(tensor)}, for scales of {list(grid)}")
+    remark = f"is {described(tensor)}, which does not match scales of shape {list(grid)}"
+    raise SchemeError(companion.name, TensorStatus.WRONG_SHAPE, remark)
 
 
 def _has_second_scale(weight: QuantizedWeight, fit: _Fit) -> bool:
@@ -246,21 +248,19 @@ def _second_scale(weight: QuantizedWeight, fit: _Fit) -> Tensor | None:
     if companion is None:
         return None
     if not fit.second_scale:
-        raise SchemeError(companion.name, TensorStatus.UNEXPECTED, "the config provides for one level of scales")
+        raise SchemeError(companion.name, TensorStatus.UNEXPECTED, "the quantization config has no second-level scale")
     for shape in ((1,) * len(fit.shape), (*fit.shape[:-2], 1, 1)):
         if _is_grid(companion.tensor.shape, shape) and companion.tensor.dtype.floating:
             return with_shape(companion, shape)
-    raise SchemeError(
-        companion.name, TensorStatus.WRONG_SHAPE, f"is {described(companion.tensor)}, not one float for a matrix"
-    )
+    remark = f"is {described(companion.tensor)}, expected one float per matrix"
+    raise SchemeError(companion.name, TensorStatus.WRONG_SHAPE, remark)
 
 
 def _groups(companion: AuxTensor, fit: _Fit) -> Stored:
     tensor = companion.tensor
     if tensor.shape != fit.shape[-1:] or tensor.dtype.code not in ("I16", "I32", "I64"):
-        raise SchemeError(
-            companion.name, TensorStatus.WRONG_SHAPE, f"is {described(tensor)}, not {fit.shape[-1]} integers"
-        )
+        remark = f"is {described(tensor)}, expected {fit.shape[-1]} integers"
+        raise SchemeError(companion.name, TensorStatus.WRONG_SHAPE, remark)
     return tensor
 
 

@@ -27,12 +27,20 @@ def require_coverage(base: LoraBase, adapter: Adapter, edits: dict[str, TensorEd
     for stack, layer in map(_layer_of, adapted):
         last[stack] = max(layer, last.get(stack, 0))
     if all(layer > last.get(stack, layer) for stack, layer in map(_layer_of, lacking)):
-        cause = f"is for a model with fewer layers than {base.model.source.where}"
+        cause = f"the adapter is for a model with fewer layers than {base.model.source.where}"
     else:
-        cause = f"is incomplete, or is for another model than {base.model.source.where}"
-    advice = f"Name its own base. If they were left out on purpose, give --ignore-key {_TARGETS}"
+        cause = f"the adapter is incomplete, or is not for {base.model.source.where}"
+    advice = (
+        "Set SRC to the base model that the adapter was trained on. If these modules were left out on purpose, add "
+        f"--ignore-key {_TARGETS}"
+    )
     lines = fold((name, "") for name in lacking)
-    raise MismatchError(adapter.checkpoint.place, f"{cause}. It targets these, and lacks them:", advice, lines)
+    raise MismatchError(
+        adapter.checkpoint.place,
+        f"{cause}. Its config targets these modules, but it has no LoRA weights for them:",
+        advice,
+        lines,
+    )
 
 
 def _unadapted(

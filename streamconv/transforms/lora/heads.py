@@ -45,7 +45,7 @@ def advice_on_headless(base: LoraBase, adapter: Adapter) -> Advice | None:
     family = catalogue.index().classes.get(base.config.model_type or "", [])
     for model_class in sorted(family, key=len):
         if model_class.endswith("Model") and _has_all(model_class, base.config, names):
-            return _as_class("It was trained without the source's head. For that model", model_class)
+            return _as_class("The adapter was trained on the model without its head. To write that model", model_class)
     return None
 
 
@@ -59,11 +59,11 @@ def advice_on_head(base: LoraBase, adapter: Adapter, unplaced: list[str]) -> Adv
     family = catalogue.index().classes.get(base.config.model_type or "", []) if base.model.keeps_its_files else []
     for model_class in family:
         if model_class.endswith(endings) and _has_all(model_class, base.config, names):
-            return _as_class("It brings a head of its own. If it was trained as that class", model_class)
+            return _as_class(f"The adapter includes a different head. If it was trained as {model_class}", model_class)
     if any(map(base.name_of, names)):
         return None
     flags = " ".join(dict.fromkeys(f"--drop '{name.rpartition('.')[0] or name}*'" for name in names))
-    return Advice(f"If the source is its base, and you want the model without that part, give {flags}")
+    return Advice(f"If SRC is the right base model, and you want the result without the adapter's head, add {flags}")
 
 
 def _has_all(model_class: str, config: HfConfig, names: list[str]) -> bool:
@@ -72,7 +72,7 @@ def _has_all(model_class: str, config: HfConfig, names: list[str]) -> bool:
 
 def _as_class(reason: str, model_class: str) -> Advice:
     values = {"architectures": [model_class]}
-    return Advice(f"{reason}, give {set_flags(values)}", set_arguments(values))
+    return Advice(f"{reason}, add {set_flags(values)}", set_arguments(values))
 
 
 def under_its_head(model: Model, adapter: Adapter, settings: dict[str, Any]) -> Model:
@@ -96,11 +96,14 @@ def under_its_head(model: Model, adapter: Adapter, settings: dict[str, Any]) -> 
     tensors = {name: replace(recipe, name=name) for name, recipe in (tensors | brought).items()}
 
     config = _with_labels(config, settings, list(brought.values()), adapter)
-    cause = f"and its base do not make a {model.model_class}:"
-    advice = "What neither holds began at random in training, and is lost unless it is in modules_to_save."
+    cause = f"the adapter and its base model together do not make a complete {model.model_class}:"
+    advice = (
+        "Weights that are in neither were initialized randomly for training. PEFT saves them only if they are in "
+        "modules_to_save."
+    )
     faults = _faults(config, {name: recipe.shape for name, recipe in tensors.items()})
     faults.require_clean(adapter.checkpoint.place, cause, advice)
-    dropped = {model.tensors[name].parts[0].name: f"{model.model_class} has no place for it" for name in strays}
+    dropped = {model.tensors[name].parts[0].name: f"{model.model_class} does not use it" for name in strays}
     report = model.report.then(Report(marked(TensorStatus.DROPPED, dropped)))
     notes = without_kind(model.notes, "class")
     return replace(model, tensors=tensors, hf_config=config, report=report, notes=notes)
@@ -117,10 +120,12 @@ def _with_labels(config: HfConfig, settings: dict[str, Any], head: list[Recipe],
         if count is None and len(counts) == 1:
             count = min(counts)
         if not isinstance(count, int) or count not in counts:
-            cause = f"has a head of {' or '.join(map(str, sorted(counts)))} outputs"
-            raise ConfigError(
-                adapter.checkpoint.place, cause, "Give that many labels, as --set num_labels=N or id2label."
+            cause = (
+                f"the adapter's head has {' or '.join(map(str, sorted(counts)))} outputs, and the number of labels "
+                "must match"
             )
+            advice = "Set the number of labels with --set num_labels=N, or their names with --set id2label=JSON."
+            raise ConfigError(adapter.checkpoint.place, cause, advice)
     if not isinstance(count, int) or not 0 < count <= _MOST_LABELS:
         return config
     if not isinstance(names, dict) or len(names) != count:
@@ -131,7 +136,7 @@ def _with_labels(config: HfConfig, settings: dict[str, Any], head: list[Recipe],
 
 def _faults(config: HfConfig, shapes: dict[str, tuple[int, ...]]) -> Report:
     fit = catalogue.fit(config, shapes, library=False, quantized=False)
-    lacking = Conflict("config", f"the catalogue of transformers {catalogue.version()} lacks that class")
+    lacking = Conflict("config", f"that class is not in transformers {catalogue.version()}")
     return fit.faults if fit else Report(conflicts=[lacking])
 
 

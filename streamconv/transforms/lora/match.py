@@ -24,8 +24,11 @@ from streamconv.transforms.lora.base import LoraBase, is_in_a_layer
 from streamconv.transforms.lora.edits import LoraProduct, TensorEdit
 
 _BEFORE_PEFT_0_19 = re.compile(r"$|0\.([0-9]|1[0-8])\.")  # which took every stack for (experts, in, out)
-_BORROWED = "its layer takes the keys and values of an earlier one"
-_UNSCALED = "this embedding is scaled, which PEFT allows for only since 0.18, and the config has no peft_version"
+_BORROWED = "this layer reuses the keys and values of an earlier layer"
+_UNSCALED = (
+    "this embedding is scaled, which PEFT takes into account only since 0.18, and the adapter's config has no "
+    "peft_version"
+)
 
 
 def best_match(model: Model, adapter: Adapter, *, converts_any_dtype: bool) -> AdapterMatch:
@@ -41,8 +44,14 @@ def best_match(model: Model, adapter: Adapter, *, converts_any_dtype: bool) -> A
     fitting = {frozenset(each.edits): each for each in matches if not each.report.problems()}
     if len(fitting) > 1:
         modules = " and ".join(each.base.submodel.removesuffix(".") for each in fitting.values())
-        cause = f"fits both {modules} in {model.source.where}, and nothing tells which it was trained on"
-        advice = f"Write that module's path in its tensors' names, in place of the `model` that follows `{PREFIX}`."
+        cause = (
+            f"the adapter matches both {modules} in {model.source.where}, and streamconv cannot tell which one it was "
+            "trained on"
+        )
+        advice = (
+            f"Rename the adapter's tensors: replace the `model` that follows `{PREFIX}` with the path of the right "
+            "module."
+        )
         raise MismatchError(adapter.checkpoint.place, cause, advice)
     return min(fitting.values() or [whole, *matches], key=lambda each: len(each.report.unexpected))
 
@@ -84,7 +93,7 @@ class AdapterMatch:
         if name and slot is None and self.base.binding.is_borrowed(name):
             self._statuses |= marked(TensorStatus.DROPPED, dict.fromkeys(keys, _BORROWED))
         elif slot is None:
-            self._statuses |= marked(TensorStatus.UNEXPECTED, dict.fromkeys(keys, "the base has no such tensor"))
+            self._statuses |= marked(TensorStatus.UNEXPECTED, dict.fromkeys(keys, "the base model has no such tensor"))
         elif why := self._why_unchangeable(slot, replacement):
             self._statuses |= marked(TensorStatus.UNREADABLE, dict.fromkeys(keys, why))
         else:
@@ -94,14 +103,16 @@ class AdapterMatch:
     def _why_unchangeable(self, slot: Slot, replacement: DType | None) -> str | None:
         stored = [slot.stored] if slot.stored else [share.stored for share in slot.shares]
         if not stored:
-            return "loading rearranges the base's tensor, in a way that streamconv cannot follow"
+            return (
+                "transformers rearranges the base model's tensor on loading, in a way that streamconv does not support"
+            )
         for dtype in {self.base.model.tensors[name].dtype for name in stored} - {replacement}:
             if replacement and not (dtype.floating and replacement.floating):
-                return f"is {replacement.name}, and the base's is {dtype.name}"
+                return f"has dtype {replacement.name}, but the base model's tensor has {dtype.name}"
             if not dtype.floating:
-                return f"the base's tensor is {dtype.name}, so probably quantized"
+                return f"the base model's tensor has dtype {dtype.name}, so it is probably quantized"
             if dtype not in CAST_TARGETS.values() and not self._converts_any_dtype:
-                return f"the base's tensor is {dtype.name}, so the result needs a --dtype"
+                return f"the base model's tensor has dtype {dtype.name}, so merging needs --dtype"
         return None
 
     def _change(self, name: str, **changes: object) -> None:
@@ -137,7 +148,10 @@ class AdapterMatch:
             values = reshape.each_transposed(values)
         shape = values.shape
         if shape != before and not (self._may_grow(name) and len(shape) == len(before) and shape[1:] == before[1:]):
-            self._statuses[key] = TensorStatus.WRONG_SHAPE, f"is {list(shape)}, and the base's is {list(before)}"
+            self._statuses[key] = (
+                TensorStatus.WRONG_SHAPE,
+                f"has shape {list(shape)}, but the base model's tensor has {list(before)}",
+            )
         elif saved.is_own:
             self._change(name, own=values)
         else:
@@ -156,7 +170,8 @@ class AdapterMatch:
         beyond = sorted(row for row in tokens.rows if shape and row >= shape[0])
         if tokens.values.shape != wanted or len(shape) != 2 or not (slot and slot.stored):
             why = (
-                f"is {list(tokens.values.shape)}, and by trainable_token_indices and the base should be {list(wanted)}"
+                f"has shape {list(tokens.values.shape)}, but trainable_token_indices and the base model imply "
+                f"{list(wanted)}"
             )
             self._statuses[key] = TensorStatus.WRONG_SHAPE, why
         elif self._may_have_been_unscaled(name) and name != HEAD:
@@ -164,7 +179,10 @@ class AdapterMatch:
         elif len(set(tokens.rows)) != len(tokens.rows):
             self._statuses[key] = TensorStatus.UNREADABLE, "trainable_token_indices lists a row twice"
         elif beyond and not (self._may_grow(name) and beyond[-1] + 1 == shape[0] + len(beyond)):
-            why = f"sets row {beyond[-1]:,}, but the base has {shape[0]:,} rows, and those between were not saved"
+            why = (
+                f"sets row {beyond[-1]:,}, but the base model has {shape[0]:,} rows, and the rows in between were not "
+                "saved"
+            )
             self._statuses[key] = TensorStatus.WRONG_SHAPE, why
         else:
             self._change(name, tokens=tokens)
@@ -176,7 +194,7 @@ class AdapterMatch:
             # PEFT wraps the module once for each, in the module's own order, and its keys do not name them.
             downs = [path for path in parameters if "down" in path.rpartition(".")[2]]
             if len(parameters) > 1 and (len(parameters), len(downs)) != (2, 1):
-                why = f"its key does not tell which of {len(parameters)} parameters it adapts"
+                why = f"its name does not show which of the module's {len(parameters)} target parameters it adapts"
                 self._statuses |= marked(TensorStatus.UNREADABLE, dict.fromkeys(factors.keys, why))
                 return None
             outermost_first = sorted(parameters, key=lambda path: path not in downs)
@@ -249,7 +267,9 @@ class AdapterMatch:
         if fault := self._obstacle(product, name):
             self._statuses |= marked(TensorStatus.UNREADABLE, dict.fromkeys(factors.keys, fault))
         elif expert and expert.number >= shape[0]:
-            self._statuses |= marked(TensorStatus.UNEXPECTED, dict.fromkeys(factors.keys, "the base has fewer experts"))
+            self._statuses |= marked(
+                TensorStatus.UNEXPECTED, dict.fromkeys(factors.keys, "the base model has fewer experts")
+            )
         elif faults := _wrong_shapes(product, shape[1:] if expert else shape):
             self._statuses |= marked(TensorStatus.WRONG_SHAPE, faults)
         else:
@@ -263,11 +283,11 @@ class AdapterMatch:
         slot = self.base.slot(name)
         assert slot is not None
         if name in self.edits and (self.edits[name].product or (product.experts and self.edits[name].by_expert)):
-            return f"another LoRA of the adapter is for {name} too"
+            return f"the adapter has a second LoRA for {name}"
         if product.rank > HIGHEST_RANK:
-            return f"its rank is beyond streamconv's limit of {HIGHEST_RANK:,}"
+            return f"its rank is above streamconv's limit of {HIGHEST_RANK:,}"
         if product.factors.magnitudes and (product.experts or (product.transposed and slot.shares)):
-            return "DoRA's norms would span several stored tensors"
+            return "DoRA's norms would span several stored tensors, which is not supported"
         if product.factors.of_embedding and self._may_have_been_unscaled(name):
             return _UNSCALED
         return None
@@ -285,31 +305,31 @@ class AdapterMatch:
             return
         name = self._find(f"{product.factors.module}.bias", [addend.name])
         if name is None:
-            self._statuses[addend.name] = TensorStatus.UNREADABLE, "the base's layer has no bias to add it to"
+            self._statuses[addend.name] = TensorStatus.UNREADABLE, "the base model's layer has no bias to add it to"
         elif addend.shape == self._shape(name) and len(addend.shape) == 1:
             self._change(name, addend=(addend, product.scale))
         else:
-            why = f"is {list(addend.shape)}, and the base's bias is {list(self._shape(name))}"
+            why = f"has shape {list(addend.shape)}, but the base model's bias has {list(self._shape(name))}"
             self._statuses[addend.name] = TensorStatus.WRONG_SHAPE, why
 
 
 def _wrong_shapes(product: LoraProduct, weight: Shape) -> dict[str, str]:
     factors, matrix = product.factors, weight[1:] if product.experts else weight
     if len(matrix) < 2:
-        return dict.fromkeys(factors.keys, f"the base's weight is {list(weight)}, which is no matrix")
+        return dict.fromkeys(factors.keys, f"the base model's weight has shape {list(weight)}, so it is not a matrix")
     outputs, *inputs = matrix[::-1] if product.transposed else matrix
     inner = product.rank * (product.experts or 1)
     columns = [inner, *[1] * (len(inputs) - 1)]
     if product.grouped and len(factors.b.shape) == 3:  # as Unsloth saves it, so that PEFT refuses it
         columns = [weight[0], product.rank]
     wanted = ((factors.a, (inner, *inputs)), (factors.b, (outputs, *columns)))
-    reason = f"for a rank of {product.rank} and a weight of {list(weight)}"
+    reason = f"for rank {product.rank} and a weight of shape {list(weight)}"
     faults = {
-        recipe.name: f"is {list(recipe.shape)}, and should be {list(shape)} {reason}"
+        recipe.name: f"has shape {list(recipe.shape)}, expected {list(shape)} {reason}"
         for recipe, shape in wanted
         if recipe.shape != shape
     }
     magnitudes = factors.magnitudes
     if magnitudes and not (prod(magnitudes.shape) == outputs and outputs in magnitudes.shape):
-        faults[magnitudes.name] = f"is {list(magnitudes.shape)}, and should be [{outputs}]"
+        faults[magnitudes.name] = f"has shape {list(magnitudes.shape)}, expected [{outputs}]"
     return faults

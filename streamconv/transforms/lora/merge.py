@@ -71,7 +71,9 @@ def merge_adapter(model: Model, context: TransformContext) -> Model:
     base, report = found.base, found.report
     if report.problems():
         advice = _advice(base, adapter, report)
-        report.require_clean(adapter.checkpoint.place, f"does not fit {model.source.where}:", *advice)
+        report.require_clean(
+            adapter.checkpoint.place, f"the adapter does not match the base model {model.source.where}:", *advice
+        )
     tied_weights.require_ties_known(base, found.edits, adapter)
     require_coverage(base, adapter, found.edits)
 
@@ -116,7 +118,7 @@ def _in_its_own_dtype(model: Model, context: TransformContext) -> Model:
         return model
     dtype = main_dtype(tensor for tensor in source.tensors.values() if isinstance(tensor, Stored))
     note = Note(
-        "dtype", f"It is written in {dtype.name}, as the base's unquantized weights are. --dtype chooses another."
+        "dtype", f"The output is {dtype.name}, like the base model's unquantized weights. Use --dtype to change that."
     )
     return cast_to(model, dtype).with_notes([note])
 
@@ -131,19 +133,22 @@ def _new_rows(base: LoraBase, tensors: dict[str, Recipe]) -> int:
 def _require_mergeable(model: Model) -> None:
     where = model.source.where
     if model.loader is Loader.PEFT:
-        raise ReadOptionError(where, "is itself an adapter", "Name its base as the source, and the adapter as --lora.")
+        advice = "Set SRC to the base model, and pass the adapter as --lora."
+        raise ReadOptionError(where, "SRC is an adapter, not a base model", advice)
     if scheme := model.source.quantized:
-        cause = "is quantized, and an adapter can be added only to plain values"
+        cause = "the base model is quantized, and an adapter can be merged only into dequantized weights"
         if scheme.obstacle:
-            raise SourceError(where, cause, f"{scheme.obstacle} Dequantize it with its own tools, and name the result.")
-        raise SourceError(
-            where, cause, "Give --dtype to dequantize it in the same pass.", arguments=["--dtype", "bf16"]
-        )
+            advice = (
+                f"{scheme.obstacle} Dequantize the model with the tool that quantized it, and use the result as SRC."
+            )
+            raise SourceError(where, cause, advice)
+        advice = "Add --dtype, such as --dtype bf16, to dequantize and merge in the same command."
+        raise SourceError(where, cause, advice, arguments=["--dtype", "bf16"])
 
 
 def _advice(base: LoraBase, adapter: Adapter, report: Report) -> Advice:
     if report.unreadable:
-        return Advice("Load the adapter on its base with the PEFT that trained it.")
+        return Advice("Load the adapter on top of its base model, with the version of PEFT that trained it.")
     unplaced = [*report.unexpected, *report.wrong_shape]
     if unplaced and (advice := heads.advice_on_head(base, adapter, unplaced)):
         return advice
@@ -151,12 +156,15 @@ def _advice(base: LoraBase, adapter: Adapter, report: Report) -> Advice:
     if modules == unplaced and (advice := heads.advice_on_headless(base, adapter)):
         return advice
     if modules == unplaced and report.unexpected and not base.binding.knows_class:
-        return Advice("If that is a head which the base has only as a tie: an unknown class cannot be untied.")
-    text = "Name the model that it was trained on as the source."
+        return Advice(
+            "If this is an output head that the base model ties to its embedding, streamconv cannot untie it, because "
+            "it does not know the model's class. Merge the adapter with PEFT instead."
+        )
+    text = "Set SRC to the base model that the adapter was trained on."
     if named := adapter.settings.base_model_name_or_path:
-        text += f" Its config calls that {named}."
+        text += f" The adapter's config names {named}."
     if report.wrong_shape and base.model.config.basis(VOCABULARY) is Basis.DERIVED:
-        text += f" If the source's vocabulary is padded, give its true size as --set {VOCABULARY}=N"
+        text += f" If the base model's vocabulary is padded, set its true size with --set {VOCABULARY}=N"
     return Advice(text)
 
 
@@ -190,8 +198,8 @@ def _still_equal(base: LoraBase, name: str, edits: dict[str, TensorEdit], adapte
     copy, original = (
         replace(_after(base, each, edits, base.model.tensors), name=each) for each in (name, base.ties[name])
     )
-    cause = f"differs from {original.name} once the adapter is merged, so the two cannot stay tied"
-    advice = f"Leave out --set {TIED}=true, and choose a target that has room for a head of its own."
+    cause = f"differs from {original.name} after the merge, so the two cannot stay tied"
+    advice = f"Remove --set {TIED}=true, and use an output layout that supports a separate head."
     if copy.shape != original.shape:
         raise ConfigError(adapter.checkpoint.place, f"{name} {cause}", advice)
     return Check("equal", copy, original, cause=cause, advice=advice)
@@ -199,7 +207,7 @@ def _still_equal(base: LoraBase, name: str, edits: dict[str, TensorEdit], adapte
 
 def _all_finite(model: Model, adapter: Adapter) -> list[Check]:
     """For every tensor that it adds or replaces. One NaN would spread over the model's whole output."""
-    cause, advice = "is NaN or infinite", "Its training diverged. Give --lora an earlier step."
+    cause, advice = "is NaN or infinite", "The adapter's training probably diverged. Set --lora to an earlier step."
     factors, saved, tokens, _ = adapter.contents
     tensors = [tensor for each in factors for tensor in each.tensors]
     tensors += [*(each.values for each in saved), *(each.values for each in tokens)]
@@ -226,8 +234,8 @@ def _with_config(model: Model, changes: dict[str, Any], settings: dict[str, Any]
     model = model.with_config({key: Value(value, "the adapter") for key, value in changes.items()})
     for key, value in settings.items():
         if model.config.get(key) != value and not (key == TIED and key not in model.config):
-            cause = f"{key} = {value}, but the base and the adapter give {model.config.get(key)}"
-            raise ConfigError("--set", cause, "Leave it out, or correct the value.")
+            cause = f"{key} was set to {value}, but the merged model has {model.config.get(key)}"
+            raise ConfigError("--set", cause, "Remove this --set, or correct its value.")
     ties = {copy: original for copy, original in model.ties.items() if copy not in model.tensors}
     return replace(model.with_config({key: as_set(value) for key, value in settings.items()}), ties=ties)
 
@@ -242,26 +250,29 @@ def _was_trained_on_bitsandbytes(adapter: Adapter) -> bool:
 def _notes(base: LoraBase, adapter: Adapter, edits: dict[str, TensorEdit]) -> list[Note]:
     notes = list(adapter.checkpoint.notes)
     if named := adapter.settings.base_model_name_or_path:
-        text = f"The adapter names its base {named}. Only shapes show that the source is that model."
+        text = f"The adapter was trained on {named}; only shapes were checked against SRC."
         if not base.model.source.dequantized_from:
-            text += " If training loaded it in 4 or 8 bits, merge into that form: see QLoRA in docs/lora.md."
+            text += " If training loaded that model in 4 or 8 bits (QLoRA), use the quantized model as SRC."
         notes.append(Note("adapter", text))
     if _was_trained_on_bitsandbytes(adapter) and base.model.source.dequantized_from != BITSANDBYTES:
         text = (
-            "The adapter seems to have been trained on bitsandbytes' rounded weights, and the source is not in that "
-            "form. Unless it was dequantized from them, name that quantized model to get the one that was trained."
+            "The adapter seems to have been trained on a bitsandbytes model (QLoRA), but SRC is not one. Unless SRC "
+            "was dequantized from that model, use the quantized model as SRC to reproduce the trained outputs."
         )
         notes.append(Note("adapter", text))
     if base.submodel:
         module = base.submodel.removesuffix(".")
-        notes.append(Note("adapter", f"The adapter was trained on a part of the model: its `model` is {module}."))
+        notes.append(
+            Note("adapter", f"The adapter was trained on a submodule of the base model, and is merged into {module}.")
+        )
     has_biases = any(each.name.endswith("bias") for each in adapter.contents.saved)
     biases = (name.removesuffix("weight") + "bias" for name, edit in edits.items() if edit.product)
     if adapter.settings.bias == "lora_only" and not has_biases and any(map(base.binding.slot, biases)):
         notes.append(
             Note(
                 "adapter",
-                "The adapter trained biases, but holds none: its PEFT lost them on saving. The base's are kept.",
+                "The adapter's config says that biases were trained, but PEFT did not save them. The base model's "
+                "biases are kept.",
             )
         )
     return notes

@@ -13,7 +13,9 @@ from streamconv.model.adapter.open_adapter import Adapter
 from streamconv.transforms.lora.base import VOCABULARY, LoraBase, is_in_a_layer
 from streamconv.transforms.lora.heads import Advice, advice_on_headless
 
-_SAVE_BOTH = "Save it with save_embedding_layers=True, or with the embedding and the head in modules_to_save."
+_SAVE_BOTH = (
+    "Save the adapter again with save_embedding_layers=True, or with the embedding and the head in modules_to_save."
+)
 
 
 def resized(
@@ -46,8 +48,13 @@ def resized(
         )
         left = [name for name in left if fit is None or name in fit.wrong_shape]
     left += [name for name in changed if tensors[name].shape[0] != rows[name]]
-    report = Report(marked(TensorStatus.WRONG_SHAPE, {name: f"would be {list(tensors[name].shape)}" for name in left}))
-    cause = f"resizes {changed[0]} to {new:,} rows, but not all that depends on the vocabulary:"
+    report = Report(
+        marked(TensorStatus.WRONG_SHAPE, {name: f"would have shape {list(tensors[name].shape)}" for name in left})
+    )
+    cause = (
+        f"the adapter resizes {changed[0]} to {new:,} rows, but not these tensors, which also depend on the "
+        "vocabulary size:"
+    )
     report.require_clean(adapter.checkpoint.place, cause, *advice_on_headless(base, adapter) or Advice(_SAVE_BOTH))
     return tensors, {key: value for key, value in new_config.items() if value != config.get(key)}
 

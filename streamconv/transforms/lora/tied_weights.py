@@ -19,9 +19,9 @@ from streamconv.transforms.lora.edits import TensorEdit
 
 _TIE_KEYS = (TIED, "tie_embedding")
 _EMBEDDING_OR_HEAD = re.compile(r"(embed_tokens|embeddings?|embed_in|wte|shared|lm_head)\.weight$")
-_TRAINED_UNTIED = f"If the adapter was trained on the base with its head untied, give --set {TIED}=false"
-_AS_TRAINED = f"Give what the config had when the adapter was trained, as --set {TIED}=true or false"
-_WITH_PEFT = "No one set of weights computes the same. Load the adapter on its base with PEFT."
+_TRAINED_UNTIED = f"If the base model's head was untied when the adapter was trained, add --set {TIED}=false"
+_AS_TRAINED = f"Add --set {TIED}=true or --set {TIED}=false, whichever the config had when the adapter was trained."
+_WITH_PEFT = "No merged model would give the same outputs. Load the adapter on top of its base model with PEFT instead."
 
 
 class SharedEdits(NamedTuple):
@@ -66,23 +66,26 @@ def untied(base: LoraBase, edits: dict[str, TensorEdit], adapter: Adapter) -> Un
     still = base.binding.ties_under(config)
     for copy, original in still.items():
         if copy in base.ties and edits.get(copy, TensorEdit()) != edits.get(original, TensorEdit()):
-            cause = f"gives {copy} other values than {original}, but {base.binding.model_class} always ties the two"
+            cause = (
+                f"the adapter makes {copy} differ from {original}, but {base.binding.model_class} always ties the two"
+            )
             raise ConfigError(where, cause, _WITH_PEFT)
     apart = [copy for copy in base.ties if copy not in still and base.slot(copy)]
-    notes = [Note("adapter", f"Untied, so that each has its own values: {', '.join(apart)}")]
+    notes = [Note("adapter", f"Untied, so that the adapter can change them separately: {', '.join(apart)}")]
     if Quirk.SCALES_TIED_HEAD in base.config.quirks and config.get(SCALES_DECODER) is not False:
         slot = base.slot(HEAD)
         if Quirk.UNTIES_EXACTLY not in quirks_of(base.config.model_type) or slot is None:
             cause = (
-                f"unties {HEAD} from the embedding. {base.binding.model_class} scales its logits only when they are "
-                "tied, so merging would change its output"
+                f"the adapter unties {HEAD} from the embedding, but {base.binding.model_class} scales its logits only "
+                "when the two are tied, so merging would change the outputs"
             )
             raise ConfigError(where, cause, _WITH_PEFT)
         edits = edits | {HEAD: replace(edits.get(HEAD, TensorEdit()), factor=slot.shape[1] ** -0.5)}
         config[SCALES_DECODER] = False
         notes.append(
             Note(
-                "adapter", f"{HEAD} is divided by the root of d_model, as an untied T5 no longer divides its input so."
+                "adapter",
+                f"{HEAD} is divided by sqrt(d_model), because T5 applies that scale itself only when its head is tied.",
             )
         )
     changes = {key: value for key, value in config.items() if value != base.config.get(key)}
@@ -96,7 +99,10 @@ def require_ties_known(base: LoraBase, edits: dict[str, TensorEdit], adapter: Ad
     if (is_disputed or base.model.config.basis(TIED) is Basis.DERIVED) and not base.ties:
         trained = [name for name, edit in edits.items() if edit.tokens]
         if trained and HEAD not in trained:
-            cause = f"trains rows of {trained[0]}, which are the head's too if that is tied; the base does not say"
+            cause = (
+                f"the adapter trains rows of {trained[0]}, which also changes the output head if that is tied, and "
+                "the base model's config does not settle whether it is"
+            )
             raise ConfigError(adapter.checkpoint.place, cause, _AS_TRAINED)
     if base.binding.knows_class or base.config.get(TIED) is False:
         return
@@ -116,8 +122,15 @@ def require_ties_known(base: LoraBase, edits: dict[str, TensorEdit], adapter: Ad
         else:
             is_right = all(other in edits for other in others)
         if not is_right:
-            cause = f"changes {name}, and the base's class is unknown, so nothing tells what is tied to it"
-            advice = f"If nothing is, give --set {TIED}=false" if base.config else "Give the base's config as --config."
+            cause = (
+                f"the adapter changes {name}, but the base model's class is unknown, so streamconv cannot tell which "
+                "tensors are tied to it"
+            )
+            advice = (
+                f"If no tensor is tied to it, add --set {TIED}=false"
+                if base.config
+                else "Pass the base model's config as --config."
+            )
             raise ConfigError(adapter.checkpoint.place, cause, advice)
 
 
@@ -160,7 +173,8 @@ def _with_replacements_shared(
     if not saved:
         return group
     if any(copy.shape != saved[0].shape for copy in saved):
-        raise ConfigError(saved[0].name, "has another shape than a tensor that the base ties to it", _TRAINED_UNTIED)
+        cause = "this tensor's shape differs from that of a tensor which the base model ties to it"
+        raise ConfigError(saved[0].name, cause, _TRAINED_UNTIED)
     checks += [_equal(copy, saved[0]) for copy in saved[1:]]
     return {name: replace(edit, shared=saved[0]) for name, edit in group.items()}
 
@@ -194,7 +208,7 @@ def _with_products_shared(
 
 
 def _equal(copy: Recipe, original: Recipe, advice: str = _TRAINED_UNTIED) -> Check:
-    cause = f"differs from {original.name}, but the base ties the two"
+    cause = f"differs from {original.name}, but the base model ties the two"
     return Check("equal", copy, original, cause=cause, advice=advice)
 
 

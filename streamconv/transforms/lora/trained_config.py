@@ -63,17 +63,20 @@ def require_same_config(base: Model, adapter: Adapter) -> None:
     found = {key: each for key, each in differing(ours, theirs, matters).items() if each.matters}
     if not found:
         return
-    details = [f"{key} is {_shown(each.b)}, and {_shown(each.a)} in the base's" for key, each in found.items()]
+    details = [
+        f"{key} is {_shown(each.b)} here, but {_shown(each.a)} in the base model's config"
+        for key, each in found.items()
+    ]
     keys = list(dict.fromkeys(key.partition(".")[0] for key in found))
     if _SCALING in keys and theirs.get(_CONTEXT) not in (None, ours.get(_CONTEXT)):
         keys.append(_CONTEXT)
     prefix = f"{TEXT_CONFIG}." if own.text is not None else ""
     values = {(key if key in own else prefix + key): theirs.get(key) for key in keys}
-    advice = f"To write the model as it was trained, give {set_flags(values)}"
+    advice = f"To write the model as it was trained, add {set_flags(values)}"
     if "model_type" in keys:
-        advice, values = "Name the model that it was trained on as the source", {}
-    advice += ". If that file is not what it was trained with, give --ignore-file config.json"
-    cause = "shows that the adapter was trained on a model that computes something else than the base:"
+        advice, values = "Set SRC to the base model that the adapter was trained on", {}
+    advice += ". If the adapter was not trained with this file, add --ignore-file config.json"
+    cause = "the adapter was trained with a config that would give different outputs from the base model's:"
     raise ConfigError(adapter.trained_config_file, cause, advice, details, set_arguments(values))
 
 

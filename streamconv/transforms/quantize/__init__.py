@@ -13,6 +13,8 @@ def quantize(model: Model, context: TransformContext) -> Model:
         return to_fp8(model, context)
     if not context.writes:
         mix = context.options.quantize
-        advice = f"Convert to a DST that ends with .gguf, with --quantize {mix}, and give that file here instead."
-        raise UsageError("--quantize", f"{mix} is one of GGUF's types, which only a GGUF file holds", advice)
+        advice = (
+            f"First run `streamconv convert SRC model.gguf --quantize {mix}`, and then use model.gguf in this command."
+        )
+        raise UsageError("--quantize", f"{mix} is a GGUF type, which only a GGUF file can store", advice)
     return model

@@ -24,12 +24,12 @@ from streamconv.transforms.quantize.linear_layers import LinearModule, in_layers
 from streamconv.transforms.quantize.split_experts import with_experts_apart
 
 _SIDES = (128, 64, 32)  # of a block: DeepSeek's, and smaller ones for a model whose sizes that does not divide
-_BY_CHANNEL = "Give --quantize fp8, which has a scale for each row."
+_BY_CHANNEL = "Use --quantize fp8, which has one scale per output channel."
 # Why transformers does not load some model types in FP8, although their layers have the usual names.
 _OBSTACLES = {
-    "its layers do their own quantizing": "ibert",
+    "its layers quantize themselves": "ibert",
     "its layers share their weights": "zamba zamba2",
-    "loading splits some of its weights": (
+    "it splits some weights on loading": (
         "dinov2 dinov2_with_registers ernie4_5_vl_moe gradium_phonon_tts hrm_text inkling_mm_model molmo2 molmo2_text "
         "molmo3 molmo3_text nemo_speechlm qianfan_ocr sapiens2 tipsv2_text_model tipsv2_vision_model unlimited_ocr"
     ),
@@ -47,10 +47,10 @@ def to_fp8(model: Model, context: TransformContext) -> Model:
     modules = modules_of(model)
     groups = linear_groups(model, in_layers(modules))
     if not groups:
-        cause = "has no linear layers that transformers loads in FP8, as far as their names show"
-        advice = "Leave out --quantize."
+        cause = "streamconv found no linear layers in this model that transformers can load in FP8"
+        advice = "Remove --quantize."
         if model.architecture:  # GPT-2, whose layers are Conv1D
-            advice = "For 8 bits, give --quantize q8_0 and a DST that ends with .gguf."
+            advice = "For 8-bit weights, use --quantize q8_0 with a DST that ends with .gguf."
         raise ReadOptionError(model.source.where, cause, advice)
     side = None
     if has_blocks:
@@ -59,7 +59,7 @@ def to_fp8(model: Model, context: TransformContext) -> Model:
     weights = {name for module in quantized for name in module.weights}
     others = [module for module in modules if weights.isdisjoint(module.weights)]
     tensors = _quantized(model, weights, side, dtype, writes=context.writes)
-    form = f"in blocks of {side} x {side}" if side else "by channel"
+    form = f"in blocks of {side} x {side}" if side else "per channel"
     share = _size(model, weights) / _size(model, model.tensors)
     changes = [*model.changes, f"quantized to FP8 {form}: {len(weights):,} matrices, {share:.0%} of its parameters"]
     model = replace(model.with_notes(_notes(model, side, weights, modules)), tensors=tensors, changes=changes)
@@ -96,15 +96,19 @@ def _require_suitable(model: Model, has_blocks: bool) -> None:
     model.source.refuse_if_quantized()
     config = model.class_config
     if config is None or not model.tensors:
-        cause = "is no transformers model, so there is no config.json to tell a server of its FP8 scales"
-        advice = "Give --config if it is one. Of a pipeline, name the text encoder's folder as SRC."
+        cause = (
+            "FP8 output needs a transformers model, because the scales are declared in its config.json, and this "
+            "source has no such config"
+        )
+        advice = "If this is a transformers model, add --config. For a pipeline, set SRC to the text encoder's folder."
         raise ReadOptionError(model.source.where, cause, advice)
     for why, model_types in _OBSTACLES.items():
         if found := config.model_types.intersection(model_types.split()):
-            cause = f"transformers cannot load {min(found)} in FP8, since {why}"
-            raise ReadOptionError(model.source.where, cause, "Leave out --quantize.")
+            cause = f"transformers cannot load {min(found)} in FP8, because {why}"
+            raise ReadOptionError(model.source.where, cause, "Remove --quantize.")
     if has_blocks and (found := config.model_types & _ONLY_BY_CHANNEL):
-        raise ReadOptionError(model.source.where, f"transformers cannot run {min(found)} in FP8 blocks", _BY_CHANNEL)
+        cause = f"transformers cannot run {min(found)} with block-wise FP8"
+        raise ReadOptionError(model.source.where, cause, _BY_CHANNEL)
 
 
 def _dtype_of(model: Model) -> DType:
@@ -131,7 +135,7 @@ def _whole_blocks(model: Model, groups: list[list[LinearModule]]) -> tuple[int, 
         ]
         if 2 * sum(_size(model, names) for names in compress(weights, fits)) > total:
             return side, list(compress(groups, fits))
-    cause = f"most of its matrices cannot be cut into whole blocks, even of {_SIDES[-1]} x {_SIDES[-1]}"
+    cause = f"most of the model's matrices cannot be divided into whole blocks, even of {_SIDES[-1]} x {_SIDES[-1]}"
     raise ReadOptionError(model.source.where, cause, _BY_CHANNEL)
 
 
@@ -145,13 +149,13 @@ def _notes(model: Model, side: int | None, weights: set[str], modules: list[Line
     notes = [f"Not quantized: {line}" for line in fold((name, "") for each in left for name in each.stored_names)]
     if side and side != _SIDES[0]:
         notes.append(
-            f"Blocks are {side} x {side}, since {_SIDES[0]} does not divide this model's sizes. "
-            "Servers' fastest kernels do not take those, so --quantize fp8 may run faster."
+            f"Blocks are {side} x {side}, because the model's sizes are not multiples of {_SIDES[0]}. The fastest "
+            "kernels do not support that, so --quantize fp8 may run faster."
         )
     if side and any(min(model.tensors[name].shape) < side for name in weights):
         notes.append(f"Some matrices are smaller than a block, which vLLM may refuse. {_BY_CHANNEL}")
     if not model.binding.knows_class:
-        notes.append("Its class is not one of transformers', so modules such as q_proj were taken to be nn.Linear.")
+        notes.append("The model's class is not in transformers, so modules such as q_proj are assumed to be nn.Linear.")
     return [Note("dtype", note) for note in notes]
 
 

@@ -23,7 +23,7 @@ _TURNED_OFF_BY = {
 _BETAS = {"beta_fast": 32, "beta_slow": 1}  # of latent attention, which have no flags
 _UNSAID = _BETAS | {"original_max_position_embeddings": 4096}  # that flag is newer than the models which need none
 _WHOLE_NUMBERS = ("rotary_base", LINEAR_FACTOR)
-_WITHOUT_MTP = "The logits do not depend on them, so you may --drop them."
+_WITHOUT_MTP = "These layers do not affect the logits, so you can remove them with --drop."
 
 
 def flags(args: Arguments) -> Iterator[list[str]]:
@@ -48,7 +48,7 @@ def _spelled(name: str, value: Any) -> str:
 def beyond_flags(args: Arguments) -> Iterator[str]:
     """Yield each reason why no command line gives these arguments."""
     if gemma.PATTERN in args:
-        yield "Megatron-LM has no Gemma 3"
+        yield "Megatron-LM does not support Gemma 3"
         return
     if any(args.get(name, usual) != usual for name, usual in _BETAS.items()):
         yield "Megatron-LM has no flags for YaRN's betas in latent attention, and would use 32 and 1"
@@ -56,19 +56,22 @@ def beyond_flags(args: Arguments) -> Iterator[str]:
         yield "without a q_lora_rank, Megatron-LM adds a norm to the queries"
     for name in _WHOLE_NUMBERS:
         if args.get(name, 0) % 1:
-            yield f"{name} is {args[name]}, and its flag takes whole numbers"
+            yield f"{name} is {args[name]}, but Megatron-LM's flag for it accepts only integers"
 
 
 def rejected(args: Arguments) -> Iterator[str]:
     """Yield each reason why Megatron would not build the model, however it is given these arguments."""
     if LLAMA3_BANDS in args:
-        yield "it fixes Llama 3's scaling at frequency factors of 1 and 4, and an original length of 8192"
+        yield "Megatron's Llama 3 RoPE scaling always uses frequency factors of 1 and 4, and an original length of 8192"
     if args.get("moe_router_topk") == 1 and not (mlp.SCORE_FUNCTION in args or args["moe_router_pre_softmax"]):
-        yield "it does not rescale the weight of a single chosen expert"
+        yield "Megatron does not normalize the routing weight when each token uses only one expert"
     if MTP in args and args[KIND] == "yarn":
-        yield f"it has no multi-token prediction layers under YaRN. {_WITHOUT_MTP}"
+        yield f"Megatron does not support multi-token prediction layers with YaRN. {_WITHOUT_MTP}"
     if MTP in args and not _ends_as_mtp_layers_do(args):
-        yield f"it builds multi-token prediction layers like the last layer, and this model's differ. {_WITHOUT_MTP}"
+        yield (
+            "Megatron builds multi-token prediction layers like the last layer, but this model's are different. "
+            f"{_WITHOUT_MTP}"
+        )
 
 
 def _ends_as_mtp_layers_do(args: Arguments) -> bool:

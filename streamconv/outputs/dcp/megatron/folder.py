@@ -82,7 +82,9 @@ def set_up(job: WriteJob, side: SideFiles) -> Setup:
 
 def _notes(args: Arguments, target: Target) -> Iterator[Note]:
     if LINEAR_FACTOR in args or (args.get("use_rope_scaling") and args["rope_scaling_factor"] != 8):
-        yield Note("output", "Train with Megatron-LM 0.20 or later: earlier ones may ignore RoPE's factor.")
+        yield Note(
+            "output", "Train with Megatron-LM 0.20 or later. Earlier versions may ignore the RoPE scaling factor."
+        )
     if args[ALL_BIASES] and not all(tensor.parts for tensor in target.tensors.values()):
-        added = "Megatron will have a bias on every linear layer. Those that this model lacks start as zeros."
+        added = "Megatron will have a bias on every linear layer, and those that this model lacks start as zeros."
         yield Note("output", f"{added} Only a Llama can be converted back from such a run.")

@@ -74,8 +74,8 @@ def _with_all_biases(target: Target) -> Target:
 def _without_output_biases(target: Target) -> Target:
     """Megatron then has none on attention's output, so the model's must be zero."""
     biases = {name: bias for name, bias in target.tensors.items() if name.endswith(".linear_proj.bias")}
-    cause = "is not zero, but in this kind of model Megatron has no bias on attention's output"
-    checks = [Check("zero", bias, None, cause, "Choose another target.") for bias in biases.values()]
+    cause = "is not zero, but Megatron has no bias on the attention output for this kind of model"
+    checks = [Check("zero", bias, None, cause, "Choose another layout with --to.") for bias in biases.values()]
     kept = {name: tensor for name, tensor in target.tensors.items() if name not in biases}
     return replace(target, tensors=kept, checks=target.checks + checks)
 

@@ -34,7 +34,8 @@ def _set_up(job: WriteJob, side: SideFiles) -> Setup:
     document, notes = config_document(layout, side.config), []
     if not any(file.name == TOKENIZER_JSON for file in side.files):
         text = (
-            f"DST has no {TOKENIZER_JSON}. Give --tokenizer, or point hf_assets_path in {_RECIPE} to a folder with one."
+            f"DST has no {TOKENIZER_JSON}. Add --tokenizer, or set hf_assets_path in {_RECIPE} to a folder that has "
+            "one."
         )
         notes.append(Note("tokenizer", text))
     return Setup(
@@ -44,7 +45,7 @@ def _set_up(job: WriteJob, side: SideFiles) -> Setup:
         ],
         settings=[
             _assignments({key: value for key, value in document.items() if value}),
-            f"All are in {layout.config_file}. Choose data and parallelism in {_RECIPE}.",
+            f"All settings are in {layout.config_file}. Choose the data and the parallelism in {_RECIPE}.",
         ],
         run=f"PYTHONPATH={shlex.quote(job.destination or 'DST')} {_COMMAND}",
         notes=notes,
@@ -58,8 +59,14 @@ def _require_the_recipes_keys(layout: Layout) -> None:
         (each.keys, each.requires, each.config_file) == (layout.keys, layout.requires, layout.config_file)
         for each in ours
     ):
-        cause = f"has other config keys than streamconv's layouts for torchtitan, and {_BUILDER} reads only those"
-        advice = "Give --to torchtitan. For a fork, take torchtitan_model out of its [requires], and get no recipe."
+        cause = (
+            "this layout's config keys differ from those of the built-in torchtitan layouts, and the generated "
+            f"{_BUILDER} reads only the built-in keys"
+        )
+        advice = (
+            "Use --to torchtitan. For a fork of torchtitan, remove torchtitan_model from the layout's [requires]; "
+            "recipe.py is then not written."
+        )
         raise LayoutError(layout.name, cause, advice)
 
 
