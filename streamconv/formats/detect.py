@@ -23,7 +23,7 @@ from streamconv.support import limits
 def locate(source: str) -> Place:
     """Return the `Place` for a local path or a URL."""
     if _is_like_a_repository(source) and not os.path.lexists(source):
-        advice = f"Check the path. For the repository on the Hugging Face hub, write hf://{source}"
+        advice = f"Check the path. If you meant the repository on the Hugging Face hub, pass hf://{source} instead."
         raise SourceError(source, os.strerror(errno.ENOENT), advice)
     return place_at(source)
 
@@ -43,13 +43,15 @@ def open_place(place: Place, options: Options) -> Checkpoint:
     """Read the headers of the checkpoint that a file is or a folder holds, and check it against the size limits."""
     checkpoint = _with_nearby(_open(place, options), run_table.folders_of_the_run(place))
     if options.step is not None and not checkpoint.steps:
-        raise ReadOptionError(place, "is not a run folder, so it has no steps", "Leave out --step.")
+        raise ReadOptionError(
+            place, "--step was given, but this is not a training run's folder with saved steps", "Leave out --step."
+        )
     limits.enforce(place, "the tensor count", len(checkpoint.tensors), limits.SHARDED_TENSORS)
     longest = max(map(len, checkpoint.tensors), default=0)
     limits.enforce(place, "the length of a tensor's name", longest, limits.NAME_LENGTH)
     limits.enforce(
         place,
-        "the size in bytes that its tensors expand to, through zero strides or shared storage,",
+        "the total size in bytes of its tensors, counting broadcast and shared storage in full,",
         sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
         limits.GROWTH_FACTOR * sum(file.size for file in checkpoint.files) + limits.GROWTH_ALLOWANCE,
     )
@@ -112,9 +114,15 @@ def _read(candidate: Candidate) -> Checkpoint:
     checkpoint = found.read(candidate)
     if options.key is not None and not found.takes_key:
         raise ReadOptionError(
-            candidate.place, f"{checkpoint.format} has no nested keys to choose from", "Leave out --key."
+            candidate.place,
+            f"--key was given, but a checkpoint in this format ({checkpoint.format}) has no nested keys",
+            "Leave out --key.",
         )
     if options.master_weights and not found.has_master_weights:
-        advice = "Name the folder of a DeepSpeed or llm.c run, or leave out --master-weights."
-        raise ReadOptionError(candidate.place, "has no state files to take --master-weights from", advice)
+        advice = "Pass the folder of a DeepSpeed or llm.c run as the source, or leave out --master-weights."
+        raise ReadOptionError(
+            candidate.place,
+            "--master-weights was given, but this checkpoint has no optimizer state files with master weights",
+            advice,
+        )
     return checkpoint

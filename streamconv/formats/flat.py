@@ -52,21 +52,30 @@ def require_dimensions(file: File, layers: int, width: int, heads: int, kv_heads
     sizes = {"layers": layers, "width": width, "heads": heads, "KV heads": kv_heads} | others
     problems = [f"{name} is {size}" for name, size in sizes.items() if size < 1]
     if not problems and (width % heads or heads % kv_heads):
-        problems.append(f"{heads} heads with {kv_heads} KV heads do not fit a width of {width}")
+        problems.append(f"{heads} heads and {kv_heads} KV heads do not evenly divide a width of {width}")
     if problems:
         cause = f"the header has impossible sizes: {', '.join(problems)}"
-        raise SourceError(file, cause, "The file is damaged, or was written by a fork. Fetch or save it again.")
+        raise SourceError(
+            file,
+            cause,
+            "The file is damaged, or was written by a fork with a different format. Download or save it again.",
+        )
     limits.enforce(file, "the layer count", layers, limits.LAYERS)
 
 
 def wrong_size(file: File, expected: int) -> SourceError:
     """Return the error for a file that is shorter or longer than the `expected` number of bytes."""
     if file.size < expected:
-        problem, advice = "is truncated", "Its save or download did not finish. Wait for it, or fetch it again."
+        problem, advice = (
+            "the file is truncated",
+            "The save or download did not finish. Wait for it to finish, or download the file again.",
+        )
     else:
-        problem = "is oversized"
-        advice = "Something was appended, or a fork wrote tensors that this format does not have."
-    return SourceError(file, f"{problem}: its header describes {expected:,} bytes, and it has {file.size:,}", advice)
+        problem = "the file is too long"
+        advice = "Data was appended, or a fork of the trainer wrote extra tensors. Download or save the file again."
+    return SourceError(
+        file, f"{problem}: its header describes {expected:,} bytes, but the file has {file.size:,}", advice
+    )
 
 
 def read_table(file: File, start: int, table: FlatTable) -> dict[str, Stored]:

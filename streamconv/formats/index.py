@@ -27,7 +27,7 @@ from streamconv.support import limits
 
 _SHORT_LINE = 48
 SHARD = re.compile(r"-\d+-of-(?P<count>\d{1,9})\.")
-_FETCH_AGAIN = "The index and the shards are not from one save. Fetch or save the model again."
+_FETCH_AGAIN = "The index and the shards are from different saves. Download or save the model again."
 
 
 class _Metadata(msgspec.Struct):
@@ -54,7 +54,7 @@ def recognises(candidate: Candidate) -> bool:
 
 def read_index(file: File) -> ShardIndex:
     """Parse an index.json, within the limits on size and memory."""
-    limits.enforce(file, "the size in bytes", file.size, limits.INDEX_BYTES)
+    limits.enforce(file, "the index's size in bytes", file.size, limits.INDEX_BYTES)
     guard.require(file, file.size, later=costs.TENSOR_AT_MOST * file.size // _SHORT_LINE)
     data = file.read(0, file.size)
     count = data.count(b":")
@@ -67,8 +67,8 @@ def read_index(file: File) -> ShardIndex:
             shards.setdefault(shard_name, []).append(sys.intern(name))  # so that its shard's table shares it
         return ShardIndex(shards, document.metadata.total_size if document.metadata else None)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
-        advice = "Name the weights, their index.json or their folder."
-        raise SourceError(file, f"is JSON but not an index of shards: {error}", advice) from None
+        advice = "Pass the weights file, its index.json or its folder as the source."
+        raise SourceError(file, f"the file is JSON, but not an index of shards: {error}", advice) from None
 
 
 def member(folder: Place, name: str, listing: File) -> Place:
@@ -77,7 +77,11 @@ def member(folder: Place, name: str, listing: File) -> Place:
     `listing` is the file that gave the name, and is blamed in the error.
     """
     if not inner_path(name):
-        raise SourceError(listing, f"names {name}, which is outside its folder", "Keep every shard in that folder.")
+        raise SourceError(
+            listing,
+            f"the file refers to {name}, which is outside its folder",
+            "Move every shard into that folder, and refer to each one by its file name.",
+        )
     return folder / name
 
 
@@ -88,14 +92,19 @@ def read(candidate: Candidate) -> Checkpoint:
     places = {shard_name: member(folder, shard_name, file) for shard_name in sorted(listed)}
     open_ahead(places.values())
     if missing := [shard_name for shard_name in places if not folder.has(shard_name)]:
-        raise SourceError(file, "lists shards that are missing:", "Fetch them into the same folder.", missing)
+        raise SourceError(
+            file,
+            "the index lists shards that are missing:",
+            "Download or copy the missing files into the same folder.",
+            missing,
+        )
     shards = []
     tensors: dict[str, Stored] = {}
     each_shard = read_each(places.values(), candidate.read_member, memory=lambda shard: shard.parsing_memory)
     for (shard_name, place), shard in zip(places.items(), each_shard, strict=True):
         _agree(shard, listed[shard_name], file)
         if clashes := [name for name in shard.tensors if name in tensors]:
-            raise SourceError(place, f"{min(clashes)} is in another shard too", _FETCH_AGAIN)
+            raise SourceError(place, f"{min(clashes)} is in both this shard and another one", _FETCH_AGAIN)
         tensors |= shard.tensors
         shards.append(replace(shard, tensors={}))
     metadata = {key: value for shard in shards for key, value in shard.metadata.items()}
@@ -120,7 +129,11 @@ def _require_every_ranks_bytes(index: File, total_size: float | str | None, tens
     """torch's index counts the bytes that all ranks wrote, even where they wrote them over one another's."""
     held = sum(tensor.nbytes for tensor in tensors.values())
     if isinstance(total_size, float) and held < total_size:
-        raise SourceError(index, f"counts {total_size:,.0f} bytes, and its shards hold {held:,}", SAVE_DISTRIBUTED)
+        raise SourceError(
+            index,
+            f"the index records {total_size:,.0f} bytes of tensors, but the shards contain only {held:,}",
+            SAVE_DISTRIBUTED,
+        )
 
 
 def marked_if_a_shard(checkpoint: Checkpoint) -> Checkpoint:
@@ -129,7 +142,7 @@ def marked_if_a_shard(checkpoint: Checkpoint) -> Checkpoint:
     if count < 2 or len(checkpoint.files) > 1:  # a GGUF split leads to the others by itself
         return checkpoint
     why = f"{checkpoint.place.name} is one of {count} shards, not a whole model"
-    note = Note("source", f"{why}. Name its folder to get them all.")
+    note = Note("source", f"{why}. To read them all, pass the folder as the source.")
     return replace(checkpoint, incomplete=why, notes=[*checkpoint.notes, note])
 
 
@@ -155,4 +168,4 @@ def _agree(shard: Checkpoint, listed: list[str], index: File) -> None:
 
     plain = strip_wrappers(listed)
     if absent := sorted(name for name in listed if not holds(name) and not holds(plain[name])):
-        raise SourceError(shard.place, f"lacks tensors that {index} puts there:", _FETCH_AGAIN, absent)
+        raise SourceError(shard.place, f"this shard lacks tensors that {index} lists for it:", _FETCH_AGAIN, absent)

@@ -24,10 +24,10 @@ from streamconv.support.text import MiB
 METADATA = "__metadata__"
 SHARDING_INFO = "DCP_SHARDING_INFO"  # in which torch's HuggingFaceStorageWriter records where each slice starts
 SAVE_DISTRIBUTED = (
-    "Without save_distributed=True, the ranks of torch's HuggingFaceStorageWriter overwrite one another's files. "
-    "Save it again with that."
+    "Without save_distributed=True, the ranks of PyTorch's HuggingFaceStorageWriter overwrite each other's files. "
+    "Save the checkpoint again with save_distributed=True."
 )
-_FETCH_AGAIN = "Fetch or save the file again."
+_FETCH_AGAIN = "Download or save the file again."
 _LONGEST_ENTRY = 4096
 _BLOCK = MiB
 _OFFSETS = b'"data_offsets"'
@@ -53,7 +53,9 @@ def read(place: Place, file: File) -> Checkpoint:
     length = _header_length(file)
     start = 8 + length
     if start > file.size:
-        cause = f"is truncated: the header's size alone is {length:,} bytes, and the file has {file.size:,}"
+        cause = (
+            f"the file is truncated: its header alone should be {length:,} bytes, but the whole file has {file.size:,}"
+        )
         raise SourceError(file, cause, _FETCH_AGAIN)
     metadata, tensors = {}, {}
     try:
@@ -70,11 +72,13 @@ def read(place: Place, file: File) -> Checkpoint:
     end = start
     for name, tensor in tensors.items():
         if tensor.offset != end:
-            raise SourceError(file, f"{name} overlaps the tensor before it, or leaves a gap", _FETCH_AGAIN)
+            raise SourceError(
+                file, f"the data of {name} overlaps the previous tensor, or starts after a gap", _FETCH_AGAIN
+            )
         end += tensor.nbytes
     if end != file.size:
-        problem = "is truncated" if file.size < end else "is oversized"
-        cause = f"{problem}: its header describes {end:,} bytes, and it has {file.size:,}"
+        problem = "the file is truncated" if file.size < end else "the file is too long"
+        cause = f"{problem}: its header describes {end:,} bytes, but the file has {file.size:,}"
         raise SourceError(file, cause, _FETCH_AGAIN)
     configs = {key: metadata.pop(key).encode() for key in list(metadata) if key.startswith(embedded_configs.PREFIX)}
     return Checkpoint(
@@ -129,7 +133,7 @@ def _entries(file: File, length: int) -> Iterator[tuple[str, msgspec.Raw]]:
         if name == METADATA:
             limits.enforce(file, "the metadata's size in bytes", len(raw), limits.METADATA_BYTES)
         else:
-            limits.enforce(file, "the size in bytes of one entry", len(raw), _LONGEST_ENTRY)
+            limits.enforce(file, "the size in bytes of one header entry", len(raw), _LONGEST_ENTRY)
         yield name, raw
 
 
@@ -141,14 +145,22 @@ def _metadata(raw: msgspec.Raw) -> dict[str, str]:
 def _tensor(file: File, name: str, entry: _Entry, start: int) -> Stored:
     dtype, shape, (begin, end) = BY_CODE.get(entry.dtype), entry.shape, entry.data_offsets
     if dtype is None:
-        raise SourceError(file, f"{name} has the unknown dtype {entry.dtype}", "A newer streamconv may know it.")
+        raise SourceError(
+            file,
+            f"{name} has the unknown dtype {entry.dtype}",
+            "Upgrade streamconv, or save the tensor in another dtype.",
+        )
     limits.enforce_shape(file, name, shape)
     if prod(shape) * dtype.bits != (end - begin) * 8:
-        cause = f"{name} is {entry.dtype} {list(shape)}, which does not fill its {end - begin:,} bytes"
+        cause = f"{name} is {entry.dtype} {list(shape)}, which does not match its {end - begin:,} bytes of data"
         raise SourceError(file, cause, _FETCH_AGAIN)
     if dtype.bits < 8:
         if shape[-1] * dtype.bits % 8:
-            raise SourceError(file, f"the rows of {name} end in the middle of a byte", "Save it in a wider dtype.")
+            raise SourceError(
+                file,
+                f"the rows of {name} end in the middle of a byte",
+                "Save the tensor in a dtype of at least 8 bits.",
+            )
         shape = (*shape[:-1], shape[-1] * dtype.bits // 8)
     return dense(file, start + begin, dtype, shape)
 
@@ -157,8 +169,8 @@ def header(tensors: Sequence[Recipe], metadata: dict[str, str]) -> Generated:
     """Return the header of a file in which `tensors` follow in this order, with no gaps."""
     length = sum(map(len, _table(tensors, metadata)))
     if length > limits.HEADER_BYTES:
-        cause = f"one shard's header would pass {limits.HEADER_BYTES // MiB} MiB"
-        raise ReadOptionError("--max-shard-size", cause, "Give a smaller --max-shard-size.")
+        cause = f"one shard would have so many tensors that its header would exceed {limits.HEADER_BYTES // MiB} MiB"
+        raise ReadOptionError("--max-shard-size", cause, "Use a smaller --max-shard-size.")
     padding = -length % 8
     return Generated(partial(_header_pieces, tensors, metadata, length, padding), 8 + length + padding)
 

@@ -27,7 +27,7 @@ def why_incomplete(place: Place) -> str | None:
     try:
         if place.is_folder():
             return _folder_lacks(place)
-        return "cut short" if _is_cut_short(place) else None
+        return "the file is truncated" if _is_cut_short(place) else None
     except SourceError as error:  # the trainer may be deleting it
         return error.cause
 
@@ -35,31 +35,31 @@ def why_incomplete(place: Place) -> str | None:
 def _folder_lacks(folder: Place) -> str | None:
     names = folder.names()
     if UNFINISHED_STEP in names:
-        return f"marked {UNFINISHED_STEP}"
+        return f"marked as unfinished by {UNFINISHED_STEP}"
     if metadata := dcp.missing_metadata(names):
-        return f"no {metadata}"
+        return f"{metadata} is missing"
     if dcp.is_listed(names) or LATEST in names:
         return None
     indexes = list(filter(is_index, names))
     for index in indexes:
         if missing := set(read_index((folder / index).open()).shards).difference(names):
-            return f"no {min(missing)}"
+            return f"{min(missing)} is missing"
     weights = list(weights_by_suffix(folder))
     # torchtune names its one file as a shard, and writes no index for it.
     if not indexes and any(int(shard["count"]) > 1 for shard in map(SHARD.search, weights) if shard):
-        return "no index of its shards"
+        return "the shards have no index file"
     for name in weights[-_MOST_FILES_TRIED:]:
         if _is_cut_short(folder / name):
-            return f"{name} is cut short"
+            return f"{name} is truncated"
     if weights:
         return None
     if adapter := litgpt_adapter(names):
-        return f"only {adapter}, which is not merged"
+        return f"it has only {adapter}, an unmerged adapter"
     if inner := model_folder(names):
         return _folder_lacks(folder / inner)
     if any(name.startswith("global_step") for name in names):
-        return f"no `{LATEST}`"
-    return None if leads_to_weights(folder) else "no weights"
+        return f"the file `{LATEST}` is missing"
+    return None if leads_to_weights(folder) else "it has no weights"
 
 
 def _is_cut_short(place: Place) -> bool:

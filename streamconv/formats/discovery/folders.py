@@ -55,9 +55,12 @@ def read(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Check
     dcp.refuse_missing_metadata(folder)
     if adapter := litgpt_adapter(folder.names()):
         advice = (
-            "For LoRA, `litgpt merge_lora` writes lit_model.pth in that folder. Its other adapters cannot be merged."
+            "If it is a LoRA adapter, run `litgpt merge_lora` on the folder to write lit_model.pth, "
+            "and convert that. litgpt's other kinds of adapter cannot be merged."
         )
-        raise SourceError(folder, f"holds only {adapter}, an adapter of litgpt's, and no whole model", advice)
+        raise SourceError(
+            folder, f"the folder contains only {adapter}, which is a litgpt adapter and not a whole model", advice
+        )
     names = _one_for_each_set_of_splits(_possible_names(folder, candidate_at))
     _refuse_shards_without_index(folder, names)
     if names and all(map(meta.is_rank, names)):
@@ -88,7 +91,7 @@ def read(folder: Place, candidate_at: CandidateAt, read_file: ReadFile) -> Check
                 read_file(candidate_at(folder / name))  # no format recognised it, so this says what it is
             raise _no_checkpoint(folder, without_weights)
     rivals = sorted(set(names) - set(without_weights), key=in_number_order)
-    raise SourceError(folder, "holds several checkpoints", NAME_ONE, rivals)
+    raise SourceError(folder, "the folder contains several checkpoints:", NAME_ONE, rivals)
 
 
 def usual_name(folder: Place) -> str | None:
@@ -114,7 +117,12 @@ def _refuse_a_possible_base(folder: Place, adapter: str, sets: dict[WeightNames,
     _refuse_shards_without_index(folder, others)
     size = (folder / adapter).open().size
     if larger := [name for name in others if (folder / name).open().size > size]:
-        raise SourceError(folder, "holds an adapter, and what may be its base:", NAME_ONE, [adapter, *larger])
+        raise SourceError(
+            folder,
+            "the folder contains an adapter, and also weights that may be its base model:",
+            NAME_ONE,
+            [adapter, *larger],
+        )
 
 
 def _of_stem(folder: Place, sets: dict[WeightNames, str], stem: str) -> str | None:
@@ -124,7 +132,9 @@ def _of_stem(folder: Place, sets: dict[WeightNames, str], stem: str) -> str | No
     if not found:
         return None
     if len(found) > 1:
-        raise SourceError(folder, "holds several variants of its weights", NAME_ONE, [sets[each] for each in found])
+        raise SourceError(
+            folder, "the folder contains several variants of the weights:", NAME_ONE, [sets[each] for each in found]
+        )
     refuse_two_models(folder, found[0])
     return sets[found[0]]
 
@@ -161,13 +171,15 @@ def _is_shard(name: str) -> bool:
 def _refuse_shards_without_index(folder: Place, names: list[str]) -> None:
     shards = [found for found in map(SHARD.search, filter(_is_shard, names)) if found]
     if shards:
-        cause = f"has {len(shards)} of {int(shards[0]['count'])} shards but no index.json"
-        raise SourceError(folder, cause, "Fetch the index and any missing shards.")
+        cause = f"the folder has {len(shards)} of {int(shards[0]['count'])} shards, but no index.json that lists them"
+        raise SourceError(folder, cause, "Download or copy the index file and any missing shards into the folder.")
 
 
 def _no_checkpoint(folder: Place, without_weights: list[str]) -> SourceError:
-    advice = "Name the weights file, or the folder that directly holds it."
+    advice = "Pass the weights file as the source, or the folder that directly contains it."
     state = [name for name in folder.names() if is_bookkeeping(name) and name.endswith((*WEIGHTS_SUFFIXES, ".pkl"))]
     if ignored := sorted(state + without_weights):
-        return NoModelError(folder, "holds no checkpoint of a model, only training state:", advice, ignored)
-    return NoModelError(folder, "holds no checkpoint", advice)
+        return NoModelError(
+            folder, "the folder contains no model checkpoint, only these training state files:", advice, ignored
+        )
+    return NoModelError(folder, "the folder contains no checkpoint", advice)

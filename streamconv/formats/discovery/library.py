@@ -29,8 +29,8 @@ def refuse_two_models(folder: Place, weights: WeightNames) -> None:
     for index, single in _spellings(weights):
         has_index, has_single = folder.has(index), folder.has(single)
         if has_index and has_single and not _lists(folder / index, single):
-            cause = f"holds two models: {single}, and the shards that {index} lists"
-            raise SourceError(folder, cause, "Name the one you mean as the source.")
+            cause = f"the folder contains two sets of weights: {single}, and the shards that {index} lists"
+            raise SourceError(folder, cause, "Pass the path of the one that you want as the source.")
         if has_index or has_single:
             return
 

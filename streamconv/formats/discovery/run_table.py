@@ -136,7 +136,11 @@ def _tracked(folder: Place, names: list[str], tracker: str) -> str | None:
 
 def _with_tracker(steps: dict[int, Step], name: str, text: str, number: int) -> TrainingRun:
     """A run whose steps after the tracked one are incomplete: trainers update the tracker once all ranks have saved."""
-    later = {n: step._replace(lacks=step.lacks or f"`{name}` names {text}") for n, step in steps.items() if n > number}
+    later = {
+        n: step._replace(lacks=step.lacks or f"`{name}` still points to {text}")
+        for n, step in steps.items()
+        if n > number
+    }
     return TrainingRun(steps | later, Tracker(name, text, number))
 
 
@@ -271,10 +275,13 @@ def require_not_stale(final: Place, folder: Place) -> None:
     run = _trainer(folder, folder.names()) if recorded else None
     if recorded and run and run.newest is not None and int(recorded[1]) < run.newest:
         cause = (
-            f"its final model is of step {int(recorded[1])}, as {state} records, but its steps go up to {run.newest}. "
-            "Training resumed after that model was saved, or two runs shared the folder"
+            f"the final model was saved at step {int(recorded[1])}, according to {state}, but the checkpoints go up "
+            f"to step {run.newest}. Either training resumed after that model was saved, or two runs shared the folder"
         )
-        advice = f"Name {folder / str(run.steps[run.newest].model)}, or else the final model's weights file."
+        advice = (
+            f"For the newest step, pass {folder / str(run.steps[run.newest].model)} as the source. "
+            "For the final model, pass its weights file."
+        )
         raise run_error("Trainer run", run, folder, cause, advice, details=[])
 
 

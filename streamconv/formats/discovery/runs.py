@@ -33,6 +33,7 @@ from streamconv.formats.torch.archives import ZipArchive
 from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.state_dicts import SeveralWeightsError
 from streamconv.options import Options
+from streamconv.support.text import listed
 
 _EPOCH = re.compile(r"epoch[-_=]?([0-9]{1,15})")
 _MODEL = "model|checkpoint|ckpt|weights"
@@ -125,8 +126,15 @@ class RunModels(Struct, frozen=True, kw_only=True):
             return not isinstance(error, NoWeightsError)
 
     def _doubt(self, others: list[str]) -> SourceError:
-        cause = f"holds several checkpoints: {self.run.final or 'its steps'}, and these:"
-        advice = "Name the one you mean as the source, or give --step." if self.run.steps else NAME_ONE
+        cause = (
+            "it is unclear which checkpoint to read, "
+            f"because the folder contains {self.run.final or 'numbered steps'} and also these:"
+        )
+        advice = (
+            "Pass the path of the one that you want as the source, or choose a step with --step N."
+            if self.run.steps
+            else NAME_ONE
+        )
         return run_error(self.kind, self.run, self.folder, cause, advice, others)
 
 
@@ -142,25 +150,35 @@ def _read_step(
     chosen, why = (asked, None) if asked is not None else _default(kind, folder, run)
     step = run.steps.get(chosen, Step(None))
     if step.model is None:
-        raise run_error(kind, run, folder, f"has no model for step {chosen}:", "Choose another --step.")
+        raise run_error(
+            kind,
+            run,
+            folder,
+            f"the run has no model for step {chosen}. Its steps are:",
+            "Choose one of these steps with --step N.",
+        )
     if step.rivals:
-        raise run_error(kind, run, folder, f"has several models for step {chosen}:", NAME_ONE)
+        raise run_error(kind, run, folder, f"the run has more than one model for step {chosen}:", NAME_ONE)
     try:
         checkpoint = open_model(folder / step.model)
     except SeveralWeightsError:  # as every step would have
         raise
     except SourceError as error:
-        another = " Or choose another --step." if len(run.steps) > 1 and not isinstance(error, ReadOptionError) else ""
+        another = (
+            " Or choose another step with --step N."
+            if len(run.steps) > 1 and not isinstance(error, ReadOptionError)
+            else ""
+        )
         wrapped = run_error(kind, run, error.where, error.cause, error.advice + another, error.details)
-        wrapped.steps[chosen] = "it cannot be read as asked"
+        wrapped.steps[chosen] = "cannot be read with these options"
         raise wrapped from None
     if run.may_be_parts and asked is None:
         _refuse_parts(folder, run, checkpoint, open_model)
     notes = without_kind(checkpoint.notes, "step")  # of DeepSpeed's own run folder, inside this one
-    notes.append(Note("step", f"Step {chosen} of {folder}: {why or step.state}."))
+    notes.append(Note("step", f"Using step {chosen} of {folder} ({why or step.state})."))
     if asked is None:
         newer = [(number, each) for number, each in sorted(run.steps.items()) if number > chosen]
-        notes += [Note("source", f"Step {number} is newer, but {each.state}.") for number, each in newer]
+        notes += [Note("source", f"Step {number} is newer, but was not used ({each.state}).") for number, each in newer]
     return replace(checkpoint, steps=run.states, notes=notes)
 
 
@@ -170,7 +188,9 @@ def _with_steps_listed(checkpoint: Checkpoint, folder: Place, run: TrainingRun) 
         return checkpoint
     if run.tracker and list(run.steps) == [run.tracker.step]:  # one save, of which these weights are the gathered form
         return replace(checkpoint, steps=run.states)
-    note = f"This is the final model of {folder}. Its steps go up to {max(run.steps)}, and --step chooses one."
+    note = (
+        f"Using the final model of {folder}. The run also has steps up to {max(run.steps)}; to read one, add --step N."
+    )
     return replace(checkpoint, steps=run.states, notes=[*checkpoint.notes, Note("source", note)])
 
 
@@ -178,17 +198,34 @@ def _default(kind: str, folder: Place, run: TrainingRun) -> tuple[int, str]:
     """The number of the step to read when none is asked for, and the reason for that choice."""
     if tracker := run.tracker:
         if tracker.step is not None and tracker.step in run.steps:
-            return tracker.step, f"the one that `{tracker.name}` names"
-        advice = "Copy that too, or choose a step with --step." if run.steps else "Copy that folder too."
-        raise run_error(kind, run, folder, f"its `{tracker.name}` names `{tracker.text}`, which is not there", advice)
+            return tracker.step, f"the step that `{tracker.name}` points to"
+        advice = (
+            "Copy that checkpoint into the folder, or choose another step with --step N."
+            if run.steps
+            else "Copy that checkpoint into the folder."
+        )
+        raise run_error(
+            kind,
+            run,
+            folder,
+            f"the file `{tracker.name}` points to `{tracker.text}`, which is not in the folder",
+            advice,
+        )
     if run.newest is None:
-        advice = "Wait for the trainer to finish a checkpoint, or choose one with --step."
-        raise run_error(kind, run, folder, "no step is complete:", advice)
+        advice = "Wait for the trainer to finish saving a checkpoint, or try one of these with --step N."
+        raise run_error(kind, run, folder, "the run has no completely saved step:", advice)
     names = [str(run.steps[number].model) for number in sorted(run.steps)]
     epochs = [int(found[1]) for found in map(_EPOCH.search, names) if found]
     if epochs != sorted(epochs):
-        raise run_error(kind, run, folder, "its epochs and its steps disagree on which is the newest:", NAME_ONE, names)
-    return run.newest, "the newest that is complete"
+        raise run_error(
+            kind,
+            run,
+            folder,
+            "it is unclear which checkpoint is the newest, because the epoch and step numbers are in different orders:",
+            NAME_ONE,
+            names,
+        )
+    return run.newest, "the newest complete step"
 
 
 def _refuse_parts(
@@ -197,7 +234,12 @@ def _refuse_parts(
     """Refuse numbered files that hold different tensors, as steps never do."""
     names = [str(step.model) for _, step in sorted(run.steps.items()) if not step.lacks]
     if len(names) > 1 and open_model(folder / names[-2]).tensors.keys() != chosen.tensors.keys():
-        raise SourceError(folder, "holds several checkpoints, which are not steps of one model:", NAME_ONE, names)
+        raise SourceError(
+            folder,
+            "the folder contains numbered checkpoints with different tensors, so they are not steps of one model:",
+            NAME_ONE,
+            names,
+        )
 
 
 class _OtherWeights(NamedTuple):
@@ -219,11 +261,11 @@ def _survey(folder: Place, run: TrainingRun) -> _OtherWeights:
         elif not _is_final(name, run):
             (found.rivals if _is_a_rival(name, run) else ignored).append(name)
         elif fault := why_incomplete(folder / name) or _is_stale(folder, name, run):
-            found.notes.append(Note("source", f"{folder / name} is ignored: {fault}."))
+            found.notes.append(Note("source", f"{folder / name} was ignored: {fault}."))
         else:
             found.finals.append(name)
     if ignored:
-        found.notes.append(Note("source", f"Also in {folder}, and not read: {', '.join(ignored[:10])}"))
+        found.notes.append(Note("source", f"These other weights in {folder} were not read: {listed(ignored)}"))
     return found
 
 
@@ -264,7 +306,11 @@ def _is_stale(folder: Place, name: str, run: TrainingRun) -> str | None:
     if not name.endswith(".ckpt") or run.newest is None:
         return None
     last, newest = _global_step(folder / name), _global_step(folder / _newest(run))
-    return f"it is of step {last}" if last is not None and newest is not None and last < newest else None
+    return (
+        f"it was saved at step {last}, before the newest step"
+        if last is not None and newest is not None and last < newest
+        else None
+    )
 
 
 def _global_step(place: Place) -> int | None:

@@ -11,7 +11,7 @@ from streamconv.errors import SourceError
 from streamconv.formats.distributed import dcp
 from streamconv.formats.torch.one_rank import MERGE_FIRST, RANK_NAME, OneRankError
 
-NAME_ONE = "Name the one you mean as the source."
+NAME_ONE = "Pass the path of the one that you want as the source."
 LATEST = "latest"  # the file in which DeepSpeed names its newest step's folder
 _INNER_FOLDER = re.compile(r"checkpoints?|lightning_logs|version_[0-9]+")
 _DEEPEST = 3  # as in Lightning's lightning_logs/version_0/checkpoints/
@@ -51,17 +51,17 @@ def inner_folder(folder: Place, names: list[str]) -> str | None:
 def refuse_models_in_subfolders(folder: Place) -> None:
     """If any subfolders hold weights, raise an error that lists them for the user to choose from."""
     if len(ranks := _rank_folders(folder)) > 1:
-        raise OneRankError(folder, "holds the ranks of one model:", MERGE_FIRST, ranks)
+        raise OneRankError(folder, "the folder contains one model split over these rank folders:", MERGE_FIRST, ranks)
     visited = islice(_subfolders(folder, _DEEPEST), _MOST_VISITED)
     found = sorted((str(place) for place, has_weights in visited if has_weights), key=in_number_order)
     if not found:
         return
     advice = NAME_ONE
     if len(found) == 1:
-        advice = f"Name {found[0]} as the source."
+        advice = f"Pass {found[0]} as the source."
     elif len(set(map(skeleton, found))) == 1 and "pytorch_model_fsdp" not in found[0]:  # which numbers models
-        advice += f" The highest number is {found[-1]}."
-    raise NoModelError(folder, "holds no model itself, but these folders in it have weights:", advice, found)
+        advice += f" The one with the highest number is {found[-1]}."
+    raise NoModelError(folder, "the folder itself contains no model, but these subfolders have weights:", advice, found)
 
 
 def visible_names(folder: Place) -> list[str]:

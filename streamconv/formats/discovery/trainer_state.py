@@ -8,7 +8,7 @@ from streamconv.core.notes import Note
 from streamconv.core.tensors import Tensor
 from streamconv.errors import SourceError
 
-NAME_THE_MODEL = "Name the file with the model's weights, or its folder."
+NAME_THE_MODEL = "Pass the file with the model's weights, or its folder, as the source."
 
 
 class NoWeightsError(SourceError):
@@ -30,5 +30,5 @@ def marked_if_bookkeeping(checkpoint: Checkpoint) -> Checkpoint:
     name = checkpoint.place.name
     if not is_bookkeeping(name) or checkpoint.layout or any(map(is_weight, checkpoint.tensors)):
         return checkpoint
-    why = f"{name} is a trainer's own state or data, not a model"
+    why = f"{name} contains training state or data, not a model"
     return replace(checkpoint, incomplete=why, notes=[*checkpoint.notes, Note("source", f"{why}.")])

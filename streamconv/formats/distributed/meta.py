@@ -21,7 +21,7 @@ from streamconv.storage.locations import config_place
 _RANK = re.compile(r"consolidated\.(\d\d)\.(pth|pt|safetensors)")
 _AXES = {"wq": 0, "wk": 0, "wv": 0, "w1": 0, "w3": 0, "output": 0, "wo": 1, "w2": 1}
 _QUERIES = "layers.0.attention.wq.weight"
-_ALL_RANKS = "Put every rank of one model, and no other, in the folder."
+_ALL_RANKS = "Put all the consolidated.NN files of one model in the folder, and remove any others."
 
 
 def is_rank(name: str) -> bool:
@@ -45,7 +45,10 @@ def read(candidate: Candidate) -> Checkpoint:
         whole = _join(ranks, list(ranks.read(partial(_read_rank, candidate))), _kv_heads(params))
     queries = whole.tensors.get(_QUERIES)
     if queries and len(queries.shape) == 2 and queries.shape[0] < queries.shape[1] and "head_dim" not in params:
-        cause = f"ranks are missing: with the {len(ranks)} here, {_QUERIES} has the shape {list(queries.shape)}"
+        cause = (
+            f"some ranks are missing: joining the {len(ranks)} that are here gives {_QUERIES} the shape "
+            f"{list(queries.shape)}, which is not square"
+        )
         raise SourceError(folder, cause, _ALL_RANKS)
     return whole
 

@@ -22,7 +22,9 @@ from streamconv.storage.read_ahead import open_ahead, read_each
 from streamconv.support import limits
 from streamconv.support.text import counted
 
-ONE_SAVE = "Put every rank's files of one save, from every machine that wrote them, and no others, in the folder."
+ONE_SAVE = (
+    "Put all ranks' files from one save in the folder, from every machine that wrote them, and remove any others."
+)
 MOST_RANKS = 100_000
 
 _Content = TypeVar("_Content")
@@ -78,11 +80,14 @@ class RankSet:
         open_ahead(unseen.values())
         if missing := [rank for rank, file in unseen.items() if not file.parent.has(file.name)]:
             among = f" of {world}" if world > 1 else ""
-            others = f", and so are {len(missing) - 1:,} more" if len(missing) > 1 else ""
-            cause = f"rank {missing[0]}{among} is missing{others}. Not found:"
+            others = f", as are {len(missing) - 1:,} more" if len(missing) > 1 else ""
+            cause = f"rank {missing[0]}{among} is missing{others}. These were not found:"
             raise error(folder, cause, advice, [names[rank] for rank in missing])
         if extra := sorted(present.difference(names)):
-            cause = f"holds a save of {counted(world, 'rank')}, and also these ranks of another save:"
+            cause = (
+                f"the checkpoint has {counted(world, 'rank')}, "
+                "but the folder also contains these ranks from a different save:"
+            )
             raise error(folder, cause, advice, extra)
         return cls(places, advice)
 
@@ -117,7 +122,10 @@ def require_same_save(
     for key in (*theirs, *ours):
         own, other = ours.get(key), theirs.get(key)
         if own != other and repr(own) != repr(other):  # NaN is not equal to itself
-            cause = f"is from another step or run: its {key} is {_shown(own)}, but {_shown(other)} in {first}"
+            cause = (
+                "this file is from a different step or run: "
+                f"its {key} is {_shown(own)}, but is {_shown(other)} in {first}"
+            )
             raise SourceError(where, cause, advice)
 
 
@@ -142,7 +150,9 @@ def replicas_equal(name: str, original: Stored, replicas: Iterable[Stored], advi
     """Return the checks that each replica of a tensor has the original's bits. They run before any writing."""
     if not original.chunks:
         return []
-    cause = f"should be a copy of the one in {original.chunks[0].file}, but differs"
+    cause = (
+        f"differs from the same tensor in {original.chunks[0].file}, although these ranks should have identical copies"
+    )
     source = copy_of(name, original)
     return [Check("equal", copy_of(name, each), source, cause, advice) for each in replicas if each is not original]
 

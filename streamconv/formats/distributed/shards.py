@@ -51,7 +51,10 @@ def join_along(context: ErrorContext, axis: int, shards: Sequence[Stored]) -> St
     placed, length = [], 0
     for shard in shards:
         if not axis < len(shard.shape) == len(first.shape):
-            raise context.refusal(f"a shard of {context.name}, {list(shard.shape)}, cannot be joined on axis {axis}")
+            raise context.refusal(
+                f"a shard of {context.name} has shape {list(shard.shape)}, "
+                f"and cannot be joined to the others on dimension {axis}"
+            )
         origin = tuple(length if at == axis else 0 for at in range(len(first.shape)))
         placed.append(PlacedShard(origin, shard))
         length += shard.shape[axis]
@@ -63,12 +66,14 @@ def gather_runs(context: ErrorContext, dtype: DType, shape: Shape, runs: Sequenc
     """Return the tensor whose elements, in row-major order, are those of the runs. A run may end inside a row."""
     held = sum(run.elements for run in runs)
     if held != prod(shape):
-        raise context.refusal(f"the shards hold {held:,} elements of {context.name}, which has {prod(shape):,}")
+        raise context.refusal(
+            f"the shards of {context.name} have {held:,} parameters in total, but its shape needs {prod(shape):,}"
+        )
     strides, chunks = row_major(shape), []
     cuts = _boxes_of_runs(shape, tuple(run.elements for run in runs))
     for (file, offset, elements), boxes in zip(runs, cuts, strict=True):
         if not 0 <= offset <= offset + elements * dtype.size <= file.size:
-            raise context.refusal(f"a shard of {context.name} reaches outside {file}")
+            raise context.refusal(f"a shard of {context.name} extends past the end of {file}")
         for origin, sizes in boxes:
             chunks.append(Chunk(file, offset, shape=sizes, strides=strides, origin=origin))
             offset += prod(sizes) * dtype.size
@@ -120,14 +125,16 @@ def _require_cover(context: ErrorContext, shape: Shape, boxes: list[Box]) -> Non
     whole = tuple((0, size) for size in shape)
     # An axis that every box spans tells nothing, and would double the corners.
     cut = [axis for axis in range(len(shape)) if any(box[axis] != whole[axis] for box in boxes)]
-    limits.enforce(context.where, f"the number of axes on which {context.name} is sharded", len(cut), _MOST_CUT_AXES)
+    limits.enforce(
+        context.where, f"the number of dimensions on which {context.name} is sharded", len(cut), _MOST_CUT_AXES
+    )
     left_over: Counter[Shape] = Counter()
     for box in boxes:
         left_over.update(_signed_corners(box, cut))
     if all(shape):
         left_over.subtract(_signed_corners(whole, cut))
     if any(left_over.values()):
-        raise context.refusal(f"the shards of {context.name} leave a region uncovered, or overlap")
+        raise context.refusal(f"the shards of {context.name} overlap, or do not cover the whole tensor")
 
 
 def _signed_corners(box: Box, axes: list[int]) -> dict[Shape, int]:

@@ -82,7 +82,12 @@ _SCALINGS = ("linear", "yarn")
 _NEXT_N, _QWEN_MTP = "num_nextn_predict_layers", "mtp_num_hidden_layers"
 _PERIOD = "attention.sliding_window_pattern"
 _INTERVAL = LayerPattern("full_attention_interval", 4, LINEAR, "attention.recurrent_layers")
-_HYBRID = (features.PartialRope(), features.DeltaNet(), features.InnerEpsilon("the delta net's norms"), _INTERVAL)
+_HYBRID = (
+    features.PartialRope(),
+    features.DeltaNet(),
+    features.InnerEpsilon("the norms of the gated delta net"),
+    _INTERVAL,
+)
 
 _llama = GgufArchitecture(
     "llama", "LlamaForCausalLM", _LLAMA, _SILU, interleaves=True, scalings=("linear", "yarn", "llama3", "longrope")
@@ -128,7 +133,7 @@ BY_MODEL_TYPE = {
             MultiTokenLayers(_NEXT_N, most=0),
             features.SigmoidRouting(is_usual=False),
             features.LatentAttention(),
-            features.InnerEpsilon("the latents' norms"),
+            features.InnerEpsilon("the norms of latent attention"),
         ),
         yarn_scales_scores=True,
     ),

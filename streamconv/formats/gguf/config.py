@@ -45,12 +45,12 @@ def hf_config(keys: Keys, tensors: Mapping[str, Stored]) -> ConfigSource:
     """Return the config that a header gives. Raises `ValueError` with the reason if it gives none that we know."""
     name, kind = keys.get(ARCHITECTURE), keys.get("general.type", "model")
     if kind != "model":
-        raise ValueError(f"its general.type is {plain(kind)}, so it is not a model")
+        raise ValueError(f"this GGUF file is not a model: its general.type is {plain(kind)}")
     own = OwnKeys(name, keys)
     model_type = model_type_of(name, has_experts=bool(own.get("expert_count")))
     if model_type is None:
         known = ", ".join(dict.fromkeys(row.name for row in BY_MODEL_TYPE.values()))
-        raise ValueError(f"its {ARCHITECTURE} is {plain(name)}, and streamconv reads only {known}")
+        raise ValueError(f"this GGUF file's {ARCHITECTURE} is {plain(name)}, but streamconv reads only {known}")
     sizes, window = _sizes(BY_MODEL_TYPE[model_type], own), {}
     stated = keys.get(f"llama.{WINDOW}")  # which llama.cpp ignores, so it may only be one that covers the context
     if name == "llama" and type(stated) is int and stated >= sizes["max_position_embeddings"]:
@@ -90,7 +90,7 @@ def _sizes(row: GgufArchitecture, own: OwnKeys) -> dict[str, Any]:
         values = {"num_key_value_heads": heads} | values | {"head_dim": head_size}
     for key, hf_key in row.keys.items():
         if own.get(key) not in (None, values.get(hf_key)):
-            raise own.wrong(key, f"{row.model_class} has only one {hf_key}, which is {values[hf_key]}")
+            raise own.wrong(key, f"{row.model_class} supports only a single {hf_key}, which is {values[hf_key]} here")
     return values
 
 
@@ -103,12 +103,14 @@ def _rope_scaling(
     divisors: list[float] = []
     if table:
         if table.dtype != F32 or table.shape != (min(rotated, _LARGEST_HEAD) // 2,):
-            raise ValueError(f"{ROPE_FREQS} does not have one float32 for each of RoPE's frequencies")
+            raise ValueError(f"{ROPE_FREQS} does not have one float32 value for each RoPE frequency")
         data = table.chunks[0].file.read(table.offset, table.nbytes)
         divisors = [positive(f"a value of {ROPE_FREQS}", plain(each)) for (each,) in struct.iter_unpack("<f", data)]
     if row.yarn_scales_scores:
         return rope_scaling.from_deepseeks(GgufScaling(keys, divisors), own.get(SCORES_WEIGHT) or 0, unscaled)
     scaling = rope_scaling.from_gguf(GgufScaling(keys, divisors), unscaled)
     if scaling and scaling["rope_type"] not in row.scalings:
-        raise ValueError(f"its RoPE scaling is {scaling['rope_type']}, which streamconv does not know for {row.name}")
+        raise ValueError(
+            f"the file uses {scaling['rope_type']} RoPE scaling, which streamconv does not support for {row.name}"
+        )
     return scaling

@@ -57,7 +57,7 @@ class PartialRope(Feature, frozen=True):
     def from_gguf(self, own: OwnKeys, values: Values) -> dict[str, Any]:
         rotated, size = own.count(ROTATED, values["head_dim"]), values["head_dim"]
         if rotated > size or rotated % 2:
-            raise own.wrong(ROTATED, f"must be even and at most {size}")
+            raise own.wrong(ROTATED, f"it must be even and at most {size}")
         share = rotated / size
         return {"partial_rotary_factor": share if int(size * share) == rotated else (rotated + 0.5) / size}
 
@@ -74,10 +74,13 @@ class MultimodalRope(Feature, frozen=True):
     def from_gguf(self, own: OwnKeys, values: Values) -> dict[str, Any]:
         sections = own.numbers(self._KEY) or []
         if len(sections) != 4 or min(sections) < 0 or not any(sections):
-            raise own.wrong(self._KEY, "must be four counts")
+            raise own.wrong(self._KEY, "it must be a list of four counts")
         turns = range(min(_rotated(values) // 2, sum(sections), 3 * min(sections[:3]) + 3))
         if any(turn // 3 >= sections[turn % 3] for turn in turns):
-            raise ValueError(f"with its {self._KEY}, {sections}, llama.cpp leaves some of RoPE's features unturned")
+            raise ValueError(
+                f"with {self._KEY} = {sections}, llama.cpp does not apply RoPE to some dimensions, "
+                "which transformers cannot reproduce"
+            )
         return {}
 
 
@@ -92,10 +95,14 @@ class InnerEpsilon(Feature, frozen=True):
 
     def obstacles(self, config: Values) -> Iterator[Unwritable]:
         if config["rms_norm_eps"] > NEARLY_LATENT_EPSILON:
-            yield Unwritable("rms_norm_eps", f"uses it in {self.norms} too", LATENT_EPSILON)
+            yield Unwritable(
+                "rms_norm_eps",
+                f"also uses it in {self.norms}, where transformers always uses {LATENT_EPSILON}",
+                LATENT_EPSILON,
+            )
 
     def notes(self, config: Values) -> list[str]:
-        note = f"llama.cpp uses rms_norm_eps in {self.norms} too, where transformers has {LATENT_EPSILON}."
+        note = f"llama.cpp also uses rms_norm_eps in {self.norms}, where transformers always uses {LATENT_EPSILON}."
         return [note] if config["rms_norm_eps"] != LATENT_EPSILON else []
 
 
@@ -107,7 +114,7 @@ class LatentAttention(Feature, frozen=True):
 
     def obstacles(self, config: Values) -> Iterator[Unwritable]:
         if config["q_lora_rank"] and _is_lite(config):
-            yield Unwritable("q_lora_rank", f"has none in a model of {config[_LAYERS]} layers")
+            yield Unwritable("q_lora_rank", f"assumes that a model with {config[_LAYERS]} layers has no q_lora_rank")
 
     def to_gguf(self, config: Values) -> Keys:
         key_size = config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
@@ -182,7 +189,7 @@ class MultiTokenLayers(Feature, frozen=True):
     def from_gguf(self, own: OwnKeys, values: Values) -> dict[str, Any]:
         count = own.count(self._KEY, 0, least=0)
         if count >= min(values[_LAYERS], MOST_LAYERS):
-            raise own.wrong(self._KEY, f"must be less than {BLOCKS}, and than {MOST_LAYERS}")
+            raise own.wrong(self._KEY, f"it must be less than both {BLOCKS} and {MOST_LAYERS}")
         return {self.key: count, _LAYERS: values[_LAYERS] - count}
 
 
@@ -198,16 +205,16 @@ class LayerPattern(Feature, frozen=True):
 
     def obstacles(self, config: Values) -> Iterator[Unwritable]:
         if len(set(config[TYPES])) < 2:
-            yield Unwritable(TYPES, "aborts without layers of both types")
+            yield Unwritable(TYPES, "crashes unless the model has layers of both types")
         elif config[TYPES] != self._types(config[TYPES].index(FULL) + 1, config[_LAYERS]):
-            yield Unwritable(TYPES, "has full attention only in every nth layer")
+            yield Unwritable(TYPES, "supports full attention only in every nth layer")
 
     def to_gguf(self, config: Values) -> Keys:
         return {self.key: config[TYPES].index(FULL) + 1}
 
     def from_gguf(self, own: OwnKeys, values: Values) -> dict[str, Any]:
         if values[_LAYERS] > MOST_LAYERS:
-            raise own.wrong(BLOCKS, f"llama.cpp takes at most {MOST_LAYERS}")
+            raise own.wrong(BLOCKS, f"llama.cpp supports at most {MOST_LAYERS}")
         if flags := own.numbers(self.listing):
             own.get(self.key)
             return {TYPES: [self.others if flag else FULL for flag in flags[: values[_LAYERS]]]}
@@ -224,7 +231,7 @@ class DeltaNet(Feature, frozen=True):
 
     def obstacles(self, config: Values) -> Iterator[Unwritable]:
         if config["linear_value_head_dim"] != config["linear_key_head_dim"]:
-            yield Unwritable("linear_value_head_dim", "has value heads of the size of its key heads")
+            yield Unwritable("linear_value_head_dim", "needs value heads of the same size as the key heads")
 
     def to_gguf(self, config: Values) -> Keys:
         return {self._WIDTH: config["linear_num_value_heads"] * config["linear_key_head_dim"]}
@@ -248,7 +255,10 @@ class GemmaScales(Feature, frozen=True):
         return {self._CAP: cap, "query_pre_attn_scalar": _gemmas_scalar(values)}
 
     def notes(self, config: Values) -> list[str]:
-        note = f"llama.cpp has query_pre_attn_scalar = {_gemmas_scalar(config)}, so the queries' norms make up for it."
+        note = (
+            f"llama.cpp assumes query_pre_attn_scalar = {_gemmas_scalar(config)}, "
+            "so the query norms' weights are rescaled to give the same attention scores."
+        )
         return [note] if gemmas_query_scale(config) != 1 else []
 
 

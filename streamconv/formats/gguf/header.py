@@ -132,9 +132,11 @@ def read_header(file: File) -> GgufHeader:
     if magic != b"GGUF":
         raise cursor.damaged("it does not start with GGUF")
     if version not in _VERSIONS:
-        what = "is big-endian" if version >> 24 in _VERSIONS else f"has GGUF version {version}"
-        advice = "Convert the model that it was made from, or fetch a newer file."
-        raise SourceError(file, f"{what}, and streamconv reads little-endian files of versions 2 and 3", advice)
+        what = "the file is big-endian" if version >> 24 in _VERSIONS else f"the file has GGUF version {version}"
+        advice = "Convert the model that this file was made from, or download a newer GGUF file."
+        raise SourceError(
+            file, f"{what}, but streamconv reads only little-endian GGUF files of versions 2 and 3", advice
+        )
     tensor_count, key_count = cursor.numbers("QQ")
     limits.enforce(file, "the tensor count", tensor_count, limits.TENSORS)
     limits.enforce(file, "the number of keys", key_count, limits.GGUF_KEYS)
@@ -178,11 +180,11 @@ class _Cursor:
         return self._stream.tell()
 
     def damaged(self, cause: str) -> SourceError:
-        return SourceError(self.file, f"its GGUF header is damaged: {cause}", "Fetch or make the file again.")
+        return SourceError(self.file, f"the GGUF header is damaged: {cause}", "Download or create the file again.")
 
     def truncated(self, cause: str) -> SourceError:
-        cause = f"is truncated: it has {self.file.size:,} bytes, and {cause}"
-        return SourceError(self.file, cause, "Its save or download did not finish. Make or fetch it again.")
+        cause = f"the file is truncated: it has {self.file.size:,} bytes, but {cause}"
+        return SourceError(self.file, cause, "The save or download did not finish. Download or save the file again.")
 
     def numbers(self, codes: str) -> tuple[Any, ...]:
         return struct.unpack("<" + codes, self._take(struct.calcsize("<" + codes)))
@@ -211,15 +213,18 @@ class _Cursor:
     def tensor(self) -> tuple[str, Stored]:
         """One entry of the table. Its offset is from the start of the data."""
         name, (axes,) = self.name("a tensor's name"), self.numbers("I")
-        limits.enforce(self.file, f"the number of axes of {name}", axes, _MOST_AXES)
+        limits.enforce(self.file, f"the number of dimensions of {name}", axes, _MOST_AXES)
         *sizes, number, offset = self.numbers(f"{axes}QIQ")
         limits.enforce_shape(self.file, name, tuple(sizes))
         if number not in BY_NUMBER:
-            advice = "It may be a fork's, or newer than streamconv. Convert the model that the file was made from."
-            raise SourceError(self.file, f"{name} has the tensor type {number}, which is unknown", advice)
+            advice = (
+                "The type may come from a fork of llama.cpp, or be newer than this streamconv. "
+                "Convert the model that this file was made from."
+            )
+            raise SourceError(self.file, f"{name} has the unknown GGUF tensor type {number}", advice)
         dtype = BY_NUMBER[number]
         if (shape := dtype.stored_shape(tuple(reversed(sizes)))) is None:
-            raise self.damaged(f"the rows of {name} are not whole blocks of {dtype.name}")
+            raise self.damaged(f"the row length of {name} is not a multiple of the {dtype.name} block size")
         return name, dense(self.file, offset, dtype, shape)
 
     def _value_type(self, key: str) -> ValueType:
@@ -231,7 +236,9 @@ class _Cursor:
     def _kept_text(self, length: int) -> str:
         self._text += length
         self.memory += costs.DOCUMENT_VALUE + costs.DOCUMENT_CHARACTER * length
-        limits.enforce(self.file, "the size in bytes of its names and texts", self._text, limits.GGUF_TEXT_BYTES)
+        limits.enforce(
+            self.file, "the size in bytes of the header's names and strings", self._text, limits.GGUF_TEXT_BYTES
+        )
         guard.require(self.file, self.memory)
         return self._take(length).decode(errors="replace")
 
@@ -258,5 +265,5 @@ class _Cursor:
     def _require(self, length: int) -> None:
         end = self.position + length
         if end > self.file.size:
-            raise self.truncated("its header goes on past them")
+            raise self.truncated("its header is longer than that")
         limits.enforce(self.file, "the header's size in bytes", end, limits.HEADER_BYTES)

@@ -26,7 +26,7 @@ class OwnKeys:
     def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self._required(key, default)
         if type(value) is not int or value < least:
-            raise self.wrong(key, f"must be one {'positive ' if least else ''}integer")
+            raise self.wrong(key, f"it must be a single {'positive ' if least else ''}integer")
         return value
 
     def real(self, key: str, default: float | None = None) -> float:
@@ -43,18 +43,18 @@ class OwnKeys:
     def require(self, key: str, value: Any, default: Any = None) -> None:
         """Check a key that can have only one value."""
         if self._required(key, default) != value:
-            raise self.wrong(key, f"streamconv reads only a model in which it is {value}")
+            raise self.wrong(key, f"streamconv reads only models in which it is {value}")
 
     def unread(self) -> dict[str, Any]:
         """Return the keys that nothing has asked for."""
         return {key: plain(self._keys[key]) for key in sorted(self._keys.keys() - self._read)}
 
     def wrong(self, key: str, rule: str) -> ValueError:
-        return ValueError(f"{self.prefix}{key} is {self.get(key)!r}, and {rule}")
+        return ValueError(f"{self.prefix}{key} is {self.get(key)!r}, but {rule}")
 
     def _required(self, key: str, default: Any) -> Any:
         if key not in self._keys and default is None:
-            raise ValueError(f"its header lacks {self.prefix}{key}")
+            raise ValueError(f"the GGUF header lacks {self.prefix}{key}")
         return self.get(key) if key in self._keys else default
 
 
@@ -71,6 +71,6 @@ def plain(value: Any) -> Any:
 def positive(what: str, value: Any) -> float:
     """Return the value, or raise `ValueError` unless it is a finite number above zero."""
     if type(value) not in (int, float) or not 0 < value < math.inf:
-        raise ValueError(f"{what} is {value!r}, and must be one positive number")
+        raise ValueError(f"{what} is {value!r}, but it must be a single positive number")
     number: float = value
     return number

@@ -12,7 +12,7 @@ from streamconv.formats.gguf import config
 from streamconv.formats.gguf.header import SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSORS, GgufHeader, read_header
 from streamconv.support import limits
 
-_ONE_SET = "The splits are not from one set. Fetch or make them again."
+_ONE_SET = "These split files do not belong to the same model. Download or create them again."
 
 
 def read_splits(place: Place, named: File) -> Checkpoint:
@@ -21,11 +21,11 @@ def read_splits(place: Place, named: File) -> Checkpoint:
     tensors: dict[str, Stored] = {}
     for file, header in splits.items():
         if repeated := header.tensors.keys() & tensors.keys():
-            raise SourceError(file, f"{min(repeated)} is in another split too", _ONE_SET)
+            raise SourceError(file, f"{min(repeated)} is in both this split and another one", _ONE_SET)
         tensors |= header.tensors
     first = next(iter(splits.values()))
     if len(splits) > 1 and first.keys.get(SPLIT_TENSORS) != len(tensors):
-        cause = f"its splits have {len(tensors):,} tensors, and should have {first.keys.get(SPLIT_TENSORS)}"
+        cause = f"the splits contain {len(tensors):,} tensors, but the header records {first.keys.get(SPLIT_TENSORS)}"
         raise SourceError(place, cause, _ONE_SET)
     file_type = first.keys.get(config.FILE_TYPE)
     checkpoint = Checkpoint(
@@ -54,18 +54,24 @@ def _splits(place: Place, file: File) -> dict[File, GgufHeader]:
     limits.enforce(file, "the number of splits", count, limits.GGUF_SPLITS)
     named = GGUF_SPLIT.fullmatch(place.name)
     if not named or int(named["count"]) != count or not 0 < int(named["number"]) <= count:
-        advice = f"Give them their original names, such as {split_name('model', 1, count)}, in one folder."
-        raise SourceError(file, f"is one of {count} splits, and its name does not lead to the others", advice)
+        advice = f"Put all the splits in one folder under their original names, such as {split_name('model', 1, count)}"
+        raise SourceError(
+            file, f"the file is one of {count} splits, but it has been renamed, so the others cannot be found", advice
+        )
     names = [split_name(named["stem"], number, count, named["suffix"]) for number in range(1, count + 1)]
     if missing := [name for name in names if not place.parent.has(name)]:
-        cause = f"is one of {count} splits, and these are missing:"
-        raise SourceError(file, cause, "Fetch them into the same folder.", missing)
+        cause = f"the file is one of {count} splits, and these are missing:"
+        raise SourceError(file, cause, "Download or copy the missing files into the same folder.", missing)
     splits, listed = {}, 0
     for number, name in enumerate(names):
         each = file if name == place.name else (place.parent / name).open()
         splits[each] = header = own if each is file else read_header(each)
         if (header.keys.get(SPLIT_NUMBER), header.keys.get(SPLIT_COUNT)) != (number, count):
-            raise SourceError(each, f"is not split {number + 1} of {count}, as its name says", _ONE_SET)
+            raise SourceError(
+                each,
+                f"the file's name says that it is split {number + 1} of {count}, but its header disagrees",
+                _ONE_SET,
+            )
         listed += len(header.tensors)
         limits.enforce(place, "the tensor count", listed, limits.TENSORS)
     return splits

@@ -55,7 +55,10 @@ def from_gguf(stored: GgufScaling, plain: Rope) -> dict[str, Any] | None:
         usual = _usual_gain(plain._replace(scaling=scaling))
         return scaling if gain == 1 else scaling | {"attention_factor": float(f"{gain * usual:.7g}")}
     if kind not in ("linear", "none") or gain != 1:
-        raise ValueError(f"its RoPE scaling, of the type {kind} and with an attention factor of {gain}, is unknown")
+        raise ValueError(
+            f"the file uses RoPE scaling of type {kind} with an attention factor of {gain}, "
+            "which streamconv does not support"
+        )
     if not stored.divisors:
         return None if factor == 1 else {"rope_type": kind, "factor": factor}
     divisors = [factor * each for each in stored.divisors]
@@ -93,7 +96,10 @@ def from_deepseeks(stored: GgufScaling, weight: Any, plain: Rope) -> dict[str, A
     is_a_number = type(weight) in (int, float) and math.isfinite(weight)
     is_yarn = scaling["rope_type"] == "yarn" and scaling["factor"] >= 1
     if not is_yarn or not is_a_number or (scaling["factor"] == 1 and _GAIN in stored.keys):
-        raise ValueError("with its RoPE scaling, llama.cpp scales the scores as transformers cannot")
+        raise ValueError(
+            "with this file's RoPE scaling, "
+            "llama.cpp scales attention scores in a way that transformers cannot reproduce"
+        )
     if not (logarithm := math.log(scaling["factor"])):
         return scaling
     gain = stored.keys.get(_GAIN, 1) if weight else yarn_gain(plain._replace(scaling=scaling))

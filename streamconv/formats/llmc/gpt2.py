@@ -52,10 +52,13 @@ def read(candidate: Candidate) -> Checkpoint:
     # Later slots go unread: some CUDA builds left garbage in them.
     _, version, positions, vocab, layers, heads, width, padded_vocab = slots[:8]
     if version == 2 or (version == 3 and padded_vocab == 0):
-        cause = f"is an early llm.c version {version} file, which is ambiguous: its header fits two tensor orders"
+        cause = (
+            f"this early llm.c file (version {version}) is ambiguous: "
+            "llm.c used two different tensor orders with the same header"
+        )
         raise SourceError(file, cause, _EXPORT_AGAIN)
     if version not in _DTYPES:
-        raise SourceError(file, f"is an llm.c GPT-2 file of the unknown version {version}", _EXPORT_AGAIN)
+        raise SourceError(file, f"this llm.c GPT-2 file has the unknown version {version}", _EXPORT_AGAIN)
     if version == 1:
         padded_vocab = vocab
     require_dimensions(file, layers, width, heads, heads, positions=positions, vocabulary=vocab)
@@ -64,7 +67,10 @@ def read(candidate: Candidate) -> Checkpoint:
         raise SourceError(file, cause, _EXPORT_AGAIN)
     body = table(positions, padded_vocab, layers, width, *_DTYPES[version])
     if vocab == padded_vocab == llmc_llama.VOCABULARY and llmc.HEADER + body.nbytes != file.size:
-        cause = "is a Llama 3 checkpoint under GPT-2's header (variant D), which omits its KV heads and MLP width"
+        cause = (
+            "this is a Llama 3 checkpoint with a GPT-2 header (variant D), "
+            "which does not record the number of KV heads or the MLP width"
+        )
         raise SourceError(file, cause, "Save it again with llm.c's llama3 branch from May 2025 or later.")
     model = Checkpoint(
         place=candidate.place,
@@ -83,7 +89,9 @@ def lay_out(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[bytes, 
     positions, vocab, layers, heads, width = (config[key] for key in _KEYS)
     padded_vocab, mlp_width = tensors["wte"].shape[0], tensors["fcb.0"].shape[0]
     if mlp_width != 4 * width:
-        cause = f"llm.c fixes the MLP width at 4 x {width}, and this model's (n_inner) is {mlp_width}"
-        raise LayoutError("--to llmc", cause, "No option can change that; choose another target.")
+        cause = f"llm.c supports only an MLP width of 4 x {width}, but this model has n_inner = {mlp_width}"
+        raise LayoutError(
+            "--to llmc", cause, "This model cannot be written for llm.c. Choose another --to, or leave it out."
+        )
     header = llmc.pack_slots(llmc.GPT2, version, positions, vocab, layers, heads, width, padded_vocab)
     return header, table(positions, padded_vocab, layers, width, *_DTYPES[version])

@@ -17,16 +17,16 @@ TOKENIZER = 20240328
 DTYPES = {3: F32, 5: BF16}
 MODEL_FILE = re.compile(r"model_(\d{8})\.bin")
 
-NAME_THE_MODEL = "Name a model file, such as model_00005000.bin, or the run's folder."
+NAME_THE_MODEL = "Pass a model file, such as model_00005000.bin, or the run's folder as the source."
 _OTHER_FILES = {
     20240327: ("a GPT-2 debug state (test inputs and gradients)", NAME_THE_MODEL),
-    TOKENIZER: ("a tokenizer file", "Give it as --tokenizer, with a model file as the source."),
+    TOKENIZER: ("a tokenizer file", "Pass a model file as the source, and this file as --tokenizer."),
     20240520: ("a GPT-2 data shard (training tokens)", NAME_THE_MODEL),
     20240801: ("a Llama data shard (training tokens)", NAME_THE_MODEL),
     20240522: ("a multiple-choice evaluation data file", NAME_THE_MODEL),
     STATE: (
         "a training state file (optimizer and master weights)",
-        "Name the run's folder, and add --master-weights to export the float32 weights in the state.",
+        "Pass the run's folder as the source. To export the float32 weights in this file, also add --master-weights.",
     ),
 }
 
@@ -40,9 +40,13 @@ def other_file_refusal(file: File, head: bytes) -> SourceError | None:
     """Return an error that says what the file is, if llm.c wrote it and it is not a readable model."""
     if magic(head) in _OTHER_FILES:
         what, advice = _OTHER_FILES[magic(head)]
-        return SourceError(file, f"is not a model but {what} from llm.c", advice)
+        return SourceError(file, f"this is {what} from llm.c, not a model", advice)
     if int.from_bytes(head[:4], "big") in (GPT2, LLAMA):
-        return SourceError(file, "is an llm.c model with big-endian data", "Export it on a little-endian machine.")
+        return SourceError(
+            file,
+            "this llm.c model is big-endian, which streamconv does not read",
+            "Export it on a little-endian machine.",
+        )
     return None
 
 
@@ -66,7 +70,11 @@ def read_slots(file: File) -> tuple[int, ...]:
 def pack_slots(*slots: int) -> bytes:
     """Return a header that begins with these slots, and is padded with zeros."""
     if max(slots) >= 1 << 31:
-        raise LayoutError("--to llmc", f"{max(slots):,} does not fit an int32 header slot", "Lower it with --set.")
+        raise LayoutError(
+            "--to llmc",
+            f"{max(slots):,} is too large for the int32 fields of llm.c's header",
+            "Lower that config value with --set KEY=VALUE.",
+        )
     return struct.pack(f"<{len(slots)}i", *slots).ljust(HEADER, b"\0")
 
 
@@ -76,5 +84,10 @@ def version_for(dtypes: set[DType]) -> int:
         if dtypes == {dtype}:
             return version
     found = " and ".join(sorted(dtype.name for dtype in dtypes))
-    cause = f"llm.c's files are all bfloat16 or all float32, and this model would be {found}"
-    raise LayoutError("--to llmc", cause, "Give --dtype float32, which loses nothing, or --dtype bfloat16.")
+    cause = f"an llm.c file must be all bfloat16 or all float32, but this model would be {found}"
+    raise LayoutError(
+        "--to llmc",
+        cause,
+        "Add --dtype float32, which loses no precision, or --dtype bfloat16.",
+        arguments=["--dtype", "float32"],
+    )

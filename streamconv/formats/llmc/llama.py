@@ -98,10 +98,10 @@ def read(candidate: Candidate) -> Checkpoint:
     slots = llmc.read_slots(file)
     _, version, positions, vocab, layers, heads, kv_heads, width = slots[:8]
     if not any(slots[5:8]):
-        cause = "is not a model but a Llama debug state (test inputs and gradients) from llm.c"
+        cause = "this is a Llama debug state (test inputs and gradients) from llm.c, not a model"
         raise SourceError(file, cause, llmc.NAME_THE_MODEL)
     if version not in llmc.DTYPES:
-        raise SourceError(file, f"is an llm.c Llama file of the unknown version {version}", _EXPORT_AGAIN)
+        raise SourceError(file, f"this llm.c Llama file has the unknown version {version}", _EXPORT_AGAIN)
     require_dimensions(file, layers, width, heads, kv_heads, positions=positions, vocabulary=vocab)
     sizes = _Sizes(llmc.DTYPES[version], vocab=vocab, layers=layers, heads=heads, kv_heads=kv_heads, width=width)
     if slots[14]:
@@ -129,12 +129,15 @@ def _read_a(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Fla
     # Without these tests a cut file could pass for a narrower model. One fork stores the width itself in slot 8.
     is_whole = mlp > 0 and multiple > 0 and not rest and not mlp % multiple
     if not is_whole or not (mlp == multiplier or _is_within_truncation(sizes, mlp, multiplier, multiple)):
-        cause = f"is truncated or oversized: no MLP width that its header allows gives {file.size:,} bytes"
-        raise SourceError(file, cause, "Fetch or save the file again.")
+        cause = (
+            "the file is truncated or too long: "
+            f"its size of {file.size:,} bytes matches no MLP width that its header allows"
+        )
+        raise SourceError(file, cause, "Download or save the file again.")
     values = {"ffn_channels": mlp, "norm_eps": 1e-5, "rope_theta": theta, "use_scaled_rope": bool(scaled)}
     origins = {
-        "ffn_channels": "solved from the file's size, as the header truncates the multiplier to an integer",
-        "norm_eps": "llm.c's constant, as the header truncates it to 0",
+        "ffn_channels": "computed from the file's size, because the header truncates the multiplier to an integer",
+        "norm_eps": "llm.c's constant, because the header truncates the value to 0",
         "rope_theta": "header slot 11, an integer",
     }
     settings = ConfigSource("the header", values | {"tied_weights": False}, origins, assumed=frozenset({"norm_eps"}))
@@ -153,12 +156,17 @@ def _read_bc(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Fl
     elif slots[10] in (0, 1) and slots[11] == 3:
         variant, tied = "C", slots[10] == 1
     else:
-        raise SourceError(file, "the header fits none of llm.c's Llama variants A, B and C", _EXPORT_AGAIN)
+        raise SourceError(
+            file, "the header matches none of the known variants (A, B and C) of llm.c's Llama file", _EXPORT_AGAIN
+        )
     if file.size < _TWO_HEADERS:
         raise wrong_size(file, _TWO_HEADERS)
     multiplier, eps, theta = floats = struct.unpack("<3f", file.read(llmc.HEADER, 12))
     if multiple < 1 or not all(isfinite(value) and 0 < value < 1e20 for value in floats):
-        cause = f"the header is impossible: multiple_of {multiple}, multiplier {multiplier}, eps {eps}, theta {theta}"
+        cause = (
+            "the header has impossible values: "
+            f"multiple_of {multiple}, multiplier {multiplier}, eps {eps}, theta {theta}"
+        )
         raise SourceError(file, cause, _EXPORT_AGAIN)
     # Python sizes the MLP in doubles and CUDA in floats. They can disagree, and then the file's size decides.
     widths = [
@@ -167,7 +175,11 @@ def _read_bc(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Fl
     ]
     body = file.size - _TWO_HEADERS
     if variant == "B" and any(_table_a(sizes, mlp).nbytes == body for mlp in widths):
-        raise SourceError(file, "is variant B0 of llm.c's Llama file, which one commit alone wrote", _EXPORT_AGAIN)
+        raise SourceError(
+            file,
+            "this is variant B0 of llm.c's Llama file, which only one llm.c commit wrote and streamconv does not read",
+            _EXPORT_AGAIN,
+        )
     mlp = next((mlp for mlp in widths if _table_bc(sizes, mlp, tied).nbytes == body), widths[0])
     values = {"ffn_channels": mlp, "norm_eps": _as_typed(eps), "rope_theta": _as_typed(theta)}
     flags = {"use_scaled_rope": bool(scaled), "tied_weights": tied}

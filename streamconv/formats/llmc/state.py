@@ -34,8 +34,15 @@ def master_weights(model: Checkpoint) -> Checkpoint:
     """Return the model with its weights replaced by the float32 masters in the state files of its step."""
     numbered = llmc.MODEL_FILE.fullmatch(model.place.name)
     if not numbered:
-        advice = "Name an llm.c run folder, or a model_NNNNNNNN.bin in the same folder as its state files."
-        raise SourceError(model.place, "has no state files to take --master-weights from", advice)
+        advice = (
+            "Pass an llm.c run's folder as the source, "
+            "or a model_NNNNNNNN.bin that is in the same folder as its state files."
+        )
+        raise SourceError(
+            model.place,
+            "--master-weights was given, but this checkpoint has no optimizer state files with master weights",
+            advice,
+        )
     step = int(numbered[1])
     elements = sum(prod(tensor.shape) for tensor in model.tensors.values())
     read_rank = partial(_read_rank, step, elements)
@@ -50,19 +57,23 @@ def master_weights(model: Checkpoint) -> Checkpoint:
         # Each rank holds an equal run of the flattened tensor.
         run, rest = divmod(prod(tensor.shape), len(files))
         if rest:
-            cause = f"is from another model: {name} does not divide among {len(ranks)} ranks"
+            cause = f"the state file is from a different model: {name} cannot be split evenly over {len(ranks)} ranks"
             raise SourceError(first.file, cause, _SAME_RUN)
         runs = [ElementRun(file, offset, run) for file in files]
         tensors[name] = gather_runs(ErrorContext(first.file, name, _SAME_RUN), F32, tensor.shape, runs)
         offset += run * F32.size
     # Sizes cannot tell two runs of one architecture apart, but the values can.
-    cause = "is not its master weight, rounded: the state files are of another model or step"
+    cause = "differs from its rounded master weight, so the state files are from a different model or step"
     checks = [
         Check("rounded", copy_of(name, model.tensors[name]), copy_of(name, tensor), cause=cause, advice=_SAME_RUN)
         for name, tensor in tensors.items()
     ]
-    how = f"sharded by ZeRO-1 over {len(ranks)} ranks" if len(files) > 1 else "replicated, from rank 0"
-    note = f"Master weights: {how}."
+    how = (
+        f"joined from {len(ranks)} ZeRO-1 ranks"
+        if len(files) > 1
+        else "read from rank 0, since they are replicated on every rank"
+    )
+    note = f"Using the float32 master weights, {how}."
     return replace(
         model, tensors=tensors, files=model.files + files, checks=checks, notes=[*model.notes, Note("source", note)]
     )
@@ -79,12 +90,15 @@ def _read_rank(step: int, elements: int, place: Place) -> Rank[_StateFile]:
     file, rank = place.open(), int(place.name.removesuffix(".bin").rpartition("_")[2])
     slots = llmc.read_slots(file)
     if slots[:2] != (llmc.STATE, 1) or not 0 <= slots[_RANK] < slots[_RANKS]:
-        raise SourceError(file, "is not an llm.c state file of version 1", _SAME_RUN)
+        raise SourceError(file, "the file is not an llm.c state file of version 1", _SAME_RUN)
     if (slots[_STEP], slots[_RANK]) != (step, rank):
-        cause = f"holds step {slots[_STEP]} of rank {slots[_RANK]}, not step {step} of rank {rank}"
+        cause = (
+            f"the file contains step {slots[_STEP]} of rank {slots[_RANK]}, "
+            f"but its name says step {step} of rank {rank}"
+        )
         raise SourceError(file, cause, _SAME_RUN)
     if slots[_HAS_MASTER] != 1:
-        raise ReadOptionError(file, "this state was saved without master weights", "Leave out --master-weights.")
+        raise ReadOptionError(file, "this state file was saved without master weights", "Leave out --master-weights.")
     state = _layout(file, slots, elements)
     identity = {"number of ranks": state.world, "number of weights": state.elements, "weights' offset": state.offset}
     return Rank(place=place, file=file, identity=identity, content=state)
@@ -99,7 +113,7 @@ def _layout(file: File, slots: tuple[int, ...], elements: int) -> _StateFile:
             if _end(file, start + count * F32.size, bool(slots[_HAS_SHUFFLE])) == file.size:
                 return _StateFile(slots[_RANKS], count, start)
     raise SourceError(
-        file, f"is truncated, or is the state of another model than one of {elements:,} weights", _SAME_RUN
+        file, f"the state file is truncated, or does not belong to this model of {elements:,} parameters", _SAME_RUN
     )
 
 

@@ -36,7 +36,7 @@ STORAGES = {
 }
 _OTHER_SIZES = {"ComplexDouble": 16, "QInt8": 1, "QUInt8": 1, "QInt32": 4, "QUInt4x2": 1, "QUInt2x4": 1}
 ZIP_END_BYTES = 2048  # enough for the directory and the end records of a zip of a few members
-SAVE_AGAIN = "Fetch the file again, or load it with torch and save its state_dict."
+SAVE_AGAIN = "Download the file again, or load it with PyTorch and save its state_dict."
 _ROW = struct.Struct("<qQI?")
 _STORAGE = re.compile(r"data/(0|[1-9][0-9]{0,8})")
 _SHORTEST_ENTRY = 56  # in the directory, of a storage
@@ -66,7 +66,9 @@ class Archive(ABC):
 
     def _big_endian(self) -> SourceError:
         return SourceError(
-            self.file, "holds big-endian data", "Load and save it with torch on a little-endian machine."
+            self.file,
+            "the file is big-endian, which streamconv does not read",
+            "Load it and save it again with PyTorch on a little-endian machine.",
         )
 
 
@@ -101,11 +103,11 @@ class ZipDirectory:
                 is_stored = not (each.compress_type or each.flag_bits & 1)
                 self._rows += _ROW.pack(each.header_offset, each.file_size, each.CRC, is_stored)
         except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, OverflowError, struct.error) as error:
-            raise SourceError(file, f"the zip is truncated or damaged ({error})", SAVE_AGAIN) from None
+            raise SourceError(file, f"the zip archive is truncated or damaged ({error})", SAVE_AGAIN) from None
         pickles = [m.filename for m in found if m.filename.count("/") == 1 and m.filename.endswith("/data.pkl")]
         if len(pickles) != 1:
-            advice = "Unpack it, and name the checkpoint inside."
-            raise SourceError(file, "is a zip, but not one from torch.save", advice)
+            advice = "Unpack it, and pass the checkpoint inside as the source."
+            raise SourceError(file, "the file is a zip archive that was not written by torch.save", advice)
         root = pickles[0].removesuffix("data.pkl")
         self.saved_as = root.removesuffix("/")  # torch.save gives it the file's name, without its suffix
         self.parsing_memory = reader.parsing_memory
@@ -178,8 +180,11 @@ class ZipArchive(Archive):
             file, 30, (start + member.header_offset for _, member in directory.under(""))
         )
         if directory.get("constants.pkl"):
-            advice = "Save its weights with torch.save(torch.jit.load(path).state_dict(), ...)."
-            raise SourceError(file, "is a TorchScript program, not a state dict", advice)
+            advice = (
+                "Save its weights with torch.save(torch.jit.load(path).state_dict(), 'weights.pt'), "
+                "and convert that file."
+            )
+            raise SourceError(file, "the file is a TorchScript program, not a state dict", advice)
         if directory.get("byteorder") and file.read(self._member("byteorder")[0], 3) == b"big":
             raise self._big_endian()
         unpickler = Unpickler(file, *self._member("data.pkl"))
@@ -194,14 +199,19 @@ class ZipArchive(Archive):
         """Return the content of the members with this prefix, up to one config file's size in all."""
         members = dict(self._directory.under(prefix))
         total = sum(member.size for member in members.values())
-        limits.enforce(self.file, f"the size in bytes of its members under {prefix}", total, limits.CONFIG_BYTES)
+        limits.enforce(self.file, f"the size in bytes of the zip entries under {prefix}", total, limits.CONFIG_BYTES)
         return {name: bytes(self.file.read(*self._member(name))) for name in members}
 
     def only_storage(self) -> str:
         """The key of the storage of a zip that holds one tensor."""
         names = [name for name, _ in self._directory.under("data/")]
         if len(names) != 1:
-            raise SourceError(self.file, f"the zip at byte {self.start:,} has several storages, not one", SAVE_AGAIN)
+            raise SourceError(
+                self.file,
+                f"the zip archive at byte {self.start:,} should contain one tensor's storage, "
+                "but does not have exactly one",
+                SAVE_AGAIN,
+            )
         return names[0].removeprefix("data/")
 
     def refuse_if_saved_without_data(self) -> None:
@@ -210,25 +220,31 @@ class ZipArchive(Archive):
         pickle = self._directory.get("data.pkl")
         if pickle and pickle.crc32 and have_checksums == {False}:
             raise SourceError(
-                self.file, "was saved under skip_data, so it holds no weights", "Save it again with them."
+                self.file,
+                "the file was saved under torch.serialization.skip_data, so it contains no weights",
+                "Save the model again without skip_data.",
             )
 
     def _member(self, name: str) -> tuple[int, int]:
         """The offset and length of a member's data. Its CRC is recorded for the engine to check."""
         member = self._directory.get(name)
         if member is None:
-            raise SourceError(self.file, f"the zip lacks its member {name}", SAVE_AGAIN)
+            raise SourceError(self.file, f"the zip archive lacks the entry {name}", SAVE_AGAIN)
         if not member.is_stored:
-            cause = f"the member {name} is compressed or encrypted, so it cannot be read in place"
-            raise SourceError(self.file, cause, "Load and save it with torch, or zip it again with `zip -0`.")
+            cause = f"the zip entry {name} is compressed or encrypted, so it cannot be streamed"
+            raise SourceError(
+                self.file,
+                cause,
+                "Load the file and save it again with PyTorch, or zip it again without compression (`zip -0`).",
+            )
         # The padding that aligns the data is in the local header alone.
         inside = 0 <= member.header_offset < self.length
         local = self._local_headers.read(self.start + member.header_offset) if inside else b""
         if len(local) < 30 or not local.startswith(ZIP_MAGIC):
-            raise SourceError(self.file, f"the zip is damaged at its member {name}", SAVE_AGAIN)
+            raise SourceError(self.file, f"the zip archive is damaged at the entry {name}", SAVE_AGAIN)
         offset = member.header_offset + 30 + sum(struct.unpack_from("<2H", local, 26))
         if offset + member.size > self.length:
-            raise SourceError(self.file, f"is truncated inside its member {name}", SAVE_AGAIN)
+            raise SourceError(self.file, f"the file is truncated in the middle of the zip entry {name}", SAVE_AGAIN)
         if member.crc32 and not self._has_checksum[member.number]:
             self._has_checksum[member.number] = True
             self.checksums.append(
@@ -256,14 +272,18 @@ class LegacyArchive(Archive):
                 self.storages[key] = (position + 8, sizes[key])
                 position += 8 + sizes[key]
         except (LookupError, TypeError, AttributeError):
-            raise SourceError(file, "its list of storages is damaged or of an unknown kind", SAVE_AGAIN) from None
+            raise SourceError(
+                file, "the file's list of tensor storages is damaged or in an unknown format", SAVE_AGAIN
+            ) from None
         if position != file.size:
-            problem = "is truncated" if file.size < position else "is oversized"
-            raise SourceError(file, f"{problem}: it describes {position:,} bytes, and has {file.size:,}", SAVE_AGAIN)
+            problem = "the file is truncated" if file.size < position else "the file is too long"
+            raise SourceError(
+                file, f"{problem}: its contents describe {position:,} bytes, but the file has {file.size:,}", SAVE_AGAIN
+            )
 
     def storage(self, key: str) -> tuple[int, int]:
         if key not in self.storages:
-            raise SourceError(self.file, f"lacks the storage {key}", SAVE_AGAIN)
+            raise SourceError(self.file, f"the file lacks the tensor storage {key}", SAVE_AGAIN)
         return self.storages[key]
 
 

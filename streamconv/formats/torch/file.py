@@ -60,7 +60,7 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
         if state_dicts.is_extra_state(name):
             dropped[name] = "a module's extra state, not a weight"
         elif is_one_ranks_slice(value) and not candidate.is_member:
-            cause = f"is one rank of several: {name} is one rank's slice of a DTensor or a ShardedTensor"
+            cause = f"the file is only one rank of several: {name} is one rank's slice of a DTensor or a ShardedTensor"
             raise OneRankError(file, cause, NAME_THE_RANKS)
         elif is_tensor(value):
             try:
@@ -68,15 +68,18 @@ def read_archive(candidate: Candidate, archive: Archive, usual_key: str | None =
             except Unreadable as reason:
                 unreadable[name] = str(reason)
         elif isinstance(value, PickleRecord) and (is_weight(name) or _wraps_a_tensor(value)):
-            unreadable[name] = f"an object that only running {value.name} could rebuild"
+            unreadable[name] = (
+                f"an object that can only be rebuilt by running {value.name}, "
+                "and streamconv runs no code from a checkpoint"
+            )
         elif name.endswith(".weight_format") and isinstance(value, str) and value != "row":  # of older bitsandbytes
-            unreadable[name] = "says that its weight's codes are in one GPU's own order"
+            unreadable[name] = "a marker that bitsandbytes stored the weight in a GPU-specific order"
         else:
             dropped[name if is_nested else path[0]] = "not a tensor"
 
     pickled = pickled_configs(file, archive.root, selection.root)
     if is_nested and selection.root != usual_key:
-        notes.append(Note("source", f"The weights are those under `{selection.root}`."))
+        notes.append(Note("source", f"Using the weights under the key `{selection.root}`."))
     reused = costs.TENSOR_AT_LEAST * len(tensors)  # the table takes the place of the zip's directory
     entries = archive.members_under(embedded_configs.PREFIX) if isinstance(archive, ZipArchive) else {}
     return Checkpoint(

@@ -141,7 +141,7 @@ def leaves(file: File, root: Any) -> dict[Path, Any]:
         return True
 
     def walk(path: Path, value: Any, enclosing: tuple[int, ...], prefix: str = "") -> Iterator[tuple[Path, Any]]:
-        limits.enforce(file, "the pickle's nesting", len(enclosing), limits.NESTING)
+        limits.enforce(file, "the pickle's nesting depth", len(enclosing), limits.NESTING)
         members = None if is_bulk(value) else _members(value)
         visit(1 + len(members or ()) // 16 + len(path) // 4)
         if members is None or _is_plain_list(value):

@@ -17,16 +17,18 @@ from streamconv.formats.torch.objects import attributes
 from streamconv.formats.torch.state_dicts import Path
 
 RANK_NAME = re.compile(r"(?:^|_)[mtp]p_rank_\d+")
-MERGE_FIRST = "streamconv does not join these ranks. Merge them with the trainer's own tools, and convert the result."
+MERGE_FIRST = "streamconv cannot join these ranks. Merge them with the trainer's tools, and convert the result."
 NAME_THE_RANKS = (
-    "Put the files of all W ranks in one folder as model_world_size_W_rank_R.pt, and name that. "
+    "Put all W ranks' files in one folder, named model_world_size_W_rank_R.pt, and pass that folder as the source. "
     "Or save a distributed checkpoint (DCP) or a full state dict."
 )
-NAME_THE_ORIGINAL = "Name the ZeRO checkpoint that ds_to_universal made it from, such as global_step100."
-EXPERTS = "is of a DeepSpeed MoE, whose experts are in files of their own"
-PIPELINE = "is of a DeepSpeed pipeline, whose layers are in files of their own"
-UNIVERSAL = "a universal checkpoint of DeepSpeed, with a folder in zero/ for each parameter"
-_NAME_THE_TAG = "Name the folder, such as global_step100, that has every rank's files under DeepSpeed's own names."
+NAME_THE_ORIGINAL = "Pass the ZeRO checkpoint that ds_to_universal was run on, such as global_step100, as the source."
+EXPERTS = "this is a DeepSpeed MoE checkpoint, whose experts are in separate files"
+PIPELINE = "this is a DeepSpeed pipeline checkpoint, whose layers are in separate files"
+UNIVERSAL = "a DeepSpeed universal checkpoint (with one folder in zero/ for each parameter)"
+_NAME_THE_TAG = (
+    "Pass the folder that has every rank's files under their original names, such as global_step100, as the source."
+)
 _RANK_NUMBER = re.compile(r"(?:consolidated\.|rank[-_]?)([0-9]{1,9})")
 _LAYER_FILE = re.compile(r"layer_\d+[-_].*model_states\.pt")
 _UNIVERSAL_FILES = ("fp32.pt", "exp_avg.pt", "exp_avg_sq.pt")
@@ -65,12 +67,12 @@ def refuse_one_rank(
         said = f"{origin} has {' and '.join(f'{key} = {size}' for key, size in parallel.items())}"
         named = {".".join(path): shape for path, shape in shapes.items()}
         if _is_a_share(place, top, values, named):
-            raise OneRankError(place, f"is one rank of several: {said}", MERGE_FIRST)
+            raise OneRankError(place, f"the file is only one rank of several: {said}", MERGE_FIRST)
         if not _can_show_a_share(values, named) and not parallel.keys() <= set(ignored):
             flags = " ".join(f"--ignore-key {key}" for key in parallel)
-            advice = f"{MERGE_FIRST} If this file is that result, give {flags}"
-            raise OneRankError(place, f"seems to be one rank of several: {said}", advice)
-        notes.append(Note("source", f"{said}. That is taken as a record of how it was trained."))
+            advice = f"{MERGE_FIRST} If this file has already been merged, add {flags}"
+            raise OneRankError(place, f"the file seems to be only one rank of several: {said}", advice)
+        notes.append(Note("source", f"{said}, but the file is read as a whole model whose ranks were already merged."))
     _refuse_by_name(place)
     return notes
 
@@ -80,8 +82,8 @@ def require_own_rank(file: File, saved_as: str) -> None:
     stem = PureWindowsPath(file.label).stem
     now, then = ([int(number) for number in _RANK_NUMBER.findall(name)] for name in (stem, saved_as))
     if skeleton(stem) == skeleton(saved_as) and now != then:
-        cause = f"has another rank's name: it records that it was saved as {saved_as}"
-        raise SourceError(file, cause, f"Give each rank's file the name that it was saved under. {ONE_SAVE}")
+        cause = f"the file has been renamed to another rank's name: it was saved as {saved_as}"
+        raise SourceError(file, cause, f"Rename each rank's file back to the name that it was saved under. {ONE_SAVE}")
 
 
 def is_deepspeeds(top: Mapping[Any, Any]) -> bool:
@@ -97,12 +99,13 @@ def zero_stage(top: Mapping[Any, Any]) -> int:
 def refuse_model_parallel(where: object, top: Mapping[Any, Any]) -> None:
     """Refuse a DeepSpeed model file of a run with pipeline, expert or tensor parallelism."""
     if is_deepspeeds(top) and top["module"] is None:
-        raise OneRankError(where, f"{PIPELINE}, layer_*.pt", MERGE_FIRST)
+        raise OneRankError(where, f"{PIPELINE} (layer_*.pt)", MERGE_FIRST)
     if is_deepspeeds(top) and top.get("num_experts"):
-        raise OneRankError(where, f"{EXPERTS}, layer_*_expert_*.pt", MERGE_FIRST)
+        raise OneRankError(where, f"{EXPERTS} (layer_*_expert_*.pt)", MERGE_FIRST)
     if "module" in top and _count(top, "mp_world_size") > 1:
         cause = (
-            f"is one rank of several, of a tensor-parallel or pipeline run: its mp_world_size is {top['mp_world_size']}"
+            "the file is only one rank of a tensor-parallel or pipeline-parallel run: "
+            f"its mp_world_size is {top['mp_world_size']}"
         )
         raise OneRankError(where, cause, MERGE_FIRST)
 
@@ -111,16 +114,17 @@ def refuse_stage_3(place: Place, top: Mapping[Any, Any]) -> None:
     """Refuse a model file of ZeRO stage 3, which holds placeholders instead of weights."""
     if is_deepspeeds(top) and (zero_stage(top) == 3 or place.name.startswith("zero_pp_rank_")):
         cause = (
-            "is one rank's file of ZeRO stage 3: it holds empty placeholders, and the weights are in *_optim_states.pt"
+            "this is one rank's model file from ZeRO stage 3, which has only empty placeholders. "
+            "The weights are in *_optim_states.pt"
         )
         raise OneRankError(place, cause, _NAME_THE_TAG)
 
 
 def _refuse_by_name(place: Place) -> None:
     if place.name in _UNIVERSAL_FILES and place.parent.parent.name == "zero":
-        raise OneRankError(place, f"is one parameter of {UNIVERSAL}", NAME_THE_ORIGINAL)
+        raise OneRankError(place, f"the file is a single parameter of {UNIVERSAL}", NAME_THE_ORIGINAL)
     if _LAYER_FILE.fullmatch(place.name):
-        raise OneRankError(place, "is one layer or expert of a DeepSpeed checkpoint", MERGE_FIRST)
+        raise OneRankError(place, "the file is a single layer or expert of a DeepSpeed checkpoint", MERGE_FIRST)
     for own in (place, place.parent):
         others = []
         if RANK_NAME.search(own.name):
@@ -128,7 +132,9 @@ def _refuse_by_name(place: Place) -> None:
                 others = [name for name in own.parent.names() if _is_another_rank(name, own.name)]
         if others:
             raise OneRankError(
-                place, f"is one rank of several: {others[0]} is in the same folder as {own.name}", MERGE_FIRST
+                place,
+                f"the file is only one rank of several: {others[0]} is in the same folder as {own.name}",
+                MERGE_FIRST,
             )
 
 

@@ -78,10 +78,14 @@ def pickled_configs(file: File, root: Any, weights_key: str) -> SavedConfigs:
                 values["architectures"] = [owner.name.rpartition(".")[2]]
                 generation = _generation_config(simplifier.plain(owner.fields.get("generation_config")))
         except TooLarge:
-            cause = f"its config `{path}` is nested too deeply, or has too many values"
-            raise SourceError(file, cause, "Save the state dict alone, and the config as config.json.") from None
+            cause = f"the config `{path}` in this file is nested too deeply, or has too many values"
+            raise SourceError(
+                file, cause, "Save only the state dict in this file, and save the config as config.json."
+            ) from None
         if opaque := sorted(set(simplifier.opaque[known:])):
-            notes.append(Note("config", f"{origin} holds objects that are not plain values: {', '.join(opaque)}."))
+            notes.append(
+                Note("config", f"{origin} contains objects that cannot be written as JSON values: {', '.join(opaque)}.")
+            )
         if all(values != other.values for other in configs):
             configs.append(ConfigSource(origin, values))
     return SavedConfigs(configs, notes, generation)

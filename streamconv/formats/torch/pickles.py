@@ -104,14 +104,16 @@ class Unpickler:
             self.memo, self.memoized = {}, 0
             return self.stack.pop()
         except (LookupError, ValueError, TypeError, AttributeError, OverflowError, struct.error):
-            cause = f"its pickle is truncated or damaged at byte {self.stream.tell():,}"
-            raise SourceError(self.file, cause, "Fetch or save the file again, with pickle protocol 2 to 5.") from None
+            cause = f"the file's pickle is truncated or damaged at byte {self.stream.tell():,}"
+            raise SourceError(
+                self.file, cause, "Download the file again, or save it again with pickle protocol 2 to 5."
+            ) from None
 
     def _review(self) -> None:
         self.next_review = self.held + MiB
         asked, allowed = self.held + self.released, _MEMORY_ALLOWANCE + _DENSITY * self.stream.tell()
-        limits.enforce(self.file, "the memory in bytes that its pickle asks for so far", asked, allowed)
-        limits.enforce(self.file, "the memory in bytes that its pickle needs", self.held, limits.PICKLE_MEMORY)
+        limits.enforce(self.file, "the memory in bytes that the start of the pickle would allocate", asked, allowed)
+        limits.enforce(self.file, "the memory in bytes needed to read the pickle", self.held, limits.PICKLE_MEMORY)
         guard.require(self.file, self.held, later=self.held + costs.TENSOR_AT_MOST * self.storage_count)
         if self.may_look_ahead and asked > _LOOK_AHEAD_FROM:
             limits.enforce(self.file, "the tensor count", self.storage_count + self.look_ahead(), limits.TENSORS)
@@ -179,7 +181,7 @@ class Unpickler:
         self.marks.append((self.stack, self.held, self.torch_objects, len(self.pinned)))
         self.stack = []
         if len(self.marks) > limits.NESTING:
-            limits.enforce(self.file, "the pickle's nesting", len(self.marks), limits.NESTING)
+            limits.enforce(self.file, "the pickle's nesting depth", len(self.marks), limits.NESTING)
 
     def _skip_batches_of_numbers(self) -> None:
         """Skip each batch that holds only numbers, and the mark of the batch after it."""

@@ -39,8 +39,10 @@ def require_dtypes(destination: str, tensors: Mapping[str, Recipe]) -> None:
     """Refuse a tensor whose dtype torch lacks. Those are the 6-bit floats and the block types."""
     for name, tensor in tensors.items():
         if tensor.dtype.bits == 6 or tensor.dtype.block > 1:
-            cause = f"cannot hold {name}, as PyTorch has no {tensor.dtype.name}"
-            raise DestinationError(destination, cause, "Write safetensors, or give --dtype.")
+            cause = f"{name} cannot be written to a PyTorch file, because PyTorch has no {tensor.dtype.name} dtype"
+            raise DestinationError(
+                destination, cause, "Write a safetensors file instead, or cast the tensor with --dtype."
+            )
 
 
 def state_dict_pickle(tensors: Iterable[tuple[str, Recipe, int]], key: str | None, others: Mapping[str, Any]) -> bytes:

@@ -61,14 +61,17 @@ def select(
     checkpoint may hold nothing but scalars.
     """
     if not sizes:
-        raise NoWeightsError(where, "holds no tensors", NAME_THE_MODEL)
+        raise NoWeightsError(where, "the file contains no tensors", NAME_THE_MODEL)
     if key is None:
         root, inside = _likeliest_weights(where, sizes, _optimizers(others), is_member=is_member)
     else:
         root, inside = key, [path for path in sizes if _dotted(path).startswith(_prefix(key))]
     if not inside:
         raise ReadOptionError(
-            where, f"has no tensors under the key {key}; it has:", "Give one as --key.", _listing(sizes)
+            where,
+            f"the checkpoint has no tensors under the key {key}. These keys have tensors:",
+            "Pass one of them as --key.",
+            _listing(sizes),
         )
     prefix = _prefix(root)
 
@@ -78,8 +81,11 @@ def select(
     for path, as_stored in zip(inside, stored, strict=True):
         name = sys.intern(plain[as_stored])
         if names.setdefault(name, path) != path:
-            cause = f"{_dotted(names[name])} and {_dotted(path)} are both {name} without their wrappers"
-            raise ReadOptionError(where, cause, "Save one copy of the model, or choose one with --key.")
+            cause = (
+                f"{_dotted(names[name])} and {_dotted(path)} would both be named {name} once wrapper prefixes are "
+                "removed"
+            )
+            raise ReadOptionError(where, cause, "Choose one copy of the model with --key, or save only one copy.")
     for path in others:
         if _dotted(path).startswith(prefix) and (
             key is not None or not _is_training_state(path[prefix.count(".") : -1])
@@ -113,8 +119,10 @@ def _likeliest_weights(
     # A group of scalars is counters or metrics, unless it is all there is and has the names of weights.
     larger = {path: counts for path, counts in groups.items() if max(counts) > 1}
     if not possible or not (larger or is_member or any(is_weight(path[-1]) or not sizes[path] for path in possible)):
-        cause = "holds only training state, such as an optimizer's, counters or a random generator's"
-        raise NoWeightsError(where, cause, f"{NAME_THE_MODEL} To copy it as plain tensors, give --key {WHOLE}")
+        cause = (
+            "the checkpoint contains no model weights, only training state such as an optimizer, counters or RNG state"
+        )
+        raise NoWeightsError(where, cause, f"{NAME_THE_MODEL} To copy this state as plain tensors, add --key {WHOLE}")
     root = _dotted(_likeliest(where, larger or groups))
     return root, [path for path in possible if _dotted(path).startswith(_prefix(root))]
 
@@ -138,9 +146,9 @@ def _likeliest(where: object, groups: Groups) -> Path:
         size = sum(groups[chosen])
         if not any(sum(groups[path]) * 4 > size for path in rivals) and set(rivals).isdisjoint(averages):
             return chosen
-    advice = f"Choose one with --key, or copy them all as plain tensors with --key {WHOLE}"
+    advice = f"Choose one with --key NAME, or copy them all as plain tensors with --key {WHOLE}"
     lines = [_line(path, len(counts)) for path, counts in groups.items()]
-    error = SeveralWeightsError(where, "holds several sets of weights:", advice, lines)
+    error = SeveralWeightsError(where, "the checkpoint contains several sets of weights:", advice, lines)
     error.likeliest = _dotted(max(groups, key=lambda path: (path not in averages, path in usual, sum(groups[path]))))
     raise error
 

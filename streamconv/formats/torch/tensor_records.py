@@ -22,7 +22,7 @@ _REFUSED = {
     "ShardedTensor": "one rank's slice of a ShardedTensor; convert a distributed checkpoint (DCP) or a full state dict",
     "_rebuild_sparse_tensor": "a sparse tensor; save it after .to_dense()",
     "_rebuild_qtensor": "a quantized tensor; save it after .dequantize()",
-    "_rebuild_device_tensor_from_numpy": "a TPU's tensor from an old torch; save it after .cpu()",
+    "_rebuild_device_tensor_from_numpy": "a TPU tensor from an old PyTorch; save it after .cpu()",
     "_rebuild_meta_tensor_no_storage": "a meta tensor, which has no data",
 }
 
@@ -77,7 +77,7 @@ def named_dtype(record: Any) -> DType:
     """Return the dtype for a record such as `torch.bfloat16`. Raise `Unreadable` if safetensors lacks it."""
     dtype = BY_NAME.get(record.name.removeprefix("torch."))
     if dtype is None:
-        raise Unreadable(f"of the dtype {record.name}, which safetensors lacks")
+        raise Unreadable(f"of dtype {record.name}, which safetensors does not support")
     return dtype
 
 
@@ -103,7 +103,7 @@ def locate(name: str, value: PickleRecord, archive: Archive) -> Stored:
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if min((offset, *strides)) < 0 or (last + 1) * dtype.size > length:
-        raise SourceError(archive.file, f"{name} reaches outside its storage of {length:,} bytes", SAVE_AGAIN)
+        raise SourceError(archive.file, f"{name} extends past the end of its storage of {length:,} bytes", SAVE_AGAIN)
     first = start + offset * dtype.size
     if all(size == 1 or stride == usual for size, stride, usual in zip(shape, strides, row_major(shape), strict=True)):
         return dense(archive.file, first, dtype, shape)
@@ -124,7 +124,7 @@ def _unwrap(value: PickleRecord) -> tuple[str, tuple[Any, ...]]:
             name, args = args[0].name, args[2]
         elif name == _TYPED:
             name = args[1].name
-    default = f"a custom or quantized tensor class ({name}), whose bytes may not be its values"
+    default = f"a custom or quantized tensor subclass ({name}), whose stored bytes may not be its values"
     raise Unreadable(_REFUSED.get(name.rpartition(".")[2], default))
 
 
@@ -132,7 +132,7 @@ def _copy_on_the_cpu(copy: PickleRecord, dtype: PickleRecord) -> tuple[str, tupl
     """What a device's tensor is made from. Loading would cast it to `dtype`, which torch takes from the same tensor."""
     name, args = copy.name, copy.args or ()
     if name in _PLAIN and _describe(name, args).dtype != named_dtype(dtype):
-        raise Unreadable(f"stored in another dtype than its own, {dtype.name}; save it after .cpu()")
+        raise Unreadable(f"a {dtype.name} tensor that was stored in a different dtype; save it after .cpu()")
     return name, args
 
 

@@ -36,8 +36,8 @@ _DESCRIPTOR_BYTES = 16
 _LONGEST_HEAD = 4096
 _BUFFER = 4096  # enough for the end of one zip and the start of the next, in one read
 
-TRANSFORMED = "compressed or otherwise transformed; save it without DCP extensions"
-_DIVERGED = "whole on several ranks, but with other values on each; save it as a DTensor or a ShardedTensor"
+TRANSFORMED = "stored with a DCP extension, such as compression; save it without extensions"
+_DIVERGED = "saved whole by several ranks, with different values on each; save it as a DTensor or a ShardedTensor"
 
 
 class _LocatedChunk(NamedTuple):
@@ -103,23 +103,30 @@ def open_zip(file: File, location: ChunkLocation) -> ZipArchive:
     """Parse the torch.save zip of one chunk or saved object."""
     _require_inside(file, location)
     if file.read(location.offset, 4) != ZIP_MAGIC:
-        advice = "If it was saved in DCP's safetensors format, save it in the default one."
+        advice = (
+            "If the checkpoint was saved in DCP's safetensors serialization format, "
+            "save it again in the default format."
+        )
         raise SourceError(
-            file, f"the chunk of {location.name} at byte {location.offset:,} is not from torch.save", advice
+            file, f"the chunk of {location.name} at byte {location.offset:,} was not written by torch.save", advice
         )
     return ZipArchive(file, location.offset, location.length)
 
 
 def _require_inside(file: File, location: ChunkLocation) -> None:
     if not 0 <= location.offset < location.offset + location.length <= file.size:
-        raise SourceError(file, f"is truncated inside {location.name}", SAVE_AGAIN)
+        raise SourceError(file, f"the file is truncated in the middle of {location.name}", SAVE_AGAIN)
 
 
 def _parse(file: File, location: ChunkLocation, dtype: DType, box: ChunkBox) -> _LocatedChunk:
     archive = open_zip(file, location)
     stored = locate(location.name, archive.root, archive) if is_tensor(archive.root) else None
     if stored is None or (stored.dtype, stored.shape) != (dtype, box.shape):
-        raise SourceError(file, f"its chunk of {location.name} is not the one that the metadata describes", SAVE_AGAIN)
+        raise SourceError(
+            file,
+            f"this file's chunk of {location.name} does not have the dtype and shape that the metadata records",
+            SAVE_AGAIN,
+        )
     (whole,) = stored.chunks
     chunk = Chunk(file, whole.offset, shape=box.shape, strides=whole.strides, origin=box.origin)
     key = archive.only_storage()
@@ -274,7 +281,9 @@ class ChunkSearch:
 
 def _require_cover(context: ErrorContext, tensor: Stored, cut: _Cut) -> None:
     if len(tensor.chunks) < len(cut.boxes):
-        raise context.refusal(f"the shards of {context.name} overlap, or one of them is in no file")
+        raise context.refusal(f"the shards of {context.name} overlap, or one of them is not in any file")
     if any(not len(box.origin) == len(box.shape) == len(tensor.shape) for box in cut.boxes):
-        raise context.refusal(f"a shard of {context.name} has another number of axes than the whole")
+        raise context.refusal(
+            f"a shard of {context.name} does not have the same number of dimensions as the whole tensor"
+        )
     place_boxes(context, tensor.dtype, tensor.shape, [PlacedShard((0,) * len(tensor.shape), tensor)])

@@ -14,8 +14,10 @@ from streamconv.formats.torch.objects import PickleRecord
 from streamconv.memory import costs, guard
 from streamconv.support import limits
 
-SAVE_AGAIN = "Copy every file of the checkpoint, from every machine that wrote it, or save it again."
-UNFINISHED = "The save did not finish, or a copy left it out."
+SAVE_AGAIN = "Copy all of the checkpoint's files, from every machine that wrote them, or save the checkpoint again."
+UNFINISHED = (
+    "Either the save did not finish, or the file was left out of a copy. Copy it into the folder, or save again."
+)
 _RANKS_METADATA = re.compile(r"__(?P<rank>[0-9]{1,9})\.metadata")  # as saved with use_collectives=False
 _RANKS_FILE = re.compile(r"__(?P<rank>[0-9]{1,9})(?:_[0-9]+\.distcp|\.metadata)")
 
@@ -52,7 +54,7 @@ def metadata_files(folder: Place) -> RankSet:
         return RankSet([folder / DCP_METADATA])
     names = folder.names()
     if not is_listed(names):
-        raise SourceError(folder, f"has no {DCP_METADATA} file", UNFINISHED)
+        raise SourceError(folder, f"this distributed checkpoint has no {DCP_METADATA} file", UNFINISHED)
     listed = list(filter(_RANKS_METADATA.fullmatch, names))
     return RankSet.find(folder, _world(names), _metadata_name, listed, advice=UNFINISHED)
 
@@ -145,7 +147,9 @@ class MetadataTable:
         if known is entry:
             return
         if not known or not entry or (known.dtype.name, known.shape) != (entry.dtype.name, entry.shape):
-            raise SourceError(file, f"its {name} is not of the dtype and shape that other ranks have", SAVE_AGAIN)
+            raise SourceError(
+                file, f"{name} has a different dtype or shape in this file than in the other ranks' files", SAVE_AGAIN
+            )
         known.boxes.extend(entry.boxes)
 
     def add_location(self, file_name: str, name: str, origin: Shape | None, offset: int, length: int) -> None:
@@ -160,5 +164,5 @@ class MetadataTable:
         limits.enforce(file, "the number of entries", max(len(self.entries), len(self._names)), limits.DCP_ENTRIES)
         limits.enforce(file, "the chunk count", max(self._chunk_count, self._location_count), limits.DCP_CHUNKS)
         memory = self.memory + self.reading_memory
-        limits.enforce(file, "the memory in bytes that it needs", memory, limits.PICKLE_MEMORY)
+        limits.enforce(file, "the memory in bytes needed to read this metadata", memory, limits.PICKLE_MEMORY)
         guard.require(file, memory, later=4 * memory)

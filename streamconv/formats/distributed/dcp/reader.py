@@ -56,7 +56,9 @@ class DcpReader:
     def saved_object(self, name: str) -> Any | None:
         """The inert form of an entry that is no tensor, or None if there is no such entry."""
         if name in self._table.transformed:
-            raise SourceError(self.folder, f"{name} is {TRANSFORMED}", "Save it again.")
+            raise SourceError(
+                self.folder, f"{name} is {TRANSFORMED}", "Save the checkpoint again without DCP extensions."
+            )
         for file_name, (location, *_) in self._table.locations({name}):
             if location.origin is None:
                 return open_zip(self._open(file_name, name), location).root
@@ -71,7 +73,9 @@ class DcpReader:
         notes: list[Note] = []
         if key is None and any(map(_TITANS_AVERAGE.fullmatch, entries)):
             sizes = {path: size for path, size in sizes.items() if path[0] != "ema"}
-            notes.append(Note("source", "These are the trained weights. For their moving average, give --key ema"))
+            notes.append(
+                Note("source", "Using the trained weights. To use their moving average (EMA) instead, add --key ema")
+            )
         selection = state_dicts.select(self.file, sizes, others, key)
         wanted, dropped = {}, dict(selection.left_out)
         for name, path in selection.names.items():
@@ -92,7 +96,9 @@ class DcpReader:
         stored = search.tensors(self.file)
         if search.diverged:
             buffers = f"{counted(len(search.diverged), 'buffer')}, such as {min(search.diverged)}"
-            notes.append(Note("source", f"The ranks differ in {buffers}. The values are those of the lowest rank."))
+            notes.append(
+                Note("source", f"The ranks saved different values for {buffers}. The lowest rank's values are used.")
+            )
         return Checkpoint(
             place=self.folder,
             format="PyTorch distributed (DCP)",
@@ -115,7 +121,9 @@ class DcpReader:
             try:
                 return tuple(map(str, msgspec.convert(nested[: limits.NESTING], tuple[str | int, ...])))
             except msgspec.ValidationError:
-                raise SourceError(self.file, f"is damaged at the keys of {name}", SAVE_AGAIN) from None
+                raise SourceError(
+                    self.file, f"the metadata's record of the keys of {name} is damaged", SAVE_AGAIN
+                ) from None
         # It was saved flat, so only the plainest names can be taken for training state.
         if found := TRAINING_STATE.match(name):
             return *found[1].split("."), name[found.end() :]
@@ -125,6 +133,6 @@ class DcpReader:
         if file_name not in self._files:
             place = index.member(self.folder, file_name, self.file)
             if not self.folder.has(file_name):
-                raise SourceError(self.folder, f"{file_name}, which holds part of {name}, is missing", SAVE_AGAIN)
+                raise SourceError(self.folder, f"{file_name} is missing, and it contains part of {name}", SAVE_AGAIN)
             self._files[file_name] = place.open()
         return self._files[file_name]

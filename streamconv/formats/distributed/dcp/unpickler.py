@@ -36,7 +36,9 @@ def read_metadata(files: list[File], *, with_training_state: bool) -> MetadataTa
             if fields["state_dict_metadata"] != {} or fields["storage_data"] != {}:  # the table has taken them
                 raise TypeError
         except (LookupError, TypeError, AttributeError):
-            raise SourceError(file, "is damaged, or is no distributed checkpoint's metadata", SAVE_AGAIN) from None
+            raise SourceError(
+                file, "the file is damaged, or is not the metadata of a distributed checkpoint", SAVE_AGAIN
+            ) from None
         if isinstance(nesting := fields.get("planner_data"), dict):
             table.nesting |= nesting
         table.reading_memory = max(table.reading_memory, reader.memory + costs.DCP_BUFFERS)

@@ -36,14 +36,17 @@ def gather_masters(tag: TagFolder, model: Archive, *, stage_3: bool) -> Gathered
     """Gather the trained parameters from the optimizer files. `model`, rank 0's model file, has their names."""
     top = attributes(model.root)
     if not isinstance(top.get("param_shapes"), list):
-        cause = "has no list of param_shapes, so nothing says which master weight is which"
+        cause = "the file has no param_shapes list, so the master weights cannot be matched to parameter names"
         raise SourceError(model.file, cause, states.USE_ITS_TOOLS)
     groups = [states.shapes(model.file, saved) for saved in top["param_shapes"]]
     ranks, rank_0 = _optimizer_ranks(tag, model, stage_3=stage_3)
     held = [state.groups for state in ranks.read(partial(_read_optimizer, stage_3=stage_3), rank_0)]
     first = rank_0.content
     if len(first.groups) != len(groups) or len(first.gaps or groups) != len(groups):
-        cause = f"is of another run than {model.file}: it has {len(first.groups)} groups, and not {len(groups)}"
+        cause = (
+            f"this file has {len(first.groups)} parameter groups, but {model.file} has {len(groups)}, "
+            "so they are from different runs"
+        )
         raise SourceError(rank_0.file, cause, ONE_SAVE)
     if stage_3:
         every_group = [*groups, states.shapes(model.file, top.get("frozen_param_shapes") or {})]
@@ -84,12 +87,16 @@ def _read_optimizer(place: Place, *, stage_3: bool) -> Rank[states.OptimizerStat
 
 def _no_optimizer_files(model: File, *, stage_3: bool) -> SourceError:
     if stage_3:
-        cause = "is of ZeRO stage 3, so it holds empty placeholders. The weights are in *_optim_states.pt"
-        advice = "Name the folder, such as global_step100, that has every rank's files."
-        return SourceError(model, f"{cause}, and its folder has none", advice)
-    advice = "Copy them from every rank into its folder, or leave out --master-weights."
+        cause = (
+            "this ZeRO stage 3 model file contains only empty placeholders. The weights are in *_optim_states.pt files"
+        )
+        advice = "Pass the folder that has every rank's files, such as global_step100, as the source."
+        return SourceError(model, f"{cause}, and there are none in this folder", advice)
+    advice = "Copy every rank's *_optim_states.pt into that folder, or leave out --master-weights."
     return ReadOptionError(
-        model, "has no *_optim_states.pt in its folder, and those files hold the master weights", advice
+        model,
+        "the master weights are stored in *_optim_states.pt files, and there are none in this file's folder",
+        advice,
     )
 
 
@@ -102,7 +109,7 @@ def gather_frozen(tag: TagFolder, model: Archive, world: int) -> GatheredParamet
         archive = model if place.name == tag_folder.FIRST_RANK else open_archive(place.open())
         top = attributes(archive.root)
         saved = attributes(top.get("frozen_param_fragments"))
-        vectors = [states.vector(f"its fragment of {name}", saved.get(name), archive) for name in shapes]
+        vectors = [states.vector(f"this rank's fragment of {name}", saved.get(name), archive) for name in shapes]
         return Rank(
             place=place,
             file=archive.file,
@@ -141,9 +148,9 @@ def _sliced(shapes: Mapping[str, Shape], ranks: Sequence[FlatVector]) -> dict[st
     expected = sum(lengths.values())
     for rank in ranks:
         if (rank.dtype, rank.run.elements) != (dtype, expected):
-            held = f"{rank.run.elements:,} elements of {rank.dtype.name}"
-            wanted = f"{_listed(shapes)} on {world} ranks, which is {expected:,} of {dtype.name}"
-            raise SourceError(rank.run.file, f"is of another run: it holds {held} for its share of {wanted}", ONE_SAVE)
+            held = f"{rank.run.elements:,} {rank.dtype.name} parameters"
+            wanted = f"{_listed(shapes)} split over {world} ranks needs {expected:,} in {dtype.name}"
+            raise SourceError(rank.run.file, f"the file is from a different run: it has {held}, but {wanted}", ONE_SAVE)
     tensors, start = {}, 0
     for name, shape in shapes.items():
         length, elements = lengths[name], prod(shape)
@@ -181,8 +188,12 @@ def _end_to_end(
     edges = [0, *accumulate(rank.run.elements for rank in ranks)]
     expected = sum(map(prod, shapes.values())) + sum(gaps)
     if len(gaps) != len(shapes) or not 0 <= edges[-1] - expected < 2 * len(ranks):
-        held = f"{edges[-1]:,} elements of {_listed(shapes)}, and not {expected:,}"
-        raise SourceError(first, f"is of another run than the model file: the {len(ranks)} ranks hold {held}", ONE_SAVE)
+        held = f"{edges[-1]:,} parameters for {_listed(shapes)}, but the model file expects {expected:,}"
+        raise SourceError(
+            first,
+            f"the optimizer files are from a different run than the model file: the {len(ranks)} ranks have {held}",
+            ONE_SAVE,
+        )
     tensors, start = {}, 0
     for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
         runs, stop = [], start + prod(shape)

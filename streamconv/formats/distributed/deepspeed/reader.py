@@ -29,15 +29,15 @@ _MODULE = "module"
 _LONGEST_TAG = 256
 _ADAPTER = re.compile(r"(?<![^.])lora_")
 _EXCLUDED = (
-    "A save with exclude_frozen_parameters lacks the weights that were not trained. "
-    "Load such a checkpoint over the model that training began from, and save that."
+    "A checkpoint saved with exclude_frozen_parameters lacks the frozen weights. "
+    "Load it on top of the model that training started from, save the result, and convert that."
 )
 
 _PLACEHOLDER_SHAPES = ((0,), (1,))
 _SWITCHES = {"bf16": BF16, "bfloat16": BF16, "fp16": F16}  # sections of ds_config
 _STEPS = "global_steps"
 _STEPPED_AT_THE_START = re.compile(r"0\.(\d|1[0-3])\.")  # these versions set the optimizer up by taking a step
-_MASTERS = "The weights are the float32 masters."
+_MASTERS = "Using the float32 master weights."
 
 
 def recognises(candidate: Candidate) -> bool:
@@ -62,16 +62,20 @@ def read(candidate: Candidate) -> Checkpoint:
     folder = candidate.place if candidate.is_folder else candidate.place.parent
     if _is_a_pointer(candidate):
         raise SourceError(
-            candidate.place, "holds only the name of DeepSpeed's newest step", f"Name its folder, {folder}"
+            candidate.place,
+            "this file contains only the name of DeepSpeed's newest step, not weights",
+            f"Pass its folder, {folder}, as the source.",
         )
     tag, wants_masters = TagFolder(folder, folder.names()), candidate.options.master_weights
     tag_folder.refuse_other_forms(tag)
     stage_3 = candidate.place.name != tag_folder.WHOLE_MODEL and tag.is_stage_3()
     if (candidate.is_folder or stage_3 or wants_masters) and tag_folder.is_universal(folder):
-        raise SourceError(folder, f"is {one_rank.UNIVERSAL}", one_rank.NAME_THE_ORIGINAL)
+        raise SourceError(
+            folder, f"this is {one_rank.UNIVERSAL}, which streamconv does not read", one_rank.NAME_THE_ORIGINAL
+        )
     name = tag_folder.FIRST_RANK if stage_3 else tag_folder.WHOLE_MODEL
     if not folder.has(name):
-        cause = f"rank 0's model file, {name}, is missing, and only that says which weights *_optim_states.pt hold"
+        cause = f"rank 0's model file, {name}, is missing, and only that file names the weights in *_optim_states.pt"
         raise SourceError(folder, cause, ONE_SAVE)
     archive = torch_file.open_archive((folder / name).open())
     top = attributes(archive.root)
@@ -83,8 +87,8 @@ def read(candidate: Candidate) -> Checkpoint:
     if not stage_3:
         one_rank.refuse_stage_3(folder / name, top)
     if (stage_3 or wants_masters) and candidate.options.key not in (None, _MODULE):
-        cause = f"keeps only the weights under `{_MODULE}` in its ranks, and --key names others"
-        raise ReadOptionError(folder, cause, "Leave out --key. To discard some of the weights, give --drop.")
+        cause = f"the ranks' files contain only the weights under `{_MODULE}`, but --key asks for a different key"
+        raise ReadOptionError(folder, cause, "Leave out --key. To discard some of the weights, use --drop PATTERN.")
     model = torch_file.read_archive(replace(candidate, is_member=True), archive, usual_key=_MODULE)
     model = replace(
         model,
@@ -117,16 +121,22 @@ def _refuse_adapters_alone(model: Checkpoint) -> None:
         return
     module = found.string[: found.start()]
     if all(_ADAPTER.search(name) for name in model.tensors if name.startswith(module)):
-        cause = "holds LoRA adapters alone (lora_*): the frozen weights of their base model were excluded from the save"
-        advice = "Name the adapter's folder, which has adapter_config.json. --from none writes them as plain tensors."
+        cause = (
+            "the checkpoint contains only LoRA weights (lora_*), "
+            "because the frozen base model was excluded from the save"
+        )
+        advice = (
+            "Pass the adapter's folder, which has adapter_config.json, as the source. "
+            "Or add --from none to write the LoRA weights as plain tensors."
+        )
         raise ReadOptionError(model.place, cause, advice)
 
 
 def _with_exclusions(model: Checkpoint, top: dict[Any, Any]) -> Checkpoint:
     """The model, with the reason for any gap that exclude_frozen_parameters has left."""
     if one_rank.zero_stage(top) < 2 or "frozen_param_shapes" not in top:  # nothing says whether any were excluded
-        return replace(model, if_missing=f"Check that the config is this run's. {_EXCLUDED}")
-    note = "It was saved without its frozen weights, if it had any."
+        return replace(model, if_missing=f"Check that the config belongs to this run. {_EXCLUDED}")
+    note = "The checkpoint was saved with exclude_frozen_parameters, so any frozen weights are not in it."
     return replace(model, if_missing=_EXCLUDED, trained_only=True, notes=[*model.notes, Note("source", note)])
 
 
@@ -149,7 +159,9 @@ def _from_slices(tag: TagFolder, archive: Archive, model: Checkpoint, options: O
             if original := _excluded_original(model, top, name):
                 dropped[name] = f"tied to {original}, which was left out of the save"
             else:
-                unreadable[name] = "an empty placeholder that no rank saved, as it was in no optimizer group"
+                unreadable[name] = (
+                    "an empty placeholder; no rank saved its values, because it was in no optimizer group"
+                )
         elif saved.dtype.floating and not tensors[name].dtype.floating:
             del tensors[name]
             unreadable[name] = "quantized by ZeRO++, and saved without its scales"
@@ -165,8 +177,8 @@ def _from_slices(tag: TagFolder, archive: Archive, model: Checkpoint, options: O
             notes.append(
                 Note(
                     "source",
-                    f"Only float32 masters were saved. They are rounded once: to {' and '.join(rounded)}, "
-                    "as in training, unless another dtype is asked for.",
+                    "ZeRO stage 3 saves only float32 master weights. They are rounded once, "
+                    f"to {' and '.join(rounded)} as in training, unless you ask for another dtype.",
                 )
             )
     return replace(
@@ -205,10 +217,11 @@ def _require_one_step(tag: TagFolder, top: dict[Any, Any], optimizer_step: float
         expected.append(steps - skipped + 1)
     if optimizer_step not in expected:
         counts = (
-            f"the optimizer files, which hold the weights, count {optimizer_step}, and the model files {expected[0]}"
+            f"the optimizer files, which contain the weights, are at step {optimizer_step}, "
+            f"but the model files are at step {expected[0]}"
         )
-        advice = f"{ONE_SAVE} If the run was resumed with a fresh optimizer, give --ignore-key {_STEPS}"
-        raise ReadOptionError(tag.folder, f"holds files of different steps: {counts}", advice)
+        advice = f"{ONE_SAVE} If the run was resumed with a fresh optimizer, add --ignore-key {_STEPS}"
+        raise ReadOptionError(tag.folder, f"the folder contains files from different steps: {counts}", advice)
 
 
 def _training_dtypes(model: Checkpoint, top: dict[Any, Any], trained: dict[str, Stored]) -> dict[str, DType]:
@@ -225,9 +238,12 @@ def _with_masters(tag: TagFolder, archive: Archive, model: Checkpoint) -> Checkp
     top = attributes(archive.root)
     if top.get("param_shapes") is None and not tag.optimizer_files:
         if main_dtype(model.tensors.values()) == F32:
-            note = Note("source", "It was trained in float32, so its weights are the masters.")
+            note = Note("source", "The model was trained in float32, so its weights already are the master weights.")
             return replace(model, notes=[*model.notes, note])
-        cause = "was saved without ZeRO (stage 0), so nothing says which of its master weights is which"
+        cause = (
+            "the checkpoint was saved without ZeRO (stage 0), "
+            "so its master weights cannot be matched to parameter names"
+        )
         raise ReadOptionError(archive.file, cause, "Leave out --master-weights.")
     masters = partitions.gather_masters(tag, archive, stage_3=False)
     _require_float32(masters)
@@ -236,7 +252,10 @@ def _with_masters(tag: TagFolder, archive: Archive, model: Checkpoint) -> Checkp
     for name, master in trained.items():
         live = model.tensors.get(name)
         if live is None or live.shape != master.shape or not live.dtype.floating:
-            cause = f"has a master weight for {name}, but no such weight of the shape {list(master.shape)}"
+            cause = (
+                f"the optimizer has a master weight for {name}, "
+                f"but this file has no such weight of shape {list(master.shape)}"
+            )
             raise ReadOptionError(archive.file, cause, "Leave out --master-weights.")
         checks.setdefault((live, id(master)), _rounds_to(name, live, master))
     # A tie that DeepSpeed did not record still shows in the storage.
@@ -258,7 +277,7 @@ def _rounds_to(name: str, live: Stored, master: Stored) -> Check:
     """Sizes cannot tell two runs or steps of one model apart, but the values can."""
     holders = list(dict.fromkeys(str(chunk.file).rpartition("/")[2] for chunk in master.chunks))
     among = " to ".join(dict.fromkeys(holders[:1] + holders[-1:]))
-    cause = f"is not its master weight in {among}, rounded: the files are from different steps or runs"
+    cause = f"differs from its rounded master weight in {among}, so the files are from different steps or runs"
     rounded = replace(copy_of(name, master), dtype=live.dtype)
     return Check("equal", copy_of(name, live), rounded, cause=cause, advice=ONE_SAVE)
 
@@ -266,7 +285,9 @@ def _rounds_to(name: str, live: Stored, master: Stored) -> Check:
 def _require_float32(masters: partitions.GatheredParameters) -> None:
     for tensor in masters.tensors.values():
         if tensor.dtype != F32:
-            cause = f"has no float32 masters: this run kept 16-bit master weights, in {tensor.dtype.name}"
+            cause = (
+                f"this run has no float32 master weights, because it kept 16-bit master weights in {tensor.dtype.name}"
+            )
             raise ReadOptionError(masters.ranks.files[0], cause, "Leave out --master-weights.")
 
 

@@ -16,8 +16,10 @@ from streamconv.formats.torch.one_rank import MERGE_FIRST, OneRankError
 from streamconv.formats.torch.tensor_records import Unreadable, is_tensor, locate, size_of
 from streamconv.support import limits
 
-USE_ITS_TOOLS = "Load it in DeepSpeed and save the model's weights, with save_16bit_model() for one."
-STEP = "optimizer's step"
+USE_ITS_TOOLS = (
+    "Load the checkpoint in DeepSpeed, save the weights (for example with save_16bit_model()), and convert that."
+)
+STEP = "optimizer step"
 _COUNTERS = ("global_steps", "skipped_steps", "global_samples", "dp_world_size", "ds_version")
 _DEEPEST_SETTING = 3
 _STEP_CODES = {"float32": "<f", "float64": "<d", "int32": "<i", "int64": "<q"}
@@ -62,10 +64,10 @@ def shapes(file: File, saved: Any) -> dict[str, Shape]:
     try:
         found = {name: size_of(size) for name, size in saved.items()}
     except (LookupError, TypeError, AttributeError):
-        raise SourceError(file, "its record of the parameters' shapes is damaged", ONE_SAVE) from None
+        raise SourceError(file, "the record of the parameters' shapes in this file is damaged", ONE_SAVE) from None
     for name, shape in found.items():
         if not isinstance(name, str):
-            raise SourceError(file, "its record of the parameters' names is damaged", ONE_SAVE)
+            raise SourceError(file, "the record of the parameters' names in this file is damaged", ONE_SAVE)
         limits.enforce_shape(file, name, shape)
     return found
 
@@ -77,7 +79,7 @@ def vector(name: str, value: Any, archive: Archive) -> FlatVector:
     except Unreadable as reason:
         raise SourceError(archive.file, f"{name} is {reason}", USE_ITS_TOOLS) from None
     if tensor is None or len(tensor.shape) != 1 or any(c.strides != (1,) and c.shape != (1,) for c in tensor.chunks):
-        raise SourceError(archive.file, f"{name} is absent, or is not the flat vector that ZeRO saves", ONE_SAVE)
+        raise SourceError(archive.file, f"{name} is missing, or is not the flat vector that ZeRO saves", ONE_SAVE)
     offset = tensor.chunks[0].offset if tensor.chunks else 0
     return FlatVector(tensor.dtype, ElementRun(archive.file, offset, tensor.shape[0]))
 
@@ -87,13 +89,19 @@ def optimizer_rank(place: Place, archive: Archive, *, stage_3: bool) -> Rank[Opt
     file, top = archive.file, attributes(archive.root)
     state = attributes(top.get("optimizer_state_dict"))
     if state.get("ds_zero_partition_groups"):
-        cause = "is of a DeepSpeed MoE under AutoEP: its ds_zero_partition_groups spread the experts over the ranks"
+        cause = (
+            "this is a DeepSpeed MoE trained with AutoEP, "
+            "whose experts are split over the ranks (ds_zero_partition_groups)"
+        )
         raise OneRankError(file, cause, MERGE_FIRST)
     key = "fp32_flat_groups" if stage_3 else "single_partition_of_fp32_groups"
     groups, world = state.get(key), _world(state.get("partition_count"))
     if not isinstance(groups, list) or world is None:
         stage = "3" if stage_3 else "1 or 2"
-        cause = f"lacks ZeRO stage {stage}'s {key} or one partition_count, so it is another run's, or is too old"
+        cause = (
+            f"the file lacks the {key} or the single partition_count that ZeRO stage {stage} saves, "
+            "so it is from a different run or from an old DeepSpeed"
+        )
         raise SourceError(file, cause, ONE_SAVE)
     if _is_on_nvme(top) and (not groups or not all(map(is_tensor, groups))):
         raise nvme_refusal(file)
@@ -120,7 +128,10 @@ def optimizer_rank(place: Place, archive: Archive, *, stage_3: bool) -> Rank[Opt
 
 def nvme_refusal(where: object) -> SourceError:
     """Return the error for a run that offloaded its master weights to NVMe."""
-    cause = "is of a run with NVMe offload, whose master weights are in the swap files in offloaded_tensors/"
+    cause = (
+        "this run used NVMe offload, so its master weights are in swap files in offloaded_tensors/, "
+        "which streamconv does not read"
+    )
     return SourceError(where, cause, USE_ITS_TOOLS)
 
 
@@ -142,7 +153,7 @@ def _gaps(file: File, saved: Any) -> list[list[int]] | None:
         return None
     is_sound = isinstance(saved, list) and all(isinstance(group, list) for group in saved)
     if not is_sound or not all(type(gap) is int and gap >= 0 for group in saved for gap in group):
-        raise SourceError(file, "its param_alignment_paddings are damaged", ONE_SAVE)
+        raise SourceError(file, "param_alignment_paddings in this file is damaged", ONE_SAVE)
     return list(saved)
 
 
@@ -154,7 +165,7 @@ def _progress(state: dict[Any, Any], archive: Archive) -> dict[str, Any]:
     first_state = attributes(next(iter(attributes(inner.get("state")).values()), None))
     identity = {
         STEP: _scalar(first_state.get("step"), archive),
-        "group's step": _scalar(first_group.get("step", state.get("base_optimizer_state_step")), archive),
+        "parameter group's step": _scalar(first_group.get("step", state.get("base_optimizer_state_step")), archive),
         "learning rate": _scalar(first_group.get("lr"), archive),
         "loss scale": _scalar(attributes(state.get("loss_scaler")).get("cur_scale"), archive),
     }

@@ -65,7 +65,10 @@ class TagFolder(Struct, frozen=True, dict=True):
     def is_stage_3(self) -> bool:
         is_split = bool(self.model_files) or self.folder.has(FIRST_RANK)
         if is_split and self.folder.has(WHOLE_MODEL):
-            cause = f"holds files of different runs: ZeRO stage 3's, and {WHOLE_MODEL}, which is an earlier stage's"
+            cause = (
+                "the folder contains files from different runs: "
+                f"ZeRO stage 3 files, and {WHOLE_MODEL} from a lower stage"
+            )
             raise SourceError(self.folder, cause, ONE_SAVE)
         return is_split
 
@@ -73,7 +76,9 @@ class TagFolder(Struct, frozen=True, dict=True):
         """What the names of its optimizer files begin with."""
         prefixes = {found["bf16"] or "" for found in map(_OPTIMIZER.fullmatch, self.names) if found}
         if len(prefixes) > 1:
-            cause = f"holds *_optim_states.pt of different runs: some begin with {BF16}, and some do not"
+            cause = (
+                f"the *_optim_states.pt files are from different runs: some names begin with {BF16}, and some do not"
+            )
             raise SourceError(self.folder, cause, ONE_SAVE)
         if prefixes:
             return prefixes.pop()
@@ -114,14 +119,20 @@ def refuse_other_forms(tag: TagFolder) -> None:
             raise one_rank.OneRankError(tag.folder, f"{cause}, such as {name}", one_rank.MERGE_FIRST)
     for found in _ranks_files(tag.names):
         if int(found["mp"]) > int(found["rank"] or 0):
-            cause = f"is of a tensor-parallel run, in which each mp_rank is one rank of several: it has {found[0]}"
+            cause = (
+                "this checkpoint is from a tensor-parallel run, in which each mp_rank has a slice of the weights: "
+                f"it has {found[0]}"
+            )
             raise one_rank.OneRankError(tag.folder, cause, one_rank.MERGE_FIRST)
 
 
 def require_one_model(tag: TagFolder, mp_world_size: object) -> None:
     """Refuse several mp_ranks unless the model file records that the weights were not divided among them."""
     if mp_world_size != 1 and tag.mp_ranks > 1:
-        cause = "has several mp_ranks, and no mp_world_size of 1 to show that they are Ulysses's, not tensor-parallel"
+        cause = (
+            "the folder has several mp_ranks and mp_world_size is not 1, "
+            "so the checkpoint seems to be tensor-parallel (not just Ulysses sequence-parallel)"
+        )
         raise one_rank.OneRankError(tag.folder, cause, one_rank.MERGE_FIRST)
 
 

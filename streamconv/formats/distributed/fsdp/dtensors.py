@@ -14,7 +14,9 @@ from streamconv.formats.torch.one_rank import OneRankError
 from streamconv.formats.torch.tensor_records import is_one_ranks_slice, locate, named_dtype, size_of
 from streamconv.support import limits
 
-SAVE_AS_DCP = "Load it in its trainer, save a distributed checkpoint (DCP) or a full state dict, and convert that."
+SAVE_AS_DCP = (
+    "Load the checkpoint in its trainer, save a distributed checkpoint (DCP) or a full state dict, and convert that."
+)
 WHOLE = "a plain tensor"
 
 
@@ -41,7 +43,7 @@ def local_shards(name: str, value: PickleRecord, archive: Archive) -> LocalShard
         read = _of_dtensor if tensor_class.name.endswith(".DTensor") else _of_sharded_tensor
         return read(name, named_dtype(dtype), shape, state, archive)
     except (LookupError, TypeError, ValueError, AttributeError):
-        cause = f"the record of {name} is damaged, or is from a torch that keeps its shards in an unknown way"
+        cause = f"the record of {name} is damaged, or was saved by a version of PyTorch whose shard format is unknown"
         raise SourceError(archive.file, cause, f"{SAVE_AGAIN} {SAVE_AS_DCP}") from None
 
 
@@ -64,7 +66,10 @@ def _of_dtensor(name: str, dtype: DType, shape: Shape, state: Any, archive: Arch
             own[axis] = min(step, own[axis] - start)
     local = locate(name, fields["_local_tensor"], archive)
     if local.shape != tuple(own) and (all(own) or local.chunks):
-        cause = f"its shard of {name} is {list(local.shape)}, but its place on the mesh holds {own}"
+        cause = (
+            f"this rank's shard of {name} has shape {list(local.shape)}, "
+            f"but its position on the device mesh implies {own}"
+        )
         raise SourceError(archive.file, cause, ONE_SAVE)
     placements = ", ".join("Replicate" if axis is None else f"Shard({axis})" for axis in axes)
     description = f"{placements} on a mesh of {list(sizes)}"
@@ -100,15 +105,26 @@ def _sharded_axis(name: str, placement: PickleRecord, axes: int, archive: Archiv
     if kind == "Shard":
         axis: int = range(axes)[placement.fields["dim"]]
         return axis
-    what = "a sum that the ranks had yet to add up" if "Partial" in kind else "how FSDP is laid over tensor parallelism"
-    raise OneRankError(archive.file, f"{name} is placed as {kind}, which is {what}", SAVE_AS_DCP)
+    what = (
+        "a sum that had not been reduced across the ranks"
+        if "Partial" in kind
+        else "used when FSDP is combined with tensor parallelism"
+    )
+    raise OneRankError(
+        archive.file,
+        f"{name} has the DTensor placement {kind}, which is {what}, and streamconv cannot join it",
+        SAVE_AS_DCP,
+    )
 
 
 def _require_usual_order(name: str, shard_order: Any, archive: Archive) -> None:
     for entry in shard_order:
         _, mesh_axes = entry.args
         if list(mesh_axes) != sorted(mesh_axes):
-            cause = f"{name} is cut by its mesh's axes in reverse order, as under tensor parallelism"
+            cause = (
+                f"{name} is sharded over the device mesh's dimensions in reverse order, as under tensor parallelism, "
+                "and streamconv cannot join it"
+            )
             raise OneRankError(archive.file, cause, SAVE_AS_DCP)
 
 

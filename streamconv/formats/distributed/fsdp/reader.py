@@ -43,7 +43,7 @@ _VERL = re.compile(r"(?P<start>model_world_size_(?P<world>[1-9]\d{0,8})_rank_)(?
 _ACCELERATE = re.compile(r"(?P<start>pytorch_model_fsdp(_\d+)?_rank)(?P<rank>\d{1,9})(?P<end>\.bin)")
 _VERL_SETTINGS = "fsdp_config.json"
 
-_REPLICAS = f"{ONE_SAVE} If each rank has its own, as under expert parallelism, they cannot be joined."
+_REPLICAS = f"{ONE_SAVE} If the ranks are meant to differ, as under expert parallelism, streamconv cannot join them."
 
 
 class _FileSeries(NamedTuple):
@@ -175,8 +175,10 @@ def _series_in(folder: Place) -> list[_FileSeries]:
 def _only_series(folder: Place) -> _FileSeries:
     found = _series_in(folder)
     if len(found) > 1:
-        advice = f"Name one of these files, which stands for all of its ranks. Or: {ONE_SAVE}"
-        raise SourceError(folder, "holds the ranks of different runs or models:", advice, [s.name(0) for s in found])
+        advice = f"Pass one of these files as the source, and its other ranks are read with it. Or: {ONE_SAVE}"
+        raise SourceError(
+            folder, "the folder contains rank files from different runs or models:", advice, [s.name(0) for s in found]
+        )
     return found[0]
 
 
@@ -200,7 +202,10 @@ def _read_rank(place: Place) -> Rank[_StateDict]:
         if not isinstance(name, str):
             continue
         if name.endswith("_flat_param"):
-            cause = f"is FSDP's LOCAL_STATE_DICT: {name} is many weights in one, and their names were not saved"
+            cause = (
+                "this is an FSDP LOCAL_STATE_DICT: "
+                f"{name} is many weights flattened into one, and their names were not saved"
+            )
             raise OneRankError(file, cause, dtensors.SAVE_AS_DCP)
         if is_extra_state(name):
             dropped[name] = "a module's extra state, not a weight"
@@ -210,11 +215,11 @@ def _read_rank(place: Place) -> Rank[_StateDict]:
             except Unreadable as reason:
                 unreadable[name] = str(reason)
         elif isinstance(value, CONTAINERS):
-            unreadable[name] = "no tensor, though a rank's file should be a flat state dict"
+            unreadable[name] = "a nested value, but a rank's file should be a flat state dict"
         else:
             dropped[name] = "not a tensor"
     if not shares and not unreadable:
-        raise NoWeightsError(file, "holds no tensors", NAME_THE_MODEL)
+        raise NoWeightsError(file, "the file contains no tensors", NAME_THE_MODEL)
     return Rank(
         place=place,
         file=file,
@@ -248,7 +253,11 @@ def _require_own_coordinates(rank: _StateDict, world: int, taken: dict[Shape, Fi
     """Refuse a rank whose place among all of the ranks is already taken."""
     own = next((share.coordinates for share in rank.shares.values() if share.ranks == world), None)
     if own is not None and taken.setdefault(own, rank.file) is not rank.file:
-        raise SourceError(rank.file, f"is the same rank as {taken[own]}: both were saved at {list(own)}", ONE_SAVE)
+        raise SourceError(
+            rank.file,
+            f"this file and {taken[own]} are the same rank: both were saved at mesh position {list(own)}",
+            ONE_SAVE,
+        )
 
 
 def _is_a_buffer(name: str, share: LocalShards) -> bool:

@@ -48,7 +48,7 @@ def as_config(
     return ConfigSource(
         origin,
         {"model_type": architecture.model_type} | translation.values | {"args": unknown_arguments(translation)},
-        origins | dict.fromkeys(translation.assumed, "the default of Megatron"),
+        origins | dict.fromkeys(translation.assumed, "Megatron's default"),
         assumed=frozenset(translation.assumed),
         unread=translation.refused,
         answers=translation.answers,

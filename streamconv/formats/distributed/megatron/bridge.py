@@ -70,7 +70,7 @@ def read_run_config(file: File, options: Options, *, has_hf_config: bool) -> Con
     if has_hf_config:
         stated = {key: value for key, value in config.values.items() if key != "rope_scaling" or value}
         return replace(config, values=stated)
-    reason = "whose code may change the model. Only its Hugging Face config can say what it is"
+    reason = "which is custom code that may change the model, so the model's Hugging Face config is needed"
     unread = config.unread | {key: f"{name}, {reason}" for key, name in unknown.items()}
     return replace(config, unread=unread, answers=config.answers | dict.fromkeys(unknown, ("--config", "FILE")))
 

@@ -19,7 +19,7 @@ _HALF_LAYER = re.compile(
     r"\.layers\.(?P<number>0|[1-9]\d{0,8})\.(?P<tensor>(?P<module>[^.]+).*)"
 )
 _HALF_OF = {"input_layernorm": 0, "self_attention": 0, "pre_mlp_layernorm": 1, "mlp": 1}
-_RENAMED = "Its tensors have GPTModel's names here: HybridModel's layers 2N and 2N+1 are layer N."
+_RENAMED = "Tensors are shown under GPTModel's names: HybridModel's layers 2N and 2N+1 become layer N."
 
 
 def as_gpt_model(checkpoint: Checkpoint, options: Options) -> Checkpoint:
@@ -33,7 +33,10 @@ def as_gpt_model(checkpoint: Checkpoint, options: Options) -> Checkpoint:
         if name.startswith(model) and (found := _HALF_LAYER.fullmatch(name, len(model))):
             stacks.setdefault(found["stack"], []).append(found)
     if fault := _unpaired(stacks.get("decoder", [])):
-        obstacle = f"is a HybridModel whose layers are not pairs of attention and an MLP: {fault}"
+        obstacle = (
+            "this Megatron HybridModel cannot be converted, "
+            f"because its layers do not alternate between attention and an MLP: {fault}"
+        )
         return checkpoint if options.from_ else replace(checkpoint, obstacle=obstacle)
 
     names = {name: name.replace(norm[0], f"{model}decoder.final_layernorm.") for name in stored if norm[0] in name}
@@ -61,4 +64,4 @@ def _unpaired(tensors: Iterable[re.Match[str]]) -> str | None:
         if _HALF_OF.get(module) != number % 2:
             return f"layer {number} has `{module}`"
     numbers = {number for number, _ in modules}
-    return next((f"layer {number ^ 1} is absent" for number in sorted(numbers) if number ^ 1 not in numbers), None)
+    return next((f"layer {number ^ 1} is missing" for number in sorted(numbers) if number ^ 1 not in numbers), None)

@@ -52,7 +52,7 @@ _RENAMED = {
     ".mtp_model_layer.": ".transformer_layer.",
     ".self_attention.linear_qkv_down_proj.layer_norm_": ".input_layernorm.",
 }
-_ALL_RANKS = "Put every mp_rank folder of one save, and no other, in the iteration's folder."
+_ALL_RANKS = "Put all the mp_rank folders of one save in the iteration's folder, and remove any others."
 
 
 class _MegatronRank(Struct, frozen=True, kw_only=True):
@@ -128,7 +128,7 @@ def read(candidate: Candidate) -> Checkpoint:
     if _FOLDER.fullmatch(named.name):
         folder = named.parent
         world, listed = grid.pipeline * grid.stage_size, list(filter(_FOLDER.fullmatch, folder.names()))
-        advice = f"The args in {named.name} say {grid}. {_ALL_RANKS}"
+        advice = f"The args in {named.name} record {grid}. {_ALL_RANKS}"
         ranks = RankSet.find(folder, world, grid.folder, listed, inner_file=_FILE, advice=advice)
         count = world * _tensor_count(first.content)  # stages are about alike
         least = (costs.TENSOR_AT_LEAST + costs.CHUNK) * count  # in its rank's table, and then joined
@@ -220,11 +220,11 @@ def _split_group(tensor: Stored, which: str, args: dict[str, Any]) -> list[Store
         case (rows, columns), int(experts), int(groups) if 0 < groups <= experts <= rows * columns:
             count = experts // groups
         case _:
-            raise Unreadable("a group of experts whose number the args do not give")
+            raise Unreadable("a grouped expert weight, but the args do not record the number of experts")
     shape = (rows, columns // count) if which == "1" else (rows // count, columns)
     (chunk,) = tensor.chunks
     if chunk.strides != row_major(tensor.shape) or shape[0] * shape[1] * count != rows * columns:
-        raise Unreadable(f"is not {count} experts' matrices, one after another")
+        raise Unreadable(f"a grouped expert weight that is not {count} matrices stored one after another")
     size = tensor.nbytes // count
     return [transposed(dense(chunk.file, chunk.offset + n * size, tensor.dtype, shape)) for n in range(count)]
 
@@ -241,10 +241,12 @@ def _require_in_order(stages: list[list[_MegatronRank]]) -> None:
         for earlier, later in pairwise(line):
             if earlier.args["rank"] > later.args["rank"]:
                 cause = (
-                    f"was saved by rank {earlier.args['rank']}, and {later.folder} by rank {later.args['rank']}, "
-                    "so one of them is in another rank's folder"
+                    f"this file was saved by rank {earlier.args['rank']} and {later.folder} by rank "
+                    f"{later.args['rank']}, which is the wrong order, so one of them is in another rank's folder"
                 )
-                raise SourceError(earlier.file, cause, "Give each mp_rank folder the name that it was saved under.")
+                raise SourceError(
+                    earlier.file, cause, "Rename each mp_rank folder back to the name that it was saved under."
+                )
 
 
 def _tensor_count(rank: _MegatronRank) -> int:
@@ -268,15 +270,22 @@ def _grid(rank: Place, args: Mapping[str, Any]) -> _Grid:
     if grid.tensor % grid.expert_tensor:  # several ranks then wrote the same file
         unjoinable.append("expert_tensor_parallel_size")
     if unjoinable:
-        cause = f"its ranks cannot be joined, as it was saved with {unjoinable[0]} = {args[unjoinable[0]]}"
-        raise ReadOptionError(rank.parent, cause, "Save it with --ckpt-format torch_dist, and convert that.")
+        cause = (
+            f"streamconv cannot join the ranks of a checkpoint that was saved with {unjoinable[0]} = "
+            f"{args[unjoinable[0]]}"
+        )
+        raise ReadOptionError(
+            rank.parent,
+            cause,
+            "Save the checkpoint again from Megatron with --ckpt-format torch_dist, and convert that.",
+        )
     return grid
 
 
 def _read_other_rank(folder: Place) -> Rank[_MegatronRank]:
     rank = _read_rank(folder)
     if rank is None:
-        raise SourceError(folder / _FILE, "holds no model of Megatron-Core with its args", _ALL_RANKS)
+        raise SourceError(folder / _FILE, "the file does not contain a Megatron-Core model with its args", _ALL_RANKS)
     # A thousand ranks' whole copies of the args would fill the memory.
     return replace(rank, content=replace(rank.content, args={"rank": rank.content.args.get("rank")}))
 
@@ -308,9 +317,11 @@ class _JoinedModel:
                     expert = _shifted(_EXPERT, name, {stack: group * count for stack, count in local_experts.items()})
                     self._add(expert, held[group * size : (group + 1) * size], size, is_gated=is_gated)
             elif ".experts." in name and len(ranks) > 1:
-                self.unreadable[name] = "holds a rank's experts together, in a way that is not known"
+                self.unreadable[name] = "several experts in one tensor, in an arrangement that streamconv does not know"
             elif self._is_unused_head(name, first):
-                self.dropped[name] = "never used: a stage with multi-token layers ties the head to its own embedding"
+                self.dropped[name] = (
+                    "unused, because a stage with multi-token prediction layers ties the head to its embedding"
+                )
             else:
                 self._add(name, held, self.grid.tensor, is_gated=is_gated)
         self.layers.update(_counts(_LAYER, first))
@@ -330,7 +341,7 @@ class _JoinedModel:
         for each, copies in tensors.items():
             original = self.tensors.setdefault(each, copies[0])
             if any(copy.shape != original.shape for copy in copies):  # as between the stages that share an embedding
-                raise SourceError(self.folder, f"its ranks disagree on {each}", _ALL_RANKS)
+                raise SourceError(self.folder, f"the ranks have different shapes for {each}", _ALL_RANKS)
             self.checks += replicas_equal(each, original, copies, _ALL_RANKS)
 
 

@@ -75,7 +75,9 @@ def joined(
         if all(shares) and held[0].shape[:1] == (sum(shares),) and sum(shares) * ranks == sum(rows):
             return {each: [join_along(context, 0, cut)] for each, cut in zip(names, _cut(slices, shares), strict=True)}
         if ranks > 1:
-            raise Unreadable(f"is {list(held[0].shape)} in each of {ranks} ranks, which the args do not explain")
+            raise Unreadable(
+                f"of shape {list(held[0].shape)} on each of {ranks} ranks, which does not match the sizes in the args"
+            )
     axis = next((axis for ending, axis in _AXES.items() if name.endswith(ending)), None)
     if axis is None:
         return {name: held}

@@ -22,7 +22,9 @@ BACKENDS, COMMON = "metadata.json", "common.pt"
 _COMMON_ENTRY = "common_state/shard_0_1"  # where it is from Megatron-Core 0.19 on
 _TOKENIZER = "tokenizer"  # the folder in which Megatron-Bridge keeps it
 _MEGATRONS_NAME = re.compile(r"\.self_attention\.linear_|(^|\.)embedding\.word_embeddings\.weight$")
-_NO_ARGUMENTS = "It records no arguments of Megatron. What the config does not say is as in Hugging Face's class."
+_NO_ARGUMENTS = (
+    "The checkpoint does not record Megatron's arguments, so anything that the config omits has transformers' default."
+)
 
 
 def recognises(candidate: Candidate) -> bool:
@@ -71,9 +73,11 @@ def read(candidate: Candidate) -> Checkpoint:
 def _no_metadata(folder: Place) -> SourceError:
     backend = read_document((folder / BACKENDS).open()).get("sharded_backend")
     if backend == "torch_dist":
-        return SourceError(folder, f"has no {DCP_METADATA} file", dcp.UNFINISHED)
-    advice = "Have Megatron save it again with --ckpt-format torch_dist."
-    return ReadOptionError(folder, f"is in Megatron's {backend} format, which streamconv does not read", advice)
+        return SourceError(folder, f"this distributed checkpoint has no {DCP_METADATA} file", dcp.UNFINISHED)
+    advice = "Save the checkpoint again from Megatron with --ckpt-format torch_dist, and convert that."
+    return ReadOptionError(
+        folder, f"the checkpoint is in Megatron's {backend} format, which streamconv does not read", advice
+    )
 
 
 def _common_state(folder: Place, reader: dcp.DcpReader) -> tuple[Any, list[File]]:
@@ -84,7 +88,7 @@ def _common_state(folder: Place, reader: dcp.DcpReader) -> tuple[Any, list[File]
         case [state]:
             return state, []
     if folder.has(BACKENDS):
-        cause = f"{COMMON}, which holds the arguments that it was trained with, is missing"
-        raise SourceError(folder, cause, "Copy every file of the iteration's folder.")
+        cause = f"{COMMON} is missing, and it contains the arguments that the model was trained with"
+        raise SourceError(folder, cause, "Copy all the files of the iteration's folder.")
     args = reader.saved_object("args")  # as the torch_dcp and fsdp_dtensor formats have them
     return {"args": args if "ckpt_format" in attributes(args) else None}, []

@@ -66,13 +66,15 @@ def series_of(place: Place) -> list[RankFile]:
     alike = (name for name in folder.names() or _probed(folder, own) if skeleton(name) == skeleton(own.name))
     found = sorted({own, *filter(None, map(parsed, alike))})
     if len(counts := {each.parts: each.name for each in reversed(found)}) > 1:
-        raise SourceError(folder, "holds the ranks of different saves:", ONE_SAVE, sorted(counts.values()))
+        raise SourceError(
+            folder, "the folder contains rank files from different saves:", ONE_SAVE, sorted(counts.values())
+        )
     return found
 
 
 def _probed(folder: Place, own: RankFile) -> list[str]:
     """The names of the series in a folder that cannot be listed. It ends where several ranks in a row are absent."""
-    limits.enforce(folder, "the number of the ranks' files", (own.rank + 1) * own.parts, MOST_RANKS)
+    limits.enforce(folder, "the number of rank files", (own.rank + 1) * own.parts, MOST_RANKS)
     found: list[str] = []
     for start in count(step=_PROBED_AT_ONCE):
         names = [name for rank in range(start, start + _PROBED_AT_ONCE) for name in _names_of_rank(own, rank)]
@@ -81,7 +83,7 @@ def _probed(folder: Place, own: RankFile) -> list[str]:
         if not present and start > own.rank:
             break
         found += present
-        limits.enforce(folder, "the number of the ranks' files", len(found), MOST_RANKS)
+        limits.enforce(folder, "the number of rank files", len(found), MOST_RANKS)
     return found
 
 

@@ -39,7 +39,7 @@ def proofs(tensors: Mapping[str, Stored]) -> Iterator[str]:
         columns = {tensor.shape[1] for name, tensor in tensors.items() if tensor.shape[1:] and inputs.search(name)}
         if rows and columns and columns.isdisjoint(rows.values()):
             name = max(rows, key=rows.__getitem__)
-            yield f"{name} ends after {rows[name]:,}, and no matrix takes so many inputs"
+            yield f"{name} has only {rows[name]:,} rows, and no weight matrix has that input size"
     most_cut: dict[str, str] = {}
     for name in sorted(tensors, key=lambda name: len(tensors[name].chunks), reverse=True):
         other = most_cut.setdefault(with_wildcards(name), name)
@@ -54,12 +54,12 @@ def doubts(folder: Place, files: list[RankFile], tensors: Mapping[str, Stored]) 
     yield from in_the_names(files, is_cut=any(len(tensor.chunks) > 1 for tensor in tensors.values()))
     for above in folders_of_the_step(folder):
         if above.has(UNFINISHED_STEP):
-            yield f"{above / UNFINISHED_STEP} marks its save as unfinished"
+            yield f"{above / UNFINISHED_STEP} marks the save as unfinished"
     if (world := _optimizers_ranks(folder)) > files[-1].rank:
-        yield f"its optimizer was saved by {world:,} ranks, and its weights by {files[-1].rank:,}"
+        yield f"the optimizer was saved by {world:,} ranks, but the weights by only {files[-1].rank:,}"
     listed = (folder / HF_METADATA).find(_TENSOR_LIST)
     if listed and (absent := read_document(listed).keys() - tensors.keys() - {_MAY_BE_TIED}):
-        yield f"{listed} lists {min(absent)}, which no rank has"
+        yield f"{listed} lists {min(absent)}, which is in no rank's file"
     yield from _in_the_layers(tensors)
 
 
@@ -74,11 +74,11 @@ def in_the_names(files: list[RankFile], *, is_cut: bool) -> Iterator[str]:
             yield f"rank {expected} has no file"
     saved, parts = {file.part for file in files}, files[0].parts
     if absent := set(range(1, parts + 1)) - saved:
-        yield f"no rank has its file {min(absent)} of {parts}"
+        yield f"file {min(absent)} of {parts} is missing for every rank"
     fullest = max(parts_of.values(), key=len)
     for rank, own in parts_of.items():
         if is_cut and own < fullest:
-            yield f"rank {rank} lacks its file {min(fullest - own)} of {parts}"
+            yield f"file {min(fullest - own)} of {parts} is missing for rank {rank}"
 
 
 def are_counted(folder: Place) -> bool:
@@ -116,4 +116,4 @@ def _in_the_layers(tensors: Mapping[str, Stored]) -> Iterator[str]:
         fullest = max(layers.values(), key=len)
         for number in range(len(layers)):
             if (own := layers.get(number, set())) < fullest:
-                yield f"it has no {stack}.{number}.{min(fullest - own)}, though another layer has that tensor"
+                yield f"{stack}.{number}.{min(fullest - own)} is missing, although another layer has that tensor"

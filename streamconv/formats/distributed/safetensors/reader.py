@@ -28,7 +28,10 @@ from streamconv.memory import costs, guard
 from streamconv.storage.read_ahead import read_each
 from streamconv.support.text import counted
 
-_UNRECORDED = "Its files do not record how many ranks there were. Only a check against a config proves them complete."
+_UNRECORDED = (
+    "These files do not record the number of ranks. "
+    "Only checking the tensors against a config shows that none is missing."
+)
 
 
 class _SavedOffsets(msgspec.Struct, gc=False):
@@ -63,7 +66,10 @@ class _Collector:
         """Place a slice. If another is there already, return the check that it is a replica."""
         if shard.dtype != self.dtype or not len(origin) == len(shard.shape) == len(self.shape):
             found = f"{shard.dtype.name} {list(shard.shape)} at {list(origin)}"
-            raise self.context.refusal(f"{file} has {found} for {self.context.name}, which fits no other slice of it")
+            raise self.context.refusal(
+                f"{file} has {found} for {self.context.name}, "
+                "whose other slices have a different dtype or number of dimensions"
+            )
         ends = (start + size for start, size in zip(origin, shard.shape, strict=True))
         self.shape = tuple(map(max, self.shape, ends))
         if not shard.nbytes:
@@ -104,7 +110,9 @@ def read_file(candidate: Candidate) -> Checkpoint:
         return checkpoint
     if candidate.is_member:  # of an index, which is checked against this metadata
         if _slices_of(checkpoint).is_cut:
-            raise SourceError(place, "holds only one rank's slices of its tensors", safetensors.SAVE_DISTRIBUTED)
+            raise SourceError(
+                place, "the file contains only one rank's slices of its tensors", safetensors.SAVE_DISTRIBUTED
+            )
         return checkpoint
     if _are_ranks(place.parent, series := files.series_of(place)):
         return _joined(place.parent, series, candidate)
@@ -152,9 +160,13 @@ def _slices_of(checkpoint: Checkpoint) -> _Slices:
     try:
         slices = _decode_slices(checkpoint.metadata.get(SHARDING_INFO, "{}"))
     except (msgspec.MsgspecError, RecursionError) as error:
-        raise SourceError(file, f"its {SHARDING_INFO} is damaged: {error}", ONE_SAVE) from None
+        raise SourceError(file, f"the {SHARDING_INFO} metadata is damaged: {error}", ONE_SAVE) from None
     if odd := slices.keys() ^ tensors.keys():
-        raise SourceError(file, f"has {min(odd)} in only one of its header and its {SHARDING_INFO}", ONE_SAVE)
+        raise SourceError(
+            file,
+            f"{min(odd)} is in only one of the file's header and its {SHARDING_INFO} metadata, but must be in both",
+            ONE_SAVE,
+        )
     placed = {name: PlacedShard(slices[name].saved_offsets, tensor) for name, tensor in tensors.items()}
     return _Slices(file, placed, checkpoint.parsing_memory + costs.TENSOR_AT_MOST * len(placed))
 
@@ -182,7 +194,7 @@ def _joined(folder: Place, series: list[RankFile], candidate: Candidate) -> Chec
         tensors=tensors,
         files=read,
         nearby=files.nearby(folder),
-        if_missing=f"A rank may be missing, or the config is another model's. {ONE_SAVE}",
+        if_missing=f"A rank may be missing, or the config may belong to a different model. {ONE_SAVE}",
         checks=checks,
         notes=[Note("source", _UNRECORDED)],
         parsing_memory=memory,
@@ -194,8 +206,8 @@ def _with_doubts(checkpoint: Checkpoint, series: list[RankFile], candidate: Cand
     """The checkpoint with any sign that ranks are missing. One that proves it is an error."""
     folder, tensors = checkpoint.folder, checkpoint.tensors
     if SHARDING_INFO not in candidate.options.ignore_key and (proof := next(missing_ranks.proofs(tensors), None)):
-        advice = f"{ONE_SAVE} Only if the tensors are meant to have these shapes, give --ignore-key {SHARDING_INFO}"
-        raise ReadOptionError(checkpoint.place, f"lacks the slices of some ranks: {proof}", advice)
+        advice = f"{ONE_SAVE} If you are sure that these shapes are right, add --ignore-key {SHARDING_INFO}"
+        raise ReadOptionError(checkpoint.place, f"the slices of some ranks are missing: {proof}", advice)
     return replace(
         checkpoint,
         doubt=next(missing_ranks.doubts(folder, series, tensors), None),

@@ -38,7 +38,10 @@ def usual_score_scale(translation: Translation) -> None:
 def _require_scale(translation: Translation, head_size: float) -> None:
     scale = translation.number("softmax_scale", 0)
     if scale and not isclose(scale * scale * head_size, 1, rel_tol=1e-6):
-        translation.refuse("softmax_scale", "this class divides scores by the root of a head's size")
+        translation.refuse(
+            "softmax_scale",
+            "the transformers class always divides attention scores by the square root of the head size",
+        )
 
 
 def qkv_bias(translation: Translation) -> None:
@@ -60,13 +63,15 @@ def any_biases(translation: Translation) -> None:
 
 def all_biases(translation: Translation) -> None:
     """Biases on every linear layer."""
-    translation.require("add_bias_linear", True, but="this class has biases in its router and its experts")
+    translation.require(
+        "add_bias_linear", True, but="the transformers class always has biases in its router and its experts"
+    )
     translation.state("attention_bias", True, "add_qkv_bias")
 
 
 def qk_norms(translation: Translation) -> None:
     """Norms of q and k, which the class always has."""
-    translation.require("qk_layernorm", True, but="this class always has those norms")
+    translation.require("qk_layernorm", True, but="the transformers class always has query and key norms")
 
 
 def optional_qk_norms(translation: Translation) -> None:
@@ -76,7 +81,9 @@ def optional_qk_norms(translation: Translation) -> None:
 
 def sinks(translation: Translation) -> None:
     """A learned logit in each head's softmax."""
-    translation.require("softmax_type", "learnable", but="this class learns a sink for each head")
+    translation.require(
+        "softmax_type", "learnable", but="the transformers class always has a learned attention sink for each head"
+    )
 
 
 def _window(translation: Translation) -> int | None:
@@ -86,7 +93,7 @@ def _window(translation: Translation) -> int | None:
             return behind + 1 if any(layer.slides for layer in translation.layers) else None
         case None:
             return None
-    translation.refuse("window_size", "it must be a number of tokens behind, and none ahead")
+    translation.refuse("window_size", "only a window of the form [past tokens, 0] is supported")
     return None
 
 
@@ -94,7 +101,9 @@ def one_window(translation: Translation) -> None:
     """The same window in every layer, or in none."""
     translation.state(WINDOW, _window(translation), "window_size")
     if len({layer.slides for layer in translation.layers}) > 1:
-        translation.refuse("window_attn_skip_freq", "every layer must have the window")
+        translation.refuse(
+            "window_attn_skip_freq", "the transformers class uses the same sliding window in every layer"
+        )
 
 
 def qwens_window(translation: Translation) -> None:
@@ -136,11 +145,11 @@ def latent_attention(translation: Translation) -> None:
     _require_scale(translation, translation.number("qk_head_dim", 0) + translation.number("qk_pos_emb_head_dim", 0))
     if any(layer.is_linear for layer in translation.layers):
         argument = layers_argument(translation, "experimental_attention_variant")
-        translation.refuse(argument, "no class has both latent attention and delta nets")
+        translation.refuse(argument, "no supported architecture has both latent attention and gated delta nets")
 
     argument = translation.sources.get(_EPSILON, "layernorm_epsilon")
     epsilon = translation.number(argument, NEARLY_LATENT_EPSILON if translation.is_whole else LATENT_EPSILON)
-    fixed = f"transformers fixes the epsilon of the two latent norms at {LATENT_EPSILON:g}"
+    fixed = f"transformers always uses {LATENT_EPSILON:g} in the two norms of latent attention"
     if epsilon > NEARLY_LATENT_EPSILON:
         translation.refuse(argument, fixed, ("--ignore-key", argument))
     elif epsilon != LATENT_EPSILON:
@@ -157,7 +166,7 @@ def slimes_module(translation: Translation) -> str | None:
 
 def delta_nets(translation: Translation) -> None:
     """Delta nets in some layers, and attention with an output gate in the others."""
-    translation.require("attention_output_gate", True, but="this class always gates attention's output")
+    translation.require("attention_output_gate", True, but="the transformers class always gates the attention output")
     translation.ignore("use_gated_attention")  # slime's older word for it
     if slimes_module(translation):  # the tensors show which layers have them, and the arguments have only defaults
         translation.ignore("spec")

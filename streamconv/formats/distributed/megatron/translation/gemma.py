@@ -17,7 +17,9 @@ _POST_NORM_EPSILON = 1e-5
 
 def tanh_geglu(translation: Translation) -> None:
     """A gate with the tanh GELU."""
-    require_gate(translation, "a gate with the tanh GELU", "fast_gelu", "openai_gelu", "gelu_pytorch_tanh")
+    require_gate(
+        translation, "a gated MLP with the tanh approximation of GELU", "fast_gelu", "openai_gelu", "gelu_pytorch_tanh"
+    )
     translation.state("hidden_activation", "gelu_pytorch_tanh", "gated_linear_unit")
 
 
@@ -25,7 +27,10 @@ def post_norms(translation: Translation) -> None:
     """The norms after attention and the MLP, which the provider builds without the model's epsilon."""
     translation.state("final_logit_softcapping", None, PATTERN)
     if (epsilon := translation.values.get("rms_norm_eps")) != _POST_NORM_EPSILON:
-        text = f"The norms after attention and the MLP have an epsilon of {epsilon} here, and 1e-05 in Megatron-Bridge."
+        text = (
+            f"The norms after attention and the MLP will use an epsilon of {epsilon}, "
+            "whereas Megatron-Bridge uses 1e-05."
+        )
         translation.notes.append(Note("class", text))
 
 
@@ -34,7 +39,9 @@ def score_scale(translation: Translation) -> None:
     scale = translation.number("softmax_scale", 0)
     scalar = max(scale, 1e-9) ** -2 if scale else translation.number("kv_channels", 1)
     if not isclose(scalar, round(scalar), rel_tol=1e-5):
-        translation.refuse("softmax_scale", "this class divides scores by the root of a whole number")
+        translation.refuse(
+            "softmax_scale", "the transformers class divides attention scores by the square root of an integer"
+        )
     translation.state("query_pre_attn_scalar", round(scalar), "softmax_scale")
 
 
@@ -47,7 +54,10 @@ def two_ropes(translation: Translation) -> None:
             translation.state("rope_local_base_freq", local, "rotary_base")
             translation.state("rope_theta", overall, "rotary_base")
         case _:
-            translation.refuse("rotary_base", "it must be the sliding layers' base and then the others'")
+            translation.refuse(
+                "rotary_base",
+                "two values are needed: the RoPE base of the sliding-window layers, then that of the other layers",
+            )
     factor = translation.number("rope_scaling_factor", 1)
     translation.state(SCALING, None if factor == 1 else linear_scaling(factor), "rope_scaling_factor")
 
@@ -63,7 +73,10 @@ def windows(translation: Translation) -> None:
             types = [SLIDING if layer % (local + full) < local else FULL for layer in layers]
             if full != 1 and _ONLY_FROM_0_7 not in translation.args:
                 translation.ask(
-                    PATTERN, "up to 0.6 only the last layer of each period had full attention", "layer_types"
+                    PATTERN,
+                    "Megatron-Bridge up to 0.6 gave full attention only to the last layer of each period, "
+                    "and the version is not recorded",
+                    "layer_types",
                 )
         case [str(), *_] as kinds:
             types = [SLIDING if kind == SLIDING else FULL for kind in kinds[: len(layers)]]

@@ -65,7 +65,7 @@ def _read_pattern(translation: Translation, argument: str) -> None:
         )
         return
     if (_ATTENTION if translation.args.get("multi_latent_attention") else _LATENT_ATTENTION) in main:
-        translation.refuse(argument, "no class has both latent and ordinary attention")
+        translation.refuse(argument, "no supported architecture has both latent and ordinary attention")
 
     def layer(pair: str, slides: bool = False) -> Layer:
         return Layer(pair[0] == _DELTA_NET, pair[-1] == _EXPERTS, slides)
@@ -75,7 +75,9 @@ def _read_pattern(translation: Translation, argument: str) -> None:
     translation.mtp_layers = [layer(depth) for depth in depths[: limits.LAYERS]]
     translation.state("num_hidden_layers", len(translation.layers), argument)
     if not all(len(depth) == 2 and _PAIRS.fullmatch(depth) for depth in depths):
-        _refuse_mtp(translation, f"each such layer in {argument} must be attention and then an MLP")
+        _refuse_mtp(
+            translation, f"each multi-token prediction layer in {argument} must be attention followed by an MLP"
+        )
 
 
 def _count(translation: Translation, argument: str) -> int:
@@ -102,7 +104,7 @@ def _flags(translation: Translation, argument: str, count: int, rule: Callable[[
         case None:
             pass
         case _:
-            translation.refuse(argument, "it must be a period, or a list with an entry for each layer")
+            translation.refuse(argument, "it must be an interval, or a list with one entry for each layer")
     return [True] * count
 
 
@@ -114,7 +116,7 @@ def layers_argument(translation: Translation, frequency: str) -> str:
 def without_mtp(translation: Translation) -> None:
     """The part of a class that has no place for multi-token prediction layers."""
     if translation.mtp_layers:
-        _refuse_mtp(translation, "this class has no multi-token prediction layers")
+        _refuse_mtp(translation, "the transformers class has no multi-token prediction layers")
 
 
 def mtp_layers(key: str, most: int = limits.LAYERS) -> Part:
@@ -125,13 +127,18 @@ def mtp_layers(key: str, most: int = limits.LAYERS) -> Part:
 def _mtp_layers(key: str, most: int, translation: Translation) -> None:
     layers, has_experts = translation.mtp_layers, translation.has_experts
     if len(layers) > most:
-        _refuse_mtp(translation, f"this class has room for the weights of only {most}")
+        _refuse_mtp(translation, f"the transformers class can store at most {most} of these layers")
     elif any(layer.is_linear or layer.has_experts != has_experts for layer in layers):
-        _refuse_mtp(translation, "in this class they have full attention, and experts if the model has any")
+        _refuse_mtp(
+            translation,
+            "in the transformers class these layers have full attention, and have experts if the model does",
+        )
     translation.state(key, len(layers), MTP)
 
 
 def _refuse_mtp(translation: Translation, but: str) -> None:
     """With --drop, whatever is left of them is refused by its tensors."""
     if not translation.options.drop:
-        translation.refuse(MTP, f"{but}. They do not change the logits, so they can be left out", _WITHOUT_MTP)
+        translation.refuse(
+            MTP, f"{but}. Multi-token prediction layers do not change the logits, so you can drop them", _WITHOUT_MTP
+        )

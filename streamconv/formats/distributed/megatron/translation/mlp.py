@@ -18,7 +18,7 @@ _BALANCING, _BALANCING_LOSSES = (
 def require_gate(translation: Translation, kind: str, *functions: str) -> None:
     """Require a gated MLP of this kind. A config names its function, where the command line has a flag."""
     for argument, values in (("gated_linear_unit", (True,)), ("activation_func", functions)):
-        translation.require(argument, *values, but=f"this class has {kind}")
+        translation.require(argument, *values, but=f"the transformers class always uses {kind}")
 
 
 def swiglu(translation: Translation) -> None:
@@ -33,9 +33,9 @@ def clamped_geglu(translation: Translation) -> None:
     translation.require("quick_geglu", True)
     require_gate(translation, "quick_geglu", "quick_gelu")
     if translation.take("glu_linear_offset") != 1:
-        translation.refuse("glu_linear_offset", "this class adds 1")
+        translation.refuse("glu_linear_offset", "the transformers class always uses an offset of 1")
     if not translation.take("activation_func_clamp_value"):
-        translation.refuse("activation_func_clamp_value", "this class always clamps")
+        translation.refuse("activation_func_clamp_value", "the transformers class always clamps the activation")
     translation.copy(swiglu_limit="activation_func_clamp_value")
     translation.state("swiglu_alpha", 1.702, "quick_geglu")
 
@@ -51,12 +51,12 @@ def _experts(translation: Translation, count_key: str, width_key: str) -> None:
     translation.copy(**{count_key: "num_experts", width_key: width}, num_experts_per_tok=_TOP_K)
     balancing = translation.take(_BALANCING, "none")
     if any(kind not in _BALANCING_LOSSES for kind in (balancing if isinstance(balancing, list) else [balancing])):
-        translation.refuse(_BALANCING, "it changes which experts are chosen")
+        translation.refuse(_BALANCING, "this kind of load balancing changes which experts are chosen")
 
 
 def _softmax_router(translation: Translation) -> None:
     """The softmax is stated, so that no config of a class with a sigmoid is taken for this one."""
-    translation.require(SCORE_FUNCTION, "softmax", but="this class scores experts by a softmax")
+    translation.require(SCORE_FUNCTION, "softmax", but="the transformers class scores experts with a softmax")
     translation.state("scoring_func", "softmax", SCORE_FUNCTION)
 
 
@@ -68,9 +68,13 @@ def experts_in_every_layer(translation: Translation) -> None:
     """Mixtral's experts, of which a softmax weighs only those that were chosen."""
     _experts(translation, "num_local_experts", "intermediate_size")
     _softmax_router(translation)
-    translation.require(_PRE_SOFTMAX, None, False, but="this class always rescales the chosen experts' weights")
+    translation.require(
+        _PRE_SOFTMAX, None, False, but="the transformers class always renormalizes the weights of the chosen experts"
+    )
     if _dense_layers(translation):
-        translation.refuse(layers_argument(translation, "moe_layer_freq"), "this class has experts in every layer")
+        translation.refuse(
+            layers_argument(translation, "moe_layer_freq"), "the transformers class has experts in every layer"
+        )
 
 
 def softmax_experts(translation: Translation) -> None:
@@ -84,8 +88,8 @@ def softmax_experts(translation: Translation) -> None:
 def gated_shared_expert(translation: Translation) -> None:
     """A shared MLP, whose output a sigmoid weighs."""
     if not translation.take(SHARED_WIDTH):
-        translation.refuse(SHARED_WIDTH, "this class always has a shared expert")
-    translation.require(_SHARED_GATE, True, but="this class always gates its shared expert")
+        translation.refuse(SHARED_WIDTH, "the transformers class always has a shared expert")
+    translation.require(_SHARED_GATE, True, but="the transformers class always gates its shared expert")
     translation.copy(shared_expert_intermediate_size=SHARED_WIDTH)
 
 
@@ -93,7 +97,7 @@ def sigmoid_experts(translation: Translation) -> None:
     """DeepSeek's experts, after some dense layers: sigmoid scores, a selection bias, groups, and a shared MLP."""
     dense, argument = _dense_layers(translation), layers_argument(translation, "moe_layer_freq")
     if dense != list(range(len(dense))):
-        translation.refuse(argument, "in this class the dense layers come first")
+        translation.refuse(argument, "the transformers class needs all dense layers to come before the expert layers")
     translation.state("first_k_dense_replace", len(dense), argument)
     if len(dense) == len(translation.layers):
         for key, value in _UNUSED_ROUTER.items():
@@ -101,7 +105,7 @@ def sigmoid_experts(translation: Translation) -> None:
         return
 
     _experts(translation, "n_routed_experts", "moe_intermediate_size")
-    translation.require(SCORE_FUNCTION, "sigmoid", but="this class scores experts by a sigmoid")
+    translation.require(SCORE_FUNCTION, "sigmoid", but="the transformers class scores experts with a sigmoid")
     translation.ignore(_PRE_SOFTMAX)  # a sigmoid's scores are rescaled in any case, unless there is only one
     translation.state("norm_topk_prob", translation.number(_TOP_K, 2) > 1, _TOP_K)
     translation.state("routed_scaling_factor", float(translation.number(_SCALE, 1) or 1), _SCALE)
@@ -111,8 +115,10 @@ def sigmoid_experts(translation: Translation) -> None:
     width = translation.number(translation.sources.get("moe_intermediate_size", "ffn_hidden_size"), 1) or 1
     shared, rest = divmod(translation.number(SHARED_WIDTH, 0), width)
     if rest:
-        translation.refuse(SHARED_WIDTH, f"in this class it is a multiple of an expert's width, {width}")
-    translation.require(_SHARED_GATE, None, False, but="this class adds its shared expert as it is")
+        translation.refuse(
+            SHARED_WIDTH, f"the transformers class needs a multiple of one expert's width, which is {width}"
+        )
+    translation.require(_SHARED_GATE, None, False, but="the transformers class does not gate its shared expert")
     translation.state("n_shared_experts", int(shared), SHARED_WIDTH)
 
 
@@ -121,7 +127,10 @@ def _groups(translation: Translation) -> None:
     groups, chosen = translation.number(_GROUPS, 1), translation.number(_CHOSEN_GROUPS, 0)
     if 0 < chosen < groups:
         if (best := translation.number(_TOP_K, 2) // chosen) != 2:
-            but = f"with this {_TOP_K} Megatron ranks a group by its best {best} experts, and transformers by 2"
+            but = (
+                f"with this {_TOP_K}, Megatron scores a group by its best {best} experts, "
+                "and transformers always by its best 2"
+            )
             translation.refuse(_CHOSEN_GROUPS, but)
     elif chosen != groups or translation.number("num_experts", 0) < 2 * groups:
         groups = chosen = 1

@@ -20,9 +20,15 @@ def rope(translation: Translation) -> None:
     """RoPE, with any of Megatron's scalings."""
     _base(translation)
     if pattern_argument(translation):
-        translation.require(INTERLEAVED, None, False, but="HybridModel's table of angles is not interleaved to match")
+        translation.require(
+            INTERLEAVED, None, False, but="HybridModel does not interleave its RoPE frequencies to match"
+        )
     if translation.take("enable_gpt_oss"):
-        translation.ask("enable_gpt_oss", "ModelOpt's script then sets YaRN's values in its code", SCALING)
+        translation.ask(
+            "enable_gpt_oss",
+            "ModelOpt's script then hard-codes the YaRN settings, and the checkpoint does not record them",
+            SCALING,
+        )
     match translation.take(KIND, "rope"):
         case "rope":
             translation.state(SCALING, _scaling(translation), KIND)
@@ -52,7 +58,7 @@ def partial_rope(translation: Translation) -> None:
 def whole_rope(translation: Translation) -> None:
     """RoPE on the whole head. That is stated, so that no config of a class with partial RoPE is taken for this one."""
     if translation.args.get(KIND) != "yarn":
-        translation.require(_SHARE, 1, but="this class rotates the whole head")
+        translation.require(_SHARE, 1, but="the transformers class applies RoPE to the whole head")
     translation.state(_PARTIAL, 1.0, _SHARE)
 
 
@@ -73,7 +79,7 @@ def _scaling(translation: Translation, *, has_llama3: bool = True) -> dict[str, 
     if translation.take(_LLAMA3) and has_llama3 and not pattern_argument(translation):  # HybridModel has none either
         argument, unused, table = _LLAMA3_FACTOR, 8.0, llama3_scaling(1, *translation.take(LLAMA3_BANDS, ()))
         if is_linear:
-            translation.refuse(LINEAR_FACTOR, "transformers cannot apply it on top of Llama 3's scaling")
+            translation.refuse(LINEAR_FACTOR, "transformers cannot combine it with Llama 3's RoPE scaling")
     elif is_linear:
         argument, unused, table = LINEAR_FACTOR, 1.0, linear_scaling(1)
     else:
@@ -81,7 +87,10 @@ def _scaling(translation: Translation, *, has_llama3: bool = True) -> dict[str, 
     factor = translation.take(argument) or unused
     if translation.args["checkpoint_version"] >= FACTORS_USED_SINCE or factor == unused:
         return table | {"factor": factor}
-    doubt = f"only forks surely use it. The pretrain_gpt.py of this release may ignore it, training with {unused:g}"
+    doubt = (
+        f"pretrain_gpt.py in this Megatron release may have ignored it and trained with {unused:g}. "
+        "Only forks are known to use it"
+    )
     translation.ask(argument, doubt, f"{SCALING}.factor")
     return table | {"factor": unused if translation.is_ignored(argument) else factor}
 
@@ -93,7 +102,7 @@ def _yarn(translation: Translation) -> dict[str, Any] | None:
     else:
         factor, mscales = translation.number(_FACTOR, 1), ("mscale", "mscale_all_dim")
         if _FACTOR not in translation.args:  # as in the run_config.yaml that Megatron-LM writes beside its arguments
-            translation.ask(KIND, "its values are not recorded", SCALING)
+            translation.ask(KIND, "the checkpoint does not record the YaRN settings", SCALING)
     mscale, all_dim = 1.0, 0.0
     if all(translation.args.get(argument) is not None for argument in mscales):
         mscale, all_dim = (translation.number(argument, 0) for argument in mscales)
@@ -125,7 +134,10 @@ def latent_rope(translation: Translation) -> None:
     score_argument, score_mscale = ("mscale", mscale) if is_before_0_14 else ("mscale_all_dim", all_dim)
     if args.get("rope_type") == "rope":
         if yarn_mscale(factor, score_mscale) != 1:
-            but = f"Megatron scales scores by it and {_FACTOR} even if rope_type is rope, and transformers does not"
+            but = (
+                f"Megatron scales attention scores by this and {_FACTOR} even when rope_type is rope, "
+                "and transformers does not"
+            )
             translation.refuse(score_argument, but)
         translation.state(SCALING, None, "rope_type")
         return
