@@ -171,7 +171,17 @@ Completion = Callable[[Config], tuple[Config, list[Conflict]]]
 
 
 class Architecture(Struct, frozen=True, kw_only=True, eq=False):
-    """One of Hugging Face's model classes as a table: its config's fields, its weights and its forward pass."""
+    """One of Hugging Face's model classes as a table: its config's fields, its weights and its forward pass.
+
+    Most are made with `extend`, as in qwen3.py, and gpt2.py has one that starts from nothing. Once it is listed in
+    `ARCHITECTURES`, its `hf-NAME` layout is generated. Each of these is a further step:
+
+    - Megatron needs a row in formats/distributed/megatron/translation/table.py, and a layout that extends `megatron`.
+    - GGUF needs a row in formats/gguf/architectures.py, and a name for any new kind of weight in layout/gguf.py.
+    - A new computation needs a subclass of `Decoder` in inference/models/.
+
+    tests/inference/test_forward.py fails until the architecture's forward pass is compared with transformers there.
+    """
 
     name: str  # Hugging Face's model_type
     other_types: tuple[str, ...] = ()  # the model types of releases that are this architecture under another name
@@ -205,7 +215,7 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
     spell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # the fields' values, as config.json should have them
     # A config.json after --set changed these keys, with those that depend on them made to agree.
     after_set: Callable[[dict[str, Any], Collection[str]], dict[str, Any]] = lambda document, _: document
-    traits: Traits = DECODER_TRAITS  # by which a trainer's keys that no layout reads are judged
+    traits: Traits = DECODER_TRAITS  # for checking a trainer's keys that no layout reads
     buffers: tuple[str, ...] = ()  # patterns of the buffers that Hugging Face has saved with the weights
     optional_prefix: str = ""  # a prefix of the weights' names that published files may lack
     bare_values: dict[str, Any] = {}  # what Hugging Face's names imply, where there is no config
@@ -227,11 +237,13 @@ class Architecture(Struct, frozen=True, kw_only=True, eq=False):
 
         `decoder` is never inherited, because the parent's forward pass would run and give wrong logits.
         `without` names fields and weights to remove; removing a flag removes its weights. `changes` replace the rest.
+        Use `new_family` where a name or a key of the parent's layouts would mean something else, as Gemma's
+        `post_attention_layernorm` does.
         """
         for key, field in (fields or {}).items():
             needs_own_rules = bool(counts) or new_family
             if field.computes and field.usual is UNSET and key not in self.fields and not needs_own_rules:
-                raise ValueError(f"{key} needs a `usual`, or the family's layouts would lose it in silence")
+                raise ValueError(f"{key} needs a `usual` value, or the family's layouts would silently lose it")
         all_fields = {key: field for key, field in {**self.fields, **(fields or {})}.items() if key not in without}
         kept = {n: w for n, w in {**self.weights, **(weights or {})}.items() if {n, w.when}.isdisjoint(without)}
         all_counts = {index: key for index, key in {**self.counts, **(counts or {})}.items() if key not in without}

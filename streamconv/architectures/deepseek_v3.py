@@ -42,7 +42,10 @@ def _complete(config: Config) -> tuple[Config, list[Conflict]]:
     rotated = config[_LATENT] - config[_KV_RANK]
     plain_keys = config[_KEYS_AND_VALUES] - config[_VALUES]
     if min(rotated, plain_keys, config[_QUERIES] - plain_keys) <= 0 or rotated % 2:
-        return config, [*problems, Conflict("tensors", "the shapes are not those of latent attention")]
+        return config, [
+            *problems,
+            Conflict("tensors", "the attention tensors' shapes do not match multi-head latent attention"),
+        ]
     heads = (config[_QUERIES] - plain_keys) / rotated
     sizes = {_HEADS: heads, LLAMA.kv_head_count: heads, _ROTATED: rotated}
     for key, size in (sizes | {_PLAIN: plain_keys / heads, _VALUE: config[_VALUES] / heads}).items():

@@ -65,7 +65,7 @@ def complete(config: Config) -> tuple[Config, list[Conflict]]:
     """Add whichever of the key heads' number and size the config lacks, and check the heads against the shapes."""
     problems: list[Conflict] = []
     if _KEYS not in config:
-        unused = Value(1, "no layer has linear attention", Basis.ASSUMED)
+        unused = Value(1, "unused, because no layer has linear attention", Basis.ASSUMED)
         return config.with_defaults({key: unused for key in FIELDS if key != TYPES}), problems
     if KEY_SIZE in config:
         config = derive(config, problems, KEY_HEADS, config[_KEYS] / config[KEY_SIZE])
@@ -73,6 +73,6 @@ def complete(config: Config) -> tuple[Config, list[Conflict]]:
         config = derive(config, problems, KEY_SIZE, config[_KEYS] / config[KEY_HEADS])
     config = derive(config, problems, VALUE_SIZE, config[_VALUES] / config[VALUE_HEADS])
     if config[VALUE_HEADS] % (config.get(KEY_HEADS) or 1):
-        text = f"{config.describe(VALUE_HEADS)} is no multiple of {config.describe(KEY_HEADS)}"
+        text = f"{config.describe(VALUE_HEADS)} is not a multiple of {config.describe(KEY_HEADS)}"
         problems.append(config.conflict(text, KEY_HEADS, KEY_SIZE))
     return config, problems

@@ -43,6 +43,7 @@ def _other_rounding(config: Config) -> list[dict[str, Any]]:
 
 
 def _spell(values: dict[str, Any]) -> dict[str, Any]:
+    """transformers reads a null `rope_scaling` as YaRN, so plain RoPE is written with the `rope_type` default."""
     return values | {"rope_scaling": values.get("rope_scaling") or dict(UNSCALED)}
 
 

@@ -183,7 +183,7 @@ def scaling_problems(config: Config) -> list[Conflict]:
     needed = {"rope_type", *_SCALING_KEYS.get(str(scaling.get("rope_type")), ["factor"])}
     lacking = sorted(needed - scaling.keys())
     return (
-        [config.conflict(f"{config.describe('rope_scaling')} lacks {', '.join(lacking)}", "rope_scaling")]
+        [config.conflict(f"{config.describe('rope_scaling')} needs the entries {', '.join(lacking)}", "rope_scaling")]
         if lacking
         else []
     )
@@ -194,25 +194,32 @@ def _head_problems(config: Config) -> list[Conflict]:
     size = config["head_dim"]
     if heads * size != queries:
         given = f"{config.describe(_HEADS)} times {config.describe('head_dim')}"
-        doubt = "is this one rank of several?"
+        doubt = "Is this file only one tensor-parallel rank of several?"
         if queries % heads == 0 and config.basis("head_dim") is not Basis.READ:
-            doubt += f" If not, give --set head_dim={queries // heads}"
+            doubt += f" If not, add --set head_dim={queries // heads}"
         return [
-            config.conflict(f"{given} is not {queries}, the queries' width by the shapes ({doubt})", _HEADS, "head_dim")
+            config.conflict(
+                f"{given} is {heads * size}, but the query projection has {queries} output features. {doubt}",
+                _HEADS,
+                "head_dim",
+            )
         ]
     if PARTIAL_ROTARY in config and int(size * config[PARTIAL_ROTARY]) % 2:
         text = (
-            f"{config.describe(PARTIAL_ROTARY)} of a head of {size} is an odd number of features, and RoPE takes pairs"
+            f"with {config.describe(PARTIAL_ROTARY)}, RoPE would cover an odd number of a head's {size} dimensions, "
+            "but it needs pairs"
         )
         return [config.conflict(text, PARTIAL_ROTARY)]
     if (size % 2 and PARTIAL_ROTARY not in config) or keys % size or heads % (keys // size):
         return [
             config.conflict(
-                f"{config.describe(_HEADS)} of size {size} do not fit keys of width {keys} under RoPE", _HEADS
+                f"{config.describe(_HEADS)} with a head size of {size} is impossible for a key projection of {keys} "
+                "features: RoPE needs an even head size, and the KV heads must divide the heads evenly",
+                _HEADS,
             )
         ]
     if config[_KV_HEADS] != keys // size:
-        return [config.conflict(f"{config.describe(_KV_HEADS)}, but the shapes give {keys // size}", _KV_HEADS)]
+        return [config.conflict(f"{config.describe(_KV_HEADS)}, but the tensor shapes imply {keys // size}", _KV_HEADS)]
     return []
 
 

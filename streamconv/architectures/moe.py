@@ -53,7 +53,10 @@ def with_unused_widths(config: Config) -> Config:
     """Return the config with a width for the kind of MLP that no layer has, since transformers wants both."""
     stand_ins = {"intermediate_size": EXPERTS_MLP, EXPERTS_MLP: "intermediate_size"}
     return config.with_defaults(
-        {key: Value(config.get(other), "no layer has such an MLP", Basis.ASSUMED) for key, other in stand_ins.items()}
+        {
+            key: Value(config.get(other), "unused, because no layer has this kind of MLP", Basis.ASSUMED)
+            for key, other in stand_ins.items()
+        }
     )
 
 
@@ -68,7 +71,9 @@ def with_top_k_check(complete: Completion, count: str) -> Completion:
     def checked(config: Config) -> tuple[Config, list[Conflict]]:
         config, problems = complete(config)
         if (config.get(TOP_K) or 0) > config[count]:
-            problems.append(config.conflict(f"{config.describe(TOP_K)}, but {config.describe(count)}", TOP_K, count))
+            problems.append(
+                config.conflict(f"{config.describe(TOP_K)} is more than {config.describe(count)}", TOP_K, count)
+            )
         return config, problems
 
     return checked

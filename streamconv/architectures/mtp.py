@@ -11,7 +11,7 @@ COUNT = Field(
 
 
 def weights_in_layers(count: str) -> dict[str, WeightSpec]:
-    """Return what each such layer has beside an ordinary one's weights, in DeepSeek's form. `count` is their key."""
+    """Return what each such layer adds to an ordinary layer's weights, in DeepSeek's form. `count` is their key."""
     weights = {
         "enorm": _NORM,
         "hnorm": _NORM,

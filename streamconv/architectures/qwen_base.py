@@ -60,12 +60,12 @@ def complete(config: Config) -> tuple[Config, list[Conflict]]:
     types = _layer_types(config.values)
     problems += length_problems(config, types)
     if SLIDING in types and config[WINDOW] is None:
-        problems.append(Conflict("config", f"{TYPES} has {SLIDING}, but {SWITCH} is not true"))
+        problems.append(Conflict("config", f"{TYPES} contains {SLIDING}, but {SWITCH} is not true"))
     if len(set(types)) > 1:
         return config, problems
     plain = {FIRST: 0, TYPES: None, WINDOW: config[WINDOW] if SLIDING in types else None}
     changed = {key: value for key, value in plain.items() if config[key] != value}
-    origin = "every layer is alike"
+    origin = "all layers have the same type of attention"
     return config.with_values({key: Value(value, origin, Basis.DERIVED) for key, value in changed.items()}), problems
 
 

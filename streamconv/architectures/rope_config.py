@@ -53,7 +53,7 @@ class _Family(Struct, frozen=True, kw_only=True):
 
     thetas: tuple[tuple[str, str], ...] = ((_EVERY_LAYER, _THETA),)  # each type of layer, and the key of its base
     scaled: tuple[str, ...] = (_EVERY_LAYER,)  # the types of layer that `rope_scaling` applies to
-    partial: str | None = None  # the key of the share of a head that turns, if unscaled RoPE heeds one in 5
+    partial: str | None = None  # the key of the share of a head that gets RoPE, if unscaled RoPE heeds one in 5
     has_own_original: bool = False  # its class has a default original length, which outranks a table's
     accepted: Callable[[Table], Table | None] = _as_it_is  # a scaling in the form that 4.57 takes, if there is one
 
@@ -261,7 +261,7 @@ def _classic_values(config: dict[str, Any], family: _Family, tables: dict[str, T
     for layer, table in tables.items():
         classic_keys = family.classic_keys(layer)
         if family.partial is None and _scaling(table) is None and _PARTIAL not in config:
-            classic_keys.pop(_PARTIAL, None)  # 5 turns the whole head all the same, and 4 would not
+            classic_keys.pop(_PARTIAL, None)  # 5 still applies RoPE to the whole head, and 4 would not
         values |= {classic: table[key] for key, classic in classic_keys.items() if key in table}
         states_original = _ORIGINAL in config or family.has_own_original
         if _kind(table) == "longrope" and not states_original and _factor_is_implied(table, config):

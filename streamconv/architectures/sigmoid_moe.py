@@ -33,7 +33,7 @@ TRAITS = Traits(
 
 
 def _other_groups(_: Config) -> list[dict[str, int]]:
-    """The two keys change together, since a right one beside a wrong one routes no better."""
+    """The two keys change together, since fixing only one of them routes no better."""
     common = ((1, 1), (8, 4), (8, 3), (8, 2), (4, 2), (4, 1), (2, 1), (16, 4))
     return [{GROUPS: groups, CHOSEN_GROUPS: chosen} for groups, chosen in common]
 
@@ -61,7 +61,7 @@ def with_routing(complete: Completion) -> Completion:
         config, problems = complete(moe.with_unused_widths(config))
         shared = config.get(SHARED_WIDTH) or 0
         if shared % config[moe.EXPERTS_MLP]:
-            text = f"the shared expert's width, {shared}, is no multiple of {config.describe(moe.EXPERTS_MLP)}"
+            text = f"the shared expert's width, {shared}, is not a multiple of {config.describe(moe.EXPERTS_MLP)}"
             return config, [*problems, Conflict("tensors", text)]
         if SHARED_WIDTH in config or SHARED_EXPERTS not in config:
             config = derive(config, problems, SHARED_EXPERTS, shared // config[moe.EXPERTS_MLP])
@@ -78,5 +78,7 @@ def _group_problems(config: Config) -> list[Conflict]:
         text = f"{config.describe(GROUPS)} does not divide {config.describe(EXPERTS)} into groups of two or more"
         return [config.conflict(text, GROUPS)]
     if config[CHOSEN_GROUPS] > config[GROUPS]:
-        return [config.conflict(f"{config.describe(CHOSEN_GROUPS)}, but {config.describe(GROUPS)}", CHOSEN_GROUPS)]
+        return [
+            config.conflict(f"{config.describe(CHOSEN_GROUPS)} is more than {config.describe(GROUPS)}", CHOSEN_GROUPS)
+        ]
     return []

@@ -43,7 +43,7 @@ def with_layer_types(complete: Completion, period: int) -> Completion:
     def completed(config: Config) -> tuple[Config, list[Conflict]]:
         config, problems = complete(config)
         usual = pattern(config[_LAYERS], period)
-        config = config.with_defaults({TYPES: Value(usual, "the usual pattern", Basis.ASSUMED)})
+        config = config.with_defaults({TYPES: Value(usual, "the architecture's usual pattern", Basis.ASSUMED)})
         return config, problems + length_problems(config, config[TYPES])
 
     return completed
@@ -53,4 +53,4 @@ def length_problems(config: Config, types: list[str]) -> list[Conflict]:
     """Return a conflict unless `types` has an entry for each layer."""
     if len(types) == config[_LAYERS]:
         return []
-    return [config.conflict(f"{TYPES} has {len(types)} entries, for {config.describe(_LAYERS)}", _LAYERS)]
+    return [config.conflict(f"{TYPES} has {len(types)} entries, but {config.describe(_LAYERS)}", _LAYERS)]

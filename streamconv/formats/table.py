@@ -1,4 +1,13 @@
-"""The table of readers. To add a format, write its file and give it a row here."""
+"""The table of readers. To add a format, write its file and give it a row here.
+
+`recognises` usually looks only at `candidate.head`. `read` returns a `Checkpoint` from headers alone, and checks
+every size that it takes from the file with support/limits.py. A format with a weak magic number or none, such as
+torch's zip, llama2.c or safetensors, could claim a new format's files, so the new row must come before it.
+
+A checkpoint of several files goes in `FORMATS`. Its reader is also shown folders, and reads each file with
+`candidate.read_member`. flat.py helps with tensors in a fixed order. distributed/rank_set.py and
+distributed/shards.py help with a file for each rank, and distributed/meta.py is a short example of that.
+"""
 
 from collections.abc import Callable
 

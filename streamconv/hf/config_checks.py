@@ -31,12 +31,17 @@ def auto_class_conflicts(config: HfConfig, model_class: str) -> Iterator[ConfigF
     model_type, own_type = config.model_type, catalogue.type_of_class(model_class)
     if model_type is None or catalogue.leads_to(model_type, model_class):
         return
-    advice = f"If it is that class, give --set model_type={own_type}. Otherwise give its class with --set architectures"
+    advice = (
+        f"If the model is a {model_class}, add --set model_type={own_type}. "
+        "Otherwise name its real class with --set 'architectures=[\"CLASS\"]'"
+    )
     for path, table in config.walk():
         if table.model_type == own_type:
-            advice = f"Save the config's {path[:-1]} as a file of its own, and give that as --config."
-    loaded = "another model than" if catalogue.has_model_type(model_type) else "nothing, and not"
-    yield ConfigFault(f"model_type = {model_type}, by which the Auto classes would load {loaded} {model_class}", advice)
+            advice = f"Save the config's {path[:-1]} section as a separate file, and pass that file as --config."
+    loaded = "a different model than" if catalogue.has_model_type(model_type) else "nothing instead of"
+    yield ConfigFault(
+        f"with model_type = {model_type}, transformers' Auto classes would load {loaded} {model_class}", advice
+    )
 
 
 def layer_list_conflicts(config: HfConfig, original: HfConfig, *, is_checked: bool) -> Iterator[ConfigFault]:
@@ -55,7 +60,7 @@ def layer_list_conflicts(config: HfConfig, original: HfConfig, *, is_checked: bo
             if is_outdated or (key in _BY_LAYER and is_checked and Quirk.REPEATS_LAYERS not in table.quirks):
                 text = f"{path}{key} has {len(value)} entries, but {path}{count_key} = {table[count_key]}"
                 yield ConfigFault(
-                    text, f"Give an entry for each layer that the model has, as --set '{path}{key}=[...]'"
+                    text, f"Add --set '{path}{key}=[...]', with one entry for each of the model's layers."
                 )
 
 
@@ -73,8 +78,11 @@ def default_conflicts(config: HfConfig, shapes: Mapping[str, Shape], *, is_its_o
             is_unusual = width != HfConfig(model_type=table.model_type).default("hidden_size")
             must_divide = key in _HEAD_COUNTS and (table | omitted).keys().isdisjoint(("head_dim", "d_kv"))
             if (must_divide and width % max(default, 1)) or (is_unusual and not path and not is_its_own):
-                text = f"it omits {path}{key}, and the default of {default} is not known to fit a width of {width}"
-                yield ConfigFault(text, f"Give the model's own, as --set {path}{key}=N")
+                text = (
+                    f"the config omits {path}{key}, "
+                    f"and transformers' default of {default} may be wrong for a hidden size of {width}"
+                )
+                yield ConfigFault(text, f"Add --set {path}{key}=N, with the value that the model was trained with.")
         is_of_text = path == "text_config." or (not path and "text_config" not in table)
         if is_of_text and not omitted.keys().isdisjoint((_HEADS, _KV_HEADS)):
             yield from _grouping_conflicts(path, table | omitted, shapes)
@@ -91,10 +99,13 @@ def _grouping_conflicts(path: str, values: dict[str, Any], shapes: Mapping[str, 
     ):
         of_all, of_values = min(widths)
         text = (
-            f"with its defaults it has {path}{_HEADS} = {heads} and {path}{_KV_HEADS} = {kv_heads}, "
-            f"but the heads are {of_all} wide and their values {of_values}"
+            f"with transformers' defaults, the config has {path}{_HEADS} = {heads} and {path}{_KV_HEADS} = "
+            f"{kv_heads}, but the tensors have {of_all} features for all heads and {of_values} for the values"
         )
-        yield ConfigFault(text, f"Give the model's own, as --set {path}{_HEADS}=N --set {path}{_KV_HEADS}=N")
+        yield ConfigFault(
+            text,
+            f"Add --set {path}{_HEADS}=N --set {path}{_KV_HEADS}=N, with the values that the model was trained with.",
+        )
 
 
 def _attention_widths(shapes: Mapping[str, Shape]) -> Iterator[tuple[int, int]]:

@@ -25,7 +25,7 @@ def named_model_classes(auto_map: object) -> set[str]:
 def may_fuse_experts(auto_map: object, *folders: Place) -> bool:
     """Whether a model's own code may hold its experts in stacks, as transformers' class does.
 
-    DeepSeek's and Kimi's list theirs, so stacks beside their `auto_map` were saved by transformers' class. Where the
+    DeepSeek's and Kimi's list theirs, so stacks with their `auto_map` were saved by transformers' class. Where the
     code is absent, nothing but that class can load the result.
     """
     if "--" in str(auto_map):  # it is in another repository

@@ -122,7 +122,10 @@ def keeping_layers(config: HfConfig, count: int, kept: Sequence[int], ignored: S
             overruled[rule.keys[0]] = rule.default_of
         else:
             stated = " and ".join(f"{key} = {values[key]}" for key in rule.keys)
-            cause = f"{stated} gives each layer its role by its number, and no value gives the kept layers theirs"
+            cause = (
+                f"with {stated}, a layer's type depends on its index, "
+                "and no value would keep the types of the chosen layers"
+            )
             raise LayerRoleError(cause, "Keep the first layers, or choose layers that follow the same pattern.")
     for key, value in values.items():
         if key in explained or value in (None, False, [], {}) or NEVER_BY_LAYER.search(key):
@@ -132,8 +135,11 @@ def keeping_layers(config: HfConfig, count: int, kept: Sequence[int], ignored: S
         elif _OF_LAYERS.search(key) and not _OF_NO_ROLE.search(key) and not is_matched(key, ignored):
             if not (moves or key in declared or config.has_custom_code):  # then only another program reads it
                 continue
-            cause = f"{key} may give a layer its role by its number, and streamconv cannot rewrite it"
-            raise LayerRoleError(cause, f"If the kept layers do not depend on it, give --ignore-key {key}")
+            cause = (
+                f"{key} may make a layer's behaviour depend on its index, "
+                "and streamconv cannot update it for the kept layers"
+            )
+            raise LayerRoleError(cause, f"If the kept layers do not depend on it, add --ignore-key {key}")
     if config.model_type == "gpt_neo":
         changes[_CYCLES] = [[changes["attention_layers"], 1]]
     written = config.omitted | config
@@ -148,8 +154,8 @@ def _with_every_list(config: HfConfig, count: int) -> dict[str, Any]:
         if isinstance(derived := value_of(config.without("auto_map"), key), list):
             values[key] = derived
         elif not any(values.get(other) is not None for other in _FILLED_IN[key]):
-            cause = f"its config lacks {key}, which transformers fills in by the layers' numbers"
-            raise LayerRoleError(cause, f"Give the source's own, with an entry for each layer, as --set '{key}=[...]'")
+            cause = f"the config lacks {key}, which transformers would fill in from each layer's index"
+            raise LayerRoleError(cause, f"Add --set '{key}=[...]', with one entry for each layer of the source model.")
     if (
         _DENSE in values and type(step := values.get(_SPARSE_STEP)) is int and step > 1
     ):  # only the list can say any order
@@ -167,18 +173,21 @@ def _require_roles_in_the_config(
     config: HfConfig, values: dict[str, Any], count: int, kept: Sequence[int], *, moves: bool
 ) -> None:
     """Refuse where the class's own code reads a layer's number, or the number of layers."""
-    quirks, advice = quirks_of(config.model_type), "Keep the first layers, in their order."
+    quirks, advice = quirks_of(config.model_type), "Keep only the first layers, in their original order."
     if Quirk.COUNTS_ITS_LAYERS in quirks:
-        cause = f"what each layer of {config.model_type} computes depends on how many there are"
+        cause = f"in {config.model_type}, what each layer computes depends on the total number of layers"
         raise LayerRoleError(cause, "Leave out --layers.")
     if moves and Quirk.NUMBERS_ITS_LAYERS in quirks:
-        raise LayerRoleError(f"what each layer of {config.model_type} computes depends on its number", advice)
+        raise LayerRoleError(f"in {config.model_type}, what each layer computes depends on its index", advice)
     for key in _REFERS_TO_EARLIER_LAYERS if moves else ():
         if values.get(key) and values[key] not in (list(range(count)), ["full"] * count):
-            raise LayerRoleError(f"by {key}, some layers use what earlier ones have computed", advice)
+            raise LayerRoleError(f"according to {key}, some layers reuse what earlier layers computed", advice)
     if Quirk.ENDS_WITH_FULL_ATTENTION in quirks and values[_TYPES][kept[-1]] != values[_TYPES][-1]:
-        cause = f"transformers gives the last layer of {config.model_type} full attention, and {kept[-1]} has a window"
-        raise LayerRoleError(cause, f"End with a layer that has full attention, such as {count - 1}.")
+        cause = (
+            f"transformers always uses full attention in the last layer of {config.model_type}, "
+            f"but layer {kept[-1]} has a sliding window"
+        )
+        raise LayerRoleError(cause, f"End --layers with a layer that has full attention, such as {count - 1}.")
 
 
 def _recording(rule: _Numbering, old: tuple[Any, ...], kept: Sequence[int]) -> tuple[Any, ...] | None:

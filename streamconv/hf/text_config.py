@@ -17,7 +17,7 @@ def nested_text_config(config: HfConfig) -> HfConfig | None:
 def flat_text_config(config: HfConfig, text: HfConfig, text_class: str) -> HfConfig:
     """That config for its class alone, with what only the config around it states."""
     own = (config.text or HfConfig()).without("auto_map", "_name_or_path", *DTYPE_KEYS)
-    rows = text.get("vocab_size") or text.default("vocab_size")  # a multimodal class's default id may lie beyond them
+    rows = text.get("vocab_size") or text.default("vocab_size")  # a multimodal class's default id may be beyond them
     ids = {key: config[key] for key in TOKEN_IDS if _are_tokens(config.get(key), rows)}
     shared = {key: config[key] for key in (*DTYPE_KEYS, "transformers_version") if key in config}
     identity = HfConfig(architectures=[text_class], model_type=text.model_type)

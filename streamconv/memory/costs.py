@@ -15,7 +15,7 @@ FINISHING = 7 * MiB  # after the workers: what they leave resident, and the safe
 HEAVIER_BUILD = 1 * MiB  # what a heavier Python or numpy takes as it runs, beyond what its import showed
 INTERPRETER_JITTER, NUMPY_JITTER = MiB // 4, MiB // 2  # how far each measurement differs between two runs
 
-# Workers, each beside its tile and its windows
+# Workers, each not counting its tile and its windows
 
 WORKER = 2 * MiB  # its thread, its small temporaries, and the pages of numpy's code that it runs
 TILE_MARGIN = MiB // 5  # for each whole MiB of its tile: a safety margin, which spooled transposes use up
@@ -51,7 +51,7 @@ INLINE_UPLOAD_COPIES = 5  # of a file inside the commit's request: as bytes, as 
 
 # A source's table of tensors
 
-NAME = 60  # beside the string's own size: the allocator's rounding, and its slot among the interned strings
+NAME = 60  # on top of the string's size: the allocator's rounding, and its slot among the interned strings
 DICT_SLOT = 45
 STORED_TENSOR = 85  # one that is a single row-major run of bytes
 CHUNK = 140  # each piece of a tensor that is sharded or strided
@@ -69,7 +69,7 @@ RECIPE_PART = 300  # each source tensor after its first
 RECIPE_SLICE = 550  # the same for a slice of a stack, whose own recipe was freed and left gaps in the heap
 COMPUTED_TENSOR = 480
 COMPUTED_INPUTS = 220  # more, unless it is computed straight from stored tensors
-SLICE, SLICE_CHUNK = 100, 110  # one layer or expert of a stack, beside its name; and each chunk, if it has several
+SLICE, SLICE_CHUNK = 100, 110  # one layer or expert of a stack, without its name; and each chunk, if it has several
 RESOLVING_A_TENSOR = 360  # freed once the plan is made
 RESOLVING_A_SLICE = 200  # the same for each further weight that a stored tensor holds
 REARRANGING_A_TENSOR = 200  # for a target with another layout. It is freed once the plan is made
@@ -79,7 +79,7 @@ CHUNK_GRID = 200  # which chunks of one tensor a distributed checkpoint's files 
 HEADER_COPIES = 2  # of an output file's header that is built whole
 REOPENING_A_TENSOR = 700  # in the safetensors library, which parses each written shard's header as a check
 REOPENING_A_CHUNK = 600  # of a distributed checkpoint that `verify` reads
-VERIFYING_A_TENSOR = 75  # beside its name, while `verify` reads the destination's index
+VERIFYING_A_TENSOR = 75  # not counting its name, while `verify` reads the destination's index
 DIFFING_A_TENSOR = 800  # on either side of `diff`: matching it with the other side's, and its line of the result
 ADAPTER_TENSOR = 1000  # matching one of an adapter's tensors with the base
 ADAPTER_OP = 2000  # the op that merges one pair of factors
@@ -103,12 +103,12 @@ GGUF_TENSOR = 200  # its entry in the list that is sorted by offset
 ZIP_ENTRY = 480  # parsing one entry of a zip's directory
 ZIP_DIRECTORY_COPIES = 2  # of the directory's bytes, meanwhile
 TENSOR_PATH = 120  # a tensor's path of keys, while the weights are chosen
-PICKLE_TENSOR = 80  # beside its storage's key
+PICKLE_TENSOR = 80  # not counting its storage's key
 PICKLE_TENSOR_SPEC = 400  # a dtype, shape and strides that no earlier tensor had
 PICKLE_STORAGE = 80  # a reference to a storage
 PICKLE_MEMO_ENTRY = 100
-PICKLE_GLOBAL = 128  # the name of a class or a function, beside its characters
-PICKLE_STRING = 64  # beside its characters
+PICKLE_GLOBAL = 128  # the name of a class or a function, not counting its characters
+PICKLE_STRING = 64  # not counting its characters
 PICKLE_INT, PICKLE_LONG, PICKLE_FLOAT = 48, 56, 40
 PICKLE_REFERENCE = 16  # to an object that exists already, such as None or a small integer
 PICKLE_TUPLE = 56
@@ -128,7 +128,7 @@ DCP_BUFFERS = 4 * MiB  # of the unpickler's look ahead and its fast path
 ZERO_VECTOR = 250  # one rank's flat partition of a DeepSpeed parameter group
 FSDP_SHARD = 50  # one rank's shard of a tensor, until the shards are joined
 FSDP_TUPLE = 150  # each distinct shape or offset, which the ranks share
-FSDP_REPLICA = 1200  # beside its chunks: a copy of a tensor that is kept, to be compared with the first
+FSDP_REPLICA = 1200  # not counting its chunks: a copy of a tensor that is kept, to be compared with the first
 
 # Tokenizers. Reading one takes some copies of its file, and an amount for each token.
 
@@ -138,7 +138,7 @@ SENTENCEPIECE_FILE_COPIES, SENTENCEPIECE_TOKEN = 7, 340
 TIKTOKEN_FILE_COPIES, TIKTOKEN_TOKEN = 10, 200
 LLMC_FILE_COPIES, LLMC_TOKEN = 2, 400
 CHARACTER_TOKEN = 200  # in a vocabulary of single characters
-GGUF_WRITTEN_TOKEN = 260  # beside its tokenizer.json, while a GGUF file's keys are made, with its packed merges
+GGUF_WRITTEN_TOKEN = 260  # on top of its tokenizer.json, while a GGUF file's keys are made, with its packed merges
 GGUF_RANKED_TOKEN = 120  # more, once that file is freed, if the merges must be compared with ranks
 GGUF_ARRAY_COPIES = 2  # of the packed tokens and merges, while tokenizer.json is rebuilt from them
 LOADED_TOKEN = 1400  # in the tokenizers package, for a Unigram model

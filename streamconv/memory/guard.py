@@ -60,7 +60,10 @@ def require(where: object, memory: int, *, later: int = 0, other_way: str = "") 
         return
     ample = (baseline().running + guard.kept + memory + later + ROOM_FOR_BUFFERS) // MiB + 1
     cause = f"{guard.limit / MiB:.4g} MiB is too small to read {where}"
-    advice = f"Give --max-memory {ample}MiB{other_way}. Without that option, the budget grows to what the job needs."
+    advice = (
+        f"Use --max-memory {ample}MiB{other_way}. "
+        "Or leave out --max-memory, and the budget grows to what the job needs."
+    )
     raise ResourceError("--max-memory", cause, advice)
 
 

@@ -22,12 +22,14 @@ class LimitError(ValueError):
 def enforce(what: str, amount: int, limit: int) -> None:
     """Raise `LimitError` if `amount` is above `limit`. `what` names the amount in the message."""
     if amount > limit:
-        raise LimitError(f"{what} is beyond the limit of {limit:,}")
+        raise LimitError(f"{what} exceeds the limit of {limit:,}")
 
 
 def _enforce_size(values: int, characters: int) -> None:
-    enforce("its number of keys and values", values, limits.CONFIG_VALUES)
-    enforce("its size in characters when written out in full", characters, limits.CONFIG_CHARACTERS)
+    enforce("the number of keys and values in the file", values, limits.CONFIG_VALUES)
+    enforce(
+        "the file's size in characters, once indented and with aliases expanded,", characters, limits.CONFIG_CHARACTERS
+    )
 
 
 class ParsingCost:
@@ -61,7 +63,7 @@ def require_affordable(where: object, document: object, copies: int) -> None:
         for member in members:
             length = _length(member)
             values, characters, longest = values + 1, characters + _INDENT * depth + length, max(longest, length)
-            enforce("its nesting", depth, limits.NESTING)
+            enforce("the file's nesting depth", depth, limits.NESTING)
             _enforce_size(values, characters)
             if not (member is None or isinstance(member, bool) or id(member) in keys):
                 memory += sys.getsizeof(member)

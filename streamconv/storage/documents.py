@@ -14,7 +14,9 @@ from streamconv.support import limits
 # These parsers cannot be stopped midway, so their keys and values are counted first. Escapes have been taken out.
 _JSON_TOKEN = re.compile(rb""""[^"]*"|[\w.+-]+|[\[{]""")
 _TOML_TOKEN = re.compile(rb""""{3}.*?"{3,5}|'{3}.*?'{3,5}|"[^"\n]*"|'[^'\n]*'|#[^\n]*|([\w+-]+)|[.\[{]""", re.DOTALL)
-_OUR_LIMIT = "This is a limit of streamconv's. Remove the keys that do not describe the model, and what they hold."
+_OUR_LIMIT = (
+    "streamconv limits the size of config files. Remove the entries that do not describe the model, and try again."
+)
 _MOST_DIRECTIVES = 1000  # libyaml compares each with all before it
 
 
@@ -29,9 +31,13 @@ def read_document(file: File) -> dict[str, Any]:
         raise ConfigError(file, str(error), _OUR_LIMIT) from None
     except (ValueError, RecursionError) as error:
         reason = " ".join(str(error).split())
-        raise ConfigError(file, f"is not valid {kind}: {reason}", "Fix the file, and save it as UTF-8.") from None
+        raise ConfigError(
+            file, f"the file is not valid {kind}: {reason}", "Fix the file, and save it as UTF-8."
+        ) from None
     if not isinstance(document, dict):
-        raise ConfigError(file, "holds no keys and values", "Fix the file, or name another.")
+        raise ConfigError(
+            file, "the file does not contain a mapping of keys to values", "Fix the file, or pass a different one."
+        )
     return document
 
 
@@ -69,7 +75,7 @@ def parse_yaml(data: bytes | bytearray, where: object) -> Any:
     """Parse YAML, building no Python objects from its tags. Raise ValueError if it is invalid or beyond a limit."""
     from streamconv.storage import yaml_reader
 
-    enforce("its number of %TAG directives", data.count(b"%TAG"), _MOST_DIRECTIVES)
+    enforce("the number of %TAG directives in the file", data.count(b"%TAG"), _MOST_DIRECTIVES)
     document = yaml_reader.parse_yaml(bytes(data), ParsingCost(where, len(data)))
     require_affordable(where, document, costs.DOCUMENT_COPIES)
     return document
@@ -107,6 +113,6 @@ def _unambiguous(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     found: dict[Any, Any] = {}
     for key, value in pairs:
         if key in found and found[key] != value:
-            raise ValueError(f"{key} is given twice, with different values")
+            raise ValueError(f"{key} appears twice, with different values")
         found[key] = value
     return found

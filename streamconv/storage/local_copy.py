@@ -64,7 +64,9 @@ class LocalCopy:
         held: dict[RemoteFile, _CopiedRanges] = {}
         lock, meter = threading.Lock(), Meter(self.size, progress)
         with tempfile.TemporaryFile() as copy:
-            with os_errors(ResourceError, "the temporary folder", "Set TMPDIR to another folder."):
+            with os_errors(
+                ResourceError, "the temporary folder", "Set TMPDIR to a writable folder that has enough free space."
+            ):
                 for piece in each_read_ahead(self._pieces(), lambda piece: [piece], room):
                     meter.advance(copy.write(piece.file.read(piece.offset, piece.length)))
                 copy.flush()

@@ -47,14 +47,14 @@ class _YamlReader:
         return documents[0] if documents else None
 
     def _value(self, event: Any, depth: int) -> Any:
-        enforce("its nesting", depth, limits.NESTING)
+        enforce("the file's nesting depth", depth, limits.NESTING)
         if self._cost.values >= self._next_check:
             self._cost.require_room()
             self._next_check = self._cost.values + _BETWEEN_CHECKS
         if isinstance(event, yaml.AliasEvent):
             self._cost.add()
             if event.anchor not in self._anchors:
-                raise _fault("a value that begins with * is an alias, and one has no anchor", event)
+                raise _fault("a value that begins with * is an alias, and there is no anchor for the alias", event)
             return self._anchors[event.anchor]
         self._cost.add(characters=len(event.tag or ""))
         if event.anchor:
@@ -105,7 +105,7 @@ class _YamlReader:
                 continue
             earlier = own.get(key, value)
             if earlier is not value and not (_is_collection(earlier) or _is_collection(value)) and earlier != value:
-                raise _fault(f"{key} is given twice, with different values,", event)
+                raise _fault(f"{key} appears twice, with different values,", event)
             own[key] = value
         return merged | own if merged else own
 

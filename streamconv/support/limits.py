@@ -1,4 +1,4 @@
-"""Limits on the sizes and counts in an input file, each above what real runs produce. docs/safety.md lists them."""
+"""Limits on the sizes and counts in an input file, each above what real runs produce."""
 
 from math import prod
 
@@ -42,15 +42,15 @@ def enforce(where: object, what: str, amount: int, limit: int) -> None:
     if amount > limit:
         raise SourceError(
             where,
-            f"{what} is {amount:,}, beyond the limit of {limit:,}",
-            "This is a limit of streamconv's, which guards against damaged files. "
-            "Fetch the file again; or, if it is sound, save the weights without the rest.",
+            f"{what} is {amount:,}, which exceeds the limit of {limit:,}",
+            "streamconv has this limit to guard against damaged files. Download the file again. "
+            "If it is not damaged, save only the model's weights, and convert those.",
         )
 
 
 def enforce_shape(where: object, name: str, shape: tuple[int, ...]) -> None:
     """Refuse a tensor's shape if it has too many axes or elements, or a negative dimension."""
-    enforce(where, f"the number of axes of {name}", len(shape), AXES)
+    enforce(where, f"the number of dimensions of {name}", len(shape), AXES)
     if any(size < 0 for size in shape):
-        raise SourceError(where, f"{name} has the impossible shape {list(shape)}", "Fetch or save the file again.")
+        raise SourceError(where, f"{name} has the impossible shape {list(shape)}", "Download or save the file again.")
     enforce(where, f"the product of the dimensions of {name}", prod(size or 1 for size in shape), ELEMENTS)

@@ -43,7 +43,7 @@ def by_name(where: object, value: object) -> dict[str, str]:
     try:
         given = msgspec.convert(value or {}, str | dict[str, str] | list[_NamedTemplate])
     except msgspec.ValidationError as error:
-        raise ConfigError(where, f"{KEY} is neither a template nor a list of named ones: {error}", _FIX) from None
+        raise ConfigError(where, f"{KEY} is neither a template nor a list of named templates: {error}", _FIX) from None
     if isinstance(given, list):
         return {each.name: each.template for each in given}
     return {DEFAULT: given} if isinstance(given, str) else dict(given)
@@ -53,4 +53,4 @@ def _text(file: File) -> str:
     try:
         return io.TextIOWrapper(io.BytesIO(file.read_all(limits.CONFIG_BYTES)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
-        raise ConfigError(file, f"is not text: {error}", _FIX) from None
+        raise ConfigError(file, f"the chat template is not valid UTF-8 text: {error}", _FIX) from None

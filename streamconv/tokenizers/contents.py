@@ -79,5 +79,9 @@ class Vocabulary(Struct, frozen=True, kw_only=True):
 def unreadable(file: File, cause: str) -> ConfigError:
     """Return the error for a tokenizer file that cannot be parsed. A Git LFS pointer is reported as one."""
     if file.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
-        cause = "is a Git LFS pointer"
-    return ConfigError(file, cause, "Fetch it again, give another --tokenizer, or --tokenizer none.")
+        cause = "the file is a Git LFS pointer, not the tokenizer itself (run `git lfs pull`)"
+    return ConfigError(
+        file,
+        cause,
+        "Download the file again, or pass a different --tokenizer. To convert without one, add --tokenizer none.",
+    )

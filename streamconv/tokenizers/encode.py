@@ -57,8 +57,8 @@ def encode(where: object, tokenizer_json: SideFile, texts: Sequence[str]) -> Enc
     except StreamconvError:
         raise
     except Exception as error:  # the package has no family of exceptions
-        cause = f"the tokenizers package cannot use it: {error}"
-        raise ConfigError(where, cause, "Fetch it again, or give another --tokenizer.") from None
+        cause = f"the `tokenizers` package cannot load this tokenizer: {error}"
+        raise ConfigError(where, cause, "Download the tokenizer again, or pass a different --tokenizer.") from None
 
 
 def _encode(document: _Table, texts: Sequence[str]) -> EncodedTexts:

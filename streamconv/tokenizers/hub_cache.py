@@ -63,7 +63,7 @@ def download(repo_id: str, names: tuple[str, ...], seconds: float) -> str:
     child = costs.HUB_DOWNLOAD_PROCESS + baseline().planning - USUAL.planning  # it runs the same interpreter
     limit, needed = guard.limit(), current_rss() + child
     if limit and needed > limit:
-        return f"fetching it takes --max-memory {needed // MiB + 2}MiB"
+        return f"downloading it needs --max-memory {needed // MiB + 2}MiB"
     package_root = str(Path(__file__).parents[2])
     command = [sys.executable, "-c", _CHILD, package_root, _cache(), repo_id, *names]
     quiet = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_XET": "1"}  # Xet has large buffers
@@ -71,10 +71,10 @@ def download(repo_id: str, names: tuple[str, ...], seconds: float) -> str:
         done = subprocess.run(command, capture_output=True, timeout=seconds, env=quiet)
     except subprocess.TimeoutExpired:
         count_child(child)
-        return f"the hub did not answer in {seconds:.0f} s"
+        return f"the hub did not respond within {seconds:.0f} s"
     if done.returncode != 0:
         count_child(child)
-        return f"the download ended with status {done.returncode}"
+        return f"the download process exited with status {done.returncode}"
     *_, problem, peak = done.stdout.decode(errors="replace").splitlines()
     count_child(int(peak))
     return problem

@@ -43,7 +43,9 @@ def in_folder(folder: Place, *, gpt2: bool) -> TokenizerFiles:
     if gpt2 and files.keys().isdisjoint((TOKENIZER_JSON, VOCAB_JSON)) and folder.has(LLMC_TOKENIZER):
         companions = files if TokenizerFiles("", files).main is None else {}
         files = companions | {LLMC_TOKENIZER: (folder / LLMC_TOKENIZER).open()}
-    found = TokenizerFiles(f"{folder} has no vocabulary" if files else "there is none in the source's folder", files)
+    found = TokenizerFiles(
+        f"{folder} has no vocabulary file" if files else "none was found in the source's folder", files
+    )
     return TokenizerFiles(str(files[found.main or TOKENIZER_CONFIG]), files) if found.usable else found
 
 
@@ -81,13 +83,15 @@ def named(spec: str, *, online: bool) -> TokenizerFiles:
             found = of_characters(file)
         if not found.usable:
             raise ConfigError(
-                spec, "holds no tokenizer files", f"Name a {TOKENIZER_JSON}, its folder, or a model on the hub."
+                spec,
+                "the folder contains no tokenizer files",
+                f"Pass a {TOKENIZER_JSON}, its folder, or the name of a model on the Hugging Face hub as --tokenizer.",
             )
         return found
     if place.remote or os.path.exists(spec):
         return _from_file(place)
     if not hub_cache.is_repo_id(spec):
-        raise ConfigError(spec, "there is no such tokenizer file or folder", "Check the path given as --tokenizer.")
+        raise ConfigError(spec, "there is no such tokenizer file or folder", "Check the path passed as --tokenizer.")
     return _from_hub(spec, online=online)
 
 
@@ -100,7 +104,7 @@ def gpt2_default(*, online: bool) -> TokenizerFiles:
     if file is not None:
         return TokenizerFiles(GPT2_REPO, {TOKENIZER_JSON: file})
     if online:
-        return TokenizerFiles(f"GPT-2's could not be fetched ({problem or 'no answer'})", {})
+        return TokenizerFiles(f"the GPT-2 tokenizer could not be downloaded ({problem or 'no response'})", {})
     return _pending(GPT2_REPO)
 
 
@@ -123,8 +127,13 @@ def _from_hub(repo_id: str, *, online: bool) -> TokenizerFiles:
         if found.usable:
             return TokenizerFiles(repo_id, found.files)
     if online:
-        cause = f"is no file here, and no tokenizer came from the hub ({problem or 'the repository has none'})"
-        raise ConfigError(repo_id, cause, "Check the name and your login, or give a local path as --tokenizer.")
+        cause = (
+            "this is not a local path, and no tokenizer could be downloaded from the Hugging Face hub under this "
+            f"name ({problem or 'the repository has none'})"
+        )
+        raise ConfigError(
+            repo_id, cause, "Check the name and your login (`hf auth login`), or pass a local path as --tokenizer."
+        )
     return _pending(repo_id)
 
 
@@ -142,7 +151,9 @@ def _from_file(place: Place) -> TokenizerFiles:
         found = in_keys(file, read_header(file).keys)
         if not found.usable and not found.obstacle:
             raise ConfigError(
-                place, "holds no tokenizer", f"Name a {TOKENIZER_JSON}, its folder, or a model on the hub."
+                place,
+                "this GGUF file contains no tokenizer",
+                f"Pass a {TOKENIZER_JSON}, its folder, or the name of a model on the Hugging Face hub as --tokenizer.",
             )
         return found
     if chars.matches(file):

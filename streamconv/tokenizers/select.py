@@ -34,9 +34,9 @@ from streamconv.tokenizers.write import Runnable, TokenizedModel, TokenizerOutpu
 GPT2_VOCABULARIES = (*range(50257, 50277), 50304)
 _GPT2_IDS = {"bos_token_id": GPT2_END_OF_TEXT, "eos_token_id": GPT2_END_OF_TEXT}
 _TEXT_MODELS = ("gpt2", "llama", "mistral", "mixtral")  # whose trainers' use of a tokenizer we know
-_GIVE_FAST = f"Give a {TOKENIZER_JSON} for this model as --tokenizer."
+_GIVE_FAST = f"Pass a {TOKENIZER_JSON} for this model as --tokenizer."
 _ADD_ONE = "To add one, convert again with --tokenizer PATH_OR_HUB_ID."
-_OR_THE_BASES = " For a fine-tune, --config with its base's folder or URL gives the tokenizer and the configs."
+_OR_THE_BASES = " For a fine-tune, --config BASE_MODEL (a folder or URL) supplies both the tokenizer and the configs."
 
 
 class Use(Enum):
@@ -95,7 +95,7 @@ def choose_tokenizer(
     is_gpt2 = model_type == "gpt2"
     may_be_gpt2s, is_supplied = is_gpt2 and stated.get("vocab_size") in GPT2_VOCABULARIES, False
     if spec == "none":
-        found = TokenizerFiles("none was wanted", {})
+        found = TokenizerFiles("--tokenizer none was given", {})
     elif spec is not None:
         found = search.named(spec, online=online) if isinstance(spec, str) else search.in_folder(spec, gpt2=False)
     elif checkpoint and checkpoint.tokenizer_keys is not None:
@@ -138,7 +138,10 @@ def choose_tokenizer(
     knows_end = "eos_token_id" in output.token_ids or "eos_token_id" in stated
     if use is Use.BUILT and found.main not in (None, META_PKL) and not knows_end and not found.is_rebuilt:
         notes.append(
-            Note("tokenizer", f"No end-of-text token is known in {found.origin}. If it has one, --set eos_token_id=N.")
+            Note(
+                "tokenizer",
+                f"No end-of-text token was found in {found.origin}. If the model has one, add --set eos_token_id=N.",
+            )
         )
     keeps_config_ids = is_own or (
         use in (Use.OWN, Use.JOINED) and spec is None and found.usable and not _rewrites(found, model, use)
@@ -190,7 +193,9 @@ def _of_characters(checkpoint: Checkpoint, rows: int | None, *, may_be_gpt2s: bo
     dataset = chars.dataset_of(checkpoint)
     is_nanogpts = any("block_size" in config.values for config in checkpoint.configs)
     if dataset and is_nanogpts and (not may_be_gpt2s or "char" in re.split("[^a-z]", dataset)):
-        return TokenizerFiles(f"there is none in the source's folder, or in a data/{dataset}/{META_PKL} above it", {})
+        return TokenizerFiles(
+            f"none was found in the source's folder, and no parent folder has data/{dataset}/{META_PKL}", {}
+        )
     return None
 
 
@@ -203,11 +208,13 @@ def _matching_meta(files: list[File], rows: int | None) -> TokenizerFiles:
     fitting = [(file, table.ids) for file, table in tables if table.size == rows]  # nanoGPT pads no such vocabulary
     if not fitting:
         file, table = tables[0]
-        cause = f"{file} has {table.size:,} tokens for the embedding's {rows:,} rows, so it may be another run's"
+        cause = (
+            f"{file} has {table.size:,} tokens but the embedding has {rows:,} rows, so it may be from a different run"
+        )
         return TokenizerFiles(cause, {})
     (first, first_ids), (last, last_ids) = fitting[0], fitting[-1]
     if first_ids != last_ids:
-        return TokenizerFiles(f"{first} and {last} differ, and either may be this run's", {})
+        return TokenizerFiles(f"{first} and {last} differ, and it is unclear which one belongs to this run", {})
     return search.of_characters(first)
 
 
@@ -220,13 +227,16 @@ def _plan_discovered(
     rewrite = _rewrites(found, model, use)
     output = plan_output(found, model, rewrite=rewrite, to_embed=use is Use.EMBEDDED)
     if output.doubt and rewrite:
-        reason, output = f"it may be another model's: {output.doubt}", TokenizerOutput()
-        advice = "If it is this model's, name it with --tokenizer; if not, name the model's own."
+        reason, output = f"it may belong to a different model: {output.doubt}", TokenizerOutput()
+        advice = "To use it anyway, or to use another tokenizer, pass that one as --tokenizer."
     elif output.obstacle:
-        reason, advice = f"transformers would give other ids than the trainer: {output.obstacle}", _GIVE_FAST
+        reason, advice = (
+            f"transformers would produce different token ids than in training: {output.obstacle}",
+            _GIVE_FAST,
+        )
     else:
         return found, output, _mismatch_notes(found, output)
-    left_out = TokenizerFiles(f"{found.origin} was left out, as {reason}", {})
+    left_out = TokenizerFiles(f"{found.origin} was left out, because {reason}", {})
     return left_out, output, [Note("tokenizer", f"{left_out.origin}. {advice}")]
 
 
@@ -234,8 +244,8 @@ def _plan_named(found: TokenizerFiles, model: TokenizedModel, use: Use) -> tuple
     """Plan the tokenizer that the user named. One that would give wrong ids is refused."""
     output = plan_output(found, model, rewrite=_rewrites(found, model, use), to_embed=use is Use.EMBEDDED)
     if output.obstacle:
-        cause = f"transformers would give other ids than the trainer: {output.obstacle}"
-        raise ConfigError(found.origin, cause, f"{_GIVE_FAST} Or give --tokenizer none.")
+        cause = f"transformers would produce different token ids than in training: {output.obstacle}"
+        raise ConfigError(found.origin, cause, f"{_GIVE_FAST} To convert without a tokenizer, use --tokenizer none.")
     return output, _mismatch_notes(found, output)
 
 

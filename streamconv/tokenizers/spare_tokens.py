@@ -41,9 +41,9 @@ def check_size(
         doubtful -= _spare(doubtful, found, vocabulary, provenance)
     if lacking := [token for token in beyond if token in needed or token in doubtful]:
         cause = f"the tokenizer has {vocabulary.size:,} tokens, but the embedding has only {rows:,} rows"
-        advice = "Give the model's own --tokenizer, or --tokenizer none."
-        raise ConfigError(found.origin, f"{cause}, and none for {listed(lacking)}", advice)
-    text = f"The tokenizer has tokens past the embedding's {rows:,} rows, which the model cannot take: {listed(beyond)}"
+        advice = "Pass the tokenizer that the model was trained with as --tokenizer, or use --tokenizer none."
+        raise ConfigError(found.origin, f"{cause}, so these tokens have no embedding: {listed(lacking)}", advice)
+    text = f"The embedding has only {rows:,} rows, so the model cannot take these tokens as input: {listed(beyond)}"
     return [Note("tokenizer", text)]
 
 

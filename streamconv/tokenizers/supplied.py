@@ -30,7 +30,10 @@ def with_processors_templates(own: TokenizerFiles, offered: TokenizerFiles, fold
     if _has_a_template(own):  # a .jinja file would hide it
         templates = {name: file for name, file in templates.items() if name == PROCESSORS_FILE}
     elif not templates:
-        note = f"The source's tokenizer has no chat template. For the one that has, give --tokenizer {folder}"
+        note = (
+            f"The source's tokenizer has no chat template, but the one in {folder} does. "
+            f"To use that one, add --tokenizer {folder}"
+        )
         return replace(own, notes=[*own.notes, Note("tokenizer", note)])
     return replace(own, files=own.files | templates)
 

@@ -127,12 +127,14 @@ def plan_output(
         vocabulary = tiktoken.read_vocabulary(file, tiktoken.llama3_rules(since_3_1=model.is_llama_3_1))
         if vocabulary.size != tiktoken.SIZE:
             if vocabulary.size != model.rows:
-                cause = f"it is a tiktoken table, and with Llama 3's special tokens it would have {vocabulary.size:,}"
-                return TokenizerOutput(obstacle=f"{cause} tokens, which is not the embedding's size")
+                cause = f"with Llama 3's special tokens, this tiktoken file would have {vocabulary.size:,}"
+                return TokenizerOutput(
+                    obstacle=f"{cause} tokens, which differs from the number of rows in the embedding"
+                )
             notes.append(
                 Note(
                     "tokenizer",
-                    f"{file} records no special tokens and no rule for splitting words: Llama 3's were assumed.",
+                    f"{file} does not record its special tokens or its pre-tokenizer, so Llama 3's were assumed.",
                 )
             )
     else:
@@ -194,8 +196,10 @@ def _require_its_code(found: TokenizerFiles) -> None:
     """Refuse a custom tokenizer whose code is missing, unless it has a tokenizer.json, which loads without it."""
     missing = [name for name in named_modules(auto_map_of(found.files)) if name not in found.files]
     if missing and TOKENIZER_JSON not in found.files:
-        cause = f"names the tokenizer's own code, {missing[0]}, which is not in its folder"
-        raise ConfigError(found.files[TOKENIZER_CONFIG], cause, "Fetch that file too, or give another --tokenizer.")
+        cause = f"the tokenizer needs the custom code in {missing[0]}, which is not in its folder"
+        raise ConfigError(
+            found.files[TOKENIZER_CONFIG], cause, "Download that file into the folder, or pass a different --tokenizer."
+        )
 
 
 def _with_appended(
@@ -210,8 +214,13 @@ def _with_appended(
             added[token] = vocabulary.size + len(added)
     size, ids = vocabulary.size + len(added), vocabulary.ids | added
     if model.rows and size > model.rows:
-        cause = f"has {size:,} tokens with those that Megatron appended, but vocab_size is {model.rows:,}"
-        raise ConfigError(file, cause, f"Give the run's own --tokenizer, or --set vocab_size={size}")
+        cause = (
+            f"the tokenizer has {size:,} tokens, counting those that Megatron appended, "
+            f"but vocab_size is {model.rows:,}"
+        )
+        raise ConfigError(
+            file, cause, f"Pass the tokenizer that the run used as --tokenizer, or add --set vocab_size={size}"
+        )
     roles = {role: token for role, token in (("eos", "<EOD>"), ("pad", "<PAD>")) if token in ids}
 
     def extended(side: SideFile) -> SideFile:
@@ -273,13 +282,13 @@ def _is_saved_by_transformers(files: dict[str, File], declared: dict[str, Any]) 
 
 def _obstacle(found: TokenizerFiles, vocabulary: Vocabulary, declared: dict[str, Any]) -> str | None:
     if found.main == VOCAB_JSON and MERGES not in found.files and tokenizer_config.CLASS not in declared:
-        return f"there is no {MERGES} in its folder"
+        return f"{MERGES} is missing from the tokenizer's folder"
     return vocabulary.obstacle
 
 
 def _doubt(vocabulary: Vocabulary, rows: int | None) -> str | None:
     if rows and rows - vocabulary.size > max(_USUAL_PADDING, rows * _USUAL_PADDING_SHARE):
-        return f"it has only {vocabulary.size:,} tokens for the embedding's {rows:,} rows"
+        return f"it has only {vocabulary.size:,} tokens, but the embedding has {rows:,} rows"
     return None
 
 

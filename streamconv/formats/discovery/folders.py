@@ -1,4 +1,9 @@
-"""Choose which file in a folder is the checkpoint. docs/formats.md gives the order of preference."""
+"""Choose which file in a folder is the checkpoint.
+
+The order of preference, which detect.py completes, is: a checkpoint that is the folder itself, such as a DCP; what
+transformers or diffusers loads; a trainer's usual file name; a PEFT adapter; the only other checkpoint; a step of a
+run; a trainer's usual subfolder.
+"""
 
 from collections.abc import Callable
 

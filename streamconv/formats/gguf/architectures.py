@@ -20,7 +20,7 @@ class GgufArchitecture(NamedTuple):
     model_class: str
     keys: dict[str, str]  # each of GGUF's, with the key of Hugging Face's that has the same value
     fixed: dict[str, Any]  # what llama.cpp computes with, whatever the file says
-    interleaves: bool = False  # RoPE turns adjacent features, so q and k are stored in Meta's order
+    interleaves: bool = False  # RoPE pairs adjacent features, so q and k are stored in Meta's order
     scalings: tuple[str, ...] = ()  # the types of RoPE scaling that it has
     flags: Mapping[str, str] = {}  # Hugging Face's for its optional tensors, each with one of those
     has_free_heads: bool = True  # if not, the heads together must be as wide as the model

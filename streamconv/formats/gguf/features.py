@@ -47,7 +47,7 @@ class Feature(Struct, frozen=True):
 
 
 class PartialRope(Feature, frozen=True):
-    """RoPE turns only the leading features of a head."""
+    """RoPE applies only to the leading features of a head."""
 
     fields = ("partial_rotary_factor",)
 
@@ -63,7 +63,7 @@ class PartialRope(Feature, frozen=True):
 
 
 class MultimodalRope(Feature, frozen=True):
-    """RoPE's frequencies take turns among three positions, which for text are equal. Any others are not turned."""
+    """RoPE's frequencies alternate among three positions, which for text are equal. Any others get no RoPE."""
 
     _KEY: ClassVar = "rope.dimension_sections"
 
@@ -139,7 +139,7 @@ def _is_lite(config: Values) -> bool:
 
 
 class SigmoidRouting(Feature, frozen=True):
-    """Experts that are chosen by sigmoid scores within the best groups, beside shared ones, after some dense layers."""
+    """Shared experts, and routed ones chosen by sigmoid scores within the best groups, after some dense layers."""
 
     is_usual: bool  # a file without the key for the function has it too
 

@@ -1,4 +1,9 @@
-"""Read and write llm.c's Llama 3 model file. docs/formats.md tells apart its variants A, B and C."""
+"""Read and write llm.c's Llama 3 model file.
+
+Three variants share one magic number. A is from llm.c's master branch, has a slot 14 that is not 0, and truncates its
+floats to integers. B is from the llama3 branch, has 3 in slot 10, and stores biases of zeros. C is B with a flag for a
+tied head in slot 10, and 3 in slot 11.
+"""
 
 import struct
 from math import isfinite

@@ -128,7 +128,7 @@ def _likeliest_weights(
 
 
 def _optimizers(others: Collection[Path]) -> set[Path]:
-    """Where optimizers keep their tensors, whatever their own keys: in `state`, beside `param_groups`."""
+    """Where optimizers keep their tensors, whatever their own keys: in `state`, a sibling of `param_groups`."""
     return {(*path[: path.index("param_groups")], "state") for path in others if "param_groups" in path}
 
 
@@ -140,7 +140,7 @@ def _likeliest(where: object, groups: Groups) -> Path:
     if () in groups and not usual and not averages:
         return ()
     if len(usual) == 1:
-        # Something small beside `model` is a metric. Something large may be another model.
+        # A small sibling of `model` is a metric. A large one may be another model.
         (chosen,) = usual
         rivals = [path for path in groups if path[: len(chosen)] != chosen]
         size = sum(groups[chosen])
@@ -158,7 +158,7 @@ def _is_training_state(path: Path) -> bool:
 
 
 def _branch(name: str, prefix: str) -> str:
-    """The name as far as where it parts from the prefix: `a.opt` for `a.opt.state.0` and `a.model.`."""
+    """The name up to its first difference from the prefix: `a.opt` for `a.opt.state.0` and `a.model.`."""
     parts = name.split(".")
     for n, (part, shared) in enumerate(zip(parts, prefix.split("."), strict=False)):
         if part != shared:

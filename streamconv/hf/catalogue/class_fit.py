@@ -22,7 +22,9 @@ from streamconv.hf.catalogue.reader import index
 from streamconv.hf.catalogue.saving import Saving, plan_saving
 from streamconv.hf.catalogue.tree_check import Finding, TreeCheck
 
-_AS_IN_MEMORY = Note("names", "Only transformers 5 reads this: the tensors are as it holds them in memory.")
+_AS_IN_MEMORY = Note(
+    "names", "Only transformers 5 can load this output, because the tensors are in that version's in-memory layout."
+)
 _MOST_LISTED = 4
 
 
@@ -90,7 +92,7 @@ class _ClassCheck:
         self._missing = self._sort_absent()
 
     def _map(self) -> tuple[dict[str, KeyTarget], bool]:
-        """Where each tensor goes, and whether the names are those in memory, which loading might take amiss."""
+        """Where each tensor goes, and whether the names are those in memory, which loading might misread."""
         map_key = self._quantization.map_key if self._quantization else self._mapper.map_key
         key_targets = {name: key_target for name in self._shapes if (key_target := map_key(name))}
         if self._library or self._quantized:
@@ -123,7 +125,7 @@ class _ClassCheck:
             if self._optional.is_computed(name, shape):
                 self._computed.append(name)
             else:
-                unexpected[name] = f"lies outside {self._prefix}, where the model is"
+                unexpected[name] = f"is not under {self._prefix}, the prefix of the model's other tensors"
         return unexpected | {self._prefix + name: remark for name, remark in self._loaded.doubled.items()}
 
     def _is_harmless(self, name: str) -> bool:
@@ -150,7 +152,7 @@ class _ClassCheck:
         written, saving, naming_notes, naming_conflicts = astuple(self._naming())
         names = {self._prefix + name: written.get(name, name) for name in self._shapes}
         names |= {name: name for name in self._outside}
-        dropped = {} if self._library else dict.fromkeys(self._computed, "a buffer that the model computes")
+        dropped = {} if self._library else dict.fromkeys(self._computed, "a buffer that the model recomputes")
         wrong_shape = self._wrong_shapes()
         findings = self._findings(wrong_shape)
         conflicts = [finding.conflict for finding in findings if finding.conflict][:_MOST_LISTED]
@@ -205,7 +207,7 @@ class _ClassCheck:
             for name, key_target in self._targets.items()
             if key_target.rule is None and len(sources[key_target.targets[0]]) == 1
         }
-        if self._library:  # its names may lack the base model's prefix, and go on lacking it
+        if self._library:  # its names may lack the base model's prefix, and are written without it
             saving = self._saving(targets, {}, self._mapper.renamed)
             return _Naming(saving=saving if saving and saving.has_experts else None)
         on_disk = {name: new for name, target in targets.items() if (new := self._mapper.saved(target))}
@@ -220,7 +222,10 @@ class _ClassCheck:
             is_for_both = not any(group.fusion.harmless for group in saving.groups.values())
             return _Naming(written, saving, [] if is_for_both else [_AS_IN_MEMORY])
         if misread:
-            text = f"transformers would rearrange {_listed(misread)} on loading; use save_pretrained"
+            text = (
+                f"transformers would rearrange {_listed(misread)} when loading them; save the model with "
+                "save_pretrained instead"
+            )
             return _Naming(written, conflicts=[Conflict("config", text)])
         return _Naming(written, notes=[_AS_IN_MEMORY] if self._in_memory else [])
 
@@ -275,19 +280,23 @@ class _ClassCheck:
 
     def _notes(self) -> Iterator[Note]:
         if self.ignored and not self._quantized:
-            yield Note("class", f"{self._spec.name} ignores {_listed(self.ignored)}.")
+            yield Note("class", f"{self._spec.name} does not use these tensors: {_listed(self.ignored)}.")
         if self.left_random:
             yield Note(
                 "class",
-                f"{self._spec.name} will start {_listed(self.left_random)} at random: the source lacks it too.",
+                f"The source lacks {_listed(self.left_random)}, "
+                f"which {self._spec.name} will initialize randomly when it is loaded.",
             )
         if self._tree.unchecked:
             yield Note(
                 "output",
-                f"The tensors in {_listed(self._tree.unchecked)} are unchecked: the catalogue lacks that model.",
+                f"The tensors in {_listed(self._tree.unchecked)} were not checked, "
+                "because streamconv does not know that submodel.",
             )
         if not self._library and not self._spec.entry.in_version_4:
-            yield Note("output", f"Only transformers 5 has {self._spec.name}.")
+            yield Note(
+                "output", f"Loading this model needs transformers 5, because transformers 4 has no {self._spec.name}."
+            )
 
 
 def _listed(names: list[str]) -> str:
@@ -351,7 +360,10 @@ def _best_of(attempts: list[_Attempt | None]) -> ClassFit | None:
     equals = [other.fit.model_class for other in made if (other.faults, other.looseness) == (0, best.looseness)]
     if len(equals) < 2:
         return best.fit
-    note = f"The config names no class. The tensors fit {' and '.join(equals)} alike, and the first was taken."
+    note = (
+        "The config has no `architectures`. "
+        f"The tensors match {' and '.join(equals)} equally well, so the first was chosen."
+    )
     return replace(best.fit, notes=[*best.fit.notes, Note("config", note)])
 
 
@@ -383,7 +395,7 @@ def _under_another_head(named: ClassFit, attempts: list[_Attempt | None]) -> Cla
     """The Auto classes go by the model type, so a folder loads even if `architectures` names the wrong head."""
     for attempt in attempts:
         if attempt and not attempt.faults and attempt.bare and not attempt.fit.prefix and not attempt.looseness[0]:
-            note = f"The config names {named.model_class}, but the tensors are those of {attempt.fit.model_class}."
+            note = f"The config names {named.model_class}, but the tensors match {attempt.fit.model_class}."
             return replace(attempt.fit, notes=[*attempt.fit.notes, Note("config", note)])
     return named
 

@@ -59,8 +59,10 @@ def loaded_shapes(
 def _absent(target: str, pieces: list[dict[int, str]]) -> dict[str, str]:
     """What is lacking of a tensor's pieces: a whole kind of them, or some experts'."""
     if not all(pieces):
-        beside = next(name for piece in pieces for name in piece.values())
-        return {target: f"is made of {len(pieces)} kinds of tensor, and not all are beside {beside}"}
+        present = next(name for piece in pieces for name in piece.values())
+        return {
+            target: f"is fused from {len(pieces)} kinds of tensor, and {present} is here but another kind is missing"
+        }
     count = max(max(piece) for piece in pieces) + 1
     absent = {}
     for piece in pieces:
@@ -77,7 +79,7 @@ def _odd_ones(pieces: list[dict[int, str]], shapes: Mapping[str, Shape]) -> dict
         usual = Counter(shapes[name] for name in piece.values()).most_common(1)[0][0]
         for name in piece.values():
             if shapes[name] != usual:
-                odd[name] = f"is {list(shapes[name])}, but other experts' is {list(usual)}"
+                odd[name] = f"is {list(shapes[name])}, but is {list(usual)} in the other experts"
     return odd
 
 

@@ -102,7 +102,7 @@ class OptionalTensors:
         return any(re.search(pattern, renamed[:400]) for pattern in patterns)
 
     def is_draft_layer(self, name: str) -> bool:
-        """Whether it lies in a layer for multi-token prediction, which the config counts apart from the others."""
+        """Whether it is in a layer for multi-token prediction, which the config counts apart from the others."""
         if name.startswith("mtp."):
             return self.is_ignored(name)
         member = _MEMBER.search(name)
@@ -118,7 +118,7 @@ class OptionalTensors:
         return False
 
     def is_in_body(self, name: str) -> bool:
-        """Whether a stored tensor for which the class has no place lies in one of its layers, or is a bias."""
+        """Whether a stored tensor for which the class has no place is in one of its layers, or is a bias."""
         renamed = self._mapper.renamed(name)
         for spelling in (renamed, self._mapper.shifted(renamed)):
             member = _MEMBER.search(spelling)

@@ -108,7 +108,7 @@ class TreeCheck:
         keys = [key_in(operand) for operand in node.present.operands if operand != "i==0"]
         where = _settings(place.model, keys)
         self.findings.append(Finding(keys, list(_names(found))))
-        remark = f"{place.model.name} has none here" + (f" with {where}" if where else "")
+        remark = f"{place.model.name} has no such tensor" + (f" when {where}" if where else "")
         self.unexpected |= dict.fromkeys(_names(found), remark)
 
     def _stack(self, node: ModuleNode, stem: str, members: dict[int, Branch | str], place: _Position) -> None:
@@ -129,11 +129,14 @@ class TreeCheck:
                 self._visit(node, found, place.down(f"{stem}{number}", number))
             else:
                 beyond = list(_names(found))
-                self.unexpected |= dict.fromkeys(beyond, f"the config gives only {count} of these")
+                self.unexpected |= dict.fromkeys(beyond, f"the config has only {count} of these")
                 witnesses += beyond
         if witnesses and stated is not None and node.count and node.count.operands:
             where = _reading(place.model, node.count)
-            text = f"{where} gives {stated} of {place.path}{stem}N, but the tensors have {len(members)}"
+            text = (
+                f"the config has {where}, which implies {stated} of {place.path}{stem}N, "
+                f"but the checkpoint has {len(members)}"
+            )
             self.findings.append(Finding(_keys(node.count), witnesses, Conflict("tensors", text)))
 
     def _tensor(self, node: ModuleNode, name: str, place: _Position) -> None:
@@ -142,15 +145,17 @@ class TreeCheck:
             return
         if len(shape) != len(node.shape):
             if not (set(shape) <= {1} and len(node.shape) <= 1 and len(shape) <= 1):  # loading forgives [] for [1]
-                self.wrong_shape[name] = f"is {list(shape)}, but should have {len(node.shape)} axes"
+                self.wrong_shape[name] = f"is {list(shape)}, but should have {len(node.shape)} dimensions"
             return
         for axis, formula in enumerate(node.shape):
             expected = self._axis(formula, place)
             if formula is None or expected is None or expected == shape[axis]:
                 continue
             where = _reading(place.model, formula)
-            self.wrong_shape[name] = f"is {list(shape)}, but {where or place.model.name} makes axis {axis} {expected}"
-            conflict = Conflict("config", f"{where}, but {name} has {shape[axis]} tokens")
+            self.wrong_shape[name] = (
+                f"is {list(shape)}, but dimension {axis} should be {expected} for {where or place.model.name}"
+            )
+            conflict = Conflict("config", f"the config has {where}, but {name} has {shape[axis]} tokens")
             self.findings.append(Finding(_keys(formula), [name], conflict if _is_vocabulary(formula) else None))
             return
 

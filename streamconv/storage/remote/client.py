@@ -125,16 +125,22 @@ def _failures(where: str) -> Iterator[None]:
     except Exception as error:
         for each in causes(error):
             if type(each).__name__ in _BAD_CERTIFICATE:
-                advice = "If you trust its issuer, name their certificate in SSL_CERT_FILE and REQUESTS_CA_BUNDLE."
-                raise SourceError(where, "its certificate is not valid or not trusted", advice) from None
+                advice = (
+                    "If you trust the issuer, "
+                    "set SSL_CERT_FILE and REQUESTS_CA_BUNDLE to a file with the issuer's certificate."
+                )
+                raise SourceError(where, "the server's TLS certificate is invalid or not trusted", advice) from None
             if type(each).__name__ in _BAD_PROXY:
                 raise _unusable_settings(where, each) from None
         raise (TransientError(describe(error)) if is_of_the_network(error) else client_failed(where, error)) from None
 
 
 def _unusable_settings(where: str, error: BaseException) -> SourceError:
-    cause = f"cannot be reached with these settings for proxies and certificates ({type(error).__name__})"
-    advice = "Check ALL_PROXY, HTTPS_PROXY, HTTP_PROXY and SSL_CERT_FILE. For SOCKS: pip install socksio PySocks"
+    cause = f"the server cannot be reached with the current proxy and certificate settings ({type(error).__name__})"
+    advice = (
+        "Check ALL_PROXY, HTTPS_PROXY, HTTP_PROXY and SSL_CERT_FILE. "
+        "For a SOCKS proxy, run: pip install socksio PySocks"
+    )
     return SourceError(where, cause, advice)
 
 
@@ -192,7 +198,7 @@ class Address:
                 return following
         except ValueError:
             pass
-        raise SourceError(self.url, "redirects to something that is no HTTP address", "Check the address.")
+        raise SourceError(self.url, "the server redirects to something that is not an HTTP URL", "Check the URL.")
 
     def _ask_the_end(self, stack: ExitStack, end: str, headers: Mapping[str, str]) -> Response | None:
         """The response of the known redirect target, or None if there is no target or it has expired."""
@@ -219,7 +225,7 @@ class Address:
                 self._end = url
                 return answer
             url = answer
-        raise SourceError(self.url, f"redirects more than {_MOST_REDIRECTS} times", "Check the address.")
+        raise SourceError(self.url, f"the server redirects more than {_MOST_REDIRECTS} times", "Check the URL.")
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

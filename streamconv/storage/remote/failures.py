@@ -9,7 +9,10 @@ from typing import Any
 from streamconv.errors import ResourceError, causes
 from streamconv.support.credentials import REMOVED, masked
 
-CHECK_THE_PACKAGES = "This is no fault of the network. Run `pip check`, and upgrade the packages that are named."
+CHECK_THE_PACKAGES = (
+    "This is a problem with the installed packages, not with the network. "
+    "Run `pip check`, and upgrade the packages that it names."
+)
 _NETWORK_PACKAGE = re.compile(r"(?:http(?:x|core)?2?|h11|h2|socksio|requests|urllib3|aiohttp)(?:\.|$)")
 # A URL's login and its query, which may have lost their URL, and a quoted Authorization header, which may be malformed.
 _QUOTED_SECRETS = re.compile(r"""(?<=://)\S*@|\?[^\s=]*=[^\s"')]*|(?<=["'])(?:Bearer|Basic) [^"']*""")
@@ -68,7 +71,7 @@ def is_of_the_network(error: BaseException) -> bool:
 
 def client_failed(where: object, error: BaseException) -> ResourceError:
     """Return the error for a client library that failed by itself, which no retry can fix."""
-    return ResourceError(where, f"its client library failed ({describe(error)})", CHECK_THE_PACKAGES)
+    return ResourceError(where, f"the client library failed ({describe(error)})", CHECK_THE_PACKAGES)
 
 
 @contextmanager

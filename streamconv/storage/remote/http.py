@@ -21,7 +21,7 @@ class HttpFile(RemoteFile):
     """A file that is read with HTTP range requests."""
 
     client_memory = costs.HTTP_CLIENT
-    log_in = "End a folder's URL with a slash. Credentials come from the URL or from ~/.netrc."
+    log_in = "A folder's URL must end with a slash. Credentials are taken from the URL or from ~/.netrc."
 
     def __init__(self, label: str, address: Address) -> None:
         self.address = address
@@ -50,7 +50,11 @@ class HttpPlace(ProbedPlace):
                 return cls(url, {})
         except ValueError:
             pass
-        raise SourceError("the URL", "has no valid host and port", "Check it; percent-encode any password in it.")
+        raise SourceError(
+            "the URL",
+            "the host or the port is not valid",
+            "Check the URL. If it contains a password, percent-encode the password.",
+        )
 
     def __str__(self) -> str:
         return without_credentials(self.url.geturl())

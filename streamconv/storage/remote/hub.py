@@ -49,8 +49,10 @@ class HubAddress(Address):
         if not token:
             return super().login(url)
         if not (token.isascii() and token.isprintable()):
-            cause = "has a character that no token has, perhaps an invisible one that was pasted with it"
-            raise SourceError("the hub's token", cause, "Set HF_TOKEN anew, or unset it and run `hf auth login`.")
+            cause = "the token contains an invalid character, perhaps an invisible one that was pasted with it"
+            raise SourceError(
+                "the Hugging Face token", cause, "Set HF_TOKEN again, or unset it and run `hf auth login`."
+            )
         return {"Authorization": f"Bearer {token}"}
 
 
@@ -180,9 +182,13 @@ class HubPlace(Place):
 
     def open(self) -> File:
         if not self.exists() or self.is_folder():
-            raise SourceError(self, "the hub has no such file", "Check the path.")
+            raise SourceError(self, "there is no such file on the Hugging Face hub", "Check the path.")
         if self.path in self.tree.links:
-            raise SourceError(self, "is a symbolic link", "Store the file itself there, or convert a local copy.")
+            raise SourceError(
+                self,
+                "the file is a symbolic link, which cannot be followed in a bucket",
+                "Upload the file itself to that path, or convert a local copy.",
+            )
         open_with_its_neighbours(self, self.tree.searched)
         opened = self.tree.opened
         if self.path not in opened:
@@ -195,7 +201,7 @@ def open_on_the_hub(address: str) -> Place:
     parts = _ADDRESS.fullmatch(address)
     if not parts or (address.startswith("buckets/") and (not parts[1] or parts[3])):
         advice = "Write hf://OWNER/NAME[@REVISION][/PATH], or hf://buckets/OWNER/NAME[/PATH]."
-        raise SourceError(f"hf://{address}", "names no repository or bucket", advice)
+        raise SourceError(f"hf://{address}", "this URL does not name a repository or a bucket", advice)
     kind, repo_id, revision_and_path, path = parts.groups()
     if constants.HF_HUB_OFFLINE:
         raise _offline(f"hf://{address}", repo_id, kind, revision_and_path)
@@ -221,8 +227,8 @@ def open_on_the_hub(address: str) -> Place:
             without_the_path.append(place)
     if without_the_path:
         return without_the_path[0]
-    cause = f"the hub has no such revision of such a repository ({absent})"
-    raise SourceError(f"hf://{address}", cause, f"Check both names. {_LOG_IN}")
+    cause = f"the repository or the revision was not found on the Hugging Face hub ({absent})"
+    raise SourceError(f"hf://{address}", cause, f"Check the repository's name and the revision. {_LOG_IN}")
 
 
 def _readings(text: str) -> Iterator[tuple[str, str]]:
@@ -240,14 +246,17 @@ def _ask(label: str, what: str, url: str, kind: type[_Answer]) -> tuple[_Answer,
         with HubAddress(url).get({}) as answer:
             if answer.status != 200:
                 answer.drain()
-                cause, advice = f"the hub did not give this {what} ({answer.problem})", f"Check its name. {_LOG_IN}"
+                cause, advice = (
+                    f"this {what} could not be opened on the Hugging Face hub ({answer.problem})",
+                    f"Check the {what}'s name. {_LOG_IN}",
+                )
                 if answer.status != 404:
                     raise SourceError(label, cause, advice)
                 raise NoSuchFileError(label, cause, advice).after(answer)
             body = bytearray()
             for piece in answer.body:
                 body += piece
-                limits.enforce(label, "the size in bytes of its list of files", len(body), limits.INDEX_BYTES)
+                limits.enforce(label, "the size in bytes of the list of files", len(body), limits.INDEX_BYTES)
             following = _NEXT_PAGE.search(answer.headers.get("link", ""))
             # Only its query, since the token must stay with this host even where a mirror links to the hub itself.
             return body, f"{url.partition('?')[0]}?{following[1]}" if following else ""
@@ -256,15 +265,17 @@ def _ask(label: str, what: str, url: str, kind: type[_Answer]) -> tuple[_Answer,
     try:
         return msgspec.json.decode(body, type=kind), following
     except (msgspec.MsgspecError, ValueError, RecursionError):
-        advice = "Check HF_ENDPOINT, and whether your network wants a login."
-        raise SourceError(label, f"{origin(url)} does not answer as the hub does", advice) from None
+        advice = "Check HF_ENDPOINT, and whether your network requires you to log in first."
+        raise SourceError(
+            label, f"the response from {origin(url)} is not one that the Hugging Face hub would send", advice
+        ) from None
 
 
 def _offline(label: str, repo_id: str, kind: str | None, revision: str | None) -> SourceError:
     from huggingface_hub import snapshot_download
 
-    advice = "Unset it, or name a local folder."
+    advice = "Unset HF_HUB_OFFLINE, or pass a local folder."
     with suppress(OSError, ValueError):
         cached = snapshot_download(repo_id, repo_type=kind, revision=revision, local_files_only=True)
-        advice = f"Unset it, or name the copy in the cache: {cached}"
-    return SourceError(label, "HF_HUB_OFFLINE is set, so the hub is not asked", advice)
+        advice = f"Unset HF_HUB_OFFLINE, or pass the cached copy: {cached}"
+    return SourceError(label, "HF_HUB_OFFLINE is set, so nothing can be read from the Hugging Face hub", advice)

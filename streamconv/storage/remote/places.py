@@ -79,12 +79,12 @@ def reporting_refusals() -> Iterator[None]:
             raise
         for folder, refused in doubts.values():
             if not any(isinstance(found, File) for found in folder.opened.values()):
-                cause = f"the server refused every file that was asked for ({refused.problem})"
+                cause = f"the server denied access to every file that was requested ({refused.problem})"
                 raise SourceError(folder, cause, refused.advice) from None
         folder, refused = next(iter(doubts.values()))
         error.advice += (
-            f" The server refused some files in {folder} ({refused.problem}), and they were taken as missing."
-            " If they exist, check your credentials."
+            f" The server denied access to some files in {folder} ({refused.problem}), "
+            "so they were treated as missing. If they exist, check your credentials."
         )
         raise
     finally:

@@ -160,11 +160,11 @@ class RemoteFile(File):
                 raise_if_stopped()  # as the buffer may have another use by now
                 if transfer.received + len(data) > stop:
                     transfer.received = start
-                    raise TransientError("the answer was longer than its range")
+                    raise TransientError("the response was longer than the requested range")
                 transfer.buffer[transfer.received : transfer.received + len(data)] = data
                 transfer.received += len(data)
             if transfer.offset + transfer.received < min(last + 1, self.size):
-                raise TransientError("the answer was cut short")
+                raise TransientError("the response was truncated")
 
     def _accept(self, answer: Response, first: int, last: int) -> int:
         """How many bytes follow, once the answer proves to be this range of this version."""
@@ -177,8 +177,10 @@ class RemoteFile(File):
         if status not in (200, 206):
             raise self._failure(answer, opening=opening)
         if packing := _COMPRESSION.search(headers.get("content-encoding", "")):
-            cause = f"the server sends it compressed ({packing[0]}), so the file cannot be read in pieces"
-            raise SourceError(self, cause, "Download and unpack it, or store it without that Content-Encoding.")
+            cause = f"the server sends the file compressed ({packing[0]}), so it cannot be read with range requests"
+            raise SourceError(
+                self, cause, "Download and unpack the file, or upload it again without that Content-Encoding."
+            )
         length = headers.get("content-length", "")
         found = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+)", headers.get("content-range", ""))
         if status == 200 and first == 0 and length.isdecimal() and int(length) <= last + 1:
@@ -186,8 +188,8 @@ class RemoteFile(File):
         elif status == 206 and found:
             start, end, size = map(int, found.groups())
         else:
-            cause = "the server ignores range requests, so the file cannot be read in pieces"
-            raise SourceError(self, cause, "Download it, and convert the local copy.")
+            cause = "the server does not support range requests, so the file cannot be streamed"
+            raise SourceError(self, cause, "Download the file, and convert the local copy.")
         if opening:
             pin = "etag" if "etag" in headers else "last-modified"
             self.size = size
@@ -195,12 +197,12 @@ class RemoteFile(File):
         if size != self.size or any(headers.get(key, value) != value for key, value in self.validators.items()):
             raise self.changed()
         if start != first or not first <= end <= min(last, size - 1) or length not in ("", str(end - start + 1)):
-            raise TransientError(f"bytes {first}-{last} were asked for, and others came")
+            raise TransientError(f"bytes {first}-{last} were requested, but the server sent a different range")
         return end - start + 1
 
     def _failure(self, answer: Response, *, opening: bool) -> SourceError:
-        advice = f"Check the address. {self.log_in}"
+        advice = f"Check the URL. {self.log_in}"
         if opening and answer.status in (404, 410):
-            return NoSuchFileError(self, f"does not exist ({answer.problem})", advice)
-        cause = f"the server refused it ({answer.problem})"
+            return NoSuchFileError(self, f"the file does not exist ({answer.problem})", advice)
+        cause = f"the server refused the request ({answer.problem})"
         return AccessDeniedError(self, cause, advice).after(answer) if opening else SourceError(self, cause, advice)

@@ -1,4 +1,7 @@
-"""Send a request with `requests`. This is imported only with huggingface_hub 0.x, which depends on that library."""
+"""Send a request with `requests`. This is imported only with huggingface_hub 0.x, which depends on that library.
+
+This file is needed for as long as transformers 4 is supported, because that requires huggingface_hub 0.x.
+"""
 
 from __future__ import annotations
 

@@ -93,7 +93,9 @@ def host(name: str) -> Host:
 def tell_of_wait(who: str, seconds: float) -> None:
     """Log a warning that we are waiting for a server, if the wait is long enough to notice."""
     if seconds > _WORTH_TELLING:
-        logging.getLogger("streamconv").warning("%s is busy, or limits our requests: waiting %.0f s.", who, seconds)
+        logging.getLogger("streamconv").warning(
+            "%s is busy or is rate-limiting requests. Waiting %.0f s.", who, seconds
+        )
 
 
 def asked_wait(status: int, headers: Mapping[str, str]) -> float:
@@ -139,11 +141,13 @@ def retry(where: object, attempt: Callable[[], _Result], progress: Callable[[], 
         elif asked:  # which its host's next turn waits out
             waits += 1
             if asked > LONGEST_WAIT or waits > _MOST_WAITS:
-                cause = f"the server limits our requests, and asks for a wait of {asked:,.0f} s more ({problem})"
-                raise SourceError(where, cause, "Run the command again later. A login may raise the limit.")
+                cause = (
+                    f"the server is rate-limiting requests, and asks for a further wait of {asked:,.0f} s ({problem})"
+                )
+                raise SourceError(where, cause, "Run the command again later. Logging in may raise the rate limit.")
         else:
             failures += 1
             if failures > len(PAUSES):
-                cause = f"cannot be fetched after {failures} tries ({problem})"
-                raise SourceError(where, cause, "Check the address and the connection, then run the command again.")
+                cause = f"the request failed {failures} times in a row ({problem})"
+                raise SourceError(where, cause, "Check the URL and your connection, then run the command again.")
             pause(PAUSES[failures - 1])

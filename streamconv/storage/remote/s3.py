@@ -24,8 +24,8 @@ from streamconv.storage.remote.ranges import NoSuchFileError, RemoteFile, Respon
 from streamconv.storage.remote.retries import MOST_REQUESTS, TransientError, host, network
 
 _LOG_IN = (
-    "Credentials come from the AWS_* variables or ~/.aws. For a public bucket, set FSSPEC_S3_ANON=true; "
-    "for one that charges its readers, FSSPEC_S3_REQUESTER_PAYS=true."
+    "Credentials are taken from the AWS_* variables or ~/.aws. For a public bucket, set FSSPEC_S3_ANON=true. "
+    "For a requester-pays bucket, set FSSPEC_S3_REQUESTER_PAYS=true."
 )
 _PIECE = 1 << 17
 _DROPPED = (BotoConnectionError, HTTPClientError, IncompleteReadError, FSTimeoutError)
@@ -93,7 +93,7 @@ def _translated(where: object, error: Any) -> Exception:
     if isinstance(error, _DROPPED) or is_of_the_network(error):
         return TransientError(describe(error))
     if isinstance(error, BotoCoreError):
-        return SourceError(where, f"cannot be asked for ({describe(error)})", _LOG_IN)
+        return SourceError(where, f"the request could not be sent ({describe(error)})", _LOG_IN)
     return client_failed(where, error)
 
 
@@ -113,10 +113,10 @@ class S3Place(ProbedPlace):
         self.unlistable: dict[str, str] = reached_from.unlistable if reached_from else {}  # with the answer
         self.searched: set[str] = reached_from.searched if reached_from else set()
         if "@" in self.path.partition("/")[0]:
-            raise SourceError("s3://", "takes no credentials in the URL", _LOG_IN)
+            raise SourceError("s3://", "an S3 URL cannot contain credentials", _LOG_IN)
         if "?versionId=" in self.path:
-            cause = "has a versionId, and only an object's current version can be read"
-            raise SourceError(self, cause, "Copy that version to a key of its own, or give its presigned https:// URL.")
+            cause = "the URL has a versionId, but streamconv reads only the current version of an object"
+            raise SourceError(self, cause, "Copy that version to a separate key, or pass its presigned https:// URL.")
 
     def __str__(self) -> str:
         return f"s3://{self.path}"
@@ -159,7 +159,9 @@ class S3Place(ProbedPlace):
                 problem = str(failure)
             else:
                 raise failure from None
-            raise SourceError(self, f"cannot be listed ({problem})", f"Check the address. {_LOG_IN}") from None
+            raise SourceError(
+                self, f"the folder could not be listed ({problem})", f"Check the URL. {_LOG_IN}"
+            ) from None
 
     def has(self, name: str) -> bool:
         if self.names() and "/" not in name:
@@ -169,9 +171,14 @@ class S3Place(ProbedPlace):
     def open(self) -> File:
         open_with_its_neighbours(self, self.searched)
         if self.path in self.unlistable and isinstance(found := self._lookup(), NoSuchFileError):
-            cause = f"as a folder, the server refused to list it ({self.unlistable[self.path]}); as a file, "
+            cause = (
+                f"the server refused to list this path as a folder ({self.unlistable[self.path]}), "
+                "and when it was requested as a file, "
+            )
             raise type(found)(
-                self, cause + found.cause, f"{found.advice} Without the right to list, name the weights file."
+                self,
+                cause + found.cause,
+                f"{found.advice} If you are not allowed to list the bucket, pass the weights file itself.",
             )
         return super().open()
 
@@ -190,6 +197,6 @@ def _file_system() -> S3FileSystem:
                 file_system.connect()
             except Exception as error:
                 advice = "Check the AWS_* and FSSPEC_S3* variables, ~/.aws and ~/.config/fsspec, and run `pip check`."
-                raise ResourceError("s3://", f"its client cannot be set up ({describe(error)})", advice) from None
+                raise ResourceError("s3://", f"the S3 client could not be set up ({describe(error)})", advice) from None
             _file_systems[os.getpid()] = file_system
         return _file_systems[os.getpid()]

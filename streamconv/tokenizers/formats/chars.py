@@ -74,14 +74,14 @@ def read_vocabulary(file: File) -> Vocabulary:
     """Read the tokens and ids of a meta.pkl."""
     ids, memory = _read_table(file)
     if ids is None:
-        raise unreadable(file, "is a pickle without nanoGPT's `stoi`, so it holds no tokenizer")
+        raise unreadable(file, "the file is a pickle without nanoGPT's `stoi` table, so it contains no tokenizer")
     if not isinstance(ids, dict) or is_abridged(ids) or not all(type(n) is int and n >= 0 for n in ids.values()):
-        raise unreadable(file, "has a `stoi` that is not a table of ids")
+        raise unreadable(file, "the file's `stoi` is not a mapping from tokens to ids")
     if len(set(ids.values())) < len(ids):
-        raise unreadable(file, "gives two tokens the same id")
+        raise unreadable(file, "two tokens in this file have the same id")
     obstacle = None
     if not all(isinstance(token, str) and len(token) == 1 for token in ids):
-        obstacle = "its tokens are not single characters, and it does not record how a text is split into them"
+        obstacle = "the tokens are not single characters, and the file does not record how text is split into them"
     return Vocabulary(
         ids={str(token): number for token, number in ids.items()},
         memory=memory + costs.CHARACTER_TOKEN * len(ids),

@@ -89,7 +89,7 @@ def _document(file: File) -> _TokenizerJson:
     document: _TokenizerJson = decode(file, _content(file), _TokenizerJson)
     vocab, merges = (bytes(memoryview(part)[:1]) for part in (document.model.vocab, document.model.merges))
     if vocab not in (b"{", b"[") or (merges != b"[" and (merges or document.model.type == "BPE")):
-        raise unreadable(file, "is not a tokenizer file: its model lacks a table of tokens or a list of merges")
+        raise unreadable(file, "the file is not a valid tokenizer: its `model` lacks a vocabulary or a list of merges")
     return document
 
 
@@ -108,12 +108,16 @@ def merge_batches(file: File, merges: msgspec.Raw) -> Iterator[list[tuple[str, s
         while batch := list(islice(rest, _MERGES_AT_ONCE)):
             yield batch
     except (ValueError, msgspec.MsgspecError) as error:
-        raise unreadable(file, f"is damaged: its merges are not pairs of tokens: {error}") from None
+        raise unreadable(file, f"the file is damaged: its merges are not pairs of tokens: {error}") from None
 
 
 def unknown_merge(file: File, left: str, right: str) -> ConfigError:
     """Return the error for a merge whose parts or result the vocabulary lacks."""
-    return unreadable(file, f"is damaged: it merges {left!r} and {right!r}, but lacks one of those tokens")
+    return unreadable(
+        file,
+        "the file is damaged: "
+        f"it merges {left!r} and {right!r}, but one of them or the result is not in the vocabulary",
+    )
 
 
 def read_vocabulary(file: File, *, to_embed: bool = False) -> Vocabulary:
@@ -228,7 +232,7 @@ def decode(file: File, data: Any, kind: Any) -> Any:
     try:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
-        raise unreadable(file, f"is not a tokenizer file: {error}") from None
+        raise unreadable(file, f"the file is not a valid tokenizer: {error}") from None
 
 
 def has_byte_order_mark(file: File) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from streamconv.core.config import PLACEHOLDER
 from streamconv.core.files import File
 from streamconv.errors import ConfigError
 from streamconv.formats.llmc import header
@@ -59,7 +60,7 @@ def read_vocabulary(file: File) -> Vocabulary:
     tokens, end_of_text = _read_tokens(file)
     ids = {token: rank for rank, token in enumerate(tokens)}
     if len(ids) < len(tokens):
-        raise unreadable(file, "lists a token twice, so it is not a BPE vocabulary")
+        raise unreadable(file, "the file lists a token twice, so it is not a BPE vocabulary")
     memory = costs.LLMC_FILE_COPIES * file.size + costs.LLMC_TOKEN * len(ids)
     return Vocabulary(ids=ids, special={tokens[end_of_text]: end_of_text}, memory=memory)
 
@@ -92,11 +93,11 @@ def tokenizer_bin(found: TokenizerFiles, rows: int, stated_end: int | None, *, i
         LLMC_TOKENIZER: read_vocabulary,
     }
     if found.main not in readers:
-        raise _unsupported(found, "it has no byte-level BPE vocabulary")
+        raise _unsupported(found, "it is not a byte-level BPE tokenizer")
     file = found.files[found.main]
     vocabulary = readers[found.main](file)
     if vocabulary.size > rows:
-        raise _unsupported(found, f"it has {vocabulary.size:,} tokens, and the model only {rows:,}")
+        raise _unsupported(found, f"it has {vocabulary.size:,} tokens, but the model has only {rows:,}")
     tokens = _tokens(found, vocabulary, _plain_texts(found, file) if found.main == TOKENIZER_JSON else set())
 
     own_end = (
@@ -104,8 +105,13 @@ def tokenizer_bin(found: TokenizerFiles, rows: int, stated_end: int | None, *, i
     )
     end = stated_end if is_set or own_end is None else own_end
     if end is None or not 0 <= end < len(tokens):
-        cause = f"none of its tokens is known to end a text, and {LLMC_TOKENIZER} must name one"
-        raise ConfigError(found.origin, cause, "Give --set eos_token_id=N.")
+        cause = f"the tokenizer has no known end-of-text token, and {LLMC_TOKENIZER} needs one"
+        raise ConfigError(
+            found.origin,
+            cause,
+            f"Add --set eos_token_id={PLACEHOLDER}, with the id of the token that ends a text.",
+            arguments=("--set", f"eos_token_id={PLACEHOLDER}"),
+        )
     body = b"".join(bytes([len(token)]) + token for token in tokens)
     return LlmcTokenizerFile(header.pack_slots(header.TOKENIZER, _VERSION, len(tokens), end) + body, vocabulary.memory)
 
@@ -117,7 +123,7 @@ def _read_tokens(file: File) -> tuple[list[str], int]:
     if version == 1:
         end_of_text = GPT2_END_OF_TEXT
     if version not in (1, 2) or not 0 <= end_of_text < count:
-        raise unreadable(file, f"has an impossible header: version {version}, {count} tokens")
+        raise unreadable(file, f"the file has an impossible header: version {version}, {count} tokens")
     data = bytes(file.read_all(limits.TOKENIZER_BYTES))
     position = header.HEADER
     tokens: list[str] = []
@@ -126,7 +132,7 @@ def _read_tokens(file: File) -> tuple[list[str], int]:
         position = start + data[position]
         tokens.append(spell_bytes(data[start:position]))
     if len(tokens) != count or position != len(data):
-        raise unreadable(file, f"is truncated or oversized for its {count:,} tokens")
+        raise unreadable(file, f"the file is truncated or too long for its {count:,} tokens")
     return tokens, end_of_text
 
 
@@ -139,7 +145,9 @@ def _merges(file: File, vocabulary: Vocabulary) -> Iterator[str]:
             continue
         merge = last_merge(token, ranks)
         if merge is None or not characters.issuperset(token):
-            raise unreadable(file, f"token {rank} is not a merge of earlier ones, so its merges cannot be rebuilt")
+            raise unreadable(
+                file, f"token {rank} is not a merge of earlier tokens, so the BPE merges cannot be rebuilt"
+            )
         yield merge
 
 
@@ -148,13 +156,13 @@ def _plain_texts(found: TokenizerFiles, file: File) -> set[str]:
     content = hf_json.without_byte_order_mark(file.read_all(limits.TOKENIZER_BYTES))
     spelling = msgspec.json.decode(content, type=_DecoderFields)
     if b'"ByteLevel"' not in bytes(spelling.decoder):
-        raise _unsupported(found, "it has no byte-level BPE vocabulary")
+        raise _unsupported(found, "it is not a byte-level BPE tokenizer")
     return {token.content for token in spelling.added_tokens or []}
 
 
 def _tokens(found: TokenizerFiles, vocabulary: Vocabulary, plain: set[str]) -> list[bytes]:
     if sorted(vocabulary.ids.values()) != list(range(vocabulary.size)):
-        raise _unsupported(found, "its ids have gaps or repeats")
+        raise _unsupported(found, "its token ids have gaps or duplicates")
     tokens = [b""] * vocabulary.size
     for token, number in vocabulary.ids.items():
         if token in plain:
@@ -162,7 +170,7 @@ def _tokens(found: TokenizerFiles, vocabulary: Vocabulary, plain: set[str]) -> l
         elif all(character in _BYTES for character in token):
             tokens[number] = bytes(_BYTES[character] for character in token)
         else:
-            raise _unsupported(found, f"token {number} is not spelled as those of a byte-level BPE are")
+            raise _unsupported(found, f"token {number} has characters outside the byte-level BPE alphabet")
         if not 0 < len(tokens[number]) <= _LONGEST:
             raise _unsupported(found, f"token {number} is empty, or longer than {_LONGEST} bytes")
     return tokens
@@ -170,5 +178,7 @@ def _tokens(found: TokenizerFiles, vocabulary: Vocabulary, plain: set[str]) -> l
 
 def _unsupported(found: TokenizerFiles, cause: str) -> ConfigError:
     return ConfigError(
-        found.origin, f"cannot become {LLMC_TOKENIZER}: {cause}", "Name the model's own, or leave out --tokenizer."
+        found.origin,
+        f"this tokenizer cannot be written as {LLMC_TOKENIZER}, because {cause}",
+        "Pass the tokenizer that the model was trained with, or leave out --tokenizer.",
     )

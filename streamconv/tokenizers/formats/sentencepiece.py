@@ -138,7 +138,7 @@ def _read_model(file: File) -> SentencePieceModel:
     try:
         model = _model(bytes(file.read_all(limits.TOKENIZER_BYTES)))
     except (ValueError, struct.error) as error:
-        raise unreadable(file, f"is neither a SentencePiece model nor a tiktoken table: {error}") from None
+        raise unreadable(file, f"the file is neither a SentencePiece model nor a tiktoken file: {error}") from None
     limits.enforce(file, "the length of a token", max(len(piece.text) for piece in model.pieces), LONGEST_TOKEN)
     return model
 
@@ -153,9 +153,9 @@ def _model(data: bytes) -> SentencePieceModel:
             specs.setdefault(number, {}).update(_message(value))
     # These two follow the pieces, so a file that was cut between two pieces lacks them.
     if specs.keys() != {_TRAINER, _NORMALIZER}:
-        raise ValueError("it ends before its settings")
+        raise ValueError("it ends before the trainer and normalizer settings")
     if sum(1 for piece in pieces if piece.kind is PieceType.UNKNOWN) != 1:
-        raise ValueError("it needs exactly one piece for unknown text")
+        raise ValueError("it does not have exactly one unknown token (<unk>)")
     trainer, normalizer = specs[_TRAINER], specs[_NORMALIZER]
     return SentencePieceModel(
         pieces=pieces,
@@ -227,7 +227,7 @@ def _varint(data: bytes, position: int) -> tuple[int, int]:
 def _ids(file: File, model: SentencePieceModel) -> dict[str, int]:
     ids = {piece.text: number for number, piece in enumerate(model.pieces)}
     if len(ids) < len(model.pieces):
-        raise unreadable(file, "lists a piece twice")
+        raise unreadable(file, "the file lists the same piece twice")
     return ids
 
 
@@ -247,17 +247,17 @@ def _user_pieces(model: SentencePieceModel) -> list[str]:
 def _obstacle(model: SentencePieceModel, ids: dict[str, int]) -> str | None:
     """Name a feature of the model that tokenizer.json cannot express, or return None."""
     if model.algorithm not in (Algorithm.BPE, Algorithm.UNIGRAM):
-        return f"it is a SentencePiece model of the type {model.algorithm.name.lower()}"
+        return f"tokenizer.json cannot express a SentencePiece model of type {model.algorithm.name.lower()}"
     if model.space_as_suffix or not model.escapes_spaces:
-        return f"it does not mark a space by {SPACE} at the start of a word"
+        return f"the SentencePiece model does not mark spaces with {SPACE} at the start of a word"
     if any(model.of_kind(PieceType.UNUSED)):
-        return "some of its pieces are switched off"
+        return "the SentencePiece model has pieces that are marked as unused"
     if any(len(piece.text) == 1 for piece in model.of_kind(PieceType.CONTROL)):
-        return "a single character is a control piece"
+        return "the SentencePiece model has a control piece that is a single character"
     if model.rules and model.rule_name not in _NFKC_RULES:
-        return "it has normalization rules of its own"
+        return "the SentencePiece model has custom normalization rules"
     if model.rules and len(_user_pieces(model)) > len(_PRIVATE_CHARACTERS):
-        return "it has too many user-defined pieces"
+        return "the SentencePiece model has too many user-defined pieces"
     return None if model.algorithm is Algorithm.UNIGRAM else merging_obstacle(model.pieces, ids)
 
 
@@ -265,10 +265,10 @@ def merging_obstacle(pieces: list[SentencePiece], ids: dict[str, int]) -> str | 
     """Say why no list of merges does what the scores of these pieces do, or return None."""
     merged = _merged_pieces(pieces)
     if not all(character in ids for piece in merged for character in piece.text):
-        return "some of its pieces hold characters that it lacks"
+        return "some SentencePiece pieces contain characters that are not in the vocabulary"
     for _, group in itertools.groupby(merged, key=lambda piece: piece.score):
         if not _can_be_ordered([piece.text for piece in group]):
-            return "several of its merges have the same score"
+            return "several SentencePiece merges have the same score, so their order is ambiguous"
     return None
 
 

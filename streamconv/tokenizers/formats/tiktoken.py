@@ -73,7 +73,7 @@ def kimi_rules(table: File, files: Mapping[str, File], declared: Mapping[str, An
     try:
         named = msgspec.convert(declared.get("added_tokens_decoder", {}), dict[int, _NamedToken], str_keys=True)
     except msgspec.ValidationError as error:
-        raise unreadable(files[TOKENIZER_CONFIG], f"has malformed added tokens: {error}") from None
+        raise unreadable(files[TOKENIZER_CONFIG], f"the file's added tokens are malformed: {error}") from None
     first = len(table.read_all(limits.TOKENIZER_BYTES).split()) // 2
     numbers = range(first, first + _SPECIAL_COUNT)
     return TiktokenRules(KIMI_WORDS, [named[n].content if n in named else f"<|reserved_token_{n}|>" for n in numbers])
@@ -95,9 +95,9 @@ def read_vocabulary(file: File, rules: TiktokenRules) -> Vocabulary:
     special = {token: len(ids) + place for place, token in enumerate(rules.special)}
     obstacle = None
     if not all(spell_bytes(bytes([byte])) in ids for byte in range(256)):
-        obstacle = "its table lacks some single bytes"
+        obstacle = "the tiktoken file lacks tokens for some single bytes"
     if not ids.keys().isdisjoint(special):
-        obstacle = "its table holds special tokens itself"
+        obstacle = "the tiktoken file already lists some of the special tokens as ordinary ones"
     ids.update(special)
     return Vocabulary(
         ids=ids,
@@ -137,7 +137,7 @@ def _read_ranks(file: File) -> dict[str, int]:
             continue
         fields = _LINE.fullmatch(line)
         if fields is None or len(fields[1]) % 4 != 0 or int(fields[2]) != len(ranks):
-            raise unreadable(file, f"line {number:,} is not a token in base64 with the rank {len(ranks)}")
+            raise unreadable(file, f"line {number:,} is not a base64 token followed by the rank {len(ranks)}")
         token = spell_bytes(binascii.a2b_base64(fields[1]))
         limits.enforce(file, "the length of a token", len(token), LONGEST_TOKEN)
         if token in ranks:

@@ -37,36 +37,48 @@ def encoding_of(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
     else:
         encoding = _sentencepiece(loaded, tokens)
     if others := [step.type for step in loaded.normalizers if step.type != "NFC"]:
-        raise loaded.refusal(f"it normalizes text by {listed(list(dict.fromkeys(others)))}")
+        raise loaded.refusal(
+            f"the tokenizer uses normalizers that llama.cpp lacks: {listed(list(dict.fromkeys(others)))}"
+        )
     if loaded.normalizers:
         encoding.keys[keys.NFC] = True
-        loaded.notes.append("llama.cpp does not apply the tokenizer's NFC, so decomposed accents get other ids.")
+        loaded.notes.append(
+            "llama.cpp does not apply this tokenizer's NFC normalization, "
+            "so text with decomposed accents gets different token ids."
+        )
     return encoding
 
 
 def _byte_level(loaded: LoadedTokenizer) -> Encoding:
     *splitters, last = loaded.splitters
     if last.type != "ByteLevel":
-        raise loaded.refusal(f"its pre-tokenizer has a {last.type} step after ByteLevel")
+        raise loaded.refusal(f"the pre-tokenizer has a {last.type} step after ByteLevel")
     patterns = [_pattern(loaded, step) for step in splitters]
     if last.use_regex or not (patterns or loaded.merges):
         patterns.append(pre_tokenizers.GPT2_WORDS)  # without merges, it does not matter where words end
     follows_config = _PREFIX in loaded.assigned or loaded.has_class("GPT2Tokenizer", "Qwen2Tokenizer")
     if loaded.declared.get(_PREFIX) if follows_config else last.add_prefix_space:
-        advice = f"Give --set {TOKENIZER_CONFIG}:{_PREFIX}=false, and begin each prompt with a space."
-        raise loaded.refusal(f"it puts a space before each text ({_PREFIX})", advice)
+        advice = f"Add --set {TOKENIZER_CONFIG}:{_PREFIX}=false, and begin each prompt with a space yourself."
+        raise loaded.refusal(f"the tokenizer adds a space before each text ({_PREFIX}), and llama.cpp does not", advice)
     pre = pre_tokenizers.with_patterns(patterns, ignores_merges=loaded.ignores_merges)
     if pre is None:
-        raise loaded.refusal(f"it has no pre-tokenizer that splits by {' and then '.join(patterns) or 'nothing'}")
+        raise loaded.refusal(
+            f"llama.cpp has no pre-tokenizer that splits by {' and then '.join(patterns) or 'nothing'}"
+        )
     if pre.ignores_merges != loaded.ignores_merges:
         ranks = _ranks(loaded)
         if unmade := [token for token in _longer_tokens(loaded) if token not in ranks]:
-            cause = f"its ignore_merges differs from that of llama.cpp's {pre.name}"
-            raise loaded.refusal(f"{cause}, and merging does not make the tokens {listed(unmade)}")
+            cause = f"the tokenizer's ignore_merges setting differs from that of llama.cpp's {pre.name} pre-tokenizer"
+            raise loaded.refusal(f"{cause}, and no merge produces the tokens {listed(unmade)}")
     if pre.guesses_case:
-        loaded.notes.append("llama.cpp splits some words with combining marks or non-ASCII capitals differently.")
+        loaded.notes.append(
+            "llama.cpp splits some words with combining marks or non-ASCII capitals differently from transformers."
+        )
     if lacking := [token for token in spell_bytes(_BYTES_OF_TEXT) if token not in loaded.vocab]:
-        loaded.notes.append(f"The vocabulary lacks {counted(len(lacking), 'byte')}, around which the ids may differ.")
+        loaded.notes.append(
+            f"The vocabulary has no token for {counted(len(lacking), 'byte')}, "
+            "so llama.cpp may tokenize text that contains one differently."
+        )
     chosen: Keys = {keys.MODEL: keys.BYTE_LEVEL, keys.PRE: pre.name, keys.MERGES: loaded.merges}
     return Encoding(chosen, {}, spell_bytes(bytes([_NEVER_IN_UTF8])))
 
@@ -81,7 +93,9 @@ def _pattern(loaded: LoadedTokenizer, step: TokenizerStep) -> str:
         keeps_matches = step.behavior == "Removed" and step.invert and len(loaded.splitters) == 2
         if step.behavior == "Isolated" or (keeps_matches and not loaded.splitters[-1].use_regex):
             return pattern
-    raise loaded.refusal(f"it has no pre-tokenizer with this one's {f'{step.type} {step.behavior}'.strip()} step")
+    raise loaded.refusal(
+        f"llama.cpp has no pre-tokenizer with this tokenizer's {f'{step.type} {step.behavior}'.strip()} step"
+    )
 
 
 def _ranks(loaded: LoadedTokenizer) -> dict[str, int]:
@@ -97,15 +111,20 @@ def _longer_tokens(loaded: LoadedTokenizer) -> Iterator[str]:
 
 def _characters(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
     if loaded.byte_fallback or any(_longer_tokens(loaded)):
-        raise loaded.refusal("it has no merges, and its tokens are not single characters")
+        raise loaded.refusal("the tokenizer has no merges, and its tokens are not single characters")
     # Without an id for a character that it lacks, llama.cpp aborts.
     stand_in = next((each for each in (loaded.unknown, " ", *loaded.vocab) if each in loaded.vocab), None)
     if stand_in is None:
-        raise loaded.refusal("it has no tokens")
+        raise loaded.refusal("the tokenizer has no tokens")
     if any(len(token.encode()) > 1 for token in tokens):  # it never gets past bytes that only begin a token
-        loaded.notes.append("Prompt llama.cpp only with the vocabulary's characters. At another, it may fill the RAM.")
+        loaded.notes.append(
+            "In llama.cpp, prompt this model only with characters from its vocabulary. "
+            "Any other character can make llama.cpp use all the RAM."
+        )
     else:
-        loaded.notes.append(f"llama.cpp reads each byte of a character that the vocabulary lacks as {stand_in!r}.")
+        loaded.notes.append(
+            f"For a character that is not in the vocabulary, llama.cpp reads each of its bytes as {stand_in!r}."
+        )
     for number in {n for n in loaded.vocab.values() if n < len(tokens)} - loaded.added.keys():
         if not tokens[number].isascii() or not tokens[number].isprintable() or tokens[number] == "\\":
             tokens[number] = "".join(f"\\x{byte:02x}" for byte in tokens[number].encode())
@@ -119,7 +138,9 @@ def _sentencepiece(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
     runs = {n for n in runs if scheme == "never" and not loaded.added[n].special}
     pieces = None if runs and not _is_from_pieces(loaded) else _own_pieces(loaded)
     if not loaded.byte_fallback or not all(token in vocab for token in BYTE_TOKENS):
-        raise loaded.refusal("it has no byte fallback, so llama.cpp would fail at a character that it lacks")
+        raise loaded.refusal(
+            "the tokenizer has no byte fallback, so llama.cpp would fail on a character that is not in the vocabulary"
+        )
     types = {vocab[token]: PieceType.BYTE for token in BYTE_TOKENS} | dict.fromkeys(runs, PieceType.NORMAL)
     unknown = vocab.get(loaded.unknown or "", loaded.roles.get("unk"))  # transformers 5 names it only in the config
     if unknown is not None and unknown not in (loaded.roles.get("bos"), loaded.roles.get("eos")):
@@ -131,7 +152,9 @@ def _sentencepiece(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
         whole |= own
     # llama.cpp starts a new text after each of these, which suits only markup.
     if words := [text for text in whole.values() if SPACE in text or (scheme != "never" and text[0] not in "<[")]:
-        raise loaded.refusal(f"it treats the spaces around these user-defined pieces differently: {listed(words)}")
+        raise loaded.refusal(
+            f"llama.cpp treats the spaces around these user-defined tokens differently: {listed(words)}"
+        )
     scores = [piece.score for piece in pieces] if pieces else _scores_from_merges(loaded, tokens)
     chosen: Keys = {
         keys.MODEL: keys.SENTENCEPIECE,
@@ -143,7 +166,10 @@ def _sentencepiece(loaded: LoadedTokenizer, tokens: list[str]) -> Encoding:
         chosen[keys.PREPEND_SCHEME] = scheme
     may_differ = loaded.has_class("LlamaTokenizer") or bool(whole)
     if scheme != "never" and (scheme is not None or may_differ):
-        loaded.notes.append("llama.cpp may add a space after a special token, and to a text that starts with one.")
+        loaded.notes.append(
+            "Unlike transformers, llama.cpp may add a space after a special token, "
+            "and before a text that already starts with a space."
+        )
     return Encoding(chosen, types, BYTE_TOKENS[_NEVER_IN_UTF8])
 
 
@@ -159,21 +185,25 @@ def _prepend_scheme(loaded: LoadedTokenizer) -> str | None:
     marks = [step for step in loaded.normalizers if step.pattern == {"String": " "} and step.content == SPACE]
     trims = [step for step in loaded.normalizers if step.pattern.get("Regex") in sentencepiece.TRIMMING_PATTERNS]
     if trims:
-        loaded.notes.append("llama.cpp keeps leading, trailing and repeated spaces, which the tokenizer removes.")
+        loaded.notes.append(
+            "llama.cpp keeps leading, trailing and repeated spaces, which the original tokenizer removes."
+        )
     loaded.normalizers = [step for step in loaded.normalizers if step not in (*steps, *marks, *trims)]
     # The steps that we make for a tokenizer.model only keep its user-defined pieces whole, as their type does.
     for step in [] if _is_from_pieces(loaded) else loaded.splitters:
         if marks and step.type == "Split" and step.pattern == {"String": " "} and not step.invert:
             continue  # Gemma's, which finds no space once they are marked
         if step.type != "Metaspace" or step.replacement != SPACE:
-            raise loaded.refusal(f"it has a {step.type} pre-tokenizer, but is not byte-level")
+            raise loaded.refusal(
+                f"the tokenizer has a {step.type} pre-tokenizer, which llama.cpp supports only for byte-level BPE"
+            )
         if step.split and any(SPACE in token[1:] for token in _longer_tokens(loaded)):
-            raise loaded.refusal("its Metaspace pre-tokenizer splits at spaces, which some of its tokens span")
+            raise loaded.refusal("the Metaspace pre-tokenizer splits at spaces, but some tokens contain a space")
         marks.append(step)
         if step.add_prefix_space and not steps:
             scheme = step.prepend_scheme
     if not marks:
-        raise loaded.refusal(f"it is not byte-level, and does not mark a space by {SPACE}")
+        raise loaded.refusal(f"the tokenizer is not byte-level, and does not mark spaces with {SPACE} either")
     wanted = loaded.declared.get(_PREFIX) if _PREFIX in loaded.assigned or loaded.has_class("LlamaTokenizer") else None
     if wanted is None or bool(wanted) == (scheme != "never"):
         return scheme
@@ -200,7 +230,11 @@ def _scores_from_merges(loaded: LoadedTokenizer, tokens: list[str]) -> list[floa
     ranks = _ranks(loaded)
     unmade = {token for token in _longer_tokens(loaded) if token not in ranks} - set(BYTE_TOKENS)
     if unlisted := sorted(token for token in unmade if len(token) > LONGEST_TOKEN or last_merge(token, ranks)):
-        raise loaded.refusal(f"it would join pieces into tokens that no merge makes: {listed(unlisted)}")
+        raise loaded.refusal(
+            f"llama.cpp would produce tokens that none of the tokenizer's merges produce: {listed(unlisted)}"
+        )
     if unmade and loaded.ignores_merges:
-        raise loaded.refusal(f"it has ignore_merges, and merging does not make the tokens {listed(sorted(unmade))}")
+        raise loaded.refusal(
+            f"the tokenizer sets ignore_merges, and no merge produces the tokens {listed(sorted(unmade))}"
+        )
     return [-1.0 - ranks[token] if token in ranks else 0.0 for token in tokens]

@@ -56,7 +56,7 @@ class TokenizerKeys:
     def array(self, key: str, *item_types: ValueType, length: int | None = None) -> KeyArray:
         value = self._keys.get(key)
         if not isinstance(value, KeyArray) or value.item_type not in item_types:
-            raise self.damaged(f"{key} is missing, or is not an array of the type {item_types[0].name}")
+            raise self.damaged(f"{key} is missing, or is not an array of type {item_types[0].name}")
         if length is not None and len(value) != length:
             raise self.damaged(f"{key} has {len(value):,} items for {length:,} tokens")
         return value
@@ -71,7 +71,7 @@ class TokenizerKeys:
         """Return all the keys for another file, which has every integer as a u32."""
         for key, value in self._keys.items():
             if type(value) is int and not 0 <= value < 1 << 32:
-                raise self.damaged(f"{key} is {value}")
+                raise self.damaged(f"{key} is {value}, which is out of range")
         return dict(self._keys)
 
     def templates(self) -> dict[str, str]:
@@ -80,5 +80,5 @@ class TokenizerKeys:
         return {name or DEFAULT: self.get(key, "") for key, name in names.items()}
 
     def damaged(self, cause: str) -> ConfigError:
-        advice = "Fetch the file again, or give the model's own --tokenizer."
-        return ConfigError(self.where, f"its tokenizer is damaged: {cause}", advice)
+        advice = "Download the file again, or pass the model's original tokenizer as --tokenizer."
+        return ConfigError(self.where, f"the tokenizer in this GGUF file is damaged: {cause}", advice)

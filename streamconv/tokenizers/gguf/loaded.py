@@ -99,9 +99,11 @@ class LoadedTokenizer:
         document: _WholeTokenizer = hf_json.decode(source, content, _WholeTokenizer)
         model = document.model
         if not model.merges or bytes(memoryview(model.vocab)[:1]) != b"{":
-            raise self.refusal(f"its model is {model.type or 'not BPE'}, and only BPE is written to GGUF")
+            raise self.refusal(
+                f"the tokenizer's model is {model.type or 'not BPE'}, and streamconv writes only BPE tokenizers to GGUF"
+            )
         if model.continuing_subword_prefix or model.end_of_word_suffix:
-            raise self.refusal("it has a continuing_subword_prefix or an end_of_word_suffix")
+            raise self.refusal("the tokenizer has a continuing_subword_prefix or an end_of_word_suffix")
         self.vocab: dict[str, int] = runnable.table or hf_json.decode(source, model.vocab, dict[str, hf_json.TokenId])
         self.merges = self._packed(model.merges)
         self.unknown, self.byte_fallback = model.unk_token, model.byte_fallback
@@ -114,15 +116,23 @@ class LoadedTokenizer:
         known, named = [*(document.added_tokens or []), *self._declared_entries()], self._named(runnable.roles)
         for key in assigned.keys() & named.keys():
             if named[key] not in self.vocab and all(entry.content != named[key] for entry in known):
-                raise ConfigError("--set", f"{named[key]} is no token of {self.origin}", "Correct the value.")
+                raise ConfigError(
+                    "--set",
+                    f"{named[key]} is not a token in {self.origin}",
+                    f"Set {key} to a token that is in the vocabulary.",
+                )
         ids = self._add([*known, *(AddedEntry(token, special=True) for token in named.values())], rows, named)
         numbers = {role: ids.get(named.get(f"{role}_token", ""), -1) for role in SPELLINGS}
         self.roles = {role: number for role, number in numbers.items() if number in self.added}
 
     def refusal(self, cause: str, advice: str = "") -> ConfigError:
         """Return the error for a feature that llama.cpp lacks."""
-        advice = advice or "Name a folder as DST, for transformers. Or give a --tokenizer that does without it."
-        return ConfigError(self.origin, f"llama.cpp would give other ids: {cause}", advice)
+        advice = (
+            advice
+            or "Convert to a folder for transformers instead of GGUF, "
+            "or pass a --tokenizer that does not use this feature."
+        )
+        return ConfigError(self.origin, f"llama.cpp would produce different token ids: {cause}", advice)
 
     def reserve(self, memory: int) -> None:
         """Count these bytes toward the peak `memory`, and refuse a budget that is too small for it."""
@@ -154,16 +164,21 @@ class LoadedTokenizer:
             key = f"add_{role}_token"
             wanted = self.declared.get(key)
             if key in self.assigned and wanted and role not in self.roles:
-                raise ConfigError("--set", f"{key} needs a {role}_token", f"--set {TOKENIZER_CONFIG}:{role}_token too.")
+                raise ConfigError(
+                    "--set",
+                    f"{key} is true, but the tokenizer has no {role}_token",
+                    f"Also add --set {TOKENIZER_CONFIG}:{role}_token=TOKEN",
+                )
             if key in self.assigned:
                 sides[role] = [self.roles[role]] if wanted else []
             elif wanted is not None and wanted != bool(sides[role]) and self.has_class("LlamaTokenizer"):
                 self.notes.append(
-                    f"{TOKENIZER_CONFIG} and {TOKENIZER_JSON} disagree on {key}. The latter was followed, as in "
-                    f"transformers 5. For version 4's ids, --set {TOKENIZER_CONFIG}:{key}={str(wanted).lower()}"
+                    f"{TOKENIZER_CONFIG} and {TOKENIZER_JSON} disagree on {key}; {TOKENIZER_JSON} was followed, as in "
+                    "transformers 5. To match transformers 4, add --set "
+                    f"{TOKENIZER_CONFIG}:{key}={str(wanted).lower()}"
                 )
             if len(sides[role]) > 1:
-                raise self.refusal("its post-processor puts more than one token before or after a text")
+                raise self.refusal("the tokenizer's post-processor adds more than one token before or after a text")
         return {role: ids[0] for role, ids in sides.items() if ids}
 
     def _packed(self, merges: msgspec.Raw) -> KeyArray:
@@ -195,7 +210,11 @@ class LoadedTokenizer:
                 table = read_document(self.files[ADDED_TOKENS]) if ADDED_TOKENS in self.files else {}
                 by_id = {number: AddedEntry(token) for token, number in msgspec.convert(table, dict[str, int]).items()}
         except msgspec.ValidationError as error:
-            raise ConfigError(self.origin, f"its added tokens are malformed: {error}", "Fix their file.") from None
+            raise ConfigError(
+                self.origin,
+                f"the tokenizer's added tokens are malformed: {error}",
+                f"Fix them in {TOKENIZER_CONFIG} or {ADDED_TOKENS}.",
+            ) from None
         yield from (msgspec.structs.replace(by_id[number], id=number) for number in sorted(by_id))
 
     def _named(self, roles: Mapping[str, str]) -> dict[str, str]:
@@ -208,7 +227,7 @@ class LoadedTokenizer:
             values |= {f"{key}.{place}": value for place, value in enumerate(several)}
         named: dict[str, Any] = {key: v.get("content") if isinstance(v, dict) else v for key, v in values.items() if v}
         if wrong := [key for key, token in named.items() if not isinstance(token, str)]:
-            raise ConfigError(self.origin, f"its {wrong[0]} is not a token's text", f"Fix {TOKENIZER_CONFIG}.")
+            raise ConfigError(self.origin, f"the tokenizer's {wrong[0]} is not a string", f"Fix {TOKENIZER_CONFIG}.")
         return named
 
     def _add(self, entries: list[AddedEntry], rows: int, named: Mapping[str, str]) -> dict[str, int]:
@@ -221,17 +240,27 @@ class LoadedTokenizer:
             if entry.id not in (None, number):
                 moved.append(entry.content)
                 if entry.id is not None and entry.id < rows <= number:
-                    cause = f"gives {entry.content} the id {entry.id:,}, but transformers gives it {number:,}"
-                    raise ConfigError(self.origin, cause, f"Give a --tokenizer whose {TOKENIZER_JSON} has that token.")
+                    cause = (
+                        f"the tokenizer's files say that {entry.content} has id {entry.id:,}, "
+                        f"but transformers would assign it id {number:,}, which is outside the embedding"
+                    )
+                    raise ConfigError(
+                        self.origin, cause, f"Pass a --tokenizer whose {TOKENIZER_JSON} contains that token."
+                    )
             if number < rows and entry.content:
                 if entry.id is None and number in self.added:
                     self.added[number].special = True
                 else:
                     self.added[number] = entry
         if moved:
-            self.notes.append(f"These tokens have the ids that transformers gives, not their file's: {listed(moved)}")
+            self.notes.append(
+                "These tokens get the ids that transformers assigns, "
+                f"which differ from those in the tokenizer's files: {listed(moved)}"
+            )
         if beyond := [token for token, number in ids.items() if number >= rows and token != named.get("pad_token")]:
-            self.notes.append(f"Left out, as they are past the embedding's {rows:,} rows: {listed(beyond)}")
+            self.notes.append(
+                f"These tokens were left out, because the embedding has only {rows:,} rows: {listed(beyond)}"
+            )
         return ids
 
 

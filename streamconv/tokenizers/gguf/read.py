@@ -37,7 +37,7 @@ def read_tokenizer(file: File, values: Mapping[str, Any]) -> TokenizerFiles:
     """Return the files of the tokenizer in these keys of a GGUF file, or say why there are none."""
     given = TokenizerKeys(file, values)
     if given.size() is None:
-        return TokenizerFiles(f"{file} holds none", {})
+        return TokenizerFiles(f"{file} contains none", {})
     try:
         contents, memory = _contents(given)
     except _CannotRebuildError as obstacle:
@@ -61,7 +61,7 @@ def _contents(given: TokenizerKeys) -> tuple[dict[str, bytes], int]:
     """Each file's bytes, and the peak memory for making them."""
     model = given.get(keys.MODEL, "")
     if model not in _BUILDERS:
-        raise _CannotRebuildError(f"{keys.MODEL} is {model!r}, which streamconv cannot rebuild")
+        raise _CannotRebuildError(f"{keys.MODEL} is {model!r}, which streamconv cannot convert to a tokenizer.json")
     packed = given.array(keys.TOKENS, ValueType.STRING)
     merges = given.array(keys.MERGES, ValueType.STRING).nbytes if model == keys.BYTE_LEVEL else 0
     each = costs.SENTENCEPIECE_TOKEN if model == keys.SENTENCEPIECE else costs.HF_TOKEN
@@ -92,7 +92,7 @@ def _contents(given: TokenizerKeys) -> tuple[dict[str, bytes], int]:
     contents = {TOKENIZER_JSON: msgspec.json.encode(document), TOKENIZER_CONFIG: json_bytes(settings)}
     for name, text in given.templates().items():
         if not re.fullmatch(r"[\w-]{1,100}", name, re.ASCII):
-            raise given.damaged(f"{name!r} cannot be the name of a chat template's file")
+            raise given.damaged(f"the chat template name {name!r} cannot be used as a file name")
         contents[chat_templates.file_name(name)] = text.encode()
     return contents, memory
 
@@ -119,7 +119,9 @@ def _tokens(given: TokenizerKeys, packed: KeyArray, *, is_escaped: bool) -> tupl
 def _framing(given: TokenizerKeys, named: dict[str, str], *, adds_bos: bool) -> Framing:
     sides = {"bos": given.get(keys.ADDS_BOS, adds_bos), "eos": given.get(keys.ADDS_EOS, False)}
     if lacking := [role for role, is_added in sides.items() if is_added and role not in named]:
-        raise given.damaged(f"it adds a {lacking[0]} token to each text, but {keys.IDS[lacking[0]]} names none")
+        raise given.damaged(
+            f"it adds a {lacking[0]} token to each text, but {keys.IDS[lacking[0]]} is not a valid token id"
+        )
     return Framing(*((named[role],) if is_added else () for role, is_added in sides.items()))
 
 
@@ -127,7 +129,7 @@ def _byte_level(given: TokenizerKeys, ids: dict[str, int], types: list[int]) -> 
     name = given.get(keys.PRE, "default")
     pre = pre_tokenizers.BY_NAME.get(name)
     if pre is None:
-        raise _CannotRebuildError(f"{keys.PRE} is {name!r}, and streamconv does not know how that splits words")
+        raise _CannotRebuildError(f"{keys.PRE} is {name!r}, which is a pre-tokenizer that streamconv does not know")
     as_gpt2 = pre.patterns[-1] == pre_tokenizers.GPT2_WORDS
     to_bytes = hf_json.byte_level(splits_as_gpt2=as_gpt2)
     steps = [*map(hf_json.isolate, pre.patterns[: -1 if as_gpt2 else None]), to_bytes]
@@ -146,7 +148,7 @@ def _sentencepiece(given: TokenizerKeys, ids: dict[str, int], types: list[int]) 
     normal = {token: number for token, number in ids.items() if types[number] == PieceType.NORMAL}
     if len({scores[number] for number in normal.values()}) == 1:  # as llama.cpp's converter leaves a tokenizer.json
         scores = [-number for number in range(len(scores))]
-        note = "has one score for all tokens, so they are merged in the order of their ids, unlike in llama.cpp."
+        note = "has the same score for every token, so the rebuilt tokenizer merges them in id order, unlike llama.cpp."
         given.notes.append(Note("tokenizer", f"{given.where} {note}"))
     pieces = [SentencePiece(token, scores[number], PieceType.NORMAL) for token, number in normal.items()]
     if obstacle := sentencepiece.merging_obstacle(pieces, ids):

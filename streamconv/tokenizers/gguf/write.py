@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from streamconv.core.config import PLACEHOLDER
 from streamconv.core.notes import Note
 from streamconv.errors import ConfigError
 from streamconv.formats.gguf.header import KeyArray, Keys, ValueType
@@ -45,7 +46,7 @@ def tokenizer_keys(loaded: LoadedTokenizer, rows: int, stated: StatedIds, templa
         if number < rows and not (kind is PieceType.USER_DEFINED and types[number] is PieceType.CONTROL):
             types[number] = kind
     if "\0" in "".join(tokens):
-        raise loaded.refusal("one of its tokens holds a NUL character")
+        raise loaded.refusal("one of the tokens contains a NUL character")
     ids = _ids(loaded, tokens, types, stated, encoding)
     arrays = {keys.TOKENS: KeyArray.of_strings(tokens), keys.TYPES: KeyArray.of_numbers(ValueType.I32, types)}
     written = encoding.keys | arrays | ids | _template_keys(loaded, templates)
@@ -61,11 +62,13 @@ def _rows(loaded: LoadedTokenizer, rows: int) -> tuple[list[str], list[PieceType
         else:
             beyond += 1
     if rows - tokens.count("") + beyond + ("" in loaded.vocab) < len(loaded.vocab):
-        raise unreadable(loaded.file, "gives two tokens the same id")
+        raise unreadable(loaded.file, "two tokens in this file have the same id")
     added_texts = {entry.content for entry in loaded.added.values()}
     for number, entry in loaded.added.items():
         if tokens[number] not in ("", entry.content):
-            cause = f"has gaps among its ids, so transformers gives {entry.content} the id of {tokens[number]}"
+            cause = (
+                f"the token ids have gaps, so transformers would assign {entry.content} the same id as {tokens[number]}"
+            )
             raise unreadable(loaded.file, cause)
         tokens[number], types[number] = (
             entry.content,
@@ -88,13 +91,22 @@ def _check_matching(loaded: LoadedTokenizer, templates: Mapping[str, str]) -> No
     in_templates = {number for role, number in loaded.roles.items() if f"{role}_token" in texts}
     flagged = {n: entry for n, entry in loaded.added.items() if entry.lstrip or entry.rstrip or entry.single_word}
     if used := [e.content for n, e in flagged.items() if not e.special or n in in_templates or e.content in texts]:
-        advice = f"If the model does as well without, make those false in {TOKENIZER_JSON} and {TOKENIZER_CONFIG}."
-        raise loaded.refusal(f"lstrip, rstrip or single_word is set for {listed(used)}", advice)
+        advice = (
+            f"If the model works without those settings, set them to false in {TOKENIZER_JSON} and {TOKENIZER_CONFIG}."
+        )
+        raise loaded.refusal(
+            f"llama.cpp ignores lstrip, rstrip and single_word, and one of them is set for {listed(used)}", advice
+        )
     if flagged:
-        loaded.notes.append(f"llama.cpp keeps the spaces around {listed([e.content for e in flagged.values()])}")
+        loaded.notes.append(
+            "Unlike transformers, llama.cpp keeps the spaces around these tokens: "
+            f"{listed([e.content for e in flagged.values()])}"
+        )
     special = {entry.content for entry in loaded.added.values() if _is_control(entry)}
     if ordinary := [each for each in _STOPS_BY_SPELLING if each in loaded.vocab and each not in special]:
-        loaded.notes.append(f"llama.cpp takes the ordinary text {listed(ordinary)} for a stop token.")
+        loaded.notes.append(
+            f"llama.cpp stops generating at {listed(ordinary)}, which this tokenizer treats as ordinary text."
+        )
 
 
 def _ids(
@@ -103,12 +115,12 @@ def _ids(
     """The special ids. The tokens around a text come first, then --set, the tokenizer's own, and the configs'."""
     framing, candidates = loaded.framing(), {}
     if not all(0 <= number < len(tokens) for number in framing.values()):
-        raise loaded.refusal("it puts a token around each text that is past the embedding's rows")
+        raise loaded.refusal("the tokenizer adds a special token to each text whose id is outside the embedding")
     for role in keys.IDS:
         own = [loaded.roles[role]] if role in loaded.roles and role not in stated.by_user else []
         found = [framing[role], *own] if role in framing else list(own)
         for ids in stated.by_role.get(role, ()):
-            # A config's id is often a library's default, so an ordinary token counts only beside the tokenizer's own.
+            # A config's id is often a library's default, so an ordinary token counts only with the tokenizer's own.
             is_meant = role in stated.by_user or any(number in ids for number in own)
             valid = (number for number in ids if type(number) is int and 0 <= number < len(tokens))
             found += [number for number in valid if is_meant or number in loaded.added]
@@ -119,7 +131,7 @@ def _ids(
 
     further = sorted(candidates["eos"][1:], key=lambda number: tokens[number] in _STOPS_BY_SPELLING)
     if missed := [tokens[number] for number in further[2:] if tokens[number] not in _STOPS_BY_SPELLING]:
-        loaded.notes.append(f"GGUF has keys for three stop tokens, so llama.cpp does not stop at {listed(missed)}")
+        loaded.notes.append(f"GGUF can record only three stop tokens, so llama.cpp will not stop at {listed(missed)}")
     turn_first = sorted(further[:2], key=lambda number: tokens[number] == "<|eom_id|>")
     written |= dict(zip((keys.END_OF_TURN, keys.END_OF_MESSAGE), turn_first, strict=False))
     return written | {keys.ADDS_BOS: "bos" in framing, keys.ADDS_EOS: "eos" in framing}
@@ -131,14 +143,21 @@ def _harmless_end(loaded: LoadedTokenizer, tokens: list[str], types: list[PieceT
         return tokens.index(impossible)
     if PieceType.UNUSED in types:
         return types.index(PieceType.UNUSED)
-    raise ConfigError(loaded.origin, "has no end-of-text token, and llama.cpp needs one", "Give --set eos_token_id=N.")
+    raise ConfigError(
+        loaded.origin,
+        "the tokenizer has no end-of-text token, and llama.cpp needs one",
+        f"Add --set eos_token_id={PLACEHOLDER}, with the id of the token that ends a text.",
+        arguments=("--set", f"eos_token_id={PLACEHOLDER}"),
+    )
 
 
 def _template_keys(loaded: LoadedTokenizer, templates: Mapping[str, str]) -> Keys:
     named = {re.sub(r"[^0-9A-Za-z]", "_", name): text for name, text in templates.items() if name != DEFAULT}
     if len(named) < len(templates.keys() - {DEFAULT}) or "" in named:
-        cause = "the names of its chat templates do not differ in their letters and digits"
-        raise ConfigError(loaded.origin, cause, "Rename them.")
+        cause = (
+            "GGUF keeps only the letters and digits of a chat template's name, which leaves one empty or two the same"
+        )
+        raise ConfigError(loaded.origin, cause, "Rename the chat templates.")
     written: Keys = {f"{keys.TEMPLATE}.{name}": text for name, text in named.items()}
     if named:
         written[keys.TEMPLATE_NAMES] = KeyArray.of_strings(named)

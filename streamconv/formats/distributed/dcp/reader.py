@@ -1,4 +1,8 @@
-"""Read a distributed checkpoint's weights, and the objects that were saved with them."""
+"""Read a distributed checkpoint's weights, and the objects that were saved with them.
+
+With use_collectives=False, every rank saves its own metadata and its own copy of a replicated tensor. Nothing records
+the number of ranks, so lost last ranks show only as missing regions or weights.
+"""
 
 import re
 from math import prod
@@ -113,7 +117,7 @@ class DcpReader:
         )
 
     def _path(self, name: str) -> Path:
-        """Where the value lay in the dict that was saved, before DCP joined its keys with dots."""
+        """Where the value was in the dict that was saved, before DCP joined its keys with dots."""
         if average := _TITANS_AVERAGE.fullmatch(name):
             return "ema", average["weight"]
         nested = self._table.nesting.get(name)

@@ -101,7 +101,7 @@ def _yarn(translation: Translation) -> dict[str, Any] | None:
         factor, mscales = translation.number(_YARN_FACTOR, 1), ("yarn_mscale", "yarn_mscale_all_dim")
     else:
         factor, mscales = translation.number(_FACTOR, 1), ("mscale", "mscale_all_dim")
-        if _FACTOR not in translation.args:  # as in the run_config.yaml that Megatron-LM writes beside its arguments
+        if _FACTOR not in translation.args:  # as in the run_config.yaml that Megatron-LM writes with its arguments
             translation.ask(KIND, "the checkpoint does not record the YaRN settings", SCALING)
     mscale, all_dim = 1.0, 0.0
     if all(translation.args.get(argument) is not None for argument in mscales):
