@@ -64,7 +64,7 @@ def require(where: object, memory: int, *, later: int = 0, other_way: str = "") 
         f"Use --max-memory {ample}MiB{other_way}. "
         "Or leave out --max-memory, and the budget grows to what the job needs."
     )
-    raise ResourceError("--max-memory", cause, advice)
+    raise ResourceError("--max-memory", cause, advice, arguments=("--max-memory", f"{ample}MiB"))
 
 
 def require_for_tensors(where: object, count: int, parsing: int) -> None:

@@ -46,8 +46,8 @@ def read(candidate: Candidate) -> Checkpoint:
     queries = whole.tensors.get(_QUERIES)
     if queries and len(queries.shape) == 2 and queries.shape[0] < queries.shape[1] and "head_dim" not in params:
         cause = (
-            f"some ranks are missing: joining the {len(ranks)} that are here gives {_QUERIES} the shape "
-            f"{list(queries.shape)}, which is not square"
+            f"some ranks are missing: with the {len(ranks)} found here, {_QUERIES} has shape "
+            f"{list(queries.shape)}, but it should be square"
         )
         raise SourceError(folder, cause, _ALL_RANKS)
     return whole

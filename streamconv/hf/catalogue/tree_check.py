@@ -133,10 +133,7 @@ class TreeCheck:
                 witnesses += beyond
         if witnesses and stated is not None and node.count and node.count.operands:
             where = _reading(place.model, node.count)
-            text = (
-                f"the config has {where}, which implies {stated} of {place.path}{stem}N, "
-                f"but the checkpoint has {len(members)}"
-            )
+            text = f"{where} implies {stated} of {place.path}{stem}N, but the checkpoint has {len(members)}"
             self.findings.append(Finding(_keys(node.count), witnesses, Conflict("tensors", text)))
 
     def _tensor(self, node: ModuleNode, name: str, place: _Position) -> None:
@@ -155,7 +152,7 @@ class TreeCheck:
             self.wrong_shape[name] = (
                 f"is {list(shape)}, but dimension {axis} should be {expected} for {where or place.model.name}"
             )
-            conflict = Conflict("config", f"the config has {where}, but {name} has {shape[axis]} tokens")
+            conflict = Conflict("config", f"{where}, but {name} has {shape[axis]} tokens")
             self.findings.append(Finding(_keys(formula), [name], conflict if _is_vocabulary(formula) else None))
             return
 

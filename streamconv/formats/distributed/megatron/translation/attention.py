@@ -153,7 +153,7 @@ def latent_attention(translation: Translation) -> None:
     if epsilon > NEARLY_LATENT_EPSILON:
         translation.refuse(argument, fixed, ("--ignore-key", argument))
     elif epsilon != LATENT_EPSILON:
-        translation.notes.append(Note("class", f"Megatron has an epsilon of {epsilon:g} in every norm, but {fixed}."))
+        translation.notes.append(Note("class", f"Megatron uses an epsilon of {epsilon:g} in every norm, but {fixed}."))
 
 
 def slimes_module(translation: Translation) -> str | None:
