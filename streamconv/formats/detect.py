@@ -113,16 +113,10 @@ def _read(candidate: Candidate) -> Checkpoint:
         raise not_a_checkpoint.unknown_refusal(candidate)
     checkpoint = found.read(candidate)
     if options.key is not None and not found.takes_key:
-        raise ReadOptionError(
-            candidate.place,
-            f"--key was given, but a checkpoint in this format ({checkpoint.format}) has no nested keys",
-            "Leave out --key.",
-        )
+        cause = f"--key was given, but a checkpoint in this format ({checkpoint.format}) has no nested keys"
+        raise ReadOptionError(candidate.place, cause, "Leave out --key.")
     if options.master_weights and not found.has_master_weights:
         advice = "Pass the folder of a DeepSpeed or llm.c run as the source, or leave out --master-weights."
-        raise ReadOptionError(
-            candidate.place,
-            "--master-weights was given, but this checkpoint has no optimizer state files with master weights",
-            advice,
-        )
+        cause = "--master-weights was given, but this checkpoint has no optimizer state files with master weights"
+        raise ReadOptionError(candidate.place, cause, advice)
     return checkpoint

@@ -55,11 +55,8 @@ def require_dimensions(file: File, layers: int, width: int, heads: int, kv_heads
         problems.append(f"{heads} heads and {kv_heads} KV heads do not evenly divide a width of {width}")
     if problems:
         cause = f"the header has impossible sizes: {', '.join(problems)}"
-        raise SourceError(
-            file,
-            cause,
-            "The file is damaged, or was written by a fork with a different format. Download or save it again.",
-        )
+        advice = "The file is damaged, or was written by a fork with a different format. Download or save it again."
+        raise SourceError(file, cause, advice)
     limits.enforce(file, "the layer count", layers, limits.LAYERS)
 
 

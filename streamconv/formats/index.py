@@ -77,11 +77,8 @@ def member(folder: Place, name: str, listing: File) -> Place:
     `listing` is the file that gave the name, and is blamed in the error.
     """
     if not inner_path(name):
-        raise SourceError(
-            listing,
-            f"the file refers to {name}, which is outside its folder",
-            "Move every shard into that folder, and refer to each one by its file name.",
-        )
+        advice = "Move every shard into that folder, and refer to each one by its file name."
+        raise SourceError(listing, f"the file refers to {name}, which is outside its folder", advice)
     return folder / name
 
 
@@ -92,12 +89,8 @@ def read(candidate: Candidate) -> Checkpoint:
     places = {shard_name: member(folder, shard_name, file) for shard_name in sorted(listed)}
     open_ahead(places.values())
     if missing := [shard_name for shard_name in places if not folder.has(shard_name)]:
-        raise SourceError(
-            file,
-            "the index lists shards that are missing:",
-            "Download or copy the missing files into the same folder.",
-            missing,
-        )
+        advice = "Download or copy the missing files into the same folder."
+        raise SourceError(file, "the index lists shards that are missing:", advice, missing)
     shards = []
     tensors: dict[str, Stored] = {}
     each_shard = read_each(places.values(), candidate.read_member, memory=lambda shard: shard.parsing_memory)
@@ -129,11 +122,8 @@ def _require_every_ranks_bytes(index: File, total_size: float | str | None, tens
     """torch's index counts the bytes that all ranks wrote, even where they wrote them over one another's."""
     held = sum(tensor.nbytes for tensor in tensors.values())
     if isinstance(total_size, float) and held < total_size:
-        raise SourceError(
-            index,
-            f"the index records {total_size:,.0f} bytes of tensors, but the shards contain only {held:,}",
-            SAVE_DISTRIBUTED,
-        )
+        cause = f"the index records {total_size:,.0f} bytes of tensors, but the shards contain only {held:,}"
+        raise SourceError(index, cause, SAVE_DISTRIBUTED)
 
 
 def marked_if_a_shard(checkpoint: Checkpoint) -> Checkpoint:

@@ -87,8 +87,6 @@ def _require_version_1(file: File, head: bytes) -> None:
     version = int.from_bytes(head[4:8], "little")
     if version != 1:
         what = "version 2, which is quantized to int8" if version == 2 else f"the unknown version {version}"
-        raise SourceError(
-            file,
-            f"the file is a llama2.c export of {what}, and streamconv reads only versions 0 and 1",
-            "Convert the run's ckpt.pt instead, or export the model again with --version 0 or --version 1.",
-        )
+        cause = f"the file is a llama2.c export of {what}, and streamconv reads only versions 0 and 1"
+        advice = "Convert the run's ckpt.pt instead, or export the model again with --version 0 or --version 1."
+        raise SourceError(file, cause, advice)

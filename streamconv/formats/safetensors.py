@@ -145,22 +145,16 @@ def _metadata(raw: msgspec.Raw) -> dict[str, str]:
 def _tensor(file: File, name: str, entry: _Entry, start: int) -> Stored:
     dtype, shape, (begin, end) = BY_CODE.get(entry.dtype), entry.shape, entry.data_offsets
     if dtype is None:
-        raise SourceError(
-            file,
-            f"{name} has the unknown dtype {entry.dtype}",
-            "Upgrade streamconv, or save the tensor in another dtype.",
-        )
+        advice = "Upgrade streamconv, or save the tensor in another dtype."
+        raise SourceError(file, f"{name} has the unknown dtype {entry.dtype}", advice)
     limits.enforce_shape(file, name, shape)
     if prod(shape) * dtype.bits != (end - begin) * 8:
         cause = f"{name} is {entry.dtype} {list(shape)}, which does not match its {end - begin:,} bytes of data"
         raise SourceError(file, cause, _FETCH_AGAIN)
     if dtype.bits < 8:
         if shape[-1] * dtype.bits % 8:
-            raise SourceError(
-                file,
-                f"the rows of {name} end in the middle of a byte",
-                "Save the tensor in a dtype of at least 8 bits.",
-            )
+            cause = f"the rows of {name} end in the middle of a byte"
+            raise SourceError(file, cause, "Save the tensor in a dtype of at least 8 bits.")
         shape = (*shape[:-1], shape[-1] * dtype.bits // 8)
     return dense(file, start + begin, dtype, shape)
 

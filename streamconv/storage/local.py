@@ -26,11 +26,8 @@ class LocalFile(File):
             self.path = os.path.join(os.getcwd(), path)
             status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
-            raise SourceError(
-                path,
-                "this is not a regular file",
-                "Pass a regular file. If this is a pipe, save its content to disk first.",
-            )
+            advice = "Pass a regular file. If this is a pipe, save its content to disk first."
+            raise SourceError(path, "this is not a regular file", advice)
         self.size, self.version = status.st_size, _version(self.path, status)
 
     def __repr__(self) -> str:

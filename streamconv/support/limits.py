@@ -40,12 +40,11 @@ GROWTH_ALLOWANCE = 1024 * MiB
 def enforce(where: object, what: str, amount: int, limit: int) -> None:
     """Refuse the file `where` if `amount` is over `limit`. `what` names the quantity in the error."""
     if amount > limit:
-        raise SourceError(
-            where,
-            f"{what} is {amount:,}, which exceeds the limit of {limit:,}",
+        advice = (
             "streamconv has this limit to guard against damaged files. Download the file again. "
-            "If it is not damaged, save only the model's weights, and convert those.",
+            "If it is not damaged, save only the model's weights, and convert those."
         )
+        raise SourceError(where, f"{what} is {amount:,}, which exceeds the limit of {limit:,}", advice)
 
 
 def enforce_shape(where: object, name: str, shape: tuple[int, ...]) -> None:

@@ -82,11 +82,10 @@ def named(spec: str, *, online: bool) -> TokenizerFiles:
         if not found.usable and (file := place.find(META_PKL)):
             found = of_characters(file)
         if not found.usable:
-            raise ConfigError(
-                spec,
-                "the folder contains no tokenizer files",
-                f"Pass a {TOKENIZER_JSON}, its folder, or the name of a model on the Hugging Face hub as --tokenizer.",
+            advice = (
+                f"Pass a {TOKENIZER_JSON}, its folder, or the name of a model on the Hugging Face hub as --tokenizer."
             )
+            raise ConfigError(spec, "the folder contains no tokenizer files", advice)
         return found
     if place.remote or os.path.exists(spec):
         return _from_file(place)
@@ -150,11 +149,10 @@ def _from_file(place: Place) -> TokenizerFiles:
 
         found = in_keys(file, read_header(file).keys)
         if not found.usable and not found.obstacle:
-            raise ConfigError(
-                place,
-                "this GGUF file contains no tokenizer",
-                f"Pass a {TOKENIZER_JSON}, its folder, or the name of a model on the Hugging Face hub as --tokenizer.",
+            advice = (
+                f"Pass a {TOKENIZER_JSON}, its folder, or the name of a model on the Hugging Face hub as --tokenizer."
             )
+            raise ConfigError(place, "this GGUF file contains no tokenizer", advice)
         return found
     if chars.matches(file):
         return of_characters(file)

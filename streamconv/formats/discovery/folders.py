@@ -122,12 +122,8 @@ def _refuse_a_possible_base(folder: Place, adapter: str, sets: dict[WeightNames,
     _refuse_shards_without_index(folder, others)
     size = (folder / adapter).open().size
     if larger := [name for name in others if (folder / name).open().size > size]:
-        raise SourceError(
-            folder,
-            "the folder contains an adapter, and also weights that may be its base model:",
-            NAME_ONE,
-            [adapter, *larger],
-        )
+        cause = "the folder contains an adapter, and also weights that may be its base model:"
+        raise SourceError(folder, cause, NAME_ONE, [adapter, *larger])
 
 
 def _of_stem(folder: Place, sets: dict[WeightNames, str], stem: str) -> str | None:

@@ -150,13 +150,8 @@ def _read_step(
     chosen, why = (asked, None) if asked is not None else _default(kind, folder, run)
     step = run.steps.get(chosen, Step(None))
     if step.model is None:
-        raise run_error(
-            kind,
-            run,
-            folder,
-            f"the run has no model for step {chosen}. Its steps are:",
-            "Choose one of these steps with --step N.",
-        )
+        cause = f"the run has no model for step {chosen}. Its steps are:"
+        raise run_error(kind, run, folder, cause, "Choose one of these steps with --step N.")
     if step.rivals:
         raise run_error(kind, run, folder, f"the run has more than one model for step {chosen}:", NAME_ONE)
     try:
@@ -204,27 +199,18 @@ def _default(kind: str, folder: Place, run: TrainingRun) -> tuple[int, str]:
             if run.steps
             else "Copy that checkpoint into the folder."
         )
-        raise run_error(
-            kind,
-            run,
-            folder,
-            f"the file `{tracker.name}` points to `{tracker.text}`, which is not in the folder",
-            advice,
-        )
+        cause = f"the file `{tracker.name}` points to `{tracker.text}`, which is not in the folder"
+        raise run_error(kind, run, folder, cause, advice)
     if run.newest is None:
         advice = "Wait for the trainer to finish saving a checkpoint, or try one of these with --step N."
         raise run_error(kind, run, folder, "the run has no completely saved step:", advice)
     names = [str(run.steps[number].model) for number in sorted(run.steps)]
     epochs = [int(found[1]) for found in map(_EPOCH.search, names) if found]
     if epochs != sorted(epochs):
-        raise run_error(
-            kind,
-            run,
-            folder,
-            "it is unclear which checkpoint is the newest, because the epoch and step numbers are in different orders:",
-            NAME_ONE,
-            names,
+        cause = (
+            "it is unclear which checkpoint is the newest, because the epoch and step numbers are in different orders:"
         )
+        raise run_error(kind, run, folder, cause, NAME_ONE, names)
     return run.newest, "the newest complete step"
 
 
@@ -234,12 +220,8 @@ def _refuse_parts(
     """Refuse numbered files that hold different tensors, as steps never do."""
     names = [str(step.model) for _, step in sorted(run.steps.items()) if not step.lacks]
     if len(names) > 1 and open_model(folder / names[-2]).tensors.keys() != chosen.tensors.keys():
-        raise SourceError(
-            folder,
-            "the folder contains numbered checkpoints with different tensors, so they are not steps of one model:",
-            NAME_ONE,
-            names,
-        )
+        cause = "the folder contains numbered checkpoints with different tensors, so they are not steps of one model:"
+        raise SourceError(folder, cause, NAME_ONE, names)
 
 
 class _OtherWeights(NamedTuple):

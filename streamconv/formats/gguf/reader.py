@@ -67,11 +67,8 @@ def _splits(place: Place, file: File) -> dict[File, GgufHeader]:
         each = file if name == place.name else (place.parent / name).open()
         splits[each] = header = own if each is file else read_header(each)
         if (header.keys.get(SPLIT_NUMBER), header.keys.get(SPLIT_COUNT)) != (number, count):
-            raise SourceError(
-                each,
-                f"the file's name says that it is split {number + 1} of {count}, but its header disagrees",
-                _ONE_SET,
-            )
+            cause = f"the file's name says that it is split {number + 1} of {count}, but its header disagrees"
+            raise SourceError(each, cause, _ONE_SET)
         listed += len(header.tensors)
         limits.enforce(place, "the tensor count", listed, limits.TENSORS)
     return splits

@@ -70,11 +70,8 @@ def read_slots(file: File) -> tuple[int, ...]:
 def pack_slots(*slots: int) -> bytes:
     """Return a header that begins with these slots, and is padded with zeros."""
     if max(slots) >= 1 << 31:
-        raise LayoutError(
-            "--to llmc",
-            f"{max(slots):,} is too large for the int32 fields of llm.c's header",
-            "Lower that config value with --set KEY=VALUE.",
-        )
+        cause = f"{max(slots):,} is too large for the int32 fields of llm.c's header"
+        raise LayoutError("--to llmc", cause, "Lower that config value with --set KEY=VALUE.")
     return struct.pack(f"<{len(slots)}i", *slots).ljust(HEADER, b"\0")
 
 
@@ -85,9 +82,5 @@ def version_for(dtypes: set[DType]) -> int:
             return version
     found = " and ".join(sorted(dtype.name for dtype in dtypes))
     cause = f"an llm.c file must be all bfloat16 or all float32, but this model would be {found}"
-    raise LayoutError(
-        "--to llmc",
-        cause,
-        "Add --dtype float32, which loses no precision, or --dtype bfloat16.",
-        arguments=["--dtype", "float32"],
-    )
+    advice = "Add --dtype float32, which loses no precision, or --dtype bfloat16."
+    raise LayoutError("--to llmc", cause, advice, arguments=["--dtype", "float32"])

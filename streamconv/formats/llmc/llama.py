@@ -180,11 +180,10 @@ def _read_bc(file: File, slots: tuple[int, ...], sizes: _Sizes) -> tuple[str, Fl
     ]
     body = file.size - _TWO_HEADERS
     if variant == "B" and any(_table_a(sizes, mlp).nbytes == body for mlp in widths):
-        raise SourceError(
-            file,
-            "this is variant B0 of llm.c's Llama file, which only one llm.c commit wrote and streamconv does not read",
-            _EXPORT_AGAIN,
+        cause = (
+            "this is variant B0 of llm.c's Llama file, which only one llm.c commit wrote and streamconv does not read"
         )
+        raise SourceError(file, cause, _EXPORT_AGAIN)
     mlp = next((mlp for mlp in widths if _table_bc(sizes, mlp, tied).nbytes == body), widths[0])
     values = {"ffn_channels": mlp, "norm_eps": _as_typed(eps), "rope_theta": _as_typed(theta)}
     flags = {"use_scaled_rope": bool(scaled), "tied_weights": tied}

@@ -38,11 +38,8 @@ def master_weights(model: Checkpoint) -> Checkpoint:
             "Pass an llm.c run's folder as the source, "
             "or a model_NNNNNNNN.bin that is in the same folder as its state files."
         )
-        raise SourceError(
-            model.place,
-            "--master-weights was given, but this checkpoint has no optimizer state files with master weights",
-            advice,
-        )
+        cause = "--master-weights was given, but this checkpoint has no optimizer state files with master weights"
+        raise SourceError(model.place, cause, advice)
     step = int(numbered[1])
     elements = sum(prod(tensor.shape) for tensor in model.tensors.values())
     read_rank = partial(_read_rank, step, elements)

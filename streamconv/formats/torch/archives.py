@@ -206,12 +206,11 @@ class ZipArchive(Archive):
         """The key of the storage of a zip that holds one tensor."""
         names = [name for name, _ in self._directory.under("data/")]
         if len(names) != 1:
-            raise SourceError(
-                self.file,
+            cause = (
                 f"the zip archive at byte {self.start:,} should contain one tensor's storage, "
-                "but does not have exactly one",
-                SAVE_AGAIN,
+                "but does not have exactly one"
             )
+            raise SourceError(self.file, cause, SAVE_AGAIN)
         return names[0].removeprefix("data/")
 
     def refuse_if_saved_without_data(self) -> None:
@@ -219,11 +218,8 @@ class ZipArchive(Archive):
         have_checksums = {bool(member.crc32) for _, member in self._directory.under("data/") if member.size}
         pickle = self._directory.get("data.pkl")
         if pickle and pickle.crc32 and have_checksums == {False}:
-            raise SourceError(
-                self.file,
-                "the file was saved under torch.serialization.skip_data, so it contains no weights",
-                "Save the model again without skip_data.",
-            )
+            cause = "the file was saved under torch.serialization.skip_data, so it contains no weights"
+            raise SourceError(self.file, cause, "Save the model again without skip_data.")
 
     def _member(self, name: str) -> tuple[int, int]:
         """The offset and length of a member's data. Its CRC is recorded for the engine to check."""
@@ -232,11 +228,8 @@ class ZipArchive(Archive):
             raise SourceError(self.file, f"the zip archive lacks the entry {name}", SAVE_AGAIN)
         if not member.is_stored:
             cause = f"the zip entry {name} is compressed or encrypted, so it cannot be streamed"
-            raise SourceError(
-                self.file,
-                cause,
-                "Load the file and save it again with PyTorch, or zip it again without compression (`zip -0`).",
-            )
+            advice = "Load the file and save it again with PyTorch, or zip it again without compression (`zip -0`)."
+            raise SourceError(self.file, cause, advice)
         # The padding that aligns the data is in the local header alone.
         inside = 0 <= member.header_offset < self.length
         local = self._local_headers.read(self.start + member.header_offset) if inside else b""

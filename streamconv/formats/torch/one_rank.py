@@ -131,11 +131,8 @@ def _refuse_by_name(place: Place) -> None:
             with suppress(SourceError):  # a folder that we may not list
                 others = [name for name in own.parent.names() if _is_another_rank(name, own.name)]
         if others:
-            raise OneRankError(
-                place,
-                f"the file is only one rank of several: {others[0]} is in the same folder as {own.name}",
-                MERGE_FIRST,
-            )
+            cause = f"the file is only one rank of several: {others[0]} is in the same folder as {own.name}"
+            raise OneRankError(place, cause, MERGE_FIRST)
 
 
 def _is_another_rank(name: str, own: str) -> bool:

@@ -67,12 +67,8 @@ def select(
     else:
         root, inside = key, [path for path in sizes if _dotted(path).startswith(_prefix(key))]
     if not inside:
-        raise ReadOptionError(
-            where,
-            f"the checkpoint has no tensors under the key {key}. These keys have tensors:",
-            "Pass one of them as --key.",
-            _listing(sizes),
-        )
+        cause = f"the checkpoint has no tensors under the key {key}. These keys have tensors:"
+        raise ReadOptionError(where, cause, "Pass one of them as --key.", _listing(sizes))
     prefix = _prefix(root)
 
     stored = [_after(prefix, path) for path in inside]

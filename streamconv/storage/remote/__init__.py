@@ -31,8 +31,5 @@ def _open(scheme: str, path: str) -> Place:
         from streamconv.storage.remote.http import HttpPlace
 
         return HttpPlace.at(f"{scheme}://{path}")
-    raise SourceError(
-        f"{scheme}://",
-        "streamconv does not read URLs with this scheme",
-        "Use an hf://, https:// or s3:// URL, or download the files first.",
-    )
+    advice = "Use an hf://, https:// or s3:// URL, or download the files first."
+    raise SourceError(f"{scheme}://", "streamconv does not read URLs with this scheme", advice)

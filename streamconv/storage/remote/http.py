@@ -50,11 +50,8 @@ class HttpPlace(ProbedPlace):
                 return cls(url, {})
         except ValueError:
             pass
-        raise SourceError(
-            "the URL",
-            "the host or the port is not valid",
-            "Check the URL. If it contains a password, percent-encode the password.",
-        )
+        advice = "Check the URL. If it contains a password, percent-encode the password."
+        raise SourceError("the URL", "the host or the port is not valid", advice)
 
     def __str__(self) -> str:
         return without_credentials(self.url.geturl())

@@ -184,11 +184,8 @@ class HubPlace(Place):
         if not self.exists() or self.is_folder():
             raise SourceError(self, "there is no such file on the Hugging Face hub", "Check the path.")
         if self.path in self.tree.links:
-            raise SourceError(
-                self,
-                "the file is a symbolic link, which cannot be followed in a bucket",
-                "Upload the file itself to that path, or convert a local copy.",
-            )
+            cause = "the file is a symbolic link, which cannot be followed in a bucket"
+            raise SourceError(self, cause, "Upload the file itself to that path, or convert a local copy.")
         open_with_its_neighbours(self, self.tree.searched)
         opened = self.tree.opened
         if self.path not in opened:

@@ -106,12 +106,8 @@ def tokenizer_bin(found: TokenizerFiles, rows: int, stated_end: int | None, *, i
     end = stated_end if is_set or own_end is None else own_end
     if end is None or not 0 <= end < len(tokens):
         cause = f"the tokenizer has no known end-of-text token, and {LLMC_TOKENIZER} needs one"
-        raise ConfigError(
-            found.origin,
-            cause,
-            f"Add --set eos_token_id={PLACEHOLDER}, with the id of the token that ends a text.",
-            arguments=("--set", f"eos_token_id={PLACEHOLDER}"),
-        )
+        advice = f"Add --set eos_token_id={PLACEHOLDER}, with the id of the token that ends a text."
+        raise ConfigError(found.origin, cause, advice, arguments=("--set", f"eos_token_id={PLACEHOLDER}"))
     body = b"".join(bytes([len(token)]) + token for token in tokens)
     return LlmcTokenizerFile(header.pack_slots(header.TOKENIZER, _VERSION, len(tokens), end) + body, vocabulary.memory)
 

@@ -116,11 +116,8 @@ class LoadedTokenizer:
         known, named = [*(document.added_tokens or []), *self._declared_entries()], self._named(runnable.roles)
         for key in assigned.keys() & named.keys():
             if named[key] not in self.vocab and all(entry.content != named[key] for entry in known):
-                raise ConfigError(
-                    "--set",
-                    f"{named[key]} is not a token in {self.origin}",
-                    f"Set {key} to a token that is in the vocabulary.",
-                )
+                advice = f"Set {key} to a token that is in the vocabulary."
+                raise ConfigError("--set", f"{named[key]} is not a token in {self.origin}", advice)
         ids = self._add([*known, *(AddedEntry(token, special=True) for token in named.values())], rows, named)
         numbers = {role: ids.get(named.get(f"{role}_token", ""), -1) for role in SPELLINGS}
         self.roles = {role: number for role, number in numbers.items() if number in self.added}
@@ -164,11 +161,8 @@ class LoadedTokenizer:
             key = f"add_{role}_token"
             wanted = self.declared.get(key)
             if key in self.assigned and wanted and role not in self.roles:
-                raise ConfigError(
-                    "--set",
-                    f"{key} is true, but the tokenizer has no {role}_token",
-                    f"Also add --set {TOKENIZER_CONFIG}:{role}_token=TOKEN",
-                )
+                cause = f"{key} is true, but the tokenizer has no {role}_token"
+                raise ConfigError("--set", cause, f"Also add --set {TOKENIZER_CONFIG}:{role}_token=TOKEN")
             if key in self.assigned:
                 sides[role] = [self.roles[role]] if wanted else []
             elif wanted is not None and wanted != bool(sides[role]) and self.has_class("LlamaTokenizer"):
@@ -210,11 +204,8 @@ class LoadedTokenizer:
                 table = read_document(self.files[ADDED_TOKENS]) if ADDED_TOKENS in self.files else {}
                 by_id = {number: AddedEntry(token) for token, number in msgspec.convert(table, dict[str, int]).items()}
         except msgspec.ValidationError as error:
-            raise ConfigError(
-                self.origin,
-                f"the tokenizer's added tokens are malformed: {error}",
-                f"Fix them in {TOKENIZER_CONFIG} or {ADDED_TOKENS}.",
-            ) from None
+            cause = f"the tokenizer's added tokens are malformed: {error}"
+            raise ConfigError(self.origin, cause, f"Fix them in {TOKENIZER_CONFIG} or {ADDED_TOKENS}.") from None
         yield from (msgspec.structs.replace(by_id[number], id=number) for number in sorted(by_id))
 
     def _named(self, roles: Mapping[str, str]) -> dict[str, str]:

@@ -143,12 +143,9 @@ def _harmless_end(loaded: LoadedTokenizer, tokens: list[str], types: list[PieceT
         return tokens.index(impossible)
     if PieceType.UNUSED in types:
         return types.index(PieceType.UNUSED)
-    raise ConfigError(
-        loaded.origin,
-        "the tokenizer has no end-of-text token, and llama.cpp needs one",
-        f"Add --set eos_token_id={PLACEHOLDER}, with the id of the token that ends a text.",
-        arguments=("--set", f"eos_token_id={PLACEHOLDER}"),
-    )
+    cause = "the tokenizer has no end-of-text token, and llama.cpp needs one"
+    advice = f"Add --set eos_token_id={PLACEHOLDER}, with the id of the token that ends a text."
+    raise ConfigError(loaded.origin, cause, advice, arguments=("--set", f"eos_token_id={PLACEHOLDER}"))
 
 
 def _template_keys(loaded: LoadedTokenizer, templates: Mapping[str, str]) -> Keys:

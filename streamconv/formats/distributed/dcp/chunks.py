@@ -122,11 +122,8 @@ def _parse(file: File, location: ChunkLocation, dtype: DType, box: ChunkBox) -> 
     archive = open_zip(file, location)
     stored = locate(location.name, archive.root, archive) if is_tensor(archive.root) else None
     if stored is None or (stored.dtype, stored.shape) != (dtype, box.shape):
-        raise SourceError(
-            file,
-            f"this file's chunk of {location.name} does not have the dtype and shape that the metadata records",
-            SAVE_AGAIN,
-        )
+        cause = f"this file's chunk of {location.name} does not have the dtype and shape that the metadata records"
+        raise SourceError(file, cause, SAVE_AGAIN)
     (whole,) = stored.chunks
     chunk = Chunk(file, whole.offset, shape=box.shape, strides=whole.strides, origin=box.origin)
     key = archive.only_storage()

@@ -189,11 +189,8 @@ def _end_to_end(
     expected = sum(map(prod, shapes.values())) + sum(gaps)
     if len(gaps) != len(shapes) or not 0 <= edges[-1] - expected < 2 * len(ranks):
         held = f"{edges[-1]:,} parameters for {_listed(shapes)}, but the model file expects {expected:,}"
-        raise SourceError(
-            first,
-            f"the optimizer files are from a different run than the model file: the {len(ranks)} ranks have {held}",
-            ONE_SAVE,
-        )
+        cause = f"the optimizer files are from a different run than the model file: the {len(ranks)} ranks have {held}"
+        raise SourceError(first, cause, ONE_SAVE)
     tensors, start = {}, 0
     for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
         runs, stop = [], start + prod(shape)

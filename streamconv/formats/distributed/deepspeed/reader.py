@@ -61,11 +61,8 @@ def read(candidate: Candidate) -> Checkpoint:
     """Return the whole model, whether the tag folder or any of its files was named."""
     folder = candidate.place if candidate.is_folder else candidate.place.parent
     if _is_a_pointer(candidate):
-        raise SourceError(
-            candidate.place,
-            "this file contains only the name of DeepSpeed's newest step, not weights",
-            f"Pass its folder, {folder}, as the source.",
-        )
+        cause = "this file contains only the name of DeepSpeed's newest step, not weights"
+        raise SourceError(candidate.place, cause, f"Pass its folder, {folder}, as the source.")
     tag, wants_masters = TagFolder(folder, folder.names()), candidate.options.master_weights
     tag_folder.refuse_other_forms(tag)
     stage_3 = candidate.place.name != tag_folder.WHOLE_MODEL and tag.is_stage_3()

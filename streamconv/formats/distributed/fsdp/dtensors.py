@@ -110,11 +110,8 @@ def _sharded_axis(name: str, placement: PickleRecord, axes: int, archive: Archiv
         if "Partial" in kind
         else "used when FSDP is combined with tensor parallelism"
     )
-    raise OneRankError(
-        archive.file,
-        f"{name} has the DTensor placement {kind}, which is {what}, and streamconv cannot join it",
-        SAVE_AS_DCP,
-    )
+    cause = f"{name} has the DTensor placement {kind}, which is {what}, and streamconv cannot join it"
+    raise OneRankError(archive.file, cause, SAVE_AS_DCP)
 
 
 def _require_usual_order(name: str, shard_order: Any, archive: Archive) -> None:

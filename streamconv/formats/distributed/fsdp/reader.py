@@ -253,11 +253,8 @@ def _require_own_coordinates(rank: _StateDict, world: int, taken: dict[Shape, Fi
     """Refuse a rank whose place among all of the ranks is already taken."""
     own = next((share.coordinates for share in rank.shares.values() if share.ranks == world), None)
     if own is not None and taken.setdefault(own, rank.file) is not rank.file:
-        raise SourceError(
-            rank.file,
-            f"this file and {taken[own]} are the same rank: both were saved at mesh position {list(own)}",
-            ONE_SAVE,
-        )
+        cause = f"this file and {taken[own]} are the same rank: both were saved at mesh position {list(own)}"
+        raise SourceError(rank.file, cause, ONE_SAVE)
 
 
 def _is_a_buffer(name: str, share: LocalShards) -> bool:

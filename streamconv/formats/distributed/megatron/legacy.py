@@ -274,11 +274,8 @@ def _grid(rank: Place, args: Mapping[str, Any]) -> _Grid:
             f"streamconv cannot join the ranks of a checkpoint that was saved with {unjoinable[0]} = "
             f"{args[unjoinable[0]]}"
         )
-        raise ReadOptionError(
-            rank.parent,
-            cause,
-            "Save the checkpoint again from Megatron with --ckpt-format torch_dist, and convert that.",
-        )
+        advice = "Save the checkpoint again from Megatron with --ckpt-format torch_dist, and convert that."
+        raise ReadOptionError(rank.parent, cause, advice)
     return grid
 
 

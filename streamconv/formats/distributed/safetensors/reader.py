@@ -162,11 +162,8 @@ def _slices_of(checkpoint: Checkpoint) -> _Slices:
     except (msgspec.MsgspecError, RecursionError) as error:
         raise SourceError(file, f"the {SHARDING_INFO} metadata is damaged: {error}", ONE_SAVE) from None
     if odd := slices.keys() ^ tensors.keys():
-        raise SourceError(
-            file,
-            f"{min(odd)} is in only one of the file's header and its {SHARDING_INFO} metadata, but must be in both",
-            ONE_SAVE,
-        )
+        cause = f"{min(odd)} is in only one of the file's header and its {SHARDING_INFO} metadata, but must be in both"
+        raise SourceError(file, cause, ONE_SAVE)
     placed = {name: PlacedShard(slices[name].saved_offsets, tensor) for name, tensor in tensors.items()}
     return _Slices(file, placed, checkpoint.parsing_memory + costs.TENSOR_AT_MOST * len(placed))
 
