@@ -48,6 +48,9 @@ class TensorRule(Struct, frozen=True):
     stack: tuple[str, ...] = ()  # the index that each of its leading axes stands for
     # Whether it holds a norm's weight minus one, or the config flag that decides. None if it is as Hugging Face has it.
     minus_one: bool | str | None = None
+    # Without an architecture, nothing else says along which axis pieces are joined, or in what ratio. () means equally.
+    axis: int = 0
+    sizes: tuple[int, ...] = ()
 
     @property
     def stacked_indices(self) -> list[str]:
@@ -195,7 +198,15 @@ class RuleFile(Struct, frozen=True, kw_only=True, eq=False, dict=True):
 
 
 class Renaming(RuleFile, frozen=True, kw_only=True):
-    """A layout file that names no architecture. It renames, transposes and drops."""
+    """A layout file that names no architecture. It renames, transposes, splits, joins and drops."""
+
+    @cached_property
+    def rules_by_tensor(self) -> list[list[TensorRule]]:
+        """Each rule alone, except that the rules for the parts of one tensor are together, in order of their parts."""
+        groups: dict[object, list[TensorRule]] = {}
+        for rule in self.all_rules:
+            groups.setdefault(rule.pieces[0].name if rule.pieces[0].parts > 1 else rule, []).append(rule)
+        return [sorted(rules, key=lambda rule: rule.pieces[0].part) for rules in groups.values()]
 
 
 class Layout(RuleFile, frozen=True, kw_only=True):

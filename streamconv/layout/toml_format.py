@@ -10,7 +10,7 @@ from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
 from streamconv.architectures import ARCHITECTURES, members
-from streamconv.architectures.base import Architecture, Count
+from streamconv.architectures.base import Architecture, Count, Index
 from streamconv.core.names import LAYER, Template
 from streamconv.errors import LayoutError
 from streamconv.layout.rule_checks import check_rules, family_fields, owner_of
@@ -76,6 +76,8 @@ class _RuleTable(_PieceTable, forbid_unknown_fields=True):
     tied_to: str | None = None
     stack: tuple[str, ...] = ()
     minus_one: bool | str | None = None
+    axis: Index = 0
+    sizes: tuple[Count, ...] = ()
 
 
 def parse(data: bytes | bytearray, name: str) -> Layout | Renaming:
@@ -131,6 +133,8 @@ def _built(table: dict[str, Any], name: str, text: str) -> Layout | Renaming:
     if document.architecture is None:
         return _renaming(document, file)
     architecture = ARCHITECTURES[document.architecture]
+    if rule := next((rule for rule in rules if rule.axis or rule.sizes), None):
+        raise file.error(rule, "has `axis` or `sizes`, which follow from the layout's `architecture`", "Remove them.")
     return Layout(
         **asdict(file),
         architecture=architecture,
@@ -242,6 +246,8 @@ def _rule(name: str, stored: str, entry: Any) -> TensorRule:
         tied_to=None if rule.tied_to is None else Template(rule.tied_to),
         stack=rule.stack,
         minus_one=rule.minus_one,
+        axis=rule.axis,
+        sizes=rule.sizes,
     )
 
 
@@ -312,21 +318,34 @@ def _renaming(document: _LayoutTable, file: RuleFile) -> Renaming:
     if any(tables) or document.format != FOLDER:
         cause = "`config`, `requires`, `dialects`, `zeros`, `masks`, `saved` and `format` need an `architecture`"
         raise LayoutError(file.name, cause, _SEE_DOCS)
-    renaming = Renaming(**asdict(file))
     for rule in file.all_rules:
-        plain = len(rule.pieces) == 1 and rule.pieces[0] == RulePiece(rule.pieces[0].name)
-        if rule.groups != 1 or rule.pad != 1 or rule.stack or rule.minus_one or not plain:
-            raise renaming.error(rule, "does more than rename and transpose", "Name an `architecture` for that.")
-        ours, theirs = rule.stored.indices, rule.pieces[0].name.indices
-        if sorted(ours) != sorted(theirs) or len(set(ours)) < len(ours):
-            raise renaming.error(rule, "must have each placeholder once on each side")
-    return replace(renaming, all_rules=tuple(map(_with_free_text, file.all_rules)))
+        needs_a_model = rule.groups != 1 or rule.pad != 1 or rule.stack or rule.minus_one or rule.tied_to
+        if needs_a_model or any(piece.interleave for piece in rule.pieces):
+            cause = "does more than rename, transpose, split and join, but the layout has no `architecture`"
+            raise file.error(rule, cause, 'Add one, such as architecture = "llama".')
+        own = rule.stored.indices
+        if len(set(own)) < len(own) or any(sorted(own) != sorted(piece.name.indices) for piece in rule.pieces):
+            raise file.error(rule, "must have each placeholder once in each of its names")
+        if len(rule.pieces) > 1 and any(piece.parts > 1 for piece in rule.pieces):
+            raise file.error(rule, "has `part` inside `concat`, but the layout has no `architecture`")
+        if len(rule.sizes) not in (0, len(rule.pieces) * rule.pieces[0].parts):
+            raise file.error(rule, "must have one entry in `sizes` for each piece or part")
+    renaming = Renaming(**asdict(replace(file, all_rules=tuple(map(_with_free_text, file.all_rules)))))
+    for first, *others in renaming.rules_by_tensor:
+        piece = first.pieces[0]
+        stated = [(rule.pieces[0].part, rule.pieces[0].parts, rule.axis, rule.sizes) for rule in (first, *others)]
+        if len(stated) != piece.parts or stated != [
+            (n, piece.parts, first.axis, first.sizes) for n in range(piece.parts)
+        ]:
+            advice = f"Give each of its {piece.parts} parts one rule, all with the same `axis` and `sizes`."
+            raise renaming.error(first, f"is a part of {piece.name}, whose other parts do not agree with it", advice)
+    return renaming
 
 
 def _with_free_text(rule: TensorRule) -> TensorRule:
     free = frozenset(rule.stored.indices).difference(_NUMBERS_IN_A_RENAMING)
-    piece = RulePiece(Template(rule.pieces[0].name.text, free))
-    return replace(rule, stored=Template(rule.stored.text, free), pieces=(piece,))
+    pieces = tuple(replace(piece, name=Template(piece.name.text, free)) for piece in rule.pieces)
+    return replace(rule, stored=Template(rule.stored.text, free), pieces=pieces)
 
 
 def entry_of(rule: TensorRule) -> str | dict[str, Any]:
