@@ -45,7 +45,7 @@ from streamconv.storage.documents import read_document
 from streamconv.support import limits
 from streamconv.support.text import MiB
 
-# What a pipeline's or a sentence-transformers model's parts compute with, beside their weights.
+# What a pipeline's or a sentence-transformers model's parts compute with, apart from their weights.
 _IN_A_PART = (*names_of(Role.CONFIG), "sentence_bert_config.json")
 # Sizes that the tensors show. Where a config leaves one to its class, their shapes decide.
 _WIDTH_OR_DEPTH = re.compile(
@@ -61,11 +61,11 @@ def _library_documents(side: Side) -> dict[str, dict[str, Any]]:
     if model.library:
         parts = ["", *(f"{path}/" for path in listed_folders(folder))]
         names = [model.library.config_file, PIPELINE, MODULES, *(at + name for at in parts for name in _IN_A_PART)]
-        if _has_an_adapter_beside(side):
+        if _has_an_adapter_in_its_folder(side):
             names.append(ADAPTER_CONFIG)
         of_a_class = {at + CONFIG for at, part in model.parts.items() if stated_config(part)}
         if model.library.config_file != CONFIG and not stated_config(model):
-            of_a_class.add(CONFIG)  # beside an adapter, that is its base's
+            of_a_class.add(CONFIG)  # in an adapter's folder, that is its base's
         for name in dict.fromkeys(names):
             if name not in of_a_class and (file := folder.find(name)):
                 documents[name] = _modules(file) if name == MODULES else read_document(file)
@@ -88,7 +88,7 @@ def _library_documents(side: Side) -> dict[str, dict[str, Any]]:
     return documents | {name: {"sha256": _digest(file)} for name, file in _compared_whole(side).items()}
 
 
-def _has_an_adapter_beside(side: Side) -> bool:
+def _has_an_adapter_in_its_folder(side: Side) -> bool:
     """Whether an adapter is in its base's folder, unmerged. transformers then loads both."""
     model = side.model
     is_loaded = model.library is not None and model.hf_config is not None
@@ -103,7 +103,7 @@ def _compared_whole(side: Side) -> dict[str, File]:
         names += [name for name in folder.names() if name.endswith(".py")]
         if base := side.model.source.configs.folder:
             supplied = {name: (base / name).open() for name in base.names() if name.endswith(".py")}
-    if _has_an_adapter_beside(side):
+    if _has_an_adapter_in_its_folder(side):
         names += [name for name in names_of(Role.ADAPTER) if name != ADAPTER_CONFIG and folder.has(name)]
     return supplied | {name: (folder / name).open() for name in names}
 

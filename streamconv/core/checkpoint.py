@@ -59,8 +59,11 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     checks: list[Check] = []
     checksums: Checksums = field(default_factory=Checksums)
     notes: list[Note] = []
-    parsing_memory: int = 0  # the most that reading it took, beside its tables
+    parsing_memory: int = 0  # the most that reading it took, apart from its tables
     steps: dict[int, str] = {}  # in a run folder: the state of each
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.place}: {self.format}, {len(self.tensors):,} tensors>"
 
     @property
     def folder(self) -> Place:

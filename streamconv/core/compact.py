@@ -1,4 +1,8 @@
-"""Ways to hold a table of many tensors in little memory. docs/architecture.md says what a tensor may cost."""
+"""Ways to hold a table of many tensors in little memory.
+
+A tensor costs about 500 bytes for the whole run, and each further dict of all names adds 45 (memory/costs.py). So
+tables are shared or `Derived`, names are interned, and headers and printed results are made in pieces.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import lru_cache

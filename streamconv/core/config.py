@@ -101,7 +101,7 @@ class Config(Struct, frozen=True):
         if all(key in self.entries for key in keys):
             return
         missing = self.missing(*keys)
-        hints = [f"{key}: {self.hints[key]}" for key in missing if key in self.hints]
+        hints = [f"hint for {key}: {self.hints[key]}" for key in missing if key in self.hints]
         cause = (
             f"no config sets {', '.join(map(self.label, missing))}, which cannot be inferred from the tensors' shapes"
         )

@@ -144,6 +144,13 @@ class Op(Struct, frozen=True):
 
     A subclass's fields are its inputs and constants. They must be all that decides its result, because the resume
     fingerprint is made of them. The engine calls `needs` for a box, reads what that lists, and then calls `fill`.
+
+    `fill` may overwrite its inputs. An op that reduces a row must ask for the whole row in `needs`. Import numpy only
+    inside `fill`, because planning must not import it.
+
+    A quantizer's codes and scales are two computed tensors, and the op for the codes takes the scales as an input, so
+    that it sees them as they are stored (ops/fp8.py). In a block type one element is one block along the last axis, so
+    quantize after any transpose.
     """
 
     rounds: ClassVar[bool] = True  # if not, it only moves elements

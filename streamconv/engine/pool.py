@@ -1,4 +1,7 @@
-"""The pool of worker threads. Tiles are made in parallel, and the calling thread writes them in order."""
+"""The pool of worker threads. Tiles are made in parallel, and the calling thread writes them in order.
+
+Threads are enough, because numpy and the system calls release the GIL. More workers than cores would only wait for it.
+"""
 
 from __future__ import annotations
 

@@ -63,7 +63,7 @@ def _transpose_by_words(out: Array, block: Array) -> None:
     """Do `out[...] = block.T`. numpy transposes an item at a time, whatever its size, so it is given whole words.
 
     A word has elements for several rows of `out`. Narrowing, which numpy does by vectors, takes the lowest from each
-    word, and the same words read from one element later give the next.
+    word, and the same words read from one element later give the next. OpenCV's transpose is no faster than this.
     """
     height, together = len(block), _WORD // block.itemsize
     count = block.shape[1] // together

@@ -34,7 +34,7 @@ class Geometry:
         return self.stack + self._slice_shape(self.rule.pad)
 
     def padding(self, stored: Shape) -> int | None:
-        """How many elements of a stored tensor are padding; None if its shape is wrong."""
+        """How many parameters of a stored tensor are padding; None if its shape is wrong."""
         exact = self.shape
         axis = len(exact) - 1 - self.axis if self.rule.transpose else len(self.stack) + self.axis
         if stored == exact:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from streamconv.architectures.key_words import may_compute
 from streamconv.core.checkpoint import PICKLED_CLASS, Checkpoint, ConfigSource
+from streamconv.core.config import PLACEHOLDER
 from streamconv.core.file_names import ADAPTER, CONFIG, MANIFEST, RELEASE, Role, library_weights, names_of
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
@@ -29,7 +30,7 @@ from streamconv.model.quantization import packed_names, without_quantization
 from streamconv.options import Options
 from streamconv.storage.documents import read_document
 from streamconv.storage.locations import config_place
-from streamconv.support.text import listed
+from streamconv.support.text import listed, set_arguments
 
 _DEEPEST = 4
 _BASE_KEY = re.compile(r"(^|_)model(_(name|id|path|name_or_path))?$")
@@ -104,7 +105,7 @@ class ConfigFiles(Struct, frozen=True, kw_only=True):
     checkpoint: Checkpoint
     given: ConfigSource | None  # --config, if it is a file
     saved: list[ConfigSource]  # in the checkpoint
-    json: ConfigSource | None  # config.json beside it or in `folder`, unless a given file replaces that
+    json: ConfigSource | None  # config.json in its folder or in `folder`, unless a given file replaces that
     folder: Place | None  # which has the files that the source lacks: that of --config, or of a given config.json
     folders_config: HfConfig | None  # the config.json in it, if --config names the folder and so its tokenizer too
     manifest: Manifest | None
@@ -127,12 +128,12 @@ class ConfigFiles(Struct, frozen=True, kw_only=True):
         return [*self.saved, *recorded], []
 
     def find(self, name: str) -> File | None:
-        """This file beside the checkpoint, or else in the folder of --config."""
+        """This file in the checkpoint's folder, or else in the folder of --config."""
         return beside(self.checkpoint, name) or (self.folder.find(name) if self.folder else None)
 
 
 def beside(checkpoint: Checkpoint, *names: str) -> File | None:
-    """The first of these config files beside the checkpoint. None for llm.c's files, whose header is their config.
+    """The first of these config files in the checkpoint's folder. None for llm.c, whose header is its config.
 
     A file that encloses its configs has only those, since any others in its folder may be another model's.
     """
@@ -197,7 +198,7 @@ def read_config_files(checkpoint: Checkpoint, options: Options) -> ConfigFiles:
 
 
 def _models_folder(named: Place) -> Place:
-    """A folder that we wrote for Megatron has its model in a subfolder, also once a run has saved beside that."""
+    """A folder that we wrote for Megatron has its model in a subfolder, even after a run has added its steps."""
     return named / RELEASE if not named.has(CONFIG) and named.has(f"{RELEASE}/{MANIFEST}") else named
 
 
@@ -218,7 +219,7 @@ def _given_for(checkpoint: Checkpoint, source: ConfigSource) -> ConfigSource:
 
 
 def _has_anothers_json(checkpoint: Checkpoint, options: Options) -> bool:
-    """Whether the config.json beside it is another model's: an adapter's base's, or one that its trainer copies in."""
+    """Whether its folder's config.json is another model's: an adapter's base's, or one that its trainer copies in."""
     if weights := library_weights(checkpoint.place.name):
         return weights.stem == ADAPTER
     named = [] if options.from_ in (None, registry.NO_LAYOUT) else registry.load(str(options.from_))
@@ -348,12 +349,12 @@ def _require_agreement(checkpoint: Checkpoint, file: ConfigSource, saved: Config
         ours, theirs = file.values[key], saved.values[key]
         if ours != theirs and None not in (ours, theirs) and _must_agree(key):
             cause = f"two configs disagree: {key} = {theirs} ({saved.origin}), but {ours} ({file.origin})"
-            advice = f"Choose the right value with --set {key}=VALUE, or choose the right file with --config."
-            raise ConfigError(checkpoint.place, cause, advice)
+            advice = f"Choose a value with --set {key}=VALUE, or a file with --config."
+            raise ConfigError(checkpoint.place, cause, advice, arguments=set_arguments({key: PLACEHOLDER}))
 
 
 def in_its_folder(checkpoint: Checkpoint) -> Checkpoint:
-    """Under transformers' name and beside a config.json it is that folder's, and its own config only has to agree."""
+    """A file with transformers' name belongs to its folder's config.json, and its own config only has to agree."""
     own = checkpoint.enclosed.get(CONFIG)
     if own is None or MANIFEST in checkpoint.enclosed:
         return checkpoint
@@ -363,7 +364,7 @@ def in_its_folder(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def require_unchanged_copy(checkpoint: Checkpoint, layout: Layout) -> None:
-    """Refuse a config that we wrote beside the file, if it has since been edited, or replaced by another model's."""
+    """Refuse a config that we wrote in the file's folder, if it has since been edited or replaced."""
     own = checkpoint.enclosed.get(layout.config_file)
     copy = checkpoint.folder.find(layout.config_file) if own and layout.saved.beside else None
     if own is None or copy is None:

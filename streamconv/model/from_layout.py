@@ -63,7 +63,7 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
     notes = (
         check_trainers_code(found, config, statements)
         + _doubts(source, layout)
-        + ([] if source.configs.recorded else _turned_off(reading.config, statements))
+        + ([] if source.configs.recorded else _turned_off(layout, reading.config, statements))
         + [note for each in statements.sources for note in each.notes]
     )
     for flag in _unstated(layout, statements):
@@ -115,12 +115,12 @@ def _doubts(source: Source, layout: Layout) -> list[Note]:
     ]
 
 
-def _turned_off(config: Config, statements: ConfigInputs) -> list[Note]:
+def _turned_off(layout: Layout, config: Config, statements: ConfigInputs) -> list[Note]:
     """A note on each setting that the layout asks for and the config leaves null. It may be a base model's config."""
     if any(source.binding for source in statements.sources):
         return []
     off = (key for key in config.hints if config.basis(key) in (Basis.READ, Basis.ASSUMED) and config[key] is None)
-    return [Note("config", f"Check that null is the right value for {key}: {config.hints[key]}.") for key in off]
+    return [Note("config", f"Check that {key} = null is right. For {layout.name}: {config.hints[key]}.") for key in off]
 
 
 def _unstated(layout: Layout, statements: ConfigInputs) -> list[str]:

@@ -1,4 +1,4 @@
-"""Whether a source is quantized, and how: by its configs, by the files beside it, or by its tensors alone."""
+"""Whether a source is quantized, and how: by its configs, by other files in its folder, or by its tensors alone."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -74,7 +74,7 @@ def scheme(config: HfConfig, checkpoint: Checkpoint) -> Scheme | None:
     declared = list(_declared(config))
     has_packed = any(packed_names(checkpoint.tensors))
     if has_packed:
-        declared += _declared_beside(checkpoint)
+        declared += _declared_in_its_folder(checkpoint)
         if any(_QUANT_STATE in name or name.rpartition(".")[2] == "SCB" for name in checkpoint.tensors):
             declared.append({"quant_method": BITSANDBYTES})  # its tensors need no settings
     if not declared:
@@ -153,7 +153,7 @@ def _declared(config: dict[str, Any] | None, *, is_inner: bool = False) -> Itera
             yield from _declared(value, is_inner=True)
 
 
-def _declared_beside(checkpoint: Checkpoint) -> Iterator[Any]:
+def _declared_in_its_folder(checkpoint: Checkpoint) -> Iterator[Any]:
     """ModelOpt and Mistral keep their settings in files of their own."""
     for name in _OTHER_CONFIGS:
         with suppress(ConfigError):  # a weight that needs a damaged file then fits no form, and is refused

@@ -38,7 +38,7 @@ def validate_exact(
 
 
 def _checked(model: Model, found: Match, reading: Reading, *, keep_buffers: bool) -> Model:
-    """Every name and shape, against the config. What the catalogue allows beside the model stays."""
+    """Every name and shape, against the config. What the catalogue allows in addition to the model stays."""
     architecture, hf_config = found.layout.architecture, model.hf_config or HfConfig()
     report, stored = reading.report, Derived(model.tensors, lambda name: model.tensors[name].parts[0].name)
     buffers = {} if keep_buffers else report.dropped

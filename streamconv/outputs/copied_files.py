@@ -135,7 +135,7 @@ class Brought(NamedTuple):
     """The files that come from an adapter's folder."""
 
     files: dict[str, File]  # but for its tokenizer's
-    outdated: set[str]  # the base's files that must not be written beside them
+    outdated: set[str]  # the base's files that must not be written with them
     notes: list[Note]
 
 

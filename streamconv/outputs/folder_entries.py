@@ -51,7 +51,7 @@ class LeftOutReason(Enum):
     NOT_FOR_TEXT = "only needed for images, video or audio"
     # The summary does not name these, or names them in another note.
     NOT_NAMED = "not named in the command"
-    NOT_SUPPLIED = "not needed from the --config folder"
+    NOT_SUPPLIED = "not taken from the --config folder"
     FIRST_SOURCES = "taken from the first averaged model instead"
     REST_OF_THE_RUN = "the rest of the training run"
     HOLDS_A_CREDENTIAL = "contains a credential"

@@ -37,7 +37,6 @@ from streamconv.outputs.summary import describe_folder
 from streamconv.outputs.writer import CONVERT_AGAIN, LaidOut, Reopened, WriteJob, Writer
 
 DEFAULT_SHARD_SIZE = 5 * 10**9
-_SUFFIXES_OF_FILES = (".bin", ".ckpt", ".onnx", ".npz", ".h5", ".pkl", ".zip", ".tar")  # that still name a folder
 
 
 def _lay_out(job: WriteJob) -> LaidOut:
@@ -140,11 +139,6 @@ def _homes(file: WeightsFile) -> Iterator[tuple[str, bytes]]:
 def _notes_on_a_folder(destination: str | None, layout: Layout | None) -> list[Note]:
     """Where a folder of safetensors may not be what its user expects."""
     notes = []
-    if (ending := os.path.splitext(os.path.basename(destination or ""))[1].lower()) in _SUFFIXES_OF_FILES:
-        notes.append(
-            f"DST is written as a folder, although it ends with {ending}. For a single file, use .safetensors, .pt or "
-            ".pth."
-        )
     if layout and layout.saved.file:
         example = shlex.quote(os.path.join(destination or "DIR", layout.saved.file))
         notes.append(

@@ -1,4 +1,4 @@
-"""llm.c's one file, and the tokenizer that may go beside it."""
+"""llm.c's one file, and the tokenizer that may go in the same folder."""
 
 import os
 import shlex

@@ -23,7 +23,7 @@ class Dataset(NamedTuple):
     """The data set that a nanoGPT checkpoint names, and the file that goes with it."""
 
     name: str | None = None
-    table: SideFile | None = None  # the meta.pkl that goes beside the weights
+    table: SideFile | None = None  # the meta.pkl that goes in the same folder as the weights
     notes: tuple[Note, ...] = ()
 
 

@@ -188,7 +188,7 @@ def redacted_files(files: list[SideFile], layout: Layout | None, *, in_full: boo
             if is_config or is_needed(file.name, files):
                 raise _refusal(file, place)
             del kept[file.name]
-            left_out.append(Note("files", f"Not copied, because it contains a credential: {file.name}, {place}"))
+            left_out.append(Note("output", f"Not copied, because it contains a credential: {file.name}, {place}"))
     if unscanned:
         notes.append(
             Note("files", f"Too large for plan to scan for credentials, so convert will scan them: {listed(unscanned)}")
@@ -212,7 +212,7 @@ def notes_on_lost_metadata(kind: str, metadata: Mapping[str, str]) -> list[Note]
 
 def notes_on_removed(name: str, keys: list[str]) -> list[Note]:
     """A note that these keys of a file held credentials, and were removed."""
-    return [Note("files", f"Removed from {name}, because they may be private: {listed(keys)}")] if keys else []
+    return [Note("files", f"Private values removed from {name}: {listed(keys)}")] if keys else []
 
 
 def _content(file: SideFile) -> credential_scan.Content:

@@ -213,7 +213,11 @@ def tokenizer_spec(model: Model, options: Options) -> str | Place | None:
 
 
 def generation_file(model: Model, brought: Brought) -> File | None:
-    """The generation config of an adapter, or else the source's, or that of --config unless the source pickles one."""
+    """The generation config of an adapter, or else the source's, or that of --config unless the source pickles one.
+
+    Even a short generation_config.json hides the generation settings in config.json, so none is made up for a copied
+    config.
+    """
     checkpoint, configs = model.source.checkpoint, model.source.configs
     found = beside(checkpoint, GENERATION_CONFIG) if checkpoint.generation else configs.find(GENERATION_CONFIG)
     return brought.files.get(GENERATION_CONFIG) or found

@@ -1,4 +1,4 @@
-"""What writers of one file share: which of a folder's other files go into it, which beside it, and which nowhere."""
+"""What writers of one file share: which other files go into it, which into its folder, and which are left out."""
 
 import os
 import shlex
@@ -46,7 +46,7 @@ class Enclosure(Struct, frozen=True, kw_only=True):
 def enclose(job: WriteJob, side: SideFiles | None = None, tokenizer: SideFile | None = None) -> Enclosure:
     """Sort the side files, which are planned here unless they are given.
 
-    A `tokenizer` takes the place of the model's own, and goes beside the file.
+    A `tokenizer` takes the place of the model's own, and goes in the file's folder.
     """
     model, layout, side = job.model, job.target.layout, side or plan_side_files(job, in_one_file=True)
     if (count := len(job.target.tensors)) > limits.TENSORS:
@@ -89,7 +89,7 @@ def with_enclosure(job: WriteJob, file: WeightsFile, enclosure: Enclosure, notes
     """The output for a file that holds the enclosure's entries and its metadata. `notes` are the writer's own."""
     options, layout, side = job.options, job.target.layout, enclosure.side
     if options.max_shard_size and file.size > options.max_shard_size:
-        cause = f"DST is a single file of {file_size(file.size)}, which is larger than --max-shard-size"
+        cause = f"DST would be a single file of {file_size(file.size)}, which is larger than --max-shard-size"
         raise DestinationError(job.destination, cause, "Remove --max-shard-size, or set DST to a folder.")
     if options.push_to_hub:
         refuse_to_publish(options.push_to_hub, [*enclosure.inside, *enclosure.beside], [enclosure.metadata])

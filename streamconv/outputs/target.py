@@ -24,7 +24,7 @@ class Target(Struct, frozen=True, kw_only=True):
     layout: Layout | None = None  # that of a known model; any other keeps its arrangement
     renaming: Renaming | None = None  # applied last
     unmapped: list[str] = []  # weights that the layout has no place for
-    checks: list[Check] = []  # on values, beside the model's own
+    checks: list[Check] = []  # on values, in addition to the model's own
     report: Report = Report()  # of what the renaming drops
 
 
@@ -86,5 +86,5 @@ def _layout_for(architecture: Architecture, layouts: list[Layout]) -> Layout:
     asked, what = layouts[0].name, f"this layout is for {layouts[0].architecture.name} models"
     if len(layouts) > 1:
         asked, what = asked.partition("-")[0], "these layouts are for other architectures"
-    advice = f"Set --to to one of these: {', '.join(names)}."
+    advice = f"Use one of these with --to: {', '.join(names)}."
     raise LayoutError(asked, f"{what}, but the source is a {architecture.name} model", advice)

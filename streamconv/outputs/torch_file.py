@@ -68,7 +68,7 @@ def _reopen(plan: Plan, path: str) -> Reopened:
 def _zip_of(
     name: str, tensors: Mapping[str, Recipe], saved: SaveFormat, settings: dict[str, Any], enclosed: Mapping[str, bytes]
 ) -> WeightsFile:
-    """The file of these tensors, with what `saved` puts beside them. `settings` is the config in the trainer's keys."""
+    """The file of these tensors, with what `saved` adds to them. `settings` is the config in the trainer's keys."""
     require_dtypes(name, tensors)
     shared = _shared(tensors)
     stored = tuple(tensor for key, tensor in tensors.items() if key not in shared)

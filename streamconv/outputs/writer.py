@@ -5,6 +5,13 @@
    `lay_out` turns those into files, from headers alone. The engine then writes their bytes.
 3. `cross_check` may have another library open each staged file, before it is published.
 4. `reopen` finds the tensors in the finished files, for `verify`.
+
+`job.target.tensors` has the tensors to write, with a tied weight once. core/plans.py has the kinds of file:
+`WeightsFile`, which may be aligned, `FramedFile` for records around each tensor, and `SideFile`.
+
+Never write `model.config` or `model.hf_config` into a file, because they still have any credentials and the source's
+dtype. A single file takes its configs from `enclose` of single_file.py, and must store all of those `entries`. A
+folder takes them from `with_side_files` of hf_folder.py.
 """
 
 from __future__ import annotations
@@ -66,7 +73,7 @@ class LaidOut(Struct, frozen=True, kw_only=True):
     subfolder: str = ""  # of DST, that has the model and its configs
     notes: list[Note] = []
     config: Config | None = None  # the model's, if the writer has changed it, as with a tokenizer's ids
-    inputs: list[File] = []  # that were read or are copied, beside the source's weights and configs
+    inputs: list[File] = []  # that were read or are copied, apart from the source's weights and configs
     enclosed: Sequence[str] = ()  # the configs inside a single file
     tokenizer: str | None = None  # where the one that is written is from
     default_tokenizer: bool = False

@@ -27,7 +27,7 @@ _SMALL_TILE, _GOOD_TILE, _LARGEST_TILE = 1 * MiB, 6 * MiB, 16 * MiB
 _TRANSPOSING_TILE = 4 * MiB  # with less, mapping the source again for each tile costs more than a second worker gains
 _SMALL_TENSOR = 1 << 14  # elements
 MOST_WORKERS = 16
-MOST_TO_REOPEN = 5000  # tensors in a shard that the safetensors library checks
+MOST_TO_REOPEN = 5000  # tensors in a shard that the safetensors library checks, since it takes 700 bytes for each
 LARGEST_BY_LFS = 50 * 10**9  # the hub takes a larger file only through Xet
 XET_CHUNK = 64 << 10  # on average
 _WITHOUT_UPLOAD = ", or remove --push-to-hub"
@@ -164,7 +164,7 @@ def _is_small(tensor: Tensor | Recipe) -> bool:
 
 
 def upload_memory(files: Iterable[WeightsFile], side_files: Iterable[SideFile], *, by_xet: bool = False) -> int:
-    """Return the bytes that uploading these files takes, beside the hub's client. Xet is used only where it must be."""
+    """Return the bytes that uploading these files takes on top of the hub's client. Xet is used only if needed."""
     side_sizes = [file.size for file in side_files]
     sizes = [*side_sizes, *(file.size for file in files)]
     inline = costs.INLINE_UPLOAD_COPIES * sum(size for size in side_sizes if size <= _LARGEST_INLINE)

@@ -85,7 +85,7 @@ class Inventory:
         self._record(source.folder, list(entries.values()), usual, "")
         if model.library and named.is_folder() and not source.folder.names():
             self.notes.append(
-                Note("files", "The source's folder cannot be listed, so only files with standard names are copied.")
+                Note("output", "The source's folder cannot be listed, so only files with standard names are copied.")
             )
 
     def _account_for_the_supplier(self, folder: Place) -> None:
@@ -114,7 +114,7 @@ class Inventory:
         if ignored := list(filter(options.ignores, listed_folders(folder))):
             cause = f"{MODULES} lists {ignored[0]}, so sentence-transformers could not load the output without it"
             advice = f"To convert only the transformer, also add --ignore-file {MODULES}"
-            raise UsageError("--ignore-file", cause, advice)
+            raise UsageError("--ignore-file", cause, advice, arguments=["--ignore-file", MODULES])
 
     def _require_nothing_quantized(self, entries: Iterable[FolderEntry]) -> None:
         """A file that no index lists would stay quantized, in a folder whose config no longer says how."""

@@ -60,7 +60,7 @@ class Changes(Struct, frozen=True):
             "Left in DST, where a loader will read them, but not checked against the new weights": self.left,
             "Left in DST, where a loader may read them by mistake": self.other_weights,
         }
-        return [Note("files", f"{kind}: {', '.join(names)}") for kind, names in kinds.items() if names]
+        return [Note("output", f"{kind}: {', '.join(names)}") for kind, names in kinds.items() if names]
 
 
 def find_changes(

@@ -42,7 +42,7 @@ def refuse_if_source(destination: Destination, plan: Plan, changes: Changes) -> 
     targets = folders_of(plan.names) if plan.is_folder else [file.name for file in plan.files]
     written = [path for path in map(destination.home, targets) if path.exists()]
     if destination.beside - {*changes.equal, LLMC_TOKENIZER} and destination.folder.is_dir():
-        _refuse_beside_source(destination, plan)
+        _refuse_in_source_folder(destination, plan)
     if not at_risk and not written:
         return
     weights = {id(file) for each in plan.sources.checkpoints for file in each.files}
@@ -57,7 +57,7 @@ def refuse_if_source(destination: Destination, plan: Plan, changes: Changes) -> 
             raise DestinationError(destination, cause, "Choose another DST, or move that file elsewhere.")
 
 
-def _refuse_beside_source(destination: Destination, plan: Plan) -> None:
+def _refuse_in_source_folder(destination: Destination, plan: Plan) -> None:
     """Refuse to put a config or a tokenizer in the source's folder, where it would be taken for the source's."""
     folder = plan.source.folder
     if isinstance(folder, LocalPlace) and destination.folder.samefile(str(folder)):

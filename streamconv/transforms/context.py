@@ -1,4 +1,17 @@
-"""What a transform is given beside the model."""
+"""What a transform is given with the model, and what it must keep right.
+
+A transform changes recipes and config values, and reads no tensor. An assumption about values goes in `model.checks`.
+
+- `weight_names` and `binding` are worked out again for the edited model, but `ties` and `checks` are not.
+- `with_config` changes only the keys that it is given. Correct those that depend on them, such as `layer_types`.
+- A tensor that is left out must be marked as dropped in `model.report`.
+- A source stays quantized unless --dtype is given, so refuse to change values if `model.source.quantized` is set.
+- Only `resolve_again` validates a transform's result, and `verify` uses the same plan. So call it if the class or the
+  shapes change, and test the transform by loading its output in transformers.
+
+Further checkpoints are opened in model/open_source.py and added to its `sources`, which the memory budget, the CRC
+checks and the resume fingerprint all use.
+"""
 
 from typing import Literal
 

@@ -43,7 +43,7 @@ class Mix(NamedTuple):
         is_values = kind in ("attn_v", "attn_qkv")
         if kind == "output":
             return self.output
-        if place.experts == 8 and (is_values or kind == "attn_k"):  # beside eight experts, these cost little
+        if place.experts == 8 and (is_values or kind == "attn_k"):  # small compared with eight experts
             return Q8_0
         if place.is_favoured and (is_values or kind.startswith("ffn_down")):
             return self.favoured

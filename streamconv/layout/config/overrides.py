@@ -23,7 +23,7 @@ def overridden(current: Mapping[str, Any], overrides: Mapping[str, Any], known: 
             nested = [f"{name}.{key}" for name, table in current.items() if isinstance(table, dict) and key in table]
             advice = (
                 f"Did you mean {' or '.join(nested)}? " if nested else suggestion(key, known)
-            ) + "`streamconv inspect SRC` lists the config's keys."
+            ) + "`streamconv inspect SRC -v` lists the config's keys."
             raise ConfigError("--set", f"{key} is not a key of this model's config", advice)
         table = changed.get(key, current.get(key))
         if not isinstance(table, dict):

@@ -248,9 +248,7 @@ def _read_value(
     for other in (binding, beside):
         if own and other and field.comparable(own.value) != field.comparable(other.value):
             cause = f"two configs disagree: {key} = {own.value} ({own.origin}), but {other.value} ({other.origin})"
-            advice = f"Choose the right value with --set {key}=VALUE" + (
-                "" if binding else ", or choose the right file with --config."
-            )
+            advice = f"Choose a value with --set {key}=VALUE" + ("" if binding else ", or a file with --config.")
             raise ConfigError(where, cause, advice, arguments=set_arguments({key: PLACEHOLDER}))
     return own or beside
 

@@ -39,7 +39,7 @@ from streamconv.layout.config.read import (
 from streamconv.layout.schema import Layout, Requirement
 from streamconv.support.text import set_arguments
 
-UNSTATED = "its default"  # the origin of a value that no config gives
+UNSTATED = "the trainer's default"  # the origin of a value that no config gives
 _DEEPEST, _MOST_KEYS = 6, 10_000
 _BARE_EPSILON, _SCALING, _WINDOW = ("eps", "epsilon"), "rope_scaling", "sliding_window"
 
@@ -85,10 +85,7 @@ def unread_keys(where: object, layout: Layout, config: Config, inputs: ConfigInp
 def _set_instead(config: Config, path: tuple[str, ...], value: Any, meant: str) -> tuple[str, tuple[str, ...]]:
     """A hint, and the --set that answers a key. It has the key's value only where nothing else may be right."""
     if meant == _SCALING:
-        hint, value = (
-            f'this looks like a part of {meant}, which is a dict such as {{"rope_type":"linear","factor":2}}',
-            None,
-        )
+        hint, value = f'this looks like a part of {meant}, a dict such as {{"rope_type":"linear","factor":2}}', None
     elif config.basis(meant) is Basis.READ:
         hint, value = f"but the config also has {config.describe(meant)}", None
     elif _key_of(path) in _BARE_EPSILON:
@@ -110,15 +107,9 @@ def _way_out(layout: Layout, path: tuple[str, ...], value: Any) -> tuple[str, tu
     """A hint, and any option that answers a key. That is --ignore-key only where its words are all that we go by."""
     key = _key_of(path)
     if means_norms_minus_one(key, value):
-        return (
-            "if the norms compute x * (1 + weight), add `minus_one = true` to their rules in a copy of the layout",
-            (),
-        )
+        return "if the norms compute x * (1 + weight), add `minus_one` to their rules in a copy of the layout", ()
     if means_interleaved(key, value):
-        return (
-            "if RoPE rotates adjacent pairs, add `interleave = true` to the q and k rules in a copy of the layout",
-            (),
-        )
+        return "if RoPE rotates adjacent pairs, add `interleave` to the q and k rules in a copy of the layout", ()
     if path[-1] in layout.unsupported or is_known_to_compute(key, value) or layout.architecture.traits.agreeing(key):
         return "", ()
     return "", ("--ignore-key", ".".join(path))

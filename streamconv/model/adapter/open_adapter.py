@@ -77,7 +77,7 @@ class Adapter(Struct, frozen=True, kw_only=True, dict=True):
 
 
 def open_adapter(location: str, options: Options) -> Adapter:
-    """The adapter in a folder, in the newest step of a run's folder, or beside one of its own files."""
+    """The adapter in a folder, in the newest step of a run's folder, or in the folder of one of its files."""
     if not location:  # as an unset variable of a shell gives it
         raise UsageError("--lora", "the path is empty", _NAME_ONE)
     place = locate(location)

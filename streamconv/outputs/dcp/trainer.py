@@ -1,4 +1,4 @@
-"""What a trainer needs of a distributed checkpoint beside its tensors. writer.py has the table of trainers."""
+"""What a trainer needs of a distributed checkpoint apart from its tensors. writer.py has the table of trainers."""
 
 from collections.abc import Callable
 

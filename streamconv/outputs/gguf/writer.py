@@ -67,7 +67,7 @@ def model_of(pipeline: Pipeline) -> Model:
             f"the source is quantized ({source.dequantized_from}), so you must choose a type for the GGUF file's "
             "weights"
         )
-        raise ReadOptionError(source.where, cause, GIVE_A_TYPE)
+        raise ReadOptionError(source.where, cause, GIVE_A_TYPE, arguments=["--quantize", "q8_0"])
     changes = [f"with the source's quantized blocks ({source.dequantized_from}) unchanged"]
     return replace(model, source=replace(source, dequantized_from=None), changes=changes)
 

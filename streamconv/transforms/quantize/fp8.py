@@ -1,4 +1,7 @@
-"""--quantize fp8 and fp8-block: a model's linear layers as FP8 codes with scales, in the forms that servers load."""
+"""--quantize fp8 and fp8-block: a model's linear layers as FP8 codes with scales, in the forms that servers load.
+
+The rules for vLLM come from reading the source of vLLM 0.36, which has not been run.
+"""
 
 from collections.abc import Iterable
 from itertools import compress

@@ -1,4 +1,8 @@
-"""Spell Megatron's arguments as Megatron-LM's command line takes them."""
+"""Spell Megatron's arguments as Megatron-LM's command line takes them.
+
+Megatron's --use-checkpoint-args is no substitute for these flags, because it restores neither the norms' epsilon nor
+RoPE's scaling.
+"""
 
 from collections.abc import Iterator
 from itertools import groupby

@@ -27,7 +27,7 @@ from streamconv.storage.documents import document_bytes, json_bytes
 
 _BACKENDS = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
 _BACKENDS |= {"common_backend": "torch", "common_backend_version": 1}
-# What Megatron looks up among a checkpoint's arguments, beside the model's.
+# What Megatron looks up among a checkpoint's arguments, in addition to the model's.
 _OF_THE_SAVE = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
 _OF_THE_TOKENIZER = {"tokenizer_type": None, "make_vocab_size_divisible_by": 128}
 
