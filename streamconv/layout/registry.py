@@ -19,7 +19,7 @@ from streamconv.support.text import suggestion
 HF, GGUF = "hf", "gguf"
 NO_LAYOUT = "none"
 # Each stands for the layouts whose names begin with it, and the model picks among them.
-_GROUPS = (HF, "llmc", "megatron", "torchtitan", "torchtune")
+GROUPS = (HF, "llmc", "megatron", "torchtitan", "torchtune")
 
 
 def builtin_names() -> list[str]:
@@ -53,14 +53,14 @@ def hf_layout(architecture: Architecture) -> Layout:
 def load(spec: str) -> list[Layout] | Renaming:
     """Return the layouts that a name, a group such as `llmc` or a file's path stands for, or the file's renaming."""
     names = builtin_names()
-    if spec in _GROUPS:
+    if spec in GROUPS:
         return [builtin(name) for name in names if f"{name}-".startswith(f"{spec}-")]
     if spec in names:
         return [builtin(spec)]
     if os.path.isfile(spec):
         parsed = parse(LocalFile(spec).read_all(limits.CONFIG_BYTES), spec)
         return [parsed] if isinstance(parsed, Layout) else parsed
-    advice = suggestion(spec, [*_GROUPS, *names]) + "`streamconv layouts` lists the built-in layouts."
+    advice = suggestion(spec, [*GROUPS, *names]) + "`streamconv layouts` lists the built-in layouts."
     if spec.lower().startswith(GGUF):
         advice = (
             "Remove this option. A GGUF source is detected automatically, and GGUF is written if DST ends with .gguf."
