@@ -79,7 +79,7 @@ def reporting_refusals() -> Iterator[None]:
             raise
         for folder, refused in doubts.values():
             if not any(isinstance(found, File) for found in folder.opened.values()):
-                cause = f"the server denied access to every file that was requested ({refused.problem})"
+                cause = f"access was denied ({refused.problem}) to every file that was requested"
                 raise SourceError(folder, cause, refused.advice) from None
         folder, refused = next(iter(doubts.values()))
         error.advice += (
