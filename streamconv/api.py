@@ -5,11 +5,30 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Mapping
+from functools import wraps
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
-from streamconv.errors import LayoutError, UsageError
+from streamconv.errors import (
+    ConfigError,
+    LayoutError,
+    MismatchError,
+    StreamconvError,
+    UsageError,
+    VerificationError,
+    causes,
+)
 from streamconv.memory import process
+from streamconv.option_table import advice_in_python, as_keywords, documented
+from streamconv.options import (
+    ConvertOptions,
+    DiffOptions,
+    ReadOptions,
+    SampleOptions,
+    options_of,
+    parse_options,
+    require_among,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -18,7 +37,7 @@ if TYPE_CHECKING:
     from streamconv.core.plans import Plan
     from streamconv.inference.sampling import Sample
     from streamconv.model.open_source import OpenedSource
-    from streamconv.options import ConvertOptions, DiffOptions, Options, ReadOptions, SampleOptions, StrPath
+    from streamconv.options import Options, StrPath
     from streamconv.support.progress import Progress
     from streamconv.verbs.convert import Conversion
     from streamconv.verbs.diff import Difference
@@ -28,11 +47,39 @@ if TYPE_CHECKING:
     from streamconv.verbs.verify import Verification
 
 DEFAULT_PROMPT = "The history of the city begins"
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
+def _takes(keywords: type) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
+    """List these options in a verb's docstring, and have its errors spell flags as keywords."""
+
+    def decorate(verb: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        @wraps(verb)
+        def call(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
+            try:
+                return verb(*arguments, **options)
+            except StreamconvError as error:
+                error.keywords = as_keywords(error.arguments)
+                error.advice_in_python = advice_in_python(str(error), error.keywords)
+                raise
+
+        call.__doc__ = (verb.__doc__ or "").rstrip() + documented(options_of(keywords))
+        return call
+
+    return decorate
+
+
+@_takes(ConvertOptions)
 def inspect(source: StrPath, **options: Unpack[ConvertOptions]) -> Inspection:
-    """What the source is: its format, layout, config and tensors."""
-    from streamconv.options import parse_options
+    """Describe a checkpoint from its headers: its format, layout, config and tensors.
+
+    `source` is a file, a folder or a URL. If `convert` would refuse it, the result's `obstacle` says why.
+
+    Example:
+        found = streamconv.inspect("run/", step=2000)
+        print(found.architecture, found.config["hidden_size"].value)
+    """
     from streamconv.storage.remote.places import reporting_refusals
     from streamconv.verbs import inspect
 
@@ -40,8 +87,14 @@ def inspect(source: StrPath, **options: Unpack[ConvertOptions]) -> Inspection:
         return inspect.inspect(_path("source", source), parse_options(options))
 
 
+@_takes(ConvertOptions)
 def plan(source: StrPath, destination: StrPath | None = None, **options: Unpack[ConvertOptions]) -> Plan:
-    """What `convert` would do. It reads headers only, writes nothing, and fetches no tokenizer."""
+    """Work out what `convert` would do. This reads only headers, writes nothing, and fetches no tokenizer.
+
+    Example:
+        plan = streamconv.plan("hf://openai-community/gpt2", "gpt2.gguf", quantize="q8_0")
+        print(plan.disk_needed, plan.budget.peak)
+    """
     from streamconv.verbs import plan
 
     path = None if destination is None else _path("destination", destination)
@@ -49,10 +102,18 @@ def plan(source: StrPath, destination: StrPath | None = None, **options: Unpack[
     return plan.plan(planned, path, parsed)
 
 
+@_takes(ConvertOptions)
 def convert(
     source: StrPath, destination: StrPath, *, progress: Progress | None = None, **options: Unpack[ConvertOptions]
 ) -> Conversion:
-    """Write the destination whole or not at all. After an interruption, the same call resumes."""
+    """Convert a checkpoint. The destination is written whole or not at all, and the same call resumes a stopped run.
+
+    `source` is a file, a folder or a URL. `destination` is a Hugging Face folder, unless it ends with .gguf,
+    .safetensors, .pt or .pth. `progress` is called with the bytes done and the bytes in all.
+
+    Example:
+        print(streamconv.convert("base/", "merged/", lora="adapter/", dtype="bf16"))
+    """
     started = time.perf_counter()
     path = _path("destination", destination)
     planned, parsed = _plan(source, path, options, online=True)
@@ -64,19 +125,43 @@ def convert(
     return convert.convert(planned, path, parsed, upload, progress, started)
 
 
+@_takes(ConvertOptions)
 def verify(
     source: StrPath, destination: StrPath, *, progress: Progress | None = None, **options: Unpack[ConvertOptions]
 ) -> Verification:
-    """Compare every element of the destination with what the source gives, or raise `VerificationError`."""
+    """Check every value and file that `convert` wrote against the source, or raise `VerificationError`.
+
+    Give it the options that `convert` had. If one is missing, the error names it. `progress` is as for `convert`.
+
+    Example:
+        streamconv.verify("model.pt", "out/", dtype="bf16", set={"n_head": 12})
+    """
     started = time.perf_counter()
     path = _path("destination", destination)
-    planned, parsed = _plan(source, path, options, online=False, verifying=True)
-    planned = _with_numpy(planned, parsed)
-    from streamconv.verbs import verify
 
-    return verify.verify(planned, path, progress, started)
+    def planned(keywords: Mapping[str, Any]) -> Plan:
+        return _with_numpy(*_plan(source, path, keywords, online=False, verifying=True))
+
+    def compared() -> Verification:
+        plan = planned(options)
+        from streamconv.verbs import verify
+
+        return verify.verify(plan, path, progress, started)
+
+    try:
+        return compared()
+    except (VerificationError, ConfigError, LayoutError, MismatchError) as error:
+        from traceback import clear_frames
+
+        for each in causes(error):
+            clear_frames(each.__traceback__)  # they hold the plan, whose memory the next plans need
+        from streamconv.verbs.forgotten_options import name_forgotten_options
+
+        name_forgotten_options(error, planned, options, path)
+        raise
 
 
+@_takes(DiffOptions)
 def diff(
     a: StrPath,
     b: StrPath,
@@ -87,9 +172,13 @@ def diff(
     progress: Progress | None = None,
     **options: Unpack[DiffOptions],
 ) -> Difference:
-    """Compare two sources. `options` say how to read A, and `b_options` B. The result's `same` is the verdict.
+    """Compare two models in any formats. The result's `same` is the verdict.
 
-    Floating-point weights that are at most `tolerance` apart count as the same.
+    The keywords below say how to read `a`, and `b_options` is a dict of the same keywords for `b`. Weights that are at
+    most `tolerance` apart count as equal. `tensors_only` ignores the configs. `progress` is as for `convert`.
+
+    Example:
+        streamconv.diff("run/", "run/", step=1000, b_options={"step": 2000}).same
     """
     started = time.perf_counter()
     _measure_interpreter()
@@ -106,6 +195,7 @@ def diff(
     return diff.diff(*sides, progress, started, tensors_only=tensors_only, tolerance=float(tolerance))
 
 
+@_takes(ReadOptions)
 def load_into(
     module: torch.nn.Module,
     source: StrPath,
@@ -114,7 +204,15 @@ def load_into(
     strict: bool = True,
     **options: Unpack[ReadOptions],
 ) -> LoadReport:
-    """Stream the source into the module, whose names follow `layout`. On a mismatch the module is untouched."""
+    """Stream a checkpoint into a live `torch.nn.Module`, without a second copy of the model in memory.
+
+    `layout` describes the module's parameter names: a layout's name or TOML file. By default it is detected.
+    `from_` is the source's layout. `strict=False` allows missing and unexpected names. After a mismatch the module is
+    unchanged. Parameters keep their memory, dtype and device, and floats are never cast to integers or FP8.
+
+    Example:
+        streamconv.load_into(MyGPT(), "hf://openai-community/gpt2", layout="gpt2-linear")
+    """
     from streamconv.verbs import load_into
 
     opened, parsed = _open(source, options)
@@ -122,14 +220,14 @@ def load_into(
     return load_into.load_into(module, opened, spec, parsed, strict=strict)
 
 
+@_takes(DiffOptions)
 def open(source: StrPath, **options: Unpack[DiffOptions]) -> OpenModel:
-    """The model that `convert` would write: its `config`, and its tensors by name, to read whole or by slice.
+    """Open the model that `convert` would write: its `config`, and its tensors by name, to read whole or by slice.
 
-    with streamconv.open("run/", average_last=3) as model:
-        rows = model["model.embed_tokens.weight"][:10]  # a numpy array
+    Example:
+        with streamconv.open("run/", average_last=3) as model:
+            rows = model["model.embed_tokens.weight"][:10]  # a numpy array
     """
-    from streamconv.options import DiffOptions, require_among
-
     require_among(options, DiffOptions)
     opened, parsed = _open(source, options)
     from streamconv.verbs.open import OpenModel
@@ -137,6 +235,7 @@ def open(source: StrPath, **options: Unpack[DiffOptions]) -> OpenModel:
     return OpenModel(opened, parsed)
 
 
+@_takes(SampleOptions)
 def sample(
     folder: StrPath,
     prompt: str = DEFAULT_PROMPT,
@@ -149,12 +248,19 @@ def sample(
     progress: Progress | None = None,
     **options: Unpack[SampleOptions],
 ) -> Sample:
-    """Run the model in `folder`, which may be any source: score a text, continue the prompt, or check it."""
+    """Run a model: continue `prompt` by `tokens` tokens, and measure its perplexity.
+
+    `folder` is any source. `text` is the path of a text to score. `reference` is the path of a file with the `ids` and
+    `logits` of your own model, to compare with. `diagnose` searches for mistakes in the layout and the config. `show`
+    is called with each piece of new text, and `progress` is as for `convert`. The result's `passed` is the verdict.
+
+    Example:
+        print(streamconv.sample("out/", "Once upon a time", tokens=20).continuation)
+    """
     started = time.perf_counter()
     _measure_interpreter()
     process.import_numpy()  # before anything else imports it
     from streamconv.inference.sampling import Request, checked_tokens
-    from streamconv.options import SampleOptions, require_among
     from streamconv.verbs import sample
 
     require_among(options, SampleOptions)
@@ -176,7 +282,11 @@ def layouts() -> dict[str, str]: ...
 @overload
 def layouts(name: StrPath) -> str: ...
 def layouts(name: StrPath | None = None) -> dict[str, str] | str:
-    """Each built-in layout's name and description, or one layout's TOML text."""
+    """Return each built-in layout's description by name, or the TOML text of the layout with this `name`.
+
+    Example:
+        pathlib.Path("mine.toml").write_text(streamconv.layouts("meta"))
+    """
     from streamconv.layout import registry
 
     if name is None:
@@ -188,7 +298,7 @@ def layouts(name: StrPath | None = None) -> dict[str, str] | str:
         return found.text
     if len(found) > 1:
         names = " or ".join(layout.name for layout in found)
-        raise LayoutError(name, "stands for one layout for each architecture", f"Name {names}.")
+        raise LayoutError(name, "is a group of layouts, one for each architecture", f"Name one of them: {names}.")
     return found[0].text
 
 
@@ -219,7 +329,6 @@ def _plan(
     _measure_interpreter()
     from streamconv.memory import guard
     from streamconv.model.open_source import open_source
-    from streamconv.options import parse_options
     from streamconv.planning.planner import make_plan, pipeline_for
     from streamconv.storage.remote.places import reporting_refusals
 
@@ -234,7 +343,6 @@ def _plan(
 def _open(source: StrPath, options: Mapping[str, Any]) -> tuple[OpenedSource, Options]:
     from streamconv.memory import guard
     from streamconv.model.open_source import open_source
-    from streamconv.options import parse_options
     from streamconv.planning.budget import require_room_to_plan
     from streamconv.storage.remote.places import reporting_refusals
 
@@ -249,5 +357,5 @@ def _path(argument: str, value: object) -> str:
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(path, str) or "\0" in path:
         advice = "Give a str or a pathlib.Path. A model or a state dict must be saved to a file first."
-        raise UsageError(argument, f"this {type(value).__name__} is no path", advice)
+        raise UsageError(argument, f"expected a path, but got this {type(value).__name__}", advice)
     return path

@@ -1,19 +1,24 @@
 """The one family of exceptions. Each names the file, the cause and the way out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from streamconv.support.text import printable, without_credentials
 
-_MOST_DETAILS = 60
-
 
 class StreamconvError(Exception):
     """A refusal or a failure: `where` it is, its `cause`, any `details`, and `advice` on the way out.
 
-    `arguments` are those to add to the command, if that is the way out. The command line prints the whole command.
+    `arguments` are those to add to the command, if that is the way out. The command line prints the whole command, and
+    `keywords` has the same for Python.
     """
+
+    most_details = 12  # that are shown by default
+    replaces: Sequence[str] = ()  # the flags to take out of the command first
+    # These two are set as the error leaves a public function, whose caller gave keywords and no flags.
+    keywords: Mapping[str, Any] = {}
+    advice_in_python = ""
 
     def __init__(
         self, where: object, cause: str, advice: str, details: Sequence[str] = (), arguments: Sequence[str] = ()
@@ -26,12 +31,17 @@ class StreamconvError(Exception):
             list(details),
         )
 
-    def __str__(self) -> str:
-        shown = self.details[:_MOST_DETAILS]
+    def lines(self, most: int | None, where_the_rest_are: str) -> list[str]:
+        """The cause, at most this many details, and the advice, without credentials or control codes."""
+        shown = self.details[:most]
         if len(self.details) > len(shown):
-            shown.append(f"and {len(self.details) - len(shown):,} more")
+            shown.append(f"and {len(self.details) - len(shown):,} more ({where_the_rest_are})")
         lines = [f"{self.where}: {self.cause}", *(f"  {line}" for line in shown), self.advice]
-        return "\n".join(printable(line) for line in lines)
+        return [printable(line) for line in lines]
+
+    def __str__(self) -> str:
+        lines = self.lines(self.most_details, "the error's `details` has all")
+        return "\n".join([*lines, printable(self.advice_in_python)] if self.advice_in_python else lines)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"  # the default would show the arguments, with any credential
@@ -45,7 +55,7 @@ class UsageError(StreamconvError):
 
 
 class SourceError(StreamconvError):
-    """The source cannot be read rightly."""
+    """The source cannot be read correctly."""
 
 
 class ReadOptionError(SourceError):
@@ -83,7 +93,7 @@ class DestinationError(StreamconvError):
 
 
 class VerificationError(StreamconvError):
-    """The destination is not what the source should give."""
+    """The destination does not match the source."""
 
 
 @contextmanager
@@ -104,5 +114,5 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def missing_extra(extra: str, need: str) -> ResourceError:
     """The error for something that needs an optional extra which is not installed."""
-    advice = f"Install it from a checkout of streamconv with: pip install '.[{extra}]'"
+    advice = f"In a checkout of streamconv, run `pip install '.[{extra}]'`."
     return ResourceError(need, f"needs the optional `{extra}` extra, which is not installed", advice)

@@ -12,6 +12,8 @@ import msgspec
 
 from streamconv.core.dtypes import CAST_TARGETS, DType
 from streamconv.errors import UsageError
+from streamconv.option_table import FORMATS as FORMATS
+from streamconv.option_table import SharedOption, all_options
 from streamconv.support.text import parse_size, suggestion
 from streamconv.transforms.table import FP8_FORMS, TransformOption, transform_options
 
@@ -19,7 +21,6 @@ if TYPE_CHECKING:
     import torch
 
 StrPath = str | os.PathLike[str]
-FORMATS = ("safetensors", "dcp")  # of a folder
 
 
 class ReadOptions(TypedDict, total=False):
@@ -137,16 +138,21 @@ def matches_file(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
+def options_of(keywords: type) -> list[SharedOption]:
+    """The options that a table of keywords takes, with those that the transforms declare."""
+    writes_files = keywords in (DiffOptions, ConvertOptions)
+    rows = (each.name for each in transform_options() if writes_files or not each.only_for_files)
+    names = {*keywords.__annotations__, *rows}
+    return [option for option in all_options() if option.name in names]
+
+
 def require_among(given: Mapping[str, Any], keywords: type) -> None:
     """Refuse a keyword that is not in this table of keywords."""
-    writes_files = keywords in (DiffOptions, ConvertOptions)
-    known = [
-        *keywords.__annotations__,
-        *(each.name for each in transform_options() if writes_files or not each.only_for_files),
-    ]
+    known = [option.name for option in options_of(keywords)]
     if unknown := given.keys() - known:
         name = min(unknown)
-        raise UsageError(name, "there is no such option", suggestion(name, known) + "See docs/python.md.")
+        advice = suggestion(name, known) + "`help()` on this function lists its options."
+        raise UsageError(name, "there is no such option", advice)
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
@@ -166,11 +172,11 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     try:
         options = msgspec.convert(values, Options)
     except msgspec.ValidationError as error:
-        raise UsageError("options", str(error), "See docs/python.md for each option's type.") from None
+        raise UsageError("options", str(error), "`help()` on this function lists its options.") from None
     if options.workers is not None and options.workers < 1:
-        raise UsageError("--workers", f"{options.workers} is too few", "Give 1 or more.")
+        raise UsageError("--workers", f"cannot run with {options.workers} threads", "Give 1 or more.")
     if options.format not in (None, *FORMATS):
-        raise UsageError("--format", f"{options.format} is no format of a folder", f"Give {' or '.join(FORMATS)}.")
+        raise UsageError("--format", f"{options.format} is not a folder format", f"Give {' or '.join(FORMATS)}.")
     if options.public and not options.push_to_hub:
         raise UsageError("--public", "applies only to an upload", "Add --push-to-hub REPO_ID.")
     return options
@@ -180,7 +186,10 @@ def _parsed(option: TransformOption, value: Any) -> Any:
     try:
         return option.parse(value)
     except (TypeError, ValueError) as error:
-        raise UsageError(option.flag, str(error), f"Give it as {option.flag} {option.metavar}.") from None
+        advice = (
+            f"Choose from {', '.join(option.choices)}." if option.choices else f"Write {option.flag} {option.metavar}."
+        )
+        raise UsageError(option.flag, str(error), advice) from None
 
 
 def _normalise(name: str, value: Any) -> Any:
@@ -188,7 +197,7 @@ def _normalise(name: str, value: Any) -> Any:
         size = parse_size(str(value))
         if not size:
             flag = "--" + name.replace("_", "-")
-            raise UsageError(flag, f"{value!r} is not a size", "Write one such as 500MB, 2.5GB or 128MiB.")
+            raise UsageError(flag, f"{value!r} is not a size", "Write a size such as 500MB, 2.5GB or 128MiB.")
         return size
     if name in ("drop", "keep", "ignore_key", "ignore_file") and isinstance(value, str):
         return [value]
@@ -196,7 +205,7 @@ def _normalise(name: str, value: Any) -> Any:
         try:
             return json.loads(json.dumps(dict(value)))
         except (TypeError, ValueError, RecursionError) as error:
-            raise UsageError(name, str(error), "Give only values that JSON can hold.") from None
+            raise UsageError(name, str(error), "Use only values that JSON can represent.") from None
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

@@ -17,10 +17,11 @@ from tests.support.numpy_models import random_llmc
 from tests.support.plain import contents
 
 ROOT = Path(__file__).parents[1]
-# A folder imports only from those after it. Any may use errors.py and options.py.
+# A folder imports only from those after it. Any may use these files.
+SHARED = ("options", "option_table", "errors")
 FOLDERS = (
-    "__main__ cli __init__ api verbs drafting publishing inference engine planning outputs transforms compare "
-    "tokenizers model hf layout architectures formats storage core memory support"
+    "__main__ cli __init__ api summaries verbs drafting publishing inference engine planning outputs transforms "
+    "compare tokenizers model hf layout architectures formats storage core memory support"
 )
 
 
@@ -46,9 +47,9 @@ def test_imports_point_one_way(imports):
     order = FOLDERS.split()
     for module, others in imports.items():
         own = module.split(".")[1]
-        below = ["core", "support"] if own in ("errors", "options") else order[order.index(own) :]
+        below = ["core", "support"] if own in SHARED else order[order.index(own) :]
         for other in others - {"streamconv.transforms.table"}:  # which declares options, and imports no transform
-            assert other.split(".")[1] in (*below, "errors", "options"), f"{module} imports {other}"
+            assert other.split(".")[1] in (*below, *SHARED), f"{module} imports {other}"
 
 
 def test_no_import_cycle(imports):

@@ -3,7 +3,6 @@
 import atexit
 import gc
 import io
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -14,208 +13,159 @@ from typing import Any
 import click
 
 from streamconv import api
-from streamconv.cli.retry import error_text
+from streamconv.cli import parameters
+from streamconv.cli.error_lines import error_lines
+from streamconv.cli.help import GroupedCommand
+from streamconv.cli.parameters import OF_THE_RUN, option, path_argument, printing, shared
 from streamconv.cli.streams import discard_output, print_error, print_json, print_lines, print_text
+from streamconv.core.result import Result
 from streamconv.errors import StreamconvError, UsageError
 from streamconv.memory.process import claim_process
-from streamconv.options import FORMATS
-from streamconv.support.text import public
-from streamconv.transforms.table import TransformOption, transform_options
+from streamconv.options import ConvertOptions, DiffOptions, ReadOptions, SampleOptions
+from streamconv.support.text import printable, public
 
-_Decorator = Callable[[Callable[..., None]], Callable[..., None]]
-
-
-def _assignments(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for assignment in given:
-        key, equals, text = (part.strip() for part in assignment.partition("="))
-        if not key or not equals:
-            raise click.BadParameter("each must be KEY=VALUE")
-        try:
-            values[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        except (ValueError, RecursionError):
-            values[key] = text
-    return values
+_source = path_argument("source", "SRC")
 
 
-def _of_a_transform(option: TransformOption) -> _Decorator:
-    def value(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> object:
-        if option.is_repeatable:
-            return given or None
-        if option.why_once and len(given) > 1:
-            raise click.BadParameter(option.why_once)
-        return given[-1] if given else None
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    epilog="""\b
+Examples:
+  streamconv inspect checkpoint/          # what is it?
+  streamconv convert checkpoint/ out/     # to a Hugging Face folder
+  streamconv sample out/                  # does it run?
+  streamconv convert --help               # the options of a command
 
-    if option.metavar is None:
-        return click.option(option.flag, is_flag=True, help=option.help)
-    return click.option(option.flag, metavar=option.metavar, multiple=True, callback=value, help=option.help)
-
-
-def _options(*decorators: _Decorator) -> _Decorator:
-    def apply(command: Callable[..., None]) -> Callable[..., None]:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return apply
-
-
-def _for_b(options: _Decorator) -> _Decorator:
-    """The same options for `diff`'s second source, each as --b-NAME."""
-
-    def apply(command: Callable[..., None]) -> Callable[..., None]:
-        for option in reversed(click.command()(options(lambda: None)).params):
-            assert isinstance(option, click.Option)
-            flag, fields = option.opts[0], ("type", "metavar", "multiple", "is_flag", "callback")
-            same = {field: getattr(option, field) for field in fields if getattr(option, field)}
-            command = click.option(f"--b-{flag[2:]}", f"b_{option.name}", help=f"{flag}, for B.", **same)(command)
-        return command
-
-    return apply
-
-
-_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-_printing = _options(_json, click.option("-q", "--quiet", is_flag=True, help="Print nothing but errors."))
-_reading = _options(
-    click.option(
-        "--from",
-        "from_",
-        metavar="LAYOUT",
-        help="The source's layout: a name, a TOML file or none. [default: detected]",
-    ),
-    click.option(
-        "--config",
-        metavar="FILE|FOLDER",
-        help="The model's config, or a model's folder or URL that has the files that the source lacks.",
-    ),
-    click.option(
-        "--set",
-        metavar="KEY=VALUE",
-        multiple=True,
-        callback=_assignments,
-        help="A config value, under Hugging Face's key. FILE:KEY is one in another of the output's files.",
-    ),
-    click.option(
-        "--ignore-key", metavar="KEY", multiple=True, help="A config key that changes nothing that the model computes."
-    ),
-    click.option(
-        "--ignore-file",
-        metavar="PATTERN",
-        multiple=True,
-        help="Leave out the files that match: they are not the model's.",
-    ),
-    click.option("--key", metavar="PATH", help="Where the weights are in a PyTorch checkpoint, such as ema."),
-    click.option(
-        "--drop", metavar="PATTERN", multiple=True, help="Discard the tensors that match, such as '*.value_head.*'."
-    ),
-    click.option("--keep", metavar="PATTERN", multiple=True, help="Discard all tensors but those that match."),
-    click.option("--step", type=int, metavar="N", help="The step of a run folder. [default: the newest complete]"),
-    click.option("--master-weights", is_flag=True, help="Take the float32 masters of DeepSpeed or llm.c."),
-    click.option("--unchecked", is_flag=True, help="Keep the config although the tensors do not fit its class."),
-    *(_of_a_transform(option) for option in transform_options() if not option.only_for_files),
+\b
+Tab completion in bash (for zsh, write zsh_source):
+  eval "$(_STREAMCONV_COMPLETE=bash_source streamconv)"
+""",
 )
-_for_files = _options(*(_of_a_transform(option) for option in transform_options() if option.only_for_files))
-_tokenizer = click.option(
-    "--tokenizer", metavar="PATH|HUB_ID|none", help="[default: beside the source, else GPT-2's for its vocabulary]"
-)
-_running = _options(
-    click.option("--max-memory", metavar="SIZE", help="The most that the whole process may use. [default: 128MiB]"),
-    click.option("--workers", type=int, metavar="N", help="Threads. [default: by cores and memory]"),
-    click.option("--no-mmap", is_flag=True, help="Read the source without mapping it."),
-)
-_comparing = _options(
-    _reading,
-    _for_files,
-    click.option("--tokenizer", metavar="PATH|HUB_ID", help="Cut a padded vocabulary to this tokenizer's."),
-)
-_converting = _options(
-    click.option("--to", metavar="LAYOUT", help="The layout to write: a name or a TOML file. [default: hf]"),
-    click.option(
-        "--format",
-        type=click.Choice(FORMATS),
-        help="Of a folder. dcp is the distributed checkpoint that Megatron and torchtitan load. [default: safetensors]",
-    ),
-    _for_files,
-    _reading,
-    _tokenizer,
-    click.option("--max-shard-size", metavar="SIZE", help="[default: 5GB for a folder; one GGUF file is not split]"),
-    _running,
-    click.option("--ignore-checksums", is_flag=True, help="Convert a PyTorch file whose CRCs fail."),
-    click.option("--overwrite", is_flag=True, help="Replace the model in DST."),
-    click.option("--ray", metavar="ADDRESS", help="Write the shards on this Ray cluster."),
-    click.option("--push-to-hub", metavar="REPO_ID", help="Upload the finished model."),
-    click.option("--public", is_flag=True, help="Make a new repository public."),
-    _printing,
-)
-_verbose = click.option("-v", "--verbose", is_flag=True, help="List every tensor.")
-_source = click.argument("source", metavar="SRC")
-
-
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="streamconv")
 def streamconv() -> None:
     """Convert huge model checkpoints on small machines."""
 
 
-@streamconv.command()
-@_options(_source, _reading, _verbose, _printing)
+streamconv.command_class = GroupedCommand
+
+
+@streamconv.command(
+    epilog="""
+    streamconv inspect checkpoint.pt
+    streamconv inspect https://huggingface.co/openai-community/gpt2
+    streamconv inspect run/ --step 2000 -v
+    """
+)
+@_source
+@shared(ReadOptions, without=(*OF_THE_RUN, "ignore_checksums"))
+@printing
 def inspect(source: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
-    """Say what SRC is: format, layout, config, tensors."""
-    from streamconv.cli import as_data, as_text
+    """Describe a checkpoint: its format, config and tensors.
+
+    SRC is a file, a folder or a URL. Only headers are read.
+    """
+    from streamconv.cli import as_data
 
     result = api.inspect(source, **options)
-    _show(as_json, quiet, lambda: as_data.of_inspection(result), as_text.of_inspection(result, verbose))
+    _show(as_json, quiet, lambda: as_data.of_inspection(result), _summary(result, verbose))
 
 
-@streamconv.command()
-@_options(_source, click.argument("destination", metavar="[DST]", required=False), _converting, _verbose)
+@streamconv.command(
+    epilog="""
+    streamconv plan checkpoint/ out/ --dtype bf16
+    streamconv plan hf://openai-community/gpt2 gpt2.gguf --quantize q8_0 -v
+    """
+)
+@_source
+@path_argument("destination", "[DST]", required=False)
+@shared(ConvertOptions)
+@printing
 def plan(source: str, destination: str | None, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
-    """Say what convert would do. Reads headers, writes nothing."""
-    from streamconv.cli import as_data, as_text
+    """Show what convert would do, without writing anything.
+
+    It takes the same arguments as convert, reads only headers, and gives the memory and the disk space that are needed.
+    """
+    from streamconv.cli import as_data
 
     result = api.plan(source, destination, **options)
-    _show(as_json, quiet, lambda: as_data.of_plan(result), as_text.of_plan(result, verbose))
+    _show(as_json, quiet, lambda: as_data.of_plan(result), _summary(result, verbose))
 
 
-@streamconv.command()
-@_options(_source, click.argument("destination", metavar="DST"), _converting, _verbose)
+@streamconv.command(
+    epilog="""
+    streamconv convert checkpoint/ out/ --dtype bf16
+    streamconv convert model/ model.gguf --quantize q4_k_m
+    streamconv convert base/ merged/ --lora adapter/
+    streamconv convert model.pt out/ --config base/ --from mine.toml
+    streamconv convert model/ ckpt/ --to megatron --format dcp
+    """
+)
+@_source
+@path_argument("destination", "DST")
+@shared(ConvertOptions)
+@printing
 def convert(source: str, destination: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
-    """Convert SRC to DST. After an interruption, the same command resumes."""
-    from streamconv.cli import as_data, as_text
+    """Convert a checkpoint to a model that loads.
+
+    SRC is a file, a folder or a URL. DST is a Hugging Face folder, unless it ends with .gguf, .safetensors, .pt or
+    .pth. After an interruption, the same command resumes.
+    """
+    from streamconv.cli import as_data
 
     with _progress_bar(quiet) as progress, redirect_stdout(sys.stderr):  # where Ray would report a lost worker
         result = api.convert(source, destination, progress=progress, **options)
-    _show(as_json, quiet, lambda: as_data.of_conversion(result), as_text.of_conversion(result, verbose))
+    _show(as_json, quiet, lambda: as_data.of_conversion(result), _summary(result, verbose))
 
 
-@streamconv.command()
-@_options(_source, click.argument("destination", metavar="DST"), _converting)
-def verify(source: str, destination: str, as_json: bool, quiet: bool, **options: Any) -> None:
-    """Compare DST with SRC, element by element. Give it convert's options."""
-    from streamconv.cli import as_data, as_text
+@streamconv.command(
+    epilog="""
+    streamconv verify checkpoint/ out/ --dtype bf16
+    streamconv verify model/ model.gguf --quantize q4_k_m -v
+    """
+)
+@_source
+@path_argument("destination", "DST")
+@shared(ConvertOptions)
+@printing
+def verify(source: str, destination: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
+    """Check every value that convert wrote against the source.
+
+    Give it the same SRC, DST and options as convert. If an option is missing, the error names it.
+    """
+    from streamconv.cli import as_data
 
     with _progress_bar(quiet) as progress:
         result = api.verify(source, destination, progress=progress, **options)
-    _show(as_json, quiet, lambda: as_data.of_verification(result), as_text.of_verification(result))
+    _show(as_json, quiet, lambda: as_data.of_verification(result), _summary(result, verbose))
 
 
-@streamconv.command()
-@_options(click.argument("a"), click.argument("b"), _comparing, _for_b(_comparing))
-@click.option("--tensors-only", is_flag=True, help="Let the tensors alone decide, whatever the configs say.")
-@click.option("--tolerance", type=float, default=0, metavar="X", help="Allow each weight to differ by X, absolutely.")
-@_options(_running, _verbose, _printing)
-def diff(a: str, b: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
-    """Compare two models, in any formats. Exits with 0 if they are the same, 1 if not, and 2 after an error.
-
-    Options say how to read A. B has the same ones, as --b-from, --b-set and so on.
+@streamconv.command(
+    epilog="""
+    streamconv diff checkpoint.pt out/
+    streamconv diff base/ merged/ --lora adapter/ --tolerance 1e-3
+    streamconv diff run/ run/ --step 1000 --b-step 2000
     """
-    from streamconv.cli import as_data, diff_text
+)
+@path_argument("a", "A")
+@path_argument("b", "B")
+@option("Comparing", "--tensors-only", None, "Ignore differences between the configs.")
+@option("Comparing", "--tolerance", "X", "Count weights that differ by at most X as equal.", type=float, default=0)
+@shared(DiffOptions, without=("ignore_checksums",))
+@shared(DiffOptions, without=(*OF_THE_RUN, "ignore_checksums"), for_b=True)
+@printing
+def diff(a: str, b: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
+    """Compare two models, in any formats.
+
+    The exit status is 0 if they are the same, 1 if they differ, and 2 after an error. The options that read or change a
+    model apply to A. For B, write each with --b- in front: --b-from, --b-set, --b-step and so on.
+    """
+    from streamconv.cli import as_data
 
     b_options: Any = {name[2:]: options.pop(name) for name in list(options) if name.startswith("b_")}
     with _progress_bar(quiet) as progress:
         result = api.diff(a, b, b_options=b_options, progress=progress, **options)
     try:
-        _show(as_json, quiet, lambda: as_data.of_difference(result), diff_text.of_difference(result, verbose))
+        _show(as_json, quiet, lambda: as_data.of_difference(result), _summary(result, verbose))
     except BrokenPipeError:  # click would exit with 1
         discard_output()
         sys.exit(2)
@@ -223,38 +173,67 @@ def diff(a: str, b: str, verbose: bool, as_json: bool, quiet: bool, **options: A
         sys.exit(1)
 
 
-@streamconv.command()
+@streamconv.command(
+    epilog="""
+    streamconv sample out/ --prompt 'Once upon a time'
+    streamconv sample model.pt --from mine.toml --tokenizer base/ --diagnose
+    streamconv sample out/ --reference logits.safetensors
+    """
+)
 @_source
-@click.option("--prompt", default=api.DEFAULT_PROMPT, show_default=True, metavar="TEXT")
-@click.option("--tokens", type=int, metavar="N", help="How many to write. [default: 40, or fewer for a large model]")
-@click.option("--text", metavar="FILE", help="The text whose perplexity is measured. [default: a fixed paragraph]")
-@click.option("--diagnose", is_flag=True, help="Try the likely mistakes in its layout and its config.")
-@click.option("--reference", metavar="FILE", help="Compare it with the ids and logits that your own model gave.")
-@_options(_reading, _tokenizer, _running, _printing)
-@click.option("-v", "--verbose", is_flag=True, help="List every alternative, and every layer's error.")
+@option("Running", "--prompt", "TEXT", "The text to continue.", default=api.DEFAULT_PROMPT, show_default=True)
+@option("Running", "--tokens", "N", "How many tokens to generate. [default: 40, or fewer for a large model]")
+@option("Running", "--text", "PATH", "A text file to measure the perplexity on. [default: a fixed paragraph]")
+@option("Running", "--diagnose", None, "Search for mistakes in the layout and the config.")
+@option("Running", "--reference", "PATH", "Compare with a file that has the ids and logits of your own model.")
+@shared(SampleOptions, without=("ignore_checksums",))
+@printing
 def sample(source: str, verbose: bool, as_json: bool, quiet: bool, **options: Any) -> None:
-    """Run the model in SRC: write a few tokens, measure its perplexity, or look for mistakes."""
-    from streamconv.cli import as_data, sample_text
+    """Run a model: generate text and measure its perplexity.
+
+    SRC is any checkpoint that convert can read. The exit status is 1 if --diagnose or --reference finds a mistake.
+    """
+    from streamconv.cli import as_data
 
     with _progress_bar(quiet) as progress, _shown_as_it_comes(as_json or quiet) as show:
         result = api.sample(source, show=show, progress=progress, **options)
-    _show(as_json, quiet, lambda: as_data.of_sample(result), sample_text.of_sample(result, verbose))
+    from streamconv.summaries import lines_in
+    from streamconv.summaries.sample import of_scores
+
+    _show(as_json, quiet, lambda: as_data.of_sample(result), lines_in(of_scores(result, verbose), verbose))
     if not result.passed:
         sys.exit(1)
 
 
-@streamconv.command()
-@_options(click.argument("name", required=False), _json)
-def layouts(name: str | None, as_json: bool) -> None:
-    """List the layouts, or print one to copy and edit."""
+@streamconv.command(
+    epilog="""
+    streamconv layouts
+    streamconv layouts meta > mine.toml
+    """
+)
+@click.argument("name", required=False, shell_complete=parameters.complete_layout)
+@printing
+def layouts(name: str | None, verbose: bool, as_json: bool, quiet: bool) -> None:
+    """List the built-in layouts, or print one to copy and edit.
+
+    A layout is a TOML file that maps a checkpoint's tensor names to Hugging Face's. --from and --to take one.
+    """
     if as_json:
         print_json(api.layouts(name) if name else api.layouts())
     elif name:
-        print_text(public(api.layouts(name)))
-    else:
+        text = public(api.layouts(name))
+        print_text("" if quiet else text)
+    elif not quiet:
         layouts = api.layouts()
         width = max(map(len, layouts)) + 2
-        print_lines(f"{name:<{width}}{description}" for name, description in layouts.items())
+        print_lines(printable(f"{name:<{width}}{description}") for name, description in layouts.items())
+
+
+def _summary(result: Result, verbose: bool) -> Iterator[str]:
+    """Its lines, which are made only if they are printed."""
+    from streamconv.summaries import lines_of
+
+    yield from lines_of(result, verbose)
 
 
 def _show(as_json: bool, quiet: bool, data: Callable[[], object], lines: Iterator[str]) -> None:
@@ -316,33 +295,41 @@ def main() -> None:
     exit_if_busy(0)
 
 
+def _arguments() -> list[str]:
+    """Windows' shells leave `~` to the program. click would expand that, but also every pattern, such as --drop's."""
+    homes = ("~/", "~\\") if sys.platform == "win32" else ()
+    return [os.path.expanduser(each) if each.startswith(homes) else each for each in sys.argv[1:]]
+
+
 def _run() -> None:
     # numpy's BLAS would start a thread for each core, each with address space of its own. Our workers are threads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # a plan is many small objects that all stay, so collecting often only costs time
     atexit.register(gc.freeze)  # or the interpreter's last collections would go through all of them
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    as_json = "--json" in takewhile(lambda argument: argument != "--", sys.argv[1:])
+        # On Windows, redirected output would be in the locale's encoding, and a layout must be UTF-8.
+        sys.stdout.reconfigure(encoding="utf-8" if sys.platform == "win32" else None, errors="backslashreplace")
+    flags = set(takewhile(lambda argument: argument != "--", sys.argv[1:]))
+    as_json, verbose = "--json" in flags, not flags.isdisjoint({"-v", "--verbose"})
     failure = 2 if sys.argv[1:2] == ["diff"] else 1  # as diff(1) does, that verb keeps 1 for a difference
     try:
-        streamconv.main(prog_name="streamconv", standalone_mode=False)
+        streamconv.main(_arguments(), prog_name="streamconv", standalone_mode=False)
     except click.ClickException as error:
         shown = io.StringIO()
         error.show(shown)
         usage = UsageError("the command line", error.format_message(), "See streamconv --help.")
-        print_error(shown.getvalue().rstrip(), usage if as_json else None)
+        print_error(map(printable, shown.getvalue().rstrip().split("\n")), usage if as_json else None)
         sys.exit(error.exit_code)
     except StreamconvError as error:
-        print_error(error_text(error, sys.argv[1:]), error if as_json else None)
+        print_error(error_lines(error, sys.argv[1:], verbose), error if as_json else None)
         sys.exit(2 if isinstance(error, UsageError) else failure)
     except (click.Abort, KeyboardInterrupt) as interruption:
         advice = str(interruption.__cause__ or interruption)
         stopped = StreamconvError("streamconv", "interrupted", advice)
-        print_error(f"Interrupted. {advice}".strip(), stopped if as_json else None)
+        print_error([printable(f"Interrupted. {advice}".strip())], stopped if as_json else None)
         sys.exit(130)
     except OSError as error:  # the verbs raise only our own errors, so this is from printing
-        print_error(f"error: standard output: {error.strerror}. The command's own work is done.", None)
+        print_error([f"error: the command finished, but cannot print to standard output: {error.strerror}"], None)
         discard_output()
         sys.exit(failure)
     except Exception:

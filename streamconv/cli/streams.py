@@ -17,7 +17,7 @@ import click
 
 import streamconv
 from streamconv.errors import StreamconvError
-from streamconv.support.text import escaped, printable, public
+from streamconv.support.text import escaped, public
 
 
 def json_pieces(value: object, margin: str = "\n") -> Iterator[str]:
@@ -62,8 +62,8 @@ def _string(text: str) -> str:
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    """Print a result for people, a line at a time."""
-    _print(f"{printable(line)}\n" for line in lines)
+    """Print a result for people, a line at a time. Each must have been made `printable` before it was wrapped."""
+    _print(f"{line}\n" for line in lines)
 
 
 def print_json(value: object) -> None:
@@ -76,10 +76,10 @@ def print_text(text: str) -> None:
     click.echo(re.sub(r"[^\t\n]+", lambda run: escaped(run[0]), text.replace("\r\n", "\n")), nl=False)
 
 
-def print_error(text: str, as_data: StreamconvError | None) -> None:
-    """The text goes to standard error. Under --json the error is also the result, on standard output."""
+def print_error(lines: Iterable[str], as_data: StreamconvError | None) -> None:
+    """The printable lines go to standard error. Under --json the error is also the result, on standard output."""
     with suppress(OSError):
-        click.echo("\n".join(map(printable, text.split("\n"))), err=True)
+        click.echo("\n".join(lines), err=True)
     if as_data is None:
         return
     fields = {name: getattr(as_data, name) for name in ("where", "cause", "details", "advice", "arguments")}

@@ -16,6 +16,7 @@ from streamconv.core.file_names import WeightNames
 from streamconv.core.files import File, Place
 from streamconv.core.notes import Note
 from streamconv.core.report import Report
+from streamconv.core.result import Result
 from streamconv.core.sources import Sources
 from streamconv.core.tensors import Check, Computed, Part, Recipe, Stored, Tensor
 from streamconv.core.views import box_shape, row_major
@@ -37,6 +38,9 @@ class WeightsFile(Struct, frozen=True, dict=True):
     shared: dict[str, str] = {}  # further names in a PyTorch file, each with the tensor whose bytes it shares
     alignment: int = 1  # each tensor starts at a multiple of this, counted from the start of the file
     pad_end: bool = False  # the file's size is a multiple of `alignment` too
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}: {self.contents()}>"
 
     @cached_property
     def size(self) -> int:
@@ -143,6 +147,9 @@ class SideFile(Struct, frozen=True):
     make: Callable[[File], bytes | bytearray] | None = None
     is_editable: bool = False  # users are told to edit it, so --overwrite keeps an old one that differs
 
+    def __repr__(self) -> str:
+        return f"<SideFile {self.name}>"
+
     @property
     def size(self) -> int:
         """Exact unless it is made."""
@@ -179,8 +186,13 @@ class Budget(Struct, frozen=True, kw_only=True):
     baseline: Baseline = USUAL
 
 
-class Plan(Struct, frozen=True, dict=True):
-    """All that a conversion will read and write, worked out from headers alone."""
+class Plan(Result, Struct, frozen=True, dict=True):
+    """All that a conversion will read and write, worked out from headers alone.
+
+    `files` are the weights files, `side_files` the other output files, and `enclosed` the configs inside a one-file
+    output. `input_files` has the status of each input file, by path. `run` is the command that runs the output, and
+    `settings` are the flags with which a trainer computes the same model.
+    """
 
     source: Checkpoint
     named: Place  # the source as the user gave it, which may be a run's folder
@@ -201,10 +213,10 @@ class Plan(Struct, frozen=True, dict=True):
     sources: Sources  # all that is read: `source`, any adapter, configs, and the files that are copied
     budget: Budget
     notes: list[Note]
-    input_files: dict[str, FileStatus] = {}  # by path, for the folder of every input
-    enclosed: list[str] = []  # the configs inside that one file
-    run: str | None = None  # the command that runs the output
-    settings: list[str] = []  # with which a trainer computes the same model
+    input_files: dict[str, FileStatus] = {}
+    enclosed: list[str] = []
+    run: str | None = None
+    settings: list[str] = []
     subfolder: str = ""  # of the destination, that has the model and its configs, such as `release/`
     destination: str | None = None
     disk_free: int | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 
@@ -42,6 +43,10 @@ class Report(Struct, frozen=True):
     statuses: Statuses = {}
     conflicts: list[Conflict] = []
     keys: frozenset[str] = frozenset()  # of the config, that the faults contradict
+
+    def __repr__(self) -> str:
+        counts = Counter(status.value for status, _ in self.statuses.values())
+        return f"<Report: {', '.join(f'{count:,} {status}' for status, count in counts.items()) or 'no tensors'}>"
 
     def then(self, later: Report) -> Report:
         """This report, and that of a later step, which decides the status of the tensors that reached it."""

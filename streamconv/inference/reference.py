@@ -20,6 +20,7 @@ from streamconv.inference.models.decoder import EMBEDDING, NORMED, layer_stage
 from streamconv.inference.runtime.logit_sinks import MOST_TOKENS, LogitSink
 from streamconv.inference.runtime.network import BoxReader
 from streamconv.options import Options
+from streamconv.support.text import listed
 
 LOGITS = "the logits"
 # The relative error up to which a reference of each dtype matches. docs/sampling.md has what right models give.
@@ -27,7 +28,7 @@ TOLERANCES = {F32: 1e-4, F16: 1e-2, BF16: 8e-2}
 HIGHEST_ERROR = 1e30  # which stands for NaN and infinity too
 _IDS, _LOGITS, _MASK = ("ids", "input_ids", "tokens"), "logits", "attention_mask"
 _NUMBERED = re.compile(r"(layers?|blocks?|hidden_states)[._](\d{1,9})")
-_SEE_DOCS = "docs/sampling.md shows how to save a reference."
+_HOW_TO_SAVE = """Save a reference with `torch.save({"ids": ids, "logits": logits}, "reference.pt")`."""
 _ROWS_AT_ONCE = 16
 
 
@@ -65,17 +66,26 @@ class Reference:
         self.where, self.reader = file.place, reader
         ids_name = next((name for name in _IDS if name in file.tensors), None)
         if ids_name is None or _LOGITS not in file.tensors:
-            cause = f"is no reference, which has the tensors `ids` and `{_LOGITS}`. It has:"
-            raise SourceError(self.where, cause, _SEE_DOCS, list(file.tensors))
+            cause = f"a reference needs the tensors `ids` and `{_LOGITS}`, but this file has:"
+            raise SourceError(self.where, cause, _HOW_TO_SAVE, list(file.tensors))
         ids = self._ids(ids_name, file.tensors[ids_name], sizes)
         if _MASK in file.tensors and not self._integers(_MASK, file.tensors[_MASK]).all():
-            raise SourceError(self.where, f"its {_MASK} hides some tokens", "Save a batch without padding.")
+            raise SourceError(
+                self.where,
+                f"the {_MASK} masks some tokens, which streamconv cannot reproduce",
+                "Save a batch without padding.",
+            )
         names = self._names_by_stage(file.tensors, sizes)
         rows = {stage: self._rows(name, file.tensors[name], ids.shape) for stage, name in names.items()}
         self.texts = [ReferenceText(row, {stage: rows[stage][n] for stage in names}) for n, row in enumerate(ids)]
         self.notes = list(self._check_widths(self.texts[0].outputs, sizes))
         if others := [name for name in file.tensors if name not in (ids_name, _MASK, *names.values())]:
-            self.notes.append(Note("sampling", f"Not compared, as their names are of no stage: {', '.join(others)}."))
+            self.notes.append(
+                Note(
+                    "sampling",
+                    f"These tensors of the reference have unknown names, and are not compared: {listed(others)}.",
+                )
+            )
         self.dtype = self._precision(self.texts[0].outputs)
 
     @property
@@ -89,19 +99,29 @@ class Reference:
 
     def _integers(self, name: str, tensor: Stored) -> Array:
         if (count := math.prod(tensor.shape)) > MOST_TOKENS:
-            raise SourceError(self.where, f"has {count:,} tokens, beyond the limit of {MOST_TOKENS:,}", "Save fewer.")
+            raise SourceError(
+                self.where, f"has {count:,} tokens, beyond the limit of {MOST_TOKENS:,}", "Save a shorter batch."
+            )
         return self.reader.elements(copy_of(name, tensor), tensor.dtype)
 
     def _ids(self, name: str, tensor: Stored, sizes: ModelSizes) -> Array:
         if tensor.dtype.floating or len(tensor.shape) not in (1, 2) or 0 in tensor.shape:
-            cause = f"its {name} are {tensor.dtype.name} {list(tensor.shape)}, and should be integers, [batch, tokens]"
-            raise SourceError(self.where, cause, _SEE_DOCS)
+            cause = (
+                f"`{name}` is {tensor.dtype.name} {list(tensor.shape)}, but must be integers of shape [batch, tokens]"
+            )
+            raise SourceError(self.where, cause, _HOW_TO_SAVE)
         ids = np.atleast_2d(self._integers(name, tensor))
         advice = "Save the reference from this model."
         if ids.max() >= sizes.vocabulary:
-            raise SourceError(self.where, f"has an id outside the model's vocabulary of {sizes.vocabulary:,}", advice)
+            raise SourceError(
+                self.where,
+                f"has the token id {ids.max():,}, outside the model's vocabulary of {sizes.vocabulary:,}",
+                advice,
+            )
         if sizes.positions and ids.shape[1] > sizes.positions:
-            raise SourceError(self.where, f"has more tokens than the model's {sizes.positions:,} positions", advice)
+            raise SourceError(
+                self.where, f"has {ids.shape[1]:,} tokens, more than the model's {sizes.positions:,} positions", advice
+            )
         return ids.astype(np.int64)
 
     def _names_by_stage(self, tensors: dict[str, Stored], sizes: ModelSizes) -> dict[str, str]:
@@ -114,7 +134,9 @@ class Reference:
                 if int(numbered[2]) >= len(stages):
                     cause = f"has {name}, but the model has {sizes.layers} layers"
                     raise SourceError(
-                        self.where, cause, "Number them from 0, and save them from one run of this model."
+                        self.where,
+                        cause,
+                        "Number the layers from 0, and save their outputs from one run of this model.",
                     )
                 names[stages[int(numbered[2])]] = name
         return {stage: names[stage] for stage in (EMBEDDING, *layers, NORMED, LOGITS) if stage in names}
@@ -136,7 +158,9 @@ class Reference:
             views = []
         if not views or not tensor.dtype.floating:
             cause = f"`{name}` is {tensor.dtype.name} {list(tensor.shape)}"
-            raise SourceError(self.where, f"{cause}, and should be floats, [{batch}, {tokens}, features]", _SEE_DOCS)
+            raise SourceError(
+                self.where, f"{cause}, but must be floats of shape [{batch}, {tokens}, features]", _HOW_TO_SAVE
+            )
         shape = views[0].shape
         return [Recipe(name, tensor.dtype, shape, (Part(name, tensor, Pair(whole(shape), view)),)) for view in views]
 
@@ -147,11 +171,11 @@ class Reference:
             if theirs == ours:
                 continue
             if stage != LOGITS or not _is_padding(*sorted((theirs, ours))):
-                cause = f"`{output.name}` has {theirs:,} features, and the model's has {ours:,}"
+                cause = f"`{output.name}` has {theirs:,} features, but the model's output there has {ours:,}"
                 raise SourceError(self.where, cause, "Save the reference from this model.")
             yield Note(
                 "sampling",
-                f"The reference has {theirs:,} logits for a token, and the model {ours:,}. The rest count as padding.",
+                f"The reference has {theirs:,} logits per token, and the model {ours:,}. The extra ones are ignored.",
             )
 
     def _precision(self, outputs: dict[str, Recipe]) -> DType:
@@ -198,7 +222,11 @@ class ReferenceDistance(LogitSink):
         box = ((rows.start, rows.stop), (first_feature, first_feature + ours.shape[1]))
         theirs = self._reference.reader.floats(output, box).astype(np.float64)
         if not np.isfinite(theirs).all():
-            raise DataError(self._reference.where, f"`{output.name}` holds NaN or infinity", "Save it in float32.")
+            raise DataError(
+                self._reference.where,
+                f"`{output.name}` contains NaN or infinity",
+                "Run your model in float32, and save the reference again.",
+            )
         differences = np.nan_to_num(np.abs(ours - theirs), nan=HIGHEST_ERROR, posinf=HIGHEST_ERROR)
         with self._lock:
             self._compared.add(stage)

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from streamconv.core.notes import Note
+from streamconv.core.result import Result
 from streamconv.core.tensors import Array
 from streamconv.errors import ConfigError, ReadOptionError, SourceError, UsageError, os_errors
 from streamconv.inference.diagnose.fix_search import Diagnosis
@@ -19,7 +20,7 @@ USUAL_TOKENS = 40
 def checked_tokens(tokens: int | None) -> int | None:
     """Return the value of --tokens, or raise if it is out of range."""
     if tokens is not None and not (isinstance(tokens, int) and 0 <= tokens <= MOST_TOKENS):
-        raise UsageError("--tokens", f"cannot write {tokens!r} tokens", f"Give a number from 0 to {MOST_TOKENS}.")
+        raise UsageError("--tokens", f"cannot generate {tokens!r} tokens", f"Give a number from 0 to {MOST_TOKENS}.")
     return tokens
 
 
@@ -40,7 +41,7 @@ class Request(Struct, frozen=True, kw_only=True):
         return self.reference is None or self.text is not None or self.tokens != 0
 
 
-class Sample(Struct, frozen=True, kw_only=True):
+class Sample(Result, Struct, frozen=True, kw_only=True):
     """The result of `sample`: the generated text, the perplexity, and any comparison or diagnosis."""
 
     prompt: str
@@ -88,8 +89,8 @@ def ids_to_score(where: object, text: str, ids: Sequence[int], context: int, few
     """Return as many of a text's ids as fit the model's context, and a note if that is not all of them."""
     kept = ids[: min(context, MOST_TOKENS)]
     if len(kept) < fewest:
-        advice = "Give a longer --text." if len(kept) == len(ids) else "Give a --reference instead."
-        raise ReadOptionError(where, f"gives {len(kept)} tokens to score, and at least {fewest} are needed", advice)
+        advice = "Add --text FILE with a longer text." if len(kept) == len(ids) else "Use --reference FILE instead."
+        raise ReadOptionError(where, f"only {len(kept)} tokens can be scored, but at least {fewest} are needed", advice)
     notes: list[Note] = []
     if len(kept) < len(ids) or len(text) > MOST_CHARACTERS:
         limit = "the model's context" if len(kept) == context else "the limit of `sample`"
@@ -101,7 +102,7 @@ def prompt_ids(where: object, ids: Sequence[int], starts: Sequence[int], context
     """Return the end of the prompt, leaving half of the context free. An empty prompt becomes the first of `starts`."""
     kept = ids[-max(1, min(context // 2, MOST_TOKENS)) :] or starts[:1]
     if not kept:
-        raise ConfigError(where, "has no token that begins a text, and the prompt gives none", "Give a --prompt.")
+        raise ConfigError(where, "the prompt is empty, and the model has no BOS token", "Add --prompt TEXT.")
     return np.array(kept)
 
 
@@ -114,17 +115,17 @@ def check_encoded(tokenizer: object, losses: Sequence[float]) -> list[Note]:
     for loss, name in zip(losses, ("text", "prompt"), strict=True):
         cause = f"has no token for at least {loss:.0%} of the characters in the {name}"
         if loss > _HOPELESS_LOSS:
-            raise ConfigError(tokenizer, cause, f"Give a --{name} in the characters that the model was trained on.")
+            raise ConfigError(tokenizer, cause, f"Use --{name} with characters that the model was trained on.")
         if loss > _NOTABLE_LOSS:
-            notes.append(Note("sampling", f"The tokenizer {cause}, which are left out."))
+            notes.append(Note("sampling", f"The tokenizer {cause}. Those characters are skipped."))
     return notes
 
 
 def require_in_vocabulary(tokenizer: object, ids: Sequence[int], vocabulary: int) -> None:
     """Raise if the tokenizer gave an id for which the embedding has no row."""
     if max(ids, default=0) >= vocabulary:
-        cause = f"the tokenizer gives the id {max(ids):,}, but the embedding has only {vocabulary:,} rows"
-        raise ConfigError(tokenizer, cause, "Give the model's own --tokenizer.")
+        cause = f"the tokenizer produced the id {max(ids):,}, but the embedding has only {vocabulary:,} rows"
+        raise ConfigError(tokenizer, cause, "Add --tokenizer PATH with the tokenizer that the model was trained with.")
 
 
 class TextStream:

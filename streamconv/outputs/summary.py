@@ -5,7 +5,7 @@ from streamconv.model.libraries import Loader
 from streamconv.model.model import Model
 from streamconv.outputs.target import Target
 
-_NO_CLASS = "no config names their class, so transformers will not load them"
+_NO_CLASS = "there is no config that names a model class, so transformers cannot load them"
 
 
 def describe_changes(model: Model) -> list[str]:
@@ -21,13 +21,17 @@ def describe_file(model: Model, target: Target, kind: str, *, is_readable: bool)
     if not model.has_class:
         return [f"one {kind} of plain tensors, with no config"]
     what = f"one {kind} of {_how_checked(model)}"
-    return [what, "streamconv reads the config in it, but transformers needs a folder"] if is_readable else [what]
+    return (
+        [what, "the config is inside the file, where streamconv can read it; transformers needs a folder"]
+        if is_readable
+        else [what]
+    )
 
 
 def describe_tensors(model: Model, target: Target) -> str:
     """What its tensors are, whichever format holds them."""
     if target.renaming:
-        return f"tensors under the names of {target.renaming.name}"
+        return f"tensors renamed by {target.renaming.name}"
     if target.layout and not target.layout.is_hf:
         return f"a {model.model_class} in the {target.layout.name} layout, with every name and shape checked"
     return _how_checked(model) if model.has_class else "plain tensors"
@@ -36,7 +40,7 @@ def describe_tensors(model: Model, target: Target) -> str:
 def describe_folder(model: Model, target: Target) -> list[str]:
     """What a folder is, and then each of its components."""
     if target.renaming:
-        return [f"{describe_tensors(model, target)}, which transformers will not load"]
+        return [f"{describe_tensors(model, target)}, which transformers cannot load"]
     if target.layout and not target.layout.is_hf:
         return [describe_tensors(model, target)]
     if model.library:
@@ -48,7 +52,7 @@ def describe_folder(model: Model, target: Target) -> list[str]:
 
 def _library_folder(model: Model) -> str:
     if model.loader is None:
-        return f"plain tensors, with their folder's files: {_NO_CLASS}"
+        return f"plain tensors, with the source folder's other files: {_NO_CLASS}"
     if model.loader is Loader.TRANSFORMERS:
         return f"a Hugging Face folder of {_how_checked(model)}"
     if model.loader is Loader.PEFT:
@@ -62,4 +66,4 @@ def _how_checked(model: Model) -> str:
         return f"{subject}, unchecked: {model.unchecked}" if subject else f"unchecked: {model.unchecked}"
     if model.architecture:
         return f"{subject}, with every name and shape checked"
-    return f"{subject}, with its names checked against transformers {catalogue.version()}"
+    return f"{subject}, with its tensor names checked against transformers {catalogue.version()}"

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import sys
 from collections.abc import Iterable, Mapping
 
 from streamconv.support.credentials import Rigor, masked
@@ -68,7 +69,16 @@ def set_arguments(values: Mapping[str, object]) -> tuple[str, ...]:
 
 def set_flags(values: Mapping[str, object]) -> str:
     """Return the --set options that give these values, quoted for a shell."""
-    return shlex.join(set_arguments(values))
+    return command_line(set_arguments(values))
+
+
+def command_line(words: Iterable[str]) -> str:
+    """Return a command as it is typed in this system's shell."""
+    if sys.platform != "win32":
+        return shlex.join(words)
+    from subprocess import list2cmdline
+
+    return list2cmdline(words)
 
 
 def public(text: str) -> str:
@@ -111,4 +121,4 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return a sentence that suggests the nearest known name, or "" if none is close."""
     match = nearest(name, known)
-    return f"The nearest is {match}. " if match else ""
+    return f"Did you mean {match}? " if match else ""

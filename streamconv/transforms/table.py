@@ -1,14 +1,17 @@
 """Every transform and its option, in the order in which they run. To add one, write its file and give it a row here.
 
 The command line reads this table, so it names its functions and does not import them: `--help` must start at once.
+
+A row declares its options for every verb. In `diff` an option applies to A, and its --b- form to B. The function reads
+the value from `context.options.for_transforms`, and the user sees the text of any ValueError that `parse` raises. Put a
+row that computes values before `cast`, so that its result is rounded only once. For users' type checkers, also name the
+keyword in `ReadOptions` of options.py.
 """
 
 import math
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
-from streamconv.errors import UsageError
 
 
 class TransformOption(NamedTuple):
@@ -21,6 +24,7 @@ class TransformOption(NamedTuple):
     only_for_files: bool = False  # `sample` and `load_into`, which choose their own dtypes, do not take it
     is_repeatable: bool = False  # `parse` then takes all of its values
     why_once: str = ""  # the refusal if it is given twice. Without one, the last value counts
+    choices: tuple[str, ...] = ()  # for the shell to complete, and for the advice after a ValueError
 
     @property
     def flag(self) -> str:
@@ -38,7 +42,7 @@ class Transform(NamedTuple):
 
 def _location(value: Any) -> str:
     if not isinstance(location := os.fspath(value), str):
-        raise ValueError("is no path or URL")
+        raise ValueError("the value is not a path or a URL")
     return location
 
 
@@ -48,14 +52,14 @@ def _locations(value: Any) -> tuple[str, ...]:
 
 def _count(value: Any) -> int:
     if not str(value).strip().isdecimal() or int(value) < 1:
-        raise ValueError(f"{value!r} is no whole number from 1 up")
+        raise ValueError(f"{value!r} is not a whole number of 1 or more")
     return int(value)
 
 
 def _weights(value: Any) -> tuple[float, ...]:
     weights = tuple(map(float, value.split(",") if isinstance(value, str) else value))
     if not 0 < sum(weights) < math.inf or min(weights) < 0:
-        raise ValueError("they must be finite numbers from 0 up, and not all 0")
+        raise ValueError("the weights must be finite, not negative, and not all 0")
     return weights
 
 
@@ -65,7 +69,7 @@ def _layers(value: Any) -> tuple[int, ...]:
 
     runs = parse_runs(str(value) if isinstance(value, str | int) else ",".join(map(str, value)))
     if sum(map(len, runs)) > LAYERS:
-        raise ValueError(f"it names more than {LAYERS:,} layers")
+        raise ValueError(f"the list names more than {LAYERS:,} layers")
     return tuple(number for run in runs for number in run)
 
 
@@ -74,8 +78,7 @@ def _dtype(value: Any) -> str:
 
     name = str(value).lower().removeprefix("torch.")
     if name not in CAST_TARGETS:
-        advice = f"Choose from {', '.join(CAST_TARGETS)}. GGUF's quantized types are values of --quantize."
-        raise UsageError("--dtype", f"cannot cast to {value}", advice)
+        raise ValueError(f"cannot cast to {value} (quantized types are values of --quantize)")
     return name
 
 
@@ -83,43 +86,53 @@ def _quantization(value: Any) -> str:
     from streamconv.core.ggml.mixes import MIXES
 
     if (name := str(value).lower()) not in (*FP8_FORMS, *MIXES):
-        choices = f"Give {' or '.join(FP8_FORMS)} for a folder, or one of {', '.join(MIXES)} for a .gguf file."
-        raise UsageError("--quantize", f"cannot quantize to {value}", f"{choices} For 16 or 32 bits, give --dtype.")
+        raise ValueError(f"cannot quantize to {value} (16-bit and 32-bit types are values of --dtype)")
     return name
 
 
 FP8_FORMS = ("fp8", "fp8-block")  # the values of --quantize that are not GGUF's
 
 _AVERAGING = (
-    TransformOption("average", "Average it with this source. Repeatable.", "SRC", _locations, is_repeatable=True),
+    TransformOption(
+        "average", "Average the weights with those of this checkpoint.", "SRC", _locations, is_repeatable=True
+    ),
     TransformOption("average_last", "Average the newest N complete steps of a run folder.", "N", _count),
     TransformOption(
-        "weights", "For the average: SRC's, or its steps' from the oldest, then each --average's.", "3,1", _weights
+        "weights",
+        "Each model's share in an average: the source (or its steps, oldest first), then the others.",
+        "3,1",
+        _weights,
     ),
 )
-_TEXT_ONLY = TransformOption("text_only", "Take a multimodal model's language model, as its own text class.")
+_TEXT_ONLY = TransformOption("text_only", "Keep only the language model of a multimodal model.")
 _LAYERS = TransformOption(
-    "layers", "Keep these layers, in this order.", "0,2-3", _layers, why_once="give all of them at once, as 0,2-3"
+    "layers",
+    "Keep these layers, in this order.",
+    "0,2-3",
+    _layers,
+    why_once="give all layers in one list, such as 0,2-3",
 )
 _LORA = TransformOption(
     "lora",
-    "Merge this PEFT LoRA adapter into it: a folder or a URL. For QLoRA, SRC is the quantized base.",
+    "Merge this PEFT LoRA adapter, a folder or a URL. For QLoRA, the source is the quantized base model.",
     "ADAPTER",
     _location,
-    why_once="one run merges one adapter. Merge the next into its result",
+    why_once="only one adapter can be merged at a time. Merge the next one into the result",
 )
 _DTYPE = TransformOption(
     "dtype",
-    "Cast it to bfloat16, float16 or float32 (bf16, fp16, fp32). [default: keep]",
+    "Cast to bfloat16, float16 or float32 (or bf16, fp16, fp32). [default: unchanged]",
     "TYPE",
     _dtype,
     only_for_files=True,
+    choices=("bfloat16", "float16", "float32", "bf16", "fp16", "fp32"),
 )
 _QUANTIZE = TransformOption(
     "quantize",
-    "fp8 or fp8-block for a folder; q8_0, q4_0, q4_k_m, q5_k_m or q6_k for a .gguf DST.",
+    "Quantize to fp8 or fp8-block (a folder), or q8_0, q6_k, q5_k_m, q4_k_m or q4_0 (a .gguf file).",
     "TYPE",
     _quantization,
+    choices=(*FP8_FORMS, "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"),
 )
 
 TRANSFORMS = [

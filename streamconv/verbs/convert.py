@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from streamconv.core.files import Extent, File
 from streamconv.core.plans import Plan, SideFile
+from streamconv.core.result import Result
 from streamconv.engine.session import reading
 from streamconv.errors import ConfigError, DataError, DestinationError, SourceChangedError, StreamconvError, os_errors
 from streamconv.memory.process import USUAL, peak_rss
@@ -23,7 +24,7 @@ from streamconv.storage.read_ahead import each_read_ahead
 from streamconv.support.progress import Meter, Progress
 
 
-class Conversion(Struct, frozen=True, kw_only=True):
+class Conversion(Result, Struct, frozen=True, kw_only=True):
     """What `convert` did. The plan's notes include those on the destination and the upload."""
 
     plan: Plan
@@ -69,7 +70,9 @@ def convert(
 @contextmanager
 def _staging(output: Destination, plan: Plan, options: Options) -> Iterator[Staging]:
     """Hold the staging folder for all of the work, the upload included, so that any of it can be resumed."""
-    with os_errors(DestinationError, output, "Check its permissions and its disk, or name another destination."):
+    with os_errors(
+        DestinationError, output, "Check the permissions and the free space there, or name another destination."
+    ):
         staging = Staging(output, plan, overwrite=options.overwrite)
         try:
             with staging:
@@ -85,7 +88,7 @@ def _staging(output: Destination, plan: Plan, options: Options) -> Iterator[Stag
 def _resumable(staging: Staging) -> Iterator[None]:
     """On a failure, keep the staged files and say where they are, unless running again could not use them."""
     try:
-        with os_errors(DestinationError, staging.destination, "Fix that, and run it again."):
+        with os_errors(DestinationError, staging.destination, "Fix that, and run the same command again."):
             yield
     except (ConfigError, DataError, SourceChangedError):
         staging.discard()

@@ -12,6 +12,7 @@ from streamconv.compare.sides import Side
 from streamconv.compare.ties import disputed_ties
 from streamconv.core.names import fold
 from streamconv.core.notes import Note
+from streamconv.core.result import Result
 from streamconv.core.tensors import Recipe
 from streamconv.core.views import Shape
 from streamconv.engine.comparison import Counterparts
@@ -55,8 +56,14 @@ class TensorDifference(Struct, frozen=True, kw_only=True, gc=False):
         return self.compared is not None and not self.differing and self.shapes[0] == self.shapes[1]
 
 
-class Difference(Struct, frozen=True, kw_only=True):
-    """What `diff` found. `same` is the verdict."""
+class Difference(Result, Struct, frozen=True, kw_only=True):
+    """What `diff` found. `same` is the verdict.
+
+    `config` maps each key that differs to `a`, `b` and `matters`. A side that lacks the key has `msgspec.UNSET` (in
+    JSON, no entry), and `default` is then the value that its class uses. A key of another file than config.json is
+    FILE:KEY. `tensors` has each tensor that both models have. `rounded` is a side and a dtype, if that side's tensors
+    are just the other's, rounded.
+    """
 
     same: bool
     verdict: str  # for people
@@ -65,9 +72,9 @@ class Difference(Struct, frozen=True, kw_only=True):
     b: Compared
     only_in_a: list[str]
     only_in_b: list[str]
-    config: dict[str, ConfigDifference]  # the keys whose values differ
-    tensors: dict[str, TensorDifference]  # all that both have
-    rounded: tuple[str, str] | None  # the side and the dtype, if that side's tensors are just the other's, rounded
+    config: dict[str, ConfigDifference]
+    tensors: dict[str, TensorDifference]
+    rounded: tuple[str, str] | None
     notes: list[Note]
     seconds: float
     peak_rss: int
@@ -105,7 +112,8 @@ def diff(
     notes = [*a.notes, *b.notes, *aligned.notes, *_on_padding(a, b, aligned)]
     computed = _settle_implied(aligned, tensors, distances)
     notes += [
-        Note("names", f"Stored in one, and equal to what the other computes: {line}") for line in fold(computed.items())
+        Note("names", f"Only one model stores this, and the other computes equal values: {line}")
+        for line in fold(computed.items())
     ]
     for name, tie in ties.items():
         if name not in distances or distances.pop(name).differing:
@@ -113,12 +121,15 @@ def diff(
             notes.append(Note("config", tie.remark))
     paired = tensors.keys() | computed.keys()
     if wrapped := with_modules_alone(a, b):
-        why = "so they are compared as transformers loads them, without pooling"
+        why = "so both models are compared as transformers loads them, without pooling"
         notes.append(Note("config", f"Only {wrapped.label} has sentence-transformers' modules, {why}."))
     for side in (a, b):
         if not common and side.model.is_plain:
             notes.append(
-                Note("names", f"{side.label} fits no layout, so it keeps its own names. {side.flag('from')} names one.")
+                Note(
+                    "names",
+                    f"{side.label}'s tensor names match no known layout. Name one with {side.flag('from')} LAYOUT.",
+                )
             )
     notes += notes_on_growth(a.options, budget, "the sources' bookkeeping")
     found = Difference(
@@ -224,35 +235,33 @@ def _on_padding(a: Side, b: Side, aligned: Alignment) -> list[Note]:
     assert side.model.layout is not None
     if size == rows or not any(rule.pad > 1 and rule.gives(name) for rule in side.model.layout.rules):
         return []
+    options = f"{side.flag('set')} vocab_size={size} or {side.flag('tokenizer')} PATH"
     extra = f"{side.label}'s vocabulary is longer by {rows - size:,}"
-    return [
-        Note(
-            "names",
-            f"{extra}. If that is padding, give {side.flag('set')} vocab_size={size}, or {side.flag('tokenizer')}.",
-        )
-    ]
+    return [Note("names", f"{extra} rows. If they are padding, add {options}.")]
 
 
 def _verdict(found: Difference, a: Side, b: Side, unchecked: set[str], *, tensors_only: bool) -> tuple[bool, str]:
     tensors, reasons = found.tensors.values(), []
     if alone := [*found.only_in_a, *found.only_in_b]:
-        reasons.append(f"{counted(len(alone), 'tensor')} in only one")
+        reasons.append(f"{counted(len(alone), 'tensor')} in only one model")
     if reshaped := sum(each.compared is None or each.shapes[0] != each.shapes[1] for each in tensors):
-        reasons.append(f"{counted(reshaped, 'tensor')} of another shape or kind")
+        reasons.append(f"{counted(reshaped, 'tensor')} with different shapes or incomparable dtypes")
     differing = sum(each.differing > 0 and not each.tolerated for each in tensors)
     rounded = found.rounded if differing else None
     if differing and not rounded:
-        values = f"values more than {found.tolerance:g} apart" if found.tolerance else "other values"
+        values = f"values more than {found.tolerance:g} apart" if found.tolerance else "different values"
         reasons.append(f"{values} in {differing:,} of {counted(len(tensors), 'tensor')}")
     if not tensors_only:
         if keys := sum(each.matters for each in found.config.values()):
-            reasons.append(counted(keys, "config value"))
+            reasons.append(counted(keys, "different config value"))
         one_sided = [key for key, each in found.config.items() if each.is_doubtful]
         if keys and keys == len(one_sided) and len(reasons) == 1 and not rounded:
             return False, _on_one_sided_keys(one_sided, can_set=bool(a.model.layout and b.model.layout))
     if alone and unchecked.issuperset(alone) and len(reasons) == 1 and not rounded:
-        doubt = f"Cannot tell: one stores {counted(len(alone), 'table')} that the other computes in an unknown way."
-        return False, f"{doubt} The other tensors are the same. To leave a table out, give --drop or --b-drop its name."
+        doubt = (
+            f"Cannot tell: one model stores {counted(len(alone), 'table')} that the other computes in an unknown way."
+        )
+        return False, f"{doubt} All other tensors are the same. To ignore a table, add --drop NAME or --b-drop NAME."
     if rounded:
         result, dtype = rounded
         original = "A" if result == "B" else "B"
@@ -262,8 +271,8 @@ def _verdict(found: Difference, a: Side, b: Side, unchecked: set[str], *, tensor
     if reasons:
         return False, f"Not the same model: {'; '.join(reasons)}."
     if not tensors_only and (bare := lacking_a_config(a, b)):
-        advice = f"Give {bare.flag('config')} its config or its base's folder, or --tensors-only."
-        return False, f"The tensors are the same, but no config says what {bare.label} computes with them. {advice}"
+        advice = f"Add {bare.flag('config')} PATH with its config or its base model's folder, or add --tensors-only."
+        return False, f"The tensors are the same, but {bare.label} has no config to compare. {advice}"
     subject = "tensors" if tensors_only or a.model.is_plain else "model"
     if tolerated := [each.largest or 0 for each in tensors if each.tolerated]:
         figures = f"the largest difference is {max(tolerated):.3g}, and {found.tolerance:g} is allowed"
@@ -275,9 +284,9 @@ def _verdict(found: Difference, a: Side, b: Side, unchecked: set[str], *, tensor
 
 def _on_one_sided_keys(one_sided: list[str], *, can_set: bool) -> str:
     if files := [spoken(key) for key in one_sided if spoken(key) != key]:
-        keys = "".join(f", and only one config gives {key}" for key in one_sided if spoken(key) == key)
+        keys = "".join(f", and only one config has {key}" for key in one_sided if spoken(key) == key)
         doubt = f"The tensors are the same, but only one folder has {', '.join(files)}{keys}."
-        return f"{doubt} For a file or a key that changes nothing, give --ignore-key its name."
-    doubt = f"The tensors are the same, but only one config gives {', '.join(one_sided)}."
-    setting = "Give the other's value with --set or --b-set. " if can_set else ""
-    return f"{doubt} {setting}For a key that changes nothing, give --ignore-key KEY."
+        return f"{doubt} If a file or a key does not change the model's outputs, add --ignore-key NAME."
+    doubt = f"The tensors are the same, but only one config has {', '.join(one_sided)}."
+    setting = "Supply the missing value with --set KEY=VALUE for A, or --b-set KEY=VALUE for B. " if can_set else ""
+    return f"{doubt} {setting}If a key does not change the model's outputs, add --ignore-key KEY."

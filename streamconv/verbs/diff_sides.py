@@ -20,6 +20,7 @@ from streamconv.layout import registry
 from streamconv.memory import costs, guard
 from streamconv.model.open_source import OpenedSource, open_source
 from streamconv.model.resolve import Purpose
+from streamconv.option_table import option_for
 from streamconv.options import DiffOptions, Options, parse_options, require_among
 from streamconv.planning.budget import table_memory
 from streamconv.transforms.context import TransformContext
@@ -32,10 +33,12 @@ def require_diff_options(of_a: Mapping[str, Any], of_b: object, tolerance: Any) 
     """Refuse keywords that `diff` does not take, those of the whole run among B's, and a senseless tolerance."""
     if isinstance(tolerance, bool) or not isinstance(tolerance, Real) or not 0 <= float(tolerance) < math.inf:
         raise UsageError(
-            "--tolerance", f"{tolerance!r} is no distance", "Give a finite number from 0 up, such as 1e-6."
+            "--tolerance", f"{tolerance!r} is not a valid tolerance", "Give a finite number, 0 or more, such as 1e-6."
         )
     if not isinstance(of_b, Mapping):
-        raise UsageError("b_options", f"this {type(of_b).__name__} is no mapping", 'Give one such as {"step": 100}.')
+        raise UsageError(
+            "b_options", f"expected a dict, but got this {type(of_b).__name__}", 'Give a dict such as {"step": 100}.'
+        )
     require_among({**of_a, **of_b}, DiffOptions)
     if shared := [name for name in _OF_THE_RUN if name in of_b]:
         raise UsageError(shared[0], "applies to the whole comparison", "Give it as a keyword, and not in b_options.")
@@ -68,6 +71,7 @@ def _advising_on(label: str) -> Iterator[None]:
     except (UsageError, ReadOptionError, ConfigError, LayoutError, MismatchError) as error:
         if label == "B":
             error.advice += B_OPTIONS
+            error.arguments = [f"--b-{each[2:]}" if option_for(each) else each for each in error.arguments]
         raise
 
 

@@ -11,6 +11,7 @@ from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import Value
 from streamconv.core.names import covering
 from streamconv.core.report import Report
+from streamconv.core.result import Result
 from streamconv.core.tensors import Stored, shown_shape
 from streamconv.errors import ConfigError, LayoutError, MismatchError, SourceError, StreamconvError
 from streamconv.formats.detect import locate
@@ -24,6 +25,8 @@ from streamconv.options import Options
 from streamconv.planning.planner import make_plan, pipeline_for, shown_values
 from streamconv.transforms.pipeline import Pipeline
 
+_MOST_DETAILS = 60
+
 
 class Amount(Struct, frozen=True):
     """How much a source stores in one dtype."""
@@ -33,7 +36,7 @@ class Amount(Struct, frozen=True):
     bytes: int = 0
 
 
-class Inspection(Struct, frozen=True, kw_only=True):
+class Inspection(Result, Struct, frozen=True, kw_only=True):
     """What `inspect` found."""
 
     source: Checkpoint
@@ -42,8 +45,13 @@ class Inspection(Struct, frozen=True, kw_only=True):
     architecture: str | None = None
     config: dict[str, Value] = {}
     report: Report | None = None
-    obstacle: str | None = None  # why `convert` would refuse it with these options
+    refusal: StreamconvError | None = None  # the error that `convert` would raise with these options
     buffers: frozenset[str] = frozenset()  # what its layout knows to be no weights, even where a copy keeps them
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why `convert` would refuse it with these options."""
+        return None if self.refusal is None else "\n".join(self.refusal.lines(_MOST_DETAILS, "not shown"))
 
     @property
     def dtypes(self) -> dict[str, Amount]:
@@ -77,10 +85,10 @@ def inspect(location: str, options: Options) -> Inspection:
     except SeveralWeightsError as error:
         if options.key is not None:
             raise
-        return replace(inspect(location, replace(options, key=error.likeliest)), kind=None, obstacle=str(error))
+        return replace(inspect(location, replace(options, key=error.likeliest)), kind=None, refusal=error)
     except RunError as error:
         run = Checkpoint(place=locate(location), format=error.kind, tensors={}, files=[], steps=error.steps)
-        return Inspection(source=run, obstacle=str(error))
+        return Inspection(source=run, refusal=error)
     pipeline = pipeline_for(opened, options, online=False)
     try:
         plan = make_plan(pipeline, None)
@@ -93,7 +101,7 @@ def inspect(location: str, options: Options) -> Inspection:
 
 def _refused(pipeline: Pipeline, error: StreamconvError) -> Inspection:
     """The nearest layout's architecture is not that of a model which it rules out. Only a class's config names that."""
-    found = replace(_as_far_as_known(pipeline), obstacle=str(error))
+    found = replace(_as_far_as_known(pipeline), refusal=error.with_traceback(None))
     if isinstance(error, MismatchError):
         found = replace(found, report=error.report)
     is_ruled_out = isinstance(error, MismatchError | ConfigError | LayoutError) and not error.arguments

@@ -20,6 +20,7 @@ from streamconv.core.dtypes import BY_NAME, CAST_TARGETS
 from streamconv.core.names import covering, fold
 from streamconv.core.notes import Note
 from streamconv.core.prefixes import plain_names, strip_wrappers
+from streamconv.core.result import Result
 from streamconv.core.tensors import Check, Recipe, shapes_of
 from streamconv.core.views import Shape
 from streamconv.engine.pool import Engine
@@ -52,7 +53,7 @@ if TYPE_CHECKING:
     State = dict[str, torch.Tensor]  # the module's parameters and buffers, by name
 
 
-class LoadReport(Struct, frozen=True, kw_only=True):
+class LoadReport(Result, Struct, frozen=True, kw_only=True):
     """What `load_into` loaded, and what did not fit."""
 
     loaded: list[str]
@@ -92,7 +93,7 @@ def load_into(
     for name, recipe in recipes.items():
         owner = owners.setdefault(_storage(state[name]), recipe)
         if owner.parts != recipe.parts:
-            cause = f"differs from {owner.name}, but the module ties the two"
+            cause = f"differs from {owner.name} in the source, but the module ties these two weights"
             checks.append(Check("equal", recipe, owner, cause=cause, advice="Untie them in the module."))
     report = _report(model, target, state, owners)
     report = replace(report, notes=report.notes + _lost_on(module, model))
@@ -119,7 +120,11 @@ def _state(module: torch.nn.Module, *known: list[str]) -> State:
     import torch
 
     if not isinstance(module, torch.nn.Module):
-        raise UsageError("module", f"this {type(module).__name__} is no torch.nn.Module", "Give the module first.")
+        raise UsageError(
+            "module",
+            f"expected a torch.nn.Module, but got this {type(module).__name__}",
+            "Pass the module as the first argument.",
+        )
     saved = module.state_dict(keep_vars=True)
     state = {name: t for name, t in saved.items() if isinstance(t, torch.Tensor) and not is_extra_state(name)}
     if all(is_identity(strip_wrappers(names)) for names in known):
@@ -129,9 +134,13 @@ def _state(module: torch.nn.Module, *known: list[str]) -> State:
     for name, tensor in state.items():
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             advice = "Call module.to_empty(device=...) first, and tie its weights again."
-            raise UsageError(name, "has no memory to load into", advice)
+            raise UsageError(name, "is on the meta device or uninitialized, so it has no memory to load into", advice)
         if id(tensor) not in own:
-            raise UsageError(name, "is a copy that a state_dict hook made", "Load into the module before wrapping it.")
+            raise UsageError(
+                name,
+                "is not the module's parameter, but a copy made by a state_dict hook",
+                "Load into the module before wrapping it.",
+            )
     return state
 
 
@@ -208,9 +217,14 @@ def _report(model: Model, target: Target, state: State, owners: dict[object, Rec
         if HEAD in model.ties:  # a module may use its embedding as its head, and have no name for that
             heads = {spelling.spelled(rule.stored.text) for rule in layout.rules if rule.gives(HEAD)}
         for key, value in inexpressible(layout, model.config).items():
-            notes.append(Note("config", f"The source has {key} = {model.config[key]}, and {layout.name} has {value}."))
+            notes.append(
+                Note(
+                    "config",
+                    f"The source has {key} = {model.config[key]}, but the {layout.name} layout assumes {value}.",
+                )
+            )
         notes += [
-            Note("config", f"The source's config has {key}, which the module must compute with.")
+            Note("config", f"The source's config has {key}. Check that the module implements it.")
             for key in model.unread
         ]
     shapes = {name: (r.shape, tuple(state[name].shape)) for name, r in target.tensors.items() if name in state}
@@ -233,7 +247,8 @@ def _lost_on(module: torch.nn.Module, model: Model) -> list[Note]:
         return []
     lost = (key for key in relatives_fields(own) if key not in own.implied and model.config.get(key))
     return [
-        Note("config", f"The source has {key} = {model.config[key]}, which {own.model_class} lacks.") for key in lost
+        Note("config", f"The source has {key} = {model.config[key]}, which {own.model_class} does not support.")
+        for key in lost
     ]
 
 
@@ -245,8 +260,10 @@ def _require_unscaled(module: torch.nn.Module, model: Model) -> None:
         and model.config.get(SCALES_DECODER) is False
         and getattr(config, SCALES_DECODER, getattr(config, TIED, False))
     ):
-        cause = "scales its decoder's output, and the merged model is untied and does not"
-        raise UsageError("module", cause, f"Build it from a config with {TIED}=False, and give it a head of its own.")
+        cause = (
+            "the module scales its decoder's output, but the merged model has an untied LM head and must not be scaled"
+        )
+        raise UsageError("module", cause, f"Build the module from a config with {TIED}=False, and a separate LM head.")
 
 
 def _typed(recipe: Recipe, tensor: torch.Tensor) -> Recipe:
@@ -256,7 +273,7 @@ def _typed(recipe: Recipe, tensor: torch.Tensor) -> Recipe:
         return replace(recipe, dtype=CAST_TARGETS[_dtype_name(tensor)])
     wider = theirs and theirs.bits > ours.bits and (theirs.floating or not ours.floating) and tensor.dtype.is_signed
     if theirs != ours and not wider and ours.name != "bool":
-        cause = f"is {ours.name} in the source and {_dtype_name(tensor)} in the module, which would lose values"
+        cause = f"is {ours.name} in the source and {_dtype_name(tensor)} in the module, which cannot store it"
         raise MismatchError(recipe.name, cause, "Give the module's tensor a wider dtype.")
     return recipe
 
@@ -275,7 +292,9 @@ def _require_fit(report: LoadReport, checkpoint: Checkpoint, *, strict: bool) ->
     problems += [f"missing from the source: {line}" for line in fold((name, "") for name in report.missing)]
     problems += [f"unexpected, not in the module: {line}" for line in fold((name, "") for name in report.unexpected)]
     advice = "Check the module's sizes and `layout`. strict=False allows missing and unexpected names."
-    error = MismatchError(checkpoint.place, "does not fit the module, which is untouched:", advice, problems)
+    error = MismatchError(
+        checkpoint.place, "the tensors do not match the module, so nothing was loaded:", advice, problems
+    )
     error.report = replace(report, loaded=[])
     raise error
 

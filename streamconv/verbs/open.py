@@ -33,10 +33,14 @@ from streamconv.transforms.pipeline import Pipeline
 
 
 class OpenModel(Mapping[str, "LazyTensor"]):
-    """A model's tensors by name, with its `config`. Close it, or use it in a `with` statement, to end its threads."""
+    """A model's tensors by name, with its `config`. Close it, or use it in a `with` statement, to end its threads.
 
-    config: dict[str, Any]  # as `convert` would write config.json; empty for plain tensors
-    ties: dict[str, str]  # the names that are not listed because they are tied, each with its original
+    `config` is what `convert` would write as config.json, and is empty for plain tensors. `ties` maps each tied name to
+    its original; those names can be looked up, but are not listed. Threads may share an open model.
+    """
+
+    config: dict[str, Any]
+    ties: dict[str, str]
     notes: list[Note]
 
     def __init__(self, opened: OpenedSource, options: Options) -> None:
@@ -102,7 +106,9 @@ class OpenModel(Mapping[str, "LazyTensor"]):
         with self._lock:
             if not self._end.alive:
                 raise UsageError(
-                    self._where, "is closed", "Read its tensors inside the `with` block, or open it again."
+                    self._where,
+                    "the model has been closed",
+                    "Read its tensors inside the `with` block, or open it again.",
                 )
             try:
                 for run, _ in self._engine.runs([recipe], 0):
@@ -165,5 +171,7 @@ def _selection(key: tuple[Any, ...], shape: Shape) -> tuple[list[range], tuple[A
             ranges.append(range(size)[int(each) :][:1])
             afterwards.append(0)
         else:
-            raise TypeError("only integers, slices and one ... can select what is read. Index the result further")
+            raise TypeError(
+                "only integers, slices and one ... are valid here. Read the tensor with numpy(), and index that"
+            )
     return ranges, tuple(afterwards)

@@ -51,7 +51,12 @@ def sample(opened: OpenedSource, options: Options, request: Request, started: fl
     except (ConfigError, LayoutError, SourceError) as error:
         obstacle = _left_to_transformers(pipeline, request, error)
         result = _through_transformers(opened, options, request, reference)
-        why = " ".join([f"Loaded whole, with transformers, for this reason: {obstacle.cause}", *obstacle.details])
+        why = " ".join(
+            [
+                f"The whole model was loaded into memory with transformers, for this reason: {obstacle.cause}",
+                *obstacle.details,
+            ]
+        )
         result = replace(result, notes=[Note("sampling", why), *result.notes])
     else:
         result = numpy_backend.sample(subject, request, reference)
@@ -67,10 +72,10 @@ def _loaded(pipeline: Pipeline, request: Request) -> LoadedModel:
     opened, options, notes = pipeline.opened, pipeline.options, []
     if pipeline.stored.configs.model_type in _AROUND_A_TEXT_MODEL and not pipeline.stored.text_only:
         pipeline = _pipeline(opened, replace(options, for_transforms=options.for_transforms | {"text_only": True}))
-        notes.append(Note("sampling", "Only the language model is run, which shows nothing about the vision tower."))
+        notes.append(Note("sampling", "Only the language model is run, so the vision tower is not tested."))
     if request.diagnose and (opened.averaged or pipeline.takes_a_class_apart):
-        cause = "tries other ways to read one source, so it takes no average and no multimodal folder"
-        advice = "Convert first, with --text-only if it is multimodal, and diagnose the result."
+        cause = "cannot be used on an average of models, or on a multimodal folder"
+        advice = "Convert first, with --text-only for a multimodal model, and run --diagnose on the result."
         raise UsageError("--diagnose", cause, advice)
     subject = LoadedModel(pipeline, with_tokenizer=request.scores_text)
     subject.notes += notes
@@ -83,8 +88,8 @@ def _left_to_transformers(pipeline: Pipeline, request: Request, error: Streamcon
     other_types = (name for architecture in ARCHITECTURES.values() for name in architecture.other_types)
     is_unknown = model_type not in (None, *ARCHITECTURES, *other_types, *_AROUND_A_TEXT_MODEL)
     if isinstance(error, LayoutError) and options.from_ is None and is_unknown:
-        cause = f"numpy cannot run its architecture, {model_type}, but only {', '.join(ARCHITECTURES)}"
-        error = LayoutError(error.where, cause, "Leave out --diagnose: transformers can run it, or compare it.")
+        cause = f"streamconv has no forward pass for {model_type}, only for {', '.join(ARCHITECTURES)}"
+        error = LayoutError(error.where, cause, "Leave out --diagnose, and the model is run with transformers.")
     elif not isinstance(error, NoDecoderError) and not _is_ready_to_load(opened, options):
         raise error
     if request.diagnose:
@@ -92,8 +97,8 @@ def _left_to_transformers(pipeline: Pipeline, request: Request, error: Streamcon
     if _is_ready_to_load(opened, options):
         transformers_fallback.require_tokenizer(opened.named, opened.main, request)
     if not transformers_fallback.is_installed():
-        cause = f"{error.cause.removesuffix(':')}, so it takes transformers, from the optional `torch` extra"
-        advice = "Install that from a checkout of streamconv with: pip install '.[torch]'"
+        cause = f"{error.cause.removesuffix(':')}, so running it needs transformers, from the optional `torch` extra"
+        advice = "In a checkout of streamconv, run `pip install '.[torch]'`."
         raise ResourceError(error.where, cause, advice, error.details)
     return error
 

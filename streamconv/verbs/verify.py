@@ -3,6 +3,8 @@
 import json
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -15,6 +17,7 @@ from streamconv.core.files import File, Place
 from streamconv.core.names import fold
 from streamconv.core.notes import Note
 from streamconv.core.plans import Plan, SideFile
+from streamconv.core.result import Result
 from streamconv.core.sources import Sources
 from streamconv.core.tensors import Recipe, Stored, shown_shape
 from streamconv.engine.comparison import WRONG, Statistics, compare, compare_padding
@@ -39,10 +42,11 @@ from streamconv.storage.local import LocalFile, LocalPlace
 from streamconv.support import limits
 from streamconv.support.privacy import shown_value
 from streamconv.support.progress import Meter, Progress
+from streamconv.support.text import listed
 from streamconv.tokenizers.contents import TOKENIZER_JSON
 
 
-class Verification(Struct, frozen=True, kw_only=True):
+class Verification(Result, Struct, frozen=True, kw_only=True):
     """What `verify` found in a destination that matches its source."""
 
     plan: Plan
@@ -53,7 +57,7 @@ class Verification(Struct, frozen=True, kw_only=True):
     notes: list[Note]
 
 
-class _WeightSet(NamedTuple):
+class WeightSet(NamedTuple):
     """One set of weights: as it was planned, and as the destination has it."""
 
     names: WeightNames
@@ -63,19 +67,11 @@ class _WeightSet(NamedTuple):
 
 def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> Verification:
     """Compare all of it, and raise at the first thing that is wrong. `started` is a `time.perf_counter()`."""
-    writer = writer_named(plan.writer)
-    _require_the_layout(plan, path)
-    try:
-        sets = [
-            _WeightSet(names, [tensor for file in plan.files if file.among == names for tensor in file.tensors], stored)
-            for names, stored in writer.reopen(plan, path).items()
-        ]
+    with _as_a_difference(plan):
+        sets = reopen(plan, path)
         for weights in sets:
-            _require_own_files(plan, weights.stored)
-            _compare_tables(weights.planned, weights.stored, writer.if_different or WRONG)
-        notes = (_compare_folder if plan.is_folder else _compare_file)(plan, sets, LocalPlace(path))
-    except (SourceError, ConfigError, LayoutError) as error:
-        raise VerificationError(error.where, error.cause, writer.if_different or WRONG, error.details) from None
+            _compare_tables(weights, _advice(plan))
+        notes = compare_other_files(plan, sets, path)
     return_freed_memory()
     pairs = [pair for weights in sets for pair in quantized_pairs(weights.planned, weights.stored.tensors)]
     total = sum(tensor.nbytes for tensor in plan.tensors) + sum(pair.second.nbytes for pair in pairs)
@@ -87,8 +83,8 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
                 values |= {names.folder + name: statistics for name, statistics in found.items()}
             quantized = measure_errors(engine, pairs, meter.advance)
     except ChecksumError as error:
-        advice = "Fetch the source again, and convert that."
-        raise VerificationError(error.where, f"the source itself {error.cause}", advice) from None
+        advice = "Download or copy the source again, and convert the new copy."
+        raise VerificationError(error.where, f"the source itself is damaged: {error.cause}", advice) from None
     try:
         with reading(Sources([weights.stored for weights in sets]), plan.budget, [], crcs="all"):
             pass  # which checks the destination's own CRCs, and that it has not changed
@@ -101,11 +97,45 @@ def verify(plan: Plan, path: str, progress: Progress | None, started: float) -> 
     )
 
 
+def _advice(plan: Plan) -> str:
+    return writer_named(plan.writer).if_different or WRONG
+
+
+@contextmanager
+def _as_a_difference(plan: Plan) -> Iterator[None]:
+    """A destination that cannot be read is one that does not match."""
+    try:
+        yield
+    except (SourceError, ConfigError, LayoutError) as error:
+        raise VerificationError(error.where, error.cause, _advice(plan), error.details) from None
+
+
+def reopen(plan: Plan, path: str) -> list[WeightSet]:
+    """Read the destination's headers, as the plan's writer does."""
+    _require_the_layout(plan, path)
+    if plan.is_folder and os.path.isfile(path):
+        raise VerificationError(path, "is a single file, but with these options convert writes a folder", _advice(plan))
+    sets = [
+        WeightSet(names, [tensor for file in plan.files if file.among == names for tensor in file.tensors], stored)
+        for names, stored in writer_named(plan.writer).reopen(plan, path).items()
+    ]
+    for weights in sets:
+        _require_own_files(plan, weights.stored)
+    return sets
+
+
+def compare_other_files(plan: Plan, sets: list[WeightSet], path: str) -> list[Note]:
+    """Compare all but the tensors: configs, tokenizers and headers."""
+    return (_compare_folder if plan.is_folder else _compare_file)(plan, sets, LocalPlace(path))
+
+
 def _require_the_layout(plan: Plan, path: str) -> None:
     """A folder in another layout than Hugging Face's says so itself, which is clearer than a list of its tensors."""
     manifests = (os.path.join(path, inner, MANIFEST) for inner in ("", RELEASE))
     if plan.to_layout == HF and not os.path.exists(os.path.join(path, CONFIG)) and any(map(os.path.exists, manifests)):
-        raise VerificationError(path, "was written in another layout", "Give verify the --to that convert had.")
+        raise VerificationError(
+            path, "was not written in Hugging Face's layout", "Add the --to LAYOUT that convert had."
+        )
 
 
 def _require_own_files(plan: Plan, stored: Checkpoint) -> None:
@@ -116,7 +146,9 @@ def _require_own_files(plan: Plan, stored: Checkpoint) -> None:
             raise VerificationError(file, "is the source itself, or a link to it", "Name the converted model as DST.")
 
 
-def _compare_tables(planned: list[Recipe], stored: Checkpoint, advice: str) -> None:
+def _compare_tables(weights: WeightSet, advice: str) -> None:
+    _, planned, stored = weights
+
     def described(tensor: Recipe | Stored | None) -> str:
         return "absent" if tensor is None else f"{tensor.dtype.name} {list(shown_shape(tensor))}"
 
@@ -125,10 +157,12 @@ def _compare_tables(planned: list[Recipe], stored: Checkpoint, advice: str) -> N
     if differing or len(stored.tensors) != len(planned):
         extras = stored.names_beyond(tensor.name for tensor in planned)
         differing += [(name, f"is {described(stored.tensors[name])}, and should be absent") for name in extras]
-        raise VerificationError(stored.place, "holds other tensors than the source gives:", advice, fold(differing))
+        raise VerificationError(
+            stored.place, "the tensors' names, shapes or dtypes do not match the source:", advice, fold(differing)
+        )
 
 
-def _compare_folder(plan: Plan, sets: list[_WeightSet], destination: LocalPlace) -> list[Note]:
+def _compare_folder(plan: Plan, sets: list[WeightSet], destination: LocalPlace) -> list[Note]:
     """The side files. The weights may be cut anywhere, so the writer has checked their files and their indexes."""
     folder = destination / plan.subfolder if plan.subfolder else destination
     indexes = {weights.names.index for weights in sets}
@@ -136,8 +170,14 @@ def _compare_folder(plan: Plan, sets: list[_WeightSet], destination: LocalPlace)
     expected = {*plan.names, *indexes}
     extras = [name for name in folder.names() if is_model_file(name) and plan.subfolder + name not in expected]
     if extras and plan.tokenizer and not plan.default_tokenizer:
-        raise VerificationError(folder, "holds files that the source does not give, and a loader reads:", WRONG, extras)
-    notes = [Note("files", f"Not from the source, so not checked: {', '.join(extras)}")] if extras else []
+        raise VerificationError(
+            folder, "has files that are not from the source, and that would affect loading:", WRONG, extras
+        )
+    notes = (
+        [Note("output", f"These files are not from the source, so they were not checked: {listed(extras)}")]
+        if extras
+        else []
+    )
     optional = plan.default_tokenizer and not folder.has(TOKENIZER_JSON)
     if optional:
         notes.append(Note("output", "The destination has no tokenizer."))
@@ -149,13 +189,13 @@ def _compare_folder(plan: Plan, sets: list[_WeightSet], destination: LocalPlace)
     return notes
 
 
-def _compare_file(plan: Plan, sets: list[_WeightSet], place: LocalPlace) -> list[Note]:
+def _compare_file(plan: Plan, sets: list[WeightSet], place: LocalPlace) -> list[Note]:
     """The header of a single file, or of each split, holds its config, and must be the planned one to the byte."""
-    stored, advice = sets[0].stored, writer_named(plan.writer).if_different or WRONG
+    stored, advice = sets[0].stored, _advice(plan)
     for planned, file in zip(plan.files, stored.files, strict=False):
         if (at := file.first_difference(0, blocks_of(planned.header))) is not None:
             where = f"in slot {at // 4}" if plan.writer == LLMC_FILE.name else f"at byte {at:,}"
-            raise VerificationError(file, f"its header differs from the source's config {where}", advice)
+            raise VerificationError(file, f"the header does not match the source's config {where}", advice)
         if planned.alignment > 1:
             compare_padding(planned, file)
     for side in plan.side_files:
@@ -210,7 +250,7 @@ def _compare_side_file(side: SideFile, file: File) -> None:
             if key not in actual or key not in expected or json.dumps(actual[key]) != json.dumps(expected[key]):
                 found, wanted = (_shown(each, key) for each in (actual, expected))
                 details.append(f"{key} is {found}, and should be {wanted}")
-    raise VerificationError(file, "differs from what the source gives", WRONG, details)
+    raise VerificationError(file, "does not match what convert would write", WRONG, details)
 
 
 def _shown(document: dict[str, Any], key: str) -> str:

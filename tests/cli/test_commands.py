@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import streamconv
 from tests.support.numpy_models import bare_tokenizer
-from tests.support.plain import command, refused
+from tests.support.plain import command, mentions, refusal
 from tests.support.sources import fused, llmc_gpt2
 
 
@@ -46,7 +46,7 @@ def test_what_each_command_prints():
     converted = command("convert", "model.bin", "out")
     assert re.search(r"in [\d.]+ s, .*B/s, peak RSS \d+ MiB", converted.stdout)
     assert converted.stderr == ""
-    assert "match model.bin" in command("verify", "model.bin", "out").stdout
+    assert mentions(command("verify", "model.bin", "out").stdout.splitlines()[0], "Verified", "out", "model.bin")
     assert json.loads(command("verify", "model.bin", "out", "--json").stdout)["tensors"] == 28
     assert json.loads(command("inspect", "out", "--json").stdout)["layout"] == "hf-gpt2"
     assert command("convert", "model.bin", "quiet", "--quiet").stdout == ""
@@ -57,7 +57,7 @@ def test_what_each_command_prints():
 def test_inspect_describes_what_convert_would_refuse():
     done = command("inspect", fused(config="d_model: 48"))
     assert done.returncode == 0
-    assert re.search(r"(?s)layout llama-fused.*Obstacle.*num_attention_heads", done.stdout)
+    assert re.search(r"(?s)llama-fused.*Obstacle.*num_attention_heads", done.stdout)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
@@ -76,26 +76,26 @@ def test_a_terminal_gets_a_progress_bar():
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
-        (["gone.bin", "out"], 1, "gone.bin: No such file"),
-        (["model.bin"], 2, "Missing argument"),
+        (["gone.bin", "out"], 1, "gone.bin"),
+        (["model.bin"], 2, "DST"),
         (["model.bin", "out", "--dtype", "int8"], 2, "bfloat16"),
-        (["model.bin", "out", "--max-shard-size", "lots"], 2, "not a size"),
+        (["model.bin", "out", "--max-shard-size", "lots"], 2, "--max-shard-size"),
         (["model.bin", "out", "--workers", "0"], 2, "--workers"),
         (["model.bin", "out", "--set", "n_head"], 2, "KEY=VALUE"),
-        (["model.bin", "out", "--to", "nano"], 1, "nearest is nanogpt"),
-        (["model.bin", "out", "--to", "meta"], 1, "layout of llama"),
+        (["model.bin", "out", "--to", "nano"], 1, "nanogpt"),
+        (["model.bin", "out", "--to", "meta"], 1, "llama"),
     ],
 )
 def test_exit_statuses(arguments, status, cause):
     llmc_gpt2()
     done = command("convert", *arguments)
     assert (done.returncode, done.stdout, os.listdir()) == (status, "", ["model.bin"])
-    assert cause in done.stderr
+    assert mentions(done.stderr, cause)
 
 
 def test_too_little_memory_names_a_minimum_that_works():
-    refusal = command("convert", llmc_gpt2(), "out", "--max-memory", "10MiB")
-    minimum = re.search(r"minimum here is (\d+)MiB", refusal.stderr)[1]
+    refused = command("convert", llmc_gpt2(), "out", "--max-memory", "10MiB")
+    minimum = re.findall(r"--max-memory (\d+)MiB", refused.stderr)[-1]
     result = json.loads(command("convert", "model.bin", "out", "--json", "--max-memory", f"{minimum}MiB").stdout)
     assert result["peak_rss"] <= int(minimum) << 20
 
@@ -108,7 +108,7 @@ def test_the_default_budget_grows_only_for_bookkeeping():
     long_name = "\U0001f600" + "x" * 1000  # that one character makes each take four bytes
     save_arrays({f"{long_name}.{n}": one for n in range(18_000)}, "many.safetensors")
     result = json.loads(command("convert", "many.safetensors", "out", "--json").stdout)
-    assert "budget grew" in result["notes"][-1]
+    assert result["max_memory"] > 128 << 20
     assert result["peak_rss"] <= result["projected_peak_rss"] <= result["max_memory"]
 
 
@@ -125,7 +125,7 @@ def test_the_python_verbs_never_print(capfd):
     streamconv.inspect("checkpoint"), streamconv.plan("checkpoint"), streamconv.convert("checkpoint", "out")
     streamconv.verify("checkpoint", "out"), streamconv.sample("out", "a cat")
     assert capfd.readouterr() == ("", "")
-    with refused("nearest is dtype", streamconv.UsageError):
+    with refusal(streamconv.UsageError, "dtpye", "dtype"):
         streamconv.plan("checkpoint", dtpye="bf16")
 
 
@@ -137,7 +137,7 @@ def test_with_json_an_error_is_json_too(arguments, status, kind):
     done = command("convert", *arguments, "--json")
     error = json.loads(done.stdout)["error"]
     assert (done.returncode, error["kind"]) == (status, kind)
-    assert error["cause"] in done.stderr
+    assert mentions(done.stderr, error["cause"])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")

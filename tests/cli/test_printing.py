@@ -51,7 +51,7 @@ def printed(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("arguments", ["inspect in -v", "inspect in", "plan in -v", "convert in out -v --overwrite"])
+@pytest.mark.parametrize("arguments", ["inspect in -v", "plan in -v", "convert in out -v --overwrite"])
 def test_a_summary_shows_the_key_without_its_value(printed, arguments):
     text, data = printed(*arguments.split(), "--set", "logger.wandb.key=MADEUP2")
     assert 'wandb_api_key = "<removed>"' in text
@@ -59,10 +59,15 @@ def test_a_summary_shows_the_key_without_its_value(printed, arguments):
     assert data["config"]["limits"]["value"] == [None, None]
 
 
+@pytest.mark.parametrize("arguments", ["inspect in", "plan in", "diff in in"])
+def test_a_short_summary_shows_no_credential(printed, arguments):
+    assert printed(*arguments.split(), "--set", "logger.wandb.key=MADEUP2")[0]
+
+
 def test_verify_names_the_key_that_differs(printed):
     streamconv.convert("in", "out")
     write("out/config.json", document("out/config.json") | {"logger": CONFIG["logger"]})
-    assert "logger is" in printed("verify", "in", "out")[0]
+    assert printed("verify", "in", "out")[1]["error"]["details"][0].startswith("logger")
 
 
 @pytest.mark.parametrize(

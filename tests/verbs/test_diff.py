@@ -14,10 +14,10 @@ from tests.support.diffs import UP, assert_figures, assert_same, edited, matteri
 from tests.support.megatron_runs import train
 from tests.support.models import LinearGpt2, meta_state, nanogpt_state
 from tests.support.outputs import tensors
-from tests.support.plain import command, document, refused, write
+from tests.support.plain import command, document, mentions, noted, refusal, write
 from tests.support.quantizers import fp8_folder
 from tests.support.servers import FileServer
-from tests.support.sources import hf_folder, hf_model, llmc_gpt2, meta, tiny_pipeline
+from tests.support.sources import fused, hf_folder, hf_model, llmc_gpt2, meta, tiny_pipeline
 
 
 @pytest.mark.parametrize("layout", ["meta", "llama-fused", "megatron", "llmc"])
@@ -45,7 +45,7 @@ def test_the_command_folds_layers_and_exits_by_the_verdict():
     done = command("diff", "hf", "b")
     assert (done.returncode, done.stderr) == (1, "")
     largest = max(state[UP.format(i)].abs().max() * (1 + i) for i in (0, 1))
-    assert f"{UP.format('{0-1}')}: largest {largest:.3g}, relative 2, 7,680 of 7,680 differ" in done.stdout
+    assert mentions(done.stdout, UP.format("{0-1}"), f"{largest:.3g}", "relative 2", "7,680 of 7,680")
     assert "rms_norm_eps: 1e-06 in A, 0.1 in B" in done.stdout
     assert f"{UP.format(0)}: largest" in command("diff", "hf", "b", "-v").stdout
     done = command("diff", "hf", "b", "--json", "--b-set", "rms_norm_eps=1e-6", "--set", "hidden_act=gelu")
@@ -94,12 +94,12 @@ def test_the_tolerance_is_absolute_and_for_finite_floats(ours, theirs, tolerance
 def test_a_cast_within_tolerance():
     streamconv.convert(hf_folder("qwen2"), "out", dtype="bf16")
     largest = max(float((tensor - tensor.bfloat16()).abs().max()) for tensor in tensors("hf").values())
-    done = command("diff", "hf", "out", "--tolerance", str(largest))
-    assert done.returncode == 0 and "within tolerance" in done.stdout
+    done = command("diff", "hf", "out", "--tolerance", str(largest), "--json")
+    assert done.returncode == 0 and any(each["tolerated"] for each in json.loads(done.stdout)["tensors"].values())
     assert not streamconv.diff("hf", "out", tolerance=0.99 * largest).same
     assert not streamconv.diff("hf", edited("out", rms_norm_eps=1e-5), tolerance=1).same
     for bad in (-1, torch.nan, torch.inf, "0.1", True):
-        with refused("", streamconv.UsageError):
+        with refusal(streamconv.UsageError, "--tolerance"):
             streamconv.diff("hf", "out", tolerance=bad)
 
 
@@ -108,18 +108,27 @@ def test_each_side_has_its_own_options():
     train(step=200)
     assert not streamconv.diff("run", "run", step=100).same
     assert_same("run", "run", step=100, b_options={"step": 100})
-    with refused("300.*--b-"):
+    with refusal(streamconv.SourceError, 300, "--b-"):
         streamconv.diff("run", "run", b_options={"step": 300})
     for options in ({"to": "llmc"}, {"b_options": {"max_memory": "1GB"}}, {"b_options": "step"}):
-        with refused("", streamconv.UsageError):
+        with refusal(streamconv.UsageError):
             streamconv.diff("run", "run", **options)
-    with refused("minimum", streamconv.ResourceError):
+    with refusal(streamconv.ResourceError, "--max-memory"):
         streamconv.diff("run", "run", max_memory="20MiB")
+
+
+def test_the_arguments_that_get_past_an_error_in_b_are_bs():
+    hf_folder("llama"), fused(config="d_model: 48")
+    with refusal(streamconv.ConfigError, "--b-set num_attention_heads") as caught:
+        streamconv.diff("hf", "checkpoint")
+    assert "--set" not in caught.value.arguments
+    assert "num_attention_heads" in caught.value.keywords["b_options"]["set"]
 
 
 def test_a_cast_is_the_same_only_when_it_is_asked_for():
     streamconv.convert(hf_folder("qwen2"), "out", dtype="bf16")
-    assert streamconv.diff("hf", "out").verdict == "Not the same model: B is A rounded to bfloat16."
+    found = streamconv.diff("hf", "out")
+    assert (found.same, found.rounded) == (False, ("B", "bfloat16"))
     assert_same("hf", "out", dtype="bf16")
 
 
@@ -173,7 +182,7 @@ def test_quantized_and_dequantized():
     weights = {"x.weight": fp8_folder(), "norm": torch.ones(3)}
     write("b/config.json", {"model_type": "deepseek_v3"})
     save_file(weights, "b/model.safetensors")
-    assert "quantized (fp8)" in assert_same("in", "b").notes[0]
+    assert noted(assert_same("in", "b").notes, "dtype", "fp8")
     save_file({name: tensor.bfloat16() for name, tensor in weights.items()}, "b/model.safetensors")
     assert streamconv.diff("in", "b").rounded == ("B", "bfloat16")
 

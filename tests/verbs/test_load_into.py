@@ -9,7 +9,7 @@ import streamconv
 from tests.support import classes
 from tests.support.models import TOKENS, LinearGpt2, nanogpt_state
 from tests.support.outputs import assert_logits, assert_same_bits, tensors
-from tests.support.plain import refused
+from tests.support.plain import refusal
 from tests.support.sources import fused, hf_folder, hf_model, llmc_gpt2
 from tests.support.stages import count_stages, each_stage
 
@@ -75,7 +75,7 @@ def test_older_names_and_stale_buffers_load_but_a_stray_weight_does_not():
     streamconv.load_into(module, "w.pt")
     assert_same_bits(module.state_dict(), saved.state_dict())
     torch.save(state | {"bert.encoder.layer.0.gate.weight": torch.ones(2)}, "w.pt")
-    with refused("unexpected, not in the module: bert.encoder.layer.0.gate.weight"):
+    with refusal(streamconv.MismatchError, "bert.encoder.layer.0.gate.weight"):
         streamconv.load_into(module, "w.pt")
 
 
@@ -99,7 +99,7 @@ def test_any_module_takes_its_own_names():
 def test_a_mismatch_leaves_the_module_untouched(sizes, field, name):
     module, source = LinearGpt2(**sizes), hf_folder("gpt2")
     before = copy.deepcopy(module.state_dict())
-    with refused("untouched", streamconv.MismatchError) as caught:
+    with refusal(streamconv.MismatchError) as caught:
         streamconv.load_into(module, source, layout="gpt2-linear", strict=field != "mismatched")
     assert name in getattr(caught.value.report, field)
     assert_same_bits(module.state_dict(), before)
@@ -108,20 +108,20 @@ def test_a_mismatch_leaves_the_module_untouched(sizes, field, name):
         assert torch.equal(module.final_ln.scale, tensors(source)["transformer.ln_f.weight"])
 
 
-@pytest.mark.parametrize(("config", "cause"), [({"tie_word_embeddings": False}, "ties the two"), ({}, "infinite")])
+@pytest.mark.parametrize(("config", "cause"), [({"tie_word_embeddings": False}, "ties"), ({}, "float16")])
 def test_values_that_do_not_fit_leave_it_untouched_too(config, cause):
     model, module = hf_model("gpt2", **config), LinearGpt2().half()
     model.transformer.ln_f.bias.data[3] = 1e6
     model.save_pretrained("hf")
     before = copy.deepcopy(module.state_dict())
-    with refused(cause, streamconv.DataError):
+    with refusal(streamconv.DataError, cause):
         streamconv.load_into(module, "hf", layout="gpt2-linear")
     assert_same_bits(module.state_dict(), before)
 
 
 def test_a_module_without_memory_is_refused():
     source = llmc_gpt2()
-    with refused("to_empty"):
+    with refusal(streamconv.UsageError, "to_empty"):
         streamconv.load_into(LinearGpt2().to("meta"), source)
 
 
@@ -143,7 +143,7 @@ def test_floats_are_not_squeezed_into_types_that_need_a_scale(dtype):
     save_file({"w": torch.tensor([0.3, 1000])}, "w.safetensors")
     module = torch.nn.Module()
     module.register_buffer("w", torch.zeros(2, dtype=dtype))
-    with refused("would lose values"):
+    with refusal(streamconv.MismatchError, str(dtype).removeprefix("torch.")):
         streamconv.load_into(module, "w.safetensors")
 
 

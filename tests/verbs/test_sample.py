@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ import streamconv
 from streamconv.inference.sampling import PARAGRAPH
 from tests.support.adapters import write_adapter
 from tests.support.outputs import tensors
-from tests.support.plain import command, refused, write
+from tests.support.plain import command, mentions, noted, refusal, write
 from tests.support.sampling import letters_tokenizer
 from tests.support.servers import FileServer
 from tests.support.sources import hf_model
@@ -50,7 +51,7 @@ def test_the_text_and_the_perplexity_are_transformers(architecture, config):
     result = streamconv.sample("hf", PROMPT, show=pieces.append)
     assert (result.perplexity, result.continuation) == (perplexity(), continuation())
     assert ("".join(pieces), len(pieces) > 10) == (PROMPT + result.continuation, True)
-    assert any("with transformers" in note for note in result.notes) == (architecture == "olmo2")
+    assert bool(noted(result.notes, "sampling", "transformers")) == (architecture == "olmo2")
     assert streamconv.sample("hf", "", tokens=3).continuation == continuation("", 3)
 
 
@@ -63,7 +64,7 @@ def test_the_command_needs_no_torch_and_keeps_its_json_keys():
     assert {key: result[key] for key in expected} == expected
     printed = subprocess.check_output(arguments, text=True)
     assert printed.startswith(PROMPT)
-    assert f"\n\nPerplexity of a fixed English paragraph: {result['perplexity']:,.1f} (on cpu)\n" in printed
+    assert mentions(printed.partition("\n\n")[2], "perplexity", f"{result['perplexity']:,.1f}", "cpu")
     assert command("sample", "hf", "--tokens", "1", "-q").stdout == ""
 
 
@@ -88,7 +89,7 @@ def test_a_large_model_writes_fewer_tokens_by_default(monkeypatch):
     monkeypatch.setattr("streamconv.inference.numpy_backend._WEIGHTS_TO_WRITE", 3 * weights)
     result = streamconv.sample("hf", PROMPT)
     assert result.continuation == continuation(count=3)
-    assert "It writes 3 tokens" in result.notes[0]
+    assert noted(result.notes, "sampling", "3 tokens")
 
 
 @pytest.mark.parametrize("architecture", ["llama", "olmo2"])
@@ -99,18 +100,18 @@ def test_a_text_of_ones_own_as_any_editor_saves_it(architecture):
     assert streamconv.sample("hf", text="text.txt", tokens=0).perplexity == perplexity(text)
     result = streamconv.sample("hf", "long " * 50, text=write("text.txt", text * 5000), tokens=100)
     assert result.perplexity == perplexity(text * 5000)
-    assert "Only the first 64 tokens" in result.notes[-1]
+    assert noted(result.notes, "sampling", "64 tokens")
     assert len(result.continuation) <= 32
-    for content, cause in [(text.encode("utf-16"), "is not UTF-8"), (b"", "at least 2 are needed")]:
+    for content, cause in [(text.encode("utf-16"), "UTF-8"), (b"", 2)]:
         write("text.txt", content)
-        with refused(f"text.txt: .*{cause}"):
+        with refusal(streamconv.SourceError, "text.txt", cause):
             streamconv.sample("hf", text="text.txt")
 
 
 def test_the_budget_is_kept_or_refused_and_changes_no_result():
     perplexity, continuation = folder(hidden_size=480, intermediate_size=8192, num_hidden_layers=1)
-    refusal = json.loads(command("sample", "hf", "--max-memory", "40MiB", "--json").stdout)["error"]
-    least = refusal["advice"].split()[2]
+    error = json.loads(command("sample", "hf", "--max-memory", "40MiB", "--json").stdout)["error"]
+    least = re.search(r"--max-memory (\d+MiB)", " ".join([*error["arguments"], error["advice"]]))[1]
     result = json.loads(
         command("sample", "hf", "--max-memory", least, "--prompt", PROMPT, "--tokens=4", "--json").stdout
     )
@@ -121,27 +122,27 @@ def test_the_budget_is_kept_or_refused_and_changes_no_result():
 
 def test_what_it_lacks_is_named():
     hf_model("llama").save_pretrained("hf")
-    with refused("has no tokenizer"):
+    with refusal(streamconv.ConfigError, "--tokenizer"):
         streamconv.sample("hf")
     letters_tokenizer("elsewhere/tokenizer.json")
     assert streamconv.sample("hf", tokenizer="elsewhere").continuation
-    with refused("no token for at least 100% of the characters in the prompt"):
+    with refusal(streamconv.ConfigError, "100%", "--prompt"):
         streamconv.sample("hf", "Привет", tokenizer="elsewhere")
-    assert "left out" in streamconv.sample("hf", "Hi, мир", tokenizer="elsewhere", tokens=1).notes[0]
+    assert noted(streamconv.sample("hf", "Hi, мир", tokenizer="elsewhere", tokens=1).notes, "sampling", "prompt")
     write("broken/tokenizer.json", {"model": {"type": "WordLevel", "vocab": {"a": 0}}, "decoder": {"type": "Novel"}})
-    with refused("broken.*the tokenizers package cannot use it"):
+    with refusal(streamconv.ConfigError, "broken", "tokenizers"):
         streamconv.sample("hf", tokenizer="broken")
-    with refused("from 0 to 4096", streamconv.UsageError):
+    with refusal(streamconv.UsageError, "--tokens", 4096):
         streamconv.sample("hf", tokens=-1)
-    with refused("dtype: there is no such option", streamconv.UsageError):
+    with refusal(streamconv.UsageError, "dtype"):
         streamconv.sample("hf", dtype="bf16")
     state = tensors("hf")
     save_file(state | {"model.norm.weight": state["model.norm.weight"] * torch.nan}, "hf/model.safetensors")
-    with refused("computes NaN", streamconv.DataError):
+    with refusal(streamconv.DataError, "NaN"):
         streamconv.sample("hf", tokenizer="elsewhere")
     state["extra.weight"] = state.pop("model.norm.weight")
     save_file(state, "hf/model.safetensors")
-    with refused("missing: model.norm.weight.*unexpected: extra.weight"):
+    with refusal(streamconv.MismatchError, "model.norm.weight", "extra.weight"):
         streamconv.sample("hf", tokenizer="elsewhere")
 
 
@@ -149,7 +150,7 @@ def test_another_architecture_may_be_any_source():
     perplexity, _ = folder("olmo2", pad_token_id=0)
     torch.save({"model": tensors("hf"), "step": 5}, "saved.pt")
     assert streamconv.sample("saved.pt", config="hf/config.json", tokenizer="hf", tokens=1).perplexity == perplexity()
-    with refused("saved.pt: has no tokenizer"):
+    with refusal(streamconv.ConfigError, "saved.pt", "--tokenizer"):
         streamconv.sample("saved.pt", config="hf/config.json")
 
 
@@ -157,16 +158,16 @@ def test_another_architecture_needs_transformers_and_the_memory(monkeypatch):
     import psutil
 
     folder("olmo2", pad_token_id=0)
-    with refused("only transformers can run this model"):
+    with refusal(streamconv.ResourceError, "--max-memory", "transformers"):
         streamconv.sample("hf", max_memory="128MiB")
-    with refused("olmo2.*--diagnose"):
+    with refusal(streamconv.LayoutError, "olmo2", "--diagnose"):
         streamconv.sample("hf", diagnose=True)
     memory = psutil.virtual_memory()
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=1000))
-    with refused("too little RAM"):
+    with refusal(streamconv.ResourceError, "RAM"):
         streamconv.sample("hf")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with refused("olmo2.*`torch` extra"):
+    with refusal(streamconv.ResourceError, "olmo2", "[torch]"):
         streamconv.sample("hf")
 
 

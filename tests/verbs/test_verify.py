@@ -12,7 +12,7 @@ import streamconv
 from streamconv.engine import transfer
 from streamconv.engine.comparison import Statistics
 from tests.support.numpy_models import arrays, bare_tokenizer, edit_model, random_llama, random_llmc
-from tests.support.plain import command, document, flip, refused, write
+from tests.support.plain import command, document, flip, refusal, write
 
 
 @pytest.mark.parametrize(
@@ -41,9 +41,9 @@ def test_one_flipped_bit_in_any_tensor(architecture, to, dtype):
             at, bit = rng.randrange(tensor.nbytes), rng.randrange(8)
             position = [int(n) for n in np.unravel_index(at // tensor.dtype.size, tensor.shape)]
             flip(path, offset + at, bit)
-            with refused("differs", streamconv.VerificationError) as caught:
+            with refusal(streamconv.VerificationError, tensor.name, str(position)) as caught:
                 streamconv.verify("hf", "out", **options)
-            assert f"{tensor.name} differs at {position}" in str(caught.value)
+            assert caught.value.arguments == []
             flip(path, offset + at, bit)
     assert streamconv.verify("hf", "out", **options).notes == []
 
@@ -53,7 +53,7 @@ def test_it_does_not_repeat_a_mistake_of_the_fast_transpose(monkeypatch):
     monkeypatch.setattr(transfer, "even_cuts", lambda length, most, **more: even_cuts(length - 1, most, **more))
     # Weights of its own, since the rows that are skipped keep whatever an earlier test left in that memory.
     streamconv.convert(random_llmc(seed=731), "out")
-    with refused("c_attn.weight differs", streamconv.VerificationError):
+    with refusal(streamconv.VerificationError, "c_attn.weight"):
         streamconv.verify("model.bin", "out")
     assert command("verify", "model.bin", "out").returncode == 1
 
@@ -63,32 +63,32 @@ def edit(path, **changes):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
+    ("spoil", "names"),
     [
-        (lambda: edit("out/config.json", n_head=3), "n_head is 3, and should be 6"),
-        (lambda: os.remove("out/generation_config.json"), "generation_config.json"),
-        (lambda: edit("out/model.safetensors.index.json", metadata={}), "total_size"),
-        (lambda: os.remove("out/model-00002-of-00003.safetensors"), "missing"),
-        (lambda: os.truncate("out/model-00002-of-00003.safetensors", 5000), "truncated"),
-        (lambda: write("out/model.safetensors", "stale"), "model.safetensors"),
+        (lambda: edit("out/config.json", n_head=3), ("n_head", 3, 6)),
+        (lambda: os.remove("out/generation_config.json"), ["generation_config.json"]),
+        (lambda: edit("out/model.safetensors.index.json", metadata={}), ["total_size"]),
+        (lambda: os.remove("out/model-00002-of-00003.safetensors"), ["model-00002"]),
+        (lambda: os.truncate("out/model-00002-of-00003.safetensors", 5000), ["model-00002"]),
+        (lambda: write("out/model.safetensors", "stale"), ["model.safetensors"]),
         (
             lambda: streamconv.convert("model.bin", "out", dtype="bf16", overwrite=True),
-            "is bfloat16.*should be float32",
+            ("bfloat16", "float32"),
         ),
     ],
 )
-def test_the_rest_of_the_folder_is_checked(spoil, cause):
+def test_the_rest_of_the_folder_is_checked(spoil, names):
     streamconv.convert(random_llmc(), "out", max_shard_size="100KB")
     streamconv.verify("model.bin", "out")
     spoil()
-    with refused(cause, streamconv.VerificationError):
+    with refusal(streamconv.VerificationError, *names):
         streamconv.verify("model.bin", "out")
 
 
 def test_an_llmc_header_is_checked():
     streamconv.convert(random_llmc(), "out", to="llmc")
     flip("out", 20, bit=2)  # 6 heads become 2, which changes no size
-    with refused("slot 5"):
+    with refusal(streamconv.VerificationError, "slot 5"):
         streamconv.verify("model.bin", "out", to="llmc")
 
 
@@ -103,8 +103,8 @@ def test_it_reports_on_the_values():
 def test_a_destination_that_depends_on_the_source_or_has_gained_files_fails():
     bare_tokenizer(random_llmc(path="checkpoint/model.bin").parent / "tokenizer.json")
     streamconv.convert("checkpoint", "out")
-    with refused("the source itself", streamconv.VerificationError):
+    with refusal(streamconv.VerificationError, "out", "DST"):
         streamconv.verify("out", "out")
     write("out/added_tokens.json", {"x": 500})
-    with refused("added_tokens.json", streamconv.VerificationError):
+    with refusal(streamconv.VerificationError, "added_tokens.json"):
         streamconv.verify("checkpoint", "out")

@@ -1,0 +1,54 @@
+"""The summary of `inspect`."""
+
+from collections.abc import Iterator
+
+from streamconv.core.names import fold
+from streamconv.core.report import Report
+from streamconv.core.tensors import shown_shape
+from streamconv.summaries import shared
+from streamconv.summaries.screen import Section
+from streamconv.support.text import counted, file_size
+from streamconv.verbs.inspect import Inspection
+
+_MOST_DETAILS = 3
+
+
+def of_inspection(found: Inspection, verbose: bool) -> Iterator[Section]:
+    """What the source is, whether it can be converted, and its config and tensors."""
+    source = found.source
+    yield _verdict(found)
+    yield shared.source(source, found.layout)
+    yield _obstacle(found, verbose)
+    if len(found.dtypes) > 1 or verbose:
+        yield Section("Dtypes", _dtypes(found), essential=False)
+    yield Section("Steps", (f"{step}: {source.steps[step]}" for step in reversed(source.steps)), essential=False)
+    yield shared.config(found.config, verbose)
+    shapes = ((name, f"{tensor.dtype.name} {list(shown_shape(tensor))}") for name, tensor in source.tensors.items())
+    yield Section("Tensors", map(": ".join, shapes) if verbose else fold(shapes), essential=False)
+    yield from shared.statuses(found.report or Report(), verbose)
+    yield from shared.notes(source.notes)
+    if found.architecture is None and found.kind in (None, "plain tensors"):
+        yield shared.drafting(source.place, source.tensors.values())
+
+
+def _verdict(found: Inspection) -> Section:
+    amounts = found.dtypes
+    parameters = counted(sum(amount.parameters for amount in amounts.values()), "parameter")
+    tensors = counted(sum(amount.tensors for amount in amounts.values()), "tensor")
+    what = ", ".join([found.architecture or "unknown architecture", f"{parameters} in {tensors}", *amounts])
+    if found.source.steps and not found.source.tensors:
+        what = f"a training run with {counted(len(found.source.steps), 'step')}"
+    return Section("Result", [what])
+
+
+def _obstacle(found: Inspection, verbose: bool) -> Section:
+    if found.refusal is None:
+        return Section("Obstacle", [])
+    cause, *rest = found.refusal.lines(None if verbose else _MOST_DETAILS, "-v shows all")
+    return Section("Obstacle", [f"convert would refuse: {cause}", *rest], paths=[found.refusal.where])
+
+
+def _dtypes(found: Inspection) -> Iterator[str]:
+    for name, amount in found.dtypes.items():
+        parameters, tensors = counted(amount.parameters, "parameter"), counted(amount.tensors, "tensor")
+        yield f"{name}: {parameters}, {file_size(amount.bytes)}, in {tensors}"
