@@ -68,10 +68,10 @@ def _check_indices(layout: Layout, rule: TensorRule, family: list[Architecture])
 
 def _check_copy(layout: Layout, rule: TensorRule) -> None:
     if rule.transpose or rule.pad != 1 or rule.groups != 1 or rule.stack:
-        raise layout.error(rule, "has `tied_to`, so it cannot also have `transpose`, `pad`, `groups` or `stack`")
+        raise layout.error(rule, "is a copy (`tied_to`), so it cannot have `transpose`, `pad`, `groups` or `stack`")
     if rule.minus_one:
         advice = f'Put `minus_one` on the rule for "{rule.tied_to}".'
-        raise layout.error(rule, "has `tied_to`, so it cannot also have `minus_one`", advice)
+        raise layout.error(rule, "is a copy (`tied_to`), so it cannot have `minus_one`", advice)
     originals = [other.stored.text for other in layout.all_rules if other.pieces]
     if str(rule.tied_to) not in originals:
         advice = suggestion(str(rule.tied_to), originals)
