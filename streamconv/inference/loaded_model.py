@@ -29,9 +29,9 @@ from streamconv.transforms.pipeline import Pipeline
 class LoadedModel:
     """A model that numpy can run, with its tokenizer. Making one raises what `convert` would raise about the model."""
 
-    def __init__(self, pipeline: Pipeline, *, with_tokenizer: bool) -> None:
+    def __init__(self, pipeline: Pipeline, *, with_tokenizer: bool, layout: Layout | None = None) -> None:
         self._pipeline, self.options, self.sources = pipeline, pipeline.options, pipeline.opened.sources
-        self.model = pipeline.model(Purpose.REARRANGE)
+        self.model = pipeline.model(Purpose.REARRANGE, layout=layout)
         assert self.model.layout is not None
         self.layout = self.model.layout
         require_answered(self.layout, self.model.config, self.model.unread)

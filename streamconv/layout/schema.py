@@ -17,6 +17,7 @@ from streamconv.core.names import LAYER, MTP, Template, every_index
 from streamconv.errors import LayoutError
 
 FOLDER = "safetensors"  # the `format` of a layout that is written as a folder
+GUESS = "GUESS:"  # begins a comment on something that a drafted layout assumes
 PIECE = "piece"  # in a rule's `stack`: an axis with one of its pieces at each index
 
 

@@ -87,7 +87,7 @@ def parse(data: bytes | bytearray, name: str) -> Layout | Renaming:
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         advice = 'Fix it, and save it as UTF-8. A name with dots needs "quotes".'
         raise LayoutError(name, f"is not valid TOML: {error}", advice) from None
-    return from_table(table, name, data.decode("utf-8-sig"))
+    return from_table(table, name, data.decode(json.detect_encoding(data)))
 
 
 def from_table(table: dict[str, Any], name: str, text: str = "") -> Layout | Renaming:
@@ -364,7 +364,7 @@ def entry_of(rule: TensorRule) -> str | dict[str, Any]:
 
 def line_of(rule: TensorRule) -> str:
     """Return a rule as one line of a layout file."""
-    return f"{_toml(rule.stored.text)} = {_toml(entry_of(rule))}"
+    return f"{as_toml(rule.stored.text)} = {as_toml(entry_of(rule))}"
 
 
 def _piece(piece: RulePiece) -> dict[str, Any]:
@@ -380,9 +380,10 @@ def _shortest(entry: dict[str, Any]) -> str | dict[str, Any]:
     return str(entry["name"]) if list(entry) == ["name"] else entry
 
 
-def _toml(value: Any) -> str:
+def as_toml(value: Any) -> str:
+    """Return a value as TOML, on one line."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {_toml(each)}" for key, each in value.items()) + " }"
+        return "{ " + ", ".join(f"{key} = {as_toml(each)}" for key, each in value.items()) + " }"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_toml, value)) + "]"
+        return "[" + ", ".join(map(as_toml, value)) + "]"
     return json.dumps(value, ensure_ascii=False)

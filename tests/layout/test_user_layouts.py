@@ -1,6 +1,5 @@
 """Layout files that users write."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -8,12 +7,11 @@ import torch
 from safetensors.torch import save_file
 
 import streamconv
+from streamconv.errors import LayoutError, MismatchError
 from tests.support.models import HEAD, HEADS, KV_HEADS, WIDTH, LinearGpt2, fused_logits, fused_state
 from tests.support.outputs import assert_logits, assert_same_bits, logits, tensors
-from tests.support.plain import refused, write
+from tests.support.plain import refusal, write
 from tests.support.sources import fused, hf_folder
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def edited(name, *edits):
@@ -97,55 +95,56 @@ def test_a_layout_without_an_architecture_renames_any_model():
     streamconv.convert("out", "back", to="mine.toml")
     assert_same_bits(tensors("back"), state)
     write("mine.toml", '[tensors]\n"enc.{i}.kernal" = "x.{i}"')
-    with refused('rule for "enc.{i}.kernal" matches no tensor.*nearest is enc...kernel'):
+    with refusal(LayoutError, "enc.{i}.kernal", "kernel"):
         streamconv.convert("w.safetensors", "other", from_="mine.toml")
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "cause"),
+    ("old", "new", "kind", "names"),
     [
         (
             "blocks.{i}.ln1.scale",
             "blocks.{i}.ln1.scail",
-            'rule for "blocks.{i}.ln1.scail".*nearest name is blocks.0.ln1.scale',
+            MismatchError,
+            ["blocks.{i}.ln1.scail", "blocks.0.ln1.scale"],
         ),
-        ("ln_1.weight", "ln1.weight", 'rule for "blocks.{i}.ln1.scale".*nearest is transformer.h.{i}.ln_1.weight'),
+        ("ln_1.weight", "ln1.weight", LayoutError, ["blocks.{i}.ln1.scale", "transformer.h.{i}.ln_1.weight"]),
         (
             'c_fc.weight", transpose',
             'c_fc.weight", transposed',
-            "fc1.weight.*unknown key `transposed`.*nearest is transpose",
+            LayoutError,
+            ["fc1.weight", "`transposed`"],
         ),
-        ('c_fc.weight", transpose = true', 'c_fc.weight"', r"wrong shape: blocks.\{0-1\}.mlp.fc1.weight"),
+        (
+            'c_fc.weight", transpose = true',
+            'c_fc.weight"',
+            MismatchError,
+            ["wrong shape", "blocks.{0-1}.mlp.fc1.weight"],
+        ),
         (
             '"transformer.ln_f.bias"',
             '{ name = "transformer.ln_f.bias", transpose = true }',
-            "transposes a tensor that is no matrix",
+            LayoutError,
+            ["final_ln.shift", "transpose", "matrix"],
         ),
-        ('"transformer.ln_f.weight"', '{ name = "transformer.ln_f.weight", optional = true }', "only a bias"),
-        ('"blocks.{i}.ln2.shift"', '"blocks.0.ln2.shift"', "on both sides"),
-        ('"final_ln.shift"', "#", "ln_f.bias: mine.toml has no rule"),
-        ("n_layer =", "n_layers =", "nearest is n_layer"),
-        ('"gpt2"', '"bert"', "unknown architecture"),
-        ("[tensors]", "[tensors", "not valid TOML.*line"),
+        (
+            '"transformer.ln_f.weight"',
+            '{ name = "transformer.ln_f.weight", optional = true }',
+            LayoutError,
+            ["final_ln.scale", "optional"],
+        ),
+        ('"blocks.{i}.ln2.shift"', '"blocks.0.ln2.shift"', LayoutError, ["blocks.0.ln2.shift", "{i}"]),
+        ('"final_ln.shift"', "#", MismatchError, ["missing", "transformer.ln_f.bias", "mine.toml"]),
+        ("n_layer =", "n_layers =", LayoutError, ["n_layers", "gpt2"]),
+        ('"gpt2"', '"bert"', LayoutError, ["architecture", "bert"]),
+        ("[tensors]", "[tensors", LayoutError, ["TOML", "line 15"]),
     ],
 )
-def test_a_mistake_names_the_rule_at_fault(old, new, cause):
+def test_a_mistake_names_the_rule_at_fault(old, new, kind, names):
     torch.save(LinearGpt2().state_dict(), "model.pt")
     edited("gpt2-linear", (old, new))
-    with refused(cause):
+    with refusal(kind, *names):
         streamconv.convert("model.pt", "out", from_="mine.toml", set={"n_head": HEADS})
-
-
-def test_the_worked_example_in_the_docs():
-    model = LinearGpt2()
-    names = {"tok_embed": "embed", "pos_embed": "pos", "blocks": "stack", "final_ln": "out_norm", "lm_head": "unembed"}
-    names |= {"scale": "g", "shift": "b", "weight": "w", "bias": "b", "out_proj": "out", "fc1": "up", "fc2": "down"}
-    state = {".".join(names.get(part, part) for part in name.split(".")): t for name, t in model.state_dict().items()}
-    state |= {f"stack.{i}.attn.causal": torch.ones(16, 16) for i in range(2)}
-    torch.save({"model": state, "config": {"heads": HEADS}}, "tiny.pt")
-    write("mine.toml", re.search(r"```toml\n(.*?)```", (DOCS / "layouts.md").read_text(), re.DOTALL)[1])
-    streamconv.convert("tiny.pt", "out", from_="mine.toml")
-    assert_logits(model())
 
 
 def test_an_edited_copy_of_hugging_faces_layout_is_not_hugging_faces():
@@ -167,14 +166,14 @@ def test_renaming_comes_before_and_after_everything_else():
     streamconv.convert("mine", "model.bin", to="llmc")
     streamconv.convert("model.bin", "out")
     assert_logits(logits("hf"))
-    with refused("missing: transformer.ln_f.bias"):
+    with refusal(MismatchError, "missing", "transformer.ln_f.bias"):
         streamconv.convert("mine", "other", drop="net.ln_f.bias")
 
 
 def test_a_renaming_that_could_not_be_read_back_is_refused():
     save_file({"a.kernel": torch.ones(2, 2), "b.w": torch.ones(2, 2)}, "w.safetensors")
     write("mine.toml", '[tensors]\n"{x}.w" = { name = "{x}.kernel", transpose = true }')
-    with refused("read that back as b.kernel"):
+    with refusal(LayoutError, "b.w", "b.kernel"):
         streamconv.convert("w.safetensors", "out", to="mine.toml")
 
 

@@ -1,7 +1,4 @@
-"""The manual's example of a layout that stacks layers and experts, with a forward pass in its own terms."""
-
-import re
-from pathlib import Path
+"""A layout that stacks layers and experts, with a forward pass in its own terms."""
 
 import torch
 import torch.nn.functional as F
@@ -24,8 +21,36 @@ from tests.support.models import (
 from tests.support.plain import write
 
 EXPERTS, CHOSEN, EXPERT_WIDTH = 3, 2, 32
-MANUAL = (Path(__file__).parents[2] / "docs" / "layouts.md").read_text("utf-8")
-LAYOUT = re.search(r"## Experts and stacks.*?```toml\n(.*?)```", MANUAL, re.DOTALL)[1]
+LAYOUT = """
+architecture = "mixtral"
+
+[config]
+num_attention_heads = "heads"
+num_experts_per_tok = { key = "top_k", within = "router" }
+rms_norm_eps = { default = 1e-5 }
+rope_theta = { default = 10000.0 }
+
+[tensors]
+"embed" = "model.embed_tokens.weight"
+"blocks.norm1" = { name = "model.layers.{i}.input_layernorm.weight", stack = ["i"] }
+"blocks.qkv" = { stack = ["i"], transpose = true, concat = [
+    "model.layers.{i}.self_attn.q_proj.weight",
+    "model.layers.{i}.self_attn.k_proj.weight",
+    "model.layers.{i}.self_attn.v_proj.weight",
+] }
+"blocks.out" = { name = "model.layers.{i}.self_attn.o_proj.weight", stack = ["i"], transpose = true }
+"blocks.norm2" = { name = "model.layers.{i}.post_attention_layernorm.weight", stack = ["i"] }
+"blocks.router" = { name = "model.layers.{i}.block_sparse_moe.gate.weight", stack = ["i"], transpose = true }
+"blocks.w_in" = { stack = ["i", "e", "piece"], transpose = true, concat = [
+    "model.layers.{i}.block_sparse_moe.experts.{e}.w1.weight",
+    "model.layers.{i}.block_sparse_moe.experts.{e}.w3.weight",
+] }
+"blocks.w_out" = { stack = ["i", "e"], transpose = true, concat = [
+    "model.layers.{i}.block_sparse_moe.experts.{e}.w2.weight",
+] }
+"norm" = "model.norm.weight"
+"head" = { name = "lm_head.weight", transpose = true }
+"""
 
 
 def stacked_state():

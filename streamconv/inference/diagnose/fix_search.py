@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations, islice
+from math import prod
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -20,7 +21,10 @@ from streamconv.support.progress import Progress
 State = frozenset[CandidateFix]
 AS_MAPPED: State = frozenset()
 _MOST_ROUNDS = 6
-_PAIRS_WORK = 2e12  # weights times tokens, for all pairs together: under a minute on a laptop
+# Where no single fix gives a working model, sets of fixes are tried, up to this many weights times tokens: about two
+# minutes on a laptop. A large model gets a few all the same, and a small one no more than are likely to help.
+_WORK_FOR_SETS, _FEWEST_SETS, _MOST_SETS = 4e12, 40, 600
+_LARGEST_SET, _SETS_AT_ONCE = 4, 12
 
 
 class FixSearch:
@@ -43,14 +47,15 @@ class FixSearch:
 
     def best(self, active_parameters: int) -> State | None:
         """The changes that are each clearly needed. None if nothing that was tried can be judged."""
-        state = self._descend(AS_MAPPED)
+        state = self._descend(AS_MAPPED, among_broken=self.metric.ranks_broken_models)
         if not self.metric.is_credible(self.scores[state]):
-            # Two grave mistakes can hide each other, so that fixing either one gains nothing.
-            affordable = int(_PAIRS_WORK / (active_parameters * self.metric.tokens))
-            pairs = self.ranked(islice(self._grave_pairs(), affordable))
-            if not pairs or not self.metric.is_credible(self.scores[pairs[0]]):
-                return None
-            state = self._descend(pairs[0])
+            affordable = int(_WORK_FOR_SETS / (active_parameters * self.metric.tokens))
+            sets = islice(self._untried_sets(), min(max(affordable, _FEWEST_SETS), _MOST_SETS))
+            while not self.metric.is_credible(self.scores[state]):
+                if not (batch := list(islice(sets, _SETS_AT_ONCE))):
+                    return None
+                state = self.ranked([state, *batch])[0]
+            state = self._descend(state, among_broken=False)
         state = self._without_needless(state)
         return state if self.metric.is_credible(self.scores[state]) and self._beats_the_control(state) else None
 
@@ -69,22 +74,40 @@ class FixSearch:
         ]
         return [*(state - {change} for change in self.changes if change in state), *others]
 
-    def _descend(self, state: State) -> State:
+    def _descend(self, state: State, *, among_broken: bool) -> State:
         for _ in range(_MOST_ROUNDS):
             neighbours = self.neighbours(state)
             good_enough = self.scores[self.ranked([state, *neighbours])[0]].value + self.metric.indifference
             fitting = (each for each in (state, *neighbours) if each in self.scores)
             likeliest = next(each for each in fitting if self.scores[each].value <= good_enough)
-            if not self.metric.is_a_lead(self.scores[likeliest], self.scores[state]):
+            is_comparable = among_broken or self.metric.is_credible(self.scores[likeliest])
+            if not (is_comparable and self.metric.is_a_lead(self.scores[likeliest], self.scores[state])):
                 break
             state = likeliest
         return state
 
-    def _grave_pairs(self) -> Iterator[State]:
-        singles = self.ranked(frozenset({change}) for change in self.changes if change.is_grave)
-        for one, other in combinations((change for (change,) in singles), 2):
-            if not one.excludes(other):
-                yield frozenset({one, other})
+    def _untried_sets(self) -> Iterator[State]:
+        """Yield sets of grave fixes, the likeliest first, since grave mistakes hide the gain of fixing any one of them.
+
+        With attention switched off, a model still predicts far better if the rest of it is right. So the rest is
+        settled first, and only the fixes of attention must be combined.
+        """
+        grave = [change for change in self.changes if change.is_grave]
+        without = _without_attention(self._network(AS_MAPPED))
+        others = [each for each in grave if each.edit and _without_attention(self.build([each])) not in (None, without)]
+        build, tools = self.build, (self.scheduler, self.runner, self.at_once, self.progress)
+        search = FixSearch(self.metric, others, lambda changes: _without_attention(build(changes)), *tools)
+        rest = search._descend(AS_MAPPED, among_broken=True)
+
+        def by_score(base: State, changes: list[CandidateFix]) -> list[CandidateFix]:
+            return [change for state in self.ranked(_sets(base, changes, 1)) for change in state - base]
+
+        yield rest
+        of_attention = by_score(rest, [change for change in grave if change not in others])
+        yield from _sets(rest, of_attention, 1)
+        stages = [_sets(rest, of_attention, size) for size in range(2, _LARGEST_SET + 1)]
+        stages.insert(2, _sets(AS_MAPPED, by_score(AS_MAPPED, grave), 2))  # in case the rest was settled wrongly
+        yield from (state for stage in stages for state in stage if state not in self._tried)
 
     def _without_needless(self, state: State) -> State:
         while state:
@@ -120,6 +143,25 @@ class FixSearch:
     def _share_of_progress(self, group: int, groups: int) -> Progress | None:
         progress = self.progress
         return progress and (lambda done, total: progress(group * total + done, groups * total))
+
+
+def _sets(base: State, changes: list[CandidateFix], size: int) -> Iterator[State]:
+    """Yield the base with each set of this many further changes that do not exclude each other."""
+    for more in combinations(changes, size):
+        if not any(one.excludes(other) for one, other in combinations((*base, *more), 2)):
+            yield base.union(more)
+
+
+def _without_attention(network: Network | None) -> Network | None:
+    """Return the network with zeros for the weights of attention, so that each token sees only itself."""
+    if network is None:
+        return None
+    zeros = {
+        name: replace(recipe, parts=(), zeros=prod(recipe.shape))
+        for name, recipe in network.tensors.items()
+        if "attn." in name
+    }
+    return replace(network, tensors=network.tensors | zeros)
 
 
 def _sharing(network: Network, known: dict[str, list[Recipe]]) -> Network:

@@ -38,6 +38,7 @@ class Metric:
     tokens: int  # in all
     longest: int  # of one text
     sees_fine_changes = False
+    ranks_broken_models = False  # of two models that do not work at all, the one with fewer mistakes scores better
 
     def score(self, runner: Runner, network: Network) -> Scoring:
         raise NotImplementedError
@@ -97,6 +98,7 @@ class ReferenceMetric(Metric):
     """Scores a model by its error against a reference's outputs."""
 
     measure, indifference = "error", math.log(1.01)
+    ranks_broken_models = True
     _NOISE = 2e-7  # of float32 itself
 
     def __init__(self, reference: Reference) -> None:

@@ -15,7 +15,7 @@ from streamconv.inference.diagnose.candidates import CandidateFix, Edit, edited
 from streamconv.layout.geometry import Geometry
 from streamconv.layout.schema import Layout, RulePiece, TensorRule
 
-PAIRING = "RoPE's pairs"  # a topic
+PAIRING = "RoPE interleaving"  # a topic
 _SWAPS: dict[str, tuple[Role, Role]] = {
     "a layer's two norms swapped": ("attention_norm", "mlp_norm"),
     "the norms after attention and before the MLP swapped": ("attention_output_norm", "mlp_norm"),
@@ -154,9 +154,9 @@ def _gates_and_ups(roles: _Roles, config: Config) -> Iterator[CandidateFix]:
 
     modules = dict.fromkeys(module for rule in roles.used for module in modules_of(rule))
     for topic, description, edit in (
-        ("gate and up's order", "gate and up swapped", partial(roles.exchanged, {"gate": "up", "up": "gate"})),
-        ("gate and up's rows", "gate and up in alternate rows", partial(alternating, True)),
-        ("gate and up's rows", "gate and up one after the other", partial(alternating, False)),
+        ("the order of gate and up", "gate and up swapped", partial(roles.exchanged, {"gate": "up", "up": "gate"})),
+        ("the rows of gate and up", "gate and up in alternate rows", partial(alternating, True)),
+        ("the rows of gate and up", "gate and up one after the other", partial(alternating, False)),
     ):
         yield CandidateFix(topic, description, edit=edit, covers=frozenset(f"{topic} in {each}" for each in modules))
         for module in modules:
@@ -180,7 +180,7 @@ def _qkv_orders(roles: _Roles) -> Iterator[CandidateFix]:
     for order in list(permutations(range(3)))[1:]:
         first, second, third = ("qkv"[role] for role in order)
         yield CandidateFix(
-            "order", f"{first}, {second} and {third} where q, k and v were taken", edit=partial(edit, order)
+            "the order of q, k and v", f"{first}, {second} and {third} in place of q, k and v", edit=partial(edit, order)
         )
 
 
@@ -196,8 +196,9 @@ def _groupings(roles: _Roles) -> Iterator[CandidateFix]:
     edits = [("q, k and v", qkv_in, roles.architecture.kv_head_count)]
     edits += [(weights, partial(others_in, role), heads) for weights, (role, heads) in _GROUPINGS.items()]
     for weights, edit, heads in edits:
-        yield CandidateFix(weights, f"{weights} one after another, and not grouped by head", edit=partial(edit, 1))
-        yield CandidateFix(weights, f"{weights} grouped by head", edit=partial(edit, heads))
+        topic = f"the grouping of {weights}"
+        yield CandidateFix(topic, f"{weights} one after another, and not grouped by head", edit=partial(edit, 1))
+        yield CandidateFix(topic, f"{weights} grouped by head", edit=partial(edit, heads))
 
 
 def _query_gates(roles: _Roles) -> Iterator[CandidateFix]:
@@ -216,7 +217,7 @@ def _query_gates(roles: _Roles) -> Iterator[CandidateFix]:
         return replace(rule, pieces=(replace(rule.pieces[0], name=Template(name)), *rule.pieces[2:]))
 
     yield CandidateFix(topic, "all of a group's queries before their gates", edit=apart)
-    yield CandidateFix(topic, "each head's query beside its gate", edit=together)
+    yield CandidateFix(topic, "each head's query next to its gate", edit=together)
 
 
 def _pairing(roles: _Roles) -> Iterator[CandidateFix]:
@@ -227,8 +228,8 @@ def _pairing(roles: _Roles) -> Iterator[CandidateFix]:
         return replace(rule, pieces=tuple(pieces))
 
     if not any(isinstance(piece.interleave, str) for rule in roles.used for piece in rule.pieces):  # or a flag decides
-        yield CandidateFix(PAIRING, "RoPE's pairs adjacent (interleaved)", edit=partial(edit, True))
-        yield CandidateFix(PAIRING, "RoPE's pairs half a head apart (not interleaved)", edit=partial(edit, False))
+        yield CandidateFix(PAIRING, "interleaved RoPE (adjacent features paired)", edit=partial(edit, True))
+        yield CandidateFix(PAIRING, "RoPE not interleaved (as in rotate_half)", edit=partial(edit, False))
 
 
 def _norms(roles: _Roles, layout: Layout) -> Iterator[CandidateFix]:
@@ -248,8 +249,9 @@ def _norms(roles: _Roles, layout: Layout) -> Iterator[CandidateFix]:
     for norms, kinds in _NORMS.items():
         if flagged and all(norm_of(kinds, rule) for rule in flagged):  # the flag changes just these
             continue
-        yield CandidateFix(norms, f"{norms} stored minus one", edit=partial(edit, kinds, True))
-        yield CandidateFix(norms, f"{norms} stored as they are, and not minus one", edit=partial(edit, kinds, False))
+        topic = f"the offset of {norms}"
+        yield CandidateFix(topic, f"{norms} stored minus one (applied as 1 + weight)", edit=partial(edit, kinds, True))
+        yield CandidateFix(topic, f"{norms} stored as they are, and not minus one", edit=partial(edit, kinds, False))
 
 
 def _transposes(layout: Layout, used: list[TensorRule], config: Config) -> Iterator[CandidateFix]:
@@ -263,7 +265,7 @@ def _transposes(layout: Layout, used: list[TensorRule], config: Config) -> Itera
             if len(shape) == 2 and shape[0] == shape[1]:
                 square.append(rule.stored)
     for stored in square:
-        yield CandidateFix(stored.text, f"{stored} transposed", edit=partial(edit, {stored}))
+        yield CandidateFix(f"the orientation of {stored}", f"{stored} transposed", edit=partial(edit, {stored}))
     if len(square) > 1:
-        topics = frozenset(stored.text for stored in square)
+        topics = frozenset(f"the orientation of {stored}" for stored in square)
         yield CandidateFix("matrices", "every square matrix transposed", edit=partial(edit, set(square)), covers=topics)

@@ -26,14 +26,19 @@ def value_fixes(layout: Layout, config: Config, *, with_fine: bool) -> list[Cand
     return [*flags, *_head_counts(layout, config), *_values(layout, config, with_fine=with_fine)]
 
 
+def head_sizes(queries: int, keys: int) -> list[int]:
+    """Return the sizes of a head that queries and keys of these widths allow, the commonest first."""
+    sizes = [size for size in range(4, min(keys, 512) + 1) if queries % size == 0 and keys % size == 0]
+    sizes.sort(key=lambda size: _HEAD_SIZES.index(size) - len(_HEAD_SIZES) if size in _HEAD_SIZES else abs(size - 64))
+    return sizes
+
+
 def _head_counts(layout: Layout, config: Config) -> Iterator[CandidateFix]:
     architecture = layout.architecture
     if not architecture.fields[architecture.head_count].computes:  # the shapes give it
         return
     key, queries, keys = architecture.head_count, config[architecture.query_width], config[architecture.kv_width]
-    sizes = [size for size in range(4, min(keys, 512) + 1) if queries % size == 0 and keys % size == 0]
-    sizes.sort(key=lambda size: _HEAD_SIZES.index(size) - len(_HEAD_SIZES) if size in _HEAD_SIZES else abs(size - 64))
-    for size in sizes[:_MOST_HEAD_COUNTS]:
+    for size in head_sizes(queries, keys)[:_MOST_HEAD_COUNTS]:
         if queries // size == config[key]:
             continue
         dependent = {architecture.kv_head_count: keys // size, "head_dim": size}

@@ -90,6 +90,11 @@ class Scheduler:
     def _multiply(self, products: list[MatMul]) -> None:
         """Read the matrix along the rows in which it is stored, so that nothing is transposed."""
         parts = tuple(map(_untransposed, products[0].matrix.parts))
+        if not parts:  # it is all zeros
+            for product in products:
+                count = product.matrix.shape[product.is_in_by_out]
+                _deliver(product, slice(0, count), np.zeros((len(product.inputs), count), np.float32))
+            return
         matrix = replace(products[0].matrix, dtype=_read_as(parts), parts=parts)
         is_in_by_out = products[0].is_in_by_out
         if is_transposed(matrix.parts[0]):

@@ -1,0 +1,79 @@
+"""List what a draft still assumes, as comments that tell its user what to look for in the model's code."""
+
+from collections.abc import Collection, Iterator
+
+from streamconv.core.config import Basis
+from streamconv.drafting.proposal import Guess
+from streamconv.drafting.settle import DraftedModel, Settled
+from streamconv.hf import catalogue
+from streamconv.inference.diagnose.candidates import CandidateFix
+from streamconv.layout.toml_format import as_toml, line_of
+
+_MOST_ALTERNATIVES = 5
+
+
+def remaining_guesses(found: Settled) -> list[Guess]:
+    """Return what neither the shapes, the names, the configs nor a run have decided."""
+    subject, decided = found.subject, found.decided
+    by_topic: dict[str, list[CandidateFix]] = {}
+    for change in subject.changes(with_fine=True):
+        if change.topic not in decided and not subject.names_rule_out(change):
+            by_topic.setdefault(change.topic, []).append(change)
+    # A change to every square matrix adds nothing to the changes to each.
+    of_rules = (
+        _of_rules(subject, changes)
+        for changes in by_topic.values()
+        if changes[0].edit and changes[0].covers.isdisjoint(by_topic)
+    )
+    return [
+        *([] if found.is_proven else _of_the_model(subject)),
+        *_of_values(subject, by_topic, decided),
+        *filter(None, of_rules),
+    ]
+
+
+def _of_the_model(subject: DraftedModel) -> Iterator[Guess]:
+    proposal, model_type = subject.proposal, subject.model.source.configs.model_type
+    architecture = proposal.architecture
+    comment = (
+        f"The tensors are those of {architecture.model_class}. They cannot show whether your code also computes as that "
+        "class does, with no other kind of norm, scaled embeddings, scaled RoPE or sliding window."
+    )
+    if model_type not in (None, architecture.name) and catalogue.has_model_type(model_type):
+        comment += f" The config says that this is a {model_type} model, which probably computes something else."
+    yield Guess("the architecture", "", comment)
+    if names := [name.text for name in proposal.unmapped]:
+        comment = (
+            f"{architecture.model_class} has no place for these tensors, so converting refuses the checkpoint. If the "
+            "model's outputs do not depend on them, uncomment this line:"
+        )
+        yield Guess("tensors without a rule", "", comment, [f"drop = {as_toml(names)}"])
+
+
+def _of_values(
+    subject: DraftedModel, by_topic: dict[str, list[CandidateFix]], decided: Collection[str]
+) -> Iterator[Guess]:
+    for key, value in subject.proposal.values.items():
+        if value.basis is not Basis.ASSUMED or key in decided:
+            continue
+        if key == "head_dim":  # it follows from the number of heads
+            continue
+        others = [as_toml(each.settings[key]) for each in by_topic.get(key, ()) if each.settings[key] is not None]
+        comment = f"No config gives {key}."
+        if key == subject.proposal.architecture.context_key:
+            comment += " It should be the longest sequence that the model was trained on."
+        elif others:
+            comment += f" Other common values are {', '.join(others[:_MOST_ALTERNATIVES])}."
+        yield Guess(key, key, comment)
+
+
+def _of_rules(subject: DraftedModel, changes: list[CandidateFix]) -> Guess | None:
+    """Return the guess that these alternatives to each other call into question, or None if none of them fits."""
+    first = next((change for change in changes if subject.changed([change])), None)
+    if first is None:
+        return None
+    pairs = zip(subject.proposal.rules, subject.rules_after([first]), strict=True)
+    old, new = zip(*((before, after) for before, after in pairs if before != after), strict=True)
+    others = " Other orders are possible too." if len(changes) > 1 else ""
+    comment = f"Your model may instead have {first.description}.{others} In that case, write:"
+    return Guess(first.topic, old[0].stored.text, comment, list(map(line_of, new)))

@@ -1,0 +1,129 @@
+"""Group a checkpoint's tensors into kinds, each of which needs one rule: `blocks.{i}.attn.qkv`, in every layer."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from streamconv.architectures.moe import EXPERT
+from streamconv.core.names import LAYER, Template
+from streamconv.core.tensors import Tensor
+from streamconv.core.views import Shape
+
+_NUMBER = re.compile(r"(?<![0-9])(?:0|[1-9][0-9]{0,8})(?![0-9])")
+_Lists = dict[str, dict[int, dict[str, Shape]]]  # the text before a number, the number, and the text after it
+
+
+class TensorKind(NamedTuple):
+    """The tensors whose names differ only in their layer and their expert."""
+
+    stored: Template
+    shape: Shape  # of one layer's tensor
+    layers: frozenset[int]  # that have it; none if it is outside the layers
+    is_stacked: bool = False  # one tensor holds all the layers, along its first axis
+
+
+def groupings(shapes: Mapping[str, Shape]) -> Iterator[list[TensorKind]]:
+    """Yield the kinds under each way to find the layers, in the order in which the model probably defines them."""
+    if list(shapes) == sorted(shapes):  # as safetensors sorts them, which puts `w10` before `w2`
+        shapes = {name: shapes[name] for name in sorted(shapes, key=lambda name: _NUMBER.sub(_padded, name))}
+    lists = _lists(shapes)
+    if prefixes := _lists_of_layers(lists):
+        yield _by_name(shapes, prefixes)
+    # Only a stack of layers makes a tensor of three axes out of a matrix.
+    for count in {shape[0] for shape in shapes.values() if len(shape) > 2}:
+        if sum(shape[:1] == (count,) for shape in shapes.values()) * 2 > len(shapes):
+            yield [_in_a_stack(name, shape, count) for name, shape in shapes.items()]
+
+
+def first_layer(shapes: Mapping[str, Shape]) -> str | None:
+    """Return how the first layer's names begin, such as `blocks.1`, if no rule could number the layers so."""
+    numbered: dict[str, set[str]] = defaultdict(set)
+    for name in shapes:
+        if found := re.search("[0-9]{1,9}", name):
+            numbered[name[: found.start()]].add(found[0])
+    prefix = max(numbered, key=lambda prefix: len(numbered[prefix]), default=None)
+    if prefix is None or len(numbered[prefix]) < 2 or numbered[prefix] == set(map(str, range(len(numbered[prefix])))):
+        return None
+    return prefix + min(numbered[prefix], key=int)
+
+
+def first_of(stored: Template, tensors: Mapping[str, Tensor]) -> Tensor:
+    """Return the first tensor of the kind with this name."""
+    return next(tensor for name, tensor in tensors.items() if stored.numbers_in(name) is not None)
+
+
+def _padded(number: re.Match[str]) -> str:
+    return number[0].zfill(9)
+
+
+def _lists(shapes: Mapping[str, Shape]) -> _Lists:
+    """Return every place in the names at which the numbers count from zero without a gap."""
+    lists: _Lists = defaultdict(lambda: defaultdict(dict))
+    for name, shape in shapes.items():
+        for found in _NUMBER.finditer(name):
+            lists[name[: found.start()]][int(found[0])][name[found.end() :]] = shape
+    return {prefix: items for prefix, items in lists.items() if max(items) == len(items) - 1}
+
+
+def _lists_of_layers(lists: _Lists) -> list[str]:
+    """Return the list with the most repeated tensors, and any of its length beside it, as in `attn.3` and `mlp.3`."""
+
+    def repeats(prefix: str) -> int:
+        entries = [entry for item in lists[prefix].values() for entry in item.items()]
+        return len(entries) - len(set(entries))
+
+    lists = {prefix: items for prefix, items in lists.items() if "expert" not in prefix.lower()}
+    if not lists:
+        return []
+    main = max(lists, key=lambda prefix: (repeats(prefix), sum(map(len, lists[prefix].values()))))
+    alike = (prefix for prefix, items in lists.items() if len(items) == len(lists[main]) and repeats(prefix))
+    return _outermost([main, *(prefix for prefix in alike if not main.startswith(prefix))])
+
+
+def _outermost(prefixes: Iterable[str]) -> list[str]:
+    outer: list[str] = []
+    for prefix in sorted(prefixes, key=len):
+        if not any(_split(prefix, [each]) for each in outer):
+            outer.append(prefix)
+    return outer
+
+
+def _split(name: str, prefixes: Iterable[str]) -> tuple[str, int, str] | None:
+    """Return the name's prefix among these, the number after it and the rest."""
+    for prefix in prefixes:
+        if name.startswith(prefix) and (found := _NUMBER.match(name, len(prefix))):
+            return prefix, int(found[0]), name[found.end() :]
+    return None
+
+
+def _by_name(shapes: Mapping[str, Shape], prefixes: list[str]) -> list[TensorKind]:
+    layers: dict[str, set[int]] = {}
+    kinds: dict[str, Shape] = {}
+    for name, shape in shapes.items():
+        parts = _split(name, prefixes)
+        text = f"{parts[0]}{{{LAYER}}}{parts[2]}" if parts else name
+        kinds.setdefault(text, shape)
+        layers.setdefault(text, set()).update([parts[1]] if parts else [])
+    of_experts = _outermost(_lists_of_experts({text: kinds[text] for text in kinds if layers[text]}))
+    found = {}
+    for text, shape in kinds.items():
+        parts = _split(text, of_experts)
+        stored = Template(f"{parts[0]}{{{EXPERT}}}{parts[2]}" if parts else text)
+        found.setdefault(stored, TensorKind(stored, shape, frozenset(layers[text])))
+    return list(found.values())
+
+
+def _lists_of_experts(shapes: Mapping[str, Shape]) -> Iterator[str]:
+    """Yield the lists whose items are alike and have a matrix each way. An `nn.Sequential`'s items are not alike."""
+    for prefix, items in _lists(shapes).items():
+        matrices = [shape for shape in items[0].values() if len(shape) > 1]
+        are_alike = len(items) > 1 and all(item == items[0] for item in items.values())
+        if are_alike and (len(matrices) > 1 or "expert" in prefix.lower()):
+            yield prefix
+
+
+def _in_a_stack(name: str, shape: Shape, count: int) -> TensorKind:
+    if len(shape) > 1 and shape[0] == count:
+        return TensorKind(Template(name), shape[1:], frozenset(range(count)), is_stacked=True)
+    return TensorKind(Template(name), shape, frozenset())
