@@ -1,6 +1,6 @@
 """List what a draft still assumes, as comments that tell its user what to look for in the model's code."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from streamconv.core.config import Basis
 from streamconv.drafting.proposal import Guess
@@ -14,30 +14,26 @@ _MOST_ALTERNATIVES = 5
 
 def remaining_guesses(found: Settled) -> list[Guess]:
     """Return what neither the shapes, the names, the configs nor a run have decided."""
-    subject, decided = found.subject, found.decided
+    subject = found.subject
     by_topic: dict[str, list[CandidateFix]] = {}
     for change in subject.changes(with_fine=True):
-        if change.topic not in decided and not subject.names_rule_out(change):
+        if not subject.names_rule_out(change):
             by_topic.setdefault(change.topic, []).append(change)
-    # A change to every square matrix adds nothing to the changes to each.
     of_rules = (
         _of_rules(subject, changes)
-        for changes in by_topic.values()
-        if changes[0].edit and changes[0].covers.isdisjoint(by_topic)
+        for topic, changes in by_topic.items()
+        # A change to every square matrix adds nothing to the changes to each.
+        if changes[0].edit and found.leaves_open(topic) and changes[0].covers.isdisjoint(by_topic)
     )
-    return [
-        *([] if found.is_proven else _of_the_model(subject)),
-        *_of_values(subject, by_topic, decided),
-        *filter(None, of_rules),
-    ]
+    return [*([] if found.is_proven else _of_the_model(subject)), *_of_values(found, by_topic), *filter(None, of_rules)]
 
 
 def _of_the_model(subject: DraftedModel) -> Iterator[Guess]:
     proposal, model_type = subject.proposal, subject.model.source.configs.model_type
     architecture = proposal.architecture
     comment = (
-        f"The tensors are those of {architecture.model_class}. They cannot show whether your code also computes as that "
-        "class does, with no other kind of norm, scaled embeddings, scaled RoPE or sliding window."
+        f"The tensors fit {architecture.model_class}, but they cannot show that your code computes the same. Look for "
+        "another kind of norm, scaled embeddings, scaled RoPE or a sliding window."
     )
     if model_type not in (None, architecture.name) and catalogue.has_model_type(model_type):
         comment += f" The config says that this is a {model_type} model, which probably computes something else."
@@ -50,17 +46,16 @@ def _of_the_model(subject: DraftedModel) -> Iterator[Guess]:
         yield Guess("tensors without a rule", "", comment, [f"drop = {as_toml(names)}"])
 
 
-def _of_values(
-    subject: DraftedModel, by_topic: dict[str, list[CandidateFix]], decided: Collection[str]
-) -> Iterator[Guess]:
+def _of_values(found: Settled, by_topic: dict[str, list[CandidateFix]]) -> Iterator[Guess]:
+    subject = found.subject
     for key, value in subject.proposal.values.items():
-        if value.basis is not Basis.ASSUMED or key in decided:
-            continue
-        if key == "head_dim":  # it follows from the number of heads
+        is_the_context = key == subject.proposal.architecture.context_key  # which no run can show
+        is_open = found.leaves_open(key) if key in by_topic else is_the_context or not found.is_proven
+        if value.basis is not Basis.ASSUMED or not is_open or key == "head_dim":  # which goes with the number of heads
             continue
         others = [as_toml(each.settings[key]) for each in by_topic.get(key, ()) if each.settings[key] is not None]
         comment = f"No config gives {key}."
-        if key == subject.proposal.architecture.context_key:
+        if is_the_context:
             comment += " It should be the longest sequence that the model was trained on."
         elif others:
             comment += f" Other common values are {', '.join(others[:_MOST_ALTERNATIVES])}."

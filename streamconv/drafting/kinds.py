@@ -106,7 +106,7 @@ def _by_name(shapes: Mapping[str, Shape], prefixes: list[str]) -> list[TensorKin
         kinds.setdefault(text, shape)
         layers.setdefault(text, set()).update([parts[1]] if parts else [])
     of_experts = _outermost(_lists_of_experts({text: kinds[text] for text in kinds if layers[text]}))
-    found = {}
+    found: dict[Template, TensorKind] = {}
     for text, shape in kinds.items():
         parts = _split(text, of_experts)
         stored = Template(f"{parts[0]}{{{EXPERT}}}{parts[2]}" if parts else text)

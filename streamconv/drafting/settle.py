@@ -70,7 +70,7 @@ class DraftedModel(LoadedModel):
             pairs = [(one, other), *([(biases[one], biases[other])] if one in biases and other in biases else [])]
             if all(forms[left] == forms[right] for left, right in pairs):
                 new_names = {old.stored: new.stored for pair in pairs for old, new in (pair, pair[::-1])}
-                description = f"{one.stored} and {other.stored} swapped"
+                description = " and ".join(sorted((one.stored.text, other.stored.text))) + " swapped"
                 swaps.append(CandidateFix(description, description, edit=partial(_renamed, new_names)))
         return [swap for swap in swaps if not self.names_rule_out(swap)]
 
@@ -84,8 +84,11 @@ class Settled(NamedTuple):
 
     subject: DraftedModel
     result: Sample | None = None
-    decided: frozenset[str] = frozenset()  # the topics on which no doubt is left
+    doubts: frozenset[str] | None = None  # the topics that it has left open, or None if it has settled nothing
     outcome: str = "The model was not run. Add --tokenizer or --reference to settle most guesses by running it."
+
+    def leaves_open(self, topic: str) -> bool:
+        return self.doubts is None or topic in self.doubts
 
     @property
     def is_proven(self) -> bool:
@@ -121,8 +124,7 @@ def settled(subject: DraftedModel, request: Request, reference: Checkpoint | Non
         outcome = f"The model works: its perplexity is {result.perplexity:,.1f}, and no alternative is clearly better."
     best, undecided = Settled(subject, result, outcome=outcome), {each.change for each in diagnosis.undecided}
     untried = set() if best.is_proven else {each.description for each in changes} - coarse
-    in_doubt = {each.topic for each in changes if each.description in undecided | untried}
-    return best._replace(decided=frozenset(each.topic for each in changes) - in_doubt)
+    return best._replace(doubts=frozenset(each.topic for each in changes if each.description in undecided | untried))
 
 
 def _better_values(diagnosis: Diagnosis, changes: list[CandidateFix]) -> Iterator[CandidateFix]:

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from os.path import commonprefix
+from operator import ne
 
 from streamconv.architectures.base import Architecture, Role
 from streamconv.core.names import Template
 from streamconv.layout.schema import RulePiece, TensorRule
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SEPARATORS = re.compile(r"([^A-Za-z]+)")
 _LETTERS = re.compile(r"(?:w|b|to)?([qkv]{1,3})(?:w|b|proj|norm)?")  # as in `wq` and `qkv`
 # Each meaning, and the words that have it. A word that has none stands for itself, as `sinks` does.
 _MEANINGS = {
@@ -91,11 +92,9 @@ def agreement_of_names(architecture: Architecture, rule: TensorRule) -> float:
 
 def distance_of_modules(weight: Template, bias: Template) -> float:
     """Return how much speaks against two names being one module's weight and bias: 0 for `fc.w` and `fc.b`."""
-    start = len(commonprefix([weight.text, bias.text]))
-    rests = [name.text[start:] for name in (weight, bias)]
-    end = len(commonprefix([rest[::-1] for rest in rests]))
-    differing = "".join(rest[: len(rest) - end] for rest in rests)
-    return _FOR_ITS_MODULE if re.search(r"[^A-Za-z]", differing) else 0.0
+    pieces = [_SEPARATORS.split(name.text) for name in (weight, bias)]
+    is_one_module = len(pieces[0]) == len(pieces[1]) and sum(map(ne, *pieces)) == 1
+    return 0.0 if is_one_module else _FOR_ITS_MODULE
 
 
 def evidence_of_names(architecture: Architecture, rules: Sequence[TensorRule]) -> float:

@@ -34,7 +34,7 @@ from streamconv.support import limits
 from streamconv.support.text import suggestion
 
 _BUILTIN = Path(__file__).parent / "builtin"
-_SEE_DOCS = "docs/layouts.md lists what a layout may say."
+_SEE_DOCS = "docs/layouts.md lists a layout's keys, and `streamconv layouts meta` prints an example."
 _NUMBERS_IN_A_RENAMING = ("i", "j", "k")  # its other placeholders stand for any text
 _T = TypeVar("_T", bound=msgspec.Struct)
 
@@ -85,7 +85,7 @@ def parse(data: bytes | bytearray, name: str) -> Layout | Renaming:
     try:
         table = parse_toml(data)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        advice = 'Fix it, and save it as UTF-8. A name with dots needs "quotes".'
+        advice = 'Fix the syntax. A tensor name with dots needs "quotes".'
         raise LayoutError(name, f"is not valid TOML: {error}", advice) from None
     return from_table(table, name, data.decode(json.detect_encoding(data)))
 
@@ -126,7 +126,7 @@ def _built(table: dict[str, Any], name: str, text: str) -> Layout | Renaming:
     own_rules = [_rule(name, stored, entry) for stored, entry in _flattened(document.tensors)]
     rules = _with_other_prefixes(name, own_rules, document.same_as)
     if not rules and not document.drop:
-        advice = "Start from a copy: streamconv layouts NAME > mine.toml"
+        advice = "Run `streamconv layouts --draft SRC > mine.toml`. If that command fails, it leaves the file empty."
         raise LayoutError(name, "has no rules under [tensors]", advice)
     drop = tuple(map(Template, (*document.drop, *document.masks)))
     file = RuleFile(name=name, text=text, table=table, description=document.description, all_rules=rules, drop=drop)
@@ -184,7 +184,7 @@ def _with_other_prefixes(name: str, rules: list[TensorRule], same_as: dict[str, 
     taken, repeated = {rule.stored for rule in rules}, []
     for prefix, like in same_as.items():
         if not (more := under_prefix(rules, prefix, like)):
-            raise LayoutError(name, f'[same_as] has "{like}", with which no rule\'s name begins', _SEE_DOCS)
+            raise LayoutError(name, f'[same_as] has "{like}", but no rule\'s name begins with that', _SEE_DOCS)
         repeated += [rule for rule in more if rule.stored not in taken]
     return (*rules, *repeated)
 
@@ -232,7 +232,9 @@ def _rule(name: str, stored: str, entry: Any) -> TensorRule:
     for piece in entries:
         number, count = piece.part
         if piece.name is None or number > count:
-            raise LayoutError(name, f"{where} has a piece with no `name`, or a `part` past the last", _SEE_DOCS)
+            raise LayoutError(
+                name, f"{where} has a piece with no `name`, or a `part` such as [4, 3] that is out of range", _SEE_DOCS
+            )
         _check_switch(name, where, "interleave", piece.interleave)
         pieces.append(RulePiece(Template(piece.name), part=number - 1, parts=count, interleave=piece.interleave))
     _check_switch(name, where, "minus_one", rule.minus_one)
@@ -254,7 +256,7 @@ def _rule(name: str, stored: str, entry: Any) -> TensorRule:
 def _check_switch(name: str, where: str, key: str, switch: bool | str | None) -> None:
     """Refuse a quoted "true", which would name a flag that no config has, and so mean false."""
     if isinstance(switch, str) and switch.strip().lower() in ("true", "yes", "on", "1"):
-        advice = f"Write {key} = true, without quotes. Text names the config's key that decides."
+        advice = f"Write {key} = true, without quotes. A quoted value is the name of a config key."
         raise LayoutError(name, f'{where} has {key} = "{switch}"', advice)
 
 
@@ -262,17 +264,17 @@ def _require_key(name: str, architecture: Architecture, where: str, key: str) ->
     known = [*family_fields(architecture), *architecture.derived]
     if key not in known:
         advice = suggestion(key, known) + "Hugging Face's key goes on the left, and yours on the right."
-        raise LayoutError(name, f"{where} has `{key}`, which {architecture.name} lacks", advice)
+        raise LayoutError(name, f"{where} has `{key}`, which is not a config key of {architecture.name}", advice)
 
 
 def _key_rule(name: str, architecture: Architecture, key: str, entry: Any) -> KeyRule:
     _require_key(name, architecture, "[config]", key)
     rule = _convert(_as_table(entry, "key"), KeyRule, name, f"[config] `{key}`")
     if rule.forms and key != "rope_scaling":
-        raise LayoutError(name, f"[config] `{key}` has `forms`, but is no table", _SEE_DOCS)
+        raise LayoutError(name, f"[config] `{key}` has `forms`, which only rope_scaling can have", _SEE_DOCS)
     weights = [weight for member in members(architecture) for weight in member.weights.values()]
     if rule.leading and not any(key in (weight.only_in, weight.not_in) for weight in weights):
-        raise LayoutError(name, f"[config] `{key}` has `leading`, but is no list of layers", _SEE_DOCS)
+        raise LayoutError(name, f"[config] `{key}` has `leading`, which is only for a list of layers", _SEE_DOCS)
     return rule
 
 
@@ -287,7 +289,7 @@ def _requirement(name: str, architecture: Architecture, key: str, entry: Any) ->
     for weight in requirement.if_has:
         if weight not in known:
             advice = suggestion(weight, known) + "`if_has` takes Hugging Face's names."
-            raise LayoutError(name, f"{where} names {weight}, which {architecture.name} lacks", advice)
+            raise LayoutError(name, f"{where} names {weight}, which is not a weight of {architecture.name}", advice)
     return requirement
 
 

@@ -21,12 +21,13 @@ from streamconv.layout.config.read import ConfigInputs, has_trainers_config, key
 from streamconv.layout.config.unread_keys import UnreadKey, known_to_compute, ruling_out, unread_keys
 from streamconv.layout.matcher import Match
 from streamconv.layout.read import read
-from streamconv.layout.schema import Layout
+from streamconv.layout.schema import GUESS, Layout
 from streamconv.model.hints import for_mismatch
 from streamconv.model.language_model import require_text_only
 from streamconv.model.model import Model
 from streamconv.model.source import Source
 from streamconv.model.torchtitan import asked_of_trainer, check_trainers_code
+from streamconv.support.text import counted
 
 
 def read_through_layout(source: Source, found: Match, to: str) -> Model:
@@ -103,6 +104,11 @@ def _require_lists_fit(source: Source, hf_config: HfConfig, architecture: Archit
 
 
 def _doubts(source: Source, layout: Layout) -> list[Note]:
+    if count := layout.text.count(f"# {GUESS}"):
+        comments = counted(count, "GUESS comment")
+        return [
+            Note("config", f"{layout.name} still has {comments}. A wrong guess gives a model that loads and is wrong.")
+        ]
     if not layout.is_hf or source.stated or source.configs.model_type:
         return []
     model_class = layout.architecture.model_class

@@ -25,12 +25,13 @@ _APART = re.compile(
     re.IGNORECASE,
 )
 _UNMERGED = (
-    "This is a PEFT model with its adapters unmerged. Save the adapter with save_pretrained(), and give that as --lora "
-    "with its base as the source; or save the model after merge_and_unload()."
+    "This is a PEFT model whose adapter is not merged. Save the adapter with save_pretrained() and run `streamconv "
+    "convert BASE DST --lora ADAPTER`, or save the model after merge_and_unload()."
 )
-_PLAIN = " --from none writes them as plain tensors, with no config."
-_UNCHECKED = " If your program does load them as they are, --unchecked writes them with their config."
-_AT_RANDOM = " transformers would start what is missing at random."
+_PLAIN = " To write the tensors as they are, with no config, add --from none"
+_DRAFT = "run `streamconv layouts --draft SRC > mine.toml`, and then add --from mine.toml."
+_UNCHECKED = " If your own program does load these tensors with this config, add --unchecked to skip this check."
+_AT_RANDOM = " transformers would initialize the missing tensors at random."
 _MOST_GAPS = 8
 _CLASSIFIERS = ("score.weight", "classifier.weight")  # each has a row for each label
 
@@ -55,27 +56,30 @@ def for_mismatch(report: Report, model_class: str, checkpoint: Checkpoint, hf_co
     if checkpoint.if_missing and (report.missing or "tensors" in kinds):
         return checkpoint.if_missing
     if extras and lacks:
-        return f"Names that are another code base's need a layout: see docs/layouts.md.{plain}"
+        return f"If the checkpoint only has other names, {_DRAFT}{plain}"
     if extras and all(_is_apart(name, report) for name in extras):
         flags = " ".join(dict.fromkeys(f"--drop '{_pattern(name)}'" for name in extras))
-        return f"{model_class} has no such part. If you want that class alone, give {flags}"
+        return f"{model_class} has no module for these tensors. To convert the model without them, add {flags}"
     if extras and all(is_a_counter(name, checkpoint.tensors) for name in extras):
         flags = " ".join(dict.fromkeys(f"--drop '{with_wildcards(name)}'" for name in extras))
-        unused = f"Only if the model's code did not compute with them, give {flags}"
-        return f"{model_class} has no such buffers.{plain} {unused}"
+        unused = f"If the model's forward pass does not use them, add {flags}"
+        return f"{model_class} does not have these buffers. {unused}"
     if extras:
-        return f"A model that has these would give other outputs than {model_class}.{plain}"
+        risk = f"{model_class} has no place for these tensors, and dropping them may change the model's outputs."
+        return f"{risk} If the forward pass does not use them, add --drop PATTERN.{plain}"
     if lacks and any(name in checkpoint.tensors for name in report.missing):
-        return f"--keep or --drop discards tensors that {model_class} needs.{plain}"
+        return f"--keep or --drop discards tensors that {model_class} needs. Correct the pattern.{plain}"
     if kinds == {"set"}:
-        return "Correct or remove that --set. It edits the config, and cannot resize tensors."
+        return "Correct or remove that --set, which edits only the config and cannot resize tensors."
     defaults = hf_config.omitted if hf_config else {}
     if omitted := [key for key, value in defaults.items() if key in report.keys and type(value) is int]:
         flags = " ".join(f"--set {key}=N" for key in omitted)
-        return f"The config omits sizes, for which transformers takes its defaults. Give the model's own, as {flags}"
+        return f"The config omits some sizes, and transformers' defaults for them do not fit. Add {flags}"
     if not lacks and "vocab_size" in report.keys:
-        return "If the embedding was resized after the config was saved, give its rows as --set vocab_size=N"
-    return f"The checkpoint is incomplete, or the config is another model's. Check that both are of one run.{plain}"
+        return (
+            "If the embedding was resized after the config was saved, add --set vocab_size=N with its number of rows."
+        )
+    return f"The checkpoint is incomplete, or the config belongs to another model. Check both files.{plain}"
 
 
 def offer_of_unchecked(model: Model) -> tuple[str, list[str]]:
@@ -105,12 +109,12 @@ def what_would_fit(config: HfConfig, shapes: Mapping[str, Shape], report: Report
         first = second and clean_fit(config, {name: shape for name, shape in shapes.items() if name not in extras})
         if first and second and first.prefix and second.prefix:
             flags = " or ".join(f"--drop '{fit.prefix}*'" for fit in (first, second))
-            return f"It holds two such models. Discard the one that you do not want, with {flags}"
+            return f"The checkpoint contains two models. To discard one of them, add {flags}"
     heads = [shapes[name] for name in _CLASSIFIERS if name in extras and shapes.get(name) and "id2label" not in config]
     for labels in [{}, *({"num_labels": shape[0]} for shape in heads)] if config.model_class else []:
         if other := clean_fit(config | labels | {"architectures": None}, shapes):
             flags = set_flags({"architectures": [other.model_class]} | labels)
-            return f"The tensors fit {other.model_class}. If that is what was trained, give {flags}"
+            return f"The tensors fit {other.model_class}. If that is the class that was trained, add {flags}"
     return None
 
 

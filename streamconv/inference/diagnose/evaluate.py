@@ -31,7 +31,8 @@ def check_by_perplexity(
         notes.append(
             Note(
                 "sampling",
-                f"No config gives the context, so {_SAFE_LENGTH} tokens were judged. --set {context_key}=N gives it.",
+                f"The context length is unknown, so only {_SAFE_LENGTH} tokens were scored. To score more, add "
+                f"--set {context_key}=N.",
             )
         )
     return _diagnose(subject, request, PerplexityMetric(ids, subject.network.vocabulary), scheduler, memory), notes
@@ -50,20 +51,21 @@ def check_by_reference(
     if not subject.can_be_changed:
         return found, None, notes
     if found.matches and reference.is_exact and max(found.errors.values()) > _USUAL_ERROR:
-        doubt = "The error is more than float32 usually gives"
+        doubt = "The error is larger than float32 rounding usually causes"
     elif (
         found.matches and not reference.is_exact and _passes_when_wrong(subject, request, reference, scheduler, memory)
     ):
-        doubt = "With a wrong head count or RoPE pairing this model passes too"
+        doubt = "This reference would also match with a wrong head count or RoPE interleaving"
     if doubt and not request.diagnose:
-        notes.append(Note("sampling", f"{doubt}, so the alternatives were ranked."))
+        notes.append(Note("sampling", f"{doubt}, so --diagnose was run too."))
     if request.diagnose or doubt:
         diagnosis = _diagnose(subject, request, ReferenceMetric(reference), scheduler, memory)
         if diagnosis.mended and diagnosis.mended > found.tolerance:
             notes.append(
                 Note(
                     "sampling",
-                    "With the fix it still differs from the reference, so a value is only near, or more is wrong.",
+                    "Even with the fix, the model differs from the reference. A suggested value may be only close to "
+                    "the real one, or there is another mistake.",
                 )
             )
     return found, diagnosis, notes
@@ -115,7 +117,7 @@ def _on_length(subject: LoadedModel, reference: Reference) -> list[Note]:
     window, tokens = subject.network.config.get("sliding_window"), len(reference.texts[0].ids)
     if window and window >= tokens:
         return [
-            Note("sampling", f"The window of {window:,} is not tested, as the reference has only {tokens:,} tokens.")
+            Note("sampling", f"The reference's {tokens:,} tokens are too few to test the sliding window of {window:,}.")
         ]
     return []
 
@@ -134,7 +136,7 @@ def _on_precision(subject: LoadedModel, found: Agreement) -> list[Note]:
         return [
             Note(
                 "sampling",
-                f"If the reference's weights were not rounded to {weights.name} as these are, that may be all.",
+                f"These weights are {weights.name}. If the reference's model was not, rounding may explain the error.",
             )
         ]
     return []

@@ -180,7 +180,9 @@ def _qkv_orders(roles: _Roles) -> Iterator[CandidateFix]:
     for order in list(permutations(range(3)))[1:]:
         first, second, third = ("qkv"[role] for role in order)
         yield CandidateFix(
-            "the order of q, k and v", f"{first}, {second} and {third} in place of q, k and v", edit=partial(edit, order)
+            "the order of q, k and v",
+            f"{first}, {second} and {third} in place of q, k and v",
+            edit=partial(edit, order),
         )
 
 
