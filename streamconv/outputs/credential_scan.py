@@ -1,11 +1,13 @@
-"""Read a side file in a stream, to see whether it is text and whether it holds a credential."""
+"""Read a side file in a stream, to find its text and any credential or private path in that text."""
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 
 from streamconv.core.files import Extent, File
 from streamconv.support.credentials import Rigor, find_credentials
+from streamconv.support.privacy import has_home_path
 
 BLOCK = 1 << 18
 _CONTEXT = 1 << 12  # on each side of a credential's start, which is more than any rule needs to decide
@@ -13,6 +15,8 @@ _SAMPLE = 1 << 12
 _NOT_CONTROLS = b"\a\b\t\n\v\f\r\x1b" + bytes(range(0x20, 0x100))
 # Credentials are ASCII. Without its zero bytes, ASCII is the same in UTF-8, UTF-16, UTF-32 and every code page.
 _TO_ASCII = bytes(min(byte, 0x7F) for byte in range(0x100))
+_BEFORE_A_PICKLED_STRING = re.compile(rb"(?:\x94|q.|r..\0\0)?(?:\x8c.|X..\0\0)", re.DOTALL)
+_PRINTABLE_RUN = re.compile(rb"[ -~]{20,}")
 
 Content = bytes | File
 
@@ -38,6 +42,22 @@ def is_text(content: Content) -> bool:
     visible = list(filter(None, (sample.replace(b"\0", b"") for sample in samples)))
     has_a_mark = samples[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
     return has_a_mark or 2 * sum(map(_is_legible, visible)) > len(visible)
+
+
+def strings_of(content: Content) -> bytes:
+    """The runs of printable text in a binary file's first block, one on each line, as `strings` prints them.
+
+    A pickle, a PyTorch file and a TensorBoard log all begin with their settings, and the rest is numbers.
+    A space replaces pickle's opcodes between two strings, so that a key stays next to its value.
+    """
+    start = content[:BLOCK] if isinstance(content, bytes) else content.read(0, min(BLOCK, content.size))
+    return b"\n".join(_PRINTABLE_RUN.findall(_BEFORE_A_PICKLED_STRING.sub(b" ", start)))
+
+
+def mentions_a_home_folder(content: Content) -> bool:
+    """Whether a text file, or the text in a binary one, has a path in a user's home folder."""
+    text = content if is_text(content) else strings_of(content)
+    return any(has_home_path(window) for window, _, _ in _windows(text))
 
 
 def line_of_a_credential(content: Content, rigor: Rigor) -> int | None:

@@ -164,7 +164,7 @@ def redacted_files(files: list[SideFile], layout: Layout | None, *, in_full: boo
     """
     kept, notes, left_out, unscanned = {file.name: file for file in files}, list[Note](), list[Note](), []
     allowed = _SCANNED_BY_A_PLAN
-    by_cost = sorted(files, key=_cost)
+    by_cost = sorted(files, key=lambda file: _cost(file, file.size))
     for file in each_read_ahead(by_cost, lambda file: credential_scan.first_reads(_content(file))):
         is_config = is_loaded_config(file.name) or _is_built(file, layout)
         rigor, place = _rigor(file), None
@@ -178,11 +178,16 @@ def redacted_files(files: list[SideFile], layout: Layout | None, *, in_full: boo
                 notes += notes_on_removed(file.name, removed)
             elif removed:
                 place = f"key {removed[0]}"
-        if place is None and credential_scan.is_text(_content(file)):
-            allowed -= _cost(file)
+        if place is None:
+            content = _content(file)
+            is_text = credential_scan.is_text(content)
+            allowed -= _cost(file, file.size if is_text else min(file.size, credential_scan.BLOCK))
             if allowed < 0 and not in_full:
                 unscanned.append(file.name)
-            elif line := credential_scan.line_of_a_credential(_content(file), rigor):
+            elif not is_text:
+                has_one = credential_scan.line_of_a_credential(credential_scan.strings_of(content), rigor)
+                place = "a string in it" if has_one else None
+            elif line := credential_scan.line_of_a_credential(content, rigor):
                 place = f"line {line}"
         if place:
             if is_config or is_needed(file.name, files):
@@ -220,8 +225,8 @@ def _content(file: SideFile) -> credential_scan.Content:
     return file.source if isinstance(file.source, File) else b"".join(file.blocks())
 
 
-def _cost(file: SideFile) -> int:
-    return file.size * (_COST_OF_A_REMOTE_BYTE if isinstance(file.source, File) and file.source.remote else 1)
+def _cost(file: SideFile, scanned: int) -> int:
+    return scanned * (_COST_OF_A_REMOTE_BYTE if isinstance(file.source, File) and file.source.remote else 1)
 
 
 def _rigor(file: SideFile) -> Rigor:
@@ -253,7 +258,7 @@ def _refusal(file: SideFile, place: str) -> ConfigError:
     return ConfigError(where, cause, "Remove the credential from the file, and run the command again.")
 
 
-def refuse_to_publish(repo_id: str, files: Iterable[SideFile], metadata: Iterable[Mapping[str, str]]) -> None:
+def refuse_to_publish(repo_id: str, files: list[SideFile], metadata: Iterable[Mapping[str, str]]) -> None:
     """Refuse to upload files or metadata that name a path of this machine."""
     paths = [path for file in files for path in _in_a_file(file)]
     paths += [path for each in metadata for path in _in_a_document(METADATA, each)]
@@ -261,6 +266,13 @@ def refuse_to_publish(repo_id: str, files: Iterable[SideFile], metadata: Iterabl
         cause = "the upload would publish local paths from your machine:"
         advice = "Remove each path as shown, or replace it with a hub id if the model needs the value."
         raise ConfigError(repo_id, cause, advice, list(dict.fromkeys(paths)))
+    # Logs and scripts often mention /data or /tmp, so only a home folder counts. Model cards have their own check.
+    checked = {file.name for file in files if is_settings(file.name) or file.name.endswith("README.md")}
+    others = (file for file in files if file.name not in checked and not is_needed(file.name, files))
+    if names := [file.name for file in others if credential_scan.mentions_a_home_folder(_content(file))]:
+        cause = "the upload would publish a path in a home folder, which these files contain:"
+        advice = "The model loads without these files. Leave each one out with --ignore-file, or remove its paths."
+        raise ConfigError(repo_id, cause, advice, names, [word for name in names for word in ("--ignore-file", name)])
 
 
 def _in_a_file(file: SideFile) -> Iterator[str]:

@@ -88,7 +88,8 @@ SERVICE = re.compile(rf"hf|hub|huggingface|{_SERVICES}", re.IGNORECASE)
 _NAMES = {
     CredentialKind.PASSWORD: re.compile(
         rf"(?:(?:^|[_.])(?:(?:{_OWNERS}|{_SERVICES}|account|bot)_?keys?|access_key_id|secrets?|credentials?"
-        r"|authorization|cookies?|connection_string)|pass(?:word|wd|phrase))$"
+        r"|authorization|cookies?|connection_string)|pass(?:word|wd|phrase)"
+        r"|(?:^|[_.])(?:db|database|mysql|postgres|pg|mongo|redis|smtp|ftp|proxy|admin)_?(?:pass|pwd))$"
     ),
     CredentialKind.TOKEN: re.compile(rf"(?:^|\.)token$|(?:^|[_.])(?:{_OWNERS}|{_SERVICES})_?(?:bot_)?tokens?$"),
     CredentialKind.AMBIGUOUS: re.compile(r"^tokens$|(?:^|[_.])bot_?tokens?$"),
@@ -97,7 +98,8 @@ _ENDINGS = {  # of those names, after a literal
     "token": "s?",
     "key": "(?:s|[_-]?id)?",
     "secret": "s?",
-    "pass": "(?:word|wd|phrase)",
+    "pass": "(?:word|wd|phrase)?",
+    "pwd": "",
     "credential": "s?",
     "authorization": "",
     "cookie": "s?",

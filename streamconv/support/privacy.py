@@ -32,6 +32,7 @@ _ROOTS = (
 _DRIVE = r"[A-Za-z]:(?:/\w|\\(?![nrt])|\\\w\w+(?![\w:]))"  # but not the end of a prompt, as in `Q:\n`
 _PATH = re.compile(rf"^/[^/\s]+/|^\\\\\w|(?<![\w./])(?:/(?:{_ROOTS})\d*/|~/\w|{_DRIVE})|file://")
 _ONLY_A_PATH = re.compile(rf"(?:/(?:{_ROOTS})\d*/|{_DRIVE})\S*")
+_HOME_PATH = re.compile(r"/(?<![\w./]/)(?:home\d*|Users)/\w|:[/\\]{1,2}Users[/\\]{1,2}\w")
 _SAVERS_PATH_KEYS = ("_name_or_path", "name_or_path")  # loaders overwrite these, so nothing needs them
 
 
@@ -107,6 +108,11 @@ def _holds_a_path(value: Any) -> bool:
 def has_absolute_path(text: str) -> bool:
     """Return whether the text contains an absolute Unix or Windows path, `~/` or a file URL."""
     return bool(_PATH.search(text))
+
+
+def has_home_path(text: str) -> bool:
+    """Return whether the text contains a path in a home folder, which reveals the user's name."""
+    return bool(_HOME_PATH.search(text))
 
 
 def _held_as_text(text: str) -> Any:
