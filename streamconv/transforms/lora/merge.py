@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from streamconv.core.config import TIED, Basis, Value, as_set
 from streamconv.core.dtypes import F32
+from streamconv.core.names import is_matched
 from streamconv.core.notes import Note
 from streamconv.core.report import Report
 from streamconv.core.tensors import Check, Recipe, Stored, main_dtype
@@ -76,6 +77,7 @@ def merge_adapter(model: Model, context: TransformContext) -> Model:
         )
     tied_weights.require_ties_known(base, found.edits, adapter)
     require_coverage(base, adapter, found.edits)
+    _require_its_quantized_base(model, adapter)
 
     trained_untied = settings.get(TIED) is False
     edits, checks, diverged = tied_weights.share_between_ties(
@@ -247,18 +249,28 @@ def _was_trained_on_bitsandbytes(adapter: Adapter) -> bool:
     return adapter.trained_config is not None and name_of(adapter.trained_config.get(KEY)) == BITSANDBYTES
 
 
+def _require_its_quantized_base(model: Model, adapter: Adapter) -> None:
+    """A QLoRA adapter has learned to work with the rounded weights, so any other base gives another model."""
+    is_accepted = model.source.dequantized_from == BITSANDBYTES or is_matched(KEY, model.source.ignored_keys)
+    if _was_trained_on_bitsandbytes(adapter) and not is_accepted:
+        named = adapter.settings.base_model_name_or_path
+        cause = (
+            f"the adapter was trained on a bitsandbytes model{f' ({named})' if named else ''}, but "
+            f"{model.source.where} is not one, so the merged model would give different outputs than in training"
+        )
+        advice = (
+            "Use the quantized base model as SRC. If SRC was dequantized from that model, or to accept "
+            f"different outputs, add --ignore-key {KEY}"
+        )
+        raise ConfigError(adapter.checkpoint.place, cause, advice, arguments=["--ignore-key", KEY])
+
+
 def _notes(base: LoraBase, adapter: Adapter, edits: dict[str, TensorEdit]) -> list[Note]:
     notes = list(adapter.checkpoint.notes)
     if named := adapter.settings.base_model_name_or_path:
         text = f"The adapter was trained on {named}; only shapes were checked against SRC."
         if not base.model.source.dequantized_from:
             text += " If training loaded that model in 4 or 8 bits (QLoRA), use the quantized model as SRC."
-        notes.append(Note("adapter", text))
-    if _was_trained_on_bitsandbytes(adapter) and base.model.source.dequantized_from != BITSANDBYTES:
-        text = (
-            "The adapter seems to have been trained on a bitsandbytes model (QLoRA), but SRC is not one. Unless SRC "
-            "was dequantized from that model, use the quantized model as SRC to reproduce the trained outputs."
-        )
         notes.append(Note("adapter", text))
     if base.submodel:
         module = base.submodel.removesuffix(".")
