@@ -39,7 +39,8 @@ from streamconv.outputs.target import Target
 from streamconv.outputs.writer import WriteJob
 from streamconv.storage.documents import document_bytes, read_document
 from streamconv.storage.local import is_same_place
-from streamconv.tokenizers.contents import VOCABULARIES
+from streamconv.tokenizers.contents import VOCABULARIES, TokenizerFiles
+from streamconv.tokenizers.forced_class import require_forced_class_agrees
 from streamconv.tokenizers.select import Tokenizer, Use, choose_tokenizer
 
 
@@ -126,6 +127,11 @@ def plan_side_files(job: WriteJob, *, in_one_file: bool = False) -> SideFiles:
     spec = tokenizer_spec(model, job.options)
     online = job.online and (spec is not None or not in_one_file)  # one file has no place for a default
     tokenizer = tokenizer_of(model, spec, _use(model, target), online=online, text_only=is_text_only(job.options))
+    # A Hugging Face model, or a run that started from one, already had this class together with its own tokenizer.
+    had_its_class = (model.layout and model.layout.is_hf) or (source.configs.recorded and spec is None)
+    if tokenizer.origin and target.layout and target.layout.is_hf and not had_its_class:
+        found = TokenizerFiles(tokenizer.origin, tokenizer.inputs)
+        require_forced_class_agrees(found, model.model_type, source.ignored_keys)
     config = with_token_ids(model.config, tokenizer)
     decided = [key for key in TOKEN_IDS if key in tokenizer.token_ids or config.basis(key) is Basis.SET]
     documents: dict[str, dict[str, Any]] = {}

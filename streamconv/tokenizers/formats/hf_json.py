@@ -57,6 +57,8 @@ class BpeOptions(msgspec.Struct, kw_only=True):
 
 class _PipelineStep(msgspec.Struct):
     type: str
+    pattern: Any = None  # of a Split
+    pretokenizers: list["_PipelineStep"] = []  # of a Sequence
 
 
 class _TokenizerModel(BpeOptions, kw_only=True):
@@ -146,6 +148,14 @@ def read_added_tokens(file: File) -> set[str]:
     """Read only the added tokens of a tokenizer.json."""
     guard.require(file, file.size)
     return {token.content for token in _document(file).added_tokens or []}
+
+
+def read_word_patterns(file: File) -> list[str]:
+    """Read only the regular expressions by which a tokenizer.json splits a text into words."""
+    guard.require(file, file.size)
+    whole = _document(file).pre_tokenizer
+    patterns = (step.pattern for step in (whole.pretokenizers or [whole] if whole else []))
+    return [str(pattern.get("Regex")) for pattern in patterns if isinstance(pattern, dict)]
 
 
 def can_be_pruned(model: BpeOptions) -> bool:
