@@ -124,12 +124,19 @@ class ConfigFiles(Struct, frozen=True, kw_only=True):
             if name == CONFIG and self.json:
                 return [*self.saved, self.json, *recorded], []
             if name != CONFIG and (file := self.find(name)):
+                if name == layout.config_file and not self.manifest:
+                    recorded = [_without_own_keys(each, layout) for each in recorded]
                 return [*self.saved, with_release_values(_read(file)), *recorded], [file]
         return [*self.saved, *recorded], []
 
     def find(self, name: str) -> File | None:
         """This file in the checkpoint's folder, or else in the folder of --config."""
         return beside(self.checkpoint, name) or (self.folder.find(name) if self.folder else None)
+
+
+def _without_own_keys(recorded: ConfigSource, layout: Layout) -> ConfigSource:
+    """A trainer reads only its own config, so a key that was deleted from that file was off during the run."""
+    return replace(recorded, values=recorded.values | {key: None for key, rule in layout.keys.items() if rule.key})
 
 
 def beside(checkpoint: Checkpoint, *names: str) -> File | None:

@@ -4,21 +4,25 @@ from math import isclose
 
 from streamconv.architectures.deepseek_v3 import DEEPSEEK_V3
 from streamconv.architectures.gpt_oss import GPT_OSS
+from streamconv.architectures.llama import LLAMA
 from streamconv.core.checkpoint import Checkpoint
 from streamconv.core.config import Basis, Config
 from streamconv.core.file_names import DCP_METADATA
+from streamconv.core.names import is_matched
 from streamconv.core.notes import Note
 from streamconv.core.rope_spec import Rope, yarn_gain, yarn_mscale
 from streamconv.core.views import Shape
 from streamconv.errors import ConfigError, LayoutError
 from streamconv.formats.torch.objects import attributes
 from streamconv.layout.config.read import ConfigInputs, is_from_transformers, sections_of
+from streamconv.layout.config.write import inexpressible
 from streamconv.layout.matcher import Match
 from streamconv.layout.schema import Layout
-from streamconv.support.text import set_arguments
+from streamconv.support.text import set_arguments, set_flags
 
 _SCALING, _SCORING = "rope_scaling", "scoring_func"
 _HEAD_OF_0_2, _MLA_OF_0_4 = "output.weight", "layers.{i}.attention.inner_attention.wkv_b.weight"
+_LLAMA_3_THETA = 500000
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "n_routed_experts")
 # torchtitan's flavours that route by softmax, by those sizes. 0.4 gave the smaller two a sigmoid.
 _SOFTMAX: dict[Shape, str] = {(102400, 5120, 60, 160): "236B"}
@@ -47,10 +51,14 @@ def asked_of_trainer(layout: Layout, inputs: ConfigInputs) -> dict[str, str]:
 
 def check_trainers_code(found: Match, config: Config, inputs: ConfigInputs) -> list[Note]:
     """Refuse a config that the layout's trainer cannot have computed with, and return a note on any doubt."""
-    if not found.layout.has_rule(_MLA_OF_0_4):
+    has_latent_attention = found.layout.has_rule(_MLA_OF_0_4)
+    if has_latent_attention:
+        _refuse_softmax(found, config, inputs)
+        _require_one_mscale(config)
+    if names_a_model(found.layout):
+        _require_its_settings(found.layout, config, inputs)
+    if not has_latent_attention:
         return []
-    _refuse_softmax(found, config, inputs)
-    _require_one_mscale(config)
     rope = _yarn_of(config)
     return _on_yarn_in_0_2(config, rope, inputs) if rope and found.spelled(_HEAD_OF_0_2) in found.rules else []
 
@@ -87,6 +95,28 @@ def _unlike_its_rope(layout: Layout, config: Config) -> str | None:
         return "ignores a factor below 1"
     gain, its_gain = yarn_gain(rope), yarn_mscale(rope.factor, 1) if layout.architecture is GPT_OSS else 1
     return None if isclose(gain, its_gain) else f"uses a YaRN attention factor of {its_gain:.4g}, not {gain:.4g}"
+
+
+def _require_its_settings(layout: Layout, config: Config, inputs: ConfigInputs) -> None:
+    """torchtitan records no config, so refuse a given one that its classes cannot compute. --set is the user's word."""
+    used = inexpressible(layout, config) | ({_SCALING: None} if _unlike_its_rope(layout, config) else {})
+    used = {
+        key: value
+        for key, value in used.items()
+        if config.basis(key) is Basis.READ and not is_matched(key, inputs.ignored)
+    }
+    if used:
+        cause = "torchtitan cannot compute these settings, so the run was not trained with them:"
+        keep = " ".join(f"--ignore-key {key}" for key in used)
+        advice = f"To keep them, as for a fork of torchtitan, add {keep}. Otherwise add {set_flags(used)}"
+        raise ConfigError(config.where, cause, advice, list(map(config.describe, used)), set_arguments(used))
+
+    is_unscaled = _SCALING in config.hints and config.basis(_SCALING) is not Basis.SET and not config.get(_SCALING)
+    is_llama_3_0 = layout.architecture is LLAMA and config.get("rope_theta") == _LLAMA_3_THETA and is_unscaled
+    if is_llama_3_0 and any(source.is_a_bases for source in inputs.sources):
+        cause = f"the base model has no {_SCALING}, but torchtitan's Llama 3 flavours scale RoPE from version 0.2 on"
+        advice = f"Add --set {_SCALING}.factor=8 for such a flavour, or --set {_SCALING}=null if the run did not scale."
+        raise ConfigError(config.where, cause, advice)
 
 
 def _refuse_softmax(found: Match, config: Config, inputs: ConfigInputs) -> None:
