@@ -7,17 +7,27 @@ from msgspec.structs import replace
 
 from streamconv.architectures import ARCHITECTURES
 from streamconv.architectures.base import HEAD, Architecture
-from streamconv.core.config import TIED, Basis, Config, MissingValuesError
+from streamconv.architectures.windows import LayerTypes
+from streamconv.core.config import PLACEHOLDER, TIED, Basis, Config, MissingValuesError
 from streamconv.core.files import File
+from streamconv.core.layer_types import FULL, SLIDING, TYPES
 from streamconv.core.names import LAYER
 from streamconv.core.notes import Note
+from streamconv.core.rope_spec import ROPE_TYPES
 from streamconv.errors import ConfigError
 from streamconv.hf.config import HfConfig
 from streamconv.hf.config_checks import layer_list_conflicts
 from streamconv.layout import registry
 from streamconv.layout.config.overrides import with_hf_keys
 from streamconv.layout.config.questions import require_all_read, require_answered
-from streamconv.layout.config.read import ConfigInputs, has_trainers_config, keys_in, read_config
+from streamconv.layout.config.read import (
+    ConfigInputs,
+    has_trainers_config,
+    is_from_transformers,
+    keys_in,
+    read_config,
+    sections_of,
+)
 from streamconv.layout.config.unread_keys import UnreadKey, known_to_compute, ruling_out, unread_keys
 from streamconv.layout.matcher import Match
 from streamconv.layout.read import read
@@ -27,7 +37,10 @@ from streamconv.model.language_model import require_text_only
 from streamconv.model.model import Model
 from streamconv.model.source import Source
 from streamconv.model.torchtitan import asked_of_trainer, check_trainers_code
-from streamconv.support.text import counted
+from streamconv.support.text import counted, set_arguments
+
+_SCALING = "rope_scaling"
+_LOADABLE_ROPE_TYPES = (*ROPE_TYPES, "proportional")
 
 
 def read_through_layout(source: Source, found: Match, to: str) -> Model:
@@ -39,9 +52,12 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
     weights = {piece.name.text for rule in found.used_rules for piece in rule.pieces}
     unmet = ruling_out(layout, weights, statements)
     hints = _asked_flags(source, layout, statements) | _asked_tie(found) | asked_of_trainer(layout, statements)
+    windows = _asked_windows(layout, statements)
 
     def asking(config: Config) -> tuple[Config, list[UnreadKey]]:
         unread = unread_keys(source.where, layout, config, statements)
+        if windows and config.basis(TYPES) in (None, Basis.ASSUMED):
+            config = replace(config.without(TYPES), hints=config.hints | windows)
         return replace(config, hints=config.hints | hints), unmet + unread
 
     try:
@@ -61,6 +77,7 @@ def read_through_layout(source: Source, found: Match, to: str) -> Model:
     advice = for_mismatch(report, layout.architecture.model_class, source.checkpoint)
     report.require_clean(source.where, f"the checkpoint does not match the {layout.name} layout:", advice)
     _require_lists_fit(source, hf_config or HfConfig(), layout.architecture, reading.config)
+    _require_known_rope_type(layout, config)
     notes = (
         check_trainers_code(found, config, statements)
         + _doubts(source, layout)
@@ -135,15 +152,37 @@ def _unstated(layout: Layout, statements: ConfigInputs) -> list[str]:
 
 
 def _asked_flags(source: Source, layout: Layout, statements: ConfigInputs) -> dict[str, str]:
-    """The flags that decide interleaving, unless the trainer's own config, or one of ours, means false by silence."""
+    """The flags that nothing gives, unless the trainer's own config, or one of ours, implies their usual values."""
     if source.configs.manifest or has_trainers_config(layout, statements.sources):
         return {}
-    deciding = {piece.interleave for rule in layout.all_rules for piece in rule.pieces}
-    hint = (
+    interleaving = {piece.interleave for rule in layout.all_rules for piece in rule.pieces}
+    on_rope = (
         "true if RoPE rotates adjacent pairs of features, or false if it rotates the two halves of each head (the "
         "usual way)"
     )
-    return {flag: hint for flag in _unstated(layout, statements) if flag in deciding}
+    on_norms = (
+        "true if the norms multiply by 1 + weight, as in Gemma and Qwen3-Next, and false if by weight, as in Llama"
+    )
+    return {flag: on_rope if flag in interleaving else on_norms for flag in _unstated(layout, statements)}
+
+
+def _asked_windows(layout: Layout, statements: ConfigInputs) -> dict[str, str]:
+    """Which layers have a sliding window, if the class has a pattern that the layout's code need not share."""
+    field = layout.architecture.fields.get(TYPES)
+    if layout.is_hf or TYPES in layout.keys or field is None or field.type is not LayerTypes:
+        return {}
+    if is_from_transformers(layout, list(sections_of(statements.sources))):
+        return {}
+    return {TYPES: f'a list with "{SLIDING}" or "{FULL}" for each layer'}
+
+
+def _require_known_rope_type(layout: Layout, config: Config) -> None:
+    """transformers cannot load any other type. A Hugging Face folder may have one for its own code, and keeps it."""
+    kind = (config.get(_SCALING) or {}).get("rope_type", "default")
+    if kind not in _LOADABLE_ROPE_TYPES and (not layout.is_hf or config.basis(_SCALING) is Basis.SET):
+        cause = f"{config.describe(_SCALING)} has a rope_type that transformers does not know"
+        advice = f"Give one of {', '.join(_LOADABLE_ROPE_TYPES)} as --set {_SCALING}.rope_type=VALUE"
+        raise ConfigError(config.where, cause, advice, arguments=set_arguments({f"{_SCALING}.rope_type": PLACEHOLDER}))
 
 
 def _asked_tie(found: Match) -> dict[str, str]:

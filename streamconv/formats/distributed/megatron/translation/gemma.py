@@ -26,7 +26,11 @@ def tanh_geglu(translation: Translation) -> None:
 def post_norms(translation: Translation) -> None:
     """The norms after attention and the MLP, which the provider builds without the model's epsilon."""
     translation.state("final_logit_softcapping", None, PATTERN)
-    if (epsilon := translation.values.get("rms_norm_eps")) != _POST_NORM_EPSILON:
+    argument = translation.sources.get("rms_norm_eps", "layernorm_epsilon")
+    if (epsilon := translation.number(argument, _POST_NORM_EPSILON)) > _POST_NORM_EPSILON:
+        fixed = f"the norms after attention and the MLP use {_POST_NORM_EPSILON:g}, and transformers has one epsilon"
+        translation.refuse(argument, fixed, ("--ignore-key", argument))
+    elif epsilon != _POST_NORM_EPSILON:
         text = (
             f"The norms after attention and the MLP will use an epsilon of {epsilon}, "
             "whereas Megatron-Bridge uses 1e-05."
