@@ -89,14 +89,10 @@ def _complete_path(context: click.Context, parameter: click.Parameter, typed: st
 
 def complete_layout(context: click.Context, parameter: click.Parameter, typed: str) -> list[Any]:
     """The layouts' names that begin so, or else files. A shell cannot offer both at once."""
-    from streamconv.layout.registry import NO_LAYOUT, builtin_names
+    from streamconv.layout.registry import GROUPS, NO_LAYOUT, builtin_names
 
-    names = builtin_names()
-    groups = (
-        name.partition("-")[0] for name in names if name.startswith(("hf-", "llmc-", "torchtitan-", "torchtune-"))
-    )
     none = [NO_LAYOUT] if str(parameter.name).endswith("from_") else []
-    return _beginning(typed, sorted({*names, *groups, *none})) or _complete_path(context, parameter, typed)
+    return _beginning(typed, sorted({*builtin_names(), *GROUPS, *none})) or _complete_path(context, parameter, typed)
 
 
 def _beginning(typed: str, names: Sequence[str]) -> list[str]:

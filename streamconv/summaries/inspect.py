@@ -1,5 +1,6 @@
 """The summary of `inspect`."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from streamconv.core.names import fold
@@ -33,9 +34,8 @@ def of_inspection(found: Inspection, verbose: bool) -> Iterator[Section]:
 
 def _verdict(found: Inspection) -> Section:
     amounts = found.dtypes
-    parameters = counted(sum(amount.parameters for amount in amounts.values()), "parameter")
-    tensors = counted(sum(amount.tensors for amount in amounts.values()), "tensor")
-    what = ", ".join([found.architecture or "unknown architecture", f"{parameters} in {tensors}", *amounts])
+    sizes = Counter({name: amount.parameters for name, amount in amounts.items()})
+    what = shared.described(found.architecture, sizes, sum(amount.tensors for amount in amounts.values()))
     if found.source.steps and not found.source.tensors:
         what = f"a training run with {counted(len(found.source.steps), 'step')}"
     return Section("Result", [what])

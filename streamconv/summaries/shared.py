@@ -34,13 +34,20 @@ def source(checkpoint: Checkpoint, layout: str) -> Section:
 
 
 def model(architecture: str | None, tensors: Iterable[Tensor | Recipe]) -> str:
-    """The architecture, the size and the dtypes, the commonest first."""
+    """The architecture, the size and the dtypes of these tensors."""
     sizes, count = Counter[str](), 0
     for tensor in tensors:
         sizes[tensor.dtype.name] += prod(shown_shape(tensor))
         count += 1
-    amount = f"{counted(sizes.total(), 'parameter')} in {counted(count, 'tensor')}"
-    return ", ".join([architecture or "unknown architecture", amount, *(name for name, _ in sizes.most_common())])
+    return described(architecture, sizes, count)
+
+
+def described(architecture: str | None, sizes: Counter[str], tensors: int) -> str:
+    """The same, from the number of values in each dtype. An integer may be several packed parameters."""
+    dtypes = [name for name, _ in sizes.most_common()]
+    noun = "stored value" if dtypes and "int" in dtypes[0] else "parameter"
+    amount = f"{counted(sizes.total(), noun)} in {counted(tensors, 'tensor')}"
+    return ", ".join([architecture or "unknown architecture", amount, *dtypes])
 
 
 def as_json(value: object, verbose: bool = False, longest: int = _LONGEST_VALUE) -> str:
@@ -50,20 +57,23 @@ def as_json(value: object, verbose: bool = False, longest: int = _LONGEST_VALUE)
 
 
 def config(values: Mapping[str, Value], verbose: bool) -> Section:
-    """Each value with its origin; or in short, what the user has set and then the first few numbers."""
+    """Each value with its origin; or in short, what the user has set and then some others, numbers first."""
     if verbose:
         lines = (f"{f'{key} = {as_json(each.value, verbose)}':<43} {each.origin}" for key, each in values.items())
         return Section("Config", lines, form="code")
-    own = [key for key, each in values.items() if each.basis is Basis.SET]
-    numbers = (key for key, each in values.items() if type(each.value) in (int, float) and each.basis is not Basis.SET)
+
+    def rank(key: str) -> int:
+        is_a_size = type(values[key].value) in (int, float) and not key.endswith("_id")
+        return 0 if values[key].basis is Basis.SET else 1 if is_a_size else 2
+
     shown, room = [], _CONFIG_CHARACTERS
-    for key in (*own, *(key for key in numbers if not key.endswith("_id"))):
+    for key in sorted((key for key, each in values.items() if each.basis is not Basis.ASSUMED), key=rank):
         setting = f"{key} = {as_json(values[key].value)}"
-        if (room := room - len(setting)) < 0:
+        if (room := room - len(setting)) < 0 and shown:
             break
         shown.append(setting)
-    if rest := len(values) - len(shown):
-        shown.append(f"and {rest:,} more" if shown else counted(rest, "value"))
+    if shown and (rest := len(values) - len(shown)):
+        shown.append(f"and {rest:,} more")
     return Section("Config", [", ".join(shown)] if shown else [], essential=False, condensed=bool(values))
 
 

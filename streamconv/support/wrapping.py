@@ -12,6 +12,7 @@ _UNBREAKABLE = "|".join(
     (
         r"`[^`]+`",  # a command
         r"pip install \S+",
+        r"HTTP [0-9]+",
         rf"(?<![\w-])--[a-z][\w-]*(?<![.,;:]) (?!--)(?:{_QUOTED}|\S+)",  # a flag and its value
         r"\S+ = \S+",
         r"\[[0-9, ]+\]",  # a shape

@@ -13,11 +13,12 @@ import streamconv
 from tests.support.diffs import UP, assert_figures, assert_same, edited, mattering
 from tests.support.megatron_runs import train
 from tests.support.models import LinearGpt2, meta_state, nanogpt_state
+from tests.support.numpy_models import random_adapter, random_llama
 from tests.support.outputs import tensors
 from tests.support.plain import command, document, mentions, noted, refusal, write
 from tests.support.quantizers import fp8_folder
 from tests.support.servers import FileServer
-from tests.support.sources import fused, hf_folder, hf_model, llmc_gpt2, meta, tiny_pipeline
+from tests.support.sources import hf_folder, hf_model, llmc_gpt2, meta, tiny_pipeline
 
 
 @pytest.mark.parametrize("layout", ["meta", "llama-fused", "megatron", "llmc"])
@@ -118,11 +119,12 @@ def test_each_side_has_its_own_options():
 
 
 def test_the_arguments_that_get_past_an_error_in_b_are_bs():
-    hf_folder("llama"), fused(config="d_model: 48")
-    with refusal(streamconv.ConfigError, "--b-set num_attention_heads") as caught:
-        streamconv.diff("hf", "checkpoint")
-    assert "--set" not in caught.value.arguments
-    assert "num_attention_heads" in caught.value.keywords["b_options"]["set"]
+    random_adapter(["model.layers.0.self_attn.q_proj"], novel_setting=True)
+    random_llama()
+    with refusal(streamconv.ConfigError, "novel_setting") as caught:
+        streamconv.diff("hf", "hf", b_options={"lora": "adapter"})
+    assert caught.value.arguments == ["--b-ignore-key", "novel_setting"]
+    assert not streamconv.diff("hf", "hf", b_options={"lora": "adapter"} | caught.value.keywords["b_options"]).same
 
 
 def test_a_cast_is_the_same_only_when_it_is_asked_for():
